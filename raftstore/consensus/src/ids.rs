@@ -1,0 +1,102 @@
+//! The names of things, each a type of its own so that they cannot be mixed up.
+
+use std::fmt;
+use std::ops::{Add, Sub};
+
+macro_rules! number {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub u64);
+
+        impl From<u64> for $name {
+            fn from(number: u64) -> Self {
+                Self(number)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(formatter)
+            }
+        }
+    };
+}
+
+number! {
+    /// Names a node: one process with one data folder.
+    NodeId
+}
+
+number! {
+    /// Names one replicated log and its state machine. An id is never reused.
+    GroupId
+}
+
+number! {
+    /// Names one life of a replica on its node. A replica that is removed and added again has a
+    /// higher id, so nothing promised by the first can be asked of the second.
+    ReplicaId
+}
+
+number! {
+    /// Names one unbroken connection to a peer. It means nothing outside this process.
+    LinkId
+}
+
+number! {
+    /// A Raft term. It has at most one leader.
+    Term
+}
+
+number! {
+    /// A position in a log. The first entry is at 1, and 0 means "before any entry".
+    Index
+}
+
+impl Term {
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+impl Add<u64> for Index {
+    type Output = Self;
+
+    fn add(self, entries: u64) -> Self {
+        Self(self.0 + entries)
+    }
+}
+
+impl Sub<u64> for Index {
+    type Output = Self;
+
+    fn sub(self, entries: u64) -> Self {
+        Self(self.0 - entries)
+    }
+}
+
+impl Sub for Index {
+    type Output = u64;
+
+    fn sub(self, earlier: Self) -> u64 {
+        self.0 - earlier.0
+    }
+}
+
+/// Names a command within its partition, so that a repeat of it gets the first reply and is not
+/// applied again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub [u8; 16]);
+
+impl From<[u8; 16]> for RequestId {
+    fn from(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+}
+
+impl From<u128> for RequestId {
+    fn from(number: u128) -> Self {
+        Self(number.to_be_bytes())
+    }
+}

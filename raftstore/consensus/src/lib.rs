@@ -1,0 +1,5 @@
+//! Raft for many groups.
+
+mod ids;
+
+pub use ids::{GroupId, Index, LinkId, NodeId, ReplicaId, RequestId, Term};
