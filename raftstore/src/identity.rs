@@ -1,0 +1,405 @@
+//! Whose data folder this is, and which disk each peer had when we first met it.
+//!
+//! A node that has lost its disk has forgotten its votes and its log, and must not be taken for
+//! the node that made those promises. So every folder gets a random disk id, and peers pin it.
+//! A change is visible only once it is durable, and is made only while the folder is locked.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use consensus::NodeId;
+use parking_lot::{Mutex, RwLock};
+use ring::rand::SystemRandom;
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::archive::{self, Format, FormatError};
+
+const FILE_NAME: &str = "identity";
+const DRAFT_NAME: &str = "identity.new";
+const LOG_FOLDER_NAME: &str = "wal";
+const MAX_CLUSTER_NAME_BYTES: usize = 255;
+
+/// Names one life of a data folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
+pub(crate) struct DiskId(pub(crate) [u8; 16]);
+
+/// Why a data folder cannot be opened.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum IdentityError {
+    #[error("a cluster name has 1 to {MAX_CLUSTER_NAME_BYTES} bytes, and this one has {length}")]
+    BadClusterName { length: usize },
+    #[error(
+        "the data folder {folder} is locked by another process: stop it, or use another folder"
+    )]
+    Locked { folder: PathBuf },
+    #[error("the data folder {folder} belongs to node {owner}, not to node {node}")]
+    OtherNode {
+        folder: PathBuf,
+        owner: NodeId,
+        node: NodeId,
+    },
+    #[error("the data folder {folder} belongs to cluster {owner:?}, not to cluster {cluster:?}")]
+    OtherCluster {
+        folder: PathBuf,
+        owner: String,
+        cluster: String,
+    },
+    #[error("{file} is damaged: its checksum does not match")]
+    Damaged { file: PathBuf },
+    #[error("cannot read {file}: {source}")]
+    Format { file: PathBuf, source: FormatError },
+    #[error(
+        "{file} is missing, though its folder holds a log: put the file back, or empty the folder \
+         and replace this node"
+    )]
+    Missing { file: PathBuf },
+    #[error("cannot use the data folder {folder}: {source}")]
+    Io { folder: PathBuf, source: io::Error },
+}
+
+/// The identity file holds this, followed by a CRC-32 of it.
+#[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
+struct Record {
+    cluster: String,
+    node: u64,
+    disk: DiskId,
+    pins: Vec<Pin>,
+}
+
+impl Format for Record {
+    const NAME: &'static str = "identity file";
+    const VERSION: u8 = 1;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Archive, Serialize, Deserialize)]
+struct Pin {
+    node: u64,
+    disk: DiskId,
+    /// The peer has said that it has pinned our disk too.
+    introduced: bool,
+}
+
+impl Record {
+    fn pin(&self, peer: NodeId) -> Option<Pin> {
+        self.pins.iter().copied().find(|pin| pin.node == peer.0)
+    }
+
+    fn load(file: PathBuf, bytes: &[u8]) -> Result<Self, IdentityError> {
+        match bytes.split_last_chunk() {
+            Some((body, checksum)) if crc32fast::hash(body).to_le_bytes() == *checksum => {
+                archive::decode(body).map_err(|source| IdentityError::Format { file, source })
+            }
+            _ => Err(IdentityError::Damaged { file }),
+        }
+    }
+
+    fn store(&self, folder: &Path) -> io::Result<()> {
+        let mut bytes = archive::encode(self);
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        let draft = folder.join(DRAFT_NAME);
+        let mut file = File::create(&draft)?;
+        file.write_all(&bytes)?;
+        file.sync_all()?;
+        fs::rename(draft, folder.join(FILE_NAME))?;
+        File::open(folder)?.sync_all()
+    }
+}
+
+/// An exclusive lock on the folder itself, which unlike a lock file cannot be tidied away.
+#[derive(Debug)]
+struct FolderLock(File);
+
+impl Drop for FolderLock {
+    fn drop(&mut self) {
+        // Closing is not enough: a child process shares the descriptor between fork and exec.
+        let _ = self.0.unlock();
+    }
+}
+
+/// An open, locked data folder. The methods that return `io::Result` block on the disk.
+#[derive(Debug)]
+pub(crate) struct Identity {
+    folder: PathBuf,
+    /// Held across a whole write, so that readers of `record` never wait for the disk.
+    lock: Mutex<Option<FolderLock>>,
+    record: RwLock<Record>,
+}
+
+impl Identity {
+    /// Locks `folder`, and claims it for this node if it is new.
+    pub(crate) fn open(
+        folder: impl AsRef<Path>,
+        cluster: &str,
+        node: NodeId,
+    ) -> Result<Self, IdentityError> {
+        let length = cluster.len();
+        if !(1..=MAX_CLUSTER_NAME_BYTES).contains(&length) {
+            return Err(IdentityError::BadClusterName { length });
+        }
+        let failed = |source| IdentityError::Io {
+            folder: folder.as_ref().to_owned(),
+            source,
+        };
+        let folder = std::path::absolute(&folder).map_err(failed)?;
+        let new_folders = folder.ancestors().take_while(|path| !path.exists()).count();
+        fs::create_dir_all(&folder).map_err(failed)?;
+        let handle = File::open(&folder).map_err(failed)?;
+        let lock = match handle.try_lock() {
+            Ok(()) => FolderLock(handle),
+            Err(TryLockError::WouldBlock) => return Err(IdentityError::Locked { folder }),
+            Err(TryLockError::Error(error)) => return Err(failed(error)),
+        };
+
+        let file = folder.join(FILE_NAME);
+        let record = match fs::read(&file) {
+            Ok(bytes) => Record::load(file, &bytes)?,
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(failed(error)),
+            Err(_) if fs::exists(folder.join(LOG_FOLDER_NAME)).map_err(failed)? => {
+                return Err(IdentityError::Missing { file });
+            }
+            Err(_) => claim(&folder, cluster, node).map_err(failed)?,
+        };
+        if record.cluster != cluster {
+            return Err(IdentityError::OtherCluster {
+                folder,
+                owner: record.cluster,
+                cluster: cluster.to_owned(),
+            });
+        }
+        if record.node != node.0 {
+            return Err(IdentityError::OtherNode {
+                folder,
+                owner: NodeId(record.node),
+                node,
+            });
+        }
+        // An old folder is synced too: its last owner may have been killed just after a rename.
+        for path in folder.ancestors().take(1 + new_folders.max(1)) {
+            File::open(path)
+                .and_then(|folder| folder.sync_all())
+                .map_err(failed)?;
+        }
+        Ok(Self {
+            folder,
+            lock: Mutex::new(Some(lock)),
+            record: RwLock::new(record),
+        })
+    }
+
+    /// Unlocks the folder, after any write in progress. Later changes fail.
+    pub(crate) fn release(&self) {
+        self.lock.lock().take();
+    }
+
+    pub(crate) fn cluster(&self) -> String {
+        self.record.read().cluster.clone()
+    }
+
+    pub(crate) fn node(&self) -> NodeId {
+        NodeId(self.record.read().node)
+    }
+
+    pub(crate) fn disk(&self) -> DiskId {
+        self.record.read().disk
+    }
+
+    pub(crate) fn pinned_disk(&self, peer: NodeId) -> Option<DiskId> {
+        self.record.read().pin(peer).map(|pin| pin.disk)
+    }
+
+    /// Whether this node and `peer` have each durably recorded the other's disk.
+    pub(crate) fn is_introduced(&self, peer: NodeId) -> bool {
+        let pin = self.record.read().pin(peer);
+        pin.is_some_and(|pin| pin.introduced)
+    }
+
+    /// Records `disk` as the only one that `peer` may have. Fails if another is pinned.
+    pub(crate) fn pin(&self, peer: NodeId, disk: DiskId) -> io::Result<()> {
+        self.change_pin(peer, |pin| match pin {
+            Some(pin) if pin.disk == disk => Ok(Some(pin)),
+            Some(_) => Err(pin_changed(peer)),
+            None => Ok(Some(Pin {
+                node: peer.0,
+                disk,
+                introduced: false,
+            })),
+        })
+    }
+
+    /// Records that `peer` has pinned our disk. Fails unless `disk` is still the one pinned for it.
+    pub(crate) fn mark_introduced(&self, peer: NodeId, disk: DiskId) -> io::Result<()> {
+        self.change_pin(peer, |pin| match pin {
+            Some(pin) if pin.disk == disk => Ok(Some(Pin {
+                introduced: true,
+                ..pin
+            })),
+            _ => Err(pin_changed(peer)),
+        })
+    }
+
+    /// Drops the pin, so that `peer` may come back with another disk.
+    pub(crate) fn forget(&self, peer: NodeId) -> io::Result<()> {
+        self.change_pin(peer, |_| Ok(None))
+    }
+
+    fn change_pin(
+        &self,
+        peer: NodeId,
+        change: impl FnOnce(Option<Pin>) -> io::Result<Option<Pin>>,
+    ) -> io::Result<()> {
+        let lock = self.lock.lock();
+        if lock.is_none() {
+            return Err(io::Error::other("the data folder has been released"));
+        }
+        let mut record = self.record.read().clone();
+        let before = record.pin(peer);
+        let after = change(before)?;
+        if after != before {
+            record.pins.retain(|pin| pin.node != peer.0);
+            record.pins.extend(after);
+            record.store(&self.folder)?;
+            *self.record.write() = record;
+        }
+        Ok(())
+    }
+}
+
+fn claim(folder: &Path, cluster: &str, node: NodeId) -> io::Result<Record> {
+    let random = ring::rand::generate(&SystemRandom::new())
+        .map_err(|_| io::Error::other("the system gave no random bytes for a disk id"))?;
+    let record = Record {
+        cluster: cluster.to_owned(),
+        node: node.0,
+        disk: DiskId(random.expose()),
+        pins: Vec::new(),
+    };
+    record.store(folder)?;
+    Ok(record)
+}
+
+fn pin_changed(peer: NodeId) -> io::Error {
+    io::Error::other(format!(
+        "the disk pinned for node {peer} changed during the handshake"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    const PEER: NodeId = NodeId(2);
+    const PEER_DISK: DiskId = DiskId([2; 16]);
+
+    fn open(folder: &Path) -> Result<Identity, IdentityError> {
+        Identity::open(folder, "blue", NodeId(1))
+    }
+
+    #[test]
+    fn the_disk_id_and_pins_survive_a_restart() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("not/yet/made");
+        let first = open(&folder).unwrap();
+        let disk = first.disk();
+        first.pin(PEER, PEER_DISK).unwrap();
+        assert!(!first.is_introduced(PEER));
+        first.mark_introduced(PEER, PEER_DISK).unwrap();
+        first.pin(NodeId(3), PEER_DISK).unwrap();
+        first.forget(NodeId(3)).unwrap();
+        drop(first);
+
+        let second = open(&folder).unwrap();
+        assert_eq!(second.disk(), disk);
+        assert!(second.is_introduced(PEER));
+        assert_eq!(second.pinned_disk(NodeId(3)), None);
+        assert!(second.pin(PEER, DiskId([9; 16])).is_err());
+        assert!(second.mark_introduced(NodeId(3), PEER_DISK).is_err());
+    }
+
+    #[test]
+    fn meeting_a_known_peer_writes_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let identity = open(folder.path()).unwrap();
+        identity.pin(PEER, PEER_DISK).unwrap();
+        identity.mark_introduced(PEER, PEER_DISK).unwrap();
+        let before = File::open(folder.path().join(FILE_NAME)).unwrap();
+        identity.pin(PEER, PEER_DISK).unwrap();
+        identity.mark_introduced(PEER, PEER_DISK).unwrap();
+        assert_eq!(before.metadata().unwrap().nlink(), 1, "it was replaced");
+    }
+
+    #[test]
+    fn a_folder_is_locked_until_it_is_released() {
+        let folder = tempfile::tempdir().unwrap();
+        let first = open(folder.path()).unwrap();
+        let error = open(folder.path()).unwrap_err();
+        assert!(matches!(error, IdentityError::Locked { .. }), "{error}");
+        first.release();
+        assert_eq!(open(folder.path()).unwrap().disk(), first.disk());
+        assert!(first.pin(PEER, PEER_DISK).is_err());
+    }
+
+    #[test]
+    fn another_owner_is_refused_and_changes_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = open(folder.path()).unwrap().disk();
+        for (cluster, node, cause) in [
+            ("blue", 7, "belongs to node 1, not to node 7"),
+            ("red", 1, r#"to cluster "blue", not to cluster "red""#),
+            ("", 1, "1 to 255 bytes"),
+        ] {
+            let error = Identity::open(folder.path(), cluster, NodeId(node)).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+        assert_eq!(open(folder.path()).unwrap().disk(), disk);
+    }
+
+    #[test]
+    fn a_file_damaged_or_cut_at_any_offset_is_refused_and_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        open(folder.path()).unwrap();
+        let file = folder.path().join(FILE_NAME);
+        let good = fs::read(&file).unwrap();
+        for offset in 0..good.len() {
+            let mut flipped = good.clone();
+            flipped[offset] ^= 1;
+            for bad in [&flipped[..], &good[..offset]] {
+                fs::write(&file, bad).unwrap();
+                let error = open(folder.path()).unwrap_err();
+                assert!(matches!(error, IdentityError::Damaged { .. }), "{error}");
+                assert_eq!(fs::read(&file).unwrap(), bad);
+            }
+        }
+    }
+
+    #[test]
+    fn a_log_with_no_identity_is_not_claimed() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join(LOG_FOLDER_NAME)).unwrap();
+        let error = open(folder.path()).unwrap_err();
+        assert!(matches!(error, IdentityError::Missing { .. }), "{error}");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        let folder = tempfile::tempdir().unwrap();
+        let record = Record {
+            cluster: "blue".to_owned(),
+            node: 1,
+            disk: DiskId(*b"the disk of no.1"),
+            pins: vec![Pin {
+                node: 2,
+                disk: DiskId(*b"the disk of no.2"),
+                introduced: true,
+            }],
+        };
+        record.store(folder.path()).unwrap();
+        let golden = b"\x02\0\0\0\0\0\0\0the disk of no.2\x01\0\0\0\0\0\0\0\
+            blue\xff\xff\xff\xff\x01\0\0\0\0\0\0\0the disk of no.1\xc0\xff\xff\xff\x01\0\0\0\
+            \x48\0\0\0\x01\x24\x29\xd5\x1c";
+        assert_eq!(fs::read(folder.path().join(FILE_NAME)).unwrap(), golden);
+    }
+}

@@ -1,0 +1,152 @@
+//! Makes connections: the loop that listens, and for each peer with a higher id one that dials.
+//!
+//! Until the handshake is over a task may be dropped at any point. After it, the task runs the
+//! link to its end, so that `link_down` is never skipped.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use consensus::NodeId;
+use quinn::{Connection, Incoming};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+
+use super::Shared;
+use super::handshake::{self, HandshakeError};
+use super::peer::Peer;
+use super::quic::claimed_dialer;
+
+const MAX_HANDSHAKES: usize = 256;
+const FIRST_BACKOFF: Duration = Duration::from_millis(5);
+
+pub(super) async fn listen(shared: Arc<Shared>) {
+    let slots = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    while let Some(incoming) = shared.quic.accept().await {
+        // The claim is not yet authenticated. It serves to say whom a TLS failure was with.
+        let claimed = claimed_dialer(&incoming).and_then(|node| shared.peer(node));
+        match Arc::clone(&slots).try_acquire_owned() {
+            Ok(slot) if !claimed.as_ref().is_some_and(|peer| peer.is_blocked()) => {
+                let claimed = claimed.map(|peer| peer.node());
+                let answer = answer(Arc::clone(&shared), incoming, claimed, slot);
+                shared.tasks.spawn(answer);
+            }
+            _ => incoming.refuse(),
+        }
+    }
+}
+
+async fn answer(
+    shared: Arc<Shared>,
+    incoming: Incoming,
+    claimed: Option<NodeId>,
+    slot: OwnedSemaphorePermit,
+) {
+    let remote = incoming.remote_address();
+    let meet = async {
+        let connection = incoming.await?;
+        let peer = handshake::answer(&shared, &connection).await?;
+        Ok((peer, connection))
+    };
+    let meet = within(shared.handshake_timeout, meet);
+    let outcome = shared.closing.run_until_cancelled(meet).await;
+    drop(slot);
+    match outcome {
+        Some(Ok((peer, connection))) => peer.serve(&shared, connection).await,
+        Some(Err(error)) => match (error, claimed) {
+            (HandshakeError::Refused(refusal), Some(peer)) => shared.report(peer, refusal),
+            (error, _) => tracing::debug!(%remote, "an incoming handshake failed: {error}"),
+        },
+        None => {}
+    }
+}
+
+pub(super) async fn keep_linked(shared: Arc<Shared>, peer: Arc<Peer>) {
+    let closing = &shared.closing;
+    while let Some(connection) = closing.run_until_cancelled(meet(&shared, &peer)).await {
+        peer.serve(&shared, connection).await;
+        // Without a pause, a link that fails at once would be remade in a tight loop.
+        closing.run_until_cancelled(sleep(FIRST_BACKOFF * 4)).await;
+    }
+}
+
+/// Dials until a handshake succeeds.
+async fn meet(shared: &Shared, peer: &Peer) -> Connection {
+    let mut backoff = FIRST_BACKOFF;
+    let mut last_failure = String::new();
+    loop {
+        let attempt = async {
+            let connection = reach(shared, peer).await?;
+            let greet = handshake::dial(shared, &connection, peer.node());
+            within(shared.handshake_timeout, greet).await?;
+            Ok(connection)
+        };
+        match attempt.await {
+            Ok(connection) => return connection,
+            Err(HandshakeError::Refused(refusal)) => shared.report(peer.node(), refusal),
+            Err(error) if error.to_string() != last_failure => {
+                last_failure = error.to_string();
+                tracing::info!(peer = %peer.node(), "cannot reach this peer: {error}");
+            }
+            Err(_) => {}
+        }
+        sleep(backoff).await;
+        backoff = (backoff * 2).min(shared.redial_interval);
+    }
+}
+
+/// Connects to the peer, however long it stays silent.
+///
+/// QUIC repeats itself ever more slowly, so only fresh attempts find a restarted peer soon. But a
+/// distant or busy peer never answers within one of those, so a patient attempt runs beside them.
+async fn reach(shared: &Shared, peer: &Peer) -> Result<Connection, HandshakeError> {
+    let patient = async {
+        peer.address_to_dial().await;
+        sleep(shared.redial_interval / 2).await;
+        attempts(shared, peer, shared.handshake_timeout).await
+    };
+    tokio::select! {
+        outcome = attempts(shared, peer, shared.redial_interval) => outcome,
+        outcome = patient => outcome,
+    }
+}
+
+/// Tries each of the peer's addresses in turn, giving each `patience`, until one answers.
+async fn attempts(
+    shared: &Shared,
+    peer: &Peer,
+    patience: Duration,
+) -> Result<Connection, HandshakeError> {
+    loop {
+        let name = peer.address_to_dial().await;
+        for address in resolve(&name, shared.quic.local_addr()).await? {
+            if let Ok(outcome) = timeout(patience, shared.quic.connect(address)?).await {
+                return Ok(outcome?);
+            }
+        }
+    }
+}
+
+/// The addresses of `name` that a socket bound to `local` can reach: at least one.
+async fn resolve(name: &str, local: SocketAddr) -> io::Result<Vec<SocketAddr>> {
+    let dual_stack = local.is_ipv6() && local.ip().is_unspecified();
+    let addresses: Vec<_> = tokio::net::lookup_host(name)
+        .await
+        .map_err(|error| io::Error::other(format!("{name:?} does not resolve: {error}")))?
+        .filter(|address| dual_stack || address.is_ipv6() == local.is_ipv6())
+        .collect();
+    if addresses.is_empty() {
+        let message = format!("{name:?} has no address of the same IP version as {local}");
+        return Err(io::Error::other(message));
+    }
+    Ok(addresses)
+}
+
+async fn within<T>(
+    limit: Duration,
+    handshake: impl Future<Output = Result<T, HandshakeError>>,
+) -> Result<T, HandshakeError> {
+    let outcome = timeout(limit, handshake).await;
+    outcome.unwrap_or(Err(HandshakeError::TimedOut))
+}

@@ -1,0 +1,258 @@
+//! What two nodes say between TLS and their first frame.
+//!
+//! ```text
+//! dialer ── Hello ─▶ answerer     each judges the two Hellos, and so reaches the same verdict
+//! dialer ◀─ Hello ── answerer
+//! dialer ◀─ Ready ─▶ answerer     each says it after durably pinning the other's disk
+//! ```
+//!
+//! Nothing is pinned before the verdict, and the verdict depends on nothing but the Hellos, so a
+//! refused meeting changes neither side. A Hello follows its length (`u16`, little-endian). Its
+//! format is fixed for good, as it is how releases find out whether they can talk.
+
+use std::io;
+use std::sync::Arc;
+
+use consensus::NodeId;
+use quinn::{
+    Connection, ConnectionError, ReadError, ReadExactError, RecvStream, SendStream, WriteError,
+};
+use rkyv::{Archive, Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use super::peer::Peer;
+use super::{Refusal, Shared, tls};
+use crate::archive::{self, Format, FormatError};
+use crate::identity::{DiskId, Identity};
+
+const OLDEST_WIRE_VERSION: u16 = 1;
+const NEWEST_WIRE_VERSION: u16 = 1;
+const READY: u8 = b'R';
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum HandshakeError {
+    #[error("{0}")]
+    Refused(Refusal),
+    #[error("the handshake timed out")]
+    TimedOut,
+    #[error("the peer broke off the handshake")]
+    BrokenOff,
+    #[error(transparent)]
+    Connect(#[from] quinn::ConnectError),
+    #[error(transparent)]
+    Connection(ConnectionError),
+    #[error(transparent)]
+    Format(#[from] FormatError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<ConnectionError> for HandshakeError {
+    fn from(error: ConnectionError) -> Self {
+        if tls::is_certificate_refusal(&error) {
+            Self::Refused(Refusal::WrongSecret)
+        } else {
+            Self::Connection(error)
+        }
+    }
+}
+
+impl From<ReadExactError> for HandshakeError {
+    fn from(error: ReadExactError) -> Self {
+        match error {
+            ReadExactError::ReadError(ReadError::ConnectionLost(cause)) => cause.into(),
+            _ => Self::BrokenOff,
+        }
+    }
+}
+
+impl From<WriteError> for HandshakeError {
+    fn from(error: WriteError) -> Self {
+        match error {
+            WriteError::ConnectionLost(cause) => cause.into(),
+            _ => Self::BrokenOff,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub(super) oldest_wire_version: u16,
+    pub(super) newest_wire_version: u16,
+    cluster: String,
+    node: u64,
+    disk: DiskId,
+    /// Whom the sender takes the receiver for: nobody, if it is not in the address book.
+    expected_node: Option<u64>,
+    pinned_disk: Option<DiskId>,
+}
+
+impl Format for Hello {
+    const NAME: &'static str = "handshake";
+    const VERSION: u8 = 1;
+}
+
+impl Hello {
+    pub(super) fn new(identity: &Identity, expected: Option<NodeId>) -> Self {
+        Self {
+            oldest_wire_version: OLDEST_WIRE_VERSION,
+            newest_wire_version: NEWEST_WIRE_VERSION,
+            cluster: identity.cluster(),
+            node: identity.node().0,
+            disk: identity.disk(),
+            expected_node: expected.map(|node| node.0),
+            pinned_disk: expected.and_then(|node| identity.pinned_disk(node)),
+        }
+    }
+
+    /// Refuses if and only if `theirs.judge(self)` does.
+    pub(super) fn judge(&self, theirs: &Self) -> Result<(), Refusal> {
+        if self.oldest_wire_version.max(theirs.oldest_wire_version)
+            > self.newest_wire_version.min(theirs.newest_wire_version)
+        {
+            return Err(Refusal::NoCommonWireVersion {
+                ours: self.oldest_wire_version..=self.newest_wire_version,
+                theirs: theirs.oldest_wire_version..=theirs.newest_wire_version,
+            });
+        }
+        if self.cluster != theirs.cluster {
+            return Err(Refusal::OtherCluster {
+                ours: self.cluster.clone(),
+                theirs: theirs.cluster.clone(),
+            });
+        }
+        let directions = [(self, theirs), (theirs, self)];
+        for (from, to) in directions {
+            if let Some(expected) = from.expected_node.filter(|node| *node != to.node) {
+                return Err(Refusal::WrongNode {
+                    dialer: NodeId(from.node),
+                    expected: NodeId(expected),
+                    found: NodeId(to.node),
+                });
+            }
+        }
+        for (from, to) in directions {
+            if from.expected_node.is_none() {
+                return Err(Refusal::NotInAddressBook {
+                    node: NodeId(to.node),
+                    book_of: NodeId(from.node),
+                });
+            }
+        }
+        if theirs.pinned_disk.is_some_and(|disk| disk != self.disk) {
+            return Err(Refusal::ThisNodeHasAnotherDisk);
+        }
+        if self.pinned_disk.is_some_and(|disk| disk != theirs.disk) {
+            return Err(Refusal::PeerHasAnotherDisk);
+        }
+        Ok(())
+    }
+}
+
+pub(super) async fn dial(
+    shared: &Shared,
+    connection: &Connection,
+    peer: NodeId,
+) -> Result<(), HandshakeError> {
+    let mut talk = Talk::from(connection.open_bi().await?);
+    let ours = Hello::new(&shared.identity, Some(peer));
+    talk.say_hello(&ours).await?;
+    let theirs = talk.hear_hello().await?;
+    ours.judge(&theirs).map_err(HandshakeError::Refused)?;
+    talk.introduce(&shared.identity, &theirs).await
+}
+
+/// Returns who has dialed. A refusal that names the dialer is reported from here.
+pub(super) async fn answer(
+    shared: &Shared,
+    connection: &Connection,
+) -> Result<Arc<Peer>, HandshakeError> {
+    let mut talk = Talk::from(connection.accept_bi().await?);
+    let theirs = talk.hear_hello().await?;
+    let node = NodeId(theirs.node);
+    let peer = shared.peer(node).filter(|peer| peer.address().is_some());
+    let ours = Hello::new(&shared.identity, peer.as_ref().map(|peer| peer.node()));
+    talk.say_hello(&ours).await?;
+    if let Err(refusal) = ours.judge(&theirs) {
+        shared.report(node, refusal);
+        // Closing now could discard our Hello, from which the dialer learns the reason.
+        return Err(connection.closed().await.into());
+    }
+    talk.introduce(&shared.identity, &theirs).await?;
+    Ok(peer.expect("a node that is not in the address book is refused"))
+}
+
+pub(super) struct Talk {
+    send: SendStream,
+    receive: RecvStream,
+}
+
+impl From<(SendStream, RecvStream)> for Talk {
+    fn from((send, receive): (SendStream, RecvStream)) -> Self {
+        Self { send, receive }
+    }
+}
+
+impl Talk {
+    pub(super) async fn say_hello(&mut self, hello: &Hello) -> Result<(), HandshakeError> {
+        let bytes = archive::encode(hello);
+        let length = u16::try_from(bytes.len()).expect("a cluster name is short");
+        let message = [&length.to_le_bytes()[..], &bytes].concat();
+        Ok(self.send.write_all(&message).await?)
+    }
+
+    pub(super) async fn hear_hello(&mut self) -> Result<Hello, HandshakeError> {
+        let mut length = [0; 2];
+        self.receive.read_exact(&mut length).await?;
+        let mut bytes = vec![0; usize::from(u16::from_le_bytes(length))];
+        self.receive.read_exact(&mut bytes).await?;
+        Ok(archive::decode(&bytes)?)
+    }
+
+    async fn introduce(
+        mut self,
+        identity: &Arc<Identity>,
+        theirs: &Hello,
+    ) -> Result<(), HandshakeError> {
+        record(identity, theirs, Identity::pin).await?;
+        self.send.write_all(&[READY]).await?;
+        let mut word = [0];
+        self.receive.read_exact(&mut word).await?;
+        if word != [READY] {
+            return Err(HandshakeError::BrokenOff);
+        }
+        Ok(record(identity, theirs, Identity::mark_introduced).await?)
+    }
+}
+
+async fn record(
+    identity: &Arc<Identity>,
+    theirs: &Hello,
+    step: fn(&Identity, NodeId, DiskId) -> io::Result<()>,
+) -> io::Result<()> {
+    let (identity, peer, disk) = (Arc::clone(identity), NodeId(theirs.node), theirs.disk);
+    spawn_blocking(move || step(&identity, peer, disk))
+        .await?
+        .inspect_err(|error| tracing::warn!(%peer, "cannot record this peer's disk: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        let hello = Hello {
+            oldest_wire_version: 1,
+            newest_wire_version: 2,
+            cluster: "blue".to_owned(),
+            node: 3,
+            disk: DiskId(*b"the disk of no.3"),
+            expected_node: Some(4),
+            pinned_disk: Some(DiskId(*b"the disk of no.4")),
+        };
+        let golden = b"\x01\0\x02\0blue\xff\xff\xff\xff\0\0\0\0\x03\0\0\0\0\0\0\0the disk of no.3\
+            \x01\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x01the disk of no.4\0\0\0\0\0\0\0\x50\0\0\0\x01";
+        assert_eq!(archive::encode(&hello), golden);
+    }
+}

@@ -1,0 +1,168 @@
+//! A link, and its sending side: a queue and a writer task for each channel in use.
+//!
+//! No frame is dropped while the link lives. A frame that cannot be queued ends the link, so the
+//! receiver sees a prefix of each channel and then the end.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use std::{fmt, io};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use consensus::{LinkId, NodeId};
+use metrics::{Counter, counter};
+use quinn::{Connection, RecvStream, SendStream, VarInt};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio_util::sync::CancellationToken;
+
+use super::channel::{Channel, SNAPSHOT_PRIORITY};
+
+const MAX_QUEUED_BYTES: usize = 256 << 20;
+/// What a budget is charged for a frame on top of its length, so that tiny frames are bounded too.
+pub(super) const FRAME_OVERHEAD_BYTES: usize = 128;
+const MAX_FRAMES_PER_WRITE: usize = 256;
+
+/// One unbroken connection to a peer. Clones share it.
+#[derive(Clone)]
+pub(crate) struct Link(Arc<Inner>);
+
+struct Inner {
+    peer: NodeId,
+    id: LinkId,
+    connection: Connection,
+    runtime: Handle,
+    queues: [OnceLock<UnboundedSender<Bytes>>; Channel::COUNT],
+    queued_bytes: AtomicUsize,
+    end_reason: OnceLock<String>,
+    ended: CancellationToken,
+    sent_frames: Counter,
+    sent_bytes: Counter,
+}
+
+impl Link {
+    pub(super) fn new(peer: NodeId, connection: Connection) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self(Arc::new(Inner {
+            peer,
+            id: LinkId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            connection,
+            runtime: Handle::current(),
+            queues: [const { OnceLock::new() }; Channel::COUNT],
+            queued_bytes: AtomicUsize::new(0),
+            end_reason: OnceLock::new(),
+            ended: CancellationToken::new(),
+            sent_frames: counter!("raftstore_transport_sent_frames_total"),
+            sent_bytes: counter!("raftstore_transport_sent_bytes_total"),
+        }))
+    }
+
+    pub(crate) fn peer(&self) -> NodeId {
+        self.0.peer
+    }
+
+    /// Unique in this process, and higher than that of any earlier link with the same peer.
+    pub(crate) fn id(&self) -> LinkId {
+        self.0.id
+    }
+
+    pub(crate) fn rtt(&self) -> Duration {
+        self.0.connection.rtt()
+    }
+
+    /// Ends the link, discarding what is queued. The first reason given is logged on both nodes.
+    pub(crate) fn end(&self, reason: &str) {
+        if self.0.end_reason.set(reason.to_owned()).is_ok() {
+            // Closing comes first: a writer that stops finishes its stream, mid-frame or not.
+            let connection = &self.0.connection;
+            connection.close(VarInt::from_u32(0), reason.as_bytes());
+            self.0.ended.cancel();
+        }
+    }
+
+    /// Queues `frame`, from any thread and without blocking. Does nothing once the link has ended.
+    pub(crate) fn send(&self, channel: Channel, frame: Bytes) {
+        if self.end_reason().is_some() {
+            return;
+        }
+        if let Err(oversized) = channel.check_length(frame.len()) {
+            return self.end(&oversized.to_string());
+        }
+        let cost = frame.len() + FRAME_OVERHEAD_BYTES;
+        if self.0.queued_bytes.fetch_add(cost, Ordering::Relaxed) + cost > MAX_QUEUED_BYTES {
+            return self.end(&format!(
+                "over {MAX_QUEUED_BYTES} bytes are waiting to be sent"
+            ));
+        }
+        let queue = &self.0.queues[usize::from(channel.tag())];
+        // A writer stops only when the link has ended.
+        let _ = queue.get_or_init(|| self.start_writer(channel)).send(frame);
+    }
+
+    /// Opens a stream that yields to every channel. It waits while the peer allows no more.
+    pub(crate) async fn open_snapshot_stream(&self) -> io::Result<(SendStream, RecvStream)> {
+        let (stream, answer) = self.0.connection.open_bi().await?;
+        stream.set_priority(SNAPSHOT_PRIORITY)?;
+        Ok((stream, answer))
+    }
+
+    pub(super) fn connection(&self) -> &Connection {
+        &self.0.connection
+    }
+
+    pub(super) fn end_reason(&self) -> Option<&str> {
+        self.0.end_reason.get().map(String::as_str)
+    }
+
+    fn start_writer(&self, channel: Channel) -> UnboundedSender<Bytes> {
+        let (sender, queue) = mpsc::unbounded_channel();
+        let link = self.clone();
+        self.0.runtime.spawn(async move {
+            let write = link.write(channel, queue);
+            if let Some(Err(error)) = link.0.ended.run_until_cancelled(write).await {
+                link.fail(&error);
+            }
+        });
+        sender
+    }
+
+    /// Ends the link over a stream's error, which says less than the connection's own, if any.
+    pub(super) fn fail(&self, error: &dyn fmt::Display) {
+        match self.0.connection.close_reason() {
+            Some(cause) => self.end(&cause.to_string()),
+            None => self.end(&error.to_string()),
+        }
+    }
+
+    async fn write(&self, channel: Channel, mut queue: UnboundedReceiver<Bytes>) -> io::Result<()> {
+        let mut stream = self.0.connection.open_uni().await?;
+        stream.set_priority(channel.priority())?;
+        stream.write_all(&[channel.tag()]).await?;
+        let mut frames = Vec::new();
+        let mut lengths = BytesMut::new();
+        let mut chunks = Vec::new();
+        while queue.recv_many(&mut frames, MAX_FRAMES_PER_WRITE).await > 0 {
+            let count = frames.len();
+            let bytes: usize = frames.iter().map(Bytes::len).sum();
+            lengths.reserve(count * size_of::<u32>());
+            for frame in frames.drain(..) {
+                lengths.put_u32_le(frame.len() as u32);
+                chunks.push(lengths.copy_to_bytes(size_of::<u32>()));
+                chunks.extend(Some(frame).filter(|frame| !frame.is_empty()));
+            }
+            stream.write_all_chunks(&mut chunks).await?;
+            chunks.clear();
+            let cost = bytes + count * FRAME_OVERHEAD_BYTES;
+            self.0.queued_bytes.fetch_sub(cost, Ordering::Relaxed);
+            self.0.sent_frames.increment(count as u64);
+            self.0.sent_bytes.increment(bytes as u64);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "link {} to node {}", self.id(), self.peer())
+    }
+}

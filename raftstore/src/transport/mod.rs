@@ -1,0 +1,223 @@
+//! Links between nodes: one QUIC connection for each pair, under mutual TLS.
+//!
+//! A link delivers every frame in its channel's order, or it ends: nothing is lost silently. Of
+//! each pair the node with the lower id dials, and keeps dialing while the other is in its address
+//! book. The transport sends nothing on an idle link; noticing silence is its owner's job.
+
+mod channel;
+mod connect;
+mod handshake;
+#[cfg(test)]
+pub(crate) mod harness;
+mod link;
+mod peer;
+mod quic;
+mod receive;
+mod refusal;
+mod socket;
+#[cfg(test)]
+mod tests;
+mod tls;
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use consensus::{LinkId, NodeId};
+use dashmap::{DashMap, Entry};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use self::channel::Channel;
+pub(crate) use self::link::Link;
+use self::peer::Peer;
+use self::quic::Quic;
+pub(crate) use self::receive::Permit;
+pub use self::refusal::Refusal;
+use self::refusal::Reported;
+pub(crate) use self::socket::bind;
+use self::tls::Credentials;
+use crate::archive::FormatError;
+use crate::identity::Identity;
+use crate::snapshot::transfer::IncomingSnapshot;
+
+/// What a transport starts from. It has no `Debug`, so that the secrets cannot reach a log.
+pub(crate) struct Settings {
+    /// Comes from [`bind`].
+    pub(crate) socket: UdpSocket,
+    pub(crate) identity: Arc<Identity>,
+    /// The first is used and all are accepted. With none, a built-in one is, which keeps nobody out.
+    pub(crate) secrets: Vec<Vec<u8>>,
+    pub(crate) heartbeat: Duration,
+    pub(crate) election_timeout: Duration,
+}
+
+/// Why a transport cannot start.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum TransportError {
+    #[error("a cluster secret is empty")]
+    EmptySecret,
+    #[error("cannot set up TLS: {0}")]
+    Tls(Box<dyn std::error::Error + Send + Sync>),
+    #[error("cannot use the UDP socket: {0}")]
+    Socket(#[from] io::Error),
+}
+
+/// Takes what arrives. It is called on the runtime's workers, so it must not block.
+pub(crate) trait Inbound: Send + Sync + 'static {
+    /// Comes before anything else of this link, and after `link_down` of the peer's previous one.
+    fn link_up(&self, link: Link);
+
+    /// Comes exactly once for each `link_up`, after the link's last frame.
+    fn link_down(&self, peer: NodeId, link: LinkId);
+
+    /// Takes a frame, whose start is 16-byte aligned. An error ends the link.
+    fn frame(
+        &self,
+        peer: NodeId,
+        link: LinkId,
+        frame: Bytes,
+        permit: Permit,
+    ) -> Result<(), FormatError>;
+
+    fn snapshot(&self, link: Link, incoming: IncomingSnapshot);
+
+    /// Comes once for each peer and reason, until a link with that peer comes up.
+    fn refused(&self, peer: NodeId, refusal: Refusal);
+}
+
+/// What the transport's tasks share.
+struct Shared {
+    identity: Arc<Identity>,
+    inbound: Arc<dyn Inbound>,
+    quic: Quic,
+    /// A removed node keeps its entry, which orders its last link before any later one.
+    peers: DashMap<NodeId, Arc<Peer>>,
+    reported: Reported,
+    redial_interval: Duration,
+    handshake_timeout: Duration,
+    closing: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Shared {
+    fn peer(&self, node: NodeId) -> Option<Arc<Peer>> {
+        self.peers.get(&node).map(|peer| Arc::clone(&peer))
+    }
+
+    fn report(&self, peer: NodeId, refusal: Refusal) {
+        if self.reported.is_news(peer, &refusal) {
+            tracing::warn!(%peer, "no link with this peer: {refusal}");
+            self.inbound.refused(peer, refusal);
+        }
+    }
+}
+
+/// This node's end of all its links. Its methods may be called from any thread.
+pub(crate) struct Transport {
+    shared: Arc<Shared>,
+    runtime: Handle,
+}
+
+impl Transport {
+    /// Starts listening, on the tokio runtime that is current.
+    pub(crate) fn start(
+        settings: Settings,
+        inbound: Arc<dyn Inbound>,
+    ) -> Result<Self, TransportError> {
+        let credentials = Credentials::from_secrets(&settings.secrets)?;
+        let node = settings.identity.node();
+        let shared = Arc::new(Shared {
+            quic: Quic::new(
+                settings.socket,
+                node,
+                &credentials,
+                settings.election_timeout,
+            )?,
+            identity: settings.identity,
+            inbound,
+            peers: DashMap::new(),
+            reported: Reported::default(),
+            redial_interval: (settings.heartbeat.saturating_mul(2))
+                .clamp(Duration::from_millis(50), Duration::from_millis(200)),
+            // A first meeting waits for several syncs on each side.
+            handshake_timeout: (settings.election_timeout.saturating_mul(5))
+                .max(Duration::from_secs(5)),
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        });
+        shared.tasks.spawn(connect::listen(Arc::clone(&shared)));
+        Ok(Self {
+            shared,
+            runtime: Handle::current(),
+        })
+    }
+
+    /// Enters a node in the address book, or changes its `host:port`. A live link stays. This
+    /// node's own id may be entered, and is never dialed.
+    pub(crate) fn add_node(&self, node: NodeId, address: String) {
+        self.peer(node).set_address(Some(address));
+    }
+
+    /// Takes a node out of the address book, and ends its link.
+    pub(crate) fn remove_node(&self, node: NodeId) {
+        if let Some(peer) = self.shared.peer(node) {
+            peer.set_address(None);
+        }
+    }
+
+    /// The address book, in order of id.
+    pub(crate) fn nodes(&self) -> Vec<(NodeId, String)> {
+        let peers = self.shared.peers.iter();
+        let mut nodes: Vec<_> = peers
+            .filter_map(|peer| Some((peer.node(), peer.address()?)))
+            .collect();
+        nodes.sort();
+        nodes
+    }
+
+    pub(crate) fn local_addr(&self) -> SocketAddr {
+        self.shared.quic.local_addr()
+    }
+
+    /// Cuts this node off from `peer`, or lets them meet again.
+    #[cfg(any(test, feature = "testkit"))]
+    pub(crate) fn block(&self, peer: NodeId, blocked: bool) {
+        self.peer(peer).set_blocked(blocked);
+    }
+
+    /// Ends every link and tells the peers. Afterwards [`Inbound`] is not called again, and the
+    /// port is free, whatever links and snapshots are still held.
+    pub(crate) async fn close(&self) {
+        self.begin_closing();
+        self.shared.tasks.wait().await;
+        self.shared.quic.release_port().await;
+    }
+
+    fn begin_closing(&self) {
+        self.shared.closing.cancel();
+        self.shared.quic.close();
+        self.shared.tasks.close();
+    }
+
+    fn peer(&self, node: NodeId) -> Arc<Peer> {
+        let peer = match self.shared.peers.entry(node) {
+            Entry::Occupied(entry) => return Arc::clone(entry.get()),
+            Entry::Vacant(entry) => Arc::clone(&entry.insert(Arc::new(Peer::new(node)))),
+        };
+        if self.shared.identity.node() < node {
+            let dial = connect::keep_linked(Arc::clone(&self.shared), Arc::clone(&peer));
+            self.shared.tasks.spawn_on(dial, &self.runtime);
+        }
+        peer
+    }
+}
+
+impl Drop for Transport {
+    fn drop(&mut self) {
+        self.begin_closing();
+    }
+}

@@ -1,0 +1,114 @@
+//! One entry of the address book, and the succession of links with that node.
+//!
+//! A peer has at most one link up, and only while it is in the book and not blocked.
+
+use consensus::NodeId;
+use metrics::counter;
+use quinn::Connection;
+use tokio::sync::{Mutex, watch};
+
+use super::{Link, Shared, receive};
+
+pub(super) struct Peer {
+    node: NodeId,
+    state: watch::Sender<State>,
+    /// Held from `link_up` to `link_down`.
+    turn: Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    address: Option<String>,
+    blocked: bool,
+    newest_link: Option<Link>,
+}
+
+impl State {
+    /// Why there may be no link, if so.
+    fn objection(&self) -> Option<&'static str> {
+        match self {
+            Self { address: None, .. } => Some("the node was removed from the address book"),
+            Self { blocked: true, .. } => Some("the node was cut off"),
+            _ => None,
+        }
+    }
+}
+
+impl Peer {
+    pub(super) fn new(node: NodeId) -> Self {
+        Self {
+            node,
+            state: watch::Sender::default(),
+            turn: Mutex::new(()),
+        }
+    }
+
+    pub(super) fn node(&self) -> NodeId {
+        self.node
+    }
+
+    pub(super) fn address(&self) -> Option<String> {
+        self.state.borrow().address.clone()
+    }
+
+    pub(super) fn set_address(&self, address: Option<String>) {
+        self.change(|state| state.address = address);
+    }
+
+    pub(super) fn is_blocked(&self) -> bool {
+        self.state.borrow().blocked
+    }
+
+    #[cfg(any(test, feature = "testkit"))]
+    pub(super) fn set_blocked(&self, blocked: bool) {
+        self.change(|state| state.blocked = blocked);
+    }
+
+    /// Waits until the peer may be dialed, and returns where.
+    pub(super) async fn address_to_dial(&self) -> String {
+        let mut state = self.state.subscribe();
+        let state = state.wait_for(|state| state.objection().is_none()).await;
+        (state.ok().and_then(|state| state.address.clone()))
+            .expect("the sender is in self, and no address is an objection")
+    }
+
+    /// Makes `connection`, which has passed the handshake, the link with this peer, and runs it
+    /// until it ends.
+    pub(super) async fn serve(&self, shared: &Shared, connection: Connection) {
+        let link = self.replace_link(connection);
+        let _turn = self.turn.lock().await;
+        if link.end_reason().is_some() {
+            return;
+        }
+        tracing::info!(peer = %self.node, link = %link.id(), "link up");
+        shared.reported.clear(self.node);
+        shared.inbound.link_up(link.clone());
+        receive::deliver(&link, &shared.inbound).await;
+        let reason = link.end_reason();
+        tracing::info!(peer = %self.node, link = %link.id(), reason, "link down");
+        counter!("raftstore_transport_ended_links_total").increment(1);
+        shared.inbound.link_down(self.node, link.id());
+    }
+
+    fn replace_link(&self, connection: Connection) -> Link {
+        // The id is drawn under the lock, so the link that survives a race has the higher one.
+        self.change(|state| {
+            let link = Link::new(self.node, connection);
+            if let Some(old) = state.newest_link.replace(link.clone()) {
+                old.end("a new connection replaced it");
+            }
+            link
+        })
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut result = None;
+        self.state.send_modify(|state| {
+            result = Some(change(state));
+            if let (Some(objection), Some(link)) = (state.objection(), &state.newest_link) {
+                link.end(objection);
+            }
+        });
+        result.expect("send_modify calls its argument")
+    }
+}

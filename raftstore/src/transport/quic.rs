@@ -1,0 +1,160 @@
+//! The QUIC endpoint, and how it is tuned.
+//!
+//! Only streams have flow control that can bind. The connection's windows cover all of them at
+//! once, so a stream that nobody reads never takes credit from heartbeats, and a link's buffers
+//! are bounded by the number of streams times their window.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use consensus::NodeId;
+use quinn::congestion::CubicConfig;
+use quinn::{
+    ClientConfig, ConnectError, Connecting, ConnectionId, Endpoint, EndpointConfig, Incoming,
+    MtuDiscoveryConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt,
+};
+use quinn_proto::HashedConnectionIdGenerator;
+use ring::hmac;
+use ring::rand::{SecureRandom, SystemRandom};
+
+use super::socket::ClosableSocket;
+use super::tls::{Credentials, SERVER_NAME};
+use super::{Channel, TransportError};
+
+/// Larger packets cost less per byte, but ten of them must fit in one 64 KiB segmented send.
+const MAX_PACKET_BYTES: u16 = 6000;
+const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+const MAX_SNAPSHOT_STREAMS: u32 = 8;
+/// Lets a whole frame of usual size leave at once, on a link that has just come up.
+const INITIAL_CONGESTION_WINDOW_BYTES: u64 = 256 << 10;
+/// How long closing waits for peers to be told.
+const FAREWELL: Duration = Duration::from_millis(200);
+const FIRST_CONNECTION_ID_BYTES: usize = 20;
+
+pub(super) struct Quic {
+    endpoint: Endpoint,
+    socket: Arc<ClosableSocket>,
+}
+
+impl Quic {
+    pub(super) fn new(
+        socket: UdpSocket,
+        node: NodeId,
+        credentials: &Credentials,
+        election_timeout: Duration,
+    ) -> Result<Self, TransportError> {
+        let tuning = Arc::new(tuning(election_timeout));
+        let server = credentials.server().map_err(TransportError::Tls)?;
+        let mut server = ServerConfig::with_crypto(Arc::new(server));
+        server
+            .transport_config(Arc::clone(&tuning))
+            .max_incoming(1024)
+            .incoming_buffer_size(64 << 10);
+        let client = credentials.client().map_err(TransportError::Tls)?;
+        let mut client = ClientConfig::new(Arc::new(client));
+        client
+            .transport_config(tuning)
+            .initial_dst_cid_provider(Arc::new(move || first_connection_id(node)));
+
+        let socket = Arc::new(ClosableSocket::new(socket)?);
+        let mut endpoint = Endpoint::new_with_abstract_socket(
+            endpoint_config(node, credentials),
+            Some(server),
+            socket.clone(),
+            Arc::new(TokioRuntime),
+        )?;
+        endpoint.set_default_client_config(client);
+        Ok(Self { endpoint, socket })
+    }
+
+    pub(super) fn local_addr(&self) -> SocketAddr {
+        self.socket.address()
+    }
+
+    pub(super) fn connect(&self, address: SocketAddr) -> Result<Connecting, ConnectError> {
+        self.endpoint.connect(address, SERVER_NAME)
+    }
+
+    /// The next node to dial this one, or `None` once closed.
+    pub(super) async fn accept(&self) -> Option<Incoming> {
+        self.endpoint.accept().await
+    }
+
+    pub(super) fn close(&self) {
+        let reason = b"the node is shutting down";
+        self.endpoint.close(VarInt::from_u32(0), reason);
+    }
+
+    pub(super) async fn release_port(&self) {
+        // A dial to a dead peer takes longer than this to wind down, and has nobody to tell.
+        let _ = tokio::time::timeout(FAREWELL, self.endpoint.wait_idle()).await;
+        self.socket.close();
+    }
+
+    /// Falls silent, as a killed process does.
+    #[cfg(test)]
+    pub(super) fn unplug(&self) {
+        self.socket.close();
+    }
+}
+
+/// The dialer's id and then random bytes: the one thing that the other side can read even when TLS
+/// fails, and so the only way for it to say who has the wrong secret.
+fn first_connection_id(dialer: NodeId) -> ConnectionId {
+    let mut bytes = [0; FIRST_CONNECTION_ID_BYTES];
+    let (id, random) = bytes.split_at_mut(size_of::<u64>());
+    id.copy_from_slice(&dialer.0.to_le_bytes());
+    (SystemRandom::new().fill(random)).expect("the system gave random bytes for the TLS key");
+    ConnectionId::new(&bytes)
+}
+
+/// Who the dialer says it is. Anyone can say anything here.
+pub(super) fn claimed_dialer(incoming: &Incoming) -> Option<NodeId> {
+    let id = incoming.orig_dst_cid();
+    Some(NodeId(u64::from_le_bytes(*id.first_chunk()?)))
+}
+
+/// With both keys stable, a restarted node resets its old connections at their next packet.
+fn endpoint_config(node: NodeId, credentials: &Credentials) -> EndpointConfig {
+    let reset_key = credentials.stable_key(node, "reset key");
+    let reset_key = hmac::Key::new(hmac::HMAC_SHA256, reset_key.as_ref());
+    let id_key = credentials.stable_key(node, "connection id key");
+    let id_key = u64::from_le_bytes(*id_key.as_ref().first_chunk().expect("a key of 32 bytes"));
+    let mut config = EndpointConfig::new(Arc::new(reset_key));
+    config
+        .cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)))
+        // Peers' heartbeats can arrive together, and each of them should get its reset.
+        .min_reset_interval(Duration::ZERO)
+        .max_udp_payload_size(MAX_PACKET_BYTES)
+        .expect("a packet size that QUIC allows");
+    config
+}
+
+fn tuning(election_timeout: Duration) -> TransportConfig {
+    let mut discovery = MtuDiscoveryConfig::default();
+    discovery
+        .upper_bound(MAX_PACKET_BYTES)
+        // A burst of loss can be mistaken for a smaller MTU, which should not last a minute.
+        .black_hole_cooldown(Duration::from_secs(5));
+    let mut congestion = CubicConfig::default();
+    congestion.initial_window(INITIAL_CONGESTION_WINDOW_BYTES);
+    // Only a backstop: the transport's owner ends a silent link long before.
+    let idle_timeout = (election_timeout.saturating_mul(10)).max(Duration::from_secs(60));
+    let channels = Channel::COUNT as u32;
+    let streams = u64::from(channels + MAX_SNAPSHOT_STREAMS);
+
+    let mut config = TransportConfig::default();
+    config
+        .max_concurrent_uni_streams(channels.into())
+        .max_concurrent_bidi_streams(MAX_SNAPSHOT_STREAMS.into())
+        .stream_receive_window(STREAM_WINDOW_BYTES.into())
+        .receive_window(VarInt::MAX)
+        .send_window((streams + 1) * u64::from(STREAM_WINDOW_BYTES))
+        .max_idle_timeout(idle_timeout.try_into().ok())
+        .initial_rtt(Duration::from_millis(100))
+        .mtu_discovery_config(Some(discovery))
+        .congestion_controller_factory(Arc::new(congestion))
+        .datagram_receive_buffer_size(None);
+    config
+}

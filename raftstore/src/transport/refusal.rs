@@ -1,0 +1,137 @@
+//! Why two nodes will not link, and the memory that keeps retries from repeating the news.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use consensus::NodeId;
+use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
+
+/// Why this node and a peer did not link. Both are told, and they keep trying, so the link comes
+/// up by itself once the cause is gone. The message says what to do.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The peer belongs to a cluster of another name.
+    OtherCluster {
+        /// This node's cluster.
+        ours: String,
+        /// The peer's cluster.
+        theirs: String,
+    },
+    /// An address led to another node than the address book says.
+    WrongNode {
+        /// The node whose address book is wrong.
+        dialer: NodeId,
+        /// The node that it dialed.
+        expected: NodeId,
+        /// The node that answered.
+        found: NodeId,
+    },
+    /// One of the two does not accept the other's secret. The peer is who it claims to be only as
+    /// far as an unauthenticated packet can show.
+    WrongSecret,
+    /// The two releases are too far apart.
+    NoCommonWireVersion {
+        /// The versions that this node speaks.
+        ours: RangeInclusive<u16>,
+        /// The versions that the peer speaks.
+        theirs: RangeInclusive<u16>,
+    },
+    /// The node that answered does not know the node that dialed.
+    NotInAddressBook {
+        /// The node that is missing.
+        node: NodeId,
+        /// The node whose address book lacks it.
+        book_of: NodeId,
+    },
+    /// The peer has come back with another data folder than the one that this node first met.
+    PeerHasAnotherDisk,
+    /// This node has come back with another data folder than the one that the peer first met.
+    ThisNodeHasAnotherDisk,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const REPLACE: &str = "start it on its old folder; if that is lost, remove its replicas \
+            with `change_member`, then call `replace_node` on the other nodes";
+        match self {
+            Self::OtherCluster { ours, theirs } => write!(
+                formatter,
+                "the peer is in cluster {theirs:?} and this node is in {ours:?}: check the \
+                 addresses and the cluster name"
+            ),
+            Self::WrongNode {
+                dialer,
+                expected,
+                found,
+            } => write!(
+                formatter,
+                "node {dialer} dialed node {expected} and reached node {found}: correct that \
+                 address on node {dialer}"
+            ),
+            Self::WrongSecret => formatter.write_str(
+                "the two nodes do not accept each other's secret: give both the same one",
+            ),
+            Self::NoCommonWireVersion { ours, theirs } => write!(
+                formatter,
+                "the peer speaks wire versions {theirs:?} and this node speaks {ours:?}: upgrade \
+                 the older of the two"
+            ),
+            Self::NotInAddressBook { node, book_of } => write!(
+                formatter,
+                "node {node} is not in the address book of node {book_of}: call `add_node` there"
+            ),
+            Self::PeerHasAnotherDisk => write!(
+                formatter,
+                "the peer came back with an empty or different data folder under a known id: \
+                 {REPLACE}"
+            ),
+            Self::ThisNodeHasAnotherDisk => write!(
+                formatter,
+                "this node came back with an empty or different data folder under a known id: \
+                 {REPLACE}"
+            ),
+        }
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// The refusals that have been reported since each peer was last linked.
+#[derive(Default)]
+pub(super) struct Reported(Mutex<FxHashSet<(NodeId, Refusal)>>);
+
+impl Reported {
+    /// Past this many, all are forgotten and may be reported again.
+    const LIMIT: usize = 4096;
+
+    pub(super) fn is_news(&self, peer: NodeId, refusal: &Refusal) -> bool {
+        let mut reported = self.0.lock();
+        if reported.len() >= Self::LIMIT {
+            reported.clear();
+        }
+        reported.insert((peer, refusal.clone()))
+    }
+
+    pub(super) fn clear(&self, peer: NodeId) {
+        self.0.lock().retain(|(node, _)| *node != peer);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reason_is_news_once_until_the_peer_links() {
+        let reported = Reported::default();
+        assert!(reported.is_news(NodeId(1), &Refusal::WrongSecret));
+        assert!(reported.is_news(NodeId(1), &Refusal::PeerHasAnotherDisk));
+        assert!(reported.is_news(NodeId(2), &Refusal::WrongSecret));
+        assert!(!reported.is_news(NodeId(1), &Refusal::WrongSecret));
+        reported.clear(NodeId(1));
+        assert!(reported.is_news(NodeId(1), &Refusal::WrongSecret));
+        assert!(!reported.is_news(NodeId(2), &Refusal::WrongSecret));
+    }
+}

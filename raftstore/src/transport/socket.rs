@@ -1,0 +1,126 @@
+//! The UDP socket: bound with large buffers, and closable on demand.
+//!
+//! Every quinn connection and stream keeps its socket open for as long as anyone holds it. A node
+//! that is restarted in process needs its port back at a known moment, so quinn gets a wrapper.
+
+use std::io::{self, IoSliceMut};
+use std::net::{SocketAddr, UdpSocket};
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+
+use parking_lot::{Mutex, RwLock};
+use quinn::udp::{RecvMeta, Transmit};
+use quinn::{AsyncUdpSocket, Runtime, TokioRuntime, UdpPoller};
+use socket2::SockRef;
+
+/// The default of about 200 KiB drops packets under load. Linux silently caps this at
+/// `net.core.rmem_max` and `net.core.wmem_max`.
+const BUFFER_BYTES: usize = 7 << 20;
+
+/// Binds the socket that a transport starts from.
+pub(crate) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = UdpSocket::bind(address)?;
+    let options = SockRef::from(&socket);
+    options.set_recv_buffer_size(BUFFER_BYTES)?;
+    options.set_send_buffer_size(BUFFER_BYTES)?;
+    Ok(socket)
+}
+
+type PollerSlot = Mutex<Option<Pin<Box<dyn UdpPoller>>>>;
+
+/// Once closed, it acts as a network that loses everything.
+#[derive(Debug)]
+pub(super) struct ClosableSocket {
+    address: SocketAddr,
+    open: RwLock<Option<Arc<dyn AsyncUdpSocket>>>,
+    /// Each connection's poller holds the real socket too.
+    pollers: Mutex<Vec<Weak<PollerSlot>>>,
+}
+
+impl ClosableSocket {
+    pub(super) fn new(socket: UdpSocket) -> io::Result<Self> {
+        Ok(Self {
+            address: socket.local_addr()?,
+            open: RwLock::new(Some(TokioRuntime.wrap_udp_socket(socket)?)),
+            pollers: Mutex::default(),
+        })
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub(super) fn close(&self) {
+        let mut pollers = self.pollers.lock();
+        self.open.write().take();
+        for slot in pollers.drain(..).filter_map(|slot| slot.upgrade()) {
+            slot.lock().take();
+        }
+    }
+
+    fn while_open<T>(&self, closed: T, act: impl FnOnce(&Arc<dyn AsyncUdpSocket>) -> T) -> T {
+        self.open.read().as_ref().map_or(closed, act)
+    }
+}
+
+impl AsyncUdpSocket for ClosableSocket {
+    fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
+        let mut pollers = self.pollers.lock();
+        let poller = self.while_open(None, |socket| Some(Arc::clone(socket).create_io_poller()));
+        let slot = Arc::new(Mutex::new(poller));
+        pollers.retain(|slot| slot.strong_count() > 0);
+        pollers.push(Arc::downgrade(&slot));
+        Box::pin(Poller(slot))
+    }
+
+    fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
+        self.while_open(Ok(()), |socket| socket.try_send(transmit))
+    }
+
+    fn poll_recv(
+        &self,
+        context: &mut Context,
+        buffers: &mut [IoSliceMut<'_>],
+        meta: &mut [RecvMeta],
+    ) -> Poll<io::Result<usize>> {
+        self.while_open(Poll::Pending, |socket| {
+            socket.poll_recv(context, buffers, meta)
+        })
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.address)
+    }
+
+    fn max_transmit_segments(&self) -> usize {
+        self.while_open(1, |socket| socket.max_transmit_segments())
+    }
+
+    fn max_receive_segments(&self) -> usize {
+        self.while_open(1, |socket| socket.max_receive_segments())
+    }
+
+    fn may_fragment(&self) -> bool {
+        self.while_open(true, |socket| socket.may_fragment())
+    }
+}
+
+#[derive(Debug)]
+struct Poller(Arc<PollerSlot>);
+
+impl UdpPoller for Poller {
+    fn poll_writable(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        match self.0.lock().as_mut() {
+            Some(poller) => poller.as_mut().poll_writable(context),
+            None => Poll::Ready(Ok(())),
+        }
+    }
+}
+
+impl Drop for Poller {
+    /// Emptying the slot while it can still be upgraded makes a concurrent `close` wait for it.
+    fn drop(&mut self) {
+        self.0.lock().take();
+    }
+}
