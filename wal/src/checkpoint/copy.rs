@@ -1,0 +1,206 @@
+//! Copies the live entries of changed groups out of the journal, into tails or segments.
+//!
+//! It writes only to new files and past published ends, so until the checkpoint is published it
+//! can be abandoned at any point. A group whose files are damaged does not hold it up.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::codec::Encode;
+use crate::fs::Mapping;
+use crate::group::{Draft, Group};
+use crate::segment::{self, HEADER_BYTES, RECORD_OVERHEAD, Segment, Segments};
+use crate::{Error, GroupId, Index};
+
+/// A tail this short always stays in the checkpoint file.
+const SHORT_TAIL_BYTES: usize = 512;
+/// One up to this long stays while the budget for all tails lasts.
+const LONG_TAIL_BYTES: usize = 4 << 10;
+const TAIL_BUDGET_BYTES: usize = 32 << 20;
+const MIN_SEGMENT_BYTES: usize = 4 << 10;
+/// Only a segment for a single larger entry exceeds this.
+const MAX_SEGMENT_BYTES: usize = 8 << 20;
+
+fn record_bytes(entries: &[&[u8]]) -> usize {
+    entries
+        .iter()
+        .map(|entry| RECORD_OVERHEAD + entry.len())
+        .sum()
+}
+
+pub(super) struct Copier<'a> {
+    segments: &'a Segments,
+    next_serial: &'a mut u64,
+    tail_bytes: usize,
+    records: Vec<u8>,
+    pub(super) created: Vec<(GroupId, Segment)>,
+    /// Every segment that needs a sync, new ones included.
+    pub(super) written: Vec<(GroupId, Segment)>,
+    pub(super) copied_bytes: u64,
+}
+
+impl<'a> Copier<'a> {
+    /// `tail_bytes` is what the groups that will not be stored hold in tails.
+    pub(super) fn new(segments: &'a Segments, next_serial: &'a mut u64, tail_bytes: usize) -> Self {
+        Self {
+            segments,
+            next_serial,
+            tail_bytes,
+            records: Vec::new(),
+            created: Vec::new(),
+            written: Vec::new(),
+            copied_bytes: 0,
+        }
+    }
+
+    /// Turns a draft into a group that refers to no frame. `published` is the group's last segment
+    /// in the previous checkpoint. With `repack`, entries move out of the segments they are in.
+    pub(super) fn store(
+        &mut self,
+        id: GroupId,
+        draft: &Draft,
+        frames: &[Bytes],
+        published: Option<&Segment>,
+        repack: bool,
+    ) -> Result<Group, Error> {
+        let mut group = Group {
+            state: Bytes::copy_from_slice(&draft.group.state),
+            snapshot: draft.group.snapshot.as_deref().map(Bytes::copy_from_slice),
+            tail: Bytes::new(),
+            ..draft.group.clone()
+        };
+        let unpacked = if repack {
+            self.unpack(id, &mut group)
+        } else {
+            Vec::new()
+        };
+        let entries: Vec<&[u8]> = (unpacked.iter().map(|entry| &entry[..]))
+            .chain(draft.group.tail_entries())
+            .chain(draft.recent.iter().map(|entry| entry.resolve(frames)))
+            .collect();
+
+        let bytes = record_bytes(&entries);
+        let has_budget = self.tail_bytes + bytes <= TAIL_BUDGET_BYTES;
+        if bytes <= SHORT_TAIL_BYTES || (bytes <= LONG_TAIL_BYTES && has_budget) {
+            self.records.clear();
+            entries
+                .iter()
+                .for_each(|entry| self.records.put_blob(entry));
+            group.tail = Bytes::copy_from_slice(&self.records);
+            self.tail_bytes += group.tail.len();
+        } else {
+            let mut entries = &entries[..];
+            self.extend(id, &mut group, published.filter(|_| !repack), &mut entries);
+            while !entries.is_empty() {
+                self.start_segment(id, &mut group, &mut entries, !repack)?;
+            }
+            group.segments.shrink_to_fit();
+        }
+        Ok(group)
+    }
+
+    /// Takes the live entries out of the group's segments. Damaged ones are left for a reader to
+    /// find, since only the group's owner can repair it.
+    fn unpack(&self, id: GroupId, group: &mut Group) -> Vec<Bytes> {
+        let mut entries = Vec::new();
+        for segment in &group.segments {
+            let live = Index(group.compacted.0 + 1)..=segment.last;
+            let keep = |entry| {
+                entries.push(entry);
+                ControlFlow::Continue(())
+            };
+            if self.segments.read(id, segment, live, keep).is_err() {
+                return Vec::new();
+            }
+        }
+        group.segments.clear();
+        entries
+    }
+
+    /// Writes what fits into a file that the group already has.
+    fn extend(
+        &mut self,
+        id: GroupId,
+        group: &mut Group,
+        published: Option<&Segment>,
+        entries: &mut &[&[u8]],
+    ) {
+        let segment = match (group.segments.last(), published) {
+            (Some(last), _) if last.room() >= record_bytes(&entries[..1]) => *last,
+            // A group that compacts everything between checkpoints need not get a new file at each.
+            (None, Some(old)) if old.room() >= record_bytes(entries) => Segment {
+                start: old.end,
+                first: Index(group.compacted.0 + 1),
+                last: group.compacted,
+                ..*old
+            },
+            _ => return,
+        };
+        if let Ok(mapping) = self.segments.map(id, &segment) {
+            group.segments.pop();
+            group
+                .segments
+                .push(self.fill(id, segment, &mapping, entries));
+        }
+    }
+
+    fn start_segment(
+        &mut self,
+        id: GroupId,
+        group: &mut Group,
+        entries: &mut &[&[u8]],
+        expects_more: bool,
+    ) -> Result<(), Error> {
+        let bytes = HEADER_BYTES + record_bytes(entries);
+        let wanted = if expects_more {
+            (2 * bytes.max(group.segment_bytes())).next_power_of_two()
+        } else {
+            bytes
+        };
+        let least = HEADER_BYTES + record_bytes(&entries[..1]);
+        let segment = Segment {
+            serial: *self.next_serial,
+            capacity: wanted
+                .min(MAX_SEGMENT_BYTES)
+                .max(least)
+                .next_multiple_of(MIN_SEGMENT_BYTES),
+            start: HEADER_BYTES,
+            end: HEADER_BYTES,
+            first: Index(group.before_tail().0 + 1),
+            last: group.before_tail(),
+            is_sealed: false,
+        };
+        *self.next_serial += 1;
+        self.created.push((id, segment));
+        let mapping = self.segments.create(id, &segment)?;
+        group
+            .segments
+            .push(self.fill(id, segment, &mapping, entries));
+        Ok(())
+    }
+
+    /// Moves entries from the front of `entries` into `segment` until it is full.
+    fn fill(
+        &mut self,
+        id: GroupId,
+        mut segment: Segment,
+        mapping: &Arc<dyn Mapping>,
+        entries: &mut &[&[u8]],
+    ) -> Segment {
+        self.records.clear();
+        while let Some((entry, rest)) = entries.split_first()
+            && self.records.len() + RECORD_OVERHEAD + entry.len() <= segment.room()
+        {
+            segment.last.0 += 1;
+            segment::encode_record(&mut self.records, id, segment.last, entry);
+            *entries = rest;
+        }
+        mapping.write(segment.end, &self.records);
+        segment.end += self.records.len();
+        self.copied_bytes += self.records.len() as u64;
+        self.written.push((id, segment));
+        segment
+    }
+}

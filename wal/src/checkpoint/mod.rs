@@ -1,0 +1,257 @@
+//! Checkpoints, which move what is live out of the journal so that it can be reused.
+//!
+//! The order is what makes them safe: write past the published ends, sync files and folders,
+//! publish through the control file, and only then recycle and unlink.
+
+mod copy;
+pub(crate) mod schedule;
+pub(crate) mod table;
+
+use std::time::Instant;
+
+use self::copy::Copier;
+use self::table::TableWriter;
+use crate::catalog::{Delta, Overlay, Table};
+use crate::control::TableExtent;
+use crate::fs::NamedFile;
+use crate::group::{Draft, Group};
+use crate::handle::Shared;
+use crate::health::Shortage;
+use crate::segment::Segment;
+use crate::{Error, GroupId};
+
+/// Up to this many segments are synced one by one. More share a sync of the whole file system,
+/// which costs one call but also waits for whatever else is dirty there.
+const MAX_SINGLE_SYNCS: usize = 16;
+
+/// How hard a checkpoint tries to give disk back.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope {
+    /// Repacks no segments, and puts off replacing the checkpoint file: both take space first.
+    Frugal,
+    /// Repacks the sparse segments of idle groups. Busy ones soon drop theirs anyway.
+    Quick,
+    /// Repacks all sparse segments.
+    Thorough,
+}
+
+/// Held for the length of a checkpoint, so that there is one at a time.
+pub(crate) struct Checkpointer {
+    pub(crate) next_segment: u64,
+    pub(crate) is_closed: bool,
+}
+
+/// Checkpoints every frame that is durable now.
+pub(crate) fn run(shared: &Shared, scope: Scope) -> Result<(), Error> {
+    let mut checkpointer = shared.checkpointer.lock();
+    shared.health.check()?;
+    if checkpointer.is_closed {
+        return Err(Error::Closed);
+    }
+    let overlay = shared.catalog.overlay().clone();
+    let mut outcome = attempt(shared, &mut checkpointer, &overlay, scope);
+    if outcome.as_ref().is_err_and(Error::is_out_of_space) {
+        outcome = release_dropped_segments(shared, &overlay)
+            .and_then(|()| attempt(shared, &mut checkpointer, &overlay, Scope::Frugal));
+    }
+    let is_short = outcome.as_ref().is_err_and(Error::is_out_of_space);
+    shared.health.set_shortage(Shortage::Checkpoint, is_short);
+    match &outcome {
+        Ok(()) => shared.pool.recycle(overlay.end()),
+        Err(error) if error.is_final() => shared.fail(error),
+        Err(_) => shared.pool.failed_to_checkpoint(),
+    }
+    outcome
+}
+
+fn attempt(
+    shared: &Shared,
+    checkpointer: &mut Checkpointer,
+    overlay: &Overlay,
+    scope: Scope,
+) -> Result<(), Error> {
+    let started = Instant::now();
+    let table = shared.catalog.table();
+    let old = shared.control.manifest().table;
+    let idle = table
+        .groups
+        .iter()
+        .filter(|(id, _)| !overlay.groups.contains_key(id));
+    let tail_bytes = idle.map(|(_, group)| group.tail.len()).sum();
+    let mut copier = Copier::new(&shared.segments, &mut checkpointer.next_segment, tail_bytes);
+
+    let prepared = copy_groups(&mut copier, &table, overlay, scope).and_then(|delta| {
+        if overlay.frames.is_empty() && delta.groups.is_empty() {
+            return Ok(None);
+        }
+        let (file, extent) = write_table(shared, old, &table, &delta, scope)?;
+        sync(shared, &copier, &file, extent.generation != old.generation)?;
+        Ok(Some((delta, extent)))
+    });
+    let (delta, extent) = match prepared {
+        Ok(Some(prepared)) => prepared,
+        Ok(None) => return Ok(()),
+        Err(error) => {
+            copier
+                .created
+                .iter()
+                .for_each(|(id, segment)| shared.segments.discard(*id, segment));
+            shared
+                .folder
+                .discard(&table::file_name(next_generation(old)));
+            return Err(error);
+        }
+    };
+    metrics::counter!("raftstore_wal_segment_bytes_total").increment(copier.copied_bytes);
+
+    shared.control.publish(|manifest| {
+        manifest.replay_from = overlay.end();
+        manifest.synced_before = overlay.end();
+        manifest.table = extent;
+        manifest.next_segment = checkpointer.next_segment;
+    })?;
+
+    let dropped = dropped_segments(
+        &table,
+        delta.groups.iter().map(|(id, group)| (*id, group.as_ref())),
+    );
+    drop(table);
+    shared.catalog.install(delta, overlay.frames.len());
+    // The writer may be waiting for this, and unlinking thousands of files takes a while.
+    shared.pool.recycle(overlay.end());
+    dropped
+        .iter()
+        .for_each(|(id, segment)| shared.segments.discard(*id, segment));
+    if extent.generation != old.generation {
+        shared.folder.discard(&table::file_name(old));
+    }
+    metrics::histogram!("raftstore_wal_checkpoint_seconds").record(started.elapsed());
+    Ok(())
+}
+
+fn copy_groups(
+    copier: &mut Copier<'_>,
+    table: &Table,
+    overlay: &Overlay,
+    scope: Scope,
+) -> Result<Delta, Error> {
+    let mut delta = Delta {
+        tombstones: overlay.tombstones.clone(),
+        ..Delta::default()
+    };
+    delta.groups.reserve(overlay.groups.len());
+    for (&id, draft) in &overlay.groups {
+        let published = table
+            .groups
+            .get(&id)
+            .and_then(|group| group.segments.last());
+        let stored = draft.as_ref().map(|draft| {
+            let repack = scope == Scope::Thorough && draft.group.is_sparse();
+            copier.store(id, draft, &overlay.frames, published, repack)
+        });
+        delta.groups.insert(id, stored.transpose()?);
+    }
+    for (&id, group) in &table.groups {
+        if scope != Scope::Frugal && group.is_sparse() && !overlay.groups.contains_key(&id) {
+            let repacked = copier.store(id, &Draft::from(group.clone()), &[], None, true)?;
+            if repacked != *group {
+                delta.groups.insert(id, Some(repacked));
+            }
+        }
+    }
+    Ok(delta)
+}
+
+fn next_generation(extent: TableExtent) -> TableExtent {
+    TableExtent {
+        generation: extent.generation + 1,
+        size: 0,
+    }
+}
+
+fn write_table(
+    shared: &Shared,
+    old: TableExtent,
+    table: &Table,
+    delta: &Delta,
+    scope: Scope,
+) -> Result<(NamedFile, TableExtent), Error> {
+    if old.size == 0 || (scope != Scope::Frugal && table::is_due_for_rewrite(old, table, delta)) {
+        TableWriter::new(&shared.folder, next_generation(old))?.write(table, delta)
+    } else {
+        TableWriter::new(&shared.folder, old)?.write(&Table::default(), delta)
+    }
+}
+
+fn sync(
+    shared: &Shared,
+    copier: &Copier<'_>,
+    table: &NamedFile,
+    is_new_table: bool,
+) -> Result<(), Error> {
+    let segments = &shared.segments.folder;
+    if copier.written.len() > MAX_SINGLE_SYNCS {
+        segments.sync_file_system()?;
+    } else {
+        for (id, segment) in &copier.written {
+            match segments.open(&segment.file_name(*id), segment.capacity as u64) {
+                Ok(file) => file.sync()?,
+                // Someone removed the file under its mapping. The next try starts another.
+                Err(error) => {
+                    shared.segments.forget(segment);
+                    return Err(error);
+                }
+            }
+        }
+        if !copier.created.is_empty() {
+            segments.sync()?;
+        }
+    }
+    table.sync()?;
+    if is_new_table {
+        shared.folder.sync()
+    } else {
+        Ok(())
+    }
+}
+
+/// The segments of `table` that the `changed` groups no longer use.
+fn dropped_segments<'a>(
+    table: &Table,
+    changed: impl Iterator<Item = (GroupId, Option<&'a Group>)>,
+) -> Vec<(GroupId, Segment)> {
+    let mut dropped = Vec::new();
+    for (id, group) in changed {
+        let kept = group.map_or(&[][..], |group| &group.segments);
+        for segment in table.groups.get(&id).iter().flat_map(|old| &old.segments) {
+            if kept
+                .binary_search_by_key(&segment.serial, |kept| kept.serial)
+                .is_err()
+            {
+                dropped.push((id, *segment));
+            }
+        }
+    }
+    dropped
+}
+
+/// Frees disk when there is too little for a checkpoint, which is what would normally free it.
+///
+/// Once the control file says that the overlay's frames were synced, no recovery can succeed
+/// without replaying them, and so none can need a segment that they dropped.
+fn release_dropped_segments(shared: &Shared, overlay: &Overlay) -> Result<(), Error> {
+    if shared.control.manifest().synced_before < overlay.end() {
+        shared
+            .control
+            .publish(|manifest| manifest.synced_before = overlay.end())?;
+    }
+    let changed = overlay
+        .groups
+        .iter()
+        .map(|(id, draft)| (*id, draft.as_ref().map(|draft| &draft.group)));
+    let dropped = dropped_segments(&shared.catalog.table(), changed);
+    dropped
+        .iter()
+        .for_each(|(id, segment)| shared.segments.discard(*id, segment));
+    Ok(())
+}

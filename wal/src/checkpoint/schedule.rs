@@ -1,0 +1,52 @@
+//! The thread that decides when to checkpoint.
+//!
+//! Later is cheaper, since more entries will have been compacted. So it waits until the journal
+//! needs room or the log goes quiet, and after a quiet checkpoint it sleeps with no timer.
+
+use std::time::{Duration, Instant};
+
+use super::Scope;
+use crate::handle::Shared;
+
+const TICK: Duration = Duration::from_millis(500);
+const QUIET_AFTER: Duration = Duration::from_secs(2);
+/// A trickle of writes must not put off giving disk back for ever.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
+
+pub(crate) fn run(shared: &Shared) {
+    let mut seen = shared.pool.end();
+    let mut last_write = Instant::now();
+    let mut last_checkpoint = Instant::now();
+    while let Some(progress) = shared.pool.watch(TICK) {
+        if progress.end != seen {
+            seen = progress.end;
+            last_write = Instant::now();
+        }
+        let is_quiet = last_write.elapsed() >= QUIET_AFTER;
+        let is_due = is_quiet
+            || progress.needs_room
+            || shared.health.is_full()
+            || last_checkpoint.elapsed() >= LONGEST_INTERVAL;
+        if !is_due {
+            // Indexes the new frames, so that a reader finds few of them left to do.
+            drop(shared.catalog.overlay());
+            continue;
+        }
+        match super::run(
+            shared,
+            if is_quiet {
+                Scope::Thorough
+            } else {
+                Scope::Quick
+            },
+        ) {
+            Ok(()) if is_quiet => {
+                shared.pool.shrink();
+                shared.pool.sleep_at(seen);
+                last_checkpoint = Instant::now();
+            }
+            Ok(()) => last_checkpoint = Instant::now(),
+            Err(error) => tracing::warn!(%error, "a checkpoint failed"),
+        }
+    }
+}

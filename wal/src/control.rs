@@ -1,0 +1,145 @@
+//! The control file: one sector that says which other files, and how much of each, are the log.
+//!
+//! Rewriting it is what publishes a checkpoint. That happens in place, which is atomic because it
+//! is one sector, and which works on a full disk.
+
+use parking_lot::Mutex;
+
+use crate::Error;
+use crate::codec::{Decoder, Encode};
+use crate::fs::{NamedFile, NamedFolder};
+use crate::ids::Sequence;
+
+pub(crate) const NAME: &str = "control";
+const DRAFT_NAME: &str = "control.new";
+const MAGIC: &[u8; 8] = b"RSWALCTL";
+const SECTOR_BYTES: usize = 512;
+const CHECKED_BYTES: usize = SECTOR_BYTES - 4;
+
+/// What the control file says.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Manifest {
+    /// Random, and in every frame, so that no entry's content can pass for a frame.
+    pub(crate) salt: u64,
+    /// The first frame that the checkpoint does not cover.
+    pub(crate) replay_from: Sequence,
+    /// Every frame before this one was synced, so a bad one is damage and not a torn write.
+    pub(crate) synced_before: Sequence,
+    pub(crate) table: TableExtent,
+    /// Above the serial number of every segment that a checkpoint has named.
+    pub(crate) next_segment: u64,
+    pub(crate) journal: Vec<JournalExtent>,
+}
+
+/// Which checkpoint file is current, and how far it is good. At size 0 there is none yet.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct TableExtent {
+    pub(crate) generation: u64,
+    pub(crate) size: u64,
+}
+
+/// A journal file that has been written out in full.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct JournalExtent {
+    pub(crate) number: u64,
+    pub(crate) size: u64,
+}
+
+impl Manifest {
+    pub(crate) fn new(salt: u64) -> Self {
+        Self {
+            salt,
+            replay_from: Sequence(1),
+            synced_before: Sequence(1),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut sector = Vec::with_capacity(SECTOR_BYTES);
+        sector.put_stamp(MAGIC);
+        sector.extend_from_slice(&self.salt.to_le_bytes());
+        sector.put_number(self.replay_from.0);
+        sector.put_number(self.synced_before.0);
+        sector.put_number(self.table.generation);
+        sector.put_number(self.table.size);
+        sector.put_number(self.next_segment);
+        sector.put_number(self.journal.len() as u64);
+        for file in &self.journal {
+            sector.put_number(file.number);
+            sector.put_number(file.size);
+        }
+        assert!(
+            sector.len() <= CHECKED_BYTES,
+            "journal files double in size, so they are few"
+        );
+        sector.resize(CHECKED_BYTES, 0);
+        sector.extend(crc32fast::hash(&sector).to_le_bytes());
+        sector
+    }
+
+    fn decode(mut fields: Decoder<'_>) -> Option<Self> {
+        Some(Self {
+            salt: fields.fixed_u64()?,
+            replay_from: Sequence(fields.number()?),
+            synced_before: Sequence(fields.number()?),
+            table: TableExtent {
+                generation: fields.number()?,
+                size: fields.number()?,
+            },
+            next_segment: fields.number()?,
+            journal: (0..fields.number()?)
+                .map(|_| {
+                    Some(JournalExtent {
+                        number: fields.number()?,
+                        size: fields.number()?,
+                    })
+                })
+                .collect::<Option<_>>()?,
+        })
+    }
+}
+
+pub(crate) struct Control {
+    file: NamedFile,
+    manifest: Mutex<Manifest>,
+}
+
+impl Control {
+    /// Gives a new log its control file. The caller syncs the folder.
+    pub(crate) fn create(folder: &NamedFolder, manifest: &Manifest) -> Result<(), Error> {
+        let draft = folder.create(DRAFT_NAME)?;
+        draft.write(0, &manifest.encode())?;
+        draft.sync()?;
+        folder.rename(DRAFT_NAME, NAME)
+    }
+
+    pub(crate) fn open(folder: &NamedFolder) -> Result<Self, Error> {
+        let file = folder.open(NAME, SECTOR_BYTES as u64)?;
+        let sector = file.read(0, SECTOR_BYTES)?;
+        let (checked, checksum) = sector.split_at(CHECKED_BYTES);
+        let mut fields = Decoder(checked);
+        fields.stamp(MAGIC, file.path())?;
+        let manifest = Manifest::decode(fields)
+            .filter(|_| checksum == crc32fast::hash(checked).to_le_bytes())
+            .ok_or_else(|| Error::damaged(file.path(), 0, "the checksum does not match"))?;
+        Ok(Self {
+            file,
+            manifest: Mutex::new(manifest),
+        })
+    }
+
+    pub(crate) fn manifest(&self) -> Manifest {
+        self.manifest.lock().clone()
+    }
+
+    /// Changes the manifest durably. After a failure, either version may be on disk.
+    pub(crate) fn publish(&self, change: impl FnOnce(&mut Manifest)) -> Result<(), Error> {
+        let mut manifest = self.manifest.lock();
+        let mut changed = manifest.clone();
+        change(&mut changed);
+        self.file.overwrite_durably(0, &changed.encode())?;
+        *manifest = changed;
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! The seam between the log and the file system.
+//!
+//! The log assumes only this much: a write or a change to a folder may be lost until it is synced,
+//! unsynced ones land in any order, and a 512-byte sector or a rename lands whole or not at all.
+
+mod folder;
+#[cfg(any(test, feature = "testing"))]
+mod memory;
+mod mmap;
+mod os;
+
+use std::io;
+use std::path::Path;
+
+pub(crate) use folder::{NamedFile, NamedFolder};
+#[cfg(any(test, feature = "testing"))]
+pub use memory::MemoryDisk;
+pub(crate) use os::OsFileSystem;
+
+/// Where a log keeps its files. Paths are absolute.
+pub trait FileSystem: Send + Sync {
+    /// Makes a folder and its ancestors, unless it exists.
+    fn create_folder(&self, path: &Path) -> io::Result<()>;
+    /// Opens a folder in order to sync it.
+    fn open_folder(&self, path: &Path) -> io::Result<Box<dyn Folder>>;
+    /// The names in a folder, in any order.
+    fn list(&self, path: &Path) -> io::Result<Vec<String>>;
+    /// Makes an empty file, in place of any that has the name.
+    fn create(&self, path: &Path) -> io::Result<Box<dyn File>>;
+    /// Opens a file to read and write.
+    fn open(&self, path: &Path) -> io::Result<Box<dyn File>>;
+    /// Renames a file within its folder.
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Unlinks a file. Its mappings stay readable.
+    fn remove(&self, path: &Path) -> io::Result<()>;
+}
+
+/// An open folder.
+pub trait Folder: Send + Sync {
+    /// Makes the folder's names durable.
+    fn sync(&self) -> io::Result<()>;
+    /// Makes every file and folder on the same file system durable, mapped pages included, and
+    /// reports any failure to write since this folder was opened.
+    fn sync_file_system(&self) -> io::Result<()>;
+}
+
+/// An open file.
+pub trait File: Send + Sync {
+    /// The length in bytes.
+    fn size(&self) -> io::Result<u64>;
+    /// Fills all of `buffer`.
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+    /// Writes all of `bytes`.
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Extends the file with zeros to `size`, and reserves its blocks.
+    fn allocate(&self, size: u64) -> io::Result<()>;
+    /// Makes the content and length durable, pages written through any mapping included.
+    fn sync(&self) -> io::Result<()>;
+    /// Maps the whole file. The mapping outlives this handle, and holds no descriptor.
+    fn map(&self) -> io::Result<Box<dyn Mapping>>;
+}
+
+/// A file in memory. Reaching past its end panics.
+pub trait Mapping: Send + Sync {
+    /// Copies out.
+    fn read(&self, offset: usize, buffer: &mut [u8]);
+    /// Copies in.
+    fn write(&self, offset: usize, bytes: &[u8]);
+    /// Hints that a range is about to be read.
+    fn prefetch(&self, _offset: usize, _length: usize) {}
+}

@@ -1,0 +1,199 @@
+//! One group's log, and what each change does to it. There is no I/O here.
+//!
+//! The entries lie in three consecutive runs, any of which may be empty: segments, then a short
+//! tail that lives in the checkpoint file, then recent entries that are only in the journal.
+//! Every segment listed holds at least one live entry.
+
+use std::collections::VecDeque;
+use std::iter;
+
+use bytes::Bytes;
+
+use crate::Index;
+use crate::codec::Decoder;
+use crate::segment::{HEADER_BYTES, Segment};
+
+/// What the log holds for a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupInfo {
+    /// The last state set.
+    pub state: Bytes,
+    /// The last snapshot blob set.
+    pub snapshot: Option<Bytes>,
+    /// The index before the first entry.
+    pub compacted: Index,
+    /// The index of the last entry, or `compacted` if there is none.
+    pub last: Index,
+    /// About the size of the entries.
+    pub bytes: u64,
+}
+
+/// A group as a checkpoint records it. An idle group costs this much memory, and its blobs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Group {
+    pub(crate) state: Bytes,
+    pub(crate) snapshot: Option<Bytes>,
+    pub(crate) compacted: Index,
+    pub(crate) last: Index,
+    pub(crate) segments: Vec<Segment>,
+    /// The entries after the segments, each with its length in front.
+    pub(crate) tail: Bytes,
+    /// The first append that did not follow `last`.
+    pub(crate) out_of_order: Option<Index>,
+}
+
+impl Group {
+    pub(crate) fn info(&self) -> GroupInfo {
+        GroupInfo {
+            state: self.state.clone(),
+            snapshot: self.snapshot.clone(),
+            compacted: self.compacted,
+            last: self.last,
+            bytes: (self.segment_bytes() + self.tail.len()) as u64,
+        }
+    }
+
+    /// The index before the first entry of the tail.
+    pub(crate) fn before_tail(&self) -> Index {
+        self.segments
+            .last()
+            .map_or(self.compacted, |segment| segment.last)
+    }
+
+    pub(crate) fn tail_entries(&self) -> impl Iterator<Item = &[u8]> {
+        let mut tail = Decoder(&self.tail);
+        iter::from_fn(move || tail.blob())
+    }
+
+    /// About the size of the live records in segments.
+    pub(crate) fn segment_bytes(&self) -> usize {
+        self.segments
+            .iter()
+            .map(|segment| segment.live_bytes(self.compacted))
+            .sum()
+    }
+
+    /// Whether dropped entries leave the segments so empty that the rest is worth moving out.
+    /// Moving leaves no dropped entries, so it is not repeated.
+    pub(crate) fn is_sparse(&self) -> bool {
+        let has_dropped = |segment: &Segment| {
+            segment.first <= self.compacted || segment.start > HEADER_BYTES || segment.is_sealed
+        };
+        let capacity: usize = self.segments.iter().map(|segment| segment.capacity).sum();
+        self.segments.iter().any(has_dropped) && self.segment_bytes() <= capacity / 4
+    }
+
+    /// The offset in the tail just after entry `index`, or the nearer end.
+    fn tail_offset(&self, index: Index) -> usize {
+        let mut tail = Decoder(&self.tail);
+        for _ in self.before_tail().0..index.0 {
+            if tail.blob().is_none() {
+                break;
+            }
+        }
+        self.tail.len() - tail.0.len()
+    }
+}
+
+/// Where an entry lies among the frames written since the last checkpoint.
+#[derive(Clone, Copy)]
+pub(crate) struct Location {
+    pub(crate) frame: u32,
+    pub(crate) offset: u32,
+    pub(crate) length: u32,
+}
+
+impl Location {
+    pub(crate) fn resolve(self, frames: &[Bytes]) -> &[u8] {
+        &frames[self.frame as usize][self.offset as usize..][..self.length as usize]
+    }
+}
+
+/// A group that has changed since the last checkpoint. Its blobs may be slices of frames.
+#[derive(Clone, Default)]
+pub(crate) struct Draft {
+    /// `last` counts the recent entries too.
+    pub(crate) group: Group,
+    pub(crate) recent: VecDeque<Location>,
+}
+
+impl From<Group> for Draft {
+    fn from(group: Group) -> Self {
+        Self {
+            group,
+            recent: VecDeque::new(),
+        }
+    }
+}
+
+impl Draft {
+    /// The blobs are copied, so that a caller who keeps one does not keep a whole frame.
+    pub(crate) fn info(&self) -> GroupInfo {
+        let info = self.group.info();
+        GroupInfo {
+            state: Bytes::copy_from_slice(&info.state),
+            snapshot: info.snapshot.as_deref().map(Bytes::copy_from_slice),
+            bytes: info.bytes
+                + self
+                    .recent
+                    .iter()
+                    .map(|entry| u64::from(entry.length))
+                    .sum::<u64>(),
+            ..info
+        }
+    }
+
+    /// The index before the first recent entry.
+    pub(crate) fn before_recent(&self) -> Index {
+        Index(self.group.last.0 - self.recent.len() as u64)
+    }
+
+    pub(crate) fn append(&mut self, index: Index, entry: Location) {
+        if self.group.last.0.checked_add(1) == Some(index.0) {
+            self.group.last = index;
+            self.recent.push_back(entry);
+        } else {
+            self.group.out_of_order.get_or_insert(index);
+        }
+    }
+
+    pub(crate) fn truncate(&mut self, keep_through: Index) {
+        let last = keep_through.clamp(self.group.compacted, self.group.last);
+        self.recent
+            .truncate(last.0.saturating_sub(self.before_recent().0) as usize);
+        let group = &mut self.group;
+        group.tail.truncate(group.tail_offset(last));
+        group
+            .segments
+            .retain(|segment| segment.first <= last && group.compacted < last);
+        if let Some(segment) = group
+            .segments
+            .last_mut()
+            .filter(|segment| last < segment.last)
+        {
+            segment.seal(last);
+        }
+        group.last = last;
+    }
+
+    pub(crate) fn compact(&mut self, through: Index) {
+        let through = through.clamp(self.group.compacted, self.group.last);
+        self.recent
+            .drain(..through.0.saturating_sub(self.before_recent().0) as usize);
+        let group = &mut self.group;
+        group.tail = group.tail.slice(group.tail_offset(through)..);
+        group.segments.retain(|segment| through < segment.last);
+        group.compacted = through;
+    }
+
+    pub(crate) fn reset(&mut self, index: Index) {
+        self.recent.clear();
+        self.group = Group {
+            state: self.group.state.clone(),
+            snapshot: self.group.snapshot.take(),
+            compacted: index,
+            last: index,
+            ..Group::default()
+        };
+    }
+}

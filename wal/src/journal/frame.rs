@@ -1,0 +1,62 @@
+//! The format of a frame: a header, the records of one or more batches, and zeros up to a block.
+//!
+//! Frames start on block boundaries, so writing one never touches a page of another. The header
+//! has a checksum of its own: it alone proves that all earlier frames were synced.
+
+use crate::codec::{Decoder, VERSION};
+use crate::ids::Sequence;
+
+pub(crate) const BLOCK_BYTES: usize = 4096;
+pub(crate) const HEADER_BYTES: usize = 32;
+const CHECKED_BYTES: usize = HEADER_BYTES - 4;
+
+/// The size on disk of a frame with so many bytes of records.
+pub(crate) fn size(record_bytes: usize) -> usize {
+    (HEADER_BYTES + record_bytes).next_multiple_of(BLOCK_BYTES)
+}
+
+pub(crate) fn encode<'a>(
+    salt: u64,
+    sequence: Sequence,
+    batches: impl Iterator<Item = &'a [u8]> + Clone,
+) -> Vec<u8> {
+    let record_bytes = batches.clone().map(<[u8]>::len).sum();
+    let mut frame = Vec::with_capacity(size(record_bytes));
+    frame.resize(HEADER_BYTES, 0);
+    batches.for_each(|records| frame.extend_from_slice(records));
+
+    let checksum = crc32fast::hash(&frame[HEADER_BYTES..]);
+    frame[0..8].copy_from_slice(&salt.to_le_bytes());
+    frame[8..16].copy_from_slice(&sequence.0.to_le_bytes());
+    frame[16..20].copy_from_slice(&VERSION.to_le_bytes());
+    frame[20..24].copy_from_slice(&(record_bytes as u32).to_le_bytes());
+    frame[24..28].copy_from_slice(&checksum.to_le_bytes());
+    let header_checksum = crc32fast::hash(&frame[..CHECKED_BYTES]);
+    frame[CHECKED_BYTES..HEADER_BYTES].copy_from_slice(&header_checksum.to_le_bytes());
+    frame.resize(size(record_bytes), 0);
+    frame
+}
+
+/// The start of a block, read as if it were a header.
+pub(crate) struct Header {
+    pub(crate) salt: u64,
+    pub(crate) sequence: Sequence,
+    pub(crate) version: u32,
+    pub(crate) record_bytes: usize,
+    pub(crate) checksum: u32,
+    pub(crate) is_intact: bool,
+}
+
+impl Header {
+    pub(crate) fn decode(block: &[u8]) -> Option<Self> {
+        let mut fields = Decoder(block);
+        Some(Self {
+            salt: fields.fixed_u64()?,
+            sequence: Sequence(fields.fixed_u64()?),
+            version: fields.fixed_u32()?,
+            record_bytes: fields.fixed_u32()? as usize,
+            checksum: fields.fixed_u32()?,
+            is_intact: fields.fixed_u32()? == crc32fast::hash(&block[..CHECKED_BYTES]),
+        })
+    }
+}

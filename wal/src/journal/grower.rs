@@ -1,0 +1,83 @@
+//! The thread that adds and drops journal files, so that the writer never waits for one while it
+//! has another.
+//!
+//! A file is durable before the control file lists it, and unlisted before it is unlinked.
+
+use std::time::Duration;
+
+use super::pool::Job;
+use super::{JournalFile, file_name};
+use crate::Error;
+use crate::control::JournalExtent;
+use crate::handle::Shared;
+use crate::health::Shortage;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// Zeros are synced in pieces of this size, so that the writer's syncs queue behind only one.
+const PIECE_BYTES: u64 = 1 << 20;
+
+pub(crate) fn run(shared: &Shared) {
+    while let Some(job) = shared.pool.next_job() {
+        let is_urgent = matches!(
+            job,
+            Job::Add {
+                is_urgent: true,
+                ..
+            }
+        );
+        let outcome = match job {
+            Job::Add { size, .. } => add(shared, size),
+            Job::Drop(file) => drop_file(shared, file),
+            Job::Recover => Ok(()),
+        };
+        let is_short = is_urgent && outcome.as_ref().is_err_and(Error::is_out_of_space);
+        shared.health.set_shortage(Shortage::Journal, is_short);
+        match outcome {
+            Ok(()) => {}
+            Err(error) if error.is_final() => return shared.fail(&error),
+            Err(error) => {
+                tracing::warn!(%error, "the journal cannot grow");
+                shared.pool.failed_to_grow(RETRY_PAUSE);
+            }
+        }
+    }
+}
+
+fn add(shared: &Shared, size: u64) -> Result<(), Error> {
+    let listed = shared.control.manifest().journal;
+    let mut extent = JournalExtent { number: 0, size };
+    while listed.iter().any(|other| other.number == extent.number) {
+        extent.number += 1;
+    }
+    let file =
+        write_out(shared, extent).inspect_err(|_| shared.folder.discard(&file_name(extent)))?;
+    shared
+        .control
+        .publish(|manifest| manifest.journal.push(extent))?;
+    shared.pool.add(file);
+    Ok(())
+}
+
+fn write_out(shared: &Shared, extent: JournalExtent) -> Result<JournalFile, Error> {
+    let file = shared.folder.create(&file_name(extent))?;
+    file.allocate(extent.size)?;
+    // Blocks that are only allocated still change the file's metadata when first written.
+    let zeros = vec![0; PIECE_BYTES.min(extent.size) as usize];
+    for offset in (0..extent.size).step_by(zeros.len()) {
+        file.write(
+            offset,
+            &zeros[..PIECE_BYTES.min(extent.size - offset) as usize],
+        )?;
+        file.sync()?;
+    }
+    shared.folder.sync()?;
+    Ok(JournalFile::new(extent, file))
+}
+
+fn drop_file(shared: &Shared, file: JournalFile) -> Result<(), Error> {
+    shared
+        .control
+        .publish(|manifest| manifest.journal.retain(|other| *other != file.extent))?;
+    shared.folder.discard(&file_name(file.extent));
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! The settings of a log. All of them may change from one open to the next.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::fs::OsFileSystem;
+use crate::{Error, FileSystem};
+
+pub(crate) type FailureHook = Arc<dyn Fn(&Error) + Send + Sync>;
+
+/// Settings for [`Wal::open`](crate::Wal::open).
+#[derive(Clone)]
+#[must_use]
+pub struct Options {
+    pub(crate) journal_bytes: u64,
+    pub(crate) max_mappings: usize,
+    pub(crate) file_system: Arc<dyn FileSystem>,
+    pub(crate) on_failure: FailureHook,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            journal_bytes: 256 << 20,
+            max_mappings: 10_240,
+            file_system: Arc::new(OsFileSystem),
+            on_failure: Arc::new(|_| {}),
+        }
+    }
+}
+
+impl Options {
+    /// Bounds the journal, and so the memory held for entries that await a checkpoint. Only a
+    /// single batch that is larger may exceed it. From 64 KiB to 8 GiB; 256 MiB by default.
+    pub fn journal_bytes(mut self, bytes: u64) -> Self {
+        self.journal_bytes = bytes;
+        self
+    }
+
+    /// Bounds how many segments stay mapped. Linux allows a process 65,530 mappings in all.
+    /// At least 1; 10,240 by default.
+    pub fn max_mappings(mut self, mappings: usize) -> Self {
+        self.max_mappings = mappings;
+        self
+    }
+
+    /// Replaces the operating system's file system.
+    pub fn file_system(mut self, file_system: Arc<dyn FileSystem>) -> Self {
+        self.file_system = file_system;
+        self
+    }
+
+    /// Sets what to call, once, when a journal write or any sync fails. Nothing is acknowledged
+    /// after that. The hook may run on any thread, and must not checkpoint or close the log.
+    pub fn on_failure(mut self, hook: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        self.on_failure = Arc::new(hook);
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if !(64 << 10..=8 << 30).contains(&self.journal_bytes) {
+            return Err(Error::InvalidOption(
+                "journal_bytes must be from 64 KiB to 8 GiB",
+            ));
+        }
+        if self.max_mappings == 0 {
+            return Err(Error::InvalidOption("max_mappings must be at least 1"));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Options")
+            .field("journal_bytes", &self.journal_bytes)
+            .field("max_mappings", &self.max_mappings)
+            .finish_non_exhaustive()
+    }
+}
