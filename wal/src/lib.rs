@@ -39,6 +39,8 @@ mod journal;
 mod options;
 mod recovery;
 mod segment;
+#[cfg(test)]
+mod tests;
 
 pub use batch::Batch;
 pub use error::{Error, ReadError};

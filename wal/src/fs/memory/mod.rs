@@ -17,6 +17,7 @@ use super::FileSystem;
 ///
 /// Each [`file_system`](Self::file_system) stands for one process. After [`kill`](Self::kill) or
 /// [`crash`](Self::crash) all its calls fail, so drop the old log and open another on a new one.
+/// A kill or a failed sync that was planned for the dead process is called off.
 #[derive(Clone)]
 pub struct MemoryDisk(Arc<Machine>);
 
@@ -43,6 +44,7 @@ impl State {
     fn kill(&mut self) {
         self.life += 1;
         self.calls_until_kill = None;
+        self.syncs_until_failure = None;
     }
 }
 
@@ -137,6 +139,11 @@ impl MemoryDisk {
     /// How many file-system calls there have been.
     pub fn calls(&self) -> u64 {
         self.0.state.lock().calls
+    }
+
+    /// Whether a crash now would lose nothing.
+    pub fn is_synced(&self) -> bool {
+        self.0.state.lock().platter.is_synced()
     }
 
     /// How many mappings exist.

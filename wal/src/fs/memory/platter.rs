@@ -148,6 +148,11 @@ impl Platter {
             .sum()
     }
 
+    pub(super) fn is_synced(&self) -> bool {
+        self.unsynced.is_empty()
+            && inodes(&self.cached).all(|(_, inode)| inode.lock().unsynced.is_empty())
+    }
+
     pub(super) fn sync_folder(&mut self, folder: &Path) {
         for relink in self
             .unsynced
