@@ -54,6 +54,39 @@ number! {
     Index
 }
 
+number! {
+    /// Names a read, a membership change or a transfer until it finishes. The host picks it.
+    Ticket
+}
+
+number! {
+    /// Names a batch of writes. Batches become durable in the order of their ids.
+    WriteId
+}
+
+number! {
+    /// Names the reads that one exchange of messages confirms.
+    Round
+}
+
+/// An entry's place in a log. Two logs that share a position agree up to it.
+///
+/// The greater position belongs to the more up-to-date log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Position {
+    /// The term of the leader that made the entry.
+    pub term: Term,
+    /// Where the entry is.
+    pub index: Index,
+}
+
+impl ReplicaId {
+    /// The id of a blank replica, which no leader has named yet.
+    pub const NONE: Self = Self(0);
+    /// The id of every replica that a group is born with.
+    pub const FOUNDER: Self = Self(1);
+}
+
 impl Term {
     pub(crate) fn next(self) -> Self {
         Self(self.0 + 1)

@@ -1,5 +1,40 @@
-//! Raft for many groups.
+//! Raft for many groups, with no I/O, clock, thread or ambient randomness.
+//!
+//! A host gives each of its workers a [`Shard`], and the node one [`Pulse`]. It feeds them
+//! messages, time and finished disk work, and carries out what they return. The simulator in this
+//! crate's tests is one host and the `raftstore` crate is the other, so both run the same code.
+//!
+//! This crate is a part of `raftstore`, and its interface changes with it.
 
+#![forbid(unsafe_code)]
+
+mod context;
+mod entry;
+mod group;
 mod ids;
+mod links;
+mod log;
+mod membership;
+mod message;
+mod output;
+mod pulse;
+mod requests;
+mod settings;
+mod shard;
+mod status;
+mod stored;
 
-pub use ids::{GroupId, Index, LinkId, NodeId, ReplicaId, RequestId, Term};
+pub use entry::{Command, Entry, Payload, Timestamp};
+pub use ids::{
+    GroupId, Index, LinkId, NodeId, Position, ReplicaId, RequestId, Round, Term, Ticket, WriteId,
+};
+pub use links::Digest;
+pub use membership::{Member, MemberChange, MemberType, Membership, MembershipError};
+pub use message::{AppendOutcome, Body, Header, Message, Poll};
+pub use output::{Event, Failure, Fetch, Outbox, Write};
+pub use pulse::{Heartbeat, LinkFault, Pulse, PulseEvent};
+pub use requests::{Admission, Receipt, RequestTable};
+pub use settings::{Instant, Retention, Settings};
+pub use shard::Shard;
+pub use status::{FollowerStatus, ReplicationMode, Status, View};
+pub use stored::{HardState, Opening, Origin, SnapshotMeta};

@@ -1,0 +1,117 @@
+//! Handing entries to the state machine: in order, once each, and only those that are both committed
+//! and durable here, so that a state machine is never ahead of its own log.
+
+use super::{Group, Role};
+use crate::context::Context;
+use crate::log::Log;
+use crate::{Entry, Event, Fetch, Index};
+
+#[derive(Debug)]
+pub(super) struct ApplyCursor {
+    /// The host has been given everything up to here.
+    pub(super) handed: Index,
+    /// The commit index that the host was last told.
+    announced: Index,
+    /// The host's queue for this replica is full.
+    paused: bool,
+    fetching: bool,
+}
+
+impl ApplyCursor {
+    pub(super) fn new(applied: Index) -> Self {
+        Self {
+            handed: applied,
+            announced: applied,
+            paused: false,
+            fetching: false,
+        }
+    }
+
+    /// A state machine that has fallen behind is fed from disk, and holds nothing in memory.
+    pub(super) fn needs_cache_after(&self, log: &Log) -> Index {
+        if self.paused || self.handed + 1 < log.first_cached() {
+            log.last()
+        } else {
+            self.handed
+        }
+    }
+}
+
+impl Group {
+    pub(super) fn hand_to_apply(&mut self, context: &mut Context) {
+        if !self.durability.state_is_durable(context) || self.log.durable() < self.log.compacted() {
+            return;
+        }
+        // Only an install puts the start of the log past what has been handed over.
+        if self.apply.handed < self.log.compacted() {
+            self.apply.handed = self.log.compacted();
+            context.emit(self.id, Event::Restore(self.apply.handed));
+        }
+        let from = self.apply.handed + 1;
+        let through = self.committed.min(self.log.durable());
+        let mut entries = Vec::new();
+        if from <= through && !self.apply.paused && !self.apply.fetching {
+            if from >= self.log.first_cached() {
+                entries = self.log.cached(from, through, usize::MAX);
+            } else {
+                self.apply.fetching = true;
+                let through = through.min(self.log.first_cached() - 1);
+                context.emit(
+                    self.id,
+                    Event::Fetch(Fetch {
+                        from,
+                        through,
+                        follower: None,
+                    }),
+                );
+            }
+        }
+        if !entries.is_empty() || self.apply.announced < self.committed {
+            self.emit_apply(context, entries);
+        }
+        let has_left = !matches!(self.role, Role::Leader(_)) && through == self.committed;
+        if has_left
+            && self
+                .log
+                .membership_at(self.committed)
+                .has_dropped(context.node, self.replica)
+        {
+            context.emit(self.id, Event::Removed);
+        }
+    }
+
+    /// The host has read `entries` for `fetch`; none, if they have left the log meanwhile.
+    pub(crate) fn on_fetched(&mut self, context: &mut Context, fetch: Fetch, entries: Vec<Entry>) {
+        match fetch.follower {
+            Some((node, term)) if term == self.term => {
+                self.send_fetched(context, node, fetch.from, entries)
+            }
+            Some(_) => {}
+            None => {
+                self.apply.fetching = false;
+                // After an install the disk may hold other entries at these indexes, or none.
+                if fetch.from == self.apply.handed + 1 && fetch.from > self.log.compacted() {
+                    self.emit_apply(context, entries);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn pause_apply(&mut self, paused: bool) {
+        self.apply.paused = paused;
+    }
+
+    fn emit_apply(&mut self, context: &mut Context, entries: Vec<Entry>) {
+        let first = self.apply.handed + 1;
+        self.apply.handed = self.apply.handed + entries.len() as u64;
+        self.apply.announced = self.committed;
+        context.emit(
+            self.id,
+            Event::Apply {
+                first,
+                entries,
+                committed: self.committed,
+            },
+        );
+    }
+}

@@ -1,0 +1,167 @@
+//! Membership changes: add as passive, catch up, switch jointly, leave the joint membership.
+//!
+//! A leader appends a membership only when the one before it has committed, and so has an entry of
+//! its own term. Each step is worked out from the log, so any leader finishes a joint membership,
+//! and repeating a change that was cut short picks it up where it stopped.
+
+use std::sync::Arc;
+
+use super::leading::Leadership;
+use super::progress::{CatchUp, Verdict};
+use super::{Address, Group, Role};
+use crate::context::Context;
+use crate::membership::Step;
+use crate::{Body, Entry, Failure, Index, MemberChange, Membership, NodeId, Payload, Ticket};
+
+#[derive(Debug)]
+pub(super) struct Change {
+    pub(super) ticket: Ticket,
+    changes: Vec<MemberChange>,
+    /// The voters of the coming membership that have been waited for.
+    pub(super) catching_up: Vec<(NodeId, CatchUp)>,
+}
+
+impl Group {
+    pub(crate) fn change_members(
+        &mut self,
+        context: &Context,
+        changes: Vec<MemberChange>,
+        ticket: Ticket,
+    ) -> Result<(), Failure> {
+        let takes_proposals = self.takes_proposals(context);
+        match &mut self.role {
+            Role::Leader(leadership) if leadership.change.is_some() => Err(Failure::Busy),
+            Role::Leader(leadership) if takes_proposals => {
+                leadership.change = Some(Box::new(Change {
+                    ticket,
+                    changes,
+                    catching_up: Vec::new(),
+                }));
+                Ok(())
+            }
+            _ => Err(Failure::NotLeader),
+        }
+    }
+
+    pub(super) fn drive_membership(&mut self, context: &mut Context) {
+        let Role::Leader(leadership) = &mut self.role else {
+            return;
+        };
+        let (index, membership) = self.log.latest_membership();
+        if *index > self.committed || !leadership.is_established(self.committed) {
+            return;
+        }
+        if membership.is_joint() {
+            return self.append_membership(context, membership.without_outgoing());
+        }
+        let Some(mut change) = leadership.change.take() else {
+            return;
+        };
+        let next = match membership.next_step(&change.changes, self.term) {
+            Err(error) => return context.finish(self.id, change.ticket, Err(error.into())),
+            Ok(Step::Done) => return context.finish(self.id, change.ticket, Ok(())),
+            Ok(Step::Prepare(next)) => Some(next),
+            Ok(Step::Switch(joint)) => {
+                match change.is_ready(context, leadership, &joint, self.log.last()) {
+                    Ok(is_ready) => is_ready.then_some(joint),
+                    Err(failure) => return context.finish(self.id, change.ticket, Err(failure)),
+                }
+            }
+        };
+        leadership.change = Some(change);
+        if let Some(next) = next
+            && self.takes_proposals(context)
+        {
+            self.append_membership(context, next);
+        }
+    }
+
+    fn append_membership(&mut self, context: &mut Context, membership: Membership) {
+        self.log.push(Entry {
+            term: self.term,
+            payload: Payload::Membership(Arc::new(membership)),
+        });
+        self.view_changed = true;
+        self.track_members(context);
+    }
+
+    /// The commit index has moved on from `before`: tells the members that it has removed.
+    pub(super) fn dismiss_removed(&self, context: &mut Context, before: Index) {
+        let index = self.log.latest_membership().0;
+        if before < index && index <= self.committed {
+            for member in self.log.membership_at(index - 1).members() {
+                self.tell_if_removed(
+                    context,
+                    Address {
+                        node: member.node,
+                        replica: member.replica,
+                    },
+                );
+            }
+        }
+    }
+
+    /// Tells a replica that its removal has committed, if it has. Returns whether it has.
+    pub(super) fn tell_if_removed(&self, context: &mut Context, replica: Address) -> bool {
+        let is_removed = self
+            .log
+            .membership_at(self.committed)
+            .has_dropped(replica.node, replica.replica);
+        if is_removed {
+            self.sender().send(context, replica, Body::Removed);
+        }
+        is_removed
+    }
+}
+
+impl Change {
+    /// Whether the joint membership could commit at once: every new voter has caught up, and so has
+    /// a quorum. Entering it any sooner could stop the group.
+    fn is_ready(
+        &mut self,
+        context: &Context,
+        leadership: &Leadership,
+        joint: &Membership,
+        last: Index,
+    ) -> Result<bool, Failure> {
+        let mut verdicts = Vec::new();
+        for member in joint.members().iter().filter(|member| member.votes()) {
+            let Some(follower) = leadership.progress(member.node) else {
+                continue;
+            };
+            let at = self
+                .catching_up
+                .iter()
+                .position(|(node, _)| *node == member.node)
+                .unwrap_or_else(|| {
+                    self.catching_up
+                        .push((member.node, CatchUp::new(last, context.now)));
+                    self.catching_up.len() - 1
+                });
+            verdicts.push((
+                member,
+                self.catching_up[at].1.judge(context, follower, last),
+            ));
+        }
+        let is_enough = |is_good: fn(Verdict) -> bool| {
+            let is_bad = |node| {
+                verdicts
+                    .iter()
+                    .any(|(member, verdict)| member.node == node && !is_good(*verdict))
+            };
+            let newcomers_are_good = verdicts
+                .iter()
+                .all(|(member, verdict)| member.outgoing_voter || is_good(*verdict));
+            newcomers_are_good && joint.agreed(|node| !is_bad(node))
+        };
+        let failed = verdicts
+            .iter()
+            .filter(|(_, verdict)| *verdict == Verdict::Failed);
+        match failed.min_by_key(|(member, _)| member.outgoing_voter) {
+            Some((member, _)) if !is_enough(|verdict| verdict != Verdict::Failed) => {
+                Err(Failure::NotCaughtUp(member.node))
+            }
+            _ => Ok(is_enough(|verdict| verdict == Verdict::CaughtUp)),
+        }
+    }
+}

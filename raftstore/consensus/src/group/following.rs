@@ -1,0 +1,183 @@
+//! The follower's side of replication.
+//!
+//! A follower acknowledges only what is durable, and commits only what it has seen to match the log
+//! of the leader that it follows now.
+
+use std::sync::Arc;
+
+use super::election::ElectionTimer;
+use super::{Address, Group, Role};
+use crate::context::Context;
+use crate::links::Bond;
+use crate::{AppendOutcome, Body, Entry, Header, Index, Instant, Membership, Position};
+
+#[derive(Debug)]
+pub(super) struct Following {
+    pub(super) leader: Address,
+    pub(super) bond: Bond,
+    /// When the leader was last heard. While the bond holds, the link keeps this time instead.
+    pub(super) heard: Instant,
+    /// The log is this leader's up to here, though maybe not durably yet.
+    matched: Index,
+    acknowledged: Index,
+    owes_reply: bool,
+}
+
+impl Following {
+    /// The link has ended. The leader keeps this follower's loyalty for an election timeout from
+    /// `heard`, so a brief reconnect causes no election.
+    pub(super) fn unbond(
+        &mut self,
+        context: &mut Context,
+        timer: &mut ElectionTimer,
+        heard: Instant,
+    ) {
+        self.bond.cut(&mut context.links, self.leader.node);
+        self.heard = self.heard.max(heard);
+        let timeout = context.settings.election_timeout;
+        timer.deadline = (self.heard + timeout).max(context.now) + context.jitter(timeout / 2);
+    }
+}
+
+impl Group {
+    /// Takes the sender of a leader's message as the leader. Returns false if it is not.
+    pub(super) fn follow(&mut self, context: &mut Context, from: Address, header: Header) -> bool {
+        if header.to <= self.buried || header.to < self.replica {
+            return false;
+        }
+        if header.term < self.term {
+            // Only the term matters here: it makes the old leader step down.
+            let outcome = AppendOutcome::Matched(Index(0));
+            self.sender().send(
+                context,
+                from,
+                Body::AppendReply {
+                    outcome,
+                    committed: Index(0),
+                    vouches: false,
+                },
+            );
+            return false;
+        }
+        if header.term > self.term {
+            self.enter_term(context, header.term);
+        }
+        if header.to > self.replica {
+            // A blank replica gets its id here. So does one that missed its removal and was added
+            // again: it has kept every promise, so it may keep its log too.
+            self.replica = header.to;
+            self.durability.state_changed = true;
+        }
+        if matches!(self.role, Role::Leaderless | Role::Candidate(_)) {
+            self.view_changed = true;
+            self.timer = ElectionTimer::default();
+            self.role = Role::Follower(Following {
+                leader: from,
+                bond: Bond::default(),
+                heard: context.now,
+                matched: self.committed,
+                acknowledged: Index(0),
+                owes_reply: false,
+            });
+        }
+        let Role::Follower(following) = &mut self.role else {
+            return false;
+        };
+        following.heard = context.now;
+        if self.stalled {
+            self.timer = ElectionTimer::after(context, context.settings.election_timeout);
+        } else {
+            following
+                .bond
+                .tie(&mut context.links, from.node, self.id, self.term);
+        }
+        true
+    }
+
+    pub(super) fn append(
+        &mut self,
+        context: &mut Context,
+        previous: Position,
+        entries: Vec<Entry>,
+        committed: Index,
+    ) {
+        self.view_changed |= self.standby.take().is_some();
+        // Committed entries are the same in every later leader's log, even if compacted here.
+        if previous.index > self.committed && !self.log.contains(previous) {
+            let hint = self
+                .log
+                .last_possible_match(previous)
+                .unwrap_or(self.log.position(self.committed));
+            self.reply(
+                context,
+                AppendOutcome::Rejected {
+                    previous: previous.index,
+                    hint,
+                },
+            );
+            return;
+        }
+        let membership = self.log.latest_membership().0;
+        let mut index = previous.index;
+        for entry in entries {
+            index = index + 1;
+            if index <= self.log.last() {
+                if index <= self.committed || self.log.term_at(index) == Some(entry.term) {
+                    continue;
+                }
+                self.log.truncate(index - 1);
+                self.view_changed = true;
+            }
+            self.log.push(entry);
+        }
+        self.view_changed |= self.log.latest_membership().0 != membership;
+        self.matched_through(index);
+        self.learn_commit(committed);
+    }
+
+    pub(super) fn stand_by(&mut self, membership: Arc<Membership>) {
+        self.view_changed |= self.standby.as_ref() != Some(&membership);
+        self.standby = Some(membership);
+        self.matched_through(self.committed);
+    }
+
+    /// The log is known to be the leader's up to `index`, and the leader is to be told.
+    pub(super) fn matched_through(&mut self, index: Index) {
+        if let Role::Follower(following) = &mut self.role {
+            following.matched = following.matched.max(index);
+            following.owes_reply = true;
+        }
+    }
+
+    /// Entries past the match may be left from another leader, so they are not the committed ones.
+    pub(super) fn learn_commit(&mut self, committed: Index) {
+        if let Role::Follower(following) = &self.role {
+            self.committed = self.committed.max(committed.min(following.matched));
+        }
+    }
+
+    /// Tells the leader how far the log is durably its own, once for any number of appends.
+    pub(super) fn acknowledge(&mut self, context: &mut Context) {
+        let Role::Follower(following) = &mut self.role else {
+            return;
+        };
+        let reach = following.matched.min(self.log.durable());
+        let has_news = reach == following.matched || reach > following.acknowledged;
+        if following.owes_reply && has_news && self.durability.state_is_durable(context) {
+            following.acknowledged = reach;
+            following.owes_reply = reach < following.matched;
+            self.reply(context, AppendOutcome::Matched(reach));
+        }
+    }
+
+    fn reply(&self, context: &mut Context, outcome: AppendOutcome) {
+        if let Role::Follower(following) = &self.role {
+            let body = Body::AppendReply {
+                outcome,
+                committed: self.committed,
+                vouches: following.bond.holds(),
+            };
+            self.sender().send(context, following.leader, body);
+        }
+    }
+}

@@ -1,0 +1,444 @@
+//! One replica of one Raft group: a plain struct, with no task, timer or file of its own.
+//!
+//! Inputs only change state. What follows from them (writes, appends, acknowledgements, entries to
+//! apply) is worked out once per turn in [`Group::flush`], which is what batches it.
+
+mod apply;
+mod changes;
+mod election;
+mod following;
+mod leading;
+mod progress;
+mod reads;
+mod replication;
+mod snapshots;
+mod storage;
+mod transfer;
+
+use std::sync::Arc;
+
+use crate::context::Context;
+use crate::log::Log;
+use crate::{
+    Body, Entry, Event, GroupId, HardState, Header, Index, Instant, Membership, Message, NodeId,
+    Opening, Origin, Payload, ReplicaId, Retention, Status, Term, View,
+};
+use apply::ApplyCursor;
+use election::{Candidacy, ElectionTimer};
+use following::Following;
+use leading::Leadership;
+use reads::Reads;
+use storage::Durability;
+use transfer::Succession;
+
+#[derive(Debug)]
+enum Role {
+    /// Knows no leader, and waits for its election timer.
+    Leaderless,
+    Follower(Following),
+    Candidate(Candidacy),
+    Leader(Box<Leadership>),
+}
+
+/// A replica of this group, as one to send to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Address {
+    node: NodeId,
+    replica: ReplicaId,
+}
+
+/// The part of a header that is the sender's own, so that a message can be built while other parts
+/// of the group are borrowed.
+#[derive(Clone, Copy, Debug)]
+struct Sender {
+    group: GroupId,
+    replica: ReplicaId,
+    term: Term,
+}
+
+impl Sender {
+    fn header(self, to: Address) -> Header {
+        Header {
+            group: self.group,
+            from: self.replica,
+            to: to.replica,
+            term: self.term,
+        }
+    }
+
+    fn send(self, context: &mut Context, to: Address, body: Body) {
+        context.send(
+            to.node,
+            Message {
+                header: self.header(to),
+                body,
+            },
+        );
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Group {
+    id: GroupId,
+    replica: ReplicaId,
+    buried: ReplicaId,
+    reserved: bool,
+    term: Term,
+    vote: Option<NodeId>,
+    role: Role,
+    log: Log,
+    committed: Index,
+    durability: Durability,
+    apply: ApplyCursor,
+    timer: ElectionTimer,
+    reads: Option<Box<Reads>>,
+    succession: Option<Box<Succession>>,
+    /// The membership that a reserve member was told, in place of a log.
+    standby: Option<Arc<Membership>>,
+    /// A compaction that waits for a follower.
+    compaction: Option<(Index, Retention)>,
+    /// The state machine has work and finishes none.
+    stalled: bool,
+    view_changed: bool,
+    /// What this group has added to [`Context::cached_bytes`].
+    counted_bytes: usize,
+}
+
+impl Group {
+    pub(crate) fn open(context: &mut Context, id: GroupId, opening: Opening) -> Self {
+        let Opening {
+            origin,
+            buried,
+            reserved,
+        } = opening;
+        let is_new = !matches!(origin, Origin::Stored { .. });
+        let mut founding = None;
+        let (state, compacted, last, applied) = match origin {
+            Origin::Stored {
+                state,
+                compacted,
+                last,
+                applied,
+            } => (state, compacted, last, applied),
+            Origin::Blank => Default::default(),
+            Origin::Founder {
+                membership,
+                first_leader,
+            } => {
+                // All founders are born as if `first_leader` had led term 1 and committed one entry.
+                founding = Some(Entry {
+                    term: Term(1),
+                    payload: Payload::Membership(membership),
+                });
+                let vote = Some(first_leader);
+                let state = HardState {
+                    replica: ReplicaId::FOUNDER,
+                    term: Term(1),
+                    vote,
+                    ..Default::default()
+                };
+                (state, Index(0), Index(0), Index(0))
+            }
+        };
+        let mut group = Self {
+            id,
+            replica: state.replica,
+            buried,
+            reserved,
+            term: state.term,
+            vote: state.vote,
+            role: Role::Leaderless,
+            log: Log::new(state.terms, state.memberships, compacted, last),
+            committed: applied,
+            durability: Durability::new(context, is_new),
+            apply: ApplyCursor::new(applied),
+            timer: ElectionTimer::default(),
+            reads: None,
+            succession: None,
+            standby: None,
+            compaction: None,
+            stalled: false,
+            view_changed: true,
+            counted_bytes: 0,
+        };
+        if let Some(entry) = founding {
+            group.log.push(entry);
+        }
+        group.rejoin(context);
+        group
+    }
+
+    /// Withdraws, ends every request, and writes what is still unwritten.
+    pub(crate) fn close(mut self, context: &mut Context) {
+        self.lose_leader(context);
+        self.end_succession(context);
+        self.write(context);
+        context.cached_bytes -= self.counted_bytes;
+    }
+
+    pub(crate) fn receive(
+        &mut self,
+        context: &mut Context,
+        node: NodeId,
+        Message { header, body }: Message,
+    ) {
+        let from = Address {
+            node,
+            replica: header.from,
+        };
+        let term = header.term;
+        match body {
+            Body::Append {
+                previous,
+                committed,
+                entries,
+            } => {
+                if self.follow(context, from, header) {
+                    self.append(context, previous, entries, committed);
+                }
+            }
+            Body::Standby(membership) => {
+                if self.follow(context, from, header) {
+                    self.stand_by(membership);
+                }
+            }
+            _ if header.to != self.replica => {}
+            Body::Removed => context.emit(self.id, Event::Removed),
+            Body::Withdraw => self.on_withdraw(context, from, term),
+            Body::Canvass {
+                poll,
+                last,
+                invited,
+            } => self.on_canvass(context, from, term, poll, last, invited),
+            Body::Ballot { poll, granted } => self.on_ballot(context, from, term, poll, granted),
+            _ if term > self.term => self.enter_term(context, term),
+            _ if term < self.term => {}
+            Body::AppendReply {
+                outcome,
+                committed,
+                vouches,
+            } => {
+                self.on_append_reply(context, from, outcome, committed, vouches);
+            }
+            Body::Confirm(round) => self.on_confirm(context, from, round),
+            Body::Confirmed(round) => self.on_confirmed(from, round),
+            Body::ReadIndex(round) => self.on_read_index(from, round),
+            Body::ReadIndexReply(round, index) => self.on_read_index_reply(round, index),
+            Body::TakeOver => self.on_take_over(context, from),
+        }
+    }
+
+    /// Puts all that follows from this turn's inputs in the outbox.
+    pub(crate) fn flush(&mut self, context: &mut Context) {
+        self.lead(context);
+        self.drive_reads(context);
+        self.write(context);
+        self.acknowledge(context);
+        self.announce_view(context);
+        self.hand_to_apply(context);
+        self.release_reads(context);
+        self.resume_compaction(context);
+        self.trim_cache(context);
+    }
+
+    /// When the group next needs [`on_timer`](Self::on_timer). A settled group never does.
+    pub(crate) fn next_timer(&self, context: &Context) -> Option<Instant> {
+        let role = match &self.role {
+            Role::Leader(leadership) => self.leader_timer(context, leadership),
+            Role::Follower(following) if following.bond.holds() => None,
+            Role::Leaderless
+                if !self.can_act(context) || self.known_membership().members().is_empty() =>
+            {
+                None
+            }
+            _ => Some(self.timer.deadline),
+        };
+        let waits = self.reads.is_some() || self.succession.is_some();
+        let retry = waits.then(|| context.now + context.settings.heartbeat);
+        role.into_iter().chain(retry).min()
+    }
+
+    /// Does whatever is due. It may be called early.
+    pub(crate) fn on_timer(&mut self, context: &mut Context) {
+        match &self.role {
+            Role::Leader(_) => self.on_leader_timer(context),
+            Role::Follower(following) if following.bond.holds() => {}
+            _ if context.now < self.timer.deadline => {}
+            _ => self.on_election_timeout(context),
+        }
+        self.retry_reads();
+        self.expire_succession(context);
+    }
+
+    /// Returns whether the group has anything to do about the new link.
+    pub(crate) fn link_up(&mut self, context: &mut Context, peer: NodeId) -> bool {
+        match &mut self.role {
+            Role::Leader(leadership) => leadership
+                .follower(peer)
+                .map(|follower| follower.reset(context))
+                .is_some(),
+            Role::Follower(_) => false,
+            Role::Leaderless | Role::Candidate(_) => self.on_voter_back(context, peer),
+        }
+    }
+
+    /// Returns whether the group was relying on the link.
+    pub(crate) fn link_down(
+        &mut self,
+        context: &mut Context,
+        peer: NodeId,
+        heard: Instant,
+    ) -> bool {
+        match &mut self.role {
+            Role::Leader(leadership) => leadership
+                .follower(peer)
+                .map(|follower| follower.unlink(context, heard))
+                .is_some(),
+            Role::Follower(following)
+                if following.leader.node == peer && following.bond.holds() =>
+            {
+                following.unbond(context, &mut self.timer, heard);
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// The state machine has stalled or recovered. A stalled replica still takes the log and votes,
+    /// which helps the others, but it vouches for nothing and does not lead.
+    pub(crate) fn set_stalled(&mut self, context: &mut Context, stalled: bool) {
+        if std::mem::replace(&mut self.stalled, stalled) != stalled {
+            self.restart_role(context);
+        }
+    }
+
+    /// Withdraws from the current role, and looks for a new one if the replica can act.
+    pub(crate) fn restart_role(&mut self, context: &mut Context) {
+        self.lose_leader(context);
+        if self.can_act(context) {
+            self.rejoin(context);
+        }
+    }
+
+    pub(crate) fn status(&self, context: &Context) -> Status {
+        let followers = match &self.role {
+            Role::Leader(leadership) => leadership
+                .followers
+                .iter()
+                .map(|follower| follower.status())
+                .collect(),
+            _ => Vec::new(),
+        };
+        Status {
+            view: self.view(context),
+            replica: self.replica,
+            vote: self.vote,
+            compacted: self.log.compacted(),
+            committed: self.committed,
+            last: self.log.last(),
+            settled: self.next_timer(context).is_none(),
+            followers,
+        }
+    }
+
+    fn on_withdraw(&mut self, context: &mut Context, from: Address, term: Term) {
+        self.tell_if_removed(context, from);
+        match &mut self.role {
+            Role::Leader(leadership) => {
+                if let Some(follower) = leadership.replica(from) {
+                    follower.reset(context);
+                }
+            }
+            Role::Follower(following)
+                if following.leader.node == from.node && term >= self.term =>
+            {
+                self.lose_leader(context);
+                self.timer.deadline =
+                    context.now + context.jitter(context.settings.election_timeout / 4);
+            }
+            Role::Follower(_) => {}
+            Role::Leaderless | Role::Candidate(_) => {
+                self.on_voter_back(context, from.node);
+            }
+        }
+    }
+
+    /// Moves to a later term, in which this replica has not voted and knows no leader.
+    fn enter_term(&mut self, context: &mut Context, term: Term) {
+        self.lose_leader(context);
+        self.term = term;
+        self.vote = None;
+        self.durability.state_changed = true;
+        self.view_changed = true;
+    }
+
+    /// Gives up the current role, withdrawing all that was vouched for in it.
+    fn lose_leader(&mut self, context: &mut Context) {
+        match std::mem::replace(&mut self.role, Role::Leaderless) {
+            // A candidate's timer keeps running, or one that can never win could reset it forever.
+            Role::Leaderless | Role::Candidate(_) => return,
+            Role::Follower(mut following) => {
+                following
+                    .bond
+                    .cut(&mut context.links, following.leader.node);
+                self.sender()
+                    .send(context, following.leader, Body::Withdraw);
+            }
+            Role::Leader(leadership) => self.step_down(context, *leadership),
+        }
+        self.fail_reads(context);
+        self.view_changed = true;
+        self.timer = ElectionTimer::after(context, context.settings.election_timeout);
+    }
+
+    fn announce_view(&mut self, context: &mut Context) {
+        if std::mem::take(&mut self.view_changed) {
+            let view = self.view(context);
+            if let Some(leader) = view.leader {
+                self.resolve_succession(context, leader);
+            }
+            context.emit(self.id, Event::View(view));
+        }
+    }
+
+    fn view(&self, context: &Context) -> View {
+        let leader = match &self.role {
+            Role::Leader(_) => Some(context.node),
+            Role::Follower(following) => Some(following.leader.node),
+            Role::Leaderless | Role::Candidate(_) => None,
+        };
+        View {
+            term: self.term,
+            leader,
+            membership: self.known_membership().clone(),
+        }
+    }
+
+    fn known_membership(&self) -> &Arc<Membership> {
+        self.standby.as_ref().unwrap_or(self.log.membership())
+    }
+
+    fn can_act(&self, context: &Context) -> bool {
+        !self.stalled && !context.journal_stalled
+    }
+
+    fn sender(&self) -> Sender {
+        Sender {
+            group: self.id,
+            replica: self.replica,
+            term: self.term,
+        }
+    }
+}
+
+/// The voters of `membership` that are not on `node`.
+fn other_voters(membership: &Membership, node: NodeId) -> impl Iterator<Item = Address> {
+    let others = membership
+        .members()
+        .iter()
+        .filter(move |member| member.votes() && member.node != node);
+    others.map(|member| Address {
+        node: member.node,
+        replica: member.replica,
+    })
+}

@@ -1,0 +1,236 @@
+//! What a leader knows about one follower, and the flow control towards it.
+
+use std::collections::VecDeque;
+
+use super::Address;
+use crate::context::Context;
+use crate::links::Bond;
+use crate::{FollowerStatus, Index, Instant, Member, ReplicationMode, Round};
+
+/// How many rounds a member may take to catch up before it is judged too slow for the load.
+const CATCH_UP_ROUNDS: u8 = 10;
+
+#[derive(Debug)]
+pub(super) struct Progress {
+    pub(super) address: Address,
+    pub(super) gets_log: bool,
+    pub(super) mode: ReplicationMode,
+    /// The follower's log is durably the leader's up to here. It never goes back.
+    pub(super) matched: Index,
+    pub(super) next: Index,
+    /// The commit index that the follower has acknowledged on this link.
+    pub(super) committed: Index,
+    /// The last round of reads that it has confirmed.
+    pub(super) confirmed: Round,
+    pub(super) bond: Bond,
+    pub(super) heard: Instant,
+    pub(super) sent: Instant,
+    /// Retries since it last answered.
+    pub(super) unanswered: u8,
+    /// It is to be sent something in this turn, even if there are no entries for it.
+    pub(super) nudge: bool,
+    /// A reserve member has answered since it was last told the membership.
+    pub(super) informed: bool,
+    /// The group is in the link's queue, waiting for room.
+    pub(super) queued: bool,
+    /// The entries from `next` are being read from disk, and hold one append's room in the window.
+    fetching: bool,
+    /// The last index and the bytes of each unacknowledged append.
+    in_flight: VecDeque<(Index, usize)>,
+    in_flight_bytes: usize,
+}
+
+impl Progress {
+    pub(super) fn new(member: &Member, next: Index, mode: ReplicationMode, now: Instant) -> Self {
+        Self {
+            address: Address {
+                node: member.node,
+                replica: member.replica,
+            },
+            gets_log: member.gets_log(),
+            mode,
+            matched: Index(0),
+            next,
+            committed: Index(0),
+            confirmed: Round(0),
+            bond: Bond::default(),
+            heard: now,
+            sent: now,
+            unanswered: 0,
+            nudge: true,
+            informed: false,
+            queued: false,
+            fetching: false,
+            in_flight: VecDeque::new(),
+            in_flight_bytes: 0,
+        }
+    }
+
+    /// Gives up on whatever is in flight, and asks whether the follower has the entry before `next`.
+    pub(super) fn probe(&mut self, context: &mut Context, next: Index) {
+        self.end_fetch(context);
+        context
+            .links
+            .refund(self.address.node, std::mem::take(&mut self.in_flight_bytes));
+        self.in_flight = VecDeque::new();
+        self.mode = ReplicationMode::Probe;
+        self.next = next.max(self.matched + 1);
+        self.nudge = true;
+    }
+
+    /// Forgets the bond and starts again. This gives back all that the follower holds of its link.
+    pub(super) fn reset(&mut self, context: &mut Context) {
+        let first_in_flight = self.in_flight.front().map(|(last, _)| *last);
+        self.probe(context, first_in_flight.unwrap_or(self.next));
+        self.bond.cut(&mut context.links, self.address.node);
+        self.committed = Index(0);
+        self.unanswered = 0;
+        self.queued = false;
+    }
+
+    /// The link has ended. Until then, hearing the node was as good as hearing a bonded follower.
+    pub(super) fn unlink(&mut self, context: &mut Context, heard: Instant) {
+        if self.bond.holds() {
+            self.heard = self.heard.max(heard);
+        }
+        self.reset(context);
+    }
+
+    pub(super) fn acknowledge(&mut self, context: &mut Context, matched: Index) {
+        self.matched = self.matched.max(matched);
+        if self.next <= self.matched {
+            self.end_fetch(context);
+            self.next = self.matched + 1;
+        }
+        while let Some((_, bytes)) = self.in_flight.pop_front_if(|(last, _)| *last <= matched) {
+            self.in_flight_bytes -= bytes;
+            context.links.refund(self.address.node, bytes);
+        }
+    }
+
+    /// Whether a rejection of the entry at `previous` is news, and not the echo of an older append.
+    pub(super) fn expects_rejection(&self, previous: Index) -> bool {
+        match self.mode {
+            ReplicationMode::Probe => previous > self.matched && previous == self.next - 1,
+            ReplicationMode::Replicate => previous > self.matched,
+            ReplicationMode::Snapshot => false,
+        }
+    }
+
+    /// Counts an append that ends at `last`.
+    pub(super) fn record_append(&mut self, context: &mut Context, last: Index, bytes: usize) {
+        self.in_flight.push_back((last, bytes));
+        self.in_flight_bytes += bytes;
+        context.links.charge(self.address.node, bytes);
+        self.next = last + 1;
+    }
+
+    /// Whether this group has room for another append to the follower.
+    pub(super) fn has_room(&self, context: &Context) -> bool {
+        !self.fetching && self.in_flight_bytes < context.settings.window_bytes / 4
+    }
+
+    pub(super) fn start_fetch(&mut self, context: &mut Context) {
+        self.fetching = true;
+        context
+            .links
+            .charge(self.address.node, context.settings.append_bytes);
+    }
+
+    /// Returns whether a fetch was under way.
+    pub(super) fn end_fetch(&mut self, context: &mut Context) -> bool {
+        if self.fetching {
+            context
+                .links
+                .refund(self.address.node, context.settings.append_bytes);
+        }
+        std::mem::take(&mut self.fetching)
+    }
+
+    /// When to send the follower something again; never, if it is out of reach or knows it all.
+    pub(super) fn retry_at(
+        &self,
+        context: &Context,
+        last: Index,
+        committed: Index,
+    ) -> Option<Instant> {
+        let knows_all = if self.gets_log {
+            self.matched == last && self.committed >= committed
+        } else {
+            self.informed
+        };
+        let is_settled = self.bond.holds() && knows_all;
+        (!is_settled && context.links.is_up(self.address.node))
+            .then(|| self.sent + context.backoff(self.unanswered))
+    }
+
+    /// Whether the follower counts towards the leader's quorum.
+    pub(super) fn is_active(&self, context: &Context) -> bool {
+        self.bond.holds() || context.now - self.heard < context.settings.election_timeout
+    }
+
+    pub(super) fn status(&self) -> FollowerStatus {
+        FollowerStatus {
+            node: self.address.node,
+            matched: self.matched,
+            next: self.next,
+            committed: self.committed,
+            mode: self.mode,
+            in_flight: self.in_flight.len(),
+            bonded: self.bond.holds(),
+        }
+    }
+}
+
+/// Decides when a follower is close enough behind a log that keeps growing: when it has fetched, in
+/// less than an election timeout, all that the leader had at the start of that round.
+#[derive(Debug)]
+pub(super) struct CatchUp {
+    goal: Index,
+    started: Instant,
+    rounds: u8,
+    /// The follower's match when it last moved, and when that was.
+    moved: (Index, Instant),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    CaughtUp,
+    Pending,
+    Failed,
+}
+
+impl CatchUp {
+    pub(super) fn new(last: Index, now: Instant) -> Self {
+        Self {
+            goal: last,
+            started: now,
+            rounds: 0,
+            moved: (Index(0), now),
+        }
+    }
+
+    pub(super) fn judge(&mut self, context: &Context, follower: &Progress, last: Index) -> Verdict {
+        let now = context.now;
+        if follower.matched > self.moved.0 || follower.mode == ReplicationMode::Snapshot {
+            self.moved = (follower.matched, now);
+        }
+        if follower.bond.holds() && follower.matched >= self.goal {
+            if follower.matched == last || now - self.started < context.settings.election_timeout {
+                return Verdict::CaughtUp;
+            }
+            self.lose_round();
+            (self.goal, self.started) = (last, now);
+        }
+        let is_stuck = now - self.moved.1 > context.settings.catch_up_timeout();
+        if is_stuck || self.rounds >= CATCH_UP_ROUNDS {
+            Verdict::Failed
+        } else {
+            Verdict::Pending
+        }
+    }
+
+    pub(super) fn lose_round(&mut self) {
+        self.rounds = self.rounds.saturating_add(1);
+    }
+}

@@ -1,0 +1,172 @@
+//! Linearizable reads, by ReadIndex.
+//!
+//! A read may run once the replica has applied all that was committed when it arrived. To know that
+//! index, the leader must hear from a quorum *after* the read arrived that it still leads this
+//! group in this term. Neither a bond nor a heartbeat shows that, and no clock is trusted.
+
+use std::collections::VecDeque;
+
+use super::{Address, Group, Role, other_voters};
+use crate::context::Context;
+use crate::{Body, Failure, Index, Round, Ticket};
+
+#[derive(Clone, Copy, Debug)]
+enum Reader {
+    Local(Ticket),
+    /// A follower, which asks for a round of its own reads.
+    Remote(Address, Round),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Reads {
+    /// Arrived since the last round began.
+    fresh: Vec<Reader>,
+    /// Waiting for their round to be answered, oldest first.
+    asked: VecDeque<(Round, Reader)>,
+    /// Waiting for the state machine to be handed their index.
+    indexed: Vec<(Index, Ticket)>,
+    retry: bool,
+}
+
+impl Group {
+    pub(crate) fn read(&mut self, ticket: Ticket) -> Result<(), Failure> {
+        if self.stalled
+            || self.standby.is_some()
+            || !matches!(self.role, Role::Leader(_) | Role::Follower(_))
+        {
+            return Err(Failure::NotLeader);
+        }
+        self.reads
+            .get_or_insert_default()
+            .fresh
+            .push(Reader::Local(ticket));
+        Ok(())
+    }
+
+    pub(super) fn on_read_index(&mut self, from: Address, round: Round) {
+        if matches!(self.role, Role::Leader(_)) {
+            self.reads
+                .get_or_insert_default()
+                .fresh
+                .push(Reader::Remote(from, round));
+        }
+    }
+
+    pub(super) fn on_confirm(&mut self, context: &mut Context, from: Address, round: Round) {
+        self.sender().send(context, from, Body::Confirmed(round));
+    }
+
+    pub(super) fn on_confirmed(&mut self, from: Address, round: Round) {
+        if let Role::Leader(leadership) = &mut self.role
+            && let Some(follower) = leadership.replica(from)
+        {
+            follower.confirmed = follower.confirmed.max(round);
+        }
+    }
+
+    pub(super) fn on_read_index_reply(&mut self, round: Round, index: Index) {
+        let (Role::Follower(_), Some(reads)) = (&self.role, &mut self.reads) else {
+            return;
+        };
+        // The answer covers earlier rounds too, but only a round that was asked proves its age.
+        if reads.asked.iter().any(|(asked, _)| *asked == round) {
+            while let Some((_, reader)) = reads.asked.pop_front_if(|(asked, _)| *asked <= round) {
+                if let Reader::Local(ticket) = reader {
+                    reads.indexed.push((index, ticket));
+                }
+            }
+            self.learn_commit(index);
+        }
+    }
+
+    /// Starts one round for all the reads of this turn, and answers the rounds that are confirmed.
+    pub(super) fn drive_reads(&mut self, context: &mut Context) {
+        let sender = self.sender();
+        let Some(reads) = &mut self.reads else {
+            return;
+        };
+        let must_ask = std::mem::take(&mut reads.retry) || !reads.fresh.is_empty();
+        if !reads.fresh.is_empty() {
+            let round = context.next_round();
+            reads
+                .asked
+                .extend(reads.fresh.drain(..).map(|reader| (round, reader)));
+        }
+        let Some(&(latest, _)) = reads.asked.back() else {
+            return;
+        };
+        match &self.role {
+            Role::Follower(following) if must_ask => {
+                sender.send(context, following.leader, Body::ReadIndex(latest))
+            }
+            Role::Leader(leadership) => {
+                let membership = self.log.membership();
+                if must_ask {
+                    for voter in other_voters(membership, context.node) {
+                        sender.send(context, voter, Body::Confirm(latest));
+                    }
+                }
+                if !leadership.is_established(self.committed) {
+                    return;
+                }
+                let confirmed = membership.agreed(|node| {
+                    leadership
+                        .progress(node)
+                        .map_or(latest, |voter| voter.confirmed)
+                });
+                while let Some((_, reader)) =
+                    reads.asked.pop_front_if(|(round, _)| *round <= confirmed)
+                {
+                    match reader {
+                        Reader::Local(ticket) => reads.indexed.push((self.committed, ticket)),
+                        Reader::Remote(to, round) => {
+                            sender.send(context, to, Body::ReadIndexReply(round, self.committed))
+                        }
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn release_reads(&mut self, context: &mut Context) {
+        let Some(reads) = &mut self.reads else {
+            return;
+        };
+        for (_, ticket) in reads
+            .indexed
+            .extract_if(.., |(index, _)| *index <= self.apply.handed)
+        {
+            context.finish(self.id, ticket, Ok(()));
+        }
+        if reads.asked.is_empty() && reads.indexed.is_empty() {
+            self.reads = None;
+        }
+    }
+
+    pub(super) fn retry_reads(&mut self) {
+        if let Some(reads) = &mut self.reads {
+            reads.retry = true;
+        }
+    }
+
+    pub(super) fn fail_reads(&mut self, context: &mut Context) {
+        let Some(reads) = self.reads.take() else {
+            return;
+        };
+        let unanswered = reads
+            .asked
+            .into_iter()
+            .map(|(_, reader)| reader)
+            .chain(reads.fresh);
+        let indexed = reads
+            .indexed
+            .into_iter()
+            .map(|(_, ticket)| Reader::Local(ticket));
+        for reader in indexed.chain(unanswered) {
+            if let Reader::Local(ticket) = reader {
+                context.finish(self.id, ticket, Err(Failure::NotLeader));
+            }
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The leader's side of replication: find where a follower's log ends, then stream to it.
+//!
+//! Appends are pipelined, and leave while the leader's own write is still syncing. What is in flight
+//! is bounded for each follower and for each link.
+
+use super::progress::Progress;
+use super::{Address, Group, Role, Sender};
+use crate::context::Context;
+use crate::log::Log;
+use crate::{AppendOutcome, Body, Entry, Event, Fetch, Index, NodeId, ReplicationMode};
+
+/// What a leader sends from, apart from the followers that it sends to.
+struct Source<'a> {
+    sender: Sender,
+    log: &'a Log,
+    committed: Index,
+    reserved: bool,
+}
+
+impl Source<'_> {
+    fn serve(&self, context: &mut Context, follower: &mut Progress) {
+        if !follower.gets_log {
+            if std::mem::take(&mut follower.nudge) {
+                follower.sent = context.now;
+                self.sender.send(
+                    context,
+                    follower.address,
+                    Body::Standby(self.log.membership().clone()),
+                );
+            }
+            return;
+        }
+        if follower.next <= self.log.compacted() {
+            // Only a refusal of the oldest position still known shows that a snapshot is needed.
+            if follower.mode != ReplicationMode::Snapshot {
+                follower.probe(context, follower.next);
+            }
+            follower.next = self.log.compacted() + 1;
+        }
+        if follower.mode == ReplicationMode::Replicate {
+            self.stream(context, follower);
+        }
+        if follower.nudge {
+            self.append(context, follower, Vec::new());
+        }
+    }
+
+    fn stream(&self, context: &mut Context, follower: &mut Progress) {
+        let node = follower.address.node;
+        while follower.next <= self.log.last() && follower.has_room(context) {
+            if !self.reserved && !context.links.has_room(node) {
+                if !std::mem::replace(&mut follower.queued, true) {
+                    context.links.wait_for_room(node, self.sender.group);
+                }
+                return;
+            }
+            if follower.next < self.log.first_cached() {
+                follower.start_fetch(context);
+                let through = self.log.first_cached() - 1;
+                let fetch = Fetch {
+                    from: follower.next,
+                    through,
+                    follower: Some((node, self.sender.term)),
+                };
+                context.emit(self.sender.group, Event::Fetch(fetch));
+                return;
+            }
+            let entries = self.log.cached(
+                follower.next,
+                self.log.last(),
+                context.settings.append_bytes,
+            );
+            self.append(context, follower, entries);
+        }
+    }
+
+    fn append(&self, context: &mut Context, follower: &mut Progress, entries: Vec<Entry>) {
+        let previous = self.log.position(follower.next - 1);
+        if !entries.is_empty() {
+            let bytes = entries.iter().map(Entry::weight).sum();
+            follower.record_append(context, previous.index + entries.len() as u64, bytes);
+        }
+        follower.sent = context.now;
+        follower.nudge = false;
+        self.sender.send(
+            context,
+            follower.address,
+            Body::Append {
+                previous,
+                committed: self.committed,
+                entries,
+            },
+        );
+    }
+}
+
+impl Group {
+    pub(super) fn replicate(&mut self, context: &mut Context) {
+        if let Some((source, followers)) = self.source() {
+            for follower in followers {
+                if context.links.is_up(follower.address.node) {
+                    source.serve(context, follower);
+                }
+            }
+        }
+    }
+
+    /// This group's turn has come in the queue for the link to `peer`.
+    pub(crate) fn on_room(&mut self, context: &mut Context, peer: NodeId) {
+        if let Role::Leader(leadership) = &mut self.role
+            && let Some(follower) = leadership.follower(peer)
+        {
+            follower.queued = false;
+            self.replicate(context);
+        }
+    }
+
+    /// Entries for a follower have been read. A leader only adds to its log, so they are still right
+    /// if the term is the same.
+    pub(super) fn send_fetched(
+        &mut self,
+        context: &mut Context,
+        node: NodeId,
+        from: Index,
+        entries: Vec<Entry>,
+    ) {
+        let Some((source, followers)) = self.source() else {
+            return;
+        };
+        let waiting = followers
+            .iter_mut()
+            .find(|follower| follower.address.node == node && follower.next == from);
+        if let Some(follower) = waiting
+            && follower.end_fetch(context)
+            && from > source.log.compacted()
+            && !entries.is_empty()
+        {
+            source.append(context, follower, entries);
+        }
+    }
+
+    pub(super) fn on_append_reply(
+        &mut self,
+        context: &mut Context,
+        from: Address,
+        outcome: AppendOutcome,
+        committed: Index,
+        vouches: bool,
+    ) {
+        let sender = self.sender();
+        let Role::Leader(leadership) = &mut self.role else {
+            return;
+        };
+        let Some(follower) = leadership.replica(from) else {
+            return;
+        };
+        follower.heard = context.now;
+        follower.unanswered = 0;
+        follower.informed = true;
+        follower.committed = follower.committed.max(committed);
+        if vouches {
+            follower
+                .bond
+                .tie(&mut context.links, from.node, self.id, self.term);
+        }
+        match outcome {
+            AppendOutcome::Matched(matched) if matched <= self.log.last() => {
+                follower.acknowledge(context, matched);
+                if follower.mode != ReplicationMode::Replicate
+                    && follower.matched >= self.log.compacted()
+                {
+                    follower.mode = ReplicationMode::Replicate;
+                    follower.next = follower.matched + 1;
+                }
+            }
+            AppendOutcome::Rejected { previous, hint } if follower.expects_rejection(previous) => {
+                if let Some(candidate) = self.log.last_possible_match(hint) {
+                    follower.probe(context, candidate.index.min(previous - 1) + 1);
+                } else if follower.matched >= self.log.compacted() {
+                    follower.probe(context, follower.matched + 1);
+                } else {
+                    follower.probe(context, self.log.compacted() + 1);
+                    follower.mode = ReplicationMode::Snapshot;
+                    follower.nudge = false;
+                    context.emit(self.id, Event::SendSnapshot(from.node, sender.header(from)));
+                }
+            }
+            AppendOutcome::Matched(_) | AppendOutcome::Rejected { .. } => {}
+        }
+    }
+
+    fn source(&mut self) -> Option<(Source<'_>, &mut [Progress])> {
+        let source = Source {
+            sender: self.sender(),
+            log: &self.log,
+            committed: self.committed,
+            reserved: self.reserved,
+        };
+        match &mut self.role {
+            Role::Leader(leadership) => Some((source, &mut leadership.followers)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Handing a replica's changes to the host's disk, and learning which of them are durable.
+
+use super::{Group, Role};
+use crate::context::Context;
+use crate::{HardState, Index, ReplicationMode, Write, WriteId};
+
+#[derive(Debug)]
+pub(super) struct Durability {
+    /// The id, the term or the vote is not the one last written.
+    pub(super) state_changed: bool,
+    /// The batch that holds the latest hard state.
+    state_written: WriteId,
+    /// The last batch that dropped entries. Earlier ones say nothing about the entries now at the
+    /// same indexes.
+    rewritten: WriteId,
+}
+
+impl Durability {
+    pub(super) fn new(context: &Context, is_new: bool) -> Self {
+        Self {
+            state_changed: is_new,
+            state_written: context.synced,
+            rewritten: context.writing,
+        }
+    }
+
+    pub(super) fn state_is_durable(&self, context: &Context) -> bool {
+        !self.state_changed && self.state_written <= context.synced
+    }
+}
+
+impl Group {
+    pub(super) fn write(&mut self, context: &mut Context) {
+        let before = context.outbox.writes.len();
+        if std::mem::take(&mut self.durability.state_changed) | self.log.take_summary_changed() {
+            self.durability.state_written = context.writing;
+            let state = HardState {
+                replica: self.replica,
+                term: self.term,
+                vote: self.vote,
+                terms: self.log.terms().to_vec(),
+                memberships: self.log.memberships().cloned().collect(),
+            };
+            context
+                .outbox
+                .writes
+                .push((self.id, Write::State(Box::new(state))));
+        }
+        if self.log.has_rewrite() {
+            self.durability.rewritten = context.writing;
+        }
+        let id = self.id;
+        context
+            .outbox
+            .writes
+            .extend(self.log.take_writes().map(|write| (id, write)));
+        if context.outbox.writes.len() > before {
+            context.unsynced.logs.push((id, self.log.last()));
+        }
+    }
+
+    /// The batch `id` is durable. When it was written the log ended at `last`.
+    pub(crate) fn on_synced(&mut self, id: WriteId, last: Index) {
+        if id >= self.durability.rewritten && !self.log.has_rewrite() {
+            self.log.mark_durable(last);
+        }
+    }
+
+    /// Keeps in memory only the entries that are about to be applied or sent.
+    pub(super) fn trim_cache(&mut self, context: &mut Context) {
+        let mut through = self.apply.needs_cache_after(&self.log);
+        let budget = context.settings.cache_bytes;
+        let has_room = context.cached_bytes < budget && self.log.cache_bytes() < budget / 4;
+        if has_room && let Role::Leader(leadership) = &self.role {
+            let streaming = leadership
+                .followers
+                .iter()
+                .filter(|follower| follower.mode == ReplicationMode::Replicate);
+            let sent = streaming
+                .filter(|follower| follower.gets_log)
+                .map(|follower| follower.next - 1);
+            through = sent.fold(through, Index::min);
+        }
+        self.log.evict(through);
+        context.cached_bytes = context.cached_bytes + self.log.cache_bytes() - self.counted_bytes;
+        self.counted_bytes = self.log.cache_bytes();
+    }
+
+    /// Gives back the memory that only a busy group needs.
+    pub(crate) fn shrink(&mut self) {
+        self.log.shrink();
+    }
+}

@@ -1,0 +1,320 @@
+//! A replica's log, as far as it is in memory: the term of every entry, the memberships, and the
+//! newest entries themselves.
+//!
+//! `compacted <= last`, and `durable <= written <= last`. An entry leaves the cache only once it is
+//! durable, so every entry is in the cache or can be fetched.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::{Entry, Index, Membership, Payload, Position, SnapshotMeta, Term, Write};
+
+#[derive(Debug)]
+pub(crate) struct Log {
+    compacted: Index,
+    last: Index,
+    /// Where each term starts. The first is at or before `compacted`.
+    terms: Vec<Position>,
+    /// The first is at or before `compacted`; it is empty in a log that has never held one.
+    memberships: Vec<(Index, Arc<Membership>)>,
+    /// The entries that end at `last`.
+    cache: VecDeque<Entry>,
+    cache_bytes: usize,
+    /// The host has been given the entries up to here.
+    written: Index,
+    durable: Index,
+    /// A truncation or an install that the host has not been given.
+    rewrite: Option<Box<Write>>,
+    /// Whether `terms` or `memberships` differ from what the host was last given.
+    summary_changed: bool,
+}
+
+impl Log {
+    /// The log of a stored replica; with no summary and both indexes 0, an empty one.
+    pub(crate) fn new(
+        mut terms: Vec<Position>,
+        mut memberships: Vec<(Index, Arc<Membership>)>,
+        compacted: Index,
+        last: Index,
+    ) -> Self {
+        if terms.is_empty() {
+            terms.push(Position::default());
+        }
+        if compacted == Index(0) {
+            memberships.insert(0, Default::default());
+        }
+        let mut log = Self {
+            compacted,
+            last,
+            terms,
+            memberships,
+            cache: VecDeque::new(),
+            cache_bytes: 0,
+            written: last,
+            durable: last,
+            rewrite: None,
+            summary_changed: false,
+        };
+        // The summary is written before the entries, so a crash can leave it ahead of them.
+        log.trim_summary();
+        log.compact(compacted);
+        log
+    }
+
+    pub(crate) fn compacted(&self) -> Index {
+        self.compacted
+    }
+
+    pub(crate) fn last(&self) -> Index {
+        self.last
+    }
+
+    pub(crate) fn durable(&self) -> Index {
+        self.durable
+    }
+
+    pub(crate) fn cache_bytes(&self) -> usize {
+        self.cache_bytes
+    }
+
+    pub(crate) fn first_cached(&self) -> Index {
+        self.last + 1 - self.cache.len() as u64
+    }
+
+    pub(crate) fn term_at(&self, index: Index) -> Option<Term> {
+        let start = self.terms.iter().rfind(|start| start.index <= index)?;
+        (self.compacted..=self.last)
+            .contains(&index)
+            .then_some(start.term)
+    }
+
+    /// The position of `index`, which is from `compacted` to `last`.
+    pub(crate) fn position(&self, index: Index) -> Position {
+        let term = self.term_at(index).expect("the index is in the log");
+        Position { term, index }
+    }
+
+    pub(crate) fn last_position(&self) -> Position {
+        self.position(self.last)
+    }
+
+    pub(crate) fn contains(&self, position: Position) -> bool {
+        self.term_at(position.index) == Some(position.term)
+    }
+
+    /// The last entry here that a log holding `other` could also hold; `None` if it is compacted.
+    pub(crate) fn last_possible_match(&self, other: Position) -> Option<Position> {
+        let mut index = other.index.min(self.last);
+        if let Some(too_new) = self.terms.iter().find(|start| start.term > other.term) {
+            index = index.min(too_new.index - 1);
+        }
+        self.term_at(index).map(|term| Position { term, index })
+    }
+
+    /// The membership in force, with its index.
+    pub(crate) fn latest_membership(&self) -> &(Index, Arc<Membership>) {
+        self.memberships
+            .last()
+            .expect("a log always has a membership")
+    }
+
+    pub(crate) fn membership(&self) -> &Arc<Membership> {
+        &self.latest_membership().1
+    }
+
+    /// The membership that was in force at `index`, which is not before `compacted`.
+    pub(crate) fn membership_at(&self, index: Index) -> &Arc<Membership> {
+        let found = self.memberships.iter().rfind(|(at, _)| *at <= index);
+        &found.expect("the index is in the log").1
+    }
+
+    /// Cached entries from `from` to `through`: at least one, and no more once past `max_bytes`.
+    pub(crate) fn cached(&self, from: Index, through: Index, max_bytes: usize) -> Vec<Entry> {
+        let start = (from - self.first_cached()) as usize;
+        let wanted = self.cache.range(start..=start + (through - from) as usize);
+        let mut bytes = 0;
+        let fitting = wanted.clone().take_while(|entry| {
+            let has_room = bytes < max_bytes;
+            bytes += entry.weight();
+            has_room
+        });
+        wanted.take(fitting.count()).cloned().collect()
+    }
+
+    pub(crate) fn push(&mut self, entry: Entry) -> Index {
+        self.last = self.last + 1;
+        if self
+            .terms
+            .last()
+            .is_none_or(|start| start.term != entry.term)
+        {
+            self.terms.push(Position {
+                term: entry.term,
+                index: self.last,
+            });
+            self.summary_changed = true;
+        }
+        if let Payload::Membership(membership) = &entry.payload {
+            self.memberships.push((self.last, membership.clone()));
+            self.summary_changed = true;
+        }
+        self.cache_bytes += entry.weight();
+        self.cache.push_back(entry);
+        self.last
+    }
+
+    /// Drops the entries after `keep`.
+    pub(crate) fn truncate(&mut self, keep: Index) {
+        let kept = self.cache.len().saturating_sub((self.last - keep) as usize);
+        self.cache_bytes -= self
+            .cache
+            .drain(kept..)
+            .map(|entry| entry.weight())
+            .sum::<usize>();
+        self.last = keep;
+        self.durable = self.durable.min(keep);
+        if keep < self.written {
+            self.written = keep;
+            self.rewrite = Some(Box::new(Write::Truncate(keep)));
+        }
+        self.trim_summary();
+    }
+
+    /// Replaces the whole log with a snapshot. The entries up to `committed` are part of it, so
+    /// those that were durable still are.
+    pub(crate) fn install(&mut self, snapshot: SnapshotMeta, committed: Index) {
+        let index = snapshot.position.index;
+        let memberships = vec![(index, snapshot.membership.clone())];
+        *self = Self {
+            durable: self.durable.min(committed),
+            summary_changed: true,
+            ..Self::new(vec![snapshot.position], memberships, index, index)
+        };
+        self.rewrite = Some(Box::new(Write::Install(snapshot)));
+    }
+
+    /// Forgets the entries up to `through`.
+    pub(crate) fn compact(&mut self, through: Index) {
+        self.compacted = through;
+        self.evict(through);
+        let old_terms = self.terms.partition_point(|start| start.index <= through);
+        self.terms.drain(..old_terms - 1);
+        let old_memberships = self.memberships.partition_point(|(at, _)| *at <= through);
+        self.memberships.drain(..old_memberships - 1);
+    }
+
+    /// Drops durable entries up to `through` from memory.
+    pub(crate) fn evict(&mut self, through: Index) {
+        let count = (through.min(self.durable) + 1)
+            .0
+            .saturating_sub(self.first_cached().0);
+        self.cache_bytes -= self
+            .cache
+            .drain(..count as usize)
+            .map(|entry| entry.weight())
+            .sum::<usize>();
+    }
+
+    /// Gives an empty cache's memory back.
+    pub(crate) fn shrink(&mut self) {
+        if self.cache.is_empty() {
+            self.cache = VecDeque::new();
+        }
+    }
+
+    pub(crate) fn terms(&self) -> &[Position] {
+        &self.terms
+    }
+
+    /// The memberships worth storing: all but the empty one that a new log starts under.
+    pub(crate) fn memberships(&self) -> impl Iterator<Item = &(Index, Arc<Membership>)> {
+        self.memberships.iter().filter(|(at, _)| *at > Index(0))
+    }
+
+    pub(crate) fn take_summary_changed(&mut self) -> bool {
+        std::mem::take(&mut self.summary_changed)
+    }
+
+    pub(crate) fn has_rewrite(&self) -> bool {
+        self.rewrite.is_some()
+    }
+
+    /// The writes that bring the host's copy up to date.
+    pub(crate) fn take_writes(&mut self) -> impl Iterator<Item = Write> {
+        let first = std::mem::replace(&mut self.written, self.last) + 1;
+        let unwritten = self.cache.range((first - self.first_cached()) as usize..);
+        let appends = unwritten
+            .zip(first.0..)
+            .map(|(entry, index)| Write::Append(Index(index), entry.clone()));
+        self.rewrite
+            .take()
+            .map(|write| *write)
+            .into_iter()
+            .chain(appends)
+    }
+
+    pub(crate) fn mark_durable(&mut self, through: Index) {
+        self.durable = self.durable.max(through);
+    }
+
+    fn trim_summary(&mut self) {
+        let before = self.terms.len() + self.memberships.len();
+        self.terms.retain(|start| start.index <= self.last);
+        self.memberships.retain(|(at, _)| *at <= self.last);
+        self.summary_changed |= self.terms.len() + self.memberships.len() != before;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn log_of(terms: &[u64]) -> Log {
+        let mut log = Log::new(Vec::new(), Vec::new(), Index(0), Index(0));
+        for &term in terms {
+            log.push(Entry {
+                term: Term(term),
+                payload: Payload::Noop,
+            });
+        }
+        log
+    }
+
+    fn at(term: u64, index: u64) -> Position {
+        Position {
+            term: Term(term),
+            index: Index(index),
+        }
+    }
+
+    #[test]
+    fn a_conflict_skips_whole_terms() {
+        let log = log_of(&[1, 2, 2, 5, 5, 5, 6]);
+        assert_eq!(log.last_possible_match(at(4, 7)), Some(at(2, 3)));
+        assert_eq!(log.last_possible_match(at(5, 5)), Some(at(5, 5)));
+        assert_eq!(log.last_possible_match(at(9, 20)), Some(at(6, 7)));
+    }
+
+    #[test]
+    fn a_match_below_the_compaction_point_is_unknown() {
+        let mut log = log_of(&[1, 2, 2, 5]);
+        log.take_writes().count();
+        log.mark_durable(Index(4));
+        log.compact(Index(3));
+        assert_eq!(log.last_possible_match(at(2, 2)), None);
+        assert_eq!(log.last_possible_match(at(1, 9)), None);
+        assert_eq!(log.last_possible_match(at(2, 9)), Some(at(2, 3)));
+    }
+
+    #[test]
+    fn a_summary_ahead_of_the_entries_is_cut_and_written_again() {
+        let mut log = Log::new(
+            vec![at(0, 0), at(1, 1), at(3, 5)],
+            Vec::new(),
+            Index(0),
+            Index(4),
+        );
+        assert_eq!(log.last_position(), at(1, 4));
+        assert!(log.take_summary_changed());
+    }
+}

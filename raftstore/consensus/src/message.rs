@@ -1,0 +1,115 @@
+//! What replicas say to each other. Any message may be lost, repeated or delayed without harm to
+//! safety.
+
+use std::sync::Arc;
+
+use crate::{Entry, GroupId, Index, Membership, Position, ReplicaId, Round, Term};
+
+/// A message between two replicas of one group. The link that carries it names the nodes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// Who speaks to whom, and when.
+    pub header: Header,
+    /// What is said.
+    pub body: Body,
+}
+
+/// Who speaks to whom, and when.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// The group of both replicas.
+    pub group: GroupId,
+    /// The sender.
+    pub from: ReplicaId,
+    /// The receiver.
+    pub to: ReplicaId,
+    /// The sender's term; in a pre-vote and its grant, the term that the candidate would take.
+    pub term: Term,
+}
+
+/// The two rounds of an election.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Poll {
+    /// Asks whether the voter would vote, and changes nobody's term.
+    PreVote,
+    /// Asks for the vote.
+    Vote,
+}
+
+/// What a message says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Body {
+    /// A candidate asks for a vote.
+    Canvass {
+        /// Which round this is.
+        poll: Poll,
+        /// The end of the candidate's log.
+        last: Position,
+        /// The leader asked for this election, so loyalty to it is no reason to refuse.
+        invited: bool,
+    },
+    /// A voter answers.
+    Ballot {
+        /// Which round this is.
+        poll: Poll,
+        /// Yes or no.
+        granted: bool,
+    },
+    /// A leader sends entries, maybe none. It vouches for this term until it withdraws or the link
+    /// ends.
+    Append {
+        /// The entry before these.
+        previous: Position,
+        /// The leader's commit index.
+        committed: Index,
+        /// The entries.
+        entries: Vec<Entry>,
+    },
+    /// What a reserve member gets in place of an append.
+    Standby(Arc<Membership>),
+    /// A follower answers an append, a standby notice or a snapshot.
+    AppendReply {
+        /// What became of it.
+        outcome: AppendOutcome,
+        /// The follower's commit index.
+        committed: Index,
+        /// It vouches for following this leader until it withdraws or the link ends.
+        vouches: bool,
+    },
+    /// The sender neither leads nor follows the receiver, whatever it has vouched for.
+    Withdraw,
+    /// A leader asks whether it still leads, for the reads of a round.
+    Confirm(Round),
+    /// A follower says that it does.
+    Confirmed(Round),
+    /// A follower asks what it must apply before it serves the reads of a round.
+    ReadIndex(Round),
+    /// The leader's answer.
+    ReadIndexReply(Round, Index),
+    /// A leader invites a follower that has its whole log to replace it.
+    TakeOver,
+    /// The receiver's removal has committed.
+    Removed,
+}
+
+/// What became of an append.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AppendOutcome {
+    /// The follower's log is durably the leader's up to here.
+    Matched(Index),
+    /// The follower does not have the entry before the ones sent.
+    Rejected {
+        /// The index of that entry.
+        previous: Index,
+        /// The follower's last entry that might be the leader's too.
+        hint: Position,
+    },
+}
+
+impl Body {
+    /// Whether the message should overtake log traffic. Those that vouch or withdraw never do,
+    /// because their order is their meaning.
+    pub fn is_urgent(&self) -> bool {
+        matches!(self, Self::Canvass { .. } | Self::Ballot { .. })
+    }
+}

@@ -1,0 +1,104 @@
+//! What a shard asks of its host.
+
+use crate::{
+    Entry, GroupId, HardState, Header, Index, MembershipError, Message, NodeId, SnapshotMeta, Term,
+    Ticket, View, WriteId,
+};
+
+/// The work that a flush leaves for the host, which drains all of it before the next input.
+///
+/// The three lists do not depend on each other: whatever must wait for the disk is held back until
+/// the host reports the write as synced.
+#[derive(Debug, Default)]
+pub struct Outbox {
+    /// Messages, to send in order on the current link to each node.
+    pub messages: Vec<(NodeId, Message)>,
+    /// Writes, to make durable in order. A crash may keep any prefix that ends just before an
+    /// [`Append`](Write::Append), and no other part.
+    pub writes: Vec<(GroupId, Write)>,
+    /// What to give [`Shard::synced`](crate::Shard::synced) once `writes` are durable.
+    pub write_id: Option<WriteId>,
+    /// Everything else, in order.
+    pub events: Vec<(GroupId, Event)>,
+}
+
+/// One change to what is stored for a replica.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Write {
+    /// Replace the hard state. This is the first write of every replica.
+    State(Box<HardState>),
+    /// Drop the entries after this index.
+    Truncate(Index),
+    /// Drop every entry, and make the snapshot last accepted the replica's own.
+    Install(SnapshotMeta),
+    /// Add an entry at the end.
+    Append(Index, Entry),
+    /// Drop the entries up to this index.
+    Compact(Index),
+}
+
+/// Something that the host must do or know about one replica.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Apply these entries, maybe none, which follow those given before.
+    Apply {
+        /// The index of the first.
+        first: Index,
+        /// Entries that are committed, and durable here.
+        entries: Vec<Entry>,
+        /// The commit index, which may be further on.
+        committed: Index,
+    },
+    /// Replace the state machine's state with the installed snapshot, which ends at this index.
+    Restore(Index),
+    /// Read entries from the disk, and give them to [`Shard::fetched`](crate::Shard::fetched).
+    Fetch(Fetch),
+    /// Send this node a snapshot that reaches the start of the log, and then call
+    /// [`Shard::snapshot_sent`](crate::Shard::snapshot_sent).
+    SendSnapshot(NodeId, Header),
+    /// The term, the leader or the membership is new.
+    View(View),
+    /// The replica has stopped leading. Proposals after this index may or may not commit.
+    Deposed(Index),
+    /// A read, change or transfer has ended. A read may run once all that came before is applied.
+    Finished(Ticket, Result<(), Failure>),
+    /// The replica's removal has committed: close it, drop its data and leave a tombstone.
+    Removed,
+}
+
+/// A stretch of the log to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fetch {
+    /// The first entry wanted.
+    pub from: Index,
+    /// The last. The host may stop sooner.
+    pub through: Index,
+    /// The follower that they are for and the leader's term, or `None` if they are to be applied.
+    pub follower: Option<(NodeId, Term)>,
+}
+
+/// Why a request failed. It has had no effect, except where a case says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    /// The replica does not lead, is handing over, or has no leader to ask. Try again later.
+    #[error("no leader takes requests here")]
+    NotLeader,
+    /// Leadership moved while the request was under way. It may still take effect.
+    #[error("leadership moved before the outcome was known")]
+    Interrupted,
+    /// Another change or transfer is under way.
+    #[error("another change is under way")]
+    Busy,
+    /// The membership asked for cannot be.
+    #[error(transparent)]
+    Membership(#[from] MembershipError),
+    /// Only a voter can lead.
+    #[error("node {0} is not a voter")]
+    NotAVoter(NodeId),
+    /// No other voter is in touch.
+    #[error("no other voter can take over")]
+    NoSuccessor,
+    /// This node did not answer or did not catch up. A new voter stays, as a passive member.
+    #[error("node {0} did not catch up")]
+    NotCaughtUp(NodeId),
+}

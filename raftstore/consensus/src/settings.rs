@@ -1,0 +1,86 @@
+//! Time as the host reports it, and the timeouts and budgets that the logic runs under.
+
+use std::ops::{Add, Sub};
+use std::time::Duration;
+
+/// A reading of the host's monotonic clock. Only liveness depends on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Instant {
+    nanoseconds: u64,
+}
+
+impl Instant {
+    /// When the host started its clock.
+    pub const START: Self = Self { nanoseconds: 0 };
+}
+
+impl Add<Duration> for Instant {
+    type Output = Self;
+
+    fn add(self, span: Duration) -> Self {
+        let span = u64::try_from(span.as_nanos()).unwrap_or(u64::MAX);
+        Self {
+            nanoseconds: self.nanoseconds.saturating_add(span),
+        }
+    }
+}
+
+impl Sub for Instant {
+    type Output = Duration;
+
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.nanoseconds.saturating_sub(earlier.nanoseconds))
+    }
+}
+
+/// Timeouts, and budgets for one shard.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// How often a node tells each peer that it is alive, and the shortest wait before a retry.
+    pub heartbeat: Duration,
+    /// How long a leader may be silent before its followers replace it.
+    pub election_timeout: Duration,
+    /// The most entry bytes in one append. A single larger entry travels alone.
+    pub append_bytes: usize,
+    /// The most entry bytes that one peer may leave unacknowledged. One group gets a quarter.
+    pub window_bytes: usize,
+    /// The most entry bytes kept in memory for followers that lag. One group gets a quarter.
+    pub cache_bytes: usize,
+    /// The most elections begun in one tick, so that a dead node's groups do not flood the rest.
+    pub campaigns_per_tick: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            heartbeat: Duration::from_millis(100),
+            election_timeout: Duration::from_secs(1),
+            append_bytes: 512 << 10,
+            window_bytes: 16 << 20,
+            cache_bytes: 64 << 20,
+            campaigns_per_tick: 2048,
+        }
+    }
+}
+
+impl Settings {
+    /// How long a journal, worker or state machine may have work and finish none before its
+    /// replicas withdraw.
+    pub fn stall_timeout(&self) -> Duration {
+        self.election_timeout * 4
+    }
+
+    /// How long a member that is catching up may make no progress.
+    pub(crate) fn catch_up_timeout(&self) -> Duration {
+        self.election_timeout * 10
+    }
+}
+
+/// How many entries that the state machine no longer needs a leader keeps for its followers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Retention {
+    /// For a follower that is out of touch, so that a brief absence needs no snapshot.
+    pub absent: u64,
+    /// For a follower that is catching up, so that compaction does not outrun it.
+    pub present: u64,
+}

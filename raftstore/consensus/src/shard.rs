@@ -1,0 +1,336 @@
+//! Many groups on one thread. A shard visits only the groups that an input touched or whose timer is
+//! due, so a settled group costs nothing but its memory.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+use rustc_hash::FxHashMap;
+
+use crate::context::{Context, Unsynced};
+use crate::group::Group;
+use crate::{
+    Command, Digest, Entry, Failure, Fetch, GroupId, Header, Index, Instant, MemberChange, Message,
+    NodeId, Opening, Outbox, Retention, Settings, SnapshotMeta, Status, Ticket, WriteId,
+};
+
+#[derive(Debug)]
+struct Slot {
+    group: Group,
+    /// It is in the list of groups to flush.
+    touched: bool,
+    /// Its one entry in the timer heap that counts. A later deadline waits for that one to fire.
+    timer: Option<Instant>,
+}
+
+/// The groups of one worker.
+///
+/// A turn is [`advance`](Self::advance), any number of inputs, and one [`flush`](Self::flush).
+/// Inputs for a group that is not open are ignored or refused.
+#[derive(Debug)]
+pub struct Shard {
+    context: Context,
+    slots: FxHashMap<GroupId, Box<Slot>>,
+    touched: Vec<GroupId>,
+    timers: BinaryHeap<Reverse<(Instant, GroupId)>>,
+    /// The batches given to the host and not yet durable, oldest first.
+    unsynced: VecDeque<(WriteId, Unsynced)>,
+    /// When the journal last finished a batch, or was given one while it had none.
+    journal_moved: Instant,
+}
+
+impl Shard {
+    /// An empty shard on `node`. `seed` is all of its randomness, and is new with each start.
+    pub fn new(node: NodeId, settings: Settings, seed: u64) -> Self {
+        Self {
+            context: Context::new(node, settings, seed),
+            slots: FxHashMap::default(),
+            touched: Vec::new(),
+            timers: BinaryHeap::new(),
+            unsynced: VecDeque::new(),
+            journal_moved: Instant::START,
+        }
+    }
+
+    /// Sets the time for the inputs that follow.
+    pub fn advance(&mut self, now: Instant) {
+        self.context.now = now;
+    }
+
+    /// Opens a replica that is not open. Its writes from before a close must be durable by now.
+    pub fn open(&mut self, id: GroupId, opening: Opening) {
+        let group = Group::open(&mut self.context, id, opening);
+        let replaced = self.slots.insert(
+            id,
+            Box::new(Slot {
+                group,
+                touched: true,
+                timer: None,
+            }),
+        );
+        assert!(replaced.is_none(), "group {id} was opened twice");
+        self.touched.push(id);
+    }
+
+    /// Closes a replica. The next flush holds its withdrawals, its last writes, and an end for each
+    /// of its tickets.
+    pub fn close(&mut self, id: GroupId) {
+        if let Some(slot) = self.slots.remove(&id) {
+            slot.group.close(&mut self.context);
+        }
+    }
+
+    /// Appends a command and returns its index, or gives it back if this replica takes none now.
+    pub fn propose(&mut self, id: GroupId, command: Command) -> Result<Index, Command> {
+        match self.touch(id) {
+            Some((group, context)) => group.propose(context, command),
+            None => Err(command),
+        }
+    }
+
+    /// Starts a linearizable read, on a leader or a follower.
+    pub fn read(&mut self, id: GroupId, ticket: Ticket) -> Result<(), Failure> {
+        self.touch(id).ok_or(Failure::NotLeader)?.0.read(ticket)
+    }
+
+    /// Starts a membership change on a leader.
+    pub fn change_members(
+        &mut self,
+        id: GroupId,
+        changes: Vec<MemberChange>,
+        ticket: Ticket,
+    ) -> Result<(), Failure> {
+        let (group, context) = self.touch(id).ok_or(Failure::NotLeader)?;
+        group.change_members(context, changes, ticket)
+    }
+
+    /// Starts handing leadership to `to`; with `None`, to the voter that is furthest on.
+    pub fn transfer(
+        &mut self,
+        id: GroupId,
+        to: Option<NodeId>,
+        ticket: Ticket,
+    ) -> Result<(), Failure> {
+        let (group, context) = self.touch(id).ok_or(Failure::NotLeader)?;
+        group.transfer(context, to, ticket)
+    }
+
+    /// The node is shutting down: none of its replicas will campaign again.
+    pub fn retire(&mut self) {
+        self.context.retiring = true;
+    }
+
+    /// A message has come on the current link to `from`.
+    pub fn receive(&mut self, from: NodeId, message: Message) {
+        if !self.context.journal_stalled
+            && let Some((group, context)) = self.touch(message.header.group)
+        {
+            group.receive(context, from, message);
+        }
+    }
+
+    /// A snapshot has come, and is verified and synced. Returns whether the host must keep it for
+    /// the [`Install`](crate::Write::Install) that follows.
+    pub fn receive_snapshot(
+        &mut self,
+        from: NodeId,
+        header: Header,
+        snapshot: SnapshotMeta,
+    ) -> bool {
+        !self.context.journal_stalled
+            && self.touch(header.group).is_some_and(|(group, context)| {
+                group.receive_snapshot(context, from, header, snapshot)
+            })
+    }
+
+    /// The snapshot for `to` has been delivered, or could not be.
+    pub fn snapshot_sent(&mut self, id: GroupId, to: NodeId, delivered: bool) {
+        if let Some((group, context)) = self.touch(id) {
+            group.snapshot_sent(context, to, delivered);
+        }
+    }
+
+    /// Where a snapshot that ends at `index` stands, if the log still reaches back that far.
+    pub fn snapshot_meta(&self, id: GroupId, index: Index) -> Option<SnapshotMeta> {
+        self.slots.get(&id)?.group.snapshot_meta(index)
+    }
+
+    /// The state machine, or a snapshot whose record precedes this turn's writes, is durable up to
+    /// `through`. Drops the log up to there, now or when the followers within `retention` have it.
+    /// Returns the index before the log's first entry.
+    pub fn compact(&mut self, id: GroupId, through: Index, retention: Retention) -> Index {
+        self.touch(id).map_or(Index(0), |(group, context)| {
+            group.compact(context, through, retention)
+        })
+    }
+
+    /// The host has read the entries for `fetch`: the first few, or none if they were gone.
+    pub fn fetched(&mut self, id: GroupId, fetch: Fetch, entries: Vec<Entry>) {
+        if let Some((group, context)) = self.touch(id) {
+            group.on_fetched(context, fetch, entries);
+        }
+    }
+
+    /// Stops or resumes handing a replica's entries to its state machine.
+    pub fn pause_apply(&mut self, id: GroupId, paused: bool) {
+        if let Some((group, _)) = self.touch(id) {
+            group.pause_apply(paused);
+        }
+    }
+
+    /// A replica's state machine has stalled, or has recovered.
+    pub fn set_stalled(&mut self, id: GroupId, stalled: bool) {
+        if let Some((group, context)) = self.touch(id) {
+            group.set_stalled(context, stalled);
+        }
+    }
+
+    /// The batch `id` is durable, and so are all before it.
+    pub fn synced(&mut self, id: WriteId) {
+        self.context.synced = self.context.synced.max(id);
+        self.journal_moved = self.context.now;
+        self.set_journal_stalled(false);
+        while let Some((id, batch)) = self.unsynced.pop_front_if(|(pending, _)| *pending <= id) {
+            for (group, last) in batch.logs {
+                if let Some((group, _)) = self.touch(group) {
+                    group.on_synced(id, last);
+                }
+            }
+            for (to, message) in batch.messages {
+                if to == self.context.node {
+                    self.receive(to, message);
+                } else {
+                    self.context.send(to, message);
+                }
+            }
+        }
+    }
+
+    /// A link to `peer` has begun. Any earlier one has been reported as ended.
+    pub fn link_up(&mut self, peer: NodeId) {
+        self.context.links.insert(peer);
+        self.visit_all(|group, context| group.link_up(context, peer));
+    }
+
+    /// The link to `peer` has ended, and its bonds with it. The peer was last `heard` then.
+    pub fn link_down(&mut self, peer: NodeId, heard: Instant) {
+        self.visit_all(|group, context| group.link_down(context, peer, heard));
+        self.context.links.remove(peer);
+        self.context.outbox.messages.retain(|(to, _)| *to != peer);
+    }
+
+    /// Runs the timers that are due. Call it a few times in each heartbeat.
+    pub fn tick(&mut self) {
+        let now = self.context.now;
+        if !self.unsynced.is_empty()
+            && now - self.journal_moved > self.context.settings.stall_timeout()
+        {
+            self.set_journal_stalled(true);
+        }
+        self.context.campaigns_left = self.context.settings.campaigns_per_tick;
+        while self.context.campaigns_left > 0
+            && let Some(&Reverse((due, id))) =
+                self.timers.peek().filter(|Reverse((due, _))| *due <= now)
+        {
+            self.timers.pop();
+            if self
+                .slots
+                .get_mut(&id)
+                .and_then(|slot| slot.timer.take_if(|timer| *timer == due))
+                .is_some()
+                && let Some((group, context)) = self.touch(id)
+            {
+                group.on_timer(context);
+            }
+        }
+    }
+
+    /// Ends the turn, and returns the work that it leaves for the host.
+    pub fn flush(&mut self) -> &mut Outbox {
+        // Groups that waited for room in a window go first, or busy ones could starve them.
+        while let Some((peer, id)) = self.context.links.next_with_room() {
+            if let Some((group, context)) = self.touch(id) {
+                group.on_room(context, peer);
+            }
+        }
+        let context = &mut self.context;
+        for id in self.touched.drain(..) {
+            let Some(slot) = self.slots.get_mut(&id) else {
+                continue;
+            };
+            slot.touched = false;
+            slot.group.flush(context);
+            match slot.group.next_timer(context) {
+                None => slot.group.shrink(),
+                Some(due) if slot.timer.is_none_or(|timer| due < timer) => {
+                    slot.timer = Some(due);
+                    self.timers.push(Reverse((due, id)));
+                }
+                Some(_) => {}
+            }
+        }
+        context.outbox.write_id = None;
+        if !context.outbox.writes.is_empty() || !context.unsynced.messages.is_empty() {
+            if self.unsynced.is_empty() {
+                self.journal_moved = context.now;
+            }
+            self.unsynced
+                .push_back((context.writing, std::mem::take(&mut context.unsynced)));
+            context.outbox.write_id = Some(context.writing);
+            context.writing.0 += 1;
+        }
+        &mut context.outbox
+    }
+
+    /// Whether an input has come since the last flush, so that another is due.
+    pub fn needs_flush(&self) -> bool {
+        !self.touched.is_empty()
+    }
+
+    /// This shard's bonds with each linked peer.
+    pub fn digests(&self) -> impl Iterator<Item = (NodeId, Digest)> {
+        self.context.links.digests()
+    }
+
+    /// How many timers are set. It falls to zero once every group has settled.
+    pub fn timers(&self) -> usize {
+        self.timers.len()
+    }
+
+    /// The bytes of the entries held in memory.
+    pub fn cached_bytes(&self) -> usize {
+        self.context.cached_bytes
+    }
+
+    /// A replica's state.
+    pub fn status(&self, id: GroupId) -> Option<Status> {
+        Some(self.slots.get(&id)?.group.status(&self.context))
+    }
+
+    fn set_journal_stalled(&mut self, stalled: bool) {
+        if std::mem::replace(&mut self.context.journal_stalled, stalled) != stalled {
+            self.visit_all(|group, context| {
+                group.restart_role(context);
+                true
+            });
+        }
+    }
+
+    fn touch(&mut self, id: GroupId) -> Option<(&mut Group, &mut Context)> {
+        let slot = self.slots.get_mut(&id)?;
+        if !std::mem::replace(&mut slot.touched, true) {
+            self.touched.push(id);
+        }
+        Some((&mut slot.group, &mut self.context))
+    }
+
+    /// For the rare events that concern every group. `visit` says whether it changed one.
+    fn visit_all(&mut self, mut visit: impl FnMut(&mut Group, &mut Context) -> bool) {
+        for (&id, slot) in &mut self.slots {
+            if visit(&mut slot.group, &mut self.context)
+                && !std::mem::replace(&mut slot.touched, true)
+            {
+                self.touched.push(id);
+            }
+        }
+    }
+}

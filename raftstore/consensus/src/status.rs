@@ -1,0 +1,68 @@
+//! What a replica tells its host about itself.
+
+use std::sync::Arc;
+
+use crate::{Index, Membership, NodeId, ReplicaId, Term};
+
+/// Who leads a group and who is in it, as one replica sees it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct View {
+    /// The replica's term.
+    pub term: Term,
+    /// The leader of that term, while the replica is in touch with it.
+    pub leader: Option<NodeId>,
+    /// The latest membership, which may not have committed yet.
+    pub membership: Arc<Membership>,
+}
+
+/// A replica's state, for people and tests.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Status {
+    /// Who leads and who is in the group.
+    pub view: View,
+    /// The replica's id.
+    pub replica: ReplicaId,
+    /// Whom it voted for in this term.
+    pub vote: Option<NodeId>,
+    /// The index before the log's first entry.
+    pub compacted: Index,
+    /// The highest index known to be committed.
+    pub committed: Index,
+    /// The log's last index.
+    pub last: Index,
+    /// Whether the replica needs no timer.
+    pub settled: bool,
+    /// The other members, on a leader.
+    pub followers: Vec<FollowerStatus>,
+}
+
+/// How far a follower has come, as its leader sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FollowerStatus {
+    /// Where the follower is.
+    pub node: NodeId,
+    /// Its log is durably the leader's up to here.
+    pub matched: Index,
+    /// The next entry to send.
+    pub next: Index,
+    /// The commit index that it has acknowledged.
+    pub committed: Index,
+    /// How it is being sent the log.
+    pub mode: ReplicationMode,
+    /// How many appends it has not acknowledged.
+    pub in_flight: usize,
+    /// Whether it vouches for following this leader.
+    pub bonded: bool,
+}
+
+/// How a leader is sending a follower the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReplicationMode {
+    /// It is looking for the last entry that they share.
+    Probe,
+    /// It is streaming entries.
+    Replicate,
+    /// It is sending a snapshot, because the entries needed are compacted.
+    Snapshot,
+}
