@@ -139,7 +139,7 @@ impl Pulse {
                 continue;
             }
             let ours = digest(peer);
-            if state.compared.0 != (ours, state.theirs) {
+            if was_paused || state.compared.0 != (ours, state.theirs) {
                 state.compared = ((ours, state.theirs), now);
             }
             // Digests differ while messages are in flight or wait for a slow disk, but not for

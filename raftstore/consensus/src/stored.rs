@@ -46,7 +46,8 @@ pub struct Opening {
 /// Where a replica's state comes from.
 #[derive(Clone, Debug)]
 pub enum Origin {
-    /// The group is born here, and on the other founders with the same membership.
+    /// The group is born here, and on the other founders with the same membership. Over a
+    /// tombstone this opens a blank replica.
     Founder {
         /// The founders.
         membership: Arc<Membership>,

@@ -89,8 +89,11 @@ impl Group {
             Some(_) => {}
             None => {
                 self.apply.fetching = false;
-                // After an install the disk may hold other entries at these indexes, or none.
-                if fetch.from == self.apply.handed + 1 && fetch.from > self.log.compacted() {
+                // After an install the disk may hold other entries at these indexes, or none. And a
+                // fetch from before a reopening may reach past what is now known to be committed.
+                let is_next =
+                    fetch.from == self.apply.handed + 1 && fetch.from > self.log.compacted();
+                if is_next && fetch.through <= self.committed.min(self.log.durable()) {
                     self.emit_apply(context, entries);
                 }
             }

@@ -91,7 +91,12 @@ impl Group {
 
     pub(super) fn start_pre_vote(&mut self, context: &mut Context, invited: bool) {
         context.campaigns_left = context.campaigns_left.saturating_sub(1);
-        self.timer.deadline = context.after_about(context.backoff(self.timer.failures));
+        let patience = if invited {
+            context.settings.election_timeout / 2
+        } else {
+            context.backoff(self.timer.failures)
+        };
+        self.timer.deadline = context.after_about(patience);
         self.timer.failures = self.timer.failures.saturating_add(1);
         self.role = Role::Candidate(Candidacy {
             poll: Poll::PreVote,
@@ -115,6 +120,19 @@ impl Group {
             );
         }
         self.count_ballot(context, context.node);
+    }
+
+    /// The leader goes on sending to the successor that it has invited, which must not take that
+    /// for a reason to give up.
+    pub(super) fn is_taking_over(&self) -> bool {
+        matches!(
+            &self.role,
+            Role::Candidate(Candidacy {
+                poll: Poll::PreVote,
+                invited: true,
+                ..
+            })
+        )
     }
 
     fn start_vote(&mut self, context: &mut Context, invited: bool) {

@@ -61,6 +61,8 @@ impl Group {
         }
         if header.term > self.term {
             self.enter_term(context, header.term);
+        } else if self.is_taking_over() {
+            return false;
         }
         if header.to > self.replica {
             // A blank replica gets its id here. So does one that missed its removal and was added
@@ -70,7 +72,6 @@ impl Group {
         }
         if matches!(self.role, Role::Leaderless | Role::Candidate(_)) {
             self.view_changed = true;
-            self.timer = ElectionTimer::default();
             self.role = Role::Follower(Following {
                 leader: from,
                 bond: Bond::default(),
@@ -84,14 +85,20 @@ impl Group {
             return false;
         };
         following.heard = context.now;
-        if self.stalled {
+        if !following.bond.holds() {
             self.timer = ElectionTimer::after(context, context.settings.election_timeout);
-        } else {
-            following
-                .bond
-                .tie(&mut context.links, from.node, self.id, self.term);
         }
         true
+    }
+
+    /// Bonds with the leader. Only a message that keeps its order with the leader's withdrawal may
+    /// lead here: a snapshot can arrive after it.
+    pub(super) fn vouch(&mut self, context: &mut Context) {
+        if !self.stalled
+            && let Role::Follower(Following { leader, bond, .. }) = &mut self.role
+        {
+            bond.tie(&mut context.links, leader.node, self.id, self.term);
+        }
     }
 
     pub(super) fn append(
@@ -135,7 +142,9 @@ impl Group {
         self.learn_commit(committed);
     }
 
-    pub(super) fn stand_by(&mut self, membership: Arc<Membership>) {
+    pub(super) fn stand_by(&mut self, context: &mut Context, membership: Arc<Membership>) {
+        // The entries that they wait for will not come.
+        self.fail_reads(context);
         self.view_changed |= self.standby.as_ref() != Some(&membership);
         self.standby = Some(membership);
         self.matched_through(self.committed);

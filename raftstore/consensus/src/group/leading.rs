@@ -69,6 +69,7 @@ impl Group {
             transfer: None,
         };
         self.role = Role::Leader(Box::new(leadership));
+        self.standby = None;
         self.view_changed = true;
         self.track_members(context);
     }

@@ -112,7 +112,6 @@ impl Group {
             reserved,
         } = opening;
         let is_new = !matches!(origin, Origin::Stored { .. });
-        let mut founding = None;
         let (state, compacted, last, applied) = match origin {
             Origin::Stored {
                 state,
@@ -121,24 +120,31 @@ impl Group {
                 applied,
             } => (state, compacted, last, applied),
             Origin::Blank => Default::default(),
+            // The founder on this node has been and gone, and its promises with it.
+            Origin::Founder { .. } if buried >= ReplicaId::FOUNDER => Default::default(),
             Origin::Founder {
                 membership,
                 first_leader,
             } => {
                 // All founders are born as if `first_leader` had led term 1 and committed one entry.
-                founding = Some(Entry {
-                    term: Term(1),
-                    payload: Payload::Membership(membership),
-                });
-                let vote = Some(first_leader);
                 let state = HardState {
                     replica: ReplicaId::FOUNDER,
                     term: Term(1),
-                    vote,
-                    ..Default::default()
+                    vote: Some(first_leader),
+                    terms: Vec::new(),
+                    memberships: vec![(Index(1), membership)],
                 };
                 (state, Index(0), Index(0), Index(0))
             }
+        };
+        // The first entry comes from the summary, so that a crash which keeps only the state cannot
+        // leave a founder with no membership.
+        let founding = match state.memberships.first() {
+            Some((Index(1), membership)) if last == Index(0) => Some(Entry {
+                term: Term(1),
+                payload: Payload::Membership(membership.clone()),
+            }),
+            _ => None,
         };
         let mut group = Self {
             id,
@@ -194,12 +200,14 @@ impl Group {
                 entries,
             } => {
                 if self.follow(context, from, header) {
+                    self.vouch(context);
                     self.append(context, previous, entries, committed);
                 }
             }
             Body::Standby(membership) => {
                 if self.follow(context, from, header) {
-                    self.stand_by(membership);
+                    self.vouch(context);
+                    self.stand_by(context, membership);
                 }
             }
             _ if header.to != self.replica => {}

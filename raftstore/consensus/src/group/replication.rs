@@ -157,7 +157,7 @@ impl Group {
         follower.heard = context.now;
         follower.unanswered = 0;
         follower.informed = true;
-        follower.committed = follower.committed.max(committed);
+        follower.committed = committed;
         if vouches {
             follower
                 .bond

@@ -68,7 +68,11 @@ impl Group {
 
     /// Keeps in memory only the entries that are about to be applied or sent.
     pub(super) fn trim_cache(&mut self, context: &mut Context) {
-        let mut through = self.apply.needs_cache_after(&self.log);
+        // A reserve member may never learn whether the last entries that it got have committed.
+        let mut through = match self.standby {
+            Some(_) => self.log.last(),
+            None => self.apply.needs_cache_after(&self.log),
+        };
         let budget = context.settings.cache_bytes;
         let has_room = context.cached_bytes < budget && self.log.cache_bytes() < budget / 4;
         if has_room && let Role::Leader(leadership) = &self.role {
