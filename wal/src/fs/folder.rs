@@ -146,6 +146,10 @@ impl NamedFile {
             .map_err(|cause| Error::not_durable(&self.path, cause))
     }
 
+    pub(crate) fn bypass_cache(&self) {
+        self.file.bypass_cache();
+    }
+
     pub(crate) fn map(&self) -> Result<Box<dyn Mapping>, Error> {
         self.file
             .map()

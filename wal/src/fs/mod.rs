@@ -56,6 +56,9 @@ pub trait File: Send + Sync {
     fn allocate(&self, size: u64) -> io::Result<()>;
     /// Makes the content and length durable, pages written through any mapping included.
     fn sync(&self) -> io::Result<()>;
+    /// Hints that the file will not be read again, and that every later write is of whole 4 KiB
+    /// blocks, aligned both in the file and in memory.
+    fn bypass_cache(&self) {}
     /// Maps the whole file. The mapping outlives this handle, and holds no descriptor.
     fn map(&self) -> io::Result<Box<dyn Mapping>>;
 }

@@ -86,6 +86,11 @@ impl File for Descriptor {
         self.0.sync_data()
     }
 
+    fn bypass_cache(&self) {
+        // Where this is refused the file stays buffered, which is slower and no less durable.
+        let _ = rustix::fs::fcntl_setfl(&self.0, rustix::fs::OFlags::DIRECT);
+    }
+
     fn map(&self) -> io::Result<Box<dyn Mapping>> {
         Ok(Box::new(OsMapping::new(&self.0)?))
     }

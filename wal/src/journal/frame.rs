@@ -15,25 +15,39 @@ pub(crate) fn size(record_bytes: usize) -> usize {
     (HEADER_BYTES + record_bytes).next_multiple_of(BLOCK_BYTES)
 }
 
+/// Reusable memory that starts on a block boundary, as writes that bypass the page cache need.
+#[derive(Default)]
+pub(crate) struct BlockBuffer(Vec<u8>);
+
+impl BlockBuffer {
+    /// Zeros at first, and afterwards whatever was left there.
+    pub(crate) fn get(&mut self, bytes: usize) -> &mut [u8] {
+        if self.0.len() < bytes + BLOCK_BYTES {
+            self.0 = vec![0; bytes + BLOCK_BYTES];
+        }
+        let start = self.0.as_ptr().addr().wrapping_neg() % BLOCK_BYTES;
+        &mut self.0[start..][..bytes]
+    }
+}
+
 pub(crate) fn encode<'a>(
+    buffer: &'a mut BlockBuffer,
     salt: u64,
     sequence: Sequence,
-    batches: impl Iterator<Item = &'a [u8]> + Clone,
-) -> Vec<u8> {
-    let record_bytes = batches.clone().map(<[u8]>::len).sum();
-    let mut frame = Vec::with_capacity(size(record_bytes));
-    frame.resize(HEADER_BYTES, 0);
-    batches.for_each(|records| frame.extend_from_slice(records));
+    records: &[u8],
+) -> &'a [u8] {
+    let frame = buffer.get(size(records.len()));
+    let (body, padding) = frame[HEADER_BYTES..].split_at_mut(records.len());
+    body.copy_from_slice(records);
+    padding.fill(0);
 
-    let checksum = crc32fast::hash(&frame[HEADER_BYTES..]);
     frame[0..8].copy_from_slice(&salt.to_le_bytes());
     frame[8..16].copy_from_slice(&sequence.0.to_le_bytes());
     frame[16..20].copy_from_slice(&VERSION.to_le_bytes());
-    frame[20..24].copy_from_slice(&(record_bytes as u32).to_le_bytes());
-    frame[24..28].copy_from_slice(&checksum.to_le_bytes());
+    frame[20..24].copy_from_slice(&(records.len() as u32).to_le_bytes());
+    frame[24..28].copy_from_slice(&crc32fast::hash(records).to_le_bytes());
     let header_checksum = crc32fast::hash(&frame[..CHECKED_BYTES]);
     frame[CHECKED_BYTES..HEADER_BYTES].copy_from_slice(&header_checksum.to_le_bytes());
-    frame.resize(size(record_bytes), 0);
     frame
 }
 

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use super::frame::BlockBuffer;
 use super::pool::Job;
 use super::{JournalFile, file_name};
 use crate::Error;
@@ -61,8 +62,10 @@ fn add(shared: &Shared, size: u64) -> Result<(), Error> {
 fn write_out(shared: &Shared, extent: JournalExtent) -> Result<JournalFile, Error> {
     let file = shared.folder.create(&file_name(extent))?;
     file.allocate(extent.size)?;
+    file.bypass_cache();
     // Blocks that are only allocated still change the file's metadata when first written.
-    let zeros = vec![0; PIECE_BYTES.min(extent.size) as usize];
+    let mut buffer = BlockBuffer::default();
+    let zeros = buffer.get(PIECE_BYTES.min(extent.size) as usize);
     for offset in (0..extent.size).step_by(zeros.len()) {
         file.write(
             offset,

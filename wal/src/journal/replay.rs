@@ -122,7 +122,8 @@ impl Replay {
             .or(next)
     }
 
-    /// Makes the disk agree with what was read, which may have come from the page cache alone.
+    /// Makes the disk agree with what was read, which may have come from the page cache alone,
+    /// and readies the files for the writer.
     pub(crate) fn make_durable(&self) -> Result<(), Error> {
         // After a failed sync the pages look clean, so syncing is not enough: write them again.
         if let (Some(place), Some(records)) = (self.last, self.frames.last()) {
@@ -138,9 +139,11 @@ impl Replay {
                 .file
                 .write(place.offset, &[0; BLOCK_BYTES])?;
         }
-        self.files
-            .iter()
-            .try_for_each(|journal| journal.file.sync())
+        for journal in &self.files {
+            journal.file.sync()?;
+            journal.file.bypass_cache();
+        }
+        Ok(())
     }
 }
 

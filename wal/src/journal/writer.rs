@@ -4,11 +4,11 @@
 
 use std::time::Instant;
 
-use bytes::Bytes;
 use crossbeam_channel::Receiver;
 use metrics::{Counter, Histogram};
 
-use super::{JournalFile, frame};
+use super::JournalFile;
+use super::frame::{self, BlockBuffer};
 use crate::handle::Shared;
 use crate::{Batch, Error};
 
@@ -30,6 +30,7 @@ pub(crate) struct Writer {
     /// Taken from the queue, and left over from the last frame.
     held: Option<Request>,
     gathered: Vec<Write>,
+    buffer: BlockBuffer,
     salt: u64,
     sync_seconds: Histogram,
     journal_bytes: Counter,
@@ -41,6 +42,7 @@ impl Writer {
             requests,
             held: None,
             gathered: Vec::new(),
+            buffer: BlockBuffer::default(),
             salt,
             sync_seconds: metrics::histogram!("raftstore_wal_sync_seconds"),
             journal_bytes: metrics::counter!("raftstore_wal_journal_bytes_total"),
@@ -91,26 +93,31 @@ impl Writer {
     }
 
     fn write_frame(
-        &self,
+        &mut self,
         shared: &Shared,
         mut file: JournalFile,
         bytes: usize,
     ) -> Result<(), Error> {
         let sequence = shared.pool.end();
-        let batches = self.gathered.iter().map(|write| write.batch.records());
-        let frame = frame::encode(self.salt, sequence, batches);
+        // This copy is what the catalog keeps, so that a batch's spare capacity is not kept too.
+        let mut records = Vec::with_capacity(bytes);
+        for write in &self.gathered {
+            records.extend_from_slice(write.batch.records());
+        }
+        let frame = frame::encode(&mut self.buffer, self.salt, sequence, &records);
 
         let started = Instant::now();
-        file.file.overwrite_durably(file.offset, &frame)?;
+        file.file.overwrite_durably(file.offset, frame)?;
         self.sync_seconds.record(started.elapsed());
         self.journal_bytes.increment(frame.len() as u64);
 
         file.offset += frame.len() as u64;
         file.end = sequence.plus(1);
-        shared
-            .catalog
-            .push(Bytes::from(frame).slice(frame::HEADER_BYTES..frame::HEADER_BYTES + bytes));
+        shared.catalog.push(records.into());
         shared.pool.give_back(file);
+        if bytes > GATHER_BYTES {
+            self.buffer = BlockBuffer::default();
+        }
         Ok(())
     }
 }

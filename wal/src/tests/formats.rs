@@ -34,10 +34,13 @@ fn a_frame_has_its_pinned_bytes() {
         batch.reset(ONE, Index(6));
         batch.remove(TWO, b"t");
     });
+    let mut buffer = frame::BlockBuffer::default();
+    buffer.get(4096).fill(0xff);
     let frame = frame::encode(
+        &mut buffer,
         0x0807_0605_0403_0201,
         Sequence(9),
-        [batch.records()].into_iter(),
+        batch.records(),
     );
     assert_eq!(
         hex(&frame[..32]),

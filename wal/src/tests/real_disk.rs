@@ -60,6 +60,9 @@ fn an_entry_of_the_largest_size_survives_replay_and_a_checkpoint() {
     let folder = tempfile::tempdir().unwrap();
     let reopen = || Wal::open(folder.path(), Options::default()).unwrap();
     commit(&reopen(), |batch| append(batch, ONE, 1..=1, SIZE));
+    commit(&reopen(), |batch| append(batch, TWO, 1..=1, 100));
     reopen().checkpoint().unwrap();
-    assert_entries(&reopen(), ONE, 1..=1, SIZE);
+    let wal = reopen();
+    assert_entries(&wal, ONE, 1..=1, SIZE);
+    assert_entries(&wal, TWO, 1..=1, 100);
 }
