@@ -108,6 +108,8 @@ fn a_last_write_torn_in_any_combination_of_sectors_is_whole_or_absent() {
         let wal = open(&disk);
         commit(&wal, |batch| append(batch, ONE, 1..=2, 100));
         wait_for_spare_file(&disk);
+        wal.close().unwrap();
+        let wal = open(&disk);
         disk.hang_syncs(true);
         let receipt = submit(&wal, batch(|batch| append(batch, ONE, 3..=4, 1950)));
         disk.wait_for_hung_sync();
@@ -175,5 +177,34 @@ fn a_truncated_suffix_stays_gone_after_a_crash_at_each_call_of_the_checkpoint() 
             assert!(calls > 5, "the checkpoint was never interrupted");
             break;
         }
+    }
+}
+
+#[test]
+fn a_crash_at_each_call_of_the_first_open_leaves_a_folder_that_opens() {
+    for (calls, seed) in (0..20).flat_map(|calls| (0..16).map(move |seed| (calls, seed))) {
+        let disk = MemoryDisk::new(seed);
+        disk.kill_after(calls);
+        let _ = open_with(options(&disk));
+        disk.crash();
+        assert_eq!(open(&disk).groups(), [], "killed after {calls} calls");
+    }
+}
+
+#[test]
+fn a_checkpoint_published_only_to_the_page_cache_survives_a_restart_and_then_a_power_cut() {
+    for (calls, seed) in (0..12).flat_map(|calls| (0..16).map(move |seed| (calls, seed))) {
+        let disk = MemoryDisk::new(seed);
+        let wal = open(&disk);
+        commit(&wal, |batch| append(batch, ONE, 1..=10, 1000));
+        wal.checkpoint().unwrap();
+        // The next checkpoint moves the last entry out of its segment, which the restart unlinks.
+        commit(&wal, |batch| batch.compact(ONE, Index(9)));
+        wait_for_spare_file(&disk);
+        disk.kill_after(calls);
+        let _ = wal.checkpoint();
+        disk.kill();
+        drop(wal);
+        assert_entries(&crash_and_reopen(&disk, open(&disk)), ONE, 10..=10, 1000);
     }
 }
