@@ -63,6 +63,7 @@ pub enum Event {
     /// A read, change or transfer has ended. A read may run once all that came before is applied.
     Finished(Ticket, Result<(), Failure>),
     /// The replica's removal has committed: close it, drop its data and leave a tombstone.
+    /// This comes once, and the replica keeps its id from then on.
     Removed,
 }
 

@@ -76,7 +76,7 @@ impl Group {
                 .membership_at(self.committed)
                 .has_dropped(context.node, self.replica)
         {
-            context.emit(self.id, Event::Removed);
+            self.leave(context);
         }
     }
 

@@ -11,7 +11,7 @@ use super::progress::{CatchUp, Verdict};
 use super::{Address, Group, Role};
 use crate::context::Context;
 use crate::membership::Step;
-use crate::{Body, Entry, Failure, Index, MemberChange, Membership, NodeId, Payload, Ticket};
+use crate::{Body, Entry, Event, Failure, Index, MemberChange, Membership, NodeId, Payload, Ticket};
 
 #[derive(Debug)]
 pub(super) struct Change {
@@ -98,6 +98,15 @@ impl Group {
                     },
                 );
             }
+        }
+    }
+
+    /// This replica's removal has committed. It follows nobody from now on: if a leader gave it a
+    /// new id before the host deleted it, the tombstone would bar a member.
+    pub(super) fn leave(&mut self, context: &mut Context) {
+        if !std::mem::replace(&mut self.removed, true) {
+            self.lose_leader(context);
+            context.emit(self.id, Event::Removed);
         }
     }
 

@@ -42,7 +42,7 @@ impl Following {
 impl Group {
     /// Takes the sender of a leader's message as the leader. Returns false if it is not.
     pub(super) fn follow(&mut self, context: &mut Context, from: Address, header: Header) -> bool {
-        if header.to <= self.buried || header.to < self.replica {
+        if self.removed || header.to <= self.buried || header.to < self.replica {
             return false;
         }
         if header.term < self.term {

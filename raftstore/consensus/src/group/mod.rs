@@ -99,6 +99,8 @@ pub(crate) struct Group {
     compaction: Option<(Index, Retention)>,
     /// The state machine has work and finishes none.
     stalled: bool,
+    /// The host has been told to delete the replica, and may take its time.
+    removed: bool,
     view_changed: bool,
     /// What this group has added to [`Context::cached_bytes`].
     counted_bytes: usize,
@@ -164,6 +166,7 @@ impl Group {
             standby: None,
             compaction: None,
             stalled: false,
+            removed: false,
             view_changed: true,
             counted_bytes: 0,
         };
@@ -211,7 +214,7 @@ impl Group {
                 }
             }
             _ if header.to != self.replica => {}
-            Body::Removed => context.emit(self.id, Event::Removed),
+            Body::Removed => self.leave(context),
             Body::Withdraw => self.on_withdraw(context, from, term),
             Body::Canvass {
                 poll,
@@ -427,7 +430,7 @@ impl Group {
     }
 
     fn can_act(&self, context: &Context) -> bool {
-        !self.stalled && !context.journal_stalled
+        !self.stalled && !self.removed && !context.journal_stalled
     }
 
     fn sender(&self) -> Sender {

@@ -34,7 +34,6 @@ impl Group {
         if installs {
             self.log.install(snapshot, self.committed);
             self.compaction = None;
-            self.standby = None;
             self.view_changed = true;
         }
         self.matched_through(position.index);
