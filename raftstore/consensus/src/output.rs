@@ -54,7 +54,7 @@ pub enum Event {
     /// Read entries from the disk, and give them to [`Shard::fetched`](crate::Shard::fetched).
     Fetch(Fetch),
     /// Send this node a snapshot that reaches the start of the log, and then call
-    /// [`Shard::snapshot_sent`](crate::Shard::snapshot_sent).
+    /// [`Shard::snapshot_sent`](crate::Shard::snapshot_sent), whatever became of it or of the link.
     SendSnapshot(NodeId, Header),
     /// The term, the leader or the membership is new.
     View(View),

@@ -81,6 +81,7 @@ impl Settings {
 pub struct Retention {
     /// For a follower that is out of touch, so that a brief absence needs no snapshot.
     pub absent: u64,
-    /// For a follower that is catching up, so that compaction does not outrun it.
+    /// For a follower that is catching up, so that compaction does not outrun it. It gets no
+    /// less than an absent one.
     pub present: u64,
 }

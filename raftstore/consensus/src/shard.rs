@@ -142,7 +142,7 @@ impl Shard {
             })
     }
 
-    /// The snapshot for `to` has been delivered, or could not be.
+    /// The snapshot for `to` has been given to the shard there, or could not be.
     pub fn snapshot_sent(&mut self, id: GroupId, to: NodeId, delivered: bool) {
         if let Some((group, context)) = self.touch(id) {
             group.snapshot_sent(context, to, delivered);

@@ -11,7 +11,9 @@ use super::progress::{CatchUp, Verdict};
 use super::{Address, Group, Role};
 use crate::context::Context;
 use crate::membership::Step;
-use crate::{Body, Entry, Event, Failure, Index, MemberChange, Membership, NodeId, Payload, Ticket};
+use crate::{
+    Body, Entry, Event, Failure, Index, MemberChange, Membership, NodeId, Payload, Ticket,
+};
 
 #[derive(Debug)]
 pub(super) struct Change {

@@ -79,9 +79,14 @@ impl Progress {
     }
 
     /// Forgets the bond and starts again. This gives back all that the follower holds of its link.
+    /// A snapshot has a stream of its own, and goes on until the host reports its end.
     pub(super) fn reset(&mut self, context: &mut Context) {
+        let is_sending_snapshot = self.mode == ReplicationMode::Snapshot;
         let first_in_flight = self.in_flight.front().map(|(last, _)| *last);
         self.probe(context, first_in_flight.unwrap_or(self.next));
+        if is_sending_snapshot {
+            self.mode = ReplicationMode::Snapshot;
+        }
         self.bond.cut(&mut context.links, self.address.node);
         self.committed = Index(0);
         self.unanswered = 0;

@@ -7,7 +7,7 @@ use super::progress::Progress;
 use super::{Address, Group, Role, Sender};
 use crate::context::Context;
 use crate::log::Log;
-use crate::{AppendOutcome, Body, Entry, Event, Fetch, Index, NodeId, ReplicationMode};
+use crate::{AppendOutcome, Body, Entry, Event, Fetch, Index, NodeId, Position, ReplicationMode};
 
 /// What a leader sends from, apart from the followers that it sends to.
 struct Source<'a> {
@@ -75,7 +75,11 @@ impl Source<'_> {
     }
 
     fn append(&self, context: &mut Context, follower: &mut Progress, entries: Vec<Entry>) {
-        let previous = self.log.position(follower.next - 1);
+        let previous = match follower.mode {
+            // No log refuses this. A refusal could arrive after the snapshot, and start another.
+            ReplicationMode::Snapshot => Position::default(),
+            _ => self.log.position(follower.next - 1),
+        };
         if !entries.is_empty() {
             let bytes = entries.iter().map(Entry::weight).sum();
             follower.record_append(context, previous.index + entries.len() as u64, bytes);

@@ -125,7 +125,7 @@ impl Group {
                     follower.matched
                 };
                 let (has, allowance) = if follower.bond.holds() {
-                    (has.max(compacted), retention.present)
+                    (has.max(compacted), retention.present.max(retention.absent))
                 } else {
                     (has, retention.absent)
                 };
