@@ -1,0 +1,41 @@
+//! Counts of the paths that a run took, so that a test can show that it reached them, or did not.
+
+macro_rules! paths {
+    ($($name:ident),* $(,)?) => {
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) enum Path { $($name),* }
+
+        impl Path {
+            pub(crate) const ALL: &[Self] = &[$(Self::$name),*];
+        }
+    };
+}
+
+paths! {
+    Heartbeat, Message, EntrySent, Rejection, Standby, Campaign, Election, Deposal, TakeOver,
+    SilentLink, FailedAudit, Truncation, Compaction, ApplyFetch, FollowerFetch,
+    SnapshotSent, SnapshotFailed, SnapshotRefused, Install, Restore, RestoreAtOpen,
+    LostWrites, TornBatch, Reopening, PausedApply, StalledApply, JointChange, Removal, Return,
+    Acknowledgement, Repeat, LeaderRead, FollowerRead, Change, Transfer, FailedTicket,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Coverage([u64; Path::ALL.len()]);
+
+impl Coverage {
+    pub(crate) fn new() -> Self {
+        Self([0; _])
+    }
+
+    pub(crate) fn note(&mut self, path: Path) {
+        self.note_many(path, 1);
+    }
+
+    pub(crate) fn note_many(&mut self, path: Path, times: u64) {
+        self.0[path as usize] += times;
+    }
+
+    pub(crate) fn count(&self, path: Path) -> u64 {
+        self.0[path as usize]
+    }
+}

@@ -1,0 +1,204 @@
+//! A node's disk: one journal for all of its replicas, and the stores of on-disk state machines.
+//!
+//! A record is *written* at once and *durable* when a sync ends. A crash keeps any prefix of the
+//! unsynced records that [`Outbox::writes`](consensus::Outbox::writes) allows.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use consensus::{
+    Entry, GroupId, HardState, Index, Membership, Payload, Position, ReplicaId, SnapshotMeta, Term,
+    Write, WriteId,
+};
+
+use super::machine::Image;
+use super::world::Config;
+use super::{Coverage, Path};
+
+#[derive(Debug)]
+pub(super) struct Snapshot {
+    pub(super) meta: SnapshotMeta,
+    pub(super) image: Image,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Record {
+    Write(GroupId, Write),
+    /// Makes this the replica's snapshot. Before an install, the two are one step.
+    Snapshot(GroupId, Rc<Snapshot>),
+    /// Drops the replica and leaves a tombstone.
+    Bury(GroupId, ReplicaId),
+    /// Ends a batch of this shard.
+    End(usize, WriteId),
+}
+
+/// What a disk holds of one group.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Stored {
+    /// `None` if there is no replica.
+    pub(super) state: Option<HardState>,
+    pub(super) compacted: Position,
+    pub(super) entries: VecDeque<Entry>,
+    pub(super) snapshot: Option<Rc<Snapshot>>,
+    pub(super) buried: ReplicaId,
+}
+
+impl Stored {
+    pub(super) fn last(&self) -> Index {
+        self.compacted.index + self.entries.len() as u64
+    }
+
+    pub(super) fn entry(&self, index: Index) -> Option<&Entry> {
+        let offset = index.0.checked_sub(self.compacted.index.0 + 1)?;
+        self.entries.get(offset as usize)
+    }
+
+    pub(super) fn term_at(&self, index: Index) -> Option<Term> {
+        let compacted = (index == self.compacted.index).then_some(self.compacted.term);
+        compacted.or(self.entry(index).map(|entry| entry.term))
+    }
+
+    /// Whether the entry is in the log, or so old that it is compacted.
+    pub(super) fn holds(&self, position: Position) -> bool {
+        position.index < self.compacted.index || self.term_at(position.index) == Some(position.term)
+    }
+
+    /// The last membership among the entries after `index`, up to `through`.
+    pub(super) fn membership_in(&self, after: Index, through: Index) -> Option<&Membership> {
+        (after.0 + 1..=through.0)
+            .rev()
+            .find_map(|index| match &self.entry(Index(index))?.payload {
+                Payload::Membership(membership) => Some(&**membership),
+                _ => None,
+            })
+    }
+
+    fn write(&mut self, write: Write) {
+        let is_first = self.state.is_none() && !matches!(write, Write::State(_));
+        assert!(!is_first, "{write:?} came before the replica's state");
+        match write {
+            Write::State(state) => self.state = Some(*state),
+            Write::Truncate(keep) => self
+                .entries
+                .truncate((keep - self.compacted.index) as usize),
+            Write::Install(meta) => {
+                let kept = self.snapshot.as_ref().map(|snapshot| &snapshot.meta);
+                assert_eq!(kept, Some(&meta), "another snapshot was accepted last");
+                self.entries.clear();
+                self.compacted = meta.position;
+            }
+            Write::Append(index, entry) => {
+                assert_eq!(index, self.last() + 1, "an append is not at the log's end");
+                self.entries.push_back(entry);
+            }
+            Write::Compact(index) => {
+                let term = self.term_at(index).expect("a compaction is within the log");
+                self.entries
+                    .drain(..(index - self.compacted.index) as usize);
+                self.compacted = Position { term, index };
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Disk {
+    written: Vec<Stored>,
+    durable: Vec<Stored>,
+    /// What each on-disk state machine last flushed.
+    stores: Vec<Image>,
+    unsynced: VecDeque<Record>,
+}
+
+impl Disk {
+    pub(super) fn new(config: &Config) -> Self {
+        let groups = config.groups as usize;
+        Self {
+            written: vec![Stored::default(); groups],
+            durable: vec![Stored::default(); groups],
+            stores: vec![Image::default(); groups],
+            unsynced: VecDeque::new(),
+        }
+    }
+
+    pub(super) fn written(&self, group: GroupId) -> &Stored {
+        &self.written[group.0 as usize]
+    }
+
+    pub(super) fn durable(&self, group: GroupId) -> &Stored {
+        &self.durable[group.0 as usize]
+    }
+
+    pub(super) fn store(&mut self, group: GroupId) -> &mut Image {
+        &mut self.stores[group.0 as usize]
+    }
+
+    pub(super) fn unsynced(&self) -> usize {
+        self.unsynced.len()
+    }
+
+    pub(super) fn has_unsynced(&self, group: GroupId) -> bool {
+        self.unsynced.iter().any(|record| match record {
+            Record::Write(id, _) | Record::Snapshot(id, _) | Record::Bury(id, _) => *id == group,
+            Record::End(..) => false,
+        })
+    }
+
+    pub(super) fn push(&mut self, record: Record) {
+        replay(&mut self.written, record.clone());
+        self.unsynced.push_back(record);
+    }
+
+    /// Makes the oldest `count` records durable. Returns the batches that they end.
+    pub(super) fn sync(&mut self, count: usize) -> Vec<(usize, WriteId)> {
+        let mut batches = Vec::new();
+        for record in self.unsynced.drain(..count) {
+            match record {
+                Record::End(shard, id) => batches.push((shard, id)),
+                Record::Bury(group, _) => self.stores[group.0 as usize] = Image::default(),
+                _ => {}
+            }
+            replay(&mut self.durable, record);
+        }
+        batches
+    }
+
+    /// Loses power. With `random`, some of the unsynced records may have reached the disk.
+    pub(super) fn crash(&mut self, random: Option<&mut fastrand::Rng>, coverage: &mut Coverage) {
+        let ends_batch =
+            |kept: usize| kept == 0 || matches!(self.unsynced[kept - 1], Record::End(..));
+        let may_keep = |&kept: &usize| {
+            let next = self.unsynced.get(kept);
+            ends_batch(kept) || matches!(next, None | Some(Record::Write(_, Write::Append(..))))
+        };
+        let choices: Vec<_> = (0..=self.unsynced.len()).filter(may_keep).collect();
+        let kept = random
+            .and_then(|random| random.choice(choices))
+            .unwrap_or(0);
+        if kept < self.unsynced.len() {
+            coverage.note(if ends_batch(kept) {
+                Path::LostWrites
+            } else {
+                Path::TornBatch
+            });
+        }
+        self.sync(kept);
+        self.unsynced.clear();
+        self.written.clone_from(&self.durable);
+    }
+}
+
+fn replay(groups: &mut [Stored], record: Record) {
+    match record {
+        Record::Write(group, write) => groups[group.0 as usize].write(write),
+        Record::Snapshot(group, snapshot) => groups[group.0 as usize].snapshot = Some(snapshot),
+        Record::Bury(group, replica) => {
+            let stored = &mut groups[group.0 as usize];
+            *stored = Stored {
+                buried: stored.buried.max(replica),
+                ..Stored::default()
+            };
+        }
+        Record::End(..) => {}
+    }
+}

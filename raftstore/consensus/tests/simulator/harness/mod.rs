@@ -1,0 +1,32 @@
+//! A simulated cluster. All that happens in it follows from its [`Config`], seed included.
+
+/// Prints a line of the trace, if one was asked for.
+macro_rules! trace {
+    ($world:expr, $($message:tt)*) => {
+        if $world.is_tracing {
+            println!("{:>12.6} {}", $world.elapsed().as_secs_f64(), format_args!($($message)*));
+        }
+    };
+}
+pub(crate) use trace;
+
+mod clients;
+mod cluster;
+mod coverage;
+mod disk;
+mod history;
+mod links;
+mod machine;
+mod network;
+mod node;
+mod oracle;
+mod replica;
+mod settling;
+mod turn;
+mod world;
+
+pub(crate) use cluster::Cluster;
+pub(crate) use coverage::{Coverage, Path};
+pub(crate) use history::Operation;
+pub(crate) use network::Noise;
+pub(crate) use world::{Config, milliseconds};

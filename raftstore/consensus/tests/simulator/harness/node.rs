@@ -1,0 +1,166 @@
+//! One running process: its shards, its pulse and its journal, driven as the real host drives them.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use consensus::{GroupId, LinkId, NodeId, Pulse, Shard};
+
+use super::disk::{Record, Snapshot};
+use super::replica::Replica;
+use super::world::{Action, Life, World};
+
+pub(crate) struct Node {
+    pub(super) id: NodeId,
+    pub(super) life: Life,
+    pub(super) shards: Vec<Shard>,
+    pub(super) pulse: Pulse,
+    pub(super) links: BTreeMap<NodeId, LinkId>,
+    pub(super) replicas: BTreeMap<GroupId, Replica>,
+    /// The snapshots accepted in this turn.
+    pub(super) accepted: BTreeMap<GroupId, Rc<Snapshot>>,
+    /// The groups whose commit index this turn may move, even if they say nothing of it.
+    pub(super) touched: Vec<GroupId>,
+    /// What has come while the process is frozen; `None` while it runs.
+    pub(super) backlog: Option<Vec<Action>>,
+    /// The process crashes once it has done this many more things that are not routine.
+    pub(crate) fuse: Option<u32>,
+    /// The most that a sync, and a batch of applies, take.
+    pub(crate) sync_time: Duration,
+    pub(crate) apply_time: Duration,
+    /// No sync ends while this is set.
+    pub(crate) is_journal_hung: bool,
+    /// How many records the sync under way covers.
+    syncing: Option<usize>,
+    is_in_turn: bool,
+}
+
+impl Node {
+    pub(super) fn start(world: &mut World, id: NodeId) -> Self {
+        let settings = world.config.settings;
+        let node = Self {
+            id,
+            life: world.new_life(),
+            shards: (0..world.config.shards)
+                .map(|_| Shard::new(id, settings, world.random.u64(..)))
+                .collect(),
+            pulse: Pulse::new(settings),
+            links: BTreeMap::new(),
+            replicas: BTreeMap::new(),
+            accepted: BTreeMap::new(),
+            touched: Vec::new(),
+            backlog: None,
+            fuse: None,
+            sync_time: world.config.sync_time,
+            apply_time: world.config.turn_time,
+            is_journal_hung: false,
+            syncing: None,
+            is_in_turn: false,
+        };
+        node.soon(world, settings.heartbeat / 2, Action::Tick);
+        node
+    }
+
+    pub(super) fn handle(&mut self, world: &mut World, action: Action) {
+        if !action.is_routine() && !matches!(action, Action::EndTurn) {
+            trace!(world, "node {} {action:?}", self.id);
+        }
+        match action {
+            Action::Tick => self.tick(world),
+            Action::EndTurn => {
+                self.is_in_turn = false;
+                self.end_turn(world);
+            }
+            Action::Synced => self.end_sync(world),
+            Action::LinkUp(peer, link) => self.link_up(world, peer, link),
+            Action::Arrive(peer, link, packet) => self.receive(world, peer, link, packet),
+            Action::Apply(group, life) if self.is_open(group, life) => self.apply(world, group),
+            Action::Fetch(group, life, fetch) if self.is_open(group, life) => {
+                self.read_log(world, group, life, fetch);
+            }
+            Action::Fetched(group, life, fetch, entries) if self.is_open(group, life) => {
+                self.shard(world, group).fetched(group, fetch, entries);
+            }
+            Action::SnapshotArrives(parcel) => self.receive_snapshot(world, *parcel),
+            Action::SnapshotSent(group, life, to, delivered) if self.is_open(group, life) => {
+                self.shard(world, group).snapshot_sent(group, to, delivered);
+            }
+            Action::Apply(..)
+            | Action::Fetch(..)
+            | Action::Fetched(..)
+            | Action::SnapshotSent(..) => {}
+        }
+    }
+
+    /// The group's shard, ready for an input.
+    pub(super) fn shard(&mut self, world: &mut World, group: GroupId) -> &mut Shard {
+        self.begin_turn(world);
+        self.touched.push(group);
+        &mut self.shards[world.config.shard_of(group)]
+    }
+
+    /// A turn lasts a little while, so that it can hold any mix of inputs.
+    pub(super) fn begin_turn(&mut self, world: &mut World) {
+        for shard in &mut self.shards {
+            shard.advance(world.now);
+        }
+        if !std::mem::replace(&mut self.is_in_turn, true) {
+            self.soon(world, world.config.turn_time, Action::EndTurn);
+        }
+    }
+
+    /// Has this process do `action` within `most` from now.
+    pub(super) fn soon(&self, world: &mut World, most: Duration, action: Action) {
+        let at = world.now + world.up_to(most);
+        world.schedule(at, self.id, Some(self.life), action);
+    }
+
+    pub(super) fn journal(&mut self, world: &mut World, record: Record) {
+        world.disk(self.id).push(record);
+        self.begin_turn(world);
+    }
+
+    pub(super) fn start_sync(&mut self, world: &mut World) {
+        let unsynced = world.disk(self.id).unsynced();
+        if self.syncing.is_none() && unsynced > 0 {
+            self.syncing = Some(unsynced);
+            self.soon(world, self.sync_time, Action::Synced);
+        }
+    }
+
+    fn end_sync(&mut self, world: &mut World) {
+        if self.is_journal_hung {
+            return self.soon(world, world.config.settings.heartbeat, Action::Synced);
+        }
+        let count = self.syncing.take().expect("a sync was started");
+        self.begin_turn(world);
+        let led = self
+            .replicas
+            .iter()
+            .filter(|(_, replica)| replica.view.leader == Some(self.id));
+        self.touched.extend(led.map(|(group, _)| *group));
+        for (shard, id) in world.disk(self.id).sync(count) {
+            self.shards[shard].synced(id);
+        }
+    }
+
+    fn tick(&mut self, world: &mut World) {
+        let next = world.now + world.config.settings.heartbeat / 2;
+        world.schedule(next, self.id, Some(self.life), Action::Tick);
+        self.beat(world);
+        self.watch_machines(world);
+        for shard in &mut self.shards {
+            shard.advance(world.now);
+            shard.tick();
+        }
+        if self.shards.iter().any(Shard::needs_flush) {
+            self.begin_turn(world);
+        }
+    }
+
+    fn is_open(&self, group: GroupId, life: Life) -> bool {
+        self.replicas
+            .get(&group)
+            .is_some_and(|replica| replica.life == life)
+    }
+}

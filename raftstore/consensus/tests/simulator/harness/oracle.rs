@@ -1,0 +1,254 @@
+//! An observer of one group that sees every disk and message, and panics when Raft's safety breaks.
+//!
+//! It works quorums out for itself, so that a fault in the crate's own arithmetic cannot hide.
+
+use std::sync::Arc;
+
+use consensus::{
+    Body, Entry, GroupId, Index, Member, MemberType, Membership, Message, NodeId, Payload, Poll,
+    Position, ReplicaId, Status, Term,
+};
+use rustc_hash::FxHashMap;
+
+use super::disk::{Disk, Stored};
+use super::machine::State;
+use super::world::slot;
+use super::{Coverage, Path};
+
+#[derive(Debug)]
+pub(super) struct Oracle {
+    group: GroupId,
+    leaders: FxHashMap<Term, NodeId>,
+    votes: FxHashMap<(NodeId, ReplicaId, Term), NodeId>,
+    /// Every entry that was ever written, with the term of the one before it.
+    entries: FxHashMap<Position, (Term, Entry)>,
+    /// The term of each committed entry, from index 0.
+    committed: Vec<Term>,
+    /// Each advance of the commit index: the term of the leader that made it, and how far.
+    commits: Vec<(Term, Index)>,
+    /// The last committed membership.
+    pub(super) membership: Arc<Membership>,
+    /// The state after each entry, from index 0.
+    states: Vec<State>,
+}
+
+impl Oracle {
+    pub(super) fn new(group: GroupId) -> Self {
+        Self {
+            group,
+            leaders: FxHashMap::default(),
+            votes: FxHashMap::default(),
+            entries: FxHashMap::default(),
+            committed: vec![Term(0)],
+            commits: Vec::new(),
+            membership: Arc::default(),
+            states: vec![State::default()],
+        }
+    }
+
+    pub(super) fn committed(&self) -> Index {
+        Index(self.committed.len() as u64 - 1)
+    }
+
+    /// One leader a term. Returns whether this is the first sign of it.
+    pub(super) fn led(&mut self, term: Term, leader: NodeId) -> bool {
+        let earlier = self.leaders.insert(term, leader);
+        let group = self.group;
+        assert_eq!(
+            earlier.unwrap_or(leader),
+            leader,
+            "group {group} has two leaders in term {term}"
+        );
+        earlier.is_none()
+    }
+
+    /// Leader completeness: a leader has all that was committed in earlier terms.
+    pub(super) fn elected(&self, term: Term, log: &Stored) {
+        if let Some(&(_, index)) = self.commits.iter().rfind(|(by, _)| *by < term) {
+            assert!(
+                log.holds(self.position(index)),
+                "the leader of term {term} lacks committed entry {index}"
+            );
+        }
+    }
+
+    /// Log matching: a position names one entry, which always follows the same one.
+    pub(super) fn appended(&mut self, log: &Stored, index: Index, entry: &Entry) {
+        let previous = log.term_at(index - 1).expect("an append follows an entry");
+        let position = Position {
+            term: entry.term,
+            index,
+        };
+        let first = self
+            .entries
+            .entry(position)
+            .or_insert_with(|| (previous, entry.clone()));
+        assert_eq!(
+            (first.0, &first.1),
+            (previous, entry),
+            "logs differ at {position:?}"
+        );
+    }
+
+    /// A replica votes once in a term, and says so only when its disk does.
+    pub(super) fn sent(&mut self, from: NodeId, to: NodeId, message: &Message, durable: &Stored) {
+        let header = message.header;
+        let candidate = match message.body {
+            Body::Canvass {
+                poll: Poll::Vote, ..
+            } => from,
+            Body::Ballot {
+                poll: Poll::Vote,
+                granted: true,
+            } => to,
+            Body::Removed => return self.removed(to, header.to),
+            _ => return,
+        };
+        let first = *self
+            .votes
+            .entry((from, header.from, header.term))
+            .or_insert(candidate);
+        assert_eq!(
+            first, candidate,
+            "node {from} voted twice in term {}",
+            header.term
+        );
+        let is_durable = durable.state.as_ref().is_some_and(|state| {
+            state.term > header.term || (state.term, state.vote) == (header.term, Some(candidate))
+        });
+        assert!(
+            is_durable || header.from <= durable.buried,
+            "node {from} sent a vote that is not durable"
+        );
+    }
+
+    /// Checks a replica's commit index against its log, as that stood before this turn's writes.
+    pub(super) fn leader_committed(
+        &mut self,
+        node: NodeId,
+        status: &Status,
+        disks: &[Disk],
+        coverage: &mut Coverage,
+    ) {
+        let (index, term) = (status.committed, status.view.term);
+        let log = disks[slot(node)].written(self.group);
+        assert_eq!(
+            self.leaders.get(&term),
+            Some(&node),
+            "node {node} committed {index} before any leader"
+        );
+        assert_eq!(
+            log.term_at(index),
+            Some(term),
+            "an entry of an old term committed by count"
+        );
+        let has_it = |member: &Member| {
+            let durable = disks[slot(member.node)].durable(self.group);
+            durable.holds(Position { term, index }) || member.replica <= durable.buried
+        };
+        let membership = log
+            .membership_in(self.committed(), log.last())
+            .unwrap_or(&self.membership);
+        assert!(
+            is_quorum(membership, has_it),
+            "entry {index} committed before a quorum had it durably"
+        );
+        assert!(
+            log.holds(self.position(self.committed())),
+            "a committed entry was replaced"
+        );
+        while self.committed() < index {
+            let entry = log
+                .entry(self.committed() + 1)
+                .expect("only committed entries are compacted");
+            self.committed.push(entry.term);
+            if let Payload::Membership(next) = &entry.payload {
+                self.change_membership(next, coverage);
+            }
+        }
+        self.commits.push((term, index));
+    }
+
+    /// What a replica takes for committed is what was committed.
+    pub(super) fn knows_committed(&self, node: NodeId, index: Index, log: &Stored) {
+        assert!(
+            log.holds(self.position(index)),
+            "node {node} committed another entry at {index}"
+        );
+    }
+
+    pub(super) fn handed_to_apply(&self, index: Index, entry: &Entry, durable: &Stored) {
+        let position = self.position(index);
+        assert_eq!(
+            &self.entries[&position].1, entry,
+            "another entry is applied at {index}"
+        );
+        assert!(
+            durable.holds(position),
+            "entry {index} is applied before it is durable"
+        );
+    }
+
+    /// All replicas pass through the same states.
+    pub(super) fn reached(&mut self, state: State) {
+        match self.states.get(state.applied.0 as usize) {
+            Some(first) => assert_eq!(*first, state, "replicas of group {} differ", self.group),
+            None => self.states.push(state),
+        }
+    }
+
+    pub(super) fn has_dropped(&self, node: NodeId, replica: ReplicaId) -> bool {
+        let listed = self.membership.member(node).map(|member| member.replica);
+        (ReplicaId::FOUNDER..=self.membership.last_replica()).contains(&replica)
+            && listed != Some(replica)
+    }
+
+    pub(super) fn removed(&self, node: NodeId, replica: ReplicaId) {
+        assert!(
+            self.has_dropped(node, replica),
+            "node {node} is removed before that has committed"
+        );
+    }
+
+    /// The voters change only on the way out of a joint membership that names both sets.
+    fn change_membership(&mut self, next: &Arc<Membership>, coverage: &mut Coverage) {
+        let nodes = |membership: &Membership, half: fn(&Member) -> bool| -> Vec<NodeId> {
+            let members = membership.members().iter().filter(|member| half(member));
+            members.map(|member| member.node).collect()
+        };
+        let kept = if next.is_joint() {
+            coverage.note(Path::JointChange);
+            nodes(next, is_outgoing)
+        } else {
+            nodes(next, is_incoming)
+        };
+        let before = nodes(&self.membership, is_incoming);
+        assert!(
+            before.is_empty() || before == kept,
+            "the voters changed with no joint membership"
+        );
+        self.membership = next.clone();
+    }
+
+    fn position(&self, index: Index) -> Position {
+        let term = self.committed.get(index.0 as usize);
+        let term = *term.unwrap_or_else(|| panic!("entry {index} has not committed"));
+        Position { term, index }
+    }
+}
+
+fn is_incoming(member: &Member) -> bool {
+    member.kind == MemberType::Active
+}
+
+fn is_outgoing(member: &Member) -> bool {
+    member.outgoing_voter
+}
+
+fn is_quorum(membership: &Membership, counts: impl Fn(&Member) -> bool) -> bool {
+    [is_incoming, is_outgoing].into_iter().all(|half| {
+        let voters = membership.members().iter().filter(|member| half(member));
+        let size = voters.clone().count();
+        size == 0 || voters.filter(|member| counts(member)).count() * 2 > size
+    })
+}

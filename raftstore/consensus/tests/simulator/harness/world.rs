@@ -1,0 +1,221 @@
+//! What the nodes share: the clock, the agenda of things to come, the dice, and the observers.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use consensus::{Entry, Fetch, GroupId, Instant, LinkId, NodeId, Retention, Settings};
+
+use super::Coverage;
+use super::disk::Disk;
+use super::history::History;
+use super::network::{Network, Packet};
+use super::oracle::Oracle;
+use super::replica::Parcel;
+
+pub(crate) const fn milliseconds(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// The shape of a cluster. Nodes are numbered from 1, and groups from 0.
+#[derive(Clone, Debug)]
+pub(crate) struct Config {
+    pub(crate) seed: u64,
+    pub(crate) nodes: u64,
+    pub(crate) shards: usize,
+    pub(crate) groups: u64,
+    /// Group `g` is founded by this many nodes in a row, from its first leader, node `g + 1`.
+    pub(crate) founders: u64,
+    pub(crate) settings: Settings,
+    pub(crate) retention: Retention,
+    /// The state machines keep their own stores, where others rely on snapshots and the log.
+    pub(crate) on_disk: bool,
+    /// Apply is paused while this many entries wait for a state machine.
+    pub(crate) apply_queue: usize,
+    /// The longest that a message, a sync and a turn take when nothing is wrong.
+    pub(crate) latency: Duration,
+    pub(crate) sync_time: Duration,
+    pub(crate) turn_time: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            nodes: 3,
+            shards: 1,
+            groups: 1,
+            founders: 3,
+            settings: Settings::default(),
+            retention: Retention::default(),
+            on_disk: false,
+            apply_queue: 1000,
+            latency: milliseconds(2),
+            sync_time: milliseconds(3),
+            turn_time: Duration::from_micros(200),
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn node_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+        (1..=self.nodes).map(NodeId)
+    }
+
+    pub(crate) fn group_ids(&self) -> impl Iterator<Item = GroupId> + use<> {
+        (0..self.groups).map(GroupId)
+    }
+
+    /// The group's founders, with its first leader first.
+    pub(crate) fn founders_of(&self, group: GroupId) -> Vec<NodeId> {
+        (0..self.founders)
+            .map(|step| NodeId((group.0 + step) % self.nodes + 1))
+            .collect()
+    }
+
+    pub(super) fn shard_of(&self, group: GroupId) -> usize {
+        group.0 as usize % self.shards
+    }
+}
+
+/// Where a node's part of a table is.
+pub(super) fn slot(node: NodeId) -> usize {
+    node.0 as usize - 1
+}
+
+/// Names one run of a process, or one opening of a replica, so that its leftovers miss the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Life(u64);
+
+/// Something that happens to one node.
+#[derive(Debug)]
+pub(super) enum Action {
+    Tick,
+    EndTurn,
+    Synced,
+    LinkUp(NodeId, LinkId),
+    Arrive(NodeId, LinkId, Packet),
+    Apply(GroupId, Life),
+    Fetch(GroupId, Life, Fetch),
+    Fetched(GroupId, Life, Fetch, Vec<Entry>),
+    SnapshotArrives(Box<Parcel>),
+    SnapshotSent(GroupId, Life, NodeId, bool),
+}
+
+impl Action {
+    /// Whether it happens in an idle cluster too.
+    pub(super) fn is_routine(&self) -> bool {
+        matches!(self, Self::Tick | Self::Arrive(_, _, Packet::Heartbeat(_)))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Appointment {
+    pub(super) node: NodeId,
+    /// The process that it is for; `None` for whichever one runs by then.
+    pub(super) life: Option<Life>,
+    pub(super) action: Action,
+}
+
+pub(crate) struct World {
+    pub(crate) config: Config,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) network: Network,
+    pub(crate) coverage: Coverage,
+    pub(crate) is_tracing: bool,
+    pub(super) now: Instant,
+    pub(super) disks: Vec<Disk>,
+    pub(super) oracles: Vec<Oracle>,
+    pub(super) history: History,
+    /// When, in what order among equals, and where in `appointments`.
+    agenda: BinaryHeap<Reverse<(Instant, u64, usize)>>,
+    appointments: Vec<Option<Appointment>>,
+    vacant: Vec<usize>,
+    last_serial: u64,
+}
+
+impl World {
+    pub(super) fn new(config: Config) -> Self {
+        Self {
+            random: fastrand::Rng::with_seed(config.seed),
+            network: Network::new(&config),
+            coverage: Coverage::new(),
+            is_tracing: std::env::var_os("SIMULATOR_TRACE").is_some(),
+            now: Instant::START,
+            disks: config.node_ids().map(|_| Disk::new(&config)).collect(),
+            oracles: config.group_ids().map(Oracle::new).collect(),
+            history: History::default(),
+            agenda: BinaryHeap::new(),
+            appointments: Vec::new(),
+            vacant: Vec::new(),
+            last_serial: 0,
+            config,
+        }
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.now - Instant::START
+    }
+
+    /// A random span from zero to `most`.
+    pub(crate) fn up_to(&mut self, most: Duration) -> Duration {
+        Duration::from_nanos(self.random.u64(..=most.as_nanos() as u64))
+    }
+
+    pub(crate) fn chance(&mut self, percent: u8) -> bool {
+        percent > 0 && self.random.u8(..100) < percent
+    }
+
+    /// A number that is above all those given before.
+    pub(super) fn serial(&mut self) -> u64 {
+        self.last_serial += 1;
+        self.last_serial
+    }
+
+    pub(super) fn new_life(&mut self) -> Life {
+        Life(self.serial())
+    }
+
+    pub(super) fn oracle(&mut self, group: GroupId) -> &mut Oracle {
+        &mut self.oracles[group.0 as usize]
+    }
+
+    pub(super) fn disk(&mut self, node: NodeId) -> &mut Disk {
+        &mut self.disks[slot(node)]
+    }
+
+    pub(super) fn schedule(
+        &mut self,
+        at: Instant,
+        node: NodeId,
+        life: Option<Life>,
+        action: Action,
+    ) {
+        let place = self.vacant.pop().unwrap_or_else(|| {
+            self.appointments.push(None);
+            self.appointments.len() - 1
+        });
+        self.appointments[place] = Some(Appointment { node, life, action });
+        let serial = self.serial();
+        self.agenda.push(Reverse((at, serial, place)));
+    }
+
+    /// Moves the clock to the next appointment and returns it, or to `end` if that comes first.
+    pub(super) fn next_until(&mut self, end: Instant) -> Option<Appointment> {
+        let due = self.agenda.peek().filter(|Reverse((at, ..))| *at <= end);
+        let Some(&Reverse((at, _, place))) = due else {
+            self.now = end;
+            return None;
+        };
+        self.agenda.pop();
+        self.now = at;
+        self.vacant.push(place);
+        self.appointments[place].take()
+    }
+
+    /// Whether nothing but ticks and heartbeats is to come.
+    pub(super) fn is_idle(&self) -> bool {
+        let mut appointments = self.appointments.iter().flatten();
+        appointments.all(|appointment| appointment.action.is_routine())
+    }
+}

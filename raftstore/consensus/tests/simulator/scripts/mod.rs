@@ -1,0 +1,106 @@
+//! Known faults, one story each. The harness checks safety all the way through, so a script says
+//! only what is special to it.
+
+mod elections;
+mod heartbeats;
+mod membership;
+mod reads;
+mod snapshots;
+mod transfers;
+
+use std::time::Duration;
+
+use consensus::{Body, GroupId, Header, MemberType, Message, NodeId, Poll, ReplicaId, Term};
+
+use crate::harness::{Cluster, Config};
+
+/// The only group of most scripts. `A` is its first leader.
+const GROUP: GroupId = GroupId(0);
+const A: NodeId = NodeId(1);
+const B: NodeId = NodeId(2);
+const C: NodeId = NodeId(3);
+const D: NodeId = NodeId(4);
+const E: NodeId = NodeId(5);
+const F: NodeId = NodeId(6);
+
+/// The default election timeout.
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+fn settled(config: Config) -> Cluster {
+    let mut cluster = Cluster::start(config);
+    cluster.settle();
+    cluster
+}
+
+/// One settled group, founded by the first few of `nodes`.
+fn founded_by(founders: u64, nodes: u64) -> Cluster {
+    settled(Config {
+        founders,
+        nodes,
+        ..Config::default()
+    })
+}
+
+fn voters(count: u64) -> Cluster {
+    founded_by(count, count)
+}
+
+fn has_entries(message: &Message) -> bool {
+    matches!(&message.body, Body::Append { entries, .. } if !entries.is_empty())
+}
+
+fn is_canvass(message: &Message) -> bool {
+    matches!(message.body, Body::Canvass { .. })
+}
+
+impl Cluster {
+    fn term(&self, node: NodeId) -> Term {
+        self.status(node, GROUP).view.term
+    }
+
+    fn leads(&self, node: NodeId) -> bool {
+        self.try_status(node, GROUP)
+            .is_some_and(|status| status.view.leader == Some(node))
+    }
+
+    fn members(&self, node: NodeId) -> Vec<(NodeId, MemberType)> {
+        let membership = self.status(node, GROUP).view.membership;
+        membership
+            .members()
+            .iter()
+            .map(|member| (member.node, member.kind))
+            .collect()
+    }
+
+    #[track_caller]
+    fn await_leader_other_than(&mut self, old: NodeId) -> NodeId {
+        self.run_until(|cluster| cluster.leader(GROUP).is_some_and(|leader| leader != old));
+        self.leader(GROUP).expect("there is a leader")
+    }
+
+    #[track_caller]
+    fn write_many(&mut self, count: usize) {
+        (0..count).for_each(|_| self.write(GROUP));
+    }
+
+    #[track_caller]
+    fn heal_and_settle(&mut self) {
+        self.heal();
+        self.settle();
+    }
+
+    /// Puts a founder in a later term, as a lost election would have.
+    fn raise_term(&mut self, node: NodeId, term: Term) {
+        let header = Header {
+            group: GROUP,
+            from: ReplicaId::FOUNDER,
+            to: ReplicaId::FOUNDER,
+            term,
+        };
+        let body = Body::Ballot {
+            poll: Poll::PreVote,
+            granted: false,
+        };
+        self.deliver(A, node, Message { header, body });
+    }
+}

@@ -1,0 +1,265 @@
+//! Repairing followers, compaction, and state machines that crash or are asked twice.
+
+use consensus::{Index, Retention, Settings};
+
+use super::*;
+use crate::harness::{Path, milliseconds};
+
+/// A is cut off with five entries that never commit, and the leader returned has three writes.
+fn diverge(cluster: &mut Cluster) -> NodeId {
+    cluster.cut_off(&[A]);
+    for _ in 0..5 {
+        cluster.propose(A, GROUP);
+    }
+    let leader = cluster.await_leader_other_than(A);
+    cluster.write_many(3);
+    cluster.run_for(TIMEOUT);
+    leader
+}
+
+#[test]
+fn fault_16_a_crash_at_any_step_of_a_snapshot_to_a_diverged_follower_loses_nothing() {
+    for (on_disk, hits_sender) in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut redone = 0;
+        for step in 0.. {
+            let mut cluster = settled(Config {
+                seed: step.into(),
+                on_disk,
+                ..Config::default()
+            });
+            let leader = diverge(&mut cluster);
+            let victim = if hits_sender { leader } else { A };
+            cluster.node(victim).fuse = Some(step);
+            cluster.compact(B, GROUP);
+            cluster.compact(C, GROUP);
+            cluster.unblock_all();
+            cluster.run_for(TIMEOUT * 2);
+            let is_past_the_last_step = cluster.is_up(victim);
+
+            cluster.heal_and_settle();
+            assert_eq!(cluster.state(A, GROUP).writes, 3);
+            redone += cluster.count(Path::RestoreAtOpen);
+            if is_past_the_last_step {
+                assert_eq!(cluster.count(Path::Install), 1);
+                break;
+            }
+        }
+        assert!(
+            redone > 0 || (on_disk && hits_sender),
+            "no crash came after a snapshot"
+        );
+    }
+}
+
+#[test]
+fn a_snapshot_that_arrives_after_its_leader_withdrew_holds_up_no_election() {
+    let mut cluster = voters(3);
+    cluster.cut_off(&[C]);
+    cluster.write_many(3);
+    cluster.run_for(TIMEOUT * 2);
+    cluster.compact(A, GROUP);
+    cluster.world.network.snapshot_time = TIMEOUT;
+    cluster.unblock_all();
+    cluster.run_until(|cluster| cluster.count(Path::SnapshotSent) == 1);
+
+    cluster.intercept(|_, _, message| is_canvass(message));
+    cluster.close(A, GROUP);
+    cluster.run_until(|cluster| cluster.count(Path::Install) == 1);
+    cluster.stop_intercepting();
+    cluster.write(GROUP);
+    assert_eq!(cluster.count(Path::FailedAudit), 0);
+}
+
+#[test]
+fn fault_17_compaction_does_not_outrun_a_slow_install() {
+    let retention = Retention {
+        absent: 0,
+        present: 10_000,
+    };
+    let mut cluster = settled(Config {
+        retention,
+        ..Config::default()
+    });
+    cluster.world.network.snapshot_time = TIMEOUT * 10;
+    let write_and_compact = |cluster: &mut Cluster, count| {
+        for _ in 0..count {
+            cluster.write(GROUP);
+            cluster.compact(A, GROUP);
+        }
+    };
+    cluster.crash(C);
+    write_and_compact(&mut cluster, 50);
+    cluster.restart(C);
+    write_and_compact(&mut cluster, 300);
+
+    assert_eq!(cluster.count(Path::SnapshotSent), 1);
+    assert!(
+        cluster.state(C, GROUP).writes >= 349,
+        "C keeps up, while the writes go on"
+    );
+    assert!(
+        cluster.status(A, GROUP).compacted > Index(340),
+        "and compaction has resumed"
+    );
+}
+
+#[test]
+fn fault_17_a_snapshot_that_never_became_durable_compacts_nothing() {
+    let mut cluster = voters(1);
+    cluster.write_many(3);
+    cluster.node(A).is_journal_hung = true;
+    cluster.compact(A, GROUP);
+    cluster.run_for(milliseconds(50));
+    cluster.crash_losing_all(A);
+
+    cluster.heal_and_settle();
+    assert_eq!(cluster.status(A, GROUP).compacted, Index(0));
+    assert_eq!(cluster.state(A, GROUP).writes, 3);
+}
+
+#[test]
+fn fault_17_a_broken_snapshot_stream_is_tried_again_at_a_measured_pace() {
+    let mut cluster = voters(3);
+    let leader = diverge(&mut cluster);
+    cluster.compact(leader, GROUP);
+    cluster.world.network.snapshot_failures = 100;
+    cluster.unblock_all();
+    cluster.run_for(TIMEOUT * 10);
+    assert!((2..=20).contains(&cluster.count(Path::SnapshotFailed)));
+
+    cluster.heal_and_settle();
+    assert_eq!(cluster.state(A, GROUP).writes, 3);
+}
+
+#[test]
+fn fault_18_a_store_resumes_right_after_its_durable_index() {
+    // No commit index is stored, so a store that is up to date is ahead of all that the log says.
+    for saved in [0, 1, 40] {
+        let mut cluster = settled(Config {
+            on_disk: true,
+            ..Config::default()
+        });
+        cluster.write_many(saved);
+        cluster.save(A, GROUP);
+        cluster.write_many(40 - saved);
+        cluster.block_apply(A, GROUP, true);
+        cluster.propose(A, GROUP);
+        cluster.run_for(milliseconds(50));
+        for node in [A, B, C] {
+            cluster.crash(node);
+        }
+
+        cluster.restart(A);
+        assert_eq!(cluster.state(A, GROUP).writes, saved as u64);
+        cluster.heal_and_settle();
+        assert_eq!(cluster.state(A, GROUP).writes, 41);
+    }
+}
+
+#[test]
+fn fault_19_a_retry_applies_once_across_leaders_snapshots_and_restarts() {
+    for on_disk in [false, true] {
+        let mut cluster = settled(Config {
+            on_disk,
+            ..Config::default()
+        });
+        cluster.intercept(|_, to, _| to == A);
+        let write = cluster.propose(A, GROUP);
+        cluster.run_for(milliseconds(50));
+        cluster.crash(A);
+        cluster.heal_and_settle();
+        assert!(!cluster.is_acknowledged(write));
+
+        for node in [A, B, C] {
+            cluster.compact(node, GROUP);
+            cluster.run_for(milliseconds(50));
+            cluster.crash(node);
+        }
+        cluster.restart(B);
+        cluster.restart(C);
+        let leader = cluster.await_leader_other_than(A);
+        assert!(cluster.submit(leader, write));
+        cluster.heal_and_settle();
+        assert!(cluster.is_acknowledged(write));
+        assert_eq!(
+            (cluster.state(A, GROUP).writes, cluster.count(Path::Repeat)),
+            (1, 3)
+        );
+    }
+}
+
+#[test]
+fn fault_20_a_follower_frozen_for_minutes_costs_bounded_memory_and_disk() {
+    let settings = Settings {
+        window_bytes: 16 << 10,
+        cache_bytes: 64 << 10,
+        ..Settings::default()
+    };
+    let retention = Retention {
+        absent: 100,
+        present: 1000,
+    };
+    let mut cluster = settled(Config {
+        settings,
+        retention,
+        ..Config::default()
+    });
+    cluster.freeze(C);
+    for _ in 0..1800 {
+        for _ in 0..10 {
+            let write = cluster.prepare(GROUP, false, 1000);
+            assert!(cluster.submit(A, write));
+        }
+        cluster.run_for(milliseconds(100));
+        cluster.compact(A, GROUP);
+        let status = cluster.status(A, GROUP);
+        assert!(status.last - status.compacted <= retention.present);
+        assert!(cluster.shard(A, GROUP).unwrap().cached_bytes() <= settings.cache_bytes / 4);
+    }
+    cluster.heal_and_settle();
+    assert_eq!(cluster.state(C, GROUP).writes, 18_000);
+}
+
+#[test]
+fn a_follower_is_repaired_by_the_cheapest_means() {
+    // Entries sent, truncations and installs, from the moment that the follower is back.
+    let repair = |cluster: &mut Cluster| {
+        let sent = cluster.count(Path::EntrySent);
+        cluster.heal_and_settle();
+        let [entries, truncations, installs] =
+            [Path::EntrySent, Path::Truncation, Path::Install].map(|path| cluster.count(path));
+        (entries - sent, truncations, installs)
+    };
+    let behind_by_three = |absent| {
+        let retention = Retention { absent, present: 0 };
+        let mut cluster = settled(Config {
+            retention,
+            ..Config::default()
+        });
+        cluster.write_many(20);
+        cluster.crash(C);
+        cluster.run_for(TIMEOUT * 2);
+        cluster.write_many(3);
+        cluster.compact(A, GROUP);
+        cluster
+    };
+    assert_eq!(
+        repair(&mut behind_by_three(3)),
+        (3, 0, 0),
+        "the entries were kept for it"
+    );
+    assert_eq!(
+        repair(&mut behind_by_three(2)),
+        (0, 0, 1),
+        "the entries are gone"
+    );
+
+    let mut cluster = voters(3);
+    cluster.write_many(20);
+    diverge(&mut cluster);
+    assert_eq!(
+        repair(&mut cluster),
+        (4, 1, 0),
+        "a new leader's first entry, and three writes"
+    );
+}

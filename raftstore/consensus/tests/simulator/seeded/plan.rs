@@ -1,0 +1,139 @@
+//! What one seed is about. Each leaves out some kinds of step and leans on others, because a run
+//! with every fault at once gets too little done to reach the rare paths.
+
+use std::time::Duration;
+
+use consensus::{Retention, Settings};
+use fastrand::Rng;
+
+use crate::harness::{Config, Noise, milliseconds};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Step {
+    Write,
+    Burst,
+    Retry,
+    Read,
+    Change,
+    Transfer,
+    Save,
+    Compact,
+    Place,
+    Close,
+    Delete,
+    Crash,
+    Fuse,
+    PowerCut,
+    Retire,
+    Freeze,
+    EndLink,
+    Split,
+    Block,
+    Congest,
+    SlowJournal,
+    HangJournal,
+    SlowApply,
+    BlockApply,
+    Idle,
+}
+
+/// Each step's weight, and the percentage of seeds that use it.
+const STEPS: [(Step, usize, u8); 25] = [
+    (Step::Write, 100, 100),
+    (Step::Burst, 10, 60),
+    (Step::Retry, 20, 80),
+    (Step::Read, 50, 80),
+    (Step::Change, 20, 60),
+    (Step::Transfer, 10, 60),
+    (Step::Save, 10, 50),
+    (Step::Compact, 30, 70),
+    (Step::Place, 20, 100),
+    (Step::Close, 4, 40),
+    (Step::Delete, 1, 10),
+    (Step::Crash, 4, 50),
+    (Step::Fuse, 6, 50),
+    (Step::PowerCut, 1, 30),
+    (Step::Retire, 1, 20),
+    (Step::Freeze, 3, 40),
+    (Step::EndLink, 8, 50),
+    (Step::Split, 4, 60),
+    (Step::Block, 6, 40),
+    (Step::Congest, 2, 40),
+    (Step::SlowJournal, 3, 40),
+    (Step::HangJournal, 2, 40),
+    (Step::SlowApply, 3, 40),
+    (Step::BlockApply, 3, 40),
+    (Step::Idle, 2, 40),
+];
+
+#[derive(Debug)]
+pub(super) struct Plan {
+    pub(super) config: Config,
+    /// `None` if links keep their promises.
+    pub(super) noise: Option<Noise>,
+    pub(super) snapshot_time: Duration,
+    pub(super) snapshot_failures: u8,
+    /// Each step, as many times as its weight.
+    pub(super) steps: Vec<Step>,
+    pub(super) length: usize,
+    /// The longest pause between two steps.
+    pub(super) pause: Duration,
+}
+
+impl Plan {
+    pub(super) fn new(seed: u64) -> Self {
+        // The cluster's own dice start from the seed itself.
+        let random = &mut Rng::with_seed(!seed);
+        let nodes = pick(random, &[1, 2, 3, 3, 3, 3, 3, 3, 3, 4, 4, 4, 5, 5, 5, 7]);
+        let settings = Settings {
+            heartbeat: milliseconds(100),
+            election_timeout: milliseconds(pick(random, &[400, 400, 1000])),
+            append_bytes: pick(random, &[1, 200, 1 << 20]),
+            window_bytes: pick(random, &[300, 2000, 1 << 20]),
+            cache_bytes: pick(random, &[0, 2000, 1 << 20]),
+            campaigns_per_tick: pick(random, &[1, 100]),
+        };
+        let config = Config {
+            seed,
+            nodes,
+            shards: random.usize(1..=2),
+            groups: pick(random, &[1, 1, 1, 2, 2, 3, 4, 8]),
+            founders: pick(random, &[1, 2, 3, 3, 3, 3, 5, 7]).min(nodes),
+            settings,
+            retention: Retention {
+                absent: pick(random, &[0, 0, 5]),
+                present: pick(random, &[0, 10, 1000]),
+            },
+            on_disk: random.bool(),
+            apply_queue: pick(random, &[2, 10, 1000]),
+            latency: milliseconds(pick(random, &[1, 5, 20])),
+            sync_time: milliseconds(pick(random, &[1, 10, 40])),
+            turn_time: Duration::from_micros(pick(random, &[0, 500, 10_000])),
+        };
+        let noise = (random.u8(..3) == 0).then(|| Noise {
+            loss: pick(random, &[0, 2, 15, 40]),
+            duplication: pick(random, &[0, 2, 15]),
+            delay: pick(random, &[0, 2, 15]),
+            longest_delay: milliseconds(pick(random, &[20, 300, 2000])),
+        });
+        let mut steps = Vec::new();
+        for (step, weight, percent) in STEPS {
+            if random.u8(..100) < percent {
+                steps.extend(std::iter::repeat_n(step, weight * pick(random, &[1, 1, 3])));
+            }
+        }
+        Self {
+            config,
+            noise,
+            snapshot_time: milliseconds(pick(random, &[5, 100, 1000])),
+            snapshot_failures: pick(random, &[0, 30]),
+            steps,
+            length: random.usize(100..400),
+            pause: milliseconds(pick(random, &[10, 50, 100, 300])),
+        }
+    }
+}
+
+pub(super) fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}
