@@ -1,5 +1,10 @@
-//! Snapshots: their files, and how those travel between nodes.
+//! Snapshots: what they hold, their files, and how those travel between nodes.
 
+mod content;
 pub(crate) mod file;
 mod layout;
+mod store;
 pub(crate) mod transfer;
+
+pub(crate) use content::{Content, Frozen, INLINE_BYTES, read_receipts};
+pub(crate) use store::{SnapshotFile, Store};

@@ -1,0 +1,82 @@
+//! A thousand durable counters, each replicated on three nodes.
+//!
+//! The nodes share this process so that it runs anywhere. In a service each has its own.
+
+use std::io::Read;
+use std::path::Path;
+
+use raftstore::{BoxError, Bytes, Command, Config, PartitionConfig, RaftServer};
+use raftstore::{Snapshot, StateMachine};
+
+const NODES: [u64; 3] = [1, 2, 3];
+const COUNTERS: u64 = 1000;
+
+#[derive(Default)]
+struct Counter(u64);
+
+impl StateMachine for Counter {
+    fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
+        // A command that makes no sense is refused in the reply: an `Err` would stop the replica.
+        let Ok(amount) = command.data().try_into() else {
+            return Ok("expected eight bytes".into());
+        };
+        self.0 = self.0.wrapping_add(u64::from_le_bytes(amount));
+        Ok(self.0.to_string().into())
+    }
+
+    fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
+        Ok(self.0.to_le_bytes().to_vec().into())
+    }
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
+        let mut bytes = [0; 8];
+        snapshot.read_exact(&mut bytes)?;
+        self.0 = u64::from_le_bytes(bytes);
+        Ok(())
+    }
+}
+
+/// Starts the cluster, adds `amount` to every counter, stops it, and returns the totals.
+async fn add_to_all(folder: &Path, amount: u64) -> Result<Vec<Bytes>, BoxError> {
+    let mut servers = Vec::new();
+    for node in NODES {
+        let config = Config::new(node, ([127, 0, 0, 1], 0), folder.join(node.to_string()));
+        servers.push(RaftServer::start(config).await?);
+    }
+    for server in &servers {
+        for peer in &servers {
+            server.add_node(peer.node_id(), peer.local_addr())?;
+        }
+        for id in 0..COUNTERS {
+            // This founds the partition the first time, and reopens it afterwards.
+            let config = PartitionConfig::bootstrap(id, NODES);
+            server.create_partition(config, Counter::default()).await?;
+        }
+    }
+
+    // Any node will do: a command waits for a leader, and is forwarded to it.
+    let mut replies = Vec::new();
+    for id in 0..COUNTERS {
+        let counter = servers[0].partition(id).ok_or("the counter has stopped")?;
+        replies.push(counter.submit(amount.to_le_bytes().to_vec().into()));
+    }
+    let mut totals = Vec::new();
+    for reply in replies {
+        totals.push(reply.await?);
+    }
+
+    for server in servers {
+        server.shutdown().await?;
+    }
+    Ok(totals)
+}
+
+#[tokio::main]
+async fn main() -> Result<(), BoxError> {
+    let folder = tempfile::tempdir()?;
+    add_to_all(folder.path(), 40).await?;
+    let totals = add_to_all(folder.path(), 2).await?;
+    assert!(totals.iter().all(|total| total == "42"));
+    println!("{} counters stand at 42 after a restart", totals.len());
+    Ok(())
+}

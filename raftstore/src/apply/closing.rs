@@ -1,0 +1,61 @@
+//! A replica's last task. Its log's last writes, a tombstone included, are durable before it runs.
+
+use std::sync::Arc;
+
+use super::Runner;
+use super::runner::contain;
+use crate::lifetime::Manner;
+use crate::partition::Promise;
+use crate::replica::Replica;
+use crate::worker::Ending;
+use crate::{Error, Event};
+
+pub(crate) struct Closing {
+    pub(crate) ending: Ending,
+    pub(crate) promise: Option<Promise<()>>,
+}
+
+impl Closing {
+    pub(super) fn close(self, replica: &Arc<Replica>, runner: Option<Runner>) {
+        let result = runner.map_or(Ok(()), |runner| self.end_machine(replica, runner));
+        replica.abandon();
+        // Whoever hears of the end may open the partition again at once.
+        replica.node.registry.release(replica.id);
+        let partition = replica.id;
+        let failure = match self.ending {
+            Ending::Fail(error) => Some(error),
+            Ending::Delete => {
+                replica.node.publish(Event::Removed { partition });
+                result.clone().err()
+            }
+            Ending::Stop | Ending::ShutDown(_) | Ending::NodeFailed(_) => result.clone().err(),
+        };
+        if let Some(error) = failure {
+            tracing::error!(%partition, "{}", error.to_string().escape_debug());
+            replica.node.publish(Event::Fatal {
+                partition: Some(partition),
+                error,
+            });
+        }
+        if let Some(promise) = self.promise {
+            promise.settle(result);
+        }
+    }
+
+    fn end_machine(&self, replica: &Replica, mut runner: Runner) -> Result<(), Error> {
+        if let Ending::Fail(error) | Ending::NodeFailed(error) = &self.ending {
+            runner.fail(error);
+            return Ok(());
+        }
+        contain(move || {
+            runner.thaw();
+            match self.ending {
+                Ending::Delete if runner.on_disk => runner.machine.destroy(),
+                Ending::Stop | Ending::ShutDown(Manner::Graceful) if runner.on_disk => {
+                    runner.flush(replica.applied.get())
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+}

@@ -1,0 +1,303 @@
+//! Runs a replica's tasks on its state machine, and contains whatever that does wrong.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use consensus::{Admission, Entry, Membership, Payload, Receipt, RequestTable};
+
+use super::Task;
+use crate::format::stored;
+use crate::replica::Replica;
+use crate::request::Responder;
+use crate::snapshot::Frozen;
+use crate::worker::Ending;
+use crate::{
+    BoxError, Command, Error, Event, Index, MAX_BYTES, Member, ReceiptChange, StateMachine,
+};
+
+/// How many tasks a replica runs before others have their turn.
+const TASKS_PER_TURN: usize = 32;
+/// A batch should take about this long at most, so that replies flow and progress shows.
+const BATCH_TIME: Duration = Duration::from_millis(20);
+const MAX_STRIDE: u16 = 1024;
+/// The most of a state machine's error message that is passed on.
+const MAX_MESSAGE_BYTES: usize = 4096;
+
+/// A state machine, with the library's part of the replicated state.
+pub(crate) struct Runner {
+    pub(super) machine: Box<dyn StateMachine>,
+    pub(super) on_disk: bool,
+    /// Made when the first request id comes.
+    pub(super) requests: Option<Box<RequestTable>>,
+    /// The last snapshot taken, which may still be being written.
+    pub(super) frozen: Option<Arc<Frozen>>,
+    /// How many entries go in one batch.
+    stride: u16,
+}
+
+/// Buffers that a thread uses for every replica.
+#[derive(Default)]
+pub(super) struct Scratch {
+    commands: Vec<Command>,
+    replies: Vec<Bytes>,
+    outcomes: Vec<(Index, Result<Bytes, Error>)>,
+    receipts: Vec<ReceiptChange>,
+    waiters: Vec<(Index, Responder)>,
+}
+
+/// Runs some of a replica's tasks.
+pub(super) fn serve(replica: &Arc<Replica>, scratch: &mut Scratch) {
+    let mut runner = replica.runner.lock();
+    let mut backlog = 0;
+    for served in 0.. {
+        let Some(task) = replica.next_task(std::mem::take(&mut backlog)) else {
+            return;
+        };
+        if served == TASKS_PER_TURN {
+            return replica.requeue(task);
+        }
+        if let Task::Apply { bytes, .. } = task {
+            backlog = bytes;
+        }
+        match (task, &mut *runner) {
+            (Task::Open(opener), _) => *runner = opener.open(replica),
+            (Task::Close(closing), _) => closing.close(replica, runner.take()),
+            (Task::Read(_, responder), None) => {
+                responder.respond(Err(replica.check_running().err().unwrap_or(Error::Stopped)))
+            }
+            (_, None) => {}
+            (task, Some(running)) => {
+                if let Err(error) = contain(|| running.run(replica, task, scratch)) {
+                    *scratch = Scratch::default();
+                    replica.mark_ended(error.clone());
+                    runner.take().expect("it has just run").fail(&error);
+                    replica.tell_worker(|worker, id| worker.close(id, Ending::Fail(error), None));
+                }
+            }
+        }
+        replica.mailbox().pool.remove_backlog(backlog);
+    }
+}
+
+/// Calls into a state machine, and turns its error or its panic into the replica's failure.
+pub(super) fn contain<T>(call: impl FnOnce() -> Result<T, BoxError>) -> Result<T, Error> {
+    // A machine that has panicked is never used again, except to be told so.
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => result.map_err(|error| Error::Failed(message(&error))),
+        Err(panic) => {
+            let text = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
+            Err(Error::Failed(message(&format_args!(
+                "the state machine panicked: {}",
+                text.unwrap_or("no message")
+            ))))
+        }
+    }
+}
+
+fn message(error: &dyn std::fmt::Display) -> String {
+    let mut text = error.to_string();
+    text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES));
+    text
+}
+
+impl Runner {
+    pub(super) fn new(machine: Box<dyn StateMachine>) -> Self {
+        Self {
+            machine,
+            on_disk: false,
+            requests: None,
+            frozen: None,
+            stride: 4,
+        }
+    }
+
+    /// Tells the machine why it stops, and drops it.
+    pub(super) fn fail(mut self, error: &Error) {
+        // It has failed already, so a panic in its last words changes nothing.
+        let _ = contain(move || {
+            self.thaw();
+            self.machine.on_fatal(error);
+            Ok(())
+        });
+    }
+
+    fn run(
+        &mut self,
+        replica: &Arc<Replica>,
+        task: Task,
+        scratch: &mut Scratch,
+    ) -> Result<(), BoxError> {
+        match task {
+            Task::Apply { first, entries, .. } => self.apply(replica, first, entries, scratch)?,
+            Task::Read(None, responder) => responder.respond(Ok(Bytes::new())),
+            Task::Read(Some(query), responder) => {
+                responder.respond(match self.machine.query(&query) {
+                    Ok(reply) if reply.len() > MAX_BYTES => Err(Error::TooLarge(reply.len())),
+                    reply => reply.map_err(|error| Error::QueryFailed(message(&error))),
+                })
+            }
+            Task::Restore(snapshot) => self.restore(replica, &snapshot.0, &snapshot.1)?,
+            Task::Save(save) => self.save(replica, save)?,
+            Task::Leader(leader, term) => self.machine.on_leader_change(leader, term),
+            Task::Open(_) | Task::Close(_) => unreachable!("these need no state machine"),
+        }
+        Ok(())
+    }
+
+    fn apply(
+        &mut self,
+        replica: &Arc<Replica>,
+        first: Index,
+        entries: Vec<Entry>,
+        scratch: &mut Scratch,
+    ) -> Result<(), BoxError> {
+        let mut index = first - 1;
+        let mut entries = entries.into_iter();
+        while entries.len() > 0 {
+            let count = entries.len().min(self.stride.into());
+            let started = (count > 1).then(Instant::now);
+            for entry in entries.by_ref().take(count) {
+                index = index + 1;
+                match entry.payload {
+                    Payload::Noop => {}
+                    Payload::Command(command) => self.admit(index, command, scratch)?,
+                    Payload::Membership(membership) => {
+                        self.apply_commands(scratch)?;
+                        self.announce_members(replica, &membership);
+                    }
+                }
+            }
+            self.apply_commands(scratch)?;
+            if self.on_disk {
+                self.machine.stage(index, &scratch.receipts)?;
+                scratch.receipts.clear();
+            }
+            replica.applied.set(index);
+            answer(replica, index, scratch);
+            self.stride = match started.map(|started| started.elapsed()) {
+                Some(took) if took > BATCH_TIME => (count as u16 / 2).max(2),
+                Some(took) if took < BATCH_TIME / 4 && count == self.stride.into() => {
+                    (self.stride * 2).min(MAX_STRIDE)
+                }
+                _ => self.stride,
+            };
+        }
+        Ok(())
+    }
+
+    /// Adds a command to the batch, unless its request id says otherwise.
+    fn admit(
+        &mut self,
+        index: Index,
+        command: consensus::Command,
+        scratch: &mut Scratch,
+    ) -> Result<(), BoxError> {
+        let expired = |receipt: Receipt| {
+            scratch
+                .receipts
+                .extend(self.on_disk.then_some(ReceiptChange::Delete(receipt.id)))
+        };
+        let outcome = match self
+            .requests
+            .as_mut()
+            .map_or(Admission::Fresh, |table| table.admit(&command, expired))
+        {
+            Admission::Fresh if command.request.is_none() => {
+                scratch.commands.push(Command::logged(index, command));
+                return Ok(());
+            }
+            Admission::Fresh => return self.apply_request(index, &command, scratch),
+            Admission::Repeat(reply) => Ok(reply),
+            Admission::Reused => Err(Error::RequestIdReused),
+            Admission::Full => Err(Error::TooManyRequestIds),
+        };
+        self.apply_commands(scratch)?;
+        scratch.outcomes.push((index, outcome));
+        Ok(())
+    }
+
+    /// A command with a request id ends its batch. What the table admits next depends on this reply,
+    /// and must not depend on how each replica happens to batch.
+    fn apply_request(
+        &mut self,
+        index: Index,
+        command: &consensus::Command,
+        scratch: &mut Scratch,
+    ) -> Result<(), BoxError> {
+        scratch
+            .commands
+            .push(Command::logged(index, command.clone()));
+        self.apply_commands(scratch)?;
+        if let Some((_, Ok(reply))) = scratch.outcomes.last()
+            && let Some(receipt) = Receipt::of(command, index, reply)
+        {
+            if self.on_disk {
+                scratch.receipts.push(ReceiptChange::Put(
+                    receipt.id,
+                    stored::encode_receipt(&receipt).into(),
+                ));
+            }
+            self.requests.get_or_insert_default().record(receipt);
+        }
+        Ok(())
+    }
+
+    fn apply_commands(&mut self, scratch: &mut Scratch) -> Result<(), BoxError> {
+        let Scratch {
+            commands,
+            replies,
+            outcomes,
+            ..
+        } = scratch;
+        if !commands.is_empty() {
+            self.machine.apply_batch(commands, replies)?;
+            if replies.len() != commands.len() {
+                return Err(format!(
+                    "`apply_batch` gave {} replies to {} commands",
+                    replies.len(),
+                    commands.len()
+                )
+                .into());
+            }
+            outcomes.extend(
+                commands
+                    .drain(..)
+                    .zip(replies.drain(..))
+                    .map(|(command, reply)| (command.index(), Ok(reply))),
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn announce_members(&mut self, replica: &Replica, membership: &Membership) {
+        if !membership.is_joint() {
+            let members = Member::all(membership);
+            self.machine.on_member_change(&members);
+            replica.node.publish(Event::Membership {
+                partition: replica.id,
+                members,
+            });
+        }
+    }
+}
+
+/// Answers those who wait for the entries up to `applied`.
+fn answer(replica: &Arc<Replica>, applied: Index, scratch: &mut Scratch) {
+    replica.progress(applied, &mut scratch.waiters);
+    let mut outcomes = scratch.outcomes.drain(..);
+    for (index, responder) in scratch.waiters.drain(..) {
+        responder.respond(match outcomes.find(|(at, _)| *at == index) {
+            Some((_, Ok(reply))) if reply.len() > MAX_BYTES => {
+                tracing::error!(partition = %replica.id, "a reply of {} bytes is over the limit, and is dropped", reply.len());
+                Err(Error::OutcomeUnknown)
+            }
+            Some((_, outcome)) => outcome,
+            None => Err(Error::OutcomeUnknown),
+        });
+    }
+}

@@ -1,0 +1,258 @@
+//! How a server and a partition are set up.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{NodeId, PartitionId, StartError};
+
+/// The most workers a node may have: each has its own streams on every link.
+const MAX_WORKERS: usize = 16;
+const MIB: u64 = 1 << 20;
+
+/// How to run one node. Only the id, the address and the folder have no default.
+#[derive(Clone)]
+pub struct Config {
+    pub(crate) node: NodeId,
+    pub(crate) address: SocketAddr,
+    pub(crate) folder: PathBuf,
+    pub(crate) cluster_name: String,
+    pub(crate) secrets: Vec<Vec<u8>>,
+    pub(crate) insecure: bool,
+    pub(crate) heartbeat: Duration,
+    pub(crate) election_timeout: Duration,
+    pub(crate) request_timeout: Duration,
+    pub(crate) workers: usize,
+    pub(crate) request_bytes: u64,
+    pub(crate) log_bytes: u64,
+    pub(crate) snapshot_after_bytes: u64,
+    pub(crate) retained_log_bytes: u64,
+    pub(crate) snapshot_bytes_per_second: u64,
+    /// Lets tests put the log on a disk that they can break.
+    pub(crate) file_system: Option<Arc<dyn wal::FileSystem>>,
+}
+
+impl Config {
+    /// A node that listens on the UDP `address` and keeps its data in `folder`.
+    ///
+    /// Port 0 takes any free port. Off loopback, a node also needs a [`secret`](Self::secret).
+    pub fn new(
+        node: impl Into<NodeId>,
+        address: impl Into<SocketAddr>,
+        folder: impl Into<PathBuf>,
+    ) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            node: node.into(),
+            address: address.into(),
+            folder: folder.into(),
+            cluster_name: "raftstore".to_owned(),
+            secrets: Vec::new(),
+            insecure: false,
+            heartbeat: Duration::from_millis(100),
+            election_timeout: Duration::from_secs(1),
+            request_timeout: Duration::from_secs(10),
+            workers: (cores / 3).clamp(1, MAX_WORKERS),
+            request_bytes: 256 * MIB,
+            log_bytes: 1024 * MIB,
+            snapshot_after_bytes: 16 * MIB,
+            retained_log_bytes: 4 * MIB,
+            snapshot_bytes_per_second: 128 * MIB,
+            file_system: None,
+        }
+    }
+
+    /// Names the cluster, in 1 to 255 bytes. The folder records the name, and nodes of another
+    /// cluster are refused. The default is `raftstore`.
+    pub fn cluster_name(mut self, name: impl Into<String>) -> Self {
+        self.cluster_name = name.into();
+        self
+    }
+
+    /// Adds a secret that the cluster's nodes share, and derive their TLS certificates from. Use
+    /// at least 16 random bytes, not a password. The first secret is used, and all are accepted.
+    pub fn secret(mut self, secret: impl Into<Vec<u8>>) -> Self {
+        self.secrets.push(secret.into());
+        self
+    }
+
+    /// Allows a node off loopback to run without a secret. Anyone who can reach it can then pose as
+    /// one of its peers.
+    pub fn insecure(mut self) -> Self {
+        self.insecure = true;
+        self
+    }
+
+    /// How often the node tells each peer that it is alive: from 4 ms to a minute, 100 ms by default.
+    pub fn heartbeat(mut self, interval: Duration) -> Self {
+        self.heartbeat = interval;
+        self
+    }
+
+    /// How long a leader may be silent before it is replaced: from four heartbeats to an hour, 1 s by
+    /// default. A disk or state machine that is stuck for four of these gives up its leaderships.
+    pub fn election_timeout(mut self, timeout: Duration) -> Self {
+        self.election_timeout = timeout;
+        self
+    }
+
+    /// How long a request waits for a leader before it fails, not applied. The default is 10 s.
+    pub fn request_timeout(mut self, timeout: Duration) -> Self {
+        self.request_timeout = timeout;
+        self
+    }
+
+    /// How many threads run Raft: from 1 to 16, by default one for every three cores.
+    pub fn workers(mut self, workers: usize) -> Self {
+        self.workers = workers;
+        self
+    }
+
+    /// How many bytes of requests may be unanswered on this node before new ones are refused as
+    /// [`Overloaded`](crate::Error::Overloaded). One partition gets a quarter of its worker's
+    /// share. The default is 256 MiB.
+    pub fn request_bytes(mut self, bytes: u64) -> Self {
+        self.request_bytes = bytes;
+        self
+    }
+
+    /// How much log one partition gathers before it is snapshotted or flushed, and compacted. A
+    /// snapshot that is large waits for twice its own size; one of under 1 KiB costs so little that
+    /// it is taken every 4 KiB. The default is 16 MiB.
+    pub fn snapshot_after_bytes(mut self, bytes: u64) -> Self {
+        self.snapshot_after_bytes = bytes;
+        self
+    }
+
+    /// How much log all partitions may gather together. Past it, those with the most are compacted
+    /// early, however little each holds. The default is 1 GiB.
+    pub fn log_bytes(mut self, bytes: u64) -> Self {
+        self.log_bytes = bytes;
+        self
+    }
+
+    /// How much log a leader keeps, past its snapshot, for a follower that is away, so that it needs
+    /// no snapshot when it returns. The default is 4 MiB.
+    pub fn retained_log_bytes(mut self, bytes: u64) -> Self {
+        self.retained_log_bytes = bytes;
+        self
+    }
+
+    /// How fast this node sends snapshots, to all peers together. The default is 128 MiB/s.
+    pub fn snapshot_bytes_per_second(mut self, rate: u64) -> Self {
+        self.snapshot_bytes_per_second = rate;
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<(), StartError> {
+        let problem = if !self.address.ip().is_loopback()
+            && self.secrets.is_empty()
+            && !self.insecure
+        {
+            format!(
+                "{} is not a loopback address, so the node needs a secret",
+                self.address
+            )
+        } else if self.secrets.iter().any(Vec::is_empty) {
+            "a secret is empty".to_owned()
+        } else if !(Duration::from_millis(4)..=Duration::from_secs(60)).contains(&self.heartbeat) {
+            format!(
+                "the heartbeat is {:?}, and must be from 4 ms to a minute",
+                self.heartbeat
+            )
+        } else if !(self.heartbeat * 4..=Duration::from_secs(3600)).contains(&self.election_timeout)
+        {
+            format!(
+                "the election timeout is {:?}, and must be from four heartbeats of {:?} to an hour",
+                self.election_timeout, self.heartbeat
+            )
+        } else if !(1..=MAX_WORKERS).contains(&self.workers) {
+            format!(
+                "there are {} workers, and there must be from 1 to {MAX_WORKERS}",
+                self.workers
+            )
+        } else if self.request_bytes == 0 {
+            "request_bytes is 0, so every request would be refused".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(StartError::Config(problem))
+    }
+
+    pub(crate) fn consensus(&self) -> consensus::Settings {
+        let defaults = consensus::Settings::default();
+        consensus::Settings {
+            heartbeat: self.heartbeat,
+            election_timeout: self.election_timeout,
+            window_bytes: defaults.window_bytes / self.workers.min(4),
+            cache_bytes: defaults.cache_bytes / self.workers,
+            ..defaults
+        }
+    }
+}
+
+/// Leaves the secrets out.
+impl fmt::Debug for Config {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Config")
+            .field("node", &self.node)
+            .field("address", &self.address)
+            .field("folder", &self.folder)
+            .field("cluster_name", &self.cluster_name)
+            .finish_non_exhaustive()
+    }
+}
+
+/// How a partition's replica comes to be on this node. If one is stored here already it is
+/// reopened, and its stored membership wins.
+#[derive(Clone, Debug)]
+pub struct PartitionConfig {
+    pub(crate) id: PartitionId,
+    pub(crate) founders: Option<Vec<NodeId>>,
+    pub(crate) first_leader: Option<NodeId>,
+    pub(crate) reserved: bool,
+}
+
+impl PartitionConfig {
+    /// Founds a partition. Each of the `members`, this node among them, must be given the same list.
+    ///
+    /// A founder takes part once it has met every other founder's node, now or at any earlier time.
+    /// That is how the others can tell if it later returns with an empty disk.
+    pub fn bootstrap(
+        id: impl Into<PartitionId>,
+        members: impl IntoIterator<Item = impl Into<NodeId>>,
+    ) -> Self {
+        Self {
+            founders: Some(members.into_iter().map(Into::into).collect()),
+            ..Self::join(id)
+        }
+    }
+
+    /// Makes a blank replica, which waits until a leader adds it with
+    /// [`change_member`](crate::Partition::change_member).
+    pub fn join(id: impl Into<PartitionId>) -> Self {
+        Self {
+            id: id.into(),
+            founders: None,
+            first_leader: None,
+            reserved: false,
+        }
+    }
+
+    /// Names the founder that campaigns first. By default they take turns by partition id, which
+    /// spreads consecutive partitions evenly.
+    pub fn first_leader(mut self, node: impl Into<NodeId>) -> Self {
+        self.first_leader = Some(node.into());
+        self
+    }
+
+    /// Keeps room for this partition when others have used up the node's budgets or its disk. It is
+    /// meant for the one small partition that holds a service's own metadata.
+    pub fn reserved(mut self) -> Self {
+        self.reserved = true;
+        self
+    }
+}

@@ -1,0 +1,232 @@
+//! What nodes say to each other outside Raft: forwarded requests, their answers, and snapshot offers.
+
+use bytes::Bytes;
+use consensus::{GroupId, MemberChange, MembershipError, NodeId, RequestId};
+use rkyv::{Archive, Deserialize, Serialize};
+
+use super::frame::WireHeader;
+use super::stored::{StoredMeta, StoredType, formats};
+use crate::Error;
+use crate::archive::Format;
+use crate::request::Operation;
+
+formats! {
+    Offer = "snapshot offer", version 1;
+}
+
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub(crate) struct Call {
+    pub(crate) partition: u64,
+    pub(crate) body: CallBody,
+}
+
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub(crate) enum CallBody {
+    /// Do this, if you lead in `term`. The ticket means something only on this link.
+    Ask {
+        ticket: u64,
+        term: u64,
+        timeout_ms: u64,
+        operation: WireOperation,
+    },
+    Answer {
+        ticket: u64,
+        outcome: Outcome,
+    },
+    /// Who leads?
+    Locate,
+    Located(Whereabouts),
+    /// A snapshot that is too small to be worth a stream.
+    Snapshot(Box<Offer>, Bytes),
+}
+
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub(crate) enum Outcome {
+    Done(Bytes),
+    Failed(WireError),
+    /// The node asked does not lead in that term, and has done nothing.
+    Redirected(Whereabouts),
+}
+
+/// What a node knows of a partition's leader.
+#[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
+pub(crate) enum Whereabouts {
+    NoReplica,
+    NoLeader,
+    Leader { node: u64, term: u64 },
+}
+
+/// What precedes a snapshot.
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub(crate) header: WireHeader,
+    pub(crate) meta: StoredMeta,
+}
+
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub(crate) enum WireOperation {
+    Submit {
+        request: Option<[u8; 16]>,
+        data: Bytes,
+    },
+    Query(Bytes),
+    ChangeMembers(Vec<WireChange>),
+    Transfer(u64),
+}
+
+#[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
+pub(crate) enum WireChange {
+    Add(u64, StoredType),
+    Promote(u64),
+    Demote(u64),
+    Remove(u64),
+}
+
+impl WireOperation {
+    /// `None` for an operation that only this node can do.
+    pub(crate) fn of(operation: &Operation) -> Option<Self> {
+        let change = |&change| match change {
+            MemberChange::Add(node, kind) => WireChange::Add(node.0, kind.into()),
+            MemberChange::Promote(node) => WireChange::Promote(node.0),
+            MemberChange::Demote(node) => WireChange::Demote(node.0),
+            MemberChange::Remove(node) => WireChange::Remove(node.0),
+            _ => unreachable!("{change:?} has no wire form"),
+        };
+        Some(match operation {
+            Operation::Submit(data, id) => Self::Submit {
+                request: id.map(|id| id.0),
+                data: data.clone(),
+            },
+            Operation::Query(query) => Self::Query(query.clone()),
+            Operation::ChangeMembers(changes) => {
+                Self::ChangeMembers(changes.iter().map(change).collect())
+            }
+            Operation::Transfer(node) => Self::Transfer(node.0),
+            Operation::Barrier => return None,
+        })
+    }
+}
+
+impl From<WireOperation> for Operation {
+    fn from(wire: WireOperation) -> Self {
+        let change = |change| match change {
+            WireChange::Add(node, kind) => MemberChange::Add(NodeId(node), kind.into()),
+            WireChange::Promote(node) => MemberChange::Promote(NodeId(node)),
+            WireChange::Demote(node) => MemberChange::Demote(NodeId(node)),
+            WireChange::Remove(node) => MemberChange::Remove(NodeId(node)),
+        };
+        match wire {
+            WireOperation::Submit { request, data } => Self::Submit(data, request.map(RequestId)),
+            WireOperation::Query(query) => Self::Query(query),
+            WireOperation::ChangeMembers(changes) => {
+                Self::ChangeMembers(changes.into_iter().map(change).collect())
+            }
+            WireOperation::Transfer(node) => Self::Transfer(NodeId(node)),
+        }
+    }
+}
+
+/// The errors that a leader can give.
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub(crate) enum WireError {
+    OutcomeUnknown,
+    NoLeader,
+    Overloaded,
+    DiskFull,
+    TooManyRequestIds,
+    Busy,
+    NotCaughtUp(u64),
+    TooLarge(u64),
+    RequestIdReused,
+    NotAVoter(u64),
+    UnknownNode(u64),
+    QueryFailed(String),
+    NoVoter,
+    TooManyVoters,
+    TooManyMembers,
+    NamedTwice(u64),
+    NotAMember(u64),
+}
+
+impl From<Error> for WireError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::OutcomeUnknown => Self::OutcomeUnknown,
+            Error::Overloaded => Self::Overloaded,
+            Error::DiskFull => Self::DiskFull,
+            Error::TooManyRequestIds => Self::TooManyRequestIds,
+            Error::Busy => Self::Busy,
+            Error::NotCaughtUp(node) => Self::NotCaughtUp(node.0),
+            Error::TooLarge(bytes) => Self::TooLarge(bytes as u64),
+            Error::RequestIdReused => Self::RequestIdReused,
+            Error::NotAVoter(node) => Self::NotAVoter(node.0),
+            Error::UnknownNode(node) => Self::UnknownNode(node.0),
+            Error::QueryFailed(cause) => Self::QueryFailed(cause),
+            Error::Membership(MembershipError::NoVoter) => Self::NoVoter,
+            Error::Membership(MembershipError::TooManyVoters) => Self::TooManyVoters,
+            Error::Membership(MembershipError::TooManyMembers) => Self::TooManyMembers,
+            Error::Membership(MembershipError::NamedTwice(node)) => Self::NamedTwice(node.0),
+            Error::Membership(MembershipError::NotAMember(node)) => Self::NotAMember(node.0),
+            // The rest say that the replica asked has stopped, and to its caller that is all it is.
+            _ => Self::NoLeader,
+        }
+    }
+}
+
+impl From<WireError> for Error {
+    fn from(wire: WireError) -> Self {
+        match wire {
+            WireError::OutcomeUnknown => Self::OutcomeUnknown,
+            WireError::NoLeader => Self::NoLeader,
+            WireError::Overloaded => Self::Overloaded,
+            WireError::DiskFull => Self::DiskFull,
+            WireError::TooManyRequestIds => Self::TooManyRequestIds,
+            WireError::Busy => Self::Busy,
+            WireError::NotCaughtUp(node) => Self::NotCaughtUp(NodeId(node)),
+            WireError::TooLarge(bytes) => Self::TooLarge(bytes as usize),
+            WireError::RequestIdReused => Self::RequestIdReused,
+            WireError::NotAVoter(node) => Self::NotAVoter(NodeId(node)),
+            WireError::UnknownNode(node) => Self::UnknownNode(NodeId(node)),
+            WireError::QueryFailed(cause) => Self::QueryFailed(cause),
+            WireError::NoVoter => MembershipError::NoVoter.into(),
+            WireError::TooManyVoters => MembershipError::TooManyVoters.into(),
+            WireError::TooManyMembers => MembershipError::TooManyMembers.into(),
+            WireError::NamedTwice(node) => MembershipError::NamedTwice(NodeId(node)).into(),
+            WireError::NotAMember(node) => MembershipError::NotAMember(NodeId(node)).into(),
+        }
+    }
+}
+
+impl Call {
+    pub(crate) fn new(partition: GroupId, body: CallBody) -> Self {
+        Self {
+            partition: partition.0,
+            body,
+        }
+    }
+
+    /// About how much of a frame it takes.
+    pub(crate) fn bytes(&self) -> usize {
+        size_of::<ArchivedCall>()
+            + match &self.body {
+                CallBody::Ask {
+                    operation: WireOperation::Submit { data, .. } | WireOperation::Query(data),
+                    ..
+                }
+                | CallBody::Answer {
+                    outcome: Outcome::Done(data),
+                    ..
+                }
+                | CallBody::Snapshot(_, data) => data.len(),
+                CallBody::Ask {
+                    operation: WireOperation::ChangeMembers(changes),
+                    ..
+                } => size_of_val(&changes[..]),
+                CallBody::Answer {
+                    outcome: Outcome::Failed(WireError::QueryFailed(cause)),
+                    ..
+                } => cause.len(),
+                _ => 0,
+            }
+    }
+}

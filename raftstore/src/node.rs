@@ -1,0 +1,186 @@
+//! What every part of a running node shares.
+
+use std::sync::{Arc, OnceLock};
+
+use consensus::ReplicaId;
+use crossbeam_channel::Sender;
+use dashmap::{DashMap, Entry};
+use parking_lot::Mutex;
+use wal::Wal;
+
+use crate::archive::FormatError;
+use crate::format::stored;
+use crate::identity::Identity;
+use crate::peers::Peers;
+use crate::replica::Replica;
+use crate::snapshot::Store;
+use crate::transport::Transport;
+use crate::worker::Mailbox;
+use crate::{Config, Error, Event, NodeId, PartitionId, ServerStatus};
+
+pub(crate) struct Node {
+    pub(crate) config: Config,
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) wal: Wal,
+    pub(crate) snapshots: Arc<Store>,
+    pub(crate) transport: Transport,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) runtime: tokio::runtime::Handle,
+    pub(crate) registry: Registry,
+    /// Why calls are refused, once they are.
+    pub(crate) stopped: OnceLock<Error>,
+}
+
+/// The replicas that are opening, running or closing. An entry is a claim on the partition's stored
+/// data, so two lives of one replica never overlap.
+#[derive(Default)]
+pub(crate) struct Registry {
+    replicas: DashMap<PartitionId, Arc<Replica>>,
+    /// Dropped when the last replica is released.
+    watcher: Mutex<Option<Sender<()>>>,
+}
+
+impl Registry {
+    pub(crate) fn claim(&self, replica: Replica) -> Result<Arc<Replica>, Error> {
+        match self.replicas.entry(replica.id) {
+            Entry::Vacant(entry) => Ok(Arc::clone(&entry.insert(Arc::new(replica)))),
+            Entry::Occupied(entry) if entry.get().check_running().is_ok() => {
+                Err(Error::AlreadyOpen(replica.id))
+            }
+            Entry::Occupied(_) => Err(Error::Busy),
+        }
+    }
+
+    pub(crate) fn release(&self, id: PartitionId) {
+        self.replicas.remove(&id);
+        self.watcher.lock().take_if(|_| self.replicas.is_empty());
+    }
+
+    /// Drops `watcher` once every replica has been released.
+    pub(crate) fn when_empty(&self, watcher: Sender<()>) {
+        let mut slot = self.watcher.lock();
+        *slot = (!self.replicas.is_empty()).then_some(watcher);
+    }
+
+    pub(crate) fn take_all(&self) -> Vec<Arc<Replica>> {
+        let left = self.all();
+        self.replicas.clear();
+        left
+    }
+
+    fn all(&self) -> Vec<Arc<Replica>> {
+        self.replicas
+            .iter()
+            .map(|entry| Arc::clone(&entry))
+            .collect()
+    }
+}
+
+impl Node {
+    pub(crate) fn id(&self) -> NodeId {
+        self.config.node
+    }
+
+    pub(crate) fn mailbox(&self, id: PartitionId) -> &Mailbox {
+        self.peers.mailboxes.of(id)
+    }
+
+    pub(crate) fn replica(&self, id: PartitionId) -> Option<Arc<Replica>> {
+        self.registry
+            .replicas
+            .get(&id)
+            .map(|entry| Arc::clone(&entry))
+    }
+
+    pub(crate) fn check_running(&self) -> Result<(), Error> {
+        self.stopped.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Stops the node for good. Its peers see it fall silent, as if it had crashed.
+    pub(crate) fn fail(self: &Arc<Self>, error: Error) {
+        if self.stopped.set(error.clone()).is_ok() {
+            tracing::error!("this node stops: {error}");
+            self.publish(Event::Fatal {
+                partition: None,
+                error,
+            });
+        }
+        let node = Arc::clone(self);
+        self.runtime
+            .spawn(async move { node.transport.close().await });
+    }
+
+    pub(crate) fn publish(&self, event: Event) {
+        self.peers.events.publish(event);
+    }
+
+    /// The id in the partition's tombstone, or [`ReplicaId::NONE`].
+    pub(crate) fn buried(&self, id: PartitionId) -> Result<ReplicaId, FormatError> {
+        self.wal
+            .tombstone(wal::GroupId(id.0))
+            .map_or(Ok(ReplicaId::NONE), |bytes| {
+                stored::decode_tombstone(&bytes)
+            })
+    }
+
+    pub(crate) fn stored_partitions(&self) -> Vec<PartitionId> {
+        let mut ids: Vec<_> = self
+            .wal
+            .groups()
+            .into_iter()
+            .map(|group| PartitionId(group.0))
+            .collect();
+        ids.extend(
+            self.registry
+                .all()
+                .iter()
+                .filter(|replica| replica.is_running())
+                .map(|replica| replica.id),
+        );
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    /// Forgets which disk `peer` had, unless a replica here still counts on it. It blocks.
+    pub(crate) fn forget_disk(&self, peer: NodeId) -> Result<(), Error> {
+        for id in self.stored_partitions() {
+            let membership = match (
+                self.replica(id).filter(|replica| replica.is_running()),
+                self.wal.group(wal::GroupId(id.0)),
+            ) {
+                (Some(replica), _) => Some(Arc::clone(&replica.view.lock().membership)),
+                (None, Some(info)) => stored::decode_state(&info.state)
+                    .map_err(Error::failed)?
+                    .memberships
+                    .pop()
+                    .map(|(_, latest)| latest),
+                (None, None) => None,
+            };
+            if membership.is_some_and(|membership| membership.member(peer).is_some()) {
+                return Err(Error::StillAMember(id));
+            }
+        }
+        self.identity.forget(peer).map_err(Error::failed)
+    }
+
+    pub(crate) fn status(&self) -> ServerStatus {
+        let census = self.peers.mailboxes.census();
+        let others = self
+            .transport
+            .nodes()
+            .into_iter()
+            .filter(|(node, _)| *node != self.id());
+        ServerStatus {
+            node: self.id(),
+            partitions: census.partitions,
+            leading: census.leading,
+            leaderless: census.leaderless,
+            disk_full: self.wal.is_full(),
+            stopped: self.stopped.get().cloned(),
+            peers: others
+                .map(|(node, address)| self.peers.status(node, address))
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Between the transport and the workers: keeps the node's pulse, and sorts what arrives by worker.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use consensus::{Header, Instant, LinkId, Pulse, PulseEvent};
+use parking_lot::Mutex;
+
+use crate::archive::{self, FormatError};
+use crate::event::Publisher;
+use crate::format::call::Offer;
+use crate::format::frame::{self, Received};
+use crate::snapshot::transfer::IncomingSnapshot;
+use crate::snapshot::{Content, Store};
+use crate::transport::{Channel, Inbound, Link, Permit};
+use crate::worker::{Delivery, Input, Mailboxes};
+use crate::{Availability, Event, NodeId, PartitionId, PeerStatus, Refusal};
+
+struct State {
+    pulse: Pulse,
+    links: BTreeMap<NodeId, Link>,
+    refusals: BTreeMap<NodeId, Refusal>,
+}
+
+pub(crate) struct Peers {
+    pub(crate) mailboxes: Arc<Mailboxes>,
+    pub(crate) events: Publisher,
+    snapshots: Arc<Store>,
+    started: std::time::Instant,
+    /// Taken for heartbeats and link changes, never for log traffic.
+    state: Mutex<State>,
+}
+
+impl Peers {
+    pub(crate) fn new(
+        settings: consensus::Settings,
+        mailboxes: Arc<Mailboxes>,
+        snapshots: Arc<Store>,
+    ) -> Self {
+        let state = State {
+            pulse: Pulse::new(settings),
+            links: BTreeMap::new(),
+            refusals: BTreeMap::new(),
+        };
+        Self {
+            mailboxes,
+            events: Publisher::new(),
+            snapshots,
+            started: std::time::Instant::now(),
+            state: Mutex::new(state),
+        }
+    }
+
+    /// The node's monotonic clock.
+    pub(crate) fn now(&self) -> Instant {
+        Instant::START + self.started.elapsed()
+    }
+
+    /// Sends the heartbeats that are due, and ends the links that have failed.
+    pub(crate) fn tick(&self) {
+        let mut state = self.state.lock();
+        for (node, event) in state
+            .pulse
+            .tick(self.now(), |peer| self.mailboxes.digest(peer))
+        {
+            match (event, state.links.get(&node)) {
+                (PulseEvent::Send(heartbeat), Some(link)) => {
+                    link.send(Channel::Urgent, frame::encode_heartbeat(heartbeat))
+                }
+                (PulseEvent::EndLink(fault), Some(link)) => link.end(&fault.to_string()),
+                (PulseEvent::Available(is), _) => self.events.publish(Event::Peer {
+                    node,
+                    availability: Availability::of(is),
+                }),
+                (_, None) => {}
+            }
+        }
+    }
+
+    pub(crate) fn end_all_links(&self, reason: &str) {
+        self.state
+            .lock()
+            .links
+            .values()
+            .for_each(|link| link.end(reason));
+    }
+
+    pub(crate) fn is_available(&self, node: NodeId) -> bool {
+        self.state.lock().pulse.is_available(node)
+    }
+
+    pub(crate) fn status(&self, node: NodeId, address: String) -> PeerStatus {
+        let state = self.state.lock();
+        PeerStatus {
+            node,
+            address,
+            availability: Availability::of(state.pulse.is_available(node)),
+            silent_for: state.pulse.last_heard(node).map(|heard| self.now() - heard),
+            round_trip: state.links.get(&node).map(Link::rtt),
+            refusal: state.refusals.get(&node).cloned(),
+        }
+    }
+
+    /// Gives each worker its part of a frame. The frame's permit is held until the last is done.
+    fn deliver<T>(
+        &self,
+        (peer, link): (NodeId, LinkId),
+        permit: Permit,
+        items: Vec<T>,
+        partition: impl Fn(&T) -> PartitionId,
+        input: fn(Delivery<T>) -> Input,
+    ) {
+        let permit = Arc::new(permit);
+        for (mailbox, items) in self.mailboxes.split(items, partition) {
+            mailbox.send(input(Delivery {
+                peer,
+                link,
+                items,
+                _permit: Arc::clone(&permit),
+            }));
+        }
+    }
+}
+
+impl Inbound for Peers {
+    fn link_up(&self, link: Link) {
+        let mut state = self.state.lock();
+        state.pulse.link_up(link.peer(), link.id(), self.now());
+        state.refusals.remove(&link.peer());
+        state.links.insert(link.peer(), link.clone());
+        self.mailboxes
+            .run_on_all(move |worker| worker.link_up(link.clone()));
+    }
+
+    fn link_down(&self, peer: NodeId, _: LinkId) {
+        let mut state = self.state.lock();
+        state.links.remove(&peer);
+        let heard = state.pulse.link_down(peer);
+        self.mailboxes
+            .run_on_all(move |worker| worker.link_down(peer, heard));
+    }
+
+    fn frame(
+        &self,
+        peer: NodeId,
+        link: LinkId,
+        frame: Bytes,
+        permit: Permit,
+    ) -> Result<(), FormatError> {
+        match frame::decode(&frame)? {
+            Received::Heartbeat(heartbeat) => {
+                self.state
+                    .lock()
+                    .pulse
+                    .receive(peer, link, heartbeat, self.now())
+            }
+            Received::Messages(messages) => self.deliver(
+                (peer, link),
+                permit,
+                messages,
+                |message| message.header.group,
+                Input::Messages,
+            ),
+            Received::Calls(calls) => self.deliver(
+                (peer, link),
+                permit,
+                calls,
+                |call| PartitionId(call.partition),
+                Input::Calls,
+            ),
+        }
+        Ok(())
+    }
+
+    fn snapshot(&self, link: Link, incoming: IncomingSnapshot) {
+        let (mailboxes, store) = (Arc::clone(&self.mailboxes), Arc::clone(&self.snapshots));
+        tokio::spawn(async move {
+            if let Err(error) = receive_snapshot(&link, incoming, &mailboxes, &store).await {
+                tracing::warn!(peer = %link.peer(), "a snapshot did not arrive: {error}");
+            }
+        });
+    }
+
+    fn refused(&self, node: NodeId, refusal: Refusal) {
+        // The id in a refused handshake can be anything, so only so many are remembered.
+        const MAX_REFUSALS: usize = 4096;
+        let mut state = self.state.lock();
+        if state.refusals.len() < MAX_REFUSALS {
+            state.refusals.insert(node, refusal.clone());
+        }
+        self.events.publish(Event::Refused { node, refusal });
+    }
+}
+
+async fn receive_snapshot(
+    link: &Link,
+    mut incoming: IncomingSnapshot,
+    mailboxes: &Mailboxes,
+    store: &Arc<Store>,
+) -> io::Result<()> {
+    let offer: Offer = archive::decode(&incoming.header().await?).map_err(io::Error::other)?;
+    let header = Header::from(offer.header);
+    let meta = offer.meta.try_into().map_err(io::Error::other)?;
+    let mut file = store.new_file(header.group);
+    incoming.receive(file.path()).await?;
+    let content =
+        tokio::task::spawn_blocking(move || file.measure().map(|()| Content::File(Arc::new(file))))
+            .await??;
+    let (peer, link) = (link.peer(), link.id());
+    mailboxes
+        .of(header.group)
+        .run(move |worker| worker.receive_snapshot(peer, link, header, meta, content));
+    // The leader's next probe comes after this, so it finds the snapshot installed.
+    incoming.confirm();
+    Ok(())
+}

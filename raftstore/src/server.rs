@@ -1,0 +1,194 @@
+//! The handle to a running node.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::apply::Opener;
+use crate::handle::{Handle, Target};
+use crate::lifetime::{Manner, Running};
+use crate::node::Node;
+use crate::partition::Promise;
+use crate::{
+    Config, Error, Events, NodeId, Partition, PartitionConfig, PartitionId, Pending, ServerStatus,
+    StartError, StateMachine,
+};
+
+/// The longest address: a host name of 253 bytes, a colon and a port.
+const MAX_ADDRESS_BYTES: usize = 259;
+
+/// One node, hosting any number of partitions. Clones are cheap, and share the node.
+///
+/// It runs on threads of its own, so a busy or blocked executor delays no heartbeat. It runs until
+/// [`shutdown`](Self::shutdown), or until it and all its partition handles are dropped.
+#[derive(Clone)]
+pub struct RaftServer {
+    pub(crate) running: Arc<Running>,
+}
+
+impl RaftServer {
+    /// Binds the address, opens the data folder, and recovers the log. No partition runs until it is
+    /// given its state machine with [`create_partition`](Self::create_partition).
+    pub async fn start(config: Config) -> Result<Self, StartError> {
+        Ok(Self {
+            running: Arc::new(Running::start(config).await?),
+        })
+    }
+
+    /// This node's id.
+    pub fn node_id(&self) -> NodeId {
+        self.node().id()
+    }
+
+    /// The UDP address that this node listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.node().transport.local_addr()
+    }
+
+    /// Enters a node in the address book, or changes its address. Two nodes link once each has the
+    /// other. The address is `host:port`; a name is resolved again at each reconnect.
+    ///
+    /// The book is not stored: fill it after each start. It may include this node.
+    pub fn add_node(&self, node: impl Into<NodeId>, address: impl ToString) -> Result<(), Error> {
+        self.node().check_running()?;
+        let mut address = address.to_string();
+        let is_host = |host: &str| {
+            !host.is_empty()
+                && host
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        };
+        let is_named = address
+            .split_once(':')
+            .is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok());
+        if address.len() > MAX_ADDRESS_BYTES || !(is_named || address.parse::<SocketAddr>().is_ok())
+        {
+            address.truncate(address.floor_char_boundary(MAX_ADDRESS_BYTES));
+            return Err(Error::BadAddress(address));
+        }
+        self.node().transport.add_node(node.into(), address);
+        Ok(())
+    }
+
+    /// Takes a node out of the address book, and ends the link to it. No membership changes.
+    pub fn remove_node(&self, node: impl Into<NodeId>) {
+        self.node().transport.remove_node(node.into());
+    }
+
+    /// Lets a node that has lost its disk link again under its old id.
+    ///
+    /// It has forgotten its votes and its log, so it must first be removed from every partition, and
+    /// come back through [`PartitionConfig::join`]. This fails while a replica stored here lists it.
+    pub fn replace_node(&self, node: impl Into<NodeId>) -> Pending<()> {
+        let peer = node.into();
+        self.call(|node, promise| {
+            let owned = Arc::clone(node);
+            node.runtime
+                .spawn_blocking(move || promise.settle(owned.forget_disk(peer)));
+        })
+    }
+
+    /// Starts this node's replica of a partition: a new one, or the one that is stored. It resolves
+    /// once the state machine has its stored state, and does not wait for a leader.
+    ///
+    /// To start thousands, make all the calls and then await them.
+    pub fn create_partition(
+        &self,
+        config: PartitionConfig,
+        machine: impl StateMachine,
+    ) -> Pending<Arc<dyn Partition>> {
+        self.call(|node, promise| {
+            let running = Arc::clone(&self.running);
+            Opener::start(node, config, Box::new(machine), move |opened| {
+                promise
+                    .settle(opened.map(|replica| Handle::shared(running, Target::Local(replica))));
+            });
+        })
+    }
+
+    /// This node's replica of a partition, if it is running.
+    pub fn partition(&self, id: impl Into<PartitionId>) -> Option<Arc<dyn Partition>> {
+        let replica = self
+            .node()
+            .replica(id.into())
+            .filter(|replica| replica.is_running())?;
+        Some(Handle::shared(
+            Arc::clone(&self.running),
+            Target::Local(replica),
+        ))
+    }
+
+    /// A handle that needs no replica on this node. It asks `nodes` who leads, and follows the leader
+    /// from then on. If this node does have a replica, that is asked instead.
+    pub fn remote(
+        &self,
+        id: impl Into<PartitionId>,
+        nodes: impl IntoIterator<Item = impl Into<NodeId>>,
+    ) -> Arc<dyn Partition> {
+        let target = Target::remote(
+            self.node(),
+            id.into(),
+            nodes.into_iter().map(Into::into).collect(),
+        );
+        Handle::shared(Arc::clone(&self.running), target)
+    }
+
+    /// Deletes this node's replica of a partition, running or not, with its log and snapshots. A
+    /// running state machine is [destroyed](StateMachine::destroy). Repeating it does no harm.
+    ///
+    /// It tells no other node: use it on all of them to drop a partition, and
+    /// [`change_member`](Partition::change_member) to take one node out. A tombstone stays, so the
+    /// partition cannot be founded here again.
+    pub fn delete_partition(&self, id: impl Into<PartitionId>) -> Pending<()> {
+        let id = id.into();
+        self.call(|node, promise| {
+            node.mailbox(id)
+                .run(move |worker| worker.delete(id, promise))
+        })
+    }
+
+    /// The partitions that have a replica in the data folder or running, in order of id.
+    pub fn stored_partitions(&self) -> Vec<PartitionId> {
+        self.node().stored_partitions()
+    }
+
+    /// The node's state. It costs the same however many partitions there are.
+    pub fn status(&self) -> ServerStatus {
+        self.node().status()
+    }
+
+    /// Subscribes to what happens on this node from now on.
+    pub fn events(&self) -> Events {
+        self.node().peers.events.subscribe()
+    }
+
+    /// Hands this node's leaderships over, stops its replicas, closes the log, and frees the port and
+    /// the folder. Later calls on the server and its handles fail with [`Error::ShutDown`].
+    ///
+    /// It waits two election timeouts at most for successors, and five for state machines. An error
+    /// means that the disk has failed; what was acknowledged is still safe.
+    pub async fn shutdown(&self) -> Result<(), Error> {
+        self.running.stop(Manner::Graceful).await
+    }
+
+    fn call<T>(&self, start: impl FnOnce(&Arc<Node>, Promise<T>)) -> Pending<T> {
+        Pending::begin(|promise| {
+            self.node()
+                .check_running()
+                .map(|()| start(self.node(), promise))
+        })
+    }
+
+    pub(crate) fn node(&self) -> &Arc<Node> {
+        self.running.node()
+    }
+}
+
+impl fmt::Debug for RaftServer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("RaftServer")
+            .field("node", &self.node_id())
+            .finish_non_exhaustive()
+    }
+}

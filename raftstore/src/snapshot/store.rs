@@ -1,0 +1,144 @@
+//! The folder of snapshot files, and when each may be deleted.
+//!
+//! A file is a replica's snapshot only while the log's record names it. Any other is deleted when
+//! its last user lets go of it, or at the next start.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::{fs, io};
+
+use tokio::sync::Semaphore;
+use wal::Wal;
+
+use super::transfer::RateLimit;
+use crate::archive;
+use crate::format::stored::{SnapshotRecord, StoredContent};
+use crate::{BoxError, Config, PartitionId};
+
+/// How many snapshots a node writes at once.
+const WRITERS: usize = 8;
+
+#[derive(Debug)]
+pub(crate) struct Store {
+    folder: PathBuf,
+    runtime: tokio::runtime::Handle,
+    pub(crate) writers: Semaphore,
+    pub(crate) rate_limit: RateLimit,
+}
+
+impl Store {
+    /// Opens the folder, and deletes what a crash has left in it.
+    pub(crate) fn open(
+        config: &Config,
+        wal: &Wal,
+        runtime: tokio::runtime::Handle,
+    ) -> Result<Arc<Self>, BoxError> {
+        let folder = config.folder.join("snapshots");
+        let named = |error: io::Error| format!("cannot use {}: {error}", folder.display());
+        fs::create_dir_all(&folder)
+            .and_then(|()| fs::File::open(&config.folder)?.sync_all())
+            .map_err(named)?;
+        let mut recorded = HashSet::new();
+        for group in wal.groups() {
+            if let Some(bytes) = wal.group(group).and_then(|info| info.snapshot)
+                && let StoredContent::File { serial, .. } =
+                    archive::decode::<SnapshotRecord>(&bytes)?.content
+            {
+                recorded.insert(folder.join(file_name(PartitionId(group.0), serial)));
+            }
+        }
+        for entry in fs::read_dir(&folder).map_err(named)? {
+            let path = entry.map_err(named)?.path();
+            let is_ours = path
+                .extension()
+                .is_some_and(|extension| extension == "snapshot" || extension == "partial");
+            if is_ours && !recorded.contains(&path) {
+                fs::remove_file(path).map_err(named)?;
+            }
+        }
+        let rate_limit = RateLimit::new(config.snapshot_bytes_per_second);
+        Ok(Arc::new(Self {
+            folder,
+            runtime,
+            writers: Semaphore::new(WRITERS),
+            rate_limit,
+        }))
+    }
+
+    /// A name for a file that is about to be written.
+    pub(crate) fn new_file(self: &Arc<Self>, partition: PartitionId) -> SnapshotFile {
+        SnapshotFile {
+            store: Arc::clone(self),
+            partition,
+            serial: fastrand::u64(..),
+            bytes: 0,
+            recorded: AtomicBool::new(false),
+        }
+    }
+
+    /// The file that the log's record names.
+    pub(crate) fn recorded_file(
+        self: &Arc<Self>,
+        partition: PartitionId,
+        serial: u64,
+        bytes: u64,
+    ) -> SnapshotFile {
+        SnapshotFile {
+            store: Arc::clone(self),
+            partition,
+            serial,
+            bytes,
+            recorded: AtomicBool::new(true),
+        }
+    }
+
+    /// Lets no more snapshots be written.
+    pub(crate) fn close(&self) {
+        self.writers.close();
+    }
+}
+
+fn file_name(partition: PartitionId, serial: u64) -> String {
+    format!("{partition}-{serial:016x}.snapshot")
+}
+
+#[derive(Debug)]
+pub(crate) struct SnapshotFile {
+    store: Arc<Store>,
+    partition: PartitionId,
+    pub(super) serial: u64,
+    pub(super) bytes: u64,
+    /// The log's record names the file, or may after a crash.
+    recorded: AtomicBool,
+}
+
+impl SnapshotFile {
+    pub(crate) fn path(&self) -> PathBuf {
+        self.store
+            .folder
+            .join(file_name(self.partition, self.serial))
+    }
+
+    /// Takes the size from the file, once that is whole. It blocks.
+    pub(crate) fn measure(&mut self) -> io::Result<()> {
+        fs::metadata(self.path()).map(|metadata| self.bytes = metadata.len())
+    }
+
+    pub(super) fn set_recorded(&self, recorded: bool) {
+        self.recorded.store(recorded, SeqCst);
+    }
+}
+
+impl Drop for SnapshotFile {
+    fn drop(&mut self) {
+        if !self.recorded.load(SeqCst) {
+            // Unlinking a large file is slow, and this may be a worker. A file that stays, or that
+            // was never made, is no harm: the next start sweeps the folder.
+            let path = self.path();
+            self.store.runtime.spawn_blocking(|| fs::remove_file(path));
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The node's one tick loop. It visits peers and workers, never partitions.
+
+use std::time::Duration;
+
+use consensus::{Instant, Settings};
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+use metrics::{Gauge, gauge};
+
+use crate::node::Node;
+
+const TICKS_PER_HEARTBEAT: u32 = 4;
+
+pub(crate) struct Ticker<'a> {
+    node: &'a Node,
+    settings: Settings,
+    /// When each worker was last seen to have taken its tick.
+    last_taken: Vec<Instant>,
+    partitions: Gauge,
+    leading: Gauge,
+    leaderless: Gauge,
+}
+
+impl<'a> Ticker<'a> {
+    pub(crate) fn new(node: &'a Node) -> Self {
+        Self {
+            node,
+            settings: node.config.consensus(),
+            last_taken: vec![node.peers.now(); node.config.workers],
+            partitions: gauge!("raftstore_partitions"),
+            leading: gauge!("raftstore_partitions_leading"),
+            leaderless: gauge!("raftstore_partitions_leaderless"),
+        }
+    }
+
+    /// Ticks until `signal` has a value or is disconnected, or for `limit` at most.
+    pub(crate) fn run_until<T>(
+        &mut self,
+        signal: &Receiver<T>,
+        limit: Option<Duration>,
+    ) -> Option<T> {
+        let deadline = limit.map(|limit| self.node.peers.now() + limit);
+        while deadline.is_none_or(|deadline| self.node.peers.now() < deadline) {
+            match signal.recv_timeout(self.settings.heartbeat / TICKS_PER_HEARTBEAT) {
+                Err(RecvTimeoutError::Timeout) => self.tick(),
+                result => return result.ok(),
+            }
+        }
+        None
+    }
+
+    fn tick(&mut self) {
+        let peers = &self.node.peers;
+        peers.tick();
+        let now = peers.now();
+        for (mailbox, last_taken) in peers.mailboxes.iter().zip(&mut self.last_taken) {
+            mailbox.pool.watch(now, self.settings.stall_timeout());
+            if mailbox.tick() {
+                *last_taken = now;
+            } else if now - *last_taken > self.settings.stall_timeout() {
+                // A stuck worker cannot withdraw, and heartbeats would vouch for its groups for ever.
+                // The other workers bond again on the new links before anyone campaigns.
+                tracing::error!(
+                    "a worker is stuck: ending all links, so that its partitions find other leaders"
+                );
+                peers.end_all_links("a worker is stuck");
+                *last_taken = now;
+            }
+        }
+        let census = peers.mailboxes.census();
+        self.partitions.set(census.partitions as f64);
+        self.leading.set(census.leading as f64);
+        self.leaderless.set(census.leaderless as f64);
+    }
+}

@@ -1,0 +1,180 @@
+//! How other threads reach a worker, and what it shows them.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use consensus::{Digest, LinkId, Message, WriteId};
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::Mutex;
+
+use super::Worker;
+use crate::apply::Pool;
+use crate::budget::Budget;
+use crate::format::call::Call;
+use crate::request::Request;
+use crate::transport::Permit;
+use crate::{Config, Error, NodeId, PartitionId};
+
+/// What a worker is given. The channel has no bound of its own, because each kind has one: requests
+/// their budget, frames their permit, and the rest answer something that the worker began.
+pub(crate) enum Input {
+    Request(Request),
+    Messages(Delivery<Message>),
+    Calls(Delivery<Call>),
+    /// The answer to a forwarded request, to be sent back on the link that it came by.
+    Answer(NodeId, LinkId, Call),
+    Synced(WriteId),
+    Tick,
+    /// Anything that is too rare to need a variant.
+    Run(Box<dyn FnOnce(&mut Worker) + Send>),
+}
+
+/// One worker's part of a frame.
+pub(crate) struct Delivery<T> {
+    pub(crate) peer: NodeId,
+    pub(crate) link: LinkId,
+    pub(crate) items: Vec<T>,
+    pub(crate) _permit: Arc<Permit>,
+}
+
+/// How many replicas are running, and in what state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Census {
+    pub(crate) partitions: usize,
+    pub(crate) leading: usize,
+    pub(crate) leaderless: usize,
+}
+
+impl Census {
+    /// A replica on `node` that had one leader now has another.
+    pub(super) fn change(&mut self, node: NodeId, old: Option<NodeId>, new: Option<NodeId>) {
+        self.leading =
+            self.leading + usize::from(new == Some(node)) - usize::from(old == Some(node));
+        self.leaderless = self.leaderless + usize::from(new.is_none()) - usize::from(old.is_none());
+    }
+}
+
+pub(crate) struct Mailbox {
+    pub(super) sender: Sender<Input>,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) pool: Arc<Pool>,
+    pub(super) tick_is_queued: AtomicBool,
+    pub(super) census: Mutex<Census>,
+    pub(super) digests: Mutex<Vec<(NodeId, Digest)>>,
+}
+
+impl Mailbox {
+    pub(crate) fn send(&self, input: Input) {
+        // A worker that has stopped drops its inputs, and so ends the calls in them.
+        let _ = self.sender.send(input);
+    }
+
+    pub(crate) fn run(&self, work: impl FnOnce(&mut Worker) + Send + 'static) {
+        self.send(Input::Run(Box::new(work)));
+    }
+
+    /// Sends a tick, unless the last is still queued. Returns whether it did.
+    pub(crate) fn tick(&self) -> bool {
+        let is_free = !self.tick_is_queued.swap(true, Relaxed);
+        if is_free {
+            self.send(Input::Tick);
+        }
+        is_free
+    }
+}
+
+/// The mailboxes of all workers. A partition always belongs to the same one.
+pub(crate) struct Mailboxes(Vec<Mailbox>);
+
+impl Mailboxes {
+    pub(crate) fn new(config: &Config) -> (Arc<Self>, Vec<Receiver<Input>>) {
+        let share = usize::try_from(config.request_bytes).unwrap_or(usize::MAX) / config.workers;
+        let mailbox = |_| {
+            let (sender, inbox) = crossbeam_channel::unbounded();
+            let mailbox = Mailbox {
+                sender,
+                budget: Budget::new(share),
+                pool: Pool::new(),
+                tick_is_queued: AtomicBool::new(false),
+                census: Mutex::default(),
+                digests: Mutex::default(),
+            };
+            (mailbox, inbox)
+        };
+        let (mailboxes, inboxes) = (0..config.workers).map(mailbox).unzip();
+        (Arc::new(Self(mailboxes)), inboxes)
+    }
+
+    pub(crate) fn iter(&self) -> std::slice::Iter<'_, Mailbox> {
+        self.0.iter()
+    }
+
+    pub(super) fn lane(&self, lane: u8) -> &Mailbox {
+        &self.0[usize::from(lane)]
+    }
+
+    pub(crate) fn of(&self, id: PartitionId) -> &Mailbox {
+        &self.0[self.lane_of(id)]
+    }
+
+    /// Ids are scrambled first, or a worker could get just the partitions that one node leads.
+    fn lane_of(&self, id: PartitionId) -> usize {
+        let scrambled = id.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        ((scrambled * self.0.len() as u64) >> 32) as usize
+    }
+
+    /// Sorts `items` by worker, keeping their order.
+    pub(crate) fn split<T>(
+        &self,
+        items: Vec<T>,
+        partition: impl Fn(&T) -> PartitionId,
+    ) -> impl Iterator<Item = (&Mailbox, Vec<T>)> {
+        let mut parts: Vec<Vec<T>> = self.0.iter().map(|_| Vec::new()).collect();
+        match &mut parts[..] {
+            [only] => *only = items,
+            parts => items
+                .into_iter()
+                .for_each(|item| parts[self.lane_of(partition(&item))].push(item)),
+        }
+        self.0
+            .iter()
+            .zip(parts)
+            .filter(|(_, part)| !part.is_empty())
+    }
+
+    pub(crate) fn run_on_all(&self, work: impl FnOnce(&mut Worker) + Clone + Send + 'static) {
+        self.0.iter().for_each(|mailbox| mailbox.run(work.clone()));
+    }
+
+    /// Stops the whole node for good.
+    pub(crate) fn fail_node(&self, error: Error) {
+        self.run_on_all(move |worker| worker.on_node_failure(error));
+    }
+
+    pub(crate) fn digest(&self, peer: NodeId) -> Digest {
+        let of = |mailbox: &Mailbox| {
+            mailbox
+                .digests
+                .lock()
+                .iter()
+                .find(|(node, _)| *node == peer)
+                .map(|(_, digest)| *digest)
+        };
+        self.0
+            .iter()
+            .filter_map(of)
+            .fold(Digest::default(), |all, digest| all ^ digest)
+    }
+
+    pub(crate) fn census(&self) -> Census {
+        self.0
+            .iter()
+            .map(|mailbox| *mailbox.census.lock())
+            .fold(Census::default(), |all, one| Census {
+                partitions: all.partitions + one.partitions,
+                leading: all.leading + one.leading,
+                leaderless: all.leaderless + one.leaderless,
+            })
+    }
+}
