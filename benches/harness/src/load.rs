@@ -1,0 +1,164 @@
+//! The load generator.
+//!
+//! At a fixed rate a proposal's latency runs from when it was due, not from when there was room to
+//! send it, so a stall cannot hide the proposals that it held up.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use hdrhistogram::Histogram;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::time::{sleep, sleep_until};
+
+use crate::{Load, LoadReport, Refusal, System};
+
+/// Commands are cut from this many random bytes, at random offsets.
+const NOISE_BYTES: usize = 8 << 20;
+/// How long a proposal that was refused keeps its place, as a client's back-off would.
+const BACK_OFF: Duration = Duration::from_millis(5);
+
+/// A histogram of microseconds, to three figures.
+pub fn latency_histogram() -> Histogram<u64> {
+    Histogram::new(3).expect("three figures is a valid precision")
+}
+
+/// Picks partitions and commands for one node.
+struct Chooser {
+    partitions: Vec<u64>,
+    /// The running sum of their weights; empty if all are equal.
+    cumulative: Vec<f64>,
+    /// This node's part of the whole cluster's load.
+    share: f64,
+    noise: Bytes,
+    command_bytes: usize,
+    random: fastrand::Rng,
+}
+
+impl Chooser {
+    fn new(partitions: Vec<u64>, all: u64, load: &Load) -> Self {
+        let weight = |partition: u64| ((partition + 1) as f64).powf(-load.skew);
+        let mut sum = 0.0;
+        let sums = partitions.iter().map(|&partition| {
+            sum += weight(partition);
+            sum
+        });
+        let cumulative = sums.filter(|_| load.skew > 0.0).collect();
+        let mut random = fastrand::Rng::new();
+        let mut noise = vec![
+            0;
+            if load.outstanding > 0 {
+                NOISE_BYTES + load.command_bytes
+            } else {
+                0
+            }
+        ];
+        random.fill(&mut noise);
+        let share = sum / (0..all).map(weight).sum::<f64>();
+        Self {
+            partitions,
+            cumulative,
+            share,
+            noise: noise.into(),
+            command_bytes: load.command_bytes,
+            random,
+        }
+    }
+
+    fn next(&mut self) -> (u64, Bytes) {
+        let at = match self.cumulative.last() {
+            None => self.random.usize(..self.partitions.len()),
+            Some(total) => {
+                let point = self.random.f64() * total;
+                self.cumulative.partition_point(|sum| *sum < point)
+            }
+        };
+        let offset = self.random.usize(..NOISE_BYTES);
+        (
+            self.partitions[at],
+            self.noise.slice(offset..offset + self.command_bytes),
+        )
+    }
+}
+
+pub(crate) async fn run(system: &impl System, partitions: u64, load: &Load) -> LoadReport {
+    let mut chooser = Chooser::new(system.led(), partitions, load);
+    // Rounding up gives every leader some load; the slack keeps an exact third from being rounded.
+    let places = (load.outstanding as f64 * chooser.share - 1e-6).ceil() as usize;
+    let gap = load
+        .rate
+        .filter(|_| places > 0)
+        .map(|rate| Duration::from_secs_f64(1.0 / (rate * chooser.share)));
+    let mut report = LoadReport {
+        per_second: vec![0; load.seconds as usize],
+        ..LoadReport::default()
+    };
+    if places > 0 {
+        (report.acknowledged, report.unknown) =
+            (vec![0; partitions as usize], vec![0; partitions as usize]);
+    }
+    let mut latencies = latency_histogram();
+
+    let mut due = Instant::now();
+    let start = due + load.warm_up;
+    let end = start + Duration::from_secs(load.seconds);
+    let cpu = tokio::spawn(async move {
+        sleep_until(start.into()).await;
+        let before = cpu_time();
+        sleep_until(end.into()).await;
+        cpu_time() - before
+    });
+
+    let mut pending = FuturesUnordered::new();
+    let mut now = due;
+    while now < end || !pending.is_empty() {
+        while now < end && pending.len() < places && due <= now {
+            let sent = gap.map_or(now, |_| due);
+            due += gap.unwrap_or_default();
+            let (partition, command) = chooser.next();
+            let proposal = system.propose(partition, command);
+            pending.push(async move {
+                let result = proposal.await;
+                if result.is_err() {
+                    Box::pin(sleep(BACK_OFF)).await;
+                }
+                (partition as usize, sent, result)
+            });
+        }
+        let answer = if now < end && pending.len() < places.max(1) {
+            let wake = if places == 0 { end } else { due };
+            tokio::select! {
+                biased;
+                Some(answer) = pending.next() => Some(answer),
+                () = sleep_until(wake.into()) => None,
+            }
+        } else {
+            pending.next().await
+        };
+        now = Instant::now();
+        match answer {
+            Some((partition, sent, Ok(()))) => {
+                report.acknowledged[partition] += 1;
+                if (start..end).contains(&now) {
+                    report.per_second[(now - start).as_secs() as usize] += 1;
+                    latencies += (now - sent).as_micros() as u64;
+                }
+            }
+            Some((partition, _, Err(Refusal::Unknown))) => report.unknown[partition] += 1,
+            Some((_, _, Err(Refusal::NotApplied))) => report.refused += 1,
+            None => {}
+        }
+    }
+    report.cpu = cpu.await.expect("reading a clock does not panic");
+    report.latencies = latencies
+        .iter_recorded()
+        .map(|step| (step.value_iterated_to(), step.count_at_value()))
+        .collect();
+    report
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime)
+        .try_into()
+        .expect("CPU time is not negative")
+}
