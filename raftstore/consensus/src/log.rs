@@ -134,7 +134,7 @@ impl Log {
         let wanted = self.cache.range(start..=start + (through - from) as usize);
         let mut bytes = 0;
         let fitting = wanted.clone().take_while(|entry| {
-            let has_room = bytes < max_bytes;
+            let has_room = bytes == 0 || bytes < max_bytes;
             bytes += entry.weight();
             has_room
         });

@@ -65,7 +65,8 @@ pub enum Body {
         /// The entries.
         entries: Vec<Entry>,
     },
-    /// What a reserve member gets in place of an append.
+    /// What a reserve member gets in place of an append. The later of the two to arrive says which
+    /// kind of member the receiver is.
     Standby(Arc<Membership>),
     /// A follower answers an append, a standby notice or a snapshot.
     AppendReply {

@@ -67,11 +67,15 @@ impl Group {
 
     pub(super) fn on_election_timeout(&mut self, context: &mut Context) {
         self.lose_leader(context);
-        if self.may_campaign(context) {
+        let campaigns = self.may_campaign(context);
+        // A reserve member that once voted canvasses the voters of its log, who may all have left.
+        if !campaigns || self.standby.is_some() {
+            self.greet(context);
+        }
+        if campaigns {
             self.start_pre_vote(context, false);
         } else {
             self.timer = ElectionTimer::after(context, context.settings.election_timeout);
-            self.greet(context);
         }
     }
 
