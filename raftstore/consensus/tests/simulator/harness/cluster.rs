@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use consensus::{GroupId, Index, Message, NodeId, Shard, Status};
+use consensus::{GroupId, Header, Index, Message, NodeId, Shard, Status};
 
 use super::Path;
 use super::machine::State;
@@ -241,6 +241,19 @@ impl Cluster {
         let (node, world) = self.running(to).expect("the receiver runs");
         node.shard(world, message.header.group)
             .receive(from, message);
+    }
+
+    /// Has a leader send a follower a snapshot that it did not ask for.
+    pub(crate) fn push_snapshot(&mut self, from: NodeId, to: NodeId, group: GroupId) {
+        let (leader, follower) = (self.status(from, group), self.status(to, group));
+        let header = Header {
+            group,
+            from: leader.replica,
+            to: follower.replica,
+            term: leader.view.term,
+        };
+        let (node, world) = self.running(from).expect("the sender runs");
+        node.send_snapshot(world, to, header);
     }
 
     pub(crate) fn open(&mut self, node: NodeId, group: GroupId) {

@@ -137,6 +137,15 @@ impl Disk {
         self.unsynced.len()
     }
 
+    /// How many records reach the end of the oldest unsynced batch.
+    pub(super) fn oldest_batch(&self) -> usize {
+        let end = self
+            .unsynced
+            .iter()
+            .position(|record| matches!(record, Record::End(..)));
+        end.map_or(self.unsynced.len(), |end| end + 1)
+    }
+
     pub(super) fn has_unsynced(&self, group: GroupId) -> bool {
         self.unsynced.iter().any(|record| match record {
             Record::Write(id, _) | Record::Snapshot(id, _) | Record::Bury(id, _) => *id == group,

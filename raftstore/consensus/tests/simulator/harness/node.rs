@@ -123,7 +123,12 @@ impl Node {
     pub(super) fn start_sync(&mut self, world: &mut World) {
         let unsynced = world.disk(self.id).unsynced();
         if self.syncing.is_none() && unsynced > 0 {
-            self.syncing = Some(unsynced);
+            let is_short = world.chance(world.config.short_syncs);
+            self.syncing = Some(if is_short {
+                world.disk(self.id).oldest_batch()
+            } else {
+                unsynced
+            });
             self.soon(world, self.sync_time, Action::Synced);
         }
     }

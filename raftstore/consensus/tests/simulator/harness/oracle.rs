@@ -5,8 +5,8 @@
 use std::sync::Arc;
 
 use consensus::{
-    Body, Entry, GroupId, Index, Member, MemberType, Membership, Message, NodeId, Payload, Poll,
-    Position, ReplicaId, Status, Term,
+    AppendOutcome, Body, Entry, GroupId, Index, Member, MemberType, Membership, Message, NodeId,
+    Payload, Poll, Position, ReplicaId, Status, Term,
 };
 use rustc_hash::FxHashMap;
 
@@ -79,6 +79,17 @@ impl Oracle {
             term: entry.term,
             index,
         };
+        if matches!(entry.payload, Payload::Membership(_))
+            && index > Index(1)
+            && !self.entries.contains_key(&position)
+        {
+            let is_ready = self.committed.contains(&entry.term)
+                && log.membership_in(self.committed(), index - 1).is_none();
+            assert!(
+                is_ready,
+                "a membership follows one, or a term, that has not committed"
+            );
+        }
         let first = self
             .entries
             .entry(position)
@@ -90,9 +101,10 @@ impl Oracle {
         );
     }
 
-    /// A replica votes once in a term, and says so only when its disk does.
-    pub(super) fn sent(&mut self, from: NodeId, to: NodeId, message: &Message, durable: &Stored) {
+    /// A replica votes once in a term, and promises only what its disk holds.
+    pub(super) fn sent(&mut self, from: NodeId, to: NodeId, message: &Message, disk: &Disk) {
         let header = message.header;
+        let durable = disk.durable(self.group);
         let candidate = match message.body {
             Body::Canvass {
                 poll: Poll::Vote, ..
@@ -101,6 +113,19 @@ impl Oracle {
                 poll: Poll::Vote,
                 granted: true,
             } => to,
+            Body::AppendReply {
+                outcome: AppendOutcome::Matched(index),
+                ..
+            } if index > Index(0) => {
+                let term = durable.state.as_ref().map(|state| state.term);
+                let written = disk.written(self.group).term_at(index);
+                let is_durable = term >= Some(header.term)
+                    && written.is_none_or(|term| durable.holds(Position { term, index }));
+                return assert!(
+                    is_durable,
+                    "node {from} acknowledged {index} before its sync"
+                );
+            }
             Body::Removed => return self.removed(to, header.to),
             _ => return,
         };
@@ -122,7 +147,7 @@ impl Oracle {
         );
     }
 
-    /// Checks a replica's commit index against its log, as that stood before this turn's writes.
+    /// A replica's commit index is the highest yet. Its log is as it was before this turn's writes.
     pub(super) fn leader_committed(
         &mut self,
         node: NodeId,

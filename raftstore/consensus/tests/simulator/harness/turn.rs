@@ -111,7 +111,11 @@ impl Node {
             }
             Write::Truncate(_) => world.coverage.note(Path::Truncation),
             Write::Compact(_) => world.coverage.note(Path::Compaction),
-            Write::Install(_) => {
+            Write::Install(meta) => {
+                assert!(
+                    !log.holds(meta.position),
+                    "a snapshot replaced a log that had its entry"
+                );
                 world.coverage.note(Path::Install);
                 let snapshot = self
                     .accepted
@@ -125,8 +129,8 @@ impl Node {
 
     fn send(&mut self, world: &mut World, to: NodeId, message: Message) {
         let group = message.header.group;
-        let durable = world.disks[slot(self.id)].durable(group);
-        world.oracles[group.0 as usize].sent(self.id, to, &message, durable);
+        let disk = &world.disks[slot(self.id)];
+        world.oracles[group.0 as usize].sent(self.id, to, &message, disk);
         let coverage = &mut world.coverage;
         coverage.note(Path::Message);
         match &message.body {

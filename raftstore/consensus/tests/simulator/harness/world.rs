@@ -32,6 +32,8 @@ pub(crate) struct Config {
     pub(crate) on_disk: bool,
     /// Apply is paused while this many entries wait for a state machine.
     pub(crate) apply_queue: usize,
+    /// The percentage of syncs that cover only the oldest batch.
+    pub(crate) short_syncs: u8,
     /// The longest that a message, a sync and a turn take when nothing is wrong.
     pub(crate) latency: Duration,
     pub(crate) sync_time: Duration,
@@ -50,6 +52,7 @@ impl Default for Config {
             retention: Retention::default(),
             on_disk: false,
             apply_queue: 1000,
+            short_syncs: 0,
             latency: milliseconds(2),
             sync_time: milliseconds(3),
             turn_time: Duration::from_micros(200),

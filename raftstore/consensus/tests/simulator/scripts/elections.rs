@@ -142,19 +142,14 @@ fn a_vote_is_sent_only_once_durable_and_outlives_a_crash() {
         term: Term(2),
         index: Index(2),
     };
-    let canvass = Message {
-        header: Header {
-            group: GROUP,
-            from: ReplicaId::FOUNDER,
-            to: ReplicaId::FOUNDER,
-            term: Term(5),
-        },
-        body: Body::Canvass {
+    let canvass = between_founders(
+        Term(5),
+        Body::Canvass {
             poll: Poll::Vote,
             last,
             invited: false,
         },
-    };
+    );
 
     cluster.node(C).is_journal_hung = true;
     cluster.deliver(B, C, canvass.clone());

@@ -136,6 +136,20 @@ fn a_joint_membership_needs_a_majority_of_each_half() {
 }
 
 #[test]
+fn a_new_leader_changes_no_member_before_an_entry_of_its_own_has_committed() {
+    let mut cluster = founded_by(3, 4);
+    cluster.crash(A);
+    cluster.intercept(|_, _, message| has_entries(message));
+    let leader = cluster.await_leader_other_than(A);
+    let adding = cluster.change(leader, GROUP, &[Add(D, Passive)]);
+    cluster.run_for(TIMEOUT / 2);
+    assert_eq!(cluster.members(leader).len(), 3);
+
+    cluster.stop_intercepting();
+    assert_eq!(cluster.finish(adding), Ok(()));
+}
+
+#[test]
 fn a_leader_that_removes_itself_hands_over_at_once() {
     let mut cluster = voters(3);
     assert_eq!(change(&mut cluster, &[Remove(A)]), Ok(()));

@@ -45,6 +45,16 @@ fn voters(count: u64) -> Cluster {
     founded_by(count, count)
 }
 
+fn between_founders(term: Term, body: Body) -> Message {
+    let header = Header {
+        group: GROUP,
+        from: ReplicaId::FOUNDER,
+        to: ReplicaId::FOUNDER,
+        term,
+    };
+    Message { header, body }
+}
+
 fn has_entries(message: &Message) -> bool {
     matches!(&message.body, Body::Append { entries, .. } if !entries.is_empty())
 }
@@ -91,16 +101,10 @@ impl Cluster {
 
     /// Puts a founder in a later term, as a lost election would have.
     fn raise_term(&mut self, node: NodeId, term: Term) {
-        let header = Header {
-            group: GROUP,
-            from: ReplicaId::FOUNDER,
-            to: ReplicaId::FOUNDER,
-            term,
-        };
         let body = Body::Ballot {
             poll: Poll::PreVote,
             granted: false,
         };
-        self.deliver(A, node, Message { header, body });
+        self.deliver(A, node, between_founders(term, body));
     }
 }

@@ -71,6 +71,46 @@ fn a_snapshot_that_arrives_after_its_leader_withdrew_holds_up_no_election() {
 }
 
 #[test]
+fn a_snapshot_leaves_a_log_that_already_has_its_last_entry() {
+    let mut cluster = voters(3);
+    let write = cluster.propose(A, GROUP);
+    cluster.run_until(|cluster| {
+        cluster.is_acknowledged(write) && cluster.status(C, GROUP).last == Index(3)
+    });
+    cluster.intercept(|_, to, _| to == C);
+    assert_eq!(cluster.status(C, GROUP).committed, Index(2));
+
+    cluster.push_snapshot(A, C, GROUP);
+    cluster.run_until(|cluster| cluster.state(C, GROUP).writes == 1);
+    assert_eq!(cluster.count(Path::Install), 0);
+}
+
+#[test]
+fn a_sync_of_overwritten_entries_does_not_count_for_their_replacements() {
+    let mut cluster = settled(Config {
+        short_syncs: 100,
+        ..Config::default()
+    });
+    cluster.node(A).is_journal_hung = true;
+    cluster.intercept(|from, _, message| from == A && has_entries(message));
+    for _ in 0..5 {
+        cluster.propose(A, GROUP);
+    }
+    cluster.run_for(milliseconds(10));
+    cluster.deliver(A, B, between_founders(cluster.term(A), Body::TakeOver));
+    cluster.run_until(|cluster| cluster.count(Path::Truncation) == 1);
+    cluster.write_many(4);
+    assert_eq!(
+        cluster.status(A, GROUP).last,
+        Index(7),
+        "as long as it was in the hung sync"
+    );
+
+    cluster.heal_and_settle();
+    assert_eq!(cluster.state(A, GROUP).writes, 4);
+}
+
+#[test]
 fn fault_17_compaction_does_not_outrun_a_slow_install() {
     let retention = Retention {
         absent: 0,

@@ -109,6 +109,17 @@ impl Chaos {
                 cluster.freeze(node);
                 self.repair_later(move |cluster| cluster.thaw(node));
             }
+            // A leader wakes with its bonds intact, and has not heard that it was replaced.
+            Step::Vanish => {
+                cluster.cut_off(&[leader]);
+                cluster.freeze(leader);
+                self.repair_later(move |cluster| {
+                    cluster.thaw(leader);
+                    _ = cluster.read(leader, group);
+                    cluster.run_for(settings.heartbeat);
+                    cluster.unblock_all();
+                });
+            }
             Step::EndLink => cluster.end_link(node, peer),
             Step::Split => {
                 let size = cluster.world.random.usize(1..=2);

@@ -26,6 +26,7 @@ pub(super) enum Step {
     PowerCut,
     Retire,
     Freeze,
+    Vanish,
     EndLink,
     Split,
     Block,
@@ -38,7 +39,7 @@ pub(super) enum Step {
 }
 
 /// Each step's weight, and the percentage of seeds that use it.
-const STEPS: [(Step, usize, u8); 25] = [
+const STEPS: [(Step, usize, u8); 26] = [
     (Step::Write, 100, 100),
     (Step::Burst, 10, 60),
     (Step::Retry, 20, 80),
@@ -55,6 +56,7 @@ const STEPS: [(Step, usize, u8); 25] = [
     (Step::PowerCut, 1, 30),
     (Step::Retire, 1, 20),
     (Step::Freeze, 3, 40),
+    (Step::Vanish, 3, 30),
     (Step::EndLink, 8, 50),
     (Step::Split, 4, 60),
     (Step::Block, 6, 40),
@@ -106,6 +108,7 @@ impl Plan {
             },
             on_disk: random.bool(),
             apply_queue: pick(random, &[2, 10, 1000]),
+            short_syncs: pick(random, &[0, 0, 60]),
             latency: milliseconds(pick(random, &[1, 5, 20])),
             sync_time: milliseconds(pick(random, &[1, 10, 40])),
             turn_time: Duration::from_micros(pick(random, &[0, 500, 10_000])),
