@@ -1,0 +1,68 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, value_parser};
+
+use crate::founders::{Founders, MAX_FOUNDERS};
+
+/// A replicated key-value cluster of many Raft partitions.
+#[derive(Debug, Parser)]
+#[command(name = "master", version)]
+pub(crate) enum Command {
+    /// Run a whole cluster on this machine, with a volume `demo`, until Ctrl-C
+    Dev(DevOptions),
+    /// Run one node of a cluster
+    Serve(ServeOptions),
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct DevOptions {
+    /// How many nodes to run
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..=i64::from(MAX_FOUNDERS)))]
+    pub(crate) nodes: u8,
+    /// The folder that holds each node's data folder
+    #[arg(long, value_name = "DIR", default_value = "./data")]
+    pub(crate) data_dir: PathBuf,
+    /// The first node's port; the others follow it
+    #[arg(long, default_value_t = 17010, value_parser = value_parser!(u16).range(1..=65535 - i64::from(MAX_FOUNDERS)))]
+    pub(crate) port: u16,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ServeOptions {
+    /// This node's id
+    #[arg(long, value_parser = value_parser!(u64).range(1..))]
+    pub(crate) id: u64,
+    /// Where to serve HTTP (TCP) and talk to peers (UDP)
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(crate) listen: String,
+    /// This node's data folder
+    #[arg(long, value_name = "DIR")]
+    pub(crate) data_dir: PathBuf,
+    /// The cluster's first nodes, this one among them. Only an empty folder uses it [default: this node alone]
+    #[arg(long, value_name = "ID:HOST:PORT,...")]
+    pub(crate) peers: Option<Founders>,
+    /// Nodes of a cluster with another name are refused
+    #[arg(long, value_name = "NAME", default_value = "raftstore")]
+    pub(crate) cluster_name: String,
+    /// How often the node tells each peer that it is alive
+    #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = humantime::parse_duration)]
+    pub(crate) heartbeat: Duration,
+    /// How long a leader may be silent before it is replaced
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
+    pub(crate) election_timeout: Duration,
+    /// How much log a partition gathers before it is compacted. A quarter as much is kept for a node that is away
+    #[arg(long, value_name = "BYTES", default_value_t = 16 << 20, value_parser = value_parser!(u64).range(1024..=1 << 40))]
+    pub(crate) compact_after: u64,
+    /// Secrets that the nodes share, one a line: the first is used and all are accepted
+    #[arg(long, value_name = "FILE")]
+    pub(crate) secret_file: Option<PathBuf>,
+    /// Listen off loopback, though anyone who can reach the port can read and change everything
+    #[arg(long)]
+    pub(crate) insecure: bool,
+    /// Stop when standard input closes, so that the node cannot outlive the process that started it
+    #[arg(long, hide = true)]
+    pub(crate) stop_with_stdin: bool,
+}

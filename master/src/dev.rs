@@ -1,0 +1,235 @@
+//! `master dev`: a whole cluster on loopback, as child processes.
+//!
+//! Each child stops when its standard input closes, so none outlives this process, however it ends.
+
+use std::fs;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, ChildStdin, Command};
+use tokio::task::{JoinSet, spawn_blocking};
+use tracing::warn;
+
+use crate::cli::DevOptions;
+use crate::format::{self, Format};
+use crate::http::Code;
+use crate::signals;
+
+const SHAPE_FILE: &str = "dev";
+const CREATE_DEMO: &str = "/admin/createVol?name=demo&owner=demo&capacity=10&dpCount=12";
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// What the folder was first run with. The nodes have stored each other's addresses, so it must stay.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Shape {
+    nodes: u8,
+    port: u16,
+}
+
+impl Format for Shape {
+    const NAME: &'static str = "record of a dev cluster";
+    const VERSION: u8 = 1;
+}
+
+/// The nodes that are running, each resolving to its id and how it ended.
+type Running = JoinSet<(usize, io::Result<ExitStatus>)>;
+
+pub(crate) async fn run(options: DevOptions) -> Result<()> {
+    let stop = signals::stop_signal()?;
+    let ports = options.port..options.port + u16::from(options.nodes);
+    let addresses = ports
+        .map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
+        .collect_vec();
+    for address in &addresses {
+        let bound = TcpListener::bind(address).and_then(|_| UdpSocket::bind(address));
+        bound
+            .with_context(|| format!("cannot listen on {address} (--port chooses other ports)"))?;
+    }
+    claim_folder(&options)
+        .with_context(|| format!("cannot use the data folder {}", options.data_dir.display()))?;
+
+    let mut running = Running::new();
+    let lifelines: Vec<_> = (1..=addresses.len())
+        .map(|id| start_node(&options, &addresses, id, &mut running))
+        .try_collect()?;
+    let mut result = tokio::select! {
+        () = stop => Ok(()),
+        result = supervise(&options, &addresses, &mut running) => result,
+    };
+    drop(lifelines);
+    for (id, status) in running.join_all().await {
+        let status = status?;
+        if result.is_ok() && !status.success() {
+            result = Err(anyhow::anyhow!("node {id} did not stop cleanly ({status})"));
+        }
+    }
+    result
+}
+
+fn claim_folder(options: &DevOptions) -> Result<()> {
+    let (file, shape) = (
+        options.data_dir.join(SHAPE_FILE),
+        Shape {
+            nodes: options.nodes,
+            port: options.port,
+        },
+    );
+    if fs::exists(&file)? {
+        let first: Shape = format::decode(&fs::read(&file)?)?;
+        let Shape { nodes, port } = first;
+        ensure!(
+            first == shape,
+            "it holds a cluster made with --nodes {nodes} --port {port}: pass those, or another --data-dir"
+        );
+        return Ok(());
+    }
+    fs::create_dir_all(&options.data_dir)?;
+    let mut record = fs::File::create(file)?;
+    record.write_all(&format::encode(&shape))?;
+    Ok(record.sync_all()?)
+}
+
+/// Returns the node's standard input: dropping it stops the node.
+fn start_node(
+    options: &DevOptions,
+    addresses: &[SocketAddr],
+    id: usize,
+    running: &mut Running,
+) -> Result<ChildStdin> {
+    let peers = addresses
+        .iter()
+        .zip(1..)
+        .map(|(address, id)| format!("{id}:{address}"))
+        .join(",");
+    let mut child = Command::new(std::env::current_exe()?)
+        .args([
+            "serve",
+            "--stop-with-stdin",
+            "--id",
+            &id.to_string(),
+            "--peers",
+            &peers,
+        ])
+        .args(["--listen", &addresses[id - 1].to_string(), "--data-dir"])
+        .arg(std::path::absolute(
+            options.data_dir.join(format!("node{id}")),
+        )?)
+        .env(
+            "RUST_LOG",
+            std::env::var_os("RUST_LOG").unwrap_or_else(|| "warn".into()),
+        )
+        // Ctrl-C reaches this process alone, which then knows that the exits were asked for.
+        .process_group(0)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .with_context(|| format!("cannot start node {id}"))?;
+    let lifeline = child.stdin.take().expect("it is piped");
+    running.spawn(async move { (id, relay_log(id, child).await) });
+    Ok(lifeline)
+}
+
+async fn relay_log(id: usize, mut child: Child) -> io::Result<ExitStatus> {
+    let mut lines = BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n');
+    while let Some(line) = lines.next_segment().await? {
+        // The cluster runs on even if nobody reads its log.
+        let _ = writeln!(
+            io::stderr(),
+            "node {id} | {}",
+            String::from_utf8_lossy(&line)
+        );
+    }
+    child.wait().await
+}
+
+/// Ends only on a failure. Once the cluster is up, losing some nodes is not one: that is worth trying.
+async fn supervise(
+    options: &DevOptions,
+    addresses: &[SocketAddr],
+    running: &mut Running,
+) -> Result<()> {
+    tokio::select! {
+        prepared = prepare(addresses) => prepared?,
+        Some(ended) = running.join_next() => {
+            let (id, status) = ended?;
+            bail!("node {id} did not start ({})", status?);
+        }
+    }
+    greet(options, addresses)?;
+    while let Some(ended) = running.join_next().await {
+        let (id, status) = ended?;
+        warn!("node {id} has stopped ({})", status?);
+    }
+    bail!("every node has stopped")
+}
+
+async fn prepare(addresses: &[SocketAddr]) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Envelope {
+        code: u8,
+        msg: String,
+    }
+    for &address in addresses {
+        while get(address, "/readyz").await.is_err() {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+    let reply = get(addresses[0], CREATE_DEMO)
+        .await
+        .context("cannot create the volume demo")?;
+    let Envelope { code, msg } = serde_json::from_str(&reply)?;
+    ensure!(
+        code == 0 || code == Code::DuplicateVolume as u8,
+        "cannot create the volume demo: {msg}"
+    );
+    Ok(())
+}
+
+async fn get(address: SocketAddr, path: &'static str) -> Result<String> {
+    spawn_blocking(move || {
+        let request = ureq::get(format!("http://{address}{path}"))
+            .config()
+            .proxy(None)
+            .build();
+        Ok(request.call()?.body_mut().read_to_string()?)
+    })
+    .await?
+}
+
+fn greet(options: &DevOptions, addresses: &[SocketAddr]) -> io::Result<()> {
+    let (first, last) = (addresses[0], addresses[addresses.len() - 1]);
+    writeln!(
+        io::stdout(),
+        "The cluster is ready at {all}, with its data in {folder}. Try:\n\n  \
+         curl -X PUT -d hello {first}/v1/volumes/demo/keys/greeting\n  \
+         curl {last}/v1/volumes/demo/keys/greeting\n  \
+         curl '{first}/admin/createVol?name=big&owner=me&capacity=10&dpCount=1000'\n  \
+         curl {first}/admin/getCluster\n\n\
+         Ctrl-C stops it.",
+        all = addresses.iter().join(", "),
+        folder = options.data_dir.display(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shape_is_pinned() {
+        format::assert_pinned(
+            Shape {
+                nodes: 3,
+                port: 17010,
+            },
+            b"\x01\x03\xf2\x84\x01",
+        );
+    }
+}

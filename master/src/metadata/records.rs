@@ -1,0 +1,123 @@
+//! What the metadata group stores: one record for the cluster, and one for each node and volume.
+
+use std::time::{Duration, SystemTime};
+
+use raftstore::{Index, NodeId, PartitionId};
+use serde::{Deserialize, Serialize};
+
+use super::{Birth, VolumeName};
+use crate::format::{self, Format};
+use crate::kv::{RouteEpoch, Share, VersionEpoch, hash_slot};
+
+/// Milliseconds since 1970, by the clock of the leader that logged the change.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Timestamp(pub(super) u64);
+
+impl Timestamp {
+    pub(super) fn of(time: SystemTime) -> Self {
+        Self(
+            time.duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap_or_default()
+                .as_millis() as u64,
+        )
+    }
+
+    pub(crate) fn since_1970(self) -> Duration {
+        Duration::from_millis(self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Cluster {
+    pub(crate) name: String,
+    pub(crate) created: Timestamp,
+    /// The command that last changed any record.
+    #[serde(with = "format::index")]
+    pub(crate) changed_at: Index,
+    pub(crate) next_volume: VolumeId,
+    /// Every id below this has been given out, and none is given out twice.
+    #[serde(with = "format::partition_id")]
+    pub(crate) next_partition: PartitionId,
+}
+
+impl Format for Cluster {
+    const NAME: &'static str = "cluster record";
+    const VERSION: u8 = 1;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct NodeRecord {
+    #[serde(with = "format::node_id")]
+    pub(crate) id: NodeId,
+    /// `host:port`, for both HTTP and QUIC.
+    pub(crate) address: String,
+}
+
+impl Format for NodeRecord {
+    const NAME: &'static str = "node record";
+    const VERSION: u8 = 1;
+}
+
+/// Tells a volume from an earlier one of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct VolumeId(pub(crate) u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Layout {
+    Hash,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Engine {
+    Sled,
+}
+
+/// What a volume's creator chooses.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct VolumeSettings {
+    pub(crate) name: VolumeName,
+    pub(crate) owner: String,
+    pub(crate) description: String,
+    pub(crate) capacity_gib: u32,
+    pub(crate) layout: Layout,
+    pub(crate) engine: Engine,
+    /// The epoch that its partitions are born with.
+    pub(crate) version_epoch: VersionEpoch,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Volume {
+    pub(crate) id: VolumeId,
+    pub(crate) created: Timestamp,
+    pub(crate) settings: VolumeSettings,
+    pub(crate) route_epoch: RouteEpoch,
+    pub(crate) birth: Birth,
+}
+
+impl Format for Volume {
+    const NAME: &'static str = "volume record";
+    const VERSION: u8 = 1;
+}
+
+impl Volume {
+    /// Which of the volume's partitions, counting from 0, owns `key`.
+    pub(crate) fn slot_of(&self, key: &str) -> u32 {
+        match self.settings.layout {
+            Layout::Hash => hash_slot(key, self.birth.placement.partitions),
+        }
+    }
+
+    /// The keys that a partition is born owning.
+    pub(crate) fn share(&self, slot: u32) -> Share {
+        match self.settings.layout {
+            Layout::Hash => Share::Hash {
+                slot,
+                slots: self.birth.placement.partitions,
+            },
+        }
+    }
+
+    pub(crate) fn capacity_bytes(&self) -> u64 {
+        u64::from(self.settings.capacity_gib) << 30
+    }
+}

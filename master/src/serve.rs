@@ -1,0 +1,153 @@
+//! `master serve`: one node, from its flags to its exit code.
+//!
+//! Flags are checked and ports are bound before the data folder is touched, and the library has
+//! locked the folder and checked its owner before the store opens. So a refused start changes nothing.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use axum::serve::ListenerExt;
+use raftstore::{Config, NodeId, RaftServer};
+use tokio::net::{TcpListener, lookup_host};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use crate::cli::ServeOptions;
+use crate::founders::Founders;
+use crate::http::{self, Exporter, HostPolicy};
+use crate::node::Node;
+use crate::signals;
+
+/// How long requests in flight get to finish. With `HANDOVER_TIME` it keeps a stop within 10 s.
+const DRAIN_TIME: Duration = Duration::from_secs(2);
+const HANDOVER_TIME: Duration = Duration::from_secs(7);
+const MAX_SECRET_FILE_BYTES: u64 = 64 << 10;
+const MIN_SECRET_BYTES: usize = 16;
+
+pub(crate) async fn run(options: ServeOptions) -> Result<()> {
+    let (signal, stop_with_stdin) = (signals::stop_signal()?, options.stop_with_stdin);
+    let stop = async {
+        tokio::select! {
+            () = signal => {}
+            () = signals::stdin_closed(), if stop_with_stdin => {}
+        }
+    };
+    tokio::pin!(stop);
+    let exporter = Exporter::install()?;
+    let (listener, node) = tokio::select! {
+        started = start(&options) => started?,
+        () = &mut stop => return Ok(()),
+    };
+
+    let address = listener.local_addr()?;
+    info!(node = options.id, %address, "listening");
+    let routes = http::routes(
+        Arc::clone(&node),
+        exporter,
+        HostPolicy::new(address, &options.listen, &node),
+    );
+    // A connection that refuses the option is only slower.
+    let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
+    let (drain, draining) = oneshot::channel::<()>();
+    let http = tokio::spawn(
+        axum::serve(listener, routes)
+            .with_graceful_shutdown(async { _ = draining.await })
+            .into_future(),
+    );
+
+    tokio::select! {
+        failure = node.run() => return Err(failure),
+        () = stop => info!("stopping"),
+    }
+    drop(drain);
+    if timeout(DRAIN_TIME, http).await.is_err() {
+        warn!("stopping with requests still in flight");
+    }
+    match timeout(HANDOVER_TIME, node.server.shutdown()).await {
+        Ok(stopped) => stopped.context("the node did not stop cleanly")?,
+        Err(_) => warn!("stopping before the handover has ended: the next start replays the log"),
+    }
+    Ok(())
+}
+
+async fn start(options: &ServeOptions) -> Result<(TcpListener, Arc<Node>)> {
+    let (id, listen) = (NodeId(options.id), &options.listen);
+    if let Some(peers) = &options.peers {
+        ensure!(
+            peers.ids().any(|peer| peer == id),
+            "--peers does not list this node, whose --id is {id}"
+        );
+    }
+    let mut addresses = lookup_host(listen)
+        .await
+        .with_context(|| format!("--listen {listen:?} is not a usable host:port"))?;
+    let address = addresses
+        .next()
+        .ok_or_else(|| anyhow!("--listen {listen:?} has no address"))?;
+    ensure!(
+        address.ip().is_loopback() || options.insecure,
+        "{address} is not a loopback address, and the HTTP API has no authentication: anyone who can reach it could \
+         read and change everything. Listen on loopback, or pass --insecure on a network that you trust"
+    );
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on TCP {address}"))?;
+    let address = listener.local_addr()?;
+
+    let server = RaftServer::start(config(options, address)?)
+        .await
+        .map_err(|error| anyhow!("{error}"))?;
+    let founders = options
+        .peers
+        .clone()
+        .unwrap_or_else(|| Founders::alone(id, address));
+    let node = Node::open(server, options, founders).await?;
+    Ok((listener, Arc::new(node)))
+}
+
+fn config(options: &ServeOptions, address: SocketAddr) -> Result<Config> {
+    let mut config = Config::new(options.id, address, &options.data_dir)
+        .cluster_name(&options.cluster_name)
+        .heartbeat(options.heartbeat)
+        .election_timeout(options.election_timeout)
+        .snapshot_after_bytes(options.compact_after)
+        .retained_log_bytes(options.compact_after / 4);
+    if let Some(file) = &options.secret_file {
+        let secrets = read_secrets(file)
+            .with_context(|| format!("cannot use --secret-file {}", file.display()))?;
+        config = secrets.into_iter().fold(config, Config::secret);
+    }
+    Ok(if options.insecure {
+        config.insecure()
+    } else {
+        config
+    })
+}
+
+fn read_secrets(file: &Path) -> Result<Vec<String>> {
+    let text = io::read_to_string(File::open(file)?.take(MAX_SECRET_FILE_BYTES + 1))?;
+    ensure!(
+        text.len() as u64 <= MAX_SECRET_FILE_BYTES,
+        "it is over {MAX_SECRET_FILE_BYTES} bytes"
+    );
+    let secrets: Vec<_> = text
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty())
+        .map(str::to_owned)
+        .collect();
+    ensure!(!secrets.is_empty(), "it holds no secret");
+    ensure!(
+        secrets
+            .iter()
+            .all(|secret| secret.len() >= MIN_SECRET_BYTES),
+        "a secret is under {MIN_SECRET_BYTES} bytes"
+    );
+    Ok(secrets)
+}

@@ -1,0 +1,66 @@
+//! Where a record lies in the store: under its partition's id, then its table, then its own key.
+//!
+//! The id is big-endian, so a partition is one range of keys, and so is a volume.
+
+use std::ops::Range;
+
+use raftstore::PartitionId;
+
+/// A kind of record. The numbers are stored: add to them, and never reuse one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Table {
+    /// The index that the rest stands at. It sorts first, so an erasure removes it first.
+    Applied = 0,
+    Receipts = 1,
+    /// From here on, tables hold a machine's own state, and are in its snapshots.
+    Keys = 16,
+    Cluster = 32,
+    Nodes = 33,
+    Volumes = 34,
+    Founders = 48,
+}
+
+pub(super) const FIRST_STATE_TABLE: u8 = Table::Keys as u8;
+pub(super) const PARTITION_BYTES: usize = size_of::<u64>();
+
+/// `rest` is a table's number and a key.
+pub(super) fn within(partition: PartitionId, rest: &[u8]) -> Vec<u8> {
+    [&partition.0.to_be_bytes(), rest].concat()
+}
+
+pub(super) fn record(partition: PartitionId, table: Table, key: &[u8]) -> Vec<u8> {
+    [&partition.0.to_be_bytes()[..], &[table as u8], key].concat()
+}
+
+pub(super) fn table(partition: PartitionId, table: Table) -> Range<Vec<u8>> {
+    within(partition, &[table as u8])..within(partition, &[table as u8 + 1])
+}
+
+/// All that a snapshot of the partition holds.
+pub(super) fn state(partition: PartitionId) -> Range<Vec<u8>> {
+    within(partition, &[FIRST_STATE_TABLE])..self::partition(partition).end
+}
+
+pub(super) fn partition(partition: PartitionId) -> Range<Vec<u8>> {
+    partitions(partition..PartitionId(partition.0 + 1))
+}
+
+pub(super) fn partitions(ids: Range<PartitionId>) -> Range<Vec<u8>> {
+    within(ids.start, &[])..within(ids.end, &[])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_layout_is_pinned() {
+        use Table::{Applied, Cluster, Founders, Keys, Nodes, Receipts, Volumes};
+        assert_eq!(
+            record(PartitionId(258), Keys, b"key"),
+            b"\0\0\0\0\0\0\x01\x02\x10key"
+        );
+        let tables = [Applied, Receipts, Keys, Cluster, Nodes, Volumes, Founders];
+        assert_eq!(tables.map(|table| table as u8), [0, 1, 16, 32, 33, 34, 48]);
+    }
+}

@@ -1,0 +1,93 @@
+//! The node's one sled database, shared by all its state machines.
+//!
+//! Sled is far slower than the log, so no command waits for it. A machine writes into its
+//! [`Space`], whose changes sit in a bounded overlay until the flusher moves them to the disk along
+//! with everyone else's. Until then the log is their durable copy.
+
+mod disk;
+mod flusher;
+mod keys;
+mod overlay;
+mod snapshot;
+mod space;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use raftstore::PartitionId;
+
+use disk::Disk;
+use flusher::Flusher;
+pub(crate) use keys::Table;
+pub(crate) use space::Space;
+
+/// Clones share the database, which closes with the last of them. Its methods block on the disk.
+#[derive(Clone)]
+pub(crate) struct Store(Arc<Open>);
+
+struct Open {
+    disk: Arc<Disk>,
+    flusher: Arc<Flusher>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Store {
+    pub(crate) fn open(folder: &Path) -> io::Result<Self> {
+        let (disk, flusher) = (Arc::new(Disk::open(folder)?), Arc::new(Flusher::default()));
+        let thread = thread::Builder::new().name("store-flusher".into()).spawn({
+            let (disk, flusher) = (Arc::clone(&disk), Arc::clone(&flusher));
+            move || flusher.run(&disk)
+        })?;
+        Ok(Self(Arc::new(Open {
+            disk,
+            flusher,
+            thread: Some(thread),
+        })))
+    }
+
+    /// Makes durable all that has been staged, except where a snapshot holds it back.
+    pub(crate) fn sync(&self) -> io::Result<()> {
+        self.flusher().sync()
+    }
+
+    /// Drops all records of partitions that will never be opened again, and says if there were any.
+    pub(crate) fn erase(
+        &self,
+        partitions: impl IntoIterator<Item = Range<PartitionId>>,
+    ) -> io::Result<bool> {
+        let mut erased = false;
+        for ids in partitions {
+            erased |= self.disk().erase(keys::partitions(ids))?;
+        }
+        if erased {
+            self.sync()?;
+        }
+        Ok(erased)
+    }
+
+    /// Resolves, to the cause, if the store ever stops making changes durable.
+    pub(crate) async fn failure(&self) -> String {
+        self.flusher().failure().await
+    }
+
+    fn disk(&self) -> &Disk {
+        &self.0.disk
+    }
+
+    fn flusher(&self) -> &Flusher {
+        &self.0.flusher
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.flusher.close();
+        // The thread reports its own failure.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

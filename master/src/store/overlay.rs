@@ -1,0 +1,197 @@
+//! One partition's changes that are staged and not yet durable, shared with the flusher.
+//!
+//! A change stays readable here until the disk has it, so nobody reads a key from the disk while it
+//! is being written. The flusher takes all that is staged or nothing, so the disk never holds a
+//! state between two stages.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use raftstore::{Bytes, Index};
+
+use super::flusher::Flusher;
+
+/// How much a partition may stage while a snapshot holds its overlay back, before it has to wait.
+const MAX_HELD_BYTES: usize = 32 << 20;
+/// The memory that a change takes beyond its key and value.
+const CHANGE_OVERHEAD_BYTES: usize = 128;
+
+/// Changes by their full key. `None` is a removal.
+pub(super) type Layer = BTreeMap<Vec<u8>, Option<Bytes>>;
+
+pub(super) fn change_bytes(key: &[u8], value: Option<&Bytes>) -> usize {
+    CHANGE_OVERHEAD_BYTES + key.len() + value.map_or(0, Bytes::len)
+}
+
+pub(super) struct Overlay {
+    state: Mutex<State>,
+    /// Signalled when a move or a hold ends.
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    staged: Layer,
+    staged_bytes: usize,
+    staged_index: Index,
+    /// What the flusher is writing: older than `staged`.
+    moving: Option<Arc<Layer>>,
+    durable_index: Index,
+    /// The flusher is going to visit.
+    queued: bool,
+    /// A snapshot is reading the disk, which must stay as it is.
+    held: bool,
+}
+
+/// Changes on their way to the disk. However that ends, those who wait for it are woken.
+pub(super) struct Move {
+    overlay: Arc<Overlay>,
+    pub(super) layer: Arc<Layer>,
+    pub(super) bytes: usize,
+    index: Index,
+    durable: bool,
+}
+
+impl Overlay {
+    pub(super) fn new(index: Index) -> Arc<Self> {
+        let state = State {
+            staged_index: index,
+            durable_index: index,
+            ..State::default()
+        };
+        Arc::new(Self {
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        })
+    }
+
+    pub(super) fn durable_index(&self) -> Index {
+        self.state.lock().durable_index
+    }
+
+    pub(super) fn is_durable(&self) -> bool {
+        let state = self.state.lock();
+        state.staged.is_empty() && state.moving.is_none()
+    }
+
+    /// The latest change to `key`, if it has one.
+    pub(super) fn get(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        let state = self.state.lock();
+        state
+            .staged
+            .get(key)
+            .or_else(|| state.moving.as_ref()?.get(key))
+            .cloned()
+    }
+
+    /// The latest change to each key in `range`.
+    pub(super) fn copy(&self, range: &Range<Vec<u8>>) -> Layer {
+        let state = self.state.lock();
+        let layers = state.moving.as_deref().into_iter().chain([&state.staged]);
+        let mut copy = Layer::new();
+        copy.extend(
+            layers
+                .flat_map(|layer| layer.range(range.clone()))
+                .map(|(key, value)| (key.clone(), value.clone())),
+        );
+        copy
+    }
+
+    pub(super) fn stage(self: &Arc<Self>, changes: Layer, index: Index, flusher: &Flusher) {
+        let bytes = changes
+            .iter()
+            .map(|(key, value)| change_bytes(key, value.as_ref()))
+            .sum();
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, |state| {
+            state.held && state.staged_bytes >= MAX_HELD_BYTES
+        });
+        state.staged.extend(changes);
+        state.staged_bytes += bytes;
+        state.staged_index = index;
+        if !state.held {
+            self.queue(&mut state, bytes, flusher);
+        }
+    }
+
+    /// It runs under the lock, so whoever sees `queued` can count on the flusher's next round.
+    fn queue(self: &Arc<Self>, state: &mut State, bytes: usize, flusher: &Flusher) {
+        let was_queued = mem::replace(&mut state.queued, true);
+        flusher.add((!was_queued).then(|| Arc::clone(self)), bytes);
+    }
+
+    /// Keeps what is staged, and what will be, off the disk until [`release`](Self::release).
+    pub(super) fn hold(&self) {
+        let was_held = mem::replace(&mut self.state.lock().held, true);
+        assert!(!was_held, "a partition has one snapshot view at a time");
+    }
+
+    pub(super) fn release(self: &Arc<Self>, flusher: &Flusher) {
+        let mut state = self.state.lock();
+        state.held = false;
+        if !state.staged.is_empty() {
+            let bytes = state.staged_bytes;
+            self.queue(&mut state, bytes, flusher);
+        }
+        self.changed.notify_all();
+    }
+
+    /// Forgets what is staged. On return the flusher is not writing for this partition.
+    pub(super) fn discard(&self) {
+        let mut state = self.state.lock();
+        self.changed
+            .wait_while(&mut state, |state| state.moving.is_some());
+        *state = State {
+            queued: state.queued,
+            held: state.held,
+            ..State::default()
+        };
+    }
+
+    pub(super) fn start_move(self: Arc<Self>) -> Option<Move> {
+        let mut state = self.state.lock();
+        state.queued = false;
+        if state.held || state.staged.is_empty() {
+            return None;
+        }
+        let layer = Arc::new(mem::take(&mut state.staged));
+        state.moving = Some(Arc::clone(&layer));
+        let (bytes, index) = (mem::take(&mut state.staged_bytes), state.staged_index);
+        drop(state);
+        Some(Move {
+            overlay: self,
+            layer,
+            bytes,
+            index,
+            durable: false,
+        })
+    }
+}
+
+impl Move {
+    pub(super) fn finish(mut self) {
+        self.durable = true;
+    }
+}
+
+impl Drop for Move {
+    fn drop(&mut self) {
+        let mut state = self.overlay.state.lock();
+        state.moving = None;
+        if self.durable {
+            state.durable_index = self.index;
+        } else {
+            // The store has failed. Until the node has stopped, reads must still see these changes.
+            for (key, value) in self.layer.iter() {
+                state
+                    .staged
+                    .entry(key.clone())
+                    .or_insert_with(|| value.clone());
+            }
+        }
+        self.overlay.changed.notify_all();
+    }
+}

@@ -1,0 +1,82 @@
+//! The bytes of a space's snapshot, written and read one record at a time.
+//!
+//! After the version come the records in order of key: the table's number and the key as one field,
+//! then the value, each led by its length (`u32`, little-endian). An empty key ends them. The
+//! partition's id is left out, so a snapshot fits any partition. The library adds the checksum.
+
+use std::io::{self, BufReader, BufWriter, Read, Write};
+
+use raftstore::{Bytes, MAX_BYTES};
+
+use super::keys::FIRST_STATE_TABLE;
+use crate::format::{self, Format, FormatError};
+
+struct Records;
+
+impl Format for Records {
+    const NAME: &'static str = "snapshot";
+    const VERSION: u8 = 1;
+}
+
+pub(super) struct Writer<'a>(BufWriter<&'a mut dyn Write>);
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(out: &'a mut dyn Write) -> io::Result<Self> {
+        let mut out = BufWriter::new(out);
+        out.write_all(&[Records::VERSION])?;
+        Ok(Self(out))
+    }
+
+    pub(super) fn record(&mut self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        self.field(key)?;
+        self.field(value)
+    }
+
+    pub(super) fn finish(mut self) -> io::Result<()> {
+        self.field(&[])?;
+        self.0.flush()
+    }
+
+    fn field(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let length = u32::try_from(bytes.len()).expect("a record came in one command");
+        self.0.write_all(&length.to_le_bytes())?;
+        self.0.write_all(bytes)
+    }
+}
+
+pub(super) struct Reader<'a>(BufReader<&'a mut dyn Read>);
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(input: &'a mut dyn Read) -> io::Result<Self> {
+        let mut version = [0];
+        input.read_exact(&mut version)?;
+        format::check_version::<Records>(version[0])?;
+        Ok(Self(BufReader::new(input)))
+    }
+
+    pub(super) fn next_record(&mut self) -> io::Result<Option<(Vec<u8>, Bytes)>> {
+        let key = self.field()?;
+        match key.first() {
+            None => Ok(None),
+            Some(FIRST_STATE_TABLE..) => Ok(Some((key, self.field()?.into()))),
+            Some(table) => {
+                Err(FormatError::malformed::<Records>(format!("table {table} is not state")).into())
+            }
+        }
+    }
+
+    fn field(&mut self) -> io::Result<Vec<u8>> {
+        let mut length = [0; 4];
+        self.0.read_exact(&mut length)?;
+        let length = u32::from_le_bytes(length) as usize;
+        if length > MAX_BYTES {
+            return Err(FormatError::malformed::<Records>(format!(
+                "a field claims {length} bytes"
+            ))
+            .into());
+        }
+        let mut bytes = vec![0; length];
+        self.0.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,230 @@
+//! The store as a state machine uses it. Dropping it stands for a crash: the overlay is lost.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc;
+
+use raftstore::{Bytes, Index, ReceiptChange, RequestId, Snapshot};
+
+use super::*;
+use crate::format;
+
+const PARTITION: PartitionId = PartitionId(7);
+
+fn open(folder: &Path) -> Space {
+    Space::open(&Store::open(folder).unwrap(), PARTITION).unwrap()
+}
+
+fn bytes_of(snapshot: Snapshot) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    snapshot.write_to(&mut bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn the_snapshot_and_the_applied_index_are_pinned() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut space = open(folder.path());
+    space.put(Table::Keys, b"k", "value");
+    space
+        .stage(
+            Index(3),
+            &[ReceiptChange::Put(RequestId::from(1), "receipt".into())],
+        )
+        .unwrap();
+    assert_eq!(
+        bytes_of(space.freeze()),
+        b"\x01\x02\0\0\0\x10k\x05\0\0\0value\0\0\0\0"
+    );
+    format::assert_pinned(space::Applied(Index(300)), b"\x01\xac\x02");
+}
+
+#[test]
+fn data_index_and_receipts_survive_together_and_unstaged_changes_do_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut space = open(folder.path());
+    let [kept, dropped] = [1, 2].map(RequestId::from);
+    space.put(Table::Keys, b"staged", "1");
+    let receipts = [
+        ReceiptChange::Put(kept, "kept".into()),
+        ReceiptChange::Put(dropped, "dropped".into()),
+        ReceiptChange::Delete(dropped),
+    ];
+    space.stage(Index(5), &receipts).unwrap();
+    space.put(Table::Keys, b"unstaged", "2");
+    space.flush().unwrap();
+    assert_eq!(space.durable_index(), Index(5));
+    drop(space);
+
+    let space = open(folder.path());
+    assert_eq!(space.durable_index(), Index(5));
+    assert_eq!(space.values(Table::Keys).unwrap(), ["1"]);
+    assert_eq!(space.values(Table::Receipts).unwrap(), ["kept"]);
+}
+
+#[test]
+fn a_thousand_spaces_share_their_flushes() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let mut spaces: Vec<_> = (0..1000)
+        .map(|id| Space::open(&store, PartitionId(id)).unwrap())
+        .collect();
+    spaces
+        .iter_mut()
+        .for_each(|space| space.stage(Index(1), &[]).unwrap());
+    let before = store.flusher().rounds();
+    spaces.iter_mut().for_each(|space| space.flush().unwrap());
+    assert!(store.flusher().rounds() - before <= 2);
+    assert!(spaces.iter().all(|space| space.durable_index() == Index(1)));
+}
+
+#[test]
+fn a_frozen_view_ignores_later_stages_which_reach_the_disk_after_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let mut space = Space::open(&store, PARTITION).unwrap();
+    space.put(Table::Keys, b"a", "old");
+    space.stage(Index(1), &[]).unwrap();
+    space.flush().unwrap();
+    let expected = bytes_of(space.copy().unwrap());
+
+    let frozen = space.freeze();
+    space.remove(Table::Keys, b"a");
+    space.put(Table::Keys, b"b", "new");
+    space.stage(Index(2), &[]).unwrap();
+    store.sync().unwrap();
+    assert_eq!(space.durable_index(), Index(1));
+    assert_eq!(bytes_of(frozen), expected);
+    store.sync().unwrap();
+    assert_eq!(space.durable_index(), Index(2));
+}
+
+#[test]
+fn a_restore_that_is_cut_short_reopens_as_an_empty_space() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut space = open(folder.path());
+    (0..4).for_each(|key| space.put(Table::Keys, &[key], vec![key; 1 << 20]));
+    space.stage(Index(9), &[]).unwrap();
+    space.flush().unwrap();
+    let snapshot = bytes_of(space.freeze());
+    assert!(space.restore(&mut &snapshot[..3 << 20]).is_err());
+    assert_eq!(space.values(Table::Keys).unwrap().len(), 2);
+    drop(space);
+
+    let space = open(folder.path());
+    assert_eq!(space.durable_index(), Index(0));
+    assert!(space.values(Table::Keys).unwrap().is_empty());
+}
+
+#[test]
+fn a_snapshot_of_another_version_or_with_a_wild_field_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut space = open(folder.path());
+    for (mut snapshot, cause) in [
+        (&b"\x02"[..], "the snapshot has format version 2"),
+        (b"\x01\xff\xff\xff\xff", "claims 4294967295 bytes"),
+        (b"\x01\x01\0\0\0\0", "table 0 is not state"),
+    ] {
+        let error = space.restore(&mut snapshot).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn erasing_some_partitions_spares_their_neighbours() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    for id in 1..=4 {
+        let mut space = Space::open(&store, PartitionId(id)).unwrap();
+        (0..500_u32).for_each(|key| space.put(Table::Keys, &key.to_be_bytes(), "value"));
+        space.stage(Index(1), &[]).unwrap();
+    }
+    store.sync().unwrap();
+    store.erase([PartitionId(2)..PartitionId(4)]).unwrap();
+    let records = |id| store.disk().scan(keys::partition(PartitionId(id))).count();
+    assert_eq!([1, 2, 3, 4].map(records), [501, 0, 0, 501]);
+}
+
+#[test]
+fn staging_waits_for_a_flusher_that_is_behind_and_hears_of_its_failure() {
+    // No thread runs this flusher, so only its failure can end the wait.
+    let flusher = Flusher::default();
+    flusher.add(None, flusher::MAX_QUEUED_BYTES - 1);
+    flusher.wait_for_room().unwrap();
+    flusher.add(None, 1);
+    let (starting, started) = mpsc::channel();
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| {
+            starting.send(()).unwrap();
+            flusher.wait_for_room()
+        });
+        started.recv().unwrap();
+        flusher.fail("no space".into());
+        assert_eq!(
+            waiter.join().unwrap().unwrap_err().to_string(),
+            "the store has failed: no space"
+        );
+    });
+    assert!(flusher.sync().is_err());
+}
+
+#[test]
+fn a_space_agrees_with_a_plain_map_through_flushes_restores_and_crashes() {
+    for seed in 0..4 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let folder = tempfile::tempdir().unwrap();
+        let mut space = open(folder.path());
+        let mut model = BTreeMap::<[u8; 1], Bytes>::new();
+        // The state at each staged index.
+        let mut history = vec![model.clone()];
+        for _ in 0..1500 {
+            let key = [random.u8(..)];
+            match random.u32(..200) {
+                0 => {
+                    let durable = space.durable_index();
+                    drop(space);
+                    space = open(folder.path());
+                    assert!(space.durable_index() >= durable, "seed {seed}");
+                    history.truncate(space.durable_index().0 as usize + 1);
+                    model = history.last().unwrap().clone();
+                }
+                1 => {
+                    let snapshot = bytes_of(space.freeze());
+                    space.put(Table::Keys, &key, "replaced by the restore");
+                    space.restore(&mut &snapshot[..]).unwrap();
+                }
+                2 if random.bool() => {
+                    space.destroy().unwrap();
+                    model.clear();
+                    history.truncate(1);
+                }
+                2..8 => space.flush().unwrap(),
+                8..50 => {
+                    space.stage(Index(history.len() as u64), &[]).unwrap();
+                    history.push(model.clone());
+                }
+                50..80 => {
+                    space.remove(Table::Keys, &key);
+                    model.remove(&key);
+                }
+                draw => {
+                    let value = Bytes::from(vec![
+                        random.u8(..);
+                        random
+                            .usize(..if draw < 85 { 50_000 } else { 50 })
+                    ]);
+                    space.put(Table::Keys, &key, value.clone());
+                    model.insert(key, value);
+                }
+            }
+            assert_eq!(
+                space.get(Table::Keys, &key).unwrap().as_ref(),
+                model.get(&key),
+                "seed {seed}"
+            );
+        }
+        assert!(
+            space.values(Table::Keys).unwrap().iter().eq(model.values()),
+            "seed {seed}"
+        );
+    }
+}

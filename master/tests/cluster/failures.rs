@@ -1,0 +1,301 @@
+//! Nodes that are killed, stay away, or lose their disks.
+
+use std::fs;
+use std::ops::Range;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use itertools::Itertools;
+
+use crate::harness::{Client, Cluster, assert_says, wait_for, wait_until};
+
+/// Writers through every node, which give each key its own name as its value.
+struct Load {
+    stop: Arc<AtomicBool>,
+    acknowledged: Arc<Mutex<Vec<String>>>,
+    writers: Vec<JoinHandle<Vec<String>>>,
+}
+
+impl Load {
+    fn start(nodes: Vec<Client>) -> Self {
+        let (stop, acknowledged) = (
+            Arc::new(AtomicBool::new(false)),
+            Arc::new(Mutex::new(Vec::new())),
+        );
+        let writers = nodes
+            .iter()
+            .chain(&nodes)
+            .cloned()
+            .enumerate()
+            .map(|(writer, node)| {
+                let (stop, acknowledged) = (Arc::clone(&stop), Arc::clone(&acknowledged));
+                thread::spawn(move || {
+                    let mut refused = Vec::new();
+                    for key in (0..2000)
+                        .map(|number| format!("{writer}-{number}"))
+                        .take_while(|_| !stop.load(Ordering::Relaxed))
+                    {
+                        let path = format!("/v1/volumes/vol/keys/{key}?timeout_ms=500");
+                        match node
+                            .try_send("PUT", &path, &[], key.as_bytes())
+                            .map(|reply| reply.status)
+                        {
+                            Some(200) => acknowledged.lock().unwrap().push(key),
+                            Some(504) => {}
+                            Some(_) => refused.push(key),
+                            None => wait_until("the node's return", || {
+                                stop.load(Ordering::Relaxed) || node.is_ready()
+                            }),
+                        }
+                    }
+                    refused
+                })
+            });
+        Self {
+            writers: writers.collect(),
+            stop,
+            acknowledged,
+        }
+    }
+
+    fn wait_for_more(&self) {
+        let count = || self.acknowledged.lock().unwrap().len();
+        let target = count() + 200;
+        wait_until("more writes", || count() >= target);
+    }
+
+    /// The keys that were acknowledged, and those that were said not to be applied.
+    fn finish(self) -> (Vec<String>, Vec<String>) {
+        self.stop.store(true, Ordering::Relaxed);
+        let refused = self
+            .writers
+            .into_iter()
+            .flat_map(|writer| writer.join().unwrap())
+            .collect();
+        (self.acknowledged.lock().unwrap().clone(), refused)
+    }
+}
+
+#[test]
+fn every_acknowledged_write_survives_killing_the_leader_and_then_all_nodes() {
+    // So little log is kept that the store, too, must have what is read back.
+    let mut cluster = Cluster::start_with(3, &["--compact-after", "4096"]);
+    cluster.node(1).create_volume("vol", 6);
+    let load = Load::start(cluster.nodes());
+    load.wait_for_more();
+    let leader = cluster.leader_of("vol");
+    cluster.kill([leader]);
+    load.wait_for_more();
+    cluster.restart([leader]);
+    load.wait_for_more();
+    cluster.kill(1..=3);
+    let (acknowledged, refused) = load.finish();
+
+    cluster.restart(1..=3);
+    for (key, node) in acknowledged.iter().zip(cluster.nodes().iter().cycle()) {
+        assert_eq!(node.read("vol", key).as_ref(), Some(key));
+    }
+    for key in refused {
+        assert_eq!(cluster.node(1).read("vol", &key), None, "{key} was refused");
+    }
+}
+
+/// Whether a stopped node's store has a record of any of these partitions.
+fn store_holds_any(cluster: &Cluster, node: u16, partitions: Range<u64>) -> bool {
+    // Sled's lock would leak into a process that another test is starting, so it gets a copy.
+    let copy = tempfile::tempdir().unwrap();
+    let mut command = Command::new("cp");
+    assert!(
+        command
+            .arg("-R")
+            .arg(cluster.data_folder(node).join("store"))
+            .arg(copy.path())
+            .status()
+            .unwrap()
+            .success()
+    );
+    let store: sled::Db<64> = sled::Config::new()
+        .path(copy.path().join("store"))
+        .open()
+        .unwrap();
+    store.iter().any(|record| {
+        partitions.contains(&u64::from_be_bytes(
+            record.unwrap().0[1..9].try_into().unwrap(),
+        ))
+    })
+}
+
+#[test]
+fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume() {
+    const DOOMED: Range<u64> = 3..8;
+    let mut cluster = Cluster::start_with(3, &["--compact-after", "1024"]);
+    let node = cluster.node(1);
+    node.create_volume("vol", 1);
+    node.create_volume("doomed", 5);
+    node.write("doomed", "key", "value");
+    node.write("vol", "removed", "old");
+    wait_until("node 3 to have the key", || {
+        cluster
+            .node(3)
+            .read("vol", "removed?consistency=stale")
+            .is_some()
+    });
+    wait_until("node 3 to have the doomed key", || {
+        cluster
+            .node(3)
+            .read("doomed", "key?consistency=stale")
+            .is_some()
+    });
+    cluster.stop(3);
+    assert!(store_holds_any(&cluster, 3, DOOMED));
+
+    node.delete_volume("doomed");
+    assert_eq!(node.key("DELETE", "vol", "removed", &[]).status, 200);
+    let value = "v".repeat(40_000);
+    let mut rounds = 0;
+    // Compaction runs behind the writes, so they go on until the node has needed both snapshots.
+    wait_until("both machines to be restored", || {
+        for number in 0..20 {
+            node.write("vol", &format!("{rounds}-{number}"), &value);
+            // A refused command fills the metadata's log as well as any.
+            let duplicate = format!(
+                "/admin/createVol?name=vol&owner=me&capacity=1&description={}",
+                &value[..1000]
+            );
+            assert_eq!(node.envelope(&duplicate)["code"], 14);
+        }
+        node.create_volume(&format!("new{rounds}"), 1);
+        rounds += 1;
+        cluster.restart([3]);
+        let returned = cluster.node(3);
+        wait_until("the last write", || {
+            returned
+                .read("vol", &format!("{}-19?consistency=stale", rounds - 1))
+                .is_some()
+        });
+        let restored = |machine| {
+            returned
+                .metric(&format!(
+                    "master_snapshots_restored_total{{machine=\"{machine}\"}}"
+                ))
+                .is_some()
+        };
+        if rounds == 1 {
+            wait_until("the erasure", || {
+                cluster.process(3).output().contains("erased the data")
+            });
+        }
+        let is_done = restored("keys") && restored("metadata");
+        if !is_done {
+            cluster.stop(3);
+        }
+        is_done
+    });
+    // The metadata group, `vol`, and the new volumes.
+    wait_until("the right replicas", || {
+        cluster.node(3).metric("raftstore_partitions") == Some(f64::from(2 + rounds))
+    });
+
+    // Alone, the node has only what it has stored.
+    cluster.kill(1..=3);
+    assert!(!store_holds_any(&cluster, 3, DOOMED));
+    cluster.launch(3);
+    let alone = cluster.node(3);
+    for (round, number) in (0..rounds).cartesian_product(0..19) {
+        assert_eq!(
+            alone
+                .read("vol", &format!("{round}-{number}?consistency=stale"))
+                .as_ref(),
+            Some(&value)
+        );
+    }
+    assert_eq!(alone.read("vol", "removed?consistency=stale"), None);
+    assert_eq!(alone.read("new0", "key?consistency=stale"), None);
+    assert_eq!(alone.metric("master_volumes"), Some(f64::from(1 + rounds)));
+}
+
+#[test]
+fn data_is_served_while_the_metadata_group_has_no_quorum_even_after_a_restart() {
+    let mut cluster = Cluster::start(3);
+    cluster
+        .node(1)
+        .admin("/admin/createVol?name=single&owner=me&capacity=1&dpCount=1&replicaNum=1");
+    cluster.node(1).create_volume("triple", 1);
+    let survivor = cluster.leader_of("single");
+    cluster.node(survivor).admin("/admin/getVol?name=triple");
+    cluster.node(survivor).write("triple", "key", "before");
+    wait_until("the replica", || {
+        cluster.node(survivor).metric("raftstore_partitions") == Some(3.0)
+    });
+    cluster.kill(1..=3);
+    cluster.launch(survivor);
+
+    let node = cluster.node(survivor);
+    node.write("single", "key", "value");
+    assert_eq!(node.read("single", "key").unwrap(), "value");
+    let refused = node.send(
+        "PUT",
+        "/v1/volumes/triple/keys/key?timeout_ms=1000",
+        &[],
+        b"after",
+    );
+    refused.assert_error(503, "no_leader", "no leader");
+    assert_eq!(refused.headers["retry-after"], "1");
+    node.get("/v1/volumes/unknown/keys/key?timeout_ms=100")
+        .assert_error(503, "no_leader", "does not know the volume");
+    assert_says(
+        &node.get("/readyz").text(),
+        "the metadata group has no leader",
+    );
+    let view = node.admin("/admin/getCluster");
+    assert_eq!(view["LeaderAddr"], "");
+    assert_eq!(
+        view["DataNodes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|node| node["Status"] == true)
+            .count(),
+        1
+    );
+
+    cluster.restart((1..=3).filter(|&id| id != survivor));
+    assert_eq!(node.read("triple", "key").unwrap(), "before");
+}
+
+#[test]
+fn a_wiped_node_stays_up_never_votes_and_says_why() {
+    let mut cluster = Cluster::start(3);
+    cluster.node(1).create_volume("vol", 3);
+    cluster.node(1).write("vol", "key", "kept");
+    cluster.kill([2, 3]);
+    fs::remove_dir_all(cluster.data_folder(3)).unwrap();
+    cluster.launch(3);
+    let (first, wiped) = (cluster.node(1), cluster.node(3));
+    let unready = wait_for("the reason", || {
+        Some(wiped.get("/readyz")).filter(|reply| reply.text().contains("data folder"))
+    });
+    assert_eq!(unready.status, 503);
+    assert_says(&unready.text(), "master node replace 3");
+
+    // With its vote, nodes 1 and 3 would be a quorum.
+    wait_until("node 1 to lose its leader", || {
+        first.admin("/get/raftStatus")["Leader"] == 0
+    });
+    assert_eq!(
+        first.get("/v1/volumes/vol/keys/key?timeout_ms=3000").status,
+        503
+    );
+    let status = wiped.admin("/get/raftStatus");
+    assert!(status["Vote"] == 0 && status["Leader"] == 0, "{status}");
+
+    cluster.restart([2]);
+    assert_eq!(first.read("vol", "key").unwrap(), "kept");
+    assert_eq!(
+        (wiped.get("/healthz").status, wiped.is_ready()),
+        (200, false)
+    );
+    cluster.stop(3);
+}

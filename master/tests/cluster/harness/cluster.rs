@@ -1,0 +1,178 @@
+//! Clusters on ports and in folders of their own: of `master serve` nodes, or under `master dev`.
+
+use std::collections::BTreeMap;
+use std::net::{TcpListener, UdpSocket};
+use std::path::PathBuf;
+
+use itertools::Itertools;
+use tempfile::TempDir;
+
+use super::{Client, Ports, Process, wait_for, wait_until};
+
+/// Nodes are numbered from 1.
+pub(crate) struct Cluster {
+    // First, so that the processes are gone before their folders and ports are given up.
+    running: BTreeMap<u16, Process>,
+    size: u16,
+    flags: Vec<String>,
+    pub(crate) ports: Ports,
+    folder: TempDir,
+}
+
+impl Cluster {
+    pub(crate) fn start(size: u16) -> Self {
+        Self::start_with(size, &[])
+    }
+
+    /// Returns once every node is ready.
+    pub(crate) fn start_with(size: u16, flags: &[&str]) -> Self {
+        let flags = flags.iter().map(ToString::to_string).collect();
+        let mut cluster = Self {
+            running: BTreeMap::new(),
+            size,
+            flags,
+            ports: Ports::reserve(),
+            folder: TempDir::new().unwrap(),
+        };
+        cluster.restart(1..=size);
+        cluster
+    }
+
+    pub(crate) fn node(&self, id: u16) -> Client {
+        Client::new(self.ports.address(id))
+    }
+
+    pub(crate) fn nodes(&self) -> Vec<Client> {
+        (1..=self.size).map(|id| self.node(id)).collect()
+    }
+
+    pub(crate) fn data_folder(&self, id: u16) -> PathBuf {
+        self.folder.path().join(id.to_string())
+    }
+
+    pub(crate) fn process(&mut self, id: u16) -> &mut Process {
+        self.running.get_mut(&id).unwrap()
+    }
+
+    /// Starts a node, and waits only until it answers.
+    pub(crate) fn launch(&mut self, id: u16) {
+        let peers = (1..=self.size)
+            .map(|id| format!("{id}:{}", self.ports.address(id)))
+            .join(",");
+        self.launch_with_peers(id, Some(&peers));
+    }
+
+    pub(crate) fn launch_with_peers(&mut self, id: u16, peers: Option<&str>) {
+        let (number, address, folder) =
+            (id.to_string(), self.ports.address(id), self.data_folder(id));
+        let mut arguments = vec![
+            "serve",
+            "--stop-with-stdin",
+            "--id",
+            &number,
+            "--listen",
+            &address,
+        ];
+        arguments.extend(["--data-dir", folder.to_str().unwrap()]);
+        arguments.extend(peers.into_iter().flat_map(|peers| ["--peers", peers]));
+        arguments.extend(self.flags.iter().map(String::as_str));
+        assert!(self.running.insert(id, Process::start(arguments)).is_none());
+        wait_until("the node to answer", || {
+            assert!(self.process(id).is_running());
+            self.node(id)
+                .try_send("GET", "/healthz", &[], &[])
+                .is_some()
+        });
+    }
+
+    /// Starts nodes that are down, and waits until they are ready.
+    pub(crate) fn restart(&mut self, ids: impl IntoIterator<Item = u16> + Clone) {
+        ids.clone().into_iter().for_each(|id| self.launch(id));
+        ids.into_iter()
+            .for_each(|id| wait_until("the node to be ready", || self.node(id).is_ready()));
+    }
+
+    /// Sends SIGKILL to all of them, and then waits.
+    pub(crate) fn kill(&mut self, ids: impl IntoIterator<Item = u16>) {
+        let mut doomed = ids
+            .into_iter()
+            .map(|id| self.running.remove(&id).unwrap())
+            .collect_vec();
+        doomed.iter_mut().for_each(Process::kill);
+    }
+
+    /// Stops a node with SIGTERM, which must succeed.
+    pub(crate) fn stop(&mut self, id: u16) {
+        assert_eq!(self.running.remove(&id).unwrap().terminate(), Some(0));
+    }
+
+    /// The node that leads a volume's first partition.
+    pub(crate) fn leader_of(&self, volume: &str) -> u16 {
+        let asked = self.node(*self.running.keys().next().unwrap());
+        wait_for("a leader", || {
+            let leader = asked.partitions(volume)[0]["LeaderAddr"].take();
+            (1..=self.size).find(|&id| leader == self.ports.address(id))
+        })
+    }
+}
+
+/// A `master dev` of three nodes.
+pub(crate) struct Dev {
+    pub(crate) process: Process,
+    pub(crate) ports: Ports,
+    pub(crate) folder: TempDir,
+}
+
+impl Dev {
+    pub(crate) fn start() -> Self {
+        let (ports, folder) = (Ports::reserve(), TempDir::new().unwrap());
+        Self {
+            process: Self::run(&ports, &folder),
+            ports,
+            folder,
+        }
+    }
+
+    pub(crate) fn start_again(&mut self) {
+        self.process = Self::run(&self.ports, &self.folder);
+    }
+
+    fn run(ports: &Ports, folder: &TempDir) -> Process {
+        let port = ports.of(1).to_string();
+        let mut process = Process::start([
+            "dev",
+            "--port",
+            &port,
+            "--data-dir",
+            folder.path().to_str().unwrap(),
+        ]);
+        wait_until("dev to be ready", || {
+            assert!(process.is_running());
+            process.output().contains("The cluster is ready")
+        });
+        process
+    }
+
+    pub(crate) fn node(&self, id: u16) -> Client {
+        Client::new(self.ports.address(id))
+    }
+
+    pub(crate) fn has_freed_its_ports(&self) -> bool {
+        (1..=3)
+            .map(|id| self.ports.address(id))
+            .all(|address| TcpListener::bind(&address).is_ok() && UdpSocket::bind(&address).is_ok())
+    }
+}
+
+impl Drop for Dev {
+    /// The nodes are not our children, so their folder is kept until they are seen to be going.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            return;
+        }
+        if self.process.is_running() {
+            assert_eq!(self.process.terminate(), Some(0));
+        }
+        wait_until("dev's nodes to stop", || self.has_freed_its_ports());
+    }
+}

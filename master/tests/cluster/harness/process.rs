@@ -1,0 +1,67 @@
+//! One run of the binary. It is killed and reaped when dropped, and shows its log if a test fails.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::NamedTempFile;
+
+pub(crate) struct Process {
+    child: Child,
+    output: NamedTempFile,
+}
+
+impl Process {
+    pub(crate) fn start(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        let output = NamedTempFile::new().unwrap();
+        let file = || output.as_file().try_clone().unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_master"));
+        command
+            .args(arguments)
+            .env_remove("RUST_LOG")
+            .stdin(Stdio::piped())
+            .stdout(file())
+            .stderr(file());
+        Self {
+            child: command.spawn().unwrap(),
+            output,
+        }
+    }
+
+    /// All that it has printed so far.
+    pub(crate) fn output(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.output.path()).unwrap()).into_owned()
+    }
+
+    pub(crate) fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    /// Waits for it to end by itself.
+    pub(crate) fn exit_code(&mut self) -> Option<i32> {
+        super::wait_for("the process to exit", || self.child.try_wait().unwrap()).code()
+    }
+
+    /// Sends SIGTERM, and returns the exit code.
+    pub(crate) fn terminate(&mut self) -> Option<i32> {
+        assert!(self.is_running());
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+        self.exit_code()
+    }
+
+    /// Sends SIGKILL, and does not wait.
+    pub(crate) fn kill(&mut self) {
+        self.child.kill().unwrap();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        self.child.wait().unwrap();
+        if std::thread::panicking() {
+            eprintln!("--- process {}\n{}", self.child.id(), self.output());
+        }
+    }
+}

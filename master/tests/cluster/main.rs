@@ -1,0 +1,9 @@
+//! Tests of the `master` binary, as real processes on loopback.
+
+mod admin;
+mod dev;
+mod failures;
+mod harness;
+mod keys;
+mod samples;
+mod starting;

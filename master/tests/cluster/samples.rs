@@ -1,0 +1,116 @@
+//! Runs the manual's `curl` samples, each page against a fresh `master dev`.
+//!
+//! A sample is a line that starts with `curl`, in an `sh` block. Its expected output is its trailing
+//! `# comment` and the comment lines right after it; with neither, it must print nothing. Runs of
+//! white space count as one space, and `…` stands for any text.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use itertools::Itertools;
+
+use crate::harness::Dev;
+
+const PAGES: [&str; 2] = ["README.md", "docs/http-api.md"];
+
+#[derive(Debug, PartialEq)]
+struct Sample {
+    command: String,
+    expected: String,
+}
+
+fn samples(page: &str) -> Vec<Sample> {
+    let mut samples = Vec::new();
+    for block in page.split("```sh\n").skip(1) {
+        let block = block.split("```").next().unwrap().replace("\\\n", " ");
+        let mut lines = block.lines().map(str::trim).peekable();
+        while let Some(line) = lines.find(|line| line.starts_with("curl ")) {
+            let (command, trailing) = line.split_once(" # ").unwrap_or((line, ""));
+            let following = lines
+                .peeking_take_while(|line| line.starts_with('#'))
+                .map(|line| &line[1..]);
+            let expected = [trailing]
+                .into_iter()
+                .chain(following)
+                .flat_map(str::split_whitespace)
+                .join(" ");
+            samples.push(Sample {
+                command: command.trim().to_owned(),
+                expected,
+            });
+        }
+    }
+    samples
+}
+
+fn matches(expected: &str, output: &str) -> bool {
+    let Some((start, rest)) = expected.split_once('…') else {
+        return expected == output;
+    };
+    let Some(output) = output.strip_prefix(start.trim_end()) else {
+        return false;
+    };
+    (0..=output.len())
+        .filter_map(|skipped| output.get(skipped..))
+        .any(|output| matches(rest.trim_start(), output))
+}
+
+#[test]
+fn samples_are_found_and_a_wrong_output_does_not_match() {
+    let page =
+        "curl outside\n```sh\nmaster dev\ncurl a \\\nb  # one\n#   two\ncurl c\n```\ncurl outside";
+    let expected = [("curl a  b", "one two"), ("curl c", "")];
+    assert_eq!(
+        samples(page),
+        expected.map(|(command, expected)| Sample {
+            command: command.into(),
+            expected: expected.into()
+        })
+    );
+    assert!(matches("a…c…", "abcd"));
+    assert!(!matches("a…c", "abcd") && !matches("b…", "abcd") && !matches("", "abcd"));
+}
+
+#[test]
+fn every_sample_prints_what_the_manual_says() {
+    for page in PAGES {
+        let samples = samples(
+            &fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(page))
+                .unwrap(),
+        );
+        assert!(!samples.is_empty(), "{page} has no samples");
+        let dev = Dev::start();
+        let localise = |text: &str| {
+            (1..=3).fold(text.to_owned(), |text, id| {
+                text.replace(&format!("127.0.0.1:{}", 17009 + id), &dev.ports.address(id))
+            })
+        };
+        for Sample { command, expected } in samples {
+            let local = localise(&command);
+            assert_ne!(
+                local, command,
+                "{page}: the sample is not aimed at the dev cluster"
+            );
+            let mut shell = Command::new("sh");
+            let output = shell
+                .args(["-c", &local])
+                .env("no_proxy", "*")
+                .current_dir(dev.folder.path())
+                .output()
+                .unwrap();
+            assert!(
+                output.status.success(),
+                "{page}: {command}\n{}",
+                String::from_utf8_lossy(&output.stderr)
+            );
+            let printed = String::from_utf8_lossy(&output.stdout)
+                .split_whitespace()
+                .join(" ");
+            assert!(
+                matches(&localise(&expected), &printed),
+                "{page}: {command}\nexpected: {expected}\n printed: {printed}"
+            );
+        }
+    }
+}

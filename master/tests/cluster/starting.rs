@@ -1,0 +1,154 @@
+//! What `master serve` refuses at its start, and what it remembers from its first one.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::{TcpListener, UdpSocket};
+use std::path::{Path, PathBuf};
+
+use crate::harness::{Cluster, Ports, Process, assert_says, wait_until};
+
+#[track_caller]
+fn assert_refused(id: &str, listen: &str, folder: &Path, flags: &[&str], cause: &str) {
+    let arguments = [
+        "serve",
+        "--id",
+        id,
+        "--listen",
+        listen,
+        "--data-dir",
+        folder.to_str().unwrap(),
+    ];
+    let mut process = Process::start(arguments.iter().chain(flags));
+    assert_eq!(process.exit_code(), Some(1));
+    assert_says(&process.output(), cause);
+}
+
+/// A hash of every file under `folder`.
+fn contents(folder: &Path) -> BTreeMap<PathBuf, u64> {
+    let mut files = BTreeMap::new();
+    for path in fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
+        if path.is_dir() {
+            files.extend(contents(&path));
+        } else {
+            files.insert(
+                path.clone(),
+                xxhash_rust::xxh3::xxh3_64(&fs::read(path).unwrap()),
+            );
+        }
+    }
+    files
+}
+
+#[test]
+fn a_port_in_use_or_a_bad_flag_is_named_and_no_folder_is_made() {
+    let (ports, parent) = (Ports::reserve(), tempfile::tempdir().unwrap());
+    let (folder, secrets) = (parent.path().join("data"), parent.path().join("secrets"));
+    let [tcp, udp, free] = [1, 2, 3].map(|id| ports.address(id));
+    let _taken = (
+        TcpListener::bind(&tcp).unwrap(),
+        UdpSocket::bind(&udp).unwrap(),
+    );
+    fs::write(&secrets, "short\n").unwrap();
+
+    assert_refused(
+        "1",
+        &tcp,
+        &folder,
+        &[],
+        &format!("cannot listen on TCP {tcp}: Address already in use"),
+    );
+    assert_refused(
+        "1",
+        &udp,
+        &folder,
+        &[],
+        &format!("cannot listen on UDP {udp}: Address already in use"),
+    );
+    // The port is taken on loopback, so even a node that failed to refuse could not listen.
+    assert_refused(
+        "1",
+        &format!("0.0.0.0:{}", ports.of(1)),
+        &folder,
+        &[],
+        "the HTTP API has no authentication",
+    );
+    assert_refused("1", "no-port", &folder, &[], "is not a usable host:port");
+    assert_refused(
+        "1",
+        &free,
+        &folder,
+        &["--peers", &format!("2:{free}")],
+        "--peers does not list this node",
+    );
+    assert_refused(
+        "1",
+        &free,
+        &folder,
+        &["--heartbeat", "2s"],
+        "must be from four heartbeats",
+    );
+    assert_refused(
+        "1",
+        &free,
+        &folder,
+        &["--secret-file", secrets.to_str().unwrap()],
+        "a secret is under 16 bytes",
+    );
+    assert!(!folder.exists());
+}
+
+#[test]
+fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
+    let mut cluster = Cluster::start(1);
+    let (folder, spare) = (cluster.data_folder(1), cluster.ports.address(2));
+    cluster.node(1).create_volume("vol", 2);
+    cluster.node(1).write("vol", "key", "kept");
+    assert_refused("1", &spare, &folder, &[], "is locked by another process");
+    cluster.stop(1);
+
+    let before = contents(&folder);
+    assert_refused(
+        "2",
+        &spare,
+        &folder,
+        &[],
+        "belongs to node 1, not to node 2",
+    );
+    assert_refused(
+        "1",
+        &spare,
+        &folder,
+        &["--cluster-name", "other"],
+        "belongs to cluster \"raftstore\"",
+    );
+    assert_eq!(contents(&folder), before);
+
+    let (store, elsewhere) = (folder.join("store"), cluster.data_folder(2));
+    fs::rename(&store, &elsewhere).unwrap();
+    assert_refused("1", &spare, &folder, &[], "store is missing");
+    fs::rename(&elsewhere, &store).unwrap();
+    cluster.restart([1]);
+    assert_eq!(cluster.node(1).read("vol", "key").unwrap(), "kept");
+}
+
+#[test]
+fn a_node_restarted_without_peers_rejoins_its_cluster() {
+    let secrets = tempfile::NamedTempFile::new().unwrap();
+    fs::write(
+        &secrets,
+        "the first of two secrets\nthe second of two secrets\n",
+    )
+    .unwrap();
+    let mut cluster = Cluster::start_with(2, &["--secret-file", secrets.path().to_str().unwrap()]);
+    cluster.kill([2]);
+    cluster.launch_with_peers(2, None);
+    wait_until("the node to be ready", || cluster.node(2).is_ready());
+    cluster.node(2).create_volume("vol", 1);
+    assert_eq!(
+        cluster.node(1).admin("/admin/getVol?name=vol")["DpReplicaNum"],
+        2
+    );
+}
