@@ -1,0 +1,88 @@
+//! What the machine alone allows: the same commands through three synced journals and QUIC links.
+//!
+//! Each node turns its proposals into one stream of bytes, which goes to its own journal and to
+//! both other nodes'. They answer with how much of it they have synced. A proposal resolves once
+//! it is synced here and on one other node. There is no Raft, no checksum and no recovery, and
+//! nothing is kept for a partition but its count.
+
+mod journal;
+mod links;
+mod outbox;
+mod record;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bench_harness::{Census, NODES, Refusal, Setup, System};
+use bytes::Bytes;
+
+use journal::Journal;
+use links::Links;
+use outbox::Outbox;
+
+/// The most of a node's stream that the slowest journal may have left to sync.
+const WINDOW_BYTES: usize = 16 << 20;
+
+/// One node of the floor.
+pub struct Floor {
+    setup: Setup,
+    journal: Journal,
+    links: Links,
+    outbox: Arc<Outbox>,
+}
+
+impl System for Floor {
+    async fn start(setup: &Setup) -> Result<(Self, SocketAddr)> {
+        let links = Links::listen(setup.listen)?;
+        let address = links.address()?;
+        let floor = Self {
+            setup: setup.clone(),
+            journal: Journal::start(&setup.folder, setup.partitions)?,
+            links,
+            outbox: Arc::default(),
+        };
+        Ok((floor, address))
+    }
+
+    async fn open(&mut self, addresses: [SocketAddr; NODES]) -> Result<()> {
+        let (earlier, _) = addresses.split_at(self.setup.node);
+        let [own, others @ ..] = self.journal.inlets.clone();
+        let followers = self.links.connect(earlier, others).await?;
+        let outbox = Arc::clone(&self.outbox);
+        // On the load generator's own thread this runs only when that has nothing more to propose,
+        // so proposals gather without a timer.
+        tokio::spawn(async move { or_exit(outbox.run(own, followers).await) });
+        Ok(())
+    }
+
+    fn led(&self) -> Vec<u64> {
+        (self.setup.node as u64..self.setup.partitions)
+            .step_by(NODES)
+            .collect()
+    }
+
+    fn census(&self) -> Census {
+        Census {
+            leading: self.led().len() as u64,
+            ..Census::default()
+        }
+    }
+
+    fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {
+        let answer = self.outbox.push(partition, command);
+        async { answer.await.map_err(|_| Refusal::Unknown) }
+    }
+
+    async fn counts(&self) -> Result<Vec<u64>> {
+        Ok(self.journal.counts())
+    }
+}
+
+/// Nothing here recovers from a fault, and a node that lived on would leave the benchmark waiting.
+fn or_exit(result: Result<()>) {
+    if let Err(error) = result {
+        eprintln!("the floor has failed: {error:#}");
+        std::process::exit(1);
+    }
+}
