@@ -1,0 +1,150 @@
+//! Raftstore as a benchmarked system, through its public API and with its default settings.
+
+use std::io::Read;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::Result;
+use bench_harness::{Census, NODES, Refusal, Setup, System};
+use futures_util::FutureExt;
+use raftstore::{
+    BoxError, Bytes, Command, Config, NodeId, Partition, PartitionConfig, Pending, RaftServer,
+    Snapshot, StateMachine, Term,
+};
+
+/// How many calls are made at once when every partition gets one.
+const CALLS_AT_ONCE: usize = 2048;
+
+static LEADER_CHANGES: AtomicU64 = AtomicU64::new(0);
+
+struct Counter {
+    count: u64,
+    snapshot_bytes: usize,
+}
+
+impl StateMachine for Counter {
+    fn apply(&mut self, _: &Command) -> Result<Bytes, BoxError> {
+        self.count += 1;
+        Ok(Bytes::new())
+    }
+
+    fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
+        let mut bytes = self.count.to_le_bytes().to_vec();
+        bytes.resize(self.snapshot_bytes, 0);
+        Ok(bytes.into())
+    }
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
+        let mut bytes = [0; 8];
+        snapshot.read_exact(&mut bytes)?;
+        self.count = u64::from_le_bytes(bytes);
+        Ok(())
+    }
+
+    fn query(&self, _: &[u8]) -> Result<Bytes, BoxError> {
+        Ok(Bytes::copy_from_slice(&self.count.to_le_bytes()))
+    }
+
+    fn on_leader_change(&mut self, leader: Option<NodeId>, _: Term) {
+        LEADER_CHANGES.fetch_add(leader.is_some().into(), Relaxed);
+    }
+}
+
+pub(crate) struct Node {
+    setup: Setup,
+    server: RaftServer,
+    partitions: Vec<Arc<dyn Partition>>,
+}
+
+impl Node {
+    async fn on_each<T>(&self, call: impl Fn(u64) -> Pending<T>) -> Result<Vec<T>> {
+        let mut results = Vec::with_capacity(self.setup.partitions as usize);
+        for first in (0..self.setup.partitions).step_by(CALLS_AT_ONCE) {
+            let calls: Vec<_> = (first..self.setup.partitions)
+                .take(CALLS_AT_ONCE)
+                .map(&call)
+                .collect();
+            for call in calls {
+                results.push(call.await?);
+            }
+        }
+        Ok(results)
+    }
+}
+
+impl System for Node {
+    async fn start(setup: &Setup) -> Result<(Self, SocketAddr)> {
+        let server =
+            RaftServer::start(Config::new(setup.node as u64, setup.listen, &setup.folder)).await?;
+        let address = server.local_addr();
+        Ok((
+            Self {
+                setup: setup.clone(),
+                server,
+                partitions: Vec::new(),
+            },
+            address,
+        ))
+    }
+
+    async fn open(&mut self, addresses: [SocketAddr; NODES]) -> Result<()> {
+        for (node, address) in (0..).zip(addresses) {
+            self.server.add_node(node, address)?;
+        }
+        let counter = || Counter {
+            count: 0,
+            snapshot_bytes: self.setup.snapshot_bytes,
+        };
+        let create = |id| {
+            self.server
+                .create_partition(PartitionConfig::bootstrap(id, 0..NODES as u64), counter())
+        };
+        self.partitions = self.on_each(create).await?;
+        Ok(())
+    }
+
+    fn led(&self) -> Vec<u64> {
+        self.partitions
+            .iter()
+            .filter(|partition| partition.is_leader())
+            .map(|partition| partition.id().0)
+            .collect()
+    }
+
+    fn census(&self) -> Census {
+        let status = self.server.status();
+        Census {
+            leading: status.leading as u64,
+            leaderless: status.leaderless as u64,
+            leader_changes: LEADER_CHANGES.load(Relaxed),
+        }
+    }
+
+    fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {
+        self.partitions[partition as usize]
+            .submit(command)
+            .map(|result| match result {
+                Ok(_) => Ok(()),
+                Err(error) if error.is_outcome_unknown() => Err(Refusal::Unknown),
+                Err(_) => Err(Refusal::NotApplied),
+            })
+    }
+
+    async fn counts(&self) -> Result<Vec<u64>> {
+        let replies = self
+            .on_each(|id| self.partitions[id as usize].query_local(Bytes::new()))
+            .await?;
+        replies
+            .iter()
+            .map(|reply| Ok(u64::from_le_bytes(reply[..].try_into()?)))
+            .collect()
+    }
+
+    async fn catch_up(&self) -> Result<()> {
+        self.on_each(|id| self.partitions[id as usize].read_barrier())
+            .await
+            .map(drop)
+    }
+}
