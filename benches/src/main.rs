@@ -26,6 +26,7 @@ fn main() -> Result<()> {
     let mut report = Report::new(options.json);
     match &options.benchmark {
         Benchmark::Node => return bench_harness::serve::<node::Node>(),
+        Benchmark::FloorNode => return bench_harness::serve::<bench_floor::Floor>(),
         Benchmark::Throughput { load, rivals } => {
             throughput::run(&options, load, &rivals.contenders()?, &mut report)?
         }

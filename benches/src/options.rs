@@ -60,6 +60,8 @@ pub(crate) enum Benchmark {
     },
     #[command(hide = true)]
     Node,
+    #[command(hide = true)]
+    FloorNode,
 }
 
 #[derive(Debug, Args)]

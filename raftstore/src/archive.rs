@@ -64,7 +64,15 @@ pub(crate) fn encode<T>(value: &T) -> Vec<u8>
 where
     T: Format + for<'a> Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, rancor::Error>>,
 {
-    let mut bytes = rkyv::api::high::to_bytes_in(value, Vec::new())
+    encode_in(value, Vec::new())
+}
+
+/// [`encode`], into an empty `buffer` that has room already.
+pub(crate) fn encode_in<T>(value: &T, buffer: Vec<u8>) -> Vec<u8>
+where
+    T: Format + for<'a> Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, rancor::Error>>,
+{
+    let mut bytes = rkyv::api::high::to_bytes_in(value, buffer)
         .expect("a value of bounded size serializes into memory");
     let length = u32::try_from(bytes.len()).expect("a value of bounded size");
     bytes.extend_from_slice(&length.to_le_bytes());

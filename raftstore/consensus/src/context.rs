@@ -36,6 +36,9 @@ pub(crate) struct Context {
     /// The node is shutting down, so no replica seeks to lead.
     pub(crate) retiring: bool,
     pub(crate) campaigns_left: usize,
+    /// How long a leader waits for another append to carry its commit index, before it sends that
+    /// by itself.
+    pub(crate) lull: Duration,
     last_round: Round,
     random: fastrand::Rng,
 }
@@ -56,6 +59,7 @@ impl Context {
             journal_stalled: false,
             retiring: false,
             campaigns_left: settings.campaigns_per_tick,
+            lull: settings.lull(0),
             // An answer to a round from before a restart must not pass for the answer to a new one.
             last_round: Round(random.u64(..u64::MAX / 2)),
             random,

@@ -5,18 +5,25 @@
 //! durable, so every entry is in the cache or can be fetched.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+
+use smallvec::SmallVec;
 
 use crate::{Entry, Index, Membership, Payload, Position, SnapshotMeta, Term, Write};
 
+/// The membership of a log that has never held one.
+static NOBODY: LazyLock<Arc<Membership>> = LazyLock::new(Arc::default);
+
+/// The summary is inline while it is short: with thousands of groups, every pointer that a message
+/// has to follow is a cache miss.
 #[derive(Debug)]
 pub(crate) struct Log {
     compacted: Index,
     last: Index,
     /// Where each term starts. The first is at or before `compacted`.
-    terms: Vec<Position>,
+    terms: SmallVec<[Position; 3]>,
     /// The first is at or before `compacted`; it is empty in a log that has never held one.
-    memberships: Vec<(Index, Arc<Membership>)>,
+    memberships: SmallVec<[(Index, Arc<Membership>); 2]>,
     /// The entries that end at `last`.
     cache: VecDeque<Entry>,
     cache_bytes: usize,
@@ -32,22 +39,18 @@ pub(crate) struct Log {
 impl Log {
     /// The log of a stored replica; with no summary and both indexes 0, an empty one.
     pub(crate) fn new(
-        mut terms: Vec<Position>,
-        mut memberships: Vec<(Index, Arc<Membership>)>,
+        terms: Vec<Position>,
+        memberships: Vec<(Index, Arc<Membership>)>,
         compacted: Index,
         last: Index,
     ) -> Self {
-        if terms.is_empty() {
-            terms.push(Position::default());
-        }
-        if compacted == Index(0) {
-            memberships.insert(0, Default::default());
-        }
+        let start = terms.is_empty().then(Position::default);
+        let nobody = (compacted == Index(0)).then(|| (Index(0), Arc::clone(&NOBODY)));
         let mut log = Self {
             compacted,
             last,
-            terms,
-            memberships,
+            terms: start.into_iter().chain(terms).collect(),
+            memberships: nobody.into_iter().chain(memberships).collect(),
             cache: VecDeque::new(),
             cache_bytes: 0,
             written: last,
@@ -201,6 +204,8 @@ impl Log {
         self.terms.drain(..old_terms - 1);
         let old_memberships = self.memberships.partition_point(|(at, _)| *at <= through);
         self.memberships.drain(..old_memberships - 1);
+        self.terms.shrink_to_fit();
+        self.memberships.shrink_to_fit();
     }
 
     /// Drops durable entries up to `through` from memory.

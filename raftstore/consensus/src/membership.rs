@@ -66,7 +66,7 @@ pub enum MembershipError {
 }
 
 /// A replica, as a membership lists it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Member {
     /// Where it is.
     pub node: NodeId,
@@ -93,7 +93,7 @@ impl Member {
 }
 
 /// The members of a group, in order of node id. The default has none.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Membership {
     members: Box<[Member]>,
     last_replica: ReplicaId,

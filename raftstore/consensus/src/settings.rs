@@ -70,6 +70,13 @@ impl Settings {
         self.election_timeout * 4
     }
 
+    /// The wait for another append when `busy` groups have timers. The more share a shard's work,
+    /// the longer each goes between appends, and the more a notice after each would cost.
+    pub(crate) fn lull(&self, busy: usize) -> Duration {
+        let share = self.heartbeat.mul_f64(busy as f64 / 500.0);
+        share.max(self.heartbeat / 4).min(self.election_timeout / 2)
+    }
+
     /// How long a member that is catching up may make no progress.
     pub(crate) fn catch_up_timeout(&self) -> Duration {
         self.election_timeout * 10

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use crate::context::{Context, Unsynced};
 use crate::group::Group;
+use crate::stored::SharedMemberships;
 use crate::{
     Command, Digest, Entry, Failure, Fetch, GroupId, Header, Index, Instant, MemberChange, Message,
     NodeId, Opening, Outbox, Retention, Settings, SnapshotMeta, Status, Ticket, WriteId,
@@ -30,6 +31,7 @@ struct Slot {
 pub struct Shard {
     context: Context,
     slots: FxHashMap<GroupId, Box<Slot>>,
+    memberships: SharedMemberships,
     touched: Vec<GroupId>,
     timers: BinaryHeap<Reverse<(Instant, GroupId)>>,
     /// The batches given to the host and not yet durable, oldest first.
@@ -44,6 +46,7 @@ impl Shard {
         Self {
             context: Context::new(node, settings, seed),
             slots: FxHashMap::default(),
+            memberships: SharedMemberships::default(),
             touched: Vec::new(),
             timers: BinaryHeap::new(),
             unsynced: VecDeque::new(),
@@ -57,7 +60,8 @@ impl Shard {
     }
 
     /// Opens a replica that is not open. Its writes from before a close must be durable by now.
-    pub fn open(&mut self, id: GroupId, opening: Opening) {
+    pub fn open(&mut self, id: GroupId, mut opening: Opening) {
+        self.memberships.share(&mut opening.origin);
         let group = Group::open(&mut self.context, id, opening);
         let replaced = self.slots.insert(
             id,
@@ -227,6 +231,7 @@ impl Shard {
             self.set_journal_stalled(true);
         }
         self.context.campaigns_left = self.context.settings.campaigns_per_tick;
+        self.context.lull = self.context.settings.lull(self.timers.len());
         while self.context.campaigns_left > 0
             && let Some(&Reverse((due, id))) =
                 self.timers.peek().filter(|Reverse((due, _))| *due <= now)

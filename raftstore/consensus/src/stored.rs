@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use crate::{Index, Membership, NodeId, Position, ReplicaId, Term};
 
 /// All that a replica must remember besides its entries.
@@ -67,4 +69,34 @@ pub enum Origin {
         /// What the state machine holds; from `compacted` to `last`.
         applied: Index,
     },
+}
+
+/// One copy of each membership that replicas are opened with. Thousands of groups have the same few,
+/// and one copy stays in the processor's cache.
+#[derive(Debug, Default)]
+pub(crate) struct SharedMemberships(FxHashSet<Arc<Membership>>);
+
+impl SharedMemberships {
+    pub(crate) fn share(&mut self, origin: &mut Origin) {
+        match origin {
+            Origin::Founder { membership, .. } => self.replace(membership),
+            Origin::Stored { state, .. } => state
+                .memberships
+                .iter_mut()
+                .for_each(|(_, membership)| self.replace(membership)),
+            Origin::Blank => {}
+        }
+    }
+
+    fn replace(&mut self, membership: &mut Arc<Membership>) {
+        if let Some(known) = self.0.get(membership) {
+            *membership = Arc::clone(known);
+            return;
+        }
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|known| Arc::strong_count(known) > 1);
+            self.0.reserve(self.0.len());
+        }
+        self.0.insert(Arc::clone(membership));
+    }
 }

@@ -1,4 +1,8 @@
 //! A frame: all that one worker says to one peer, on one channel, in one turn.
+//!
+//! It is an archive, then the entries of its messages, each after its length, and last the length
+//! of the archive (all `u32`, little-endian). The entries are outside the archive because validating
+//! them there would visit every byte.
 
 use bytes::{Buf, Bytes};
 use consensus::{
@@ -12,6 +16,8 @@ use super::entry;
 use super::stored::{StoredPosition, formats};
 use crate::archive::{self, Format, FormatError};
 
+const ENVELOPE_BYTES: usize = 64;
+
 formats! {
     Frame = "frame", version 1;
 }
@@ -19,7 +25,7 @@ formats! {
 #[derive(Debug, Archive, Serialize)]
 enum Frame {
     Heartbeat { digest: u64 },
-    Messages(MessageFrame),
+    Messages(Vec<WireMessage>),
     Calls(Vec<Call>),
 }
 
@@ -32,20 +38,40 @@ pub(crate) enum Received {
 }
 
 pub(crate) fn encode_heartbeat(heartbeat: Heartbeat) -> Bytes {
-    archive::encode(&Frame::Heartbeat {
-        digest: heartbeat.digest.0,
-    })
-    .into()
+    encode(
+        &Frame::Heartbeat {
+            digest: heartbeat.digest.0,
+        },
+        &[],
+        0,
+    )
 }
 
 pub(crate) fn encode_calls(calls: Vec<Call>) -> Bytes {
-    archive::encode(&Frame::Calls(calls)).into()
+    let bytes = calls.iter().map(Call::bytes).sum();
+    encode(&Frame::Calls(calls), &[], bytes)
+}
+
+/// `bytes` is about how large the result is, without its envelope.
+fn encode(frame: &Frame, entries: &[u8], bytes: usize) -> Bytes {
+    let mut encoded = archive::encode_in(frame, Vec::with_capacity(bytes + ENVELOPE_BYTES));
+    let length = encoded.len() as u32;
+    encoded.extend_from_slice(entries);
+    encoded.extend_from_slice(&length.to_le_bytes());
+    encoded.into()
 }
 
 /// Validates a frame. The commands in the result are slices of it.
 pub(crate) fn decode(frame: &Bytes) -> Result<Received, FormatError> {
     let malformed = FormatError::malformed::<Frame>;
-    Ok(match archive::access::<Frame>(frame)? {
+    let parts = frame
+        .split_last_chunk()
+        .and_then(|(rest, length)| rest.split_at_checked(u32::from_le_bytes(*length) as usize));
+    let (archive, entries) = parts.ok_or(FormatError::WrongLength {
+        format: Frame::NAME,
+        length: frame.len(),
+    })?;
+    Ok(match archive::access::<Frame>(archive)? {
         ArchivedFrame::Heartbeat { digest } => Received::Heartbeat(Heartbeat {
             digest: Digest(digest.to_native()),
         }),
@@ -53,9 +79,9 @@ pub(crate) fn decode(frame: &Bytes) -> Result<Received, FormatError> {
             Received::Calls(rkyv::deserialize::<_, rancor::Error>(calls).map_err(malformed)?)
         }
         ArchivedFrame::Messages(archived) => {
-            let mut entries = frame.slice_ref(&archived.entries);
-            let mut messages = Vec::with_capacity(archived.messages.len());
-            for message in archived.messages.iter() {
+            let mut entries = frame.slice_ref(entries);
+            let mut messages = Vec::with_capacity(archived.len());
+            for message in archived.iter() {
                 let WireMessage { header, body } =
                     rkyv::api::low::deserialize::<_, rancor::Error>(message).map_err(malformed)?;
                 messages.push(Message {
@@ -69,10 +95,9 @@ pub(crate) fn decode(frame: &Bytes) -> Result<Received, FormatError> {
 }
 
 /// Raft messages, gathered for one frame.
-#[derive(Debug, Default, Archive, Serialize)]
+#[derive(Debug, Default)]
 pub(crate) struct MessageFrame {
     messages: Vec<WireMessage>,
-    /// The entries of all the messages in order, each after its length (`u32`, little-endian).
     entries: Vec<u8>,
 }
 
@@ -153,8 +178,15 @@ impl MessageFrame {
 
     /// Encodes the messages gathered, if there are any, and starts again.
     pub(crate) fn take(&mut self) -> Option<Bytes> {
-        (!self.messages.is_empty())
-            .then(|| archive::encode(&Frame::Messages(std::mem::take(self))).into())
+        if self.messages.is_empty() {
+            return None;
+        }
+        let bytes = self.bytes();
+        // The next frame will be much like this one, unless this one was for a large command.
+        let messages = Vec::with_capacity(self.messages.len());
+        let entries = Vec::with_capacity(self.entries.len().min(1 << 20));
+        let Self { messages, entries } = std::mem::replace(self, Self { messages, entries });
+        Some(encode(&Frame::Messages(messages), &entries, bytes))
     }
 
     fn push_entry(&mut self, entry: &Entry) {

@@ -42,13 +42,16 @@ impl Journal {
     pub(super) fn submit(&mut self, id: Option<WriteId>) {
         if id.is_some() || !self.batch.is_empty() || !self.after_sync.is_empty() {
             let (worker, after_sync) = (self.worker.clone(), std::mem::take(&mut self.after_sync));
-            self.wal.write(std::mem::take(&mut self.batch), move || {
-                if let Some(id) = id {
-                    // A worker that has stopped acknowledges nothing.
-                    let _ = worker.send(Input::Synced(id));
-                }
-                after_sync.into_iter().for_each(|work| work());
-            });
+            // The next batch will be much like this one, unless this one was for a large command.
+            let next = Batch::with_capacity(self.batch.len().min(1 << 20));
+            self.wal
+                .write(std::mem::replace(&mut self.batch, next), move || {
+                    if let Some(id) = id {
+                        // A worker that has stopped acknowledges nothing.
+                        let _ = worker.send(Input::Synced(id));
+                    }
+                    after_sync.into_iter().for_each(|work| work());
+                });
         }
     }
 

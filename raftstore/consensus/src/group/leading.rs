@@ -1,5 +1,7 @@
 //! Leading: taking office, proposals, the commit rule, the quorum check, and stepping down.
 
+use smallvec::SmallVec;
+
 use super::changes::Change;
 use super::progress::Progress;
 use super::transfer::Transfer;
@@ -12,7 +14,7 @@ use crate::{
 #[derive(Debug)]
 pub(super) struct Leadership {
     /// Every other member, in order of node id.
-    pub(super) followers: Vec<Progress>,
+    pub(super) followers: SmallVec<[Progress; 2]>,
     /// The index of this term's first entry.
     first: Index,
     pub(super) change: Option<Box<Change>>,
@@ -63,7 +65,7 @@ impl Group {
             payload: Payload::Noop,
         });
         let leadership = Leadership {
-            followers: Vec::new(),
+            followers: SmallVec::new(),
             first,
             change: None,
             transfer: None,

@@ -1,6 +1,6 @@
 //! What a leader knows about one follower, and the flow control towards it.
 
-use std::collections::VecDeque;
+use smallvec::SmallVec;
 
 use super::Address;
 use crate::context::Context;
@@ -36,7 +36,7 @@ pub(super) struct Progress {
     /// The entries from `next` are being read from disk, and hold one append's room in the window.
     fetching: bool,
     /// The last index and the bytes of each unacknowledged append.
-    in_flight: VecDeque<(Index, usize)>,
+    in_flight: SmallVec<[(Index, usize); 2]>,
     in_flight_bytes: usize,
 }
 
@@ -61,7 +61,7 @@ impl Progress {
             informed: false,
             queued: false,
             fetching: false,
-            in_flight: VecDeque::new(),
+            in_flight: SmallVec::new(),
             in_flight_bytes: 0,
         }
     }
@@ -72,7 +72,7 @@ impl Progress {
         context
             .links
             .refund(self.address.node, std::mem::take(&mut self.in_flight_bytes));
-        self.in_flight = VecDeque::new();
+        self.in_flight = SmallVec::new();
         self.mode = ReplicationMode::Probe;
         self.next = next.max(self.matched + 1);
         self.nudge = true;
@@ -82,7 +82,7 @@ impl Progress {
     /// A snapshot has a stream of its own, and goes on until the host reports its end.
     pub(super) fn reset(&mut self, context: &mut Context) {
         let is_sending_snapshot = self.mode == ReplicationMode::Snapshot;
-        let first_in_flight = self.in_flight.front().map(|(last, _)| *last);
+        let first_in_flight = self.in_flight.first().map(|(last, _)| *last);
         self.probe(context, first_in_flight.unwrap_or(self.next));
         if is_sending_snapshot {
             self.mode = ReplicationMode::Snapshot;
@@ -107,7 +107,8 @@ impl Progress {
             self.end_fetch(context);
             self.next = self.matched + 1;
         }
-        while let Some((_, bytes)) = self.in_flight.pop_front_if(|(last, _)| *last <= matched) {
+        let done = self.in_flight.partition_point(|(last, _)| *last <= matched);
+        for (_, bytes) in self.in_flight.drain(..done) {
             self.in_flight_bytes -= bytes;
             context.links.refund(self.address.node, bytes);
         }
@@ -124,7 +125,7 @@ impl Progress {
 
     /// Counts an append that ends at `last`.
     pub(super) fn record_append(&mut self, context: &mut Context, last: Index, bytes: usize) {
-        self.in_flight.push_back((last, bytes));
+        self.in_flight.push((last, bytes));
         self.in_flight_bytes += bytes;
         context.links.charge(self.address.node, bytes);
         self.next = last + 1;
@@ -165,8 +166,11 @@ impl Progress {
             self.informed
         };
         let is_settled = self.bond.holds() && knows_all;
-        (!is_settled && context.links.is_up(self.address.node))
-            .then(|| self.sent + context.backoff(self.unanswered))
+        let wait = match self.unanswered {
+            0 if self.bond.holds() => context.lull,
+            failures => context.backoff(failures),
+        };
+        (!is_settled && context.links.is_up(self.address.node)).then(|| self.sent + wait)
     }
 
     /// Whether the follower counts towards the leader's quorum.
