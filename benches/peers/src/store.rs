@@ -1,0 +1,206 @@
+//! The thread that steps every group.
+//!
+//! A turn takes in all that has queued, advances each group that it touched once, and then sends
+//! one frame to each node, one batch to the writer and one batch of answers.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bench_harness::{Census, NODES, Setup};
+use bytes::Bytes;
+use raft::{Config, INVALID_ID, NO_LIMIT};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::group::{Group, Output};
+use crate::intake::{Answers, Proposal};
+use crate::link::Links;
+use crate::wire::take_message;
+use crate::writer::Writer;
+
+const ROUND: Duration = Duration::from_millis(100);
+const ELECTION_TICKS: usize = 10;
+/// From here on, heartbeats every 100 ms would take a noticeable share of the processor.
+const MANY_PARTITIONS: u64 = 500;
+/// Keeps a flood of events from putting off ticks and answers for ever.
+const MAX_TURN_EVENTS: usize = 256;
+
+pub(crate) enum Event {
+    Proposals(Vec<Proposal>),
+    Frame(Bytes),
+    /// Partitions, each with the number of a `Ready` that is now durable.
+    Synced(Vec<(usize, u64)>),
+    Summarize(mpsc::Sender<Summary>),
+}
+
+pub(crate) struct Summary {
+    pub(crate) led: Vec<u64>,
+    pub(crate) census: Census,
+    pub(crate) counts: Vec<u64>,
+}
+
+/// The groups, and which of them this turn has touched.
+struct Groups {
+    all: Vec<Group>,
+    is_touched: Vec<bool>,
+    touched: Vec<usize>,
+}
+
+impl Groups {
+    fn touch(&mut self, partition: usize) -> &mut Group {
+        if !std::mem::replace(&mut self.is_touched[partition], true) {
+            self.touched.push(partition);
+        }
+        &mut self.all[partition]
+    }
+}
+
+pub(crate) struct Store {
+    groups: Groups,
+    /// Each round ticks one group in this many, which spreads the heartbeats out.
+    rounds_per_tick: usize,
+    output: Output,
+    inbox: mpsc::Receiver<Event>,
+    writer: Arc<Writer>,
+    links: Arc<Links>,
+    answers: UnboundedSender<Answers>,
+}
+
+impl Store {
+    pub(crate) fn new(
+        setup: &Setup,
+        inbox: mpsc::Receiver<Event>,
+        writer: Arc<Writer>,
+        links: Arc<Links>,
+        answers: UnboundedSender<Answers>,
+    ) -> Result<Self> {
+        // Many groups get TiKV's defaults: heartbeats every 2 s, and an election timeout of 10 s.
+        let (rounds_per_tick, heartbeat_tick) = match setup.partitions {
+            ..MANY_PARTITIONS => (1, 1),
+            _ => (10, 2),
+        };
+        let config = Config {
+            heartbeat_tick,
+            election_tick: ELECTION_TICKS,
+            pre_vote: true,
+            check_quorum: true,
+            batch_append: true,
+            skip_bcast_commit: true,
+            max_size_per_msg: NO_LIMIT,
+            ..Config::new(setup.node as u64 + 1)
+        };
+        let logger = slog::Logger::root(slog::Discard, slog::o!());
+        let partitions = setup.partitions as usize;
+        let mut groups = Groups {
+            all: (0..partitions)
+                .map(|partition| Group::new(partition, &config, &logger))
+                .collect::<Result<_>>()?,
+            is_touched: vec![false; partitions],
+            touched: Vec::new(),
+        };
+        for partition in (setup.node..partitions).step_by(NODES) {
+            groups.touch(partition).node.campaign()?;
+        }
+        Ok(Self {
+            groups,
+            rounds_per_tick,
+            output: Output::default(),
+            inbox,
+            writer,
+            links,
+            answers,
+        })
+    }
+
+    pub(crate) fn run(mut self) -> Result<()> {
+        for round in (0..self.rounds_per_tick).cycle() {
+            // A late round is not made up for, so a stalled node does not start elections.
+            let end = Instant::now() + ROUND;
+            while let Some(left) = end.checked_duration_since(Instant::now()) {
+                self.finish_turn()?;
+                let mut next = self.inbox.recv_timeout(left).ok();
+                let mut handled = 0;
+                while let Some(event) = next.take() {
+                    self.handle(event)?;
+                    handled += 1;
+                    if handled < MAX_TURN_EVENTS {
+                        next = self.inbox.try_recv().ok();
+                    }
+                }
+            }
+            self.tick(round)?;
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Proposals(proposals) => {
+                for proposal in proposals {
+                    let group = self.groups.touch(proposal.partition);
+                    group.gather(proposal.command, proposal.ticket, &mut self.output);
+                }
+            }
+            Event::Frame(frame) => {
+                let mut rest = &frame[..];
+                while !rest.is_empty() {
+                    let (partition, message) = take_message(&frame, &mut rest);
+                    self.groups.touch(partition).node.step(message)?;
+                }
+            }
+            Event::Synced(readies) => {
+                for (partition, number) in readies {
+                    self.groups.touch(partition).on_synced(number);
+                }
+            }
+            Event::Summarize(reply) => reply.send(self.summary())?,
+        }
+        Ok(())
+    }
+
+    fn tick(&mut self, round: usize) -> Result<()> {
+        self.writer.fill(|batch| {
+            for partition in (round..self.groups.all.len()).step_by(self.rounds_per_tick) {
+                let group = &mut self.groups.all[partition];
+                group.compact(batch);
+                if group.node.tick() {
+                    self.groups.touch(partition);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn finish_turn(&mut self) -> Result<()> {
+        self.writer.fill(|batch| {
+            for partition in self.groups.touched.drain(..) {
+                self.groups.is_touched[partition] = false;
+                self.groups.all[partition].advance(batch, &mut self.output)?;
+            }
+            Ok(())
+        })?;
+        self.links.send(&mut self.output.messages);
+        if !self.output.answers.is_empty() {
+            self.answers.send(self.output.answers.split_off(0))?;
+        }
+        Ok(())
+    }
+
+    fn summary(&self) -> Summary {
+        let groups = &self.groups.all;
+        let led: Vec<_> = (0..)
+            .zip(groups)
+            .filter_map(|(partition, group)| group.leads().then_some(partition))
+            .collect();
+        let leaders = groups.iter().map(|group| group.node.raft.leader_id);
+        Summary {
+            census: Census {
+                leading: led.len() as u64,
+                leaderless: leaders.filter(|leader| *leader == INVALID_ID).count() as u64,
+                leader_changes: self.output.leader_changes,
+            },
+            led,
+            counts: groups.iter().map(|group| group.count).collect(),
+        }
+    }
+}
