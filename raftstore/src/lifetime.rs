@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use tokio::runtime::Runtime;
@@ -19,6 +20,8 @@ use crate::{BoxError, Config, Error, StartError, ticker};
 /// How many election timeouts a shutdown waits for successors, and then for state machines.
 const HANDOVER_TIMEOUTS: u32 = 2;
 const CLOSING_TIMEOUTS: u32 = 5;
+/// How long it waits for the disk, whose speed has nothing to do with the election timeout.
+const LOG_CLOSING_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Manner {
@@ -193,10 +196,9 @@ impl Parts {
             .mailboxes
             .iter()
             .for_each(|mailbox| mailbox.pool.close());
-        let closed = node.wal.close().map_err(Error::failed);
         node.snapshots.close();
         runtime.shutdown_timeout(node.config.election_timeout);
-        node.identity.release();
+        let closed = close_log(&node);
         node.peers.events.end();
         if has_panicked {
             Err(Error::failed("a worker panicked"))
@@ -213,6 +215,23 @@ fn open_log(config: &Config, mailboxes: Arc<Mailboxes>) -> Result<Wal, wal::Erro
         options = options.file_system(Arc::clone(file_system));
     }
     Wal::open(&config.folder.join("wal"), options)
+}
+
+/// A disk that hangs must not hang the shutdown. The folder then stays locked until it answers.
+fn close_log(node: &Arc<Node>) -> Result<(), Error> {
+    let (report, closed) = crossbeam_channel::bounded(1);
+    let owned = Arc::clone(node);
+    let close = move || {
+        let result = owned.wal.close().map_err(Error::failed);
+        owned.identity.release();
+        let _ = report.send(result);
+    };
+    spawn("raft-close", close).map_err(Error::failed)?;
+    closed.recv_timeout(LOG_CLOSING_TIME).unwrap_or_else(|_| {
+        Err(Error::failed(
+            "the disk does not answer, so the log is still open",
+        ))
+    })
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, StartError> {

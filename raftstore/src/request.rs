@@ -8,7 +8,7 @@ use consensus::{LinkId, Ticket};
 use crossbeam_channel::Sender;
 
 use crate::budget::Charge;
-use crate::format::call::{Call, CallBody, Outcome};
+use crate::format::call::Outcome;
 use crate::partition::Promise;
 use crate::worker::Input;
 use crate::{Error, MemberChange, NodeId, PartitionId, RequestId, Term};
@@ -82,16 +82,27 @@ impl Responder {
     }
 }
 
+/// Where a forwarded request came from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ReturnAddress {
+    pub(crate) peer: NodeId,
+    pub(crate) link: LinkId,
+    pub(crate) partition: PartitionId,
+    pub(crate) ticket: Ticket,
+    /// The request changes nothing, so its reply can still be turned into a refusal.
+    pub(crate) is_query: bool,
+}
+
+/// The answer to a forwarded request, to be sent back on the link that it came by.
+pub(crate) struct Answer(pub(crate) ReturnAddress, pub(crate) Outcome);
+
 /// The way back to the node that forwarded a request. Answers go through the worker, which puts
 /// those of one turn in one frame.
 #[derive(Debug)]
 pub(crate) struct PeerCaller {
     pub(crate) worker: Sender<Input>,
-    pub(crate) peer: NodeId,
-    pub(crate) link: LinkId,
-    pub(crate) partition: PartitionId,
     /// Taken by the answer.
-    pub(crate) ticket: Option<Ticket>,
+    pub(crate) address: Option<ReturnAddress>,
 }
 
 impl PeerCaller {
@@ -100,10 +111,9 @@ impl PeerCaller {
     }
 
     fn send(&mut self, outcome: Outcome) {
-        if let Some(Ticket(ticket)) = self.ticket.take() {
-            let call = Call::new(self.partition, CallBody::Answer { ticket, outcome });
+        if let Some(address) = self.address.take() {
             // A worker that has stopped has no links either, and the peer learns from that.
-            let _ = self.worker.send(Input::Answer(self.peer, self.link, call));
+            let _ = self.worker.send(Input::Answer(Answer(address, outcome)));
         }
     }
 }

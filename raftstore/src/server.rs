@@ -165,8 +165,8 @@ impl RaftServer {
     /// Hands this node's leaderships over, stops its replicas, closes the log, and frees the port and
     /// the folder. Later calls on the server and its handles fail with [`Error::ShutDown`].
     ///
-    /// It waits two election timeouts at most for successors, and five for state machines. An error
-    /// means that the disk has failed; what was acknowledged is still safe.
+    /// It waits two election timeouts at most for successors, five for state machines, and 30 s for
+    /// the disk. An error means that the disk has failed or hangs; what was acknowledged is still safe.
     pub async fn shutdown(&self) -> Result<(), Error> {
         self.running.stop(Manner::Graceful).await
     }

@@ -90,6 +90,18 @@ impl Error {
         matches!(self, Self::Io { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))
     }
 
+    /// Whether the system was out of descriptors or memory, which says nothing about the data.
+    pub fn is_shortage(&self) -> bool {
+        use rustix::io::Errno;
+        let Self::Io { cause, .. } = self else {
+            return false;
+        };
+        matches!(
+            Errno::from_io_error(cause),
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
+        )
+    }
+
     /// The kernel may drop the pages of a failed sync, so a second try would prove nothing.
     pub(crate) fn is_final(&self) -> bool {
         matches!(self, Self::NotDurable { .. })

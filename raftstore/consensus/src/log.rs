@@ -80,6 +80,10 @@ impl Log {
         self.cache_bytes
     }
 
+    pub(crate) fn prefetch(&self) {
+        self.cache.iter().take(2).for_each(crate::prefetch);
+    }
+
     pub(crate) fn first_cached(&self) -> Index {
         self.last + 1 - self.cache.len() as u64
     }

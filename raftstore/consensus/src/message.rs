@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::{Entry, GroupId, Index, Membership, Position, ReplicaId, Round, Term};
+use crate::{Entry, GroupId, Index, Membership, Payload, Position, ReplicaId, Round, Term};
 
 /// A message between two replicas of one group. The link that carries it names the nodes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -108,6 +108,12 @@ pub enum AppendOutcome {
 }
 
 impl Body {
+    /// Whether it is an append with users' commands in it.
+    pub fn has_commands(&self) -> bool {
+        let is_command = |entry: &Entry| matches!(entry.payload, Payload::Command(_));
+        matches!(self, Self::Append { entries, .. } if entries.iter().any(is_command))
+    }
+
     /// Whether the message should overtake log traffic. Those that vouch or withdraw never do,
     /// because their order is their meaning.
     pub fn is_urgent(&self) -> bool {

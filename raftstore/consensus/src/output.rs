@@ -58,7 +58,8 @@ pub enum Event {
     SendSnapshot(NodeId, Header),
     /// The term, the leader or the membership is new.
     View(View),
-    /// The replica has stopped leading. Proposals after this index may or may not commit.
+    /// The replica has stopped leading, or its disk hangs. It cannot say what becomes of proposals
+    /// after this index.
     Deposed(Index),
     /// A read, change or transfer has ended. A read may run once all that came before is applied.
     Finished(Ticket, Result<(), Failure>),

@@ -5,9 +5,11 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::context::{Context, Unsynced};
 use crate::group::Group;
+use crate::prefetch::{PREFETCH_BATCH, prefetch};
 use crate::stored::SharedMemberships;
 use crate::{
     Command, Digest, Entry, Failure, Fetch, GroupId, Header, Index, Instant, MemberChange, Message,
@@ -57,6 +59,17 @@ impl Shard {
     /// Sets the time for the inputs that follow.
     pub fn advance(&mut self, now: Instant) {
         self.context.now = now;
+    }
+
+    /// Announces that inputs for these groups come next, [`PREFETCH_BATCH`] at most. It only makes
+    /// them faster.
+    pub fn prefetch(&self, ids: impl Iterator<Item = GroupId>) {
+        let slots: SmallVec<[&Slot; PREFETCH_BATCH]> = ids
+            .filter_map(|id| self.slots.get(&id))
+            .map(|slot| &**slot)
+            .collect();
+        slots.iter().for_each(|slot| prefetch::<Slot>(slot));
+        slots.iter().for_each(|slot| slot.group.prefetch());
     }
 
     /// Opens a replica that is not open. Its writes from before a close must be durable by now.
@@ -194,9 +207,12 @@ impl Shard {
         self.journal_moved = self.context.now;
         self.set_journal_stalled(false);
         while let Some((id, batch)) = self.unsynced.pop_front_if(|(pending, _)| *pending <= id) {
-            for (group, last) in batch.logs {
-                if let Some((group, _)) = self.touch(group) {
-                    group.on_synced(id, last);
+            for logs in batch.logs.chunks(PREFETCH_BATCH) {
+                self.prefetch(logs.iter().map(|(group, _)| *group));
+                for &(group, last) in logs {
+                    if let Some((group, _)) = self.touch(group) {
+                        group.on_synced(id, last);
+                    }
                 }
             }
             for (to, message) in batch.messages {

@@ -18,6 +18,8 @@ use crate::replica::Replica;
 
 /// The most threads, not counting those in state machines that are stuck.
 const MAX_THREADS: usize = 32;
+/// The most threads, with those.
+const MAX_THREADS_WITH_STUCK: usize = 256;
 /// How long a thread other than the last stays without work.
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 /// Past this many bytes of entries in all queues, a replica that is behind at all is given no more.
@@ -45,6 +47,8 @@ pub(crate) struct Pool {
     taken: AtomicU64,
     /// What `taken` will be once all that was runnable at the last tick has been.
     due: AtomicU64,
+    /// The same for an earlier tick, with its time, until it has been reached.
+    overdue: Mutex<(u64, Instant)>,
     backlog_bytes: AtomicUsize,
 }
 
@@ -56,6 +60,7 @@ impl Pool {
             seats: Mutex::default(),
             taken: AtomicU64::new(0),
             due: AtomicU64::new(0),
+            overdue: Mutex::default(),
             backlog_bytes: AtomicUsize::new(0),
         })
     }
@@ -89,8 +94,9 @@ impl Pool {
 
     /// The pool's part of a tick: finds state machines that are stuck, and replicas that are waiting.
     pub(crate) fn watch(self: &Arc<Self>, now: Instant, stall_timeout: Duration) {
-        let (mut idle, mut working) = (0, 0);
+        let (mut threads, mut idle, mut working) = (0, 0, 0);
         for seat in self.seats.lock().iter() {
+            threads += 1;
             let mut seat = seat.lock();
             let Some(run) = &mut *seat else {
                 idle += 1;
@@ -109,10 +115,38 @@ impl Pool {
             }
         }
         let taken = self.taken.load(Relaxed);
-        if self.due.swap(taken + self.runnable.1.len() as u64, Relaxed) > taken {
-            if idle == 0 && working < MAX_THREADS {
+        let due = taken + self.runnable.1.len() as u64;
+        if self.due.swap(due, Relaxed) > taken {
+            if idle == 0 && working < MAX_THREADS && threads < MAX_THREADS_WITH_STUCK {
                 self.add_thread();
             }
+            self.wake();
+        }
+        let mut overdue = self.overdue.lock();
+        let waiting = overdue.0.saturating_sub(taken);
+        if waiting == 0 || now - overdue.1 > stall_timeout {
+            *overdue = (due, now);
+            self.stall_first(waiting as usize);
+        }
+    }
+
+    /// A replica that gets no thread, as when a store under all the machines hangs, is as stuck as
+    /// one that has a thread and does not move.
+    fn stall_first(&self, count: usize) {
+        if count > 0 {
+            let waiting: Vec<_> = self
+                .runnable
+                .1
+                .try_iter()
+                .take(self.runnable.1.len())
+                .collect();
+            waiting
+                .iter()
+                .take(count)
+                .for_each(|replica| replica.stall(replica.beats()));
+            waiting
+                .into_iter()
+                .for_each(|replica| self.schedule(replica));
             self.wake();
         }
     }

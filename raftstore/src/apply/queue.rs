@@ -162,7 +162,7 @@ impl Replica {
             .partition::<VecDeque<_>, _>(|task| matches!(task, Task::Read(..)));
         queue.tasks = others;
         drop((queue, waiters));
-        tracing::warn!(partition = %self.id, "the state machine is stuck, so this replica will not lead until it moves");
+        tracing::warn!(partition = %self.id, "its state machine is stuck, so the replica will not lead until that moves");
         reads.into_iter().for_each(|read| self.enqueue(read));
         self.tell_worker(Worker::on_apply_news);
     }

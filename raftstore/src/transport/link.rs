@@ -70,6 +70,11 @@ impl Link {
         self.0.connection.rtt()
     }
 
+    /// Whether so much is waiting to be sent that only what Raft's windows admit should be added.
+    pub(crate) fn is_congested(&self) -> bool {
+        self.0.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES / 4
+    }
+
     /// Ends the link, discarding what is queued. The first reason given is logged on both nodes.
     pub(crate) fn end(&self, reason: &str) {
         if self.0.end_reason.set(reason.to_owned()).is_ok() {

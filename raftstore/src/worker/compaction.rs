@@ -142,6 +142,10 @@ impl Compactor {
         (self.log_bytes / (self.handed - self.start).max(1)).max(1)
     }
 
+    fn unsaved_bytes(&self) -> u64 {
+        self.entry_bytes() * (self.handed - self.durable)
+    }
+
     fn schedule(&mut self, config: &Config) {
         let step = match (self.on_disk, self.is_inline()) {
             (true, _) => config.snapshot_after_bytes.min(POLL_STEP_BYTES),
@@ -153,9 +157,9 @@ impl Compactor {
 
     /// How far to cut, and what to keep beyond that for followers. An inline snapshot is cheaper to
     /// send than any log, so none is kept in its place.
-    fn plan(&self, config: &Config) -> (Index, Retention) {
+    fn plan(&self, config: &Config, is_squeezed: bool) -> (Index, Retention) {
         let entries = |bytes: u64| bytes / self.entry_bytes();
-        let retained = if self.is_inline() || self.is_squeezed {
+        let retained = if self.is_inline() || is_squeezed {
             0
         } else {
             config.retained_log_bytes
@@ -171,12 +175,14 @@ impl Compactor {
         )
     }
 
-    fn forget_through(&mut self, index: Index, budget: &mut LogBudget) {
+    /// The log has been cut up to `index`.
+    pub(super) fn forget_through(&mut self, index: Index, budget: &mut LogBudget) {
         if index > self.start {
             let left = self
                 .log_bytes
                 .min(self.entry_bytes() * (self.handed - index));
             budget.bytes -= self.log_bytes - left;
+            self.due_bytes = self.due_bytes.saturating_sub(self.log_bytes - left);
             (self.start, self.log_bytes) = (index, left);
         }
     }
@@ -185,9 +191,9 @@ impl Compactor {
 impl Worker {
     pub(super) fn on_log_grown(&mut self, id: PartitionId) {
         let compactor = &self.hosted[&id].compactor;
-        let unsaved = compactor.entry_bytes() * (compactor.handed - compactor.durable);
+
         match compactor.on_disk {
-            true if unsaved < self.node.config.snapshot_after_bytes => {
+            true if compactor.unsaved_bytes() < self.node.config.snapshot_after_bytes => {
                 self.start_save(id, Save::Poll)
             }
             _ => self.make_durable(id),
@@ -213,9 +219,16 @@ impl Worker {
             } else {
                 share.max(compactor.snapshot_bytes / 2)
             };
-            if compactor.log_bytes > least && !compactor.is_saving {
+            if compactor.log_bytes <= least || compactor.is_saving {
+                continue;
+            }
+            if compactor.unsaved_bytes() > least {
                 compactor.is_squeezed = true;
                 chosen.push(id);
+            } else {
+                // Most of it is saved already, and kept for followers.
+                let (through, retention) = compactor.plan(config, true);
+                self.shard.compact(id, through, retention);
             }
         }
         chosen.into_iter().for_each(|id| self.make_durable(id));
@@ -298,9 +311,9 @@ impl Worker {
                 );
             }
         }
-        let (through, retention) = compactor.plan(&self.node.config);
-        compactor.is_squeezed = false;
-        compactor.forget_through(through, &mut self.log_budget);
+        let is_squeezed = std::mem::take(&mut compactor.is_squeezed);
+        let (through, retention) = compactor.plan(&self.node.config, is_squeezed);
+
         compactor.schedule(&self.node.config);
         self.shard.compact(id, through, retention);
         self.serve_wants(id, fresh);
@@ -308,10 +321,6 @@ impl Worker {
 
     /// Cuts the log for a caller, whatever followers may need. The state is durable up to `index`.
     pub(super) fn cut(&mut self, id: PartitionId, index: Index, promise: Promise<Index>) {
-        if let Some(hosted) = self.hosted.get_mut(&id) {
-            hosted.compactor.forget_through(index, &mut self.log_budget);
-            hosted.compactor.schedule(&self.node.config);
-        }
         let reached = self.shard.compact(id, index, Retention::default());
         // The cut is in the next batch, so this goes round the worker to wait behind it.
         self.mailbox().run(move |worker| {

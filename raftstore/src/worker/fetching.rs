@@ -18,19 +18,26 @@ const FETCHES_PER_JOB: usize = 256;
 const JOB_BYTES: usize = 4 << 20;
 
 type Wanted = (Arc<Replica>, Fetch);
+/// The entries; none if they have left the log, and `None` if they cannot be read just now.
+type Read = Result<Option<Vec<Entry>>, Error>;
 
 #[derive(Default)]
 pub(super) struct Fetches {
     for_followers: VecDeque<Wanted>,
     for_apply: VecDeque<Wanted>,
+    /// Those that the system had no descriptor or memory for, until the next tick.
+    postponed: Vec<Wanted>,
     jobs: usize,
     /// One job may read for apply although the pool is behind, since stuck machines may be why.
     allowance: bool,
 }
 
 impl Fetches {
-    pub(super) fn allow_one(&mut self) {
+    pub(super) fn tick(&mut self) {
         self.allowance = true;
+        for (replica, fetch) in std::mem::take(&mut self.postponed) {
+            self.queue(&fetch).push_back((replica, fetch));
+        }
     }
 
     fn queue(&mut self, fetch: &Fetch) -> &mut VecDeque<Wanted> {
@@ -83,7 +90,12 @@ impl Worker {
                         fetch,
                         node.config.consensus().append_bytes,
                     );
-                    bytes += entries.iter().flatten().map(Entry::weight).sum::<usize>();
+                    bytes += entries
+                        .iter()
+                        .flatten()
+                        .flatten()
+                        .map(Entry::weight)
+                        .sum::<usize>();
                     done.push(((replica, fetch), entries));
                 }
                 node.peers
@@ -94,11 +106,7 @@ impl Worker {
         }
     }
 
-    fn on_fetched(
-        &mut self,
-        done: Vec<(Wanted, Result<Vec<Entry>, Error>)>,
-        undone: VecDeque<Wanted>,
-    ) {
+    fn on_fetched(&mut self, done: Vec<(Wanted, Read)>, undone: VecDeque<Wanted>) {
         self.fetches.jobs -= 1;
         for (replica, fetch) in undone.into_iter().rev() {
             self.fetches.queue(&fetch).push_front((replica, fetch));
@@ -106,14 +114,15 @@ impl Worker {
         for ((replica, fetch), entries) in done {
             match entries {
                 _ if !self.hosts(&replica) => {}
-                Ok(entries) => self.shard.fetched(replica.id, fetch, entries),
+                Ok(Some(entries)) => self.shard.fetched(replica.id, fetch, entries),
+                Ok(None) => self.fetches.postponed.push((replica, fetch)),
                 Err(error) => self.close(replica.id, Ending::Fail(error), None),
             }
         }
     }
 }
 
-fn read(wal: &Wal, id: PartitionId, fetch: Fetch, max_bytes: usize) -> Result<Vec<Entry>, Error> {
+fn read(wal: &Wal, id: PartitionId, fetch: Fetch, max_bytes: usize) -> Read {
     match wal.read(
         group(id),
         wal::Index(fetch.from.0),
@@ -124,8 +133,10 @@ fn read(wal: &Wal, id: PartitionId, fetch: Fetch, max_bytes: usize) -> Result<Ve
             .into_iter()
             .map(entry::decode)
             .collect::<Result<_, _>>()
+            .map(Some)
             .map_err(Error::failed),
-        Err(ReadError::Unavailable) => Ok(Vec::new()),
+        Err(ReadError::Unavailable) => Ok(Some(Vec::new())),
+        Err(ReadError::Damaged(error)) if error.is_shortage() => Ok(None),
         Err(ReadError::Damaged(error)) => Err(Error::failed(error)),
     }
 }

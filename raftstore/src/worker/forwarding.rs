@@ -10,16 +10,19 @@ use consensus::{Header, LinkId, Ticket};
 use super::Worker;
 use super::routing::{Leader, Queued};
 use crate::format::call::{Call, CallBody, Outcome, Whereabouts, WireOperation};
-use crate::request::{Caller, Operation, PeerCaller, Request, Responder, Source};
+use crate::request::{
+    Answer, Caller, Operation, PeerCaller, Request, Responder, ReturnAddress, Source,
+};
 use crate::snapshot::Content;
 use crate::{Error, MAX_BYTES, NodeId, PartitionId, Term};
 
 impl Worker {
-    /// Gives the request back if there is no link to the leader.
+    /// Gives the request back if there is no link to the leader, or no room on it.
     pub(super) fn forward(&mut self, leader: Leader, queued: Queued) -> Option<Queued> {
         let operation = self
             .outbound
             .link(leader.node)
+            .filter(|link| !link.is_congested())
             .and_then(|_| WireOperation::of(&queued.request.operation));
         let Some(operation) = operation else {
             return Some(queued);
@@ -78,16 +81,16 @@ impl Worker {
                 timeout_ms,
                 operation,
             } => {
-                let worker = self.mailbox().sender.clone();
-                let caller = PeerCaller {
-                    worker,
+                let is_query = matches!(operation, WireOperation::Query(_));
+                let address = ReturnAddress {
                     peer,
                     link,
                     partition: id,
-                    ticket: Some(Ticket(ticket)),
+                    ticket: Ticket(ticket),
+                    is_query,
                 };
                 self.on_ask(
-                    caller,
+                    address,
                     Term(term),
                     Duration::from_millis(timeout_ms),
                     operation.into(),
@@ -117,8 +120,38 @@ impl Worker {
         }
     }
 
-    fn on_ask(&mut self, caller: PeerCaller, term: Term, timeout: Duration, operation: Operation) {
-        let partition = caller.partition;
+    /// A reply can be far larger than its query, so it is refused rather than end a link that is full.
+    pub(super) fn send_answer(&mut self, Answer(address, mut outcome): Answer) {
+        let Some(link) = self
+            .outbound
+            .link(address.peer)
+            .filter(|link| link.id() == address.link)
+        else {
+            return;
+        };
+        if address.is_query && link.is_congested() && matches!(outcome, Outcome::Done(_)) {
+            outcome = Outcome::Failed(Error::Overloaded.into());
+        }
+        let answer = CallBody::Answer {
+            ticket: address.ticket.0,
+            outcome,
+        };
+        self.outbound
+            .call(address.peer, Call::new(address.partition, answer));
+    }
+
+    fn on_ask(
+        &mut self,
+        address: ReturnAddress,
+        term: Term,
+        timeout: Duration,
+        operation: Operation,
+    ) {
+        let partition = address.partition;
+        let caller = PeerCaller {
+            worker: self.mailbox().sender.clone(),
+            address: Some(address),
+        };
         let Some(hosted) = self.hosted.get(&partition) else {
             return caller.answer(Outcome::Redirected(Whereabouts::NoReplica));
         };

@@ -82,7 +82,14 @@ impl Worker {
                 });
             }
             Write::Truncate(keep) => journal.batch.truncate(group(id), index(keep)),
-            Write::Compact(through) => journal.batch.compact(group(id), index(through)),
+            Write::Compact(through) => {
+                journal.batch.compact(group(id), index(through));
+                if let Some(hosted) = self.hosted.get_mut(&id) {
+                    hosted
+                        .compactor
+                        .forget_through(through, &mut self.log_budget);
+                }
+            }
             Write::Install(meta) => {
                 journal.batch.reset(group(id), index(meta.position.index));
                 self.record_install(id, &meta);

@@ -12,7 +12,7 @@ use super::Worker;
 use crate::apply::Pool;
 use crate::budget::Budget;
 use crate::format::call::Call;
-use crate::request::Request;
+use crate::request::{Answer, Request};
 use crate::transport::Permit;
 use crate::{Config, Error, NodeId, PartitionId};
 
@@ -22,12 +22,20 @@ pub(crate) enum Input {
     Request(Request),
     Messages(Delivery<Message>),
     Calls(Delivery<Call>),
-    /// The answer to a forwarded request, to be sent back on the link that it came by.
-    Answer(NodeId, LinkId, Call),
+    Answer(Answer),
     Synced(WriteId),
     Tick,
     /// Anything that is too rare to need a variant.
     Run(Box<dyn FnOnce(&mut Worker) + Send>),
+}
+
+impl Input {
+    pub(super) fn requested_partition(&self) -> Option<PartitionId> {
+        match self {
+            Self::Request(request) => Some(request.partition),
+            _ => None,
+        }
+    }
 }
 
 /// One worker's part of a frame.

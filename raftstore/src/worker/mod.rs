@@ -20,7 +20,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use consensus::{Entry, Event, Instant, Outbox, Shard, Ticket, Timestamp, View};
+use consensus::{
+    Entry, Event, Instant, Message, Outbox, PREFETCH_BATCH, Shard, Ticket, Timestamp, View,
+    prefetch,
+};
 use crossbeam_channel::Receiver;
 use metrics::{Counter, counter};
 use rustc_hash::FxHashMap;
@@ -55,6 +58,13 @@ struct Hosted {
     compactor: Compactor,
     /// It has closed in this turn, and stays only for the last writes and events.
     is_leaving: bool,
+}
+
+impl Hosted {
+    fn prefetch(&self) {
+        prefetch::<Replica>(&self.replica);
+        self.waiters.front().into_iter().for_each(prefetch);
+    }
 }
 
 struct Counters {
@@ -138,6 +148,7 @@ impl Worker {
     }
 
     fn take_turns(&mut self, inbox: &Receiver<Input>) {
+        let mut inputs = Vec::new();
         while !self.exiting
             && let Ok(first) = inbox.recv()
         {
@@ -147,8 +158,17 @@ impl Worker {
                 .unwrap_or_default();
             self.wall_clock = Timestamp(since_epoch.as_millis() as u64);
             self.shard.advance(self.now);
-            for input in std::iter::once(first).chain(inbox.try_iter().take(INPUTS_PER_TURN)) {
-                self.handle(input);
+            let mut queued = std::iter::once(first).chain(inbox.try_iter().take(INPUTS_PER_TURN));
+            loop {
+                inputs.extend(queued.by_ref().take(PREFETCH_BATCH));
+                let is_last = inputs.len() < PREFETCH_BATCH;
+                let requested = || inputs.iter().filter_map(Input::requested_partition);
+                self.shard.prefetch(requested());
+                self.prefetch(requested());
+                inputs.drain(..).for_each(|input| self.handle(input));
+                if is_last {
+                    break;
+                }
             }
             self.end_turn();
         }
@@ -158,10 +178,7 @@ impl Worker {
         match input {
             Input::Request(request) => self.route(request),
             Input::Messages(delivery) if self.outbound.is_current(delivery.peer, delivery.link) => {
-                delivery
-                    .items
-                    .into_iter()
-                    .for_each(|message| self.shard.receive(delivery.peer, message));
+                self.on_messages(delivery.peer, delivery.items);
             }
             Input::Calls(delivery) if self.outbound.is_current(delivery.peer, delivery.link) => {
                 delivery
@@ -169,14 +186,60 @@ impl Worker {
                     .into_iter()
                     .for_each(|call| self.on_call(delivery.peer, delivery.link, call));
             }
-            Input::Answer(peer, link, call) if self.outbound.is_current(peer, link) => {
-                self.outbound.call(peer, call)
-            }
-            Input::Messages(_) | Input::Calls(_) | Input::Answer(..) => {}
+            Input::Answer(answer) => self.send_answer(answer),
+            Input::Messages(_) | Input::Calls(_) => {}
             Input::Synced(id) => self.shard.synced(id),
             Input::Tick => self.tick(),
             Input::Run(work) => work(self),
         }
+    }
+
+    fn on_messages(&mut self, peer: NodeId, mut messages: Vec<Message>) {
+        if self.node.wal.is_full() {
+            // What is left of the journal is for votes, compaction and the reserved partitions.
+            // The leader sends the commands again.
+            let is_reserved = |id| {
+                self.hosted
+                    .get(&id)
+                    .is_some_and(|hosted| hosted.replica.account.reserved)
+            };
+            messages.retain(|message| {
+                !message.body.has_commands() || is_reserved(message.header.group)
+            });
+        }
+        let mut messages = messages.into_iter();
+        while messages.len() > 0 {
+            let next = messages.as_slice().iter().take(PREFETCH_BATCH);
+            self.shard
+                .prefetch(next.map(|message| message.header.group));
+            messages
+                .by_ref()
+                .take(PREFETCH_BATCH)
+                .for_each(|message| self.shard.receive(peer, message));
+        }
+    }
+
+    fn on_events(&mut self, events: &mut Vec<(PartitionId, Event)>) {
+        let mut events = events.drain(..);
+        while events.len() > 0 {
+            let next = events
+                .as_slice()
+                .iter()
+                .take(PREFETCH_BATCH)
+                .map(|(id, _)| *id);
+            self.prefetch(next.clone());
+            next.filter_map(|id| self.hosted.get(&id))
+                .for_each(|hosted| hosted.prefetch());
+            events
+                .by_ref()
+                .take(PREFETCH_BATCH)
+                .for_each(|(id, event)| self.on_event(id, event));
+        }
+    }
+
+    fn prefetch(&self, ids: impl Iterator<Item = PartitionId>) {
+        ids.filter_map(|id| self.hosted.get(&id))
+            .for_each(|hosted| prefetch::<Hosted>(hosted));
     }
 
     fn tick(&mut self) {
@@ -185,7 +248,7 @@ impl Worker {
         self.shard.tick();
         self.retry_all_parked();
         self.keep_log_in_budget();
-        self.fetches.allow_one();
+        self.fetches.tick();
     }
 
     pub(crate) fn link_up(&mut self, link: Link) {
@@ -216,10 +279,7 @@ impl Worker {
                 .writes
                 .drain(..)
                 .for_each(|(id, write)| self.write(id, write));
-            outbox
-                .events
-                .drain(..)
-                .for_each(|(id, event)| self.on_event(id, event));
+            self.on_events(&mut outbox.events);
             closing
                 .into_iter()
                 .for_each(|closing| self.finish_closing(closing));

@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use crate::context::Context;
 use crate::log::Log;
+use crate::prefetch::prefetch;
 use crate::{
     Body, Entry, Event, GroupId, HardState, Header, Index, Instant, Membership, Message, NodeId,
     Opening, Origin, Payload, ReplicaId, Retention, Status, Term, View,
@@ -239,6 +240,14 @@ impl Group {
         }
     }
 
+    /// Asks for the parts of the group that are behind pointers and that most inputs touch.
+    pub(crate) fn prefetch(&self) {
+        if let Role::Leader(leadership) = &self.role {
+            prefetch::<Leadership>(leadership);
+        }
+        self.log.prefetch();
+    }
+
     /// Puts all that follows from this turn's inputs in the outbox.
     pub(crate) fn flush(&mut self, context: &mut Context) {
         self.lead(context);
@@ -328,6 +337,9 @@ impl Group {
         self.lose_leader(context);
         if self.can_act(context) {
             self.rejoin(context);
+        } else if context.journal_stalled {
+            // Entries that followers have committed are applied here only once this disk has them.
+            context.emit(self.id, Event::Deposed(self.apply.handed));
         }
     }
 
