@@ -61,6 +61,10 @@ mod request;
 mod server;
 mod snapshot;
 mod status;
+#[cfg(feature = "testkit")]
+pub mod testkit;
+#[cfg(test)]
+mod tests;
 mod ticker;
 mod transport;
 mod worker;
@@ -81,3 +85,7 @@ pub use status::{
     Availability, Member, MemberStatus, PartitionStatus, PeerStatus, Progress, ServerStatus,
 };
 pub use transport::Refusal;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/library.md")]
+struct Guide;

@@ -1,1 +1,430 @@
+//! Every variant of every format: it round-trips, its bytes are pinned, and damage never panics.
+//!
+//! `golden.txt` has the bytes. A line of it that was released never changes.
 
+use std::fmt::{Debug, Write};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use consensus::{
+    AppendOutcome, Body, Command, Digest, Entry, GroupId, HardState, Header, Heartbeat, Index,
+    Member, MemberChange, MemberType, Membership, MembershipError, Message, NodeId, Payload, Poll,
+    Position, Receipt, ReplicaId, RequestId, Round, SnapshotMeta, Term, Timestamp,
+};
+use rkyv::util::AlignedVec;
+
+use super::call::{Call, CallBody, Offer, Outcome, Whereabouts, WireError, WireOperation};
+use super::entry;
+use super::frame::{self, MessageFrame, Received};
+use super::stored::{self, SnapshotRecord, StoredContent, StoredMeta};
+use crate::Error;
+use crate::archive::{self, FormatError};
+use crate::request::Operation;
+
+const HEADER: Header = Header {
+    group: GroupId(0x11),
+    from: ReplicaId(0x12),
+    to: ReplicaId(0x13),
+    term: Term(0x14),
+};
+const POSITION: Position = Position {
+    term: Term(0x21),
+    index: Index(0x22),
+};
+const REQUEST: RequestId = RequestId(*b"0123456789abcdef");
+const DATA: Bytes = Bytes::from_static(b"data");
+
+type Decode = dyn Fn(&[u8]) -> Result<String, FormatError>;
+
+/// A value, as its bytes and as the text that decoding them must print.
+struct Sample {
+    name: String,
+    /// What errors call its format.
+    format: &'static str,
+    bytes: Vec<u8>,
+    value: String,
+    decode: Box<Decode>,
+}
+
+fn sample<T: Debug + 'static>(
+    (format, variant): (&'static str, &str),
+    bytes: impl Into<Vec<u8>>,
+    value: &T,
+    decode: fn(&[u8]) -> Result<T, FormatError>,
+) -> Sample {
+    Sample {
+        name: format!("{format} {variant}").trim_end().to_owned(),
+        format,
+        bytes: bytes.into(),
+        value: format!("{value:?}"),
+        decode: Box::new(move |bytes| decode(bytes).map(|value| format!("{value:?}"))),
+    }
+}
+
+/// A joint membership with a member of each type.
+fn membership() -> Arc<Membership> {
+    use MemberType::{Active, Inactive, Passive, Reserve};
+    let members = (1..).zip([Active, Passive, Reserve, Inactive]);
+    let member = |(number, kind)| Member {
+        node: NodeId(number),
+        replica: ReplicaId(number + 4),
+        kind,
+        outgoing_voter: number % 2 == 0,
+    };
+    Arc::new(Membership::new(members.map(member).collect(), ReplicaId(9)).unwrap())
+}
+
+fn meta() -> SnapshotMeta {
+    SnapshotMeta {
+        position: POSITION,
+        membership: membership(),
+    }
+}
+
+fn offer() -> Offer {
+    Offer {
+        header: HEADER.into(),
+        meta: (&meta()).into(),
+    }
+}
+
+fn entries() -> [(&'static str, Entry); 4] {
+    let command = |request| {
+        Payload::Command(Command {
+            time: Timestamp(0x31),
+            request,
+            data: DATA,
+        })
+    };
+    let term = Term(0x32);
+    [
+        ("no-op", Payload::Noop),
+        ("membership", Payload::Membership(membership())),
+        ("command", command(None)),
+        ("request", command(Some(REQUEST))),
+    ]
+    .map(|(name, payload)| (name, Entry { term, payload }))
+}
+
+fn stored_samples() -> Vec<Sample> {
+    let state = HardState {
+        replica: ReplicaId(0x41),
+        term: Term(0x42),
+        vote: Some(NodeId(0x43)),
+        terms: vec![POSITION],
+        memberships: vec![(Index(0x44), membership())],
+    };
+    let receipt = Receipt {
+        id: REQUEST,
+        index: Index(0x51),
+        time: Timestamp(0x52),
+        fingerprint: 0x53,
+        reply: DATA,
+    };
+    let buried = ReplicaId(0x61);
+    let mut samples = vec![
+        sample(
+            ("receipt", ""),
+            stored::encode_receipt(&receipt),
+            &receipt,
+            stored::decode_receipt,
+        ),
+        sample(
+            ("tombstone", ""),
+            stored::encode_tombstone(buried),
+            &buried,
+            stored::decode_tombstone,
+        ),
+        sample(
+            ("snapshot metadata", ""),
+            archive::encode(&StoredMeta::from(&meta())),
+            &meta(),
+            |bytes| archive::decode::<StoredMeta>(bytes)?.try_into(),
+        ),
+        sample(
+            ("snapshot offer", ""),
+            archive::encode(&offer()),
+            &(HEADER, meta()),
+            |bytes| {
+                let offer: Offer = archive::decode(bytes)?;
+                Ok((offer.header.into(), offer.meta.try_into()?))
+            },
+        ),
+    ];
+    for (name, state) in [("blank", HardState::default()), ("full", state)] {
+        let bytes = stored::encode_state(&state);
+        samples.push(sample(
+            ("replica state", name),
+            bytes,
+            &state,
+            stored::decode_state,
+        ));
+    }
+    let file = StoredContent::File {
+        serial: 0x71,
+        bytes: 0x72,
+    };
+    for (name, content) in [("inline", StoredContent::Inline(DATA)), ("file", file)] {
+        let meta = (&meta()).into();
+        let record = SnapshotRecord { meta, content };
+        let bytes = archive::encode(&record);
+        samples.push(sample(
+            ("snapshot record", name),
+            bytes,
+            &record,
+            archive::decode,
+        ));
+    }
+    for (name, entry) in entries() {
+        let mut bytes = Vec::new();
+        entry::encode(&entry, |parts| bytes = parts.concat());
+        let decode = |bytes: &[u8]| entry::decode(Bytes::copy_from_slice(bytes));
+        samples.push(sample(("log entry", name), bytes, &entry, decode));
+    }
+    samples
+}
+
+fn bodies() -> Vec<(&'static str, Body)> {
+    let (round, index) = (Round(0x81), Index(0x82));
+    let canvass = |poll, invited| Body::Canvass {
+        poll,
+        last: POSITION,
+        invited,
+    };
+    let ballot = |poll, granted| Body::Ballot { poll, granted };
+    let append = |entries| Body::Append {
+        previous: POSITION,
+        committed: index,
+        entries,
+    };
+    let reply = |outcome, committed, vouches| Body::AppendReply {
+        outcome,
+        committed,
+        vouches,
+    };
+    let rejected = AppendOutcome::Rejected {
+        previous: index,
+        hint: POSITION,
+    };
+    vec![
+        ("canvass for a pre-vote", canvass(Poll::PreVote, false)),
+        ("canvass for a vote", canvass(Poll::Vote, true)),
+        ("pre-vote", ballot(Poll::PreVote, false)),
+        ("vote", ballot(Poll::Vote, true)),
+        ("empty append", append(Vec::new())),
+        ("append", append(entries().map(|(_, entry)| entry).into())),
+        ("standby", Body::Standby(membership())),
+        (
+            "matched",
+            reply(AppendOutcome::Matched(index), Index(0x83), true),
+        ),
+        ("rejected", reply(rejected, Index(0), false)),
+        ("withdraw", Body::Withdraw),
+        ("confirm", Body::Confirm(round)),
+        ("confirmed", Body::Confirmed(round)),
+        ("read index", Body::ReadIndex(round)),
+        ("read index reply", Body::ReadIndexReply(round, index)),
+        ("take over", Body::TakeOver),
+        ("removed", Body::Removed),
+    ]
+}
+
+fn operations() -> [Operation; 5] {
+    let node = NodeId(0x91);
+    [
+        Operation::Submit(DATA, None),
+        Operation::Submit(DATA, Some(REQUEST)),
+        Operation::Query(DATA),
+        Operation::ChangeMembers(vec![
+            MemberChange::Add(node, MemberType::Reserve),
+            MemberChange::Promote(node),
+            MemberChange::Demote(node),
+            MemberChange::Remove(node),
+        ]),
+        Operation::Transfer(node),
+    ]
+}
+
+fn errors() -> [Error; 17] {
+    let node = NodeId(0xa1);
+    [
+        Error::OutcomeUnknown,
+        Error::NoLeader,
+        Error::Overloaded,
+        Error::DiskFull,
+        Error::TooManyRequestIds,
+        Error::Busy,
+        Error::NotCaughtUp(node),
+        Error::TooLarge(0xa2),
+        Error::RequestIdReused,
+        Error::NotAVoter(node),
+        Error::UnknownNode(node),
+        Error::QueryFailed("a long enough cause".to_owned()),
+        MembershipError::NoVoter.into(),
+        MembershipError::TooManyVoters.into(),
+        MembershipError::TooManyMembers.into(),
+        MembershipError::NamedTwice(node).into(),
+        MembershipError::NotAMember(node).into(),
+    ]
+}
+
+fn calls() -> [(&'static str, Vec<CallBody>); 5] {
+    let ticket = 0xb1;
+    let ask = |operation| CallBody::Ask {
+        ticket,
+        term: 0xb2,
+        timeout_ms: 0xb3,
+        operation: WireOperation::of(&operation).unwrap(),
+    };
+    let answer = |outcome| CallBody::Answer { ticket, outcome };
+    let leader = Whereabouts::Leader {
+        node: 0xb4,
+        term: 0xb5,
+    };
+    let places = [Whereabouts::NoReplica, Whereabouts::NoLeader, leader].map(CallBody::Located);
+    [
+        ("asks", operations().map(ask).into()),
+        (
+            "answers",
+            [Outcome::Done(DATA), Outcome::Redirected(leader)]
+                .map(answer)
+                .into(),
+        ),
+        (
+            "failures",
+            errors()
+                .map(|error| answer(Outcome::Failed(error.into())))
+                .into(),
+        ),
+        (
+            "locating",
+            places.into_iter().chain([CallBody::Locate]).collect(),
+        ),
+        (
+            "snapshot",
+            vec![CallBody::Snapshot(Box::new(offer()), DATA)],
+        ),
+    ]
+}
+
+/// Frames come off the wire aligned.
+fn decode_frame(bytes: &[u8]) -> Result<Received, FormatError> {
+    let mut aligned = AlignedVec::<16>::new();
+    aligned.extend_from_slice(bytes);
+    frame::decode(&Bytes::from_owner(aligned))
+}
+
+fn message_frame(name: &str, bodies: impl IntoIterator<Item = Body>) -> Sample {
+    let header = HEADER;
+    let messages = Vec::from_iter(bodies.into_iter().map(|body| Message { header, body }));
+    let mut frame = MessageFrame::default();
+    messages
+        .iter()
+        .for_each(|message| frame.push(message.clone()));
+    sample(
+        ("frame", name),
+        frame.take().unwrap(),
+        &Received::Messages(messages),
+        decode_frame,
+    )
+}
+
+fn samples() -> Vec<Sample> {
+    let mut samples = stored_samples();
+    let heartbeat = Heartbeat {
+        digest: Digest(0xc1),
+    };
+    let (bytes, value) = (
+        frame::encode_heartbeat(heartbeat),
+        Received::Heartbeat(heartbeat),
+    );
+    samples.push(sample(("frame", "heartbeat"), bytes, &value, decode_frame));
+    samples.extend(
+        bodies()
+            .into_iter()
+            .map(|(name, body)| message_frame(name, [body])),
+    );
+    let addressed = |bodies: Vec<_>| {
+        Vec::from_iter(bodies.into_iter().map(|body| Call::new(HEADER.group, body)))
+    };
+    for ((name, sent), (_, expected)) in calls().into_iter().zip(calls()) {
+        let bytes = frame::encode_calls(addressed(sent));
+        let value = Received::Calls(addressed(expected));
+        samples.push(sample(("frame", name), bytes, &value, decode_frame));
+    }
+    samples
+}
+
+#[test]
+fn every_variant_round_trips() {
+    let all_in_one = message_frame("all", bodies().into_iter().map(|(_, body)| body));
+    for sample in samples().into_iter().chain([all_in_one]) {
+        assert_eq!((sample.decode)(&sample.bytes), Ok(sample.value));
+    }
+    for operation in operations() {
+        let back = Operation::from(WireOperation::of(&operation).unwrap());
+        assert_eq!(format!("{back:?}"), format!("{operation:?}"));
+    }
+    for error in errors() {
+        assert_eq!(Error::from(WireError::from(error.clone())), error);
+    }
+}
+
+#[test]
+fn the_bytes_are_pinned() {
+    let mut listing = String::new();
+    for sample in samples() {
+        let digits: String = sample
+            .bytes
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        writeln!(listing, "{}: {digits}", sample.name).unwrap();
+    }
+    assert!(
+        listing == include_str!("golden.txt"),
+        "the bytes are now:\n{listing}"
+    );
+}
+
+#[test]
+fn an_unknown_version_is_refused_by_name() {
+    for mut sample in samples() {
+        let version = match sample.format {
+            "log entry" => 0,
+            "frame" => u32::from_le_bytes(*sample.bytes.last_chunk().unwrap()) as usize - 1,
+            _ => sample.bytes.len() - 1,
+        };
+        sample.bytes[version] = 99;
+        let message = (sample.decode)(&sample.bytes).unwrap_err().to_string();
+        let expected = format!("the {} has format version 99", sample.format);
+        assert!(message.starts_with(&expected), "{message}");
+    }
+}
+
+/// An entry's length is kept by the log or the frame around it, so a cut one may be another entry.
+#[test]
+fn bytes_that_are_cut_short_never_pass_for_the_value() {
+    for sample in samples() {
+        for length in 0..sample.bytes.len() {
+            if let Ok(value) = (sample.decode)(&sample.bytes[..length]) {
+                assert_eq!(sample.format, "log entry", "{} at {length}", sample.name);
+                assert_ne!(value, sample.value);
+            }
+        }
+    }
+}
+
+/// Checksums outside these formats catch a flipped number. Here only the structure can.
+#[test]
+fn a_flipped_bit_never_panics() {
+    for mut sample in samples() {
+        let mut refusals = 0;
+        for bit in 0..sample.bytes.len() * 8 {
+            sample.bytes[bit / 8] ^= 1 << (bit % 8);
+            refusals += usize::from((sample.decode)(&sample.bytes).is_err());
+            sample.bytes[bit / 8] ^= 1 << (bit % 8);
+        }
+        assert!(refusals > 0, "{} is not validated", sample.name);
+    }
+}

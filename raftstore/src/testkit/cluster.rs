@@ -1,0 +1,304 @@
+//! Real nodes in one process: loopback QUIC, temporary folders and quick timings.
+//!
+//! Two nodes may link only while both are running and neither is cut off. So nobody dials the port
+//! of a stopped node, which another test may have by then.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use super::wait_for;
+use crate::lifetime::Manner;
+use crate::{
+    BoxError, Bytes, Config, Error, NodeId, Partition, PartitionConfig, PartitionId, Pending,
+    RaftServer, RequestOptions, StateMachine,
+};
+
+const HEARTBEAT: Duration = Duration::from_millis(25);
+const ELECTION_TIMEOUT: Duration = Duration::from_millis(300);
+
+type Configure = dyn Fn(NodeId, Config) -> Config + Send + Sync;
+type Open = dyn Fn(&RaftServer, PartitionConfig, &Place) -> Opening + Send + Sync;
+type Opening = Pending<Arc<dyn Partition>>;
+
+/// The replica that a state machine is wanted for.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Place {
+    /// Its node.
+    pub node: NodeId,
+    /// Its partition.
+    pub partition: PartitionId,
+    /// A folder of its own, which exists, and is the same after a restart.
+    pub folder: PathBuf,
+}
+
+#[derive(Debug, Default)]
+struct Slot {
+    server: Option<RaftServer>,
+    is_cut_off: bool,
+    /// How its replicas were made, for those that a crash catches before they are stored.
+    replicas: BTreeMap<PartitionId, PartitionConfig>,
+}
+
+/// Nodes numbered from 1, with a heartbeat of 25 ms and an election timeout of 300 ms. Dropping the
+/// cluster stops them and deletes their data.
+///
+/// It is for tests, so its methods panic when they cannot do as asked, and when they have waited for
+/// a minute. They need a tokio runtime with timers.
+pub struct Cluster {
+    slots: BTreeMap<NodeId, Slot>,
+    name: String,
+    configure: Box<Configure>,
+    open: Box<Open>,
+    folder: TempDir,
+}
+
+impl Cluster {
+    /// Starts so many nodes, with no partitions. `machine` is called whenever a replica is opened.
+    pub async fn start<M: StateMachine>(
+        nodes: u64,
+        machine: impl Fn(&Place) -> Result<M, BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        Self::start_with(nodes, |_, config| config, machine).await
+    }
+
+    /// [`start`](Self::start), with a say in a node's configuration each time that it starts.
+    pub async fn start_with<M: StateMachine>(
+        nodes: u64,
+        configure: impl Fn(NodeId, Config) -> Config + Send + Sync + 'static,
+        machine: impl Fn(&Place) -> Result<M, BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        let mut cluster = Self {
+            slots: BTreeMap::new(),
+            name: format!("test-{:016x}", fastrand::u64(..)),
+            configure: Box::new(configure),
+            open: Box::new(move |server, config, place| {
+                let machine = machine(place)
+                    .unwrap_or_else(|error| panic!("no state machine for {place:?}: {error}"));
+                server.create_partition(config, machine)
+            }),
+            folder: tempfile::tempdir().expect("a temporary folder"),
+        };
+        for _ in 0..nodes {
+            cluster.add_node().await;
+        }
+        cluster
+    }
+
+    /// Starts one more node, with no partitions, and returns its id.
+    pub async fn add_node(&mut self) -> NodeId {
+        let node = NodeId(self.slots.len() as u64 + 1);
+        self.slots.insert(node, Slot::default());
+        self.restart(node).await;
+        node
+    }
+
+    /// Founds a partition on these nodes. It does not wait for a leader.
+    pub async fn bootstrap(
+        &mut self,
+        id: impl Into<PartitionId>,
+        members: impl IntoIterator<Item = impl Into<NodeId>>,
+    ) {
+        let members: Vec<NodeId> = members.into_iter().map(Into::into).collect();
+        let config = PartitionConfig::bootstrap(id, members.clone());
+        for node in members {
+            let created = self.create_partition(node, config.clone()).await;
+            created.unwrap_or_else(|error| panic!("node {node} cannot open {config:?}: {error}"));
+        }
+    }
+
+    /// Calls [`RaftServer::create_partition`] on one node, with a new state machine.
+    pub fn create_partition(
+        &mut self,
+        node: impl Into<NodeId>,
+        config: PartitionConfig,
+    ) -> Pending<Arc<dyn Partition>> {
+        let (node, partition) = (node.into(), config.id);
+        self.slot(node).replicas.insert(partition, config.clone());
+        let place = Place {
+            node,
+            partition,
+            folder: self.folder(node).join(format!("machines/{partition}")),
+        };
+        std::fs::create_dir_all(&place.folder).expect("a folder for the state machine");
+        (self.open)(self.server(node), config, &place)
+    }
+
+    /// A node that is running.
+    pub fn server(&self, node: impl Into<NodeId>) -> &RaftServer {
+        let node = node.into();
+        let server = self.slots.get(&node).and_then(|slot| slot.server.as_ref());
+        server.unwrap_or_else(|| panic!("node {node} is not running"))
+    }
+
+    /// A replica that is running.
+    pub fn partition(
+        &self,
+        node: impl Into<NodeId>,
+        id: impl Into<PartitionId>,
+    ) -> Arc<dyn Partition> {
+        let (node, id) = (node.into(), id.into());
+        let replica = self.server(node).partition(id);
+        replica.unwrap_or_else(|| panic!("node {node} runs no replica of partition {id}"))
+    }
+
+    /// The running replicas of a partition, on the nodes that are not cut off.
+    pub fn replicas(&self, id: impl Into<PartitionId>) -> Vec<(NodeId, Arc<dyn Partition>)> {
+        let id = id.into();
+        let reachable = self.slots.iter().filter(|(_, slot)| !slot.is_cut_off);
+        reachable
+            .filter_map(|(&node, slot)| Some((node, slot.server.as_ref()?.partition(id)?)))
+            .collect()
+    }
+
+    /// The folder that holds all of a node's data. To lose its disk, delete it while the node is down.
+    pub fn folder(&self, node: impl Into<NodeId>) -> PathBuf {
+        self.folder.path().join(node.into().to_string())
+    }
+
+    /// Waits for a leader that a quorum confirms, and returns its node.
+    pub async fn leader(&self, id: impl Into<PartitionId>) -> NodeId {
+        let id = id.into();
+        wait_for(&format!("partition {id} has a leader"), async || {
+            let replicas = self.replicas(id).into_iter();
+            let (node, replica) = replicas
+                .filter(|(_, replica)| replica.is_leader())
+                .max_by_key(|(_, replica)| replica.leader_term().1)?;
+            (replica.read_barrier().await.is_ok() && replica.is_leader()).then_some(node)
+        })
+        .await
+    }
+
+    /// Applies a command exactly once and returns its reply, whatever happens to leaders meanwhile.
+    pub async fn submit(&self, id: impl Into<PartitionId>, command: impl Into<Bytes>) -> Bytes {
+        let (id, command) = (id.into(), command.into());
+        let options = RequestOptions::new().request_id(fastrand::u128(..));
+        wait_for(&format!("partition {id} applies a command"), async || {
+            let leader = self.server(self.leader(id).await).partition(id)?;
+            match leader.submit_with(command.clone(), options).await {
+                Err(error @ Error::TooLarge(_)) => panic!("{error}"),
+                result => result.ok(),
+            }
+        })
+        .await
+    }
+
+    /// Ends all of a node's links, until it is [healed](Self::heal). That outlasts a restart.
+    pub fn cut_off(&mut self, node: impl Into<NodeId>) {
+        self.slot(node.into()).is_cut_off = true;
+        self.rewire();
+    }
+
+    /// Lets a node that was cut off link again.
+    pub fn heal(&mut self, node: impl Into<NodeId>) {
+        self.slot(node.into()).is_cut_off = false;
+        self.rewire();
+    }
+
+    /// Shuts a node down: it hands its leaderships over and flushes its state machines.
+    pub async fn stop(&mut self, node: impl Into<NodeId>) {
+        let node = node.into();
+        self.forget_departed(node);
+        let stopped = self.server(node).shutdown().await;
+        stopped.unwrap_or_else(|error| panic!("node {node} did not shut down cleanly: {error}"));
+        self.slot(node).server = None;
+        self.rewire();
+    }
+
+    /// Stops a node with no handover, and drops its state machines unflushed. This is a killed
+    /// process and not a power cut: what was written to files stays.
+    pub async fn crash(&mut self, node: impl Into<NodeId>) {
+        let node = node.into();
+        self.forget_departed(node);
+        let server = self.server(node).clone();
+        self.slot(node).server = None;
+        self.rewire();
+        // A crash has no outcome to report.
+        let _ = server.running.stop(Manner::Abrupt).await;
+    }
+
+    /// Starts a node that was stopped or has crashed, on a new port, and reopens its replicas.
+    pub async fn restart(&mut self, node: impl Into<NodeId>) {
+        let node = node.into();
+        assert!(self.slot(node).server.is_none(), "node {node} is running");
+        let config = Config::new(node, ([127, 0, 0, 1], 0), self.folder(node))
+            .cluster_name(&self.name)
+            .heartbeat(HEARTBEAT)
+            .election_timeout(ELECTION_TIMEOUT);
+        let server = RaftServer::start((self.configure)(node, config)).await;
+        let server = server.unwrap_or_else(|error| panic!("node {node} does not start: {error}"));
+        let slot = self.slot(node);
+        for id in server.stored_partitions() {
+            slot.replicas.entry(id).or_insert(PartitionConfig::join(id));
+        }
+        slot.server = Some(server);
+        let configs = slot.replicas.clone().into_values();
+        self.rewire();
+
+        let openings = configs.map(|config| (config.id, self.create_partition(node, config)));
+        for (id, opening) in openings.collect::<Vec<_>>() {
+            match opening.await {
+                Ok(_) | Err(Error::Removed) => {}
+                Err(error) => panic!("node {node} cannot reopen partition {id}: {error}"),
+            }
+        }
+    }
+
+    /// A replica that has joined and left would be reopened blank. A founder's tombstone sees to that.
+    fn forget_departed(&mut self, node: NodeId) {
+        let stored = self.server(node).stored_partitions();
+        let replicas = &mut self.slot(node).replicas;
+        replicas.retain(|id, config| config.founders.is_some() || stored.contains(id));
+    }
+
+    fn rewire(&self) {
+        for slot in self.slots.values() {
+            let Some(server) = &slot.server else {
+                continue;
+            };
+            let transport = &server.node().transport;
+            for (&peer, other) in &self.slots {
+                let is_apart = slot.is_cut_off || other.is_cut_off || other.server.is_none();
+                if is_apart {
+                    transport.block(peer, true);
+                }
+                if let Some(running) = &other.server {
+                    transport.add_node(peer, running.local_addr().to_string());
+                }
+                transport.block(peer, is_apart);
+            }
+        }
+    }
+
+    fn slot(&mut self, node: NodeId) -> &mut Slot {
+        let slot = self.slots.get_mut(&node);
+        slot.unwrap_or_else(|| panic!("the cluster has no node {node}"))
+    }
+}
+
+impl Drop for Cluster {
+    /// The nodes must have stopped before their folder goes, and this thread may be an executor's.
+    fn drop(&mut self) {
+        (self.slots.values_mut()).for_each(|slot| slot.is_cut_off = true);
+        self.rewire();
+        std::thread::scope(|scope| {
+            for server in self.slots.values().flat_map(|slot| &slot.server) {
+                scope.spawn(|| {
+                    let runtime = tokio::runtime::Builder::new_current_thread().build();
+                    runtime.map(|runtime| runtime.block_on(server.running.stop(Manner::Abrupt)))
+                });
+            }
+        });
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_map().entries(&self.slots).finish()
+    }
+}

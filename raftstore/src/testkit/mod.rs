@@ -1,0 +1,38 @@
+//! Tools for testing your own state machine, behind the feature `testkit`.
+//!
+//! [`check_machine`] tests a machine by itself. A [`Cluster`] runs it on real nodes that can be cut
+//! off, crashed and restarted.
+
+mod check;
+mod cluster;
+
+use std::time::Duration;
+
+pub use check::{Flaw, check_machine};
+pub use cluster::{Cluster, Place};
+
+/// How long anything is waited for. It is long so that a starved machine fails no test.
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Asks `condition` again and again until it holds.
+///
+/// # Panics
+///
+/// After a minute, naming `what` was waited for.
+pub async fn wait_until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    wait_for(what, async || condition().await.then_some(())).await;
+}
+
+pub(crate) async fn wait_for<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
+    let attempts = async {
+        loop {
+            match attempt().await {
+                Some(found) => return found,
+                None => tokio::time::sleep(POLL_INTERVAL).await,
+            }
+        }
+    };
+    let found = tokio::time::timeout(PATIENCE, attempts).await;
+    found.unwrap_or_else(|_| panic!("gave up after {PATIENCE:?} of waiting until {what}"))
+}
