@@ -22,12 +22,16 @@ impl Cache {
         }
     }
 
-    pub(crate) fn drop_through(&mut self, index: u64) {
-        if index > self.dropped_index {
-            let last = self.position(index);
-            (self.dropped_index, self.dropped_term) = (index, self.entries[last].term);
-            self.entries.drain(..=last);
+    /// Returns how many bytes of commands were dropped.
+    pub(crate) fn drop_through(&mut self, index: u64) -> usize {
+        let mut bytes = 0;
+        while self.dropped_index < index
+            && let Some(entry) = self.entries.pop_front()
+        {
+            (self.dropped_index, self.dropped_term) = (entry.index, entry.term);
+            bytes += entry.data.len();
         }
+        bytes
     }
 
     pub(crate) fn dropped_index(&self) -> u64 {

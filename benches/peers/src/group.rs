@@ -14,8 +14,11 @@ use crate::intake::{Answers, Ticket};
 use crate::wire::Frames;
 use crate::writer::Batch;
 
-/// The engine's purge moves up to this many of a group's old entries by itself.
+/// With either this many entries or this many bytes, the engine's purge has little to rewrite.
 const COMPACT_FROM_ENTRIES: u64 = 32;
+const COMPACT_FROM_BYTES: usize = 4 << 10;
+/// Followers are told at once that a command this large is committed, so that they can let it go.
+const ANNOUNCED_FROM_BYTES: usize = 16 << 10;
 const HARD_STATE_KEY: &[u8] = b"hard state";
 
 struct Entries;
@@ -49,6 +52,8 @@ pub(crate) struct Group {
     /// How many of its readies are with the writer.
     unsynced: u32,
     compacted_index: u64,
+    /// Dropped from the cache since the engine was last told to compact.
+    dropped_bytes: usize,
     /// The term and vote that were last written.
     vote: (u64, u64),
 }
@@ -64,6 +69,7 @@ impl Group {
             tickets: VecDeque::new(),
             unsynced: 0,
             compacted_index: 0,
+            dropped_bytes: 0,
             vote: (0, INVALID_ID),
         })
     }
@@ -89,18 +95,14 @@ impl Group {
         self.node.on_persist_ready(ready_number);
     }
 
-    pub(crate) fn compact(&mut self, batch: &mut Batch) {
-        let index = self.node.store().dropped_index();
-        if index >= self.compacted_index + COMPACT_FROM_ENTRIES {
-            self.compacted_index = index;
-            (batch.log).add_command(self.partition as u64, Command::Compact { index: index + 1 });
-        }
-    }
-
     /// Proposes what has gathered, and handles the group's `Ready` without waiting for the disk.
     pub(crate) fn advance(&mut self, batch: &mut Batch, output: &mut Output) -> Result<()> {
         let entries = std::mem::take(&mut self.gathered);
-        if !entries.is_empty() && self.leads() {
+        if let Some(last) = entries.last()
+            && self.leads()
+        {
+            self.node
+                .skip_bcast_commit(last.data.len() < ANNOUNCED_FROM_BYTES);
             self.node.raft.step(Message {
                 msg_type: MessageType::MsgPropose,
                 from: self.node.raft.id,
@@ -111,7 +113,7 @@ impl Group {
         if self.node.has_ready() {
             self.handle_ready(batch, output)?;
         }
-        self.trim_cache();
+        self.compact(batch);
         Ok(())
     }
 
@@ -171,12 +173,21 @@ impl Group {
     }
 
     /// Drops what is applied here and, on a leader, is on both followers.
-    fn trim_cache(&mut self) {
+    fn compact(&mut self, batch: &mut Batch) {
         let raft = &self.node.raft;
         let mut index = raft.raft_log.applied;
-        if self.leads() && index > self.node.store().dropped_index() {
+        if index <= self.node.store().dropped_index() {
+            return;
+        }
+        if self.leads() {
             index = (raft.prs().iter()).fold(index, |least, (_, peer)| least.min(peer.matched));
         }
-        self.node.mut_store().drop_through(index);
+        self.dropped_bytes += self.node.mut_store().drop_through(index);
+        if index >= self.compacted_index + COMPACT_FROM_ENTRIES
+            || self.dropped_bytes >= COMPACT_FROM_BYTES
+        {
+            (self.compacted_index, self.dropped_bytes) = (index, 0);
+            (batch.log).add_command(self.partition as u64, Command::Compact { index: index + 1 });
+        }
     }
 }

@@ -15,8 +15,9 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::store::Event;
 
-/// Commands wait here while this much is unanswered, so large ones cannot starve heartbeats.
-const WINDOW_BYTES: usize = 16 << 20;
+/// Commands wait here while this much is unanswered, which keeps a batch near the 8 MiB of buffer
+/// that a `LogBatch` will reuse.
+const WINDOW_BYTES: usize = 4 << 20;
 
 pub(crate) type Outcome = Result<(), Refusal>;
 pub(crate) type Answers = Vec<(Ticket, Outcome)>;

@@ -1,6 +1,6 @@
 //! The thread that steps every group.
 //!
-//! A turn takes in all that has queued, advances each group that it touched once, and then sends
+//! A turn takes in all that has queued, advances each group that it touched, and then sends
 //! one frame to each node, one batch to the writer and one batch of answers.
 
 use std::sync::{Arc, mpsc};
@@ -16,7 +16,7 @@ use crate::group::{Group, Output};
 use crate::intake::{Answers, Proposal};
 use crate::link::Links;
 use crate::wire::take_message;
-use crate::writer::Writer;
+use crate::writer::{Batch, Writer};
 
 const ROUND: Duration = Duration::from_millis(100);
 const ELECTION_TICKS: usize = 10;
@@ -24,6 +24,8 @@ const ELECTION_TICKS: usize = 10;
 const MANY_PARTITIONS: u64 = 500;
 /// Keeps a flood of events from putting off ticks and answers for ever.
 const MAX_TURN_EVENTS: usize = 256;
+/// About as many groups as stay in the processor's cache between being stepped and advanced.
+const CACHED_GROUPS: usize = 128;
 
 pub(crate) enum Event {
     Proposals(Vec<Proposal>),
@@ -75,10 +77,8 @@ impl Store {
         answers: UnboundedSender<Answers>,
     ) -> Result<Self> {
         // Many groups get TiKV's defaults: heartbeats every 2 s, and an election timeout of 10 s.
-        let (rounds_per_tick, heartbeat_tick) = match setup.partitions {
-            ..MANY_PARTITIONS => (1, 1),
-            _ => (10, 2),
-        };
+        let many = setup.partitions >= MANY_PARTITIONS;
+        let (rounds_per_tick, heartbeat_tick) = if many { (10, 2) } else { (1, 1) };
         let config = Config {
             heartbeat_tick,
             election_tick: ELECTION_TICKS,
@@ -86,6 +86,8 @@ impl Store {
             check_quorum: true,
             batch_append: true,
             skip_bcast_commit: true,
+            // Each follower's window is a ring, and a long one would miss the cache.
+            max_inflight_msgs: if many { 8 } else { 256 },
             max_size_per_msg: NO_LIMIT,
             ..Config::new(setup.node as u64 + 1)
         };
@@ -113,27 +115,34 @@ impl Store {
     }
 
     pub(crate) fn run(mut self) -> Result<()> {
+        let writer = Arc::clone(&self.writer);
         for round in (0..self.rounds_per_tick).cycle() {
+            writer.fill(|batch| self.tick(round, batch))?;
+            self.send_output()?;
             // A late round is not made up for, so a stalled node does not start elections.
             let end = Instant::now() + ROUND;
-            while let Some(left) = end.checked_duration_since(Instant::now()) {
-                self.finish_turn()?;
-                let mut next = self.inbox.recv_timeout(left).ok();
-                let mut handled = 0;
-                while let Some(event) = next.take() {
-                    self.handle(event)?;
-                    handled += 1;
-                    if handled < MAX_TURN_EVENTS {
-                        next = self.inbox.try_recv().ok();
-                    }
-                }
+            while let Some(left) = end.checked_duration_since(Instant::now())
+                && let Ok(event) = self.inbox.recv_timeout(left)
+            {
+                writer.fill(|batch| self.turn(event, batch))?;
+                self.send_output()?;
             }
-            self.tick(round)?;
         }
         Ok(())
     }
 
-    fn handle(&mut self, event: Event) -> Result<()> {
+    fn turn(&mut self, first: Event, batch: &mut Batch) -> Result<()> {
+        self.handle(first, batch)?;
+        for _ in 1..MAX_TURN_EVENTS {
+            match self.inbox.try_recv() {
+                Ok(event) => self.handle(event, batch)?,
+                Err(_) => break,
+            }
+        }
+        self.advance(batch)
+    }
+
+    fn handle(&mut self, event: Event, batch: &mut Batch) -> Result<()> {
         match event {
             Event::Proposals(proposals) => {
                 for proposal in proposals {
@@ -146,11 +155,13 @@ impl Store {
                 while !rest.is_empty() {
                     let (partition, message) = take_message(&frame, &mut rest);
                     self.groups.touch(partition).node.step(message)?;
+                    self.advance_while_cached(batch)?;
                 }
             }
             Event::Synced(readies) => {
                 for (partition, number) in readies {
                     self.groups.touch(partition).on_synced(number);
+                    self.advance_while_cached(batch)?;
                 }
             }
             Event::Summarize(reply) => reply.send(self.summary())?,
@@ -158,27 +169,31 @@ impl Store {
         Ok(())
     }
 
-    fn tick(&mut self, round: usize) -> Result<()> {
-        self.writer.fill(|batch| {
-            for partition in (round..self.groups.all.len()).step_by(self.rounds_per_tick) {
-                let group = &mut self.groups.all[partition];
-                group.compact(batch);
-                if group.node.tick() {
-                    self.groups.touch(partition);
-                }
+    fn tick(&mut self, round: usize, batch: &mut Batch) -> Result<()> {
+        for partition in (round..self.groups.all.len()).step_by(self.rounds_per_tick) {
+            if self.groups.all[partition].node.tick() {
+                self.groups.touch(partition);
             }
-            Ok(())
-        })
+        }
+        self.advance(batch)
     }
 
-    fn finish_turn(&mut self) -> Result<()> {
-        self.writer.fill(|batch| {
-            for partition in self.groups.touched.drain(..) {
-                self.groups.is_touched[partition] = false;
-                self.groups.all[partition].advance(batch, &mut self.output)?;
-            }
-            Ok(())
-        })?;
+    fn advance_while_cached(&mut self, batch: &mut Batch) -> Result<()> {
+        if self.groups.touched.len() >= CACHED_GROUPS {
+            self.advance(batch)?;
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, batch: &mut Batch) -> Result<()> {
+        for partition in self.groups.touched.drain(..) {
+            self.groups.is_touched[partition] = false;
+            self.groups.all[partition].advance(batch, &mut self.output)?;
+        }
+        Ok(())
+    }
+
+    fn send_output(&mut self) -> Result<()> {
         self.links.send(&mut self.output.messages);
         if !self.output.answers.is_empty() {
             self.answers.send(self.output.answers.split_off(0))?;

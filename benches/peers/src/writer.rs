@@ -2,19 +2,21 @@
 //!
 //! As in TiKV, it sends the messages that waited for the sync itself, and another thread purges.
 
+use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::{Condvar, Mutex};
-use raft_engine::{Config, Engine, LogBatch, ReadableSize};
+use raft_engine::{Command, Config, Engine, LogBatch, ReadableSize};
 
 use crate::link::Links;
 use crate::store::Event;
 use crate::wire::Frames;
 
 const PURGE_INTERVAL: Duration = Duration::from_millis(200);
+const FILE_SIZE: ReadableSize = ReadableSize::mb(32);
 
 /// What one sync covers, and what waits for it.
 #[derive(Default)]
@@ -26,8 +28,9 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    fn is_empty(&self) -> bool {
-        self.log.is_empty() && self.messages.is_empty()
+    /// Compactions alone can wait for company.
+    fn is_awaited(&self) -> bool {
+        !self.readies.is_empty() || !self.messages.is_empty()
     }
 }
 
@@ -43,26 +46,14 @@ impl Writer {
         links: Arc<Links>,
         events: mpsc::Sender<Event>,
     ) -> Result<Arc<Self>> {
-        let engine = Arc::new(Engine::open(Config {
-            dir: folder.to_str().context("the path is not UTF-8")?.into(),
-            // The commands are random bytes.
-            batch_compression_threshold: ReadableSize(0),
-            // Writes go only to files that are written out, so a sync has no metadata to save.
-            enable_log_recycle: true,
-            prefill_for_recycle: true,
-            prefill_limit: Some(ReadableSize::mb(384)),
-            purge_threshold: ReadableSize::mb(256),
-            target_file_size: ReadableSize::mb(64),
-            ..Config::default()
-        })?);
-        ensure!(engine.is_empty(), "the peer cannot restart from its data");
+        let engine = Arc::new(open_engine(folder)?);
         let writer = Arc::new(Self::default());
         let (shared, purged) = (Arc::clone(&writer), Arc::clone(&engine));
         crate::spawn("writer", move || shared.run(&engine, &links, &events))?;
         crate::spawn("purger", move || {
             loop {
                 std::thread::sleep(PURGE_INTERVAL);
-                // The groups that this names for compaction will do it at their next tick anyway.
+                // The groups that this names for compaction do it unasked, as soon as they can.
                 purged.purge_expired_files()?;
             }
         })?;
@@ -73,7 +64,7 @@ impl Writer {
     pub(crate) fn fill(&self, add: impl FnOnce(&mut Batch) -> Result<()>) -> Result<()> {
         let mut next = self.next.lock();
         add(&mut next)?;
-        if !next.is_empty() {
+        if next.is_awaited() {
             drop(next);
             self.filled.notify_one();
         }
@@ -84,10 +75,9 @@ impl Writer {
         let mut batch = Batch::default();
         loop {
             let mut next = self.next.lock();
-            self.filled.wait_while(&mut next, |next| next.is_empty());
+            self.filled.wait_while(&mut next, |next| !next.is_awaited());
             std::mem::swap(&mut batch, &mut next);
             drop(next);
-            // Compactions alone need no sync.
             engine.write(&mut batch.log, !batch.readies.is_empty())?;
             links.send(&mut batch.messages);
             if !batch.readies.is_empty() {
@@ -95,4 +85,30 @@ impl Writer {
             }
         }
     }
+}
+
+/// Opens an engine that only overwrites files which are on disk, so no sync has metadata to save.
+fn open_engine(folder: &Path) -> Result<Engine> {
+    let engine = Engine::open(Config {
+        dir: folder.to_str().context("the path is not UTF-8")?.into(),
+        // The commands are random bytes.
+        batch_compression_threshold: ReadableSize(0),
+        enable_log_recycle: true,
+        prefill_for_recycle: true,
+        prefill_limit: Some(ReadableSize::mb(352)),
+        purge_threshold: ReadableSize::mb(256),
+        target_file_size: FILE_SIZE,
+        ..Config::default()
+    })?;
+    ensure!(engine.is_empty(), "the peer cannot restart from its data");
+    // The engine does not prefill its first file, or sync the others. Left so, a short run would
+    // pay for both, and would not show the steady state.
+    let (mut filler, no_group) = (LogBatch::default(), u64::MAX);
+    filler.put(no_group, b"filler".into(), vec![0; FILE_SIZE.0 as usize])?;
+    filler.add_command(no_group, Command::Clean);
+    engine.write(&mut filler, true)?;
+    for file in folder.read_dir()? {
+        File::open(file?.path())?.sync_all()?;
+    }
+    Ok(engine)
 }
