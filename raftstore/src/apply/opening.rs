@@ -181,8 +181,15 @@ impl Runner {
             )
             .into());
         }
+        let state = stored::decode_state(&info.state)?;
+        // A restore has told the machine its members. Otherwise it has missed the entry that would.
+        if applied == durable
+            && let Some((_, membership)) = state.memberships.iter().rfind(|(at, _)| *at <= applied)
+        {
+            self.announce_members(replica, membership);
+        }
         opened.opening.origin = Origin::Stored {
-            state: stored::decode_state(&info.state)?,
+            state,
             compacted,
             last,
             applied,

@@ -99,6 +99,8 @@ struct Shared {
     reported: Reported,
     redial_interval: Duration,
     handshake_timeout: Duration,
+    /// Cancelled by the first entry in the address book.
+    book_is_empty: CancellationToken,
     closing: CancellationToken,
     tasks: TaskTracker,
 }
@@ -146,10 +148,14 @@ impl Transport {
             // A first meeting waits for several syncs on each side.
             handshake_timeout: (settings.election_timeout.saturating_mul(5))
                 .max(Duration::from_secs(5)),
+            book_is_empty: CancellationToken::new(),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });
-        shared.tasks.spawn(connect::listen(Arc::clone(&shared)));
+        shared.tasks.spawn(connect::listen(
+            Arc::clone(&shared),
+            settings.election_timeout,
+        ));
         Ok(Self {
             shared,
             runtime: Handle::current(),
@@ -160,6 +166,7 @@ impl Transport {
     /// node's own id may be entered, and is never dialed.
     pub(crate) fn add_node(&self, node: NodeId, address: String) {
         self.peer(node).set_address(Some(address));
+        self.shared.book_is_empty.cancel();
     }
 
     /// Takes a node out of the address book, and ends its link.
