@@ -19,7 +19,7 @@ use crate::node::Node;
 
 const DEFAULT_REPLICAS: u8 = 3;
 /// How many partitions are asked at once.
-const CONCURRENT_QUERIES: usize = 1024;
+const CONCURRENT_QUERIES: usize = 8192;
 /// How long a volume's partitions get to elect leaders, or to go away.
 const SETTLING_TIME: Duration = Duration::from_secs(10);
 /// How long a deleted partition must be without a leader to count as gone: the nodes that have not
@@ -140,12 +140,14 @@ impl Node {
     }
 
     async fn survey_until(&self, volume: &Volume, deadline: Deadline) -> Vec<Option<Description>> {
-        let slots = stream::iter(volume.birth.slots());
-        slots
-            .map(|slot| self.describe(volume, slot, deadline))
-            .buffered(CONCURRENT_QUERIES)
-            .collect()
-            .await
+        let describe = |slot| async move { (slot, self.describe(volume, slot, deadline).await) };
+        // In any order, so that a partition with no leader does not use up the others' time.
+        let answers = stream::iter(volume.birth.slots())
+            .map(describe)
+            .buffer_unordered(CONCURRENT_QUERIES);
+        let mut answers: Vec<_> = answers.collect().await;
+        answers.sort_unstable_by_key(|&(slot, _)| slot);
+        answers.into_iter().map(|(_, found)| found).collect()
     }
 
     async fn describe(
