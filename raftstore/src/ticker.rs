@@ -3,16 +3,18 @@
 use std::time::Duration;
 
 use consensus::{Instant, Settings};
-use crossbeam_channel::{Receiver, RecvTimeoutError};
+use crossbeam_channel::{Receiver, select};
 use metrics::{Gauge, gauge};
 
 use crate::node::Node;
 
+/// An idle node ticks only once in a heartbeat.
 const TICKS_PER_HEARTBEAT: u32 = 4;
 
 pub(crate) struct Ticker<'a> {
     node: &'a Node,
     settings: Settings,
+    ticked: Instant,
     /// When each worker was last seen to have taken its tick.
     last_taken: Vec<Instant>,
     partitions: Gauge,
@@ -25,6 +27,7 @@ impl<'a> Ticker<'a> {
         Self {
             node,
             settings: node.config.consensus(),
+            ticked: node.peers.now(),
             last_taken: vec![node.peers.now(); node.config.workers],
             partitions: gauge!("raftstore_partitions"),
             leading: gauge!("raftstore_partitions_leading"),
@@ -40,9 +43,16 @@ impl<'a> Ticker<'a> {
     ) -> Option<T> {
         let deadline = limit.map(|limit| self.node.peers.now() + limit);
         while deadline.is_none_or(|deadline| self.node.peers.now() < deadline) {
-            match signal.recv_timeout(self.settings.heartbeat / TICKS_PER_HEARTBEAT) {
-                Err(RecvTimeoutError::Timeout) => self.tick(),
-                result => return result.ok(),
+            let mailboxes = &self.node.peers.mailboxes;
+            let ticks = if mailboxes.are_idle() {
+                1
+            } else {
+                TICKS_PER_HEARTBEAT
+            };
+            select! {
+                recv(signal) -> value => return value.ok(),
+                recv(mailboxes.stirred) -> _ => {}
+                default((self.ticked + self.settings.heartbeat / ticks) - self.node.peers.now()) => self.tick(),
             }
         }
         None
@@ -50,8 +60,9 @@ impl<'a> Ticker<'a> {
 
     fn tick(&mut self) {
         let peers = &self.node.peers;
-        peers.tick();
         let now = peers.now();
+        self.ticked = now;
+        peers.tick();
         for (mailbox, last_taken) in peers.mailboxes.iter().zip(&mut self.last_taken) {
             mailbox.pool.watch(now, self.settings.stall_timeout());
             if mailbox.tick() {

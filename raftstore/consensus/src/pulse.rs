@@ -155,7 +155,8 @@ impl Pulse {
                     LinkFault::Silent
                 };
                 events.push((peer, PulseEvent::EndLink(fault)));
-            } else if now >= state.next_heartbeat {
+            } else if now + heartbeat / 8 >= state.next_heartbeat {
+                // Being a little early is better than missing the only tick of an interval.
                 state.next_heartbeat = (state.next_heartbeat + heartbeat).max(now + heartbeat / 2);
                 events.push((peer, PulseEvent::Send(Heartbeat { digest: ours })));
             }

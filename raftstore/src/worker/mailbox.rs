@@ -68,6 +68,9 @@ pub(crate) struct Mailbox {
     pub(crate) budget: Arc<Budget>,
     pub(crate) pool: Arc<Pool>,
     pub(super) tick_is_queued: AtomicBool,
+    /// Its last turn was a tick that left it nothing to do.
+    is_idle: AtomicBool,
+    stir: Sender<()>,
     pub(super) census: Mutex<Census>,
     pub(super) digests: Mutex<Vec<(NodeId, Digest)>>,
 }
@@ -82,6 +85,13 @@ impl Mailbox {
         self.send(Input::Run(Box::new(work)));
     }
 
+    pub(super) fn set_idle(&self, is_idle: bool) {
+        if self.is_idle.swap(is_idle, Relaxed) && !is_idle {
+            // If the channel is full, the tick loop is about to look anyway.
+            let _ = self.stir.try_send(());
+        }
+    }
+
     /// Sends a tick, unless the last is still queued. Returns whether it did.
     pub(crate) fn tick(&self) -> bool {
         let is_free = !self.tick_is_queued.swap(true, Relaxed);
@@ -93,11 +103,16 @@ impl Mailbox {
 }
 
 /// The mailboxes of all workers. A partition always belongs to the same one.
-pub(crate) struct Mailboxes(Vec<Mailbox>);
+pub(crate) struct Mailboxes {
+    all: Vec<Mailbox>,
+    /// Tells the tick loop that a worker is no longer idle.
+    pub(crate) stirred: Receiver<()>,
+}
 
 impl Mailboxes {
     pub(crate) fn new(config: &Config) -> (Arc<Self>, Vec<Receiver<Input>>) {
         let share = usize::try_from(config.request_bytes).unwrap_or(usize::MAX) / config.workers;
+        let (stir, stirred) = crossbeam_channel::bounded(1);
         let mailbox = |_| {
             let (sender, inbox) = crossbeam_channel::unbounded();
             let mailbox = Mailbox {
@@ -105,31 +120,37 @@ impl Mailboxes {
                 budget: Budget::new(share),
                 pool: Pool::new(),
                 tick_is_queued: AtomicBool::new(false),
+                is_idle: AtomicBool::new(false),
+                stir: stir.clone(),
                 census: Mutex::default(),
                 digests: Mutex::default(),
             };
             (mailbox, inbox)
         };
-        let (mailboxes, inboxes) = (0..config.workers).map(mailbox).unzip();
-        (Arc::new(Self(mailboxes)), inboxes)
+        let (all, inboxes) = (0..config.workers).map(mailbox).unzip();
+        (Arc::new(Self { all, stirred }), inboxes)
     }
 
     pub(crate) fn iter(&self) -> std::slice::Iter<'_, Mailbox> {
-        self.0.iter()
+        self.all.iter()
+    }
+
+    pub(crate) fn are_idle(&self) -> bool {
+        self.all.iter().all(|mailbox| mailbox.is_idle.load(Relaxed))
     }
 
     pub(super) fn lane(&self, lane: u8) -> &Mailbox {
-        &self.0[usize::from(lane)]
+        &self.all[usize::from(lane)]
     }
 
     pub(crate) fn of(&self, id: PartitionId) -> &Mailbox {
-        &self.0[self.lane_of(id)]
+        &self.all[self.lane_of(id)]
     }
 
     /// Ids are scrambled first, or a worker could get just the partitions that one node leads.
     fn lane_of(&self, id: PartitionId) -> usize {
         let scrambled = id.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        ((scrambled * self.0.len() as u64) >> 32) as usize
+        ((scrambled * self.all.len() as u64) >> 32) as usize
     }
 
     /// Sorts `items` by worker, keeping their order.
@@ -138,21 +159,23 @@ impl Mailboxes {
         items: Vec<T>,
         partition: impl Fn(&T) -> PartitionId,
     ) -> impl Iterator<Item = (&Mailbox, Vec<T>)> {
-        let mut parts: Vec<Vec<T>> = self.0.iter().map(|_| Vec::new()).collect();
+        let mut parts: Vec<Vec<T>> = self.all.iter().map(|_| Vec::new()).collect();
         match &mut parts[..] {
             [only] => *only = items,
             parts => items
                 .into_iter()
                 .for_each(|item| parts[self.lane_of(partition(&item))].push(item)),
         }
-        self.0
+        self.all
             .iter()
             .zip(parts)
             .filter(|(_, part)| !part.is_empty())
     }
 
     pub(crate) fn run_on_all(&self, work: impl FnOnce(&mut Worker) + Clone + Send + 'static) {
-        self.0.iter().for_each(|mailbox| mailbox.run(work.clone()));
+        self.all
+            .iter()
+            .for_each(|mailbox| mailbox.run(work.clone()));
     }
 
     /// Stops the whole node for good.
@@ -169,14 +192,14 @@ impl Mailboxes {
                 .find(|(node, _)| *node == peer)
                 .map(|(_, digest)| *digest)
         };
-        self.0
+        self.all
             .iter()
             .filter_map(of)
             .fold(Digest::default(), |all, digest| all ^ digest)
     }
 
     pub(crate) fn census(&self) -> Census {
-        self.0
+        self.all
             .iter()
             .map(|mailbox| *mailbox.census.lock())
             .fold(Census::default(), |all, one| Census {

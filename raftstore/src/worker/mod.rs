@@ -158,6 +158,7 @@ impl Worker {
                 .unwrap_or_default();
             self.wall_clock = Timestamp(since_epoch.as_millis() as u64);
             self.shard.advance(self.now);
+            let is_tick = matches!(first, Input::Tick) && inbox.is_empty();
             let mut queued = std::iter::once(first).chain(inbox.try_iter().take(INPUTS_PER_TURN));
             loop {
                 inputs.extend(queued.by_ref().take(PREFETCH_BATCH));
@@ -171,6 +172,11 @@ impl Worker {
                 }
             }
             self.end_turn();
+            let is_idle = is_tick
+                && self.shard.timers() == 0
+                && self.router.is_idle()
+                && self.mailbox().pool.is_idle();
+            self.mailbox().set_idle(is_idle);
         }
     }
 

@@ -55,6 +55,12 @@ pub(super) struct Router {
     next_sweep: Instant,
 }
 
+impl Router {
+    pub(super) fn is_idle(&self) -> bool {
+        self.waiting.is_empty()
+    }
+}
+
 impl Worker {
     pub(super) fn route(&mut self, request: Request) {
         let queued = Queued {
