@@ -15,10 +15,10 @@ use crate::wire::Frames;
 use crate::writer::Batch;
 
 /// With either this many entries or this many bytes, the engine's purge has little to rewrite.
-const COMPACT_FROM_ENTRIES: u64 = 32;
+const COMPACT_FROM_ENTRIES: u64 = 16;
 const COMPACT_FROM_BYTES: usize = 4 << 10;
 /// Followers are told at once that a command this large is committed, so that they can let it go.
-const ANNOUNCED_FROM_BYTES: usize = 16 << 10;
+const ANNOUNCED_FROM_BYTES: usize = 1 << 10;
 const HARD_STATE_KEY: &[u8] = b"hard state";
 
 struct Entries;

@@ -164,7 +164,11 @@ impl Store {
                     self.advance_while_cached(batch)?;
                 }
             }
-            Event::Summarize(reply) => reply.send(self.summary())?,
+            Event::Summarize(reply) => {
+                // A change of leader is counted only when its group is advanced.
+                self.advance(batch)?;
+                reply.send(self.summary())?;
+            }
         }
         Ok(())
     }
