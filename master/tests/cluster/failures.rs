@@ -33,7 +33,7 @@ impl Load {
                 let (stop, acknowledged) = (Arc::clone(&stop), Arc::clone(&acknowledged));
                 thread::spawn(move || {
                     let mut refused = Vec::new();
-                    for key in (0..2000)
+                    for key in (0..100_000)
                         .map(|number| format!("{writer}-{number}"))
                         .take_while(|_| !stop.load(Ordering::Relaxed))
                     {
@@ -94,9 +94,16 @@ fn every_acknowledged_write_survives_killing_the_leader_and_then_all_nodes() {
     let (acknowledged, refused) = load.finish();
 
     cluster.restart(1..=3);
-    for (key, node) in acknowledged.iter().zip(cluster.nodes().iter().cycle()) {
-        assert_eq!(node.read("vol", key).as_ref(), Some(key));
-    }
+    thread::scope(|scope| {
+        let shares = acknowledged.chunks(acknowledged.len().div_ceil(24));
+        for (keys, id) in shares.zip((1..=3).cycle()) {
+            let node = cluster.node(id);
+            scope.spawn(move || {
+                keys.iter()
+                    .for_each(|key| assert_eq!(node.read("vol", key).as_ref(), Some(key)))
+            });
+        }
+    });
     for key in refused {
         assert_eq!(cluster.node(1).read("vol", &key), None, "{key} was refused");
     }

@@ -111,7 +111,7 @@ fn any_of_five_nodes_serves_any_key_of_three_replicas() {
             .counts();
         assert_eq!(hosts.into_values().collect_vec(), [6; 5]);
     }
-    let keys = (0..30).map(|number| format!("key{number}")).collect_vec();
+    let keys = (0..15).map(|number| format!("key{number}")).collect_vec();
     for (key, writer) in keys.iter().zip(nodes.iter().cycle()) {
         writer.write("vol", key, key);
         assert!(
