@@ -119,7 +119,9 @@ impl Group {
             .iter()
             .filter(|follower| follower.gets_log)
             .filter_map(|follower| {
-                let has = if follower.mode == ReplicationMode::Probe {
+                // A probe is a guess, which may be past entries that a broken link has lost.
+                let is_known = follower.matched >= compacted.max(Index(1));
+                let has = if follower.mode == ReplicationMode::Probe && !is_known {
                     follower.next - 1
                 } else {
                     follower.matched
