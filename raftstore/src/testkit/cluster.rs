@@ -18,8 +18,8 @@ use crate::{
     RaftServer, RequestOptions, StateMachine,
 };
 
-const HEARTBEAT: Duration = Duration::from_millis(25);
-const ELECTION_TIMEOUT: Duration = Duration::from_millis(300);
+const HEARTBEAT: Duration = Duration::from_millis(50);
+const ELECTION_TIMEOUT: Duration = Duration::from_millis(400);
 
 type Configure = dyn Fn(NodeId, Config) -> Config + Send + Sync;
 type Open = dyn Fn(&RaftServer, PartitionConfig, &Place) -> Opening + Send + Sync;
@@ -45,7 +45,7 @@ struct Slot {
     replicas: BTreeMap<PartitionId, PartitionConfig>,
 }
 
-/// Nodes numbered from 1, with a heartbeat of 25 ms and an election timeout of 300 ms. Dropping the
+/// Nodes numbered from 1, with a heartbeat of 50 ms and an election timeout of 400 ms. Dropping the
 /// cluster stops them and deletes their data.
 ///
 /// It is for tests, so its methods panic when they cannot do as asked, and when they have waited for
