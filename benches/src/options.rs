@@ -11,6 +11,9 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::cluster::Contender;
 
+/// Long enough for a journal to have grown to its full size.
+const WARM_UP_SECONDS: u64 = 6;
+
 /// Benchmarks three nodes, each a process on loopback with its own synced log.
 #[derive(Debug, Parser)]
 #[command(name = "bench", version)]
@@ -94,7 +97,7 @@ impl LoadOptions {
             skew,
             ..
         } = *self;
-        let warm_up = Duration::from_secs(seconds.min(2));
+        let warm_up = Duration::from_secs(seconds.min(WARM_UP_SECONDS));
         Load {
             warm_up,
             seconds,

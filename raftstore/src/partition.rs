@@ -6,7 +6,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::oneshot;
 
 use crate::{
     Error, Index, Member, MemberChange, NodeId, PartitionId, PartitionStatus, RequestId, Term,
@@ -133,7 +132,9 @@ impl RequestOptions {
 /// The result of a call that is already under way. It can be awaited on any executor.
 #[derive(Debug)]
 #[must_use = "the call is made anyway, but only its result says whether it worked"]
-pub struct Pending<T>(oneshot::Receiver<Result<T, Error>>);
+// Not tokio's channel, which takes from its task's budget: past 128 answers in one poll, a
+// `FuturesUnordered` of those polls each of the rest for nothing.
+pub struct Pending<T>(oneshot::AsyncReceiver<Result<T, Error>>);
 
 /// Where the result of a [`Pending`] is sent.
 #[derive(Debug)]
@@ -141,7 +142,7 @@ pub(crate) struct Promise<T>(oneshot::Sender<Result<T, Error>>);
 
 impl<T> Pending<T> {
     pub(crate) fn new() -> (Promise<T>, Self) {
-        let (sender, receiver) = oneshot::channel();
+        let (sender, receiver) = oneshot::async_channel();
         (Promise(sender), Self(receiver))
     }
 

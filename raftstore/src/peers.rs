@@ -15,8 +15,8 @@ use crate::format::frame::{self, Received};
 use crate::snapshot::transfer::IncomingSnapshot;
 use crate::snapshot::{Content, Store};
 use crate::transport::{Channel, Inbound, Link, Permit};
-use crate::worker::{Delivery, Input, Mailboxes};
-use crate::{Availability, Event, NodeId, PartitionId, PeerStatus, Refusal};
+use crate::worker::{Arrival, Input, Mailboxes};
+use crate::{Availability, Event, NodeId, PeerStatus, Refusal};
 
 struct State {
     pulse: Pulse,
@@ -102,26 +102,6 @@ impl Peers {
             refusal: state.refusals.get(&node).cloned(),
         }
     }
-
-    /// Gives each worker its part of a frame. The frame's permit is held until the last is done.
-    fn deliver<T>(
-        &self,
-        (peer, link): (NodeId, LinkId),
-        permit: Permit,
-        items: Vec<T>,
-        partition: impl Fn(&T) -> PartitionId,
-        input: fn(Delivery<T>) -> Input,
-    ) {
-        let permit = Arc::new(permit);
-        for (mailbox, items) in self.mailboxes.split(items, partition) {
-            mailbox.send(input(Delivery {
-                peer,
-                link,
-                items,
-                _permit: Arc::clone(&permit),
-            }));
-        }
-    }
 }
 
 impl Inbound for Peers {
@@ -149,27 +129,29 @@ impl Inbound for Peers {
         frame: Bytes,
         permit: Permit,
     ) -> Result<(), FormatError> {
-        match frame::decode(&frame)? {
+        let arrival = Arrival {
+            peer,
+            link,
+            _permit: Arc::new(permit),
+        };
+        match frame::decode(frame)? {
             Received::Heartbeat(heartbeat) => {
                 self.state
                     .lock()
                     .pulse
                     .receive(peer, link, heartbeat, self.now())
             }
-            Received::Messages(messages) => self.deliver(
-                (peer, link),
-                permit,
-                messages,
-                |message| message.header.group,
-                Input::Messages,
-            ),
-            Received::Calls(calls) => self.deliver(
-                (peer, link),
-                permit,
-                calls,
-                |call| PartitionId(call.partition),
-                Input::Calls,
-            ),
+            Received::Messages(messages) => {
+                let messages = Arc::new(messages);
+                for mailbox in self.mailboxes.of_any(&messages.groups) {
+                    mailbox.send(Input::Messages(arrival.clone(), Arc::clone(&messages)));
+                }
+            }
+            Received::Calls(calls) => {
+                for (mailbox, calls) in self.mailboxes.split(calls) {
+                    mailbox.send(Input::Calls(arrival.clone(), calls));
+                }
+            }
         }
         Ok(())
     }

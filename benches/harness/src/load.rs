@@ -13,8 +13,6 @@ use tokio::time::{sleep, sleep_until};
 
 use crate::{Load, LoadReport, Refusal, System};
 
-/// Commands are cut from this many random bytes, at random offsets.
-const NOISE_BYTES: usize = 8 << 20;
 /// How long a proposal that was refused keeps its place, as a client's back-off would.
 const BACK_OFF: Duration = Duration::from_millis(5);
 
@@ -30,7 +28,7 @@ struct Chooser {
     cumulative: Vec<f64>,
     /// This node's part of the whole cluster's load.
     share: f64,
-    noise: Bytes,
+
     command_bytes: usize,
     random: fastrand::Rng,
 }
@@ -44,24 +42,13 @@ impl Chooser {
             sum
         });
         let cumulative = sums.filter(|_| load.skew > 0.0).collect();
-        let mut random = fastrand::Rng::new();
-        let mut noise = vec![
-            0;
-            if load.outstanding > 0 {
-                NOISE_BYTES + load.command_bytes
-            } else {
-                0
-            }
-        ];
-        random.fill(&mut noise);
         let share = sum / (0..all).map(weight).sum::<f64>();
         Self {
             partitions,
             cumulative,
             share,
-            noise: noise.into(),
             command_bytes: load.command_bytes,
-            random,
+            random: fastrand::Rng::new(),
         }
     }
 
@@ -73,11 +60,9 @@ impl Chooser {
                 self.cumulative.partition_point(|sum| *sum < point)
             }
         };
-        let offset = self.random.usize(..NOISE_BYTES);
-        (
-            self.partitions[at],
-            self.noise.slice(offset..offset + self.command_bytes),
-        )
+        let mut command = vec![0; self.command_bytes];
+        self.random.fill(&mut command);
+        (self.partitions[at], command.into())
     }
 }
 

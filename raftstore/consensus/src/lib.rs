@@ -33,7 +33,7 @@ pub use links::Digest;
 pub use membership::{Member, MemberChange, MemberType, Membership, MembershipError};
 pub use message::{AppendOutcome, Body, Header, Message, Poll};
 pub use output::{Event, Failure, Fetch, Outbox, Write};
-pub use prefetch::{PREFETCH_BATCH, prefetch};
+pub use prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch};
 pub use pulse::{Heartbeat, LinkFault, Pulse, PulseEvent};
 pub use requests::{Admission, Receipt, RequestTable};
 pub use settings::{Instant, Retention, Settings};

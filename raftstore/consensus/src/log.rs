@@ -148,6 +148,14 @@ impl Log {
         wanted.take(fitting.count()).cloned().collect()
     }
 
+    /// Takes the durable entries up to `through` out of the cache.
+    pub(crate) fn take_cached(&mut self, through: Index) -> Vec<Entry> {
+        let count = through + 1 - self.first_cached();
+        let entries: Vec<_> = self.cache.drain(..count as usize).collect();
+        self.cache_bytes -= entries.iter().map(Entry::weight).sum::<usize>();
+        entries
+    }
+
     pub(crate) fn push(&mut self, entry: Entry) -> Index {
         self.last = self.last + 1;
         if self

@@ -1,10 +1,13 @@
 //! Asking the processor for memory before it is needed.
 //!
 //! Thousands of groups do not fit in its cache, and each input touches a different one. Taken one
-//! by one, the inputs would wait for main memory in turn; announced together, the waits overlap.
+//! by one, the inputs would wait for main memory in turn; asked for ahead, the waits overlap.
 
-/// How many inputs to announce at once: enough to overlap, and few enough to stay in the cache.
-pub const PREFETCH_BATCH: usize = 64;
+/// How many inputs ahead to ask for a group, and then for what it points to. A processor drops
+/// requests when it has too many, so they are spread out, one group for each input.
+pub const FAR_AHEAD: usize = 6;
+/// See [`FAR_AHEAD`].
+pub const NEAR_AHEAD: usize = 3;
 
 const CACHE_LINE_BYTES: usize = 64;
 

@@ -5,11 +5,10 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use crate::context::{Context, Unsynced};
 use crate::group::Group;
-use crate::prefetch::{PREFETCH_BATCH, prefetch};
+use crate::prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch};
 use crate::stored::SharedMemberships;
 use crate::{
     Command, Digest, Entry, Failure, Fetch, GroupId, Header, Index, Instant, MemberChange, Message,
@@ -61,15 +60,15 @@ impl Shard {
         self.context.now = now;
     }
 
-    /// Announces that inputs for these groups come next, [`PREFETCH_BATCH`] at most. It only makes
-    /// them faster.
-    pub fn prefetch(&self, ids: impl Iterator<Item = GroupId>) {
-        let slots: SmallVec<[&Slot; PREFETCH_BATCH]> = ids
-            .filter_map(|id| self.slots.get(&id))
-            .map(|slot| &**slot)
-            .collect();
-        slots.iter().for_each(|slot| prefetch::<Slot>(slot));
-        slots.iter().for_each(|slot| slot.group.prefetch());
+    /// Call this before each of a run of inputs, with those that follow it. It only makes them faster.
+    pub fn look_ahead<T>(&self, following: &[T], group: impl Fn(&T) -> GroupId) {
+        let slot = |distance| self.slots.get(&group(following.get(distance)?));
+        slot(FAR_AHEAD)
+            .into_iter()
+            .for_each(|slot| prefetch::<Slot>(slot));
+        slot(NEAR_AHEAD)
+            .into_iter()
+            .for_each(|slot| slot.group.prefetch());
     }
 
     /// Opens a replica that is not open. Its writes from before a close must be durable by now.
@@ -207,12 +206,10 @@ impl Shard {
         self.journal_moved = self.context.now;
         self.set_journal_stalled(false);
         while let Some((id, batch)) = self.unsynced.pop_front_if(|(pending, _)| *pending <= id) {
-            for logs in batch.logs.chunks(PREFETCH_BATCH) {
-                self.prefetch(logs.iter().map(|(group, _)| *group));
-                for &(group, last) in logs {
-                    if let Some((group, _)) = self.touch(group) {
-                        group.on_synced(id, last);
-                    }
+            for (at, &(group, last)) in batch.logs.iter().enumerate() {
+                self.look_ahead(&batch.logs[at..], |(group, _)| *group);
+                if let Some((group, _)) = self.touch(group) {
+                    group.on_synced(id, last);
                 }
             }
             for (to, message) in batch.messages {
@@ -302,9 +299,9 @@ impl Shard {
         &mut context.outbox
     }
 
-    /// Whether an input has come since the last flush, so that another is due.
-    pub fn needs_flush(&self) -> bool {
-        !self.touched.is_empty()
+    /// How many groups have had an input since the last flush, and so are due another.
+    pub fn touched(&self) -> usize {
+        self.touched.len()
     }
 
     /// This shard's bonds with each linked peer.

@@ -88,6 +88,11 @@ impl Pool {
         self.backlog_bytes.fetch_sub(bytes, Relaxed);
     }
 
+    /// Whether no replica is waiting for a thread.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.runnable.1.is_empty()
+    }
+
     pub(crate) fn is_behind(&self) -> bool {
         self.backlog_bytes.load(Relaxed) > BACKLOG_BYTES
     }

@@ -47,6 +47,15 @@ pub(crate) struct Queue {
     pub(crate) paused: bool,
     pub(crate) stalled: bool,
     closed: bool,
+    /// More entries are likely to follow, and the worker will say when to shrink.
+    keeps_buffers: bool,
+}
+
+impl Queue {
+    fn shrink(&mut self) {
+        self.tasks.shrink_to_fit();
+        self.waiters.shrink_to_fit();
+    }
 }
 
 impl Replica {
@@ -73,6 +82,7 @@ impl Replica {
     ) -> bool {
         let pool_is_behind = self.mailbox().pool.add_backlog(bytes);
         let mut queue = self.queue.lock();
+        queue.keeps_buffers = true;
         queue.waiters.extend(waiters);
         let was_behind = queue.backlog_bytes > 0;
         queue.backlog_bytes += bytes;
@@ -113,12 +123,18 @@ impl Replica {
             self.tell_worker(Worker::on_apply_news);
         }
         let task = queue.tasks.pop_front();
-        if task.is_none() {
-            // An idle replica holds no buffers.
-            (queue.tasks, queue.scheduled) = (VecDeque::new(), false);
-            queue.waiters.shrink_to_fit();
+        queue.scheduled = task.is_some();
+        if task.is_none() && !queue.keeps_buffers {
+            queue.shrink();
         }
         task
+    }
+
+    /// Gives the queue's buffers back, now or when it is next empty.
+    pub(crate) fn shrink_queue(&self) {
+        let mut queue = self.queue.lock();
+        queue.keeps_buffers = false;
+        queue.shrink();
     }
 
     /// Gives a task back, and puts the replica behind the others that have work.

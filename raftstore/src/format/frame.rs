@@ -33,8 +33,38 @@ enum Frame {
 #[derive(Debug)]
 pub(crate) enum Received {
     Heartbeat(Heartbeat),
-    Messages(Vec<Message>),
+    Messages(Messages),
     Calls(Vec<Call>),
+}
+
+/// A frame of Raft messages. The worker that they are for decodes them as it goes, so that they
+/// are made, used and freed in one core's cache.
+#[derive(Debug)]
+pub(crate) struct Messages {
+    frame: Bytes,
+    /// The group of each.
+    pub(crate) groups: Vec<GroupId>,
+}
+
+impl Messages {
+    /// The commands in the result are slices of the frame. Nothing after an error means anything.
+    pub(crate) fn decode(
+        &self,
+    ) -> Result<impl Iterator<Item = Result<Message, FormatError>>, FormatError> {
+        let (ArchivedFrame::Messages(messages), entries) = access(&self.frame)? else {
+            unreachable!("the frame has been seen to hold messages");
+        };
+        let mut entries = self.frame.slice_ref(entries);
+        Ok(messages.iter().map(move |message| {
+            let WireMessage { header, body } =
+                rkyv::api::low::deserialize::<_, rancor::Failure>(message)
+                    .map_err(FormatError::malformed::<Frame>)?;
+            Ok(Message {
+                header: header.into(),
+                body: body.decode(&mut entries)?,
+            })
+        }))
+    }
 }
 
 pub(crate) fn encode_heartbeat(heartbeat: Heartbeat) -> Bytes {
@@ -61,9 +91,28 @@ fn encode(frame: &Frame, entries: &[u8], bytes: usize) -> Bytes {
     encoded.into()
 }
 
-/// Validates a frame. The commands in the result are slices of it.
-pub(crate) fn decode(frame: &Bytes) -> Result<Received, FormatError> {
-    let malformed = FormatError::malformed::<Frame>;
+/// Validates a frame, all but its entries.
+pub(crate) fn decode(frame: Bytes) -> Result<Received, FormatError> {
+    Ok(match access(&frame)?.0 {
+        ArchivedFrame::Heartbeat { digest } => Received::Heartbeat(Heartbeat {
+            digest: Digest(digest.to_native()),
+        }),
+        ArchivedFrame::Calls(calls) => Received::Calls(
+            rkyv::deserialize::<_, rancor::Error>(calls)
+                .map_err(FormatError::malformed::<Frame>)?,
+        ),
+        ArchivedFrame::Messages(messages) => {
+            let groups = messages
+                .iter()
+                .map(|message| GroupId(message.header.group.to_native()))
+                .collect();
+            Received::Messages(Messages { frame, groups })
+        }
+    })
+}
+
+/// A frame's archive, validated, and its entries.
+fn access(frame: &[u8]) -> Result<(&ArchivedFrame, &[u8]), FormatError> {
     let parts = frame
         .split_last_chunk()
         .and_then(|(rest, length)| rest.split_at_checked(u32::from_le_bytes(*length) as usize));
@@ -71,27 +120,7 @@ pub(crate) fn decode(frame: &Bytes) -> Result<Received, FormatError> {
         format: Frame::NAME,
         length: frame.len(),
     })?;
-    Ok(match archive::access::<Frame>(archive)? {
-        ArchivedFrame::Heartbeat { digest } => Received::Heartbeat(Heartbeat {
-            digest: Digest(digest.to_native()),
-        }),
-        ArchivedFrame::Calls(calls) => {
-            Received::Calls(rkyv::deserialize::<_, rancor::Error>(calls).map_err(malformed)?)
-        }
-        ArchivedFrame::Messages(archived) => {
-            let mut entries = frame.slice_ref(entries);
-            let mut messages = Vec::with_capacity(archived.len());
-            for message in archived.iter() {
-                let WireMessage { header, body } =
-                    rkyv::api::low::deserialize::<_, rancor::Error>(message).map_err(malformed)?;
-                messages.push(Message {
-                    header: header.into(),
-                    body: body.decode(&mut entries)?,
-                });
-            }
-            Received::Messages(messages)
-        }
-    })
+    Ok((archive::access::<Frame>(archive)?, entries))
 }
 
 /// Raft messages, gathered for one frame.

@@ -308,10 +308,15 @@ fn calls() -> [(&'static str, Vec<CallBody>); 5] {
 }
 
 /// Frames come off the wire aligned.
-fn decode_frame(bytes: &[u8]) -> Result<Received, FormatError> {
+fn decode_frame(bytes: &[u8]) -> Result<String, FormatError> {
     let mut aligned = AlignedVec::<16>::new();
     aligned.extend_from_slice(bytes);
-    frame::decode(&Bytes::from_owner(aligned))
+    Ok(match frame::decode(Bytes::from_owner(aligned))? {
+        Received::Messages(messages) => {
+            format!("{:?}", messages.decode()?.collect::<Result<Vec<_>, _>>()?)
+        }
+        other => format!("{other:?}"),
+    })
 }
 
 fn message_frame(name: &str, bodies: impl IntoIterator<Item = Body>) -> Sample {
@@ -324,7 +329,7 @@ fn message_frame(name: &str, bodies: impl IntoIterator<Item = Body>) -> Sample {
     sample(
         ("frame", name),
         frame.take().unwrap(),
-        &Received::Messages(messages),
+        &format!("{messages:?}"),
         decode_frame,
     )
 }
@@ -336,7 +341,7 @@ fn samples() -> Vec<Sample> {
     };
     let (bytes, value) = (
         frame::encode_heartbeat(heartbeat),
-        Received::Heartbeat(heartbeat),
+        format!("{:?}", Received::Heartbeat(heartbeat)),
     );
     samples.push(sample(("frame", "heartbeat"), bytes, &value, decode_frame));
     samples.extend(
@@ -349,7 +354,7 @@ fn samples() -> Vec<Sample> {
     };
     for ((name, sent), (_, expected)) in calls().into_iter().zip(calls()) {
         let bytes = frame::encode_calls(addressed(sent));
-        let value = Received::Calls(addressed(expected));
+        let value = format!("{:?}", Received::Calls(addressed(expected)));
         samples.push(sample(("frame", name), bytes, &value, decode_frame));
     }
     samples

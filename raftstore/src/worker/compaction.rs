@@ -322,11 +322,6 @@ impl Worker {
     /// Cuts the log for a caller, whatever followers may need. The state is durable up to `index`.
     pub(super) fn cut(&mut self, id: PartitionId, index: Index, promise: Promise<Index>) {
         let reached = self.shard.compact(id, index, Retention::default());
-        // The cut is in the next batch, so this goes round the worker to wait behind it.
-        self.mailbox().run(move |worker| {
-            worker
-                .journal
-                .after_sync(move || promise.settle(Ok(reached)))
-        });
+        self.journal.after_sync(move || promise.settle(Ok(reached)));
     }
 }

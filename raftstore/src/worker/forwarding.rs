@@ -168,7 +168,7 @@ impl Worker {
                     caller: Caller::Peer(Box::new(caller)),
                     charge,
                 };
-                self.route(Request {
+                self.requests.push(Request {
                     partition,
                     operation,
                     source: Source::Peer(term),

@@ -103,6 +103,7 @@ impl Worker {
             waiters: VecDeque::new(),
             compactor,
             is_leaving: false,
+            is_warm: false,
         };
         self.hosted.insert(id, Box::new(hosted));
         self.census.partitions += 1;

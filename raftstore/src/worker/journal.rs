@@ -15,6 +15,9 @@ pub(super) struct Journal {
     wal: Wal,
     worker: Sender<Input>,
     pub(super) batch: Batch,
+    /// The last of the shard's batches that `batch` holds, and the last that it knows to be durable.
+    included: Option<WriteId>,
+    synced: WriteId,
     after_sync: Vec<Box<dyn FnOnce() + Send>>,
 }
 
@@ -28,6 +31,8 @@ impl Journal {
             wal,
             worker,
             batch: Batch::default(),
+            included: None,
+            synced: WriteId(0),
             after_sync: Vec::new(),
         }
     }
@@ -38,8 +43,22 @@ impl Journal {
         self.after_sync.push(Box::new(work));
     }
 
-    /// Ends the batch. The worker is told when it is durable, if it has an id.
-    pub(super) fn submit(&mut self, id: Option<WriteId>) {
+    /// The batch now holds all of the shard's writes up to `id`.
+    pub(super) fn include(&mut self, id: Option<WriteId>) {
+        self.included = id.or(self.included);
+    }
+
+    /// The next of the shard's batches to report, now that those up to `last` are durable.
+    pub(super) fn next_synced(&mut self, last: WriteId) -> Option<WriteId> {
+        (self.synced < last).then(|| {
+            self.synced.0 += 1;
+            self.synced
+        })
+    }
+
+    /// Ends the batch. The worker is told when it is durable, if the shard waits for it.
+    pub(super) fn submit(&mut self) {
+        let id = self.included.take();
         if id.is_some() || !self.batch.is_empty() || !self.after_sync.is_empty() {
             let (worker, after_sync) = (self.worker.clone(), std::mem::take(&mut self.after_sync));
             // The next batch will be much like this one, unless this one was for a large command.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use consensus::{Digest, LinkId, Message, WriteId};
+use consensus::{Digest, LinkId, WriteId};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
@@ -12,6 +12,7 @@ use super::Worker;
 use crate::apply::Pool;
 use crate::budget::Budget;
 use crate::format::call::Call;
+use crate::format::frame::Messages;
 use crate::request::{Answer, Request};
 use crate::transport::Permit;
 use crate::{Config, Error, NodeId, PartitionId};
@@ -20,8 +21,9 @@ use crate::{Config, Error, NodeId, PartitionId};
 /// their budget, frames their permit, and the rest answer something that the worker began.
 pub(crate) enum Input {
     Request(Request),
-    Messages(Delivery<Message>),
-    Calls(Delivery<Call>),
+    /// They are all this worker's, unless the sender has another number of workers.
+    Messages(Arrival, Arc<Messages>),
+    Calls(Arrival, Vec<Call>),
     Answer(Answer),
     Synced(WriteId),
     Tick,
@@ -29,20 +31,11 @@ pub(crate) enum Input {
     Run(Box<dyn FnOnce(&mut Worker) + Send>),
 }
 
-impl Input {
-    pub(super) fn requested_partition(&self) -> Option<PartitionId> {
-        match self {
-            Self::Request(request) => Some(request.partition),
-            _ => None,
-        }
-    }
-}
-
-/// One worker's part of a frame.
-pub(crate) struct Delivery<T> {
+/// How a frame came. Its permit is held until the last worker is done with it.
+#[derive(Clone)]
+pub(crate) struct Arrival {
     pub(crate) peer: NodeId,
     pub(crate) link: LinkId,
-    pub(crate) items: Vec<T>,
     pub(crate) _permit: Arc<Permit>,
 }
 
@@ -153,19 +146,23 @@ impl Mailboxes {
         ((scrambled * self.all.len() as u64) >> 32) as usize
     }
 
-    /// Sorts `items` by worker, keeping their order.
-    pub(crate) fn split<T>(
-        &self,
-        items: Vec<T>,
-        partition: impl Fn(&T) -> PartitionId,
-    ) -> impl Iterator<Item = (&Mailbox, Vec<T>)> {
-        let mut parts: Vec<Vec<T>> = self.all.iter().map(|_| Vec::new()).collect();
-        match &mut parts[..] {
-            [only] => *only = items,
-            parts => items
-                .into_iter()
-                .for_each(|item| parts[self.lane_of(partition(&item))].push(item)),
-        }
+    /// The workers that have any of these partitions.
+    pub(crate) fn of_any(&self, ids: &[PartitionId]) -> impl Iterator<Item = &Mailbox> {
+        let lanes = ids
+            .iter()
+            .fold(0_u32, |lanes, &id| lanes | 1 << self.lane_of(id));
+        self.all
+            .iter()
+            .zip(0..)
+            .filter_map(move |(mailbox, lane)| (lanes & 1 << lane != 0).then_some(mailbox))
+    }
+
+    /// Sorts calls by worker, keeping their order.
+    pub(crate) fn split(&self, calls: Vec<Call>) -> impl Iterator<Item = (&Mailbox, Vec<Call>)> {
+        let mut parts: Vec<Vec<Call>> = self.all.iter().map(|_| Vec::new()).collect();
+        calls
+            .into_iter()
+            .for_each(|call| parts[self.lane_of(PartitionId(call.partition))].push(call));
         self.all
             .iter()
             .zip(parts)

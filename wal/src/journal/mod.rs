@@ -3,6 +3,7 @@
 //! It is a run of numbered frames, spread over a few files that are written out once and then
 //! reused, so that a sync changes no metadata. At most one frame is ever unsynced.
 
+mod arena;
 pub(crate) mod frame;
 pub(crate) mod grower;
 pub(crate) mod pool;

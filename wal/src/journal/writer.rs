@@ -2,18 +2,22 @@
 //!
 //! A frame is in the catalog before any of its batches is acknowledged.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 use metrics::{Counter, Histogram};
 
 use super::JournalFile;
+use super::arena::Arena;
 use super::frame::{self, BlockBuffer};
 use crate::handle::Shared;
 use crate::{Batch, Error};
 
 /// Gathering stops here, since a larger frame would delay its first batch for little gain.
 const GATHER_BYTES: usize = 4 << 20;
+
+/// After this long with no write, spare memory is given back.
+const IDLE_TIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct Write {
     pub(crate) batch: Batch,
@@ -31,6 +35,7 @@ pub(crate) struct Writer {
     held: Option<Request>,
     gathered: Vec<Write>,
     buffer: BlockBuffer,
+    arena: Arena,
     salt: u64,
     sync_seconds: Histogram,
     journal_bytes: Counter,
@@ -43,6 +48,7 @@ impl Writer {
             held: None,
             gathered: Vec::new(),
             buffer: BlockBuffer::default(),
+            arena: Arena::default(),
             salt,
             sync_seconds: metrics::histogram!("raftstore_wal_sync_seconds"),
             journal_bytes: metrics::counter!("raftstore_wal_journal_bytes_total"),
@@ -51,9 +57,7 @@ impl Writer {
 
     /// Succeeds if every write before the request to stop was acknowledged.
     pub(crate) fn run(mut self, shared: &Shared) -> Result<(), Error> {
-        while let Some(Request::Write(first)) =
-            self.held.take().or_else(|| self.requests.recv().ok())
-        {
+        while let Some(Request::Write(first)) = self.next_request() {
             let bytes = first.batch.len();
             self.gathered.push(first);
             if bytes > Batch::MAX_BYTES {
@@ -72,6 +76,16 @@ impl Writer {
                 .acknowledge(|| self.gathered.drain(..).for_each(|write| (write.durable)()))?;
         }
         Ok(())
+    }
+
+    fn next_request(&mut self) -> Option<Request> {
+        if self.held.is_none() && !self.arena.is_empty() {
+            self.held = self.requests.recv_timeout(IDLE_TIME).ok();
+        }
+        self.held.take().or_else(|| {
+            self.arena = Arena::default();
+            self.requests.recv().ok()
+        })
     }
 
     /// Adds queued writes to the `bytes` gathered while the frame fits `room`. Returns the sum.
@@ -100,10 +114,8 @@ impl Writer {
     ) -> Result<(), Error> {
         let sequence = shared.pool.end();
         // This copy is what the catalog keeps, so that a batch's spare capacity is not kept too.
-        let mut records = Vec::with_capacity(bytes);
-        for write in &self.gathered {
-            records.extend_from_slice(write.batch.records());
-        }
+        let parts = self.gathered.iter().map(|write| write.batch.records());
+        let records = self.arena.join(parts, bytes);
         let frame = frame::encode(&mut self.buffer, self.salt, sequence, &records);
 
         let started = Instant::now();
@@ -113,7 +125,7 @@ impl Writer {
 
         file.offset += frame.len() as u64;
         file.end = sequence.plus(1);
-        shared.catalog.push(records.into());
+        shared.catalog.push(records);
         shared.pool.give_back(file);
         if bytes > GATHER_BYTES {
             self.buffer = BlockBuffer::default();

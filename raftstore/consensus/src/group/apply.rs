@@ -4,7 +4,10 @@
 use super::{Group, Role};
 use crate::context::Context;
 use crate::log::Log;
-use crate::{Entry, Event, Fetch, Index};
+use crate::{Entry, Event, Fetch, Index, Instant};
+
+/// A follower gathers up to this many bytes of entries for its state machine.
+const GATHER_BYTES: usize = 4 << 10;
 
 #[derive(Debug)]
 pub(super) struct ApplyCursor {
@@ -15,6 +18,8 @@ pub(super) struct ApplyCursor {
     /// The host's queue for this replica is full.
     paused: bool,
     fetching: bool,
+    /// When entries were last handed over.
+    handed_at: Instant,
 }
 
 impl ApplyCursor {
@@ -24,6 +29,7 @@ impl ApplyCursor {
             announced: applied,
             paused: false,
             fetching: false,
+            handed_at: Instant::START,
         }
     }
 
@@ -47,11 +53,16 @@ impl Group {
             self.apply.handed = self.log.compacted();
             context.emit(self.id, Event::Restore(self.apply.handed));
         }
+        if self.may_gather(context) {
+            return;
+        }
         let from = self.apply.handed + 1;
         let through = self.committed.min(self.log.durable());
         let mut entries = Vec::new();
         if from <= through && !self.apply.paused && !self.apply.fetching {
-            if from >= self.log.first_cached() {
+            if from == self.log.first_cached() && through <= self.sent_to_all() {
+                entries = self.log.take_cached(through);
+            } else if from >= self.log.first_cached() {
                 entries = self.log.cached(from, through, usize::MAX);
             } else {
                 self.apply.fetching = true;
@@ -78,6 +89,18 @@ impl Group {
         {
             self.leave(context);
         }
+    }
+
+    /// Nobody waits for a follower's state machine, so a busy one is given several entries at once.
+    /// That needs no timer: the log has an uncommitted end, so the leader will speak again or be lost.
+    fn may_gather(&self, context: &Context) -> bool {
+        matches!(self.role, Role::Follower(_))
+            && self.committed < self.log.last()
+            && self.log.cache_bytes() < GATHER_BYTES
+            && self.log.first_cached() == self.apply.handed + 1
+            && context.now - self.apply.handed_at < context.lull
+            && self.reads.is_none()
+            && self.standby.is_none()
     }
 
     /// The host has read `entries` for `fetch`; none, if they have left the log meanwhile.
@@ -108,6 +131,9 @@ impl Group {
         let first = self.apply.handed + 1;
         self.apply.handed = self.apply.handed + entries.len() as u64;
         self.apply.announced = self.committed;
+        if !entries.is_empty() {
+            self.apply.handed_at = context.now;
+        }
         context.emit(
             self.id,
             Event::Apply {

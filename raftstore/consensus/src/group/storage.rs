@@ -75,19 +75,26 @@ impl Group {
         };
         let budget = context.settings.cache_bytes;
         let has_room = context.cached_bytes < budget && self.log.cache_bytes() < budget / 4;
-        if has_room && let Role::Leader(leadership) = &self.role {
-            let streaming = leadership
-                .followers
-                .iter()
-                .filter(|follower| follower.mode == ReplicationMode::Replicate);
-            let sent = streaming
-                .filter(|follower| follower.gets_log)
-                .map(|follower| follower.next - 1);
-            through = sent.fold(through, Index::min);
+        if has_room {
+            through = through.min(self.sent_to_all());
         }
         self.log.evict(through);
         context.cached_bytes = context.cached_bytes + self.log.cache_bytes() - self.counted_bytes;
         self.counted_bytes = self.log.cache_bytes();
+    }
+
+    /// The last entry that no follower is waiting to be streamed.
+    pub(super) fn sent_to_all(&self) -> Index {
+        let Role::Leader(leadership) = &self.role else {
+            return self.log.last();
+        };
+        let streaming = leadership
+            .followers
+            .iter()
+            .filter(|follower| follower.gets_log && follower.mode == ReplicationMode::Replicate);
+        streaming
+            .map(|follower| follower.next - 1)
+            .fold(self.log.last(), Index::min)
     }
 
     /// Gives back the memory that only a busy group needs.

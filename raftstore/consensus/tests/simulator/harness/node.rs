@@ -158,7 +158,7 @@ impl Node {
             shard.advance(world.now);
             shard.tick();
         }
-        if self.shards.iter().any(Shard::needs_flush) {
+        if self.shards.iter().any(|shard| shard.touched() > 0) {
             self.begin_turn(world);
         }
     }

@@ -1,0 +1,94 @@
+//! What a worker does about the shard's events, and about news from the state machines.
+
+use consensus::{Entry, Event, View};
+
+use super::{Ending, Worker};
+use crate::apply::Task;
+use crate::{Index, PartitionId};
+
+impl Worker {
+    pub(super) fn on_event(&mut self, id: PartitionId, event: Event) {
+        match event {
+            Event::Apply {
+                first,
+                entries,
+                committed,
+            } => self.on_apply(id, first, entries, committed),
+            Event::Restore(index) => self.on_restore(id, index),
+            Event::Fetch(fetch) => self.queue_fetch(id, fetch),
+            Event::SendSnapshot(to, header) => self.on_snapshot_needed(id, to, header),
+            Event::View(view) => self.on_view(id, view),
+            Event::Deposed(committed) => {
+                if let Some(hosted) = self.hosted.get_mut(&id) {
+                    hosted.waiters.retain(|(index, _)| *index <= committed);
+                }
+            }
+            Event::Finished(ticket, result) => self.on_finished(ticket, result),
+            Event::Removed => self.close(id, Ending::Delete, None),
+        }
+    }
+
+    fn on_apply(&mut self, id: PartitionId, first: Index, entries: Vec<Entry>, committed: Index) {
+        let Some(hosted) = self.hosted.get_mut(&id) else {
+            return;
+        };
+        hosted.replica.committed.set(committed);
+        if entries.is_empty() {
+            return;
+        }
+        self.counters
+            .entries_committed
+            .increment(entries.len() as u64);
+        let last = first + (entries.len() as u64 - 1);
+        let bytes = entries.iter().map(Entry::weight).sum();
+        let waiters =
+            std::iter::from_fn(|| hosted.waiters.pop_front_if(|(index, _)| *index <= last));
+        if hosted
+            .replica
+            .enqueue_entries(first, entries, bytes, waiters)
+        {
+            self.shard.pause_apply(id, true);
+        }
+        self.warm.insert(hosted);
+        if hosted.compactor.grow(last, bytes, &mut self.log_budget) {
+            self.on_log_grown(id);
+        }
+    }
+
+    /// The state machine has caught up with its backlog, has stalled, or has recovered.
+    pub(crate) fn on_apply_news(&mut self, id: PartitionId) {
+        if let Some(hosted) = self.hosted.get_mut(&id) {
+            let queue = hosted.replica.queue.lock();
+            let (paused, stalled) = (queue.paused, queue.stalled);
+            drop(queue);
+            if stalled {
+                hosted.waiters.clear();
+            }
+            self.shard.pause_apply(id, paused);
+            self.shard.set_stalled(id, stalled);
+        }
+    }
+
+    fn on_view(&mut self, id: PartitionId, view: View) {
+        let Some(hosted) = self.hosted.get_mut(&id) else {
+            return;
+        };
+        let (leader, term) = (view.leader, view.term);
+        *hosted.replica.view.lock() = view;
+        let is_news = leader != hosted.leader || (leader.is_some() && term != hosted.term);
+        self.census.change(self.node.id(), hosted.leader, leader);
+        (hosted.leader, hosted.term) = (leader, term);
+        if is_news {
+            self.counters
+                .leader_changes
+                .increment(u64::from(leader.is_some()));
+            hosted.replica.enqueue(Task::Leader(leader, term));
+            self.node.publish(crate::Event::Leader {
+                partition: id,
+                leader,
+                term,
+            });
+            self.retry_parked(id);
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The memory that holds frames until their checkpoint.
+//!
+//! A checkpoint frees half of the journal's frames at once. An allocator hands so much back to the
+//! kernel, which must then zero every page again, so the blocks are reused here instead.
+
+use std::collections::VecDeque;
+
+use bytes::{Bytes, BytesMut};
+
+const BLOCK_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub(super) struct Arena {
+    /// The unused end of each block, oldest first. Frames are dropped in that order too.
+    blocks: VecDeque<BytesMut>,
+}
+
+impl Arena {
+    /// Copies `parts`, which have `bytes` between them, into one piece.
+    pub(super) fn join<'a>(
+        &mut self,
+        parts: impl Iterator<Item = &'a [u8]>,
+        bytes: usize,
+    ) -> Bytes {
+        if self
+            .blocks
+            .back()
+            .is_none_or(|block| block.capacity() < bytes)
+        {
+            let size = bytes.max(BLOCK_BYTES);
+            // A block that is free and too small is dropped, or it would stay in front for ever.
+            let free = self
+                .blocks
+                .pop_front_if(|oldest| oldest.try_reclaim(BLOCK_BYTES));
+            let fitting = free.and_then(|mut block| block.try_reclaim(size).then_some(block));
+            self.blocks
+                .push_back(fitting.unwrap_or_else(|| BytesMut::with_capacity(size)));
+        }
+        let block = self.blocks.back_mut().expect("there is a block with room");
+        parts.for_each(|part| block.extend_from_slice(part));
+        block.split().freeze()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.blocks.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_reused_only_when_all_its_frames_have_gone() {
+        let mut arena = Arena::default();
+        let mut frame = |byte| {
+            arena.join(
+                [&vec![byte; BLOCK_BYTES / 2 + 1][..]].into_iter(),
+                BLOCK_BYTES / 2 + 1,
+            )
+        };
+        let (first, second) = (frame(1), frame(2));
+        let start = first.as_ptr();
+        assert_ne!(second.as_ptr(), start);
+        drop(first);
+        assert_eq!(frame(3).as_ptr(), start);
+        assert!(second.iter().all(|byte| *byte == 2));
+    }
+}
