@@ -5,11 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use plotters::prelude::*;
 
-const COLOURS: [RGBColor; 3] = [
-    RGBColor(0, 114, 178),
-    RGBColor(213, 94, 0),
-    RGBColor(130, 130, 130),
-];
+const COLOURS: [RGBColor; 3] =
+    [RGBColor(0, 114, 178), RGBColor(213, 94, 0), RGBColor(130, 130, 130)];
 
 /// One system's rate at each partition count.
 pub(crate) struct Series {
@@ -27,10 +24,7 @@ pub(crate) fn draw(path: &Path, series: &[Series]) -> Result<()> {
     let area = SVGBackend::with_string(&mut svg, (760, 420)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
-        .caption(
-            "Durable proposals a second, three nodes",
-            ("sans-serif", 20),
-        )
+        .caption("Durable proposals a second, three nodes", ("sans-serif", 20))
         .margin(16)
         .x_label_area_size(44)
         .y_label_area_size(72)
@@ -44,10 +38,7 @@ pub(crate) fn draw(path: &Path, series: &[Series]) -> Result<()> {
         .y_label_formatter(&|rate| format!("{rate:.0}"))
         .draw()?;
     for (series, &colour) in series.iter().zip(COLOURS.iter().cycle()) {
-        let line = series
-            .points
-            .iter()
-            .map(|&(partitions, rate)| (partitions as f64, rate as f64));
+        let line = series.points.iter().map(|&(partitions, rate)| (partitions as f64, rate as f64));
         let style = colour.filled().stroke_width(2);
         chart
             .draw_series(LineSeries::new(line, style).point_size(3))?

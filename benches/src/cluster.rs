@@ -60,17 +60,8 @@ impl Process {
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child =
             child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
-        let (input, output) = child
-            .stdin
-            .take()
-            .zip(child.stdout.take())
-            .expect("both are piped");
-        let mut process = Self {
-            child,
-            input,
-            output: BufReader::new(output),
-            setup,
-        };
+        let (input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
+        let mut process = Self { child, input, output: BufReader::new(output), setup };
         process.send(&process.setup.clone())?;
         process.setup.listen = process.receive()?;
         Ok(process)
@@ -129,13 +120,7 @@ impl Cluster {
             .map(|node| Process::start(contender, setup(node)))
             .collect::<Result<Vec<_>>>()?;
         let addresses = std::array::from_fn(|node| nodes[node].setup.listen);
-        Ok(Self {
-            nodes,
-            contender: contender.clone(),
-            partitions,
-            addresses,
-            _folder: folder,
-        })
+        Ok(Self { nodes, contender: contender.clone(), partitions, addresses, _folder: folder })
     }
 
     /// Opens every partition, and waits until every replica has a leader.
@@ -149,11 +134,7 @@ impl Cluster {
 
     /// Kills every node, and starts them again with their data and no partitions open.
     pub(crate) fn restart(&mut self) -> Result<()> {
-        let setups: Vec<_> = self
-            .nodes
-            .drain(..)
-            .map(|node| node.setup.clone())
-            .collect();
+        let setups: Vec<_> = self.nodes.drain(..).map(|node| node.setup.clone()).collect();
         self.nodes = setups
             .into_iter()
             .map(|setup| Process::start(&self.contender, setup))
@@ -188,14 +169,13 @@ impl Cluster {
 
     /// The sum over the running nodes.
     pub(crate) fn census(&mut self) -> Result<Census> {
-        Ok(self
-            .ask_all::<Census>(&Order::Census)?
-            .iter()
-            .fold(Census::default(), |all, one| Census {
+        Ok(self.ask_all::<Census>(&Order::Census)?.iter().fold(Census::default(), |all, one| {
+            Census {
                 leading: all.leading + one.leading,
                 leaderless: all.leaderless + one.leaderless,
                 leader_changes: all.leader_changes + one.leader_changes,
-            }))
+            }
+        }))
     }
 
     /// Waits until each partition has acknowledged one write.
@@ -213,10 +193,7 @@ impl Cluster {
     /// all that were acknowledged since, and no more besides than had an unknown outcome.
     pub(crate) fn check_counts(&mut self, before: &[u64], reports: &[LoadReport]) -> Result<()> {
         let sum = |partition, field: fn(&LoadReport) -> &Vec<u64>| -> u64 {
-            reports
-                .iter()
-                .filter_map(|report| field(report).get(partition))
-                .sum::<u64>()
+            reports.iter().filter_map(|report| field(report).get(partition)).sum::<u64>()
         };
         let mut problem = String::new();
         let agreed = wait_for("the replicas to agree with what was acknowledged", || {
@@ -225,10 +202,7 @@ impl Cluster {
                 let least = before + sum(partition, |report| &report.acknowledged);
                 let expected = least..=least + sum(partition, |report| &report.unknown);
                 let found: Vec<_> = counts.iter().map(|node| node[partition]).collect();
-                if found
-                    .iter()
-                    .any(|count| *count != found[0] || !expected.contains(count))
-                {
+                if found.iter().any(|count| *count != found[0] || !expected.contains(count)) {
                     problem = format!(
                         "partition {partition} should have applied {expected:?} commands, and has {found:?}"
                     );

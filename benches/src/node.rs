@@ -62,10 +62,8 @@ impl Node {
     async fn on_each<T>(&self, call: impl Fn(u64) -> Pending<T>) -> Result<Vec<T>> {
         let mut results = Vec::with_capacity(self.setup.partitions as usize);
         for first in (0..self.setup.partitions).step_by(CALLS_AT_ONCE) {
-            let calls: Vec<_> = (first..self.setup.partitions)
-                .take(CALLS_AT_ONCE)
-                .map(&call)
-                .collect();
+            let calls: Vec<_> =
+                (first..self.setup.partitions).take(CALLS_AT_ONCE).map(&call).collect();
             for call in calls {
                 results.push(call.await?);
             }
@@ -79,27 +77,16 @@ impl System for Node {
         let server =
             RaftServer::start(Config::new(setup.node as u64, setup.listen, &setup.folder)).await?;
         let address = server.local_addr();
-        Ok((
-            Self {
-                setup: setup.clone(),
-                server,
-                partitions: Vec::new(),
-            },
-            address,
-        ))
+        Ok((Self { setup: setup.clone(), server, partitions: Vec::new() }, address))
     }
 
     async fn open(&mut self, addresses: [SocketAddr; NODES]) -> Result<()> {
         for (node, address) in (0..).zip(addresses) {
             self.server.add_node(node, address)?;
         }
-        let counter = || Counter {
-            count: 0,
-            snapshot_bytes: self.setup.snapshot_bytes,
-        };
+        let counter = || Counter { count: 0, snapshot_bytes: self.setup.snapshot_bytes };
         let create = |id| {
-            self.server
-                .create_partition(PartitionConfig::bootstrap(id, 0..NODES as u64), counter())
+            self.server.create_partition(PartitionConfig::bootstrap(id, 0..NODES as u64), counter())
         };
         self.partitions = self.on_each(create).await?;
         Ok(())
@@ -123,28 +110,20 @@ impl System for Node {
     }
 
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {
-        self.partitions[partition as usize]
-            .submit(command)
-            .map(|result| match result {
-                Ok(_) => Ok(()),
-                Err(error) if error.is_outcome_unknown() => Err(Refusal::Unknown),
-                Err(_) => Err(Refusal::NotApplied),
-            })
+        self.partitions[partition as usize].submit(command).map(|result| match result {
+            Ok(_) => Ok(()),
+            Err(error) if error.is_outcome_unknown() => Err(Refusal::Unknown),
+            Err(_) => Err(Refusal::NotApplied),
+        })
     }
 
     async fn counts(&self) -> Result<Vec<u64>> {
-        let replies = self
-            .on_each(|id| self.partitions[id as usize].query_local(Bytes::new()))
-            .await?;
-        replies
-            .iter()
-            .map(|reply| Ok(u64::from_le_bytes(reply[..].try_into()?)))
-            .collect()
+        let replies =
+            self.on_each(|id| self.partitions[id as usize].query_local(Bytes::new())).await?;
+        replies.iter().map(|reply| Ok(u64::from_le_bytes(reply[..].try_into()?))).collect()
     }
 
     async fn catch_up(&self) -> Result<()> {
-        self.on_each(|id| self.partitions[id as usize].read_barrier())
-            .await
-            .map(drop)
+        self.on_each(|id| self.partitions[id as usize].read_barrier()).await.map(drop)
     }
 }

@@ -91,21 +91,9 @@ pub(crate) struct LoadOptions {
 
 impl LoadOptions {
     pub(crate) fn load(&self, seconds: u64) -> Load {
-        let Self {
-            command_bytes,
-            outstanding,
-            skew,
-            ..
-        } = *self;
+        let Self { command_bytes, outstanding, skew, .. } = *self;
         let warm_up = Duration::from_secs(seconds.min(WARM_UP_SECONDS));
-        Load {
-            warm_up,
-            seconds,
-            command_bytes,
-            outstanding,
-            rate: self.rate.map(f64::from),
-            skew,
-        }
+        Load { warm_up, seconds, command_bytes, outstanding, rate: self.rate.map(f64::from), skew }
     }
 }
 
@@ -131,19 +119,11 @@ enum SystemName {
 
 impl Rivals {
     pub(crate) fn contenders(&self) -> Result<Vec<Contender>> {
-        let names = if self.compare {
-            SystemName::value_variants()
-        } else {
-            &self.only
-        };
+        let names = if self.compare { SystemName::value_variants() } else { &self.only };
         let contender = |name: &SystemName| match name {
             SystemName::Raftstore => Ok(Contender::Raftstore),
             SystemName::Floor => Ok(Contender::Floor),
-            SystemName::Peer => self
-                .peer
-                .clone()
-                .map_or_else(build_peer, Ok)
-                .map(Contender::Peer),
+            SystemName::Peer => self.peer.clone().map_or_else(build_peer, Ok).map(Contender::Peer),
         };
         names.iter().map(contender).collect()
     }
@@ -152,17 +132,10 @@ impl Rivals {
 fn build_peer() -> Result<PathBuf> {
     let peers = Path::new(env!("CARGO_MANIFEST_DIR")).join("peers");
     let mut cargo = Command::new(env!("CARGO"));
-    cargo
-        .args(["build", "--release", "--locked", "--target-dir", "target"])
-        .current_dir(&peers);
-    let status = cargo
-        .status()
-        .with_context(|| format!("cannot run cargo in {}", peers.display()))?;
-    ensure!(
-        status.success(),
-        "the peer in {} did not build",
-        peers.display()
-    );
+    cargo.args(["build", "--release", "--locked", "--target-dir", "target"]).current_dir(&peers);
+    let status =
+        cargo.status().with_context(|| format!("cannot run cargo in {}", peers.display()))?;
+    ensure!(status.success(), "the peer in {} did not build", peers.display());
     Ok(peers.join("target/release/peer"))
 }
 

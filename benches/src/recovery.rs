@@ -41,20 +41,14 @@ pub(crate) fn failover(options: &Options, report: &mut Report) -> Result<()> {
         let mut cluster = Cluster::start(&Contender::Raftstore, options, partitions)?;
         cluster.open()?;
         std::thread::sleep(SETTLING);
-        let lost_leaders = cluster.nodes[0]
-            .ask::<bench_harness::Census>(&Order::Census)?
-            .leading;
+        let lost_leaders = cluster.nodes[0].ask::<bench_harness::Census>(&Order::Census)?.leading;
         progress.inc(1);
         let writable_sec = timed(|| {
             cluster.kill_first();
             cluster.write_to_each()
         })?;
         drop(progress);
-        report.row(&Failover {
-            partitions,
-            lost_leaders,
-            writable_sec,
-        })?;
+        report.row(&Failover { partitions, lost_leaders, writable_sec })?;
     }
     Ok(())
 }
@@ -96,11 +90,8 @@ pub(crate) fn catch_up(options: &Options, rate: u32, report: &mut Report) -> Res
         cluster.check_counts(&counts_before, &reports)?;
 
         drop(progress);
-        let ops_per_sec = reports
-            .iter()
-            .flat_map(|report| &report.per_second)
-            .sum::<u64>()
-            / seconds;
+        let ops_per_sec =
+            reports.iter().flat_map(|report| &report.per_second).sum::<u64>() / seconds;
         report.row(&CatchUp {
             partitions,
             ops_per_sec,

@@ -21,10 +21,7 @@ pub(crate) struct Report {
 
 impl Report {
     pub(crate) fn new(json: bool) -> Self {
-        Self {
-            json,
-            tables: Vec::new(),
-        }
+        Self { json, tables: Vec::new() }
     }
 
     /// A bar that shows only on a terminal, and goes when it is dropped.
@@ -51,36 +48,26 @@ impl Report {
         let (lists, cells): (Map<_, _>, Map<_, _>) =
             row.into_iter().partition(|(_, value)| value.is_array());
         let columns: Vec<_> = cells.keys().cloned().collect();
-        let at = self
-            .tables
-            .iter()
-            .position(|(known, _)| *known == columns)
-            .unwrap_or_else(|| {
-                let mut table = Table::new();
-                table
-                    .load_preset(presets::ASCII_MARKDOWN)
-                    .set_header(&columns);
-                table
-                    .column_iter_mut()
-                    .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-                self.tables.push((columns, table));
-                self.tables.len() - 1
-            });
-        self.tables[at].1.add_row(cells.values().map(|cell| {
-            cell.as_str()
-                .map_or_else(|| cell.to_string(), str::to_owned)
-        }));
-        let nested = lists
-            .values()
-            .filter_map(Value::as_array)
-            .flatten()
-            .filter_map(Value::as_object);
+        let at = self.tables.iter().position(|(known, _)| *known == columns).unwrap_or_else(|| {
+            let mut table = Table::new();
+            table.load_preset(presets::ASCII_MARKDOWN).set_header(&columns);
+            table
+                .column_iter_mut()
+                .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+            self.tables.push((columns, table));
+            self.tables.len() - 1
+        });
+        self.tables[at].1.add_row(
+            cells
+                .values()
+                .map(|cell| cell.as_str().map_or_else(|| cell.to_string(), str::to_owned)),
+        );
+        let nested =
+            lists.values().filter_map(Value::as_array).flatten().filter_map(Value::as_object);
         nested.for_each(|row| self.tabulate(row.clone()));
     }
 
     pub(crate) fn finish(self) {
-        self.tables
-            .iter()
-            .for_each(|(_, table)| println!("{table}\n"));
+        self.tables.iter().for_each(|(_, table)| println!("{table}\n"));
     }
 }

@@ -28,26 +28,21 @@ pub(crate) struct Usage {
 impl Usage {
     /// Of each resource, the most that any node has.
     pub(crate) fn largest(cluster: &Cluster) -> Result<Self> {
-        cluster
-            .nodes
-            .iter()
-            .try_fold(Self::default(), |most, node| {
-                let process = procfs::process::Process::new(node.id().try_into()?)?;
-                let stat = process.stat()?;
-                // A file can be compacted away between being listed and being asked about.
-                let files = WalkDir::new(&node.setup.folder)
-                    .into_iter()
-                    .filter_map(|entry| entry.ok()?.metadata().ok());
-                Ok(Self {
-                    resident_bytes: most.resident_bytes.max(stat.rss_bytes().get()),
-                    disk_bytes: most
-                        .disk_bytes
-                        .max(files.map(|file| file.blocks() * 512).sum()),
-                    threads: most.threads.max(stat.num_threads.try_into()?),
-                    descriptors: most.descriptors.max(process.fd_count()?),
-                    mappings: most.mappings.max(process.maps()?.len()),
-                })
+        cluster.nodes.iter().try_fold(Self::default(), |most, node| {
+            let process = procfs::process::Process::new(node.id().try_into()?)?;
+            let stat = process.stat()?;
+            // A file can be compacted away between being listed and being asked about.
+            let files = WalkDir::new(&node.setup.folder)
+                .into_iter()
+                .filter_map(|entry| entry.ok()?.metadata().ok());
+            Ok(Self {
+                resident_bytes: most.resident_bytes.max(stat.rss_bytes().get()),
+                disk_bytes: most.disk_bytes.max(files.map(|file| file.blocks() * 512).sum()),
+                threads: most.threads.max(stat.num_threads.try_into()?),
+                descriptors: most.descriptors.max(process.fd_count()?),
+                mappings: most.mappings.max(process.maps()?.len()),
             })
+        })
     }
 }
 
@@ -127,8 +122,5 @@ pub(crate) fn timed(work: impl FnOnce() -> Result<()>) -> Result<f64> {
 }
 
 fn loopback_bytes() -> Result<u64> {
-    Ok(procfs::net::dev_status()?
-        .get("lo")
-        .context("there is no loopback device")?
-        .sent_bytes)
+    Ok(procfs::net::dev_status()?.get("lo").context("there is no loopback device")?.sent_bytes)
 }

@@ -62,13 +62,10 @@ pub(crate) fn run(
             runs.push(run);
         }
     }
-    let series: Vec<_> = contenders
-        .iter()
-        .map(|contender| medians(contender, &options.partitions, &runs))
-        .collect();
-    if let Some((ours, others)) = series
-        .split_first()
-        .filter(|_| contenders[0] == Contender::Raftstore)
+    let series: Vec<_> =
+        contenders.iter().map(|contender| medians(contender, &options.partitions, &runs)).collect();
+    if let Some((ours, others)) =
+        series.split_first().filter(|_| contenders[0] == Contender::Raftstore)
     {
         for other in others {
             for (&(partitions, our_rate), &(_, their_rate)) in ours.points.iter().zip(&other.points)
@@ -84,10 +81,7 @@ pub(crate) fn run(
             }
         }
     }
-    load_options
-        .chart
-        .as_ref()
-        .map_or(Ok(()), |path| chart::draw(path, &series))
+    load_options.chart.as_ref().map_or(Ok(()), |path| chart::draw(path, &series))
 }
 
 fn measure(
@@ -97,10 +91,8 @@ fn measure(
     load: &Load,
     report: &Report,
 ) -> Result<Run> {
-    let progress = report.progress(
-        format!("{}, {partitions} partitions", contender.name()),
-        load.seconds,
-    );
+    let progress =
+        report.progress(format!("{}, {partitions} partitions", contender.name()), load.seconds);
     let mut cluster = Cluster::start(contender, options, partitions)?;
     cluster.open()?;
     let leader_changes_before = cluster.census()?.leader_changes;
@@ -125,23 +117,17 @@ fn measure(
         .map(|at| reports.iter().map(|report| report.per_second[at]).sum())
         .collect();
     let operations: u64 = per_second.iter().sum();
-    ensure!(
-        operations > 0,
-        "no proposal was acknowledged while the run was measured"
-    );
+    ensure!(operations > 0, "no proposal was acknowledged while the run was measured");
     let mut latencies = latency_histogram();
     for &(microseconds, count) in reports.iter().flat_map(|report| &report.latencies) {
         latencies.record_n(microseconds, count)?;
     }
     let cpu: Duration = reports.iter().map(|report| report.cpu).sum();
-    let minutes = per_second
-        .chunks(60)
-        .zip(usages)
-        .map(|(seconds, usage)| Minute {
-            ops_per_sec: seconds.iter().sum::<u64>() / 60,
-            rss_mib: rounded(usage.resident_bytes as f64 / MIB),
-            disk_mib: rounded(usage.disk_bytes as f64 / MIB),
-        });
+    let minutes = per_second.chunks(60).zip(usages).map(|(seconds, usage)| Minute {
+        ops_per_sec: seconds.iter().sum::<u64>() / 60,
+        rss_mib: rounded(usage.resident_bytes as f64 / MIB),
+        disk_mib: rounded(usage.disk_bytes as f64 / MIB),
+    });
     Ok(Run {
         system: contender.name(),
         partitions,
@@ -166,13 +152,7 @@ fn medians(contender: &Contender, partition_counts: &[u64], runs: &[Run]) -> Ser
             .filter(|run| run.system == contender.name() && run.partitions == partitions);
         let mut rates: Vec<_> = same.map(|run| run.ops_per_sec).collect();
         rates.sort_unstable();
-        (
-            partitions,
-            rates[(rates.len() - 1) / 2].midpoint(rates[rates.len() / 2]),
-        )
+        (partitions, rates[(rates.len() - 1) / 2].midpoint(rates[rates.len() / 2]))
     };
-    Series {
-        name: contender.name(),
-        points: partition_counts.iter().map(median).collect(),
-    }
+    Series { name: contender.name(), points: partition_counts.iter().map(median).collect() }
 }

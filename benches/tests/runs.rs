@@ -8,30 +8,15 @@ use serde_json::Value;
 fn bench(arguments: &str) -> Output {
     let folder = tempfile::tempdir().unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_bench"));
-    let output = command
-        .args(arguments.split(' '))
-        .current_dir(&folder)
-        .output()
-        .unwrap();
-    assert_eq!(
-        folder.path().read_dir().unwrap().count(),
-        0,
-        "the nodes' data is deleted"
-    );
+    let output = command.args(arguments.split(' ')).current_dir(&folder).output().unwrap();
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0, "the nodes' data is deleted");
     output
 }
 
 fn rows(arguments: &str) -> Vec<Value> {
     let output = bench(&format!("{arguments} --json"));
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    serde_json::Deserializer::from_slice(&output.stdout)
-        .into_iter()
-        .map(Result::unwrap)
-        .collect()
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect()
 }
 
 #[test]
@@ -41,23 +26,14 @@ fn throughput_prints_a_line_for_each_run_and_their_ratio_and_draws_them() {
     let rows = rows(&format!(
         "throughput --only raftstore,floor --partitions 10 --seconds 2 --outstanding 30 --skew 1 --chart {path}"
     ));
-    let [ours, floor, ratio] = &rows[..] else {
-        panic!("{rows:?}")
-    };
-    assert_eq!(
-        (&ours["system"], &floor["system"]),
-        (&"raftstore".into(), &"floor".into())
-    );
+    let [ours, floor, ratio] = &rows[..] else { panic!("{rows:?}") };
+    assert_eq!((&ours["system"], &floor["system"]), (&"raftstore".into(), &"floor".into()));
     assert_eq!(ours["partitions"], 10);
     assert!(ours["p50_ms"].as_f64().unwrap() <= ours["p99_ms"].as_f64().unwrap());
     assert!(ours["cpu_us_per_op"].as_f64().unwrap() > 0.0);
     assert_eq!(ratio["raftstore_ops_per_sec"], ours["ops_per_sec"]);
     assert_eq!(ratio["its_ops_per_sec"], floor["ops_per_sec"]);
-    assert!(
-        std::fs::read_to_string(chart.path())
-            .unwrap()
-            .contains("floor")
-    );
+    assert!(std::fs::read_to_string(chart.path()).unwrap().contains("floor"));
 }
 
 #[test]

@@ -19,10 +19,7 @@ pub(crate) struct Deadline {
 impl Deadline {
     pub(crate) fn after(timeout: Duration) -> Self {
         let end = Instant::now() + timeout;
-        Self {
-            end,
-            last_attempt: end - MARGIN.min(timeout / 2),
-        }
+        Self { end, last_attempt: end - MARGIN.min(timeout / 2) }
     }
 
     /// How long an attempt that starts now may wait for a leader.

@@ -43,9 +43,7 @@ type Running = JoinSet<(usize, io::Result<ExitStatus>)>;
 pub(crate) async fn run(options: DevOptions) -> Result<()> {
     let stop = signals::stop_signal()?;
     let ports = options.port..options.port + u16::from(options.nodes);
-    let addresses = ports
-        .map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
-        .collect_vec();
+    let addresses = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port))).collect_vec();
     for address in &addresses {
         let bound = TcpListener::bind(address).and_then(|_| UdpSocket::bind(address));
         bound
@@ -73,13 +71,8 @@ pub(crate) async fn run(options: DevOptions) -> Result<()> {
 }
 
 fn claim_folder(options: &DevOptions) -> Result<()> {
-    let (file, shape) = (
-        options.data_dir.join(SHAPE_FILE),
-        Shape {
-            nodes: options.nodes,
-            port: options.port,
-        },
-    );
+    let (file, shape) =
+        (options.data_dir.join(SHAPE_FILE), Shape { nodes: options.nodes, port: options.port });
     if fs::exists(&file)? {
         let first: Shape = format::decode(&fs::read(&file)?)?;
         let Shape { nodes, port } = first;
@@ -102,28 +95,12 @@ fn start_node(
     id: usize,
     running: &mut Running,
 ) -> Result<ChildStdin> {
-    let peers = addresses
-        .iter()
-        .zip(1..)
-        .map(|(address, id)| format!("{id}:{address}"))
-        .join(",");
+    let peers = addresses.iter().zip(1..).map(|(address, id)| format!("{id}:{address}")).join(",");
     let mut child = Command::new(std::env::current_exe()?)
-        .args([
-            "serve",
-            "--stop-with-stdin",
-            "--id",
-            &id.to_string(),
-            "--peers",
-            &peers,
-        ])
+        .args(["serve", "--stop-with-stdin", "--id", &id.to_string(), "--peers", &peers])
         .args(["--listen", &addresses[id - 1].to_string(), "--data-dir"])
-        .arg(std::path::absolute(
-            options.data_dir.join(format!("node{id}")),
-        )?)
-        .env(
-            "RUST_LOG",
-            std::env::var_os("RUST_LOG").unwrap_or_else(|| "warn".into()),
-        )
+        .arg(std::path::absolute(options.data_dir.join(format!("node{id}")))?)
+        .env("RUST_LOG", std::env::var_os("RUST_LOG").unwrap_or_else(|| "warn".into()))
         // Ctrl-C reaches this process alone, which then knows that the exits were asked for.
         .process_group(0)
         .stdin(Stdio::piped())
@@ -140,11 +117,7 @@ async fn relay_log(id: usize, mut child: Child) -> io::Result<ExitStatus> {
     let mut lines = BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n');
     while let Some(line) = lines.next_segment().await? {
         // The cluster runs on even if nobody reads its log.
-        let _ = writeln!(
-            io::stderr(),
-            "node {id} | {}",
-            String::from_utf8_lossy(&line)
-        );
+        let _ = writeln!(io::stderr(), "node {id} | {}", String::from_utf8_lossy(&line));
     }
     child.wait().await
 }
@@ -181,9 +154,7 @@ async fn prepare(addresses: &[SocketAddr]) -> Result<()> {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
-    let reply = get(addresses[0], CREATE_DEMO)
-        .await
-        .context("cannot create the volume demo")?;
+    let reply = get(addresses[0], CREATE_DEMO).await.context("cannot create the volume demo")?;
     let Envelope { code, msg } = serde_json::from_str(&reply)?;
     ensure!(
         code == 0 || code == Code::DuplicateVolume as u8,
@@ -194,10 +165,7 @@ async fn prepare(addresses: &[SocketAddr]) -> Result<()> {
 
 async fn get(address: SocketAddr, path: &'static str) -> Result<String> {
     spawn_blocking(move || {
-        let request = ureq::get(format!("http://{address}{path}"))
-            .config()
-            .proxy(None)
-            .build();
+        let request = ureq::get(format!("http://{address}{path}")).config().proxy(None).build();
         Ok(request.call()?.body_mut().read_to_string()?)
     })
     .await?
@@ -224,12 +192,6 @@ mod tests {
 
     #[test]
     fn the_shape_is_pinned() {
-        format::assert_pinned(
-            Shape {
-                nodes: 3,
-                port: 17010,
-            },
-            b"\x01\x03\xf2\x84\x01",
-        );
+        format::assert_pinned(Shape { nodes: 3, port: 17010 }, b"\x01\x03\xf2\x84\x01");
     }
 }

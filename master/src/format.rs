@@ -19,24 +19,14 @@ pub(crate) trait Format {
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum FormatError {
     #[error("the {format} has format version {found}, and this release reads version {known}")]
-    UnknownVersion {
-        format: &'static str,
-        found: u8,
-        known: u8,
-    },
+    UnknownVersion { format: &'static str, found: u8, known: u8 },
     #[error("the {format} is damaged, or was written by a later release: {reason}")]
-    Malformed {
-        format: &'static str,
-        reason: String,
-    },
+    Malformed { format: &'static str, reason: String },
 }
 
 impl FormatError {
     pub(crate) fn malformed<T: Format>(reason: impl ToString) -> Self {
-        Self::Malformed {
-            format: T::NAME,
-            reason: reason.to_string(),
-        }
+        Self::Malformed { format: T::NAME, reason: reason.to_string() }
     }
 }
 
@@ -51,9 +41,8 @@ pub(crate) fn encode<T: Format + Serialize>(value: &T) -> Vec<u8> {
 }
 
 pub(crate) fn decode<'a, T: Format + Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, FormatError> {
-    let (&version, body) = bytes
-        .split_first()
-        .ok_or_else(|| FormatError::malformed::<T>("it is empty"))?;
+    let (&version, body) =
+        bytes.split_first().ok_or_else(|| FormatError::malformed::<T>("it is empty"))?;
     check_version::<T>(version)?;
     match postcard::take_from_bytes(body).map_err(FormatError::malformed::<T>)? {
         (value, []) => Ok(value),
@@ -65,11 +54,7 @@ pub(crate) fn check_version<T: Format>(found: u8) -> Result<(), FormatError> {
     if found == T::VERSION {
         return Ok(());
     }
-    Err(FormatError::UnknownVersion {
-        format: T::NAME,
-        found,
-        known: T::VERSION,
-    })
+    Err(FormatError::UnknownVersion { format: T::NAME, found, known: T::VERSION })
 }
 
 /// Lets the library's ids, which know nothing of serde, be fields: `#[serde(with = "…")]`.
@@ -115,10 +100,7 @@ pub(crate) fn assert_pinned<'a, T>(value: T, golden: &'a [u8])
 where
     T: Format + Serialize + Deserialize<'a> + PartialEq + std::fmt::Debug,
 {
-    assert_eq!(
-        encode(&value).escape_ascii().to_string(),
-        golden.escape_ascii().to_string()
-    );
+    assert_eq!(encode(&value).escape_ascii().to_string(), golden.escape_ascii().to_string());
     assert_eq!(decode::<T>(golden).unwrap(), value);
 }
 
@@ -144,9 +126,7 @@ mod tests {
     #[test]
     fn an_unknown_version_is_refused_by_name() {
         assert_eq!(
-            decode::<Sample>(b"\x04\xac\x02\x02hi")
-                .unwrap_err()
-                .to_string(),
+            decode::<Sample>(b"\x04\xac\x02\x02hi").unwrap_err().to_string(),
             "the sample has format version 4, and this release reads version 3"
         );
     }

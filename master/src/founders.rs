@@ -31,10 +31,7 @@ impl Format for Founders {
 
 impl Founders {
     pub(crate) fn alone(id: NodeId, address: SocketAddr) -> Self {
-        Self(vec![NodeRecord {
-            id,
-            address: address.to_string(),
-        }])
+        Self(vec![NodeRecord { id, address: address.to_string() }])
     }
 
     pub(crate) fn nodes(&self) -> &[NodeRecord] {
@@ -70,10 +67,7 @@ impl FromStr for Founders {
         let mut nodes: Vec<NodeRecord> = parsed.try_collect()?;
         nodes.sort_by_key(|node| node.id);
         if nodes.len() > usize::from(MAX_FOUNDERS) {
-            Err(format!(
-                "there are {} peers, and the limit is {MAX_FOUNDERS}",
-                nodes.len()
-            ))
+            Err(format!("there are {} peers, and the limit is {MAX_FOUNDERS}", nodes.len()))
         } else if let Some(id) = nodes.iter().map(|node| node.id).duplicates().next() {
             Err(format!("node {id} is listed twice"))
         } else if let Some(address) = nodes.iter().map(|node| &node.address).duplicates().next() {
@@ -88,19 +82,14 @@ fn parse_peer(peer: &str) -> Option<NodeRecord> {
     let (id, address) = peer.split_once(':')?;
     let (host, port) = address.rsplit_once(':')?;
     let is_name = (1..=MAX_HOST_BYTES).contains(&host.len())
-        && host
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
     let (id, port) = (id.parse::<u64>().ok()?, port.parse::<u16>().ok()?);
     let address = if is_name {
         format!("{host}:{port}")
     } else {
         address.parse::<SocketAddr>().ok()?.to_string()
     };
-    (id > 0 && port > 0).then_some(NodeRecord {
-        id: NodeId(id),
-        address,
-    })
+    (id > 0 && port > 0).then_some(NodeRecord { id: NodeId(id), address })
 }
 
 #[cfg(test)]

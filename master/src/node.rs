@@ -53,11 +53,7 @@ impl Node {
         }
         let (store, founders, machine) = block_in_place(|| -> Result<_> {
             let store = Store::open(&folder)?;
-            Ok((
-                store.clone(),
-                given.clone().or_stored(&store)?,
-                MetadataFsm::open(&store)?,
-            ))
+            Ok((store.clone(), given.clone().or_stored(&store)?, MetadataFsm::open(&store)?))
         })
         .with_context(|| format!("cannot open the store in {}", folder.display()))?;
         if options.peers.is_some() && founders != given {
@@ -105,22 +101,13 @@ impl Node {
                 bail!("the node has failed: {error}");
             }
             if self.server.partition(METADATA_PARTITION).is_none() {
-                let cause = self
-                    .metadata
-                    .partition()
-                    .status()
-                    .await
-                    .err()
-                    .unwrap_or(Error::Stopped);
+                let cause =
+                    self.metadata.partition().status().await.err().unwrap_or(Error::Stopped);
                 bail!("the metadata group has stopped on this node: {cause}");
             }
             loop {
                 match events.next().await.context("the server has stopped")? {
-                    Event::Fatal {
-                        partition: None | Some(METADATA_PARTITION),
-                        error,
-                        ..
-                    } => {
+                    Event::Fatal { partition: None | Some(METADATA_PARTITION), error, .. } => {
                         bail!("the node has failed: {error}")
                     }
                     Event::Lagged(_) => break,
@@ -162,19 +149,14 @@ impl Node {
     /// Resolves once the local replicas agree with this revision of the metadata, or a later one.
     pub(crate) async fn reconciled_with(&self, revision: Index) {
         let mut reconciled = self.reconciled.subscribe();
-        reconciled
-            .wait_for(|reached| *reached >= revision)
-            .await
-            .expect("`self` holds the sender");
+        reconciled.wait_for(|reached| *reached >= revision).await.expect("`self` holds the sender");
     }
 
     /// This node and those that it has heard within an election timeout.
     pub(crate) fn live_nodes(&self) -> Vec<NodeId> {
         let peers = self.server.status().peers.into_iter();
-        let live = peers.filter(|peer| {
-            peer.silent_for
-                .is_some_and(|silence| silence < self.election_timeout)
-        });
+        let live = peers
+            .filter(|peer| peer.silent_for.is_some_and(|silence| silence < self.election_timeout));
         live.map(|peer| peer.node).chain([self.id()]).collect()
     }
 
@@ -184,10 +166,7 @@ impl Node {
             return None;
         }
         let (id, peers) = (self.id(), self.server.status().peers);
-        if peers
-            .iter()
-            .any(|peer| peer.refusal == Some(Refusal::ThisNodeHasAnotherDisk))
-        {
+        if peers.iter().any(|peer| peer.refusal == Some(Refusal::ThisNodeHasAnotherDisk)) {
             return Some(format!(
                 "node {id} has an empty or different data folder, so it has forgotten its votes and takes no part: \
                  start it on its old folder, or if that is lost run `master node replace {id}`"
@@ -206,10 +185,8 @@ impl Node {
                     obstacle += &format!("; no link to node {}: {refusal}", peer.node)
                 }
                 (None, None) => {
-                    obstacle += &format!(
-                        "; node {} at {} has not been heard",
-                        peer.node, peer.address
-                    )
+                    obstacle +=
+                        &format!("; node {} at {} has not been heard", peer.node, peer.address)
                 }
                 (None, Some(_)) => {}
             }

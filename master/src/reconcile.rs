@@ -41,11 +41,7 @@ async fn follow_metadata(node: &Arc<Node>, deleted: watch::Sender<Deleted>) -> R
     loop {
         let view = Arc::clone(&views.borrow_and_update());
         sync_store(node).await?;
-        for record in view
-            .nodes
-            .values()
-            .filter(|record| !node.founders.nodes().contains(record))
-        {
+        for record in view.nodes.values().filter(|record| !node.founders.nodes().contains(record)) {
             node.server.add_node(record.id, &record.address)?;
         }
         let now_deleted = view.deleted_partitions();
@@ -69,25 +65,16 @@ async fn start_replicas(
     started: &mut HashSet<PartitionId>,
 ) -> Result<()> {
     let mut wanted = Vec::new();
-    for volume in view
-        .volumes
-        .values()
-        .filter(|volume| started.insert(volume.birth.first))
-    {
-        let slots = volume
-            .birth
-            .slots()
-            .filter(|&slot| volume.birth.founders(slot).contains(&node.id()));
+    for volume in view.volumes.values().filter(|volume| started.insert(volume.birth.first)) {
+        let slots =
+            volume.birth.slots().filter(|&slot| volume.birth.founders(slot).contains(&node.id()));
         wanted.extend(slots.map(|slot| (Arc::clone(volume), slot)));
     }
     let mut failures = Vec::new();
     for bulk in wanted.chunks(BULK) {
         let (opener, owned) = (Arc::clone(node), bulk.to_vec());
         let start_all = move || {
-            owned
-                .iter()
-                .map(|(volume, slot)| start_replica(&opener, volume, *slot))
-                .collect_vec()
+            owned.iter().map(|(volume, slot)| start_replica(&opener, volume, *slot)).collect_vec()
         };
         for (starting, (volume, slot)) in spawn_blocking(start_all).await?.into_iter().zip(bulk) {
             let failure = match starting {
@@ -112,10 +99,7 @@ fn start_replica(
     volume: &Volume,
     slot: u32,
 ) -> io::Result<Pending<Arc<dyn Partition>>> {
-    let (id, founders) = (
-        volume.birth.id(slot),
-        volume.birth.founders(slot).collect_vec(),
-    );
+    let (id, founders) = (volume.birth.id(slot), volume.birth.founders(slot).collect_vec());
     let config = PartitionConfig::bootstrap(id, founders.iter().copied()).first_leader(founders[0]);
     let space = match volume.settings.engine {
         Engine::Sled => Space::open(&node.store, id)?,
@@ -144,10 +128,7 @@ async fn delete_replicas(node: &Arc<Node>, deleted: &Deleted) -> Result<()> {
     // A running machine would be destroyed with a flush of its own. Stopped ones are erased together.
     // One that fails to stop is destroyed by its deletion, which is only slower.
     join_all(
-        doomed
-            .iter()
-            .filter_map(|&id| node.server.partition(id))
-            .map(|replica| replica.stop()),
+        doomed.iter().filter_map(|&id| node.server.partition(id)).map(|replica| replica.stop()),
     )
     .await;
     let deletions = join_all(doomed.iter().map(|&id| node.server.delete_partition(id))).await;

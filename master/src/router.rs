@@ -76,11 +76,8 @@ impl Node {
         if let Some(volume) = self.metadata.view().volumes.get(name) {
             return Ok(Arc::clone(volume));
         }
-        let view = self
-            .metadata
-            .current_view(deadline)
-            .await
-            .map_err(|_| RouteError::Unconfirmed)?;
+        let view =
+            self.metadata.current_view(deadline).await.map_err(|_| RouteError::Unconfirmed)?;
         view.volumes.get(name).cloned().ok_or(RouteError::NoVolume)
     }
 
@@ -104,13 +101,7 @@ impl Node {
             Operation::StaleGet if is_local => partition.query_local(get()),
             Operation::Get | Operation::StaleGet => partition.query_with(get(), options),
         };
-        match (
-            deadline
-                .limit(pending)
-                .await
-                .unwrap_or(Err(Error::OutcomeUnknown)),
-            operation,
-        ) {
+        match (deadline.limit(pending).await.unwrap_or(Err(Error::OutcomeUnknown)), operation) {
             (Err(Error::OutcomeUnknown), Operation::Get | Operation::StaleGet) => {
                 Err(Error::NoLeader)
             }
@@ -122,11 +113,7 @@ impl Node {
     pub(crate) fn remote(&self, volume: &Volume, slot: u32) -> Arc<dyn Partition> {
         let id = volume.birth.id(slot);
         let connect = || self.server.remote(id, volume.birth.founders(slot));
-        if volume
-            .birth
-            .founders(slot)
-            .any(|founder| founder == self.id())
-        {
+        if volume.birth.founders(slot).any(|founder| founder == self.id()) {
             // The local replica is about to open, and then no handle is needed.
             return connect();
         }

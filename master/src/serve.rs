@@ -47,11 +47,8 @@ pub(crate) async fn run(options: ServeOptions) -> Result<()> {
 
     let address = listener.local_addr()?;
     info!(node = options.id, %address, "listening");
-    let routes = http::routes(
-        Arc::clone(&node),
-        exporter,
-        HostPolicy::new(address, &options.listen, &node),
-    );
+    let routes =
+        http::routes(Arc::clone(&node), exporter, HostPolicy::new(address, &options.listen, &node));
     // A connection that refuses the option is only slower.
     let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
     let (drain, draining) = oneshot::channel::<()>();
@@ -87,9 +84,7 @@ async fn start(options: &ServeOptions) -> Result<(TcpListener, Arc<Node>)> {
     let mut addresses = lookup_host(listen)
         .await
         .with_context(|| format!("--listen {listen:?} is not a usable host:port"))?;
-    let address = addresses
-        .next()
-        .ok_or_else(|| anyhow!("--listen {listen:?} has no address"))?;
+    let address = addresses.next().ok_or_else(|| anyhow!("--listen {listen:?} has no address"))?;
     ensure!(
         address.ip().is_loopback() || options.insecure,
         "{address} is not a loopback address, and the HTTP API has no authentication: anyone who can reach it could \
@@ -100,13 +95,9 @@ async fn start(options: &ServeOptions) -> Result<(TcpListener, Arc<Node>)> {
         .with_context(|| format!("cannot listen on TCP {address}"))?;
     let address = listener.local_addr()?;
 
-    let server = RaftServer::start(config(options, address)?)
-        .await
-        .map_err(|error| anyhow!("{error}"))?;
-    let founders = options
-        .peers
-        .clone()
-        .unwrap_or_else(|| Founders::alone(id, address));
+    let server =
+        RaftServer::start(config(options, address)?).await.map_err(|error| anyhow!("{error}"))?;
+    let founders = options.peers.clone().unwrap_or_else(|| Founders::alone(id, address));
     let node = Node::open(server, options, founders).await?;
     Ok((listener, Arc::new(node)))
 }
@@ -123,30 +114,17 @@ fn config(options: &ServeOptions, address: SocketAddr) -> Result<Config> {
             .with_context(|| format!("cannot use --secret-file {}", file.display()))?;
         config = secrets.into_iter().fold(config, Config::secret);
     }
-    Ok(if options.insecure {
-        config.insecure()
-    } else {
-        config
-    })
+    Ok(if options.insecure { config.insecure() } else { config })
 }
 
 fn read_secrets(file: &Path) -> Result<Vec<String>> {
     let text = io::read_to_string(File::open(file)?.take(MAX_SECRET_FILE_BYTES + 1))?;
-    ensure!(
-        text.len() as u64 <= MAX_SECRET_FILE_BYTES,
-        "it is over {MAX_SECRET_FILE_BYTES} bytes"
-    );
-    let secrets: Vec<_> = text
-        .lines()
-        .map(str::trim)
-        .filter(|line| !line.is_empty())
-        .map(str::to_owned)
-        .collect();
+    ensure!(text.len() as u64 <= MAX_SECRET_FILE_BYTES, "it is over {MAX_SECRET_FILE_BYTES} bytes");
+    let secrets: Vec<_> =
+        text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned).collect();
     ensure!(!secrets.is_empty(), "it holds no secret");
     ensure!(
-        secrets
-            .iter()
-            .all(|secret| secret.len() >= MIN_SECRET_BYTES),
+        secrets.iter().all(|secret| secret.len() >= MIN_SECRET_BYTES),
         "a secret is under {MIN_SECRET_BYTES} bytes"
     );
     Ok(secrets)

@@ -6,10 +6,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// Resolves on SIGTERM or SIGINT, also one that arrives before it is first polled.
 pub(crate) fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -41,11 +41,7 @@ pub(crate) enum VolumeError {
     #[error(
         "the volume was created, but {leaderless} of its {partitions} partitions have no leader yet; silent nodes: {silent:?}"
     )]
-    Leaderless {
-        leaderless: usize,
-        partitions: u32,
-        silent: Vec<u64>,
-    },
+    Leaderless { leaderless: usize, partitions: u32, silent: Vec<u64> },
 }
 
 impl Node {
@@ -59,11 +55,7 @@ impl Node {
     ) -> Result<(), VolumeError> {
         let view = self.founded_view(deadline).await?;
         let placement = place(&view, &self.live_nodes(), partitions, replicas)?;
-        let change = Change::CreateVolume {
-            settings,
-            placement,
-            limits: Limits::CURRENT,
-        };
+        let change = Change::CreateVolume { settings, placement, limits: Limits::CURRENT };
         let volume = match self.metadata.change(&change, deadline).await? {
             Outcome::Created(volume) => volume,
             Outcome::Refused(refusal) => return Err(refusal.into()),
@@ -82,12 +74,7 @@ impl Node {
             return Ok(());
         }
         let live = self.live_nodes();
-        let silent = volume
-            .birth
-            .placement
-            .nodes
-            .iter()
-            .filter(|node| !live.contains(node));
+        let silent = volume.birth.placement.nodes.iter().filter(|node| !live.contains(node));
         Err(VolumeError::Leaderless {
             leaderless,
             partitions,
@@ -102,10 +89,8 @@ impl Node {
         volume: &Volume,
         deadline: Deadline,
     ) -> Result<(), VolumeError> {
-        if let Outcome::Refused(refusal) = self
-            .metadata
-            .change(&Change::DeleteVolume(volume.id), deadline)
-            .await?
+        if let Outcome::Refused(refusal) =
+            self.metadata.change(&Change::DeleteVolume(volume.id), deadline).await?
         {
             return Err(refusal.into());
         }
@@ -113,9 +98,7 @@ impl Node {
             Deadline::after(SETTLING_TIME + TIME_PER_PARTITION * volume.birth.placement.partitions);
         self.catch_up_replicas(deadline).await;
         let outlast = |slot| async move {
-            let partition = self
-                .server
-                .remote(volume.birth.id(slot), volume.birth.founders(slot));
+            let partition = self.server.remote(volume.birth.id(slot), volume.birth.founders(slot));
             let options = RequestOptions::new().timeout(FAREWELL_TIME);
             while partition
                 .query_with(format::encode(&Query::Describe).into(), options)
@@ -142,9 +125,8 @@ impl Node {
     async fn survey_until(&self, volume: &Volume, deadline: Deadline) -> Vec<Option<Description>> {
         let describe = |slot| async move { (slot, self.describe(volume, slot, deadline).await) };
         // In any order, so that a partition with no leader does not use up the others' time.
-        let answers = stream::iter(volume.birth.slots())
-            .map(describe)
-            .buffer_unordered(CONCURRENT_QUERIES);
+        let answers =
+            stream::iter(volume.birth.slots()).map(describe).buffer_unordered(CONCURRENT_QUERIES);
         let mut answers: Vec<_> = answers.collect().await;
         answers.sort_unstable_by_key(|&(slot, _)| slot);
         answers.into_iter().map(|(_, found)| found).collect()
@@ -188,11 +170,7 @@ impl Node {
             if view.cluster.is_some() {
                 return Ok(view);
             }
-            deadline
-                .pause()
-                .await
-                .then_some(())
-                .ok_or(Error::NoLeader)?;
+            deadline.pause().await.then_some(()).ok_or(Error::NoLeader)?;
         }
     }
 
@@ -214,22 +192,14 @@ fn place(
     let known = view.nodes.len();
     let replicas = replicas.unwrap_or(known.min(DEFAULT_REPLICAS.into()) as u8);
     if usize::from(replicas) > known {
-        return Err(VolumeError::TooFewNodes {
-            replicas,
-            nodes: known,
-        });
+        return Err(VolumeError::TooFewNodes { replicas, nodes: known });
     }
     let (mut nodes, silent): (Vec<_>, Vec<_>) =
         view.nodes.keys().partition(|node| live.contains(node));
     let missing = usize::from(replicas).saturating_sub(nodes.len());
     nodes.extend(&silent[..missing]);
     nodes.sort_unstable();
-    Ok(Placement {
-        rule: Rule::RoundRobin,
-        partitions,
-        replicas,
-        nodes,
-    })
+    Ok(Placement { rule: Rule::RoundRobin, partitions, replicas, nodes })
 }
 
 #[cfg(test)]
@@ -239,31 +209,14 @@ mod tests {
 
     #[test]
     fn a_silent_node_gets_replicas_only_when_the_live_ones_are_too_few() {
-        let nodes = (1..=5).map(NodeId).map(|id| {
-            (
-                id,
-                NodeRecord {
-                    id,
-                    address: String::new(),
-                },
-            )
-        });
-        let view = View {
-            nodes: nodes.collect(),
-            ..View::default()
-        };
+        let nodes = (1..=5).map(NodeId).map(|id| (id, NodeRecord { id, address: String::new() }));
+        let view = View { nodes: nodes.collect(), ..View::default() };
         let live = [2, 4, 5].map(NodeId);
         assert_eq!(place(&view, &live, 10, None).unwrap().nodes, live);
-        assert_eq!(
-            place(&view, &live, 10, Some(4)).unwrap().nodes,
-            [1, 2, 4, 5].map(NodeId)
-        );
+        assert_eq!(place(&view, &live, 10, Some(4)).unwrap().nodes, [1, 2, 4, 5].map(NodeId));
         assert!(matches!(
             place(&view, &live, 10, Some(6)),
-            Err(VolumeError::TooFewNodes {
-                replicas: 6,
-                nodes: 5
-            })
+            Err(VolumeError::TooFewNodes { replicas: 6, nodes: 5 })
         ));
     }
 }

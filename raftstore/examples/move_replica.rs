@@ -48,11 +48,7 @@ impl DiskCounter {
             }
         }
         let durable = state.index;
-        Ok(Self {
-            folder,
-            state,
-            durable,
-        })
+        Ok(Self { folder, state, durable })
     }
 }
 
@@ -93,16 +89,10 @@ impl StateMachine for DiskCounter {
     }
 
     fn flush(&mut self) -> Result<(), BoxError> {
-        let State {
-            count,
-            index,
-            receipts,
-        } = &self.state;
+        let State { count, index, receipts } = &self.state;
         let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
         file.write_all(
-            [*count, index.0, receipts.len() as u64]
-                .map(u64::to_le_bytes)
-                .as_flattened(),
+            [*count, index.0, receipts.len() as u64].map(u64::to_le_bytes).as_flattened(),
         )?;
         for (id, receipt) in receipts {
             file.write_all(&[&id.0[..], &(receipt.len() as u64).to_le_bytes(), receipt].concat())?;
@@ -162,10 +152,7 @@ async fn main() -> Result<(), BoxError> {
 
     // One call does the move: node 4 catches up, and then takes over node 1's vote.
     let mut events = servers[0].events();
-    let swap = [
-        MemberChange::Add(NodeId(4), MemberType::Active),
-        MemberChange::Remove(NodeId(1)),
-    ];
+    let swap = [MemberChange::Add(NodeId(4), MemberType::Active), MemberChange::Remove(NodeId(1))];
     retry(|| replicas[1].change_member(&swap)).await?;
     while !matches!(events.next().await, Some(Event::Removed { .. }) | None) {}
     retry(|| replicas[3].try_to_leader()).await?;

@@ -36,26 +36,16 @@ pub(crate) trait Format {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum FormatError {
     #[error("the {format} has format version {found}, and this release reads version {known}")]
-    UnknownVersion {
-        format: &'static str,
-        found: u8,
-        known: u8,
-    },
+    UnknownVersion { format: &'static str, found: u8, known: u8 },
     #[error("the {format} is cut short or padded: its {length} bytes are not its recorded length")]
     WrongLength { format: &'static str, length: usize },
     #[error("the {format} is malformed: {reason}")]
-    Malformed {
-        format: &'static str,
-        reason: String,
-    },
+    Malformed { format: &'static str, reason: String },
 }
 
 impl FormatError {
     pub(crate) fn malformed<T: Format>(reason: impl ToString) -> Self {
-        Self::Malformed {
-            format: T::NAME,
-            reason: reason.to_string(),
-        }
+        Self::Malformed { format: T::NAME, reason: reason.to_string() }
     }
 }
 
@@ -86,10 +76,7 @@ where
     T: Format + Archive,
     T::Archived: for<'a> CheckBytes<HighValidator<'a, rancor::Error>>,
 {
-    let wrong_length = || FormatError::WrongLength {
-        format: T::NAME,
-        length: bytes.len(),
-    };
+    let wrong_length = || FormatError::WrongLength { format: T::NAME, length: bytes.len() };
     let (archive, &[length @ .., version]) =
         bytes.split_last_chunk::<5>().ok_or_else(wrong_length)?;
     if u32::from_le_bytes(length) as usize != archive.len() {
@@ -137,10 +124,7 @@ mod tests {
 
     #[test]
     fn the_bytes_are_pinned_and_decode_at_any_alignment() {
-        let sample = Sample {
-            number: 0x0102,
-            list: vec![7, 8],
-        };
+        let sample = Sample { number: 0x0102, list: vec![7, 8] };
         assert_eq!(encode(&sample), GOLDEN);
         for shift in 0..16 {
             let shifted = [&vec![0; shift], GOLDEN].concat();

@@ -20,10 +20,7 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self {
-            used: AtomicUsize::new(0),
-            limit,
-        })
+        Arc::new(Self { used: AtomicUsize::new(0), limit })
     }
 }
 
@@ -38,11 +35,7 @@ pub(crate) struct Account {
 
 impl Account {
     pub(crate) fn new(budget: &Arc<Budget>, reserved: bool) -> Arc<Self> {
-        Arc::new(Self {
-            budget: Arc::clone(budget),
-            used: AtomicUsize::new(0),
-            reserved,
-        })
+        Arc::new(Self { budget: Arc::clone(budget), used: AtomicUsize::new(0), reserved })
     }
 
     /// Admits a request while there is any room, so that one of the largest size always can be.
@@ -50,10 +43,7 @@ impl Account {
         let bytes = bytes + REQUEST_BYTES;
         let used_here = self.used.fetch_add(bytes, Relaxed);
         let used_by_all = self.budget.used.fetch_add(bytes, Relaxed);
-        let charge = Charge {
-            account: Arc::clone(self),
-            bytes,
-        };
+        let charge = Charge { account: Arc::clone(self), bytes };
         let has_room = used_here <= self.budget.limit / 4
             && (self.reserved || used_by_all <= self.budget.limit);
         has_room.then_some(charge).ok_or(Error::Overloaded)
@@ -84,10 +74,8 @@ mod tests {
         let accounts = [(); 5].map(|()| Account::new(&budget, false));
         let first = accounts[0].charge(1000).unwrap();
         assert_eq!(accounts[0].charge(1).unwrap_err(), Error::Overloaded);
-        let _others: Vec<_> = accounts[1..4]
-            .iter()
-            .map(|account| account.charge(1000).unwrap())
-            .collect();
+        let _others: Vec<_> =
+            accounts[1..4].iter().map(|account| account.charge(1000).unwrap()).collect();
         assert_eq!(accounts[4].charge(1).unwrap_err(), Error::Overloaded);
         assert!(Account::new(&budget, true).charge(1).is_ok());
         drop(first);

@@ -151,17 +151,11 @@ impl Config {
             && self.secrets.is_empty()
             && !self.insecure
         {
-            format!(
-                "{} is not a loopback address, so the node needs a secret",
-                self.address
-            )
+            format!("{} is not a loopback address, so the node needs a secret", self.address)
         } else if self.secrets.iter().any(Vec::is_empty) {
             "a secret is empty".to_owned()
         } else if !(Duration::from_millis(4)..=Duration::from_secs(60)).contains(&self.heartbeat) {
-            format!(
-                "the heartbeat is {:?}, and must be from 4 ms to a minute",
-                self.heartbeat
-            )
+            format!("the heartbeat is {:?}, and must be from 4 ms to a minute", self.heartbeat)
         } else if !(self.heartbeat * 4..=Duration::from_secs(3600)).contains(&self.election_timeout)
         {
             format!(
@@ -169,10 +163,7 @@ impl Config {
                 self.election_timeout, self.heartbeat
             )
         } else if !(1..=MAX_WORKERS).contains(&self.workers) {
-            format!(
-                "there are {} workers, and there must be from 1 to {MAX_WORKERS}",
-                self.workers
-            )
+            format!("there are {} workers, and there must be from 1 to {MAX_WORKERS}", self.workers)
         } else if self.request_bytes == 0 {
             "request_bytes is 0, so every request would be refused".to_owned()
         } else {
@@ -225,21 +216,13 @@ impl PartitionConfig {
         id: impl Into<PartitionId>,
         members: impl IntoIterator<Item = impl Into<NodeId>>,
     ) -> Self {
-        Self {
-            founders: Some(members.into_iter().map(Into::into).collect()),
-            ..Self::join(id)
-        }
+        Self { founders: Some(members.into_iter().map(Into::into).collect()), ..Self::join(id) }
     }
 
     /// Makes a blank replica, which waits until a leader adds it with
     /// [`change_member`](crate::Partition::change_member).
     pub fn join(id: impl Into<PartitionId>) -> Self {
-        Self {
-            id: id.into(),
-            founders: None,
-            first_leader: None,
-            reserved: false,
-        }
+        Self { id: id.into(), founders: None, first_leader: None, reserved: false }
     }
 
     /// Names the founder that campaigns first. By default they take turns by partition id, which

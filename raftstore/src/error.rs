@@ -96,10 +96,7 @@ impl Error {
     /// Whether the request was not applied, and the same call may well succeed a little later.
     pub fn is_transient(&self) -> bool {
         use Error::{Busy, DiskFull, NoLeader, Overloaded, TooManyRequestIds};
-        matches!(
-            self,
-            NoLeader | Overloaded | DiskFull | TooManyRequestIds | Busy
-        )
+        matches!(self, NoLeader | Overloaded | DiskFull | TooManyRequestIds | Busy)
     }
 
     pub(crate) fn failed(cause: impl ToString) -> Self {

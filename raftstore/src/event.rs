@@ -88,11 +88,7 @@ impl Publisher {
 
     pub(crate) fn subscribe(&self) -> Events {
         let sender = self.0.read().clone();
-        Events(
-            sender
-                .unwrap_or_else(|| broadcast::Sender::new(1))
-                .subscribe(),
-        )
+        Events(sender.unwrap_or_else(|| broadcast::Sender::new(1)).subscribe())
     }
 
     pub(crate) fn publish(&self, event: Event) {

@@ -22,20 +22,12 @@ use crate::{
 
 pub(crate) enum Target {
     Local(Arc<Replica>),
-    Remote {
-        id: PartitionId,
-        nodes: Arc<[NodeId]>,
-        account: Arc<Account>,
-    },
+    Remote { id: PartitionId, nodes: Arc<[NodeId]>, account: Arc<Account> },
 }
 
 impl Target {
     pub(crate) fn remote(node: &Node, id: PartitionId, nodes: Arc<[NodeId]>) -> Self {
-        Self::Remote {
-            id,
-            nodes,
-            account: Account::new(&node.mailbox(id).budget, false),
-        }
+        Self::Remote { id, nodes, account: Account::new(&node.mailbox(id).budget, false) }
     }
 }
 
@@ -84,10 +76,7 @@ impl Handle {
                 operation,
                 source,
                 timeout: options.timeout.unwrap_or(node.config.request_timeout),
-                responder: Responder {
-                    caller: caller(promise),
-                    charge,
-                },
+                responder: Responder { caller: caller(promise), charge },
             }));
             Ok(())
         })
@@ -120,11 +109,7 @@ impl Handle {
 }
 
 fn within_limit(bytes: usize) -> Result<usize, Error> {
-    if bytes <= MAX_BYTES {
-        Ok(bytes)
-    } else {
-        Err(Error::TooLarge(bytes))
-    }
+    if bytes <= MAX_BYTES { Ok(bytes) } else { Err(Error::TooLarge(bytes)) }
 }
 
 impl Sealed for Handle {}
@@ -138,11 +123,7 @@ impl Partition for Handle {
     }
 
     fn submit_with(&self, command: Bytes, options: RequestOptions) -> Pending<Bytes> {
-        self.request(
-            Operation::Submit(command, options.request_id),
-            options,
-            Caller::WantsBytes,
-        )
+        self.request(Operation::Submit(command, options.request_id), options, Caller::WantsBytes)
     }
 
     fn query_with(&self, query: Bytes, options: RequestOptions) -> Pending<Bytes> {
@@ -158,10 +139,7 @@ impl Partition for Handle {
             let charge = replica.account.charge(within_limit(query.len())?)?;
             replica.run(Task::Read(
                 Some(query),
-                Responder {
-                    caller: Caller::WantsBytes(promise),
-                    charge,
-                },
+                Responder { caller: Caller::WantsBytes(promise), charge },
             ));
             Ok(())
         })
@@ -194,11 +172,7 @@ impl Partition for Handle {
     }
 
     fn transfer_leader(&self, node: NodeId) -> Pending<()> {
-        self.request(
-            Operation::Transfer(node),
-            RequestOptions::new(),
-            Caller::WantsNothing,
-        )
+        self.request(Operation::Transfer(node), RequestOptions::new(), Caller::WantsNothing)
     }
 
     fn status(&self) -> Pending<PartitionStatus> {
@@ -216,19 +190,15 @@ impl Partition for Handle {
     }
 
     fn members(&self) -> Vec<Member> {
-        self.replica().map_or(Vec::new(), |replica| {
-            Member::all(&replica.view.lock().membership)
-        })
+        self.replica().map_or(Vec::new(), |replica| Member::all(&replica.view.lock().membership))
     }
 
     fn applied_index(&self) -> Index {
-        self.replica()
-            .map_or(Index(0), |replica| replica.applied.get())
+        self.replica().map_or(Index(0), |replica| replica.applied.get())
     }
 
     fn committed_index(&self) -> Index {
-        self.replica()
-            .map_or(Index(0), |replica| replica.committed.get())
+        self.replica().map_or(Index(0), |replica| replica.committed.get())
     }
 
     fn stop(&self) -> Pending<()> {

@@ -34,17 +34,9 @@ pub(crate) enum IdentityError {
     )]
     Locked { folder: PathBuf },
     #[error("the data folder {folder} belongs to node {owner}, not to node {node}")]
-    OtherNode {
-        folder: PathBuf,
-        owner: NodeId,
-        node: NodeId,
-    },
+    OtherNode { folder: PathBuf, owner: NodeId, node: NodeId },
     #[error("the data folder {folder} belongs to cluster {owner:?}, not to cluster {cluster:?}")]
-    OtherCluster {
-        folder: PathBuf,
-        owner: String,
-        cluster: String,
-    },
+    OtherCluster { folder: PathBuf, owner: String, cluster: String },
     #[error("{file} is damaged: its checksum does not match")]
     Damaged { file: PathBuf },
     #[error("cannot read {file}: {source}")]
@@ -137,10 +129,7 @@ impl Identity {
         if !(1..=MAX_CLUSTER_NAME_BYTES).contains(&length) {
             return Err(IdentityError::BadClusterName { length });
         }
-        let failed = |source| IdentityError::Io {
-            folder: folder.as_ref().to_owned(),
-            source,
-        };
+        let failed = |source| IdentityError::Io { folder: folder.as_ref().to_owned(), source };
         let folder = std::path::absolute(&folder).map_err(failed)?;
         let new_folders = folder.ancestors().take_while(|path| !path.exists()).count();
         fs::create_dir_all(&folder).map_err(failed)?;
@@ -168,23 +157,13 @@ impl Identity {
             });
         }
         if record.node != node.0 {
-            return Err(IdentityError::OtherNode {
-                folder,
-                owner: NodeId(record.node),
-                node,
-            });
+            return Err(IdentityError::OtherNode { folder, owner: NodeId(record.node), node });
         }
         // An old folder is synced too: its last owner may have been killed just after a rename.
         for path in folder.ancestors().take(1 + new_folders.max(1)) {
-            File::open(path)
-                .and_then(|folder| folder.sync_all())
-                .map_err(failed)?;
+            File::open(path).and_then(|folder| folder.sync_all()).map_err(failed)?;
         }
-        Ok(Self {
-            folder,
-            lock: Mutex::new(Some(lock)),
-            record: RwLock::new(record),
-        })
+        Ok(Self { folder, lock: Mutex::new(Some(lock)), record: RwLock::new(record) })
     }
 
     /// Unlocks the folder, after any write in progress. Later changes fail.
@@ -219,21 +198,14 @@ impl Identity {
         self.change_pin(peer, |pin| match pin {
             Some(pin) if pin.disk == disk => Ok(Some(pin)),
             Some(_) => Err(pin_changed(peer)),
-            None => Ok(Some(Pin {
-                node: peer.0,
-                disk,
-                introduced: false,
-            })),
+            None => Ok(Some(Pin { node: peer.0, disk, introduced: false })),
         })
     }
 
     /// Records that `peer` has pinned our disk. Fails unless `disk` is still the one pinned for it.
     pub(crate) fn mark_introduced(&self, peer: NodeId, disk: DiskId) -> io::Result<()> {
         self.change_pin(peer, |pin| match pin {
-            Some(pin) if pin.disk == disk => Ok(Some(Pin {
-                introduced: true,
-                ..pin
-            })),
+            Some(pin) if pin.disk == disk => Ok(Some(Pin { introduced: true, ..pin })),
             _ => Err(pin_changed(peer)),
         })
     }
@@ -279,9 +251,7 @@ fn claim(folder: &Path, cluster: &str, node: NodeId) -> io::Result<Record> {
 }
 
 fn pin_changed(peer: NodeId) -> io::Error {
-    io::Error::other(format!(
-        "the disk pinned for node {peer} changed during the handshake"
-    ))
+    io::Error::other(format!("the disk pinned for node {peer} changed during the handshake"))
 }
 
 #[cfg(test)]
@@ -390,11 +360,7 @@ mod tests {
             cluster: "blue".to_owned(),
             node: 1,
             disk: DiskId(*b"the disk of no.1"),
-            pins: vec![Pin {
-                node: 2,
-                disk: DiskId(*b"the disk of no.2"),
-                introduced: true,
-            }],
+            pins: vec![Pin { node: 2, disk: DiskId(*b"the disk of no.2"), introduced: true }],
         };
         record.store(folder.path()).unwrap();
         let golden = b"\x02\0\0\0\0\0\0\0the disk of no.2\x01\0\0\0\0\0\0\0\

@@ -54,11 +54,7 @@ impl Running {
             Err(error) => drop(report_start.send(Err(error))),
         })?;
         let node = started.await.map_err(system)??;
-        Ok(Self {
-            node,
-            stop,
-            stopped,
-        })
+        Ok(Self { node, stop, stopped })
     }
 
     pub(crate) fn node(&self) -> &Arc<Node> {
@@ -70,11 +66,7 @@ impl Running {
         self.node.stopped.get_or_init(|| Error::ShutDown);
         let _ = self.stop.try_send(manner);
         let mut stopped = self.stopped.clone();
-        let result = stopped
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|result| result.clone());
+        let result = stopped.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
         result.unwrap_or_else(|| Err(Error::failed("the server panicked while it shut down")))
     }
 }
@@ -94,20 +86,13 @@ impl Parts {
             Identity::open(&config.folder, &config.cluster_name, config.node).map_err(folder)?,
         );
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        runtime
-            .worker_threads(config.workers)
-            .thread_name("raft-io")
-            .enable_all();
+        runtime.worker_threads(config.workers).thread_name("raft-io").enable_all();
         let runtime = runtime.build().map_err(system)?;
 
         let (mailboxes, inboxes) = Mailboxes::new(&config);
         let wal = open_log(&config, Arc::clone(&mailboxes)).map_err(folder)?;
         let snapshots = Store::open(&config, &wal, runtime.handle().clone()).map_err(folder)?;
-        let peers = Arc::new(Peers::new(
-            config.consensus(),
-            mailboxes,
-            Arc::clone(&snapshots),
-        ));
+        let peers = Arc::new(Peers::new(config.consensus(), mailboxes, Arc::clone(&snapshots)));
         let settings = transport::Settings {
             socket,
             identity: Arc::clone(&identity),
@@ -130,11 +115,7 @@ impl Parts {
             stopped: OnceLock::new(),
         });
 
-        let mut parts = Self {
-            node,
-            runtime,
-            workers: Vec::new(),
-        };
+        let mut parts = Self { node, runtime, workers: Vec::new() };
         for (lane, inbox) in (0..).zip(inboxes) {
             let node = Arc::clone(&parts.node);
             match spawn("raft-worker", move || Worker::new(node, lane).run(&inbox)) {
@@ -152,18 +133,13 @@ impl Parts {
     fn run(self, stop_request: &Receiver<Manner>) -> Result<(), Error> {
         let node = &self.node;
         let mut ticker = ticker::Ticker::new(node);
-        let manner = ticker
-            .run_until(stop_request, None)
-            .unwrap_or(Manner::Abrupt);
+        let manner = ticker.run_until(stop_request, None).unwrap_or(Manner::Abrupt);
         node.stopped.get_or_init(|| Error::ShutDown);
         let mailboxes = &node.peers.mailboxes;
         if manner == Manner::Graceful {
             let (working, done) = crossbeam_channel::bounded::<()>(0);
             mailboxes.run_on_all(move |worker| worker.hand_over(working.clone()));
-            ticker.run_until(
-                &done,
-                Some(node.config.election_timeout * HANDOVER_TIMEOUTS),
-            );
+            ticker.run_until(&done, Some(node.config.election_timeout * HANDOVER_TIMEOUTS));
         } else {
             self.runtime.block_on(node.transport.close());
         }
@@ -175,36 +151,21 @@ impl Parts {
     }
 
     fn finish(self) -> Result<(), Error> {
-        let Self {
-            node,
-            runtime,
-            workers,
-        } = self;
+        let Self { node, runtime, workers } = self;
         runtime.block_on(node.transport.close());
         node.peers.mailboxes.run_on_all(Worker::exit);
-        let has_panicked = workers
-            .into_iter()
-            .map(JoinHandle::join)
-            .filter(Result::is_err)
-            .count()
-            > 0;
+        let has_panicked =
+            workers.into_iter().map(JoinHandle::join).filter(Result::is_err).count() > 0;
         for replica in node.registry.take_all() {
             tracing::warn!(partition = %replica.id, "shutting down without waiting for this state machine");
             replica.abandon();
         }
-        node.peers
-            .mailboxes
-            .iter()
-            .for_each(|mailbox| mailbox.pool.close());
+        node.peers.mailboxes.iter().for_each(|mailbox| mailbox.pool.close());
         node.snapshots.close();
         runtime.shutdown_timeout(node.config.election_timeout);
         let closed = close_log(&node);
         node.peers.events.end();
-        if has_panicked {
-            Err(Error::failed("a worker panicked"))
-        } else {
-            closed
-        }
+        if has_panicked { Err(Error::failed("a worker panicked")) } else { closed }
     }
 }
 
@@ -228,17 +189,12 @@ fn close_log(node: &Arc<Node>) -> Result<(), Error> {
     };
     spawn("raft-close", close).map_err(Error::failed)?;
     closed.recv_timeout(LOG_CLOSING_TIME).unwrap_or_else(|_| {
-        Err(Error::failed(
-            "the disk does not answer, so the log is still open",
-        ))
+        Err(Error::failed("the disk does not answer, so the log is still open"))
     })
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, StartError> {
-    thread::Builder::new()
-        .name(name.to_owned())
-        .spawn(work)
-        .map_err(system)
+    thread::Builder::new().name(name.to_owned()).spawn(work).map_err(system)
 }
 
 fn system(error: impl Into<BoxError>) -> StartError {

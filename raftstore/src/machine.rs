@@ -160,10 +160,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// A view that `write` writes out on another thread, however large it is.
     pub fn stream(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Self {
-        Self {
-            write_out: Box::new(write),
-            length: None,
-        }
+        Self { write_out: Box::new(write), length: None }
     }
 
     /// Writes the view out, as the library does.
@@ -174,10 +171,7 @@ impl Snapshot {
 
 impl From<Bytes> for Snapshot {
     fn from(bytes: Bytes) -> Self {
-        Self {
-            length: Some(bytes.len()),
-            write_out: Box::new(move |out| out.write_all(&bytes)),
-        }
+        Self { length: Some(bytes.len()), write_out: Box::new(move |out| out.write_all(&bytes)) }
     }
 }
 
@@ -189,10 +183,7 @@ impl From<Vec<u8>> for Snapshot {
 
 impl fmt::Debug for Snapshot {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Snapshot")
-            .field("length", &self.length)
-            .finish_non_exhaustive()
+        formatter.debug_struct("Snapshot").field("length", &self.length).finish_non_exhaustive()
     }
 }
 

@@ -69,10 +69,7 @@ impl Registry {
     }
 
     fn all(&self) -> Vec<Arc<Replica>> {
-        self.replicas
-            .iter()
-            .map(|entry| Arc::clone(&entry))
-            .collect()
+        self.replicas.iter().map(|entry| Arc::clone(&entry)).collect()
     }
 }
 
@@ -86,10 +83,7 @@ impl Node {
     }
 
     pub(crate) fn replica(&self, id: PartitionId) -> Option<Arc<Replica>> {
-        self.registry
-            .replicas
-            .get(&id)
-            .map(|entry| Arc::clone(&entry))
+        self.registry.replicas.get(&id).map(|entry| Arc::clone(&entry))
     }
 
     pub(crate) fn check_running(&self) -> Result<(), Error> {
@@ -100,14 +94,10 @@ impl Node {
     pub(crate) fn fail(self: &Arc<Self>, error: Error) {
         if self.stopped.set(error.clone()).is_ok() {
             tracing::error!("this node stops: {error}");
-            self.publish(Event::Fatal {
-                partition: None,
-                error,
-            });
+            self.publish(Event::Fatal { partition: None, error });
         }
         let node = Arc::clone(self);
-        self.runtime
-            .spawn(async move { node.transport.close().await });
+        self.runtime.spawn(async move { node.transport.close().await });
     }
 
     pub(crate) fn publish(&self, event: Event) {
@@ -118,18 +108,12 @@ impl Node {
     pub(crate) fn buried(&self, id: PartitionId) -> Result<ReplicaId, FormatError> {
         self.wal
             .tombstone(wal::GroupId(id.0))
-            .map_or(Ok(ReplicaId::NONE), |bytes| {
-                stored::decode_tombstone(&bytes)
-            })
+            .map_or(Ok(ReplicaId::NONE), |bytes| stored::decode_tombstone(&bytes))
     }
 
     pub(crate) fn stored_partitions(&self) -> Vec<PartitionId> {
-        let mut ids: Vec<_> = self
-            .wal
-            .groups()
-            .into_iter()
-            .map(|group| PartitionId(group.0))
-            .collect();
+        let mut ids: Vec<_> =
+            self.wal.groups().into_iter().map(|group| PartitionId(group.0)).collect();
         ids.extend(
             self.registry
                 .all()
@@ -166,11 +150,7 @@ impl Node {
 
     pub(crate) fn status(&self) -> ServerStatus {
         let census = self.peers.mailboxes.census();
-        let others = self
-            .transport
-            .nodes()
-            .into_iter()
-            .filter(|(node, _)| *node != self.id());
+        let others = self.transport.nodes().into_iter().filter(|(node, _)| *node != self.id());
         ServerStatus {
             node: self.id(),
             partitions: census.partitions,
@@ -178,9 +158,7 @@ impl Node {
             leaderless: census.leaderless,
             disk_full: self.wal.is_full(),
             stopped: self.stopped.get().cloned(),
-            peers: others
-                .map(|(node, address)| self.peers.status(node, address))
-                .collect(),
+            peers: others.map(|(node, address)| self.peers.status(node, address)).collect(),
         }
     }
 }

@@ -61,30 +61,22 @@ impl Peers {
     /// Sends the heartbeats that are due, and ends the links that have failed.
     pub(crate) fn tick(&self) {
         let mut state = self.state.lock();
-        for (node, event) in state
-            .pulse
-            .tick(self.now(), |peer| self.mailboxes.digest(peer))
-        {
+        for (node, event) in state.pulse.tick(self.now(), |peer| self.mailboxes.digest(peer)) {
             match (event, state.links.get(&node)) {
                 (PulseEvent::Send(heartbeat), Some(link)) => {
                     link.send(Channel::Urgent, frame::encode_heartbeat(heartbeat))
                 }
                 (PulseEvent::EndLink(fault), Some(link)) => link.end(&fault.to_string()),
-                (PulseEvent::Available(is), _) => self.events.publish(Event::Peer {
-                    node,
-                    availability: Availability::of(is),
-                }),
+                (PulseEvent::Available(is), _) => {
+                    self.events.publish(Event::Peer { node, availability: Availability::of(is) })
+                }
                 (_, None) => {}
             }
         }
     }
 
     pub(crate) fn end_all_links(&self, reason: &str) {
-        self.state
-            .lock()
-            .links
-            .values()
-            .for_each(|link| link.end(reason));
+        self.state.lock().links.values().for_each(|link| link.end(reason));
     }
 
     pub(crate) fn is_available(&self, node: NodeId) -> bool {
@@ -110,16 +102,14 @@ impl Inbound for Peers {
         state.pulse.link_up(link.peer(), link.id(), self.now());
         state.refusals.remove(&link.peer());
         state.links.insert(link.peer(), link.clone());
-        self.mailboxes
-            .run_on_all(move |worker| worker.link_up(link.clone()));
+        self.mailboxes.run_on_all(move |worker| worker.link_up(link.clone()));
     }
 
     fn link_down(&self, peer: NodeId, _: LinkId) {
         let mut state = self.state.lock();
         state.links.remove(&peer);
         let heard = state.pulse.link_down(peer);
-        self.mailboxes
-            .run_on_all(move |worker| worker.link_down(peer, heard));
+        self.mailboxes.run_on_all(move |worker| worker.link_down(peer, heard));
     }
 
     fn frame(
@@ -129,17 +119,10 @@ impl Inbound for Peers {
         frame: Bytes,
         permit: Permit,
     ) -> Result<(), FormatError> {
-        let arrival = Arrival {
-            peer,
-            link,
-            _permit: Arc::new(permit),
-        };
+        let arrival = Arrival { peer, link, _permit: Arc::new(permit) };
         match frame::decode(frame)? {
             Received::Heartbeat(heartbeat) => {
-                self.state
-                    .lock()
-                    .pulse
-                    .receive(peer, link, heartbeat, self.now())
+                self.state.lock().pulse.receive(peer, link, heartbeat, self.now())
             }
             Received::Messages(messages) => {
                 let messages = Arc::new(messages);

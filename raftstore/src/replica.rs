@@ -78,9 +78,7 @@ impl Replica {
     }
 
     pub(crate) fn check_running(&self) -> Result<(), Error> {
-        self.ended
-            .get()
-            .map_or(Ok(()), |reason| Err((**reason).clone()))
+        self.ended.get().map_or(Ok(()), |reason| Err((**reason).clone()))
     }
 
     pub(crate) fn is_reserve(&self) -> bool {

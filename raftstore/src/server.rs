@@ -30,9 +30,7 @@ impl RaftServer {
     /// Binds the address, opens the data folder, and recovers the log. No partition runs until it is
     /// given its state machine with [`create_partition`](Self::create_partition).
     pub async fn start(config: Config) -> Result<Self, StartError> {
-        Ok(Self {
-            running: Arc::new(Running::start(config).await?),
-        })
+        Ok(Self { running: Arc::new(Running::start(config).await?) })
     }
 
     /// This node's id.
@@ -53,10 +51,7 @@ impl RaftServer {
         self.node().check_running()?;
         let mut address = address.to_string();
         let is_host = |host: &str| {
-            !host.is_empty()
-                && host
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+            !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
         };
         let is_named = address
             .split_once(':')
@@ -83,8 +78,7 @@ impl RaftServer {
         let peer = node.into();
         self.call(|node, promise| {
             let owned = Arc::clone(node);
-            node.runtime
-                .spawn_blocking(move || promise.settle(owned.forget_disk(peer)));
+            node.runtime.spawn_blocking(move || promise.settle(owned.forget_disk(peer)));
         })
     }
 
@@ -108,14 +102,8 @@ impl RaftServer {
 
     /// This node's replica of a partition, if it is running.
     pub fn partition(&self, id: impl Into<PartitionId>) -> Option<Arc<dyn Partition>> {
-        let replica = self
-            .node()
-            .replica(id.into())
-            .filter(|replica| replica.is_running())?;
-        Some(Handle::shared(
-            Arc::clone(&self.running),
-            Target::Local(replica),
-        ))
+        let replica = self.node().replica(id.into()).filter(|replica| replica.is_running())?;
+        Some(Handle::shared(Arc::clone(&self.running), Target::Local(replica)))
     }
 
     /// A handle that needs no replica on this node. It asks `nodes` who leads, and follows the leader
@@ -125,11 +113,8 @@ impl RaftServer {
         id: impl Into<PartitionId>,
         nodes: impl IntoIterator<Item = impl Into<NodeId>>,
     ) -> Arc<dyn Partition> {
-        let target = Target::remote(
-            self.node(),
-            id.into(),
-            nodes.into_iter().map(Into::into).collect(),
-        );
+        let target =
+            Target::remote(self.node(), id.into(), nodes.into_iter().map(Into::into).collect());
         Handle::shared(Arc::clone(&self.running), target)
     }
 
@@ -141,10 +126,7 @@ impl RaftServer {
     /// partition cannot be founded here again.
     pub fn delete_partition(&self, id: impl Into<PartitionId>) -> Pending<()> {
         let id = id.into();
-        self.call(|node, promise| {
-            node.mailbox(id)
-                .run(move |worker| worker.delete(id, promise))
-        })
+        self.call(|node, promise| node.mailbox(id).run(move |worker| worker.delete(id, promise)))
     }
 
     /// The partitions that have a replica in the data folder or running, in order of id.
@@ -172,11 +154,7 @@ impl RaftServer {
     }
 
     fn call<T>(&self, start: impl FnOnce(&Arc<Node>, Promise<T>)) -> Pending<T> {
-        Pending::begin(|promise| {
-            self.node()
-                .check_running()
-                .map(|()| start(self.node(), promise))
-        })
+        Pending::begin(|promise| self.node().check_running().map(|()| start(self.node(), promise)))
     }
 
     pub(crate) fn node(&self) -> &Arc<Node> {
@@ -186,9 +164,6 @@ impl RaftServer {
 
 impl fmt::Debug for RaftServer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("RaftServer")
-            .field("node", &self.node_id())
-            .finish_non_exhaustive()
+        formatter.debug_struct("RaftServer").field("node", &self.node_id()).finish_non_exhaustive()
     }
 }

@@ -19,12 +19,7 @@ pub struct Member {
 impl Member {
     pub(crate) fn all(membership: &Membership) -> Vec<Self> {
         let members = membership.members().iter();
-        members
-            .map(|member| Self {
-                node: member.node,
-                member_type: member.kind,
-            })
-            .collect()
+        members.map(|member| Self { node: member.node, member_type: member.kind }).collect()
     }
 }
 
@@ -39,11 +34,7 @@ pub enum Availability {
 
 impl Availability {
     pub(crate) fn of(is_available: bool) -> Self {
-        if is_available {
-            Self::Available
-        } else {
-            Self::Unavailable
-        }
+        if is_available { Self::Available } else { Self::Unavailable }
     }
 }
 

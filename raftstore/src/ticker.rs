@@ -44,11 +44,7 @@ impl<'a> Ticker<'a> {
         let deadline = limit.map(|limit| self.node.peers.now() + limit);
         while deadline.is_none_or(|deadline| self.node.peers.now() < deadline) {
             let mailboxes = &self.node.peers.mailboxes;
-            let ticks = if mailboxes.are_idle() {
-                1
-            } else {
-                TICKS_PER_HEARTBEAT
-            };
+            let ticks = if mailboxes.are_idle() { 1 } else { TICKS_PER_HEARTBEAT };
             select! {
                 recv(signal) -> value => return value.ok(),
                 recv(mailboxes.stirred) -> _ => {}

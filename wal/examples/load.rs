@@ -14,17 +14,9 @@ const BATCH_ENTRIES: u32 = 256;
 const BATCHES_IN_FLIGHT: usize = 12;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let numbers: Vec<u32> = env::args()
-        .skip(1)
-        .map(|text| text.parse())
-        .collect::<Result<_, _>>()?;
-    let [
-        groups @ (1..),
-        rate @ (1..),
-        seconds @ (1..),
-        compact_every @ (1..),
-    ] = numbers[..]
-    else {
+    let numbers: Vec<u32> =
+        env::args().skip(1).map(|text| text.parse()).collect::<Result<_, _>>()?;
+    let [groups @ (1..), rate @ (1..), seconds @ (1..), compact_every @ (1..)] = numbers[..] else {
         return Err("usage: load GROUPS RATE SECONDS COMPACT_EVERY, all above zero".into());
     };
     let folder = tempfile::tempdir()?;
@@ -55,9 +47,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             batch.append(id, Index(*last), &[&[7; 150]]);
         }
         let (done, written) = (done.clone(), Instant::now());
-        wal.write(batch, move || {
-            done.send(written.elapsed()).unwrap_or_default()
-        });
+        wal.write(batch, move || done.send(written.elapsed()).unwrap_or_default());
         sent += 1;
     }
     let elapsed = started.elapsed().as_secs_f64();
@@ -83,11 +73,7 @@ fn cpu_seconds() -> Result<f64, Box<dyn Error>> {
     let mut nanoseconds = 0.0;
     for task in fs::read_dir("/proc/self/task")? {
         let figures = fs::read_to_string(task?.path().join("schedstat"))?;
-        nanoseconds += figures
-            .split(' ')
-            .next()
-            .unwrap_or_default()
-            .parse::<f64>()?;
+        nanoseconds += figures.split(' ').next().unwrap_or_default().parse::<f64>()?;
     }
     Ok(nanoseconds / 1e9)
 }

@@ -31,9 +31,7 @@ impl Batch {
 
     /// An empty batch with room for `bytes`.
     pub fn with_capacity(bytes: usize) -> Self {
-        Self {
-            records: Vec::with_capacity(bytes),
-        }
+        Self { records: Vec::with_capacity(bytes) }
     }
 
     /// The encoded size in bytes.

@@ -64,21 +64,14 @@ impl Catalog {
     pub(crate) fn new(table: Table, first_frame: Sequence, frames: Vec<Bytes>) -> Self {
         Self {
             arrivals: crossbeam_channel::unbounded(),
-            overlay: Mutex::new(Overlay {
-                first_frame,
-                frames,
-                ..Overlay::default()
-            }),
+            overlay: Mutex::new(Overlay { first_frame, frames, ..Overlay::default() }),
             table: RwLock::new(table),
         }
     }
 
     /// Adds the records of the next durable frame.
     pub(crate) fn push(&self, records: Bytes) {
-        self.arrivals
-            .0
-            .send(records)
-            .expect("the catalog holds the receiver");
+        self.arrivals.0.send(records).expect("the catalog holds the receiver");
     }
 
     /// The overlay, with every frame pushed so far indexed.
@@ -119,14 +112,8 @@ impl Catalog {
 
     pub(crate) fn groups(&self) -> Vec<GroupId> {
         let (overlay, table) = (self.overlay(), self.table());
-        let unchanged = table
-            .groups
-            .keys()
-            .filter(|id| !overlay.groups.contains_key(id));
-        let changed = overlay
-            .groups
-            .iter()
-            .filter_map(|(id, draft)| draft.as_ref().and(Some(id)));
+        let unchanged = table.groups.keys().filter(|id| !overlay.groups.contains_key(id));
+        let changed = overlay.groups.iter().filter_map(|(id, draft)| draft.as_ref().and(Some(id)));
         let mut ids: Vec<_> = unchanged.chain(changed).copied().collect();
         ids.sort_unstable();
         ids
@@ -142,11 +129,7 @@ impl Catalog {
 
     pub(crate) fn tombstone(&self, id: GroupId) -> Option<Bytes> {
         let overlay = self.overlay();
-        overlay
-            .tombstones
-            .get(&id)
-            .cloned()
-            .or_else(|| self.table().tombstones.get(&id).cloned())
+        overlay.tombstones.get(&id).cloned().or_else(|| self.table().tombstones.get(&id).cloned())
     }
 
     /// Finds the entries in `wanted`, leaving out those in memory that `max_bytes` rules out.
@@ -173,16 +156,11 @@ impl Catalog {
         let skipped = |before: Index| (from.0 - 1).saturating_sub(before.0) as usize;
         let tail = group.tail_entries().skip(skipped(group.before_tail()));
         let recent = draft.into_iter().flat_map(|draft| {
-            draft
-                .recent
-                .range(skipped(draft.before_recent())..)
-                .map(|entry| {
-                    overlay.frames[entry.frame as usize].slice_ref(entry.resolve(&overlay.frames))
-                })
+            draft.recent.range(skipped(draft.before_recent())..).map(|entry| {
+                overlay.frames[entry.frame as usize].slice_ref(entry.resolve(&overlay.frames))
+            })
         });
-        let count = through
-            .0
-            .saturating_sub(group.before_tail().0.max(from.0 - 1));
+        let count = through.0.saturating_sub(group.before_tail().0.max(from.0 - 1));
         let mut bytes = 0;
         let in_memory = tail
             .map(|entry| group.tail.slice_ref(entry))
@@ -196,10 +174,7 @@ impl Catalog {
             .collect();
         let overlaps = |segment: &&Segment| from <= segment.last && segment.first <= through;
         let segments = group.segments.iter().filter(overlaps).copied().collect();
-        Ok(Sources {
-            segments,
-            in_memory,
-        })
+        Ok(Sources { segments, in_memory })
     }
 }
 
@@ -220,8 +195,7 @@ impl Overlay {
             match (change, slot) {
                 (Change::Remove(tombstone), slot) => {
                     *slot = None;
-                    self.tombstones
-                        .insert(id, Bytes::copy_from_slice(tombstone));
+                    self.tombstones.insert(id, Bytes::copy_from_slice(tombstone));
                 }
                 (Change::SetState(state), slot) => {
                     slot.get_or_insert_default().group.state = frame.slice_ref(state);

@@ -83,15 +83,10 @@ impl<'a> Decoder<'a> {
     pub(crate) fn stamp(&mut self, magic: &[u8; 8], path: &Path) -> Result<(), Error> {
         match (self.bytes(8), self.fixed_u32()) {
             (Some(found), Some(VERSION)) if found == magic => Ok(()),
-            (Some(found), Some(version)) if found == magic => Err(Error::UnknownVersion {
-                path: path.to_owned(),
-                version,
-            }),
-            _ => Err(Error::damaged(
-                path,
-                0,
-                "the file does not start with its magic number",
-            )),
+            (Some(found), Some(version)) if found == magic => {
+                Err(Error::UnknownVersion { path: path.to_owned(), version })
+            }
+            _ => Err(Error::damaged(path, 0, "the file does not start with its magic number")),
         }
     }
 }

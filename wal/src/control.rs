@@ -47,12 +47,7 @@ pub(crate) struct JournalExtent {
 
 impl Manifest {
     pub(crate) fn new(salt: u64) -> Self {
-        Self {
-            salt,
-            replay_from: Sequence(1),
-            synced_before: Sequence(1),
-            ..Self::default()
-        }
+        Self { salt, replay_from: Sequence(1), synced_before: Sequence(1), ..Self::default() }
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -69,10 +64,7 @@ impl Manifest {
             sector.put_number(file.number);
             sector.put_number(file.size);
         }
-        assert!(
-            sector.len() <= CHECKED_BYTES,
-            "journal files double in size, so they are few"
-        );
+        assert!(sector.len() <= CHECKED_BYTES, "journal files double in size, so they are few");
         sector.resize(CHECKED_BYTES, 0);
         sector.extend(crc32fast::hash(&sector).to_le_bytes());
         sector
@@ -83,18 +75,10 @@ impl Manifest {
             salt: fields.fixed_u64()?,
             replay_from: Sequence(fields.number()?),
             synced_before: Sequence(fields.number()?),
-            table: TableExtent {
-                generation: fields.number()?,
-                size: fields.number()?,
-            },
+            table: TableExtent { generation: fields.number()?, size: fields.number()? },
             next_segment: fields.number()?,
             journal: (0..fields.number()?)
-                .map(|_| {
-                    Some(JournalExtent {
-                        number: fields.number()?,
-                        size: fields.number()?,
-                    })
-                })
+                .map(|_| Some(JournalExtent { number: fields.number()?, size: fields.number()? }))
                 .collect::<Option<_>>()?,
         })
     }
@@ -123,10 +107,7 @@ impl Control {
         let manifest = Manifest::decode(fields)
             .filter(|_| checksum == crc32fast::hash(checked).to_le_bytes())
             .ok_or_else(|| Error::damaged(file.path(), 0, "the checksum does not match"))?;
-        Ok(Self {
-            file,
-            manifest: Mutex::new(manifest),
-        })
+        Ok(Self { file, manifest: Mutex::new(manifest) })
     }
 
     pub(crate) fn manifest(&self) -> Manifest {

@@ -96,10 +96,7 @@ impl Error {
         let Self::Io { cause, .. } = self else {
             return false;
         };
-        matches!(
-            Errno::from_io_error(cause),
-            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
-        )
+        matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
     }
 
     /// The kernel may drop the pages of a failed sync, so a second try would prove nothing.
@@ -108,25 +105,14 @@ impl Error {
     }
 
     pub(crate) fn io(action: &'static str, path: &Path, cause: io::Error) -> Self {
-        Self::Io {
-            action,
-            path: path.to_owned(),
-            cause: Arc::new(cause),
-        }
+        Self::Io { action, path: path.to_owned(), cause: Arc::new(cause) }
     }
 
     pub(crate) fn not_durable(path: &Path, cause: io::Error) -> Self {
-        Self::NotDurable {
-            path: path.to_owned(),
-            cause: Arc::new(cause),
-        }
+        Self::NotDurable { path: path.to_owned(), cause: Arc::new(cause) }
     }
 
     pub(crate) fn damaged(path: &Path, offset: u64, problem: &'static str) -> Self {
-        Self::Damaged {
-            path: path.to_owned(),
-            offset,
-            problem,
-        }
+        Self::Damaged { path: path.to_owned(), offset, problem }
     }
 }

@@ -55,9 +55,7 @@ impl Group {
 
     /// The index before the first entry of the tail.
     pub(crate) fn before_tail(&self) -> Index {
-        self.segments
-            .last()
-            .map_or(self.compacted, |segment| segment.last)
+        self.segments.last().map_or(self.compacted, |segment| segment.last)
     }
 
     pub(crate) fn tail_entries(&self) -> impl Iterator<Item = &[u8]> {
@@ -67,10 +65,7 @@ impl Group {
 
     /// About the size of the live records in segments.
     pub(crate) fn segment_bytes(&self) -> usize {
-        self.segments
-            .iter()
-            .map(|segment| segment.live_bytes(self.compacted))
-            .sum()
+        self.segments.iter().map(|segment| segment.live_bytes(self.compacted)).sum()
     }
 
     /// Whether dropped entries leave the segments so empty that the rest is worth moving out.
@@ -119,10 +114,7 @@ pub(crate) struct Draft {
 
 impl From<Group> for Draft {
     fn from(group: Group) -> Self {
-        Self {
-            group,
-            recent: VecDeque::new(),
-        }
+        Self { group, recent: VecDeque::new() }
     }
 }
 
@@ -134,11 +126,7 @@ impl Draft {
             state: Bytes::copy_from_slice(&info.state),
             snapshot: info.snapshot.as_deref().map(Bytes::copy_from_slice),
             bytes: info.bytes
-                + self
-                    .recent
-                    .iter()
-                    .map(|entry| u64::from(entry.length))
-                    .sum::<u64>(),
+                + self.recent.iter().map(|entry| u64::from(entry.length)).sum::<u64>(),
             ..info
         }
     }
@@ -159,18 +147,11 @@ impl Draft {
 
     pub(crate) fn truncate(&mut self, keep_through: Index) {
         let last = keep_through.clamp(self.group.compacted, self.group.last);
-        self.recent
-            .truncate(last.0.saturating_sub(self.before_recent().0) as usize);
+        self.recent.truncate(last.0.saturating_sub(self.before_recent().0) as usize);
         let group = &mut self.group;
         group.tail.truncate(group.tail_offset(last));
-        group
-            .segments
-            .retain(|segment| segment.first <= last && group.compacted < last);
-        if let Some(segment) = group
-            .segments
-            .last_mut()
-            .filter(|segment| last < segment.last)
-        {
+        group.segments.retain(|segment| segment.first <= last && group.compacted < last);
+        if let Some(segment) = group.segments.last_mut().filter(|segment| last < segment.last) {
             segment.seal(last);
         }
         group.last = last;
@@ -178,8 +159,7 @@ impl Draft {
 
     pub(crate) fn compact(&mut self, through: Index) {
         let through = through.clamp(self.group.compacted, self.group.last);
-        self.recent
-            .drain(..through.0.saturating_sub(self.before_recent().0) as usize);
+        self.recent.drain(..through.0.saturating_sub(self.before_recent().0) as usize);
         let group = &mut self.group;
         group.tail = group.tail.slice(group.tail_offset(through)..);
         group.segments.retain(|segment| through < segment.last);

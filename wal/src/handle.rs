@@ -75,24 +75,11 @@ impl Wal {
         let shared = Arc::new(recovery::recover(dir, options)?);
         let (requests, queue) = crossbeam_channel::unbounded();
         let writer = Writer::new(queue, shared.control.manifest().salt);
-        let mut running = Running {
-            shared,
-            requests,
-            threads: Mutex::default(),
-        };
+        let mut running = Running { shared, requests, threads: Mutex::default() };
         let (shared, threads) = (&running.shared, running.threads.get_mut());
-        threads.writer = Some(spawn("wal-journal", dir, shared, |shared| {
-            writer.run(shared)
-        })?);
-        threads
-            .background
-            .push(spawn("wal-grow", dir, shared, grower::run)?);
-        threads.background.push(spawn(
-            "wal-checkpoint",
-            dir,
-            shared,
-            checkpoint::schedule::run,
-        )?);
+        threads.writer = Some(spawn("wal-journal", dir, shared, |shared| writer.run(shared))?);
+        threads.background.push(spawn("wal-grow", dir, shared, grower::run)?);
+        threads.background.push(spawn("wal-checkpoint", dir, shared, checkpoint::schedule::run)?);
         Ok(Self(Arc::new(running)))
     }
 
@@ -102,10 +89,7 @@ impl Wal {
     /// journal thread after the sync; it must be quick, and must not checkpoint or close the log.
     /// After a failure or a close it is dropped without being called.
     pub fn write(&self, batch: Batch, durable: impl FnOnce() + Send + 'static) {
-        let _ = self.0.requests.send(Request::Write(Write {
-            batch,
-            durable: Box::new(durable),
-        }));
+        let _ = self.0.requests.send(Request::Write(Write { batch, durable: Box::new(durable) }));
     }
 
     /// The groups that exist, in order.
@@ -165,26 +149,15 @@ impl Wal {
             if bytes <= max_bytes || entries.is_empty() {
                 entries.push(entry);
             }
-            if bytes <= max_bytes {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
+            if bytes <= max_bytes { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         for segment in &sources.segments {
-            let flow = self
-                .0
-                .shared
-                .segments
-                .read(id, segment, wanted.clone(), &mut take);
+            let flow = self.0.shared.segments.read(id, segment, wanted.clone(), &mut take);
             if flow.map_err(|error| (*segment, error))?.is_break() {
                 return Ok(entries);
             }
         }
-        let _ = sources
-            .in_memory
-            .iter()
-            .try_for_each(|entry| take(Bytes::copy_from_slice(entry)));
+        let _ = sources.in_memory.iter().try_for_each(|entry| take(Bytes::copy_from_slice(entry)));
         Ok(entries)
     }
 
@@ -204,11 +177,7 @@ impl Wal {
     /// Finishes the queued writes, stops the threads, and records a clean close. Later writes are
     /// dropped, and a later close returns the same result.
     pub fn close(&self) -> Result<(), Error> {
-        let Running {
-            shared,
-            requests,
-            threads,
-        } = &*self.0;
+        let Running { shared, requests, threads } = &*self.0;
         let mut threads = threads.lock();
         if let Some(outcome) = &threads.closed {
             return outcome.clone();
@@ -217,9 +186,7 @@ impl Wal {
         let drained = threads.stop(shared, requests);
         shared.checkpointer.lock().is_closed = true;
         let outcome = shared.health.check().and(drained).and_then(|()| {
-            shared
-                .control
-                .publish(|manifest| manifest.synced_before = shared.pool.end())?;
+            shared.control.publish(|manifest| manifest.synced_before = shared.pool.end())?;
             shared.folder.remove(ABORT_MARKER)?;
             shared.folder.sync()
         });
@@ -234,10 +201,7 @@ impl Wal {
 
 impl fmt::Debug for Wal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_tuple("Wal")
-            .field(&self.0.shared.folder.path_of(""))
-            .finish()
+        formatter.debug_tuple("Wal").field(&self.0.shared.folder.path_of("")).finish()
     }
 }
 
@@ -245,15 +209,9 @@ impl Threads {
     /// Returns whether the writer got through its queue.
     fn stop(&mut self, shared: &Shared, requests: &Sender<Request>) -> Result<(), Error> {
         let _ = requests.send(Request::Stop);
-        let drained = self
-            .writer
-            .take()
-            .and_then(join)
-            .unwrap_or(Err(Error::Abandoned));
+        let drained = self.writer.take().and_then(join).unwrap_or(Err(Error::Abandoned));
         shared.pool.stop();
-        self.background
-            .drain(..)
-            .for_each(|thread| join(thread).unwrap_or_default());
+        self.background.drain(..).for_each(|thread| join(thread).unwrap_or_default());
         drained
     }
 }

@@ -62,8 +62,7 @@ impl Health {
         if is_short {
             self.shortages.fetch_or(shortage as u8, Ordering::Relaxed);
         } else {
-            self.shortages
-                .fetch_and(!(shortage as u8), Ordering::Relaxed);
+            self.shortages.fetch_and(!(shortage as u8), Ordering::Relaxed);
         }
     }
 }

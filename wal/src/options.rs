@@ -59,9 +59,7 @@ impl Options {
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         if !(64 << 10..=8 << 30).contains(&self.journal_bytes) {
-            return Err(Error::InvalidOption(
-                "journal_bytes must be from 64 KiB to 8 GiB",
-            ));
+            return Err(Error::InvalidOption("journal_bytes must be from 64 KiB to 8 GiB"));
         }
         if self.max_mappings == 0 {
             return Err(Error::InvalidOption("max_mappings must be at least 1"));

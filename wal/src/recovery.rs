@@ -53,9 +53,7 @@ pub(crate) fn recover(path: &Path, options: Options) -> Result<Shared, Error> {
 
     let used = used_names(&manifest, &table);
     for (folder, names) in [(&folder, &names), (&segments, &segment_names)] {
-        let unused = names
-            .iter()
-            .filter(|name| is_data(name) && !used.contains(*name));
+        let unused = names.iter().filter(|name| is_data(name) && !used.contains(*name));
         unused.for_each(|name| folder.discard(name));
     }
 
@@ -63,12 +61,7 @@ pub(crate) fn recover(path: &Path, options: Options) -> Result<Shared, Error> {
         folder,
         control,
         segments: Segments::new(segments, options.max_mappings),
-        pool: Pool::new(
-            options.journal_bytes,
-            replay.files,
-            manifest.replay_from,
-            replay.end,
-        ),
+        pool: Pool::new(options.journal_bytes, replay.files, manifest.replay_from, replay.end),
         catalog: Catalog::new(table, manifest.replay_from, replay.frames),
         checkpointer: Mutex::new(Checkpointer {
             next_segment: manifest.next_segment,
@@ -85,18 +78,10 @@ fn is_data(name: &str) -> bool {
 }
 
 fn used_names(manifest: &Manifest, table: &Table) -> FxHashSet<String> {
-    let segments = table.groups.iter().flat_map(|(&id, group)| {
-        group
-            .segments
-            .iter()
-            .map(move |segment| segment.file_name(id))
-    });
-    let journal = manifest
-        .journal
+    let segments = table
+        .groups
         .iter()
-        .map(|&extent| journal::file_name(extent));
-    segments
-        .chain(journal)
-        .chain([table::file_name(manifest.table)])
-        .collect()
+        .flat_map(|(&id, group)| group.segments.iter().map(move |segment| segment.file_name(id)));
+    let journal = manifest.journal.iter().map(|&extent| journal::file_name(extent));
+    segments.chain(journal).chain([table::file_name(manifest.table)]).collect()
 }

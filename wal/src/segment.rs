@@ -44,11 +44,7 @@ impl Segment {
     }
 
     pub(crate) fn room(&self) -> usize {
-        if self.is_sealed {
-            0
-        } else {
-            self.capacity - self.end
-        }
+        if self.is_sealed { 0 } else { self.capacity - self.end }
     }
 
     /// About the size of the records after `compacted`, as if all were of one size.
@@ -89,11 +85,7 @@ pub(crate) struct Segments {
 
 impl Segments {
     pub(crate) fn new(folder: NamedFolder, max_mappings: usize) -> Self {
-        Self {
-            folder,
-            mappings: Mutex::default(),
-            max_mappings,
-        }
+        Self { folder, mappings: Mutex::default(), max_mappings }
     }
 
     /// Makes the file for `segment`, with its header. Nothing is synced.
@@ -119,9 +111,7 @@ impl Segments {
         if let Some(mapping) = mappings.get(&segment.serial) {
             return Ok(mapping.clone());
         }
-        let file = self
-            .folder
-            .open(&segment.file_name(group), segment.capacity as u64)?;
+        let file = self.folder.open(&segment.file_name(group), segment.capacity as u64)?;
         let header = file.read(0, HEADER_BYTES)?;
         let mut fields = Decoder(&header);
         fields.stamp(MAGIC, file.path())?;
@@ -173,20 +163,14 @@ impl Segments {
         mut take: impl FnMut(Bytes) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, Error> {
         let damaged = |offset: usize, problem| {
-            Error::damaged(
-                &self.folder.path_of(&segment.file_name(group)),
-                offset as u64,
-                problem,
-            )
+            Error::damaged(&self.folder.path_of(&segment.file_name(group)), offset as u64, problem)
         };
         let mapping = self.map(group, segment)?;
         mapping.prefetch(segment.start, segment.end - segment.start);
         let mut offset = segment.start;
         for index in (segment.first.0..=segment.last.min(*wanted.end()).0).map(Index) {
             let overrun = || damaged(offset, "a record runs past the end of the segment");
-            let room = (segment.end - offset)
-                .checked_sub(RECORD_OVERHEAD)
-                .ok_or_else(overrun)?;
+            let room = (segment.end - offset).checked_sub(RECORD_OVERHEAD).ok_or_else(overrun)?;
             let mut prefix = [[0; 4]; 2];
             mapping.read(offset, prefix.as_flattened_mut());
             let [length, expected] = prefix.map(u32::from_le_bytes);

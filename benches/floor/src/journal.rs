@@ -113,12 +113,7 @@ impl Ring {
         file.write_all_at(&buffer, 0)?;
         file.sync_all()?;
         File::open(folder)?.sync_all()?;
-        Ok(Self {
-            file,
-            offset: 0,
-            buffer,
-            staged_bytes: 0,
-        })
+        Ok(Self { file, offset: 0, buffer, staged_bytes: 0 })
     }
 
     fn stage(&mut self, piece: &[u8]) {

@@ -57,16 +57,11 @@ impl System for Floor {
     }
 
     fn led(&self) -> Vec<u64> {
-        (self.setup.node as u64..self.setup.partitions)
-            .step_by(NODES)
-            .collect()
+        (self.setup.node as u64..self.setup.partitions).step_by(NODES).collect()
     }
 
     fn census(&self) -> Census {
-        Census {
-            leading: self.led().len() as u64,
-            ..Census::default()
-        }
+        Census { leading: self.led().len() as u64, ..Census::default() }
     }
 
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {

@@ -55,9 +55,7 @@ impl Links {
             address.ip().is_loopback(),
             "the floor's key is public, so it will not listen on {address}"
         );
-        let driver = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let driver = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let runtime = driver.handle().clone();
         std::thread::Builder::new()
             .name("links".into())
@@ -160,10 +158,7 @@ fn tls() -> Result<(ServerConfig, ClientConfig)> {
     let certificate = CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
     let mut roots = RootCertStore::empty();
     roots.add(certificate.der().clone())?;
-    #[allow(
-        deprecated,
-        reason = "Raftstore uses ring, which has no post-quantum key exchange"
-    )]
+    #[allow(deprecated, reason = "Raftstore uses ring, which has no post-quantum key exchange")]
     let provider = CryptoProvider {
         cipher_suites: vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
         ..ring::default_provider()
@@ -181,9 +176,7 @@ fn tls() -> Result<(ServerConfig, ClientConfig)> {
 
 fn tuning() -> TransportConfig {
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery
-        .upper_bound(MAX_PACKET_BYTES)
-        .black_hole_cooldown(Duration::from_secs(5));
+    discovery.upper_bound(MAX_PACKET_BYTES).black_hole_cooldown(Duration::from_secs(5));
     let mut congestion = CubicConfig::default();
     congestion.initial_window(INITIAL_CONGESTION_WINDOW_BYTES);
     let mut config = TransportConfig::default();

@@ -59,9 +59,7 @@ pub trait System: Sized {
 
 /// Runs a node: reads its [`Setup`], and then carries out [`Order`]s until its input ends.
 pub fn serve<S: System>() -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut lines = std::io::stdin().lock().lines();
     let setup: Setup = serde_json::from_str(&lines.next().transpose()?.unwrap_or_default())?;
     let (mut system, address) = runtime.block_on(S::start(&setup))?;
@@ -86,12 +84,9 @@ async fn write_new(system: &impl System, written: &mut [bool]) -> Vec<u64> {
     let mut partitions = system.led();
     partitions.retain(|&partition| !written[partition as usize]);
     let command = Bytes::from_static(b"is this partition writable?");
-    let results = join_all(
-        partitions
-            .iter()
-            .map(|&partition| system.propose(partition, command.clone())),
-    )
-    .await;
+    let results =
+        join_all(partitions.iter().map(|&partition| system.propose(partition, command.clone())))
+            .await;
     for (&partition, result) in partitions.iter().zip(results) {
         written[partition as usize] = result.is_ok();
     }
@@ -100,9 +95,5 @@ async fn write_new(system: &impl System, written: &mut [bool]) -> Vec<u64> {
 }
 
 fn answer(value: &impl serde::Serialize) -> Result<()> {
-    Ok(writeln!(
-        std::io::stdout(),
-        "{}",
-        serde_json::to_string(value)?
-    )?)
+    Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(value)?)?)
 }

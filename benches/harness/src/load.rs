@@ -74,10 +74,8 @@ pub(crate) async fn run(system: &impl System, partitions: u64, load: &Load) -> L
         .rate
         .filter(|_| places > 0)
         .map(|rate| Duration::from_secs_f64(1.0 / (rate * chooser.share)));
-    let mut report = LoadReport {
-        per_second: vec![0; load.seconds as usize],
-        ..LoadReport::default()
-    };
+    let mut report =
+        LoadReport { per_second: vec![0; load.seconds as usize], ..LoadReport::default() };
     if places > 0 {
         (report.acknowledged, report.unknown) =
             (vec![0; partitions as usize], vec![0; partitions as usize]);
@@ -143,7 +141,5 @@ pub(crate) async fn run(system: &impl System, partitions: u64, load: &Load) -> L
 }
 
 fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime)
-        .try_into()
-        .expect("CPU time is not negative")
+    clock_gettime(ClockId::ProcessCPUTime).try_into().expect("CPU time is not negative")
 }

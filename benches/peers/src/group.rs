@@ -80,10 +80,7 @@ impl Group {
 
     pub(crate) fn gather(&mut self, data: Bytes, ticket: Ticket, output: &mut Output) {
         if self.leads() {
-            self.gathered.push(Entry {
-                data,
-                ..Entry::default()
-            });
+            self.gathered.push(Entry { data, ..Entry::default() });
             self.tickets.push_back(ticket);
         } else {
             output.answers.push((ticket, Err(Refusal::NotApplied)));
@@ -101,8 +98,7 @@ impl Group {
         if let Some(last) = entries.last()
             && self.leads()
         {
-            self.node
-                .skip_bcast_commit(last.data.len() < ANNOUNCED_FROM_BYTES);
+            self.node.skip_bcast_commit(last.data.len() < ANNOUNCED_FROM_BYTES);
             self.node.raft.step(Message {
                 msg_type: MessageType::MsgPropose,
                 from: self.node.raft.id,

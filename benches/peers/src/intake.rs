@@ -56,10 +56,7 @@ impl Intake {
         }
         queue.push_back(Proposal {
             partition,
-            ticket: Ticket {
-                proposer,
-                command_bytes: command.len(),
-            },
+            ticket: Ticket { proposer, command_bytes: command.len() },
             command,
         });
         outcome

@@ -52,9 +52,7 @@ impl Peer {
     fn summary(&self) -> Summary {
         let (reply, summary) = mpsc::channel();
         let sent = self.events.send(Event::Summarize(reply));
-        sent.ok()
-            .and_then(|()| summary.recv().ok())
-            .expect("the store runs as long as the process")
+        sent.ok().and_then(|()| summary.recv().ok()).expect("the store runs as long as the process")
     }
 }
 
@@ -67,14 +65,7 @@ impl System for Peer {
         let writer = Writer::start(&setup.folder, Arc::clone(&links), events.clone())?;
         let (intake, answers) = Intake::start(events.clone());
         let store = Store::new(setup, inbox, writer, Arc::clone(&links), answers)?;
-        let peer = Self {
-            node: setup.node,
-            listener,
-            links,
-            intake,
-            events,
-            store: Some(store),
-        };
+        let peer = Self { node: setup.node, listener, links, intake, events, store: Some(store) };
         Ok((peer, address))
     }
 
@@ -106,13 +97,11 @@ impl System for Peer {
 
 /// Starts a thread whose failure ends the process.
 fn spawn(name: &'static str, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-    std::thread::Builder::new()
-        .name(name.into())
-        .spawn(move || {
-            if let Err(error) = work() {
-                eprintln!("the peer's {name} thread has failed: {error:#}");
-                std::process::exit(1);
-            }
-        })?;
+    std::thread::Builder::new().name(name.into()).spawn(move || {
+        if let Err(error) = work() {
+            eprintln!("the peer's {name} thread has failed: {error:#}");
+            std::process::exit(1);
+        }
+    })?;
     Ok(())
 }

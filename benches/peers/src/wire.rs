@@ -80,12 +80,7 @@ pub(crate) fn take_message(frame: &Bytes, rest: &mut &[u8]) -> (usize, Message) 
         let (term, length) = (rest.get_u64_le(), rest.get_u32_le() as usize);
         let data = frame.slice_ref(&rest[..length]);
         rest.advance(length);
-        Entry {
-            term,
-            index: message.index + 1 + u64::from(position),
-            data,
-            ..Entry::default()
-        }
+        Entry { term, index: message.index + 1 + u64::from(position), data, ..Entry::default() }
     };
     message.entries = (0..entries).map(take_entry).collect();
     (partition as usize, message)

@@ -20,18 +20,11 @@ pub(super) async fn read(
     limit: usize,
     deadline: Deadline,
 ) -> Result<Vec<u8>, ApiError> {
-    let too_large = || {
-        ApiError::new(
-            Kind::TooLarge,
-            format!("the {what} is over the limit of {limit} bytes"),
-        )
-    };
+    let too_large =
+        || ApiError::new(Kind::TooLarge, format!("the {what} is over the limit of {limit} bytes"));
     // A client that expects a go-ahead has sent nothing yet, so there is nothing to drain.
-    let worth_reading = if headers.contains_key(header::EXPECT) {
-        limit
-    } else {
-        MAX_DRAINED_BYTES
-    };
+    let worth_reading =
+        if headers.contains_key(header::EXPECT) { limit } else { MAX_DRAINED_BYTES };
     if body.size_hint().lower() > worth_reading as u64 {
         return Err(too_large());
     }
@@ -52,8 +45,5 @@ pub(super) async fn read(
             None => break "did not arrive within timeout_ms",
         }
     };
-    Err(ApiError::new(
-        Kind::BadRequest,
-        format!("the {what} {problem}"),
-    ))
+    Err(ApiError::new(Kind::BadRequest, format!("the {what} {problem}")))
 }

@@ -50,10 +50,7 @@ pub(super) struct ApiError {
 
 impl ApiError {
     pub(super) fn new(kind: Kind, message: impl ToString) -> Self {
-        Self {
-            kind,
-            message: message.to_string(),
-        }
+        Self { kind, message: message.to_string() }
     }
 }
 
@@ -89,15 +86,10 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let (status, code) = self.kind.status_and_code();
         metrics::counter!("master_http_errors_total", "error" => code).increment(1);
-        let mut response = (
-            status,
-            Json(json!({ "error": code, "message": self.message })),
-        )
-            .into_response();
+        let mut response =
+            (status, Json(json!({ "error": code, "message": self.message }))).into_response();
         if status == StatusCode::SERVICE_UNAVAILABLE {
-            response
-                .headers_mut()
-                .insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
         response
     }

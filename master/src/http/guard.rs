@@ -29,14 +29,8 @@ impl HostPolicy {
         if !address.ip().is_loopback() {
             return Self::Any;
         }
-        let own = node
-            .founders
-            .nodes()
-            .iter()
-            .filter(|founder| founder.id == node.id());
-        let addresses = own
-            .map(|founder| founder.address.as_str())
-            .chain([listen, "localhost"]);
+        let own = node.founders.nodes().iter().filter(|founder| founder.id == node.id());
+        let addresses = own.map(|founder| founder.address.as_str()).chain([listen, "localhost"]);
         Self::Loopback(
             addresses
                 .filter_map(|address| Some(address.parse::<Authority>().ok()?.host().to_owned()))
@@ -50,9 +44,7 @@ impl HostPolicy {
         };
         Authority::try_from(host.as_bytes()).is_ok_and(|authority| {
             let host = authority.host();
-            host.trim_matches(['[', ']'])
-                .parse::<IpAddr>()
-                .is_ok_and(|ip| ip.is_loopback())
+            host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
                 || names.iter().any(|name| name.eq_ignore_ascii_case(host))
         })
     }
@@ -64,10 +56,7 @@ pub(super) async fn check(
     next: Next,
 ) -> Result<Response, ApiError> {
     let headers = request.headers();
-    if headers
-        .get(header::HOST)
-        .is_some_and(|host| !hosts.allows(host))
-    {
+    if headers.get(header::HOST).is_some_and(|host| !hosts.allows(host)) {
         return Err(ApiError::new(
             Kind::BadRequest,
             "the Host header names another host, and this node serves only loopback",
@@ -81,27 +70,19 @@ pub(super) async fn check(
     }
     let mut response = next.run(request).await;
     // A stored value must never be taken for a page of this origin.
-    response.headers_mut().insert(
-        header::X_CONTENT_TYPE_OPTIONS,
-        HeaderValue::from_static("nosniff"),
-    );
+    response
+        .headers_mut()
+        .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     Ok(response)
 }
 
 fn is_cross_site(headers: &HeaderMap) -> bool {
     let is_own = |origin: &HeaderValue| {
-        let authority = origin
-            .to_str()
-            .ok()
-            .and_then(|origin| origin.split_once("://"));
+        let authority = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
         authority
             .zip(headers.get(header::HOST))
             .is_some_and(|((_, authority), host)| host == authority)
     };
-    headers
-        .get("sec-fetch-site")
-        .is_some_and(|site| site != "same-origin" && site != "none")
-        || headers
-            .get(header::ORIGIN)
-            .is_some_and(|origin| !is_own(origin))
+    headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none")
+        || headers.get(header::ORIGIN).is_some_and(|origin| !is_own(origin))
 }

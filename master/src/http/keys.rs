@@ -38,15 +38,9 @@ pub(super) fn routes() -> Router<Arc<Node>> {
     let refuse =
         |message: &'static str| any(async move || ApiError::new(Kind::BadRequest, message));
     Router::new()
-        .route(
-            "/v1/volumes/{volume}/keys/{*key}",
-            get(handle).put(handle).delete(handle),
-        )
+        .route("/v1/volumes/{volume}/keys/{*key}", get(handle).put(handle).delete(handle))
         .route("/v1/volumes/{volume}/keys/", refuse("the key is empty"))
-        .route(
-            "/v1/volumes/{volume}/keys",
-            refuse("name a key: this release has no scans"),
-        )
+        .route("/v1/volumes/{volume}/keys", refuse("name a key: this release has no scans"))
 }
 
 async fn handle(
@@ -58,12 +52,7 @@ async fn handle(
     let started = Instant::now();
     let (request, body) = request.into_parts();
     let timeout = parameters.number("timeout_ms", 1..=MAX_TIMEOUT_MS);
-    let timeout_ms = timeout
-        .as_ref()
-        .ok()
-        .copied()
-        .flatten()
-        .unwrap_or(DEFAULT_TIMEOUT_MS);
+    let timeout_ms = timeout.as_ref().ok().copied().flatten().unwrap_or(DEFAULT_TIMEOUT_MS);
     let deadline = Deadline::after(Duration::from_millis(timeout_ms));
     // The body comes first, so that no refusal cuts off a client that is still sending.
     let value = body::read(&request.headers, body, "value", MAX_VALUE_BYTES, deadline).await?;
@@ -71,9 +60,8 @@ async fn handle(
 
     let Path((volume, key)) =
         path.map_err(|_| ApiError::new(Kind::BadRequest, "the path is not UTF-8 once decoded"))?;
-    let volume: VolumeName = volume
-        .parse()
-        .map_err(|error| ApiError::new(Kind::BadRequest, error))?;
+    let volume: VolumeName =
+        volume.parse().map_err(|error| ApiError::new(Kind::BadRequest, error))?;
     check_key(&key)?;
     let [get, put, delete] = &*LATENCY;
     let (operation, latency) = match request.method {
@@ -106,14 +94,10 @@ fn check_key(key: &str) -> Result<(), ApiError> {
 }
 
 fn check_unconditional(headers: &HeaderMap) -> Result<(), ApiError> {
-    match UNSUPPORTED_HEADERS
-        .into_iter()
-        .find(|&name| headers.contains_key(name))
-    {
-        Some(name) => Err(ApiError::new(
-            Kind::BadRequest,
-            format!("this release does not support {name}"),
-        )),
+    match UNSUPPORTED_HEADERS.into_iter().find(|&name| headers.contains_key(name)) {
+        Some(name) => {
+            Err(ApiError::new(Kind::BadRequest, format!("this release does not support {name}")))
+        }
         None => Ok(()),
     }
 }
@@ -122,10 +106,7 @@ fn read_operation(parameters: &Parameters) -> Result<Operation<'static>, BadPara
     match parameters.text("consistency") {
         None | Some("linearizable") => Ok(Operation::Get),
         Some("stale") => Ok(Operation::StaleGet),
-        Some(_) => Err(BadParameter::new(
-            "consistency",
-            "it must be linearizable or stale",
-        )),
+        Some(_) => Err(BadParameter::new("consistency", "it must be linearizable or stale")),
     }
 }
 
@@ -138,16 +119,11 @@ fn respond(reply: &Bytes, method: &Method) -> Result<Response, ApiError> {
         }
         Ok(Reply::Deleted) => Ok(().into_response()),
         Ok(Reply::NoKey) => Err(ApiError::new(Kind::NoKey, "there is no such key")),
-        Ok(Reply::OutOfVersions) => Err(ApiError::new(
-            Kind::VolumeFull,
-            "the key's partition has used up its versions",
-        )),
+        Ok(Reply::OutOfVersions) => {
+            Err(ApiError::new(Kind::VolumeFull, "the key's partition has used up its versions"))
+        }
         Ok(Reply::WrongRoute | Reply::Described(_)) | Err(_) => {
-            let kind = if method.is_safe() {
-                Kind::NoLeader
-            } else {
-                Kind::OutcomeUnknown
-            };
+            let kind = if method.is_safe() { Kind::NoLeader } else { Kind::OutcomeUnknown };
             Err(ApiError::new(
                 kind,
                 "the leader's reply cannot be read: it may run a later release",

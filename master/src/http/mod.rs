@@ -27,9 +27,6 @@ pub(crate) fn routes(node: Arc<Node>, exporter: Exporter, hosts: HostPolicy) -> 
         .method_not_allowed_fallback(async || {
             ApiError::new(Kind::BadMethod, "the route does not take this method")
         })
-        .layer(middleware::from_fn_with_state(
-            Arc::new(hosts),
-            guard::check,
-        ))
+        .layer(middleware::from_fn_with_state(Arc::new(hosts), guard::check))
         .with_state(node)
 }

@@ -18,10 +18,7 @@ pub(super) struct BadParameter {
 
 impl BadParameter {
     pub(super) fn new(name: &'static str, problem: impl ToString) -> Self {
-        Self {
-            name,
-            problem: problem.to_string(),
-        }
+        Self { name, problem: problem.to_string() }
     }
 
     pub(super) fn missing(name: &'static str) -> Self {
@@ -47,10 +44,7 @@ impl<S: Sync> FromRequestParts<S> for Parameters {
 
 impl Parameters {
     pub(super) fn text(&self, name: &str) -> Option<&str> {
-        self.0
-            .iter()
-            .find(|(key, _)| key == name)
-            .map(|(_, value)| value.as_str())
+        self.0.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
     pub(super) fn required<T: FromStr<Err: Display>>(
@@ -58,8 +52,7 @@ impl Parameters {
         name: &'static str,
     ) -> Result<T, BadParameter> {
         let text = self.text(name).ok_or_else(|| BadParameter::missing(name))?;
-        text.parse()
-            .map_err(|error: T::Err| BadParameter::new(name, error))
+        text.parse().map_err(|error: T::Err| BadParameter::new(name, error))
     }
 
     pub(super) fn number<T>(
@@ -73,18 +66,11 @@ impl Parameters {
         let refuse = || {
             BadParameter::new(
                 name,
-                format!(
-                    "it must be a whole number from {} to {}",
-                    range.start(),
-                    range.end()
-                ),
+                format!("it must be a whole number from {} to {}", range.start(), range.end()),
             )
         };
         let parse = |text: &str| {
-            text.parse()
-                .ok()
-                .filter(|number| range.contains(number))
-                .ok_or_else(refuse)
+            text.parse().ok().filter(|number| range.contains(number)).ok_or_else(refuse)
         };
         self.text(name).map(parse).transpose()
     }

@@ -13,9 +13,8 @@ use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandl
 
 use crate::node::Node;
 
-const BUCKET_SECONDS: [f64; 14] = [
-    0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0,
-];
+const BUCKET_SECONDS: [f64; 14] =
+    [0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0];
 /// Histograms keep every sample until an upkeep or a scrape.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -26,9 +25,7 @@ pub(crate) struct Exporter(PrometheusHandle);
 impl Exporter {
     /// It must come before the server starts, since the library takes its handles then.
     pub(crate) fn install() -> Result<Self, BuildError> {
-        let handle = PrometheusBuilder::new()
-            .set_buckets(&BUCKET_SECONDS)?
-            .install_recorder()?;
+        let handle = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.install_recorder()?;
         let exporter = Self(handle.clone());
         tokio::spawn(async move {
             loop {
@@ -45,13 +42,7 @@ impl Exporter {
         gauge!("master_volumes").set(view.volumes.len() as f64);
         gauge!("master_nodes").set(view.nodes.len() as f64);
         gauge!("master_live_nodes").set(node.live_nodes().len() as f64);
-        (
-            [(
-                header::CONTENT_TYPE,
-                "text/plain; version=0.0.4; charset=utf-8",
-            )],
-            self.0.render(),
-        )
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], self.0.render())
     }
 }
 
@@ -59,10 +50,7 @@ pub(super) fn routes(exporter: Exporter) -> Router<Arc<Node>> {
     Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
-        .route(
-            "/metrics",
-            get(async move |State(node): State<Arc<Node>>| exporter.render(&node)),
-        )
+        .route("/metrics", get(async move |State(node): State<Arc<Node>>| exporter.render(&node)))
 }
 
 async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {

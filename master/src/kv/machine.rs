@@ -45,17 +45,8 @@ impl KeyValueFsm {
         node: NodeId,
         members: Vec<NodeId>,
     ) -> Self {
-        let description = Description {
-            leader: node,
-            members,
-        };
-        Self {
-            space,
-            share,
-            route_epoch: RouteEpoch::FIRST,
-            version_epoch,
-            description,
-        }
+        let description = Description { leader: node, members };
+        Self { space, share, route_epoch: RouteEpoch::FIRST, version_epoch, description }
     }
 
     fn owns(&self, epoch: RouteEpoch, key: &str) -> bool {
@@ -105,9 +96,7 @@ impl StateMachine for KeyValueFsm {
             Query::Get { key, .. } => {
                 stored = self.space.get(Table::Keys, key.as_bytes())?;
                 let record: Option<Record> = stored.as_deref().map(format::decode).transpose()?;
-                record.map_or(Reply::NoKey, |record| {
-                    Reply::Found(record.version, record.value)
-                })
+                record.map_or(Reply::NoKey, |record| Reply::Found(record.version, record.value))
             }
         };
         Ok(format::encode(&reply).into())
@@ -158,55 +147,27 @@ mod tests {
 
     #[test]
     fn the_record_is_pinned() {
-        format::assert_pinned(
-            Record {
-                version: Version(9),
-                value: b"vv",
-            },
-            b"\x01\x09\x02vv",
-        );
+        format::assert_pinned(Record { version: Version(9), value: b"vv" }, b"\x01\x09\x02vv");
     }
 
     #[test]
     fn a_key_of_another_partition_or_epoch_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         let space = Space::open(&Store::open(folder.path()).unwrap(), PartitionId(2)).unwrap();
-        let share = Share::Hash {
-            slot: hash_slot("mine", 1000),
-            slots: 1000,
-        };
+        let share = Share::Hash { slot: hash_slot("mine", 1000), slots: 1000 };
         let mut machine =
             KeyValueFsm::new(space, share, VersionEpoch(1), NodeId(1), vec![NodeId(1)]);
 
-        let put = Write::Put {
-            epoch: RouteEpoch::FIRST,
-            key: "mine",
-            value: b"kept",
-        };
-        assert_eq!(
-            machine.write(put, Index(4)).unwrap(),
-            Reply::Written(Version((1 << 45) + 4))
-        );
+        let put = Write::Put { epoch: RouteEpoch::FIRST, key: "mine", value: b"kept" };
+        assert_eq!(machine.write(put, Index(4)).unwrap(), Reply::Written(Version((1 << 45) + 4)));
         for (epoch, key) in [(RouteEpoch::FIRST, "theirs"), (RouteEpoch(2), "mine")] {
-            for write in [
-                Write::Put {
-                    epoch,
-                    key,
-                    value: b"",
-                },
-                Write::Delete { epoch, key },
-            ] {
+            for write in [Write::Put { epoch, key, value: b"" }, Write::Delete { epoch, key }] {
                 assert_eq!(machine.write(write, Index(5)).unwrap(), Reply::WrongRoute);
             }
-            let reply = machine
-                .query(&format::encode(&Query::Get { epoch, key }))
-                .unwrap();
+            let reply = machine.query(&format::encode(&Query::Get { epoch, key })).unwrap();
             assert_eq!(format::decode::<Reply>(&reply).unwrap(), Reply::WrongRoute);
         }
-        let kept = format::encode(&Record {
-            version: Version((1 << 45) + 4),
-            value: b"kept",
-        });
+        let kept = format::encode(&Record { version: Version((1 << 45) + 4), value: b"kept" });
         assert_eq!(machine.space.values(Table::Keys).unwrap(), [kept]);
     }
 }

@@ -76,14 +76,7 @@ mod tests {
     #[test]
     fn the_bytes_are_pinned() {
         let (epoch, key) = (RouteEpoch(5), "k");
-        assert_pinned(
-            Write::Put {
-                epoch,
-                key,
-                value: b"vv",
-            },
-            b"\x01\x00\x05\x01k\x02vv",
-        );
+        assert_pinned(Write::Put { epoch, key, value: b"vv" }, b"\x01\x00\x05\x01k\x02vv");
         assert_pinned(Write::Delete { epoch, key }, b"\x01\x01\x05\x01k");
         assert_pinned(Query::Get { epoch, key }, b"\x01\x00\x05\x01k");
         assert_pinned(Query::Describe, b"\x01\x01");
@@ -93,10 +86,7 @@ mod tests {
         assert_pinned(Reply::Written(Version(9)), b"\x01\x03\x09");
         assert_pinned(Reply::Deleted, b"\x01\x04");
         assert_pinned(Reply::Found(Version(9), b"vv"), b"\x01\x05\x09\x02vv");
-        let description = Description {
-            leader: NodeId(2),
-            members: vec![NodeId(2), NodeId(3)],
-        };
+        let description = Description { leader: NodeId(2), members: vec![NodeId(2), NodeId(3)] };
         assert_pinned(Reply::Described(description), b"\x01\x06\x02\x02\x02\x03");
     }
 }

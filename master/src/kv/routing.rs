@@ -34,10 +34,7 @@ pub(crate) fn hash_slot(key: &str, slots: u32) -> u32 {
 
 /// The tag is what lies between the first `{` and the next `}`, unless that is nothing.
 fn hash(key: &str) -> u64 {
-    let tag = key
-        .split_once('{')
-        .and_then(|(_, rest)| rest.split_once('}'))
-        .map(|(tag, _)| tag);
+    let tag = key.split_once('{').and_then(|(_, rest)| rest.split_once('}')).map(|(tag, _)| tag);
     xxh3_64(tag.filter(|tag| !tag.is_empty()).unwrap_or(key).as_bytes())
 }
 
@@ -56,11 +53,7 @@ mod tests {
             ("cart{user7}/items", 0x9868e62998f87bbc, [0, 1, 595, 59535]),
         ] {
             assert_eq!(hash(key), expected, "{key}");
-            assert_eq!(
-                [1, 3, 1000, 100_000].map(|count| hash_slot(key, count)),
-                slots,
-                "{key}"
-            );
+            assert_eq!([1, 3, 1000, 100_000].map(|count| hash_slot(key, count)), slots, "{key}");
         }
     }
 

@@ -37,10 +37,7 @@ mod tests {
     fn a_later_epoch_outranks_any_index_and_all_stay_below_two_to_the_53() {
         let last = Index((1 << INDEX_BITS) - 1);
         assert!(Version::new(VersionEpoch(1), Index(1)) > Version::new(VersionEpoch(0), last));
-        assert_eq!(
-            Version::new(VersionEpoch(u8::MAX), last),
-            Some(Version((1 << 53) - 1))
-        );
+        assert_eq!(Version::new(VersionEpoch(u8::MAX), last), Some(Version((1 << 53) - 1)));
         assert_eq!(Version::new(VersionEpoch(0), last + 1), None);
     }
 }

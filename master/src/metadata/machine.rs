@@ -33,12 +33,7 @@ impl MetadataFsm {
         let space = Space::open(store, METADATA_PARTITION)?.reserved();
         let view = load(&space)?;
         let [applied, staged] = [(); 2].map(|()| watch::Sender::new(Arc::clone(&view)));
-        Ok(Self {
-            space,
-            view,
-            applied,
-            staged,
-        })
+        Ok(Self { space, view, applied, staged })
     }
 
     fn change(&mut self, change: Change, index: Index, now: Timestamp) -> Result<Outcome, Refusal> {
@@ -46,14 +41,7 @@ impl MetadataFsm {
             (Change::Found { name, nodes }, None) => (self.found(name, nodes, now), Outcome::Done),
             (Change::Found { .. }, Some(_)) => return Ok(Outcome::Done),
             (_, None) => return Err(Refusal::NotFounded),
-            (
-                Change::CreateVolume {
-                    settings,
-                    placement,
-                    limits,
-                },
-                Some(mut cluster),
-            ) => {
+            (Change::CreateVolume { settings, placement, limits }, Some(mut cluster)) => {
                 let volume = self.create_volume(&mut cluster, settings, placement, limits, now)?;
                 (cluster, Outcome::Created(volume))
             }
@@ -63,19 +51,14 @@ impl MetadataFsm {
             }
         };
         cluster.changed_at = index;
-        self.space
-            .put(Table::Cluster, &[], format::encode(&cluster));
+        self.space.put(Table::Cluster, &[], format::encode(&cluster));
         Arc::make_mut(&mut self.view).cluster = Some(cluster);
         Ok(outcome)
     }
 
     fn found(&mut self, name: String, nodes: Vec<NodeRecord>, created: Timestamp) -> Cluster {
         for node in nodes {
-            self.space.put(
-                Table::Nodes,
-                &node.id.0.to_be_bytes(),
-                format::encode(&node),
-            );
+            self.space.put(Table::Nodes, &node.id.0.to_be_bytes(), format::encode(&node));
             Arc::make_mut(&mut self.view).nodes.insert(node.id, node);
         }
         Cluster {
@@ -98,10 +81,7 @@ impl MetadataFsm {
         if self.view.volumes.contains_key(&settings.name) {
             return Err(Refusal::DuplicateVolume);
         }
-        let birth = Birth {
-            first: cluster.next_partition,
-            placement,
-        };
+        let birth = Birth { first: cluster.next_partition, placement };
         self.check_room(&birth, limits)?;
         let volume = Volume {
             id: cluster.next_volume,
@@ -112,11 +92,7 @@ impl MetadataFsm {
         };
         cluster.next_volume = VolumeId(volume.id.0 + 1);
         cluster.next_partition = volume.birth.id_range().end;
-        self.space.put(
-            Table::Volumes,
-            &volume.id.0.to_be_bytes(),
-            format::encode(&volume),
-        );
+        self.space.put(Table::Volumes, &volume.id.0.to_be_bytes(), format::encode(&volume));
         Arc::make_mut(&mut self.view)
             .volumes
             .insert(volume.settings.name.clone(), Arc::new(volume.clone()));
@@ -124,12 +100,7 @@ impl MetadataFsm {
     }
 
     fn check_room(&self, birth: &Birth, limits: Limits) -> Result<(), Refusal> {
-        let Placement {
-            partitions,
-            replicas,
-            nodes,
-            ..
-        } = &birth.placement;
+        let Placement { partitions, replicas, nodes, .. } = &birth.placement;
         let are_members = nodes.iter().all_unique()
             && nodes.iter().all(|node| self.view.nodes.contains_key(node));
         if *partitions == 0 || !(1..=nodes.len()).contains(&usize::from(*replicas)) || !are_members
@@ -137,17 +108,10 @@ impl MetadataFsm {
             return Err(Refusal::BadPlacement);
         }
         if self.view.volumes.len() >= limits.volumes as usize {
-            return Err(Refusal::TooManyVolumes {
-                limit: limits.volumes,
-            });
+            return Err(Refusal::TooManyVolumes { limit: limits.volumes });
         }
         for &node in nodes {
-            let births = self
-                .view
-                .volumes
-                .values()
-                .map(|volume| &volume.birth)
-                .chain([birth]);
+            let births = self.view.volumes.values().map(|volume| &volume.birth).chain([birth]);
             let replicas = births.map(|birth| u64::from(birth.replicas_on(node))).sum();
             if replicas > u64::from(limits.replicas_per_node) {
                 return Err(Refusal::TooManyReplicas {
@@ -161,12 +125,8 @@ impl MetadataFsm {
     }
 
     fn delete_volume(&mut self, id: VolumeId) -> Result<(), Refusal> {
-        let volume = self
-            .view
-            .volumes
-            .values()
-            .find(|volume| volume.id == id)
-            .ok_or(Refusal::NoVolume)?;
+        let volume =
+            self.view.volumes.values().find(|volume| volume.id == id).ok_or(Refusal::NoVolume)?;
         let name = volume.settings.name.clone();
         self.space.remove(Table::Volumes, &id.0.to_be_bytes());
         Arc::make_mut(&mut self.view).volumes.remove(&name);
@@ -182,11 +142,7 @@ impl MetadataFsm {
 
 fn load(space: &Space) -> io::Result<Arc<View>> {
     fn all<T: Format + DeserializeOwned>(space: &Space, table: Table) -> io::Result<Vec<T>> {
-        space
-            .values(table)?
-            .iter()
-            .map(|bytes| Ok(format::decode(bytes)?))
-            .collect()
+        space.values(table)?.iter().map(|bytes| Ok(format::decode(bytes)?)).collect()
     }
     let volumes = all::<Volume>(space, Table::Volumes)?.into_iter();
     Ok(Arc::new(View {
@@ -195,9 +151,7 @@ fn load(space: &Space) -> io::Result<Arc<View>> {
             .into_iter()
             .map(|node| (node.id, node))
             .collect(),
-        volumes: volumes
-            .map(|volume| (volume.settings.name.clone(), Arc::new(volume)))
-            .collect(),
+        volumes: volumes.map(|volume| (volume.settings.name.clone(), Arc::new(volume))).collect(),
     }))
 }
 

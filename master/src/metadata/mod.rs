@@ -46,11 +46,7 @@ impl Metadata {
     ) -> Result<Self, Error> {
         let (applied, staged) = (machine.applied.subscribe(), machine.staged.subscribe());
         let config = PartitionConfig::bootstrap(METADATA_PARTITION, founders).reserved();
-        Ok(Self {
-            partition: server.create_partition(config, machine).await?,
-            applied,
-            staged,
-        })
+        Ok(Self { partition: server.create_partition(config, machine).await?, applied, staged })
     }
 
     pub(crate) fn partition(&self) -> &dyn Partition {
@@ -70,11 +66,7 @@ impl Metadata {
     /// A view with every change that had been acknowledged when the call was made.
     pub(crate) async fn current_view(&self, deadline: Deadline) -> Result<Arc<View>, Error> {
         loop {
-            match deadline
-                .limit(self.partition.read_barrier())
-                .await
-                .ok_or(Error::NoLeader)?
-            {
+            match deadline.limit(self.partition.read_barrier()).await.ok_or(Error::NoLeader)? {
                 Ok(()) => return Ok(self.view()),
                 Err(error) if !error.is_transient() && !error.is_outcome_unknown() => {
                     return Err(error);
@@ -96,23 +88,16 @@ impl Metadata {
         // After one attempt in doubt, a later refusal does not show that nothing was applied.
         let mut in_doubt = false;
         loop {
-            let options = RequestOptions::new()
-                .request_id(request_id)
-                .timeout(deadline.leader_wait());
-            let reply = deadline
-                .limit(self.partition.submit_with(command.clone(), options))
-                .await;
+            let options =
+                RequestOptions::new().request_id(request_id).timeout(deadline.leader_wait());
+            let reply = deadline.limit(self.partition.submit_with(command.clone(), options)).await;
             let error = match reply.unwrap_or(Err(Error::OutcomeUnknown)) {
                 Ok(reply) => return format::decode(&reply).map_err(|_| Error::OutcomeUnknown),
                 Err(error) => error,
             };
             in_doubt |= error.is_outcome_unknown();
             if !(error.is_transient() || error.is_outcome_unknown()) || !deadline.pause().await {
-                return Err(if in_doubt {
-                    Error::OutcomeUnknown
-                } else {
-                    error
-                });
+                return Err(if in_doubt { Error::OutcomeUnknown } else { error });
             }
         }
     }

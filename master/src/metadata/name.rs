@@ -29,11 +29,7 @@ impl FromStr for VolumeName {
             && name.starts_with(is_plain)
             && name.ends_with(is_plain)
             && name.chars().all(|c| is_plain(c) || "_.-".contains(c));
-        if is_valid {
-            Ok(Self(name.to_owned()))
-        } else {
-            Err(BadVolumeName)
-        }
+        if is_valid { Ok(Self(name.to_owned())) } else { Err(BadVolumeName) }
     }
 }
 

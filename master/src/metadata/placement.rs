@@ -50,19 +50,9 @@ impl Birth {
 
     /// The partition's founders. The first of them is to lead.
     pub(crate) fn founders(&self, slot: u32) -> impl Iterator<Item = NodeId> {
-        let Placement {
-            rule: Rule::RoundRobin,
-            replicas,
-            nodes,
-            ..
-        } = &self.placement;
+        let Placement { rule: Rule::RoundRobin, replicas, nodes, .. } = &self.placement;
         let start = self.id(slot).0 % nodes.len() as u64;
-        nodes
-            .iter()
-            .copied()
-            .cycle()
-            .skip(start as usize)
-            .take(usize::from(*replicas))
+        nodes.iter().copied().cycle().skip(start as usize).take(usize::from(*replicas))
     }
 
     /// How many of the partitions are born on `node`, without visiting each.
@@ -84,25 +74,16 @@ mod tests {
         let nodes = (1..=nodes).map(NodeId).collect();
         Birth {
             first: PartitionId(first),
-            placement: Placement {
-                rule: Rule::RoundRobin,
-                partitions,
-                replicas,
-                nodes,
-            },
+            placement: Placement { rule: Rule::RoundRobin, partitions, replicas, nodes },
         }
     }
 
     #[test]
     fn the_rule_is_pinned() {
         let birth = birth(2, 4, 3, 5);
-        let founders = birth
-            .slots()
-            .map(|slot| birth.founders(slot).map(|node| node.0).collect_vec());
-        assert_eq!(
-            founders.collect_vec(),
-            [[3, 4, 5], [4, 5, 1], [5, 1, 2], [1, 2, 3]]
-        );
+        let founders =
+            birth.slots().map(|slot| birth.founders(slot).map(|node| node.0).collect_vec());
+        assert_eq!(founders.collect_vec(), [[3, 4, 5], [4, 5, 1], [5, 1, 2], [1, 2, 3]]);
     }
 
     #[test]

@@ -14,10 +14,7 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    pub(crate) const CURRENT: Self = Self {
-        volumes: 10_000,
-        replicas_per_node: 120_000,
-    };
+    pub(crate) const CURRENT: Self = Self { volumes: 10_000, replicas_per_node: 120_000 };
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

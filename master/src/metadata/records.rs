@@ -15,11 +15,7 @@ pub(crate) struct Timestamp(pub(super) u64);
 
 impl Timestamp {
     pub(super) fn of(time: SystemTime) -> Self {
-        Self(
-            time.duration_since(SystemTime::UNIX_EPOCH)
-                .unwrap_or_default()
-                .as_millis() as u64,
-        )
+        Self(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64)
     }
 
     pub(crate) fn since_1970(self) -> Duration {
@@ -110,10 +106,7 @@ impl Volume {
     /// The keys that a partition is born owning.
     pub(crate) fn share(&self, slot: u32) -> Share {
         match self.settings.layout {
-            Layout::Hash => Share::Hash {
-                slot,
-                slots: self.birth.placement.partitions,
-            },
+            Layout::Hash => Share::Hash { slot, slots: self.birth.placement.partitions },
         }
     }
 

@@ -108,11 +108,7 @@ impl Disk {
         let handles = RwLock::new(Mutex::new(vec![open_tree(folder)?]));
         // Sled syncs its own folder, and not the entry that names it.
         File::open(folder.join(".."))?.sync_all()?;
-        Ok(Self {
-            folder: folder.to_owned(),
-            writer: Mutex::default(),
-            handles,
-        })
+        Ok(Self { folder: folder.to_owned(), writer: Mutex::default(), handles })
     }
 
     /// Calls must not nest: a reopening that waits for the outer one would block the inner.
@@ -120,11 +116,7 @@ impl Disk {
         let handles = self.handles.read();
         let tree = {
             let mut idle = handles.lock();
-            if idle.len() > 1 {
-                idle.pop()
-            } else {
-                idle.first().cloned()
-            }
+            if idle.len() > 1 { idle.pop() } else { idle.first().cloned() }
         };
         let tree = tree.ok_or_else(|| io::Error::other("sled could not be reopened"))?;
         let result = work(&tree);
@@ -198,17 +190,14 @@ impl Disk {
     /// may be writing there. Chunks go last, and if a crash leaves some the next erasure finds them.
     pub(super) fn erase(&self, range: Range<Vec<u8>>) -> io::Result<bool> {
         let mut erased = false;
-        let pages = self
-            .pages(RECORDS, range.clone())
-            .chain(self.pages(CHUNKS, range));
+        let pages = self.pages(RECORDS, range.clone()).chain(self.pages(CHUNKS, range));
         for page in pages.filter_ok(|page| !page.is_empty()) {
             let page = page?;
             // A batch would leave the emptied leaves in the tree.
             self.change(|tree| {
                 page.iter()
                     .map(|found| {
-                        tree.remove(&found.key)
-                            .map(|_| found.key.len() + found.stored.len())
+                        tree.remove(&found.key).map(|_| found.key.len() + found.stored.len())
                     })
                     .sum()
             })?;
@@ -259,10 +248,8 @@ fn read_page(tree: &Tree, start: &[u8], end: &[u8]) -> io::Result<Vec<Found>> {
     let entries = tree
         .range(start..)
         .take_while(|entry| entry.as_ref().map_or(true, |(key, _)| &key[..] < end));
-    let page: Vec<_> = entries
-        .take(PAGE_KEYS)
-        .map_ok(|(key, stored)| Found { key, stored })
-        .try_collect()?;
+    let page: Vec<_> =
+        entries.take(PAGE_KEYS).map_ok(|(key, stored)| Found { key, stored }).try_collect()?;
     // A short-lived iterator never tells the cache of the leaves that it loads, so they would stay.
     for found in page.iter().step_by(LEAF_KEYS / 2) {
         tree.get(&found.key)?;
@@ -278,12 +265,7 @@ fn add_change(
     value: Option<&[u8]>,
 ) -> io::Result<usize> {
     let record = record_key(key);
-    let old_chunks = match tree
-        .get(&record)?
-        .as_deref()
-        .map(format::decode)
-        .transpose()?
-    {
+    let old_chunks = match tree.get(&record)?.as_deref().map(format::decode).transpose()? {
         Some(Stored::Chunked(chunks)) => chunks,
         Some(Stored::Whole(_)) | None => 0,
     };
@@ -296,10 +278,7 @@ fn add_change(
         }
         Some(value) => {
             for (chunk, number) in value.chunks(CHUNK_BYTES).zip(0..) {
-                batch.insert(
-                    chunk_key(key, number),
-                    format::encode(&Stored::Whole(chunk)),
-                );
+                batch.insert(chunk_key(key, number), format::encode(&Stored::Whole(chunk)));
             }
             batch.insert(
                 record,
@@ -307,10 +286,7 @@ fn add_change(
             );
         }
     }
-    Ok(LEAF_SHARE_BYTES
-        + value
-            .map_or(0, <[u8]>::len)
-            .max(old_chunks as usize * CHUNK_BYTES))
+    Ok(LEAF_SHARE_BYTES + value.map_or(0, <[u8]>::len).max(old_chunks as usize * CHUNK_BYTES))
 }
 
 #[cfg(test)]
@@ -330,12 +306,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let disk = Disk::open(folder.path()).unwrap();
         let sled_keys = || disk.with_tree(|tree| Ok(tree.iter().count())).unwrap();
-        for (length, keys) in [
-            (3 * CHUNK_BYTES + 1, 5),
-            (2 * CHUNK_BYTES, 3),
-            (CHUNK_BYTES, 1),
-            (CHUNK_BYTES + 1, 3),
-        ] {
+        for (length, keys) in
+            [(3 * CHUNK_BYTES + 1, 5), (2 * CHUNK_BYTES, 3), (CHUNK_BYTES, 1), (CHUNK_BYTES + 1, 3)]
+        {
             let value: Vec<u8> = (0..length).map(|at| (at % 251) as u8).collect();
             disk.write([(&b"key"[..], Some(&value[..]))]).unwrap();
             assert_eq!(disk.get(b"key").unwrap().unwrap(), value);
@@ -349,24 +322,15 @@ mod tests {
     fn a_scan_goes_on_across_a_reopening() {
         let folder = tempfile::tempdir().unwrap();
         let disk = Disk::open(folder.path()).unwrap();
-        let keys = (0..2 * PAGE_KEYS as u32)
-            .map(u32::to_be_bytes)
-            .collect_vec();
-        disk.write(keys.iter().map(|key| (&key[..], Some(&key[..]))))
-            .unwrap();
-        let mut values = disk
-            .scan(vec![0]..vec![1])
-            .map(|found| disk.value(&found.unwrap()).unwrap());
+        let keys = (0..2 * PAGE_KEYS as u32).map(u32::to_be_bytes).collect_vec();
+        disk.write(keys.iter().map(|key| (&key[..], Some(&key[..])))).unwrap();
+        let mut values =
+            disk.scan(vec![0]..vec![1]).map(|found| disk.value(&found.unwrap()).unwrap());
         let first = values.next();
 
         disk.writer.lock().since_open = REOPEN_AFTER_BYTES;
         disk.flush().unwrap();
         assert_eq!(disk.writer.lock().since_open, 0);
-        assert!(
-            first
-                .into_iter()
-                .chain(values)
-                .eq(keys.iter().map(|key| &key[..]))
-        );
+        assert!(first.into_iter().chain(values).eq(keys.iter().map(|key| &key[..])));
     }
 }

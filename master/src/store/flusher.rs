@@ -93,17 +93,13 @@ impl Flusher {
     /// Resolves, to the cause, if the store ever fails.
     pub(super) async fn failure(&self) -> String {
         let mut failure = self.failure.subscribe();
-        let cause = failure
-            .wait_for(Option::is_some)
-            .await
-            .expect("`self` holds the sender");
+        let cause = failure.wait_for(Option::is_some).await.expect("`self` holds the sender");
         cause.clone().expect("just waited for")
     }
 
     pub(super) fn fail(&self, cause: String) {
         let _queue = self.queue.lock();
-        self.failure
-            .send_modify(|failure| _ = failure.get_or_insert(cause));
+        self.failure.send_modify(|failure| _ = failure.get_or_insert(cause));
         self.progress.notify_all();
     }
 
@@ -127,11 +123,8 @@ impl Flusher {
 
     fn start_round(&self) -> Option<Vec<Arc<Overlay>>> {
         let mut queue = self.queue.lock();
-        self.work.wait_while(&mut queue, |queue| {
-            queue.overlays.is_empty() && !queue.is_due()
-        });
-        self.work
-            .wait_while_for(&mut queue, |queue| !queue.is_due(), LINGER);
+        self.work.wait_while(&mut queue, |queue| queue.overlays.is_empty() && !queue.is_due());
+        self.work.wait_while_for(&mut queue, |queue| !queue.is_due(), LINGER);
         if queue.closed {
             return None;
         }
@@ -148,10 +141,7 @@ impl Flusher {
 }
 
 fn write_round(disk: &Disk, overlays: Vec<Arc<Overlay>>) -> io::Result<()> {
-    let moves: Vec<Move> = overlays
-        .into_iter()
-        .filter_map(Overlay::start_move)
-        .collect();
+    let moves: Vec<Move> = overlays.into_iter().filter_map(Overlay::start_move).collect();
     let mut bytes = 0;
     let ends_batch = |next: &Move| {
         bytes += next.bytes;

@@ -56,10 +56,7 @@ mod tests {
     #[test]
     fn the_layout_is_pinned() {
         use Table::{Applied, Cluster, Founders, Keys, Nodes, Receipts, Volumes};
-        assert_eq!(
-            record(PartitionId(258), Keys, b"key"),
-            b"\0\0\0\0\0\0\x01\x02\x10key"
-        );
+        assert_eq!(record(PartitionId(258), Keys, b"key"), b"\0\0\0\0\0\0\x01\x02\x10key");
         let tables = [Applied, Receipts, Keys, Cluster, Nodes, Volumes, Founders];
         assert_eq!(tables.map(|table| table as u8), [0, 1, 16, 32, 33, 34, 48]);
     }

@@ -43,11 +43,7 @@ impl Store {
             let (disk, flusher) = (Arc::clone(&disk), Arc::clone(&flusher));
             move || flusher.run(&disk)
         })?;
-        Ok(Self(Arc::new(Open {
-            disk,
-            flusher,
-            thread: Some(thread),
-        })))
+        Ok(Self(Arc::new(Open { disk, flusher, thread: Some(thread) })))
     }
 
     /// Makes durable all that has been staged, except where a snapshot holds it back.

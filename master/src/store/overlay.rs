@@ -57,15 +57,8 @@ pub(super) struct Move {
 
 impl Overlay {
     pub(super) fn new(index: Index) -> Arc<Self> {
-        let state = State {
-            staged_index: index,
-            durable_index: index,
-            ..State::default()
-        };
-        Arc::new(Self {
-            state: Mutex::new(state),
-            changed: Condvar::new(),
-        })
+        let state = State { staged_index: index, durable_index: index, ..State::default() };
+        Arc::new(Self { state: Mutex::new(state), changed: Condvar::new() })
     }
 
     pub(super) fn durable_index(&self) -> Index {
@@ -80,11 +73,7 @@ impl Overlay {
     /// The latest change to `key`, if it has one.
     pub(super) fn get(&self, key: &[u8]) -> Option<Option<Bytes>> {
         let state = self.state.lock();
-        state
-            .staged
-            .get(key)
-            .or_else(|| state.moving.as_ref()?.get(key))
-            .cloned()
+        state.staged.get(key).or_else(|| state.moving.as_ref()?.get(key)).cloned()
     }
 
     /// The latest change to each key in `range`.
@@ -101,14 +90,10 @@ impl Overlay {
     }
 
     pub(super) fn stage(self: &Arc<Self>, changes: Layer, index: Index, flusher: &Flusher) {
-        let bytes = changes
-            .iter()
-            .map(|(key, value)| change_bytes(key, value.as_ref()))
-            .sum();
+        let bytes = changes.iter().map(|(key, value)| change_bytes(key, value.as_ref())).sum();
         let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |state| {
-            state.held && state.staged_bytes >= MAX_HELD_BYTES
-        });
+        self.changed
+            .wait_while(&mut state, |state| state.held && state.staged_bytes >= MAX_HELD_BYTES);
         state.staged.extend(changes);
         state.staged_bytes += bytes;
         state.staged_index = index;
@@ -142,13 +127,8 @@ impl Overlay {
     /// Forgets what is staged. On return the flusher is not writing for this partition.
     pub(super) fn discard(&self) {
         let mut state = self.state.lock();
-        self.changed
-            .wait_while(&mut state, |state| state.moving.is_some());
-        *state = State {
-            queued: state.queued,
-            held: state.held,
-            ..State::default()
-        };
+        self.changed.wait_while(&mut state, |state| state.moving.is_some());
+        *state = State { queued: state.queued, held: state.held, ..State::default() };
     }
 
     pub(super) fn start_move(self: Arc<Self>) -> Option<Move> {
@@ -161,13 +141,7 @@ impl Overlay {
         state.moving = Some(Arc::clone(&layer));
         let (bytes, index) = (mem::take(&mut state.staged_bytes), state.staged_index);
         drop(state);
-        Some(Move {
-            overlay: self,
-            layer,
-            bytes,
-            index,
-            durable: false,
-        })
+        Some(Move { overlay: self, layer, bytes, index, durable: false })
     }
 }
 
@@ -186,10 +160,7 @@ impl Drop for Move {
         } else {
             // The store has failed. Until the node has stopped, reads must still see these changes.
             for (key, value) in self.layer.iter() {
-                state
-                    .staged
-                    .entry(key.clone())
-                    .or_insert_with(|| value.clone());
+                state.staged.entry(key.clone()).or_insert_with(|| value.clone());
             }
         }
         self.overlay.changed.notify_all();

@@ -42,10 +42,7 @@ pub(crate) struct Space {
 
 impl Space {
     pub(crate) fn open(store: &Store, partition: PartitionId) -> io::Result<Self> {
-        let index = match store
-            .disk()
-            .get(&keys::record(partition, Table::Applied, &[]))?
-        {
+        let index = match store.disk().get(&keys::record(partition, Table::Applied, &[]))? {
             Some(bytes) => format::decode::<Applied>(&bytes)?.0,
             None => {
                 store.disk().erase(keys::partition(partition))?;
@@ -63,20 +60,12 @@ impl Space {
 
     /// Never waits for other partitions' changes to drain. It is for a space that changes little.
     pub(crate) fn reserved(self) -> Self {
-        Self {
-            reserved: true,
-            ..self
-        }
+        Self { reserved: true, ..self }
     }
 
     pub(crate) fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
         let key = keys::record(self.partition, table, key);
-        match self
-            .unstaged
-            .get(&key)
-            .cloned()
-            .or_else(|| self.overlay.get(&key))
-        {
+        match self.unstaged.get(&key).cloned().or_else(|| self.overlay.get(&key)) {
             Some(change) => Ok(change),
             None => self.store.disk().get(&key),
         }
@@ -85,19 +74,15 @@ impl Space {
     /// Every value of a table, in order of key.
     pub(crate) fn values(&self, table: Table) -> io::Result<Vec<Bytes>> {
         let view = self.view(keys::table(self.partition, table));
-        view.records(self.store.disk())
-            .map_ok(|(_, value)| value)
-            .collect()
+        view.records(self.store.disk()).map_ok(|(_, value)| value).collect()
     }
 
     pub(crate) fn put(&mut self, table: Table, key: &[u8], value: impl Into<Bytes>) {
-        self.unstaged
-            .insert(keys::record(self.partition, table, key), Some(value.into()));
+        self.unstaged.insert(keys::record(self.partition, table, key), Some(value.into()));
     }
 
     pub(crate) fn remove(&mut self, table: Table, key: &[u8]) {
-        self.unstaged
-            .insert(keys::record(self.partition, table, key), None);
+        self.unstaged.insert(keys::record(self.partition, table, key), None);
     }
 
     pub(crate) fn durable_index(&self) -> Index {
@@ -115,30 +100,17 @@ impl Space {
             }
         }
         self.put(Table::Applied, &[], format::encode(&Applied(index)));
-        self.overlay
-            .stage(mem::take(&mut self.unstaged), index, self.store.flusher());
-        if self.reserved {
-            Ok(())
-        } else {
-            self.store.flusher().wait_for_room()
-        }
+        self.overlay.stage(mem::take(&mut self.unstaged), index, self.store.flusher());
+        if self.reserved { Ok(()) } else { self.store.flusher().wait_for_room() }
     }
 
     /// Makes all that is staged durable, and all that other spaces have staged with it.
     pub(crate) fn flush(&mut self) -> io::Result<()> {
-        if self.overlay.is_durable() {
-            Ok(())
-        } else {
-            self.store.sync()
-        }
+        if self.overlay.is_durable() { Ok(()) } else { self.store.sync() }
     }
 
     pub(crate) fn destroy(&mut self) -> io::Result<()> {
-        if self.clear()? {
-            self.store.sync()
-        } else {
-            Ok(())
-        }
+        if self.clear()? { self.store.sync() } else { Ok(()) }
     }
 
     fn clear(&mut self) -> io::Result<bool> {
@@ -150,10 +122,7 @@ impl Space {
     /// A snapshot of any size. Until it is dropped, this space's changes stay in memory.
     pub(crate) fn freeze(&mut self) -> Snapshot {
         self.overlay.hold();
-        let hold = Hold {
-            store: self.store.clone(),
-            overlay: Arc::clone(&self.overlay),
-        };
+        let hold = Hold { store: self.store.clone(), overlay: Arc::clone(&self.overlay) };
         let view = self.view(keys::state(self.partition));
         Snapshot::stream(move |out| view.write_to(hold.disk(), out))
     }
@@ -161,8 +130,7 @@ impl Space {
     /// A snapshot that is copied into memory at once, and so holds nothing back.
     pub(crate) fn copy(&self) -> io::Result<Snapshot> {
         let mut bytes = Vec::new();
-        self.view(keys::state(self.partition))
-            .write_to(self.store.disk(), &mut bytes)?;
+        self.view(keys::state(self.partition)).write_to(self.store.disk(), &mut bytes)?;
         Ok(bytes.into())
     }
 
@@ -172,11 +140,7 @@ impl Space {
         self.clear()?;
         let (mut batch, mut bytes) = (Layer::new(), 0);
         let write = |batch: Layer| {
-            self.store.disk().write(
-                batch
-                    .iter()
-                    .map(|(key, value)| (&key[..], value.as_deref())),
-            )
+            self.store.disk().write(batch.iter().map(|(key, value)| (&key[..], value.as_deref())))
         };
         while let Some((key, value)) = reader.next_record()? {
             bytes += change_bytes(&key, Some(&value));
@@ -192,9 +156,7 @@ impl Space {
     fn view(&self, range: Range<Vec<u8>>) -> View {
         let mut changes = self.overlay.copy(&range);
         changes.extend(
-            self.unstaged
-                .range(range.clone())
-                .map(|(key, value)| (key.clone(), value.clone())),
+            self.unstaged.range(range.clone()).map(|(key, value)| (key.clone(), value.clone())),
         );
         View { range, changes }
     }
@@ -227,13 +189,9 @@ struct View {
 
 impl View {
     fn records(self, disk: &Disk) -> impl Iterator<Item = io::Result<(Vec<u8>, Bytes)>> {
-        let merged = disk
-            .scan(self.range)
-            .merge_join_by(self.changes, |found, (changed, _)| {
-                found
-                    .as_ref()
-                    .map_or(std::cmp::Ordering::Less, |found| found.key().cmp(changed))
-            });
+        let merged = disk.scan(self.range).merge_join_by(self.changes, |found, (changed, _)| {
+            found.as_ref().map_or(std::cmp::Ordering::Less, |found| found.key().cmp(changed))
+        });
         merged.filter_map(|either| match either {
             EitherOrBoth::Left(found) => {
                 Some(found.and_then(|found| Ok((found.key().to_vec(), disk.value(&found)?))))

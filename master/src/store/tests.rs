@@ -25,16 +25,8 @@ fn the_snapshot_and_the_applied_index_are_pinned() {
     let folder = tempfile::tempdir().unwrap();
     let mut space = open(folder.path());
     space.put(Table::Keys, b"k", "value");
-    space
-        .stage(
-            Index(3),
-            &[ReceiptChange::Put(RequestId::from(1), "receipt".into())],
-        )
-        .unwrap();
-    assert_eq!(
-        bytes_of(space.freeze()),
-        b"\x01\x02\0\0\0\x10k\x05\0\0\0value\0\0\0\0"
-    );
+    space.stage(Index(3), &[ReceiptChange::Put(RequestId::from(1), "receipt".into())]).unwrap();
+    assert_eq!(bytes_of(space.freeze()), b"\x01\x02\0\0\0\x10k\x05\0\0\0value\0\0\0\0");
     format::assert_pinned(space::Applied(Index(300)), b"\x01\xac\x02");
 }
 
@@ -65,12 +57,9 @@ fn data_index_and_receipts_survive_together_and_unstaged_changes_do_not() {
 fn a_thousand_spaces_share_their_flushes() {
     let folder = tempfile::tempdir().unwrap();
     let store = Store::open(folder.path()).unwrap();
-    let mut spaces: Vec<_> = (0..1000)
-        .map(|id| Space::open(&store, PartitionId(id)).unwrap())
-        .collect();
-    spaces
-        .iter_mut()
-        .for_each(|space| space.stage(Index(1), &[]).unwrap());
+    let mut spaces: Vec<_> =
+        (0..1000).map(|id| Space::open(&store, PartitionId(id)).unwrap()).collect();
+    spaces.iter_mut().for_each(|space| space.stage(Index(1), &[]).unwrap());
     let before = store.flusher().rounds();
     spaces.iter_mut().for_each(|space| space.flush().unwrap());
     assert!(store.flusher().rounds() - before <= 2);
@@ -222,9 +211,6 @@ fn a_space_agrees_with_a_plain_map_through_flushes_restores_and_crashes() {
                 "seed {seed}"
             );
         }
-        assert!(
-            space.values(Table::Keys).unwrap().iter().eq(model.values()),
-            "seed {seed}"
-        );
+        assert!(space.values(Table::Keys).unwrap().iter().eq(model.values()), "seed {seed}");
     }
 }

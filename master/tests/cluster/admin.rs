@@ -13,23 +13,14 @@ fn a_thousand_partitions_have_evenly_spread_leaders_when_creation_answers() {
     let cluster = Cluster::start_with(3, &["--election-timeout", "4s"]);
     cluster.node(2).create_volume("big", 1000);
     let partitions = cluster.node(2).partitions("big");
-    let leaders = partitions
-        .iter()
-        .counts_by(|partition| partition["LeaderAddr"].as_str().unwrap());
-    assert_eq!(
-        leaders.into_values().sorted().collect_vec(),
-        [333, 333, 334]
-    );
-    assert_eq!(
-        cluster.node(3).admin("/admin/getVol?name=big")["RwDpCnt"],
-        1000
-    );
+    let leaders =
+        partitions.iter().counts_by(|partition| partition["LeaderAddr"].as_str().unwrap());
+    assert_eq!(leaders.into_values().sorted().collect_vec(), [333, 333, 334]);
+    assert_eq!(cluster.node(3).admin("/admin/getVol?name=big")["RwDpCnt"], 1000);
 
     cluster.node(1).delete_volume("big");
     for node in cluster.nodes() {
-        wait_until("the replicas to go", || {
-            node.metric("raftstore_partitions") == Some(1.0)
-        });
+        wait_until("the replicas to go", || node.metric("raftstore_partitions") == Some(1.0));
     }
 }
 
@@ -43,38 +34,20 @@ fn racing_creations_make_one_volume_and_a_name_made_again_starts_empty() {
             .iter()
             .map(|node| scope.spawn(|| node.envelope(create)["code"].as_u64().unwrap()))
             .collect_vec();
-        racers
-            .into_iter()
-            .map(|racer| racer.join().unwrap())
-            .sorted()
-            .collect_vec()
+        racers.into_iter().map(|racer| racer.join().unwrap()).sorted().collect_vec()
     });
     assert_eq!(codes, [0, 14, 14]);
     let volume = nodes[2].admin("/admin/getVol?name=vol");
-    let fields = [
-        "Name",
-        "Owner",
-        "Description",
-        "Capacity",
-        "DpCnt",
-        "DpReplicaNum",
-        "MaxDataPartitionID",
-    ];
-    assert_eq!(
-        json!(fields.map(|field| &volume[field])),
-        json!(["vol", "me", "a b", 2, 3, 3, 4])
-    );
-    assert_eq!(
-        nodes[1].admin("/vol/list?keywords=o")[0]["TotalSize"],
-        2_u64 << 30
-    );
+    let fields =
+        ["Name", "Owner", "Description", "Capacity", "DpCnt", "DpReplicaNum", "MaxDataPartitionID"];
+    assert_eq!(json!(fields.map(|field| &volume[field])), json!(["vol", "me", "a b", 2, 3, 3, 4]));
+    assert_eq!(nodes[1].admin("/vol/list?keywords=o")[0]["TotalSize"], 2_u64 << 30);
     assert_eq!(nodes[1].admin("/vol/list?keywords=x"), json!([]));
 
     for (maker, user) in nodes.iter().circular_tuple_windows() {
         user.write("vol", "key", "old");
         maker.delete_volume("vol");
-        user.key("PUT", "vol", "key", b"late")
-            .assert_error(404, "no_volume", "");
+        user.key("PUT", "vol", "key", b"late").assert_error(404, "no_volume", "");
         maker.create_volume("vol", 3);
         assert_eq!(user.read("vol", "key"), None);
     }
@@ -100,27 +73,11 @@ fn a_bad_admin_request_gets_cubefs_code_and_its_cause_and_changes_nothing() {
         (create("replicaNum=2"), 26, "the cluster has 1"),
         (create("layout=range"), 2, "parameter layout"),
         (create("engine=memory"), 2, "parameter engine"),
-        (
-            create(&format!("description={}", "d".repeat(1025))),
-            2,
-            "limit of 1024 bytes",
-        ),
-        (
-            "/admin/createVol?name=new&owner=&capacity=1".to_owned(),
-            2,
-            "owner: it is required",
-        ),
+        (create(&format!("description={}", "d".repeat(1025))), 2, "limit of 1024 bytes"),
+        ("/admin/createVol?name=new&owner=&capacity=1".to_owned(), 2, "owner: it is required"),
         ("/admin/getVol?name=new".to_owned(), 7, "vol not exists"),
-        (
-            "/client/partitions?name=new".to_owned(),
-            7,
-            "vol not exists",
-        ),
-        (
-            "/vol/delete?name=vol&authKey=wrong".to_owned(),
-            34,
-            "authKey",
-        ),
+        ("/client/partitions?name=new".to_owned(), 7, "vol not exists"),
+        ("/vol/delete?name=vol&authKey=wrong".to_owned(), 34, "authKey"),
         (format!("{delete}&delete=false"), 2, "cannot be undone"),
     ] {
         let reply = node.get(&path);
@@ -139,16 +96,12 @@ fn a_bad_admin_request_gets_cubefs_code_and_its_cause_and_changes_nothing() {
         (("Origin", "null"), "cross-site"),
         (("Host", "site.invalid"), "Host"),
     ] {
-        node.send("GET", &delete, &[header], &[])
-            .assert_error(400, "bad_request", cause);
+        node.send("GET", &delete, &[header], &[]).assert_error(400, "bad_request", cause);
     }
     let own_page = [
         ("Host", "localhost:1"),
         ("Origin", "http://localhost:1"),
         ("Sec-Fetch-Site", "same-origin"),
     ];
-    assert_eq!(
-        node.send("GET", "/vol/list", &own_page, &[]).json()["data"],
-        before
-    );
+    assert_eq!(node.send("GET", "/vol/list", &own_page, &[]).json()["data"], before);
 }

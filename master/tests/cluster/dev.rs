@@ -11,24 +11,16 @@ fn dev_serves_demo_stops_on_sigterm_finds_its_data_again_and_leaves_no_children(
     assert_eq!(dev.process.terminate(), Some(0));
     assert!(dev.has_freed_its_ports());
 
-    let (port, folder) = (
-        dev.ports.of(1).to_string(),
-        dev.folder.path().to_str().unwrap(),
-    );
+    let (port, folder) = (dev.ports.of(1).to_string(), dev.folder.path().to_str().unwrap());
     let mut reshaped =
         Process::start(["dev", "--nodes", "2", "--port", &port, "--data-dir", folder]);
     assert_eq!(reshaped.exit_code(), Some(1));
-    assert_says(
-        &reshaped.output(),
-        &format!("made with --nodes 3 --port {port}"),
-    );
+    assert_says(&reshaped.output(), &format!("made with --nodes 3 --port {port}"));
 
     dev.start_again();
     assert_eq!(dev.node(3).read("demo", "greeting").unwrap(), "hello");
     dev.process.kill();
-    wait_until("the nodes to follow their parent", || {
-        dev.has_freed_its_ports()
-    });
+    wait_until("the nodes to follow their parent", || dev.has_freed_its_ports());
 }
 
 #[test]
@@ -44,9 +36,6 @@ fn dev_names_a_port_in_use_and_creates_nothing() {
         folder.to_str().unwrap(),
     ]);
     assert_eq!(dev.exit_code(), Some(1));
-    assert_says(
-        &dev.output(),
-        &format!("cannot listen on {}", ports.address(3)),
-    );
+    assert_says(&dev.output(), &format!("cannot listen on {}", ports.address(3)));
     assert!(!folder.exists());
 }

@@ -20,44 +20,31 @@ struct Load {
 
 impl Load {
     fn start(nodes: Vec<Client>) -> Self {
-        let (stop, acknowledged) = (
-            Arc::new(AtomicBool::new(false)),
-            Arc::new(Mutex::new(Vec::new())),
-        );
-        let writers = nodes
-            .iter()
-            .chain(&nodes)
-            .cloned()
-            .enumerate()
-            .map(|(writer, node)| {
-                let (stop, acknowledged) = (Arc::clone(&stop), Arc::clone(&acknowledged));
-                thread::spawn(move || {
-                    let mut refused = Vec::new();
-                    for key in (0..100_000)
-                        .map(|number| format!("{writer}-{number}"))
-                        .take_while(|_| !stop.load(Ordering::Relaxed))
+        let (stop, acknowledged) =
+            (Arc::new(AtomicBool::new(false)), Arc::new(Mutex::new(Vec::new())));
+        let writers = nodes.iter().chain(&nodes).cloned().enumerate().map(|(writer, node)| {
+            let (stop, acknowledged) = (Arc::clone(&stop), Arc::clone(&acknowledged));
+            thread::spawn(move || {
+                let mut refused = Vec::new();
+                for key in (0..100_000)
+                    .map(|number| format!("{writer}-{number}"))
+                    .take_while(|_| !stop.load(Ordering::Relaxed))
+                {
+                    let path = format!("/v1/volumes/vol/keys/{key}?timeout_ms=500");
+                    match node.try_send("PUT", &path, &[], key.as_bytes()).map(|reply| reply.status)
                     {
-                        let path = format!("/v1/volumes/vol/keys/{key}?timeout_ms=500");
-                        match node
-                            .try_send("PUT", &path, &[], key.as_bytes())
-                            .map(|reply| reply.status)
-                        {
-                            Some(200) => acknowledged.lock().unwrap().push(key),
-                            Some(504) => {}
-                            Some(_) => refused.push(key),
-                            None => wait_until("the node's return", || {
-                                stop.load(Ordering::Relaxed) || node.is_ready()
-                            }),
-                        }
+                        Some(200) => acknowledged.lock().unwrap().push(key),
+                        Some(504) => {}
+                        Some(_) => refused.push(key),
+                        None => wait_until("the node's return", || {
+                            stop.load(Ordering::Relaxed) || node.is_ready()
+                        }),
                     }
-                    refused
-                })
-            });
-        Self {
-            writers: writers.collect(),
-            stop,
-            acknowledged,
-        }
+                }
+                refused
+            })
+        });
+        Self { writers: writers.collect(), stop, acknowledged }
     }
 
     fn wait_for_more(&self) {
@@ -69,11 +56,7 @@ impl Load {
     /// The keys that were acknowledged, and those that were said not to be applied.
     fn finish(self) -> (Vec<String>, Vec<String>) {
         self.stop.store(true, Ordering::Relaxed);
-        let refused = self
-            .writers
-            .into_iter()
-            .flat_map(|writer| writer.join().unwrap())
-            .collect();
+        let refused = self.writers.into_iter().flat_map(|writer| writer.join().unwrap()).collect();
         (self.acknowledged.lock().unwrap().clone(), refused)
     }
 }
@@ -99,8 +82,7 @@ fn every_acknowledged_write_survives_killing_the_leader_and_then_all_nodes() {
         for (keys, id) in shares.zip((1..=3).cycle()) {
             let node = cluster.node(id);
             scope.spawn(move || {
-                keys.iter()
-                    .for_each(|key| assert_eq!(node.read("vol", key).as_ref(), Some(key)))
+                keys.iter().for_each(|key| assert_eq!(node.read("vol", key).as_ref(), Some(key)))
             });
         }
     });
@@ -123,14 +105,9 @@ fn store_holds_any(cluster: &Cluster, node: u16, partitions: Range<u64>) -> bool
             .unwrap()
             .success()
     );
-    let store: sled::Db<64> = sled::Config::new()
-        .path(copy.path().join("store"))
-        .open()
-        .unwrap();
+    let store: sled::Db<64> = sled::Config::new().path(copy.path().join("store")).open().unwrap();
     store.iter().any(|record| {
-        partitions.contains(&u64::from_be_bytes(
-            record.unwrap().0[1..9].try_into().unwrap(),
-        ))
+        partitions.contains(&u64::from_be_bytes(record.unwrap().0[1..9].try_into().unwrap()))
     })
 }
 
@@ -144,16 +121,10 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
     node.write("doomed", "key", "value");
     node.write("vol", "removed", "old");
     wait_until("node 3 to have the key", || {
-        cluster
-            .node(3)
-            .read("vol", "removed?consistency=stale")
-            .is_some()
+        cluster.node(3).read("vol", "removed?consistency=stale").is_some()
     });
     wait_until("node 3 to have the doomed key", || {
-        cluster
-            .node(3)
-            .read("doomed", "key?consistency=stale")
-            .is_some()
+        cluster.node(3).read("doomed", "key?consistency=stale").is_some()
     });
     cluster.stop(3);
     assert!(store_holds_any(&cluster, 3, DOOMED));
@@ -178,21 +149,15 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
         cluster.restart([3]);
         let returned = cluster.node(3);
         wait_until("the last write", || {
-            returned
-                .read("vol", &format!("{}-19?consistency=stale", rounds - 1))
-                .is_some()
+            returned.read("vol", &format!("{}-19?consistency=stale", rounds - 1)).is_some()
         });
         let restored = |machine| {
             returned
-                .metric(&format!(
-                    "master_snapshots_restored_total{{machine=\"{machine}\"}}"
-                ))
+                .metric(&format!("master_snapshots_restored_total{{machine=\"{machine}\"}}"))
                 .is_some()
         };
         if rounds == 1 {
-            wait_until("the erasure", || {
-                cluster.process(3).output().contains("erased the data")
-            });
+            wait_until("the erasure", || cluster.process(3).output().contains("erased the data"));
         }
         let is_done = restored("keys") && restored("metadata");
         if !is_done {
@@ -212,9 +177,7 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
     let alone = cluster.node(3);
     for (round, number) in (0..rounds).cartesian_product(0..19) {
         assert_eq!(
-            alone
-                .read("vol", &format!("{round}-{number}?consistency=stale"))
-                .as_ref(),
+            alone.read("vol", &format!("{round}-{number}?consistency=stale")).as_ref(),
             Some(&value)
         );
     }
@@ -242,29 +205,19 @@ fn data_is_served_while_the_metadata_group_has_no_quorum_even_after_a_restart() 
     let node = cluster.node(survivor);
     node.write("single", "key", "value");
     assert_eq!(node.read("single", "key").unwrap(), "value");
-    let refused = node.send(
-        "PUT",
-        "/v1/volumes/triple/keys/key?timeout_ms=1000",
-        &[],
-        b"after",
-    );
+    let refused = node.send("PUT", "/v1/volumes/triple/keys/key?timeout_ms=1000", &[], b"after");
     refused.assert_error(503, "no_leader", "no leader");
     assert_eq!(refused.headers["retry-after"], "1");
-    node.get("/v1/volumes/unknown/keys/key?timeout_ms=100")
-        .assert_error(503, "no_leader", "does not know the volume");
-    assert_says(
-        &node.get("/readyz").text(),
-        "the metadata group has no leader",
+    node.get("/v1/volumes/unknown/keys/key?timeout_ms=100").assert_error(
+        503,
+        "no_leader",
+        "does not know the volume",
     );
+    assert_says(&node.get("/readyz").text(), "the metadata group has no leader");
     let view = node.admin("/admin/getCluster");
     assert_eq!(view["LeaderAddr"], "");
     assert_eq!(
-        view["DataNodes"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|node| node["Status"] == true)
-            .count(),
+        view["DataNodes"].as_array().unwrap().iter().filter(|node| node["Status"] == true).count(),
         1
     );
 
@@ -288,21 +241,13 @@ fn a_wiped_node_stays_up_never_votes_and_says_why() {
     assert_says(&unready.text(), "master node replace 3");
 
     // With its vote, nodes 1 and 3 would be a quorum.
-    wait_until("node 1 to lose its leader", || {
-        first.admin("/get/raftStatus")["Leader"] == 0
-    });
-    assert_eq!(
-        first.get("/v1/volumes/vol/keys/key?timeout_ms=3000").status,
-        503
-    );
+    wait_until("node 1 to lose its leader", || first.admin("/get/raftStatus")["Leader"] == 0);
+    assert_eq!(first.get("/v1/volumes/vol/keys/key?timeout_ms=3000").status, 503);
     let status = wiped.admin("/get/raftStatus");
     assert!(status["Vote"] == 0 && status["Leader"] == 0, "{status}");
 
     cluster.restart([2]);
     assert_eq!(first.read("vol", "key").unwrap(), "kept");
-    assert_eq!(
-        (wiped.get("/healthz").status, wiped.is_ready()),
-        (200, false)
-    );
+    assert_eq!((wiped.get("/healthz").status, wiped.is_ready()), (200, false));
     cluster.stop(3);
 }

@@ -27,18 +27,11 @@ fn samples(page: &str) -> Vec<Sample> {
         let mut lines = block.lines().map(str::trim).peekable();
         while let Some(line) = lines.find(|line| line.starts_with("curl ")) {
             let (command, trailing) = line.split_once(" # ").unwrap_or((line, ""));
-            let following = lines
-                .peeking_take_while(|line| line.starts_with('#'))
-                .map(|line| &line[1..]);
-            let expected = [trailing]
-                .into_iter()
-                .chain(following)
-                .flat_map(str::split_whitespace)
-                .join(" ");
-            samples.push(Sample {
-                command: command.trim().to_owned(),
-                expected,
-            });
+            let following =
+                lines.peeking_take_while(|line| line.starts_with('#')).map(|line| &line[1..]);
+            let expected =
+                [trailing].into_iter().chain(following).flat_map(str::split_whitespace).join(" ");
+            samples.push(Sample { command: command.trim().to_owned(), expected });
         }
     }
     samples
@@ -88,10 +81,7 @@ fn every_sample_prints_what_the_manual_says() {
         };
         for Sample { command, expected } in samples {
             let local = localise(&command);
-            assert_ne!(
-                local, command,
-                "{page}: the sample is not aimed at the dev cluster"
-            );
+            assert_ne!(local, command, "{page}: the sample is not aimed at the dev cluster");
             let mut shell = Command::new("sh");
             let output = shell
                 .args(["-c", &local])
@@ -104,9 +94,7 @@ fn every_sample_prints_what_the_manual_says() {
                 "{page}: {command}\n{}",
                 String::from_utf8_lossy(&output.stderr)
             );
-            let printed = String::from_utf8_lossy(&output.stdout)
-                .split_whitespace()
-                .join(" ");
+            let printed = String::from_utf8_lossy(&output.stdout).split_whitespace().join(" ");
             assert!(
                 matches(&localise(&expected), &printed),
                 "{page}: {command}\nexpected: {expected}\n printed: {printed}"

@@ -9,15 +9,8 @@ use crate::harness::{Cluster, Ports, Process, assert_says, wait_until};
 
 #[track_caller]
 fn assert_refused(id: &str, listen: &str, folder: &Path, flags: &[&str], cause: &str) {
-    let arguments = [
-        "serve",
-        "--id",
-        id,
-        "--listen",
-        listen,
-        "--data-dir",
-        folder.to_str().unwrap(),
-    ];
+    let arguments =
+        ["serve", "--id", id, "--listen", listen, "--data-dir", folder.to_str().unwrap()];
     let mut process = Process::start(arguments.iter().chain(flags));
     assert_eq!(process.exit_code(), Some(1));
     assert_says(&process.output(), cause);
@@ -26,17 +19,11 @@ fn assert_refused(id: &str, listen: &str, folder: &Path, flags: &[&str], cause: 
 /// A hash of every file under `folder`.
 fn contents(folder: &Path) -> BTreeMap<PathBuf, u64> {
     let mut files = BTreeMap::new();
-    for path in fs::read_dir(folder)
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-    {
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() {
             files.extend(contents(&path));
         } else {
-            files.insert(
-                path.clone(),
-                xxhash_rust::xxh3::xxh3_64(&fs::read(path).unwrap()),
-            );
+            files.insert(path.clone(), xxhash_rust::xxh3::xxh3_64(&fs::read(path).unwrap()));
         }
     }
     files
@@ -47,10 +34,7 @@ fn a_port_in_use_or_a_bad_flag_is_named_and_no_folder_is_made() {
     let (ports, parent) = (Ports::reserve(), tempfile::tempdir().unwrap());
     let (folder, secrets) = (parent.path().join("data"), parent.path().join("secrets"));
     let [tcp, udp, free] = [1, 2, 3].map(|id| ports.address(id));
-    let _taken = (
-        TcpListener::bind(&tcp).unwrap(),
-        UdpSocket::bind(&udp).unwrap(),
-    );
+    let _taken = (TcpListener::bind(&tcp).unwrap(), UdpSocket::bind(&udp).unwrap());
     fs::write(&secrets, "short\n").unwrap();
 
     assert_refused(
@@ -83,13 +67,7 @@ fn a_port_in_use_or_a_bad_flag_is_named_and_no_folder_is_made() {
         &["--peers", &format!("2:{free}")],
         "--peers does not list this node",
     );
-    assert_refused(
-        "1",
-        &free,
-        &folder,
-        &["--heartbeat", "2s"],
-        "must be from four heartbeats",
-    );
+    assert_refused("1", &free, &folder, &["--heartbeat", "2s"], "must be from four heartbeats");
     assert_refused(
         "1",
         &free,
@@ -110,13 +88,7 @@ fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
     cluster.stop(1);
 
     let before = contents(&folder);
-    assert_refused(
-        "2",
-        &spare,
-        &folder,
-        &[],
-        "belongs to node 1, not to node 2",
-    );
+    assert_refused("2", &spare, &folder, &[], "belongs to node 1, not to node 2");
     assert_refused(
         "1",
         &spare,
@@ -137,18 +109,11 @@ fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
 #[test]
 fn a_node_restarted_without_peers_rejoins_its_cluster() {
     let secrets = tempfile::NamedTempFile::new().unwrap();
-    fs::write(
-        &secrets,
-        "the first of two secrets\nthe second of two secrets\n",
-    )
-    .unwrap();
+    fs::write(&secrets, "the first of two secrets\nthe second of two secrets\n").unwrap();
     let mut cluster = Cluster::start_with(2, &["--secret-file", secrets.path().to_str().unwrap()]);
     cluster.kill([2]);
     cluster.launch_with_peers(2, None);
     wait_until("the node to be ready", || cluster.node(2).is_ready());
     cluster.node(2).create_volume("vol", 1);
-    assert_eq!(
-        cluster.node(1).admin("/admin/getVol?name=vol")["DpReplicaNum"],
-        2
-    );
+    assert_eq!(cluster.node(1).admin("/admin/getVol?name=vol")["DpReplicaNum"], 2);
 }

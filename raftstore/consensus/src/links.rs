@@ -65,10 +65,7 @@ pub(crate) struct Links {
 
 impl Links {
     pub(crate) fn new(window_bytes: usize) -> Self {
-        Self {
-            peers: BTreeMap::new(),
-            window_bytes,
-        }
+        Self { peers: BTreeMap::new(), window_bytes }
     }
 
     pub(crate) fn insert(&mut self, peer: NodeId) {
@@ -88,9 +85,7 @@ impl Links {
     }
 
     pub(crate) fn has_room(&self, peer: NodeId) -> bool {
-        self.peers
-            .get(&peer)
-            .is_some_and(|link| link.unacknowledged_bytes < self.window_bytes)
+        self.peers.get(&peer).is_some_and(|link| link.unacknowledged_bytes < self.window_bytes)
     }
 
     pub(crate) fn charge(&mut self, peer: NodeId, bytes: usize) {
@@ -113,10 +108,8 @@ impl Links {
 
     /// A group whose turn has come, with the peer that now has room for it.
     pub(crate) fn next_with_room(&mut self) -> Option<(NodeId, GroupId)> {
-        let mut roomy = self
-            .peers
-            .iter_mut()
-            .filter(|(_, link)| link.unacknowledged_bytes < self.window_bytes);
+        let mut roomy =
+            self.peers.iter_mut().filter(|(_, link)| link.unacknowledged_bytes < self.window_bytes);
         roomy.find_map(|(&peer, link)| Some((peer, link.waiting.pop_front()?)))
     }
 }

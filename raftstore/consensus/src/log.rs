@@ -90,9 +90,7 @@ impl Log {
 
     pub(crate) fn term_at(&self, index: Index) -> Option<Term> {
         let start = self.terms.iter().rfind(|start| start.index <= index)?;
-        (self.compacted..=self.last)
-            .contains(&index)
-            .then_some(start.term)
+        (self.compacted..=self.last).contains(&index).then_some(start.term)
     }
 
     /// The position of `index`, which is from `compacted` to `last`.
@@ -120,9 +118,7 @@ impl Log {
 
     /// The membership in force, with its index.
     pub(crate) fn latest_membership(&self) -> &(Index, Arc<Membership>) {
-        self.memberships
-            .last()
-            .expect("a log always has a membership")
+        self.memberships.last().expect("a log always has a membership")
     }
 
     pub(crate) fn membership(&self) -> &Arc<Membership> {
@@ -158,15 +154,8 @@ impl Log {
 
     pub(crate) fn push(&mut self, entry: Entry) -> Index {
         self.last = self.last + 1;
-        if self
-            .terms
-            .last()
-            .is_none_or(|start| start.term != entry.term)
-        {
-            self.terms.push(Position {
-                term: entry.term,
-                index: self.last,
-            });
+        if self.terms.last().is_none_or(|start| start.term != entry.term) {
+            self.terms.push(Position { term: entry.term, index: self.last });
             self.summary_changed = true;
         }
         if let Payload::Membership(membership) = &entry.payload {
@@ -181,11 +170,7 @@ impl Log {
     /// Drops the entries after `keep`.
     pub(crate) fn truncate(&mut self, keep: Index) {
         let kept = self.cache.len().saturating_sub((self.last - keep) as usize);
-        self.cache_bytes -= self
-            .cache
-            .drain(kept..)
-            .map(|entry| entry.weight())
-            .sum::<usize>();
+        self.cache_bytes -= self.cache.drain(kept..).map(|entry| entry.weight()).sum::<usize>();
         self.last = keep;
         self.durable = self.durable.min(keep);
         if keep < self.written {
@@ -222,14 +207,9 @@ impl Log {
 
     /// Drops durable entries up to `through` from memory.
     pub(crate) fn evict(&mut self, through: Index) {
-        let count = (through.min(self.durable) + 1)
-            .0
-            .saturating_sub(self.first_cached().0);
-        self.cache_bytes -= self
-            .cache
-            .drain(..count as usize)
-            .map(|entry| entry.weight())
-            .sum::<usize>();
+        let count = (through.min(self.durable) + 1).0.saturating_sub(self.first_cached().0);
+        self.cache_bytes -=
+            self.cache.drain(..count as usize).map(|entry| entry.weight()).sum::<usize>();
     }
 
     /// Gives an empty cache's memory back.
@@ -263,11 +243,7 @@ impl Log {
         let appends = unwritten
             .zip(first.0..)
             .map(|(entry, index)| Write::Append(Index(index), entry.clone()));
-        self.rewrite
-            .take()
-            .map(|write| *write)
-            .into_iter()
-            .chain(appends)
+        self.rewrite.take().map(|write| *write).into_iter().chain(appends)
     }
 
     pub(crate) fn mark_durable(&mut self, through: Index) {
@@ -289,19 +265,13 @@ mod tests {
     fn log_of(terms: &[u64]) -> Log {
         let mut log = Log::new(Vec::new(), Vec::new(), Index(0), Index(0));
         for &term in terms {
-            log.push(Entry {
-                term: Term(term),
-                payload: Payload::Noop,
-            });
+            log.push(Entry { term: Term(term), payload: Payload::Noop });
         }
         log
     }
 
     fn at(term: u64, index: u64) -> Position {
-        Position {
-            term: Term(term),
-            index: Index(index),
-        }
+        Position { term: Term(term), index: Index(index) }
     }
 
     #[test]
@@ -325,12 +295,7 @@ mod tests {
 
     #[test]
     fn a_summary_ahead_of_the_entries_is_cut_and_written_again() {
-        let mut log = Log::new(
-            vec![at(0, 0), at(1, 1), at(3, 5)],
-            Vec::new(),
-            Index(0),
-            Index(4),
-        );
+        let mut log = Log::new(vec![at(0, 0), at(1, 1), at(3, 5)], Vec::new(), Index(0), Index(4));
         assert_eq!(log.last_position(), at(1, 4));
         assert!(log.take_summary_changed());
     }

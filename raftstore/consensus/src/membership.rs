@@ -134,10 +134,7 @@ impl Membership {
             return Err(MembershipError::NamedTwice(pair[0].node));
         }
         let incoming = members.iter().filter(|member| member.is_active()).count();
-        let outgoing = members
-            .iter()
-            .filter(|member| member.outgoing_voter)
-            .count();
+        let outgoing = members.iter().filter(|member| member.outgoing_voter).count();
         if incoming == 0 {
             Err(MembershipError::NoVoter)
         } else if incoming.max(outgoing) > Self::MAX_VOTERS {
@@ -145,10 +142,7 @@ impl Membership {
         } else if members.len() > Self::MAX_MEMBERS {
             Err(MembershipError::TooManyMembers)
         } else {
-            Ok(Self {
-                members: members.into(),
-                last_replica,
-            })
+            Ok(Self { members: members.into(), last_replica })
         }
     }
 
@@ -164,9 +158,7 @@ impl Membership {
 
     /// The member on `node`.
     pub fn member(&self, node: NodeId) -> Option<&Member> {
-        let found = self
-            .members
-            .binary_search_by_key(&node, |member| member.node);
+        let found = self.members.binary_search_by_key(&node, |member| member.node);
         found.ok().map(|at| &self.members[at])
     }
 
@@ -206,17 +198,9 @@ impl Membership {
 
     /// The membership that ends this joint one.
     pub(crate) fn without_outgoing(&self) -> Self {
-        let staying = self
-            .members
-            .iter()
-            .filter(|member| member.kind != MemberType::Inactive);
+        let staying = self.members.iter().filter(|member| member.kind != MemberType::Inactive);
         Self {
-            members: staying
-                .map(|&member| Member {
-                    outgoing_voter: false,
-                    ..member
-                })
-                .collect(),
+            members: staying.map(|&member| Member { outgoing_voter: false, ..member }).collect(),
             last_replica: self.last_replica,
         }
     }
@@ -238,11 +222,7 @@ impl Membership {
             return Ok(Step::Prepare(self.with(&without_log, term)?));
         }
         let was_active = |node| self.member(node).is_some_and(Member::is_active);
-        if target
-            .members
-            .iter()
-            .any(|member| member.is_active() != was_active(member.node))
-        {
+        if target.members.iter().any(|member| member.is_active() != was_active(member.node)) {
             let mut joint = target;
             for member in &mut joint.members {
                 member.outgoing_voter = was_active(member.node);
@@ -250,11 +230,7 @@ impl Membership {
             return Ok(Step::Switch(joint));
         }
         let target = target.without_outgoing();
-        Ok(if target == *self {
-            Step::Done
-        } else {
-            Step::Prepare(target)
-        })
+        Ok(if target == *self { Step::Done } else { Step::Prepare(target) })
     }
 
     fn goals(
@@ -296,12 +272,7 @@ impl Membership {
                 // Starting from the term puts this id above any that an earlier leader gave out
                 // in an entry that never committed, and that a blank replica may have taken.
                 last_replica = ReplicaId((last_replica.0 + 1).max(term.0 << 20));
-                members.push(Member {
-                    node,
-                    replica: last_replica,
-                    kind,
-                    outgoing_voter: false,
-                });
+                members.push(Member { node, replica: last_replica, kind, outgoing_voter: false });
             }
         }
         Self::new(members, last_replica)
@@ -318,30 +289,15 @@ mod tests {
 
     #[test]
     fn a_swap_goes_through_passive_and_joint() {
-        let swap = [
-            MemberChange::Add(NodeId(4), MemberType::Active),
-            MemberChange::Remove(NodeId(1)),
-        ];
-        let Ok(Step::Prepare(prepared)) = three().next_step(&swap, Term(2)) else {
-            panic!()
-        };
-        assert_eq!(
-            prepared.member(NodeId(4)).unwrap().kind,
-            MemberType::Passive
-        );
+        let swap =
+            [MemberChange::Add(NodeId(4), MemberType::Active), MemberChange::Remove(NodeId(1))];
+        let Ok(Step::Prepare(prepared)) = three().next_step(&swap, Term(2)) else { panic!() };
+        assert_eq!(prepared.member(NodeId(4)).unwrap().kind, MemberType::Passive);
         assert!(prepared.member(NodeId(1)).unwrap().is_active());
 
-        let Ok(Step::Switch(joint)) = prepared.next_step(&swap, Term(2)) else {
-            panic!()
-        };
-        assert!(
-            !joint.agreed(|node| [1, 2].contains(&node.0)),
-            "only the old half"
-        );
-        assert!(
-            !joint.agreed(|node| [3, 4].contains(&node.0)),
-            "only the new half"
-        );
+        let Ok(Step::Switch(joint)) = prepared.next_step(&swap, Term(2)) else { panic!() };
+        assert!(!joint.agreed(|node| [1, 2].contains(&node.0)), "only the old half");
+        assert!(!joint.agreed(|node| [3, 4].contains(&node.0)), "only the new half");
         assert!(joint.agreed(|node| [2, 3].contains(&node.0)));
 
         let last = joint.without_outgoing();
@@ -363,9 +319,8 @@ mod tests {
     #[test]
     fn impossible_changes_are_refused_by_cause() {
         let refusal = |changes: &[MemberChange]| three().next_step(changes, Term(2)).unwrap_err();
-        let crowd: Vec<_> = (4..17)
-            .map(|node| MemberChange::Add(NodeId(node), MemberType::Active))
-            .collect();
+        let crowd: Vec<_> =
+            (4..17).map(|node| MemberChange::Add(NodeId(node), MemberType::Active)).collect();
         assert_eq!(refusal(&crowd), MembershipError::TooManyVoters);
         assert_eq!(
             refusal(&[1, 2, 3].map(|node| MemberChange::Demote(NodeId(node)))),

@@ -61,11 +61,7 @@ pub struct Pulse {
 impl Pulse {
     /// A pulse with no peers.
     pub fn new(settings: Settings) -> Self {
-        Self {
-            settings,
-            peers: BTreeMap::new(),
-            ticked: Instant::START,
-        }
+        Self { settings, peers: BTreeMap::new(), ticked: Instant::START }
     }
 
     /// A link to `peer` has begun.
@@ -91,11 +87,7 @@ impl Pulse {
 
     /// A heartbeat has come on `link`.
     pub fn receive(&mut self, peer: NodeId, link: LinkId, heartbeat: Heartbeat, now: Instant) {
-        if let Some(state) = self
-            .peers
-            .get_mut(&peer)
-            .filter(|state| state.link == Some(link))
-        {
+        if let Some(state) = self.peers.get_mut(&peer).filter(|state| state.link == Some(link)) {
             state.heard = now;
             state.theirs = heartbeat.digest;
         }
@@ -117,11 +109,7 @@ impl Pulse {
         now: Instant,
         digest: impl Fn(NodeId) -> Digest,
     ) -> Vec<(NodeId, PulseEvent)> {
-        let Settings {
-            heartbeat,
-            election_timeout,
-            ..
-        } = self.settings;
+        let Settings { heartbeat, election_timeout, .. } = self.settings;
         // After a pause of its own a node has not listened yet, so silence proves nothing.
         let was_paused =
             now - std::mem::replace(&mut self.ticked, now) > heartbeat * MISSED_HEARTBEATS;
@@ -149,11 +137,7 @@ impl Pulse {
                 && steady_for > self.settings.stall_timeout() + election_timeout;
             if silence > election_timeout || disagrees {
                 state.link = None;
-                let fault = if disagrees {
-                    LinkFault::Audit
-                } else {
-                    LinkFault::Silent
-                };
+                let fault = if disagrees { LinkFault::Audit } else { LinkFault::Silent };
                 events.push((peer, PulseEvent::EndLink(fault)));
             } else if now + heartbeat / 8 >= state.next_heartbeat {
                 // Being a little early is better than missing the only tick of an interval.
@@ -183,10 +167,7 @@ mod tests {
             if let Some(digest) = theirs(tick) {
                 pulse.receive(PEER, LinkId(1), Heartbeat { digest }, now);
             }
-            let events = pulse
-                .tick(now, |_| Digest(7))
-                .into_iter()
-                .map(|(_, event)| (tick, event));
+            let events = pulse.tick(now, |_| Digest(7)).into_iter().map(|(_, event)| (tick, event));
             seen.extend(events.filter(|(_, event)| !matches!(event, PulseEvent::Send(_))));
         }
         seen

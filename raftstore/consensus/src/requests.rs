@@ -107,9 +107,8 @@ impl RequestTable {
     }
 
     fn receipt(&self, id: RequestId) -> Option<&Receipt> {
-        let at = self
-            .receipts
-            .binary_search_by_key(self.indexes.get(&id)?, |receipt| receipt.index);
+        let at =
+            self.receipts.binary_search_by_key(self.indexes.get(&id)?, |receipt| receipt.index);
         self.receipts.get(at.ok()?)
     }
 }
@@ -120,9 +119,7 @@ impl FromIterator<Receipt> for RequestTable {
         let mut receipts: Vec<_> = receipts.into_iter().collect();
         receipts.sort_by_key(|receipt| receipt.index);
         let mut table = Self::default();
-        receipts
-            .into_iter()
-            .for_each(|receipt| table.record(receipt));
+        receipts.into_iter().for_each(|receipt| table.record(receipt));
         table
     }
 }
@@ -132,33 +129,20 @@ mod tests {
     use super::*;
 
     fn command(id: u128, time: u64, data: &'static str) -> Command {
-        Command {
-            time: Timestamp(time),
-            request: Some(id.into()),
-            data: data.into(),
-        }
+        Command { time: Timestamp(time), request: Some(id.into()), data: data.into() }
     }
 
     fn table_with(reply: Bytes) -> RequestTable {
-        Receipt::of(&command(1, 1000, "a"), Index(5), &reply)
-            .into_iter()
-            .collect()
+        Receipt::of(&command(1, 1000, "a"), Index(5), &reply).into_iter().collect()
     }
 
     #[test]
     fn a_repeat_gets_the_first_reply_for_ten_minutes() {
         let mut table = table_with("first".into());
         let mut expired = Vec::new();
-        let mut admit = |time| {
-            table.admit(&command(1, time, "a"), |receipt| {
-                expired.push(receipt.index)
-            })
-        };
-        assert_eq!(
-            admit(0),
-            Admission::Repeat("first".into()),
-            "a leader's clock may be behind"
-        );
+        let mut admit =
+            |time| table.admit(&command(1, time, "a"), |receipt| expired.push(receipt.index));
+        assert_eq!(admit(0), Admission::Repeat("first".into()), "a leader's clock may be behind");
         assert_eq!(admit(601_000), Admission::Repeat("first".into()));
         assert_eq!(admit(601_001), Admission::Fresh);
         assert_eq!(expired, [Index(5)]);
@@ -166,23 +150,14 @@ mod tests {
 
     #[test]
     fn an_id_reused_for_other_bytes_is_refused() {
-        assert_eq!(
-            table_with(Bytes::new()).admit(&command(1, 1000, "b"), drop),
-            Admission::Reused
-        );
+        assert_eq!(table_with(Bytes::new()).admit(&command(1, 1000, "b"), drop), Admission::Reused);
     }
 
     #[test]
     fn a_full_table_refuses_new_ids_and_keeps_the_old() {
         let mut table = table_with(vec![0; MAX_BYTES].into());
         assert_eq!(table.admit(&command(2, 1000, "b"), drop), Admission::Full);
-        assert!(matches!(
-            table.admit(&command(1, 1000, "a"), drop),
-            Admission::Repeat(_)
-        ));
-        assert_eq!(
-            table.admit(&command(2, 700_000, "b"), drop),
-            Admission::Fresh
-        );
+        assert!(matches!(table.admit(&command(1, 1000, "a"), drop), Admission::Repeat(_)));
+        assert_eq!(table.admit(&command(2, 700_000, "b"), drop), Admission::Fresh);
     }
 }

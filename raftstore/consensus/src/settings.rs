@@ -19,9 +19,7 @@ impl Add<Duration> for Instant {
 
     fn add(self, span: Duration) -> Self {
         let span = u64::try_from(span.as_nanos()).unwrap_or(u64::MAX);
-        Self {
-            nanoseconds: self.nanoseconds.saturating_add(span),
-        }
+        Self { nanoseconds: self.nanoseconds.saturating_add(span) }
     }
 }
 

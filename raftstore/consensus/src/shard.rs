@@ -63,26 +63,15 @@ impl Shard {
     /// Call this before each of a run of inputs, with those that follow it. It only makes them faster.
     pub fn look_ahead<T>(&self, following: &[T], group: impl Fn(&T) -> GroupId) {
         let slot = |distance| self.slots.get(&group(following.get(distance)?));
-        slot(FAR_AHEAD)
-            .into_iter()
-            .for_each(|slot| prefetch::<Slot>(slot));
-        slot(NEAR_AHEAD)
-            .into_iter()
-            .for_each(|slot| slot.group.prefetch());
+        slot(FAR_AHEAD).into_iter().for_each(|slot| prefetch::<Slot>(slot));
+        slot(NEAR_AHEAD).into_iter().for_each(|slot| slot.group.prefetch());
     }
 
     /// Opens a replica that is not open. Its writes from before a close must be durable by now.
     pub fn open(&mut self, id: GroupId, mut opening: Opening) {
         self.memberships.share(&mut opening.origin);
         let group = Group::open(&mut self.context, id, opening);
-        let replaced = self.slots.insert(
-            id,
-            Box::new(Slot {
-                group,
-                touched: true,
-                timer: None,
-            }),
-        );
+        let replaced = self.slots.insert(id, Box::new(Slot { group, touched: true, timer: None }));
         assert!(replaced.is_none(), "group {id} was opened twice");
         self.touched.push(id);
     }
@@ -174,9 +163,8 @@ impl Shard {
     /// `through`. Drops the log up to there, now or when the followers within `retention` have it.
     /// Returns the index before the log's first entry.
     pub fn compact(&mut self, id: GroupId, through: Index, retention: Retention) -> Index {
-        self.touch(id).map_or(Index(0), |(group, context)| {
-            group.compact(context, through, retention)
-        })
+        self.touch(id)
+            .map_or(Index(0), |(group, context)| group.compact(context, through, retention))
     }
 
     /// The host has read the entries for `fetch`: the first few, or none if they were gone.
@@ -291,8 +279,7 @@ impl Shard {
             if self.unsynced.is_empty() {
                 self.journal_moved = context.now;
             }
-            self.unsynced
-                .push_back((context.writing, std::mem::take(&mut context.unsynced)));
+            self.unsynced.push_back((context.writing, std::mem::take(&mut context.unsynced)));
             context.outbox.write_id = Some(context.writing);
             context.writing.0 += 1;
         }

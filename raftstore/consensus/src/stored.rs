@@ -80,10 +80,9 @@ impl SharedMemberships {
     pub(crate) fn share(&mut self, origin: &mut Origin) {
         match origin {
             Origin::Founder { membership, .. } => self.replace(membership),
-            Origin::Stored { state, .. } => state
-                .memberships
-                .iter_mut()
-                .for_each(|(_, membership)| self.replace(membership)),
+            Origin::Stored { state, .. } => {
+                state.memberships.iter_mut().for_each(|(_, membership)| self.replace(membership))
+            }
             Origin::Blank => {}
         }
     }

@@ -32,10 +32,7 @@ impl Closing {
         };
         if let Some(error) = failure {
             tracing::error!(%partition, "{}", error.to_string().escape_debug());
-            replica.node.publish(Event::Fatal {
-                partition: Some(partition),
-                error,
-            });
+            replica.node.publish(Event::Fatal { partition: Some(partition), error });
         }
         if let Some(promise) = self.promise {
             promise.settle(result);

@@ -38,15 +38,9 @@ impl Opener {
         machine: Box<dyn StateMachine>,
         done: impl FnOnce(Result<Arc<Replica>, Error>) + Send + 'static,
     ) {
-        let claimed = origin(node.id(), &config)
-            .map_err(Error::from)
-            .and_then(|origin| {
-                Ok((
-                    origin,
-                    node.registry
-                        .claim(Replica::new(node, config.id, config.reserved))?,
-                ))
-            });
+        let claimed = origin(node.id(), &config).map_err(Error::from).and_then(|origin| {
+            Ok((origin, node.registry.claim(Replica::new(node, config.id, config.reserved))?))
+        });
         match claimed {
             Err(error) => done(Err(error)),
             Ok((origin, replica)) => match node.check_running() {
@@ -65,20 +59,14 @@ impl Opener {
     }
 
     pub(super) fn open(self, replica: &Arc<Replica>) -> Option<Runner> {
-        let Self {
-            origin,
-            machine,
-            done,
-        } = self;
+        let Self { origin, machine, done } = self;
         let mut runner = Runner::new(machine);
         match contain(|| runner.recover(replica, origin))
             .and_then(|opened| opened.ok_or(Error::Removed))
         {
             Ok(opened) => {
                 let owned = Arc::clone(replica);
-                replica
-                    .mailbox()
-                    .run(move |worker| worker.open(owned, opened, done));
+                replica.mailbox().run(move |worker| worker.open(owned, opened, done));
                 Some(runner)
             }
             Err(error) => {
@@ -98,15 +86,9 @@ fn origin(node: NodeId, config: &PartitionConfig) -> Result<Origin, MembershipEr
     let membership = Membership::founding(founders)?;
     let by_turn = membership.members()[(config.id.0 % founders.len() as u64) as usize].node;
     let first_leader = config.first_leader.unwrap_or(by_turn);
-    match [node, first_leader]
-        .into_iter()
-        .find(|&node| membership.member(node).is_none())
-    {
+    match [node, first_leader].into_iter().find(|&node| membership.member(node).is_none()) {
         Some(stranger) => Err(MembershipError::NotAMember(stranger)),
-        None => Ok(Origin::Founder {
-            membership: Arc::new(membership),
-            first_leader,
-        }),
+        None => Ok(Origin::Founder { membership: Arc::new(membership), first_leader }),
     }
 }
 
@@ -122,17 +104,8 @@ impl Runner {
         let durable = self.machine.durable_index();
         self.on_disk = durable.is_some();
         let durable = durable.unwrap_or_default();
-        let opening = Opening {
-            origin,
-            buried,
-            reserved: replica.account.reserved,
-        };
-        let mut opened = Opened {
-            opening,
-            on_disk: self.on_disk,
-            snapshot: None,
-            log_bytes: 0,
-        };
+        let opening = Opening { origin, buried, reserved: replica.account.reserved };
+        let mut opened = Opened { opening, on_disk: self.on_disk, snapshot: None, log_bytes: 0 };
 
         let Some(info) = node.wal.group(wal::GroupId(replica.id.0)) else {
             let was_removed = buried != ReplicaId::NONE;
@@ -168,9 +141,7 @@ impl Runner {
                 opened.snapshot = (!self.on_disk).then_some(content);
             }
             outdated => {
-                outdated
-                    .into_iter()
-                    .for_each(|(_, content)| content.discard());
+                outdated.into_iter().for_each(|(_, content)| content.discard());
                 self.load_receipts()?;
             }
         }
@@ -188,22 +159,13 @@ impl Runner {
         {
             self.announce_members(replica, membership);
         }
-        opened.opening.origin = Origin::Stored {
-            state,
-            compacted,
-            last,
-            applied,
-        };
+        opened.opening.origin = Origin::Stored { state, compacted, last, applied };
         opened.log_bytes = info.bytes;
         Ok(Some(opened))
     }
 
     fn load_receipts(&mut self) -> Result<(), BoxError> {
-        let receipts = if self.on_disk {
-            self.machine.receipts()?
-        } else {
-            Vec::new()
-        };
+        let receipts = if self.on_disk { self.machine.receipts()? } else { Vec::new() };
         if !receipts.is_empty() {
             let receipts = receipts.iter().map(|bytes| stored::decode_receipt(bytes));
             self.requests = Some(Box::new(receipts.collect::<Result<_, _>>()?));

@@ -66,10 +66,7 @@ impl Pool {
     }
 
     pub(super) fn schedule(&self, replica: Arc<Replica>) {
-        self.runnable
-            .0
-            .send(replica)
-            .expect("the pool holds the receiver");
+        self.runnable.0.send(replica).expect("the pool holds the receiver");
     }
 
     /// Makes sure that a thread will come for what is scheduled.
@@ -108,11 +105,9 @@ impl Pool {
                 continue;
             };
             let beats = run.replica.beats();
-            let (_, since) = *run.seen.insert(
-                run.seen
-                    .filter(|(seen, _)| *seen == beats)
-                    .unwrap_or((beats, now)),
-            );
+            let (_, since) = *run
+                .seen
+                .insert(run.seen.filter(|(seen, _)| *seen == beats).unwrap_or((beats, now)));
             if now - since > stall_timeout {
                 run.replica.stall(beats);
             } else {
@@ -139,19 +134,9 @@ impl Pool {
     /// one that has a thread and does not move.
     fn stall_first(&self, count: usize) {
         if count > 0 {
-            let waiting: Vec<_> = self
-                .runnable
-                .1
-                .try_iter()
-                .take(self.runnable.1.len())
-                .collect();
-            waiting
-                .iter()
-                .take(count)
-                .for_each(|replica| replica.stall(replica.beats()));
-            waiting
-                .into_iter()
-                .for_each(|replica| self.schedule(replica));
+            let waiting: Vec<_> = self.runnable.1.try_iter().take(self.runnable.1.len()).collect();
+            waiting.iter().take(count).for_each(|replica| replica.stall(replica.beats()));
+            waiting.into_iter().for_each(|replica| self.schedule(replica));
             self.wake();
         }
     }
@@ -177,10 +162,7 @@ impl Pool {
     }
 
     fn signal(&self, wake: Wake) {
-        self.wakes
-            .0
-            .send(wake)
-            .expect("the pool holds the receiver");
+        self.wakes.0.send(wake).expect("the pool holds the receiver");
     }
 
     fn work(&self, seat: &Arc<Seat>) {
@@ -200,10 +182,7 @@ impl Pool {
             }
             for replica in self.runnable.1.try_iter() {
                 self.taken.fetch_add(1, Relaxed);
-                *seat.lock() = Some(Run {
-                    replica: Arc::clone(&replica),
-                    seen: None,
-                });
+                *seat.lock() = Some(Run { replica: Arc::clone(&replica), seen: None });
                 serve(&replica, &mut scratch);
             }
             *seat.lock() = None;

@@ -87,26 +87,15 @@ impl Replica {
         let was_behind = queue.backlog_bytes > 0;
         queue.backlog_bytes += bytes;
         queue.paused |= was_behind && (pool_is_behind || queue.backlog_bytes > BACKLOG_BYTES);
-        self.push(
-            &mut queue,
-            Task::Apply {
-                first,
-                entries,
-                bytes,
-            },
-        );
-        let (paused, unanswerable) = (
-            queue.paused,
-            queue.stalled.then(|| std::mem::take(&mut queue.waiters)),
-        );
+        self.push(&mut queue, Task::Apply { first, entries, bytes });
+        let (paused, unanswerable) =
+            (queue.paused, queue.stalled.then(|| std::mem::take(&mut queue.waiters)));
         drop((queue, unanswerable));
         paused
     }
 
     fn push(self: &Arc<Self>, queue: &mut Queue, task: Task) {
-        queue
-            .tasks
-            .reserve_exact(usize::from(queue.tasks.capacity() == 0));
+        queue.tasks.reserve_exact(usize::from(queue.tasks.capacity() == 0));
         queue.tasks.push_back(task);
         if !std::mem::replace(&mut queue.scheduled, true) {
             self.mailbox().pool.schedule(Arc::clone(self));
@@ -188,10 +177,8 @@ impl Replica {
         self.mark_ended(Error::ShutDown);
         let mut queue = self.queue.lock();
         queue.closed = true;
-        let (tasks, waiters) = (
-            std::mem::take(&mut queue.tasks),
-            std::mem::take(&mut queue.waiters),
-        );
+        let (tasks, waiters) =
+            (std::mem::take(&mut queue.tasks), std::mem::take(&mut queue.waiters));
         drop((queue, waiters));
         tasks.into_iter().for_each(|task| self.enqueue(task));
     }

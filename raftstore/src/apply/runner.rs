@@ -107,13 +107,7 @@ fn message(error: &dyn std::fmt::Display) -> String {
 
 impl Runner {
     pub(super) fn new(machine: Box<dyn StateMachine>) -> Self {
-        Self {
-            machine,
-            on_disk: false,
-            requests: None,
-            frozen: None,
-            stride: 4,
-        }
+        Self { machine, on_disk: false, requests: None, frozen: None, stride: 4 }
     }
 
     /// Tells the machine why it stops, and drops it.
@@ -198,9 +192,7 @@ impl Runner {
         scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
         let expired = |receipt: Receipt| {
-            scratch
-                .receipts
-                .extend(self.on_disk.then_some(ReceiptChange::Delete(receipt.id)))
+            scratch.receipts.extend(self.on_disk.then_some(ReceiptChange::Delete(receipt.id)))
         };
         let outcome = match self
             .requests
@@ -229,18 +221,15 @@ impl Runner {
         command: &consensus::Command,
         scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
-        scratch
-            .commands
-            .push(Command::logged(index, command.clone()));
+        scratch.commands.push(Command::logged(index, command.clone()));
         self.apply_commands(scratch)?;
         if let Some((_, Ok(reply))) = scratch.outcomes.last()
             && let Some(receipt) = Receipt::of(command, index, reply)
         {
             if self.on_disk {
-                scratch.receipts.push(ReceiptChange::Put(
-                    receipt.id,
-                    stored::encode_receipt(&receipt).into(),
-                ));
+                scratch
+                    .receipts
+                    .push(ReceiptChange::Put(receipt.id, stored::encode_receipt(&receipt).into()));
             }
             self.requests.get_or_insert_default().record(receipt);
         }
@@ -248,12 +237,7 @@ impl Runner {
     }
 
     fn apply_commands(&mut self, scratch: &mut Scratch) -> Result<(), BoxError> {
-        let Scratch {
-            commands,
-            replies,
-            outcomes,
-            ..
-        } = scratch;
+        let Scratch { commands, replies, outcomes, .. } = scratch;
         if !commands.is_empty() {
             self.machine.apply_batch(commands, replies)?;
             if replies.len() != commands.len() {
@@ -278,10 +262,7 @@ impl Runner {
         if !membership.is_joint() {
             let members = Member::all(membership);
             self.machine.on_member_change(&members);
-            replica.node.publish(Event::Membership {
-                partition: replica.id,
-                members,
-            });
+            replica.node.publish(Event::Membership { partition: replica.id, members });
         }
     }
 }

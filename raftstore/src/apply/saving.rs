@@ -39,11 +39,7 @@ impl Runner {
             Save::Poll => {}
             Save::Flush => self.flush(replica.applied.get())?,
         }
-        let durable = self
-            .machine
-            .durable_index()
-            .unwrap_or_default()
-            .min(replica.applied.get());
+        let durable = self.machine.durable_index().unwrap_or_default().min(replica.applied.get());
         report(replica, Saved::Durable(durable));
         Ok(())
     }
@@ -51,15 +47,10 @@ impl Runner {
     fn snapshot(&mut self, replica: &Arc<Replica>, meta: SnapshotMeta) -> Result<(), BoxError> {
         self.thaw();
         let snapshot = self.machine.snapshot()?;
-        let receipts: Vec<_> = self
-            .requests
-            .iter()
-            .flat_map(|table| table.receipts().cloned())
-            .collect();
+        let receipts: Vec<_> =
+            self.requests.iter().flat_map(|table| table.receipts().cloned()).collect();
         let is_tiny = receipts.is_empty()
-            && snapshot
-                .length
-                .is_some_and(|length| length < INLINE_BYTES - size_of::<u32>());
+            && snapshot.length.is_some_and(|length| length < INLINE_BYTES - size_of::<u32>());
         let frozen = Frozen::new(replica.id, meta.clone(), receipts, snapshot);
         let saved = |written: io::Result<Content>| {
             written.map_or_else(Saved::Failed, |content| Saved::Snapshot(meta, content))
@@ -68,10 +59,8 @@ impl Runner {
             report(replica, saved(frozen.write(&replica.node.snapshots)));
             return Ok(());
         }
-        let (frozen, owner) = (
-            Arc::clone(self.frozen.insert(Arc::new(frozen))),
-            Arc::clone(replica),
-        );
+        let (frozen, owner) =
+            (Arc::clone(self.frozen.insert(Arc::new(frozen))), Arc::clone(replica));
         replica.node.runtime.spawn(async move {
             let store = Arc::clone(&owner.node.snapshots);
             let Ok(_turn) = store.writers.acquire().await else {
@@ -120,19 +109,14 @@ impl Runner {
         // The snapshot swallows any entries that callers still wait for, and their replies with it.
         replica.progress(index, &mut Vec::new());
         self.thaw();
-        let mut reader = Watched {
-            reader: content.reader(meta)?,
-            replica,
-            unreported: 0,
-        };
+        let mut reader = Watched { reader: content.reader(meta)?, replica, unreported: 0 };
         let receipts = read_receipts(&mut reader)?;
         self.machine.restore(&mut reader)?;
         if self.on_disk {
             let put = |receipt: &consensus::Receipt| {
                 ReceiptChange::Put(receipt.id, stored::encode_receipt(receipt).into())
             };
-            self.machine
-                .stage(index, &receipts.iter().map(put).collect::<Vec<_>>())?;
+            self.machine.stage(index, &receipts.iter().map(put).collect::<Vec<_>>())?;
             self.flush(index)?;
             content.clone().discard();
         }

@@ -65,10 +65,7 @@ pub(crate) struct Offer {
 
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) enum WireOperation {
-    Submit {
-        request: Option<[u8; 16]>,
-        data: Bytes,
-    },
+    Submit { request: Option<[u8; 16]>, data: Bytes },
     Query(Bytes),
     ChangeMembers(Vec<WireChange>),
     Transfer(u64),
@@ -93,10 +90,9 @@ impl WireOperation {
             _ => unreachable!("{change:?} has no wire form"),
         };
         Some(match operation {
-            Operation::Submit(data, id) => Self::Submit {
-                request: id.map(|id| id.0),
-                data: data.clone(),
-            },
+            Operation::Submit(data, id) => {
+                Self::Submit { request: id.map(|id| id.0), data: data.clone() }
+            }
             Operation::Query(query) => Self::Query(query.clone()),
             Operation::ChangeMembers(changes) => {
                 Self::ChangeMembers(changes.iter().map(change).collect())
@@ -199,10 +195,7 @@ impl From<WireError> for Error {
 
 impl Call {
     pub(crate) fn new(partition: GroupId, body: CallBody) -> Self {
-        Self {
-            partition: partition.0,
-            body,
-        }
+        Self { partition: partition.0, body }
     }
 
     /// About how much of a frame it takes.
@@ -213,15 +206,11 @@ impl Call {
                     operation: WireOperation::Submit { data, .. } | WireOperation::Query(data),
                     ..
                 }
-                | CallBody::Answer {
-                    outcome: Outcome::Done(data),
-                    ..
-                }
+                | CallBody::Answer { outcome: Outcome::Done(data), .. }
                 | CallBody::Snapshot(_, data) => data.len(),
-                CallBody::Ask {
-                    operation: WireOperation::ChangeMembers(changes),
-                    ..
-                } => size_of_val(&changes[..]),
+                CallBody::Ask { operation: WireOperation::ChangeMembers(changes), .. } => {
+                    size_of_val(&changes[..])
+                }
                 CallBody::Answer {
                     outcome: Outcome::Failed(WireError::QueryFailed(cause)),
                     ..

@@ -34,17 +34,9 @@ pub(crate) fn encode(entry: &Entry, sink: impl FnOnce(&[&[u8]])) {
     match &entry.payload {
         Payload::Noop => sink(&[&[NOOP], term]),
         Payload::Membership(membership) => {
-            sink(&[
-                &[MEMBERSHIP],
-                term,
-                &archive::encode(&StoredMembership::from(&**membership)),
-            ]);
+            sink(&[&[MEMBERSHIP], term, &archive::encode(&StoredMembership::from(&**membership))]);
         }
-        Payload::Command(Command {
-            time,
-            request,
-            data,
-        }) => match request {
+        Payload::Command(Command { time, request, data }) => match request {
             None => sink(&[&[COMMAND], term, &time.0.to_le_bytes(), data]),
             Some(id) => sink(&[&[REQUEST], term, &time.0.to_le_bytes(), &id.0, data]),
         },
@@ -57,20 +49,13 @@ pub(crate) fn decode(mut bytes: Bytes) -> Result<Entry, FormatError> {
     let term = Term(bytes.try_get_u64_le().map_err(short)?);
     let payload = match kind {
         NOOP => Payload::Noop,
-        MEMBERSHIP => Payload::Membership(Arc::new(
-            archive::decode::<StoredMembership>(&bytes)?.try_into()?,
-        )),
+        MEMBERSHIP => {
+            Payload::Membership(Arc::new(archive::decode::<StoredMembership>(&bytes)?.try_into()?))
+        }
         COMMAND | REQUEST => {
             let time = Timestamp(bytes.try_get_u64_le().map_err(short)?);
-            let id = (kind == REQUEST)
-                .then(|| bytes.try_get_u128())
-                .transpose()
-                .map_err(short)?;
-            Payload::Command(Command {
-                time,
-                request: id.map(RequestId::from),
-                data: bytes,
-            })
+            let id = (kind == REQUEST).then(|| bytes.try_get_u128()).transpose().map_err(short)?;
+            Payload::Command(Command { time, request: id.map(RequestId::from), data: bytes })
         }
         found => {
             return Err(FormatError::UnknownVersion {

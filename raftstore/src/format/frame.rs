@@ -59,22 +59,13 @@ impl Messages {
             let WireMessage { header, body } =
                 rkyv::api::low::deserialize::<_, rancor::Failure>(message)
                     .map_err(FormatError::malformed::<Frame>)?;
-            Ok(Message {
-                header: header.into(),
-                body: body.decode(&mut entries)?,
-            })
+            Ok(Message { header: header.into(), body: body.decode(&mut entries)? })
         }))
     }
 }
 
 pub(crate) fn encode_heartbeat(heartbeat: Heartbeat) -> Bytes {
-    encode(
-        &Frame::Heartbeat {
-            digest: heartbeat.digest.0,
-        },
-        &[],
-        0,
-    )
+    encode(&Frame::Heartbeat { digest: heartbeat.digest.0 }, &[], 0)
 }
 
 pub(crate) fn encode_calls(calls: Vec<Call>) -> Bytes {
@@ -94,18 +85,16 @@ fn encode(frame: &Frame, entries: &[u8], bytes: usize) -> Bytes {
 /// Validates a frame, all but its entries.
 pub(crate) fn decode(frame: Bytes) -> Result<Received, FormatError> {
     Ok(match access(&frame)?.0 {
-        ArchivedFrame::Heartbeat { digest } => Received::Heartbeat(Heartbeat {
-            digest: Digest(digest.to_native()),
-        }),
+        ArchivedFrame::Heartbeat { digest } => {
+            Received::Heartbeat(Heartbeat { digest: Digest(digest.to_native()) })
+        }
         ArchivedFrame::Calls(calls) => Received::Calls(
             rkyv::deserialize::<_, rancor::Error>(calls)
                 .map_err(FormatError::malformed::<Frame>)?,
         ),
         ArchivedFrame::Messages(messages) => {
-            let groups = messages
-                .iter()
-                .map(|message| GroupId(message.header.group.to_native()))
-                .collect();
+            let groups =
+                messages.iter().map(|message| GroupId(message.header.group.to_native())).collect();
             Received::Messages(Messages { frame, groups })
         }
     })
@@ -116,10 +105,8 @@ fn access(frame: &[u8]) -> Result<(&ArchivedFrame, &[u8]), FormatError> {
     let parts = frame
         .split_last_chunk()
         .and_then(|(rest, length)| rest.split_at_checked(u32::from_le_bytes(*length) as usize));
-    let (archive, entries) = parts.ok_or(FormatError::WrongLength {
-        format: Frame::NAME,
-        length: frame.len(),
-    })?;
+    let (archive, entries) =
+        parts.ok_or(FormatError::WrongLength { format: Frame::NAME, length: frame.len() })?;
     Ok((archive::access::<Frame>(archive)?, entries))
 }
 
@@ -133,24 +120,13 @@ pub(crate) struct MessageFrame {
 impl MessageFrame {
     pub(crate) fn push(&mut self, Message { header, body }: Message) {
         let body = match body {
-            Body::Canvass {
-                poll,
-                last,
-                invited,
-            } => WireBody::Canvass {
-                pre_vote: poll == Poll::PreVote,
-                last: last.into(),
-                invited,
-            },
-            Body::Ballot { poll, granted } => WireBody::Ballot {
-                pre_vote: poll == Poll::PreVote,
-                granted,
-            },
-            Body::Append {
-                previous,
-                committed,
-                entries,
-            } => {
+            Body::Canvass { poll, last, invited } => {
+                WireBody::Canvass { pre_vote: poll == Poll::PreVote, last: last.into(), invited }
+            }
+            Body::Ballot { poll, granted } => {
+                WireBody::Ballot { pre_vote: poll == Poll::PreVote, granted }
+            }
+            Body::Append { previous, committed, entries } => {
                 entries.iter().for_each(|entry| self.push_entry(entry));
                 WireBody::Append {
                     entries: entries.len() as u32,
@@ -165,39 +141,25 @@ impl MessageFrame {
                 });
                 WireBody::Standby
             }
-            Body::AppendReply {
-                outcome: AppendOutcome::Matched(index),
-                committed,
-                vouches,
-            } => WireBody::Matched {
-                vouches,
-                index: index.0,
-                committed: committed.0,
-            },
+            Body::AppendReply { outcome: AppendOutcome::Matched(index), committed, vouches } => {
+                WireBody::Matched { vouches, index: index.0, committed: committed.0 }
+            }
             Body::AppendReply {
                 outcome: AppendOutcome::Rejected { previous, hint },
                 vouches,
                 ..
-            } => WireBody::Rejected {
-                vouches,
-                previous: previous.0,
-                hint: hint.into(),
-            },
+            } => WireBody::Rejected { vouches, previous: previous.0, hint: hint.into() },
             Body::Withdraw => WireBody::Withdraw,
             Body::Confirm(round) => WireBody::Confirm { round: round.0 },
             Body::Confirmed(round) => WireBody::Confirmed { round: round.0 },
             Body::ReadIndex(round) => WireBody::ReadIndex { round: round.0 },
-            Body::ReadIndexReply(round, index) => WireBody::ReadIndexReply {
-                round: round.0,
-                index: index.0,
-            },
+            Body::ReadIndexReply(round, index) => {
+                WireBody::ReadIndexReply { round: round.0, index: index.0 }
+            }
             Body::TakeOver => WireBody::TakeOver,
             Body::Removed => WireBody::Removed,
         };
-        self.messages.push(WireMessage {
-            header: header.into(),
-            body,
-        });
+        self.messages.push(WireMessage { header: header.into(), body });
     }
 
     /// About how large the frame will be.
@@ -221,11 +183,8 @@ impl MessageFrame {
     fn push_entry(&mut self, entry: &Entry) {
         entry::encode(entry, |parts| {
             let length: usize = parts.iter().map(|part| part.len()).sum();
-            self.entries
-                .extend_from_slice(&(length as u32).to_le_bytes());
-            parts
-                .iter()
-                .for_each(|part| self.entries.extend_from_slice(part));
+            self.entries.extend_from_slice(&(length as u32).to_le_bytes());
+            parts.iter().for_each(|part| self.entries.extend_from_slice(part));
         });
     }
 }
@@ -245,38 +204,14 @@ pub(crate) struct WireHeader {
 }
 
 impl From<Header> for WireHeader {
-    fn from(
-        Header {
-            group,
-            from,
-            to,
-            term,
-        }: Header,
-    ) -> Self {
-        Self {
-            group: group.0,
-            from: from.0,
-            to: to.0,
-            term: term.0,
-        }
+    fn from(Header { group, from, to, term }: Header) -> Self {
+        Self { group: group.0, from: from.0, to: to.0, term: term.0 }
     }
 }
 
 impl From<WireHeader> for Header {
-    fn from(
-        WireHeader {
-            group,
-            from,
-            to,
-            term,
-        }: WireHeader,
-    ) -> Self {
-        Self {
-            group: GroupId(group),
-            from: ReplicaId(from),
-            to: ReplicaId(to),
-            term: Term(term),
-        }
+    fn from(WireHeader { group, from, to, term }: WireHeader) -> Self {
+        Self { group: GroupId(group), from: ReplicaId(from), to: ReplicaId(to), term: Term(term) }
     }
 }
 
@@ -331,34 +266,17 @@ impl WireBody {
     fn decode(self, rest: &mut Bytes) -> Result<Body, FormatError> {
         let poll = |pre_vote| if pre_vote { Poll::PreVote } else { Poll::Vote };
         Ok(match self {
-            Self::Canvass {
-                pre_vote,
-                invited,
-                last,
-            } => Body::Canvass {
-                poll: poll(pre_vote),
-                last: last.into(),
-                invited,
-            },
-            Self::Ballot { pre_vote, granted } => Body::Ballot {
-                poll: poll(pre_vote),
-                granted,
-            },
-            Self::Append {
-                entries: count,
-                previous,
-                committed,
-            } => {
+            Self::Canvass { pre_vote, invited, last } => {
+                Body::Canvass { poll: poll(pre_vote), last: last.into(), invited }
+            }
+            Self::Ballot { pre_vote, granted } => Body::Ballot { poll: poll(pre_vote), granted },
+            Self::Append { entries: count, previous, committed } => {
                 // The count is unchecked until the entries have been found.
                 let mut entries = Vec::with_capacity(count.min(1024) as usize);
                 for _ in 0..count {
                     entries.push(next_entry(rest)?);
                 }
-                Body::Append {
-                    previous: previous.into(),
-                    committed: Index(committed),
-                    entries,
-                }
+                Body::Append { previous: previous.into(), committed: Index(committed), entries }
             }
             Self::Standby => match next_entry(rest)?.payload {
                 Payload::Membership(membership) => Body::Standby(membership),
@@ -368,30 +286,16 @@ impl WireBody {
                     ));
                 }
             },
-            Self::Matched {
-                vouches,
-                index,
-                committed,
-            } => Body::AppendReply {
+            Self::Matched { vouches, index, committed } => Body::AppendReply {
                 outcome: AppendOutcome::Matched(Index(index)),
                 committed: Index(committed),
                 vouches,
             },
-            Self::Rejected {
-                vouches,
-                previous,
-                hint,
-            } => {
-                let outcome = AppendOutcome::Rejected {
-                    previous: Index(previous),
-                    hint: hint.into(),
-                };
+            Self::Rejected { vouches, previous, hint } => {
+                let outcome =
+                    AppendOutcome::Rejected { previous: Index(previous), hint: hint.into() };
                 // The match that ends the probing brings the commit index.
-                Body::AppendReply {
-                    outcome,
-                    committed: Index(0),
-                    vouches,
-                }
+                Body::AppendReply { outcome, committed: Index(0), vouches }
             }
             Self::Withdraw => Body::Withdraw,
             Self::Confirm { round } => Body::Confirm(Round(round)),
@@ -411,8 +315,6 @@ fn next_entry(rest: &mut Bytes) -> Result<Entry, FormatError> {
         Ok(length) if length as usize <= rest.len() => {
             entry::decode(rest.split_to(length as usize))
         }
-        _ => Err(FormatError::malformed::<Frame>(
-            "it has fewer entries than its messages name",
-        )),
+        _ => Err(FormatError::malformed::<Frame>("it has fewer entries than its messages name")),
     }
 }

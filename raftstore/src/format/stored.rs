@@ -100,11 +100,8 @@ impl TryFrom<StoredMembership> for Membership {
             kind: stored.kind.into(),
             outgoing_voter: stored.outgoing_voter,
         };
-        Self::new(
-            stored.members.into_iter().map(member).collect(),
-            ReplicaId(stored.last_replica),
-        )
-        .map_err(FormatError::malformed::<StoredMembership>)
+        Self::new(stored.members.into_iter().map(member).collect(), ReplicaId(stored.last_replica))
+            .map_err(FormatError::malformed::<StoredMembership>)
     }
 }
 
@@ -116,19 +113,13 @@ pub(crate) struct StoredPosition {
 
 impl From<Position> for StoredPosition {
     fn from(position: Position) -> Self {
-        Self {
-            term: position.term.0,
-            index: position.index.0,
-        }
+        Self { term: position.term.0, index: position.index.0 }
     }
 }
 
 impl From<StoredPosition> for Position {
     fn from(stored: StoredPosition) -> Self {
-        Self {
-            term: Term(stored.term),
-            index: Index(stored.index),
-        }
+        Self { term: Term(stored.term), index: Index(stored.index) }
     }
 }
 
@@ -186,10 +177,7 @@ pub(crate) struct StoredMeta {
 
 impl From<&SnapshotMeta> for StoredMeta {
     fn from(meta: &SnapshotMeta) -> Self {
-        Self {
-            position: meta.position.into(),
-            membership: (&*meta.membership).into(),
-        }
+        Self { position: meta.position.into(), membership: (&*meta.membership).into() }
     }
 }
 
@@ -251,13 +239,7 @@ pub(crate) fn encode_receipt(receipt: &Receipt) -> Vec<u8> {
 }
 
 pub(crate) fn decode_receipt(bytes: &[u8]) -> Result<Receipt, FormatError> {
-    let StoredReceipt {
-        id,
-        index,
-        time,
-        fingerprint,
-        reply,
-    } = archive::decode(bytes)?;
+    let StoredReceipt { id, index, time, fingerprint, reply } = archive::decode(bytes)?;
     Ok(Receipt {
         id: RequestId(id),
         index: Index(index),

@@ -21,16 +21,9 @@ use crate::Error;
 use crate::archive::{self, FormatError};
 use crate::request::Operation;
 
-const HEADER: Header = Header {
-    group: GroupId(0x11),
-    from: ReplicaId(0x12),
-    to: ReplicaId(0x13),
-    term: Term(0x14),
-};
-const POSITION: Position = Position {
-    term: Term(0x21),
-    index: Index(0x22),
-};
+const HEADER: Header =
+    Header { group: GroupId(0x11), from: ReplicaId(0x12), to: ReplicaId(0x13), term: Term(0x14) };
+const POSITION: Position = Position { term: Term(0x21), index: Index(0x22) };
 const REQUEST: RequestId = RequestId(*b"0123456789abcdef");
 const DATA: Bytes = Bytes::from_static(b"data");
 
@@ -75,27 +68,16 @@ fn membership() -> Arc<Membership> {
 }
 
 fn meta() -> SnapshotMeta {
-    SnapshotMeta {
-        position: POSITION,
-        membership: membership(),
-    }
+    SnapshotMeta { position: POSITION, membership: membership() }
 }
 
 fn offer() -> Offer {
-    Offer {
-        header: HEADER.into(),
-        meta: (&meta()).into(),
-    }
+    Offer { header: HEADER.into(), meta: (&meta()).into() }
 }
 
 fn entries() -> [(&'static str, Entry); 4] {
-    let command = |request| {
-        Payload::Command(Command {
-            time: Timestamp(0x31),
-            request,
-            data: DATA,
-        })
-    };
+    let command =
+        |request| Payload::Command(Command { time: Timestamp(0x31), request, data: DATA });
     let term = Term(0x32);
     [
         ("no-op", Payload::Noop),
@@ -123,12 +105,7 @@ fn stored_samples() -> Vec<Sample> {
     };
     let buried = ReplicaId(0x61);
     let mut samples = vec![
-        sample(
-            ("receipt", ""),
-            stored::encode_receipt(&receipt),
-            &receipt,
-            stored::decode_receipt,
-        ),
+        sample(("receipt", ""), stored::encode_receipt(&receipt), &receipt, stored::decode_receipt),
         sample(
             ("tombstone", ""),
             stored::encode_tombstone(buried),
@@ -141,39 +118,21 @@ fn stored_samples() -> Vec<Sample> {
             &meta(),
             |bytes| archive::decode::<StoredMeta>(bytes)?.try_into(),
         ),
-        sample(
-            ("snapshot offer", ""),
-            archive::encode(&offer()),
-            &(HEADER, meta()),
-            |bytes| {
-                let offer: Offer = archive::decode(bytes)?;
-                Ok((offer.header.into(), offer.meta.try_into()?))
-            },
-        ),
+        sample(("snapshot offer", ""), archive::encode(&offer()), &(HEADER, meta()), |bytes| {
+            let offer: Offer = archive::decode(bytes)?;
+            Ok((offer.header.into(), offer.meta.try_into()?))
+        }),
     ];
     for (name, state) in [("blank", HardState::default()), ("full", state)] {
         let bytes = stored::encode_state(&state);
-        samples.push(sample(
-            ("replica state", name),
-            bytes,
-            &state,
-            stored::decode_state,
-        ));
+        samples.push(sample(("replica state", name), bytes, &state, stored::decode_state));
     }
-    let file = StoredContent::File {
-        serial: 0x71,
-        bytes: 0x72,
-    };
+    let file = StoredContent::File { serial: 0x71, bytes: 0x72 };
     for (name, content) in [("inline", StoredContent::Inline(DATA)), ("file", file)] {
         let meta = (&meta()).into();
         let record = SnapshotRecord { meta, content };
         let bytes = archive::encode(&record);
-        samples.push(sample(
-            ("snapshot record", name),
-            bytes,
-            &record,
-            archive::decode,
-        ));
+        samples.push(sample(("snapshot record", name), bytes, &record, archive::decode));
     }
     for (name, entry) in entries() {
         let mut bytes = Vec::new();
@@ -186,26 +145,11 @@ fn stored_samples() -> Vec<Sample> {
 
 fn bodies() -> Vec<(&'static str, Body)> {
     let (round, index) = (Round(0x81), Index(0x82));
-    let canvass = |poll, invited| Body::Canvass {
-        poll,
-        last: POSITION,
-        invited,
-    };
+    let canvass = |poll, invited| Body::Canvass { poll, last: POSITION, invited };
     let ballot = |poll, granted| Body::Ballot { poll, granted };
-    let append = |entries| Body::Append {
-        previous: POSITION,
-        committed: index,
-        entries,
-    };
-    let reply = |outcome, committed, vouches| Body::AppendReply {
-        outcome,
-        committed,
-        vouches,
-    };
-    let rejected = AppendOutcome::Rejected {
-        previous: index,
-        hint: POSITION,
-    };
+    let append = |entries| Body::Append { previous: POSITION, committed: index, entries };
+    let reply = |outcome, committed, vouches| Body::AppendReply { outcome, committed, vouches };
+    let rejected = AppendOutcome::Rejected { previous: index, hint: POSITION };
     vec![
         ("canvass for a pre-vote", canvass(Poll::PreVote, false)),
         ("canvass for a vote", canvass(Poll::Vote, true)),
@@ -214,10 +158,7 @@ fn bodies() -> Vec<(&'static str, Body)> {
         ("empty append", append(Vec::new())),
         ("append", append(entries().map(|(_, entry)| entry).into())),
         ("standby", Body::Standby(membership())),
-        (
-            "matched",
-            reply(AppendOutcome::Matched(index), Index(0x83), true),
-        ),
+        ("matched", reply(AppendOutcome::Matched(index), Index(0x83), true)),
         ("rejected", reply(rejected, Index(0), false)),
         ("withdraw", Body::Withdraw),
         ("confirm", Body::Confirm(round)),
@@ -277,33 +218,14 @@ fn calls() -> [(&'static str, Vec<CallBody>); 5] {
         operation: WireOperation::of(&operation).unwrap(),
     };
     let answer = |outcome| CallBody::Answer { ticket, outcome };
-    let leader = Whereabouts::Leader {
-        node: 0xb4,
-        term: 0xb5,
-    };
+    let leader = Whereabouts::Leader { node: 0xb4, term: 0xb5 };
     let places = [Whereabouts::NoReplica, Whereabouts::NoLeader, leader].map(CallBody::Located);
     [
         ("asks", operations().map(ask).into()),
-        (
-            "answers",
-            [Outcome::Done(DATA), Outcome::Redirected(leader)]
-                .map(answer)
-                .into(),
-        ),
-        (
-            "failures",
-            errors()
-                .map(|error| answer(Outcome::Failed(error.into())))
-                .into(),
-        ),
-        (
-            "locating",
-            places.into_iter().chain([CallBody::Locate]).collect(),
-        ),
-        (
-            "snapshot",
-            vec![CallBody::Snapshot(Box::new(offer()), DATA)],
-        ),
+        ("answers", [Outcome::Done(DATA), Outcome::Redirected(leader)].map(answer).into()),
+        ("failures", errors().map(|error| answer(Outcome::Failed(error.into()))).into()),
+        ("locating", places.into_iter().chain([CallBody::Locate]).collect()),
+        ("snapshot", vec![CallBody::Snapshot(Box::new(offer()), DATA)]),
     ]
 }
 
@@ -323,32 +245,17 @@ fn message_frame(name: &str, bodies: impl IntoIterator<Item = Body>) -> Sample {
     let header = HEADER;
     let messages = Vec::from_iter(bodies.into_iter().map(|body| Message { header, body }));
     let mut frame = MessageFrame::default();
-    messages
-        .iter()
-        .for_each(|message| frame.push(message.clone()));
-    sample(
-        ("frame", name),
-        frame.take().unwrap(),
-        &format!("{messages:?}"),
-        decode_frame,
-    )
+    messages.iter().for_each(|message| frame.push(message.clone()));
+    sample(("frame", name), frame.take().unwrap(), &format!("{messages:?}"), decode_frame)
 }
 
 fn samples() -> Vec<Sample> {
     let mut samples = stored_samples();
-    let heartbeat = Heartbeat {
-        digest: Digest(0xc1),
-    };
-    let (bytes, value) = (
-        frame::encode_heartbeat(heartbeat),
-        format!("{:?}", Received::Heartbeat(heartbeat)),
-    );
+    let heartbeat = Heartbeat { digest: Digest(0xc1) };
+    let (bytes, value) =
+        (frame::encode_heartbeat(heartbeat), format!("{:?}", Received::Heartbeat(heartbeat)));
     samples.push(sample(("frame", "heartbeat"), bytes, &value, decode_frame));
-    samples.extend(
-        bodies()
-            .into_iter()
-            .map(|(name, body)| message_frame(name, [body])),
-    );
+    samples.extend(bodies().into_iter().map(|(name, body)| message_frame(name, [body])));
     let addressed = |bodies: Vec<_>| {
         Vec::from_iter(bodies.into_iter().map(|body| Call::new(HEADER.group, body)))
     };
@@ -379,17 +286,10 @@ fn every_variant_round_trips() {
 fn the_bytes_are_pinned() {
     let mut listing = String::new();
     for sample in samples() {
-        let digits: String = sample
-            .bytes
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
+        let digits: String = sample.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
         writeln!(listing, "{}: {digits}", sample.name).unwrap();
     }
-    assert!(
-        listing == include_str!("golden.txt"),
-        "the bytes are now:\n{listing}"
-    );
+    assert!(listing == include_str!("golden.txt"), "the bytes are now:\n{listing}");
 }
 
 #[test]

@@ -49,16 +49,10 @@ impl Content {
             Self::Inline(bytes) => StoredContent::Inline(bytes.clone()),
             Self::File(file) => {
                 file.set_recorded(true);
-                StoredContent::File {
-                    serial: file.serial,
-                    bytes: file.bytes,
-                }
+                StoredContent::File { serial: file.serial, bytes: file.bytes }
             }
         };
-        archive::encode(&SnapshotRecord {
-            meta: meta.into(),
-            content,
-        })
+        archive::encode(&SnapshotRecord { meta: meta.into(), content })
     }
 
     /// No restart can need this snapshot any more.
@@ -83,9 +77,7 @@ impl Content {
         };
         let reader = SnapshotReader::open(&path)?;
         if SnapshotMeta::try_from(archive::decode::<StoredMeta>(reader.meta())?)? != *meta {
-            return Err(
-                format!("{} is not the snapshot that the log names", path.display()).into(),
-            );
+            return Err(format!("{} is not the snapshot that the log names", path.display()).into());
         }
         Ok(Box::new(BufReader::new(reader)))
     }
@@ -95,9 +87,7 @@ impl Content {
 pub(crate) fn read_receipts(reader: &mut dyn Read) -> Result<Vec<Receipt>, BoxError> {
     fn number(reader: &mut dyn Read) -> io::Result<u32> {
         let mut bytes = [0; 4];
-        reader
-            .read_exact(&mut bytes)
-            .map(|()| u32::from_le_bytes(bytes))
+        reader.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes))
     }
     let (mut receipts, mut bytes) = (Vec::new(), Vec::new());
     for _ in 0..number(reader)? {
@@ -143,12 +133,7 @@ impl Frozen {
     pub(crate) fn write(&self, store: &Arc<Store>) -> io::Result<Content> {
         let mut state = self.state.lock();
         let (receipts, snapshot) = state.take().ok_or_else(cancelled)?;
-        let mut sink = Sink {
-            frozen: self,
-            store,
-            start: Vec::new(),
-            file: None,
-        };
+        let mut sink = Sink { frozen: self, store, start: Vec::new(), file: None };
         sink.write_all(&(receipts.len() as u32).to_le_bytes())?;
         for receipt in receipts {
             let bytes = stored::encode_receipt(&receipt);

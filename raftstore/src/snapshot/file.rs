@@ -35,13 +35,7 @@ impl Draft {
             .suffix(".partial")
             .tempfile_in(&folder)
             .map_err(|error| naming(&path, error))?;
-        Ok(Self {
-            path,
-            folder,
-            file: BufWriter::new(file),
-            unsynced_bytes: 0,
-            failed: false,
-        })
+        Ok(Self { path, folder, file: BufWriter::new(file), unsynced_bytes: 0, failed: false })
     }
 
     pub(super) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -57,8 +51,7 @@ impl Draft {
     pub(super) fn publish(mut self) -> io::Result<()> {
         self.sync()?;
         let (file, _flushed) = self.file.into_parts();
-        file.persist(&self.path)
-            .map_err(|failure| naming(&self.path, failure.error))?;
+        file.persist(&self.path).map_err(|failure| naming(&self.path, failure.error))?;
         File::open(&self.folder)
             .and_then(|folder| folder.sync_all())
             .map_err(|error| naming(&self.path, error))

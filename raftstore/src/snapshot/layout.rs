@@ -47,10 +47,7 @@ pub(super) struct Chain {
 
 impl Chain {
     pub(super) fn new() -> Self {
-        Self {
-            offset: PREAMBLE_BYTES as u64,
-            checksum: 0,
-        }
+        Self { offset: PREAMBLE_BYTES as u64, checksum: 0 }
     }
 
     pub(super) fn preamble() -> Vec<u8> {
@@ -94,11 +91,7 @@ pub(super) struct Checker {
 
 impl Checker {
     pub(super) fn new() -> Self {
-        Self {
-            expecting: Expecting::Preamble,
-            chain: Chain::new(),
-            data_bytes: 0,
-        }
+        Self { expecting: Expecting::Preamble, chain: Chain::new(), data_bytes: 0 }
     }
 
     /// How many bytes to read next, or `None` once the whole snapshot has been found good.
@@ -150,11 +143,7 @@ impl Checker {
 
 fn parse_head(head: &[u8], first: bool) -> Option<Expecting> {
     let (&tag, length) = head.split_first()?;
-    let allowed: &[Kind] = if first {
-        &[Kind::Meta]
-    } else {
-        &[Kind::Data, Kind::End]
-    };
+    let allowed: &[Kind] = if first { &[Kind::Meta] } else { &[Kind::Data, Kind::End] };
     let kind = *allowed.iter().find(|kind| **kind as u8 == tag)?;
     let length = u32::from_le_bytes(length.try_into().ok()?) as usize;
     (length <= MAX_PAYLOAD_BYTES).then_some(Expecting::Payload { kind, length })

@@ -60,12 +60,7 @@ impl Store {
             }
         }
         let rate_limit = RateLimit::new(config.snapshot_bytes_per_second);
-        Ok(Arc::new(Self {
-            folder,
-            runtime,
-            writers: Semaphore::new(WRITERS),
-            rate_limit,
-        }))
+        Ok(Arc::new(Self { folder, runtime, writers: Semaphore::new(WRITERS), rate_limit }))
     }
 
     /// A name for a file that is about to be written.
@@ -117,9 +112,7 @@ pub(crate) struct SnapshotFile {
 
 impl SnapshotFile {
     pub(crate) fn path(&self) -> PathBuf {
-        self.store
-            .folder
-            .join(file_name(self.partition, self.serial))
+        self.store.folder.join(file_name(self.partition, self.serial))
     }
 
     /// Takes the size from the file, once that is whole. It blocks.

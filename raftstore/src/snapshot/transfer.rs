@@ -121,13 +121,7 @@ pub(crate) struct IncomingSnapshot {
 
 impl IncomingSnapshot {
     pub(crate) fn new(answer: SendStream, stream: RecvStream) -> Self {
-        Self {
-            answer,
-            stream,
-            header: None,
-            received: false,
-            stall_limit: STALL_LIMIT,
-        }
+        Self { answer, stream, header: None, received: false, stall_limit: STALL_LIMIT }
     }
 
     pub(crate) async fn header(&mut self) -> io::Result<Bytes> {
@@ -152,9 +146,7 @@ impl IncomingSnapshot {
         let create = move || Draft::create(&owned_path).map(OffThread::new);
         let mut draft = spawn_blocking(create).await??;
         let copied = self.copy_into(&mut draft, path).await;
-        draft
-            .consume(|draft| copied.and_then(|()| draft.publish()))
-            .await?;
+        draft.consume(|draft| copied.and_then(|()| draft.publish())).await?;
         self.received = true;
         Ok(())
     }
@@ -212,10 +204,7 @@ struct OffThread<T: Send + 'static> {
 
 impl<T: Send + 'static> OffThread<T> {
     fn new(value: T) -> Self {
-        Self {
-            value: Some(value),
-            runtime: Handle::current(),
-        }
+        Self { value: Some(value), runtime: Handle::current() }
     }
 
     async fn run<R: Send + 'static>(
@@ -266,10 +255,7 @@ fn check_header_length(length: usize) -> io::Result<()> {
 }
 
 fn refused() -> io::Error {
-    io::Error::new(
-        io::ErrorKind::ConnectionRefused,
-        "the receiver did not take the snapshot",
-    )
+    io::Error::new(io::ErrorKind::ConnectionRefused, "the receiver did not take the snapshot")
 }
 
 #[cfg(test)]
@@ -299,12 +285,7 @@ mod tests {
             let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
             let [source, target] = [0, 1].map(|side| folders[side].path().join("snapshot"));
             write_snapshot(&source, data_bytes);
-            Self {
-                pair: Pair::linked().await,
-                source,
-                target,
-                folders,
-            }
+            Self { pair: Pair::linked().await, source, target, folders }
         }
 
         async fn offer(&mut self, rate: u64) -> (JoinHandle<io::Result<()>>, IncomingSnapshot) {

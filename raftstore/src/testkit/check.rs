@@ -89,10 +89,7 @@ fn index(applied: usize) -> Index {
 
 /// The one receipt that a machine holds after so many commands.
 fn receipt(applied: usize) -> (RequestId, Bytes) {
-    (
-        (applied as u128).into(),
-        format!("receipt {applied}").into(),
-    )
+    ((applied as u128).into(), format!("receipt {applied}").into())
 }
 
 /// A query's answer. `None` is a refusal, whose wording may differ.
@@ -165,9 +162,7 @@ impl<M: StateMachine> Check<'_, M> {
             let mut replies = Vec::new();
             subject.machine.apply_batch(batch, &mut replies)?;
             if replies.len() != batch.len() {
-                return Err(
-                    format!("{} replies to {} commands", replies.len(), batch.len()).into(),
-                );
+                return Err(format!("{} replies to {} commands", replies.len(), batch.len()).into());
             }
             self.end_batch(&mut subject, &replies)?;
         }
@@ -230,20 +225,12 @@ impl<M: StateMachine> Check<'_, M> {
         if receipts != Vec::from_iter((applied > 0).then(|| receipt(applied).1)) {
             return Err(format!("after {applied} commands its receipts are {receipts:?}").into());
         }
-        Ok(Subject {
-            machine,
-            applied,
-            folder: subject.folder,
-        })
+        Ok(Subject { machine, applied, folder: subject.folder })
     }
 
     fn fresh(&self) -> Result<Subject<M>, BoxError> {
         let folder = tempfile::tempdir()?;
-        Ok(Subject {
-            machine: (self.open)(folder.path())?,
-            applied: 0,
-            folder,
-        })
+        Ok(Subject { machine: (self.open)(folder.path())?, applied: 0, folder })
     }
 
     /// Applies commands one by one until there have been `end`, comparing all the way.
@@ -287,9 +274,5 @@ fn compare(found: Option<&Bytes>, expected: Option<&Bytes>) -> Result<(), String
         Some(bytes) if bytes.len() <= SHOWN_BYTES => format!("{bytes:?}"),
         Some(bytes) => format!("{:?}… ({} bytes)", bytes.slice(..SHOWN_BYTES), bytes.len()),
     };
-    if found == expected {
-        Ok(())
-    } else {
-        Err(format!("{}, not {}", show(found), show(expected)))
-    }
+    if found == expected { Ok(()) } else { Err(format!("{}, not {}", show(found), show(expected))) }
 }

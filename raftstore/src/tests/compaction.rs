@@ -42,10 +42,7 @@ async fn truncate_gives_the_disk_back_by_itself() {
     assert!(segment_bytes(&world, 1) >= 4 * MIB);
     world.truncate(&[1]).await;
     let segments = world.folder(1).join("wal/segments");
-    wait_until("the segments are gone", async || {
-        folder_bytes(&segments) == 0
-    })
-    .await;
+    wait_until("the segments are gone", async || folder_bytes(&segments) == 0).await;
 }
 
 #[tokio::test]
@@ -82,9 +79,7 @@ async fn a_thousand_partitions_that_each_hold_a_little_are_kept_within_log_bytes
         world.bootstrap(id, [1]).await;
     }
     let write_to_all = async |world: &World| {
-        let writes = ids
-            .clone()
-            .map(|id| world.write(&*world.partition(1, id), 8 * KIB));
+        let writes = ids.clone().map(|id| world.write(&*world.partition(1, id), 8 * KIB));
         for write in writes.collect::<Vec<_>>() {
             write.await.unwrap();
         }

@@ -35,10 +35,7 @@ async fn fault_25_a_failed_sync_stops_the_node_though_the_next_would_succeed() {
     world.progress(10).await;
     world.disk(1).fail_sync_after(0);
     let cause = event(&mut events, |event| match event {
-        Event::Fatal {
-            partition: None,
-            error,
-        } => Some(error),
+        Event::Fatal { partition: None, error } => Some(error),
         _ => None,
     })
     .await;

@@ -95,16 +95,8 @@ async fn fault_15_a_folder_serves_one_server_of_one_node_of_one_cluster() {
 async fn nodes_link_only_if_they_share_a_secret() {
     let folder = tempfile::tempdir().unwrap();
     let mut servers = Vec::new();
-    for (node, secret) in [
-        (1, "the right one"),
-        (2, "the right one"),
-        (3, "a wrong one"),
-    ] {
-        let config = Config::new(
-            node,
-            ([127, 0, 0, 1], 0),
-            folder.path().join(node.to_string()),
-        );
+    for (node, secret) in [(1, "the right one"), (2, "the right one"), (3, "a wrong one")] {
+        let config = Config::new(node, ([127, 0, 0, 1], 0), folder.path().join(node.to_string()));
         servers.push(RaftServer::start(config.secret(secret)).await.unwrap());
     }
     for server in &servers {

@@ -88,21 +88,12 @@ fn each_flaw_of_a_machine_in_memory_is_named() {
     };
     check(Defect::None).unwrap();
     assert!(matches!(check(Defect::Fails), Err(Flaw::Failed(_))));
-    assert!(matches!(
-        check(Defect::CountsGlobally),
-        Err(Flaw::NotDeterministic(_))
-    ));
+    assert!(matches!(check(Defect::CountsGlobally), Err(Flaw::NotDeterministic(_))));
     for defect in [Defect::SkipsReplies, Defect::RepliesAfterTheBatch] {
         assert!(matches!(check(defect), Err(Flaw::DependsOnBatches(_))));
     }
-    assert!(matches!(
-        check(Defect::MergesOnRestore),
-        Err(Flaw::BadRoundTrip(_))
-    ));
-    assert!(matches!(
-        check(Defect::SharesItsView),
-        Err(Flaw::NotFrozen(_))
-    ));
+    assert!(matches!(check(Defect::MergesOnRestore), Err(Flaw::BadRoundTrip(_))));
+    assert!(matches!(check(Defect::SharesItsView), Err(Flaw::NotFrozen(_))));
     assert_eq!(
         check(Defect::LosesState).unwrap_err().to_string(),
         "the state machine does not survive a snapshot and a restore: after 3 commands, \
@@ -179,11 +170,7 @@ fn each_flaw_of_a_machine_on_disk_is_named() {
     let commands = [&b"12345678"[..]; 5];
     check(Lapse::None, &commands).unwrap();
     check(Lapse::None, &[]).unwrap();
-    for lapse in [
-        Lapse::KeepsOldReceipts,
-        Lapse::StoresDataEarly,
-        Lapse::IgnoresDestroy,
-    ] {
+    for lapse in [Lapse::KeepsOldReceipts, Lapse::StoresDataEarly, Lapse::IgnoresDestroy] {
         let checked = check(lapse, &commands);
         assert!(matches!(checked, Err(Flaw::BadStorage(_))), "{checked:?}");
     }

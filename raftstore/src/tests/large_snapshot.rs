@@ -40,9 +40,7 @@ impl StateMachine for Generated {
     }
 
     fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
-        Ok(Snapshot::stream(|out| {
-            generate(|block| out.write_all(block))
-        }))
+        Ok(Snapshot::stream(|out| generate(|block| out.write_all(block))))
     }
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
@@ -80,10 +78,7 @@ async fn a_snapshot_of_a_gibibyte_moves_in_under_64_mib_of_memory() {
     retry(|| leader.change_member(&[add(2, MemberType::Active)])).await;
     retry(|| newcomer.read_barrier()).await;
     let extra = (memory_kib("VmHWM:") - before) as f64 / 1024.0;
-    println!(
-        "{extra:.1} MiB of extra memory, in {:.1?}",
-        started.elapsed()
-    );
+    println!("{extra:.1} MiB of extra memory, in {:.1?}", started.elapsed());
 
     let mut expected = Generated::default();
     generate(|block| {

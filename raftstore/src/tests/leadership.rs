@@ -103,18 +103,9 @@ async fn fault_09_a_leader_replica_that_is_stopped_or_deleted_is_replaced() {
         let mut world = quick(3).start().await;
         world.fill(1, 5, 8).await;
         let leader = world.leader(MAIN).await.0;
-        wait_until("it has no timer", async || {
-            world.status(leader).await.settled
-        })
-        .await;
+        wait_until("it has no timer", async || world.status(leader).await.settled).await;
         let replica = world.main(leader);
-        (if deletes {
-            replica.delete()
-        } else {
-            replica.stop()
-        })
-        .await
-        .unwrap();
+        (if deletes { replica.delete() } else { replica.stop() }).await.unwrap();
         assert!(!replica.is_leader());
 
         let successor = world.leader(MAIN).await.0;
@@ -144,13 +135,10 @@ async fn fault_09_a_leader_that_restarts_within_the_election_timeout_is_not_wait
 #[tokio::test]
 async fn fault_10_no_election_follows_when_every_partition_gets_busy_while_snapshots_stream() {
     // The snapshots take longer to send than the election timeout.
-    let setup = quick(4)
-        .kind(Kind::File)
-        .ballast(256 * KIB)
-        .tune(|_, config| {
-            let config = config.election_timeout(Duration::from_secs(3));
-            config.snapshot_bytes_per_second(256 * KIB as u64)
-        });
+    let setup = quick(4).kind(Kind::File).ballast(256 * KIB).tune(|_, config| {
+        let config = config.election_timeout(Duration::from_secs(3));
+        config.snapshot_bytes_per_second(256 * KIB as u64)
+    });
     let mut world = setup.start().await;
     let (ids, moving) = (10..110, 10..22);
     for id in ids.clone() {

@@ -132,13 +132,7 @@ impl Ledger {
         record.applied.clear();
         let (state, life) = (record.stored.clone(), record.life);
         drop(record);
-        Self {
-            kind,
-            ballast,
-            state,
-            probe,
-            life,
-        }
+        Self { kind, ballast, state, probe, life }
     }
 }
 
@@ -198,15 +192,8 @@ impl StateMachine for Ledger {
         self.probe.pass(Step::Restore, self.life)?.restores += 1;
         let mut bytes = Vec::new();
         snapshot.read_to_end(&mut bytes)?;
-        let ballast = if self.kind == Kind::Inline {
-            0
-        } else {
-            self.ballast
-        };
-        self.state = State {
-            numbers: numbers(&bytes[ballast..]),
-            ..State::default()
-        };
+        let ballast = if self.kind == Kind::Inline { 0 } else { self.ballast };
+        self.state = State { numbers: numbers(&bytes[ballast..]), ..State::default() };
         Ok(())
     }
 

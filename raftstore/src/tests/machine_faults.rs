@@ -39,11 +39,7 @@ async fn fault_21_a_machine_that_panics_or_fails_stops_only_its_replica() {
 async fn fault_21_a_panic_in_any_step_is_contained_and_its_callers_are_answered() {
     let steps = [Step::Apply, Step::Query, Step::Snapshot, Step::WriteOut];
     let on_disk = [Step::Stage, Step::Flush].map(|step| (Kind::OnDisk, step));
-    for (kind, step) in steps
-        .map(|step| (Kind::File, step))
-        .into_iter()
-        .chain(on_disk)
-    {
+    for (kind, step) in steps.map(|step| (Kind::File, step)).into_iter().chain(on_disk) {
         let mut world = steady(1).kind(kind).start().await;
         let replica = world.main(1);
         world.probe(1).trap(step, Mishap::Panic);
@@ -132,11 +128,7 @@ async fn fault_11_a_replica_that_is_stuck_replaying_its_log_does_not_lead() {
 #[tokio::test]
 async fn fault_18_after_a_crash_in_mid_apply_a_machine_gets_exactly_what_it_lacks() {
     // An eager store is ahead of any commit index in the log, and a lazy one is far behind.
-    for (is_eager, step) in [
-        (true, Step::Apply),
-        (true, Step::Stage),
-        (false, Step::Stage),
-    ] {
+    for (is_eager, step) in [(true, Step::Apply), (true, Step::Stage), (false, Step::Stage)] {
         let mut world = steady(3).kind(Kind::OnDisk).breakable().start().await;
         let probe = world.probe(3);
         probe.record().is_eager = is_eager;

@@ -9,10 +9,7 @@ use crate::{
 };
 
 fn types(members: &[Member]) -> Vec<(u64, MemberType)> {
-    (members
-        .iter()
-        .map(|member| (member.node.0, member.member_type)))
-    .collect()
+    (members.iter().map(|member| (member.node.0, member.member_type))).collect()
 }
 
 #[tokio::test]
@@ -37,19 +34,13 @@ async fn a_member_goes_through_every_type() {
     becomes(add(4, Reserve), Reserve).await;
     world.write(&*newcomer, 8).await.unwrap();
     assert_eq!(newcomer.status().await.unwrap().last_index, Index(0));
-    assert_eq!(
-        newcomer.query_local(Bytes::new()).await,
-        Err(Error::NotLocal)
-    );
+    assert_eq!(newcomer.query_local(Bytes::new()).await, Err(Error::NotLocal));
     assert_eq!(newcomer.read_barrier().await, Err(Error::NotLocal));
 
     becomes(add(4, Passive), Passive).await;
     world.agree(MAIN).await;
     assert_eq!(world.probe(4).record().applied.len(), 4);
-    assert_eq!(
-        newcomer.try_to_leader().await,
-        Err(Error::NotAVoter(NodeId(4)))
-    );
+    assert_eq!(newcomer.try_to_leader().await, Err(Error::NotAVoter(NodeId(4))));
 
     becomes(MemberChange::Promote(NodeId(4)), Active).await;
     newcomer.try_to_leader().await.unwrap();
@@ -114,9 +105,7 @@ async fn a_leader_that_removes_itself_hands_over_and_everyone_is_told() {
     let world = steady(3).start().await;
     let (mut leaving, mut staying) = (world.server(1).events(), world.server(2).events());
     world.main(1).change_member(&[remove(1)]).await.unwrap();
-    let removed = Event::Removed {
-        partition: MAIN.into(),
-    };
+    let removed = Event::Removed { partition: MAIN.into() };
     event(&mut leaving, |event| (event == removed).then_some(())).await;
     let members = event(&mut staying, |event| match event {
         Event::Membership { members, .. } => Some(members),
@@ -158,10 +147,7 @@ async fn a_replica_that_was_removed_while_it_was_down_comes_back_only_by_joining
         retry(|| world.main(1).change_member(&[remove(3)])).await;
         world.restart(3).await;
         world.departed(3).await;
-        wait_until("its files are gone", async || {
-            world.snapshot_files(3).is_empty()
-        })
-        .await;
+        wait_until("its files are gone", async || world.snapshot_files(3).is_empty()).await;
 
         world.crash(3).await;
         world.restart(3).await;
@@ -188,28 +174,18 @@ async fn fault_13_a_partition_that_is_deleted_during_catch_up_stays_deleted() {
         let load = world.load([world.main(1)], 8);
         world.probe(4).trap(step, Mishap::Block);
         let newcomer = world.join(4, MAIN).await;
-        world
-            .main(1)
-            .change_member(&[add(4, Passive)])
-            .await
-            .unwrap();
+        world.main(1).change_member(&[add(4, Passive)]).await.unwrap();
         world.probe(4).sprung().await;
 
         let deleted = newcomer.delete();
-        wait_until("it has stopped", async || {
-            world.server(4).partition(MAIN).is_none()
-        })
-        .await;
+        wait_until("it has stopped", async || world.server(4).partition(MAIN).is_none()).await;
         world.probe(4).release();
         deleted.await.unwrap();
         for _ in 0..2 {
             world.progress(10).await;
             assert_eq!(world.server(4).stored_partitions(), []);
             assert!(world.probe(4).record().stored.numbers.is_empty());
-            wait_until("its files are gone", async || {
-                world.snapshot_files(4).is_empty()
-            })
-            .await;
+            wait_until("its files are gone", async || world.snapshot_files(4).is_empty()).await;
             world.crash(4).await;
             world.restart(4).await;
         }

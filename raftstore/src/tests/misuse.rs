@@ -47,10 +47,7 @@ async fn every_call_says_why_its_replica_or_server_is_gone() {
     world.stop(3).await;
     handles[1].delete().await.unwrap();
     handles[0].stop().await.unwrap();
-    for (handle, error) in handles
-        .iter()
-        .zip([Error::Stopped, Error::Removed, Error::ShutDown])
-    {
+    for (handle, error) in handles.iter().zip([Error::Stopped, Error::Removed, Error::ShutDown]) {
         assert_eq!(local_errors(&**handle).await, all(&error));
         assert_eq!(leader_errors(&**handle).await, all(&error));
         assert!(!handle.has_quorum());
@@ -95,10 +92,7 @@ async fn calls_that_race_with_a_shutdown_are_all_answered() {
             world.write(&*replica, 8).await.unwrap();
             server.shutdown().await
         };
-        answer(async { tokio::join!(racing, stopping) })
-            .await
-            .1
-            .unwrap();
+        answer(async { tokio::join!(racing, stopping) }).await.1.unwrap();
         answer(calls.join_all()).await;
         world.stop(node).await;
         world.restart(node).await;
@@ -139,10 +133,7 @@ async fn impossible_changes_and_oversized_requests_change_nothing() {
             (vec![remove(1), remove(2)], NoVoter.into()),
             (vec![remove(1), MemberChange::Demote(two)], NoVoter.into()),
             (vec![remove(2), add(2, Passive)], NamedTwice(two).into()),
-            (
-                vec![MemberChange::Promote(NodeId(9))],
-                NotAMember(NodeId(9)).into(),
-            ),
+            (vec![MemberChange::Promote(NodeId(9))], NotAMember(NodeId(9)).into()),
             (vec![add(9, Active)], Error::UnknownNode(NodeId(9))),
             ((10..2000).map(remove).collect(), TooManyMembers.into()),
         ];
@@ -165,10 +156,7 @@ async fn impossible_changes_and_oversized_requests_change_nothing() {
         let refused = handle.query("no such query".into()).await;
         assert!(matches!(refused, Err(Error::QueryFailed(_))), "{refused:?}");
         let forever = RequestOptions::new().timeout(Duration::MAX);
-        assert_eq!(
-            handle.query_with(Bytes::new(), forever).await,
-            Ok(Bytes::new())
-        );
+        assert_eq!(handle.query_with(Bytes::new(), forever).await, Ok(Bytes::new()));
     }
     assert_eq!(world.status(1).await.last_index, last);
 }
@@ -179,19 +167,10 @@ async fn impossible_partitions_and_addresses_are_refused() {
     let configs = [
         (PartitionConfig::join(MAIN), Error::AlreadyOpen(MAIN.into())),
         (PartitionConfig::bootstrap(9, [0u64; 0]), NoVoter.into()),
-        (
-            PartitionConfig::bootstrap(9, [1, 1]),
-            NamedTwice(NodeId(1)).into(),
-        ),
-        (
-            PartitionConfig::bootstrap(9, [2, 3]),
-            NotAMember(NodeId(1)).into(),
-        ),
+        (PartitionConfig::bootstrap(9, [1, 1]), NamedTwice(NodeId(1)).into()),
+        (PartitionConfig::bootstrap(9, [2, 3]), NotAMember(NodeId(1)).into()),
         (PartitionConfig::bootstrap(9, 1..=16), TooManyVoters.into()),
-        (
-            PartitionConfig::bootstrap(9, [1]).first_leader(2),
-            NotAMember(NodeId(2)).into(),
-        ),
+        (PartitionConfig::bootstrap(9, [1]).first_leader(2), NotAMember(NodeId(2)).into()),
     ];
     for (config, error) in configs {
         assert_eq!(world.create_partition(1, config).await.unwrap_err(), error);
@@ -199,15 +178,7 @@ async fn impossible_partitions_and_addresses_are_refused() {
     assert_eq!(world.server(1).stored_partitions(), [MAIN.into()]);
 
     // Node 1 never dials node 0, so a text that slipped through would reach nothing.
-    for address in [
-        "",
-        "host",
-        ":1",
-        "host:",
-        "host:65536",
-        "a b:1",
-        &"é".repeat(200),
-    ] {
+    for address in ["", "host", ":1", "host:", "host:65536", "a b:1", &"é".repeat(200)] {
         let added = world.server(1).add_node(0, address);
         assert!(matches!(added, Err(Error::BadAddress(_))), "{address}");
     }
@@ -224,18 +195,12 @@ async fn a_server_that_cannot_start_says_why_and_leaves_no_folder() {
         (config.clone().secret(""), "secret is empty"),
         (config.clone().heartbeat(Duration::ZERO), "heartbeat"),
         (config.clone().heartbeat(Duration::MAX), "heartbeat"),
-        (
-            config.clone().election_timeout(Duration::from_millis(399)),
-            "election timeout",
-        ),
+        (config.clone().election_timeout(Duration::from_millis(399)), "election timeout"),
         (config.clone().workers(0), "workers"),
         (config.clone().workers(17), "workers"),
         (config.clone().request_bytes(0), "request_bytes"),
         (config.clone().cluster_name(""), "cluster name"),
-        (
-            Config::new(1, taken.local_addr().unwrap(), &folder),
-            "cannot listen",
-        ),
+        (Config::new(1, taken.local_addr().unwrap(), &folder), "cannot listen"),
     ];
     for (config, cause) in configs {
         let error = RaftServer::start(config).await.unwrap_err();
@@ -246,13 +211,7 @@ async fn a_server_that_cannot_start_says_why_and_leaves_no_folder() {
     // These are only checked, so that nothing ever listens off loopback.
     let exposed = Config::new(1, ([0, 0, 0, 0], 0), &folder);
     assert!(matches!(exposed.check(), Err(StartError::Config(_))));
-    assert!(
-        exposed
-            .clone()
-            .secret("sixteen or more bytes")
-            .check()
-            .is_ok()
-    );
+    assert!(exposed.clone().secret("sixteen or more bytes").check().is_ok());
     assert!(exposed.insecure().check().is_ok());
 }
 

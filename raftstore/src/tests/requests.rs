@@ -12,11 +12,7 @@ use crate::{
 #[tokio::test]
 async fn commands_apply_in_the_order_of_their_calls_through_any_handle() {
     let world = steady(4).start().await;
-    let handles = [
-        world.main(1),
-        world.main(2),
-        world.server(4).remote(MAIN, [3]),
-    ];
+    let handles = [world.main(1), world.main(2), world.server(4).remote(MAIN, [3])];
     for (first, handle) in (0..).step_by(500).zip(handles) {
         let calls = (first..first + 500).map(|number| (number, handle.submit(command(number))));
         for (number, call) in calls.collect::<Vec<_>>().into_iter().rev() {
@@ -121,14 +117,8 @@ async fn a_request_gives_up_on_a_leader_after_its_own_timeout() {
     let blank = world.join(1, 9).await;
     let options = RequestOptions::new().timeout(Duration::ZERO);
     let patient = blank.submit(command(0));
-    assert_eq!(
-        blank.submit_with(command(1), options).await,
-        Err(Error::NoLeader)
-    );
-    assert_eq!(
-        blank.query_with(Bytes::new(), options).await,
-        Err(Error::NoLeader)
-    );
+    assert_eq!(blank.submit_with(command(1), options).await, Err(Error::NoLeader));
+    assert_eq!(blank.query_with(Bytes::new(), options).await, Err(Error::NoLeader));
     blank.stop().await.unwrap();
     assert_eq!(patient.await, Err(Error::Stopped));
 }

@@ -16,42 +16,22 @@ async fn status_shows_the_log_and_each_members_progress() {
     wait_until("it is settled", async || world.status(1).await.settled).await;
     let status = world.status(1).await;
     let here = NodeId(1);
-    assert_eq!(
-        (status.id.0, status.node, status.term),
-        (MAIN, here, FIRST_TERM)
-    );
+    assert_eq!((status.id.0, status.node, status.term), (MAIN, here, FIRST_TERM));
     assert_eq!((status.leader, status.vote), (Some(here), Some(here)));
-    let indexes = [
-        status.applied_index,
-        status.committed_index,
-        status.last_index,
-    ];
+    let indexes = [status.applied_index, status.committed_index, status.last_index];
     assert_eq!(indexes, [Index(6); 3]);
     assert_eq!(status.members[0].progress, None);
     for member in &status.members[1..] {
         let progress = member.progress.unwrap();
-        assert_eq!(
-            (progress.matched_index, progress.next_index),
-            (Index(6), Index(7))
-        );
-        assert_eq!(
-            (progress.mode, progress.in_flight),
-            (ReplicationMode::Replicate, 0)
-        );
+        assert_eq!((progress.matched_index, progress.next_index), (Index(6), Index(7)));
+        assert_eq!((progress.mode, progress.in_flight), (ReplicationMode::Replicate, 0));
     }
     let followers_view = world.status(2).await.members;
-    assert!(
-        followers_view
-            .iter()
-            .all(|member| member.progress.is_none())
-    );
+    assert!(followers_view.iter().all(|member| member.progress.is_none()));
 
     world.join(1, 9).await;
     let status = world.server(1).status();
-    assert_eq!(
-        (status.partitions, status.leading, status.leaderless),
-        (2, 1, 1)
-    );
+    assert_eq!((status.partitions, status.leading, status.leaderless), (2, 1, 1));
     let peer = &status.peers[0];
     assert_eq!(peer.address, world.server(2).local_addr().to_string());
     assert!(peer.round_trip.is_some() && peer.refusal.is_none());
@@ -65,10 +45,7 @@ async fn a_peer_is_unavailable_while_it_is_out_of_the_address_book() {
         let is_shown = async || world.status(1).await.members[2].availability == availability;
         wait_until("the status shows it", is_shown).await;
     };
-    let news = |availability| Event::Peer {
-        node: NodeId(3),
-        availability,
-    };
+    let news = |availability| Event::Peer { node: NodeId(3), availability };
     let mut events = server.events();
     shows(Availability::Available).await;
     server.remove_node(3);
@@ -137,10 +114,7 @@ async fn a_replica_that_is_not_running_can_be_deleted_for_good() {
         for _ in 0..2 {
             world.server(1).delete_partition(MAIN).await.unwrap();
         }
-        wait_until("its files are gone", async || {
-            world.snapshot_files(1).is_empty()
-        })
-        .await;
+        wait_until("its files are gone", async || world.snapshot_files(1).is_empty()).await;
         world.crash(1).await;
         world.restart(1).await;
         assert_eq!(world.server(1).stored_partitions(), []);

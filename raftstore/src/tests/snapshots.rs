@@ -35,10 +35,7 @@ async fn a_follower_is_repaired_by_a_snapshot_and_restarts_from_it() {
         world.heal(3);
         recovers(&world, 3, kind).await;
         assert_eq!(world.probe(3).record().restores, 1);
-        assert_eq!(
-            world.snapshot_files(3).len(),
-            usize::from(kind == Kind::File)
-        );
+        assert_eq!(world.snapshot_files(3).len(), usize::from(kind == Kind::File));
         world.crash(3).await;
         world.restart(3).await;
         assert_eq!(world.agree(MAIN).await.len(), 11);
@@ -127,10 +124,7 @@ async fn fault_16_a_crash_of_either_end_while_a_snapshot_is_sent_loses_nothing()
         let sender = world.leader(MAIN).await.0;
         world.heal(3);
         let is_arriving = async || {
-            world
-                .snapshot_files(3)
-                .iter()
-                .any(|file| !before.contains(file))
+            world.snapshot_files(3).iter().any(|file| !before.contains(file))
                 || world.probe(3).record().restores > 0
         };
         wait_until("the snapshot is arriving", is_arriving).await;
@@ -259,10 +253,7 @@ async fn fault_17_a_slow_install_under_steady_writes_finishes() {
         world.agree(MAIN).await;
         assert_eq!(world.probe(4).record().restores, 1);
     };
-    tokio::join!(
-        Box::pin(scenario(Kind::File)),
-        Box::pin(scenario(Kind::OnDisk))
-    );
+    tokio::join!(Box::pin(scenario(Kind::File)), Box::pin(scenario(Kind::OnDisk)));
 }
 
 #[tokio::test]
@@ -273,10 +264,7 @@ async fn fault_17_a_snapshot_that_fails_compacts_nothing() {
     let error = world.main(1).truncate(Index(10)).await.unwrap_err();
     assert!(error.to_string().contains("trapped in WriteOut"), "{error}");
     assert_eq!(world.status(1).await.compacted_index, Index(0));
-    wait_until("the draft is gone", async || {
-        world.snapshot_files(1).is_empty()
-    })
-    .await;
+    wait_until("the draft is gone", async || world.snapshot_files(1).is_empty()).await;
 
     world.crash(1).await;
     world.probe(1).release();

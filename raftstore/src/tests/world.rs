@@ -53,10 +53,7 @@ pub(super) fn quick(nodes: u64) -> Setup {
 
 /// Nodes whose leaders change only on request, with node 1 leading [`MAIN`].
 pub(super) fn steady(nodes: u64) -> Setup {
-    Setup {
-        is_steady: true,
-        ..quick(nodes)
-    }
+    Setup { is_steady: true, ..quick(nodes) }
 }
 
 impl Setup {
@@ -102,12 +99,7 @@ impl Setup {
             let probe = probes.entry((place.node, place.partition)).or_default();
             Ok(Ledger::open(kind, ballast, Arc::clone(probe)))
         });
-        let mut world = World {
-            cluster: cluster.await,
-            disks,
-            probes,
-            history: Arc::default(),
-        };
+        let mut world = World { cluster: cluster.await, disks, probes, history: Arc::default() };
         world.bootstrap(MAIN, 1..=nodes.min(3)).await;
         world.lead(1, MAIN).await;
         world.agree(MAIN).await;
@@ -128,10 +120,7 @@ impl History {
         let mut writes = self.0.lock();
         let number = writes.len();
         writes.push((handle.id(), None));
-        let (pending, history) = (
-            handle.submit(padded(number as u64, bytes)),
-            Arc::clone(self),
-        );
+        let (pending, history) = (handle.submit(padded(number as u64, bytes)), Arc::clone(self));
         async move {
             let result = pending.await;
             history.0.lock()[number].1 =
@@ -279,9 +268,8 @@ impl World {
         }
         for &node in nodes {
             let paths = self.snapshot_files(node).into_iter();
-            let files: Vec<_> = paths
-                .filter_map(|path| Some((fs::read(&path).ok()?, path)))
-                .collect();
+            let files: Vec<_> =
+                paths.filter_map(|path| Some((fs::read(&path).ok()?, path))).collect();
             self.probe(node).kill();
             self.crash(node).await;
             for (bytes, path) in files {

@@ -52,10 +52,7 @@ impl Channel {
 
     pub(super) fn check_length(self, length: usize) -> Result<(), OversizedFrame> {
         if length > self.max_frame_bytes() {
-            return Err(OversizedFrame {
-                channel: self,
-                length,
-            });
+            return Err(OversizedFrame { channel: self, length });
         }
         Ok(())
     }

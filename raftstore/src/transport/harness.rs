@@ -168,12 +168,7 @@ impl Pair {
     pub(super) async fn link(mut low: Node, mut high: Node) -> Self {
         high.add(&low);
         low.add(&high);
-        Self {
-            low_link: low.up().await,
-            high_link: high.up().await,
-            low,
-            high,
-        }
+        Self { low_link: low.up().await, high_link: high.up().await, low, high }
     }
 
     pub(super) async fn both_down(&mut self) {

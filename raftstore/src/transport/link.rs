@@ -95,9 +95,7 @@ impl Link {
         }
         let cost = frame.len() + FRAME_OVERHEAD_BYTES;
         if self.0.queued_bytes.fetch_add(cost, Ordering::Relaxed) + cost > MAX_QUEUED_BYTES {
-            return self.end(&format!(
-                "over {MAX_QUEUED_BYTES} bytes are waiting to be sent"
-            ));
+            return self.end(&format!("over {MAX_QUEUED_BYTES} bytes are waiting to be sent"));
         }
         let queue = &self.0.queues[usize::from(channel.tag())];
         // A writer stops only when the link has ended.

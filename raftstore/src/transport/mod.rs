@@ -133,12 +133,7 @@ impl Transport {
         let credentials = Credentials::from_secrets(&settings.secrets)?;
         let node = settings.identity.node();
         let shared = Arc::new(Shared {
-            quic: Quic::new(
-                settings.socket,
-                node,
-                &credentials,
-                settings.election_timeout,
-            )?,
+            quic: Quic::new(settings.socket, node, &credentials, settings.election_timeout)?,
             identity: settings.identity,
             inbound,
             peers: DashMap::new(),
@@ -152,14 +147,8 @@ impl Transport {
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });
-        shared.tasks.spawn(connect::listen(
-            Arc::clone(&shared),
-            settings.election_timeout,
-        ));
-        Ok(Self {
-            shared,
-            runtime: Handle::current(),
-        })
+        shared.tasks.spawn(connect::listen(Arc::clone(&shared), settings.election_timeout));
+        Ok(Self { shared, runtime: Handle::current() })
     }
 
     /// Enters a node in the address book, or changes its `host:port`. A live link stays. This
@@ -179,9 +168,8 @@ impl Transport {
     /// The address book, in order of id.
     pub(crate) fn nodes(&self) -> Vec<(NodeId, String)> {
         let peers = self.shared.peers.iter();
-        let mut nodes: Vec<_> = peers
-            .filter_map(|peer| Some((peer.node(), peer.address()?)))
-            .collect();
+        let mut nodes: Vec<_> =
+            peers.filter_map(|peer| Some((peer.node(), peer.address()?))).collect();
         nodes.sort();
         nodes
     }

@@ -36,11 +36,7 @@ impl State {
 
 impl Peer {
     pub(super) fn new(node: NodeId) -> Self {
-        Self {
-            node,
-            state: watch::Sender::default(),
-            turn: Mutex::new(()),
-        }
+        Self { node, state: watch::Sender::default(), turn: Mutex::new(()) }
     }
 
     pub(super) fn node(&self) -> NodeId {

@@ -96,9 +96,7 @@ impl Receiver {
             let permit = self.charge(channel, length).await;
             // With no capacity there would be no allocation to be aligned.
             let mut frame = AlignedVec::<16>::with_capacity(length.max(1));
-            stream
-                .take(length, |part| frame.extend_from_slice(part))
-                .await?;
+            stream.take(length, |part| frame.extend_from_slice(part)).await?;
             self.frames.increment(1);
             self.bytes.increment(length as u64);
             let (peer, link) = (self.link.peer(), self.link.id());
@@ -116,9 +114,7 @@ impl Receiver {
         };
         let cost = (length + FRAME_OVERHEAD_BYTES) as u32;
         let charge = Arc::clone(budget).acquire_many_owned(cost).await;
-        Permit {
-            _charge: Some(charge.expect("a budget is never closed")),
-        }
+        Permit { _charge: Some(charge.expect("a budget is never closed")) }
     }
 }
 
@@ -133,12 +129,7 @@ struct ChunkReader {
 
 impl ChunkReader {
     fn new(stream: RecvStream) -> Self {
-        Self {
-            stream,
-            chunks: Default::default(),
-            next: 0,
-            filled: 0,
-        }
+        Self { stream, chunks: Default::default(), next: 0, filled: 0 }
     }
 
     /// Gives the next `wanted` bytes to `sink`, in parts.

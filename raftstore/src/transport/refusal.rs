@@ -61,11 +61,7 @@ impl fmt::Display for Refusal {
                 "the peer is in cluster {theirs:?} and this node is in {ours:?}: check the \
                  addresses and the cluster name"
             ),
-            Self::WrongNode {
-                dialer,
-                expected,
-                found,
-            } => write!(
+            Self::WrongNode { dialer, expected, found } => write!(
                 formatter,
                 "node {dialer} dialed node {expected} and reached node {found}: correct that \
                  address on node {dialer}"

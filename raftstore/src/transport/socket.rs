@@ -84,9 +84,7 @@ impl AsyncUdpSocket for ClosableSocket {
         buffers: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        self.while_open(Poll::Pending, |socket| {
-            socket.poll_recv(context, buffers, meta)
-        })
+        self.while_open(Poll::Pending, |socket| socket.poll_recv(context, buffers, meta))
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {

@@ -73,8 +73,7 @@ async fn a_spent_budget_pauses_its_own_kind_of_frame_only() {
     pair.low_link.send(Channel::Requests(0), half.clone());
     let held = pair.high.frame().await;
     // Were the second request being read, it would arrive before this longer frame.
-    pair.low_link
-        .send(Channel::Log(0), vec![0; 40 << 20].into());
+    pair.low_link.send(Channel::Log(0), vec![0; 40 << 20].into());
     let log = pair.high.frame().await;
     assert_eq!(log.0.len(), 40 << 20);
     pair.low_link.send(Channel::Urgent, "vote".into());
@@ -188,10 +187,7 @@ async fn either_side_can_cut_a_link_and_heal_it() {
 #[tokio::test]
 async fn a_node_is_refused_while_it_is_not_in_the_address_book() {
     let (mut low, mut high) = (Node::new(1), Node::new(2));
-    let refusal = Refusal::NotInAddressBook {
-        node: NodeId(1),
-        book_of: NodeId(2),
-    };
+    let refusal = Refusal::NotInAddressBook { node: NodeId(1), book_of: NodeId(2) };
     low.add(&high);
     assert_eq!(low.refusal().await, (NodeId(2), refusal.clone()));
     assert_eq!(high.refusal().await, (NodeId(1), refusal.clone()));
@@ -242,11 +238,7 @@ async fn another_node_at_the_address_is_refused() {
     third.add(&low);
     let address = third.transport.local_addr().to_string();
     low.transport.add_node(NodeId(2), address);
-    let refusal = Refusal::WrongNode {
-        dialer: NodeId(1),
-        expected: NodeId(2),
-        found: NodeId(3),
-    };
+    let refusal = Refusal::WrongNode { dialer: NodeId(1), expected: NodeId(2), found: NodeId(3) };
     assert_eq!(low.refusal().await, (NodeId(2), refusal.clone()));
     assert_eq!(third.refusal().await, (NodeId(1), refusal));
     assert_strangers(&low, &third);

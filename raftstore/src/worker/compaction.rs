@@ -72,12 +72,7 @@ pub(super) struct LogBudget {
 impl Compactor {
     pub(super) fn new(opened: &Opened, config: &Config, budget: &mut LogBudget) -> Self {
         let (start, last, applied) = match opened.opening.origin {
-            Origin::Stored {
-                compacted,
-                last,
-                applied,
-                ..
-            } => (compacted, last, applied),
+            Origin::Stored { compacted, last, applied, .. } => (compacted, last, applied),
             _ => Default::default(),
         };
         let mut compactor = Self {
@@ -88,10 +83,7 @@ impl Compactor {
             due_bytes: 0,
             durable: applied,
             snapshot_bytes: opened.snapshot.as_ref().map_or(0, Content::bytes),
-            recorded: opened
-                .snapshot
-                .clone()
-                .filter(|content| matches!(content, Content::File(_))),
+            recorded: opened.snapshot.clone().filter(|content| matches!(content, Content::File(_))),
             is_saving: false,
             is_squeezed: false,
             work: None,
@@ -159,28 +151,19 @@ impl Compactor {
     /// send than any log, so none is kept in its place.
     fn plan(&self, config: &Config, is_squeezed: bool) -> (Index, Retention) {
         let entries = |bytes: u64| bytes / self.entry_bytes();
-        let retained = if self.is_inline() || is_squeezed {
-            0
-        } else {
-            config.retained_log_bytes
-        };
+        let retained = if self.is_inline() || is_squeezed { 0 } else { config.retained_log_bytes };
         let tail = entries((retained / TAIL_DIVISOR).min(config.snapshot_after_bytes));
         let catch_up = CATCH_UP_BYTES.max(retained).max(self.snapshot_bytes * 2);
         (
             self.durable - tail.min(self.durable.0),
-            Retention {
-                absent: entries(retained),
-                present: entries(catch_up),
-            },
+            Retention { absent: entries(retained), present: entries(catch_up) },
         )
     }
 
     /// The log has been cut up to `index`.
     pub(super) fn forget_through(&mut self, index: Index, budget: &mut LogBudget) {
         if index > self.start {
-            let left = self
-                .log_bytes
-                .min(self.entry_bytes() * (self.handed - index));
+            let left = self.log_bytes.min(self.entry_bytes() * (self.handed - index));
             budget.bytes -= self.log_bytes - left;
             self.due_bytes = self.due_bytes.saturating_sub(self.log_bytes - left);
             (self.start, self.log_bytes) = (index, left);
@@ -214,11 +197,8 @@ impl Worker {
         for (&id, hosted) in &mut self.hosted {
             let compactor = &mut hosted.compactor;
             // A snapshot that is larger than the log would cost more disk than it gives back.
-            let least = if compactor.on_disk {
-                share
-            } else {
-                share.max(compactor.snapshot_bytes / 2)
-            };
+            let least =
+                if compactor.on_disk { share } else { share.max(compactor.snapshot_bytes / 2) };
             if compactor.log_bytes <= least || compactor.is_saving {
                 continue;
             }
@@ -237,12 +217,7 @@ impl Worker {
     pub(crate) fn truncate(&mut self, id: PartitionId, index: Index, promise: Promise<Index>) {
         if let Some(hosted) = self.hosted.get_mut(&id) {
             let want = Want::Truncate(index.min(hosted.compactor.handed), promise);
-            hosted
-                .compactor
-                .work
-                .get_or_insert_default()
-                .wants
-                .push(want);
+            hosted.compactor.work.get_or_insert_default().wants.push(want);
             self.serve_wants(id, None);
         }
     }
@@ -257,19 +232,13 @@ impl Worker {
 
     pub(super) fn take_snapshot(&mut self, id: PartitionId) {
         // There is no metadata while an install waits for its restore, which serves the wants too.
-        if let Some(meta) = self
-            .shard
-            .snapshot_meta(id, self.hosted[&id].compactor.handed)
-        {
+        if let Some(meta) = self.shard.snapshot_meta(id, self.hosted[&id].compactor.handed) {
             self.start_save(id, Save::Snapshot(meta));
         }
     }
 
     fn start_save(&mut self, id: PartitionId, save: Save) {
-        if let Some(hosted) = self
-            .hosted
-            .get_mut(&id)
-            .filter(|hosted| !hosted.compactor.is_saving)
+        if let Some(hosted) = self.hosted.get_mut(&id).filter(|hosted| !hosted.compactor.is_saving)
         {
             hosted.compactor.is_saving = true;
             hosted.replica.enqueue(Task::Save(save));
@@ -292,9 +261,7 @@ impl Worker {
                 compactor.snapshot_bytes = content.bytes();
                 if !compactor.on_disk {
                     compactor.durable = meta.position.index;
-                    self.journal
-                        .batch
-                        .set_snapshot(group(id), &content.record(&meta));
+                    self.journal.batch.set_snapshot(group(id), &content.record(&meta));
                     let kept = matches!(content, Content::File(_)).then(|| content.clone());
                     if let Some(replaced) = std::mem::replace(&mut compactor.recorded, kept) {
                         self.journal.after_sync(move || replaced.discard());

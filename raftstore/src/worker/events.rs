@@ -9,11 +9,9 @@ use crate::{Index, PartitionId};
 impl Worker {
     pub(super) fn on_event(&mut self, id: PartitionId, event: Event) {
         match event {
-            Event::Apply {
-                first,
-                entries,
-                committed,
-            } => self.on_apply(id, first, entries, committed),
+            Event::Apply { first, entries, committed } => {
+                self.on_apply(id, first, entries, committed)
+            }
             Event::Restore(index) => self.on_restore(id, index),
             Event::Fetch(fetch) => self.queue_fetch(id, fetch),
             Event::SendSnapshot(to, header) => self.on_snapshot_needed(id, to, header),
@@ -36,17 +34,12 @@ impl Worker {
         if entries.is_empty() {
             return;
         }
-        self.counters
-            .entries_committed
-            .increment(entries.len() as u64);
+        self.counters.entries_committed.increment(entries.len() as u64);
         let last = first + (entries.len() as u64 - 1);
         let bytes = entries.iter().map(Entry::weight).sum();
         let waiters =
             std::iter::from_fn(|| hosted.waiters.pop_front_if(|(index, _)| *index <= last));
-        if hosted
-            .replica
-            .enqueue_entries(first, entries, bytes, waiters)
-        {
+        if hosted.replica.enqueue_entries(first, entries, bytes, waiters) {
             self.shard.pause_apply(id, true);
         }
         self.warm.insert(hosted);
@@ -79,15 +72,9 @@ impl Worker {
         self.census.change(self.node.id(), hosted.leader, leader);
         (hosted.leader, hosted.term) = (leader, term);
         if is_news {
-            self.counters
-                .leader_changes
-                .increment(u64::from(leader.is_some()));
+            self.counters.leader_changes.increment(u64::from(leader.is_some()));
             hosted.replica.enqueue(Task::Leader(leader, term));
-            self.node.publish(crate::Event::Leader {
-                partition: id,
-                leader,
-                term,
-            });
+            self.node.publish(crate::Event::Leader { partition: id, leader, term });
             self.retry_parked(id);
         }
     }

@@ -41,20 +41,14 @@ impl Fetches {
     }
 
     fn queue(&mut self, fetch: &Fetch) -> &mut VecDeque<Wanted> {
-        if fetch.follower.is_some() {
-            &mut self.for_followers
-        } else {
-            &mut self.for_apply
-        }
+        if fetch.follower.is_some() { &mut self.for_followers } else { &mut self.for_apply }
     }
 }
 
 impl Worker {
     pub(super) fn queue_fetch(&mut self, id: PartitionId, fetch: Fetch) {
         if let Some(hosted) = self.hosted.get(&id) {
-            self.fetches
-                .queue(&fetch)
-                .push_back((Arc::clone(&hosted.replica), fetch));
+            self.fetches.queue(&fetch).push_back((Arc::clone(&hosted.replica), fetch));
         }
     }
 
@@ -62,15 +56,9 @@ impl Worker {
         while self.fetches.jobs < MAX_JOBS {
             let may_apply =
                 !self.mailbox().pool.is_behind() || std::mem::take(&mut self.fetches.allowance);
-            let Fetches {
-                for_followers,
-                for_apply,
-                jobs,
-                ..
-            } = &mut self.fetches;
-            let mut job: VecDeque<_> = for_followers
-                .drain(..for_followers.len().min(FETCHES_PER_JOB / 2))
-                .collect();
+            let Fetches { for_followers, for_apply, jobs, .. } = &mut self.fetches;
+            let mut job: VecDeque<_> =
+                for_followers.drain(..for_followers.len().min(FETCHES_PER_JOB / 2)).collect();
             if may_apply {
                 job.extend(for_apply.drain(..for_apply.len().min(FETCHES_PER_JOB / 2)));
             }
@@ -84,24 +72,12 @@ impl Worker {
                 while bytes < JOB_BYTES
                     && let Some((replica, fetch)) = job.pop_front()
                 {
-                    let entries = read(
-                        &node.wal,
-                        replica.id,
-                        fetch,
-                        node.config.consensus().append_bytes,
-                    );
-                    bytes += entries
-                        .iter()
-                        .flatten()
-                        .flatten()
-                        .map(Entry::weight)
-                        .sum::<usize>();
+                    let entries =
+                        read(&node.wal, replica.id, fetch, node.config.consensus().append_bytes);
+                    bytes += entries.iter().flatten().flatten().map(Entry::weight).sum::<usize>();
                     done.push(((replica, fetch), entries));
                 }
-                node.peers
-                    .mailboxes
-                    .lane(lane)
-                    .run(move |worker| worker.on_fetched(done, job));
+                node.peers.mailboxes.lane(lane).run(move |worker| worker.on_fetched(done, job));
             });
         }
     }
@@ -123,12 +99,7 @@ impl Worker {
 }
 
 fn read(wal: &Wal, id: PartitionId, fetch: Fetch, max_bytes: usize) -> Read {
-    match wal.read(
-        group(id),
-        wal::Index(fetch.from.0),
-        wal::Index(fetch.through.0),
-        max_bytes,
-    ) {
+    match wal.read(group(id), wal::Index(fetch.from.0), wal::Index(fetch.through.0), max_bytes) {
         Ok(entries) => entries
             .into_iter()
             .map(entry::decode)

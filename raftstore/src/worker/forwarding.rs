@@ -29,25 +29,13 @@ impl Worker {
         };
         let id = queued.request.partition;
         if matches!(operation, WireOperation::Submit { .. }) {
-            self.router
-                .routes
-                .entry(id)
-                .or_default()
-                .in_flight
-                .get_or_insert((leader, 0))
-                .1 += 1;
+            self.router.routes.entry(id).or_default().in_flight.get_or_insert((leader, 0)).1 += 1;
         }
         let timeout_ms = (queued.deadline - self.now).as_millis() as u64;
-        let ask = CallBody::Ask {
-            ticket: queued.ticket.0,
-            term: leader.term.0,
-            timeout_ms,
-            operation,
-        };
+        let ask =
+            CallBody::Ask { ticket: queued.ticket.0, term: leader.term.0, timeout_ms, operation };
         self.outbound.call(leader.node, Call::new(id, ask));
-        self.router
-            .forwarded
-            .insert(queued.ticket, (leader, queued));
+        self.router.forwarded.insert(queued.ticket, (leader, queued));
         None
     }
 
@@ -75,20 +63,10 @@ impl Worker {
     pub(super) fn on_call(&mut self, peer: NodeId, link: LinkId, call: Call) {
         let id = PartitionId(call.partition);
         match call.body {
-            CallBody::Ask {
-                ticket,
-                term,
-                timeout_ms,
-                operation,
-            } => {
+            CallBody::Ask { ticket, term, timeout_ms, operation } => {
                 let is_query = matches!(operation, WireOperation::Query(_));
-                let address = ReturnAddress {
-                    peer,
-                    link,
-                    partition: id,
-                    ticket: Ticket(ticket),
-                    is_query,
-                };
+                let address =
+                    ReturnAddress { peer, link, partition: id, ticket: Ticket(ticket), is_query };
                 self.on_ask(
                     address,
                     Term(term),
@@ -97,9 +75,9 @@ impl Worker {
                 );
             }
             CallBody::Answer { ticket, outcome } => self.on_answer(peer, Ticket(ticket), outcome),
-            CallBody::Locate => self
-                .outbound
-                .call(peer, Call::new(id, CallBody::Located(self.whereabouts(id)))),
+            CallBody::Locate => {
+                self.outbound.call(peer, Call::new(id, CallBody::Located(self.whereabouts(id))))
+            }
             CallBody::Located(whereabouts) => {
                 self.learn(id, whereabouts);
                 self.retry_parked(id);
@@ -108,10 +86,7 @@ impl Worker {
                 Ok(meta) => self.receive_snapshot(
                     peer,
                     link,
-                    Header {
-                        group: id,
-                        ..offer.header.into()
-                    },
+                    Header { group: id, ..offer.header.into() },
                     meta,
                     Content::Inline(data),
                 ),
@@ -122,22 +97,15 @@ impl Worker {
 
     /// A reply can be far larger than its query, so it is refused rather than end a link that is full.
     pub(super) fn send_answer(&mut self, Answer(address, mut outcome): Answer) {
-        let Some(link) = self
-            .outbound
-            .link(address.peer)
-            .filter(|link| link.id() == address.link)
+        let Some(link) = self.outbound.link(address.peer).filter(|link| link.id() == address.link)
         else {
             return;
         };
         if address.is_query && link.is_congested() && matches!(outcome, Outcome::Done(_)) {
             outcome = Outcome::Failed(Error::Overloaded.into());
         }
-        let answer = CallBody::Answer {
-            ticket: address.ticket.0,
-            outcome,
-        };
-        self.outbound
-            .call(address.peer, Call::new(address.partition, answer));
+        let answer = CallBody::Answer { ticket: address.ticket.0, outcome };
+        self.outbound.call(address.peer, Call::new(address.partition, answer));
     }
 
     fn on_ask(
@@ -148,10 +116,7 @@ impl Worker {
         operation: Operation,
     ) {
         let partition = address.partition;
-        let caller = PeerCaller {
-            worker: self.mailbox().sender.clone(),
-            address: Some(address),
-        };
+        let caller = PeerCaller { worker: self.mailbox().sender.clone(), address: Some(address) };
         let Some(hosted) = self.hosted.get(&partition) else {
             return caller.answer(Outcome::Redirected(Whereabouts::NoReplica));
         };
@@ -164,10 +129,7 @@ impl Worker {
         match charge {
             Err(error) => caller.answer(Outcome::Failed(error.into())),
             Ok(charge) => {
-                let responder = Responder {
-                    caller: Caller::Peer(Box::new(caller)),
-                    charge,
-                };
+                let responder = Responder { caller: Caller::Peer(Box::new(caller)), charge };
                 self.requests.push(Request {
                     partition,
                     operation,
@@ -180,12 +142,7 @@ impl Worker {
     }
 
     fn on_answer(&mut self, peer: NodeId, ticket: Ticket, outcome: Outcome) {
-        if self
-            .router
-            .forwarded
-            .get(&ticket)
-            .is_none_or(|(leader, _)| leader.node != peer)
-        {
+        if self.router.forwarded.get(&ticket).is_none_or(|(leader, _)| leader.node != peer) {
             return;
         }
         let (leader, queued) = self.end_forward(ticket);
@@ -200,23 +157,14 @@ impl Worker {
                 self.park(queued);
             }
         }
-        if self
-            .router
-            .routes
-            .get(&id)
-            .is_some_and(|route| route.in_flight.is_none())
-        {
+        if self.router.routes.get(&id).is_some_and(|route| route.in_flight.is_none()) {
             self.retry_parked(id);
         }
     }
 
     /// The link to `peer` has ended. A query can be asked again; nothing else can.
     pub(super) fn give_up_forwarded(&mut self, peer: NodeId) {
-        let lost = self
-            .router
-            .forwarded
-            .iter()
-            .filter(|(_, (leader, _))| leader.node == peer);
+        let lost = self.router.forwarded.iter().filter(|(_, (leader, _))| leader.node == peer);
         let mut lost: Vec<_> = lost.map(|(ticket, _)| *ticket).collect();
         lost.sort_unstable();
         for ticket in lost {
@@ -229,11 +177,8 @@ impl Worker {
     }
 
     fn end_forward(&mut self, ticket: Ticket) -> (Leader, Queued) {
-        let (leader, queued) = self
-            .router
-            .forwarded
-            .remove(&ticket)
-            .expect("the request was forwarded");
+        let (leader, queued) =
+            self.router.forwarded.remove(&ticket).expect("the request was forwarded");
         if matches!(queued.request.operation, Operation::Submit(..))
             && let Some(route) = self.router.routes.get_mut(&queued.request.partition)
         {
@@ -246,17 +191,10 @@ impl Worker {
     }
 
     fn whereabouts(&self, id: PartitionId) -> Whereabouts {
-        match self
-            .hosted
-            .get(&id)
-            .map(|hosted| (hosted.leader, hosted.term))
-        {
+        match self.hosted.get(&id).map(|hosted| (hosted.leader, hosted.term)) {
             None => Whereabouts::NoReplica,
             Some((None, _)) => Whereabouts::NoLeader,
-            Some((Some(leader), term)) => Whereabouts::Leader {
-                node: leader.0,
-                term: term.0,
-            },
+            Some((Some(leader), term)) => Whereabouts::Leader { node: leader.0, term: term.0 },
         }
     }
 
@@ -269,10 +207,7 @@ impl Worker {
         if let Whereabouts::Leader { node, term } = whereabouts
             && route.hint.is_none_or(|hint| hint.term < Term(term))
         {
-            route.hint = Some(Leader {
-                node: NodeId(node),
-                term: Term(term),
-            });
+            route.hint = Some(Leader { node: NodeId(node), term: Term(term) });
         }
     }
 }

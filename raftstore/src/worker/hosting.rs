@@ -66,9 +66,7 @@ impl Lifecycle {
     }
 
     pub(super) fn end_turn(&mut self) {
-        std::mem::take(&mut self.at_end_of_turn)
-            .into_iter()
-            .for_each(|work| work());
+        std::mem::take(&mut self.at_end_of_turn).into_iter().for_each(|work| work());
     }
 }
 
@@ -136,26 +134,18 @@ impl Worker {
         let Origin::Founder { membership, .. } = &opening.origin else {
             return true;
         };
-        let mut others = membership
-            .members()
-            .iter()
-            .filter(|member| member.node != self.node.id());
+        let mut others = membership.members().iter().filter(|member| member.node != self.node.id());
         others.all(|member| self.node.identity.is_introduced(member.node))
     }
 
     pub(crate) fn close(&mut self, id: PartitionId, ending: Ending, promise: Option<Promise<()>>) {
         let Some(hosted) = self.hosted.get_mut(&id).filter(|hosted| !hosted.is_leaving) else {
-            return promise
-                .into_iter()
-                .for_each(|promise| promise.settle(Err(Error::Busy)));
+            return promise.into_iter().for_each(|promise| promise.settle(Err(Error::Busy)));
         };
         hosted.is_leaving = true;
         hosted.replica.mark_ended(ending.error());
         let replica = Arc::clone(&hosted.replica);
-        let replica_id = self
-            .shard
-            .status(id)
-            .map_or(ReplicaId::NONE, |status| status.replica);
+        let replica_id = self.shard.status(id).map_or(ReplicaId::NONE, |status| status.replica);
         self.lifecycle.unborn.remove(&id);
         self.shard.close(id);
         self.lifecycle.closing.push(Departure {
@@ -180,27 +170,15 @@ impl Worker {
         if self.hosted.contains_key(&id) {
             return self.close(id, Ending::Delete, Some(promise));
         }
-        let Ok(replica) = self
-            .node
-            .registry
-            .claim(Replica::new(&self.node, id, false))
-        else {
+        let Ok(replica) = self.node.registry.claim(Replica::new(&self.node, id, false)) else {
             return promise.settle(Err(Error::Busy));
         };
         replica.mark_ended(Error::Removed);
         match self.stored_replica(id) {
             Ok((id, snapshot)) => {
-                self.journal
-                    .after_sync(move || snapshot.into_iter().for_each(Content::discard));
-                let closing = Closing {
-                    ending: Ending::Delete,
-                    promise: Some(promise),
-                };
-                self.lifecycle.closing.push(Departure {
-                    replica,
-                    id,
-                    closing,
-                });
+                self.journal.after_sync(move || snapshot.into_iter().for_each(Content::discard));
+                let closing = Closing { ending: Ending::Delete, promise: Some(promise) };
+                self.lifecycle.closing.push(Departure { replica, id, closing });
             }
             Err(error) => {
                 self.node.registry.release(id);
@@ -219,22 +197,13 @@ impl Worker {
             .map(|record| Content::recorded(&self.node.snapshots, id, &record))
             .transpose()?;
         Ok((
-            stored::decode_state(&info.state)?
-                .replica
-                .max(self.node.buried(id)?),
+            stored::decode_state(&info.state)?.replica.max(self.node.buried(id)?),
             snapshot.map(|(_, content)| content),
         ))
     }
 
     /// The shard's last writes for the replica are in the batch.
-    pub(super) fn finish_closing(
-        &mut self,
-        Departure {
-            replica,
-            id,
-            closing,
-        }: Departure,
-    ) {
+    pub(super) fn finish_closing(&mut self, Departure { replica, id, closing }: Departure) {
         let partition = replica.id;
         let is_deleted = matches!(closing.ending, Ending::Delete);
         if let Some(hosted) = self.hosted.remove(&partition) {
@@ -242,9 +211,7 @@ impl Worker {
             self.census.leaderless -= 1;
             self.census.partitions -= 1;
             replica.view.lock().leader = None;
-            let snapshot = hosted
-                .compactor
-                .end(&closing.ending.error(), &mut self.log_budget);
+            let snapshot = hosted.compactor.end(&closing.ending.error(), &mut self.log_budget);
             if let Some(snapshot) = snapshot.filter(|_| is_deleted) {
                 self.journal.after_sync(move || snapshot.discard());
             }
@@ -252,20 +219,13 @@ impl Worker {
         }
         if is_deleted {
             // Opening or deleting the replica has already decoded its tombstone.
-            let buried = id
-                .max(self.node.buried(partition).unwrap_or_default())
-                .max(ReplicaId::FOUNDER);
-            self.journal
-                .batch
-                .remove(group(partition), &stored::encode_tombstone(buried));
+            let buried =
+                id.max(self.node.buried(partition).unwrap_or_default()).max(ReplicaId::FOUNDER);
+            self.journal.batch.remove(group(partition), &stored::encode_tombstone(buried));
         }
         // Nothing is opened again on a node that is stopping, and its disk may never answer.
         let must_wait = !matches!(closing.ending, Ending::ShutDown(_) | Ending::NodeFailed(_));
         let end = move || replica.run(Task::Close(Box::new(closing)));
-        if must_wait {
-            self.journal.after_sync(end)
-        } else {
-            end()
-        }
+        if must_wait { self.journal.after_sync(end) } else { end() }
     }
 }

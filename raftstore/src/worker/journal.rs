@@ -63,14 +63,13 @@ impl Journal {
             let (worker, after_sync) = (self.worker.clone(), std::mem::take(&mut self.after_sync));
             // The next batch will be much like this one, unless this one was for a large command.
             let next = Batch::with_capacity(self.batch.len().min(1 << 20));
-            self.wal
-                .write(std::mem::replace(&mut self.batch, next), move || {
-                    if let Some(id) = id {
-                        // A worker that has stopped acknowledges nothing.
-                        let _ = worker.send(Input::Synced(id));
-                    }
-                    after_sync.into_iter().for_each(|work| work());
-                });
+            self.wal.write(std::mem::replace(&mut self.batch, next), move || {
+                if let Some(id) = id {
+                    // A worker that has stopped acknowledges nothing.
+                    let _ = worker.send(Input::Synced(id));
+                }
+                after_sync.into_iter().for_each(|work| work());
+            });
         }
     }
 
@@ -90,23 +89,17 @@ impl Worker {
             // A state opens its replica's writes of this turn, so no step is split before it.
             Write::State(state) => {
                 journal.make_room();
-                journal
-                    .batch
-                    .set_state(group(id), &stored::encode_state(&state));
+                journal.batch.set_state(group(id), &stored::encode_state(&state));
             }
             Write::Append(at, entry) => {
                 journal.make_room();
-                entry::encode(&entry, |parts| {
-                    journal.batch.append(group(id), index(at), parts)
-                });
+                entry::encode(&entry, |parts| journal.batch.append(group(id), index(at), parts));
             }
             Write::Truncate(keep) => journal.batch.truncate(group(id), index(keep)),
             Write::Compact(through) => {
                 journal.batch.compact(group(id), index(through));
                 if let Some(hosted) = self.hosted.get_mut(&id) {
-                    hosted
-                        .compactor
-                        .forget_through(through, &mut self.log_budget);
+                    hosted.compactor.forget_through(through, &mut self.log_budget);
                 }
             }
             Write::Install(meta) => {

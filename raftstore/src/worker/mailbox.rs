@@ -148,9 +148,7 @@ impl Mailboxes {
 
     /// The workers that have any of these partitions.
     pub(crate) fn of_any(&self, ids: &[PartitionId]) -> impl Iterator<Item = &Mailbox> {
-        let lanes = ids
-            .iter()
-            .fold(0_u32, |lanes, &id| lanes | 1 << self.lane_of(id));
+        let lanes = ids.iter().fold(0_u32, |lanes, &id| lanes | 1 << self.lane_of(id));
         self.all
             .iter()
             .zip(0..)
@@ -163,16 +161,11 @@ impl Mailboxes {
         calls
             .into_iter()
             .for_each(|call| parts[self.lane_of(PartitionId(call.partition))].push(call));
-        self.all
-            .iter()
-            .zip(parts)
-            .filter(|(_, part)| !part.is_empty())
+        self.all.iter().zip(parts).filter(|(_, part)| !part.is_empty())
     }
 
     pub(crate) fn run_on_all(&self, work: impl FnOnce(&mut Worker) + Clone + Send + 'static) {
-        self.all
-            .iter()
-            .for_each(|mailbox| mailbox.run(work.clone()));
+        self.all.iter().for_each(|mailbox| mailbox.run(work.clone()));
     }
 
     /// Stops the whole node for good.
@@ -182,27 +175,18 @@ impl Mailboxes {
 
     pub(crate) fn digest(&self, peer: NodeId) -> Digest {
         let of = |mailbox: &Mailbox| {
-            mailbox
-                .digests
-                .lock()
-                .iter()
-                .find(|(node, _)| *node == peer)
-                .map(|(_, digest)| *digest)
+            mailbox.digests.lock().iter().find(|(node, _)| *node == peer).map(|(_, digest)| *digest)
         };
-        self.all
-            .iter()
-            .filter_map(of)
-            .fold(Digest::default(), |all, digest| all ^ digest)
+        self.all.iter().filter_map(of).fold(Digest::default(), |all, digest| all ^ digest)
     }
 
     pub(crate) fn census(&self) -> Census {
-        self.all
-            .iter()
-            .map(|mailbox| *mailbox.census.lock())
-            .fold(Census::default(), |all, one| Census {
+        self.all.iter().map(|mailbox| *mailbox.census.lock()).fold(Census::default(), |all, one| {
+            Census {
                 partitions: all.partitions + one.partitions,
                 leading: all.leading + one.leading,
                 leaderless: all.leaderless + one.leaderless,
-            })
+            }
+        })
     }
 }

@@ -104,10 +104,7 @@ impl Worker {
             census: Census::default(),
             warm: Warm::default(),
             outbound: Outbound::new(lane),
-            journal: Journal::new(
-                node.wal.clone(),
-                node.peers.mailboxes.lane(lane).sender.clone(),
-            ),
+            journal: Journal::new(node.wal.clone(), node.peers.mailboxes.lane(lane).sender.clone()),
             router: Router::default(),
             awaited: FxHashMap::default(),
             last_ticket: Ticket(0),
@@ -131,10 +128,7 @@ impl Worker {
         // A panic here is a broken invariant of Raft's. The node must not go on as if it were whole.
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.take_turns(inbox))) {
             self.node.fail(Error::failed("a worker panicked"));
-            self.node
-                .peers
-                .mailboxes
-                .fail_node(Error::failed("a worker panicked"));
+            self.node.peers.mailboxes.fail_node(Error::failed("a worker panicked"));
             resume_unwind(panic);
         }
     }

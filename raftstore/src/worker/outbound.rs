@@ -22,10 +22,9 @@ struct Frames {
 
 impl Frames {
     fn flush(&mut self, lane: u8) {
-        for (channel, frame) in [
-            (Channel::Urgent, &mut self.urgent),
-            (Channel::Log(lane), &mut self.log),
-        ] {
+        for (channel, frame) in
+            [(Channel::Urgent, &mut self.urgent), (Channel::Log(lane), &mut self.log)]
+        {
             if let Some(bytes) = frame.take() {
                 self.link.send(channel, bytes);
             }
@@ -46,24 +45,13 @@ pub(super) struct Outbound {
 
 impl Outbound {
     pub(super) fn new(lane: u8) -> Self {
-        Self {
-            lane,
-            peers: BTreeMap::new(),
-        }
+        Self { lane, peers: BTreeMap::new() }
     }
 
     pub(super) fn insert(&mut self, link: Link) {
         let (urgent, log) = Default::default();
-        self.peers.insert(
-            link.peer(),
-            Frames {
-                link,
-                urgent,
-                log,
-                calls: Vec::new(),
-                call_bytes: 0,
-            },
-        );
+        self.peers
+            .insert(link.peer(), Frames { link, urgent, log, calls: Vec::new(), call_bytes: 0 });
     }
 
     pub(super) fn remove(&mut self, peer: NodeId) {
@@ -81,11 +69,7 @@ impl Outbound {
 
     pub(super) fn message(&mut self, to: NodeId, message: Message) {
         if let Some(frames) = self.peers.get_mut(&to) {
-            let frame = if message.body.is_urgent() {
-                &mut frames.urgent
-            } else {
-                &mut frames.log
-            };
+            let frame = if message.body.is_urgent() { &mut frames.urgent } else { &mut frames.log };
             frame.push(message);
             if frame.bytes() >= FRAME_BYTES {
                 frames.flush(self.lane);
@@ -111,8 +95,6 @@ impl Outbound {
     }
 
     pub(super) fn flush(&mut self) {
-        self.peers
-            .values_mut()
-            .for_each(|frames| frames.flush(self.lane));
+        self.peers.values_mut().for_each(|frames| frames.flush(self.lane));
     }
 }

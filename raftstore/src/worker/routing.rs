@@ -63,11 +63,8 @@ impl Router {
 
 impl Worker {
     pub(super) fn route(&mut self, request: Request) {
-        let queued = Queued {
-            ticket: self.next_ticket(),
-            deadline: self.now + request.timeout,
-            request,
-        };
+        let queued =
+            Queued { ticket: self.next_ticket(), deadline: self.now + request.timeout, request };
         let is_blocked = self.router.waiting.contains(&queued.request.partition);
         if let Some(queued) = self.attempt(queued, is_blocked) {
             self.park(queued);
@@ -77,10 +74,7 @@ impl Worker {
     pub(super) fn park(&mut self, queued: Queued) {
         let id = queued.request.partition;
         let parked = &mut self.router.routes.entry(id).or_default().parked;
-        parked.insert(
-            parked.partition_point(|earlier| earlier.ticket < queued.ticket),
-            queued,
-        );
+        parked.insert(parked.partition_point(|earlier| earlier.ticket < queued.ticket), queued);
         self.router.waiting.insert(id);
     }
 
@@ -88,11 +82,7 @@ impl Worker {
         if !self.router.waiting.remove(&id) {
             return;
         }
-        let parked = self
-            .router
-            .routes
-            .get_mut(&id)
-            .map(|route| std::mem::take(&mut route.parked));
+        let parked = self.router.routes.get_mut(&id).map(|route| std::mem::take(&mut route.parked));
         let mut is_blocked = false;
         for queued in parked.into_iter().flatten() {
             match self.attempt(queued, is_blocked) {
@@ -133,21 +123,11 @@ impl Worker {
         let id = queued.request.partition;
         let here = self.node.id();
         let hosted = self.hosted.get(&id);
-        let local = hosted.and_then(|hosted| {
-            Some(Leader {
-                node: hosted.leader?,
-                term: hosted.term,
-            })
-        });
+        let local =
+            hosted.and_then(|hosted| Some(Leader { node: hosted.leader?, term: hosted.term }));
         let route = self.router.routes.get(&id);
         let leader = match &queued.request.source {
-            Source::Peer(term)
-                if local
-                    != Some(Leader {
-                        node: here,
-                        term: *term,
-                    }) =>
-            {
+            Source::Peer(term) if local != Some(Leader { node: here, term: *term }) => {
                 self.redirect(queued.request);
                 return None;
             }
@@ -178,9 +158,8 @@ impl Worker {
             return Some(queued);
         };
         let is_command = matches!(queued.request.operation, Operation::Submit(..));
-        let is_owed = route
-            .and_then(|route| route.in_flight)
-            .is_some_and(|(earlier, _)| earlier != leader);
+        let is_owed =
+            route.and_then(|route| route.in_flight).is_some_and(|(earlier, _)| earlier != leader);
         if is_blocked || (is_command && is_owed) {
             Some(queued)
         } else if leader.node == here || matches!(queued.request.operation, Operation::Barrier) {

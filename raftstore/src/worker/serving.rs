@@ -42,10 +42,7 @@ impl Worker {
             Operation::Transfer(to) => self.shard.transfer(id, Some(*to), ticket),
             Operation::ChangeMembers(changes) => {
                 if let Some(stranger) = self.stranger(changes) {
-                    queued
-                        .request
-                        .responder
-                        .respond(Err(Error::UnknownNode(stranger)));
+                    queued.request.responder.respond(Err(Error::UnknownNode(stranger)));
                     return None;
                 }
                 self.shard.change_members(id, changes.clone(), ticket)
@@ -54,20 +51,14 @@ impl Worker {
         match started {
             Ok(()) => drop(self.awaited.insert(ticket, Awaited::Request(queued))),
             Err(Failure::NotLeader) => return Some(queued),
-            Err(failure) => queued
-                .request
-                .responder
-                .respond(Err(Error::from_failure(failure))),
+            Err(failure) => queued.request.responder.respond(Err(Error::from_failure(failure))),
         }
         None
     }
 
     fn propose(&mut self, mut queued: Queued, command: Command) -> Option<Queued> {
         let id = queued.request.partition;
-        let hosted = self
-            .hosted
-            .get_mut(&id)
-            .expect("only a hosted replica leads");
+        let hosted = self.hosted.get_mut(&id).expect("only a hosted replica leads");
         if self.node.wal.is_full() && !hosted.replica.account.reserved {
             queued.request.responder.respond(Err(Error::DiskFull));
             return None;
@@ -103,10 +94,7 @@ impl Worker {
         let (Ok(()), Some(hosted)) = (result, self.hosted.get(&queued.request.partition)) else {
             return match result {
                 Ok(()) | Err(Failure::NotLeader) => self.park(queued),
-                Err(failure) => queued
-                    .request
-                    .responder
-                    .respond(Err(Error::from_failure(failure))),
+                Err(failure) => queued.request.responder.respond(Err(Error::from_failure(failure))),
             };
         };
         let responder = queued.request.responder;
@@ -114,28 +102,18 @@ impl Worker {
             Operation::Query(query) => hosted.replica.enqueue(Task::Read(Some(query), responder)),
             Operation::Barrier => hosted.replica.enqueue(Task::Read(None, responder)),
             // The answer waits for the turn's end, so that its caller sees the new view.
-            _ => self
-                .lifecycle
-                .at_end_of_turn(move || responder.respond(Ok(Bytes::new()))),
+            _ => self.lifecycle.at_end_of_turn(move || responder.respond(Ok(Bytes::new()))),
         }
     }
 
     /// Starts handing over all that this worker leads. `pending` is dropped when that has ended.
     pub(crate) fn hand_over(&mut self, pending: Sender<()>) {
         self.shard.retire();
-        let led = self
-            .hosted
-            .iter()
-            .filter(|(_, hosted)| hosted.leader == Some(self.node.id()));
+        let led = self.hosted.iter().filter(|(_, hosted)| hosted.leader == Some(self.node.id()));
         for id in led.map(|(id, _)| *id).collect::<Vec<_>>() {
             let ticket = self.next_ticket();
             if self.shard.transfer(id, None, ticket).is_ok() {
-                self.awaited.insert(
-                    ticket,
-                    Awaited::Handover {
-                        _pending: pending.clone(),
-                    },
-                );
+                self.awaited.insert(ticket, Awaited::Handover { _pending: pending.clone() });
             }
         }
     }
@@ -144,9 +122,8 @@ impl Worker {
         let replica = &self.hosted.get(&id).ok_or(Error::Stopped)?.replica;
         // A founder that has not met the others yet has no Raft state.
         let raft = self.shard.status(id);
-        let view = raft
-            .as_ref()
-            .map_or_else(|| replica.view.lock().clone(), |raft| raft.view.clone());
+        let view =
+            raft.as_ref().map_or_else(|| replica.view.lock().clone(), |raft| raft.view.clone());
         let followers = raft.as_ref().map_or(&[][..], |raft| &raft.followers);
         let member = |member: &consensus::Member| MemberStatus {
             node: member.node,
@@ -154,17 +131,16 @@ impl Worker {
             availability: Availability::of(
                 member.node == self.node.id() || self.node.peers.is_available(member.node),
             ),
-            progress: followers
-                .iter()
-                .find(|follower| follower.node == member.node)
-                .map(|follower| Progress {
+            progress: followers.iter().find(|follower| follower.node == member.node).map(
+                |follower| Progress {
                     matched_index: follower.matched,
                     committed_index: follower.committed,
                     next_index: follower.next,
                     mode: follower.mode,
                     in_flight: follower.in_flight,
                     following: follower.bonded,
-                }),
+                },
+            ),
         };
         let raft = raft.as_ref();
         Ok(PartitionStatus {

@@ -26,8 +26,7 @@ impl Worker {
         let work = hosted.compactor.work.get_or_insert_default();
         // The end of the one that is on its way will make Raft look again.
         if !work.sending.contains(&to) {
-            work.wants
-                .retain(|want| !matches!(want, Want::Send(node, _) if *node == to));
+            work.wants.retain(|want| !matches!(want, Want::Send(node, _) if *node == to));
             work.wants.push(Want::Send(to, header));
             self.serve_wants(id, None);
         }
@@ -44,10 +43,7 @@ impl Worker {
         };
         work.is_suspect &= fresh.is_none();
         let durable = compactor.durable;
-        let stored = compactor
-            .recorded
-            .clone()
-            .filter(|_| !work.is_suspect && !compactor.on_disk);
+        let stored = compactor.recorded.clone().filter(|_| !work.is_suspect && !compactor.on_disk);
         let snapshot = fresh.or_else(|| self.shard.snapshot_meta(id, durable).zip(stored));
         let mut unserved = Vec::new();
         for want in std::mem::take(&mut work.wants) {
@@ -66,11 +62,7 @@ impl Worker {
         } else if !unserved.is_empty() {
             self.make_durable(id);
         }
-        if let Some(slot) = self
-            .hosted
-            .get_mut(&id)
-            .map(|hosted| &mut hosted.compactor.work)
-        {
+        if let Some(slot) = self.hosted.get_mut(&id).map(|hosted| &mut hosted.compactor.work) {
             slot.get_or_insert_default().wants = unserved;
             slot.take_if(|work| {
                 work.wants.is_empty()
@@ -82,14 +74,8 @@ impl Worker {
     }
 
     pub(super) fn fail_wants(&mut self, id: PartitionId, error: &Error) {
-        let work = self
-            .hosted
-            .get_mut(&id)
-            .and_then(|hosted| hosted.compactor.work.as_mut());
-        for want in work
-            .map(|work| std::mem::take(&mut work.wants))
-            .unwrap_or_default()
-        {
+        let work = self.hosted.get_mut(&id).and_then(|hosted| hosted.compactor.work.as_mut());
+        for want in work.map(|work| std::mem::take(&mut work.wants)).unwrap_or_default() {
             match want {
                 Want::Truncate(_, promise) => promise.settle(Err(error.clone())),
                 Want::Send(to, _) => self.shard.snapshot_sent(id, to, false),
@@ -99,10 +85,7 @@ impl Worker {
 
     fn send_snapshot(&mut self, to: NodeId, header: Header, meta: &SnapshotMeta, content: Content) {
         let id = header.group;
-        let offer = Offer {
-            header: header.into(),
-            meta: meta.into(),
-        };
+        let offer = Offer { header: header.into(), meta: meta.into() };
         match (content, self.outbound.link(to), self.hosted.get_mut(&id)) {
             (Content::Inline(data), Some(_), _) => {
                 self.outbound.call_in_log_order(
@@ -112,12 +95,7 @@ impl Worker {
                 self.shard.snapshot_sent(id, to, true);
             }
             (Content::File(file), Some(link), Some(hosted)) => {
-                hosted
-                    .compactor
-                    .work
-                    .get_or_insert_default()
-                    .sending
-                    .push(to);
+                hosted.compactor.work.get_or_insert_default().sending.push(to);
                 let (replica, link) = (Arc::clone(&hosted.replica), link.clone());
                 self.node.runtime.spawn(async move {
                     let sent = stream(&link, &offer, file, &replica.node.snapshots).await;
@@ -129,10 +107,8 @@ impl Worker {
     }
 
     fn on_snapshot_sent(&mut self, id: PartitionId, to: NodeId, sent: io::Result<()>) {
-        if let Some(work) = self
-            .hosted
-            .get_mut(&id)
-            .and_then(|hosted| hosted.compactor.work.as_mut())
+        if let Some(work) =
+            self.hosted.get_mut(&id).and_then(|hosted| hosted.compactor.work.as_mut())
         {
             work.sending.retain(|node| *node != to);
             work.is_suspect |= sent.is_err();
@@ -162,19 +138,14 @@ impl Worker {
 
     /// Makes the snapshot that Raft accepted in this turn the replica's own.
     pub(super) fn record_install(&mut self, id: PartitionId, meta: &SnapshotMeta) {
-        let compactor = &mut self
-            .hosted
-            .get_mut(&id)
-            .expect("a replica stays until its last writes")
-            .compactor;
+        let compactor =
+            &mut self.hosted.get_mut(&id).expect("a replica stays until its last writes").compactor;
         let content = compactor
             .work
             .as_mut()
             .and_then(|work| work.incoming.take())
             .expect("an install follows a snapshot");
-        self.journal
-            .batch
-            .set_snapshot(group(id), &content.record(meta));
+        self.journal.batch.set_snapshot(group(id), &content.record(meta));
         if let Some(replaced) = compactor.recorded.replace(content) {
             self.journal.after_sync(move || replaced.discard());
         }
@@ -182,31 +153,20 @@ impl Worker {
 
     /// The install is durable.
     pub(super) fn on_restore(&mut self, id: PartitionId, index: Index) {
-        let (Some(hosted), Some(meta)) = (
-            self.hosted.get_mut(&id),
-            self.shard.snapshot_meta(id, index),
-        ) else {
+        let (Some(hosted), Some(meta)) =
+            (self.hosted.get_mut(&id), self.shard.snapshot_meta(id, index))
+        else {
             return;
         };
         let compactor = &mut hosted.compactor;
-        let content = compactor
-            .recorded
-            .clone()
-            .expect("a restore follows an install");
+        let content = compactor.recorded.clone().expect("a restore follows an install");
         // Only an in-memory machine's file is of any use afterwards.
         compactor
             .recorded
             .take_if(|content| compactor.on_disk || matches!(content, Content::Inline(_)));
-        compactor.restart(
-            index,
-            content.bytes(),
-            &self.node.config,
-            &mut self.log_budget,
-        );
+        compactor.restart(index, content.bytes(), &self.node.config, &mut self.log_budget);
         hosted.waiters.clear();
-        hosted
-            .replica
-            .enqueue(Task::Restore(Box::new((meta, content))));
+        hosted.replica.enqueue(Task::Restore(Box::new((meta, content))));
         self.counters.snapshots_installed.increment(1);
         self.serve_wants(id, None);
     }
@@ -220,11 +180,5 @@ async fn stream(
 ) -> io::Result<()> {
     let path = file.path();
     let opened = tokio::task::spawn_blocking(|| std::fs::File::open(path)).await??;
-    transfer::send(
-        link,
-        archive::encode(offer).into(),
-        opened,
-        &store.rate_limit,
-    )
-    .await
+    transfer::send(link, archive::encode(offer).into(), opened, &store.rate_limit).await
 }

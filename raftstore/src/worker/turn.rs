@@ -25,9 +25,8 @@ impl Worker {
             && let Ok(first) = inbox.recv()
         {
             self.now = self.node.peers.now();
-            let since_epoch = SystemTime::now()
-                .duration_since(SystemTime::UNIX_EPOCH)
-                .unwrap_or_default();
+            let since_epoch =
+                SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
             self.wall_clock = Timestamp(since_epoch.as_millis() as u64);
             self.shard.advance(self.now);
             let is_tick = matches!(first, Input::Tick) && inbox.is_empty();
@@ -54,9 +53,9 @@ impl Worker {
                     link.end(&error.to_string());
                 }
             }
-            Input::Calls(arrival, calls) => calls
-                .into_iter()
-                .for_each(|call| self.on_call(arrival.peer, arrival.link, call)),
+            Input::Calls(arrival, calls) => {
+                calls.into_iter().for_each(|call| self.on_call(arrival.peer, arrival.link, call))
+            }
             Input::Answer(answer) => self.send_answer(answer),
             Input::Synced(last) => {
                 while let Some(id) = self.journal.next_synced(last) {
@@ -79,8 +78,7 @@ impl Worker {
         requests.sort_by_cached_key(|request| request.partition);
         let mut rest = requests.drain(..);
         while let Some(request) = rest.next() {
-            self.shard
-                .look_ahead(rest.as_slice(), |request| request.partition);
+            self.shard.look_ahead(rest.as_slice(), |request| request.partition);
             if let Some(hosted) = rest
                 .as_slice()
                 .get(FAR_AHEAD)
@@ -88,10 +86,8 @@ impl Worker {
             {
                 prefetch::<Hosted>(hosted);
             }
-            let is_last_of_partition = rest
-                .as_slice()
-                .first()
-                .is_none_or(|next| next.partition != request.partition);
+            let is_last_of_partition =
+                rest.as_slice().first().is_none_or(|next| next.partition != request.partition);
             self.route(request);
             if is_last_of_partition {
                 self.flush_if_full();
@@ -106,8 +102,7 @@ impl Worker {
         // partitions. The leader sends the commands again.
         let is_full = self.node.wal.is_full();
         for (at, message) in messages.decode()?.enumerate() {
-            self.shard
-                .look_ahead(&messages.groups[at..], |group| *group);
+            self.shard.look_ahead(&messages.groups[at..], |group| *group);
             let message = message?;
             let is_reserved = || {
                 self.hosted
@@ -132,19 +127,11 @@ impl Worker {
         let closing = std::mem::take(&mut self.lifecycle.closing);
         // Events feed the shard again, so it is given the spare outbox meanwhile.
         let mut outbox = std::mem::replace(self.shard.flush(), std::mem::take(&mut self.spare));
-        outbox
-            .messages
-            .drain(..)
-            .for_each(|(to, message)| self.outbound.message(to, message));
-        outbox
-            .writes
-            .drain(..)
-            .for_each(|(id, write)| self.write(id, write));
+        outbox.messages.drain(..).for_each(|(to, message)| self.outbound.message(to, message));
+        outbox.writes.drain(..).for_each(|(id, write)| self.write(id, write));
         self.journal.include(outbox.write_id.take());
         self.on_events(&mut outbox.events);
-        closing
-            .into_iter()
-            .for_each(|closing| self.finish_closing(closing));
+        closing.into_iter().for_each(|closing| self.finish_closing(closing));
         self.spare = outbox;
     }
 
@@ -152,16 +139,10 @@ impl Worker {
         let mut rest = events.drain(..);
         while let Some((id, event)) = rest.next() {
             let ahead = |distance| {
-                self.hosted.get(
-                    &rest
-                        .as_slice()
-                        .get(distance)
-                        .map(|(id, _): &(PartitionId, Event)| *id)?,
-                )
+                self.hosted
+                    .get(&rest.as_slice().get(distance).map(|(id, _): &(PartitionId, Event)| *id)?)
             };
-            ahead(FAR_AHEAD)
-                .into_iter()
-                .for_each(|hosted| prefetch::<Hosted>(hosted));
+            ahead(FAR_AHEAD).into_iter().for_each(|hosted| prefetch::<Hosted>(hosted));
             if let Some(hosted) = ahead(NEAR_AHEAD) {
                 prefetch::<Replica>(&hosted.replica);
                 hosted.waiters.front().into_iter().for_each(prefetch);

@@ -24,10 +24,7 @@ const MIN_SEGMENT_BYTES: usize = 4 << 10;
 const MAX_SEGMENT_BYTES: usize = 8 << 20;
 
 fn record_bytes(entries: &[&[u8]]) -> usize {
-    entries
-        .iter()
-        .map(|entry| RECORD_OVERHEAD + entry.len())
-        .sum()
+    entries.iter().map(|entry| RECORD_OVERHEAD + entry.len()).sum()
 }
 
 pub(super) struct Copier<'a> {
@@ -71,11 +68,7 @@ impl<'a> Copier<'a> {
             tail: Bytes::new(),
             ..draft.group.clone()
         };
-        let unpacked = if repack {
-            self.unpack(id, &mut group)
-        } else {
-            Vec::new()
-        };
+        let unpacked = if repack { self.unpack(id, &mut group) } else { Vec::new() };
         let entries: Vec<&[u8]> = (unpacked.iter().map(|entry| &entry[..]))
             .chain(draft.group.tail_entries())
             .chain(draft.recent.iter().map(|entry| entry.resolve(frames)))
@@ -85,9 +78,7 @@ impl<'a> Copier<'a> {
         let has_budget = self.tail_bytes + bytes <= TAIL_BUDGET_BYTES;
         if bytes <= SHORT_TAIL_BYTES || (bytes <= LONG_TAIL_BYTES && has_budget) {
             self.records.clear();
-            entries
-                .iter()
-                .for_each(|entry| self.records.put_blob(entry));
+            entries.iter().for_each(|entry| self.records.put_blob(entry));
             group.tail = Bytes::copy_from_slice(&self.records);
             self.tail_bytes += group.tail.len();
         } else {
@@ -140,9 +131,7 @@ impl<'a> Copier<'a> {
         };
         if let Ok(mapping) = self.segments.map(id, &segment) {
             group.segments.pop();
-            group
-                .segments
-                .push(self.fill(id, segment, &mapping, entries));
+            group.segments.push(self.fill(id, segment, &mapping, entries));
         }
     }
 
@@ -162,10 +151,7 @@ impl<'a> Copier<'a> {
         let least = HEADER_BYTES + record_bytes(&entries[..1]);
         let segment = Segment {
             serial: *self.next_serial,
-            capacity: wanted
-                .min(MAX_SEGMENT_BYTES)
-                .max(least)
-                .next_multiple_of(MIN_SEGMENT_BYTES),
+            capacity: wanted.min(MAX_SEGMENT_BYTES).max(least).next_multiple_of(MIN_SEGMENT_BYTES),
             start: HEADER_BYTES,
             end: HEADER_BYTES,
             first: Index(group.before_tail().0 + 1),
@@ -175,9 +161,7 @@ impl<'a> Copier<'a> {
         *self.next_serial += 1;
         self.created.push((id, segment));
         let mapping = self.segments.create(id, &segment)?;
-        group
-            .segments
-            .push(self.fill(id, segment, &mapping, entries));
+        group.segments.push(self.fill(id, segment, &mapping, entries));
         Ok(())
     }
 

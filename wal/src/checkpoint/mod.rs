@@ -73,10 +73,7 @@ fn attempt(
     let started = Instant::now();
     let table = shared.catalog.table();
     let old = shared.control.manifest().table;
-    let idle = table
-        .groups
-        .iter()
-        .filter(|(id, _)| !overlay.groups.contains_key(id));
+    let idle = table.groups.iter().filter(|(id, _)| !overlay.groups.contains_key(id));
     let tail_bytes = idle.map(|(_, group)| group.tail.len()).sum();
     let mut copier = Copier::new(&shared.segments, &mut checkpointer.next_segment, tail_bytes);
 
@@ -92,13 +89,8 @@ fn attempt(
         Ok(Some(prepared)) => prepared,
         Ok(None) => return Ok(()),
         Err(error) => {
-            copier
-                .created
-                .iter()
-                .for_each(|(id, segment)| shared.segments.discard(*id, segment));
-            shared
-                .folder
-                .discard(&table::file_name(next_generation(old)));
+            copier.created.iter().for_each(|(id, segment)| shared.segments.discard(*id, segment));
+            shared.folder.discard(&table::file_name(next_generation(old)));
             return Err(error);
         }
     };
@@ -111,17 +103,13 @@ fn attempt(
         manifest.next_segment = checkpointer.next_segment;
     })?;
 
-    let dropped = dropped_segments(
-        &table,
-        delta.groups.iter().map(|(id, group)| (*id, group.as_ref())),
-    );
+    let dropped =
+        dropped_segments(&table, delta.groups.iter().map(|(id, group)| (*id, group.as_ref())));
     drop(table);
     shared.catalog.install(delta, overlay.frames.len());
     // The writer may be waiting for this, and unlinking thousands of files takes a while.
     shared.pool.recycle(overlay.end());
-    dropped
-        .iter()
-        .for_each(|(id, segment)| shared.segments.discard(*id, segment));
+    dropped.iter().for_each(|(id, segment)| shared.segments.discard(*id, segment));
     if extent.generation != old.generation {
         shared.folder.discard(&table::file_name(old));
     }
@@ -135,16 +123,10 @@ fn copy_groups(
     overlay: &Overlay,
     scope: Scope,
 ) -> Result<Delta, Error> {
-    let mut delta = Delta {
-        tombstones: overlay.tombstones.clone(),
-        ..Delta::default()
-    };
+    let mut delta = Delta { tombstones: overlay.tombstones.clone(), ..Delta::default() };
     delta.groups.reserve(overlay.groups.len());
     for (&id, draft) in &overlay.groups {
-        let published = table
-            .groups
-            .get(&id)
-            .and_then(|group| group.segments.last());
+        let published = table.groups.get(&id).and_then(|group| group.segments.last());
         let stored = draft.as_ref().map(|draft| {
             let repack = scope == Scope::Thorough && draft.group.is_sparse();
             copier.store(id, draft, &overlay.frames, published, repack)
@@ -163,10 +145,7 @@ fn copy_groups(
 }
 
 fn next_generation(extent: TableExtent) -> TableExtent {
-    TableExtent {
-        generation: extent.generation + 1,
-        size: 0,
-    }
+    TableExtent { generation: extent.generation + 1, size: 0 }
 }
 
 fn write_table(
@@ -208,11 +187,7 @@ fn sync(
         }
     }
     table.sync()?;
-    if is_new_table {
-        shared.folder.sync()
-    } else {
-        Ok(())
-    }
+    if is_new_table { shared.folder.sync() } else { Ok(()) }
 }
 
 /// The segments of `table` that the `changed` groups no longer use.
@@ -224,10 +199,7 @@ fn dropped_segments<'a>(
     for (id, group) in changed {
         let kept = group.map_or(&[][..], |group| &group.segments);
         for segment in table.groups.get(&id).iter().flat_map(|old| &old.segments) {
-            if kept
-                .binary_search_by_key(&segment.serial, |kept| kept.serial)
-                .is_err()
-            {
+            if kept.binary_search_by_key(&segment.serial, |kept| kept.serial).is_err() {
                 dropped.push((id, *segment));
             }
         }
@@ -241,17 +213,11 @@ fn dropped_segments<'a>(
 /// without replaying them, and so none can need a segment that they dropped.
 fn release_dropped_segments(shared: &Shared, overlay: &Overlay) -> Result<(), Error> {
     if shared.control.manifest().synced_before < overlay.end() {
-        shared
-            .control
-            .publish(|manifest| manifest.synced_before = overlay.end())?;
+        shared.control.publish(|manifest| manifest.synced_before = overlay.end())?;
     }
-    let changed = overlay
-        .groups
-        .iter()
-        .map(|(id, draft)| (*id, draft.as_ref().map(|draft| &draft.group)));
+    let changed =
+        overlay.groups.iter().map(|(id, draft)| (*id, draft.as_ref().map(|draft| &draft.group)));
     let dropped = dropped_segments(&shared.catalog.table(), changed);
-    dropped
-        .iter()
-        .for_each(|(id, segment)| shared.segments.discard(*id, segment));
+    dropped.iter().for_each(|(id, segment)| shared.segments.discard(*id, segment));
     Ok(())
 }

@@ -32,14 +32,7 @@ pub(crate) fn run(shared: &Shared) {
             drop(shared.catalog.overlay());
             continue;
         }
-        match super::run(
-            shared,
-            if is_quiet {
-                Scope::Thorough
-            } else {
-                Scope::Quick
-            },
-        ) {
+        match super::run(shared, if is_quiet { Scope::Thorough } else { Scope::Quick }) {
             Ok(()) if is_quiet => {
                 shared.pool.shrink();
                 shared.pool.sleep_at(seen);

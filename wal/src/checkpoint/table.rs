@@ -46,19 +46,13 @@ pub(crate) fn read(folder: &NamedFolder, extent: TableExtent) -> Result<Table, E
 
 fn apply_record(records: &mut Decoder<'_>, table: &mut Table) -> Option<()> {
     let (length, checksum) = (records.fixed_u32()?, records.fixed_u32()?);
-    let body = records
-        .bytes(length as usize)
-        .filter(|body| crc32fast::hash(body) == checksum)?;
+    let body = records.bytes(length as usize).filter(|body| crc32fast::hash(body) == checksum)?;
     let mut fields = Decoder(body);
     let (tag, id) = (fields.byte()?, GroupId(fields.number()?));
     match tag {
         GROUP => drop(table.groups.insert(id, decode_group(&mut fields)?)),
         REMOVED => drop(table.groups.remove(&id)),
-        TOMBSTONE => drop(
-            table
-                .tombstones
-                .insert(id, Bytes::copy_from_slice(fields.blob()?)),
-        ),
+        TOMBSTONE => drop(table.tombstones.insert(id, Bytes::copy_from_slice(fields.blob()?))),
         _ => return None,
     }
     fields.0.is_empty().then_some(())
@@ -67,15 +61,9 @@ fn apply_record(records: &mut Decoder<'_>, table: &mut Table) -> Option<()> {
 fn encode_group(fields: &mut Vec<u8>, group: &Group) {
     fields.put_blob(&group.state);
     fields.push(group.snapshot.is_some().into());
-    group
-        .snapshot
-        .iter()
-        .for_each(|snapshot| fields.put_blob(snapshot));
+    group.snapshot.iter().for_each(|snapshot| fields.put_blob(snapshot));
     fields.push(group.out_of_order.is_some().into());
-    group
-        .out_of_order
-        .iter()
-        .for_each(|index| fields.put_number(index.0));
+    group.out_of_order.iter().for_each(|index| fields.put_number(index.0));
     fields.put_number(group.compacted.0);
     fields.put_number(group.last.0);
     fields.put_blob(&group.tail);
@@ -95,22 +83,12 @@ fn decode_group(fields: &mut Decoder<'_>) -> Option<Group> {
     let blob = |fields: &mut Decoder<'_>| fields.blob().map(Bytes::copy_from_slice);
     let mut group = Group {
         state: blob(fields)?,
-        snapshot: if fields.byte()? == 0 {
-            None
-        } else {
-            Some(blob(fields)?)
-        },
-        out_of_order: if fields.byte()? == 0 {
-            None
-        } else {
-            Some(Index(fields.number()?))
-        },
+        snapshot: if fields.byte()? == 0 { None } else { Some(blob(fields)?) },
+        out_of_order: if fields.byte()? == 0 { None } else { Some(Index(fields.number()?)) },
         compacted: Index(fields.number()?),
         last: Index(fields.number()?),
         tail: blob(fields)?,
-        segments: (0..fields.number()?)
-            .map(|_| decode_segment(fields))
-            .collect::<Option<_>>()?,
+        segments: (0..fields.number()?).map(|_| decode_segment(fields)).collect::<Option<_>>()?,
     };
     group.segments.shrink_to_fit();
 
@@ -135,13 +113,8 @@ fn decode_segment(fields: &mut Decoder<'_>) -> Option<Segment> {
         last: Index(fields.number()?),
         is_sealed: fields.byte()? != 0,
     };
-    let offsets = [
-        segment::HEADER_BYTES,
-        segment.start,
-        segment.end,
-        segment.capacity,
-        u32::MAX as usize,
-    ];
+    let offsets =
+        [segment::HEADER_BYTES, segment.start, segment.end, segment.capacity, u32::MAX as usize];
     let fits = offsets.is_sorted()
         && segment.last.0.checked_sub(segment.first.0)? < (segment.end - segment.start) as u64;
     fits.then_some(segment)
@@ -152,14 +125,8 @@ fn merged_groups<'a>(
     table: &'a Table,
     delta: &'a Delta,
 ) -> impl Iterator<Item = (GroupId, &'a Group)> {
-    let unchanged = table
-        .groups
-        .iter()
-        .filter(|(id, _)| !delta.groups.contains_key(id));
-    let changed = delta
-        .groups
-        .iter()
-        .filter_map(|(id, group)| Some((id, group.as_ref()?)));
+    let unchanged = table.groups.iter().filter(|(id, _)| !delta.groups.contains_key(id));
+    let changed = delta.groups.iter().filter_map(|(id, group)| Some((id, group.as_ref()?)));
     unchanged.chain(changed).map(|(id, group)| (*id, group))
 }
 
@@ -171,12 +138,8 @@ pub(super) fn is_due_for_rewrite(extent: TableExtent, table: &Table, delta: &Del
         (48 + blobs + group.tail.len() + 40 * group.segments.len()) as u64
     };
     let tombstones = table.tombstones.values().chain(delta.tombstones.values());
-    let live = merged_groups(table, delta)
-        .map(|(_, group)| group_bytes(group))
-        .sum::<u64>()
-        + tombstones
-            .map(|tombstone| 24 + tombstone.len() as u64)
-            .sum::<u64>();
+    let live = merged_groups(table, delta).map(|(_, group)| group_bytes(group)).sum::<u64>()
+        + tombstones.map(|tombstone| 24 + tombstone.len() as u64).sum::<u64>();
     let appended: u64 = delta.groups.values().flatten().map(group_bytes).sum();
     extent.size + appended > 2 * live + SLACK_BYTES
 }
@@ -198,11 +161,7 @@ impl TableWriter {
         } else {
             folder.open(&file_name(extent), extent.size)?
         };
-        Ok(Self {
-            file,
-            extent,
-            buffer,
-        })
+        Ok(Self { file, extent, buffer })
     }
 
     /// Writes `delta`, and whatever of `carried` it leaves as it was.
@@ -238,11 +197,7 @@ impl TableWriter {
         let (prefix, body) = self.buffer[start..].split_at_mut(8);
         prefix[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
         prefix[4..].copy_from_slice(&crc32fast::hash(body).to_le_bytes());
-        if self.buffer.len() >= BUFFER_BYTES {
-            self.flush()
-        } else {
-            Ok(())
-        }
+        if self.buffer.len() >= BUFFER_BYTES { self.flush() } else { Ok(()) }
     }
 
     fn flush(&mut self) -> Result<(), Error> {

@@ -27,11 +27,7 @@ impl NamedFolder {
             .create_folder(path)
             .and_then(|()| file_system.open_folder(path))
             .map_err(|cause| Error::io("open the folder", path, cause))?;
-        Ok(Self {
-            file_system: file_system.clone(),
-            path: path.to_owned(),
-            folder,
-        })
+        Ok(Self { file_system: file_system.clone(), path: path.to_owned(), folder })
     }
 
     pub(crate) fn path_of(&self, name: &str) -> PathBuf {
@@ -39,9 +35,7 @@ impl NamedFolder {
     }
 
     pub(crate) fn list(&self) -> Result<Vec<String>, Error> {
-        self.file_system
-            .list(&self.path)
-            .map_err(|cause| Error::io("list", &self.path, cause))
+        self.file_system.list(&self.path).map_err(|cause| Error::io("list", &self.path, cause))
     }
 
     pub(crate) fn create(&self, name: &str) -> Result<NamedFile, Error> {
@@ -55,11 +49,7 @@ impl NamedFolder {
     /// Opens a file that is known to have been made durable with at least `size` bytes.
     pub(crate) fn open(&self, name: &str, size: u64) -> Result<NamedFile, Error> {
         let path = self.path_of(name);
-        match self
-            .file_system
-            .open(&path)
-            .and_then(|file| Ok((file.size()?, file)))
-        {
+        match self.file_system.open(&path).and_then(|file| Ok((file.size()?, file))) {
             Ok((found, file)) if found >= size => Ok(NamedFile { path, file }),
             Ok((found, _)) => Err(Error::damaged(&path, found, "the file is cut short")),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
@@ -95,15 +85,11 @@ impl NamedFolder {
     }
 
     pub(crate) fn sync(&self) -> Result<(), Error> {
-        self.folder
-            .sync()
-            .map_err(|cause| Error::not_durable(&self.path, cause))
+        self.folder.sync().map_err(|cause| Error::not_durable(&self.path, cause))
     }
 
     pub(crate) fn sync_file_system(&self) -> Result<(), Error> {
-        self.folder
-            .sync_file_system()
-            .map_err(|cause| Error::not_durable(&self.path, cause))
+        self.folder.sync_file_system().map_err(|cause| Error::not_durable(&self.path, cause))
     }
 }
 
@@ -121,9 +107,7 @@ impl NamedFile {
     }
 
     pub(crate) fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
-        self.file
-            .write_at(offset, bytes)
-            .map_err(|cause| Error::io("write", &self.path, cause))
+        self.file.write_at(offset, bytes).map_err(|cause| Error::io("write", &self.path, cause))
     }
 
     /// Writes and syncs over bytes that recovery reads, so that a failure of either is final.
@@ -135,15 +119,11 @@ impl NamedFile {
     }
 
     pub(crate) fn allocate(&self, size: u64) -> Result<(), Error> {
-        self.file
-            .allocate(size)
-            .map_err(|cause| Error::io("allocate", &self.path, cause))
+        self.file.allocate(size).map_err(|cause| Error::io("allocate", &self.path, cause))
     }
 
     pub(crate) fn sync(&self) -> Result<(), Error> {
-        self.file
-            .sync()
-            .map_err(|cause| Error::not_durable(&self.path, cause))
+        self.file.sync().map_err(|cause| Error::not_durable(&self.path, cause))
     }
 
     pub(crate) fn bypass_cache(&self) {
@@ -151,8 +131,6 @@ impl NamedFile {
     }
 
     pub(crate) fn map(&self) -> Result<Box<dyn Mapping>, Error> {
-        self.file
-            .map()
-            .map_err(|cause| Error::io("map", &self.path, cause))
+        self.file.map().map_err(|cause| Error::io("map", &self.path, cause))
     }
 }

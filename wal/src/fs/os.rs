@@ -27,12 +27,8 @@ impl FileSystem for OsFileSystem {
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        let file = fs::File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .open(path)?;
+        let file =
+            fs::File::options().read(true).write(true).create(true).truncate(true).open(path)?;
         Ok(Box::new(Descriptor(file)))
     }
 
@@ -74,12 +70,7 @@ impl File for Descriptor {
     }
 
     fn allocate(&self, size: u64) -> io::Result<()> {
-        Ok(rustix::fs::fallocate(
-            &self.0,
-            rustix::fs::FallocateFlags::empty(),
-            0,
-            size,
-        )?)
+        Ok(rustix::fs::fallocate(&self.0, rustix::fs::FallocateFlags::empty(), 0, size)?)
     }
 
     fn sync(&self) -> io::Result<()> {

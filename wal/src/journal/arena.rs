@@ -22,19 +22,12 @@ impl Arena {
         parts: impl Iterator<Item = &'a [u8]>,
         bytes: usize,
     ) -> Bytes {
-        if self
-            .blocks
-            .back()
-            .is_none_or(|block| block.capacity() < bytes)
-        {
+        if self.blocks.back().is_none_or(|block| block.capacity() < bytes) {
             let size = bytes.max(BLOCK_BYTES);
             // A block that is free and too small is dropped, or it would stay in front for ever.
-            let free = self
-                .blocks
-                .pop_front_if(|oldest| oldest.try_reclaim(BLOCK_BYTES));
+            let free = self.blocks.pop_front_if(|oldest| oldest.try_reclaim(BLOCK_BYTES));
             let fitting = free.and_then(|mut block| block.try_reclaim(size).then_some(block));
-            self.blocks
-                .push_back(fitting.unwrap_or_else(|| BytesMut::with_capacity(size)));
+            self.blocks.push_back(fitting.unwrap_or_else(|| BytesMut::with_capacity(size)));
         }
         let block = self.blocks.back_mut().expect("there is a block with room");
         parts.for_each(|part| block.extend_from_slice(part));
@@ -54,10 +47,7 @@ mod tests {
     fn a_block_is_reused_only_when_all_its_frames_have_gone() {
         let mut arena = Arena::default();
         let mut frame = |byte| {
-            arena.join(
-                [&vec![byte; BLOCK_BYTES / 2 + 1][..]].into_iter(),
-                BLOCK_BYTES / 2 + 1,
-            )
+            arena.join([&vec![byte; BLOCK_BYTES / 2 + 1][..]].into_iter(), BLOCK_BYTES / 2 + 1)
         };
         let (first, second) = (frame(1), frame(2));
         let start = first.as_ptr();

@@ -19,13 +19,7 @@ const PIECE_BYTES: u64 = 1 << 20;
 
 pub(crate) fn run(shared: &Shared) {
     while let Some(job) = shared.pool.next_job() {
-        let is_urgent = matches!(
-            job,
-            Job::Add {
-                is_urgent: true,
-                ..
-            }
-        );
+        let is_urgent = matches!(job, Job::Add { is_urgent: true, .. });
         let outcome = match job {
             Job::Add { size, .. } => add(shared, size),
             Job::Drop(file) => drop_file(shared, file),
@@ -52,9 +46,7 @@ fn add(shared: &Shared, size: u64) -> Result<(), Error> {
     }
     let file =
         write_out(shared, extent).inspect_err(|_| shared.folder.discard(&file_name(extent)))?;
-    shared
-        .control
-        .publish(|manifest| manifest.journal.push(extent))?;
+    shared.control.publish(|manifest| manifest.journal.push(extent))?;
     shared.pool.add(file);
     Ok(())
 }
@@ -67,10 +59,7 @@ fn write_out(shared: &Shared, extent: JournalExtent) -> Result<JournalFile, Erro
     let mut buffer = BlockBuffer::default();
     let zeros = buffer.get(PIECE_BYTES.min(extent.size) as usize);
     for offset in (0..extent.size).step_by(zeros.len()) {
-        file.write(
-            offset,
-            &zeros[..PIECE_BYTES.min(extent.size - offset) as usize],
-        )?;
+        file.write(offset, &zeros[..PIECE_BYTES.min(extent.size - offset) as usize])?;
         file.sync()?;
     }
     shared.folder.sync()?;
@@ -78,9 +67,7 @@ fn write_out(shared: &Shared, extent: JournalExtent) -> Result<JournalFile, Erro
 }
 
 fn drop_file(shared: &Shared, file: JournalFile) -> Result<(), Error> {
-    shared
-        .control
-        .publish(|manifest| manifest.journal.retain(|other| *other != file.extent))?;
+    shared.control.publish(|manifest| manifest.journal.retain(|other| *other != file.extent))?;
     shared.folder.discard(&file_name(file.extent));
     Ok(())
 }

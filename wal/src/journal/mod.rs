@@ -32,12 +32,7 @@ pub(crate) struct JournalFile {
 
 impl JournalFile {
     fn new(extent: JournalExtent, file: NamedFile) -> Self {
-        Self {
-            extent,
-            file,
-            offset: 0,
-            end: Sequence::default(),
-        }
+        Self { extent, file, offset: 0, end: Sequence::default() }
     }
 
     fn room(&self) -> u64 {

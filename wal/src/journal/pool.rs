@@ -80,8 +80,7 @@ impl State {
 
     /// The size of a frame that is waiting, and that no spare file can take.
     fn unmet(&self) -> Option<u64> {
-        self.wanted
-            .filter(|&wanted| self.spare.iter().all(|file| file.room() < wanted))
+        self.wanted.filter(|&wanted| self.spare.iter().all(|file| file.room() < wanted))
     }
 
     /// Each file doubles the journal, up to an eighth of the bound. So they stay few.
@@ -110,10 +109,7 @@ impl State {
 
     fn next_job(&mut self) -> Option<Job> {
         let is_urgent = self.spare.is_empty() || self.unmet().is_some();
-        let add = Job::Add {
-            size: self.next_size(),
-            is_urgent,
-        };
+        let add = Job::Add { size: self.next_size(), is_urgent };
         if self.unmet().is_some() {
             // A large frame displaces the small files, and if it must, exceeds the bound alone.
             return match (self.may_grow(), self.filled.is_empty()) {
@@ -152,13 +148,7 @@ impl Pool {
         end: Sequence,
     ) -> Self {
         let total = total_size(&files);
-        let mut state = State {
-            bound,
-            total,
-            end,
-            checkpointed,
-            ..State::default()
-        };
+        let mut state = State { bound, total, end, checkpointed, ..State::default() };
         for file in files {
             if file.end == end {
                 state.current = Some(file);
@@ -166,10 +156,7 @@ impl Pool {
                 state.retire(file);
             }
         }
-        Self {
-            state: Mutex::new(state),
-            changed: Condvar::new(),
-        }
+        Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {
@@ -264,10 +251,8 @@ impl Pool {
             state.phase != Phase::Stopped && (state.cannot_checkpoint || !state.needs_room())
         };
         self.changed.wait_while_for(&mut state, is_calm, pause);
-        (state.phase != Phase::Stopped).then(|| Progress {
-            end: state.end,
-            needs_room: state.needs_room(),
-        })
+        (state.phase != Phase::Stopped)
+            .then(|| Progress { end: state.end, needs_room: state.needs_room() })
     }
 
     /// Frees the files whose frames all lie before `end`, which a checkpoint has published.
@@ -275,9 +260,7 @@ impl Pool {
         self.change(|state| {
             state.cannot_checkpoint = false;
             state.checkpointed = end;
-            mem::take(&mut state.filled)
-                .into_iter()
-                .for_each(|file| state.retire(file));
+            mem::take(&mut state.filled).into_iter().for_each(|file| state.retire(file));
         });
     }
 

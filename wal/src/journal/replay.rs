@@ -68,11 +68,7 @@ impl Replay {
             replay.files.push(file);
         }
 
-        while let Some(Found {
-            place,
-            records: Some(records),
-        }) = scan.found.get(&replay.end)
-        {
+        while let Some(Found { place, records: Some(records) }) = scan.found.get(&replay.end) {
             replay.end = replay.end.plus(1);
             let file = &mut replay.files[place.file];
             file.offset = place.offset + frame::size(records.len()) as u64;
@@ -82,10 +78,7 @@ impl Replay {
         }
 
         replay.torn = scan.found.get(&replay.end).map(|found| found.place);
-        let has_later = scan
-            .found
-            .last_key_value()
-            .is_some_and(|(&last, _)| last > replay.end);
+        let has_later = scan.found.last_key_value().is_some_and(|(&last, _)| last > replay.end);
         if has_later
             || replay.end < manifest.synced_before
             || (replay.torn.is_some() && !was_aborted)
@@ -107,19 +100,10 @@ impl Replay {
             .suspects
             .iter()
             .find(|(_, sequence)| sequence.is_none_or(|sequence| sequence == self.end));
-        let after_last = self.last.map(|last| Place {
-            offset: self.files[last.file].offset,
-            ..last
-        });
-        let next = scan
-            .found
-            .range(self.end..)
-            .next()
-            .map(|(_, found)| found.place);
-        self.torn
-            .or(suspect.map(|(place, _)| *place))
-            .or(after_last)
-            .or(next)
+        let after_last =
+            self.last.map(|last| Place { offset: self.files[last.file].offset, ..last });
+        let next = scan.found.range(self.end..).next().map(|(_, found)| found.place);
+        self.torn.or(suspect.map(|(place, _)| *place)).or(after_last).or(next)
     }
 
     /// Makes the disk agree with what was read, which may have come from the page cache alone,
@@ -128,16 +112,11 @@ impl Replay {
         // After a failed sync the pages look clean, so syncing is not enough: write them again.
         if let (Some(place), Some(records)) = (self.last, self.frames.last()) {
             let file = &self.files[place.file].file;
-            file.write(
-                place.offset,
-                &file.read(place.offset, frame::size(records.len()))?,
-            )?;
+            file.write(place.offset, &file.read(place.offset, frame::size(records.len()))?)?;
         }
         // The next frame takes the torn one's number, and must be the only one that has it.
         if let Some(place) = self.torn {
-            self.files[place.file]
-                .file
-                .write(place.offset, &[0; BLOCK_BYTES])?;
+            self.files[place.file].file.write(place.offset, &[0; BLOCK_BYTES])?;
         }
         for journal in &self.files {
             journal.file.sync()?;
@@ -156,10 +135,7 @@ impl Scan {
     ) -> Result<(), Error> {
         let content = journal.file.read(0, journal.extent.size as usize)?;
         for offset in (0..content.len()).step_by(BLOCK_BYTES) {
-            let place = Place {
-                file: position,
-                offset: offset as u64,
-            };
+            let place = Place { file: position, offset: offset as u64 };
             let Some(header) = Header::decode(&content[offset..]) else {
                 break;
             };
@@ -172,10 +148,7 @@ impl Scan {
             } else if is_salted && is_needed {
                 if header.version != VERSION {
                     let path = journal.file.path().to_owned();
-                    return Err(Error::UnknownVersion {
-                        path,
-                        version: header.version,
-                    });
+                    return Err(Error::UnknownVersion { path, version: header.version });
                 }
                 let records = content[offset + HEADER_BYTES..]
                     .get(..header.record_bytes)

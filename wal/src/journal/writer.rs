@@ -63,13 +63,9 @@ impl Writer {
             if bytes > Batch::MAX_BYTES {
                 shared.fail(&Error::BatchTooLarge(bytes));
             } else if bytes > 0 {
-                let file = shared
-                    .pool
-                    .borrow(frame::size(bytes) as u64)
-                    .ok_or(Error::Abandoned)?;
+                let file = shared.pool.borrow(frame::size(bytes) as u64).ok_or(Error::Abandoned)?;
                 let bytes = self.gather(bytes, file.room());
-                self.write_frame(shared, file, bytes)
-                    .inspect_err(|error| shared.fail(error))?;
+                self.write_frame(shared, file, bytes).inspect_err(|error| shared.fail(error))?;
             }
             shared
                 .health

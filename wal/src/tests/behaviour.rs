@@ -25,10 +25,8 @@ fn reads_stop_at_the_byte_limit_but_return_at_least_one_entry() {
     for from in 1..=20 {
         for (max_bytes, count) in [(0, 1), (1999, 1), (2000, 2), (15_500, 15)] {
             let entries = wal.read(ONE, Index(from), Index(99), max_bytes).unwrap();
-            let expected: Vec<_> = (from..=20)
-                .take(count)
-                .map(|index| entry(ONE, index, 1000))
-                .collect();
+            let expected: Vec<_> =
+                (from..=20).take(count).map(|index| entry(ONE, index, 1000)).collect();
             assert!(entries == expected, "from {from}, within {max_bytes} bytes");
         }
     }
@@ -43,18 +41,9 @@ fn entries_outside_the_log_are_unavailable() {
         batch.compact(ONE, Index(3));
         batch.truncate(ONE, Index(7));
     });
-    for (id, from, through) in [
-        (ONE, 0, 5),
-        (ONE, 3, 5),
-        (ONE, 8, 9),
-        (ONE, 6, 5),
-        (TWO, 1, 1),
-    ] {
+    for (id, from, through) in [(ONE, 0, 5), (ONE, 3, 5), (ONE, 8, 9), (ONE, 6, 5), (TWO, 1, 1)] {
         let outcome = wal.read(id, Index(from), Index(through), 100);
-        assert!(
-            matches!(outcome, Err(ReadError::Unavailable)),
-            "{id} {from} {through}"
-        );
+        assert!(matches!(outcome, Err(ReadError::Unavailable)), "{id} {from} {through}");
     }
 }
 
@@ -66,10 +55,7 @@ fn an_append_out_of_order_marks_the_group_until_it_is_reset() {
     wal.checkpoint().unwrap();
     let wal = crash_and_reopen(&disk, wal);
     let error = wal.read(ONE, Index(1), Index(2), 100).unwrap_err();
-    assert_eq!(
-        error.to_string(),
-        "entry 2 of group 1 was appended out of order"
-    );
+    assert_eq!(error.to_string(), "entry 2 of group 1 was appended out of order");
     commit(&wal, |batch| {
         batch.reset(ONE, Index(1));
         append(batch, ONE, 2..=2, 10);
@@ -80,17 +66,11 @@ fn an_append_out_of_order_marks_the_group_until_it_is_reset() {
 #[test]
 fn options_and_batches_past_their_limits_are_refused() {
     let disk = MemoryDisk::new(0);
-    for options in [
-        options(&disk).journal_bytes(4096),
-        options(&disk).max_mappings(0),
-    ] {
+    for options in [options(&disk).journal_bytes(4096), options(&disk).max_mappings(0)] {
         assert!(matches!(open_with(options), Err(Error::InvalidOption(_))));
     }
     let wal = open(&disk);
-    let receipt = submit(
-        &wal,
-        batch(|batch| batch.set_state(ONE, &vec![0; Batch::MAX_BYTES])),
-    );
+    let receipt = submit(&wal, batch(|batch| batch.set_state(ONE, &vec![0; Batch::MAX_BYTES])));
     assert!(receipt.recv().is_err());
     assert!(matches!(wal.close(), Err(Error::BatchTooLarge(_))));
 }
@@ -102,10 +82,9 @@ fn close_finishes_queued_writes_in_order_and_drops_later_ones() {
     let (done, order) = mpsc::channel();
     for index in 1..=500 {
         let done = done.clone();
-        wal.write(
-            batch(|batch| append(batch, ONE, index..=index, 10)),
-            move || done.send(index).unwrap(),
-        );
+        wal.write(batch(|batch| append(batch, ONE, index..=index, 10)), move || {
+            done.send(index).unwrap()
+        });
     }
     wal.close().unwrap();
     assert!(order.try_iter().eq(1..=500));
@@ -149,9 +128,7 @@ fn short_logs_and_entries_compacted_in_time_cost_no_file() {
 fn a_checkpoint_writes_only_the_groups_that_changed() {
     let disk = MemoryDisk::new(0);
     let wal = open(&disk);
-    commit(&wal, |batch| {
-        (1..=1000).for_each(|id| append(batch, GroupId(id), 1..=1, 100))
-    });
+    commit(&wal, |batch| (1..=1000).for_each(|id| append(batch, GroupId(id), 1..=1, 100)));
     wal.checkpoint().unwrap();
     let table = files_named(&disk, "checkpoint-").remove(0);
     let before = disk.content(&table).unwrap().len();
@@ -193,10 +170,7 @@ fn there_may_be_more_segments_than_mappings() {
         wal.checkpoint().unwrap();
     }
     (1..=100).for_each(|id| assert_entries(&wal, GroupId(id), 1..=10, 1000));
-    assert_eq!(
-        (files_named(&disk, ".segment").len(), disk.mappings()),
-        (100, 8)
-    );
+    assert_eq!((files_named(&disk, ".segment").len(), disk.mappings()), (100, 8));
 }
 
 #[test]

@@ -27,10 +27,7 @@ fn live(disk: &MemoryDisk, random: &mut fastrand::Rng, history: &mut Vec<Model>)
     let check = |history: &mut Vec<Model>, random: &mut fastrand::Rng| match Model::of(&wal, random)
     {
         Ok(found) => {
-            assert!(
-                history.contains(&found),
-                "the log is not a prefix of what was submitted"
-            );
+            assert!(history.contains(&found), "the log is not a prefix of what was submitted");
             *history = vec![found];
         }
         Err(error) => assert!(is_dead(), "{error}"),
@@ -77,11 +74,7 @@ fn live(disk: &MemoryDisk, random: &mut fastrand::Rng, history: &mut Vec<Model>)
 
 #[test]
 fn random_crashes_leave_a_prefix_with_every_acknowledged_batch() {
-    let number = |name| {
-        std::env::var(name)
-            .ok()
-            .map(|value| value.parse::<u64>().unwrap())
-    };
+    let number = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
     let first = number("WAL_SEED").unwrap_or(0);
     for seed in first..first + number("WAL_SEEDS").unwrap_or(60) {
         println!("WAL_SEED={seed}");
@@ -90,11 +83,7 @@ fn random_crashes_leave_a_prefix_with_every_acknowledged_batch() {
         let mut history = vec![Model::default()];
         for _ in 0..12 {
             live(&disk, &mut random, &mut history);
-            if random.u8(..3) == 0 {
-                disk.kill()
-            } else {
-                disk.crash()
-            }
+            if random.u8(..3) == 0 { disk.kill() } else { disk.crash() }
         }
         assert!(history.contains(&Model::of(&open(&disk), &mut random).unwrap()));
     }
@@ -123,11 +112,7 @@ fn a_last_write_torn_in_any_combination_of_sectors_is_whole_or_absent() {
 
         let wal = open(&disk);
         let last = if landed.count_ones() == SECTORS { 4 } else { 2 };
-        assert_eq!(
-            wal.group(ONE).unwrap().last,
-            Index(last),
-            "sectors {landed:b}"
-        );
+        assert_eq!(wal.group(ONE).unwrap().last, Index(last), "sectors {landed:b}");
         commit(&wal, |batch| append(batch, ONE, last + 1..=last + 1, 10));
         let wal = crash_and_reopen(&disk, wal);
         assert_entries(&wal, ONE, 1..=2, 100);

@@ -4,12 +4,7 @@ use super::*;
 use crate::ReadError;
 
 fn flip(disk: &MemoryDisk, path: &Path, offset: usize) {
-    overwrite(
-        disk,
-        path,
-        offset,
-        &[disk.content(path).unwrap()[offset] ^ 0x10],
-    );
+    overwrite(disk, path, offset, &[disk.content(path).unwrap()[offset] ^ 0x10]);
 }
 
 #[track_caller]
@@ -33,11 +28,7 @@ fn three_frames(disk: &MemoryDisk) -> (Wal, PathBuf) {
 /// Two groups with one segment each, in a closed log. Returns the first group's.
 fn two_segments(disk: &MemoryDisk) -> PathBuf {
     let wal = open(disk);
-    commit(&wal, |batch| {
-        [ONE, TWO]
-            .into_iter()
-            .for_each(|id| append(batch, id, 1..=10, 1000))
-    });
+    commit(&wal, |batch| [ONE, TWO].into_iter().for_each(|id| append(batch, id, 1..=10, 1000)));
     wal.checkpoint().unwrap();
     wal.close().unwrap();
     files_named(disk, ".segment").remove(0)
@@ -51,11 +42,7 @@ fn a_flipped_bit_in_the_middle_of_the_journal_is_refused_with_file_and_offset() 
     for frame in [0, 4096] {
         for offset in frame..frame + 80 {
             flip(&disk, &journal, offset);
-            assert_eq!(
-                refusal(&disk),
-                (journal.clone(), frame as u64),
-                "offset {offset}"
-            );
+            assert_eq!(refusal(&disk), (journal.clone(), frame as u64), "offset {offset}");
             flip(&disk, &journal, offset);
         }
     }
@@ -144,15 +131,10 @@ fn a_missing_or_emptied_segment_stops_only_that_group_until_it_is_reset() {
         }
         let wal = open(&disk);
         let error = wal.read(ONE, Index(1), Index(10), usize::MAX).unwrap_err();
-        assert!(
-            error.to_string().contains(segment.to_str().unwrap()),
-            "{error}"
-        );
+        assert!(error.to_string().contains(segment.to_str().unwrap()), "{error}");
 
         commit(&wal, |batch| {
-            [ONE, TWO]
-                .into_iter()
-                .for_each(|id| append(batch, id, 11..=20, 1000))
+            [ONE, TWO].into_iter().for_each(|id| append(batch, id, 11..=20, 1000))
         });
         wal.checkpoint().unwrap();
         assert_entries(&wal, TWO, 1..=20, 1000);

@@ -22,9 +22,7 @@ fn one_failed_journal_sync_is_final_though_the_next_would_succeed() {
     disk.fail_sync_after(0);
     for index in 2..=3 {
         assert!(
-            submit(&wal, batch(|batch| append(batch, ONE, index..=index, 100)))
-                .recv()
-                .is_err()
+            submit(&wal, batch(|batch| append(batch, ONE, index..=index, 100))).recv().is_err()
         );
     }
     assert!(matches!(wal.checkpoint(), Err(Error::NotDurable { .. })));
@@ -49,17 +47,10 @@ fn a_failure_of_any_sync_in_a_checkpoint_is_final_and_loses_nothing() {
             wait_for_spare_file(&disk);
             disk.fail_sync_after(syncs);
             if wal.checkpoint().is_ok() {
-                assert!(
-                    syncs >= 4,
-                    "segments, table, folder and control file are all synced"
-                );
+                assert!(syncs >= 4, "segments, table, folder and control file are all synced");
                 break;
             }
-            assert!(
-                submit(&wal, batch(|batch| batch.set_state(ONE, b"later")))
-                    .recv()
-                    .is_err()
-            );
+            assert!(submit(&wal, batch(|batch| batch.set_state(ONE, b"later"))).recv().is_err());
             assert!(wal.checkpoint().is_err());
             assert_eq!(failures.lock().len(), 1);
             let wal = crash_and_reopen(&disk, wal);
@@ -107,10 +98,7 @@ fn a_disk_that_fills_at_any_write_of_a_checkpoint_loses_nothing_and_recovers() {
         let used = disk.used_bytes();
         disk.set_capacity(Some(used + room));
         let Err(error) = wal.checkpoint() else {
-            assert!(
-                room > 32 << 10,
-                "both segments and the checkpoint file ran out of space"
-            );
+            assert!(room > 32 << 10, "both segments and the checkpoint file ran out of space");
             break;
         };
         assert!(error.is_out_of_space() && wal.is_full(), "{error}");
@@ -121,9 +109,7 @@ fn a_disk_that_fills_at_any_write_of_a_checkpoint_loses_nothing_and_recovers() {
         disk.set_capacity(None);
         wal.checkpoint().unwrap();
         assert_eq!(wal.group(ONE).unwrap().state, &b"a vote"[..]);
-        [ONE, TWO]
-            .into_iter()
-            .for_each(|id| assert_entries(&wal, id, 1..=5, 1000));
+        [ONE, TWO].into_iter().for_each(|id| assert_entries(&wal, id, 1..=5, 1000));
     }
 }
 

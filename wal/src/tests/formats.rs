@@ -36,20 +36,12 @@ fn a_frame_has_its_pinned_bytes() {
     });
     let mut buffer = frame::BlockBuffer::default();
     buffer.get(4096).fill(0xff);
-    let frame = frame::encode(
-        &mut buffer,
-        0x0807_0605_0403_0201,
-        Sequence(9),
-        batch.records(),
-    );
+    let frame = frame::encode(&mut buffer, 0x0807_0605_0403_0201, Sequence(9), batch.records());
     assert_eq!(
         hex(&frame[..32]),
         "01020304050607080900000000000000010000001c000000723eeee43078a1d0"
     );
-    assert_eq!(
-        hex(&frame[32..60]),
-        "01010173020101700301ac0202616204010405010506010607020174"
-    );
+    assert_eq!(hex(&frame[32..60]), "01010173020101700301ac0202616204010405010506010607020174");
     assert_eq!(frame[60..], [0; 4096 - 60]);
 }
 
@@ -59,21 +51,12 @@ fn the_control_file_has_its_pinned_bytes() {
         salt: 0x0807_0605_0403_0201,
         replay_from: Sequence(3),
         synced_before: Sequence(4),
-        table: TableExtent {
-            generation: 5,
-            size: 6,
-        },
+        table: TableExtent { generation: 5, size: 6 },
         next_segment: 7,
-        journal: vec![JournalExtent {
-            number: 8,
-            size: 4096,
-        }],
+        journal: vec![JournalExtent { number: 8, size: 4096 }],
     }
     .encode();
-    assert_eq!(
-        hex(&sector[..29]),
-        "525357414c43544c010000000102030405060708030405060701088020"
-    );
+    assert_eq!(hex(&sector[..29]), "525357414c43544c010000000102030405060708030405060701088020");
     assert_eq!(sector[29..508], [0; 479]);
     assert_eq!(hex(&sector[508..]), "b99ce2ad");
 }
@@ -111,10 +94,8 @@ fn an_unknown_version_is_refused_by_name() {
             Err(error) | Ok(Err(ReadError::Damaged(error))) => error,
             other => panic!("{name} was accepted: {other:?}"),
         };
-        let expected = format!(
-            "{} has format version 2, which this release cannot read",
-            path.display()
-        );
+        let expected =
+            format!("{} has format version 2, which this release cannot read", path.display());
         assert_eq!(error.to_string(), expected);
     }
 }

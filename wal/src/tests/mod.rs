@@ -23,9 +23,7 @@ const ONE: GroupId = GroupId(1);
 const TWO: GroupId = GroupId(2);
 
 fn options(disk: &MemoryDisk) -> Options {
-    Options::default()
-        .journal_bytes(2 << 20)
-        .file_system(disk.file_system())
+    Options::default().journal_bytes(2 << 20).file_system(disk.file_system())
 }
 
 fn open_with(options: Options) -> Result<Wal, Error> {
@@ -56,9 +54,7 @@ fn batch(fill: impl FnOnce(&mut Batch)) -> Batch {
 }
 
 fn commit(wal: &Wal, fill: impl FnOnce(&mut Batch)) {
-    submit(wal, batch(fill))
-        .recv()
-        .expect("the batch is acknowledged");
+    submit(wal, batch(fill)).recv().expect("the batch is acknowledged");
 }
 
 /// An entry that no other group, index or size has.
@@ -79,14 +75,7 @@ fn append(batch: &mut Batch, id: GroupId, indexes: RangeInclusive<u64>, size: us
 
 #[track_caller]
 fn assert_entries(wal: &Wal, id: GroupId, indexes: RangeInclusive<u64>, size: usize) {
-    let found = wal
-        .read(
-            id,
-            Index(*indexes.start()),
-            Index(*indexes.end()),
-            usize::MAX,
-        )
-        .unwrap();
+    let found = wal.read(id, Index(*indexes.start()), Index(*indexes.end()), usize::MAX).unwrap();
     let expected: Vec<_> = indexes.map(|index| entry(id, index, size)).collect();
     assert!(found == expected, "group {id} holds other entries");
 }
@@ -95,10 +84,7 @@ fn assert_entries(wal: &Wal, id: GroupId, indexes: RangeInclusive<u64>, size: us
 fn wait_until(mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(
-            started.elapsed() < Duration::from_secs(120),
-            "the condition never held"
-        );
+        assert!(started.elapsed() < Duration::from_secs(120), "the condition never held");
         thread::park_timeout(Duration::from_millis(5));
     }
 }

@@ -45,20 +45,10 @@ impl Model {
                 entries.extend(read);
             }
             let (state, snapshot, compacted) = (info.state, info.snapshot, info.compacted.0);
-            model.logs.insert(
-                id,
-                Log {
-                    state,
-                    snapshot,
-                    compacted,
-                    entries,
-                },
-            );
+            model.logs.insert(id, Log { state, snapshot, compacted, entries });
         }
-        model.tombstones = (0..GROUPS)
-            .map(GroupId)
-            .filter_map(|id| Some((id, wal.tombstone(id)?)))
-            .collect();
+        model.tombstones =
+            (0..GROUPS).map(GroupId).filter_map(|id| Some((id, wal.tombstone(id)?))).collect();
         Ok(model)
     }
 
@@ -89,11 +79,7 @@ impl Model {
     fn append(&mut self, batch: &mut Batch, id: GroupId, entry: Bytes) {
         let log = self.logs.get_mut(&id).unwrap();
         let (head, rest) = entry.split_at(entry.len() / 3);
-        batch.append(
-            id,
-            Index(log.compacted + log.entries.len() as u64 + 1),
-            &[head, rest],
-        );
+        batch.append(id, Index(log.compacted + log.entries.len() as u64 + 1), &[head, rest]);
         log.entries.push(entry);
     }
 
@@ -125,11 +111,7 @@ impl Model {
                 batch.truncate(id, Index(log.compacted + count as u64));
             }
             11..=15 => {
-                let count = if choice == 11 {
-                    log.entries.len()
-                } else {
-                    count
-                };
+                let count = if choice == 11 { log.entries.len() } else { count };
                 log.entries.drain(..count);
                 log.compacted += count as u64;
                 batch.compact(id, Index(log.compacted));

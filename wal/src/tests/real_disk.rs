@@ -11,13 +11,7 @@ fn disk_usage(path: &Path) -> u64 {
         .flatten()
         .filter_map(|child| Some((child.path(), child.metadata().ok()?)));
     children
-        .map(|(path, file)| {
-            if file.is_dir() {
-                disk_usage(&path)
-            } else {
-                file.blocks() * 512
-            }
-        })
+        .map(|(path, file)| if file.is_dir() { disk_usage(&path) } else { file.blocks() * 512 })
         .sum()
 }
 
@@ -38,16 +32,9 @@ fn compaction_of_a_thousand_small_groups_gives_the_disk_back_unasked() {
         .unwrap()
         .flatten()
         .filter_map(|fd| fs::read_link(fd.path()).ok());
-    assert!(
-        descriptors
-            .filter(|target| target.starts_with(folder.path()))
-            .count()
-            < 30
-    );
+    assert!(descriptors.filter(|target| target.starts_with(folder.path())).count() < 30);
 
-    commit(&wal, |batch| {
-        groups().for_each(|id| batch.compact(id, Index(38)))
-    });
+    commit(&wal, |batch| groups().for_each(|id| batch.compact(id, Index(38))));
     wait_until(|| disk_usage(&segments) == 0 && disk_usage(folder.path()) < 6 << 20);
     wal.close().unwrap();
     let wal = Wal::open(folder.path(), Options::default()).unwrap();

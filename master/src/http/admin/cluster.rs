@@ -19,10 +19,8 @@ pub(super) async fn get(State(node): State<Arc<Node>>) -> Answer {
     let cluster = view.cluster.as_ref().ok_or(Refusal::NotFounded)?;
     let (group, live) = (node.metadata.partition(), node.live_nodes());
     let row = |id: NodeId| json!({ "ID": id.0, "Addr": view.address(Some(id)), "Status": live.contains(&id) });
-    let voters = group
-        .members()
-        .into_iter()
-        .filter(|member| member.member_type == MemberType::Active);
+    let voters =
+        group.members().into_iter().filter(|member| member.member_type == MemberType::Active);
     let volumes = view.volumes.values().map(
         |volume| json!({ "Name": volume.settings.name, "TotalSize": volume.capacity_bytes() }),
     );
@@ -55,9 +53,8 @@ pub(super) async fn raft_status(State(node): State<Arc<Node>>) -> Answer {
     let peers = node.server.status().peers;
     let leads = status.leader == Some(status.node);
     let members = status.members.iter().filter(|_| leads);
-    let replicas: Map<_, _> = members
-        .map(|member| (member.node.to_string(), replica(&status, member, &peers)))
-        .collect();
+    let replicas: Map<_, _> =
+        members.map(|member| (member.node.to_string(), replica(&status, member, &peers))).collect();
     success(json!({
         "ID": status.id.0,
         "NodeID": status.node.0,
@@ -80,10 +77,8 @@ fn replica(leader: &PartitionStatus, member: &MemberStatus, peers: &[PeerStatus]
         let last = leader.last_index.0;
         return json!({ "Match": last, "Commit": leader.committed_index.0, "Next": last + 1, "Active": true });
     };
-    let silence = peers
-        .iter()
-        .find(|peer| peer.node == member.node)
-        .and_then(|peer| peer.silent_for);
+    let silence =
+        peers.iter().find(|peer| peer.node == member.node).and_then(|peer| peer.silent_for);
     json!({
         "Match": progress.matched_index.0,
         "Commit": progress.committed_index.0,

@@ -35,12 +35,7 @@ struct Envelope<'a, T> {
 pub(super) type Answer = Result<Response, Failure>;
 
 pub(super) fn success(data: impl Serialize) -> Answer {
-    Ok(Json(Envelope {
-        code: 0,
-        msg: "success",
-        data,
-    })
-    .into_response())
+    Ok(Json(Envelope { code: 0, msg: "success", data }).into_response())
 }
 
 #[derive(Debug)]
@@ -51,29 +46,16 @@ pub(super) struct Failure {
 
 impl Failure {
     pub(super) fn new(code: Code, message: impl ToString) -> Self {
-        Self {
-            code,
-            message: message.to_string(),
-        }
+        Self { code, message: message.to_string() }
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         // As in CubeFS, the status sends its SDK on to the next node, which may have a leader.
-        let status = if self.code == Code::NoLeader {
-            StatusCode::BAD_REQUEST
-        } else {
-            StatusCode::OK
-        };
-        (
-            status,
-            Json(Envelope {
-                code: self.code as u8,
-                msg: &self.message,
-                data: (),
-            }),
-        )
+        let status =
+            if self.code == Code::NoLeader { StatusCode::BAD_REQUEST } else { StatusCode::OK };
+        (status, Json(Envelope { code: self.code as u8, msg: &self.message, data: () }))
             .into_response()
     }
 }

@@ -25,19 +25,13 @@ const BRIEF_TIME: Duration = Duration::from_secs(1);
 
 pub(super) fn routes() -> Router<Arc<Node>> {
     Router::new()
-        .route(
-            "/admin/createVol",
-            get(volumes::create).post(volumes::create),
-        )
+        .route("/admin/createVol", get(volumes::create).post(volumes::create))
         .route("/admin/getVol", get(volumes::get))
         .route("/vol/list", get(volumes::list))
         .route("/vol/delete", get(volumes::delete).post(volumes::delete))
         .route("/client/partitions", get(partitions::list))
         .route("/admin/getCluster", get(cluster::get))
-        .route(
-            "/get/raftStatus",
-            get(cluster::raft_status).post(cluster::raft_status),
-        )
+        .route("/get/raftStatus", get(cluster::raft_status).post(cluster::raft_status))
 }
 
 fn deadline() -> Deadline {

@@ -43,37 +43,21 @@ pub(super) async fn list(State(node): State<Arc<Node>>, parameters: Parameters) 
         view = node.metadata.current_view(deadline()).await?;
     }
     let volume = view.volumes.get(&name).ok_or(Refusal::NoVolume)?;
-    let rows = volume
-        .birth
-        .slots()
-        .zip(node.survey(volume).await)
-        .map(|(slot, found)| {
-            let leader = found.as_ref().map(|found| found.leader);
-            let mut members = found.map_or_else(
-                || volume.birth.founders(slot).collect(),
-                |found| found.members,
-            );
-            members.sort_unstable();
-            Row {
-                id: volume.birth.id(slot).0,
-                status: if leader.is_some() {
-                    READ_WRITE
-                } else {
-                    UNAVAILABLE
-                },
-                replica_num: volume.birth.placement.replicas,
-                hosts: members
-                    .into_iter()
-                    .map(|member| view.address(Some(member)))
-                    .collect(),
-                leader_addr: view.address(leader),
-                epoch: volume.route_epoch.0,
-                is_recover: false,
-                is_discard: false,
-            }
-        });
-    success(Partitions {
-        data_partitions: rows.collect(),
-        vol_read_only: false,
-    })
+    let rows = volume.birth.slots().zip(node.survey(volume).await).map(|(slot, found)| {
+        let leader = found.as_ref().map(|found| found.leader);
+        let mut members =
+            found.map_or_else(|| volume.birth.founders(slot).collect(), |found| found.members);
+        members.sort_unstable();
+        Row {
+            id: volume.birth.id(slot).0,
+            status: if leader.is_some() { READ_WRITE } else { UNAVAILABLE },
+            replica_num: volume.birth.placement.replicas,
+            hosts: members.into_iter().map(|member| view.address(Some(member))).collect(),
+            leader_addr: view.address(leader),
+            epoch: volume.route_epoch.0,
+            is_recover: false,
+            is_discard: false,
+        }
+    });
+    success(Partitions { data_partitions: rows.collect(), vol_read_only: false })
 }

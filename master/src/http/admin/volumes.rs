@@ -22,19 +22,13 @@ const NORMAL: u8 = 0;
 
 pub(super) async fn create(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let settings = settings(&parameters)?;
-    let partitions = parameters
-        .number("dpCount", 1..=MAX_PARTITIONS)?
-        .unwrap_or(DEFAULT_PARTITIONS);
+    let partitions =
+        parameters.number("dpCount", 1..=MAX_PARTITIONS)?.unwrap_or(DEFAULT_PARTITIONS);
     // CubeFS's client sends 0 for the default.
-    let replicas = parameters
-        .number("replicaNum", 0..=MAX_REPLICAS)?
-        .filter(|&replicas| replicas > 0);
-    let done = format!(
-        "created volume {} with {partitions} partitions",
-        settings.name
-    );
-    node.create_volume(settings, partitions, replicas, deadline())
-        .await?;
+    let replicas =
+        parameters.number("replicaNum", 0..=MAX_REPLICAS)?.filter(|&replicas| replicas > 0);
+    let done = format!("created volume {} with {partitions} partitions", settings.name);
+    node.create_volume(settings, partitions, replicas, deadline()).await?;
     success(done)
 }
 
@@ -54,10 +48,7 @@ fn settings(parameters: &Parameters) -> Result<VolumeSettings, BadParameter> {
     let capacity_gib = parameters
         .number("capacity", 1..=u32::MAX)?
         .ok_or_else(|| BadParameter::missing("capacity"))?;
-    let description = parameters
-        .text("description")
-        .unwrap_or_default()
-        .to_owned();
+    let description = parameters.text("description").unwrap_or_default().to_owned();
     if description.len() > MAX_DESCRIPTION_BYTES {
         return Err(BadParameter::new(
             "description",
@@ -89,9 +80,7 @@ fn settings(parameters: &Parameters) -> Result<VolumeSettings, BadParameter> {
 async fn named_volume(node: &Node, parameters: &Parameters) -> Result<Arc<Volume>, Failure> {
     let name: VolumeName = parameters.required("name")?;
     let view = node.metadata.current_view(deadline()).await?;
-    Ok(Arc::clone(
-        view.volumes.get(&name).ok_or(Refusal::NoVolume)?,
-    ))
+    Ok(Arc::clone(view.volumes.get(&name).ok_or(Refusal::NoVolume)?))
 }
 
 pub(super) async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
@@ -120,10 +109,8 @@ pub(super) async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -
 pub(super) async fn list(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let keywords = parameters.text("keywords").unwrap_or_default();
     let view = node.metadata.current_view(deadline()).await?;
-    let volumes = view
-        .volumes
-        .values()
-        .filter(|volume| volume.settings.name.as_str().contains(keywords));
+    let volumes =
+        view.volumes.values().filter(|volume| volume.settings.name.as_str().contains(keywords));
     let rows = volumes.map(|volume| {
         json!({
             "Name": volume.settings.name,
@@ -139,10 +126,7 @@ pub(super) async fn list(State(node): State<Arc<Node>>, parameters: Parameters) 
 pub(super) async fn delete(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let auth_key: String = parameters.required("authKey")?;
     // In CubeFS this takes a deletion back. Ignoring it would do the opposite of what was asked.
-    if parameters
-        .text("delete")
-        .is_some_and(|delete| delete != "true")
-    {
+    if parameters.text("delete").is_some_and(|delete| delete != "true") {
         return Err(BadParameter::new(
             "delete",
             "it must be true, since a deletion cannot be undone",

@@ -61,10 +61,7 @@ impl Client {
             .proxy(None)
             .http_status_as_error(false)
             .timeout_global(Some(PATIENCE));
-        Self {
-            address,
-            agent: config.build().into(),
-        }
+        Self { address, agent: config.build().into() }
     }
 
     /// `None` if the connection failed.
@@ -75,12 +72,10 @@ impl Client {
         headers: &[(&str, &str)],
         body: &[u8],
     ) -> Option<Reply> {
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("http://{}{path}", self.address));
-        let request = headers.iter().fold(request, |request, &(name, value)| {
-            request.header(name, value)
-        });
+        let request =
+            Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request =
+            headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
         let response = match method {
             "PUT" => self.agent.run(request.body(body).unwrap()),
             _ => self.agent.run(request.body(()).unwrap()),
@@ -101,8 +96,7 @@ impl Client {
         headers: &[(&str, &str)],
         body: &[u8],
     ) -> Reply {
-        self.try_send(method, path, headers, body)
-            .expect("the node answers")
+        self.try_send(method, path, headers, body).expect("the node answers")
     }
 
     #[track_caller]
@@ -140,9 +134,7 @@ impl Client {
     /// The envelope of an admin route, once the metadata group has a leader.
     #[track_caller]
     pub(crate) fn envelope(&self, path: &str) -> Value {
-        wait_for(path, || {
-            Some(self.get(path).json()).filter(|envelope| envelope["code"] != 33)
-        })
+        wait_for(path, || Some(self.get(path).json()).filter(|envelope| envelope["code"] != 33))
     }
 
     /// The data of an admin route that must succeed.
@@ -174,8 +166,7 @@ impl Client {
     }
 
     pub(crate) fn is_ready(&self) -> bool {
-        self.try_send("GET", "/readyz", &[], &[])
-            .is_some_and(|reply| reply.status == 200)
+        self.try_send("GET", "/readyz", &[], &[]).is_some_and(|reply| reply.status == 200)
     }
 
     /// The value of one series, if the node has it.

@@ -56,32 +56,22 @@ impl Cluster {
 
     /// Starts a node, and waits only until it answers.
     pub(crate) fn launch(&mut self, id: u16) {
-        let peers = (1..=self.size)
-            .map(|id| format!("{id}:{}", self.ports.address(id)))
-            .join(",");
+        let peers = (1..=self.size).map(|id| format!("{id}:{}", self.ports.address(id))).join(",");
         self.launch_with_peers(id, Some(&peers));
     }
 
     pub(crate) fn launch_with_peers(&mut self, id: u16, peers: Option<&str>) {
         let (number, address, folder) =
             (id.to_string(), self.ports.address(id), self.data_folder(id));
-        let mut arguments = vec![
-            "serve",
-            "--stop-with-stdin",
-            "--id",
-            &number,
-            "--listen",
-            &address,
-        ];
+        let mut arguments =
+            vec!["serve", "--stop-with-stdin", "--id", &number, "--listen", &address];
         arguments.extend(["--data-dir", folder.to_str().unwrap()]);
         arguments.extend(peers.into_iter().flat_map(|peers| ["--peers", peers]));
         arguments.extend(self.flags.iter().map(String::as_str));
         assert!(self.running.insert(id, Process::start(arguments)).is_none());
         wait_until("the node to answer", || {
             assert!(self.process(id).is_running());
-            self.node(id)
-                .try_send("GET", "/healthz", &[], &[])
-                .is_some()
+            self.node(id).try_send("GET", "/healthz", &[], &[]).is_some()
         });
     }
 
@@ -94,10 +84,7 @@ impl Cluster {
 
     /// Sends SIGKILL to all of them, and then waits.
     pub(crate) fn kill(&mut self, ids: impl IntoIterator<Item = u16>) {
-        let mut doomed = ids
-            .into_iter()
-            .map(|id| self.running.remove(&id).unwrap())
-            .collect_vec();
+        let mut doomed = ids.into_iter().map(|id| self.running.remove(&id).unwrap()).collect_vec();
         doomed.iter_mut().for_each(Process::kill);
     }
 
@@ -126,11 +113,7 @@ pub(crate) struct Dev {
 impl Dev {
     pub(crate) fn start() -> Self {
         let (ports, folder) = (Ports::reserve(), TempDir::new().unwrap());
-        Self {
-            process: Self::run(&ports, &folder),
-            ports,
-            folder,
-        }
+        Self { process: Self::run(&ports, &folder), ports, folder }
     }
 
     pub(crate) fn start_again(&mut self) {
@@ -139,13 +122,8 @@ impl Dev {
 
     fn run(ports: &Ports, folder: &TempDir) -> Process {
         let port = ports.of(1).to_string();
-        let mut process = Process::start([
-            "dev",
-            "--port",
-            &port,
-            "--data-dir",
-            folder.path().to_str().unwrap(),
-        ]);
+        let mut process =
+            Process::start(["dev", "--port", &port, "--data-dir", folder.path().to_str().unwrap()]);
         wait_until("dev to be ready", || {
             assert!(process.is_running());
             process.output().contains("The cluster is ready")

@@ -19,10 +19,7 @@ impl Ports {
         super::wait_for("free ports", || {
             let base = fastrand::u16(BLOCKS) * BLOCK_SIZE;
             let claim = bind(base)?;
-            (base + 1..base + BLOCK_SIZE).all(is_free).then_some(Self {
-                base,
-                _claim: claim,
-            })
+            (base + 1..base + BLOCK_SIZE).all(is_free).then_some(Self { base, _claim: claim })
         })
     }
 

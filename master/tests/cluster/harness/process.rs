@@ -23,10 +23,7 @@ impl Process {
             .stdin(Stdio::piped())
             .stdout(file())
             .stderr(file());
-        Self {
-            child: command.spawn().unwrap(),
-            output,
-        }
+        Self { child: command.spawn().unwrap(), output }
     }
 
     /// All that it has printed so far.

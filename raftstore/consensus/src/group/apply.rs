@@ -35,11 +35,7 @@ impl ApplyCursor {
 
     /// A state machine that has fallen behind is fed from disk, and holds nothing in memory.
     pub(super) fn needs_cache_after(&self, log: &Log) -> Index {
-        if self.paused || self.handed + 1 < log.first_cached() {
-            log.last()
-        } else {
-            self.handed
-        }
+        if self.paused || self.handed + 1 < log.first_cached() { log.last() } else { self.handed }
     }
 }
 
@@ -67,14 +63,7 @@ impl Group {
             } else {
                 self.apply.fetching = true;
                 let through = through.min(self.log.first_cached() - 1);
-                context.emit(
-                    self.id,
-                    Event::Fetch(Fetch {
-                        from,
-                        through,
-                        follower: None,
-                    }),
-                );
+                context.emit(self.id, Event::Fetch(Fetch { from, through, follower: None }));
             }
         }
         if !entries.is_empty() || self.apply.announced < self.committed {
@@ -82,10 +71,7 @@ impl Group {
         }
         let has_left = !matches!(self.role, Role::Leader(_)) && through == self.committed;
         if has_left
-            && self
-                .log
-                .membership_at(self.committed)
-                .has_dropped(context.node, self.replica)
+            && self.log.membership_at(self.committed).has_dropped(context.node, self.replica)
         {
             self.leave(context);
         }
@@ -134,13 +120,6 @@ impl Group {
         if !entries.is_empty() {
             self.apply.handed_at = context.now;
         }
-        context.emit(
-            self.id,
-            Event::Apply {
-                first,
-                entries,
-                committed: self.committed,
-            },
-        );
+        context.emit(self.id, Event::Apply { first, entries, committed: self.committed });
     }
 }

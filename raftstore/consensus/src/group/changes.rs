@@ -34,11 +34,8 @@ impl Group {
         match &mut self.role {
             Role::Leader(leadership) if leadership.change.is_some() => Err(Failure::Busy),
             Role::Leader(leadership) if takes_proposals => {
-                leadership.change = Some(Box::new(Change {
-                    ticket,
-                    changes,
-                    catching_up: Vec::new(),
-                }));
+                leadership.change =
+                    Some(Box::new(Change { ticket, changes, catching_up: Vec::new() }));
                 Ok(())
             }
             _ => Err(Failure::NotLeader),
@@ -79,10 +76,8 @@ impl Group {
     }
 
     fn append_membership(&mut self, context: &mut Context, membership: Membership) {
-        self.log.push(Entry {
-            term: self.term,
-            payload: Payload::Membership(Arc::new(membership)),
-        });
+        self.log
+            .push(Entry { term: self.term, payload: Payload::Membership(Arc::new(membership)) });
         self.view_changed = true;
         self.track_members(context);
     }
@@ -94,10 +89,7 @@ impl Group {
             for member in self.log.membership_at(index - 1).members() {
                 self.tell_if_removed(
                     context,
-                    Address {
-                        node: member.node,
-                        replica: member.replica,
-                    },
+                    Address { node: member.node, replica: member.replica },
                 );
             }
         }
@@ -114,10 +106,8 @@ impl Group {
 
     /// Tells a replica that its removal has committed, if it has. Returns whether it has.
     pub(super) fn tell_if_removed(&self, context: &mut Context, replica: Address) -> bool {
-        let is_removed = self
-            .log
-            .membership_at(self.committed)
-            .has_dropped(replica.node, replica.replica);
+        let is_removed =
+            self.log.membership_at(self.committed).has_dropped(replica.node, replica.replica);
         if is_removed {
             self.sender().send(context, replica, Body::Removed);
         }
@@ -140,34 +130,24 @@ impl Change {
             let Some(follower) = leadership.progress(member.node) else {
                 continue;
             };
-            let at = self
-                .catching_up
-                .iter()
-                .position(|(node, _)| *node == member.node)
-                .unwrap_or_else(|| {
-                    self.catching_up
-                        .push((member.node, CatchUp::new(last, context.now)));
-                    self.catching_up.len() - 1
-                });
-            verdicts.push((
-                member,
-                self.catching_up[at].1.judge(context, follower, last),
-            ));
+            let at =
+                self.catching_up.iter().position(|(node, _)| *node == member.node).unwrap_or_else(
+                    || {
+                        self.catching_up.push((member.node, CatchUp::new(last, context.now)));
+                        self.catching_up.len() - 1
+                    },
+                );
+            verdicts.push((member, self.catching_up[at].1.judge(context, follower, last)));
         }
         let is_enough = |is_good: fn(Verdict) -> bool| {
             let is_bad = |node| {
-                verdicts
-                    .iter()
-                    .any(|(member, verdict)| member.node == node && !is_good(*verdict))
+                verdicts.iter().any(|(member, verdict)| member.node == node && !is_good(*verdict))
             };
-            let newcomers_are_good = verdicts
-                .iter()
-                .all(|(member, verdict)| member.outgoing_voter || is_good(*verdict));
+            let newcomers_are_good =
+                verdicts.iter().all(|(member, verdict)| member.outgoing_voter || is_good(*verdict));
             newcomers_are_good && joint.agreed(|node| !is_bad(node))
         };
-        let failed = verdicts
-            .iter()
-            .filter(|(_, verdict)| *verdict == Verdict::Failed);
+        let failed = verdicts.iter().filter(|(_, verdict)| *verdict == Verdict::Failed);
         match failed.min_by_key(|(member, _)| member.outgoing_voter) {
             Some((member, _)) if !is_enough(|verdict| verdict != Verdict::Failed) => {
                 Err(Failure::NotCaughtUp(member.node))

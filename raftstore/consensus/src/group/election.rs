@@ -21,10 +21,7 @@ pub(super) struct ElectionTimer {
 
 impl ElectionTimer {
     pub(super) fn after(context: &mut Context, span: Duration) -> Self {
-        Self {
-            deadline: context.after_about(span),
-            failures: 0,
-        }
+        Self { deadline: context.after_about(span), failures: 0 }
     }
 }
 
@@ -57,10 +54,7 @@ impl Group {
             && self.is_favourite(context)
             && self.log.membership().member(peer).is_some();
         if hurries {
-            self.timer = ElectionTimer {
-                deadline: context.now,
-                failures: 0,
-            };
+            self.timer = ElectionTimer { deadline: context.now, failures: 0 };
         }
         hurries
     }
@@ -83,9 +77,7 @@ impl Group {
     /// it may hold the only copy of that entry, and then nobody else can win.
     pub(super) fn may_campaign(&self, context: &Context) -> bool {
         let votes_in = |membership: &Membership| {
-            membership
-                .replica(context.node, self.replica)
-                .is_some_and(|member| member.votes())
+            membership.replica(context.node, self.replica).is_some_and(|member| member.votes())
         };
         let (index, latest) = self.log.latest_membership();
         let is_voter = votes_in(latest)
@@ -102,26 +94,12 @@ impl Group {
         };
         self.timer.deadline = context.after_about(patience);
         self.timer.failures = self.timer.failures.saturating_add(1);
-        self.role = Role::Candidate(Candidacy {
-            poll: Poll::PreVote,
-            invited,
-            granted: Vec::new(),
-        });
-        let sender = Sender {
-            term: self.term.next(),
-            ..self.sender()
-        };
+        self.role =
+            Role::Candidate(Candidacy { poll: Poll::PreVote, invited, granted: Vec::new() });
+        let sender = Sender { term: self.term.next(), ..self.sender() };
         let last = self.log.last_position();
         for voter in other_voters(self.log.membership(), context.node) {
-            sender.send(
-                context,
-                voter,
-                Body::Canvass {
-                    poll: Poll::PreVote,
-                    last,
-                    invited,
-                },
-            );
+            sender.send(context, voter, Body::Canvass { poll: Poll::PreVote, last, invited });
         }
         self.count_ballot(context, context.node);
     }
@@ -129,45 +107,20 @@ impl Group {
     /// The leader goes on sending to the successor that it has invited, which must not take that
     /// for a reason to give up.
     pub(super) fn is_taking_over(&self) -> bool {
-        matches!(
-            &self.role,
-            Role::Candidate(Candidacy {
-                poll: Poll::PreVote,
-                invited: true,
-                ..
-            })
-        )
+        matches!(&self.role, Role::Candidate(Candidacy { poll: Poll::PreVote, invited: true, .. }))
     }
 
     fn start_vote(&mut self, context: &mut Context, invited: bool) {
         self.enter_term(context, self.term.next());
         self.vote = Some(context.node);
         self.timer = ElectionTimer::after(context, context.settings.election_timeout);
-        self.role = Role::Candidate(Candidacy {
-            poll: Poll::Vote,
-            invited,
-            granted: Vec::new(),
-        });
-        let canvass = Body::Canvass {
-            poll: Poll::Vote,
-            last: self.log.last_position(),
-            invited,
-        };
+        self.role = Role::Candidate(Candidacy { poll: Poll::Vote, invited, granted: Vec::new() });
+        let canvass = Body::Canvass { poll: Poll::Vote, last: self.log.last_position(), invited };
         for voter in other_voters(self.log.membership(), context.node) {
             self.send_when_durable(context, voter, canvass.clone());
         }
-        let myself = Address {
-            node: context.node,
-            replica: self.replica,
-        };
-        self.send_when_durable(
-            context,
-            myself,
-            Body::Ballot {
-                poll: Poll::Vote,
-                granted: true,
-            },
-        );
+        let myself = Address { node: context.node, replica: self.replica };
+        self.send_when_durable(context, myself, Body::Ballot { poll: Poll::Vote, granted: true });
     }
 
     /// Any replica answers, whatever it believes its type to be: the candidate may know better.
@@ -205,40 +158,19 @@ impl Group {
             Poll::Vote => term == self.term && self.vote.is_none_or(|vote| vote == from.node),
         };
         if !(is_free && is_available && last >= self.log.last_position()) {
-            self.sender().send(
-                context,
-                from,
-                Body::Ballot {
-                    poll,
-                    granted: false,
-                },
-            );
+            self.sender().send(context, from, Body::Ballot { poll, granted: false });
         } else if poll == Poll::PreVote {
-            Sender {
-                term,
-                ..self.sender()
-            }
-            .send(
+            Sender { term, ..self.sender() }.send(
                 context,
                 from,
-                Body::Ballot {
-                    poll,
-                    granted: true,
-                },
+                Body::Ballot { poll, granted: true },
             );
             self.yield_to_rival(context, from.node, last);
         } else {
             self.vote = Some(from.node);
             self.durability.state_changed = true;
             self.wait_for_candidate(context);
-            self.send_when_durable(
-                context,
-                from,
-                Body::Ballot {
-                    poll,
-                    granted: true,
-                },
-            );
+            self.send_when_durable(context, from, Body::Ballot { poll, granted: true });
         }
     }
 
@@ -256,31 +188,18 @@ impl Group {
             }
             return;
         }
-        let asked_for = if poll == Poll::PreVote {
-            self.term.next()
-        } else {
-            self.term
-        };
+        let asked_for = if poll == Poll::PreVote { self.term.next() } else { self.term };
         let is_asking = matches!(&self.role, Role::Candidate(candidacy) if candidacy.poll == poll);
         if is_asking
             && term == asked_for
-            && self
-                .log
-                .membership()
-                .replica(from.node, from.replica)
-                .is_some()
+            && self.log.membership().replica(from.node, from.replica).is_some()
         {
             self.count_ballot(context, from.node);
         }
     }
 
     fn count_ballot(&mut self, context: &mut Context, voter: NodeId) {
-        let Role::Candidate(Candidacy {
-            poll,
-            invited,
-            granted,
-        }) = &mut self.role
-        else {
+        let Role::Candidate(Candidacy { poll, invited, granted }) = &mut self.role else {
             return;
         };
         if !granted.contains(&voter) {
@@ -340,12 +259,6 @@ impl Group {
     }
 
     fn send_when_durable(&self, context: &mut Context, to: Address, body: Body) {
-        context.send_when_durable(
-            to.node,
-            Message {
-                header: self.sender().header(to),
-                body,
-            },
-        );
+        context.send_when_durable(to.node, Message { header: self.sender().header(to), body });
     }
 }

@@ -51,11 +51,7 @@ impl Group {
             self.sender().send(
                 context,
                 from,
-                Body::AppendReply {
-                    outcome,
-                    committed: Index(0),
-                    vouches: false,
-                },
+                Body::AppendReply { outcome, committed: Index(0), vouches: false },
             );
             return false;
         }
@@ -111,17 +107,9 @@ impl Group {
         self.view_changed |= self.standby.take().is_some();
         // Committed entries are the same in every later leader's log, even if compacted here.
         if previous.index > self.committed && !self.log.contains(previous) {
-            let hint = self
-                .log
-                .last_possible_match(previous)
-                .unwrap_or(self.log.position(self.committed));
-            self.reply(
-                context,
-                AppendOutcome::Rejected {
-                    previous: previous.index,
-                    hint,
-                },
-            );
+            let hint =
+                self.log.last_possible_match(previous).unwrap_or(self.log.position(self.committed));
+            self.reply(context, AppendOutcome::Rejected { previous: previous.index, hint });
             return;
         }
         let membership = self.log.latest_membership().0;

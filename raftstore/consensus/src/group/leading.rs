@@ -32,8 +32,7 @@ impl Leadership {
 
     /// The follower at `address`. An earlier replica on the same node does not speak for it.
     pub(super) fn replica(&mut self, address: Address) -> Option<&mut Progress> {
-        self.follower(address.node)
-            .filter(|follower| follower.address == address)
+        self.follower(address.node).filter(|follower| follower.address == address)
     }
 
     /// Until it has committed an entry of its own, a leader may not know all that is committed.
@@ -52,24 +51,15 @@ impl Leadership {
     }
 
     fn position(&self, node: NodeId) -> Option<usize> {
-        self.followers
-            .binary_search_by_key(&node, |follower| follower.address.node)
-            .ok()
+        self.followers.binary_search_by_key(&node, |follower| follower.address.node).ok()
     }
 }
 
 impl Group {
     pub(super) fn become_leader(&mut self, context: &mut Context) {
-        let first = self.log.push(Entry {
-            term: self.term,
-            payload: Payload::Noop,
-        });
-        let leadership = Leadership {
-            followers: SmallVec::new(),
-            first,
-            change: None,
-            transfer: None,
-        };
+        let first = self.log.push(Entry { term: self.term, payload: Payload::Noop });
+        let leadership =
+            Leadership { followers: SmallVec::new(), first, change: None, transfer: None };
         self.role = Role::Leader(Box::new(leadership));
         self.standby = None;
         self.view_changed = true;
@@ -99,28 +89,16 @@ impl Group {
             }
             true
         });
-        let missing = membership
-            .members()
-            .iter()
-            .filter(|member| member.node != context.node);
-        let missing: Vec<_> = missing
-            .filter(|member| leadership.progress(member.node).is_none())
-            .collect();
+        let missing = membership.members().iter().filter(|member| member.node != context.node);
+        let missing: Vec<_> =
+            missing.filter(|member| leadership.progress(member.node).is_none()).collect();
         leadership.followers.reserve_exact(missing.len());
         for member in missing {
             let is_linked = context.links.is_up(member.node);
-            let mode = if is_linked {
-                ReplicationMode::Replicate
-            } else {
-                ReplicationMode::Probe
-            };
-            leadership
-                .followers
-                .push(Progress::new(member, self.log.last(), mode, context.now));
+            let mode = if is_linked { ReplicationMode::Replicate } else { ReplicationMode::Probe };
+            leadership.followers.push(Progress::new(member, self.log.last(), mode, context.now));
         }
-        leadership
-            .followers
-            .sort_by_key(|follower| follower.address.node);
+        leadership.followers.sort_by_key(|follower| follower.address.node);
     }
 
     pub(crate) fn propose(
@@ -131,10 +109,7 @@ impl Group {
         if !self.takes_proposals(context) {
             return Err(command);
         }
-        Ok(self.log.push(Entry {
-            term: self.term,
-            payload: Payload::Command(command),
-        }))
+        Ok(self.log.push(Entry { term: self.term, payload: Payload::Command(command) }))
     }
 
     /// A leader that is handing over takes nothing new, so that it leaves nothing in doubt.
@@ -143,10 +118,7 @@ impl Group {
             return false;
         };
         self.is_voter(context)
-            && !leadership
-                .transfer
-                .as_ref()
-                .is_some_and(|transfer| transfer.is_draining())
+            && !leadership.transfer.as_ref().is_some_and(|transfer| transfer.is_draining())
     }
 
     pub(super) fn is_voter(&self, context: &Context) -> bool {
@@ -175,13 +147,10 @@ impl Group {
         if self.committed == self.log.last() {
             return;
         }
-        let agreed = self
-            .log
-            .membership()
-            .agreed(|node| match leadership.progress(node) {
-                Some(follower) => follower.matched,
-                None => self.log.durable(),
-            });
+        let agreed = self.log.membership().agreed(|node| match leadership.progress(node) {
+            Some(follower) => follower.matched,
+            None => self.log.durable(),
+        });
         if agreed > self.committed && agreed >= leadership.first {
             let before = std::mem::replace(&mut self.committed, agreed);
             self.dismiss_removed(context, before);
@@ -199,9 +168,7 @@ impl Group {
         let followers = leadership.followers.iter();
         let retries = followers
             .filter_map(|follower| follower.retry_at(context, self.log.last(), self.committed));
-        retries
-            .chain(watch.then(|| context.now + context.settings.heartbeat))
-            .min()
+        retries.chain(watch.then(|| context.now + context.settings.heartbeat)).min()
     }
 
     pub(super) fn on_leader_timer(&mut self, context: &mut Context) {
@@ -234,8 +201,7 @@ impl Group {
     pub(super) fn step_down(&mut self, context: &mut Context, leadership: Leadership) {
         for mut follower in leadership.followers {
             follower.reset(context);
-            self.sender()
-                .send(context, follower.address, Body::Withdraw);
+            self.sender().send(context, follower.address, Body::Withdraw);
         }
         context.emit(self.id, Event::Deposed(self.committed));
         if let Some(change) = leadership.change {

@@ -59,22 +59,11 @@ struct Sender {
 
 impl Sender {
     fn header(self, to: Address) -> Header {
-        Header {
-            group: self.group,
-            from: self.replica,
-            to: to.replica,
-            term: self.term,
-        }
+        Header { group: self.group, from: self.replica, to: to.replica, term: self.term }
     }
 
     fn send(self, context: &mut Context, to: Address, body: Body) {
-        context.send(
-            to.node,
-            Message {
-                header: self.header(to),
-                body,
-            },
-        );
+        context.send(to.node, Message { header: self.header(to), body });
     }
 }
 
@@ -109,26 +98,14 @@ pub(crate) struct Group {
 
 impl Group {
     pub(crate) fn open(context: &mut Context, id: GroupId, opening: Opening) -> Self {
-        let Opening {
-            origin,
-            buried,
-            reserved,
-        } = opening;
+        let Opening { origin, buried, reserved } = opening;
         let is_new = !matches!(origin, Origin::Stored { .. });
         let (state, compacted, last, applied) = match origin {
-            Origin::Stored {
-                state,
-                compacted,
-                last,
-                applied,
-            } => (state, compacted, last, applied),
+            Origin::Stored { state, compacted, last, applied } => (state, compacted, last, applied),
             Origin::Blank => Default::default(),
             // The founder on this node has been and gone, and its promises with it.
             Origin::Founder { .. } if buried >= ReplicaId::FOUNDER => Default::default(),
-            Origin::Founder {
-                membership,
-                first_leader,
-            } => {
+            Origin::Founder { membership, first_leader } => {
                 // All founders are born as if `first_leader` had led term 1 and committed one entry.
                 let state = HardState {
                     replica: ReplicaId::FOUNDER,
@@ -143,10 +120,9 @@ impl Group {
         // The first entry comes from the summary, so that a crash which keeps only the state cannot
         // leave a founder with no membership.
         let founding = match state.memberships.first() {
-            Some((Index(1), membership)) if last == Index(0) => Some(Entry {
-                term: Term(1),
-                payload: Payload::Membership(membership.clone()),
-            }),
+            Some((Index(1), membership)) if last == Index(0) => {
+                Some(Entry { term: Term(1), payload: Payload::Membership(membership.clone()) })
+            }
             _ => None,
         };
         let mut group = Self {
@@ -192,17 +168,10 @@ impl Group {
         node: NodeId,
         Message { header, body }: Message,
     ) {
-        let from = Address {
-            node,
-            replica: header.from,
-        };
+        let from = Address { node, replica: header.from };
         let term = header.term;
         match body {
-            Body::Append {
-                previous,
-                committed,
-                entries,
-            } => {
+            Body::Append { previous, committed, entries } => {
                 if self.follow(context, from, header) {
                     self.vouch(context);
                     self.append(context, previous, entries, committed);
@@ -217,19 +186,13 @@ impl Group {
             _ if header.to != self.replica => {}
             Body::Removed => self.leave(context),
             Body::Withdraw => self.on_withdraw(context, from, term),
-            Body::Canvass {
-                poll,
-                last,
-                invited,
-            } => self.on_canvass(context, from, term, poll, last, invited),
+            Body::Canvass { poll, last, invited } => {
+                self.on_canvass(context, from, term, poll, last, invited)
+            }
             Body::Ballot { poll, granted } => self.on_ballot(context, from, term, poll, granted),
             _ if term > self.term => self.enter_term(context, term),
             _ if term < self.term => {}
-            Body::AppendReply {
-                outcome,
-                committed,
-                vouches,
-            } => {
+            Body::AppendReply { outcome, committed, vouches } => {
                 self.on_append_reply(context, from, outcome, committed, vouches);
             }
             Body::Confirm(round) => self.on_confirm(context, from, round),
@@ -293,10 +256,9 @@ impl Group {
     /// Returns whether the group has anything to do about the new link.
     pub(crate) fn link_up(&mut self, context: &mut Context, peer: NodeId) -> bool {
         match &mut self.role {
-            Role::Leader(leadership) => leadership
-                .follower(peer)
-                .map(|follower| follower.reset(context))
-                .is_some(),
+            Role::Leader(leadership) => {
+                leadership.follower(peer).map(|follower| follower.reset(context)).is_some()
+            }
             Role::Follower(_) => false,
             Role::Leaderless | Role::Candidate(_) => self.on_voter_back(context, peer),
         }
@@ -310,10 +272,9 @@ impl Group {
         heard: Instant,
     ) -> bool {
         match &mut self.role {
-            Role::Leader(leadership) => leadership
-                .follower(peer)
-                .map(|follower| follower.unlink(context, heard))
-                .is_some(),
+            Role::Leader(leadership) => {
+                leadership.follower(peer).map(|follower| follower.unlink(context, heard)).is_some()
+            }
             Role::Follower(following)
                 if following.leader.node == peer && following.bond.holds() =>
             {
@@ -345,11 +306,9 @@ impl Group {
 
     pub(crate) fn status(&self, context: &Context) -> Status {
         let followers = match &self.role {
-            Role::Leader(leadership) => leadership
-                .followers
-                .iter()
-                .map(|follower| follower.status())
-                .collect(),
+            Role::Leader(leadership) => {
+                leadership.followers.iter().map(|follower| follower.status()).collect()
+            }
             _ => Vec::new(),
         };
         Status {
@@ -401,11 +360,8 @@ impl Group {
             // A candidate's timer keeps running, or one that can never win could reset it forever.
             Role::Leaderless | Role::Candidate(_) => return,
             Role::Follower(mut following) => {
-                following
-                    .bond
-                    .cut(&mut context.links, following.leader.node);
-                self.sender()
-                    .send(context, following.leader, Body::Withdraw);
+                following.bond.cut(&mut context.links, following.leader.node);
+                self.sender().send(context, following.leader, Body::Withdraw);
             }
             Role::Leader(leadership) => self.step_down(context, *leadership),
         }
@@ -430,11 +386,7 @@ impl Group {
             Role::Follower(following) => Some(following.leader.node),
             Role::Leaderless | Role::Candidate(_) => None,
         };
-        View {
-            term: self.term,
-            leader,
-            membership: self.known_membership().clone(),
-        }
+        View { term: self.term, leader, membership: self.known_membership().clone() }
     }
 
     fn known_membership(&self) -> &Arc<Membership> {
@@ -446,22 +398,13 @@ impl Group {
     }
 
     fn sender(&self) -> Sender {
-        Sender {
-            group: self.id,
-            replica: self.replica,
-            term: self.term,
-        }
+        Sender { group: self.id, replica: self.replica, term: self.term }
     }
 }
 
 /// The voters of `membership` that are not on `node`.
 fn other_voters(membership: &Membership, node: NodeId) -> impl Iterator<Item = Address> {
-    let others = membership
-        .members()
-        .iter()
-        .filter(move |member| member.votes() && member.node != node);
-    others.map(|member| Address {
-        node: member.node,
-        replica: member.replica,
-    })
+    let others =
+        membership.members().iter().filter(move |member| member.votes() && member.node != node);
+    others.map(|member| Address { node: member.node, replica: member.replica })
 }

@@ -43,10 +43,7 @@ pub(super) struct Progress {
 impl Progress {
     pub(super) fn new(member: &Member, next: Index, mode: ReplicationMode, now: Instant) -> Self {
         Self {
-            address: Address {
-                node: member.node,
-                replica: member.replica,
-            },
+            address: Address { node: member.node, replica: member.replica },
             gets_log: member.gets_log(),
             mode,
             matched: Index(0),
@@ -69,9 +66,7 @@ impl Progress {
     /// Gives up on whatever is in flight, and asks whether the follower has the entry before `next`.
     pub(super) fn probe(&mut self, context: &mut Context, next: Index) {
         self.end_fetch(context);
-        context
-            .links
-            .refund(self.address.node, std::mem::take(&mut self.in_flight_bytes));
+        context.links.refund(self.address.node, std::mem::take(&mut self.in_flight_bytes));
         self.in_flight = SmallVec::new();
         self.mode = ReplicationMode::Probe;
         self.next = next.max(self.matched + 1);
@@ -138,17 +133,13 @@ impl Progress {
 
     pub(super) fn start_fetch(&mut self, context: &mut Context) {
         self.fetching = true;
-        context
-            .links
-            .charge(self.address.node, context.settings.append_bytes);
+        context.links.charge(self.address.node, context.settings.append_bytes);
     }
 
     /// Returns whether a fetch was under way.
     pub(super) fn end_fetch(&mut self, context: &mut Context) -> bool {
         if self.fetching {
-            context
-                .links
-                .refund(self.address.node, context.settings.append_bytes);
+            context.links.refund(self.address.node, context.settings.append_bytes);
         }
         std::mem::take(&mut self.fetching)
     }
@@ -211,12 +202,7 @@ pub(super) enum Verdict {
 
 impl CatchUp {
     pub(super) fn new(last: Index, now: Instant) -> Self {
-        Self {
-            goal: last,
-            started: now,
-            rounds: 0,
-            moved: (Index(0), now),
-        }
+        Self { goal: last, started: now, rounds: 0, moved: (Index(0), now) }
     }
 
     pub(super) fn judge(&mut self, context: &Context, follower: &Progress, last: Index) -> Verdict {
@@ -232,11 +218,7 @@ impl CatchUp {
             (self.goal, self.started) = (last, now);
         }
         let is_stuck = now - self.moved.1 > context.settings.catch_up_timeout();
-        if is_stuck || self.rounds >= CATCH_UP_ROUNDS {
-            Verdict::Failed
-        } else {
-            Verdict::Pending
-        }
+        if is_stuck || self.rounds >= CATCH_UP_ROUNDS { Verdict::Failed } else { Verdict::Pending }
     }
 
     pub(super) fn lose_round(&mut self) {

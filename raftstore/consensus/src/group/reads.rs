@@ -36,19 +36,13 @@ impl Group {
         {
             return Err(Failure::NotLeader);
         }
-        self.reads
-            .get_or_insert_default()
-            .fresh
-            .push(Reader::Local(ticket));
+        self.reads.get_or_insert_default().fresh.push(Reader::Local(ticket));
         Ok(())
     }
 
     pub(super) fn on_read_index(&mut self, from: Address, round: Round) {
         if matches!(self.role, Role::Leader(_)) {
-            self.reads
-                .get_or_insert_default()
-                .fresh
-                .push(Reader::Remote(from, round));
+            self.reads.get_or_insert_default().fresh.push(Reader::Remote(from, round));
         }
     }
 
@@ -88,9 +82,7 @@ impl Group {
         let must_ask = std::mem::take(&mut reads.retry) || !reads.fresh.is_empty();
         if !reads.fresh.is_empty() {
             let round = context.next_round();
-            reads
-                .asked
-                .extend(reads.fresh.drain(..).map(|reader| (round, reader)));
+            reads.asked.extend(reads.fresh.drain(..).map(|reader| (round, reader)));
         }
         let Some(&(latest, _)) = reads.asked.back() else {
             return;
@@ -110,9 +102,7 @@ impl Group {
                     return;
                 }
                 let confirmed = membership.agreed(|node| {
-                    leadership
-                        .progress(node)
-                        .map_or(latest, |voter| voter.confirmed)
+                    leadership.progress(node).map_or(latest, |voter| voter.confirmed)
                 });
                 while let Some((_, reader)) =
                     reads.asked.pop_front_if(|(round, _)| *round <= confirmed)
@@ -133,10 +123,7 @@ impl Group {
         let Some(reads) = &mut self.reads else {
             return;
         };
-        for (_, ticket) in reads
-            .indexed
-            .extract_if(.., |(index, _)| *index <= self.apply.handed)
-        {
+        for (_, ticket) in reads.indexed.extract_if(.., |(index, _)| *index <= self.apply.handed) {
             context.finish(self.id, ticket, Ok(()));
         }
         if reads.asked.is_empty() && reads.indexed.is_empty() {
@@ -154,15 +141,8 @@ impl Group {
         let Some(reads) = self.reads.take() else {
             return;
         };
-        let unanswered = reads
-            .asked
-            .into_iter()
-            .map(|(_, reader)| reader)
-            .chain(reads.fresh);
-        let indexed = reads
-            .indexed
-            .into_iter()
-            .map(|(_, ticket)| Reader::Local(ticket));
+        let unanswered = reads.asked.into_iter().map(|(_, reader)| reader).chain(reads.fresh);
+        let indexed = reads.indexed.into_iter().map(|(_, ticket)| Reader::Local(ticket));
         for reader in indexed.chain(unanswered) {
             if let Reader::Local(ticket) = reader {
                 context.finish(self.id, ticket, Err(Failure::NotLeader));

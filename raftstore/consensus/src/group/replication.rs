@@ -65,11 +65,8 @@ impl Source<'_> {
                 context.emit(self.sender.group, Event::Fetch(fetch));
                 return;
             }
-            let entries = self.log.cached(
-                follower.next,
-                self.log.last(),
-                context.settings.append_bytes,
-            );
+            let entries =
+                self.log.cached(follower.next, self.log.last(), context.settings.append_bytes);
             self.append(context, follower, entries);
         }
     }
@@ -89,11 +86,7 @@ impl Source<'_> {
         self.sender.send(
             context,
             follower.address,
-            Body::Append {
-                previous,
-                committed: self.committed,
-                entries,
-            },
+            Body::Append { previous, committed: self.committed, entries },
         );
     }
 }
@@ -163,9 +156,7 @@ impl Group {
         follower.informed = true;
         follower.committed = committed;
         if vouches {
-            follower
-                .bond
-                .tie(&mut context.links, from.node, self.id, self.term);
+            follower.bond.tie(&mut context.links, from.node, self.id, self.term);
         }
         match outcome {
             AppendOutcome::Matched(matched) if matched <= self.log.last() => {

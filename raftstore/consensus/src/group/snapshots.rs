@@ -19,14 +19,7 @@ impl Group {
         header: Header,
         snapshot: SnapshotMeta,
     ) -> bool {
-        if !self.follow(
-            context,
-            Address {
-                node,
-                replica: header.from,
-            },
-            header,
-        ) {
+        if !self.follow(context, Address { node, replica: header.from }, header) {
             return false;
         }
         let position = snapshot.position;
@@ -45,9 +38,8 @@ impl Group {
         let Role::Leader(leadership) = &mut self.role else {
             return;
         };
-        let Some(follower) = leadership
-            .follower(node)
-            .filter(|follower| follower.mode == ReplicationMode::Snapshot)
+        let Some(follower) =
+            leadership.follower(node).filter(|follower| follower.mode == ReplicationMode::Snapshot)
         else {
             return;
         };
@@ -56,31 +48,21 @@ impl Group {
             // Wait before the next try, and do not let a request wait on such tries for ever.
             follower.nudge = false;
             follower.sent = context.now + context.settings.election_timeout / 2;
-            let changes = leadership
-                .change
-                .iter_mut()
-                .flat_map(|change| &mut change.catching_up);
-            let changes = changes
-                .filter(|(member, _)| *member == node)
-                .map(|(_, catch_up)| catch_up);
-            let transfer = leadership
-                .transfer
-                .as_mut()
-                .and_then(|transfer| transfer.catch_up(node));
-            changes
-                .chain(transfer)
-                .for_each(|catch_up| catch_up.lose_round());
+            let changes = leadership.change.iter_mut().flat_map(|change| &mut change.catching_up);
+            let changes =
+                changes.filter(|(member, _)| *member == node).map(|(_, catch_up)| catch_up);
+            let transfer =
+                leadership.transfer.as_mut().and_then(|transfer| transfer.catch_up(node));
+            changes.chain(transfer).for_each(|catch_up| catch_up.lose_round());
         }
     }
 
     /// Where a snapshot that ends at `index` stands, if the log still reaches back that far.
     pub(crate) fn snapshot_meta(&self, index: Index) -> Option<SnapshotMeta> {
-        (self.log.compacted()..=self.apply.handed)
-            .contains(&index)
-            .then(|| SnapshotMeta {
-                position: self.log.position(index),
-                membership: Arc::clone(self.log.membership_at(index)),
-            })
+        (self.log.compacted()..=self.apply.handed).contains(&index).then(|| SnapshotMeta {
+            position: self.log.position(index),
+            membership: Arc::clone(self.log.membership_at(index)),
+        })
     }
 
     /// The state machine is durable up to `through`. Drops as much of the log as `retention` allows,
@@ -114,11 +96,8 @@ impl Group {
             return goal;
         };
         let compacted = self.log.compacted();
-        let needs = leadership
-            .followers
-            .iter()
-            .filter(|follower| follower.gets_log)
-            .filter_map(|follower| {
+        let needs = leadership.followers.iter().filter(|follower| follower.gets_log).filter_map(
+            |follower| {
                 // A probe is a guess, which may be past entries that a broken link has lost.
                 let is_known = follower.matched >= compacted.max(Index(1));
                 let has = if follower.mode == ReplicationMode::Probe && !is_known {
@@ -132,17 +111,15 @@ impl Group {
                     (has, retention.absent)
                 };
                 (compacted <= has && has < goal && goal - has <= allowance).then_some(has)
-            });
+            },
+        );
         needs.fold(goal, Index::min)
     }
 
     fn cut_prefix(&mut self, context: &mut Context, through: Index) {
         if through > self.log.compacted() {
             self.log.compact(through);
-            context
-                .outbox
-                .writes
-                .push((self.id, Write::Compact(through)));
+            context.outbox.writes.push((self.id, Write::Compact(through)));
         }
     }
 }

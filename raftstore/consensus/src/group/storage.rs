@@ -17,11 +17,7 @@ pub(super) struct Durability {
 
 impl Durability {
     pub(super) fn new(context: &Context, is_new: bool) -> Self {
-        Self {
-            state_changed: is_new,
-            state_written: context.synced,
-            rewritten: context.writing,
-        }
+        Self { state_changed: is_new, state_written: context.synced, rewritten: context.writing }
     }
 
     pub(super) fn state_is_durable(&self, context: &Context) -> bool {
@@ -41,19 +37,13 @@ impl Group {
                 terms: self.log.terms().to_vec(),
                 memberships: self.log.memberships().cloned().collect(),
             };
-            context
-                .outbox
-                .writes
-                .push((self.id, Write::State(Box::new(state))));
+            context.outbox.writes.push((self.id, Write::State(Box::new(state))));
         }
         if self.log.has_rewrite() {
             self.durability.rewritten = context.writing;
         }
         let id = self.id;
-        context
-            .outbox
-            .writes
-            .extend(self.log.take_writes().map(|write| (id, write)));
+        context.outbox.writes.extend(self.log.take_writes().map(|write| (id, write)));
         if context.outbox.writes.len() > before {
             context.unsynced.logs.push((id, self.log.last()));
         }
@@ -92,9 +82,7 @@ impl Group {
             .followers
             .iter()
             .filter(|follower| follower.gets_log && follower.mode == ReplicationMode::Replicate);
-        streaming
-            .map(|follower| follower.next - 1)
-            .fold(self.log.last(), Index::min)
+        streaming.map(|follower| follower.next - 1).fold(self.log.last(), Index::min)
     }
 
     /// Gives back the memory that only a busy group needs.

@@ -97,15 +97,9 @@ impl Group {
         };
         let to = transfer.to;
         let last = self.log.last();
-        let is_voter = self
-            .log
-            .membership()
-            .member(to)
-            .is_some_and(|member| member.is_active());
-        let follower = leadership
-            .followers
-            .iter()
-            .find(|follower| follower.address.node == to && is_voter);
+        let is_voter = self.log.membership().member(to).is_some_and(|member| member.is_active());
+        let follower =
+            leadership.followers.iter().find(|follower| follower.address.node == to && is_voter);
         let follower = follower.ok_or(Failure::NotAVoter(to))?;
         if let Stage::CatchingUp(catch_up) = &mut transfer.stage {
             match catch_up.judge(context, follower, last) {
@@ -113,20 +107,13 @@ impl Group {
                 Verdict::Pending | Verdict::Failed => return Err(Failure::NotCaughtUp(to)),
                 Verdict::CaughtUp => {
                     let deadline = context.now + context.settings.election_timeout;
-                    transfer.stage = Stage::Draining {
-                        deadline,
-                        invited: false,
-                    };
+                    transfer.stage = Stage::Draining { deadline, invited: false };
                 }
             }
         }
         match &mut transfer.stage {
             Stage::Draining { deadline, invited } if context.now >= *deadline => {
-                return Err(if *invited {
-                    Failure::Interrupted
-                } else {
-                    Failure::NotCaughtUp(to)
-                });
+                return Err(if *invited { Failure::Interrupted } else { Failure::NotCaughtUp(to) });
             }
             Stage::Draining { invited, .. }
                 if !*invited && follower.matched == last && self.committed == last =>
@@ -152,12 +139,8 @@ impl Group {
         let Role::Leader(leadership) = &self.role else {
             return None;
         };
-        let is_active = |node| {
-            self.log
-                .membership()
-                .member(node)
-                .is_some_and(|member| member.is_active())
-        };
+        let is_active =
+            |node| self.log.membership().member(node).is_some_and(|member| member.is_active());
         let voters = leadership
             .followers
             .iter()
@@ -173,29 +156,19 @@ impl Group {
     pub(super) fn await_successor(&mut self, context: &mut Context, transfer: &Transfer) {
         self.end_succession(context);
         let deadline = context.now + context.settings.election_timeout * 2;
-        self.succession = Some(Box::new(Succession {
-            to: transfer.to,
-            ticket: transfer.ticket,
-            deadline,
-        }));
+        self.succession =
+            Some(Box::new(Succession { to: transfer.to, ticket: transfer.ticket, deadline }));
     }
 
     pub(super) fn resolve_succession(&mut self, context: &mut Context, leader: NodeId) {
-        match self
-            .succession
-            .take_if(|succession| succession.to == leader)
-        {
+        match self.succession.take_if(|succession| succession.to == leader) {
             Some(succession) => context.finish(self.id, succession.ticket, Ok(())),
             None => self.end_succession(context),
         }
     }
 
     pub(super) fn expire_succession(&mut self, context: &mut Context) {
-        if self
-            .succession
-            .as_ref()
-            .is_some_and(|succession| context.now >= succession.deadline)
-        {
+        if self.succession.as_ref().is_some_and(|succession| context.now >= succession.deadline) {
             self.end_succession(context);
         }
     }

@@ -63,10 +63,7 @@ impl MemoryDisk {
             capacity: None,
             mappings: 0,
         };
-        Self(Arc::new(Machine {
-            state: Mutex::new(state),
-            changed: Condvar::new(),
-        }))
+        Self(Arc::new(Machine { state: Mutex::new(state), changed: Condvar::new() }))
     }
 
     /// The disk as a newly started process sees it.
@@ -94,9 +91,7 @@ impl MemoryDisk {
         self.change(|state| {
             state.kill();
             let percent = [0, 50, 90, 100][state.random.usize(..4)];
-            state
-                .platter
-                .lose_power(|| state.random.u8(..100) < percent);
+            state.platter.lose_power(|| state.random.u8(..100) < percent);
         });
     }
 
@@ -121,9 +116,7 @@ impl MemoryDisk {
 
     /// Blocks until a sync is hanging.
     pub fn wait_for_hung_sync(&self) {
-        self.0
-            .changed
-            .wait_while(&mut self.0.state.lock(), |state| state.hung_syncs == 0);
+        self.0.changed.wait_while(&mut self.0.state.lock(), |state| state.hung_syncs == 0);
     }
 
     /// Limits the total size of the files, or lifts the limit.

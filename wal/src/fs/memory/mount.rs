@@ -33,10 +33,7 @@ fn killed() -> io::Error {
 
 impl Mount {
     pub(super) fn new(machine: &Arc<Machine>) -> Self {
-        Self {
-            machine: machine.clone(),
-            life: machine.state.lock().life,
-        }
+        Self { machine: machine.clone(), life: machine.state.lock().life }
     }
 
     fn call(&self) -> io::Result<MutexGuard<'_, State>> {
@@ -65,9 +62,9 @@ impl Mount {
         if state.syncs_hang {
             state.hung_syncs += 1;
             self.machine.changed.notify_all();
-            self.machine.changed.wait_while(&mut state, |state| {
-                state.syncs_hang && state.life == self.life
-            });
+            self.machine
+                .changed
+                .wait_while(&mut state, |state| state.syncs_hang && state.life == self.life);
             state.hung_syncs -= 1;
             if state.life != self.life {
                 return Err(killed());
@@ -75,18 +72,13 @@ impl Mount {
         }
         let fails = expires(&mut state.syncs_until_failure);
         sync(&mut state, !fails);
-        if fails {
-            Err(rustix::io::Errno::IO.into())
-        } else {
-            Ok(())
-        }
+        if fails { Err(rustix::io::Errno::IO.into()) } else { Ok(()) }
     }
 }
 
 impl FileSystem for Mount {
     fn create_folder(&self, path: &Path) -> io::Result<()> {
-        self.call()
-            .map(|mut state| state.platter.create_folder(path))
+        self.call().map(|mut state| state.platter.create_folder(path))
     }
 
     fn open_folder(&self, path: &Path) -> io::Result<Box<dyn Folder>> {
@@ -99,17 +91,11 @@ impl FileSystem for Mount {
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(MemoryFile(
-            self.clone(),
-            self.call()?.platter.create(path),
-        )))
+        Ok(Box::new(MemoryFile(self.clone(), self.call()?.platter.create(path))))
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(MemoryFile(
-            self.clone(),
-            self.call()?.platter.open(path)?,
-        )))
+        Ok(Box::new(MemoryFile(self.clone(), self.call()?.platter.open(path)?)))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -131,8 +117,7 @@ impl Folder for MemoryFolder {
     }
 
     fn sync_file_system(&self) -> io::Result<()> {
-        self.0
-            .sync(|state, succeeds| state.platter.sync_everything(succeeds))
+        self.0.sync(|state, succeeds| state.platter.sync_everything(succeeds))
     }
 }
 
@@ -140,9 +125,7 @@ impl MemoryFile {
     fn grow(&self, state: &State, size: u64) -> io::Result<()> {
         let growth = size.saturating_sub(self.1.lock().cached.len() as u64);
         if growth > 0
-            && state
-                .capacity
-                .is_some_and(|bytes| state.platter.used_bytes() + growth > bytes)
+            && state.capacity.is_some_and(|bytes| state.platter.used_bytes() + growth > bytes)
         {
             return Err(io::ErrorKind::StorageFull.into());
         }
@@ -159,17 +142,13 @@ impl MemoryFile {
 
 impl File for MemoryFile {
     fn size(&self) -> io::Result<u64> {
-        self.0
-            .call()
-            .map(|_state| self.1.lock().cached.len() as u64)
+        self.0.call().map(|_state| self.1.lock().cached.len() as u64)
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         let _state = self.0.call()?;
         let content = self.1.lock();
-        let bytes = content
-            .cached
-            .get(offset as usize..offset as usize + buffer.len());
+        let bytes = content.cached.get(offset as usize..offset as usize + buffer.len());
         buffer.copy_from_slice(bytes.ok_or(io::ErrorKind::UnexpectedEof)?);
         Ok(())
     }

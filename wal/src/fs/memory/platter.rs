@@ -36,8 +36,7 @@ impl Content {
     /// Ends the wait of the length and of each sector: it reaches the disk, or never will.
     pub(super) fn settle(&mut self, mut lands: impl FnMut() -> bool) {
         if self.durable.len() < self.cached.len() && lands() {
-            self.durable
-                .append(&mut vec![0; self.cached.len() - self.durable.len()]);
+            self.durable.append(&mut vec![0; self.cached.len() - self.durable.len()]);
         }
         for (start, sector) in mem::take(&mut self.unsynced) {
             if lands() && start < self.durable.len() {
@@ -104,13 +103,8 @@ impl Platter {
     }
 
     pub(super) fn list(&self, folder: &Path) -> Vec<String> {
-        let children = self
-            .cached
-            .keys()
-            .filter(|path| path.parent() == Some(folder));
-        children
-            .filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()))
-            .collect()
+        let children = self.cached.keys().filter(|path| path.parent() == Some(folder));
+        children.filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned())).collect()
     }
 
     pub(super) fn create(&mut self, path: &Path) -> Inode {
@@ -143,9 +137,7 @@ impl Platter {
     }
 
     pub(super) fn used_bytes(&self) -> u64 {
-        inodes(&self.cached)
-            .map(|(_, inode)| inode.lock().cached.len() as u64)
-            .sum()
+        inodes(&self.cached).map(|(_, inode)| inode.lock().cached.len() as u64).sum()
     }
 
     pub(super) fn is_synced(&self) -> bool {
@@ -154,10 +146,7 @@ impl Platter {
     }
 
     pub(super) fn sync_folder(&mut self, folder: &Path) {
-        for relink in self
-            .unsynced
-            .extract_if(.., |relink| relink[0].0.parent() == Some(folder))
-        {
+        for relink in self.unsynced.extract_if(.., |relink| relink[0].0.parent() == Some(folder)) {
             apply(&mut self.durable, &relink);
         }
     }
@@ -165,9 +154,7 @@ impl Platter {
     pub(super) fn sync_everything(&mut self, succeeds: bool) {
         inodes(&self.cached).for_each(|(_, inode)| inode.lock().settle(|| succeeds));
         if succeeds {
-            self.unsynced
-                .drain(..)
-                .for_each(|relink| apply(&mut self.durable, &relink));
+            self.unsynced.drain(..).for_each(|relink| apply(&mut self.durable, &relink));
         }
     }
 
@@ -178,10 +165,7 @@ impl Platter {
         self.cached.clear();
         // A folder sorts before what is in it, and takes that with it if it is lost.
         for (path, node) in mem::take(&mut self.durable) {
-            if path
-                .parent()
-                .is_some_and(|parent| !self.cached.contains_key(parent))
-            {
+            if path.parent().is_some_and(|parent| !self.cached.contains_key(parent)) {
                 continue;
             }
             if let Node::File(inode) = &node {

@@ -24,13 +24,8 @@ impl Cluster {
         let write = world.history.write(operation);
         let (group, command) = (write.group, write.command.clone());
         let index = node.shard(world, group).propose(group, command).ok();
-        trace!(
-            world,
-            "node {} group {group} takes {operation:?} at {index:?}", node.id
-        );
-        index
-            .map(|index| node.replica(group).proposals.insert(index, operation))
-            .is_some()
+        trace!(world, "node {} group {group} takes {operation:?} at {index:?}", node.id);
+        index.map(|index| node.replica(group).proposals.insert(index, operation)).is_some()
     }
 
     pub(crate) fn is_acknowledged(&self, operation: Operation) -> bool {
@@ -72,12 +67,9 @@ impl Cluster {
         group: GroupId,
         changes: &[MemberChange],
     ) -> Result<Ticket, Failure> {
-        self.request(
-            node,
-            group,
-            Request::Change(changes.to_vec()),
-            |shard, ticket| shard.change_members(group, changes.to_vec(), ticket),
-        )
+        self.request(node, group, Request::Change(changes.to_vec()), |shard, ticket| {
+            shard.change_members(group, changes.to_vec(), ticket)
+        })
     }
 
     pub(crate) fn transfer(
@@ -120,10 +112,7 @@ impl Cluster {
         let (node, world) = self.running(node).ok_or(Failure::NotLeader)?;
         let ticket = Ticket(world.serial());
         start(node.shard(world, group), ticket)?;
-        trace!(
-            world,
-            "node {} group {group} starts {request:?} as {ticket:?}", node.id
-        );
+        trace!(world, "node {} group {group} starts {request:?} as {ticket:?}", node.id);
         world.history.open.insert(ticket, (node.id, request));
         Ok(ticket)
     }

@@ -22,10 +22,7 @@ impl Cluster {
     /// Starts every node with a replica of every group: a founder, or else a blank one.
     pub(crate) fn start(config: Config) -> Self {
         let nodes = config.node_ids().map(|_| None).collect();
-        let mut cluster = Self {
-            world: World::new(config),
-            nodes,
-        };
+        let mut cluster = Self { world: World::new(config), nodes };
         for node in cluster.world.config.node_ids() {
             cluster.restart(node);
         }
@@ -63,14 +60,7 @@ impl Cluster {
         }
     }
 
-    fn keep(
-        &mut self,
-        Appointment {
-            node: id,
-            life,
-            action,
-        }: Appointment,
-    ) {
+    fn keep(&mut self, Appointment { node: id, life, action }: Appointment) {
         let world = &mut self.world;
         if let Action::Arrive(from, link, packet) = &action {
             let wire = world.network.wire(*from, id);
@@ -94,9 +84,7 @@ impl Cluster {
 
     /// The process on `node`, unless it is down or frozen.
     pub(crate) fn running(&mut self, node: NodeId) -> Option<(&mut Node, &mut World)> {
-        let node = self.nodes[slot(node)]
-            .as_mut()
-            .filter(|node| node.backlog.is_none())?;
+        let node = self.nodes[slot(node)].as_mut().filter(|node| node.backlog.is_none())?;
         Some((node, &mut self.world))
     }
 
@@ -185,22 +173,13 @@ impl Cluster {
         wire.is_blocked = false;
         for (link, packet) in std::mem::take(&mut wire.held) {
             let action = Action::Arrive(from, link, packet);
-            self.keep(Appointment {
-                node: to,
-                life: None,
-                action,
-            });
+            self.keep(Appointment { node: to, life: None, action });
         }
     }
 
     /// Blocks both directions between `side` and all other nodes.
     pub(crate) fn cut_off(&mut self, side: &[NodeId]) {
-        for other in self
-            .world
-            .config
-            .node_ids()
-            .filter(|node| !side.contains(node))
-        {
+        for other in self.world.config.node_ids().filter(|node| !side.contains(node)) {
             for &node in side {
                 self.block(node, other);
                 self.block(other, node);
@@ -239,19 +218,14 @@ impl Cluster {
     /// Hands a message to `to`, whatever the state of the wire and the link.
     pub(crate) fn deliver(&mut self, from: NodeId, to: NodeId, message: Message) {
         let (node, world) = self.running(to).expect("the receiver runs");
-        node.shard(world, message.header.group)
-            .receive(from, message);
+        node.shard(world, message.header.group).receive(from, message);
     }
 
     /// Has a leader send a follower a snapshot that it did not ask for.
     pub(crate) fn push_snapshot(&mut self, from: NodeId, to: NodeId, group: GroupId) {
         let (leader, follower) = (self.status(from, group), self.status(to, group));
-        let header = Header {
-            group,
-            from: leader.replica,
-            to: follower.replica,
-            term: leader.view.term,
-        };
+        let header =
+            Header { group, from: leader.replica, to: follower.replica, term: leader.view.term };
         let (node, world) = self.running(from).expect("the sender runs");
         node.send_snapshot(world, to, header);
     }
@@ -321,13 +295,10 @@ impl Cluster {
 
     /// Of the nodes that believe that they lead the group, the one with the latest term.
     pub(crate) fn leader(&self, group: GroupId) -> Option<NodeId> {
-        let views = self
-            .nodes()
-            .filter_map(|node| Some((node.id, &node.replicas.get(&group)?.view)));
+        let views =
+            self.nodes().filter_map(|node| Some((node.id, &node.replicas.get(&group)?.view)));
         let leaders = views.filter(|(node, view)| view.leader == Some(*node));
-        leaders
-            .max_by_key(|(_, view)| view.term)
-            .map(|(node, _)| node)
+        leaders.max_by_key(|(_, view)| view.term).map(|(node, _)| node)
     }
 
     pub(crate) fn count(&self, path: Path) -> u64 {

@@ -65,12 +65,10 @@ impl Stored {
 
     /// The last membership among the entries after `index`, up to `through`.
     pub(super) fn membership_in(&self, after: Index, through: Index) -> Option<&Membership> {
-        (after.0 + 1..=through.0)
-            .rev()
-            .find_map(|index| match &self.entry(Index(index))?.payload {
-                Payload::Membership(membership) => Some(&**membership),
-                _ => None,
-            })
+        (after.0 + 1..=through.0).rev().find_map(|index| match &self.entry(Index(index))?.payload {
+            Payload::Membership(membership) => Some(&**membership),
+            _ => None,
+        })
     }
 
     fn write(&mut self, write: Write) {
@@ -78,9 +76,7 @@ impl Stored {
         assert!(!is_first, "{write:?} came before the replica's state");
         match write {
             Write::State(state) => self.state = Some(*state),
-            Write::Truncate(keep) => self
-                .entries
-                .truncate((keep - self.compacted.index) as usize),
+            Write::Truncate(keep) => self.entries.truncate((keep - self.compacted.index) as usize),
             Write::Install(meta) => {
                 let kept = self.snapshot.as_ref().map(|snapshot| &snapshot.meta);
                 assert_eq!(kept, Some(&meta), "another snapshot was accepted last");
@@ -93,8 +89,7 @@ impl Stored {
             }
             Write::Compact(index) => {
                 let term = self.term_at(index).expect("a compaction is within the log");
-                self.entries
-                    .drain(..(index - self.compacted.index) as usize);
+                self.entries.drain(..(index - self.compacted.index) as usize);
                 self.compacted = Position { term, index };
             }
         }
@@ -139,10 +134,7 @@ impl Disk {
 
     /// How many records reach the end of the oldest unsynced batch.
     pub(super) fn oldest_batch(&self) -> usize {
-        let end = self
-            .unsynced
-            .iter()
-            .position(|record| matches!(record, Record::End(..)));
+        let end = self.unsynced.iter().position(|record| matches!(record, Record::End(..)));
         end.map_or(self.unsynced.len(), |end| end + 1)
     }
 
@@ -181,15 +173,9 @@ impl Disk {
             ends_batch(kept) || matches!(next, None | Some(Record::Write(_, Write::Append(..))))
         };
         let choices: Vec<_> = (0..=self.unsynced.len()).filter(may_keep).collect();
-        let kept = random
-            .and_then(|random| random.choice(choices))
-            .unwrap_or(0);
+        let kept = random.and_then(|random| random.choice(choices)).unwrap_or(0);
         if kept < self.unsynced.len() {
-            coverage.note(if ends_batch(kept) {
-                Path::LostWrites
-            } else {
-                Path::TornBatch
-            });
+            coverage.note(if ends_batch(kept) { Path::LostWrites } else { Path::TornBatch });
         }
         self.sync(kept);
         self.unsynced.clear();
@@ -203,10 +189,7 @@ fn replay(groups: &mut [Stored], record: Record) {
         Record::Snapshot(group, snapshot) => groups[group.0 as usize].snapshot = Some(snapshot),
         Record::Bury(group, replica) => {
             let stored = &mut groups[group.0 as usize];
-            *stored = Stored {
-                buried: stored.buried.max(replica),
-                ..Stored::default()
-            };
+            *stored = Stored { buried: stored.buried.max(replica), ..Stored::default() };
         }
         Record::End(..) => {}
     }

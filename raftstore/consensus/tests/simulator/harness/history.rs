@@ -70,11 +70,7 @@ impl History {
         let request = has_id.then(|| (serial as u128).into());
         self.writes.push(Attempted {
             group,
-            command: Command {
-                time,
-                request,
-                data: data.into(),
-            },
+            command: Command { time, request, data: data.into() },
             floor: self.floor(group),
             number: None,
             is_acknowledged: false,
@@ -87,10 +83,7 @@ impl History {
         let write = &mut self.writes[operation.0];
         let first = *write.number.get_or_insert(reply.number);
         assert_eq!(reply.number, first, "{operation:?} was applied twice");
-        assert!(
-            first > write.floor,
-            "{operation:?} took effect before it began"
-        );
+        assert!(first > write.floor, "{operation:?} took effect before it began");
     }
 
     pub(super) fn acknowledge(&mut self, operation: Operation, reply: Reply) {
@@ -112,8 +105,7 @@ impl History {
     pub(super) fn finish(&mut self, ticket: Ticket, result: Result<(), Failure>) -> Request {
         self.finished.insert(ticket, result);
         let open = self.open.remove(&ticket);
-        open.unwrap_or_else(|| panic!("ticket {ticket} finished twice, or after a refusal"))
-            .1
+        open.unwrap_or_else(|| panic!("ticket {ticket} finished twice, or after a refusal")).1
     }
 
     fn reveal(&mut self, group: GroupId, number: u64) {

@@ -14,12 +14,7 @@ impl Node {
             match event {
                 PulseEvent::Send(heartbeat) => {
                     world.coverage.note(Path::Heartbeat);
-                    world.send(
-                        self.id,
-                        peer,
-                        self.links[&peer],
-                        Packet::Heartbeat(heartbeat),
-                    );
+                    world.send(self.id, peer, self.links[&peer], Packet::Heartbeat(heartbeat));
                 }
                 PulseEvent::EndLink(fault) => {
                     trace!(world, "node {} ends its link to {peer}: {fault}", self.id);
@@ -78,9 +73,9 @@ impl Node {
             Packet::Heartbeat(_) if !is_current => world.send(self.id, peer, link, Packet::Close),
             _ if !is_current => {}
             Packet::Heartbeat(heartbeat) => self.pulse.receive(peer, link, heartbeat, world.now),
-            Packet::Message(message) => self
-                .shard(world, message.header.group)
-                .receive(peer, message),
+            Packet::Message(message) => {
+                self.shard(world, message.header.group).receive(peer, message)
+            }
             Packet::Close => self.link_down(world, peer),
         }
     }

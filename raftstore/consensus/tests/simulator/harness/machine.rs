@@ -35,25 +35,15 @@ pub(super) struct Machine {
 
 impl Machine {
     pub(super) fn from_image(image: &Image) -> Self {
-        Self {
-            state: image.state,
-            requests: image.receipts.iter().cloned().collect(),
-        }
+        Self { state: image.state, requests: image.receipts.iter().cloned().collect() }
     }
 
     pub(super) fn image(&self) -> Image {
-        Image {
-            state: self.state,
-            receipts: self.requests.receipts().cloned().collect(),
-        }
+        Image { state: self.state, receipts: self.requests.receipts().cloned().collect() }
     }
 
     pub(super) fn apply(&mut self, index: Index, entry: &Entry) -> Option<Reply> {
-        assert_eq!(
-            index,
-            self.state.applied + 1,
-            "entries are applied in order, once each"
-        );
+        assert_eq!(index, self.state.applied + 1, "entries are applied in order, once each");
         self.state.applied = index;
         match &entry.payload {
             Payload::Command(command) => Some(self.execute(index, command)),
@@ -70,15 +60,9 @@ impl Machine {
                 if let Some(receipt) = Receipt::of(command, index, &reply) {
                     self.requests.record(receipt);
                 }
-                Reply {
-                    number: self.state.writes,
-                    is_repeat: false,
-                }
+                Reply { number: self.state.writes, is_repeat: false }
             }
-            Admission::Repeat(reply) => Reply {
-                number: leading_number(&reply),
-                is_repeat: true,
-            },
+            Admission::Repeat(reply) => Reply { number: leading_number(&reply), is_repeat: true },
             refusal => panic!("no client reuses an id or fills the table, but: {refusal:?}"),
         }
     }

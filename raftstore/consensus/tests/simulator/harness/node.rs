@@ -124,11 +124,8 @@ impl Node {
         let unsynced = world.disk(self.id).unsynced();
         if self.syncing.is_none() && unsynced > 0 {
             let is_short = world.chance(world.config.short_syncs);
-            self.syncing = Some(if is_short {
-                world.disk(self.id).oldest_batch()
-            } else {
-                unsynced
-            });
+            self.syncing =
+                Some(if is_short { world.disk(self.id).oldest_batch() } else { unsynced });
             self.soon(world, self.sync_time, Action::Synced);
         }
     }
@@ -139,10 +136,7 @@ impl Node {
         }
         let count = self.syncing.take().expect("a sync was started");
         self.begin_turn(world);
-        let led = self
-            .replicas
-            .iter()
-            .filter(|(_, replica)| replica.view.leader == Some(self.id));
+        let led = self.replicas.iter().filter(|(_, replica)| replica.view.leader == Some(self.id));
         self.touched.extend(led.map(|(group, _)| *group));
         for (shard, id) in world.disk(self.id).sync(count) {
             self.shards[shard].synced(id);
@@ -164,8 +158,6 @@ impl Node {
     }
 
     fn is_open(&self, group: GroupId, life: Life) -> bool {
-        self.replicas
-            .get(&group)
-            .is_some_and(|replica| replica.life == life)
+        self.replicas.get(&group).is_some_and(|replica| replica.life == life)
     }
 }

@@ -75,30 +75,17 @@ impl Oracle {
     /// Log matching: a position names one entry, which always follows the same one.
     pub(super) fn appended(&mut self, log: &Stored, index: Index, entry: &Entry) {
         let previous = log.term_at(index - 1).expect("an append follows an entry");
-        let position = Position {
-            term: entry.term,
-            index,
-        };
+        let position = Position { term: entry.term, index };
         if matches!(entry.payload, Payload::Membership(_))
             && index > Index(1)
             && !self.entries.contains_key(&position)
         {
             let is_ready = self.committed.contains(&entry.term)
                 && log.membership_in(self.committed(), index - 1).is_none();
-            assert!(
-                is_ready,
-                "a membership follows one, or a term, that has not committed"
-            );
+            assert!(is_ready, "a membership follows one, or a term, that has not committed");
         }
-        let first = self
-            .entries
-            .entry(position)
-            .or_insert_with(|| (previous, entry.clone()));
-        assert_eq!(
-            (first.0, &first.1),
-            (previous, entry),
-            "logs differ at {position:?}"
-        );
+        let first = self.entries.entry(position).or_insert_with(|| (previous, entry.clone()));
+        assert_eq!((first.0, &first.1), (previous, entry), "logs differ at {position:?}");
     }
 
     /// A replica votes once in a term, and promises only what its disk holds.
@@ -106,38 +93,22 @@ impl Oracle {
         let header = message.header;
         let durable = disk.durable(self.group);
         let candidate = match message.body {
-            Body::Canvass {
-                poll: Poll::Vote, ..
-            } => from,
-            Body::Ballot {
-                poll: Poll::Vote,
-                granted: true,
-            } => to,
-            Body::AppendReply {
-                outcome: AppendOutcome::Matched(index),
-                ..
-            } if index > Index(0) => {
+            Body::Canvass { poll: Poll::Vote, .. } => from,
+            Body::Ballot { poll: Poll::Vote, granted: true } => to,
+            Body::AppendReply { outcome: AppendOutcome::Matched(index), .. }
+                if index > Index(0) =>
+            {
                 let term = durable.state.as_ref().map(|state| state.term);
                 let written = disk.written(self.group).term_at(index);
                 let is_durable = term >= Some(header.term)
                     && written.is_none_or(|term| durable.holds(Position { term, index }));
-                return assert!(
-                    is_durable,
-                    "node {from} acknowledged {index} before its sync"
-                );
+                return assert!(is_durable, "node {from} acknowledged {index} before its sync");
             }
             Body::Removed => return self.removed(to, header.to),
             _ => return,
         };
-        let first = *self
-            .votes
-            .entry((from, header.from, header.term))
-            .or_insert(candidate);
-        assert_eq!(
-            first, candidate,
-            "node {from} voted twice in term {}",
-            header.term
-        );
+        let first = *self.votes.entry((from, header.from, header.term)).or_insert(candidate);
+        assert_eq!(first, candidate, "node {from} voted twice in term {}", header.term);
         let is_durable = durable.state.as_ref().is_some_and(|state| {
             state.term > header.term || (state.term, state.vote) == (header.term, Some(candidate))
         });
@@ -162,30 +133,21 @@ impl Oracle {
             Some(&node),
             "node {node} committed {index} before any leader"
         );
-        assert_eq!(
-            log.term_at(index),
-            Some(term),
-            "an entry of an old term committed by count"
-        );
+        assert_eq!(log.term_at(index), Some(term), "an entry of an old term committed by count");
         let has_it = |member: &Member| {
             let durable = disks[slot(member.node)].durable(self.group);
             durable.holds(Position { term, index }) || member.replica <= durable.buried
         };
-        let membership = log
-            .membership_in(self.committed(), log.last())
-            .unwrap_or(&self.membership);
+        let membership =
+            log.membership_in(self.committed(), log.last()).unwrap_or(&self.membership);
         assert!(
             is_quorum(membership, has_it),
             "entry {index} committed before a quorum had it durably"
         );
-        assert!(
-            log.holds(self.position(self.committed())),
-            "a committed entry was replaced"
-        );
+        assert!(log.holds(self.position(self.committed())), "a committed entry was replaced");
         while self.committed() < index {
-            let entry = log
-                .entry(self.committed() + 1)
-                .expect("only committed entries are compacted");
+            let entry =
+                log.entry(self.committed() + 1).expect("only committed entries are compacted");
             self.committed.push(entry.term);
             if let Payload::Membership(next) = &entry.payload {
                 self.change_membership(next, coverage);
@@ -196,22 +158,13 @@ impl Oracle {
 
     /// What a replica takes for committed is what was committed.
     pub(super) fn knows_committed(&self, node: NodeId, index: Index, log: &Stored) {
-        assert!(
-            log.holds(self.position(index)),
-            "node {node} committed another entry at {index}"
-        );
+        assert!(log.holds(self.position(index)), "node {node} committed another entry at {index}");
     }
 
     pub(super) fn handed_to_apply(&self, index: Index, entry: &Entry, durable: &Stored) {
         let position = self.position(index);
-        assert_eq!(
-            &self.entries[&position].1, entry,
-            "another entry is applied at {index}"
-        );
-        assert!(
-            durable.holds(position),
-            "entry {index} is applied before it is durable"
-        );
+        assert_eq!(&self.entries[&position].1, entry, "another entry is applied at {index}");
+        assert!(durable.holds(position), "entry {index} is applied before it is durable");
     }
 
     /// All replicas pass through the same states.
@@ -248,10 +201,7 @@ impl Oracle {
             nodes(next, is_incoming)
         };
         let before = nodes(&self.membership, is_incoming);
-        assert!(
-            before.is_empty() || before == kept,
-            "the voters changed with no joint membership"
-        );
+        assert!(before.is_empty() || before == kept, "the voters changed with no joint membership");
         self.membership = next.clone();
     }
 

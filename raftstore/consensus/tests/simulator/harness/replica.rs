@@ -73,19 +73,11 @@ impl Node {
         }
         let (compacted, last, applied) =
             (stored.compacted.index, stored.last(), image.state.applied);
-        assert!(
-            (compacted..=last).contains(&applied),
-            "the state at {applied} is outside its log"
-        );
+        assert!((compacted..=last).contains(&applied), "the state at {applied} is outside its log");
         let origin = match stored.state {
             Some(state) => {
                 world.coverage.note(Path::Reopening);
-                Origin::Stored {
-                    state,
-                    compacted,
-                    last,
-                    applied,
-                }
+                Origin::Stored { state, compacted, last, applied }
             }
             None if founders.contains(&self.id) => Origin::Founder {
                 membership: Arc::new(Membership::founding(&founders).expect("the founders differ")),
@@ -94,11 +86,7 @@ impl Node {
             None => Origin::Blank,
         };
         trace!(world, "node {} group {group} opens as {origin:?}", self.id);
-        let opening = Opening {
-            origin,
-            buried: stored.buried,
-            reserved: group == GroupId(1),
-        };
+        let opening = Opening { origin, buried: stored.buried, reserved: group == GroupId(1) };
         self.shard(world, group).open(group, opening);
         let replica = Replica {
             life: world.new_life(),
@@ -154,10 +142,7 @@ impl Node {
         }
         replica.moved = world.now;
         for _ in 0..replica.queue.len().min(world.random.usize(1..32)) {
-            let work = replica
-                .queue
-                .pop_front()
-                .expect("the batch is within the queue");
+            let work = replica.queue.pop_front().expect("the batch is within the queue");
             replica.perform(world, node, group, work);
         }
         let is_drained = replica.queue.is_empty();
@@ -191,11 +176,7 @@ impl Node {
 
     /// Reads some of what `fetch` asks for. The log may change again before the shard gets it.
     pub(super) fn read_log(&mut self, world: &mut World, group: GroupId, life: Life, fetch: Fetch) {
-        world.coverage.note(
-            fetch
-                .follower
-                .map_or(Path::ApplyFetch, |_| Path::FollowerFetch),
-        );
+        world.coverage.note(fetch.follower.map_or(Path::ApplyFetch, |_| Path::FollowerFetch));
         let most = world.random.usize(1..32);
         let log = world.disk(self.id).durable(group);
         let entries = (fetch.from.0..=fetch.through.0).map_while(|index| log.entry(Index(index)));
@@ -225,17 +206,9 @@ impl Node {
             && !world.chance(world.network.snapshot_failures);
         let snapshot = self.take_snapshot(world, group).filter(|_| can_arrive);
         let delivered = snapshot.is_some();
-        world.coverage.note(if delivered {
-            Path::SnapshotSent
-        } else {
-            Path::SnapshotFailed
-        });
+        world.coverage.note(if delivered { Path::SnapshotSent } else { Path::SnapshotFailed });
         if let Some(snapshot) = snapshot {
-            let parcel = Parcel {
-                from: self.id,
-                header,
-                snapshot: Rc::new(snapshot),
-            };
+            let parcel = Parcel { from: self.id, header, snapshot: Rc::new(snapshot) };
             world.schedule(arrival, to, None, Action::SnapshotArrives(Box::new(parcel)));
         }
         let report = Action::SnapshotSent(group, self.replica(group).life, to, delivered);
@@ -244,11 +217,7 @@ impl Node {
     }
 
     pub(super) fn receive_snapshot(&mut self, world: &mut World, parcel: Parcel) {
-        let Parcel {
-            from,
-            header,
-            snapshot,
-        } = parcel;
+        let Parcel { from, header, snapshot } = parcel;
         let shard = self.shard(world, header.group);
         if shard.receive_snapshot(from, header, snapshot.meta.clone()) {
             self.accepted.insert(header.group, snapshot);
@@ -261,10 +230,7 @@ impl Node {
         let machine = &self.replicas.get(&group)?.machine;
         let shard = &self.shards[world.config.shard_of(group)];
         let meta = shard.snapshot_meta(group, machine.state.applied)?;
-        Some(Snapshot {
-            meta,
-            image: machine.image(),
-        })
+        Some(Snapshot { meta, image: machine.image() })
     }
 }
 
@@ -278,15 +244,10 @@ impl Replica {
                     _ => None,
                 };
                 let awaited = self.proposals.remove(&index);
-                assert!(
-                    awaited.is_none() || awaited == applied,
-                    "a client got another's reply"
-                );
+                assert!(awaited.is_none() || awaited == applied, "a client got another's reply");
                 if let Some((operation, reply)) = applied.zip(reply) {
                     world.history.applied(operation, reply);
-                    world
-                        .coverage
-                        .note_many(Path::Repeat, reply.is_repeat.into());
+                    world.coverage.note_many(Path::Repeat, reply.is_repeat.into());
                     if awaited.is_some() {
                         world.coverage.note(Path::Acknowledgement);
                         world.history.acknowledge(operation, reply);
@@ -300,8 +261,7 @@ impl Replica {
             Work::Restore(snapshot) => {
                 world.coverage.note(Path::Restore);
                 self.machine = Machine::from_image(&snapshot.image);
-                self.proposals
-                    .retain(|index, _| *index > snapshot.meta.position.index);
+                self.proposals.retain(|index, _| *index > snapshot.meta.position.index);
             }
             Work::Read { floor } => world.history.read(group, floor, self.machine.state.writes),
         }

@@ -48,34 +48,22 @@ impl Cluster {
     pub(crate) fn settle_groups(&mut self, groups: &[GroupId]) {
         self.poll(|cluster| {
             // Each group gets its turn, because looking at one may also place its replicas.
-            let results: Vec<_> = groups
-                .iter()
-                .map(|&group| cluster.converge(group))
-                .collect();
+            let results: Vec<_> = groups.iter().map(|&group| cluster.converge(group)).collect();
             results.into_iter().collect::<Result<(), _>>()?;
             cluster.is_at_rest()
         });
         let messages = self.count(Path::Message);
         self.run_for(self.world.config.settings.heartbeat * 4);
-        assert_eq!(
-            self.count(Path::Message),
-            messages,
-            "a settled cluster sends only heartbeats"
-        );
+        assert_eq!(self.count(Path::Message), messages, "a settled cluster sends only heartbeats");
     }
 
     fn converge(&mut self, group: GroupId) -> Result<(), String> {
         let nodes = self.world.config.node_ids();
         nodes.for_each(|node| self.open(node, group));
-        let leader = self
-            .leader(group)
-            .ok_or_else(|| format!("group {group} has no leader"))?;
+        let leader = self.leader(group).ok_or_else(|| format!("group {group} has no leader"))?;
         let led = self.status(leader, group);
         let is_finished = led.committed == led.last && !led.view.membership.is_joint();
-        require!(
-            is_finished,
-            "group {group} does not commit on node {leader}: {led:?}"
-        );
+        require!(is_finished, "group {group} does not commit on node {leader}: {led:?}");
         require!(
             led.committed == self.world.oracle(group).committed(),
             "group {group} has a stale leader"
@@ -150,10 +138,7 @@ impl Cluster {
             let id = node.id;
             for shard in &node.shards {
                 require!(shard.timers() == 0, "node {id} keeps a timer");
-                require!(
-                    shard.cached_bytes() == 0,
-                    "node {id} keeps entries in memory"
-                );
+                require!(shard.cached_bytes() == 0, "node {id} keeps entries in memory");
             }
             for peer in self.nodes().filter(|peer| peer.id != id) {
                 let link = node.links.get(&peer.id);

@@ -25,16 +25,8 @@ impl Node {
 
     fn carry_out(&mut self, world: &mut World, shard: usize, outbox: Outbox) {
         let mut active: Vec<_> = outbox.events.iter().map(|(group, _)| *group).collect();
-        active.extend(
-            outbox
-                .messages
-                .iter()
-                .map(|(_, message)| message.header.group),
-        );
-        active.extend(
-            self.touched
-                .extract_if(.., |group| world.config.shard_of(*group) == shard),
-        );
+        active.extend(outbox.messages.iter().map(|(_, message)| message.header.group));
+        active.extend(self.touched.extract_if(.., |group| world.config.shard_of(*group) == shard));
         active.sort_unstable();
         active.dedup();
         let statuses: Vec<_> = active
@@ -47,10 +39,7 @@ impl Node {
                 oracle.leader_committed(self.id, status, &world.disks, &mut world.coverage);
             }
         }
-        assert!(
-            outbox.writes.is_empty() || outbox.write_id.is_some(),
-            "writes have no id"
-        );
+        assert!(outbox.writes.is_empty() || outbox.write_id.is_some(), "writes have no id");
         for (group, write) in outbox.writes {
             self.write(world, group, write);
         }
@@ -98,10 +87,7 @@ impl Node {
         match &write {
             Write::State(state) => {
                 let is_named = state.replica != ReplicaId::NONE;
-                assert!(
-                    !is_named || state.replica > log.buried,
-                    "a buried replica is back"
-                );
+                assert!(!is_named || state.replica > log.buried, "a buried replica is back");
                 if is_named && log.buried != ReplicaId::NONE {
                     world.coverage.note(Path::Return);
                 }
@@ -112,15 +98,9 @@ impl Node {
             Write::Truncate(_) => world.coverage.note(Path::Truncation),
             Write::Compact(_) => world.coverage.note(Path::Compaction),
             Write::Install(meta) => {
-                assert!(
-                    !log.holds(meta.position),
-                    "a snapshot replaced a log that had its entry"
-                );
+                assert!(!log.holds(meta.position), "a snapshot replaced a log that had its entry");
                 world.coverage.note(Path::Install);
-                let snapshot = self
-                    .accepted
-                    .remove(&group)
-                    .expect("a snapshot was accepted");
+                let snapshot = self.accepted.remove(&group).expect("a snapshot was accepted");
                 disk.push(Record::Snapshot(group, snapshot));
             }
         }
@@ -137,10 +117,7 @@ impl Node {
             Body::Append { entries, .. } => {
                 coverage.note_many(Path::EntrySent, entries.len() as u64)
             }
-            Body::AppendReply {
-                outcome: AppendOutcome::Rejected { .. },
-                ..
-            } => {
+            Body::AppendReply { outcome: AppendOutcome::Rejected { .. }, .. } => {
                 coverage.note(Path::Rejection);
             }
             Body::Standby(_) => coverage.note(Path::Standby),
@@ -148,10 +125,7 @@ impl Node {
             Body::TakeOver => coverage.note(Path::TakeOver),
             _ => {}
         }
-        let link = *self
-            .links
-            .get(&to)
-            .expect("messages go only to linked peers");
+        let link = *self.links.get(&to).expect("messages go only to linked peers");
         world.send(self.id, to, link, Packet::Message(message));
     }
 
@@ -172,10 +146,7 @@ impl Node {
             }
             Event::Restore(index) => {
                 let snapshot = durable.snapshot.clone().expect("a snapshot is installed");
-                assert_eq!(
-                    snapshot.meta.position.index, index,
-                    "the install is not durable"
-                );
+                assert_eq!(snapshot.meta.position.index, index, "the install is not durable");
                 self.enqueue(world, group, Work::Wipe);
                 self.enqueue(world, group, Work::Restore(snapshot));
             }
@@ -207,11 +178,7 @@ impl Node {
         match request {
             Request::Read { floor } if self.replicas.contains_key(&group) => {
                 let leads = self.replicas[&group].view.leader == Some(self.id);
-                world.coverage.note(if leads {
-                    Path::LeaderRead
-                } else {
-                    Path::FollowerRead
-                });
+                world.coverage.note(if leads { Path::LeaderRead } else { Path::FollowerRead });
                 self.enqueue(world, group, Work::Read { floor });
             }
             Request::Read { .. } => {}
@@ -244,11 +211,7 @@ impl Node {
                 if let (Some(to), Some(status)) = (to, status)
                     && to != self.id
                 {
-                    assert_eq!(
-                        status.view.leader,
-                        Some(to),
-                        "a transfer reported another's win"
-                    );
+                    assert_eq!(status.view.leader, Some(to), "a transfer reported another's win");
                 }
             }
         }

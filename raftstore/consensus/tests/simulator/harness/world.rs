@@ -71,9 +71,7 @@ impl Config {
 
     /// The group's founders, with its first leader first.
     pub(crate) fn founders_of(&self, group: GroupId) -> Vec<NodeId> {
-        (0..self.founders)
-            .map(|step| NodeId((group.0 + step) % self.nodes + 1))
-            .collect()
+        (0..self.founders).map(|step| NodeId((group.0 + step) % self.nodes + 1)).collect()
     }
 
     pub(super) fn shard_of(&self, group: GroupId) -> usize {

@@ -73,14 +73,8 @@ fn fault_03_the_longer_log_wins_over_the_higher_term() {
 /// The Raft paper's figure 8, up to where A leads again and has copied its old entry 3 to C. B is
 /// down, with another entry 3 of a later term.
 fn old_entry_on_a_majority() -> Cluster {
-    let settings = Settings {
-        append_bytes: 1,
-        ..Settings::default()
-    };
-    let mut cluster = settled(Config {
-        settings,
-        ..Config::default()
-    });
+    let settings = Settings { append_bytes: 1, ..Settings::default() };
+    let mut cluster = settled(Config { settings, ..Config::default() });
     cluster
         .intercept(|from, _, message| has_entries(message) || (from == C && is_canvass(message)));
     cluster.propose(A, GROUP);
@@ -92,17 +86,15 @@ fn old_entry_on_a_majority() -> Cluster {
     cluster.crash(B);
 
     cluster.intercept(|from, _, message| match &message.body {
-        Body::Append { entries, .. } => entries
-            .iter()
-            .any(|entry| entry.term == message.header.term),
+        Body::Append { entries, .. } => {
+            entries.iter().any(|entry| entry.term == message.header.term)
+        }
         _ => from == C && is_canvass(message),
     });
     cluster.restart(A);
     cluster.run_until(|cluster| {
         let followers = cluster.status(A, GROUP).followers;
-        followers
-            .iter()
-            .any(|follower| follower.matched == Index(3))
+        followers.iter().any(|follower| follower.matched == Index(3))
     });
     cluster.run_for(TIMEOUT);
     assert!(cluster.status(A, GROUP).committed < Index(3));
@@ -138,18 +130,9 @@ fn a_vote_is_sent_only_once_durable_and_outlives_a_crash() {
     cluster.close(B, GROUP);
     cluster.run_for(milliseconds(200));
     cluster.intercept(|_, _, message| matches!(message.body, Body::Ballot { .. }));
-    let last = Position {
-        term: Term(2),
-        index: Index(2),
-    };
-    let canvass = between_founders(
-        Term(5),
-        Body::Canvass {
-            poll: Poll::Vote,
-            last,
-            invited: false,
-        },
-    );
+    let last = Position { term: Term(2), index: Index(2) };
+    let canvass =
+        between_founders(Term(5), Body::Canvass { poll: Poll::Vote, last, invited: false });
 
     cluster.node(C).is_journal_hung = true;
     cluster.deliver(B, C, canvass.clone());
@@ -185,12 +168,8 @@ fn a_write_waits_for_a_durable_quorum() {
 fn a_lone_founder_survives_a_crash_in_its_first_write() {
     let mut torn = 0;
     for seed in 0..20 {
-        let mut cluster = Cluster::start(Config {
-            seed,
-            nodes: 1,
-            founders: 1,
-            ..Config::default()
-        });
+        let mut cluster =
+            Cluster::start(Config { seed, nodes: 1, founders: 1, ..Config::default() });
         cluster.node(A).is_journal_hung = true;
         cluster.run_for(milliseconds(1));
         cluster.crash(A);
@@ -203,20 +182,11 @@ fn a_lone_founder_survives_a_crash_in_its_first_write() {
 
 #[test]
 fn first_leaders_are_the_designated_ones_and_return_after_a_restart() {
-    let config = Config {
-        nodes: 5,
-        groups: 50,
-        shards: 2,
-        ..Config::default()
-    };
+    let config = Config { nodes: 5, groups: 50, shards: 2, ..Config::default() };
     let mut cluster = settled(config.clone());
     let assert_designated = |cluster: &Cluster| {
         for group in config.group_ids() {
-            assert_eq!(
-                cluster.leader(group),
-                Some(config.founders_of(group)[0]),
-                "group {group}"
-            );
+            assert_eq!(cluster.leader(group), Some(config.founders_of(group)[0]), "group {group}");
         }
     };
     assert_designated(&cluster);

@@ -11,11 +11,7 @@ fn fault_07_a_settled_group_elects_the_follower_that_is_not_behind() {
     cluster.cut_off(&[C]);
     cluster.run_for(TIMEOUT * 2);
     cluster.write(GROUP);
-    cluster.run_until(|cluster| {
-        [A, B]
-            .iter()
-            .all(|&node| cluster.status(node, GROUP).settled)
-    });
+    cluster.run_until(|cluster| [A, B].iter().all(|&node| cluster.status(node, GROUP).settled));
 
     cluster.crash(A);
     cluster.unblock_all();
@@ -95,17 +91,8 @@ fn fault_09_a_quick_restart_does_not_pass_for_the_old_leader() {
 
 #[test]
 fn fault_10_a_rush_on_every_group_while_snapshots_stream_causes_no_election() {
-    let settings = Settings {
-        window_bytes: 4 << 10,
-        cache_bytes: 16 << 10,
-        ..Settings::default()
-    };
-    let config = Config {
-        groups: 200,
-        shards: 2,
-        settings,
-        ..Config::default()
-    };
+    let settings = Settings { window_bytes: 4 << 10, cache_bytes: 16 << 10, ..Settings::default() };
+    let config = Config { groups: 200, shards: 2, settings, ..Config::default() };
     let mut cluster = settled(config.clone());
     cluster.crash(C);
     cluster.run_for(TIMEOUT * 3);
@@ -136,17 +123,12 @@ fn fault_10_a_rush_on_every_group_while_snapshots_stream_causes_no_election() {
 
 #[test]
 fn fault_11_a_hung_journal_gives_up_all_its_groups_even_idle_ones() {
-    let config = Config {
-        groups: 12,
-        ..Config::default()
-    };
+    let config = Config { groups: 12, ..Config::default() };
     let mut cluster = settled(config.clone());
     cluster.node(A).is_journal_hung = true;
     cluster.propose(A, GROUP);
     let led_elsewhere = |cluster: &Cluster| {
-        config
-            .group_ids()
-            .all(|group| cluster.leader(group).is_some_and(|leader| leader != A))
+        config.group_ids().all(|group| cluster.leader(group).is_some_and(|leader| leader != A))
     };
     assert!(cluster.run_until(led_elsewhere) < config.settings.stall_timeout() + TIMEOUT);
     config.group_ids().for_each(|group| cluster.write(group));
@@ -174,10 +156,7 @@ fn fault_11_a_replica_stuck_in_replay_votes_but_does_not_lead() {
 #[test]
 fn idle_traffic_and_timers_do_not_depend_on_the_number_of_groups() {
     let idle_cost = |groups| {
-        let mut cluster = settled(Config {
-            groups,
-            ..Config::default()
-        });
+        let mut cluster = settled(Config { groups, ..Config::default() });
         let before = [Path::Heartbeat, Path::Message].map(|path| cluster.count(path));
         cluster.run_for(Duration::from_secs(10));
         let timers = [A, B, C].map(|node| cluster.shard(node, GROUP).unwrap().timers());
@@ -194,10 +173,7 @@ fn idle_traffic_and_timers_do_not_depend_on_the_number_of_groups() {
 
 #[test]
 fn a_brief_reconnect_causes_no_campaign() {
-    let mut cluster = settled(Config {
-        groups: 100,
-        ..Config::default()
-    });
+    let mut cluster = settled(Config { groups: 100, ..Config::default() });
     let campaigns = cluster.count(Path::Campaign);
     cluster.cut_off(&[A]);
     for (node, peer) in [(A, B), (B, A), (A, C), (C, A)] {
@@ -222,21 +198,10 @@ fn a_lost_withdrawal_is_found_by_the_audit() {
 #[test]
 fn a_thousand_groups_have_leaders_two_timeouts_after_a_node_dies() {
     for seed in 0..3 {
-        let config = Config {
-            seed,
-            groups: 1000,
-            shards: 2,
-            ..Config::default()
-        };
+        let config = Config { seed, groups: 1000, shards: 2, ..Config::default() };
         let mut cluster = settled(config.clone());
         cluster.crash(A);
         cluster.run_for(TIMEOUT * 2);
-        assert_eq!(
-            config
-                .group_ids()
-                .filter(|&group| cluster.leader(group).is_none())
-                .count(),
-            0
-        );
+        assert_eq!(config.group_ids().filter(|&group| cluster.leader(group).is_none()).count(), 0);
     }
 }

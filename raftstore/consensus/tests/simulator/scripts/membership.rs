@@ -17,14 +17,7 @@ fn change(cluster: &mut Cluster, changes: &[MemberChange]) -> Result<(), Failure
 fn fault_12_removed_replicas_cannot_form_their_old_quorum() {
     let mut cluster = founded_by(3, 6);
     cluster.intercept(|_, _, message| message.body == Body::Removed);
-    let moving = [
-        Add(D, Active),
-        Add(E, Active),
-        Add(F, Active),
-        Remove(A),
-        Remove(B),
-        Remove(C),
-    ];
+    let moving = [Add(D, Active), Add(E, Active), Add(F, Active), Remove(A), Remove(B), Remove(C)];
     assert_eq!(change(&mut cluster, &moving), Ok(()));
     let leader = cluster.await_leader_other_than(A);
     let elections = cluster.count(Path::Election);
@@ -36,22 +29,13 @@ fn fault_12_removed_replicas_cannot_form_their_old_quorum() {
     }
     cluster.run_for(TIMEOUT * 10);
     cluster.write(GROUP);
-    assert!(
-        [B, C]
-            .iter()
-            .all(|&node| cluster.try_status(node, GROUP).is_some())
-    );
+    assert!([B, C].iter().all(|&node| cluster.try_status(node, GROUP).is_some()));
 
     cluster.heal();
     cluster.run_until(|cluster| {
-        [A, B, C]
-            .iter()
-            .all(|&node| cluster.try_status(node, GROUP).is_none())
+        [A, B, C].iter().all(|&node| cluster.try_status(node, GROUP).is_none())
     });
-    assert_eq!(
-        (cluster.leader(GROUP), cluster.count(Path::Election)),
-        (Some(leader), elections)
-    );
+    assert_eq!((cluster.leader(GROUP), cluster.count(Path::Election)), (Some(leader), elections));
 }
 
 #[test]
@@ -112,19 +96,13 @@ fn fault_13_a_replica_deleted_during_catch_up_stays_deleted() {
 fn a_joint_membership_needs_a_majority_of_each_half() {
     for silent in [[B, C], [D, E]] {
         let mut cluster = founded_by(3, 5);
-        assert_eq!(
-            change(&mut cluster, &[Add(D, Passive), Add(E, Passive)]),
-            Ok(())
-        );
+        assert_eq!(change(&mut cluster, &[Add(D, Passive), Add(E, Passive)]), Ok(()));
         cluster.settle();
         let committed = cluster.status(A, GROUP).committed;
 
         cluster.intercept(move |from, _, _| silent.contains(&from));
-        let swap = cluster.change(
-            A,
-            GROUP,
-            &[Add(D, Active), Add(E, Active), Remove(B), Remove(C)],
-        );
+        let swap =
+            cluster.change(A, GROUP, &[Add(D, Active), Add(E, Active), Remove(B), Remove(C)]);
         cluster.run_for(TIMEOUT / 2);
         let status = cluster.status(A, GROUP);
         assert!(status.view.membership.is_joint());
@@ -163,10 +141,7 @@ fn blank_replicas_never_campaign() {
     let mut cluster = founded_by(1, 3);
     cluster.crash(A);
     cluster.run_for(TIMEOUT * 10);
-    assert_eq!(
-        (cluster.leader(GROUP), cluster.count(Path::Campaign)),
-        (None, 0)
-    );
+    assert_eq!((cluster.leader(GROUP), cluster.count(Path::Campaign)), (None, 0));
 }
 
 #[test]
@@ -176,18 +151,12 @@ fn a_reserve_member_knows_the_leader_and_gets_no_entries() {
     cluster.write(GROUP);
     cluster.settle();
     let status = cluster.status(D, GROUP);
-    assert_eq!(
-        (status.view, status.last),
-        (cluster.status(A, GROUP).view, Index(0))
-    );
+    assert_eq!((status.view, status.last), (cluster.status(A, GROUP).view, Index(0)));
 }
 
 #[test]
 fn a_change_that_leaves_no_voter_is_refused() {
     let mut cluster = voters(2);
-    assert_eq!(
-        change(&mut cluster, &[Remove(A), Remove(B)]),
-        Err(MembershipError::NoVoter.into())
-    );
+    assert_eq!(change(&mut cluster, &[Remove(A), Remove(B)]), Err(MembershipError::NoVoter.into()));
     assert_eq!(cluster.members(A), [(A, Active), (B, Active)]);
 }

@@ -34,11 +34,7 @@ fn settled(config: Config) -> Cluster {
 
 /// One settled group, founded by the first few of `nodes`.
 fn founded_by(founders: u64, nodes: u64) -> Cluster {
-    settled(Config {
-        founders,
-        nodes,
-        ..Config::default()
-    })
+    settled(Config { founders, nodes, ..Config::default() })
 }
 
 fn voters(count: u64) -> Cluster {
@@ -46,12 +42,7 @@ fn voters(count: u64) -> Cluster {
 }
 
 fn between_founders(term: Term, body: Body) -> Message {
-    let header = Header {
-        group: GROUP,
-        from: ReplicaId::FOUNDER,
-        to: ReplicaId::FOUNDER,
-        term,
-    };
+    let header = Header { group: GROUP, from: ReplicaId::FOUNDER, to: ReplicaId::FOUNDER, term };
     Message { header, body }
 }
 
@@ -69,17 +60,12 @@ impl Cluster {
     }
 
     fn leads(&self, node: NodeId) -> bool {
-        self.try_status(node, GROUP)
-            .is_some_and(|status| status.view.leader == Some(node))
+        self.try_status(node, GROUP).is_some_and(|status| status.view.leader == Some(node))
     }
 
     fn members(&self, node: NodeId) -> Vec<(NodeId, MemberType)> {
         let membership = self.status(node, GROUP).view.membership;
-        membership
-            .members()
-            .iter()
-            .map(|member| (member.node, member.kind))
-            .collect()
+        membership.members().iter().map(|member| (member.node, member.kind)).collect()
     }
 
     #[track_caller]
@@ -101,10 +87,7 @@ impl Cluster {
 
     /// Puts a founder in a later term, as a lost election would have.
     fn raise_term(&mut self, node: NodeId, term: Term) {
-        let body = Body::Ballot {
-            poll: Poll::PreVote,
-            granted: false,
-        };
+        let body = Body::Ballot { poll: Poll::PreVote, granted: false };
         self.deliver(A, node, between_founders(term, body));
     }
 }

@@ -13,11 +13,7 @@ fn fault_05_a_thawed_leader_serves_no_stale_read() {
     let early = cluster.read(A, GROUP);
     cluster.run_for(milliseconds(50));
     let answers = cluster.stop_intercepting();
-    assert!(
-        answers
-            .iter()
-            .any(|(_, _, message)| matches!(message.body, Body::Confirmed(_)))
-    );
+    assert!(answers.iter().any(|(_, _, message)| matches!(message.body, Body::Confirmed(_))));
 
     cluster.cut_off(&[A]);
     cluster.freeze(A);
@@ -34,11 +30,7 @@ fn fault_05_a_thawed_leader_serves_no_stale_read() {
             cluster.deliver(from, to, message);
         }
     }
-    assert_eq!(
-        cluster.finish(early),
-        Ok(()),
-        "it was confirmed before the election"
-    );
+    assert_eq!(cluster.finish(early), Ok(()), "it was confirmed before the election");
     assert_eq!(cluster.finish(late), Err(Failure::NotLeader));
 }
 
@@ -50,11 +42,7 @@ fn a_new_leader_reads_only_once_an_entry_of_its_own_has_committed() {
     cluster.crash(A);
     cluster.intercept(|_, _, message| has_entries(message));
     let leader = cluster.await_leader_other_than(A);
-    assert_eq!(
-        cluster.state(leader, GROUP).writes,
-        0,
-        "it does not know of the commit"
-    );
+    assert_eq!(cluster.state(leader, GROUP).writes, 0, "it does not know of the commit");
 
     let read = cluster.read(leader, GROUP).unwrap();
     cluster.run_for(TIMEOUT / 2);
@@ -81,8 +69,6 @@ fn a_read_fails_when_its_replica_stops_getting_the_log() {
     cluster.intercept(|_, to, message| to == C && has_entries(message));
     cluster.write(GROUP);
     let read = cluster.read(C, GROUP);
-    cluster
-        .change(A, GROUP, &[MemberChange::Add(C, MemberType::Reserve)])
-        .unwrap();
+    cluster.change(A, GROUP, &[MemberChange::Add(C, MemberType::Reserve)]).unwrap();
     assert_eq!(cluster.finish(read), Err(Failure::NotLeader));
 }

@@ -22,11 +22,7 @@ fn fault_16_a_crash_at_any_step_of_a_snapshot_to_a_diverged_follower_loses_nothi
     for (on_disk, hits_sender) in [(false, false), (false, true), (true, false), (true, true)] {
         let mut redone = 0;
         for step in 0.. {
-            let mut cluster = settled(Config {
-                seed: step.into(),
-                on_disk,
-                ..Config::default()
-            });
+            let mut cluster = settled(Config { seed: step.into(), on_disk, ..Config::default() });
             let leader = diverge(&mut cluster);
             let victim = if hits_sender { leader } else { A };
             cluster.node(victim).fuse = Some(step);
@@ -44,10 +40,7 @@ fn fault_16_a_crash_at_any_step_of_a_snapshot_to_a_diverged_follower_loses_nothi
                 break;
             }
         }
-        assert!(
-            redone > 0 || (on_disk && hits_sender),
-            "no crash came after a snapshot"
-        );
+        assert!(redone > 0 || (on_disk && hits_sender), "no crash came after a snapshot");
     }
 }
 
@@ -87,10 +80,7 @@ fn a_snapshot_leaves_a_log_that_already_has_its_last_entry() {
 
 #[test]
 fn a_sync_of_overwritten_entries_does_not_count_for_their_replacements() {
-    let mut cluster = settled(Config {
-        short_syncs: 100,
-        ..Config::default()
-    });
+    let mut cluster = settled(Config { short_syncs: 100, ..Config::default() });
     cluster.node(A).is_journal_hung = true;
     cluster.intercept(|from, _, message| from == A && has_entries(message));
     for _ in 0..5 {
@@ -100,11 +90,7 @@ fn a_sync_of_overwritten_entries_does_not_count_for_their_replacements() {
     cluster.deliver(A, B, between_founders(cluster.term(A), Body::TakeOver));
     cluster.run_until(|cluster| cluster.count(Path::Truncation) == 1);
     cluster.write_many(4);
-    assert_eq!(
-        cluster.status(A, GROUP).last,
-        Index(7),
-        "as long as it was in the hung sync"
-    );
+    assert_eq!(cluster.status(A, GROUP).last, Index(7), "as long as it was in the hung sync");
 
     cluster.heal_and_settle();
     assert_eq!(cluster.state(A, GROUP).writes, 4);
@@ -112,14 +98,8 @@ fn a_sync_of_overwritten_entries_does_not_count_for_their_replacements() {
 
 #[test]
 fn fault_17_compaction_does_not_outrun_a_slow_install() {
-    let retention = Retention {
-        absent: 0,
-        present: 10_000,
-    };
-    let mut cluster = settled(Config {
-        retention,
-        ..Config::default()
-    });
+    let retention = Retention { absent: 0, present: 10_000 };
+    let mut cluster = settled(Config { retention, ..Config::default() });
     cluster.world.network.snapshot_time = TIMEOUT * 10;
     let write_and_compact = |cluster: &mut Cluster, count| {
         for _ in 0..count {
@@ -133,14 +113,8 @@ fn fault_17_compaction_does_not_outrun_a_slow_install() {
     write_and_compact(&mut cluster, 300);
 
     assert_eq!(cluster.count(Path::SnapshotSent), 1);
-    assert!(
-        cluster.state(C, GROUP).writes >= 349,
-        "C keeps up, while the writes go on"
-    );
-    assert!(
-        cluster.status(A, GROUP).compacted > Index(340),
-        "and compaction has resumed"
-    );
+    assert!(cluster.state(C, GROUP).writes >= 349, "C keeps up, while the writes go on");
+    assert!(cluster.status(A, GROUP).compacted > Index(340), "and compaction has resumed");
 }
 
 #[test]
@@ -175,10 +149,7 @@ fn fault_17_a_broken_snapshot_stream_is_tried_again_at_a_measured_pace() {
 fn fault_18_a_store_resumes_right_after_its_durable_index() {
     // No commit index is stored, so a store that is up to date is ahead of all that the log says.
     for saved in [0, 1, 40] {
-        let mut cluster = settled(Config {
-            on_disk: true,
-            ..Config::default()
-        });
+        let mut cluster = settled(Config { on_disk: true, ..Config::default() });
         cluster.write_many(saved);
         cluster.save(A, GROUP);
         cluster.write_many(40 - saved);
@@ -199,10 +170,7 @@ fn fault_18_a_store_resumes_right_after_its_durable_index() {
 #[test]
 fn fault_19_a_retry_applies_once_across_leaders_snapshots_and_restarts() {
     for on_disk in [false, true] {
-        let mut cluster = settled(Config {
-            on_disk,
-            ..Config::default()
-        });
+        let mut cluster = settled(Config { on_disk, ..Config::default() });
         cluster.intercept(|_, to, _| to == A);
         let write = cluster.propose(A, GROUP);
         cluster.run_for(milliseconds(50));
@@ -221,29 +189,16 @@ fn fault_19_a_retry_applies_once_across_leaders_snapshots_and_restarts() {
         assert!(cluster.submit(leader, write));
         cluster.heal_and_settle();
         assert!(cluster.is_acknowledged(write));
-        assert_eq!(
-            (cluster.state(A, GROUP).writes, cluster.count(Path::Repeat)),
-            (1, 3)
-        );
+        assert_eq!((cluster.state(A, GROUP).writes, cluster.count(Path::Repeat)), (1, 3));
     }
 }
 
 #[test]
 fn fault_20_a_follower_frozen_for_minutes_costs_bounded_memory_and_disk() {
-    let settings = Settings {
-        window_bytes: 16 << 10,
-        cache_bytes: 64 << 10,
-        ..Settings::default()
-    };
-    let retention = Retention {
-        absent: 100,
-        present: 1000,
-    };
-    let mut cluster = settled(Config {
-        settings,
-        retention,
-        ..Config::default()
-    });
+    let settings =
+        Settings { window_bytes: 16 << 10, cache_bytes: 64 << 10, ..Settings::default() };
+    let retention = Retention { absent: 100, present: 1000 };
+    let mut cluster = settled(Config { settings, retention, ..Config::default() });
     cluster.freeze(C);
     for _ in 0..1800 {
         for _ in 0..10 {
@@ -272,10 +227,7 @@ fn a_follower_is_repaired_by_the_cheapest_means() {
     };
     let behind_by_three = |absent| {
         let retention = Retention { absent, present: 0 };
-        let mut cluster = settled(Config {
-            retention,
-            ..Config::default()
-        });
+        let mut cluster = settled(Config { retention, ..Config::default() });
         cluster.write_many(20);
         cluster.crash(C);
         cluster.run_for(TIMEOUT * 2);
@@ -283,23 +235,11 @@ fn a_follower_is_repaired_by_the_cheapest_means() {
         cluster.compact(A, GROUP);
         cluster
     };
-    assert_eq!(
-        repair(&mut behind_by_three(3)),
-        (3, 0, 0),
-        "the entries were kept for it"
-    );
-    assert_eq!(
-        repair(&mut behind_by_three(2)),
-        (0, 0, 1),
-        "the entries are gone"
-    );
+    assert_eq!(repair(&mut behind_by_three(3)), (3, 0, 0), "the entries were kept for it");
+    assert_eq!(repair(&mut behind_by_three(2)), (0, 0, 1), "the entries are gone");
 
     let mut cluster = voters(3);
     cluster.write_many(20);
     diverge(&mut cluster);
-    assert_eq!(
-        repair(&mut cluster),
-        (4, 1, 0),
-        "a new leader's first entry, and three writes"
-    );
+    assert_eq!(repair(&mut cluster), (4, 1, 0), "a new leader's first entry, and three writes");
 }

@@ -9,10 +9,7 @@ use crate::harness::{Path, milliseconds};
 fn fault_06_a_successor_finishes_a_joint_change_with_its_apply_stuck() {
     let mut cluster = founded_by(3, 4);
     cluster.block_apply(B, GROUP, true);
-    let swap = [
-        MemberChange::Add(D, MemberType::Active),
-        MemberChange::Remove(C),
-    ];
+    let swap = [MemberChange::Add(D, MemberType::Active), MemberChange::Remove(C)];
     cluster.change(A, GROUP, &swap).unwrap();
     cluster.run_until(|cluster| cluster.status(A, GROUP).view.membership.is_joint());
 
@@ -20,17 +17,10 @@ fn fault_06_a_successor_finishes_a_joint_change_with_its_apply_stuck() {
     assert_eq!(cluster.finish(transfer), Ok(()));
     let repeat = cluster.change(B, GROUP, &swap);
     assert_eq!(cluster.finish(repeat), Ok(()));
-    assert_eq!(
-        cluster.state(B, GROUP).applied.0,
-        2,
-        "B has applied none of it"
-    );
+    assert_eq!(cluster.state(B, GROUP).applied.0, 2, "B has applied none of it");
 
     cluster.heal_and_settle();
-    assert_eq!(
-        cluster.members(B),
-        [A, B, D].map(|node| (node, MemberType::Active))
-    );
+    assert_eq!(cluster.members(B), [A, B, D].map(|node| (node, MemberType::Active)));
 }
 
 #[test]

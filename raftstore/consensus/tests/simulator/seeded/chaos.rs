@@ -40,10 +40,8 @@ pub(super) fn run(seed: u64) -> Coverage {
         let step = pick(chaos.random(), &plan.steps);
         chaos.take(step);
         // Steps come in clumps, so that several fall in one turn or one round trip.
-        let most = pick(
-            chaos.random(),
-            &[Duration::ZERO, plan.config.latency, plan.pause, plan.pause],
-        );
+        let most =
+            pick(chaos.random(), &[Duration::ZERO, plan.config.latency, plan.pause, plan.pause]);
         chaos.pause(most);
     }
     chaos.recover(&plan)
@@ -69,29 +67,22 @@ impl Chaos {
                 _ = cluster.transfer(leader, group, to);
             }
             Step::Change => {
-                let changes: Vec<_> = (0..self.random().usize(1..=3))
-                    .map(|_| self.any_change())
-                    .collect();
+                let changes: Vec<_> =
+                    (0..self.random().usize(1..=3)).map(|_| self.any_change()).collect();
                 _ = self.cluster.change(leader, group, &changes);
             }
             Step::Save => _ = cluster.save(node, group),
             Step::Compact => cluster.compact(node, group),
-            Step::Place => cluster
-                .world
-                .config
-                .node_ids()
-                .for_each(|node| cluster.open(node, group)),
+            Step::Place => {
+                cluster.world.config.node_ids().for_each(|node| cluster.open(node, group))
+            }
             Step::Close => {
                 cluster.close(node, group);
                 self.repair_later(move |cluster| cluster.open(node, group));
             }
             Step::Delete => cluster.delete(node, *self.doomed.get_or_insert(group)),
             Step::Crash => self.crash(node),
-            Step::PowerCut => cluster
-                .world
-                .config
-                .node_ids()
-                .for_each(|node| self.crash(node)),
+            Step::PowerCut => cluster.world.config.node_ids().for_each(|node| self.crash(node)),
             Step::Fuse => {
                 if let Some((process, world)) = cluster.running(node) {
                     process.fuse = Some(world.random.u32(..30));
@@ -185,10 +176,7 @@ impl Chaos {
     fn repair_later(&mut self, repair: impl FnOnce(&mut Cluster) + 'static) {
         let world = &mut self.cluster.world;
         let timeout = world.config.settings.election_timeout;
-        let most = pick(
-            &mut world.random,
-            &[milliseconds(20), timeout, timeout * 3, timeout * 7],
-        );
+        let most = pick(&mut world.random, &[milliseconds(20), timeout, timeout * 3, timeout * 7]);
         let due = world.elapsed() + world.up_to(most);
         self.repairs.push((due, Box::new(repair)));
     }
@@ -213,15 +201,10 @@ impl Chaos {
         let cluster = &mut self.cluster;
         self.retired.iter().for_each(|&node| cluster.crash(node));
         cluster.heal();
-        let groups: Vec<_> = plan
-            .config
-            .group_ids()
-            .filter(|&group| Some(group) != self.doomed)
-            .collect();
+        let groups: Vec<_> =
+            plan.config.group_ids().filter(|&group| Some(group) != self.doomed).collect();
         if let Some(group) = self.doomed {
-            plan.config
-                .node_ids()
-                .for_each(|node| cluster.delete(node, group));
+            plan.config.node_ids().for_each(|node| cluster.delete(node, group));
         }
         cluster.settle_groups(&groups);
         for &group in &groups {
@@ -229,11 +212,7 @@ impl Chaos {
         }
         cluster.settle_groups(&groups);
         if !cluster.world.network.was_noisy {
-            assert_eq!(
-                cluster.count(Path::FailedAudit),
-                0,
-                "bonds went astray on faithful links"
-            );
+            assert_eq!(cluster.count(Path::FailedAudit), 0, "bonds went astray on faithful links");
         }
         self.cluster.world.coverage
     }
@@ -257,9 +236,7 @@ impl Chaos {
     /// The group's leader in `percent` of cases, if it has one.
     fn leader_or(&mut self, group: GroupId, other: NodeId, percent: u8) -> NodeId {
         let leader = self.cluster.leader(group);
-        leader
-            .filter(|_| self.cluster.world.chance(percent))
-            .unwrap_or(other)
+        leader.filter(|_| self.cluster.world.chance(percent)).unwrap_or(other)
     }
 
     fn any_node(&mut self) -> NodeId {

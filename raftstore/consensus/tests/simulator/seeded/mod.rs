@@ -13,10 +13,7 @@ const DEFAULT_SEEDS: Range<u64> = 0..3000;
 /// The seeds in `SIMULATOR_SEEDS`: one, or a range such as `0..100000`.
 fn chosen_seeds() -> Option<Range<u64>> {
     let text = std::env::var("SIMULATOR_SEEDS").ok()?;
-    let number = |text: &str| {
-        text.parse::<u64>()
-            .expect("SIMULATOR_SEEDS is like 7 or 0..100000")
-    };
+    let number = |text: &str| text.parse::<u64>().expect("SIMULATOR_SEEDS is like 7 or 0..100000");
     Some(match text.split_once("..") {
         Some((first, end)) => number(first)..number(end),
         None => number(&text)..number(&text) + 1,
@@ -45,10 +42,7 @@ fn seeds_stay_safe_and_then_settle() {
     for &path in Path::ALL {
         let count = total.count(path);
         println!("{count:>12} {path:?}");
-        assert!(
-            chosen.is_some() || count >= 10,
-            "the seeds hardly reach {path:?}"
-        );
+        assert!(chosen.is_some() || count >= 10, "the seeds hardly reach {path:?}");
     }
 }
 
