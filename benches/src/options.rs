@@ -12,7 +12,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use crate::cluster::Contender;
 
 /// Long enough for a journal to have grown to its full size.
-const WARM_UP_SECONDS: u64 = 6;
+const WARM_UP_SECONDS: u64 = 10;
 
 /// Benchmarks three nodes, each a process on loopback with its own synced log.
 #[derive(Debug, Parser)]
