@@ -22,6 +22,8 @@ use crate::http::Code;
 use crate::signals;
 
 const SHAPE_FILE: &str = "dev";
+/// The shape is written here and then renamed, so a crash leaves all of it or none.
+const DRAFT_FILE: &str = "dev.new";
 const CREATE_DEMO: &str = "/admin/createVol?name=demo&owner=demo&capacity=10&dpCount=12";
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -83,9 +85,12 @@ fn claim_folder(options: &DevOptions) -> Result<()> {
         return Ok(());
     }
     fs::create_dir_all(&options.data_dir)?;
-    let mut record = fs::File::create(file)?;
+    let draft = options.data_dir.join(DRAFT_FILE);
+    let mut record = fs::File::create(&draft)?;
     record.write_all(&format::encode(&shape))?;
-    Ok(record.sync_all()?)
+    record.sync_all()?;
+    fs::rename(draft, file)?;
+    Ok(fs::File::open(&options.data_dir)?.sync_all()?)
 }
 
 /// Returns the node's standard input: dropping it stops the node.
@@ -193,5 +198,21 @@ mod tests {
     #[test]
     fn the_shape_is_pinned() {
         format::assert_pinned(Shape { nodes: 3, port: 17010 }, b"\x01\x03\xf2\x84\x01");
+    }
+
+    #[test]
+    fn a_claim_that_fails_or_is_cut_short_does_not_block_the_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let options = |nodes| DevOptions { nodes, port: 17010, data_dir: folder.path().into() };
+        let draft = folder.path().join(DRAFT_FILE);
+        fs::create_dir(&draft).unwrap();
+        claim_folder(&options(1)).unwrap_err();
+        assert!(!folder.path().join(SHAPE_FILE).exists());
+
+        fs::remove_dir(&draft).unwrap();
+        fs::write(&draft, b"").unwrap();
+        claim_folder(&options(3)).unwrap();
+        assert!(!draft.exists());
+        assert!(claim_folder(&options(1)).unwrap_err().to_string().contains("--nodes 3"));
     }
 }

@@ -11,7 +11,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use axum::serve::ListenerExt;
 use raftstore::{Config, NodeId, RaftServer};
 use tokio::net::{TcpListener, lookup_host};
 use tokio::sync::oneshot;
@@ -20,7 +19,7 @@ use tracing::{info, warn};
 
 use crate::cli::ServeOptions;
 use crate::founders::Founders;
-use crate::http::{self, Exporter, HostPolicy};
+use crate::http::{self, ConnectionLimits, Exporter, HostPolicy};
 use crate::node::Node;
 use crate::signals;
 
@@ -40,23 +39,18 @@ pub(crate) async fn run(options: ServeOptions) -> Result<()> {
     };
     tokio::pin!(stop);
     let exporter = Exporter::install()?;
+    let limits = ConnectionLimits::claim_files().context("cannot raise the limit on open files")?;
     let (listener, node) = tokio::select! {
         started = start(&options) => started?,
         () = &mut stop => return Ok(()),
     };
 
     let address = listener.local_addr()?;
-    info!(node = options.id, %address, "listening");
+    info!(node = options.id, %address, max_connections = limits.connections, "listening");
     let routes =
         http::routes(Arc::clone(&node), exporter, HostPolicy::new(address, &options.listen, &node));
-    // A connection that refuses the option is only slower.
-    let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
     let (drain, draining) = oneshot::channel::<()>();
-    let http = tokio::spawn(
-        axum::serve(listener, routes)
-            .with_graceful_shutdown(async { _ = draining.await })
-            .into_future(),
-    );
+    let http = tokio::spawn(http::serve(listener, routes, limits, async { _ = draining.await }));
 
     tokio::select! {
         failure = node.run() => return Err(failure),

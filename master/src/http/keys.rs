@@ -55,7 +55,9 @@ async fn handle(
     let timeout_ms = timeout.as_ref().ok().copied().flatten().unwrap_or(DEFAULT_TIMEOUT_MS);
     let deadline = Deadline::after(Duration::from_millis(timeout_ms));
     // The body comes first, so that no refusal cuts off a client that is still sending.
-    let value = body::read(&request.headers, body, "value", MAX_VALUE_BYTES, deadline).await?;
+    let value =
+        body::read(&request.headers, body, "value", MAX_VALUE_BYTES, &body::BUDGET, deadline)
+            .await?;
     timeout?;
 
     let Path((volume, key)) =
@@ -65,7 +67,7 @@ async fn handle(
     check_key(&key)?;
     let [get, put, delete] = &*LATENCY;
     let (operation, latency) = match request.method {
-        Method::PUT => (Operation::Put(&value), put),
+        Method::PUT => (Operation::Put(value.bytes()), put),
         Method::DELETE => (Operation::Delete, delete),
         _ => (read_operation(&parameters)?, get),
     };

@@ -5,6 +5,7 @@ mod body;
 mod error;
 mod guard;
 mod keys;
+mod listener;
 mod parameters;
 mod probes;
 
@@ -16,6 +17,7 @@ use crate::node::Node;
 pub(crate) use admin::Code;
 use error::{ApiError, Kind};
 pub(crate) use guard::HostPolicy;
+pub(crate) use listener::{ConnectionLimits, serve};
 pub(crate) use probes::Exporter;
 
 pub(crate) fn routes(node: Arc<Node>, exporter: Exporter, hosts: HostPolicy) -> Router {

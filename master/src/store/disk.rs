@@ -22,6 +22,7 @@ use parking_lot::{Mutex, RwLock};
 use raftstore::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::footprint::Footprint;
 use crate::format::{self, Format, FormatError};
 
 /// Keys per leaf. Sled records it, so it is part of the format.
@@ -33,8 +34,6 @@ const PAGE_KEYS: usize = 512;
 /// A flush holds a second copy of all that it writes, so one is forced after this much.
 const FLUSH_AFTER_BYTES: usize = 32 << 20;
 const REOPEN_AFTER_BYTES: usize = 128 << 20;
-/// What a changed key adds to those counts beyond its value: a share of its leaf.
-const LEAF_SHARE_BYTES: usize = 1 << 10;
 
 /// The first byte of a sled key.
 const RECORDS: u8 = 1;
@@ -75,6 +74,7 @@ pub(super) struct Disk {
 /// Estimates of the memory that sled holds for writes.
 #[derive(Default)]
 struct Written {
+    unflushed: Footprint,
     since_flush: usize,
     since_open: usize,
     /// Final, because a sync that is tried again may report success for bytes that it lost.
@@ -178,11 +178,11 @@ impl Disk {
         changes: impl IntoIterator<Item = (&'a [u8], Option<&'a [u8]>)>,
     ) -> io::Result<()> {
         self.change(|tree| {
-            let (mut batch, mut bytes) = (sled::Batch::default(), 0);
+            let (mut batch, mut footprint) = (sled::Batch::default(), Footprint::default());
             for (key, value) in changes {
-                bytes += add_change(tree, &mut batch, key, value)?;
+                footprint.add(add_change(tree, &mut batch, key, value)?);
             }
-            tree.apply_batch(batch).map(|()| bytes)
+            tree.apply_batch(batch).map(|()| footprint)
         })
     }
 
@@ -199,7 +199,8 @@ impl Disk {
                     .map(|found| {
                         tree.remove(&found.key).map(|_| found.key.len() + found.stored.len())
                     })
-                    .sum()
+                    .sum::<io::Result<usize>>()
+                    .map(Footprint::of_erasure)
             })?;
             erased = true;
         }
@@ -211,10 +212,16 @@ impl Disk {
         self.flush_written(&mut self.writer.lock())
     }
 
-    /// Runs `work` as the only writer. It returns how many bytes it has changed.
-    fn change(&self, work: impl FnOnce(&Tree) -> io::Result<usize>) -> io::Result<()> {
+    /// Runs `work` as the only writer.
+    fn change(&self, work: impl FnOnce(&Tree) -> io::Result<Footprint>) -> io::Result<()> {
         let mut written = self.writer.lock();
-        written.since_flush += self.with_tree(work)?;
+        let (footprint, leaves_loaded) = self.with_tree(|tree| {
+            let misses = || tree.storage_stats().cache.cache_misses;
+            let before = misses();
+            Ok((work(tree)?, misses() - before))
+        })?;
+        written.unflushed.add(footprint);
+        written.since_flush += footprint.across(leaves_loaded);
         if written.since_flush >= FLUSH_AFTER_BYTES {
             self.flush_written(&mut written)
         } else {
@@ -230,10 +237,14 @@ impl Disk {
             return Err(io::Error::other("an earlier flush failed"));
         }
         written.flush_failed = true;
-        self.with_tree(Tree::flush)?;
+        let flushed = self.with_tree(Tree::flush)?;
         written.flush_failed = false;
         metrics::counter!("master_store_flushes_total").increment(1);
-        written.since_open += mem::take(&mut written.since_flush);
+        // Only a flush tells of the leaves that readers had loaded. Their compressed size is a floor,
+        // for small changes among large neighbours.
+        written.since_open += mem::take(&mut written.since_flush)
+            .max(mem::take(&mut written.unflushed).across(flushed.objects_flushed))
+            .max(flushed.write_batch.heap_bytes_written as usize);
         if written.since_open >= REOPEN_AFTER_BYTES {
             let mut handles = self.handles.write();
             handles.get_mut().clear();
@@ -257,17 +268,18 @@ fn read_page(tree: &Tree, start: &[u8], end: &[u8]) -> io::Result<Vec<Found>> {
     Ok(page)
 }
 
-/// Returns about how much memory the change will hold in sled.
 fn add_change(
     tree: &Tree,
     batch: &mut sled::Batch,
     key: &[u8],
     value: Option<&[u8]>,
-) -> io::Result<usize> {
+) -> io::Result<Footprint> {
     let record = record_key(key);
-    let old_chunks = match tree.get(&record)?.as_deref().map(format::decode).transpose()? {
-        Some(Stored::Chunked(chunks)) => chunks,
-        Some(Stored::Whole(_)) | None => 0,
+    let old = tree.get(&record)?;
+    let (old_chunks, old_bytes) = match old.as_deref().map(format::decode).transpose()? {
+        Some(Stored::Chunked(chunks)) => (chunks, chunks as usize * CHUNK_BYTES),
+        Some(Stored::Whole(value)) => (0, value.len()),
+        None => (0, 0),
     };
     // A later change to the same key in a batch replaces these.
     (0..old_chunks).for_each(|number| batch.remove(chunk_key(key, number)));
@@ -286,7 +298,8 @@ fn add_change(
             );
         }
     }
-    Ok(LEAF_SHARE_BYTES + value.map_or(0, <[u8]>::len).max(old_chunks as usize * CHUNK_BYTES))
+    let bytes = value.map_or(0, <[u8]>::len).max(old_bytes);
+    Ok(Footprint::of_change(key.len() + bytes, LEAF_KEYS * (key.len() + bytes.min(CHUNK_BYTES))))
 }
 
 #[cfg(test)]
@@ -332,5 +345,33 @@ mod tests {
         disk.flush().unwrap();
         assert_eq!(disk.writer.lock().since_open, 0);
         assert!(first.into_iter().chain(values).eq(keys.iter().map(|key| &key[..])));
+    }
+
+    #[test]
+    fn scattered_changes_count_their_whole_leaves_and_a_bulk_load_little_more_than_itself() {
+        const KEYS: usize = 16 * LEAF_KEYS;
+        const DATA_BYTES: usize = KEYS * CHUNK_BYTES;
+        let keys = (0..KEYS as u32).map(u32::to_be_bytes).collect_vec();
+        let large = vec![7; CHUNK_BYTES];
+        let write = |disk: &Disk, step: usize, value: Option<&[u8]>| {
+            disk.write(keys.iter().step_by(step).map(|key| (&key[..], value))).unwrap();
+            let before_flush = disk.writer.lock().since_flush;
+            disk.flush().unwrap();
+            (before_flush, disk.writer.lock().since_open)
+        };
+        for (value, read_first) in [(Some(&large[..]), false), (None, false), (Some(b"x"), true)] {
+            let folder = tempfile::tempdir().unwrap();
+            let (_, loaded) = write(&Disk::open(folder.path()).unwrap(), 1, Some(&large));
+            assert!((DATA_BYTES..3 * DATA_BYTES).contains(&loaded), "{loaded}");
+
+            let disk = Disk::open(folder.path()).unwrap();
+            if read_first {
+                keys.iter().for_each(|key| assert!(disk.get(key).unwrap().is_some()));
+            }
+            // A bulk load leaves its leaves half full, so this changes every other one.
+            let (before_flush, pinned) = write(&disk, LEAF_KEYS, value);
+            assert!(pinned >= DATA_BYTES / 2, "{pinned}");
+            assert!(read_first || before_flush >= DATA_BYTES / 2, "{before_flush}");
+        }
     }
 }

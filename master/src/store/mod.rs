@@ -6,6 +6,7 @@
 
 mod disk;
 mod flusher;
+mod footprint;
 mod keys;
 mod overlay;
 mod snapshot;

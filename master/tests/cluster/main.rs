@@ -4,6 +4,7 @@ mod admin;
 mod dev;
 mod failures;
 mod harness;
+mod http;
 mod keys;
 mod samples;
 mod starting;

@@ -11,8 +11,11 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use axum::Router;
-use axum::routing::get;
+use axum::handler::Handler;
+use axum::http::header;
+use axum::routing::{MethodRouter, get};
 
+use super::{ApiError, Kind};
 use crate::deadline::Deadline;
 use crate::metadata::{Timestamp, View};
 use crate::node::Node;
@@ -25,13 +28,22 @@ const BRIEF_TIME: Duration = Duration::from_secs(1);
 
 pub(super) fn routes() -> Router<Arc<Node>> {
     Router::new()
-        .route("/admin/createVol", get(volumes::create).post(volumes::create))
+        .route("/admin/createVol", changing(volumes::create))
         .route("/admin/getVol", get(volumes::get))
         .route("/vol/list", get(volumes::list))
-        .route("/vol/delete", get(volumes::delete).post(volumes::delete))
+        .route("/vol/delete", changing(volumes::delete))
         .route("/client/partitions", get(partitions::list))
         .route("/admin/getCluster", get(cluster::get))
         .route("/get/raftStatus", get(cluster::raft_status).post(cluster::raft_status))
+}
+
+/// A route that changes state, on GET or POST. Left alone, axum would run it for HEAD too.
+fn changing<T: 'static>(handler: impl Handler<T, Arc<Node>>) -> MethodRouter<Arc<Node>> {
+    let refuse = async || {
+        let error = ApiError::new(Kind::BadMethod, "the route takes only GET and POST");
+        ([(header::ALLOW, "GET,POST")], error)
+    };
+    get(handler.clone()).post(handler).head(refuse).fallback(refuse)
 }
 
 fn deadline() -> Deadline {

@@ -14,9 +14,20 @@ pub(crate) struct Process {
 
 impl Process {
     pub(crate) fn start(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        Self::spawn(Command::new(env!("CARGO_BIN_EXE_master")), arguments)
+    }
+
+    /// Starts it under these soft and hard limits on open files.
+    pub(crate) fn start_with_file_limits(soft: u32, hard: u32, arguments: &[&str]) -> Self {
+        let script = format!(r#"ulimit -Sn {soft} && ulimit -Hn {hard} && exec "$0" "$@""#);
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &script, env!("CARGO_BIN_EXE_master")]);
+        Self::spawn(shell, arguments)
+    }
+
+    fn spawn(mut command: Command, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         let output = NamedTempFile::new().unwrap();
         let file = || output.as_file().try_clone().unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_master"));
         command
             .args(arguments)
             .env_remove("RUST_LOG")
