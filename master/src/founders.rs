@@ -1,24 +1,26 @@
-//! The nodes that a cluster starts with: parsed from `--peers`, and kept in the store.
+//! The nodes that a cluster starts with: parsed from `--peers`, and kept in the data folder.
 //!
 //! They are stored before the metadata group is founded and never change, so a restart with another
-//! list cannot found a second group.
+//! list cannot found a second group. Their ids are part of the cluster's id, so nodes that were given
+//! different lists never link.
 
-use std::io;
+use std::fs;
+use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::path::Path;
 use std::str::FromStr;
 
+use atomicwrites::{AtomicFile, OverwriteBehavior};
 use itertools::Itertools;
-use raftstore::{Index, NodeId, PartitionId};
+use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::format::{self, Format};
 use crate::metadata::NodeRecord;
-use crate::store::{Space, Store, Table};
 
 pub(crate) const MAX_FOUNDERS: u8 = 7;
 const MAX_HOST_BYTES: usize = 253;
-/// No partition has this id. Its space holds what belongs to this node alone.
-const LOCAL_SPACE: PartitionId = PartitionId(0);
+pub(crate) const FOUNDERS_FILE: &str = "founders";
 
 /// In order of id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,16 +44,23 @@ impl Founders {
         self.0.iter().map(|node| node.id)
     }
 
-    /// The stored founders. A store that has none is given these.
-    pub(crate) fn or_stored(self, store: &Store) -> io::Result<Self> {
-        let mut space = Space::open(store, LOCAL_SPACE)?;
-        if let Some(stored) = space.get(Table::Founders, &[])? {
-            return Ok(format::decode(&stored)?);
+    /// What the library records and checks as the cluster's name.
+    pub(crate) fn cluster_id(&self, name: &str) -> String {
+        format!("{name}, founded by nodes {}", self.ids().join(" "))
+    }
+
+    /// The founders in `file`, if there is one.
+    pub(crate) fn load(file: &Path) -> io::Result<Option<Self>> {
+        match fs::read(file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            bytes => Ok(Some(format::decode(&bytes?)?)),
         }
-        space.put(Table::Founders, &[], format::encode(&self));
-        space.stage(Index(1), &[])?;
-        space.flush()?;
-        Ok(self)
+    }
+
+    /// Writes them durably. The caller holds the folder's lock.
+    pub(crate) fn store(&self, file: &Path) -> io::Result<()> {
+        let file = AtomicFile::new(file, OverwriteBehavior::AllowOverwrite);
+        Ok(file.write(|file| file.write_all(&format::encode(self)))?)
     }
 }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use raftstore::{Error, Event, Index, NodeId, RaftServer, Refusal};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
-use tracing::{info, warn};
+use tracing::info;
 
 use crate::cli::ServeOptions;
 use crate::deadline::Deadline;
@@ -31,17 +31,19 @@ pub(crate) struct Node {
     pub(crate) founders: Founders,
     /// The revision of the metadata that the local replicas agree with.
     pub(crate) reconciled: watch::Sender<Index>,
+    /// Which replicas should be here and did not open, and why.
+    pub(crate) unopened: watch::Sender<Option<String>>,
     cluster_name: String,
     election_timeout: Duration,
     ready: AtomicBool,
 }
 
 impl Node {
-    /// Opens the store and the metadata group. `given` counts only if the folder has no founders.
+    /// Opens the store and the metadata group.
     pub(crate) async fn open(
         server: RaftServer,
         options: &ServeOptions,
-        given: Founders,
+        founders: Founders,
     ) -> Result<Self> {
         let folder = options.data_dir.join(STORE_FOLDER);
         let has_replicas = !server.stored_partitions().is_empty();
@@ -51,14 +53,11 @@ impl Node {
                 folder.display()
             );
         }
-        let (store, founders, machine) = block_in_place(|| -> Result<_> {
+        let (store, machine) = block_in_place(|| -> Result<_> {
             let store = Store::open(&folder)?;
-            Ok((store.clone(), given.clone().or_stored(&store)?, MetadataFsm::open(&store)?))
+            Ok((store.clone(), MetadataFsm::open(&store)?))
         })
         .with_context(|| format!("cannot open the store in {}", folder.display()))?;
-        if options.peers.is_some() && founders != given {
-            warn!("--peers is ignored: the data folder was founded with another list");
-        }
         for founder in founders.nodes() {
             server.add_node(founder.id, &founder.address)?;
         }
@@ -72,6 +71,7 @@ impl Node {
             remotes: Remotes::default(),
             founders,
             reconciled: watch::Sender::default(),
+            unopened: watch::Sender::default(),
             cluster_name: options.cluster_name.clone(),
             election_timeout: options.election_timeout,
             ready: AtomicBool::new(false),
@@ -126,6 +126,7 @@ impl Node {
             }
         };
         self.reconciled_with(revision).await;
+        self.unopened.subscribe().wait_for(Option::is_none).await?;
         self.ready.store(true, Ordering::Relaxed);
         info!(replicas = self.server.status().partitions, "ready");
         std::future::pending().await
@@ -171,6 +172,9 @@ impl Node {
                 "node {id} has an empty or different data folder, so it has forgotten its votes and takes no part: \
                  start it on its old folder, or if that is lost run `master node replace {id}`"
             ));
+        }
+        if let Some(unopened) = self.unopened.borrow().clone() {
+            return Some(unopened);
         }
         if self.metadata.partition().has_quorum() {
             return Some(

@@ -9,35 +9,41 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use itertools::Itertools;
-use raftstore::{Partition, PartitionConfig, PartitionId, Pending};
+use raftstore::{Partition, PartitionConfig, Pending};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 use tracing::{error, info};
 
+use crate::deadline::Deadline;
 use crate::kv::KeyValueFsm;
-use crate::metadata::{Deleted, Engine, View, Volume};
+use crate::metadata::{Change, Deleted, Engine, Volume};
 use crate::node::Node;
 use crate::store::Space;
 
 /// How many replicas are opened at once: enough to share their syncs, and a bound on memory.
 const BULK: usize = 4096;
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(node: &Arc<Node>) -> Result<Infallible> {
     let (deleted, to_erase) = watch::channel(Deleted::default());
     tokio::select! {
-        failure = follow_metadata(node, deleted) => failure,
-        failure = erase_deleted(node, to_erase) => failure,
-    }
+            failure = follow_metadata(node, deleted) => failure,
+            failure = erase_deleted(node, to_erase) => failure,
+    failure = report_retired(node) => failure,
+        }
 }
 
 async fn follow_metadata(node: &Arc<Node>, deleted: watch::Sender<Deleted>) -> Result<Infallible> {
     let mut views = node.metadata.staged_views();
     // The volumes whose replicas have been started, by first partition.
     let mut started = HashSet::new();
+    let mut wanted: Vec<(Arc<Volume>, u32)> = Vec::new();
     loop {
         let view = Arc::clone(&views.borrow_and_update());
         sync_store(node).await?;
@@ -50,26 +56,31 @@ async fn follow_metadata(node: &Arc<Node>, deleted: watch::Sender<Deleted>) -> R
             started.retain(|&first| !now_deleted.contains(first));
             deleted.send_replace(now_deleted);
         }
-        start_replicas(node, &view, &mut started).await?;
+        wanted.retain(|(volume, _)| started.contains(&volume.birth.first));
+        for volume in view.volumes.values().filter(|volume| started.insert(volume.birth.first)) {
+            let slots = volume
+                .birth
+                .slots()
+                .filter(|&slot| volume.birth.founders(slot).contains(&node.id()));
+            wanted.extend(slots.map(|slot| (Arc::clone(volume), slot)));
+        }
+        wanted = start_replicas(node, &wanted).await?;
         node.reconciled.send_replace(view.revision());
-        if views.changed().await.is_err() {
-            // The metadata's replica has stopped, and the node is about to report why.
-            return std::future::pending().await;
+        tokio::select! {
+            () = sleep(RETRY_INTERVAL), if !wanted.is_empty() => {}
+            changed = views.changed() => if changed.is_err() {
+                // The metadata's replica has stopped, and the node is about to report why.
+                return std::future::pending().await;
+            }
         }
     }
 }
 
+/// Returns those that did not open.
 async fn start_replicas(
     node: &Arc<Node>,
-    view: &View,
-    started: &mut HashSet<PartitionId>,
-) -> Result<()> {
-    let mut wanted = Vec::new();
-    for volume in view.volumes.values().filter(|volume| started.insert(volume.birth.first)) {
-        let slots =
-            volume.birth.slots().filter(|&slot| volume.birth.founders(slot).contains(&node.id()));
-        wanted.extend(slots.map(|slot| (Arc::clone(volume), slot)));
-    }
+    wanted: &[(Arc<Volume>, u32)],
+) -> Result<Vec<(Arc<Volume>, u32)>> {
     let mut failures = Vec::new();
     for bulk in wanted.chunks(BULK) {
         let (opener, owned) = (Arc::clone(node), bulk.to_vec());
@@ -81,17 +92,26 @@ async fn start_replicas(
                 Ok(pending) => pending.await.err().map(|error| error.to_string()),
                 Err(error) => Some(error.to_string()),
             };
-            failures.extend(failure.map(|cause| (volume.birth.id(*slot), cause)));
+            failures.extend(failure.map(|cause| ((Arc::clone(volume), *slot), cause)));
         }
     }
     // The other replicas serve these partitions, and this node forwards to them.
-    if let Some((first, cause)) = failures.first() {
-        error!(replicas = failures.len(), %first, cause, "some replicas did not open");
+    let unopened = failures.first().map(|((volume, slot), cause)| {
+        format!(
+            "{} replicas did not open, such as that of partition {}: {cause}",
+            failures.len(),
+            volume.birth.id(*slot)
+        )
+    });
+    if node.unopened.send_replace(unopened.clone()) != unopened
+        && let Some(unopened) = unopened
+    {
+        error!("{unopened}");
     }
     if wanted.len() > failures.len() {
         info!(replicas = wanted.len() - failures.len(), "opened replicas");
     }
-    Ok(())
+    Ok(failures.into_iter().map(|(replica, _)| replica).collect())
 }
 
 fn start_replica(
@@ -151,6 +171,27 @@ async fn erase_deleted(node: &Node, mut deleted: watch::Receiver<Deleted>) -> Re
         let erased = spawn_blocking(move || store.erase(ids)).await?;
         if erased.context("cannot erase a deleted volume")? {
             info!("erased the data of deleted volumes");
+        }
+    }
+}
+
+/// Tells the metadata group of the deletions that this node has carried out, which frees their names.
+async fn report_retired(node: &Node) -> Result<Infallible> {
+    let mut views = node.metadata.staged_views();
+    loop {
+        let view = Arc::clone(&views.borrow_and_update());
+        let owed = view.retired.values().filter(|retired| retired.holders.contains(&node.id()));
+        let volumes = owed.map(|retired| retired.id).collect_vec();
+        if !volumes.is_empty() {
+            node.reconciled_with(view.revision()).await;
+            let report = Change::Released { node: node.id(), volumes };
+            if node.metadata.change(&report, Deadline::after(RETRY_INTERVAL)).await.is_err() {
+                sleep(RETRY_INTERVAL).await;
+                continue;
+            }
+        }
+        if views.changed().await.is_err() {
+            return std::future::pending().await;
         }
     }
 }

@@ -14,11 +14,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use raftstore::{Config, NodeId, RaftServer};
 use tokio::net::{TcpListener, lookup_host};
 use tokio::sync::oneshot;
+use tokio::task::block_in_place;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
 use crate::cli::ServeOptions;
-use crate::founders::Founders;
+use crate::founders::{FOUNDERS_FILE, Founders};
 use crate::http::{self, ConnectionLimits, Exporter, HostPolicy};
 use crate::node::Node;
 use crate::signals;
@@ -27,6 +28,7 @@ use crate::signals;
 const DRAIN_TIME: Duration = Duration::from_secs(2);
 const HANDOVER_TIME: Duration = Duration::from_secs(7);
 const MAX_SECRET_FILE_BYTES: u64 = 64 << 10;
+const MAX_CLUSTER_NAME_BYTES: usize = 64;
 const MIN_SECRET_BYTES: usize = 16;
 
 pub(crate) async fn run(options: ServeOptions) -> Result<()> {
@@ -69,6 +71,10 @@ pub(crate) async fn run(options: ServeOptions) -> Result<()> {
 
 async fn start(options: &ServeOptions) -> Result<(TcpListener, Arc<Node>)> {
     let (id, listen) = (NodeId(options.id), &options.listen);
+    ensure!(
+        (1..=MAX_CLUSTER_NAME_BYTES).contains(&options.cluster_name.len()),
+        "--cluster-name must have 1 to {MAX_CLUSTER_NAME_BYTES} bytes"
+    );
     if let Some(peers) = &options.peers {
         ensure!(
             peers.ids().any(|peer| peer == id),
@@ -89,16 +95,27 @@ async fn start(options: &ServeOptions) -> Result<(TcpListener, Arc<Node>)> {
         .with_context(|| format!("cannot listen on TCP {address}"))?;
     let address = listener.local_addr()?;
 
-    let server =
-        RaftServer::start(config(options, address)?).await.map_err(|error| anyhow!("{error}"))?;
-    let founders = options.peers.clone().unwrap_or_else(|| Founders::alone(id, address));
+    let file = options.data_dir.join(FOUNDERS_FILE);
+    let stored =
+        Founders::load(&file).with_context(|| format!("cannot read {}", file.display()))?;
+    let founders = stored
+        .clone()
+        .or_else(|| options.peers.clone())
+        .unwrap_or_else(|| Founders::alone(id, address));
+    let config = config(options, address)?.cluster_name(founders.cluster_id(&options.cluster_name));
+    let server = RaftServer::start(config).await.map_err(|error| anyhow!("{error}"))?;
+    if stored.is_none() {
+        block_in_place(|| founders.store(&file))
+            .with_context(|| format!("cannot write {}", file.display()))?;
+    } else if options.peers.as_ref().is_some_and(|given| *given != founders) {
+        warn!("--peers is ignored: the data folder was founded with another list");
+    }
     let node = Node::open(server, options, founders).await?;
     Ok((listener, Arc::new(node)))
 }
 
 fn config(options: &ServeOptions, address: SocketAddr) -> Result<Config> {
     let mut config = Config::new(options.id, address, &options.data_dir)
-        .cluster_name(&options.cluster_name)
         .heartbeat(options.heartbeat)
         .election_timeout(options.election_timeout)
         .snapshot_after_bytes(options.compact_after)

@@ -22,9 +22,6 @@ const DEFAULT_REPLICAS: u8 = 3;
 const CONCURRENT_QUERIES: usize = 8192;
 /// How long a volume's partitions get to elect leaders, or to go away.
 const SETTLING_TIME: Duration = Duration::from_secs(10);
-/// How long a deleted partition must be without a leader to count as gone: the nodes that have not
-/// yet heard of the deletion may elect another.
-const FAREWELL_TIME: Duration = Duration::from_millis(500);
 /// How long a survey waits for partitions that have no leader.
 const SURVEY_TIME: Duration = Duration::from_secs(1);
 /// Added to the time for settling or for a survey, for every partition.
@@ -42,6 +39,10 @@ pub(crate) enum VolumeError {
         "the volume was created, but {leaderless} of its {partitions} partitions have no leader yet; silent nodes: {silent:?}"
     )]
     Leaderless { leaderless: usize, partitions: u32, silent: Vec<u64> },
+    #[error(
+        "the volume was deleted, but nodes {holders:?} have not all heard: they may still serve it, and its name stays taken until they have"
+    )]
+    StillServing { holders: Vec<u64> },
 }
 
 impl Node {
@@ -82,8 +83,7 @@ impl Node {
         })
     }
 
-    /// Resolves once the volume is deleted and its partitions have stopped answering. Until then a
-    /// node that is behind could acknowledge a write to it, meant for a new volume of the same name.
+    /// Resolves once the volume is deleted and none of its partitions can have a quorum again.
     pub(crate) async fn delete_volume(
         &self,
         volume: &Volume,
@@ -97,22 +97,20 @@ impl Node {
         let deadline =
             Deadline::after(SETTLING_TIME + TIME_PER_PARTITION * volume.birth.placement.partitions);
         self.catch_up_replicas(deadline).await;
-        let outlast = |slot| async move {
-            let partition = self.server.remote(volume.birth.id(slot), volume.birth.founders(slot));
-            let options = RequestOptions::new().timeout(FAREWELL_TIME);
-            while partition
-                .query_with(format::encode(&Query::Describe).into(), options)
-                .await
-                .is_ok()
-                && deadline.pause().await
-            {}
+        let is_gone = |view: &View| {
+            view.deleted_partitions().contains(volume.birth.first)
+                && !view.retired.contains_key(&volume.id)
         };
-        deadline
-            .limit(
-                stream::iter(volume.birth.slots()).for_each_concurrent(CONCURRENT_QUERIES, outlast),
-            )
-            .await;
-        Ok(())
+        deadline.limit(self.metadata.wait_for(is_gone)).await;
+        let view = self.metadata.view();
+        if is_gone(&view) {
+            return Ok(());
+        }
+        let holders = view
+            .retired
+            .get(&volume.id)
+            .map_or(&volume.birth.placement.nodes, |retired| &retired.holders);
+        Err(VolumeError::StillServing { holders: holders.iter().map(|node| node.0).collect() })
     }
 
     /// Each partition's leader and members, in order, or `None` where no leader can be found.

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use super::{
     Birth, Change, Cluster, FIRST_DATA_PARTITION, Limits, METADATA_PARTITION, NodeRecord, Outcome,
-    Placement, Refusal, Timestamp, View, Volume, VolumeId, VolumeSettings,
+    Placement, Refusal, RetiredVolume, Timestamp, View, Volume, VolumeId, VolumeSettings,
 };
 use crate::format::{self, Format};
 use crate::kv::RouteEpoch;
@@ -49,6 +49,15 @@ impl MetadataFsm {
                 self.delete_volume(id)?;
                 (cluster, Outcome::Done)
             }
+            (Change::Released { node, volumes }, Some(cluster)) => {
+                for id in volumes {
+                    if let Some(mut retired) = self.view.retired.get(&id).cloned() {
+                        retired.holders.retain(|holder| *holder != node);
+                        self.retire(retired);
+                    }
+                }
+                (cluster, Outcome::Done)
+            }
         };
         cluster.changed_at = index;
         self.space.put(Table::Cluster, &[], format::encode(&cluster));
@@ -81,6 +90,11 @@ impl MetadataFsm {
         if self.view.volumes.contains_key(&settings.name) {
             return Err(Refusal::DuplicateVolume);
         }
+        if let Some(retired) =
+            self.view.retired.values().find(|retired| retired.name == settings.name)
+        {
+            return Err(Refusal::NameRetired(retired.holders.clone()));
+        }
         let birth = Birth { first: cluster.next_partition, placement };
         self.check_room(&birth, limits)?;
         let volume = Volume {
@@ -107,7 +121,7 @@ impl MetadataFsm {
         {
             return Err(Refusal::BadPlacement);
         }
-        if self.view.volumes.len() >= limits.volumes as usize {
+        if self.view.volumes.len() + self.view.retired.len() >= limits.volumes as usize {
             return Err(Refusal::TooManyVolumes { limit: limits.volumes });
         }
         for &node in nodes {
@@ -127,10 +141,23 @@ impl MetadataFsm {
     fn delete_volume(&mut self, id: VolumeId) -> Result<(), Refusal> {
         let volume =
             self.view.volumes.values().find(|volume| volume.id == id).ok_or(Refusal::NoVolume)?;
-        let name = volume.settings.name.clone();
+        let (name, birth) = (volume.settings.name.clone(), volume.birth.clone());
         self.space.remove(Table::Volumes, &id.0.to_be_bytes());
         Arc::make_mut(&mut self.view).volumes.remove(&name);
+        self.retire(RetiredVolume { id, name, holders: birth.placement.nodes.clone(), birth });
         Ok(())
+    }
+
+    /// Keeps the record for as long as the volume can serve.
+    fn retire(&mut self, retired: RetiredVolume) {
+        let (key, view) = (retired.id.0.to_be_bytes(), Arc::make_mut(&mut self.view));
+        if retired.can_serve() {
+            self.space.put(Table::RetiredVolumes, &key, format::encode(&retired));
+            view.retired.insert(retired.id, retired);
+        } else {
+            self.space.remove(Table::RetiredVolumes, &key);
+            view.retired.remove(&retired.id);
+        }
     }
 
     fn publish(&self, to: &watch::Sender<Arc<View>>) {
@@ -152,6 +179,10 @@ fn load(space: &Space) -> io::Result<Arc<View>> {
             .map(|node| (node.id, node))
             .collect(),
         volumes: volumes.map(|volume| (volume.settings.name.clone(), Arc::new(volume))).collect(),
+        retired: all::<RetiredVolume>(space, Table::RetiredVolumes)?
+            .into_iter()
+            .map(|retired| (retired.id, retired))
+            .collect(),
     }))
 }
 

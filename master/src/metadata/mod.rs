@@ -24,7 +24,7 @@ pub(crate) use name::VolumeName;
 pub(crate) use placement::{Birth, Placement, Rule};
 pub(crate) use protocol::{Change, Limits, Outcome, Refusal};
 pub(crate) use records::{
-    Cluster, Engine, Layout, NodeRecord, Timestamp, Volume, VolumeId, VolumeSettings,
+    Cluster, Engine, Layout, NodeRecord, RetiredVolume, Timestamp, Volume, VolumeId, VolumeSettings,
 };
 pub(crate) use view::{Deleted, View};
 
@@ -56,6 +56,12 @@ impl Metadata {
     /// What this node knows now. It needs no quorum, and may be behind.
     pub(crate) fn view(&self) -> Arc<View> {
         Arc::clone(&self.applied.borrow())
+    }
+
+    /// Resolves once this node's view passes `test`, or its replica has stopped.
+    pub(crate) async fn wait_for(&self, test: impl Fn(&View) -> bool) {
+        // The caller looks at the view again, whichever it was.
+        let _ = self.applied.clone().wait_for(|view| test(view)).await;
     }
 
     /// The views that [`Store::sync`](crate::store::Store::sync) makes durable, as they come.

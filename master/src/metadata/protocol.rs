@@ -30,6 +30,12 @@ pub(crate) enum Change {
         limits: Limits,
     },
     DeleteVolume(VolumeId),
+    /// The node has stopped its replicas of these deleted volumes, and will never start them again.
+    Released {
+        #[serde(with = "format::node_id")]
+        node: NodeId,
+        volumes: Vec<VolumeId>,
+    },
 }
 
 impl Format for Change {
@@ -71,4 +77,6 @@ pub(crate) enum Refusal {
         replicas: u64,
         limit: u32,
     },
+    #[error("a deleted volume keeps that name until more of nodes {:?} have heard of its deletion", .0.iter().map(|node| node.0).collect::<Vec<_>>())]
+    NameRetired(#[serde(with = "format::node_ids")] Vec<NodeId>),
 }

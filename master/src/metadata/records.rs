@@ -55,7 +55,7 @@ impl Format for NodeRecord {
 }
 
 /// Tells a volume from an earlier one of the same name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct VolumeId(pub(crate) u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,5 +112,34 @@ impl Volume {
 
     pub(crate) fn capacity_bytes(&self) -> u64 {
         u64::from(self.settings.capacity_gib) << 30
+    }
+}
+
+/// A deleted volume that could still take writes, on nodes that have not heard of its deletion. Its
+/// name is not free: they would acknowledge writes that were meant for the new volume.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RetiredVolume {
+    pub(crate) id: VolumeId,
+    pub(crate) name: VolumeName,
+    pub(crate) birth: Birth,
+    /// The nodes that may still run its replicas.
+    #[serde(with = "format::node_ids")]
+    pub(crate) holders: Vec<NodeId>,
+}
+
+impl Format for RetiredVolume {
+    const NAME: &'static str = "retired volume record";
+    const VERSION: u8 = 1;
+}
+
+impl RetiredVolume {
+    /// Whether the holders are a quorum of any partition.
+    pub(super) fn can_serve(&self) -> bool {
+        let placement = &self.birth.placement;
+        // Founders repeat after one partition for each node.
+        self.birth.slots().take(placement.nodes.len()).any(|slot| {
+            let held = self.birth.founders(slot).filter(|node| self.holders.contains(node));
+            held.count() > usize::from(placement.replicas) / 2
+        })
     }
 }

@@ -168,6 +168,9 @@ fn only_ids_of_deleted_volumes_count_as_deleted_and_they_are_never_reused() {
     assert!(replica.deleted().is_empty());
     replica.apply(Change::DeleteVolume(VolumeId(1)));
     replica.apply(Change::DeleteVolume(VolumeId(3)));
+    for node in [1, 2].map(NodeId) {
+        replica.apply(Change::Released { node, volumes: vec![VolumeId(1), VolumeId(3)] });
+    }
     assert_eq!(replica.deleted(), [2, 3, 7, 8]);
 
     let Outcome::Created(again) = replica.apply(create("aaa", 1)) else {
@@ -199,4 +202,28 @@ fn the_view_survives_a_restart_and_a_snapshot_and_is_never_seen_partly_restored(
     assert_eq!(other.view(), Arc::default());
     other.machine.stage(replica.index, &[]).unwrap();
     assert_eq!(other.view(), view);
+}
+
+#[test]
+fn a_deleted_volume_keeps_its_name_until_no_partition_can_have_a_quorum() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut replica = Replica::open(&folder);
+    let released = |node| Change::Released { node: NodeId(node), volumes: vec![VolumeId(1)] };
+    let alone = || Change::CreateVolume {
+        settings: settings("vol"),
+        placement: Placement { replicas: 1, ..placement(2) },
+        limits: Limits::CURRENT,
+    };
+    for change in [found(), alone(), Change::DeleteVolume(VolumeId(1)), released(1), released(1)] {
+        replica.apply(change);
+    }
+    let refusal = || Outcome::Refused(Refusal::NameRetired(vec![NodeId(2)]));
+    assert_eq!(replica.apply(alone()), refusal());
+    assert_pinned(refusal(), b"\x01\x00\x06\x01\x02");
+    assert_pinned(released(2), b"\x01\x03\x02\x01\x01");
+    let record = replica.view().retired[&VolumeId(1)].clone();
+    assert_pinned(record, b"\x01\x01\x03vol\x02\x00\x02\x01\x02\x01\x02\x01\x02");
+
+    replica.apply(released(2));
+    assert!(matches!(replica.apply(alone()), Outcome::Created(_)));
 }

@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use raftstore::{Index, NodeId, PartitionId};
 
-use super::{Cluster, FIRST_DATA_PARTITION, NodeRecord, Volume, VolumeName};
+use super::{
+    Cluster, FIRST_DATA_PARTITION, NodeRecord, RetiredVolume, Volume, VolumeId, VolumeName,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct View {
@@ -17,6 +19,7 @@ pub(crate) struct View {
     pub(crate) cluster: Option<Cluster>,
     pub(crate) nodes: BTreeMap<NodeId, NodeRecord>,
     pub(crate) volumes: BTreeMap<VolumeName, Arc<Volume>>,
+    pub(crate) retired: BTreeMap<VolumeId, RetiredVolume>,
 }
 
 impl View {

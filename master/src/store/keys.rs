@@ -17,7 +17,7 @@ pub(crate) enum Table {
     Cluster = 32,
     Nodes = 33,
     Volumes = 34,
-    Founders = 48,
+    RetiredVolumes = 35,
 }
 
 pub(super) const FIRST_STATE_TABLE: u8 = Table::Keys as u8;
@@ -55,9 +55,9 @@ mod tests {
 
     #[test]
     fn the_layout_is_pinned() {
-        use Table::{Applied, Cluster, Founders, Keys, Nodes, Receipts, Volumes};
+        use Table::{Applied, Cluster, Keys, Nodes, Receipts, RetiredVolumes, Volumes};
         assert_eq!(record(PartitionId(258), Keys, b"key"), b"\0\0\0\0\0\0\x01\x02\x10key");
-        let tables = [Applied, Receipts, Keys, Cluster, Nodes, Volumes, Founders];
-        assert_eq!(tables.map(|table| table as u8), [0, 1, 16, 32, 33, 34, 48]);
+        let tables = [Applied, Receipts, Keys, Cluster, Nodes, Volumes, RetiredVolumes];
+        assert_eq!(tables.map(|table| table as u8), [0, 1, 16, 32, 33, 34, 35]);
     }
 }

@@ -94,7 +94,7 @@ fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
         &spare,
         &folder,
         &["--cluster-name", "other"],
-        "belongs to cluster \"raftstore\"",
+        "belongs to cluster \"raftstore, founded by nodes 1\"",
     );
     assert_eq!(contents(&folder), before);
 
@@ -116,4 +116,39 @@ fn a_node_restarted_without_peers_rejoins_its_cluster() {
     wait_until("the node to be ready", || cluster.node(2).is_ready());
     cluster.node(2).create_volume("vol", 1);
     assert_eq!(cluster.node(1).admin("/admin/getVol?name=vol")["DpReplicaNum"], 2);
+}
+
+#[test]
+fn founders_with_different_lists_refuse_each_other_and_say_so() {
+    let mut cluster = Cluster::start(2);
+    cluster.kill([1, 2]);
+    let peers = [1, 2, 3].map(|id| format!("{id}:{}", cluster.ports.address(id)));
+    for id in [1, 2] {
+        fs::remove_dir_all(cluster.data_folder(id)).unwrap();
+        cluster.launch_with_peers(id, Some(&peers[..=usize::from(id)].join(",")));
+    }
+    for id in [1, 2] {
+        wait_until("the node to name both lists", || {
+            let reason = cluster.node(id).get("/readyz").text();
+            reason.contains("by nodes 1 2\"") && reason.contains("by nodes 1 2 3\"")
+        });
+    }
+}
+
+#[test]
+fn a_node_whose_replica_does_not_open_is_not_ready_and_says_why() {
+    let mut cluster = Cluster::start_with(1, &["--compact-after", "65536"]);
+    cluster.node(1).create_volume("vol", 1);
+    for _ in 0..5 {
+        cluster.node(1).write("vol", "key", vec![0; 100_000]);
+    }
+    cluster.stop(1);
+    let store = cluster.data_folder(1).join("store");
+    fs::remove_dir_all(&store).and_then(|()| fs::create_dir(&store)).unwrap();
+
+    cluster.launch(1);
+    wait_until("the node to name the replica", || {
+        cluster.node(1).get("/readyz").text().contains("such as that of partition 2")
+    });
+    assert!(!cluster.node(1).is_ready());
 }

@@ -15,4 +15,4 @@ pub(crate) use opening::{Opened, Opener};
 pub(crate) use pool::Pool;
 pub(crate) use queue::{Queue, Task};
 pub(crate) use runner::Runner;
-pub(crate) use saving::{Save, Saved};
+pub(crate) use saving::{Save, Saved, Turn};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use consensus::SnapshotMeta;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::Runner;
 use super::runner::contain;
@@ -17,11 +18,20 @@ use crate::{BoxError, Index, ReceiptChange};
 /// What a worker asks for. It has one under way for a replica at most.
 pub(crate) enum Save {
     /// A snapshot of the state as it is at this point in the queue.
-    Snapshot(SnapshotMeta),
+    Snapshot(SnapshotMeta, Turn),
     /// On disk: just say how much is durable.
     Poll,
     /// On disk: make everything durable.
     Flush,
+}
+
+/// A snapshot's place among the few that a node writes at once. A frozen view holds memory, so one
+/// that is likely to be large is not taken until it can be written.
+pub(crate) enum Turn {
+    /// It will probably be inline, and need none.
+    Unlikely,
+    Needed,
+    Granted(OwnedSemaphorePermit),
 }
 
 /// What the worker is told.
@@ -35,7 +45,20 @@ pub(crate) enum Saved {
 impl Runner {
     pub(super) fn save(&mut self, replica: &Arc<Replica>, save: Save) -> Result<(), BoxError> {
         match save {
-            Save::Snapshot(meta) => return self.snapshot(replica, meta),
+            Save::Snapshot(meta, Turn::Unlikely) => return self.snapshot(replica, meta, None),
+            Save::Snapshot(meta, Turn::Granted(turn)) => {
+                return self.snapshot(replica, meta, Some(turn));
+            }
+            // Waiting starts from here, so that a machine that is stuck is never given a turn.
+            Save::Snapshot(_, Turn::Needed) => {
+                let owner = Arc::clone(replica);
+                replica.node.runtime.spawn(async move {
+                    if let Some(turn) = owner.node.snapshots.turn().await {
+                        owner.tell_worker(|worker, id| worker.on_turn(id, turn));
+                    }
+                });
+                return Ok(());
+            }
             Save::Poll => {}
             Save::Flush => self.flush(replica.applied.get())?,
         }
@@ -44,7 +67,12 @@ impl Runner {
         Ok(())
     }
 
-    fn snapshot(&mut self, replica: &Arc<Replica>, meta: SnapshotMeta) -> Result<(), BoxError> {
+    fn snapshot(
+        &mut self,
+        replica: &Arc<Replica>,
+        meta: SnapshotMeta,
+        turn: Option<OwnedSemaphorePermit>,
+    ) -> Result<(), BoxError> {
         self.thaw();
         let snapshot = self.machine.snapshot()?;
         let receipts: Vec<_> =
@@ -62,8 +90,8 @@ impl Runner {
         let (frozen, owner) =
             (Arc::clone(self.frozen.insert(Arc::new(frozen))), Arc::clone(replica));
         replica.node.runtime.spawn(async move {
-            let store = Arc::clone(&owner.node.snapshots);
-            let Ok(_turn) = store.writers.acquire().await else {
+            let turn = if turn.is_some() { turn } else { owner.node.snapshots.turn().await };
+            let Some(_turn) = turn else {
                 return;
             };
             let write = move || match contain(|| Ok(frozen.write(&owner.node.snapshots))) {

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, io};
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use wal::Wal;
 
 use super::transfer::RateLimit;
@@ -25,7 +25,7 @@ const WRITERS: usize = 8;
 pub(crate) struct Store {
     folder: PathBuf,
     runtime: tokio::runtime::Handle,
-    pub(crate) writers: Semaphore,
+    writers: Arc<Semaphore>,
     pub(crate) rate_limit: RateLimit,
 }
 
@@ -60,7 +60,12 @@ impl Store {
             }
         }
         let rate_limit = RateLimit::new(config.snapshot_bytes_per_second);
-        Ok(Arc::new(Self { folder, runtime, writers: Semaphore::new(WRITERS), rate_limit }))
+        Ok(Arc::new(Self {
+            folder,
+            runtime,
+            writers: Arc::new(Semaphore::new(WRITERS)),
+            rate_limit,
+        }))
     }
 
     /// A name for a file that is about to be written.
@@ -88,6 +93,11 @@ impl Store {
             bytes,
             recorded: AtomicBool::new(true),
         }
+    }
+
+    /// Waits for a turn to write a snapshot. There is none once the store has closed.
+    pub(crate) async fn turn(&self) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.writers).acquire_owned().await.ok()
     }
 
     /// Lets no more snapshots be written.

@@ -68,6 +68,20 @@ async fn fault_25_a_full_disk_refuses_commands_until_there_is_space() {
 }
 
 #[tokio::test]
+async fn fault_25_a_follower_with_a_full_disk_takes_no_commands_and_catches_up_later() {
+    let world = steady(3).kind(Kind::OnDisk).breakable().start().await;
+    world.fill(1, 4, 16 * KIB).await;
+    world.agree(MAIN).await;
+    world.disk(3).set_capacity(Some(0));
+    assert!(world.server(3).node().wal.checkpoint().is_err());
+    let before = world.status(3).await.last_index;
+    world.fill(1, 20, 8).await;
+    assert_eq!(world.status(3).await.last_index, before);
+    world.disk(3).set_capacity(None);
+    assert_eq!(world.agree(MAIN).await.len(), 24);
+}
+
+#[tokio::test]
 async fn fault_27_all_nodes_lose_power_at_once_and_nothing_acknowledged_is_lost() {
     each_kind(async |kind| {
         let setup = quick(3).kind(kind).breakable();

@@ -4,6 +4,7 @@
 //! One that waits for a failover uses quick timings, and must hold through any other election too.
 
 mod compaction;
+mod crowds;
 mod disk_faults;
 mod identity;
 mod kit;

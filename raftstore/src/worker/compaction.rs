@@ -7,10 +7,11 @@
 use std::time::Duration;
 
 use consensus::{Header, Instant, Origin, Retention};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::Worker;
 use super::journal::group;
-use crate::apply::{Opened, Save, Saved, Task};
+use crate::apply::{Opened, Save, Saved, Task, Turn};
 use crate::partition::Promise;
 use crate::snapshot::{Content, INLINE_BYTES};
 use crate::{Config, Error, Index, NodeId, PartitionId};
@@ -231,9 +232,22 @@ impl Worker {
     }
 
     pub(super) fn take_snapshot(&mut self, id: PartitionId) {
+        let is_inline = self.hosted[&id].compactor.is_inline();
+        self.start_snapshot(id, if is_inline { Turn::Unlikely } else { Turn::Needed });
+    }
+
+    /// The snapshot that was waiting for a turn has one.
+    pub(crate) fn on_turn(&mut self, id: PartitionId, turn: OwnedSemaphorePermit) {
+        if let Some(hosted) = self.hosted.get_mut(&id) {
+            hosted.compactor.is_saving = false;
+            self.start_snapshot(id, Turn::Granted(turn));
+        }
+    }
+
+    fn start_snapshot(&mut self, id: PartitionId, turn: Turn) {
         // There is no metadata while an install waits for its restore, which serves the wants too.
         if let Some(meta) = self.shard.snapshot_meta(id, self.hosted[&id].compactor.handed) {
-            self.start_save(id, Save::Snapshot(meta));
+            self.start_save(id, Save::Snapshot(meta, turn));
         }
     }
 

@@ -86,7 +86,7 @@ impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
         let code = match refusal {
             Refusal::NotFounded => Code::NoLeader,
-            Refusal::DuplicateVolume => Code::DuplicateVolume,
+            Refusal::DuplicateVolume | Refusal::NameRetired(_) => Code::DuplicateVolume,
             Refusal::NoVolume => Code::NoVolume,
             Refusal::BadPlacement
             | Refusal::TooManyVolumes { .. }
@@ -102,7 +102,9 @@ impl From<VolumeError> for Failure {
             VolumeError::Metadata(error) => error.into(),
             VolumeError::Refused(refusal) => refusal.into(),
             VolumeError::TooFewNodes { .. } => Self::new(Code::TooFewNodes, error),
-            VolumeError::Leaderless { .. } => Self::new(Code::Other, error),
+            VolumeError::Leaderless { .. } | VolumeError::StillServing { .. } => {
+                Self::new(Code::Other, error)
+            }
         }
     }
 }
