@@ -17,13 +17,11 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tracing::warn;
 
 use crate::cli::DevOptions;
-use crate::format::{self, Format};
+use crate::format::Format;
 use crate::http::Code;
-use crate::signals;
+use crate::{record_file, signals};
 
 const SHAPE_FILE: &str = "dev";
-/// The shape is written here and then renamed, so a crash leaves all of it or none.
-const DRAFT_FILE: &str = "dev.new";
 const CREATE_DEMO: &str = "/admin/createVol?name=demo&owner=demo&capacity=10&dpCount=12";
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -75,8 +73,7 @@ pub(crate) async fn run(options: DevOptions) -> Result<()> {
 fn claim_folder(options: &DevOptions) -> Result<()> {
     let (file, shape) =
         (options.data_dir.join(SHAPE_FILE), Shape { nodes: options.nodes, port: options.port });
-    if fs::exists(&file)? {
-        let first: Shape = format::decode(&fs::read(&file)?)?;
+    if let Some(first) = record_file::load::<Shape>(&file)? {
         let Shape { nodes, port } = first;
         ensure!(
             first == shape,
@@ -85,12 +82,7 @@ fn claim_folder(options: &DevOptions) -> Result<()> {
         return Ok(());
     }
     fs::create_dir_all(&options.data_dir)?;
-    let draft = options.data_dir.join(DRAFT_FILE);
-    let mut record = fs::File::create(&draft)?;
-    record.write_all(&format::encode(&shape))?;
-    record.sync_all()?;
-    fs::rename(draft, file)?;
-    Ok(fs::File::open(&options.data_dir)?.sync_all()?)
+    Ok(record_file::store(&file, &shape)?)
 }
 
 /// Returns the node's standard input: dropping it stops the node.
@@ -194,6 +186,7 @@ fn greet(options: &DevOptions, addresses: &[SocketAddr]) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::format;
 
     #[test]
     fn the_shape_is_pinned() {
@@ -201,18 +194,12 @@ mod tests {
     }
 
     #[test]
-    fn a_claim_that_fails_or_is_cut_short_does_not_block_the_folder() {
+    fn a_folder_keeps_the_shape_that_first_claimed_it() {
         let folder = tempfile::tempdir().unwrap();
         let options = |nodes| DevOptions { nodes, port: 17010, data_dir: folder.path().into() };
-        let draft = folder.path().join(DRAFT_FILE);
-        fs::create_dir(&draft).unwrap();
-        claim_folder(&options(1)).unwrap_err();
-        assert!(!folder.path().join(SHAPE_FILE).exists());
-
-        fs::remove_dir(&draft).unwrap();
-        fs::write(&draft, b"").unwrap();
         claim_folder(&options(3)).unwrap();
-        assert!(!draft.exists());
-        assert!(claim_folder(&options(1)).unwrap_err().to_string().contains("--nodes 3"));
+        let refusal = claim_folder(&options(5)).unwrap_err().to_string();
+        assert!(refusal.contains("made with --nodes 3 --port 17010"), "{refusal}");
+        claim_folder(&options(3)).unwrap();
     }
 }

@@ -4,18 +4,15 @@
 //! list cannot found a second group. Their ids are part of the cluster's id, so nodes that were given
 //! different lists never link.
 
-use std::fs;
-use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::path::Path;
+
 use std::str::FromStr;
 
-use atomicwrites::{AtomicFile, OverwriteBehavior};
 use itertools::Itertools;
 use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
 
-use crate::format::{self, Format};
+use crate::format::Format;
 use crate::metadata::NodeRecord;
 
 pub(crate) const MAX_FOUNDERS: u8 = 7;
@@ -47,20 +44,6 @@ impl Founders {
     /// What the library records and checks as the cluster's name.
     pub(crate) fn cluster_id(&self, name: &str) -> String {
         format!("{name}, founded by nodes {}", self.ids().join(" "))
-    }
-
-    /// The founders in `file`, if there is one.
-    pub(crate) fn load(file: &Path) -> io::Result<Option<Self>> {
-        match fs::read(file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            bytes => Ok(Some(format::decode(&bytes?)?)),
-        }
-    }
-
-    /// Writes them durably. The caller holds the folder's lock.
-    pub(crate) fn store(&self, file: &Path) -> io::Result<()> {
-        let file = AtomicFile::new(file, OverwriteBehavior::AllowOverwrite);
-        Ok(file.write(|file| file.write_all(&format::encode(self)))?)
     }
 }
 
@@ -104,6 +87,7 @@ fn parse_peer(peer: &str) -> Option<NodeRecord> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::format;
 
     #[test]
     fn names_and_ipv6_parse_in_any_order_and_the_bytes_are_pinned() {

@@ -16,6 +16,7 @@ mod kv;
 mod metadata;
 mod node;
 mod reconcile;
+mod record_file;
 mod router;
 mod serve;
 mod signals;

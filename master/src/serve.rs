@@ -22,7 +22,7 @@ use crate::cli::ServeOptions;
 use crate::founders::{FOUNDERS_FILE, Founders};
 use crate::http::{self, ConnectionLimits, Exporter, HostPolicy};
 use crate::node::Node;
-use crate::signals;
+use crate::{record_file, signals};
 
 /// How long requests in flight get to finish. With `HANDOVER_TIME` it keeps a stop within 10 s.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
@@ -96,8 +96,8 @@ async fn start(options: &ServeOptions) -> Result<(TcpListener, Arc<Node>)> {
     let address = listener.local_addr()?;
 
     let file = options.data_dir.join(FOUNDERS_FILE);
-    let stored =
-        Founders::load(&file).with_context(|| format!("cannot read {}", file.display()))?;
+    let stored: Option<Founders> =
+        record_file::load(&file).with_context(|| format!("cannot read {}", file.display()))?;
     let founders = stored
         .clone()
         .or_else(|| options.peers.clone())
@@ -105,7 +105,7 @@ async fn start(options: &ServeOptions) -> Result<(TcpListener, Arc<Node>)> {
     let config = config(options, address)?.cluster_name(founders.cluster_id(&options.cluster_name));
     let server = RaftServer::start(config).await.map_err(|error| anyhow!("{error}"))?;
     if stored.is_none() {
-        block_in_place(|| founders.store(&file))
+        block_in_place(|| record_file::store(&file, &founders))
             .with_context(|| format!("cannot write {}", file.display()))?;
     } else if options.peers.as_ref().is_some_and(|given| *given != founders) {
         warn!("--peers is ignored: the data folder was founded with another list");
