@@ -47,7 +47,7 @@ pub(crate) fn draw(path: &Path, series: &[Series]) -> Result<()> {
     }
     chart
         .configure_series_labels()
-        .position(SeriesLabelPosition::UpperRight)
+        .position(SeriesLabelPosition::MiddleRight)
         .label_font(("sans-serif", 15))
         .background_style(WHITE)
         .draw()?;
