@@ -13,6 +13,7 @@ mod throughput;
 
 use anyhow::Result;
 use clap::Parser;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use cluster::Contender;
 use options::{Benchmark, Options};
@@ -23,6 +24,13 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    // Nodes are silent unless `RUST_LOG` asks, since their standard error is the terminal's.
+    let targets: Targets =
+        std::env::var("RUST_LOG").map_or(Ok(Targets::new()), |text| text.parse())?;
+    tracing_subscriber::registry()
+        .with(fmt::layer().with_writer(std::io::stderr))
+        .with(targets)
+        .init();
     let mut report = Report::new(options.json);
     match &options.benchmark {
         Benchmark::Node => return bench_harness::serve::<node::Node>(),

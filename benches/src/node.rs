@@ -4,7 +4,7 @@ use std::io::Read;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
 use bench_harness::{Census, NODES, Refusal, Setup, System};
@@ -17,11 +17,15 @@ use raftstore::{
 /// How many calls are made at once when every partition gets one.
 const CALLS_AT_ONCE: usize = 2048;
 
+/// What the state machines have been told. Both counts come from the one hook, so a census that
+/// finds every replica led has also counted every first leader.
+static WITH_LEADER: AtomicU64 = AtomicU64::new(0);
 static LEADER_CHANGES: AtomicU64 = AtomicU64::new(0);
 
 struct Counter {
     count: u64,
     snapshot_bytes: usize,
+    has_leader: bool,
 }
 
 impl StateMachine for Counter {
@@ -48,7 +52,12 @@ impl StateMachine for Counter {
     }
 
     fn on_leader_change(&mut self, leader: Option<NodeId>, _: Term) {
-        LEADER_CHANGES.fetch_add(leader.is_some().into(), Relaxed);
+        LEADER_CHANGES.fetch_add(leader.is_some().into(), SeqCst);
+        match (std::mem::replace(&mut self.has_leader, leader.is_some()), self.has_leader) {
+            (false, true) => _ = WITH_LEADER.fetch_add(1, SeqCst),
+            (true, false) => _ = WITH_LEADER.fetch_sub(1, SeqCst),
+            _ => {}
+        }
     }
 }
 
@@ -84,7 +93,8 @@ impl System for Node {
         for (node, address) in (0..).zip(addresses) {
             self.server.add_node(node, address)?;
         }
-        let counter = || Counter { count: 0, snapshot_bytes: self.setup.snapshot_bytes };
+        let counter =
+            || Counter { count: 0, snapshot_bytes: self.setup.snapshot_bytes, has_leader: false };
         let create = |id| {
             self.server.create_partition(PartitionConfig::bootstrap(id, 0..NODES as u64), counter())
         };
@@ -101,11 +111,10 @@ impl System for Node {
     }
 
     fn census(&self) -> Census {
-        let status = self.server.status();
         Census {
-            leading: status.leading as u64,
-            leaderless: status.leaderless as u64,
-            leader_changes: LEADER_CHANGES.load(Relaxed),
+            leading: self.server.status().leading as u64,
+            leaderless: self.setup.partitions - WITH_LEADER.load(SeqCst),
+            leader_changes: LEADER_CHANGES.load(SeqCst),
         }
     }
 
