@@ -18,6 +18,11 @@ use crate::transport::Transport;
 use crate::worker::Mailbox;
 use crate::{Config, Error, Event, NodeId, PartitionId, ServerStatus};
 
+/// A partition, as the log names it.
+pub(crate) fn group(id: PartitionId) -> wal::GroupId {
+    wal::GroupId(id.0)
+}
+
 pub(crate) struct Node {
     pub(crate) config: Config,
     pub(crate) identity: Arc<Identity>,
@@ -107,7 +112,7 @@ impl Node {
     /// The id in the partition's tombstone, or [`ReplicaId::NONE`].
     pub(crate) fn buried(&self, id: PartitionId) -> Result<ReplicaId, FormatError> {
         self.wal
-            .tombstone(wal::GroupId(id.0))
+            .tombstone(group(id))
             .map_or(Ok(ReplicaId::NONE), |bytes| stored::decode_tombstone(&bytes))
     }
 
@@ -131,7 +136,7 @@ impl Node {
         for id in self.stored_partitions() {
             let membership = match (
                 self.replica(id).filter(|replica| replica.is_running()),
-                self.wal.group(wal::GroupId(id.0)),
+                self.wal.group(group(id)),
             ) {
                 (Some(replica), _) => Some(Arc::clone(&replica.view.lock().membership)),
                 (None, Some(info)) => stored::decode_state(&info.state)

@@ -7,7 +7,7 @@ use consensus::{Membership, Opening, Origin, ReplicaId};
 use super::runner::contain;
 use super::{Runner, Task};
 use crate::format::stored;
-use crate::node::Node;
+use crate::node::{Node, group};
 use crate::replica::Replica;
 use crate::snapshot::Content;
 use crate::{BoxError, Error, Index, MembershipError, NodeId, PartitionConfig, StateMachine};
@@ -107,7 +107,7 @@ impl Runner {
         let opening = Opening { origin, buried, reserved: replica.account.reserved };
         let mut opened = Opened { opening, on_disk: self.on_disk, snapshot: None, log_bytes: 0 };
 
-        let Some(info) = node.wal.group(wal::GroupId(replica.id.0)) else {
+        let Some(info) = node.wal.group(group(replica.id)) else {
             let was_removed = buried != ReplicaId::NONE;
             if was_removed && self.on_disk {
                 // The tombstone is written first, so a crash can leave the data behind it.

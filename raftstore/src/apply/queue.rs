@@ -52,6 +52,12 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
+    /// Counts a sign of life. Returns whether it ends a stall.
+    fn beat(&mut self) -> bool {
+        self.beats = self.beats.wrapping_add(1);
+        std::mem::take(&mut self.stalled)
+    }
+
     fn shrink(&mut self) {
         self.tasks.shrink_to_fit();
         self.waiters.shrink_to_fit();
@@ -108,7 +114,7 @@ impl Replica {
         let mut queue = self.queue.lock();
         queue.backlog_bytes -= bytes;
         let resumes = queue.backlog_bytes == 0 && std::mem::take(&mut queue.paused);
-        if self.beat(&mut queue) || resumes {
+        if queue.beat() || resumes {
             self.tell_worker(Worker::on_apply_news);
         }
         let task = queue.tasks.pop_front();
@@ -139,15 +145,9 @@ impl Replica {
         done.extend(std::iter::from_fn(|| {
             queue.waiters.pop_front_if(|(index, _)| *index <= applied)
         }));
-        if self.beat(&mut queue) {
+        if queue.beat() {
             self.tell_worker(Worker::on_apply_news);
         }
-    }
-
-    /// Returns whether this ends a stall.
-    fn beat(&self, queue: &mut Queue) -> bool {
-        queue.beats = queue.beats.wrapping_add(1);
-        std::mem::take(&mut queue.stalled)
     }
 
     pub(super) fn beats(&self) -> u32 {

@@ -24,7 +24,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 pub(super) async fn listen(shared: Arc<Shared>, patience: Duration) {
     // The address book is filled just after the start. A peer that dials sooner waits for that,
     // rather than be told that it is unknown.
-    let filled = shared.closing.run_until_cancelled(shared.book_is_empty.cancelled());
+    let filled = shared.closing.run_until_cancelled(shared.book_filled.cancelled());
     let _ = tokio::time::timeout(patience, filled).await;
     let slots = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     while let Some(incoming) = shared.quic.accept().await {

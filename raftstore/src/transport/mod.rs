@@ -100,7 +100,7 @@ struct Shared {
     redial_interval: Duration,
     handshake_timeout: Duration,
     /// Cancelled by the first entry in the address book.
-    book_is_empty: CancellationToken,
+    book_filled: CancellationToken,
     closing: CancellationToken,
     tasks: TaskTracker,
 }
@@ -143,7 +143,7 @@ impl Transport {
             // A first meeting waits for several syncs on each side.
             handshake_timeout: (settings.election_timeout.saturating_mul(5))
                 .max(Duration::from_secs(5)),
-            book_is_empty: CancellationToken::new(),
+            book_filled: CancellationToken::new(),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });
@@ -155,7 +155,7 @@ impl Transport {
     /// node's own id may be entered, and is never dialed.
     pub(crate) fn add_node(&self, node: NodeId, address: String) {
         self.peer(node).set_address(Some(address));
-        self.shared.book_is_empty.cancel();
+        self.shared.book_filled.cancel();
     }
 
     /// Takes a node out of the address book, and ends its link.

@@ -10,8 +10,8 @@ use consensus::{Header, Instant, Origin, Retention};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Worker;
-use super::journal::group;
 use crate::apply::{Opened, Save, Saved, Task, Turn};
+use crate::node::group;
 use crate::partition::Promise;
 use crate::snapshot::{Content, INLINE_BYTES};
 use crate::{Config, Error, Index, NodeId, PartitionId};

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use consensus::{Entry, Fetch};
 use wal::{ReadError, Wal};
 
-use super::journal::group;
 use super::{Ending, Worker};
 use crate::format::entry;
+use crate::node::group;
 use crate::replica::Replica;
 use crate::{Error, PartitionId};
 

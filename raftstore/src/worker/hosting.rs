@@ -10,12 +10,12 @@ use consensus::{Opening, Origin, ReplicaId};
 use rustc_hash::FxHashMap;
 
 use super::compaction::Compactor;
-use super::journal::group;
 use super::{Hosted, Worker};
 use crate::apply::{Closing, Opened, Task};
 use crate::archive::FormatError;
 use crate::format::stored;
 use crate::lifetime::Manner;
+use crate::node::group;
 use crate::partition::Promise;
 use crate::replica::Replica;
 use crate::snapshot::Content;

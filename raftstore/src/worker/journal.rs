@@ -6,6 +6,7 @@ use wal::{Batch, Wal};
 
 use super::{Input, Worker};
 use crate::format::{entry, stored};
+use crate::node::group;
 use crate::{Index, PartitionId};
 
 /// A batch this large is sent on its way before the next entry, which keeps it within the limit.
@@ -19,10 +20,6 @@ pub(super) struct Journal {
     included: Option<WriteId>,
     synced: WriteId,
     after_sync: Vec<Box<dyn FnOnce() + Send>>,
-}
-
-pub(super) fn group(id: PartitionId) -> wal::GroupId {
-    wal::GroupId(id.0)
 }
 
 impl Journal {

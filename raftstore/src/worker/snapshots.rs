@@ -11,9 +11,9 @@ use consensus::{Header, LinkId, SnapshotMeta};
 
 use super::Worker;
 use super::compaction::Want;
-use super::journal::group;
 use crate::apply::Task;
 use crate::format::call::{Call, CallBody, Offer};
+use crate::node::group;
 use crate::snapshot::{Content, SnapshotFile, Store, transfer};
 use crate::transport::Link;
 use crate::{Error, Index, NodeId, PartitionId, archive};
