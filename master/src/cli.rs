@@ -44,6 +44,21 @@ pub(crate) struct ServeOptions {
     /// The cluster's first nodes, this one among them. Only an empty folder uses it [default: this node alone]
     #[arg(long, value_name = "ID:HOST:PORT,...")]
     pub(crate) peers: Option<Founders>,
+    /// Nodes of a running cluster, any of which lets this one in. Only an empty folder uses it
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',', conflicts_with = "peers")]
+    pub(crate) join: Vec<String>,
+    /// Where the other nodes reach this one [default: its entry in --peers, or --listen]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(crate) advertise: Option<String>,
+    /// What fails together with this node, such as a rack. Replicas are spread over zones
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pub(crate) zone: String,
+    /// How long a node may be silent before its replicas and its vote are moved to others
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = humantime::parse_duration)]
+    pub(crate) repair_after: Duration,
+    /// The folder that holds the store, if that is to be apart from the log [default: --data-dir]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) store_dir: Option<PathBuf>,
     /// Nodes of a cluster with another name are refused
     #[arg(long, value_name = "NAME", default_value = "raftstore")]
     pub(crate) cluster_name: String,

@@ -13,6 +13,7 @@ mod format;
 mod founders;
 mod http;
 mod kv;
+mod locate;
 mod metadata;
 mod node;
 mod reconcile;
@@ -21,6 +22,7 @@ mod router;
 mod serve;
 mod signals;
 mod store;
+mod usage;
 mod volumes;
 
 use std::io::{self, Write};

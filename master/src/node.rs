@@ -14,10 +14,11 @@ use tracing::info;
 use crate::cli::ServeOptions;
 use crate::deadline::Deadline;
 use crate::founders::Founders;
+use crate::locate::Remotes;
 use crate::metadata::{Change, METADATA_PARTITION, Metadata, MetadataFsm};
 use crate::reconcile;
-use crate::router::Remotes;
 use crate::store::Store;
+use crate::usage::Meters;
 
 const STORE_FOLDER: &str = "store";
 /// How long one attempt to reach the metadata group lasts while the node starts.
@@ -28,6 +29,7 @@ pub(crate) struct Node {
     pub(crate) store: Store,
     pub(crate) metadata: Metadata,
     pub(crate) remotes: Remotes,
+    pub(crate) meters: Meters,
     pub(crate) founders: Founders,
     /// The revision of the metadata that the local replicas agree with.
     pub(crate) reconciled: watch::Sender<Index>,
@@ -69,6 +71,7 @@ impl Node {
             store,
             metadata,
             remotes: Remotes::default(),
+            meters: Meters::default(),
             founders,
             reconciled: watch::Sender::default(),
             unopened: watch::Sender::default(),

@@ -21,10 +21,9 @@ use tokio::time::sleep;
 use tracing::{error, info};
 
 use crate::deadline::Deadline;
-use crate::kv::KeyValueFsm;
-use crate::metadata::{Change, Deleted, Engine, Volume};
+use crate::kv;
+use crate::metadata::{Change, Deleted, Volume};
 use crate::node::Node;
-use crate::store::Space;
 
 /// How many replicas are opened at once: enough to share their syncs, and a bound on memory.
 const BULK: usize = 4096;
@@ -121,17 +120,7 @@ fn start_replica(
 ) -> io::Result<Pending<Arc<dyn Partition>>> {
     let (id, founders) = (volume.birth.id(slot), volume.birth.founders(slot).collect_vec());
     let config = PartitionConfig::bootstrap(id, founders.iter().copied()).first_leader(founders[0]);
-    let space = match volume.settings.engine {
-        Engine::Sled => Space::open(&node.store, id)?,
-    };
-    let machine = KeyValueFsm::new(
-        space,
-        volume.share(slot),
-        volume.settings.version_epoch,
-        node.id(),
-        founders,
-    );
-    Ok(node.server.create_partition(config, machine))
+    kv::start(node, volume, slot, config)
 }
 
 async fn delete_replicas(node: &Arc<Node>, deleted: &Deleted) -> Result<()> {

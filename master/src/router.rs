@@ -6,24 +6,13 @@
 
 use std::sync::Arc;
 
-use dashmap::DashMap;
-use raftstore::{Bytes, Error, Partition, PartitionId, RequestOptions};
+use raftstore::{Bytes, Error, RequestOptions};
 
 use crate::deadline::Deadline;
 use crate::format;
 use crate::kv::{Query, Reply, Write};
-use crate::metadata::{Deleted, Volume, VolumeName};
+use crate::metadata::{Volume, VolumeName};
 use crate::node::Node;
-
-/// Handles to partitions that have no replica here. They are kept because each remembers a leader.
-#[derive(Default)]
-pub(crate) struct Remotes(DashMap<PartitionId, Arc<dyn Partition>>);
-
-impl Remotes {
-    pub(crate) fn forget(&self, deleted: &Deleted) {
-        self.0.retain(|&id, _| !deleted.contains(id));
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Operation<'a> {
@@ -88,17 +77,17 @@ impl Node {
         operation: Operation<'_>,
         deadline: Deadline,
     ) -> Result<Bytes, Error> {
-        let (slot, epoch) = (volume.slot_of(key), volume.route_epoch);
-        let local = self.server.partition(volume.birth.id(slot));
-        let is_local = local.is_some();
-        let partition = local.unwrap_or_else(|| self.remote(volume, slot));
+        let slot = volume.settings.shape.layout.slot_of(key, volume.partitions());
+        let (partition, epoch) = (self.handle(volume, slot), volume.route_epoch);
         let options = RequestOptions::new().timeout(deadline.leader_wait());
         let submit = |write: Write| partition.submit_with(format::encode(&write).into(), options);
         let get = || format::encode(&Query::Get { epoch, key }).into();
         let pending = match operation {
             Operation::Put(value) => submit(Write::Put { epoch, key, value }),
             Operation::Delete => submit(Write::Delete { epoch, key }),
-            Operation::StaleGet if is_local => partition.query_local(get()),
+            Operation::StaleGet if let Some(local) = self.local_copy(volume, slot) => {
+                local.query_local(get())
+            }
             Operation::Get | Operation::StaleGet => partition.query_with(get(), options),
         };
         match (deadline.limit(pending).await.unwrap_or(Err(Error::OutcomeUnknown)), operation) {
@@ -107,17 +96,6 @@ impl Node {
             }
             (result, _) => result,
         }
-    }
-
-    /// A handle that forwards to the partition's other nodes.
-    pub(crate) fn remote(&self, volume: &Volume, slot: u32) -> Arc<dyn Partition> {
-        let id = volume.birth.id(slot);
-        let connect = || self.server.remote(id, volume.birth.founders(slot));
-        if volume.birth.founders(slot).any(|founder| founder == self.id()) {
-            // The local replica is about to open, and then no handle is needed.
-            return connect();
-        }
-        Arc::clone(&self.remotes.0.entry(id).or_insert_with(connect))
     }
 }
 

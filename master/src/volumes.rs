@@ -147,7 +147,7 @@ impl Node {
                 });
             }
             let wait = Some(deadline.leader_wait()).filter(|wait| !wait.is_zero())?;
-            let partition = local.unwrap_or_else(|| self.remote(volume, slot));
+            let partition = self.handle(volume, slot);
             let pending = partition.query_with(
                 format::encode(&Query::Describe).into(),
                 RequestOptions::new().timeout(wait),

@@ -3,9 +3,13 @@
 mod machine;
 mod protocol;
 mod routing;
+mod shape;
+mod start;
 mod version;
 
 pub(crate) use machine::KeyValueFsm;
 pub(crate) use protocol::{Description, Query, Reply, Write};
 pub(crate) use routing::{RouteEpoch, Share, hash_slot};
+pub(crate) use shape::{Engine, Layout, Shape};
+pub(crate) use start::start;
 pub(crate) use version::{Version, VersionEpoch};

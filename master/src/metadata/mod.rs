@@ -24,7 +24,7 @@ pub(crate) use name::VolumeName;
 pub(crate) use placement::{Birth, Placement, Rule};
 pub(crate) use protocol::{Change, Limits, Outcome, Refusal};
 pub(crate) use records::{
-    Cluster, Engine, Layout, NodeRecord, RetiredVolume, Timestamp, Volume, VolumeId, VolumeSettings,
+    Cluster, NodeRecord, RetiredVolume, Timestamp, Volume, VolumeId, VolumeSettings,
 };
 pub(crate) use view::{Deleted, View};
 

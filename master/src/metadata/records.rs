@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Birth, VolumeName};
 use crate::format::{self, Format};
-use crate::kv::{RouteEpoch, Share, VersionEpoch, hash_slot};
+use crate::kv::{RouteEpoch, Shape};
 
 /// Milliseconds since 1970, by the clock of the leader that logged the change.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,16 +58,6 @@ impl Format for NodeRecord {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct VolumeId(pub(crate) u64);
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Layout {
-    Hash,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Engine {
-    Sled,
-}
-
 /// What a volume's creator chooses.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct VolumeSettings {
@@ -75,10 +65,7 @@ pub(crate) struct VolumeSettings {
     pub(crate) owner: String,
     pub(crate) description: String,
     pub(crate) capacity_gib: u32,
-    pub(crate) layout: Layout,
-    pub(crate) engine: Engine,
-    /// The epoch that its partitions are born with.
-    pub(crate) version_epoch: VersionEpoch,
+    pub(crate) shape: Shape,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -96,18 +83,18 @@ impl Format for Volume {
 }
 
 impl Volume {
-    /// Which of the volume's partitions, counting from 0, owns `key`.
-    pub(crate) fn slot_of(&self, key: &str) -> u32 {
-        match self.settings.layout {
-            Layout::Hash => hash_slot(key, self.birth.placement.partitions),
-        }
+    pub(crate) fn partitions(&self) -> u32 {
+        self.birth.placement.partitions
     }
 
-    /// The keys that a partition is born owning.
-    pub(crate) fn share(&self, slot: u32) -> Share {
-        match self.settings.layout {
-            Layout::Hash => Share::Hash { slot, slots: self.birth.placement.partitions },
-        }
+    /// The id of the volume's partition number `slot`, counting from 0.
+    pub(crate) fn partition(&self, slot: u32) -> PartitionId {
+        self.birth.id(slot)
+    }
+
+    /// Whether it has reached its capacity, so that writes which add data are refused.
+    pub(crate) fn is_full(&self) -> bool {
+        false
     }
 
     pub(crate) fn capacity_bytes(&self) -> u64 {

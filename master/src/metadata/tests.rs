@@ -6,7 +6,7 @@ use raftstore::{Command, Index, StateMachine};
 
 use super::*;
 use crate::format::assert_pinned;
-use crate::kv::{RouteEpoch, VersionEpoch};
+use crate::kv::{RouteEpoch, Shape};
 use crate::store::Store;
 
 const LIMITS: Limits = Limits { volumes: 3, replicas_per_node: 100 };
@@ -25,9 +25,7 @@ fn settings(name: &str) -> VolumeSettings {
         owner: "o".into(),
         description: "d".into(),
         capacity_gib: 10,
-        layout: Layout::Hash,
-        engine: Engine::Sled,
-        version_epoch: VersionEpoch(0),
+        shape: Shape::default(),
     }
 }
 

@@ -5,6 +5,7 @@
 mod cluster;
 mod envelope;
 mod partitions;
+mod shape;
 mod volumes;
 
 use std::sync::Arc;

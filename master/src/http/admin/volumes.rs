@@ -6,14 +6,12 @@ use axum::extract::State;
 use serde_json::json;
 
 use super::envelope::{Answer, Code, Failure, success};
-use super::{date_and_time, deadline};
+use super::{date_and_time, deadline, shape};
 use crate::http::parameters::{BadParameter, Parameters};
-use crate::kv::VersionEpoch;
-use crate::metadata::{Engine, Layout, Refusal, Volume, VolumeName, VolumeSettings};
+use crate::kv::Shape;
+use crate::metadata::{Refusal, Volume, VolumeName, VolumeSettings};
 use crate::node::Node;
 
-const DEFAULT_PARTITIONS: u32 = 3;
-const MAX_PARTITIONS: u32 = 100_000;
 const MAX_REPLICAS: u8 = 7;
 const MAX_OWNER_BYTES: usize = 21;
 const MAX_DESCRIPTION_BYTES: usize = 1024;
@@ -21,9 +19,8 @@ const MAX_DESCRIPTION_BYTES: usize = 1024;
 const NORMAL: u8 = 0;
 
 pub(super) async fn create(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let settings = settings(&parameters)?;
-    let partitions =
-        parameters.number("dpCount", 1..=MAX_PARTITIONS)?.unwrap_or(DEFAULT_PARTITIONS);
+    let (shape, partitions) = shape::parse(&parameters)?;
+    let settings = settings(&parameters, shape)?;
     // CubeFS's client sends 0 for the default.
     let replicas =
         parameters.number("replicaNum", 0..=MAX_REPLICAS)?.filter(|&replicas| replicas > 0);
@@ -32,7 +29,7 @@ pub(super) async fn create(State(node): State<Arc<Node>>, parameters: Parameters
     success(done)
 }
 
-fn settings(parameters: &Parameters) -> Result<VolumeSettings, BadParameter> {
+fn settings(parameters: &Parameters, shape: Shape) -> Result<VolumeSettings, BadParameter> {
     let name = parameters.required("name")?;
     let owner: String = parameters.required("owner")?;
     let is_word = owner.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
@@ -55,26 +52,7 @@ fn settings(parameters: &Parameters) -> Result<VolumeSettings, BadParameter> {
             format!("it is over the limit of {MAX_DESCRIPTION_BYTES} bytes"),
         ));
     }
-    let layout = match (parameters.text("layout"), parameters.text("splitKeys")) {
-        (None | Some("hash"), None) => Layout::Hash,
-        (None | Some("hash"), Some(_)) => {
-            return Err(BadParameter::new("splitKeys", "a hash volume has none"));
-        }
-        (Some(_), _) => return Err(BadParameter::new("layout", "this release has only hash")),
-    };
-    let engine = match parameters.text("engine") {
-        None | Some("sled") => Engine::Sled,
-        Some(_) => return Err(BadParameter::new("engine", "this release has only sled")),
-    };
-    Ok(VolumeSettings {
-        name,
-        owner,
-        description,
-        capacity_gib,
-        layout,
-        engine,
-        version_epoch: VersionEpoch::default(),
-    })
+    Ok(VolumeSettings { name, owner, description, capacity_gib, shape })
 }
 
 async fn named_volume(node: &Node, parameters: &Parameters) -> Result<Arc<Volume>, Failure> {
@@ -86,7 +64,7 @@ async fn named_volume(node: &Node, parameters: &Parameters) -> Result<Arc<Volume
 pub(super) async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let volume = named_volume(&node, &parameters).await?;
     let (settings, placement) = (&volume.settings, &volume.birth.placement);
-    success(json!({
+    let mut fields = json!({
         "ID": volume.id,
         "Name": settings.name,
         "Owner": settings.owner,
@@ -101,9 +79,11 @@ pub(super) async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -
         "MpCnt": 0,
         "MpReplicaNum": 0,
         "MaxMetaPartitionID": 0,
-        "Layout": match settings.layout { Layout::Hash => "hash" },
-        "Engine": match settings.engine { Engine::Sled => "sled" },
-    }))
+    });
+    for (key, value) in shape::describe(&settings.shape) {
+        fields[key] = value;
+    }
+    success(fields)
 }
 
 pub(super) async fn list(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
