@@ -12,11 +12,13 @@ use crate::router::RouteError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     BadRequest,
+    Unauthorized,
     NoRoute,
     NoVolume,
     NoKey,
     BadMethod,
     TooLarge,
+    RateLimited,
     NoLeader,
     Overloaded,
     DiskFull,
@@ -28,11 +30,13 @@ impl Kind {
     fn status_and_code(self) -> (StatusCode, &'static str) {
         match self {
             Self::BadRequest => (StatusCode::BAD_REQUEST, "bad_request"),
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
             Self::NoRoute => (StatusCode::NOT_FOUND, "no_route"),
             Self::NoVolume => (StatusCode::NOT_FOUND, "no_volume"),
             Self::NoKey => (StatusCode::NOT_FOUND, "no_key"),
             Self::BadMethod => (StatusCode::METHOD_NOT_ALLOWED, "bad_method"),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            Self::RateLimited => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
             Self::NoLeader => (StatusCode::SERVICE_UNAVAILABLE, "no_leader"),
             Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::DiskFull => (StatusCode::SERVICE_UNAVAILABLE, "disk_full"),
@@ -88,7 +92,7 @@ impl IntoResponse for ApiError {
         metrics::counter!("master_http_errors_total", "error" => code).increment(1);
         let mut response =
             (status, Json(json!({ "error": code, "message": self.message }))).into_response();
-        if status == StatusCode::SERVICE_UNAVAILABLE {
+        if matches!(status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
         response

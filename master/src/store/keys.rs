@@ -13,14 +13,18 @@ pub(crate) enum Table {
     Applied = 0,
     Receipts = 1,
     /// From here on, tables hold a machine's own state, and are in its snapshots.
-    Keys = 16,
+    Ledger = 16,
+    Keys = 17,
+    Locks = 18,
+    LocksByExpiry = 19,
+    Sequences = 20,
     Cluster = 32,
     Nodes = 33,
     Volumes = 34,
     RetiredVolumes = 35,
 }
 
-pub(super) const FIRST_STATE_TABLE: u8 = Table::Keys as u8;
+pub(super) const FIRST_STATE_TABLE: u8 = Table::Ledger as u8;
 pub(super) const PARTITION_BYTES: usize = size_of::<u64>();
 
 /// `rest` is a table's number and a key.
@@ -56,8 +60,8 @@ mod tests {
     #[test]
     fn the_layout_is_pinned() {
         use Table::{Applied, Cluster, Keys, Nodes, Receipts, RetiredVolumes, Volumes};
-        assert_eq!(record(PartitionId(258), Keys, b"key"), b"\0\0\0\0\0\0\x01\x02\x10key");
+        assert_eq!(record(PartitionId(258), Keys, b"key"), b"\0\0\0\0\0\0\x01\x02\x11key");
         let tables = [Applied, Receipts, Keys, Cluster, Nodes, Volumes, RetiredVolumes];
-        assert_eq!(tables.map(|table| table as u8), [0, 1, 16, 32, 33, 34, 35]);
+        assert_eq!(tables.map(|table| table as u8), [0, 1, 17, 32, 33, 34, 35]);
     }
 }

@@ -26,7 +26,7 @@ fn the_snapshot_and_the_applied_index_are_pinned() {
     let mut space = open(folder.path());
     space.put(Table::Keys, b"k", "value");
     space.stage(Index(3), &[ReceiptChange::Put(RequestId::from(1), "receipt".into())]).unwrap();
-    assert_eq!(bytes_of(space.freeze()), b"\x01\x02\0\0\0\x10k\x05\0\0\0value\0\0\0\0");
+    assert_eq!(bytes_of(space.freeze()), b"\x01\x02\0\0\0\x11k\x05\0\0\0value\0\0\0\0");
     format::assert_pinned(space::Applied(Index(300)), b"\x01\xac\x02");
 }
 

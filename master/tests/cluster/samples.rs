@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use crate::harness::Dev;
 
-const PAGES: [&str; 2] = ["README.md", "docs/http-api.md"];
+const PAGES: [&str; 3] = ["README.md", "docs/http-api.md", "docs/keys.md"];
 
 #[derive(Debug, PartialEq)]
 struct Sample {
