@@ -16,6 +16,7 @@ mod kv;
 mod locate;
 mod metadata;
 mod node;
+mod planner;
 mod reconcile;
 mod record_file;
 mod router;

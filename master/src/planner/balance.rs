@@ -1,0 +1,165 @@
+//! The moves that a sound partition can do without: to spread it over zones, and to even out the nodes.
+//!
+//! They touch only partitions whose members are all up, so a move never leaves one less able to bear
+//! a failure. Evening out never makes a partition's spread worse, and moves a replica only to a node
+//! with at least two fewer, so it cannot be undone by another move of its kind.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use itertools::Itertools;
+
+use super::cluster::{Cluster, Node, Partition, Seat, Vacancy, swapped};
+use super::draft::Draft;
+
+pub(super) fn spread_over_zones(draft: &mut Draft) {
+    for index in 0..draft.partitions.len() {
+        let (cluster, partition) = (&draft.cluster, &draft.partitions[index]);
+        if !draft.may_start_move() {
+            return;
+        }
+        if is_movable(cluster, partition)
+            && let Some(members) = better_spread(cluster, &partition.members)
+        {
+            draft.relocate(index, members);
+        }
+    }
+}
+
+fn better_spread(cluster: &Cluster, members: &[Seat]) -> Option<Vec<Seat>> {
+    let vacancy = |leaver| Vacancy { members, leaver: Some(leaver) };
+    let crowded = members.iter().filter_map(|&seat| {
+        let crowding = cluster.crowding(vacancy(seat), cluster[seat].zone);
+        (crowding > 0).then_some((crowding, cluster[seat].replicas, seat))
+    });
+    let (crowding, _, leaver) = crowded.max()?;
+    cluster.least_crowding(vacancy(leaver)).filter(|&least| least < crowding)?;
+    Some(swapped(members, leaver, cluster.successor(vacancy(leaver))?))
+}
+
+fn is_movable(cluster: &Cluster, partition: &Partition) -> bool {
+    partition.is_at_rest()
+        && !partition.is_manual
+        && partition.members.len() == partition.wanted
+        && partition.members.iter().all(|&seat| cluster[seat].is_steady())
+}
+
+/// A replica that goes from above the cluster's mean to below it is very likely there to stay. Others
+/// may have to move again, so they wait until nothing surer is left to do.
+pub(super) fn even_out_replicas(draft: &mut Draft) {
+    let nodes = draft.cluster.nodes();
+    let mean = mean_of(nodes, |node| node.replicas);
+    let zones = nodes.iter().into_group_map_by(|node| node.zone);
+    let zone_mean = |node: &Node| mean_of(zones[&node.zone].iter().copied(), |it| it.replicas);
+    let (cluster_means, zone_means) =
+        (vec![mean; nodes.len()], nodes.iter().map(zone_mean).collect_vec());
+
+    even_out_across(draft, Some(&cluster_means));
+    for means in [Some(zone_means.as_slice()), None] {
+        if draft.is_quiet() {
+            even_out_across(draft, means);
+        }
+    }
+}
+
+/// Over the steady ones among `nodes`.
+pub(super) fn mean_of<'a>(
+    nodes: impl IntoIterator<Item = &'a Node>,
+    figure: impl Fn(&Node) -> u32,
+) -> f64 {
+    let steady = nodes.into_iter().filter(|node| node.is_steady());
+    let figures = steady.map(|node| f64::from(figure(node))).collect_vec();
+    figures.iter().sum::<f64>() / figures.len().max(1) as f64
+}
+
+/// With `means`, one for each seat, a replica goes only from above its node's to below the other's.
+///
+/// Moves that also spread their volume come first, then those that leave it as even as it was.
+fn even_out_across(draft: &mut Draft, means: Option<&[f64]>) {
+    for least_volume_gap in [2, 1, i64::MIN] {
+        let mut sweep = Sweep { means, least_volume_gap, has_passed_over: false };
+        let mut start = 0;
+        while start < draft.partitions.len() && may_gain(draft) {
+            let rest = &draft.partitions[start..];
+            let end = start + rest.iter().take_while(|it| it.volume == rest[0].volume).count();
+            sweep.volume(draft, start..end);
+            start = end;
+        }
+        if !sweep.has_passed_over {
+            return;
+        }
+    }
+}
+
+fn may_gain(draft: &Draft) -> bool {
+    let least = draft.cluster.takers().least_replicas().filter(|_| draft.may_start_move());
+    let steady = || draft.cluster.nodes().iter().filter(|node| node.is_steady());
+    least.is_some_and(|least| steady().any(|node| node.replicas > least + 1))
+}
+
+/// One pass over the partitions.
+struct Sweep<'a> {
+    means: Option<&'a [f64]>,
+    /// How many more replicas of the volume the giver must have than the taker.
+    least_volume_gap: i64,
+    /// A move was left out for its volume's sake alone.
+    has_passed_over: bool,
+}
+
+impl Sweep<'_> {
+    fn volume(&mut self, draft: &mut Draft, indexes: Range<usize>) {
+        let mut shares = draft.cluster.tally();
+        for partition in &draft.partitions[indexes.clone()] {
+            partition.members.iter().for_each(|seat| shares[seat.index()] += 1);
+        }
+        for index in indexes {
+            if !draft.may_start_move() {
+                return;
+            }
+            let partition = &draft.partitions[index];
+            if let Some((giver, taker)) = self.choose(&draft.cluster, partition, &shares) {
+                shares[giver.index()] -= 1;
+                shares[taker.index()] += 1;
+                draft.relocate(index, swapped(&partition.members, giver, taker));
+            }
+        }
+    }
+
+    fn choose(
+        &mut self,
+        cluster: &Cluster,
+        partition: &Partition,
+        shares: &[u32],
+    ) -> Option<(Seat, Seat)> {
+        if !is_movable(cluster, partition) {
+            return None;
+        }
+        let gap = |giver: Seat, taker: Seat| {
+            i64::from(shares[giver.index()]) - i64::from(shares[taker.index()])
+        };
+        let options = partition.members.iter().filter_map(|&giver| {
+            let taker = self.taker(cluster, &partition.members, giver)?;
+            Some((gap(giver, taker) >= self.least_volume_gap, giver, taker))
+        });
+        let (suits_volume, giver, taker) = options.min_by_key(|&(suits_volume, giver, _)| {
+            Reverse((suits_volume, cluster[giver].replicas))
+        })?;
+        self.has_passed_over |= !suits_volume;
+        suits_volume.then_some((giver, taker))
+    }
+
+    fn taker(&self, cluster: &Cluster, members: &[Seat], giver: Seat) -> Option<Seat> {
+        let excess = |seat: Seat| {
+            self.means.map(|means| f64::from(cluster[seat].replicas) - means[seat.index()])
+        };
+        if excess(giver).is_some_and(|excess| excess <= 0.0) {
+            return None;
+        }
+        let vacancy = Vacancy { members, leaver: Some(giver) };
+        let is_no_worse = |zone| {
+            cluster.crowding(vacancy, zone) <= cluster.crowding(vacancy, cluster[giver].zone)
+        };
+        let taker = cluster.takers().lightest(members, is_no_worse, cluster[giver].replicas - 1)?;
+        excess(taker).is_none_or(|excess| excess < 0.0).then_some(taker)
+    }
+}

@@ -1,0 +1,5 @@
+mod births;
+mod moves;
+mod properties;
+mod voters;
+mod world;

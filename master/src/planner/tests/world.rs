@@ -1,0 +1,221 @@
+//! A cluster on paper: it carries plans out, and checks each against the rules.
+
+use std::collections::{BTreeMap, HashMap};
+
+use itertools::Itertools;
+use raftstore::{NodeId, PartitionId};
+
+use crate::planner::{Health, Move, Pace, Site, Standing, Vote, births, plan};
+
+const ZONES: &str = "abcdefghij";
+const MAX_ROUNDS: usize = 2000;
+
+pub(super) const PACE: Pace =
+    Pace { moves_per_node: 2, moves: 8, leader_changes: 8, ..Pace::UNLIMITED };
+
+#[derive(Clone, Debug)]
+pub(super) struct Record {
+    pub(super) volume: u64,
+    pub(super) wanted: u8,
+    pub(super) nodes: Vec<NodeId>,
+    pub(super) from: Option<Vec<NodeId>>,
+    pub(super) is_manual: bool,
+}
+
+/// Nodes are numbered from 1, and partitions from 0.
+#[derive(Clone, Debug, Default)]
+pub(super) struct World {
+    pub(super) sites: Vec<Site<'static>>,
+    pub(super) records: Vec<Record>,
+    /// How many moves of data have been started.
+    pub(super) moved: usize,
+}
+
+pub(super) fn ids(numbers: &[u64]) -> Vec<NodeId> {
+    numbers.iter().copied().map(NodeId).collect()
+}
+
+/// The greatest less the least.
+pub(super) fn range(figures: impl IntoIterator<Item = usize>) -> usize {
+    figures.into_iter().minmax().into_option().map_or(0, |(least, most)| most - least)
+}
+
+impl World {
+    /// One node for each letter, in the zone of that name.
+    pub(super) fn new(zones: &str) -> Self {
+        let mut world = Self::default();
+        world.join(zones);
+        world
+    }
+
+    pub(super) fn join(&mut self, zones: &str) {
+        for zone in zones.chars() {
+            self.sites.push(Site {
+                id: NodeId(self.sites.len() as u64 + 1),
+                zone: ZONES.matches(zone).next().unwrap(),
+                health: Health::Up,
+                is_leaving: false,
+                is_full: false,
+                vote: Vote::Auto,
+            });
+        }
+    }
+
+    pub(super) fn node(&mut self, number: usize) -> &mut Site<'static> {
+        &mut self.sites[number - 1]
+    }
+
+    pub(super) fn site(&self, id: NodeId) -> &Site<'static> {
+        &self.sites[id.0 as usize - 1]
+    }
+
+    /// Adds a partition on exactly these nodes.
+    pub(super) fn place(&mut self, nodes: &[u64]) -> &mut Record {
+        let (wanted, nodes) = (nodes.len() as u8, ids(nodes));
+        self.records.push(Record { volume: 0, wanted, nodes, from: None, is_manual: false });
+        self.records.last_mut().unwrap()
+    }
+
+    /// Adds a volume, and returns its pattern.
+    pub(super) fn create(&mut self, partitions: u32, wanted: u8) -> Option<Vec<Vec<NodeId>>> {
+        let pattern = births(&self.sites, self.standings(), partitions, wanted)?;
+        let volume = self.records.last().map_or(1, |last| last.volume + 1);
+        let born = pattern.iter().cycle().take(partitions as usize).cloned();
+        let record = |nodes| Record { volume, wanted, nodes, from: None, is_manual: false };
+        self.records.extend(born.map(record));
+        Some(pattern)
+    }
+
+    pub(super) fn standings(&self) -> impl Iterator<Item = Standing<'_>> {
+        self.records.iter().zip(0..).map(|(record, id)| Standing {
+            id: PartitionId(id),
+            volume: record.volume,
+            wanted: record.wanted,
+            nodes: &record.nodes,
+            from: record.from.as_deref(),
+            is_manual: record.is_manual,
+        })
+    }
+
+    pub(super) fn plan(&self, pace: Pace) -> Vec<Move> {
+        plan(&self.sites, self.standings(), pace)
+    }
+
+    /// Plans once, and starts the moves. Returns how many there were.
+    pub(super) fn step(&mut self, pace: Pace) -> usize {
+        let moves = self.plan(pace);
+        assert!(moves.iter().map(|it| it.partition).all_unique());
+        let (mut leader_changes, mut takers) = (0, Vec::new());
+        let moved_before = self.moved;
+        for Move { partition, nodes } in &moves {
+            let record = &self.records[partition.0 as usize];
+            self.check(record, nodes);
+            let record = &mut self.records[partition.0 as usize];
+            let old = std::mem::replace(&mut record.nodes, nodes.clone());
+            if record.from.is_none() && old.iter().sorted().eq(nodes.iter().sorted()) {
+                leader_changes += 1;
+            } else {
+                self.moved += usize::from(record.from.is_none());
+                let from = record.from.get_or_insert_with(|| old.clone());
+                takers.extend(nodes.iter().filter(|id| !from.contains(id) && !old.contains(id)));
+            }
+        }
+        assert!(leader_changes <= pace.leader_changes);
+        assert!(self.moved == moved_before || self.moving().count() <= pace.moves);
+        let arriving = self
+            .moving()
+            .flat_map(|(from, nodes)| nodes.iter().copied().filter(|id| !from.contains(id)));
+        let (arriving, replicas) = (arriving.counts(), self.replicas());
+        for taker in takers {
+            assert!(arriving[&taker] <= pace.moves_per_node, "node {taker} is swamped");
+            assert!(replicas[taker.0 as usize - 1] <= pace.replicas_per_node as usize);
+        }
+        moves.len()
+    }
+
+    fn check(&self, record: &Record, nodes: &[NodeId]) {
+        let present = record.from.as_ref().unwrap_or(&record.nodes);
+        let is_steady = |id| self.site(id).health == Health::Up && !self.site(id).is_leaving;
+        let broken = |rule| format!("{rule}: {record:?} to {nodes:?}");
+        assert!(nodes.iter().all_unique() && nodes != record.nodes, "{}", broken("no move"));
+        assert!(self.has_quorum(present) && self.has_quorum(nodes), "{}", broken("no quorum"));
+        for &id in nodes.iter().filter(|id| !present.contains(id)) {
+            let has_space = !self.site(id).is_full || record.nodes.contains(&id);
+            assert!(is_steady(id) && has_space, "{}", broken("an unfit node"));
+        }
+        if record.from.is_some() {
+            let is_stranded =
+                record.nodes.iter().any(|&id| !present.contains(&id) && !is_steady(id));
+            assert!(is_stranded, "{}", broken("a sound move was disturbed"));
+        } else if present.len() <= usize::from(record.wanted) {
+            assert!(nodes.len() >= present.len(), "{}", broken("a replica was dropped"));
+            for site in present.iter().filter(|id| !nodes.contains(id)).map(|&id| self.site(id)) {
+                let must_go = site.health == Health::Lost || site.is_leaving;
+                let may_go = !record.is_manual && present.iter().all(|&id| is_steady(id));
+                assert!(must_go || may_go, "{}", broken("needless"));
+            }
+        }
+    }
+
+    fn moving(&self) -> impl Iterator<Item = (&[NodeId], &[NodeId])> {
+        self.records.iter().filter_map(|it| Some((it.from.as_deref()?, it.nodes.as_slice())))
+    }
+
+    pub(super) fn has_quorum(&self, nodes: &[NodeId]) -> bool {
+        nodes.iter().filter(|&&id| self.site(id).health == Health::Up).count() > nodes.len() / 2
+    }
+
+    /// Ends those of the moves that can end, and for which `is_done` says so. Returns how many could.
+    pub(super) fn finish(&mut self, mut is_done: impl FnMut() -> bool) -> usize {
+        let can_end = |record: &Record| {
+            record.from.as_ref().is_some_and(|from| {
+                let is_there = |&id| from.contains(&id) || self.site(id).health == Health::Up;
+                self.has_quorum(from)
+                    && self.has_quorum(&record.nodes)
+                    && record.nodes.iter().all(is_there)
+            })
+        };
+        let ending = self.records.iter().positions(can_end).collect_vec();
+        for &index in ending.iter().filter(|_| is_done()) {
+            self.records[index].from = None;
+        }
+        ending.len()
+    }
+
+    /// Plans and finishes moves until the plan is empty. Returns how many plans that took.
+    pub(super) fn settle(&mut self, pace: Pace) -> usize {
+        (1..MAX_ROUNDS)
+            .find(|_| self.step(pace) + self.finish(|| true) == 0)
+            .expect("the planner never settled")
+    }
+
+    /// For each node.
+    pub(super) fn replicas(&self) -> Vec<usize> {
+        self.tally(self.records.iter().flat_map(|record| &record.nodes))
+    }
+
+    pub(super) fn leaders(&self) -> Vec<usize> {
+        self.tally(self.records.iter().map(|record| &record.nodes[0]))
+    }
+
+    pub(super) fn tally<'a>(&self, nodes: impl Iterator<Item = &'a NodeId>) -> Vec<usize> {
+        let mut tally = vec![0; self.sites.len()];
+        nodes.for_each(|id| tally[id.0 as usize - 1] += 1);
+        tally
+    }
+
+    pub(super) fn by_zone(&self, nodes: &[NodeId]) -> HashMap<&str, usize> {
+        nodes.iter().counts_by(|&id| self.site(id).zone)
+    }
+
+    /// The greatest difference in replicas between two nodes of one zone.
+    pub(super) fn range_within_zones(&self) -> usize {
+        let mut zones = BTreeMap::<_, Vec<_>>::new();
+        for (site, replicas) in self.sites.iter().zip(self.replicas()) {
+            if site.health == Health::Up && !site.is_leaving {
+                zones.entry(site.zone).or_default().push(replicas);
+            }
+        }
+        zones.into_values().map(range).max().unwrap_or(0)
+    }
+}
