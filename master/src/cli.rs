@@ -3,9 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, value_parser};
 
+use crate::client;
 use crate::founders::{Founders, MAX_FOUNDERS};
+
+const MAX_NODE_ID: u64 = 999_999_999;
 
 /// A replicated key-value cluster of many Raft partitions.
 #[derive(Debug, Parser)]
@@ -14,7 +18,13 @@ pub(crate) enum Command {
     /// Run a whole cluster on this machine, with a volume `demo`, until Ctrl-C
     Dev(DevOptions),
     /// Run one node of a cluster
-    Serve(ServeOptions),
+    #[command(
+        after_help = "Each flag can also be a variable, such as MASTER_DATA_DIR, or a key in \
+        the file, such as data_dir. Flags beat variables, which beat the file."
+    )]
+    Serve(Box<ServeOptions>),
+    #[command(flatten)]
+    Client(client::Command),
 }
 
 #[derive(Debug, Args)]
@@ -30,10 +40,14 @@ pub(crate) struct DevOptions {
     pub(crate) port: u16,
 }
 
+// Each flag is also a variable and a key in the file, and has a row in docs/configuration.md.
 #[derive(Debug, Args)]
 pub(crate) struct ServeOptions {
-    /// This node's id
-    #[arg(long, value_parser = value_parser!(u64).range(1..))]
+    /// A file of settings: TOML if it ends in .toml, otherwise JSON, ours or a CubeFS master's
+    #[arg(short, long, value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    /// This node's id, or `auto` for the number that ends the host's name, plus one
+    #[arg(long, value_parser = parse_id)]
     pub(crate) id: u64,
     /// Where to serve HTTP (TCP) and talk to peers (UDP)
     #[arg(long, value_name = "HOST:PORT")]
@@ -80,4 +94,39 @@ pub(crate) struct ServeOptions {
     /// Stop when standard input closes, so that the node cannot outlive the process that started it
     #[arg(long, hide = true)]
     pub(crate) stop_with_stdin: bool,
+}
+
+fn parse_id(text: &str) -> Result<u64> {
+    let id = match text {
+        "auto" => id_of_host(&rustix::system::uname().nodename().to_string_lossy())?,
+        _ => text.parse().context("it is neither a number nor `auto`")?,
+    };
+    ensure!((1..=MAX_NODE_ID).contains(&id), "{id} is not from 1 to {MAX_NODE_ID}");
+    Ok(id)
+}
+
+/// Kubernetes numbers a StatefulSet's hosts from 0, and ids start at 1.
+fn id_of_host(host: &str) -> Result<u64> {
+    let label = host.split('.').next().unwrap_or(host);
+    let digits = label.rsplit(|c: char| !c.is_ascii_digit()).next().unwrap_or(label);
+    let id = digits.parse().ok().and_then(|number: u64| number.checked_add(1));
+    id.with_context(|| format!("the host's name, {label:?}, does not end in a usable number"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_is_a_number_in_range() {
+        assert_eq!(parse_id("999999999").unwrap(), MAX_NODE_ID);
+        assert!(["0", "1000000000", "-1", "one"].into_iter().all(|text| parse_id(text).is_err()));
+    }
+
+    #[test]
+    fn an_automatic_id_follows_the_number_that_ends_the_hosts_first_label() {
+        let ids =
+            ["master-0", "k8s-12.zone3", "007", "master", "a1b.c2"].map(|it| id_of_host(it).ok());
+        assert_eq!(ids, [Some(1), Some(13), Some(8), None, None]);
+    }
 }

@@ -19,7 +19,7 @@ use tracing::warn;
 use crate::cli::DevOptions;
 use crate::format::Format;
 use crate::http::Code;
-use crate::{record_file, signals};
+use crate::{configuration, record_file, signals};
 
 const SHAPE_FILE: &str = "dev";
 const CREATE_DEMO: &str = "/admin/createVol?name=demo&owner=demo&capacity=10&dpCount=12";
@@ -97,6 +97,8 @@ fn start_node(
         .args(["serve", "--stop-with-stdin", "--id", &id.to_string(), "--peers", &peers])
         .args(["--listen", &addresses[id - 1].to_string(), "--data-dir"])
         .arg(std::path::absolute(options.data_dir.join(format!("node{id}")))?)
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(name, _)| !configuration::is_setting(name)))
         .env("RUST_LOG", std::env::var_os("RUST_LOG").unwrap_or_else(|| "warn".into()))
         // Ctrl-C reaches this process alone, which then knows that the exits were asked for.
         .process_group(0)

@@ -7,6 +7,8 @@
 #![forbid(unsafe_code)]
 
 mod cli;
+mod client;
+mod configuration;
 mod deadline;
 mod dev;
 mod format;
@@ -23,14 +25,15 @@ mod router;
 mod serve;
 mod signals;
 mod store;
+mod text_file;
 mod usage;
 mod volumes;
 
+use std::env;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::Parser;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
@@ -39,28 +42,33 @@ use cli::Command;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// Beside 0 for success, 1 for a failure or a refusal, and clap's 2 for bad usage.
+const OUTCOME_UNKNOWN: u8 = 3;
+
 fn main() -> ExitCode {
-    match run(Command::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            // With standard error closed, the exit code is all that can be said.
-            let _ = writeln!(io::stderr(), "error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    // With standard error closed, the exit code is all that can be said.
+    let _ = writeln!(io::stderr(), "error: {}", client::plain(&format!("{error:#}")));
+    if error.is::<client::OutcomeUnknown>() { OUTCOME_UNKNOWN.into() } else { ExitCode::FAILURE }
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
-    let filter = std::env::var("RUST_LOG").unwrap_or_else(|_| "info".to_owned());
+fn run() -> anyhow::Result<()> {
+    let filter = env::var("RUST_LOG").unwrap_or_else(|_| "info".to_owned());
     let filter: Targets = filter.parse().context("cannot read RUST_LOG")?;
     let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
     tracing_subscriber::registry().with(log).with(filter).init();
 
+    let command = configuration::load(env::args_os().collect(), env::vars_os());
+    match command.unwrap_or_else(|usage| usage.exit()) {
+        Command::Dev(options) => block_on(dev::run(options)),
+        Command::Serve(options) => block_on(serve::run(*options)),
+        Command::Client(command) => command.run(),
+    }
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = match command {
-        Command::Dev(options) => runtime.block_on(dev::run(options)),
-        Command::Serve(options) => runtime.block_on(serve::run(options)),
-    };
+    let result = runtime.block_on(work);
     // What is still blocked, on standard input or on a long erasure, is safe to cut short.
     runtime.shutdown_background();
     result

@@ -3,8 +3,6 @@
 //! Flags are checked and ports are bound before the data folder is touched, and the library has
 //! locked the folder and checked its owner before the store opens. So a refused start changes nothing.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
@@ -22,12 +20,11 @@ use crate::cli::ServeOptions;
 use crate::founders::{FOUNDERS_FILE, Founders};
 use crate::http::{self, ConnectionLimits, Exporter, HostPolicy};
 use crate::node::Node;
-use crate::{record_file, signals};
+use crate::{record_file, signals, text_file};
 
 /// How long requests in flight get to finish. With `HANDOVER_TIME` it keeps a stop within 10 s.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
 const HANDOVER_TIME: Duration = Duration::from_secs(7);
-const MAX_SECRET_FILE_BYTES: u64 = 64 << 10;
 const MAX_CLUSTER_NAME_BYTES: usize = 64;
 const MIN_SECRET_BYTES: usize = 16;
 
@@ -129,8 +126,7 @@ fn config(options: &ServeOptions, address: SocketAddr) -> Result<Config> {
 }
 
 fn read_secrets(file: &Path) -> Result<Vec<String>> {
-    let text = io::read_to_string(File::open(file)?.take(MAX_SECRET_FILE_BYTES + 1))?;
-    ensure!(text.len() as u64 <= MAX_SECRET_FILE_BYTES, "it is over {MAX_SECRET_FILE_BYTES} bytes");
+    let text = text_file::read(file)?;
     let secrets: Vec<_> =
         text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned).collect();
     ensure!(!secrets.is_empty(), "it holds no secret");

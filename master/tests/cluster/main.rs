@@ -1,6 +1,7 @@
 //! Tests of the `master` binary, as real processes on loopback.
 
 mod admin;
+mod connecting;
 mod dev;
 mod failures;
 mod harness;

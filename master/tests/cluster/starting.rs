@@ -5,7 +5,7 @@ use std::fs;
 use std::net::{TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
 
-use crate::harness::{Cluster, Ports, Process, assert_says, wait_until};
+use crate::harness::{Client, Cluster, Ports, Process, assert_says, wait_until};
 
 #[track_caller]
 fn assert_refused(id: &str, listen: &str, folder: &Path, flags: &[&str], cause: &str) {
@@ -151,4 +151,26 @@ fn a_node_whose_replica_does_not_open_is_not_ready_and_says_why() {
         cluster.node(1).get("/readyz").text().contains("such as that of partition 2")
     });
     assert!(!cluster.node(1).is_ready());
+}
+
+#[test]
+fn a_node_starts_from_a_cubefs_config_and_names_the_keys_that_it_does_not_use() {
+    let (ports, folder) = (Ports::reserve(), tempfile::tempdir().unwrap());
+    let config = serde_json::json!({
+        "role": "master", "clusterName": "cubefs01", "id": "1", "listen": ports.of(1).to_string(),
+        "peers": format!("1:{}", ports.address(1)), "walDir": folder.path().join("wal"),
+        "storeDir": folder.path().join("store"), "prof": "17020", "retainLogs": "20000",
+    });
+    let file = folder.path().join("master.json");
+    fs::write(&file, config.to_string()).unwrap();
+    let process = Process::start(["serve", "--stop-with-stdin", "-c", file.to_str().unwrap()]);
+    let node = Client::new(ports.address(1));
+    wait_until("the node to be ready", || node.is_ready());
+    assert_eq!(node.admin("/admin/getCluster")["Name"], "cubefs01");
+    assert_says(&process.output(), r#"keys that are not used: ["prof", "retainLogs"]"#);
+
+    fs::write(&file, r#"{"data_dri": "typo"}"#).unwrap();
+    let mut refused = Process::start(["serve", "-c", file.to_str().unwrap()]);
+    assert_eq!(refused.exit_code(), Some(2));
+    assert_says(&refused.output(), "is not a setting (the nearest is --data-dir)");
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod cluster;
+mod command;
 mod ports;
 mod process;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use client::{Client, OWNER_KEY};
 pub(crate) use cluster::{Cluster, Dev};
+pub(crate) use command::command;
 pub(crate) use ports::Ports;
 pub(crate) use process::Process;
 

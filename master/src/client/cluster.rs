@@ -1,0 +1,155 @@
+//! `master cluster`, and the status that the other commands find nodes in.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use clap::Subcommand;
+use itertools::Itertools;
+use serde::Deserialize;
+
+use super::admin::{Call, Data};
+use super::connection::{Address, Connection};
+use super::output::{Output, facts, or_dash, plain, size, table, yes_or_no};
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Action {
+    /// Say what is wrong, and how many more failures can be borne
+    Status,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Status {
+    name: String,
+    healthy: bool,
+    problems: Vec<String>,
+    failures_tolerated: u32,
+    survives_zone_loss: bool,
+    /// 0 for none.
+    leader: u64,
+    frozen: bool,
+    volumes: u64,
+    partitions: u64,
+    moving: u64,
+    under_replicated: u64,
+    without_quorum: u64,
+    pub(super) nodes: Vec<Node>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Node {
+    #[serde(rename = "ID")]
+    pub(super) id: u64,
+    pub(super) addr: String,
+    zone: String,
+    pub(super) state: State,
+    voter: bool,
+    pub(super) replicas: u64,
+    pub(super) moving: u64,
+    leaders: Option<u64>,
+    total_bytes: Option<u64>,
+    used_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum State {
+    Up,
+    Down,
+    Lost,
+    Draining,
+    Expected,
+}
+
+/// A node as an operator names it.
+#[derive(Clone, Debug)]
+pub(crate) enum NodeName {
+    Id(u64),
+    Address(String),
+}
+
+impl FromStr for NodeName {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let address = || text.parse().map(|address: Address| Self::Address(address.to_string()));
+        let name = text.parse().map(Self::Id).or_else(|_| address());
+        name.ok().context("it is neither a node's id nor its host:port")
+    }
+}
+
+impl fmt::Display for NodeName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Id(id) => id.fmt(formatter),
+            Self::Address(address) => address.fmt(formatter),
+        }
+    }
+}
+
+pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Result<()> {
+    match action {
+        Action::Status => output.show(&Status::fetch(connection)?, Status::describe),
+    }
+}
+
+impl Status {
+    pub(super) fn fetch(connection: &Connection) -> Result<Data<Self>> {
+        Call::read("/admin/clusterStatus").send(connection)
+    }
+
+    pub(super) fn node(&self, name: &NodeName) -> Result<&Node> {
+        let is_named = |node: &&Node| match name {
+            NodeName::Id(id) => node.id == *id,
+            NodeName::Address(address) => node.addr == *address,
+        };
+        self.nodes.iter().find(is_named).with_context(|| format!("there is no node {name}"))
+    }
+
+    fn describe(&self) -> String {
+        let health = if self.healthy { "healthy" } else { "NOT healthy" };
+        let mut verdict = vec![format!("Cluster {} is {health}.", plain(&self.name))];
+        verdict.extend(self.problems.iter().map(|problem| format!("- {}", plain(problem))));
+        let partitions = [
+            (self.without_quorum, "without a quorum"),
+            (self.under_replicated, "short of replicas"),
+            (self.moving, "moving"),
+        ];
+        let partitions = partitions.iter().filter(|(count, _)| *count > 0);
+        let partitions = partitions.map(|(count, state)| format!(", {count} {state}")).join("");
+        let frozen = if self.frozen { ", frozen" } else { "" };
+        let facts = facts([
+            ("Further node failures it can bear", self.failures_tolerated.to_string()),
+            ("Outlives the loss of any zone", yes_or_no(self.survives_zone_loss)),
+            (
+                "Metadata leader",
+                or_dash((self.leader != 0).then(|| format!("node {}", self.leader))),
+            ),
+            ("Volumes", format!("{}{frozen}", self.volumes)),
+            ("Partitions", format!("{}{partitions}", self.partitions)),
+        ]);
+        [verdict.join("\n"), facts, self.node_table()].join("\n\n")
+    }
+
+    pub(super) fn node_table(&self) -> String {
+        let header =
+            ["ID", "ADDRESS", "ZONE", "STATE", "VOTER", "REPLICAS", "LEADERS", "MOVING", "DISK"];
+        let row = |node: &Node| {
+            let disk = node.used_bytes.zip(node.total_bytes);
+            [
+                node.id.to_string(),
+                node.addr.clone(),
+                node.zone.clone(),
+                format!("{:?}", node.state).to_lowercase(),
+                yes_or_no(node.voter),
+                node.replicas.to_string(),
+                or_dash(node.leaders),
+                node.moving.to_string(),
+                or_dash(disk.map(|(used, total)| format!("{} of {}", size(used), size(total)))),
+            ]
+        };
+        table(header, self.nodes.iter().map(row))
+    }
+}

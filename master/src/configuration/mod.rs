@@ -1,0 +1,123 @@
+//! The settings of `master serve`: flags beat `MASTER_*` variables, which beat the file.
+//!
+//! A variable or a key is turned into the flag of the same name, and added to the command line unless
+//! a stronger source has settled the matter. So [`ServeOptions`] alone says what settings there are.
+
+mod cubefs;
+mod file;
+#[cfg(test)]
+mod tests;
+mod variables;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::error::{ContextKind, ErrorKind};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Args, CommandFactory, Parser};
+
+use crate::cli::{Command, ServeOptions};
+
+pub(crate) use variables::is_setting;
+
+/// The setting that names the file.
+const CONFIG: &str = "config";
+
+/// One variable, or one key of the file.
+#[derive(Debug)]
+struct Setting {
+    /// The flag's name, without its dashes in front.
+    name: String,
+    value: String,
+    /// Where the operator wrote it.
+    origin: String,
+}
+
+/// Reads the command line, and for `serve` the other two sources as well.
+pub(crate) fn load(
+    mut arguments: Vec<OsString>,
+    variables: impl IntoIterator<Item = (OsString, OsString)>,
+) -> Result<Command, clap::Error> {
+    let partial = Command::command().ignore_errors(true).try_get_matches_from(&arguments)?;
+    if let Some(flags) = partial.subcommand_matches("serve") {
+        let further = further_flags(flags, variables)
+            .map_err(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")))?;
+        arguments.extend(further.into_iter().map(OsString::from));
+    }
+    Command::try_parse_from(arguments)
+}
+
+fn further_flags(
+    flags: &ArgMatches,
+    variables: impl IntoIterator<Item = (OsString, OsString)>,
+) -> Result<Vec<String>> {
+    let variables = variables::settings(variables)?;
+    let named = variables.iter().find(|it| it.name == CONFIG).map(|it| PathBuf::from(&it.value));
+    let keys = match flags.get_one(CONFIG).or(named.as_ref()) {
+        Some(path) => file::settings(path).with_context(|| path.display().to_string())?,
+        None => Vec::new(),
+    };
+
+    let serve = serve_command();
+    let is_given =
+        |arg: &&Arg| flags.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
+    let mut settled: Vec<&Arg> = serve.get_arguments().filter(is_given).collect();
+    let rules_out = |one: &Arg, other: &Arg| serve.get_arg_conflicts_with(one).contains(&other);
+    let mut further = Vec::new();
+    for source in [variables, keys] {
+        let stronger = settled.clone();
+        for setting in source {
+            let arg = setting.find(&serve)?;
+            if !stronger.iter().any(|&it| it == arg || rules_out(it, arg) || rules_out(arg, it)) {
+                further.extend(setting.flag(arg).with_context(|| setting.origin.clone())?);
+                settled.push(arg);
+            }
+        }
+    }
+    Ok(further)
+}
+
+fn serve_command() -> clap::Command {
+    ServeOptions::augment_args(clap::Command::new("serve").no_binary_name(true))
+}
+
+impl Setting {
+    fn new(name: &str, value: impl Into<String>, origin: String) -> Self {
+        Self { name: name.replace('_', "-"), value: value.into(), origin }
+    }
+
+    fn arg<'a>(&self, serve: &'a clap::Command) -> Option<&'a Arg> {
+        serve.get_arguments().find(|arg| arg.get_long() == Some(&self.name))
+    }
+
+    fn find<'a>(&self, serve: &'a clap::Command) -> Result<&'a Arg> {
+        self.arg(serve).ok_or_else(|| {
+            let refusal = serve_command().try_get_matches_from([format!("--{}", self.name)]).err();
+            let similar = refusal.as_ref().and_then(|it| it.get(ContextKind::SuggestedArg));
+            let hint = similar.map(|flag| format!(" (the nearest is {flag})")).unwrap_or_default();
+            anyhow!("{} is not a setting{hint}", self.origin)
+        })
+    }
+
+    /// `None` for a switch that is off. The value is checked here, where its origin is known.
+    fn flag(&self, arg: &Arg) -> Result<Option<String>> {
+        let Self { name, value, .. } = self;
+        if !arg.get_action().takes_values() {
+            return match value.to_ascii_lowercase().as_str() {
+                "true" | "1" => Ok(Some(format!("--{name}"))),
+                "false" | "0" => Ok(None),
+                _ => bail!("{value:?} is neither true nor false"),
+            };
+        }
+        let flag = format!("--{name}={value}");
+        match serve_command().try_get_matches_from([&flag]) {
+            Err(error) if error.kind() != ErrorKind::MissingRequiredArgument => {
+                let text = error.to_string();
+                let cause = text.trim_start_matches("error: ").split("\n\n").next();
+                bail!("{}", cause.unwrap_or_default())
+            }
+            _ => Ok(Some(flag)),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use super::*;
+
+const REQUIRED: &str = "--id 1 --listen h:1 --data-dir d";
+
+/// `variables` are `NAME=value` words, and `file` is a name and its text.
+fn serve(flags: &str, variables: &str, file: Option<(&str, &str)>) -> Result<ServeOptions, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let words = ["master", "serve"].into_iter().chain(flags.split_whitespace());
+    let mut arguments: Vec<OsString> = words.map(OsString::from).collect();
+    if let Some((name, text)) = file {
+        fs::write(folder.path().join(name), text).unwrap();
+        arguments.extend(["-c".into(), folder.path().join(name).into()]);
+    }
+    let variables = variables.split_whitespace().map(|word| word.split_once('=').unwrap());
+    match load(arguments, variables.map(|(name, value)| (name.into(), value.into()))) {
+        Ok(Command::Serve(options)) => Ok(*options),
+        Ok(other) => panic!("{other:?}"),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+fn json(text: &str) -> Option<(&str, &str)> {
+    Some(("m.json", text))
+}
+
+#[test]
+fn flags_beat_variables_which_beat_the_file() {
+    let file = r#"{"id": 1, "listen": "f:1", "data-dir": "f", "zone": "f", "insecure": true}"#;
+    let variables = "MASTER_ID=2 MASTER_LISTEN=v:2 MASTER_INSECURE=false MASTER_ZONE=";
+    let options = serve("--id 3", variables, json(file)).unwrap();
+    assert_eq!((options.id, &*options.listen, &*options.data_dir), (3, "v:2", Path::new("f")));
+    assert_eq!((options.zone.to_string(), options.insecure), ("f".to_owned(), false));
+    assert!(serve("", "", json(file)).unwrap().insecure);
+}
+
+#[test]
+fn a_stronger_source_also_overrides_a_setting_that_conflicts_with_its_own() {
+    let options = serve(REQUIRED, "MASTER_JOIN=a:1,b:2", json(r#"{"peers": "1:h:1"}"#)).unwrap();
+    assert_eq!((options.join.len(), options.peers), (2, None));
+    let options = serve(&format!("{REQUIRED} --peers 1:h:1"), "MASTER_JOIN=a:1", None).unwrap();
+    assert!(options.join.is_empty());
+    let both = serve(REQUIRED, "MASTER_JOIN=a:1 MASTER_PEERS=1:h:1", None).unwrap_err();
+    assert!(both.contains("cannot be used with"), "{both}");
+}
+
+#[test]
+fn a_file_may_be_toml_with_a_bom_crlf_lists_and_numbers_in_quotes() {
+    let file = "\u{feff}compact_after = \"2048\"\r\npeers = [\"1:h:1\", \"2:h:2\"]\r\n";
+    let options = serve(REQUIRED, "", Some(("m.toml", file))).unwrap();
+    assert_eq!((options.compact_after, options.peers.unwrap().ids().count()), (2048, 2));
+    let options = serve(REQUIRED, "", json("\u{feff}{\"zone\": 7,\r\n\"join\": null}")).unwrap();
+    assert_eq!(options.zone.to_string(), "7");
+}
+
+#[test]
+fn a_mistake_is_named_with_where_it_was_made() {
+    let oversized = format!("{{}}{}", " ".repeat(64 << 10));
+    for (variables, file, expected) in [
+        ("MASTER_ZOEN=a", None, &["MASTER_ZOEN is not a setting (the nearest is --zone)"][..]),
+        ("MASTER_PORT=17010", None, &["MASTER_PORT is not a setting"]),
+        ("MASTER_HEARTBEAT=fast", None, &["MASTER_HEARTBEAT: invalid value 'fast'"]),
+        ("MASTER_INSECURE=maybe", None, &["MASTER_INSECURE: \"maybe\" is neither true nor"]),
+        ("MASTER_CONFIG=absent.json", None, &["absent.json: No such file"]),
+        (
+            "",
+            json(r#"{"heart_beat": 1}"#),
+            &["\"heart_beat\" in", "m.json is not a", "--heartbeat"],
+        ),
+        ("", json(r#"{"compact_after": 1}"#), &["\"compact_after\" in", "1 is not in 1024.."]),
+        ("", json(r#"{"zone": {"a": 1}}"#), &["m.json: the key \"zone\" must hold text"]),
+        ("", json(r#"{"config": "m.json"}"#), &["cannot name another file"]),
+        ("", json(r#"{"zone": "a",}"#), &["m.json: it is not a table", "line 1 column 14"]),
+        ("", json(&oversized), &["m.json: it is over 65536 bytes"]),
+        ("", json(r#"{"role": "datanode"}"#), &["only a master's config is read"]),
+        ("", json(r#"{"role": "master", "listen": "17010"}"#), &["it needs the key \"ip\""]),
+        ("", json(r#"{"role": "master", "tickInterval": "x"}"#), &["\"tickInterval\" is \"x\""]),
+    ] {
+        let error = serve(REQUIRED, variables, file).unwrap_err();
+        assert!(expected.iter().all(|part| error.contains(part)), "{expected:?}: {error}");
+    }
+}
+
+#[test]
+fn variables_of_kubernetes_and_of_the_client_commands_do_not_stop_a_start() {
+    let variables = "MASTER_SERVICE_HOST=10.0.0.1 MASTER_SERVICE_PORT=17010 MASTER_ADDR=h:1 \
+        MASTER_SERVICE_PORT_HTTP=17010 MASTER_PORT=tcp://10.0.0.1:17010 MASTER_PORT_17010_TCP=x \
+        MASTER_PORT_17010_UDP_ADDR=10.0.0.1 MASTER_PEERS_SERVICE_HOST=10.0.0.2 MASTERY=1 MASTER_ZONE=a";
+    assert_eq!(serve(REQUIRED, variables, None).unwrap().zone.to_string(), "a");
+}
+
+#[test]
+fn a_cubefs_config_is_translated() {
+    let file = r#"{"role": "master", "id": "2", "listen": "17010", "clusterName": "c", "zone": "z",
+        "peers": "1:127.0.0.1:17010,2:127.0.0.2:17010", "walDir": "wal", "storeDir": "store",
+        "electionTick": 6, "logLevel": "info", "unknown": {"nested": 1}}"#;
+    let options = serve("", "", json(file)).unwrap();
+    assert_eq!((options.id, &*options.listen, &*options.cluster_name), (2, "127.0.0.2:17010", "c"));
+    assert_eq!((options.data_dir, options.store_dir), ("wal".into(), Some("store".into())));
+    assert_eq!(options.heartbeat, Duration::from_millis(500));
+    assert_eq!(options.election_timeout, Duration::from_secs(3));
+    assert_eq!(options.zone.to_string(), "z");
+
+    let file = r#"{"walDir": "wal", "id": 1, "ip": "::1", "listen": 17010}"#;
+    assert_eq!(serve("", "", json(file)).unwrap().listen, "[::1]:17010");
+}
+
+const MANUAL: &str = include_str!("../../../docs/configuration.md");
+
+#[test]
+fn the_manual_lists_every_setting() {
+    for arg in serve_command().get_arguments().filter(|arg| !arg.is_hide_set()) {
+        let row = format!("\n| `--{}`", arg.get_long().unwrap());
+        assert!(MANUAL.contains(&row), "{row}");
+    }
+}
+
+#[test]
+fn the_manuals_samples_all_describe_the_same_node() {
+    let sample = |language: &str, number| {
+        let block = MANUAL.split(&format!("```{language}\n")).skip(1).nth(number).unwrap();
+        block.split("```").next().unwrap()
+    };
+    let (variables, flags) = sample("sh", 0).split_once("master serve").unwrap();
+    for options in [
+        serve(flags, &variables.replace('\\', ""), None),
+        serve("", "", Some(("m.toml", sample("toml", 0)))),
+        serve("", "", json(sample("json", 0))),
+    ] {
+        let options = options.unwrap();
+        assert_eq!((options.id, &*options.listen), (1, "127.0.0.1:17010"));
+        assert_eq!((options.data_dir, options.peers.unwrap().ids().count()), ("one".into(), 3));
+    }
+}

@@ -1,0 +1,44 @@
+//! Settings from `MASTER_*` variables.
+
+use std::ffi::{OsStr, OsString};
+
+use anyhow::{Result, anyhow};
+
+use super::Setting;
+
+const PREFIX: &str = "MASTER_";
+
+/// The client commands read these, and may share an environment with a node.
+const FOR_CLIENTS: [&str; 2] = ["MASTER_ADDR", "MASTER_TOKEN_FILE"];
+
+/// Whether a node would read the variable of this name.
+pub(crate) fn is_setting(variable: &OsStr) -> bool {
+    variable.to_string_lossy().starts_with(PREFIX)
+}
+
+/// An empty variable counts as unset.
+pub(super) fn settings(
+    variables: impl IntoIterator<Item = (OsString, OsString)>,
+) -> Result<Vec<Setting>> {
+    let (serve, mut settings) = (super::serve_command(), Vec::new());
+    for (variable, value) in variables {
+        let variable = variable.to_string_lossy();
+        let Some(name) = variable.strip_prefix(PREFIX) else { continue };
+        let value = value.to_str().ok_or_else(|| anyhow!("{variable} is not UTF-8"))?.trim();
+        let setting = Setting::new(&name.to_ascii_lowercase(), value, variable.to_string());
+        let is_foreign = FOR_CLIENTS.contains(&&*variable) || is_service_link(&variable, value);
+        if !value.is_empty() && (!is_foreign || setting.arg(&serve).is_some()) {
+            settings.push(setting);
+        }
+    }
+    Ok(settings)
+}
+
+/// Whether Kubernetes set it, as it does for a service named `master` or `master-…`.
+fn is_service_link(variable: &str, value: &str) -> bool {
+    let is_numbered = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit());
+    variable.ends_with("_SERVICE_HOST")
+        || variable.contains("_SERVICE_PORT")
+        || variable.ends_with("_PORT") && value.contains("://")
+        || variable.split("_PORT_").skip(1).any(is_numbered)
+}

@@ -1,0 +1,149 @@
+//! How a client command treats each thing that a node may say or fail to say, against stand-in nodes.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+
+use itertools::Itertools;
+use serde_json::json;
+
+use crate::harness::{Ports, assert_says, command};
+
+const CHANGE: &str = "user delete alice";
+const READ: &str = "volume list";
+
+/// Gives every request the same answer, and then hangs up.
+struct StandIn {
+    address: String,
+    heads: Receiver<String>,
+}
+
+impl StandIn {
+    fn start(answer: String) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (address, (sender, heads)) =
+            (listener.local_addr().unwrap().to_string(), mpsc::channel());
+        thread::spawn(move || {
+            for mut stream in listener.incoming().map(Result::unwrap) {
+                let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+                sender.send(lines.take_while(|line| !line.is_empty()).join("\n")).unwrap();
+                stream.write_all(answer.as_bytes()).unwrap();
+            }
+        });
+        Self { address, heads }
+    }
+
+    fn requests(&self) -> Vec<String> {
+        self.heads.try_iter().collect()
+    }
+}
+
+fn answer(status: u16, body: impl ToString) -> String {
+    let body = body.to_string();
+    format!("HTTP/1.1 {status} Any\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+}
+
+fn envelope(status: u16, code: u8, message: &str) -> String {
+    answer(status, json!({ "code": code, "msg": message, "data": null }))
+}
+
+fn success(data: serde_json::Value) -> String {
+    answer(200, json!({ "code": 0, "msg": "success", "data": data }))
+}
+
+#[test]
+fn a_change_whose_outcome_is_unknown_exits_3_and_is_not_sent_again() {
+    for (lost, cause) in [
+        (String::new(), "no whole answer"),
+        ("HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{".to_owned(), "no whole answer"),
+        (answer(504, json!({ "error": "outcome_unknown", "message": "too slow" })), "too slow"),
+        (envelope(200, 4, "may or may not"), "may or may not"),
+        (answer(200, "<html>"), "is not a master's"),
+    ] {
+        let (first, second) = (StandIn::start(lost), StandIn::start(success(json!("done"))));
+        command(&format!("{},{}", first.address, second.address), CHANGE).assert_fails(3, cause);
+        assert_eq!((first.requests().len(), second.requests().len()), (1, 0));
+    }
+}
+
+#[test]
+fn a_node_that_never_answers_is_given_up_after_the_timeout() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = silent.local_addr().unwrap().to_string();
+    command(&address, &format!("{CHANGE} --timeout 1s"))
+        .assert_fails(3, "no answer within --timeout");
+}
+
+#[test]
+fn a_request_goes_on_to_the_next_node_when_that_is_safe() {
+    let (ports, leaderless) = (Ports::reserve(), StandIn::start(envelope(400, 33, "no leader")));
+    let useless = format!("{},{}", ports.address(1), leaderless.address);
+    let (mute, good) = (StandIn::start(String::new()), StandIn::start(success(json!("done"))));
+    assert_eq!(command(&format!("{useless},{}", good.address), CHANGE).text(), "done\n");
+
+    let lister = StandIn::start(success(json!([])));
+    let all = format!("{useless},{},{}", mute.address, lister.address);
+    assert_eq!(command(&all, "volume list --json").json(), json!([]));
+
+    let refused = command(&useless, CHANGE);
+    refused.assert_fails(1, &format!("{}: cannot connect", ports.address(1)));
+    refused.assert_fails(1, &format!("{}: no leader", leaderless.address));
+    command(&mute.address, READ).assert_fails(1, "no whole answer");
+}
+
+#[test]
+fn a_refusal_exits_1_with_its_reason() {
+    for (refusal, cause) in [
+        (envelope(200, 46, "no such user"), "error: no such user"),
+        (answer(429, "slow down"), "429 Too Many Requests: slow down"),
+        (answer(401, json!({ "error": "unauthorized", "message": "no token" })), "error: no token"),
+    ] {
+        let (first, second) = (StandIn::start(refusal), StandIn::start(success(json!("done"))));
+        command(&format!("{},{}", first.address, second.address), CHANGE).assert_fails(1, cause);
+        assert_eq!(second.requests(), [""; 0]);
+    }
+}
+
+#[test]
+fn bad_usage_exits_2_and_sends_nothing() {
+    let node = StandIn::start(success(json!("done")));
+    for (words, cause) in [
+        ("volume update vol", "required arguments were not provided"),
+        ("node remove somewhere", "neither a node's id nor its host:port"),
+        ("volume list --timeout 0s", "must be above 0"),
+    ] {
+        command(&node.address, words).assert_fails(2, cause);
+    }
+    command(&format!("{},127.0.0.1", node.address), READ).assert_fails(2, "is not host:port");
+    assert_eq!(node.requests(), [""; 0]);
+}
+
+#[test]
+fn the_token_files_first_line_is_sent_and_arguments_are_encoded() {
+    let (node, file) =
+        (StandIn::start(success(json!([]))), tempfile::NamedTempFile::new().unwrap());
+    let words = format!("volume list a&b=c --token-file {}", file.path().display());
+    command(&node.address, &words).assert_fails(1, "its first line is empty");
+    fs::write(&file, "\u{feff}first\r\nsecond\r\n").unwrap();
+    command(&node.address, &words).text();
+    let [request] = node.requests().try_into().unwrap();
+    assert_says(&request, "GET /vol/list?keywords=a%26b%3Dc ");
+    assert!(request.lines().any(|line| line == "authorization: Bearer first"), "{request}");
+}
+
+#[test]
+fn a_servers_text_cannot_drive_the_terminal() {
+    let text = "a\u{1b}[2J\u{9b}\r\n\u{202e}z";
+    let volumes = json!([{ "Name": text, "Owner": "me", "UsedSize": 0, "TotalSize": 0 }]);
+    let spelt = r"a\u{1b}[2J\u{9b}\r\n\u{202e}z";
+    let lister = StandIn::start(success(volumes.clone()));
+    assert_says(&command(&lister.address, READ).text(), spelt);
+    assert_says(&command(&StandIn::start(success(json!(text))).address, CHANGE).text(), spelt);
+    command(&StandIn::start(envelope(200, 1, text)).address, READ).assert_fails(1, spelt);
+
+    let json = command(&lister.address, "volume list --json").text();
+    assert!(json.trim_end().chars().all(|c| c.is_ascii_graphic()), "{json:?}");
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap(), volumes);
+}
