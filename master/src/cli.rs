@@ -85,6 +85,9 @@ pub(crate) struct ServeOptions {
     /// How much log a partition gathers before it is compacted. A quarter as much is kept for a node that is away
     #[arg(long, value_name = "BYTES", default_value_t = 16 << 20, value_parser = value_parser!(u64).range(1024..=1 << 40))]
     pub(crate) compact_after: u64,
+    /// About how much memory the store uses, however much it holds
+    #[arg(long, value_name = "BYTES", default_value_t = crate::store::DEFAULT_CACHE_BYTES as u64, value_parser = value_parser!(u64).range(8 << 20..=1 << 40))]
+    pub(crate) cache_bytes: u64,
     /// Secrets that the nodes share, one a line: the first is used and all are accepted
     #[arg(long, value_name = "FILE")]
     pub(crate) secret_file: Option<PathBuf>,

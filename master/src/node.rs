@@ -56,7 +56,7 @@ impl Node {
             );
         }
         let (store, machine) = block_in_place(|| -> Result<_> {
-            let store = Store::open(&folder)?;
+            let store = Store::with_cache(&folder, options.cache_bytes as usize)?;
             Ok((store.clone(), MetadataFsm::open(&store)?))
         })
         .with_context(|| format!("cannot open the store in {}", folder.display()))?;

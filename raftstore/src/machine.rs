@@ -58,8 +58,8 @@ pub trait StateMachine: Send + 'static {
         Ok(())
     }
 
-    /// The partition's members have changed. It is also called when a stored replica reopens, and
-    /// a snapshot skips changes.
+    /// The partition's members have changed. It is also called when a founder or a stored replica
+    /// opens, and a snapshot skips changes.
     fn on_member_change(&mut self, members: &[Member]) {
         let _ = members;
     }

@@ -50,8 +50,7 @@ pub(super) async fn read<'a>(
     budget: &'a Semaphore,
     deadline: Deadline,
 ) -> Result<Buffered<'a>, ApiError> {
-    let too_large =
-        || ApiError::new(Kind::TooLarge, format!("the {what} is over the limit of {limit} bytes"));
+    let too_large = || ApiError::too_large(what, limit);
     let overloaded = || ApiError::new(Kind::Overloaded, "the node holds too many request bodies");
     // A client that expects a go-ahead has sent nothing yet, so there is nothing to drain.
     let worth_reading =

@@ -1,10 +1,14 @@
 //! The errors of the data routes. Every one but `outcome_unknown` means that nothing was applied.
 
+use std::fmt::Display;
+use std::time::Duration;
+
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use raftstore::Error;
-use serde_json::json;
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::parameters::BadParameter;
 use crate::router::RouteError;
@@ -17,7 +21,10 @@ pub(super) enum Kind {
     NoVolume,
     NoKey,
     BadMethod,
+    LockHeld,
+    PreconditionFailed,
     TooLarge,
+    KeyReused,
     RateLimited,
     NoLeader,
     Overloaded,
@@ -35,7 +42,10 @@ impl Kind {
             Self::NoVolume => (StatusCode::NOT_FOUND, "no_volume"),
             Self::NoKey => (StatusCode::NOT_FOUND, "no_key"),
             Self::BadMethod => (StatusCode::METHOD_NOT_ALLOWED, "bad_method"),
+            Self::LockHeld => (StatusCode::CONFLICT, "lock_held"),
+            Self::PreconditionFailed => (StatusCode::PRECONDITION_FAILED, "precondition_failed"),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            Self::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),
             Self::RateLimited => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
             Self::NoLeader => (StatusCode::SERVICE_UNAVAILABLE, "no_leader"),
             Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
@@ -50,11 +60,45 @@ impl Kind {
 pub(super) struct ApiError {
     kind: Kind,
     message: String,
+    owner: Option<String>,
+}
+
+/// Every error but `outcome_unknown` means that the request was not applied.
+#[derive(Serialize, ToSchema)]
+pub(super) struct ErrorBody {
+    pub(super) error: &'static str,
+    pub(super) message: String,
+    /// With `lock_held`, who holds it
+    #[serde(skip_serializing_if = "Option::is_none")]
+    owner: Option<String>,
 }
 
 impl ApiError {
     pub(super) fn new(kind: Kind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), owner: None }
+    }
+
+    pub(super) fn bad_request(message: impl ToString) -> Self {
+        Self::new(Kind::BadRequest, message)
+    }
+
+    pub(super) fn too_large(what: &str, limit_bytes: usize) -> Self {
+        Self::new(Kind::TooLarge, format!("the {what} is over the limit of {limit_bytes} bytes"))
+    }
+
+    pub(super) fn lock_held(owner: String, left: Duration) -> Self {
+        let message = format!("{owner} holds the lock for another {} ms", left.as_millis());
+        Self { kind: Kind::LockHeld, message, owner: Some(owner) }
+    }
+
+    /// Says which part of the request is at fault.
+    pub(super) fn about(self, part: impl Display) -> Self {
+        Self { message: format!("{part}: {}", self.message), ..self }
+    }
+
+    pub(super) fn into_parts(self) -> (StatusCode, ErrorBody) {
+        let (status, error) = self.kind.status_and_code();
+        (status, ErrorBody { error, message: self.message, owner: self.owner })
     }
 }
 
@@ -66,32 +110,31 @@ impl From<BadParameter> for ApiError {
 
 impl From<RouteError> for ApiError {
     fn from(error: RouteError) -> Self {
-        match error {
-            RouteError::NoVolume => Self::new(Kind::NoVolume, "there is no volume of that name"),
-            RouteError::Unconfirmed => Self::new(
-                Kind::NoLeader,
-                "this node does not know the volume, and the metadata group has no leader to ask",
-            ),
-            RouteError::Partition(Error::OutcomeUnknown) => Self::new(
-                Kind::OutcomeUnknown,
-                "the write may or may not be applied: its leader changed, or timeout_ms ran out",
-            ),
-            RouteError::Partition(error @ (Error::Overloaded | Error::TooManyRequestIds)) => {
-                Self::new(Kind::Overloaded, error)
+        let kind = match &error {
+            RouteError::NoVolume => Kind::NoVolume,
+            RouteError::VolumeFull => Kind::VolumeFull,
+            RouteError::KeyReused => Kind::KeyReused,
+            RouteError::OutcomeUnknown => Kind::OutcomeUnknown,
+            RouteError::NotTried
+            | RouteError::Partition(Error::Overloaded | Error::TooManyRequestIds) => {
+                Kind::Overloaded
             }
-            RouteError::Partition(error @ Error::DiskFull) => Self::new(Kind::DiskFull, error),
-            RouteError::Partition(error @ Error::TooLarge(_)) => Self::new(Kind::TooLarge, error),
-            RouteError::Partition(error) => Self::new(Kind::NoLeader, error),
-        }
+            RouteError::Partition(Error::DiskFull) => Kind::DiskFull,
+            RouteError::Partition(Error::TooLarge(_)) => Kind::TooLarge,
+            RouteError::Unconfirmed
+            | RouteError::Rerouted
+            | RouteError::Unreadable
+            | RouteError::Partition(_) => Kind::NoLeader,
+        };
+        Self::new(kind, error)
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let (status, code) = self.kind.status_and_code();
-        metrics::counter!("master_http_errors_total", "error" => code).increment(1);
-        let mut response =
-            (status, Json(json!({ "error": code, "message": self.message }))).into_response();
+        let (status, body) = self.into_parts();
+        metrics::counter!("master_http_errors_total", "error" => body.error).increment(1);
+        let mut response = (status, Json(body)).into_response();
         if matches!(status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }

@@ -2,9 +2,9 @@
 
 mod admin;
 mod body;
+mod data;
 mod error;
 mod guard;
-mod keys;
 mod listener;
 mod parameters;
 mod probes;
@@ -23,7 +23,7 @@ pub(crate) use probes::Exporter;
 pub(crate) fn routes(node: Arc<Node>, exporter: Exporter, hosts: HostPolicy) -> Router {
     Router::new()
         .merge(admin::routes())
-        .merge(keys::routes())
+        .merge(data::routes())
         .merge(probes::routes(exporter))
         .fallback(async || ApiError::new(Kind::NoRoute, "there is no such route"))
         .method_not_allowed_fallback(async || {

@@ -1,173 +1,237 @@
-//! The state machine of a volume's partition: its keys, in the store.
+//! The state machine of a volume's partition: its keys, locks and sequences, on either engine.
 //!
 //! It acts only on keys that it owns, so a request that was routed by an old map changes nothing.
 
 use std::io::{self, Read};
+use std::ops::ControlFlow;
+use std::slice;
+use std::time::SystemTime;
 
 use raftstore::{
-    BoxError, Bytes, Command, Index, Member, NodeId, ReceiptChange, Snapshot, StateMachine,
+    BoxError, Bytes, Command, Index, Member, NodeId, PartitionId, ReceiptChange, Snapshot,
+    StateMachine,
 };
-use serde::{Deserialize, Serialize};
 
-use super::{Description, Query, Reply, RouteEpoch, Share, Version, VersionEpoch, Write};
-use crate::format::{self, Format};
+use super::draft::Draft;
+use super::records::{self, Ledger, Moment, Summary};
+use super::storage::Storage;
+use super::version::Counter;
+use super::{
+    Action, Batch, Description, Item, Operation, Page, Query, Reply, RouteEpoch, Scan, Share,
+    Version, VersionEpoch, Write, locks,
+};
+use crate::format;
 use crate::store::{Space, Table};
+use crate::usage::{Meters, Usage};
 
-/// What is stored under a key.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-struct Record<'a> {
-    version: Version,
-    #[serde(with = "serde_bytes")]
-    value: &'a [u8],
+/// Which replica a machine is.
+pub(super) struct Place {
+    pub(super) node: NodeId,
+    pub(super) partition: PartitionId,
+    /// Commands depend on these two, so every replica must be given what the partition was born with.
+    pub(super) share: Share,
+    pub(super) version_epoch: VersionEpoch,
 }
 
-impl Format for Record<'_> {
-    const NAME: &'static str = "record of a key";
-    const VERSION: u8 = 1;
-}
-
-pub(crate) struct KeyValueFsm {
-    space: Space,
-    share: Share,
-    route_epoch: RouteEpoch,
-    version_epoch: VersionEpoch,
-    /// This node and the members. Only a leader is asked for it.
-    description: Description,
+pub(super) struct KeyValueFsm {
+    storage: Box<dyn Storage>,
+    place: Place,
+    /// It is stored at the end of each batch of commands.
+    ledger: Ledger,
+    members: Vec<NodeId>,
+    meters: Meters,
 }
 
 impl KeyValueFsm {
-    /// Commands depend on `share` and `version_epoch`, so every replica must be given those that the
-    /// partition was born with.
-    pub(crate) fn new(
-        space: Space,
-        share: Share,
-        version_epoch: VersionEpoch,
-        node: NodeId,
-        members: Vec<NodeId>,
-    ) -> Self {
-        let description = Description { leader: node, members };
-        Self { space, share, route_epoch: RouteEpoch::FIRST, version_epoch, description }
+    pub(super) fn open(
+        storage: Box<dyn Storage>,
+        place: Place,
+        meters: Meters,
+    ) -> io::Result<Self> {
+        let (ledger, members) = Default::default();
+        let mut machine = Self { storage, place, ledger, members, meters };
+        machine.load_ledger()?;
+        if machine.ledger.resized_at > Index(0) {
+            machine.report_usage();
+        }
+        Ok(machine)
     }
 
-    fn owns(&self, epoch: RouteEpoch, key: &str) -> bool {
-        epoch == self.route_epoch && self.share.owns(key)
+    fn load_ledger(&mut self) -> io::Result<()> {
+        self.ledger = records::load(&*self.storage, Table::Ledger, "")?.unwrap_or_default();
+        Ok(())
     }
 
-    fn write(&mut self, write: Write, index: Index) -> io::Result<Reply<'static>> {
-        Ok(match write {
-            Write::Put { epoch, key, .. } | Write::Delete { epoch, key }
-                if !self.owns(epoch, key) =>
-            {
-                Reply::WrongRoute
+    fn report_usage(&self) {
+        let usage = Usage { index: self.ledger.resized_at, bytes: self.ledger.extent.bytes };
+        self.meters.record(self.place.partition, usage);
+    }
+
+    fn owns<'a>(&self, epoch: RouteEpoch, keys: impl IntoIterator<Item = &'a str>) -> bool {
+        epoch == RouteEpoch::FIRST && keys.into_iter().all(|key| self.place.share.owns(key))
+    }
+
+    fn owns_batch(&self, epoch: RouteEpoch, batch: &Batch) -> bool {
+        self.owns(epoch, batch.operations.iter().filter_map(Operation::key))
+    }
+
+    fn draft<'a>(&self) -> Draft<'a, '_> {
+        Draft::new(&*self.storage, self.ledger, self.place.version_epoch)
+    }
+
+    fn write(&mut self, Write { epoch, action }: Write, command: &Command) -> io::Result<Reply> {
+        let (now, version_epoch) = (Moment::of(command.time()), self.place.version_epoch);
+        match action {
+            Action::Batch(batch) if self.owns_batch(epoch, &batch) => {
+                self.change_keys(batch, command.index())
             }
-            Write::Put { key, value, .. } => match Version::new(self.version_epoch, index) {
-                Some(version) => {
-                    self.space.put(
-                        Table::Keys,
-                        key.as_bytes(),
-                        format::encode(&Record { version, value }),
-                    );
-                    Reply::Written(version)
-                }
-                None => Reply::OutOfVersions,
-            },
-            Write::Delete { key, .. } => match self.space.get(Table::Keys, key.as_bytes())? {
-                Some(_) => {
-                    self.space.remove(Table::Keys, key.as_bytes());
-                    Reply::Deleted
-                }
-                None => Reply::NoKey,
-            },
-        })
+            Action::Acquire { name, owner, lease } if self.owns(epoch, [name]) => {
+                let new_token = || self.ledger.versions.take(version_epoch, 1).map(Version);
+                locks::acquire(&mut *self.storage, (name, owner), lease, now, new_token)
+            }
+            Action::Release { name, owner } if self.owns(epoch, [name]) => {
+                locks::release(&mut *self.storage, (name, owner), now)
+            }
+            Action::Advance { name, count } if self.owns(epoch, [name]) => {
+                self.advance(name, count)
+            }
+            Action::Claim(_) if self.owns(epoch, []) => Ok(Reply::Done),
+            _ => Ok(Reply::WrongRoute),
+        }
+    }
+
+    fn change_keys(&mut self, batch: Batch, index: Index) -> io::Result<Reply> {
+        let mut draft = self.draft();
+        let reply = draft.run(batch)?;
+        if !matches!(reply, Reply::Aborted(..)) {
+            let Draft { mut ledger, changes, .. } = draft;
+            if ledger.extent.bytes != self.ledger.extent.bytes {
+                ledger.resized_at = index;
+            }
+            self.ledger = ledger;
+            changes
+                .into_iter()
+                .for_each(|(key, record)| self.storage.set(Table::Keys, &key, record));
+        }
+        Ok(reply)
+    }
+
+    fn advance(&mut self, name: &str, count: u32) -> io::Result<Reply> {
+        let mut counter: Counter =
+            records::load(&*self.storage, Table::Sequences, name)?.unwrap_or_default();
+        let Some(first) = counter.take(self.place.version_epoch, count) else {
+            return Ok(Reply::Exhausted);
+        };
+        self.storage.set(Table::Sequences, name.as_bytes(), Some(records::stored(&counter)));
+        Ok(Reply::Advanced(first))
+    }
+
+    fn read(&self, query: Query) -> io::Result<Reply> {
+        match query {
+            Query::Describe => {
+                let members = self.members.clone();
+                // Only a leader is asked.
+                Ok(Reply::Described(Description { leader: self.place.node, members }))
+            }
+            Query::Batch(epoch, batch) if self.owns_batch(epoch, &batch) => self.draft().run(batch),
+            Query::Scan(epoch, scan) if self.owns(epoch, []) => self.scan(&scan).map(Reply::Page),
+            // The leader's clock is the one that would time the next command.
+            Query::Lock(epoch, name) if self.owns(epoch, [name]) => {
+                locks::show(&*self.storage, name, Moment::of(SystemTime::now()))
+            }
+            _ => Ok(Reply::WrongRoute),
+        }
+    }
+
+    fn scan(&self, scan: &Scan) -> io::Result<Page> {
+        let (mut page, mut room) = (Page::default(), scan.max_weight);
+        self.storage.walk(Table::Keys, scan.span.range(), scan.direction, &mut |key, head| {
+            let found = Summary::of(head)?;
+            let weight = Item::weight(key, if scan.with_values { found.value_bytes } else { 0 });
+            if page.items.len() == scan.max_items as usize || weight > room {
+                page.next = Some((records::text(key)?, weight));
+                return Ok(ControlFlow::Break(()));
+            }
+            room -= weight;
+            let value = if scan.with_values { found.value(&*self.storage, key)? } else { vec![] };
+            page.items.push(Item { key: records::text(key)?, version: found.version, value });
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(page)
+    }
+
+    fn space(&mut self) -> Result<&mut Space, BoxError> {
+        Ok(self.storage.space_mut().ok_or("the engine keeps nothing on disk")?)
     }
 }
 
 impl StateMachine for KeyValueFsm {
     fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
-        let reply = self.write(format::decode(command.data())?, command.index())?;
-        Ok(format::encode(&reply).into())
+        let mut replies = Vec::new();
+        self.apply_batch(slice::from_ref(command), &mut replies)?;
+        Ok(replies.remove(0))
+    }
+
+    fn apply_batch(
+        &mut self,
+        commands: &[Command],
+        replies: &mut Vec<Bytes>,
+    ) -> Result<(), BoxError> {
+        let before = self.ledger;
+        for command in commands {
+            let reply = self.write(format::decode(command.data())?, command)?;
+            replies.push(format::encode(&reply).into());
+        }
+        if self.ledger != before {
+            self.storage.set(Table::Ledger, &[], Some(records::stored(&self.ledger)));
+        }
+        if self.ledger.resized_at != before.resized_at {
+            self.report_usage();
+        }
+        Ok(())
     }
 
     fn query(&self, query: &[u8]) -> Result<Bytes, BoxError> {
-        let stored;
-        let reply = match format::decode(query)? {
-            Query::Describe => Reply::Described(self.description.clone()),
-            Query::Get { epoch, key } if !self.owns(epoch, key) => Reply::WrongRoute,
-            Query::Get { key, .. } => {
-                stored = self.space.get(Table::Keys, key.as_bytes())?;
-                let record: Option<Record> = stored.as_deref().map(format::decode).transpose()?;
-                record.map_or(Reply::NoKey, |record| Reply::Found(record.version, record.value))
-            }
-        };
-        Ok(format::encode(&reply).into())
+        Ok(format::encode(&self.read(format::decode(query)?)?).into())
     }
 
     fn on_member_change(&mut self, members: &[Member]) {
-        self.description.members = members.iter().map(|member| member.node).collect();
+        self.members = members.iter().map(|member| member.node).collect();
     }
 
     fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
-        Ok(self.space.freeze())
+        Ok(self.storage.snapshot())
     }
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
-        self.space.restore(snapshot)?;
+        self.storage.restore(snapshot)?;
+        self.load_ledger()?;
+        self.report_usage();
         metrics::counter!("master_snapshots_restored_total", "machine" => "keys").increment(1);
         Ok(())
     }
 
     fn durable_index(&self) -> Option<Index> {
-        Some(self.space.durable_index())
+        self.storage.space().map(Space::durable_index)
     }
 
     fn stage(&mut self, index: Index, receipts: &[ReceiptChange]) -> Result<(), BoxError> {
-        Ok(self.space.stage(index, receipts)?)
+        let extent = self.ledger.extent;
+        let space = self.space()?;
+        space.expect(extent);
+        Ok(space.stage(index, receipts)?)
     }
 
     fn receipts(&mut self) -> Result<Vec<Bytes>, BoxError> {
-        Ok(self.space.values(Table::Receipts)?)
+        Ok(self.space()?.values(Table::Receipts)?)
     }
 
     fn flush(&mut self) -> Result<(), BoxError> {
-        Ok(self.space.flush()?)
+        Ok(self.space()?.flush()?)
     }
 
     fn destroy(&mut self) -> Result<(), BoxError> {
-        Ok(self.space.destroy()?)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use raftstore::PartitionId;
-
-    use super::*;
-    use crate::kv::hash_slot;
-    use crate::store::Store;
-
-    #[test]
-    fn the_record_is_pinned() {
-        format::assert_pinned(Record { version: Version(9), value: b"vv" }, b"\x01\x09\x02vv");
-    }
-
-    #[test]
-    fn a_key_of_another_partition_or_epoch_is_refused() {
-        let folder = tempfile::tempdir().unwrap();
-        let space = Space::open(&Store::open(folder.path()).unwrap(), PartitionId(2)).unwrap();
-        let share = Share::Hash { slot: hash_slot("mine", 1000), slots: 1000 };
-        let mut machine =
-            KeyValueFsm::new(space, share, VersionEpoch(1), NodeId(1), vec![NodeId(1)]);
-
-        let put = Write::Put { epoch: RouteEpoch::FIRST, key: "mine", value: b"kept" };
-        assert_eq!(machine.write(put, Index(4)).unwrap(), Reply::Written(Version((1 << 45) + 4)));
-        for (epoch, key) in [(RouteEpoch::FIRST, "theirs"), (RouteEpoch(2), "mine")] {
-            for write in [Write::Put { epoch, key, value: b"" }, Write::Delete { epoch, key }] {
-                assert_eq!(machine.write(write, Index(5)).unwrap(), Reply::WrongRoute);
-            }
-            let reply = machine.query(&format::encode(&Query::Get { epoch, key })).unwrap();
-            assert_eq!(format::decode::<Reply>(&reply).unwrap(), Reply::WrongRoute);
-        }
-        let kept = format::encode(&Record { version: Version((1 << 45) + 4), value: b"kept" });
-        assert_eq!(machine.space.values(Table::Keys).unwrap(), [kept]);
+        self.ledger = Ledger::default();
+        Ok(self.space()?.destroy()?)
     }
 }

@@ -1,10 +1,14 @@
-//! Which partition of a hash volume owns a key.
+//! Which partition of a volume owns a key.
 //!
 //! This is a stored format: any change would strand keys that are already written. Each partition
-//! owns one unbroken run of hashes, so that it can be split without touching the others.
+//! owns one unbroken run of hashes or of keys, so that it can be split without touching the others.
+
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
+
+use super::Span;
 
 /// Counts the changes to how a volume's keys are shared out. A request names the one it was routed by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,27 +19,44 @@ impl RouteEpoch {
 }
 
 /// The keys that one partition owns.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Share {
+#[derive(Clone, Debug)]
+pub(super) enum Share {
     Hash { slot: u32, slots: u32 },
+    Range(Box<Span>),
 }
 
 impl Share {
-    pub(super) fn owns(self, key: &str) -> bool {
-        let Self::Hash { slot, slots } = self;
-        hash_slot(key, slots) == slot
+    pub(super) fn owns(&self, key: &str) -> bool {
+        match self {
+            Self::Hash { slot, slots } => hash_slot(key.as_bytes(), *slots) == *slot,
+            Self::Range(span) => span.contains(key),
+        }
     }
 }
 
 /// Which of `slots` equal runs of hashes holds `key`.
-pub(crate) fn hash_slot(key: &str, slots: u32) -> u32 {
+pub(super) fn hash_slot(key: &[u8], slots: u32) -> u32 {
     ((u128::from(hash(key)) * u128::from(slots)) >> u64::BITS) as u32
 }
 
+/// The slot of all the span's keys, if they start alike up to the end of a tag.
+pub(super) fn common_hash_slot(span: &Span, slots: u32) -> Option<u32> {
+    let Range { start, end } = span.range();
+    let close = tag(start)?.end;
+    // It is the first key after all those that start so.
+    let beyond = [&start[..close], &[b'}' + 1]].concat();
+    (end <= &beyond[..]).then(|| hash_slot(start, slots))
+}
+
+fn hash(key: &[u8]) -> u64 {
+    xxh3_64(tag(key).map_or(key, |tag| &key[tag]))
+}
+
 /// The tag is what lies between the first `{` and the next `}`, unless that is nothing.
-fn hash(key: &str) -> u64 {
-    let tag = key.split_once('{').and_then(|(_, rest)| rest.split_once('}')).map(|(tag, _)| tag);
-    xxh3_64(tag.filter(|tag| !tag.is_empty()).unwrap_or(key).as_bytes())
+fn tag(key: &[u8]) -> Option<Range<usize>> {
+    let start = key.iter().position(|&byte| byte == b'{')? + 1;
+    let length = key[start..].iter().position(|&byte| byte == b'}')?;
+    (length > 0).then_some(start..start + length)
 }
 
 #[cfg(test)]
@@ -52,8 +73,12 @@ mod tests {
             ("ключ", 0x9a137c08c1e55ede, [0, 1, 601, 60185]),
             ("cart{user7}/items", 0x9868e62998f87bbc, [0, 1, 595, 59535]),
         ] {
-            assert_eq!(hash(key), expected, "{key}");
-            assert_eq!([1, 3, 1000, 100_000].map(|count| hash_slot(key, count)), slots, "{key}");
+            assert_eq!(hash(key.as_bytes()), expected, "{key}");
+            assert_eq!(
+                [1, 3, 1000, 100_000].map(|count| hash_slot(key.as_bytes(), count)),
+                slots,
+                "{key}"
+            );
         }
     }
 
@@ -67,7 +92,23 @@ mod tests {
             ("{}{user}", "{}{user}"),
             ("{user", "{user"),
         ] {
-            assert_eq!(hash(key), xxh3_64(routed_by.as_bytes()), "{key}");
+            assert_eq!(hash(key.as_bytes()), xxh3_64(routed_by.as_bytes()), "{key}");
+        }
+    }
+
+    #[test]
+    fn a_span_has_one_slot_only_if_all_its_keys_have_one_tag() {
+        let slot = Some(hash_slot(b"user", 1000));
+        for (span, expected) in [
+            (Span::of_prefix("a{user}"), slot),
+            (Span::new(Some("{user}/1"), Some("{user}/9")), slot),
+            (Span::new(Some("{user}"), Some("{user~")), slot),
+            (Span::new(Some("{user}"), Some("{user~~")), None),
+            (Span::new(Some("{user}"), None), None),
+            (Span::of_prefix("{user"), None),
+            (Span::of_prefix("{}"), None),
+        ] {
+            assert_eq!(common_hash_slot(&span, 1000), expected, "{span:?}");
         }
     }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use raftstore::{Partition, PartitionConfig, Pending};
 
-use super::{Engine, KeyValueFsm};
+use super::Engine;
+use super::machine::{KeyValueFsm, Place};
+use super::storage::{Memory, Storage};
 use crate::metadata::Volume;
 use crate::node::Node;
 use crate::store::Space;
@@ -17,12 +19,13 @@ pub(crate) fn start(
     slot: u32,
     config: PartitionConfig,
 ) -> io::Result<Pending<Arc<dyn Partition>>> {
-    let shape = &volume.settings.shape;
-    let space = match shape.engine {
-        Engine::Sled => Space::open(&node.store, volume.partition(slot))?,
+    let (shape, partition) = (&volume.settings.shape, volume.partition(slot));
+    let storage: Box<dyn Storage> = match shape.engine {
+        Engine::Sled => Box::new(Space::open(&node.store, partition)?),
+        Engine::Memory => Box::new(Memory::default()),
     };
     let share = shape.layout.share(slot, volume.partitions());
-    let founders = volume.birth.founders(slot).collect();
-    let machine = KeyValueFsm::new(space, share, shape.version_epoch, node.id(), founders);
+    let place = Place { node: node.id(), partition, share, version_epoch: shape.version_epoch };
+    let machine = KeyValueFsm::open(storage, place, node.meters.clone())?;
     Ok(node.server.create_partition(config, machine))
 }

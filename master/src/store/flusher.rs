@@ -8,7 +8,7 @@ use std::io;
 use std::mem;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
@@ -17,16 +17,16 @@ use super::disk::Disk;
 use super::overlay::{Move, Overlay};
 
 /// How long changes may gather. The log holds them meanwhile, so this delays only compaction.
-const LINGER: Duration = Duration::from_secs(2);
-/// This much starts a round at once.
-const ROUND_BYTES: usize = 16 << 20;
-/// With this much waiting for the next round, staging waits too.
-pub(super) const MAX_QUEUED_BYTES: usize = 2 * ROUND_BYTES;
+const MIN_LINGER: Duration = Duration::from_secs(2);
+const MAX_LINGER: Duration = Duration::from_secs(30);
+/// A round rewrites a leaf once for all its changes, so after a long one they gather for longer.
+const LINGER_PER_ROUND_TIME: u32 = 20;
 /// A batch blocks readers of its leaves, so a round is cut between partitions at about this size.
 const BATCH_BYTES: usize = 256 << 10;
 
-#[derive(Default)]
 pub(super) struct Flusher {
+    /// This much starts a round at once. With twice as much waiting for the next, staging waits too.
+    round_bytes: usize,
     queue: Mutex<Queue>,
     work: Condvar,
     /// Signalled when a round starts or ends.
@@ -38,7 +38,7 @@ pub(super) struct Flusher {
 struct Queue {
     overlays: Vec<Arc<Overlay>>,
     bytes: usize,
-    /// Somebody waits for the next round.
+    /// The next round is to start at once.
     urgent: bool,
     closed: bool,
     rounds_started: u64,
@@ -47,17 +47,27 @@ struct Queue {
 
 impl Queue {
     fn is_due(&self) -> bool {
-        self.urgent || self.closed || self.bytes >= ROUND_BYTES
+        self.urgent || self.closed
+    }
+
+    fn is_idle(&self) -> bool {
+        self.overlays.is_empty() && !self.is_due()
     }
 }
 
 impl Flusher {
+    pub(super) fn new(round_bytes: usize) -> Self {
+        let (queue, work, progress, failure) = Default::default();
+        Self { round_bytes, queue, work, progress, failure }
+    }
+
     /// Counts `bytes` more, of an overlay that is given unless it is queued already.
     pub(super) fn add(&self, overlay: Option<Arc<Overlay>>, bytes: usize) {
         let mut queue = self.queue.lock();
         let was_idle = queue.overlays.is_empty();
         queue.overlays.extend(overlay);
         queue.bytes += bytes;
+        queue.urgent |= queue.bytes >= self.round_bytes;
         if was_idle || queue.is_due() {
             self.work.notify_one();
         }
@@ -65,17 +75,26 @@ impl Flusher {
 
     /// Blocks while the disk is too far behind.
     pub(super) fn wait_for_room(&self) -> io::Result<()> {
-        self.wait(|queue| queue.bytes < MAX_QUEUED_BYTES)
+        self.wait(|queue| queue.bytes < 2 * self.round_bytes)
+    }
+
+    /// Has the next round start as soon as it can, and returns its number.
+    pub(super) fn hurry(&self) -> u64 {
+        let mut queue = self.queue.lock();
+        queue.urgent = true;
+        self.work.notify_one();
+        queue.rounds_started + 1
+    }
+
+    /// Blocks until a round has taken up all that was staged before the call.
+    pub(super) fn wait_for_round(&self) -> io::Result<()> {
+        let round = self.hurry();
+        self.wait(|queue| queue.rounds_started >= round)
     }
 
     /// Blocks until all that was staged or written before the call is durable, held overlays apart.
     pub(super) fn sync(&self) -> io::Result<()> {
-        let round = {
-            let mut queue = self.queue.lock();
-            queue.urgent = true;
-            queue.rounds_started + 1
-        };
-        self.work.notify_one();
+        let round = self.hurry();
         self.wait(|queue| queue.rounds_finished >= round)
     }
 
@@ -110,21 +129,37 @@ impl Flusher {
     }
 
     pub(super) fn run(&self, disk: &Disk) {
-        while let Some(overlays) = self.start_round() {
-            // Sled panics on some kinds of damage, and those who wait must hear of that too.
-            let written = panic::catch_unwind(AssertUnwindSafe(|| write_round(disk, overlays)));
-            if let Err(error) = written.unwrap_or_else(|_| Err(io::Error::other("sled panicked"))) {
-                return self.fail(error.to_string());
-            }
-            self.queue.lock().rounds_finished += 1;
-            self.progress.notify_all();
+        // Sled panics on some kinds of damage, and those who wait must hear of that too.
+        let ended = panic::catch_unwind(AssertUnwindSafe(|| self.run_rounds(disk)));
+        if let Err(error) = ended.unwrap_or_else(|_| Err(io::Error::other("sled panicked"))) {
+            self.fail(error.to_string());
         }
     }
 
-    fn start_round(&self) -> Option<Vec<Arc<Overlay>>> {
+    fn run_rounds(&self, disk: &Disk) -> io::Result<()> {
+        let mut linger = MIN_LINGER;
+        while let Some(overlays) = self.start_round(linger) {
+            let started = Instant::now();
+            write_round(disk, overlays)?;
+            linger = (started.elapsed() * LINGER_PER_ROUND_TIME).clamp(MIN_LINGER, MAX_LINGER);
+            self.queue.lock().rounds_finished += 1;
+            self.progress.notify_all();
+            if disk.is_untidy() && self.stays_idle() {
+                disk.tidy()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn stays_idle(&self) -> bool {
         let mut queue = self.queue.lock();
-        self.work.wait_while(&mut queue, |queue| queue.overlays.is_empty() && !queue.is_due());
-        self.work.wait_while_for(&mut queue, |queue| !queue.is_due(), LINGER);
+        self.work.wait_while_for(&mut queue, |queue| queue.is_idle(), MIN_LINGER).timed_out()
+    }
+
+    fn start_round(&self, linger: Duration) -> Option<Vec<Arc<Overlay>>> {
+        let mut queue = self.queue.lock();
+        self.work.wait_while(&mut queue, |queue| queue.is_idle());
+        self.work.wait_while_for(&mut queue, |queue| !queue.is_due(), linger);
         if queue.closed {
             return None;
         }

@@ -40,6 +40,11 @@ pub(super) fn table(partition: PartitionId, table: Table) -> Range<Vec<u8>> {
     within(partition, &[table as u8])..within(partition, &[table as u8 + 1])
 }
 
+/// The records of a table whose own keys are in `range`.
+pub(super) fn records(partition: PartitionId, table: Table, range: Range<&[u8]>) -> Range<Vec<u8>> {
+    record(partition, table, range.start)..record(partition, table, range.end)
+}
+
 /// All that a snapshot of the partition holds.
 pub(super) fn state(partition: PartitionId) -> Range<Vec<u8>> {
     within(partition, &[FIRST_STATE_TABLE])..self::partition(partition).end

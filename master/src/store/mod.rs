@@ -4,15 +4,16 @@
 //! [`Space`], whose changes sit in a bounded overlay until the flusher moves them to the disk along
 //! with everyone else's. Until then the log is their durable copy.
 
+mod budget;
 mod disk;
 mod flusher;
-mod footprint;
 mod keys;
 mod overlay;
-mod snapshot;
+pub(crate) mod snapshot;
 mod space;
 #[cfg(test)]
 mod tests;
+mod view;
 
 use std::io;
 use std::ops::Range;
@@ -22,29 +23,43 @@ use std::thread::{self, JoinHandle};
 
 use raftstore::PartitionId;
 
+use budget::Budget;
+pub(crate) use budget::DEFAULT_CACHE_BYTES;
 use disk::Disk;
+#[cfg(test)]
+pub(crate) use disk::HEAD_BYTES;
 use flusher::Flusher;
 pub(crate) use keys::Table;
-pub(crate) use space::Space;
+pub(crate) use space::{Extent, Space};
+pub(crate) use view::Direction;
 
 /// Clones share the database, which closes with the last of them. Its methods block on the disk.
 #[derive(Clone)]
 pub(crate) struct Store(Arc<Open>);
 
 struct Open {
+    budget: Budget,
     disk: Arc<Disk>,
     flusher: Arc<Flusher>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Store {
+    #[cfg(test)]
     pub(crate) fn open(folder: &Path) -> io::Result<Self> {
-        let (disk, flusher) = (Arc::new(Disk::open(folder)?), Arc::new(Flusher::default()));
+        Self::with_cache(folder, DEFAULT_CACHE_BYTES)
+    }
+
+    /// Opens the store, which keeps about `cache_bytes` in memory however much it holds.
+    pub(crate) fn with_cache(folder: &Path, cache_bytes: usize) -> io::Result<Self> {
+        let budget = Budget::of(cache_bytes);
+        let disk = Arc::new(Disk::open(folder, budget)?);
+        let flusher = Arc::new(Flusher::new(budget.round_bytes));
         let thread = thread::Builder::new().name("store-flusher".into()).spawn({
             let (disk, flusher) = (Arc::clone(&disk), Arc::clone(&flusher));
             move || flusher.run(&disk)
         })?;
-        Ok(Self(Arc::new(Open { disk, flusher, thread: Some(thread) })))
+        Ok(Self(Arc::new(Open { budget, disk, flusher, thread: Some(thread) })))
     }
 
     /// Makes durable all that has been staged, except where a snapshot holds it back.
@@ -70,6 +85,10 @@ impl Store {
     /// Resolves, to the cause, if the store ever stops making changes durable.
     pub(crate) async fn failure(&self) -> String {
         self.flusher().failure().await
+    }
+
+    fn budget(&self) -> Budget {
+        self.0.budget
     }
 
     fn disk(&self) -> &Disk {

@@ -4,9 +4,8 @@
 //! is being written. The flusher takes all that is staged or nothing, so the disk never holds a
 //! state between two stages.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::mem;
-use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
@@ -34,7 +33,8 @@ pub(super) struct Overlay {
 
 #[derive(Default)]
 struct State {
-    staged: Layer,
+    /// A view shares it, and only a snapshot's lasts until the next stage has to copy it.
+    staged: Arc<Layer>,
     staged_bytes: usize,
     staged_index: Index,
     /// What the flusher is writing: older than `staged`.
@@ -76,30 +76,41 @@ impl Overlay {
         state.staged.get(key).or_else(|| state.moving.as_ref()?.get(key)).cloned()
     }
 
-    /// The latest change to each key in `range`.
-    pub(super) fn copy(&self, range: &Range<Vec<u8>>) -> Layer {
+    /// The changes, the newest first.
+    pub(super) fn layers(&self) -> impl Iterator<Item = Arc<Layer>> + use<> {
         let state = self.state.lock();
-        let layers = state.moving.as_deref().into_iter().chain([&state.staged]);
-        let mut copy = Layer::new();
-        copy.extend(
-            layers
-                .flat_map(|layer| layer.range(range.clone()))
-                .map(|(key, value)| (key.clone(), value.clone())),
-        );
-        copy
+        [Arc::clone(&state.staged)].into_iter().chain(state.moving.clone())
     }
 
-    pub(super) fn stage(self: &Arc<Self>, changes: Layer, index: Index, flusher: &Flusher) {
-        let bytes = changes.iter().map(|(key, value)| change_bytes(key, value.as_ref())).sum();
+    /// Returns how many keys are now staged.
+    pub(super) fn stage(
+        self: &Arc<Self>,
+        changes: Layer,
+        index: Index,
+        flusher: &Flusher,
+    ) -> usize {
         let mut state = self.state.lock();
         self.changed
             .wait_while(&mut state, |state| state.held && state.staged_bytes >= MAX_HELD_BYTES);
-        state.staged.extend(changes);
-        state.staged_bytes += bytes;
+        let before = state.staged_bytes;
+        let State { staged, staged_bytes, .. } = &mut *state;
+        let staged = Arc::make_mut(staged);
+        for (key, value) in changes {
+            *staged_bytes += change_bytes(&key, value.as_ref());
+            match staged.entry(key) {
+                Entry::Vacant(entry) => drop(entry.insert(value)),
+                Entry::Occupied(mut entry) => {
+                    let replaced = entry.insert(value);
+                    *staged_bytes -= change_bytes(entry.key(), replaced.as_ref());
+                }
+            }
+        }
         state.staged_index = index;
         if !state.held {
-            self.queue(&mut state, bytes, flusher);
+            let growth = state.staged_bytes.saturating_sub(before);
+            self.queue(&mut state, growth, flusher);
         }
+        state.staged.len()
     }
 
     /// It runs under the lock, so whoever sees `queued` can count on the flusher's next round.
@@ -137,7 +148,7 @@ impl Overlay {
         if state.held || state.staged.is_empty() {
             return None;
         }
-        let layer = Arc::new(mem::take(&mut state.staged));
+        let layer = mem::take(&mut state.staged);
         state.moving = Some(Arc::clone(&layer));
         let (bytes, index) = (mem::take(&mut state.staged_bytes), state.staged_index);
         drop(state);
@@ -159,8 +170,9 @@ impl Drop for Move {
             state.durable_index = self.index;
         } else {
             // The store has failed. Until the node has stopped, reads must still see these changes.
+            let staged = Arc::make_mut(&mut state.staged);
             for (key, value) in self.layer.iter() {
-                state.staged.entry(key.clone()).or_insert_with(|| value.clone());
+                staged.entry(key.clone()).or_insert_with(|| value.clone());
             }
         }
         self.overlay.changed.notify_all();

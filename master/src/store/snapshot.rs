@@ -1,4 +1,4 @@
-//! The bytes of a space's snapshot, written and read one record at a time.
+//! The bytes of a partition's snapshot, written and read one record at a time.
 //!
 //! After the version come the records in order of key: the table's number and the key as one field,
 //! then the value, each led by its length (`u32`, little-endian). An empty key ends them. The
@@ -18,21 +18,21 @@ impl Format for Records {
     const VERSION: u8 = 1;
 }
 
-pub(super) struct Writer<'a>(BufWriter<&'a mut dyn Write>);
+pub(crate) struct Writer<'a>(BufWriter<&'a mut dyn Write>);
 
 impl<'a> Writer<'a> {
-    pub(super) fn new(out: &'a mut dyn Write) -> io::Result<Self> {
+    pub(crate) fn new(out: &'a mut dyn Write) -> io::Result<Self> {
         let mut out = BufWriter::new(out);
         out.write_all(&[Records::VERSION])?;
         Ok(Self(out))
     }
 
-    pub(super) fn record(&mut self, key: &[u8], value: &[u8]) -> io::Result<()> {
+    pub(crate) fn record(&mut self, key: &[u8], value: &[u8]) -> io::Result<()> {
         self.field(key)?;
         self.field(value)
     }
 
-    pub(super) fn finish(mut self) -> io::Result<()> {
+    pub(crate) fn finish(mut self) -> io::Result<()> {
         self.field(&[])?;
         self.0.flush()
     }
@@ -44,17 +44,17 @@ impl<'a> Writer<'a> {
     }
 }
 
-pub(super) struct Reader<'a>(BufReader<&'a mut dyn Read>);
+pub(crate) struct Reader<'a>(BufReader<&'a mut dyn Read>);
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(input: &'a mut dyn Read) -> io::Result<Self> {
+    pub(crate) fn new(input: &'a mut dyn Read) -> io::Result<Self> {
         let mut version = [0];
         input.read_exact(&mut version)?;
         format::check_version::<Records>(version[0])?;
         Ok(Self(BufReader::new(input)))
     }
 
-    pub(super) fn next_record(&mut self) -> io::Result<Option<(Vec<u8>, Bytes)>> {
+    pub(crate) fn next_record(&mut self) -> io::Result<Option<(Vec<u8>, Bytes)>> {
         let key = self.field()?;
         match key.first() {
             None => Ok(None),

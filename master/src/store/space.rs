@@ -6,16 +6,16 @@
 
 use std::io::{self, Read, Write};
 use std::mem;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use itertools::{EitherOrBoth, Itertools};
 use raftstore::{Bytes, Index, PartitionId, ReceiptChange, Snapshot};
 use serde::{Deserialize, Serialize};
 
-use super::disk::Disk;
+use super::disk::{Disk, leaf_bytes};
 use super::keys::{self, PARTITION_BYTES, Table};
 use super::overlay::{Layer, Overlay, change_bytes};
+use super::view::{Direction, View};
 use super::{Store, snapshot};
 use crate::format::{self, Format};
 
@@ -30,6 +30,13 @@ impl Format for Applied {
     const VERSION: u8 = 1;
 }
 
+/// How much a space holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Extent {
+    pub(crate) records: u64,
+    pub(crate) bytes: u64,
+}
+
 /// There may be one for a partition at a time.
 pub(crate) struct Space {
     store: Store,
@@ -37,6 +44,8 @@ pub(crate) struct Space {
     /// The changes since the last stage.
     unstaged: Layer,
     overlay: Arc<Overlay>,
+    /// How many changed keys may go to the disk in one batch.
+    max_batch_keys: usize,
     reserved: bool,
 }
 
@@ -54,6 +63,7 @@ impl Space {
             partition,
             unstaged: Layer::new(),
             overlay: Overlay::new(index),
+            max_batch_keys: usize::MAX,
             reserved: false,
         })
     }
@@ -63,18 +73,63 @@ impl Space {
         Self { reserved: true, ..self }
     }
 
+    /// Says how much the space holds. In one that is larger than the cache each change may bring a
+    /// leaf into memory, so fewer may gather.
+    pub(crate) fn expect(&mut self, extent: Extent) {
+        let batch_bytes = self.store.budget().batch_bytes;
+        self.max_batch_keys = match extent.bytes.checked_div(extent.records) {
+            Some(average) if extent.bytes > batch_bytes as u64 => {
+                batch_bytes / leaf_bytes(average as usize)
+            }
+            _ => usize::MAX,
+        };
+    }
+
     pub(crate) fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        self.read(table, key, Disk::get)
+    }
+
+    /// The value, or only the start of a long one, which is much cheaper to read.
+    pub(crate) fn head(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        self.read(table, key, Disk::head)
+    }
+
+    fn read(
+        &self,
+        table: Table,
+        key: &[u8],
+        from_disk: fn(&Disk, &[u8]) -> io::Result<Option<Bytes>>,
+    ) -> io::Result<Option<Bytes>> {
         let key = keys::record(self.partition, table, key);
         match self.unstaged.get(&key).cloned().or_else(|| self.overlay.get(&key)) {
             Some(change) => Ok(change),
-            None => self.store.disk().get(&key),
+            None => from_disk(self.store.disk(), &key),
         }
     }
 
     /// Every value of a table, in order of key.
     pub(crate) fn values(&self, table: Table) -> io::Result<Vec<Bytes>> {
-        let view = self.view(keys::table(self.partition, table));
-        view.records(self.store.disk()).map_ok(|(_, value)| value).collect()
+        let (disk, range) = (self.store.disk(), keys::table(self.partition, table));
+        let view = self.view(&range);
+        view.records(disk, range, Direction::Forward).map(|record| record?.value(disk)).collect()
+    }
+
+    /// Shows `visit` each key in `range` with its [`head`](Self::head), until that breaks off.
+    pub(crate) fn walk(
+        &self,
+        table: Table,
+        range: Range<&[u8]>,
+        direction: Direction,
+        mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>,
+    ) -> io::Result<()> {
+        let range = keys::records(self.partition, table, range);
+        for record in self.view(&range).records(self.store.disk(), range, direction) {
+            let record = record?;
+            if visit(&record.key()[PARTITION_BYTES + 1..], record.head()?)?.is_break() {
+                break;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn put(&mut self, table: Table, key: &[u8], value: impl Into<Bytes>) {
@@ -100,8 +155,14 @@ impl Space {
             }
         }
         self.put(Table::Applied, &[], format::encode(&Applied(index)));
-        self.overlay.stage(mem::take(&mut self.unstaged), index, self.store.flusher());
-        if self.reserved { Ok(()) } else { self.store.flusher().wait_for_room() }
+        let flusher = self.store.flusher();
+        let staged_keys = self.overlay.stage(mem::take(&mut self.unstaged), index, flusher);
+        if staged_keys >= self.max_batch_keys {
+            flusher.wait_for_round()?;
+        } else if staged_keys >= self.max_batch_keys / 2 {
+            flusher.hurry();
+        }
+        if self.reserved { Ok(()) } else { flusher.wait_for_room() }
     }
 
     /// Makes all that is staged durable, and all that other spaces have staged with it.
@@ -123,14 +184,15 @@ impl Space {
     pub(crate) fn freeze(&mut self) -> Snapshot {
         self.overlay.hold();
         let hold = Hold { store: self.store.clone(), overlay: Arc::clone(&self.overlay) };
-        let view = self.view(keys::state(self.partition));
-        Snapshot::stream(move |out| view.write_to(hold.disk(), out))
+        let state = keys::state(self.partition);
+        let view = self.view(&state);
+        Snapshot::stream(move |out| write_snapshot(&view, hold.disk(), state, out))
     }
 
     /// A snapshot that is copied into memory at once, and so holds nothing back.
     pub(crate) fn copy(&self) -> io::Result<Snapshot> {
-        let mut bytes = Vec::new();
-        self.view(keys::state(self.partition)).write_to(self.store.disk(), &mut bytes)?;
+        let (state, mut bytes) = (keys::state(self.partition), Vec::new());
+        write_snapshot(&self.view(&state), self.store.disk(), state, &mut bytes)?;
         Ok(bytes.into())
     }
 
@@ -153,12 +215,10 @@ impl Space {
         write(batch)
     }
 
-    fn view(&self, range: Range<Vec<u8>>) -> View {
-        let mut changes = self.overlay.copy(&range);
-        changes.extend(
-            self.unstaged.range(range.clone()).map(|(key, value)| (key.clone(), value.clone())),
-        );
-        View { range, changes }
+    fn view(&self, range: &Range<Vec<u8>>) -> View {
+        let unstaged = self.unstaged.range(range.clone());
+        let unstaged = unstaged.map(|(key, value)| (key.clone(), value.clone())).collect();
+        View { layers: [Arc::new(unstaged)].into_iter().chain(self.overlay.layers()).collect() }
     }
 }
 
@@ -180,34 +240,16 @@ impl Drop for Hold {
     }
 }
 
-/// A range of records as they were at one moment, for as long as no later stage reaches the disk.
-/// Earlier ones may be reaching it, but only at keys where `changes` wins.
-struct View {
-    range: Range<Vec<u8>>,
-    changes: Layer,
-}
-
-impl View {
-    fn records(self, disk: &Disk) -> impl Iterator<Item = io::Result<(Vec<u8>, Bytes)>> {
-        let merged = disk.scan(self.range).merge_join_by(self.changes, |found, (changed, _)| {
-            found.as_ref().map_or(std::cmp::Ordering::Less, |found| found.key().cmp(changed))
-        });
-        merged.filter_map(|either| match either {
-            EitherOrBoth::Left(found) => {
-                Some(found.and_then(|found| Ok((found.key().to_vec(), disk.value(&found)?))))
-            }
-            EitherOrBoth::Right((key, value)) | EitherOrBoth::Both(_, (key, value)) => {
-                Some(Ok((key, value?)))
-            }
-        })
+fn write_snapshot(
+    view: &View,
+    disk: &Disk,
+    state: Range<Vec<u8>>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let mut writer = snapshot::Writer::new(out)?;
+    for record in view.records(disk, state, Direction::Forward) {
+        let record = record?;
+        writer.record(&record.key()[PARTITION_BYTES..], &record.value(disk)?)?;
     }
-
-    fn write_to(self, disk: &Disk, out: &mut dyn Write) -> io::Result<()> {
-        let mut writer = snapshot::Writer::new(out)?;
-        for record in self.records(disk) {
-            let (key, value) = record?;
-            writer.record(&key[PARTITION_BYTES..], &value)?;
-        }
-        writer.finish()
-    }
+    writer.finish()
 }

@@ -129,15 +129,16 @@ fn erasing_some_partitions_spares_their_neighbours() {
     }
     store.sync().unwrap();
     store.erase([PartitionId(2)..PartitionId(4)]).unwrap();
-    let records = |id| store.disk().scan(keys::partition(PartitionId(id))).count();
+    let records =
+        |id| store.disk().scan(keys::partition(PartitionId(id)), Direction::Forward).count();
     assert_eq!([1, 2, 3, 4].map(records), [501, 0, 0, 501]);
 }
 
 #[test]
 fn staging_waits_for_a_flusher_that_is_behind_and_hears_of_its_failure() {
     // No thread runs this flusher, so only its failure can end the wait.
-    let flusher = Flusher::default();
-    flusher.add(None, flusher::MAX_QUEUED_BYTES - 1);
+    let flusher = Flusher::new(500);
+    flusher.add(None, 999);
     flusher.wait_for_room().unwrap();
     flusher.add(None, 1);
     let (starting, started) = mpsc::channel();

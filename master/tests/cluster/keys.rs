@@ -93,9 +93,9 @@ fn a_bad_request_is_refused_with_its_cause_and_changes_nothing() {
     node.key("POST", "vol", "key", &[]).assert_error(405, "bad_method", "method");
     node.get("/nowhere").assert_error(404, "no_route", "route");
     for (header, cause) in [
-        (("If-Match", "\"1\""), "If-Match"),
-        (("If-None-Match", "*"), "If-None-Match"),
-        (("Idempotency-Key", "1"), "Idempotency-Key"),
+        (("If-Match", "\"1\", \"2\""), "If-Match must be * or one version"),
+        (("If-None-Match", "\"1\""), "If-None-Match must be *"),
+        (("Idempotency-Key", &"k".repeat(257)[..]), "1 to 256 bytes"),
     ] {
         node.send("PUT", "/v1/volumes/vol/keys/key", &[header], b"x").assert_error(
             400,

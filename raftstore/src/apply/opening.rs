@@ -10,7 +10,9 @@ use crate::format::stored;
 use crate::node::{Node, group};
 use crate::replica::Replica;
 use crate::snapshot::Content;
-use crate::{BoxError, Error, Index, MembershipError, NodeId, PartitionConfig, StateMachine};
+use crate::{
+    BoxError, Error, Index, Member, MembershipError, NodeId, PartitionConfig, StateMachine,
+};
 
 type Done = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
 
@@ -120,6 +122,12 @@ impl Runner {
             }
             let is_refounding =
                 was_removed && matches!(opened.opening.origin, Origin::Founder { .. });
+            if let (Origin::Founder { membership, .. }, false) =
+                (&opened.opening.origin, was_removed)
+            {
+                // No entry of the log names the founders.
+                self.machine.on_member_change(&Member::all(membership));
+            }
             return Ok((!is_refounding).then_some(opened));
         };
 

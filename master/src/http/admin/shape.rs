@@ -3,36 +3,63 @@
 use serde_json::{Value, json};
 
 use crate::http::parameters::{BadParameter, Parameters};
-use crate::kv::{Engine, Layout, Shape};
+use crate::kv::{Engine, Layout, MAX_KEY_BYTES, Shape};
 
 const DEFAULT_PARTITIONS: u32 = 3;
 const MAX_PARTITIONS: u32 = 100_000;
+const MAX_SPLIT_KEYS: usize = 10_000;
 
 /// Also gives the number of partitions.
 pub(super) fn parse(parameters: &Parameters) -> Result<(Shape, u32), BadParameter> {
-    let partitions =
-        parameters.number("dpCount", 1..=MAX_PARTITIONS)?.unwrap_or(DEFAULT_PARTITIONS);
-    let layout = match (parameters.text("layout"), parameters.text("splitKeys")) {
-        (None | Some("hash"), None) => Layout::Hash,
+    let asked = parameters.number("dpCount", 1..=MAX_PARTITIONS)?;
+    let (layout, partitions) = match (parameters.text("layout"), parameters.text("splitKeys")) {
+        (None | Some("hash"), None) => (Layout::Hash, asked.unwrap_or(DEFAULT_PARTITIONS)),
         (None | Some("hash"), Some(_)) => {
-            return Err(BadParameter::new("splitKeys", "a hash volume has none"));
+            return Err(BadParameter::new("splitKeys", "only layout=range takes them"));
         }
-        (Some(_), _) => return Err(BadParameter::new("layout", "this release has only hash")),
+        (Some("range"), list) => {
+            let splits = list.map_or(Ok(Vec::new()), split_keys)?;
+            let partitions = splits.len() as u32 + 1;
+            if asked.is_some_and(|asked| asked != partitions) {
+                let problem = format!("splitKeys make it {partitions}, so leave it out");
+                return Err(BadParameter::new("dpCount", problem));
+            }
+            (Layout::Range(splits), partitions)
+        }
+        (Some(_), _) => return Err(BadParameter::new("layout", "it must be hash or range")),
     };
     let engine = match parameters.text("engine") {
         None | Some("sled") => Engine::Sled,
-        Some(_) => return Err(BadParameter::new("engine", "this release has only sled")),
+        Some("memory") => Engine::Memory,
+        Some(_) => return Err(BadParameter::new("engine", "it must be sled or memory")),
     };
     Ok((Shape { layout, engine, ..Shape::default() }, partitions))
 }
 
+fn split_keys(list: &str) -> Result<Vec<String>, BadParameter> {
+    let keys: Vec<_> = list.split(',').map(str::to_owned).collect();
+    let problem = if keys.len() > MAX_SPLIT_KEYS {
+        format!("there may be {MAX_SPLIT_KEYS} at most")
+    } else if !keys.iter().all(|key| (1..=MAX_KEY_BYTES).contains(&key.len())) {
+        format!("each must have 1 to {MAX_KEY_BYTES} bytes")
+    } else if !keys.is_sorted_by(|earlier, later| earlier < later) {
+        "they must be in ascending byte order, with none twice".to_owned()
+    } else {
+        return Ok(keys);
+    };
+    Err(BadParameter::new("splitKeys", problem))
+}
+
 /// The keys that are added to a volume's own.
 pub(super) fn describe(shape: &Shape) -> Vec<(&'static str, Value)> {
-    let layout = match shape.layout {
-        Layout::Hash => "hash",
+    let mut keys = match &shape.layout {
+        Layout::Hash => vec![("Layout", json!("hash"))],
+        Layout::Range(splits) => vec![("Layout", json!("range")), ("SplitKeys", json!(splits))],
     };
     let engine = match shape.engine {
         Engine::Sled => "sled",
+        Engine::Memory => "memory",
     };
-    vec![("Layout", json!(layout)), ("Engine", json!(engine))]
+    keys.push(("Engine", json!(engine)));
+    keys
 }

@@ -77,7 +77,7 @@ impl Client {
         let request =
             headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
         let response = match method {
-            "PUT" => self.agent.run(request.body(body).unwrap()),
+            "PUT" | "POST" => self.agent.run(request.body(body).unwrap()),
             _ => self.agent.run(request.body(()).unwrap()),
         };
         let (head, mut body) = response.ok()?.into_parts();

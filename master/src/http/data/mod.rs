@@ -1,0 +1,43 @@
+//! The data routes: keys, scans, batches, locks and sequences.
+
+mod batch;
+mod cursor;
+mod json;
+mod keys;
+mod locks;
+mod outcome;
+mod request;
+mod scan;
+mod sequences;
+
+use std::mem;
+use std::sync::Arc;
+
+use axum::routing::any;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::ApiError;
+use crate::node::Node;
+
+/// The most items in a page or a batch.
+const MAX_ITEMS: u32 = 10_000;
+/// The most bytes in a page or a batch, as JSON.
+const MAX_JSON_BYTES: usize = 16 << 20;
+
+pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
+    let refuse = |what| any(async move || ApiError::bad_request(format!("the {what} is empty")));
+    let mut router = OpenApiRouter::default()
+        .routes(routes!(keys::get, keys::put, keys::delete))
+        .routes(routes!(scan::scan))
+        .routes(routes!(batch::batch))
+        .routes(routes!(locks::show, locks::acquire, locks::release))
+        .routes(routes!(sequences::advance))
+        .route("/v1/volumes/{vol}/keys/", refuse("key"))
+        .route("/v1/volumes/{vol}/locks/", refuse("name"))
+        .route("/v1/volumes/{vol}/sequences/", refuse("name"));
+    // OpenAPI has no mark for a parameter that may hold slashes.
+    let paths = &mut router.get_openapi_mut().paths.paths;
+    *paths = mem::take(paths).into_iter().map(|(path, it)| (path.replace("{*", "{"), it)).collect();
+    router
+}

@@ -1,0 +1,39 @@
+//! What an operation's outcome is to a client, alone or in a batch.
+
+use crate::http::{ApiError, Kind};
+use crate::kv::{Outcome, Version};
+use crate::router::MAX_GOTTEN_BYTES;
+
+#[derive(Default)]
+pub(super) struct Success {
+    pub(super) version: Option<Version>,
+    pub(super) value: Option<Vec<u8>>,
+    /// How many keys a range had.
+    pub(super) deleted: Option<u64>,
+}
+
+pub(super) fn judge(outcome: Outcome) -> Result<Success, ApiError> {
+    let unmet = |state| ApiError::new(Kind::PreconditionFailed, format!("the key {state}"));
+    match outcome {
+        Outcome::Found(version, value) => {
+            Ok(Success { version: Some(version), value: Some(value), deleted: None })
+        }
+        Outcome::Written(version) => Ok(Success { version: Some(version), ..Success::default() }),
+        Outcome::Deleted => Ok(Success::default()),
+        Outcome::RangeDeleted { keys, .. } => {
+            Ok(Success { deleted: Some(keys), ..Success::default() })
+        }
+        Outcome::NoKey => Err(ApiError::new(Kind::NoKey, "there is no such key")),
+        Outcome::Unmet(None) => Err(unmet("does not exist".to_owned())),
+        Outcome::Unmet(Some(version)) => Err(unmet(format!("exists at version {version}"))),
+        Outcome::OverAllowance => Err(ApiError::too_large(
+            "sum of the values that the batch gets",
+            MAX_GOTTEN_BYTES as usize,
+        )),
+        Outcome::Exhausted => Err(exhausted()),
+    }
+}
+
+pub(super) fn exhausted() -> ApiError {
+    ApiError::new(Kind::VolumeFull, "the partition or the sequence has used up its 2^45 numbers")
+}

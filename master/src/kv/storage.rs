@@ -1,0 +1,145 @@
+//! Where a partition keeps its tables: the trait, and the two engines behind it.
+
+use std::io::{self, Read};
+use std::ops::{Bound, ControlFlow, Range};
+
+use imbl::OrdMap;
+use raftstore::{Bytes, Snapshot};
+
+use crate::store::{Direction, Space, Table, snapshot};
+
+/// Is shown a key and its [head](Storage::head), and says whether to go on.
+pub(super) type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>;
+
+/// Ordered tables of bytes. Both engines write the same snapshots.
+pub(super) trait Storage: Send {
+    fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>>;
+
+    /// The value, or only the start of a long one.
+    fn head(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        self.get(table, key)
+    }
+
+    fn walk(
+        &self,
+        table: Table,
+        range: Range<&[u8]>,
+        way: Direction,
+        visit: Visit,
+    ) -> io::Result<()>;
+
+    /// `None` removes the key.
+    fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>);
+
+    fn snapshot(&mut self) -> Snapshot;
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()>;
+
+    /// The engine's share of the store, if it is durable by itself.
+    fn space(&self) -> Option<&Space> {
+        None
+    }
+
+    fn space_mut(&mut self) -> Option<&mut Space> {
+        None
+    }
+}
+
+impl Storage for Space {
+    fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        self.get(table, key)
+    }
+
+    fn head(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        self.head(table, key)
+    }
+
+    fn walk(
+        &self,
+        table: Table,
+        range: Range<&[u8]>,
+        way: Direction,
+        visit: Visit,
+    ) -> io::Result<()> {
+        self.walk(table, range, way, visit)
+    }
+
+    fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
+        match value {
+            Some(value) => self.put(table, key, value),
+            None => self.remove(table, key),
+        }
+    }
+
+    fn snapshot(&mut self) -> Snapshot {
+        self.freeze()
+    }
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()> {
+        self.restore(snapshot)
+    }
+
+    fn space(&self) -> Option<&Space> {
+        Some(self)
+    }
+
+    fn space_mut(&mut self) -> Option<&mut Space> {
+        Some(self)
+    }
+}
+
+/// All in memory, and durable through the library's snapshots and log. A snapshot shares the map.
+#[derive(Default)]
+pub(super) struct Memory(OrdMap<Vec<u8>, Bytes>);
+
+fn in_table(table: Table, key: &[u8]) -> Vec<u8> {
+    [&[table as u8], key].concat()
+}
+
+impl Storage for Memory {
+    fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        Ok(self.0.get(&in_table(table, key)).cloned())
+    }
+
+    fn walk(
+        &self,
+        table: Table,
+        range: Range<&[u8]>,
+        way: Direction,
+        visit: Visit,
+    ) -> io::Result<()> {
+        let [start, end] = [range.start, range.end].map(|key| in_table(table, key));
+        let bounds = (Bound::Included(start), Bound::Excluded(end));
+        for (key, value) in way.order(self.0.range::<_, Vec<u8>>(bounds)) {
+            if visit(&key[1..], value)?.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
+        match value {
+            Some(value) => self.0.insert(in_table(table, key), value),
+            None => self.0.remove(&in_table(table, key)),
+        };
+    }
+
+    fn snapshot(&mut self) -> Snapshot {
+        let frozen = self.0.clone();
+        Snapshot::stream(move |out| {
+            let mut writer = snapshot::Writer::new(out)?;
+            frozen.iter().try_for_each(|(key, value)| writer.record(key, value))?;
+            writer.finish()
+        })
+    }
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()> {
+        let mut reader = snapshot::Reader::new(snapshot)?;
+        self.0.clear();
+        while let Some((key, value)) = reader.next_record()? {
+            self.0.insert(key, value);
+        }
+        Ok(())
+    }
+}

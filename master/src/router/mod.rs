@@ -1,0 +1,208 @@
+//! Takes a request to the partitions that own its keys, on whichever nodes those are.
+//!
+//! A command is tried again only while it is known not to have been applied, or if it has a request
+//! id. The metadata group is asked only about a volume that this node does not know, so data keeps
+//! flowing while that group has no quorum.
+//!
+//! Calls on many partitions are all made before any is awaited. The library then carries those for
+//! one node together, in the frames that it sends to that node.
+
+mod batch;
+mod idempotency;
+mod scan;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftstore::{Bytes, Error, Pending, RequestId, RequestOptions};
+
+use crate::deadline::Deadline;
+use crate::format;
+use crate::kv::{Action, Query, Reply, RouteEpoch, Write};
+use crate::metadata::{Volume, VolumeName};
+use crate::node::Node;
+pub(crate) use batch::{BatchError, MAX_GOTTEN_BYTES};
+pub(crate) use idempotency::IdempotencyKey;
+use idempotency::Step;
+
+/// How long one handle is given to find a leader. The replicas may have moved since it was taken.
+const ATTEMPT_TIME: Duration = Duration::from_millis(500);
+/// The most partitions that one request has calls out to.
+const MAX_FAN_OUT: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Consistency {
+    Linearizable,
+    /// Reads this node's replica if it has one, however far behind.
+    Stale,
+}
+
+/// What a request asks for besides its operations.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    pub(crate) deadline: Deadline,
+    pub(crate) consistency: Consistency,
+    pub(crate) idempotency: Option<IdempotencyKey>,
+}
+
+/// Every case but `OutcomeUnknown` means that nothing was applied.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum RouteError {
+    #[error("there is no volume of that name")]
+    NoVolume,
+    #[error("this node does not know the volume, and the metadata group has no leader to ask")]
+    Unconfirmed,
+    #[error("the volume was replaced, or its routes changed, while the request was under way")]
+    Rerouted,
+    #[error("the volume has reached its capacity: delete keys, or expand it")]
+    VolumeFull,
+    #[error("this Idempotency-Key was first used with another request")]
+    KeyReused,
+    #[error("it was not tried, since timeout_ms ran out or another part of the request failed")]
+    NotTried,
+    #[error("the leader's reply cannot be read: it may run a later release")]
+    Unreadable,
+    #[error("the write may or may not be applied: its leader changed, or timeout_ms ran out")]
+    OutcomeUnknown,
+    #[error(transparent)]
+    Partition(Error),
+}
+
+impl RouteError {
+    /// The error of a call that changes nothing that a client could see.
+    fn of_read(self) -> Self {
+        if self == Self::OutcomeUnknown { Self::Partition(Error::NoLeader) } else { self }
+    }
+}
+
+/// One request on one volume.
+pub(crate) struct Call<'a> {
+    node: &'a Node,
+    volume: Arc<Volume>,
+    terms: Terms,
+}
+
+impl<'a> Call<'a> {
+    pub(crate) async fn on(
+        node: &'a Node,
+        name: &VolumeName,
+        terms: Terms,
+    ) -> Result<Self, RouteError> {
+        Ok(Self { node, volume: find_volume(node, name, terms.deadline).await?, terms })
+    }
+
+    pub(crate) fn volume(&self) -> &Volume {
+        &self.volume
+    }
+
+    /// Carries out an action on the lock or the sequence of this name.
+    pub(crate) async fn act(&self, name: &str, action: Action<'_>) -> Result<Reply, RouteError> {
+        let command = self.command(action);
+        self.claim(|| command.clone()).await?;
+        self.submit(self.slot_of(name), command, Step::Write(0)).await
+    }
+
+    pub(crate) async fn show_lock(&self, name: &str) -> Result<Reply, RouteError> {
+        self.ask(self.slot_of(name), &Query::Lock(self.epoch(), name)).await
+    }
+
+    fn epoch(&self) -> RouteEpoch {
+        self.volume.route_epoch
+    }
+
+    fn slot_of(&self, key: &str) -> u32 {
+        self.volume.settings.shape.layout.slot_of(key, self.volume.partitions())
+    }
+
+    fn command(&self, action: Action) -> Bytes {
+        format::encode(&Write { epoch: self.epoch(), action }).into()
+    }
+
+    async fn submit(&self, slot: u32, command: Bytes, step: Step) -> Result<Reply, RouteError> {
+        let id: Option<RequestId> = self.terms.idempotency.map(|key| key.request_id(step));
+        let attempt = |options: RequestOptions| {
+            let options = id.map_or(options, |id| options.request_id(id));
+            self.node.handle(&self.volume, slot).submit_with(command.clone(), options)
+        };
+        let reply = self.persist(id.is_some(), attempt).await?;
+        // It has been applied, whatever it says.
+        decode(&reply).unwrap_or(Err(RouteError::OutcomeUnknown))
+    }
+
+    async fn ask(&self, slot: u32, query: &Query<'_>) -> Result<Reply, RouteError> {
+        let query = Bytes::from(format::encode(query));
+        let is_stale = self.terms.consistency == Consistency::Stale;
+        let attempt = |options| match is_stale.then(|| self.node.local_copy(&self.volume, slot)) {
+            Some(Some(local)) => local.query_local(query.clone()),
+            _ => self.node.handle(&self.volume, slot).query_with(query.clone(), options),
+        };
+        let reply = self.persist(true, attempt).await.map_err(RouteError::of_read)?;
+        decode(&reply).unwrap_or(Err(RouteError::Unreadable))
+    }
+
+    /// Makes attempts until one is answered, or no more is safe or in time.
+    async fn persist(
+        &self,
+        is_repeatable: bool,
+        attempt: impl Fn(RequestOptions) -> Pending<Bytes>,
+    ) -> Result<Bytes, RouteError> {
+        let deadline = self.terms.deadline;
+        // After one attempt in doubt, a later refusal does not show that nothing was applied.
+        let mut in_doubt = false;
+        let error = loop {
+            let wait = deadline.leader_wait();
+            if wait.is_zero() {
+                break RouteError::NotTried;
+            }
+            let pending = attempt(RequestOptions::new().timeout(wait.min(ATTEMPT_TIME)));
+            let error = match deadline.limit(pending).await.unwrap_or(Err(Error::OutcomeUnknown)) {
+                Ok(reply) => return Ok(reply),
+                Err(Error::RequestIdReused) => return Err(RouteError::KeyReused),
+                Err(error) => error,
+            };
+            in_doubt |= error.is_outcome_unknown();
+            let may_repeat = is_passing(&error) || is_repeatable && error.is_outcome_unknown();
+            if !may_repeat || !deadline.pause().await || deadline.leader_wait().is_zero() {
+                break RouteError::Partition(error);
+            }
+            // The attempt may have failed on a volume that is being deleted.
+            match find_volume(self.node, &self.volume.settings.name, deadline).await {
+                Ok(volume) if volume.id == self.volume.id => {}
+                Ok(_) => break RouteError::Rerouted,
+                Err(error) => break error,
+            }
+        };
+        Err(if in_doubt { RouteError::OutcomeUnknown } else { error })
+    }
+}
+
+async fn find_volume(
+    node: &Node,
+    name: &VolumeName,
+    deadline: Deadline,
+) -> Result<Arc<Volume>, RouteError> {
+    if let Some(volume) = node.metadata.view().volumes.get(name) {
+        return Ok(Arc::clone(volume));
+    }
+    let view = node.metadata.current_view(deadline).await.map_err(|_| RouteError::Unconfirmed)?;
+    view.volumes.get(name).cloned().ok_or(RouteError::NoVolume)
+}
+
+fn decode(reply: &[u8]) -> Option<Result<Reply, RouteError>> {
+    let reply = format::decode(reply).ok()?;
+    Some(if reply == Reply::WrongRoute { Err(RouteError::Rerouted) } else { Ok(reply) })
+}
+
+/// Whether the request was not applied, and failed on a replica that is starting, electing or going
+/// away. An overloaded one is not tried again: that is for the client to pace.
+fn is_passing(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::NoLeader
+            | Error::UnknownPartition(_)
+            | Error::Stopped
+            | Error::Removed
+            | Error::Failed(_)
+            | Error::NotLocal
+    )
+}

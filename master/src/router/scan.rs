@@ -1,0 +1,156 @@
+//! Reads one page of keys, in order across partitions.
+//!
+//! Each partition is asked for about its share of the page, and also names the first key that it
+//! left out. Such a key holds a place in the page, so it is plain which partitions must be asked for
+//! more, and the page is cut to size after every round. So the work and the memory follow the page's
+//! size, and not that size times the number of partitions.
+
+use std::collections::BTreeMap;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{Call, MAX_FAN_OUT, RouteError};
+use crate::kv::{Item, Layout, Page, Query, Reply, Scan, Span};
+
+/// How much each round widens over a range volume, whose first partitions usually fill the page.
+const WIDENING: usize = 16;
+
+/// A place in the page.
+enum Entry {
+    Read(Item),
+    /// The first key that this partition has not sent, which weighs this much.
+    Unread {
+        slot: u32,
+        weight: u32,
+    },
+}
+
+impl Entry {
+    fn weight(&self) -> u32 {
+        match self {
+            Self::Read(item) => Item::weight(item.key.as_bytes(), item.value.len()),
+            Self::Unread { weight, .. } => *weight,
+        }
+    }
+}
+
+/// What one partition is to be asked for.
+struct Errand {
+    slot: u32,
+    span: Span,
+    /// Enough for its first item.
+    least_weight: u32,
+}
+
+/// The page so far.
+struct Gathering<'a> {
+    scan: &'a Scan,
+    entries: BTreeMap<String, Entry>,
+    /// The nearest key that is known not to fit.
+    overflow: Option<String>,
+}
+
+impl Call<'_> {
+    /// Gives the page's items, and the key that the next page starts with unless they are the last.
+    pub(crate) async fn scan(
+        &self,
+        scan: &Scan,
+    ) -> Result<(Vec<Item>, Option<String>), RouteError> {
+        let layout = &self.volume.settings.shape.layout;
+        let slots_of = |span: &Span| layout.slots_of(span, self.volume.partitions());
+        let mut unasked = scan.direction.order(slots_of(&scan.span));
+        let mut width = if *layout == Layout::Hash { MAX_FAN_OUT } else { 1 };
+        let mut page = Gathering { scan, entries: BTreeMap::new(), overflow: None };
+        loop {
+            let mut errands = page.take_unread();
+            if errands.is_empty() {
+                let span = page.span();
+                let wanted = slots_of(&span);
+                let slots = unasked.by_ref().filter(|slot| wanted.contains(slot)).take(width);
+                errands.extend(slots.map(|slot| Errand {
+                    slot,
+                    span: span.clone(),
+                    least_weight: 0,
+                }));
+                width = MAX_FAN_OUT.min(width * WIDENING);
+            }
+            if errands.is_empty() {
+                return Ok(page.finish());
+            }
+            let sharers = errands.len() as u32;
+            let mut parts = stream::iter(errands)
+                .map(|errand| self.run_errand(scan, errand, sharers))
+                .buffer_unordered(MAX_FAN_OUT);
+            while let Some((slot, part)) = parts.try_next().await? {
+                page.add(slot, part);
+            }
+            page.trim();
+        }
+    }
+
+    async fn run_errand(
+        &self,
+        whole: &Scan,
+        Errand { slot, span, least_weight }: Errand,
+        sharers: u32,
+    ) -> Result<(u32, Page), RouteError> {
+        // Hashing spreads keys at random, and three standard deviations make a second round rare.
+        let average = whole.max_items.div_ceil(sharers);
+        let max_items = whole.max_items.min(average + 3 * average.isqrt());
+        let max_weight = least_weight.max(whole.max_weight / sharers);
+        let scan = Scan { span, max_items, max_weight, ..*whole };
+        match self.ask(slot, &Query::Scan(self.epoch(), scan)).await? {
+            Reply::Page(page) => Ok((slot, page)),
+            _ => Err(RouteError::Unreadable),
+        }
+    }
+}
+
+impl Gathering<'_> {
+    /// Where keys that fit may be.
+    fn span(&self) -> Span {
+        let Scan { span, direction, .. } = self.scan;
+        self.overflow.as_ref().map_or_else(|| span.clone(), |key| span.short_of(key, *direction))
+    }
+
+    fn add(&mut self, slot: u32, Page { items, next }: Page) {
+        self.entries.extend(items.into_iter().map(|item| (item.key.clone(), Entry::Read(item))));
+        self.entries.extend(next.map(|(key, weight)| (key, Entry::Unread { slot, weight })));
+    }
+
+    fn trim(&mut self) {
+        let (mut items, mut weight) = (0, 0);
+        let overflow = self.scan.direction.order(self.entries.iter()).find(|(_, entry)| {
+            (items, weight) = (items + 1, weight + entry.weight());
+            items > self.scan.max_items || weight > self.scan.max_weight
+        });
+        if let Some((key, _)) = overflow {
+            self.overflow = Some(key.clone());
+            let span = self.span();
+            self.entries.retain(|key, _| span.contains(key));
+        }
+    }
+
+    fn take_unread(&mut self) -> Vec<Errand> {
+        let span = self.span();
+        let errands = self.entries.iter().filter_map(|(key, entry)| match *entry {
+            Entry::Read(_) => None,
+            Entry::Unread { slot, weight } => Some(Errand {
+                slot,
+                span: span.onward(key, self.scan.direction),
+                least_weight: weight,
+            }),
+        });
+        let errands = errands.collect();
+        self.entries.retain(|_, entry| matches!(entry, Entry::Read(_)));
+        errands
+    }
+
+    fn finish(self) -> (Vec<Item>, Option<String>) {
+        let items = self.entries.into_values().filter_map(|entry| match entry {
+            Entry::Read(item) => Some(item),
+            Entry::Unread { .. } => None,
+        });
+        (self.scan.direction.order(items).collect(), self.overflow)
+    }
+}
