@@ -12,6 +12,8 @@ use super::cluster::{Cluster, Node, Seat, Vacancy};
 use super::{Health, Pace, Site, Standing};
 
 const MAX_PATTERN: usize = 4096;
+/// The nodes may need a few turns to fall into step. A volume that must repeat its pattern leaves those out.
+const RUN_UP: usize = 256;
 
 /// Partition number `i` is born on set `i % len`, whose first node leads. `None` if the nodes are too few.
 ///
@@ -45,11 +47,21 @@ pub(crate) fn births<'a>(
         volume.shift(&[], &members);
         Some(volume.ids(&members))
     });
-    let mut sets: Vec<_> = sets.collect::<Option<_>>()?;
-    let repeats_after = |&length: &usize| sets.iter().zip(&sets[length..]).all(|(a, b)| a == b);
-    let longest = sets.len().min(MAX_PATTERN);
-    sets.truncate((1..longest).find(repeats_after).unwrap_or(longest));
-    Some(sets)
+    let sets: Vec<_> = sets.collect::<Option<_>>()?;
+    Some(cycle(&sets, if partitions > MAX_PATTERN { RUN_UP } else { 0 }).to_vec())
+}
+
+/// The shortest stretch that `sets` repeat from `run_up` on, or else the longest allowed.
+fn cycle<T: PartialEq>(sets: &[T], run_up: usize) -> &[T] {
+    let (steady, longest) = (&sets[run_up..], sets.len().min(MAX_PATTERN));
+    let repeats_after = |&length: &usize| {
+        run_up.next_multiple_of(length) + length <= sets.len()
+            && steady.iter().zip(steady.iter().skip(length)).all(|(one, other)| one == other)
+    };
+    match (1..longest).find(repeats_after) {
+        Some(length) => &sets[run_up.next_multiple_of(length)..][..length],
+        None => &sets[..longest],
+    }
 }
 
 type Host<'a> = (&'a Site<'a>, &'a Node);

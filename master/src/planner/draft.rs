@@ -35,9 +35,9 @@ impl Draft {
         self.moves_left > 0
     }
 
-    /// Nothing is planned, and no move that can make progress is under way.
+    /// No move of data is planned, and none that can make progress is under way.
     pub(super) fn is_quiet(&self) -> bool {
-        self.is_quiet && self.moves.is_empty()
+        self.is_quiet
     }
 
     /// Moves a partition to `members`, which must have a quorum. It keeps its leader if it can.
@@ -49,6 +49,7 @@ impl Draft {
         });
         members[..=leader.expect("a quorum has a member")].rotate_right(1);
         self.moves_left -= usize::from(partition.from.is_none());
+        self.is_quiet = false;
         self.assign(index, &members);
     }
 

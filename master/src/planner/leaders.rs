@@ -8,23 +8,23 @@ use super::balance::mean_of;
 use super::cluster::{Cluster, Partition};
 use super::draft::Draft;
 
-/// As with replicas, changes that do not cross the mean wait until nothing surer is left to do.
-pub(super) fn even_out(draft: &mut Draft, limit: usize) {
+/// Changes that cross the mean come first. The others would be wasted while replicas are moving.
+pub(super) fn even_out(draft: &mut Draft, mut changes_left: usize) {
     let mean = mean_of(draft.cluster.nodes(), |node| node.leaders);
-    sweep(draft, limit, Some(mean));
+    sweep(draft, &mut changes_left, Some(mean));
     if draft.is_quiet() {
-        sweep(draft, limit, None);
+        sweep(draft, &mut changes_left, None);
     }
 }
 
-fn sweep(draft: &mut Draft, mut changes_left: usize, mean: Option<f64>) {
+fn sweep(draft: &mut Draft, changes_left: &mut usize, mean: Option<f64>) {
     for index in 0..draft.partitions.len() {
-        if changes_left == 0 {
+        if *changes_left == 0 {
             return;
         }
         if let Some(position) = better_leader(&draft.cluster, &draft.partitions[index], mean) {
             draft.prefer(index, position);
-            changes_left -= 1;
+            *changes_left -= 1;
         }
     }
 }

@@ -17,6 +17,14 @@ fn a_pattern_is_one_turn_of_the_nodes() {
 }
 
 #[test]
+fn a_large_volume_has_a_short_pattern_though_its_first_turns_differ() {
+    let mut world = World::new("abcda");
+    assert!(world.create(10_000, 3).unwrap().len() <= 30);
+    world.settle(PACE);
+    assert_eq!(world.moved, 0);
+}
+
+#[test]
 fn a_pattern_is_no_longer_than_the_volume_or_the_limit() {
     let mut world = World::new(&("a".repeat(19) + &"b".repeat(23) + &"c".repeat(29)));
     assert_eq!(world.create(2, 3).unwrap().len(), 2);

@@ -134,13 +134,14 @@ fn with_three_zones_every_partition_outlives_any_one() {
 #[ignore = "takes over ten seconds unoptimised"]
 fn a_million_partitions_on_a_thousand_nodes_settle() {
     let mut world = World::new(&"abcde".repeat(198));
-    (0..10).for_each(|_| _ = world.create(100_000, 3));
+    (0..4).for_each(|_| _ = world.create(250_000, 3));
     world.join(&"abcde".repeat(2));
     (1..=5).for_each(|number| world.node(number * 101).health = Health::Lost);
     (1..=5).for_each(|number| world.node(number * 101 + 50).is_leaving = true);
 
+    let pace = Pace { moves_per_node: 1000, moves: 8000, leader_changes: 8000, ..Pace::UNLIMITED };
     let started = Instant::now();
-    let rounds = world.settle(Pace::UNLIMITED);
+    let rounds = world.settle(pace);
     println!("{} moves in {rounds} plans and {:?}", world.moved, started.elapsed());
 
     let stays = |index: &usize| world.sites[*index].health == Health::Up;
