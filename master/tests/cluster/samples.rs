@@ -1,8 +1,8 @@
-//! Runs the manual's `curl` samples, each page against a fresh `master dev`.
+//! Runs the manual's samples, each page against a fresh `master dev`.
 //!
-//! A sample is a line that starts with `curl`, in an `sh` block. Its expected output is its trailing
-//! `# comment` and the comment lines right after it; with neither, it must print nothing. Runs of
-//! white space count as one space, and `…` stands for any text.
+//! A sample is a line that starts with `curl` or a client command, in an `sh` block. Its expected output
+//! is its trailing `# comment` and the comment lines right after it; with neither, it must print nothing.
+//! Runs of white space count as one space, and `…` stands for any text.
 
 use std::fs;
 use std::path::Path;
@@ -20,12 +20,20 @@ struct Sample {
     expected: String,
 }
 
+fn is_sample(line: &str) -> bool {
+    match line.split(' ').next_tuple() {
+        Some(("master", command)) => !matches!(command, "dev" | "serve"),
+        Some((program, _)) => program == "curl",
+        None => false,
+    }
+}
+
 fn samples(page: &str) -> Vec<Sample> {
     let mut samples = Vec::new();
     for block in page.split("```sh\n").skip(1) {
         let block = block.split("```").next().unwrap().replace("\\\n", " ");
         let mut lines = block.lines().map(str::trim).peekable();
-        while let Some(line) = lines.find(|line| line.starts_with("curl ")) {
+        while let Some(line) = lines.find(|line| is_sample(line)) {
             let (command, trailing) = line.split_once(" # ").unwrap_or((line, ""));
             let following =
                 lines.peeking_take_while(|line| line.starts_with('#')).map(|line| &line[1..]);
@@ -81,10 +89,13 @@ fn every_sample_prints_what_the_manual_says() {
         };
         for Sample { command, expected } in samples {
             let local = localise(&command);
-            assert_ne!(local, command, "{page}: the sample is not aimed at the dev cluster");
+            let is_aimed = local != command || command.starts_with("master ");
+            assert!(is_aimed, "{page}: {command} is not aimed at the dev cluster");
             let mut shell = Command::new("sh");
             let output = shell
-                .args(["-c", &local])
+                .args(["-c", &format!("master() {{ \"$0\" \"$@\"; }}; {local}")])
+                .arg(env!("CARGO_BIN_EXE_master"))
+                .env("MASTER_ADDR", dev.ports.address(1))
                 .env("no_proxy", "*")
                 .current_dir(dev.folder.path())
                 .output()
