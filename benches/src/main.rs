@@ -4,6 +4,7 @@
 
 mod chart;
 mod cluster;
+mod http;
 mod node;
 mod options;
 mod recovery;
@@ -41,6 +42,7 @@ fn main() -> Result<()> {
         Benchmark::Floor { load } => {
             throughput::run(&options, load, &[Contender::Floor], &mut report)?
         }
+        Benchmark::Http(load) => http::run(&options, load, &mut report)?,
         Benchmark::Idle => resources::idle(&options, &mut report)?,
         Benchmark::Failover => recovery::failover(&options, &mut report)?,
         Benchmark::CatchUp { rate } => recovery::catch_up(&options, *rate, &mut report)?,

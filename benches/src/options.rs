@@ -10,6 +10,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::cluster::Contender;
+use crate::http::HttpOptions;
 
 /// Long enough for a journal to have grown to its full size.
 const WARM_UP_SECONDS: u64 = 10;
@@ -51,6 +52,8 @@ pub(crate) enum Benchmark {
         #[command(flatten)]
         load: LoadOptions,
     },
+    /// Puts and linearizable gets a second over the master's HTTP API, and those of etcd
+    Http(HttpOptions),
     /// What idle partitions cost, and how long they take to create and to restart
     Idle,
     /// The time from killing a node until every partition has taken a write
@@ -123,23 +126,26 @@ impl Rivals {
         let contender = |name: &SystemName| match name {
             SystemName::Raftstore => Ok(Contender::Raftstore),
             SystemName::Floor => Ok(Contender::Floor),
-            SystemName::Peer => self.peer.clone().map_or_else(build_peer, Ok).map(Contender::Peer),
+            SystemName::Peer => {
+                self.peer.clone().map_or_else(|| build("peers", "peer"), Ok).map(Contender::Peer)
+            }
         };
         names.iter().map(contender).collect()
     }
 }
 
-fn build_peer() -> Result<PathBuf> {
-    let peers = Path::new(env!("CARGO_MANIFEST_DIR")).join("peers");
+/// Builds a binary of the workspace at this path from benches/, and says where it is.
+pub(crate) fn build(workspace: &str, binary: &str) -> Result<PathBuf> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(workspace);
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--release", "--locked", "--target-dir", "target"]).current_dir(&peers);
-    let status =
-        cargo.status().with_context(|| format!("cannot run cargo in {}", peers.display()))?;
-    ensure!(status.success(), "the peer in {} did not build", peers.display());
-    Ok(peers.join("target/release/peer"))
+    cargo.args(["build", "--release", "--locked", "--target-dir", "target", "--bin", binary]);
+    let status = cargo.current_dir(&folder).status();
+    let status = status.with_context(|| format!("cannot run cargo in {}", folder.display()))?;
+    ensure!(status.success(), "{binary} in {} did not build", folder.display());
+    Ok(folder.join("target/release").join(binary))
 }
 
-fn between(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+pub(crate) fn between(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
 }
 

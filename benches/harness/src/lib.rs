@@ -4,6 +4,7 @@
 //! value to a line. Raftstore, the floor and the peer all implement [`System`] and call [`serve`],
 //! so the same code loads, times and counts all three.
 
+mod keys;
 mod load;
 mod protocol;
 
@@ -14,6 +15,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use futures_util::future::join_all;
 
+pub use keys::{KEY_BYTES, KeyClient, KeyLoad, KeyReport, Work};
 pub use load::latency_histogram;
 pub use protocol::{Census, Load, LoadReport, NODES, Order, Setup};
 

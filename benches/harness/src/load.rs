@@ -140,6 +140,6 @@ pub(crate) async fn run(system: &impl System, partitions: u64, load: &Load) -> L
     report
 }
 
-fn cpu_time() -> Duration {
+pub(crate) fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().expect("CPU time is not negative")
 }

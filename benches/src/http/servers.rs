@@ -1,0 +1,92 @@
+//! The three server processes of a run, on loopback and in a folder that goes with them.
+
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use bench_harness::NODES;
+use procfs::WithCurrentSystemInfo;
+use procfs::process::{Process, Stat};
+use tempfile::TempDir;
+use ureq::Agent;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) struct Servers {
+    children: Vec<Child>,
+    folder: TempDir,
+}
+
+impl Servers {
+    /// `command` is given a node's number, from 0, and its data folder.
+    pub(super) fn start(parent: &Path, command: impl Fn(usize, &Path) -> Command) -> Result<Self> {
+        let folder = TempDir::with_prefix_in("bench-data-", parent)?;
+        let mut servers = Self { children: Vec::new(), folder };
+        for node in 0..NODES {
+            let mut command = command(node, &servers.folder.path().join(node.to_string()));
+            let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn();
+            let program = command.get_program().display();
+            servers.children.push(child.with_context(|| format!("cannot start {program}"))?);
+        }
+        Ok(servers)
+    }
+
+    /// Polls until `probe` finds what it is looking for.
+    pub(super) fn wait_for<T>(&mut self, what: &str, probe: impl Fn() -> Option<T>) -> Result<T> {
+        let started = Instant::now();
+        loop {
+            if let Some(found) = probe() {
+                return Ok(found);
+            }
+            for child in &mut self.children {
+                ensure!(child.try_wait()?.is_none(), "a node has exited: RUST_LOG=info shows why");
+            }
+            ensure!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    }
+
+    pub(super) fn cpu_time(&self) -> Result<Duration> {
+        let ticks: u64 = self.stats()?.iter().map(|stat| stat.utime + stat.stime).sum();
+        Ok(Duration::from_secs_f64(ticks as f64 / procfs::ticks_per_second() as f64))
+    }
+
+    pub(super) fn largest_resident_bytes(&self) -> Result<u64> {
+        Ok(self.stats()?.iter().map(|stat| stat.rss_bytes().get()).max().unwrap_or_default())
+    }
+
+    fn stats(&self) -> Result<Vec<Stat>> {
+        self.children
+            .iter()
+            .map(|child| Ok(Process::new(child.id().try_into()?)?.stat()?))
+            .collect()
+    }
+}
+
+impl Drop for Servers {
+    fn drop(&mut self) {
+        for child in &mut self.children {
+            // Either fails only if the process has gone already.
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+}
+
+/// Loopback addresses that were free a moment ago.
+pub(super) fn free_addresses(count: usize) -> Result<Vec<String>> {
+    let listeners = (0..count).map(|_| TcpListener::bind("127.0.0.1:0"));
+    let listeners: Vec<_> = listeners.collect::<Result<_, _>>()?;
+    listeners.iter().map(|listener| Ok(listener.local_addr()?.to_string())).collect()
+}
+
+/// The body of a 200, for the requests that are not measured.
+pub(super) fn fetch(address: &str, path: &str, bearer: Option<&str>) -> Result<String> {
+    let config = Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE));
+    let request = Agent::from(config.build()).get(format!("http://{address}{path}"));
+    let request = bearer.into_iter().fold(request, |it, bearer| it.header("Authorization", bearer));
+    let mut answer = request.call().with_context(|| format!("cannot ask {address}"))?;
+    Ok(answer.body_mut().read_to_string()?)
+}
