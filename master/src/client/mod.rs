@@ -6,6 +6,7 @@
 mod admin;
 mod cluster;
 mod connection;
+mod kv;
 mod nodes;
 mod output;
 mod partitions;
@@ -38,6 +39,8 @@ pub(crate) enum Command {
     Partition(Group<partitions::Action>),
     /// Create, list or delete users
     User(Group<users::Action>),
+    /// Put, get, delete or scan the keys of a volume
+    Kv(Group<kv::Action>),
 }
 
 impl Command {
@@ -48,6 +51,7 @@ impl Command {
             Self::Volume(group) => group.run(volumes::run),
             Self::Partition(group) => group.run(partitions::run),
             Self::User(group) => group.run(users::run),
+            Self::Kv(group) => group.run(kv::run),
         }
     }
 }

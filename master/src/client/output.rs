@@ -48,7 +48,11 @@ fn print_line(line: &str) -> Result<()> {
 }
 
 pub(super) fn print_json(value: &Value) -> Result<()> {
-    print_line(&escaped(&value.to_string(), |c| format!("\\u{:04x}", u32::from(c))))
+    print_line(&json_line(value))
+}
+
+pub(super) fn json_line(value: &Value) -> String {
+    escaped(&value.to_string(), |c| format!("\\u{:04x}", u32::from(c)))
 }
 
 /// On one line, with control characters spelt out.

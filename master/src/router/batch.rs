@@ -100,7 +100,9 @@ impl Call<'_> {
         let (mut tally, mut unfinished) = (Tally::new(operations), BTreeMap::new());
         while let Some((reply, mut share)) = replies.next().await {
             match reply {
-                Ok(Reply::Aborted(at, why)) => return Err(BatchError::Aborted(at as usize, why)),
+                Ok(Reply::Aborted(at, why)) if let Some(&place) = share.places.get(at as usize) => {
+                    return Err(BatchError::Aborted(place, why));
+                }
                 Err(error) if is_atomic => return Err(error.into()),
                 reply => tally.record(&mut share, reply),
             }

@@ -2,10 +2,10 @@
 
 mod admin;
 mod connecting;
+mod data;
 mod dev;
 mod failures;
 mod harness;
 mod http;
-mod keys;
 mod samples;
 mod starting;

@@ -84,7 +84,7 @@ impl Client {
         Some(Reply {
             status: head.status.as_u16(),
             headers: head.headers,
-            body: body.read_to_vec().ok()?,
+            body: body.with_config().limit(32 << 20).read_to_vec().ok()?,
         })
     }
 

@@ -9,7 +9,7 @@ mod process;
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub(crate) use client::{Client, OWNER_KEY};
+pub(crate) use client::{Client, OWNER_KEY, Reply};
 pub(crate) use cluster::{Cluster, Dev};
 pub(crate) use command::command;
 pub(crate) use ports::Ports;

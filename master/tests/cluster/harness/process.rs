@@ -42,6 +42,10 @@ impl Process {
         String::from_utf8_lossy(&fs::read(self.output.path()).unwrap()).into_owned()
     }
 
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub(crate) fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }

@@ -1,0 +1,103 @@
+//! The data routes, and the calls that their tests share.
+
+mod batches;
+mod commands;
+mod coordination;
+mod keys;
+mod model;
+mod scans;
+mod storage;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+
+use crate::harness::{Client, Reply, wait_for};
+
+fn escape(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+fn base64(value: impl AsRef<[u8]>) -> String {
+    BASE64_STANDARD.encode(value)
+}
+
+fn put(key: &str, value: impl AsRef<[u8]>) -> Value {
+    json!({ "op": "put", "key": key, "value": base64(value) })
+}
+
+fn get(key: &str) -> Value {
+    json!({ "op": "get", "key": key })
+}
+
+/// One field of each element of a list.
+fn column(list: &Value, field: &str) -> Value {
+    list.as_array().unwrap().iter().map(|element| element[field].clone()).collect()
+}
+
+/// One volume, through one node.
+#[derive(Clone)]
+struct Volume {
+    node: Client,
+    name: String,
+}
+
+impl Volume {
+    /// `settings` is a query of `createVol`.
+    fn create(node: &Client, name: &str, settings: &str) -> Self {
+        node.admin(&format!("/admin/createVol?name={name}&owner=me&capacity=10&{settings}"));
+        Self { node: node.clone(), name: name.to_owned() }
+    }
+
+    fn through(&self, node: &Client) -> Self {
+        Self { node: node.clone(), name: self.name.clone() }
+    }
+
+    fn path(&self, rest: &str) -> String {
+        format!("/v1/volumes/{}/{rest}", self.name)
+    }
+
+    /// Repeats a request while nothing has been applied.
+    #[track_caller]
+    fn send(&self, method: &str, rest: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+        let send = || self.node.send(method, &self.path(rest), headers, body);
+        wait_for(rest, || Some(send()).filter(|reply| reply.status != 503))
+    }
+
+    #[track_caller]
+    fn post(&self, rest: &str, body: Value) -> Reply {
+        self.send("POST", rest, &[], body.to_string().as_bytes())
+    }
+
+    /// The results of a batch that is not atomic.
+    #[track_caller]
+    fn batch(&self, ops: impl IntoIterator<Item = Value>) -> Value {
+        let reply = self.post("batch?timeout_ms=50000", json!({ "ops": Value::from_iter(ops) }));
+        succeeded(reply)["results"].take()
+    }
+
+    #[track_caller]
+    fn page(&self, query: &str) -> Value {
+        succeeded(self.send("GET", &format!("keys?timeout_ms=50000&{query}"), &[], &[]))
+    }
+
+    /// The items of all pages.
+    #[track_caller]
+    fn scan(&self, query: &str) -> Value {
+        let (mut items, mut cursor) = (Vec::new(), String::new());
+        loop {
+            let mut page = self.page(&format!("{query}&cursor={cursor}"));
+            items.append(page["items"].as_array_mut().unwrap());
+            match page["cursor"].as_str() {
+                Some(next) => cursor = next.to_owned(),
+                None => return items.into(),
+            }
+        }
+    }
+}
+
+#[track_caller]
+fn succeeded(reply: Reply) -> Value {
+    assert_eq!(reply.status, 200, "{}", reply.text());
+    reply.json()
+}
