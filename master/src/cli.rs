@@ -6,10 +6,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, value_parser};
 
+use crate::address::Address;
 use crate::client;
 use crate::founders::{Founders, MAX_FOUNDERS};
+use crate::metadata::{NodeNumber, Zone};
 
-const MAX_NODE_ID: u64 = 999_999_999;
+const MAX_NODE_ID: u64 = NodeNumber::MAX;
 
 /// A replicated key-value cluster of many Raft partitions.
 #[derive(Debug, Parser)]
@@ -60,13 +62,13 @@ pub(crate) struct ServeOptions {
     pub(crate) peers: Option<Founders>,
     /// Nodes of a running cluster, any of which lets this one in. Only an empty folder uses it
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',', conflicts_with = "peers")]
-    pub(crate) join: Vec<String>,
+    pub(crate) join: Vec<Address>,
     /// Where the other nodes reach this one [default: its entry in --peers, or --listen]
     #[arg(long, value_name = "HOST:PORT")]
-    pub(crate) advertise: Option<String>,
+    pub(crate) advertise: Option<Address>,
     /// What fails together with this node, such as a rack. Replicas are spread over zones
     #[arg(long, value_name = "NAME", default_value = "default")]
-    pub(crate) zone: String,
+    pub(crate) zone: Zone,
     /// How long a node may be silent before its replicas and its vote are moved to others
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = humantime::parse_duration)]
     pub(crate) repair_after: Duration,
@@ -91,7 +93,13 @@ pub(crate) struct ServeOptions {
     /// Secrets that the nodes share, one a line: the first is used and all are accepted
     #[arg(long, value_name = "FILE")]
     pub(crate) secret_file: Option<PathBuf>,
-    /// Listen off loopback, though anyone who can reach the port can read and change everything
+    /// Tokens, one a line, without one of which HTTP requests are refused. The first is sent to other nodes
+    #[arg(long, value_name = "FILE")]
+    pub(crate) token_file: Option<PathBuf>,
+    /// Show metrics and the views of the cluster without a token, as cfs-cli needs
+    #[arg(long)]
+    pub(crate) public_reads: bool,
+    /// Listen off loopback without --secret-file and --token-file, open to anyone who can reach the port
     #[arg(long)]
     pub(crate) insecure: bool,
     /// Stop when standard input closes, so that the node cannot outlive the process that started it

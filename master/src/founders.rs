@@ -1,49 +1,25 @@
-//! The nodes that a cluster starts with: parsed from `--peers`, and kept in the data folder.
-//!
-//! They are stored before the metadata group is founded and never change, so a restart with another
-//! list cannot found a second group. Their ids are part of the cluster's id, so nodes that were given
-//! different lists never link.
-
-use std::net::SocketAddr;
+//! The nodes that a cluster starts with, as `--peers` lists them.
 
 use std::str::FromStr;
 
 use itertools::Itertools;
-use raftstore::NodeId;
-use serde::{Deserialize, Serialize};
 
-use crate::format::Format;
-use crate::metadata::NodeRecord;
+use crate::address::Address;
+use crate::metadata::NodeNumber;
 
 pub(crate) const MAX_FOUNDERS: u8 = 7;
-const MAX_HOST_BYTES: usize = 253;
-pub(crate) const FOUNDERS_FILE: &str = "founders";
 
-/// In order of id.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Founders(Vec<NodeRecord>);
-
-impl Format for Founders {
-    const NAME: &'static str = "list of founders";
-    const VERSION: u8 = 1;
-}
+/// In order of number.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Founders(Vec<(NodeNumber, Address)>);
 
 impl Founders {
-    pub(crate) fn alone(id: NodeId, address: SocketAddr) -> Self {
-        Self(vec![NodeRecord { id, address: address.to_string() }])
-    }
-
-    pub(crate) fn nodes(&self) -> &[NodeRecord] {
+    pub(crate) fn nodes(&self) -> &[(NodeNumber, Address)] {
         &self.0
     }
 
-    pub(crate) fn ids(&self) -> impl Iterator<Item = NodeId> {
-        self.0.iter().map(|node| node.id)
-    }
-
-    /// What the library records and checks as the cluster's name.
-    pub(crate) fn cluster_id(&self, name: &str) -> String {
-        format!("{name}, founded by nodes {}", self.ids().join(" "))
+    pub(crate) fn address_of(&self, node: NodeNumber) -> Option<&Address> {
+        self.0.iter().find(|(number, _)| *number == node).map(|(_, address)| address)
     }
 }
 
@@ -53,16 +29,19 @@ impl FromStr for Founders {
     fn from_str(list: &str) -> Result<Self, String> {
         let parsed = list.split(',').map(|peer| {
             parse_peer(peer.trim()).ok_or_else(|| {
-                format!("{peer:?} is not id:host:port, with an id and a port from 1")
+                let most = NodeNumber::MAX;
+                format!(
+                    "{peer:?} is not id:host:port, with an id from 1 to {most} and a port from 1"
+                )
             })
         });
-        let mut nodes: Vec<NodeRecord> = parsed.try_collect()?;
-        nodes.sort_by_key(|node| node.id);
+        let mut nodes: Vec<_> = parsed.try_collect()?;
+        nodes.sort_by_key(|&(number, _)| number);
         if nodes.len() > usize::from(MAX_FOUNDERS) {
             Err(format!("there are {} peers, and the limit is {MAX_FOUNDERS}", nodes.len()))
-        } else if let Some(id) = nodes.iter().map(|node| node.id).duplicates().next() {
-            Err(format!("node {id} is listed twice"))
-        } else if let Some(address) = nodes.iter().map(|node| &node.address).duplicates().next() {
+        } else if let Some(number) = nodes.iter().map(|(number, _)| number).duplicates().next() {
+            Err(format!("node {number} is listed twice"))
+        } else if let Some(address) = nodes.iter().map(|(_, address)| address).duplicates().next() {
             Err(format!("two nodes have the address {address}"))
         } else {
             Ok(Self(nodes))
@@ -70,29 +49,21 @@ impl FromStr for Founders {
     }
 }
 
-fn parse_peer(peer: &str) -> Option<NodeRecord> {
-    let (id, address) = peer.split_once(':')?;
-    let (host, port) = address.rsplit_once(':')?;
-    let is_name = (1..=MAX_HOST_BYTES).contains(&host.len())
-        && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-    let (id, port) = (id.parse::<u64>().ok()?, port.parse::<u16>().ok()?);
-    let address = if is_name {
-        format!("{host}:{port}")
-    } else {
-        address.parse::<SocketAddr>().ok()?.to_string()
-    };
-    (id > 0 && port > 0).then_some(NodeRecord { id: NodeId(id), address })
+fn parse_peer(peer: &str) -> Option<(NodeNumber, Address)> {
+    let (number, address) = peer.split_once(':')?;
+    Some((number.parse::<u64>().ok()?.try_into().ok()?, address.parse().ok()?))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format;
 
     #[test]
-    fn names_and_ipv6_parse_in_any_order_and_the_bytes_are_pinned() {
+    fn names_and_ipv6_parse_in_any_order() {
         let founders: Founders = "2:[::1]:2, 1:host:1".parse().unwrap();
-        format::assert_pinned(founders, b"\x01\x02\x01\x06host:1\x02\x07[::1]:2");
+        let nodes =
+            founders.nodes().iter().map(|(number, address)| (number.get(), address.as_str()));
+        assert_eq!(nodes.collect_vec(), [(1, "host:1"), (2, "[::1]:2")]);
     }
 
     #[test]

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use dashmap::DashMap;
 use raftstore::{Partition, PartitionId};
 
-use crate::metadata::{Deleted, Volume};
+use crate::metadata::{Deleted, Placed, Revision, Volume};
 use crate::node::Node;
 
-/// Handles to partitions that have no replica here.
+/// Handles to partitions that are served elsewhere, each for one revision of its placement.
 #[derive(Default)]
-pub(crate) struct Remotes(DashMap<PartitionId, Arc<dyn Partition>>);
+pub(crate) struct Remotes(DashMap<PartitionId, (Revision, Arc<dyn Partition>)>);
 
 impl Remotes {
     pub(crate) fn forget(&self, deleted: &Deleted) {
@@ -21,15 +21,33 @@ impl Remotes {
 impl Node {
     /// A handle that reaches the partition's leader. Take a new one for each attempt: replicas move.
     pub(crate) fn handle(&self, volume: &Volume, slot: u32) -> Arc<dyn Partition> {
-        let id = volume.partition(slot);
-        self.server.partition(id).unwrap_or_else(|| {
-            let connect = || self.server.remote(id, volume.birth.founders(slot));
-            Arc::clone(&self.remotes.0.entry(id).or_insert_with(connect))
-        })
+        let local = match self.server.partition(volume.partition(slot)) {
+            Some(local) if local.has_quorum() => return local,
+            local => local,
+        };
+        let view = self.metadata.view();
+        let placed = view.placed(volume, slot);
+        // A replica that is arriving or leaving might wait for a leader that never calls.
+        local.filter(|_| self.is_resident(placed)).unwrap_or_else(|| self.remote(placed))
     }
 
     /// This node's replica, if it has one that is fit for stale reads.
     pub(crate) fn local_copy(&self, volume: &Volume, slot: u32) -> Option<Arc<dyn Partition>> {
-        self.server.partition(volume.partition(slot))
+        let local = self.server.partition(volume.partition(slot))?;
+        self.is_resident(self.metadata.view().placed(volume, slot)).then_some(local)
+    }
+
+    fn is_resident(&self, placed: Placed) -> bool {
+        placed.electorates().iter().all(|nodes| nodes.contains(&self.id()))
+    }
+
+    fn remote(&self, placed: Placed) -> Arc<dyn Partition> {
+        let (id, revision) = (placed.id(), placed.revision());
+        let known = self.remotes.0.get(&id).filter(|known| known.0 == revision);
+        known.map(|known| Arc::clone(&known.1)).unwrap_or_else(|| {
+            let remote = self.server.remote(id, placed.involved().iter().copied());
+            self.remotes.0.insert(id, (revision, Arc::clone(&remote)));
+            remote
+        })
     }
 }

@@ -1,16 +1,20 @@
 //! The `master` binary: a replicated key-value cluster, built on raftstore's public API alone.
 //!
-//! Partition 1 is the [`metadata`] group, which says what volumes there are. Each node [reconciles](reconcile)
-//! its replicas with that, [routes](router) any key to its partition's [state machine](kv), and
-//! keeps both kinds of machine in one [`store`].
+//! Partition 1 is the [`metadata`] group, which says what nodes and volumes there are, and where each
+//! replica should be. Operators change that through [`admin`], and its leader's [`steward`] keeps it
+//! right. Each node [reconciles](reconcile) its replicas with it, [routes](router) any key to its
+//! partition's [state machine](kv), and keeps both kinds of machine in one [`store`].
 
 #![forbid(unsafe_code)]
 
+mod address;
+mod admin;
 mod cli;
 mod client;
 mod configuration;
 mod deadline;
 mod dev;
+mod enrolment;
 mod format;
 mod founders;
 mod http;
@@ -19,15 +23,18 @@ mod locate;
 mod metadata;
 mod node;
 mod planner;
+mod readiness;
 mod reconcile;
 mod record_file;
+mod reports;
 mod router;
 mod serve;
 mod signals;
+mod steward;
 mod store;
+mod survey;
 mod text_file;
 mod usage;
-mod volumes;
 
 use std::env;
 use std::io::{self, Write};

@@ -4,10 +4,14 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use raftstore::{Index, PartitionId};
+use serde::{Deserialize, Serialize};
+
+use crate::format;
 
 /// The bytes of a partition's keys and values, once its log is applied up to `index`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Usage {
+    #[serde(with = "format::index")]
     pub(crate) index: Index,
     pub(crate) bytes: u64,
 }

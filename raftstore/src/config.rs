@@ -146,7 +146,9 @@ impl Config {
         self
     }
 
-    pub(crate) fn check(&self) -> Result<(), StartError> {
+    /// Refuses settings that cannot work, as [`RaftServer::start`](crate::RaftServer::start) does
+    /// before it touches anything.
+    pub fn check(&self) -> Result<(), StartError> {
         let problem = if !self.address.ip().is_loopback()
             && self.secrets.is_empty()
             && !self.insecure

@@ -4,6 +4,8 @@
 //! refused body of moderate size is read to its end and thrown away. The budget is charged as bytes
 //! arrive, so a client cannot spend it merely by announcing a length.
 
+use std::time::Duration;
+
 use axum::body::{Body, HttpBody};
 use axum::http::{HeaderMap, header};
 use futures_util::StreamExt;
@@ -13,6 +15,7 @@ use super::{ApiError, Kind};
 use crate::deadline::Deadline;
 
 const MAX_DRAINED_BYTES: usize = 64 << 20;
+const DISCARD_TIME: Duration = Duration::from_secs(2);
 
 /// A permit for each byte of body that the node may hold.
 pub(super) static BUDGET: Semaphore = Semaphore::const_new(256 << 20);
@@ -78,12 +81,16 @@ pub(super) async fn read<'a>(
     Err(ApiError::new(Kind::BadRequest, format!("the {what} {problem}")))
 }
 
+/// Reads the body of a request that has been refused, so that its client sees why.
+pub(super) async fn discard(headers: &HeaderMap, body: Body) {
+    _ = read(headers, body, "body", 0, &BUDGET, Deadline::after(DISCARD_TIME)).await;
+}
+
 #[cfg(test)]
 mod tests {
     use std::convert::Infallible;
     use std::sync::Arc;
     use std::sync::atomic::{AtomicUsize, Ordering};
-    use std::time::Duration;
 
     use axum::response::IntoResponse;
     use futures_util::stream;

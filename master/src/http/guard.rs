@@ -4,18 +4,14 @@
 //! And a site can point its own name at 127.0.0.1 to become same-origin, which only `Host` reveals.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 
-use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, header};
-use axum::middleware::Next;
-use axum::response::Response;
 
 use super::{ApiError, Kind};
-use crate::node::Node;
 
 /// Which hosts a request may name.
+#[derive(Clone)]
 pub(crate) enum HostPolicy {
     /// Loopback addresses, and these names.
     Loopback(Vec<String>),
@@ -24,18 +20,25 @@ pub(crate) enum HostPolicy {
 }
 
 impl HostPolicy {
-    /// The names that the operator gave the node, in `--listen` and `--peers`, are its own.
-    pub(crate) fn new(address: SocketAddr, listen: &str, node: &Node) -> Self {
-        if !address.ip().is_loopback() {
+    /// `own` are the addresses that the operator gave the node. A page has no token to show, so a
+    /// node that asks for one needs no such guard.
+    pub(crate) fn new(bound: SocketAddr, own: [&str; 2], has_token: bool) -> Self {
+        if has_token || !bound.ip().is_loopback() {
             return Self::Any;
         }
-        let own = node.founders.nodes().iter().filter(|founder| founder.id == node.id());
-        let addresses = own.map(|founder| founder.address.as_str()).chain([listen, "localhost"]);
-        Self::Loopback(
-            addresses
-                .filter_map(|address| Some(address.parse::<Authority>().ok()?.host().to_owned()))
-                .collect(),
-        )
+        let host = |address: &str| Some(address.parse::<Authority>().ok()?.host().to_owned());
+        Self::Loopback(own.into_iter().chain(["localhost"]).filter_map(host).collect())
+    }
+
+    pub(super) fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+        let problem = if headers.get(header::HOST).is_some_and(|host| !self.allows(host)) {
+            "the Host header names another host, and this node serves only loopback"
+        } else if is_cross_site(headers) {
+            "cross-site requests from a browser are refused"
+        } else {
+            return Ok(());
+        };
+        Err(ApiError::new(Kind::BadRequest, problem))
     }
 
     fn allows(&self, host: &HeaderValue) -> bool {
@@ -48,32 +51,6 @@ impl HostPolicy {
                 || names.iter().any(|name| name.eq_ignore_ascii_case(host))
         })
     }
-}
-
-pub(super) async fn check(
-    State(hosts): State<Arc<HostPolicy>>,
-    request: Request,
-    next: Next,
-) -> Result<Response, ApiError> {
-    let headers = request.headers();
-    if headers.get(header::HOST).is_some_and(|host| !hosts.allows(host)) {
-        return Err(ApiError::new(
-            Kind::BadRequest,
-            "the Host header names another host, and this node serves only loopback",
-        ));
-    }
-    if is_cross_site(headers) {
-        return Err(ApiError::new(
-            Kind::BadRequest,
-            "cross-site requests from a browser are refused",
-        ));
-    }
-    let mut response = next.run(request).await;
-    // A stored value must never be taken for a page of this origin.
-    response
-        .headers_mut()
-        .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    Ok(response)
 }
 
 fn is_cross_site(headers: &HeaderMap) -> bool {

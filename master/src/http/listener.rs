@@ -9,14 +9,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::ConnectInfo;
 use axum::serve::Listener;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 const MAX_CONNECTIONS: u64 = 10_000;
 const WANTED_FILES: u64 = 65_536;
@@ -40,10 +42,11 @@ impl ConnectionLimits {
     }
 }
 
-/// Serves until `stop`, and then until the requests in flight are answered.
+/// Serves until `stop`, and then until the requests in flight are answered. Each request goes to the
+/// routes of that moment.
 pub(crate) async fn serve(
     mut listener: TcpListener,
-    routes: Router,
+    routes: watch::Receiver<Router>,
     limits: ConnectionLimits,
     stop: impl Future<Output = ()>,
 ) {
@@ -57,13 +60,17 @@ pub(crate) async fn serve(
             // Axum's `accept` waits out errors.
             (place, Listener::accept(&mut listener).await)
         };
-        let (place, (stream, _)) = tokio::select! {
+        let (place, (stream, client)) = tokio::select! {
             admitted = admit => admitted,
             () = &mut stop => break,
         };
         // A connection that refuses the option is only slower.
         _ = stream.set_nodelay(true);
-        let service = TowerToHyperService::new(routes.clone());
+        let routes = routes.clone();
+        let service = service_fn(move |mut request| {
+            request.extensions_mut().insert(ConnectInfo(client));
+            TowerToHyperService::new(routes.borrow().clone()).call(request)
+        });
         let connection = open.watch(http.serve_connection(TokioIo::new(stream), service));
         tokio::spawn(async move {
             // A connection's failure concerns only its client.
@@ -111,7 +118,8 @@ mod tests {
             let waiting = send(&listener, REQUEST).await;
             let report = async move || format!("the other read {:?}", (&*silent).read(&mut [0]));
             let limits = ConnectionLimits { connections: 1, head_time: Duration::from_millis(200) };
-            tokio::spawn(serve(listener, Router::new().route("/", get(report)), limits, pending()));
+            let routes = watch::channel(Router::new().route("/", get(report))).1;
+            tokio::spawn(serve(listener, routes, limits, pending()));
             // This one is kept alive after its answer, so it too ends by the timeout.
             let reply = read_until_closed(waiting).await;
             assert!(reply.ends_with("the other read Ok(0)"), "{reply}");
@@ -129,7 +137,7 @@ mod tests {
             while TcpStream::connect(address).await.is_ok() {}
             "finished"
         };
-        let routes = Router::new().route("/", get(answer_after_the_stop));
+        let routes = watch::channel(Router::new().route("/", get(answer_after_the_stop))).1;
         let limits = ConnectionLimits { connections: 1, head_time: 2 * PATIENCE };
         timeout(PATIENCE, serve(listener, routes, limits, stop.notified())).await.unwrap();
         let mut reply = String::new();

@@ -1,34 +1,66 @@
 //! The HTTP API. Any node answers any request.
 
+mod access;
 mod admin;
 mod body;
+mod catalogue;
 mod data;
 mod error;
+mod gate;
 mod guard;
 mod listener;
 mod parameters;
+mod peers;
 mod probes;
+mod throttle;
 
 use std::sync::Arc;
 
 use axum::{Router, middleware};
+use tokio::sync::watch;
+use utoipa_axum::router::OpenApiRouter;
 
+pub(crate) use crate::admin::Code;
+use crate::enrolment::Lobby;
 use crate::node::Node;
-pub(crate) use admin::Code;
+pub(crate) use access::Access;
 use error::{ApiError, Kind};
+use gate::Gate;
 pub(crate) use guard::HostPolicy;
 pub(crate) use listener::{ConnectionLimits, serve};
-pub(crate) use probes::Exporter;
+pub(crate) use probes::install_exporter;
 
-pub(crate) fn routes(node: Arc<Node>, exporter: Exporter, hosts: HostPolicy) -> Router {
-    Router::new()
-        .merge(admin::routes())
-        .merge(data::routes())
-        .merge(probes::routes(exporter))
-        .fallback(async || ApiError::new(Kind::NoRoute, "there is no such route"))
-        .method_not_allowed_fallback(async || {
-            ApiError::new(Kind::BadMethod, "the route does not take this method")
-        })
-        .layer(middleware::from_fn_with_state(Arc::new(hosts), guard::check))
-        .with_state(node)
+/// Who is let in, whatever the node is serving.
+#[derive(Clone)]
+pub(crate) struct Door {
+    pub(crate) hosts: HostPolicy,
+    pub(crate) access: Access,
+}
+
+impl Door {
+    /// The routes of a node that is in no cluster.
+    pub(crate) fn to_lobby(&self, lobby: watch::Sender<Lobby>) -> Router {
+        self.guard(peers::lobby(lobby), None)
+    }
+
+    pub(crate) fn to_node(&self, node: &Arc<Node>) -> Router {
+        let routes = Router::from(described())
+            .merge(peers::routes())
+            .fallback(async || ApiError::new(Kind::NoRoute, "there is no such route"))
+            .method_not_allowed_fallback(async || {
+                ApiError::new(Kind::BadMethod, "the route does not take this method")
+            });
+        self.guard(routes.with_state(Arc::clone(node)), Some(Arc::clone(node)))
+    }
+
+    fn guard(&self, routes: Router, node: Option<Arc<Node>>) -> Router {
+        let Self { hosts, access } = self.clone();
+        let gate = Gate { hosts, access, node, throttle: Default::default() };
+        routes.layer(middleware::from_fn_with_state(Arc::new(gate), gate::pass))
+    }
+}
+
+/// The routes that are for users.
+fn described() -> OpenApiRouter<Arc<Node>> {
+    admin::routes().merge(data::routes()).merge(probes::routes())
 }

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use axum::extract::FromRequestParts;
+use axum::http::Uri;
 use axum::http::request::Parts;
 
 /// It names the parameter and the rule, and never repeats the value.
@@ -32,27 +33,34 @@ impl<S: Sync> FromRequestParts<S> for Parameters {
     type Rejection = Infallible;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Infallible> {
-        let query = request.uri.query().unwrap_or_default();
-        Ok(Self(
-            form_urlencoded::parse(query.as_bytes())
-                .into_owned()
-                .filter(|(_, value)| !value.is_empty())
-                .collect(),
-        ))
+        Ok(Self::of(&request.uri))
     }
 }
 
 impl Parameters {
+    pub(super) fn of(uri: &Uri) -> Self {
+        let pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+        Self(pairs.into_owned().filter(|(_, value)| !value.is_empty()).collect())
+    }
+
     pub(super) fn text(&self, name: &str) -> Option<&str> {
         self.0.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    pub(super) fn optional<T: FromStr<Err: Display>>(
+        &self,
+        name: &'static str,
+    ) -> Result<Option<T>, BadParameter> {
+        let parse =
+            |text: &str| text.parse().map_err(|error: T::Err| BadParameter::new(name, error));
+        self.text(name).map(parse).transpose()
     }
 
     pub(super) fn required<T: FromStr<Err: Display>>(
         &self,
         name: &'static str,
     ) -> Result<T, BadParameter> {
-        let text = self.text(name).ok_or_else(|| BadParameter::missing(name))?;
-        text.parse().map_err(|error: T::Err| BadParameter::new(name, error))
+        self.optional(name)?.ok_or_else(|| BadParameter::missing(name))
     }
 
     pub(super) fn number<T>(

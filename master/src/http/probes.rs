@@ -1,16 +1,18 @@
-//! `/healthz`, `/readyz` and `/metrics`. They ask no other node, so they answer without a quorum.
+//! The probes, the metrics and the API's description. They answer without a quorum.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use axum::Router;
+use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use axum::routing::get;
 use metrics::gauge;
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
+use super::catalogue;
 use crate::node::Node;
 
 const BUCKET_SECONDS: [f64; 14] =
@@ -18,44 +20,63 @@ const BUCKET_SECONDS: [f64; 14] =
 /// Histograms keep every sample until an upkeep or a scrape.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
-/// The process's metrics.
-#[derive(Clone)]
-pub(crate) struct Exporter(PrometheusHandle);
+/// Like the recorder that it reads, it is the process's.
+static EXPORTER: OnceLock<PrometheusHandle> = OnceLock::new();
 
-impl Exporter {
-    /// It must come before the server starts, since the library takes its handles then.
-    pub(crate) fn install() -> Result<Self, BuildError> {
-        let handle = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.install_recorder()?;
-        let exporter = Self(handle.clone());
-        tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(UPKEEP_INTERVAL).await;
-                handle.run_upkeep();
-            }
-        });
-        Ok(exporter)
-    }
-
-    fn render(&self, node: &Node) -> impl IntoResponse + use<> {
-        let view = node.metadata.view();
-        gauge!("master_ready").set(u8::from(node.obstacle().is_none()));
-        gauge!("master_volumes").set(view.volumes.len() as f64);
-        gauge!("master_nodes").set(view.nodes.len() as f64);
-        gauge!("master_live_nodes").set(node.live_nodes().len() as f64);
-        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], self.0.render())
-    }
+/// It must come before the server starts, since the library takes its handles then.
+pub(crate) fn install_exporter() -> Result<(), BuildError> {
+    let handle = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.install_recorder()?;
+    let exporter = EXPORTER.get_or_init(|| handle);
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(UPKEEP_INTERVAL).await;
+            exporter.run_upkeep();
+        }
+    });
+    Ok(())
 }
 
-pub(super) fn routes(exporter: Exporter) -> Router<Arc<Node>> {
-    Router::new()
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(async move |State(node): State<Arc<Node>>| exporter.render(&node)))
+pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
+    OpenApiRouter::default()
+        .routes(routes!(alive))
+        .routes(routes!(ready))
+        .routes(routes!(metrics))
+        .routes(routes!(description))
 }
 
+/// Whether the process is alive
+#[utoipa::path(get, path = "/healthz", tag = "probes", responses((status = 200, description = "It is")))]
+async fn alive() -> &'static str {
+    "ok\n"
+}
+
+/// Whether the node has reopened its replicas and caught up with the metadata group
+#[utoipa::path(get, path = "/readyz", tag = "probes", responses(
+    (status = 200, description = "It has"),
+    (status = 503, description = "Why it has not"),
+))]
 async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {
     match node.obstacle() {
         None => (StatusCode::OK, "ready\n".to_owned()),
         Some(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, obstacle + "\n"),
     }
+}
+
+/// The node's metrics
+#[utoipa::path(get, path = "/metrics", tag = "views", responses((status = 200, description = "Prometheus text")))]
+async fn metrics(State(node): State<Arc<Node>>) -> impl IntoResponse {
+    let view = node.metadata.view();
+    gauge!("master_ready").set(u8::from(node.obstacle().is_none()));
+    gauge!("master_volumes").set(view.volumes.len() as f64);
+    gauge!("master_moving_partitions").set(view.moving.len() as f64);
+    gauge!("master_nodes").set(view.members().count() as f64);
+    gauge!("master_live_nodes").set(node.heard_nodes().len() as f64);
+    let text = EXPORTER.get().map(PrometheusHandle::render).unwrap_or_default();
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+}
+
+/// This description
+#[utoipa::path(get, path = "/openapi.json", tag = "views", responses((status = 200, description = "OpenAPI 3.1")))]
+async fn description() -> impl IntoResponse {
+    Json(catalogue::document())
 }

@@ -1,43 +1,58 @@
-//! Where a volume's partitions are born.
+//! Where partitions should be.
 //!
-//! The log holds only a rule and its inputs, and each node works out the rest. Founders that
-//! disagreed would be separate groups with one id, so a released rule never changes.
+//! A volume's birth places all its partitions by one short pattern, and never changes: founders that
+//! disagreed would be separate groups with one id. Only a partition that has been placed again since
+//! has a record of its own.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
+use itertools::Itertools;
 use raftstore::{NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use crate::format;
+use super::{Revision, Volume};
+use crate::format::{self, Format};
+use crate::planner::Standing;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Rule {
-    /// Partition `p` is born on the nodes from position `p` onward, wrapping round. Counting by id
-    /// makes each volume start where the last one stopped.
-    RoundRobin,
+/// Distinct nodes. Where they are a partition's, the first is to lead.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct NodeList(#[serde(with = "format::node_ids")] pub(crate) Vec<NodeId>);
+
+impl Deref for NodeList {
+    type Target = [NodeId];
+
+    fn deref(&self) -> &[NodeId] {
+        &self.0
+    }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Placement {
-    pub(crate) rule: Rule,
-    pub(crate) partitions: u32,
-    pub(crate) replicas: u8,
-    /// Distinct, and at least as many as `replicas`.
-    #[serde(with = "format::node_ids")]
-    pub(crate) nodes: Vec<NodeId>,
+impl FromIterator<NodeId> for NodeList {
+    fn from_iter<I: IntoIterator<Item = NodeId>>(nodes: I) -> Self {
+        Self(nodes.into_iter().unique().collect())
+    }
 }
 
-/// A placement that has been given its partition ids.
+/// How many of these voters are a quorum.
+pub(crate) fn majority(voters: usize) -> usize {
+    voters / 2 + 1
+}
+
+pub(crate) fn are_same_nodes(these: &[NodeId], those: &[NodeId]) -> bool {
+    these.len() == those.len() && these.iter().all(|node| those.contains(node))
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Birth {
     #[serde(with = "format::partition_id")]
     pub(crate) first: PartitionId,
-    pub(crate) placement: Placement,
+    pub(crate) partitions: u32,
+    /// The founders of the first partitions, which repeat for the rest. It is not empty.
+    pub(crate) pattern: Vec<NodeList>,
 }
 
 impl Birth {
     pub(crate) fn id_range(&self) -> Range<PartitionId> {
-        self.first..self.id(self.placement.partitions)
+        self.first..self.id(self.partitions)
     }
 
     pub(crate) fn id(&self, slot: u32) -> PartitionId {
@@ -45,64 +60,115 @@ impl Birth {
     }
 
     pub(crate) fn slots(&self) -> Range<u32> {
-        0..self.placement.partitions
+        0..self.partitions
     }
 
-    /// The partition's founders. The first of them is to lead.
-    pub(crate) fn founders(&self, slot: u32) -> impl Iterator<Item = NodeId> {
-        let Placement { rule: Rule::RoundRobin, replicas, nodes, .. } = &self.placement;
-        let start = self.id(slot).0 % nodes.len() as u64;
-        nodes.iter().copied().cycle().skip(start as usize).take(usize::from(*replicas))
-    }
-
-    /// How many of the partitions are born on `node`, without visiting each.
-    pub(crate) fn replicas_on(&self, node: NodeId) -> u32 {
-        let (partitions, period) = (self.placement.partitions, self.placement.nodes.len() as u32);
-        let slots = (0..period.min(partitions))
-            .filter(|&slot| self.founders(slot).any(|founder| founder == node));
-        slots.map(|slot| (partitions - slot).div_ceil(period)).sum()
+    pub(crate) fn founders(&self, slot: u32) -> &[NodeId] {
+        &self.pattern[slot as usize % self.pattern.len()]
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use itertools::{Itertools, iproduct};
+/// Where a partition should be, in place of where it was born.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    #[serde(with = "format::partition_id")]
+    pub(crate) partition: PartitionId,
+    pub(crate) revision: Revision,
+    pub(crate) nodes: NodeList,
+    /// Present until the partition's members are `nodes`.
+    pub(crate) journey: Option<Journey>,
+    /// An operator chose it. Balancing leaves it alone, and it keeps its number of replicas.
+    pub(crate) is_pinned: bool,
+}
 
-    use super::*;
+impl Format for Placement {
+    const NAME: &'static str = "placement record";
+    const VERSION: u8 = 1;
+}
 
-    fn birth(first: u64, partitions: u32, replicas: u8, nodes: u64) -> Birth {
-        let nodes = (1..=nodes).map(NodeId).collect();
-        Birth {
-            first: PartitionId(first),
-            placement: Placement { rule: Rule::RoundRobin, partitions, replicas, nodes },
+/// A move that is under way.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Journey {
+    /// The members before it.
+    pub(crate) from: NodeList,
+    /// Those, and every node that it has been aimed at: any of them may be a member by now.
+    pub(crate) involved: NodeList,
+}
+
+/// A partition, with where it should be as of one view.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Placed<'a> {
+    pub(crate) volume: &'a Volume,
+    pub(crate) slot: u32,
+    pub(super) placement: Option<&'a Placement>,
+}
+
+impl<'a> Placed<'a> {
+    pub(crate) fn id(self) -> PartitionId {
+        self.volume.partition(self.slot)
+    }
+
+    /// The first is to lead.
+    pub(crate) fn nodes(self) -> &'a [NodeId] {
+        self.placement.map_or_else(|| self.volume.birth.founders(self.slot), |placed| &placed.nodes)
+    }
+
+    pub(crate) fn revision(self) -> Revision {
+        self.placement.map_or_else(Revision::default, |placement| placement.revision)
+    }
+
+    /// Whether it has ever been placed again.
+    pub(crate) fn has_left_its_birth(self) -> bool {
+        self.placement.is_some()
+    }
+
+    pub(crate) fn is_pinned(self) -> bool {
+        self.placement.is_some_and(|placement| placement.is_pinned)
+    }
+
+    pub(crate) fn journey(self) -> Option<&'a Journey> {
+        self.placement?.journey.as_ref()
+    }
+
+    /// The nodes that it was last known to have reached.
+    pub(crate) fn settled_nodes(self) -> &'a [NodeId] {
+        self.journey().map_or_else(|| self.nodes(), |journey| &journey.from)
+    }
+
+    /// Every node that may have a member of it.
+    pub(crate) fn involved(self) -> &'a [NodeId] {
+        self.journey().map_or_else(|| self.nodes(), |journey| &journey.involved)
+    }
+
+    /// The sets of voters that it may need a majority of.
+    pub(crate) fn electorates(self) -> [&'a [NodeId]; 2] {
+        [self.settled_nodes(), self.nodes()]
+    }
+
+    pub(crate) fn standing(self) -> Standing<'a> {
+        let (nodes, is_manual) = (self.nodes(), self.is_pinned());
+        Standing {
+            id: self.id(),
+            volume: self.volume.id.0,
+            wanted: if is_manual { nodes.len() as u8 } else { self.volume.terms.replicas },
+            nodes,
+            from: self.journey().map(|journey| &*journey.from),
+            is_manual,
         }
     }
 
-    #[test]
-    fn the_rule_is_pinned() {
-        let birth = birth(2, 4, 3, 5);
-        let founders =
-            birth.slots().map(|slot| birth.founders(slot).map(|node| node.0).collect_vec());
-        assert_eq!(founders.collect_vec(), [[3, 4, 5], [4, 5, 1], [5, 1, 2], [1, 2, 3]]);
-    }
-
-    #[test]
-    fn founders_are_distinct_and_counted_exactly() {
-        for (first, partitions, replicas, nodes) in iproduct!(2..5, 1..20, 1..=3, 3..8) {
-            let birth = birth(first, partitions, replicas, nodes);
-            assert!(
-                birth
-                    .slots()
-                    .all(|slot| birth.founders(slot).unique().count() == usize::from(replicas))
-            );
-            let counts = birth.slots().flat_map(|slot| birth.founders(slot)).counts();
-            for node in (0..=nodes).map(NodeId) {
-                assert_eq!(
-                    birth.replicas_on(node) as usize,
-                    counts.get(&node).copied().unwrap_or(0),
-                    "{birth:?}"
-                );
-            }
-        }
+    /// The record that sends it to `nodes`.
+    pub(super) fn aimed_at(
+        self,
+        nodes: NodeList,
+        is_pinned: bool,
+        revision: Revision,
+    ) -> Placement {
+        let is_move = self.journey().is_some() || !are_same_nodes(self.nodes(), &nodes);
+        let journey = is_move.then(|| Journey {
+            from: self.settled_nodes().iter().copied().collect(),
+            involved: self.involved().iter().chain(&*nodes).copied().collect(),
+        });
+        Placement { partition: self.id(), revision, nodes, journey, is_pinned }
     }
 }

@@ -1,33 +1,47 @@
 //! The commands of the metadata group, and their outcomes. New operations are new variants.
+//!
+//! Policy is not here, since every release must apply a command alike. Whoever proposes one has
+//! decided it on a view, and it carries the revisions that the decision rests on.
 
-use raftstore::NodeId;
+use raftstore::{NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use super::{NodeRecord, Placement, Volume, VolumeId, VolumeSettings};
+use super::{
+    Birth, NodeList, NodeRecord, Profile, RateLimit, Revision, Terms, UserId, VolumeId, VolumeName,
+    VolumeSettings,
+};
 use crate::format::{self, Format};
-
-/// What a cluster may hold. A command carries them, so that every release applies it alike.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Limits {
-    pub(crate) volumes: u32,
-    pub(crate) replicas_per_node: u32,
-}
-
-impl Limits {
-    pub(crate) const CURRENT: Self = Self { volumes: 10_000, replicas_per_node: 120_000 };
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Change {
     /// Any founder may propose it. The first one counts, and the rest change nothing.
     Found {
         name: String,
+        uuid: Uuid,
         nodes: Vec<NodeRecord>,
     },
+    SetNodes {
+        roster: Revision,
+        nodes: Vec<NodeRecord>,
+    },
+    SetFrozen(bool),
     CreateVolume {
+        roster: Revision,
         settings: VolumeSettings,
-        placement: Placement,
-        limits: Limits,
+        terms: Terms,
+        /// Its first id must be the next one, so no other volume has been placed meanwhile.
+        birth: Birth,
+        /// Made a user too, unless there is one of that id.
+        owner: Profile,
+    },
+    UpdateVolume {
+        roster: Revision,
+        name: VolumeName,
+        revision: Revision,
+        terms: Terms,
+        /// Hands the partitions that an operator placed back to the planner.
+        unpin: bool,
     },
     DeleteVolume(VolumeId),
     /// The node has stopped its replicas of these deleted volumes, and will never start them again.
@@ -36,6 +50,19 @@ pub(crate) enum Change {
         node: NodeId,
         volumes: Vec<VolumeId>,
     },
+    /// It takes effect whole, or not at all.
+    Place {
+        roster: Revision,
+        orders: Vec<Order>,
+    },
+    /// Those whose placement has changed again are passed over.
+    Arrived(Vec<Arrival>),
+    CreateUser(Profile),
+    DeleteUser(UserId),
+    SetRateLimit(RateLimit),
+    RemoveRateLimit {
+        route: String,
+    },
 }
 
 impl Format for Change {
@@ -43,12 +70,26 @@ impl Format for Change {
     const VERSION: u8 = 1;
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Outcome {
-    Refused(Refusal),
-    Done,
-    Created(Volume),
+/// A new placement for a partition.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Order {
+    #[serde(with = "format::partition_id")]
+    pub(crate) partition: PartitionId,
+    /// Of the placement that it replaces.
+    pub(crate) revision: Revision,
+    pub(crate) nodes: NodeList,
+    pub(crate) is_pinned: bool,
 }
+
+/// A partition has committed the members that this revision of its placement asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Arrival {
+    #[serde(with = "format::partition_id")]
+    pub(crate) partition: PartitionId,
+    pub(crate) revision: Revision,
+}
+
+pub(crate) type Outcome = Result<(), Refusal>;
 
 impl Format for Outcome {
     const NAME: &'static str = "metadata reply";
@@ -58,25 +99,24 @@ impl Format for Outcome {
 /// Why a command changed nothing.
 #[derive(Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 pub(crate) enum Refusal {
-    #[error("the cluster has not been founded yet")]
+    #[error("no leader: the cluster has not been founded yet")]
     NotFounded,
+    #[error("other changes kept overtaking this one, and it was not made: try again")]
+    Overtaken,
+    #[error("a partition needs one node or more, each named once")]
+    BadPlacement,
     #[error("duplicate vol: a volume of that name exists")]
     DuplicateVolume,
     #[error("vol not exists")]
     NoVolume,
-    #[error(
-        "the placement needs a partition, a replica, and a distinct node of the cluster for each replica"
-    )]
-    BadPlacement,
-    #[error("the cluster has {limit} volumes, which is the limit")]
-    TooManyVolumes { limit: u32 },
-    #[error("node {node} would hold {replicas} replicas, and the limit is {limit}")]
-    TooManyReplicas {
-        #[serde(with = "format::node_id")]
-        node: NodeId,
-        replicas: u64,
-        limit: u32,
-    },
-    #[error("a deleted volume keeps that name until more of nodes {:?} have heard of its deletion", .0.iter().map(|node| node.0).collect::<Vec<_>>())]
-    NameRetired(#[serde(with = "format::node_ids")] Vec<NodeId>),
+    #[error("a deleted volume keeps that name until more of nodes {} have heard of its deletion", super::numbers(.0))]
+    NameRetired(NodeList),
+    #[error("duplicate user id: a user of that id exists")]
+    DuplicateUser,
+    #[error("another user has that access key")]
+    DuplicateAccessKey,
+    #[error("user not exists")]
+    NoUser,
+    #[error("the user owns volumes, such as {0}: delete them first")]
+    UserOwnsVolume(VolumeName),
 }

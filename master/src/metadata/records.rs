@@ -1,132 +1,189 @@
-//! What the metadata group stores: one record for the cluster, and one for each node and volume.
+//! Keeps the metadata's records in the store and their view in memory the same.
+//!
+//! A record enters a view in one way only, whether it is new or is being loaded, so a node that has
+//! restarted or been restored has the view of one that has not.
 
-use std::time::{Duration, SystemTime};
+use std::io;
+use std::sync::Arc;
 
-use raftstore::{Index, NodeId, PartitionId};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{Birth, VolumeName};
+use super::{Cluster, NodeRecord, Placement, RateLimit, RetiredVolume, User, View, Volume};
 use crate::format::{self, Format};
-use crate::kv::{RouteEpoch, Shape};
+use crate::store::{Space, Table};
 
-/// Milliseconds since 1970, by the clock of the leader that logged the change.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Timestamp(pub(super) u64);
+pub(super) struct Records {
+    pub(super) space: Space,
+    pub(super) view: Arc<View>,
+}
 
-impl Timestamp {
-    pub(super) fn of(time: SystemTime) -> Self {
-        Self(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64)
+impl Records {
+    pub(super) fn open(space: Space) -> io::Result<Self> {
+        let mut records = Self { space, view: Arc::default() };
+        records.reload()?;
+        Ok(records)
     }
 
-    pub(crate) fn since_1970(self) -> Duration {
-        Duration::from_millis(self.0)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Cluster {
-    pub(crate) name: String,
-    pub(crate) created: Timestamp,
-    /// The command that last changed any record.
-    #[serde(with = "format::index")]
-    pub(crate) changed_at: Index,
-    pub(crate) next_volume: VolumeId,
-    /// Every id below this has been given out, and none is given out twice.
-    #[serde(with = "format::partition_id")]
-    pub(crate) next_partition: PartitionId,
-}
-
-impl Format for Cluster {
-    const NAME: &'static str = "cluster record";
-    const VERSION: u8 = 1;
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct NodeRecord {
-    #[serde(with = "format::node_id")]
-    pub(crate) id: NodeId,
-    /// `host:port`, for both HTTP and QUIC.
-    pub(crate) address: String,
-}
-
-impl Format for NodeRecord {
-    const NAME: &'static str = "node record";
-    const VERSION: u8 = 1;
-}
-
-/// Tells a volume from an earlier one of the same name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct VolumeId(pub(crate) u64);
-
-/// What a volume's creator chooses.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct VolumeSettings {
-    pub(crate) name: VolumeName,
-    pub(crate) owner: String,
-    pub(crate) description: String,
-    pub(crate) capacity_gib: u32,
-    pub(crate) shape: Shape,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Volume {
-    pub(crate) id: VolumeId,
-    pub(crate) created: Timestamp,
-    pub(crate) settings: VolumeSettings,
-    pub(crate) route_epoch: RouteEpoch,
-    pub(crate) birth: Birth,
-}
-
-impl Format for Volume {
-    const NAME: &'static str = "volume record";
-    const VERSION: u8 = 1;
-}
-
-impl Volume {
-    pub(crate) fn partitions(&self) -> u32 {
-        self.birth.placement.partitions
+    pub(super) fn reload(&mut self) -> io::Result<()> {
+        self.view = Arc::default();
+        self.load::<Cluster>()?;
+        self.load::<NodeRecord>()?;
+        self.load::<Volume>()?;
+        self.load::<RetiredVolume>()?;
+        self.load::<Placement>()?;
+        self.load::<User>()?;
+        self.load::<RateLimit>()
     }
 
-    /// The id of the volume's partition number `slot`, counting from 0.
-    pub(crate) fn partition(&self, slot: u32) -> PartitionId {
-        self.birth.id(slot)
+    fn load<R: Record>(&mut self) -> io::Result<()> {
+        for bytes in self.space.values(R::TABLE)? {
+            format::decode::<R>(&bytes)?.enter(Arc::make_mut(&mut self.view));
+        }
+        Ok(())
     }
 
-    /// Whether it has reached its capacity, so that writes which add data are refused.
-    pub(crate) fn is_full(&self) -> bool {
-        false
+    pub(super) fn put<R: Record>(&mut self, record: R) {
+        self.space.put(R::TABLE, &record.key(), format::encode(&record));
+        record.enter(Arc::make_mut(&mut self.view));
     }
 
-    pub(crate) fn capacity_bytes(&self) -> u64 {
-        u64::from(self.settings.capacity_gib) << 30
+    pub(super) fn remove<R: Removable>(&mut self, record: &R) {
+        self.space.remove(R::TABLE, &record.key());
+        record.leave(Arc::make_mut(&mut self.view));
     }
 }
 
-/// A deleted volume that could still take writes, on nodes that have not heard of its deletion. Its
-/// name is not free: they would acknowledge writes that were meant for the new volume.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct RetiredVolume {
-    pub(crate) id: VolumeId,
-    pub(crate) name: VolumeName,
-    pub(crate) birth: Birth,
-    /// The nodes that may still run its replicas.
-    #[serde(with = "format::node_ids")]
-    pub(crate) holders: Vec<NodeId>,
+pub(super) trait Record: Format + Serialize + DeserializeOwned {
+    const TABLE: Table;
+    fn key(&self) -> Vec<u8>;
+    fn enter(self, view: &mut View);
 }
 
-impl Format for RetiredVolume {
-    const NAME: &'static str = "retired volume record";
-    const VERSION: u8 = 1;
+pub(super) trait Removable: Record {
+    fn leave(&self, view: &mut View);
 }
 
-impl RetiredVolume {
-    /// Whether the holders are a quorum of any partition.
-    pub(super) fn can_serve(&self) -> bool {
-        let placement = &self.birth.placement;
-        // Founders repeat after one partition for each node.
-        self.birth.slots().take(placement.nodes.len()).any(|slot| {
-            let held = self.birth.founders(slot).filter(|node| self.holders.contains(node));
-            held.count() > usize::from(placement.replicas) / 2
-        })
+impl Record for Cluster {
+    const TABLE: Table = Table::Cluster;
+
+    fn key(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.cluster = Some(self);
+    }
+}
+
+impl Record for NodeRecord {
+    const TABLE: Table = Table::Nodes;
+
+    fn key(&self) -> Vec<u8> {
+        self.number().get().to_be_bytes().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.nodes.insert(self.number(), self);
+    }
+}
+
+impl Record for Volume {
+    const TABLE: Table = Table::Volumes;
+
+    fn key(&self) -> Vec<u8> {
+        self.id.0.to_be_bytes().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        let volume = Arc::new(self);
+        view.volumes_by_first_partition.insert(volume.birth.first, Arc::clone(&volume));
+        view.volumes.insert(volume.settings.name.clone(), volume);
+    }
+}
+
+impl Removable for Volume {
+    fn leave(&self, view: &mut View) {
+        view.volumes_by_first_partition.remove(&self.birth.first);
+        view.volumes.remove(&self.settings.name);
+    }
+}
+
+impl Record for RetiredVolume {
+    const TABLE: Table = Table::RetiredVolumes;
+
+    fn key(&self) -> Vec<u8> {
+        self.id.0.to_be_bytes().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.retired.insert(self.id, self);
+    }
+}
+
+impl Removable for RetiredVolume {
+    fn leave(&self, view: &mut View) {
+        view.retired.remove(&self.id);
+    }
+}
+
+impl Record for Placement {
+    const TABLE: Table = Table::Placements;
+
+    fn key(&self) -> Vec<u8> {
+        self.partition.0.to_be_bytes().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        match self.journey {
+            Some(_) => view.moving.insert(self.partition),
+            None => view.moving.remove(&self.partition),
+        };
+        view.placements.insert(self.partition, self);
+    }
+}
+
+impl Removable for Placement {
+    fn leave(&self, view: &mut View) {
+        view.moving.remove(&self.partition);
+        view.placements.remove(&self.partition);
+    }
+}
+
+impl Record for User {
+    const TABLE: Table = Table::Users;
+
+    fn key(&self) -> Vec<u8> {
+        self.profile.id.as_str().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.users_by_key.insert(self.profile.access_key.clone(), self.profile.id.clone());
+        view.users.insert(self.profile.id.clone(), self);
+    }
+}
+
+impl Removable for User {
+    fn leave(&self, view: &mut View) {
+        view.users_by_key.remove(&self.profile.access_key);
+        view.users.remove(&self.profile.id);
+    }
+}
+
+impl Record for RateLimit {
+    const TABLE: Table = Table::RateLimits;
+
+    fn key(&self) -> Vec<u8> {
+        self.route.as_str().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.rate_limits.insert(self.route.clone(), self);
+    }
+}
+
+impl Removable for RateLimit {
+    fn leave(&self, view: &mut View) {
+        view.rate_limits.remove(&self.route);
     }
 }

@@ -22,6 +22,9 @@ pub(crate) enum Table {
     Nodes = 33,
     Volumes = 34,
     RetiredVolumes = 35,
+    Placements = 36,
+    Users = 37,
+    RateLimits = 38,
 }
 
 pub(super) const FIRST_STATE_TABLE: u8 = Table::Ledger as u8;

@@ -1,65 +1,11 @@
 //! Nodes that are killed, stay away, or lose their disks.
 
-use std::fs;
 use std::ops::Range;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
 
 use itertools::Itertools;
 
-use crate::harness::{Client, Cluster, assert_says, wait_for, wait_until};
-
-/// Writers through every node, which give each key its own name as its value.
-struct Load {
-    stop: Arc<AtomicBool>,
-    acknowledged: Arc<Mutex<Vec<String>>>,
-    writers: Vec<JoinHandle<Vec<String>>>,
-}
-
-impl Load {
-    fn start(nodes: Vec<Client>) -> Self {
-        let (stop, acknowledged) =
-            (Arc::new(AtomicBool::new(false)), Arc::new(Mutex::new(Vec::new())));
-        let writers = nodes.iter().chain(&nodes).cloned().enumerate().map(|(writer, node)| {
-            let (stop, acknowledged) = (Arc::clone(&stop), Arc::clone(&acknowledged));
-            thread::spawn(move || {
-                let mut refused = Vec::new();
-                for key in (0..100_000)
-                    .map(|number| format!("{writer}-{number}"))
-                    .take_while(|_| !stop.load(Ordering::Relaxed))
-                {
-                    let path = format!("/v1/volumes/vol/keys/{key}?timeout_ms=500");
-                    match node.try_send("PUT", &path, &[], key.as_bytes()).map(|reply| reply.status)
-                    {
-                        Some(200) => acknowledged.lock().unwrap().push(key),
-                        Some(504) => {}
-                        Some(_) => refused.push(key),
-                        None => wait_until("the node's return", || {
-                            stop.load(Ordering::Relaxed) || node.is_ready()
-                        }),
-                    }
-                }
-                refused
-            })
-        });
-        Self { writers: writers.collect(), stop, acknowledged }
-    }
-
-    fn wait_for_more(&self) {
-        let count = || self.acknowledged.lock().unwrap().len();
-        let target = count() + 200;
-        wait_until("more writes", || count() >= target);
-    }
-
-    /// The keys that were acknowledged, and those that were said not to be applied.
-    fn finish(self) -> (Vec<String>, Vec<String>) {
-        self.stop.store(true, Ordering::Relaxed);
-        let refused = self.writers.into_iter().flat_map(|writer| writer.join().unwrap()).collect();
-        (self.acknowledged.lock().unwrap().clone(), refused)
-    }
-}
+use crate::harness::{Cluster, Load, OWNER_KEY, assert_says, wait_for, wait_until};
 
 #[test]
 fn every_acknowledged_write_survives_killing_the_leader_and_then_all_nodes() {
@@ -74,21 +20,10 @@ fn every_acknowledged_write_survives_killing_the_leader_and_then_all_nodes() {
     cluster.restart([leader]);
     load.wait_for_more();
     cluster.kill(1..=3);
-    let (acknowledged, refused) = load.finish();
+    let written = load.finish();
 
     cluster.restart(1..=3);
-    thread::scope(|scope| {
-        let shares = acknowledged.chunks(acknowledged.len().div_ceil(24));
-        for (keys, id) in shares.zip((1..=3).cycle()) {
-            let node = cluster.node(id);
-            scope.spawn(move || {
-                keys.iter().for_each(|key| assert_eq!(node.read("vol", key).as_ref(), Some(key)))
-            });
-        }
-    });
-    for key in refused {
-        assert_eq!(cluster.node(1).read("vol", &key), None, "{key} was refused");
-    }
+    written.check(&cluster.nodes());
 }
 
 /// Whether a stopped node's store has a record of any of these partitions.
@@ -137,12 +72,10 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
     wait_until("both machines to be restored", || {
         for number in 0..20 {
             node.write("vol", &format!("{rounds}-{number}"), &value);
-            // A refused command fills the metadata's log as well as any.
-            let duplicate = format!(
-                "/admin/createVol?name=vol&owner=me&capacity=1&description={}",
-                &value[..1000]
-            );
-            assert_eq!(node.envelope(&duplicate)["code"], 14);
+            let description = &value[..1000];
+            node.admin(&format!(
+                "/vol/update?name=vol&authKey={OWNER_KEY}&description={description}"
+            ));
         }
         node.create_volume(&format!("new{rounds}"), 1);
         rounds += 1;
@@ -231,11 +164,11 @@ fn a_wiped_node_stays_up_never_votes_and_says_why() {
     cluster.node(1).create_volume("vol", 3);
     cluster.node(1).write("vol", "key", "kept");
     cluster.kill([2, 3]);
-    fs::remove_dir_all(cluster.data_folder(3)).unwrap();
+    cluster.wipe(3);
     cluster.launch(3);
     let (first, wiped) = (cluster.node(1), cluster.node(3));
     let unready = wait_for("the reason", || {
-        Some(wiped.get("/readyz")).filter(|reply| reply.text().contains("data folder"))
+        Some(wiped.get("/readyz")).filter(|reply| reply.text().contains("another data folder"))
     });
     assert_eq!(unready.status, 503);
     assert_says(&unready.text(), "master node replace 3");
@@ -243,8 +176,7 @@ fn a_wiped_node_stays_up_never_votes_and_says_why() {
     // With its vote, nodes 1 and 3 would be a quorum.
     wait_until("node 1 to lose its leader", || first.admin("/get/raftStatus")["Leader"] == 0);
     assert_eq!(first.get("/v1/volumes/vol/keys/key?timeout_ms=3000").status, 503);
-    let status = wiped.admin("/get/raftStatus");
-    assert!(status["Vote"] == 0 && status["Leader"] == 0, "{status}");
+    wiped.get("/v1/volumes/vol/keys/key").assert_error(503, "no_leader", "another data folder");
 
     cluster.restart([2]);
     assert_eq!(first.read("vol", "key").unwrap(), "kept");

@@ -1,5 +1,6 @@
 //! Tests of the `master` binary, as real processes on loopback.
 
+mod access;
 mod admin;
 mod connecting;
 mod data;
@@ -7,5 +8,8 @@ mod dev;
 mod failures;
 mod harness;
 mod http;
+mod nodes;
+mod placing;
 mod samples;
 mod starting;
+mod volumes;

@@ -57,7 +57,7 @@ fn a_port_in_use_or_a_bad_flag_is_named_and_no_folder_is_made() {
         &format!("0.0.0.0:{}", ports.of(1)),
         &folder,
         &[],
-        "the HTTP API has no authentication",
+        "pass --secret-file and --token-file",
     );
     assert_refused("1", "no-port", &folder, &[], "is not a usable host:port");
     assert_refused(
@@ -94,7 +94,7 @@ fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
         &spare,
         &folder,
         &["--cluster-name", "other"],
-        "belongs to cluster \"raftstore, founded by nodes 1\"",
+        "belongs to cluster \"raftstore\"",
     );
     assert_eq!(contents(&folder), before);
 
@@ -112,7 +112,7 @@ fn a_node_restarted_without_peers_rejoins_its_cluster() {
     fs::write(&secrets, "the first of two secrets\nthe second of two secrets\n").unwrap();
     let mut cluster = Cluster::start_with(2, &["--secret-file", secrets.path().to_str().unwrap()]);
     cluster.kill([2]);
-    cluster.launch_with_peers(2, None);
+    cluster.launch_with(2, &[]);
     wait_until("the node to be ready", || cluster.node(2).is_ready());
     cluster.node(2).create_volume("vol", 1);
     assert_eq!(cluster.node(1).admin("/admin/getVol?name=vol")["DpReplicaNum"], 2);
@@ -125,12 +125,12 @@ fn founders_with_different_lists_refuse_each_other_and_say_so() {
     let peers = [1, 2, 3].map(|id| format!("{id}:{}", cluster.ports.address(id)));
     for id in [1, 2] {
         fs::remove_dir_all(cluster.data_folder(id)).unwrap();
-        cluster.launch_with_peers(id, Some(&peers[..=usize::from(id)].join(",")));
+        cluster.launch_with(id, &["--peers", &peers[..=usize::from(id)].join(",")]);
     }
     for id in [1, 2] {
         wait_until("the node to name both lists", || {
             let reason = cluster.node(id).get("/readyz").text();
-            reason.contains("by nodes 1 2\"") && reason.contains("by nodes 1 2 3\"")
+            reason.contains("by nodes 1, 2\"") && reason.contains("by nodes 1, 2, 3\"")
         });
     }
 }

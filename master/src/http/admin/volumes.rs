@@ -1,84 +1,121 @@
-//! The routes that create, show, list and delete volumes.
+//! The routes that create, show, change and delete volumes.
 
 use std::sync::Arc;
 
 use axum::extract::State;
+use itertools::Itertools;
 use serde_json::json;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
 
-use super::envelope::{Answer, Code, Failure, success};
-use super::{date_and_time, deadline, shape};
+use super::envelope::{Answer, success};
+use super::figures::{NORMAL, date_and_time};
+use super::{Routes, description, shape};
+use crate::admin::{CapacityChange, Failure, MAX_REPLICAS, NewVolume, VolumeUpdate, deadline};
 use crate::http::parameters::{BadParameter, Parameters};
-use crate::kv::Shape;
-use crate::metadata::{Refusal, Volume, VolumeName, VolumeSettings};
+use crate::metadata::{Refusal, View, Volume, VolumeName, VolumeSettings};
 use crate::node::Node;
+use crate::survey::SURVEY_TIME;
 
-const MAX_REPLICAS: u8 = 7;
-const MAX_OWNER_BYTES: usize = 21;
-const MAX_DESCRIPTION_BYTES: usize = 1024;
-/// CubeFS's status of a volume that is not marked as deleted. Ours are gone at once.
-const NORMAL: u8 = 0;
+pub(super) fn routes() -> Routes {
+    Routes::default()
+        .routes(routes!(create))
+        .routes(routes!(get))
+        .routes(routes!(list))
+        .routes(routes!(update))
+        .routes(routes!(expand))
+        .routes(routes!(shrink))
+        .routes(routes!(delete))
+}
 
-pub(super) async fn create(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query, rename_all = "camelCase")]
+#[expect(dead_code, reason = "it only describes")]
+pub(super) struct OwnedVolume {
+    name: String,
+    /// The hex MD5 of the volume's owner
+    auth_key: String,
+}
+
+fn capacity(parameters: &Parameters) -> Result<Option<u32>, BadParameter> {
+    parameters.number("capacity", 1..=u32::MAX)
+}
+
+fn replicas(parameters: &Parameters) -> Result<Option<u8>, BadParameter> {
+    // CubeFS's client sends 0 for no choice.
+    Ok(parameters.number("replicaNum", 0..=MAX_REPLICAS)?.filter(|&replicas| replicas > 0))
+}
+
+/// The volume that the parameter `name` names, in the current view.
+pub(super) async fn named_volume(
+    node: &Node,
+    parameters: &Parameters,
+) -> Result<(Arc<View>, Arc<Volume>), Failure> {
+    let name: VolumeName = parameters.required("name")?;
+    let view = node.metadata.current_view(deadline()).await?;
+    let volume = Arc::clone(view.volumes.get(&name).ok_or(Refusal::NoVolume)?);
+    Ok((view, volume))
+}
+
+/// Create a volume, and its owner if there is no such user. It answers once every partition has a leader
+#[utoipa::path(method(get, post), path = "/admin/createVol", operation_id = "adminCreateVol", tag = "admin", params(
+    ("name" = String, Query),
+    ("owner" = String, Query),
+    ("capacity" = u32, Query, description = "GiB"),
+    ("dpCount" = Option<u32>, Query, description = "Partitions"),
+    ("replicaNum" = Option<u8>, Query),
+    ("description" = Option<String>, Query),
+    ("layout" = Option<String>, Query, description = "hash or range"),
+    ("splitKeys" = Option<String>, Query, description = "Where a range volume is split, with commas between"),
+    ("engine" = Option<String>, Query, description = "sled or memory"),
+))]
+async fn create(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let (shape, partitions) = shape::parse(&parameters)?;
-    let settings = settings(&parameters, shape)?;
-    // CubeFS's client sends 0 for the default.
-    let replicas =
-        parameters.number("replicaNum", 0..=MAX_REPLICAS)?.filter(|&replicas| replicas > 0);
-    let done = format!("created volume {} with {partitions} partitions", settings.name);
-    node.create_volume(settings, partitions, replicas, deadline()).await?;
+    let (name, owner) = (parameters.required("name")?, parameters.required("owner")?);
+    let done = format!("created volume {name} with {partitions} partitions");
+    let volume = NewVolume {
+        settings: VolumeSettings { name, owner, shape },
+        description: description(parameters.text("description"))?.unwrap_or_default(),
+        capacity_gib: capacity(&parameters)?.ok_or_else(|| BadParameter::missing("capacity"))?,
+        partitions,
+        replicas: replicas(&parameters)?,
+    };
+    node.create_volume(volume).await?;
     success(done)
 }
 
-fn settings(parameters: &Parameters, shape: Shape) -> Result<VolumeSettings, BadParameter> {
-    let name = parameters.required("name")?;
-    let owner: String = parameters.required("owner")?;
-    let is_word = owner.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    if owner.len() > MAX_OWNER_BYTES
-        || !is_word
-        || !owner.starts_with(|c: char| c.is_ascii_alphabetic())
-    {
-        let rule = format!(
-            "it must be at most {MAX_OWNER_BYTES} letters, digits or `_`, and start with a letter"
-        );
-        return Err(BadParameter::new("owner", rule));
-    }
-    let capacity_gib = parameters
-        .number("capacity", 1..=u32::MAX)?
-        .ok_or_else(|| BadParameter::missing("capacity"))?;
-    let description = parameters.text("description").unwrap_or_default().to_owned();
-    if description.len() > MAX_DESCRIPTION_BYTES {
-        return Err(BadParameter::new(
-            "description",
-            format!("it is over the limit of {MAX_DESCRIPTION_BYTES} bytes"),
-        ));
-    }
-    Ok(VolumeSettings { name, owner, description, capacity_gib, shape })
-}
-
-async fn named_volume(node: &Node, parameters: &Parameters) -> Result<Arc<Volume>, Failure> {
-    let name: VolumeName = parameters.required("name")?;
-    let view = node.metadata.current_view(deadline()).await?;
-    Ok(Arc::clone(view.volumes.get(&name).ok_or(Refusal::NoVolume)?))
-}
-
-pub(super) async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let volume = named_volume(&node, &parameters).await?;
-    let (settings, placement) = (&volume.settings, &volume.birth.placement);
+/// One volume
+#[utoipa::path(get, path = "/admin/getVol", operation_id = "adminGetVol", tag = "views", params(("name" = String, Query)))]
+async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
+    let (view, volume) = named_volume(&node, &parameters).await?;
+    let Volume { settings, terms, .. } = &*volume;
+    let with_leader = node.survey(&view, &volume, SURVEY_TIME).await.iter().flatten().count();
+    let nodes = view.partitions_of(&volume).flat_map(|placed| placed.nodes()).unique();
+    let zones =
+        nodes.filter_map(|&node| Some(&view.member(node)?.zone)).sorted().dedup().collect_vec();
     let mut fields = json!({
         "ID": volume.id,
         "Name": settings.name,
         "Owner": settings.owner,
-        "Description": settings.description,
+        "Description": terms.description,
         "CreateTime": date_and_time(volume.created),
         "Status": NORMAL,
-        "Capacity": settings.capacity_gib,
-        "DpReplicaNum": placement.replicas,
-        "DpCnt": placement.partitions,
-        "RwDpCnt": node.survey(&volume).await.iter().flatten().count(),
+        "Capacity": terms.capacity_gib,
+        "DpReplicaNum": terms.replicas,
+        "DpCnt": volume.partitions(),
+        "RwDpCnt": if volume.is_full() { 0 } else { with_leader },
+        "UsedSize": node.metadata.summary(deadline()).await?.used_bytes(&volume),
         "MaxDataPartitionID": volume.birth.id_range().end.0 - 1,
+        "ZoneName": zones.iter().join(","),
+        "CrossZone": zones.len() > 1,
+        "FollowerRead": false,
+        "Forbidden": false,
+        "VolType": 0,
         "MpCnt": 0,
         "MpReplicaNum": 0,
         "MaxMetaPartitionID": 0,
+        "InodeCount": 0,
+        "DentryCount": 0,
     });
     for (key, value) in shape::describe(&settings.shape) {
         fields[key] = value;
@@ -86,9 +123,13 @@ pub(super) async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -
     success(fields)
 }
 
-pub(super) async fn list(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
+/// The volumes
+#[utoipa::path(get, path = "/vol/list", operation_id = "adminListVols", tag = "views",
+    params(("keywords" = Option<String>, Query, description = "A part of the name")))]
+async fn list(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let keywords = parameters.text("keywords").unwrap_or_default();
     let view = node.metadata.current_view(deadline()).await?;
+    let summary = node.metadata.summary(deadline()).await?;
     let volumes =
         view.volumes.values().filter(|volume| volume.settings.name.as_str().contains(keywords));
     let rows = volumes.map(|volume| {
@@ -97,14 +138,73 @@ pub(super) async fn list(State(node): State<Arc<Node>>, parameters: Parameters) 
             "Owner": volume.settings.owner,
             "CreateTime": volume.created.since_1970().as_secs(),
             "Status": NORMAL,
-            "TotalSize": volume.capacity_bytes(),
+            "TotalSize": volume.terms.capacity_bytes(),
+            "UsedSize": summary.used_bytes(volume),
         })
     });
-    success(rows.collect::<Vec<_>>())
+    success(rows.collect_vec())
 }
 
-pub(super) async fn delete(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let auth_key: String = parameters.required("authKey")?;
+/// Change a volume. A new replica count is reached afterwards, by moves
+#[utoipa::path(method(get, post), path = "/vol/update", operation_id = "adminUpdateVol", tag = "admin", params(
+    OwnedVolume,
+    ("capacity" = Option<u32>, Query, description = "GiB"),
+    ("description" = Option<String>, Query),
+    ("replicaNum" = Option<u8>, Query),
+    ("unpin" = Option<bool>, Query, description = "Hand partitions that were placed by hand back to the planner"),
+))]
+async fn update(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
+    let update = VolumeUpdate {
+        description: description(parameters.text("description"))?,
+        capacity: capacity(&parameters)?.map(|capacity| (CapacityChange::Any, capacity)),
+        replicas: replicas(&parameters)?,
+        unpin: parameters.optional("unpin")?.unwrap_or(false),
+    };
+    change(&node, &parameters, update).await
+}
+
+/// Raise a volume's capacity
+#[utoipa::path(method(get, post), path = "/vol/expand", operation_id = "adminVolExpand", tag = "admin",
+    params(OwnedVolume, ("capacity" = u32, Query, description = "GiB")))]
+async fn expand(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
+    resize(&node, &parameters, CapacityChange::Expand).await
+}
+
+/// Lower a volume's capacity, to no less than 1.01 times what it holds
+#[utoipa::path(method(get, post), path = "/vol/shrink", operation_id = "adminVolShrink", tag = "admin",
+    params(OwnedVolume, ("capacity" = u32, Query, description = "GiB")))]
+async fn shrink(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
+    resize(&node, &parameters, CapacityChange::Shrink).await
+}
+
+async fn resize(node: &Node, parameters: &Parameters, way: CapacityChange) -> Answer {
+    let capacity = capacity(parameters)?.ok_or_else(|| BadParameter::missing("capacity"))?;
+    change(
+        node,
+        parameters,
+        VolumeUpdate { capacity: Some((way, capacity)), ..VolumeUpdate::default() },
+    )
+    .await
+}
+
+async fn change(node: &Node, parameters: &Parameters, update: VolumeUpdate) -> Answer {
+    let (name, auth_key): (_, String) =
+        (parameters.required("name")?, parameters.required("authKey")?);
+    node.update_volume(&name, &auth_key, update).await?;
+    success(format!("updated volume {name}"))
+}
+
+/// Delete a volume, for good
+#[utoipa::path(
+    method(get, post),
+    path = "/vol/delete",
+    operation_id = "adminDeleteVol",
+    tag = "admin",
+    params(OwnedVolume)
+)]
+async fn delete(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
+    let (name, auth_key): (_, String) =
+        (parameters.required("name")?, parameters.required("authKey")?);
     // In CubeFS this takes a deletion back. Ignoring it would do the opposite of what was asked.
     if parameters.text("delete").is_some_and(|delete| delete != "true") {
         return Err(BadParameter::new(
@@ -113,13 +213,6 @@ pub(super) async fn delete(State(node): State<Arc<Node>>, parameters: Parameters
         )
         .into());
     }
-    let volume = named_volume(&node, &parameters).await?;
-    if !auth_key.eq_ignore_ascii_case(&format!("{:x}", md5::compute(&volume.settings.owner))) {
-        return Err(Failure::new(
-            Code::WrongAuthKey,
-            "authKey is not the MD5 of the volume's owner",
-        ));
-    }
-    node.delete_volume(&volume, deadline()).await?;
-    success(format!("deleted volume {}", volume.settings.name))
+    node.delete_volume(&name, &auth_key).await?;
+    success(format!("deleted volume {name}"))
 }

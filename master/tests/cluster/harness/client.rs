@@ -165,6 +165,18 @@ impl Client {
             .clone()
     }
 
+    /// Checks that an admin route refuses with this code, and names the cause.
+    #[track_caller]
+    pub(crate) fn assert_refuses(&self, path: &str, code: u8, cause: &str) {
+        let envelope = self.envelope(path);
+        assert_eq!(
+            (&envelope["code"], &envelope["data"]),
+            (&code.into(), &Value::Null),
+            "{path}: {envelope}"
+        );
+        super::assert_says(envelope["msg"].as_str().unwrap(), cause);
+    }
+
     pub(crate) fn is_ready(&self) -> bool {
         self.try_send("GET", "/readyz", &[], &[]).is_some_and(|reply| reply.status == 200)
     }

@@ -3,18 +3,24 @@
 use std::collections::BTreeMap;
 use std::net::{TcpListener, UdpSocket};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use itertools::Itertools;
+use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Client, Ports, Process, wait_for, wait_until};
+use super::{Client, PATIENCE, Ports, Process, wait_for, wait_until};
 
-/// Nodes are numbered from 1.
+/// Nodes are numbered from 1. Those past the founders join through the founders.
 pub(crate) struct Cluster {
     // First, so that the processes are gone before their folders and ports are given up.
     running: BTreeMap<u16, Process>,
     size: u16,
     flags: Vec<String>,
+    /// Nodes take these in turn.
+    zones: &'static [&'static str],
+    /// The nodes that listen on another's port.
+    moved: BTreeMap<u16, u16>,
     pub(crate) ports: Ports,
     folder: TempDir,
 }
@@ -26,11 +32,21 @@ impl Cluster {
 
     /// Returns once every node is ready.
     pub(crate) fn start_with(size: u16, flags: &[&str]) -> Self {
+        Self::start_in_zones(size, &["default"], flags)
+    }
+
+    pub(crate) fn start_in_zones(
+        size: u16,
+        zones: &'static [&'static str],
+        flags: &[&str],
+    ) -> Self {
         let flags = flags.iter().map(ToString::to_string).collect();
         let mut cluster = Self {
             running: BTreeMap::new(),
             size,
             flags,
+            zones,
+            moved: BTreeMap::new(),
             ports: Ports::reserve(),
             folder: TempDir::new().unwrap(),
         };
@@ -38,12 +54,30 @@ impl Cluster {
         cluster
     }
 
-    pub(crate) fn node(&self, id: u16) -> Client {
-        Client::new(self.ports.address(id))
+    pub(crate) fn address(&self, id: u16) -> String {
+        self.ports.address(self.moved.get(&id).copied().unwrap_or(id))
     }
 
+    pub(crate) fn node(&self, id: u16) -> Client {
+        Client::new(self.address(id))
+    }
+
+    /// The founders.
     pub(crate) fn nodes(&self) -> Vec<Client> {
         (1..=self.size).map(|id| self.node(id)).collect()
+    }
+
+    pub(crate) fn running(&self) -> Vec<u16> {
+        self.running.keys().copied().collect()
+    }
+
+    /// From its next start the node listens on the port of `other`. Its other flags stay.
+    pub(crate) fn give_port_of(&mut self, id: u16, other: u16) {
+        self.moved.insert(id, other);
+    }
+
+    pub(crate) fn wipe(&self, id: u16) {
+        std::fs::remove_dir_all(self.data_folder(id)).unwrap();
     }
 
     pub(crate) fn data_folder(&self, id: u16) -> PathBuf {
@@ -56,17 +90,21 @@ impl Cluster {
 
     /// Starts a node, and waits only until it answers.
     pub(crate) fn launch(&mut self, id: u16) {
+        if id > self.size {
+            let founders = (1..=self.size).map(|id| self.ports.address(id)).join(",");
+            return self.launch_with(id, &["--join", &founders]);
+        }
         let peers = (1..=self.size).map(|id| format!("{id}:{}", self.ports.address(id))).join(",");
-        self.launch_with_peers(id, Some(&peers));
+        self.launch_with(id, &["--peers", &peers]);
     }
 
-    pub(crate) fn launch_with_peers(&mut self, id: u16, peers: Option<&str>) {
-        let (number, address, folder) =
-            (id.to_string(), self.ports.address(id), self.data_folder(id));
+    pub(crate) fn launch_with(&mut self, id: u16, flags: &[&str]) {
+        let (number, address, folder) = (id.to_string(), self.address(id), self.data_folder(id));
+        let zone = self.zones[usize::from(id - 1) % self.zones.len()];
         let mut arguments =
             vec!["serve", "--stop-with-stdin", "--id", &number, "--listen", &address];
-        arguments.extend(["--data-dir", folder.to_str().unwrap()]);
-        arguments.extend(peers.into_iter().flat_map(|peers| ["--peers", peers]));
+        arguments.extend(["--data-dir", folder.to_str().unwrap(), "--zone", zone]);
+        arguments.extend(flags);
         arguments.extend(self.flags.iter().map(String::as_str));
         assert!(self.running.insert(id, Process::start(arguments)).is_none());
         wait_until("the node to answer", || {
@@ -93,13 +131,35 @@ impl Cluster {
         assert_eq!(self.running.remove(&id).unwrap().terminate(), Some(0));
     }
 
+    fn any_node(&self) -> Client {
+        self.node(*self.running.keys().next().unwrap())
+    }
+
     /// The node that leads a volume's first partition.
     pub(crate) fn leader_of(&self, volume: &str) -> u16 {
-        let asked = self.node(*self.running.keys().next().unwrap());
         wait_for("a leader", || {
-            let leader = asked.partitions(volume)[0]["LeaderAddr"].take();
-            (1..=self.size).find(|&id| leader == self.ports.address(id))
+            let leader = self.any_node().partitions(volume)[0]["LeaderAddr"].take();
+            self.running().into_iter().find(|&id| leader == self.address(id))
         })
+    }
+
+    pub(crate) fn metadata_leader(&self) -> u16 {
+        let leader = |status: &Value| self.running().into_iter().find(|&id| status["Leader"] == id);
+        leader(&self.wait_for_status("a leader", |status| leader(status).is_some())).unwrap()
+    }
+
+    /// Polls `/admin/clusterStatus`, and shows the last one if it never passes.
+    #[track_caller]
+    pub(crate) fn wait_for_status(&self, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+        let (node, started) = (self.any_node(), Instant::now());
+        loop {
+            let status = node.admin("/admin/clusterStatus");
+            if test(&status) {
+                return status;
+            }
+            assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}: {status:#}");
+            std::thread::sleep(Duration::from_millis(100));
+        }
     }
 }
 

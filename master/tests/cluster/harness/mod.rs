@@ -3,15 +3,19 @@
 mod client;
 mod cluster;
 mod command;
+mod load;
 mod ports;
 mod process;
 
 use std::thread;
 use std::time::{Duration, Instant};
 
+use serde_json::Value;
+
 pub(crate) use client::{Client, OWNER_KEY, Reply};
 pub(crate) use cluster::{Cluster, Dev};
 pub(crate) use command::command;
+pub(crate) use load::Load;
 pub(crate) use ports::Ports;
 pub(crate) use process::Process;
 
@@ -34,6 +38,11 @@ pub(crate) fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T
 #[track_caller]
 pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
+}
+
+/// One key of each node in a cluster's status.
+pub(crate) fn column(status: &Value, key: &str) -> Value {
+    status["Nodes"].as_array().unwrap().iter().map(|node| node[key].clone()).collect()
 }
 
 #[track_caller]

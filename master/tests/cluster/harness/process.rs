@@ -62,6 +62,12 @@ impl Process {
         self.exit_code()
     }
 
+    /// Stops it where it is, or lets it go on.
+    pub(crate) fn set_frozen(&self, is_frozen: bool) {
+        let signal = if is_frozen { Signal::STOP } else { Signal::CONT };
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
     /// Sends SIGKILL, and does not wait.
     pub(crate) fn kill(&mut self) {
         self.child.kill().unwrap();

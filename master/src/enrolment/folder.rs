@@ -1,0 +1,176 @@
+//! A node's data folder: its lock, its layout, and the file that says whose it is.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::Seat;
+use crate::address::Address;
+use crate::format::Format;
+use crate::metadata::NodeNumber;
+use crate::record_file;
+
+const ENROLMENT_FILE: &str = "node";
+const LOG_FOLDER: &str = "raft";
+const STORE_FOLDER: &str = "store";
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Enrolment {
+    number: NodeNumber,
+    ticket: Uuid,
+    standing: Standing,
+}
+
+impl Format for Enrolment {
+    const NAME: &'static str = "node's enrolment";
+    const VERSION: u8 = 1;
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+enum Standing {
+    Applying,
+    Seated {
+        seat: Seat,
+        /// What `--listen` gave then.
+        listener: Address,
+    },
+    /// The node has been removed or replaced.
+    Retired,
+}
+
+/// It is locked while this lives. Its methods block on the disk.
+pub(crate) struct DataFolder {
+    path: PathBuf,
+    store: PathBuf,
+    enrolment: Enrolment,
+    _lock: File,
+}
+
+impl DataFolder {
+    /// Claims the folder if it is new. The store is in `store_parent`, which may be the same.
+    pub(crate) fn open(path: &Path, store_parent: &Path, number: NodeNumber) -> Result<Self> {
+        let name = path.display();
+        let lock = create(path).with_context(|| format!("cannot use the data folder {name}"))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!(
+                "the data folder {name} is locked by another process: stop it, or use another folder"
+            ),
+            locked => locked.with_context(|| format!("cannot lock the data folder {name}"))?,
+        }
+        let (file, store) = (path.join(ENROLMENT_FILE), store_parent.join(STORE_FOLDER));
+        let stored: Option<Enrolment> =
+            record_file::load(&file).with_context(|| format!("cannot read {}", file.display()))?;
+        let is_new = stored.is_none();
+        if is_new
+            && let Some(part) =
+                [path.join(LOG_FOLDER), store.clone()].iter().find(|part| part.exists())
+        {
+            bail!(
+                "{} is missing, though there is {}: put the file back, or if the rest of the node is lost remove that too",
+                file.display(),
+                part.display()
+            );
+        }
+        let enrolment = stored.unwrap_or(Enrolment {
+            number,
+            ticket: Uuid::new_v4(),
+            standing: Standing::Applying,
+        });
+        let owner = enrolment.number;
+        ensure!(
+            owner == number,
+            "the data folder {name} belongs to node {owner}, not to node {number}"
+        );
+        let folder = Self { path: path.to_owned(), store, enrolment, _lock: lock };
+        if is_new {
+            folder.save()?;
+        }
+        Ok(folder)
+    }
+
+    /// Where the library keeps its files.
+    pub(crate) fn log_folder(path: &Path) -> PathBuf {
+        path.join(LOG_FOLDER)
+    }
+
+    pub(crate) fn store_folder(&self) -> &Path {
+        &self.store
+    }
+
+    pub(crate) fn ticket(&self) -> Uuid {
+        self.enrolment.ticket
+    }
+
+    pub(crate) fn seat(&self) -> Option<&Seat> {
+        match &self.enrolment.standing {
+            Standing::Seated { seat, .. } => Some(seat),
+            Standing::Applying | Standing::Retired => None,
+        }
+    }
+
+    /// The address that the node took its seat under, if it still listens where it did then.
+    pub(crate) fn first_address(&self, listener_now: &Address) -> Option<&Address> {
+        match &self.enrolment.standing {
+            Standing::Seated { seat, listener } if listener == listener_now => {
+                seat.directory.address_of(seat.id)
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_retired(&self) -> bool {
+        self.enrolment.standing == Standing::Retired
+    }
+
+    pub(crate) fn take_seat(&mut self, seat: Seat, listener: Address) -> Result<()> {
+        self.enrolment.standing = Standing::Seated { seat, listener };
+        self.save()
+    }
+
+    pub(crate) fn retire(&mut self) -> Result<()> {
+        self.enrolment.standing = Standing::Retired;
+        self.save()
+    }
+
+    fn save(&self) -> Result<()> {
+        let file = self.path.join(ENROLMENT_FILE);
+        record_file::store(&file, &self.enrolment)
+            .with_context(|| format!("cannot write {}", file.display()))
+    }
+}
+
+/// Makes the folder, and any that lead to it, so that they survive a power cut. Returns it open.
+fn create(path: &Path) -> io::Result<File> {
+    let path = std::path::absolute(path)?;
+    let new_folders = path.ancestors().take_while(|folder| !folder.exists()).count();
+    fs::create_dir_all(&path)?;
+    for parent in path.ancestors().skip(1).take(new_folders) {
+        File::open(parent)?.sync_all()?;
+    }
+    File::open(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::enrolment::protocol::tests::{SEAT, seat};
+    use crate::format::assert_pinned;
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        const HEAD: &[u8] = b"\x01\x02\x100123456789abcdef";
+        let (number, ticket) = (2.try_into().unwrap(), Uuid::from_bytes(*b"0123456789abcdef"));
+        let seated = Standing::Seated { seat: seat(), listener: "h:2".parse().unwrap() };
+        for (standing, tail) in [
+            (Standing::Applying, b"\x00".to_vec()),
+            (seated, [b"\x01", SEAT, b"\x03h:2"].concat()),
+            (Standing::Retired, b"\x02".to_vec()),
+        ] {
+            assert_pinned(Enrolment { number, ticket, standing }, &[HEAD, &tail].concat());
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! What nodes say to each other over HTTP, while they have no link.
+
+use raftstore::NodeId;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::address::Address;
+use crate::format::{self, Format};
+use crate::metadata::{NodeList, NodeNumber, NodeRecord, Revision, View, Zone, numbers};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Contact {
+    #[serde(with = "format::node_id")]
+    pub(crate) id: NodeId,
+    pub(crate) address: Address,
+}
+
+/// The members of a cluster, as of one revision.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Directory {
+    /// `None` in the founders' first one.
+    pub(crate) cluster: Option<Uuid>,
+    pub(crate) roster: Revision,
+    pub(crate) contacts: Vec<Contact>,
+}
+
+impl Directory {
+    pub(crate) fn of(view: &View) -> Self {
+        let contact = |node: &NodeRecord| Contact { id: node.id, address: node.address.clone() };
+        Self {
+            cluster: view.cluster.as_ref().map(|cluster| cluster.uuid),
+            roster: view.roster(),
+            contacts: view.members().map(contact).collect(),
+        }
+    }
+
+    pub(crate) fn address_of(&self, id: NodeId) -> Option<&Address> {
+        self.contacts.iter().find(|contact| contact.id == id).map(|contact| &contact.address)
+    }
+}
+
+/// A node's place in a cluster: all that it needs to start the library and find the others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Seat {
+    #[serde(with = "format::node_id")]
+    pub(crate) id: NodeId,
+    pub(crate) cluster_name: String,
+    pub(crate) founders: NodeList,
+    pub(crate) directory: Directory,
+}
+
+impl Seat {
+    /// What the library records and checks as the cluster's name. Founders that were given different
+    /// lists would found different groups, and this keeps them apart.
+    pub(crate) fn cluster_id(&self) -> String {
+        format!("{}, founded by nodes {}", self.cluster_name, numbers(&self.founders))
+    }
+}
+
+/// An empty folder asks for a seat.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Application {
+    /// The folder has stored it, so it gets the same seat however often it asks.
+    pub(crate) ticket: Uuid,
+    pub(crate) number: NodeNumber,
+    pub(crate) address: Address,
+    pub(crate) zone: Zone,
+    pub(crate) cluster_name: String,
+}
+
+impl Format for Application {
+    const NAME: &'static str = "application to join";
+    const VERSION: u8 = 1;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Verdict {
+    /// The node that was asked is a founder of this cluster, and has not seen it founded.
+    Founding {
+        cluster_id: String,
+    },
+    Admitted(Seat),
+    /// The applicant shows the reason, and asks again.
+    Refused(String),
+}
+
+impl Format for Verdict {
+    const NAME: &'static str = "answer to an application";
+    const VERSION: u8 = 1;
+}
+
+/// It is answered with another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Greeting {
+    pub(crate) from: Contact,
+    pub(crate) cluster_id: String,
+    pub(crate) directory: Directory,
+}
+
+impl Format for Greeting {
+    const NAME: &'static str = "greeting";
+    const VERSION: u8 = 1;
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::format::assert_pinned;
+
+    pub(crate) const SEAT: &[u8] = b"\x02\x01c\x01\x01\x00\x00\x01\x01\x03h:1";
+
+    pub(crate) fn seat() -> Seat {
+        let contacts = vec![Contact { id: NodeId(1), address: "h:1".parse().unwrap() }];
+        Seat {
+            id: NodeId(2),
+            cluster_name: "c".into(),
+            founders: NodeList(vec![NodeId(1)]),
+            directory: Directory { contacts, ..Directory::default() },
+        }
+    }
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        let application = Application {
+            ticket: Uuid::from_bytes(*b"0123456789abcdef"),
+            number: 2.try_into().unwrap(),
+            address: "h:2".parse().unwrap(),
+            zone: "z".parse().unwrap(),
+            cluster_name: "c".into(),
+        };
+        assert_pinned(application, b"\x01\x100123456789abcdef\x02\x03h:2\x01z\x01c");
+        assert_pinned(Verdict::Founding { cluster_id: "c".into() }, b"\x01\x00\x01c");
+        assert_pinned(Verdict::Admitted(seat()), &[b"\x01\x01", SEAT].concat());
+        assert_pinned(Verdict::Refused("no".into()), b"\x01\x02\x02no");
+        let (from, directory) = (seat().directory.contacts.remove(0), Directory::default());
+        let greeting = Greeting { from, cluster_id: "c".into(), directory };
+        assert_pinned(greeting, b"\x01\x01\x03h:1\x01c\x00\x00\x00");
+        assert_eq!(seat().cluster_id(), "c, founded by nodes 1");
+    }
+}

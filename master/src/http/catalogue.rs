@@ -1,0 +1,89 @@
+//! The API's description, which the handlers generate, and what is looked up in it.
+
+use std::sync::LazyLock;
+
+use axum::http::Method;
+use utoipa::openapi::path::{Operation, PathItem};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{Info, OpenApi};
+
+/// The tag of the routes that `--public-reads` opens.
+const VIEWS: &str = "views";
+
+static DESCRIPTION: LazyLock<OpenApi> = LazyLock::new(|| super::described().into_openapi());
+
+pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
+    let mut routes: Vec<Route> = Vec::new();
+    for (path, item) in &DESCRIPTION.paths.paths {
+        for (method, operation) in operations(item) {
+            let name = operation.operation_id.clone().unwrap_or_default().to_lowercase();
+            match routes.last_mut().filter(|last| last.name == name) {
+                Some(last) => last.methods.push(method),
+                None => {
+                    let is_view = operation.tags.iter().flatten().any(|tag| tag == VIEWS);
+                    routes.push(Route { name, path: path.clone(), methods: vec![method], is_view });
+                }
+            }
+        }
+    }
+    routes
+});
+
+/// What one handler serves.
+pub(super) struct Route {
+    /// As a rate limit names it. CubeFS's routes have CubeFS's names.
+    pub(super) name: String,
+    pub(super) path: String,
+    pub(super) methods: Vec<Method>,
+    pub(super) is_view: bool,
+}
+
+impl Route {
+    pub(super) fn named(name: &str) -> Option<&'static Self> {
+        ROUTES.iter().find(|route| route.name.eq_ignore_ascii_case(name))
+    }
+
+    /// `pattern` is the path as the router matched it.
+    pub(super) fn serving(method: &Method, pattern: &str) -> Option<&'static Self> {
+        let method = if method == Method::HEAD { &Method::GET } else { method };
+        let is_at = |route: &Self| route.path.chars().eq(pattern.chars().filter(|&c| c != '*'));
+        ROUTES.iter().find(|route| route.methods.contains(method) && is_at(route))
+    }
+
+    /// Its path, with its method if other routes have the same path.
+    pub(super) fn label(&self) -> String {
+        match ROUTES.iter().filter(|other| other.path == self.path).count() {
+            1 => self.path.clone(),
+            _ => format!("{} {}", self.methods[0], self.path),
+        }
+    }
+}
+
+fn operations(item: &PathItem) -> impl Iterator<Item = (Method, &Operation)> {
+    let by_method = [
+        (Method::GET, &item.get),
+        (Method::POST, &item.post),
+        (Method::PUT, &item.put),
+        (Method::DELETE, &item.delete),
+    ];
+    by_method.into_iter().filter_map(|(method, operation)| Some((method, operation.as_ref()?)))
+}
+
+/// The description as it is served.
+pub(super) fn document() -> OpenApi {
+    let mut document = DESCRIPTION.clone();
+    document.info = Info::new("Raftstore", env!("CARGO_PKG_VERSION"));
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    let token = SecurityRequirement::new("token", [""; 0]);
+    document.security = Some(vec![SecurityRequirement::default(), token]);
+    // OpenAPI wants an id for each method, where one handler takes two.
+    for item in document.paths.paths.values_mut() {
+        if let (Some(get), Some(post)) = (&item.get, &mut item.post)
+            && get.operation_id == post.operation_id
+        {
+            post.operation_id.get_or_insert_default().push_str("ByPost");
+        }
+    }
+    document
+}

@@ -1,0 +1,222 @@
+//! What each command does to the records. Every check comes before the first change, so a command
+//! that is refused leaves no trace.
+
+use itertools::Itertools;
+use raftstore::NodeId;
+
+use super::records::Records;
+use super::{
+    Arrival, Birth, Change, Cluster, FIRST_DATA_PARTITION, NodeList, NodeRecord, Order, Outcome,
+    Placed, Placement, Profile, Refusal, RetiredVolume, Revision, Terms, Timestamp, User, UserId,
+    Volume, VolumeId, VolumeName, VolumeSettings, majority,
+};
+use crate::kv::RouteEpoch;
+
+/// One command being applied.
+struct Edit<'a> {
+    records: &'a mut Records,
+    /// Stored last. Its revision is the command's already.
+    cluster: Cluster,
+    now: Timestamp,
+}
+
+pub(super) fn apply(
+    records: &mut Records,
+    change: Change,
+    revision: Revision,
+    now: Timestamp,
+) -> Outcome {
+    let cluster = match (&records.view.cluster, &change) {
+        (Some(_), Change::Found { .. }) => return Ok(()),
+        (Some(cluster), _) => Cluster { revision, ..cluster.clone() },
+        (None, Change::Found { name, uuid, .. }) => Cluster {
+            name: name.clone(),
+            uuid: *uuid,
+            created: now,
+            revision,
+            roster: revision,
+            is_frozen: false,
+            next_volume: VolumeId(1),
+            next_partition: FIRST_DATA_PARTITION,
+        },
+        (None, _) => return Err(Refusal::NotFounded),
+    };
+    let mut edit = Edit { records, cluster, now };
+    edit.make(change)?;
+    edit.records.put(edit.cluster);
+    Ok(())
+}
+
+fn expect<T: PartialEq>(expected: T, found: T) -> Outcome {
+    if expected == found { Ok(()) } else { Err(Refusal::Overtaken) }
+}
+
+fn check_nodes(nodes: &[NodeId]) -> Outcome {
+    if !nodes.is_empty() && nodes.iter().all_unique() { Ok(()) } else { Err(Refusal::BadPlacement) }
+}
+
+impl Edit<'_> {
+    fn make(&mut self, change: Change) -> Outcome {
+        if let Change::SetNodes { roster, .. }
+        | Change::CreateVolume { roster, .. }
+        | Change::UpdateVolume { roster, .. }
+        | Change::Place { roster, .. } = &change
+        {
+            expect(*roster, self.cluster.roster)?;
+        }
+        match change {
+            Change::Found { nodes, .. } | Change::SetNodes { nodes, .. } => self.set_nodes(nodes),
+            Change::SetFrozen(is_frozen) => self.cluster.is_frozen = is_frozen,
+            Change::CreateVolume { settings, terms, birth, owner, .. } => {
+                self.create_volume(settings, terms, birth, owner)?;
+            }
+            Change::UpdateVolume { name, revision, terms, unpin, .. } => {
+                self.update_volume(&name, revision, terms, unpin)?;
+            }
+            Change::DeleteVolume(id) => self.delete_volume(id)?,
+            Change::Released { node, volumes } => self.release(&volumes, |holder| holder == node),
+            Change::Place { orders, .. } => self.place(orders)?,
+            Change::Arrived(arrivals) => arrivals.into_iter().for_each(|one| self.arrive(one)),
+            Change::CreateUser(profile) => self.create_user(profile)?,
+            Change::DeleteUser(id) => self.delete_user(&id)?,
+            Change::SetRateLimit(limit) => self.records.put(limit),
+            Change::RemoveRateLimit { route } => {
+                if let Some(limit) = self.records.view.rate_limits.get(&route).cloned() {
+                    self.records.remove(&limit);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn set_nodes(&mut self, nodes: Vec<NodeRecord>) {
+        nodes.into_iter().for_each(|node| self.records.put(node));
+        self.cluster.roster = self.cluster.revision;
+        let view = self.records.view.clone();
+        self.release(&view.retired.keys().copied().collect_vec(), |node| view.has_ended(node));
+    }
+
+    fn create_volume(
+        &mut self,
+        settings: VolumeSettings,
+        terms: Terms,
+        birth: Birth,
+        owner: Profile,
+    ) -> Outcome {
+        let view = &self.records.view;
+        if view.volumes.contains_key(&settings.name) {
+            return Err(Refusal::DuplicateVolume);
+        }
+        if let Some(retired) = view.retired.values().find(|old| old.name == settings.name) {
+            return Err(Refusal::NameRetired(retired.holders.clone()));
+        }
+        expect(birth.first, self.cluster.next_partition)?;
+        if birth.partitions == 0 || birth.pattern.is_empty() {
+            return Err(Refusal::BadPlacement);
+        }
+        birth.pattern.iter().try_for_each(|founders| check_nodes(founders))?;
+        if !view.users.contains_key(&owner.id) {
+            self.create_user(owner)?;
+        }
+        let Cluster { next_volume: id, revision, .. } = self.cluster;
+        self.cluster.next_volume = VolumeId(id.0 + 1);
+        self.cluster.next_partition = birth.id_range().end;
+        let (created, route_epoch) = (self.now, RouteEpoch::FIRST);
+        self.records.put(Volume { id, created, revision, settings, terms, route_epoch, birth });
+        Ok(())
+    }
+
+    fn update_volume(
+        &mut self,
+        name: &VolumeName,
+        expected: Revision,
+        terms: Terms,
+        unpin: bool,
+    ) -> Outcome {
+        let (view, revision) = (self.records.view.clone(), self.cluster.revision);
+        let volume = view.volumes.get(name).ok_or(Refusal::NoVolume)?;
+        expect(expected, volume.revision)?;
+        if unpin {
+            let placements = view.placements.range(volume.birth.id_range());
+            for (_, pinned) in placements.filter(|(_, placement)| placement.is_pinned) {
+                self.records.put(Placement { revision, is_pinned: false, ..pinned.clone() });
+            }
+        }
+        self.records.put(Volume { revision, terms, ..Volume::clone(volume) });
+        Ok(())
+    }
+
+    fn delete_volume(&mut self, id: VolumeId) -> Outcome {
+        let view = self.records.view.clone();
+        let volume = view.volumes.values().find(|found| found.id == id).ok_or(Refusal::NoVolume)?;
+        let partitions = view.partitions_of(volume);
+        let holders: NodeList = partitions.clone().flat_map(Placed::involved).copied().collect();
+        let quorums = partitions.flat_map(Placed::electorates).map(|nodes| majority(nodes.len()));
+        self.retire(RetiredVolume {
+            id,
+            name: volume.settings.name.clone(),
+            holders: holders.iter().copied().filter(|&node| !view.has_ended(node)).collect(),
+            quorum: quorums.min().unwrap_or(1) as u8,
+        });
+        for (_, placement) in view.placements.range(volume.birth.id_range()) {
+            self.records.remove(placement);
+        }
+        self.records.remove(&**volume);
+        Ok(())
+    }
+
+    fn release(&mut self, volumes: &[VolumeId], is_released: impl Fn(NodeId) -> bool) {
+        for id in volumes {
+            if let Some(mut retired) = self.records.view.retired.get(id).cloned() {
+                retired.holders.0.retain(|&holder| !is_released(holder));
+                self.retire(retired);
+            }
+        }
+    }
+
+    /// Keeps the record for as long as the volume can serve.
+    fn retire(&mut self, retired: RetiredVolume) {
+        if retired.can_serve() { self.records.put(retired) } else { self.records.remove(&retired) }
+    }
+
+    fn place(&mut self, orders: Vec<Order>) -> Outcome {
+        let placements = orders.into_iter().map(|order| {
+            let placed = self.records.view.partition(order.partition).ok_or(Refusal::Overtaken)?;
+            expect(order.revision, placed.revision())?;
+            check_nodes(&order.nodes)?;
+            Ok(placed.aimed_at(order.nodes, order.is_pinned, self.cluster.revision))
+        });
+        let placements: Vec<_> = placements.collect::<Result<_, Refusal>>()?;
+        placements.into_iter().for_each(|placement| self.records.put(placement));
+        Ok(())
+    }
+
+    fn arrive(&mut self, arrival: Arrival) {
+        let placement = self.records.view.placements.get(&arrival.partition);
+        if let Some(reached) = placement.filter(|found| found.revision == arrival.revision) {
+            let revision = self.cluster.revision;
+            self.records.put(Placement { revision, journey: None, ..reached.clone() });
+        }
+    }
+
+    fn create_user(&mut self, profile: Profile) -> Outcome {
+        if self.records.view.users.contains_key(&profile.id) {
+            return Err(Refusal::DuplicateUser);
+        }
+        if self.records.view.user_with(&profile.access_key).is_some() {
+            return Err(Refusal::DuplicateAccessKey);
+        }
+        self.records.put(User { profile, created: self.now });
+        Ok(())
+    }
+
+    fn delete_user(&mut self, id: &UserId) -> Outcome {
+        let view = self.records.view.clone();
+        let user = view.users.get(id).ok_or(Refusal::NoUser)?;
+        if let Some(owned) = view.volumes_of(id).next() {
+            return Err(Refusal::UserOwnsVolume(owned.settings.name.clone()));
+        }
+        self.records.remove(user);
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! The records that are about the cluster as a whole: its settings, allocators and rate limits.
+
+use std::time::{Duration, SystemTime};
+
+use raftstore::{Index, PartitionId};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::VolumeId;
+use crate::format::{self, Format};
+
+/// Milliseconds since 1970, by the clock of the leader that logged the change.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Timestamp(pub(super) u64);
+
+impl Timestamp {
+    pub(super) fn of(time: SystemTime) -> Self {
+        Self(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64)
+    }
+
+    pub(crate) fn since_1970(self) -> Duration {
+        Duration::from_millis(self.0)
+    }
+}
+
+/// The log index of the command that last changed something. A command that was decided on an
+/// earlier revision is refused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Revision(#[serde(with = "format::index")] pub(super) Index);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Cluster {
+    pub(crate) name: String,
+    /// Tells it from another cluster that was founded with the same name and nodes.
+    pub(crate) uuid: Uuid,
+    pub(crate) created: Timestamp,
+    /// Of any record.
+    pub(crate) revision: Revision,
+    /// The revision of the nodes' records.
+    pub(crate) roster: Revision,
+    /// No volume is created, and nothing is moved for the sake of balance.
+    pub(crate) is_frozen: bool,
+    pub(crate) next_volume: VolumeId,
+    /// Every id below this has been given out, and none is given out twice.
+    #[serde(with = "format::partition_id")]
+    pub(crate) next_partition: PartitionId,
+}
+
+impl Format for Cluster {
+    const NAME: &'static str = "cluster record";
+    const VERSION: u8 = 1;
+}
+
+/// How often each node serves a route.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RateLimit {
+    /// The route's operation id in the API's description, in lower case.
+    pub(crate) route: String,
+    pub(crate) per_second: u32,
+    /// How long a request may wait for its turn.
+    pub(crate) patience: Duration,
+}
+
+impl Format for RateLimit {
+    const NAME: &'static str = "rate limit";
+    const VERSION: u8 = 1;
+}

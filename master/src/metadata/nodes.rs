@@ -1,0 +1,141 @@
+//! The record of a node.
+//!
+//! An operator knows a node by its number, which outlives its disks. Raft knows it by an id that
+//! names one *life* of that number. A node that comes back empty begins a new life, so to every
+//! partition it is a stranger, and nothing that the lost disk promised is taken to be its own.
+
+use std::fmt;
+
+use raftstore::NodeId;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::Zone;
+use crate::address::Address;
+use crate::format::{self, Format};
+use crate::planner::{Health, Site, Vote};
+
+/// An id is this times the count of earlier lives, plus the number.
+const IDS_PER_LIFE: u64 = 1_000_000_000;
+
+/// What `--id` gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "u64")]
+pub(crate) struct NodeNumber(u64);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a node's id is from 1 to {}", NodeNumber::MAX)]
+pub(crate) struct BadNodeNumber;
+
+impl NodeNumber {
+    pub(crate) const MAX: u64 = IDS_PER_LIFE - 1;
+
+    pub(crate) fn of(id: NodeId) -> Self {
+        Self(id.0 % IDS_PER_LIFE)
+    }
+
+    pub(crate) fn get(self) -> u64 {
+        self.0
+    }
+
+    pub(crate) fn first_life(self) -> NodeId {
+        NodeId(self.0)
+    }
+}
+
+impl TryFrom<u64> for NodeNumber {
+    type Error = BadNodeNumber;
+
+    fn try_from(number: u64) -> Result<Self, BadNodeNumber> {
+        if (1..=Self::MAX).contains(&number) { Ok(Self(number)) } else { Err(BadNodeNumber) }
+    }
+}
+
+impl fmt::Display for NodeNumber {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// How far one life of a node has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Stage {
+    /// An empty folder may join with this number.
+    Expected,
+    Member,
+    /// Its replicas and its vote are being moved to others.
+    Leaving,
+    /// The record stays, so that the id is never given out again.
+    Removed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct NodeRecord {
+    #[serde(with = "format::node_id")]
+    pub(crate) id: NodeId,
+    pub(crate) address: Address,
+    pub(crate) zone: Zone,
+    pub(crate) stage: Stage,
+    pub(crate) health: Health,
+    /// Its disk has no room for more replicas.
+    pub(crate) is_full: bool,
+    pub(crate) vote: Vote,
+    /// Names the folder that joined, which may ask again if the answer is lost. Founders have none.
+    pub(crate) ticket: Option<Uuid>,
+}
+
+impl Format for NodeRecord {
+    const NAME: &'static str = "node record";
+    const VERSION: u8 = 1;
+}
+
+impl NodeRecord {
+    pub(crate) fn founder(id: NodeId, address: Address) -> Self {
+        Self { stage: Stage::Member, health: Health::Up, ..Self::expected(id, address) }
+    }
+
+    pub(crate) fn expected(id: NodeId, address: Address) -> Self {
+        Self {
+            id,
+            address,
+            zone: Zone::default(),
+            stage: Stage::Expected,
+            health: Health::Down,
+            is_full: false,
+            vote: Vote::Auto,
+            ticket: None,
+        }
+    }
+
+    /// Ends this life, and waits for the next.
+    pub(crate) fn reborn(&self) -> Self {
+        let next = Self::expected(NodeId(self.id.0 + IDS_PER_LIFE), self.address.clone());
+        Self { zone: self.zone.clone(), ..next }
+    }
+
+    pub(crate) fn number(&self) -> NodeNumber {
+        NodeNumber::of(self.id)
+    }
+
+    /// Whether it has joined, and has not left.
+    pub(crate) fn takes_part(&self) -> bool {
+        matches!(self.stage, Stage::Member | Stage::Leaving)
+    }
+
+    pub(crate) fn site(&self) -> Site<'_> {
+        let is_leaving = self.stage == Stage::Leaving;
+        Site {
+            id: self.id,
+            zone: self.zone.as_str(),
+            // There is no point in waiting for the return of a node that is to leave.
+            health: if is_leaving && self.health != Health::Up {
+                Health::Lost
+            } else {
+                self.health
+            },
+            is_leaving,
+            is_full: self.is_full,
+            vote: self.vote,
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The record of a user.
+
+use serde::{Deserialize, Serialize};
+
+use super::{AccessKey, SecretKey, Timestamp, UserId};
+use crate::format::Format;
+
+/// CubeFS's types of user. They are recorded, and give no rights.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum UserKind {
+    Admin,
+    Normal,
+}
+
+/// What a user's creator chooses.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Profile {
+    pub(crate) id: UserId,
+    pub(crate) kind: UserKind,
+    pub(crate) access_key: AccessKey,
+    pub(crate) secret_key: SecretKey,
+    pub(crate) description: String,
+}
+
+impl Profile {
+    pub(crate) fn with_random_keys(id: UserId) -> Self {
+        Self {
+            id,
+            kind: UserKind::Normal,
+            access_key: AccessKey::random(),
+            secret_key: SecretKey::random(),
+            description: String::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct User {
+    pub(crate) profile: Profile,
+    pub(crate) created: Timestamp,
+}
+
+impl Format for User {
+    const NAME: &'static str = "user record";
+    const VERSION: u8 = 1;
+}

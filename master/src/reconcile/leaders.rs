@@ -1,0 +1,90 @@
+//! Hands each partition that this node leads to the node that should, once that one is up. It also
+//! mends a membership that is not as placed though no move is under way.
+//!
+//! It acts only on what two looks in a row have found. A node that is stopping hands its leaderships
+//! over while it still seems to be up, and must not be given them back.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::Result;
+use futures_util::{StreamExt, stream};
+use itertools::Itertools;
+use raftstore::{Event, Events, MemberType, NodeId, PartitionId};
+use tokio::task::block_in_place;
+use tokio::time::sleep;
+use tracing::debug;
+
+use super::moves::settle_members;
+use crate::metadata::{Placed, View, are_same_nodes};
+use crate::node::Node;
+
+const CONCURRENT_FIXES: usize = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Fix {
+    Members,
+    Leader(NodeId),
+}
+
+pub(super) async fn return_to_preferred(node: Arc<Node>) -> Result<Infallible> {
+    let mut earlier = HashSet::new();
+    loop {
+        let (view, events) = (node.metadata.view(), node.server.events());
+        let needed: HashSet<_> = block_in_place(|| {
+            view.partitions()
+                .filter_map(|placed| Some((placed.id(), diagnose(&node, &view, placed)?)))
+                .collect()
+        });
+        let confirmed = needed.intersection(&earlier).copied().collect_vec();
+        stream::iter(confirmed)
+            .for_each_concurrent(CONCURRENT_FIXES, |(id, fix)| mend(&node, id, fix))
+            .await;
+        if needed.is_empty() {
+            tokio::select! {
+                _ = node.metadata.wait_for(|later| later.revision() != view.revision()) => {}
+                () = change_of_role(events) => {}
+            }
+        }
+        earlier = needed;
+        sleep(2 * node.settings.election_timeout).await;
+    }
+}
+
+fn diagnose(node: &Node, view: &View, placed: Placed) -> Option<Fix> {
+    let replica = node.server.partition(placed.id())?;
+    if !replica.is_leader() || placed.journey().is_some() {
+        return None;
+    }
+    let members = replica.members();
+    let voters = members.iter().filter(|member| member.member_type == MemberType::Active);
+    let voters = voters.map(|member| member.node).collect_vec();
+    if voters.len() != members.len() || !are_same_nodes(&voters, placed.nodes()) {
+        return Some(Fix::Members);
+    }
+    let preferred = placed.nodes()[0];
+    (preferred != node.id() && view.is_up(preferred)).then_some(Fix::Leader(preferred))
+}
+
+async fn mend(node: &Node, id: PartitionId, fix: Fix) {
+    let Some(replica) = node.server.partition(id).filter(|replica| replica.is_leader()) else {
+        return;
+    };
+    let result = match fix {
+        Fix::Members => settle_members(node, &*replica).await.map(drop),
+        Fix::Leader(preferred) => replica.transfer_leader(preferred).await,
+    };
+    if let Err(error) = result {
+        debug!(partition = %id, %error, "a partition is not yet as placed");
+    }
+}
+
+async fn change_of_role(mut events: Events) {
+    while let Some(event) = events.next().await {
+        if let Event::Leader { .. } | Event::Membership { .. } | Event::Lagged(_) = event {
+            return;
+        }
+    }
+    std::future::pending().await
+}

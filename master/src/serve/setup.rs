@@ -1,0 +1,159 @@
+//! Checks a node's flags and binds its port. It comes before the data folder is touched, so a start
+//! that is refused here changes nothing.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use raftstore::{Config, NodeId};
+use tokio::net::{TcpListener, lookup_host};
+
+use crate::address::Address;
+use crate::cli::ServeOptions;
+use crate::enrolment::{Caller, Contact, DataFolder, Directory, Seat};
+use crate::http::{Access, Door, HostPolicy};
+use crate::metadata::NodeNumber;
+use crate::node::Settings;
+use crate::text_file;
+
+const MAX_CLUSTER_NAME_BYTES: usize = 64;
+const MIN_SECRET_BYTES: usize = 16;
+
+pub(super) struct Setup {
+    pub(super) options: ServeOptions,
+    pub(super) number: NodeNumber,
+    /// `--listen`, as another node would dial it.
+    pub(super) listener: Address,
+    bound: SocketAddr,
+    secrets: Vec<String>,
+    tokens: Vec<String>,
+}
+
+impl Setup {
+    pub(super) async fn prepare(options: ServeOptions) -> Result<(Self, TcpListener)> {
+        let (number, listen) = (NodeNumber::try_from(options.id)?, options.listen.clone());
+        ensure!(
+            (1..=MAX_CLUSTER_NAME_BYTES).contains(&options.cluster_name.len()),
+            "--cluster-name must have 1 to {MAX_CLUSTER_NAME_BYTES} bytes"
+        );
+        ensure!(
+            options.peers.as_ref().is_none_or(|peers| peers.address_of(number).is_some()),
+            "--peers does not list this node, whose --id is {number}"
+        );
+        let secrets = read_secrets("secret", options.secret_file.as_deref())?;
+        let tokens = read_secrets("token", options.token_file.as_deref())?;
+        ensure!(
+            tokens.iter().all(|token| token.bytes().all(|byte| byte.is_ascii_graphic())),
+            "a token in --token-file has a space, or a character that is not ASCII"
+        );
+        let mut addresses = lookup_host(&listen)
+            .await
+            .with_context(|| format!("--listen {listen:?} is not a usable host:port"))?;
+        let address =
+            addresses.next().ok_or_else(|| anyhow!("--listen {listen:?} has no address"))?;
+        ensure!(
+            address.ip().is_loopback()
+                || options.insecure
+                || !(secrets.is_empty() || tokens.is_empty()),
+            "{address} is not a loopback address, so anyone who can reach it could read and change everything: \
+             pass --secret-file and --token-file, or --insecure on a network that you trust"
+        );
+        let tcp = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot listen on TCP {address}"))?;
+        let bound = tcp.local_addr()?;
+        // The library binds it for good, but only once the node has a seat.
+        UdpSocket::bind(bound).with_context(|| format!("cannot listen on UDP {bound}"))?;
+        let listener = Address::of_listener(&listen, bound)
+            .context("--listen gives no address for other nodes")?;
+
+        let setup = Self { options, number, listener, bound, secrets, tokens };
+        setup.config(number.first_life()).check().map_err(|error| anyhow!("{error}"))?;
+        Ok((setup, tcp))
+    }
+
+    pub(super) fn config(&self, id: NodeId) -> Config {
+        let options = &self.options;
+        let config = Config::new(id, self.bound, DataFolder::log_folder(&options.data_dir))
+            .heartbeat(options.heartbeat)
+            .election_timeout(options.election_timeout)
+            .snapshot_after_bytes(options.compact_after)
+            .retained_log_bytes(options.compact_after / 4);
+        let config = self.secrets.iter().cloned().fold(config, Config::secret);
+        if options.insecure { config.insecure() } else { config }
+    }
+
+    pub(super) fn settings(&self, folder: &DataFolder) -> Settings {
+        let options = &self.options;
+        let founders = options.peers.iter().flat_map(|peers| peers.nodes());
+        let others =
+            founders.filter(|(number, _)| *number != self.number).map(|(_, address)| address);
+        // A node that listens somewhere new has moved, whatever its first flags still say.
+        let as_before = match folder.seat() {
+            Some(_) => folder.first_address(&self.listener),
+            None => options.peers.as_ref().and_then(|peers| peers.address_of(self.number)),
+        };
+        Settings {
+            address: options.advertise.as_ref().or(as_before).unwrap_or(&self.listener).clone(),
+            zone: options.zone.clone(),
+            seeds: others.chain(&options.join).cloned().collect(),
+            store_folder: folder.store_folder().to_owned(),
+            cache_bytes: options.cache_bytes as usize,
+            election_timeout: options.election_timeout,
+            repair_after: options.repair_after,
+        }
+    }
+
+    /// The seat that the node takes if it founds a cluster. With `--join` it never does.
+    pub(super) fn founders_seat(&self, own: &Address) -> Option<Seat> {
+        let alone = [(self.number, own.clone())];
+        let founders = self.options.peers.as_ref().map_or(&alone[..], |peers| peers.nodes());
+        let contact = |(number, address): &(NodeNumber, Address)| Contact {
+            id: number.first_life(),
+            address: address.clone(),
+        };
+        self.options.join.is_empty().then(|| Seat {
+            id: self.number.first_life(),
+            cluster_name: self.options.cluster_name.clone(),
+            founders: founders.iter().map(|(number, _)| number.first_life()).collect(),
+            directory: Directory {
+                contacts: founders.iter().map(contact).collect(),
+                ..Directory::default()
+            },
+        })
+    }
+
+    pub(super) fn door(&self, own: &Address) -> Door {
+        let names = [&self.options.listen, own.as_str()];
+        Door {
+            hosts: HostPolicy::new(self.bound, names, !self.tokens.is_empty()),
+            access: Access { tokens: self.tokens.clone(), public_reads: self.options.public_reads },
+        }
+    }
+
+    pub(super) fn caller(&self) -> Caller {
+        Caller::new(self.tokens.first().cloned())
+    }
+}
+
+/// The lines of `--secret-file` or `--token-file`.
+fn read_secrets(kind: &str, file: Option<&Path>) -> Result<Vec<String>> {
+    let read = |file| {
+        let text = text_file::read(file)?;
+        let lines: Vec<_> = text
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty())
+            .map(str::to_owned)
+            .collect();
+        ensure!(!lines.is_empty(), "it holds no {kind}");
+        ensure!(
+            lines.iter().all(|line| line.len() >= MIN_SECRET_BYTES),
+            "a {kind} is under {MIN_SECRET_BYTES} bytes"
+        );
+        Ok(lines)
+    };
+    file.map_or(Ok(Vec::new()), |file| {
+        read(file).with_context(|| format!("cannot use --{kind}-file {}", file.display()))
+    })
+}

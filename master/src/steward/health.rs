@@ -1,0 +1,85 @@
+//! Commits whether each node is up, down or lost, and whether its disk is full, when that changes.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use raftstore::NodeId;
+use tracing::{info, warn};
+
+use super::{Duty, commit, glance};
+use crate::admin::Failure;
+use crate::metadata::{Change, Gauges, NodeRecord, REPORT_INTERVAL, View};
+use crate::node::{Node, Settings};
+use crate::planner::Health;
+
+/// A disk with less free than this gets no more replicas, until it has twice as much.
+const MIN_FREE_BYTES: u64 = 256 << 20;
+
+#[derive(Default)]
+pub(super) struct Watch {
+    /// When each node that has never been heard here was first missed.
+    missed_since: HashMap<NodeId, Instant>,
+}
+
+impl Duty for Watch {
+    async fn perform(&mut self, node: &Node, view: &View) -> Result<(), Failure> {
+        let summary = node.metadata.summary(glance()).await?;
+        let peers = node.server.status().peers.into_iter();
+        let heard = peers.filter_map(|peer| Some((peer.node, peer.silent_for?)));
+        let silences: HashMap<_, _> = heard.chain([(node.id(), Duration::ZERO)]).collect();
+        self.missed_since.retain(|&id, _| view.member(id).is_some());
+
+        let mut nodes = Vec::new();
+        for known in view.members() {
+            let silence = silences.get(&known.id).copied().unwrap_or_else(|| {
+                self.missed_since.entry(known.id).or_insert_with(Instant::now).elapsed()
+            });
+            // A report from before the silence says nothing of the node that has come back.
+            let report =
+                summary.nodes.get(&known.number()).filter(|(_, age)| *age < REPORT_INTERVAL);
+            let report =
+                report.filter(|_| silences.contains_key(&known.id)).map(|(gauges, _)| gauges);
+            let found = assess(known, silence, report, &node.settings);
+            nodes.extend(Some(found).filter(|found| found != known));
+        }
+        if !nodes.is_empty() {
+            commit(node, &Change::SetNodes { roster: view.roster(), nodes: nodes.clone() }).await?;
+            nodes.iter().for_each(announce);
+        }
+        Ok(())
+    }
+}
+
+/// A node is up again only once it reports, by when it has reopened its replicas.
+fn assess(
+    known: &NodeRecord,
+    silence: Duration,
+    report: Option<&Gauges>,
+    settings: &Settings,
+) -> NodeRecord {
+    let health = match known.health {
+        _ if silence >= settings.repair_after.max(settings.election_timeout) => Health::Lost,
+        Health::Up if silence >= settings.election_timeout => Health::Down,
+        _ if silence < settings.election_timeout && report.is_some() => Health::Up,
+        unchanged => unchanged,
+    };
+    let needed = if known.is_full { 2 * MIN_FREE_BYTES } else { MIN_FREE_BYTES };
+    let is_full =
+        report.map_or(known.is_full, |disk| disk.is_disk_full || disk.free_bytes < needed);
+    NodeRecord { health, is_full, ..known.clone() }
+}
+
+fn announce(record: &NodeRecord) {
+    let node = record.number().get();
+    match record.health {
+        Health::Up if record.is_full => {
+            warn!(node, "a node's disk is full, so it gets no more replicas")
+        }
+        Health::Up => info!(node, "a node is up"),
+        Health::Down => warn!(node, "a node is down"),
+        Health::Lost => warn!(
+            node,
+            "a node has been silent for --repair-after, so its replicas are moved to others"
+        ),
+    }
+}

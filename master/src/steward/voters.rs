@@ -1,0 +1,50 @@
+//! Keeps every node a member of the metadata group, and the right ones its voters.
+
+use itertools::Itertools;
+use raftstore::{MemberChange, MemberType};
+use tracing::info;
+
+use super::{Duty, METADATA_TIME};
+use crate::admin::Failure;
+use crate::deadline::Deadline;
+use crate::metadata::{View, are_same_nodes, numbers};
+use crate::node::Node;
+use crate::planner;
+
+pub(super) struct Electorate;
+
+impl Duty for Electorate {
+    async fn perform(&mut self, node: &Node, view: &View) -> Result<(), Failure> {
+        if changes(node, view).is_empty() {
+            return Ok(());
+        }
+        // A membership carries no revision, so it is decided on the current view.
+        let view = node.metadata.current_view(Deadline::after(METADATA_TIME)).await?;
+        let before = node.metadata.voters();
+        node.metadata.partition().change_member(&changes(node, &view)).await?;
+        let voters = node.metadata.voters();
+        if voters != before {
+            info!(voters = numbers(&voters), "the metadata group's voters have changed");
+        }
+        Ok(())
+    }
+}
+
+/// The next step. Members come and go apart from the voters, whose change may have to wait.
+fn changes(node: &Node, view: &View) -> Vec<MemberChange> {
+    let members = node.metadata.partition().members().into_iter().map(|one| one.node).collect_vec();
+    let voters = node.metadata.voters();
+    let ended = members.iter().filter(|&&id| view.has_ended(id) && !voters.contains(&id));
+    let newcomers = view.members().filter(|record| !members.contains(&record.id));
+    let passive_changes = ended
+        .map(|&id| MemberChange::Remove(id))
+        .chain(newcomers.map(|record| MemberChange::Add(record.id, MemberType::Passive)))
+        .collect_vec();
+    let wanted = planner::voters(&view.sites(), &voters);
+    if !passive_changes.is_empty() || are_same_nodes(&wanted, &voters) {
+        return passive_changes;
+    }
+    let demoted =
+        voters.iter().filter(|id| !wanted.contains(id)).map(|&id| MemberChange::Demote(id));
+    wanted.iter().map(|&id| MemberChange::Promote(id)).chain(demoted).collect()
+}

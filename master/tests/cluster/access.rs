@@ -1,0 +1,157 @@
+//! Users, tokens, rate limits, and the API's description.
+
+use std::fs;
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use crate::harness::{Client, Cluster, OWNER_KEY, wait_until};
+
+const TOKEN: &str = "the-operators-token";
+
+fn status(node: &Client, credential: &str, method: &str, path: &str) -> u16 {
+    node.send(method, path, &[("Authorization", &format!("Bearer {credential}"))], b"v").status
+}
+
+fn create_user(node: &Client, body: Value) -> Value {
+    node.send("POST", "/user/create", &[], format!("\u{feff}{body}").as_bytes()).json()
+}
+
+#[test]
+fn users_and_limits_hold_on_every_node_even_one_that_joins_by_snapshot() {
+    let mut cluster = Cluster::start_with(3, &["--compact-after", "1024"]);
+    let node = cluster.node(1);
+    let user =
+        create_user(&node, json!({ "id": "me", "type": "3", "ak": "", "pwd": "" }))["data"].take();
+    let keys = ["access_key", "secret_key"].map(|key| user[key].as_str().unwrap());
+    node.create_volume("vol", 1);
+    node.admin("/admin/createVol?name=theirs&owner=them&capacity=1");
+    for (body, code) in [
+        (json!({ "id": "them", "type": 3 }), 45),
+        (json!({ "id": "1x", "type": 3 }), 55),
+        (json!({ "id": "x", "type": 1 }), 56),
+        (json!({ "id": "x", "type": 3, "ak": keys[0] }), 59),
+        (json!({ "id": "x", "type": 3, "sk": "short" }), 60),
+        (json!({ "type": 3 }), 2),
+    ] {
+        assert_eq!(create_user(&node, body)["code"], code);
+    }
+    node.assert_refuses("/user/delete?user=me", 53, "such as vol");
+    node.assert_refuses("/user/info?user=x", 46, "user not exists");
+    node.assert_refuses(
+        "/admin/setApiQpsLimit?name=nothing&limit=1&timeout=1",
+        2,
+        "getMasterApiList",
+    );
+    node.assert_refuses(
+        "/admin/setApiQpsLimit?name=adminsetapiqpslimit&limit=1&timeout=1",
+        2,
+        "cannot be limited",
+    );
+    for name in ["AdminGetIp", "deletekey"] {
+        node.admin(&format!("/admin/setApiQpsLimit?name={name}&limit=0&timeout=1"));
+    }
+    wait_until("the log to be compacted", || {
+        node.admin(&format!(
+            "/vol/update?name=vol&authKey={OWNER_KEY}&description={}",
+            "d".repeat(1000)
+        ));
+        cluster.nodes().iter().all(|node| node.metric("master_store_flushes_total") > Some(20.0))
+    });
+    cluster.restart([4]);
+    assert!(
+        cluster.node(4).metric("master_snapshots_restored_total{machine=\"metadata\"}").is_some()
+    );
+    cluster.kill([cluster.metadata_leader()]);
+
+    let nodes = cluster.running().into_iter().map(|id| cluster.node(id)).collect_vec();
+    for node in &nodes {
+        assert_eq!(node.admin("/user/info?user=me")["policy"]["own_vols"], json!(["vol"]));
+        assert_eq!(node.admin("/admin/getApiQpsLimit")["/admin/getIp"]["api_name"], "admingetip");
+        assert_eq!(node.get("/admin/getIp").status, 429);
+        node.send("DELETE", "/v1/volumes/vol/keys/a/b", &[], &[]).assert_error(
+            429,
+            "rate_limited",
+            "deletekey",
+        );
+        wait_until("a write", || {
+            status(node, &keys.join(":"), "PUT", "/v1/volumes/vol/keys/a") == 200
+        });
+        assert_eq!(status(node, &keys.join(":"), "PUT", "/v1/volumes/theirs/keys/a"), 401);
+        assert_eq!(status(node, &keys.join(":"), "GET", "/user/list"), 401);
+        assert_eq!(
+            status(
+                node,
+                &format!("{}:{}", keys[0], "x".repeat(32)),
+                "GET",
+                "/v1/volumes/vol/keys/a"
+            ),
+            401
+        );
+    }
+
+    nodes[0].admin("/admin/rmApiQpsLimit?name=admingetip");
+    nodes[0].delete_volume("vol");
+    nodes[0].admin("/user/delete?user=me");
+    nodes[0].create_volume("vol", 1);
+    assert_eq!(nodes[1].admin("/user/list?keywords=me").as_array().unwrap().len(), 1);
+    assert_eq!(nodes[1].admin("/admin/getIp")["Ip"], "127.0.0.1");
+    assert_eq!(status(&nodes[1], &keys.join(":"), "GET", "/v1/volumes/vol/keys/a"), 401);
+}
+
+#[test]
+fn a_burst_past_a_limit_is_refused_in_part() {
+    let cluster = Cluster::start(1);
+    let node = cluster.node(1);
+    node.admin("/admin/setApiQpsLimit?name=admingetip&limit=1&timeout=1");
+    let statuses = std::thread::scope(|scope| {
+        let calls = (0..40).map(|_| scope.spawn(|| node.get("/admin/getIp").status)).collect_vec();
+        calls.into_iter().map(|call| call.join().unwrap()).sorted().dedup().collect_vec()
+    });
+    assert_eq!(statuses, [200, 429]);
+}
+
+#[test]
+fn with_a_token_every_described_route_but_the_probes_is_closed_and_nodes_still_join() {
+    let tokens = NamedTempFile::new().unwrap();
+    fs::write(&tokens, format!("\u{feff}a-newer-token-that-is-sent\r\n{TOKEN}\r\n")).unwrap();
+    let mut cluster = Cluster::start_with(1, &["--token-file", tokens.path().to_str().unwrap()]);
+    cluster.launch_with(2, &["--join", &cluster.address(1), "--public-reads"]);
+    let (closed, public) = (cluster.node(1), cluster.node(2));
+    wait_until("the node to join", || public.is_ready());
+
+    let paths = public.get("/openapi.json").json()["paths"].take();
+    let operations = paths.as_object().unwrap().iter().flat_map(|(path, methods)| {
+        methods
+            .as_object()
+            .unwrap()
+            .iter()
+            .map(move |(method, it)| (path, method.to_uppercase(), it))
+    });
+    assert!(operations.clone().map(|(_, _, it)| it["operationId"].as_str().unwrap()).all_unique());
+    for (path, method, operation) in operations.filter(|(_, _, it)| it["tags"][0] != "probes") {
+        let path = path.replace(['{', '}'], "");
+        let is_view = operation["tags"][0] == "views";
+        closed.send(&method, &path, &[], &[]).assert_error(401, "unauthorized", "Bearer");
+        assert_eq!(status(&closed, "not-the-operators-token", &method, &path), 401);
+        assert_eq!(
+            public.send(&method, &path, &[], &[]).status,
+            if is_view { 200 } else { 401 },
+            "{path}"
+        );
+        assert!(
+            !is_view
+                || !["/user/", "/v1/"].iter().any(|part| path.starts_with(part))
+                    && path != "/client/vol"
+        );
+    }
+    for path in ["/peer/join", "/peer/greet"] {
+        assert_eq!(public.send("POST", path, &[], &[]).status, 401);
+        assert_eq!(status(&public, TOKEN, "POST", path), 400);
+    }
+    closed.admin(&format!("/admin/createVol?name=vol&owner=me&capacity=1&clientIDKey={TOKEN}"));
+    assert_eq!(status(&closed, TOKEN, "PUT", "/v1/volumes/vol/keys/a"), 200);
+    assert_eq!(public.admin("/get/raftStatus")["State"], "StateLeader");
+    assert!(!cluster.process(1).output().contains(TOKEN));
+}

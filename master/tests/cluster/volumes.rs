@@ -1,0 +1,93 @@
+//! Volumes that change, fill up and are measured.
+
+use serde_json::json;
+
+use crate::harness::{Client, Cluster, Load, OWNER_KEY, column, wait_until};
+
+fn change(route: &str, parameters: &str) -> String {
+    format!("/vol/{route}?name=vol&authKey={OWNER_KEY}&{parameters}")
+}
+
+fn wait_for_use(node: &Client, bytes: u64) {
+    wait_until("the volume's size", || node.admin("/client/volStat?name=vol")["UsedSize"] == bytes);
+}
+
+#[test]
+fn a_volume_is_updated_and_its_replica_count_changed_under_writes() {
+    let cluster = Cluster::start(3);
+    let node = cluster.node(1);
+    node.create_volume("vol", 6);
+    node.admin(&change("expand", "capacity=9"));
+    cluster.node(2).admin(&change("shrink", "capacity=5"));
+    cluster.node(3).admin(&change("update", "description=new&replicaNum=0&zoneName="));
+    node.assert_refuses(&change("expand", "capacity=5"), 2, "more than the present 5 GiB");
+    node.assert_refuses(&change("shrink", "capacity=5"), 2, "less than the present 5 GiB");
+    node.assert_refuses(&change("update", "replicaNum=4&capacity=7"), 26, "the cluster has 3");
+    node.assert_refuses("/vol/update?name=vol&authKey=wrong&capacity=7", 34, "authKey");
+    node.assert_refuses("/dataPartition/create?name=vol&count=1", 1, "their count is fixed");
+    let volume = node.admin("/admin/getVol?name=vol");
+    assert_eq!(
+        json!(["Capacity", "Description", "DpReplicaNum"].map(|key| &volume[key])),
+        json!([5, "new", 3])
+    );
+
+    let load = Load::start(cluster.nodes());
+    for replicas in [1, 3] {
+        load.wait_for_more();
+        node.admin(&change("update", &format!("replicaNum={replicas}")));
+        cluster.wait_for_status("the new count", |status| {
+            status["Moving"] == 0 && column(status, "Running") == json!(vec![2 * replicas; 3])
+        });
+    }
+    load.finish().check(&cluster.nodes());
+}
+
+#[test]
+fn usage_counts_keys_and_values_once_and_is_right_after_a_leader_change_and_a_restart() {
+    let mut cluster = Cluster::start(3);
+    let node = cluster.node(1);
+    node.create_volume("vol", 4);
+    (0..10).for_each(|key| _ = node.write("vol", &format!("k{key}"), [0; 98]));
+    wait_for_use(&node, 1000);
+    node.write("vol", "k0", [0; 48]);
+    node.key("DELETE", "vol", "k1", &[]);
+    wait_for_use(&node, 850);
+
+    cluster.kill([cluster.metadata_leader()]);
+    let survivor = cluster.node(cluster.running()[0]);
+    assert_eq!(survivor.admin("/vol/list")[0]["UsedSize"], 850);
+    cluster.running().into_iter().for_each(|id| cluster.stop(id));
+    cluster.restart(1..=3);
+    wait_for_use(&node, 850);
+    let size =
+        |id| node.admin(&format!("/dataPartition/get?id={id}"))["Replicas"][0]["UsedSize"].as_u64();
+    wait_until("the partitions' sizes", || (2..6).map(size).sum::<Option<u64>>() == Some(850));
+    let disk = node.admin("/dataNode/get?id=2");
+    let system = rustix::fs::statvfs(cluster.data_folder(2)).unwrap();
+    assert_eq!(disk["TotalWeight"], system.f_blocks * system.f_frsize);
+}
+
+#[test]
+#[ignore = "it writes a gibibyte"]
+fn a_full_volume_refuses_more_until_it_is_expanded_or_has_room_again() {
+    let cluster = Cluster::start(1);
+    let (node, value) = (cluster.node(1), vec![7; 4 << 20]);
+    node.create_volume("vol", 4);
+    (0..256).for_each(|key| _ = node.write("vol", &key.to_string(), &value));
+    let wait_for_status = |status| {
+        wait_until("a small write", || node.key("PUT", "vol", "small", b"v").status == status)
+    };
+    wait_until("the volume to be full", || {
+        node.admin("/client/partitions?name=vol")["VolReadOnly"] == true
+    });
+    node.key("PUT", "vol", "more", b"v").assert_error(507, "volume_full", "capacity");
+    assert_eq!(node.key("GET", "vol", "0", &[]).body, value);
+
+    assert_eq!(node.key("DELETE", "vol", "0", &[]).status, 200);
+    wait_for_status(200);
+    node.write("vol", "0", &value);
+    wait_for_status(507);
+    node.admin(&change("expand", "capacity=2"));
+    wait_for_status(200);
+    node.assert_refuses(&change("shrink", "capacity=1"), 2, "bytes in use");
+}
