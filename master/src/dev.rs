@@ -16,9 +16,9 @@ use tokio::process::{Child, ChildStdin, Command};
 use tokio::task::{JoinSet, spawn_blocking};
 use tracing::warn;
 
+use crate::admin::Code;
 use crate::cli::DevOptions;
 use crate::format::Format;
-use crate::http::Code;
 use crate::{configuration, record_file, signals};
 
 const SHAPE_FILE: &str = "dev";

@@ -8,7 +8,7 @@ use ureq::http::header::CONTENT_TYPE;
 use ureq::http::{Method, Request};
 
 use super::connection::{Connection, Effect, OutcomeUnknown, reason};
-use crate::http::Code;
+use crate::admin::Code;
 
 /// A request in the making.
 pub(super) struct Call {

@@ -1,6 +1,5 @@
 //! `master cluster`, and the status that the other commands find nodes in.
 
-use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
@@ -9,8 +8,11 @@ use itertools::Itertools;
 use serde::Deserialize;
 
 use super::admin::{Call, Data};
-use super::connection::{Address, Connection};
+use super::connection::Connection;
 use super::output::{Output, facts, or_dash, plain, size, table, yes_or_no};
+use crate::address::Address;
+use crate::admin::NodeName;
+use crate::metadata::NodeNumber;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Action {
@@ -33,21 +35,22 @@ pub(super) struct Status {
     partitions: u64,
     moving: u64,
     under_replicated: u64,
-    without_quorum: u64,
+    pub(super) without_quorum: u64,
     pub(super) nodes: Vec<Node>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct Node {
     #[serde(rename = "ID")]
-    pub(super) id: u64,
-    pub(super) addr: String,
+    pub(super) id: NodeNumber,
+    pub(super) addr: Address,
     zone: String,
     pub(super) state: State,
     voter: bool,
     pub(super) replicas: u64,
     pub(super) moving: u64,
+    pub(super) running: Option<u64>,
     leaders: Option<u64>,
     total_bytes: Option<u64>,
     used_bytes: Option<u64>,
@@ -63,28 +66,16 @@ pub(super) enum State {
     Expected,
 }
 
-/// A node as an operator names it.
-#[derive(Clone, Debug)]
-pub(crate) enum NodeName {
-    Id(u64),
-    Address(String),
-}
-
 impl FromStr for NodeName {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let address = || text.parse().map(|address: Address| Self::Address(address.to_string()));
-        let name = text.parse().map(Self::Id).or_else(|_| address());
-        name.ok().context("it is neither a node's id nor its host:port")
-    }
-}
-
-impl fmt::Display for NodeName {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Id(id) => id.fmt(formatter),
-            Self::Address(address) => address.fmt(formatter),
+        match text.parse::<u64>() {
+            Ok(number) => Ok(Self::Number(number.try_into()?)),
+            Err(_) => text
+                .parse()
+                .map(Self::Address)
+                .context("it is neither a node's id nor its host:port"),
         }
     }
 }
@@ -101,11 +92,15 @@ impl Status {
     }
 
     pub(super) fn node(&self, name: &NodeName) -> Result<&Node> {
-        let is_named = |node: &&Node| match name {
-            NodeName::Id(id) => node.id == *id,
-            NodeName::Address(address) => node.addr == *address,
-        };
-        self.nodes.iter().find(is_named).with_context(|| format!("there is no node {name}"))
+        let mut nodes = self.nodes.iter();
+        match name {
+            NodeName::Number(id) => {
+                nodes.find(|node| node.id == *id).with_context(|| format!("there is no node {id}"))
+            }
+            NodeName::Address(address) => nodes
+                .find(|node| node.addr == *address)
+                .with_context(|| format!("no node has the address {address}")),
+        }
     }
 
     fn describe(&self) -> String {
@@ -140,7 +135,7 @@ impl Status {
             let disk = node.used_bytes.zip(node.total_bytes);
             [
                 node.id.to_string(),
-                node.addr.clone(),
+                node.addr.to_string(),
                 node.zone.clone(),
                 format!("{:?}", node.state).to_lowercase(),
                 yes_or_no(node.voter),

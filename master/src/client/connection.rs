@@ -2,50 +2,25 @@
 //!
 //! A change goes on to the next address only when it is certain not to have been made.
 
-use std::fmt;
 use std::io::ErrorKind;
 use std::net::ToSocketAddrs;
 use std::path::Path;
-use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use serde_json::Value;
 use ureq::http::header::AUTHORIZATION;
-use ureq::http::uri::Authority;
 use ureq::http::{HeaderValue, Request, Response, StatusCode};
 use ureq::{Agent, Timeout};
 
-use crate::http::Code;
+use crate::address::Address;
+use crate::admin::Code;
 use crate::text_file;
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
 const MAX_REPLY_BYTES: u64 = 256 << 20;
 const MAX_QUOTED_CHARS: usize = 1000;
-
-/// A node's `host:port`.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Address(Authority);
-
-impl FromStr for Address {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let authority =
-            text.trim().trim_start_matches("http://").trim_end_matches('/').parse().ok();
-        let is_whole = |it: &Authority| {
-            it.port_u16().is_some() && !it.host().is_empty() && !it.as_str().contains('@')
-        };
-        authority.filter(is_whole).map(Self).context("it is not host:port")
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
 
 /// What a request does, and so whether it is safe to send twice.
 #[derive(Clone, Copy, PartialEq)]
@@ -122,7 +97,7 @@ impl Connection {
 
     fn attempt(&self, address: &Address, mut request: Request<Vec<u8>>) -> Result<Reply, Miss> {
         // ureq reports a name that does not resolve just as it does a broken connection.
-        address.0.as_str().to_socket_addrs().map_err(Miss::not_applied)?;
+        address.as_str().to_socket_addrs().map_err(Miss::not_applied)?;
         *request.uri_mut() =
             format!("http://{address}{}", request.uri()).parse().map_err(Miss::not_applied)?;
         request.headers_mut().extend(self.authorization.clone().map(|it| (AUTHORIZATION, it)));

@@ -20,8 +20,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
+use crate::address::Address;
+use connection::Connection;
 pub(crate) use connection::OutcomeUnknown;
-use connection::{Address, Connection};
 use output::Output;
 pub(crate) use output::plain;
 

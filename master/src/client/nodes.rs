@@ -3,14 +3,15 @@
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use clap::Subcommand;
 
 use super::admin::{Call, Data};
-use super::cluster::{Node, NodeName, State, Status};
+use super::cluster::{Node, State, Status};
 use super::connection::Connection;
 use super::output::Output;
 use super::progress;
+use crate::admin::NodeName;
 
 /// A node that is already running with an empty folder rejoins well within this.
 const REJOIN_TIME: Duration = Duration::from_secs(10);
@@ -27,11 +28,16 @@ pub(crate) enum Action {
         #[arg(long)]
         no_wait: bool,
     },
+    /// Keep a node that is being removed
+    Keep {
+        /// Its id or address
+        node: NodeName,
+    },
     /// Declare a node's disk lost, so that it may rejoin with an empty folder and be refilled
     Replace {
         /// Its id or address
         node: NodeName,
-        /// Go ahead even where the cluster would refuse
+        /// Even if a partition has no quorum without the old disk
         #[arg(long)]
         force: bool,
         /// Return once the work has begun
@@ -53,6 +59,10 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
             let begun = call.message(connection)?;
             if no_wait { begun } else { await_removal(&others(connection, &status, node), node)? }
         }
+        Action::Keep { node } => {
+            let call = Call::change("/dataNode/cancelDecommission");
+            call.with("id", status.node(&node)?.id).message(connection)?
+        }
         Action::Replace { node, force, no_wait } => {
             let node = status.node(&node)?;
             let call = Call::change("/dataNode/replace").with("id", node.id).with("force", force);
@@ -67,44 +77,48 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
 fn others(connection: &Connection, status: &Status, node: &Node) -> Connection {
     let live = status.nodes.iter().filter(|other| other.state == State::Up);
     let mut addresses = connection.addresses().to_vec();
-    addresses.extend(live.filter_map(|other| other.addr.parse().ok()));
-    addresses.sort_by_key(|address| address.to_string() == node.addr);
+    addresses.extend(live.map(|other| other.addr.clone()));
+    addresses.sort_by_key(|address| *address == node.addr);
     connection.to(addresses)
-}
-
-/// `None` once it is no longer in the cluster.
-fn look_up(connection: &Connection, id: u64) -> Result<Option<Node>> {
-    Ok(Status::fetch(connection)?.view.nodes.into_iter().find(|node| node.id == id))
 }
 
 fn await_removal(connection: &Connection, &Node { id, replicas, .. }: &Node) -> Result<String> {
     let bar = progress::bar(format!("draining node {id}"), replicas);
-    progress::follow(|| {
-        let Some(node) = look_up(connection, id)? else { return Ok(Break(())) };
+    progress::follow(connection, Status::fetch, |status| {
+        let Ok(node) = status.node(&NodeName::Number(id)) else {
+            return Break(Ok(format!("removed node {id}")));
+        };
+        if node.state != State::Draining {
+            return Break(Err(anyhow!("the removal was called off, and node {id} stays")));
+        }
         bar.set_position(replicas.saturating_sub(node.replicas + node.moving));
-        Ok(Continue(()))
-    })?;
-    Ok(format!("removed node {id}"))
+        Continue(())
+    })
 }
 
 fn await_refill(connection: &Connection, &Node { id, replicas, .. }: &Node) -> Result<String> {
     let (bar, started) = (progress::bar(format!("refilling node {id}"), replicas), Instant::now());
-    let end = progress::follow(|| {
-        let Some(node) = look_up(connection, id)? else { return Ok(Break(None)) };
-        let is_over = if node.state == State::Expected {
-            started.elapsed() > REJOIN_TIME
-        } else {
-            bar.set_length(node.replicas);
-            bar.set_position(node.replicas.saturating_sub(node.moving));
-            node.state == State::Up && node.moving == 0
+    progress::follow(connection, Status::fetch, |status| {
+        let Ok(node) = status.node(&NodeName::Number(id)) else {
+            return Break(Err(anyhow!("node {id} was removed meanwhile")));
         };
-        Ok(if is_over { Break(Some(node.state)) } else { Continue(()) })
-    })?;
-    match end {
-        Some(State::Expected) => Ok(format!(
-            "node {id} is expected: start it with an empty folder, and it will be refilled"
-        )),
-        Some(_) => Ok(format!("node {id} has rejoined and been refilled")),
-        None => bail!("node {id} was removed meanwhile"),
-    }
+        let filled = node.running.unwrap_or(0).saturating_sub(node.moving);
+        bar.set_length(node.replicas);
+        bar.set_position(filled);
+        let is_idle = node.state == State::Up && node.moving == 0;
+        Break(Ok(match node.state {
+            State::Expected if started.elapsed() > REJOIN_TIME => {
+                format!(
+                    "node {id} is expected: start it with an empty folder, and it will be refilled"
+                )
+            }
+            _ if is_idle && filled >= node.replicas => {
+                format!("node {id} has rejoined and been refilled")
+            }
+            _ if is_idle && filled + status.without_quorum >= node.replicas => {
+                format!("node {id} has rejoined, but partitions without a quorum cannot refill it")
+            }
+            _ => return Continue(()),
+        }))
+    })
 }

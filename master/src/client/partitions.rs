@@ -2,15 +2,17 @@
 
 use std::ops::ControlFlow::{Break, Continue};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 use clap::Subcommand;
 use serde::Deserialize;
 
 use super::admin::{Call, Data};
-use super::cluster::{NodeName, Status};
+use super::cluster::Status;
 use super::connection::Connection;
 use super::output::{Output, facts, or_dash, table, yes_or_no};
 use super::progress;
+use crate::address::Address;
+use crate::admin::NodeName;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Action {
@@ -47,6 +49,7 @@ struct Partition {
     replica_num: u8,
     leader_addr: String,
     is_recover: bool,
+    is_pinned: bool,
     hosts: Vec<String>,
     /// Those of the hosts, in their order.
     zones: Vec<String>,
@@ -73,14 +76,18 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
     }
 }
 
-fn await_move(connection: &Connection, id: u64, from: &String) -> Result<String> {
+fn await_move(connection: &Connection, id: u64, from: &Address) -> Result<String> {
     let _spinner = progress::spinner(format!("moving partition {id} off {from}"));
-    let hosts = progress::follow(|| {
-        let partition = Partition::fetch(connection, id)?.view;
-        Ok(if partition.is_recover { Continue(()) } else { Break(partition.hosts) })
-    })?;
-    ensure!(!hosts.contains(from), "the move was called off, and {from} keeps its replica");
-    Ok(format!("partition {id} is now on {}", hosts.join(", ")))
+    let fetch = |connection: &Connection| Partition::fetch(connection, id);
+    progress::follow(connection, fetch, |Partition { is_recover, hosts, .. }| {
+        if is_recover {
+            Continue(())
+        } else if hosts.iter().any(|host| host == from.as_str()) {
+            Break(Err(anyhow!("the move was called off, and {from} keeps its replica")))
+        } else {
+            Break(Ok(format!("partition {id} is now on {}", hosts.join(", "))))
+        }
+    })
 }
 
 impl Partition {
@@ -94,6 +101,7 @@ impl Partition {
             ("Volume", self.vol_name.clone()),
             ("Replicas wanted", self.replica_num.to_string()),
             ("Moving", yes_or_no(self.is_recover)),
+            ("Pinned", yes_or_no(self.is_pinned)),
         ]);
         let rows = self.hosts.iter().enumerate().map(|(position, host)| {
             [host.clone(), or_dash(self.zones.get(position)), yes_or_no(*host == self.leader_addr)]

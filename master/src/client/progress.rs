@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::connection::OutcomeUnknown;
+use super::admin::Data;
+use super::connection::{Connection, OutcomeUnknown};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Long enough for an election, or a node's restart.
@@ -33,12 +34,16 @@ fn start(message: String, template: &str) -> ProgressBar {
     bar
 }
 
-/// Asks until `poll` sees the end. The work has begun, so losing sight of it is no refusal.
-pub(super) fn follow<T>(mut poll: impl FnMut() -> Result<ControlFlow<T>>) -> Result<T> {
+/// Fetches until `judge` sees the end. The work has begun, so losing sight of it is no refusal.
+pub(super) fn follow<T>(
+    connection: &Connection,
+    fetch: impl Fn(&Connection) -> Result<Data<T>>,
+    judge: impl Fn(T) -> ControlFlow<Result<String>>,
+) -> Result<String> {
     let mut last_seen = Instant::now();
     loop {
-        match poll() {
-            Ok(ControlFlow::Break(end)) => return Ok(end),
+        match fetch(connection).map(|data| judge(data.view)) {
+            Ok(ControlFlow::Break(end)) => return end,
             Ok(ControlFlow::Continue(())) => last_seen = Instant::now(),
             Err(error) if last_seen.elapsed() > MAX_SILENCE => {
                 bail!(OutcomeUnknown(format!(

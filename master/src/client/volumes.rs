@@ -77,6 +77,9 @@ pub(crate) struct Update {
     /// A note for people
     #[arg(long, value_name = "TEXT", group = "change")]
     description: Option<String>,
+    /// Let balancing have the partitions that were transferred or moved by hand
+    #[arg(long, group = "change")]
+    unpin: bool,
 }
 
 #[derive(Debug, Args)]
@@ -144,11 +147,12 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
             return output.show(&partitions, Partitions::describe);
         }
         Action::Create(creation) => ("creating", creation.call()),
-        Action::Update(Update { name, capacity, replicas, description }) => {
+        Action::Update(Update { name, capacity, replicas, description, unpin }) => {
             let call = as_owner(connection, "/vol/update", &name)?
                 .with_some("capacity", capacity)
                 .with_some("replicaNum", replicas)
-                .with_some("description", description);
+                .with_some("description", description)
+                .with("unpin", unpin);
             ("updating", call)
         }
         Action::Expand(Resizing { name, capacity }) => {

@@ -20,7 +20,6 @@ use axum::{Router, middleware};
 use tokio::sync::watch;
 use utoipa_axum::router::OpenApiRouter;
 
-pub(crate) use crate::admin::Code;
 use crate::enrolment::Lobby;
 use crate::node::Node;
 pub(crate) use access::Access;

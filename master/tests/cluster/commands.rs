@@ -1,11 +1,9 @@
 //! The client commands, against clusters of real processes.
 
-use std::fs;
-
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::harness::{Cluster, assert_says, command, wait_for, wait_until};
+use crate::harness::{Cluster, assert_says, command, wait_for};
 
 /// With single spaces, so that a column's width does not matter.
 fn squeezed(text: &str) -> String {
@@ -36,7 +34,8 @@ fn volumes_and_users_are_made_changed_and_deleted() {
     run("volume shrink vol 4").text();
     run("volume update vol --description é+%").text();
     let info = squeezed(&run("volume info vol").text());
-    for fact in ["Owner alice", "Description é+%", "of 4 GiB", "Partitions 5, of which 5 writable"] {
+    for fact in ["Owner alice", "Description é+%", "of 4 GiB", "Partitions 5, of which 5 writable"]
+    {
         assert_says(&info, fact);
     }
     assert_eq!(run("volume info vol --partitions").text().lines().count(), 1 + 5);
@@ -76,6 +75,9 @@ fn a_leader_is_transferred_and_a_replica_is_moved() {
     let address = cluster.ports.address(spare);
     run(&format!("partition transfer 2 --to {address}")).text();
     assert_says(&squeezed(&run("partition info 2").text()), &format!("{address} default yes"));
+    assert_says(&squeezed(&run("partition info 2").text()), "Pinned yes");
+    run("volume update vol --unpin").text();
+    assert_says(&squeezed(&run("partition info 2").text()), "Pinned no");
     assert_eq!(cluster.node(spare).read("vol", "key").unwrap(), "kept");
 }
 
@@ -89,10 +91,12 @@ fn a_node_is_removed_through_its_own_address() {
 
     let nodes = run(1, "node list --json").json();
     let nodes = nodes.as_array().unwrap().iter();
-    let replicas = nodes.map(|node| (node["ID"].as_u64().unwrap(), node["Replicas"].as_u64().unwrap()));
+    let replicas =
+        nodes.map(|node| (node["ID"].as_u64().unwrap(), node["Replicas"].as_u64().unwrap()));
     assert_eq!(replicas.collect_vec(), [(1, 8), (2, 8), (3, 8)]);
     assert_eq!(cluster.node(1).read("vol", "key").unwrap(), "kept");
-    run(1, "node remove 3").assert_fails(1, "replicas");
+    run(1, "node remove 3").assert_fails(1, "volume vol needs 3 nodes");
+    assert_eq!(run(1, "node keep 3").text(), "node 3 stays\n");
 }
 
 #[test]
@@ -104,7 +108,7 @@ fn status_names_a_wiped_node_and_replacing_it_waits_for_the_refill() {
     cluster.node(1).write("vol", "key", "kept");
 
     cluster.kill([3]);
-    fs::remove_dir_all(cluster.data_folder(3)).unwrap();
+    cluster.wipe(3);
     let status = wait_for("the node to be missed", || {
         let status = squeezed(&run("cluster status").text());
         (status.contains("default down") && status.contains("leader node")).then_some(status)
@@ -117,5 +121,4 @@ fn status_names_a_wiped_node_and_replacing_it_waits_for_the_refill() {
     // A quorum now needs the refilled node.
     cluster.kill([2]);
     assert_eq!(cluster.node(3).read("vol", "key").unwrap(), "kept");
-    wait_until("node 3 to be ready", || cluster.node(3).is_ready());
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
+use std::iter;
 use std::net::TcpListener;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
@@ -14,7 +15,7 @@ use crate::harness::{Ports, assert_says, command};
 const CHANGE: &str = "user delete alice";
 const READ: &str = "volume list";
 
-/// Gives every request the same answer, and then hangs up.
+/// Answers each request, and then hangs up.
 struct StandIn {
     address: String,
     heads: Receiver<String>,
@@ -22,11 +23,16 @@ struct StandIn {
 
 impl StandIn {
     fn start(answer: String) -> Self {
+        Self::answering(iter::repeat(answer))
+    }
+
+    fn answering(answers: impl IntoIterator<Item = String> + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, (sender, heads)) =
             (listener.local_addr().unwrap().to_string(), mpsc::channel());
         thread::spawn(move || {
-            for mut stream in listener.incoming().map(Result::unwrap) {
+            for (answer, mut stream) in iter::zip(answers, listener.incoming().map(Result::unwrap))
+            {
                 let lines = BufReader::new(&stream).lines().map(Result::unwrap);
                 sender.send(lines.take_while(|line| !line.is_empty()).join("\n")).unwrap();
                 stream.write_all(answer.as_bytes()).unwrap();
@@ -51,6 +57,38 @@ fn envelope(status: u16, code: u8, message: &str) -> String {
 
 fn success(data: serde_json::Value) -> String {
     answer(200, json!({ "code": 0, "msg": "success", "data": data }))
+}
+
+/// The status of a cluster whose one node, 1, should have four replicas.
+fn status(ports: &Ports, state: &str, running: u8, moving: u8) -> String {
+    success(json!({
+        "Name": "c", "Healthy": false, "Problems": [], "FailuresTolerated": 0, "Leader": 1,
+        "SurvivesZoneLoss": false, "Frozen": false, "Volumes": 1, "Partitions": 4, "Moving": moving,
+        "UnderReplicated": 0, "WithoutQuorum": 0,
+        "Nodes": [{
+            "ID": 1, "Addr": ports.address(1), "Zone": "z", "State": state, "Voter": true,
+            "Replicas": 4, "Running": running, "Moving": moving,
+        }],
+    }))
+}
+
+#[test]
+fn a_refill_is_followed_through_lulls_and_lost_answers_to_its_end() {
+    let ports = Ports::reserve();
+    let status = |state, running, moving| status(&ports, state, running, moving);
+    let before = [status("down", 0, 0), success(json!("begun")), status("expected", 0, 0)];
+    let during = [status("up", 0, 0), String::new(), status("up", 4, 2), status("up", 4, 0)];
+    let node = StandIn::answering(before.into_iter().chain(during));
+    assert_says(&command(&node.address, "node replace 1").text(), "has rejoined and been refilled");
+    assert_eq!(node.requests().len(), 7);
+}
+
+#[test]
+fn a_removal_that_is_called_off_exits_1() {
+    let ports = Ports::reserve();
+    let (up, begun) = (status(&ports, "up", 4, 0), success(json!("begun")));
+    let node = StandIn::answering([up.clone(), begun, status(&ports, "draining", 4, 1), up]);
+    command(&node.address, "node remove 1").assert_fails(1, "the removal was called off");
 }
 
 #[test]
@@ -116,7 +154,8 @@ fn bad_usage_exits_2_and_sends_nothing() {
     ] {
         command(&node.address, words).assert_fails(2, cause);
     }
-    command(&format!("{},127.0.0.1", node.address), READ).assert_fails(2, "is not host:port");
+    command(&format!("{},127.0.0.1", node.address), READ)
+        .assert_fails(2, "an address is host:port");
     assert_eq!(node.requests(), [""; 0]);
 }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod commands;
 mod connecting;
 mod data;
 mod dev;

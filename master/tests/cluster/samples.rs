@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use crate::harness::Dev;
 
-const PAGES: [&str; 3] = ["README.md", "docs/http-api.md", "docs/keys.md"];
+const PAGES: [&str; 4] = ["README.md", "docs/commands.md", "docs/http-api.md", "docs/keys.md"];
 
 #[derive(Debug, PartialEq)]
 struct Sample {
