@@ -14,7 +14,7 @@ use super::figures::{Activity, NODE_SET, ratio};
 use super::{Routes, best_knowledge, best_view, node_number};
 use crate::admin::NodeName;
 use crate::http::parameters::{BadParameter, Parameters};
-use crate::metadata::{Gauges, Stage};
+use crate::metadata::{Gauges, MAX_REPLICAS_PER_NODE, Stage};
 use crate::node::Node;
 
 pub(super) fn routes() -> Routes {
@@ -74,6 +74,7 @@ async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let (disk, reported) = (disk.as_ref(), age.map(|age| SystemTime::now() - age));
     let held = view.partitions().filter(|placed| placed.involved().contains(&record.id));
     let partitions = held.map(|placed| placed.id().0).collect_vec();
+    let has_room = partitions.len() < MAX_REPLICAS_PER_NODE as usize;
     success(json!({
         "ID": record.number(),
         "Addr": record.address,
@@ -86,6 +87,8 @@ async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
         "IsActive": activity.is_active(record),
         "IsWriteAble": activity.is_writable(record),
         "ToBeOffline": record.stage == Stage::Leaving,
+        "CanAllocPartition": activity.is_writable(record) && has_room,
+        "maxDpCntLimit": MAX_REPLICAS_PER_NODE,
         "DataPartitionCount": partitions.len(),
         "PersistenceDataPartitions": partitions,
         "NodeSetID": NODE_SET,
