@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod commands;
 mod connecting;
+mod cubefs;
 mod data;
 mod dev;
 mod failures;
