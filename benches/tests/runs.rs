@@ -1,6 +1,7 @@
 //! Each benchmark runs to its end, which includes its check that the replicas agree. Nothing here
 //! depends on how fast it was.
 
+use std::path::Path;
 use std::process::{Command, Output};
 
 use serde_json::Value;
@@ -57,4 +58,19 @@ fn a_value_out_of_range_is_named() {
     let output = bench("throughput --partitions 0");
     assert_eq!(output.status.code(), Some(2));
     assert!(String::from_utf8_lossy(&output.stderr).contains("--partitions"));
+}
+
+/// Cargo gives a test only its own package's binaries. `cargo test --workspace` builds this one too.
+#[test]
+#[ignore = "it needs the master's binary"]
+fn http_fills_a_volume_and_then_puts_and_gets_with_each_number_of_clients() {
+    let master = Path::new(env!("CARGO_BIN_EXE_bench")).with_file_name("master");
+    let master = master.display();
+    let rows = rows(&format!(
+        "http --master {master} --partitions 3 --keys 500 --clients 4,1 --seconds 1"
+    ));
+    let runs: Vec<_> =
+        rows.iter().map(|row| format!("{} {}", row["operation"], row["clients"])).collect();
+    assert_eq!(runs, [r#""fill" 256"#, r#""put" 4"#, r#""get" 4"#, r#""put" 1"#, r#""get" 1"#]);
+    assert!(rows.iter().all(|row| row["ops_per_sec"].as_u64() > Some(0)), "{rows:?}");
 }

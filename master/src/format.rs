@@ -6,6 +6,7 @@
 
 use std::io;
 
+use postcard::ser_flavors::Size;
 use serde::{Deserialize, Serialize};
 
 /// A type that is stored or sent.
@@ -37,7 +38,12 @@ impl From<FormatError> for io::Error {
 }
 
 pub(crate) fn encode<T: Format + Serialize>(value: &T) -> Vec<u8> {
-    postcard::to_extend(value, vec![T::VERSION]).expect("our formats serialize into memory")
+    const INFALLIBLE: &str = "our formats serialize into memory";
+    // With no spare capacity it becomes `Bytes` for free, and wastes nothing where it is kept.
+    let length = postcard::serialize_with_flavor(value, Size::default()).expect(INFALLIBLE);
+    let mut bytes = Vec::with_capacity(1 + length);
+    bytes.push(T::VERSION);
+    postcard::to_extend(value, bytes).expect(INFALLIBLE)
 }
 
 pub(crate) fn decode<'a, T: Format + Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, FormatError> {

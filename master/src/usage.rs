@@ -21,7 +21,8 @@ pub(crate) struct Usage {
 pub(crate) struct Meters(Arc<DashMap<PartitionId, Usage>>);
 
 impl Meters {
-    /// A state machine calls this when it opens with data, is restored, or has changed in size.
+    /// A state machine calls this when it opens with data, is restored, or has changed in size. On
+    /// disk, a change counts once the store has flushed it.
     pub(crate) fn record(&self, partition: PartitionId, usage: Usage) {
         self.0.insert(partition, usage);
     }

@@ -1,14 +1,15 @@
 //! Carries out a batch on a draft of the keys, so that an atomic one that fails has changed nothing.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::{Bound, ControlFlow};
 
 use raftstore::Bytes;
 
-use super::records::{self, Ledger, Record, Summary};
+use super::records::{self, Summary};
 use super::storage::Storage;
+use super::version::Counter;
 use super::{Batch, Condition, Mode, Operation, Outcome, Reply, Span, Version, VersionEpoch};
 use crate::store::{Direction, Table};
 
@@ -22,7 +23,7 @@ pub(super) type Changes<'a> = BTreeMap<Cow<'a, [u8]>, Option<Bytes>>;
 pub(super) struct Draft<'a, 's> {
     storage: &'s dyn Storage,
     epoch: VersionEpoch,
-    pub(super) ledger: Ledger,
+    pub(super) versions: Counter,
     pub(super) changes: Changes<'a>,
     /// What is left of the batch's limits.
     value_bytes_left: usize,
@@ -30,9 +31,9 @@ pub(super) struct Draft<'a, 's> {
 }
 
 impl<'a, 's> Draft<'a, 's> {
-    pub(super) fn new(storage: &'s dyn Storage, ledger: Ledger, epoch: VersionEpoch) -> Self {
+    pub(super) fn new(storage: &'s dyn Storage, versions: Counter, epoch: VersionEpoch) -> Self {
         let changes = Changes::new();
-        Self { storage, epoch, ledger, changes, value_bytes_left: 0, range_keys_left: 0 }
+        Self { storage, epoch, versions, changes, value_bytes_left: 0, range_keys_left: 0 }
     }
 
     /// The draft is to be kept, unless the reply is [`Reply::Aborted`].
@@ -86,20 +87,16 @@ impl<'a, 's> Draft<'a, 's> {
     }
 
     fn put(&mut self, key: &'a [u8], condition: Condition, value: &[u8]) -> io::Result<Outcome> {
-        let head = self.head(key)?;
-        let old = match check(head.as_deref(), condition)? {
-            Ok(old) => old,
-            Err(unmet) => return Ok(unmet),
-        };
-        let Some(version) = self.ledger.versions.take(self.epoch, 1).map(Version) else {
+        // A plain put reads nothing, so it never waits for the disk.
+        if condition != Condition::Always
+            && let Err(unmet) = check(self.head(key)?.as_deref(), condition)?
+        {
+            return Ok(unmet);
+        }
+        let Some(version) = self.versions.take(self.epoch, 1).map(Version) else {
             return Ok(Outcome::Exhausted);
         };
-        if let Some(old) = old {
-            self.discount(key, old.value_bytes);
-        }
-        self.ledger.extent.records += 1;
-        self.ledger.extent.bytes += (key.len() + value.len()) as u64;
-        self.changes.insert(key.into(), Some(records::stored(&Record { version, value })));
+        self.changes.insert(key.into(), Some(records::record(version, value)));
         Ok(Outcome::Written(version))
     }
 
@@ -108,8 +105,7 @@ impl<'a, 's> Draft<'a, 's> {
         Ok(match check(head.as_deref(), condition)? {
             Err(unmet) => unmet,
             Ok(None) => Outcome::NoKey,
-            Ok(Some(old)) => {
-                self.discount(key, old.value_bytes);
+            Ok(Some(_)) => {
                 self.changes.insert(key.into(), None);
                 Outcome::Deleted
             }
@@ -117,39 +113,27 @@ impl<'a, 's> Draft<'a, 's> {
     }
 
     fn delete_range(&mut self, span: &Span) -> io::Result<Outcome> {
-        let mut doomed = self.first_keys(span, self.range_keys_left + 1)?.into_iter();
-        let mut keys = 0;
-        for (key, value_bytes) in doomed.by_ref().take(self.range_keys_left) {
-            self.discount(&key, value_bytes);
-            self.changes.insert(key.into(), None);
-            keys += 1;
-        }
+        let found = self.first_keys(span, self.range_keys_left + 1)?;
+        let (keys, mut found) = (found.len().min(self.range_keys_left), found.into_iter());
+        self.changes.extend(found.by_ref().take(keys).map(|key| (key.into(), None)));
         self.range_keys_left -= keys;
-        let rest = doomed.next().map(|(key, _)| records::text(&key)).transpose()?;
+        let rest = found.next().map(|key| records::text(&key)).transpose()?;
         Ok(Outcome::RangeDeleted { keys: keys as u64, rest })
     }
 
-    /// Keys of the span with the lengths of their values. The first `count` have none missing.
-    fn first_keys(&self, span: &Span, count: usize) -> io::Result<BTreeMap<Vec<u8>, usize>> {
-        let (range, mut found) = (span.range(), BTreeMap::new());
-        self.storage.walk(Table::Keys, range.clone(), Direction::Forward, &mut |key, head| {
+    /// Keys of the span, of which the first `count` have none missing.
+    fn first_keys(&self, span: &Span, count: usize) -> io::Result<BTreeSet<Vec<u8>>> {
+        let (range, mut found) = (span.range(), BTreeSet::new());
+        self.storage.walk(Table::Keys, range.clone(), Direction::Forward, &mut |key, _| {
             if !self.changes.contains_key(key) {
-                found.insert(key.to_vec(), Summary::of(head)?.value_bytes);
+                found.insert(key.to_vec());
             }
             Ok(if found.len() < count { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;
         let bounds = (Bound::Included(range.start), Bound::Excluded(range.end));
-        for (key, change) in self.changes.range::<[u8], _>(bounds) {
-            if let Some(record) = change {
-                found.insert(key.to_vec(), Summary::of(record)?.value_bytes);
-            }
-        }
+        let drafted = self.changes.range::<[u8], _>(bounds).filter(|(_, record)| record.is_some());
+        found.extend(drafted.map(|(key, _)| key.to_vec()));
         Ok(found)
-    }
-
-    fn discount(&mut self, key: &[u8], value_bytes: usize) {
-        self.ledger.extent.records -= 1;
-        self.ledger.extent.bytes -= (key.len() + value_bytes) as u64;
     }
 }
 

@@ -1,7 +1,7 @@
 //! Locks with leases, timed by the log so that every replica sees one end at the same command.
 //!
 //! A lease that has run out counts as none. Its record is found again through a table in order of
-//! expiry, and each acquisition clears a few, so abandoned locks do not pile up.
+//! expiry, and each new lock clears a few, so abandoned locks do not pile up.
 
 use std::io;
 use std::ops::ControlFlow;
@@ -15,7 +15,7 @@ use super::{Holder, Reply, Version};
 use crate::store::{Direction, Table};
 
 /// More than one, so that they go faster than they come. Replicas must agree on it.
-const CLEARED_PER_ACQUISITION: usize = 4;
+const CLEARED_PER_NEW_LOCK: usize = 4;
 
 pub(super) fn show(storage: &dyn Storage, name: &str, now: Moment) -> io::Result<Reply> {
     let lease = load(storage, name)?.filter(|lease| now < lease.end);
@@ -40,14 +40,12 @@ pub(super) fn acquire(
     let Some(token) = token else {
         return Ok(Reply::Exhausted);
     };
-    if let Some(end) = old_end {
-        remove(storage, name.as_bytes(), end);
-    }
-    if old_end.is_none() {
-        clear_expired(storage, now)?;
+    match old_end {
+        Some(end) => remove(storage, name.as_bytes(), end),
+        None => clear_expired(storage, now)?,
     }
     let lease = Lease { owner: owner.to_owned(), token, end: now.after(length) };
-    storage.set(Table::Locks, name.as_bytes(), Some(records::stored(&lease)));
+    records::save(storage, Table::Locks, name, &lease);
     storage.set(Table::LocksByExpiry, &by_expiry(lease.end, name.as_bytes()), Some(Bytes::new()));
     Ok(held(lease, now))
 }
@@ -88,7 +86,7 @@ fn clear_expired(storage: &mut dyn Storage, now: Moment) -> io::Result<()> {
     let (past, mut expired) = (by_expiry(now, &[]), Vec::new());
     storage.walk(Table::LocksByExpiry, &[][..]..&past, Direction::Forward, &mut |key, _| {
         expired.push(key.to_vec());
-        let has_room = expired.len() < CLEARED_PER_ACQUISITION;
+        let has_room = expired.len() < CLEARED_PER_NEW_LOCK;
         Ok(if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
     })?;
     for (end, name) in expired.iter().filter_map(|key| key.split_first_chunk()) {

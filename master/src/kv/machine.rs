@@ -8,8 +8,7 @@ use std::slice;
 use std::time::SystemTime;
 
 use raftstore::{
-    BoxError, Bytes, Command, Index, Member, NodeId, PartitionId, ReceiptChange, Snapshot,
-    StateMachine,
+    BoxError, Bytes, Command, Index, Member, NodeId, ReceiptChange, Snapshot, StateMachine,
 };
 
 use super::draft::Draft;
@@ -22,12 +21,10 @@ use super::{
 };
 use crate::format;
 use crate::store::{Space, Table};
-use crate::usage::{Meters, Usage};
 
 /// Which replica a machine is.
 pub(super) struct Place {
     pub(super) node: NodeId,
-    pub(super) partition: PartitionId,
     /// Commands depend on these two, so every replica must be given what the partition was born with.
     pub(super) share: Share,
     pub(super) version_epoch: VersionEpoch,
@@ -39,32 +36,11 @@ pub(super) struct KeyValueFsm {
     /// It is stored at the end of each batch of commands.
     ledger: Ledger,
     members: Vec<NodeId>,
-    meters: Meters,
 }
 
 impl KeyValueFsm {
-    pub(super) fn open(
-        storage: Box<dyn Storage>,
-        place: Place,
-        meters: Meters,
-    ) -> io::Result<Self> {
-        let (ledger, members) = Default::default();
-        let mut machine = Self { storage, place, ledger, members, meters };
-        machine.load_ledger()?;
-        if machine.ledger.resized_at > Index(0) {
-            machine.report_usage();
-        }
-        Ok(machine)
-    }
-
-    fn load_ledger(&mut self) -> io::Result<()> {
-        self.ledger = records::load(&*self.storage, Table::Ledger, "")?.unwrap_or_default();
-        Ok(())
-    }
-
-    fn report_usage(&self) {
-        let usage = Usage { index: self.ledger.resized_at, bytes: self.ledger.extent.bytes };
-        self.meters.record(self.place.partition, usage);
+    pub(super) fn open(storage: Box<dyn Storage>, place: Place) -> io::Result<Self> {
+        Ok(Self { ledger: load_ledger(&*storage)?, storage, place, members: Vec::new() })
     }
 
     fn owns<'a>(&self, epoch: RouteEpoch, keys: impl IntoIterator<Item = &'a str>) -> bool {
@@ -76,7 +52,7 @@ impl KeyValueFsm {
     }
 
     fn draft<'a>(&self) -> Draft<'a, '_> {
-        Draft::new(&*self.storage, self.ledger, self.place.version_epoch)
+        Draft::new(&*self.storage, self.ledger.versions, self.place.version_epoch)
     }
 
     fn write(&mut self, Write { epoch, action }: Write, command: &Command) -> io::Result<Reply> {
@@ -103,12 +79,9 @@ impl KeyValueFsm {
     fn change_keys(&mut self, batch: Batch, index: Index) -> io::Result<Reply> {
         let mut draft = self.draft();
         let reply = draft.run(batch)?;
-        if !matches!(reply, Reply::Aborted(..)) {
-            let Draft { mut ledger, changes, .. } = draft;
-            if ledger.extent.bytes != self.ledger.extent.bytes {
-                ledger.resized_at = index;
-            }
-            self.ledger = ledger;
+        let Draft { versions, changes, .. } = draft;
+        if !changes.is_empty() && !matches!(reply, Reply::Aborted(..)) {
+            self.ledger = Ledger { versions, changed_at: index };
             changes
                 .into_iter()
                 .for_each(|(key, record)| self.storage.set(Table::Keys, &key, record));
@@ -122,7 +95,7 @@ impl KeyValueFsm {
         let Some(first) = counter.take(self.place.version_epoch, count) else {
             return Ok(Reply::Exhausted);
         };
-        self.storage.set(Table::Sequences, name.as_bytes(), Some(records::stored(&counter)));
+        records::save(&mut *self.storage, Table::Sequences, name, &counter);
         Ok(Reply::Advanced(first))
     }
 
@@ -165,6 +138,10 @@ impl KeyValueFsm {
     }
 }
 
+fn load_ledger(storage: &dyn Storage) -> io::Result<Ledger> {
+    Ok(records::load(storage, Table::Ledger, "")?.unwrap_or_default())
+}
+
 impl StateMachine for KeyValueFsm {
     fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
         let mut replies = Vec::new();
@@ -183,10 +160,8 @@ impl StateMachine for KeyValueFsm {
             replies.push(format::encode(&reply).into());
         }
         if self.ledger != before {
-            self.storage.set(Table::Ledger, &[], Some(records::stored(&self.ledger)));
-        }
-        if self.ledger.resized_at != before.resized_at {
-            self.report_usage();
+            records::save(&mut *self.storage, Table::Ledger, "", &self.ledger);
+            self.storage.changed(self.ledger.changed_at);
         }
         Ok(())
     }
@@ -205,8 +180,8 @@ impl StateMachine for KeyValueFsm {
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
         self.storage.restore(snapshot)?;
-        self.load_ledger()?;
-        self.report_usage();
+        self.ledger = load_ledger(&*self.storage)?;
+        self.storage.changed(self.ledger.changed_at);
         metrics::counter!("master_snapshots_restored_total", "machine" => "keys").increment(1);
         Ok(())
     }
@@ -216,10 +191,7 @@ impl StateMachine for KeyValueFsm {
     }
 
     fn stage(&mut self, index: Index, receipts: &[ReceiptChange]) -> Result<(), BoxError> {
-        let extent = self.ledger.extent;
-        let space = self.space()?;
-        space.expect(extent);
-        Ok(space.stage(index, receipts)?)
+        Ok(self.space()?.stage(index, receipts)?)
     }
 
     fn receipts(&mut self) -> Result<Vec<Bytes>, BoxError> {

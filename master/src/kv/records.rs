@@ -11,17 +11,16 @@ use super::Version;
 use super::storage::Storage;
 use super::version::Counter;
 use crate::format::{self, Format, FormatError};
-use crate::store::{Extent, Table};
+use crate::store::{Applied, Table};
+use crate::usage::Usage;
 
 /// The partition's own accounts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Ledger {
     pub(super) versions: Counter,
-    /// The keys, and the bytes of them and their values.
-    pub(super) extent: Extent,
-    /// The command that last changed the number of bytes.
+    /// The last command that changed a key.
     #[serde(with = "format::index")]
-    pub(super) resized_at: Index,
+    pub(super) changed_at: Index,
 }
 
 impl Format for Ledger {
@@ -29,20 +28,33 @@ impl Format for Ledger {
     const VERSION: u8 = 1;
 }
 
-/// What is stored under a key.
+/// What is stored under a key is this, and then the value. Its size is fixed, so the bytes of keys
+/// and values follow from those of their records.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Record<'a> {
-    pub(super) version: Version,
-    #[serde(with = "serde_bytes")]
-    pub(super) value: &'a [u8],
+struct Header {
+    #[serde(with = "postcard::fixint::le")]
+    version: u64,
+    #[serde(with = "postcard::fixint::le")]
+    value_bytes: u32,
 }
 
-impl Format for Record<'_> {
+impl Format for Header {
     const NAME: &'static str = "record of a key";
     const VERSION: u8 = 1;
 }
 
-/// What the [head](Storage::head) of a [`Record`] tells.
+const HEADER_BYTES: usize = 13;
+
+pub(super) fn record(Version(version): Version, value: &[u8]) -> Bytes {
+    let header = format::encode(&Header { version, value_bytes: value.len() as u32 });
+    [&header, value].concat().into()
+}
+
+pub(super) fn usage(Applied { index, extent }: Applied) -> Usage {
+    Usage { index, bytes: extent.bytes - extent.records * HEADER_BYTES as u64 }
+}
+
+/// What the [head](Storage::head) of a key's record tells.
 #[derive(Debug, PartialEq)]
 pub(super) struct Summary<'a> {
     pub(super) version: Version,
@@ -53,10 +65,9 @@ pub(super) struct Summary<'a> {
 
 impl<'a> Summary<'a> {
     pub(super) fn of(head: &'a [u8]) -> io::Result<Self> {
-        let ((format, version, value_bytes), start) =
-            postcard::take_from_bytes(head).map_err(FormatError::malformed::<Record>)?;
-        format::check_version::<Record>(format)?;
-        Ok(Self { version, value_bytes, start })
+        let (header, start) = head.split_at(HEADER_BYTES.min(head.len()));
+        let Header { version, value_bytes } = format::decode(header)?;
+        Ok(Self { version: Version(version), value_bytes: value_bytes as usize, start })
     }
 
     /// The whole value, which is read only if the head lacks some of it.
@@ -65,7 +76,8 @@ impl<'a> Summary<'a> {
             return Ok(self.start.to_vec());
         }
         let record = storage.get(Table::Keys, key)?.unwrap_or_default();
-        Ok(format::decode::<Record>(&record)?.value.to_vec())
+        let value = record.get(HEADER_BYTES..).filter(|value| value.len() == self.value_bytes);
+        Ok(value.ok_or_else(|| FormatError::malformed::<Header>("its length is wrong"))?.to_vec())
     }
 }
 
@@ -113,14 +125,18 @@ pub(super) fn load<T: Format + DeserializeOwned>(
     Ok(storage.get(table, key.as_bytes())?.as_deref().map(format::decode).transpose()?)
 }
 
-/// The bytes to store. They take no more memory than their length, since an engine may keep them.
-pub(super) fn stored(record: &(impl Format + Serialize)) -> Bytes {
-    format::encode(record).into_boxed_slice().into()
+pub(super) fn save(
+    storage: &mut dyn Storage,
+    table: Table,
+    key: &str,
+    it: &(impl Format + Serialize),
+) {
+    storage.set(table, key.as_bytes(), Some(format::encode(it).into()));
 }
 
 /// A key or a name that was stored.
 pub(super) fn text(key: &[u8]) -> io::Result<String> {
-    Ok(String::from_utf8(key.to_vec()).map_err(FormatError::malformed::<Record>)?)
+    Ok(String::from_utf8(key.to_vec()).map_err(FormatError::malformed::<Header>)?)
 }
 
 #[cfg(test)]
@@ -131,10 +147,8 @@ mod tests {
 
     #[test]
     fn the_bytes_are_pinned() {
-        let extent = Extent { records: 2, bytes: 3 };
-        let ledger = Ledger { versions: Counter(9), extent, resized_at: Index(4) };
-        assert_pinned(ledger, b"\x01\x09\x02\x03\x04");
-        assert_pinned(Record { version: Version(9), value: b"vv" }, b"\x01\x09\x02vv");
+        assert_pinned(Ledger { versions: Counter(9), changed_at: Index(4) }, b"\x01\x09\x04");
+        assert_eq!(record(Version(9), b"vv"), b"\x01\x09\0\0\0\0\0\0\0\x02\0\0\0vv"[..]);
         let lease = Lease { owner: "me".into(), token: Version(9), end: Moment(300) };
         assert_pinned(lease, b"\x01\x02me\x09\xac\x02");
         assert_pinned(Counter(7), b"\x01\x07");
@@ -146,7 +160,7 @@ mod tests {
     #[test]
     fn the_head_of_the_largest_record_holds_its_summary() {
         let version = Version((1 << 53) - 1);
-        let record = stored(&Record { version, value: &vec![0; raftstore::MAX_BYTES] });
+        let record = record(version, &vec![0; raftstore::MAX_BYTES]);
         let summary = Summary::of(&record[..HEAD_BYTES]).unwrap();
         assert_eq!((summary.version, summary.value_bytes), (version, raftstore::MAX_BYTES));
     }

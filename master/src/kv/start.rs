@@ -3,14 +3,15 @@
 use std::io;
 use std::sync::Arc;
 
-use raftstore::{Partition, PartitionConfig, Pending};
+use raftstore::{Partition, PartitionConfig, PartitionId, Pending};
 
-use super::Engine;
 use super::machine::{KeyValueFsm, Place};
 use super::storage::{Memory, Storage};
+use super::{Engine, records};
 use crate::metadata::Volume;
 use crate::node::Node;
-use crate::store::Space;
+use crate::store::{Space, Store};
+use crate::usage::Meters;
 
 /// Starts the replica, which must not be running. It blocks on the store.
 pub(crate) fn start(
@@ -19,13 +20,22 @@ pub(crate) fn start(
     slot: u32,
     config: PartitionConfig,
 ) -> io::Result<Pending<Arc<dyn Partition>>> {
-    let (shape, partition) = (&volume.settings.shape, volume.partition(slot));
-    let storage: Box<dyn Storage> = match shape.engine {
-        Engine::Sled => Box::new(Space::open(&node.store, partition)?),
-        Engine::Memory => Box::new(Memory::default()),
-    };
+    let shape = &volume.settings.shape;
+    let storage = storage(shape.engine, &node.store, volume.partition(slot), node.meters.clone())?;
     let share = shape.layout.share(slot, volume.partitions());
-    let place = Place { node: node.id(), partition, share, version_epoch: shape.version_epoch };
-    let machine = KeyValueFsm::open(storage, place, node.meters.clone())?;
-    Ok(node.server.create_partition(config, machine))
+    let place = Place { node: node.id(), share, version_epoch: shape.version_epoch };
+    Ok(node.server.create_partition(config, KeyValueFsm::open(storage, place)?))
+}
+
+pub(super) fn storage(
+    engine: Engine,
+    store: &Store,
+    partition: PartitionId,
+    meters: Meters,
+) -> io::Result<Box<dyn Storage>> {
+    let meter = Box::new(move |applied| meters.record(partition, records::usage(applied)));
+    Ok(match engine {
+        Engine::Sled => Box::new(Space::open(store, partition)?.metered(meter)),
+        Engine::Memory => Box::new(Memory::new(meter)),
+    })
 }

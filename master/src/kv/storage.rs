@@ -4,9 +4,9 @@ use std::io::{self, Read};
 use std::ops::{Bound, ControlFlow, Range};
 
 use imbl::OrdMap;
-use raftstore::{Bytes, Snapshot};
+use raftstore::{Bytes, Index, Snapshot};
 
-use crate::store::{Direction, Space, Table, snapshot};
+use crate::store::{Applied, Direction, Extent, Meter, Space, Table, snapshot};
 
 /// Is shown a key and its [head](Storage::head), and says whether to go on.
 pub(super) type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>;
@@ -30,6 +30,9 @@ pub(super) trait Storage: Send {
 
     /// `None` removes the key.
     fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>);
+
+    /// The keys stand at `index`, after a change or a restore.
+    fn changed(&mut self, _index: Index) {}
 
     fn snapshot(&mut self) -> Snapshot;
 
@@ -89,8 +92,29 @@ impl Storage for Space {
 }
 
 /// All in memory, and durable through the library's snapshots and log. A snapshot shares the map.
-#[derive(Default)]
-pub(super) struct Memory(OrdMap<Vec<u8>, Bytes>);
+pub(super) struct Memory {
+    /// Each key is led by its table's number.
+    records: OrdMap<Vec<u8>, Bytes>,
+    extent: Extent,
+    meter: Meter,
+    /// What the meter was last told.
+    metered: Option<Extent>,
+}
+
+impl Memory {
+    pub(super) fn new(meter: Meter) -> Self {
+        Self { records: OrdMap::new(), extent: Extent::default(), meter, metered: None }
+    }
+
+    fn replace(&mut self, key: Vec<u8>, value: Option<Bytes>) {
+        let old = self.records.get(&key).map(Bytes::len);
+        self.extent.count(&key, old, value.as_ref().map(Bytes::len));
+        match value {
+            Some(value) => self.records.insert(key, value),
+            None => self.records.remove(&key),
+        };
+    }
+}
 
 fn in_table(table: Table, key: &[u8]) -> Vec<u8> {
     [&[table as u8], key].concat()
@@ -98,7 +122,7 @@ fn in_table(table: Table, key: &[u8]) -> Vec<u8> {
 
 impl Storage for Memory {
     fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
-        Ok(self.0.get(&in_table(table, key)).cloned())
+        Ok(self.records.get(&in_table(table, key)).cloned())
     }
 
     fn walk(
@@ -110,7 +134,7 @@ impl Storage for Memory {
     ) -> io::Result<()> {
         let [start, end] = [range.start, range.end].map(|key| in_table(table, key));
         let bounds = (Bound::Included(start), Bound::Excluded(end));
-        for (key, value) in way.order(self.0.range::<_, Vec<u8>>(bounds)) {
+        for (key, value) in way.order(self.records.range::<_, Vec<u8>>(bounds)) {
             if visit(&key[1..], value)?.is_break() {
                 break;
             }
@@ -119,14 +143,17 @@ impl Storage for Memory {
     }
 
     fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
-        match value {
-            Some(value) => self.0.insert(in_table(table, key), value),
-            None => self.0.remove(&in_table(table, key)),
-        };
+        self.replace(in_table(table, key), value);
+    }
+
+    fn changed(&mut self, index: Index) {
+        if self.metered.replace(self.extent) != Some(self.extent) {
+            (self.meter)(Applied { index, extent: self.extent });
+        }
     }
 
     fn snapshot(&mut self) -> Snapshot {
-        let frozen = self.0.clone();
+        let frozen = self.records.clone();
         Snapshot::stream(move |out| {
             let mut writer = snapshot::Writer::new(out)?;
             frozen.iter().try_for_each(|(key, value)| writer.record(key, value))?;
@@ -136,9 +163,9 @@ impl Storage for Memory {
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()> {
         let mut reader = snapshot::Reader::new(snapshot)?;
-        self.0.clear();
+        (self.records, self.extent, self.metered) = Default::default();
         while let Some((key, value)) = reader.next_record()? {
-            self.0.insert(key, value);
+            self.replace(key, Some(value));
         }
         Ok(())
     }

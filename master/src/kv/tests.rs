@@ -8,11 +8,10 @@ use raftstore::{Command, Index, NodeId, PartitionId, StateMachine};
 use tempfile::TempDir;
 
 use super::machine::{KeyValueFsm, Place};
-use super::storage::{Memory, Storage};
 use super::*;
 use crate::format::{self, assert_pinned};
-use crate::store::{Direction, Space, Store};
-use crate::usage::{Meters, Usage};
+use crate::store::{Direction, Store};
+use crate::usage::Meters;
 
 const ENGINES: [Engine; 2] = [Engine::Sled, Engine::Memory];
 const EPOCH: RouteEpoch = RouteEpoch::FIRST;
@@ -32,16 +31,11 @@ struct Replica {
 
 /// It owns the keys before `x`.
 fn open(engine: Engine, folder: &TempDir, meters: &Meters) -> KeyValueFsm {
-    let partition = PartitionId(2);
-    let storage: Box<dyn Storage> = match engine {
-        Engine::Sled => {
-            Box::new(Space::open(&Store::open(folder.path()).unwrap(), partition).unwrap())
-        }
-        Engine::Memory => Box::new(Memory::default()),
-    };
+    let store = Store::open(folder.path()).unwrap();
+    let storage = start::storage(engine, &store, PartitionId(2), meters.clone()).unwrap();
     let share = Layout::Range(vec!["x".into()]).share(0, 2);
-    let place = Place { node: NodeId(1), partition, share, version_epoch: VersionEpoch(1) };
-    KeyValueFsm::open(storage, place, meters.clone()).unwrap()
+    let place = Place { node: NodeId(1), share, version_epoch: VersionEpoch(1) };
+    KeyValueFsm::open(storage, place).unwrap()
 }
 
 impl Replica {
@@ -98,6 +92,7 @@ impl Replica {
         let mut applied = replica.machine.durable_index().unwrap_or_default();
         if let Some((index, bytes)) = replica.snapshot.clone().filter(|(at, _)| *at > applied) {
             replica.machine.restore(&mut &bytes[..]).unwrap();
+            replica.stage(index);
             applied = index;
         }
         replica.machine.apply_batch(&replica.log[applied.0 as usize..], &mut Vec::new()).unwrap();
@@ -303,7 +298,8 @@ fn both_engines_agree_with_a_plain_map_and_count_its_bytes_through_snapshots_and
         let mut random = fastrand::Rng::with_seed(seed);
         let noise = std::iter::repeat_with(|| random.u8(..)).take(50_000).collect_vec();
         let (mut replica, mut model) = (Replica::new(engine), Model(BTreeMap::new(), FIRST - 1));
-        let mut usage = Usage::default();
+        // The bytes at each index, and the last reading of them.
+        let (mut sizes, mut reading) = (vec![0], None);
         for _ in 0..600 {
             let mut draw = || {
                 let at = random.usize(..keys.len());
@@ -332,20 +328,27 @@ fn both_engines_agree_with_a_plain_map_and_count_its_bytes_through_snapshots_and
             };
             let reply = replica.act(Action::Batch(batch(mode, operations)));
             assert!(reply == expected, "{engine:?}, seed {seed}");
-            if model.bytes() != before.bytes() {
-                usage = Usage { index: replica.index(), bytes: model.bytes() };
-                assert_eq!(replica.meters.collect()[0].1, usage, "{engine:?}, seed {seed}");
+            sizes.push(model.bytes());
+
+            let event = random.u8(..100);
+            if event < 2 {
+                (replica, reading) = (replica.restarted(), None);
+            }
+            if (2..5).contains(&event) {
+                replica.snapshot = Some((replica.index(), replica.snapshot_bytes()));
+            }
+            let is_flushed = engine == Engine::Sled && (event < 2 || event >= 95);
+            if is_flushed {
+                replica.machine.flush().unwrap();
+            }
+            for (_, usage) in replica.meters.collect() {
+                assert_eq!(usage.bytes, sizes[usage.index.0 as usize], "{engine:?}, seed {seed}");
+                reading = Some(usage.bytes);
+            }
+            if is_flushed || engine == Engine::Memory {
+                assert_eq!(reading.unwrap_or(0), model.bytes(), "{engine:?}, seed {seed}");
             }
 
-            match random.u8(..100) {
-                0..2 => {
-                    replica = replica.restarted();
-                    assert_eq!(replica.meters.collect()[0].1, usage, "{engine:?}, seed {seed}");
-                }
-                2..5 => replica.snapshot = Some((replica.index(), replica.snapshot_bytes())),
-                5..10 if engine == Engine::Sled => replica.machine.flush().unwrap(),
-                _ => {}
-            }
             let [start, end] = [(); 2].map(|()| random.choice(&keys).map(String::as_str));
             let (span, count) = (Span::new(start, end), random.usize(1..100));
             let direction = if random.bool() { Direction::Forward } else { Direction::Reverse };

@@ -49,7 +49,7 @@ impl Call<'_> {
             return Ok(());
         };
         let claim = self.command(Action::Claim(xxh3_128(&request()).to_be_bytes()));
-        let reply = self.submit(key.slot(partitions), claim, Step::Claim).await;
+        let reply = Box::pin(self.submit(key.slot(partitions), claim, Step::Claim)).await;
         reply.map(drop).map_err(RouteError::of_read)
     }
 }

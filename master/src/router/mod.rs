@@ -184,7 +184,9 @@ async fn find_volume(
     if let Some(volume) = node.metadata.view().volumes.get(name) {
         return Ok(Arc::clone(volume));
     }
-    let view = node.metadata.current_view(deadline).await.map_err(|_| RouteError::Unconfirmed)?;
+    // Rare steps are boxed, since every request carries the room for its largest.
+    let view = Box::pin(node.metadata.current_view(deadline)).await;
+    let view = view.map_err(|_| RouteError::Unconfirmed)?;
     view.volumes.get(name).cloned().ok_or(RouteError::NoVolume)
 }
 

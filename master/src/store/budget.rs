@@ -12,7 +12,7 @@ pub(super) struct Budget {
     pub(super) flush_bytes: usize,
     /// The leaves of one atomic batch, which no flush can come between.
     pub(super) batch_bytes: usize,
-    /// This much in the overlays starts a round of the flusher. With twice as much, staging waits.
+    /// This much in the overlays starts a round of the flusher. With half as much again, staging waits.
     pub(super) round_bytes: usize,
 }
 
@@ -23,7 +23,7 @@ impl Budget {
             written_bytes: cache_bytes / 2,
             flush_bytes: cache_bytes / 8,
             batch_bytes: cache_bytes / 4,
-            round_bytes: cache_bytes / 16,
+            round_bytes: cache_bytes / 8,
         }
     }
 }

@@ -16,7 +16,8 @@ use tokio::sync::watch;
 use super::disk::Disk;
 use super::overlay::{Move, Overlay};
 
-/// How long changes may gather. The log holds them meanwhile, so this delays only compaction.
+/// How long changes may gather. The log holds them meanwhile, so this delays only compaction
+/// and the count of bytes.
 const MIN_LINGER: Duration = Duration::from_secs(2);
 const MAX_LINGER: Duration = Duration::from_secs(30);
 /// A round rewrites a leaf once for all its changes, so after a long one they gather for longer.
@@ -25,7 +26,7 @@ const LINGER_PER_ROUND_TIME: u32 = 20;
 const BATCH_BYTES: usize = 256 << 10;
 
 pub(super) struct Flusher {
-    /// This much starts a round at once. With twice as much waiting for the next, staging waits too.
+    /// This much starts a round at once. With half as much again waiting for the next, staging waits too.
     round_bytes: usize,
     queue: Mutex<Queue>,
     work: Condvar,
@@ -75,7 +76,7 @@ impl Flusher {
 
     /// Blocks while the disk is too far behind.
     pub(super) fn wait_for_room(&self) -> io::Result<()> {
-        self.wait(|queue| queue.bytes < 2 * self.round_bytes)
+        self.wait(|queue| queue.bytes < self.round_bytes * 3 / 2)
     }
 
     /// Has the next round start as soon as it can, and returns its number.
@@ -176,15 +177,14 @@ impl Flusher {
 }
 
 fn write_round(disk: &Disk, overlays: Vec<Arc<Overlay>>) -> io::Result<()> {
-    let moves: Vec<Move> = overlays.into_iter().filter_map(Overlay::start_move).collect();
+    let mut moves: Vec<Move> = overlays.into_iter().filter_map(Overlay::start_move).collect();
     let mut bytes = 0;
     let ends_batch = |next: &Move| {
         bytes += next.bytes;
         bytes >= BATCH_BYTES && mem::take(&mut bytes) > 0
     };
-    for batch in moves.split_inclusive(ends_batch) {
-        let changes = batch.iter().flat_map(|moving| moving.layer.iter());
-        disk.write(changes.map(|(key, value)| (&key[..], value.as_deref())))?;
+    for moves in moves.split_inclusive_mut(ends_batch) {
+        disk.write(|batch| moves.iter_mut().try_for_each(|moving| moving.write(batch)))?;
     }
     disk.flush()?;
     moves.into_iter().for_each(Move::finish);

@@ -5,6 +5,10 @@
 use std::ops::Range;
 
 use raftstore::PartitionId;
+use smallvec::SmallVec;
+
+/// A record's full key. A short one lies within the nodes of a map, where it is quick to compare.
+pub(super) type Key = SmallVec<[u8; 32]>;
 
 /// A kind of record. The numbers are stored: add to them, and never reuse one.
 #[derive(Clone, Copy, Debug)]
@@ -35,8 +39,11 @@ pub(super) fn within(partition: PartitionId, rest: &[u8]) -> Vec<u8> {
     [&partition.0.to_be_bytes(), rest].concat()
 }
 
-pub(super) fn record(partition: PartitionId, table: Table, key: &[u8]) -> Vec<u8> {
-    [&partition.0.to_be_bytes()[..], &[table as u8], key].concat()
+pub(super) fn record(partition: PartitionId, table: Table, key: &[u8]) -> Key {
+    let mut record = Key::from_slice(&partition.0.to_be_bytes());
+    record.push(table as u8);
+    record.extend_from_slice(key);
+    record
 }
 
 pub(super) fn table(partition: PartitionId, table: Table) -> Range<Vec<u8>> {
@@ -45,7 +52,7 @@ pub(super) fn table(partition: PartitionId, table: Table) -> Range<Vec<u8>> {
 
 /// The records of a table whose own keys are in `range`.
 pub(super) fn records(partition: PartitionId, table: Table, range: Range<&[u8]>) -> Range<Vec<u8>> {
-    record(partition, table, range.start)..record(partition, table, range.end)
+    record(partition, table, range.start).into_vec()..record(partition, table, range.end).into_vec()
 }
 
 /// All that a snapshot of the partition holds.
@@ -68,7 +75,7 @@ mod tests {
     #[test]
     fn the_layout_is_pinned() {
         use Table::{Applied, Cluster, Keys, Nodes, Receipts, RetiredVolumes, Volumes};
-        assert_eq!(record(PartitionId(258), Keys, b"key"), b"\0\0\0\0\0\0\x01\x02\x11key");
+        assert_eq!(*record(PartitionId(258), Keys, b"key"), *b"\0\0\0\0\0\0\x01\x02\x11key");
         let tables = [Applied, Receipts, Keys, Cluster, Nodes, Volumes, RetiredVolumes];
         assert_eq!(tables.map(|table| table as u8), [0, 1, 17, 32, 33, 34, 35]);
     }

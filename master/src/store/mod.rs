@@ -4,6 +4,7 @@
 //! [`Space`], whose changes sit in a bounded overlay until the flusher moves them to the disk along
 //! with everyone else's. Until then the log is their durable copy.
 
+mod applied;
 mod budget;
 mod disk;
 mod flusher;
@@ -23,6 +24,7 @@ use std::thread::{self, JoinHandle};
 
 use raftstore::PartitionId;
 
+pub(crate) use applied::{Applied, Extent, Meter};
 use budget::Budget;
 pub(crate) use budget::DEFAULT_CACHE_BYTES;
 use disk::Disk;
@@ -30,7 +32,7 @@ use disk::Disk;
 pub(crate) use disk::HEAD_BYTES;
 use flusher::Flusher;
 pub(crate) use keys::Table;
-pub(crate) use space::{Extent, Space};
+pub(crate) use space::Space;
 pub(crate) use view::Direction;
 
 /// Clones share the database, which closes with the last of them. Its methods block on the disk.

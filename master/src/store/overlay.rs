@@ -4,14 +4,19 @@
 //! is being written. The flusher takes all that is staged or nothing, so the disk never holds a
 //! state between two stages.
 
-use std::collections::btree_map::{BTreeMap, Entry};
-use std::mem;
-use std::sync::Arc;
+use std::collections::btree_map::{self, BTreeMap, Entry};
+use std::ops::{Bound, Range};
+use std::sync::{Arc, OnceLock};
+use std::{io, mem};
 
 use parking_lot::{Condvar, Mutex};
-use raftstore::{Bytes, Index};
+use raftstore::{Bytes, Index, PartitionId};
 
+use super::applied::{Applied, Extent, Meter};
+use super::disk::Batch;
 use super::flusher::Flusher;
+use super::keys::{self, Key, Table};
+use crate::format;
 
 /// How much a partition may stage while a snapshot holds its overlay back, before it has to wait.
 const MAX_HELD_BYTES: usize = 32 << 20;
@@ -19,13 +24,22 @@ const MAX_HELD_BYTES: usize = 32 << 20;
 const CHANGE_OVERHEAD_BYTES: usize = 128;
 
 /// Changes by their full key. `None` is a removal.
-pub(super) type Layer = BTreeMap<Vec<u8>, Option<Bytes>>;
+pub(super) type Layer = BTreeMap<Key, Option<Bytes>>;
+
+pub(super) fn changes_in<'a>(
+    layer: &'a Layer,
+    range: &Range<Vec<u8>>,
+) -> btree_map::Range<'a, Key, Option<Bytes>> {
+    layer.range::<[u8], _>((Bound::Included(&range.start[..]), Bound::Excluded(&range.end[..])))
+}
 
 pub(super) fn change_bytes(key: &[u8], value: Option<&Bytes>) -> usize {
     CHANGE_OVERHEAD_BYTES + key.len() + value.map_or(0, Bytes::len)
 }
 
 pub(super) struct Overlay {
+    partition: PartitionId,
+    pub(super) meter: OnceLock<Meter>,
     state: Mutex<State>,
     /// Signalled when a move or a hold ends.
     changed: Condvar,
@@ -36,10 +50,13 @@ struct State {
     /// A view shares it, and only a snapshot's lasts until the next stage has to copy it.
     staged: Arc<Layer>,
     staged_bytes: usize,
-    staged_index: Index,
+    /// `None` if the flusher has taken up every stage.
+    staged_index: Option<Index>,
     /// What the flusher is writing: older than `staged`.
     moving: Option<Arc<Layer>>,
-    durable_index: Index,
+    durable: Applied,
+    /// The meter has been told the durable extent.
+    is_metered: bool,
     /// The flusher is going to visit.
     queued: bool,
     /// A snapshot is reading the disk, which must stay as it is.
@@ -49,25 +66,25 @@ struct State {
 /// Changes on their way to the disk. However that ends, those who wait for it are woken.
 pub(super) struct Move {
     overlay: Arc<Overlay>,
-    pub(super) layer: Arc<Layer>,
+    layer: Arc<Layer>,
     pub(super) bytes: usize,
-    index: Index,
+    applied: Applied,
     durable: bool,
 }
 
 impl Overlay {
-    pub(super) fn new(index: Index) -> Arc<Self> {
-        let state = State { staged_index: index, durable_index: index, ..State::default() };
-        Arc::new(Self { state: Mutex::new(state), changed: Condvar::new() })
+    pub(super) fn new(partition: PartitionId, durable: Applied) -> Arc<Self> {
+        let state = Mutex::new(State { durable, is_metered: true, ..State::default() });
+        Arc::new(Self { partition, meter: OnceLock::new(), state, changed: Condvar::new() })
     }
 
-    pub(super) fn durable_index(&self) -> Index {
-        self.state.lock().durable_index
+    pub(super) fn durable(&self) -> Applied {
+        self.state.lock().durable
     }
 
     pub(super) fn is_durable(&self) -> bool {
         let state = self.state.lock();
-        state.staged.is_empty() && state.moving.is_none()
+        state.staged_index.is_none() && state.moving.is_none()
     }
 
     /// The latest change to `key`, if it has one.
@@ -105,7 +122,7 @@ impl Overlay {
                 }
             }
         }
-        state.staged_index = index;
+        state.staged_index = Some(index);
         if !state.held {
             let growth = state.staged_bytes.saturating_sub(before);
             self.queue(&mut state, growth, flusher);
@@ -128,7 +145,7 @@ impl Overlay {
     pub(super) fn release(self: &Arc<Self>, flusher: &Flusher) {
         let mut state = self.state.lock();
         state.held = false;
-        if !state.staged.is_empty() {
+        if state.staged_index.is_some() {
             let bytes = state.staged_bytes;
             self.queue(&mut state, bytes, flusher);
         }
@@ -142,21 +159,32 @@ impl Overlay {
         *state = State { queued: state.queued, held: state.held, ..State::default() };
     }
 
+    /// After a [`discard`](Self::discard), a snapshot of this extent has been put on the disk.
+    pub(super) fn restored(&self, extent: Extent) {
+        self.state.lock().durable.extent = extent;
+    }
+
     pub(super) fn start_move(self: Arc<Self>) -> Option<Move> {
         let mut state = self.state.lock();
         state.queued = false;
-        if state.held || state.staged.is_empty() {
+        if state.held {
             return None;
         }
-        let layer = mem::take(&mut state.staged);
+        let applied = Applied { index: state.staged_index.take()?, ..state.durable };
+        let (layer, bytes) = (mem::take(&mut state.staged), mem::take(&mut state.staged_bytes));
         state.moving = Some(Arc::clone(&layer));
-        let (bytes, index) = (mem::take(&mut state.staged_bytes), state.staged_index);
         drop(state);
-        Some(Move { overlay: self, layer, bytes, index, durable: false })
+        Some(Move { overlay: self, layer, bytes, applied, durable: false })
     }
 }
 
 impl Move {
+    pub(super) fn write(&mut self, batch: &mut Batch) -> io::Result<()> {
+        self.applied.extent.write(&self.layer, batch)?;
+        let key = keys::record(self.overlay.partition, Table::Applied, &[]);
+        batch.set(&key, Some(&format::encode(&self.applied))).map(drop)
+    }
+
     pub(super) fn finish(mut self) {
         self.durable = true;
     }
@@ -167,9 +195,15 @@ impl Drop for Move {
         let mut state = self.overlay.state.lock();
         state.moving = None;
         if self.durable {
-            state.durable_index = self.index;
+            let is_same =
+                mem::replace(&mut state.durable, self.applied).extent == self.applied.extent;
+            let is_known = mem::replace(&mut state.is_metered, true) && is_same;
+            if let Some(meter) = self.overlay.meter.get().filter(|_| !is_known) {
+                meter(self.applied);
+            }
         } else {
             // The store has failed. Until the node has stopped, reads must still see these changes.
+            state.staged_index.get_or_insert(self.applied.index);
             let staged = Arc::make_mut(&mut state.staged);
             for (key, value) in self.layer.iter() {
                 staged.entry(key.clone()).or_insert_with(|| value.clone());

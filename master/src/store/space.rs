@@ -10,32 +10,17 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use raftstore::{Bytes, Index, PartitionId, ReceiptChange, Snapshot};
-use serde::{Deserialize, Serialize};
 
+use super::applied::{Applied, Extent, Meter};
 use super::disk::{Disk, leaf_bytes};
 use super::keys::{self, PARTITION_BYTES, Table};
-use super::overlay::{Layer, Overlay, change_bytes};
+use super::overlay::{Layer, Overlay, change_bytes, changes_in};
 use super::view::{Direction, View};
 use super::{Store, snapshot};
-use crate::format::{self, Format};
+use crate::format;
 
 /// A restore holds about this much of the snapshot in memory.
 const RESTORE_BATCH_BYTES: usize = 1 << 20;
-
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Applied(#[serde(with = "format::index")] pub(super) Index);
-
-impl Format for Applied {
-    const NAME: &'static str = "applied index";
-    const VERSION: u8 = 1;
-}
-
-/// How much a space holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Extent {
-    pub(crate) records: u64,
-    pub(crate) bytes: u64,
-}
 
 /// There may be one for a partition at a time.
 pub(crate) struct Space {
@@ -44,26 +29,23 @@ pub(crate) struct Space {
     /// The changes since the last stage.
     unstaged: Layer,
     overlay: Arc<Overlay>,
-    /// How many changed keys may go to the disk in one batch.
-    max_batch_keys: usize,
     reserved: bool,
 }
 
 impl Space {
     pub(crate) fn open(store: &Store, partition: PartitionId) -> io::Result<Self> {
-        let index = match store.disk().get(&keys::record(partition, Table::Applied, &[]))? {
-            Some(bytes) => format::decode::<Applied>(&bytes)?.0,
+        let applied = match store.disk().get(&keys::record(partition, Table::Applied, &[]))? {
+            Some(bytes) => format::decode(&bytes)?,
             None => {
                 store.disk().erase(keys::partition(partition))?;
-                Index(0)
+                Applied::default()
             }
         };
         Ok(Self {
             store: store.clone(),
             partition,
             unstaged: Layer::new(),
-            overlay: Overlay::new(index),
-            max_batch_keys: usize::MAX,
+            overlay: Overlay::new(partition, applied),
             reserved: false,
         })
     }
@@ -73,16 +55,13 @@ impl Space {
         Self { reserved: true, ..self }
     }
 
-    /// Says how much the space holds. In one that is larger than the cache each change may bring a
-    /// leaf into memory, so fewer may gather.
-    pub(crate) fn expect(&mut self, extent: Extent) {
-        let batch_bytes = self.store.budget().batch_bytes;
-        self.max_batch_keys = match extent.bytes.checked_div(extent.records) {
-            Some(average) if extent.bytes > batch_bytes as u64 => {
-                batch_bytes / leaf_bytes(average as usize)
-            }
-            _ => usize::MAX,
-        };
+    /// Has the meter told of what is stored now, and then whenever a new extent is durable.
+    pub(crate) fn metered(self, meter: Meter) -> Self {
+        let meter = self.overlay.meter.get_or_init(|| meter);
+        if self.durable_index() > Index(0) {
+            meter(self.overlay.durable());
+        }
+        self
     }
 
     pub(crate) fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
@@ -141,7 +120,7 @@ impl Space {
     }
 
     pub(crate) fn durable_index(&self) -> Index {
-        self.overlay.durable_index()
+        self.overlay.durable().index
     }
 
     /// Hands the changes so far to the flusher, and blocks while that is too far behind.
@@ -154,15 +133,21 @@ impl Space {
                 ReceiptChange::Delete(id) => self.remove(Table::Receipts, &id.0),
             }
         }
-        self.put(Table::Applied, &[], format::encode(&Applied(index)));
         let flusher = self.store.flusher();
         let staged_keys = self.overlay.stage(mem::take(&mut self.unstaged), index, flusher);
-        if staged_keys >= self.max_batch_keys {
-            flusher.wait_for_round()?;
-        } else if staged_keys >= self.max_batch_keys / 2 {
-            flusher.hurry();
+        match self.max_batch_keys() {
+            Some(most) if staged_keys >= most => flusher.wait_for_round()?,
+            Some(most) if staged_keys >= most / 2 => _ = flusher.hurry(),
+            _ => {}
         }
         if self.reserved { Ok(()) } else { flusher.wait_for_room() }
+    }
+
+    /// Each change may bring a leaf into memory, so in a large space only so many may gather.
+    fn max_batch_keys(&self) -> Option<usize> {
+        let Extent { records, bytes } = self.overlay.durable().extent;
+        let budget = self.store.budget().batch_bytes;
+        (bytes > budget as u64).then(|| budget / leaf_bytes((bytes / records) as usize))
     }
 
     /// Makes all that is staged durable, and all that other spaces have staged with it.
@@ -200,23 +185,23 @@ impl Space {
     pub(crate) fn restore(&mut self, input: &mut dyn Read) -> io::Result<()> {
         let mut reader = snapshot::Reader::new(input)?;
         self.clear()?;
-        let (mut batch, mut bytes) = (Layer::new(), 0);
-        let write = |batch: Layer| {
-            self.store.disk().write(batch.iter().map(|(key, value)| (&key[..], value.as_deref())))
-        };
+        let (mut changes, mut bytes, mut extent) = (Layer::new(), 0, Extent::default());
+        let mut write = |changes| self.store.disk().write(|batch| extent.write(&changes, batch));
         while let Some((key, value)) = reader.next_record()? {
             bytes += change_bytes(&key, Some(&value));
-            batch.insert(keys::within(self.partition, &key), Some(value));
+            changes.insert(keys::within(self.partition, &key).into(), Some(value));
             if bytes >= RESTORE_BATCH_BYTES {
-                write(mem::take(&mut batch))?;
+                write(mem::take(&mut changes))?;
                 bytes = 0;
             }
         }
-        write(batch)
+        write(changes)?;
+        self.overlay.restored(extent);
+        Ok(())
     }
 
     fn view(&self, range: &Range<Vec<u8>>) -> View {
-        let unstaged = self.unstaged.range(range.clone());
+        let unstaged = changes_in(&self.unstaged, range);
         let unstaged = unstaged.map(|(key, value)| (key.clone(), value.clone())).collect();
         View { layers: [Arc::new(unstaged)].into_iter().chain(self.overlay.layers()).collect() }
     }

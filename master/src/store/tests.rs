@@ -27,7 +27,8 @@ fn the_snapshot_and_the_applied_index_are_pinned() {
     space.put(Table::Keys, b"k", "value");
     space.stage(Index(3), &[ReceiptChange::Put(RequestId::from(1), "receipt".into())]).unwrap();
     assert_eq!(bytes_of(space.freeze()), b"\x01\x02\0\0\0\x11k\x05\0\0\0value\0\0\0\0");
-    format::assert_pinned(space::Applied(Index(300)), b"\x01\xac\x02");
+    let applied = Applied { index: Index(300), extent: Extent { records: 4, bytes: 5 } };
+    format::assert_pinned(applied, b"\x01\xac\x02\x04\x05");
 }
 
 #[test]
@@ -138,7 +139,7 @@ fn erasing_some_partitions_spares_their_neighbours() {
 fn staging_waits_for_a_flusher_that_is_behind_and_hears_of_its_failure() {
     // No thread runs this flusher, so only its failure can end the wait.
     let flusher = Flusher::new(500);
-    flusher.add(None, 999);
+    flusher.add(None, 749);
     flusher.wait_for_room().unwrap();
     flusher.add(None, 1);
     let (starting, started) = mpsc::channel();

@@ -13,7 +13,7 @@ use raftstore::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::disk::{Disk, Found};
-use super::overlay::Layer;
+use super::overlay::{Layer, changes_in};
 
 /// Which way keys are gone through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,12 +83,13 @@ impl View {
         direction: Direction,
     ) -> impl Iterator<Item = io::Result<Record<'a>>> {
         let by_age = self.layers.iter().enumerate().map(|(age, layer)| {
-            direction.order(layer.range(range.clone())).map(move |(key, value)| (key, age, value))
+            let changes = direction.order(changes_in(layer, &range));
+            changes.map(move |(key, value)| (&key[..], age, value))
         });
         let changes = by_age
             .collect_vec()
             .into_iter()
-            .kmerge_by(move |left: &(&Vec<u8>, usize, _), right: &(&Vec<u8>, usize, _)| {
+            .kmerge_by(move |left: &(&[u8], usize, _), right: &(&[u8], usize, _)| {
                 direction.compare(left.0, right.0).then(left.1.cmp(&right.1)).is_lt()
             })
             .dedup_by(|left, right| left.0 == right.0);

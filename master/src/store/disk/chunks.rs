@@ -36,7 +36,7 @@ impl Area {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Stored<'a> {
     Whole(#[serde(with = "serde_bytes")] &'a [u8]),
-    /// The value is in this many chunks, each of them `Whole`, and starts with these bytes.
+    /// The value has this length and starts with these bytes. It is in chunks, each of them `Whole`.
     Chunked(u32, #[serde(with = "serde_bytes")] &'a [u8]),
 }
 
@@ -49,14 +49,14 @@ impl Stored<'_> {
     fn chunks(&self) -> u32 {
         match self {
             Self::Whole(_) => 0,
-            Self::Chunked(chunks, _) => *chunks,
+            Self::Chunked(length, _) => length.div_ceil(CHUNK_BYTES as u32),
         }
     }
 
     fn bytes(&self) -> usize {
         match self {
             Self::Whole(value) => value.len(),
-            Self::Chunked(chunks, _) => *chunks as usize * CHUNK_BYTES,
+            Self::Chunked(length, _) => *length as usize,
         }
     }
 }
@@ -75,7 +75,7 @@ pub(super) fn head(stored: &[u8]) -> io::Result<&[u8]> {
 pub(super) fn assemble(tree: &Tree, key: &[u8], stored: &[u8]) -> io::Result<Bytes> {
     let chunks = match format::decode(stored)? {
         Stored::Whole(value) => return Ok(Bytes::copy_from_slice(value)),
-        Stored::Chunked(chunks, _) => chunks,
+        chunked => chunked.chunks(),
     };
     let mut value = Vec::new();
     for number in 0..chunks {
@@ -88,18 +88,28 @@ pub(super) fn assemble(tree: &Tree, key: &[u8], stored: &[u8]) -> io::Result<Byt
 }
 
 /// Changes to records that are made all or not at all.
-#[derive(Default)]
-pub(super) struct Batch {
+pub(in crate::store) struct Batch<'t> {
+    tree: &'t Tree,
     writes: sled::Batch,
     removed: Vec<Vec<u8>>,
     footprint: Footprint,
     pub(super) leaves_notes: bool,
 }
 
-impl Batch {
-    pub(super) fn add(&mut self, tree: &Tree, key: &[u8], value: Option<&[u8]>) -> io::Result<()> {
+impl<'t> Batch<'t> {
+    pub(super) fn new(tree: &'t Tree) -> Self {
+        let (writes, removed, footprint) = Default::default();
+        Self { tree, writes, removed, footprint, leaves_notes: false }
+    }
+
+    /// Gives the length of the value that is replaced. A key may be set once, and `None` removes it.
+    pub(in crate::store) fn set(
+        &mut self,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> io::Result<Option<usize>> {
         let record = Area::Records.key(key);
-        let old_bytes = tree.get(&record)?;
+        let old_bytes = self.tree.get(&record)?;
         let old: Option<Stored> = old_bytes.as_deref().map(format::decode).transpose()?;
         let new = value.map(|value| self.cut(key, value));
         if let Some(old) = &old
@@ -119,7 +129,7 @@ impl Batch {
                 self.removed.push(record);
             }
         }
-        Ok(())
+        Ok(old.as_ref().map(Stored::bytes))
     }
 
     /// Adds the value's chunks, if it needs any, and returns its record.
@@ -130,14 +140,14 @@ impl Batch {
         for (chunk, number) in value.chunks(CHUNK_BYTES).zip(0..) {
             self.writes.insert(chunk_key(key, number), format::encode(&Stored::Whole(chunk)));
         }
-        Stored::Chunked(value.len().div_ceil(CHUNK_BYTES) as u32, &value[..HEAD_BYTES])
+        Stored::Chunked(value.len() as u32, &value[..HEAD_BYTES])
     }
 
-    pub(super) fn apply(self, tree: &Tree) -> io::Result<Footprint> {
-        tree.apply_batch(self.writes)?;
+    pub(super) fn apply(self) -> io::Result<Footprint> {
+        self.tree.apply_batch(self.writes)?;
         // A batch keeps the leaves that it has emptied. This changes no key, and drops them.
         for key in self.removed {
-            _ = tree.compare_and_swap(key, None::<&[u8]>, None::<&[u8]>)?;
+            _ = self.tree.compare_and_swap(key, None::<&[u8]>, None::<&[u8]>)?;
         }
         Ok(self.footprint)
     }

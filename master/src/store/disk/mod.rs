@@ -29,6 +29,7 @@ use raftstore::Bytes;
 use super::Direction;
 use super::budget::Budget;
 use chunks::Area;
+pub(super) use chunks::Batch;
 #[cfg(test)]
 pub(crate) use chunks::HEAD_BYTES;
 use footprint::Footprint;
@@ -137,17 +138,14 @@ impl Disk {
         })
     }
 
-    /// Makes all the changes or none. A key may appear once, and `None` removes it.
-    pub(super) fn write<'a>(
-        &self,
-        changes: impl IntoIterator<Item = (&'a [u8], Option<&'a [u8]>)>,
-    ) -> io::Result<()> {
+    /// Makes all the changes that `fill` sets, or none.
+    pub(super) fn write(&self, fill: impl FnOnce(&mut Batch) -> io::Result<()>) -> io::Result<()> {
         let mut leaves_notes = false;
         self.change(|tree| {
-            let mut batch = chunks::Batch::default();
-            changes.into_iter().try_for_each(|(key, value)| batch.add(tree, key, value))?;
+            let mut batch = Batch::new(tree);
+            fill(&mut batch)?;
             leaves_notes = batch.leaves_notes;
-            batch.apply(tree)
+            batch.apply()
         })?;
         if leaves_notes { self.sweep() } else { Ok(()) }
     }

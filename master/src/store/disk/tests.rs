@@ -8,6 +8,12 @@ fn open(folder: &TempDir) -> Disk {
     Disk::open(folder.path(), Budget::of(DEFAULT_CACHE_BYTES)).unwrap()
 }
 
+fn set_all<'a>(disk: &Disk, changes: impl IntoIterator<Item = (&'a [u8], Option<&'a [u8]>)>) {
+    let mut changes = changes.into_iter();
+    disk.write(|batch| changes.try_for_each(|(key, value)| batch.set(key, value).map(drop)))
+        .unwrap();
+}
+
 fn sled_keys(disk: &Disk) -> usize {
     disk.handles.with(|tree| Ok(tree.iter().count())).unwrap()
 }
@@ -24,7 +30,7 @@ fn a_value_that_shrinks_or_is_erased_leaves_no_chunks() {
         [(3 * CHUNK_BYTES + 1, 5), (2 * CHUNK_BYTES, 3), (CHUNK_BYTES, 1), (CHUNK_BYTES + 1, 3)]
     {
         let value: Vec<u8> = (0..length).map(|at| (at % 251) as u8).collect();
-        disk.write([(&b"key"[..], Some(&value[..]))]).unwrap();
+        set_all(&disk, [(&b"key"[..], Some(&value[..]))]);
         assert_eq!(disk.get(b"key").unwrap().unwrap(), value);
         assert_eq!(disk.head(b"key").unwrap().unwrap()[..HEAD_BYTES], value[..HEAD_BYTES]);
         assert_eq!(sled_keys(&disk), keys);
@@ -37,11 +43,11 @@ fn a_value_that_shrinks_or_is_erased_leaves_no_chunks() {
 fn chunks_that_a_crash_left_behind_are_swept_at_the_next_opening() {
     let folder = TempDir::new().unwrap();
     let disk = open(&folder);
-    disk.write([(&b"key"[..], Some(&[7; 3 * CHUNK_BYTES][..]))]).unwrap();
+    set_all(&disk, [(&b"key"[..], Some(&[7; 3 * CHUNK_BYTES][..]))]);
     let remove_without_sweeping = |tree: &Tree| {
-        let mut batch = chunks::Batch::default();
-        batch.add(tree, b"key", None)?;
-        batch.apply(tree)
+        let mut batch = Batch::new(tree);
+        batch.set(b"key", None)?;
+        batch.apply()
     };
     disk.change(remove_without_sweeping).unwrap();
     disk.flush().unwrap();
@@ -55,7 +61,7 @@ fn a_scan_goes_on_across_a_reopening_in_either_direction() {
     let folder = TempDir::new().unwrap();
     let disk = open(&folder);
     let keys = numbered_keys(2 * PAGE_KEYS.end);
-    disk.write(keys.iter().map(|key| (&key[..], Some(&key[..])))).unwrap();
+    set_all(&disk, keys.iter().map(|key| (&key[..], Some(&key[..]))));
     for direction in [Direction::Forward, Direction::Reverse] {
         let found = disk.scan(keys[3].to_vec()..keys[1000].to_vec(), direction);
         let mut values = found.map(|found| disk.value(&found.unwrap()).unwrap());
@@ -73,7 +79,7 @@ fn scattered_changes_count_their_whole_leaves_once_and_a_bulk_load_little_more_t
     const DATA_BYTES: usize = KEYS * CHUNK_BYTES;
     let (keys, large) = (numbered_keys(KEYS), vec![7; CHUNK_BYTES]);
     let write = |disk: &Disk, step: usize, value: Option<&[u8]>| {
-        disk.write(keys.iter().step_by(step).map(|key| (&key[..], value))).unwrap();
+        set_all(disk, keys.iter().step_by(step).map(|key| (&key[..], value)));
         let before_flush = disk.writer.lock().since_flush;
         disk.flush().unwrap();
         (before_flush, disk.writer.lock().pinned_bytes)
@@ -103,7 +109,7 @@ fn removing_keys_drops_their_leaves() {
     let folder = TempDir::new().unwrap();
     let (disk, keys) = (open(&folder), numbered_keys(100 * LEAF_KEYS));
     for value in [Some(&b"value"[..]), None] {
-        disk.write(keys.iter().map(|key| (&key[..], value))).unwrap();
+        set_all(&disk, keys.iter().map(|key| (&key[..], value)));
     }
     disk.flush().unwrap();
     let stats = disk.handles.with(|tree| Ok(tree.storage_stats().cache)).unwrap();

@@ -1,13 +1,13 @@
 //! What a volume costs its node in memory and on disk.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::{fs, iter};
 
 use itertools::Itertools;
 use serde_json::json;
 
-use super::{Volume, put};
+use super::{Volume, base64, put};
 use crate::harness::{Cluster, wait_until};
 
 const MIB: u64 = 1 << 20;
@@ -57,35 +57,41 @@ fn overwritten_and_deleted_data_gives_its_disk_back() {
 }
 
 #[test]
-#[ignore = "it writes 320 MiB"]
+#[ignore = "it writes 400 MiB"]
 fn a_volume_ten_times_the_cache_works_in_level_memory() {
-    const CACHE_BYTES: u64 = 32 * MIB;
+    const CACHE_BYTES: u64 = 40 * MIB;
     const VALUE_BYTES: u64 = 4 << 10;
     const KEYS: u64 = 10 * CACHE_BYTES / VALUE_BYTES;
     let mut cluster = Cluster::start_with(1, &["--cache-bytes", &CACHE_BYTES.to_string()]);
-    let (volume, process) =
-        (Volume::create(&cluster.node(1), "vol", "dpCount=1"), cluster.process(1).id());
-    let mut random = fastrand::Rng::with_seed(1);
-    let mut peaks = Vec::new();
-    let mut watch = |what: &str, steps: &mut dyn Iterator<Item = ()>| {
-        let peak = steps.map(|()| heap_bytes(process)).max().unwrap();
+    let volume = Volume::create(&cluster.node(1), "vol", "dpCount=1");
+    let values = (0..64).map(|_| base64(noise(VALUE_BYTES))).collect_vec();
+    let write = |keys: &mut dyn Iterator<Item = u64>| {
+        let put = |(key, value)| json!({ "op": "put", "key": format!("{key:06}"), "value": value });
+        volume.batch(keys.zip(&values).map(put));
+    };
+    let peak = |cluster: &mut Cluster, what: &str, steps: &mut dyn Iterator<Item = ()>| {
+        let peak = steps.map(|()| heap_bytes(cluster.process(1).id())).max().unwrap();
         println!("{what}: at most {} MiB", peak / MIB);
-        peaks.push(peak);
+        peak
     };
-    let write = |keys: Vec<u64>| {
-        volume.batch(keys.iter().map(|key| put(&format!("{key:06}"), noise(VALUE_BYTES))));
-    };
-    for part in [0..KEYS / 5, KEYS / 5..KEYS] {
-        watch("loading", &mut part.step_by(64).map(|first| write((first..first + 64).collect())));
-    }
-    let mut scatter = |_| write((0..64).map(|_| random.u64(..KEYS)).collect());
-    watch("scattered writes", &mut (0..60).map(&mut scatter));
-    let mut seen = 0;
+
+    // By the first of these the log's journal, which has a bound of its own, has filled.
+    let [early, late] = [0..KEYS * 6 / 10, KEYS * 6 / 10..KEYS].map(|keys| {
+        peak(&mut cluster, "loading", &mut keys.step_by(64).map(|first| write(&mut (first..))))
+    });
+    assert!(late < early + 2 * CACHE_BYTES, "four times the cache was added meanwhile");
+
+    cluster.stop(1);
+    cluster.restart([1]);
+    let (idle, mut seen) = (peak(&mut cluster, "restarted", &mut iter::once(())), 0);
     let mut read = |first| {
-        seen +=
-            volume.page(&format!("start={first:06}&limit=256"))["items"].as_array().unwrap().len();
+        let page = volume.page(&format!("start={first:06}&limit=256&values=false"));
+        seen += page["items"].as_array().unwrap().len() as u64;
     };
-    watch("scanning", &mut (0..KEYS).step_by(256).map(&mut read));
-    assert_eq!(seen as u64, KEYS);
-    assert!(peaks.iter().all(|peak| *peak < 5 * CACHE_BYTES), "{peaks:?}");
+    let scanning = peak(&mut cluster, "scanning", &mut (0..KEYS).step_by(256).map(&mut read));
+    assert_eq!(seen, KEYS);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut scatter = |_| write(&mut iter::repeat_with(|| random.u64(..KEYS)).take(16));
+    let scattering = peak(&mut cluster, "scattered writes", &mut (0..200).map(&mut scatter));
+    assert!(scanning.max(scattering) < idle + 4 * CACHE_BYTES);
 }
