@@ -17,9 +17,13 @@ use crate::admin::NodeName;
 #[derive(Debug, Subcommand)]
 pub(crate) enum Action {
     /// Show a partition's replicas and its leader
-    Info { id: u64 },
+    Info {
+        /// The partition's id
+        id: u64,
+    },
     /// Make another replica the leader
     Transfer {
+        /// The partition's id
         id: u64,
         /// The id or address of the node that is to lead
         #[arg(long, value_name = "NODE")]
@@ -27,6 +31,7 @@ pub(crate) enum Action {
     },
     /// Move one replica to another node
     Move {
+        /// The partition's id
         id: u64,
         /// The id or address of the node that has it
         #[arg(long, value_name = "NODE")]

@@ -16,6 +16,7 @@ const NORMAL: u8 = 3;
 pub(crate) enum Action {
     /// Create a user, and print its keys
     Create {
+        /// The user's name
         name: String,
         /// A note for people
         #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
@@ -27,9 +28,15 @@ pub(crate) enum Action {
         keyword: Option<String>,
     },
     /// Show a user and its keys
-    Info { name: String },
+    Info {
+        /// The user's name
+        name: String,
+    },
     /// Delete a user that owns no volume
-    Delete { name: String },
+    Delete {
+        /// The user's name
+        name: String,
+    },
 }
 
 #[derive(Deserialize)]

@@ -20,6 +20,7 @@ pub(crate) enum Action {
     },
     /// Show a volume
     Info {
+        /// The volume's name
         name: String,
         /// List its partitions instead
         #[arg(long)]
@@ -32,11 +33,15 @@ pub(crate) enum Action {
     /// Lower a volume's capacity
     Shrink(Resizing),
     /// Delete a volume and all its keys. This cannot be undone
-    Delete { name: String },
+    Delete {
+        /// The volume's name
+        name: String,
+    },
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct Creation {
+    /// The volume's name
     name: String,
     /// The user that owns it, who is created if need be
     #[arg(long, value_name = "USER", default_value = "admin")]
@@ -67,6 +72,7 @@ pub(crate) struct Creation {
 #[derive(Debug, Args)]
 #[command(group = ArgGroup::new("change").required(true).multiple(true))]
 pub(crate) struct Update {
+    /// The volume's name
     name: String,
     /// How much it may hold
     #[arg(long, value_name = "GIB", group = "change")]
@@ -84,6 +90,7 @@ pub(crate) struct Update {
 
 #[derive(Debug, Args)]
 pub(crate) struct Resizing {
+    /// The volume's name
     name: String,
     /// The new capacity
     #[arg(value_name = "GIB")]
