@@ -26,7 +26,7 @@ pub(crate) enum Command {
     )]
     Serve(Box<ServeOptions>),
     #[command(flatten)]
-    Client(client::Command),
+    Client(Box<client::Command>),
 }
 
 #[derive(Debug, Args)]
