@@ -25,7 +25,10 @@ impl Process {
         Self::spawn(shell, arguments)
     }
 
-    fn spawn(mut command: Command, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+    pub(crate) fn spawn(
+        mut command: Command,
+        arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    ) -> Self {
         let output = NamedTempFile::new().unwrap();
         let file = || output.as_file().try_clone().unwrap();
         command

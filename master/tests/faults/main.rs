@@ -1,0 +1,100 @@
+//! The fault runner: five real nodes under load and random faults, judged for linearizability.
+//!
+//! `FAULTS_SEED` and `FAULTS_DURATION` choose the run, and `FAULTS_READS=stale` makes it fail. It
+//! needs root. See docs/testing.md.
+
+mod audit;
+mod clients;
+#[path = "../cluster/harness/disk.rs"]
+#[allow(dead_code, reason = "the cluster tests use the rest")]
+mod disk;
+#[path = "../cluster/harness/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the cluster tests use the rest")]
+mod harness;
+mod history;
+mod nemesis;
+mod network;
+mod nodes;
+mod requests;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+use std::{env, fs, panic, thread};
+
+use fastrand::Rng;
+
+use clients::Clients;
+use history::History;
+use nemesis::{Fault, Nemesis};
+use network::Network;
+use nodes::Nodes;
+
+#[test]
+#[ignore = "needs root"]
+fn clients_see_one_copy_of_each_key_through_every_fault() {
+    let setting = |name, default: &str| env::var(name).unwrap_or_else(|_| default.to_owned());
+    let run = Run {
+        seed: setting("FAULTS_SEED", "1").parse().expect("FAULTS_SEED is a number"),
+        duration: humantime::parse_duration(&setting("FAULTS_DURATION", "15s"))
+            .expect("FAULTS_DURATION is a time, such as 30m"),
+        faults: Fault::ALL,
+        consistency: setting("FAULTS_READS", "linearizable").leak(),
+    };
+    let violations = run.violations().0.len();
+    assert!(violations == 0, "{violations} keys are not linearizable: see {:?}", run.folder());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn stale_reads_are_caught() {
+    let faults = &[Fault::FullPartition];
+    let run = Run { seed: 0, duration: Duration::from_secs(5), faults, consistency: "stale" };
+    let violations = run.violations();
+    assert!(!violations.0.is_empty());
+    // These are read only by the audit, whose reads are not stale.
+    assert!(violations.0.keys().all(|key| !key.name.starts_with("once")), "{violations}");
+}
+
+struct Run {
+    seed: u64,
+    duration: Duration,
+    faults: &'static [Fault],
+    /// That of the clients' reads.
+    consistency: &'static str,
+}
+
+impl Run {
+    /// It keeps the nodes' logs, and the histories of the keys that are not linearizable.
+    fn folder(&self) -> PathBuf {
+        let name = format!("faults-{}-{}", self.seed, self.consistency);
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join(name)
+    }
+
+    fn violations(&self) -> History {
+        _ = fs::remove_dir_all(self.folder());
+        fs::create_dir_all(self.folder()).unwrap();
+        // On a thread of its own, since that leaves the machine's network for good.
+        let history = thread::scope(|scope| scope.spawn(|| self.record()).join());
+        let history = history.unwrap_or_else(|failure| panic::resume_unwind(failure));
+        let (keys, violations) = (history.0.len(), history.violations());
+        println!("verdict: {} of {keys} keys are not linearizable", violations.0.len());
+        fs::write(self.folder().join("violations.txt"), violations.to_string()).unwrap();
+        violations
+    }
+
+    fn record(&self) -> History {
+        let mut nodes = Nodes::found(Network::enter(), self.folder());
+        let (mut rng, started) = (Rng::with_seed(self.seed), Instant::now());
+        let now = humantime::format_rfc3339_millis(SystemTime::now());
+        println!("seed {} starts at {now}, with its logs in {:?}", self.seed, self.folder());
+
+        let clients = Clients::start(&mut rng, started, self.consistency);
+        clients.wait_for_a_write_through_every_node();
+        Nemesis { rng, started, nodes: &mut nodes, clients: &clients }
+            .run(self.faults, self.duration);
+        let mut history = clients.finish();
+        audit::read_everything(&mut history, started);
+        nodes.assert_none_has_failed();
+        history
+    }
+}
