@@ -174,6 +174,10 @@ impl StateMachine for KeyValueFsm {
         self.members = members.iter().map(|member| member.node).collect();
     }
 
+    fn on_fatal(&mut self, _: &raftstore::Error) {
+        self.storage.space_mut().into_iter().for_each(Space::abandon);
+    }
+
     fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
         Ok(self.storage.snapshot())
     }

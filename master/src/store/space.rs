@@ -159,9 +159,15 @@ impl Space {
         if self.clear()? { self.store.sync() } else { Ok(()) }
     }
 
-    fn clear(&mut self) -> io::Result<bool> {
+    /// Leaves to the log all that is not durable, so that the disk does not change under the
+    /// partition's next space.
+    pub(crate) fn abandon(&mut self) {
         self.unstaged.clear();
         self.overlay.discard();
+    }
+
+    fn clear(&mut self) -> io::Result<bool> {
+        self.abandon();
         self.store.disk().erase(keys::partition(self.partition))
     }
 

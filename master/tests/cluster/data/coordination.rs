@@ -8,7 +8,7 @@ use itertools::Itertools;
 use serde_json::json;
 
 use super::{Volume, succeeded};
-use crate::harness::{Client, Cluster, Reply, wait_for, wait_until};
+use crate::harness::{Client, Cluster, Reply, command, wait_for, wait_until};
 
 /// A client that knows all nodes.
 struct Caller {
@@ -176,4 +176,41 @@ fn a_lock_names_its_holder_and_is_free_once_its_lease_ends() {
     ] {
         reply.assert_error(400, "bad_request", cause);
     }
+}
+
+#[test]
+fn no_request_fails_while_a_leader_is_handed_round_and_replicas_move() {
+    // Nodes that are slow on a busy machine must not be taken for lost.
+    let cluster = Cluster::start_with(4, &["--compact-after", "4096", "--election-timeout", "3s"]);
+    let first = cluster.node(1);
+    let volumes = ["sled", "memory"]
+        .map(|engine| Volume::create(&first, engine, &format!("dpCount=1&engine={engine}")));
+    let stop = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _guard = Stop(&stop);
+        for (volume, node) in volumes.iter().cartesian_product(cluster.nodes()) {
+            let (path, stop) =
+                (volume.path(&format!("keys/{}?timeout_ms=50000", node.address)), &stop);
+            scope.spawn(move || {
+                for value in
+                    (0..100_000).take_while(|_| !stop.load(Relaxed)).map(|it| it.to_string())
+                {
+                    let reply = node.send("PUT", &path, &[], value.as_bytes());
+                    assert_eq!(reply.status, 200, "{}", reply.text());
+                    assert_eq!(node.get(&path).text(), value);
+                }
+            });
+        }
+        for (_, volume) in (0..2).cartesian_product(&volumes) {
+            let partition = first.partitions(&volume.name).remove(0);
+            let run = |verb: &str, flag: &str, host: &serde_json::Value| {
+                let (id, host) = (&partition["PartitionID"], host.as_str().unwrap());
+                command(&first.address, &format!("partition {verb} {id} {flag} {host}")).text();
+            };
+            let hosts = partition["Hosts"].as_array().unwrap();
+            hosts.iter().for_each(|host| run("transfer", "--to", host));
+            // That one leads now.
+            run("move", "--from", &hosts[2]);
+        }
+    });
 }
