@@ -99,7 +99,7 @@ pub(crate) mod node_ids {
     }
 }
 
-/// Checks that `value` and `golden` are each other's encoding.
+/// Checks that `value` and `golden` are each other's encoding, and fuzzes the format from there.
 #[cfg(test)]
 #[track_caller]
 pub(crate) fn assert_pinned<'a, T>(value: T, golden: &'a [u8])
@@ -108,6 +108,9 @@ where
 {
     assert_eq!(encode(&value).escape_ascii().to_string(), golden.escape_ascii().to_string());
     assert_eq!(decode::<T>(golden).unwrap(), value);
+    // `T` may borrow from its bytes for all of `'a`.
+    let decode = |bytes: &[u8]| decode::<T>(bytes.to_vec().leak()).map(drop);
+    fuzz::Fuzzer::new(&format!("the {}", T::NAME), [golden]).run(decode);
 }
 
 #[cfg(test)]

@@ -46,6 +46,8 @@ use tracing_subscriber::prelude::*;
 
 use cli::Command;
 
+// The tests have the fuzzer's, which counts.
+#[cfg(not(test))]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -104,6 +104,14 @@ where
     rkyv::deserialize(access::<T>(&aligned)?).map_err(FormatError::malformed::<T>)
 }
 
+/// Makes the recorded length of a mutated archive true.
+#[cfg(test)]
+pub(crate) fn mend(bytes: &mut [u8]) {
+    if let Some((archive, [length @ .., _version])) = bytes.split_last_chunk_mut::<5>() {
+        *length = (archive.len() as u32).to_le_bytes();
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

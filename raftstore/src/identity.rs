@@ -368,4 +368,15 @@ mod tests {
             \x48\0\0\0\x01\x24\x29\xd5\x1c";
         assert_eq!(fs::read(folder.path().join(FILE_NAME)).unwrap(), golden);
     }
+
+    #[test]
+    fn fuzz_the_identity_file() {
+        let pins = vec![Pin { node: PEER.0, disk: PEER_DISK, introduced: true }];
+        let record = Record { cluster: "blue".to_owned(), node: 1, disk: DiskId([1; 16]), pins };
+        let fuzzer = fuzz::Fuzzer::new("the identity file", [archive::encode(&record)]);
+        fuzzer.mending(archive::mend).run(|body| {
+            let file = [body, &crc32fast::hash(body).to_le_bytes()].concat();
+            Record::load(FILE_NAME.into(), &file).map(drop)
+        });
+    }
 }

@@ -80,3 +80,22 @@ impl<'a> Reader<'a> {
         Ok(bytes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_the_stores_snapshot() {
+        let mut sample = Vec::new();
+        let mut writer = Writer::new(&mut sample).unwrap();
+        writer.record(&[FIRST_STATE_TABLE, b'a'], b"value").unwrap();
+        writer.record(&[FIRST_STATE_TABLE, b'b'], b"").unwrap();
+        writer.finish().unwrap();
+        fuzz::Fuzzer::new("the store's snapshot", [sample]).run(|mut bytes| {
+            let mut reader = Reader::new(&mut bytes)?;
+            while reader.next_record()?.is_some() {}
+            io::Result::Ok(())
+        });
+    }
+}

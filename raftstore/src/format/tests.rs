@@ -11,6 +11,7 @@ use consensus::{
     Member, MemberChange, MemberType, Membership, MembershipError, Message, NodeId, Payload, Poll,
     Position, Receipt, ReplicaId, RequestId, Round, SnapshotMeta, Term, Timestamp,
 };
+use fuzz::Fuzzer;
 use rkyv::util::AlignedVec;
 
 use super::call::{Call, CallBody, Offer, Outcome, Whereabouts, WireError, WireOperation};
@@ -331,5 +332,34 @@ fn a_flipped_bit_never_panics() {
             sample.bytes[bit / 8] ^= 1 << (bit % 8);
         }
         assert!(refusals > 0, "{} is not validated", sample.name);
+    }
+}
+
+/// If the archive is not where a mutated frame says, takes it to be all of the frame.
+fn mend_frame(frame: &mut [u8]) {
+    let Some((rest, length)) = frame.split_last_chunk_mut() else { return };
+    let archive = rest.get(..u32::from_le_bytes(*length) as usize).unwrap_or_default();
+    let trailer = archive.split_last_chunk::<5>();
+    if !trailer.is_some_and(|(body, end)| end.starts_with(&(body.len() as u32).to_le_bytes())) {
+        *length = (rest.len() as u32).to_le_bytes();
+        archive::mend(rest);
+    }
+}
+
+#[test]
+fn fuzz_every_format() {
+    let mut samples = samples();
+    samples.sort_by_key(|sample| sample.format);
+    for samples in samples.chunk_by(|one, other| one.format == other.format) {
+        let Sample { format, decode, .. } = &samples[0];
+        let fuzzer =
+            Fuzzer::new(&format!("the {format}"), samples.iter().map(|sample| &*sample.bytes));
+        let fuzzer = match *format {
+            "log entry" => fuzzer,
+            // An append reserves room for up to 1,024 entries before it finds them.
+            "frame" => fuzzer.mending(mend_frame).allowing(128 << 10),
+            _ => fuzzer.mending(archive::mend),
+        };
+        fuzzer.run(|bytes| decode(bytes).map(drop));
     }
 }

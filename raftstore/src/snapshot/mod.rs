@@ -2,6 +2,8 @@
 
 mod content;
 pub(crate) mod file;
+#[cfg(test)]
+mod fuzzing;
 mod layout;
 mod store;
 pub(crate) mod transfer;

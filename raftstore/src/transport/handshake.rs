@@ -255,4 +255,23 @@ mod tests {
             \x01\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x01the disk of no.4\0\0\0\0\0\0\0\x50\0\0\0\x01";
         assert_eq!(archive::encode(&hello), golden);
     }
+
+    #[test]
+    fn fuzz_the_handshake() {
+        let hello = Hello {
+            oldest_wire_version: 1,
+            newest_wire_version: 2,
+            cluster: "a name too long to be inline".to_owned(),
+            node: 3,
+            disk: DiskId([3; 16]),
+            expected_node: Some(3),
+            pinned_disk: Some(DiskId([3; 16])),
+        };
+        let fuzzer = fuzz::Fuzzer::new("the handshake", [archive::encode(&hello)]);
+        fuzzer.mending(archive::mend).run(|bytes| {
+            archive::decode(bytes).map(|theirs: Hello| {
+                assert_eq!(hello.judge(&theirs).is_ok(), theirs.judge(&hello).is_ok());
+            })
+        });
+    }
 }

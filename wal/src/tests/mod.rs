@@ -5,6 +5,7 @@ mod crashes;
 mod damage;
 mod failures;
 mod formats;
+mod fuzzing;
 mod model;
 mod real_disk;
 

@@ -71,4 +71,16 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn fuzz_a_cursor() {
+        let volume = VolumeId(7);
+        fuzz::Fuzzer::new("a cursor", [format::encode(&cursor())]).run(|bytes| {
+            let text = BASE64_URL_SAFE_NO_PAD.encode([bytes, &checksum(bytes, volume)].concat());
+            assert_eq!(Cursor::from_text(&String::from_utf8_lossy(bytes), volume), None);
+            let cursor = Cursor::from_text(&text, volume).ok_or("it is refused")?;
+            assert_eq!(Cursor::from_text(&cursor.to_text(volume), volume), Some(cursor));
+            Ok::<_, &str>(())
+        });
+    }
 }
