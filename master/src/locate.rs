@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use dashmap::DashMap;
-use raftstore::{Partition, PartitionId};
+use raftstore::{MemberType, Partition, PartitionId};
 
-use crate::metadata::{Deleted, Placed, Revision, Volume};
+use crate::metadata::{Deleted, Placed, Revision, View, Volume};
 use crate::node::Node;
 
 /// Handles to partitions that are served elsewhere, each for one revision of its placement.
@@ -28,17 +28,34 @@ impl Node {
         let view = self.metadata.view();
         let placed = view.placed(volume, slot);
         // A replica that is arriving or leaving might wait for a leader that never calls.
-        local.filter(|_| self.is_resident(placed)).unwrap_or_else(|| self.remote(placed))
+        local
+            .filter(|local| self.is_resident(&**local, placed))
+            .unwrap_or_else(|| self.remote(placed))
     }
 
     /// This node's replica, if it has one that is fit for stale reads.
     pub(crate) fn local_copy(&self, volume: &Volume, slot: u32) -> Option<Arc<dyn Partition>> {
         let local = self.server.partition(volume.partition(slot))?;
-        self.is_resident(self.metadata.view().placed(volume, slot)).then_some(local)
+        self.is_resident(&*local, self.metadata.view().placed(volume, slot)).then_some(local)
     }
 
-    fn is_resident(&self, placed: Placed) -> bool {
+    /// Whether its replica here is being rebuilt: it runs where it is placed, and is no voter yet.
+    pub(crate) fn is_unfilled(&self, view: &View, id: PartitionId) -> bool {
+        view.partition(id).is_some_and(|placed| self.is_settled_here(placed))
+            && self.server.partition(id).is_some_and(|local| !self.votes_in(&*local))
+    }
+
+    fn is_resident(&self, local: &dyn Partition, placed: Placed) -> bool {
+        self.is_settled_here(placed) && self.votes_in(local)
+    }
+
+    fn is_settled_here(&self, placed: Placed) -> bool {
         placed.electorates().iter().all(|nodes| nodes.contains(&self.id()))
+    }
+
+    fn votes_in(&self, local: &dyn Partition) -> bool {
+        let mut members = local.members().into_iter();
+        members.any(|one| one.node == self.id() && one.member_type == MemberType::Active)
     }
 
     fn remote(&self, placed: Placed) -> Arc<dyn Partition> {

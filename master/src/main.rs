@@ -14,9 +14,11 @@ mod client;
 mod configuration;
 mod deadline;
 mod dev;
+mod disk_space;
 mod enrolment;
 mod format;
 mod founders;
+mod headroom;
 mod http;
 mod kv;
 mod locate;
@@ -36,9 +38,11 @@ mod survey;
 mod text_file;
 mod usage;
 
+use std::convert::Infallible;
 use std::env;
 use std::io::{self, Write};
-use std::process::ExitCode;
+use std::os::unix::process::CommandExt;
+use std::process::{self, ExitCode};
 
 use anyhow::Context;
 use tracing_subscriber::filter::Targets;
@@ -55,7 +59,12 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const OUTCOME_UNKNOWN: u8 = 3;
 
 fn main() -> ExitCode {
-    let Err(error) = run() else { return ExitCode::SUCCESS };
+    let Err(mut error) = run() else { return ExitCode::SUCCESS };
+    if error.is::<node::Restart>() {
+        tracing::warn!("{error}");
+        let Err(failure) = run_again();
+        error = error.context(format!("cannot run the program again: {failure}"));
+    }
     // With standard error closed, the exit code is all that can be said.
     let _ = writeln!(io::stderr(), "error: {}", client::plain(&format!("{error:#}")));
     if error.is::<client::OutcomeUnknown>() { OUTCOME_UNKNOWN.into() } else { ExitCode::FAILURE }
@@ -73,6 +82,11 @@ fn run() -> anyhow::Result<()> {
         Command::Serve(options) => block_on(serve::run(*options)),
         Command::Client(command) => command.run(),
     }
+}
+
+/// Starts over in the same process. To the data folder it is as if the node had been killed.
+fn run_again() -> io::Result<Infallible> {
+    Err(process::Command::new(env::current_exe()?).args(env::args_os().skip(1)).exec())
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {

@@ -1,6 +1,7 @@
 //! A running node: its parts, and the work that it does in the background.
 
 use std::convert::Infallible;
+use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use raftstore::{Error, Event, NodeId, RaftServer};
 use tokio::sync::Mutex;
 use tokio::task::{JoinSet, block_in_place};
+use tokio::time::sleep;
 
 use crate::address::Address;
 use crate::enrolment::{self, AddressBook, Caller, Directory, Seat};
@@ -17,7 +19,7 @@ use crate::metadata::{METADATA_PARTITION, Metadata, MetadataFsm, Zone};
 use crate::readiness::{self, Readiness};
 use crate::store::Store;
 use crate::usage::Meters;
-use crate::{reconcile, reports, steward};
+use crate::{headroom, reconcile, reports, steward};
 
 /// What the operator has said of this node.
 #[derive(Clone)]
@@ -26,6 +28,7 @@ pub(crate) struct Settings {
     pub(crate) zone: Zone,
     /// The other nodes that `--peers` or `--join` names.
     pub(crate) seeds: Vec<Address>,
+    pub(crate) data_folder: PathBuf,
     pub(crate) store_folder: PathBuf,
     pub(crate) cache_bytes: usize,
     pub(crate) election_timeout: Duration,
@@ -52,6 +55,11 @@ pub(crate) struct Node {
 #[error("the node has been removed from its cluster, or replaced")]
 pub(crate) struct Retired;
 
+/// The error with which a node ends when only starting over can mend it.
+#[derive(Debug, thiserror::Error)]
+#[error("the node is restarting, since {0}")]
+pub(crate) struct Restart(pub(crate) &'static str);
+
 impl Node {
     /// Opens the store and the metadata group.
     pub(crate) async fn open(
@@ -62,11 +70,24 @@ impl Node {
     ) -> Result<Self> {
         let (store, machine) = block_in_place(|| open_store(&server, &settings))?;
         let book = AddressBook::new(server.clone(), settings.address.clone(), &seat);
-        let metadata = match Metadata::start(&server, machine, &seat.founders).await {
-            Err(Error::Removed) => bail!(Retired),
-            started => started.context("cannot open the metadata group")?,
+        book.adopt(Directory::of(machine.view()));
+        let mut started = Metadata::start(&server, machine, &seat.founders).await;
+        if let Err(Error::Removed) = started {
+            // It was a founder once, and comes back as a newcomer.
+            let blank = block_in_place(|| MetadataFsm::open(&store))?;
+            started = Metadata::start(&server, blank, &[]).await;
+        }
+        let metadata = match started {
+            Ok(metadata) => metadata,
+            Err(cause) if !server.stored_partitions().contains(&METADATA_PARTITION) => {
+                bail!("cannot open the metadata group: {cause}")
+            }
+            Err(cause) => tokio::select! {
+                biased;
+                cause = store.failure() => return Err(store_failure(&settings, cause)),
+                ending = reconcile::rebuild_metadata(&server, cause) => return Err(ending),
+            },
         };
-        book.adopt(Directory::of(&metadata.view()));
         Ok(Self {
             settings,
             seat,
@@ -92,14 +113,15 @@ impl Node {
         duties.spawn(enrolment::follow_roster(node()));
         duties.spawn(enrolment::greet_strangers(node()));
         duties.spawn(readiness::become_ready(node()));
+        duties.spawn(headroom::keep(node()));
         duties.spawn(reports::send(node()));
         reconcile::start(self, &mut duties);
         steward::start(self, &mut duties);
         let Err(failure) = tokio::select! {
             biased;
             () = self.book.retirement() => Err(Retired.into()),
+            cause = self.store.failure() => Err(store_failure(&self.settings, cause)),
             failure = self.watch_for_failure() => failure,
-            cause = self.store.failure() => Err(anyhow!("the store has failed: {cause}")),
             Some(ended) = duties.join_next() => ended.unwrap_or_else(|panic| Err(panic.into())),
         };
         failure
@@ -113,21 +135,32 @@ impl Node {
                 bail!("the node has failed: {error}");
             }
             if self.server.partition(METADATA_PARTITION).is_none() {
-                match self.metadata.partition().status().await.err().unwrap_or(Error::Stopped) {
-                    Error::Removed => bail!(Retired),
-                    cause => bail!("the metadata group has stopped on this node: {cause}"),
-                }
+                return Err(self.lose_metadata().await);
             }
             loop {
                 match events.next().await.context("the server has stopped")? {
-                    Event::Fatal { partition: None | Some(METADATA_PARTITION), error, .. } => {
+                    Event::Fatal { partition: None, error, .. } => {
                         bail!("the node has failed: {error}")
                     }
-                    Event::Removed { partition: METADATA_PARTITION, .. } => bail!(Retired),
-                    Event::Lagged(_) => break,
+                    Event::Fatal { partition: Some(METADATA_PARTITION), .. }
+                    | Event::Removed { partition: METADATA_PARTITION, .. }
+                    | Event::Lagged(_) => break,
                     _ => {}
                 }
             }
+        }
+    }
+
+    /// How the node ends, now that its replica of the metadata group has.
+    async fn lose_metadata(&self) -> anyhow::Error {
+        match self.metadata.partition().status().await.err().unwrap_or(Error::Stopped) {
+            Error::Removed => {
+                // Most likely the node is retired, which it hears of meanwhile. If not, a crash cut
+                // a rebuild short.
+                sleep(5 * self.settings.election_timeout).await;
+                Restart("its replica of the metadata was removed").into()
+            }
+            cause => reconcile::rebuild_metadata(&self.server, cause).await,
         }
     }
 
@@ -147,7 +180,17 @@ fn open_store(server: &RaftServer, settings: &Settings) -> Result<(Store, Metada
     }
     let open = || -> Result<_> {
         let store = Store::with_cache(folder, settings.cache_bytes)?;
+        // Closing sled flushes it, and aborts the process if that fails. The log makes it needless.
+        std::mem::forget(store.clone());
         Ok((store.clone(), MetadataFsm::open(&store)?))
     };
     open().with_context(|| format!("cannot open the store in {}", folder.display()))
+}
+
+fn store_failure(settings: &Settings, cause: io::Error) -> anyhow::Error {
+    if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+        // Sled takes no more calls after a failed write, and cannot be closed either.
+        return Restart("the disk filled up while the store was writing").into();
+    }
+    anyhow!("the store in {} has failed: {cause}", settings.store_folder.display())
 }

@@ -37,6 +37,8 @@ pub(crate) struct Reconciled {
     pub(crate) unopened: Option<String>,
     /// Those, and the ones that have failed since they opened.
     pub(crate) stopped: Vec<PartitionId>,
+    /// Those that had replaced a failed one, and had no vote yet.
+    pub(crate) unfilled: Vec<PartitionId>,
 }
 
 impl Readiness {

@@ -10,6 +10,7 @@ use tokio::task::block_in_place;
 use tokio::time::sleep;
 
 use crate::deadline::Deadline;
+use crate::disk_space::DiskSpace;
 use crate::metadata::{Gauges, Id, REPORT_INTERVAL, Report};
 use crate::node::Node;
 use crate::usage::Usage;
@@ -46,14 +47,17 @@ pub(crate) async fn send(node: Arc<Node>) -> Result<Infallible> {
 
 fn gauges(node: &Node) -> Result<Gauges> {
     let folder = &node.settings.store_folder;
-    let disk = block_in_place(|| rustix::fs::statvfs(folder))
+    let disk = block_in_place(|| DiskSpace::of(folder))
         .with_context(|| format!("cannot measure the disk of {}", folder.display()))?;
     let (status, last_pass) = (node.server.status(), node.readiness.replicas.borrow());
-    let stopped = last_pass.iter().flat_map(|pass| &pass.stopped);
+    let view = node.metadata.view();
+    let stopped = last_pass.iter().flat_map(|pass| {
+        pass.stopped.iter().chain(pass.unfilled.iter().filter(|&&id| node.is_unfilled(&view, id)))
+    });
     let leads_metadata = usize::from(node.metadata.partition().is_leader());
     Ok(Gauges {
-        total_bytes: disk.f_blocks * disk.f_frsize,
-        free_bytes: disk.f_bavail * disk.f_frsize,
+        total_bytes: disk.total_bytes,
+        free_bytes: disk.free_bytes,
         is_disk_full: status.disk_full,
         running: status.partitions.saturating_sub(1) as u32,
         leading: status.leading.saturating_sub(leads_metadata) as u32,

@@ -30,6 +30,7 @@ pub struct Config {
     pub(crate) snapshot_after_bytes: u64,
     pub(crate) retained_log_bytes: u64,
     pub(crate) snapshot_bytes_per_second: u64,
+    pub(crate) leave_free: fn() -> u64,
     /// Lets tests put the log on a disk that they can break.
     pub(crate) file_system: Option<Arc<dyn wal::FileSystem>>,
 }
@@ -60,6 +61,7 @@ impl Config {
             snapshot_after_bytes: 16 * MIB,
             retained_log_bytes: 4 * MIB,
             snapshot_bytes_per_second: 128 * MIB,
+            leave_free: || 0,
             file_system: None,
         }
     }
@@ -130,6 +132,13 @@ impl Config {
     /// early, however little each holds. The default is 1 GiB.
     pub fn log_bytes(mut self, bytes: u64) -> Self {
         self.log_bytes = bytes;
+        self
+    }
+
+    /// Has the log treat the disk as full rather than leave less than `bytes()` free. That is asked
+    /// before each file is allocated, so a state machine can claim the room that it is about to use.
+    pub fn leave_free(mut self, bytes: fn() -> u64) -> Self {
+        self.leave_free = bytes;
         self
     }
 
@@ -207,6 +216,7 @@ pub struct PartitionConfig {
     pub(crate) founders: Option<Vec<NodeId>>,
     pub(crate) first_leader: Option<NodeId>,
     pub(crate) reserved: bool,
+    pub(crate) frees_space: fn(&[u8]) -> bool,
 }
 
 impl PartitionConfig {
@@ -224,7 +234,13 @@ impl PartitionConfig {
     /// Makes a blank replica, which waits until a leader adds it with
     /// [`change_member`](crate::Partition::change_member).
     pub fn join(id: impl Into<PartitionId>) -> Self {
-        Self { id: id.into(), founders: None, first_leader: None, reserved: false }
+        Self {
+            id: id.into(),
+            founders: None,
+            first_leader: None,
+            reserved: false,
+            frees_space: |_| false,
+        }
     }
 
     /// Names the founder that campaigns first. By default they take turns by partition id, which
@@ -238,6 +254,13 @@ impl PartitionConfig {
     /// meant for the one small partition that holds a service's own metadata.
     pub fn reserved(mut self) -> Self {
         self.reserved = true;
+        self
+    }
+
+    /// Picks out the commands, such as deletions, that are still taken when the disk is short of
+    /// [`Room`](crate::Room). It runs on a worker: it must be quick, and must not panic.
+    pub fn frees_space(mut self, test: fn(command: &[u8]) -> bool) -> Self {
+        self.frees_space = test;
         self
     }
 }

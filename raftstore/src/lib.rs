@@ -58,6 +58,7 @@ mod partition;
 mod peers;
 mod replica;
 mod request;
+mod room;
 mod server;
 mod snapshot;
 mod status;
@@ -80,6 +81,7 @@ pub use error::{BoxError, Error, StartError};
 pub use event::{Event, Events};
 pub use machine::{Command, ReceiptChange, Snapshot, StateMachine};
 pub use partition::{MAX_BYTES, Partition, Pending, RequestOptions};
+pub use room::Room;
 pub use server::RaftServer;
 pub use status::{
     Availability, Member, MemberStatus, PartitionStatus, PeerStatus, Progress, ServerStatus,

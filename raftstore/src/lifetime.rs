@@ -170,8 +170,9 @@ impl Parts {
 }
 
 fn open_log(config: &Config, mailboxes: Arc<Mailboxes>) -> Result<Wal, wal::Error> {
-    let mut options =
-        wal::Options::default().on_failure(move |error| mailboxes.fail_node(Error::failed(error)));
+    let mut options = wal::Options::default()
+        .leave_free(config.leave_free)
+        .on_failure(move |error| mailboxes.fail_node(Error::failed(error)));
     if let Some(file_system) = &config.file_system {
         options = options.file_system(Arc::clone(file_system));
     }

@@ -16,7 +16,7 @@ use crate::replica::Replica;
 use crate::snapshot::Store;
 use crate::transport::Transport;
 use crate::worker::Mailbox;
-use crate::{Config, Error, Event, NodeId, PartitionId, ServerStatus};
+use crate::{Config, Error, Event, NodeId, PartitionId, Room, ServerStatus};
 
 /// A partition, as the log names it.
 pub(crate) fn group(id: PartitionId) -> wal::GroupId {
@@ -153,6 +153,10 @@ impl Node {
         self.identity.forget(peer).map_err(Error::failed)
     }
 
+    pub(crate) fn room(&self) -> Room {
+        if self.wal.is_full() { Room::Exhausted } else { self.snapshots.room.get() }
+    }
+
     pub(crate) fn status(&self) -> ServerStatus {
         let census = self.peers.mailboxes.census();
         let others = self.transport.nodes().into_iter().filter(|(node, _)| *node != self.id());
@@ -161,7 +165,7 @@ impl Node {
             partitions: census.partitions,
             leading: census.leading,
             leaderless: census.leaderless,
-            disk_full: self.wal.is_full(),
+            disk_full: self.room() != Room::Plenty,
             stopped: self.stopped.get().cloned(),
             peers: others.map(|(node, address)| self.peers.status(node, address)).collect(),
         }

@@ -16,7 +16,7 @@ use crate::snapshot::transfer::IncomingSnapshot;
 use crate::snapshot::{Content, Store};
 use crate::transport::{Channel, Inbound, Link, Permit};
 use crate::worker::{Arrival, Input, Mailboxes};
-use crate::{Availability, Event, NodeId, PeerStatus, Refusal};
+use crate::{Availability, Event, NodeId, PeerStatus, Refusal, Room};
 
 struct State {
     pulse: Pulse,
@@ -168,6 +168,9 @@ async fn receive_snapshot(
     let offer: Offer = archive::decode(&incoming.header().await?).map_err(io::Error::other)?;
     let header = Header::from(offer.header);
     let meta = offer.meta.try_into().map_err(io::Error::other)?;
+    if store.room.get() == Room::Exhausted {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
     let mut file = store.new_file(header.group);
     incoming.receive(file.path()).await?;
     let content =

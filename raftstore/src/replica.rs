@@ -12,7 +12,7 @@ use crate::apply::{Queue, Runner, Task};
 use crate::budget::Account;
 use crate::node::Node;
 use crate::worker::{Mailbox, Worker};
-use crate::{Error, Index, MemberType, PartitionId};
+use crate::{Error, Index, MemberType, PartitionConfig, PartitionId};
 
 #[derive(Debug, Default)]
 pub(crate) struct SharedIndex(AtomicU64);
@@ -39,12 +39,14 @@ pub(crate) struct Replica {
     /// `None` until it is opened, and after it has failed or closed. Only the apply thread that has
     /// been given the replica locks it.
     pub(crate) runner: Mutex<Option<Runner>>,
+    frees_space: fn(&[u8]) -> bool,
     opened: AtomicBool,
     ended: OnceLock<Box<Error>>,
 }
 
 impl Replica {
-    pub(crate) fn new(node: &Arc<Node>, id: PartitionId, reserved: bool) -> Self {
+    pub(crate) fn new(node: &Arc<Node>, config: &PartitionConfig) -> Self {
+        let PartitionConfig { id, reserved, frees_space, .. } = *config;
         Self {
             id,
             node: Arc::clone(node),
@@ -55,9 +57,15 @@ impl Replica {
             restoring: AtomicBool::new(false),
             queue: Mutex::default(),
             runner: Mutex::new(None),
+            frees_space,
             opened: AtomicBool::new(false),
             ended: OnceLock::new(),
         }
+    }
+
+    /// Whether a command has to wait while the disk is full.
+    pub(crate) fn needs_room(&self, command: &[u8]) -> bool {
+        !self.account.reserved && !(self.frees_space)(command)
     }
 
     pub(crate) fn mailbox(&self) -> &Mailbox {

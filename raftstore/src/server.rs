@@ -10,8 +10,8 @@ use crate::lifetime::{Manner, Running};
 use crate::node::Node;
 use crate::partition::Promise;
 use crate::{
-    Config, Error, Events, NodeId, Partition, PartitionConfig, PartitionId, Pending, ServerStatus,
-    StartError, StateMachine,
+    Config, Error, Events, NodeId, Partition, PartitionConfig, PartitionId, Pending, Room,
+    ServerStatus, StartError, StateMachine,
 };
 
 /// The longest address: a host name of 253 bytes, a colon and a port.
@@ -132,6 +132,12 @@ impl RaftServer {
     /// The partitions that have a replica in the data folder or running, in order of id.
     pub fn stored_partitions(&self) -> Vec<PartitionId> {
         self.node().stored_partitions()
+    }
+
+    /// Says how much disk is left, so that commands stop while a state machine still has room to
+    /// write. Without it they stop only when the log finds the disk full.
+    pub fn set_room(&self, room: Room) {
+        self.node().snapshots.room.set(room);
     }
 
     /// The node's state. It costs the same however many partitions there are.

@@ -23,7 +23,7 @@ impl Default for Options {
         Self {
             journal_bytes: 256 << 20,
             max_mappings: 10_240,
-            file_system: Arc::new(OsFileSystem),
+            file_system: Arc::new(OsFileSystem { leave_free: || 0 }),
             on_failure: Arc::new(|_| {}),
         }
     }
@@ -42,6 +42,12 @@ impl Options {
     pub fn max_mappings(mut self, mappings: usize) -> Self {
         self.max_mappings = mappings;
         self
+    }
+
+    /// Has the log treat the disk as full rather than leave less than `bytes()` free. That is asked
+    /// before each file is allocated, so another writer can claim room for a while.
+    pub fn leave_free(self, bytes: fn() -> u64) -> Self {
+        self.file_system(Arc::new(OsFileSystem { leave_free: bytes }))
     }
 
     /// Replaces the operating system's file system.

@@ -111,7 +111,10 @@ impl Checkup {
         for (partitions, problem) in [
             (&self.without_quorum, "have no quorum, and serve nothing but stale reads"),
             (&self.lacking, "have fewer working replicas than they should"),
-            (&self.damaged, "have a replica that has stopped: see its node's log"),
+            (
+                &self.damaged,
+                "have a replica that has stopped or is being rebuilt: see its node's log",
+            ),
         ] {
             if !partitions.is_empty() {
                 let examples = partitions.iter().take(EXAMPLES).join(", ");

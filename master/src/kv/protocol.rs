@@ -22,6 +22,19 @@ impl Format for Write<'_> {
     const VERSION: u8 = 1;
 }
 
+impl Write<'_> {
+    /// Whether an encoded command stores nothing new, and so is taken on a full disk too.
+    pub(super) fn frees_space(command: &[u8]) -> bool {
+        format::decode(command).is_ok_and(|write: Write| match write.action {
+            Action::Batch(batch) => {
+                !batch.operations.iter().any(|it| matches!(it, Operation::Put(..)))
+            }
+            Action::Release { .. } | Action::Claim(_) => true,
+            Action::Acquire { .. } | Action::Advance { .. } => false,
+        })
+    }
+}
+
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Action<'a> {
     Batch(#[serde(borrow)] Batch<'a>),

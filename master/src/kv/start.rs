@@ -7,7 +7,7 @@ use raftstore::{Partition, PartitionConfig, PartitionId, Pending};
 
 use super::machine::{KeyValueFsm, Place};
 use super::storage::{Memory, Storage};
-use super::{Engine, records};
+use super::{Engine, Write, records};
 use crate::metadata::Volume;
 use crate::node::Node;
 use crate::store::{Space, Store};
@@ -24,6 +24,7 @@ pub(crate) fn start(
     let storage = storage(shape.engine, &node.store, volume.partition(slot), node.meters.clone())?;
     let share = shape.layout.share(slot, volume.partitions());
     let place = Place { node: node.id(), share, version_epoch: shape.version_epoch };
+    let config = config.frees_space(Write::frees_space);
     Ok(node.server.create_partition(config, KeyValueFsm::open(storage, place)?))
 }
 

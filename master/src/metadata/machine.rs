@@ -34,6 +34,10 @@ impl MetadataFsm {
         Ok(Self { records, board: Mutex::default(), applied, staged })
     }
 
+    pub(crate) fn view(&self) -> &View {
+        &self.records.view
+    }
+
     fn publish(&self, to: &watch::Sender<Arc<View>>) {
         if !Arc::ptr_eq(&to.borrow(), &self.records.view) {
             to.send_replace(Arc::clone(&self.records.view));
@@ -87,6 +91,7 @@ impl StateMachine for MetadataFsm {
     }
 
     fn destroy(&mut self) -> Result<(), BoxError> {
-        Ok(self.records.space.destroy()?)
+        self.records.space.destroy()?;
+        Ok(self.records.reload()?)
     }
 }

@@ -63,7 +63,9 @@ fn diagnose(node: &Node, view: &View, placed: Placed) -> Option<Fix> {
     if voters.len() != members.len() || !are_same_nodes(&voters, placed.nodes()) {
         return Some(Fix::Members);
     }
-    let preferred = placed.nodes()[0];
+    // A leader whose disk is full refuses writes that its followers have room for.
+    let has_room = |&&id: &&NodeId| view.member(id).is_some_and(|record| !record.is_full);
+    let preferred = *placed.nodes().iter().find(has_room).unwrap_or(&placed.nodes()[0]);
     (preferred != node.id() && view.is_up(preferred)).then_some(Fix::Leader(preferred))
 }
 

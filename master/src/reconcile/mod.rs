@@ -6,6 +6,7 @@
 mod deletion;
 mod leaders;
 mod moves;
+mod rebuild;
 mod replicas;
 mod strays;
 
@@ -17,6 +18,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::node::Node;
+pub(crate) use rebuild::rebuild_metadata;
 
 /// Held while replicas are opened or dropped, so that none is both at once.
 type Turn = Arc<Mutex<()>>;
@@ -26,6 +28,7 @@ pub(crate) fn start(node: &Arc<Node>, duties: &mut JoinSet<Result<Infallible>>) 
     let (deleted, to_erase) = watch::channel(Default::default());
     let (strays, to_drop) = watch::channel(Vec::new());
     duties.spawn(replicas::follow_metadata(node(), Arc::clone(&turn), deleted, strays));
+    duties.spawn(rebuild::rebuild_failed(node(), Arc::clone(&turn)));
     duties.spawn(strays::drop_strays(node(), turn, to_drop));
     duties.spawn(deletion::erase_deleted(node(), to_erase));
     duties.spawn(deletion::report_retired(node()));

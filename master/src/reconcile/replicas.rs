@@ -35,8 +35,9 @@ pub(super) async fn follow_metadata(
     strays: watch::Sender<Vec<PartitionId>>,
 ) -> Result<Infallible> {
     let mut views = node.metadata.staged_views();
-    // Any other stored replica that is not running has failed, and stays stopped.
+    // Any other stored replica that is not running has failed, and waits to be rebuilt.
     let mut to_reopen: HashSet<_> = stored_replicas(&node).collect();
+    let mut unfilled = Vec::new();
     block_in_place(|| erase_leftovers(&node, &node.metadata.view(), &to_reopen))?;
     loop {
         let (view, events) = (Arc::clone(&views.borrow_and_update()), node.server.events());
@@ -55,7 +56,9 @@ pub(super) async fn follow_metadata(
         to_reopen.extend(failures.iter().map(|&(id, _)| id));
         survey.failed.extend(&to_reopen);
         strays.send_replace(survey.strays);
-        publish(&node, &view, &failures, survey.failed);
+        unfilled.extend(survey.to_open);
+        block_in_place(|| unfilled.retain(|&id| node.is_unfilled(&view, id)));
+        publish(&node, &view, &failures, survey.failed, unfilled.clone());
         tokio::select! {
             () = sleep(RETRY_INTERVAL), if !failures.is_empty() => {}
             Ok(()) = views.changed() => {}
@@ -172,12 +175,19 @@ async fn open_bulk(
     Ok(failures)
 }
 
-fn publish(node: &Node, view: &View, failures: &[(PartitionId, Error)], stopped: Vec<PartitionId>) {
+fn publish(
+    node: &Node,
+    view: &View,
+    failures: &[(PartitionId, Error)],
+    stopped: Vec<PartitionId>,
+    unfilled: Vec<PartitionId>,
+) {
     // The other replicas serve these partitions, and this node forwards to them.
     let unopened = failures.first().map(|(id, cause)| {
         format!("{} replicas did not open, such as that of partition {id}: {cause}", failures.len())
     });
-    let pass = Reconciled { revision: view.revision(), unopened: unopened.clone(), stopped };
+    let pass =
+        Reconciled { revision: view.revision(), unopened: unopened.clone(), stopped, unfilled };
     let before = node.readiness.replicas.send_replace(Some(pass)).and_then(|last| last.unopened);
     if let Some(unopened) = unopened.filter(|unopened| before.as_ref() != Some(unopened)) {
         error!("{unopened}");

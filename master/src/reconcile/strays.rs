@@ -67,14 +67,7 @@ async fn drop_replicas(node: &Arc<Node>, mut ids: Vec<PartitionId>) -> Result<()
     let stopped = stopped.collect_vec();
 
     let view = node.metadata.view();
-    let doomed = dismissed(node, &view, &ids).await;
-    let deletions = join_all(doomed.iter().map(|&id| node.server.delete_partition(id))).await;
-    let deleted = doomed.into_iter().zip(deletions).filter_map(|(id, done)| done.ok().map(|()| id));
-    let deleted = deleted.collect_vec();
-    // What they had staged must reach the disk before the erasure, not after it.
-    sync_store(node).await?;
-    let (store, ranges) = (node.store.clone(), deleted.iter().copied().map(only).collect_vec());
-    spawn_blocking(move || store.erase(ranges)).await?.context("cannot erase a replica")?;
+    let deleted = delete_and_erase(node, dismissed(node, &view, &ids).await).await?;
     if !deleted.is_empty() {
         info!(replicas = deleted.len(), "dropped replicas that had moved away");
     }
@@ -82,4 +75,19 @@ async fn drop_replicas(node: &Arc<Node>, mut ids: Vec<PartitionId>) -> Result<()
     let spared = stopped.into_iter().filter(|id| deleted.binary_search(id).is_err()).collect_vec();
     open_replicas(node, &view, &spared).await?;
     Ok(())
+}
+
+/// Drops replicas that are not running, with their data. Returns those that are gone.
+pub(super) async fn delete_and_erase(
+    node: &Node,
+    doomed: Vec<PartitionId>,
+) -> Result<Vec<PartitionId>> {
+    let deletions = join_all(doomed.iter().map(|&id| node.server.delete_partition(id))).await;
+    let deleted = doomed.into_iter().zip(deletions).filter_map(|(id, done)| done.ok().map(|()| id));
+    let deleted = deleted.collect_vec();
+    // What they had staged must reach the disk before the erasure, not after it.
+    sync_store(node).await?;
+    let (store, ranges) = (node.store.clone(), deleted.iter().copied().map(only).collect_vec());
+    spawn_blocking(move || store.erase(ranges)).await?.context("cannot erase a replica")?;
+    Ok(deleted)
 }

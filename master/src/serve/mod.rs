@@ -14,14 +14,14 @@ use axum::Router;
 use raftstore::RaftServer;
 use tokio::sync::{oneshot, watch};
 use tokio::task::block_in_place;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::cli::ServeOptions;
 use crate::enrolment::{Applicant, Application, DataFolder, Lobby, Seat};
 use crate::http::{self, ConnectionLimits, Door};
 use crate::node::{Node, Retired, Settings};
-use crate::signals;
+use crate::{headroom, signals};
 use setup::Setup;
 
 /// How long requests in flight get to finish. With `HANDOVER_TIME` it keeps a stop within 10 s.
@@ -108,6 +108,10 @@ impl Career {
     }
 
     async fn serve(&mut self) -> Result<Infallible> {
+        while let Some(obstacle) = block_in_place(|| headroom::obstacle(&self.settings)) {
+            self.lobby.send_replace(Lobby::waiting(obstacle));
+            sleep(self.settings.election_timeout).await;
+        }
         let seat = self.seat().await?;
         let config = self.setup.config(seat.id).cluster_name(seat.cluster_id());
         let server = RaftServer::start(config).await.map_err(|error| anyhow!("{error}"))?;

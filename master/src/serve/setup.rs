@@ -10,6 +10,7 @@ use tokio::net::{TcpListener, lookup_host};
 
 use crate::address::Address;
 use crate::cli::ServeOptions;
+use crate::disk_space::Claim;
 use crate::enrolment::{Caller, Contact, DataFolder, Directory, Seat};
 use crate::http::{Access, Door, HostPolicy};
 use crate::metadata::NodeNumber;
@@ -77,6 +78,7 @@ impl Setup {
         let config = Config::new(id, self.bound, DataFolder::log_folder(&options.data_dir))
             .heartbeat(options.heartbeat)
             .election_timeout(options.election_timeout)
+            .leave_free(Claim::total_bytes)
             .snapshot_after_bytes(options.compact_after)
             .retained_log_bytes(options.compact_after / 4);
         let config = self.secrets.iter().cloned().fold(config, Config::secret);
@@ -97,6 +99,7 @@ impl Setup {
             address: options.advertise.as_ref().or(as_before).unwrap_or(&self.listener).clone(),
             zone: options.zone.clone(),
             seeds: others.chain(&options.join).cloned().collect(),
+            data_folder: options.data_dir.clone(),
             store_folder: folder.store_folder().to_owned(),
             cache_bytes: options.cache_bytes as usize,
             election_timeout: options.election_timeout,

@@ -85,8 +85,17 @@ impl Store {
     }
 
     /// Resolves, to the cause, if the store ever stops making changes durable.
-    pub(crate) async fn failure(&self) -> String {
-        self.flusher().failure().await
+    pub(crate) async fn failure(&self) -> io::Error {
+        tokio::select! {
+            biased;
+            cause = self.disk().failure() => cause,
+            cause = self.flusher().failure() => io::Error::other(cause),
+        }
+    }
+
+    /// Whether a flush is held up by a full disk.
+    pub(crate) fn is_waiting_for_room(&self) -> bool {
+        self.disk().is_waiting_for_room()
     }
 
     fn budget(&self) -> Budget {

@@ -7,6 +7,7 @@ mod connecting;
 mod cubefs;
 mod data;
 mod dev;
+mod disks;
 mod failures;
 mod harness;
 mod http;

@@ -108,10 +108,11 @@ pub enum AppendOutcome {
 }
 
 impl Body {
-    /// Whether it is an append with users' commands in it.
-    pub fn has_commands(&self) -> bool {
-        let is_command = |entry: &Entry| matches!(entry.payload, Payload::Command(_));
-        matches!(self, Self::Append { entries, .. } if entries.iter().any(is_command))
+    /// Whether it is an append with a user's command in it that passes `test`.
+    pub fn has_command(&self, test: impl Fn(&[u8]) -> bool) -> bool {
+        let passes =
+            |entry: &Entry| matches!(&entry.payload, Payload::Command(it) if test(&it.data));
+        matches!(self, Self::Append { entries, .. } if entries.iter().any(passes))
     }
 
     /// Whether the message should overtake log traffic. Those that vouch or withdraw never do,

@@ -40,9 +40,9 @@ impl Opener {
         machine: Box<dyn StateMachine>,
         done: impl FnOnce(Result<Arc<Replica>, Error>) + Send + 'static,
     ) {
-        let claimed = origin(node.id(), &config).map_err(Error::from).and_then(|origin| {
-            Ok((origin, node.registry.claim(Replica::new(node, config.id, config.reserved))?))
-        });
+        let claimed = origin(node.id(), &config)
+            .map_err(Error::from)
+            .and_then(|origin| Ok((origin, node.registry.claim(Replica::new(node, &config))?)));
         match claimed {
             Err(error) => done(Err(error)),
             Ok((origin, replica)) => match node.check_running() {

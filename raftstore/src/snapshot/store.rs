@@ -16,6 +16,7 @@ use wal::Wal;
 use super::transfer::RateLimit;
 use crate::archive;
 use crate::format::stored::{SnapshotRecord, StoredContent};
+use crate::room::SharedRoom;
 use crate::{BoxError, Config, PartitionId};
 
 /// How many snapshots a node writes at once.
@@ -27,6 +28,8 @@ pub(crate) struct Store {
     runtime: tokio::runtime::Handle,
     writers: Arc<Semaphore>,
     pub(crate) rate_limit: RateLimit,
+    /// What the host has said of the disk.
+    pub(crate) room: SharedRoom,
 }
 
 impl Store {
@@ -65,6 +68,7 @@ impl Store {
             runtime,
             writers: Arc::new(Semaphore::new(WRITERS)),
             rate_limit,
+            room: SharedRoom::default(),
         }))
     }
 

@@ -19,7 +19,7 @@ use crate::node::group;
 use crate::partition::Promise;
 use crate::replica::Replica;
 use crate::snapshot::Content;
-use crate::{Error, PartitionId, Term};
+use crate::{Error, PartitionConfig, PartitionId, Term};
 
 /// Why a replica closes.
 #[derive(Clone, Debug)]
@@ -170,7 +170,8 @@ impl Worker {
         if self.hosted.contains_key(&id) {
             return self.close(id, Ending::Delete, Some(promise));
         }
-        let Ok(replica) = self.node.registry.claim(Replica::new(&self.node, id, false)) else {
+        let replica = Replica::new(&self.node, &PartitionConfig::join(id));
+        let Ok(replica) = self.node.registry.claim(replica) else {
             return promise.settle(Err(Error::Busy));
         };
         replica.mark_ended(Error::Removed);

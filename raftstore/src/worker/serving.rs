@@ -12,7 +12,7 @@ use crate::apply::Task;
 use crate::request::Operation;
 use crate::{
     Availability, Error, MemberChange, MemberStatus, MemberType, NodeId, PartitionId,
-    PartitionStatus, Progress,
+    PartitionStatus, Progress, Room,
 };
 
 /// Who waits for one of the shard's tickets.
@@ -59,7 +59,7 @@ impl Worker {
     fn propose(&mut self, mut queued: Queued, command: Command) -> Option<Queued> {
         let id = queued.request.partition;
         let hosted = self.hosted.get_mut(&id).expect("only a hosted replica leads");
-        if self.node.wal.is_full() && !hosted.replica.account.reserved {
+        if self.node.room() != Room::Plenty && hosted.replica.needs_room(&command.data) {
             queued.request.responder.respond(Err(Error::DiskFull));
             return None;
         }

@@ -13,7 +13,7 @@ use super::{Arrival, Hosted, Input, Worker};
 use crate::archive::FormatError;
 use crate::format::frame::Messages;
 use crate::replica::Replica;
-use crate::{NodeId, PartitionId};
+use crate::{NodeId, PartitionId, Room};
 
 /// The most inputs in one turn, so that what the first of them caused is not held up for long.
 const INPUTS_PER_TURN: usize = 4096;
@@ -98,18 +98,17 @@ impl Worker {
     }
 
     fn on_messages(&mut self, peer: NodeId, messages: &Messages) -> Result<(), FormatError> {
-        // What is left of a full disk's journal is for votes, compaction and the reserved
-        // partitions. The leader sends the commands again.
-        let is_full = self.node.wal.is_full();
+        // What is left of a full disk's journal is for votes, compaction, deletions and the
+        // reserved partitions. The leader sends the other commands again.
+        let is_full = self.node.room() == Room::Exhausted;
         for (at, message) in messages.decode()?.enumerate() {
             self.shard.look_ahead(&messages.groups[at..], |group| *group);
             let message = message?;
-            let is_reserved = || {
-                self.hosted
-                    .get(&message.header.group)
-                    .is_some_and(|hosted| hosted.replica.account.reserved)
+            let needs_room = |command: &[u8]| {
+                let hosted = self.hosted.get(&message.header.group);
+                hosted.is_none_or(|hosted| hosted.replica.needs_room(command))
             };
-            if !is_full || !message.body.has_commands() || is_reserved() {
+            if !is_full || !message.body.has_command(needs_room) {
                 self.shard.receive(peer, message);
             }
             self.flush_if_full();

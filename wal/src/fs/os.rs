@@ -7,9 +7,17 @@ use std::{fs, io};
 use super::mmap::OsMapping;
 use super::{File, FileSystem, Folder, Mapping};
 
-pub(crate) struct OsFileSystem;
+pub(crate) struct OsFileSystem {
+    /// How many bytes an allocation must leave free.
+    pub(crate) leave_free: fn() -> u64,
+}
 
-struct Descriptor(fs::File);
+struct OsFolder(fs::File);
+
+struct OsFile {
+    file: fs::File,
+    leave_free: fn() -> u64,
+}
 
 impl FileSystem for OsFileSystem {
     fn create_folder(&self, path: &Path) -> io::Result<()> {
@@ -17,7 +25,7 @@ impl FileSystem for OsFileSystem {
     }
 
     fn open_folder(&self, path: &Path) -> io::Result<Box<dyn Folder>> {
-        Ok(Box::new(Descriptor(fs::File::open(path)?)))
+        Ok(Box::new(OsFolder(fs::File::open(path)?)))
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
@@ -29,12 +37,12 @@ impl FileSystem for OsFileSystem {
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
         let file =
             fs::File::options().read(true).write(true).create(true).truncate(true).open(path)?;
-        Ok(Box::new(Descriptor(file)))
+        Ok(Box::new(OsFile { file, leave_free: self.leave_free }))
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn File>> {
         let file = fs::File::options().read(true).write(true).open(path)?;
-        Ok(Box::new(Descriptor(file)))
+        Ok(Box::new(OsFile { file, leave_free: self.leave_free }))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -46,7 +54,7 @@ impl FileSystem for OsFileSystem {
     }
 }
 
-impl Folder for Descriptor {
+impl Folder for OsFolder {
     fn sync(&self) -> io::Result<()> {
         self.0.sync_all()
     }
@@ -56,33 +64,40 @@ impl Folder for Descriptor {
     }
 }
 
-impl File for Descriptor {
+impl File for OsFile {
     fn size(&self) -> io::Result<u64> {
-        Ok(self.0.metadata()?.len())
+        Ok(self.file.metadata()?.len())
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        self.0.read_exact_at(buffer, offset)
+        self.file.read_exact_at(buffer, offset)
     }
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.write_all_at(bytes, offset)
+        self.file.write_all_at(bytes, offset)
     }
 
     fn allocate(&self, size: u64) -> io::Result<()> {
-        Ok(rustix::fs::fallocate(&self.0, rustix::fs::FallocateFlags::empty(), 0, size)?)
+        let spared = (self.leave_free)();
+        if spared > 0 {
+            let disk = rustix::fs::fstatvfs(&self.file)?;
+            if disk.f_blocks > 0 && disk.f_bavail * disk.f_frsize < size + spared {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+        }
+        Ok(rustix::fs::fallocate(&self.file, rustix::fs::FallocateFlags::empty(), 0, size)?)
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.0.sync_data()
+        self.file.sync_data()
     }
 
     fn bypass_cache(&self) {
         // Where this is refused the file stays buffered, which is slower and no less durable.
-        let _ = rustix::fs::fcntl_setfl(&self.0, rustix::fs::OFlags::DIRECT);
+        let _ = rustix::fs::fcntl_setfl(&self.file, rustix::fs::OFlags::DIRECT);
     }
 
     fn map(&self) -> io::Result<Box<dyn Mapping>> {
-        Ok(Box::new(OsMapping::new(&self.0)?))
+        Ok(Box::new(OsMapping::new(&self.file)?))
     }
 }

@@ -20,6 +20,8 @@ pub(super) struct Footprint {
     own: usize,
     /// How much of that replaced nothing.
     growth: usize,
+    /// How much of it is gone.
+    shrinkage: usize,
     /// Their leaves, if no two changes share one.
     scattered: usize,
     largest_leaf: usize,
@@ -30,17 +32,19 @@ impl Footprint {
     pub(super) fn of_change(old: usize, new: usize) -> Self {
         let (own, leaf) = (ENTRY_OVERHEAD_BYTES + old.max(new), leaf_bytes(old.max(new)));
         let growth = if old == 0 { own } else { new.saturating_sub(old) };
-        Self { own, growth, scattered: own + leaf, largest_leaf: leaf }
+        let shrinkage = old.saturating_sub(new);
+        Self { own, growth, shrinkage, scattered: own + leaf, largest_leaf: leaf }
     }
 
     /// Of removing whole leaves, which hold nothing but these `bytes`.
     pub(super) fn of_erasure(bytes: usize) -> Self {
-        Self { own: bytes, ..Self::default() }
+        Self { own: bytes, shrinkage: bytes, ..Self::default() }
     }
 
     pub(super) fn add(&mut self, other: Self) {
         self.own += other.own;
         self.growth += other.growth;
+        self.shrinkage += other.shrinkage;
         self.scattered += other.scattered;
         self.largest_leaf = self.largest_leaf.max(other.largest_leaf);
     }
@@ -48,6 +52,12 @@ impl Footprint {
     /// The bytes that a flush will write, given that the changes had to load this many leaves.
     pub(super) fn dirtied(self, leaves: u64) -> usize {
         self.own.max(self.in_leaves(leaves))
+    }
+
+    /// The disk that a flush needs, given what the changes have `dirtied`. Sled overwrites nothing,
+    /// and rounds a leaf up by as much as a quarter.
+    pub(super) fn written(self, dirtied: usize) -> u64 {
+        dirtied.saturating_sub(self.shrinkage) as u64 * 5 / 4
     }
 
     /// The bytes that stay in memory, given that this many leaves were written for the first time.

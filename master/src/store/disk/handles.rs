@@ -1,16 +1,21 @@
 //! Sled's handles. One cannot be shared between threads, so each call borrows one from a pool.
 
-use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::SetOnce;
 
-use super::{LEAF_KEYS, Tree};
+use super::{LEAF_KEYS, Tree, files};
+use crate::disk_space::Claim;
 
 /// Sled moves leaves to shorten a file that is emptier than this. Rewriting every leaf once halves
 /// the fill, and at more than a half each would then be written a second time.
 const FILE_FILL: f32 = 0.5;
+const ROOM_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Handles {
     folder: PathBuf,
@@ -18,14 +23,17 @@ pub(super) struct Handles {
     /// Those that nobody has borrowed. The last one stays, to be cloned, unless a reopening has
     /// failed. A borrower holds the outer lock shared.
     idle: RwLock<Mutex<Vec<Tree>>>,
+    is_waiting_for_room: AtomicBool,
+    /// The first error after which sled is of no more use.
+    failure: SetOnce<(ErrorKind, String)>,
 }
 
 impl Handles {
     pub(super) fn open(folder: &Path, cache_bytes: usize) -> io::Result<Self> {
-        let handles = Self { folder: folder.to_owned(), cache_bytes, idle: RwLock::default() };
+        let (idle, is_waiting_for_room, failure) = Default::default();
+        let handles =
+            Self { folder: folder.to_owned(), cache_bytes, idle, is_waiting_for_room, failure };
         handles.reopen()?;
-        // Sled syncs its own folder, and not the entry that names it.
-        File::open(folder.join(".."))?.sync_all()?;
         Ok(handles)
     }
 
@@ -33,6 +41,12 @@ impl Handles {
     pub(super) fn reopen(&self) -> io::Result<()> {
         let mut idle = self.idle.write();
         idle.get_mut().clear();
+        idle.get_mut().push(self.open_sled().inspect_err(|error| self.fail(error))?);
+        Ok(())
+    }
+
+    fn open_sled(&self) -> io::Result<Tree> {
+        files::before_opening(&self.folder)?;
         let mut config = sled::Config::new()
             .path(&self.folder)
             .cache_capacity_bytes(self.cache_bytes)
@@ -41,8 +55,8 @@ impl Handles {
             .flush_every_ms(Some(usize::MAX));
         config.target_heap_file_fill_ratio = FILE_FILL;
         let database: sled::Db<LEAF_KEYS> = config.open()?;
-        idle.get_mut().push(Tree::clone(&database));
-        Ok(())
+        files::after_opening(&self.folder)?;
+        Ok(Tree::clone(&database))
     }
 
     /// Calls must not nest: a reopening that waits for the outer one would block the inner.
@@ -54,8 +68,39 @@ impl Handles {
         };
         let tree = tree.ok_or_else(|| io::Error::other("sled could not be reopened"))?;
         let result = work(&tree);
+        // A record that cannot be decoded concerns only its partition.
+        if let Err(error) = &result
+            && (error.kind() != ErrorKind::InvalidData || tree.check_error().is_err())
+        {
+            self.fail(error);
+        }
         pool.lock().push(tree);
         result
+    }
+
+    /// Blocks until the disk can take so many bytes.
+    pub(super) fn claim_room(&self, bytes: u64) -> io::Result<Claim> {
+        loop {
+            let claim = Claim::stake(&self.folder, bytes)?;
+            self.is_waiting_for_room.store(claim.is_none(), Ordering::Relaxed);
+            match claim {
+                Some(claim) => return Ok(claim),
+                None => thread::sleep(ROOM_INTERVAL),
+            }
+        }
+    }
+
+    pub(super) fn is_waiting_for_room(&self) -> bool {
+        self.is_waiting_for_room.load(Ordering::Relaxed)
+    }
+
+    pub(super) async fn failure(&self) -> io::Error {
+        let (kind, cause) = self.failure.wait().await;
+        io::Error::new(*kind, cause.clone())
+    }
+
+    fn fail(&self, error: &io::Error) {
+        _ = self.failure.set((error.kind(), error.to_string()));
     }
 
     /// Drops the spare handles. Each keeps some of the disk that it has freed until it is dropped.

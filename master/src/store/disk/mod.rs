@@ -10,8 +10,10 @@
 //!   a certain amount of writing.
 //! - It shortens its files only in later flushes, and not at all across a reopening, so it is
 //!   [tidied](Disk::tidy).
+//! - A failed write or read is its end, so a flush waits until the disk has room for it.
 
 mod chunks;
+mod files;
 mod footprint;
 mod handles;
 #[cfg(test)]
@@ -181,6 +183,15 @@ impl Disk {
         self.flush_written(&mut self.writer.lock())
     }
 
+    /// Resolves, to the cause, if sled ever fails.
+    pub(super) async fn failure(&self) -> io::Error {
+        self.handles.failure().await
+    }
+
+    pub(super) fn is_waiting_for_room(&self) -> bool {
+        self.handles.is_waiting_for_room()
+    }
+
     pub(super) fn is_untidy(&self) -> bool {
         self.writer.lock().since_tidying >= UNTIDY_BYTES
     }
@@ -226,6 +237,7 @@ impl Disk {
             mem::take(&mut written.unflushed).pinned(fresh).max((average * fresh) as usize);
         if written.pinned_bytes >= self.budget.written_bytes {
             self.shorten_files(written)?;
+            let _room = self.handles.claim_room(0)?;
             self.handles.reopen()?;
             metrics::counter!("master_store_reopenings_total").increment(1);
             (written.pinned_bytes, written.pinned_leaves) = (0, 0);
@@ -235,6 +247,7 @@ impl Disk {
 
     fn shorten_files(&self, written: &mut Written) -> io::Result<()> {
         for _ in 0..TIDYING_FLUSHES {
+            let _room = self.handles.claim_room(0)?;
             self.handles
                 .with(|tree| {
                     // This flush has nothing to write, and takes back what the dropped handles had freed.
@@ -253,6 +266,7 @@ impl Disk {
         if mem::replace(&mut written.flush_failed, true) {
             return Err(io::Error::other("an earlier flush failed"));
         }
+        let _room = self.handles.claim_room(written.unflushed.written(written.since_flush))?;
         let flushed = self.handles.with(Tree::flush)?;
         written.flush_failed = false;
         self.handles.drop_spares();

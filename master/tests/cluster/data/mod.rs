@@ -22,7 +22,7 @@ fn base64(value: impl AsRef<[u8]>) -> String {
     BASE64_STANDARD.encode(value)
 }
 
-fn put(key: &str, value: impl AsRef<[u8]>) -> Value {
+pub(crate) fn put(key: &str, value: impl AsRef<[u8]>) -> Value {
     json!({ "op": "put", "key": key, "value": base64(value) })
 }
 
@@ -37,29 +37,35 @@ fn column(list: &Value, field: &str) -> Value {
 
 /// One volume, through one node.
 #[derive(Clone)]
-struct Volume {
+pub(crate) struct Volume {
     node: Client,
     name: String,
 }
 
 impl Volume {
     /// `settings` is a query of `createVol`.
-    fn create(node: &Client, name: &str, settings: &str) -> Self {
+    pub(crate) fn create(node: &Client, name: &str, settings: &str) -> Self {
         node.admin(&format!("/admin/createVol?name={name}&owner=me&capacity=10&{settings}"));
         Self { node: node.clone(), name: name.to_owned() }
     }
 
-    fn through(&self, node: &Client) -> Self {
+    pub(crate) fn through(&self, node: &Client) -> Self {
         Self { node: node.clone(), name: self.name.clone() }
     }
 
-    fn path(&self, rest: &str) -> String {
+    pub(crate) fn path(&self, rest: &str) -> String {
         format!("/v1/volumes/{}/{rest}", self.name)
     }
 
     /// Repeats a request while nothing has been applied.
     #[track_caller]
-    fn send(&self, method: &str, rest: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+    pub(crate) fn send(
+        &self,
+        method: &str,
+        rest: &str,
+        headers: &[(&str, &str)],
+        body: &[u8],
+    ) -> Reply {
         let send = || self.node.send(method, &self.path(rest), headers, body);
         wait_for(rest, || Some(send()).filter(|reply| reply.status != 503))
     }
@@ -71,7 +77,7 @@ impl Volume {
 
     /// The results of a batch that is not atomic.
     #[track_caller]
-    fn batch(&self, ops: impl IntoIterator<Item = Value>) -> Value {
+    pub(crate) fn batch(&self, ops: impl IntoIterator<Item = Value>) -> Value {
         let reply = self.post("batch?timeout_ms=50000", json!({ "ops": Value::from_iter(ops) }));
         succeeded(reply)["results"].take()
     }
@@ -83,7 +89,7 @@ impl Volume {
 
     /// The items of all pages.
     #[track_caller]
-    fn scan(&self, query: &str) -> Value {
+    pub(crate) fn scan(&self, query: &str) -> Value {
         let (mut items, mut cursor) = (Vec::new(), String::new());
         loop {
             let mut page = self.page(&format!("{query}&cursor={cursor}"));

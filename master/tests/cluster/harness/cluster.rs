@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Client, PATIENCE, Ports, Process, wait_for, wait_until};
+use super::{Client, Disk, PATIENCE, Ports, Process, wait_for, wait_until};
 
 /// Nodes are numbered from 1. Those past the founders join through the founders.
 pub(crate) struct Cluster {
@@ -21,6 +21,7 @@ pub(crate) struct Cluster {
     zones: &'static [&'static str],
     /// The nodes that listen on another's port.
     moved: BTreeMap<u16, u16>,
+    open_files: Option<u32>,
     pub(crate) ports: Ports,
     folder: TempDir,
 }
@@ -40,18 +41,40 @@ impl Cluster {
         zones: &'static [&'static str],
         flags: &[&str],
     ) -> Self {
-        let flags = flags.iter().map(ToString::to_string).collect();
-        let mut cluster = Self {
-            running: BTreeMap::new(),
-            size,
-            flags,
-            zones,
-            moved: BTreeMap::new(),
-            ports: Ports::reserve(),
-            folder: TempDir::new().unwrap(),
-        };
+        let mut cluster = Self { zones, ..Self::unstarted(size, flags) };
         cluster.restart(1..=size);
         cluster
+    }
+
+    /// A node on each disk.
+    pub(crate) fn start_on(disks: &[Disk], flags: &[&str]) -> Self {
+        let mut cluster = Self::unstarted(disks.len() as u16, flags);
+        (1..).zip(disks).for_each(|(id, disk)| cluster.put_on(id, disk));
+        cluster.restart(1..=cluster.size);
+        cluster
+    }
+
+    pub(crate) fn unstarted(size: u16, flags: &[&str]) -> Self {
+        Self {
+            running: BTreeMap::new(),
+            size,
+            flags: flags.iter().map(ToString::to_string).collect(),
+            zones: &["default"],
+            moved: BTreeMap::new(),
+            open_files: None,
+            ports: Ports::reserve(),
+            folder: TempDir::new().unwrap(),
+        }
+    }
+
+    /// Makes the disk the data folder of a node that has never started.
+    pub(crate) fn put_on(&self, id: u16, disk: &Disk) {
+        std::os::unix::fs::symlink(disk.path(), self.data_folder(id)).unwrap();
+    }
+
+    /// It holds for each node from its next start.
+    pub(crate) fn limit_open_files(&mut self, limit: u32) {
+        self.open_files = Some(limit);
     }
 
     pub(crate) fn address(&self, id: u16) -> String {
@@ -90,15 +113,26 @@ impl Cluster {
 
     /// Starts a node, and waits only until it answers.
     pub(crate) fn launch(&mut self, id: u16) {
-        if id > self.size {
-            let founders = (1..=self.size).map(|id| self.ports.address(id)).join(",");
-            return self.launch_with(id, &["--join", &founders]);
-        }
-        let peers = (1..=self.size).map(|id| format!("{id}:{}", self.ports.address(id))).join(",");
-        self.launch_with(id, &["--peers", &peers]);
+        self.spawn(id);
+        self.wait_for_answer(id);
     }
 
     pub(crate) fn launch_with(&mut self, id: u16, flags: &[&str]) {
+        self.spawn_with(id, flags);
+        self.wait_for_answer(id);
+    }
+
+    /// Starts a node, and does not wait.
+    pub(crate) fn spawn(&mut self, id: u16) {
+        if id > self.size {
+            let founders = (1..=self.size).map(|id| self.ports.address(id)).join(",");
+            return self.spawn_with(id, &["--join", &founders]);
+        }
+        let peers = (1..=self.size).map(|id| format!("{id}:{}", self.ports.address(id))).join(",");
+        self.spawn_with(id, &["--peers", &peers]);
+    }
+
+    fn spawn_with(&mut self, id: u16, flags: &[&str]) {
         let (number, address, folder) = (id.to_string(), self.address(id), self.data_folder(id));
         let zone = self.zones[usize::from(id - 1) % self.zones.len()];
         let mut arguments =
@@ -106,11 +140,31 @@ impl Cluster {
         arguments.extend(["--data-dir", folder.to_str().unwrap(), "--zone", zone]);
         arguments.extend(flags);
         arguments.extend(self.flags.iter().map(String::as_str));
-        assert!(self.running.insert(id, Process::start(arguments)).is_none());
+        let process = match self.open_files {
+            Some(limit) => Process::start_with_file_limits(limit, limit, &arguments),
+            None => Process::start(arguments),
+        };
+        assert!(self.running.insert(id, process).is_none());
+    }
+
+    fn wait_for_answer(&mut self, id: u16) {
         wait_until("the node to answer", || {
             assert!(self.process(id).is_running());
             self.node(id).try_send("GET", "/healthz", &[], &[]).is_some()
         });
+    }
+
+    /// Waits for a node to exit 1, and returns all that it has said.
+    pub(crate) fn failure(&mut self, id: u16) -> String {
+        let mut process = self.running.remove(&id).unwrap();
+        assert_eq!(process.exit_code(), Some(1));
+        process.output()
+    }
+
+    /// The same for a node that is started now.
+    pub(crate) fn refusal(&mut self, id: u16) -> String {
+        self.spawn(id);
+        self.failure(id)
     }
 
     /// Starts nodes that are down, and waits until they are ready.

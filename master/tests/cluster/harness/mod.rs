@@ -3,6 +3,7 @@
 mod client;
 mod cluster;
 mod command;
+mod disk;
 mod load;
 mod ports;
 mod process;
@@ -15,6 +16,7 @@ use serde_json::Value;
 pub(crate) use client::{Client, OWNER_KEY, Reply};
 pub(crate) use cluster::{Cluster, Dev};
 pub(crate) use command::command;
+pub(crate) use disk::Disk;
 pub(crate) use load::Load;
 pub(crate) use ports::Ports;
 pub(crate) use process::Process;

@@ -14,7 +14,10 @@ pub(crate) struct Process {
 
 impl Process {
     pub(crate) fn start(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        Self::spawn(Command::new(env!("CARGO_BIN_EXE_master")), arguments)
+        let mut master = Command::new(env!("CARGO_BIN_EXE_master"));
+        // Sled runs `sync` if it finds it, which would flush the disks of every other test.
+        master.env("PATH", "/nonexistent");
+        Self::spawn(master, arguments)
     }
 
     /// Starts it under these soft and hard limits on open files.

@@ -1,0 +1,108 @@
+//! Replaces this node's replicas that have failed, or will not open, by new ones.
+//!
+//! A failed replica may hold a vote or an entry that others count on, so it is not just emptied. Its
+//! partition first commits its removal, which takes a quorum without it; until then it stays as it
+//! is. It is then deleted, a blank one is opened in its place, and the leader adds that and fills it.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use futures_util::future::join_all;
+use itertools::Itertools;
+use raftstore::{Error, MemberChange, NodeId, Partition, PartitionId, RaftServer};
+use tokio::time::sleep;
+use tracing::{error, warn};
+
+use super::Turn;
+use super::strays::delete_and_erase;
+use crate::deadline::Deadline;
+use crate::metadata::{METADATA_PARTITION, Placed};
+use crate::node::{Node, Restart};
+
+const BULK: usize = 1024;
+/// A command that no replica can apply stops them all within this time, and then none is removed.
+const GRACE: Duration = Duration::from_secs(1);
+const ASKING_TIME: Duration = Duration::from_secs(2);
+/// A replica that fails again at once is not refilled over and over.
+const RESPITE: Duration = Duration::from_secs(30);
+/// A node is of little use without the metadata, so it does not wait longer for a quorum.
+const METADATA_TIME: Duration = Duration::from_secs(30);
+
+pub(super) async fn rebuild_failed(node: Arc<Node>, turn: Turn) -> Result<Infallible> {
+    let mut rebuilt: HashMap<PartitionId, Instant> = HashMap::new();
+    loop {
+        node.readiness.wait_for(|pass| !pass.stopped.is_empty()).await;
+        sleep(GRACE).await;
+        rebuilt.retain(|_, when| when.elapsed() < RESPITE);
+        let pass = node.readiness.replicas.borrow().clone();
+        let stopped = pass.into_iter().flat_map(|pass| pass.stopped);
+        let suspects = stopped.filter(|id| !rebuilt.contains_key(id)).collect_vec();
+        for bulk in suspects.chunks(BULK) {
+            for id in rebuild(&node, &turn, bulk).await? {
+                warn!(partition = %id, "dropped a failed replica: its peers will fill a new one");
+                metrics::counter!("master_replicas_rebuilt_total").increment(1);
+                rebuilt.insert(id, Instant::now());
+            }
+        }
+    }
+}
+
+/// Returns those that it has removed and deleted.
+async fn rebuild(node: &Node, turn: &Turn, ids: &[PartitionId]) -> Result<Vec<PartitionId>> {
+    let (view, deadline) = (node.metadata.view(), Deadline::after(ASKING_TIME));
+    let with_quorum = async |&id: &PartitionId| {
+        let placed = view.partition(id)?;
+        node.ask_leader(placed, deadline).await.map(|_| placed)
+    };
+    let mut able: Vec<Placed> =
+        join_all(ids.iter().map(with_quorum)).await.into_iter().flatten().collect();
+    if able.is_empty() {
+        return Ok(Vec::new());
+    }
+
+    // No replica starts during the turn, so the one that is removed is the one that is deleted.
+    let _turn = turn.lock().await;
+    let (stored, deadline) = (node.server.stored_partitions(), Deadline::after(ASKING_TIME));
+    able.retain(|placed| {
+        stored.binary_search(&placed.id()).is_ok() && node.server.partition(placed.id()).is_none()
+    });
+    let remove = async |placed: &Placed<'_>| {
+        let peers = node.handle(placed.volume, placed.slot);
+        resign(&*peers, node.id(), deadline).await.then_some(placed.id())
+    };
+    let removed = join_all(able.iter().map(remove)).await.into_iter().flatten().collect();
+    delete_and_erase(node, removed).await
+}
+
+/// Does the same for the node's replica of the metadata group, and says how the node is to end. All
+/// else hangs on that replica, so the new one is opened by a restart.
+pub(crate) async fn rebuild_metadata(server: &RaftServer, cause: Error) -> anyhow::Error {
+    let failure = anyhow!("the metadata group has stopped on this node: {cause}");
+    let others = server.status().peers.into_iter().map(|peer| peer.node).collect_vec();
+    if others.is_empty() || !matches!(cause, Error::Failed(_)) {
+        return failure;
+    }
+    error!("{failure}");
+    sleep(GRACE).await;
+    let peers = server.remote(METADATA_PARTITION, others);
+    if resign(&*peers, server.node_id(), Deadline::after(METADATA_TIME)).await
+        && server.delete_partition(METADATA_PARTITION).await.is_ok()
+    {
+        return Restart("its replica of the metadata is to be filled again").into();
+    }
+    failure
+}
+
+/// Whether the partition has committed a membership without `node` by the deadline.
+async fn resign(partition: &dyn Partition, node: NodeId, deadline: Deadline) -> bool {
+    loop {
+        match deadline.limit(partition.change_member(&[MemberChange::Remove(node)])).await {
+            Some(Ok(())) => return true,
+            Some(Err(_)) if deadline.pause().await => {}
+            _ => return false,
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Disks that tear writes, rot, fill up, hang, fail and lose power. The ignored tests need root.
+
+mod damage;
+mod failing;
+mod full;
+mod log;
+mod power;
+mod witness;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::harness::{Client, Cluster, wait_for, wait_until};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Bytes that do not compress, and are the same for the same `name`.
+fn noise(name: &str, bytes: usize) -> Vec<u8> {
+    let mut noise = vec![0; bytes];
+    fastrand::Rng::with_seed(xxhash_rust::xxh3::xxh3_64(name.as_bytes())).fill(&mut noise);
+    noise
+}
+
+/// Gives each key its [`noise`].
+fn write_all(node: &Client, volume: &str, keys: &[String], bytes: usize) {
+    keys.iter().for_each(|key| _ = node.write(volume, key, noise(key, bytes)));
+}
+
+/// Waits until the node has them in its own replicas, or reaches them. It may never give others.
+#[track_caller]
+fn assert_holds(node: &Client, volume: &str, keys: &[String], bytes: usize) {
+    for key in keys {
+        let stale = format!("{key}?consistency=stale");
+        let read = || Some(node.key("GET", volume, &stale, &[])).filter(|it| it.status == 200);
+        assert!(wait_for(key, read).body == noise(key, bytes), "{key} has another value");
+    }
+}
+
+fn keys(prefix: &str, count: usize) -> Vec<String> {
+    (0..count).map(|number| format!("{prefix}-{number}")).collect()
+}
+
+/// The files of a folder whose names start so, in order.
+fn files(folder: &Path, prefix: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let named = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    let mut paths: Vec<_> = named.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// The first of those files that holds `bytes`, and where.
+fn find(folder: &Path, prefix: &str, bytes: &[u8]) -> Option<(PathBuf, usize)> {
+    files(folder, prefix).into_iter().find_map(|path| {
+        let offset = fs::read(&path).ok()?.windows(bytes.len()).position(|it| it == bytes)?;
+        Some((path, offset))
+    })
+}
+
+/// Waits until the value of `key` is in such a file.
+fn locate(folder: &Path, prefix: &str, key: &str) -> (PathBuf, usize) {
+    wait_for(&format!("{key} in {}", folder.display()), || find(folder, prefix, &noise(key, 16)))
+}
+
+fn wait_for_health(cluster: &Cluster) {
+    cluster.wait_for_status("health", |status| status["Healthy"] == true);
+}
+
+fn wait_for_log(cluster: &mut Cluster, node: u16, words: &str) {
+    wait_until(words, || cluster.process(node).output().contains(words));
+}
+
+/// A rebuild would hide a fault in recovery.
+#[track_caller]
+fn assert_nothing_failed(cluster: &mut Cluster) {
+    for node in cluster.running() {
+        assert!(cluster.process(node).is_running(), "node {node} has exited");
+        let log = cluster.process(node).output();
+        for sign in ["has failed", "did not open", "is restarting", "panicked"] {
+            assert!(!log.contains(sign), "node {node} says {sign:?}");
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Which commands a node takes while its disk is filling up.
+//!
+//! Leaders refuse commands before followers do. Otherwise, when all disks fill together, a command
+//! that no follower takes would block the deletions behind it.
+
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// How much disk a node has left, as its host tells [`set_room`](crate::RaftServer::set_room).
+/// Commands that [free space](crate::PartitionConfig::frees_space) are taken at every level.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Room {
+    /// All commands are taken.
+    #[default]
+    Plenty,
+    /// As a leader, the node refuses commands with [`DiskFull`](crate::Error::DiskFull).
+    Low,
+    /// It also takes none from other leaders, and no snapshot file.
+    Exhausted,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct SharedRoom(AtomicU8);
+
+impl SharedRoom {
+    pub(crate) fn get(&self) -> Room {
+        [Room::Plenty, Room::Low, Room::Exhausted][usize::from(self.0.load(Relaxed))]
+    }
+
+    pub(crate) fn set(&self, room: Room) {
+        self.0.store(room as u8, Relaxed);
+    }
+}
