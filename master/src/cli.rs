@@ -93,13 +93,34 @@ pub(crate) struct ServeOptions {
     /// Secrets that the nodes share, one a line: the first is used and all are accepted
     #[arg(long, value_name = "FILE")]
     pub(crate) secret_file: Option<PathBuf>,
-    /// Tokens, one a line, without one of which HTTP requests are refused. The first is sent to other nodes
+    /// Authorities, in PEM, whose certificates prove a peer. Keep them for this cluster
+    #[arg(long, value_name = "FILE")]
+    pub(crate) peer_ca: Option<PathBuf>,
+    /// The certificate chain, in PEM, that this node shows its peers in place of a secret
+    #[arg(long, value_name = "FILE")]
+    pub(crate) peer_cert: Option<PathBuf>,
+    /// The key of --peer-cert, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub(crate) peer_key: Option<PathBuf>,
+    /// Serve HTTPS with this certificate chain, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub(crate) tls_cert: Option<PathBuf>,
+    /// The key of --tls-cert, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub(crate) tls_key: Option<PathBuf>,
+    /// How many HTTP connections may be open. Half the limit on open files holds if it is less
+    #[arg(long, value_name = "COUNT", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    pub(crate) max_connections: u32,
+    /// How many HTTP requests may be in flight
+    #[arg(long, value_name = "COUNT", default_value_t = 4096, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    pub(crate) max_requests: u32,
+    /// Tokens, one a line, without one of which HTTP requests are refused
     #[arg(long, value_name = "FILE")]
     pub(crate) token_file: Option<PathBuf>,
     /// Show metrics and the views of the cluster without a token, as cfs-cli needs
     #[arg(long)]
     pub(crate) public_reads: bool,
-    /// Listen off loopback without --secret-file and --token-file, open to anyone who can reach the port
+    /// Listen off loopback without --token-file and either --secret-file or --peer-cert, open to anyone who can reach the port
     #[arg(long)]
     pub(crate) insecure: bool,
     /// Stop when standard input closes, so that the node cannot outlive the process that started it

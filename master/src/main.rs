@@ -36,6 +36,7 @@ mod steward;
 mod store;
 mod survey;
 mod text_file;
+mod tls;
 mod usage;
 
 use std::convert::Infallible;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::transport::Trust;
 use crate::{NodeId, PartitionId, StartError};
 
 /// The most workers a node may have: each has its own streams on every link.
@@ -19,7 +20,7 @@ pub struct Config {
     pub(crate) address: SocketAddr,
     pub(crate) folder: PathBuf,
     pub(crate) cluster_name: String,
-    pub(crate) secrets: Vec<Vec<u8>>,
+    pub(crate) trust: Trust,
     pub(crate) insecure: bool,
     pub(crate) heartbeat: Duration,
     pub(crate) election_timeout: Duration,
@@ -38,7 +39,8 @@ pub struct Config {
 impl Config {
     /// A node that listens on the UDP `address` and keeps its data in `folder`.
     ///
-    /// Port 0 takes any free port. Off loopback, a node also needs a [`secret`](Self::secret).
+    /// Port 0 takes any free port. Off loopback, a node also needs a [`secret`](Self::secret) or
+    /// a [`certificate`](Self::certificate).
     pub fn new(
         node: impl Into<NodeId>,
         address: impl Into<SocketAddr>,
@@ -50,7 +52,7 @@ impl Config {
             address: address.into(),
             folder: folder.into(),
             cluster_name: "raftstore".to_owned(),
-            secrets: Vec::new(),
+            trust: Trust::default(),
             insecure: false,
             heartbeat: Duration::from_millis(100),
             election_timeout: Duration::from_secs(1),
@@ -76,7 +78,22 @@ impl Config {
     /// Adds a secret that the cluster's nodes share, and derive their TLS certificates from. Use
     /// at least 16 random bytes, not a password. The first secret is used, and all are accepted.
     pub fn secret(mut self, secret: impl Into<Vec<u8>>) -> Self {
-        self.secrets.push(secret.into());
+        self.trust.secrets.push(secret.into());
+        self
+    }
+
+    /// Accepts peers whose certificates come from this authority, or from any of several, in PEM.
+    /// Whoever holds such a certificate can pose as a peer, so keep the authority for this cluster.
+    pub fn authority(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.trust.authorities.push(pem.into());
+        self
+    }
+
+    /// Shows peers this chain, in place of one from a secret. Both it and its key are in PEM. It must
+    /// come from an [`authority`](Self::authority), and allow use by both a server and a client. The
+    /// names in it are not checked.
+    pub fn certificate(mut self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
+        self.trust.certificate = Some((chain.into(), key.into()));
         self
     }
 
@@ -159,12 +176,15 @@ impl Config {
     /// before it touches anything.
     pub fn check(&self) -> Result<(), StartError> {
         let problem = if !self.address.ip().is_loopback()
-            && self.secrets.is_empty()
+            && self.trust.is_public()
             && !self.insecure
         {
-            format!("{} is not a loopback address, so the node needs a secret", self.address)
-        } else if self.secrets.iter().any(Vec::is_empty) {
-            "a secret is empty".to_owned()
+            format!(
+                "{} is not a loopback address, so the node needs a secret or a certificate",
+                self.address
+            )
+        } else if let Err(error) = self.trust.check() {
+            error.to_string()
         } else if !(Duration::from_millis(4)..=Duration::from_secs(60)).contains(&self.heartbeat) {
             format!("the heartbeat is {:?}, and must be from 4 ms to a minute", self.heartbeat)
         } else if !(self.heartbeat * 4..=Duration::from_secs(3600)).contains(&self.election_timeout)

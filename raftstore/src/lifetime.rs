@@ -96,7 +96,7 @@ impl Parts {
         let settings = transport::Settings {
             socket,
             identity: Arc::clone(&identity),
-            secrets: config.secrets.clone(),
+            trust: config.trust.clone(),
             heartbeat: config.heartbeat,
             election_timeout: config.election_timeout,
         };

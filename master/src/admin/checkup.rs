@@ -1,6 +1,6 @@
 //! What is wrong with a cluster, and how much more it can bear.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use itertools::Itertools;
 use raftstore::{NodeId, PartitionId};
@@ -46,14 +46,9 @@ impl Checkup {
     ) -> Self {
         let mut checkup =
             Self { failures_tolerated: usize::MAX, survives_zone_loss: true, ..Self::default() };
-        let working = || view.members().filter(|node| live.has(node.id));
-        let zones: HashMap<_, _> = working().map(|node| (node.id, node.zone.as_str())).collect();
-        let stopped: HashSet<_> = working()
-            .filter_map(|node| Some((node.id, summary?.gauges(node.number())?)))
-            .flat_map(|(node, gauges)| {
-                gauges.stopped.iter().map(move |partition| (partition.0, node))
-            })
-            .collect();
+        let working = view.members().filter(|node| live.has(node.id));
+        let zones: HashMap<_, _> = working.map(|node| (node.id, node.zone.as_str())).collect();
+        let stopped = summary.map(|summary| summary.stopped_replicas(view)).unwrap_or_default();
 
         checkup.weigh(
             voters.len(),
@@ -69,7 +64,7 @@ impl Checkup {
             });
             checkup.count(placed, settled, placed.involved().iter().any(is_stopped));
         }
-        checkup.problems = checkup.list_problems(view, live, summary.is_some());
+        checkup.problems = checkup.list_problems(view, live, summary);
         checkup
     }
 
@@ -105,9 +100,9 @@ impl Checkup {
         }
     }
 
-    fn list_problems(&self, view: &View, live: &Live, has_leader: bool) -> Vec<String> {
+    fn list_problems(&self, view: &View, live: &Live, summary: Option<&Summary>) -> Vec<String> {
         let no_leader = "the metadata group has no leader: nothing can be changed or repaired until most of its voters are back";
-        let mut problems = Vec::from_iter((!has_leader).then(|| no_leader.to_owned()));
+        let mut problems = Vec::from_iter(summary.is_none().then(|| no_leader.to_owned()));
         for (partitions, problem) in [
             (&self.without_quorum, "have no quorum, and serve nothing but stale reads"),
             (&self.lacking, "have fewer working replicas than they should"),
@@ -126,6 +121,14 @@ impl Checkup {
         }
         problems.extend(view.listed().filter_map(|node| {
             Some(format!("node {} at {} {}", node.number(), node.address, ailment(node, live)?))
+        }));
+        problems.extend(view.members().filter(|node| live.has(node.id)).filter_map(|node| {
+            let leaderless = Some(summary?.fresh_gauges(node.number())?.leaderless)
+                .filter(|&count| count > 0)?;
+            Some(format!(
+                "node {} has {leaderless} replicas that stay without a leader",
+                node.number()
+            ))
         }));
         let full = view.volumes.values().filter(|volume| volume.is_full()).take(EXAMPLES);
         problems.extend(

@@ -5,10 +5,12 @@ use std::time::Duration;
 use raftstore::NodeId;
 use tokio::time::sleep;
 
-use super::{Code, Failure, Live, SETTLING_TIME, deadline};
+use super::{Code, Failure, SETTLING_TIME, deadline};
 use crate::address::Address;
 use crate::deadline::Deadline;
-use crate::metadata::{Change, NodeNumber, NodeRecord, Stage, View, Zone, majority};
+use crate::metadata::{
+    Change, NodeNumber, NodeRecord, Placed, Stage, Summary, View, Zone, majority,
+};
 use crate::node::Node;
 use crate::planner::Vote;
 
@@ -25,10 +27,15 @@ pub(crate) enum NodeName {
 
 impl NodeName {
     pub(crate) fn find<'a>(&self, view: &'a View) -> Result<&'a NodeRecord, Failure> {
-        let found = view.listed().find(|node| match self {
+        let mut named = view.listed().filter(|node| match self {
             Self::Number(number) => node.number() == *number,
             Self::Address(address) => node.address == *address,
         });
+        let found = named.next();
+        if let Some((one, other)) = found.zip(named.next()) {
+            let (one, other) = (one.number(), other.number());
+            return Code::Other.refuse(format!("nodes {one} and {other} have had that address: remove or replace by id the one that is gone"));
+        }
         found.ok_or_else(|| {
             let message = match self {
                 Self::Number(number) => {
@@ -61,10 +68,10 @@ pub(crate) fn check_room_for_node(
 
 /// Whether these voters would have no quorum without `node`. A live node that they need only because
 /// they are so few does not count: it can hand its part over.
-fn is_needed(node: NodeId, voters: &[NodeId], live: &Live) -> bool {
-    let live_voters = live.count(voters);
-    let others = live_voters - usize::from(live.has(node) && voters.contains(&node));
-    voters.contains(&node) && others < majority(voters.len()) && live_voters < voters.len()
+fn is_needed(node: NodeId, voters: &[NodeId], works: impl Fn(NodeId) -> bool) -> bool {
+    let working = || voters.iter().filter(|&&voter| works(voter));
+    let others = working().filter(|&&voter| voter != node).count();
+    voters.contains(&node) && others < majority(voters.len()) && working().count() < voters.len()
 }
 
 impl Node {
@@ -84,13 +91,20 @@ impl Node {
     }
 
     /// The group whose quorum needs the node, if any.
-    fn dependant(&self, view: &View, node: NodeId) -> Option<String> {
-        let live = self.live(view);
-        if is_needed(node, &self.metadata.voters(), &live) {
+    fn dependant(&self, view: &View, summary: &Summary, node: NodeId) -> Option<String> {
+        let (live, stopped) = (self.live(view), summary.stopped_replicas(view));
+        if is_needed(node, &self.metadata.voters(), |voter| live.has(voter)) {
             return Some("the metadata group".to_owned());
         }
-        let mut partitions = view.partitions();
-        let needy = partitions.find(|placed| is_needed(node, placed.settled_nodes(), &live))?;
+        let needy = view.partitions().find(|placed| {
+            let works = |voter| live.has(voter) && !stopped.contains(&(placed.id(), voter));
+            let electorates = placed.electorates();
+            // A move that was aimed at it may have got there before it was aimed elsewhere.
+            let is_in_doubt =
+                placed.involved().contains(&node) && !electorates.concat().contains(&node);
+            electorates.iter().any(|voters| is_needed(node, voters, works))
+                || (is_in_doubt && !live.has(node))
+        })?;
         Some(format!("partition {} of volume {}", needy.id(), needy.volume.settings.name))
     }
 
@@ -123,21 +137,24 @@ impl Node {
         name: &NodeName,
         force: bool,
     ) -> Result<NodeNumber, Failure> {
-        // A node that has just been stopped is still heard for an election timeout.
-        let is_heard = || {
-            name.find(&self.metadata.view()).is_ok_and(|node| self.heard_nodes().contains(&node.id))
+        // A node that has just been stopped seems to run for an election timeout, or two if it led.
+        let is_running = |view: &View, id| view.is_up(id) || self.live(view).has(id);
+        let has_stopped = || {
+            let view = self.metadata.view();
+            !name.find(&view).is_ok_and(|node| is_running(&view, node.id))
         };
-        wait_until(2 * self.settings.election_timeout, || !is_heard()).await;
+        wait_until(4 * self.settings.election_timeout, has_stopped).await;
+        let summary = self.metadata.summary(deadline()).await?;
         let replace = |view: &View, known: &NodeRecord| {
             let number = known.number();
             if known.stage == Stage::Expected {
                 return Ok(known.clone());
             }
-            if self.live(view).has(known.id) {
+            if is_running(view, known.id) {
                 return Code::CannotGoOffline
                     .refuse(format!("node {number} is running on its data folder, so it has nothing to be replaced for"));
             }
-            match self.dependant(view, known.id).filter(|_| !force) {
+            match self.dependant(view, &summary, known.id).filter(|_| !force) {
                 Some(group) => Code::CannotGoOffline.refuse(format!(
                     "{group} has no quorum without node {number}'s old data folder: bring that or its other nodes back, or give it up with force"
                 )),
@@ -149,9 +166,12 @@ impl Node {
 
     /// Starts to drain a node. It is removed once nothing is left on it.
     pub(crate) async fn remove_node(&self, name: &NodeName) -> Result<NodeNumber, Failure> {
+        let summary = self.metadata.summary(deadline()).await?;
         let remove = |view: &View, known: &NodeRecord| {
             let stage = match known.stage {
-                Stage::Member => self.check_dispensable(view, known).map(|()| Stage::Leaving)?,
+                Stage::Member => {
+                    self.check_dispensable(view, &summary, known).map(|()| Stage::Leaving)?
+                }
                 Stage::Leaving => Stage::Leaving,
                 Stage::Expected | Stage::Removed => Stage::Removed,
             };
@@ -160,9 +180,14 @@ impl Node {
         Ok(self.edit_node(name, remove).await?.number())
     }
 
-    fn check_dispensable(&self, view: &View, node: &NodeRecord) -> Result<(), Failure> {
+    fn check_dispensable(
+        &self,
+        view: &View,
+        summary: &Summary,
+        node: &NodeRecord,
+    ) -> Result<(), Failure> {
         let (number, live) = (node.number(), self.live(view));
-        if let Some(group) = self.dependant(view, node.id) {
+        if let Some(group) = self.dependant(view, summary, node.id) {
             return Code::CannotGoOffline.refuse(format!(
                 "the quorum of {group} needs node {number}: bring its other nodes back first"
             ));
@@ -176,13 +201,17 @@ impl Node {
                 "no other live node could vote in the metadata group in place of node {number}"
             ));
         }
-        let held = view.partitions().filter(|placed| placed.involved().contains(&node.id));
-        let (widest, heirs) = (held.max_by_key(|placed| placed.standing().wanted), heirs().count());
-        match widest.filter(|placed| usize::from(placed.standing().wanted) > heirs) {
+        let (full, roomy): (Vec<_>, Vec<_>) = heirs().partition(|heir| heir.is_full);
+        let homes = |placed: Placed| {
+            roomy.len() + full.iter().filter(|heir| placed.nodes().contains(&heir.id)).count()
+        };
+        let mut held = view.partitions().filter(|placed| placed.involved().contains(&node.id));
+        match held.find(|&placed| usize::from(placed.standing().wanted) > homes(placed)) {
             Some(placed) => Code::CannotGoOffline.refuse(format!(
-                "volume {} needs {} nodes, and without node {number} there would be {heirs} live ones: add a node, or lower its replicaNum",
+                "volume {} needs {} nodes, and without node {number} there would be {} live ones with room: add a node, or lower its replicaNum",
                 placed.volume.settings.name,
-                placed.standing().wanted
+                placed.standing().wanted,
+                homes(placed)
             )),
             None => Ok(()),
         }
@@ -231,7 +260,7 @@ impl Node {
                 "{MAX_VOTERS} other nodes have been made voters, which is the limit"
             ))
         } else if !votes
-            && (is_needed(node.id, &self.metadata.voters(), &live)
+            && (is_needed(node.id, &self.metadata.voters(), |voter| live.has(voter))
                 || !others().any(|other| other.vote != Vote::Never && live.has(other.id)))
         {
             Code::CannotGoOffline
@@ -260,7 +289,7 @@ mod tests {
     fn a_node_is_needed_only_where_a_failure_has_left_no_quorum_without_it() {
         let needed = |voters: &[u64], live: &[u64]| {
             let voters: Vec<_> = voters.iter().copied().map(NodeId).collect();
-            is_needed(NodeId(1), &voters, &Live(live.iter().copied().map(NodeId).collect()))
+            is_needed(NodeId(1), &voters, |voter| live.contains(&voter.0))
         };
         assert!(needed(&[1, 2, 3], &[1, 2]) && needed(&[1, 2, 3], &[2]) && needed(&[1], &[2]));
         assert!(!needed(&[1, 2, 3], &[1, 2, 3]) && !needed(&[1, 2, 3], &[2, 3]));

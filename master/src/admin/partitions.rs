@@ -60,16 +60,16 @@ fn pin(view: &View, placed: Placed, nodes: Vec<NodeId>) -> Change {
 }
 
 impl Node {
-    /// Starts the move, and does not wait for it.
+    /// Starts the move, or aims one that is under way elsewhere, and does not wait for it.
     pub(crate) async fn relocate(
         &self,
         id: PartitionId,
         relocation: Relocation,
     ) -> Result<(), Failure> {
         let decide = |view: &View| {
-            let placed = find_settled(view, id)?;
+            let placed = find_partition(view, id)?;
             let (nodes, live) = (self.relocated(view, placed, &relocation)?, self.live(view));
-            if !live.is_quorum_of(placed.nodes()) || !live.is_quorum_of(&nodes) {
+            if !live.is_quorum_of(placed.settled_nodes()) || !live.is_quorum_of(&nodes) {
                 return Code::CannotGoOffline.refuse(format!(
                     "partition {id} needs a live majority of its nodes, both before and after"
                 ));
@@ -171,6 +171,10 @@ impl Node {
             nodes.swap(0, position(view, placed, to)?);
             Ok((Some(pin(view, placed, nodes)), ()))
         };
-        self.metadata.decide(deadline(), prefer).await
+        self.metadata.decide(deadline(), prefer).await.map_err(|failure: Failure| {
+            let message =
+                format!("the leader has changed, but may change back: {}", failure.message);
+            Failure::new(Code::OutcomeUnknown, message)
+        })
     }
 }

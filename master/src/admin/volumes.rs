@@ -12,10 +12,10 @@ use super::users::check_room_for_user;
 use super::{Code, Failure, SETTLING_TIME, deadline};
 use crate::metadata::{
     Birth, Change, MAX_REPLICAS_PER_NODE, NodeList, NodeNumber, Placed, Profile, Refusal, Stage,
-    Terms, View, Volume, VolumeName, VolumeSettings, numbers,
+    Terms, View, Volume, VolumeName, VolumeSettings, majority, numbers,
 };
 use crate::node::Node;
-use crate::planner;
+use crate::planner::{self, Health};
 use crate::survey::deadline_for;
 
 pub(crate) const MAX_REPLICAS: u8 = 7;
@@ -132,14 +132,7 @@ impl Node {
         let replicas =
             new.replicas.unwrap_or(staying_nodes(view).clamp(1, DEFAULT_REPLICAS.into()) as u8);
         check_replicas(view, replicas)?;
-        let (sites, existing) =
-            (self.live(view).sites(view), view.partitions().map(Placed::standing));
-        let Some(pattern) = planner::births(&sites, existing, *partitions, replicas) else {
-            return Code::NoWritableNode.refuse(format!(
-                "{replicas} replicas need as many nodes that are neither lost nor out of disk"
-            ));
-        };
-        let pattern = pattern.into_iter().map(NodeList).collect();
+        let pattern = self.founders(view, *partitions, replicas)?;
         let birth = Birth { first: view.next_partition(), partitions: *partitions, pattern };
         check_room(view, &birth)?;
         let (description, capacity_gib) = (new.description.clone(), new.capacity_gib);
@@ -150,6 +143,30 @@ impl Node {
             birth,
             owner: Profile::with_random_keys(settings.owner.clone()),
         })
+    }
+
+    /// A partition starts only once its founders have all met. So where a node that is down may not have
+    /// met the others, or there are too few anyway, it is born with fewer replicas, and grows later.
+    fn founders(
+        &self,
+        view: &View,
+        partitions: u32,
+        replicas: u8,
+    ) -> Result<Vec<NodeList>, Failure> {
+        let mut sites = self.live(view).sites(view);
+        if view.members().any(|node| node.is_new) {
+            sites.retain(|site| site.health == Health::Up);
+        }
+        let births = |replicas| {
+            planner::births(&sites, view.partitions().map(Placed::standing), partitions, replicas)
+        };
+        let fewest = majority(replicas.into()) as u8;
+        match (fewest..=replicas).rev().find_map(births) {
+            Some(pattern) => Ok(pattern.into_iter().map(NodeList).collect()),
+            None => Code::NoWritableNode.refuse(format!(
+                "{replicas} replicas need {fewest} nodes that are up and have room"
+            )),
+        }
     }
 
     /// A changed replica count is reached afterwards, by moves.
@@ -171,11 +188,9 @@ impl Node {
                 terms.replicas = replicas;
             }
             terms.description = update.description.clone().unwrap_or(terms.description);
+            let unpin = update.unpin || terms.replicas != volume.terms.replicas;
             let (roster, name, revision) = (view.roster(), name.clone(), volume.revision);
-            Ok((
-                Some(Change::UpdateVolume { roster, name, revision, terms, unpin: update.unpin }),
-                (),
-            ))
+            Ok((Some(Change::UpdateVolume { roster, name, revision, terms, unpin }), ()))
         };
         self.metadata.decide(deadline(), decide).await
     }
@@ -211,17 +226,21 @@ fn resize(
     terms: &mut Terms,
     change: CapacityChange,
     capacity_gib: u32,
-    used_bytes: u64,
+    used_bytes: Option<u64>,
 ) -> Result<(), Failure> {
     let before = std::mem::replace(&mut terms.capacity_gib, capacity_gib);
     let problem = if change == CapacityChange::Expand && capacity_gib <= before {
         format!("it must be more than the present {before} GiB")
     } else if change == CapacityChange::Shrink && capacity_gib >= before {
         format!("it must be less than the present {before} GiB")
-    } else if capacity_gib < before && terms.capacity_bytes() < used_bytes + used_bytes / 100 {
-        format!("it must be at least 1.01 times the {used_bytes} bytes in use")
+    } else if capacity_gib < before && used_bytes.is_none() {
+        "it cannot be lowered while the volume's size is not known".to_owned()
+    } else if let Some(used) = used_bytes
+        .filter(|used| capacity_gib < before && terms.capacity_bytes() < used + used / 100)
+    {
+        format!("it must be at least 1.01 times the {used} bytes in use")
     } else {
-        terms.is_full = used_bytes >= terms.capacity_bytes();
+        terms.is_full = used_bytes.is_some_and(|used| used >= terms.capacity_bytes());
         return Ok(());
     };
     Code::BadParameter.refuse(format!("parameter capacity: {problem}"))
@@ -237,7 +256,9 @@ mod tests {
             Terms { description: String::new(), capacity_gib: 200, replicas: 3, is_full: true };
         let resized = |change, capacity_gib, used_gib: u64| {
             let mut terms = full.clone();
-            resize(&mut terms, change, capacity_gib, used_gib << 30).ok().map(|()| terms.is_full)
+            resize(&mut terms, change, capacity_gib, Some(used_gib << 30))
+                .ok()
+                .map(|()| terms.is_full)
         };
         assert_eq!(resized(CapacityChange::Shrink, 101, 100), Some(false));
         assert_eq!(resized(CapacityChange::Shrink, 100, 100), None);

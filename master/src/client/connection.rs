@@ -5,6 +5,7 @@
 use std::io::ErrorKind;
 use std::net::ToSocketAddrs;
 use std::path::Path;
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -16,11 +17,28 @@ use ureq::{Agent, Timeout};
 
 use crate::address::Address;
 use crate::admin::Code;
-use crate::text_file;
+use crate::{text_file, tls};
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
 const MAX_REPLY_BYTES: u64 = 256 << 20;
 const MAX_QUOTED_CHARS: usize = 1000;
+
+/// A node, as `--addr` names it.
+#[derive(Clone, Debug)]
+pub(super) struct Target {
+    address: Address,
+    is_https: bool,
+}
+
+impl FromStr for Target {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (scheme, rest) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
+        ensure!(["http", "https"].contains(&scheme), "it is neither HTTP nor HTTPS");
+        Ok(Self { address: rest.trim_end_matches('/').parse()?, is_https: scheme == "https" })
+    }
+}
 
 /// What a request does, and so whether it is safe to send twice.
 #[derive(Clone, Copy, PartialEq)]
@@ -45,21 +63,30 @@ enum Miss {
 #[derive(Clone)]
 pub(super) struct Connection {
     addresses: Vec<Address>,
+    scheme: &'static str,
     authorization: Option<HeaderValue>,
     agent: Agent,
 }
 
 impl Connection {
     pub(super) fn new(
-        addresses: Vec<Address>,
+        targets: Vec<Target>,
         token_file: Option<&Path>,
+        tls_ca: Option<&Path>,
         timeout: Duration,
     ) -> Result<Self> {
+        let authorities = tls_ca.map(text_file::read).transpose();
+        let trust = authorities
+            .and_then(|pem| tls::client(pem.as_deref()))
+            .context("cannot use --tls-ca")?;
+        let is_https = tls_ca.is_some() || targets.iter().any(|target| target.is_https);
+        let addresses = targets.into_iter().map(|target| target.address).collect();
         let authorization = token_file.map(|file| {
             bearer(file).with_context(|| format!("cannot use --token-file {}", file.display()))
         });
         let config = Agent::config_builder()
             .proxy(None)
+            .tls_config(trust)
             .max_redirects(0)
             .http_status_as_error(false)
             // On a kept connection that the node has closed, an unsent change would look like a lost one.
@@ -68,7 +95,12 @@ impl Connection {
             .timeout_connect(Some(CONNECT_TIME.min(timeout / 2)))
             .timeout_global(Some(timeout));
         let (authorization, agent) = (authorization.transpose()?, config.build().into());
-        Ok(Self { addresses, authorization, agent })
+        Ok(Self {
+            addresses,
+            scheme: if is_https { "https" } else { "http" },
+            authorization,
+            agent,
+        })
     }
 
     /// The same, to other nodes.
@@ -98,8 +130,9 @@ impl Connection {
     fn attempt(&self, address: &Address, mut request: Request<Vec<u8>>) -> Result<Reply, Miss> {
         // ureq reports a name that does not resolve just as it does a broken connection.
         address.as_str().to_socket_addrs().map_err(Miss::not_applied)?;
-        *request.uri_mut() =
-            format!("http://{address}{}", request.uri()).parse().map_err(Miss::not_applied)?;
+        *request.uri_mut() = format!("{}://{address}{}", self.scheme, request.uri())
+            .parse()
+            .map_err(Miss::not_applied)?;
         request.headers_mut().extend(self.authorization.clone().map(|it| (AUTHORIZATION, it)));
 
         let (head, body) = self.agent.run(request)?.into_parts();
@@ -154,6 +187,7 @@ impl From<ureq::Error> for Miss {
             {
                 Self::NotApplied(format!("cannot connect: {cause}"))
             }
+            ureq::Error::Io(cause) if tls::is_bad_certificate(&cause) => Self::not_applied(cause),
             ureq::Error::Timeout(Timeout::Connect) => {
                 Self::not_applied("cannot connect: timed out")
             }

@@ -20,9 +20,8 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use crate::address::Address;
-use connection::Connection;
 pub(crate) use connection::OutcomeUnknown;
+use connection::{Connection, Target};
 use output::Output;
 pub(crate) use output::plain;
 
@@ -65,11 +64,15 @@ pub(crate) struct Group<Action: Subcommand> {
     /// Nodes to ask; the next is tried if one cannot help
     #[arg(long, global = true, help_heading = "Common options", env = "MASTER_ADDR")]
     #[arg(value_name = "HOST:PORT,...", value_delimiter = ',', default_value = "127.0.0.1:17010")]
-    addr: Vec<Address>,
+    addr: Vec<Target>,
     /// A file whose first line is sent as the bearer token
     #[arg(long, global = true, help_heading = "Common options", env = "MASTER_TOKEN_FILE")]
     #[arg(value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Use HTTPS, and trust these authorities, in PEM [default: the system's, for an https:// address]
+    #[arg(long, global = true, help_heading = "Common options", env = "MASTER_TLS_CA")]
+    #[arg(value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
     /// How long to wait for each answer
     #[arg(long, global = true, help_heading = "Common options")]
     #[arg(value_name = "TIME", default_value = "1m", value_parser = parse_timeout)]
@@ -81,7 +84,12 @@ pub(crate) struct Group<Action: Subcommand> {
 
 impl<Action: Subcommand> Group<Action> {
     fn run(self, act: impl FnOnce(Action, &Connection, Output) -> Result<()>) -> Result<()> {
-        let connection = Connection::new(self.addr, self.token_file.as_deref(), self.timeout)?;
+        let connection = Connection::new(
+            self.addr,
+            self.token_file.as_deref(),
+            self.tls_ca.as_deref(),
+            self.timeout,
+        )?;
         act(self.action, &connection, if self.json { Output::Json } else { Output::Text })
     }
 }

@@ -9,7 +9,7 @@ use super::Setting;
 const PREFIX: &str = "MASTER_";
 
 /// The client commands read these, and may share an environment with a node.
-const FOR_CLIENTS: [&str; 2] = ["MASTER_ADDR", "MASTER_TOKEN_FILE"];
+const FOR_CLIENTS: [&str; 3] = ["MASTER_ADDR", "MASTER_TLS_CA", "MASTER_TOKEN_FILE"];
 
 /// Whether a node would read the variable of this name.
 pub(crate) fn is_setting(variable: &OsStr) -> bool {

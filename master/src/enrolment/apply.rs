@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use itertools::Itertools;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Application, Caller, Greeting, JOIN_ROUTE, Seat, Verdict};
@@ -55,6 +55,8 @@ pub(crate) struct Applicant<'a> {
     /// A founder's seat, should there be no cluster yet.
     pub(crate) founder: Option<Seat>,
     pub(crate) caller: &'a Caller,
+    /// How often a cluster greets its silent nodes.
+    pub(crate) greeting_interval: Duration,
 }
 
 impl Applicant<'_> {
@@ -62,13 +64,25 @@ impl Applicant<'_> {
     pub(crate) async fn apply(self, lobby: &watch::Sender<Lobby>) -> Seat {
         let founding = self.founder.as_ref().map(Seat::cluster_id);
         lobby.send_modify(|lobby| lobby.founding.clone_from(&founding));
+        if self.contacts.is_empty() {
+            // It has nobody to ask, but nodes that had joined it would come looking.
+            let mut news = lobby.subscribe();
+            _ = timeout(
+                self.greeting_interval * 3 / 2,
+                news.wait_for(|lobby| lobby.visitor.is_some()),
+            )
+            .await;
+        }
         let mut pause = FIRST_PAUSE;
         loop {
             let visitor = lobby.borrow().visitor.clone();
             let contacts = self.contacts.iter().chain(&visitor).unique().collect_vec();
             let ask = |&contact| self.caller.exchange(contact, JOIN_ROUTE, &self.application);
             let verdicts = join_all(contacts.iter().map(ask)).await;
-            let is_refused = verdicts.iter().any(|one| matches!(one, Ok(Verdict::Refused(_))));
+            let is_refused = verdicts.iter().any(|verdict| match verdict {
+                Ok(verdict) => matches!(verdict, Verdict::Refused(_)),
+                Err(error) => !error.is::<ureq::Error>(),
+            });
             let mut obstacles = Vec::new();
             for (contact, verdict) in contacts.into_iter().zip(verdicts) {
                 obstacles.push(match (verdict, &founding) {

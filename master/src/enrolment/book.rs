@@ -4,10 +4,12 @@
 //! says of its own address is believed until the directory next changes it.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use raftstore::{NodeId, RaftServer};
 use tokio::sync::watch;
+use tracing::error;
 
 use super::{Contact, Directory, Greeting, Seat};
 use crate::address::Address;
@@ -19,6 +21,7 @@ pub(crate) struct AddressBook {
     known: Mutex<Known>,
     /// Turns true if a directory leaves this node out.
     is_retired: watch::Sender<bool>,
+    has_met_a_twin: AtomicBool,
 }
 
 #[derive(Default)]
@@ -37,6 +40,7 @@ impl AddressBook {
             cluster_id: seat.cluster_id(),
             known: Mutex::default(),
             is_retired: watch::Sender::new(false),
+            has_met_a_twin: AtomicBool::new(false),
         };
         book.replace(&mut book.known.lock(), seat.directory.clone());
         book
@@ -71,7 +75,16 @@ impl AddressBook {
         let ours = self.known.lock().directory.cluster;
         match ours.zip(directory.cluster) {
             _ if cluster_id != self.cluster_id => return,
-            Some((ours, theirs)) if ours != theirs => return,
+            Some((ours, theirs)) if ours != theirs => {
+                if !self.has_met_a_twin.swap(true, Ordering::Relaxed) {
+                    error!(
+                        "{} is in another cluster of the same name and founders. If this node lost its disk and has founded \
+                         a second one, stop it, empty its data folder, and start it with --join",
+                        from.address
+                    );
+                }
+                return;
+            }
             Some(_) => self.adopt(directory),
             None => {}
         }

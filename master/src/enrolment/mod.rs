@@ -11,13 +11,18 @@ mod caller;
 mod folder;
 mod greet;
 mod protocol;
+mod seal;
 
 pub(crate) use apply::{Applicant, Lobby};
 pub(crate) use book::AddressBook;
 pub(crate) use caller::Caller;
 pub(crate) use folder::DataFolder;
 pub(crate) use greet::{follow_roster, greet_strangers};
-pub(crate) use protocol::{Application, Contact, Directory, Greeting, Seat, Verdict};
+pub(crate) use protocol::{Application, Contact, Directory, Greeting, GroupStatus, Seat, Verdict};
+pub(crate) use seal::Seal;
 
 pub(crate) const JOIN_ROUTE: &str = "/peer/join";
 pub(crate) const GREET_ROUTE: &str = "/peer/greet";
+pub(crate) const STATUS_ROUTE: &str = "/peer/status";
+/// Room for a directory of the most nodes with the longest addresses.
+pub(crate) const MAX_MESSAGE_BYTES: usize = 512 << 10;

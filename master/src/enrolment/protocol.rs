@@ -102,6 +102,15 @@ impl Format for Greeting {
     const VERSION: u8 = 1;
 }
 
+/// The metadata group as one node sees it, in the JSON that is shown. It is asked for with an empty one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct GroupStatus(pub(crate) String);
+
+impl Format for GroupStatus {
+    const NAME: &'static str = "status of the metadata group";
+    const VERSION: u8 = 1;
+}
+
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
@@ -135,6 +144,7 @@ pub(super) mod tests {
         let (from, directory) = (seat().directory.contacts.remove(0), Directory::default());
         let greeting = Greeting { from, cluster_id: "c".into(), directory };
         assert_pinned(greeting, b"\x01\x01\x03h:1\x01c\x00\x00\x00");
+        assert_pinned(GroupStatus("{}".into()), b"\x01\x02{}");
         assert_eq!(seat().cluster_id(), "c, founded by nodes 1");
     }
 }

@@ -11,10 +11,8 @@ use super::catalogue::Route;
 use super::parameters::Parameters;
 use super::{ApiError, Kind};
 use crate::admin::deadline;
-use crate::metadata::{AccessKey, View, VolumeName};
+use crate::metadata::{AccessKey, View, VolumeId, VolumeName};
 use crate::node::Node;
-
-const PROBES: [&str; 2] = ["/healthz", "/readyz"];
 
 #[derive(Clone)]
 pub(crate) struct Access {
@@ -22,7 +20,10 @@ pub(crate) struct Access {
     pub(crate) public_reads: bool,
 }
 
-fn refuse(reason: &str) -> Result<(), ApiError> {
+/// A user's request is let in for one volume, and not for a later one of the same name.
+type Verdict = Result<Option<VolumeId>, ApiError>;
+
+fn refuse(reason: &str) -> Verdict {
     Err(ApiError::new(Kind::Unauthorized, reason))
 }
 
@@ -43,11 +44,11 @@ impl Access {
         request: &Parts,
         pattern: &str,
         node: Option<&Node>,
-    ) -> Result<(), ApiError> {
+    ) -> Verdict {
         let is_token = |given: &str| self.tokens.iter().any(|token| is_same(given, token));
         let bearer = bearer(request);
-        if PROBES.contains(&pattern) || bearer.is_some_and(is_token) {
-            return Ok(());
+        if pattern.starts_with("/peer/") || bearer.is_some_and(is_token) {
+            return Ok(None);
         }
         if let Some(keys) = bearer.and_then(|bearer| bearer.split_once(':')) {
             return check_user(keys, request.uri.path(), node).await;
@@ -58,7 +59,7 @@ impl Access {
             || Parameters::of(&request.uri).text("clientIDKey").is_some_and(is_token)
             || (self.public_reads && is_public())
         {
-            return Ok(());
+            return Ok(None);
         }
         refuse("the route needs `Authorization: Bearer` with a token from the node's --token-file")
     }
@@ -68,14 +69,14 @@ async fn check_user(
     (access_key, secret_key): (&str, &str),
     path: &str,
     node: Option<&Node>,
-) -> Result<(), ApiError> {
+) -> Verdict {
     let volume = path.strip_prefix("/v1/volumes/").and_then(|rest| rest.split('/').next());
     let Some(volume) = volume else {
         return refuse("a user's keys open only the data routes of that user's volumes");
     };
     let Some(node) = node else {
         // No data route is served yet, and the answer says why.
-        return Ok(());
+        return Ok(None);
     };
     let (access_key, volume) =
         (access_key.parse::<AccessKey>().ok(), volume.parse::<VolumeName>().ok());
@@ -86,12 +87,13 @@ async fn check_user(
             return refuse("no user has these keys");
         };
         match volume.as_ref().and_then(|name| view.volumes.get(name)) {
-            Some(volume) if volume.settings.owner == user.id => Ok(()),
+            Some(volume) if volume.settings.owner == user.id => Ok(Some(volume.id)),
             _ => refuse("the user owns no volume of that name"),
         }
     };
-    let Err(refusal) = judge(&node.metadata.view()) else {
-        return Ok(());
+    let refusal = match judge(&node.metadata.view()) {
+        Err(refusal) => refusal,
+        allowed => return allowed,
     };
     // The user or the volume may have been made a moment ago, through another node.
     node.metadata.current_view(deadline()).await.map_or(Err(refusal), |view| judge(&view))

@@ -1,17 +1,21 @@
-//! What every request passes before its handler: the browser guard, access, and rate limits.
+//! What every request passes before its handler: the browser guard, access, and limits.
 
 use std::sync::Arc;
 
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, header};
+use axum::http::{HeaderValue, Method, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use super::catalogue::Route;
 use super::throttle::Throttle;
-use super::{Access, HostPolicy};
+use super::{Access, ApiError, HostPolicy, Pressure};
+use tokio::sync::SemaphorePermit;
+
 use crate::node::Node;
+
+const PROBES: [&str; 2] = ["/healthz", "/readyz"];
 
 pub(super) struct Gate {
     pub(super) hosts: HostPolicy,
@@ -19,16 +23,21 @@ pub(super) struct Gate {
     /// `None` in the lobby.
     pub(super) node: Option<Arc<Node>>,
     pub(super) throttle: Throttle,
+    pub(super) pressure: Pressure,
 }
 
 pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
-    let (head, body) = request.into_parts();
-    let mut response = match gate.refusal(&head).await {
-        Some(refusal) => {
+    let (mut head, body) = request.into_parts();
+    let mut response = match gate.admit(&mut head).await {
+        Err(refusal) => {
             super::body::discard(&head.headers, body).await;
             refusal
         }
-        None => next.run(Request::from_parts(head, body)).await,
+        Ok(_place) => {
+            // The admin routes that change something on GET have small answers.
+            let is_read = head.method == Method::GET;
+            gate.pressure.charge(next.run(Request::from_parts(head, body)).await, is_read).await
+        }
     };
     // A stored value must never be taken for a page of this origin.
     response
@@ -38,17 +47,32 @@ pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: 
 }
 
 impl Gate {
-    async fn refusal(&self, head: &Parts) -> Option<Response> {
+    /// Gives the request's place among those in flight. A probe needs none.
+    async fn admit(&self, head: &mut Parts) -> Result<Option<SemaphorePermit<'_>>, Response> {
         let pattern = head.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
-        if let Err(error) = self.hosts.check(&head.headers) {
-            return Some(error.into_response());
+        self.hosts.check(&head.headers).map_err(ApiError::into_response)?;
+        if PROBES.contains(&pattern) {
+            return Ok(None);
         }
-        if let Err(error) = self.access.check(head, pattern, self.node.as_deref()).await {
-            return Some(([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response());
+        let place =
+            self.pressure.admit(pattern.ends_with("/batch")).map_err(ApiError::into_response)?;
+        let allowed = self.access.check(head, pattern, self.node.as_deref()).await;
+        let allowed = allowed
+            .map_err(|error| ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response())?;
+        if let Some(refusal) = self.wait_for_turn(&head.method, pattern).await {
+            return Err(refusal);
         }
+        if let Some(only_volume) = allowed {
+            head.extensions.insert(only_volume);
+        }
+        Ok(Some(place))
+    }
+
+    /// Gives the refusal, if the route has a rate limit and the wait would be too long.
+    async fn wait_for_turn(&self, method: &Method, pattern: &str) -> Option<Response> {
         let view = Some(self.node.as_ref()?.metadata.view())
             .filter(|view| !view.rate_limits.is_empty())?;
-        let route = Route::serving(&head.method, pattern)?;
+        let route = Route::serving(method, pattern)?;
         self.throttle.admit(route, view.rate_limits.get(&route.name)?).await
     }
 }

@@ -1,9 +1,11 @@
 //! Accepts HTTP connections and serves them, within limits.
 //!
 //! Connections and storage draw on the same file descriptors, and a store that cannot open a file
-//! stops the node. So connections get at most half, and one that asks for nothing is closed.
+//! stops the node. So connections get at most half, further ones are turned away at once, and one
+//! that asks for nothing or reads nothing is closed.
 
-use std::io;
+use std::io::{self, Write};
+use std::net::{Shutdown, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,31 +16,43 @@ use axum::serve::Listener;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
+use rustix::net::sockopt::set_tcp_user_timeout;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::TcpListener;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 
-const MAX_CONNECTIONS: u64 = 10_000;
 const WANTED_FILES: u64 = 65_536;
-const HEAD_TIME: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Room for the longest URL that hyper takes, and some headers.
+const MAX_HEAD_BYTES: usize = 80 << 10;
+const TOO_MANY: &str = "HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nRetry-After: 1\r\n\
+    Content-Type: application/json\r\nContent-Length: 79\r\n\r\n\
+    {\"error\":\"overloaded\",\"message\":\"the node has all the connections that it may\"}";
 
 #[derive(Clone, Copy)]
 pub(crate) struct ConnectionLimits {
-    /// Further clients wait in the kernel's backlog.
     pub(crate) connections: usize,
-    /// How long a new or idle connection has to send the whole head of a request.
-    head_time: Duration,
+    /// How long a client may take over a TLS handshake or a request's head, or leave an answer unread.
+    patience: Duration,
 }
 
 impl ConnectionLimits {
     /// Raises the process's soft limit on open files, and takes the connections' share of it.
-    pub(crate) fn claim_files() -> io::Result<Self> {
-        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-        let files = current.unwrap_or(u64::MAX).max(WANTED_FILES).min(maximum.unwrap_or(u64::MAX));
+    pub(crate) fn claim_files(max_connections: u32) -> io::Result<Self> {
+        let (Rlimit { current, maximum }, wanted) =
+            (getrlimit(Resource::Nofile), u64::from(max_connections));
+        let files = current
+            .unwrap_or(u64::MAX)
+            .max(WANTED_FILES)
+            .max(2 * wanted)
+            .min(maximum.unwrap_or(u64::MAX));
         setrlimit(Resource::Nofile, Rlimit { current: Some(files), maximum })?;
-        Ok(Self { connections: MAX_CONNECTIONS.min(files / 2) as usize, head_time: HEAD_TIME })
+        Ok(Self { connections: wanted.min(files / 2) as usize, patience: PATIENCE })
     }
 }
 
@@ -46,40 +60,72 @@ impl ConnectionLimits {
 /// routes of that moment.
 pub(crate) async fn serve(
     mut listener: TcpListener,
+    tls: Option<TlsAcceptor>,
     routes: watch::Receiver<Router>,
     limits: ConnectionLimits,
     stop: impl Future<Output = ()>,
 ) {
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(limits.head_time);
     let (places, open) = (Arc::new(Semaphore::new(limits.connections)), GracefulShutdown::new());
     let mut stop = pin!(stop);
     loop {
-        let admit = async {
-            let place = Arc::clone(&places).acquire_owned().await.expect("it is never closed");
+        let (stream, client) = tokio::select! {
             // Axum's `accept` waits out errors.
-            (place, Listener::accept(&mut listener).await)
-        };
-        let (place, (stream, client)) = tokio::select! {
-            admitted = admit => admitted,
+            accepted = Listener::accept(&mut listener) => accepted,
             () = &mut stop => break,
         };
-        // A connection that refuses the option is only slower.
+        let Ok(place) = Arc::clone(&places).try_acquire_owned() else {
+            metrics::counter!("master_http_refused_connections_total").increment(1);
+            _ = turn_away(stream, tls.is_none());
+            continue;
+        };
+        // They fail only on a connection that has ended already.
         _ = stream.set_nodelay(true);
-        let routes = routes.clone();
-        let service = service_fn(move |mut request| {
-            request.extensions_mut().insert(ConnectInfo(client));
-            TowerToHyperService::new(routes.borrow().clone()).call(request)
-        });
-        let connection = open.watch(http.serve_connection(TokioIo::new(stream), service));
+        _ = set_tcp_user_timeout(&stream, limits.patience.as_millis() as u32);
+        let (tls, patience) = (tls.clone(), limits.patience);
+        let visit = Visit { client, routes: routes.clone(), watcher: open.watcher(), patience };
         tokio::spawn(async move {
-            // A connection's failure concerns only its client.
-            _ = connection.await;
+            match tls {
+                None => visit.serve(stream).await,
+                Some(tls) if let Ok(Ok(stream)) = timeout(patience, tls.accept(stream)).await => {
+                    visit.serve(stream).await
+                }
+                Some(_) => {}
+            }
             drop(place);
         });
     }
     drop(listener);
     open.shutdown().await;
+}
+
+/// It never waits. A TLS handshake is not spent on the answer.
+fn turn_away(stream: TcpStream, is_plain: bool) -> io::Result<()> {
+    let mut stream = stream.into_std()?;
+    if is_plain {
+        stream.write_all(TOO_MANY.as_bytes())?;
+    }
+    stream.shutdown(Shutdown::Write)
+}
+
+struct Visit {
+    client: SocketAddr,
+    routes: watch::Receiver<Router>,
+    watcher: Watcher,
+    patience: Duration,
+}
+
+impl Visit {
+    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let Self { client, routes, watcher, patience } = self;
+        let service = service_fn(move |mut request| {
+            request.extensions_mut().insert(ConnectInfo(client));
+            TowerToHyperService::new(routes.borrow().clone()).call(request)
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MAX_HEAD_BYTES);
+        // A connection's failure concerns only its client.
+        _ = watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await;
+    }
 }
 
 #[cfg(test)]
@@ -89,47 +135,69 @@ mod tests {
 
     use axum::routing::get;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
-    use tokio::net::TcpStream;
     use tokio::sync::Notify;
-    use tokio::time::timeout;
 
     use super::*;
 
     const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
-    const PATIENCE: Duration = Duration::from_secs(20);
+    const LONG: Duration = Duration::from_secs(20);
 
-    async fn send(listener: &TcpListener, bytes: &[u8]) -> TcpStream {
-        let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        client.write_all(bytes).await.unwrap();
+    async fn send(address: SocketAddr, bytes: &[u8]) -> TcpStream {
+        let mut client = TcpStream::connect(address).await.unwrap();
+        // One that is turned away may be reset.
+        _ = client.write_all(bytes).await;
         client
     }
 
     async fn read_until_closed(mut client: TcpStream) -> String {
         let mut reply = String::new();
-        timeout(PATIENCE, client.read_to_string(&mut reply)).await.unwrap().unwrap();
+        _ = timeout(LONG, client.read_to_string(&mut reply)).await.unwrap();
         reply
     }
 
+    /// Serves one connection at a time, with an answer that no socket's buffer can take.
+    async fn serve_one(patience: Duration) -> SocketAddr {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let routes =
+            Router::new().route("/", get("served")).route("/big", get(async || vec![0; 32 << 20]));
+        let (address, limits) =
+            (listener.local_addr().unwrap(), ConnectionLimits { connections: 1, patience });
+        tokio::spawn(serve(listener, None, watch::channel(routes).1, limits, pending()));
+        address
+    }
+
     #[tokio::test]
-    async fn a_client_over_the_cap_is_served_only_once_a_silent_one_has_been_closed() {
-        for sent in [&REQUEST[..0], &REQUEST[..20]] {
-            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-            let silent = Arc::new(send(&listener, sent).await.into_std().unwrap());
-            let waiting = send(&listener, REQUEST).await;
-            let report = async move || format!("the other read {:?}", (&*silent).read(&mut [0]));
-            let limits = ConnectionLimits { connections: 1, head_time: Duration::from_millis(200) };
-            let routes = watch::channel(Router::new().route("/", get(report))).1;
-            tokio::spawn(serve(listener, routes, limits, pending()));
-            // This one is kept alive after its answer, so it too ends by the timeout.
-            let reply = read_until_closed(waiting).await;
-            assert!(reply.ends_with("the other read Ok(0)"), "{reply}");
+    async fn a_client_over_the_cap_is_told_so_at_once() {
+        let address = serve_one(2 * LONG).await;
+        let _holder = send(address, b"").await;
+        let reply = read_until_closed(send(address, b"").await).await;
+        let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+        assert!(
+            head.starts_with("HTTP/1.1 503") && head.ends_with(&format!("Length: {}", body.len())),
+            "{reply}"
+        );
+        assert_eq!(serde_json::from_str::<serde_json::Value>(body).unwrap()["error"], "overloaded");
+    }
+
+    #[tokio::test]
+    async fn a_client_that_sends_or_reads_nothing_loses_its_place() {
+        for sent in [&REQUEST[..0], &REQUEST[..20], b"GET /big HTTP/1.1\r\n\r\n"] {
+            let address = serve_one(Duration::from_millis(200)).await;
+            let _slow = send(address, sent).await;
+            let served = async {
+                while !read_until_closed(send(address, REQUEST).await).await.ends_with("served") {
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+            };
+            timeout(LONG, served).await.unwrap();
         }
     }
 
     #[tokio::test]
     async fn a_stop_lets_a_request_in_flight_finish() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, client) = (listener.local_addr().unwrap(), send(&listener, REQUEST).await);
+        let address = listener.local_addr().unwrap();
+        let client = send(address, REQUEST).await;
         let stop = Arc::new(Notify::new());
         let stopper = Arc::clone(&stop);
         let answer_after_the_stop = async move || {
@@ -138,8 +206,8 @@ mod tests {
             "finished"
         };
         let routes = watch::channel(Router::new().route("/", get(answer_after_the_stop))).1;
-        let limits = ConnectionLimits { connections: 1, head_time: 2 * PATIENCE };
-        timeout(PATIENCE, serve(listener, routes, limits, stop.notified())).await.unwrap();
+        let limits = ConnectionLimits { connections: 1, patience: 2 * LONG };
+        timeout(LONG, serve(listener, None, routes, limits, stop.notified())).await.unwrap();
         let mut reply = String::new();
         // It does not block, so the answer must have been sent already.
         client.into_std().unwrap().read_to_string(&mut reply).unwrap();

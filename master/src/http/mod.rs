@@ -11,6 +11,7 @@ mod guard;
 mod listener;
 mod parameters;
 mod peers;
+mod pressure;
 mod probes;
 mod throttle;
 
@@ -20,13 +21,14 @@ use axum::{Router, middleware};
 use tokio::sync::watch;
 use utoipa_axum::router::OpenApiRouter;
 
-use crate::enrolment::Lobby;
+use crate::enrolment::{Lobby, Seal};
 use crate::node::Node;
 pub(crate) use access::Access;
 use error::{ApiError, Kind};
 use gate::Gate;
 pub(crate) use guard::HostPolicy;
 pub(crate) use listener::{ConnectionLimits, serve};
+use pressure::Pressure;
 pub(crate) use probes::install_exporter;
 
 /// Who is let in, whatever the node is serving.
@@ -34,17 +36,19 @@ pub(crate) use probes::install_exporter;
 pub(crate) struct Door {
     pub(crate) hosts: HostPolicy,
     pub(crate) access: Access,
+    pub(crate) seal: Seal,
+    pub(crate) max_requests: usize,
 }
 
 impl Door {
     /// The routes of a node that is in no cluster.
     pub(crate) fn to_lobby(&self, lobby: watch::Sender<Lobby>) -> Router {
-        self.guard(peers::lobby(lobby), None)
+        self.guard(peers::lobby(&self.seal, lobby), None)
     }
 
     pub(crate) fn to_node(&self, node: &Arc<Node>) -> Router {
         let routes = Router::from(described())
-            .merge(peers::routes())
+            .merge(peers::routes(&self.seal))
             .fallback(async || ApiError::new(Kind::NoRoute, "there is no such route"))
             .method_not_allowed_fallback(async || {
                 ApiError::new(Kind::BadMethod, "the route does not take this method")
@@ -53,8 +57,14 @@ impl Door {
     }
 
     fn guard(&self, routes: Router, node: Option<Arc<Node>>) -> Router {
-        let Self { hosts, access } = self.clone();
-        let gate = Gate { hosts, access, node, throttle: Default::default() };
+        let Self { hosts, access, max_requests, .. } = self.clone();
+        let gate = Gate {
+            hosts,
+            access,
+            node,
+            throttle: Default::default(),
+            pressure: Pressure::new(max_requests),
+        };
         routes.layer(middleware::from_fn_with_state(Arc::new(gate), gate::pass))
     }
 }

@@ -1,63 +1,97 @@
 //! The routes through which nodes [enrol](crate::enrolment), and all that a node serves until it has.
+//!
+//! They take no bearer token: each message is [sealed](Seal).
 
-use std::sync::Arc;
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::sync::{Arc, LazyLock};
 
 use axum::Router;
 use axum::body::{Body, to_bytes};
-use axum::extract::State;
+use axum::extract::{ConnectInfo, State};
 use axum::http::StatusCode;
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
+use tracing::warn;
 
+use super::admin::group_status;
 use super::{ApiError, Kind};
 use crate::admin::deadline;
-use crate::enrolment::{Application, GREET_ROUTE, JOIN_ROUTE, Lobby};
+use crate::enrolment::{
+    Application, GREET_ROUTE, Greeting, GroupStatus, JOIN_ROUTE, Lobby, MAX_MESSAGE_BYTES,
+    STATUS_ROUTE, Seal,
+};
 use crate::format::{self, Format};
 use crate::node::Node;
 
-/// Room for a directory of the most nodes with the longest addresses.
-const MAX_MESSAGE_BYTES: usize = 512 << 10;
+/// A refused node keeps asking, and anyone can ask.
+static WARNINGS: LazyLock<DefaultDirectRateLimiter> = LazyLock::new(|| {
+    RateLimiter::direct(Quota::per_minute(NonZeroU32::new(6).expect("it is not 0")))
+});
 
-pub(super) fn routes() -> Router<Arc<Node>> {
-    Router::new().route(JOIN_ROUTE, post(join)).route(GREET_ROUTE, post(greet))
+/// A route that opens a message, and seals what `answer` makes of it.
+fn exchange<S, Q, A, F>(seal: &Seal, answer: fn(S, Q) -> F) -> MethodRouter<S>
+where
+    S: Clone + Send + Sync + 'static,
+    Q: Format + DeserializeOwned + Send + 'static,
+    A: Format + Serialize,
+    F: Future<Output = Result<A, ApiError>> + Send + 'static,
+{
+    let seal = seal.clone();
+    post(move |State(state), ConnectInfo(from): ConnectInfo<SocketAddr>, body: Body| async move {
+        let Some(Ok(request)) = deadline().limit(to_bytes(body, MAX_MESSAGE_BYTES)).await else {
+            let reason =
+                format!("the {} is late, cut short or over {MAX_MESSAGE_BYTES} bytes", Q::NAME);
+            return Err(ApiError::bad_request(reason));
+        };
+        let message = seal.open(&[], &request).map_err(|refusal| {
+            if WARNINGS.check().is_ok() {
+                warn!(from = %from.ip(), "another node's {} is refused: {refusal}", Q::NAME);
+            }
+            ApiError::new(Kind::Unauthorized, refusal)
+        })?;
+        let question = format::decode(message).map_err(ApiError::bad_request)?;
+        Ok(seal.close(&request, &format::encode(&answer(state, question).await?)))
+    })
 }
 
-async fn read<T: Format + DeserializeOwned>(body: Body) -> Result<T, ApiError> {
-    let bytes = deadline().limit(to_bytes(body, MAX_MESSAGE_BYTES)).await.and_then(Result::ok);
-    let unread = || format!("the {} is late, cut short or over {MAX_MESSAGE_BYTES} bytes", T::NAME);
-    let bytes = bytes.ok_or_else(|| ApiError::new(Kind::BadRequest, unread()))?;
-    format::decode(&bytes).map_err(|error| ApiError::new(Kind::BadRequest, error))
+pub(super) fn routes(seal: &Seal) -> Router<Arc<Node>> {
+    let join = |node: Arc<Node>, application| async move { Ok(node.admit(&application).await) };
+    let greet = |node: Arc<Node>, greeting| async move {
+        node.book.hear(greeting);
+        Ok(node.book.greeting())
+    };
+    let status = |node: Arc<Node>, _: GroupStatus| async move {
+        let status =
+            group_status(&node).await.map_err(|error| ApiError::new(Kind::NoLeader, error))?;
+        Ok(GroupStatus(status.to_string()))
+    };
+    Router::new()
+        .route(JOIN_ROUTE, exchange(seal, join))
+        .route(GREET_ROUTE, exchange(seal, greet))
+        .route(STATUS_ROUTE, exchange(seal, status))
 }
 
-async fn join(State(node): State<Arc<Node>>, body: Body) -> Result<Vec<u8>, ApiError> {
-    Ok(format::encode(&node.admit(&read(body).await?).await))
-}
-
-async fn greet(State(node): State<Arc<Node>>, body: Body) -> Result<Vec<u8>, ApiError> {
-    node.book.hear(read(body).await?);
-    Ok(format::encode(&node.book.greeting()))
-}
-
-pub(super) fn lobby(lobby: watch::Sender<Lobby>) -> Router {
-    type Shared = State<watch::Sender<Lobby>>;
-    let unready = async |State(lobby): Shared| {
+pub(super) fn lobby(seal: &Seal, lobby: watch::Sender<Lobby>) -> Router {
+    type Shared = watch::Sender<Lobby>;
+    let unready = async |State(lobby): State<Shared>| {
         (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", lobby.borrow().reason))
     };
-    let verdict = async |State(lobby): Shared, body: Body| {
-        read::<Application>(body).await.map(|_| format::encode(&lobby.borrow().verdict()))
-    };
-    let visit = async |State(lobby): Shared, body: Body| {
-        let greeting = read(body).await?;
+    let join = |lobby: Shared, _: Application| async move { Ok(lobby.borrow().verdict()) };
+    let greet = |lobby: Shared, greeting| async move {
         lobby.send_modify(|lobby| lobby.hear(greeting));
-        Ok::<_, ApiError>(StatusCode::NO_CONTENT)
+        Err::<Greeting, _>(ApiError::new(Kind::NoLeader, "the node is in no cluster"))
     };
-    let refuse = async |State(lobby): Shared| ApiError::new(Kind::NoLeader, &lobby.borrow().reason);
+    let refuse =
+        async |State(lobby): State<Shared>| ApiError::new(Kind::NoLeader, &lobby.borrow().reason);
     Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(unready))
-        .route(JOIN_ROUTE, post(verdict))
-        .route(GREET_ROUTE, post(visit))
+        .route(JOIN_ROUTE, exchange(seal, join))
+        .route(GREET_ROUTE, exchange(seal, greet))
         .fallback(refuse)
         .with_state(lobby)
 }

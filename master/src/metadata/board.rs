@@ -3,7 +3,7 @@
 //! A report travels as a query, so it never touches the log. A node sends only the sizes that have
 //! changed, and numbers its reports: a leader that has missed one, as a new leader has, asks for all.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use raftstore::{NodeId, PartitionId};
@@ -27,6 +27,8 @@ pub(crate) struct Gauges {
     /// Of volumes' partitions: how many replicas run, and how many of them lead.
     pub(crate) running: u32,
     pub(crate) leading: u32,
+    /// The fewest that have had no leader, over the last few reports.
+    pub(crate) leaderless: u32,
     /// The first of the replicas that have failed, did not open, or are being rebuilt.
     pub(crate) stopped: Vec<Id>,
 }
@@ -81,15 +83,24 @@ impl Format for Answer {
 pub(crate) struct Summary {
     /// Each member's last report, and its age.
     pub(crate) nodes: BTreeMap<NodeNumber, (Gauges, Duration)>,
-    /// The bytes of keys and values, counted once however many replicas hold them.
+    /// The bytes of keys and values, counted once however many replicas hold them. A volume is left out
+    /// if it has a partition none of whose nodes has reported.
     pub(super) volumes: BTreeMap<VolumeId, u64>,
     /// Every node that is up has reported lately, or has had the time to.
     pub(crate) is_complete: bool,
 }
 
 impl Summary {
-    pub(crate) fn used_bytes(&self, volume: &Volume) -> u64 {
-        self.volumes.get(&volume.id).copied().unwrap_or(0)
+    pub(crate) fn used_bytes(&self, volume: &Volume) -> Option<u64> {
+        self.volumes.get(&volume.id).copied()
+    }
+
+    pub(crate) fn stopped_replicas(&self, view: &View) -> HashSet<(PartitionId, NodeId)> {
+        let reports =
+            view.members().filter_map(|node| Some((node.id, self.gauges(node.number())?)));
+        reports
+            .flat_map(|(node, gauges)| gauges.stopped.iter().map(move |id| (id.0, node)))
+            .collect()
     }
 
     pub(crate) fn gauges(&self, node: NodeNumber) -> Option<&Gauges> {
@@ -113,14 +124,14 @@ pub(super) struct Board {
     postings: BTreeMap<NodeId, Posting>,
     /// From when until when reports have been arriving without a long gap.
     listened: Option<(Instant, Instant)>,
-    /// The volumes' sizes, while no size and no record has changed.
+    /// The volumes' sizes, as of a revision. A report that changes one keeps it right.
     totals: Option<(Revision, BTreeMap<VolumeId, u64>)>,
 }
 
 impl Board {
     pub(super) fn answer(&mut self, question: Question, view: &View, now: Instant) -> Answer {
         match question {
-            Question::Report(report) => self.post(report, now),
+            Question::Report(report) => self.post(report, view, now),
             Question::Summary => Answer::Summary(self.summary(view, now)),
             Question::Sizes(id) => {
                 let sizes = self.postings.iter().filter_map(|(&node, posting)| {
@@ -131,18 +142,27 @@ impl Board {
         }
     }
 
-    fn post(&mut self, report: Report, now: Instant) -> Answer {
+    fn post(&mut self, report: Report, view: &View, now: Instant) -> Answer {
         let Report { node, number, gauges, sizes: changes } = report;
-        let mut sizes = match self.postings.get_mut(&node) {
+        let sizes = match self.postings.get_mut(&node) {
             _ if number == 0 => HashMap::new(),
             Some(last) if last.number == number - 1 => std::mem::take(&mut last.sizes),
             _ => return Answer::StartAgain,
         };
-        if number == 0 || !changes.is_empty() {
-            self.totals = None;
-        }
-        sizes.extend(changes);
         self.postings.insert(node, Posting { number, heard: now, gauges, sizes });
+        self.totals.take_if(|(revision, _)| number == 0 || *revision != view.revision());
+        for (id, usage) in changes {
+            let placed = view.partition(id.0).filter(|_| self.totals.is_some());
+            let before = placed.and_then(|placed| self.size(placed));
+            self.postings.entry(node).and_modify(|posting| _ = posting.sizes.insert(id, usage));
+            if let Some((placed, before)) = placed.zip(before)
+                && let Some(after) = self.size(placed)
+                && let Some(total) =
+                    self.totals.as_mut().and_then(|(_, all)| all.get_mut(&placed.volume.id))
+            {
+                *total = *total - before + after;
+            }
+        }
         let since = self.listened.filter(|&(_, until)| now - until < FRESH);
         self.listened = Some((since.map_or(now, |(since, _)| since), now));
         Answer::Noted
@@ -151,7 +171,11 @@ impl Board {
     fn summary(&mut self, view: &View, now: Instant) -> Summary {
         if self.totals.as_ref().is_none_or(|(revision, _)| *revision != view.revision()) {
             self.forget(view);
-            let totals = view.volumes.values().map(|volume| (volume.id, self.total(view, volume)));
+            let total = |volume| {
+                view.partitions_of(volume).map(|placed| self.size(placed)).sum::<Option<u64>>()
+            };
+            let totals =
+                view.volumes.values().filter_map(|volume| Some((volume.id, total(volume)?)));
             self.totals = Some((view.revision(), totals.collect()));
         }
         let nodes = self.postings.iter().map(|(&node, posting)| {
@@ -175,13 +199,12 @@ impl Board {
         });
     }
 
-    /// Each partition counts as the replica that has applied most of its log says.
-    fn total(&self, view: &View, volume: &Volume) -> u64 {
-        let size = |placed: Placed| {
-            let reading = |node| self.postings.get(node)?.sizes.get(&Id(placed.id()));
-            let readings = placed.involved().iter().filter_map(reading);
-            readings.max_by_key(|usage| usage.index).map_or(0, |usage| usage.bytes)
-        };
-        view.partitions_of(volume).map(size).sum()
+    /// As the replica that has applied most of its log says. An empty replica says nothing.
+    fn size(&self, placed: Placed) -> Option<u64> {
+        let posting = |node| self.postings.get(node);
+        placed.settled_nodes().iter().find_map(posting)?;
+        let readings =
+            placed.involved().iter().filter_map(|node| posting(node)?.sizes.get(&Id(placed.id())));
+        Some(readings.max_by_key(|usage| usage.index).map_or(0, |usage| usage.bytes))
     }
 }

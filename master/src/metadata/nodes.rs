@@ -79,6 +79,8 @@ pub(crate) struct NodeRecord {
     pub(crate) health: Health,
     /// Its disk has no room for more replicas.
     pub(crate) is_full: bool,
+    /// It may not have met every other member: they have not all been up at once since it joined.
+    pub(crate) is_new: bool,
     pub(crate) vote: Vote,
     /// Names the folder that joined, which may ask again if the answer is lost. Founders have none.
     pub(crate) ticket: Option<Uuid>,
@@ -91,7 +93,12 @@ impl Format for NodeRecord {
 
 impl NodeRecord {
     pub(crate) fn founder(id: NodeId, address: Address) -> Self {
-        Self { stage: Stage::Member, health: Health::Up, ..Self::expected(id, address) }
+        Self {
+            stage: Stage::Member,
+            health: Health::Up,
+            is_new: false,
+            ..Self::expected(id, address)
+        }
     }
 
     pub(crate) fn expected(id: NodeId, address: Address) -> Self {
@@ -102,6 +109,7 @@ impl NodeRecord {
             stage: Stage::Expected,
             health: Health::Down,
             is_full: false,
+            is_new: true,
             vote: Vote::Auto,
             ticket: None,
         }

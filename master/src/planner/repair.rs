@@ -14,13 +14,17 @@ enum Need {
     Resize,
 }
 
-/// A move cannot end while a new member is away, and should not onto one that is leaving. Its old
-/// members take such places back, and those that must go are replaced afresh.
+/// A move cannot end while a new member is away or too many that it keeps are, and should not onto a
+/// node that is leaving. Its old members take such places back, and those that must go are replaced afresh.
 pub(super) fn redirect_stranded_moves(draft: &mut Draft) {
     for index in 0..draft.partitions.len() {
         let (cluster, partition) = (&draft.cluster, &draft.partitions[index]);
         let Partition { members, from: Some(from), .. } = partition else { continue };
-        let failed = outside(members, from).filter(|&seat| !cluster[seat].is_steady());
+        let is_stuck = !cluster.has_quorum(members);
+        let failed = members.iter().copied().filter(|seat| match from.contains(seat) {
+            true => is_stuck && cluster[*seat].health != Health::Up,
+            false => !cluster[*seat].is_steady(),
+        });
         let failed = failed.collect_vec();
         if failed.is_empty() || !cluster.has_quorum(from) {
             continue;

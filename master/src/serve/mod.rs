@@ -3,6 +3,7 @@
 //! It answers HTTP from the start. While it is in no cluster, before it has a seat or after it has
 //! been removed, it stays up in a lobby that says why.
 
+mod keys;
 mod setup;
 
 use std::convert::Infallible;
@@ -38,7 +39,8 @@ pub(crate) async fn run(options: ServeOptions) -> Result<()> {
     };
     tokio::pin!(stop);
     http::install_exporter()?;
-    let limits = ConnectionLimits::claim_files().context("cannot raise the limit on open files")?;
+    let limits = ConnectionLimits::claim_files(options.max_connections)
+        .context("cannot raise the limit on open files")?;
     let (setup, listener) = tokio::select! {
         prepared = Setup::prepare(options) => prepared?,
         () = &mut stop => return Ok(()),
@@ -48,8 +50,9 @@ pub(crate) async fn run(options: ServeOptions) -> Result<()> {
     let (node, address) = (career.setup.number.get(), listener.local_addr()?);
     info!(node, %address, max_connections = limits.connections, "listening");
     let (drain, draining) = oneshot::channel::<()>();
-    let routes = career.routes.subscribe();
-    let http = tokio::spawn(http::serve(listener, routes, limits, async { _ = draining.await }));
+    let (routes, tls) = (career.routes.subscribe(), career.setup.keys.https.clone());
+    let http =
+        tokio::spawn(http::serve(listener, tls, routes, limits, async { _ = draining.await }));
     tokio::select! {
         Err(failure) = career.run() => return Err(failure),
         () = stop => info!("stopping"),
@@ -116,8 +119,9 @@ impl Career {
         let config = self.setup.config(seat.id).cluster_name(seat.cluster_id());
         let server = RaftServer::start(config).await.map_err(|error| anyhow!("{error}"))?;
         self.server = Some(server.clone());
-        let node =
-            Arc::new(Node::open(server, self.settings.clone(), seat, self.setup.caller()).await?);
+        let node = Arc::new(
+            Node::open(server, self.settings.clone(), seat, self.setup.keys.caller()).await?,
+        );
         _ = self.routes.send_replace(self.door.to_node(&node));
         Err(node.run().await)
     }
@@ -134,9 +138,16 @@ impl Career {
             zone: zone.clone(),
             cluster_name: self.setup.options.cluster_name.clone(),
         };
-        let (founder, caller) = (self.setup.founders_seat(address), &self.setup.caller());
-        let seat =
-            Applicant { application, contacts: seeds, founder, caller }.apply(&self.lobby).await;
+        let (founder, caller) = (self.setup.founders_seat(address), &self.setup.keys.caller());
+        let seat = Applicant {
+            application,
+            contacts: seeds,
+            founder,
+            caller,
+            greeting_interval: self.settings.election_timeout,
+        }
+        .apply(&self.lobby)
+        .await;
         block_in_place(|| self.folder.take_seat(seat.clone(), self.setup.listener.clone()))?;
         Ok(seat)
     }

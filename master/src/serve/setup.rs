@@ -2,23 +2,21 @@
 //! that is refused here changes nothing.
 
 use std::net::{SocketAddr, UdpSocket};
-use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use raftstore::{Config, NodeId};
 use tokio::net::{TcpListener, lookup_host};
 
+use super::keys::Keys;
 use crate::address::Address;
 use crate::cli::ServeOptions;
 use crate::disk_space::Claim;
-use crate::enrolment::{Caller, Contact, DataFolder, Directory, Seat};
+use crate::enrolment::{Contact, DataFolder, Directory, Seat};
 use crate::http::{Access, Door, HostPolicy};
 use crate::metadata::NodeNumber;
 use crate::node::Settings;
-use crate::text_file;
 
 const MAX_CLUSTER_NAME_BYTES: usize = 64;
-const MIN_SECRET_BYTES: usize = 16;
 
 pub(super) struct Setup {
     pub(super) options: ServeOptions,
@@ -26,8 +24,7 @@ pub(super) struct Setup {
     /// `--listen`, as another node would dial it.
     pub(super) listener: Address,
     bound: SocketAddr,
-    secrets: Vec<String>,
-    tokens: Vec<String>,
+    pub(super) keys: Keys,
 }
 
 impl Setup {
@@ -41,23 +38,16 @@ impl Setup {
             options.peers.as_ref().is_none_or(|peers| peers.address_of(number).is_some()),
             "--peers does not list this node, whose --id is {number}"
         );
-        let secrets = read_secrets("secret", options.secret_file.as_deref())?;
-        let tokens = read_secrets("token", options.token_file.as_deref())?;
-        ensure!(
-            tokens.iter().all(|token| token.bytes().all(|byte| byte.is_ascii_graphic())),
-            "a token in --token-file has a space, or a character that is not ASCII"
-        );
+        let keys = Keys::read(&options)?;
         let mut addresses = lookup_host(&listen)
             .await
             .with_context(|| format!("--listen {listen:?} is not a usable host:port"))?;
         let address =
             addresses.next().ok_or_else(|| anyhow!("--listen {listen:?} has no address"))?;
         ensure!(
-            address.ip().is_loopback()
-                || options.insecure
-                || !(secrets.is_empty() || tokens.is_empty()),
+            address.ip().is_loopback() || options.insecure || keys.keep_strangers_out(),
             "{address} is not a loopback address, so anyone who can reach it could read and change everything: \
-             pass --secret-file and --token-file, or --insecure on a network that you trust"
+             pass --secret-file and --token-file, with --peer-cert in place of the first if you like, or --insecure on a network that you trust"
         );
         let tcp = TcpListener::bind(address)
             .await
@@ -68,7 +58,7 @@ impl Setup {
         let listener = Address::of_listener(&listen, bound)
             .context("--listen gives no address for other nodes")?;
 
-        let setup = Self { options, number, listener, bound, secrets, tokens };
+        let setup = Self { options, number, listener, bound, keys };
         setup.config(number.first_life()).check().map_err(|error| anyhow!("{error}"))?;
         Ok((setup, tcp))
     }
@@ -81,7 +71,7 @@ impl Setup {
             .leave_free(Claim::total_bytes)
             .snapshot_after_bytes(options.compact_after)
             .retained_log_bytes(options.compact_after / 4);
-        let config = self.secrets.iter().cloned().fold(config, Config::secret);
+        let config = self.keys.add_to(config);
         if options.insecure { config.insecure() } else { config }
     }
 
@@ -129,34 +119,13 @@ impl Setup {
     pub(super) fn door(&self, own: &Address) -> Door {
         let names = [&self.options.listen, own.as_str()];
         Door {
-            hosts: HostPolicy::new(self.bound, names, !self.tokens.is_empty()),
-            access: Access { tokens: self.tokens.clone(), public_reads: self.options.public_reads },
+            seal: self.keys.seal(),
+            max_requests: self.options.max_requests as usize,
+            hosts: HostPolicy::new(self.bound, names, !self.keys.tokens.is_empty()),
+            access: Access {
+                tokens: self.keys.tokens.clone(),
+                public_reads: self.options.public_reads,
+            },
         }
     }
-
-    pub(super) fn caller(&self) -> Caller {
-        Caller::new(self.tokens.first().cloned())
-    }
-}
-
-/// The lines of `--secret-file` or `--token-file`.
-fn read_secrets(kind: &str, file: Option<&Path>) -> Result<Vec<String>> {
-    let read = |file| {
-        let text = text_file::read(file)?;
-        let lines: Vec<_> = text
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty())
-            .map(str::to_owned)
-            .collect();
-        ensure!(!lines.is_empty(), "it holds no {kind}");
-        ensure!(
-            lines.iter().all(|line| line.len() >= MIN_SECRET_BYTES),
-            "a {kind} is under {MIN_SECRET_BYTES} bytes"
-        );
-        Ok(lines)
-    };
-    file.map_or(Ok(Vec::new()), |file| {
-        read(file).with_context(|| format!("cannot use --{kind}-file {}", file.display()))
-    })
 }

@@ -13,7 +13,8 @@ impl Duty for Quotas {
     async fn perform(&mut self, node: &Node, view: &View) -> Result<(), Failure> {
         let summary = node.metadata.summary(glance()).await?;
         for volume in view.volumes.values().filter(|_| summary.is_complete) {
-            let is_full = summary.used_bytes(volume) >= volume.terms.capacity_bytes();
+            let Some(used) = summary.used_bytes(volume) else { continue };
+            let is_full = used >= volume.terms.capacity_bytes();
             if is_full == volume.is_full() {
                 continue;
             }

@@ -29,6 +29,7 @@ impl Duty for Watch {
         let silences: HashMap<_, _> = heard.chain([(node.id(), Duration::ZERO)]).collect();
         self.missed_since.retain(|&id, _| view.member(id).is_some());
 
+        let all_are_up = view.members().all(|member| member.health == Health::Up);
         let mut nodes = Vec::new();
         for known in view.members() {
             let silence = silences.get(&known.id).copied().unwrap_or_else(|| {
@@ -40,11 +41,17 @@ impl Duty for Watch {
             let report =
                 report.filter(|_| silences.contains_key(&known.id)).map(|(gauges, _)| gauges);
             let found = assess(known, silence, report, &node.settings);
+            let found = NodeRecord { is_new: found.is_new && !all_are_up, ..found };
             nodes.extend(Some(found).filter(|found| found != known));
         }
         if !nodes.is_empty() {
             commit(node, &Change::SetNodes { roster: view.roster(), nodes: nodes.clone() }).await?;
-            nodes.iter().for_each(announce);
+            let is_news = |found: &&NodeRecord| {
+                view.member(found.id).is_some_and(|known| {
+                    (known.health, known.is_full) != (found.health, found.is_full)
+                })
+            };
+            nodes.iter().filter(is_news).for_each(announce);
         }
         Ok(())
     }

@@ -63,7 +63,7 @@ async fn remove_drained(node: &Node, view: &View) -> Result<(), Failure> {
             && !view.partitions().any(|placed| placed.involved().contains(&record.id))
     };
     let remove = |record: &NodeRecord| NodeRecord { stage: Stage::Removed, ..record.clone() };
-    let nodes = view.members().filter(is_drained).map(remove).collect_vec();
+    let nodes = block_in_place(|| view.members().filter(is_drained).map(remove).collect_vec());
     if !nodes.is_empty() {
         let numbers = nodes.iter().map(NodeRecord::number).join(", ");
         commit(node, &Change::SetNodes { roster: view.roster(), nodes }).await?;

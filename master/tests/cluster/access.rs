@@ -1,6 +1,8 @@
 //! Users, tokens, rate limits, and the API's description.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 
 use itertools::Itertools;
 use serde_json::{Value, json};
@@ -147,11 +149,36 @@ fn with_a_token_every_described_route_but_the_probes_is_closed_and_nodes_still_j
         );
     }
     for path in ["/peer/join", "/peer/greet"] {
-        assert_eq!(public.send("POST", path, &[], &[]).status, 401);
-        assert_eq!(status(&public, TOKEN, "POST", path), 400);
+        public.send("POST", path, &[], b"\x01\x00\x00\x00").assert_error(
+            401,
+            "unauthorized",
+            "token",
+        );
     }
     closed.admin(&format!("/admin/createVol?name=vol&owner=me&capacity=1&clientIDKey={TOKEN}"));
     assert_eq!(status(&closed, TOKEN, "PUT", "/v1/volumes/vol/keys/a"), 200);
     assert_eq!(public.admin("/get/raftStatus")["State"], "StateLeader");
     assert!(!cluster.process(1).output().contains(TOKEN));
+}
+
+#[test]
+fn a_users_slow_request_does_not_reach_a_later_volume_of_the_same_name() {
+    let cluster = Cluster::start(1);
+    let node = cluster.node(1);
+    node.create_volume("vol", 1);
+    let user = node.admin("/user/info?user=me");
+    let keys = ["access_key", "secret_key"].map(|key| user[key].as_str().unwrap()).join(":");
+    let mut slow = BufReader::new(TcpStream::connect(&node.address).unwrap());
+    let head = "PUT /v1/volumes/vol/keys/a?timeout_ms=600000 HTTP/1.1\r\nContent-Length: 1\r\nExpect: 100-continue";
+    write!(slow.get_mut(), "{head}\r\nAuthorization: Bearer {keys}\r\n\r\n").unwrap();
+    let next_status = |slow: &mut BufReader<_>| {
+        slow.lines().map(Result::unwrap).find(|line| line.starts_with("HTTP")).unwrap()
+    };
+    assert_eq!(next_status(&mut slow), "HTTP/1.1 100 Continue");
+
+    node.delete_volume("vol");
+    node.admin("/admin/createVol?name=vol&owner=them&capacity=1");
+    slow.get_mut().write_all(b"v").unwrap();
+    assert_eq!(next_status(&mut slow), "HTTP/1.1 404 Not Found");
+    assert_eq!(node.read("vol", "a"), None);
 }

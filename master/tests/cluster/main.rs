@@ -14,5 +14,6 @@ mod http;
 mod nodes;
 mod placing;
 mod samples;
+mod security;
 mod starting;
 mod volumes;

@@ -255,3 +255,38 @@ fn a_lone_node_grows_and_its_votes_and_leader_can_be_chosen() {
     node.admin(&format!("/raftNode/add?{third}"));
     assert_eq!(voters(), json!([true, true, true]));
 }
+
+#[test]
+fn a_lone_founder_that_has_lost_its_disk_is_found_by_those_who_joined_it() {
+    let mut cluster = Cluster::start(1);
+    cluster.restart([2, 3]);
+    cluster.wait_for_status("three voters", |status| {
+        column(status, "Voter") == json!([true, true, true])
+    });
+    cluster.node(1).create_volume("vol", 1);
+    cluster.node(1).write("vol", "key", "kept");
+    cluster.kill([1]);
+    cluster.wipe(1);
+    // It waits one and a half of these for them, which is enough however busy the machine.
+    cluster.launch_with(1, &["--election-timeout", "10s"]);
+    wait_for_reason(&cluster, 1, "master node replace 1");
+    cluster.node(2).admin("/dataNode/replace?id=1");
+    wait_until("it to rejoin", || cluster.node(1).is_ready());
+    assert_eq!(cluster.node(1).read("vol", "key").unwrap(), "kept");
+}
+
+#[test]
+fn a_volume_is_not_born_on_a_node_that_its_fellow_founders_have_never_met() {
+    let mut cluster = Cluster::start(3);
+    cluster.kill([3]);
+    cluster
+        .wait_for_status("the loss", |status| status["Healthy"] == false && status["Leader"] != 0);
+    cluster.restart([4]);
+    let node = cluster.node(1);
+    node.admin("/admin/createVol?name=vol&owner=me&capacity=1&dpCount=1&replicaNum=4");
+    assert_eq!(node.partitions("vol")[0]["Hosts"], json!([1, 2, 4].map(|id| cluster.address(id))));
+    cluster.restart([3]);
+    cluster.wait_for_status("the fourth replica", |status| {
+        column(status, "Running") == json!([1, 1, 1, 1])
+    });
+}

@@ -12,7 +12,8 @@ use itertools::Itertools;
 
 use crate::harness::Dev;
 
-const PAGES: [&str; 4] = ["README.md", "docs/commands.md", "docs/http-api.md", "docs/keys.md"];
+const PAGES: [&str; 5] =
+    ["README.md", "docs/commands.md", "docs/http-api.md", "docs/keys.md", "docs/security.md"];
 
 #[derive(Debug, PartialEq)]
 struct Sample {

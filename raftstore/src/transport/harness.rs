@@ -110,7 +110,10 @@ impl Node {
         let settings = Settings {
             socket: bind(address).unwrap(),
             identity: Arc::clone(&identity),
-            secrets: secrets.iter().map(|&secret| secret.into()).collect(),
+            trust: super::Trust {
+                secrets: secrets.iter().map(|&secret| secret.into()).collect(),
+                ..Default::default()
+            },
             heartbeat: Duration::from_millis(100),
             election_timeout: Duration::from_secs(1),
         };

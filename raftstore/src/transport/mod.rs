@@ -40,17 +40,17 @@ pub use self::refusal::Refusal;
 use self::refusal::Reported;
 pub(crate) use self::socket::bind;
 use self::tls::Credentials;
+pub(crate) use self::tls::Trust;
 use crate::archive::FormatError;
 use crate::identity::Identity;
 use crate::snapshot::transfer::IncomingSnapshot;
 
-/// What a transport starts from. It has no `Debug`, so that the secrets cannot reach a log.
+/// What a transport starts from.
 pub(crate) struct Settings {
     /// Comes from [`bind`].
     pub(crate) socket: UdpSocket,
     pub(crate) identity: Arc<Identity>,
-    /// The first is used and all are accepted. With none, a built-in one is, which keeps nobody out.
-    pub(crate) secrets: Vec<Vec<u8>>,
+    pub(crate) trust: Trust,
     pub(crate) heartbeat: Duration,
     pub(crate) election_timeout: Duration,
 }
@@ -130,7 +130,7 @@ impl Transport {
         settings: Settings,
         inbound: Arc<dyn Inbound>,
     ) -> Result<Self, TransportError> {
-        let credentials = Credentials::from_secrets(&settings.secrets)?;
+        let credentials = Credentials::new(&settings.trust)?;
         let node = settings.identity.node();
         let shared = Arc::new(Shared {
             quic: Quic::new(settings.socket, node, &credentials, settings.election_timeout)?,

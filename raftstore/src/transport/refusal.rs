@@ -28,7 +28,7 @@ pub enum Refusal {
         /// The node that answered.
         found: NodeId,
     },
-    /// One of the two does not accept the other's secret. The peer is who it claims to be only as
+    /// One of the two does not accept the other's secret or certificate. The peer is who it claims to be only as
     /// far as an unauthenticated packet can show.
     WrongSecret,
     /// The two releases are too far apart.
@@ -67,7 +67,8 @@ impl fmt::Display for Refusal {
                  address on node {dialer}"
             ),
             Self::WrongSecret => formatter.write_str(
-                "the two nodes do not accept each other's secret: give both the same one",
+                "the two nodes do not accept each other's secret or certificate: give both the same \
+                 secret, or valid certificates of an authority that both trust",
             ),
             Self::NoCommonWireVersion { ours, theirs } => write!(
                 formatter,

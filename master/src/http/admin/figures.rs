@@ -99,7 +99,7 @@ impl Disks {
 
 pub(super) fn volume_statistics(volume: &Volume, summary: Option<&Summary>) -> Value {
     let (total, used) =
-        (volume.terms.capacity_bytes(), summary.map(|summary| summary.used_bytes(volume)));
+        (volume.terms.capacity_bytes(), summary.and_then(|summary| summary.used_bytes(volume)));
     json!({
         "Name": volume.settings.name,
         "TotalSize": total,

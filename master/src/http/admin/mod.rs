@@ -34,6 +34,7 @@ use super::{ApiError, Kind};
 use crate::deadline::Deadline;
 use crate::metadata::{NodeNumber, REPORT_INTERVAL, Summary, View};
 use crate::node::Node;
+pub(super) use raft::group_status;
 
 /// How long a request waits for the metadata group if it can do without.
 const BRIEF_TIME: Duration = Duration::from_secs(1);

@@ -4,8 +4,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::extract::State;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
 use raftstore::{Availability, Error, MemberStatus, PartitionStatus, PeerStatus, ReplicationMode};
 use serde_json::{Map, Value, json};
 use utoipa_axum::routes;
@@ -14,6 +12,7 @@ use super::envelope::{Answer, success};
 use super::figures::number;
 use super::{Routes, brief, node_number};
 use crate::admin::{Code, deadline};
+use crate::enrolment::{GroupStatus, STATUS_ROUTE};
 use crate::http::parameters::{BadParameter, Parameters};
 use crate::metadata::NodeNumber;
 use crate::node::Node;
@@ -75,11 +74,17 @@ async fn status(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer
     let leader = node.metadata.leader().filter(|&leader| leader != node.id());
     if parameters.optional("local")? != Some(true)
         && let Some(leader) = leader.and_then(|leader| node.book.address_of(leader))
-        && let Some(Ok(answer)) =
-            brief().limit(node.caller.post(&leader, "/get/raftStatus?local=true", Vec::new())).await
+        && let Some(Ok(GroupStatus(json))) = brief()
+            .limit(node.caller.exchange(&leader, STATUS_ROUTE, &GroupStatus::default()))
+            .await
+        && let Ok(status) = serde_json::from_str::<Value>(&json)
     {
-        return Ok(([(CONTENT_TYPE, "application/json")], answer).into_response());
+        return success(status);
     }
+    success(group_status(&node).await?)
+}
+
+pub(in crate::http) async fn group_status(node: &Node) -> Result<Value, Error> {
     let status = node.metadata.partition().status().await?;
     let peers = node.server.status().peers;
     let leads = status.leader == Some(status.node);
@@ -87,7 +92,7 @@ async fn status(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer
     let replicas: Map<_, _> = members
         .map(|member| (NodeNumber::of(member.node).to_string(), replica(&status, member, &peers)))
         .collect();
-    success(json!({
+    Ok(json!({
         "ID": status.id.0,
         "NodeID": number(Some(status.node)),
         "Leader": number(status.leader),

@@ -16,9 +16,9 @@ use crate::http::ApiError;
 use crate::http::body::{self, Buffered};
 use crate::http::parameters::{BadParameter, Parameters};
 use crate::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
-use crate::metadata::VolumeName;
+use crate::metadata::{VolumeId, VolumeName};
 use crate::node::Node;
-use crate::router::{Call, Consistency, IdempotencyKey, Terms};
+use crate::router::{Call, Consistency, IdempotencyKey, RouteError, Terms};
 
 const DEFAULT_TIMEOUT_MS: u64 = 5_000;
 const MAX_TIMEOUT_MS: u64 = 600_000;
@@ -60,6 +60,8 @@ pub(super) struct DataRequest {
     pub(super) body: Buffered<'static>,
     path: RawPathParams,
     volume: VolumeName,
+    /// The one that a user's keys have opened.
+    only_volume: Option<VolumeId>,
     terms: Terms,
     route: Route,
     started: Instant,
@@ -83,7 +85,18 @@ impl DataRequest {
         let volume = volume.parse().map_err(ApiError::bad_request)?;
         let (consistency, idempotency) = (consistency(&parameters)?, idempotency(&head.headers)?);
         let terms = Terms { deadline, consistency, idempotency };
-        Ok(Self { headers: head.headers, parameters, body, path, volume, terms, route, started })
+        let only_volume = head.extensions.get().copied();
+        Ok(Self {
+            headers: head.headers,
+            parameters,
+            body,
+            path,
+            volume,
+            only_volume,
+            terms,
+            route,
+            started,
+        })
     }
 
     /// The key or the name that the path ends in.
@@ -93,7 +106,11 @@ impl DataRequest {
     }
 
     pub(super) async fn call<'a>(&self, node: &'a Node) -> Result<Call<'a>, ApiError> {
-        Ok(Call::on(node, &self.volume, self.terms).await?)
+        let call = Call::on(node, &self.volume, self.terms).await?;
+        if self.only_volume.is_some_and(|id| id != call.volume().id) {
+            return Err(RouteError::NoVolume.into());
+        }
+        Ok(call)
     }
 }
 

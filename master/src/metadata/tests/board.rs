@@ -27,7 +27,7 @@ impl Leader {
         self.board.answer(Question::Report(report), &self.replica.view(), self.now)
     }
 
-    fn used_and_complete(&mut self) -> (u64, bool) {
+    fn used_and_complete(&mut self) -> (Option<u64>, bool) {
         let view = self.replica.view();
         let Answer::Summary(summary) = self.board.answer(Question::Summary, &view, self.now) else {
             unreachable!()
@@ -39,14 +39,18 @@ impl Leader {
 #[test]
 fn a_partition_counts_once_as_its_most_advanced_member_says() {
     let mut leader = Leader::new();
+    assert_eq!(leader.used_and_complete(), (None, false));
     leader.report(1, 0, &[(2, 5, 100), (3, 9, 1)]);
     leader.report(2, 0, &[(2, 6, 40)]);
-    assert_eq!(leader.used_and_complete(), (41, false));
+    assert_eq!(leader.used_and_complete(), (Some(41), false));
     leader.report(3, 0, &[(2, 7, 7000)]);
     leader.report(1, 1, &[(3, 10, 2)]);
-    assert_eq!(leader.used_and_complete(), (42, true));
-    leader.report(1, 0, &[]);
-    assert_eq!(leader.used_and_complete(), (40, true));
+    assert_eq!(leader.used_and_complete(), (Some(42), true));
+    leader.report(2, 1, &[(3, 11, 9), (2, 8, 30)]);
+    leader.report(1, 2, &[(2, 7, 5)]);
+    assert_eq!(leader.used_and_complete(), (Some(39), true));
+    leader.report(2, 0, &[]);
+    assert_eq!(leader.used_and_complete(), (Some(7), true));
 }
 
 #[test]
@@ -55,7 +59,7 @@ fn a_leader_that_has_missed_a_report_asks_for_all() {
     assert_eq!(leader.report(1, 4, &[(2, 5, 100)]), Answer::StartAgain);
     assert_eq!(leader.report(1, 0, &[(2, 5, 1)]), Answer::Noted);
     assert_eq!(leader.report(1, 2, &[(2, 6, 100)]), Answer::StartAgain);
-    assert_eq!(leader.used_and_complete().0, 1);
+    assert_eq!(leader.used_and_complete().0, Some(1));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::usage::Usage;
 const REVISION: Revision = Revision(Index(9));
 const PARTITION: PartitionId = PartitionId(2);
 const UUID: &[u8] = b"\x100123456789abcdef";
-const NODE: &[u8] = b"\x01\x03h:1\x07default\x01\x00\x00\x00\x00";
+const NODE: &[u8] = b"\x01\x03h:1\x07default\x01\x00\x00\x00\x00\x00";
 const SETTINGS: &[u8] = b"\x03vol\x01o\x00\x00\x00";
 const TERMS: &[u8] = b"\x01d\x0a\x02\x00";
 const BIRTH: &[u8] = b"\x02\x05\x01\x02\x01\x02";
@@ -131,7 +131,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
 
 #[test]
 fn the_reports_are_pinned() {
-    const GAUGES: &[u8] = b"\x09\x08\x01\x07\x06\x01\x02";
+    const GAUGES: &[u8] = b"\x09\x08\x01\x07\x06\x05\x01\x02";
     let (id, number) = (Id(PARTITION), NodeNumber::of(NodeId(3)));
     let gauges = Gauges {
         total_bytes: 9,
@@ -139,6 +139,7 @@ fn the_reports_are_pinned() {
         is_disk_full: true,
         running: 7,
         leading: 6,
+        leaderless: 5,
         stopped: vec![id],
     };
     let sizes = vec![(id, Usage { index: Index(5), bytes: 4 })];

@@ -146,7 +146,11 @@ impl World {
         if record.from.is_some() {
             let is_stranded =
                 record.nodes.iter().any(|&id| !present.contains(&id) && !is_steady(id));
-            assert!(is_stranded, "{}", broken("a sound move was disturbed"));
+            assert!(
+                is_stranded || !self.has_quorum(&record.nodes),
+                "{}",
+                broken("a sound move was disturbed")
+            );
         } else if present.len() <= usize::from(record.wanted) {
             assert!(nodes.len() >= present.len(), "{}", broken("a replica was dropped"));
             for site in present.iter().filter(|id| !nodes.contains(id)).map(|&id| self.site(id)) {
@@ -184,9 +188,10 @@ impl World {
 
     /// Plans and finishes moves until the plan is empty. Returns how many plans that took.
     pub(super) fn settle(&mut self, pace: Pace) -> usize {
-        (1..MAX_ROUNDS)
-            .find(|_| self.step(pace) + self.finish(|| true) == 0)
-            .expect("the planner never settled")
+        let rounds = (1..MAX_ROUNDS).find(|_| self.step(pace) + self.finish(|| true) == 0);
+        let stuck = self.moving().find(|(from, _)| self.has_quorum(from));
+        assert_eq!(stuck, None, "a move that has a quorum cannot end");
+        rounds.expect("the planner never settled")
     }
 
     /// For each node.

@@ -99,6 +99,11 @@ impl Cluster {
         self.moved.insert(id, other);
     }
 
+    /// For each node from its next start.
+    pub(crate) fn set_flags(&mut self, flags: &[&str]) {
+        self.flags = flags.iter().map(ToString::to_string).collect();
+    }
+
     pub(crate) fn wipe(&self, id: u16) {
         std::fs::remove_dir_all(self.data_folder(id)).unwrap();
     }

@@ -78,7 +78,8 @@ impl Group {
     }
 
     /// Nobody waits for a follower's state machine, so a busy one is given several entries at once.
-    /// That needs no timer: the log has an uncommitted end, so the leader will speak again or be lost.
+    /// That needs no timer: the log has an uncommitted end, so the leader will speak again once that
+    /// commits, or be lost. If full disks keep it from committing, only a stale read sees the delay.
     fn may_gather(&self, context: &Context) -> bool {
         matches!(self.role, Role::Follower(_))
             && self.committed < self.log.last()

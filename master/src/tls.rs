@@ -1,0 +1,67 @@
+//! TLS for HTTP, on both sides. That between the nodes' Raft transports is the library's.
+
+use std::io;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{Error, ServerConfig};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but builds with a C compiler alone"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
+    let found: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
+    ensure!(!found.is_empty(), "there is no certificate in PEM");
+    Ok(found)
+}
+
+pub(crate) fn acceptor(chain: &str, key: &str) -> Result<TlsAcceptor> {
+    // The parser's own error could quote the key.
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
+        .ok()
+        .context("there is no private key in PEM")?;
+    let config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(certificates(chain)?, key)?;
+    Ok(Arc::new(config).into())
+}
+
+/// Trusts these authorities, or with none the system's.
+pub(crate) fn client(authorities: Option<&str>) -> Result<TlsConfig> {
+    let own = |der: &CertificateDer| Certificate::from_der(der).to_owned();
+    let roots = match authorities {
+        Some(pem) => certificates(pem)?.iter().map(own).into(),
+        None => RootCerts::PlatformVerifier,
+    };
+    Ok(TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(provider())
+        .root_certs(roots)
+        .build())
+}
+
+/// Whether a connection failed on the server's certificate, and so before anything was sent.
+pub(crate) fn is_bad_certificate(error: &io::Error) -> bool {
+    matches!(
+        error.get_ref().and_then(|cause| cause.downcast_ref()),
+        Some(Error::InvalidCertificate(_))
+    )
+}
+
+/// For messages that hold no secret, and that prove their sender by themselves.
+pub(crate) fn client_of_anyone() -> TlsConfig {
+    TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(provider())
+        .disable_verification(true)
+        .build()
+}

@@ -1,0 +1,207 @@
+//! Secrets and certificates between nodes, their rotation, and HTTPS.
+
+use std::fs;
+
+use itertools::Itertools;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair,
+};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::harness::{Cluster, Load, Ports, Process, assert_says, column, command, wait_until};
+
+const OLD: &str = "the secret that it began with";
+const NEW: &str = "the secret that replaces it";
+
+/// Files as an operator saves them.
+struct Files(TempDir);
+
+impl Files {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn save(&self, name: &str, text: &str) -> String {
+        let path = self.0.path().join(name);
+        fs::write(&path, format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+        path.to_str().unwrap().to_owned()
+    }
+
+    /// An authority's certificate, and a certificate for 127.0.0.1 that it has signed, with its key.
+    fn issue(&self, name: &str, adjust: impl FnOnce(&mut CertificateParams)) -> [String; 3] {
+        let mut authority = CertificateParams::default();
+        authority.distinguished_name.push(DnType::CommonName, name);
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let authority =
+            CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let (mut own, key) = (
+            CertificateParams::new(["127.0.0.1".to_owned()]).unwrap(),
+            KeyPair::generate().unwrap(),
+        );
+        adjust(&mut own);
+        let certificate = own.signed_by(&key, &authority).unwrap();
+        [("ca", authority.pem()), ("cert", certificate.pem()), ("key", key.serialize_pem())]
+            .map(|(part, pem)| self.save(&format!("{name}.{part}"), &pem))
+    }
+}
+
+fn peer_flags([authority, certificate, key]: &[String; 3]) -> [&str; 6] {
+    ["--peer-ca", authority, "--peer-cert", certificate, "--peer-key", key]
+}
+
+#[test]
+fn a_secret_is_rotated_and_then_given_up_for_certificates_with_no_downtime() {
+    let files = Files::new();
+    let [old, both, swapped] = [
+        ("old", OLD.to_owned()),
+        ("both", format!("{OLD}\n{NEW}\n")),
+        ("swapped", format!("{NEW}\n{OLD}\n")),
+    ]
+    .map(|(name, text)| files.save(name, &text));
+    let (new, issued) = (files.save("new", NEW), files.issue("ours", |_| {}));
+    let certified = peer_flags(&issued);
+    let mut cluster = Cluster::start_with(3, &["--secret-file", &old]);
+    cluster.node(1).create_volume("vol", 3);
+    let load = Load::start(cluster.nodes());
+    for round in [
+        &["--secret-file", &both][..],
+        &["--secret-file", &swapped],
+        &["--secret-file", &new, "--peer-ca", &issued[0]],
+        &[&["--secret-file", &new][..], &certified].concat(),
+        &certified,
+    ] {
+        cluster.set_flags(round);
+        for id in 1..=3 {
+            // The other two are the quorum, and the first to be restarted has the newer keys.
+            cluster.stop(id);
+            cluster.node(id % 3 + 1).write("vol", "meanwhile", "v");
+            cluster.restart([id]);
+        }
+    }
+    load.finish().check(&cluster.nodes());
+
+    let foreign = files.issue("theirs", |_| {});
+    for flags in [&["--secret-file", &new][..], &peer_flags(&foreign)] {
+        cluster.stop(3);
+        cluster.set_flags(flags);
+        cluster.launch(3);
+        wait_until("the refusal", || {
+            cluster.node(3).get("/readyz").text().contains("secret or certificate")
+        });
+    }
+    wait_until("the other side to say why", || {
+        cluster.process(1).output().contains("secret or certificate")
+    });
+}
+
+#[test]
+fn a_node_with_the_wrong_secret_or_token_cannot_join_and_both_sides_say_why() {
+    let files = Files::new();
+    let [secret, token, wrong] = [OLD, "the-clusters-own-token", "something-else-entirely"]
+        .map(|text| files.save(text, text));
+    let mut cluster = Cluster::start_with(
+        1,
+        &["--secret-file", &secret, "--token-file", &token, "--public-reads"],
+    );
+    for (id, secret, token, cause) in
+        [(2, &wrong, &token, "each other's secret"), (3, &secret, &wrong, "each other's token")]
+    {
+        cluster.set_flags(&["--secret-file", secret, "--token-file", token]);
+        cluster.launch(id);
+        wait_until("the newcomer to say why", || {
+            cluster.node(id).get("/readyz").text().contains(cause)
+        });
+        wait_until("the cluster to say why", || cluster.process(1).output().contains(cause));
+        cluster.stop(id);
+    }
+    assert_eq!(column(&cluster.node(1).admin("/admin/clusterStatus"), "ID"), json!([1]));
+    let log = cluster.process(1).output();
+    assert!(!log.contains("own-token") && !log.contains(OLD), "{log}");
+}
+
+#[test]
+fn a_cluster_is_founded_and_driven_over_https_and_only_by_a_client_that_trusts_it() {
+    let (files, ports) = (Files::new(), Ports::reserve());
+    let ([authority, certificate, key], token) =
+        (files.issue("web", |_| {}), files.save("token", "the-clusters-own-token"));
+    let peers = (1..=2).map(|id| format!("{id}:{}", ports.address(id))).join(",");
+    let _nodes = [1, 2].map(|id| {
+        let (number, address, folder) =
+            (id.to_string(), ports.address(id), files.0.path().join(id.to_string()));
+        let own = [
+            "serve",
+            "--stop-with-stdin",
+            "--id",
+            &number,
+            "--listen",
+            &address,
+            "--data-dir",
+            folder.to_str().unwrap(),
+        ];
+        Process::start(own.iter().chain(&[
+            "--peers",
+            &peers,
+            "--token-file",
+            &token,
+            "--tls-cert",
+            &certificate,
+            "--tls-key",
+            &key,
+        ]))
+    });
+    let trusting = |id, words: &str| {
+        command(&ports.address(id), &format!("{words} --token-file {token} --tls-ca {authority}"))
+    };
+    wait_until("the cluster", || trusting(1, "volume list").code == Some(0));
+    trusting(1, "volume create vol").text();
+    trusting(1, "kv put vol key value").text();
+    assert_says(&trusting(2, "kv get vol key").text(), "value");
+
+    let delete = format!("kv delete vol key --token-file {token}");
+    command(&format!("https://{}", ports.address(1)), &delete).assert_fails(1, "certificate");
+    assert_ne!(command(&ports.address(1), &delete).code, Some(0));
+    assert_says(&trusting(2, "kv get vol key").text(), "value");
+}
+
+#[test]
+fn a_certificate_that_cannot_work_is_refused_at_the_start_with_the_cause() {
+    let (files, ports) = (Files::new(), Ports::reserve());
+    let ([authority, certificate, key], [other_authority, _, other_key]) =
+        (files.issue("a", |_| {}), files.issue("b", |_| {}));
+    let expired = files.issue("c", |own| own.not_after = rcgen::date_time_ymd(2001, 1, 1));
+    let for_servers =
+        files.issue("d", |own| own.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth]);
+    let (address, folder) = (ports.address(1), files.0.path().join("data"));
+    for (flags, cause) in [
+        (&peer_flags(&expired)[..], "expired"),
+        (&peer_flags(&for_servers), "client authentication"),
+        (
+            &["--peer-ca", &other_authority, "--peer-cert", &certificate, "--peer-key", &key],
+            "do not accept the node's certificate",
+        ),
+        (
+            &["--peer-ca", &authority, "--peer-cert", &certificate, "--peer-key", &other_key],
+            "key does not suit",
+        ),
+        (
+            &["--peer-ca", &key, "--peer-cert", &certificate, "--peer-key", &key],
+            "authority's certificate is not in PEM",
+        ),
+        (&["--peer-ca", &authority], "neither a certificate nor a secret"),
+        (&["--peer-cert", &certificate, "--peer-key", &key], "needs --peer-ca"),
+        (&["--tls-cert", &certificate], "go together"),
+        (
+            &["--tls-cert", &certificate, "--tls-key", &other_key],
+            "cannot use --tls-cert and --tls-key",
+        ),
+    ] {
+        let own =
+            ["serve", "--id", "1", "--listen", &address, "--data-dir", folder.to_str().unwrap()];
+        let mut process = Process::start(own.iter().chain(flags));
+        assert_eq!(process.exit_code(), Some(1));
+        assert_says(&process.output(), cause);
+    }
+    assert!(!folder.exists());
+}
