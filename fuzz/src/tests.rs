@@ -41,10 +41,12 @@ fn a_hang_is_found() {
     if env::var_os(IS_CHILD).is_some() {
         let fuzzer = Fuzzer::new("the parser", [b"abc"]);
         return Fuzzer { patience: Duration::from_millis(100), ..fuzzer }.run(|input| {
-            while input != b"abc" {
+            if input == b"abc" {
+                return Ok::<_, &str>(());
+            }
+            loop {
                 thread::park();
             }
-            Ok::<_, &str>(())
         });
     }
     let mut child = Command::new(env::current_exe().unwrap());

@@ -67,9 +67,8 @@ impl NewUser {
             let parsed = text.filter(|text| !text.is_empty()).map(|text| text.parse());
             parsed.transpose().map_err(|error| Failure::new(code, error))
         }
-        let kind = KINDS
-            .iter()
-            .find(|(number, _)| self.kind == *number || self.kind == number.to_string());
+        let given = self.kind.as_u64().or_else(|| self.kind.as_str()?.parse().ok());
+        let kind = KINDS.iter().find(|(number, _)| given == Some(u64::from(*number)));
         Ok(Profile {
             id: self.id.parse().map_err(|error| Failure::new(Code::BadUserId, error))?,
             kind: kind
