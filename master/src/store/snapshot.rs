@@ -75,9 +75,12 @@ impl<'a> Reader<'a> {
             ))
             .into());
         }
-        let mut bytes = vec![0; length];
-        self.0.read_exact(&mut bytes)?;
-        Ok(bytes)
+        // Memory is taken as the bytes come, not on the word of the length.
+        let mut bytes = Vec::with_capacity(length.min(4096));
+        match self.0.by_ref().take(length as u64).read_to_end(&mut bytes)? == length {
+            true => Ok(bytes),
+            false => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
     }
 }
 
