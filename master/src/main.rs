@@ -58,6 +58,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Beside 0 for success, 1 for a failure or a refusal, and clap's 2 for bad usage.
 const OUTCOME_UNKNOWN: u8 = 3;
+/// A node's `PATH`. Sled runs `sync` at each opening if it finds it, and would then wait for every
+/// disk of the machine, even one that hangs.
+const NO_PROGRAMS: &str = "/dev/null";
 
 fn main() -> ExitCode {
     let Err(mut error) = run() else { return ExitCode::SUCCESS };
@@ -77,6 +80,13 @@ fn run() -> anyhow::Result<()> {
     let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
     tracing_subscriber::registry().with(log).with(filter).init();
 
+    // Before the configuration is read, which may come from a pipe.
+    if env::args_os().nth(1).is_some_and(|command| command == "serve")
+        && env::var_os("PATH").is_none_or(|path| path != NO_PROGRAMS)
+    {
+        let Err(error) = run_again();
+        tracing::warn!("cannot clear PATH, so sled may sync every disk of the machine: {error}");
+    }
     let command = configuration::load(env::args_os().collect(), env::vars_os());
     match command.unwrap_or_else(|usage| usage.exit()) {
         Command::Dev(options) => block_on(dev::run(options)),
@@ -87,7 +97,10 @@ fn run() -> anyhow::Result<()> {
 
 /// Starts over in the same process. To the data folder it is as if the node had been killed.
 fn run_again() -> io::Result<Infallible> {
-    Err(process::Command::new(env::current_exe()?).args(env::args_os().skip(1)).exec())
+    let mut program = process::Command::new(env::current_exe()?);
+    let mut arguments = env::args_os();
+    program.arg0(arguments.next().unwrap_or_default()).args(arguments);
+    Err(program.env("PATH", NO_PROGRAMS).exec())
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::{TcpListener, UdpSocket};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::harness::{Client, Cluster, Ports, Process, assert_says, wait_until};
 
@@ -173,4 +175,17 @@ fn a_node_starts_from_a_cubefs_config_and_names_the_keys_that_it_does_not_use() 
     let mut refused = Process::start(["serve", "-c", file.to_str().unwrap()]);
     assert_eq!(refused.exit_code(), Some(2));
     assert_says(&refused.output(), "is not a setting (the nearest is --data-dir)");
+}
+
+#[test]
+fn a_node_does_not_sync_the_machines_other_disks() {
+    let (ports, folder) = (Ports::reserve(), tempfile::tempdir().unwrap());
+    let [sync, trace, data] = ["sync", "sync.ran", "data"].map(|name| folder.path().join(name));
+    fs::write(&sync, "#!/bin/sh\n: >\"$0.ran\"\n").unwrap();
+    fs::set_permissions(&sync, fs::Permissions::from_mode(0o755)).unwrap();
+    let (mut master, address) = (Command::new(env!("CARGO_BIN_EXE_master")), ports.address(1));
+    master.env("PATH", folder.path()).args(["serve", "--id", "1", "--listen", &address]);
+    let _node = Process::spawn(master, [Path::new("--data-dir"), &data]);
+    wait_until("it to be ready", || Client::new(address.clone()).is_ready());
+    assert!(!trace.exists());
 }

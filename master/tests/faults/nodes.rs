@@ -82,10 +82,11 @@ impl Nodes {
         self.running.contains_key(&host) && !self.frozen.contains(&host)
     }
 
-    /// No fault gives a node a reason to exit.
+    /// No fault gives a node a reason to exit, or to lose a replica. This comes before each end of
+    /// a process, since one whose disk has lost power does have a reason.
     pub(crate) fn assert_none_has_failed(&mut self) {
-        for (host, process) in &mut self.running {
-            assert!(process.is_running(), "node {host} has exited");
+        for (&host, process) in &mut self.running {
+            process.assert_nothing_failed(host.into());
         }
     }
 

@@ -40,7 +40,7 @@ pub(super) fn before_opening(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// Sled leaves these to the program `sync`, which need not be installed.
+/// Sled leaves these to the program `sync`, which a node keeps it from finding.
 pub(super) fn after_opening(folder: &Path) -> io::Result<()> {
     let unsynced = [SETTINGS_FILE, "metadata", ".", ".."];
     unsynced.into_iter().try_for_each(|name| File::open(folder.join(name))?.sync_all())

@@ -71,14 +71,9 @@ fn wait_for_log(cluster: &mut Cluster, node: u16, words: &str) {
     wait_until(words, || cluster.process(node).output().contains(words));
 }
 
-/// A rebuild would hide a fault in recovery.
 #[track_caller]
 fn assert_nothing_failed(cluster: &mut Cluster) {
     for node in cluster.running() {
-        assert!(cluster.process(node).is_running(), "node {node} has exited");
-        let log = cluster.process(node).output();
-        for sign in ["has failed", "did not open", "is restarting", "panicked"] {
-            assert!(!log.contains(sign), "node {node} says {sign:?}");
-        }
+        cluster.process(node).assert_nothing_failed(node);
     }
 }

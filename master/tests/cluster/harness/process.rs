@@ -14,10 +14,7 @@ pub(crate) struct Process {
 
 impl Process {
     pub(crate) fn start(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        let mut master = Command::new(env!("CARGO_BIN_EXE_master"));
-        // Sled runs `sync` if it finds it, which would flush the disks of every other test.
-        master.env("PATH", "/nonexistent");
-        Self::spawn(master, arguments)
+        Self::spawn(Command::new(env!("CARGO_BIN_EXE_master")), arguments)
     }
 
     /// Starts it under these soft and hard limits on open files.
@@ -60,6 +57,17 @@ impl Process {
 
     pub(crate) fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
+    }
+
+    /// A node mends a failed replica by itself, which would hide a fault in recovery.
+    #[track_caller]
+    pub(crate) fn assert_nothing_failed(&mut self, node: u16) {
+        const SIGNS: [&str; 5] =
+            ["has failed", "failed replica", "did not open", "is restarting", "panicked"];
+        assert!(self.is_running(), "node {node} has exited");
+        for line in self.output().lines() {
+            assert!(!SIGNS.iter().any(|sign| line.contains(sign)), "node {node} says: {line}");
+        }
     }
 
     /// Waits for it to end by itself.
