@@ -25,8 +25,8 @@ pub enum Error {
     /// Too many requests are unanswered. Try again when some have been.
     #[error("too many requests are waiting")]
     Overloaded,
-    /// The leader's disk is full. Commands are taken again once there is space.
-    #[error("the leader's disk is full")]
+    /// The leader's disk is full, or no quorum has room. Commands are taken again once there is space.
+    #[error("the leader's disk is full, or those of too many followers are")]
     DiskFull,
     /// The partition remembers as many request ids as it can. Try again when old ones have expired.
     #[error("the partition has no room for another request id")]

@@ -1,6 +1,6 @@
 //! Between the transport and the workers: keeps the node's pulse, and sorts what arrives by worker.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
@@ -21,6 +21,8 @@ use crate::{Availability, Event, NodeId, PeerStatus, Refusal, Room};
 struct State {
     pulse: Pulse,
     links: BTreeMap<NodeId, Link>,
+    /// The linked peers whose last heartbeat said that they are short of room.
+    full: BTreeSet<NodeId>,
     refusals: BTreeMap<NodeId, Refusal>,
 }
 
@@ -42,6 +44,7 @@ impl Peers {
         let state = State {
             pulse: Pulse::new(settings),
             links: BTreeMap::new(),
+            full: BTreeSet::new(),
             refusals: BTreeMap::new(),
         };
         Self {
@@ -59,19 +62,28 @@ impl Peers {
     }
 
     /// Sends the heartbeats that are due, and ends the links that have failed.
-    pub(crate) fn tick(&self) {
+    pub(crate) fn tick(&self, room: Room) {
         let mut state = self.state.lock();
         for (node, event) in state.pulse.tick(self.now(), |peer| self.mailboxes.digest(peer)) {
             match (event, state.links.get(&node)) {
-                (PulseEvent::Send(heartbeat), Some(link)) => {
-                    link.send(Channel::Urgent, frame::encode_heartbeat(heartbeat))
-                }
+                (PulseEvent::Send(heartbeat), Some(link)) => link.send(
+                    Channel::Urgent,
+                    frame::encode_heartbeat(heartbeat, room != Room::Plenty),
+                ),
                 (PulseEvent::EndLink(fault), Some(link)) => link.end(&fault.to_string()),
                 (PulseEvent::Available(is), _) => {
                     self.events.publish(Event::Peer { node, availability: Availability::of(is) })
                 }
                 (_, None) => {}
             }
+        }
+    }
+
+    fn set_full(&self, state: &mut State, peer: NodeId, is_full: bool) {
+        let is_news = if is_full { state.full.insert(peer) } else { state.full.remove(&peer) };
+        if is_news {
+            let full = state.full.clone();
+            self.mailboxes.run_on_all(move |worker| worker.set_full_peers(full));
         }
     }
 
@@ -108,6 +120,7 @@ impl Inbound for Peers {
     fn link_down(&self, peer: NodeId, _: LinkId) {
         let mut state = self.state.lock();
         state.links.remove(&peer);
+        self.set_full(&mut state, peer, false);
         let heard = state.pulse.link_down(peer);
         self.mailboxes.run_on_all(move |worker| worker.link_down(peer, heard));
     }
@@ -121,8 +134,12 @@ impl Inbound for Peers {
     ) -> Result<(), FormatError> {
         let arrival = Arrival { peer, link, _permit: Arc::new(permit) };
         match frame::decode(frame)? {
-            Received::Heartbeat(heartbeat) => {
-                self.state.lock().pulse.receive(peer, link, heartbeat, self.now())
+            Received::Heartbeat { heartbeat, is_full } => {
+                let mut state = self.state.lock();
+                state.pulse.receive(peer, link, heartbeat, self.now());
+                if state.links.get(&peer).is_some_and(|current| current.id() == link) {
+                    self.set_full(&mut state, peer, is_full);
+                }
             }
             Received::Messages(messages) => {
                 let messages = Arc::new(messages);

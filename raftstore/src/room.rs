@@ -1,7 +1,8 @@
 //! Which commands a node takes while its disk is filling up.
 //!
 //! Leaders refuse commands before followers do. Otherwise, when all disks fill together, a command
-//! that no follower takes would block the deletions behind it.
+//! that no follower takes would block the deletions behind it. For the same reason heartbeats say
+//! whether a node has room, and a leader refuses commands unless a quorum has.
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +15,8 @@ pub enum Room {
     /// All commands are taken.
     #[default]
     Plenty,
-    /// As a leader, the node refuses commands with [`DiskFull`](crate::Error::DiskFull).
+    /// As a leader, the node refuses commands with [`DiskFull`](crate::Error::DiskFull). So do
+    /// other leaders that have no quorum without such nodes.
     Low,
     /// It also takes none from other leaders, and no snapshot file.
     Exhausted,

@@ -58,7 +58,7 @@ impl<'a> Ticker<'a> {
         let peers = &self.node.peers;
         let now = peers.now();
         self.ticked = now;
-        peers.tick();
+        peers.tick(self.node.room());
         for (mailbox, last_taken) in peers.mailboxes.iter().zip(&mut self.last_taken) {
             mailbox.pool.watch(now, self.settings.stall_timeout());
             if mailbox.tick() {

@@ -167,6 +167,11 @@ impl Membership {
         self.members.iter().any(|member| member.outgoing_voter)
     }
 
+    /// Whether the nodes that pass `test` make a quorum.
+    pub fn is_quorum(&self, test: impl Fn(NodeId) -> bool) -> bool {
+        self.agreed(test)
+    }
+
     /// The member on `node`, if it is this very replica.
     pub(crate) fn replica(&self, node: NodeId, replica: ReplicaId) -> Option<&Member> {
         self.member(node).filter(|member| member.replica == replica)

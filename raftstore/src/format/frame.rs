@@ -24,7 +24,7 @@ formats! {
 
 #[derive(Debug, Archive, Serialize)]
 enum Frame {
-    Heartbeat { digest: u64 },
+    Heartbeat { is_full: bool, digest: u64 },
     Messages(Vec<WireMessage>),
     Calls(Vec<Call>),
 }
@@ -32,7 +32,11 @@ enum Frame {
 /// A frame, decoded.
 #[derive(Debug)]
 pub(crate) enum Received {
-    Heartbeat(Heartbeat),
+    /// `is_full` says that the sender is short of [room](crate::Room).
+    Heartbeat {
+        heartbeat: Heartbeat,
+        is_full: bool,
+    },
     Messages(Messages),
     Calls(Vec<Call>),
 }
@@ -64,8 +68,8 @@ impl Messages {
     }
 }
 
-pub(crate) fn encode_heartbeat(heartbeat: Heartbeat) -> Bytes {
-    encode(&Frame::Heartbeat { digest: heartbeat.digest.0 }, &[], 0)
+pub(crate) fn encode_heartbeat(heartbeat: Heartbeat, is_full: bool) -> Bytes {
+    encode(&Frame::Heartbeat { is_full, digest: heartbeat.digest.0 }, &[], 0)
 }
 
 pub(crate) fn encode_calls(calls: Vec<Call>) -> Bytes {
@@ -85,9 +89,10 @@ fn encode(frame: &Frame, entries: &[u8], bytes: usize) -> Bytes {
 /// Validates a frame, all but its entries.
 pub(crate) fn decode(frame: Bytes) -> Result<Received, FormatError> {
     Ok(match access(&frame)?.0 {
-        ArchivedFrame::Heartbeat { digest } => {
-            Received::Heartbeat(Heartbeat { digest: Digest(digest.to_native()) })
-        }
+        ArchivedFrame::Heartbeat { is_full, digest } => Received::Heartbeat {
+            heartbeat: Heartbeat { digest: Digest(digest.to_native()) },
+            is_full: *is_full,
+        },
         ArchivedFrame::Calls(calls) => Received::Calls(
             rkyv::deserialize::<_, rancor::Error>(calls)
                 .map_err(FormatError::malformed::<Frame>)?,

@@ -253,9 +253,11 @@ fn message_frame(name: &str, bodies: impl IntoIterator<Item = Body>) -> Sample {
 fn samples() -> Vec<Sample> {
     let mut samples = stored_samples();
     let heartbeat = Heartbeat { digest: Digest(0xc1) };
-    let (bytes, value) =
-        (frame::encode_heartbeat(heartbeat), format!("{:?}", Received::Heartbeat(heartbeat)));
-    samples.push(sample(("frame", "heartbeat"), bytes, &value, decode_frame));
+    for (name, is_full) in [("heartbeat", false), ("heartbeat of a full node", true)] {
+        let bytes = frame::encode_heartbeat(heartbeat, is_full);
+        let value = format!("{:?}", Received::Heartbeat { heartbeat, is_full });
+        samples.push(sample(("frame", name), bytes, &value, decode_frame));
+    }
     samples.extend(bodies().into_iter().map(|(name, body)| message_frame(name, [body])));
     let addressed = |bodies: Vec<_>| {
         Vec::from_iter(bodies.into_iter().map(|body| Call::new(HEADER.group, body)))

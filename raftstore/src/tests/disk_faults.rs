@@ -3,7 +3,7 @@
 use super::ledger::Kind;
 use super::world::{KIB, MAIN, answer, each_kind, event, quick, steady};
 use crate::testkit::wait_until;
-use crate::{Error, Event};
+use crate::{Error, Event, Room};
 
 #[tokio::test]
 async fn fault_11_a_leader_whose_syncs_hang_loses_its_partitions() {
@@ -79,6 +79,18 @@ async fn fault_25_a_follower_with_a_full_disk_takes_no_commands_and_catches_up_l
     assert_eq!(world.status(3).await.last_index, before);
     world.disk(3).set_capacity(None);
     assert_eq!(world.agree(MAIN).await.len(), 24);
+}
+
+#[tokio::test]
+async fn fault_25_a_leader_with_room_refuses_commands_unless_a_quorum_has_room() {
+    let world = steady(3).start().await;
+    let leader = world.main(1);
+    let is_refused = async || world.write(&*leader, 8).await == Err(Error::DiskFull);
+    [2, 3].into_iter().for_each(|node| world.server(node).set_room(Room::Low));
+    wait_until("it refuses", is_refused).await;
+    world.server(2).set_room(Room::Plenty);
+    wait_until("it takes one", async || world.write(&*leader, 8).await.is_ok()).await;
+    world.agree(MAIN).await;
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ mod snapshots;
 mod turn;
 mod warm;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -79,6 +79,8 @@ pub(crate) struct Worker {
     census: Census,
     warm: Warm,
     outbound: Outbound,
+    /// Those that are linked, and short of room.
+    full_peers: BTreeSet<NodeId>,
     journal: Journal,
     router: Router,
     /// What the shard's tickets stand for.
@@ -104,6 +106,7 @@ impl Worker {
             census: Census::default(),
             warm: Warm::default(),
             outbound: Outbound::new(lane),
+            full_peers: BTreeSet::new(),
             journal: Journal::new(node.wal.clone(), node.peers.mailboxes.lane(lane).sender.clone()),
             router: Router::default(),
             awaited: FxHashMap::default(),
@@ -157,6 +160,10 @@ impl Worker {
         self.shard.link_down(peer, heard);
         self.outbound.remove(peer);
         self.give_up_forwarded(peer);
+    }
+
+    pub(crate) fn set_full_peers(&mut self, peers: BTreeSet<NodeId>) {
+        self.full_peers = peers;
     }
 
     fn next_ticket(&mut self) -> Ticket {

@@ -1,5 +1,6 @@
 //! Requests that this node's own replica carries out.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
@@ -58,11 +59,11 @@ impl Worker {
 
     fn propose(&mut self, mut queued: Queued, command: Command) -> Option<Queued> {
         let id = queued.request.partition;
-        let hosted = self.hosted.get_mut(&id).expect("only a hosted replica leads");
-        if self.node.room() != Room::Plenty && hosted.replica.needs_room(&command.data) {
+        if self.lacks_room(id, &command.data) {
             queued.request.responder.respond(Err(Error::DiskFull));
             return None;
         }
+        let hosted = self.hosted.get_mut(&id).expect("only a hosted replica leads");
         match self.shard.propose(id, command) {
             Ok(index) => {
                 self.counters.proposals.increment(1);
@@ -74,6 +75,21 @@ impl Worker {
                 Some(queued)
             }
         }
+    }
+
+    /// A command that no quorum stores would hold up all that follow it, even deletions.
+    fn lacks_room(&self, id: PartitionId, command: &[u8]) -> bool {
+        let is_full = self.node.room() != Room::Plenty;
+        if !is_full && self.full_peers.is_empty() {
+            return false;
+        }
+        let replica = &self.hosted[&id].replica;
+        let membership = Arc::clone(&replica.view.lock().membership);
+        let is_linked = |node| node == self.node.id() || self.outbound.link(node).is_some();
+        let has_room = |node| is_linked(node) && !self.full_peers.contains(&node);
+        // With no quorum even of full nodes, room is not what is missing.
+        let others_lack_it = || membership.is_quorum(is_linked) && !membership.is_quorum(has_room);
+        replica.needs_room(command) && (is_full || others_lack_it())
     }
 
     /// A node that is to be added, and that this one would not know how to reach.

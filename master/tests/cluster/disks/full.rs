@@ -61,6 +61,32 @@ fn fault_25_when_something_else_fills_all_disks_reads_and_deletes_go_on() {
 
 #[test]
 #[ignore = "it needs root"]
+fn fault_25_with_two_of_three_disks_full_writes_are_refused_and_deletes_go_on() {
+    let disks = [(); 2].map(|()| Disk::new(1024));
+    let mut cluster = Cluster::unstarted(3, &[]);
+    (2..).zip(&disks).for_each(|(id, disk)| cluster.put_on(id, disk));
+    cluster.restart(1..=3);
+    let (node, deleted) = (cluster.node(1), keys("deleted", 10));
+    node.create_volume("vol", 3);
+    write_all(&node, "vol", &deleted, KIB);
+
+    disks.iter().for_each(Disk::fill);
+    (2..=3).for_each(|id| wait_for_log(&mut cluster, id, "the disk is full"));
+    let leads = |partition: &serde_json::Value| partition["LeaderAddr"] == node.address;
+    wait_until("the node with room to lead", || node.partitions("vol").iter().all(leads));
+    // Together they are more than the followers' reserves.
+    for key in keys("refused", 40) {
+        assert!(is_refused(&try_write(&node, &key, 2 * MIB)), "{key}");
+    }
+    delete_all(&node, &deleted);
+
+    disks[0].unfill();
+    write_all(&node, "vol", &keys("later", 9), KIB);
+    assert_nothing_failed(&mut cluster);
+}
+
+#[test]
+#[ignore = "it needs root"]
 fn fault_25_writes_that_have_filled_the_disk_resume_after_deletes() {
     let disks = [Disk::new(256)];
     let mut cluster = Cluster::start_on(&disks, &[]);
