@@ -161,6 +161,26 @@ mod tests {
     use crate::format::assert_pinned;
 
     #[test]
+    fn fault_23_any_flipped_bit_or_lost_end_of_the_file_is_named() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || DataFolder::open(folder.path(), folder.path(), 2.try_into().unwrap());
+        open().unwrap().take_seat(seat(), "h:2".parse().unwrap()).unwrap();
+        let file = folder.path().join(ENROLMENT_FILE);
+        let whole = fs::read(&file).unwrap();
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 1 << (at % 8);
+            for damaged in [&flipped, &whole[..at]] {
+                fs::write(&file, damaged).unwrap();
+                let error = format!("{:#}", open().err().unwrap());
+                assert!(error.contains("/node: the node's enrolment is damaged"), "{error}");
+            }
+        }
+        fs::write(&file, whole).unwrap();
+        assert_eq!(open().unwrap().seat(), Some(&seat()));
+    }
+
+    #[test]
     fn the_bytes_are_pinned() {
         const HEAD: &[u8] = b"\x01\x02\x100123456789abcdef";
         let (number, ticket) = (2.try_into().unwrap(), Uuid::from_bytes(*b"0123456789abcdef"));

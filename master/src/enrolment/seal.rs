@@ -122,6 +122,14 @@ mod tests {
     }
 
     #[test]
+    fn fuzzing_opens_no_message_but_the_one_that_was_sealed() {
+        // It ignores the secret's tag, so that some mutants are accepted.
+        let ours = Seal { takes_certificates: true, ..seal(&["secret"], &["token"]) };
+        fuzz::Fuzzer::new("a sealed message", [ours.close(b"ask", b"answer")])
+            .run(|bytes| ours.open(b"ask", bytes).map(|message| assert_eq!(message, b"answer")));
+    }
+
+    #[test]
     fn the_bytes_are_pinned() {
         assert_eq!(seal(&[], &[]).close(b"", b"m"), b"\x01\x00\x00\x01m");
         let sealed = seal(&["s"], &[]).close(b"r", b"m");
