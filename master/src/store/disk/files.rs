@@ -1,83 +1,143 @@
 //! Looks over sled's files around an opening, for what the pinned version gets wrong by itself.
 //!
-//! Where each leaf lies is kept in `metadata/`: a `snapshot_N`, and logs from `log_N+1` on.
+//! Where each leaf lies is kept in `metadata/`: a `snapshot_N`, and logs from `log_N+1` on. Sled
+//! takes a bad frame or a missing file for the end of that. It would go back to leaves whose places
+//! have since been given to others, and serve what it found there. So each flush leaves a [`Mark`],
+//! and files that fall short of it are refused.
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::format::Format;
+use crate::record_file;
 
 const SETTINGS_FILE: &str = "durability_cookie";
+const METADATA_FOLDER: &str = "metadata";
+const MARK_FILE: &str = "flushed";
 /// A frame is six bytes of length and two of their checksum, a payload, and a checksum of it all.
 const HEAD_BYTES: usize = 8;
 const TAIL_BYTES: usize = 4;
 const CHECKSUM_MASK: u32 = 0xAF;
 
+/// How far the logs are known to be durable. What lies beyond may be a torn write.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Mark {
+    #[serde(with = "postcard::fixint::le")]
+    log: u64,
+    #[serde(with = "postcard::fixint::le")]
+    bytes: u64,
+}
+
+impl Format for Mark {
+    const NAME: &'static str = "mark of the last flush";
+    const VERSION: u8 = 1;
+}
+
 pub(super) fn before_opening(folder: &Path) -> io::Result<()> {
-    let (metadata, settings) = (folder.join("metadata"), folder.join(SETTINGS_FILE));
+    let settings = folder.join(SETTINGS_FILE);
     // The power went during the very first opening, and sled would refuse the file for ever.
     if fs::metadata(&settings).is_ok_and(|file| file.len() == 0) {
         fs::remove_file(settings)?;
     }
-    if !metadata.exists() {
-        return Ok(());
-    }
-    let names: Vec<_> = fs::read_dir(&metadata)?.map_ok(|file| file.file_name()).try_collect()?;
-    let numbered = |prefix| {
-        let number = move |name: &str| u64::from_str_radix(name.strip_prefix(prefix)?, 16).ok();
-        names.iter().filter_map(move |name| number(name.to_str()?))
+    let (file, metadata) = (folder.join(MARK_FILE), folder.join(METADATA_FOLDER));
+    let (snapshot, last_log) = (latest(folder, "snapshot_")?, latest(folder, "log_")?);
+    let mark = match record_file::load::<Mark>(&file).map_err(|error| named(&file, error))? {
+        Some(mark) => mark,
+        None if metadata.exists() => return Err(named(&file, "it is missing")),
+        None => {
+            fs::create_dir_all(folder)?;
+            return record_file::store(&file, &Mark::default());
+        }
     };
-    let Some(snapshot) = numbered("snapshot_").max() else {
-        return Ok(());
+    let Some(snapshot) = snapshot else {
+        let is_new = last_log.is_none() && mark == Mark::default();
+        return if is_new { Ok(()) } else { Err(named(&metadata, "its snapshot is missing")) };
     };
-    let log = |number: u64| metadata.join(format!("log_{number:016x}"));
-    match numbered("log_").filter(|&number| number > snapshot).max() {
-        Some(last) => (snapshot + 1..=last).try_for_each(|number| check_log(&log(number))),
+    let last_log = last_log.unwrap_or_default().max(mark.log);
+    if last_log <= snapshot {
         // A crash came before the next log was made. With none, sled would write the snapshot anew
         // under the same name, and then delete it as the old one.
-        None => File::create(log(snapshot + 1)).map(drop),
+        return File::create(log_path(folder, snapshot + 1)).map(drop);
     }
+    for number in snapshot + 1..=last_log {
+        let path = log_path(folder, number);
+        let log = fs::read(&path).map_err(|error| named(&path, error))?;
+        // A log is followed by another only once it holds something, and that is synced.
+        let whole = if number < last_log { log.len().max(1) as u64 } else { 0 };
+        let marked = if number == mark.log { mark.bytes } else { 0 };
+        let intact = intact_bytes(&log) as u64;
+        if intact < whole.max(marked) {
+            let name = path.display();
+            return Err(io::Error::other(format!("{name} is damaged at offset {intact}")));
+        }
+    }
+    Ok(())
 }
 
-/// Sled leaves these to the program `sync`, which a node keeps it from finding.
+/// Sled leaves the syncs to the program `sync`, which a node keeps it from finding.
 pub(super) fn after_opening(folder: &Path) -> io::Result<()> {
-    let unsynced = [SETTINGS_FILE, "metadata", ".", ".."];
+    let unsynced = [SETTINGS_FILE, METADATA_FOLDER, ".", ".."];
     unsynced.into_iter().try_for_each(|name| File::open(folder.join(name))?.sync_all())
 }
 
-/// Sled takes any bad frame for the end of its log. It would go back to leaves whose places have
-/// since been given to others, and serve what it found there.
-fn check_log(path: &Path) -> io::Result<()> {
-    let name = path.display();
-    let log = fs::read(path).map_err(|error| io::Error::other(format!("{name}: {error}")))?;
-    match first_damage(&log) {
-        Some(offset) => Err(io::Error::other(format!("{name} is damaged at offset {offset}"))),
-        None => Ok(()),
-    }
+/// No other flush may run meanwhile.
+pub(super) fn after_flush(folder: &Path) -> io::Result<()> {
+    let mark_at_end = |log| match fs::metadata(log_path(folder, log)) {
+        // It has been folded into a snapshot.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Mark { log, bytes: 0 }),
+        found => found.map(|file| Mark { log, bytes: file.len() }),
+    };
+    let mark = match mark_at_end(latest(folder, "log_")?.unwrap_or_default())? {
+        // The name of an empty log has not been synced.
+        Mark { log, bytes: 0 } => mark_at_end(log.saturating_sub(1))?,
+        mark => mark,
+    };
+    record_file::overwrite(&folder.join(MARK_FILE), &mark)
 }
 
-/// A torn write is no damage: the log ends early there, or ends in zeros.
-fn first_damage(log: &[u8]) -> Option<usize> {
+/// The highest number among the metadata's files of one kind.
+fn latest(folder: &Path, prefix: &str) -> io::Result<Option<u64>> {
+    let names: Vec<_> = match fs::read_dir(folder.join(METADATA_FOLDER)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        files => files?.map_ok(|file| file.file_name()).try_collect()?,
+    };
+    let number = |name: &str| u64::from_str_radix(name.strip_prefix(prefix)?, 16).ok();
+    Ok(names.iter().filter_map(|name| number(name.to_str()?)).max())
+}
+
+fn log_path(folder: &Path, number: u64) -> PathBuf {
+    folder.join(METADATA_FOLDER).join(format!("log_{number:016x}"))
+}
+
+fn named(path: &Path, cause: impl std::fmt::Display) -> io::Error {
+    io::Error::other(format!("{}: {cause}", path.display()))
+}
+
+/// Where sled will stop reading.
+fn intact_bytes(log: &[u8]) -> usize {
     let mut rest = log;
-    while let Some(head) = rest.first_chunk::<HEAD_BYTES>() {
-        let length = u64::from_le_bytes(*head) & ((1 << 48) - 1);
-        let is_intact = head[6..] == crc32fast::hash(&head[..6]).to_le_bytes()[..2] && {
-            let (frame, after) = rest.split_at_checked(HEAD_BYTES + length as usize)?;
-            *after.first_chunk()? == (crc32fast::hash(frame) ^ CHECKSUM_MASK).to_le_bytes()
-        };
-        if !is_intact {
-            return (!log.ends_with(&[0; TAIL_BYTES])).then_some(log.len() - rest.len());
-        }
-        rest = &rest[HEAD_BYTES + length as usize + TAIL_BYTES..];
+    while let Some(after) = skip_frame(rest) {
+        rest = after;
     }
-    None
+    log.len() - rest.len()
+}
+
+fn skip_frame(bytes: &[u8]) -> Option<&[u8]> {
+    let head = bytes.first_chunk::<HEAD_BYTES>()?;
+    let length = u64::from_le_bytes(*head) & ((1 << 48) - 1);
+    let (frame, rest) = bytes.split_at_checked(HEAD_BYTES + length as usize)?;
+    let (tail, rest) = rest.split_first_chunk::<TAIL_BYTES>()?;
+    let is_intact = head[6..] == crc32fast::hash(&head[..6]).to_le_bytes()[..2]
+        && *tail == (crc32fast::hash(frame) ^ CHECKSUM_MASK).to_le_bytes();
+    is_intact.then_some(rest)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::path::PathBuf;
-
     use tempfile::TempDir;
 
     use super::super::handles::Handles;
@@ -87,27 +147,101 @@ mod tests {
         Handles::open(folder.path(), 1 << 20).unwrap()
     }
 
+    fn write(handles: &Handles, key: &[u8]) {
+        handles.with(|tree| tree.insert(key, "value")).unwrap();
+        handles.flush().unwrap();
+    }
+
     /// Flushes three keys one by one, and returns the log of that.
     fn write_three(folder: &TempDir) -> PathBuf {
         let handles = open(folder);
-        for key in ["a", "b", "c"] {
-            handles.with(|tree| tree.insert(key, key).and_then(|_| tree.flush())).unwrap();
-        }
-        folder.path().join("metadata/log_0000000000000001")
+        [b"a", b"b", b"c"].into_iter().for_each(|key| write(&handles, key));
+        log_path(folder.path(), 1)
+    }
+
+    #[track_caller]
+    fn assert_refused(folder: &TempDir, cause: &str) {
+        let error = before_opening(folder.path()).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
     }
 
     #[test]
-    fn any_flipped_bit_in_sleds_log_is_damage_and_any_torn_end_is_not() {
+    fn fault_23_any_flipped_bit_or_lost_end_of_what_was_flushed_is_damage() {
         let folder = TempDir::new().unwrap();
-        let log = fs::read(write_three(&folder)).unwrap();
+        let path = write_three(&folder);
+        let log = fs::read(&path).unwrap();
         assert!(log.len() > 3 * (HEAD_BYTES + TAIL_BYTES));
         for at in 0..log.len() {
-            let mut flipped = log.clone();
+            let mut flipped = [&log[..], &[0; 512]].concat();
             flipped[at] ^= 1 << (at % 8);
-            assert!(first_damage(&flipped).is_some_and(|offset| offset <= at), "{at}");
-            assert_eq!(first_damage(&log[..=at]), None);
-            assert_eq!(first_damage(&[&log[..at], &[0; 512]].concat()), None);
+            for damaged in [&flipped, &log[..at]] {
+                fs::write(&path, damaged).unwrap();
+                assert_refused(&folder, "log_0000000000000001 is damaged at offset");
+            }
         }
+    }
+
+    #[test]
+    fn fault_22_a_flush_that_was_torn_anywhere_is_no_damage() {
+        let folder = TempDir::new().unwrap();
+        let path = write_three(&folder);
+        let log = fs::read(&path).unwrap();
+        let frame = &log[..log.len() - skip_frame(&log).unwrap().len()];
+        for at in 0..frame.len() {
+            let (start, end, zeros) = (&frame[..at], &frame[at..], &vec![0; at][..]);
+            for torn in [[start, &[]], [start, zeros], [zeros, end]] {
+                fs::write(&path, [&log[..], torn[0], torn[1]].concat()).unwrap();
+                before_opening(folder.path()).unwrap();
+            }
+        }
+        assert_eq!(open(&folder).with(|tree| Ok(tree.iter().count())).unwrap(), 3);
+    }
+
+    #[test]
+    fn fault_23_each_missing_file_is_named() {
+        let folder = TempDir::new().unwrap();
+        write_three(&folder);
+        for (name, cause) in [
+            ("metadata/log_0000000000000001", "log_0000000000000001: No such file"),
+            ("metadata/snapshot_0000000000000000", "metadata: its snapshot is missing"),
+            ("metadata", "metadata: its snapshot is missing"),
+            ("flushed", "flushed: it is missing"),
+        ] {
+            let (path, aside) = (folder.path().join(name), folder.path().join("aside"));
+            fs::rename(&path, &aside).unwrap();
+            assert_refused(&folder, cause);
+            fs::rename(aside, path).unwrap();
+        }
+        before_opening(folder.path()).unwrap();
+    }
+
+    #[test]
+    fn a_power_cut_that_takes_a_log_which_was_just_begun_loses_nothing() {
+        let folder = TempDir::new().unwrap();
+        let (handles, next, mut keys) = (open(&folder), log_path(folder.path(), 2), 0);
+        while !next.exists() {
+            // A log holds the first key of each leaf, so long ones soon fill it.
+            let mut key = [0; 8 << 10];
+            for _ in 0..64 {
+                fastrand::fill(&mut key);
+                handles.with(|tree| tree.insert(key, "")).unwrap();
+                keys += 1;
+            }
+            handles.flush().unwrap();
+        }
+        drop(handles);
+        fs::remove_file(next).unwrap();
+        assert_eq!(open(&folder).with(|tree| Ok(tree.iter().count())).unwrap(), keys);
+    }
+
+    #[test]
+    fn the_mark_is_pinned_and_sleds_log_is_fuzzed() {
+        let mark = Mark { log: 2, bytes: 3 };
+        crate::format::assert_pinned(mark, b"\x01\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0");
+        let folder = TempDir::new().unwrap();
+        let log = fs::read(write_three(&folder)).unwrap();
+        fuzz::Fuzzer::new("sled's log", [log])
+            .run(|log| if intact_bytes(log) > 0 { Ok(()) } else { Err("it has no frame") });
     }
 
     #[test]

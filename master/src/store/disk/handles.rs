@@ -78,6 +78,15 @@ impl Handles {
         result
     }
 
+    /// Only one caller at a time may flush.
+    pub(super) fn flush(&self) -> io::Result<sled::FlushStats> {
+        self.with(|tree| {
+            let flushed = tree.flush()?;
+            files::after_flush(&self.folder)?;
+            Ok(flushed)
+        })
+    }
+
     /// Blocks until the disk can take so many bytes.
     pub(super) fn claim_room(&self, bytes: u64) -> io::Result<Claim> {
         loop {

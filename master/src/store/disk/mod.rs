@@ -267,7 +267,7 @@ impl Disk {
             return Err(io::Error::other("an earlier flush failed"));
         }
         let _room = self.handles.claim_room(written.unflushed.written(written.since_flush))?;
-        let flushed = self.handles.with(Tree::flush)?;
+        let flushed = self.handles.flush()?;
         written.flush_failed = false;
         self.handles.drop_spares();
         metrics::counter!("master_store_flushes_total").increment(1);
