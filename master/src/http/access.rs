@@ -47,7 +47,7 @@ impl Access {
     ) -> Verdict {
         let is_token = |given: &str| self.tokens.iter().any(|token| is_same(given, token));
         let bearer = bearer(request);
-        if pattern.starts_with("/peer/") || bearer.is_some_and(is_token) {
+        if bearer.is_some_and(is_token) {
             return Ok(None);
         }
         if let Some(keys) = bearer.and_then(|bearer| bearer.split_once(':')) {

@@ -10,12 +10,15 @@ use axum::response::{IntoResponse, Response};
 
 use super::catalogue::Route;
 use super::throttle::Throttle;
-use super::{Access, ApiError, HostPolicy, Pressure};
-use tokio::sync::SemaphorePermit;
+use super::{Access, ApiError, HostPolicy, Kind, Pressure};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::node::Node;
 
 const PROBES: [&str; 2] = ["/healthz", "/readyz"];
+/// A message under `/peer/` is held whole before its seal can be checked, so anyone can have the
+/// node hold one. They take none of the clients' places.
+static PEER_PLACES: Semaphore = Semaphore::const_new(64);
 
 pub(super) struct Gate {
     pub(super) hosts: HostPolicy,
@@ -53,6 +56,11 @@ impl Gate {
         self.hosts.check(&head.headers).map_err(ApiError::into_response)?;
         if PROBES.contains(&pattern) {
             return Ok(None);
+        }
+        if pattern.starts_with("/peer/") {
+            let reason = "the node has too many messages of other nodes in flight";
+            let refuse = |_| ApiError::new(Kind::Overloaded, reason).into_response();
+            return PEER_PLACES.try_acquire().map(Some).map_err(refuse);
         }
         let place =
             self.pressure.admit(pattern.ends_with("/batch")).map_err(ApiError::into_response)?;

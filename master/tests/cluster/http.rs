@@ -73,6 +73,21 @@ fn requests_past_the_cap_are_refused_at_once_and_probes_are_not() {
 }
 
 #[test]
+fn unsealed_messages_have_a_cap_of_their_own_and_keep_no_client_out() {
+    let cluster = Cluster::start_with(1, &["--max-requests", "4"]);
+    let (node, mut slow) = (cluster.node(1), Vec::new());
+    let greet = || node.send("POST", "/peer/greet", &[], b"unsealed");
+    let refusal = wait_for("the cap", || {
+        slow.extend((0..16).map(|_| begin(&node, "POST /peer/join HTTP/1.1\r\nContent-Length: 9")));
+        Some(greet()).filter(|reply| reply.status != 401)
+    });
+    refusal.assert_error(503, "overloaded", "messages of other nodes");
+    assert_eq!(node.get("/vol/list").status, 200);
+    drop(slow);
+    wait_until("room again", || greet().status == 401);
+}
+
+#[test]
 fn answers_that_are_never_read_take_no_more_than_their_budget() {
     let mut cluster = Cluster::start(1);
     let node = cluster.node(1);
