@@ -49,9 +49,17 @@ impl Node {
         }
         let vacancy = match view.nodes.get(number) {
             None => NodeRecord::expected(number.first_life(), address.clone()),
+            Some(known) if known.takes_part() && known.tickets.last() == Some(ticket) => {
+                return Ok(known.clone());
+            }
+            // Anyone who has seen an application can send it again.
+            Some(known) if known.tickets.contains(ticket) => {
+                return refuse(format!(
+                    "this data folder of node {number} has been removed or replaced: empty it"
+                ));
+            }
             Some(known) if known.stage == Stage::Expected => known.clone(),
             Some(known) if known.stage == Stage::Removed => known.reborn(),
-            Some(known) if known.ticket == Some(*ticket) => return Ok(known.clone()),
             Some(_) => {
                 return refuse(format!(
                     "the cluster knows node {number} by another data folder. Start it on that one; if that is lost, \
@@ -62,6 +70,7 @@ impl Node {
         };
         check_room_for_node(view, *number, address)?;
         let (address, zone) = (address.clone(), zone.clone());
-        Ok(NodeRecord { address, zone, stage: Stage::Member, ticket: Some(*ticket), ..vacancy })
+        let tickets = [&vacancy.tickets[..], &[*ticket]].concat();
+        Ok(NodeRecord { address, zone, stage: Stage::Member, tickets, ..vacancy })
     }
 }

@@ -82,8 +82,9 @@ pub(crate) struct NodeRecord {
     /// It may not have met every other member: they have not all been up at once since it joined.
     pub(crate) is_new: bool,
     pub(crate) vote: Vote,
-    /// Names the folder that joined, which may ask again if the answer is lost. Founders have none.
-    pub(crate) ticket: Option<Uuid>,
+    /// Each names a folder that has joined with this number, the latest last. That one may ask again
+    /// if the answer is lost, and none may begin another life. A founder's folder has none.
+    pub(crate) tickets: Vec<Uuid>,
 }
 
 impl Format for NodeRecord {
@@ -111,14 +112,14 @@ impl NodeRecord {
             is_full: false,
             is_new: true,
             vote: Vote::Auto,
-            ticket: None,
+            tickets: Vec::new(),
         }
     }
 
     /// Ends this life, and waits for the next.
     pub(crate) fn reborn(&self) -> Self {
         let next = Self::expected(NodeId(self.id.0 + IDS_PER_LIFE), self.address.clone());
-        Self { zone: self.zone.clone(), ..next }
+        Self { zone: self.zone.clone(), tickets: self.tickets.clone(), ..next }
     }
 
     pub(crate) fn number(&self) -> NodeNumber {

@@ -122,6 +122,37 @@ fn a_node_with_the_wrong_secret_or_token_cannot_join_and_both_sides_say_why() {
 }
 
 #[test]
+fn an_application_that_is_sent_again_does_not_bring_back_a_life_that_has_ended() {
+    let mut cluster = Cluster::unstarted(3, &[]);
+    cluster.launch(4);
+    // With this file a node sends the very same application.
+    let file = cluster.data_folder(4).join("node");
+    let applying = fs::read(&file).unwrap();
+    cluster.kill([4]);
+    cluster.restart(1..=3);
+    // The second time it is the application of the life before last.
+    for route in ["replace", "decommission"] {
+        cluster.restart([4]);
+        cluster.wait_for_status("all to vote", |status| {
+            column(status, "Voter") == json!([true, true, true, true])
+        });
+        cluster.kill([4]);
+        cluster.node(1).admin(&format!("/dataNode/{route}?id=4"));
+        cluster.wait_for_status("it to be gone", |status| {
+            route == "replace" || column(status, "ID") == json!([1, 2, 3])
+        });
+        cluster.wipe(4);
+        fs::create_dir(cluster.data_folder(4)).and_then(|()| fs::write(&file, &applying)).unwrap();
+        cluster.launch(4);
+        wait_until("the refusal", || {
+            cluster.node(4).get("/readyz").text().contains("removed or replaced: empty it")
+        });
+        cluster.kill([4]);
+        cluster.wipe(4);
+    }
+}
+
+#[test]
 fn a_cluster_is_founded_and_driven_over_https_and_only_by_a_client_that_trusts_it() {
     let (files, ports) = (Files::new(), Ports::reserve());
     let ([authority, certificate, key], token) =
