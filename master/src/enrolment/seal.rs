@@ -122,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn fuzzing_opens_no_message_but_the_one_that_was_sealed() {
+    fn fuzz_a_seal_which_opens_to_no_other_message() {
         // It ignores the secret's tag, so that some mutants are accepted.
         let ours = Seal { takes_certificates: true, ..seal(&["secret"], &["token"]) };
         fuzz::Fuzzer::new("a sealed message", [ours.close(b"ask", b"answer")])

@@ -235,9 +235,13 @@ mod tests {
     }
 
     #[test]
-    fn the_mark_is_pinned_and_sleds_log_is_fuzzed() {
+    fn the_bytes_are_pinned() {
         let mark = Mark { log: 2, bytes: 3 };
         crate::format::assert_pinned(mark, b"\x01\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0");
+    }
+
+    #[test]
+    fn fuzz_sleds_log() {
         let folder = TempDir::new().unwrap();
         let log = fs::read(write_three(&folder)).unwrap();
         fuzz::Fuzzer::new("sled's log", [log])
