@@ -102,7 +102,7 @@ pub(crate) struct Resizing {
 struct Summary {
     name: String,
     owner: String,
-    used_size: u64,
+    used_size: Option<u64>,
     total_size: u64,
 }
 
@@ -116,7 +116,7 @@ struct Volume {
     layout: String,
     engine: String,
     capacity: u64,
-    used_size: u64,
+    used_size: Option<u64>,
     dp_replica_num: u8,
     dp_cnt: u32,
     rw_dp_cnt: u32,
@@ -198,8 +198,9 @@ impl Creation {
 }
 
 fn volume_table(volumes: &[Summary]) -> String {
-    let row =
-        |it: &Summary| [it.name.clone(), it.owner.clone(), size(it.used_size), size(it.total_size)];
+    let row = |it: &Summary| {
+        [it.name.clone(), it.owner.clone(), or_dash(it.used_size.map(size)), size(it.total_size)]
+    };
     table(["NAME", "OWNER", "USED", "CAPACITY"], volumes.iter().map(row))
 }
 
@@ -216,7 +217,7 @@ impl Volume {
             ("Created", format!("{} UTC", self.create_time)),
             ("Layout", self.layout.clone()),
             ("Engine", self.engine.clone()),
-            ("Used", format!("{} of {} GiB", size(self.used_size), self.capacity)),
+            ("Used", format!("{} of {} GiB", or_dash(self.used_size.map(size)), self.capacity)),
             ("Partitions", format!("{}, of which {} writable", self.dp_cnt, self.rw_dp_cnt)),
             ("Replicas", self.dp_replica_num.to_string()),
         ])

@@ -337,7 +337,7 @@ fn both_engines_agree_with_a_plain_map_and_count_its_bytes_through_snapshots_and
             if (2..5).contains(&event) {
                 replica.snapshot = Some((replica.index(), replica.snapshot_bytes()));
             }
-            let is_flushed = engine == Engine::Sled && (event < 2 || event >= 95);
+            let is_flushed = engine == Engine::Sled && !(2..95).contains(&event);
             if is_flushed {
                 replica.machine.flush().unwrap();
             }

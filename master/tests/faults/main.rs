@@ -5,9 +5,6 @@
 
 mod audit;
 mod clients;
-#[path = "../cluster/harness/disk.rs"]
-#[allow(dead_code, reason = "the cluster tests use the rest")]
-mod disk;
 #[path = "../cluster/harness/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the cluster tests use the rest")]
 mod harness;

@@ -9,8 +9,7 @@ use itertools::Itertools;
 use tempfile::TempDir;
 
 use crate::clients::VOLUMES;
-use crate::disk::Disk;
-use crate::harness::{Client, Process, wait_until};
+use crate::harness::{Client, Disk, Process, wait_until};
 use crate::network::{HOSTS, Host, Network, address};
 
 const DISK_MEBIBYTES: u64 = 1024;
