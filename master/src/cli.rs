@@ -10,6 +10,7 @@ use crate::address::Address;
 use crate::client;
 use crate::founders::{Founders, MAX_FOUNDERS};
 use crate::metadata::{NodeNumber, Zone};
+use crate::offline;
 
 const MAX_NODE_ID: u64 = NodeNumber::MAX;
 
@@ -25,6 +26,11 @@ pub(crate) enum Command {
         the file, such as data_dir. Flags beat variables, which beat the file."
     )]
     Serve(Box<ServeOptions>),
+    /// On a stopped node: give up nodes whose loss has left partitions without a quorum
+    Recover(offline::Recover),
+    /// On a stopped node: show or check its log
+    #[command(subcommand)]
+    Wal(offline::Wal),
     #[command(flatten)]
     Client(Box<client::Command>),
 }

@@ -24,6 +24,7 @@ mod kv;
 mod locate;
 mod metadata;
 mod node;
+mod offline;
 mod planner;
 mod readiness;
 mod reconcile;
@@ -91,6 +92,8 @@ fn run() -> anyhow::Result<()> {
     match command.unwrap_or_else(|usage| usage.exit()) {
         Command::Dev(options) => block_on(dev::run(options)),
         Command::Serve(options) => block_on(serve::run(*options)),
+        Command::Recover(options) => options.run(),
+        Command::Wal(action) => action.run(),
         Command::Client(command) => command.run(),
     }
 }

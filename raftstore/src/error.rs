@@ -70,6 +70,9 @@ pub enum Error {
     /// The node cannot be replaced while this partition lists it.
     #[error("partition {0} still has a member on that node: remove it with `change_member` first")]
     StillAMember(PartitionId),
+    /// The node was given up by [`StoppedNode::recover`](crate::StoppedNode::recover).
+    #[error("node {0} was given up as lost, so its id cannot be used again")]
+    LostNode(NodeId),
     /// The text is not `host:port`.
     #[error("{0:?} is not an address of the form host:port")]
     BadAddress(String),
@@ -115,7 +118,7 @@ impl Error {
     }
 }
 
-/// Why a server did not start. Nothing that was stored has been changed.
+/// Why a server did not start. Nothing that was stored has been lost.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
@@ -131,4 +134,22 @@ pub enum StartError {
     /// The system would not give the server a thread, or its sockets.
     #[error("cannot start the server: {0}")]
     System(BoxError),
+}
+
+/// Why a [`StoppedNode`](crate::StoppedNode) cannot be read or recovered. Nothing has been changed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum FolderError {
+    /// The folder is locked, is no node's, or holds a file that is damaged or of an unknown format.
+    #[error("{0}")]
+    Unusable(BoxError),
+    /// The folder has no replica of this partition.
+    #[error("the node has no replica of partition {0}")]
+    UnknownPartition(PartitionId),
+    /// The folder's own node was named as lost.
+    #[error("this is the folder of node {0}, so that node is not lost")]
+    OwnNode(NodeId),
+    /// A partition can be recovered 255 times.
+    #[error("the cluster has been recovered 255 times, which is the limit")]
+    TooManyRecoveries,
 }

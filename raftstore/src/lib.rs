@@ -56,12 +56,14 @@ mod machine;
 mod node;
 mod partition;
 mod peers;
+mod registry;
 mod replica;
 mod request;
 mod room;
 mod server;
 mod snapshot;
 mod status;
+mod stopped;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 #[cfg(test)]
@@ -77,7 +79,7 @@ pub use consensus::{
 };
 
 pub use config::{Config, PartitionConfig};
-pub use error::{BoxError, Error, StartError};
+pub use error::{BoxError, Error, FolderError, StartError};
 pub use event::{Event, Events};
 pub use machine::{Command, ReceiptChange, Snapshot, StateMachine};
 pub use partition::{MAX_BYTES, Partition, Pending, RequestOptions};
@@ -86,6 +88,7 @@ pub use server::RaftServer;
 pub use status::{
     Availability, Member, MemberStatus, PartitionStatus, PeerStatus, Progress, ServerStatus,
 };
+pub use stopped::{EntryContent, LogEntry, StoppedNode, StoredReplica};
 pub use transport::Refusal;
 
 #[cfg(doctest)]

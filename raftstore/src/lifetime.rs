@@ -9,9 +9,10 @@ use tokio::runtime::Runtime;
 use tokio::sync::{oneshot, watch};
 use wal::Wal;
 
-use crate::identity::Identity;
-use crate::node::{Node, Registry};
+use crate::identity::{Identity, LOG_FOLDER_NAME};
+use crate::node::Node;
 use crate::peers::Peers;
+use crate::registry::Registry;
 use crate::snapshot::Store;
 use crate::transport::{self, Transport};
 use crate::worker::{Ending, Mailboxes, Worker};
@@ -176,7 +177,7 @@ fn open_log(config: &Config, mailboxes: Arc<Mailboxes>) -> Result<Wal, wal::Erro
     if let Some(file_system) = &config.file_system {
         options = options.file_system(Arc::clone(file_system));
     }
-    Wal::open(&config.folder.join("wal"), options)
+    Wal::open(&config.folder.join(LOG_FOLDER_NAME), options)
 }
 
 /// A disk that hangs must not hang the shutdown. The folder then stays locked until it answers.

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use consensus::{Losses, Position};
 
 use crate::{BoxError, Error, Index, Member, NodeId, RequestId, Term};
 
@@ -114,21 +115,19 @@ fn missing(method: &str) -> BoxError {
 pub struct Command {
     index: Index,
     time: SystemTime,
+    recoveries: u8,
     data: Bytes,
 }
 
 impl Command {
     /// A command such as the library would give a machine, for testing one by itself.
     pub fn new(index: Index, time: SystemTime, data: Bytes) -> Self {
-        Self { index, time, data }
+        Self { index, time, recoveries: 0, data }
     }
 
-    pub(crate) fn logged(index: Index, command: consensus::Command) -> Self {
-        Self::new(
-            index,
-            SystemTime::UNIX_EPOCH + Duration::from_millis(command.time.0),
-            command.data,
-        )
+    pub(crate) fn logged(Position { term, index }: Position, command: consensus::Command) -> Self {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_millis(command.time.0);
+        Self { index, time, recoveries: Losses::recoveries_by(term), data: command.data }
     }
 
     /// Its place in the log. Indexes grow, with gaps where the log holds something else.
@@ -140,6 +139,13 @@ impl Command {
     /// replica, and can go back when the leader changes.
     pub fn time(&self) -> SystemTime {
         self.time
+    }
+
+    /// Zero until the partition is [recovered](crate::StoppedNode::recover), and higher after each
+    /// time. A recovery can take back commands that were acknowledged, so put this in the high bits
+    /// of any number that must never be given out twice. It is the same on every replica.
+    pub fn recoveries(&self) -> u8 {
+        self.recoveries
     }
 
     /// The bytes that were submitted. They are a slice of a larger buffer, so copy what you keep.

@@ -61,8 +61,17 @@ impl RaftServer {
             address.truncate(address.floor_char_boundary(MAX_ADDRESS_BYTES));
             return Err(Error::BadAddress(address));
         }
-        self.node().transport.add_node(node.into(), address);
+        let node = node.into();
+        if self.node().identity.has_lost(node) {
+            return Err(Error::LostNode(node));
+        }
+        self.node().transport.add_node(node, address);
         Ok(())
+    }
+
+    /// The nodes that were given up by [`StoppedNode::recover`](crate::StoppedNode::recover).
+    pub fn lost_nodes(&self) -> Vec<NodeId> {
+        self.node().identity.losses().nodes
     }
 
     /// Takes a node out of the address book, and ends the link to it. No membership changes.

@@ -25,6 +25,7 @@ impl Member {
 
 /// Whether a node's heartbeats are arriving. No quorum depends on this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Availability {
     /// They are.
     Available,

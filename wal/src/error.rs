@@ -12,6 +12,7 @@ use crate::{Batch, GroupId, Index};
 pub enum Error {
     /// A file operation failed, and nothing was lost.
     #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
     Io {
         /// What was being done.
         action: &'static str,
@@ -22,6 +23,7 @@ pub enum Error {
     },
     /// Bytes may not have reached the disk. The log acknowledges nothing more until it is reopened.
     #[error("cannot make {} durable: {cause}", path.display())]
+    #[non_exhaustive]
     NotDurable {
         /// The file or folder.
         path: PathBuf,
@@ -30,6 +32,7 @@ pub enum Error {
     },
     /// A file does not hold what was written to it.
     #[error("{} is damaged at offset {offset}: {problem}", path.display())]
+    #[non_exhaustive]
     Damaged {
         /// The file.
         path: PathBuf,
@@ -40,6 +43,7 @@ pub enum Error {
     },
     /// A file was written in a format that this release does not know.
     #[error("{} has format version {version}, which this release cannot read", path.display())]
+    #[non_exhaustive]
     UnknownVersion {
         /// The file.
         path: PathBuf,
@@ -51,6 +55,7 @@ pub enum Error {
     BatchTooLarge(usize),
     /// The caller appended out of order. The group is unreadable until it is reset or removed.
     #[error("entry {index} of group {group} was appended out of order")]
+    #[non_exhaustive]
     OutOfOrder {
         /// The group.
         group: GroupId,
@@ -74,6 +79,7 @@ pub enum Error {
 
 /// Why entries could not be read.
 #[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum ReadError {
     /// The first entry was compacted, truncated or never written, or there is no such group.
     #[error("the log does not hold that entry")]
@@ -85,7 +91,7 @@ pub enum ReadError {
 
 impl Error {
     /// Whether the disk, or the user's quota on it, is full.
-    pub fn is_out_of_space(&self) -> bool {
+    pub(crate) fn is_out_of_space(&self) -> bool {
         use io::ErrorKind::{QuotaExceeded, StorageFull};
         matches!(self, Self::Io { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))
     }

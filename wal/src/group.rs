@@ -15,6 +15,7 @@ use crate::segment::{HEADER_BYTES, Segment};
 
 /// What the log holds for a group.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct GroupInfo {
     /// The last state set.
     pub state: Bytes,

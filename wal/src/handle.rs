@@ -2,7 +2,6 @@
 //! grower, and the checkpointer.
 
 use std::fmt;
-use std::ops::{ControlFlow, RangeInclusive};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::sync::Arc;
@@ -12,7 +11,7 @@ use bytes::Bytes;
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 
-use crate::catalog::{Catalog, Sources};
+use crate::catalog::Catalog;
 use crate::checkpoint::{self, Checkpointer, Scope};
 use crate::control::Control;
 use crate::fs::NamedFolder;
@@ -21,8 +20,8 @@ use crate::journal::grower;
 use crate::journal::pool::Pool;
 use crate::journal::writer::{Request, Write, Writer};
 use crate::recovery::{self, ABORT_MARKER};
-use crate::segment::{Segment, Segments};
-use crate::{Batch, Error, GroupId, GroupInfo, Index, Options, ReadError};
+use crate::segment::Segments;
+use crate::{Batch, Error, GroupId, GroupInfo, Index, Options, ReadError, reading};
 
 /// The logs of many groups in one folder. Clones share them.
 ///
@@ -116,49 +115,8 @@ impl Wal {
         through: Index,
         max_bytes: usize,
     ) -> Result<Vec<Bytes>, ReadError> {
-        let locate = || self.0.shared.catalog.locate(id, from..=through, max_bytes);
-        let mut sources = locate()?;
-        loop {
-            let (segment, error) = match self.copy_out(id, &sources, from..=through, max_bytes) {
-                Ok(entries) => return Ok(entries),
-                Err(failure) => failure,
-            };
-            // A checkpoint may have unlinked the segment meanwhile, and that is not damage.
-            sources = locate()?;
-            if sources
-                .segments
-                .iter()
-                .any(|other| (other.serial, other.start) == (segment.serial, segment.start))
-            {
-                return Err(ReadError::Damaged(error));
-            }
-        }
-    }
-
-    fn copy_out(
-        &self,
-        id: GroupId,
-        sources: &Sources,
-        wanted: RangeInclusive<Index>,
-        max_bytes: usize,
-    ) -> Result<Vec<Bytes>, (Segment, Error)> {
-        let mut entries = Vec::new();
-        let mut bytes = 0;
-        let mut take = |entry: Bytes| {
-            bytes += entry.len();
-            if bytes <= max_bytes || entries.is_empty() {
-                entries.push(entry);
-            }
-            if bytes <= max_bytes { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        };
-        for segment in &sources.segments {
-            let flow = self.0.shared.segments.read(id, segment, wanted.clone(), &mut take);
-            if flow.map_err(|error| (*segment, error))?.is_break() {
-                return Ok(entries);
-            }
-        }
-        let _ = sources.in_memory.iter().try_for_each(|entry| take(Bytes::copy_from_slice(entry)));
-        Ok(entries)
+        let Shared { catalog, segments, .. } = &*self.0.shared;
+        reading::read(catalog, segments, id, from..=through, max_bytes)
     }
 
     /// Whether the disk is too full for checkpoints, or for the journal to get its next file.

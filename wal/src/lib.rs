@@ -30,22 +30,29 @@ mod checkpoint;
 mod codec;
 mod control;
 mod error;
+// Public only for the tests of `raftstore`, and no part of the API.
+#[doc(hidden)]
 pub mod fs;
 mod group;
 mod handle;
 mod health;
 mod ids;
+mod inspection;
 mod journal;
 mod options;
+mod reading;
 mod recovery;
 mod segment;
 #[cfg(test)]
 mod tests;
 
 pub use batch::Batch;
+pub use bytes::Bytes;
 pub use error::{Error, ReadError};
+#[doc(hidden)]
 pub use fs::FileSystem;
 pub use group::GroupInfo;
 pub use handle::Wal;
 pub use ids::{GroupId, Index};
+pub use inspection::Inspection;
 pub use options::Options;

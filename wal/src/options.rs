@@ -23,7 +23,7 @@ impl Default for Options {
         Self {
             journal_bytes: 256 << 20,
             max_mappings: 10_240,
-            file_system: Arc::new(OsFileSystem { leave_free: || 0 }),
+            file_system: Arc::new(OsFileSystem::leaving_free(|| 0)),
             on_failure: Arc::new(|_| {}),
         }
     }
@@ -47,10 +47,11 @@ impl Options {
     /// Has the log treat the disk as full rather than leave less than `bytes()` free. That is asked
     /// before each file is allocated, so another writer can claim room for a while.
     pub fn leave_free(self, bytes: fn() -> u64) -> Self {
-        self.file_system(Arc::new(OsFileSystem { leave_free: bytes }))
+        self.file_system(Arc::new(OsFileSystem::leaving_free(bytes)))
     }
 
-    /// Replaces the operating system's file system.
+    /// Replaces the operating system's file system, and with it `leave_free`.
+    #[doc(hidden)]
     pub fn file_system(mut self, file_system: Arc<dyn FileSystem>) -> Self {
         self.file_system = file_system;
         self

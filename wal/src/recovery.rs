@@ -23,7 +23,7 @@ use crate::{Error, Options, journal};
 
 /// Present from open until a clean close.
 pub(crate) const ABORT_MARKER: &str = "abort";
-const SEGMENTS_FOLDER: &str = "segments";
+pub(crate) const SEGMENTS_FOLDER: &str = "segments";
 
 pub(crate) fn recover(path: &Path, options: Options) -> Result<Shared, Error> {
     let path = path::absolute(path).map_err(|cause| Error::io("resolve", path, cause))?;

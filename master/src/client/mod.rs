@@ -8,7 +8,7 @@ mod cluster;
 mod connection;
 mod kv;
 mod nodes;
-mod output;
+pub(crate) mod output;
 mod partitions;
 mod progress;
 mod users;

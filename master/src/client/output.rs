@@ -35,7 +35,7 @@ impl Output {
 }
 
 /// A reader that has seen enough, such as `head`, is no failure.
-pub(super) fn print(bytes: &[u8]) -> Result<()> {
+pub(crate) fn print(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -43,7 +43,7 @@ pub(super) fn print(bytes: &[u8]) -> Result<()> {
     }
 }
 
-fn print_line(line: &str) -> Result<()> {
+pub(crate) fn print_line(line: &str) -> Result<()> {
     print(format!("{line}\n").as_bytes())
 }
 
@@ -74,7 +74,7 @@ fn escaped(text: &str, spell: impl Fn(char) -> String) -> String {
 }
 
 /// Aligned columns under a header.
-pub(super) fn table<const N: usize>(
+pub(crate) fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
@@ -93,7 +93,7 @@ fn columns<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> String {
     table.lines().map(|line| line.trim_end().to_owned()).join("\n")
 }
 
-pub(super) fn size(bytes: u64) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     HumanBytes(bytes).to_string()
 }
 
@@ -102,6 +102,6 @@ pub(super) fn yes_or_no(is_so: bool) -> String {
 }
 
 /// A dash for what is not known.
-pub(super) fn or_dash(value: Option<impl Display>) -> String {
+pub(crate) fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }

@@ -75,6 +75,7 @@ impl AddressBook {
         let ours = self.known.lock().directory.cluster;
         match ours.zip(directory.cluster) {
             _ if cluster_id != self.cluster_id => return,
+            _ if self.server.lost_nodes().contains(&from.id) => return,
             Some((ours, theirs)) if ours != theirs => {
                 if !self.has_met_a_twin.swap(true, Ordering::Relaxed) {
                     error!(
@@ -115,7 +116,7 @@ impl AddressBook {
 
     fn enter(&self, known: &mut Known, Contact { id, address }: Contact) {
         if known.addresses.get(&id) != Some(&address) {
-            // The address is well formed, so this fails only on a server that has stopped.
+            // The address is well formed, so this fails only for a lost node or a stopped server.
             _ = self.server.add_node(id, &address);
             known.addresses.insert(id, address);
         }

@@ -22,20 +22,19 @@ pub(super) fn show(storage: &dyn Storage, name: &str, now: Moment) -> io::Result
     Ok(lease.map_or(Reply::NotHeld, |lease| held(lease, now)))
 }
 
-/// A renewal keeps its token. Any other holder gets one from `new_token`, the last owner too.
+/// `token` is given the token that a renewal has, and none for any other holder: the last owner too.
 pub(super) fn acquire(
     storage: &mut dyn Storage,
     (name, owner): (&str, &str),
     length: Duration,
     now: Moment,
-    new_token: impl FnOnce() -> Option<Version>,
+    token: impl FnOnce(Option<Version>) -> Option<Version>,
 ) -> io::Result<Reply> {
     let old = load(storage, name)?;
     let old_end = old.as_ref().map(|lease| lease.end);
     let token = match old.filter(|lease| now < lease.end) {
         Some(lease) if lease.owner != owner => return Ok(held(lease, now)),
-        Some(lease) => Some(lease.token),
-        None => new_token(),
+        renewed => token(renewed.map(|lease| lease.token)),
     };
     let Some(token) = token else {
         return Ok(Reply::Exhausted);

@@ -51,33 +51,45 @@ impl KeyValueFsm {
         self.owns(epoch, batch.operations.iter().filter_map(Operation::key))
     }
 
-    fn draft<'a>(&self) -> Draft<'a, '_> {
-        Draft::new(&*self.storage, self.ledger.versions, self.place.version_epoch)
+    fn draft<'a>(&self, version_epoch: VersionEpoch) -> Draft<'a, '_> {
+        Draft::new(&*self.storage, self.ledger.versions, version_epoch)
     }
 
     fn write(&mut self, Write { epoch, action }: Write, command: &Command) -> io::Result<Reply> {
-        let (now, version_epoch) = (Moment::of(command.time()), self.place.version_epoch);
+        let now = Moment::of(command.time());
+        let Some(version_epoch) = self.place.version_epoch.after(command.recoveries()) else {
+            return Ok(Reply::Exhausted);
+        };
         match action {
             Action::Batch(batch) if self.owns_batch(epoch, &batch) => {
-                self.change_keys(batch, command.index())
+                self.change_keys(batch, command.index(), version_epoch)
             }
             Action::Acquire { name, owner, lease } if self.owns(epoch, [name]) => {
-                let new_token = || self.ledger.versions.take(version_epoch, 1).map(Version);
-                locks::acquire(&mut *self.storage, (name, owner), lease, now, new_token)
+                // A token from before a recovery may since have been outranked by one that was lost.
+                let token = |held: Option<Version>| {
+                    let kept = held.filter(|&token| version_epoch.has_given(token));
+                    kept.or_else(|| self.ledger.versions.take(version_epoch, 1).map(Version))
+                };
+                locks::acquire(&mut *self.storage, (name, owner), lease, now, token)
             }
             Action::Release { name, owner } if self.owns(epoch, [name]) => {
                 locks::release(&mut *self.storage, (name, owner), now)
             }
             Action::Advance { name, count } if self.owns(epoch, [name]) => {
-                self.advance(name, count)
+                self.advance(name, count, version_epoch)
             }
             Action::Claim(_) if self.owns(epoch, []) => Ok(Reply::Done),
             _ => Ok(Reply::WrongRoute),
         }
     }
 
-    fn change_keys(&mut self, batch: Batch, index: Index) -> io::Result<Reply> {
-        let mut draft = self.draft();
+    fn change_keys(
+        &mut self,
+        batch: Batch,
+        index: Index,
+        epoch: VersionEpoch,
+    ) -> io::Result<Reply> {
+        let mut draft = self.draft(epoch);
         let reply = draft.run(batch)?;
         let Draft { versions, changes, .. } = draft;
         if !changes.is_empty() && !matches!(reply, Reply::Aborted(..)) {
@@ -89,10 +101,10 @@ impl KeyValueFsm {
         Ok(reply)
     }
 
-    fn advance(&mut self, name: &str, count: u32) -> io::Result<Reply> {
+    fn advance(&mut self, name: &str, count: u32, epoch: VersionEpoch) -> io::Result<Reply> {
         let mut counter: Counter =
             records::load(&*self.storage, Table::Sequences, name)?.unwrap_or_default();
-        let Some(first) = counter.take(self.place.version_epoch, count) else {
+        let Some(first) = counter.take(epoch, count) else {
             return Ok(Reply::Exhausted);
         };
         records::save(&mut *self.storage, Table::Sequences, name, &counter);
@@ -106,7 +118,9 @@ impl KeyValueFsm {
                 // Only a leader is asked.
                 Ok(Reply::Described(Description { leader: self.place.node, members }))
             }
-            Query::Batch(epoch, batch) if self.owns_batch(epoch, &batch) => self.draft().run(batch),
+            Query::Batch(epoch, batch) if self.owns_batch(epoch, &batch) => {
+                self.draft(self.place.version_epoch).run(batch)
+            }
             Query::Scan(epoch, scan) if self.owns(epoch, []) => self.scan(&scan).map(Reply::Page),
             // The leader's clock is the one that would time the next command.
             Query::Lock(epoch, name) if self.owns(epoch, [name]) => {

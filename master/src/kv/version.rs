@@ -12,6 +12,17 @@ const COUNT_BITS: u32 = 45;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct VersionEpoch(pub(crate) u8);
 
+impl VersionEpoch {
+    /// This epoch raised by so many recoveries, if there is room.
+    pub(crate) fn after(self, recoveries: u8) -> Option<Self> {
+        self.0.checked_add(recoveries).map(Self)
+    }
+
+    pub(super) fn has_given(self, version: Version) -> bool {
+        version.0 >> COUNT_BITS == u64::from(self.0)
+    }
+}
+
 /// Each write of a key and each new holder of a lock gets its partition's next one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Version(pub(crate) u64);

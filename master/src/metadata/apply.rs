@@ -10,7 +10,7 @@ use super::{
     Placed, Placement, Profile, Refusal, RetiredVolume, Revision, Terms, Timestamp, User, UserId,
     Volume, VolumeId, VolumeName, VolumeSettings, majority,
 };
-use crate::kv::RouteEpoch;
+use crate::kv::{RouteEpoch, VersionEpoch};
 
 /// One command being applied.
 struct Edit<'a> {
@@ -98,11 +98,14 @@ impl Edit<'_> {
 
     fn create_volume(
         &mut self,
-        settings: VolumeSettings,
+        mut settings: VolumeSettings,
         terms: Terms,
         birth: Birth,
         owner: Profile,
     ) -> Outcome {
+        // It may stand in for a volume that a recovery has lost.
+        let epoch = &mut settings.shape.version_epoch;
+        *epoch = epoch.after(self.cluster.revision.recoveries()).unwrap_or(VersionEpoch(u8::MAX));
         let view = &self.records.view;
         if view.volumes.contains_key(&settings.name) {
             return Err(Refusal::DuplicateVolume);

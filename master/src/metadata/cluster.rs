@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use raftstore::{Index, PartitionId};
+use raftstore::{Command, Index, PartitionId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -23,10 +23,23 @@ impl Timestamp {
     }
 }
 
-/// The log index of the command that last changed something. A command that was decided on an
-/// earlier revision is refused.
+/// The log index of the command that last changed something, below a count of recoveries. A command
+/// that was decided on an earlier revision is refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Revision(#[serde(with = "format::index")] pub(super) Index);
+
+impl Revision {
+    const INDEX_BITS: u32 = 45;
+
+    /// After a recovery it outranks all that the lost nodes may have gone on to.
+    pub(super) fn of(command: &Command) -> Self {
+        Self(command.index() + (u64::from(command.recoveries()) << Self::INDEX_BITS))
+    }
+
+    pub(crate) fn recoveries(self) -> u8 {
+        (self.0.0 >> Self::INDEX_BITS) as u8
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Cluster {

@@ -47,7 +47,7 @@ impl MetadataFsm {
 
 impl StateMachine for MetadataFsm {
     fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
-        let (revision, now) = (Revision(command.index()), Timestamp::of(command.time()));
+        let (revision, now) = (Revision::of(command), Timestamp::of(command.time()));
         let outcome = apply(&mut self.records, format::decode(command.data())?, revision, now);
         self.publish(&self.applied);
         Ok(format::encode(&outcome).into())

@@ -122,6 +122,11 @@ impl NodeRecord {
         Self { zone: self.zone.clone(), tickets: self.tickets.clone(), ..next }
     }
 
+    /// The same after a recovery, which may have lost the record of some later lives.
+    pub(crate) fn reborn_later(&self) -> Self {
+        Self { id: NodeId(self.id.0 + 100 * IDS_PER_LIFE), ..self.reborn() }
+    }
+
     pub(crate) fn number(&self) -> NodeNumber {
         NodeNumber::of(self.id)
     }

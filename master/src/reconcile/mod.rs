@@ -5,6 +5,7 @@
 
 mod deletion;
 mod leaders;
+mod losses;
 mod moves;
 mod rebuild;
 mod replicas;
@@ -32,6 +33,7 @@ pub(crate) fn start(node: &Arc<Node>, duties: &mut JoinSet<Result<Infallible>>) 
     duties.spawn(strays::drop_strays(node(), turn, to_drop));
     duties.spawn(deletion::erase_deleted(node(), to_erase));
     duties.spawn(deletion::report_retired(node()));
+    duties.spawn(losses::write_off(node()));
     duties.spawn(moves::carry_out(node()));
     duties.spawn(leaders::return_to_preferred(node()));
 }

@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use tracing::{debug, error, info};
 
 use super::deletion::delete_replicas;
-use super::{Turn, sync_store};
+use super::{Turn, losses, sync_store};
 use crate::kv;
 use crate::metadata::{Deleted, METADATA_PARTITION, Placed, View};
 use crate::node::Node;
@@ -34,6 +34,7 @@ pub(super) async fn follow_metadata(
     deleted: watch::Sender<Deleted>,
     strays: watch::Sender<Vec<PartitionId>>,
 ) -> Result<Infallible> {
+    losses::written_off(&node).await;
     let mut views = node.metadata.staged_views();
     // Any other stored replica that is not running has failed, and waits to be rebuilt.
     let mut to_reopen: HashSet<_> = stored_replicas(&node).collect();
@@ -100,10 +101,13 @@ impl Survey {
     fn take(node: &Node, view: &View, to_reopen: &HashSet<PartitionId>) -> Self {
         let (mut survey, stored) = (Self::default(), stored_replicas(node).collect_vec());
         let all_run = node.server.status().partitions > stored.len();
+        // A stray whose last members were lost would elect itself, beside the true partition.
+        let has_losses = !node.server.lost_nodes().is_empty();
         for placed in view.partitions() {
             let (id, is_wanted) = (placed.id(), placed.involved().contains(&node.id()));
             let is_stored = stored.binary_search(&id).is_ok();
-            if (is_wanted && !is_stored) || (is_stored && to_reopen.contains(&id)) {
+            let may_run = is_wanted || !has_losses;
+            if (is_wanted && !is_stored) || (is_stored && may_run && to_reopen.contains(&id)) {
                 survey.to_open.push(id);
             } else if is_wanted && !all_run && node.server.partition(id).is_none() {
                 survey.failed.push(id);

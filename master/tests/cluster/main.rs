@@ -13,6 +13,7 @@ mod harness;
 mod http;
 mod nodes;
 mod placing;
+mod recovery;
 mod samples;
 mod security;
 mod starting;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::links::Links;
 use crate::{
-    Event, Failure, GroupId, Index, Instant, Message, NodeId, Outbox, Round, Settings, Ticket,
-    WriteId,
+    Event, Failure, GroupId, Index, Instant, Losses, Message, NodeId, Outbox, Round, Settings,
+    Ticket, WriteId,
 };
 
 /// What waits for one batch of writes to become durable.
@@ -35,6 +35,7 @@ pub(crate) struct Context {
     pub(crate) journal_stalled: bool,
     /// The node is shutting down, so no replica seeks to lead.
     pub(crate) retiring: bool,
+    pub(crate) losses: Losses,
     pub(crate) campaigns_left: usize,
     /// How long a leader waits for another append to carry its commit index, before it sends that
     /// by itself.
@@ -58,6 +59,7 @@ impl Context {
             cached_bytes: 0,
             journal_stalled: false,
             retiring: false,
+            losses: Losses::default(),
             campaigns_left: settings.campaigns_per_tick,
             lull: settings.lull(0),
             // An answer to a round from before a restart must not pass for the answer to a new one.

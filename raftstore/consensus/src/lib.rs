@@ -14,6 +14,7 @@ mod group;
 mod ids;
 mod links;
 mod log;
+mod losses;
 mod membership;
 mod message;
 mod output;
@@ -30,6 +31,7 @@ pub use ids::{
     GroupId, Index, LinkId, NodeId, Position, ReplicaId, RequestId, Round, Term, Ticket, WriteId,
 };
 pub use links::Digest;
+pub use losses::Losses;
 pub use membership::{Member, MemberChange, MemberType, Membership, MembershipError};
 pub use message::{AppendOutcome, Body, Header, Message, Poll};
 pub use output::{Event, Failure, Fetch, Outbox, Write};

@@ -11,8 +11,8 @@ use crate::group::Group;
 use crate::prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch};
 use crate::stored::SharedMemberships;
 use crate::{
-    Command, Digest, Entry, Failure, Fetch, GroupId, Header, Index, Instant, MemberChange, Message,
-    NodeId, Opening, Outbox, Retention, Settings, SnapshotMeta, Status, Ticket, WriteId,
+    Command, Digest, Entry, Failure, Fetch, GroupId, Header, Index, Instant, Losses, MemberChange,
+    Message, NodeId, Opening, Outbox, Retention, Settings, SnapshotMeta, Status, Ticket, WriteId,
 };
 
 #[derive(Debug)]
@@ -53,6 +53,13 @@ impl Shard {
             unsynced: VecDeque::new(),
             journal_moved: Instant::START,
         }
+    }
+
+    /// Has the groups that these nodes strand go on without them.
+    #[must_use]
+    pub fn without(mut self, losses: Losses) -> Self {
+        self.context.losses = losses;
+        self
     }
 
     /// Sets the time for the inputs that follow.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use consensus::{Admission, Entry, Membership, Payload, Receipt, RequestTable};
+use consensus::{Admission, Entry, Membership, Payload, Position, Receipt, RequestTable};
 
 use super::Task;
 use crate::format::stored;
@@ -159,7 +159,9 @@ impl Runner {
                 index = index + 1;
                 match entry.payload {
                     Payload::Noop => {}
-                    Payload::Command(command) => self.admit(index, command, scratch)?,
+                    Payload::Command(command) => {
+                        self.admit(Position { term: entry.term, index }, command, scratch)?
+                    }
                     Payload::Membership(membership) => {
                         self.apply_commands(scratch)?;
                         self.announce_members(replica, &membership);
@@ -187,7 +189,7 @@ impl Runner {
     /// Adds a command to the batch, unless its request id says otherwise.
     fn admit(
         &mut self,
-        index: Index,
+        position: Position,
         command: consensus::Command,
         scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
@@ -200,16 +202,16 @@ impl Runner {
             .map_or(Admission::Fresh, |table| table.admit(&command, expired))
         {
             Admission::Fresh if command.request.is_none() => {
-                scratch.commands.push(Command::logged(index, command));
+                scratch.commands.push(Command::logged(position, command));
                 return Ok(());
             }
-            Admission::Fresh => return self.apply_request(index, &command, scratch),
+            Admission::Fresh => return self.apply_request(position, &command, scratch),
             Admission::Repeat(reply) => Ok(reply),
             Admission::Reused => Err(Error::RequestIdReused),
             Admission::Full => Err(Error::TooManyRequestIds),
         };
         self.apply_commands(scratch)?;
-        scratch.outcomes.push((index, outcome));
+        scratch.outcomes.push((position.index, outcome));
         Ok(())
     }
 
@@ -217,14 +219,14 @@ impl Runner {
     /// and must not depend on how each replica happens to batch.
     fn apply_request(
         &mut self,
-        index: Index,
+        position: Position,
         command: &consensus::Command,
         scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
-        scratch.commands.push(Command::logged(index, command.clone()));
+        scratch.commands.push(Command::logged(position, command.clone()));
         self.apply_commands(scratch)?;
         if let Some((_, Ok(reply))) = scratch.outcomes.last()
-            && let Some(receipt) = Receipt::of(command, index, reply)
+            && let Some(receipt) = Receipt::of(command, position.index, reply)
         {
             if self.on_disk {
                 scratch

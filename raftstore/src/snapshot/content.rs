@@ -4,6 +4,7 @@
 //! of up to 1 KiB lives in the log's record and costs no file, no sync and no stream of its own.
 
 use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,6 +14,7 @@ use consensus::{Receipt, SnapshotMeta};
 use parking_lot::Mutex;
 
 use super::file::{SnapshotReader, SnapshotWriter};
+use super::store::{FOLDER_NAME, file_name};
 use super::{SnapshotFile, Store};
 use crate::archive::{self, FormatError};
 use crate::format::stored::{self, SnapshotRecord, StoredContent, StoredMeta};
@@ -71,16 +73,34 @@ impl Content {
 
     /// Opens the snapshot at its request table. No damaged byte is read from it.
     pub(crate) fn reader(&self, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxError> {
-        let path = match self {
-            Self::Inline(bytes) => return Ok(Box::new(bytes.clone().reader())),
-            Self::File(file) => file.path(),
-        };
-        let reader = SnapshotReader::open(&path)?;
-        if SnapshotMeta::try_from(archive::decode::<StoredMeta>(reader.meta())?)? != *meta {
-            return Err(format!("{} is not the snapshot that the log names", path.display()).into());
+        match self {
+            Self::Inline(bytes) => Ok(Box::new(bytes.clone().reader())),
+            Self::File(file) => file_reader(&file.path(), meta),
         }
-        Ok(Box::new(BufReader::new(reader)))
     }
+}
+
+fn file_reader(path: &Path, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxError> {
+    let reader = SnapshotReader::open(path)?;
+    if SnapshotMeta::try_from(archive::decode::<StoredMeta>(reader.meta())?)? != *meta {
+        return Err(format!("{} is not the snapshot that the log names", path.display()).into());
+    }
+    Ok(Box::new(BufReader::new(reader)))
+}
+
+/// Reads all of the snapshot that `record` names, in the data folder of a stopped node.
+pub(crate) fn verify(folder: &Path, partition: PartitionId, record: &[u8]) -> Result<(), BoxError> {
+    let SnapshotRecord { meta, content } = archive::decode(record)?;
+    let mut reader = match content {
+        StoredContent::Inline(bytes) => Box::new(bytes.reader()),
+        StoredContent::File { serial, .. } => file_reader(
+            &folder.join(FOLDER_NAME).join(file_name(partition, serial)),
+            &meta.try_into()?,
+        )?,
+    };
+    read_receipts(&mut reader)?;
+    io::copy(&mut reader, &mut io::sink())?;
+    Ok(())
 }
 
 /// Reads the request table, and leaves `reader` at the state machine's bytes.
@@ -145,7 +165,8 @@ impl Frozen {
         let Some((mut file, writer)) = sink.file else {
             return Ok(Content::Inline(sink.start.into()));
         };
-        file.bytes = writer.finish()?;
+        writer.finish()?;
+        file.measure()?;
         Ok(Content::File(Arc::new(file)))
     }
 }

@@ -8,5 +8,5 @@ mod layout;
 mod store;
 pub(crate) mod transfer;
 
-pub(crate) use content::{Content, Frozen, INLINE_BYTES, read_receipts};
+pub(crate) use content::{Content, Frozen, INLINE_BYTES, read_receipts, verify};
 pub(crate) use store::{SnapshotFile, Store};

@@ -19,6 +19,7 @@ use crate::format::stored::{SnapshotRecord, StoredContent};
 use crate::room::SharedRoom;
 use crate::{BoxError, Config, PartitionId};
 
+pub(super) const FOLDER_NAME: &str = "snapshots";
 /// How many snapshots a node writes at once.
 const WRITERS: usize = 8;
 
@@ -39,7 +40,7 @@ impl Store {
         wal: &Wal,
         runtime: tokio::runtime::Handle,
     ) -> Result<Arc<Self>, BoxError> {
-        let folder = config.folder.join("snapshots");
+        let folder = config.folder.join(FOLDER_NAME);
         let named = |error: io::Error| format!("cannot use {}: {error}", folder.display());
         fs::create_dir_all(&folder)
             .and_then(|()| fs::File::open(&config.folder)?.sync_all())
@@ -110,7 +111,7 @@ impl Store {
     }
 }
 
-fn file_name(partition: PartitionId, serial: u64) -> String {
+pub(super) fn file_name(partition: PartitionId, serial: u64) -> String {
     format!("{partition}-{serial:016x}.snapshot")
 }
 

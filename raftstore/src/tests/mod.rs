@@ -14,6 +14,7 @@ mod ledger;
 mod machine_faults;
 mod membership;
 mod misuse;
+mod recovery;
 mod requests;
 mod server;
 mod snapshots;

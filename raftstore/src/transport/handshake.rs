@@ -8,7 +8,8 @@
 //!
 //! Nothing is pinned before the verdict, and the verdict depends on nothing but the Hellos, so a
 //! refused meeting changes neither side. A Hello follows its length (`u16`, little-endian). Its
-//! format is fixed for good, as it is how releases find out whether they can talk.
+//! format is fixed for good, as it is how releases find out whether they can talk. They speak
+//! the newest wire version that both name.
 
 use std::io;
 use std::sync::Arc;
@@ -254,6 +255,23 @@ mod tests {
         let golden = b"\x01\0\x02\0blue\xff\xff\xff\xff\0\0\0\0\x03\0\0\0\0\0\0\0the disk of no.3\
             \x01\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x01the disk of no.4\0\0\0\0\0\0\0\x50\0\0\0\x01";
         assert_eq!(archive::encode(&hello), golden);
+    }
+
+    #[test]
+    fn a_later_release_links_while_it_still_speaks_this_version() {
+        let hello = |node, oldest_wire_version, newest_wire_version| Hello {
+            oldest_wire_version,
+            newest_wire_version,
+            cluster: "blue".to_owned(),
+            node,
+            disk: DiskId([0; 16]),
+            expected_node: Some(3 - node),
+            pinned_disk: None,
+        };
+        let ours = hello(1, OLDEST_WIRE_VERSION, NEWEST_WIRE_VERSION);
+        assert_eq!(ours.judge(&hello(2, 1, 2)), Ok(()));
+        let refusal = Refusal::NoCommonWireVersion { ours: 1..=1, theirs: 2..=3 };
+        assert_eq!(ours.judge(&hello(2, 2, 3)), Err(refusal));
     }
 
     #[test]

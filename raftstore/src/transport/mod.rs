@@ -154,7 +154,9 @@ impl Transport {
     /// Enters a node in the address book, or changes its `host:port`. A live link stays. This
     /// node's own id may be entered, and is never dialed.
     pub(crate) fn add_node(&self, node: NodeId, address: String) {
-        self.peer(node).set_address(Some(address));
+        if !self.shared.identity.has_lost(node) {
+            self.peer(node).set_address(Some(address));
+        }
         self.shared.book_filled.cancel();
     }
 

@@ -13,6 +13,7 @@ use rustc_hash::FxHashSet;
 #[non_exhaustive]
 pub enum Refusal {
     /// The peer belongs to a cluster of another name.
+    #[non_exhaustive]
     OtherCluster {
         /// This node's cluster.
         ours: String,
@@ -20,6 +21,7 @@ pub enum Refusal {
         theirs: String,
     },
     /// An address led to another node than the address book says.
+    #[non_exhaustive]
     WrongNode {
         /// The node whose address book is wrong.
         dialer: NodeId,
@@ -32,6 +34,7 @@ pub enum Refusal {
     /// far as an unauthenticated packet can show.
     WrongSecret,
     /// The two releases are too far apart.
+    #[non_exhaustive]
     NoCommonWireVersion {
         /// The versions that this node speaks.
         ours: RangeInclusive<u16>,
@@ -39,6 +42,7 @@ pub enum Refusal {
         theirs: RangeInclusive<u16>,
     },
     /// The node that answered does not know the node that dialed.
+    #[non_exhaustive]
     NotInAddressBook {
         /// The node that is missing.
         node: NodeId,
@@ -77,7 +81,8 @@ impl fmt::Display for Refusal {
             ),
             Self::NotInAddressBook { node, book_of } => write!(
                 formatter,
-                "node {node} is not in the address book of node {book_of}: call `add_node` there"
+                "node {node} is not in the address book of node {book_of}: call `add_node` there, \
+                 unless it has been given up as lost"
             ),
             Self::PeerHasAnotherDisk => write!(
                 formatter,

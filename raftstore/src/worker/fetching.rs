@@ -108,6 +108,6 @@ fn read(wal: &Wal, id: PartitionId, fetch: Fetch, max_bytes: usize) -> Read {
             .map_err(Error::failed),
         Err(ReadError::Unavailable) => Ok(Some(Vec::new())),
         Err(ReadError::Damaged(error)) if error.is_shortage() => Ok(None),
-        Err(ReadError::Damaged(error)) => Err(Error::failed(error)),
+        Err(error) => Err(Error::failed(error)),
     }
 }

@@ -135,7 +135,8 @@ impl Worker {
             return true;
         };
         let mut others = membership.members().iter().filter(|member| member.node != self.node.id());
-        others.all(|member| self.node.identity.is_introduced(member.node))
+        let identity = &self.node.identity;
+        others.all(|other| identity.is_introduced(other.node) || identity.has_lost(other.node))
     }
 
     pub(crate) fn close(&mut self, id: PartitionId, ending: Ending, promise: Option<Promise<()>>) {

@@ -99,7 +99,8 @@ impl Worker {
             lane,
             now: node.peers.now(),
             wall_clock: Timestamp(0),
-            shard: Shard::new(node.id(), node.config.consensus(), fastrand::u64(..)),
+            shard: Shard::new(node.id(), node.config.consensus(), fastrand::u64(..))
+                .without(node.identity.losses()),
             spare: Outbox::default(),
             requests: Vec::new(),
             hosted: FxHashMap::default(),

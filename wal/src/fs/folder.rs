@@ -23,9 +23,18 @@ pub(crate) struct NamedFile {
 impl NamedFolder {
     /// Opens the folder, making it if need be.
     pub(crate) fn new(file_system: &Arc<dyn FileSystem>, path: &Path) -> Result<Self, Error> {
-        let folder = file_system
+        file_system
             .create_folder(path)
-            .and_then(|()| file_system.open_folder(path))
+            .map_err(|cause| Error::io("make the folder", path, cause))?;
+        Self::open_existing(file_system, path)
+    }
+
+    pub(crate) fn open_existing(
+        file_system: &Arc<dyn FileSystem>,
+        path: &Path,
+    ) -> Result<Self, Error> {
+        let folder = file_system
+            .open_folder(path)
             .map_err(|cause| Error::io("open the folder", path, cause))?;
         Ok(Self { file_system: file_system.clone(), path: path.to_owned(), folder })
     }

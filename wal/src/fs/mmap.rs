@@ -6,7 +6,7 @@
 
 use std::{fs, io};
 
-use memmap2::{Advice, MmapMut};
+use memmap2::{Advice, MmapMut, MmapOptions};
 use parking_lot::RwLock;
 
 use super::Mapping;
@@ -14,12 +14,14 @@ use super::Mapping;
 pub(super) struct OsMapping(RwLock<MmapMut>);
 
 impl OsMapping {
-    pub(super) fn new(file: &fs::File) -> io::Result<Self> {
+    pub(super) fn new(file: &fs::File, may_write: bool) -> io::Result<Self> {
         // SAFETY: the file must not shrink, and bytes must not change while they are borrowed.
         // The caller's lock on the folder keeps other processes out, and the log never resizes a
         // segment. Where it has two mappings of one file, the one writer stays above the published
         // end and the readers below it.
-        let mapping = unsafe { MmapMut::map_mut(file) }?;
+        let mapping = unsafe {
+            if may_write { MmapMut::map_mut(file) } else { MmapOptions::new().map_copy(file) }
+        }?;
         // Read-ahead would make large folios, and a small append would write a whole one back.
         mapping.advise(Advice::Random)?;
         Ok(Self(RwLock::new(mapping)))

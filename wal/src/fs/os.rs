@@ -7,16 +7,27 @@ use std::{fs, io};
 use super::mmap::OsMapping;
 use super::{File, FileSystem, Folder, Mapping};
 
+#[derive(Clone, Copy)]
 pub(crate) struct OsFileSystem {
     /// How many bytes an allocation must leave free.
-    pub(crate) leave_free: fn() -> u64,
+    leave_free: fn() -> u64,
+    may_write: bool,
+}
+
+impl OsFileSystem {
+    /// It opens files on a read-only mount too.
+    pub(crate) const READ_ONLY: Self = Self { leave_free: || 0, may_write: false };
+
+    pub(crate) fn leaving_free(leave_free: fn() -> u64) -> Self {
+        Self { leave_free, may_write: true }
+    }
 }
 
 struct OsFolder(fs::File);
 
 struct OsFile {
     file: fs::File,
-    leave_free: fn() -> u64,
+    system: OsFileSystem,
 }
 
 impl FileSystem for OsFileSystem {
@@ -37,12 +48,12 @@ impl FileSystem for OsFileSystem {
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
         let file =
             fs::File::options().read(true).write(true).create(true).truncate(true).open(path)?;
-        Ok(Box::new(OsFile { file, leave_free: self.leave_free }))
+        Ok(Box::new(OsFile { file, system: *self }))
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        let file = fs::File::options().read(true).write(true).open(path)?;
-        Ok(Box::new(OsFile { file, leave_free: self.leave_free }))
+        let file = fs::File::options().read(true).write(self.may_write).open(path)?;
+        Ok(Box::new(OsFile { file, system: *self }))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -78,7 +89,7 @@ impl File for OsFile {
     }
 
     fn allocate(&self, size: u64) -> io::Result<()> {
-        let spared = (self.leave_free)();
+        let spared = (self.system.leave_free)();
         if spared > 0 {
             let disk = rustix::fs::fstatvfs(&self.file)?;
             if disk.f_blocks > 0 && disk.f_bavail * disk.f_frsize < size + spared {
@@ -98,6 +109,6 @@ impl File for OsFile {
     }
 
     fn map(&self) -> io::Result<Box<dyn Mapping>> {
-        Ok(Box::new(OsMapping::new(&self.file)?))
+        Ok(Box::new(OsMapping::new(&self.file, self.system.may_write)?))
     }
 }

@@ -46,7 +46,25 @@ impl Volume {
     /// `settings` is a query of `createVol`.
     pub(crate) fn create(node: &Client, name: &str, settings: &str) -> Self {
         node.admin(&format!("/admin/createVol?name={name}&owner=me&capacity=10&{settings}"));
+        Self::named(node, name)
+    }
+
+    pub(crate) fn named(node: &Client, name: &str) -> Self {
         Self { node: node.clone(), name: name.to_owned() }
+    }
+
+    /// Takes a lock for a day, or renews it, and returns the token.
+    #[track_caller]
+    pub(crate) fn lock_for_a_day(&self, name: &str, owner: &str) -> u64 {
+        let request = json!({ "owner": owner, "ttl_ms": 86_400_000 });
+        succeeded(self.post(&format!("locks/{name}"), request))["token"].as_u64().unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn next_id(&self, sequence: &str) -> u64 {
+        succeeded(self.send("POST", &format!("sequences/{sequence}"), &[], &[]))["first"]
+            .as_u64()
+            .unwrap()
     }
 
     pub(crate) fn through(&self, node: &Client) -> Self {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::*;
 use crate::data::Volume;
-use crate::harness::{assert_says, column};
+use crate::harness::{assert_says, column, offline};
 
 const VALUE_BYTES: usize = 8 * KIB;
 const REBUILT: &str = "master_replicas_rebuilt_total";
@@ -75,7 +75,12 @@ fn assert_is_whole_again(mut cluster: Cluster, keys: &[String]) {
 fn fault_23_a_replica_with_a_flipped_bit_in_a_segment_is_rebuilt() {
     let (mut cluster, keys) = filled(3, &[], "memory");
     let (segment, offset) = stop_with_a_segment(&mut cluster, &keys);
+    let verify = || offline(&cluster.data_folder(3), "wal verify");
+    assert_says(&verify().text(), "all 2 replicas are whole");
     flip(&segment, offset);
+    let found = verify();
+    assert_eq!(found.code, Some(1));
+    assert_says(&found.stdout, &format!("partition 2: {} is damaged", segment.display()));
     assert_is_rebuilt(cluster, &keys, &segment);
 }
 

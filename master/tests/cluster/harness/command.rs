@@ -1,5 +1,6 @@
-//! Runs a client command to its end.
+//! Runs a command to its end.
 
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
@@ -15,9 +16,17 @@ pub(crate) struct Outcome {
 
 /// `words` are split at spaces.
 pub(crate) fn command(addresses: &str, words: &str) -> Outcome {
-    let mut master = Command::new(env!("CARGO_BIN_EXE_master"));
+    run(words.split(' ').chain(["--addr", addresses]))
+}
+
+/// The same for a command on a data folder.
+pub(crate) fn offline(folder: &Path, words: &str) -> Outcome {
+    run(words.split(' ').chain(["--data-dir", folder.to_str().unwrap()]))
+}
+
+fn run<'a>(arguments: impl Iterator<Item = &'a str>) -> Outcome {
     let output =
-        master.args(words.split(' ')).args(["--addr", addresses]).env_clear().output().unwrap();
+        Command::new(env!("CARGO_BIN_EXE_master")).args(arguments).env_clear().output().unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Outcome {
         code: output.status.code(),

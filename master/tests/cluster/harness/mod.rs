@@ -15,7 +15,7 @@ use serde_json::Value;
 
 pub(crate) use client::{Client, OWNER_KEY, Reply};
 pub(crate) use cluster::{Cluster, Dev};
-pub(crate) use command::command;
+pub(crate) use command::{command, offline};
 pub(crate) use disk::Disk;
 pub(crate) use load::Load;
 pub(crate) use ports::Ports;

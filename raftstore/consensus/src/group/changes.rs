@@ -75,7 +75,7 @@ impl Group {
         }
     }
 
-    fn append_membership(&mut self, context: &mut Context, membership: Membership) {
+    pub(super) fn append_membership(&mut self, context: &mut Context, membership: Membership) {
         self.log
             .push(Entry { term: self.term, payload: Payload::Membership(Arc::new(membership)) });
         self.view_changed = true;

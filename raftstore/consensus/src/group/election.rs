@@ -6,11 +6,12 @@
 
 use std::time::Duration;
 
+use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Address, Group, Role, Sender, other_voters};
 use crate::context::Context;
-use crate::{Body, Instant, Membership, Message, NodeId, Poll, Position, Term};
+use crate::{Body, Instant, Member, Membership, Message, NodeId, Poll, Position, Term};
 
 #[derive(Debug, Default)]
 pub(super) struct ElectionTimer {
@@ -82,7 +83,34 @@ impl Group {
         let (index, latest) = self.log.latest_membership();
         let is_voter = votes_in(latest)
             || (*index > self.committed && votes_in(self.log.membership_at(*index - 1)));
-        is_voter && self.can_act(context) && !context.retiring
+        // Likewise, a survivor may hold the only copy of the entry that ended the stranding.
+        let was_stranded =
+            || *index > self.committed && context.losses.strand(self.log.membership_at(*index - 1));
+        let is_survivor = (self.is_stranded(context) || was_stranded())
+            && latest.replica(context.node, self.replica).is_some_and(Member::gets_log);
+        (is_voter || is_survivor) && self.can_act(context) && !context.retiring
+    }
+
+    /// See [`Losses`](crate::Losses).
+    pub(super) fn is_stranded(&self, context: &Context) -> bool {
+        context.losses.strand(self.log.membership())
+    }
+
+    /// The other replicas that have a say in an election.
+    fn electors(&self, context: &Context) -> SmallVec<[Address; 4]> {
+        let membership = self.log.membership();
+        if !self.is_stranded(context) {
+            return other_voters(membership, context.node).collect();
+        }
+        let survivors = membership.members().iter().filter(|member| {
+            member.node != context.node && member.gets_log() && context.losses.spares(member)
+        });
+        survivors.map(|member| Address { node: member.node, replica: member.replica }).collect()
+    }
+
+    fn term_to_win(&self, context: &Context) -> Term {
+        let least = if self.is_stranded(context) { context.losses.first_term() } else { Term(0) };
+        self.term.next().max(least)
     }
 
     pub(super) fn start_pre_vote(&mut self, context: &mut Context, invited: bool) {
@@ -96,9 +124,9 @@ impl Group {
         self.timer.failures = self.timer.failures.saturating_add(1);
         self.role =
             Role::Candidate(Candidacy { poll: Poll::PreVote, invited, granted: Vec::new() });
-        let sender = Sender { term: self.term.next(), ..self.sender() };
+        let sender = Sender { term: self.term_to_win(context), ..self.sender() };
         let last = self.log.last_position();
-        for voter in other_voters(self.log.membership(), context.node) {
+        for voter in self.electors(context) {
             sender.send(context, voter, Body::Canvass { poll: Poll::PreVote, last, invited });
         }
         self.count_ballot(context, context.node);
@@ -111,12 +139,12 @@ impl Group {
     }
 
     fn start_vote(&mut self, context: &mut Context, invited: bool) {
-        self.enter_term(context, self.term.next());
+        self.enter_term(context, self.term_to_win(context));
         self.vote = Some(context.node);
         self.timer = ElectionTimer::after(context, context.settings.election_timeout);
         self.role = Role::Candidate(Candidacy { poll: Poll::Vote, invited, granted: Vec::new() });
         let canvass = Body::Canvass { poll: Poll::Vote, last: self.log.last_position(), invited };
-        for voter in other_voters(self.log.membership(), context.node) {
+        for voter in self.electors(context) {
             self.send_when_durable(context, voter, canvass.clone());
         }
         let myself = Address { node: context.node, replica: self.replica };
@@ -188,7 +216,7 @@ impl Group {
             }
             return;
         }
-        let asked_for = if poll == Poll::PreVote { self.term.next() } else { self.term };
+        let asked_for = if poll == Poll::PreVote { self.term_to_win(context) } else { self.term };
         let is_asking = matches!(&self.role, Role::Candidate(candidacy) if candidacy.poll == poll);
         if is_asking
             && term == asked_for
@@ -199,13 +227,19 @@ impl Group {
     }
 
     fn count_ballot(&mut self, context: &mut Context, voter: NodeId) {
+        let survivors = self.is_stranded(context).then(|| self.electors(context));
         let Role::Candidate(Candidacy { poll, invited, granted }) = &mut self.role else {
             return;
         };
         if !granted.contains(&voter) {
             granted.push(voter);
         }
-        if self.log.membership().agreed(|node| granted.contains(&node)) {
+        let has_granted = |node| granted.contains(&node);
+        let has_won = match survivors {
+            Some(others) => others.iter().map(|it| it.node).chain([context.node]).all(has_granted),
+            None => self.log.membership().agreed(has_granted),
+        };
+        if has_won {
             match (*poll, *invited) {
                 (Poll::PreVote, invited) => self.start_vote(context, invited),
                 (Poll::Vote, _) => self.become_leader(context),

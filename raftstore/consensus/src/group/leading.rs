@@ -64,6 +64,10 @@ impl Group {
         self.standby = None;
         self.view_changed = true;
         self.track_members(context);
+        if self.is_stranded(context) {
+            let salvaged = context.losses.salvage(self.log.membership(), context.node);
+            self.append_membership(context, salvaged);
+        }
     }
 
     /// Makes the followers those of the latest membership. Each new one is taken to have all but the

@@ -170,6 +170,15 @@ impl Group {
     ) {
         let from = Address { node, replica: header.from };
         let term = header.term;
+        // A stranded group waits for all its survivors, even one that no leader has named yet.
+        if self.replica == ReplicaId::NONE
+            && matches!(body, Body::Canvass { .. })
+            && header.to > self.buried
+            && !context.losses.nodes.is_empty()
+        {
+            self.replica = header.to;
+            self.durability.state_changed = true;
+        }
         match body {
             Body::Append { previous, committed, entries } => {
                 if self.follow(context, from, header) {

@@ -2,13 +2,14 @@
 //!
 //! A node that has lost its disk has forgotten its votes and its log, and must not be taken for
 //! the node that made those promises. So every folder gets a random disk id, and peers pin it.
+//! The folder also records the nodes that an operator has given up.
 //! A change is visible only once it is durable, and is made only while the folder is locked.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use consensus::NodeId;
+use consensus::{Losses, NodeId};
 use parking_lot::{Mutex, RwLock};
 use ring::rand::SystemRandom;
 use rkyv::{Archive, Deserialize, Serialize};
@@ -17,7 +18,7 @@ use crate::archive::{self, Format, FormatError};
 
 const FILE_NAME: &str = "identity";
 const DRAFT_NAME: &str = "identity.new";
-const LOG_FOLDER_NAME: &str = "wal";
+pub(crate) const LOG_FOLDER_NAME: &str = "wal";
 const MAX_CLUSTER_NAME_BYTES: usize = 255;
 
 /// Names one life of a data folder.
@@ -57,6 +58,9 @@ struct Record {
     node: u64,
     disk: DiskId,
     pins: Vec<Pin>,
+    /// These two are the node's [`Losses`].
+    lost: Vec<u64>,
+    recoveries: u8,
 }
 
 impl Format for Record {
@@ -102,6 +106,20 @@ impl Record {
 #[derive(Debug)]
 struct FolderLock(File);
 
+impl FolderLock {
+    fn take(folder: &Path) -> Result<Self, IdentityError> {
+        let failed = |source| IdentityError::Io { folder: folder.to_owned(), source };
+        let handle = File::open(folder).map_err(failed)?;
+        match handle.try_lock() {
+            Ok(()) => Ok(Self(handle)),
+            Err(TryLockError::WouldBlock) => {
+                Err(IdentityError::Locked { folder: folder.to_owned() })
+            }
+            Err(TryLockError::Error(error)) => Err(failed(error)),
+        }
+    }
+}
+
 impl Drop for FolderLock {
     fn drop(&mut self) {
         // Closing is not enough: a child process shares the descriptor between fork and exec.
@@ -133,12 +151,7 @@ impl Identity {
         let folder = std::path::absolute(&folder).map_err(failed)?;
         let new_folders = folder.ancestors().take_while(|path| !path.exists()).count();
         fs::create_dir_all(&folder).map_err(failed)?;
-        let handle = File::open(&folder).map_err(failed)?;
-        let lock = match handle.try_lock() {
-            Ok(()) => FolderLock(handle),
-            Err(TryLockError::WouldBlock) => return Err(IdentityError::Locked { folder }),
-            Err(TryLockError::Error(error)) => return Err(failed(error)),
-        };
+        let lock = FolderLock::take(&folder)?;
 
         let file = folder.join(FILE_NAME);
         let record = match fs::read(&file) {
@@ -163,6 +176,17 @@ impl Identity {
         for path in folder.ancestors().take(1 + new_folders.max(1)) {
             File::open(path).and_then(|folder| folder.sync_all()).map_err(failed)?;
         }
+        Ok(Self { folder, lock: Mutex::new(Some(lock)), record: RwLock::new(record) })
+    }
+
+    /// Locks a folder that some node has claimed, whichever that is.
+    pub(crate) fn open_claimed(folder: &Path) -> Result<Self, IdentityError> {
+        let (lock, file) = (FolderLock::take(folder)?, folder.join(FILE_NAME));
+        let folder = folder.to_owned();
+        let record = match fs::read(&file) {
+            Ok(bytes) => Record::load(file, &bytes)?,
+            Err(source) => return Err(IdentityError::Io { folder, source }),
+        };
         Ok(Self { folder, lock: Mutex::new(Some(lock)), record: RwLock::new(record) })
     }
 
@@ -215,21 +239,50 @@ impl Identity {
         self.change_pin(peer, |_| Ok(None))
     }
 
+    pub(crate) fn losses(&self) -> Losses {
+        let record = self.record.read();
+        Losses {
+            nodes: record.lost.iter().copied().map(NodeId).collect(),
+            recoveries: record.recoveries,
+        }
+    }
+
+    pub(crate) fn has_lost(&self, peer: NodeId) -> bool {
+        self.record.read().lost.contains(&peer.0)
+    }
+
+    pub(crate) fn record_losses(&self, losses: &Losses) -> io::Result<()> {
+        self.change(|record| {
+            record.lost = losses.nodes.iter().map(|node| node.0).collect();
+            record.recoveries = losses.recoveries;
+            Ok(())
+        })
+    }
+
     fn change_pin(
         &self,
         peer: NodeId,
         change: impl FnOnce(Option<Pin>) -> io::Result<Option<Pin>>,
     ) -> io::Result<()> {
+        self.change(|record| {
+            let before = record.pin(peer);
+            let after = change(before)?;
+            if after != before {
+                record.pins.retain(|pin| pin.node != peer.0);
+                record.pins.extend(after);
+            }
+            Ok(())
+        })
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Record) -> io::Result<()>) -> io::Result<()> {
         let lock = self.lock.lock();
         if lock.is_none() {
             return Err(io::Error::other("the data folder has been released"));
         }
         let mut record = self.record.read().clone();
-        let before = record.pin(peer);
-        let after = change(before)?;
-        if after != before {
-            record.pins.retain(|pin| pin.node != peer.0);
-            record.pins.extend(after);
+        change(&mut record)?;
+        if record != *self.record.read() {
             record.store(&self.folder)?;
             *self.record.write() = record;
         }
@@ -245,6 +298,8 @@ fn claim(folder: &Path, cluster: &str, node: NodeId) -> io::Result<Record> {
         node: node.0,
         disk: DiskId(random.expose()),
         pins: Vec::new(),
+        lost: Vec::new(),
+        recoveries: 0,
     };
     record.store(folder)?;
     Ok(record)
@@ -255,128 +310,4 @@ fn pin_changed(peer: NodeId) -> io::Error {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::os::unix::fs::MetadataExt;
-
-    use super::*;
-
-    const PEER: NodeId = NodeId(2);
-    const PEER_DISK: DiskId = DiskId([2; 16]);
-
-    fn open(folder: &Path) -> Result<Identity, IdentityError> {
-        Identity::open(folder, "blue", NodeId(1))
-    }
-
-    #[test]
-    fn the_disk_id_and_pins_survive_a_restart() {
-        let root = tempfile::tempdir().unwrap();
-        let folder = root.path().join("not/yet/made");
-        let first = open(&folder).unwrap();
-        let disk = first.disk();
-        first.pin(PEER, PEER_DISK).unwrap();
-        assert!(!first.is_introduced(PEER));
-        first.mark_introduced(PEER, PEER_DISK).unwrap();
-        first.pin(NodeId(3), PEER_DISK).unwrap();
-        first.forget(NodeId(3)).unwrap();
-        drop(first);
-
-        let second = open(&folder).unwrap();
-        assert_eq!(second.disk(), disk);
-        assert!(second.is_introduced(PEER));
-        assert_eq!(second.pinned_disk(NodeId(3)), None);
-        assert!(second.pin(PEER, DiskId([9; 16])).is_err());
-        assert!(second.mark_introduced(NodeId(3), PEER_DISK).is_err());
-    }
-
-    #[test]
-    fn meeting_a_known_peer_writes_nothing() {
-        let folder = tempfile::tempdir().unwrap();
-        let identity = open(folder.path()).unwrap();
-        identity.pin(PEER, PEER_DISK).unwrap();
-        identity.mark_introduced(PEER, PEER_DISK).unwrap();
-        let before = File::open(folder.path().join(FILE_NAME)).unwrap();
-        identity.pin(PEER, PEER_DISK).unwrap();
-        identity.mark_introduced(PEER, PEER_DISK).unwrap();
-        assert_eq!(before.metadata().unwrap().nlink(), 1, "it was replaced");
-    }
-
-    #[test]
-    fn a_folder_is_locked_until_it_is_released() {
-        let folder = tempfile::tempdir().unwrap();
-        let first = open(folder.path()).unwrap();
-        let error = open(folder.path()).unwrap_err();
-        assert!(matches!(error, IdentityError::Locked { .. }), "{error}");
-        first.release();
-        assert_eq!(open(folder.path()).unwrap().disk(), first.disk());
-        assert!(first.pin(PEER, PEER_DISK).is_err());
-    }
-
-    #[test]
-    fn another_owner_is_refused_and_changes_nothing() {
-        let folder = tempfile::tempdir().unwrap();
-        let disk = open(folder.path()).unwrap().disk();
-        for (cluster, node, cause) in [
-            ("blue", 7, "belongs to node 1, not to node 7"),
-            ("red", 1, r#"to cluster "blue", not to cluster "red""#),
-            ("", 1, "1 to 255 bytes"),
-        ] {
-            let error = Identity::open(folder.path(), cluster, NodeId(node)).unwrap_err();
-            assert!(error.to_string().contains(cause), "{error}");
-        }
-        assert_eq!(open(folder.path()).unwrap().disk(), disk);
-    }
-
-    #[test]
-    fn a_file_damaged_or_cut_at_any_offset_is_refused_and_kept() {
-        let folder = tempfile::tempdir().unwrap();
-        open(folder.path()).unwrap();
-        let file = folder.path().join(FILE_NAME);
-        let good = fs::read(&file).unwrap();
-        for offset in 0..good.len() {
-            let mut flipped = good.clone();
-            flipped[offset] ^= 1;
-            for bad in [&flipped[..], &good[..offset]] {
-                fs::write(&file, bad).unwrap();
-                let error = open(folder.path()).unwrap_err();
-                assert!(matches!(error, IdentityError::Damaged { .. }), "{error}");
-                assert_eq!(fs::read(&file).unwrap(), bad);
-            }
-        }
-    }
-
-    #[test]
-    fn a_log_with_no_identity_is_not_claimed() {
-        let folder = tempfile::tempdir().unwrap();
-        fs::create_dir(folder.path().join(LOG_FOLDER_NAME)).unwrap();
-        let error = open(folder.path()).unwrap_err();
-        assert!(matches!(error, IdentityError::Missing { .. }), "{error}");
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
-    }
-
-    #[test]
-    fn the_bytes_are_pinned() {
-        let folder = tempfile::tempdir().unwrap();
-        let record = Record {
-            cluster: "blue".to_owned(),
-            node: 1,
-            disk: DiskId(*b"the disk of no.1"),
-            pins: vec![Pin { node: 2, disk: DiskId(*b"the disk of no.2"), introduced: true }],
-        };
-        record.store(folder.path()).unwrap();
-        let golden = b"\x02\0\0\0\0\0\0\0the disk of no.2\x01\0\0\0\0\0\0\0\
-            blue\xff\xff\xff\xff\x01\0\0\0\0\0\0\0the disk of no.1\xc0\xff\xff\xff\x01\0\0\0\
-            \x48\0\0\0\x01\x24\x29\xd5\x1c";
-        assert_eq!(fs::read(folder.path().join(FILE_NAME)).unwrap(), golden);
-    }
-
-    #[test]
-    fn fuzz_the_identity_file() {
-        let pins = vec![Pin { node: PEER.0, disk: PEER_DISK, introduced: true }];
-        let record = Record { cluster: "blue".to_owned(), node: 1, disk: DiskId([1; 16]), pins };
-        let fuzzer = fuzz::Fuzzer::new("the identity file", [archive::encode(&record)]);
-        fuzzer.mending(archive::mend).run(|body| {
-            let file = [body, &crc32fast::hash(body).to_le_bytes()].concat();
-            Record::load(FILE_NAME.into(), &file).map(drop)
-        });
-    }
-}
+mod tests;

@@ -1,0 +1,86 @@
+//! Tells the metadata of the nodes that `master recover` gave up while this one was stopped.
+//!
+//! The library has already dropped them from the partitions that they stranded. The planner moves
+//! only what has a quorum, so those are placed on their survivors, and grow back from there.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::Result;
+use itertools::Itertools;
+use raftstore::NodeId;
+use tokio::time::sleep;
+use tracing::error;
+
+use crate::admin::{self, Failure};
+use crate::metadata::{Change, NodeList, NodeRecord, Order, Placed, View, majority};
+use crate::node::Node;
+
+/// The most partitions that are placed in one entry.
+const BULK: usize = 4096;
+
+pub(super) async fn write_off(node: Arc<Node>) -> Result<Infallible> {
+    let lost = node.server.lost_nodes();
+    let decide = |view: &View| {
+        let change = next_change(view, &lost);
+        let is_done = change.is_none();
+        Ok::<_, Failure>((change, is_done))
+    };
+    if !lost.is_empty() {
+        loop {
+            match node.metadata.decide(admin::deadline(), decide).await {
+                Ok(true) => break,
+                Ok(false) => {}
+                Err(_) => sleep(node.settings.election_timeout).await,
+            }
+        }
+        report_extinct(&node.metadata.view(), &lost);
+    }
+    std::future::pending().await
+}
+
+/// Resolves once this node's view is one from after its last recovery. Until then it cannot tell
+/// which of its replicas have moved away, and one of those must not be let lead itself.
+pub(super) async fn written_off(node: &Node) {
+    let (lost, mut views) = (node.server.lost_nodes(), node.metadata.staged_views());
+    _ = views.wait_for(|view| lost.iter().all(|&id| view.member(id).is_none())).await;
+}
+
+fn next_change(view: &View, lost: &[NodeId]) -> Option<Change> {
+    let roster = view.roster();
+    let orders = view.partitions().filter_map(|placed| salvage(placed, lost));
+    let orders = orders.take(BULK).collect_vec();
+    if !orders.is_empty() {
+        return Some(Change::Place { roster, orders });
+    }
+    let nodes =
+        lost.iter().filter_map(|&id| view.member(id)).map(NodeRecord::reborn_later).collect_vec();
+    (!nodes.is_empty()).then_some(Change::SetNodes { roster, nodes })
+}
+
+fn survivors(nodes: &[NodeId], lost: &[NodeId]) -> NodeList {
+    nodes.iter().copied().filter(|node| !lost.contains(node)).collect()
+}
+
+fn salvage(placed: Placed, lost: &[NodeId]) -> Option<Order> {
+    let lacks_quorum = |voters: &&[NodeId]| survivors(voters, lost).len() < majority(voters.len());
+    if !placed.nodes().iter().any(|node| lost.contains(node))
+        || !placed.electorates().iter().any(lacks_quorum)
+    {
+        return None;
+    }
+    let choices = [placed.nodes(), placed.involved()].map(|nodes| survivors(nodes, lost));
+    let nodes = choices.into_iter().find(|nodes| !nodes.is_empty())?;
+    Some(Order { partition: placed.id(), revision: placed.revision(), nodes, is_pinned: false })
+}
+
+fn report_extinct(view: &View, lost: &[NodeId]) {
+    for volume in view.volumes.values() {
+        let is_extinct = |placed: &Placed| survivors(placed.involved(), lost).is_empty();
+        let partitions = view.partitions_of(volume).filter(is_extinct).count();
+        if partitions > 0 {
+            let volume = &volume.settings.name;
+            error!(%volume, partitions, "every replica of these partitions was lost: delete the volume, and restore it from a backup");
+        }
+    }
+}
