@@ -70,6 +70,11 @@ impl<'a> Decoder<'a> {
         None
     }
 
+    /// A number that is counted on from, so it must be far from overflowing.
+    pub(crate) fn counter(&mut self) -> Option<u64> {
+        self.number().filter(|&number| number <= u64::MAX / 2)
+    }
+
     pub(crate) fn size(&mut self) -> Option<usize> {
         self.number()?.try_into().ok()
     }

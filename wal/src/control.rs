@@ -73,12 +73,12 @@ impl Manifest {
     fn decode(mut fields: Decoder<'_>) -> Option<Self> {
         Some(Self {
             salt: fields.fixed_u64()?,
-            replay_from: Sequence(fields.number()?),
-            synced_before: Sequence(fields.number()?),
-            table: TableExtent { generation: fields.number()?, size: fields.number()? },
-            next_segment: fields.number()?,
+            replay_from: Sequence(fields.counter()?),
+            synced_before: Sequence(fields.counter()?),
+            table: TableExtent { generation: fields.counter()?, size: fields.number()? },
+            next_segment: fields.counter()?,
             journal: (0..fields.number()?)
-                .map(|_| Some(JournalExtent { number: fields.number()?, size: fields.number()? }))
+                .map(|_| Some(JournalExtent { number: fields.counter()?, size: fields.number()? }))
                 .collect::<Option<_>>()?,
         })
     }

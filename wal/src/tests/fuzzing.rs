@@ -159,7 +159,7 @@ fn exercise(wal: &Wal) -> Result<(), Error> {
     let groups = || wal.groups().into_iter().map(|id| (id, wal.group(id).unwrap()));
     let read_all = || {
         groups().try_for_each(|(id, info)| {
-            match wal.read(id, Index(info.compacted.0 + 1), info.last, usize::MAX) {
+            match wal.read(id, Index(info.compacted.0.saturating_add(1)), info.last, usize::MAX) {
                 Ok(entries) => assert_eq!(entries.len() as u64, info.last.0 - info.compacted.0),
                 Err(ReadError::Unavailable) => assert_eq!(info.last, info.compacted),
                 Err(ReadError::Damaged(error)) => return Err(error),
@@ -170,7 +170,7 @@ fn exercise(wal: &Wal) -> Result<(), Error> {
     let first_reading = read_all();
     let more = batch(|batch| {
         for (id, info) in groups() {
-            batch.append(id, Index(info.last.0 + 1), &[&[0; 1500]]);
+            batch.append(id, Index(info.last.0.saturating_add(1)), &[&[0; 1500]]);
         }
         append(batch, GroupId(99), 1..=1, 5000);
     });
@@ -201,6 +201,26 @@ fn mend_length<const AT: usize, const HEADER: usize>(input: &mut [u8]) {
 
 fn without_padding(bytes: &[u8]) -> Vec<u8> {
     bytes[..=bytes.iter().rposition(|&byte| byte != 0).unwrap()].to_vec()
+}
+
+#[test]
+fn a_counter_that_would_overflow_is_damage_and_the_highest_index_is_not() {
+    let folder = Folder::new();
+    let counters: [fn(&mut Manifest) -> &mut u64; 3] = [
+        |manifest| &mut manifest.replay_from.0,
+        |manifest| &mut manifest.table.generation,
+        |manifest| &mut manifest.next_segment,
+    ];
+    for counter in counters {
+        let result = folder.try_with(|folder| {
+            *counter(&mut folder.manifest) = u64::MAX;
+            folder.publish();
+        });
+        let error = result.unwrap_err().to_string();
+        assert!(error.contains("control is damaged"), "{error}");
+    }
+    let frame = folder.frame(&batch(|batch| batch.reset(ONE, Index(u64::MAX))));
+    folder.try_with(|folder| folder.set_journal(&frame)).unwrap();
 }
 
 #[test]
