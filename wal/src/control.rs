@@ -4,11 +4,13 @@
 //! is one sector, and which works on a full disk.
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 
 use crate::Error;
 use crate::codec::{Decoder, Encode};
 use crate::fs::{NamedFile, NamedFolder};
 use crate::ids::Sequence;
+use crate::journal::frame::BLOCK_BYTES;
 
 pub(crate) const NAME: &str = "control";
 const DRAFT_NAME: &str = "control.new";
@@ -70,6 +72,13 @@ impl Manifest {
         sector
     }
 
+    /// Each file is whole blocks, and is listed once.
+    fn lists_a_sound_journal(&self) -> bool {
+        let mut numbers = FxHashSet::default();
+        (self.journal.iter())
+            .all(|file| file.size.is_multiple_of(BLOCK_BYTES as u64) && numbers.insert(file.number))
+    }
+
     fn decode(mut fields: Decoder<'_>) -> Option<Self> {
         Some(Self {
             salt: fields.fixed_u64()?,
@@ -106,7 +115,16 @@ impl Control {
         fields.stamp(MAGIC, file.path())?;
         let manifest = Manifest::decode(fields)
             .filter(|_| checksum == crc32fast::hash(checked).to_le_bytes())
-            .ok_or_else(|| Error::damaged(file.path(), 0, "the checksum does not match"))?;
+            .ok_or_else(|| {
+                Error::damaged(
+                    file.path(),
+                    0,
+                    "the checksum does not match, or a number is out of range",
+                )
+            })?;
+        if !manifest.lists_a_sound_journal() {
+            return Err(Error::damaged(file.path(), 0, "its list of journal files cannot be"));
+        }
         Ok(Self { file, manifest: Mutex::new(manifest) })
     }
 

@@ -204,23 +204,31 @@ fn without_padding(bytes: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn a_counter_that_would_overflow_is_damage_and_the_highest_index_is_not() {
+fn a_control_file_with_a_good_checksum_and_impossible_numbers_is_damage() {
     let folder = Folder::new();
-    let counters: [fn(&mut Manifest) -> &mut u64; 3] = [
-        |manifest| &mut manifest.replay_from.0,
-        |manifest| &mut manifest.table.generation,
-        |manifest| &mut manifest.next_segment,
+    let changes: [fn(&mut Manifest); 5] = [
+        |manifest| manifest.replay_from.0 = u64::MAX,
+        |manifest| manifest.table.generation = u64::MAX,
+        |manifest| manifest.next_segment = u64::MAX,
+        |manifest| manifest.journal[0].size = 128,
+        |manifest| manifest.journal.push(JOURNAL),
     ];
-    for counter in counters {
+    for change in changes {
         let result = folder.try_with(|folder| {
-            *counter(&mut folder.manifest) = u64::MAX;
+            change(&mut folder.manifest);
             folder.publish();
         });
         let error = result.unwrap_err().to_string();
         assert!(error.contains("control is damaged"), "{error}");
     }
+}
+
+#[test]
+fn a_group_at_the_highest_index_takes_no_more_entries() {
+    let folder = Folder::new();
     let frame = folder.frame(&batch(|batch| batch.reset(ONE, Index(u64::MAX))));
-    folder.try_with(|folder| folder.set_journal(&frame)).unwrap();
+    let result = folder.try_with(|folder| folder.set_journal(&frame));
+    assert!(matches!(result, Err(Error::OutOfOrder { group: ONE, .. })), "{result:?}");
 }
 
 #[test]
