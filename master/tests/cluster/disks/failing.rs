@@ -17,10 +17,11 @@ impl Sabotage {
         paths.iter().for_each(|path| _ = strace.arg("-P").arg(path));
         let sabotage = Self(strace.stderr(Stdio::null()).spawn().expect("strace is installed"));
         wait_until("strace to attach", || {
-            // A thread that cannot be asked has ended.
-            let is_traced = |thread: &PathBuf| {
-                !fs::read_to_string(thread.join("status")).is_ok_and(|it| it.contains("rPid:\t0\n"))
-            };
+            // The call may have failed already, and ended a thread or the whole node.
+            let is_free =
+                |status: String| status.contains("rPid:\t0\n") && !status.contains("(zombie)");
+            let is_traced =
+                |thread: &PathBuf| !fs::read_to_string(thread.join("status")).is_ok_and(is_free);
             files(Path::new(&format!("/proc/{process}/task")), "").iter().all(is_traced)
         });
         sabotage
