@@ -179,7 +179,7 @@ fn greet(options: &DevOptions, addresses: &[SocketAddr]) -> io::Result<()> {
          curl {last}/v1/volumes/demo/keys/greeting\n  \
          curl '{first}/admin/createVol?name=big&owner=me&capacity=10&dpCount=1000'\n  \
          curl {first}/admin/getCluster\n\n\
-         Ctrl-C stops it.",
+         Its status page is at http://{first}/ and Ctrl-C stops it.",
         all = addresses.iter().join(", "),
         folder = options.data_dir.display(),
     )

@@ -49,7 +49,7 @@ impl Node {
         self.is_settled_here(placed) && self.votes_in(local)
     }
 
-    fn is_settled_here(&self, placed: Placed) -> bool {
+    pub(crate) fn is_settled_here(&self, placed: Placed) -> bool {
         placed.electorates().iter().all(|nodes| nodes.contains(&self.id()))
     }
 

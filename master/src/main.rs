@@ -9,6 +9,7 @@
 
 mod address;
 mod admin;
+mod census;
 mod cli;
 mod client;
 mod configuration;

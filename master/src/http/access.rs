@@ -9,7 +9,7 @@ use subtle::ConstantTimeEq;
 
 use super::catalogue::Route;
 use super::parameters::Parameters;
-use super::{ApiError, Kind};
+use super::{ApiError, Kind, page};
 use crate::admin::deadline;
 use crate::metadata::{AccessKey, View, VolumeId, VolumeName};
 use crate::node::Node;
@@ -53,8 +53,10 @@ impl Access {
         if let Some(keys) = bearer.and_then(|bearer| bearer.split_once(':')) {
             return check_user(keys, request.uri.path(), node).await;
         }
-        let is_public =
-            || Route::serving(&request.method, pattern).is_some_and(|route| route.is_view);
+        let is_public = || {
+            page::is_view(pattern)
+                || Route::serving(&request.method, pattern).is_some_and(|route| route.is_view)
+        };
         if self.tokens.is_empty()
             || Parameters::of(&request.uri).text("clientIDKey").is_some_and(is_token)
             || (self.public_reads && is_public())

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 
 use super::catalogue::Route;
 use super::throttle::Throttle;
-use super::{Access, ApiError, HostPolicy, Kind, Pressure};
+use super::{Access, ApiError, HostPolicy, Kind, Pressure, page};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::node::Node;
@@ -50,11 +50,11 @@ pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: 
 }
 
 impl Gate {
-    /// Gives the request's place among those in flight. A probe needs none.
+    /// Gives the request's place among those in flight. A probe or a static file needs none.
     async fn admit(&self, head: &mut Parts) -> Result<Option<SemaphorePermit<'_>>, Response> {
         let pattern = head.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
         self.hosts.check(&head.headers).map_err(ApiError::into_response)?;
-        if PROBES.contains(&pattern) {
+        if PROBES.contains(&pattern) || page::is_file(pattern) {
             return Ok(None);
         }
         if pattern.starts_with("/peer/") {

@@ -9,6 +9,7 @@ mod error;
 mod gate;
 mod guard;
 mod listener;
+mod page;
 mod parameters;
 mod peers;
 mod pressure;
@@ -29,7 +30,7 @@ use gate::Gate;
 pub(crate) use guard::HostPolicy;
 pub(crate) use listener::{ConnectionLimits, serve};
 use pressure::Pressure;
-pub(crate) use probes::install_exporter;
+pub(crate) use probes::{install_exporter, render_metrics};
 
 /// Who is let in, whatever the node is serving.
 #[derive(Clone)]
@@ -43,12 +44,13 @@ pub(crate) struct Door {
 impl Door {
     /// The routes of a node that is in no cluster.
     pub(crate) fn to_lobby(&self, lobby: watch::Sender<Lobby>) -> Router {
-        self.guard(peers::lobby(&self.seal, lobby), None)
+        self.guard(peers::lobby(&self.seal, lobby).merge(page::files()), None)
     }
 
     pub(crate) fn to_node(&self, node: &Arc<Node>) -> Router {
         let routes = Router::from(described())
             .merge(peers::routes(&self.seal))
+            .merge(page::routes())
             .fallback(async || ApiError::new(Kind::NoRoute, "there is no such route"))
             .method_not_allowed_fallback(async || {
                 ApiError::new(Kind::BadMethod, "the route does not take this method")

@@ -1,4 +1,5 @@
-//! The routes through which nodes [enrol](crate::enrolment), and all that a node serves until it has.
+//! The routes through which nodes [enrol](crate::enrolment) and take a [census](crate::census), and
+//! what a node serves until it has enrolled.
 //!
 //! They take no bearer token: each message is [sealed](Seal).
 
@@ -20,6 +21,7 @@ use tracing::warn;
 use super::admin::group_status;
 use super::{ApiError, Kind};
 use crate::admin::deadline;
+use crate::census::{Question, ReplicaQuestion, TallyQuestion};
 use crate::enrolment::{
     Application, GREET_ROUTE, Greeting, GroupStatus, JOIN_ROUTE, Lobby, MAX_MESSAGE_BYTES,
     STATUS_ROUTE, Seal,
@@ -69,10 +71,14 @@ pub(super) fn routes(seal: &Seal) -> Router<Arc<Node>> {
             group_status(&node).await.map_err(|error| ApiError::new(Kind::NoLeader, error))?;
         Ok(GroupStatus(status.to_string()))
     };
+    let tally = |node: Arc<Node>, it: TallyQuestion| async move { Ok(it.answer(&node).await) };
+    let replica = |node: Arc<Node>, it: ReplicaQuestion| async move { Ok(it.answer(&node).await) };
     Router::new()
         .route(JOIN_ROUTE, exchange(seal, join))
         .route(GREET_ROUTE, exchange(seal, greet))
         .route(STATUS_ROUTE, exchange(seal, status))
+        .route(TallyQuestion::ROUTE, exchange(seal, tally))
+        .route(ReplicaQuestion::ROUTE, exchange(seal, replica))
 }
 
 pub(super) fn lobby(seal: &Seal, lobby: watch::Sender<Lobby>) -> Router {

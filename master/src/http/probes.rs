@@ -36,6 +36,10 @@ pub(crate) fn install_exporter() -> Result<(), BuildError> {
     Ok(())
 }
 
+pub(crate) fn render_metrics() -> String {
+    EXPORTER.get().map(PrometheusHandle::render).unwrap_or_default()
+}
+
 pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::default()
         .routes(routes!(alive))
@@ -71,7 +75,7 @@ async fn metrics(State(node): State<Arc<Node>>) -> impl IntoResponse {
     gauge!("master_moving_partitions").set(view.moving.len() as f64);
     gauge!("master_nodes").set(view.members().count() as f64);
     gauge!("master_live_nodes").set(node.heard_nodes().len() as f64);
-    let text = EXPORTER.get().map(PrometheusHandle::render).unwrap_or_default();
+    let text = render_metrics();
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 

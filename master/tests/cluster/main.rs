@@ -12,6 +12,7 @@ mod failures;
 mod harness;
 mod http;
 mod nodes;
+mod page;
 mod placing;
 mod recovery;
 mod samples;

@@ -1,5 +1,6 @@
 //! Runs clusters of real processes, and talks to them over HTTP.
 
+mod browser;
 mod client;
 mod cluster;
 mod command;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+pub(crate) use browser::Browser;
 pub(crate) use client::{Client, OWNER_KEY, Reply};
 pub(crate) use cluster::{Cluster, Dev};
 pub(crate) use command::{command, offline};

@@ -1,0 +1,69 @@
+//! The few of a node's metrics that the status page plots. They are read from the exporter's text, so
+//! the request path pays nothing more for them.
+
+use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+use crate::http::render_metrics;
+
+/// How many samples took at most so many seconds, with the bounds as Prometheus writes them.
+type Buckets = BTreeMap<String, u64>;
+
+/// Counts since the node started. The page takes their differences.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Traffic {
+    /// By the node's own clock.
+    at_ms: u64,
+    proposals: u64,
+    requests: Buckets,
+    syncs: Buckets,
+}
+
+impl Traffic {
+    pub(super) fn so_far() -> Self {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self { at_ms: now.as_millis() as u64, ..Self::read(&render_metrics()) }
+    }
+
+    /// Series that differ only in other labels are added up.
+    fn read(metrics: &str) -> Self {
+        let mut traffic = Self::default();
+        for (series, count) in metrics.lines().filter_map(|line| line.rsplit_once(' ')) {
+            let (name, labels) = series.split_once('{').unwrap_or((series, ""));
+            let bound = labels.split(',').find_map(|label| label.strip_prefix("le=\""));
+            let total = match (name, bound.map(|bound| bound.trim_end_matches(['"', '}']))) {
+                ("raftstore_proposals_total", _) => &mut traffic.proposals,
+                ("master_key_request_seconds_bucket", Some(bound)) => {
+                    traffic.requests.entry(bound.to_owned()).or_default()
+                }
+                ("raftstore_wal_sync_seconds_bucket", Some(bound)) => {
+                    traffic.syncs.entry(bound.to_owned()).or_default()
+                }
+                _ => continue,
+            };
+            *total += count.parse::<u64>().unwrap_or_default();
+        }
+        traffic
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_are_added_up_over_operations() {
+        let traffic = Traffic::read(
+            "# TYPE raftstore_proposals_total counter\n\
+             raftstore_proposals_total 7\n\
+             master_key_request_seconds_bucket{operation=\"get\",le=\"0.5\"} 1\n\
+             master_key_request_seconds_bucket{operation=\"put\",le=\"0.5\"} 2\n\
+             master_key_request_seconds_count{operation=\"put\"} 2\n\
+             raftstore_wal_sync_seconds_bucket{le=\"+Inf\"} 4\n",
+        );
+        let (requests, syncs) = ([("0.5".into(), 3)].into(), [("+Inf".into(), 4)].into());
+        assert_eq!(traffic, Traffic { at_ms: 0, proposals: 7, requests, syncs });
+    }
+}
