@@ -4,19 +4,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, value_parser};
+use clap::{Args, CommandFactory, Parser, value_parser};
+use clap_complete::Shell;
 
 use crate::address::Address;
-use crate::client;
 use crate::founders::{Founders, MAX_FOUNDERS};
 use crate::metadata::{NodeNumber, Zone};
-use crate::offline;
+use crate::{client, examples, offline};
 
 const MAX_NODE_ID: u64 = NodeNumber::MAX;
 
 /// A replicated key-value cluster of many Raft partitions.
 #[derive(Debug, Parser)]
 #[command(name = "master", version)]
+#[command(after_help = examples::first_steps(), mut_subcommands = examples::attach)]
 pub(crate) enum Command {
     /// Run a whole cluster on this machine, with a volume `demo`, until Ctrl-C
     Dev(DevOptions),
@@ -33,6 +34,17 @@ pub(crate) enum Command {
     Wal(offline::Wal),
     #[command(flatten)]
     Client(Box<client::Command>),
+    /// Print a script that lets a shell complete these commands and their flags
+    Completions {
+        /// The shell that is to read it
+        shell: Shell,
+    },
+}
+
+pub(crate) fn completions(shell: Shell) -> Vec<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "master", &mut script);
+    script
 }
 
 #[derive(Debug, Args)]

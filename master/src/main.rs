@@ -17,6 +17,7 @@ mod deadline;
 mod dev;
 mod disk_space;
 mod enrolment;
+mod examples;
 mod format;
 mod founders;
 mod headroom;
@@ -96,6 +97,7 @@ fn run() -> anyhow::Result<()> {
         Command::Recover(options) => options.run(),
         Command::Wal(action) => action.run(),
         Command::Client(command) => command.run(),
+        Command::Completions { shell } => client::print(&cli::completions(shell)),
     }
 }
 

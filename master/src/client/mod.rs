@@ -23,7 +23,7 @@ use clap::{Args, Subcommand};
 pub(crate) use connection::OutcomeUnknown;
 use connection::{Connection, Target};
 use output::Output;
-pub(crate) use output::plain;
+pub(crate) use output::{plain, print};
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 

@@ -10,6 +10,7 @@ mod dev;
 mod disks;
 mod failures;
 mod harness;
+mod help;
 mod http;
 mod nodes;
 mod page;
