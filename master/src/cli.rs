@@ -9,6 +9,7 @@ use clap_complete::Shell;
 
 use crate::address::Address;
 use crate::founders::{Founders, MAX_FOUNDERS};
+use crate::logging::LogFormat;
 use crate::metadata::{NodeNumber, Zone};
 use crate::{client, examples, offline};
 
@@ -141,6 +142,9 @@ pub(crate) struct ServeOptions {
     /// Listen off loopback without --token-file and either --secret-file or --peer-cert, open to anyone who can reach the port
     #[arg(long)]
     pub(crate) insecure: bool,
+    /// How the log is written to standard error. RUST_LOG sets its level
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub(crate) log_format: LogFormat,
     /// Stop when standard input closes, so that the node cannot outlive the process that started it
     #[arg(long, hide = true)]
     pub(crate) stop_with_stdin: bool,

@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
+use metrics::{Gauge, gauge};
 use raftstore::Room;
 use rustix::fs::{FallocateFlags, fallocate};
 use tokio::task::block_in_place;
@@ -39,8 +40,8 @@ pub(crate) fn obstacle(settings: &Settings) -> Option<String> {
 }
 
 pub(crate) async fn keep(node: Arc<Node>) -> Result<Infallible> {
-    let folders = [&node.settings.data_folder, &node.settings.store_folder];
-    let device = |folder: &&PathBuf| fs::metadata(folder).map(|found| found.dev()).ok();
+    let folders = [("data", &node.settings.data_folder), ("store", &node.settings.store_folder)];
+    let device = |(_, folder): &(_, &PathBuf)| fs::metadata(folder).map(|found| found.dev()).ok();
     let mut disks =
         block_in_place(|| folders.into_iter().unique_by(device).map(Watched::new).collect_vec());
     let mut before = Room::Plenty;
@@ -67,6 +68,8 @@ pub(crate) async fn keep(node: Arc<Node>) -> Result<Infallible> {
 struct Watched<'a> {
     folder: &'a Path,
     state: State,
+    size_bytes: Gauge,
+    free_bytes: Gauge,
 }
 
 enum State {
@@ -80,8 +83,13 @@ enum State {
 }
 
 impl<'a> Watched<'a> {
-    fn new(folder: &'a (impl AsRef<Path> + ?Sized)) -> Self {
-        Self { folder: folder.as_ref(), state: State::Unreserved }
+    fn new((disk, folder): (&'static str, &'a PathBuf)) -> Self {
+        Self {
+            folder,
+            state: State::Unreserved,
+            size_bytes: gauge!("master_disk_size_bytes", "disk" => disk),
+            free_bytes: gauge!("master_disk_free_bytes", "disk" => disk),
+        }
     }
 
     fn look(&mut self, is_needed: bool) -> io::Result<Room> {
@@ -97,6 +105,8 @@ impl<'a> Watched<'a> {
                 .inspect_err(|error| debug!(%error, "the disk has no reserve"));
             self.state = State::Reserved { _file: file.ok() };
         }
+        self.size_bytes.set(space.total_bytes as f64);
+        self.free_bytes.set(space.free_bytes as f64);
         Ok(match self.state {
             State::Full if space.free_bytes < reserve_bytes / 2 => Room::Exhausted,
             State::Full => Room::Low,

@@ -24,6 +24,7 @@ mod headroom;
 mod http;
 mod kv;
 mod locate;
+mod logging;
 mod metadata;
 mod node;
 mod offline;
@@ -44,15 +45,12 @@ mod usage;
 
 use std::convert::Infallible;
 use std::env;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{self, ExitCode};
 
-use anyhow::Context;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
-
 use cli::Command;
+use logging::LogFormat;
 
 // The tests have the fuzzer's, which counts.
 #[cfg(not(test))]
@@ -66,32 +64,35 @@ const OUTCOME_UNKNOWN: u8 = 3;
 const NO_PROGRAMS: &str = "/dev/null";
 
 fn main() -> ExitCode {
-    let Err(mut error) = run() else { return ExitCode::SUCCESS };
+    let result = run();
+    logging::finish();
+    let Err(mut error) = result else { return ExitCode::SUCCESS };
     if error.is::<node::Restart>() {
         tracing::warn!("{error}");
         let Err(failure) = run_again();
         error = error.context(format!("cannot run the program again: {failure}"));
     }
-    // With standard error closed, the exit code is all that can be said.
-    let _ = writeln!(io::stderr(), "error: {}", client::plain(&format!("{error:#}")));
+    logging::last_words(&error);
     if error.is::<client::OutcomeUnknown>() { OUTCOME_UNKNOWN.into() } else { ExitCode::FAILURE }
 }
 
 fn run() -> anyhow::Result<()> {
-    let filter = env::var("RUST_LOG").unwrap_or_else(|_| "info".to_owned());
-    let filter: Targets = filter.parse().context("cannot read RUST_LOG")?;
-    let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-    tracing_subscriber::registry().with(log).with(filter).init();
-
+    let mut warnings = Vec::new();
     // Before the configuration is read, which may come from a pipe.
     if env::args_os().nth(1).is_some_and(|command| command == "serve")
         && env::var_os("PATH").is_none_or(|path| path != NO_PROGRAMS)
     {
         let Err(error) = run_again();
-        tracing::warn!("cannot clear PATH, so sled may sync every disk of the machine: {error}");
+        warnings.push(format!("cannot clear PATH, so sled may sync the whole machine: {error}"));
     }
-    let command = configuration::load(env::args_os().collect(), env::vars_os());
-    match command.unwrap_or_else(|usage| usage.exit()) {
+    let command = configuration::load(env::args_os().collect(), env::vars_os(), &mut warnings)
+        .unwrap_or_else(|usage| usage.exit());
+    logging::start(match &command {
+        Command::Serve(options) => options.log_format,
+        _ => LogFormat::Text,
+    })?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    match command {
         Command::Dev(options) => block_on(dev::run(options)),
         Command::Serve(options) => block_on(serve::run(*options)),
         Command::Recover(options) => options.run(),

@@ -22,6 +22,10 @@ impl Budget {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { used: AtomicUsize::new(0), limit })
     }
+
+    pub(crate) fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
 }
 
 /// One partition's use of a budget.

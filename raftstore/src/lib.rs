@@ -53,6 +53,7 @@ mod handle;
 mod identity;
 mod lifetime;
 mod machine;
+mod monitor;
 mod node;
 mod partition;
 mod peers;

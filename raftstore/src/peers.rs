@@ -91,6 +91,10 @@ impl Peers {
         self.state.lock().links.values().for_each(|link| link.end(reason));
     }
 
+    pub(crate) fn links(&self) -> BTreeMap<NodeId, Link> {
+        self.state.lock().links.clone()
+    }
+
     pub(crate) fn is_available(&self, node: NodeId) -> bool {
         self.state.lock().pulse.is_available(node)
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use consensus::{Instant, Settings};
 use crossbeam_channel::{Receiver, select};
-use metrics::{Gauge, gauge};
 
+use crate::monitor::Monitor;
 use crate::node::Node;
 
 /// An idle node ticks only once in a heartbeat.
@@ -17,9 +17,7 @@ pub(crate) struct Ticker<'a> {
     ticked: Instant,
     /// When each worker was last seen to have taken its tick.
     last_taken: Vec<Instant>,
-    partitions: Gauge,
-    leading: Gauge,
-    leaderless: Gauge,
+    monitor: Monitor<'a>,
 }
 
 impl<'a> Ticker<'a> {
@@ -29,9 +27,7 @@ impl<'a> Ticker<'a> {
             settings: node.config.consensus(),
             ticked: node.peers.now(),
             last_taken: vec![node.peers.now(); node.config.workers],
-            partitions: gauge!("raftstore_partitions"),
-            leading: gauge!("raftstore_partitions_leading"),
-            leaderless: gauge!("raftstore_partitions_leaderless"),
+            monitor: Monitor::new(node),
         }
     }
 
@@ -73,9 +69,6 @@ impl<'a> Ticker<'a> {
                 *last_taken = now;
             }
         }
-        let census = peers.mailboxes.census();
-        self.partitions.set(census.partitions as f64);
-        self.leading.set(census.leading as f64);
-        self.leaderless.set(census.leaderless as f64);
+        self.monitor.tick(now);
     }
 }

@@ -63,10 +63,7 @@ pub(crate) fn recover(path: &Path, options: Options) -> Result<Shared, Error> {
         segments: Segments::new(segments, options.max_mappings),
         pool: Pool::new(options.journal_bytes, replay.files, manifest.replay_from, replay.end),
         catalog: Catalog::new(table, manifest.replay_from, replay.frames),
-        checkpointer: Mutex::new(Checkpointer {
-            next_segment: manifest.next_segment,
-            is_closed: false,
-        }),
+        checkpointer: Mutex::new(Checkpointer::new(manifest.next_segment)),
         health: Health::new(options.on_failure),
     })
 }

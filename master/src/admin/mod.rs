@@ -36,6 +36,7 @@ pub(crate) fn deadline() -> Deadline {
 }
 
 /// The members that this node hears. That is more recent than their committed health.
+#[derive(PartialEq)]
 pub(crate) struct Live(HashSet<NodeId>);
 
 impl Live {

@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use tracing::warn;
 
 use super::Setting;
 use super::file::Keys;
@@ -13,7 +12,7 @@ const RENAMED: [(&str, &str); 3] =
     [("clusterName", "cluster-name"), ("walDir", "data-dir"), ("storeDir", "store-dir")];
 
 /// If the file is CubeFS's, takes every key that is not also ours.
-pub(super) fn translate(keys: &mut Keys) -> Result<Vec<Setting>> {
+pub(super) fn translate(keys: &mut Keys, warnings: &mut Vec<String>) -> Result<Vec<Setting>> {
     if !TELLTALES.iter().any(|&key| keys.values.contains_key(key)) {
         return Ok(Vec::new());
     }
@@ -34,7 +33,7 @@ pub(super) fn translate(keys: &mut Keys) -> Result<Vec<Setting>> {
     let unused =
         keys.values.extract_if(.., |key, _| !is_ours(key)).map(|(key, _)| key).collect_vec();
     if !unused.is_empty() {
-        warn!("{} has keys that are not used: {unused:?}", keys.path.display());
+        warnings.push(format!("{} has keys that are not used: {unused:?}", keys.path.display()));
     }
     Ok(settings)
 }

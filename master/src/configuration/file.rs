@@ -16,7 +16,7 @@ pub(super) struct Keys<'a> {
     pub(super) values: BTreeMap<String, Value>,
 }
 
-pub(super) fn settings(path: &Path) -> Result<Vec<Setting>> {
+pub(super) fn settings(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<Setting>> {
     let is_toml = path.extension().is_some_and(|extension| extension == "toml");
     let (format, name) =
         if is_toml { (FileFormat::Toml, "TOML") } else { (FileFormat::Json, "JSON") };
@@ -26,7 +26,7 @@ pub(super) fn settings(path: &Path) -> Result<Vec<Setting>> {
     let mut keys = Keys { path, values: values.into_iter().collect() };
     ensure!(!keys.values.contains_key(CONFIG), "the key {CONFIG:?} cannot name another file");
 
-    let mut settings = cubefs::translate(&mut keys)?;
+    let mut settings = cubefs::translate(&mut keys, warnings)?;
     for key in keys.values.keys().cloned().collect_vec() {
         settings.extend(keys.take(&key)?.map(|value| keys.setting(&key, &key, value)));
     }

@@ -34,14 +34,16 @@ struct Setting {
     origin: String,
 }
 
-/// Reads the command line, and for `serve` the other two sources as well.
+/// Reads the command line, and for `serve` the other two sources as well. The log has no format
+/// until then, so what should be logged is added to `warnings`.
 pub(crate) fn load(
     mut arguments: Vec<OsString>,
     variables: impl IntoIterator<Item = (OsString, OsString)>,
+    warnings: &mut Vec<String>,
 ) -> Result<Command, clap::Error> {
     let partial = Command::command().ignore_errors(true).try_get_matches_from(&arguments)?;
     if let Some(flags) = partial.subcommand_matches("serve") {
-        let further = further_flags(flags, variables)
+        let further = further_flags(flags, variables, warnings)
             .map_err(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")))?;
         arguments.extend(further.into_iter().map(OsString::from));
     }
@@ -51,11 +53,12 @@ pub(crate) fn load(
 fn further_flags(
     flags: &ArgMatches,
     variables: impl IntoIterator<Item = (OsString, OsString)>,
+    warnings: &mut Vec<String>,
 ) -> Result<Vec<String>> {
     let variables = variables::settings(variables)?;
     let named = variables.iter().find(|it| it.name == CONFIG).map(|it| PathBuf::from(&it.value));
     let keys = match flags.get_one(CONFIG).or(named.as_ref()) {
-        Some(path) => file::settings(path).with_context(|| path.display().to_string())?,
+        Some(path) => file::settings(path, warnings).with_context(|| path.display().to_string())?,
         None => Vec::new(),
     };
 

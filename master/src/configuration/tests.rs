@@ -16,7 +16,11 @@ fn serve(flags: &str, variables: &str, file: Option<(&str, &str)>) -> Result<Ser
         arguments.extend(["-c".into(), folder.path().join(name).into()]);
     }
     let variables = variables.split_whitespace().map(|word| word.split_once('=').unwrap());
-    match load(arguments, variables.map(|(name, value)| (name.into(), value.into()))) {
+    match load(
+        arguments,
+        variables.map(|(name, value)| (name.into(), value.into())),
+        &mut Vec::new(),
+    ) {
         Ok(Command::Serve(options)) => Ok(*options),
         Ok(other) => panic!("{other:?}"),
         Err(error) => Err(error.to_string()),

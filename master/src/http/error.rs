@@ -34,6 +34,14 @@ pub(super) enum Kind {
 }
 
 impl Kind {
+    /// Those that are no fault of the request's.
+    pub(super) const OF_THE_CLUSTER: [Self; 5] =
+        [Self::NoLeader, Self::Overloaded, Self::DiskFull, Self::OutcomeUnknown, Self::VolumeFull];
+
+    pub(super) fn counter(self) -> metrics::Counter {
+        metrics::counter!("master_http_errors_total", "error" => self.status_and_code().1)
+    }
+
     fn status_and_code(self) -> (StatusCode, &'static str) {
         match self {
             Self::BadRequest => (StatusCode::BAD_REQUEST, "bad_request"),
@@ -132,8 +140,8 @@ impl From<RouteError> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
+        self.kind.counter().increment(1);
         let (status, body) = self.into_parts();
-        metrics::counter!("master_http_errors_total", "error" => body.error).increment(1);
         let mut response = (status, Json(body)).into_response();
         if matches!(status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));

@@ -7,6 +7,7 @@ mod catalogue;
 mod data;
 mod error;
 mod gate;
+mod gauges;
 mod guard;
 mod listener;
 mod page;

@@ -7,12 +7,11 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use metrics::gauge;
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::catalogue;
+use super::{catalogue, gauges};
 use crate::node::Node;
 
 const BUCKET_SECONDS: [f64; 14] =
@@ -27,6 +26,7 @@ static EXPORTER: OnceLock<PrometheusHandle> = OnceLock::new();
 pub(crate) fn install_exporter() -> Result<(), BuildError> {
     let handle = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.install_recorder()?;
     let exporter = EXPORTER.get_or_init(|| handle);
+    gauges::register();
     tokio::spawn(async move {
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
@@ -69,12 +69,7 @@ async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {
 /// The node's metrics
 #[utoipa::path(get, path = "/metrics", tag = "views", responses((status = 200, description = "Prometheus text")))]
 async fn metrics(State(node): State<Arc<Node>>) -> impl IntoResponse {
-    let view = node.metadata.view();
-    gauge!("master_ready").set(u8::from(node.obstacle().is_none()));
-    gauge!("master_volumes").set(view.volumes.len() as f64);
-    gauge!("master_moving_partitions").set(view.moving.len() as f64);
-    gauge!("master_nodes").set(view.members().count() as f64);
-    gauge!("master_live_nodes").set(node.heard_nodes().len() as f64);
+    gauges::refresh(&node);
     let text = render_metrics();
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }

@@ -63,7 +63,7 @@ fn users_and_limits_hold_on_every_node_even_one_that_joins_by_snapshot() {
     });
     cluster.restart([4]);
     assert!(
-        cluster.node(4).metric("master_snapshots_restored_total{machine=\"metadata\"}").is_some()
+        cluster.node(4).metric("master_snapshots_restored_total{machine=\"metadata\"}") > Some(0.0)
     );
     cluster.kill([cluster.metadata_leader()]);
 

@@ -85,9 +85,8 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
             returned.read("vol", &format!("{}-19?consistency=stale", rounds - 1)).is_some()
         });
         let restored = |machine| {
-            returned
-                .metric(&format!("master_snapshots_restored_total{{machine=\"{machine}\"}}"))
-                .is_some()
+            returned.metric(&format!("master_snapshots_restored_total{{machine=\"{machine}\"}}"))
+                > Some(0.0)
         };
         if rounds == 1 {
             wait_until("the erasure", || cluster.process(3).output().contains("erased the data"));

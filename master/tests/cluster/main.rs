@@ -12,6 +12,7 @@ mod failures;
 mod harness;
 mod help;
 mod http;
+mod monitoring;
 mod nodes;
 mod page;
 mod placing;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Runner;
 use super::runner::contain;
 use crate::lifetime::Manner;
+use crate::monitor::REPLICA_FAILURES;
 use crate::partition::Promise;
 use crate::replica::Replica;
 use crate::worker::Ending;
@@ -31,6 +32,7 @@ impl Closing {
             Ending::Stop | Ending::ShutDown(_) | Ending::NodeFailed(_) => result.clone().err(),
         };
         if let Some(error) = failure {
+            metrics::counter!(REPLICA_FAILURES).increment(1);
             tracing::error!(%partition, "{}", error.to_string().escape_debug());
             replica.node.publish(Event::Fatal { partition: Some(partition), error });
         }

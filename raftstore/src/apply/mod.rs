@@ -12,7 +12,7 @@ mod saving;
 
 pub(crate) use closing::Closing;
 pub(crate) use opening::{Opened, Opener};
-pub(crate) use pool::Pool;
+pub(crate) use pool::{POOL_BACKLOG_BYTES, Pool};
 pub(crate) use queue::{Queue, Task};
 pub(crate) use runner::Runner;
 pub(crate) use saving::{Save, Saved, Turn};

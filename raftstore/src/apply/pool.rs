@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use consensus::Instant;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
+use metrics::{Histogram, histogram};
 use parking_lot::Mutex;
 
 use super::runner::{Scratch, serve};
@@ -23,7 +24,7 @@ const MAX_THREADS_WITH_STUCK: usize = 256;
 /// How long a thread other than the last stays without work.
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 /// Past this many bytes of entries in all queues, a replica that is behind at all is given no more.
-const BACKLOG_BYTES: usize = 128 << 20;
+pub(crate) const POOL_BACKLOG_BYTES: usize = 128 << 20;
 
 enum Wake {
     Work,
@@ -50,6 +51,7 @@ pub(crate) struct Pool {
     /// The same for an earlier tick, with its time, until it has been reached.
     overdue: Mutex<(u64, Instant)>,
     backlog_bytes: AtomicUsize,
+    pub(super) apply_seconds: Histogram,
 }
 
 impl Pool {
@@ -62,6 +64,7 @@ impl Pool {
             due: AtomicU64::new(0),
             overdue: Mutex::default(),
             backlog_bytes: AtomicUsize::new(0),
+            apply_seconds: histogram!("raftstore_apply_seconds"),
         })
     }
 
@@ -78,7 +81,7 @@ impl Pool {
 
     /// Returns whether the queues hold too much.
     pub(super) fn add_backlog(&self, bytes: usize) -> bool {
-        self.backlog_bytes.fetch_add(bytes, Relaxed) > BACKLOG_BYTES
+        self.backlog_bytes.fetch_add(bytes, Relaxed) > POOL_BACKLOG_BYTES
     }
 
     pub(super) fn remove_backlog(&self, bytes: usize) {
@@ -90,8 +93,12 @@ impl Pool {
         self.runnable.1.is_empty()
     }
 
+    pub(crate) fn backlog_bytes(&self) -> usize {
+        self.backlog_bytes.load(Relaxed)
+    }
+
     pub(crate) fn is_behind(&self) -> bool {
-        self.backlog_bytes.load(Relaxed) > BACKLOG_BYTES
+        self.backlog_bytes() > POOL_BACKLOG_BYTES
     }
 
     /// The pool's part of a tick: finds state machines that are stuck, and replicas that are waiting.

@@ -4,11 +4,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use consensus::{Entry, SnapshotMeta};
 
 use super::{Closing, Opener, Save};
+use crate::monitor::STALLS;
 use crate::replica::Replica;
 use crate::request::Responder;
 use crate::snapshot::Content;
@@ -24,6 +26,8 @@ pub(crate) enum Task {
         first: Index,
         entries: Vec<Entry>,
         bytes: usize,
+        /// When it was queued, if it is in the sample that is timed.
+        queued: Option<Instant>,
     },
     /// A query; with `None`, a read barrier.
     Read(Option<Bytes>, Responder),
@@ -84,6 +88,7 @@ impl Replica {
         first: Index,
         entries: Vec<Entry>,
         bytes: usize,
+        queued: Option<Instant>,
         waiters: impl Iterator<Item = (Index, Responder)>,
     ) -> bool {
         let pool_is_behind = self.mailbox().pool.add_backlog(bytes);
@@ -93,7 +98,7 @@ impl Replica {
         let was_behind = queue.backlog_bytes > 0;
         queue.backlog_bytes += bytes;
         queue.paused |= was_behind && (pool_is_behind || queue.backlog_bytes > BACKLOG_BYTES);
-        self.push(&mut queue, Task::Apply { first, entries, bytes });
+        self.push(&mut queue, Task::Apply { first, entries, bytes, queued });
         let (paused, unanswerable) =
             (queue.paused, queue.stalled.then(|| std::mem::take(&mut queue.waiters)));
         drop((queue, unanswerable));
@@ -167,6 +172,7 @@ impl Replica {
             .partition::<VecDeque<_>, _>(|task| matches!(task, Task::Read(..)));
         queue.tasks = others;
         drop((queue, waiters));
+        metrics::counter!(STALLS).increment(1);
         tracing::warn!(partition = %self.id, "its state machine is stuck, so the replica will not lead until that moves");
         reads.into_iter().for_each(|read| self.enqueue(read));
         self.tell_worker(Worker::on_apply_news);

@@ -127,7 +127,12 @@ impl Runner {
         scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
         match task {
-            Task::Apply { first, entries, .. } => self.apply(replica, first, entries, scratch)?,
+            Task::Apply { first, entries, queued, .. } => {
+                self.apply(replica, first, entries, scratch)?;
+                if let Some(queued) = queued {
+                    replica.mailbox().pool.apply_seconds.record(queued.elapsed());
+                }
+            }
             Task::Read(None, responder) => responder.respond(Ok(Bytes::new())),
             Task::Read(Some(query), responder) => {
                 responder.respond(match self.machine.query(&query) {

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::channel::{Channel, SNAPSHOT_PRIORITY};
 
-const MAX_QUEUED_BYTES: usize = 256 << 20;
+pub(crate) const MAX_QUEUED_BYTES: usize = 256 << 20;
 /// What a budget is charged for a frame on top of its length, so that tiny frames are bounded too.
 pub(super) const FRAME_OVERHEAD_BYTES: usize = 128;
 const MAX_FRAMES_PER_WRITE: usize = 256;
@@ -70,9 +70,13 @@ impl Link {
         self.0.connection.rtt()
     }
 
+    pub(crate) fn queued_bytes(&self) -> usize {
+        self.0.queued_bytes.load(Ordering::Relaxed)
+    }
+
     /// Whether so much is waiting to be sent that only what Raft's windows admit should be added.
     pub(crate) fn is_congested(&self) -> bool {
-        self.0.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES / 4
+        self.queued_bytes() > MAX_QUEUED_BYTES / 4
     }
 
     /// Ends the link, discarding what is queued. The first reason given is logged on both nodes.

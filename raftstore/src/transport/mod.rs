@@ -32,7 +32,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::channel::Channel;
-pub(crate) use self::link::Link;
+pub(crate) use self::link::{Link, MAX_QUEUED_BYTES};
 use self::peer::Peer;
 use self::quic::Quic;
 pub(crate) use self::receive::Permit;

@@ -77,12 +77,13 @@ impl Peer {
             return;
         }
         tracing::info!(peer = %self.node, link = %link.id(), "link up");
+        let ended_links = counter!("raftstore_transport_ended_links_total");
         shared.reported.clear(self.node);
         shared.inbound.link_up(link.clone());
         receive::deliver(&link, &shared.inbound).await;
         let reason = link.end_reason();
         tracing::info!(peer = %self.node, link = %link.id(), reason, "link down");
-        counter!("raftstore_transport_ended_links_total").increment(1);
+        ended_links.increment(1);
         shared.inbound.link_down(self.node, link.id());
     }
 

@@ -11,6 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Worker;
 use crate::apply::{Opened, Save, Saved, Task, Turn};
+use crate::monitor::SNAPSHOT_FAILURES;
 use crate::node::group;
 use crate::partition::Promise;
 use crate::snapshot::{Content, INLINE_BYTES};
@@ -66,7 +67,7 @@ pub(super) struct Compactor {
 /// The log of all of a worker's replicas.
 #[derive(Default)]
 pub(super) struct LogBudget {
-    bytes: u64,
+    pub(super) bytes: u64,
     next_sweep: Instant,
 }
 
@@ -284,6 +285,7 @@ impl Worker {
                 fresh = Some((meta, content));
             }
             Saved::Failed(error) => {
+                metrics::counter!(SNAPSHOT_FAILURES).increment(1);
                 tracing::warn!(partition = %id, "cannot write a snapshot, so the log is kept: {error}");
                 compactor.schedule(&self.node.config);
                 return self.fail_wants(

@@ -17,6 +17,8 @@ impl Worker {
             Event::SendSnapshot(to, header) => self.on_snapshot_needed(id, to, header),
             Event::View(view) => self.on_view(id, view),
             Event::Deposed(committed) => {
+                self.timing.committed(id, committed);
+                self.timing.forget(id);
                 if let Some(hosted) = self.hosted.get_mut(&id) {
                     hosted.waiters.retain(|(index, _)| *index <= committed);
                 }
@@ -31,15 +33,17 @@ impl Worker {
             return;
         };
         hosted.replica.committed.set(committed);
+        self.timing.committed(id, committed);
         if entries.is_empty() {
             return;
         }
         self.counters.entries_committed.increment(entries.len() as u64);
         let last = first + (entries.len() as u64 - 1);
         let bytes = entries.iter().map(Entry::weight).sum();
+        let queued = self.timing.queued(self.now);
         let waiters =
             std::iter::from_fn(|| hosted.waiters.pop_front_if(|(index, _)| *index <= last));
-        if hosted.replica.enqueue_entries(first, entries, bytes, waiters) {
+        if hosted.replica.enqueue_entries(first, entries, bytes, queued, waiters) {
             self.shard.pause_apply(id, true);
         }
         self.warm.insert(hosted);
@@ -73,6 +77,8 @@ impl Worker {
         (hosted.leader, hosted.term) = (leader, term);
         if is_news {
             self.counters.leader_changes.increment(u64::from(leader.is_some()));
+            self.counters.elections_won.increment(u64::from(leader == Some(self.node.id())));
+            self.census.leader_changes += 1;
             hosted.replica.enqueue(Task::Leader(leader, term));
             self.node.publish(crate::Event::Leader { partition: id, leader, term });
             self.retry_parked(id);

@@ -212,6 +212,7 @@ impl Worker {
             self.census.change(self.node.id(), hosted.leader, None);
             self.census.leaderless -= 1;
             self.census.partitions -= 1;
+            self.timing.forget(partition);
             replica.view.lock().leader = None;
             let snapshot = hosted.compactor.end(&closing.ending.error(), &mut self.log_budget);
             if let Some(snapshot) = snapshot.filter(|_| is_deleted) {

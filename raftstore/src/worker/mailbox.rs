@@ -45,6 +45,10 @@ pub(crate) struct Census {
     pub(crate) partitions: usize,
     pub(crate) leading: usize,
     pub(crate) leaderless: usize,
+    /// How often one has found a leader or lost it, since the start.
+    pub(crate) leader_changes: u64,
+    /// The size of their logs, as of the last tick.
+    pub(crate) log_bytes: u64,
 }
 
 impl Census {
@@ -186,6 +190,8 @@ impl Mailboxes {
                 partitions: all.partitions + one.partitions,
                 leading: all.leading + one.leading,
                 leaderless: all.leaderless + one.leaderless,
+                leader_changes: all.leader_changes + one.leader_changes,
+                log_bytes: all.log_bytes + one.log_bytes,
             }
         })
     }

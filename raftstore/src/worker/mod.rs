@@ -14,6 +14,7 @@ mod outbound;
 mod routing;
 mod serving;
 mod snapshots;
+mod timing;
 mod turn;
 mod warm;
 
@@ -37,11 +38,11 @@ use fetching::Fetches;
 pub(crate) use hosting::Ending;
 use hosting::Lifecycle;
 use journal::Journal;
-use mailbox::Census;
-pub(crate) use mailbox::{Arrival, Input, Mailbox, Mailboxes};
+pub(crate) use mailbox::{Arrival, Census, Input, Mailbox, Mailboxes};
 use outbound::Outbound;
 use routing::Router;
 use serving::Awaited;
+use timing::Timing;
 use warm::Warm;
 
 /// What a worker keeps of a replica besides its Raft state.
@@ -62,6 +63,7 @@ struct Counters {
     proposals: Counter,
     entries_committed: Counter,
     leader_changes: Counter,
+    elections_won: Counter,
     snapshots_taken: Counter,
     snapshots_installed: Counter,
 }
@@ -90,6 +92,7 @@ pub(crate) struct Worker {
     log_budget: LogBudget,
     lifecycle: Lifecycle,
     counters: Counters,
+    timing: Timing,
     exiting: bool,
 }
 
@@ -119,9 +122,11 @@ impl Worker {
                 proposals: counter!("raftstore_proposals_total"),
                 entries_committed: counter!("raftstore_entries_committed_total"),
                 leader_changes: counter!("raftstore_leader_changes_total"),
+                elections_won: counter!("raftstore_elections_won_total"),
                 snapshots_taken: counter!("raftstore_snapshots_taken_total"),
                 snapshots_installed: counter!("raftstore_snapshots_installed_total"),
             },
+            timing: Timing::new(),
             exiting: false,
             node,
         }
@@ -147,6 +152,7 @@ impl Worker {
         self.shard.tick();
         self.retry_all_parked();
         self.keep_log_in_budget();
+        self.census.log_bytes = self.log_budget.bytes;
         self.fetches.tick();
         self.warm.sweep(self.now, &mut self.hosted);
     }

@@ -67,6 +67,7 @@ impl Worker {
         match self.shard.propose(id, command) {
             Ok(index) => {
                 self.counters.proposals.increment(1);
+                self.timing.proposed(id, index, self.now);
                 hosted.waiters.push_back((index, queued.request.responder));
                 None
             }

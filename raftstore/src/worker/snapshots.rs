@@ -13,6 +13,7 @@ use super::Worker;
 use super::compaction::Want;
 use crate::apply::Task;
 use crate::format::call::{Call, CallBody, Offer};
+use crate::monitor::SNAPSHOT_FAILURES;
 use crate::node::group;
 use crate::snapshot::{Content, SnapshotFile, Store, transfer};
 use crate::transport::Link;
@@ -114,6 +115,7 @@ impl Worker {
             work.is_suspect |= sent.is_err();
         }
         if let Err(error) = &sent {
+            metrics::counter!(SNAPSHOT_FAILURES).increment(1);
             tracing::warn!(partition = %id, peer = %to, "a snapshot was not delivered: {error}");
         }
         self.shard.snapshot_sent(id, to, sent.is_ok());

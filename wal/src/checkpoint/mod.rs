@@ -39,6 +39,19 @@ pub(crate) enum Scope {
 pub(crate) struct Checkpointer {
     pub(crate) next_segment: u64,
     pub(crate) is_closed: bool,
+    segment_bytes: metrics::Counter,
+    seconds: metrics::Histogram,
+}
+
+impl Checkpointer {
+    pub(crate) fn new(next_segment: u64) -> Self {
+        Self {
+            next_segment,
+            is_closed: false,
+            segment_bytes: metrics::counter!("raftstore_wal_segment_bytes_total"),
+            seconds: metrics::histogram!("raftstore_wal_checkpoint_seconds"),
+        }
+    }
 }
 
 /// Checkpoints every frame that is durable now.
@@ -94,7 +107,7 @@ fn attempt(
             return Err(error);
         }
     };
-    metrics::counter!("raftstore_wal_segment_bytes_total").increment(copier.copied_bytes);
+    checkpointer.segment_bytes.increment(copier.copied_bytes);
 
     shared.control.publish(|manifest| {
         manifest.replay_from = overlay.end();
@@ -113,7 +126,7 @@ fn attempt(
     if extent.generation != old.generation {
         shared.folder.discard(&table::file_name(old));
     }
-    metrics::histogram!("raftstore_wal_checkpoint_seconds").record(started.elapsed());
+    checkpointer.seconds.record(started.elapsed());
     Ok(())
 }
 

@@ -19,6 +19,7 @@ use utoipa_axum::routes;
 
 use super::ApiError;
 use crate::node::Node;
+pub(super) use request::register_latencies;
 
 /// The most items in a page or a batch.
 const MAX_ITEMS: u32 = 10_000;

@@ -42,6 +42,10 @@ static LATENCY: LazyLock<[Histogram; 7]> = LazyLock::new(|| {
         .map(|route| metrics::histogram!("master_key_request_seconds", "operation" => route))
 });
 
+pub(in crate::http) fn register_latencies() {
+    LazyLock::force(&LATENCY);
+}
+
 impl Route {
     /// What its body is called, and the most that it may hold.
     fn body_limit(self) -> (&'static str, usize) {

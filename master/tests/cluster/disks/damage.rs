@@ -116,7 +116,7 @@ fn fault_23_a_damaged_replica_is_kept_until_a_quorum_stands_without_it() {
     wait_until("it to be reported", || damaged() == json!([2]));
     // This takes longer than an attempt at rebuilding.
     node.get(&format!("/v1/volumes/vol/keys/{}", keys[10])).assert_error(503, "no_leader", "");
-    assert!(segment.exists() && node.metric(REBUILT).is_none());
+    assert!(segment.exists() && node.metric(REBUILT) == Some(0.0));
 
     cluster.restart([2]);
     wait_until("a rebuild", || node.metric(REBUILT) == Some(1.0));
