@@ -31,8 +31,11 @@ fn empty_the_store(cluster: &Cluster, node: u16) {
 fn filled(size: u16, flags: &[&str], engine: &str) -> (Cluster, Vec<String>) {
     let (cluster, keys) = (Cluster::start_with(size, flags), keys("key", 20));
     Volume::create(&cluster.node(1), "vol", &format!("dpCount=1&engine={engine}"));
-    write_all(&cluster.node(1), "vol", &keys, VALUE_BYTES);
-    cluster.nodes().iter().for_each(|node| assert_holds(node, "vol", &keys, VALUE_BYTES));
+    // A replica's first snapshot holds all that it applies at once, and the log under it is not read.
+    for keys in [&keys[..1], &keys[1..]] {
+        write_all(&cluster.node(1), "vol", keys, VALUE_BYTES);
+        cluster.nodes().iter().for_each(|node| assert_holds(node, "vol", keys, VALUE_BYTES));
+    }
     (cluster, keys)
 }
 
