@@ -9,6 +9,7 @@
 
 mod address;
 mod admin;
+mod backup;
 mod census;
 mod cli;
 mod client;

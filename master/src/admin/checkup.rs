@@ -134,6 +134,11 @@ impl Checkup {
         problems.extend(
             full.map(|volume| format!("volume {} has reached its capacity", volume.settings.name)),
         );
+        let unfinished = view.volumes.values().filter(|it| view.awaited_backup(it).is_some());
+        problems.extend(unfinished.take(EXAMPLES).map(|volume| {
+            let name = &volume.settings.name;
+            format!("volume {name} is being restored: if that has stopped, run `master restore` again or delete the volume")
+        }));
         problems
     }
 }

@@ -7,6 +7,7 @@ mod checkup;
 mod failure;
 mod nodes;
 mod partitions;
+mod stopping;
 mod users;
 mod volumes;
 
@@ -24,8 +25,14 @@ pub(crate) use checkup::Checkup;
 pub(crate) use failure::{Code, Failure};
 pub(crate) use nodes::{NodeName, check_room_for_node};
 pub(crate) use partitions::{Relocation, find_partition};
-pub(crate) use volumes::{CapacityChange, MAX_REPLICAS, NewVolume, VolumeUpdate, authorize};
+pub(crate) use stopping::{Inquiry, STOPPING_ROUTE};
+pub(crate) use users::check_room_for_user;
+pub(crate) use volumes::{
+    CapacityChange, MAX_PARTITIONS, MAX_REPLICAS, NewVolume, VolumeUpdate, authorize, staying_nodes,
+};
 
+/// Of a volume or a user.
+pub(crate) const MAX_DESCRIPTION_BYTES: usize = 1024;
 /// How long a request waits for the metadata group.
 const METADATA_TIME: Duration = Duration::from_secs(5);
 /// How long it then waits for what it has set in motion.

@@ -6,7 +6,7 @@ use crate::node::Node;
 
 const MAX_USERS: usize = 100_000;
 
-pub(super) fn check_room_for_user(view: &View, id: &UserId) -> Result<(), Failure> {
+pub(crate) fn check_room_for_user(view: &View, id: &UserId) -> Result<(), Failure> {
     if view.users.len() >= MAX_USERS && !view.users.contains_key(id) {
         return Code::Other
             .refuse(format!("the cluster has {MAX_USERS} users, which is the limit"));

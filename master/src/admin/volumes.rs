@@ -19,6 +19,7 @@ use crate::planner::{self, Health};
 use crate::survey::deadline_for;
 
 pub(crate) const MAX_REPLICAS: u8 = 7;
+pub(crate) const MAX_PARTITIONS: u32 = 100_000;
 const DEFAULT_REPLICAS: u8 = 3;
 const MAX_VOLUMES: usize = 10_000;
 
@@ -60,7 +61,7 @@ pub(crate) fn authorize<'a>(
     Ok(volume)
 }
 
-fn staying_nodes(view: &View) -> usize {
+pub(crate) fn staying_nodes(view: &View) -> usize {
     view.members().filter(|node| node.stage == Stage::Member).count()
 }
 
@@ -96,9 +97,13 @@ impl Node {
         };
         self.metadata.decide(deadline(), create).await?;
         drop(turn);
+        self.await_leaders(&new.settings.name).await
+    }
 
+    /// For a volume that has just been created.
+    pub(crate) async fn await_leaders(&self, name: &VolumeName) -> Result<(), Failure> {
         let view = self.view_after_change().await?;
-        let volume = view.volumes.get(&new.settings.name).ok_or(Refusal::NoVolume)?;
+        let volume = view.volumes.get(name).ok_or(Refusal::NoVolume)?;
         let reconciled = self.readiness.wait_for(|pass| pass.revision >= view.revision());
         deadline_for(volume, SETTLING_TIME).limit(reconciled).await;
         let found = self.survey(&view, volume, SETTLING_TIME).await;
@@ -110,12 +115,12 @@ impl Node {
         let silent = view.members().map(|node| node.id).filter(|&node| !live.has(node));
         Code::Other.refuse(format!(
             "the volume was created, but {leaderless} of its {} partitions have no leader yet; silent nodes: [{}]",
-            new.partitions,
+            volume.partitions(),
             numbers(&silent.collect_vec())
         ))
     }
 
-    fn creation(&self, view: &View, new: &NewVolume) -> Result<Change, Failure> {
+    pub(crate) fn creation(&self, view: &View, new: &NewVolume) -> Result<Change, Failure> {
         let NewVolume { settings, partitions, .. } = new;
         if view.volumes.contains_key(&settings.name) {
             return Err(Refusal::DuplicateVolume.into());

@@ -66,6 +66,8 @@ pub(super) struct Connection {
     scheme: &'static str,
     authorization: Option<HeaderValue>,
     agent: Agent,
+    /// For each answer.
+    pub(super) timeout: Duration,
 }
 
 impl Connection {
@@ -100,6 +102,7 @@ impl Connection {
             scheme: if is_https { "https" } else { "http" },
             authorization,
             agent,
+            timeout,
         })
     }
 

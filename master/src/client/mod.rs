@@ -4,13 +4,17 @@
 //! and nothing has changed, unless it is an [`OutcomeUnknown`].
 
 mod admin;
+mod backup;
 mod cluster;
 mod connection;
+mod courier;
 mod kv;
 mod nodes;
 pub(crate) mod output;
 mod partitions;
 mod progress;
+mod restore;
+mod stopping;
 mod users;
 mod volumes;
 
@@ -31,7 +35,7 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 pub(crate) enum Command {
     /// See how a running cluster is
     Cluster(Group<cluster::Action>),
-    /// List, remove or replace nodes
+    /// List, remove or replace nodes, or ask if one is safe to stop
     Node(Group<nodes::Action>),
     /// Create, inspect, change or delete volumes
     Volume(Group<volumes::Action>),
@@ -41,6 +45,10 @@ pub(crate) enum Command {
     User(Group<users::Action>),
     /// Put, get, delete or scan the keys of a volume
     Kv(Group<kv::Action>),
+    /// Copy the users and volumes of a running cluster to a file
+    Backup(backup::Options),
+    /// Make the users and volumes of a backup in a running cluster
+    Restore(restore::Options),
 }
 
 impl Command {
@@ -52,6 +60,8 @@ impl Command {
             Self::Partition(group) => group.run(partitions::run),
             Self::User(group) => group.run(users::run),
             Self::Kv(group) => group.run(kv::run),
+            Self::Backup(options) => backup::run(options),
+            Self::Restore(options) => restore::run(options),
         }
     }
 }
@@ -61,6 +71,12 @@ impl Command {
 pub(crate) struct Group<Action: Subcommand> {
     #[command(subcommand)]
     action: Action,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, Args)]
+struct Common {
     /// Nodes to ask; the next is tried if one cannot help
     #[arg(long, global = true, help_heading = "Common options", env = "MASTER_ADDR")]
     #[arg(value_name = "HOST:PORT,...", value_delimiter = ',', default_value = "127.0.0.1:17010")]
@@ -84,13 +100,20 @@ pub(crate) struct Group<Action: Subcommand> {
 
 impl<Action: Subcommand> Group<Action> {
     fn run(self, act: impl FnOnce(Action, &Connection, Output) -> Result<()>) -> Result<()> {
+        let (connection, output) = self.common.open()?;
+        act(self.action, &connection, output)
+    }
+}
+
+impl Common {
+    fn open(self) -> Result<(Connection, Output)> {
         let connection = Connection::new(
             self.addr,
             self.token_file.as_deref(),
             self.tls_ca.as_deref(),
             self.timeout,
         )?;
-        act(self.action, &connection, if self.json { Output::Json } else { Output::Text })
+        Ok((connection, if self.json { Output::Json } else { Output::Text }))
     }
 }
 

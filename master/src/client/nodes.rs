@@ -10,7 +10,7 @@ use super::admin::{Call, Data};
 use super::cluster::{Node, State, Status};
 use super::connection::Connection;
 use super::output::Output;
-use super::progress;
+use super::{progress, stopping};
 use crate::admin::NodeName;
 
 /// A node that is already running with an empty folder rejoins well within this.
@@ -27,6 +27,14 @@ pub(crate) enum Action {
         /// Return once the work has begun
         #[arg(long)]
         no_wait: bool,
+    },
+    /// Exit 0 only if every partition and the metadata group have a caught-up quorum without a node
+    SafeToStop {
+        /// Its id or address
+        node: NodeName,
+        /// Ask again until it is safe, for up to --timeout
+        #[arg(long)]
+        wait: bool,
     },
     /// Keep a node that is being removed
     Keep {
@@ -47,13 +55,16 @@ pub(crate) enum Action {
 }
 
 pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Result<()> {
-    let Data { view: status, mut json } = Status::fetch(connection)?;
+    let fetch_status = || Status::fetch(connection).map(|data| data.view);
     let message = match action {
+        Action::SafeToStop { node, wait } => return stopping::run(&node, wait, connection, output),
         Action::List => {
+            let Data { view: status, mut json } = Status::fetch(connection)?;
             let nodes = Data { view: status, json: json["Nodes"].take() };
             return output.show(&nodes, Status::node_table);
         }
         Action::Remove { node, no_wait } => {
+            let status = fetch_status()?;
             let node = status.node(&node)?;
             let call = Call::change("/dataNode/decommission").with("id", node.id);
             let begun = call.message(connection)?;
@@ -61,9 +72,10 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
         }
         Action::Keep { node } => {
             let call = Call::change("/dataNode/cancelDecommission");
-            call.with("id", status.node(&node)?.id).message(connection)?
+            call.with("id", fetch_status()?.node(&node)?.id).message(connection)?
         }
         Action::Replace { node, force, no_wait } => {
+            let status = fetch_status()?;
             let node = status.node(&node)?;
             let call = Call::change("/dataNode/replace").with("id", node.id).with("force", force);
             let begun = call.message(connection)?;

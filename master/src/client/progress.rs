@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::admin::Data;
 use super::connection::{Connection, OutcomeUnknown};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Long enough for an election, or a node's restart.
 const MAX_SILENCE: Duration = Duration::from_secs(15);
 
@@ -23,6 +23,20 @@ pub(super) fn spinner(message: String) -> ProgressBar {
 pub(super) fn bar(message: String, replicas: u64) -> ProgressBar {
     let bar = start(message, "{spinner} {msg} {bar:30} {pos}/{len} replicas {elapsed}");
     bar.set_length(replicas);
+    bar
+}
+
+/// For work on so many bytes.
+pub(super) fn bytes(message: String, bytes: u64) -> ProgressBar {
+    let bar = start(message, "{spinner} {msg} {bar:30} {bytes}/{total_bytes} {elapsed}");
+    bar.set_length(bytes);
+    bar
+}
+
+/// For work on so many partitions.
+pub(super) fn partitions(message: String, partitions: u64) -> ProgressBar {
+    let bar = start(message, "{spinner} {msg} {bar:30} {pos}/{len} partitions {elapsed}");
+    bar.set_length(partitions);
     bar
 }
 

@@ -29,6 +29,7 @@ pub(super) enum Kind {
     NoLeader,
     Overloaded,
     DiskFull,
+    Restoring,
     OutcomeUnknown,
     VolumeFull,
 }
@@ -58,6 +59,7 @@ impl Kind {
             Self::NoLeader => (StatusCode::SERVICE_UNAVAILABLE, "no_leader"),
             Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::DiskFull => (StatusCode::SERVICE_UNAVAILABLE, "disk_full"),
+            Self::Restoring => (StatusCode::SERVICE_UNAVAILABLE, "restoring"),
             Self::OutcomeUnknown => (StatusCode::GATEWAY_TIMEOUT, "outcome_unknown"),
             Self::VolumeFull => (StatusCode::INSUFFICIENT_STORAGE, "volume_full"),
         }
@@ -120,6 +122,7 @@ impl From<RouteError> for ApiError {
     fn from(error: RouteError) -> Self {
         let kind = match &error {
             RouteError::NoVolume => Kind::NoVolume,
+            RouteError::Restoring => Kind::Restoring,
             RouteError::VolumeFull => Kind::VolumeFull,
             RouteError::KeyReused => Kind::KeyReused,
             RouteError::OutcomeUnknown => Kind::OutcomeUnknown,

@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod backup;
 mod body;
 mod catalogue;
 mod data;
@@ -50,6 +51,7 @@ impl Door {
 
     pub(crate) fn to_node(&self, node: &Arc<Node>) -> Router {
         let routes = Router::from(described())
+            .merge(backup::routes())
             .merge(peers::routes(&self.seal))
             .merge(page::routes())
             .fallback(async || ApiError::new(Kind::NoRoute, "there is no such route"))

@@ -20,7 +20,7 @@ use tracing::warn;
 
 use super::admin::group_status;
 use super::{ApiError, Kind};
-use crate::admin::deadline;
+use crate::admin::{Inquiry, STOPPING_ROUTE, deadline};
 use crate::census::{Question, ReplicaQuestion, TallyQuestion};
 use crate::enrolment::{
     Application, GREET_ROUTE, Greeting, GroupStatus, JOIN_ROUTE, Lobby, MAX_MESSAGE_BYTES,
@@ -73,7 +73,10 @@ pub(super) fn routes(seal: &Seal) -> Router<Arc<Node>> {
     };
     let tally = |node: Arc<Node>, it: TallyQuestion| async move { Ok(it.answer(&node).await) };
     let replica = |node: Arc<Node>, it: ReplicaQuestion| async move { Ok(it.answer(&node).await) };
+    let testify =
+        |node: Arc<Node>, inquiry: Inquiry| async move { Ok(node.testify(&inquiry).await) };
     Router::new()
+        .route(STOPPING_ROUTE, exchange(seal, testify))
         .route(JOIN_ROUTE, exchange(seal, join))
         .route(GREET_ROUTE, exchange(seal, greet))
         .route(STATUS_ROUTE, exchange(seal, status))

@@ -44,9 +44,14 @@ pub(super) fn acquire(
         None => clear_expired(storage, now)?,
     }
     let lease = Lease { owner: owner.to_owned(), token, end: now.after(length) };
-    records::save(storage, Table::Locks, name, &lease);
-    storage.set(Table::LocksByExpiry, &by_expiry(lease.end, name.as_bytes()), Some(Bytes::new()));
+    store(storage, name, &lease);
     Ok(held(lease, now))
+}
+
+/// The lock must have no record.
+pub(super) fn store(storage: &mut dyn Storage, name: &str, lease: &Lease) {
+    records::save(storage, Table::Locks, name, lease);
+    storage.set(Table::LocksByExpiry, &by_expiry(lease.end, name.as_bytes()), Some(Bytes::new()));
 }
 
 pub(super) fn release(

@@ -2,6 +2,7 @@
 //!
 //! It acts only on keys that it owns, so a request that was routed by an old map changes nothing.
 
+use std::cell::RefCell;
 use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::slice;
@@ -12,6 +13,7 @@ use raftstore::{
 };
 
 use super::draft::Draft;
+use super::export::{Exports, Section};
 use super::records::{self, Ledger, Moment, Summary};
 use super::storage::Storage;
 use super::version::Counter;
@@ -36,11 +38,14 @@ pub(super) struct KeyValueFsm {
     /// It is stored at the end of each batch of commands.
     ledger: Ledger,
     members: Vec<NodeId>,
+    /// Queries move them on.
+    exports: RefCell<Exports>,
 }
 
 impl KeyValueFsm {
     pub(super) fn open(storage: Box<dyn Storage>, place: Place) -> io::Result<Self> {
-        Ok(Self { ledger: load_ledger(&*storage)?, storage, place, members: Vec::new() })
+        let (ledger, exports) = (load_ledger(&*storage)?, RefCell::default());
+        Ok(Self { ledger, storage, place, members: Vec::new(), exports })
     }
 
     fn owns<'a>(&self, epoch: RouteEpoch, keys: impl IntoIterator<Item = &'a str>) -> bool {
@@ -65,6 +70,7 @@ impl KeyValueFsm {
                 self.change_keys(batch, command.index(), version_epoch)
             }
             Action::Acquire { name, owner, lease } if self.owns(epoch, [name]) => {
+                self.before_change(Section::Locks, name.as_bytes());
                 // A token from before a recovery may since have been outranked by one that was lost.
                 let token = |held: Option<Version>| {
                     let kept = held.filter(|&token| version_epoch.has_given(token));
@@ -73,14 +79,24 @@ impl KeyValueFsm {
                 locks::acquire(&mut *self.storage, (name, owner), lease, now, token)
             }
             Action::Release { name, owner } if self.owns(epoch, [name]) => {
+                self.before_change(Section::Locks, name.as_bytes());
                 locks::release(&mut *self.storage, (name, owner), now)
             }
             Action::Advance { name, count } if self.owns(epoch, [name]) => {
+                self.before_change(Section::Sequences, name.as_bytes());
                 self.advance(name, count, version_epoch)
             }
             Action::Claim(_) if self.owns(epoch, []) => Ok(Reply::Done),
+            Action::Load(parcel) if self.owns(epoch, parcel.records.iter().map(|it| &*it.name)) => {
+                self.ledger.changed_at = command.index();
+                parcel.load(&mut *self.storage, &mut self.ledger)
+            }
             _ => Ok(Reply::WrongRoute),
         }
+    }
+
+    fn before_change(&mut self, section: Section, name: &[u8]) {
+        self.exports.get_mut().before_change(&*self.storage, section, name);
     }
 
     fn change_keys(
@@ -94,9 +110,10 @@ impl KeyValueFsm {
         let Draft { versions, changes, .. } = draft;
         if !changes.is_empty() && !matches!(reply, Reply::Aborted(..)) {
             self.ledger = Ledger { versions, changed_at: index };
-            changes
-                .into_iter()
-                .for_each(|(key, record)| self.storage.set(Table::Keys, &key, record));
+            for (key, record) in changes {
+                self.before_change(Section::Keys, &key);
+                self.storage.set(Table::Keys, &key, record);
+            }
         }
         Ok(reply)
     }
@@ -125,6 +142,10 @@ impl KeyValueFsm {
             // The leader's clock is the one that would time the next command.
             Query::Lock(epoch, name) if self.owns(epoch, [name]) => {
                 locks::show(&*self.storage, name, Moment::of(SystemTime::now()))
+            }
+            Query::Export(epoch, bookmark) if self.owns(epoch, []) => {
+                let last_version = Version(self.ledger.versions.0);
+                self.exports.borrow_mut().read(&*self.storage, bookmark, last_version)
             }
             _ => Ok(Reply::WrongRoute),
         }
@@ -197,6 +218,7 @@ impl StateMachine for KeyValueFsm {
     }
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
+        self.exports.take();
         self.storage.restore(snapshot)?;
         self.ledger = load_ledger(&*self.storage)?;
         self.storage.changed(self.ledger.changed_at);
@@ -221,6 +243,7 @@ impl StateMachine for KeyValueFsm {
     }
 
     fn destroy(&mut self) -> Result<(), BoxError> {
+        self.exports.take();
         self.ledger = Ledger::default();
         Ok(self.space()?.destroy()?)
     }

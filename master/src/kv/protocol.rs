@@ -5,7 +5,7 @@ use std::time::Duration;
 use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
 
-use super::{RouteEpoch, Span, Version};
+use super::{Bookmark, Parcel, RouteEpoch, Span, Version};
 use crate::format::{self, Format};
 use crate::store::Direction;
 
@@ -30,7 +30,7 @@ impl Write<'_> {
                 !batch.operations.iter().any(|it| matches!(it, Operation::Put(..)))
             }
             Action::Release { .. } | Action::Claim(_) => true,
-            Action::Acquire { .. } | Action::Advance { .. } => false,
+            Action::Acquire { .. } | Action::Advance { .. } | Action::Load(_) => false,
         })
     }
 }
@@ -55,6 +55,8 @@ pub(crate) enum Action<'a> {
     },
     /// Does nothing. Its request id ties an idempotency key to the request with this hash.
     Claim([u8; 16]),
+    /// Stores a part of a backup.
+    Load(Parcel),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -65,6 +67,8 @@ pub(crate) enum Query<'a> {
     Batch(RouteEpoch, #[serde(borrow)] Batch<'a>),
     Scan(RouteEpoch, Scan),
     Lock(RouteEpoch, &'a str),
+    /// The next parcel of an export, or the first of a new one.
+    Export(RouteEpoch, Option<Bookmark>),
 }
 
 impl Format for Query<'_> {
@@ -163,6 +167,9 @@ pub(crate) enum Reply {
     /// The first of the ids that were taken.
     Advanced(u64),
     Done,
+    Exported(Parcel, Bookmark),
+    /// Nothing was done: the parcel is not the next of its export, or of its restore.
+    OutOfTurn,
 }
 
 impl Format for Reply {

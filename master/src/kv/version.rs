@@ -9,10 +9,15 @@ use serde::{Deserialize, Serialize};
 
 const COUNT_BITS: u32 = 45;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct VersionEpoch(pub(crate) u8);
 
 impl VersionEpoch {
+    /// The epoch in which a number was given out, if it can have been.
+    pub(crate) fn of(number: u64) -> Option<Self> {
+        u8::try_from(number >> COUNT_BITS).ok().map(Self)
+    }
+
     /// This epoch raised by so many recoveries, if there is room.
     pub(crate) fn after(self, recoveries: u8) -> Option<Self> {
         self.0.checked_add(recoveries).map(Self)

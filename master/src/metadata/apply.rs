@@ -1,14 +1,16 @@
 //! What each command does to the records. Every check comes before the first change, so a command
 //! that is refused leaves no trace.
 
+use std::collections::BTreeSet;
+
 use itertools::Itertools;
 use raftstore::NodeId;
 
 use super::records::Records;
 use super::{
     Arrival, Birth, Change, Cluster, FIRST_DATA_PARTITION, NodeList, NodeRecord, Order, Outcome,
-    Placed, Placement, Profile, Refusal, RetiredVolume, Revision, Terms, Timestamp, User, UserId,
-    Volume, VolumeId, VolumeName, VolumeSettings, majority,
+    Placed, Placement, Profile, Refusal, Restoration, RetiredVolume, Revision, Terms, Timestamp,
+    User, UserId, Volume, VolumeId, VolumeName, VolumeSettings, majority,
 };
 use crate::kv::{RouteEpoch, VersionEpoch};
 
@@ -59,6 +61,7 @@ impl Edit<'_> {
     fn make(&mut self, change: Change) -> Outcome {
         if let Change::SetNodes { roster, .. }
         | Change::CreateVolume { roster, .. }
+        | Change::BeginRestore { roster, .. }
         | Change::UpdateVolume { roster, .. }
         | Change::Place { roster, .. } = &change
         {
@@ -85,6 +88,14 @@ impl Edit<'_> {
                     self.records.remove(&limit);
                 }
             }
+            Change::BeginRestore { settings, terms, birth, owner, backup, .. } => {
+                let name = settings.name.clone();
+                self.create_volume(settings, terms, birth, owner)?;
+                let born = &self.records.view.volumes[&name];
+                let (volume, epoch) = (born.id, born.settings.shape.version_epoch);
+                self.records.put(Restoration { name, volume, epoch, awaits: Some(backup) });
+            }
+            Change::FinishRestore(volumes) => self.finish_restore(&volumes)?,
         }
         Ok(())
     }
@@ -129,6 +140,18 @@ impl Edit<'_> {
         Ok(())
     }
 
+    fn finish_restore(&mut self, volumes: &[VolumeId]) -> Outcome {
+        let (view, ids) = (self.records.view.clone(), BTreeSet::from_iter(volumes));
+        let found = view.volumes.values().filter(|volume| ids.contains(&volume.id));
+        if found.count() < ids.len() {
+            return Err(Refusal::NoVolume);
+        }
+        for last in view.restorations.values().filter(|last| ids.contains(&last.volume)) {
+            self.records.put(Restoration { awaits: None, ..last.clone() });
+        }
+        Ok(())
+    }
+
     fn update_volume(
         &mut self,
         name: &VolumeName,
@@ -151,7 +174,7 @@ impl Edit<'_> {
 
     fn delete_volume(&mut self, id: VolumeId) -> Outcome {
         let view = self.records.view.clone();
-        let volume = view.volumes.values().find(|found| found.id == id).ok_or(Refusal::NoVolume)?;
+        let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
         let partitions = view.partitions_of(volume);
         let holders: NodeList = partitions.clone().flat_map(Placed::involved).copied().collect();
         let quorums = partitions.flat_map(Placed::electorates).map(|nodes| majority(nodes.len()));

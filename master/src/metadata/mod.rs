@@ -10,6 +10,7 @@ mod placement;
 mod protocol;
 mod records;
 mod replica;
+mod restoration;
 #[cfg(test)]
 pub(crate) mod tests;
 mod users;
@@ -27,6 +28,7 @@ pub(crate) use nodes::{NodeNumber, NodeRecord, Stage};
 pub(crate) use placement::{Birth, NodeList, Placed, Placement, are_same_nodes, majority};
 pub(crate) use protocol::{Arrival, Change, Order, Outcome, Refusal};
 pub(crate) use replica::Metadata;
+pub(crate) use restoration::{BackupId, Restoration};
 pub(crate) use users::{Profile, User, UserKind};
 pub(crate) use view::{Deleted, View};
 pub(crate) use volumes::{RetiredVolume, Terms, Volume, VolumeId, VolumeSettings};

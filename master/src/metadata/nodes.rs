@@ -17,6 +17,8 @@ use crate::planner::{Health, Site, Vote};
 
 /// An id is this times the count of earlier lives, plus the number.
 const IDS_PER_LIFE: u64 = 1_000_000_000;
+/// How many lives a node skips when a recovery gives it up.
+const LIVES_PER_RECOVERY: u64 = 100;
 
 /// What `--id` gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -124,7 +126,12 @@ impl NodeRecord {
 
     /// The same after a recovery, which may have lost the record of some later lives.
     pub(crate) fn reborn_later(&self) -> Self {
-        Self { id: NodeId(self.id.0 + 100 * IDS_PER_LIFE), ..self.reborn() }
+        Self { id: NodeId(self.id.0 + LIVES_PER_RECOVERY * IDS_PER_LIFE), ..self.reborn() }
+    }
+
+    /// No fewer than the recoveries that have given up a life of this node.
+    pub(super) fn recoveries(&self) -> u64 {
+        self.id.0 / IDS_PER_LIFE / LIVES_PER_RECOVERY
     }
 
     pub(crate) fn number(&self) -> NodeNumber {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    Birth, NodeList, NodeRecord, Profile, RateLimit, Revision, Terms, UserId, VolumeId, VolumeName,
-    VolumeSettings,
+    BackupId, Birth, NodeList, NodeRecord, Profile, RateLimit, Revision, Terms, UserId, VolumeId,
+    VolumeName, VolumeSettings,
 };
 use crate::format::{self, Format};
 
@@ -63,6 +63,17 @@ pub(crate) enum Change {
     RemoveRateLimit {
         route: String,
     },
+    /// Creates a volume that serves nothing until it has been filled from the backup.
+    BeginRestore {
+        roster: Revision,
+        settings: VolumeSettings,
+        terms: Terms,
+        birth: Birth,
+        owner: Profile,
+        backup: BackupId,
+    },
+    /// These volumes are filled. It takes effect whole, or not at all.
+    FinishRestore(Vec<VolumeId>),
 }
 
 impl Format for Change {

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Cluster, NodeRecord, Placement, RateLimit, RetiredVolume, User, View, Volume};
+use super::{
+    Cluster, NodeRecord, Placement, RateLimit, Restoration, RetiredVolume, User, View, Volume,
+};
 use crate::format::{self, Format};
 use crate::store::{Space, Table};
 
@@ -33,6 +35,7 @@ impl Records {
         self.load::<RetiredVolume>()?;
         self.load::<Placement>()?;
         self.load::<User>()?;
+        self.load::<Restoration>()?;
         self.load::<RateLimit>()
     }
 
@@ -167,6 +170,18 @@ impl Removable for User {
     fn leave(&self, view: &mut View) {
         view.users_by_key.remove(&self.profile.access_key);
         view.users.remove(&self.profile.id);
+    }
+}
+
+impl Record for Restoration {
+    const TABLE: Table = Table::Restorations;
+
+    fn key(&self) -> Vec<u8> {
+        self.name.as_str().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.restorations.insert(self.name.clone(), self);
     }
 }
 

@@ -13,7 +13,7 @@ use raftstore::{NodeId, PartitionId};
 
 use super::{
     AccessKey, Cluster, FIRST_DATA_PARTITION, NodeNumber, NodeRecord, Placed, Placement, RateLimit,
-    RetiredVolume, Revision, Stage, User, UserId, Volume, VolumeId, VolumeName,
+    Restoration, RetiredVolume, Revision, Stage, User, UserId, Volume, VolumeId, VolumeName,
 };
 use crate::planner::{Health, Site};
 
@@ -32,6 +32,7 @@ pub(crate) struct View {
     pub(crate) users: OrdMap<UserId, User>,
     pub(super) users_by_key: OrdMap<AccessKey, UserId>,
     pub(crate) rate_limits: OrdMap<String, RateLimit>,
+    pub(crate) restorations: OrdMap<VolumeName, Restoration>,
 }
 
 impl View {
@@ -89,6 +90,10 @@ impl View {
 
     pub(crate) fn user_with(&self, key: &AccessKey) -> Option<&User> {
         self.users.get(self.users_by_key.get(key)?)
+    }
+
+    pub(crate) fn volume(&self, id: VolumeId) -> Option<&Arc<Volume>> {
+        self.volumes.values().find(|volume| volume.id == id)
     }
 
     pub(crate) fn volumes_of(&self, owner: &UserId) -> impl Iterator<Item = &Arc<Volume>> {

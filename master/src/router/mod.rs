@@ -19,7 +19,7 @@ use raftstore::{Bytes, Error, Pending, RequestId, RequestOptions};
 use crate::deadline::Deadline;
 use crate::format;
 use crate::kv::{Action, Query, Reply, RouteEpoch, Write};
-use crate::metadata::{Volume, VolumeName};
+use crate::metadata::{View, Volume, VolumeName};
 use crate::node::Node;
 pub(crate) use batch::{BatchError, MAX_GOTTEN_BYTES};
 pub(crate) use idempotency::IdempotencyKey;
@@ -54,6 +54,8 @@ pub(crate) enum RouteError {
     Unconfirmed,
     #[error("the volume was replaced, or its routes changed, while the request was under way")]
     Rerouted,
+    #[error("the volume is being restored from a backup, and serves nothing until that has ended")]
+    Restoring,
     #[error("the volume has reached its capacity: delete keys, or expand it")]
     VolumeFull,
     #[error("this Idempotency-Key was first used with another request")]
@@ -181,13 +183,17 @@ async fn find_volume(
     name: &VolumeName,
     deadline: Deadline,
 ) -> Result<Arc<Volume>, RouteError> {
-    if let Some(volume) = node.metadata.view().volumes.get(name) {
-        return Ok(Arc::clone(volume));
+    let find = |view: &View| match view.volumes.get(name) {
+        None => Err(RouteError::NoVolume),
+        Some(volume) if view.awaited_backup(volume).is_some() => Err(RouteError::Restoring),
+        Some(volume) => Ok(Arc::clone(volume)),
+    };
+    if let Ok(volume) = find(&node.metadata.view()) {
+        return Ok(volume);
     }
     // Rare steps are boxed, since every request carries the room for its largest.
     let view = Box::pin(node.metadata.current_view(deadline)).await;
-    let view = view.map_err(|_| RouteError::Unconfirmed)?;
-    view.volumes.get(name).cloned().ok_or(RouteError::NoVolume)
+    find(&*view.map_err(|_| RouteError::Unconfirmed)?)
 }
 
 fn decode(reply: &[u8]) -> Option<Result<Reply, RouteError>> {

@@ -29,6 +29,7 @@ pub(crate) enum Table {
     Placements = 36,
     Users = 37,
     RateLimits = 38,
+    Restorations = 39,
 }
 
 pub(super) const FIRST_STATE_TABLE: u8 = Table::Ledger as u8;

@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod backup;
 mod commands;
 mod connecting;
 mod cubefs;
@@ -17,6 +18,7 @@ mod nodes;
 mod page;
 mod placing;
 mod recovery;
+mod restarts;
 mod samples;
 mod security;
 mod starting;

@@ -12,8 +12,14 @@ use itertools::Itertools;
 
 use crate::harness::Dev;
 
-const PAGES: [&str; 5] =
-    ["README.md", "docs/commands.md", "docs/http-api.md", "docs/keys.md", "docs/security.md"];
+const PAGES: [&str; 6] = [
+    "README.md",
+    "docs/backup.md",
+    "docs/commands.md",
+    "docs/http-api.md",
+    "docs/keys.md",
+    "docs/security.md",
+];
 
 #[derive(Debug, PartialEq)]
 struct Sample {

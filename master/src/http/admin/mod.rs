@@ -31,6 +31,7 @@ use utoipa_axum::router::OpenApiRouter;
 use super::catalogue::Route;
 use super::parameters::{BadParameter, Parameters};
 use super::{ApiError, Kind};
+use crate::admin::MAX_DESCRIPTION_BYTES;
 use crate::deadline::Deadline;
 use crate::metadata::{NodeNumber, REPORT_INTERVAL, Summary, View};
 use crate::node::Node;
@@ -38,7 +39,6 @@ pub(super) use raft::group_status;
 
 /// How long a request waits for the metadata group if it can do without.
 const BRIEF_TIME: Duration = Duration::from_secs(1);
-const MAX_DESCRIPTION_BYTES: usize = 1024;
 
 type Routes = OpenApiRouter<Arc<Node>>;
 

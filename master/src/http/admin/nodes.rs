@@ -12,7 +12,7 @@ use utoipa_axum::routes;
 use super::envelope::{Answer, success};
 use super::figures::{Activity, NODE_SET, ratio};
 use super::{Routes, best_knowledge, best_view, node_number};
-use crate::admin::NodeName;
+use crate::admin::{NodeName, deadline};
 use crate::http::parameters::{BadParameter, Parameters};
 use crate::metadata::{Gauges, MAX_REPLICAS_PER_NODE, Stage};
 use crate::node::Node;
@@ -21,6 +21,7 @@ pub(super) fn routes() -> Routes {
     Routes::default()
         .routes(routes!(list))
         .routes(routes!(get))
+        .routes(routes!(safe_to_stop))
         .routes(routes!(add))
         .routes(routes!(replace))
         .routes(routes!(decommission))
@@ -95,6 +96,22 @@ async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
         "RaftHeartbeatPort": record.address.port(),
         "RaftReplicaPort": record.address.port(),
     }))
+}
+
+/// Whether every partition and the metadata group have a caught-up quorum without a node
+#[utoipa::path(
+    get,
+    path = "/dataNode/safeToStop",
+    operation_id = "safeToStopDataNode",
+    tag = "admin",
+    params(WhichNode)
+)]
+async fn safe_to_stop(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
+    let name = node_name(&parameters)?;
+    let view = node.metadata.current_view(deadline()).await?;
+    let record = name.find(&view)?;
+    let reasons = node.reasons_not_to_stop(&view, record.id).await;
+    success(json!({ "ID": record.number(), "Safe": reasons.is_empty(), "Reasons": reasons }))
 }
 
 /// The id of the node at an address. A new one is expected to join with that id

@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
+use crate::admin::MAX_PARTITIONS;
 use crate::http::parameters::{BadParameter, Parameters};
 use crate::kv::{Engine, Layout, MAX_KEY_BYTES, Shape};
 
 const DEFAULT_PARTITIONS: u32 = 3;
-const MAX_PARTITIONS: u32 = 100_000;
 const MAX_SPLIT_KEYS: usize = 10_000;
 
 /// Also gives the number of partitions.

@@ -15,12 +15,11 @@ use super::request::{DataRequest, Reading, Route, Timed, Writing};
 use crate::http::error::ErrorBody;
 use crate::http::parameters::BadParameter;
 use crate::http::{ApiError, Kind};
-use crate::kv::{Action, Holder, Reply};
+use crate::kv::{Action, Holder, MAX_OWNER_BYTES, Reply};
 use crate::node::Node;
 use crate::router::RouteError;
 
 const LEASE_MS: RangeInclusive<u64> = 100..=86_400_000;
-const MAX_OWNER_BYTES: usize = 256;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

@@ -4,7 +4,7 @@ use super::super::board::{Answer, Question};
 use super::super::placement::Journey;
 use super::*;
 use crate::format::assert_pinned;
-use crate::kv::RouteEpoch;
+use crate::kv::{RouteEpoch, VersionEpoch};
 use crate::usage::Usage;
 
 const REVISION: Revision = Revision(Index(9));
@@ -47,6 +47,9 @@ fn the_records_are_pinned() {
     let (settings, terms, route_epoch) = (settings("vol"), terms(2), RouteEpoch(1));
     let volume = Volume { id, created, revision, settings, terms, route_epoch, birth: birth() };
     assert_pinned(volume, &[b"\x01\x04\x07\x09", SETTINGS, TERMS, b"\x01", BIRTH].concat());
+    let (epoch, awaits) = (VersionEpoch(3), Some(BackupId(uuid())));
+    let restoration = Restoration { name: name.clone(), volume: id, epoch, awaits };
+    assert_pinned(restoration, &[b"\x01\x03vol\x04\x03\x01", UUID].concat());
     let retired = RetiredVolume { id, name, holders: list(&[1, 3]), quorum: 2 };
     assert_pinned(retired, b"\x01\x04\x03vol\x02\x01\x03\x02");
     let journey = Some(Journey { from: list(&[1]), involved: list(&[1, 3]) });
@@ -71,7 +74,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
     let (roster, revision, partition) = (Revision(Index(8)), REVISION, PARTITION);
     let (name, owner) = (settings("vol").name, profile("o"));
     let order = Order { partition, revision, nodes: list(&[3]), is_pinned: true };
-    let commands: [(Change, &[&[u8]]); 13] = [
+    let commands: [(Change, &[&[u8]]); 15] = [
         (
             Change::Found { name: "c".into(), uuid: uuid(), nodes: vec![node(1)] },
             &[b"\x01c", UUID, b"\x01", NODE],
@@ -106,6 +109,18 @@ fn the_commands_and_their_outcomes_are_pinned() {
         (Change::DeleteUser(profile("o").id), &[b"\x01o"]),
         (Change::SetRateLimit(limit()), &[LIMIT]),
         (Change::RemoveRateLimit { route: "r".into() }, &[b"\x01r"]),
+        (
+            Change::BeginRestore {
+                roster,
+                settings: settings("vol"),
+                terms: terms(2),
+                birth: birth(),
+                owner: profile("o"),
+                backup: BackupId(uuid()),
+            },
+            &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE, UUID],
+        ),
+        (Change::FinishRestore(vec![VolumeId(4)]), &[b"\x01\x04"]),
     ];
     for ((command, fields), variant) in commands.into_iter().zip(0..) {
         assert_pinned(command, &[&[1, variant], &fields.concat()[..]].concat());

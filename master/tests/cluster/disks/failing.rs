@@ -4,7 +4,7 @@ use std::fs;
 use std::process::{Child, Command, Stdio};
 
 use super::*;
-use crate::harness::{Disk, Load, assert_says};
+use crate::harness::{Disk, Load, assert_says, command};
 
 /// Has `strace` fail each thread's next call of one kind on some files, and no later one.
 struct Sabotage(Child);
@@ -88,7 +88,13 @@ fn fault_11_a_node_whose_disk_hangs_loses_its_leaderships_and_catches_up_later()
     write_all(&node, "vol", &keys, KIB);
     assert!(!leads());
     assert_holds(&cluster.node(2), "vol", &keys, KIB);
+    // It answers and is ready, so only its log shows that it is no stand-in for another.
+    let safe_to_stop = |words| command(&node.address, &format!("node safe-to-stop {words}"));
+    let refusal = safe_to_stop("2");
+    refusal.assert_fails(1, "3 partitions");
+    assert!(!refusal.stderr.contains("node 3"), "{refusal:?}");
     drop(hang);
+    safe_to_stop("2 --wait").text();
 
     assert_holds(&cluster.node(3), "vol", &keys, KIB);
     wait_until("it to lead again", leads);

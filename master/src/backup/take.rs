@@ -1,0 +1,66 @@
+//! A node's part in taking a backup. It reads from each partition's leader, wherever that is.
+
+use raftstore::Bytes;
+use tokio::time::{Duration, Instant};
+
+use super::{
+    Answer, BATCH_BYTES, Blueprint, Catalog, Cursor, Listing, MAX_BATCH_ITEMS, Piece, persist,
+};
+use crate::admin::{Code, Failure, deadline};
+use crate::format;
+use crate::kv::{Query, Reply};
+use crate::metadata::{View, Volume};
+use crate::node::Node;
+
+/// An answer that is not yet a full batch is sent after this long, so that progress shows.
+const GATHERING_TIME: Duration = Duration::from_millis(500);
+
+impl Listing {
+    pub(super) fn of(view: &View, volume: &Volume) -> Self {
+        Self {
+            id: volume.id,
+            blueprint: Blueprint::of(volume, view.most_recoveries()),
+            awaits: view.awaited_backup(volume),
+        }
+    }
+}
+
+impl Node {
+    pub(super) async fn catalog(&self) -> Result<Catalog, Failure> {
+        let view = self.metadata.current_view(deadline()).await?;
+        Ok(Catalog {
+            cluster_name: self.seat.cluster_name.clone(),
+            users: view.users.values().map(|user| user.profile.clone()).collect(),
+            volumes: view.volumes.values().map(|volume| Listing::of(&view, volume)).collect(),
+        })
+    }
+
+    pub(super) async fn read_pieces(&self, mut cursor: Cursor) -> Result<Answer, Failure> {
+        let view = self.metadata.current_view(deadline()).await?;
+        let Some(volume) = view.volume(cursor.volume) else { return Ok(Answer::VolumeDeleted) };
+        let (mut pieces, mut weight, started) = (Vec::new(), 0, Instant::now());
+        while cursor.slot < volume.partitions()
+            && weight < BATCH_BYTES
+            && pieces.len() < MAX_BATCH_ITEMS
+            && started.elapsed() < GATHERING_TIME
+        {
+            let Cursor { slot, bookmark, .. } = cursor;
+            let query = Bytes::from(format::encode(&Query::Export(volume.route_epoch, bookmark)));
+            let ask = |options| self.handle(volume, slot).query_with(query.clone(), options);
+            match persist(volume, slot, ask).await {
+                Ok(Reply::Exported(parcel, bookmark)) => {
+                    cursor.slot += u32::from(parcel.is_last);
+                    cursor.bookmark = (!parcel.is_last).then_some(bookmark);
+                    weight += parcel.weight();
+                    pieces.push(Piece { slot, parcel });
+                }
+                // The next request meets it again.
+                _ if !pieces.is_empty() => break,
+                Ok(Reply::OutOfTurn) => return Ok(Answer::ExportLost),
+                Ok(_) => return Code::Other.refuse("the volume's routes have changed"),
+                Err(failure) => return Err(failure),
+            }
+        }
+        Ok(Answer::Pieces(pieces, cursor))
+    }
+}

@@ -1,0 +1,186 @@
+//! `master backup`.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+use atomicwrites::{AtomicFile, OverwriteBehavior};
+use clap::Args;
+use indicatif::ProgressBar;
+use itertools::Itertools;
+use serde::Serialize;
+use uuid::Uuid;
+
+use super::admin::Data;
+use super::courier::{Courier, unexpected};
+use super::output::{Output, plain, size};
+use super::{Common, progress};
+use crate::backup::{Answer, Catalog, Cursor, Frame, Header, Listing, Piece, Request, Writer};
+use crate::kv::Content;
+use crate::metadata::{BackupId, VolumeName};
+
+/// How often the reading of one partition may be started.
+const MAX_STARTS: u32 = 10;
+
+#[derive(Debug, Args)]
+pub(crate) struct Options {
+    /// The file to write. It holds the users' secret keys, and replaces an old one only once it is whole
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Only these volumes, and their owners [default: all volumes and all users]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    volume: Vec<VolumeName>,
+    #[command(flatten)]
+    common: Common,
+}
+
+/// How much a backup holds.
+#[derive(Clone, Copy, Default, Serialize)]
+pub(super) struct Tally {
+    pub(super) users: usize,
+    pub(super) volumes: usize,
+    keys: u64,
+    locks: u64,
+    sequences: u64,
+}
+
+impl Tally {
+    pub(super) fn count(&mut self, piece: &Piece) {
+        for record in &piece.parcel.records {
+            match record.content {
+                Content::Key(..) => self.keys += 1,
+                Content::Lock { .. } => self.locks += 1,
+                Content::Sequence { .. } => self.sequences += 1,
+            }
+        }
+    }
+}
+
+/// What either command prints.
+#[derive(Default, Serialize)]
+pub(super) struct Report {
+    #[serde(flatten)]
+    pub(super) tally: Tally,
+    /// Of the file.
+    pub(super) bytes: u64,
+    pub(super) notes: Vec<String>,
+}
+
+impl Report {
+    pub(super) fn show(self, output: Output, headline: &str) -> Result<()> {
+        output.show(&Data { json: serde_json::to_value(&self)?, view: self }, |report| {
+            let Tally { users, volumes, keys, locks, sequences } = report.tally;
+            let totals = format!(
+                "{headline} ({}): {users} users, {volumes} volumes, {keys} keys, {locks} locks, {sequences} sequences",
+                size(report.bytes)
+            );
+            [&totals].into_iter().chain(&report.notes).map(|line| plain(line)).join("\n")
+        })
+    }
+}
+
+pub(super) fn run(Options { out, volume, common }: Options) -> Result<()> {
+    let cannot_write = || format!("cannot write {}", out.display());
+    ensure!(!out.exists() || out.is_file(), "{}: it is not a regular file", cannot_write());
+    let (connection, output) = common.open()?;
+    let (courier, mut catalog) = Courier::connect(connection)?;
+    if !volume.is_empty() {
+        narrow(&mut catalog, &volume)?;
+    }
+    let mut options = OpenOptions::new();
+    options.write(true).create_new(true).mode(0o600);
+    let file = AtomicFile::new(&out, OverwriteBehavior::AllowOverwrite);
+    let report = match file.write_with_options(|file| write(&courier, catalog, file), options) {
+        Ok(report) => report,
+        Err(atomicwrites::Error::Internal(error)) => return Err(error).with_context(cannot_write),
+        Err(atomicwrites::Error::User(error)) => return Err(error.context("no backup was written")),
+    };
+    report.show(output, &format!("wrote {}", out.display()))
+}
+
+fn narrow(catalog: &mut Catalog, names: &[VolumeName]) -> Result<()> {
+    let Catalog { users, volumes, .. } = catalog;
+    volumes.retain(|volume| names.contains(&volume.blueprint.settings.name));
+    for name in names {
+        let found = volumes.iter().find(|volume| volume.blueprint.settings.name == *name);
+        let found = found.with_context(|| format!("there is no volume {name}"))?;
+        ensure!(found.awaits.is_none(), "volume {name} is being restored");
+    }
+    users.retain(|user| volumes.iter().any(|volume| volume.blueprint.settings.owner == user.id));
+    Ok(())
+}
+
+fn write(courier: &Courier, catalog: Catalog, file: &File) -> Result<Report> {
+    let Catalog { cluster_name, users, volumes } = catalog;
+    let partitions = volumes.iter().map(|volume| u64::from(volume.blueprint.partitions)).sum();
+    let bar = progress::partitions("backing up".to_owned(), partitions);
+    let tally = Tally { users: users.len(), ..Tally::default() };
+    let mut copier = Copier { courier, writer: Writer::new(file)?, tally, bar };
+
+    let begun = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
+    let header = Header { id: BackupId(Uuid::new_v4()), cluster_name, begun };
+    copier.writer.write(&Frame::Header(header))?;
+    users.into_iter().try_for_each(|user| copier.writer.write(&Frame::User(user)))?;
+    let mut notes = Vec::new();
+    for volume in &volumes {
+        let name = &volume.blueprint.settings.name;
+        if volume.awaits.is_some() {
+            notes.push(format!("volume {name} is left out: it is being restored"));
+        } else if !copier.copy(volume)? {
+            notes.push(format!("volume {name} is left out: it was deleted meanwhile"));
+        }
+    }
+    copier.writer.write(&Frame::End)?;
+    Ok(Report { tally: copier.tally, bytes: copier.writer.mark().offset, notes })
+}
+
+struct Copier<'a> {
+    courier: &'a Courier,
+    writer: Writer<&'a File>,
+    tally: Tally,
+    bar: ProgressBar,
+}
+
+impl Copier<'_> {
+    /// Says whether the volume was still there. If not, nothing of it is left in the file.
+    fn copy(&mut self, Listing { id, blueprint, .. }: &Listing) -> Result<bool> {
+        let (name, before_volume) = (&blueprint.settings.name, (self.writer.mark(), self.tally));
+        self.writer.write(&Frame::Volume(blueprint.clone()))?;
+        self.tally.volumes += 1;
+        let (mut before_partition, mut starts) = ((self.writer.mark(), self.tally), 1);
+        let mut cursor = Cursor { volume: *id, slot: 0, bookmark: None };
+        while cursor.slot < blueprint.partitions {
+            self.bar.set_message(format!("backing up {name}: {}", size(self.writer.mark().offset)));
+            match self.courier.send(&Request::Read(cursor))? {
+                Answer::Pieces(pieces, next) => {
+                    cursor = next;
+                    for piece in pieces {
+                        let is_last = piece.parcel.is_last;
+                        self.tally.count(&piece);
+                        self.writer.write(&Frame::Piece(piece))?;
+                        if is_last {
+                            (before_partition, starts) = ((self.writer.mark(), self.tally), 1);
+                            self.bar.inc(1);
+                        }
+                    }
+                }
+                Answer::ExportLost if starts == MAX_STARTS => bail!(
+                    "a partition of volume {name} was started {MAX_STARTS} times: its leader keeps changing, or it is overwritten faster than it is read"
+                ),
+                Answer::ExportLost => {
+                    self.writer.cut(before_partition.0)?;
+                    (self.tally, cursor.bookmark, starts) = (before_partition.1, None, starts + 1);
+                }
+                Answer::VolumeDeleted => {
+                    self.writer.cut(before_volume.0)?;
+                    self.tally = before_volume.1;
+                    return Ok(false);
+                }
+                _ => return Err(unexpected()),
+            }
+        }
+        Ok(true)
+    }
+}
