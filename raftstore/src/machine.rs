@@ -9,6 +9,9 @@ use consensus::{Losses, Position};
 
 use crate::{BoxError, Error, Index, Member, NodeId, RequestId, Term};
 
+/// Once it has this many bytes of replies, a batch may end early.
+pub(crate) const BATCH_REPLY_BYTES: usize = 1 << 20;
+
 /// The state of one replica, changed only by the commands of its partition's log.
 ///
 /// Three methods are required. With just those the machine lives *in memory*: it is given to
@@ -48,13 +51,22 @@ pub trait StateMachine: Send + 'static {
 
     /// Applies consecutive commands, and pushes one reply for each. Batches differ from replica to
     /// replica, so the result must be that of applying the commands one by one.
+    ///
+    /// Once the replies add up to 1 MiB it may return early, and is given the rest in the next call.
+    /// A machine whose replies can be large should, or they all stay in memory until the batch ends.
     fn apply_batch(
         &mut self,
         commands: &[Command],
         replies: &mut Vec<Bytes>,
     ) -> Result<(), BoxError> {
+        let mut bytes = 0;
         for command in commands {
-            replies.push(self.apply(command)?);
+            let reply = self.apply(command)?;
+            bytes += reply.len();
+            replies.push(reply);
+            if bytes >= BATCH_REPLY_BYTES {
+                break;
+            }
         }
         Ok(())
     }
@@ -104,6 +116,21 @@ pub trait StateMachine: Send + 'static {
     fn destroy(&mut self) -> Result<(), BoxError> {
         Err(missing("destroy"))
     }
+}
+
+/// Has the machine apply the commands, or the first of them, and gives the bytes of its replies.
+pub(crate) fn apply_some(
+    machine: &mut dyn StateMachine,
+    commands: &[Command],
+    replies: &mut Vec<Bytes>,
+) -> Result<usize, BoxError> {
+    machine.apply_batch(commands, replies)?;
+    let bytes = replies.iter().map(Bytes::len).sum();
+    let (given, due) = (replies.len(), commands.len());
+    if given > due || given < due && bytes < BATCH_REPLY_BYTES {
+        return Err(format!("`apply_batch` gave {given} replies to {due} commands").into());
+    }
+    Ok(bytes)
 }
 
 fn missing(method: &str) -> BoxError {

@@ -9,6 +9,7 @@ use consensus::{Admission, Entry, Membership, Payload, Position, Receipt, Reques
 
 use super::Task;
 use crate::format::stored;
+use crate::machine::{BATCH_REPLY_BYTES, apply_some};
 use crate::replica::Replica;
 use crate::request::Responder;
 use crate::snapshot::Frozen;
@@ -43,6 +44,8 @@ pub(super) struct Scratch {
     commands: Vec<Command>,
     replies: Vec<Bytes>,
     outcomes: Vec<(Index, Result<Bytes, Error>)>,
+    /// The bytes of the replies among the outcomes.
+    reply_bytes: usize,
     receipts: Vec<ReceiptChange>,
     waiters: Vec<(Index, Responder)>,
 }
@@ -165,21 +168,16 @@ impl Runner {
                 match entry.payload {
                     Payload::Noop => {}
                     Payload::Command(command) => {
-                        self.admit(Position { term: entry.term, index }, command, scratch)?
+                        self.admit(replica, Position { term: entry.term, index }, command, scratch)?
                     }
                     Payload::Membership(membership) => {
-                        self.apply_commands(scratch)?;
+                        self.apply_commands(replica, scratch)?;
                         self.announce_members(replica, &membership);
                     }
                 }
             }
-            self.apply_commands(scratch)?;
-            if self.on_disk {
-                self.machine.stage(index, &scratch.receipts)?;
-                scratch.receipts.clear();
-            }
-            replica.applied.set(index);
-            answer(replica, index, scratch);
+            self.apply_commands(replica, scratch)?;
+            self.conclude(replica, index, scratch)?;
             self.stride = match started.map(|started| started.elapsed()) {
                 Some(took) if took > BATCH_TIME => (count as u16 / 2).max(2),
                 Some(took) if took < BATCH_TIME / 4 && count == self.stride.into() => {
@@ -191,9 +189,26 @@ impl Runner {
         Ok(())
     }
 
+    /// Stages and answers the entries up to `index`, which have been applied.
+    fn conclude(
+        &mut self,
+        replica: &Arc<Replica>,
+        index: Index,
+        scratch: &mut Scratch,
+    ) -> Result<(), BoxError> {
+        if self.on_disk {
+            self.machine.stage(index, &scratch.receipts)?;
+            scratch.receipts.clear();
+        }
+        replica.applied.set(index);
+        answer(replica, index, scratch);
+        Ok(())
+    }
+
     /// Adds a command to the batch, unless its request id says otherwise.
     fn admit(
         &mut self,
+        replica: &Arc<Replica>,
         position: Position,
         command: consensus::Command,
         scratch: &mut Scratch,
@@ -210,12 +225,12 @@ impl Runner {
                 scratch.commands.push(Command::logged(position, command));
                 return Ok(());
             }
-            Admission::Fresh => return self.apply_request(position, &command, scratch),
+            Admission::Fresh => return self.apply_request(replica, position, &command, scratch),
             Admission::Repeat(reply) => Ok(reply),
             Admission::Reused => Err(Error::RequestIdReused),
             Admission::Full => Err(Error::TooManyRequestIds),
         };
-        self.apply_commands(scratch)?;
+        self.apply_commands(replica, scratch)?;
         scratch.outcomes.push((position.index, outcome));
         Ok(())
     }
@@ -224,12 +239,13 @@ impl Runner {
     /// and must not depend on how each replica happens to batch.
     fn apply_request(
         &mut self,
+        replica: &Arc<Replica>,
         position: Position,
         command: &consensus::Command,
         scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
         scratch.commands.push(Command::logged(position, command.clone()));
-        self.apply_commands(scratch)?;
+        self.apply_commands(replica, scratch)?;
         if let Some((_, Ok(reply))) = scratch.outcomes.last()
             && let Some(receipt) = Receipt::of(command, position.index, reply)
         {
@@ -243,24 +259,21 @@ impl Runner {
         Ok(())
     }
 
-    fn apply_commands(&mut self, scratch: &mut Scratch) -> Result<(), BoxError> {
-        let Scratch { commands, replies, outcomes, .. } = scratch;
-        if !commands.is_empty() {
-            self.machine.apply_batch(commands, replies)?;
-            if replies.len() != commands.len() {
-                return Err(format!(
-                    "`apply_batch` gave {} replies to {} commands",
-                    replies.len(),
-                    commands.len()
-                )
-                .into());
+    /// Large replies are handed over on the way, so that a batch never holds many. That may stage the
+    /// expiry of a receipt a little early, but only ahead of commands that have no request id.
+    fn apply_commands(
+        &mut self,
+        replica: &Arc<Replica>,
+        scratch: &mut Scratch,
+    ) -> Result<(), BoxError> {
+        while let Some(next) = scratch.commands.first().map(Command::index) {
+            if scratch.reply_bytes >= BATCH_REPLY_BYTES {
+                self.conclude(replica, next - 1, scratch)?;
             }
-            outcomes.extend(
-                commands
-                    .drain(..)
-                    .zip(replies.drain(..))
-                    .map(|(command, reply)| (command.index(), Ok(reply))),
-            );
+            let Scratch { commands, replies, outcomes, reply_bytes, .. } = scratch;
+            *reply_bytes += apply_some(&mut *self.machine, commands, replies)?;
+            let applied = commands.drain(..replies.len()).zip(replies.drain(..));
+            outcomes.extend(applied.map(|(command, reply)| (command.index(), Ok(reply))));
         }
         Ok(())
     }
@@ -277,6 +290,7 @@ impl Runner {
 /// Answers those who wait for the entries up to `applied`.
 fn answer(replica: &Arc<Replica>, applied: Index, scratch: &mut Scratch) {
     replica.progress(applied, &mut scratch.waiters);
+    scratch.reply_bytes = 0;
     let mut outcomes = scratch.outcomes.drain(..);
     for (index, responder) in scratch.waiters.drain(..) {
         responder.respond(match outcomes.find(|(at, _)| *at == index) {

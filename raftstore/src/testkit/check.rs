@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 
+use crate::machine::apply_some;
 use crate::{BoxError, Bytes, Command, Index, ReceiptChange, RequestId, Snapshot, StateMachine};
 
 /// About how many places in the log a snapshot or a restart is tried at.
@@ -158,13 +159,12 @@ impl<M: StateMachine> Check<'_, M> {
 
     fn in_batches(&self, size: usize) -> Result<(), BoxError> {
         let mut subject = self.fresh()?;
-        for batch in self.commands.chunks(size) {
+        let mut rest = &self.commands[..];
+        while !rest.is_empty() {
             let mut replies = Vec::new();
-            subject.machine.apply_batch(batch, &mut replies)?;
-            if replies.len() != batch.len() {
-                return Err(format!("{} replies to {} commands", replies.len(), batch.len()).into());
-            }
+            apply_some(&mut subject.machine, &rest[..size.min(rest.len())], &mut replies)?;
             self.end_batch(&mut subject, &replies)?;
+            rest = &rest[replies.len()..];
         }
         Ok(())
     }
