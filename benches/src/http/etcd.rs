@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 use bench_harness::{KeyLoad, KeyReport, NODES};
 
-use super::servers::{Servers, fetch, free_addresses};
+use super::servers::{Servers, fetch, free_addresses, total};
 use super::{HttpOptions, Service};
 use crate::options::{Options, build};
 
@@ -15,6 +15,7 @@ const QUOTA_BYTES: u64 = 8 << 30;
 
 pub(super) struct Etcd {
     client: PathBuf,
+    addresses: Vec<String>,
     /// Where each of the clients' connections goes.
     connections: Vec<String>,
     servers: Servers,
@@ -52,8 +53,13 @@ impl Etcd {
         };
         let leader = servers.wait_for("etcd's leader", || for_clients.iter().find(leads))?;
         let others = for_clients.iter().filter(|&address| http.etcd_spread && address != leader);
-        let targets = [leader].into_iter().chain(others).cycle().take(http.etcd_connections);
-        Ok(Self { client, connections: targets.cloned().collect(), servers })
+        let targets = others.chain([leader]).cycle().take(http.etcd_connections);
+        Ok(Self {
+            client,
+            addresses: for_clients.to_vec(),
+            connections: targets.cloned().collect(),
+            servers,
+        })
     }
 }
 
@@ -68,5 +74,9 @@ impl Service for Etcd {
 
     fn servers(&self) -> Option<&Servers> {
         Some(&self.servers)
+    }
+
+    fn flushes(&self) -> Result<u64> {
+        total(&self.addresses, "etcd_disk_backend_commit_duration_seconds_count", None)
     }
 }

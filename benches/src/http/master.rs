@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use serde_json::Value;
 
 use super::client::HttpClient;
-use super::servers::{Servers, fetch, free_addresses};
+use super::servers::{Servers, fetch, free_addresses, total};
 use super::{HttpOptions, Service};
 use crate::options::{Options, build};
 
@@ -56,6 +56,10 @@ impl Service for Master {
 
     fn servers(&self) -> Option<&Servers> {
         self.servers.as_ref()
+    }
+
+    fn flushes(&self) -> Result<u64> {
+        total(&self.addresses, "master_store_flushes_total", self.bearer.as_deref())
     }
 }
 

@@ -53,7 +53,7 @@ pub(crate) struct HttpOptions {
     /// The gRPC connections that etcd's clients share
     #[arg(long, default_value_t = 3, requires = "etcd", value_parser = between(1, 10_000))]
     etcd_connections: usize,
-    /// Spread those over all of etcd's nodes. Without it, they go to its leader
+    /// Spread those over all of etcd's nodes, a follower first. Without it, they go to its leader
     #[arg(long, requires = "etcd")]
     etcd_spread: bool,
 }
@@ -64,6 +64,9 @@ trait Service {
 
     /// Its processes, if they were started here.
     fn servers(&self) -> Option<&Servers>;
+
+    /// How often its nodes have flushed their stores, added up.
+    fn flushes(&self) -> Result<u64>;
 }
 
 #[derive(Serialize)]
@@ -77,7 +80,8 @@ struct Row {
     p99_ms: f64,
     max_ms: f64,
     refused: u64,
-    /// Of the three nodes together.
+    /// This and the next are of the three nodes together.
+    flushes: u64,
     cpu_us_per_op: Option<f64>,
     client_cpu_us_per_op: f64,
     /// Of the largest node, at the end.
@@ -112,7 +116,7 @@ fn measure(
         (http, Duration::from_secs(options.seconds));
     let cpu_time = || service.servers().map(Servers::cpu_time).transpose();
     for (work, clients) in progress.wrap_iter(runs.into_iter()) {
-        let before = cpu_time()?;
+        let (flushes_before, before) = (service.flushes()?, cpu_time()?);
         let load = KeyLoad { work, clients, keys: *keys, value_bytes: *value_bytes, duration };
         let seen = service.load(load)?;
         let cpu = cpu_time()?.zip(before).map(|(after, before)| after - before);
@@ -129,6 +133,7 @@ fn measure(
             p99_ms: milliseconds(seen.p99),
             max_ms: milliseconds(seen.max),
             refused: seen.refused,
+            flushes: service.flushes()?.saturating_sub(flushes_before),
             cpu_us_per_op: cpu.map(per_operation),
             client_cpu_us_per_op: per_operation(seen.cpu),
             rss_mib: resident.map(|bytes| rounded(bytes as f64 / MIB)),

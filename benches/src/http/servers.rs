@@ -90,3 +90,13 @@ pub(super) fn fetch(address: &str, path: &str, bearer: Option<&str>) -> Result<S
     let mut answer = request.call().with_context(|| format!("cannot ask {address}"))?;
     Ok(answer.body_mut().read_to_string()?)
 }
+
+/// A counter of these nodes, added up. One that has not counted yet may not show it.
+pub(super) fn total(addresses: &[String], series: &str, bearer: Option<&str>) -> Result<u64> {
+    let count = |address: &String| {
+        let metrics = fetch(address, "/metrics", bearer)?;
+        let value = metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        Ok(value.map_or(Ok(0.0), str::parse::<f64>)? as u64)
+    };
+    addresses.iter().map(count).sum()
+}
