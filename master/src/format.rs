@@ -37,13 +37,18 @@ impl From<FormatError> for io::Error {
     }
 }
 
+const INFALLIBLE: &str = "our formats serialize into memory";
+
 pub(crate) fn encode<T: Format + Serialize>(value: &T) -> Vec<u8> {
-    const INFALLIBLE: &str = "our formats serialize into memory";
     // With no spare capacity it becomes `Bytes` for free, and wastes nothing where it is kept.
     let length = postcard::serialize_with_flavor(value, Size::default()).expect(INFALLIBLE);
-    let mut bytes = Vec::with_capacity(1 + length);
+    encode_into(value, Vec::with_capacity(1 + length))
+}
+
+/// Adds the value to the end of `bytes`.
+pub(crate) fn encode_into<T: Format + Serialize>(value: &T, mut bytes: Vec<u8>) -> Vec<u8> {
     bytes.push(T::VERSION);
-    postcard::to_extend(value, bytes).expect(INFALLIBLE)
+    postcard::to_io(value, bytes).expect(INFALLIBLE)
 }
 
 pub(crate) fn decode<'a, T: Format + Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, FormatError> {
@@ -96,6 +101,20 @@ pub(crate) mod node_ids {
 
     pub(crate) fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<Vec<NodeId>, D::Error> {
         Ok(Vec::deserialize(input)?.into_iter().map(NodeId).collect())
+    }
+}
+
+/// Shared bytes as a field.
+pub(crate) mod bytes {
+    use raftstore::Bytes;
+    use serde::{Deserializer, Serializer};
+
+    pub(crate) fn serialize<S: Serializer>(bytes: &Bytes, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_bytes(bytes)
+    }
+
+    pub(crate) fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<Bytes, D::Error> {
+        serde_bytes::deserialize::<Vec<u8>, D>(input).map(Bytes::from)
     }
 }
 

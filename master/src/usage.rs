@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::format;
 
-/// The bytes of a partition's keys and values, once its log is applied up to `index`.
+/// The bytes of a partition's keys, values, locks and sequences, once its log is applied up to `index`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Usage {
     #[serde(with = "format::index")]

@@ -10,7 +10,8 @@ use subtle::ConstantTimeEq;
 use super::catalogue::Route;
 use super::parameters::Parameters;
 use super::{ApiError, Kind, page};
-use crate::admin::deadline;
+use crate::admin;
+use crate::deadline::Deadline;
 use crate::metadata::{AccessKey, View, VolumeId, VolumeName};
 use crate::node::Node;
 
@@ -44,6 +45,7 @@ impl Access {
         request: &Parts,
         pattern: &str,
         node: Option<&Node>,
+        deadline: Option<Deadline>,
     ) -> Verdict {
         let is_token = |given: &str| self.tokens.iter().any(|token| is_same(given, token));
         let bearer = bearer(request);
@@ -51,7 +53,7 @@ impl Access {
             return Ok(None);
         }
         if let Some(keys) = bearer.and_then(|bearer| bearer.split_once(':')) {
-            return check_user(keys, request.uri.path(), node).await;
+            return check_user(keys, request.uri.path(), node, deadline).await;
         }
         let is_public = || {
             page::is_view(pattern)
@@ -71,6 +73,7 @@ async fn check_user(
     (access_key, secret_key): (&str, &str),
     path: &str,
     node: Option<&Node>,
+    deadline: Option<Deadline>,
 ) -> Verdict {
     let volume = path.strip_prefix("/v1/volumes/").and_then(|rest| rest.split('/').next());
     let Some(volume) = volume else {
@@ -98,5 +101,6 @@ async fn check_user(
         allowed => return allowed,
     };
     // The user or the volume may have been made a moment ago, through another node.
-    node.metadata.current_view(deadline()).await.map_or(Err(refusal), |view| judge(&view))
+    let view = Box::pin(node.metadata.current_view(deadline.unwrap_or_else(admin::deadline))).await;
+    view.map_or(Err(refusal), |view| judge(&view))
 }

@@ -123,10 +123,11 @@ impl From<RouteError> for ApiError {
         let kind = match &error {
             RouteError::NoVolume => Kind::NoVolume,
             RouteError::Restoring => Kind::Restoring,
-            RouteError::VolumeFull => Kind::VolumeFull,
+            RouteError::VolumeFull | RouteError::VolumeWasFull => Kind::VolumeFull,
             RouteError::KeyReused => Kind::KeyReused,
             RouteError::OutcomeUnknown => Kind::OutcomeUnknown,
             RouteError::NotTried
+            | RouteError::PiledUp
             | RouteError::Partition(Error::Overloaded | Error::TooManyRequestIds) => {
                 Kind::Overloaded
             }

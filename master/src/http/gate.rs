@@ -9,10 +9,12 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use super::catalogue::Route;
+use super::data;
 use super::throttle::Throttle;
 use super::{Access, ApiError, HostPolicy, Kind, Pressure, page};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use crate::deadline::Deadline;
 use crate::node::Node;
 
 const PROBES: [&str; 2] = ["/healthz", "/readyz"];
@@ -62,25 +64,33 @@ impl Gate {
             let refuse = |_| ApiError::new(Kind::Overloaded, reason).into_response();
             return PEER_PLACES.try_acquire().map(Some).map_err(refuse);
         }
-        let place =
-            self.pressure.admit(pattern.ends_with("/batch")).map_err(ApiError::into_response)?;
-        let allowed = self.access.check(head, pattern, self.node.as_deref()).await;
+        let place = self.pressure.admit().map_err(ApiError::into_response)?;
+        let deadline = pattern.starts_with("/v1/volumes/").then(|| data::deadline(&head.uri));
+        let allowed = self.access.check(head, pattern, self.node.as_deref(), deadline).await;
         let allowed = allowed
             .map_err(|error| ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response())?;
-        if let Some(refusal) = self.wait_for_turn(&head.method, pattern).await {
+        if let Some(refusal) = self.wait_for_turn(&head.method, pattern, deadline).await {
             return Err(refusal);
         }
         if let Some(only_volume) = allowed {
             head.extensions.insert(only_volume);
         }
+        if let Some(deadline) = deadline {
+            head.extensions.insert(deadline);
+        }
         Ok(Some(place))
     }
 
     /// Gives the refusal, if the route has a rate limit and the wait would be too long.
-    async fn wait_for_turn(&self, method: &Method, pattern: &str) -> Option<Response> {
+    async fn wait_for_turn(
+        &self,
+        method: &Method,
+        pattern: &str,
+        deadline: Option<Deadline>,
+    ) -> Option<Response> {
         let view = Some(self.node.as_ref()?.metadata.view())
             .filter(|view| !view.rate_limits.is_empty())?;
         let route = Route::serving(method, pattern)?;
-        self.throttle.admit(route, view.rate_limits.get(&route.name)?).await
+        self.throttle.admit(route, view.rate_limits.get(&route.name)?, deadline).await
     }
 }

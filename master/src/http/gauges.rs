@@ -27,8 +27,10 @@ pub(super) fn register() {
     ] {
         counter!(name).increment(0);
     }
-    for machine in ["keys", "metadata"] {
-        counter!("master_snapshots_restored_total", "machine" => machine).increment(0);
+    counter!("master_snapshots_restored_total", "machine" => "metadata").increment(0);
+    for engine in ["sled", "memory"] {
+        counter!("master_snapshots_restored_total", "machine" => "keys", "engine" => engine)
+            .increment(0);
     }
     Kind::OF_THE_CLUSTER.into_iter().for_each(|kind| kind.counter().increment(0));
     data::register_latencies();

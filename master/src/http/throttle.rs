@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -12,6 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::catalogue::Route;
 use super::{ApiError, Kind};
+use crate::deadline::Deadline;
 use crate::metadata::RateLimit;
 
 #[derive(Default)]
@@ -19,8 +21,14 @@ pub(super) struct Throttle(DashMap<(&'static str, NonZeroU32), Arc<DefaultDirect
 
 impl Throttle {
     /// Waits for the request's turn, or gives its refusal if that would take too long.
-    pub(super) async fn admit(&self, route: &'static Route, limit: &RateLimit) -> Option<Response> {
-        let latest = Instant::now() + limit.patience;
+    pub(super) async fn admit(
+        &self,
+        route: &'static Route,
+        limit: &RateLimit,
+        deadline: Option<Deadline>,
+    ) -> Option<Response> {
+        let time_left = deadline.map_or(Duration::MAX, Deadline::leader_wait);
+        let latest = Instant::now() + limit.patience.min(time_left);
         if let Some(rate) = NonZeroU32::new(limit.per_second) {
             let limiter = self.limiter(route, rate);
             loop {

@@ -18,11 +18,14 @@ use super::records::{self, Ledger, Moment, Summary};
 use super::storage::Storage;
 use super::version::Counter;
 use super::{
-    Action, Batch, Description, Item, Operation, Page, Query, Reply, RouteEpoch, Scan, Share,
-    Version, VersionEpoch, Write, locks,
+    Action, Batch, Condition, Description, Item, Operation, Outcome, Page, Query, Reply,
+    RouteEpoch, Scan, Share, Version, VersionEpoch, Write, locks,
 };
 use crate::format;
 use crate::store::{Space, Table};
+
+/// From this many bytes of replies on, the library lets a batch of commands end early.
+const BATCH_REPLY_BYTES: usize = 1 << 20;
 
 /// Which replica a machine is.
 pub(super) struct Place {
@@ -65,9 +68,9 @@ impl KeyValueFsm {
         let Some(version_epoch) = self.place.version_epoch.after(command.recoveries()) else {
             return Ok(Reply::Exhausted);
         };
-        match action {
+        let reply = match action {
             Action::Batch(batch) if self.owns_batch(epoch, &batch) => {
-                self.change_keys(batch, command.index(), version_epoch)
+                return self.change_keys(batch, command.index(), version_epoch);
             }
             Action::Acquire { name, owner, lease } if self.owns(epoch, [name]) => {
                 self.before_change(Section::Locks, name.as_bytes());
@@ -86,17 +89,23 @@ impl KeyValueFsm {
                 self.before_change(Section::Sequences, name.as_bytes());
                 self.advance(name, count, version_epoch)
             }
-            Action::Claim(_) if self.owns(epoch, []) => Ok(Reply::Done),
+            Action::Claim(_) if self.owns(epoch, []) => return Ok(Reply::Done),
             Action::Load(parcel) if self.owns(epoch, parcel.records.iter().map(|it| &*it.name)) => {
-                self.ledger.changed_at = command.index();
                 parcel.load(&mut *self.storage, &mut self.ledger)
             }
-            _ => Ok(Reply::WrongRoute),
-        }
+            _ => return Ok(Reply::WrongRoute),
+        };
+        self.ledger.changed_at = command.index();
+        reply
     }
 
     fn before_change(&mut self, section: Section, name: &[u8]) {
         self.exports.get_mut().before_change(&*self.storage, section, name);
+    }
+
+    fn set_key(&mut self, key: &[u8], record: Option<Bytes>) {
+        self.before_change(Section::Keys, key);
+        self.storage.set(Table::Keys, key, record);
     }
 
     fn change_keys(
@@ -105,15 +114,20 @@ impl KeyValueFsm {
         index: Index,
         epoch: VersionEpoch,
     ) -> io::Result<Reply> {
+        // The commonest command cannot fail half way, and so needs no draft.
+        if let [Operation::Put(key, Condition::Always, value)] = batch.operations[..]
+            && let Some(version) = self.ledger.versions.take(epoch, 1).map(Version)
+        {
+            self.ledger.changed_at = index;
+            self.set_key(key.as_bytes(), Some(records::record(version, value)));
+            return Ok(Reply::Outcomes(vec![Outcome::Written(version)]));
+        }
         let mut draft = self.draft(epoch);
         let reply = draft.run(batch)?;
         let Draft { versions, changes, .. } = draft;
         if !changes.is_empty() && !matches!(reply, Reply::Aborted(..)) {
             self.ledger = Ledger { versions, changed_at: index };
-            for (key, record) in changes {
-                self.before_change(Section::Keys, &key);
-                self.storage.set(Table::Keys, &key, record);
-            }
+            changes.into_records().for_each(|(key, record)| self.set_key(&key, record));
         }
         Ok(reply)
     }
@@ -189,10 +203,14 @@ impl StateMachine for KeyValueFsm {
         commands: &[Command],
         replies: &mut Vec<Bytes>,
     ) -> Result<(), BoxError> {
-        let before = self.ledger;
+        let (before, mut reply_bytes) = (self.ledger, 0);
         for command in commands {
-            let reply = self.write(format::decode(command.data())?, command)?;
-            replies.push(format::encode(&reply).into());
+            let reply = format::encode(&self.write(format::decode(command.data())?, command)?);
+            reply_bytes += reply.len();
+            replies.push(reply.into());
+            if reply_bytes >= BATCH_REPLY_BYTES {
+                break;
+            }
         }
         if self.ledger != before {
             records::save(&mut *self.storage, Table::Ledger, "", &self.ledger);
@@ -222,7 +240,9 @@ impl StateMachine for KeyValueFsm {
         self.storage.restore(snapshot)?;
         self.ledger = load_ledger(&*self.storage)?;
         self.storage.changed(self.ledger.changed_at);
-        metrics::counter!("master_snapshots_restored_total", "machine" => "keys").increment(1);
+        let engine = if self.storage.space().is_some() { "sled" } else { "memory" };
+        metrics::counter!("master_snapshots_restored_total", "machine" => "keys", "engine" => engine)
+            .increment(1);
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use raftstore::NodeId;
+use raftstore::{Bytes, NodeId};
 use serde::{Deserialize, Serialize};
 
 use super::{Bookmark, Parcel, RouteEpoch, Span, Version};
@@ -180,7 +180,7 @@ impl Format for Reply {
 /// What came of one operation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Outcome {
-    Found(Version, #[serde(with = "serde_bytes")] Vec<u8>),
+    Found(Version, #[serde(with = "format::bytes")] Bytes),
     Written(Version),
     Deleted,
     NoKey,

@@ -18,7 +18,7 @@ use crate::usage::Usage;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Ledger {
     pub(super) versions: Counter,
-    /// The last command that changed a key.
+    /// The last command that changed a key, or may have changed a lock or a sequence.
     #[serde(with = "format::index")]
     pub(super) changed_at: Index,
 }
@@ -46,12 +46,14 @@ impl Format for Header {
 const HEADER_BYTES: usize = 13;
 
 pub(super) fn record(Version(version): Version, value: &[u8]) -> Bytes {
-    let header = format::encode(&Header { version, value_bytes: value.len() as u32 });
-    [&header, value].concat().into()
+    let header = Header { version, value_bytes: value.len() as u32 };
+    let mut record = format::encode_into(&header, Vec::with_capacity(HEADER_BYTES + value.len()));
+    record.extend_from_slice(value);
+    record.into()
 }
 
 pub(super) fn usage(Applied { index, extent }: Applied) -> Usage {
-    Usage { index, bytes: extent.bytes - extent.records * HEADER_BYTES as u64 }
+    Usage { index, bytes: extent.bytes.saturating_sub(extent.records * HEADER_BYTES as u64) }
 }
 
 /// What the [head](Storage::head) of a key's record tells.
@@ -75,9 +77,28 @@ impl<'a> Summary<'a> {
         if self.start.len() == self.value_bytes {
             return Ok(self.start.to_vec());
         }
+        self.read_value(storage, key).map(Vec::from)
+    }
+
+    /// The same with no copy. `head` is what this is the summary of.
+    pub(super) fn shared_value(
+        &self,
+        head: &Bytes,
+        storage: &dyn Storage,
+        key: &[u8],
+    ) -> io::Result<Bytes> {
+        if self.start.len() == self.value_bytes {
+            return Ok(head.slice(HEADER_BYTES..));
+        }
+        self.read_value(storage, key)
+    }
+
+    fn read_value(&self, storage: &dyn Storage, key: &[u8]) -> io::Result<Bytes> {
         let record = storage.get(Table::Keys, key)?.unwrap_or_default();
-        let value = record.get(HEADER_BYTES..).filter(|value| value.len() == self.value_bytes);
-        Ok(value.ok_or_else(|| FormatError::malformed::<Header>("its length is wrong"))?.to_vec())
+        if record.len() != HEADER_BYTES + self.value_bytes {
+            return Err(FormatError::malformed::<Header>("its length is wrong").into());
+        }
+        Ok(record.slice(HEADER_BYTES..))
     }
 }
 

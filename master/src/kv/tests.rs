@@ -97,7 +97,11 @@ impl Replica {
             replica.stage(index);
             applied = index;
         }
-        replica.machine.apply_batch(&replica.log[applied.0 as usize..], &mut Vec::new()).unwrap();
+        while applied < replica.index() {
+            let mut replies = Vec::new();
+            replica.machine.apply_batch(&replica.log[applied.0 as usize..], &mut replies).unwrap();
+            applied = applied + replies.len() as u64;
+        }
         replica.stage(replica.index());
         replica
     }
@@ -140,7 +144,7 @@ fn the_protocol_is_pinned() {
     let version = Version(9);
     let description = Description { leader: NodeId(2), members: vec![NodeId(2), NodeId(3)] };
     let outcomes = vec![
-        Outcome::Found(version, b"vv".into()),
+        Outcome::Found(version, "vv".into()),
         Outcome::Written(version),
         Outcome::Deleted,
         Outcome::NoKey,
@@ -234,7 +238,7 @@ fn abandoned_locks_do_not_pile_up() {
             replica.snapshot_bytes().len()
         });
         let sizes = sizes.collect_vec();
-        assert!(sizes[5] < sizes[50] && sizes[50] == sizes[199], "{sizes:?}");
+        assert!(sizes[5] < sizes[130] && sizes[130] == sizes[199], "{sizes:?}");
     }
 }
 
@@ -256,6 +260,37 @@ fn a_command_deletes_only_so_much_of_a_range_and_an_atomic_one_then_nothing() {
     assert_eq!(left.iter().map(|item| &item.key).collect_vec(), [&keys[MAX_RANGE_KEYS]]);
 }
 
+#[test]
+fn a_batch_of_commands_ends_once_its_replies_are_large() {
+    let mut replica = Replica::new(Engine::Memory);
+    let (value, always) = (vec![0; 400 << 10], Condition::Always);
+    let operations = vec![Operation::Put("k", always, &value), Operation::Get("k", always)];
+    replica.act(Action::Batch(batch(Mode::Separate, operations)));
+    let mut replies = Vec::new();
+    replica.machine.apply_batch(&vec![replica.log[0].clone(); 10], &mut replies).unwrap();
+    assert_eq!(replies.len(), 3);
+}
+
+#[test]
+fn locks_and_sequences_count_as_use() {
+    for engine in ENGINES {
+        let mut replica = Replica::new(engine);
+        let mut use_after = |action| {
+            replica.act(action);
+            if engine == Engine::Sled {
+                replica.machine.flush().unwrap();
+            }
+            replica.meters.collect()[0].1.bytes
+        };
+        let (name, owner, lease) = (&"n".repeat(1000), "me", Duration::from_secs(1));
+        let sequence = use_after(Action::Advance { name, count: 1 });
+        assert!((1000..1050).contains(&sequence), "{sequence}");
+        let lock = use_after(Action::Acquire { name, owner, lease }) - sequence;
+        assert!((2000..2050).contains(&lock), "{lock}");
+        assert_eq!(use_after(Action::Release { name, owner }), sequence);
+    }
+}
+
 /// The keys as a plain map, and the last version given out.
 #[derive(Clone)]
 struct Model(BTreeMap<String, (Version, Vec<u8>)>, u64);
@@ -272,7 +307,9 @@ impl Model {
             {
                 Outcome::Unmet(version)
             }
-            Operation::Get(..) => current.map_or(Outcome::NoKey, |it| Outcome::Found(it.0, it.1)),
+            Operation::Get(..) => {
+                current.map_or(Outcome::NoKey, |it| Outcome::Found(it.0, it.1.into()))
+            }
             Operation::Put(key, _, value) => {
                 self.1 += 1;
                 self.0.insert((*key).to_owned(), (Version(self.1), value.to_vec()));
@@ -302,7 +339,7 @@ fn both_engines_agree_with_a_plain_map_and_count_its_bytes_through_snapshots_and
         let (mut replica, mut model) = (Replica::new(engine), Model(BTreeMap::new(), FIRST - 1));
         // The bytes at each index, and the last reading of them.
         let (mut sizes, mut reading) = (vec![0], None);
-        for _ in 0..600 {
+        for round in 0..600 {
             let mut draw = || {
                 let at = random.usize(..keys.len());
                 let (key, near) = (&keys[at], keys.get(at + random.usize(..40)));
@@ -317,7 +354,7 @@ fn both_engines_agree_with_a_plain_map_and_count_its_bytes_through_snapshots_and
                     _ => Operation::Get(key, condition),
                 }
             };
-            let operations = (0..8).map(|_| draw()).collect_vec();
+            let operations = (0..[8, 8, 1][round % 3]).map(|_| draw()).collect_vec();
             let mode = if random.bool() { Mode::Atomic } else { Mode::Separate };
             let before = model.clone();
             let outcomes = operations.iter().map(|operation| model.run(operation)).collect_vec();

@@ -10,8 +10,8 @@ use std::ops::Range;
 
 use futures_util::{StreamExt, stream};
 
-use super::{Call, MAX_FAN_OUT, RouteError, Step};
-use crate::kv::{Action, Batch, Mode, Operation, Outcome, Query, Reply};
+use super::{ANSWERS, Call, MAX_FAN_OUT, RouteError, Step};
+use crate::kv::{Action, Batch, MAX_VALUE_BYTES, Mode, Operation, Outcome, Query, Reply};
 use crate::store::Direction;
 
 /// The most bytes of values that a batch's gets return. In base64 they fit an answer of 16 MiB.
@@ -55,16 +55,14 @@ struct Tally<'a> {
 impl Call<'_> {
     /// Carries out one operation on one key.
     pub(crate) async fn operate(&self, operation: Operation<'_>) -> Result<Outcome, RouteError> {
-        self.check_room([&operation])?;
+        let lacks_room = self.lacks_room([&operation]);
         let slot = self.slot_of(operation.key().unwrap_or_default());
         let is_read = operation.is_get();
         let batch = whole(vec![operation], Mode::Separate);
         let (reply, unexpected) = if is_read {
             (self.ask(slot, &Query::Batch(self.epoch(), batch)).await?, RouteError::Unreadable)
         } else {
-            let command = self.command(Action::Batch(batch));
-            self.claim(|| command.clone()).await?;
-            (self.submit(slot, command, Step::Write(0)).await?, RouteError::OutcomeUnknown)
+            (self.write(slot, Action::Batch(batch), lacks_room).await?, RouteError::OutcomeUnknown)
         };
         match reply {
             Reply::Outcomes(mut outcomes) => outcomes.pop().ok_or(unexpected),
@@ -78,18 +76,40 @@ impl Call<'_> {
         operations: &[Operation<'_>],
         is_atomic: bool,
     ) -> Result<Vec<Result<Outcome, RouteError>>, BatchError> {
-        self.check_room(operations)?;
         let shares = self.share_out(operations)?;
         if is_atomic && shares.len() > 1 {
             return Err(BatchError::Scattered(shares.len()));
         }
         let mode = if is_atomic { Mode::Atomic } else { Mode::Tentative };
         let gets = operations.iter().filter(|operation| operation.is_get()).count();
-        let is_read = gets == operations.len();
-        if !is_read {
-            self.claim(|| self.command(Action::Batch(whole(operations.to_vec(), mode)))).await?;
+        if gets == operations.len() {
+            return self.fan_out(operations, shares, mode, gets).await;
         }
+        let most_gotten = (gets * MAX_VALUE_BYTES).min(MAX_GOTTEN_BYTES as usize);
+        let _room = ANSWERS.reserve(most_gotten as u32, self.terms.deadline).await?;
+        let request = || self.command(Action::Batch(whole(operations.to_vec(), mode)));
+        let results = match self.admit(request, self.lacks_room(operations)).await {
+            Ok(()) => self.fan_out(operations, shares, mode, gets).await,
+            Err(error) => Err(error.into()),
+        };
+        match results {
+            Err(BatchError::Route(RouteError::KeyReused)) => {
+                Err(self.explain_reuse(request()).await.into())
+            }
+            results => results,
+        }
+    }
 
+    async fn fan_out(
+        &self,
+        operations: &[Operation<'_>],
+        shares: Vec<Share>,
+        mode: Mode,
+        gets: usize,
+    ) -> Result<Vec<Result<Outcome, RouteError>>, BatchError> {
+        let (is_read, mut charge) = (gets == operations.len(), ANSWERS.charge());
+        let mut hold =
+            |tally: &Tally| if is_read { charge.set(tally.gotten_bytes()) } else { Ok(()) };
         let start = |share: Share| async move {
             let own_gets = share.places.iter().filter(|&&place| operations[place].is_get()).count();
             let allowance = MAX_GOTTEN_BYTES as usize * own_gets / gets.max(1);
@@ -103,15 +123,17 @@ impl Call<'_> {
                 Ok(Reply::Aborted(at, why)) if let Some(&place) = share.places.get(at as usize) => {
                     return Err(BatchError::Aborted(place, why));
                 }
-                Err(error) if is_atomic => return Err(error.into()),
+                Err(error) if mode == Mode::Atomic => return Err(error.into()),
                 reply => tally.record(&mut share, reply),
             }
+            hold(&tally)?;
             if !share.places.is_empty() {
                 unfinished.insert(share.slot, share);
             }
         }
         for share in unfinished.into_values() {
             self.finish(share, is_read, &mut tally).await;
+            hold(&tally)?;
         }
         Ok(tally.into_results()?)
     }
@@ -144,12 +166,8 @@ impl Call<'_> {
         }
     }
 
-    fn check_room<'o>(
-        &self,
-        operations: impl IntoIterator<Item = &'o Operation<'o>>,
-    ) -> Result<(), RouteError> {
-        let adds_data = operations.into_iter().any(|it| matches!(it, Operation::Put(..)));
-        if adds_data && self.volume.is_full() { Err(RouteError::VolumeFull) } else { Ok(()) }
+    fn lacks_room<'o>(&self, operations: impl IntoIterator<Item = &'o Operation<'o>>) -> bool {
+        self.volume.is_full() && operations.into_iter().any(|it| matches!(it, Operation::Put(..)))
     }
 
     fn slots_of(&self, operation: &Operation) -> Range<u32> {
@@ -198,6 +216,10 @@ impl<'a> Tally<'a> {
     fn new(operations: &'a [Operation<'a>]) -> Self {
         let (outcomes, failures) = (vec![None; operations.len()], BTreeMap::new());
         Self { operations, outcomes, failures, allowance: MAX_GOTTEN_BYTES }
+    }
+
+    fn gotten_bytes(&self) -> usize {
+        (MAX_GOTTEN_BYTES - self.allowance) as usize
     }
 
     /// Takes out of the share the operations that the reply settles.

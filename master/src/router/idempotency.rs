@@ -4,13 +4,20 @@
 //! remembers only its own ids, so the request is first *claimed* on the one partition that the key
 //! hashes to. That catches a key which is used again for other partitions.
 //!
+//! On a full volume only the partition can tell a repeat, which must get its first answer, from a new
+//! write. So a *refusal* is submitted under the request's first id. If the id is taken by other bytes,
+//! the request goes on. If not, the refusal is now the first answer.
+//!
 //! The hashes are a stored format: a change would let a repeat apply again across an upgrade.
 
 use raftstore::{Bytes, RequestId};
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use super::{Call, RouteError};
 use crate::kv::Action;
+
+/// Makes the hash of a request's refusal differ from that of its claim.
+const REFUSAL_SEED: u64 = 1;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IdempotencyKey(u128);
@@ -41,15 +48,42 @@ impl IdempotencyKey {
 }
 
 impl Call<'_> {
-    /// Fails if the key, if there is one, has been used with a request of other bytes.
-    pub(super) async fn claim(&self, request: impl FnOnce() -> Bytes) -> Result<(), RouteError> {
-        let partitions = self.volume.partitions();
-        // A lone partition sees the whole of every request.
-        let Some(key) = self.terms.idempotency.filter(|_| partitions > 1) else {
-            return Ok(());
+    /// Fails if the key, if there is one, has been used with a request of other bytes, or if the
+    /// request lacks room and is no repeat.
+    pub(super) async fn admit(
+        &self,
+        request: impl Fn() -> Bytes,
+        lacks_room: bool,
+    ) -> Result<(), RouteError> {
+        let Some(key) = self.terms.idempotency else {
+            return if lacks_room { Err(RouteError::VolumeFull) } else { Ok(()) };
         };
-        let claim = self.command(Action::Claim(xxh3_128(&request()).to_be_bytes()));
-        let reply = Box::pin(self.submit(key.slot(partitions), claim, Step::Claim)).await;
+        if lacks_room {
+            match self.claim(key, xxh3_128_with_seed(&request(), REFUSAL_SEED)).await {
+                Err(RouteError::KeyReused) => {}
+                refused => return refused.and(Err(RouteError::VolumeFull)),
+            }
+        }
+        // A lone partition sees the whole of every request.
+        if self.volume.partitions() == 1 {
+            return Ok(());
+        }
+        self.claim(key, xxh3_128(&request())).await
+    }
+
+    /// The error of a request whose key is taken, which may be by its own refusal.
+    pub(super) async fn explain_reuse(&self, request: Bytes) -> RouteError {
+        let Some(key) = self.terms.idempotency else { return RouteError::KeyReused };
+        let refused = self.claim(key, xxh3_128_with_seed(&request, REFUSAL_SEED)).await;
+        refused.err().unwrap_or(RouteError::VolumeWasFull)
+    }
+
+    /// Ties the request's first id to `hash`.
+    async fn claim(&self, key: IdempotencyKey, hash: u128) -> Result<(), RouteError> {
+        let partitions = self.volume.partitions();
+        let step = if partitions > 1 { Step::Claim } else { Step::Write(0) };
+        let claim = self.command(Action::Claim(hash.to_be_bytes()));
+        let reply = Box::pin(self.submit(key.slot(partitions), claim, step)).await;
         reply.map(drop).map_err(RouteError::of_read)
     }
 }

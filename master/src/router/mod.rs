@@ -7,6 +7,7 @@
 //! Calls on many partitions are all made before any is awaited. The library then carries those for
 //! one node together, in the frames that it sends to that node.
 
+mod answers;
 mod batch;
 mod idempotency;
 mod scan;
@@ -21,6 +22,7 @@ use crate::format;
 use crate::kv::{Action, Query, Reply, RouteEpoch, Write};
 use crate::metadata::{View, Volume, VolumeName};
 use crate::node::Node;
+pub(crate) use answers::{ANSWERS, Charge, SMALL_ANSWER_BYTES};
 pub(crate) use batch::{BatchError, MAX_GOTTEN_BYTES};
 pub(crate) use idempotency::IdempotencyKey;
 use idempotency::Step;
@@ -58,8 +60,12 @@ pub(crate) enum RouteError {
     Restoring,
     #[error("the volume has reached its capacity: delete keys, or expand it")]
     VolumeFull,
+    #[error("the volume had reached its capacity when this Idempotency-Key was first used")]
+    VolumeWasFull,
     #[error("this Idempotency-Key was first used with another request")]
     KeyReused,
+    #[error("the node holds too many answers that are unfinished, or that clients have not read")]
+    PiledUp,
     #[error("it was not tried, since timeout_ms ran out or another part of the request failed")]
     NotTried,
     #[error("the leader's reply cannot be read: it may run a later release")]
@@ -99,9 +105,33 @@ impl<'a> Call<'a> {
 
     /// Carries out an action on the lock or the sequence of this name.
     pub(crate) async fn act(&self, name: &str, action: Action<'_>) -> Result<Reply, RouteError> {
+        let lacks_room = self.volume.is_full()
+            && match action {
+                // A lease that is running can still be renewed.
+                Action::Acquire { .. } => Box::pin(self.show_lock(name)).await? == Reply::NotHeld,
+                Action::Advance { .. } => true,
+                _ => false,
+            };
+        self.write(self.slot_of(name), action, lacks_room).await
+    }
+
+    /// Carries out a request that is one command.
+    async fn write(
+        &self,
+        slot: u32,
+        action: Action<'_>,
+        lacks_room: bool,
+    ) -> Result<Reply, RouteError> {
         let command = self.command(action);
-        self.claim(|| command.clone()).await?;
-        self.submit(self.slot_of(name), command, Step::Write(0)).await
+        let request = || command.clone();
+        let reply = match self.admit(request, lacks_room).await {
+            Ok(()) => self.submit(slot, request(), Step::Write(0)).await,
+            Err(error) => Err(error),
+        };
+        match reply {
+            Err(RouteError::KeyReused) => Err(self.explain_reuse(request()).await),
+            reply => reply,
+        }
     }
 
     pub(crate) async fn show_lock(&self, name: &str) -> Result<Reply, RouteError> {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{Call, MAX_FAN_OUT, RouteError};
+use super::{ANSWERS, Call, MAX_FAN_OUT, RouteError};
 use crate::kv::{Item, Layout, Page, Query, Reply, Scan, Span};
 
 /// How much each round widens over a range volume, whose first partitions usually fill the page.
@@ -32,6 +32,11 @@ impl Entry {
             Self::Unread { weight, .. } => *weight,
         }
     }
+}
+
+/// An item's key is held twice.
+fn held_bytes(item: &Item) -> usize {
+    size_of::<(String, Entry)>() + 2 * item.key.len() + item.value.len()
 }
 
 /// What one partition is to be asked for.
@@ -61,6 +66,7 @@ impl Call<'_> {
         let mut unasked = scan.direction.order(slots_of(&scan.span));
         let mut width = if *layout == Layout::Hash { MAX_FAN_OUT } else { 1 };
         let mut page = Gathering { scan, entries: BTreeMap::new(), overflow: None };
+        let mut charge = ANSWERS.charge();
         loop {
             let mut errands = page.take_unread();
             if errands.is_empty() {
@@ -82,9 +88,11 @@ impl Call<'_> {
                 .map(|errand| self.run_errand(scan, errand, sharers))
                 .buffer_unordered(MAX_FAN_OUT);
             while let Some((slot, part)) = parts.try_next().await? {
+                charge.add(part.items.iter().map(held_bytes).sum())?;
                 page.add(slot, part);
             }
             page.trim();
+            charge.set(page.held_bytes())?;
         }
     }
 
@@ -116,6 +124,14 @@ impl Gathering<'_> {
     fn add(&mut self, slot: u32, Page { items, next }: Page) {
         self.entries.extend(items.into_iter().map(|item| (item.key.clone(), Entry::Read(item))));
         self.entries.extend(next.map(|(key, weight)| (key, Entry::Unread { slot, weight })));
+    }
+
+    fn held_bytes(&self) -> usize {
+        let bytes = |entry: &Entry| match entry {
+            Entry::Read(item) => held_bytes(item),
+            Entry::Unread { .. } => 0,
+        };
+        self.entries.values().map(bytes).sum()
     }
 
     fn trim(&mut self) {

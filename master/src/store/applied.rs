@@ -5,13 +5,18 @@
 
 use std::io;
 
-use raftstore::Index;
+use raftstore::{Index, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use super::disk::Batch;
-use super::keys::{PARTITION_BYTES, Table};
+use super::budget::Budget;
+use super::disk::{Batch, leaf_bytes};
+use super::keys::{self, PARTITION_BYTES, Table};
 use super::overlay::Layer;
 use crate::format::{self, Format};
+
+/// What a record of a lock or a sequence counts for beyond its bytes. It is more than the header of
+/// a key's record, which is taken off every record to tell a volume's use.
+const SURCHARGE_BYTES: usize = 16;
 
 /// It is stored with each batch of a partition's changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,10 +31,17 @@ impl Format for Applied {
     const VERSION: u8 = 1;
 }
 
+impl Applied {
+    pub(super) fn write(&self, partition: PartitionId, batch: &mut Batch) -> io::Result<()> {
+        let key = keys::record(partition, Table::Applied, &[]);
+        batch.set(&key, Some(&format::encode(self))).map(drop)
+    }
+}
+
 /// Is told when the extent has changed.
 pub(crate) type Meter = Box<dyn Fn(Applied) + Send + Sync>;
 
-/// The records of [`Table::Keys`], and the bytes of their own keys and their values.
+/// The records of keys, locks and sequences, and the bytes of their own keys and their values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Extent {
     pub(crate) records: u64,
@@ -39,11 +51,33 @@ pub(crate) struct Extent {
 impl Extent {
     /// Counts a change from a value of `old` bytes to one of `new`. The key has its table's number.
     pub(crate) fn count(&mut self, key: &[u8], old: Option<usize>, new: Option<usize>) {
-        if let Some(key) = key.strip_prefix(&[Table::Keys as u8]) {
-            let bytes = |value: Option<usize>| value.map_or(0, |value| (key.len() + value) as u64);
-            self.records = self.records + u64::from(new.is_some()) - u64::from(old.is_some());
-            self.bytes = self.bytes + bytes(new) - bytes(old);
-        }
+        const KEYS: u8 = Table::Keys as u8;
+        const LOCKS: u8 = Table::Locks as u8;
+        const SEQUENCES: u8 = Table::Sequences as u8;
+        let besides_value = match key {
+            [KEYS, key @ ..] => key.len(),
+            [LOCKS..=SEQUENCES, name @ ..] => name.len() + SURCHARGE_BYTES,
+            _ => return,
+        };
+        let bytes = |value: Option<usize>| value.map_or(0, |value| (besides_value + value) as u64);
+        self.records =
+            (self.records + u64::from(new.is_some())).saturating_sub(old.is_some().into());
+        self.bytes = (self.bytes + bytes(new)).saturating_sub(bytes(old));
+    }
+
+    /// About how much memory the leaves of so many changes take, if they are scattered.
+    pub(super) fn reach(self, changes: usize) -> usize {
+        changes.saturating_mul(self.leaf_bytes()).min(self.bytes as usize)
+    }
+
+    /// How many changes may share an atomic batch, unless all the leaves fit its budget together.
+    pub(super) fn max_batch_keys(self, budget: Budget) -> Option<usize> {
+        let is_large = self.bytes > budget.batch_bytes as u64;
+        is_large.then(|| (budget.batch_bytes / self.leaf_bytes()).max(1))
+    }
+
+    fn leaf_bytes(self) -> usize {
+        leaf_bytes((self.bytes / self.records.max(1)) as usize)
     }
 
     /// Adds one partition's changes to the batch, and counts them.

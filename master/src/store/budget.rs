@@ -13,6 +13,7 @@ pub(super) struct Budget {
     /// The leaves of one atomic batch, which no flush can come between.
     pub(super) batch_bytes: usize,
     /// This much in the overlays starts a round of the flusher. With half as much again, staging waits.
+    /// A round costs by the leaves that it rewrites, so memory saves more work here than in leaves.
     pub(super) round_bytes: usize,
 }
 
@@ -20,10 +21,10 @@ impl Budget {
     pub(super) fn of(cache_bytes: usize) -> Self {
         Self {
             read_bytes: cache_bytes / 4,
-            written_bytes: cache_bytes / 2,
+            written_bytes: cache_bytes / 4,
             flush_bytes: cache_bytes / 8,
             batch_bytes: cache_bytes / 4,
-            round_bytes: cache_bytes / 8,
+            round_bytes: cache_bytes / 4,
         }
     }
 }

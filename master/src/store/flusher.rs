@@ -4,11 +4,10 @@
 //! and of callers that wait, share a flush. With nothing staged it sleeps without a timer. A failed
 //! round is final, because a sync that is tried again may report success for bytes that it lost.
 
-use std::io;
-use std::mem;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, mem, slice};
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
@@ -30,7 +29,7 @@ pub(super) struct Flusher {
     round_bytes: usize,
     queue: Mutex<Queue>,
     work: Condvar,
-    /// Signalled when a round starts or ends.
+    /// Signalled when a round starts, gets on or ends.
     progress: Condvar,
     failure: watch::Sender<Option<String>>,
 }
@@ -42,6 +41,8 @@ struct Queue {
     /// The next round is to start at once.
     urgent: bool,
     closed: bool,
+    /// The part of the round under way that has yet to be written, from 1 to 0.
+    unwritten: f64,
     rounds_started: u64,
     rounds_finished: u64,
 }
@@ -74,9 +75,17 @@ impl Flusher {
         }
     }
 
-    /// Blocks while the disk is too far behind.
+    /// Blocks while the disk is too far behind. The last third of the room is given out as a round
+    /// gets on, so that nobody waits for the whole of a long one.
     pub(super) fn wait_for_room(&self) -> io::Result<()> {
-        self.wait(|queue| queue.bytes < self.round_bytes * 3 / 2)
+        self.wait(|queue| {
+            (queue.bytes as f64) < self.round_bytes as f64 * (1.5 - queue.unwritten / 2.0)
+        })
+    }
+
+    pub(super) fn note_progress(&self, unwritten: f64) {
+        self.queue.lock().unwritten = unwritten;
+        self.progress.notify_all();
     }
 
     /// Has the next round start as soon as it can, and returns its number.
@@ -141,7 +150,7 @@ impl Flusher {
         let mut linger = MIN_LINGER;
         while let Some(overlays) = self.start_round(linger) {
             let started = Instant::now();
-            write_round(disk, overlays)?;
+            write_round(disk, overlays, |unwritten| self.note_progress(unwritten))?;
             linger = (started.elapsed() * LINGER_PER_ROUND_TIME).clamp(MIN_LINGER, MAX_LINGER);
             self.queue.lock().rounds_finished += 1;
             self.progress.notify_all();
@@ -176,17 +185,38 @@ impl Flusher {
     }
 }
 
-fn write_round(disk: &Disk, overlays: Vec<Arc<Overlay>>) -> io::Result<()> {
-    let mut moves: Vec<Move> = overlays.into_iter().filter_map(Overlay::start_move).collect();
-    let mut bytes = 0;
+fn write_round(
+    disk: &Disk,
+    overlays: Vec<Arc<Overlay>>,
+    note_progress: impl Fn(f64),
+) -> io::Result<()> {
+    let (mut moves, mut large): (Vec<_>, Vec<_>) =
+        overlays.into_iter().filter_map(Overlay::start_move).partition(|it| it.fits_a_batch(disk));
+    let total: usize = moves.iter().chain(&large).map(|moving| moving.bytes).sum();
+    let mut left = total;
+    let mut note_written = |moves: &[Move]| {
+        left -= moves.iter().map(|moving| moving.bytes).sum::<usize>();
+        note_progress(left as f64 / total.max(1) as f64);
+    };
+    note_written(&[]);
+    let (mut bytes, mut reach) = (0, 0);
     let ends_batch = |next: &Move| {
-        bytes += next.bytes;
-        bytes >= BATCH_BYTES && mem::take(&mut bytes) > 0
+        (bytes, reach) = (bytes + next.bytes, reach + next.reach());
+        let is_full = bytes >= BATCH_BYTES || reach >= disk.budget().batch_bytes / 2;
+        if is_full {
+            (bytes, reach) = (0, 0);
+        }
+        is_full
     };
     for moves in moves.split_inclusive_mut(ends_batch) {
         disk.write(|batch| moves.iter_mut().try_for_each(|moving| moving.write(batch)))?;
+        note_written(moves);
+    }
+    for moving in &mut large {
+        moving.write_in_steps(disk)?;
+        note_written(slice::from_ref(moving));
     }
     disk.flush()?;
-    moves.into_iter().for_each(Move::finish);
+    moves.into_iter().chain(large).for_each(Move::finish);
     Ok(())
 }

@@ -16,6 +16,8 @@ pub(crate) enum Table {
     /// The index that the rest stands at. It sorts first, so an erasure removes it first.
     Applied = 0,
     Receipts = 1,
+    /// Changes that count as made, and have yet to reach their own tables.
+    Deferred = 2,
     /// From here on, tables hold a machine's own state, and are in its snapshots.
     Ledger = 16,
     Keys = 17,

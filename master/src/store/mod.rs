@@ -6,6 +6,7 @@
 
 mod applied;
 mod budget;
+mod deferred;
 mod disk;
 mod flusher;
 mod keys;
@@ -40,7 +41,6 @@ pub(crate) use view::Direction;
 pub(crate) struct Store(Arc<Open>);
 
 struct Open {
-    budget: Budget,
     disk: Arc<Disk>,
     flusher: Arc<Flusher>,
     thread: Option<JoinHandle<()>>,
@@ -61,7 +61,7 @@ impl Store {
             let (disk, flusher) = (Arc::clone(&disk), Arc::clone(&flusher));
             move || flusher.run(&disk)
         })?;
-        Ok(Self(Arc::new(Open { budget, disk, flusher, thread: Some(thread) })))
+        Ok(Self(Arc::new(Open { disk, flusher, thread: Some(thread) })))
     }
 
     /// Makes durable all that has been staged, except where a snapshot holds it back.
@@ -96,10 +96,6 @@ impl Store {
     /// Whether a flush is held up by a full disk.
     pub(crate) fn is_waiting_for_room(&self) -> bool {
         self.disk().is_waiting_for_room()
-    }
-
-    fn budget(&self) -> Budget {
-        self.0.budget
     }
 
     fn disk(&self) -> &Disk {

@@ -7,19 +7,24 @@
 use std::collections::btree_map::{self, BTreeMap, Entry};
 use std::ops::{Bound, Range};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::{io, mem};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use raftstore::{Bytes, Index, PartitionId};
 
 use super::applied::{Applied, Extent, Meter};
-use super::disk::Batch;
+use super::deferred;
+use super::disk::{Batch, Disk};
 use super::flusher::Flusher;
-use super::keys::{self, Key, Table};
-use crate::format;
+use super::keys::Key;
 
-/// How much a partition may stage while a snapshot holds its overlay back, before it has to wait.
-const MAX_HELD_BYTES: usize = 32 << 20;
+/// How much a partition may stage while a snapshot holds its overlay back, before it is paced.
+const FREE_HELD_BYTES: usize = 32 << 20;
+/// From then on it may stage one byte for so many that the snapshot writes.
+const SNAPSHOT_BYTES_PER_HELD: usize = 16;
+/// While the snapshot moves, a stage waits no longer, or its replica would be taken for stuck.
+const PACING_WAIT: Duration = Duration::from_millis(250);
 /// The memory that a change takes beyond its key and value.
 const CHANGE_OVERHEAD_BYTES: usize = 128;
 
@@ -41,7 +46,7 @@ pub(super) struct Overlay {
     partition: PartitionId,
     pub(super) meter: OnceLock<Meter>,
     state: Mutex<State>,
-    /// Signalled when a move or a hold ends.
+    /// Signalled when a move or a hold ends, and when a snapshot has made room.
     changed: Condvar,
 }
 
@@ -61,6 +66,15 @@ struct State {
     queued: bool,
     /// A snapshot is reading the disk, which must stay as it is.
     held: bool,
+    /// How much that snapshot has written.
+    snapshot_bytes: usize,
+}
+
+impl State {
+    fn is_ahead_of_snapshot(&self) -> bool {
+        let earned = self.snapshot_bytes / SNAPSHOT_BYTES_PER_HELD;
+        self.held && self.staged_bytes >= FREE_HELD_BYTES + earned
+    }
 }
 
 /// Changes on their way to the disk. However that ends, those who wait for it are woken.
@@ -107,8 +121,7 @@ impl Overlay {
         flusher: &Flusher,
     ) -> usize {
         let mut state = self.state.lock();
-        self.changed
-            .wait_while(&mut state, |state| state.held && state.staged_bytes >= MAX_HELD_BYTES);
+        self.pace(&mut state);
         let before = state.staged_bytes;
         let State { staged, staged_bytes, .. } = &mut *state;
         let staged = Arc::make_mut(staged);
@@ -130,6 +143,22 @@ impl Overlay {
         state.staged.len()
     }
 
+    fn pace(&self, state: &mut MutexGuard<State>) {
+        let before = state.snapshot_bytes;
+        while state.is_ahead_of_snapshot() && state.snapshot_bytes == before {
+            self.changed.wait_while_for(state, |state| state.is_ahead_of_snapshot(), PACING_WAIT);
+        }
+    }
+
+    /// The snapshot that holds the overlay has written `bytes` more.
+    pub(super) fn note_progress(&self, bytes: usize) {
+        let mut state = self.state.lock();
+        state.snapshot_bytes += bytes;
+        if !state.is_ahead_of_snapshot() {
+            self.changed.notify_all();
+        }
+    }
+
     /// It runs under the lock, so whoever sees `queued` can count on the flusher's next round.
     fn queue(self: &Arc<Self>, state: &mut State, bytes: usize, flusher: &Flusher) {
         let was_queued = mem::replace(&mut state.queued, true);
@@ -144,7 +173,7 @@ impl Overlay {
 
     pub(super) fn release(self: &Arc<Self>, flusher: &Flusher) {
         let mut state = self.state.lock();
-        state.held = false;
+        (state.held, state.snapshot_bytes) = (false, 0);
         if state.staged_index.is_some() {
             let bytes = state.staged_bytes;
             self.queue(&mut state, bytes, flusher);
@@ -181,8 +210,23 @@ impl Overlay {
 impl Move {
     pub(super) fn write(&mut self, batch: &mut Batch) -> io::Result<()> {
         self.applied.extent.write(&self.layer, batch)?;
-        let key = keys::record(self.overlay.partition, Table::Applied, &[]);
-        batch.set(&key, Some(&format::encode(&self.applied))).map(drop)
+        self.applied.write(self.overlay.partition, batch)
+    }
+
+    /// About how much memory its leaves may take.
+    pub(super) fn reach(&self) -> usize {
+        self.applied.extent.reach(self.layer.len())
+    }
+
+    /// Staging stops near the limit of a batch. One large command, or a hold, can go far past it.
+    pub(super) fn fits_a_batch(&self, disk: &Disk) -> bool {
+        let most = self.applied.extent.max_batch_keys(disk.budget());
+        most.is_none_or(|most| self.layer.len() <= 2 * most)
+    }
+
+    pub(super) fn write_in_steps(&mut self, disk: &Disk) -> io::Result<()> {
+        deferred::write(disk, self.overlay.partition, &self.layer, self.applied)?;
+        deferred::settle(disk, self.overlay.partition, &mut self.applied)
     }
 
     pub(super) fn finish(mut self) {

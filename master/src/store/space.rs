@@ -12,11 +12,11 @@ use std::sync::Arc;
 use raftstore::{Bytes, Index, PartitionId, ReceiptChange, Snapshot};
 
 use super::applied::{Applied, Extent, Meter};
-use super::disk::{Disk, leaf_bytes};
+use super::disk::Disk;
 use super::keys::{self, PARTITION_BYTES, Table};
 use super::overlay::{Layer, Overlay, change_bytes, changes_in};
 use super::view::{Direction, View};
-use super::{Store, snapshot};
+use super::{Store, deferred, snapshot};
 use crate::format;
 
 /// A restore holds about this much of the snapshot in memory.
@@ -35,7 +35,11 @@ pub(crate) struct Space {
 impl Space {
     pub(crate) fn open(store: &Store, partition: PartitionId) -> io::Result<Self> {
         let applied = match store.disk().get(&keys::record(partition, Table::Applied, &[]))? {
-            Some(bytes) => format::decode(&bytes)?,
+            Some(bytes) => {
+                let mut applied = format::decode(&bytes)?;
+                deferred::settle(store.disk(), partition, &mut applied)?;
+                applied
+            }
             None => {
                 store.disk().erase(keys::partition(partition))?;
                 Applied::default()
@@ -135,19 +139,13 @@ impl Space {
         }
         let flusher = self.store.flusher();
         let staged_keys = self.overlay.stage(mem::take(&mut self.unstaged), index, flusher);
-        match self.max_batch_keys() {
+        // Each change may bring a leaf into memory, so in a large space only so many may gather.
+        match self.overlay.durable().extent.max_batch_keys(self.store.disk().budget()) {
             Some(most) if staged_keys >= most => flusher.wait_for_round()?,
             Some(most) if staged_keys >= most / 2 => _ = flusher.hurry(),
             _ => {}
         }
         if self.reserved { Ok(()) } else { flusher.wait_for_room() }
-    }
-
-    /// Each change may bring a leaf into memory, so in a large space only so many may gather.
-    fn max_batch_keys(&self) -> Option<usize> {
-        let Extent { records, bytes } = self.overlay.durable().extent;
-        let budget = self.store.budget().batch_bytes;
-        (bytes > budget as u64).then(|| budget / leaf_bytes((bytes / records) as usize))
     }
 
     /// Makes all that is staged durable, and all that other spaces have staged with it.
@@ -177,7 +175,9 @@ impl Space {
         let hold = Hold { store: self.store.clone(), overlay: Arc::clone(&self.overlay) };
         let state = keys::state(self.partition);
         let view = self.view(&state);
-        Snapshot::stream(move |out| write_snapshot(&view, hold.disk(), state, out))
+        Snapshot::stream(move |out| {
+            write_snapshot(&view, hold.disk(), state, &mut Paced(out, &hold.overlay))
+        })
     }
 
     /// A snapshot that is copied into memory at once, and so holds nothing back.
@@ -228,6 +228,19 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         self.overlay.release(self.store.flusher());
+    }
+}
+
+/// Tells the overlay how the snapshot is getting on.
+struct Paced<'a>(&'a mut dyn Write, &'a Overlay);
+
+impl Write for Paced<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|&written| self.1.note_progress(written))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use raftstore::{Bytes, Index, ReceiptChange, RequestId, Snapshot};
 
@@ -88,6 +89,93 @@ fn a_frozen_view_ignores_later_stages_which_reach_the_disk_after_it() {
     assert_eq!(space.durable_index(), Index(2));
 }
 
+/// Takes a snapshot's bytes slowly, until it is told that it has kept a stage going.
+struct Trickle(mpsc::Receiver<()>);
+
+impl io::Write for Trickle {
+    fn write(&mut self, _: &[u8]) -> io::Result<usize> {
+        match self.0.recv_timeout(Duration::from_millis(10)) {
+            Ok(()) => Err(io::Error::other("overtaken")),
+            Err(_) => Ok(1),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn staging_goes_on_past_what_may_be_held_while_the_snapshot_moves() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut space = open(folder.path());
+    space.put(Table::Keys, b"old", vec![0; 2000]);
+    let (frozen, (overtaken, told)) = (space.freeze(), mpsc::channel());
+    let writer = thread::spawn(move || frozen.write_to(&mut Trickle(told)));
+    let value = Bytes::from(vec![0; 16 << 20]);
+    for key in 1..=4 {
+        space.put(Table::Keys, &[key], value.clone());
+        space.stage(Index(key.into()), &[]).unwrap();
+    }
+    space.abandon();
+    overtaken.send(()).expect("the snapshot is still being written");
+    assert_eq!(writer.join().unwrap().unwrap_err().to_string(), "overtaken");
+}
+
+/// Sets every `step`th of the spaces' 4,096 keys, and gives the most leaves that a batch loaded.
+fn scatter(folder: &Path, spaces: u64, step: usize, value: &[u8]) -> u64 {
+    let store = Store::with_cache(folder, 1 << 20).unwrap();
+    let open = |id| Space::open(&store, PartitionId(id)).unwrap();
+    let mut spaces: Vec<_> = (0..spaces).map(open).collect();
+    let keys = 4096 / spaces.len();
+    for space in &mut spaces {
+        (0..keys)
+            .step_by(step)
+            .for_each(|key| space.put(Table::Keys, &key.to_be_bytes(), value.to_vec()));
+        space.stage(space.durable_index() + 1, &[]).unwrap();
+    }
+    store.sync().unwrap();
+    for space in &spaces {
+        let values = space.values(Table::Keys).unwrap();
+        assert!(values.len() == keys && values.iter().step_by(step).all(|it| it == value));
+    }
+    store.disk().most_leaves_loaded()
+}
+
+#[test]
+fn scattered_changes_load_only_a_few_leaves_at_a_time_in_one_space_or_in_many() {
+    for spaces in [1, 32] {
+        let folder = tempfile::tempdir().unwrap();
+        scatter(folder.path(), spaces, 1, &[1; 500]);
+        let loaded = scatter(folder.path(), spaces, 32, b"small");
+        assert!((1..20).contains(&loaded), "{spaces} spaces: {loaded} of 128 leaves");
+    }
+}
+
+#[test]
+fn deferred_changes_that_a_crash_left_are_made_and_counted_at_the_next_opening() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let mut space = Space::open(&store, PARTITION).unwrap();
+    space.put(Table::Keys, b"a", "removed");
+    space.stage(Index(1), &[]).unwrap();
+    space.flush().unwrap();
+    let key = |key| keys::record(PARTITION, Table::Keys, key);
+    let long = Bytes::from(vec![7; 40_000]);
+    let changes = [(key(b"a"), None), (key(b"b"), Some(long.clone()))].into();
+    let applied = Applied { index: Index(2), extent: Extent { records: 1, bytes: 8 } };
+    deferred::write(store.disk(), PARTITION, &changes, applied).unwrap();
+    store.sync().unwrap();
+    drop((space, store));
+
+    let expected = Applied { extent: Extent { records: 1, bytes: 40_001 }, ..applied };
+    let (meter, readings) = mpsc::channel();
+    let space = open(folder.path()).metered(Box::new(move |it| meter.send(it).unwrap()));
+    assert_eq!(readings.try_recv(), Ok(expected));
+    assert_eq!(space.values(Table::Keys).unwrap(), [long]);
+    assert!(space.values(Table::Deferred).unwrap().is_empty());
+}
+
 #[test]
 fn a_restore_that_is_cut_short_reopens_as_an_empty_space() {
     let folder = tempfile::tempdir().unwrap();
@@ -156,6 +244,19 @@ fn staging_waits_for_a_flusher_that_is_behind_and_hears_of_its_failure() {
         );
     });
     assert!(flusher.sync().is_err());
+}
+
+#[test]
+fn a_round_gives_out_room_as_it_gets_on() {
+    let flusher = Flusher::new(500);
+    // With the flusher failed, a wait is an error.
+    flusher.fail("it would wait".into());
+    flusher.add(None, 600);
+    let has_room = [1.0, 0.7, 0.5].map(|unwritten| {
+        flusher.note_progress(unwritten);
+        flusher.wait_for_room().is_ok()
+    });
+    assert_eq!(has_room, [false, false, true]);
 }
 
 #[test]

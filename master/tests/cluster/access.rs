@@ -115,6 +115,19 @@ fn a_burst_past_a_limit_is_refused_in_part() {
 }
 
 #[test]
+fn a_request_waits_for_its_turn_only_within_its_timeout() {
+    let cluster = Cluster::start(1);
+    let node = cluster.node(1);
+    node.create_volume("vol", 1);
+    // With this much patience, only `timeout_ms` can get a request refused.
+    node.admin("/admin/setApiQpsLimit?name=getkey&limit=1&timeout=60");
+    let status =
+        |timeout_ms| node.get(&format!("/v1/volumes/vol/keys/k?timeout_ms={timeout_ms}")).status;
+    wait_until("a refusal", || status(100) == 429);
+    assert_eq!(status(30_000), 404);
+}
+
+#[test]
 fn with_a_token_every_described_route_but_the_probes_is_closed_and_nodes_still_join() {
     let tokens = NamedTempFile::new().unwrap();
     fs::write(&tokens, format!("\u{feff}a-newer-token-that-is-sent\r\n{TOKEN}\r\n")).unwrap();

@@ -84,14 +84,14 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
         wait_until("the last write", || {
             returned.read("vol", &format!("{}-19?consistency=stale", rounds - 1)).is_some()
         });
-        let restored = |machine| {
-            returned.metric(&format!("master_snapshots_restored_total{{machine=\"{machine}\"}}"))
-                > Some(0.0)
+        let restored = |labels| {
+            returned.metric(&format!("master_snapshots_restored_total{{{labels}}}")) > Some(0.0)
         };
         if rounds == 1 {
             wait_until("the erasure", || cluster.process(3).output().contains("erased the data"));
         }
-        let is_done = restored("keys") && restored("metadata");
+        let is_done =
+            restored(r#"machine="keys",engine="sled""#) && restored(r#"machine="metadata""#);
         if !is_done {
             cluster.stop(3);
         }

@@ -73,6 +73,15 @@ fn a_full_volume_refuses_more_until_it_is_expanded_or_has_room_again() {
     let cluster = Cluster::start(1);
     let (node, value) = (cluster.node(1), vec![7; 4 << 20]);
     node.create_volume("vol", 4);
+    let keyed = |id, key: &str| {
+        node.send("PUT", &format!("/v1/volumes/vol/keys/{key}"), &[("Idempotency-Key", id)], b"")
+    };
+    let post = |rest: &str| {
+        let lease = br#"{"owner": "me", "ttl_ms": 3600000}"#;
+        node.send("POST", &format!("/v1/volumes/vol/{rest}"), &[], lease).status
+    };
+    let first = keyed("applied", "early").version();
+    assert_eq!(post("locks/held"), 200);
     (0..256).for_each(|key| _ = node.write("vol", &key.to_string(), &value));
     let wait_for_status = |status| {
         wait_until("a small write", || node.key("PUT", "vol", "small", b"v").status == status)
@@ -82,6 +91,12 @@ fn a_full_volume_refuses_more_until_it_is_expanded_or_has_room_again() {
     });
     node.key("PUT", "vol", "more", b"v").assert_error(507, "volume_full", "capacity");
     assert_eq!(node.key("GET", "vol", "0", &[]).body, value);
+    assert_eq!(keyed("applied", "early").version(), first);
+    assert_eq!(
+        ["applied", "refused", "refused"].map(|id| keyed(id, "late").status),
+        [422, 507, 507]
+    );
+    assert_eq!(["locks/held", "locks/new", "sequences/new"].map(post), [200, 507, 507]);
 
     assert_eq!(node.key("DELETE", "vol", "0", &[]).status, 200);
     wait_for_status(200);
@@ -89,5 +104,7 @@ fn a_full_volume_refuses_more_until_it_is_expanded_or_has_room_again() {
     wait_for_status(507);
     node.admin(&change("expand", "capacity=2"));
     wait_for_status(200);
+    keyed("refused", "late").assert_error(507, "volume_full", "was first used");
+    assert_eq!(["refused", "new"].map(|id| keyed(id, "later").status), [422, 200]);
     node.assert_refuses(&change("shrink", "capacity=1"), 2, "bytes in use");
 }

@@ -17,6 +17,7 @@ use axum::routing::any;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub(super) use self::request::deadline;
 use super::ApiError;
 use crate::node::Node;
 pub(super) use request::register_latencies;

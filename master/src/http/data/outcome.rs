@@ -16,7 +16,7 @@ pub(super) fn judge(outcome: Outcome) -> Result<Success, ApiError> {
     let unmet = |state| ApiError::new(Kind::PreconditionFailed, format!("the key {state}"));
     match outcome {
         Outcome::Found(version, value) => {
-            Ok(Success { version: Some(version), value: Some(value), deleted: None })
+            Ok(Success { version: Some(version), value: Some(value.into()), deleted: None })
         }
         Outcome::Written(version) => Ok(Success { version: Some(version), ..Success::default() }),
         Outcome::Deleted => Ok(Success::default()),

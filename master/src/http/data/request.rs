@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use axum::extract::{FromRequestParts, RawPathParams, Request};
-use axum::http::HeaderMap;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, Uri};
 use metrics::Histogram;
 use percent_encoding::percent_decode_str;
 use utoipa::IntoParams;
@@ -76,13 +76,11 @@ impl DataRequest {
         let started = Instant::now();
         let (mut head, body) = request.into_parts();
         let Ok(parameters) = Parameters::from_request_parts(&mut head, &()).await;
-        let timeout = parameters.number("timeout_ms", 1..=MAX_TIMEOUT_MS);
-        let timeout_ms = timeout.as_ref().ok().copied().flatten().unwrap_or(DEFAULT_TIMEOUT_MS);
-        let deadline = Deadline::after(Duration::from_millis(timeout_ms));
+        let deadline = head.extensions.get().copied().unwrap_or_else(|| deadline(&head.uri));
         // The body comes first, so that no refusal cuts off a client that is still sending.
         let (what, limit) = route.body_limit();
         let body = body::read(&head.headers, body, what, limit, &body::BUDGET, deadline).await?;
-        timeout?;
+        timeout_ms(&parameters)?;
 
         let path = decode_target(&mut head).await?;
         let volume = path.iter().next().map_or("", |(_, volume)| volume);
@@ -122,6 +120,16 @@ impl Drop for DataRequest {
     fn drop(&mut self) {
         LATENCY[self.route as usize].record(self.started.elapsed());
     }
+}
+
+/// The deadline of a request whose head has just come. A bad `timeout_ms` is refused later.
+pub(in crate::http) fn deadline(uri: &Uri) -> Deadline {
+    let timeout_ms = timeout_ms(&Parameters::of(uri)).ok().flatten();
+    Deadline::after(Duration::from_millis(timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS)))
+}
+
+fn timeout_ms(parameters: &Parameters) -> Result<Option<u64>, BadParameter> {
+    parameters.number("timeout_ms", 1..=MAX_TIMEOUT_MS)
 }
 
 /// Checks a key, or the name of a lock or a sequence.

@@ -66,6 +66,8 @@ struct Written {
     pinned_leaves: u64,
     /// Final, because a sync that is tried again may report success for bytes that it lost.
     flush_failed: bool,
+    #[cfg(test)]
+    most_leaves_loaded: u64,
 }
 
 /// A key that a scan has found. Its value is read only if it is wanted.
@@ -92,6 +94,10 @@ impl Disk {
         Ok(disk)
     }
 
+    pub(super) fn budget(&self) -> Budget {
+        self.budget
+    }
+
     pub(super) fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
         self.handles.with(|tree| {
             let stored = tree.get(Area::Records.key(key))?;
@@ -102,7 +108,8 @@ impl Disk {
     /// The value, or at least [`chunks::HEAD_BYTES`] of its start.
     pub(super) fn head(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
         let stored = self.handles.with(|tree| tree.get(Area::Records.key(key)))?;
-        stored.map(|stored| chunks::head(&stored).map(Bytes::copy_from_slice)).transpose()
+        let shared = stored.map(Bytes::from_owner);
+        shared.map(|stored| Ok(stored.slice_ref(chunks::head(&stored)?))).transpose()
     }
 
     pub(super) fn value(&self, found: &Found) -> io::Result<Bytes> {
@@ -192,6 +199,12 @@ impl Disk {
         self.handles.is_waiting_for_room()
     }
 
+    /// The most leaves that one batch has brought into memory.
+    #[cfg(test)]
+    pub(super) fn most_leaves_loaded(&self) -> u64 {
+        self.writer.lock().most_leaves_loaded
+    }
+
     pub(super) fn is_untidy(&self) -> bool {
         self.writer.lock().since_tidying >= UNTIDY_BYTES
     }
@@ -211,6 +224,10 @@ impl Disk {
             let before = misses();
             Ok((work(tree)?, misses() - before))
         })?;
+        #[cfg(test)]
+        {
+            written.most_leaves_loaded = written.most_leaves_loaded.max(leaves_loaded);
+        }
         written.unflushed.add(footprint);
         written.since_flush += footprint.dirtied(leaves_loaded);
         if written.since_flush >= self.budget.flush_bytes {

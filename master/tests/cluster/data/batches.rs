@@ -1,10 +1,13 @@
 //! Batches at their limits. What they do within those is in the model's test.
 
+use std::io::Write;
+use std::net::TcpStream;
+
 use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::{Volume, column, get, put, succeeded};
-use crate::harness::Cluster;
+use crate::harness::{Cluster, wait_until};
 
 fn delete_from(start: &str) -> Value {
     json!({ "op": "delete_range", "start": start })
@@ -103,4 +106,36 @@ fn a_partition_with_no_leader_fails_only_its_own_operations() {
     assert_eq!(volume.scan("start=g"), json!([]));
     let whole = volume.node.get(&volume.path("keys?timeout_ms=500"));
     assert_eq!(whole.status, 503, "a scan leaves no partition out");
+}
+
+#[test]
+fn reads_that_wait_for_one_partition_are_charged_for_what_the_others_have_sent() {
+    let mut cluster = Cluster::start(3);
+    let volume = Volume::create(&cluster.node(1), "vol", "layout=range&splitKeys=g&replicaNum=1");
+    let lost = cluster.leader_of("vol");
+    let volume = volume.through(&cluster.node(lost % 3 + 1));
+    assert_eq!(volume.send("PUT", "keys/z", &[], &vec![0; 4 << 20]).status, 200);
+    cluster.stop(lost);
+
+    // Each holds 4 MiB, so there is room for the scans or for the batches, and not for both.
+    let batch = json!({ "ops": [get("z"), get("a"), get("y")] }).to_string();
+    let ask = |(method, rest, body): (&str, &str, &str)| {
+        let (path, length) = (volume.path(rest), body.len());
+        let mut client = TcpStream::connect(&volume.node.address).unwrap();
+        write!(client, "{method} {path} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}")
+            .unwrap();
+        client.set_nonblocking(true).unwrap();
+        client
+    };
+    let scan = ("GET", "keys?reverse=true&timeout_ms=600000", "");
+    let requests = [scan, ("POST", "batch?timeout_ms=600000", &batch)].repeat(34);
+    let clients = requests.into_iter().map(ask).collect_vec();
+    wait_until("a refusal", || {
+        clients.iter().any(|client| {
+            let mut answer = [0; 1000];
+            _ = client.peek(&mut answer);
+            String::from_utf8_lossy(&answer).contains("too many answers")
+        })
+    });
+    assert_eq!(volume.send("PUT", "keys/y", &[], b"small").status, 200);
 }

@@ -244,7 +244,8 @@ fn random_requests_agree_with_an_ordered_map_on_every_layout_and_engine() {
             let (own_copy, expected) = (trial.volume.through(&node), json!(trial.items(|_| true)));
             wait_until("a replica to agree", || own_copy.scan("consistency=stale") == expected);
         }
-        let series = "master_snapshots_restored_total{machine=\"keys\"}";
+        // A memory replica also restores its own snapshot as it starts. On sled only a peer's counts.
+        let series = "master_snapshots_restored_total{machine=\"keys\",engine=\"sled\"}";
         restores += cluster.node(absent).metric(series).unwrap_or_default();
     }
     assert!(restores > 0.0);

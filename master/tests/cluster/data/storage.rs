@@ -93,5 +93,18 @@ fn a_volume_ten_times_the_cache_works_in_level_memory() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut scatter = |_| write(&mut iter::repeat_with(|| random.u64(..KEYS)).take(16));
     let scattering = peak(&mut cluster, "scattered writes", &mut (0..200).map(&mut scatter));
-    assert!(scanning.max(scattering) < idle + 4 * CACHE_BYTES);
+    volume.batch((0..KEYS).step_by(32).map(|key| put(&format!("{key:06}"), "small")));
+    // The use falls when the store has made the changes.
+    let (node, full_bytes) = (cluster.node(1), KEYS * (6 + VALUE_BYTES));
+    let is_stored = || {
+        let used = node.admin("/client/volStat?name=vol")["UsedSize"].as_u64();
+        used.is_some_and(|used| used < full_bytes)
+    };
+    let (process, mut one_batch) = (cluster.process(1).id(), 0);
+    wait_until("the batch to reach the store", || {
+        one_batch = one_batch.max(heap_bytes(process));
+        is_stored()
+    });
+    println!("one batch over every leaf: at most {} MiB", one_batch / MIB);
+    assert!(scanning.max(scattering).max(one_batch) < idle + 4 * CACHE_BYTES);
 }
