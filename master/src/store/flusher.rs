@@ -180,6 +180,11 @@ impl Flusher {
     }
 
     #[cfg(test)]
+    pub(super) fn is_due(&self) -> bool {
+        self.queue.lock().is_due()
+    }
+
+    #[cfg(test)]
     pub(super) fn rounds(&self) -> u64 {
         self.queue.lock().rounds_started
     }

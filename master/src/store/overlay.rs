@@ -25,6 +25,9 @@ const FREE_HELD_BYTES: usize = 32 << 20;
 const SNAPSHOT_BYTES_PER_HELD: usize = 16;
 /// While the snapshot moves, a stage waits no longer, or its replica would be taken for stuck.
 const PACING_WAIT: Duration = Duration::from_millis(250);
+/// This much in one partition starts a round. At `--compact-after`, by default 16 MiB of log, the
+/// library would have the partition wait for a round, where this one runs beside its commands.
+const HURRYING_BYTES: usize = 10 << 20;
 /// The memory that a change takes beyond its key and value.
 const CHANGE_OVERHEAD_BYTES: usize = 128;
 
@@ -139,6 +142,9 @@ impl Overlay {
         if !state.held {
             let growth = state.staged_bytes.saturating_sub(before);
             self.queue(&mut state, growth, flusher);
+            if state.staged_bytes >= HURRYING_BYTES {
+                flusher.hurry();
+            }
         }
         state.staged.len()
     }

@@ -247,6 +247,18 @@ fn staging_waits_for_a_flusher_that_is_behind_and_hears_of_its_failure() {
 }
 
 #[test]
+fn one_busy_partition_starts_a_round_before_its_log_would_force_one() {
+    let flusher = Flusher::new(Budget::of(DEFAULT_CACHE_BYTES).round_bytes);
+    let overlay = overlay::Overlay::new(PARTITION, Applied::default());
+    let is_due = [1, 2].map(|key| {
+        let change = (keys::record(PARTITION, Table::Keys, &[key]), Some(vec![0; 6 << 20].into()));
+        overlay.stage([change].into(), Index(key.into()), &flusher);
+        flusher.is_due()
+    });
+    assert_eq!(is_due, [false, true]);
+}
+
+#[test]
 fn a_round_gives_out_room_as_it_gets_on() {
     let flusher = Flusher::new(500);
     // With the flusher failed, a wait is an error.
