@@ -51,7 +51,7 @@ impl FromStr for Founders {
 
 fn parse_peer(peer: &str) -> Option<(NodeNumber, Address)> {
     let (number, address) = peer.split_once(':')?;
-    Some((number.parse::<u64>().ok()?.try_into().ok()?, address.parse().ok()?))
+    Some((number.parse().ok()?, address.parse().ok()?))
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use crate::transport::Trust;
 use crate::{NodeId, PartitionId, StartError};
 
 /// The most workers a node may have: each has its own streams on every link.
-const MAX_WORKERS: usize = 16;
+const MAX_WORKERS: usize = crate::transport::MAX_WORKERS as usize;
 const MIB: u64 = 1 << 20;
 
 /// How to run one node. Only the id, the address and the folder have no default.

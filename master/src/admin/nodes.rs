@@ -12,10 +12,9 @@ use crate::metadata::{
     Change, NodeNumber, NodeRecord, Placed, Stage, Summary, View, Zone, majority,
 };
 use crate::node::Node;
-use crate::planner::Vote;
+use crate::planner::{MAX_VOTERS, Vote};
 
 const MAX_NODES: usize = 1000;
-const MAX_VOTERS: usize = 5;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How an operator points at a node.

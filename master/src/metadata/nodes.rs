@@ -5,6 +5,7 @@
 //! partition it is a stranger, and nothing that the lost disk promised is taken to be its own.
 
 use std::fmt;
+use std::str::FromStr;
 
 use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
@@ -50,6 +51,14 @@ impl TryFrom<u64> for NodeNumber {
 
     fn try_from(number: u64) -> Result<Self, BadNodeNumber> {
         if (1..=Self::MAX).contains(&number) { Ok(Self(number)) } else { Err(BadNodeNumber) }
+    }
+}
+
+impl FromStr for NodeNumber {
+    type Err = BadNodeNumber;
+
+    fn from_str(text: &str) -> Result<Self, BadNodeNumber> {
+        text.parse::<u64>().map_err(|_| BadNodeNumber)?.try_into()
     }
 }
 

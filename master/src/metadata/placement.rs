@@ -146,14 +146,14 @@ impl<'a> Placed<'a> {
     }
 
     pub(crate) fn standing(self) -> Standing<'a> {
-        let (nodes, is_manual) = (self.nodes(), self.is_pinned());
+        let (nodes, is_pinned) = (self.nodes(), self.is_pinned());
         Standing {
             id: self.id(),
             volume: self.volume.id.0,
-            wanted: if is_manual { nodes.len() as u8 } else { self.volume.terms.replicas },
+            wanted: if is_pinned { nodes.len() as u8 } else { self.volume.terms.replicas },
             nodes,
             from: self.journey().map(|journey| &*journey.from),
-            is_manual,
+            is_pinned,
         }
     }
 

@@ -23,7 +23,7 @@ pub(crate) struct Metadata {
     staged: watch::Receiver<Arc<View>>,
 }
 
-fn is_passing(error: &Error) -> bool {
+fn is_worth_repeating(error: &Error) -> bool {
     error.is_transient() || error.is_outcome_unknown()
 }
 
@@ -83,7 +83,7 @@ impl Metadata {
         loop {
             match deadline.limit(self.partition.read_barrier()).await.ok_or(Error::NoLeader)? {
                 Ok(()) => return Ok(self.view()),
-                Err(error) if !is_passing(&error) => return Err(error),
+                Err(error) if !is_worth_repeating(&error) => return Err(error),
                 Err(_) if deadline.pause().await => {}
                 Err(_) => return Err(Error::NoLeader),
             }
@@ -109,7 +109,7 @@ impl Metadata {
                 Err(error) => error,
             };
             in_doubt |= error.is_outcome_unknown();
-            if !is_passing(&error) || !deadline.pause().await {
+            if !is_worth_repeating(&error) || !deadline.pause().await {
                 return Err(if in_doubt { Error::OutcomeUnknown } else { error });
             }
         }
@@ -150,7 +150,7 @@ impl Metadata {
             match self.ask(&Question::Summary, deadline).await {
                 Ok(Answer::Summary(summary)) if summary.is_complete => return Ok(summary),
                 Ok(Answer::Summary(summary)) => partial = Some(summary),
-                Err(error) if !is_passing(&error) => return Err(error),
+                Err(error) if !is_worth_repeating(&error) => return Err(error),
                 _ => {}
             }
             if !deadline.pause().await {

@@ -16,7 +16,7 @@ pub(crate) struct Recover {
     #[command(flatten)]
     folder: Folder,
     /// The nodes whose disks are gone for good. Give every node that is left the same list
-    #[arg(long, value_name = "ID,...", value_delimiter = ',', required = true, value_parser = parse_number)]
+    #[arg(long, value_name = "ID,...", value_delimiter = ',', required = true)]
     lost: Vec<NodeNumber>,
     /// List the partitions that would be affected, and change nothing
     #[arg(long)]
@@ -24,10 +24,6 @@ pub(crate) struct Recover {
     /// Agree to lose the writes that only the lost nodes held
     #[arg(long, required_unless_present = "dry_run")]
     accept_data_loss: bool,
-}
-
-fn parse_number(text: &str) -> Result<NodeNumber> {
-    Ok(text.parse::<u64>()?.try_into()?)
 }
 
 impl Recover {

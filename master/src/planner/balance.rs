@@ -39,7 +39,7 @@ fn better_spread(cluster: &Cluster, members: &[Seat]) -> Option<Vec<Seat>> {
 
 fn is_movable(cluster: &Cluster, partition: &Partition) -> bool {
     partition.is_at_rest()
-        && !partition.is_manual
+        && !partition.is_pinned
         && partition.members.len() == partition.wanted
         && partition.members.iter().all(|&seat| cluster[seat].is_steady())
 }

@@ -63,7 +63,7 @@ pub(super) struct Partition {
     pub(super) wanted: usize,
     pub(super) members: Box<[Seat]>,
     pub(super) from: Option<Box<[Seat]>>,
-    pub(super) is_manual: bool,
+    pub(super) is_pinned: bool,
     pub(super) is_planned: bool,
 }
 
@@ -152,7 +152,7 @@ impl Cluster {
             wanted: usize::from(standing.wanted).max(1),
             members,
             from: standing.from.map(|from| self.seats(from)),
-            is_manual: standing.is_manual,
+            is_pinned: standing.is_pinned,
             is_planned: false,
         }
     }

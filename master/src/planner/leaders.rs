@@ -32,7 +32,7 @@ fn sweep(draft: &mut Draft, changes_left: &mut usize, mean: Option<f64>) {
 /// Its position among the members.
 fn better_leader(cluster: &Cluster, partition: &Partition, mean: Option<f64>) -> Option<usize> {
     let members = &partition.members;
-    if !partition.is_at_rest() || partition.is_manual {
+    if !partition.is_at_rest() || partition.is_pinned {
         return None;
     }
     let position = members.iter().position_min_by_key(|&&seat| {

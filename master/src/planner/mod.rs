@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use births::births;
 use cluster::{Cluster, Vacancy};
 use draft::Draft;
-pub(crate) use voters::voters;
+pub(crate) use voters::{MAX_VOTERS, voters};
 
 /// A node, as a place for replicas.
 #[derive(Clone, Debug)]
@@ -63,7 +63,7 @@ pub(crate) struct Standing<'a> {
     /// While a move is under way, the members before it.
     pub(crate) from: Option<&'a [NodeId]>,
     /// An operator placed it, so balancing leaves it alone.
-    pub(crate) is_manual: bool,
+    pub(crate) is_pinned: bool,
 }
 
 /// A new value for [`Standing::nodes`]. The same set in another order moves no data.

@@ -5,7 +5,7 @@ use raftstore::NodeId;
 
 use super::{Health, Site, Vote};
 
-const MAX_VOTERS: usize = 5;
+pub(crate) const MAX_VOTERS: usize = 5;
 /// Below this, a group bears no failure, so it gains nothing by dropping a lost voter.
 const FEWEST_TOLERANT: usize = 3;
 

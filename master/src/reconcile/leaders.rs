@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
-use raftstore::{Event, Events, MemberType, NodeId, PartitionId};
+use raftstore::{Event, MemberType, NodeId, PartitionId};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 use tracing::debug;
@@ -44,7 +44,7 @@ pub(super) async fn return_to_preferred(node: Arc<Node>) -> Result<Infallible> {
         if needed.is_empty() {
             tokio::select! {
                 _ = node.metadata.wait_for(|later| later.revision() != view.revision()) => {}
-                () = change_of_role(events) => {}
+                () = super::next_event(events, changes_a_role) => {}
             }
         }
         earlier = needed;
@@ -82,11 +82,6 @@ async fn mend(node: &Node, id: PartitionId, fix: Fix) {
     }
 }
 
-async fn change_of_role(mut events: Events) {
-    while let Some(event) = events.next().await {
-        if let Event::Leader { .. } | Event::Membership { .. } | Event::Lagged(_) = event {
-            return;
-        }
-    }
-    std::future::pending().await
+fn changes_a_role(event: &Event) -> bool {
+    matches!(event, Event::Leader { .. } | Event::Membership { .. })
 }

@@ -15,6 +15,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::Result;
+use raftstore::{Event, Events};
 use tokio::sync::{Mutex, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 
@@ -41,4 +42,14 @@ pub(crate) fn start(node: &Arc<Node>, duties: &mut JoinSet<Result<Infallible>>) 
 async fn sync_store(node: &Node) -> Result<()> {
     let store = node.store.clone();
     Ok(spawn_blocking(move || store.sync()).await??)
+}
+
+/// Resolves when such an event comes, or may have been missed.
+async fn next_event(mut events: Events, is_awaited: fn(&Event) -> bool) {
+    while let Some(event) = events.next().await {
+        if is_awaited(&event) || matches!(event, Event::Lagged(_)) {
+            return;
+        }
+    }
+    std::future::pending().await
 }

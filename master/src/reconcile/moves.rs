@@ -15,13 +15,12 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::debug;
 
-use crate::deadline::Deadline;
+use crate::admin::deadline;
 use crate::metadata::{Arrival, Change};
 use crate::node::Node;
 
 /// Arrivals within this time share an entry of the metadata's log.
 const ROUND: Duration = Duration::from_millis(50);
-const METADATA_TIME: Duration = Duration::from_secs(5);
 
 pub(super) async fn carry_out(node: Arc<Node>) -> Result<Infallible> {
     let (mut attempts, mut under_way) = (JoinSet::new(), HashSet::new());
@@ -43,10 +42,7 @@ pub(super) async fn carry_out(node: Arc<Node>) -> Result<Infallible> {
         }
         if !arrivals.is_empty() {
             // If it is lost, the next attempt finds nothing left to change, and says so again.
-            _ = node
-                .metadata
-                .change(&Change::Arrived(arrivals), Deadline::after(METADATA_TIME))
-                .await;
+            _ = node.metadata.change(&Change::Arrived(arrivals), deadline()).await;
         }
     }
 }
@@ -68,7 +64,7 @@ pub(super) async fn settle_members(
     replica: &dyn Partition,
 ) -> Result<Option<Arrival>, Error> {
     // An old view could undo a later move.
-    let view = node.metadata.current_view(Deadline::after(METADATA_TIME)).await?;
+    let view = node.metadata.current_view(deadline()).await?;
     let Some(placed) = view.partition(replica.id()) else {
         return Ok(None);
     };

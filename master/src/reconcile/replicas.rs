@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use raftstore::{Error, Event, Events, PartitionConfig, PartitionId};
+use raftstore::{Error, Event, PartitionConfig, PartitionId};
 use tokio::sync::watch;
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::sleep;
@@ -63,7 +63,7 @@ pub(super) async fn follow_metadata(
         tokio::select! {
             () = sleep(RETRY_INTERVAL), if !failures.is_empty() => {}
             Ok(()) = views.changed() => {}
-            () = loss_of_a_replica(events) => {}
+            () = super::next_event(events, ends_a_replica) => {}
         }
     }
 }
@@ -198,12 +198,6 @@ fn publish(
     }
 }
 
-/// Resolves when a replica may have been removed or have failed.
-async fn loss_of_a_replica(mut events: Events) {
-    while let Some(event) = events.next().await {
-        if let Event::Removed { .. } | Event::Fatal { .. } | Event::Lagged(_) = event {
-            return;
-        }
-    }
-    std::future::pending().await
+fn ends_a_replica(event: &Event) -> bool {
+    matches!(event, Event::Removed { .. } | Event::Fatal { .. })
 }

@@ -18,13 +18,12 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::debug;
 
-use crate::admin::Failure;
+use crate::admin::{Failure, deadline};
 use crate::deadline::Deadline;
 use crate::metadata::{Change, View};
 use crate::node::Node;
 
 const INTERVAL: Duration = Duration::from_millis(250);
-const METADATA_TIME: Duration = Duration::from_secs(5);
 
 trait Duty: Send + 'static {
     fn perform(
@@ -57,7 +56,7 @@ async fn while_leading(node: Arc<Node>, mut duty: impl Duty) -> Result<Infallibl
 }
 
 async fn commit(node: &Node, change: &Change) -> Result<(), Failure> {
-    Ok(node.metadata.change(change, Deadline::after(METADATA_TIME)).await??)
+    Ok(node.metadata.change(change, deadline()).await??)
 }
 
 /// For a look at the nodes' reports, which does not wait for those that are missing.

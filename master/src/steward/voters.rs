@@ -4,9 +4,8 @@ use itertools::Itertools;
 use raftstore::{MemberChange, MemberType};
 use tracing::info;
 
-use super::{Duty, METADATA_TIME};
-use crate::admin::Failure;
-use crate::deadline::Deadline;
+use super::Duty;
+use crate::admin::{Failure, deadline};
 use crate::metadata::{View, are_same_nodes, numbers};
 use crate::node::Node;
 use crate::planner;
@@ -19,7 +18,7 @@ impl Duty for Electorate {
             return Ok(());
         }
         // A membership carries no revision, so it is decided on the current view.
-        let view = node.metadata.current_view(Deadline::after(METADATA_TIME)).await?;
+        let view = node.metadata.current_view(deadline()).await?;
         let before = node.metadata.voters();
         node.metadata.partition().change_member(&changes(node, &view)).await?;
         let voters = node.metadata.voters();

@@ -111,7 +111,7 @@ async fn nodes_link_only_if_they_share_a_secret() {
     let replica = open(&servers[0]).await.unwrap();
     open(&servers[1]).await.unwrap();
     wait_until("the two elect a leader", async || replica.has_quorum()).await;
-    assert_eq!(refusal(&servers[0], 3).await, Refusal::WrongSecret);
+    assert_eq!(refusal(&servers[0], 3).await, Refusal::Untrusted);
     for server in servers {
         server.shutdown().await.unwrap();
     }

@@ -4,7 +4,7 @@
 //! (`u32`, little-endian). Channels have flow control of their own, and no order between them.
 
 /// How many workers a node may have, each with channels of its own.
-const MAX_WORKERS: u8 = 16;
+pub(crate) const MAX_WORKERS: u8 = 16;
 
 /// Below every channel's priority.
 pub(super) const SNAPSHOT_PRIORITY: i32 = -1;

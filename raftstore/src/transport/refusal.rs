@@ -32,7 +32,7 @@ pub enum Refusal {
     },
     /// One of the two does not accept the other's secret or certificate. The peer is who it claims to be only as
     /// far as an unauthenticated packet can show.
-    WrongSecret,
+    Untrusted,
     /// The two releases are too far apart.
     #[non_exhaustive]
     NoCommonWireVersion {
@@ -70,7 +70,7 @@ impl fmt::Display for Refusal {
                 "node {dialer} dialed node {expected} and reached node {found}: correct that \
                  address on node {dialer}"
             ),
-            Self::WrongSecret => formatter.write_str(
+            Self::Untrusted => formatter.write_str(
                 "the two nodes do not accept each other's secret or certificate: give both the same \
                  secret, or valid certificates of an authority that both trust",
             ),
@@ -128,12 +128,12 @@ mod tests {
     #[test]
     fn a_reason_is_news_once_until_the_peer_links() {
         let reported = Reported::default();
-        assert!(reported.is_news(NodeId(1), &Refusal::WrongSecret));
+        assert!(reported.is_news(NodeId(1), &Refusal::Untrusted));
         assert!(reported.is_news(NodeId(1), &Refusal::PeerHasAnotherDisk));
-        assert!(reported.is_news(NodeId(2), &Refusal::WrongSecret));
-        assert!(!reported.is_news(NodeId(1), &Refusal::WrongSecret));
+        assert!(reported.is_news(NodeId(2), &Refusal::Untrusted));
+        assert!(!reported.is_news(NodeId(1), &Refusal::Untrusted));
         reported.clear(NodeId(1));
-        assert!(reported.is_news(NodeId(1), &Refusal::WrongSecret));
-        assert!(!reported.is_news(NodeId(2), &Refusal::WrongSecret));
+        assert!(reported.is_news(NodeId(1), &Refusal::Untrusted));
+        assert!(!reported.is_news(NodeId(2), &Refusal::Untrusted));
     }
 }

@@ -220,7 +220,7 @@ async fn a_secret_that_either_side_does_not_accept_is_refused() {
     ];
     for (low, high) in cases {
         let (mut low, mut high) = (Node::with(1, "blue", low), Node::with(2, "blue", high));
-        let expected = [Refusal::WrongSecret, Refusal::WrongSecret];
+        let expected = [Refusal::Untrusted, Refusal::Untrusted];
         assert_eq!(refusals(&mut low, &mut high).await, expected);
     }
 }

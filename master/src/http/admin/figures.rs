@@ -12,6 +12,10 @@ use crate::planner::Health;
 
 /// CubeFS's status of a volume that is not marked as deleted. Ours are gone at once.
 pub(super) const NORMAL: u8 = 0;
+/// CubeFS's states of a partition.
+const READ_WRITE: i8 = 2;
+const READ_ONLY: i8 = 1;
+pub(super) const UNAVAILABLE: i8 = -1;
 /// CubeFS groups a zone's nodes into sets. Here a zone has one.
 pub(super) const NODE_SET: u64 = 1;
 
@@ -114,7 +118,6 @@ pub(super) struct Found {
     pub(super) leader: Option<NodeId>,
     /// In order of number.
     pub(super) members: Vec<NodeId>,
-    /// CubeFS's: 2 for read-write, 1 for read-only, and -1 for unavailable.
     pub(super) status: i8,
 }
 
@@ -124,7 +127,8 @@ impl Found {
         let mut members =
             description.map_or_else(|| placed.settled_nodes().to_vec(), |found| found.members);
         members.sort_unstable_by_key(|&member| NodeNumber::of(member));
-        let status = leader.map_or(-1, |_| if placed.volume.is_full() { 1 } else { 2 });
+        let status = leader
+            .map_or(UNAVAILABLE, |_| if placed.volume.is_full() { READ_ONLY } else { READ_WRITE });
         Self { leader, members, status }
     }
 

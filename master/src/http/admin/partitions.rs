@@ -10,7 +10,7 @@ use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use super::envelope::{Answer, success};
-use super::figures::{Found, NODE_SET, number, unix_seconds_ago};
+use super::figures::{Found, NODE_SET, UNAVAILABLE, number, unix_seconds_ago};
 use super::volumes::named_volume;
 use super::{Routes, best_knowledge, brief};
 use crate::admin::{Code, NodeName, Relocation, find_partition};
@@ -83,7 +83,7 @@ async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
             "Addr": view.address(Some(member)),
             "NodeID": number(Some(member)),
             "IsLeader": found.leader == Some(member),
-            "Status": if works(member) { found.status } else { -1 },
+            "Status": if works(member) { found.status } else { UNAVAILABLE },
             "ReportTime": reported(member),
             "UsedSize": sizes.map(|sizes| sizes.get(&NodeNumber::of(member)).copied().unwrap_or(0)),
         })

@@ -87,7 +87,7 @@ fn a_lower_count_drops_a_silent_replica_and_then_a_crowded_one() {
 #[test]
 fn a_manual_placement_is_repaired_but_not_balanced() {
     let mut world = World::new("aaabc");
-    (0..4).for_each(|_| world.place(&[1, 2, 3]).is_manual = true);
+    (0..4).for_each(|_| world.place(&[1, 2, 3]).is_pinned = true);
     assert_eq!(world.plan(PACE), []);
     world.node(3).health = Health::Lost;
     world.settle(PACE);

@@ -52,7 +52,7 @@ fn disturb(world: &mut World, rng: &mut Rng) {
         4 => world.node(node).is_leaving ^= true,
         5 => world.node(node).is_full ^= true,
         6 => world.join(&random_zones(rng, 1)),
-        7 => world.records[record].is_manual = true,
+        7 => world.records[record].is_pinned = true,
         _ => world.records[record].wanted = rng.u8(1..=5),
     }
 }

@@ -19,7 +19,7 @@ pub(super) struct Record {
     pub(super) wanted: u8,
     pub(super) nodes: Vec<NodeId>,
     pub(super) from: Option<Vec<NodeId>>,
-    pub(super) is_manual: bool,
+    pub(super) is_pinned: bool,
 }
 
 /// Nodes are numbered from 1, and partitions from 0.
@@ -72,7 +72,7 @@ impl World {
     /// Adds a partition on exactly these nodes.
     pub(super) fn place(&mut self, nodes: &[u64]) -> &mut Record {
         let (wanted, nodes) = (nodes.len() as u8, ids(nodes));
-        self.records.push(Record { volume: 0, wanted, nodes, from: None, is_manual: false });
+        self.records.push(Record { volume: 0, wanted, nodes, from: None, is_pinned: false });
         self.records.last_mut().unwrap()
     }
 
@@ -81,7 +81,7 @@ impl World {
         let pattern = births(&self.sites, self.standings(), partitions, wanted)?;
         let volume = self.records.last().map_or(1, |last| last.volume + 1);
         let born = pattern.iter().cycle().take(partitions as usize).cloned();
-        let record = |nodes| Record { volume, wanted, nodes, from: None, is_manual: false };
+        let record = |nodes| Record { volume, wanted, nodes, from: None, is_pinned: false };
         self.records.extend(born.map(record));
         Some(pattern)
     }
@@ -93,7 +93,7 @@ impl World {
             wanted: record.wanted,
             nodes: &record.nodes,
             from: record.from.as_deref(),
-            is_manual: record.is_manual,
+            is_pinned: record.is_pinned,
         })
     }
 
@@ -155,7 +155,7 @@ impl World {
             assert!(nodes.len() >= present.len(), "{}", broken("a replica was dropped"));
             for site in present.iter().filter(|id| !nodes.contains(id)).map(|&id| self.site(id)) {
                 let must_go = site.health == Health::Lost || site.is_leaving;
-                let may_go = !record.is_manual && present.iter().all(|&id| is_steady(id));
+                let may_go = !record.is_pinned && present.iter().all(|&id| is_steady(id));
                 assert!(must_go || may_go, "{}", broken("needless"));
             }
         }
