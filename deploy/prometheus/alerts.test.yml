@@ -41,10 +41,24 @@ tests:
           - exp_labels: {job: raftstore, severity: warning}
             exp_annotations: {summary: "60 partitions lack a replica. Bring a node back, or add one."}
 
+  - name: the loss of every node is critical
+    interval: 1m
+    input_series:
+      - {series: 'up{job="raftstore", instance="a"}', values: 1 0x5}
+      - {series: 'up{job="raftstore", instance="b"}', values: 1 0x5}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 3m
+        exp_samples:
+          - {value: 1, labels: '{alertname="RaftstoreClusterDown"}'}
+          - {value: 1, labels: '{alertname="RaftstoreNodeDown", instance="a"}'}
+          - {value: 1, labels: '{alertname="RaftstoreNodeDown", instance="b"}'}
+
   - name: a lost quorum is known in two minutes
     interval: 1m
     input_series:
       - {series: 'up{job="raftstore", instance="a"}', values: 1 0 0}
+      - {series: 'up{job="raftstore", instance="b"}', values: 1 1 1}
       - {series: 'master_metadata_has_leader{job="raftstore", instance="b"}', values: 1 0 0}
       - {series: 'master_partitions_without_quorum{job="raftstore", instance="b"}', values: 0 100 100}
     promql_expr_test:

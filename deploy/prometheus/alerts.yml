@@ -10,6 +10,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is down, or in no cluster. Start it, or ask its /readyz why."
 
+      # The other critical alerts need a node to report.
+      - alert: RaftstoreClusterDown
+        expr: max by (job) (up{job=~"raftstore.*"}) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No node of {{ $labels.job }} answers."
+
       - alert: RaftstoreNodeNotReady
         expr: master_ready == 0
         for: 5m

@@ -31,7 +31,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::channel::Channel;
+pub(crate) use self::channel::{Channel, MAX_WORKERS};
 pub(crate) use self::link::{Link, MAX_QUEUED_BYTES};
 use self::peer::Peer;
 use self::quic::Quic;
