@@ -45,11 +45,18 @@ impl Node {
             let listing = view.volumes.get(name).map(|volume| Listing::of(view, volume));
             listing.filter(|listing| listing.awaits == Some(backup))
         };
+        let born_in =
+            |view: &View| view.volumes.get(name).map(|it| it.settings.shape.version_epoch);
         let turn = self.creating.lock().await;
-        let begin = |view: &View| match begun(view) {
-            Some(_) => Ok((None, ())),
+        let begin = |view: &View| {
+            match begun(view) {
+            Some(_) if born_in(view) > Some(blueprint.settings.shape.version_epoch) => Ok((None, ())),
+            Some(_) => Code::Other.refuse(format!(
+                "the restore of volume {name} was begun with a lower --past: delete the volume, and restore it again"
+            )),
             None => block_in_place(|| self.rebirth(view, backup, &blueprint, &owner))
                 .map(|change| (Some(change), ())),
+        }
         };
         self.metadata.decide(deadline(), begin).await?;
         drop(turn);

@@ -40,6 +40,7 @@ pub(super) fn apply(
             is_frozen: false,
             next_volume: VolumeId(1),
             next_partition: FIRST_DATA_PARTITION,
+            lost: NodeList::default(),
         },
         (None, _) => return Err(Refusal::NotFounded),
     };
@@ -94,6 +95,9 @@ impl Edit<'_> {
                 let born = &self.records.view.volumes[&name];
                 let (volume, epoch) = (born.id, born.settings.shape.version_epoch);
                 self.records.put(Restoration { name, volume, epoch, awaits: Some(backup) });
+            }
+            Change::WriteOff(lost) => {
+                self.cluster.lost = self.cluster.lost.iter().chain(&*lost).copied().collect();
             }
             Change::FinishRestore(volumes) => self.finish_restore(&volumes)?,
         }

@@ -6,7 +6,7 @@ use raftstore::{Command, Index, PartitionId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::VolumeId;
+use super::{NodeList, VolumeId};
 use crate::format::{self, Format};
 
 /// Milliseconds since 1970, by the clock of the leader that logged the change.
@@ -57,6 +57,8 @@ pub(crate) struct Cluster {
     /// Every id below this has been given out, and none is given out twice.
     #[serde(with = "format::partition_id")]
     pub(crate) next_partition: PartitionId,
+    /// The lives that recoveries have given up.
+    pub(crate) lost: NodeList,
 }
 
 impl Format for Cluster {

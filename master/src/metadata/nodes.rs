@@ -138,11 +138,6 @@ impl NodeRecord {
         Self { id: NodeId(self.id.0 + LIVES_PER_RECOVERY * IDS_PER_LIFE), ..self.reborn() }
     }
 
-    /// No fewer than the recoveries that have given up a life of this node.
-    pub(super) fn recoveries(&self) -> u64 {
-        self.id.0 / IDS_PER_LIFE / LIVES_PER_RECOVERY
-    }
-
     pub(crate) fn number(&self) -> NodeNumber {
         NodeNumber::of(self.id)
     }

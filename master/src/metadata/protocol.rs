@@ -74,6 +74,8 @@ pub(crate) enum Change {
     },
     /// These volumes are filled. It takes effect whole, or not at all.
     FinishRestore(Vec<VolumeId>),
+    /// A recovery has given these lives up, and the other records now say so.
+    WriteOff(NodeList),
 }
 
 impl Format for Change {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{NodeRecord, View, Volume, VolumeId, VolumeName};
+use super::{View, Volume, VolumeId, VolumeName};
 use crate::format::Format;
 use crate::kv::VersionEpoch;
 
@@ -30,8 +30,7 @@ impl View {
     /// No partition's epoch is further than this above its volume's. A recovery need not strand the
     /// metadata group, but each gives up a node.
     pub(crate) fn most_recoveries(&self) -> u8 {
-        let nodes: u64 = self.nodes.values().map(NodeRecord::recoveries).sum();
-        nodes.try_into().unwrap_or(u8::MAX).max(self.revision().recoveries())
+        self.lost_nodes().len().try_into().unwrap_or(u8::MAX).max(self.revision().recoveries())
     }
 
     /// The backup that the volume is being filled from. Until that ends it serves nothing.

@@ -50,6 +50,11 @@ impl View {
         self.cluster.as_ref().is_some_and(|cluster| cluster.is_frozen)
     }
 
+    /// The lives that recoveries have given up.
+    pub(crate) fn lost_nodes(&self) -> &[NodeId] {
+        self.cluster.as_ref().map_or(&[], |cluster| &cluster.lost)
+    }
+
     pub(crate) fn next_partition(&self) -> PartitionId {
         self.cluster.as_ref().map_or(FIRST_DATA_PARTITION, |cluster| cluster.next_partition)
     }

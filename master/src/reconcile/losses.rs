@@ -43,7 +43,11 @@ pub(super) async fn write_off(node: Arc<Node>) -> Result<Infallible> {
 /// which of its replicas have moved away, and one of those must not be let lead itself.
 pub(super) async fn written_off(node: &Node) {
     let (lost, mut views) = (node.server.lost_nodes(), node.metadata.staged_views());
-    _ = views.wait_for(|view| lost.iter().all(|&id| view.member(id).is_none())).await;
+    _ = views.wait_for(|view| is_written_off(view, &lost)).await;
+}
+
+fn is_written_off(view: &View, lost: &[NodeId]) -> bool {
+    lost.iter().all(|id| view.lost_nodes().contains(id))
 }
 
 fn next_change(view: &View, lost: &[NodeId]) -> Option<Change> {
@@ -55,7 +59,10 @@ fn next_change(view: &View, lost: &[NodeId]) -> Option<Change> {
     }
     let nodes =
         lost.iter().filter_map(|&id| view.member(id)).map(NodeRecord::reborn_later).collect_vec();
-    (!nodes.is_empty()).then_some(Change::SetNodes { roster, nodes })
+    if !nodes.is_empty() {
+        return Some(Change::SetNodes { roster, nodes });
+    }
+    (!is_written_off(view, lost)).then(|| Change::WriteOff(NodeList(lost.to_vec())))
 }
 
 fn survivors(nodes: &[NodeId], lost: &[NodeId]) -> NodeList {

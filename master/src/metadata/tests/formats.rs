@@ -41,8 +41,9 @@ fn the_records_are_pinned() {
         is_frozen: true,
         next_volume: id,
         next_partition: PARTITION,
+        lost: NodeList(vec![NodeId(3)]),
     };
-    assert_pinned(cluster, &[b"\x01\x01c", UUID, b"\x07\x09\x08\x01\x04\x02"].concat());
+    assert_pinned(cluster, &[b"\x01\x01c", UUID, b"\x07\x09\x08\x01\x04\x02\x01\x03"].concat());
     assert_pinned(node(1), &[b"\x01", NODE].concat());
     let (settings, terms, route_epoch) = (settings("vol"), terms(2), RouteEpoch(1));
     let volume = Volume { id, created, revision, settings, terms, route_epoch, birth: birth() };
@@ -74,7 +75,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
     let (roster, revision, partition) = (Revision(Index(8)), REVISION, PARTITION);
     let (name, owner) = (settings("vol").name, profile("o"));
     let order = Order { partition, revision, nodes: list(&[3]), is_pinned: true };
-    let commands: [(Change, &[&[u8]]); 15] = [
+    let commands: [(Change, &[&[u8]]); 16] = [
         (
             Change::Found { name: "c".into(), uuid: uuid(), nodes: vec![node(1)] },
             &[b"\x01c", UUID, b"\x01", NODE],
@@ -121,6 +122,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
             &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE, UUID],
         ),
         (Change::FinishRestore(vec![VolumeId(4)]), &[b"\x01\x04"]),
+        (Change::WriteOff(NodeList(vec![NodeId(3)])), &[b"\x01\x03"]),
     ];
     for ((command, fields), variant) in commands.into_iter().zip(0..) {
         assert_pinned(command, &[&[1, variant], &fields.concat()[..]].concat());
