@@ -22,4 +22,5 @@ mod restarts;
 mod samples;
 mod security;
 mod starting;
+mod upgrades;
 mod volumes;

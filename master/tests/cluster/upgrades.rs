@@ -1,0 +1,115 @@
+//! What a release stored opens, whole, in every later one.
+//!
+//! Each archive in `fixtures/` holds the data folders of three killed nodes, and a backup, as one
+//! release left them after [`fill`]. Never rewrite one, or loosen [`check`].
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use serde_json::json;
+
+use crate::data::{Volume, put};
+use crate::harness::{Client, Cluster, command, offline, wait_until};
+
+const FLAGS: [&str; 2] = ["--compact-after", "100000"];
+const VOLUMES: [(&str, &str); 2] =
+    [("hashed", "dpCount=2"), ("ranged", "layout=range&splitKeys=k5&engine=memory")];
+const KEYS: usize = 60;
+const CREDENTIAL: &str = "0123456789abcdef:0123456789abcdef0123456789abcdef";
+
+fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
+}
+
+/// From empty to more than a chunk of the store.
+fn value(key: usize) -> String {
+    format!("{key}é").repeat(key * key * 2)
+}
+
+fn fill(node: &Client) {
+    let (access, secret) = CREDENTIAL.split_once(':').unwrap();
+    let user = json!({ "id": "me", "type": 3, "ak": access, "sk": secret }).to_string();
+    assert_eq!(node.send("POST", "/user/create", &[], user.as_bytes()).json()["code"], 0);
+    for (name, settings) in VOLUMES {
+        let volume = Volume::create(node, name, settings);
+        (0..KEYS).for_each(|key| _ = volume.batch([put(&format!("k{key}"), value(key))]));
+        node.write(name, "deleted", "");
+        node.key("DELETE", name, "deleted", &[]);
+        volume.lock_for_a_day("lock", "ann");
+        let request = [("Idempotency-Key", "once")];
+        assert_eq!(volume.send("POST", "sequences/ids?count=7", &request, &[]).status, 200);
+    }
+    node.create_volume("gone", 1);
+    node.delete_volume("gone");
+    node.admin("/admin/setApiQpsLimit?name=admingetcluster&limit=100&timeout=2");
+    command(&node.address, "partition transfer 2 --to 3").text();
+}
+
+/// What a backup holds too.
+fn check(node: &Client) {
+    for (name, _) in VOLUMES {
+        let volume = Volume::named(node, name);
+        assert_eq!(volume.scan("values=false").as_array().unwrap().len(), KEYS);
+        (0..KEYS).for_each(|key| assert!(node.read(name, &format!("k{key}")) == Some(value(key))));
+        assert!(volume.next_id("ids") > 7);
+        let bearer = format!("Bearer {CREDENTIAL}");
+        assert_eq!(volume.send("GET", "keys/k1", &[("Authorization", &bearer)], &[]).status, 200);
+    }
+    node.assert_refuses("/admin/getVol?name=gone", 7, "");
+}
+
+fn tar(folder: &Path, arguments: &[&str], archive: &Path) {
+    let (flags, names) = arguments.split_first().unwrap();
+    let mut tar = Command::new("tar");
+    tar.args(["--owner=0", "--group=0", flags]).arg(archive).args(names).current_dir(folder);
+    assert!(tar.status().unwrap().success());
+}
+
+fn assert_opens(archive: &Path) {
+    let mut cluster = Cluster::unstarted(3, &FLAGS);
+    let folder = cluster.data_folder(1).parent().unwrap().to_owned();
+    tar(&folder, &["-xzf"], archive);
+    (1..=3).for_each(|node| _ = offline(&cluster.data_folder(node), "wal verify").text());
+    cluster.restart(1..=3);
+    cluster.nodes().iter().for_each(check);
+    assert!(cluster.node(1).admin("/admin/getApiQpsLimit").to_string().contains("admingetcluster"));
+    cluster.wait_for_status("health", |status| status["Healthy"] == true);
+    for node in cluster.nodes() {
+        let rebuilt = node.metric("master_replicas_rebuilt_total");
+        assert_eq!(rebuilt.unwrap_or(0.0), 0.0, "a rebuild hides what did not open");
+    }
+
+    let fresh = Cluster::start(1);
+    command(&fresh.address(1), &format!("restore --from {}", folder.join("backup").display()))
+        .text();
+    check(&fresh.node(1));
+}
+
+#[test]
+fn the_folders_and_the_backup_of_every_release_open() {
+    let archives: Vec<_> = fs::read_dir(fixtures()).unwrap().map(|it| it.unwrap().path()).collect();
+    assert!(!archives.is_empty());
+    archives.iter().for_each(|archive| assert_opens(archive));
+}
+
+/// With `FIXTURE` set to a release's version, the archive is kept as that release's.
+#[test]
+fn the_folders_and_the_backup_of_this_code_open() {
+    let mut cluster = Cluster::start_with(3, &FLAGS);
+    let folder = cluster.data_folder(1).parent().unwrap().to_owned();
+    fill(&cluster.node(1));
+    command(&cluster.address(1), &format!("backup --out {}", folder.join("backup").display()))
+        .text();
+    for (node, part) in itertools::iproduct!(1..=3, ["raft/snapshots", "raft/wal/segments"]) {
+        let part = cluster.data_folder(node).join(part);
+        wait_until("every kind of file", || fs::read_dir(&part).unwrap().count() > 0);
+    }
+    cluster.kill(1..=3);
+
+    let kept = env::var("FIXTURE").map(|version| fixtures().join(format!("{version}.tar.gz")));
+    let archive = kept.unwrap_or_else(|_| folder.join("fixture.tar.gz"));
+    assert!(!archive.exists(), "{} has been released", archive.display());
+    tar(&folder, &["-czf", "1", "2", "3", "backup"], &archive);
+    assert_opens(&archive);
+}
