@@ -19,6 +19,7 @@ use tracing::{debug, error, info};
 
 use super::deletion::delete_replicas;
 use super::{Turn, losses, sync_store};
+use crate::deadline::Deadline;
 use crate::kv;
 use crate::metadata::{Deleted, METADATA_PARTITION, Placed, View};
 use crate::node::Node;
@@ -26,6 +27,7 @@ use crate::readiness::Reconciled;
 
 /// How many replicas are opened at once: enough to share their syncs, and a bound on memory.
 const BULK: usize = 4096;
+const CLOSING_TIME: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) async fn follow_metadata(
@@ -156,7 +158,29 @@ fn as_born(node: &Node, placed: Placed) -> PartitionConfig {
     PartitionConfig::bootstrap(placed.id(), founders.iter().copied()).first_leader(founders[0])
 }
 
+/// A partition that comes back as soon as it has left must wait for its last replica to close.
 async fn open_bulk(
+    node: &Arc<Node>,
+    view: &Arc<View>,
+    mut ids: Vec<PartitionId>,
+    config: fn(&Node, Placed) -> PartitionConfig,
+) -> Result<Vec<(PartitionId, Error)>> {
+    let (mut failures, deadline) = (Vec::new(), Deadline::after(CLOSING_TIME));
+    loop {
+        let (busy, failed): (Vec<_>, Vec<_>) = try_to_open(node, view, ids, config)
+            .await?
+            .into_iter()
+            .partition(|(_, cause)| *cause == Error::Busy);
+        failures.extend(failed);
+        if busy.is_empty() || !deadline.pause().await {
+            failures.extend(busy);
+            return Ok(failures);
+        }
+        ids = busy.into_iter().map(|(id, _)| id).collect();
+    }
+}
+
+async fn try_to_open(
     node: &Arc<Node>,
     view: &Arc<View>,
     ids: Vec<PartitionId>,
