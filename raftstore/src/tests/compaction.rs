@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::ledger::Kind;
 use super::world::{KIB, MAIN, MIB, World, each_kind, folder_bytes, quick, steady};
-use crate::Index;
 use crate::testkit::wait_until;
+use crate::{Index, Room};
 
 /// The size of a node's segments once the journal has been emptied into them.
 fn segment_bytes(world: &World, node: u64) -> usize {
@@ -103,6 +103,19 @@ async fn a_thousand_partitions_that_each_hold_a_little_are_kept_within_log_bytes
     for id in ids {
         assert_eq!(world.agree(id).await.len(), 2);
     }
+}
+
+#[tokio::test]
+async fn fault_25_a_full_disk_has_the_saved_log_dropped_with_no_write_to_prompt_it() {
+    let mut world = steady(1).kind(Kind::OnDisk).start().await;
+    world.fill(1, 4, 8 * KIB).await;
+    let written = world.main(1).applied_index();
+    world.stop(1).await;
+    world.restart(1).await;
+    assert!(world.status(1).await.compacted_index < written);
+
+    world.server(1).set_room(Room::Low);
+    wait_until("the log is cut", async || world.status(1).await.compacted_index >= written).await;
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@ use crate::monitor::SNAPSHOT_FAILURES;
 use crate::node::group;
 use crate::partition::Promise;
 use crate::snapshot::{Content, INLINE_BYTES};
-use crate::{Config, Error, Index, NodeId, PartitionId};
+use crate::{Config, Error, Index, NodeId, PartitionId, Room};
 
 /// How much log a snapshot that fits in the log's own record waits for.
 const INLINE_STEP_BYTES: u64 = 4 << 10;
@@ -186,11 +186,13 @@ impl Worker {
     }
 
     /// When all logs together are over their budget, compacts those that hold more than their share.
+    ///
+    /// So it does on a full disk, where no write may come to prompt it. Then it drops only what is
+    /// saved already, since saving takes room.
     pub(super) fn keep_log_in_budget(&mut self) {
         let config = &self.node.config;
-        if self.log_budget.bytes <= config.log_bytes / config.workers as u64
-            || self.now < self.log_budget.next_sweep
-        {
+        let is_over = self.log_budget.bytes > config.log_bytes / config.workers as u64;
+        if !(is_over || self.node.room() != Room::Plenty) || self.now < self.log_budget.next_sweep {
             return;
         }
         self.log_budget.next_sweep = self.now + SWEEP_INTERVAL;
@@ -204,7 +206,7 @@ impl Worker {
             if compactor.log_bytes <= least || compactor.is_saving {
                 continue;
             }
-            if compactor.unsaved_bytes() > least {
+            if compactor.unsaved_bytes() > least && (is_over || compactor.on_disk) {
                 compactor.is_squeezed = true;
                 chosen.push(id);
             } else {
@@ -213,7 +215,9 @@ impl Worker {
                 self.shard.compact(id, through, retention);
             }
         }
-        chosen.into_iter().for_each(|id| self.make_durable(id));
+        for id in chosen {
+            if is_over { self.make_durable(id) } else { self.start_save(id, Save::Poll) }
+        }
     }
 
     pub(crate) fn truncate(&mut self, id: PartitionId, index: Index, promise: Promise<Index>) {

@@ -23,9 +23,10 @@ pub(crate) fn run(shared: &Shared) {
             last_write = Instant::now();
         }
         let is_quiet = last_write.elapsed() >= QUIET_AFTER;
+        let was_full = shared.health.is_full();
         let is_due = is_quiet
             || progress.needs_room
-            || shared.health.is_full()
+            || was_full
             || last_checkpoint.elapsed() >= LONGEST_INTERVAL;
         if !is_due {
             // Indexes the new frames, so that a reader finds few of them left to do.
@@ -39,6 +40,8 @@ pub(crate) fn run(shared: &Shared) {
                 last_checkpoint = Instant::now();
             }
             Ok(()) => last_checkpoint = Instant::now(),
+            // On a full disk it is tried twice a second.
+            Err(error) if was_full && error.is_out_of_space() => {}
             Err(error) => tracing::warn!(%error, "a checkpoint failed"),
         }
     }
