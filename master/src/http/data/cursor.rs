@@ -1,6 +1,6 @@
 //! Where a scan goes on, as text that any node can take up.
 //!
-//! It is the [format]'s bytes and then their XXH3-64, seeded by the volume's id and
+//! It is the [format](mod@format)'s bytes and then their XXH3-64, seeded by the volume's id and
 //! little-endian, in URL-safe base64. The hash catches accidents. It keeps no secret: whoever may scan
 //! the volume may name any span.
 
