@@ -271,7 +271,7 @@ impl Node {
 }
 
 /// Whether it came to hold within `time`.
-async fn wait_until(time: Duration, holds: impl Fn() -> bool) -> bool {
+pub(super) async fn wait_until(time: Duration, holds: impl Fn() -> bool) -> bool {
     let poll = async {
         while !holds() {
             sleep(POLL_INTERVAL).await;

@@ -2,10 +2,11 @@
 
 use raftstore::{NodeId, PartitionId};
 
+use super::nodes::wait_until;
 use super::{Code, Failure, MAX_REPLICAS, NodeName, SETTLING_TIME, deadline};
 use crate::deadline::Deadline;
 use crate::metadata::{
-    Change, NodeList, NodeNumber, NodeRecord, Order, Placed, Stage, View, majority,
+    Change, NodeList, NodeNumber, NodeRecord, Order, Placed, REPORT_INTERVAL, Stage, View, majority,
 };
 use crate::node::Node;
 use crate::planner;
@@ -66,6 +67,14 @@ impl Node {
         id: PartitionId,
         relocation: Relocation,
     ) -> Result<(), Failure> {
+        // The planner calls off a move to a node that is not recorded as up, and one that has just
+        // come is heard a moment before that.
+        let is_recorded = || {
+            let view = self.metadata.view();
+            let live = self.live(&view);
+            view.members().all(|node| view.is_up(node.id) || !live.has(node.id))
+        };
+        wait_until(3 * REPORT_INTERVAL, is_recorded).await;
         let decide = |view: &View| {
             let placed = find_partition(view, id)?;
             let (nodes, live) = (self.relocated(view, placed, &relocation)?, self.live(view));
@@ -73,6 +82,11 @@ impl Node {
                 return Code::CannotGoOffline.refuse(format!(
                     "partition {id} needs a live majority of its nodes, both before and after"
                 ));
+            }
+            let mut newcomers = nodes.iter().filter(|node| !placed.nodes().contains(node));
+            if let Some(&starting) = newcomers.find(|&&node| !view.is_up(node)) {
+                let number = NodeNumber::of(starting);
+                return Code::NoWritableNode.refuse(format!("node {number} is still starting"));
             }
             Ok((Some(pin(view, placed, nodes)), ()))
         };
