@@ -260,6 +260,20 @@ mod tests {
     }
 
     #[test]
+    fn a_lock_that_lingers_is_waited_for() {
+        let folder = TempDir::new().unwrap();
+        write_three(&folder);
+        let lingering = File::open(folder.path()).unwrap();
+        lingering.lock().unwrap();
+        std::thread::scope(|scope| {
+            let opening = scope.spawn(|| open(&folder).with(|tree| Ok(tree.iter().count())));
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            lingering.unlock().unwrap();
+            assert_eq!(opening.join().unwrap().unwrap(), 3);
+        });
+    }
+
+    #[test]
     fn a_crash_in_the_first_opening_leaves_a_store_that_opens() {
         let folder = TempDir::new().unwrap();
         File::create(folder.path().join(SETTINGS_FILE)).unwrap();

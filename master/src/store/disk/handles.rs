@@ -15,7 +15,8 @@ use crate::disk_space::Claim;
 /// Sled moves leaves to shorten a file that is emptier than this. Rewriting every leaf once halves
 /// the fill, and at more than a half each would then be written a second time.
 const FILE_FILL: f32 = 0.5;
-const ROOM_INTERVAL: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const LOCK_TRIES: usize = 50;
 
 pub(super) struct Handles {
     folder: PathBuf,
@@ -41,8 +42,22 @@ impl Handles {
     pub(super) fn reopen(&self) -> io::Result<()> {
         let mut idle = self.idle.write();
         idle.get_mut().clear();
-        idle.get_mut().push(self.open_sled().inspect_err(|error| self.fail(error))?);
+        idle.get_mut().push(self.open_once_unlocked().inspect_err(|error| self.fail(error))?);
         Ok(())
+    }
+
+    /// Sled gives its locks up only by closing them, and a child of this process shares them between
+    /// its fork and its exec. So they can outlast the last handle by a moment.
+    fn open_once_unlocked(&self) -> io::Result<Tree> {
+        for _ in 0..LOCK_TRIES {
+            match self.open_sled() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    thread::sleep(RETRY_INTERVAL)
+                }
+                opened => return opened,
+            }
+        }
+        self.open_sled()
     }
 
     fn open_sled(&self) -> io::Result<Tree> {
@@ -94,7 +109,7 @@ impl Handles {
             self.is_waiting_for_room.store(claim.is_none(), Ordering::Relaxed);
             match claim {
                 Some(claim) => return Ok(claim),
-                None => thread::sleep(ROOM_INTERVAL),
+                None => thread::sleep(RETRY_INTERVAL),
             }
         }
     }
