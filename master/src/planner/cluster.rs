@@ -12,7 +12,7 @@ use super::takers::{Taker, Takers};
 use super::{Health, Pace, Site, Standing};
 
 /// A node's position among the sites. Of two equally good nodes, the earlier is chosen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Seat(u32);
 
 impl Seat {

@@ -40,6 +40,10 @@ impl Draft {
         self.is_quiet
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.moves.is_empty()
+    }
+
     /// Moves a partition to `members`, which must have a quorum. It keeps its leader if it can.
     pub(super) fn relocate(&mut self, index: usize, mut members: Vec<Seat>) {
         let partition = &self.partitions[index];

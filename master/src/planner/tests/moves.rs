@@ -135,3 +135,15 @@ fn a_replacement_keeps_the_spread_and_is_the_lightest_that_does() {
     world.node(4).health = Health::Down;
     assert_eq!(choose(&world), None);
 }
+
+#[test]
+fn a_leadership_is_passed_along_when_the_busiest_node_shares_nothing_with_the_idlest() {
+    let mut world = World::new("aaa");
+    for nodes in [[1, 2], [1, 2], [2, 3]] {
+        world.place(&nodes);
+    }
+    world.sites.iter_mut().for_each(|site| site.is_full = true);
+    assert_eq!(world.step(Pace { leader_changes: 1, ..PACE }), 0);
+    assert_eq!(world.step(PACE), 2);
+    assert_eq!(world.leaders(), [1, 1, 1]);
+}

@@ -116,6 +116,23 @@ fn a_sound_cluster_ends_spread_and_even_and_never_returns_to_an_earlier_state() 
 }
 
 #[test]
+fn when_every_node_has_its_share_of_replicas_it_leads_its_share() {
+    for_many_seeds(|rng| {
+        let (nodes, share) = (rng.usize(4..=9), rng.usize(1..=12));
+        let mut world = World::new("aaa");
+        world.create((nodes * share) as u32, 3);
+        for _ in 3..nodes {
+            world.join("a");
+            world.step(random_pace(rng));
+            world.finish(|| rng.bool());
+        }
+        world.settle(Pace { leader_changes: nodes, ..random_pace(rng) });
+        assert_eq!(world.replicas(), vec![3 * share; nodes]);
+        assert_eq!(world.leaders(), vec![share; nodes]);
+    });
+}
+
+#[test]
 fn with_three_zones_every_partition_outlives_any_one() {
     for_many_seeds(|rng| {
         let mut world = World::new("aaaaa");
@@ -149,7 +166,7 @@ fn a_million_partitions_on_a_thousand_nodes_settle() {
     let (staying, replicas, leaders) = (staying.collect_vec(), world.replicas(), world.leaders());
     assert_eq!(staying.iter().map(|&index| replicas[index]).sum::<usize>(), 3_000_000);
     assert!(range(staying.iter().map(|&index| replicas[index])) <= 1);
-    assert!(range(staying.iter().map(|&index| leaders[index])) <= 10);
+    assert!(range(staying.iter().map(|&index| leaders[index])) <= 1);
     // The ten nodes that went held 30,303 replicas, and a few more make the rest level.
     assert!(world.moved < 31_000, "{} moves", world.moved);
 }
