@@ -13,16 +13,12 @@ use super::envelope::{Answer, success};
 use super::figures::{Activity, number};
 use super::{Routes, best_knowledge};
 use crate::admin::Checkup;
-use crate::metadata::{Gauges, NodeRecord, Stage, Summary, View};
+use crate::metadata::{Gauges, NodeRecord, Stage};
 use crate::node::Node;
 use crate::planner::Health;
 
 pub(super) fn routes() -> Routes {
     Routes::default().routes(routes!(status)).routes(routes!(diagnose))
-}
-
-fn examine(node: &Node, view: &View, summary: Option<&Summary>) -> Checkup {
-    block_in_place(|| Checkup::of(view, &node.metadata.voters(), &node.live(view), summary))
 }
 
 /// What is wrong with the cluster, how many more failures it can bear, and each node's load
@@ -34,9 +30,9 @@ fn examine(node: &Node, view: &View, summary: Option<&Summary>) -> Checkup {
 )]
 async fn status(State(node): State<Arc<Node>>) -> Answer {
     let (view, summary) = best_knowledge(&node).await;
-    let checkup = examine(&node, &view, summary.as_ref());
     let (voters, live, activity) =
         (node.metadata.voters(), node.live(&view), Activity::seen_by(&node));
+    let checkup = block_in_place(|| Checkup::of(&view, &voters, &live, summary.as_ref()));
     let row = |record: &NodeRecord| {
         let is_up = live.has(record.id) && activity.is_active(record);
         let gauges = summary
@@ -90,7 +86,8 @@ async fn status(State(node): State<Arc<Node>>) -> Answer {
 )]
 async fn diagnose(State(node): State<Arc<Node>>) -> Answer {
     let (view, summary) = best_knowledge(&node).await;
-    let (checkup, live) = (examine(&node, &view, summary.as_ref()), node.live(&view));
+    let (voters, live) = (node.metadata.voters(), node.live(&view));
+    let checkup = block_in_place(|| Checkup::of(&view, &voters, &live, summary.as_ref()));
     let ids = |ids: &[PartitionId]| ids.iter().map(|id| id.0).collect_vec();
     let inactive = view.listed().filter(|record| !live.has(record.id));
     success(json!({
