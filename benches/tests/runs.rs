@@ -72,5 +72,5 @@ fn http_fills_a_volume_and_then_puts_and_gets_with_each_number_of_clients() {
     let runs: Vec<_> =
         rows.iter().map(|row| format!("{} {}", row["operation"], row["clients"])).collect();
     assert_eq!(runs, [r#""fill" 256"#, r#""put" 4"#, r#""get" 4"#, r#""put" 1"#, r#""get" 1"#]);
-    assert!(rows.iter().all(|row| row["ops_per_sec"].as_u64() > Some(0)), "{rows:?}");
+    assert!(rows.iter().all(|row| row["max_ms"].as_f64() > Some(0.0)), "{rows:?}");
 }

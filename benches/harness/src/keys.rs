@@ -32,7 +32,7 @@ pub trait KeyClient: 'static {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
-    /// Puts each key once, however long that takes.
+    /// Puts each key until that succeeds, however long that takes.
     Fill,
     /// Puts keys chosen uniformly at random.
     Put,
@@ -129,7 +129,8 @@ impl Run {
 
     async fn drive(self: Rc<Self>, mut client: impl KeyClient) -> Result<()> {
         let (mut random, mut value) = (fastrand::Rng::new(), vec![0; self.load.value_bytes]);
-        while let Some(key) = self.next_key(&mut random) {
+        let mut unfilled = None;
+        while let Some(key) = unfilled.take().or_else(|| self.next_key(&mut random)) {
             let started = Instant::now();
             let is_done = if self.load.work == Work::Get {
                 let found = client.get(&key).await?;
@@ -145,7 +146,7 @@ impl Run {
             if is_done {
                 self.latencies.borrow_mut().record(started.elapsed().as_micros() as u64)?;
             } else {
-                ensure!(self.load.work != Work::Fill, "the first put of {key} was refused");
+                unfilled = (self.load.work == Work::Fill).then_some(key);
                 self.refused.set(self.refused.get() + 1);
             }
         }

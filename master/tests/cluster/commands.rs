@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::harness::{Cluster, assert_says, command, wait_for};
+use crate::harness::{Cluster, assert_says, command, wait_for, wait_until};
 
 /// With single spaces, so that a column's width does not matter.
 fn squeezed(text: &str) -> String {
@@ -74,7 +74,8 @@ fn a_leader_is_transferred_and_a_replica_is_moved() {
 
     let address = cluster.ports.address(spare);
     run(&format!("partition transfer 2 --to {address}")).text();
-    assert_says(&squeezed(&run("partition info 2").text()), &format!("{address} default yes"));
+    let leads = format!("{address} default yes");
+    wait_until("the new leader", || squeezed(&run("partition info 2").text()).contains(&leads));
     assert_says(&squeezed(&run("partition info 2").text()), "Pinned yes");
     run("volume update vol --unpin").text();
     assert_says(&squeezed(&run("partition info 2").text()), "Pinned no");
@@ -111,7 +112,8 @@ fn status_names_a_wiped_node_and_replacing_it_waits_for_the_refill() {
     cluster.wipe(3);
     let status = wait_for("the node to be missed", || {
         let status = squeezed(&run("cluster status").text());
-        (status.contains("default down") && status.contains("leader node")).then_some(status)
+        let signs = ["default down", "short of replicas", "leader node"];
+        signs.iter().all(|sign| status.contains(sign)).then_some(status)
     });
     assert_says(&status, "is NOT healthy. - ");
     assert_says(&status, "Further node failures it can bear 0");

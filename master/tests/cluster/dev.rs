@@ -2,7 +2,7 @@
 
 use std::net::UdpSocket;
 
-use crate::harness::{Dev, Ports, Process, assert_says, wait_until};
+use crate::harness::{Dev, Ports, Process, assert_says, wait_for, wait_until};
 
 #[test]
 fn dev_serves_demo_stops_on_sigterm_finds_its_data_again_and_leaves_no_children() {
@@ -26,7 +26,7 @@ fn dev_serves_demo_stops_on_sigterm_finds_its_data_again_and_leaves_no_children(
 #[test]
 fn dev_names_a_port_in_use_and_creates_nothing() {
     let (ports, parent) = (Ports::reserve(), tempfile::tempdir().unwrap());
-    let _taken = UdpSocket::bind(ports.address(3)).unwrap();
+    let _taken = wait_for("the port", || UdpSocket::bind(ports.address(3)).ok());
     let folder = parent.path().join("data");
     let mut dev = Process::start([
         "dev",

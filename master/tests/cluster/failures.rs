@@ -137,7 +137,9 @@ fn data_is_served_while_the_metadata_group_has_no_quorum_even_after_a_restart() 
     let node = cluster.node(survivor);
     node.write("single", "key", "value");
     assert_eq!(node.read("single", "key").unwrap(), "value");
-    let refused = node.send("PUT", "/v1/volumes/triple/keys/key?timeout_ms=1000", &[], b"after");
+    // On a busy machine the time may run out before the node can tell that it has done nothing.
+    let put = || node.send("PUT", "/v1/volumes/triple/keys/other?timeout_ms=1000", &[], b"after");
+    let refused = wait_for("a refusal", || Some(put()).filter(|reply| reply.status != 504));
     refused.assert_error(503, "no_leader", "no leader");
     assert_eq!(refused.headers["retry-after"], "1");
     node.get("/v1/volumes/unknown/keys/key?timeout_ms=100").assert_error(

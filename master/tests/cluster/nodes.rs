@@ -117,7 +117,7 @@ fn a_restarted_node_is_marked_down_once_and_gets_its_leaderships_back() {
     cluster.node(1).create_volume("vol", 9);
     cluster.stop(3);
     let status = cluster.wait_for_status("the node to be down", |status| {
-        column(status, "State") == json!(["up", "up", "down"])
+        column(status, "State") == json!(["up", "up", "down"]) && status["UnderReplicated"] != 0
     });
     assert_eq!(
         [&status["FailuresTolerated"], &status["UnderReplicated"], &status["Healthy"]],
@@ -282,6 +282,7 @@ fn a_volume_is_not_born_on_a_node_that_its_fellow_founders_have_never_met() {
     cluster
         .wait_for_status("the loss", |status| status["Healthy"] == false && status["Leader"] != 0);
     cluster.restart([4]);
+    cluster.wait_for_status("the newcomer", |status| column(status, "State")[3] == "up");
     let node = cluster.node(1);
     node.admin("/admin/createVol?name=vol&owner=me&capacity=1&dpCount=1&replicaNum=4");
     assert_eq!(node.partitions("vol")[0]["Hosts"], json!([1, 2, 4].map(|id| cluster.address(id))));

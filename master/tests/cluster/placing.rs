@@ -27,6 +27,7 @@ fn a_partition_is_moved_grown_shrunk_and_led_by_hand_and_stays_so() {
     node.admin("/cluster/freeze?enable=true");
     node.assert_refuses("/admin/createVol?name=new&owner=me&capacity=1", 1, "frozen");
     cluster.restart([4]);
+    cluster.wait_for_status("the newcomer", |status| column(status, "State")[3] == "up");
     let load = Load::start((1..=4).map(|id| cluster.node(id)).collect());
     let on = |route: &str, id: u16| format!("{route}?id=2&addr={}", cluster.address(id));
     node.assert_refuses(&on("/dataReplica/add", 2), 1, "has a replica of partition 2 already");
@@ -47,7 +48,9 @@ fn a_partition_is_moved_grown_shrunk_and_led_by_hand_and_stays_so() {
     node.assert_refuses(&on("/dataReplica/delete", 4), 32, "must keep 2 replicas");
     for leader in [1, 4] {
         cluster.node(2).admin(&on("/dataPartition/changeleader", leader));
-        assert_eq!(node.admin("/dataPartition/get?id=2")["LeaderAddr"], cluster.address(leader));
+        let leads =
+            || node.admin("/dataPartition/get?id=2")["LeaderAddr"] == cluster.address(leader);
+        wait_until("the new leader", leads);
     }
     cluster.wait_for_status("the old replicas to go", |status| {
         column(status, "Running") == json!([1, 0, 0, 1])

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::harness::{Client, Cluster, Ports, Process, assert_says, wait_until};
+use crate::harness::{Client, Cluster, Ports, Process, assert_says, wait_for, wait_until};
 
 #[track_caller]
 fn assert_refused(id: &str, listen: &str, folder: &Path, flags: &[&str], cause: &str) {
@@ -36,7 +36,9 @@ fn a_port_in_use_or_a_bad_flag_is_named_and_no_folder_is_made() {
     let (ports, parent) = (Ports::reserve(), tempfile::tempdir().unwrap());
     let (folder, secrets) = (parent.path().join("data"), parent.path().join("secrets"));
     let [tcp, udp, free] = [1, 2, 3].map(|id| ports.address(id));
-    let _taken = (TcpListener::bind(&tcp).unwrap(), UdpSocket::bind(&udp).unwrap());
+    // A child that another test is starting holds a copy of the probes' sockets for a moment.
+    let _taken =
+        wait_for("the ports", || TcpListener::bind(&tcp).ok().zip(UdpSocket::bind(&udp).ok()));
     fs::write(&secrets, "short\n").unwrap();
 
     assert_refused(

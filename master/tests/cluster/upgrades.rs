@@ -33,7 +33,7 @@ fn fill(node: &Client) {
     assert_eq!(node.send("POST", "/user/create", &[], user.as_bytes()).json()["code"], 0);
     for (name, settings) in VOLUMES {
         let volume = Volume::create(node, name, settings);
-        (0..KEYS).for_each(|key| _ = volume.batch([put(&format!("k{key}"), value(key))]));
+        (0..KEYS).for_each(|key| volume.fill([put(&format!("k{key}"), value(key))]));
         node.write(name, "deleted", "");
         node.key("DELETE", name, "deleted", &[]);
         volume.lock_for_a_day("lock", "ann");

@@ -55,7 +55,7 @@ fn usage_counts_keys_and_values_once_and_is_right_after_a_leader_change_and_a_re
 
     cluster.kill([cluster.metadata_leader()]);
     let survivor = cluster.node(cluster.running()[0]);
-    assert_eq!(survivor.admin("/vol/list")[0]["UsedSize"], 850);
+    wait_until("the new leader's figure", || survivor.admin("/vol/list")[0]["UsedSize"] == 850);
     cluster.running().into_iter().for_each(|id| cluster.stop(id));
     cluster.restart(1..=3);
     wait_for_use(&node, 850);

@@ -38,7 +38,9 @@ async fn three_nodes() -> (
     let cluster = raftstore::testkit::Cluster::start_with(3, configure, |_| Ok(Text::default()));
     let mut cluster = cluster.await;
     cluster.bootstrap(7, [1, 2, 3]).await;
-    cluster.leader(7).await;
+    for node in [1, 2, 3] {
+        cluster.partition(node, 7).read_barrier().await.unwrap();
+    }
     let partition = cluster.partition(2, 7);
     (cluster, partition)
 }

@@ -74,6 +74,7 @@ async fn the_best_log_that_is_left_wins_though_it_is_a_passive_members() {
 async fn a_newcomer_that_never_heard_from_a_leader_does_not_hold_a_recovery_up() {
     let mut world = quick(4).start().await;
     world.fill(1, 5, 8).await;
+    let kept = world.agree(MAIN).await;
     world.cut_off(4);
     world.join(4, MAIN).await;
     retry(|| world.main(1).change_member(&[add(4, MemberType::Passive)])).await;
@@ -87,7 +88,7 @@ async fn a_newcomer_that_never_heard_from_a_leader_does_not_hold_a_recovery_up()
     world.heal(4);
     world.restart(4).await;
     recover(&mut world, 3, &[1, 2]).await;
-    assert_eq!(world.agree(MAIN).await.len(), 5);
+    assert_eq!(world.agree(MAIN).await, kept);
     assert_eq!(members(&world, 4), [(3, MemberType::Active), (4, MemberType::Passive)]);
 }
 

@@ -33,6 +33,7 @@ async fn a_follower_is_repaired_by_a_snapshot_and_restarts_from_it() {
     each_kind(async |kind| {
         let mut world = with_straggler(steady(3).kind(kind)).await;
         world.heal(3);
+        world.agree(MAIN).await;
         recovers(&world, 3, kind).await;
         assert_eq!(world.probe(3).record().restores, 1);
         assert_eq!(world.snapshot_files(3).len(), usize::from(kind == Kind::File));

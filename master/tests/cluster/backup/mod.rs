@@ -52,7 +52,7 @@ fn every_kind_of_volume_comes_back_in_a_smaller_cluster_and_its_numbers_jump() {
     command(&from.address, "user create alice --description owns-nothing").text();
     let originals = SHAPES.map(|(name, settings)| {
         let volume = Volume::create(&from, name, settings);
-        volume.batch((0..100).map(|key| put(&format!("k{key}"), "é".repeat(key * key))));
+        volume.fill((0..100).map(|key| put(&format!("k{key}"), "é".repeat(key * key))));
         from.key("DELETE", name, "k7", &[]);
         take_numbers(&from, name);
         (volume.lock_for_a_day("held", "ann"), contents(&from, name))

@@ -39,7 +39,7 @@ fn keys_are_put_got_scanned_and_deleted_from_the_command_line() {
     assert_eq!(kv("scan vol").text(), "piped\t\\u{1b}[2J\\xff\\n\n");
 
     let keys = (1000..3500).map(|number| format!("k{number}")).collect_vec();
-    volume.batch(keys.iter().map(|key| put(key, "")));
+    volume.fill(keys.iter().map(|key| put(key, "")));
     assert_eq!(column(&kv("scan vol --prefix k --json").json(), "key"), json!(keys));
     assert_eq!(kv("scan vol --limit 1001 --keys-only").text(), keys[..1001].join("\n") + "\n");
     assert_eq!(kv("scan vol --start k2 --end k2002 --reverse").text(), "k2001\t\nk2000\t\n");

@@ -12,7 +12,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
-use crate::harness::{Client, Reply, wait_for};
+use crate::harness::{Client, Reply, wait_for, wait_until};
 
 fn escape(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
@@ -57,14 +57,19 @@ impl Volume {
     #[track_caller]
     pub(crate) fn lock_for_a_day(&self, name: &str, owner: &str) -> u64 {
         let request = json!({ "owner": owner, "ttl_ms": 86_400_000 });
-        succeeded(self.post(&format!("locks/{name}"), request))["token"].as_u64().unwrap()
+        self.insist(&format!("locks/{name}"), &request.to_string())["token"].as_u64().unwrap()
     }
 
     #[track_caller]
     pub(crate) fn next_id(&self, sequence: &str) -> u64 {
-        succeeded(self.send("POST", &format!("sequences/{sequence}"), &[], &[]))["first"]
-            .as_u64()
-            .unwrap()
+        self.insist(&format!("sequences/{sequence}"), "")["first"].as_u64().unwrap()
+    }
+
+    /// Repeats a batch until each of its operations has succeeded.
+    #[track_caller]
+    pub(crate) fn fill(&self, puts: impl IntoIterator<Item = Value>) {
+        let (puts, is_done) = (Vec::from_iter(puts), |result: &Value| result["status"] == 200);
+        wait_until("a batch", || self.batch(puts.clone()).as_array().unwrap().iter().all(is_done));
     }
 
     pub(crate) fn through(&self, node: &Client) -> Self {
@@ -91,6 +96,13 @@ impl Volume {
     #[track_caller]
     fn post(&self, rest: &str, body: Value) -> Reply {
         self.send("POST", rest, &[], body.to_string().as_bytes())
+    }
+
+    /// Repeats a request that does no harm twice, until its outcome is known.
+    #[track_caller]
+    fn insist(&self, rest: &str, body: &str) -> Value {
+        let send = || self.send("POST", rest, &[], body.as_bytes());
+        succeeded(wait_for(rest, || Some(send()).filter(|reply| reply.status != 504)))
     }
 
     /// The results of a batch that is not atomic.

@@ -31,7 +31,7 @@ fn a_page_of_large_values_stays_within_its_limit_and_the_cursor_leads_to_the_res
 fn a_bad_scan_is_refused_with_its_cause() {
     let cluster = Cluster::start(1);
     let [volume, other] = ["vol", "other"].map(|name| Volume::create(&cluster.node(1), name, ""));
-    volume.batch([put("a1", ""), put("a2", ""), put("b", "")]);
+    volume.fill([put("a1", ""), put("a2", ""), put("b", "")]);
     let cursor = format!("cursor={}", volume.page("prefix=a&limit=1")["cursor"].as_str().unwrap());
     assert_eq!(column(&volume.page(&cursor)["items"], "key"), json!(["a2"]));
 

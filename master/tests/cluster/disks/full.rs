@@ -88,7 +88,7 @@ fn fault_25_with_two_of_three_disks_full_writes_are_refused_and_deletes_go_on() 
 #[test]
 #[ignore = "it needs root"]
 fn fault_25_writes_that_have_filled_the_disk_resume_after_deletes() {
-    let disks = [Disk::new(256)];
+    let disks = [Disk::new(512)];
     let mut cluster = Cluster::start_on(&disks, &[]);
     let node = cluster.node(1);
     node.create_volume("vol", 3);

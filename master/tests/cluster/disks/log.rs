@@ -108,9 +108,7 @@ fn fault_26_more_segments_than_open_files_are_read_while_they_are_compacted() {
     let volume = Volume::create(&cluster.node(1), "vol", "dpCount=320&engine=memory");
     let write = |keys: &[String]| {
         for key in keys.chunks(100) {
-            let puts = || key.iter().map(|key| put(key, noise(key, VALUE_BYTES)));
-            let is_done = |result: &serde_json::Value| result["status"] == 200;
-            wait_until("a batch", || volume.batch(puts()).as_array().unwrap().iter().all(is_done));
+            volume.fill(key.iter().map(|key| put(key, noise(key, VALUE_BYTES))));
         }
     };
     cluster.kill([3]);
