@@ -4,9 +4,11 @@
 
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
-use raftstore::{BoxError, Bytes, Command, Config, PartitionConfig, RaftServer};
-use raftstore::{Snapshot, StateMachine};
+use raftstore::{BoxError, Bytes, Command, Config, Error, Partition, PartitionConfig, RaftServer};
+use raftstore::{RequestOptions, Snapshot, StateMachine};
+use tokio::task::JoinSet;
 
 const NODES: [u64; 3] = [1, 2, 3];
 const COUNTERS: u64 = 1000;
@@ -36,6 +38,17 @@ impl StateMachine for Counter {
     }
 }
 
+/// An election can hide whether a command was applied. Its id makes it safe to send again.
+async fn add(counter: Arc<dyn Partition>, amount: u64) -> Result<Bytes, Error> {
+    let once = RequestOptions::new().request_id(fastrand::u128(..));
+    loop {
+        match counter.submit_with(amount.to_le_bytes().to_vec().into(), once).await {
+            Err(error) if error.is_outcome_unknown() || error.is_transient() => {}
+            answer => return answer,
+        }
+    }
+}
+
 /// Starts the cluster, adds `amount` to every counter, stops it, and returns the totals.
 async fn add_to_all(folder: &Path, amount: u64) -> Result<Vec<Bytes>, BoxError> {
     let mut servers = Vec::new();
@@ -55,15 +68,11 @@ async fn add_to_all(folder: &Path, amount: u64) -> Result<Vec<Bytes>, BoxError> 
     }
 
     // Any node will do: a command waits for a leader, and is forwarded to it.
-    let mut replies = Vec::new();
+    let mut additions = JoinSet::new();
     for id in 0..COUNTERS {
-        let counter = servers[0].partition(id).ok_or("the counter has stopped")?;
-        replies.push(counter.submit(amount.to_le_bytes().to_vec().into()));
+        additions.spawn(add(servers[0].partition(id).ok_or("the counter has stopped")?, amount));
     }
-    let mut totals = Vec::new();
-    for reply in replies {
-        totals.push(reply.await?);
-    }
+    let totals = additions.join_all().await.into_iter().collect::<Result<_, _>>()?;
 
     for server in servers {
         server.shutdown().await?;

@@ -32,6 +32,17 @@ pub(crate) trait Format {
     const VERSION: u8;
 }
 
+/// Names types, and gives each its version.
+macro_rules! formats {
+    ($($format:ty = $name:literal, version $version:literal;)*) => {
+        $(impl $crate::archive::Format for $format {
+            const NAME: &'static str = $name;
+            const VERSION: u8 = $version;
+        })*
+    };
+}
+pub(crate) use formats;
+
 /// Why some bytes are not a value of the format that was expected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum FormatError {

@@ -2,11 +2,14 @@
 //!
 //! Each worker has its own share of the node's budget, so no counter is common to all cores.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
-use crate::Error;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::{Error, PartitionId};
 
 /// What a request weighs besides its bytes.
 const REQUEST_BYTES: usize = 256;
@@ -16,15 +19,29 @@ const REQUEST_BYTES: usize = 256;
 pub(crate) struct Budget {
     used: AtomicUsize,
     limit: usize,
+    /// The accounts of remote handles. Those of one partition share one.
+    remote: Mutex<FxHashMap<PartitionId, Weak<Account>>>,
 }
 
 impl Budget {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { used: AtomicUsize::new(0), limit })
+        Arc::new(Self { used: AtomicUsize::new(0), limit, remote: Mutex::default() })
     }
 
     pub(crate) fn used(&self) -> usize {
         self.used.load(Relaxed)
+    }
+
+    pub(crate) fn remote_account(self: &Arc<Self>, id: PartitionId) -> Arc<Account> {
+        let mut remote = self.remote.lock();
+        remote.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if remote.len() == remote.capacity() {
+                remote.retain(|_, account| account.strong_count() > 0);
+            }
+            let account = Account::new(self, false);
+            remote.insert(id, Arc::downgrade(&account));
+            account
+        })
     }
 }
 
@@ -84,5 +101,15 @@ mod tests {
         assert!(Account::new(&budget, true).charge(1).is_ok());
         drop(first);
         assert!(accounts[4].charge(1).is_ok());
+    }
+
+    #[test]
+    fn the_remote_handles_of_a_partition_share_its_quarter_and_leave_nothing_behind() {
+        let budget = Budget::new(4000);
+        let charge = |id| budget.remote_account(PartitionId(id)).charge(1000);
+        let _first = charge(0).unwrap();
+        (1..1000).for_each(|id| drop(charge(id).unwrap()));
+        assert_eq!(charge(0).unwrap_err(), Error::Overloaded);
+        assert!(budget.remote.lock().len() < 10);
     }
 }

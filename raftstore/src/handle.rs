@@ -27,7 +27,7 @@ pub(crate) enum Target {
 
 impl Target {
     pub(crate) fn remote(node: &Node, id: PartitionId, nodes: Arc<[NodeId]>) -> Self {
-        Self::Remote { id, nodes, account: Account::new(&node.mailbox(id).budget, false) }
+        Self::Remote { id, nodes, account: node.mailbox(id).budget.remote_account(id) }
     }
 }
 

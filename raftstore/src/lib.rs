@@ -75,8 +75,8 @@ mod worker;
 
 pub use bytes::Bytes;
 pub use consensus::{
-    GroupId as PartitionId, Index, MemberChange, MemberType, MembershipError, NodeId,
-    ReplicationMode, RequestId, Term,
+    Index, MemberChange, MemberType, MembershipError, NodeId, PartitionId, ReplicationMode,
+    RequestId, Term,
 };
 
 pub use config::{Config, PartitionConfig};

@@ -95,7 +95,7 @@ impl Node {
                 self.wal.group(group(id)),
             ) {
                 (Some(replica), _) => Some(Arc::clone(&replica.view.lock().membership)),
-                (None, Some(info)) => stored::decode_state(&info.state)
+                (None, Some(info)) => stored::state_of(&info)
                     .map_err(Error::failed)?
                     .memberships
                     .pop()
@@ -110,7 +110,7 @@ impl Node {
     }
 
     pub(crate) fn room(&self) -> Room {
-        if self.wal.is_full() { Room::Exhausted } else { self.snapshots.room.get() }
+        self.snapshots.room.get()
     }
 
     pub(crate) fn status(&self) -> ServerStatus {

@@ -7,6 +7,8 @@
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
+use wal::Wal;
+
 /// How much disk a node has left, as its host tells [`set_room`](crate::RaftServer::set_room).
 /// Commands that [free space](crate::PartitionConfig::frees_space) are taken at every level.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,15 +24,26 @@ pub enum Room {
     Exhausted,
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct SharedRoom(AtomicU8);
+/// What the host has said of the disk, and what the log has found.
+#[derive(Debug)]
+pub(crate) struct SharedRoom {
+    said: AtomicU8,
+    wal: Wal,
+}
 
 impl SharedRoom {
+    pub(crate) fn new(wal: Wal) -> Self {
+        Self { said: AtomicU8::default(), wal }
+    }
+
     pub(crate) fn get(&self) -> Room {
-        [Room::Plenty, Room::Low, Room::Exhausted][usize::from(self.0.load(Relaxed))]
+        if self.wal.is_full() {
+            return Room::Exhausted;
+        }
+        [Room::Plenty, Room::Low, Room::Exhausted][usize::from(self.said.load(Relaxed))]
     }
 
     pub(crate) fn set(&self, room: Room) {
-        self.0.store(room as u8, Relaxed);
+        self.said.store(room as u8, Relaxed);
     }
 }

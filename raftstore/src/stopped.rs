@@ -3,17 +3,13 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use bytes::Bytes;
-use consensus::{HardState, Losses, Payload, Position, SnapshotMeta};
+use consensus::{HardState, Losses, Payload, Position};
 use wal::{GroupInfo, Inspection};
 
-use crate::format::stored::SnapshotRecord;
 use crate::format::{entry, stored};
 use crate::identity::{Identity, LOG_FOLDER_NAME};
 use crate::node::group;
-use crate::{
-    BoxError, Command, FolderError, Index, Member, NodeId, PartitionId, Term, archive, snapshot,
-};
+use crate::{BoxError, Command, FolderError, Index, Member, NodeId, PartitionId, Term, snapshot};
 
 /// How much of a log is in memory at once, while it is gone through.
 const READ_BYTES: usize = 4 << 20;
@@ -99,10 +95,7 @@ impl StoppedNode {
     /// Describes one replica.
     pub fn replica(&self, id: impl Into<PartitionId>) -> Result<StoredReplica, FolderError> {
         let (info, state) = self.stored(id.into())?;
-        let snapshot_index = |record: Bytes| {
-            let SnapshotRecord { meta, .. } = archive::decode(&record)?;
-            SnapshotMeta::try_from(meta).map(|meta| meta.position.index)
-        };
+        let snapshot = info.snapshot.as_deref().map(stored::decode_snapshot).transpose();
         let latest = state.memberships.last();
         Ok(StoredReplica {
             term: state.term,
@@ -110,7 +103,7 @@ impl StoppedNode {
             members: latest.map(|(_, membership)| Member::all(membership)).unwrap_or_default(),
             compacted: Index(info.compacted.0),
             last: Index(info.last.0),
-            snapshot: info.snapshot.map(snapshot_index).transpose().map_err(unusable)?,
+            snapshot: snapshot.map_err(unusable)?.map(|(meta, _)| meta.position.index),
             log_bytes: info.bytes,
         })
     }
@@ -205,9 +198,7 @@ impl StoppedNode {
 
     fn stored(&self, id: PartitionId) -> Result<(GroupInfo, HardState), FolderError> {
         let info = self.log.group(group(id)).ok_or(FolderError::UnknownPartition(id))?;
-        let mut state = stored::decode_state(&info.state).map_err(unusable)?;
-        // A crash can leave the summary ahead of the entries.
-        state.memberships.retain(|(index, _)| index.0 <= info.last.0);
+        let state = stored::state_of(&info).map_err(unusable)?;
         Ok((info, state))
     }
 }

@@ -25,12 +25,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut now: BTreeSet<_> = items(&root, "wal")?.into_iter().collect();
     // Of the consensus crate, only the types that the library passes on are anyone's to use.
     let passed_on = library.iter().filter_map(|item| item.strip_prefix("pub use raftstore::"));
-    let passed_on: Vec<_> = passed_on.map(|name| name.replace("PartitionId", "GroupId")).collect();
+    let passed_on: Vec<_> = passed_on.collect();
     let is_passed_on = |item: &String| {
         let subject = item.rsplit(" for ").next().unwrap_or(item);
         let name = subject.split("consensus::").nth(1).unwrap_or_default();
         let name = name.split(|c: char| !c.is_alphanumeric()).next();
-        passed_on.iter().any(|passed| name == Some(passed))
+        name.is_some_and(|name| passed_on.contains(&name))
     };
     now.extend(items(&root, "consensus")?.into_iter().filter(is_passed_on));
     now.extend(library);

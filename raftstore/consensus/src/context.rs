@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::links::Links;
 use crate::{
-    Event, Failure, GroupId, Index, Instant, Losses, Message, NodeId, Outbox, Round, Settings,
+    Event, Failure, Index, Instant, Losses, Message, NodeId, Outbox, PartitionId, Round, Settings,
     Ticket, WriteId,
 };
 
@@ -12,7 +12,7 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct Unsynced {
     /// Each group that wrote, with the end of its log at the time.
-    pub(crate) logs: Vec<(GroupId, Index)>,
+    pub(crate) logs: Vec<(PartitionId, Index)>,
     /// Votes and requests for votes.
     pub(crate) messages: Vec<(NodeId, Message)>,
 }
@@ -79,11 +79,16 @@ impl Context {
         self.unsynced.messages.push((to, message));
     }
 
-    pub(crate) fn emit(&mut self, group: GroupId, event: Event) {
+    pub(crate) fn emit(&mut self, group: PartitionId, event: Event) {
         self.outbox.events.push((group, event));
     }
 
-    pub(crate) fn finish(&mut self, group: GroupId, ticket: Ticket, result: Result<(), Failure>) {
+    pub(crate) fn finish(
+        &mut self,
+        group: PartitionId,
+        ticket: Ticket,
+        result: Result<(), Failure>,
+    ) {
         self.emit(group, Event::Finished(ticket, result));
     }
 

@@ -30,7 +30,7 @@ number! {
 
 number! {
     /// Names one replicated log and its state machine. An id is never reused.
-    GroupId
+    PartitionId
 }
 
 number! {

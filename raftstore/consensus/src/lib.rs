@@ -28,7 +28,8 @@ mod stored;
 
 pub use entry::{Command, Entry, Payload, Timestamp};
 pub use ids::{
-    GroupId, Index, LinkId, NodeId, Position, ReplicaId, RequestId, Round, Term, Ticket, WriteId,
+    Index, LinkId, NodeId, PartitionId, Position, ReplicaId, RequestId, Round, Term, Ticket,
+    WriteId,
 };
 pub use links::Digest;
 pub use losses::Losses;

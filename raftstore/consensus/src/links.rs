@@ -8,7 +8,7 @@ use std::ops::BitXor;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{GroupId, NodeId, Term};
+use crate::{NodeId, PartitionId, Term};
 
 /// A fingerprint of the bonds between two nodes. Both ends have the same one, once the messages
 /// between them have arrived. The digests of shards combine with `^`.
@@ -32,7 +32,7 @@ impl Bond {
         self.0.is_some()
     }
 
-    pub(crate) fn tie(&mut self, links: &mut Links, peer: NodeId, group: GroupId, term: Term) {
+    pub(crate) fn tie(&mut self, links: &mut Links, peer: NodeId, group: PartitionId, term: Term) {
         if self.0.is_none()
             && let Some(link) = links.peers.get_mut(&peer)
         {
@@ -54,7 +54,7 @@ struct Link {
     digest: Digest,
     unacknowledged_bytes: usize,
     /// Groups with entries to send once the window has room, oldest first.
-    waiting: VecDeque<GroupId>,
+    waiting: VecDeque<PartitionId>,
 }
 
 #[derive(Debug)]
@@ -100,14 +100,14 @@ impl Links {
         }
     }
 
-    pub(crate) fn wait_for_room(&mut self, peer: NodeId, group: GroupId) {
+    pub(crate) fn wait_for_room(&mut self, peer: NodeId, group: PartitionId) {
         if let Some(link) = self.peers.get_mut(&peer) {
             link.waiting.push_back(group);
         }
     }
 
     /// A group whose turn has come, with the peer that now has room for it.
-    pub(crate) fn next_with_room(&mut self) -> Option<(NodeId, GroupId)> {
+    pub(crate) fn next_with_room(&mut self) -> Option<(NodeId, PartitionId)> {
         let mut roomy =
             self.peers.iter_mut().filter(|(_, link)| link.unacknowledged_bytes < self.window_bytes);
         roomy.find_map(|(&peer, link)| Some((peer, link.waiting.pop_front()?)))

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::{Entry, GroupId, Index, Membership, Payload, Position, ReplicaId, Round, Term};
+use crate::{Entry, Index, Membership, PartitionId, Payload, Position, ReplicaId, Round, Term};
 
 /// A message between two replicas of one group. The link that carries it names the nodes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub struct Message {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The group of both replicas.
-    pub group: GroupId,
+    pub group: PartitionId,
     /// The sender.
     pub from: ReplicaId,
     /// The receiver.

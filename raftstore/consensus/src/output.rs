@@ -1,8 +1,8 @@
 //! What a shard asks of its host.
 
 use crate::{
-    Entry, GroupId, HardState, Header, Index, MembershipError, Message, NodeId, SnapshotMeta, Term,
-    Ticket, View, WriteId,
+    Entry, HardState, Header, Index, MembershipError, Message, NodeId, PartitionId, SnapshotMeta,
+    Term, Ticket, View, WriteId,
 };
 
 /// The work that a flush leaves for the host, which drains all of it before the next input.
@@ -15,11 +15,11 @@ pub struct Outbox {
     pub messages: Vec<(NodeId, Message)>,
     /// Writes, to make durable in order. A crash may keep any prefix that ends just before an
     /// [`Append`](Write::Append), and no other part.
-    pub writes: Vec<(GroupId, Write)>,
+    pub writes: Vec<(PartitionId, Write)>,
     /// What to give [`Shard::synced`](crate::Shard::synced) once `writes` are durable.
     pub write_id: Option<WriteId>,
     /// Everything else, in order.
-    pub events: Vec<(GroupId, Event)>,
+    pub events: Vec<(PartitionId, Event)>,
 }
 
 /// One change to what is stored for a replica.

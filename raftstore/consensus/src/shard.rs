@@ -11,8 +11,9 @@ use crate::group::Group;
 use crate::prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch};
 use crate::stored::SharedMemberships;
 use crate::{
-    Command, Digest, Entry, Failure, Fetch, GroupId, Header, Index, Instant, Losses, MemberChange,
-    Message, NodeId, Opening, Outbox, Retention, Settings, SnapshotMeta, Status, Ticket, WriteId,
+    Command, Digest, Entry, Failure, Fetch, Header, Index, Instant, Losses, MemberChange, Message,
+    NodeId, Opening, Outbox, PartitionId, Retention, Settings, SnapshotMeta, Status, Ticket,
+    WriteId,
 };
 
 #[derive(Debug)]
@@ -31,10 +32,10 @@ struct Slot {
 #[derive(Debug)]
 pub struct Shard {
     context: Context,
-    slots: FxHashMap<GroupId, Box<Slot>>,
+    slots: FxHashMap<PartitionId, Box<Slot>>,
     memberships: SharedMemberships,
-    touched: Vec<GroupId>,
-    timers: BinaryHeap<Reverse<(Instant, GroupId)>>,
+    touched: Vec<PartitionId>,
+    timers: BinaryHeap<Reverse<(Instant, PartitionId)>>,
     /// The batches given to the host and not yet durable, oldest first.
     unsynced: VecDeque<(WriteId, Unsynced)>,
     /// When the journal last finished a batch, or was given one while it had none.
@@ -68,14 +69,14 @@ impl Shard {
     }
 
     /// Call this before each of a run of inputs, with those that follow it. It only makes them faster.
-    pub fn look_ahead<T>(&self, following: &[T], group: impl Fn(&T) -> GroupId) {
+    pub fn look_ahead<T>(&self, following: &[T], group: impl Fn(&T) -> PartitionId) {
         let slot = |distance| self.slots.get(&group(following.get(distance)?));
         slot(FAR_AHEAD).into_iter().for_each(|slot| prefetch::<Slot>(slot));
         slot(NEAR_AHEAD).into_iter().for_each(|slot| slot.group.prefetch());
     }
 
     /// Opens a replica that is not open. Its writes from before a close must be durable by now.
-    pub fn open(&mut self, id: GroupId, mut opening: Opening) {
+    pub fn open(&mut self, id: PartitionId, mut opening: Opening) {
         self.memberships.share(&mut opening.origin);
         let group = Group::open(&mut self.context, id, opening);
         let replaced = self.slots.insert(id, Box::new(Slot { group, touched: true, timer: None }));
@@ -85,14 +86,14 @@ impl Shard {
 
     /// Closes a replica. The next flush holds its withdrawals, its last writes, and an end for each
     /// of its tickets.
-    pub fn close(&mut self, id: GroupId) {
+    pub fn close(&mut self, id: PartitionId) {
         if let Some(slot) = self.slots.remove(&id) {
             slot.group.close(&mut self.context);
         }
     }
 
     /// Appends a command and returns its index, or gives it back if this replica takes none now.
-    pub fn propose(&mut self, id: GroupId, command: Command) -> Result<Index, Command> {
+    pub fn propose(&mut self, id: PartitionId, command: Command) -> Result<Index, Command> {
         match self.touch(id) {
             Some((group, context)) => group.propose(context, command),
             None => Err(command),
@@ -100,14 +101,14 @@ impl Shard {
     }
 
     /// Starts a linearizable read, on a leader or a follower.
-    pub fn read(&mut self, id: GroupId, ticket: Ticket) -> Result<(), Failure> {
+    pub fn read(&mut self, id: PartitionId, ticket: Ticket) -> Result<(), Failure> {
         self.touch(id).ok_or(Failure::NotLeader)?.0.read(ticket)
     }
 
     /// Starts a membership change on a leader.
     pub fn change_members(
         &mut self,
-        id: GroupId,
+        id: PartitionId,
         changes: Vec<MemberChange>,
         ticket: Ticket,
     ) -> Result<(), Failure> {
@@ -118,7 +119,7 @@ impl Shard {
     /// Starts handing leadership to `to`; with `None`, to the voter that is furthest on.
     pub fn transfer(
         &mut self,
-        id: GroupId,
+        id: PartitionId,
         to: Option<NodeId>,
         ticket: Ticket,
     ) -> Result<(), Failure> {
@@ -155,41 +156,41 @@ impl Shard {
     }
 
     /// The snapshot for `to` has been given to the shard there, or could not be.
-    pub fn snapshot_sent(&mut self, id: GroupId, to: NodeId, delivered: bool) {
+    pub fn snapshot_sent(&mut self, id: PartitionId, to: NodeId, delivered: bool) {
         if let Some((group, context)) = self.touch(id) {
             group.snapshot_sent(context, to, delivered);
         }
     }
 
     /// Where a snapshot that ends at `index` stands, if the log still reaches back that far.
-    pub fn snapshot_meta(&self, id: GroupId, index: Index) -> Option<SnapshotMeta> {
+    pub fn snapshot_meta(&self, id: PartitionId, index: Index) -> Option<SnapshotMeta> {
         self.slots.get(&id)?.group.snapshot_meta(index)
     }
 
     /// The state machine, or a snapshot whose record precedes this turn's writes, is durable up to
     /// `through`. Drops the log up to there, now or when the followers within `retention` have it.
     /// Returns the index before the log's first entry.
-    pub fn compact(&mut self, id: GroupId, through: Index, retention: Retention) -> Index {
+    pub fn compact(&mut self, id: PartitionId, through: Index, retention: Retention) -> Index {
         self.touch(id)
             .map_or(Index(0), |(group, context)| group.compact(context, through, retention))
     }
 
     /// The host has read the entries for `fetch`: the first few, or none if they were gone.
-    pub fn fetched(&mut self, id: GroupId, fetch: Fetch, entries: Vec<Entry>) {
+    pub fn fetched(&mut self, id: PartitionId, fetch: Fetch, entries: Vec<Entry>) {
         if let Some((group, context)) = self.touch(id) {
             group.on_fetched(context, fetch, entries);
         }
     }
 
     /// Stops or resumes handing a replica's entries to its state machine.
-    pub fn pause_apply(&mut self, id: GroupId, paused: bool) {
+    pub fn pause_apply(&mut self, id: PartitionId, paused: bool) {
         if let Some((group, _)) = self.touch(id) {
             group.pause_apply(paused);
         }
     }
 
     /// A replica's state machine has stalled, or has recovered.
-    pub fn set_stalled(&mut self, id: GroupId, stalled: bool) {
+    pub fn set_stalled(&mut self, id: PartitionId, stalled: bool) {
         if let Some((group, context)) = self.touch(id) {
             group.set_stalled(context, stalled);
         }
@@ -314,7 +315,7 @@ impl Shard {
     }
 
     /// A replica's state.
-    pub fn status(&self, id: GroupId) -> Option<Status> {
+    pub fn status(&self, id: PartitionId) -> Option<Status> {
         Some(self.slots.get(&id)?.group.status(&self.context))
     }
 
@@ -327,7 +328,7 @@ impl Shard {
         }
     }
 
-    fn touch(&mut self, id: GroupId) -> Option<(&mut Group, &mut Context)> {
+    fn touch(&mut self, id: PartitionId) -> Option<(&mut Group, &mut Context)> {
         let slot = self.slots.get_mut(&id)?;
         if !std::mem::replace(&mut slot.touched, true) {
             self.touched.push(id);

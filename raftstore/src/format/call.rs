@@ -1,13 +1,13 @@
 //! What nodes say to each other outside Raft: forwarded requests, their answers, and snapshot offers.
 
 use bytes::Bytes;
-use consensus::{GroupId, MemberChange, MembershipError, NodeId, RequestId};
+use consensus::{MemberChange, MembershipError, NodeId, PartitionId, RequestId};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::frame::WireHeader;
-use super::stored::{StoredMeta, StoredType, formats};
+use super::stored::{StoredMeta, StoredType};
 use crate::Error;
-use crate::archive::Format;
+use crate::archive::formats;
 use crate::request::Operation;
 
 formats! {
@@ -194,7 +194,7 @@ impl From<WireError> for Error {
 }
 
 impl Call {
-    pub(crate) fn new(partition: GroupId, body: CallBody) -> Self {
+    pub(crate) fn new(partition: PartitionId, body: CallBody) -> Self {
         Self { partition: partition.0, body }
     }
 

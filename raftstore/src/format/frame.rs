@@ -6,15 +6,15 @@
 
 use bytes::{Buf, Bytes};
 use consensus::{
-    AppendOutcome, Body, Digest, Entry, GroupId, Header, Heartbeat, Index, Message, Payload, Poll,
-    ReplicaId, Round, Term,
+    AppendOutcome, Body, Digest, Entry, Header, Heartbeat, Index, Message, PartitionId, Payload,
+    Poll, ReplicaId, Round, Term,
 };
 use rkyv::{Archive, Deserialize, Serialize, rancor};
 
 use super::call::Call;
 use super::entry;
-use super::stored::{StoredPosition, formats};
-use crate::archive::{self, Format, FormatError};
+use super::stored::StoredPosition;
+use crate::archive::{self, Format, FormatError, formats};
 
 const ENVELOPE_BYTES: usize = 64;
 
@@ -47,7 +47,7 @@ pub(crate) enum Received {
 pub(crate) struct Messages {
     frame: Bytes,
     /// The group of each.
-    pub(crate) groups: Vec<GroupId>,
+    pub(crate) groups: Vec<PartitionId>,
 }
 
 impl Messages {
@@ -98,8 +98,10 @@ pub(crate) fn decode(frame: Bytes) -> Result<Received, FormatError> {
                 .map_err(FormatError::malformed::<Frame>)?,
         ),
         ArchivedFrame::Messages(messages) => {
-            let groups =
-                messages.iter().map(|message| GroupId(message.header.group.to_native())).collect();
+            let groups = messages
+                .iter()
+                .map(|message| PartitionId(message.header.group.to_native()))
+                .collect();
             Received::Messages(Messages { frame, groups })
         }
     })
@@ -216,7 +218,12 @@ impl From<Header> for WireHeader {
 
 impl From<WireHeader> for Header {
     fn from(WireHeader { group, from, to, term }: WireHeader) -> Self {
-        Self { group: GroupId(group), from: ReplicaId(from), to: ReplicaId(to), term: Term(term) }
+        Self {
+            group: PartitionId(group),
+            from: ReplicaId(from),
+            to: ReplicaId(to),
+            term: Term(term),
+        }
     }
 }
 

@@ -9,17 +9,7 @@ use consensus::{
 };
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::archive::{self, Format, FormatError};
-
-macro_rules! formats {
-    ($($format:ty = $name:literal, version $version:literal;)*) => {
-        $(impl Format for $format {
-            const NAME: &'static str = $name;
-            const VERSION: u8 = $version;
-        })*
-    };
-}
-pub(super) use formats;
+use crate::archive::{self, FormatError, formats};
 
 formats! {
     StoredMembership = "membership", version 1;
@@ -168,6 +158,13 @@ pub(crate) fn decode_state(bytes: &[u8]) -> Result<HardState, FormatError> {
     })
 }
 
+/// A replica's state, without the memberships that a crash has left ahead of its entries.
+pub(crate) fn state_of(info: &wal::GroupInfo) -> Result<HardState, FormatError> {
+    let mut state = decode_state(&info.state)?;
+    state.memberships.retain(|(index, _)| index.0 <= info.last.0);
+    Ok(state)
+}
+
 /// The place in the log that a snapshot stands for. It opens a snapshot file.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) struct StoredMeta {
@@ -194,15 +191,32 @@ impl TryFrom<StoredMeta> for SnapshotMeta {
 
 /// The log's record of a replica's snapshot. A snapshot file counts only once this names it.
 #[derive(Debug, Archive, Serialize, Deserialize)]
-pub(crate) struct SnapshotRecord {
-    pub(crate) meta: StoredMeta,
-    pub(crate) content: StoredContent,
+struct SnapshotRecord {
+    meta: StoredMeta,
+    content: StoredContent,
 }
 
-#[derive(Debug, Archive, Serialize, Deserialize)]
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub(crate) enum StoredContent {
     Inline(Bytes),
-    File { serial: u64, bytes: u64 },
+    File {
+        serial: u64,
+        bytes: u64,
+    },
+    /// A file that is deleted once an on-disk machine has restored it.
+    Transient {
+        serial: u64,
+        bytes: u64,
+    },
+}
+
+pub(crate) fn encode_snapshot(meta: &SnapshotMeta, content: StoredContent) -> Vec<u8> {
+    archive::encode(&SnapshotRecord { meta: meta.into(), content })
+}
+
+pub(crate) fn decode_snapshot(bytes: &[u8]) -> Result<(SnapshotMeta, StoredContent), FormatError> {
+    let SnapshotRecord { meta, content } = archive::decode(bytes)?;
+    Ok((meta.try_into()?, content))
 }
 
 /// The highest replica id whose promises this node has forgotten.

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use consensus::{
-    AppendOutcome, Body, Command, Digest, Entry, GroupId, HardState, Header, Heartbeat, Index,
-    Member, MemberChange, MemberType, Membership, MembershipError, Message, NodeId, Payload, Poll,
-    Position, Receipt, ReplicaId, RequestId, Round, SnapshotMeta, Term, Timestamp,
+    AppendOutcome, Body, Command, Digest, Entry, HardState, Header, Heartbeat, Index, Member,
+    MemberChange, MemberType, Membership, MembershipError, Message, NodeId, PartitionId, Payload,
+    Poll, Position, Receipt, ReplicaId, RequestId, Round, SnapshotMeta, Term, Timestamp,
 };
 use fuzz::Fuzzer;
 use rkyv::util::AlignedVec;
@@ -17,13 +17,17 @@ use rkyv::util::AlignedVec;
 use super::call::{Call, CallBody, Offer, Outcome, Whereabouts, WireError, WireOperation};
 use super::entry;
 use super::frame::{self, MessageFrame, Received};
-use super::stored::{self, SnapshotRecord, StoredContent, StoredMeta};
+use super::stored::{self, StoredContent, StoredMeta};
 use crate::Error;
 use crate::archive::{self, FormatError};
 use crate::request::Operation;
 
-const HEADER: Header =
-    Header { group: GroupId(0x11), from: ReplicaId(0x12), to: ReplicaId(0x13), term: Term(0x14) };
+const HEADER: Header = Header {
+    group: PartitionId(0x11),
+    from: ReplicaId(0x12),
+    to: ReplicaId(0x13),
+    term: Term(0x14),
+};
 const POSITION: Position = Position { term: Term(0x21), index: Index(0x22) };
 const REQUEST: RequestId = RequestId(*b"0123456789abcdef");
 const DATA: Bytes = Bytes::from_static(b"data");
@@ -128,12 +132,15 @@ fn stored_samples() -> Vec<Sample> {
         let bytes = stored::encode_state(&state);
         samples.push(sample(("replica state", name), bytes, &state, stored::decode_state));
     }
-    let file = StoredContent::File { serial: 0x71, bytes: 0x72 };
-    for (name, content) in [("inline", StoredContent::Inline(DATA)), ("file", file)] {
-        let meta = (&meta()).into();
-        let record = SnapshotRecord { meta, content };
-        let bytes = archive::encode(&record);
-        samples.push(sample(("snapshot record", name), bytes, &record, archive::decode));
+    let (serial, bytes) = (0x71, 0x72);
+    for (name, content) in [
+        ("inline", StoredContent::Inline(DATA)),
+        ("file", StoredContent::File { serial, bytes }),
+        ("transient", StoredContent::Transient { serial, bytes }),
+    ] {
+        let bytes = stored::encode_snapshot(&meta(), content.clone());
+        let record = (meta(), content);
+        samples.push(sample(("snapshot record", name), bytes, &record, stored::decode_snapshot));
     }
     for (name, entry) in entries() {
         let mut bytes = Vec::new();

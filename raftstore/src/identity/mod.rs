@@ -8,6 +8,8 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use consensus::{Losses, NodeId};
 use parking_lot::{Mutex, RwLock};
@@ -134,6 +136,7 @@ pub(crate) struct Identity {
     /// Held across a whole write, so that readers of `record` never wait for the disk.
     lock: Mutex<Option<FolderLock>>,
     record: RwLock<Record>,
+    introductions: AtomicU64,
 }
 
 impl Identity {
@@ -176,7 +179,7 @@ impl Identity {
         for path in folder.ancestors().take(1 + new_folders.max(1)) {
             File::open(path).and_then(|folder| folder.sync_all()).map_err(failed)?;
         }
-        Ok(Self { folder, lock: Mutex::new(Some(lock)), record: RwLock::new(record) })
+        Ok(Self::new(folder, lock, record))
     }
 
     /// Locks a folder that some node has claimed, whichever that is.
@@ -187,7 +190,11 @@ impl Identity {
             Ok(bytes) => Record::load(file, &bytes)?,
             Err(source) => return Err(IdentityError::Io { folder, source }),
         };
-        Ok(Self { folder, lock: Mutex::new(Some(lock)), record: RwLock::new(record) })
+        Ok(Self::new(folder, lock, record))
+    }
+
+    fn new(folder: PathBuf, lock: FolderLock, record: Record) -> Self {
+        Self { folder, lock: Some(lock).into(), record: record.into(), introductions: 0.into() }
     }
 
     /// Unlocks the folder, after any write in progress. Later changes fail.
@@ -217,6 +224,11 @@ impl Identity {
         pin.is_some_and(|pin| pin.introduced)
     }
 
+    /// A count that grows after each introduction.
+    pub(crate) fn introductions(&self) -> u64 {
+        self.introductions.load(SeqCst)
+    }
+
     /// Records `disk` as the only one that `peer` may have. Fails if another is pinned.
     pub(crate) fn pin(&self, peer: NodeId, disk: DiskId) -> io::Result<()> {
         self.change_pin(peer, |pin| match pin {
@@ -231,7 +243,9 @@ impl Identity {
         self.change_pin(peer, |pin| match pin {
             Some(pin) if pin.disk == disk => Ok(Some(Pin { introduced: true, ..pin })),
             _ => Err(pin_changed(peer)),
-        })
+        })?;
+        self.introductions.fetch_add(1, SeqCst);
+        Ok(())
     }
 
     /// Drops the pin, so that `peer` may come back with another disk.

@@ -3,22 +3,19 @@
 //! The table is a count, and each receipt after its length (both `u32`, little-endian). A snapshot
 //! of up to 1 KiB lives in the log's record and costs no file, no sync and no stream of its own.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::{Buf, Bytes};
 use consensus::{Receipt, SnapshotMeta};
-use parking_lot::Mutex;
 
-use super::file::{SnapshotReader, SnapshotWriter};
+use super::file::SnapshotReader;
 use super::store::{FOLDER_NAME, file_name};
 use super::{SnapshotFile, Store};
 use crate::archive::{self, FormatError};
-use crate::format::stored::{self, SnapshotRecord, StoredContent, StoredMeta};
-use crate::{BoxError, PartitionId, Snapshot};
+use crate::format::stored::{self, StoredContent, StoredMeta};
+use crate::{BoxError, PartitionId};
 
 pub(crate) const INLINE_BYTES: usize = 1024;
 
@@ -35,26 +32,31 @@ impl Content {
         partition: PartitionId,
         record: &[u8],
     ) -> Result<(SnapshotMeta, Self), FormatError> {
-        let SnapshotRecord { meta, content } = archive::decode(record)?;
+        let (meta, content) = stored::decode_snapshot(record)?;
         let content = match content {
             StoredContent::Inline(bytes) => Self::Inline(bytes),
-            StoredContent::File { serial, bytes } => {
+            StoredContent::File { serial, bytes } | StoredContent::Transient { serial, bytes } => {
                 Self::File(Arc::new(store.recorded_file(partition, serial, bytes)))
             }
         };
-        Ok((meta.try_into()?, content))
+        Ok((meta, content))
     }
 
     /// The record for the log. From now on the file is kept until it is [discarded](Self::discard).
-    pub(crate) fn record(&self, meta: &SnapshotMeta) -> Vec<u8> {
+    pub(crate) fn record(&self, meta: &SnapshotMeta, on_disk: bool) -> Vec<u8> {
         let content = match self {
             Self::Inline(bytes) => StoredContent::Inline(bytes.clone()),
             Self::File(file) => {
                 file.set_recorded(true);
-                StoredContent::File { serial: file.serial, bytes: file.bytes }
+                let (serial, bytes) = (file.serial, file.bytes);
+                if on_disk {
+                    StoredContent::Transient { serial, bytes }
+                } else {
+                    StoredContent::File { serial, bytes }
+                }
             }
         };
-        archive::encode(&SnapshotRecord { meta: meta.into(), content })
+        stored::encode_snapshot(meta, content)
     }
 
     /// No restart can need this snapshot any more.
@@ -90,13 +92,14 @@ fn file_reader(path: &Path, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxErr
 
 /// Reads all of the snapshot that `record` names, in the data folder of a stopped node.
 pub(crate) fn verify(folder: &Path, partition: PartitionId, record: &[u8]) -> Result<(), BoxError> {
-    let SnapshotRecord { meta, content } = archive::decode(record)?;
+    let (meta, content) = stored::decode_snapshot(record)?;
+    let path = |serial| folder.join(FOLDER_NAME).join(file_name(partition, serial));
     let mut reader = match content {
         StoredContent::Inline(bytes) => Box::new(bytes.reader()),
-        StoredContent::File { serial, .. } => file_reader(
-            &folder.join(FOLDER_NAME).join(file_name(partition, serial)),
-            &meta.try_into()?,
-        )?,
+        StoredContent::Transient { serial, .. } if !path(serial).try_exists()? => return Ok(()),
+        StoredContent::File { serial, .. } | StoredContent::Transient { serial, .. } => {
+            file_reader(&path(serial), &meta)?
+        }
     };
     read_receipts(&mut reader)?;
     io::copy(&mut reader, &mut io::sink())?;
@@ -117,93 +120,4 @@ pub(crate) fn read_receipts(reader: &mut dyn Read) -> Result<Vec<Receipt>, BoxEr
         receipts.push(stored::decode_receipt(&bytes)?);
     }
     Ok(receipts)
-}
-
-/// A replica's state, frozen and waiting to be written.
-pub(crate) struct Frozen {
-    partition: PartitionId,
-    meta: SnapshotMeta,
-    /// Locked for as long as it is being written.
-    state: Mutex<Option<(Vec<Receipt>, Snapshot)>>,
-    cancelled: AtomicBool,
-}
-
-impl Frozen {
-    pub(crate) fn new(
-        partition: PartitionId,
-        meta: SnapshotMeta,
-        receipts: Vec<Receipt>,
-        snapshot: Snapshot,
-    ) -> Self {
-        Self {
-            partition,
-            meta,
-            state: Mutex::new(Some((receipts, snapshot))),
-            cancelled: AtomicBool::new(false),
-        }
-    }
-
-    /// Returns once the state machine's view has been dropped, written or not.
-    pub(crate) fn cancel(&self) {
-        self.cancelled.store(true, Relaxed);
-        self.state.lock().take();
-    }
-
-    /// Writes the snapshot, and syncs it if it needs a file. It blocks.
-    pub(crate) fn write(&self, store: &Arc<Store>) -> io::Result<Content> {
-        let mut state = self.state.lock();
-        let (receipts, snapshot) = state.take().ok_or_else(cancelled)?;
-        let mut sink = Sink { frozen: self, store, start: Vec::new(), file: None };
-        sink.write_all(&(receipts.len() as u32).to_le_bytes())?;
-        for receipt in receipts {
-            let bytes = stored::encode_receipt(&receipt);
-            sink.write_all(&(bytes.len() as u32).to_le_bytes())?;
-            sink.write_all(&bytes)?;
-        }
-        snapshot.write_to(&mut sink)?;
-        drop(state);
-        let Some((mut file, writer)) = sink.file else {
-            return Ok(Content::Inline(sink.start.into()));
-        };
-        writer.finish()?;
-        file.measure()?;
-        Ok(Content::File(Arc::new(file)))
-    }
-}
-
-fn cancelled() -> io::Error {
-    io::Error::other("the snapshot is no longer wanted")
-}
-
-/// Gathers bytes in memory, and moves to a file when they are too many to be inline.
-struct Sink<'a> {
-    frozen: &'a Frozen,
-    store: &'a Arc<Store>,
-    start: Vec<u8>,
-    file: Option<(SnapshotFile, SnapshotWriter)>,
-}
-
-impl Write for Sink<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.frozen.cancelled.load(Relaxed) {
-            return Err(cancelled());
-        }
-        if self.file.is_none() && self.start.len() + bytes.len() > INLINE_BYTES {
-            let file = self.store.new_file(self.frozen.partition);
-            let mut writer = SnapshotWriter::create(
-                file.path(),
-                &archive::encode(&StoredMeta::from(&self.frozen.meta)),
-            )?;
-            writer.write_all(&self.start)?;
-            self.file = Some((file, writer));
-        }
-        match &mut self.file {
-            Some((_, writer)) => writer.write(bytes),
-            None => self.start.write(bytes),
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -109,15 +109,14 @@ impl SnapshotWriter {
         Ok(writer)
     }
 
-    /// Makes the snapshot durable under its name, and returns how many data bytes it holds.
-    pub(crate) fn finish(mut self) -> io::Result<u64> {
+    /// Makes the snapshot durable under its name.
+    pub(crate) fn finish(mut self) -> io::Result<()> {
         if !self.pending.is_empty() {
             self.write_pending(Kind::Data)?;
         }
         self.pending.extend(self.data_bytes.to_le_bytes());
         self.write_pending(Kind::End)?;
-        self.draft.publish()?;
-        Ok(self.data_bytes)
+        self.draft.publish()
     }
 
     fn write_pending(&mut self, kind: Kind) -> io::Result<()> {
@@ -242,7 +241,7 @@ pub(super) mod tests {
         let data = data.repeat(data_bytes / 251 + 1)[..data_bytes].to_vec();
         let mut writer = SnapshotWriter::create(path, b"meta").unwrap();
         writer.write_all(&data).unwrap();
-        assert_eq!(writer.finish().unwrap(), data_bytes as u64);
+        writer.finish().unwrap();
         data
     }
 

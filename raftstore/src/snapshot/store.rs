@@ -14,8 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use wal::Wal;
 
 use super::transfer::RateLimit;
-use crate::archive;
-use crate::format::stored::{SnapshotRecord, StoredContent};
+use crate::format::stored::{StoredContent, decode_snapshot};
 use crate::room::SharedRoom;
 use crate::{BoxError, Config, PartitionId};
 
@@ -29,7 +28,6 @@ pub(crate) struct Store {
     runtime: tokio::runtime::Handle,
     writers: Arc<Semaphore>,
     pub(crate) rate_limit: RateLimit,
-    /// What the host has said of the disk.
     pub(crate) room: SharedRoom,
 }
 
@@ -48,8 +46,8 @@ impl Store {
         let mut recorded = HashSet::new();
         for group in wal.groups() {
             if let Some(bytes) = wal.group(group).and_then(|info| info.snapshot)
-                && let StoredContent::File { serial, .. } =
-                    archive::decode::<SnapshotRecord>(&bytes)?.content
+                && let StoredContent::File { serial, .. } | StoredContent::Transient { serial, .. } =
+                    decode_snapshot(&bytes)?.1
             {
                 recorded.insert(folder.join(file_name(PartitionId(group.0), serial)));
             }
@@ -69,7 +67,7 @@ impl Store {
             runtime,
             writers: Arc::new(Semaphore::new(WRITERS)),
             rate_limit,
-            room: SharedRoom::default(),
+            room: SharedRoom::new(wal.clone()),
         }))
     }
 

@@ -5,7 +5,7 @@ use std::fs;
 use super::ledger::{Kind, Mishap, Step};
 use super::world::{KIB, MAIN, Setup, World, add, each_kind, quick, steady};
 use crate::testkit::wait_until;
-use crate::{Bytes, Error, Index, MemberType, PartitionConfig, ReplicationMode};
+use crate::{Bytes, Error, Index, MemberType, PartitionConfig, ReplicationMode, StoppedNode};
 
 /// Node 3 is cut off, and only a snapshot can repair it.
 async fn with_straggler(setup: Setup) -> World {
@@ -38,6 +38,7 @@ async fn a_follower_is_repaired_by_a_snapshot_and_restarts_from_it() {
         assert_eq!(world.probe(3).record().restores, 1);
         assert_eq!(world.snapshot_files(3).len(), usize::from(kind == Kind::File));
         world.crash(3).await;
+        StoppedNode::open(world.folder(3)).unwrap().verify(MAIN).unwrap();
         world.restart(3).await;
         assert_eq!(world.agree(MAIN).await.len(), 11);
         assert_eq!(world.probe(3).record().applied.len(), 1);

@@ -5,7 +5,6 @@
 //! authorities and certificate work too. Either way a certificate proves membership only, whatever
 //! names it holds; which node has it is settled by the handshake.
 
-use std::error::Error;
 use std::sync::Arc;
 
 use consensus::NodeId;
@@ -30,6 +29,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use ring::hmac;
 
 use super::TransportError;
+use crate::BoxError;
 
 /// The name in the certificates that come from a secret.
 pub(super) const SERVER_NAME: &str = "raftstore";
@@ -38,8 +38,6 @@ const BUILT_IN_SECRET: &[u8] = b"raftstore: public, for loopback only";
 /// In PKCS #8, what comes before an Ed25519 seed (RFC 8410, section 7).
 const ED25519_SEED_PREFIX: &[u8] =
     b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
-
-type Failure = Box<dyn Error + Send + Sync>;
 
 /// What the operator has given. With none of it a built-in secret is used, which keeps nobody out. It
 /// has no `Debug`, so that it cannot reach a log.
@@ -81,7 +79,7 @@ impl Credentials {
         Self::load(if trust.is_public() { &built_in } else { trust }).map_err(TransportError::Tls)
     }
 
-    fn load(trust: &Trust) -> Result<Self, Failure> {
+    fn load(trust: &Trust) -> Result<Self, BoxError> {
         let mut authorities = RootCertStore::empty();
         for secret in &trust.secrets {
             authorities.add(authority(secret)?.der().clone())?;
@@ -101,7 +99,7 @@ impl Credentials {
         }
     }
 
-    fn issue(authorities: Arc<RootCertStore>, secret: &[u8]) -> Result<Self, Failure> {
+    fn issue(authorities: Arc<RootCertStore>, secret: &[u8]) -> Result<Self, BoxError> {
         let key = KeyPair::generate_for(&rcgen::PKCS_ED25519)?;
         // The default validity spans millennia, so no node's clock matters.
         let certificate = CertificateParams::new([SERVER_NAME.to_owned()])?
@@ -115,7 +113,7 @@ impl Credentials {
     }
 
     /// It judges the certificate as a peer will, which could not say what is wrong with it.
-    fn read(authorities: Arc<RootCertStore>, chain: &[u8], key: &[u8]) -> Result<Self, Failure> {
+    fn read(authorities: Arc<RootCertStore>, chain: &[u8], key: &[u8]) -> Result<Self, BoxError> {
         let chain = certificates("the node's", chain)?;
         let key = PrivateKeyDer::from_pem_slice(key)
             .map_err(|_| "the node's key is not a private key in PEM")?;
@@ -125,7 +123,7 @@ impl Credentials {
         credentials
             .server_verifier()
             .verify(own, issuers, now)
-            .map_err(Failure::from)
+            .map_err(BoxError::from)
             .and_then(|_| Ok(credentials.client_verifier()?.verify_client_cert(own, issuers, now)?))
             .map_err(|cause| format!("its own authorities do not accept the node's certificate for both server and client: {cause}"))?;
         credentials
@@ -141,7 +139,7 @@ impl Credentials {
         }
     }
 
-    fn client_verifier(&self) -> Result<Arc<dyn ClientCertVerifier>, Failure> {
+    fn client_verifier(&self) -> Result<Arc<dyn ClientCertVerifier>, BoxError> {
         Ok(WebPkiClientVerifier::builder_with_provider(Arc::clone(&self.authorities), provider())
             .build()?)
     }
@@ -151,7 +149,7 @@ impl Credentials {
         derive(self.stable_seed.as_ref(), &format!("{purpose} of {node}"))
     }
 
-    pub(super) fn server(&self) -> Result<QuicServerConfig, Failure> {
+    pub(super) fn server(&self) -> Result<QuicServerConfig, BoxError> {
         let mut config = rustls::ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_client_cert_verifier(self.client_verifier()?)
@@ -162,7 +160,7 @@ impl Credentials {
         Ok(config.try_into()?)
     }
 
-    pub(super) fn client(&self) -> Result<QuicClientConfig, Failure> {
+    pub(super) fn client(&self) -> Result<QuicClientConfig, BoxError> {
         let mut config = rustls::ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .dangerous()
@@ -175,7 +173,7 @@ impl Credentials {
 }
 
 /// One or more.
-fn certificates(whose: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Failure> {
+fn certificates(whose: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, BoxError> {
     let found = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
     Ok(found
         .filter(|found| !found.is_empty())

@@ -280,7 +280,9 @@ impl Worker {
                 compactor.snapshot_bytes = content.bytes();
                 if !compactor.on_disk {
                     compactor.durable = meta.position.index;
-                    self.journal.batch.set_snapshot(group(id), &content.record(&meta));
+                    self.journal
+                        .batch
+                        .set_snapshot(group(id), &content.record(&meta, compactor.on_disk));
                     let kept = matches!(content, Content::File(_)).then(|| content.clone());
                     if let Some(replaced) = std::mem::replace(&mut compactor.recorded, kept) {
                         self.journal.after_sync(move || replaced.discard());

@@ -56,6 +56,8 @@ pub(super) struct Lifecycle {
     /// Founders that may promise nothing yet, because some fellow founder would not notice if this
     /// node came back with an empty disk.
     unborn: FxHashMap<PartitionId, Opening>,
+    /// How many introductions there had been when those were last looked at.
+    introductions: u64,
     pub(super) closing: Vec<Departure>,
     at_end_of_turn: Vec<Box<dyn FnOnce() + Send>>,
 }
@@ -119,8 +121,12 @@ impl Worker {
         });
     }
 
-    /// A link has come up, which may be the last introduction that some founders were waiting for.
+    /// Starts the founders whose last introduction has been made. A link need not have come of it.
     pub(super) fn bear_founders(&mut self) {
+        let introductions = self.node.identity.introductions();
+        if std::mem::replace(&mut self.lifecycle.introductions, introductions) == introductions {
+            return;
+        }
         for (id, opening) in std::mem::take(&mut self.lifecycle.unborn) {
             if self.has_met_founders(&opening) {
                 self.shard.open(id, opening);

@@ -149,6 +149,7 @@ impl Worker {
     fn tick(&mut self) {
         self.mailbox().tick_is_queued.store(false, Relaxed);
         *self.mailbox().digests.lock() = self.shard.digests().collect();
+        self.bear_founders();
         self.shard.tick();
         self.retry_all_parked();
         self.keep_log_in_budget();

@@ -147,7 +147,7 @@ impl Worker {
             .as_mut()
             .and_then(|work| work.incoming.take())
             .expect("an install follows a snapshot");
-        self.journal.batch.set_snapshot(group(id), &content.record(meta));
+        self.journal.batch.set_snapshot(group(id), &content.record(meta, compactor.on_disk));
         if let Some(replaced) = compactor.recorded.replace(content) {
             self.journal.after_sync(move || replaced.discard());
         }

@@ -21,8 +21,8 @@ use crate::context::Context;
 use crate::log::Log;
 use crate::prefetch::prefetch;
 use crate::{
-    Body, Entry, Event, GroupId, HardState, Header, Index, Instant, Membership, Message, NodeId,
-    Opening, Origin, Payload, ReplicaId, Retention, Status, Term, View,
+    Body, Entry, Event, HardState, Header, Index, Instant, Membership, Message, NodeId, Opening,
+    Origin, PartitionId, Payload, ReplicaId, Retention, Status, Term, View,
 };
 use apply::ApplyCursor;
 use election::{Candidacy, ElectionTimer};
@@ -52,7 +52,7 @@ struct Address {
 /// of the group are borrowed.
 #[derive(Clone, Copy, Debug)]
 struct Sender {
-    group: GroupId,
+    group: PartitionId,
     replica: ReplicaId,
     term: Term,
 }
@@ -69,7 +69,7 @@ impl Sender {
 
 #[derive(Debug)]
 pub(crate) struct Group {
-    id: GroupId,
+    id: PartitionId,
     replica: ReplicaId,
     buried: ReplicaId,
     reserved: bool,
@@ -97,7 +97,7 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub(crate) fn open(context: &mut Context, id: GroupId, opening: Opening) -> Self {
+    pub(crate) fn open(context: &mut Context, id: PartitionId, opening: Opening) -> Self {
         let Opening { origin, buried, reserved } = opening;
         let is_new = !matches!(origin, Origin::Stored { .. });
         let (state, compacted, last, applied) = match origin {

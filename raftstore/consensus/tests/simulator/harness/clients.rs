@@ -1,18 +1,23 @@
 //! Requests to a cluster, each entered in the history as it is made.
 
-use consensus::{Failure, GroupId, MemberChange, NodeId, Shard, Ticket, Timestamp};
+use consensus::{Failure, MemberChange, NodeId, PartitionId, Shard, Ticket, Timestamp};
 
 use super::history::Request;
 use super::{Cluster, Operation};
 
 impl Cluster {
     /// A write that is not sent yet. One with a request id may be sent any number of times.
-    pub(crate) fn prepare(&mut self, group: GroupId, has_id: bool, padding: usize) -> Operation {
+    pub(crate) fn prepare(
+        &mut self,
+        group: PartitionId,
+        has_id: bool,
+        padding: usize,
+    ) -> Operation {
         let time = Timestamp(self.world.elapsed().as_millis() as u64);
         self.world.history.begin_write(group, time, has_id, padding)
     }
 
-    pub(crate) fn group_of(&self, operation: Operation) -> GroupId {
+    pub(crate) fn group_of(&self, operation: Operation) -> PartitionId {
         self.world.history.write(operation).group
     }
 
@@ -34,7 +39,7 @@ impl Cluster {
 
     /// Gives a new write to a node that must take it, and does not wait.
     #[track_caller]
-    pub(crate) fn propose(&mut self, node: NodeId, group: GroupId) -> Operation {
+    pub(crate) fn propose(&mut self, node: NodeId, group: PartitionId) -> Operation {
         let operation = self.prepare(group, true, 0);
         assert!(self.submit(node, operation), "node {node} does not lead");
         operation
@@ -42,7 +47,7 @@ impl Cluster {
 
     /// Writes through whichever node leads, and retries until that is acknowledged.
     #[track_caller]
-    pub(crate) fn write(&mut self, group: GroupId) {
+    pub(crate) fn write(&mut self, group: PartitionId) {
         let operation = self.prepare(group, true, 0);
         self.poll(|cluster| {
             if cluster.is_acknowledged(operation) {
@@ -54,7 +59,7 @@ impl Cluster {
         });
     }
 
-    pub(crate) fn read(&mut self, node: NodeId, group: GroupId) -> Result<Ticket, Failure> {
+    pub(crate) fn read(&mut self, node: NodeId, group: PartitionId) -> Result<Ticket, Failure> {
         let floor = self.world.history.floor(group);
         self.request(node, group, Request::Read { floor }, |shard, ticket| {
             shard.read(group, ticket)
@@ -64,7 +69,7 @@ impl Cluster {
     pub(crate) fn change(
         &mut self,
         node: NodeId,
-        group: GroupId,
+        group: PartitionId,
         changes: &[MemberChange],
     ) -> Result<Ticket, Failure> {
         self.request(node, group, Request::Change(changes.to_vec()), |shard, ticket| {
@@ -75,7 +80,7 @@ impl Cluster {
     pub(crate) fn transfer(
         &mut self,
         node: NodeId,
-        group: GroupId,
+        group: PartitionId,
         to: Option<NodeId>,
     ) -> Result<Ticket, Failure> {
         self.request(node, group, Request::Transfer(to), |shard, ticket| {
@@ -105,7 +110,7 @@ impl Cluster {
     fn request(
         &mut self,
         node: NodeId,
-        group: GroupId,
+        group: PartitionId,
         request: Request,
         start: impl FnOnce(&mut Shard, Ticket) -> Result<(), Failure>,
     ) -> Result<Ticket, Failure> {

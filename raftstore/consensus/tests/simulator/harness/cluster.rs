@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use consensus::{GroupId, Header, Index, Message, NodeId, Shard, Status};
+use consensus::{Header, Index, Message, NodeId, PartitionId, Shard, Status};
 
 use super::Path;
 use super::machine::State;
@@ -222,7 +222,7 @@ impl Cluster {
     }
 
     /// Has a leader send a follower a snapshot that it did not ask for.
-    pub(crate) fn push_snapshot(&mut self, from: NodeId, to: NodeId, group: GroupId) {
+    pub(crate) fn push_snapshot(&mut self, from: NodeId, to: NodeId, group: PartitionId) {
         let (leader, follower) = (self.status(from, group), self.status(to, group));
         let header =
             Header { group, from: leader.replica, to: follower.replica, term: leader.view.term };
@@ -230,26 +230,26 @@ impl Cluster {
         node.send_snapshot(world, to, header);
     }
 
-    pub(crate) fn open(&mut self, node: NodeId, group: GroupId) {
+    pub(crate) fn open(&mut self, node: NodeId, group: PartitionId) {
         if let Some((node, world)) = self.running(node) {
             node.open(world, group);
         }
     }
 
-    pub(crate) fn close(&mut self, node: NodeId, group: GroupId) {
+    pub(crate) fn close(&mut self, node: NodeId, group: PartitionId) {
         if let Some((node, world)) = self.running(node) {
             node.close(world, group);
         }
     }
 
-    pub(crate) fn delete(&mut self, node: NodeId, group: GroupId) {
+    pub(crate) fn delete(&mut self, node: NodeId, group: PartitionId) {
         if let Some((node, world)) = self.running(node) {
             node.delete(world, group);
         }
     }
 
     /// Makes the replica's state machine hang in its next call, or return from it.
-    pub(crate) fn block_apply(&mut self, node: NodeId, group: GroupId, is_blocked: bool) {
+    pub(crate) fn block_apply(&mut self, node: NodeId, group: PartitionId, is_blocked: bool) {
         let node = self.nodes[slot(node)].as_mut();
         if let Some(replica) = node.and_then(|node| node.replicas.get_mut(&group)) {
             replica.is_blocked = is_blocked;
@@ -257,13 +257,13 @@ impl Cluster {
     }
 
     /// Makes the replica's state durable, and leaves its log as it is.
-    pub(crate) fn save(&mut self, node: NodeId, group: GroupId) -> Option<Index> {
+    pub(crate) fn save(&mut self, node: NodeId, group: PartitionId) -> Option<Index> {
         let (node, world) = self.running(node)?;
         node.save(world, group)
     }
 
     /// Makes the replica's state durable, and drops the log that retention allows.
-    pub(crate) fn compact(&mut self, node: NodeId, group: GroupId) {
+    pub(crate) fn compact(&mut self, node: NodeId, group: PartitionId) {
         if let Some(through) = self.save(node, group)
             && let Some((node, world)) = self.running(node)
         {
@@ -272,29 +272,29 @@ impl Cluster {
         }
     }
 
-    pub(crate) fn shard(&self, node: NodeId, group: GroupId) -> Option<&Shard> {
+    pub(crate) fn shard(&self, node: NodeId, group: PartitionId) -> Option<&Shard> {
         Some(&self.nodes[slot(node)].as_ref()?.shards[self.world.config.shard_of(group)])
     }
 
     /// `None` if the node is down or the replica is not open.
-    pub(crate) fn try_status(&self, node: NodeId, group: GroupId) -> Option<Status> {
+    pub(crate) fn try_status(&self, node: NodeId, group: PartitionId) -> Option<Status> {
         self.shard(node, group)?.status(group)
     }
 
     #[track_caller]
-    pub(crate) fn status(&self, node: NodeId, group: GroupId) -> Status {
+    pub(crate) fn status(&self, node: NodeId, group: PartitionId) -> Status {
         self.try_status(node, group).expect("the replica is open")
     }
 
     /// What the replica's state machine holds.
     #[track_caller]
-    pub(crate) fn state(&self, node: NodeId, group: GroupId) -> State {
+    pub(crate) fn state(&self, node: NodeId, group: PartitionId) -> State {
         let node = self.nodes[slot(node)].as_ref().expect("the node is up");
         node.replicas[&group].machine.state
     }
 
     /// Of the nodes that believe that they lead the group, the one with the latest term.
-    pub(crate) fn leader(&self, group: GroupId) -> Option<NodeId> {
+    pub(crate) fn leader(&self, group: PartitionId) -> Option<NodeId> {
         let views =
             self.nodes().filter_map(|node| Some((node.id, &node.replicas.get(&group)?.view)));
         let leaders = views.filter(|(node, view)| view.leader == Some(*node));

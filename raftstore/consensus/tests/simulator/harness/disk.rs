@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use consensus::{
-    Entry, GroupId, HardState, Index, Membership, Payload, Position, ReplicaId, SnapshotMeta, Term,
-    Write, WriteId,
+    Entry, HardState, Index, Membership, PartitionId, Payload, Position, ReplicaId, SnapshotMeta,
+    Term, Write, WriteId,
 };
 
 use super::machine::Image;
@@ -23,11 +23,11 @@ pub(super) struct Snapshot {
 
 #[derive(Clone, Debug)]
 pub(super) enum Record {
-    Write(GroupId, Write),
+    Write(PartitionId, Write),
     /// Makes this the replica's snapshot. Before an install, the two are one step.
-    Snapshot(GroupId, Rc<Snapshot>),
+    Snapshot(PartitionId, Rc<Snapshot>),
     /// Drops the replica and leaves a tombstone.
-    Bury(GroupId, ReplicaId),
+    Bury(PartitionId, ReplicaId),
     /// Ends a batch of this shard.
     End(usize, WriteId),
 }
@@ -116,15 +116,15 @@ impl Disk {
         }
     }
 
-    pub(super) fn written(&self, group: GroupId) -> &Stored {
+    pub(super) fn written(&self, group: PartitionId) -> &Stored {
         &self.written[group.0 as usize]
     }
 
-    pub(super) fn durable(&self, group: GroupId) -> &Stored {
+    pub(super) fn durable(&self, group: PartitionId) -> &Stored {
         &self.durable[group.0 as usize]
     }
 
-    pub(super) fn store(&mut self, group: GroupId) -> &mut Image {
+    pub(super) fn store(&mut self, group: PartitionId) -> &mut Image {
         &mut self.stores[group.0 as usize]
     }
 
@@ -138,7 +138,7 @@ impl Disk {
         end.map_or(self.unsynced.len(), |end| end + 1)
     }
 
-    pub(super) fn has_unsynced(&self, group: GroupId) -> bool {
+    pub(super) fn has_unsynced(&self, group: PartitionId) -> bool {
         self.unsynced.iter().any(|record| match record {
             Record::Write(id, _) | Record::Snapshot(id, _) | Record::Bury(id, _) => *id == group,
             Record::End(..) => false,

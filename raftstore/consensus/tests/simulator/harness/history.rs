@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use consensus::{Command, Failure, GroupId, MemberChange, NodeId, Ticket, Timestamp};
+use consensus::{Command, Failure, MemberChange, NodeId, PartitionId, Ticket, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::machine::{Reply, leading_number};
@@ -23,7 +23,7 @@ impl Operation {
 
 #[derive(Debug)]
 pub(super) struct Attempted {
-    pub(super) group: GroupId,
+    pub(super) group: PartitionId,
     pub(super) command: Command,
     /// The highest number that any client knew when this began.
     floor: u64,
@@ -42,14 +42,14 @@ pub(super) enum Request {
 #[derive(Debug, Default)]
 pub(super) struct History {
     writes: Vec<Attempted>,
-    floors: FxHashMap<GroupId, u64>,
+    floors: FxHashMap<PartitionId, u64>,
     /// The tickets that have not finished, with the node that holds each.
     pub(super) open: BTreeMap<Ticket, (NodeId, Request)>,
     pub(super) finished: FxHashMap<Ticket, Result<(), Failure>>,
 }
 
 impl History {
-    pub(super) fn floor(&self, group: GroupId) -> u64 {
+    pub(super) fn floor(&self, group: PartitionId) -> u64 {
         self.floors.get(&group).copied().unwrap_or(0)
     }
 
@@ -59,7 +59,7 @@ impl History {
 
     pub(super) fn begin_write(
         &mut self,
-        group: GroupId,
+        group: PartitionId,
         time: Timestamp,
         has_id: bool,
         padding: usize,
@@ -94,7 +94,7 @@ impl History {
     }
 
     /// A read that began at `floor` has returned `number`.
-    pub(super) fn read(&mut self, group: GroupId, floor: u64, number: u64) {
+    pub(super) fn read(&mut self, group: PartitionId, floor: u64, number: u64) {
         assert!(
             number >= floor,
             "stale read of group {group}: write {number}, after {floor} was seen"
@@ -108,7 +108,7 @@ impl History {
         open.unwrap_or_else(|| panic!("ticket {ticket} finished twice, or after a refusal")).1
     }
 
-    fn reveal(&mut self, group: GroupId, number: u64) {
+    fn reveal(&mut self, group: PartitionId, number: u64) {
         let floor = self.floors.entry(group).or_default();
         *floor = number.max(*floor);
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use consensus::{GroupId, LinkId, NodeId, Pulse, Shard};
+use consensus::{LinkId, NodeId, PartitionId, Pulse, Shard};
 
 use super::disk::{Record, Snapshot};
 use super::replica::Replica;
@@ -16,11 +16,11 @@ pub(crate) struct Node {
     pub(super) shards: Vec<Shard>,
     pub(super) pulse: Pulse,
     pub(super) links: BTreeMap<NodeId, LinkId>,
-    pub(super) replicas: BTreeMap<GroupId, Replica>,
+    pub(super) replicas: BTreeMap<PartitionId, Replica>,
     /// The snapshots accepted in this turn.
-    pub(super) accepted: BTreeMap<GroupId, Rc<Snapshot>>,
+    pub(super) accepted: BTreeMap<PartitionId, Rc<Snapshot>>,
     /// The groups whose commit index this turn may move, even if they say nothing of it.
-    pub(super) touched: Vec<GroupId>,
+    pub(super) touched: Vec<PartitionId>,
     /// What has come while the process is frozen; `None` while it runs.
     pub(super) backlog: Option<Vec<Action>>,
     /// The process crashes once it has done this many more things that are not routine.
@@ -93,7 +93,7 @@ impl Node {
     }
 
     /// The group's shard, ready for an input.
-    pub(super) fn shard(&mut self, world: &mut World, group: GroupId) -> &mut Shard {
+    pub(super) fn shard(&mut self, world: &mut World, group: PartitionId) -> &mut Shard {
         self.begin_turn(world);
         self.touched.push(group);
         &mut self.shards[world.config.shard_of(group)]
@@ -157,7 +157,7 @@ impl Node {
         }
     }
 
-    fn is_open(&self, group: GroupId, life: Life) -> bool {
+    fn is_open(&self, group: PartitionId, life: Life) -> bool {
         self.replicas.get(&group).is_some_and(|replica| replica.life == life)
     }
 }

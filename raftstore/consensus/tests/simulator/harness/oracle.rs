@@ -5,8 +5,8 @@
 use std::sync::Arc;
 
 use consensus::{
-    AppendOutcome, Body, Entry, GroupId, Index, Member, MemberType, Membership, Message, NodeId,
-    Payload, Poll, Position, ReplicaId, Status, Term,
+    AppendOutcome, Body, Entry, Index, Member, MemberType, Membership, Message, NodeId,
+    PartitionId, Payload, Poll, Position, ReplicaId, Status, Term,
 };
 use rustc_hash::FxHashMap;
 
@@ -17,7 +17,7 @@ use super::{Coverage, Path};
 
 #[derive(Debug)]
 pub(super) struct Oracle {
-    group: GroupId,
+    group: PartitionId,
     leaders: FxHashMap<Term, NodeId>,
     votes: FxHashMap<(NodeId, ReplicaId, Term), NodeId>,
     /// Every entry that was ever written, with the term of the one before it.
@@ -33,7 +33,7 @@ pub(super) struct Oracle {
 }
 
 impl Oracle {
-    pub(super) fn new(group: GroupId) -> Self {
+    pub(super) fn new(group: PartitionId) -> Self {
         Self {
             group,
             leaders: FxHashMap::default(),

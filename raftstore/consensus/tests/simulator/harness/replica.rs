@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use consensus::{
-    Entry, Fetch, GroupId, Header, Index, Instant, Membership, NodeId, Opening, Origin, Payload,
-    View,
+    Entry, Fetch, Header, Index, Instant, Membership, NodeId, Opening, Origin, PartitionId,
+    Payload, View,
 };
 
 use super::disk::{Record, Snapshot};
@@ -52,13 +52,13 @@ pub(super) struct Replica {
 }
 
 impl Node {
-    pub(super) fn replica(&mut self, group: GroupId) -> &mut Replica {
+    pub(super) fn replica(&mut self, group: PartitionId) -> &mut Replica {
         self.replicas.get_mut(&group).expect("the replica is open")
     }
 
     /// Opens the stored replica, or else a founder or a blank one. Does nothing if one is open, or
     /// if the writes from before it closed are not yet durable.
-    pub(super) fn open(&mut self, world: &mut World, group: GroupId) {
+    pub(super) fn open(&mut self, world: &mut World, group: PartitionId) {
         if self.replicas.contains_key(&group) || world.disk(self.id).has_unsynced(group) {
             return;
         }
@@ -86,7 +86,7 @@ impl Node {
             None => Origin::Blank,
         };
         trace!(world, "node {} group {group} opens as {origin:?}", self.id);
-        let opening = Opening { origin, buried: stored.buried, reserved: group == GroupId(1) };
+        let opening = Opening { origin, buried: stored.buried, reserved: group == PartitionId(1) };
         self.shard(world, group).open(group, opening);
         let replica = Replica {
             life: world.new_life(),
@@ -102,21 +102,21 @@ impl Node {
         self.replicas.insert(group, replica);
     }
 
-    pub(super) fn close(&mut self, world: &mut World, group: GroupId) {
+    pub(super) fn close(&mut self, world: &mut World, group: PartitionId) {
         trace!(world, "node {} group {group} closes", self.id);
         self.replicas.remove(&group);
         self.shard(world, group).close(group);
         self.end_turn(world);
     }
 
-    pub(super) fn delete(&mut self, world: &mut World, group: GroupId) {
+    pub(super) fn delete(&mut self, world: &mut World, group: PartitionId) {
         if let Some(status) = self.shard(world, group).status(group) {
             self.close(world, group);
             self.journal(world, Record::Bury(group, status.replica));
         }
     }
 
-    pub(super) fn enqueue(&mut self, world: &mut World, group: GroupId, work: Work) {
+    pub(super) fn enqueue(&mut self, world: &mut World, group: PartitionId, work: Work) {
         let replica = self.replica(group);
         replica.queue.push_back(work);
         if replica.queue.len() == 1 {
@@ -133,7 +133,7 @@ impl Node {
     }
 
     /// Runs one batch of the replica's queue.
-    pub(super) fn apply(&mut self, world: &mut World, group: GroupId) {
+    pub(super) fn apply(&mut self, world: &mut World, group: PartitionId) {
         let node = self.id;
         let replica = self.replica(group);
         let again = Action::Apply(group, replica.life);
@@ -175,7 +175,13 @@ impl Node {
     }
 
     /// Reads some of what `fetch` asks for. The log may change again before the shard gets it.
-    pub(super) fn read_log(&mut self, world: &mut World, group: GroupId, life: Life, fetch: Fetch) {
+    pub(super) fn read_log(
+        &mut self,
+        world: &mut World,
+        group: PartitionId,
+        life: Life,
+        fetch: Fetch,
+    ) {
         world.coverage.note(fetch.follower.map_or(Path::ApplyFetch, |_| Path::FollowerFetch));
         let most = world.random.usize(1..32);
         let log = world.disk(self.id).durable(group);
@@ -185,7 +191,7 @@ impl Node {
     }
 
     /// Makes the state machine durable, as its kind does. Returns how far, unless it is restoring.
-    pub(super) fn save(&mut self, world: &mut World, group: GroupId) -> Option<Index> {
+    pub(super) fn save(&mut self, world: &mut World, group: PartitionId) -> Option<Index> {
         let snapshot = self.take_snapshot(world, group)?;
         let index = snapshot.meta.position.index;
         if world.config.on_disk {
@@ -226,7 +232,7 @@ impl Node {
         }
     }
 
-    fn take_snapshot(&self, world: &World, group: GroupId) -> Option<Snapshot> {
+    fn take_snapshot(&self, world: &World, group: PartitionId) -> Option<Snapshot> {
         let machine = &self.replicas.get(&group)?.machine;
         let shard = &self.shards[world.config.shard_of(group)];
         let meta = shard.snapshot_meta(group, machine.state.applied)?;
@@ -235,7 +241,7 @@ impl Node {
 }
 
 impl Replica {
-    fn perform(&mut self, world: &mut World, node: NodeId, group: GroupId, work: Work) {
+    fn perform(&mut self, world: &mut World, node: NodeId, group: PartitionId, work: Work) {
         match work {
             Work::Entry(index, entry) => {
                 let reply = self.machine.apply(index, &entry);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use consensus::{GroupId, MemberType, NodeId, Status};
+use consensus::{MemberType, NodeId, PartitionId, Status};
 
 use super::links::digest;
 use super::{Cluster, Noise, Path};
@@ -45,7 +45,7 @@ impl Cluster {
 
     /// The same, in a cluster whose other groups have been deleted.
     #[track_caller]
-    pub(crate) fn settle_groups(&mut self, groups: &[GroupId]) {
+    pub(crate) fn settle_groups(&mut self, groups: &[PartitionId]) {
         self.poll(|cluster| {
             // Each group gets its turn, because looking at one may also place its replicas.
             let results: Vec<_> = groups.iter().map(|&group| cluster.converge(group)).collect();
@@ -57,7 +57,7 @@ impl Cluster {
         assert_eq!(self.count(Path::Message), messages, "a settled cluster sends only heartbeats");
     }
 
-    fn converge(&mut self, group: GroupId) -> Result<(), String> {
+    fn converge(&mut self, group: PartitionId) -> Result<(), String> {
         let nodes = self.world.config.node_ids();
         nodes.for_each(|node| self.open(node, group));
         let leader = self.leader(group).ok_or_else(|| format!("group {group} has no leader"))?;
@@ -110,7 +110,7 @@ impl Cluster {
 
     /// A replica outside the group must find that out by itself if it knows a voter that can tell
     /// it. Otherwise it is deleted here, as placement would delete it.
-    fn is_gone(&mut self, node: NodeId, group: GroupId, status: &Status, led: &Status) -> bool {
+    fn is_gone(&mut self, node: NodeId, group: PartitionId, status: &Status, led: &Status) -> bool {
         if status.view.membership.members().is_empty() && status.settled {
             return true;
         }

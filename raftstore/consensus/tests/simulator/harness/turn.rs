@@ -1,8 +1,8 @@
 //! The end of a turn: flushing each shard, showing the result to the oracle, and carrying it out.
 
 use consensus::{
-    AppendOutcome, Body, Event, Failure, GroupId, MemberChange, MemberType, Message, NodeId,
-    Outbox, ReplicaId, Ticket, Write,
+    AppendOutcome, Body, Event, Failure, MemberChange, MemberType, Message, NodeId, Outbox,
+    PartitionId, ReplicaId, Ticket, Write,
 };
 
 use super::Path;
@@ -80,7 +80,7 @@ impl Node {
         }
     }
 
-    fn write(&mut self, world: &mut World, group: GroupId, write: Write) {
+    fn write(&mut self, world: &mut World, group: PartitionId, write: Write) {
         trace!(world, "node {} group {group} writes {write:?}", self.id);
         let disk = &mut world.disks[slot(self.id)];
         let log = disk.written(group);
@@ -129,7 +129,7 @@ impl Node {
         world.send(self.id, to, link, Packet::Message(message));
     }
 
-    fn on_event(&mut self, world: &mut World, group: GroupId, event: Event) {
+    fn on_event(&mut self, world: &mut World, group: PartitionId, event: Event) {
         let durable = world.disks[slot(self.id)].durable(group);
         let replica = self.replica(group);
         match event {
@@ -167,7 +167,7 @@ impl Node {
     fn finish(
         &mut self,
         world: &mut World,
-        group: GroupId,
+        group: PartitionId,
         ticket: Ticket,
         result: Result<(), Failure>,
     ) {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
-use consensus::{Entry, Fetch, GroupId, Instant, LinkId, NodeId, Retention, Settings};
+use consensus::{Entry, Fetch, Instant, LinkId, NodeId, PartitionId, Retention, Settings};
 
 use super::Coverage;
 use super::disk::Disk;
@@ -65,16 +65,16 @@ impl Config {
         (1..=self.nodes).map(NodeId)
     }
 
-    pub(crate) fn group_ids(&self) -> impl Iterator<Item = GroupId> + use<> {
-        (0..self.groups).map(GroupId)
+    pub(crate) fn group_ids(&self) -> impl Iterator<Item = PartitionId> + use<> {
+        (0..self.groups).map(PartitionId)
     }
 
     /// The group's founders, with its first leader first.
-    pub(crate) fn founders_of(&self, group: GroupId) -> Vec<NodeId> {
+    pub(crate) fn founders_of(&self, group: PartitionId) -> Vec<NodeId> {
         (0..self.founders).map(|step| NodeId((group.0 + step) % self.nodes + 1)).collect()
     }
 
-    pub(super) fn shard_of(&self, group: GroupId) -> usize {
+    pub(super) fn shard_of(&self, group: PartitionId) -> usize {
         group.0 as usize % self.shards
     }
 }
@@ -96,11 +96,11 @@ pub(super) enum Action {
     Synced,
     LinkUp(NodeId, LinkId),
     Arrive(NodeId, LinkId, Packet),
-    Apply(GroupId, Life),
-    Fetch(GroupId, Life, Fetch),
-    Fetched(GroupId, Life, Fetch, Vec<Entry>),
+    Apply(PartitionId, Life),
+    Fetch(PartitionId, Life, Fetch),
+    Fetched(PartitionId, Life, Fetch, Vec<Entry>),
     SnapshotArrives(Box<Parcel>),
-    SnapshotSent(GroupId, Life, NodeId, bool),
+    SnapshotSent(PartitionId, Life, NodeId, bool),
 }
 
 impl Action {
@@ -177,7 +177,7 @@ impl World {
         Life(self.serial())
     }
 
-    pub(super) fn oracle(&mut self, group: GroupId) -> &mut Oracle {
+    pub(super) fn oracle(&mut self, group: PartitionId) -> &mut Oracle {
         &mut self.oracles[group.0 as usize]
     }
 

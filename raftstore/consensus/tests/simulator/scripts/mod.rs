@@ -10,12 +10,12 @@ mod transfers;
 
 use std::time::Duration;
 
-use consensus::{Body, GroupId, Header, MemberType, Message, NodeId, Poll, ReplicaId, Term};
+use consensus::{Body, Header, MemberType, Message, NodeId, PartitionId, Poll, ReplicaId, Term};
 
 use crate::harness::{Cluster, Config};
 
 /// The only group of most scripts. `A` is its first leader.
-const GROUP: GroupId = GroupId(0);
+const GROUP: PartitionId = PartitionId(0);
 const A: NodeId = NodeId(1);
 const B: NodeId = NodeId(2);
 const C: NodeId = NodeId(3);

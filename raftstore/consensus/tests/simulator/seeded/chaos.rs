@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use consensus::{GroupId, MemberChange, MemberType, NodeId};
+use consensus::{MemberChange, MemberType, NodeId, PartitionId};
 use fastrand::Rng;
 
 use super::plan::{Plan, Step, pick};
@@ -17,7 +17,7 @@ struct Chaos {
     /// Writes with request ids.
     repeatable: Vec<Operation>,
     /// A group that is being deleted, on each node at its own time.
-    doomed: Option<GroupId>,
+    doomed: Option<PartitionId>,
     retired: Vec<NodeId>,
 }
 
@@ -51,7 +51,7 @@ impl Chaos {
     fn take(&mut self, step: Step) {
         let settings = self.cluster.world.config.settings;
         let groups = self.cluster.world.config.groups;
-        let group = GroupId(self.random().u64(..groups));
+        let group = PartitionId(self.random().u64(..groups));
         let (anyone, peer) = (self.any_node(), self.any_node());
         let leader = self.leader_or(group, anyone, 90);
         let node = self.leader_or(group, anyone, 40);
@@ -135,7 +135,7 @@ impl Chaos {
         }
     }
 
-    fn write(&mut self, node: NodeId, group: GroupId) {
+    fn write(&mut self, node: NodeId, group: PartitionId) {
         let has_id = self.random().bool();
         let padding = pick(self.random(), &[0, 0, 0, 300]);
         let operation = self.cluster.prepare(group, has_id, padding);
@@ -234,7 +234,7 @@ impl Chaos {
     }
 
     /// The group's leader in `percent` of cases, if it has one.
-    fn leader_or(&mut self, group: GroupId, other: NodeId, percent: u8) -> NodeId {
+    fn leader_or(&mut self, group: PartitionId, other: NodeId, percent: u8) -> NodeId {
         let leader = self.cluster.leader(group);
         leader.filter(|_| self.cluster.world.chance(percent)).unwrap_or(other)
     }
