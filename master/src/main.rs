@@ -19,6 +19,7 @@ mod dev;
 mod disk_space;
 mod enrolment;
 mod examples;
+mod exporter;
 mod format;
 mod founders;
 mod headroom;
@@ -41,6 +42,7 @@ mod steward;
 mod store;
 mod survey;
 mod text_file;
+mod timestamp;
 mod tls;
 mod usage;
 

@@ -11,13 +11,14 @@ use raftstore::{Error, Event, NodeId, RaftServer};
 use tokio::sync::Mutex;
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::sleep;
+use uuid::Uuid;
 
 use crate::address::Address;
 use crate::enrolment::{self, AddressBook, Caller, Directory, Seat};
 use crate::locate::Remotes;
 use crate::metadata::{METADATA_PARTITION, Metadata, MetadataFsm, Zone};
 use crate::readiness::{self, Readiness};
-use crate::store::Store;
+use crate::store::{Owner, Store};
 use crate::usage::Meters;
 use crate::{headroom, reconcile, reports, steward};
 
@@ -30,6 +31,8 @@ pub(crate) struct Settings {
     pub(crate) seeds: Vec<Address>,
     pub(crate) data_folder: PathBuf,
     pub(crate) store_folder: PathBuf,
+    /// Names the data folder, which the store must belong to.
+    pub(crate) ticket: Uuid,
     pub(crate) cache_bytes: usize,
     pub(crate) election_timeout: Duration,
     pub(crate) repair_after: Duration,
@@ -179,9 +182,14 @@ fn open_store(server: &RaftServer, settings: &Settings) -> Result<(Store, Metada
         bail!("{} is missing, though the data folder holds a log: put it back", folder.display());
     }
     let open = || -> Result<_> {
+        let owner = Owner(settings.ticket);
+        let is_claimed = owner.has_claimed(folder)?;
         let store = Store::with_cache(folder, settings.cache_bytes)?;
         // Closing sled flushes it, and aborts the process if that fails. The log makes it needless.
         std::mem::forget(store.clone());
+        if !is_claimed {
+            owner.claim(folder)?;
+        }
         Ok((store.clone(), MetadataFsm::open(&store)?))
     };
     open().with_context(|| format!("cannot open the store in {}", folder.display()))

@@ -9,9 +9,11 @@ use std::sync::Arc;
 use raftstore::{BoxError, Bytes, Command, Config, Error, Partition, PartitionConfig, RaftServer};
 use raftstore::{RequestOptions, Snapshot, StateMachine};
 use tokio::task::JoinSet;
+use tokio::time::{Duration, sleep};
 
 const NODES: [u64; 3] = [1, 2, 3];
 const COUNTERS: u64 = 1000;
+const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 struct Counter(u64);
@@ -41,12 +43,14 @@ impl StateMachine for Counter {
 /// An election can hide whether a command was applied. Its id makes it safe to send again.
 async fn add(counter: Arc<dyn Partition>, amount: u64) -> Result<Bytes, Error> {
     let once = RequestOptions::new().request_id(fastrand::u128(..));
-    loop {
-        match counter.submit_with(amount.to_le_bytes().to_vec().into(), once).await {
-            Err(error) if error.is_outcome_unknown() || error.is_transient() => {}
+    let send = || counter.submit_with(amount.to_le_bytes().to_vec().into(), once);
+    for _ in 0..10 {
+        match send().await {
+            Err(error) if error.is_outcome_unknown() || error.is_transient() => sleep(PAUSE).await,
             answer => return answer,
         }
     }
+    send().await
 }
 
 /// Starts the cluster, adds `amount` to every counter, stops it, and returns the totals.

@@ -253,8 +253,7 @@ impl Node {
             || view.members().filter(|other| other.id != node.id && other.stage == Stage::Member);
         if votes && (node.stage != Stage::Member || !live.has(node.id)) {
             Code::Other.refuse(format!("node {number} cannot vote: it is not up, or is leaving"))
-        } else if votes && others().filter(|other| other.vote == Vote::Always).count() >= MAX_VOTERS
-        {
+        } else if votes && chosen_voters(view).filter(|id| *id != node.id).count() >= MAX_VOTERS {
             Code::Other.refuse(format!(
                 "{MAX_VOTERS} other nodes have been made voters, which is the limit"
             ))
@@ -270,6 +269,11 @@ impl Node {
     }
 }
 
+/// The nodes that an operator has made voters. One that is being replaced will vote again.
+fn chosen_voters(view: &View) -> impl Iterator<Item = NodeId> {
+    view.listed().filter(|node| node.vote == Vote::Always).map(|node| node.id)
+}
+
 /// Whether it came to hold within `time`.
 pub(super) async fn wait_until(time: Duration, holds: impl Fn() -> bool) -> bool {
     let poll = async {
@@ -283,6 +287,16 @@ pub(super) async fn wait_until(time: Duration, holds: impl Fn() -> bool) -> bool
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::metadata::tests::Replica;
+
+    #[test]
+    fn a_chosen_voter_keeps_its_place_while_it_is_replaced() {
+        let mut replica = Replica::founded(&["a", "b", "c"]);
+        let known = replica.view().member(NodeId(3)).unwrap().clone();
+        let reborn = NodeRecord { vote: Vote::Always, ..known }.reborn();
+        replica.set_node(reborn.clone());
+        assert_eq!(chosen_voters(&replica.view()).collect::<Vec<_>>(), [reborn.id]);
+    }
 
     #[test]
     fn a_node_is_needed_only_where_a_failure_has_left_no_quorum_without_it() {

@@ -11,8 +11,8 @@ use tokio::task::block_in_place;
 use super::users::check_room_for_user;
 use super::{Code, Failure, SETTLING_TIME, deadline};
 use crate::metadata::{
-    Birth, Change, MAX_REPLICAS_PER_NODE, NodeList, NodeNumber, Placed, Profile, Refusal, Stage,
-    Terms, View, Volume, VolumeName, VolumeSettings, majority, numbers,
+    Birth, Change, Creation, MAX_REPLICAS_PER_NODE, NodeList, NodeNumber, Placed, Profile, Refusal,
+    Stage, Terms, View, Volume, VolumeName, VolumeSettings, majority, numbers,
 };
 use crate::node::Node;
 use crate::planner::{self, Health};
@@ -93,7 +93,8 @@ impl Node {
     pub(crate) async fn create_volume(&self, new: NewVolume) -> Result<(), Failure> {
         let turn = self.creating.lock().await;
         let create = |view: &View| {
-            block_in_place(|| self.creation(view, &new)).map(|change| (Some(change), ()))
+            let creation = block_in_place(|| self.creation(view, &new))?;
+            Ok::<_, Failure>((Some(Change::CreateVolume(creation)), ()))
         };
         self.metadata.decide(deadline(), create).await?;
         drop(turn);
@@ -120,7 +121,7 @@ impl Node {
         ))
     }
 
-    pub(crate) fn creation(&self, view: &View, new: &NewVolume) -> Result<Change, Failure> {
+    pub(crate) fn creation(&self, view: &View, new: &NewVolume) -> Result<Creation, Failure> {
         let NewVolume { settings, partitions, .. } = new;
         if view.volumes.contains_key(&settings.name) {
             return Err(Refusal::DuplicateVolume.into());
@@ -141,7 +142,7 @@ impl Node {
         let birth = Birth { first: view.next_partition(), partitions: *partitions, pattern };
         check_room(view, &birth)?;
         let (description, capacity_gib) = (new.description.clone(), new.capacity_gib);
-        Ok(Change::CreateVolume {
+        Ok(Creation {
             roster: view.roster(),
             settings: settings.clone(),
             terms: Terms { description, capacity_gib, replicas, is_full: false },

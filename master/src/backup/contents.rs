@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::admin::{MAX_DESCRIPTION_BYTES, MAX_PARTITIONS, MAX_REPLICAS};
-use crate::kv::{Layout, MAX_KEY_BYTES, Parcel, VersionEpoch};
+use crate::kv::{Layout, Parcel, VersionEpoch};
 use crate::metadata::{Profile, Volume, VolumeSettings};
 
 /// What it takes to make a volume again.
@@ -37,9 +37,7 @@ impl Blueprint {
         let is_laid_out = match &self.settings.shape.layout {
             Layout::Hash => true,
             Layout::Range(splits) => {
-                splits.len() + 1 == self.partitions as usize
-                    && splits.iter().all(|key| (1..=MAX_KEY_BYTES).contains(&key.len()))
-                    && splits.is_sorted_by(|earlier, later| earlier < later)
+                splits.len() + 1 == self.partitions as usize && Layout::check_splits(splits).is_ok()
             }
         };
         ensure!(

@@ -17,6 +17,7 @@ use super::{Blueprint, Piece};
 use crate::format::{self, Format};
 use crate::kv::ParcelNumber;
 use crate::metadata::{AccessKey, BackupId, Profile, UserId, VolumeName};
+use crate::timestamp::Timestamp;
 
 pub(super) const MAGIC: &[u8; 16] = b"raftstore backup";
 /// Room for a parcel that ends with the largest value.
@@ -41,8 +42,8 @@ impl Format for Frame {
 pub(crate) struct Header {
     pub(crate) id: BackupId,
     pub(crate) cluster_name: String,
-    /// When the command began, in seconds since 1970. It is only shown.
-    pub(crate) begun: u32,
+    /// When the command began. It is only shown.
+    pub(crate) begun: Timestamp,
 }
 
 /// A place between two frames.

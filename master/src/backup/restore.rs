@@ -14,7 +14,7 @@ use super::{Blueprint, Listing, MAX_BATCH_ITEMS, Piece, persist};
 use crate::admin::{Code, Failure, NewVolume, check_room_for_user, deadline, staying_nodes};
 use crate::format;
 use crate::kv::{Action, Reply, Write};
-use crate::metadata::{BackupId, Change, Profile, Refusal, View, Volume, VolumeId};
+use crate::metadata::{BackupId, Change, Creation, Profile, Refusal, View, Volume, VolumeId};
 use crate::node::Node;
 
 fn invalid(error: anyhow::Error) -> Failure {
@@ -88,12 +88,8 @@ impl Node {
         settings.shape.version_epoch = epoch;
         let replicas = Some(staying_nodes(view).clamp(1, replicas.into()) as u8);
         let new = NewVolume { settings, description, capacity_gib, partitions, replicas };
-        let Change::CreateVolume { roster, settings, terms, birth, .. } =
-            self.creation(view, &new)?
-        else {
-            unreachable!("a creation creates a volume")
-        };
-        Ok(Change::BeginRestore { roster, settings, terms, birth, owner: owner.clone(), backup })
+        let creation = Creation { owner: owner.clone(), ..self.creation(view, &new)? };
+        Ok(Change::BeginRestore(creation, backup))
     }
 
     pub(super) async fn load_pieces(

@@ -9,6 +9,7 @@ use super::*;
 use crate::format::assert_pinned;
 use crate::kv::{Bookmark, Content, Layout, Parcel, ParcelNumber, Record, Shape, Version};
 use crate::metadata::{BackupId, Profile, VolumeId, VolumeSettings};
+use crate::timestamp::Timestamp;
 
 const ID: BackupId = BackupId(Uuid::from_bytes(*b"0123456789abcdef"));
 const UUID: &[u8] = b"\x100123456789abcdef";
@@ -39,14 +40,14 @@ fn piece(slot: u32, records: impl IntoIterator<Item = (&'static str, Content)>) 
 }
 
 fn full_piece() -> Piece {
-    let lock = Content::Lock { owner: "me".into(), token: Version(8), end_ms: 300 };
+    let lock = Content::Lock { owner: "me".into(), token: Version(8), end: Timestamp(300) };
     let key = Content::Key(Version(7), b"vv".into());
     piece(0, [("a", key), ("b", lock), ("c", Content::Sequence { last: 5 })])
 }
 
 fn frames() -> Vec<Frame> {
     vec![
-        Frame::Header(Header { id: ID, cluster_name: "c".into(), begun: 7 }),
+        Frame::Header(Header { id: ID, cluster_name: "c".into(), begun: Timestamp(7) }),
         Frame::User(profile()),
         Frame::Volume(blueprint()),
         Frame::Piece(full_piece()),

@@ -2,11 +2,11 @@
 //! the request path pays nothing more for them.
 
 use std::collections::BTreeMap;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use crate::http::render_metrics;
+use crate::exporter;
+use crate::timestamp::Timestamp;
 
 /// How many samples took at most so many seconds, with the bounds as Prometheus writes them.
 type Buckets = BTreeMap<String, u64>;
@@ -15,7 +15,7 @@ type Buckets = BTreeMap<String, u64>;
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Traffic {
     /// By the node's own clock.
-    at_ms: u64,
+    at_ms: Timestamp,
     proposals: u64,
     requests: Buckets,
     syncs: Buckets,
@@ -23,8 +23,7 @@ pub(crate) struct Traffic {
 
 impl Traffic {
     pub(super) fn so_far() -> Self {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Self { at_ms: now.as_millis() as u64, ..Self::read(&render_metrics()) }
+        Self { at_ms: Timestamp::now(), ..Self::read(&exporter::render()) }
     }
 
     /// Series that differ only in other labels are added up.
@@ -64,6 +63,6 @@ mod tests {
              raftstore_wal_sync_seconds_bucket{le=\"+Inf\"} 4\n",
         );
         let (requests, syncs) = ([("0.5".into(), 3)].into(), [("+Inf".into(), 4)].into());
-        assert_eq!(traffic, Traffic { at_ms: 0, proposals: 7, requests, syncs });
+        assert_eq!(traffic, Traffic { at_ms: Timestamp(0), proposals: 7, requests, syncs });
     }
 }

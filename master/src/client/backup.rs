@@ -3,7 +3,6 @@
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use atomicwrites::{AtomicFile, OverwriteBehavior};
@@ -20,6 +19,7 @@ use super::{Common, progress};
 use crate::backup::{Answer, Catalog, Cursor, Frame, Header, Listing, Piece, Request, Writer};
 use crate::kv::Content;
 use crate::metadata::{BackupId, VolumeName};
+use crate::timestamp::Timestamp;
 
 /// How often the reading of one partition may be started.
 const MAX_STARTS: u32 = 10;
@@ -119,8 +119,7 @@ fn write(courier: &Courier, catalog: Catalog, file: &File) -> Result<Report> {
     let tally = Tally { users: users.len(), ..Tally::default() };
     let mut copier = Copier { courier, writer: Writer::new(file)?, tally, bar };
 
-    let begun = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
-    let header = Header { id: BackupId(Uuid::new_v4()), cluster_name, begun };
+    let header = Header { id: BackupId(Uuid::new_v4()), cluster_name, begun: Timestamp::now() };
     copier.writer.write(&Frame::Header(header))?;
     users.into_iter().try_for_each(|user| copier.writer.write(&Frame::User(user)))?;
     let mut notes = Vec::new();

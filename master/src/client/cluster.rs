@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::Subcommand;
 use itertools::Itertools;
 use serde::Deserialize;
@@ -98,7 +98,9 @@ impl Status {
                 nodes.find(|node| node.id == *id).with_context(|| format!("there is no node {id}"))
             }
             NodeName::Address(address) => nodes
-                .find(|node| node.addr == *address)
+                .filter(|node| node.addr == *address)
+                .at_most_one()
+                .map_err(|_| anyhow!("several nodes have the address {address}: give an id"))?
                 .with_context(|| format!("no node has the address {address}")),
         }
     }

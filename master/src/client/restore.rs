@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{BufReader, Seek};
 use std::mem;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
@@ -54,8 +53,7 @@ pub(super) fn run(Options { from, volume, past, check, common }: Options) -> Res
     let cannot_use = || format!("cannot use {}", from.display());
     let file = File::open(&from).with_context(cannot_use)?;
     let mut plan = Plan::of(&file, &volume, past.unwrap_or_default()).with_context(cannot_use)?;
-    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(plan.header.begun.into());
-    let (cluster, time) = (&plan.header.cluster_name, humantime::format_rfc3339(time));
+    let (cluster, time) = (&plan.header.cluster_name, plan.header.begun.rfc3339());
     let origin = format!("the backup of {cluster} from {time}");
     let (connection, output) = common.open()?;
     if check {

@@ -1,6 +1,7 @@
 //! `master volume`. The server checks the values, so that its limits are stated in one place.
 
 use anyhow::Result;
+use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args, Subcommand};
 use serde::Deserialize;
 
@@ -81,7 +82,7 @@ pub(crate) struct Update {
     #[arg(long, value_name = "COUNT", group = "change")]
     replicas: Option<u8>,
     /// A note for people
-    #[arg(long, value_name = "TEXT", group = "change")]
+    #[arg(long, value_name = "TEXT", group = "change", value_parser = NonEmptyStringValueParser::new())]
     description: Option<String>,
     /// Let balancing have the partitions that were transferred or moved by hand
     #[arg(long, group = "change")]

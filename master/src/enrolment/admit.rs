@@ -7,6 +7,7 @@ use crate::admin::{Code, Failure, check_room_for_node};
 use crate::deadline::Deadline;
 use crate::metadata::{Change, NodeRecord, Stage, View};
 use crate::node::Node;
+use crate::planner::Vote;
 
 /// Within the time that an applicant waits for its answer.
 const DECISION_TIME: Duration = Duration::from_secs(2);
@@ -59,7 +60,9 @@ impl Node {
                 ));
             }
             Some(known) if known.stage == Stage::Expected => known.clone(),
-            Some(known) if known.stage == Stage::Removed => known.reborn(),
+            Some(known) if known.stage == Stage::Removed => {
+                NodeRecord { vote: Vote::Auto, ..known.reborn() }
+            }
             Some(_) => {
                 return refuse(format!(
                     "the cluster knows node {number} by another data folder. Start it on that one; if that is lost, \

@@ -1,12 +1,13 @@
 //! What nodes say to each other over HTTP, while they have no link.
 
+use itertools::Itertools;
 use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::address::Address;
 use crate::format::{self, Format};
-use crate::metadata::{NodeList, NodeNumber, NodeRecord, Revision, View, Zone, numbers};
+use crate::metadata::{NodeList, NodeNumber, NodeRecord, Revision, View, Zone};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Contact {
@@ -51,9 +52,10 @@ pub(crate) struct Seat {
 
 impl Seat {
     /// What the library records and checks as the cluster's name. Founders that were given different
-    /// lists would found different groups, and this keeps them apart.
+    /// lists would found different groups, and this keeps them apart. It is stored, so it never changes.
     pub(crate) fn cluster_id(&self) -> String {
-        format!("{}, founded by nodes {}", self.cluster_name, numbers(&self.founders))
+        let founders = self.founders.iter().sorted().join(", ");
+        format!("{}, founded by nodes {founders}", self.cluster_name)
     }
 }
 
@@ -145,6 +147,7 @@ pub(super) mod tests {
         let greeting = Greeting { from, cluster_id: "c".into(), directory };
         assert_pinned(greeting, b"\x01\x01\x03h:1\x01c\x00\x00\x00");
         assert_pinned(GroupStatus("{}".into()), b"\x01\x02{}");
-        assert_eq!(seat().cluster_id(), "c, founded by nodes 1");
+        let founders = NodeList([3, 1, 2].map(NodeId).into());
+        assert_eq!(Seat { founders, ..seat() }.cluster_id(), "c, founded by nodes 1, 2, 3");
     }
 }

@@ -16,7 +16,7 @@ use crate::node::Node;
 static EXAMINED: Mutex<Option<(Revision, Vec<NodeId>, Live)>> = Mutex::new(None);
 
 /// Makes the series of what has not happened yet, or a rate would miss the first time.
-pub(super) fn register() {
+pub(crate) fn register() {
     gauge!("master_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
     for name in [
         "master_http_refused_connections_total",

@@ -29,10 +29,10 @@ use crate::node::Node;
 pub(crate) use access::Access;
 use error::{ApiError, Kind};
 use gate::Gate;
+pub(crate) use gauges::register as register_metrics;
 pub(crate) use guard::HostPolicy;
 pub(crate) use listener::{ConnectionLimits, serve};
 use pressure::Pressure;
-pub(crate) use probes::{install_exporter, render_metrics};
 
 /// Who is let in, whatever the node is serving.
 #[derive(Clone)]

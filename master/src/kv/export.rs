@@ -161,7 +161,7 @@ impl Export {
             _ if self.changed.contains(&(section, name.to_vec())) => return Ok(None),
             Section::Locks => {
                 let Lease { owner, token, end } = format::decode(&whole()?)?;
-                Content::Lock { owner, token, end_ms: end.0 }
+                Content::Lock { owner, token, end }
             }
             Section::Sequences => {
                 Content::Sequence { last: format::decode::<Counter>(&whole()?)?.0 }

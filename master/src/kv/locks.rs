@@ -9,15 +9,16 @@ use std::time::Duration;
 
 use raftstore::Bytes;
 
-use super::records::{self, Lease, Moment};
+use super::records::{self, Lease};
 use super::storage::Storage;
 use super::{Holder, Reply, Version};
 use crate::store::{Direction, Table};
+use crate::timestamp::Timestamp;
 
 /// More than one, so that they go faster than they come. Replicas must agree on it.
 const CLEARED_PER_NEW_LOCK: usize = 4;
 
-pub(super) fn show(storage: &dyn Storage, name: &str, now: Moment) -> io::Result<Reply> {
+pub(super) fn show(storage: &dyn Storage, name: &str, now: Timestamp) -> io::Result<Reply> {
     let lease = load(storage, name)?.filter(|lease| now < lease.end);
     Ok(lease.map_or(Reply::NotHeld, |lease| held(lease, now)))
 }
@@ -27,7 +28,7 @@ pub(super) fn acquire(
     storage: &mut dyn Storage,
     (name, owner): (&str, &str),
     length: Duration,
-    now: Moment,
+    now: Timestamp,
     token: impl FnOnce(Option<Version>) -> Option<Version>,
 ) -> io::Result<Reply> {
     let old = load(storage, name)?;
@@ -57,7 +58,7 @@ pub(super) fn store(storage: &mut dyn Storage, name: &str, lease: &Lease) {
 pub(super) fn release(
     storage: &mut dyn Storage,
     (name, owner): (&str, &str),
-    now: Moment,
+    now: Timestamp,
 ) -> io::Result<Reply> {
     Ok(match load(storage, name)?.filter(|lease| now < lease.end) {
         None => Reply::NotHeld,
@@ -73,20 +74,20 @@ fn load(storage: &dyn Storage, name: &str) -> io::Result<Option<Lease>> {
     records::load(storage, Table::Locks, name)
 }
 
-fn held(lease: Lease, now: Moment) -> Reply {
+fn held(lease: Lease, now: Timestamp) -> Reply {
     Reply::Held(Holder { left: lease.end.since(now), owner: lease.owner, token: lease.token })
 }
 
-fn by_expiry(end: Moment, name: &[u8]) -> Vec<u8> {
+fn by_expiry(end: Timestamp, name: &[u8]) -> Vec<u8> {
     [&end.0.to_be_bytes(), name].concat()
 }
 
-fn remove(storage: &mut dyn Storage, name: &[u8], end: Moment) {
+fn remove(storage: &mut dyn Storage, name: &[u8], end: Timestamp) {
     storage.set(Table::Locks, name, None);
     storage.set(Table::LocksByExpiry, &by_expiry(end, name), None);
 }
 
-fn clear_expired(storage: &mut dyn Storage, now: Moment) -> io::Result<()> {
+fn clear_expired(storage: &mut dyn Storage, now: Timestamp) -> io::Result<()> {
     let (past, mut expired) = (by_expiry(now, &[]), Vec::new());
     storage.walk(Table::LocksByExpiry, &[][..]..&past, Direction::Forward, &mut |key, _| {
         expired.push(key.to_vec());
@@ -94,7 +95,7 @@ fn clear_expired(storage: &mut dyn Storage, now: Moment) -> io::Result<()> {
         Ok(if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
     })?;
     for (end, name) in expired.iter().filter_map(|key| key.split_first_chunk()) {
-        remove(storage, name, Moment(u64::from_be_bytes(*end)));
+        remove(storage, name, Timestamp(u64::from_be_bytes(*end)));
     }
     Ok(())
 }

@@ -6,7 +6,6 @@ use std::cell::RefCell;
 use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::slice;
-use std::time::SystemTime;
 
 use raftstore::{
     BoxError, Bytes, Command, Index, Member, NodeId, ReceiptChange, Snapshot, StateMachine,
@@ -14,7 +13,7 @@ use raftstore::{
 
 use super::draft::Draft;
 use super::export::{Exports, Section};
-use super::records::{self, Ledger, Moment, Summary};
+use super::records::{self, Ledger, Summary};
 use super::storage::Storage;
 use super::version::Counter;
 use super::{
@@ -23,6 +22,7 @@ use super::{
 };
 use crate::format;
 use crate::store::{Space, Table};
+use crate::timestamp::Timestamp;
 
 /// From this many bytes of replies on, the library lets a batch of commands end early.
 const BATCH_REPLY_BYTES: usize = 1 << 20;
@@ -64,7 +64,7 @@ impl KeyValueFsm {
     }
 
     fn write(&mut self, Write { epoch, action }: Write, command: &Command) -> io::Result<Reply> {
-        let now = Moment::of(command.time());
+        let now = Timestamp::of(command.time());
         let Some(version_epoch) = self.place.version_epoch.after(command.recoveries()) else {
             return Ok(Reply::Exhausted);
         };
@@ -155,7 +155,7 @@ impl KeyValueFsm {
             Query::Scan(epoch, scan) if self.owns(epoch, []) => self.scan(&scan).map(Reply::Page),
             // The leader's clock is the one that would time the next command.
             Query::Lock(epoch, name) if self.owns(epoch, [name]) => {
-                locks::show(&*self.storage, name, Moment::of(SystemTime::now()))
+                locks::show(&*self.storage, name, Timestamp::now())
             }
             Query::Export(epoch, bookmark) if self.owns(epoch, []) => {
                 let last_version = Version(self.ledger.versions.0);

@@ -4,12 +4,13 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use super::records::{self, Lease, Ledger, Moment};
+use super::records::{self, Lease, Ledger};
 use super::storage::Storage;
 use super::version::Counter;
 use super::{MAX_KEY_BYTES, MAX_OWNER_BYTES, MAX_VALUE_BYTES, Reply, Version, VersionEpoch, locks};
 use crate::format::Format;
 use crate::store::Table;
+use crate::timestamp::Timestamp;
 
 /// About the memory that a record takes beyond its name and its value.
 pub(super) const RECORD_OVERHEAD_BYTES: usize = 64;
@@ -52,7 +53,7 @@ pub(crate) struct Record {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Content {
     Key(Version, #[serde(with = "serde_bytes")] Vec<u8>),
-    Lock { owner: String, token: Version, end_ms: u64 },
+    Lock { owner: String, token: Version, end: Timestamp },
     Sequence { last: u64 },
 }
 
@@ -113,8 +114,8 @@ impl Parcel {
                     let record = records::record(version, &value);
                     storage.set(Table::Keys, name.as_bytes(), Some(record));
                 }
-                Content::Lock { owner, token, end_ms } => {
-                    locks::store(storage, &name, &Lease { owner, token, end: Moment(end_ms) });
+                Content::Lock { owner, token, end } => {
+                    locks::store(storage, &name, &Lease { owner, token, end });
                 }
                 Content::Sequence { last } => {
                     records::save(storage, Table::Sequences, &name, &Counter(last));

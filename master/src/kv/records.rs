@@ -1,7 +1,6 @@
 //! What a partition stores, whatever its engine.
 
 use std::io;
-use std::time::{Duration, SystemTime};
 
 use raftstore::{Bytes, Index};
 use serde::de::DeserializeOwned;
@@ -12,6 +11,7 @@ use super::storage::Storage;
 use super::version::Counter;
 use crate::format::{self, Format, FormatError};
 use crate::store::{Applied, Table};
+use crate::timestamp::Timestamp;
 use crate::usage::Usage;
 
 /// The partition's own accounts.
@@ -102,30 +102,12 @@ impl<'a> Summary<'a> {
     }
 }
 
-/// Milliseconds since 1970, by a leader's clock.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
-pub(super) struct Moment(pub(super) u64);
-
-impl Moment {
-    pub(super) fn of(time: SystemTime) -> Self {
-        Self(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64)
-    }
-
-    pub(super) fn after(self, wait: Duration) -> Self {
-        Self(self.0.saturating_add(wait.as_millis() as u64))
-    }
-
-    pub(super) fn since(self, earlier: Self) -> Duration {
-        Duration::from_millis(self.0.saturating_sub(earlier.0))
-    }
-}
-
 /// What is stored under a lock's name.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Lease {
     pub(super) owner: String,
     pub(super) token: Version,
-    pub(super) end: Moment,
+    pub(super) end: Timestamp,
 }
 
 impl Format for Lease {
@@ -170,7 +152,7 @@ mod tests {
     fn the_bytes_are_pinned() {
         assert_pinned(Ledger { versions: Counter(9), changed_at: Index(4) }, b"\x01\x09\x04");
         assert_eq!(record(Version(9), b"vv"), b"\x01\x09\0\0\0\0\0\0\0\x02\0\0\0vv"[..]);
-        let lease = Lease { owner: "me".into(), token: Version(9), end: Moment(300) };
+        let lease = Lease { owner: "me".into(), token: Version(9), end: Timestamp(300) };
         assert_pinned(lease, b"\x01\x02me\x09\xac\x02");
         assert_pinned(Counter(7), b"\x01\x07");
         use Table::{Keys, Locks, LocksByExpiry, Sequences};

@@ -5,7 +5,9 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::routing::{common_hash_slot, hash_slot};
-use super::{Share, Span, VersionEpoch};
+use super::{MAX_KEY_BYTES, Share, Span, VersionEpoch};
+
+const MAX_SPLIT_KEYS: usize = 10_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Shape {
@@ -31,6 +33,19 @@ pub(crate) enum Engine {
 }
 
 impl Layout {
+    /// Says what is wrong with these as the splits of a range volume.
+    pub(crate) fn check_splits(keys: &[String]) -> Result<(), String> {
+        Err(if keys.len() > MAX_SPLIT_KEYS {
+            format!("there may be {MAX_SPLIT_KEYS} at most")
+        } else if !keys.iter().all(|key| (1..=MAX_KEY_BYTES).contains(&key.len())) {
+            format!("each must have 1 to {MAX_KEY_BYTES} bytes")
+        } else if !keys.is_sorted_by(|earlier, later| earlier < later) {
+            "they must be in ascending byte order, with none twice".to_owned()
+        } else {
+            return Ok(());
+        })
+    }
+
     /// Which of `slots` partitions, counting from 0, owns `key`.
     pub(crate) fn slot_of(&self, key: &str, slots: u32) -> u32 {
         match self {

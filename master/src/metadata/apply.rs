@@ -8,11 +8,12 @@ use raftstore::NodeId;
 
 use super::records::Records;
 use super::{
-    Arrival, Birth, Change, Cluster, FIRST_DATA_PARTITION, NodeList, NodeRecord, Order, Outcome,
-    Placed, Placement, Profile, Refusal, Restoration, RetiredVolume, Revision, Terms, Timestamp,
-    User, UserId, Volume, VolumeId, VolumeName, VolumeSettings, majority,
+    Arrival, Change, Cluster, Creation, FIRST_DATA_PARTITION, NodeList, NodeRecord, Order, Outcome,
+    Placed, Placement, Profile, Refusal, Restoration, RetiredVolume, Revision, Terms, User, UserId,
+    Volume, VolumeId, VolumeName, majority,
 };
 use crate::kv::{RouteEpoch, VersionEpoch};
+use crate::timestamp::Timestamp;
 
 /// One command being applied.
 struct Edit<'a> {
@@ -61,8 +62,8 @@ fn check_nodes(nodes: &[NodeId]) -> Outcome {
 impl Edit<'_> {
     fn make(&mut self, change: Change) -> Outcome {
         if let Change::SetNodes { roster, .. }
-        | Change::CreateVolume { roster, .. }
-        | Change::BeginRestore { roster, .. }
+        | Change::CreateVolume(Creation { roster, .. })
+        | Change::BeginRestore(Creation { roster, .. }, _)
         | Change::UpdateVolume { roster, .. }
         | Change::Place { roster, .. } = &change
         {
@@ -71,9 +72,7 @@ impl Edit<'_> {
         match change {
             Change::Found { nodes, .. } | Change::SetNodes { nodes, .. } => self.set_nodes(nodes),
             Change::SetFrozen(is_frozen) => self.cluster.is_frozen = is_frozen,
-            Change::CreateVolume { settings, terms, birth, owner, .. } => {
-                self.create_volume(settings, terms, birth, owner)?;
-            }
+            Change::CreateVolume(creation) => self.create_volume(creation)?,
             Change::UpdateVolume { name, revision, terms, unpin, .. } => {
                 self.update_volume(&name, revision, terms, unpin)?;
             }
@@ -89,9 +88,9 @@ impl Edit<'_> {
                     self.records.remove(&limit);
                 }
             }
-            Change::BeginRestore { settings, terms, birth, owner, backup, .. } => {
-                let name = settings.name.clone();
-                self.create_volume(settings, terms, birth, owner)?;
+            Change::BeginRestore(creation, backup) => {
+                let name = creation.settings.name.clone();
+                self.create_volume(creation)?;
                 let born = &self.records.view.volumes[&name];
                 let (volume, epoch) = (born.id, born.settings.shape.version_epoch);
                 self.records.put(Restoration { name, volume, epoch, awaits: Some(backup) });
@@ -111,13 +110,8 @@ impl Edit<'_> {
         self.release(&view.retired.keys().copied().collect_vec(), |node| view.has_ended(node));
     }
 
-    fn create_volume(
-        &mut self,
-        mut settings: VolumeSettings,
-        terms: Terms,
-        birth: Birth,
-        owner: Profile,
-    ) -> Outcome {
+    fn create_volume(&mut self, creation: Creation) -> Outcome {
+        let Creation { mut settings, terms, birth, owner, .. } = creation;
         // It may stand in for a volume that a recovery has lost.
         let epoch = &mut settings.shape.version_epoch;
         *epoch = epoch.after(self.cluster.revision.recoveries()).unwrap_or(VersionEpoch(u8::MAX));

@@ -1,6 +1,6 @@
 //! The records that are about the cluster as a whole: its settings, allocators and rate limits.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use raftstore::{Command, Index, PartitionId};
 use serde::{Deserialize, Serialize};
@@ -8,20 +8,7 @@ use uuid::Uuid;
 
 use super::{NodeList, VolumeId};
 use crate::format::{self, Format};
-
-/// Milliseconds since 1970, by the clock of the leader that logged the change.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Timestamp(pub(super) u64);
-
-impl Timestamp {
-    pub(super) fn of(time: SystemTime) -> Self {
-        Self(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64)
-    }
-
-    pub(crate) fn since_1970(self) -> Duration {
-        Duration::from_millis(self.0)
-    }
-}
+use crate::timestamp::Timestamp;
 
 /// The log index of the command that last changed something, below a count of recoveries. A command
 /// that was decided on an earlier revision is refused.

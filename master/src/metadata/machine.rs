@@ -13,9 +13,10 @@ use tokio::sync::watch;
 use super::apply::apply;
 use super::board::Board;
 use super::records::Records;
-use super::{METADATA_PARTITION, Revision, Timestamp, View};
+use super::{METADATA_PARTITION, Revision, View};
 use crate::format;
 use crate::store::{Space, Store, Table};
+use crate::timestamp::Timestamp;
 
 pub(crate) struct MetadataFsm {
     records: Records,

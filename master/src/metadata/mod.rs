@@ -21,12 +21,12 @@ use itertools::Itertools;
 use raftstore::{NodeId, PartitionId};
 
 pub(crate) use board::{Gauges, Id, REPORT_INTERVAL, Report, Summary};
-pub(crate) use cluster::{Cluster, RateLimit, Revision, Timestamp};
+pub(crate) use cluster::{Cluster, RateLimit, Revision};
 pub(crate) use machine::MetadataFsm;
 pub(crate) use name::{AccessKey, SecretKey, UserId, VolumeName, Zone};
 pub(crate) use nodes::{NodeNumber, NodeRecord, Stage};
 pub(crate) use placement::{Birth, NodeList, Placed, Placement, are_same_nodes, majority};
-pub(crate) use protocol::{Arrival, Change, Order, Outcome, Refusal};
+pub(crate) use protocol::{Arrival, Change, Creation, Order, Outcome, Refusal};
 pub(crate) use replica::Metadata;
 pub(crate) use restoration::{BackupId, Restoration};
 pub(crate) use users::{Profile, User, UserKind};

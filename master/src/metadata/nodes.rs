@@ -127,10 +127,10 @@ impl NodeRecord {
         }
     }
 
-    /// Ends this life, and waits for the next.
+    /// Ends this life, and waits for the next. What the operator has said of the node stays.
     pub(crate) fn reborn(&self) -> Self {
         let next = Self::expected(NodeId(self.id.0 + IDS_PER_LIFE), self.address.clone());
-        Self { zone: self.zone.clone(), tickets: self.tickets.clone(), ..next }
+        Self { zone: self.zone.clone(), vote: self.vote, tickets: self.tickets.clone(), ..next }
     }
 
     /// The same after a recovery, which may have lost the record of some later lives.

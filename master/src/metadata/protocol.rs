@@ -26,15 +26,7 @@ pub(crate) enum Change {
         nodes: Vec<NodeRecord>,
     },
     SetFrozen(bool),
-    CreateVolume {
-        roster: Revision,
-        settings: VolumeSettings,
-        terms: Terms,
-        /// Its first id must be the next one, so no other volume has been placed meanwhile.
-        birth: Birth,
-        /// Made a user too, unless there is one of that id.
-        owner: Profile,
-    },
+    CreateVolume(Creation),
     UpdateVolume {
         roster: Revision,
         name: VolumeName,
@@ -64,18 +56,22 @@ pub(crate) enum Change {
         route: String,
     },
     /// Creates a volume that serves nothing until it has been filled from the backup.
-    BeginRestore {
-        roster: Revision,
-        settings: VolumeSettings,
-        terms: Terms,
-        birth: Birth,
-        owner: Profile,
-        backup: BackupId,
-    },
+    BeginRestore(Creation, BackupId),
     /// These volumes are filled. It takes effect whole, or not at all.
     FinishRestore(Vec<VolumeId>),
     /// A recovery has given these lives up, and the other records now say so.
     WriteOff(NodeList),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Creation {
+    pub(crate) roster: Revision,
+    pub(crate) settings: VolumeSettings,
+    pub(crate) terms: Terms,
+    /// Its first id must be the next one, so no other volume has been placed meanwhile.
+    pub(crate) birth: Birth,
+    /// Made a user too, unless there is one of that id.
+    pub(crate) owner: Profile,
 }
 
 impl Format for Change {

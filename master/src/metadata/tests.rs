@@ -83,13 +83,13 @@ impl Replica {
     fn creation(&self, name: &str, pattern: &[&[u64]], partitions: u32) -> Change {
         let (view, replicas) = (self.view(), pattern[0].len() as u8);
         let pattern = pattern.iter().map(|nodes| list(nodes)).collect();
-        Change::CreateVolume {
+        Change::CreateVolume(Creation {
             roster: view.roster(),
             settings: settings(name),
             terms: terms(replicas),
             birth: Birth { first: view.next_partition(), partitions, pattern },
             owner: profile("o"),
-        }
+        })
     }
 
     pub(crate) fn create(&mut self, name: &str, pattern: &[&[u64]], partitions: u32) -> Outcome {
@@ -107,7 +107,7 @@ impl Replica {
         self.apply(self.placing(partition, nodes)).unwrap();
     }
 
-    fn set_node(&mut self, record: NodeRecord) {
+    pub(crate) fn set_node(&mut self, record: NodeRecord) {
         self.apply(Change::SetNodes { roster: self.view().roster(), nodes: vec![record] }).unwrap();
     }
 }

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AccessKey, SecretKey, Timestamp, UserId};
+use super::{AccessKey, SecretKey, UserId};
 use crate::format::Format;
+use crate::timestamp::Timestamp;
 
 /// CubeFS's types of user. They are recorded, and give no rights.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

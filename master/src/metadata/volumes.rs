@@ -3,9 +3,10 @@
 use raftstore::PartitionId;
 use serde::{Deserialize, Serialize};
 
-use super::{Birth, NodeList, Revision, Timestamp, UserId, VolumeName};
+use super::{Birth, NodeList, Revision, UserId, VolumeName};
 use crate::format::Format;
 use crate::kv::{RouteEpoch, Shape};
+use crate::timestamp::Timestamp;
 
 /// Tells a volume from an earlier one of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -22,7 +22,7 @@ use crate::cli::ServeOptions;
 use crate::enrolment::{Applicant, Application, DataFolder, Lobby, Seat};
 use crate::http::{self, ConnectionLimits, Door};
 use crate::node::{Node, Retired, Settings};
-use crate::{headroom, logging, signals};
+use crate::{exporter, headroom, logging, signals};
 use setup::Setup;
 
 /// How long requests in flight get to finish. With `HANDOVER_TIME` it keeps a stop within 10 s.
@@ -39,7 +39,8 @@ pub(crate) async fn run(options: ServeOptions) -> Result<()> {
     };
     tokio::pin!(stop);
     tokio::spawn(logging::summarise_repeats());
-    http::install_exporter()?;
+    exporter::install()?;
+    http::register_metrics();
     let limits = ConnectionLimits::claim_files(options.max_connections)
         .context("cannot raise the limit on open files")?;
     let (setup, listener) = tokio::select! {

@@ -91,6 +91,7 @@ impl Setup {
             seeds: others.chain(&options.join).cloned().collect(),
             data_folder: options.data_dir.clone(),
             store_folder: folder.store_folder().to_owned(),
+            ticket: folder.ticket(),
             cache_bytes: options.cache_bytes as usize,
             election_timeout: options.election_timeout,
             repair_after: options.repair_after,

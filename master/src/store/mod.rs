@@ -11,6 +11,7 @@ mod disk;
 mod flusher;
 mod keys;
 mod overlay;
+mod owner;
 pub(crate) mod snapshot;
 mod space;
 #[cfg(test)]
@@ -33,6 +34,7 @@ use disk::Disk;
 pub(crate) use disk::HEAD_BYTES;
 use flusher::Flusher;
 pub(crate) use keys::Table;
+pub(crate) use owner::Owner;
 pub(crate) use space::Space;
 pub(crate) use view::Direction;
 

@@ -105,6 +105,13 @@ fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
     let (store, elsewhere) = (folder.join("store"), cluster.data_folder(2));
     fs::rename(&store, &elsewhere).unwrap();
     assert_refused("1", &spare, &folder, &[], "store is missing");
+    let mut other = Cluster::start(1);
+    other.stop(1);
+    fs::rename(other.data_folder(1).join("store"), &store).unwrap();
+    let before = contents(&store);
+    assert_refused("1", &spare, &folder, &[], "belongs to another data folder");
+    assert_eq!(contents(&store), before);
+    fs::remove_dir_all(&store).unwrap();
     fs::rename(&elsewhere, &store).unwrap();
     cluster.restart([1]);
     assert_eq!(cluster.node(1).read("vol", "key").unwrap(), "kept");

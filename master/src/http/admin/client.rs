@@ -112,7 +112,7 @@ async fn volume(
         "FollowerRead": false,
         "MetaPartitions": [],
         "OSSSecure": owner.map(|owner| json!({ "AccessKey": owner.access_key, "SecretKey": owner.secret_key })),
-        "CreateTime": volume.created.since_1970().as_secs(),
+        "CreateTime": volume.created.seconds(),
         "VolType": 0,
     });
     success(WithPartitions { data_partitions: rows(&node, &view, &volume).await, rest })

@@ -6,9 +6,10 @@ use raftstore::NodeId;
 use serde_json::{Value, json};
 
 use crate::kv::Description;
-use crate::metadata::{NodeNumber, NodeRecord, Placed, Stage, Summary, Timestamp, View, Volume};
+use crate::metadata::{NodeNumber, NodeRecord, Placed, Stage, Summary, View, Volume};
 use crate::node::Node;
 use crate::planner::Health;
+use crate::timestamp::Timestamp;
 
 /// CubeFS's status of a volume that is not marked as deleted. Ours are gone at once.
 pub(super) const NORMAL: u8 = 0;
@@ -21,9 +22,7 @@ pub(super) const NODE_SET: u64 = 1;
 
 /// CubeFS's `YYYY-MM-DD hh:mm:ss`, in UTC.
 pub(super) fn date_and_time(time: Timestamp) -> String {
-    let rfc3339 =
-        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + time.since_1970()).to_string();
-    rfc3339.trim_end_matches('Z').replace('T', " ")
+    time.rfc3339().trim_end_matches('Z').replace('T', " ")
 }
 
 pub(super) fn unix_seconds_ago(age: Duration) -> u64 {

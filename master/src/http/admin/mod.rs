@@ -29,11 +29,11 @@ use utoipa::{PartialSchema, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 
 use super::catalogue::Route;
-use super::parameters::{BadParameter, Parameters};
+use super::parameters::BadParameter;
 use super::{ApiError, Kind};
 use crate::admin::MAX_DESCRIPTION_BYTES;
 use crate::deadline::Deadline;
-use crate::metadata::{NodeNumber, REPORT_INTERVAL, Summary, View};
+use crate::metadata::{REPORT_INTERVAL, Summary, View};
 use crate::node::Node;
 pub(super) use raft::group_status;
 
@@ -100,11 +100,6 @@ async fn best_knowledge(node: &Node) -> (Arc<View>, Option<Summary>) {
         Ok(view) => (view, node.metadata.summary(Deadline::after(2 * REPORT_INTERVAL)).await.ok()),
         Err(_) => (node.metadata.view(), None),
     }
-}
-
-fn node_number(parameters: &Parameters) -> Result<Option<NodeNumber>, BadParameter> {
-    let number = parameters.optional::<u64>("id")?.map(NodeNumber::try_from);
-    number.transpose().map_err(|error| BadParameter::new("id", error))
 }
 
 fn description(text: Option<&str>) -> Result<Option<String>, BadParameter> {

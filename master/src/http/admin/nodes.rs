@@ -11,7 +11,7 @@ use utoipa_axum::routes;
 
 use super::envelope::{Answer, success};
 use super::figures::{Activity, NODE_SET, ratio};
-use super::{Routes, best_knowledge, best_view, node_number};
+use super::{Routes, best_knowledge, best_view};
 use crate::admin::{NodeName, deadline};
 use crate::http::parameters::{BadParameter, Parameters};
 use crate::metadata::{Gauges, MAX_REPLICAS_PER_NODE, Stage};
@@ -39,7 +39,7 @@ struct WhichNode {
 }
 
 fn node_name(parameters: &Parameters) -> Result<NodeName, BadParameter> {
-    match (parameters.optional("addr")?, node_number(parameters)?) {
+    match (parameters.optional("addr")?, parameters.optional("id")?) {
         (Some(address), None) => Ok(NodeName::Address(address)),
         (None, Some(number)) => Ok(NodeName::Number(number)),
         _ => Err(BadParameter::new("addr", "give either it or id")),

@@ -10,10 +10,10 @@ use utoipa_axum::routes;
 
 use super::envelope::{Answer, success};
 use super::figures::number;
-use super::{Routes, brief, node_number};
+use super::{Routes, brief};
 use crate::admin::{Code, deadline};
 use crate::enrolment::{GroupStatus, STATUS_ROUTE};
-use crate::http::parameters::{BadParameter, Parameters};
+use crate::http::parameters::Parameters;
 use crate::metadata::NodeNumber;
 use crate::node::Node;
 
@@ -40,7 +40,7 @@ async fn remove_voter(State(node): State<Arc<Node>>, parameters: Parameters) -> 
 }
 
 async fn set_vote(node: &Node, parameters: &Parameters, votes: bool) -> Answer {
-    let number = node_number(parameters)?.ok_or_else(|| BadParameter::missing("id"))?;
+    let number = parameters.required("id")?;
     node.set_vote(number, &parameters.required("addr")?, votes).await?;
     success(format!(
         "node {number} {} in the metadata group",

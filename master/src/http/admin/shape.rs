@@ -4,10 +4,9 @@ use serde_json::{Value, json};
 
 use crate::admin::MAX_PARTITIONS;
 use crate::http::parameters::{BadParameter, Parameters};
-use crate::kv::{Engine, Layout, MAX_KEY_BYTES, Shape};
+use crate::kv::{Engine, Layout, Shape};
 
 const DEFAULT_PARTITIONS: u32 = 3;
-const MAX_SPLIT_KEYS: usize = 10_000;
 
 /// Also gives the number of partitions.
 pub(super) fn parse(parameters: &Parameters) -> Result<(Shape, u32), BadParameter> {
@@ -38,16 +37,8 @@ pub(super) fn parse(parameters: &Parameters) -> Result<(Shape, u32), BadParamete
 
 fn split_keys(list: &str) -> Result<Vec<String>, BadParameter> {
     let keys: Vec<_> = list.split(',').map(str::to_owned).collect();
-    let problem = if keys.len() > MAX_SPLIT_KEYS {
-        format!("there may be {MAX_SPLIT_KEYS} at most")
-    } else if !keys.iter().all(|key| (1..=MAX_KEY_BYTES).contains(&key.len())) {
-        format!("each must have 1 to {MAX_KEY_BYTES} bytes")
-    } else if !keys.is_sorted_by(|earlier, later| earlier < later) {
-        "they must be in ascending byte order, with none twice".to_owned()
-    } else {
-        return Ok(keys);
-    };
-    Err(BadParameter::new("splitKeys", problem))
+    Layout::check_splits(&keys).map_err(|problem| BadParameter::new("splitKeys", problem))?;
+    Ok(keys)
 }
 
 /// The keys that are added to a volume's own.

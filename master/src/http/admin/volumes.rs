@@ -136,7 +136,7 @@ async fn list(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
         json!({
             "Name": volume.settings.name,
             "Owner": volume.settings.owner,
-            "CreateTime": volume.created.since_1970().as_secs(),
+            "CreateTime": volume.created.seconds(),
             "Status": NORMAL,
             "TotalSize": volume.terms.capacity_bytes(),
             "UsedSize": summary.used_bytes(volume),

@@ -68,7 +68,7 @@ pub(super) async fn scan(
     let request = DataRequest::read(request, Route::Scan).await?;
     let parameters = &request.parameters;
     let max_items = parameters.number("limit", 1..=MAX_ITEMS)?.unwrap_or(DEFAULT_ITEMS);
-    let with_values = flag(parameters, "values")?.unwrap_or(true);
+    let with_values = parameters.optional("values")?.unwrap_or(true);
     let call = request.call(&node).await?;
     let volume = call.volume().id;
     let (whole, direction, next) = position(parameters, volume)?;
@@ -94,7 +94,8 @@ fn position(
     volume: VolumeId,
 ) -> Result<(Span, Direction, Option<String>), ApiError> {
     let span = named_span(parameters)?;
-    let direction = flag(parameters, "reverse")?
+    let direction = parameters
+        .optional("reverse")?
         .map(|is_reverse| if is_reverse { Direction::Reverse } else { Direction::Forward });
     let Some(text) = parameters.text("cursor") else {
         let everything = || Span::new(None, None);
@@ -126,9 +127,4 @@ fn named_span(parameters: &Parameters) -> Result<Option<Span>, ApiError> {
             Some(Span::of_prefix(prefix.unwrap_or_default()).intersection(&Span::new(start, end)))
         }
     })
-}
-
-fn flag(parameters: &Parameters, name: &'static str) -> Result<Option<bool>, BadParameter> {
-    let refuse = |_| BadParameter::new(name, "it must be true or false");
-    parameters.text(name).map(|text| text.parse().map_err(refuse)).transpose()
 }

@@ -5,6 +5,7 @@ use super::super::placement::Journey;
 use super::*;
 use crate::format::assert_pinned;
 use crate::kv::{RouteEpoch, VersionEpoch};
+use crate::timestamp::Timestamp;
 use crate::usage::Usage;
 
 const REVISION: Revision = Revision(Index(9));
@@ -75,6 +76,8 @@ fn the_commands_and_their_outcomes_are_pinned() {
     let (roster, revision, partition) = (Revision(Index(8)), REVISION, PARTITION);
     let (name, owner) = (settings("vol").name, profile("o"));
     let order = Order { partition, revision, nodes: list(&[3]), is_pinned: true };
+    let creation =
+        Creation { roster, settings: settings("vol"), terms: terms(2), birth: birth(), owner };
     let commands: [(Change, &[&[u8]]); 16] = [
         (
             Change::Found { name: "c".into(), uuid: uuid(), nodes: vec![node(1)] },
@@ -82,16 +85,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
         ),
         (Change::SetNodes { roster, nodes: vec![node(1)] }, &[b"\x08\x01", NODE]),
         (Change::SetFrozen(true), &[b"\x01"]),
-        (
-            Change::CreateVolume {
-                roster,
-                settings: settings("vol"),
-                terms: terms(2),
-                birth: birth(),
-                owner,
-            },
-            &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE],
-        ),
+        (Change::CreateVolume(creation.clone()), &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE]),
         (
             Change::UpdateVolume {
                 roster,
@@ -111,14 +105,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
         (Change::SetRateLimit(limit()), &[LIMIT]),
         (Change::RemoveRateLimit { route: "r".into() }, &[b"\x01r"]),
         (
-            Change::BeginRestore {
-                roster,
-                settings: settings("vol"),
-                terms: terms(2),
-                birth: birth(),
-                owner: profile("o"),
-                backup: BackupId(uuid()),
-            },
+            Change::BeginRestore(creation, BackupId(uuid())),
             &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE, UUID],
         ),
         (Change::FinishRestore(vec![VolumeId(4)]), &[b"\x01\x04"]),

@@ -1,4 +1,5 @@
 use super::*;
+use crate::planner::Vote;
 
 fn three_nodes() -> Replica {
     Replica::founded(&["a", "b", "c"])
@@ -115,9 +116,10 @@ fn ids_are_never_reused_and_a_name_is_held_while_a_quorum_may_serve_it() {
 #[test]
 fn a_replaced_node_keeps_its_number_and_its_old_id_has_ended() {
     let mut replica = three_nodes();
-    replica.set_node(node(3).reborn());
+    replica.set_node(NodeRecord { vote: Vote::Never, ..node(3) }.reborn());
     let (view, reborn) = (replica.view(), NodeId(1_000_000_003));
-    assert_eq!(view.nodes[&NodeNumber::of(NodeId(3))].id, reborn);
+    let record = &view.nodes[&NodeNumber::of(NodeId(3))];
+    assert_eq!((record.id, record.vote), (reborn, Vote::Never));
     assert_eq!(
         [3, 2, 4, reborn.0].map(|id| view.has_ended(NodeId(id))),
         [true, false, false, false]

@@ -40,7 +40,7 @@ fn a_bad_scan_is_refused_with_its_cause() {
     for (query, cause) in [
         ("limit=0", "from 1 to 10000"),
         ("limit=10001", "from 1 to 10000"),
-        ("reverse=yes", "parameter reverse: it must be true or false"),
+        ("reverse=yes", "parameter reverse: provided string was not `true` or `false`"),
         ("values=0", "parameter values"),
         ("prefix=%FF", "not UTF-8"),
         ("cursor=nonsense", "damaged"),

@@ -1,0 +1,51 @@
+//! The file that says whose a store is. Another log's store would pass for this one's state.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::format::Format;
+use crate::record_file;
+
+const FILE_NAME: &str = "owner";
+
+/// The ticket of a data folder.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Owner(pub(crate) Uuid);
+
+impl Format for Owner {
+    const NAME: &'static str = "store's owner";
+    const VERSION: u8 = 1;
+}
+
+impl Owner {
+    /// Fails if another has.
+    pub(crate) fn has_claimed(&self, store: &Path) -> Result<bool> {
+        let file = store.join(FILE_NAME);
+        let found: Option<Self> =
+            record_file::load(&file).with_context(|| format!("cannot read {}", file.display()))?;
+        ensure!(
+            found.as_ref().is_none_or(|found| found == self),
+            "it belongs to another data folder: give this node its own store, or an empty one"
+        );
+        Ok(found.is_some())
+    }
+
+    pub(crate) fn claim(&self, store: &Path) -> io::Result<()> {
+        record_file::store(&store.join(FILE_NAME), self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        let owner = Owner(Uuid::from_bytes(*b"0123456789abcdef"));
+        crate::format::assert_pinned(owner, b"\x01\x100123456789abcdef");
+    }
+}
