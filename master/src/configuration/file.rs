@@ -17,7 +17,7 @@ pub(super) struct Keys<'a> {
 }
 
 pub(super) fn settings(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<Setting>> {
-    let is_toml = path.extension().is_some_and(|extension| extension == "toml");
+    let is_toml = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("toml"));
     let (format, name) =
         if is_toml { (FileFormat::Toml, "TOML") } else { (FileFormat::Json, "JSON") };
     let values = format

@@ -54,7 +54,7 @@ fn a_stronger_source_also_overrides_a_setting_that_conflicts_with_its_own() {
 #[test]
 fn a_file_may_be_toml_with_a_bom_crlf_lists_and_numbers_in_quotes() {
     let file = "\u{feff}compact_after = \"2048\"\r\npeers = [\"1:h:1\", \"2:h:2\"]\r\n";
-    let options = serve(REQUIRED, "", Some(("m.toml", file))).unwrap();
+    let options = serve(REQUIRED, "", Some(("m.TOML", file))).unwrap();
     assert_eq!((options.compact_after, options.peers.unwrap().nodes().len()), (2048, 2));
     let options = serve(REQUIRED, "", json("\u{feff}{\"zone\": 7,\r\n\"join\": null}")).unwrap();
     assert_eq!(options.zone.to_string(), "7");
