@@ -1,8 +1,8 @@
 //! A snapshot that is far larger than the memory that moving it may take.
 
-use std::fs;
 use std::io::Read;
 use std::time::{Duration, Instant};
+use std::{env, fs, process, thread};
 
 use super::world::{MIB, add, retry};
 use crate::testkit::Cluster;
@@ -62,9 +62,27 @@ fn memory_kib(field: &str) -> u64 {
     value.parse().unwrap()
 }
 
-#[tokio::test]
-#[ignore = "writes 2 GiB, and measures the whole process, so it must run alone"]
-async fn a_snapshot_of_a_gibibyte_moves_in_under_64_mib_of_memory() {
+/// Memory is measured for the whole process, so the test runs again in one that has no other.
+#[test]
+#[ignore = "writes 2 GiB"]
+fn a_snapshot_of_a_gibibyte_moves_in_under_64_mib_of_memory() {
+    const ALONE: &str = "RAFTSTORE_TEST_ALONE";
+    if env::var_os(ALONE).is_some() {
+        return move_a_snapshot();
+    }
+    let this_test = thread::current();
+    let output = process::Command::new(env::current_exe().unwrap())
+        .args([this_test.name().unwrap(), "--exact", "--ignored", "--show-output"])
+        .env(ALONE, "1")
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    println!("{report}");
+    assert!(output.status.success() && report.contains("1 passed"));
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn move_a_snapshot() {
     let configure = |_, config: crate::Config| config.election_timeout(Duration::from_secs(10));
     let mut cluster = Cluster::start_with(2, configure, |_| Ok(Generated::default())).await;
     cluster.bootstrap(1, [1]).await;
