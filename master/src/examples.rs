@@ -42,6 +42,7 @@ const EXAMPLES: &[Example] = &[
     ("The volumes with `ord` in their name", "master volume list ord"),
     ("Where each partition is", "master volume info orders --partitions"),
     ("Keep five copies", "master volume update orders --replicas 5"),
+    ("Hand it to another user", "master volume update orders --owner alice"),
     ("Allow 200 GiB", "master volume expand orders 200"),
     ("Allow only 50 GiB", "master volume shrink orders 50"),
     ("Delete it, with no question asked", "master volume delete orders"),
@@ -51,6 +52,9 @@ const EXAMPLES: &[Example] = &[
     ("Make a user, and print its keys", "master user create alice --description billing"),
     ("Every user, with the secret keys", "master user list --json"),
     ("One user's keys and volumes", "master user info alice"),
+    ("Retire keys that have leaked", "master user rotate-keys alice"),
+    ("Let a user read another's volume", "master user grant alice orders read"),
+    ("Take that back", "master user revoke alice orders"),
     ("Delete a user", "master user delete alice"),
     ("Write a key", "master kv put demo greeting hello"),
     ("Write it only if nobody has since version 1", "master kv put demo greeting hi --if-version 1"),
@@ -58,6 +62,7 @@ const EXAMPLES: &[Example] = &[
     ("Delete a key", "master kv delete demo greeting"),
     ("The first ten keys with a prefix", "master kv scan demo --prefix fruit/ --limit 10"),
     ("Copy every user and volume to a file", "master backup --out today.backup"),
+    ("Compress it on the way", "master backup --out - | gzip > today.backup.gz"),
     ("Load all of it into another cluster", "master restore --from today.backup --addr 127.0.0.1:18010"),
     ("Bring one deleted volume back", "master restore --from today.backup --volume orders"),
     ("Only check the file", "master restore --from today.backup --check"),
@@ -91,7 +96,7 @@ fn section<'a>(examples: impl Iterator<Item = &'a Example>) -> String {
 
 /// The program and its arguments, without the shell's part of the line.
 fn words(line: &str) -> Vec<&str> {
-    let call = line.trim_start_matches("source <(").split(['>', ')']).next().unwrap_or(line);
+    let call = line.trim_start_matches("source <(").split(['|', '>', ')']).next().unwrap_or(line);
     call.split_whitespace().filter(|&word| word != "\\").collect()
 }
 

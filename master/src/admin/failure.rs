@@ -23,13 +23,17 @@ pub(crate) enum Code {
     TooFewReplicas = 32,
     NoLeader = 33,
     WrongAuthKey = 34,
+    NoAccessKey = 40,
     DuplicateUser = 45,
     NoUser = 46,
+    /// CubeFS's "no policy".
+    NotOwner = 50,
     UserOwnsVolumes = 53,
     BadUserId = 55,
     BadUserType = 56,
     BadAccessKey = 59,
     BadSecretKey = 60,
+    IsOwner = 61,
 }
 
 #[derive(Debug)]
@@ -76,7 +80,8 @@ impl From<Refusal> for Failure {
             Refusal::DuplicateAccessKey => Code::BadAccessKey,
             Refusal::NoUser => Code::NoUser,
             Refusal::UserOwnsVolume(_) => Code::UserOwnsVolumes,
-            Refusal::Overtaken | Refusal::BadPlacement => Code::Other,
+            Refusal::IsOwner => Code::IsOwner,
+            Refusal::Overtaken | Refusal::BadPlacement | Refusal::NoNumbersLeft(_) => Code::Other,
         };
         Self::new(code, refusal)
     }

@@ -3,6 +3,7 @@
 //! A request is judged on the current view, and is then one entry in the metadata group, which the
 //! nodes finish by themselves. One that cannot be met is refused before that, and changes nothing.
 
+mod access;
 mod checkup;
 mod failure;
 mod nodes;
@@ -21,6 +22,7 @@ use crate::deadline::Deadline;
 use crate::metadata::{Change, View, majority};
 use crate::node::Node;
 use crate::planner::{Health, Site};
+pub(crate) use access::{Unconfirmed, check_room_for_grants};
 pub(crate) use checkup::Checkup;
 pub(crate) use failure::{Code, Failure};
 pub(crate) use nodes::{NodeName, check_room_for_node};

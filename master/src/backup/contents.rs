@@ -4,13 +4,14 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::admin::{MAX_DESCRIPTION_BYTES, MAX_PARTITIONS, MAX_REPLICAS};
-use crate::kv::{Layout, Parcel, VersionEpoch};
-use crate::metadata::{Profile, Volume, VolumeSettings};
+use crate::kv::{Layout, Parcel, Watermark};
+use crate::metadata::{AccessKey, Permission, Profile, User, UserId, Volume, VolumeSettings};
+use crate::timestamp::Timestamp;
 
 /// What it takes to make a volume again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Blueprint {
-    /// The epoch in it is the highest that the volume may have reached.
+    /// In a file of version 1, the epoch in it is the highest that the volume may have reached.
     pub(crate) settings: VolumeSettings,
     pub(crate) description: String,
     pub(crate) capacity_gib: u32,
@@ -19,13 +20,9 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
-    pub(super) fn of(volume: &Volume, recoveries: u8) -> Self {
-        let mut settings = volume.settings.clone();
-        // A partition that has not been written since its recovery shows no sign of it.
-        let epoch = &mut settings.shape.version_epoch;
-        *epoch = epoch.after(recoveries).unwrap_or(VersionEpoch(u8::MAX));
+    pub(super) fn of(volume: &Volume) -> Self {
         Self {
-            settings,
+            settings: volume.settings.clone(),
             description: volume.terms.description.clone(),
             capacity_gib: volume.terms.capacity_gib,
             replicas: volume.terms.replicas,
@@ -62,6 +59,23 @@ pub(super) fn check_user(user: &Profile) -> Result<()> {
     Ok(())
 }
 
+/// A grant on a volume, with enough to tell its user from another of the same id.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SavedGrant {
+    pub(crate) user: UserId,
+    pub(crate) access_key: AccessKey,
+    pub(crate) user_created: Timestamp,
+    pub(crate) permission: Permission,
+}
+
+impl SavedGrant {
+    /// A user keeps its access key through a restore, and its creation time through a rotation.
+    pub(crate) fn is_for(&self, user: &User) -> bool {
+        user.profile.id == self.user
+            && (user.profile.access_key == self.access_key || user.created == self.user_created)
+    }
+}
+
 /// A parcel of the volume's partition number `slot`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Piece {
@@ -72,7 +86,10 @@ pub(crate) struct Piece {
 impl Piece {
     pub(super) fn check(&self, layout: &Layout, partitions: u32) -> Result<()> {
         ensure!(self.slot < partitions, "the volume has no partition number {}", self.slot);
-        ensure!(self.parcel.epoch().is_some(), "a version, token or id is 2^53 or more");
+        ensure!(
+            self.parcel.highest_number() < Watermark::LIMIT,
+            "a version, token or id is 2^53 or more"
+        );
         for record in &self.parcel.records {
             ensure!(record.is_within_limits(), "a name, value or owner is outside its limits");
             let slot = layout.slot_of(&record.name, partitions);

@@ -13,17 +13,20 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::contents::check_user;
-use super::{Blueprint, Piece};
+use super::{Blueprint, Piece, SavedGrant};
 use crate::format::{self, Format};
-use crate::kv::ParcelNumber;
+use crate::kv::{ParcelNumber, Watermark};
 use crate::metadata::{AccessKey, BackupId, Profile, UserId, VolumeName};
 use crate::timestamp::Timestamp;
 
 pub(super) const MAGIC: &[u8; 16] = b"raftstore backup";
+/// The version of the file that is written. Every earlier one is read too.
+const VERSION: u8 = 2;
 /// Room for a parcel that ends with the largest value.
 const MAX_FRAME_BYTES: u32 = 8 << 20;
 
-/// They come in this order, with each volume's pieces after it, partition by partition.
+/// The header comes first, and then the users. Each volume is followed by its ceiling, its grants,
+/// and its pieces, partition by partition. A file of version 1 has no ceilings or grants.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Frame {
     Header(Header),
@@ -31,6 +34,9 @@ pub(crate) enum Frame {
     Volume(Blueprint),
     Piece(Piece),
     End,
+    /// No number that clients had seen of the volume when the backup began is above this.
+    Ceiling(Watermark),
+    Grant(SavedGrant),
 }
 
 impl Format for Frame {
@@ -42,7 +48,7 @@ impl Format for Frame {
 pub(crate) struct Header {
     pub(crate) id: BackupId,
     pub(crate) cluster_name: String,
-    /// When the command began. It is only shown.
+    /// When the backup began, by the clock of a node.
     pub(crate) begun: Timestamp,
 }
 
@@ -69,7 +75,7 @@ pub(crate) struct Writer<W> {
 
 impl<W: Write> Writer<W> {
     pub(crate) fn new(mut out: W) -> io::Result<Self> {
-        out.write_all(&[&MAGIC[..], &[Frame::VERSION]].concat())?;
+        out.write_all(&[&MAGIC[..], &[VERSION]].concat())?;
         Ok(Self { out, mark: Mark::FIRST })
     }
 
@@ -100,6 +106,10 @@ impl Writer<&File> {
 /// It gives only frames that are intact, in their place, and within the limits of a cluster.
 pub(crate) struct Reader<R> {
     input: R,
+    /// False for a file of version 1.
+    has_ceilings: bool,
+    /// The last frame was a volume, whose ceiling must come next.
+    lacks_ceiling: bool,
     mark: Mark,
     users: HashSet<UserId>,
     access_keys: HashSet<AccessKey>,
@@ -113,9 +123,21 @@ impl<R: Read> Reader<R> {
         let mut start = Vec::new();
         input.by_ref().take(Mark::FIRST.offset).read_to_end(&mut start)?;
         let Some(&[version]) = start.strip_prefix(MAGIC) else { bail!("it is not a backup") };
-        format::check_version::<Frame>(version)?;
+        ensure!(
+            (1..=VERSION).contains(&version),
+            "the backup has format version {version}, and this release reads versions 1 to {VERSION}"
+        );
         let (users, access_keys, volumes) = Default::default();
-        let mut reader = Self { input, mark: Mark::FIRST, users, access_keys, volumes, due: None };
+        let mut reader = Self {
+            input,
+            has_ceilings: version > 1,
+            lacks_ceiling: false,
+            mark: Mark::FIRST,
+            users,
+            access_keys,
+            volumes,
+            due: None,
+        };
         match reader.read_frame().context("its first frame")? {
             Frame::Header(header) => Ok((reader, header)),
             _ => bail!("its first frame is not a header"),
@@ -159,6 +181,11 @@ impl<R: Read> Reader<R> {
     fn admit(&mut self, frame: &Frame) -> Result<()> {
         let unfinished = self.due.as_mut().filter(|(volume, slot, _)| *slot < volume.partitions);
         match (frame, unfinished) {
+            (Frame::Ceiling(_), Some(_)) if self.lacks_ceiling => self.lacks_ceiling = false,
+            _ if self.lacks_ceiling => bail!("the volume before it has no ceiling"),
+            (Frame::Grant(grant), Some((volume, 0, ParcelNumber::FIRST))) if self.has_ceilings => {
+                ensure!(grant.user != volume.settings.owner, "it is a grant to the volume's owner");
+            }
             (Frame::Piece(piece), Some((volume, slot, number)))
                 if (piece.slot, piece.parcel.number) == (*slot, *number) =>
             {
@@ -178,6 +205,7 @@ impl<R: Read> Reader<R> {
                 ensure!(self.users.contains(&volume.settings.owner), "volume {name} has no owner");
                 ensure!(self.volumes.insert(name.clone()), "volume {name} is there twice");
                 self.due = Some((volume.clone(), 0, ParcelNumber::FIRST));
+                self.lacks_ceiling = self.has_ceilings;
             }
             (Frame::End, None) => ensure!(self.input.read(&mut [0])? == 0, "bytes follow the end"),
             _ => bail!("it is out of place"),

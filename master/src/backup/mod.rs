@@ -5,6 +5,7 @@
 
 mod contents;
 mod file;
+mod floor;
 mod protocol;
 mod restore;
 mod take;
@@ -21,8 +22,9 @@ use crate::format;
 use crate::kv::Reply;
 use crate::metadata::{Change, Volume};
 use crate::node::Node;
-pub(crate) use contents::{Blueprint, Piece};
+pub(crate) use contents::{Blueprint, Piece, SavedGrant};
 pub(crate) use file::{Frame, Header, Reader, Writer};
+pub(crate) use floor::Past;
 pub(crate) use protocol::{Answer, Catalog, Cursor, Listing, Request};
 
 pub(crate) const ROUTE: &str = "/admin/backup";
@@ -42,13 +44,17 @@ impl Node {
         match request {
             Request::Catalog => self.catalog().await.map(Answer::Catalog),
             Request::Read(cursor) => self.read_pieces(cursor).await,
-            Request::Begin { backup, blueprint, owner } => {
-                self.begin_restore(backup, blueprint, owner).await.map(Answer::Begun)
+            Request::Begin { backup, blueprint, owner, past } => {
+                let volume = self.begin_restore(backup, blueprint, owner, past).await?;
+                Ok(Answer::Begun { volume: volume.id, replicas: volume.terms.replicas })
             }
             Request::Load { backup, volume, pieces } => {
                 self.load_pieces(backup, volume, pieces).await.map(done)
             }
             Request::AddUsers(users) => self.add_users(users).await.map(done),
+            Request::AddGrants { backup, volume, grants } => {
+                self.add_grants(backup, volume, &grants).await.map(done)
+            }
             Request::Finish(volumes) => self.commit(Change::FinishRestore(volumes)).await.map(done),
         }
     }

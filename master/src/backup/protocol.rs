@@ -2,22 +2,23 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blueprint, Piece};
+use super::{Blueprint, Past, Piece, SavedGrant};
 use crate::format::Format;
-use crate::kv::Bookmark;
-use crate::metadata::{BackupId, Profile, VolumeId};
+use crate::kv::{Bookmark, Watermark};
+use crate::metadata::{BackupId, Profile, User, VolumeId};
+use crate::timestamp::Timestamp;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
     Catalog,
     /// The pieces from here on, as many as make a batch.
     Read(Cursor),
-    /// Makes a volume that serves nothing yet, or finds the one that this backup has begun. The
-    /// blueprint's epoch is the highest in the backup.
+    /// Makes a volume that serves nothing yet, or finds the one that this backup has begun.
     Begin {
         backup: BackupId,
         blueprint: Blueprint,
         owner: Profile,
+        past: Past,
     },
     /// At most one piece for each partition.
     Load {
@@ -29,11 +30,17 @@ pub(crate) enum Request {
     AddUsers(Vec<Profile>),
     /// Lets the volumes serve, all at once.
     Finish(Vec<VolumeId>),
+    /// Those whose user the cluster does not have are passed over.
+    AddGrants {
+        backup: BackupId,
+        volume: VolumeId,
+        grants: Vec<SavedGrant>,
+    },
 }
 
 impl Format for Request {
     const NAME: &'static str = "backup request";
-    const VERSION: u8 = 1;
+    const VERSION: u8 = 2;
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -44,20 +51,25 @@ pub(crate) enum Answer {
     /// The partition no longer has the export, and must be read again from its start.
     ExportLost,
     VolumeDeleted,
-    Begun(Listing),
+    Begun {
+        volume: VolumeId,
+        replicas: u8,
+    },
     Done,
 }
 
 impl Format for Answer {
     const NAME: &'static str = "answer to a backup request";
-    const VERSION: u8 = 1;
+    const VERSION: u8 = 2;
 }
 
 /// The cluster's users and volumes, at one instant.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Catalog {
     pub(crate) cluster_name: String,
-    pub(crate) users: Vec<Profile>,
+    /// By the clock of the node that answers.
+    pub(crate) time: Timestamp,
+    pub(crate) users: Vec<User>,
     pub(crate) volumes: Vec<Listing>,
 }
 
@@ -67,6 +79,9 @@ pub(crate) struct Listing {
     pub(crate) blueprint: Blueprint,
     /// The backup that it is being restored from.
     pub(crate) awaits: Option<BackupId>,
+    /// No number that clients have seen of it is above this.
+    pub(crate) ceiling: Watermark,
+    pub(crate) grants: Vec<SavedGrant>,
 }
 
 /// A place in the reading of a volume.

@@ -1,8 +1,9 @@
 //! A node's part in restoring a backup.
 //!
-//! A volume is born in an epoch above every number in the backup, and above any that an earlier
-//! restore or a recovery can have given its name. It serves nothing until it is finished, and each
-//! step can be repeated.
+//! A volume is born with a [floor](super::floor) above every number in the backup. It serves nothing
+//! until it is finished, and each step can be repeated.
+
+use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use itertools::Itertools;
@@ -10,12 +11,15 @@ use raftstore::Bytes;
 use tokio::task::block_in_place;
 
 use super::contents::check_user;
-use super::{Blueprint, Listing, MAX_BATCH_ITEMS, Piece, persist};
-use crate::admin::{Code, Failure, NewVolume, check_room_for_user, deadline, staying_nodes};
+use super::{Blueprint, MAX_BATCH_ITEMS, Past, Piece, SavedGrant, persist};
+use crate::admin::{
+    Code, Failure, NewVolume, check_room_for_grants, check_room_for_user, deadline, staying_nodes,
+};
 use crate::format;
-use crate::kv::{Action, Reply, Write};
+use crate::kv::{Action, EpochNumber, Reply, Write};
 use crate::metadata::{BackupId, Change, Creation, Profile, Refusal, View, Volume, VolumeId};
 use crate::node::Node;
+use crate::timestamp::Timestamp;
 
 fn invalid(error: anyhow::Error) -> Failure {
     Failure::new(Code::BadParameter, error)
@@ -28,6 +32,16 @@ fn check_batch(items: usize) -> Result<(), Failure> {
     }
 }
 
+/// The volume, for as long as it is being filled from this backup.
+fn unfinished(view: &View, volume: VolumeId, backup: BackupId) -> Result<&Volume, Failure> {
+    match view.volume(volume).filter(|it| view.awaited_backup(it) == Some(backup)) {
+        Some(volume) => Ok(volume),
+        None => {
+            Code::NoVolume.refuse("the volume has been deleted, or another restore has finished it")
+        }
+    }
+}
+
 impl Node {
     /// Resolves once every partition has a leader.
     pub(super) async fn begin_restore(
@@ -35,28 +49,25 @@ impl Node {
         backup: BackupId,
         blueprint: Blueprint,
         owner: Profile,
-    ) -> Result<Listing, Failure> {
+        past: Past,
+    ) -> Result<Arc<Volume>, Failure> {
         blueprint.check().and(check_user(&owner)).map_err(invalid)?;
         let name = &blueprint.settings.name;
         if owner.id != blueprint.settings.owner {
             return Code::BadParameter.refuse(format!("{} does not own volume {name}", owner.id));
         }
         let begun = |view: &View| {
-            let listing = view.volumes.get(name).map(|volume| Listing::of(view, volume));
-            listing.filter(|listing| listing.awaits == Some(backup))
+            view.volumes.get(name).filter(|it| view.awaited_backup(it) == Some(backup)).cloned()
         };
-        let born_in =
-            |view: &View| view.volumes.get(name).map(|it| it.settings.shape.version_epoch);
+        let lower_past = format!(
+            "the restore of volume {name} was begun with a lower --past: delete the volume, and restore it again"
+        );
         let turn = self.creating.lock().await;
-        let begin = |view: &View| {
-            match begun(view) {
-            Some(_) if born_in(view) > Some(blueprint.settings.shape.version_epoch) => Ok((None, ())),
-            Some(_) => Code::Other.refuse(format!(
-                "the restore of volume {name} was begun with a lower --past: delete the volume, and restore it again"
-            )),
-            None => block_in_place(|| self.rebirth(view, backup, &blueprint, &owner))
+        let begin = |view: &View| match begun(view) {
+            Some(volume) if volume.floor() >= past.highest => Ok((None, ())),
+            Some(_) => Code::Other.refuse(&lower_past),
+            None => block_in_place(|| self.rebirth(view, backup, &blueprint, &owner, past))
                 .map(|change| (Some(change), ())),
-        }
         };
         self.metadata.decide(deadline(), begin).await?;
         drop(turn);
@@ -71,25 +82,22 @@ impl Node {
         backup: BackupId,
         blueprint: &Blueprint,
         owner: &Profile,
+        past: Past,
     ) -> Result<Change, Failure> {
         let Blueprint { mut settings, description, capacity_gib, replicas, partitions } =
             blueprint.clone();
-        let earlier = view.restorations.get(&settings.name).map(|last| last.epoch);
-        let known = settings.shape.version_epoch.max(earlier.unwrap_or_default());
-        let epoch = known.after(view.most_recoveries()).and_then(|used| used.after(1));
-        // A creation adds the metadata group's own recoveries.
-        let Some(epoch) = epoch.filter(|it| it.after(view.revision().recoveries()).is_some())
-        else {
-            return Code::Other.refuse(format!(
-                "volume {} has used all its epochs, and has no numbers left to jump to",
-                settings.name
-            ));
-        };
-        settings.shape.version_epoch = epoch;
+        let mut floor = past.floor(Timestamp::now());
+        if let Some(cluster) = &view.cluster
+            && !view.numberings.contains_key(&settings.name)
+        {
+            // Release 0.1 kept no record of a volume that it deleted, perhaps after a recovery.
+            floor = floor.max(past.highest.plus_epochs(cluster.recoveries()));
+        }
+        settings.shape.version_epoch = EpochNumber::default();
         let replicas = Some(staying_nodes(view).clamp(1, replicas.into()) as u8);
         let new = NewVolume { settings, description, capacity_gib, partitions, replicas };
         let creation = Creation { owner: owner.clone(), ..self.creation(view, &new)? };
-        Ok(Change::BeginRestore(creation, backup))
+        Ok(Change::BeginRestore { creation, backup, floor })
     }
 
     pub(super) async fn load_pieces(
@@ -100,16 +108,12 @@ impl Node {
     ) -> Result<(), Failure> {
         check_batch(pieces.len())?;
         let view = self.metadata.current_view(deadline()).await?;
-        let volume = view.volume(volume).filter(|it| view.awaited_backup(it) == Some(backup));
-        let Some(volume) = volume else {
-            return Code::NoVolume
-                .refuse("the volume has been deleted, or another restore has finished it");
-        };
+        let volume = unfinished(&view, volume, backup)?;
         let shape = &volume.settings.shape;
         for piece in &pieces {
             piece.check(&shape.layout, volume.partitions()).map_err(invalid)?;
-            if piece.parcel.epoch() >= Some(shape.version_epoch) {
-                return Code::BadParameter.refuse("a number is not below the volume's epoch");
+            if piece.parcel.highest_number() > volume.floor() {
+                return Code::BadParameter.refuse("a number is above the volume's floor");
             }
         }
         if !pieces.iter().map(|piece| piece.slot).all_unique() {
@@ -130,6 +134,28 @@ impl Node {
                 volume.partition(slot)
             )),
         }
+    }
+
+    pub(super) async fn add_grants(
+        &self,
+        backup: BackupId,
+        volume: VolumeId,
+        grants: &[SavedGrant],
+    ) -> Result<(), Failure> {
+        check_batch(grants.len())?;
+        let add = |view: &View| {
+            let found = unfinished(view, volume, backup)?;
+            let is_due = |grant: &&SavedGrant| {
+                view.users.get(&grant.user).is_some_and(|user| grant.is_for(user))
+                    && view.permission(&grant.user, found).is_none()
+            };
+            let due = grants.iter().filter(is_due);
+            let grants =
+                due.map(|grant| (grant.user.clone(), Some(grant.permission))).collect_vec();
+            check_room_for_grants(view, grants.len())?;
+            Ok((Some(Change::SetGrants { volume, grants }), ()))
+        };
+        self.metadata.decide(deadline(), add).await
     }
 
     pub(super) async fn add_users(&self, users: Vec<Profile>) -> Result<(), Failure> {

@@ -1,37 +1,55 @@
 //! A node's part in taking a backup. It reads from each partition's leader, wherever that is.
 
+use std::collections::HashMap;
+
+use itertools::Itertools;
 use raftstore::Bytes;
 use tokio::time::{Duration, Instant};
 
 use super::{
-    Answer, BATCH_BYTES, Blueprint, Catalog, Cursor, Listing, MAX_BATCH_ITEMS, Piece, persist,
+    Answer, BATCH_BYTES, Blueprint, Catalog, Cursor, Listing, MAX_BATCH_ITEMS, Piece, SavedGrant,
+    persist,
 };
 use crate::admin::{Code, Failure, deadline};
 use crate::format;
 use crate::kv::{Query, Reply};
-use crate::metadata::{View, Volume};
+use crate::metadata::{Refusal, User, View, VolumeName};
 use crate::node::Node;
+use crate::timestamp::Timestamp;
 
 /// An answer that is not yet a full batch is sent after this long, so that progress shows.
 const GATHERING_TIME: Duration = Duration::from_millis(500);
 
-impl Listing {
-    pub(super) fn of(view: &View, volume: &Volume) -> Self {
-        Self {
-            id: volume.id,
-            blueprint: Blueprint::of(volume, view.most_recoveries()),
-            awaits: view.awaited_backup(volume),
-        }
-    }
+/// The grants on each volume.
+fn saved_grants(view: &View) -> HashMap<&VolumeName, Vec<SavedGrant>> {
+    let saved = view.grants().map(|grant| {
+        let User { profile, created } = &view.users[&grant.user];
+        let (user, access_key) = (profile.id.clone(), profile.access_key.clone());
+        (
+            &grant.volume,
+            SavedGrant { user, access_key, user_created: *created, permission: grant.permission },
+        )
+    });
+    saved.into_group_map()
 }
 
 impl Node {
     pub(super) async fn catalog(&self) -> Result<Catalog, Failure> {
         let view = self.metadata.current_view(deadline()).await?;
+        let cluster = view.cluster.as_ref().ok_or(Refusal::NotFounded)?;
+        let mut grants = saved_grants(&view);
+        let volumes = view.volumes.values().map(|volume| Listing {
+            id: volume.id,
+            blueprint: Blueprint::of(volume),
+            awaits: view.awaited_backup(volume),
+            ceiling: view.highest_number(volume, cluster),
+            grants: grants.remove(&volume.settings.name).unwrap_or_default(),
+        });
         Ok(Catalog {
             cluster_name: self.seat.cluster_name.clone(),
-            users: view.users.values().map(|user| user.profile.clone()).collect(),
-            volumes: view.volumes.values().map(|volume| Listing::of(&view, volume)).collect(),
+            time: Timestamp::now(),
+            users: view.users.values().cloned().collect(),
+            volumes: volumes.collect(),
         })
     }
 

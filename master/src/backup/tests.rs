@@ -7,14 +7,17 @@ use uuid::Uuid;
 use super::file::MAGIC;
 use super::*;
 use crate::format::assert_pinned;
-use crate::kv::{Bookmark, Content, Layout, Parcel, ParcelNumber, Record, Shape, Version};
-use crate::metadata::{BackupId, Profile, VolumeId, VolumeSettings};
+use crate::kv::{
+    Bookmark, Content, Layout, Parcel, ParcelNumber, Record, Shape, Version, Watermark,
+};
+use crate::metadata::{BackupId, Permission, Profile, User, VolumeId, VolumeSettings};
 use crate::timestamp::Timestamp;
 
 const ID: BackupId = BackupId(Uuid::from_bytes(*b"0123456789abcdef"));
 const UUID: &[u8] = b"\x100123456789abcdef";
 const PROFILE: &[u8] = b"\x01o\x01\x10AAAAAAAAAAAAAAAA\x20SSSSSSSSSSSSSSSSSSSSSSSSSSSSSSSS\x00";
 const BLUEPRINT: &[u8] = b"\x03vol\x01o\x01\x01\x01m\x00\x00\x01d\x0a\x03\x02";
+const GRANT: &[u8] = b"\x01g\x10GGGGGGGGGGGGGGGG\x07\x01";
 const PIECE: &[u8] =
     b"\x00\x00\x01\x09\x03\x01a\x00\x07\x02vv\x01b\x01\x02me\x08\xac\x02\x01c\x02\x05";
 
@@ -30,6 +33,15 @@ fn blueprint() -> Blueprint {
     let shape = Shape { layout: Layout::Range(vec!["m".into()]), ..Shape::default() };
     let settings = VolumeSettings { name: "vol".parse().unwrap(), owner: profile().id, shape };
     Blueprint { settings, description: "d".into(), capacity_gib: 10, replicas: 3, partitions: 2 }
+}
+
+fn grant() -> SavedGrant {
+    SavedGrant {
+        user: "g".parse().unwrap(),
+        access_key: "G".repeat(16).parse().unwrap(),
+        user_created: Timestamp(7),
+        permission: Permission::Write,
+    }
 }
 
 fn piece(slot: u32, records: impl IntoIterator<Item = (&'static str, Content)>) -> Piece {
@@ -50,6 +62,7 @@ fn frames() -> Vec<Frame> {
         Frame::Header(Header { id: ID, cluster_name: "c".into(), begun: Timestamp(7) }),
         Frame::User(profile()),
         Frame::Volume(blueprint()),
+        Frame::Ceiling(Watermark(6)),
         Frame::Piece(full_piece()),
         Frame::Piece(piece(1, [])),
         Frame::End,
@@ -77,24 +90,37 @@ fn refusal(bytes: &[u8]) -> String {
     format!("{:#}", read(bytes).unwrap_err())
 }
 
-#[test]
-fn the_file_is_pinned() {
-    let bodies: [&[&[u8]]; 6] = [
-        &[b"\x01\x00", UUID, b"\x01c\x07"],
-        &[b"\x01\x01", PROFILE],
-        &[b"\x01\x02", BLUEPRINT],
-        &[b"\x01\x03", PIECE],
-        &[b"\x01\x03\x01\x00\x01\x09\x00"],
-        &[b"\x01\x04"],
-    ];
-    let (mut golden, mut checksum) = (b"raftstore backup\x01".to_vec(), 0);
-    for body in bodies.map(<[_]>::concat) {
+/// A file of this version, with `added` between the volume and its pieces.
+fn golden_file(version: u8, added: &[&[&[u8]]]) -> Vec<u8> {
+    let before: [&[&[u8]]; 3] =
+        [&[b"\x01\x00", UUID, b"\x01c\x07"], &[b"\x01\x01", PROFILE], &[b"\x01\x02", BLUEPRINT]];
+    let after: [&[&[u8]]; 3] =
+        [&[b"\x01\x03", PIECE], &[b"\x01\x03\x01\x00\x01\x09\x00"], &[b"\x01\x04"]];
+    let (mut golden, mut checksum) = ([&b"raftstore backup"[..], &[version]].concat(), 0);
+    for body in before.iter().chain(added).chain(&after).map(|parts| parts.concat()) {
         checksum = xxhash_rust::xxh3::xxh3_64_with_seed(&body, checksum);
         golden
             .extend([&(body.len() as u32).to_le_bytes(), &*body, &checksum.to_le_bytes()].concat());
     }
-    assert_eq!(file_of(&frames()), golden);
-    assert_eq!(read(&golden).unwrap(), frames());
+    golden
+}
+
+#[test]
+fn the_file_is_pinned() {
+    let golden = golden_file(2, &[&[b"\x01\x05\x06"], &[b"\x01\x06", GRANT]]);
+    let mut frames = frames();
+    frames.insert(4, Frame::Grant(grant()));
+    assert_eq!(file_of(&frames), golden);
+    assert_eq!(read(&golden).unwrap(), frames);
+}
+
+#[test]
+fn a_file_of_version_1_is_read_and_has_no_ceilings_or_grants() {
+    let mut frames = frames();
+    frames.retain(|frame| !matches!(frame, Frame::Ceiling(_)));
+    assert_eq!(read(&golden_file(1, &[])).unwrap(), frames);
+    assert!(refusal(&golden_file(1, &[&[b"\x01\x06", GRANT]])).ends_with("out of place"));
+    assert!(refusal(&golden_file(2, &[])).ends_with("has no ceiling"));
 }
 
 #[test]
@@ -103,36 +129,48 @@ fn the_protocol_is_pinned() {
     let (backup, volume) = (ID, VolumeId(4));
     let bookmark = Some(Bookmark { export: ID.0, parcel: ParcelNumber(2) });
     let cursor = Cursor { volume, slot: 1, bookmark };
-    let requests: [(Request, &[&[u8]]); 6] = [
+    let past = Past { highest: Watermark(6), time: Timestamp(7) };
+    let requests: [(Request, &[&[u8]]); 7] = [
         (Request::Catalog, &[]),
         (Request::Read(cursor), &[CURSOR]),
         (
-            Request::Begin { backup, blueprint: blueprint(), owner: profile() },
-            &[UUID, BLUEPRINT, PROFILE],
+            Request::Begin { backup, blueprint: blueprint(), owner: profile(), past },
+            &[UUID, BLUEPRINT, PROFILE, b"\x06\x07"],
         ),
         (Request::Load { backup, volume, pieces: vec![full_piece()] }, &[UUID, b"\x04\x01", PIECE]),
         (Request::AddUsers(vec![profile()]), &[b"\x01", PROFILE]),
         (Request::Finish(vec![volume]), &[b"\x01\x04"]),
+        (Request::AddGrants { backup, volume, grants: vec![grant()] }, &[UUID, b"\x04\x01", GRANT]),
     ];
     for ((request, fields), variant) in requests.into_iter().zip(0..) {
-        assert_pinned(request, &[&[1, variant], &fields.concat()[..]].concat());
+        assert_pinned(request, &[&[2, variant], &fields.concat()[..]].concat());
     }
-    let listing = Listing { id: volume, blueprint: blueprint(), awaits: None };
+    let listing = Listing {
+        id: volume,
+        blueprint: blueprint(),
+        awaits: None,
+        ceiling: Watermark(6),
+        grants: vec![grant()],
+    };
     let catalog = Catalog {
         cluster_name: "c".into(),
-        users: vec![profile()],
-        volumes: vec![listing.clone()],
+        time: Timestamp(8),
+        users: vec![User { profile: profile(), created: Timestamp(7) }],
+        volumes: vec![listing],
     };
     let answers: [(Answer, &[&[u8]]); 6] = [
-        (Answer::Catalog(catalog), &[b"\x01c\x01", PROFILE, b"\x01\x04", BLUEPRINT, b"\x00"]),
+        (
+            Answer::Catalog(catalog),
+            &[b"\x01c\x08\x01", PROFILE, b"\x07\x01\x04", BLUEPRINT, b"\x00\x06\x01", GRANT],
+        ),
         (Answer::Pieces(vec![full_piece()], cursor), &[b"\x01", PIECE, CURSOR]),
         (Answer::ExportLost, &[]),
         (Answer::VolumeDeleted, &[]),
-        (Answer::Begun(listing), &[b"\x04", BLUEPRINT, b"\x00"]),
+        (Answer::Begun { volume, replicas: 3 }, &[b"\x04\x03"]),
         (Answer::Done, &[]),
     ];
     for ((answer, fields), variant) in answers.into_iter().zip(0..) {
-        assert_pinned(answer, &[&[1, variant], &fields.concat()[..]].concat());
+        assert_pinned(answer, &[&[2, variant], &fields.concat()[..]].concat());
     }
 }
 
@@ -147,8 +185,8 @@ fn any_flipped_bit_cut_or_addition_is_refused() {
     assert!(refusal(&[&whole[..], &[0]].concat()).ends_with("bytes follow the end"));
     assert_eq!(refusal(b"{}"), "it is not a backup");
     assert_eq!(
-        refusal(b"raftstore backup\x02"),
-        "the backup has format version 2, and this release reads version 1"
+        refusal(b"raftstore backup\x03"),
+        "the backup has format version 3, and this release reads versions 1 to 2"
     );
 }
 
@@ -167,7 +205,7 @@ fn intact_frames_that_make_no_whole_backup_are_refused() {
         (("a", key(1 << 53, 0)), "2^53"),
     ] {
         let mut frames = frames();
-        frames[3] = Frame::Piece(piece(0, [record]));
+        frames[4] = Frame::Piece(piece(0, [record]));
         assert!(refusal(&file_of(&frames)).contains(cause), "{cause}");
     }
 }

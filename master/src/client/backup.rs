@@ -1,8 +1,9 @@
 //! `master backup`.
 
 use std::fs::{File, OpenOptions};
+use std::io::{self, IsTerminal, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use atomicwrites::{AtomicFile, OverwriteBehavior};
@@ -10,23 +11,22 @@ use clap::Args;
 use indicatif::ProgressBar;
 use itertools::Itertools;
 use serde::Serialize;
+use serde_json::json;
 use uuid::Uuid;
 
-use super::admin::Data;
 use super::courier::{Courier, unexpected};
-use super::output::{Output, plain, size};
-use super::{Common, progress};
+use super::output::{Output, json_line, plain, print_line, size};
+use super::{Common, progress, spool};
 use crate::backup::{Answer, Catalog, Cursor, Frame, Header, Listing, Piece, Request, Writer};
 use crate::kv::Content;
 use crate::metadata::{BackupId, VolumeName};
-use crate::timestamp::Timestamp;
 
 /// How often the reading of one partition may be started.
 const MAX_STARTS: u32 = 10;
 
 #[derive(Debug, Args)]
 pub(crate) struct Options {
-    /// The file to write. It holds the users' secret keys, and replaces an old one only once it is whole
+    /// The file to write, or - for standard output. It holds the users' secret keys, and replaces an old one only once it is whole
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     /// Only these volumes, and their owners [default: all volumes and all users]
@@ -69,35 +69,71 @@ pub(super) struct Report {
 }
 
 impl Report {
-    pub(super) fn show(self, output: Output, headline: &str) -> Result<()> {
-        output.show(&Data { json: serde_json::to_value(&self)?, view: self }, |report| {
-            let Tally { users, volumes, keys, locks, sequences } = report.tally;
-            let totals = format!(
-                "{headline} ({}): {users} users, {volumes} volumes, {keys} keys, {locks} locks, {sequences} sequences",
-                size(report.bytes)
-            );
-            [&totals].into_iter().chain(&report.notes).map(|line| plain(line)).join("\n")
-        })
+    pub(super) fn show(&self, output: Output, headline: &str) -> Result<()> {
+        print_line(&self.text(output, headline))
+    }
+
+    fn text(&self, output: Output, headline: &str) -> String {
+        if output == Output::Json {
+            return json_line(&json!(self));
+        }
+        let Tally { users, volumes, keys, locks, sequences } = self.tally;
+        let totals = format!(
+            "{headline} ({}): {users} users, {volumes} volumes, {keys} keys, {locks} locks, {sequences} sequences",
+            size(self.bytes)
+        );
+        [&totals].into_iter().chain(&self.notes).map(|line| plain(line)).join("\n")
     }
 }
 
 pub(super) fn run(Options { out, volume, common }: Options) -> Result<()> {
-    let cannot_write = || format!("cannot write {}", out.display());
-    ensure!(!out.exists() || out.is_file(), "{}: it is not a regular file", cannot_write());
+    let is_piped = spool::is_standard_stream(&out);
+    if is_piped {
+        ensure!(
+            !io::stdout().is_terminal(),
+            "a backup is not written to a terminal: redirect standard output"
+        );
+    } else {
+        ensure!(!out.exists() || out.is_file(), "{}: it is not a regular file", cannot_write(&out));
+    }
     let (connection, output) = common.open()?;
     let (courier, mut catalog) = Courier::connect(connection)?;
     if !volume.is_empty() {
         narrow(&mut catalog, &volume)?;
     }
+    let fill = |file: &File| write(&courier, catalog, file).context("no backup was written");
+    if is_piped {
+        let report = to_standard_output(fill)?;
+        // The backup is whole by now, so a report that nobody can read is no failure.
+        _ = writeln!(io::stderr(), "{}", report.text(output, "wrote standard output"));
+        return Ok(());
+    }
+    to_file(&out, fill)?.show(output, &format!("wrote {}", out.display()))
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+fn to_file(path: &Path, fill: impl FnOnce(&File) -> Result<Report>) -> Result<Report> {
     let mut options = OpenOptions::new();
     options.write(true).create_new(true).mode(0o600);
-    let file = AtomicFile::new(&out, OverwriteBehavior::AllowOverwrite);
-    let report = match file.write_with_options(|file| write(&courier, catalog, file), options) {
-        Ok(report) => report,
-        Err(atomicwrites::Error::Internal(error)) => return Err(error).with_context(cannot_write),
-        Err(atomicwrites::Error::User(error)) => return Err(error.context("no backup was written")),
-    };
-    report.show(output, &format!("wrote {}", out.display()))
+    let file = AtomicFile::new(path, OverwriteBehavior::AllowOverwrite);
+    file.write_with_options(|file| fill(file), options).map_err(|error| match error {
+        atomicwrites::Error::Internal(error) => {
+            anyhow::Error::new(error).context(cannot_write(path))
+        }
+        atomicwrites::Error::User(error) => error,
+    })
+}
+
+/// Nothing is written until the backup is whole.
+fn to_standard_output(fill: impl FnOnce(&File) -> Result<Report>) -> Result<Report> {
+    let (mut file, mut out) = (spool::empty()?, io::stdout().lock());
+    let report = fill(&file)?;
+    let copied =
+        file.rewind().and_then(|()| io::copy(&mut file, &mut out)).and_then(|_| out.flush());
+    copied.map(|()| report).context("cannot write the backup to standard output")
 }
 
 fn narrow(catalog: &mut Catalog, names: &[VolumeName]) -> Result<()> {
@@ -108,20 +144,22 @@ fn narrow(catalog: &mut Catalog, names: &[VolumeName]) -> Result<()> {
         let found = found.with_context(|| format!("there is no volume {name}"))?;
         ensure!(found.awaits.is_none(), "volume {name} is being restored");
     }
-    users.retain(|user| volumes.iter().any(|volume| volume.blueprint.settings.owner == user.id));
+    users.retain(|user| {
+        volumes.iter().any(|volume| volume.blueprint.settings.owner == user.profile.id)
+    });
     Ok(())
 }
 
 fn write(courier: &Courier, catalog: Catalog, file: &File) -> Result<Report> {
-    let Catalog { cluster_name, users, volumes } = catalog;
+    let Catalog { cluster_name, time, users, volumes } = catalog;
     let partitions = volumes.iter().map(|volume| u64::from(volume.blueprint.partitions)).sum();
     let bar = progress::partitions("backing up".to_owned(), partitions);
     let tally = Tally { users: users.len(), ..Tally::default() };
     let mut copier = Copier { courier, writer: Writer::new(file)?, tally, bar };
 
-    let header = Header { id: BackupId(Uuid::new_v4()), cluster_name, begun: Timestamp::now() };
+    let header = Header { id: BackupId(Uuid::new_v4()), cluster_name, begun: time };
     copier.writer.write(&Frame::Header(header))?;
-    users.into_iter().try_for_each(|user| copier.writer.write(&Frame::User(user)))?;
+    users.into_iter().try_for_each(|user| copier.writer.write(&Frame::User(user.profile)))?;
     let mut notes = Vec::new();
     for volume in &volumes {
         let name = &volume.blueprint.settings.name;
@@ -144,9 +182,11 @@ struct Copier<'a> {
 
 impl Copier<'_> {
     /// Says whether the volume was still there. If not, nothing of it is left in the file.
-    fn copy(&mut self, Listing { id, blueprint, .. }: &Listing) -> Result<bool> {
+    fn copy(&mut self, Listing { id, blueprint, ceiling, grants, .. }: &Listing) -> Result<bool> {
         let (name, before_volume) = (&blueprint.settings.name, (self.writer.mark(), self.tally));
         self.writer.write(&Frame::Volume(blueprint.clone()))?;
+        self.writer.write(&Frame::Ceiling(*ceiling))?;
+        grants.iter().try_for_each(|grant| self.writer.write(&Frame::Grant(grant.clone())))?;
         self.tally.volumes += 1;
         let (mut before_partition, mut starts) = ((self.writer.mark(), self.tally), 1);
         let mut cursor = Cursor { volume: *id, slot: 0, bookmark: None };

@@ -167,9 +167,9 @@ pub(super) fn reason(reply: &Reply) -> String {
 
 fn bearer(file: &Path) -> Result<HeaderValue> {
     let text = text_file::read(file)?;
-    let token = text.lines().next().unwrap_or_default().trim();
-    ensure!(!token.is_empty(), "its first line is empty");
-    format!("Bearer {token}").parse().context("its first line has a control character")
+    let token = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+    let token = token.context("its first line is empty or a comment, and so is every other")?;
+    format!("Bearer {token}").parse().context("its token has a control character")
 }
 
 impl Miss {

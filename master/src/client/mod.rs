@@ -14,6 +14,7 @@ pub(crate) mod output;
 mod partitions;
 mod progress;
 mod restore;
+mod spool;
 mod stopping;
 mod users;
 mod volumes;
@@ -41,7 +42,7 @@ pub(crate) enum Command {
     Volume(Group<volumes::Action>),
     /// Inspect a partition, or move its leader or a replica
     Partition(Group<partitions::Action>),
-    /// Create, list or delete users
+    /// Create, list or delete users, and set what they may use
     User(Group<users::Action>),
     /// Put, get, delete or scan the keys of a volume
     Kv(Group<kv::Action>),
@@ -81,7 +82,7 @@ struct Common {
     #[arg(long, global = true, help_heading = "Common options", env = "MASTER_ADDR")]
     #[arg(value_name = "HOST:PORT,...", value_delimiter = ',', default_value = "127.0.0.1:17010")]
     addr: Vec<Target>,
-    /// A file whose first line is sent as the bearer token
+    /// A file with the bearer token, on its first line that is neither empty nor a # comment
     #[arg(long, global = true, help_heading = "Common options", env = "MASTER_TOKEN_FILE")]
     #[arg(value_name = "FILE")]
     token_file: Option<PathBuf>,

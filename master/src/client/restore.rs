@@ -1,34 +1,37 @@
 //! `master restore`. It reads the file twice: to check all of it, and then to load it.
 
+mod plan;
+
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufReader, Seek};
+use std::io::{self, BufReader, IsTerminal, Seek};
 use std::mem;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use itertools::Itertools;
 
-use super::backup::Report;
 use super::courier::{Courier, Refused, unexpected};
-use super::{Common, OutcomeUnknown, progress};
+use super::{Common, OutcomeUnknown, progress, spool};
 use crate::backup::{
-    Answer, BATCH_BYTES, Blueprint, Catalog, Frame, Header, MAX_BATCH_ITEMS, Piece, Reader, Request,
+    Answer, BATCH_BYTES, Blueprint, Frame, Header, MAX_BATCH_ITEMS, Piece, Reader, Request,
 };
-use crate::kv::{ParcelNumber, VersionEpoch};
-use crate::metadata::{BackupId, Profile, VolumeId, VolumeName};
+use crate::kv::{ParcelNumber, Watermark};
+use crate::metadata::{BackupId, VolumeId, VolumeName};
+use plan::Plan;
 
 #[derive(Debug, Args)]
 pub(crate) struct Options {
-    /// A file that `master backup` wrote
+    /// A file that `master backup` wrote, or - for standard input
     #[arg(long, value_name = "FILE")]
     from: PathBuf,
     /// Only these volumes, and their owners [default: all volumes and all users]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     volume: Vec<VolumeName>,
     /// Jump past this version, token or id too: one that another cluster gave out after the backup
-    #[arg(long, value_name = "NUMBER", value_parser = parse_epoch)]
-    past: Option<VersionEpoch>,
+    #[arg(long, value_name = "NUMBER", value_parser = parse_number)]
+    past: Option<Watermark>,
     /// Only check the file, and say what it holds. It needs no cluster
     #[arg(long)]
     check: bool,
@@ -36,23 +39,19 @@ pub(crate) struct Options {
     common: Common,
 }
 
-fn parse_epoch(text: &str) -> Result<VersionEpoch> {
-    VersionEpoch::of(text.parse()?).context("no version, token or id is 2^53 or more")
-}
-
-/// What is to be restored from a file that has been checked.
-struct Plan {
-    header: Header,
-    users: Vec<Profile>,
-    /// Each has the highest epoch that it is known to have used.
-    volumes: Vec<Blueprint>,
-    report: Report,
+fn parse_number(text: &str) -> Result<Watermark> {
+    let number = Watermark(text.parse()?);
+    ensure!(number < Watermark::LIMIT, "no version, token or id is 2^53 or more");
+    Ok(number)
 }
 
 pub(super) fn run(Options { from, volume, past, check, common }: Options) -> Result<()> {
-    let cannot_use = || format!("cannot use {}", from.display());
-    let file = File::open(&from).with_context(cannot_use)?;
-    let mut plan = Plan::of(&file, &volume, past.unwrap_or_default()).with_context(cannot_use)?;
+    let cannot_use = || match spool::is_standard_stream(&from) {
+        true => "cannot use standard input".to_owned(),
+        false => format!("cannot use {}", from.display()),
+    };
+    let file = open(&from).with_context(cannot_use)?;
+    let mut plan = Plan::of(&file, &volume, past).with_context(cannot_use)?;
     let (cluster, time) = (&plan.header.cluster_name, plan.header.begun.rfc3339());
     let origin = format!("the backup of {cluster} from {time}");
     let (connection, output) = common.open()?;
@@ -68,84 +67,28 @@ pub(super) fn run(Options { from, volume, past, check, common }: Options) -> Res
             Err(error)
         }
         Err(error) => bail!(OutcomeUnknown(format!(
-            "{error:#}. Volumes that are not finished serve nothing: run the same command again to finish them, or delete them"
+            "{error:#}. Volumes that are not finished serve nothing: run the same command again to finish them, or delete them{}",
+            plan.report.notes.iter().map(|note| format!("; {note}")).join("")
         ))),
     }
 }
 
+/// A file with the backup in it. What can be read only once is copied first.
+fn open(path: &Path) -> Result<File> {
+    if spool::is_standard_stream(path) {
+        ensure!(!io::stdin().is_terminal(), "it is a terminal");
+        return spool::filled_from(io::stdin().lock());
+    }
+    let mut file = File::open(path)?;
+    if file.rewind().is_ok() { Ok(file) } else { spool::filled_from(file) }
+}
+
 fn read(mut file: &File) -> Result<(Reader<BufReader<&File>>, Header)> {
-    file.rewind().context("it has to be read twice")?;
+    file.rewind()?;
     Reader::new(BufReader::new(file))
 }
 
 impl Plan {
-    fn of(file: &File, names: &[VolumeName], past: VersionEpoch) -> Result<Self> {
-        let bar = progress::bytes("checking the file".to_owned(), file.metadata()?.len());
-        let (mut reader, header) = read(file)?;
-        let (mut users, mut volumes) = (Vec::new(), Vec::<Blueprint>::new());
-        let (mut report, mut is_wanted) = (Report::default(), false);
-        while let Some(frame) = reader.next_frame()? {
-            match frame {
-                Frame::User(user) => users.push(user),
-                Frame::Volume(volume) => {
-                    is_wanted = names.is_empty() || names.contains(&volume.settings.name);
-                    volumes.extend(is_wanted.then_some(volume));
-                }
-                Frame::Piece(piece) if is_wanted && let Some(volume) = volumes.last_mut() => {
-                    let epoch = &mut volume.settings.shape.version_epoch;
-                    *epoch = piece.parcel.epoch().unwrap_or_default().max(past).max(*epoch);
-                    report.tally.count(&piece);
-                }
-                _ => {}
-            }
-            bar.set_position(reader.offset());
-        }
-        for name in names {
-            ensure!(volumes.iter().any(|it| it.settings.name == *name), "it has no volume {name}");
-        }
-        if !names.is_empty() {
-            users.retain(|user| volumes.iter().any(|volume| volume.settings.owner == user.id));
-        }
-        (report.tally.users, report.tally.volumes) = (users.len(), volumes.len());
-        report.bytes = reader.offset();
-        Ok(Self { header, users, volumes, report })
-    }
-
-    /// Refuses, before anything has changed, what the cluster would refuse halfway.
-    fn compare(&mut self, cluster: &Catalog) -> Result<()> {
-        let awaited: HashMap<_, _> =
-            cluster.volumes.iter().map(|it| (&it.blueprint.settings.name, it.awaits)).collect();
-        for name in self.volumes.iter().map(|volume| &volume.settings.name) {
-            match awaited.get(name) {
-                Some(None) => {
-                    bail!("volume {name} exists: delete it, or name others with --volume")
-                }
-                Some(&Some(backup)) if backup != self.header.id => {
-                    bail!("volume {name} exists, half restored from another backup: delete it")
-                }
-                _ => {}
-            }
-        }
-        let by_id: HashMap<_, _> = cluster.users.iter().map(|it| (&it.id, it)).collect();
-        let by_key: HashMap<_, _> = cluster.users.iter().map(|it| (&it.access_key, it)).collect();
-        for Profile { id, access_key, secret_key, .. } in &self.users {
-            match (by_id.get(id), by_key.get(access_key)) {
-                (Some(own), _)
-                    if (&own.access_key, &own.secret_key) != (access_key, secret_key) =>
-                {
-                    let note =
-                        format!("user {id} exists, and keeps keys that are not the backup's");
-                    self.report.notes.push(note);
-                }
-                (None, Some(other)) => {
-                    bail!("user {} has the access key that user {id} has in the backup", other.id)
-                }
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
     /// `begun` gets each volume as it is made.
     fn carry_out(
         &mut self,
@@ -155,15 +98,18 @@ impl Plan {
     ) -> Result<()> {
         let (backup, bar) = (self.header.id, progress::bytes(String::new(), self.report.bytes));
         let users: HashMap<_, _> = self.users.iter().map(|user| (&user.id, user)).collect();
-        for blueprint in &self.volumes {
-            let name = &blueprint.settings.name;
+        for planned in &self.volumes {
+            let (name, blueprint) = (planned.name(), &planned.blueprint);
             bar.set_message(format!("creating {name}"));
             // The reader has checked that there is one.
             let owner = users[&blueprint.settings.owner].clone();
-            let request = Request::Begin { backup, blueprint: blueprint.clone(), owner };
-            let Answer::Begun(made) = courier.send(&request)? else { return Err(unexpected()) };
-            begun.insert(name.clone(), made.id);
-            let (has, had) = (made.blueprint.replicas, blueprint.replicas);
+            let past = planned.past(&self.header);
+            let request = Request::Begin { backup, blueprint: blueprint.clone(), owner, past };
+            let Answer::Begun { volume, replicas } = courier.send(&request)? else {
+                return Err(unexpected());
+            };
+            begun.insert(name.clone(), volume);
+            let (has, had) = (replicas, blueprint.replicas);
             if has < had {
                 self.report.notes.push(format!(
                     "volume {name} has {has} replicas and had {had}: add nodes, and run `master volume update {name} --replicas {had}`"
@@ -172,6 +118,12 @@ impl Plan {
         }
         for users in self.users.chunks(MAX_BATCH_ITEMS) {
             courier.carry_out(&Request::AddUsers(users.to_vec()))?;
+        }
+        for planned in &self.volumes {
+            for grants in planned.grants.chunks(MAX_BATCH_ITEMS) {
+                let (volume, grants) = (begun[planned.name()], grants.to_vec());
+                courier.carry_out(&Request::AddGrants { backup, volume, grants })?;
+            }
         }
 
         let (mut reader, header) = read(file)?;

@@ -75,6 +75,9 @@ pub(crate) struct Creation {
 pub(crate) struct Update {
     /// The volume's name
     name: String,
+    /// The user that is to own it. The user must exist, and the old owner loses its access
+    #[arg(long, value_name = "USER", group = "change", value_parser = NonEmptyStringValueParser::new())]
+    owner: Option<String>,
     /// How much it may hold
     #[arg(long, value_name = "GIB", group = "change")]
     capacity: Option<u64>,
@@ -155,8 +158,9 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
             return output.show(&partitions, Partitions::describe);
         }
         Action::Create(creation) => ("creating", creation.call()),
-        Action::Update(Update { name, capacity, replicas, description, unpin }) => {
+        Action::Update(Update { name, owner, capacity, replicas, description, unpin }) => {
             let call = as_owner(connection, "/vol/update", &name)?
+                .with_some("owner", owner)
                 .with_some("capacity", capacity)
                 .with_some("replicaNum", replicas)
                 .with_some("description", description)

@@ -7,9 +7,10 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, Method};
 use axum::routing::post;
 
+use super::contract::Contract;
 use super::{ApiError, Kind, body};
 use crate::admin::Code;
 use crate::backup::{MAX_REQUEST_BYTES, ROUTE};
@@ -21,6 +22,10 @@ const UPLOAD_TIME: Duration = Duration::from_secs(600);
 
 pub(super) fn routes() -> Router<Arc<Node>> {
     Router::new().route(ROUTE, post(exchange))
+}
+
+pub(super) fn contract() -> (Method, &'static str, Contract) {
+    (Method::POST, ROUTE, Contract::with_body())
 }
 
 async fn exchange(

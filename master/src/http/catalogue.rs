@@ -1,5 +1,6 @@
 //! The API's description, which the handlers generate, and what is looked up in it.
 
+use std::mem;
 use std::sync::LazyLock;
 
 use axum::http::Method;
@@ -10,7 +11,13 @@ use utoipa::openapi::{Info, OpenApi};
 /// The tag of the routes that `--public-reads` opens.
 const VIEWS: &str = "views";
 
-static DESCRIPTION: LazyLock<OpenApi> = LazyLock::new(|| super::described().into_openapi());
+static DESCRIPTION: LazyLock<OpenApi> = LazyLock::new(|| {
+    let mut description = super::described().into_openapi();
+    // OpenAPI has no mark for a parameter that may hold slashes.
+    let paths = &mut description.paths.paths;
+    *paths = mem::take(paths).into_iter().map(|(path, it)| (path.replace("{*", "{"), it)).collect();
+    description
+});
 
 pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
     let mut routes: Vec<Route> = Vec::new();
@@ -59,7 +66,7 @@ impl Route {
     }
 }
 
-fn operations(item: &PathItem) -> impl Iterator<Item = (Method, &Operation)> {
+pub(super) fn operations(item: &PathItem) -> impl Iterator<Item = (Method, &Operation)> {
     let by_method = [
         (Method::GET, &item.get),
         (Method::POST, &item.post),

@@ -24,6 +24,7 @@ pub(super) enum Kind {
     LockHeld,
     PreconditionFailed,
     TooLarge,
+    BadEncoding,
     KeyReused,
     RateLimited,
     NoLeader,
@@ -54,6 +55,7 @@ impl Kind {
             Self::LockHeld => (StatusCode::CONFLICT, "lock_held"),
             Self::PreconditionFailed => (StatusCode::PRECONDITION_FAILED, "precondition_failed"),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            Self::BadEncoding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "bad_encoding"),
             Self::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),
             Self::RateLimited => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
             Self::NoLeader => (StatusCode::SERVICE_UNAVAILABLE, "no_leader"),
@@ -125,7 +127,7 @@ impl From<RouteError> for ApiError {
             RouteError::Restoring => Kind::Restoring,
             RouteError::VolumeFull | RouteError::VolumeWasFull => Kind::VolumeFull,
             RouteError::KeyReused => Kind::KeyReused,
-            RouteError::OutcomeUnknown => Kind::OutcomeUnknown,
+            RouteError::OutcomeUnknown | RouteError::Withheld => Kind::OutcomeUnknown,
             RouteError::NotTried
             | RouteError::PiledUp
             | RouteError::Partition(Error::Overloaded | Error::TooManyRequestIds) => {
@@ -134,6 +136,7 @@ impl From<RouteError> for ApiError {
             RouteError::Partition(Error::DiskFull) => Kind::DiskFull,
             RouteError::Partition(Error::TooLarge(_)) => Kind::TooLarge,
             RouteError::Unconfirmed
+            | RouteError::Unreserved
             | RouteError::Rerouted
             | RouteError::Unreadable
             | RouteError::Partition(_) => Kind::NoLeader,
@@ -149,6 +152,11 @@ impl IntoResponse for ApiError {
         let mut response = (status, Json(body)).into_response();
         if matches!(status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        if status == StatusCode::UNAUTHORIZED {
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response
     }

@@ -1,7 +1,9 @@
-//! What every request passes before its handler: the browser guard, access, and limits.
+//! What every request passes before its handler: the browser guard, access, the route's contract,
+//! and limits.
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, header};
@@ -9,7 +11,9 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use super::catalogue::Route;
+use super::contract::Contract;
 use super::data;
+use super::parameters::Parameters;
 use super::throttle::Throttle;
 use super::{Access, ApiError, HostPolicy, Kind, Pressure, page};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -32,8 +36,8 @@ pub(super) struct Gate {
 }
 
 pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
-    let (mut head, body) = request.into_parts();
-    let mut response = match gate.admit(&mut head).await {
+    let (mut head, mut body) = request.into_parts();
+    let mut response = match gate.admit(&mut head, &mut body).await {
         Err(refusal) => {
             super::body::discard(&head.headers, body).await;
             refusal
@@ -53,32 +57,46 @@ pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: 
 
 impl Gate {
     /// Gives the request's place among those in flight. A probe or a static file needs none.
-    async fn admit(&self, head: &mut Parts) -> Result<Option<SemaphorePermit<'_>>, Response> {
+    async fn admit(
+        &self,
+        head: &mut Parts,
+        body: &mut Body,
+    ) -> Result<Option<SemaphorePermit<'_>>, Response> {
         let pattern = head.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
         self.hosts.check(&head.headers).map_err(ApiError::into_response)?;
-        if PROBES.contains(&pattern) || page::is_file(pattern) {
-            return Ok(None);
-        }
         if pattern.starts_with("/peer/") {
             let reason = "the node has too many messages of other nodes in flight";
             let refuse = |_| ApiError::new(Kind::Overloaded, reason).into_response();
             return PEER_PLACES.try_acquire().map(Some).map_err(refuse);
         }
-        let place = self.pressure.admit().map_err(ApiError::into_response)?;
-        let deadline = pattern.starts_with("/v1/volumes/").then(|| data::deadline(&head.uri));
-        let allowed = self.access.check(head, pattern, self.node.as_deref(), deadline).await;
-        let allowed = allowed
-            .map_err(|error| ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response())?;
-        if let Some(refusal) = self.wait_for_turn(&head.method, pattern, deadline).await {
+        let is_open = PROBES.contains(&pattern) || page::is_file(pattern);
+        let place = (!is_open).then(|| self.pressure.admit()).transpose();
+        let place = place.map_err(ApiError::into_response)?;
+        let mut parameters = Parameters::default();
+        parameters.extend(head.uri.query().unwrap_or_default().as_bytes());
+        let deadline = pattern.starts_with("/v1/volumes/").then(|| data::deadline(&parameters));
+        let user = match is_open {
+            true => Ok(None),
+            false => {
+                self.access.check(head, &parameters, pattern, self.node.as_deref(), deadline).await
+            }
+        };
+        let user = user.map_err(ApiError::into_response)?;
+        if let Some(contract) = Contract::of(&head.method, pattern) {
+            contract.accept(head, body, &mut parameters, deadline).await?;
+        }
+        if !is_open && let Some(refusal) = self.wait_for_turn(&head.method, pattern, deadline).await
+        {
             return Err(refusal);
         }
-        if let Some(only_volume) = allowed {
-            head.extensions.insert(only_volume);
+        head.extensions.insert(parameters);
+        if let Some(user) = user {
+            head.extensions.insert(user);
         }
         if let Some(deadline) = deadline {
             head.extensions.insert(deadline);
         }
-        Ok(Some(place))
+        Ok(place)
     }
 
     /// Gives the refusal, if the route has a rate limit and the wait would be too long.

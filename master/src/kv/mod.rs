@@ -28,7 +28,7 @@ use routing::Share;
 pub(crate) use shape::{Engine, Layout, Shape};
 pub(crate) use span::Span;
 pub(crate) use start::start;
-pub(crate) use version::{Version, VersionEpoch};
+pub(crate) use version::{EpochNumber, Version, VersionEpoch, Watermark};
 
 /// The most bytes in a key, or in the name of a lock or a sequence.
 pub(crate) const MAX_KEY_BYTES: usize = 4 << 10;

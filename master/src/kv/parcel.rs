@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::records::{self, Lease, Ledger};
 use super::storage::Storage;
 use super::version::Counter;
-use super::{MAX_KEY_BYTES, MAX_OWNER_BYTES, MAX_VALUE_BYTES, Reply, Version, VersionEpoch, locks};
+use super::{MAX_KEY_BYTES, MAX_OWNER_BYTES, MAX_VALUE_BYTES, Reply, Version, Watermark, locks};
 use crate::format::Format;
 use crate::store::Table;
 use crate::timestamp::Timestamp;
@@ -90,11 +90,8 @@ impl Parcel {
         RECORD_OVERHEAD_BYTES + self.records.iter().map(Record::weight).sum::<usize>()
     }
 
-    /// That of its highest number, unless that is past every epoch.
-    pub(crate) fn epoch(&self) -> Option<VersionEpoch> {
-        VersionEpoch::of(
-            self.records.iter().map(Record::number).fold(self.last_version.0, u64::max),
-        )
+    pub(crate) fn highest_number(&self) -> Watermark {
+        Watermark(self.records.iter().map(Record::number).fold(self.last_version.0, u64::max))
     }
 
     /// Stores the records, if it is this parcel's turn. A repeat changes nothing, however late it

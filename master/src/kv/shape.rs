@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::routing::{common_hash_slot, hash_slot};
-use super::{MAX_KEY_BYTES, Share, Span, VersionEpoch};
+use super::{EpochNumber, MAX_KEY_BYTES, Share, Span};
 
 const MAX_SPLIT_KEYS: usize = 10_000;
 
@@ -13,8 +13,8 @@ const MAX_SPLIT_KEYS: usize = 10_000;
 pub(crate) struct Shape {
     pub(crate) layout: Layout,
     pub(crate) engine: Engine,
-    /// The epoch that its partitions are born with.
-    pub(crate) version_epoch: VersionEpoch,
+    /// The epoch that its partitions are born with, unless the volume has a floor of its own.
+    pub(crate) version_epoch: EpochNumber,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -87,7 +87,7 @@ mod tests {
     #[test]
     fn the_bytes_within_a_volumes_record_are_pinned() {
         let layout = Layout::Range(vec!["g".into(), "p".into()]);
-        let shape = Shape { layout, engine: Engine::Memory, version_epoch: VersionEpoch(3) };
+        let shape = Shape { layout, engine: Engine::Memory, version_epoch: EpochNumber(3) };
         assert_eq!(postcard::to_stdvec(&shape).unwrap(), b"\x01\x02\x01g\x01p\x01\x03");
         assert_eq!(postcard::to_stdvec(&Shape::default()).unwrap(), [0, 0, 0]);
     }

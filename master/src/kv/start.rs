@@ -7,7 +7,7 @@ use raftstore::{Partition, PartitionConfig, PartitionId, Pending};
 
 use super::machine::{KeyValueFsm, Place};
 use super::storage::{Memory, Storage};
-use super::{Engine, Write, records};
+use super::{Engine, VersionEpoch, Write, records};
 use crate::metadata::Volume;
 use crate::node::Node;
 use crate::store::{Space, Store};
@@ -23,7 +23,7 @@ pub(crate) fn start(
     let shape = &volume.settings.shape;
     let storage = storage(shape.engine, &node.store, volume.partition(slot), node.meters.clone())?;
     let share = shape.layout.share(slot, volume.partitions());
-    let place = Place { node: node.id(), share, version_epoch: shape.version_epoch };
+    let place = Place { node: node.id(), share, version_epoch: VersionEpoch(volume.floor().0) };
     let config = config.frees_space(Write::frees_space);
     Ok(node.server.create_partition(config, KeyValueFsm::open(storage, place)?))
 }

@@ -36,7 +36,7 @@ fn open(engine: Engine, folder: &TempDir, meters: &Meters) -> KeyValueFsm {
     let store = Store::open(folder.path()).unwrap();
     let storage = start::storage(engine, &store, PartitionId(2), meters.clone()).unwrap();
     let share = Layout::Range(vec!["x".into()]).share(0, 2);
-    let place = Place { node: NodeId(1), share, version_epoch: VersionEpoch(1) };
+    let place = Place { node: NodeId(1), share, version_epoch: VersionEpoch(FIRST - 1) };
     KeyValueFsm::open(storage, place).unwrap()
 }
 

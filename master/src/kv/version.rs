@@ -1,30 +1,59 @@
 //! Numbers that only grow: the versions of keys, the tokens of locks, and the ids of sequences.
 //!
-//! Each has an epoch in its high bits and a count below. Whatever starts a partition afresh or rolls
-//! it back must raise the epoch. All stay below 2^53, so JSON keeps them exact.
+//! A partition counts them within an epoch. Whatever starts a partition afresh or rolls it back must
+//! give it an epoch above all its earlier numbers. All stay below 2^53, so JSON keeps them exact.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-const COUNT_BITS: u32 = 45;
+/// How many numbers an epoch spans.
+const EPOCH_LENGTH: u64 = 1 << 45;
 
+/// A bound on versions, tokens and ids alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct VersionEpoch(pub(crate) u8);
+pub(crate) struct Watermark(pub(crate) u64);
 
-impl VersionEpoch {
-    /// The epoch in which a number was given out, if it can have been.
-    pub(crate) fn of(number: u64) -> Option<Self> {
-        u8::try_from(number >> COUNT_BITS).ok().map(Self)
+impl Watermark {
+    /// Every number is below this.
+    pub(crate) const LIMIT: Self = Self(1 << 53);
+
+    pub(crate) fn plus(self, numbers: u64) -> Self {
+        Self(self.0.saturating_add(numbers))
     }
 
+    pub(crate) fn plus_epochs(self, epochs: u16) -> Self {
+        self.plus(u64::from(epochs) * EPOCH_LENGTH)
+    }
+}
+
+/// Names one of the 256 epochs that begin at a multiple of 2^45.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct EpochNumber(pub(crate) u8);
+
+impl EpochNumber {
+    pub(crate) fn containing(number: Watermark) -> Self {
+        Self(u8::try_from(number.0 / EPOCH_LENGTH).unwrap_or(u8::MAX))
+    }
+
+    pub(crate) fn floor(self) -> Watermark {
+        Watermark::default().plus_epochs(self.0.into())
+    }
+}
+
+/// The 2^45 numbers that follow this floor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct VersionEpoch(pub(crate) u64);
+
+impl VersionEpoch {
     /// This epoch raised by so many recoveries, if there is room.
     pub(crate) fn after(self, recoveries: u8) -> Option<Self> {
-        self.0.checked_add(recoveries).map(Self)
+        let floor = Watermark(self.0).plus_epochs(recoveries.into());
+        (floor < Watermark::LIMIT).then_some(Self(floor.0))
     }
 
     pub(super) fn has_given(self, version: Version) -> bool {
-        version.0 >> COUNT_BITS == u64::from(self.0)
+        (self.0 + 1..self.0 + EPOCH_LENGTH).contains(&version.0)
     }
 }
 
@@ -45,10 +74,9 @@ pub(super) struct Counter(pub(super) u64);
 impl Counter {
     /// Gives out `count` numbers and returns the first, unless the epoch has too few left.
     pub(super) fn take(&mut self, epoch: VersionEpoch, count: u32) -> Option<u64> {
-        let floor = u64::from(epoch.0) << COUNT_BITS;
-        let before = self.0.max(floor);
+        let before = self.0.max(epoch.0);
         let last = before + u64::from(count);
-        (last - floor < 1 << COUNT_BITS).then(|| {
+        (last - epoch.0 < EPOCH_LENGTH && last < Watermark::LIMIT.0).then(|| {
             self.0 = last;
             before + 1
         })
@@ -65,10 +93,12 @@ mod tests {
         assert_eq!(counter.take(VersionEpoch(0), 4), None);
         assert_eq!(counter.take(VersionEpoch(0), 3), Some((1 << 45) - 3));
         assert_eq!(counter.take(VersionEpoch(0), 1), None);
-        assert_eq!(counter.take(VersionEpoch(1), 1), Some((1 << 45) + 1));
+        assert_eq!(counter.take(VersionEpoch(1 << 45), 1), Some((1 << 45) + 1));
 
-        let mut counter = Counter((1 << 53) - 2);
-        assert_eq!(counter.take(VersionEpoch(u8::MAX), 1), Some((1 << 53) - 1));
-        assert_eq!(counter.take(VersionEpoch(u8::MAX), 1), None);
+        for last_epoch in [255 << 45, (1 << 53) - 9].map(VersionEpoch) {
+            let mut counter = Counter((1 << 53) - 2);
+            assert_eq!(counter.take(last_epoch, 1), Some((1 << 53) - 1));
+            assert_eq!((counter.take(last_epoch, 1), last_epoch.after(1)), (None, None));
+        }
     }
 }

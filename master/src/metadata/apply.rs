@@ -1,18 +1,21 @@
 //! What each command does to the records. Every check comes before the first change, so a command
 //! that is refused leaves no trace.
 
+mod access;
+
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use raftstore::NodeId;
 
+use super::numbering::HIGHEST_FLOOR;
 use super::records::Records;
 use super::{
-    Arrival, Change, Cluster, Creation, FIRST_DATA_PARTITION, NodeList, NodeRecord, Order, Outcome,
-    Placed, Placement, Profile, Refusal, Restoration, RetiredVolume, Revision, Terms, User, UserId,
-    Volume, VolumeId, VolumeName, majority,
+    Arrival, BackupId, Change, Cluster, Creation, FIRST_DATA_PARTITION, FIRST_RESERVATION,
+    NodeList, NodeRecord, Numbering, Order, Outcome, Placed, Placement, Refusal, Restoration,
+    RetiredVolume, Revision, Terms, Volume, VolumeId, VolumeName, majority,
 };
-use crate::kv::{RouteEpoch, VersionEpoch};
+use crate::kv::{RouteEpoch, Watermark};
 use crate::timestamp::Timestamp;
 
 /// One command being applied.
@@ -63,7 +66,9 @@ impl Edit<'_> {
     fn make(&mut self, change: Change) -> Outcome {
         if let Change::SetNodes { roster, .. }
         | Change::CreateVolume(Creation { roster, .. })
-        | Change::BeginRestore(Creation { roster, .. }, _)
+        | Change::CreateVolumeV1(Creation { roster, .. })
+        | Change::BeginRestore { creation: Creation { roster, .. }, .. }
+        | Change::BeginRestoreV1(Creation { roster, .. }, _)
         | Change::UpdateVolume { roster, .. }
         | Change::Place { roster, .. } = &change
         {
@@ -72,28 +77,42 @@ impl Edit<'_> {
         match change {
             Change::Found { nodes, .. } | Change::SetNodes { nodes, .. } => self.set_nodes(nodes),
             Change::SetFrozen(is_frozen) => self.cluster.is_frozen = is_frozen,
-            Change::CreateVolume(creation) => self.create_volume(creation)?,
+            Change::CreateVolumeV1(creation) => self.create_volume(creation, None)?,
+            Change::CreateVolume(creation) => {
+                let floor = self.floor_for(&creation);
+                self.create_volume(creation, floor)?;
+            }
             Change::UpdateVolume { name, revision, terms, unpin, .. } => {
                 self.update_volume(&name, revision, terms, unpin)?;
             }
-            Change::DeleteVolume(id) => self.delete_volume(id)?,
+            Change::DeleteVolumeV1(id) => self.delete_volume(id)?,
+            Change::DeleteVolume(id) => {
+                self.write_off_numbers(id)?;
+                self.delete_volume(id)?;
+            }
+            Change::ReserveNumbers { volume, ceiling } => self.reserve_numbers(volume, ceiling)?,
             Change::Released { node, volumes } => self.release(&volumes, |holder| holder == node),
             Change::Place { orders, .. } => self.place(orders)?,
             Change::Arrived(arrivals) => arrivals.into_iter().for_each(|one| self.arrive(one)),
             Change::CreateUser(profile) => self.create_user(profile)?,
             Change::DeleteUser(id) => self.delete_user(&id)?,
+            Change::UpdateUser(id, update) => self.update_user(&id, update)?,
+            Change::SetOwner { volume, revision, owner } => {
+                self.set_owner(volume, revision, owner)?
+            }
+            Change::SetGrants { volume, grants } => self.set_grants(volume, grants)?,
             Change::SetRateLimit(limit) => self.records.put(limit),
             Change::RemoveRateLimit { route } => {
                 if let Some(limit) = self.records.view.rate_limits.get(&route).cloned() {
                     self.records.remove(&limit);
                 }
             }
-            Change::BeginRestore(creation, backup) => {
-                let name = creation.settings.name.clone();
-                self.create_volume(creation)?;
-                let born = &self.records.view.volumes[&name];
-                let (volume, epoch) = (born.id, born.settings.shape.version_epoch);
-                self.records.put(Restoration { name, volume, epoch, awaits: Some(backup) });
+            Change::BeginRestoreV1(creation, backup) => {
+                self.begin_restore(creation, backup, None)?
+            }
+            Change::BeginRestore { creation, backup, floor } => {
+                let floor = self.floor_for(&creation).max(Some(floor));
+                self.begin_restore(creation, backup, floor)?;
             }
             Change::WriteOff(lost) => {
                 self.cluster.lost = self.cluster.lost.iter().chain(&*lost).copied().collect();
@@ -110,11 +129,16 @@ impl Edit<'_> {
         self.release(&view.retired.keys().copied().collect_vec(), |node| view.has_ended(node));
     }
 
-    fn create_volume(&mut self, creation: Creation) -> Outcome {
+    fn floor_for(&self, creation: &Creation) -> Option<Watermark> {
+        self.records.view.floor_for(&creation.settings.name, &self.cluster, self.now)
+    }
+
+    /// With no floor, the volume counts within the epoch that its settings name.
+    fn create_volume(&mut self, creation: Creation, floor: Option<Watermark>) -> Outcome {
         let Creation { mut settings, terms, birth, owner, .. } = creation;
         // It may stand in for a volume that a recovery has lost.
         let epoch = &mut settings.shape.version_epoch;
-        *epoch = epoch.after(self.cluster.revision.recoveries()).unwrap_or(VersionEpoch(u8::MAX));
+        epoch.0 = epoch.0.saturating_add(self.cluster.revision.recoveries());
         let view = &self.records.view;
         if view.volumes.contains_key(&settings.name) {
             return Err(Refusal::DuplicateVolume);
@@ -127,14 +151,64 @@ impl Edit<'_> {
             return Err(Refusal::BadPlacement);
         }
         birth.pattern.iter().try_for_each(|founders| check_nodes(founders))?;
+        if floor > Some(HIGHEST_FLOOR) {
+            return Err(Refusal::NoNumbersLeft(settings.name));
+        }
         if !view.users.contains_key(&owner.id) {
             self.create_user(owner)?;
         }
         let Cluster { next_volume: id, revision, .. } = self.cluster;
         self.cluster.next_volume = VolumeId(id.0 + 1);
         self.cluster.next_partition = birth.id_range().end;
-        let (created, route_epoch) = (self.now, RouteEpoch::FIRST);
-        self.records.put(Volume { id, created, revision, settings, terms, route_epoch, birth });
+        if let Some(floor) = floor {
+            let (name, ceiling) = (settings.name.clone(), floor.plus(FIRST_RESERVATION));
+            let recoveries = self.cluster.recoveries();
+            self.records.put(Numbering { name, volume: id, floor, ceiling, recoveries });
+        }
+        let (created, route_epoch, own_floor) = (self.now, RouteEpoch::FIRST, floor);
+        self.records.put(Volume {
+            id,
+            created,
+            revision,
+            settings,
+            terms,
+            route_epoch,
+            birth,
+            own_floor,
+        });
+        Ok(())
+    }
+
+    fn reserve_numbers(&mut self, id: VolumeId, ceiling: Watermark) -> Outcome {
+        let view = self.records.view.clone();
+        let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
+        if let Some(numbering) = view.numbering(volume).filter(|it| it.ceiling < ceiling) {
+            self.records.put(Numbering { ceiling, ..numbering.clone() });
+        }
+        Ok(())
+    }
+
+    /// Gives a volume that is about to be deleted a record of its numbers, if it has none.
+    fn write_off_numbers(&mut self, id: VolumeId) -> Outcome {
+        let view = self.records.view.clone();
+        let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
+        if view.numbering(volume).is_none() {
+            self.records.put(Numbering::of_whole_epochs(volume, &self.cluster));
+        }
+        Ok(())
+    }
+
+    fn begin_restore(
+        &mut self,
+        creation: Creation,
+        backup: BackupId,
+        floor: Option<Watermark>,
+    ) -> Outcome {
+        let name = creation.settings.name.clone();
+        self.create_volume(creation, floor)?;
+        let born = &self.records.view.volumes[&name];
+        let (volume, epoch) = (born.id, born.settings.shape.version_epoch);
+        self.records.put(Restoration { name, volume, epoch, awaits: Some(backup) });
         Ok(())
     }
 
@@ -185,6 +259,9 @@ impl Edit<'_> {
         for (_, placement) in view.placements.range(volume.birth.id_range()) {
             self.records.remove(placement);
         }
+        for grant in view.grants().filter(|grant| grant.volume == volume.settings.name) {
+            self.records.remove(grant);
+        }
         self.records.remove(&**volume);
         Ok(())
     }
@@ -221,26 +298,5 @@ impl Edit<'_> {
             let revision = self.cluster.revision;
             self.records.put(Placement { revision, journey: None, ..reached.clone() });
         }
-    }
-
-    fn create_user(&mut self, profile: Profile) -> Outcome {
-        if self.records.view.users.contains_key(&profile.id) {
-            return Err(Refusal::DuplicateUser);
-        }
-        if self.records.view.user_with(&profile.access_key).is_some() {
-            return Err(Refusal::DuplicateAccessKey);
-        }
-        self.records.put(User { profile, created: self.now });
-        Ok(())
-    }
-
-    fn delete_user(&mut self, id: &UserId) -> Outcome {
-        let view = self.records.view.clone();
-        let user = view.users.get(id).ok_or(Refusal::NoUser)?;
-        if let Some(owned) = view.volumes_of(id).next() {
-            return Err(Refusal::UserOwnsVolume(owned.settings.name.clone()));
-        }
-        self.records.remove(user);
-        Ok(())
     }
 }

@@ -3,9 +3,11 @@
 mod apply;
 mod board;
 mod cluster;
+mod grants;
 mod machine;
 mod name;
 mod nodes;
+mod numbering;
 mod placement;
 mod protocol;
 mod records;
@@ -22,14 +24,16 @@ use raftstore::{NodeId, PartitionId};
 
 pub(crate) use board::{Gauges, Id, REPORT_INTERVAL, Report, Summary};
 pub(crate) use cluster::{Cluster, RateLimit, Revision};
+pub(crate) use grants::{Grant, Permission};
 pub(crate) use machine::MetadataFsm;
 pub(crate) use name::{AccessKey, SecretKey, UserId, VolumeName, Zone};
 pub(crate) use nodes::{NodeNumber, NodeRecord, Stage};
+pub(crate) use numbering::{ClockLine, FIRST_RESERVATION, Numbering};
 pub(crate) use placement::{Birth, NodeList, Placed, Placement, are_same_nodes, majority};
 pub(crate) use protocol::{Arrival, Change, Creation, Order, Outcome, Refusal};
 pub(crate) use replica::Metadata;
 pub(crate) use restoration::{BackupId, Restoration};
-pub(crate) use users::{Profile, User, UserKind};
+pub(crate) use users::{Profile, ProfileUpdate, User, UserKind};
 pub(crate) use view::{Deleted, View};
 pub(crate) use volumes::{RetiredVolume, Terms, Volume, VolumeId, VolumeSettings};
 

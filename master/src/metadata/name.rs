@@ -57,9 +57,11 @@ name!(
 name!(Zone, "a zone's name is 1 to 63 letters, digits, `_`, `.` or `-`", |name| {
     is_word(name, 1..=63, "_.-")
 });
-name!(UserId, "a user's id is 1 to 21 letters, digits or `_`, and starts with a letter", |name| {
-    is_word(name, 1..=21, "_") && name.starts_with(|c: char| c.is_ascii_alphabetic())
-});
+name!(
+    UserId,
+    "a user's id is 1 to 21 letters, digits, `_` or `-`, and starts with a letter",
+    |name| { is_word(name, 1..=21, "_-") && name.starts_with(|c: char| c.is_ascii_alphabetic()) }
+);
 name!(AccessKey, "an access key is 16 letters or digits", |key| is_word(key, 16..=16, ""));
 name!(SecretKey, "a secret key is 32 letters or digits", |key| is_word(key, 32..=32, ""));
 
@@ -102,8 +104,8 @@ mod tests {
         for name in ["", "ab", "-ab", "ab.", "a b", "a/b", "aéb", &"a".repeat(64)] {
             assert!(name.parse::<VolumeName>().is_err(), "{name}");
         }
-        assert!("a_1".parse::<UserId>().is_ok());
-        for name in ["", "1a", "a-b", &"a".repeat(22)] {
+        assert!(["a_1", "team-a"].iter().all(|id| id.parse::<UserId>().is_ok()));
+        for name in ["", "1a", "-a", "a:b", &"a".repeat(22)] {
             assert!(name.parse::<UserId>().is_err(), "{name}");
         }
     }

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    BackupId, Birth, NodeList, NodeRecord, Profile, RateLimit, Revision, Terms, UserId, VolumeId,
-    VolumeName, VolumeSettings,
+    BackupId, Birth, NodeList, NodeRecord, Permission, Profile, ProfileUpdate, RateLimit, Revision,
+    Terms, UserId, VolumeId, VolumeName, VolumeSettings,
 };
 use crate::format::{self, Format};
+use crate::kv::Watermark;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Change {
@@ -26,7 +27,8 @@ pub(crate) enum Change {
         nodes: Vec<NodeRecord>,
     },
     SetFrozen(bool),
-    CreateVolume(Creation),
+    /// Only in the logs of release 0.1. The volume takes no notice of earlier ones of its name.
+    CreateVolumeV1(Creation),
     UpdateVolume {
         roster: Revision,
         name: VolumeName,
@@ -35,7 +37,8 @@ pub(crate) enum Change {
         /// Hands the partitions that an operator placed back to the planner.
         unpin: bool,
     },
-    DeleteVolume(VolumeId),
+    /// Only in the logs of release 0.1. It leaves no record of the volume's numbers.
+    DeleteVolumeV1(VolumeId),
     /// The node has stopped its replicas of these deleted volumes, and will never start them again.
     Released {
         #[serde(with = "format::node_id")]
@@ -55,12 +58,39 @@ pub(crate) enum Change {
     RemoveRateLimit {
         route: String,
     },
-    /// Creates a volume that serves nothing until it has been filled from the backup.
-    BeginRestore(Creation, BackupId),
+    /// Only in the logs of release 0.1. The volume's epoch is in its settings.
+    BeginRestoreV1(Creation, BackupId),
     /// These volumes are filled. It takes effect whole, or not at all.
     FinishRestore(Vec<VolumeId>),
     /// A recovery has given these lives up, and the other records now say so.
     WriteOff(NodeList),
+    /// Creates a volume whose numbers are above those of all earlier volumes of its name.
+    CreateVolume(Creation),
+    DeleteVolume(VolumeId),
+    /// Creates a volume that serves nothing until it has been filled from the backup. Its numbers
+    /// are above `floor` too.
+    BeginRestore {
+        creation: Creation,
+        backup: BackupId,
+        floor: Watermark,
+    },
+    /// Lets clients be shown a live volume's numbers up to `ceiling`.
+    ReserveNumbers {
+        volume: VolumeId,
+        ceiling: Watermark,
+    },
+    UpdateUser(UserId, ProfileUpdate),
+    SetOwner {
+        volume: VolumeId,
+        revision: Revision,
+        owner: UserId,
+    },
+    /// Replaces these users' grants on a volume, and `None` revokes one. It takes effect whole, or
+    /// not at all.
+    SetGrants {
+        volume: VolumeId,
+        grants: Vec<(UserId, Option<Permission>)>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,6 +156,12 @@ pub(crate) enum Refusal {
     DuplicateAccessKey,
     #[error("user not exists")]
     NoUser,
-    #[error("the user owns volumes, such as {0}: delete them first")]
+    #[error("the user owns volumes, such as {0}: delete them, or give them another owner")]
     UserOwnsVolume(VolumeName),
+    #[error(
+        "the user owns the volume, so it may read and write until the volume has another owner"
+    )]
+    IsOwner,
+    #[error("volume {0} has no numbers left to jump to: all stay below 2^53")]
+    NoNumbersLeft(VolumeName),
 }

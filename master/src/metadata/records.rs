@@ -10,7 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{
-    Cluster, NodeRecord, Placement, RateLimit, Restoration, RetiredVolume, User, View, Volume,
+    Cluster, Grant, NodeRecord, Numbering, Placement, RateLimit, Restoration, RetiredVolume, User,
+    View, Volume,
 };
 use crate::format::{self, Format};
 use crate::store::{Space, Table};
@@ -31,10 +32,13 @@ impl Records {
         self.view = Arc::default();
         self.load::<Cluster>()?;
         self.load::<NodeRecord>()?;
+        // A volume takes its floor from its numbering, which must therefore enter first.
+        self.load::<Numbering>()?;
         self.load::<Volume>()?;
         self.load::<RetiredVolume>()?;
         self.load::<Placement>()?;
         self.load::<User>()?;
+        self.load::<Grant>()?;
         self.load::<Restoration>()?;
         self.load::<RateLimit>()
     }
@@ -99,7 +103,8 @@ impl Record for Volume {
     }
 
     fn enter(self, view: &mut View) {
-        let volume = Arc::new(self);
+        let own_floor = view.numbering(&self).map(|numbering| numbering.floor);
+        let volume = Arc::new(Self { own_floor, ..self });
         view.volumes_by_first_partition.insert(volume.birth.first, Arc::clone(&volume));
         view.volumes.insert(volume.settings.name.clone(), volume);
     }
@@ -170,6 +175,39 @@ impl Removable for User {
     fn leave(&self, view: &mut View) {
         view.users_by_key.remove(&self.profile.access_key);
         view.users.remove(&self.profile.id);
+    }
+}
+
+impl Record for Grant {
+    const TABLE: Table = Table::Grants;
+
+    fn key(&self) -> Vec<u8> {
+        format!("{}/{}", self.user, self.volume).into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.grants.entry(self.user.clone()).or_default().insert(self.volume.clone(), self);
+    }
+}
+
+impl Removable for Grant {
+    fn leave(&self, view: &mut View) {
+        let others = view.grants.remove(&self.user).unwrap_or_default().without(&self.volume);
+        if !others.is_empty() {
+            view.grants.insert(self.user.clone(), others);
+        }
+    }
+}
+
+impl Record for Numbering {
+    const TABLE: Table = Table::Numberings;
+
+    fn key(&self) -> Vec<u8> {
+        self.name.as_str().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.numberings.insert(self.name.clone(), self);
     }
 }
 

@@ -3,6 +3,7 @@
 mod board;
 mod formats;
 mod machine;
+mod numbers;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};

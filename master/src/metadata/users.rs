@@ -35,6 +35,27 @@ impl Profile {
     }
 }
 
+/// A change to a profile. What is `None` stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ProfileUpdate {
+    pub(crate) kind: Option<UserKind>,
+    pub(crate) access_key: Option<AccessKey>,
+    pub(crate) secret_key: Option<SecretKey>,
+    pub(crate) description: Option<String>,
+}
+
+impl ProfileUpdate {
+    pub(crate) fn applied_to(self, profile: Profile) -> Profile {
+        Profile {
+            id: profile.id,
+            kind: self.kind.unwrap_or(profile.kind),
+            access_key: self.access_key.unwrap_or(profile.access_key),
+            secret_key: self.secret_key.unwrap_or(profile.secret_key),
+            description: self.description.unwrap_or(profile.description),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct User {
     pub(crate) profile: Profile,

@@ -12,8 +12,9 @@ use itertools::Itertools;
 use raftstore::{NodeId, PartitionId};
 
 use super::{
-    AccessKey, Cluster, FIRST_DATA_PARTITION, NodeNumber, NodeRecord, Placed, Placement, RateLimit,
-    Restoration, RetiredVolume, Revision, Stage, User, UserId, Volume, VolumeId, VolumeName,
+    AccessKey, Cluster, FIRST_DATA_PARTITION, Grant, NodeNumber, NodeRecord, Numbering, Placed,
+    Placement, RateLimit, Restoration, RetiredVolume, Revision, Stage, User, UserId, Volume,
+    VolumeId, VolumeName,
 };
 use crate::planner::{Health, Site};
 
@@ -31,8 +32,10 @@ pub(crate) struct View {
     pub(crate) moving: OrdSet<PartitionId>,
     pub(crate) users: OrdMap<UserId, User>,
     pub(super) users_by_key: OrdMap<AccessKey, UserId>,
+    pub(super) grants: OrdMap<UserId, OrdMap<VolumeName, Grant>>,
     pub(crate) rate_limits: OrdMap<String, RateLimit>,
     pub(crate) restorations: OrdMap<VolumeName, Restoration>,
+    pub(crate) numberings: OrdMap<VolumeName, Numbering>,
 }
 
 impl View {

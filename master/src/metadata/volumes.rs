@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{Birth, NodeList, Revision, UserId, VolumeName};
 use crate::format::Format;
-use crate::kv::{RouteEpoch, Shape};
+use crate::kv::{RouteEpoch, Shape, Watermark};
 use crate::timestamp::Timestamp;
 
 /// Tells a volume from an earlier one of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct VolumeId(pub(crate) u64);
 
-/// What a volume's creator chooses for good.
+/// What a volume's creator chooses. Only the owner can change later.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct VolumeSettings {
     pub(crate) name: VolumeName,
@@ -46,6 +46,9 @@ pub(crate) struct Volume {
     pub(crate) terms: Terms,
     pub(crate) route_epoch: RouteEpoch,
     pub(crate) birth: Birth,
+    /// The floor of its [`Numbering`](super::Numbering), if it has one. The view fills it in.
+    #[serde(skip)]
+    pub(crate) own_floor: Option<Watermark>,
 }
 
 impl Format for Volume {
@@ -61,6 +64,11 @@ impl Volume {
     /// The id of the volume's partition number `slot`, counting from 0.
     pub(crate) fn partition(&self, slot: u32) -> PartitionId {
         self.birth.id(slot)
+    }
+
+    /// The versions, tokens and ids that it gives out are above this.
+    pub(crate) fn floor(&self) -> Watermark {
+        self.own_floor.unwrap_or_else(|| self.settings.shape.version_epoch.floor())
     }
 
     /// Whether it has reached its capacity, so that writes which add data are refused.

@@ -259,7 +259,7 @@ impl<'a> Tally<'a> {
             let error = error.clone();
             let error = if self.operations[place].is_get() { error.of_read() } else { error };
             // Of a range's failures, the one that is in doubt must show.
-            if self.failures.get(&place) != Some(&RouteError::OutcomeUnknown) {
+            if !self.failures.get(&place).is_some_and(RouteError::is_in_doubt) {
                 self.failures.insert(place, error);
             }
         }
@@ -267,8 +267,7 @@ impl<'a> Tally<'a> {
 
     /// If no operation has an outcome, the batch has failed as a whole.
     fn into_results(mut self) -> Result<Vec<Result<Outcome, RouteError>>, RouteError> {
-        let worst =
-            self.failures.values().max_by_key(|error| **error == RouteError::OutcomeUnknown);
+        let worst = self.failures.values().max_by_key(|error| error.is_in_doubt());
         if let Some(error) = worst.filter(|_| self.outcomes.iter().all(Option::is_none)) {
             return Err(error.clone());
         }

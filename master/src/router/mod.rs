@@ -1,8 +1,8 @@
 //! Takes a request to the partitions that own its keys, on whichever nodes those are.
 //!
 //! A command is tried again only while it is known not to have been applied, or if it has a request
-//! id. The metadata group is asked only about a volume that this node does not know, so data keeps
-//! flowing while that group has no quorum.
+//! id. The metadata group is asked only about a volume that this node does not know, and now and then
+//! for [numbers](reservation), so data keeps flowing while that group has no quorum.
 //!
 //! Calls on many partitions are all made before any is awaited. The library then carries those for
 //! one node together, in the frames that it sends to that node.
@@ -10,6 +10,7 @@
 mod answers;
 mod batch;
 mod idempotency;
+mod reservation;
 mod scan;
 
 use std::sync::Arc;
@@ -47,7 +48,7 @@ pub(crate) struct Terms {
     pub(crate) idempotency: Option<IdempotencyKey>,
 }
 
-/// Every case but `OutcomeUnknown` means that nothing was applied.
+/// Every case that is not [in doubt](Self::is_in_doubt) means that nothing was applied.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum RouteError {
     #[error("there is no volume of that name")]
@@ -72,6 +73,12 @@ pub(crate) enum RouteError {
     Unreadable,
     #[error("the write may or may not be applied: its leader changed, or timeout_ms ran out")]
     OutcomeUnknown,
+    #[error(
+        "the write may be applied, but its result is withheld: the metadata group did not reserve more numbers for the volume"
+    )]
+    Withheld,
+    #[error("the metadata group did not reserve more numbers for the volume")]
+    Unreserved,
     #[error(transparent)]
     Partition(Error),
 }
@@ -79,7 +86,15 @@ pub(crate) enum RouteError {
 impl RouteError {
     /// The error of a call that changes nothing that a client could see.
     fn of_read(self) -> Self {
-        if self == Self::OutcomeUnknown { Self::Partition(Error::NoLeader) } else { self }
+        match self {
+            Self::OutcomeUnknown => Self::Partition(Error::NoLeader),
+            Self::Withheld => Self::Unreserved,
+            other => other,
+        }
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        matches!(self, Self::OutcomeUnknown | Self::Withheld)
     }
 }
 
@@ -112,7 +127,12 @@ impl<'a> Call<'a> {
                 Action::Advance { .. } => true,
                 _ => false,
             };
-        self.write(self.slot_of(name), action, lacks_room).await
+        let ids = if let Action::Advance { count, .. } = action { count } else { 0 };
+        let reply = self.write(self.slot_of(name), action, lacks_room).await?;
+        if let Reply::Advanced(first) = reply {
+            self.reserve_numbers(&Reply::Advanced(first + u64::from(ids) - 1)).await?;
+        }
+        Ok(reply)
     }
 
     /// Carries out a request that is one command.
@@ -158,7 +178,8 @@ impl<'a> Call<'a> {
         };
         let reply = self.persist(id.is_some(), attempt).await?;
         // It has been applied, whatever it says.
-        decode(&reply).unwrap_or(Err(RouteError::OutcomeUnknown))
+        let reply = decode(&reply).unwrap_or(Err(RouteError::OutcomeUnknown))?;
+        self.reserve_numbers(&reply).await.map(|()| reply)
     }
 
     async fn ask(&self, slot: u32, query: &Query<'_>) -> Result<Reply, RouteError> {
@@ -169,7 +190,8 @@ impl<'a> Call<'a> {
             _ => self.node.handle(&self.volume, slot).query_with(query.clone(), options),
         };
         let reply = self.persist(true, attempt).await.map_err(RouteError::of_read)?;
-        decode(&reply).unwrap_or(Err(RouteError::Unreadable))
+        let reply = decode(&reply).unwrap_or(Err(RouteError::Unreadable))?;
+        self.reserve_numbers(&reply).await.map(|()| reply).map_err(RouteError::of_read)
     }
 
     /// Makes attempts until one is answered, or no more is safe or in time.

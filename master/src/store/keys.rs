@@ -32,6 +32,8 @@ pub(crate) enum Table {
     Users = 37,
     RateLimits = 38,
     Restorations = 39,
+    Numberings = 40,
+    Grants = 41,
 }
 
 pub(super) const FIRST_STATE_TABLE: u8 = Table::Ledger as u8;

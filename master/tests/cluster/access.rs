@@ -1,14 +1,17 @@
 //! Users, tokens, rate limits, and the API's description.
 
+mod grants;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use itertools::Itertools;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::harness::{Client, Cluster, OWNER_KEY, wait_until};
+use crate::harness::{Client, Cluster, OWNER_KEY, command, wait_until};
 
 const TOKEN: &str = "the-operators-token";
 
@@ -194,4 +197,21 @@ fn a_users_slow_request_does_not_reach_a_later_volume_of_the_same_name() {
     slow.get_mut().write_all(b"v").unwrap();
     assert_eq!(next_status(&mut slow), "HTTP/1.1 404 Not Found");
     assert_eq!(node.read("vol", "a"), None);
+}
+
+#[test]
+fn a_token_is_taken_as_the_password_in_an_address_and_from_under_a_comment_in_a_file() {
+    let (tokens, commented) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+    fs::write(&tokens, TOKEN).unwrap();
+    fs::write(&commented, format!("# for the test cluster\n\n{TOKEN}\n")).unwrap();
+    let cluster = Cluster::start_with(1, &["--token-file", tokens.path().to_str().unwrap()]);
+    let cancel = |password: &str| {
+        let basic = format!("Basic {}", BASE64_STANDARD.encode(format!("cfs:{password}")));
+        let path = format!("/dataNode/cancelDecommission?addr={}", cluster.address(1));
+        cluster.node(1).send("GET", &path, &[("Authorization", &basic)], &[])
+    };
+    assert_eq!(cancel(TOKEN).json()["data"], "node 1 stays");
+    cancel("not-the-operators-token").assert_error(401, "unauthorized", "token");
+    let words = format!("user list --json --token-file {}", commented.path().display());
+    assert_eq!(command(&cluster.address(1), &words).json(), json!([]));
 }

@@ -60,7 +60,11 @@ fn a_bad_admin_request_gets_cubefs_code_and_its_cause_and_changes_nothing() {
     node.create_volume("vol", 1);
     let before = node.admin("/vol/list");
 
-    let create = |more: &str| format!("/admin/createVol?{more}&name=new&owner=me&capacity=1");
+    let create = |given: &str| {
+        let name = given.split('=').next().unwrap();
+        let others = ["name=new", "owner=me", "capacity=1"].into_iter();
+        format!("/admin/createVol?{given}&{}", others.filter(|it| !it.starts_with(name)).join("&"))
+    };
     let delete = format!("/vol/delete?name=vol&authKey={OWNER_KEY}");
     for (path, code, cause) in [
         (create("name=a%20b"), 2, "a volume's name is 3 to 63"),

@@ -1,4 +1,4 @@
-//! Replays what CubeFS's `cfs-cli` 3.5.3 was recorded sending, and checks that it could decode each reply.
+//! Replays what CubeFS's `cfs-cli` 3.5.3 sends, and checks that it could decode each reply.
 //!
 //! `requests.txt` has each command and then its requests; only host names and addresses were replaced.
 //! `types.json` has, for each route, the keys of our reply and the Go type that the client decodes each

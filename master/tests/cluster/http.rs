@@ -1,5 +1,7 @@
 //! What HTTP clients must not be able to do to a node by accident.
 
+mod input;
+
 use std::io::{Read, Write};
 use std::net::TcpStream;
 

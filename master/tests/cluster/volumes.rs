@@ -77,8 +77,9 @@ fn a_full_volume_refuses_more_until_it_is_expanded_or_has_room_again() {
         node.send("PUT", &format!("/v1/volumes/vol/keys/{key}"), &[("Idempotency-Key", id)], b"")
     };
     let post = |rest: &str| {
-        let lease = br#"{"owner": "me", "ttl_ms": 3600000}"#;
-        node.send("POST", &format!("/v1/volumes/vol/{rest}"), &[], lease).status
+        let lease = r#"{"owner": "me", "ttl_ms": 3600000}"#;
+        let body = if rest.starts_with("locks/") { lease } else { "" };
+        node.send("POST", &format!("/v1/volumes/vol/{rest}"), &[], body.as_bytes()).status
     };
     let first = keyed("applied", "early").version();
     assert_eq!(post("locks/held"), 200);

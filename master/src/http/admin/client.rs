@@ -92,7 +92,7 @@ async fn partitions(State(node): State<Arc<Node>>, parameters: Parameters) -> An
     path = "/client/vol",
     operation_id = "clientVol",
     tag = "admin",
-    params(OwnedVolume)
+    params(OwnedVolume, ("Skip-Owner-Validation" = Option<bool>, Header, description = "With true, authKey is not needed"))
 )]
 async fn volume(
     State(node): State<Arc<Node>>,

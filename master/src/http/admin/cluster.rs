@@ -26,6 +26,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(node_settings))
         .routes(routes!(statistics))
         .routes(routes!(topology))
+        .routes(routes!(list_zones))
         .routes(routes!(freeze))
 }
 
@@ -135,15 +136,26 @@ async fn statistics(State(node): State<Arc<Node>>) -> Answer {
     }))
 }
 
+fn zone_status(nodes: &[&NodeRecord], activity: &Activity) -> &'static str {
+    if nodes.iter().any(|node| activity.is_active(node)) { "available" } else { "unavailable" }
+}
+
+/// The zones, and whether each has an active node. It answers without a quorum too
+#[utoipa::path(get, path = "/zone/list", operation_id = "getAllZones", tag = "views")]
+async fn list_zones(State(node): State<Arc<Node>>) -> Answer {
+    let (view, activity) = (best_view(&node).await, Activity::seen_by(&node));
+    let row = |(zone, nodes): (_, Vec<_>)| json!({ "Name": zone, "Status": zone_status(&nodes, &activity) });
+    success(zones(&view).into_iter().map(row).collect_vec())
+}
+
 /// The zones and their nodes. It answers without a quorum too
 #[utoipa::path(get, path = "/topo/get", operation_id = "getTopologyView", tag = "views")]
 async fn topology(State(node): State<Arc<Node>>) -> Answer {
     let (view, activity) = (best_view(&node).await, Activity::seen_by(&node));
     let zones = zones(&view).into_iter().map(|(zone, nodes)| {
-        let is_available = nodes.iter().any(|node| activity.is_active(node));
         json!({
             "Name": zone,
-            "Status": if is_available { "available" } else { "unavailable" },
+            "Status": zone_status(&nodes, &activity),
             "NodeSet": { NODE_SET.to_string(): {
                 "DataNodeLen": nodes.len(),
                 "MetaNodeLen": 0,

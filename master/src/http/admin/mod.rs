@@ -8,12 +8,15 @@ mod client;
 mod cluster;
 mod envelope;
 mod figures;
+mod grants;
+mod json;
 mod limits;
 mod nodes;
 mod partitions;
 mod raft;
 mod shape;
 mod status;
+mod unused;
 mod users;
 mod volumes;
 
@@ -36,6 +39,7 @@ use crate::deadline::Deadline;
 use crate::metadata::{REPORT_INTERVAL, Summary, View};
 use crate::node::Node;
 pub(super) use raft::group_status;
+pub(super) use unused::Unused;
 
 /// How long a request waits for the metadata group if it can do without.
 const BRIEF_TIME: Duration = Duration::from_secs(1);
@@ -51,6 +55,7 @@ pub(super) fn routes() -> Routes {
         .merge(client::routes())
         .merge(partitions::routes())
         .merge(users::routes())
+        .merge(grants::routes())
         .merge(limits::routes());
     describe_answers(&mut routes);
     routes.route_layer(middleware::from_fn(refuse_head))

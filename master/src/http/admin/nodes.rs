@@ -14,7 +14,7 @@ use super::figures::{Activity, NODE_SET, ratio};
 use super::{Routes, best_knowledge, best_view};
 use crate::admin::{NodeName, deadline};
 use crate::http::parameters::{BadParameter, Parameters};
-use crate::metadata::{Gauges, MAX_REPLICAS_PER_NODE, Stage};
+use crate::metadata::{Gauges, MAX_REPLICAS_PER_NODE, Stage, Zone};
 use crate::node::Node;
 
 pub(super) fn routes() -> Routes {
@@ -118,8 +118,17 @@ async fn safe_to_stop(State(node): State<Arc<Node>>, parameters: Parameters) -> 
 #[utoipa::path(method(get, post), path = "/dataNode/add", operation_id = "addDataNode", tag = "admin",
     params(("addr" = String, Query), ("zoneName" = Option<String>, Query)))]
 async fn add(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let zone = parameters.optional("zoneName")?.unwrap_or_default();
-    success(node.expect_node(parameters.required("addr")?, zone).await?)
+    let zone: Option<Zone> = parameters.optional("zoneName")?;
+    let number =
+        node.expect_node(parameters.required("addr")?, zone.clone().unwrap_or_default()).await?;
+    // A node that was known already has been left as it is.
+    if let (Some(zone), Some(known)) = (zone, node.metadata.view().nodes.get(&number))
+        && zone != known.zone
+    {
+        let problem = format!("node {number} has that address, and is in zone {}", known.zone);
+        return Err(BadParameter::new("zoneName", problem).into());
+    }
+    success(number)
 }
 
 /// Give a node's disk up, so that an empty folder may join with its id

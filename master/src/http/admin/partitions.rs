@@ -21,6 +21,7 @@ use crate::node::Node;
 pub(super) fn routes() -> Routes {
     Routes::default()
         .routes(routes!(get))
+        .routes(routes!(discarded))
         .routes(routes!(create))
         .routes(routes!(decommission))
         .routes(routes!(change_leader))
@@ -107,6 +108,17 @@ async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
         "Replicas": replicas.collect_vec(),
         "MissingNodes": missing.collect::<Map<_, _>>(),
     }))
+}
+
+/// The discarded partitions: none, since a partition is given up only with its volume
+#[utoipa::path(
+    get,
+    path = "/admin/getDiscardDp",
+    operation_id = "adminGetDiscardDp",
+    tag = "views"
+)]
+async fn discarded() -> Answer {
+    success(json!({ "DiscardDps": [] }))
 }
 
 /// Always refused: a volume's partition count is fixed

@@ -11,9 +11,11 @@ use utoipa_axum::routes;
 use super::envelope::{Answer, success};
 use super::figures::{NORMAL, date_and_time};
 use super::{Routes, description, shape};
-use crate::admin::{CapacityChange, Failure, MAX_REPLICAS, NewVolume, VolumeUpdate, deadline};
+use crate::admin::{
+    CapacityChange, Code, Failure, MAX_REPLICAS, NewVolume, VolumeUpdate, authorize, deadline,
+};
 use crate::http::parameters::{BadParameter, Parameters};
-use crate::metadata::{Refusal, View, Volume, VolumeName, VolumeSettings};
+use crate::metadata::{Refusal, UserId, View, Volume, VolumeName, VolumeSettings, Zone};
 use crate::node::Node;
 use crate::survey::SURVEY_TIME;
 
@@ -57,6 +59,32 @@ pub(super) async fn named_volume(
     Ok((view, volume))
 }
 
+/// The zones that the volume's replicas are placed in, in order.
+fn zones_of<'a>(view: &'a View, volume: &'a Volume) -> Vec<&'a Zone> {
+    let nodes = view.partitions_of(volume).flat_map(|placed| placed.nodes()).unique();
+    nodes.filter_map(|&node| Some(&view.member(node)?.zone)).sorted().dedup().collect()
+}
+
+/// A volume cannot be confined to some zones, so `zoneName` is taken only if it confines nothing.
+/// With each update `cfs-cli` also sends back the zones that `getVol` has shown it.
+async fn check_zones(node: &Node, parameters: &Parameters) -> Result<(), Failure> {
+    let Some(given) = parameters.text("zoneName") else { return Ok(()) };
+    let given = given.split(',').sorted().dedup().collect_vec();
+    let view = node.metadata.current_view(deadline()).await?;
+    let all = view.members().map(|member| &member.zone).sorted().dedup().collect_vec();
+    let present = view.volumes.get(&parameters.required::<VolumeName>("name")?);
+    let is_given =
+        |zones: &[&Zone]| zones.iter().map(|zone| zone.as_str()).eq(given.iter().copied());
+    if is_given(&all) || present.is_some_and(|volume| is_given(&zones_of(&view, volume))) {
+        return Ok(());
+    }
+    let problem = format!(
+        "a volume is spread over all zones, so it must be empty or {}",
+        all.iter().join(",")
+    );
+    Err(BadParameter::new("zoneName", problem).into())
+}
+
 /// Create a volume, and its owner if there is no such user. It answers once every partition has a leader
 #[utoipa::path(method(get, post), path = "/admin/createVol", operation_id = "adminCreateVol", tag = "admin", params(
     ("name" = String, Query),
@@ -68,6 +96,7 @@ pub(super) async fn named_volume(
     ("layout" = Option<String>, Query, description = "hash or range"),
     ("splitKeys" = Option<String>, Query, description = "Where a range volume is split, with commas between"),
     ("engine" = Option<String>, Query, description = "sled or memory"),
+    ("zoneName" = Option<String>, Query, description = "It must name every zone, with commas between"),
 ))]
 async fn create(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let (shape, partitions) = shape::parse(&parameters)?;
@@ -80,6 +109,7 @@ async fn create(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer
         partitions,
         replicas: replicas(&parameters)?,
     };
+    check_zones(&node, &parameters).await?;
     node.create_volume(volume).await?;
     success(done)
 }
@@ -90,9 +120,7 @@ async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let (view, volume) = named_volume(&node, &parameters).await?;
     let Volume { settings, terms, .. } = &*volume;
     let with_leader = node.survey(&view, &volume, SURVEY_TIME).await.iter().flatten().count();
-    let nodes = view.partitions_of(&volume).flat_map(|placed| placed.nodes()).unique();
-    let zones =
-        nodes.filter_map(|&node| Some(&view.member(node)?.zone)).sorted().dedup().collect_vec();
+    let zones = zones_of(&view, &volume);
     let mut fields = json!({
         "ID": volume.id,
         "Name": settings.name,
@@ -148,6 +176,8 @@ async fn list(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
 /// Change a volume. A new replica count is reached afterwards, by moves
 #[utoipa::path(method(get, post), path = "/vol/update", operation_id = "adminUpdateVol", tag = "admin", params(
     OwnedVolume,
+    ("owner" = Option<String>, Query, description = "A user that exists. The old owner loses its access"),
+    ("zoneName" = Option<String>, Query, description = "It must name every zone, or those that the volume is in"),
     ("capacity" = Option<u32>, Query, description = "GiB"),
     ("description" = Option<String>, Query),
     ("replicaNum" = Option<u8>, Query),
@@ -160,7 +190,35 @@ async fn update(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer
         replicas: replicas(&parameters)?,
         unpin: parameters.optional("unpin")?.unwrap_or(false),
     };
-    change(&node, &parameters, update).await
+    check_zones(&node, &parameters).await?;
+    match parameters.optional("owner")? {
+        Some(owner) => change_with_owner(&node, &parameters, update, owner).await,
+        None => change(&node, &parameters, update).await,
+    }
+}
+
+/// The owner changes last, since `authKey` is the old one's. So it is checked first, and only a
+/// change that is made meanwhile can leave the request half done.
+async fn change_with_owner(
+    node: &Node,
+    parameters: &Parameters,
+    update: VolumeUpdate,
+    owner: UserId,
+) -> Answer {
+    let (view, volume) = named_volume(node, parameters).await?;
+    let (name, auth_key) = (&volume.settings.name, parameters.required::<String>("authKey")?);
+    if !view.users.contains_key(&owner) {
+        return Err(Refusal::NoUser.into());
+    }
+    node.update_volume(name, &auth_key, update).await?;
+    let changed =
+        node.set_owner(name, &owner, |view, _| authorize(view, name, &auth_key).map(drop));
+    let unconfirmed = changed.await.map_err(|failure| {
+        let message =
+            format!("the volume was updated, but perhaps not its owner: {}", failure.message);
+        Failure::new(Code::OutcomeUnknown, message)
+    })?;
+    success(unconfirmed.after(format!("updated volume {name}")))
 }
 
 /// Raise a volume's capacity
@@ -205,14 +263,6 @@ async fn change(node: &Node, parameters: &Parameters, update: VolumeUpdate) -> A
 async fn delete(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
     let (name, auth_key): (_, String) =
         (parameters.required("name")?, parameters.required("authKey")?);
-    // In CubeFS this takes a deletion back. Ignoring it would do the opposite of what was asked.
-    if parameters.text("delete").is_some_and(|delete| delete != "true") {
-        return Err(BadParameter::new(
-            "delete",
-            "it must be true, since a deletion cannot be undone",
-        )
-        .into());
-    }
     node.delete_volume(&name, &auth_key).await?;
     success(format!("deleted volume {name}"))
 }

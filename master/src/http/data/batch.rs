@@ -12,12 +12,15 @@ use utoipa::ToSchema;
 use super::MAX_ITEMS;
 use super::json::{self, Base64};
 use super::outcome::{Success, judge};
-use super::request::{DataRequest, Reading, Route, Timed, Writing, check_length, check_name};
+use super::request::{
+    CommonHeaders, CommonParameters, DataRequest, Route, check_length, check_name,
+};
 use crate::http::error::ErrorBody;
 use crate::http::{ApiError, Kind};
 use crate::kv::{
     Condition, MAX_KEY_BYTES, MAX_RANGE_KEYS, MAX_VALUE_BYTES, Operation, Outcome, Span, Version,
 };
+use crate::metadata::Permission;
 use crate::node::Node;
 use crate::router::{BatchError, RouteError};
 
@@ -87,7 +90,7 @@ struct BatchResult {
     path = "/v1/volumes/{vol}/batch",
     operation_id = "batch",
     tag = "data",
-    params(("vol" = String, Path), Timed, Reading, Writing),
+    params(("vol" = String, Path), CommonParameters, CommonHeaders),
     request_body = BatchRequest,
     responses(
         (status = 200, description = "What came of each operation", body = BatchResults),
@@ -98,7 +101,7 @@ pub(super) async fn batch(
     State(node): State<Arc<Node>>,
     request: Request,
 ) -> Result<Json<BatchResults>, ApiError> {
-    let request = DataRequest::read(request, Route::Batch).await?;
+    let mut request = DataRequest::read(request, Route::Batch).await?;
     let BatchRequest { atomic, ops } = json::parse(request.body.bytes())?;
     if ops.len() > MAX_ITEMS as usize {
         let message = format!("the batch is over the limit of {MAX_ITEMS} operations");
@@ -106,6 +109,9 @@ pub(super) async fn batch(
     }
     let operations = ops.iter().enumerate().map(|(at, op)| op.check().map_err(|it| blame(at, it)));
     let operations: Vec<_> = operations.collect::<Result<_, _>>()?;
+    if operations.iter().all(Operation::is_get) {
+        request.needs = Permission::Read;
+    }
     let results = request.call(&node).await?.batch(&operations, atomic).await?;
     Ok(Json(BatchResults { results: results.into_iter().map(BatchResult::of).collect() }))
 }

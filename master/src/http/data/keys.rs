@@ -3,28 +3,16 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, header};
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use utoipa::IntoParams;
 
+use super::conditions::{self, ReadConditions, Unwanted, WriteConditions};
 use super::outcome::{Success, judge};
-use super::request::{DataRequest, Reading, Route, Timed, Writing, single_header};
+use super::request::{CommonHeaders, CommonParameters, DataRequest, Route};
 use crate::http::ApiError;
 use crate::http::error::ErrorBody;
-use crate::kv::{Condition, Operation, Version};
+use crate::kv::Operation;
 use crate::node::Node;
-
-#[derive(IntoParams)]
-#[into_params(parameter_in = Header)]
-#[expect(dead_code, reason = "it only describes the parameters")]
-struct Conditions {
-    /// The key must have this version, in quotes as its `ETag` was, or with `*` any
-    #[param(rename = "If-Match")]
-    if_match: Option<String>,
-    /// With `*`, the key must not exist
-    #[param(rename = "If-None-Match")]
-    if_none_match: Option<String>,
-}
 
 /// Read a key
 #[utoipa::path(
@@ -32,10 +20,11 @@ struct Conditions {
     path = "/v1/volumes/{vol}/keys/{*key}",
     operation_id = "getKey",
     tag = "data",
-    params(("vol" = String, Path), ("key" = String, Path), Timed, Reading),
+    params(("vol" = String, Path), ("key" = String, Path), ReadConditions, CommonParameters, CommonHeaders),
     responses(
         (status = 200, description = "The value", content_type = "application/octet-stream",
             headers(("ETag" = String, description = "The key's version, in quotes"))),
+        (status = 304, description = "The key has a version that If-None-Match names"),
         (status = "default", description = "An error", body = ErrorBody),
     ),
 )]
@@ -44,8 +33,15 @@ pub(super) async fn get(
     request: Request,
 ) -> Result<Response, ApiError> {
     let request = DataRequest::read(request, Route::Get).await?;
-    let condition = if_match(&request.headers)?.unwrap_or(Condition::Always);
-    carry_out(&node, &request, Operation::Get(request.name()?, condition)).await
+    let (condition, unwanted) =
+        (conditions::of_read(&request.headers)?, Unwanted::of(&request.headers)?);
+    let found = carry_out(&node, &request, Operation::Get(request.name()?, condition)).await?;
+    if found.version.is_some_and(|version| unwanted.includes(version)) {
+        return Ok(
+            (StatusCode::NOT_MODIFIED, answer(Success { value: None, ..found })).into_response()
+        );
+    }
+    Ok(answer(found))
 }
 
 /// Write a key
@@ -54,7 +50,7 @@ pub(super) async fn get(
     path = "/v1/volumes/{vol}/keys/{*key}",
     operation_id = "putKey",
     tag = "data",
-    params(("vol" = String, Path), ("key" = String, Path), Conditions, Timed, Writing),
+    params(("vol" = String, Path), ("key" = String, Path), WriteConditions, CommonParameters, CommonHeaders),
     request_body(description = "The value, of up to 4 MiB", content(("application/octet-stream"))),
     responses(
         (status = 200, description = "A quorum has the value on disk",
@@ -67,8 +63,12 @@ pub(super) async fn put(
     request: Request,
 ) -> Result<Response, ApiError> {
     let request = DataRequest::read(request, Route::Put).await?;
-    let put = Operation::Put(request.name()?, condition(&request.headers)?, request.body.bytes());
-    carry_out(&node, &request, put).await
+    let put = Operation::Put(
+        request.name()?,
+        conditions::of_write(&request.headers)?,
+        request.body.bytes(),
+    );
+    carry_out(&node, &request, put).await.map(answer)
 }
 
 /// Delete a key
@@ -77,7 +77,7 @@ pub(super) async fn put(
     path = "/v1/volumes/{vol}/keys/{*key}",
     operation_id = "deleteKey",
     tag = "data",
-    params(("vol" = String, Path), ("key" = String, Path), Conditions, Timed, Writing),
+    params(("vol" = String, Path), ("key" = String, Path), WriteConditions, CommonParameters, CommonHeaders),
     responses(
         (status = 200, description = "The key existed, and is deleted"),
         (status = "default", description = "An error", body = ErrorBody),
@@ -88,45 +88,23 @@ pub(super) async fn delete(
     request: Request,
 ) -> Result<Response, ApiError> {
     let request = DataRequest::read(request, Route::Delete).await?;
-    let delete = Operation::Delete(request.name()?, condition(&request.headers)?);
-    carry_out(&node, &request, delete).await
+    let delete = Operation::Delete(request.name()?, conditions::of_write(&request.headers)?);
+    carry_out(&node, &request, delete).await.map(answer)
 }
 
 async fn carry_out(
     node: &Node,
     request: &DataRequest,
     operation: Operation<'_>,
-) -> Result<Response, ApiError> {
-    let Success { version, value, .. } =
-        judge(request.call(node).await?.operate(operation).await?)?;
+) -> Result<Success, ApiError> {
+    judge(request.call(node).await?.operate(operation).await?)
+}
+
+fn answer(Success { version, value, .. }: Success) -> Response {
     let mut response = value.map_or_else(Response::default, IntoResponse::into_response);
     if let Some(version) = version {
         let tag = HeaderValue::try_from(format!("\"{version}\"")).expect("it is digits in quotes");
         response.headers_mut().insert(header::ETAG, tag);
     }
-    Ok(response)
-}
-
-/// A header that is not understood is refused, since its sender relies on it.
-fn condition(headers: &HeaderMap) -> Result<Condition, ApiError> {
-    match (if_match(headers)?, single_header(headers, "if-none-match")?) {
-        (condition, None) => Ok(condition.unwrap_or(Condition::Always)),
-        (None, Some(b"*")) => Ok(Condition::Absent),
-        (None, Some(_)) => Err(ApiError::bad_request("If-None-Match must be *")),
-        (Some(_), Some(_)) => {
-            Err(ApiError::bad_request("give If-Match or If-None-Match, not both"))
-        }
-    }
-}
-
-fn if_match(headers: &HeaderMap) -> Result<Option<Condition>, ApiError> {
-    let parse = |tag: &[u8]| match str::from_utf8(tag).ok()? {
-        "*" => Some(Condition::Present),
-        tag => {
-            let unquoted = tag.strip_prefix('"').and_then(|tag| tag.strip_suffix('"'));
-            unquoted.unwrap_or(tag).parse().ok().map(Version).map(Condition::At)
-        }
-    };
-    let refuse = || ApiError::bad_request("If-Match must be * or one version, such as \"7\"");
-    single_header(headers, "if-match")?.map(|tag| parse(tag).ok_or_else(refuse)).transpose()
+    response
 }

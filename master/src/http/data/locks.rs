@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use super::json;
 use super::outcome::exhausted;
-use super::request::{DataRequest, Reading, Route, Timed, Writing};
+use super::request::{CommonHeaders, CommonParameters, DataRequest, Route};
 use crate::http::error::ErrorBody;
 use crate::http::parameters::BadParameter;
 use crate::http::{ApiError, Kind};
@@ -53,7 +53,7 @@ impl From<Holder> for Lock {
     path = "/v1/volumes/{vol}/locks/{*name}",
     operation_id = "showLock",
     tag = "data",
-    params(("vol" = String, Path), ("name" = String, Path), Timed, Reading),
+    params(("vol" = String, Path), ("name" = String, Path), CommonParameters, CommonHeaders),
     responses(
         (status = 200, description = "The lock is held", body = Lock),
         (status = "default", description = "An error; 404 if nobody holds it", body = ErrorBody),
@@ -78,7 +78,7 @@ pub(super) async fn show(
     path = "/v1/volumes/{vol}/locks/{*name}",
     operation_id = "acquireLock",
     tag = "data",
-    params(("vol" = String, Path), ("name" = String, Path), Timed, Writing),
+    params(("vol" = String, Path), ("name" = String, Path), CommonParameters, CommonHeaders),
     request_body = LockRequest,
     responses(
         (status = 200, description = "The owner holds the lock", body = Lock),
@@ -109,7 +109,7 @@ pub(super) async fn acquire(
     path = "/v1/volumes/{vol}/locks/{*name}",
     operation_id = "releaseLock",
     tag = "data",
-    params(("vol" = String, Path), ("name" = String, Path), ("owner" = String, Query), Timed, Writing),
+    params(("vol" = String, Path), ("name" = String, Path), ("owner" = String, Query), CommonParameters, CommonHeaders),
     responses(
         (status = 200, description = "The owner held the lock, and it is free"),
         (status = "default", description = "An error; 409 names the holder", body = ErrorBody),

@@ -1,6 +1,7 @@
 //! The data routes: keys, scans, batches, locks and sequences.
 
 mod batch;
+mod conditions;
 mod cursor;
 mod json;
 mod keys;
@@ -10,7 +11,6 @@ mod request;
 mod scan;
 mod sequences;
 
-use std::mem;
 use std::sync::Arc;
 
 use axum::routing::any;
@@ -29,7 +29,7 @@ const MAX_JSON_BYTES: usize = 16 << 20;
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
     let refuse = |what| any(async move || ApiError::bad_request(format!("the {what} is empty")));
-    let mut router = OpenApiRouter::default()
+    OpenApiRouter::default()
         .routes(routes!(keys::get, keys::put, keys::delete))
         .routes(routes!(scan::scan))
         .routes(routes!(batch::batch))
@@ -37,9 +37,5 @@ pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
         .routes(routes!(sequences::advance))
         .route("/v1/volumes/{vol}/keys/", refuse("key"))
         .route("/v1/volumes/{vol}/locks/", refuse("name"))
-        .route("/v1/volumes/{vol}/sequences/", refuse("name"));
-    // OpenAPI has no mark for a parameter that may hold slashes.
-    let paths = &mut router.get_openapi_mut().paths.paths;
-    *paths = mem::take(paths).into_iter().map(|(path, it)| (path.replace("{*", "{"), it)).collect();
-    router
+        .route("/v1/volumes/{vol}/sequences/", refuse("name"))
 }

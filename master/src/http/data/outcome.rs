@@ -35,5 +35,5 @@ pub(super) fn judge(outcome: Outcome) -> Result<Success, ApiError> {
 }
 
 pub(super) fn exhausted() -> ApiError {
-    ApiError::new(Kind::VolumeFull, "the partition or the sequence has used up its 2^45 numbers")
+    ApiError::new(Kind::VolumeFull, "the partition or the sequence has used up its numbers")
 }

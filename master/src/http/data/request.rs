@@ -4,19 +4,18 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use axum::extract::{FromRequestParts, RawPathParams, Request};
-use axum::http::request::Parts;
-use axum::http::{HeaderMap, Uri};
+use axum::http::{HeaderMap, HeaderValue};
 use metrics::Histogram;
-use percent_encoding::percent_decode_str;
 use utoipa::IntoParams;
 
 use super::MAX_JSON_BYTES;
 use crate::deadline::Deadline;
 use crate::http::ApiError;
+use crate::http::access::Admitted;
 use crate::http::body::{self, Buffered};
 use crate::http::parameters::{BadParameter, Parameters};
 use crate::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
-use crate::metadata::{VolumeId, VolumeName};
+use crate::metadata::{Permission, VolumeName};
 use crate::node::Node;
 use crate::router::{Call, Consistency, IdempotencyKey, RouteError, Terms};
 
@@ -64,8 +63,10 @@ pub(super) struct DataRequest {
     pub(super) body: Buffered<'static>,
     path: RawPathParams,
     volume: VolumeName,
-    /// The one that a user's keys have opened.
-    only_volume: Option<VolumeId>,
+    /// `None` for an operator.
+    user: Option<Admitted>,
+    /// What a user must be allowed. It follows from the method, unless the handler lowers it.
+    pub(super) needs: Permission,
     terms: Terms,
     route: Route,
     started: Instant,
@@ -76,25 +77,28 @@ impl DataRequest {
         let started = Instant::now();
         let (mut head, body) = request.into_parts();
         let Ok(parameters) = Parameters::from_request_parts(&mut head, &()).await;
-        let deadline = head.extensions.get().copied().unwrap_or_else(|| deadline(&head.uri));
+        let deadline = head.extensions.get().copied().unwrap_or_else(|| deadline(&parameters));
         // The body comes first, so that no refusal cuts off a client that is still sending.
         let (what, limit) = route.body_limit();
         let body = body::read(&head.headers, body, what, limit, &body::BUDGET, deadline).await?;
         timeout_ms(&parameters)?;
 
-        let path = decode_target(&mut head).await?;
+        let path = RawPathParams::from_request_parts(&mut head, &()).await;
+        let path = path.map_err(|_| ApiError::bad_request("the path is not UTF-8 once decoded"))?;
         let volume = path.iter().next().map_or("", |(_, volume)| volume);
         let volume = volume.parse().map_err(ApiError::bad_request)?;
         let (consistency, idempotency) = (consistency(&parameters)?, idempotency(&head.headers)?);
         let terms = Terms { deadline, consistency, idempotency };
-        let only_volume = head.extensions.get().copied();
+        let user = head.extensions.remove();
+        let needs = if head.method.is_safe() { Permission::Read } else { Permission::Write };
         Ok(Self {
             headers: head.headers,
             parameters,
             body,
             path,
             volume,
-            only_volume,
+            user,
+            needs,
             terms,
             route,
             started,
@@ -109,8 +113,11 @@ impl DataRequest {
 
     pub(super) async fn call<'a>(&self, node: &'a Node) -> Result<Call<'a>, ApiError> {
         let call = Call::on(node, &self.volume, self.terms).await?;
-        if self.only_volume.is_some_and(|id| id != call.volume().id) {
-            return Err(RouteError::NoVolume.into());
+        if let Some(user) = &self.user {
+            if user.volume != call.volume().id {
+                return Err(RouteError::NoVolume.into());
+            }
+            user.require(node, self.needs, self.terms.deadline).await?;
         }
         Ok(call)
     }
@@ -123,8 +130,8 @@ impl Drop for DataRequest {
 }
 
 /// The deadline of a request whose head has just come. A bad `timeout_ms` is refused later.
-pub(in crate::http) fn deadline(uri: &Uri) -> Deadline {
-    let timeout_ms = timeout_ms(&Parameters::of(uri)).ok().flatten();
+pub(in crate::http) fn deadline(parameters: &Parameters) -> Deadline {
+    let timeout_ms = timeout_ms(parameters).ok().flatten();
     Deadline::after(Duration::from_millis(timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS)))
 }
 
@@ -148,26 +155,6 @@ pub(super) fn check_length(what: &str, bytes: usize, limit: usize) -> Result<(),
     if bytes <= limit { Ok(()) } else { Err(ApiError::too_large(what, limit)) }
 }
 
-/// The value of a header that may be given once.
-pub(super) fn single_header<'a>(
-    headers: &'a HeaderMap,
-    name: &'static str,
-) -> Result<Option<&'a [u8]>, ApiError> {
-    let mut values = headers.get_all(name).into_iter();
-    match (values.next(), values.next()) {
-        (value, None) => Ok(value.map(|value| value.as_bytes())),
-        _ => Err(ApiError::bad_request(format!("the header {name} is given more than once"))),
-    }
-}
-
-async fn decode_target(head: &mut Parts) -> Result<RawPathParams, ApiError> {
-    let not_text = |what| ApiError::bad_request(format!("the {what} is not UTF-8 once decoded"));
-    // The parameters were decoded with replacement, which would name another key.
-    let query = percent_decode_str(head.uri.query().unwrap_or_default());
-    query.decode_utf8().map_err(|_| not_text("query"))?;
-    RawPathParams::from_request_parts(head, &()).await.map_err(|_| not_text("path"))
-}
-
 fn consistency(parameters: &Parameters) -> Result<Consistency, BadParameter> {
     match parameters.text("consistency") {
         None | Some("linearizable") => Ok(Consistency::Linearizable),
@@ -177,7 +164,7 @@ fn consistency(parameters: &Parameters) -> Result<Consistency, BadParameter> {
 }
 
 fn idempotency(headers: &HeaderMap) -> Result<Option<IdempotencyKey>, ApiError> {
-    match single_header(headers, "idempotency-key")? {
+    match headers.get("idempotency-key").map(HeaderValue::as_bytes) {
         None => Ok(None),
         Some(key) if (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()) => {
             Ok(Some(IdempotencyKey::new(key)))
@@ -192,28 +179,21 @@ fn idempotency(headers: &HeaderMap) -> Result<Option<IdempotencyKey>, ApiError> 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 #[expect(dead_code, reason = "it only describes the parameters")]
-pub(super) struct Timed {
+pub(super) struct CommonParameters {
     /// The request is answered within this time
     #[param(default = 5000, minimum = 1, maximum = 600_000)]
     timeout_ms: Option<u64>,
-}
-
-/// What the routes that read take.
-#[derive(IntoParams)]
-#[into_params(parameter_in = Query)]
-#[expect(dead_code, reason = "it only describes the parameters")]
-pub(super) struct Reading {
-    /// `stale` reads this node's replica, which may be behind
+    /// `stale` reads this node's replica, which may be behind. Writes are always linearizable
     #[param(default = "linearizable", pattern = "^(linearizable|stale)$")]
     consistency: Option<String>,
 }
 
-/// What the routes that write take.
+/// Every data route takes these too. A read is safe to repeat anyway.
 #[derive(IntoParams)]
 #[into_params(parameter_in = Header)]
 #[expect(dead_code, reason = "it only describes the parameters")]
-pub(super) struct Writing {
-    /// A repeat with this key gets the first answer, and is not applied again
+pub(super) struct CommonHeaders {
+    /// A write that is repeated with this key gets the first answer, and is not applied again
     #[param(rename = "Idempotency-Key", min_length = 1, max_length = 256)]
     idempotency_key: Option<String>,
 }

@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::cursor::Cursor;
 use super::json::Base64;
-use super::request::{DataRequest, Reading, Route, Timed, check_length};
+use super::request::{CommonHeaders, CommonParameters, DataRequest, Route, check_length};
 use super::{MAX_ITEMS, MAX_JSON_BYTES};
 use crate::http::ApiError;
 use crate::http::error::ErrorBody;
@@ -53,8 +53,8 @@ struct ScanItem {
         ("reverse" = Option<bool>, Query, description = "From the last key to the first"),
         ("values" = Option<bool>, Query, description = "With false, values are left out"),
         ("cursor" = Option<String>, Query, description = "That of the page before"),
-        Timed,
-        Reading,
+        CommonParameters,
+        CommonHeaders,
     ),
     responses(
         (status = 200, description = "A page", body = ScanPage),

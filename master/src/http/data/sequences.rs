@@ -8,7 +8,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::outcome::exhausted;
-use super::request::{DataRequest, Route, Timed, Writing};
+use super::request::{CommonHeaders, CommonParameters, DataRequest, Route};
 use crate::http::ApiError;
 use crate::http::error::ErrorBody;
 use crate::kv::{Action, Reply};
@@ -34,8 +34,8 @@ pub(super) struct Ids {
         ("vol" = String, Path),
         ("name" = String, Path),
         ("count" = Option<u32>, Query, minimum = 1, maximum = 1000000, description = "1 by default"),
-        Timed,
-        Writing,
+        CommonParameters,
+        CommonHeaders,
     ),
     responses(
         (status = 200, description = "Ids that were never given out before", body = Ids),

@@ -7,10 +7,12 @@ mod partition;
 
 use std::sync::Arc;
 
+use axum::http::Method;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use axum::routing::get;
 use axum::{Extension, Router};
 
+use super::contract::Contract;
 use crate::node::Node;
 
 const MAP_ROUTE: &str = "/status/map";
@@ -44,6 +46,13 @@ pub(super) fn is_file(pattern: &str) -> bool {
 /// Whether it is one of the page's routes, which `--public-reads` opens.
 pub(super) fn is_view(pattern: &str) -> bool {
     [MAP_ROUTE, PARTITION_ROUTE].contains(&pattern)
+}
+
+/// What each of the page's paths takes.
+pub(super) fn contracts() -> impl Iterator<Item = (Method, &'static str, Contract)> {
+    let plain = FILES.iter().map(|&(path, ..)| path).chain([MAP_ROUTE]);
+    let plain = plain.map(|path| (Method::GET, path, Contract::default()));
+    plain.chain([(Method::GET, PARTITION_ROUTE, Contract::with_parameter("id"))])
 }
 
 /// A node that is in no cluster serves these too, and the page then shows why.

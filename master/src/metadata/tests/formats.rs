@@ -4,7 +4,7 @@ use super::super::board::{Answer, Question};
 use super::super::placement::Journey;
 use super::*;
 use crate::format::assert_pinned;
-use crate::kv::{RouteEpoch, VersionEpoch};
+use crate::kv::{EpochNumber, RouteEpoch, Watermark};
 use crate::timestamp::Timestamp;
 use crate::usage::Usage;
 
@@ -47,11 +47,26 @@ fn the_records_are_pinned() {
     assert_pinned(cluster, &[b"\x01\x01c", UUID, b"\x07\x09\x08\x01\x04\x02\x01\x03"].concat());
     assert_pinned(node(1), &[b"\x01", NODE].concat());
     let (settings, terms, route_epoch) = (settings("vol"), terms(2), RouteEpoch(1));
-    let volume = Volume { id, created, revision, settings, terms, route_epoch, birth: birth() };
+    let volume = Volume {
+        id,
+        created,
+        revision,
+        settings,
+        terms,
+        route_epoch,
+        birth: birth(),
+        own_floor: None,
+    };
     assert_pinned(volume, &[b"\x01\x04\x07\x09", SETTINGS, TERMS, b"\x01", BIRTH].concat());
-    let (epoch, awaits) = (VersionEpoch(3), Some(BackupId(uuid())));
+    let (epoch, awaits) = (EpochNumber(3), Some(BackupId(uuid())));
     let restoration = Restoration { name: name.clone(), volume: id, epoch, awaits };
     assert_pinned(restoration, &[b"\x01\x03vol\x04\x03\x01", UUID].concat());
+    let (floor, ceiling) = (Watermark(5), Watermark(6));
+    let numbering = Numbering { name: name.clone(), volume: id, floor, ceiling, recoveries: 2 };
+    assert_pinned(numbering, b"\x01\x03vol\x04\x05\x06\x02");
+    let grant =
+        Grant { user: profile("o").id, volume: name.clone(), permission: Permission::Write };
+    assert_pinned(grant, b"\x01\x01o\x03vol\x01");
     let retired = RetiredVolume { id, name, holders: list(&[1, 3]), quorum: 2 };
     assert_pinned(retired, b"\x01\x04\x03vol\x02\x01\x03\x02");
     let journey = Some(Journey { from: list(&[1]), involved: list(&[1, 3]) });
@@ -78,14 +93,21 @@ fn the_commands_and_their_outcomes_are_pinned() {
     let order = Order { partition, revision, nodes: list(&[3]), is_pinned: true };
     let creation =
         Creation { roster, settings: settings("vol"), terms: terms(2), birth: birth(), owner };
-    let commands: [(Change, &[&[u8]]); 16] = [
+    let volume = VolumeId(4);
+    let update = ProfileUpdate {
+        kind: Some(UserKind::Admin),
+        access_key: Some(profile("o").access_key),
+        secret_key: None,
+        description: Some("d".into()),
+    };
+    let commands: [(Change, &[&[u8]]); 23] = [
         (
             Change::Found { name: "c".into(), uuid: uuid(), nodes: vec![node(1)] },
             &[b"\x01c", UUID, b"\x01", NODE],
         ),
         (Change::SetNodes { roster, nodes: vec![node(1)] }, &[b"\x08\x01", NODE]),
         (Change::SetFrozen(true), &[b"\x01"]),
-        (Change::CreateVolume(creation.clone()), &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE]),
+        (Change::CreateVolumeV1(creation.clone()), &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE]),
         (
             Change::UpdateVolume {
                 roster,
@@ -96,7 +118,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
             },
             &[b"\x08\x03vol\x09", TERMS, b"\x01"],
         ),
-        (Change::DeleteVolume(VolumeId(4)), &[b"\x04"]),
+        (Change::DeleteVolumeV1(VolumeId(4)), &[b"\x04"]),
         (Change::Released { node: NodeId(3), volumes: vec![VolumeId(4)] }, &[b"\x03\x01\x04"]),
         (Change::Place { roster, orders: vec![order] }, &[b"\x08\x01\x02\x09\x01\x03\x01"]),
         (Change::Arrived(vec![Arrival { partition, revision }]), &[b"\x01\x02\x09"]),
@@ -105,18 +127,34 @@ fn the_commands_and_their_outcomes_are_pinned() {
         (Change::SetRateLimit(limit()), &[LIMIT]),
         (Change::RemoveRateLimit { route: "r".into() }, &[b"\x01r"]),
         (
-            Change::BeginRestore(creation, BackupId(uuid())),
+            Change::BeginRestoreV1(creation.clone(), BackupId(uuid())),
             &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE, UUID],
         ),
         (Change::FinishRestore(vec![VolumeId(4)]), &[b"\x01\x04"]),
         (Change::WriteOff(NodeList(vec![NodeId(3)])), &[b"\x01\x03"]),
+        (Change::CreateVolume(creation.clone()), &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE]),
+        (Change::DeleteVolume(volume), &[b"\x04"]),
+        (
+            Change::BeginRestore { creation, backup: BackupId(uuid()), floor: Watermark(5) },
+            &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE, UUID, b"\x05"],
+        ),
+        (Change::ReserveNumbers { volume, ceiling: Watermark(6) }, &[b"\x04\x06"]),
+        (
+            Change::UpdateUser(profile("o").id, update),
+            &[b"\x01o\x01\x00\x01\x10oAAAAAAAAAAAAAAA\x00\x01\x01d"],
+        ),
+        (Change::SetOwner { volume, revision, owner: profile("o").id }, &[b"\x04\x09\x01o"]),
+        (
+            Change::SetGrants { volume, grants: vec![(profile("o").id, Some(Permission::Read))] },
+            &[b"\x04\x01\x01o\x01\x00"],
+        ),
     ];
     for ((command, fields), variant) in commands.into_iter().zip(0..) {
         assert_pinned(command, &[&[1, variant], &fields.concat()[..]].concat());
     }
 
     assert_pinned::<Outcome>(Ok(()), b"\x01\x00");
-    let refusals: [(Refusal, &[u8]); 10] = [
+    let refusals: [(Refusal, &[u8]); 12] = [
         (Refusal::NotFounded, b""),
         (Refusal::Overtaken, b""),
         (Refusal::BadPlacement, b""),
@@ -126,7 +164,9 @@ fn the_commands_and_their_outcomes_are_pinned() {
         (Refusal::DuplicateUser, b""),
         (Refusal::DuplicateAccessKey, b""),
         (Refusal::NoUser, b""),
-        (Refusal::UserOwnsVolume(name), b"\x03vol"),
+        (Refusal::UserOwnsVolume(name.clone()), b"\x03vol"),
+        (Refusal::IsOwner, b""),
+        (Refusal::NoNumbersLeft(name), b"\x03vol"),
     ];
     for ((refusal, fields), variant) in refusals.into_iter().zip(0..) {
         assert_pinned::<Outcome>(Err(refusal), &[&[1, 1, variant], fields].concat());

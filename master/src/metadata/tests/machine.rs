@@ -135,21 +135,35 @@ fn every_record_and_allocator_is_the_same_after_a_restore_and_after_a_restart() 
     }
     replica.place(2, &[1, 3]);
     replica.place(5, &[1, 3]);
+    replica.create("again", &[&[1]], 1).unwrap();
+    let grant_to_both = |volume| {
+        let grants = ["kept", "gone"].map(|id| (profile(id).id, Some(Permission::Read))).into();
+        Change::SetGrants { volume, grants }
+    };
+    let new_key =
+        ProfileUpdate { access_key: Some(profile("new").access_key), ..Default::default() };
     let limit =
         |route: &str| RateLimit { route: route.into(), per_second: 5, patience: Duration::ZERO };
     for change in [
-        Change::DeleteVolume(VolumeId(2)),
         Change::SetFrozen(true),
         Change::CreateUser(profile("kept")),
         Change::CreateUser(profile("gone")),
+        grant_to_both(VolumeId(1)),
+        grant_to_both(VolumeId(2)),
+        Change::DeleteVolume(VolumeId(2)),
+        Change::DeleteVolume(VolumeId(3)),
+        Change::Released { node: NodeId(1), volumes: vec![VolumeId(3)] },
         Change::DeleteUser(profile("gone").id),
+        Change::UpdateUser(profile("kept").id, new_key),
         Change::SetRateLimit(limit("kept")),
         Change::SetRateLimit(limit("gone")),
         Change::RemoveRateLimit { route: "gone".into() },
     ] {
         replica.apply(change).unwrap();
     }
+    replica.create("again", &[&[1]], 1).unwrap();
     let view = replica.view();
+    assert_eq!((view.grants().count(), view.numberings.len()), (1, 2));
     assert_eq!(
         [view.users.len(), view.rate_limits.len(), view.retired.len(), view.moving.len()],
         [2, 1, 1, 1]

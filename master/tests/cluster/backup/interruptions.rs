@@ -141,7 +141,7 @@ fn an_interrupted_restore_serves_nothing_until_the_same_command_finishes_it() {
     assert_says(&run("cluster status").text(), "volume two is being restored");
     assert_says(&run(&format!("backup --out {file}-now")).text(), "volume two is left out");
     run(&format!("{restore}-other")).assert_fails(1, "half restored from another backup");
-    let raised = run(&format!("{restore} --past {}", 9_u64 << 45));
+    let raised = run(&format!("{restore} --past {}", 200_u64 << 45));
     assert_says(&raised.stderr, "begun with a lower --past");
 
     node.delete_volume("one");

@@ -1,6 +1,9 @@
 //! `master backup` and `master restore`.
 
+mod access;
 mod interruptions;
+mod numbers;
+mod pipes;
 mod relay;
 
 use std::fs;
@@ -40,9 +43,7 @@ fn take_numbers(node: &Client, name: &str) -> [u64; 3] {
 
 #[track_caller]
 fn assert_jumped(before: [u64; 3], after: [u64; 3]) {
-    let epoch = |number: &u64| number >> 45;
-    let (last, next) = (before.iter().map(epoch).max(), after.iter().map(epoch).min());
-    assert!(last < next, "{before:?}, and then {after:?}");
+    assert!(before.iter().max() < after.iter().min(), "{before:?}, and then {after:?}");
 }
 
 #[test]
@@ -104,7 +105,7 @@ fn every_kind_of_volume_comes_back_in_a_smaller_cluster_and_its_numbers_jump() {
     from.delete_volume(name);
     command(&from.address, &format!("{only} --past {}", second[0])).text();
     let third = take_numbers(&from, name);
-    assert_jumped(second, third);
+    assert_jumped(second.map(|number| number | ((1 << 45) - 1)), third);
     command(&from.address, &format!("backup --out {file} --volume {name}")).text();
     to.delete_volume(name);
     assert_says(&command(&to.address, &restore).text(), "1 users, 1 volumes, 99 keys");
@@ -156,7 +157,7 @@ fn a_restore_that_cannot_be_finished_is_refused_before_anything_changes() {
     for (bytes, cause) in [
         (flipped(whole.len() - 1), "its checksum is wrong"),
         (whole[..whole.len() - 14].to_vec(), "cut short"),
-        (flipped(16), "the backup has format version 3, and this release reads version 1"),
+        (flipped(16), "the backup has format version 0, and this release reads versions 1 to 2"),
         (Vec::new(), "it is not a backup"),
     ] {
         fs::write(&file, bytes).unwrap();

@@ -1,0 +1,85 @@
+//! The conditional headers of a request for one key.
+
+use axum::http::header::{IF_MATCH, IF_NONE_MATCH};
+use axum::http::{HeaderMap, HeaderValue};
+use utoipa::IntoParams;
+
+use crate::http::ApiError;
+use crate::kv::{Condition, Version};
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+#[expect(dead_code, reason = "it only describes the parameters")]
+pub(super) struct ReadConditions {
+    /// The key must have this version, in quotes as its `ETag` was, or with `*` any
+    #[param(rename = "If-Match")]
+    if_match: Option<String>,
+    /// If the key has one of these versions, or with `*` any, the answer is 304 with no value
+    #[param(rename = "If-None-Match")]
+    if_none_match: Option<String>,
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+#[expect(dead_code, reason = "it only describes the parameters")]
+pub(super) struct WriteConditions {
+    /// The key must have this version, in quotes as its `ETag` was, or with `*` any
+    #[param(rename = "If-Match")]
+    if_match: Option<String>,
+    /// With `*`, the key must not exist
+    #[param(rename = "If-None-Match")]
+    if_none_match: Option<String>,
+}
+
+/// The versions whose value a reader already has.
+pub(super) enum Unwanted {
+    All,
+    These(Vec<Version>),
+}
+
+impl Unwanted {
+    pub(super) fn of(headers: &HeaderMap) -> Result<Self, ApiError> {
+        // A proxy that compresses an answer marks its tag as weak.
+        let parse = |tag: &str| version(tag.trim().trim_start_matches("W/"));
+        let unwanted = match headers.get(IF_NONE_MATCH).map(HeaderValue::to_str) {
+            None => Some(Self::These(Vec::new())),
+            Some(Ok("*")) => Some(Self::All),
+            Some(Ok(tags)) => tags.split(',').map(parse).collect::<Option<_>>().map(Self::These),
+            Some(Err(_)) => None,
+        };
+        unwanted.ok_or_else(|| {
+            ApiError::bad_request("If-None-Match must be * or versions, such as \"7\"")
+        })
+    }
+
+    pub(super) fn includes(&self, version: Version) -> bool {
+        match self {
+            Self::All => true,
+            Self::These(versions) => versions.contains(&version),
+        }
+    }
+}
+
+pub(super) fn of_read(headers: &HeaderMap) -> Result<Condition, ApiError> {
+    let condition = match headers.get(IF_MATCH).map(HeaderValue::to_str) {
+        None => Some(Condition::Always),
+        Some(Ok("*")) => Some(Condition::Present),
+        Some(tag) => tag.ok().and_then(version).map(Condition::At),
+    };
+    condition
+        .ok_or_else(|| ApiError::bad_request("If-Match must be * or one version, such as \"7\""))
+}
+
+pub(super) fn of_write(headers: &HeaderMap) -> Result<Condition, ApiError> {
+    match (of_read(headers)?, headers.get(IF_NONE_MATCH)) {
+        (condition, None) => Ok(condition),
+        (Condition::Always, Some(tag)) if tag == "*" => Ok(Condition::Absent),
+        (Condition::Always, Some(_)) => Err(ApiError::bad_request("If-None-Match must be *")),
+        _ => Err(ApiError::bad_request("give If-Match or If-None-Match, not both")),
+    }
+}
+
+fn version(tag: &str) -> Option<Version> {
+    let unquoted = tag.strip_prefix('"').and_then(|tag| tag.strip_suffix('"'));
+    unquoted.unwrap_or(tag).parse().ok().map(Version)
+}

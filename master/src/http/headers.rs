@@ -1,0 +1,71 @@
+//! The request headers that change what a request means, and so must never be passed over.
+//!
+//! Clients and proxies add many others, such as `User-Agent`, `Accept` and `X-Forwarded-For`. No
+//! sender relies on those, so any route takes them.
+
+use axum::http::HeaderMap;
+use axum::http::header::AUTHORIZATION;
+use itertools::Itertools;
+
+use super::{ApiError, Kind};
+
+/// A route takes one of these only if it declares it.
+const MEANINGFUL: [&str; 16] = [
+    "If-Match",
+    "If-None-Match",
+    "If-Modified-Since",
+    "If-Unmodified-Since",
+    "If-Range",
+    "Range",
+    "Content-Range",
+    "Content-MD5",
+    "Content-Digest",
+    "Repr-Digest",
+    "Digest",
+    "Idempotency-Key",
+    "X-HTTP-Method-Override",
+    "X-HTTP-Method",
+    "X-Method-Override",
+    "Skip-Owner-Validation",
+];
+
+/// The headers that say how a body is encoded, each with the one encoding that a node reads.
+const ENCODINGS: [(&str, &str); 3] = [
+    ("Content-Encoding", "identity"),
+    ("X-Cfs-Content-Encoding", "identity"),
+    ("Transfer-Encoding", "chunked"),
+];
+
+pub(super) fn check_encoding(headers: &HeaderMap) -> Result<(), ApiError> {
+    for (given, value) in headers {
+        if let Some((name, plain)) =
+            ENCODINGS.iter().find(|it| it.0.eq_ignore_ascii_case(given.as_str()))
+            && !value.is_empty()
+            && !value.as_bytes().eq_ignore_ascii_case(plain.as_bytes())
+        {
+            let problem =
+                format!("header {name}: it must be {plain}, since no body is decompressed");
+            return Err(ApiError::new(Kind::BadEncoding, problem));
+        }
+    }
+    Ok(())
+}
+
+/// `declared` are the headers that the route obeys.
+pub(super) fn check(headers: &HeaderMap, declared: &[String]) -> Result<(), String> {
+    for given in headers.keys() {
+        let meaningful = MEANINGFUL.into_iter().find(|it| it.eq_ignore_ascii_case(given.as_str()));
+        let name = match meaningful {
+            Some(name) if declared.iter().any(|it| it == name) => name,
+            Some(name) => return Err(format!("header {name}: the route does not obey it")),
+            None if given == AUTHORIZATION => "Authorization",
+            None => continue,
+        };
+        if !headers.get_all(given).iter().all_equal() {
+            return Err(format!(
+                "header {name}: it is given more than once, with different values"
+            ));
+        }
+    }
+    Ok(())
+}

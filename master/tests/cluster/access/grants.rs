@@ -1,0 +1,202 @@
+//! Rotated keys, changed owners, and grants.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+
+use serde_json::{Value, json};
+
+use super::status;
+use crate::data::{Volume, put};
+use crate::harness::{Client, Cluster, OWNER_KEY, assert_says, command};
+
+const KEY: &str = "/v1/volumes/vol/keys/k";
+
+/// Runs a command that prints a user, and gives that user's credential.
+fn keys(node: &Client, words: &str) -> String {
+    let user = command(&node.address, &format!("{words} --json")).json();
+    ["access_key", "secret_key"].map(|key| user[key].as_str().unwrap()).join(":")
+}
+
+/// The statuses of a read and of a write.
+fn rights(node: &Client, keys: &str) -> [u16; 2] {
+    ["GET", "PUT"].map(|method| status(node, keys, method, KEY))
+}
+
+fn post(node: &Client, path: &str, body: Value) -> Value {
+    node.send("POST", path, &[], body.to_string().as_bytes()).json()
+}
+
+fn with_a_key(nodes: u16) -> Cluster {
+    let cluster = Cluster::start(nodes);
+    cluster.node(1).create_volume("vol", 1);
+    cluster.node(1).write("vol", "k", "kept");
+    cluster
+}
+
+#[test]
+fn rotated_keys_are_refused_by_every_node_that_the_command_does_not_name() {
+    let mut cluster = with_a_key(3);
+    let node = cluster.node(1);
+    let old = keys(&node, "user info me");
+    let user = command(&node.address, "user rotate-keys me --json").json();
+    let unconfirmed = user["unconfirmed_nodes"].as_array().cloned().unwrap_or_default();
+    for id in (1..=3).filter(|&id| !unconfirmed.contains(&json!(id))) {
+        assert_eq!(rights(&cluster.node(id), &old), [401, 401]);
+    }
+    let (new, volume) =
+        (format!("Bearer {}", keys(&node, "user info me")), Volume::named(&node, "vol"));
+    assert_eq!(volume.send("GET", "keys/k", &[("Authorization", &new)], &[]).text(), "kept");
+    node.assert_refuses(&format!("/user/akInfo?ak={}", &old[..16]), 40, "access key");
+    let by_key = node.admin(&format!("/user/akInfo?ak={}", user["access_key"].as_str().unwrap()));
+    assert_eq!(by_key["user_id"], "me");
+
+    let follower = (2..=3).find(|&id| id != cluster.metadata_leader()).unwrap();
+    cluster.kill([follower]);
+    let said = command(&node.address, "user rotate-keys me").text();
+    assert_says(&said, &format!("{follower} have not confirmed"));
+}
+
+#[test]
+fn a_read_grant_allows_every_read_and_no_write() {
+    let cluster = with_a_key(1);
+    let (node, volume) = (cluster.node(1), Volume::named(&cluster.node(1), "vol"));
+    volume.lock_for_a_day("held", "ann");
+    let bearer = format!("Bearer {}", keys(&node, "user create team-a"));
+    let send = |method, rest, body: &Value| {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        volume.send(method, rest, &[("Authorization", &bearer)], body.as_bytes())
+    };
+    let (get, none) = (json!({ "op": "get", "key": "k" }), Value::Null);
+    let reads = [
+        ("GET", "keys/k", none.clone()),
+        ("HEAD", "keys/k", none.clone()),
+        ("GET", "keys", none.clone()),
+        ("GET", "locks/held", none.clone()),
+        ("POST", "batch", json!({ "ops": [get] })),
+    ];
+    let writes = [
+        ("PUT", "keys/k", json!("new")),
+        ("DELETE", "keys/k", none.clone()),
+        ("POST", "batch", json!({ "ops": [get, put("k", "new")] })),
+        ("POST", "batch", json!({ "atomic": true, "ops": [{ "op": "delete", "key": "k" }] })),
+        ("POST", "batch", json!({ "ops": [{ "op": "delete_range", "start": "" }] })),
+        ("POST", "locks/held", json!({ "owner": "ann", "ttl_ms": 600_000 })),
+        ("DELETE", "locks/held?owner=ann", none.clone()),
+        ("POST", "sequences/ids", none.clone()),
+    ];
+    let assert_all = |requests: &[(&'static str, &'static str, Value)], status: u16| {
+        for (method, rest, body) in requests {
+            assert_eq!(send(method, rest, body).status, status, "{method} {rest} {body}");
+        }
+    };
+    assert_all(&reads, 401);
+    command(&node.address, "user grant team-a vol read").text();
+    assert_all(&writes, 401);
+    assert_all(&reads, 200);
+    send("PUT", "keys/k", &none).assert_error(401, "unauthorized", "may only read");
+    assert_eq!((node.read("vol", "k").unwrap().as_str(), volume.next_id("ids")), ("kept", 1));
+
+    command(&node.address, "user grant team-a vol write").text();
+    assert_all(&reads, 200);
+    assert_all(&writes, 200);
+    command(&node.address, "user revoke team-a vol").text();
+    assert_all(&reads, 401);
+}
+
+#[test]
+fn a_grant_ends_with_its_volume_or_its_user() {
+    let cluster = with_a_key(1);
+    let node = cluster.node(1);
+    let run = |words: &str| command(&node.address, words).text();
+    let first = keys(&node, "user create guest");
+    run("user grant guest vol write");
+    node.delete_volume("vol");
+    node.create_volume("vol", 1);
+    assert_eq!(rights(&node, &first), [401, 401]);
+
+    run("user grant guest vol write");
+    assert_says(&run("user list guest"), "vol:write");
+    run("user delete guest");
+    let second = keys(&node, "user create guest");
+    assert_eq!([rights(&node, &first), rights(&node, &second)], [[401, 401]; 2]);
+}
+
+#[test]
+fn a_volume_changes_owner_and_the_old_owner_keeps_nothing() {
+    let cluster = with_a_key(1);
+    let node = cluster.node(1);
+    let (me, bob) = (keys(&node, "user info me"), keys(&node, "user create bob"));
+    command(&node.address, "user grant bob vol read").text();
+    let update = |more: &str| format!("/vol/update?name=vol&authKey={OWNER_KEY}&{more}");
+    node.assert_refuses(&update("owner=nobody&capacity=5"), 46, "user not exists");
+    node.assert_refuses(&update("owner=bob&replicaNum=3"), 26, "the cluster has 1");
+    node.assert_refuses("/vol/update?name=vol&authKey=wrong&owner=bob", 34, "authKey");
+    let owner_and_capacity = || {
+        let volume = node.admin("/admin/getVol?name=vol");
+        json!([volume["Owner"], volume["Capacity"]])
+    };
+    assert_eq!(owner_and_capacity(), json!(["me", 1]));
+
+    node.admin(&update("owner=bob&capacity=5"));
+    assert_eq!(owner_and_capacity(), json!(["bob", 5]));
+    assert_eq!([rights(&node, &me), rights(&node, &bob)], [[401, 401], [200, 200]]);
+    command(&node.address, "volume update vol --owner me").text();
+    assert_eq!([rights(&node, &me), rights(&node, &bob)], [[200, 200], [401, 401]]);
+
+    let transfer = |force| {
+        let body = json!({ "volume": "vol", "user_src": "bob", "user_dst": "bob", "force": force });
+        post(&node, "/user/transferVol", body)
+    };
+    assert_eq!(transfer(false)["code"], 50);
+    assert_eq!(transfer(true)["data"]["policy"]["own_vols"], json!(["vol"]));
+}
+
+#[test]
+fn a_change_of_access_that_cannot_be_obeyed_is_refused() {
+    let cluster = with_a_key(1);
+    let node = cluster.node(1);
+    let guest = keys(&node, "user create guest");
+    let (before, read) = (node.admin("/user/list"), "perm:builtin:ReadOnly");
+    let grant = |user, volume, policy: &[&str]| json!({ "user_id": user, "volume": volume, "policy": policy });
+    for (route, body, code) in [
+        ("updatePolicy", grant("nobody", "vol", &[read]), 46),
+        ("updatePolicy", grant("guest", "nothing", &[read]), 7),
+        ("updatePolicy", grant("me", "vol", &[read]), 61),
+        ("updatePolicy", grant("guest", "vol", &[]), 2),
+        ("updatePolicy", grant("guest", "vol", &["perm:builtin:/logs:ReadOnly"]), 2),
+        ("updatePolicy", grant("guest", "vol", &[read, "action:oss:PutObject"]), 2),
+        (
+            "updatePolicy",
+            json!({ "user_id": "guest", "volume": "vol", "policy": [read], "subdir": "/logs" }),
+            2,
+        ),
+        ("removePolicy", json!({ "user_id": "me", "volume": "vol" }), 61),
+        ("update", json!({ "user_id": "me", "access_key": guest[..16] }), 59),
+        ("update", json!({ "user_id": "me", "type": 1 }), 56),
+        ("update", json!({ "user_id": "me", "sk": "s".repeat(32) }), 2),
+        ("create", json!({ "id": "new", "type": 3, "secret_key": "s".repeat(32) }), 2),
+    ] {
+        assert_eq!(post(&node, &format!("/user/{route}"), body.clone())["code"], code, "{body}");
+    }
+    assert_eq!(node.admin("/user/list"), before);
+}
+
+#[test]
+fn a_write_whose_body_comes_after_a_rotation_is_refused() {
+    let cluster = with_a_key(1);
+    let node = cluster.node(1);
+    let mut slow = BufReader::new(TcpStream::connect(&node.address).unwrap());
+    let head = format!(
+        "PUT {KEY}?timeout_ms=600000 HTTP/1.1\r\nContent-Length: 1\r\nExpect: 100-continue"
+    );
+    let keys = keys(&node, "user info me");
+    write!(slow.get_mut(), "{head}\r\nAuthorization: Bearer {keys}\r\n\r\n").unwrap();
+    let next_status = |slow: &mut BufReader<_>| {
+        slow.lines().map(Result::unwrap).find(|line| line.starts_with("HTTP")).unwrap()
+    };
+    assert_eq!(next_status(&mut slow), "HTTP/1.1 100 Continue");
+    command(&node.address, "user rotate-keys me").text();
+    slow.get_mut().write_all(b"v").unwrap();
+    assert_eq!(next_status(&mut slow), "HTTP/1.1 401 Unauthorized");
+    assert_eq!(node.read("vol", "k").unwrap(), "kept");
+}
