@@ -40,7 +40,7 @@ impl Config {
     /// A node that listens on the UDP `address` and keeps its data in `folder`.
     ///
     /// Port 0 takes any free port. Off loopback, a node also needs a [`secret`](Self::secret) or
-    /// a [`certificate`](Self::certificate).
+    /// a [`certificate`](Self::certificate). The server closes the folder to other users.
     pub fn new(
         node: impl Into<NodeId>,
         address: impl Into<SocketAddr>,
@@ -83,7 +83,7 @@ impl Config {
     }
 
     /// Accepts peers whose certificates come from this authority, or from any of several, in PEM.
-    /// Whoever holds such a certificate can pose as a peer, so keep the authority for this cluster.
+    /// If the authority also issues certificates to others, add a [`cluster_key`](Self::cluster_key).
     pub fn authority(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.trust.authorities.push(pem.into());
         self
@@ -91,9 +91,17 @@ impl Config {
 
     /// Shows peers this chain, in place of one from a secret. Both it and its key are in PEM. It must
     /// come from an [`authority`](Self::authority), and allow use by both a server and a client. The
-    /// names in it are not checked.
+    /// names in it are not checked. A self-signed certificate is its own authority.
     pub fn certificate(mut self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
         self.trust.certificate = Some((chain.into(), key.into()));
+        self
+    }
+
+    /// Adds a key that a peer with a certificate of an [`authority`](Self::authority) must hold as
+    /// well, so that others who have such a certificate cannot pose as peers. Use at least 16 random
+    /// bytes. The first key is used, all are accepted, and none is ever sent.
+    pub fn cluster_key(mut self, key: impl Into<Vec<u8>>) -> Self {
+        self.trust.cluster_keys.push(key.into());
         self
     }
 
@@ -175,15 +183,8 @@ impl Config {
     /// Refuses settings that cannot work, as [`RaftServer::start`](crate::RaftServer::start) does
     /// before it touches anything.
     pub fn check(&self) -> Result<(), StartError> {
-        let problem = if !self.address.ip().is_loopback()
-            && self.trust.is_public()
-            && !self.insecure
-        {
-            format!(
-                "{} is not a loopback address, so the node needs a secret or a certificate",
-                self.address
-            )
-        } else if let Err(error) = self.trust.check() {
+        self.check_exposure(&self.trust)?;
+        let problem = if let Err(error) = self.trust.check() {
             error.to_string()
         } else if !(Duration::from_millis(4)..=Duration::from_secs(60)).contains(&self.heartbeat) {
             format!("the heartbeat is {:?}, and must be from 4 ms to a minute", self.heartbeat)
@@ -201,6 +202,17 @@ impl Config {
             return Ok(());
         };
         Err(StartError::Config(problem))
+    }
+
+    /// Refuses a `trust` that would leave this node open to anyone who can reach it.
+    pub(crate) fn check_exposure(&self, trust: &Trust) -> Result<(), StartError> {
+        if self.address.ip().is_loopback() || self.insecure || !trust.is_public() {
+            return Ok(());
+        }
+        Err(StartError::Config(format!(
+            "{} is not a loopback address, so the node needs a secret or a certificate",
+            self.address
+        )))
     }
 
     pub(crate) fn consensus(&self) -> consensus::Settings {

@@ -1,5 +1,7 @@
 //! The handle to a running node.
 
+mod privacy;
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -30,7 +32,24 @@ impl RaftServer {
     /// Binds the address, opens the data folder, and recovers the log. No partition runs until it is
     /// given its state machine with [`create_partition`](Self::create_partition).
     pub async fn start(config: Config) -> Result<Self, StartError> {
-        Ok(Self { running: Arc::new(Running::start(config).await?) })
+        let server = Self { running: Arc::new(Running::start(config).await?) };
+        // No partition has started, so nothing has been written to a new folder that others could
+        // read. The log has closed its own folder already.
+        let folder = server.node().config.folder.clone();
+        let closing = server.node().runtime.spawn_blocking(move || privacy::restrict(&folder));
+        closing.await.map_err(|error| StartError::System(error.into()))?;
+        Ok(server)
+    }
+
+    /// Replaces this node's secrets, authorities, certificate and cluster keys by those of `config`,
+    /// whose other settings are not read. An error says why they cannot work, and changes nothing.
+    ///
+    /// A link stays up if its peer would still be accepted. Any other ends at once, and is made
+    /// again if the peer has newer credentials.
+    pub fn reload_credentials(&self, config: &Config) -> Result<(), StartError> {
+        let Node { config: running, transport, .. } = &**self.node();
+        running.check_exposure(&config.trust)?;
+        transport.set_trust(&config.trust).map_err(|error| StartError::Config(error.to_string()))
     }
 
     /// This node's id.

@@ -50,11 +50,7 @@ pub(super) enum HandshakeError {
 
 impl From<ConnectionError> for HandshakeError {
     fn from(error: ConnectionError) -> Self {
-        if tls::is_certificate_refusal(&error) {
-            Self::Refused(Refusal::Untrusted)
-        } else {
-            Self::Connection(error)
-        }
+        tls::refusal(&error).map_or(Self::Connection(error), Self::Refused)
     }
 }
 

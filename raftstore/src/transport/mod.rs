@@ -18,6 +18,7 @@ mod socket;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod verifier;
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -133,7 +134,7 @@ impl Transport {
         let credentials = Credentials::new(&settings.trust)?;
         let node = settings.identity.node();
         let shared = Arc::new(Shared {
-            quic: Quic::new(settings.socket, node, &credentials, settings.election_timeout)?,
+            quic: Quic::new(settings.socket, node, credentials, settings.election_timeout)?,
             identity: settings.identity,
             inbound,
             peers: DashMap::new(),
@@ -165,6 +166,14 @@ impl Transport {
         if let Some(peer) = self.shared.peer(node) {
             peer.set_address(None);
         }
+    }
+
+    /// Uses `trust` from now on, and ends each link whose peer it would not accept.
+    pub(crate) fn set_trust(&self, trust: &Trust) -> Result<(), TransportError> {
+        self.shared.quic.set_credentials(Credentials::new(trust)?)?;
+        let peers: Vec<_> = self.shared.peers.iter().map(|peer| Arc::clone(&peer)).collect();
+        peers.iter().for_each(|peer| peer.end_untrusted_link(&self.shared));
+        Ok(())
     }
 
     /// The address book, in order of id.

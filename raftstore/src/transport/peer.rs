@@ -72,6 +72,8 @@ impl Peer {
     /// until it ends.
     pub(super) async fn serve(&self, shared: &Shared, connection: Connection) {
         let link = self.replace_link(connection);
+        // The credentials may have been replaced during the handshake.
+        self.end_untrusted_link(shared);
         let _turn = self.turn.lock().await;
         if link.end_reason().is_some() {
             return;
@@ -85,6 +87,14 @@ impl Peer {
         tracing::info!(peer = %self.node, link = %link.id(), reason, "link down");
         ended_links.increment(1);
         shared.inbound.link_down(self.node, link.id());
+    }
+
+    /// Ends the link if this node's credentials no longer accept what the peer showed for it.
+    pub(super) fn end_untrusted_link(&self, shared: &Shared) {
+        let link = self.state.borrow().newest_link.clone();
+        if let Some(link) = link.filter(|link| !shared.quic.accepts(link.connection())) {
+            link.end("the secret or certificate that it was made with is no longer accepted");
+        }
     }
 
     fn replace_link(&self, connection: Connection) -> Link {

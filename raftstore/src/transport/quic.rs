@@ -9,10 +9,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use consensus::NodeId;
+use parking_lot::RwLock;
 use quinn::congestion::CubicConfig;
 use quinn::{
-    ClientConfig, ConnectError, Connecting, ConnectionId, Endpoint, EndpointConfig, Incoming,
-    MtuDiscoveryConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt,
+    ClientConfig, ConnectError, Connecting, Connection, ConnectionId, Endpoint, EndpointConfig,
+    Incoming, MtuDiscoveryConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt,
 };
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
@@ -35,37 +36,47 @@ const FIRST_CONNECTION_ID_BYTES: usize = 20;
 pub(super) struct Quic {
     endpoint: Endpoint,
     socket: Arc<ClosableSocket>,
+    node: NodeId,
+    tuning: Arc<TransportConfig>,
+    /// The credentials in force, and the settings for dialing that follow from them.
+    current: RwLock<(Credentials, ClientConfig)>,
 }
 
 impl Quic {
     pub(super) fn new(
         socket: UdpSocket,
         node: NodeId,
-        credentials: &Credentials,
+        credentials: Credentials,
         election_timeout: Duration,
     ) -> Result<Self, TransportError> {
         let tuning = Arc::new(tuning(election_timeout));
-        let server = credentials.server().map_err(TransportError::Tls)?;
-        let mut server = ServerConfig::with_crypto(Arc::new(server));
-        server
-            .transport_config(Arc::clone(&tuning))
-            .max_incoming(1024)
-            .incoming_buffer_size(64 << 10);
-        let client = credentials.client().map_err(TransportError::Tls)?;
-        let mut client = ClientConfig::new(Arc::new(client));
-        client
-            .transport_config(tuning)
-            .initial_dst_cid_provider(Arc::new(move || first_connection_id(node)));
-
+        let (server, client) = connection_configs(node, &credentials, &tuning)?;
         let socket = Arc::new(ClosableSocket::new(socket)?);
-        let mut endpoint = Endpoint::new_with_abstract_socket(
-            endpoint_config(node, credentials),
+        let endpoint = Endpoint::new_with_abstract_socket(
+            endpoint_config(node, &credentials),
             Some(server),
             socket.clone(),
             Arc::new(TokioRuntime),
         )?;
-        endpoint.set_default_client_config(client);
-        Ok(Self { endpoint, socket })
+        Ok(Self { endpoint, socket, node, tuning, current: RwLock::new((credentials, client)) })
+    }
+
+    /// Uses `credentials` for every later handshake. An error changes nothing.
+    pub(super) fn set_credentials(&self, credentials: Credentials) -> Result<(), TransportError> {
+        let mut current = self.current.write();
+        // A certificate that has expired in use must not keep a secret from being withdrawn.
+        if !credentials.has_certificates_of(&current.0) {
+            credentials.check_own_certificate()?;
+        }
+        let (server, client) = connection_configs(self.node, &credentials, &self.tuning)?;
+        self.endpoint.set_server_config(Some(server));
+        *current = (credentials, client);
+        Ok(())
+    }
+
+    /// Whether the credentials in force accept the peer of `connection`.
+    pub(super) fn accepts(&self, connection: &Connection) -> bool {
+        self.current.read().0.accepts(connection)
     }
 
     pub(super) fn local_addr(&self) -> SocketAddr {
@@ -73,7 +84,8 @@ impl Quic {
     }
 
     pub(super) fn connect(&self, address: SocketAddr) -> Result<Connecting, ConnectError> {
-        self.endpoint.connect(address, SERVER_NAME)
+        let config = self.current.read().1.clone();
+        self.endpoint.connect_with(config, address, SERVER_NAME)
     }
 
     /// The next node to dial this one, or `None` once closed.
@@ -97,6 +109,22 @@ impl Quic {
     pub(super) fn unplug(&self) {
         self.socket.close();
     }
+}
+
+fn connection_configs(
+    node: NodeId,
+    credentials: &Credentials,
+    tuning: &Arc<TransportConfig>,
+) -> Result<(ServerConfig, ClientConfig), TransportError> {
+    let server = credentials.server().map_err(TransportError::Tls)?;
+    let mut server = ServerConfig::with_crypto(Arc::new(server));
+    server.transport_config(Arc::clone(tuning)).max_incoming(1024).incoming_buffer_size(64 << 10);
+    let client = credentials.client().map_err(TransportError::Tls)?;
+    let mut client = ClientConfig::new(Arc::new(client));
+    client
+        .transport_config(Arc::clone(tuning))
+        .initial_dst_cid_provider(Arc::new(move || first_connection_id(node)));
+    Ok((server, client))
 }
 
 /// The dialer's id and then random bytes: the one thing that the other side can read even when TLS

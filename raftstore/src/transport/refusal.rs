@@ -33,6 +33,11 @@ pub enum Refusal {
     /// One of the two does not accept the other's secret or certificate. The peer is who it claims to be only as
     /// far as an unauthenticated packet can show.
     Untrusted,
+    /// By the clock of one of the two, the other's certificate has expired or is not valid yet.
+    CertificateOutOfDate,
+    /// One of the two has a valid certificate, but no [cluster key](crate::Config::cluster_key) that
+    /// the other accepts.
+    OtherClusterKey,
     /// The two releases are too far apart.
     #[non_exhaustive]
     NoCommonWireVersion {
@@ -73,6 +78,14 @@ impl fmt::Display for Refusal {
             Self::Untrusted => formatter.write_str(
                 "the two nodes do not accept each other's secret or certificate: give both the same \
                  secret, or valid certificates of an authority that both trust",
+            ),
+            Self::CertificateOutOfDate => formatter.write_str(
+                "by the clock of one of the two nodes, the other's certificate has expired or is \
+                 not valid yet: renew the certificate, or set the clock",
+            ),
+            Self::OtherClusterKey => formatter.write_str(
+                "the certificates are valid, but the two nodes do not accept each other's cluster \
+                 key or token: give both the same one",
             ),
             Self::NoCommonWireVersion { ours, theirs } => write!(
                 formatter,

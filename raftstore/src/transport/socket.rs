@@ -12,7 +12,7 @@ use std::task::{Context, Poll};
 use parking_lot::{Mutex, RwLock};
 use quinn::udp::{RecvMeta, Transmit};
 use quinn::{AsyncUdpSocket, Runtime, TokioRuntime, UdpPoller};
-use socket2::SockRef;
+use socket2::{Domain, Socket, Type};
 
 /// The default of about 200 KiB drops packets under load. Linux silently caps this at
 /// `net.core.rmem_max` and `net.core.wmem_max`.
@@ -20,11 +20,15 @@ const BUFFER_BYTES: usize = 7 << 20;
 
 /// Binds the socket that a transport starts from.
 pub(crate) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
-    let socket = UdpSocket::bind(address)?;
-    let options = SockRef::from(&socket);
-    options.set_recv_buffer_size(BUFFER_BYTES)?;
-    options.set_send_buffer_size(BUFFER_BYTES)?;
-    Ok(socket)
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    if address.is_ipv6() {
+        // `[::]` then takes IPv4 too, whatever the system's default is.
+        socket.set_only_v6(false)?;
+    }
+    socket.set_recv_buffer_size(BUFFER_BYTES)?;
+    socket.set_send_buffer_size(BUFFER_BYTES)?;
+    socket.bind(&address.into())?;
+    Ok(socket.into())
 }
 
 type PollerSlot = Mutex<Option<Pin<Box<dyn UdpPoller>>>>;

@@ -233,6 +233,25 @@ async fn nodes_link_halfway_through_a_rotation_of_the_secret() {
 }
 
 #[tokio::test]
+async fn a_link_outlives_new_secrets_and_is_made_anew_when_its_own_is_withdrawn() {
+    let set_secrets = |node: &Node, secrets: &[&str]| {
+        let secrets = secrets.iter().map(|&secret| secret.into()).collect();
+        node.transport.set_trust(&super::Trust { secrets, ..Default::default() })
+    };
+    let [low, high] = [1, 2].map(|id| Node::with(id, "blue", &["old"]));
+    let mut pair = Pair::link(low, high).await;
+    set_secrets(&pair.low, &[""]).unwrap_err();
+    set_secrets(&pair.low, &["new", "old"]).unwrap();
+    assert_eq!(pair.low_link.end_reason(), None);
+
+    set_secrets(&pair.low, &["new"]).unwrap();
+    pair.both_down().await;
+    assert_eq!(pair.low.refusal().await, (NodeId(2), Refusal::Untrusted));
+    set_secrets(&pair.high, &["new"]).unwrap();
+    assert_eq!(pair.low.up().await.peer(), NodeId(2));
+}
+
+#[tokio::test]
 async fn another_node_at_the_address_is_refused() {
     let (mut low, mut third) = (Node::new(1), Node::new(3));
     third.add(&low);

@@ -6,29 +6,22 @@
 //! names it holds; which node has it is settled by the handshake.
 
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use consensus::NodeId;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::rustls::client::danger::{
-    HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
-};
-use quinn::rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor};
+use quinn::rustls::client::Resumption;
+use quinn::rustls::crypto::CryptoProvider;
 use quinn::rustls::crypto::ring::cipher_suite;
-use quinn::rustls::crypto::{
-    CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
-};
 use quinn::rustls::pki_types::pem::PemObject;
-use quinn::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use quinn::rustls::server::danger::ClientCertVerifier;
-use quinn::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use quinn::rustls::{
-    self, AlertDescription, DigitallySignedStruct, RootCertStore, SignatureScheme,
-};
-use quinn::{ConnectionError, TransportErrorCode};
+use quinn::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use quinn::rustls::{self, AlertDescription, CertificateError};
+use quinn::{Connection, ConnectionError, TransportErrorCode};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use ring::hmac;
 
-use super::TransportError;
+use super::verifier::MemberVerifier;
+use super::{Refusal, TransportError};
 use crate::BoxError;
 
 /// The name in the certificates that come from a secret.
@@ -49,6 +42,8 @@ pub(crate) struct Trust {
     pub(crate) authorities: Vec<Vec<u8>>,
     /// A chain and its key, in PEM.
     pub(crate) certificate: Option<(Vec<u8>, Vec<u8>)>,
+    /// All are accepted, and the first endorses the certificate.
+    pub(crate) cluster_keys: Vec<Vec<u8>>,
 }
 
 impl Trust {
@@ -57,13 +52,14 @@ impl Trust {
     }
 
     pub(crate) fn check(&self) -> Result<(), TransportError> {
-        Credentials::new(self).map(drop)
+        Credentials::new(self)?.check_own_certificate()
     }
 }
 
 /// What TLS needs, wherever it came from.
 pub(super) struct Credentials {
-    authorities: Arc<RootCertStore>,
+    source: Trust,
+    verifier: Arc<MemberVerifier>,
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
     /// Secret, and the same after a restart.
@@ -72,76 +68,67 @@ pub(super) struct Credentials {
 
 impl Credentials {
     pub(super) fn new(trust: &Trust) -> Result<Self, TransportError> {
-        if trust.secrets.iter().any(Vec::is_empty) {
+        if trust.secrets.iter().chain(&trust.cluster_keys).any(Vec::is_empty) {
             return Err(TransportError::EmptySecret);
         }
-        let built_in = Trust { secrets: vec![BUILT_IN_SECRET.into()], ..Trust::default() };
-        Self::load(if trust.is_public() { &built_in } else { trust }).map_err(TransportError::Tls)
+        let mut source = trust.clone();
+        if source.is_public() {
+            source.secrets.push(BUILT_IN_SECRET.into());
+        }
+        Self::load(source).map_err(TransportError::Tls)
     }
 
-    fn load(trust: &Trust) -> Result<Self, BoxError> {
-        let mut authorities = RootCertStore::empty();
-        for secret in &trust.secrets {
-            authorities.add(authority(secret)?.der().clone())?;
-        }
-        for pem in &trust.authorities {
-            for certificate in certificates("the authority's", pem)? {
-                authorities.add(certificate)?;
+    fn load(source: Trust) -> Result<Self, BoxError> {
+        let verifier = Arc::new(verifier(&source)?);
+        let (chain, key, stable_seed) = match (&source.certificate, source.secrets.first()) {
+            (Some((chain, key)), _) => {
+                let mut chain = certificates("the node's", chain)?;
+                chain.extend(verifier.endorse(&chain[0]));
+                let key = PrivateKeyDer::from_pem_slice(key)
+                    .map_err(|_| "the node's key is not a private key in PEM")?;
+                let stable_seed = derive(key.secret_der(), "raftstore endpoint 1");
+                (chain, key, stable_seed)
             }
-        }
-        let authorities = Arc::new(authorities);
-        match (&trust.certificate, trust.secrets.first()) {
-            (Some((chain, key)), _) => Self::read(authorities, chain, key),
-            (None, Some(secret)) => Self::issue(authorities, secret),
+            (None, Some(secret)) => {
+                let key = KeyPair::generate_for(&rcgen::PKCS_ED25519)?;
+                let certificate = CertificateParams::new([SERVER_NAME.to_owned()])?
+                    .signed_by(&key, &*authority(secret)?)?;
+                let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
+                (vec![certificate.into()], key, derive(secret, "raftstore endpoint 1"))
+            }
             (None, None) => {
-                Err("the node has an authority, and neither a certificate nor a secret".into())
+                return Err(
+                    "the node has an authority, and neither a certificate nor a secret".into()
+                );
             }
-        }
+        };
+        Ok(Self { source, verifier, chain, key, stable_seed })
     }
 
-    fn issue(authorities: Arc<RootCertStore>, secret: &[u8]) -> Result<Self, BoxError> {
-        let key = KeyPair::generate_for(&rcgen::PKCS_ED25519)?;
-        // The default validity spans millennia, so no node's clock matters.
-        let certificate = CertificateParams::new([SERVER_NAME.to_owned()])?
-            .signed_by(&key, &*authority(secret)?)?;
-        Ok(Self {
-            authorities,
-            chain: vec![certificate.into()],
-            key: PrivateKeyDer::Pkcs8(key.serialize_der().into()),
-            stable_seed: derive(secret, "raftstore endpoint 1"),
+    /// Judges this node's certificate as a peer will. The peer could not say what is wrong with it.
+    pub(super) fn check_own_certificate(&self) -> Result<(), TransportError> {
+        let problem = match self.verifier.verify_chain(&self.chain, UnixTime::now()) {
+            Err(cause) => explain(cause),
+            Ok(()) => match self.server() {
+                Err(cause) => format!("the node's key does not suit its certificate: {cause}"),
+                Ok(_) => return Ok(()),
+            },
+        };
+        Err(TransportError::Tls(problem.into()))
+    }
+
+    /// Whether both were made from the same certificate and authorities of the operator's.
+    pub(super) fn has_certificates_of(&self, other: &Self) -> bool {
+        self.source.certificate == other.source.certificate
+            && self.source.authorities == other.source.authorities
+    }
+
+    /// Whether the chain that the peer showed on `connection` would be accepted now.
+    pub(super) fn accepts(&self, connection: &Connection) -> bool {
+        let chain = connection.peer_identity().and_then(|identity| identity.downcast().ok());
+        chain.is_some_and(|chain: Box<Vec<CertificateDer<'static>>>| {
+            self.verifier.verify_chain(&chain, UnixTime::now()).is_ok()
         })
-    }
-
-    /// It judges the certificate as a peer will, which could not say what is wrong with it.
-    fn read(authorities: Arc<RootCertStore>, chain: &[u8], key: &[u8]) -> Result<Self, BoxError> {
-        let chain = certificates("the node's", chain)?;
-        let key = PrivateKeyDer::from_pem_slice(key)
-            .map_err(|_| "the node's key is not a private key in PEM")?;
-        let stable_seed = derive(key.secret_der(), "raftstore endpoint 1");
-        let credentials = Self { authorities, chain, key, stable_seed };
-        let (own, issuers, now) = (&credentials.chain[0], &credentials.chain[1..], UnixTime::now());
-        credentials
-            .server_verifier()
-            .verify(own, issuers, now)
-            .map_err(BoxError::from)
-            .and_then(|_| Ok(credentials.client_verifier()?.verify_client_cert(own, issuers, now)?))
-            .map_err(|cause| format!("its own authorities do not accept the node's certificate for both server and client: {cause}"))?;
-        credentials
-            .server()
-            .map_err(|cause| format!("the node's key does not suit its certificate: {cause}"))?;
-        Ok(credentials)
-    }
-
-    fn server_verifier(&self) -> AnyMember {
-        AnyMember {
-            authorities: Arc::clone(&self.authorities),
-            algorithms: provider().signature_verification_algorithms,
-        }
-    }
-
-    fn client_verifier(&self) -> Result<Arc<dyn ClientCertVerifier>, BoxError> {
-        Ok(WebPkiClientVerifier::builder_with_provider(Arc::clone(&self.authorities), provider())
-            .build()?)
     }
 
     /// A key for `purpose` that `node` has again after a restart.
@@ -152,7 +139,7 @@ impl Credentials {
     pub(super) fn server(&self) -> Result<QuicServerConfig, BoxError> {
         let mut config = rustls::ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
-            .with_client_cert_verifier(self.client_verifier()?)
+            .with_client_cert_verifier(self.verifier.clone())
             .with_single_cert(self.chain.clone(), self.key.clone_key())?;
         config.alpn_protocols = vec![PROTOCOL_NAME.to_vec()];
         // A resumed session would skip the certificate check.
@@ -164,7 +151,7 @@ impl Credentials {
         let mut config = rustls::ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(self.server_verifier()))
+            .with_custom_certificate_verifier(self.verifier.clone())
             .with_client_auth_cert(self.chain.clone(), self.key.clone_key())?;
         config.alpn_protocols = vec![PROTOCOL_NAME.to_vec()];
         config.resumption = Resumption::disabled();
@@ -180,84 +167,69 @@ fn certificates(whose: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>,
         .ok_or(format!("{whose} certificate is not in PEM"))?)
 }
 
-/// The usual checks of a server's certificate, but for its name: a node's address may change.
-#[derive(Debug)]
-struct AnyMember {
-    authorities: Arc<RootCertStore>,
-    algorithms: WebPkiSupportedAlgorithms,
+fn verifier(trust: &Trust) -> Result<MemberVerifier, BoxError> {
+    let of_secrets = trust.secrets.iter().map(|secret| Ok(authority(secret)?.der().clone()));
+    let of_secrets = of_secrets.collect::<Result<Vec<_>, rcgen::Error>>()?;
+    let of_operator = trust.authorities.iter().map(|pem| certificates("the authority's", pem));
+    let of_operator = of_operator.collect::<Result<Vec<_>, _>>()?.concat();
+    let cluster_keys = trust.cluster_keys.iter().map(|key| {
+        hmac::Key::new(hmac::HMAC_SHA256, derive(key, "raftstore endorsement 1").as_ref())
+    });
+    MemberVerifier::new(provider(), &of_secrets, of_operator, cluster_keys.collect())
 }
 
-impl AnyMember {
-    fn verify(
-        &self,
-        own: &CertificateDer,
-        issuers: &[CertificateDer],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let own = ParsedCertificate::try_from(own)?;
-        verify_server_cert_signed_by_trust_anchor(
-            &own,
-            &self.authorities,
-            issuers,
-            now,
-            self.algorithms.all,
-        )?;
-        Ok(ServerCertVerified::assertion())
-    }
-}
-
-impl ServerCertVerifier for AnyMember {
-    fn verify_server_cert(
-        &self,
-        own: &CertificateDer,
-        issuers: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        self.verify(own, issuers, now)
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+/// Says why this node's own certificate was refused.
+fn explain(cause: rustls::Error) -> String {
+    use CertificateError::{ExpiredContext, NotValidYetContext};
+    let date = |time: UnixTime| {
+        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.as_secs()))
+    };
+    match cause {
+        rustls::Error::InvalidCertificate(ExpiredContext { time, not_after }) => format!(
+            "the node's certificate expired at {}, and this machine's clock says {}: renew the \
+             certificate, or set the clock",
+            date(not_after),
+            date(time)
+        ),
+        rustls::Error::InvalidCertificate(NotValidYetContext { time, not_before }) => format!(
+            "the node's certificate is valid from {}, and this machine's clock says {}: set the \
+             clock, or wait",
+            date(not_before),
+            date(time)
+        ),
+        // Rustls passes this error of webpki's on untyped.
+        cause if cause.to_string().contains("CaUsedAsEndEntity") => {
+            "the node's certificate is marked as an authority (CA:TRUE), as `openssl req -x509` \
+             does, and is not among the node's authorities: add it to those of every node"
+                .to_owned()
+        }
+        cause => format!(
+            "its own authorities do not accept the node's certificate for both server and client: \
+             {cause}"
+        ),
     }
 }
 
-/// Whether a connection ended because one side did not accept the other's certificate.
-pub(super) fn is_certificate_refusal(error: &ConnectionError) -> bool {
+/// The refusal, if a connection ended because one side did not accept the other's certificate.
+pub(super) fn refusal(error: &ConnectionError) -> Option<Refusal> {
     let code = match error {
         ConnectionError::TransportError(ours) => ours.code,
         ConnectionError::ConnectionClosed(theirs) => theirs.error_code,
-        _ => return false,
+        _ => return None,
     };
     [
-        AlertDescription::BadCertificate,
-        AlertDescription::CertificateExpired,
-        AlertDescription::CertificateRequired,
-        AlertDescription::DecryptError,
-        AlertDescription::UnknownCA,
-        AlertDescription::UnsupportedCertificate,
+        (AlertDescription::AccessDenied, Refusal::OtherClusterKey),
+        (AlertDescription::CertificateExpired, Refusal::CertificateOutOfDate),
+        (AlertDescription::BadCertificate, Refusal::Untrusted),
+        (AlertDescription::CertificateRequired, Refusal::Untrusted),
+        (AlertDescription::CertificateUnknown, Refusal::Untrusted),
+        (AlertDescription::DecryptError, Refusal::Untrusted),
+        (AlertDescription::UnknownCA, Refusal::Untrusted),
+        (AlertDescription::UnsupportedCertificate, Refusal::Untrusted),
     ]
     .into_iter()
-    .any(|alert| code == TransportErrorCode::crypto(alert.into()))
+    .find(|&(alert, _)| code == TransportErrorCode::crypto(alert.into()))
+    .map(|(_, refusal)| refusal)
 }
 
 #[allow(
@@ -305,6 +277,67 @@ mod tests {
             key.map(|byte| format!("{byte:02x}")).collect::<String>(),
             "a7beece6854b0c53c1f1ac1987ec00917ee5b2848cedb67aaa9626e5638a8b7f"
         );
+    }
+
+    fn in_year(year: u64) -> UnixTime {
+        UnixTime::since_unix_epoch(Duration::from_secs((year - 1970) * 31_556_952))
+    }
+
+    /// A certificate as `openssl req -x509` makes it, for the years from 2020 to 2999.
+    fn self_signed() -> Trust {
+        let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.not_before = rcgen::date_time_ymd(2020, 1, 1);
+        params.not_after = rcgen::date_time_ymd(3000, 1, 1);
+        let pem = params.self_signed(&key).unwrap().pem().into_bytes();
+        let certificate = Some((pem.clone(), key.serialize_pem().into()));
+        Trust { authorities: vec![pem], certificate, ..Trust::default() }
+    }
+
+    fn verdict(judge: &Trust, shown: &Trust, year: u64) -> Result<(), String> {
+        let [judge, shown] = [judge, shown].map(|trust| Credentials::new(trust).unwrap());
+        judge.verifier.verify_chain(&shown.chain, in_year(year)).map_err(explain)
+    }
+
+    #[test]
+    fn a_certificate_from_a_secret_is_accepted_whatever_the_clock_says() {
+        let trust = Trust { secrets: vec![b"secret".to_vec()], ..Trust::default() };
+        for year in [1970, 2026, 9000] {
+            assert_eq!(verdict(&trust, &trust, year), Ok(()));
+        }
+    }
+
+    #[test]
+    fn an_authoritys_own_certificate_is_accepted_within_its_dates_and_no_other_authoritys_is() {
+        let (ours, theirs) = (self_signed(), self_signed());
+        assert_eq!(verdict(&ours, &ours, 2026), Ok(()));
+        for (shown, year, cause) in [
+            (&ours, 1970, "valid from 2020-01-01T00:00:00Z, and this machine's clock says 1970-"),
+            (&ours, 3001, "expired at 3000-01-01T00:00:00Z, and this machine's clock says 300"),
+            (&theirs, 2026, "is marked as an authority"),
+        ] {
+            let refusal = verdict(&ours, shown, year).unwrap_err();
+            assert!(refusal.contains(cause), "{refusal}");
+        }
+    }
+
+    #[test]
+    fn with_cluster_keys_a_certificate_needs_its_own_endorsement_under_one_of_them() {
+        let (first, mut second) = (self_signed(), self_signed());
+        second.authorities.extend(first.authorities.clone());
+        let holding = |trust: &Trust, keys: &[&str]| Trust {
+            cluster_keys: keys.iter().map(|&key| key.into()).collect(),
+            ..trust.clone()
+        };
+        let judge = holding(&second, &["new", "old"]);
+        let accepts = |keys| verdict(&judge, &holding(&first, keys), 2026).is_ok();
+        assert!(accepts(&["old"]) && accepts(&["new", "other"]));
+        assert!(!accepts(&[]) && !accepts(&["other"]));
+
+        let judge = Credentials::new(&judge).unwrap();
+        let mut borrowed = Credentials::new(&first).unwrap().chain;
+        borrowed.extend(judge.chain.last().cloned());
+        assert!(judge.verifier.verify_chain(&borrowed, in_year(2026)).is_err());
     }
 
     #[test]

@@ -1,8 +1,10 @@
 //! The operating system's file system.
 
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::Path;
 use std::{fs, io};
+
+use rustix::io::Errno;
 
 use super::mmap::OsMapping;
 use super::{File, FileSystem, Folder, Mapping};
@@ -32,7 +34,8 @@ struct OsFile {
 
 impl FileSystem for OsFileSystem {
     fn create_folder(&self, path: &Path) -> io::Result<()> {
-        fs::create_dir_all(path)
+        // Only the owner may enter: whoever opened a journal file once could read all later entries.
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
     }
 
     fn open_folder(&self, path: &Path) -> io::Result<Box<dyn Folder>> {
@@ -75,6 +78,17 @@ impl Folder for OsFolder {
     }
 }
 
+impl OsFile {
+    /// Reserves blocks by writing them, for a file system without `fallocate`. A sparse file would
+    /// not do: on a full disk, a write to its mapping would kill the process.
+    fn extend_with_zeros(&self, size: u64) -> io::Result<()> {
+        static ZEROS: [u8; 64 << 10] = [0; _];
+        (self.size()?..size).step_by(ZEROS.len()).try_for_each(|offset| {
+            self.write_at(offset, &ZEROS[..(size - offset).min(ZEROS.len() as u64) as usize])
+        })
+    }
+}
+
 impl File for OsFile {
     fn size(&self) -> io::Result<u64> {
         Ok(self.file.metadata()?.len())
@@ -96,7 +110,10 @@ impl File for OsFile {
                 return Err(io::ErrorKind::StorageFull.into());
             }
         }
-        Ok(rustix::fs::fallocate(&self.file, rustix::fs::FallocateFlags::empty(), 0, size)?)
+        match rustix::fs::fallocate(&self.file, rustix::fs::FallocateFlags::empty(), 0, size) {
+            Err(Errno::OPNOTSUPP | Errno::NOSYS) => self.extend_with_zeros(size),
+            allocated => Ok(allocated?),
+        }
     }
 
     fn sync(&self) -> io::Result<()> {
