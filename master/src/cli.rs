@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use clap::{Args, CommandFactory, Parser, value_parser};
 use clap_complete::Shell;
 
@@ -14,6 +15,7 @@ use crate::metadata::{NodeNumber, Zone};
 use crate::{client, examples, offline};
 
 const MAX_NODE_ID: u64 = NodeNumber::MAX;
+const MAX_SIZE: ByteSize = ByteSize::tib(1);
 
 /// A replicated key-value cluster of many Raft partitions.
 #[derive(Debug, Parser)]
@@ -104,15 +106,15 @@ pub(crate) struct ServeOptions {
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
     pub(crate) election_timeout: Duration,
     /// How much log a partition gathers before it is compacted. A quarter as much is kept for a node that is away
-    #[arg(long, value_name = "BYTES", default_value_t = 16 << 20, value_parser = value_parser!(u64).range(1024..=1 << 40))]
-    pub(crate) compact_after: u64,
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size_from(ByteSize::kib(1)))]
+    pub(crate) compact_after: ByteSize,
     /// About how much memory the store uses, however much it holds
-    #[arg(long, value_name = "BYTES", default_value_t = crate::store::DEFAULT_CACHE_BYTES as u64, value_parser = value_parser!(u64).range(8 << 20..=1 << 40))]
-    pub(crate) cache_bytes: u64,
-    /// Secrets that the nodes share, one a line: the first is used and all are accepted
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(crate::store::DEFAULT_CACHE_BYTES as u64), value_parser = size_from(ByteSize::mib(8)))]
+    pub(crate) cache_bytes: ByteSize,
+    /// Secrets that the nodes share, one a line, with # for comments: the first is used and all are accepted
     #[arg(long, value_name = "FILE")]
     pub(crate) secret_file: Option<PathBuf>,
-    /// Authorities, in PEM, whose certificates prove a peer. Keep them for this cluster
+    /// Authorities, in PEM, whose certificates prove a peer that also holds the token
     #[arg(long, value_name = "FILE")]
     pub(crate) peer_ca: Option<PathBuf>,
     /// The certificate chain, in PEM, that this node shows its peers in place of a secret
@@ -133,7 +135,7 @@ pub(crate) struct ServeOptions {
     /// How many HTTP requests may be in flight
     #[arg(long, value_name = "COUNT", default_value_t = 4096, value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub(crate) max_requests: u32,
-    /// Tokens, one a line, without one of which HTTP requests are refused
+    /// Tokens, one a line, with # for comments, without one of which HTTP requests are refused
     #[arg(long, value_name = "FILE")]
     pub(crate) token_file: Option<PathBuf>,
     /// Show metrics and the views of the cluster without a token, as cfs-cli needs
@@ -148,6 +150,15 @@ pub(crate) struct ServeOptions {
     /// Stop when standard input closes, so that the node cannot outlive the process that started it
     #[arg(long, hide = true)]
     pub(crate) stop_with_stdin: bool,
+}
+
+/// Reads a number of bytes, or a size with a unit such as `256MiB` or `1.5 GB`.
+fn size_from(least: ByteSize) -> impl Fn(&str) -> Result<ByteSize> + Clone {
+    move |text| {
+        let size: ByteSize = text.parse().ok().context("it is not a size, such as 256MiB")?;
+        ensure!((least..=MAX_SIZE).contains(&size), "{size} is not from {least} to {MAX_SIZE}");
+        Ok(size)
+    }
 }
 
 fn parse_id(text: &str) -> Result<u64> {

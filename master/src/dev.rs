@@ -2,9 +2,10 @@
 //!
 //! Each child stops when its standard input closes, so none outlives this process, however it ends.
 
-use std::fs;
+use std::fs::DirBuilder;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::os::unix::fs::DirBuilderExt;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -42,6 +43,10 @@ type Running = JoinSet<(usize, io::Result<ExitStatus>)>;
 
 pub(crate) async fn run(options: DevOptions) -> Result<()> {
     let stop = signals::stop_signal()?;
+    let unread = configuration::node_variables(std::env::vars_os());
+    if !unread.is_empty() {
+        warn!("`master dev` reads flags only, so these have no effect: {}", unread.join(", "));
+    }
     let ports = options.port..options.port + u16::from(options.nodes);
     let addresses = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port))).collect_vec();
     for address in &addresses {
@@ -81,7 +86,7 @@ fn claim_folder(options: &DevOptions) -> Result<()> {
         );
         return Ok(());
     }
-    fs::create_dir_all(&options.data_dir)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&options.data_dir)?;
     Ok(record_file::store(&file, &shape)?)
 }
 

@@ -11,7 +11,7 @@
 
 use std::convert::Infallible;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,6 +22,7 @@ use itertools::Itertools;
 use metrics::{Gauge, gauge};
 use raftstore::Room;
 use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
@@ -117,8 +118,13 @@ impl<'a> Watched<'a> {
 
 /// The space comes back when the file is closed, however the process ends.
 fn allocate(path: &Path, bytes: u64) -> io::Result<File> {
-    let file = File::create(path)?;
+    let mut file = File::create(path)?;
     fs::remove_file(path)?;
-    fallocate(&file, FallocateFlags::empty(), 0, bytes)?;
+    match fallocate(&file, FallocateFlags::empty(), 0, bytes) {
+        Err(Errno::OPNOTSUPP | Errno::NOSYS) => {
+            _ = io::copy(&mut io::repeat(0).take(bytes), &mut file)?
+        }
+        allocated => allocated?,
+    }
     Ok(file)
 }

@@ -1,52 +1,118 @@
-//! The config of a CubeFS master, in our terms. Our own keys may be mixed in.
+//! The config of a CubeFS master, in our terms.
+//!
+//! Our own keys may be mixed in, also in CubeFS's spelling, such as `tokenFile`. CubeFS has many keys
+//! for features that we lack, so an unknown key is only a warning. One that seems to be about security
+//! or membership is refused, because without it the node would start open, or alone.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use config::{Value, ValueKind};
 use itertools::Itertools;
 
-use super::Setting;
-use super::file::Keys;
+use super::file::{File, Keys};
+use super::{CRITICAL, Setting};
 
 /// CubeFS needs both, and we have neither.
 const TELLTALES: [&str; 2] = ["role", "walDir"];
-const RENAMED: [(&str, &str); 3] =
-    [("clusterName", "cluster-name"), ("walDir", "data-dir"), ("storeDir", "store-dir")];
+/// A key that holds one of these is taken to be about security or membership.
+const CRITICAL_WORDS: [&str; 14] = [
+    "auth",
+    "cert",
+    "encrypt",
+    "https",
+    "join",
+    "members",
+    "passw",
+    "peer",
+    "privatekey",
+    "secret",
+    "secur",
+    "ssl",
+    "tls",
+    "token",
+];
+/// These say how to reach CubeFS's authnode. Its stock configs have them, and they protect nothing
+/// unless `authenticate` is on.
+const AUTHNODE_PREFIX: &str = "authnode";
 
-/// If the file is CubeFS's, takes every key that is not also ours.
-pub(super) fn translate(keys: &mut Keys, warnings: &mut Vec<String>) -> Result<Vec<Setting>> {
+/// If the file is CubeFS's, takes all its keys.
+pub(super) fn translate(keys: &mut Keys, warnings: &mut Vec<String>) -> Result<File> {
     if !TELLTALES.iter().any(|&key| keys.values.contains_key(key)) {
-        return Ok(Vec::new());
+        return Ok(File::default());
     }
-    if let Some(role) = keys.take("role")? {
+    if let Some(role) = take_given(keys, "role")? {
         ensure!(
             role == "master",
             "the key \"role\" is {role:?}, and only a master's config is read"
         );
     }
-    let mut settings = timing(keys)?;
-    settings.extend(address(keys)?);
-    for (key, name) in RENAMED {
-        settings.extend(keys.take(key)?.map(|value| keys.setting(key, name, value)));
-    }
+    let mut file = File { settings: timing(keys)?, demand_for_token: None };
+    file.settings.extend(address(keys)?);
 
-    let serve = super::serve_command();
-    let is_ours = |key: &str| Setting::new(key, "", String::new()).arg(&serve).is_some();
-    let unused =
-        keys.values.extract_if(.., |key, _| !is_ours(key)).map(|(key, _)| key).collect_vec();
+    let (serve, mut unused) = (super::serve_command(), Vec::new());
+    let flags = serve.get_arguments().filter_map(|arg| arg.get_long()).collect_vec();
+    for (key, value) in keys.values.clone() {
+        let folded = fold(&key);
+        let own = flags.iter().copied().find(|flag| fold(flag) == folded);
+        if let Some(flag) = own.or((folded == "waldir").then_some("data-dir")) {
+            file.settings.extend(keys.take(&key)?.map(|value| keys.setting(&key, flag, value)));
+        } else if folded == "authenticate" {
+            keys.take(&key)?;
+            if !is_off(&value) {
+                file.demand_for_token = Some(keys.origin(&key));
+            }
+        } else if seems_critical(&folded) && !is_off(&value) {
+            let nearest = CRITICAL.iter().min_by_key(|flag| distance(&folded, flag));
+            bail!(
+                "the key {key:?} seems to be about security or membership, and is not a setting \
+                 (the nearest is --{}): correct it, or remove it",
+                nearest.expect("the list is not empty")
+            );
+        } else {
+            keys.values.remove(&key);
+            unused.push(key);
+        }
+    }
     if !unused.is_empty() {
         warnings.push(format!("{} has keys that are not used: {unused:?}", keys.path.display()));
     }
-    Ok(settings)
+    Ok(file)
+}
+
+/// Makes `tokenFile`, `token_file` and `Token-File` alike.
+fn fold(key: &str) -> String {
+    key.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_lowercase()).collect()
+}
+
+/// How many typing mistakes lie between a folded key and a flag.
+fn distance(folded: &str, flag: &str) -> usize {
+    strsim::osa_distance(folded, &fold(flag))
+}
+
+fn seems_critical(folded: &str) -> bool {
+    let has_word = CRITICAL_WORDS.iter().any(|word| folded.contains(word));
+    let is_misspelt = CRITICAL.iter().any(|flag| distance(folded, flag) <= flag.len() / 4);
+    (has_word || is_misspelt) && !folded.starts_with(AUTHNODE_PREFIX)
+}
+
+/// Whether the value asks for nothing, so that to skip it is to obey it.
+fn is_off(value: &Value) -> bool {
+    matches!(value.kind, ValueKind::Nil)
+        || ["", "false", "0"].contains(&value.to_string().to_ascii_lowercase().as_str())
+}
+
+/// CubeFS takes an empty value for an absent one.
+fn take_given(keys: &mut Keys, key: &str) -> Result<Option<String>> {
+    Ok(keys.take(key)?.filter(|value| !value.is_empty()))
 }
 
 /// CubeFS's `listen` is only a port. The host is `ip`, or else this node's among the peers.
 fn address(keys: &mut Keys) -> Result<Option<Setting>> {
-    let ip = keys.take("ip")?;
-    let Some(listen) = keys.take("listen")? else { return Ok(None) };
+    let Some(listen) = take_given(keys, "listen")? else { return Ok(None) };
     if listen.contains(':') {
         return Ok(Some(keys.setting("listen", "listen", listen)));
     }
     let port: u16 = listen.parse().with_context(|| format!("the key \"listen\" is {listen:?}"))?;
-    let host = ip.or_else(|| own_host(keys));
+    let host = take_given(keys, "ip")?.or_else(|| own_host(keys));
     let host =
         host.context("it needs the key \"ip\", or this node's \"id\" among its \"peers\"")?;
     let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
@@ -55,7 +121,8 @@ fn address(keys: &mut Keys) -> Result<Option<Setting>> {
 }
 
 fn own_host(keys: &Keys) -> Option<String> {
-    let (id, peers) = (keys.values.get("id")?, keys.values.get("peers")?.to_string());
+    let value = |name| Some(keys.values.iter().find(|(key, _)| fold(key) == name)?.1.to_string());
+    let (id, peers) = (value("id")?, value("peers")?);
     let address = peers.split(',').find_map(|peer| peer.trim().strip_prefix(&format!("{id}:")))?;
     Some(address.rsplit_once(':')?.0.to_owned())
 }
@@ -65,7 +132,7 @@ fn timing(keys: &mut Keys) -> Result<Vec<Setting>> {
     let mut number = |key| {
         let parse =
             |text: String| text.parse().with_context(|| format!("the key {key:?} is {text:?}"));
-        keys.take(key)?.map(parse).transpose()
+        take_given(keys, key)?.map(parse).transpose()
     };
     let (tick_ms, ticks): (Option<u32>, Option<u32>) =
         (number("tickInterval")?, number("electionTick")?);

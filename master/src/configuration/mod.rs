@@ -5,6 +5,7 @@
 
 mod cubefs;
 mod file;
+mod home;
 #[cfg(test)]
 mod tests;
 mod variables;
@@ -12,23 +13,39 @@ mod variables;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Args, CommandFactory, Parser};
+use clap::{Arg, ArgMatches, Args, CommandFactory, FromArgMatches};
+use itertools::Itertools;
 
 use crate::cli::{Command, ServeOptions};
 
-pub(crate) use variables::is_setting;
+pub(crate) use variables::{is_setting, node_variables};
 
 /// The setting that names the file.
 const CONFIG: &str = "config";
+/// The settings without which a node is open to anyone, or founds a cluster of its own. An empty
+/// value for one of them is most often a template's variable that was never set, and is refused.
+const CRITICAL: [&str; 10] = [
+    CONFIG,
+    "peers",
+    "join",
+    "secret-file",
+    "token-file",
+    "peer-ca",
+    "peer-cert",
+    "peer-key",
+    "tls-cert",
+    "tls-key",
+];
 
 /// One variable, or one key of the file.
 #[derive(Debug)]
 struct Setting {
     /// The flag's name, without its dashes in front.
     name: String,
+    /// It may be empty.
     value: String,
     /// Where the operator wrote it.
     origin: String,
@@ -41,13 +58,15 @@ pub(crate) fn load(
     variables: impl IntoIterator<Item = (OsString, OsString)>,
     warnings: &mut Vec<String>,
 ) -> Result<Command, clap::Error> {
-    let partial = Command::command().ignore_errors(true).try_get_matches_from(&arguments)?;
+    let mut command = home::expand_in_paths(Command::command());
+    let partial = command.clone().ignore_errors(true).try_get_matches_from(&arguments)?;
     if let Some(flags) = partial.subcommand_matches("serve") {
         let further = further_flags(flags, variables, warnings)
             .map_err(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")))?;
         arguments.extend(further.into_iter().map(OsString::from));
     }
-    Command::try_parse_from(arguments)
+    let matches = command.try_get_matches_from_mut(arguments)?;
+    Command::from_arg_matches(&matches).map_err(|error| error.format(&mut command))
 }
 
 fn further_flags(
@@ -56,33 +75,61 @@ fn further_flags(
     warnings: &mut Vec<String>,
 ) -> Result<Vec<String>> {
     let variables = variables::settings(variables)?;
-    let named = variables.iter().find(|it| it.name == CONFIG).map(|it| PathBuf::from(&it.value));
-    let keys = match flags.get_one(CONFIG).or(named.as_ref()) {
-        Some(path) => file::settings(path, warnings).with_context(|| path.display().to_string())?,
-        None => Vec::new(),
+    let named = variables.iter().find(|it| it.name == CONFIG && !it.value.is_empty());
+    let path = match flags.get_one::<PathBuf>(CONFIG) {
+        Some(path) => Some(path.clone()),
+        None => named.map(|it| home::expand(it.value.clone().into())).transpose()?,
     };
+    let read = |path: PathBuf| file::read(&path, warnings).context(path.display().to_string());
+    let file = path.map(read).transpose()?.unwrap_or_default();
 
     let serve = serve_command();
     let is_given =
         |arg: &&Arg| flags.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
     let mut settled: Vec<&Arg> = serve.get_arguments().filter(is_given).collect();
     let rules_out = |one: &Arg, other: &Arg| serve.get_arg_conflicts_with(one).contains(&other);
-    let mut further = Vec::new();
-    for source in [variables, keys] {
+    let is_among = |arg: &Arg, settled: &[&Arg]| {
+        settled.iter().any(|&it| it == arg || rules_out(it, arg) || rules_out(arg, it))
+    };
+    let (mut further, mut empty) = (Vec::new(), Vec::new());
+    for source in [variables, file.settings] {
+        let (blank, given): (Vec<_>, Vec<_>) =
+            source.into_iter().partition(|it| it.value.is_empty());
+        empty.extend(blank.into_iter().filter(|it| CRITICAL.contains(&it.name.as_str())));
+        if let Some([one, other]) =
+            given.iter().array_combinations().find(|[a, b]| a.name == b.name)
+        {
+            bail!("{} and {} are the same setting: keep one", one.origin, other.origin);
+        }
         let stronger = settled.clone();
-        for setting in source {
+        for setting in given {
             let arg = setting.find(&serve)?;
-            if !stronger.iter().any(|&it| it == arg || rules_out(it, arg) || rules_out(arg, it)) {
+            if !is_among(arg, &stronger) {
                 further.extend(setting.flag(arg).with_context(|| setting.origin.clone())?);
                 settled.push(arg);
             }
         }
     }
+    for setting in empty {
+        let origin = &setting.origin;
+        ensure!(
+            is_among(setting.find(&serve)?, &settled),
+            "{origin} is empty: give it a value, or remove it if the node is to run without --{}",
+            setting.name
+        );
+    }
+    if let Some(origin) = file.demand_for_token {
+        ensure!(
+            settled.iter().any(|arg| arg.get_long() == Some("token-file")),
+            "{origin} asks for CubeFS's authnode, and here tokens do its job: add --token-file"
+        );
+    }
     Ok(further)
 }
 
 fn serve_command() -> clap::Command {
-    ServeOptions::augment_args(clap::Command::new("serve").no_binary_name(true))
+    let command = ServeOptions::augment_args(clap::Command::new("serve").no_binary_name(true));
+    home::expand_in_paths(command)
 }
 
 impl Setting {

@@ -55,7 +55,7 @@ fn a_stronger_source_also_overrides_a_setting_that_conflicts_with_its_own() {
 fn a_file_may_be_toml_with_a_bom_crlf_lists_and_numbers_in_quotes() {
     let file = "\u{feff}compact_after = \"2048\"\r\npeers = [\"1:h:1\", \"2:h:2\"]\r\n";
     let options = serve(REQUIRED, "", Some(("m.TOML", file))).unwrap();
-    assert_eq!((options.compact_after, options.peers.unwrap().nodes().len()), (2048, 2));
+    assert_eq!((options.compact_after.as_u64(), options.peers.unwrap().nodes().len()), (2048, 2));
     let options = serve(REQUIRED, "", json("\u{feff}{\"zone\": 7,\r\n\"join\": null}")).unwrap();
     assert_eq!(options.zone.to_string(), "7");
 }
@@ -74,7 +74,7 @@ fn a_mistake_is_named_with_where_it_was_made() {
             json(r#"{"heart_beat": 1}"#),
             &["\"heart_beat\" in", "m.json is not a", "--heartbeat"],
         ),
-        ("", json(r#"{"compact_after": 1}"#), &["\"compact_after\" in", "1 is not in 1024.."]),
+        ("", json(r#"{"compact_after": 1}"#), &["\"compact_after\" in", "1 B is not from 1.0 KiB"]),
         ("", json(r#"{"zone": {"a": 1}}"#), &["m.json: the key \"zone\" must hold text"]),
         ("", json(r#"{"config": "m.json"}"#), &["cannot name another file"]),
         ("", json(r#"{"zone": "a",}"#), &["m.json: it is not a table", "line 1 column 14"]),
@@ -110,6 +110,88 @@ fn a_cubefs_config_is_translated() {
 
     let file = r#"{"walDir": "wal", "id": 1, "ip": "::1", "listen": 17010}"#;
     assert_eq!(serve("", "", json(file)).unwrap().listen, "[::1]:17010");
+}
+
+/// A CubeFS master's config with these further keys.
+fn cubefs(flags: &str, keys: &str) -> Result<ServeOptions, String> {
+    let stock = r#""role": "master", "id": "1", "ip": "h", "listen": "1", "walDir": "d""#;
+    serve(flags, "", json(&format!("{{{stock}, {keys}}}")))
+}
+
+#[test]
+fn our_keys_are_obeyed_in_a_cubefs_config_however_they_are_spelt() {
+    let keys = r#""tokenFile": "t", "TLSCert": "c", "Peers": "1:h:1,2:h:2", "authenticate": true"#;
+    let options = cubefs("", keys).unwrap();
+    assert_eq!((options.token_file, options.tls_cert), (Some("t".into()), Some("c".into())));
+    assert_eq!(options.peers.unwrap().nodes().len(), 2);
+    cubefs("--token-file t", r#""authenticate": "true""#).unwrap();
+}
+
+#[test]
+fn a_key_about_security_or_membership_that_cannot_be_obeyed_is_refused() {
+    for (keys, cause) in [
+        (r#""authenticate": true"#, "add --token-file"),
+        (r#""enableHTTPS": "true""#, "\"enableHTTPS\" seems to be about security"),
+        (r#""tls": {"cert": "c"}"#, "\"tls\" seems to be about security"),
+        (r#""tokn_file": "t""#, "the nearest is --token-file"),
+        (r#""pers": "1:h:1""#, "the nearest is --peers"),
+        (r#""peers": "1:h:1,2:h:2", "Peers": "1:h:1""#, "are the same setting"),
+        (r#""peers": "1:h:1,2:h:2", "peers": "1:h:1""#, "\"peers\" is there twice"),
+    ] {
+        let error = cubefs("", keys).unwrap_err();
+        assert!(error.contains(cause), "{keys}: {error}");
+    }
+}
+
+#[test]
+fn the_keys_of_cubefss_stock_configs_do_not_stop_a_start() {
+    let names = "bindIp prof retainLogs logLevel logDir warnLogDir consulAddr consulMeta ipFilter \
+        exporterPort metaNodeReservedMem ebsAddr ebsServicePath bStoreAddr heartbeatPort replicaPort \
+        nodeSetCap missingDataPartitionInterval dataPartitionTimeOutSec numberOfDataPartitionsToLoad \
+        secondsToFreeDataPartitionAfterLoad raftRecvBufSize faultDomain legacyDataMediaType \
+        enableDirectDeleteVol masterServiceKey authNodeHost authNodeEnableHTTPS authNodeCertFile";
+    let keys = names.split_whitespace().map(|name| format!("{name:?}: \"1\"")).join(",");
+    cubefs("", &format!(r#"{keys}, "logLevel": "2", "authenticate": false, "enableHTTPS": false"#))
+        .unwrap();
+}
+
+#[test]
+fn an_empty_value_that_would_leave_a_node_open_or_alone_is_refused_unless_another_decides() {
+    for (variables, file, origin) in [
+        ("MASTER_PEERS=", None, "MASTER_PEERS is empty"),
+        ("MASTER_JOIN=", None, "MASTER_JOIN is empty"),
+        ("MASTER_TOKEN_FILE=", None, "MASTER_TOKEN_FILE is empty"),
+        ("MASTER_CONFIG=", None, "MASTER_CONFIG is empty"),
+        ("", json(r#"{"peers": ""}"#), "m.json is empty"),
+        ("", json(r#"{"role": "master", "peers": ""}"#), "m.json is empty"),
+        ("", Some(("m.toml", "peers = []")), "m.toml is empty"),
+        ("", Some(("m.toml", "tls_cert = ''")), "m.toml is empty"),
+    ] {
+        let error = serve(REQUIRED, variables, file).unwrap_err();
+        assert!(error.contains(origin), "{origin}: {error}");
+    }
+    assert_eq!(serve(REQUIRED, "MASTER_PEERS= MASTER_JOIN=a:1", None).unwrap().join.len(), 1);
+    let options = serve(REQUIRED, "MASTER_TOKEN_FILE=", json(r#"{"token_file": "t"}"#)).unwrap();
+    assert_eq!(options.token_file, Some("t".into()));
+}
+
+#[test]
+fn the_variables_that_only_serve_reads_are_told_from_the_rest() {
+    let names = ["MASTER_SECRET_FILE", "MASTER_TOKEN_FILE", "MASTER_SERVICE_HOST", "HOME"];
+    assert_eq!(node_variables(names.map(|name| (name.into(), "x".into()))), names[..1]);
+}
+
+#[test]
+fn a_size_may_have_a_unit() {
+    let file = Some(("m.toml", r#"cache_bytes = "1GiB""#));
+    let options = serve(REQUIRED, "MASTER_COMPACT_AFTER=1.5kB", file).unwrap();
+    assert_eq!((options.cache_bytes.as_u64(), options.compact_after.as_u64()), (1 << 30, 1500));
+    let defaults = serve(REQUIRED, "", None).unwrap();
+    assert_eq!(defaults.cache_bytes.as_u64(), crate::store::DEFAULT_CACHE_BYTES as u64);
+    for (size, cause) in [("1,5GiB", "not a size"), ("2TiB", "is not from 8.0 MiB to 1.0 TiB")] {
+        let error = serve(&format!("{REQUIRED} --cache-bytes {size}"), "", None).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
 }
 
 const MANUAL: &str = include_str!("../../../docs/configuration.md");

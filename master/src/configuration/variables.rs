@@ -16,7 +16,15 @@ pub(crate) fn is_setting(variable: &OsStr) -> bool {
     variable.to_string_lossy().starts_with(PREFIX)
 }
 
-/// An empty variable counts as unset.
+/// The names of those among `variables` that only `serve` reads.
+pub(crate) fn node_variables(
+    variables: impl IntoIterator<Item = (OsString, OsString)>,
+) -> Vec<String> {
+    let (serve, settings) = (super::serve_command(), settings(variables).unwrap_or_default());
+    let names = settings.into_iter().filter(|it| it.arg(&serve).is_some()).map(|it| it.origin);
+    names.filter(|name| !FOR_CLIENTS.contains(&name.as_str())).collect()
+}
+
 pub(super) fn settings(
     variables: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> Result<Vec<Setting>> {
@@ -27,7 +35,7 @@ pub(super) fn settings(
         let value = value.to_str().ok_or_else(|| anyhow!("{variable} is not UTF-8"))?.trim();
         let setting = Setting::new(&name.to_ascii_lowercase(), value, variable.to_string());
         let is_foreign = FOR_CLIENTS.contains(&&*variable) || is_service_link(&variable, value);
-        if !value.is_empty() && (!is_foreign || setting.arg(&serve).is_some()) {
+        if !is_foreign || setting.arg(&serve).is_some() {
             settings.push(setting);
         }
     }

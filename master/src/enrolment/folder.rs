@@ -1,5 +1,7 @@
 //! A node's data folder: its lock, its layout, and the file that says whose it is.
 
+mod privacy;
+
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -86,6 +88,7 @@ impl DataFolder {
             "the data folder {name} belongs to node {owner}, not to node {number}"
         );
         let folder = Self { path: path.to_owned(), store, enrolment, _lock: lock };
+        privacy::restrict(path, store_parent);
         if is_new {
             folder.save()?;
         }

@@ -19,7 +19,7 @@ pub(crate) use caller::Caller;
 pub(crate) use folder::DataFolder;
 pub(crate) use greet::{follow_roster, greet_strangers};
 pub(crate) use protocol::{Application, Contact, Directory, Greeting, GroupStatus, Seat, Verdict};
-pub(crate) use seal::Seal;
+pub(crate) use seal::{Challenge, Seal};
 
 pub(crate) const JOIN_ROUTE: &str = "/peer/join";
 pub(crate) const GREET_ROUTE: &str = "/peer/greet";

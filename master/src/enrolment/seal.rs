@@ -1,11 +1,19 @@
 //! Proves that a message over HTTP comes from a holder of the cluster's secret and token.
 //!
 //! Neither is ever sent, since an address may have passed to another host. A reply's seal covers its
-//! request too, so it answers no other.
+//! request too, so it answers no other. A request's seal covers a [challenge] from its receiver, so
+//! it cannot be sent again.
 
+mod challenge;
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
 use ring::hmac::{self, HMAC_SHA256, Key};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::challenge::Challenge;
+use self::challenge::Challenger;
 use crate::format::{self, Format};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -32,40 +40,71 @@ pub(crate) enum BrokenSeal {
     Secret,
     #[error("the two nodes do not accept each other's token: give both the same --token-file")]
     Token,
+    #[error("the message has been sent before, or has taken too long to arrive")]
+    Stale,
+}
+
+/// Clones share their keys and challenges.
+#[derive(Clone)]
+pub(crate) struct Seal {
+    keys: Arc<RwLock<Keys>>,
+    /// A peer may have a certificate and no secret. Only its Raft link can judge that.
+    takes_certificates: bool,
+    challenger: Arc<Challenger>,
 }
 
 /// Of each kind of key, the first is used and all are accepted.
-#[derive(Clone)]
-pub(crate) struct Seal {
+struct Keys {
     secrets: Vec<Key>,
     tokens: Vec<Key>,
-    /// A peer may have a certificate and no secret. Only its Raft link can judge that.
-    takes_certificates: bool,
 }
 
-impl Seal {
-    pub(crate) fn new(secrets: &[String], tokens: &[String], takes_certificates: bool) -> Self {
+impl Keys {
+    fn derive(secrets: &[String], tokens: &[String]) -> Self {
         let purpose = Key::new(HMAC_SHA256, b"raftstore seal 1");
         let key =
             |text: &String| Key::new(HMAC_SHA256, hmac::sign(&purpose, text.as_bytes()).as_ref());
         Self {
             secrets: secrets.iter().map(key).collect(),
             tokens: tokens.iter().map(key).collect(),
-            takes_certificates,
         }
     }
+}
 
-    /// `request` is what a reply answers, and is empty for a request.
+impl Seal {
+    pub(crate) fn new(secrets: &[String], tokens: &[String], takes_certificates: bool) -> Self {
+        let keys = Arc::new(RwLock::new(Keys::derive(secrets, tokens)));
+        Self { keys, takes_certificates, challenger: Arc::new(Challenger::new()) }
+    }
+
+    pub(crate) fn set_keys(&self, secrets: &[String], tokens: &[String]) {
+        *self.keys.write() = Keys::derive(secrets, tokens);
+    }
+
+    /// What the next request to this node must answer.
+    pub(crate) fn challenge(&self) -> Challenge {
+        self.challenger.issue()
+    }
+
+    /// Opens a request, and uses up its challenge. Only a holder of the keys can use one up.
+    pub(crate) fn open_request<'a>(
+        &self,
+        challenge: Option<Challenge>,
+        sealed: &'a [u8],
+    ) -> Result<&'a [u8], BrokenSeal> {
+        let message = self.open(challenge.as_ref().map_or(&[], Challenge::as_bytes), sealed)?;
+        let is_fresh = challenge.is_some_and(|challenge| self.challenger.redeem(&challenge));
+        is_fresh.then_some(message).ok_or(BrokenSeal::Stale)
+    }
+
+    /// `request` is what the message answers: a sealed request, or a challenge.
     pub(crate) fn close(&self, request: &[u8], message: &[u8]) -> Vec<u8> {
+        let Keys { secrets, tokens } = &*self.keys.read();
         let covered = covered(request, message);
         let tag = |keys: &[Key]| {
             keys.first().map_or(Vec::new(), |key| hmac::sign(key, &covered).as_ref().to_vec())
         };
-        format::encode(&Sealed {
-            by_secret: &tag(&self.secrets),
-            by_token: &tag(&self.tokens),
-            message,
-        })
+        format::encode(&Sealed { by_secret: &tag(secrets), by_token: &tag(tokens), message })
     }
 
     pub(crate) fn open<'a>(
@@ -76,12 +115,13 @@ impl Seal {
         let Sealed { by_secret, by_token, message } =
             format::decode(sealed).map_err(|_| BrokenSeal::Malformed)?;
         let covered = covered(request, message);
+        let Keys { secrets, tokens } = &*self.keys.read();
         let accepts =
             |keys: &[Key], tag| keys.iter().any(|key| hmac::verify(key, &covered, tag).is_ok());
-        let has_no_secret = self.secrets.is_empty() && by_secret.is_empty();
-        if !(self.takes_certificates || has_no_secret || accepts(&self.secrets, by_secret)) {
+        let has_no_secret = secrets.is_empty() && by_secret.is_empty();
+        if !(self.takes_certificates || has_no_secret || accepts(secrets, by_secret)) {
             Err(BrokenSeal::Secret)
-        } else if !(self.tokens.is_empty() || accepts(&self.tokens, by_token)) {
+        } else if !(tokens.is_empty() || accepts(tokens, by_token)) {
             Err(BrokenSeal::Token)
         } else {
             Ok(message)
@@ -119,6 +159,20 @@ mod tests {
             altered[at] ^= 1;
             assert!(ours.open(b"ask", &altered).is_err(), "{at}");
         }
+    }
+
+    #[test]
+    fn a_request_opens_once_and_only_at_the_node_whose_challenge_it_answers() {
+        let [ours, other] = [(); 2].map(|()| seal(&["secret"], &["token"]));
+        let challenge = ours.challenge();
+        let [sealed, forged] =
+            [&other, &seal(&[], &[])].map(|sender| sender.close(challenge.as_bytes(), b"ask"));
+        assert_eq!(other.open_request(Some(challenge), &sealed), Err(BrokenSeal::Stale));
+        assert_eq!(ours.open_request(Some(ours.challenge()), &sealed), Err(BrokenSeal::Secret));
+        assert_eq!(ours.open_request(Some(challenge), &forged), Err(BrokenSeal::Secret));
+        assert_eq!(ours.open_request(Some(challenge), &sealed), Ok(&b"ask"[..]));
+        assert_eq!(ours.open_request(Some(challenge), &sealed), Err(BrokenSeal::Stale));
+        assert_eq!(ours.open_request(None, &other.close(b"", b"ask")), Err(BrokenSeal::Stale));
     }
 
     #[test]

@@ -57,10 +57,10 @@ impl ConnectionLimits {
 }
 
 /// Serves until `stop`, and then until the requests in flight are answered. Each request goes to the
-/// routes of that moment.
+/// routes of that moment, and each connection gets the certificate of that moment.
 pub(crate) async fn serve(
     mut listener: TcpListener,
-    tls: Option<TlsAcceptor>,
+    tls: Option<watch::Receiver<TlsAcceptor>>,
     routes: watch::Receiver<Router>,
     limits: ConnectionLimits,
     stop: impl Future<Output = ()>,
@@ -81,7 +81,9 @@ pub(crate) async fn serve(
         // They fail only on a connection that has ended already.
         _ = stream.set_nodelay(true);
         _ = set_tcp_user_timeout(&stream, limits.patience.as_millis() as u32);
-        let (tls, patience) = (tls.clone(), limits.patience);
+        let (tls, patience) = (tls.as_ref().map(|tls| tls.borrow().clone()), limits.patience);
+        // On `[::]`, an IPv4 client appears as `::ffff:a.b.c.d`.
+        let client = SocketAddr::new(client.ip().to_canonical(), client.port());
         let visit = Visit { client, routes: routes.clone(), watcher: open.watcher(), patience };
         tokio::spawn(async move {
             match tls {

@@ -8,10 +8,10 @@ use std::num::NonZeroU32;
 use std::sync::{Arc, LazyLock};
 
 use axum::Router;
-use axum::body::{Body, to_bytes};
-use axum::extract::{ConnectInfo, State};
+use axum::body::to_bytes;
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::StatusCode;
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, get};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -23,18 +23,21 @@ use super::{ApiError, Kind};
 use crate::admin::{Inquiry, STOPPING_ROUTE, deadline};
 use crate::census::{Question, ReplicaQuestion, TallyQuestion};
 use crate::enrolment::{
-    Application, GREET_ROUTE, Greeting, GroupStatus, JOIN_ROUTE, Lobby, MAX_MESSAGE_BYTES,
-    STATUS_ROUTE, Seal,
+    Application, Challenge, GREET_ROUTE, Greeting, GroupStatus, JOIN_ROUTE, Lobby,
+    MAX_MESSAGE_BYTES, STATUS_ROUTE, Seal,
 };
 use crate::format::{self, Format};
 use crate::node::Node;
+
+type Client = ConnectInfo<SocketAddr>;
 
 /// A refused node keeps asking, and anyone can ask.
 static WARNINGS: LazyLock<DefaultDirectRateLimiter> = LazyLock::new(|| {
     RateLimiter::direct(Quota::per_minute(NonZeroU32::new(6).expect("it is not 0")))
 });
 
-/// A route that opens a message, and seals what `answer` makes of it.
+/// A route whose GET gives a challenge. Its POST opens a message that answers the challenge, and seals
+/// what `answer` makes of it.
 fn exchange<S, Q, A, F>(seal: &Seal, answer: fn(S, Q) -> F) -> MethodRouter<S>
 where
     S: Clone + Send + Sync + 'static,
@@ -42,14 +45,18 @@ where
     A: Format + Serialize,
     F: Future<Output = Result<A, ApiError>> + Send + 'static,
 {
-    let seal = seal.clone();
-    post(move |State(state), ConnectInfo(from): ConnectInfo<SocketAddr>, body: Body| async move {
+    let (issuer, seal) = (seal.clone(), seal.clone());
+    let route = get(async move || issuer.challenge().to_string());
+    route.post(move |State(state), ConnectInfo(from): Client, request: Request| async move {
+        let challenge = request.headers().get(Challenge::HEADER);
+        let challenge = challenge.and_then(|text| Challenge::parse(text.as_bytes()));
+        let body = request.into_body();
         let Some(Ok(request)) = deadline().limit(to_bytes(body, MAX_MESSAGE_BYTES)).await else {
             let reason =
                 format!("the {} is late, cut short or over {MAX_MESSAGE_BYTES} bytes", Q::NAME);
             return Err(ApiError::bad_request(reason));
         };
-        let message = seal.open(&[], &request).map_err(|refusal| {
+        let message = seal.open_request(challenge, &request).map_err(|refusal| {
             if WARNINGS.check().is_ok() {
                 warn!(from = %from.ip(), "another node's {} is refused: {refusal}", Q::NAME);
             }

@@ -3,8 +3,12 @@
 //! It answers HTTP from the start. While it is in no cluster, before it has a seat or after it has
 //! been removed, it stays up in a lobby that says why.
 
+mod credential_file;
+mod key_files;
 mod keys;
+mod secret_list;
 mod setup;
+mod socket;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -52,7 +56,8 @@ pub(crate) async fn run(options: ServeOptions) -> Result<()> {
     let (node, address) = (career.setup.number.get(), listener.local_addr()?);
     info!(node, %address, max_connections = limits.connections, "listening");
     let (drain, draining) = oneshot::channel::<()>();
-    let (routes, tls) = (career.routes.subscribe(), career.setup.keys.https.clone());
+    let routes = career.routes.subscribe();
+    let tls = career.setup.keys.https.as_ref().map(watch::Sender::subscribe);
     let http =
         tokio::spawn(http::serve(listener, tls, routes, limits, async { _ = draining.await }));
     tokio::select! {
@@ -121,6 +126,7 @@ impl Career {
         let config = self.setup.config(seat.id).cluster_name(seat.cluster_id());
         let server = RaftServer::start(config).await.map_err(|error| anyhow!("{error}"))?;
         self.server = Some(server.clone());
+        let _renewals = self.setup.keys.supply(server.clone());
         let node = Arc::new(
             Node::open(server, self.settings.clone(), seat, self.setup.keys.caller()).await?,
         );

@@ -4,10 +4,16 @@
 use std::net::{SocketAddr, UdpSocket};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use itertools::Itertools;
 use raftstore::{Config, NodeId};
+use rustix::fs::Mode;
+use rustix::process::umask;
 use tokio::net::{TcpListener, lookup_host};
+use tracing::warn;
 
+use super::key_files::KeyFiles;
 use super::keys::Keys;
+use super::socket;
 use crate::address::Address;
 use crate::cli::ServeOptions;
 use crate::disk_space::Claim;
@@ -38,7 +44,8 @@ impl Setup {
             options.peers.as_ref().is_none_or(|peers| peers.address_of(number).is_some()),
             "--peers does not list this node, whose --id is {number}"
         );
-        let keys = Keys::read(&options)?;
+        let key_files = KeyFiles::read(&options)?;
+        let keys = key_files.keys();
         let mut addresses = lookup_host(&listen)
             .await
             .with_context(|| format!("--listen {listen:?} is not a usable host:port"))?;
@@ -49,9 +56,11 @@ impl Setup {
             "{address} is not a loopback address, so anyone who can reach it could read and change everything: \
              pass --secret-file and --token-file, with --peer-cert in place of the first if you like, or --insecure on a network that you trust"
         );
-        let tcp = TcpListener::bind(address)
-            .await
-            .with_context(|| format!("cannot listen on TCP {address}"))?;
+        if !address.ip().is_loopback() && keys.has_token() && keys.https.is_none() {
+            warn!("tokens and data cross the network in the clear: add --tls-cert and --tls-key");
+        }
+        let tcp =
+            socket::listen(address).with_context(|| format!("cannot listen on TCP {address}"))?;
         let bound = tcp.local_addr()?;
         // The library binds it for good, but only once the node has a seat.
         UdpSocket::bind(bound).with_context(|| format!("cannot listen on UDP {bound}"))?;
@@ -60,6 +69,9 @@ impl Setup {
 
         let setup = Self { options, number, listener, bound, keys };
         setup.config(number.first_life()).check().map_err(|error| anyhow!("{error}"))?;
+        tokio::spawn(key_files.follow());
+        // Every file and folder that the node makes from here on is closed to other users.
+        umask(Mode::RWXG | Mode::RWXO);
         Ok((setup, tcp))
     }
 
@@ -69,15 +81,25 @@ impl Setup {
             .heartbeat(options.heartbeat)
             .election_timeout(options.election_timeout)
             .leave_free(Claim::total_bytes)
-            .snapshot_after_bytes(options.compact_after)
-            .retained_log_bytes(options.compact_after / 4);
-        let config = self.keys.add_to(config);
+            .snapshot_after_bytes(options.compact_after.as_u64())
+            .retained_log_bytes(options.compact_after.as_u64() / 4);
+        let config = self.keys.peer.borrow().add_to(config);
         if options.insecure { config.insecure() } else { config }
     }
 
     pub(super) fn settings(&self, folder: &DataFolder) -> Settings {
         let options = &self.options;
         let founders = options.peers.iter().flat_map(|peers| peers.nodes());
+        let listed = founders.clone().map(|(number, _)| number.first_life());
+        if let (Some(seat), Some(_)) = (folder.seat(), &options.peers)
+            && !listed.eq(seat.founders.iter().copied().sorted())
+        {
+            warn!(
+                "--peers lists other nodes than the founders, and adds or removes none: the data \
+                 folder belongs to the cluster {:?}. Nodes are added with --join",
+                seat.cluster_id()
+            );
+        }
         let others =
             founders.filter(|(number, _)| *number != self.number).map(|(_, address)| address);
         // A node that listens somewhere new has moved, whatever its first flags still say.
@@ -92,7 +114,7 @@ impl Setup {
             data_folder: options.data_dir.clone(),
             store_folder: folder.store_folder().to_owned(),
             ticket: folder.ticket(),
-            cache_bytes: options.cache_bytes as usize,
+            cache_bytes: options.cache_bytes.as_u64() as usize,
             election_timeout: options.election_timeout,
             repair_after: options.repair_after,
         }
@@ -120,11 +142,11 @@ impl Setup {
     pub(super) fn door(&self, own: &Address) -> Door {
         let names = [&self.options.listen, own.as_str()];
         Door {
-            seal: self.keys.seal(),
+            seal: self.keys.seal.clone(),
             max_requests: self.options.max_requests as usize,
-            hosts: HostPolicy::new(self.bound, names, !self.keys.tokens.is_empty()),
+            hosts: HostPolicy::new(self.bound, names, self.keys.has_token()),
             access: Access {
-                tokens: self.keys.tokens.clone(),
+                tokens: self.keys.tokens.borrow().clone(),
                 public_reads: self.options.public_reads,
             },
         }

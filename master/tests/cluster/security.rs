@@ -1,5 +1,9 @@
 //! Secrets and certificates between nodes, their rotation, and HTTPS.
 
+mod clocks;
+mod reloading;
+mod strangers;
+
 use std::fs;
 
 use itertools::Itertools;
@@ -27,6 +31,15 @@ impl Files {
         let path = self.0.path().join(name);
         fs::write(&path, format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
         path.to_str().unwrap().to_owned()
+    }
+
+    /// A certificate as `openssl req -x509` makes it, in the form that `issue` returns.
+    fn self_sign(&self, name: &str) -> [String; 3] {
+        let mut own = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        own.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let key = KeyPair::generate().unwrap();
+        let certificate = self.save(name, &own.self_signed(&key).unwrap().pem());
+        [certificate.clone(), certificate, self.save(&format!("{name}.key"), &key.serialize_pem())]
     }
 
     /// An authority's certificate, and a certificate for 127.0.0.1 that it has signed, with its key.
@@ -194,6 +207,40 @@ fn a_cluster_is_founded_and_driven_over_https_and_only_by_a_client_that_trusts_i
     command(&format!("https://{}", ports.address(1)), &delete).assert_fails(1, "certificate");
     assert_ne!(command(&ports.address(1), &delete).code, Some(0));
     assert_says(&trusting(2, "kv get vol key").text(), "value");
+}
+
+#[test]
+fn https_is_turned_on_one_node_at_a_time_each_once_it_is_safe_to_stop() {
+    let (files, mut cluster) = (Files::new(), Cluster::start(3));
+    let [authority, certificate, key] = files.issue("web", |_| {});
+    cluster.node(1).create_volume("vol", 3);
+    cluster.node(1).write("vol", "key", "kept");
+    cluster.set_flags(&["--tls-cert", &certificate, "--tls-key", &key]);
+    for id in 1..=3 {
+        command(&cluster.address(id), &format!("node safe-to-stop {id} --wait")).text();
+        cluster.stop(id);
+        cluster.spawn(id);
+        // It has to ask the nodes that still serve HTTP, as they have to ask it.
+        let next = id % 3 + 1;
+        let words = format!("node safe-to-stop {next} --wait --tls-ca {authority}");
+        command(&cluster.address(id), &words).text();
+    }
+    let read = command(&cluster.address(1), &format!("kv get vol key --tls-ca {authority}"));
+    assert_says(&read.text(), "kept");
+}
+
+#[test]
+fn a_self_signed_certificate_links_nodes_and_for_https_its_flaw_is_named() {
+    let files = Files::new();
+    let own = files.self_sign("own");
+    let mut cluster = Cluster::start_with(2, &peer_flags(&own));
+    cluster.node(2).create_volume("vol", 1);
+
+    cluster.set_flags(&["--tls-cert", &own[1], "--tls-key", &own[2]]);
+    cluster.kill([1, 2]);
+    cluster.spawn(1);
+    wait_until("it to listen", || cluster.process(1).output().contains("listening"));
+    assert_says(&cluster.process(1).output(), "basicConstraints=critical,CA:FALSE");
 }
 
 #[test]

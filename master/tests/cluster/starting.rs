@@ -1,5 +1,7 @@
 //! What `master serve` refuses at its start, and what it remembers from its first one.
 
+mod hosts;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::{TcpListener, UdpSocket};
@@ -127,6 +129,16 @@ fn a_node_restarted_without_peers_rejoins_its_cluster() {
     wait_until("the node to be ready", || cluster.node(2).is_ready());
     cluster.node(2).create_volume("vol", 1);
     assert_eq!(cluster.node(1).admin("/admin/getVol?name=vol")["DpReplicaNum"], 2);
+}
+
+#[test]
+fn a_node_says_that_a_longer_list_of_peers_adds_no_node() {
+    let mut cluster = Cluster::start(1);
+    assert!(!cluster.process(1).output().contains("--peers"));
+    cluster.kill([1]);
+    let peers = format!("1:{},2:{}", cluster.address(1), cluster.address(2));
+    cluster.launch_with(1, &["--peers", &peers]);
+    wait_until("the warning", || cluster.process(1).output().contains("adds or removes none"));
 }
 
 #[test]

@@ -22,6 +22,8 @@ pub(crate) struct Cluster {
     /// The nodes that listen on another's port.
     moved: BTreeMap<u16, u16>,
     open_files: Option<u32>,
+    /// For some nodes, a program and its arguments, to which the node's command line is added.
+    wrappers: BTreeMap<u16, Vec<String>>,
     pub(crate) ports: Ports,
     folder: TempDir,
 }
@@ -62,6 +64,7 @@ impl Cluster {
             zones: &["default"],
             moved: BTreeMap::new(),
             open_files: None,
+            wrappers: BTreeMap::new(),
             ports: Ports::reserve(),
             folder: TempDir::new().unwrap(),
         }
@@ -75,6 +78,11 @@ impl Cluster {
     /// It holds for each node from its next start.
     pub(crate) fn limit_open_files(&mut self, limit: u32) {
         self.open_files = Some(limit);
+    }
+
+    /// From its next start the node is run by `wrapper`, which must become the node's process.
+    pub(crate) fn run_under(&mut self, id: u16, wrapper: &[&str]) {
+        self.wrappers.insert(id, wrapper.iter().map(ToString::to_string).collect());
     }
 
     pub(crate) fn address(&self, id: u16) -> String {
@@ -145,9 +153,10 @@ impl Cluster {
         arguments.extend(["--data-dir", folder.to_str().unwrap(), "--zone", zone]);
         arguments.extend(flags);
         arguments.extend(self.flags.iter().map(String::as_str));
-        let process = match self.open_files {
-            Some(limit) => Process::start_with_file_limits(limit, limit, &arguments),
-            None => Process::start(arguments),
+        let process = match (self.wrappers.get(&id), self.open_files) {
+            (Some(wrapper), _) => Process::start_under(wrapper, &arguments),
+            (None, Some(limit)) => Process::start_with_file_limits(limit, limit, &arguments),
+            (None, None) => Process::start(arguments),
         };
         assert!(self.running.insert(id, process).is_none());
     }

@@ -25,6 +25,13 @@ impl Process {
         Self::spawn(shell, arguments)
     }
 
+    /// Has `wrapper`, a program and its arguments, run it.
+    pub(crate) fn start_under(wrapper: &[String], arguments: &[&str]) -> Self {
+        let mut command = Command::new(&wrapper[0]);
+        command.args(&wrapper[1..]).arg(env!("CARGO_BIN_EXE_master"));
+        Self::spawn(command, arguments)
+    }
+
     pub(crate) fn spawn(
         mut command: Command,
         arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
