@@ -14,7 +14,8 @@ FROM ${RUNTIME_IMAGE}
 COPY --from=build /src/target/release/master /usr/local/bin/master
 # A new volume takes this folder's owner.
 COPY --from=build --chown=10001:10001 /empty /data
-ENV MASTER_LISTEN=0.0.0.0:17010 MASTER_DATA_DIR=/data
+# `[::]` takes IPv4 as well as IPv6.
+ENV MASTER_LISTEN=[::]:17010 MASTER_DATA_DIR=/data
 USER 10001:10001
 VOLUME /data
 EXPOSE 17010/tcp 17010/udp

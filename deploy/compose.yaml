@@ -11,7 +11,8 @@ x-node: &node
   # Docker answers for running nodes. This keeps it from asking outside for a stopped one.
   dns: 127.0.0.1
   healthcheck:
-    test: [CMD, master, cluster, status]
+    # It asks this node alone. `cluster status` would fail on every node while one is down.
+    test: [CMD, master, volume, list]
     interval: 10s
     timeout: 10s
   restart: unless-stopped

@@ -45,10 +45,11 @@ metadata:
 spec:
   serviceName: raftstore-peers
   replicas: 3
-  # The founders wait for each other, so they must start together. Updates still go one by one.
+  # The founders wait for each other, so they must start together.
   podManagementPolicy: Parallel
-  # Time for a ready node's replicas to catch up, before an update stops the next.
-  minReadySeconds: 15
+  # Under Parallel, a rolling update deletes the highest pod even while a lower one is down, and no
+  # disruption budget stops it. So a change restarts nothing until you run ./restart.
+  updateStrategy: {type: OnDelete}
   selector:
     matchLabels: {app.kubernetes.io/name: raftstore}
   template:
