@@ -45,7 +45,7 @@ impl Node {
             Request::Catalog => self.catalog().await.map(Answer::Catalog),
             Request::Read(cursor) => self.read_pieces(cursor).await,
             Request::Begin { backup, blueprint, owner, past } => {
-                let volume = self.begin_restore(backup, blueprint, owner, past).await?;
+                let volume = self.begin_restore(backup, *blueprint, owner, past).await?;
                 Ok(Answer::Begun { volume: volume.id, replicas: volume.terms.replicas })
             }
             Request::Load { backup, volume, pieces } => {

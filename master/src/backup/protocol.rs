@@ -16,7 +16,7 @@ pub(crate) enum Request {
     /// Makes a volume that serves nothing yet, or finds the one that this backup has begun.
     Begin {
         backup: BackupId,
-        blueprint: Blueprint,
+        blueprint: Box<Blueprint>,
         owner: Profile,
         past: Past,
     },

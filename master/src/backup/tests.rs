@@ -134,7 +134,7 @@ fn the_protocol_is_pinned() {
         (Request::Catalog, &[]),
         (Request::Read(cursor), &[CURSOR]),
         (
-            Request::Begin { backup, blueprint: blueprint(), owner: profile(), past },
+            Request::Begin { backup, blueprint: Box::new(blueprint()), owner: profile(), past },
             &[UUID, BLUEPRINT, PROFILE, b"\x06\x07"],
         ),
         (Request::Load { backup, volume, pieces: vec![full_piece()] }, &[UUID, b"\x04\x01", PIECE]),

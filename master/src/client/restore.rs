@@ -104,7 +104,8 @@ impl Plan {
             // The reader has checked that there is one.
             let owner = users[&blueprint.settings.owner].clone();
             let past = planned.past(&self.header);
-            let request = Request::Begin { backup, blueprint: blueprint.clone(), owner, past };
+            let request =
+                Request::Begin { backup, blueprint: Box::new(blueprint.clone()), owner, past };
             let Answer::Begun { volume, replicas } = courier.send(&request)? else {
                 return Err(unexpected());
             };
