@@ -61,6 +61,7 @@ mod registry;
 mod replica;
 mod request;
 mod room;
+mod series;
 mod server;
 mod snapshot;
 mod status;
@@ -87,7 +88,7 @@ pub use partition::{MAX_BYTES, Partition, Pending, RequestOptions};
 pub use room::Room;
 pub use server::RaftServer;
 pub use status::{
-    Availability, Member, MemberStatus, PartitionStatus, PeerStatus, Progress, ServerStatus,
+    Availability, Lag, Member, MemberStatus, PartitionStatus, PeerStatus, Progress, ServerStatus,
 };
 pub use stopped::{EntryContent, LogEntry, StoppedNode, StoredReplica};
 pub use transport::Refusal;

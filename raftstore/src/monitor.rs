@@ -12,7 +12,7 @@ use crate::apply::POOL_BACKLOG_BYTES;
 use crate::node::Node;
 use crate::transport::MAX_QUEUED_BYTES;
 use crate::worker::{Census, Mailbox};
-use crate::{NodeId, Room};
+use crate::{NodeId, Room, series};
 
 /// Between two looks at the budgets and the links.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,6 +39,7 @@ pub(crate) struct Monitor<'a> {
 
 impl<'a> Monitor<'a> {
     pub(crate) fn new(node: &'a Node) -> Self {
+        series::describe();
         for rare in [STALLS, REPLICA_FAILURES, SNAPSHOT_FAILURES] {
             counter!(rare).increment(0);
         }

@@ -14,7 +14,7 @@ use crate::replica::Replica;
 use crate::snapshot::Store;
 use crate::transport::Transport;
 use crate::worker::Mailbox;
-use crate::{Config, Error, Event, NodeId, PartitionId, Room, ServerStatus};
+use crate::{Config, Error, Event, NodeId, PartitionId, Room, ServerStatus, ticker};
 
 /// A partition, as the log names it.
 pub(crate) fn group(id: PartitionId) -> wal::GroupId {
@@ -122,6 +122,7 @@ impl Node {
             leading: census.leading,
             leaderless: census.leaderless,
             disk_full: self.room() != Room::Plenty,
+            stuck: self.stopped.get().is_none() && ticker::is_stuck(self),
             stopped: self.stopped.get().cloned(),
             peers: others.map(|(node, address)| self.peers.status(node, address)).collect(),
         }

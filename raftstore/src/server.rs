@@ -12,8 +12,8 @@ use crate::lifetime::{Manner, Running};
 use crate::node::Node;
 use crate::partition::Promise;
 use crate::{
-    Config, Error, Events, NodeId, Partition, PartitionConfig, PartitionId, Pending, Room,
-    ServerStatus, StartError, StateMachine,
+    Config, Error, Events, Lag, NodeId, Partition, PartitionConfig, PartitionId, Pending, Room,
+    ServerStatus, StartError, StateMachine, worker,
 };
 
 /// The longest address: a host name of 253 bytes, a colon and a port.
@@ -171,6 +171,16 @@ impl RaftServer {
     /// The node's state. It costs the same however many partitions there are.
     pub fn status(&self) -> ServerStatus {
         self.node().status()
+    }
+
+    /// The voters that are short of their partition's commit index just now: this node's replicas
+    /// that have not applied it, and the linked followers of its leaders that have not stored it.
+    ///
+    /// Under load most voters are a little short at any moment. One is falling behind if a later
+    /// call finds that it has still not reached this call's `committed_index`. The call visits only
+    /// partitions that have work, so idle ones cost nothing.
+    pub fn lags(&self) -> Pending<Vec<Lag>> {
+        self.call(worker::gather_lags)
     }
 
     /// Subscribes to what happens on this node from now on.

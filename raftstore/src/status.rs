@@ -103,6 +103,25 @@ pub struct Progress {
     pub following: bool,
 }
 
+/// A voter that is short of its partition's commit index, as
+/// [`RaftServer::lags`](crate::RaftServer::lags) found it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lag {
+    /// The partition.
+    pub partition: PartitionId,
+    /// The node that the voter is on.
+    pub node: NodeId,
+    /// This node's own replica has applied the log up to here. A follower has stored it up to here.
+    pub reached_index: Index,
+    /// The log is committed up to here.
+    pub committed_index: Index,
+    /// The voter is restoring a snapshot, or is being sent one.
+    pub restoring: bool,
+    /// Whether the voter is running and following its leader. It is true for this node's own replica.
+    pub following: bool,
+}
+
 /// The state of a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -117,6 +136,9 @@ pub struct ServerStatus {
     pub leaderless: usize,
     /// Whether commands are being refused for lack of disk space.
     pub disk_full: bool,
+    /// Whether one of the threads that run Raft has done nothing for four election timeouts. The
+    /// partitions on that thread take no requests through this node meanwhile.
+    pub stuck: bool,
     /// Why the node has stopped for good, if it has.
     pub stopped: Option<Error>,
     /// The other nodes in the address book, in order of id.

@@ -15,7 +15,7 @@ pub(crate) struct Ticker<'a> {
     node: &'a Node,
     settings: Settings,
     ticked: Instant,
-    /// When each worker was last seen to have taken its tick.
+    /// When each worker last took its tick, or had the links ended because it did not.
     last_taken: Vec<Instant>,
     monitor: Monitor<'a>,
 }
@@ -58,6 +58,7 @@ impl<'a> Ticker<'a> {
         for (mailbox, last_taken) in peers.mailboxes.iter().zip(&mut self.last_taken) {
             mailbox.pool.watch(now, self.settings.stall_timeout());
             if mailbox.tick() {
+                *mailbox.last_alive.lock() = Some(now);
                 *last_taken = now;
             } else if now - *last_taken > self.settings.stall_timeout() {
                 // A stuck worker cannot withdraw, and heartbeats would vouch for its groups for ever.
@@ -71,4 +72,11 @@ impl<'a> Ticker<'a> {
         }
         self.monitor.tick(now);
     }
+}
+
+/// Whether a worker has stopped taking its ticks, or the tick loop has stopped sending them.
+pub(crate) fn is_stuck(node: &Node) -> bool {
+    let (now, limit) = (node.peers.now(), node.config.consensus().stall_timeout());
+    let mut last_alive = node.peers.mailboxes.iter().filter_map(|it| *it.last_alive.lock());
+    last_alive.any(|then| then + limit < now)
 }

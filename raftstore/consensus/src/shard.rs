@@ -309,6 +309,11 @@ impl Shard {
         self.timers.len()
     }
 
+    /// The groups that have a timer, some more than once. Every group that has not settled is one.
+    pub fn timed(&self) -> impl Iterator<Item = PartitionId> {
+        self.timers.iter().map(|&Reverse((_, id))| id)
+    }
+
     /// The bytes of the entries held in memory.
     pub fn cached_bytes(&self) -> usize {
         self.context.cached_bytes

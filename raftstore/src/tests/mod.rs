@@ -8,6 +8,7 @@ mod crowds;
 mod disk_faults;
 mod identity;
 mod kit;
+mod lags;
 mod large_replies;
 mod large_snapshot;
 mod leadership;

@@ -34,6 +34,7 @@ impl Worker {
         };
         hosted.replica.committed.set(committed);
         self.timing.committed(id, committed);
+        self.warm.insert(hosted);
         if entries.is_empty() {
             return;
         }
@@ -46,7 +47,6 @@ impl Worker {
         if hosted.replica.enqueue_entries(first, entries, bytes, queued, waiters) {
             self.shard.pause_apply(id, true);
         }
-        self.warm.insert(hosted);
         if hosted.compactor.grow(last, bytes, &mut self.log_budget) {
             self.on_log_grown(id);
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use consensus::{Digest, LinkId, WriteId};
+use consensus::{Digest, Instant, LinkId, WriteId};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
@@ -65,6 +65,8 @@ pub(crate) struct Mailbox {
     pub(crate) budget: Arc<Budget>,
     pub(crate) pool: Arc<Pool>,
     pub(super) tick_is_queued: AtomicBool,
+    /// When the tick loop last found that the worker had taken its tick.
+    pub(crate) last_alive: Mutex<Option<Instant>>,
     /// Its last turn was a tick that left it nothing to do.
     is_idle: AtomicBool,
     stir: Sender<()>,
@@ -117,6 +119,7 @@ impl Mailboxes {
                 budget: Budget::new(share),
                 pool: Pool::new(),
                 tick_is_queued: AtomicBool::new(false),
+                last_alive: Mutex::new(None),
                 is_idle: AtomicBool::new(false),
                 stir: stir.clone(),
                 census: Mutex::default(),

@@ -1,5 +1,6 @@
 //! The replicas whose queues have buffers. A busy one would pay to allocate them for each entry, and
-//! an idle one should hold none, so they are given back once in a while.
+//! an idle one should hold none, so they are given back once in a while. A replica stays in the set
+//! until it has applied all that is committed, which is how lagging ones are found.
 
 use std::time::Duration;
 
@@ -24,6 +25,10 @@ impl Warm {
         }
     }
 
+    pub(super) fn ids(&self) -> impl Iterator<Item = PartitionId> {
+        self.ids.iter().copied()
+    }
+
     pub(super) fn sweep(&mut self, now: Instant, hosted: &mut FxHashMap<PartitionId, Box<Hosted>>) {
         if now >= self.next_sweep {
             self.next_sweep = now + Self::SWEEP_INTERVAL;
@@ -32,6 +37,9 @@ impl Warm {
                     hosted.is_warm = false;
                     hosted.waiters.shrink_to_fit();
                     hosted.replica.shrink_queue();
+                    if hosted.replica.applied.get() < hosted.replica.committed.get() {
+                        self.insert(hosted);
+                    }
                 }
             }
         }
