@@ -13,6 +13,7 @@ mod backup;
 mod census;
 mod cli;
 mod client;
+mod condition;
 mod configuration;
 mod deadline;
 mod dev;
@@ -25,6 +26,7 @@ mod founders;
 mod headroom;
 mod http;
 mod kv;
+mod lagging;
 mod locate;
 mod logging;
 mod metadata;
@@ -36,6 +38,7 @@ mod reconcile;
 mod record_file;
 mod reports;
 mod router;
+mod series;
 mod serve;
 mod signals;
 mod steward;
@@ -53,7 +56,6 @@ use std::os::unix::process::CommandExt;
 use std::process::{self, ExitCode};
 
 use cli::Command;
-use logging::LogFormat;
 
 // The tests have the fuzzer's, which counts.
 #[cfg(not(test))]
@@ -67,11 +69,16 @@ const OUTCOME_UNKNOWN: u8 = 3;
 const NO_PROGRAMS: &str = "/dev/null";
 
 fn main() -> ExitCode {
-    let result = run();
-    logging::finish();
-    let Err(mut error) = result else { return ExitCode::SUCCESS };
-    if error.is::<node::Restart>() {
+    let Err(mut error) = run() else {
+        logging::finish();
+        return ExitCode::SUCCESS;
+    };
+    let restarts = error.is::<node::Restart>();
+    if restarts {
         tracing::warn!("{error}");
+    }
+    logging::finish();
+    if restarts {
         let Err(failure) = run_again();
         error = error.context(format!("cannot run the program again: {failure}"));
     }
@@ -90,10 +97,10 @@ fn run() -> anyhow::Result<()> {
     }
     let command = configuration::load(env::args_os().collect(), env::vars_os(), &mut warnings)
         .unwrap_or_else(|usage| usage.exit());
-    logging::start(match &command {
-        Command::Serve(options) => options.log_format,
-        _ => LogFormat::Text,
-    })?;
+    match &command {
+        Command::Serve(options) => logging::start_for_node(options.log_format)?,
+        _ => logging::start_for_command()?,
+    }
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     match command {
         Command::Dev(options) => block_on(dev::run(options)),

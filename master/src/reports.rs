@@ -17,15 +17,12 @@ use crate::usage::Usage;
 
 /// How many stopped replicas a report names.
 const MAX_STOPPED: usize = 1000;
-/// An election is over in fewer.
-const LEADERLESS_REPORTS: usize = 5;
 
 pub(crate) async fn send(node: Arc<Node>) -> Result<Infallible> {
     // The first report is what says that the node is up, so it waits for the replicas.
     node.readiness.wait_for(|_| true).await;
     let mut sizes: HashMap<PartitionId, Usage> = HashMap::new();
     let (mut number, mut tidied_at) = (0, node.metadata.view().revision());
-    let mut leaderless = [0; LEADERLESS_REPORTS];
     loop {
         let mut changed = node.meters.collect();
         sizes.extend(changed.iter().copied());
@@ -38,8 +35,7 @@ pub(crate) async fn send(node: Arc<Node>) -> Result<Infallible> {
             changed = sizes.iter().map(|(&id, &usage)| (id, usage)).collect();
         }
         let sizes = changed.into_iter().map(|(id, usage)| (Id(id), usage)).collect();
-        let report =
-            Report { node: node.id(), number, gauges: gauges(&node, &mut leaderless)?, sizes };
+        let report = Report { node: node.id(), number, gauges: gauges(&node)?, sizes };
         let is_noted = node.metadata.report(report, Deadline::after(2 * REPORT_INTERVAL)).await;
         // A new leader is told everything at once.
         if is_noted || number == 0 {
@@ -49,26 +45,19 @@ pub(crate) async fn send(node: Arc<Node>) -> Result<Infallible> {
     }
 }
 
-/// `leaderless` has the counts of the last few calls.
-fn gauges(node: &Node, leaderless: &mut [usize]) -> Result<Gauges> {
+fn gauges(node: &Node) -> Result<Gauges> {
     let folder = &node.settings.store_folder;
     let disk = block_in_place(|| DiskSpace::of(folder))
         .with_context(|| format!("cannot measure the disk of {}", folder.display()))?;
-    let (status, last_pass) = (node.server.status(), node.readiness.replicas.borrow());
-    let view = node.metadata.view();
-    let stopped = last_pass.iter().flat_map(|pass| {
-        pass.stopped.iter().chain(pass.unfilled.iter().filter(|&&id| node.is_unfilled(&view, id)))
-    });
+    let status = node.server.status();
     let leads_metadata = usize::from(node.metadata.partition().is_leader());
-    leaderless.rotate_right(1);
-    leaderless[0] = status.leaderless;
     Ok(Gauges {
-        leaderless: leaderless.iter().copied().min().unwrap_or(0) as u32,
+        leaderless: node.readiness.laggards().leaderless.len() as u32,
         total_bytes: disk.total_bytes,
         free_bytes: disk.free_bytes,
         is_disk_full: status.disk_full,
         running: status.partitions.saturating_sub(1) as u32,
         leading: status.leading.saturating_sub(leads_metadata) as u32,
-        stopped: stopped.take(MAX_STOPPED).copied().map(Id).collect(),
+        stopped: node.stopped_replicas().into_iter().take(MAX_STOPPED).map(Id).collect(),
     })
 }

@@ -204,12 +204,15 @@ impl Node {
         let homes = |placed: Placed| {
             roomy.len() + full.iter().filter(|heir| placed.nodes().contains(&heir.id)).count()
         };
+        let size = view.size();
+        let needed =
+            |placed: Placed| size.replicas_keeping(placed.standing().wanted, placed.nodes().len());
         let mut held = view.partitions().filter(|placed| placed.involved().contains(&node.id));
-        match held.find(|&placed| usize::from(placed.standing().wanted) > homes(placed)) {
+        match held.find(|&placed| needed(placed) > homes(placed)) {
             Some(placed) => Code::CannotGoOffline.refuse(format!(
                 "volume {} needs {} nodes, and without node {number} there would be {} live ones with room: add a node, or lower its replicaNum",
                 placed.volume.settings.name,
-                placed.standing().wanted,
+                needed(placed),
                 homes(placed)
             )),
             None => Ok(()),

@@ -1,11 +1,11 @@
 //! Finds out whether every group would keep a caught-up quorum without one node.
 //!
-//! Only a group's leader knows how far its followers have come, so every node is asked about the
-//! groups that it leads, and a group that nobody vouches for counts against the stop. The nodes are
+//! A voter has caught up if it has applied the log, and no one node knows that. So every node is
+//! asked which voters hold the logs of the groups that it leads, and then which of its own replicas
+//! have yet to apply theirs. A group that nobody vouches for counts against the stop. The nodes are
 //! first asked whether they are fit, since a leader takes a moment to miss one that has just gone.
 
-use std::collections::HashSet;
-use std::time::Duration;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use futures_util::future::join_all;
 use itertools::Itertools;
@@ -13,93 +13,38 @@ use raftstore::{
     Availability, Index, MemberStatus, MemberType, NodeId, PartitionId, PartitionStatus,
     ReplicationMode,
 };
-use serde::{Deserialize, Serialize};
 
+pub(crate) use crate::census::Inquiry;
+use crate::census::{Gaps, Holding, Question};
+use crate::condition::Condition;
 use crate::deadline::Deadline;
-use crate::format::Format;
-use crate::metadata::{METADATA_PARTITION, NodeList, NodeRecord, Placed, View, majority};
+use crate::lagging::CATCH_UP_TIME;
+use crate::metadata::{METADATA_PARTITION, NodeList, NodeNumber, Placed, View, majority};
 use crate::node::Node;
 
-pub(crate) const STOPPING_ROUTE: &str = "/peer/stopping";
-/// How long followers get to take what their leader had when it was asked.
-const CATCH_UP_TIME: Duration = Duration::from_secs(1);
+pub(crate) const STOPPING_ROUTE: &str = Inquiry::ROUTE;
 const EXAMPLES: usize = 5;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Inquiry {
-    Fitness,
-    /// Which of the groups that the node leads have a caught-up quorum among these nodes.
-    Quorums(NodeList),
-}
-
-impl Format for Inquiry {
-    const NAME: &'static str = "inquiry before a stop";
-    const VERSION: u8 = 1;
-}
-
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Testimony {
-    Fit,
-    Starting,
-    DiskFull,
-    /// Their ids in order, each as its distance from the one before, so that they fit a message.
-    Quorums(Vec<u64>),
-}
-
-impl Format for Testimony {
-    const NAME: &'static str = "answer to an inquiry before a stop";
-    const VERSION: u8 = 1;
-}
-
-/// Whether the group has a quorum among `nodes` that holds its log up to `end`.
-fn has_quorum(leader: &PartitionStatus, nodes: &[NodeId], end: Index) -> bool {
-    let is_caught_up = |member: &MemberStatus| match member.progress {
-        None => member.node == leader.node,
-        Some(progress) => {
-            member.availability == Availability::Available
-                && progress.following
-                && progress.mode == ReplicationMode::Replicate
-                && progress.matched_index >= end
-        }
-    };
-    let voters = || leader.members.iter().filter(|it| it.member_type == MemberType::Active);
-    let left = voters().filter(|voter| nodes.contains(&voter.node) && is_caught_up(voter));
-    // The old voters of a joint membership are not shown, and it is soon over.
-    leader.leader == Some(leader.node)
-        && !leader.joint
-        && left.count() >= majority(voters().count())
-}
 
 impl Node {
     /// There are none if it is safe to stop `candidate`.
     pub(crate) async fn reasons_not_to_stop(&self, view: &View, candidate: NodeId) -> Vec<String> {
-        let members = view.members().collect_vec();
-        let fitness = self.inquire(&members, &Inquiry::Fitness).await;
-        let (mut answering, mut staying, mut ailments) = (Vec::new(), Vec::new(), Vec::new());
-        for (node, testimony) in members.into_iter().zip(fitness) {
-            answering.extend(testimony.is_some().then_some(node));
-            let ailment = match testimony {
-                _ if node.id == candidate => continue,
-                Some(Testimony::Fit) => {
-                    staying.push(node.id);
-                    continue;
-                }
-                Some(Testimony::Starting) => "is not ready",
-                Some(Testimony::DiskFull) => "is out of disk",
-                _ => "does not answer",
-            };
-            ailments.push(format!("node {} {ailment}", node.number()));
-        }
-
-        let mut vouched = HashSet::new();
-        for testimony in self.inquire(&answering, &Inquiry::Quorums(NodeList(staying))).await {
-            if let Some(Testimony::Quorums(steps)) = testimony {
-                vouched.extend(steps.into_iter().scan(0, |id: &mut u64, step| {
-                    *id = id.checked_add(step)?;
-                    Some(PartitionId(*id))
-                }));
+        let conditions = self.conditions_of(view.members().map(|node| node.id).collect()).await;
+        let answering = conditions.iter().filter(|(_, it)| it.is_some()).map(|(&node, _)| node);
+        let (mut staying, mut ailments) = (Vec::new(), Vec::new());
+        for (&node, condition) in conditions.iter().filter(|&(&node, _)| node != candidate) {
+            match ailment(condition.as_ref()) {
+                Some(ailment) => ailments.push(format!("node {} {ailment}", NodeNumber::of(node))),
+                None => staying.push(node),
             }
         }
+        let holdings = self.holdings_of(answering.collect(), NodeList(staying.clone())).await;
+        // This is asked last, so that a snapshot which a leader has just counted is seen unrestored.
+        let unapplied = self.unapplied_on(staying).await;
+        let vouched = with_caught_up_quorum(&holdings, &unapplied);
+        ailments.extend(unapplied.iter().filter(|(_, ids)| ids.len() > 0).map(|(&node, ids)| {
+            format!("node {} has {} replicas still to apply", NodeNumber::of(node), ids.len())
+        }));
+
         let mut reasons = Vec::new();
         if !vouched.contains(&METADATA_PARTITION) {
             reasons.push("the metadata group would have no caught-up quorum".to_owned());
@@ -119,65 +64,111 @@ impl Node {
         reasons
     }
 
-    /// `None` for a node that does not answer.
-    async fn inquire(&self, nodes: &[&NodeRecord], inquiry: &Inquiry) -> Vec<Option<Testimony>> {
-        join_all(nodes.iter().map(|node| self.inquire_of(node.id, inquiry)).collect_vec()).await
-    }
-
-    async fn inquire_of(&self, node: NodeId, inquiry: &Inquiry) -> Option<Testimony> {
-        if node == self.id() {
-            return Some(self.testify(inquiry).await);
-        }
-        self.caller.exchange(&self.book.address_of(node)?, STOPPING_ROUTE, inquiry).await.ok()
-    }
-
-    pub(crate) async fn testify(&self, inquiry: &Inquiry) -> Testimony {
-        match inquiry {
-            Inquiry::Fitness if self.obstacle().is_some() => Testimony::Starting,
-            Inquiry::Fitness if self.server.status().disk_full => Testimony::DiskFull,
-            Inquiry::Fitness => Testimony::Fit,
-            Inquiry::Quorums(nodes) => {
-                let ids = self.groups_with_quorum(nodes).await.into_iter().map(|id| id.0).sorted();
-                let steps = [0].into_iter().chain(ids).tuple_windows().map(|(last, id)| id - last);
-                Testimony::Quorums(steps.collect())
-            }
-        }
-    }
-
-    /// Under load a follower is always a little behind, so it is held to the log's end as it first was.
-    async fn groups_with_quorum(&self, nodes: &[NodeId]) -> Vec<PartitionId> {
+    /// The groups that this node leads and whose log a quorum of `nodes` holds. Under load a follower
+    /// is always a little behind, so it is held to the log's end as that first was.
+    pub(crate) async fn holdings(&self, nodes: &[NodeId]) -> Vec<Holding> {
         let ids = self.server.stored_partitions().into_iter();
         let led = ids.filter_map(|id| self.server.partition(id)).filter(|it| it.is_leader());
         let mut doubtful = led.map(|replica| (replica, None)).collect_vec();
-        let (mut sound, deadline) = (Vec::new(), Deadline::after(CATCH_UP_TIME));
+        let (mut held, patience) = (HashMap::<_, Vec<_>>::new(), Deadline::after(CATCH_UP_TIME));
         loop {
-            let statuses = doubtful.iter().map(|(replica, _)| replica.status()).collect_vec();
-            let mut statuses = join_all(statuses).await.into_iter();
+            let statuses = join_all(doubtful.iter().map(|(replica, _)| replica.status()));
+            let mut statuses = super::deadline().limit(statuses).await.into_iter().flatten();
             doubtful.retain_mut(|(_, end)| {
                 let Some(Ok(status)) = statuses.next() else { return false };
-                let is_sound = has_quorum(&status, nodes, *end.get_or_insert(status.last_index));
-                sound.extend(is_sound.then_some(status.id));
-                !is_sound
+                let Some(quorum) = quorum(&status) else { return true };
+                let holders = holders(&status, nodes, *end.get_or_insert(status.last_index));
+                let is_short = holders.len() < quorum;
+                if !is_short {
+                    held.entry((holders, quorum)).or_default().push(status.id);
+                }
+                is_short
             });
-            if doubtful.is_empty() || !deadline.pause().await {
-                return sound;
+            if doubtful.is_empty() || !patience.pause().await {
+                break;
             }
         }
+        let holding = |((holders, quorum), ids)| Holding {
+            partitions: Gaps::from_iter(ids),
+            holders: NodeList(holders),
+            quorum,
+        };
+        held.into_iter().map(holding).collect()
     }
+}
+
+/// Why none of a node's replicas counts, if so.
+fn ailment(condition: Option<&Condition>) -> Option<&'static str> {
+    match condition {
+        None => Some("does not answer"),
+        Some(condition) if condition.obstacle.is_some() => Some("is not ready"),
+        Some(condition) => condition.is_disk_full.then_some("is out of disk"),
+    }
+}
+
+fn voters(status: &PartitionStatus) -> impl Iterator<Item = &MemberStatus> {
+    status.members.iter().filter(|member| member.member_type == MemberType::Active)
+}
+
+/// How many voters are a quorum, if this replica can tell. Only a leader can, and not while the
+/// voters change: the old voters of a joint membership are not shown, and it is soon over.
+fn quorum(status: &PartitionStatus) -> Option<usize> {
+    (status.leader == Some(status.node) && !status.joint).then(|| majority(voters(status).count()))
+}
+
+/// The voters among `nodes` that hold the leader's log up to `end`.
+fn holders(leader: &PartitionStatus, nodes: &[NodeId], end: Index) -> Vec<NodeId> {
+    let holds_log = |member: &&MemberStatus| match member.progress {
+        None => member.node == leader.node,
+        Some(progress) => {
+            member.availability == Availability::Available
+                && progress.following
+                && progress.mode == ReplicationMode::Replicate
+                && progress.matched_index >= end
+        }
+    };
+    let holders = voters(leader).filter(holds_log).map(|voter| voter.node);
+    holders.filter(|node| nodes.contains(node)).collect()
+}
+
+/// The groups in which a quorum both holds the log and has applied it. A node that is missing from
+/// `unapplied` has not said, and counts for nothing.
+fn with_caught_up_quorum(
+    holdings: &[Holding],
+    unapplied: &BTreeMap<NodeId, Gaps>,
+) -> HashSet<PartitionId> {
+    let unapplied: HashMap<_, HashSet<_>> =
+        unapplied.iter().map(|(node, ids)| (node, ids.ids().collect())).collect();
+    let mut vouched = HashSet::new();
+    for Holding { partitions, holders, quorum } in holdings {
+        let backlogs = holders.iter().filter_map(|node| unapplied.get(node)).collect_vec();
+        let has_quorum =
+            |id: &PartitionId| backlogs.iter().filter(|it| !it.contains(id)).count() >= *quorum;
+        vouched.extend(partitions.ids().filter(has_quorum));
+    }
+    vouched
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format::assert_pinned;
 
     #[test]
-    fn the_bytes_are_pinned() {
-        assert_pinned(Inquiry::Fitness, b"\x01\x00");
-        assert_pinned(Inquiry::Quorums(NodeList(vec![NodeId(3)])), b"\x01\x01\x01\x03");
-        assert_pinned(Testimony::Fit, b"\x01\x00");
-        assert_pinned(Testimony::Starting, b"\x01\x01");
-        assert_pinned(Testimony::DiskFull, b"\x01\x02");
-        assert_pinned(Testimony::Quorums(vec![1, 4]), b"\x01\x03\x02\x01\x04");
+    fn a_voter_that_holds_the_log_counts_only_once_it_says_that_it_has_applied_it() {
+        let ids = |ids: &[u64]| ids.iter().copied().map(PartitionId).collect::<Gaps>();
+        let holding = |partitions, holders: &[u64]| Holding {
+            partitions: ids(partitions),
+            holders: holders.iter().copied().map(NodeId).collect(),
+            quorum: 2,
+        };
+        let holdings =
+            [holding(&[2, 3], &[1, 2]), holding(&[4], &[1, 2, 3]), holding(&[5], &[1, 4])];
+        // Node 4 has not answered.
+        let unapplied = [(1, ids(&[])), (2, ids(&[3, 4])), (3, ids(&[2]))];
+        let unapplied = unapplied.map(|(node, ids)| (NodeId(node), ids)).into();
+        assert_eq!(
+            with_caught_up_quorum(&holdings, &unapplied),
+            HashSet::from([2, 4].map(PartitionId))
+        );
     }
 }

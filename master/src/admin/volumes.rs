@@ -15,11 +15,12 @@ use crate::metadata::{
     Stage, Terms, View, Volume, VolumeName, VolumeSettings, majority, numbers,
 };
 use crate::node::Node;
-use crate::planner::{self, Health};
+use crate::planner::{self, ClusterSize, Health, Site};
 use crate::survey::deadline_for;
 
 pub(crate) const MAX_REPLICAS: u8 = 7;
 pub(crate) const MAX_PARTITIONS: u32 = 100_000;
+/// It is recorded even in a smaller cluster, so that the volume grows to it as nodes come.
 const DEFAULT_REPLICAS: u8 = 3;
 const MAX_VOLUMES: usize = 10_000;
 
@@ -94,6 +95,7 @@ impl Node {
         let turn = self.creating.lock().await;
         let create = |view: &View| {
             let creation = block_in_place(|| self.creation(view, &new))?;
+            new.replicas.map_or(Ok(()), |replicas| check_replicas(view, replicas))?;
             Ok::<_, Failure>((Some(Change::CreateVolume(creation)), ()))
         };
         self.metadata.decide(deadline(), create).await?;
@@ -121,6 +123,7 @@ impl Node {
         ))
     }
 
+    /// A replica count that the cluster lacks the nodes for is recorded, and reached as they come.
     pub(crate) fn creation(&self, view: &View, new: &NewVolume) -> Result<Creation, Failure> {
         let NewVolume { settings, partitions, .. } = new;
         if view.volumes.contains_key(&settings.name) {
@@ -135,9 +138,7 @@ impl Node {
                 .refuse(format!("the cluster has {MAX_VOLUMES} volumes, which is the limit"));
         }
         check_room_for_user(view, &settings.owner)?;
-        let replicas =
-            new.replicas.unwrap_or(staying_nodes(view).clamp(1, DEFAULT_REPLICAS.into()) as u8);
-        check_replicas(view, replicas)?;
+        let replicas = new.replicas.unwrap_or(DEFAULT_REPLICAS);
         let pattern = self.founders(view, *partitions, replicas)?;
         let birth = Birth { first: view.next_partition(), partitions: *partitions, pattern };
         check_room(view, &birth)?;
@@ -153,25 +154,28 @@ impl Node {
 
     /// A partition starts only once its founders have all met. So where a node that is down may not have
     /// met the others, or there are too few anyway, it is born with fewer replicas, and grows later.
-    fn founders(
-        &self,
-        view: &View,
-        partitions: u32,
-        replicas: u8,
-    ) -> Result<Vec<NodeList>, Failure> {
+    fn founders(&self, view: &View, partitions: u32, wanted: u8) -> Result<Vec<NodeList>, Failure> {
         let mut sites = self.live(view).sites(view);
         if view.members().any(|node| node.is_new) {
             sites.retain(|site| site.health == Health::Up);
         }
-        let births = |replicas| {
-            planner::births(&sites, view.partitions().map(Placed::standing), partitions, replicas)
+        let births = |sites: &[Site], replicas| {
+            planner::births(sites, view.partitions().map(Placed::standing), partitions, replicas)
         };
-        let fewest = majority(replicas.into()) as u8;
-        match (fewest..=replicas).rev().find_map(births) {
+        // A lone replica that waits for more nodes goes where the metadata's vote is. The cluster
+        // then depends on one node, as it did before the second came.
+        let voters = planner::voters(&view.sites(), &self.metadata.voters());
+        let voting = sites.iter().filter(|site| voters.contains(&site.id)).cloned().collect_vec();
+        let pattern = |replicas| match replicas {
+            1 if wanted > 1 => births(&voting, 1).or_else(|| births(&sites, 1)),
+            _ => births(&sites, replicas),
+        };
+        let most = view.size().replicas(wanted);
+        let fewest = majority(ClusterSize(staying_nodes(view)).replicas(wanted).into()) as u8;
+        match (fewest..=most).rev().find_map(pattern) {
             Some(pattern) => Ok(pattern.into_iter().map(NodeList).collect()),
-            None => Code::NoWritableNode.refuse(format!(
-                "{replicas} replicas need {fewest} nodes that are up and have room"
-            )),
+            None => Code::NoWritableNode
+                .refuse(format!("{most} replicas need {fewest} nodes that are up and have room")),
         }
     }
 

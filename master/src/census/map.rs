@@ -1,12 +1,14 @@
 //! Every partition's health and leader, from the nodes' tallies, in one character each.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use raftstore::{NodeId, PartitionId};
 use serde::Serialize;
 
 use super::tally::Tally;
+use crate::condition::Fitness;
 use crate::metadata::{NodeNumber, Placed, View, VolumeName, majority};
+use crate::planner::ClusterSize;
 
 /// The character of the first kind. With 1,000 nodes the last is still far below the surrogates.
 const FIRST_KIND: u32 = '0' as u32;
@@ -50,18 +52,19 @@ struct Findings<'a> {
     heard: &'a [NodeId],
     tallies: &'a BTreeMap<NodeId, Tally>,
     leaders: HashMap<PartitionId, NodeId>,
-    ailing: HashSet<(PartitionId, NodeId)>,
+    fitness: Fitness,
+    size: ClusterSize,
 }
 
 impl<'a> Map<'a> {
     /// `heard` are the nodes that are up, in order, whether or not they have given a tally.
     pub(crate) fn of(view: &'a View, heard: &[NodeId], tallies: &BTreeMap<NodeId, Tally>) -> Self {
-        let (mut leaders, mut ailing) = (HashMap::new(), HashSet::new());
+        let (mut leaders, mut fitness) = (HashMap::new(), Fitness::of(heard.iter().copied()));
         for (&node, tally) in tallies {
             leaders.extend(tally.leading.ids().map(|id| (id, node)));
-            ailing.extend(tally.ailing.ids().map(|id| (id, node)));
+            fitness.learn(node, Some(&tally.condition));
         }
-        let findings = Findings { heard, tallies, leaders, ailing };
+        let findings = Findings { heard, tallies, leaders, fitness, size: view.size() };
         let (mut map, mut characters) = (Self::default(), BTreeMap::new());
         for placed in view.partitions() {
             if placed.slot == 0 {
@@ -83,13 +86,13 @@ impl Findings<'_> {
         let (id, members) = (placed.id(), placed.settled_nodes());
         let is_heard = |node: &NodeId| self.heard.binary_search(node).is_ok();
         let is_mute = |node: &NodeId| is_heard(node) && !self.tallies.contains_key(node);
-        let works = |node: &&NodeId| is_heard(node) && !self.ailing.contains(&(id, **node));
-        let (working, leader) = (members.iter().filter(works).count(), self.leaders.get(&id));
+        let wanted = self.size.replicas_keeping(placed.volume.terms.replicas, members.len());
+        let leader = self.leaders.get(&id);
         let health = match leader {
-            _ if working < majority(members.len()) => Health::NoQuorum,
+            _ if self.fitness.running(id, members) < majority(members.len()) => Health::NoQuorum,
             None if placed.involved().iter().any(is_mute) => Health::Unknown,
             None => Health::Leaderless,
-            _ if working < usize::from(placed.volume.terms.replicas) => Health::UnderReplicated,
+            _ if self.fitness.working(id, members).len() < wanted => Health::UnderReplicated,
             _ if placed.journey().is_some() => Health::Moving,
             _ => Health::Healthy,
         };
@@ -99,13 +102,14 @@ impl Findings<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::tally::Gaps;
     use super::*;
+    use crate::condition::Condition;
     use crate::metadata::tests::Replica;
 
-    fn tally(leading: &[u64], ailing: &[u64]) -> Tally {
-        let gaps = |ids: &[u64]| Gaps::between(ids.iter().copied().map(PartitionId));
-        Tally { leading: gaps(leading), ailing: gaps(ailing), ..Tally::default() }
+    fn tally(leading: &[u64], stopped: &[u64]) -> Tally {
+        let gaps = |ids: &[u64]| ids.iter().copied().map(PartitionId).collect();
+        let condition = Condition { stopped: gaps(stopped), ..Condition::default() };
+        Tally { leading: gaps(leading), condition, ..Tally::default() }
     }
 
     #[test]

@@ -70,8 +70,8 @@ impl Question for ReplicaQuestion {
     type Answer = Option<ReplicaState>;
     const ROUTE: &'static str = "/peer/replica";
 
-    async fn answer(self, node: &Node) -> Option<ReplicaState> {
-        let Self(Id(id)) = self;
+    async fn answer(&self, node: &Node) -> Option<ReplicaState> {
+        let Self(Id(id)) = *self;
         let status = deadline().limit(node.server.partition(id)?.status()).await?.ok()?;
         Some(ReplicaState {
             leads: status.leader == Some(status.node),

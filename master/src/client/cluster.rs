@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Subcommand;
 use itertools::Itertools;
 use serde::Deserialize;
@@ -16,7 +16,7 @@ use crate::metadata::NodeNumber;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Action {
-    /// Say what is wrong, and how many more failures can be borne
+    /// Say what is wrong, and how many more failures can be borne; exit 1 unless it is healthy
     Status,
 }
 
@@ -26,6 +26,8 @@ pub(super) struct Status {
     name: String,
     healthy: bool,
     problems: Vec<String>,
+    #[serde(default)]
+    warnings: Vec<String>,
     failures_tolerated: u32,
     survives_zone_loss: bool,
     /// 0 for none.
@@ -82,7 +84,12 @@ impl FromStr for NodeName {
 
 pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Result<()> {
     match action {
-        Action::Status => output.show(&Status::fetch(connection)?, Status::describe),
+        Action::Status => {
+            let status = Status::fetch(connection)?;
+            output.show(&status, Status::describe)?;
+            ensure!(status.view.healthy, "cluster {} is not healthy", status.view.name);
+            Ok(())
+        }
     }
 }
 
@@ -109,6 +116,8 @@ impl Status {
         let health = if self.healthy { "healthy" } else { "NOT healthy" };
         let mut verdict = vec![format!("Cluster {} is {health}.", plain(&self.name))];
         verdict.extend(self.problems.iter().map(|problem| format!("- {}", plain(problem))));
+        verdict
+            .extend(self.warnings.iter().map(|warning| format!("- warning: {}", plain(warning))));
         let partitions = [
             (self.without_quorum, "without a quorum"),
             (self.under_replicated, "short of replicas"),

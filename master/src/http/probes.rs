@@ -6,11 +6,11 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use tokio::task::block_in_place;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::{catalogue, gauges};
-use crate::exporter;
 use crate::node::Node;
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
@@ -21,16 +21,22 @@ pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
         .routes(routes!(description))
 }
 
-/// Whether the process is alive
-#[utoipa::path(get, path = "/healthz", tag = "probes", responses((status = 200, description = "It is")))]
-async fn alive() -> &'static str {
-    "ok\n"
+/// Whether the process is alive and its workers run. It needs no quorum
+#[utoipa::path(get, path = "/healthz", tag = "probes", responses(
+    (status = 200, description = "They do"),
+    (status = 503, description = "Why the process needs a restart"),
+))]
+async fn alive(State(node): State<Arc<Node>>) -> (StatusCode, String) {
+    match node.hang() {
+        None => (StatusCode::OK, "ok\n".to_owned()),
+        Some(hang) => (StatusCode::SERVICE_UNAVAILABLE, format!("{hang}\n")),
+    }
 }
 
-/// Whether the node has reopened its replicas and caught up with the metadata group
+/// Whether the node has reopened its replicas, and reaches the metadata group or most partitions
 #[utoipa::path(get, path = "/readyz", tag = "probes", responses(
-    (status = 200, description = "It has"),
-    (status = 503, description = "Why it has not"),
+    (status = 200, description = "It can serve"),
+    (status = 503, description = "Why it cannot"),
 ))]
 async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {
     match node.obstacle() {
@@ -42,8 +48,7 @@ async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {
 /// The node's metrics
 #[utoipa::path(get, path = "/metrics", tag = "views", responses((status = 200, description = "Prometheus text")))]
 async fn metrics(State(node): State<Arc<Node>>) -> impl IntoResponse {
-    gauges::refresh(&node);
-    let text = exporter::render();
+    let text = block_in_place(|| gauges::scrape(&node));
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 

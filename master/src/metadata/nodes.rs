@@ -11,10 +11,10 @@ use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Zone;
+use super::{View, Zone};
 use crate::address::Address;
 use crate::format::{self, Format};
-use crate::planner::{Health, Site, Vote};
+use crate::planner::{ClusterSize, Health, Site, Vote};
 
 /// An id is this times the count of earlier lives, plus the number.
 const IDS_PER_LIFE: u64 = 1_000_000_000;
@@ -162,5 +162,11 @@ impl NodeRecord {
             is_full: self.is_full,
             vote: self.vote,
         }
+    }
+}
+
+impl View {
+    pub(crate) fn size(&self) -> ClusterSize {
+        ClusterSize(self.listed().filter(|node| node.stage != Stage::Leaving).count())
     }
 }

@@ -10,6 +10,7 @@ mod cluster;
 mod draft;
 mod leaders;
 mod repair;
+mod size;
 mod takers;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use births::births;
 use cluster::{Cluster, Vacancy};
 use draft::Draft;
+pub(crate) use size::{ClusterSize, FEWEST_TOLERANT};
 pub(crate) use voters::{MAX_VOTERS, voters};
 
 /// A node, as a place for replicas.
@@ -56,7 +58,7 @@ pub(crate) enum Vote {
 pub(crate) struct Standing<'a> {
     pub(crate) id: PartitionId,
     pub(crate) volume: u64,
-    /// How many replicas it should have.
+    /// How many replicas it should have, once there are the nodes for them.
     pub(crate) wanted: u8,
     /// Where they should be, the preferred leader first. A node that is no site counts as lost.
     pub(crate) nodes: &'a [NodeId],

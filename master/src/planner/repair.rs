@@ -5,6 +5,7 @@ use itertools::Itertools;
 use super::Health;
 use super::cluster::{Cluster, Partition, Seat, Vacancy, outside, swapped};
 use super::draft::Draft;
+use super::size::stops_at_two;
 
 /// Most urgent first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -32,7 +33,9 @@ pub(super) fn redirect_stranded_moves(draft: &mut Draft) {
         let returning = outside(from, members).sorted_by_key(|&seat| frailty(cluster, seat));
         let kept = outside(members, &failed).chain(returning.take(failed.len())).collect();
         let members = mended(cluster, kept, partition.wanted);
-        let members = if cluster.has_quorum(&members) { members } else { from.to_vec() };
+        let is_sound = cluster.has_quorum(&members)
+            && !stops_at_two(from.len(), members.len(), partition.wanted);
+        let members = if is_sound { members } else { from.to_vec() };
         draft.relocate(index, members);
     }
 }
@@ -83,10 +86,14 @@ fn mended(cluster: &Cluster, mut members: Vec<Seat>, wanted: usize) -> Vec<Seat>
             members = swapped(&members, leaver, taker);
         }
     }
+    let before = members.len();
     while members.len() < wanted
         && let Some(taker) = cluster.successor(Vacancy { members: &members, leaver: None })
     {
         members.push(taker);
+    }
+    if stops_at_two(before, members.len(), wanted) {
+        members.pop();
     }
     members
 }

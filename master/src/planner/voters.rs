@@ -3,14 +3,13 @@
 use itertools::Itertools;
 use raftstore::NodeId;
 
-use super::{Health, Site, Vote};
+use super::{FEWEST_TOLERANT, Health, Site, Vote};
 
 pub(crate) const MAX_VOTERS: usize = 5;
-/// Below this, a group bears no failure, so it gains nothing by dropping a lost voter.
-const FEWEST_TOLERANT: usize = 3;
 
-/// Up to five, spread over zones, and fewer if only that outlives the loss of any one zone. Nodes that
-/// must vote, and voters that are merely down, are kept whatever their number.
+/// One, three or five nodes, spread over zones, and fewer if only that outlives the loss of any one
+/// zone. An even number would bear no more failures than one voter fewer, with one more to fail. Nodes
+/// that must vote, and voters that are merely down, are kept whatever their number.
 ///
 /// It is `current` if no better set has a live majority.
 pub(crate) fn voters(sites: &[Site], current: &[NodeId]) -> Vec<NodeId> {
@@ -32,12 +31,15 @@ pub(crate) fn voters(sites: &[Site], current: &[NodeId]) -> Vec<NodeId> {
     {
         ranked.push(spare.swap_remove(best));
     }
+    // A group too small to bear a failure gains nothing by dropping a lost voter.
     ranked.extend(lost.into_iter().take(FEWEST_TOLERANT.saturating_sub(ranked.len())));
 
-    let smaller = (fixed..=ranked.len()).rev().map(|count| &ranked[..count]);
-    let chosen = smaller
+    let odd_counts = (fixed..=ranked.len()).rev().filter(|count| count % 2 == 1);
+    let odd_sets = odd_counts.map(|count| &ranked[..count]);
+    let largest = odd_sets.clone().next().unwrap_or(&ranked);
+    let chosen = odd_sets
         .filter(|voters| outlives_any_zone(voters))
-        .chain([ranked.as_slice()])
+        .chain([largest, &ranked])
         .find(|voters| has_quorum(voters));
     match chosen {
         Some(voters) if voters.len() != current.len() || !voters.iter().all(|it| votes_now(it)) => {

@@ -1,5 +1,6 @@
-//! Hands each partition that this node leads to the node that should, once that one is up. It also
-//! mends a membership that is not as placed though no move is under way.
+//! Hands each partition that this node leads to the node that should, once that one is up and has
+//! applied the partition's log. It also mends a membership that is not as placed though no move is
+//! under way.
 //!
 //! It acts only on what two looks in a row have found. A node that is stopping hands its leaderships
 //! over while it still seems to be up, and must not be given them back.
@@ -38,7 +39,7 @@ pub(super) async fn return_to_preferred(node: Arc<Node>) -> Result<Infallible> {
                 .collect()
         });
         let confirmed = needed.intersection(&earlier).copied().collect_vec();
-        stream::iter(confirmed)
+        stream::iter(without_early_handovers(&node, confirmed).await)
             .for_each_concurrent(CONCURRENT_FIXES, |(id, fix)| mend(&node, id, fix))
             .await;
         if needed.is_empty() {
@@ -67,6 +68,36 @@ fn diagnose(node: &Node, view: &View, placed: Placed) -> Option<Fix> {
     let has_room = |&&id: &&NodeId| view.member(id).is_some_and(|record| !record.is_full);
     let preferred = *placed.nodes().iter().find(has_room).unwrap_or(&placed.nodes()[0]);
     (preferred != node.id() && view.is_up(preferred)).then_some(Fix::Leader(preferred))
+}
+
+/// Leaves out each handover to a replica that has not stored and applied the log. As leader it would
+/// answer nothing until it had. The next look finds the handover again.
+async fn without_early_handovers(
+    node: &Node,
+    mut fixes: Vec<(PartitionId, Fix)>,
+) -> Vec<(PartitionId, Fix)> {
+    let handovers = fixes.iter().filter_map(|&(id, fix)| match fix {
+        Fix::Leader(successor) => Some((id, successor)),
+        Fix::Members => None,
+    });
+    let mut ready: HashSet<_> = handovers.collect();
+    if !ready.is_empty() {
+        match node.stragglers(|lag| ready.contains(&(lag.partition, lag.node))).await {
+            Some(unstored) => unstored.iter().for_each(|replica| _ = ready.remove(replica)),
+            None => ready.clear(),
+        }
+        let successors = ready.iter().map(|&(_, successor)| successor).unique().collect();
+        let unapplied = node.unapplied_on(successors).await;
+        ready.retain(|(_, successor)| unapplied.contains_key(successor));
+        for (&successor, ids) in &unapplied {
+            ids.ids().for_each(|id| _ = ready.remove(&(id, successor)));
+        }
+    }
+    fixes.retain(|&(id, fix)| match fix {
+        Fix::Leader(successor) => ready.contains(&(id, successor)),
+        Fix::Members => true,
+    });
+    fixes
 }
 
 async fn mend(node: &Node, id: PartitionId, fix: Fix) {

@@ -5,7 +5,12 @@ use serde_json::{Value, json};
 
 use crate::harness::{Cluster, Load, assert_says, column, wait_until};
 
-/// Waits until exactly these nodes are up and vote, and each runs and leads its share of `vol`.
+fn voters(status: &Value) -> usize {
+    column(status, "Voter").as_array().unwrap().iter().filter(|&votes| votes == true).count()
+}
+
+/// Waits until exactly these nodes are up, an odd number of them vote, and each runs and leads its
+/// share of `vol`.
 #[track_caller]
 fn wait_until_even(cluster: &Cluster, nodes: &[u16], partitions: usize) {
     let each = |figure: usize| json!(vec![figure / nodes.len(); nodes.len()]);
@@ -13,7 +18,7 @@ fn wait_until_even(cluster: &Cluster, nodes: &[u16], partitions: usize) {
         let up = status["Nodes"].as_array().unwrap().iter().filter(|node| node["State"] == "up");
         let up = json!({ "Nodes": up.collect_vec() });
         column(&up, "ID") == json!(nodes)
-            && column(&up, "Voter") == json!(vec![true; nodes.len()])
+            && voters(&up) == (nodes.len() - 1) | 1
             && ["Replicas", "Running"].map(|key| column(&up, key))
                 == [0, 1].map(|_| each(3 * partitions))
             && column(&up, "Leaders") == each(partitions)
@@ -91,7 +96,7 @@ fn losing_a_whole_zone_leaves_every_partition_writable() {
     cluster.node(5).create_volume("later", 12);
     let status = cluster.wait_for_status("an even cluster", |status| {
         column(status, "Running") == json!(vec![12; 6])
-            && column(status, "Voter").to_string().matches("true").count() == 5
+            && voters(status) == 5
             && status["Moving"] == 0
     });
     assert_eq!(
@@ -171,9 +176,7 @@ fn a_node_that_was_removed_or_replaced_while_away_is_told_and_takes_no_part() {
     node.create_volume("vol", 4);
     node.write("vol", "key", "kept");
     for (id, route) in [(4, "decommission"), (3, "replace")] {
-        cluster.wait_for_status("all to vote", |status| {
-            !column(status, "Voter").to_string().contains("false")
-        });
+        cluster.wait_for_status("health", |status| status["Healthy"] == true);
         cluster.kill([id]);
         node.admin(&format!("/dataNode/{route}?id={id}"));
         cluster.wait_for_status("it to be gone", |status| {
@@ -251,9 +254,58 @@ fn a_lone_node_grows_and_its_votes_and_leader_can_be_chosen() {
     assert_eq!([&status["NodeID"], &status["State"]], [&json!(3), &json!("StateLeader")]);
     let third = format!("id=3&addr={}", cluster.address(3));
     node.admin(&format!("/raftNode/remove?{third}"));
-    assert_eq!(voters(), json!([true, true, false]));
+    assert_eq!(voters(), json!([true, false, false]));
     node.admin(&format!("/raftNode/add?{third}"));
     assert_eq!(voters(), json!([true, true, true]));
+}
+
+#[test]
+fn a_cluster_that_grows_from_one_node_is_no_worse_at_two_and_safe_at_three() {
+    const FRAGILE: &str = r#"master_fragile_volume_replicas{volume="single"}"#;
+    let mut cluster = Cluster::start(1);
+    let node = cluster.node(1);
+    node.create_volume("early", 4);
+    cluster.restart([2]);
+    node.create_volume("later", 4);
+    let keys = || ["early", "later"].into_iter().cartesian_product((0..20).map(|n| n.to_string()));
+    let status = cluster.wait_for_status("health", |status| status["Healthy"] == true);
+    assert_eq!(column(&status, "Replicas"), json!([8, 0]));
+    assert_eq!(column(&status, "Voter"), json!([true, false]));
+    assert_says(&status["Warnings"].to_string(), "fewer than 3 nodes cannot bear a failure");
+    cluster.kill([2]);
+    keys().for_each(|(volume, key)| _ = node.write(volume, &key, "kept"));
+
+    cluster.restart([2]);
+    node.admin("/admin/createVol?name=single&owner=me&capacity=1&dpCount=1&replicaNum=1");
+    cluster.restart([3]);
+    let status = cluster.wait_for_status("three replicas", |status| {
+        status["Healthy"] == true && status["Moving"] == 0 && voters(status) == 3
+    });
+    assert_eq!(node.partitions("single")[0]["Hosts"].as_array().unwrap().len(), 1);
+    assert_eq!((&status["FailuresTolerated"], node.metric(FRAGILE)), (&json!(0), Some(1.0)));
+    assert_says(&status["Warnings"].to_string(), "volume single cannot bear a failure");
+    node.delete_volume("single");
+    cluster.wait_for_status("a cluster that can bear a failure", |status| {
+        status["FailuresTolerated"] == 1 && status["Warnings"] == json!([])
+    });
+    assert_eq!(node.metric(FRAGILE), None);
+
+    cluster.kill([1]);
+    keys()
+        .for_each(|(volume, key)| assert_eq!(cluster.node(3).read(volume, &key).unwrap(), "kept"));
+}
+
+#[test]
+fn the_first_of_two_nodes_hands_its_vote_and_its_replicas_to_the_second_when_removed() {
+    let mut cluster = Cluster::start(1);
+    cluster.node(1).create_volume("vol", 2);
+    cluster.node(1).write("vol", "key", "kept");
+    cluster.restart([2]);
+    cluster.wait_for_status("health", |status| status["Healthy"] == true);
+    cluster.node(2).admin("/dataNode/decommission?id=1");
+    wait_for_reason(&cluster, 1, "has been removed from its cluster");
+    cluster.stop(1);
+    assert_eq!(cluster.node(2).read("vol", "key").unwrap(), "kept");
 }
 
 #[test]
@@ -279,8 +331,9 @@ fn a_lone_founder_that_has_lost_its_disk_is_found_by_those_who_joined_it() {
 fn a_volume_is_not_born_on_a_node_that_its_fellow_founders_have_never_met() {
     let mut cluster = Cluster::start(3);
     cluster.kill([3]);
-    cluster
-        .wait_for_status("the loss", |status| status["Healthy"] == false && status["Leader"] != 0);
+    cluster.wait_for_status("the loss", |status| {
+        status["Problems"].to_string().contains("is down") && status["Leader"] != 0
+    });
     cluster.restart([4]);
     cluster.wait_for_status("the newcomer", |status| column(status, "State")[3] == "up");
     let node = cluster.node(1);

@@ -171,6 +171,7 @@ fn a_browser_is_asked_for_the_token_and_asks_nothing_while_hidden() {
     browser.wait_for("#refusal", "refused");
     browser.enter(TOKEN);
     browser.wait_for("#legend", "There are no volumes yet");
+    browser.wait_for("#warnings", "cannot bear a failure");
 
     // Timers fire in order, so the page's next turn has come by the end of this one.
     let while_hidden = browser.evaluate(

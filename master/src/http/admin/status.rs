@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use itertools::Itertools;
-use raftstore::PartitionId;
+use raftstore::{NodeId, PartitionId};
 use serde_json::json;
 use tokio::task::block_in_place;
 use utoipa_axum::routes;
@@ -12,13 +12,36 @@ use utoipa_axum::routes;
 use super::envelope::{Answer, success};
 use super::figures::{Activity, number};
 use super::{Routes, best_knowledge};
-use crate::admin::Checkup;
-use crate::metadata::{Gauges, NodeRecord, Stage};
+use crate::admin::{Checkup, Live};
+use crate::metadata::{Gauges, NodeRecord, Stage, Summary, View};
 use crate::node::Node;
 use crate::planner::Health;
 
 pub(super) fn routes() -> Routes {
     Routes::default().routes(routes!(status)).routes(routes!(diagnose))
+}
+
+/// A checkup, with what it rests on.
+struct Examination {
+    view: Arc<View>,
+    /// `None` if the metadata group has no leader to ask.
+    summary: Option<Summary>,
+    voters: Vec<NodeId>,
+    live: Live,
+    checkup: Checkup,
+}
+
+impl Examination {
+    /// Asks every node that `node` hears for its condition.
+    async fn by(node: &Node) -> Self {
+        let (view, summary) = best_knowledge(node).await;
+        let (voters, live) = (node.metadata.voters(), node.live(&view));
+        let heard = view.members().map(|member| member.id).filter(|&id| live.has(id));
+        let conditions = node.conditions_of(heard.collect()).await;
+        let checkup =
+            block_in_place(|| Checkup::of(&view, &voters, summary.is_some(), &live, &conditions));
+        Self { view, summary, voters, live, checkup }
+    }
 }
 
 /// What is wrong with the cluster, how many more failures it can bear, and each node's load
@@ -29,10 +52,8 @@ pub(super) fn routes() -> Routes {
     tag = "views"
 )]
 async fn status(State(node): State<Arc<Node>>) -> Answer {
-    let (view, summary) = best_knowledge(&node).await;
-    let (voters, live, activity) =
-        (node.metadata.voters(), node.live(&view), Activity::seen_by(&node));
-    let checkup = block_in_place(|| Checkup::of(&view, &voters, &live, summary.as_ref()));
+    let Examination { view, summary, voters, live, checkup } = Examination::by(&node).await;
+    let activity = Activity::seen_by(&node);
     let row = |record: &NodeRecord| {
         let is_up = live.has(record.id) && activity.is_active(record);
         let gauges = summary
@@ -66,6 +87,7 @@ async fn status(State(node): State<Arc<Node>>) -> Answer {
         "Problems": checkup.problems,
         "FailuresTolerated": checkup.failures_tolerated,
         "SurvivesZoneLoss": checkup.survives_zone_loss,
+        "Warnings": checkup.warnings,
         "Leader": number(node.metadata.leader()),
         "Frozen": view.is_frozen(),
         "Volumes": view.volumes.len(),
@@ -85,9 +107,7 @@ async fn status(State(node): State<Arc<Node>>) -> Answer {
     tag = "views"
 )]
 async fn diagnose(State(node): State<Arc<Node>>) -> Answer {
-    let (view, summary) = best_knowledge(&node).await;
-    let (voters, live) = (node.metadata.voters(), node.live(&view));
-    let checkup = block_in_place(|| Checkup::of(&view, &voters, &live, summary.as_ref()));
+    let Examination { view, live, checkup, .. } = Examination::by(&node).await;
     let ids = |ids: &[PartitionId]| ids.iter().map(|id| id.0).collect_vec();
     let inactive = view.listed().filter(|record| !live.has(record.id));
     success(json!({

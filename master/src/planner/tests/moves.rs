@@ -77,6 +77,26 @@ fn a_stranded_move_goes_elsewhere_if_it_must_and_otherwise_back() {
 }
 
 #[test]
+fn a_lone_replica_stays_where_it_is_until_it_can_become_three() {
+    let mut world = World::new("aa");
+    (0..6).for_each(|_| world.place(&[1]).wanted = 3);
+    assert_eq!(world.plan(PACE), []);
+    world.join("a");
+    while world.step(PACE) + world.finish(|| true) > 0 {
+        assert!(world.records.iter().all(|record| record.nodes.len() != 2));
+    }
+    assert_eq!((world.replicas(), world.leaders()), (vec![6; 3], vec![2; 3]));
+}
+
+#[test]
+fn growth_to_three_is_called_off_if_a_newcomer_goes_down() {
+    let mut world = World::new("aaa");
+    world.place(&[1, 2, 3]).from = Some(ids(&[1]));
+    world.node(3).health = Health::Down;
+    assert_eq!(planned(&world, PACE), [(0, vec![1])]);
+}
+
+#[test]
 fn a_lower_count_drops_a_silent_replica_and_then_a_crowded_one() {
     let mut world = World::new("abcab");
     world.place(&[1, 2, 3, 4, 5]).wanted = 3;

@@ -80,7 +80,9 @@ fn whatever_happens_meanwhile_it_settles_with_all_mended_that_can_be() {
         for record in &world.records {
             if record.from.is_none() && world.has_quorum(&record.nodes) {
                 let staying = record.nodes.iter().filter(|id| !is_going(*id)).count();
-                let has_spare = open.iter().any(|id| !record.nodes.contains(id));
+                let spare = open.iter().filter(|id| !record.nodes.contains(id)).count();
+                let skips_two = (record.nodes.len(), staying) == (1, 1) && record.wanted > 2;
+                let has_spare = spare > usize::from(skips_two);
                 assert!(record.nodes.len() <= usize::from(record.wanted), "{record:?}");
                 assert!(staying == usize::from(record.wanted) || !has_spare, "{record:?}");
             }

@@ -12,10 +12,21 @@ fn chosen(world: &World, current: &[u64]) -> Vec<u64> {
 
 #[test]
 fn there_are_up_to_five_unless_only_fewer_outlive_a_zone() {
-    assert_eq!(chosen(&World::new("aa"), &[1]), [1, 2]);
     assert_eq!(chosen(&World::new("aaaaaaa"), &[5, 6, 7]), [1, 2, 5, 6, 7]);
     assert_eq!(chosen(&World::new("aaaaabbc"), &[1, 2, 3, 4, 5]), [1, 2, 6, 7, 8]);
     assert_eq!(chosen(&World::new("abcaa"), &[1, 2, 3]), [1, 2, 3]);
+}
+
+#[test]
+fn the_number_of_voters_is_odd_unless_an_operator_has_chosen_them_all() {
+    assert_eq!(chosen(&World::new("aa"), &[1]), [1]);
+    assert_eq!(chosen(&World::new("aa"), &[2]), [2]);
+    assert_eq!(chosen(&World::new("ab"), &[1, 2]), [1]);
+    assert_eq!(chosen(&World::new("aaaa"), &[2, 3, 4]), [2, 3, 4]);
+    assert_eq!(chosen(&World::new("abcd"), &[1, 2, 3, 4]), [1, 2, 3]);
+    let mut world = World::new("aa");
+    world.sites.iter_mut().for_each(|site| site.vote = Vote::Always);
+    assert_eq!(chosen(&world, &[1]), [1, 2]);
 }
 
 #[test]
@@ -34,7 +45,7 @@ fn with_no_node_to_take_its_vote_a_lost_voter_stays_only_in_a_group_of_three() {
     three.node(1).health = Health::Lost;
     five.node(1).health = Health::Lost;
     assert_eq!(chosen(&three, &[1, 2, 3]), [1, 2, 3]);
-    assert_eq!(chosen(&five, &[1, 2, 3, 4, 5]), [2, 3, 4, 5]);
+    assert_eq!(chosen(&five, &[1, 2, 3, 4, 5]), [2, 3, 4]);
 }
 
 #[test]

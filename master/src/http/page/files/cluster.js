@@ -1,4 +1,4 @@
-// The verdict, the problems, the headline figures and the nodes, from /admin/clusterStatus.
+// The verdict, the problems and warnings, the headline figures and the nodes, from /admin/clusterStatus.
 
 import { badge, byId, count, element, fill, fillTable, nodeColour, swatch } from "./dom.js";
 
@@ -21,6 +21,8 @@ export function showCluster(status, leading, rates) {
   problems.hidden = status.Healthy;
   problems.className = `notice ${tone}`;
   fill(problems, status.Problems.map((problem) => element("li", "", problem)));
+  byId("warnings").hidden = status.Warnings.length === 0;
+  fill(byId("warnings"), status.Warnings.map((warning) => element("li", "", warning)));
 
   const up = status.Nodes.filter((node) => node.State === "up").length;
   const figures = [

@@ -1,9 +1,8 @@
-//! What the metrics and the log tell an operator.
+//! What the metrics tell an operator.
 
 use itertools::Itertools;
-use serde_json::Value;
 
-use crate::harness::{Client, Cluster, assert_says, wait_until};
+use crate::harness::{Client, Cluster, wait_until};
 
 #[track_caller]
 fn wait_for_metric(node: &Client, series: &str, test: impl Fn(f64) -> bool) {
@@ -65,29 +64,19 @@ fn the_metrics_follow_a_cluster_as_it_loses_nodes_and_gets_them_back() {
     wait_for_health(&node, [0, 0, 1, 1]);
 }
 
-#[track_caller]
-fn json_lines(log: &str) -> Vec<Value> {
-    let whole = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-    whole.map(|line| serde_json::from_str(line).expect(line)).collect()
-}
-
 #[test]
-fn a_json_log_sums_up_changes_of_leader_and_ends_in_json_too() {
-    const PARTITIONS: u32 = 600;
-    let mut cluster = Cluster::start_with(3, &["--log-format", "json"]);
-    cluster.node(1).create_volume("vol", PARTITIONS);
-    cluster.kill([3]);
-    let mut lines = Vec::new();
-    wait_until("the log to count the changes", || {
-        lines = json_lines(&cluster.process(1).output());
-        let summaries = lines.iter().filter(|line| line["message"] == "leaders have changed");
-        summaries.map(|line| line["changes"].as_u64().unwrap()).sum::<u64>()
-            > u64::from(PARTITIONS + PARTITIONS / 4)
-    });
-    assert!(lines.len() < 60, "{lines:#?}");
-
-    cluster.set_flags(&["--log-format", "json", "--cluster-name", "other\n\"name\""]);
-    let last = json_lines(&cluster.refusal(3)).pop().unwrap();
-    assert_eq!(last["level"], "ERROR");
-    assert_says(last["message"].as_str().unwrap(), "belongs to cluster \"raftstore\"");
+fn every_series_has_help_text_and_the_process_is_measured() {
+    let cluster = Cluster::start(3);
+    let node = cluster.node(1);
+    node.admin("/admin/createVol?name=vol&owner=me&capacity=1&dpCount=1&replicaNum=2");
+    node.write("vol", "key", "value");
+    let text = node.get("/metrics").text();
+    let names = |kind: &str| {
+        let lines = text.lines().filter_map(|line| line.strip_prefix(kind));
+        lines.filter_map(|line| line.split(' ').next()).sorted().collect_vec()
+    };
+    assert_eq!(names("# HELP "), names("# TYPE "));
+    for series in ["process_resident_memory_bytes", "process_open_fds", "raftstore_partitions"] {
+        assert!(node.metric(series) > Some(0.0), "{series}");
+    }
 }

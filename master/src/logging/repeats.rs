@@ -1,87 +1,23 @@
-//! The log on standard error: its level, its format, and a limit on repeats.
+//! A limit on how often one statement may write to the log.
 //!
 //! What befalls one partition tends to befall thousands at once. So each statement in the code may
 //! write only so many lines in an interval, and one more line then counts the rest.
 
 use std::collections::HashMap;
-use std::io::{self, Write};
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, SystemTime};
-use std::{env, fmt};
+use std::fmt;
 
-use anyhow::{Context as _, Result};
 use parking_lot::Mutex;
-use serde_json::json;
 use tracing::callsite::Identifier;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber, error, info, warn};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
-use tracing_subscriber::prelude::*;
-use tracing_subscriber::{Layer, Registry};
-
-use crate::client;
 
 const LINES_PER_INTERVAL: u64 = 20;
-const INTERVAL: Duration = Duration::from_secs(10);
-
-/// Like the subscriber that they belong to, they are the process's.
-static REPEATS: LazyLock<Repeats> = LazyLock::new(Repeats::default);
-static IS_JSON: AtomicBool = AtomicBool::new(false);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum LogFormat {
-    Text,
-    Json,
-}
-
-pub(crate) fn start(format: LogFormat) -> Result<()> {
-    let filter = env::var("RUST_LOG").unwrap_or_else(|_| "info".to_owned());
-    let filter: Targets = filter.parse().context("cannot read RUST_LOG")?;
-    let is_debugging =
-        Layer::<Registry>::max_level_hint(&filter).is_some_and(|level| level >= Level::DEBUG);
-    let log = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-    let log = match format {
-        LogFormat::Text => log.boxed(),
-        LogFormat::Json => log.json().flatten_event(true).boxed(),
-    };
-    let limit = (!is_debugging).then_some(&*REPEATS);
-    tracing_subscriber::registry().with(log).with(limit).with(filter).init();
-    IS_JSON.store(format == LogFormat::Json, Relaxed);
-    Ok(())
-}
-
-/// Ends an interval now and then, for as long as the runtime lives.
-pub(crate) async fn summarise_repeats() {
-    loop {
-        tokio::time::sleep(INTERVAL).await;
-        REPEATS.summarise();
-    }
-}
-
-/// Ends the last interval.
-pub(crate) fn finish() {
-    REPEATS.summarise();
-}
-
-/// Says why the program ends, whatever the log's level.
-pub(crate) fn last_words(failure: &anyhow::Error) {
-    let message = format!("{failure:#}");
-    let line = if IS_JSON.load(Relaxed) {
-        let timestamp = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        json!({"timestamp": timestamp, "level": "ERROR", "message": message, "target": "master"})
-            .to_string()
-    } else {
-        format!("error: {}", client::plain(&message))
-    };
-    // With standard error closed, the exit code is all that can be said.
-    let _ = writeln!(io::stderr(), "{line}");
-}
 
 /// What each statement has had to say in this interval.
 #[derive(Default)]
-struct Repeats(Mutex<HashMap<Identifier, Tally>>);
+pub(super) struct Repeats(Mutex<HashMap<Identifier, Tally>>);
 
 struct Tally {
     level: Level,
@@ -91,7 +27,8 @@ struct Tally {
 }
 
 impl Repeats {
-    fn summarise(&self) {
+    /// Ends an interval.
+    pub(super) fn summarise(&self) {
         let tallies = std::mem::take(&mut *self.0.lock());
         for Tally { level, lines, example } in tallies.into_values() {
             match (lines.saturating_sub(LINES_PER_INTERVAL), level) {
@@ -125,6 +62,7 @@ impl<S: Subscriber> Layer<S> for &'static Repeats {
 #[cfg(test)]
 mod tests {
     use itertools::Itertools;
+    use tracing_subscriber::prelude::*;
 
     use super::*;
 

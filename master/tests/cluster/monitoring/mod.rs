@@ -1,0 +1,7 @@
+//! What the probes, the status, the metrics and the log tell an operator.
+
+mod lagging;
+mod log;
+mod metrics;
+mod probes;
+mod strace;
