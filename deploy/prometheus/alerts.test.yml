@@ -10,6 +10,9 @@ tests:
       - {series: 'up{job="raftstore", instance="a"}', values: 1 0 1x20}
       - {series: 'up{job="other", instance="z"}', values: 0x22}
       - {series: 'master_ready{job="raftstore", instance="a"}', values: 1 _ 0 0 1x18}
+      - {series: 'master_ready{job="raftstore", instance="b"}', values: 1x22}
+      - {series: 'master_failures_tolerated{job="raftstore", instance="b"}', values: 1 0 0 0 1x18}
+      - {series: 'master_lagging_replicas{job="raftstore", instance="b"}', values: 0 0 0 40 0x18}
       - {series: 'master_partitions{job="raftstore", instance="b"}', values: 100x22}
       - {series: 'master_under_replicated_partitions{job="raftstore", instance="b"}', values: 0 100 100 100 0x18}
       - {series: 'raftstore_partitions_leaderless{job="raftstore", instance="b"}', values: 0 33 0x20}
@@ -124,3 +127,77 @@ tests:
           - {value: 1, labels: '{alertname="RaftstoreVolumeFull"}'}
           - {value: 1, labels: '{alertname="RaftstoreReplicasStopped", instance="a"}'}
           - {value: 1, labels: '{alertname="RaftstoreNodeNotReady", instance="a"}'}
+
+  - name: a replica that stays behind is known only to its leader, and a volume has one replica
+    interval: 1m
+    input_series:
+      - {series: 'master_ready{job="raftstore", instance="a"}', values: 1x20}
+      - {series: 'master_ready{job="raftstore", instance="b"}', values: 1x20}
+      - {series: 'master_failures_tolerated{job="raftstore", instance="a"}', values: 0x20}
+      - {series: 'master_failures_tolerated{job="raftstore", instance="b"}', values: 1x20}
+      - {series: 'master_lagging_replicas{job="raftstore", instance="a"}', values: 3x20}
+      - {series: 'master_lagging_replicas{job="raftstore", instance="b"}', values: 0x20}
+      - {series: 'master_fragile_volume_replicas{job="raftstore", instance="a", volume="old"}', values: 1x20}
+      - {series: 'master_fragile_volume_replicas{job="raftstore", instance="b", volume="old"}', values: 1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {value: 1, labels: '{alertname="RaftstoreNoFailureTolerated"}'}
+          - {value: 1, labels: '{alertname="RaftstoreReplicasLagging", instance="a"}'}
+          - {value: 1, labels: '{alertname="RaftstoreVolumeFragile"}'}
+    alert_rule_test:
+      - alertname: RaftstoreVolumeFragile
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: raftstore, volume: old, severity: warning}
+            exp_annotations: {summary: "Volume old cannot bear a failure. Run `master volume update old --replicas 3`."}
+
+  - name: a node that is cut off does not say how much the others can bear
+    interval: 1m
+    input_series:
+      - {series: 'master_ready{job="raftstore", instance="a"}', values: 0x20}
+      - {series: 'master_ready{job="raftstore", instance="b"}', values: 1x20}
+      - {series: 'master_failures_tolerated{job="raftstore", instance="a"}', values: 0x20}
+      - {series: 'master_failures_tolerated{job="raftstore", instance="b"}', values: 1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {value: 1, labels: '{alertname="RaftstoreNodeNotReady", instance="a"}'}
+
+  - name: lost history is reported for an hour, even if it was found before the first scrape
+    interval: 1m
+    input_series:
+      - {series: 'raftstore_conflicts_total{instance="a"}', values: 0x70 1x80}
+      - {series: 'raftstore_conflicts_total{instance="b"}', values: 0x150}
+      - {series: 'raftstore_rollbacks_total{instance="a"}', values: 0x70 1x80}
+      - {series: 'master_set_aside_total{instance="b"}', values: _x70 1x80}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 75m
+        exp_samples:
+          - {value: 1, labels: '{alertname="RaftstoreHistoryConflict", instance="a"}'}
+          - {value: 1, labels: '{alertname="RaftstoreNodeRolledBack", instance="a"}'}
+          - {value: 1, labels: '{alertname="RaftstoreDataSetAside", instance="b"}'}
+      - {expr: *firing, eval_time: 140m, exp_samples: []}
+
+  - name: certificates have an hour, a week and a month left, and node a has a broken file and a blocked log
+    interval: 1m
+    input_series:
+      - {series: 'master_certificate_expiry_timestamp_seconds{instance="a", file="cert"}', values: 3600x10}
+      - {series: 'master_certificate_expiry_timestamp_seconds{instance="b", file="cert"}', values: 604800x10}
+      - {series: 'master_certificate_expiry_timestamp_seconds{instance="c", file="cert"}', values: 2592000x10}
+      - {series: 'master_credential_file_broken{instance="a", file="token"}', values: 1x10}
+      - {series: 'master_credential_file_broken{instance="b", file="token"}', values: 0 1 0x8}
+      - {series: 'master_log_lines_dropped_total{instance="a"}', values: 0+5x10}
+      - {series: 'master_log_lines_dropped_total{instance="b"}', values: 7x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {value: 1, labels: '{alertname="RaftstoreCertificateAboutToExpire", instance="a"}'}
+          - {value: 1, labels: '{alertname="RaftstoreCertificateExpiring", instance="a"}'}
+          - {value: 1, labels: '{alertname="RaftstoreCertificateExpiring", instance="b"}'}
+          - {value: 1, labels: '{alertname="RaftstoreCredentialFileBroken", instance="a"}'}
+          - {value: 1, labels: '{alertname="RaftstoreLogLinesDropped", instance="a"}'}

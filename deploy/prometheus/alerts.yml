@@ -47,6 +47,28 @@ groups:
         annotations:
           summary: "{{ $value }} partitions lack a replica. Bring a node back, or add one."
 
+      # Only a replica's own node and its leader know that it is behind, so this goes by the least hopeful node that is ready.
+      - alert: RaftstoreNoFailureTolerated
+        expr: min by (job) (master_failures_tolerated and master_ready == 1) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One more failure in {{ $labels.job }} can cost a quorum. `master cluster status` says why."
+
+      - alert: RaftstoreVolumeFragile
+        expr: min by (job, volume) (master_fragile_volume_replicas)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Volume {{ $labels.volume }} cannot bear a failure. Run `master volume update {{ $labels.volume }} --replicas 3`."
+
+      - alert: RaftstoreReplicasLagging
+        expr: master_lagging_replicas > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} replicas on {{ $labels.instance }}, or following it, stay behind. `master cluster status` names their nodes."
+
       - alert: RaftstoreReplicasLeaderless
         expr: raftstore_partitions_leaderless > 0
         for: 5m
@@ -60,6 +82,25 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} replicas on {{ $labels.instance }} have failed and are not rebuilt. Its log says why."
+
+      # These three tend to happen as a node starts, before its first scrape, so a new series above 0 counts too.
+      - alert: RaftstoreHistoryConflict
+        expr: increase(raftstore_conflicts_total[1h]) > 0 or (raftstore_conflicts_total > 0 unless raftstore_conflicts_total offset 1h)
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has met a peer with another history of a partition. Its log names both."
+
+      - alert: RaftstoreNodeRolledBack
+        expr: increase(raftstore_rollbacks_total[1h]) > 0 or (raftstore_rollbacks_total > 0 unless raftstore_rollbacks_total offset 1h)
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has found that a node forgot what it acknowledged. Its log names that node."
+
+      - alert: RaftstoreDataSetAside
+        expr: increase(master_set_aside_total[1h]) > 0 or (master_set_aside_total > 0 unless master_set_aside_total offset 1h)
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has set aside data that may be the only copy. Its log says where."
 
       # A rolling restart moves each leadership about twice.
       - alert: RaftstoreFrequentElections
@@ -132,3 +173,30 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} volumes refuse writes. Run `master volume expand`."
+
+      - alert: RaftstoreCertificateExpiring
+        expr: master_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate in {{ $labels.file }} on {{ $labels.instance }} expires within 14 days. Renew the file."
+
+      - alert: RaftstoreCertificateAboutToExpire
+        expr: master_certificate_expiry_timestamp_seconds - time() < 86400
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The certificate in {{ $labels.file }} on {{ $labels.instance }} expires within a day, or has expired. New connections then fail."
+
+      - alert: RaftstoreCredentialFileBroken
+        expr: master_credential_file_broken == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the changed {{ $labels.file }}, and keeps the old value. Its log says why."
+
+      - alert: RaftstoreLogLinesDropped
+        expr: increase(master_log_lines_dropped_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} drops log lines. Check what reads its standard error."
