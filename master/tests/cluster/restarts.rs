@@ -44,9 +44,9 @@ fn a_node_is_safe_to_stop_only_while_every_group_has_a_quorum_without_it() {
 /// What a client does that knows every node: the same request again, with the same key, to the next.
 fn retry(nodes: &[Client], first: usize, method: &str, rest: &str, key: &str) -> Reply {
     let (path, mut nodes) = (format!("/v1/volumes/vol/{rest}"), nodes.iter().cycle().skip(first));
+    let body = if method == "PUT" { key.as_bytes() } else { &[] };
     let reply = wait_for(&path, || {
-        let reply =
-            nodes.next()?.try_send(method, &path, &[("Idempotency-Key", key)], key.as_bytes());
+        let reply = nodes.next()?.try_send(method, &path, &[("Idempotency-Key", key)], body);
         reply.filter(|reply| !matches!(reply.status, 503 | 504))
     });
     assert_eq!(reply.status, 200, "{method} {path}: {}", reply.text());
