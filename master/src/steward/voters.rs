@@ -1,14 +1,14 @@
 //! Keeps every node a member of the metadata group, and the right ones its voters.
 
 use itertools::Itertools;
-use raftstore::{MemberChange, MemberType};
+use raftstore::{MemberChange, MemberType, NodeId};
 use tracing::info;
 
 use super::Duty;
 use crate::admin::{Failure, deadline};
-use crate::metadata::{View, are_same_nodes, numbers};
+use crate::metadata::{Stage, View, are_same_nodes, numbers};
 use crate::node::Node;
-use crate::planner;
+use crate::planner::{self, Vote};
 
 pub(super) struct Electorate;
 
@@ -39,11 +39,23 @@ fn changes(node: &Node, view: &View) -> Vec<MemberChange> {
         .map(|&id| MemberChange::Remove(id))
         .chain(newcomers.map(|record| MemberChange::Add(record.id, MemberType::Passive)))
         .collect_vec();
-    let wanted = planner::voters(&view.sites(), &voters);
+    let wanted = wanted_voters(view, &voters);
     if !passive_changes.is_empty() || are_same_nodes(&wanted, &voters) {
         return passive_changes;
     }
     let demoted =
         voters.iter().filter(|id| !wanted.contains(id)).map(|&id| MemberChange::Demote(id));
     wanted.iter().map(|&id| MemberChange::Promote(id)).chain(demoted).collect()
+}
+
+/// While one of three voters is being replaced, its seat is left vacant and the other two go on
+/// voting. Shrinking to one voter would leave each change on a single disk until the third is back.
+fn wanted_voters(view: &View, voters: &[NodeId]) -> Vec<NodeId> {
+    let planned = planner::voters(&view.sites(), voters);
+    let stays = |&id: &NodeId| {
+        view.member(id).is_some_and(|it| it.stage == Stage::Member && it.vote != Vote::Never)
+    };
+    let staying = voters.iter().copied().filter(stays).collect_vec();
+    let has_vacancy = view.listed().any(|record| record.stage == Stage::Expected);
+    if has_vacancy && planned.len() == 1 && staying.len() == 2 { staying } else { planned }
 }

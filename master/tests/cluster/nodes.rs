@@ -187,6 +187,9 @@ fn a_node_that_was_removed_or_replaced_while_away_is_told_and_takes_no_part() {
         cluster.stop(id);
     }
 
+    let voting = column(&node.admin("/admin/clusterStatus"), "Voter");
+    assert_eq!(voting, json!([true, true, false]), "two go on voting while the third is expected");
+
     // A removed node's id is free for an empty folder.
     cluster.wipe(4);
     cluster.restart([4]);
