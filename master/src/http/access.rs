@@ -7,6 +7,7 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use subtle::ConstantTimeEq;
+use tokio::sync::watch;
 
 use super::catalogue::Route;
 use super::parameters::Parameters;
@@ -22,7 +23,7 @@ pub(super) const TOKEN_PARAMETER: &str = "clientIDKey";
 
 #[derive(Clone)]
 pub(crate) struct Access {
-    pub(crate) tokens: Vec<String>,
+    pub(crate) tokens: watch::Receiver<Vec<String>>,
     pub(crate) public_reads: bool,
 }
 
@@ -76,7 +77,7 @@ impl Access {
         node: Option<&Node>,
         deadline: Option<Deadline>,
     ) -> Verdict {
-        let is_token = |given: &str| self.tokens.iter().any(|token| is_same(given, token));
+        let is_token = |given: &str| self.tokens.borrow().iter().any(|token| is_same(given, token));
         let bearer = credential(request, "bearer");
         if bearer.is_some_and(is_token) {
             return Ok(None);
@@ -88,7 +89,7 @@ impl Access {
             page::is_view(pattern)
                 || Route::serving(&request.method, pattern).is_some_and(|route| route.is_view)
         };
-        if self.tokens.is_empty()
+        if self.tokens.borrow().is_empty()
             || parameters.text(TOKEN_PARAMETER).is_some_and(is_token)
             || basic_password(request).is_some_and(|password| is_token(&password))
             || (self.public_reads && is_public())

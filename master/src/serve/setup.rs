@@ -146,7 +146,7 @@ impl Setup {
             max_requests: self.options.max_requests as usize,
             hosts: HostPolicy::new(self.bound, names, self.keys.has_token()),
             access: Access {
-                tokens: self.keys.tokens.borrow().clone(),
+                tokens: self.keys.tokens.subscribe(),
                 public_reads: self.options.public_reads,
             },
         }

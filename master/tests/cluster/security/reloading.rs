@@ -71,6 +71,23 @@ fn a_secret_is_rotated_with_no_restart_and_a_node_that_keeps_the_old_one_is_shut
 }
 
 #[test]
+fn a_new_token_opens_the_routes_and_a_withdrawn_one_does_not_with_no_restart() {
+    let [old, new] = ["the-token-that-has-leaked", "the-token-that-replaces-it"];
+    let mount = Mount::new(old);
+    let mut cluster = Cluster::start_with(1, &["--token-file", &mount.file()]);
+    let node = cluster.node(1);
+    let status = |token| node.get(&format!("/vol/list?clientIDKey={token}")).status;
+    assert_eq!([old, new].map(status), [200, 401]);
+    mount.update(new);
+    wait_until("the new token", || status(new) == 200);
+    assert_eq!(status(old), 401);
+
+    mount.update("");
+    wait_until("the report", || cluster.process(1).output().contains("it holds no token"));
+    assert_eq!([old, new, ""].map(status), [401, 200, 401]);
+}
+
+#[test]
 fn an_empty_or_missing_file_keeps_the_old_secret_and_is_reported_until_it_is_mended() {
     let files = Files::new();
     let (secret, old) = (files.save("secret", OLD), files.save("old", OLD));
