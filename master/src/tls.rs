@@ -90,12 +90,13 @@ pub(crate) fn client(authorities: Option<&str>) -> Result<TlsConfig> {
         .build())
 }
 
-/// Whether a connection failed on the server's certificate, and so before anything was sent.
-pub(crate) fn is_bad_certificate(error: &io::Error) -> bool {
-    matches!(
-        error.get_ref().and_then(|cause| cause.downcast_ref()),
-        Some(Error::InvalidCertificate(_))
-    )
+/// What is wrong with the server's certificate, if a connection failed on that, and so before
+/// anything was sent.
+pub(crate) fn certificate_problem(error: &io::Error) -> Option<String> {
+    let Error::InvalidCertificate(_) = error.get_ref()?.downcast_ref()? else { return None };
+    // Rustls passes this error of webpki's on untyped.
+    let problem = error.to_string();
+    Some(if problem.contains("CaUsedAsEndEntity") { MARKED_AS_AUTHORITY.into() } else { problem })
 }
 
 /// For messages that hold no secret, and that prove their sender by themselves.

@@ -190,7 +190,9 @@ impl From<ureq::Error> for Miss {
             {
                 Self::NotApplied(format!("cannot connect: {cause}"))
             }
-            ureq::Error::Io(cause) if tls::is_bad_certificate(&cause) => Self::not_applied(cause),
+            ureq::Error::Io(cause) if let Some(problem) = tls::certificate_problem(&cause) => {
+                Self::NotApplied(problem)
+            }
             ureq::Error::Timeout(Timeout::Connect) => {
                 Self::not_applied("cannot connect: timed out")
             }

@@ -241,6 +241,8 @@ fn a_self_signed_certificate_links_nodes_and_for_https_its_flaw_is_named() {
     cluster.spawn(1);
     wait_until("it to listen", || cluster.process(1).output().contains("listening"));
     assert_says(&cluster.process(1).output(), "basicConstraints=critical,CA:FALSE");
+    command(&cluster.address(1), &format!("volume list --tls-ca {}", own[0]))
+        .assert_fails(1, "basicConstraints=critical,CA:FALSE");
 }
 
 #[test]
