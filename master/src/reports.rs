@@ -52,7 +52,6 @@ fn gauges(node: &Node) -> Result<Gauges> {
     let status = node.server.status();
     let leads_metadata = usize::from(node.metadata.partition().is_leader());
     Ok(Gauges {
-        leaderless: node.readiness.laggards().leaderless.len() as u32,
         total_bytes: disk.total_bytes,
         free_bytes: disk.free_bytes,
         is_disk_full: status.disk_full,

@@ -27,10 +27,9 @@ pub(crate) use checkup::Checkup;
 pub(crate) use failure::{Code, Failure};
 pub(crate) use nodes::{NodeName, check_room_for_node};
 pub(crate) use partitions::{Relocation, find_partition};
-pub(crate) use stopping::{Inquiry, STOPPING_ROUTE};
 pub(crate) use users::check_room_for_user;
 pub(crate) use volumes::{
-    CapacityChange, MAX_PARTITIONS, MAX_REPLICAS, NewVolume, VolumeUpdate, authorize, staying_nodes,
+    CapacityChange, MAX_PARTITIONS, MAX_REPLICAS, NewVolume, VolumeUpdate, authorize,
 };
 
 /// Of a volume or a user.

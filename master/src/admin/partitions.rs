@@ -109,7 +109,7 @@ impl Node {
             Relocation::Add(to) => nodes.push(self.newcomer(view, placed, to.find(view)?)?),
             Relocation::Remove(from) => {
                 nodes.remove(position(view, placed, from)?);
-                let fewest = majority(placed.volume.terms.replicas.into());
+                let fewest = majority(view.size().replicas(placed.volume.terms.replicas).into());
                 if nodes.len() < fewest {
                     return Code::TooFewReplicas
                         .refuse(format!("partition {id} must keep {fewest} replicas, a majority of its volume's replicaNum"));

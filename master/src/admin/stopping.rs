@@ -14,15 +14,13 @@ use raftstore::{
     ReplicationMode,
 };
 
-pub(crate) use crate::census::Inquiry;
-use crate::census::{Gaps, Holding, Question};
+use crate::census::{Gaps, Holding};
 use crate::condition::Condition;
 use crate::deadline::Deadline;
 use crate::lagging::CATCH_UP_TIME;
 use crate::metadata::{METADATA_PARTITION, NodeList, NodeNumber, Placed, View, majority};
 use crate::node::Node;
 
-pub(crate) const STOPPING_ROUTE: &str = Inquiry::ROUTE;
 const EXAMPLES: usize = 5;
 
 impl Node {

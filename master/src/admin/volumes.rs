@@ -62,7 +62,7 @@ pub(crate) fn authorize<'a>(
     Ok(volume)
 }
 
-pub(crate) fn staying_nodes(view: &View) -> usize {
+fn staying_nodes(view: &View) -> usize {
     view.members().filter(|node| node.stage == Stage::Member).count()
 }
 

@@ -46,7 +46,8 @@ impl Node {
             Request::Read(cursor) => self.read_pieces(cursor).await,
             Request::Begin { backup, blueprint, owner, past } => {
                 let volume = self.begin_restore(backup, *blueprint, owner, past).await?;
-                Ok(Answer::Begun { volume: volume.id, replicas: volume.terms.replicas })
+                let replicas = self.metadata.view().size().replicas(volume.terms.replicas);
+                Ok(Answer::Begun { volume: volume.id, replicas })
             }
             Request::Load { backup, volume, pieces } => {
                 self.load_pieces(backup, volume, pieces).await.map(done)

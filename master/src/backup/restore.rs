@@ -13,7 +13,7 @@ use tokio::task::block_in_place;
 use super::contents::check_user;
 use super::{Blueprint, MAX_BATCH_ITEMS, Past, Piece, SavedGrant, persist};
 use crate::admin::{
-    Code, Failure, NewVolume, check_room_for_grants, check_room_for_user, deadline, staying_nodes,
+    Code, Failure, NewVolume, check_room_for_grants, check_room_for_user, deadline,
 };
 use crate::format;
 use crate::kv::{Action, EpochNumber, Reply, Write};
@@ -94,7 +94,7 @@ impl Node {
             floor = floor.max(past.highest.plus_epochs(cluster.recoveries()));
         }
         settings.shape.version_epoch = EpochNumber::default();
-        let replicas = Some(staying_nodes(view).clamp(1, replicas.into()) as u8);
+        let replicas = Some(replicas);
         let new = NewVolume { settings, description, capacity_gib, partitions, replicas };
         let creation = Creation { owner: owner.clone(), ..self.creation(view, &new)? };
         Ok(Change::BeginRestore { creation, backup, floor })

@@ -113,7 +113,7 @@ impl Plan {
             let (has, had) = (replicas, blueprint.replicas);
             if has < had {
                 self.report.notes.push(format!(
-                    "volume {name} has {has} replicas and had {had}: add nodes, and run `master volume update {name} --replicas {had}`"
+                    "volume {name} has {has} replicas and had {had}: it gets the rest as nodes are added"
                 ));
             }
         }

@@ -53,7 +53,7 @@ pub(crate) struct Creation {
     /// How many partitions it has, for good [default: 3, or one more than the split keys]
     #[arg(long, value_name = "COUNT")]
     partitions: Option<u32>,
-    /// Copies of each partition [default: 3, or the number of nodes if that is less]
+    /// Copies of each partition [default: 3, and 1 until the cluster has three nodes]
     #[arg(long, value_name = "COUNT")]
     replicas: Option<u8>,
     /// How keys are given to partitions [default: hash]
@@ -122,6 +122,7 @@ struct Volume {
     capacity: u64,
     used_size: Option<u64>,
     dp_replica_num: u8,
+    fewest_replicas: Option<u8>,
     dp_cnt: u32,
     rw_dp_cnt: u32,
 }
@@ -224,7 +225,13 @@ impl Volume {
             ("Engine", self.engine.clone()),
             ("Used", format!("{} of {} GiB", or_dash(self.used_size.map(size)), self.capacity)),
             ("Partitions", format!("{}, of which {} writable", self.dp_cnt, self.rw_dp_cnt)),
-            ("Replicas", self.dp_replica_num.to_string()),
+            (
+                "Replicas",
+                match self.fewest_replicas.filter(|&fewest| fewest < self.dp_replica_num) {
+                    Some(fewest) => format!("{fewest} of the {} wanted", self.dp_replica_num),
+                    None => self.dp_replica_num.to_string(),
+                },
+            ),
         ])
     }
 }

@@ -20,8 +20,8 @@ use tracing::warn;
 
 use super::admin::group_status;
 use super::{ApiError, Kind};
-use crate::admin::{Inquiry, STOPPING_ROUTE, deadline};
-use crate::census::{Question, ReplicaQuestion, TallyQuestion};
+use crate::admin::deadline;
+use crate::census::{Inquiry, Question, ReplicaQuestion, TallyQuestion};
 use crate::enrolment::{
     Application, Challenge, GREET_ROUTE, Greeting, GroupStatus, JOIN_ROUTE, Lobby,
     MAX_MESSAGE_BYTES, STATUS_ROUTE, Seal,
@@ -83,7 +83,7 @@ pub(super) fn routes(seal: &Seal) -> Router<Arc<Node>> {
     let testify =
         |node: Arc<Node>, inquiry: Inquiry| async move { Ok(node.testify(&inquiry).await) };
     Router::new()
-        .route(STOPPING_ROUTE, exchange(seal, testify))
+        .route(Inquiry::ROUTE, exchange(seal, testify))
         .route(JOIN_ROUTE, exchange(seal, join))
         .route(GREET_ROUTE, exchange(seal, greet))
         .route(STATUS_ROUTE, exchange(seal, status))

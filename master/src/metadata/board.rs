@@ -27,8 +27,6 @@ pub(crate) struct Gauges {
     /// Of volumes' partitions: how many replicas run, and how many of them lead.
     pub(crate) running: u32,
     pub(crate) leading: u32,
-    /// How many of them stay without a leader.
-    pub(crate) leaderless: u32,
     /// The first of the replicas that have failed, did not open, or are being rebuilt.
     pub(crate) stopped: Vec<Id>,
 }

@@ -111,7 +111,7 @@ fn status_names_a_wiped_node_and_replacing_it_waits_for_the_refill() {
     cluster.kill([3]);
     cluster.wipe(3);
     let status = wait_for("the node to be missed", || {
-        let status = squeezed(&run("cluster status").text());
+        let status = squeezed(&run("cluster status").stdout);
         let signs = ["default down", "short of replicas", "leader node"];
         signs.iter().all(|sign| status.contains(sign)).then_some(status)
     });

@@ -146,8 +146,8 @@ fn an_application_that_is_sent_again_does_not_bring_back_a_life_that_has_ended()
     // The second time it is the application of the life before last.
     for route in ["replace", "decommission"] {
         cluster.restart([4]);
-        cluster.wait_for_status("all to vote", |status| {
-            column(status, "Voter") == json!([true, true, true, true])
+        cluster.wait_for_status("all four to be up", |status| {
+            column(status, "State") == json!(vec!["up"; 4])
         });
         cluster.kill([4]);
         cluster.node(1).admin(&format!("/dataNode/{route}?id=4"));

@@ -128,7 +128,9 @@ fn a_node_restarted_without_peers_rejoins_its_cluster() {
     cluster.launch_with(2, &[]);
     wait_until("the node to be ready", || cluster.node(2).is_ready());
     cluster.node(2).create_volume("vol", 1);
-    assert_eq!(cluster.node(1).admin("/admin/getVol?name=vol")["DpReplicaNum"], 2);
+    let volume = cluster.node(1).admin("/admin/getVol?name=vol");
+    assert_eq!([&volume["FewestReplicas"], &volume["DpReplicaNum"]], [1, 3]);
+    assert_eq!(cluster.node(1).partitions("vol")[0]["ReplicaNum"], 1);
 }
 
 #[test]

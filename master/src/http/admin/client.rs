@@ -51,12 +51,13 @@ struct WithPartitions<'a> {
 }
 
 async fn rows<'a>(node: &Node, view: &'a View, volume: &Volume) -> Vec<Row<'a>> {
+    let size = view.size();
     let row = |(description, placed): (_, Placed)| {
         let found = Found::new(placed, description);
         Row {
             id: placed.id().0,
             status: found.status,
-            replica_num: volume.terms.replicas,
+            replica_num: size.replicas_keeping(volume.terms.replicas, placed.nodes().len()) as u8,
             hosts: found.hosts(view),
             leader_addr: view.address(found.leader),
             epoch: volume.route_epoch.0,

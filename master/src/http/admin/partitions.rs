@@ -96,7 +96,7 @@ async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
         "PartitionID": id.0,
         "VolName": volume.settings.name,
         "VolID": volume.id,
-        "ReplicaNum": volume.terms.replicas,
+        "ReplicaNum": view.size().replicas_keeping(volume.terms.replicas, placed.nodes().len()),
         "Status": found.status,
         "IsRecover": placed.journey().is_some(),
         "IsPinned": placed.is_pinned(),

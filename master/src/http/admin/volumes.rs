@@ -132,6 +132,7 @@ async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
         "DpReplicaNum": terms.replicas,
         "DpCnt": volume.partitions(),
         "RwDpCnt": if volume.is_full() { 0 } else { with_leader },
+        "FewestReplicas": view.partitions_of(&volume).map(|it| it.settled_nodes().len()).min(),
         "UsedSize": node.metadata.summary(deadline()).await?.used_bytes(&volume),
         "MaxDataPartitionID": volume.birth.id_range().end.0 - 1,
         "ZoneName": zones.iter().join(","),

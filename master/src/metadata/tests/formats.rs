@@ -175,7 +175,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
 
 #[test]
 fn the_reports_are_pinned() {
-    const GAUGES: &[u8] = b"\x09\x08\x01\x07\x06\x05\x01\x02";
+    const GAUGES: &[u8] = b"\x09\x08\x01\x07\x06\x01\x02";
     let (id, number) = (Id(PARTITION), NodeNumber::of(NodeId(3)));
     let gauges = Gauges {
         total_bytes: 9,
@@ -183,7 +183,6 @@ fn the_reports_are_pinned() {
         is_disk_full: true,
         running: 7,
         leading: 6,
-        leaderless: 5,
         stopped: vec![id],
     };
     let sizes = vec![(id, Usage { index: Index(5), bytes: 4 })];

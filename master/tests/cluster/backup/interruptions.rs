@@ -138,7 +138,7 @@ fn an_interrupted_restore_serves_nothing_until_the_same_command_finishes_it() {
     }
     let node = cluster.node(2);
     let run = |words: &str| command(&node.address, words);
-    assert_says(&run("cluster status").text(), "volume two is being restored");
+    assert_says(&run("cluster status").stdout, "volume two is being restored");
     assert_says(&run(&format!("backup --out {file}-now")).text(), "volume two is left out");
     run(&format!("{restore}-other")).assert_fails(1, "half restored from another backup");
     let raised = run(&format!("{restore} --past {}", 200_u64 << 45));

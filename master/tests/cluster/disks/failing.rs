@@ -92,7 +92,7 @@ fn fault_11_a_node_whose_disk_hangs_loses_its_leaderships_and_catches_up_later()
     let safe_to_stop = |words| command(&node.address, &format!("node safe-to-stop {words}"));
     let refusal = safe_to_stop("2");
     refusal.assert_fails(1, "3 partitions");
-    assert!(!refusal.stderr.contains("node 3"), "{refusal:?}");
+    assert!(!refusal.stderr.contains("node 3 is not ready"), "{refusal:?}");
     drop(hang);
     safe_to_stop("2 --wait").text();
 
