@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use uuid::Uuid;
 
 use crate::address::Address;
-use crate::enrolment::{self, AddressBook, Caller, Directory, Seat};
+use crate::enrolment::{self, AddressBook, Caller, Refills, Roll, Seat};
 use crate::locate::Remotes;
 use crate::metadata::{METADATA_PARTITION, Metadata, MetadataFsm, Zone};
 use crate::readiness::{self, Readiness};
@@ -33,6 +33,7 @@ pub(crate) struct Settings {
     pub(crate) store_folder: PathBuf,
     /// Names the data folder, which the store must belong to.
     pub(crate) ticket: Uuid,
+    pub(crate) refills: Refills,
     pub(crate) cache_bytes: usize,
     pub(crate) election_timeout: Duration,
     pub(crate) repair_after: Duration,
@@ -58,6 +59,11 @@ pub(crate) struct Node {
 #[error("the node has been removed from its cluster, or replaced")]
 pub(crate) struct Retired;
 
+/// The error with which a node ends when it finds that it serves a second copy of its cluster.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Forked(pub(crate) String);
+
 /// The error with which a node ends when only starting over can mend it.
 #[derive(Debug, thiserror::Error)]
 #[error("the node is restarting, since {0}")]
@@ -73,12 +79,13 @@ impl Node {
     ) -> Result<Self> {
         let (store, machine) = block_in_place(|| open_store(&server, &settings))?;
         let book = AddressBook::new(server.clone(), settings.address.clone(), &seat);
-        book.adopt(Directory::of(machine.view()));
-        let mut started = Metadata::start(&server, machine, &seat.founders).await;
+        book.adopt(Roll::of(machine.view()));
+        let mut started =
+            Metadata::start(&server, machine, &seat.founders, &settings.refills).await;
         if let Err(Error::Removed) = started {
             // It was a founder once, and comes back as a newcomer.
             let blank = block_in_place(|| MetadataFsm::open(&store))?;
-            started = Metadata::start(&server, blank, &[]).await;
+            started = Metadata::start(&server, blank, &[], &settings.refills).await;
         }
         let metadata = match started {
             Ok(metadata) => metadata,
@@ -122,7 +129,7 @@ impl Node {
         steward::start(self, &mut duties);
         let Err(failure) = tokio::select! {
             biased;
-            () = self.book.retirement() => Err(Retired.into()),
+            ending = self.book.ending() => Err(ending),
             cause = self.store.failure() => Err(store_failure(&self.settings, cause)),
             failure = self.watch_for_failure() => failure,
             Some(ended) = duties.join_next() => ended.unwrap_or_else(|panic| Err(panic.into())),

@@ -21,6 +21,10 @@ impl Timestamp {
         Self(self.0.saturating_add(wait.as_millis() as u64))
     }
 
+    pub(crate) fn before(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(span.as_millis() as u64))
+    }
+
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }

@@ -115,6 +115,23 @@ where
     rkyv::deserialize(access::<T>(&aligned)?).map_err(FormatError::malformed::<T>)
 }
 
+/// [`decode`], for a format that was first released as `Old`.
+pub(crate) fn decode_since<Old, T>(bytes: &[u8]) -> Result<T, FormatError>
+where
+    T: Format + Archive + From<Old>,
+    T::Archived: for<'a> CheckBytes<HighValidator<'a, rancor::Error>>
+        + Deserialize<T, HighDeserializer<rancor::Error>>,
+    Old: Format + Archive,
+    Old::Archived: for<'a> CheckBytes<HighValidator<'a, rancor::Error>>
+        + Deserialize<Old, HighDeserializer<rancor::Error>>,
+{
+    if bytes.last() == Some(&Old::VERSION) {
+        decode::<Old>(bytes).map(T::from)
+    } else {
+        decode(bytes)
+    }
+}
+
 /// Makes the recorded length of a mutated archive true.
 #[cfg(test)]
 pub(crate) fn mend(bytes: &mut [u8]) {

@@ -248,11 +248,18 @@ pub struct PartitionConfig {
     pub(crate) founders: Option<Vec<NodeId>>,
     pub(crate) first_leader: Option<NodeId>,
     pub(crate) reserved: bool,
+    pub(crate) starts_empty: bool,
+    pub(crate) refills: bool,
     pub(crate) frees_space: fn(&[u8]) -> bool,
 }
 
 impl PartitionConfig {
     /// Founds a partition. Each of the `members`, this node among them, must be given the same list.
+    /// Founders with different lists found different partitions, which never mix and report
+    /// [`Event::Conflict`](crate::Event::Conflict) when they meet.
+    ///
+    /// The state that the machine holds is the partition's first state, and must be the same on all
+    /// founders. It is stored as a snapshot, so that later members get it too.
     ///
     /// A founder takes part once it has met every other founder's node, now or at any earlier time.
     /// That is how the others can tell if it later returns with an empty disk.
@@ -271,6 +278,8 @@ impl PartitionConfig {
             founders: None,
             first_leader: None,
             reserved: false,
+            starts_empty: false,
+            refills: false,
             frees_space: |_| false,
         }
     }
@@ -279,6 +288,21 @@ impl PartitionConfig {
     /// spreads consecutive partitions evenly.
     pub fn first_leader(mut self, node: impl Into<NodeId>) -> Self {
         self.first_leader = Some(node.into());
+        self
+    }
+
+    /// Promises that the founders' machines hold nothing, just like those of later members. The library
+    /// then stores no first snapshot, and can fill a new member from the log alone.
+    pub fn starts_empty(mut self) -> Self {
+        self.starts_empty = true;
+        self
+    }
+
+    /// If the stored replica is [contradicted](crate::Error::Contradicted), drops its data so that its
+    /// leader can fill it again. That needs no quorum. The data may be the only copy of acknowledged
+    /// writes, so first stop the node and copy its folder, and your machine's store.
+    pub fn refill_if_contradicted(mut self) -> Self {
+        self.refills = true;
         self
     }
 

@@ -82,6 +82,17 @@ pub enum Error {
     /// The replica's state machine or its storage failed, for this reason.
     #[error("the replica has failed: {0}")]
     Failed(String),
+    /// The leader on this node has other entries than the replica knows to be committed, so some node
+    /// has forgotten what it acknowledged. The replica has stopped and kept its data, which may be the
+    /// only copy. See [`PartitionConfig::refill_if_contradicted`](crate::PartitionConfig::refill_if_contradicted).
+    #[error(
+        "the leader on node {0} contradicts entries that this replica knows to be committed, so \
+         the replica may hold the only copy of acknowledged writes"
+    )]
+    Contradicted(NodeId),
+    /// This node runs on an older copy of its data folder, as the named peer has shown. It has stopped.
+    #[error("{}", rolled_back(*.0))]
+    RolledBack(NodeId),
     /// The replica was [stopped](crate::Partition::stop).
     #[error("the replica is stopped")]
     Stopped,
@@ -118,6 +129,13 @@ impl Error {
     }
 }
 
+fn rolled_back(witness: NodeId) -> String {
+    format!(
+        "the data folder is an older copy: it lacks writes that this node had acknowledged to node \
+         {witness}, so it must not take part again"
+    )
+}
+
 /// Why a server did not start. Nothing that was stored has been lost.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -131,6 +149,10 @@ pub enum StartError {
     /// The data folder is locked, belongs to another node or cluster, or is damaged.
     #[error("{0}")]
     Folder(BoxError),
+    /// The named peer has shown the data folder to be an older copy. Start the node on its latest
+    /// folder, or replace it like a node that has lost its disk.
+    #[error("{}", rolled_back(*.0))]
+    RolledBack(NodeId),
     /// The system would not give the server a thread, or its sockets.
     #[error("cannot start the server: {0}")]
     System(BoxError),
@@ -149,6 +171,15 @@ pub enum FolderError {
     /// The folder's own node was named as lost.
     #[error("this is the folder of node {0}, so that node is not lost")]
     OwnNode(NodeId),
+    /// The named peer, which is not lost, has shown the folder to be an older copy.
+    #[error("{}: count this node as lost too", rolled_back(*.0))]
+    RolledBack(NodeId),
+    /// The other survivors of this stranded partition would wait for ever for its replica here.
+    #[error(
+        "the replica of partition {0} cannot be read, and its other survivors would wait for it for \
+         ever: count this node as lost too. The cause: {1}"
+    )]
+    UnfitReplica(PartitionId, BoxError),
     /// A partition can be recovered 255 times.
     #[error("the cluster has been recovered 255 times, which is the limit")]
     TooManyRecoveries,

@@ -49,6 +49,22 @@ pub enum Event {
         /// Why, and what to do.
         refusal: Refusal,
     },
+    /// A peer has a replica from another founding of this partition: the two were given different
+    /// founders, or the id was used twice. Neither changes the other. Delete the one that is wrong.
+    #[non_exhaustive]
+    Conflict {
+        /// The partition.
+        partition: PartitionId,
+        /// The peer.
+        node: NodeId,
+    },
+    /// A node has come back on an older copy of its data folder, and has forgotten what it
+    /// acknowledged since. It has stopped itself. Both it and the peer that caught it report this.
+    #[non_exhaustive]
+    RolledBack {
+        /// That node, which may be this one.
+        node: NodeId,
+    },
     /// A replica has failed, or the whole node has because its disk did.
     #[non_exhaustive]
     Fatal {

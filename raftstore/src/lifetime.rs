@@ -9,7 +9,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::{oneshot, watch};
 use wal::Wal;
 
-use crate::identity::{Identity, LOG_FOLDER_NAME};
+use crate::identity::{Identity, LOG_FOLDER_NAME, Stamps, rollback_witness};
 use crate::node::Node;
 use crate::peers::Peers;
 use crate::registry::Registry;
@@ -86,17 +86,24 @@ impl Parts {
         let identity = Arc::new(
             Identity::open(&config.folder, &config.cluster_name, config.node).map_err(folder)?,
         );
+        if let Some(witness) = rollback_witness(&config.folder).map_err(folder)? {
+            return Err(StartError::RolledBack(witness));
+        }
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(config.workers).thread_name("raft-io").enable_all();
         let runtime = runtime.build().map_err(system)?;
 
         let (mailboxes, inboxes) = Mailboxes::new(&config);
         let wal = open_log(&config, Arc::clone(&mailboxes)).map_err(folder)?;
+        let counted = wal.clone();
+        let stamps = Stamps::begin(&config.folder, move || counted.synced_writes());
+        let stamps = Arc::new(stamps.map_err(folder)?);
         let snapshots = Store::open(&config, &wal, runtime.handle().clone()).map_err(folder)?;
         let peers = Arc::new(Peers::new(config.consensus(), mailboxes, Arc::clone(&snapshots)));
         let settings = transport::Settings {
             socket,
             identity: Arc::clone(&identity),
+            stamps: Arc::clone(&stamps),
             trust: config.trust.clone(),
             heartbeat: config.heartbeat,
             election_timeout: config.election_timeout,
@@ -107,12 +114,14 @@ impl Parts {
         let node = Arc::new(Node {
             config,
             identity,
+            stamps,
             wal,
             snapshots,
             transport,
             peers,
             runtime: runtime.handle().clone(),
             registry: Registry::default(),
+            contradicted: Default::default(),
             stopped: OnceLock::new(),
         });
 
@@ -186,6 +195,7 @@ fn close_log(node: &Arc<Node>) -> Result<(), Error> {
     let owned = Arc::clone(node);
     let close = move || {
         let result = owned.wal.close().map_err(Error::failed);
+        owned.stamps.close();
         owned.identity.release();
         let _ = report.send(result);
     };

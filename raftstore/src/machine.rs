@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use consensus::{Losses, Position};
+use consensus::{Elapsed, Losses, Position, Timestamp};
 
 use crate::{BoxError, Error, Index, Member, NodeId, RequestId, Term};
 
@@ -15,8 +15,8 @@ pub(crate) const BATCH_REPLY_BYTES: usize = 1 << 20;
 /// The state of one replica, changed only by the commands of its partition's log.
 ///
 /// Three methods are required. With just those the machine lives *in memory*: it is given to
-/// [`create_partition`](crate::RaftServer::create_partition) empty, and the library rebuilds it from
-/// its last snapshot and the log.
+/// [`create_partition`](crate::RaftServer::create_partition) in its first state, usually empty, and
+/// the library rebuilds it from its last snapshot and the log.
 ///
 /// A machine that keeps its own data *on disk* also implements
 /// [`durable_index`](Self::durable_index), [`stage`](Self::stage), [`receipts`](Self::receipts),
@@ -68,6 +68,23 @@ pub trait StateMachine: Send + 'static {
                 break;
             }
         }
+        Ok(())
+    }
+
+    /// When the machine next needs to run with no command, by the [partition clock](Command::elapsed).
+    /// Once the clock reaches that, the leader logs a tick. A machine that waits for nothing costs no
+    /// timer. It is called after each batch, so it must be quick.
+    fn next_wake(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Applies a tick: a committed entry that carries only the time. Expire here whatever is due.
+    ///
+    /// Every replica gets the same ticks at the same places in the log. One can come when nothing is
+    /// due, since each new leader logs one, and so does a leader whose machine has waited a minute.
+    /// The `tick` is a command with no data.
+    fn on_tick(&mut self, tick: &Command) -> Result<(), BoxError> {
+        let _ = tick;
         Ok(())
     }
 
@@ -142,6 +159,7 @@ fn missing(method: &str) -> BoxError {
 pub struct Command {
     index: Index,
     time: SystemTime,
+    elapsed: Elapsed,
     recoveries: u8,
     data: Bytes,
 }
@@ -149,12 +167,23 @@ pub struct Command {
 impl Command {
     /// A command such as the library would give a machine, for testing one by itself.
     pub fn new(index: Index, time: SystemTime, data: Bytes) -> Self {
-        Self { index, time, recoveries: 0, data }
+        Self { index, time, elapsed: Elapsed::UNTIMED, recoveries: 0, data }
     }
 
-    pub(crate) fn logged(Position { term, index }: Position, command: consensus::Command) -> Self {
-        let time = SystemTime::UNIX_EPOCH + Duration::from_millis(command.time.0);
-        Self { index, time, recoveries: Losses::recoveries_by(term), data: command.data }
+    /// Sets the [partition clock](Self::elapsed) of a command that is made for a test.
+    #[must_use]
+    pub fn with_elapsed(self, elapsed: Duration) -> Self {
+        Self { elapsed: Elapsed(elapsed.as_millis() as u64), ..self }
+    }
+
+    pub(crate) fn logged(
+        Position { term, index }: Position,
+        elapsed: Elapsed,
+        time: Timestamp,
+        data: Bytes,
+    ) -> Self {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_millis(time.0);
+        Self { index, time, elapsed, recoveries: Losses::recoveries_by(term), data }
     }
 
     /// Its place in the log. Indexes grow, with gaps where the log holds something else.
@@ -162,10 +191,21 @@ impl Command {
         self.index
     }
 
-    /// The leader's clock when it took the command, to the millisecond. It is the same on every
-    /// replica, and can go back when the leader changes.
+    /// The leader's wall clock when it took the command, to the millisecond. It is the same on every
+    /// replica, but it can jump either way. Show it to people, and expire nothing by it.
     pub fn time(&self) -> SystemTime {
         self.time
+    }
+
+    /// The partition clock when the leader took the command, rounded down to the millisecond.
+    ///
+    /// It is the same on every replica. It never runs backward, and never faster than real time,
+    /// whatever the wall clocks do. It may stand still during an outage. So a lease that ends once
+    /// this is above its start plus its length lasts at least that long.
+    ///
+    /// It is zero only in commands that release 0.1 logged.
+    pub fn elapsed(&self) -> Duration {
+        Duration::from_millis(self.elapsed.0)
     }
 
     /// Zero until the partition is [recovered](crate::StoppedNode::recover), and higher after each

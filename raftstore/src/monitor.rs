@@ -20,6 +20,8 @@ const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Counters of rare events. They start at zero, or a rate would miss the first.
+pub(crate) const CONFLICTS: &str = "raftstore_conflicts_total";
+pub(crate) const ROLLBACKS: &str = "raftstore_rollbacks_total";
 pub(crate) const STALLS: &str = "raftstore_stalls_total";
 pub(crate) const REPLICA_FAILURES: &str = "raftstore_replica_failures_total";
 pub(crate) const SNAPSHOT_FAILURES: &str = "raftstore_snapshot_failures_total";
@@ -40,7 +42,7 @@ pub(crate) struct Monitor<'a> {
 impl<'a> Monitor<'a> {
     pub(crate) fn new(node: &'a Node) -> Self {
         series::describe();
-        for rare in [STALLS, REPLICA_FAILURES, SNAPSHOT_FAILURES] {
+        for rare in [CONFLICTS, ROLLBACKS, STALLS, REPLICA_FAILURES, SNAPSHOT_FAILURES] {
             counter!(rare).increment(0);
         }
         Self {

@@ -1,19 +1,22 @@
 //! What every part of a running node shares.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use consensus::ReplicaId;
+use parking_lot::Mutex;
 use wal::Wal;
 
 use crate::archive::FormatError;
 use crate::format::stored;
-use crate::identity::Identity;
+use crate::identity::{Identity, Stamps};
+use crate::monitor::ROLLBACKS;
 use crate::peers::Peers;
 use crate::registry::Registry;
 use crate::replica::Replica;
 use crate::snapshot::Store;
 use crate::transport::Transport;
-use crate::worker::Mailbox;
+use crate::worker::{Mailbox, Worker};
 use crate::{Config, Error, Event, NodeId, PartitionId, Room, ServerStatus, ticker};
 
 /// A partition, as the log names it.
@@ -24,12 +27,15 @@ pub(crate) fn group(id: PartitionId) -> wal::GroupId {
 pub(crate) struct Node {
     pub(crate) config: Config,
     pub(crate) identity: Arc<Identity>,
+    pub(crate) stamps: Arc<Stamps>,
     pub(crate) wal: Wal,
     pub(crate) snapshots: Arc<Store>,
     pub(crate) transport: Transport,
     pub(crate) peers: Arc<Peers>,
     pub(crate) runtime: tokio::runtime::Handle,
     pub(crate) registry: Registry,
+    /// The stored replicas that have been found to be contradicted since the node started.
+    pub(crate) contradicted: Mutex<BTreeSet<PartitionId>>,
     /// Why calls are refused, once they are.
     pub(crate) stopped: OnceLock<Error>,
 }
@@ -55,6 +61,10 @@ impl Node {
     pub(crate) fn fail(self: &Arc<Self>, error: Error) {
         if self.stopped.set(error.clone()).is_ok() {
             tracing::error!("this node stops: {error}");
+            if let Error::RolledBack(_) = error {
+                metrics::counter!(ROLLBACKS).increment(1);
+                self.publish(Event::RolledBack { node: self.id() });
+            }
             self.publish(Event::Fatal { partition: None, error });
         }
         let node = Arc::clone(self);
@@ -107,6 +117,13 @@ impl Node {
             }
         }
         self.identity.forget(peer).map_err(Error::failed)
+    }
+
+    /// Tells the workers who is in the address book, which only a stranded replica needs to know.
+    pub(crate) fn share_address_book(&self) {
+        if !self.identity.losses().nodes.is_empty() {
+            self.peers.mailboxes.run_on_all(Worker::read_address_book);
+        }
     }
 
     pub(crate) fn room(&self) -> Room {

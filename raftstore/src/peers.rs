@@ -5,18 +5,19 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use consensus::{Header, Instant, LinkId, Pulse, PulseEvent};
+use consensus::{Instant, LinkId, Pulse, PulseEvent};
 use parking_lot::Mutex;
 
 use crate::archive::{self, FormatError};
 use crate::event::Publisher;
 use crate::format::call::Offer;
 use crate::format::frame::{self, Received};
+use crate::monitor::ROLLBACKS;
 use crate::snapshot::transfer::IncomingSnapshot;
 use crate::snapshot::{Content, Store};
 use crate::transport::{Channel, Inbound, Link, Permit};
 use crate::worker::{Arrival, Input, Mailboxes};
-use crate::{Availability, Event, NodeId, PeerStatus, Refusal, Room};
+use crate::{Availability, Error, Event, NodeId, PeerStatus, Refusal, Room};
 
 struct State {
     pulse: Pulse,
@@ -176,7 +177,15 @@ impl Inbound for Peers {
         if state.refusals.len() < MAX_REFUSALS {
             state.refusals.insert(node, refusal.clone());
         }
+        if refusal == Refusal::PeerWasRolledBack {
+            metrics::counter!(ROLLBACKS).increment(1);
+            self.events.publish(Event::RolledBack { node });
+        }
         self.events.publish(Event::Refused { node, refusal });
+    }
+
+    fn rolled_back(&self, witness: NodeId) {
+        self.mailboxes.fail_node(Error::RolledBack(witness));
     }
 }
 
@@ -187,8 +196,7 @@ async fn receive_snapshot(
     store: &Arc<Store>,
 ) -> io::Result<()> {
     let offer: Offer = archive::decode(&incoming.header().await?).map_err(io::Error::other)?;
-    let header = Header::from(offer.header);
-    let meta = offer.meta.try_into().map_err(io::Error::other)?;
+    let (header, meta) = offer.open().map_err(io::Error::other)?;
     if store.room.get() == Room::Exhausted {
         return Err(io::ErrorKind::StorageFull.into());
     }

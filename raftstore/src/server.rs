@@ -85,6 +85,7 @@ impl RaftServer {
             return Err(Error::LostNode(node));
         }
         self.node().transport.add_node(node, address);
+        self.node().share_address_book();
         Ok(())
     }
 
@@ -96,6 +97,7 @@ impl RaftServer {
     /// Takes a node out of the address book, and ends the link to it. No membership changes.
     pub fn remove_node(&self, node: impl Into<NodeId>) {
         self.node().transport.remove_node(node.into());
+        self.node().share_address_book();
     }
 
     /// Lets a node that has lost its disk link again under its old id.
@@ -160,6 +162,12 @@ impl RaftServer {
     /// The partitions that have a replica in the data folder or running, in order of id.
     pub fn stored_partitions(&self) -> Vec<PartitionId> {
         self.node().stored_partitions()
+    }
+
+    /// The partitions whose replicas here have stopped, or did not open, with [`Error::Contradicted`].
+    /// Each may hold the only copy of acknowledged writes.
+    pub fn contradicted_partitions(&self) -> Vec<PartitionId> {
+        self.node().contradicted.lock().iter().copied().collect()
     }
 
     /// Says how much disk is left, so that commands stop while a state machine still has room to

@@ -7,7 +7,7 @@ use consensus::{HardState, Losses, Payload, Position};
 use wal::{GroupInfo, Inspection};
 
 use crate::format::{entry, stored};
-use crate::identity::{Identity, LOG_FOLDER_NAME};
+use crate::identity::{Identity, LOG_FOLDER_NAME, clear_rollback, rollback_witness};
 use crate::node::group;
 use crate::{BoxError, Command, FolderError, Index, Member, NodeId, PartitionId, Term, snapshot};
 
@@ -39,6 +39,8 @@ pub struct StoredReplica {
     pub last: Index,
     /// The last index that its snapshot includes, if it has one.
     pub snapshot: Option<Index>,
+    /// The leader that has [contradicted](crate::Error::Contradicted) it, if it waits to be refilled.
+    pub contradicted_by: Option<NodeId>,
     /// About the size of its entries.
     pub log_bytes: u64,
 }
@@ -59,7 +61,7 @@ pub struct LogEntry {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum EntryContent {
-    /// Nothing: each leader starts with one of these.
+    /// A [tick](crate::StateMachine::on_tick). Each leader starts with one.
     Empty,
     /// The members from here on.
     Members(Vec<Member>),
@@ -104,6 +106,7 @@ impl StoppedNode {
             compacted: Index(info.compacted.0),
             last: Index(info.last.0),
             snapshot: snapshot.map_err(unusable)?.map(|(meta, _)| meta.position.index),
+            contradicted_by: state.contradicted_by(),
             log_bytes: info.bytes,
         })
     }
@@ -124,10 +127,11 @@ impl StoppedNode {
             let entry = entry::decode(read.next().expect("a read gives one entry or more"))?;
             let (index, term) = (Index(index), entry.term);
             let content = match entry.payload {
-                Payload::Noop => EntryContent::Empty,
+                Payload::Tick(_) => EntryContent::Empty,
                 Payload::Membership(membership) => EntryContent::Members(Member::all(&membership)),
-                Payload::Command(command) => {
-                    EntryContent::Command(Command::logged(Position { term, index }, command))
+                Payload::Command(consensus::Command { time, data, .. }) => {
+                    let position = Position { term, index };
+                    EntryContent::Command(Command::logged(position, entry.clock, time, data))
                 }
             };
             Ok(LogEntry { index, term, content })
@@ -160,15 +164,19 @@ impl StoppedNode {
     ///
     /// Do it, with the same list, on every node that is left, and start them. A stranded partition
     /// then elects the survivor with the best log, passive members included, and drops the lost
-    /// members. That needs all its survivors running. Other partitions lose nothing, and keep their
-    /// members until you [change](crate::Partition::change_member) them.
+    /// members. Before that it asks every node in the address book, so all must be running: a replica
+    /// that missed a change of members finds out, and stands down. Other partitions lose nothing, and
+    /// keep their members until you [change](crate::Partition::change_member) them.
     ///
-    /// This node never links with a lost one again, so give their successors new ids. Count as lost
-    /// a node that was away while its partitions changed members: it could not know that they have
-    /// moved on. The change is one atomic write, and is harmless to repeat.
+    /// It covers the replicas that are stored now, and none that is made later. It refuses a node that
+    /// is unfit to be a survivor. This node never links with a lost one again, so give their
+    /// successors new ids. The change is harmless to repeat.
     pub fn recover(&self, lost: &[NodeId]) -> Result<Vec<PartitionId>, FolderError> {
         let (losses, stranded) = self.survey(lost)?;
         self.identity.record_losses(&losses).map_err(unusable)?;
+        if rollback_witness(&self.folder).map_err(unusable)?.is_some() {
+            clear_rollback(&self.folder).map_err(unusable)?;
+        }
         Ok(stranded)
     }
 
@@ -182,11 +190,21 @@ impl StoppedNode {
         losses.nodes.extend(lost);
         losses.nodes.sort();
         losses.nodes.dedup();
+        // What an older copy has forgotten is given up together with the node that remembers it.
+        let witness = rollback_witness(&self.folder).map_err(unusable)?;
+        if let Some(witness) = witness.filter(|witness| !losses.nodes.contains(witness)) {
+            return Err(FolderError::RolledBack(witness));
+        }
+        let is_other_survivor = |node| node != self.node_id() && !losses.nodes.contains(&node);
         let (mut stranded, mut recoveries) = (Vec::new(), before.recoveries);
         for id in self.partitions() {
             let (_, state) = self.stored(id)?;
             recoveries = recoveries.max(Losses::recoveries_by(state.term));
-            if state.memberships.last().is_some_and(|(_, latest)| losses.strand(latest)) {
+            if let Some((_, latest)) = state.memberships.last().filter(|(_, it)| losses.strand(it))
+            {
+                if latest.members().iter().any(|member| is_other_survivor(member.node)) {
+                    self.verify(id).map_err(|cause| FolderError::UnfitReplica(id, cause.into()))?;
+                }
                 stranded.push(id);
             }
         }

@@ -127,6 +127,12 @@ impl Wal {
         self.0.shared.health.is_full()
     }
 
+    /// A count of the journal writes that have been synced in the folder's whole life. It has grown
+    /// by the time that a batch is reported durable, and no crash makes it fall.
+    pub fn synced_writes(&self) -> u64 {
+        self.0.shared.pool.end().0
+    }
+
     /// Checkpoints all that is durable now, and unlinks what has been compacted or removed.
     pub fn checkpoint(&self) -> Result<(), Error> {
         checkpoint::run(&self.0.shared, Scope::Thorough)

@@ -137,30 +137,43 @@ impl Node {
         force: bool,
     ) -> Result<NodeNumber, Failure> {
         // A node that has just been stopped seems to run for an election timeout, or two if it led.
-        let is_running = |view: &View, id| view.is_up(id) || self.live(view).has(id);
         let has_stopped = || {
             let view = self.metadata.view();
-            !name.find(&view).is_ok_and(|node| is_running(&view, node.id))
+            !name.find(&view).is_ok_and(|node| self.is_running(&view, node.id))
         };
         wait_until(4 * self.settings.election_timeout, has_stopped).await;
         let summary = self.metadata.summary(deadline()).await?;
-        let replace = |view: &View, known: &NodeRecord| {
-            let number = known.number();
-            if known.stage == Stage::Expected {
-                return Ok(known.clone());
-            }
-            if is_running(view, known.id) {
-                return Code::CannotGoOffline
-                    .refuse(format!("node {number} is running on its data folder, so it has nothing to be replaced for"));
-            }
-            match self.dependant(view, &summary, known.id).filter(|_| !force) {
-                Some(group) => Code::CannotGoOffline.refuse(format!(
-                    "{group} has no quorum without node {number}'s old data folder: bring that or its other nodes back, or give it up with force"
-                )),
-                None => Ok(known.reborn()),
-            }
+        let replace = |view: &View, known: &NodeRecord| match known.stage {
+            Stage::Expected => Ok(known.clone()),
+            _ => self.next_life(view, &summary, known, force),
         };
         Ok(self.edit_node(name, replace).await?.number())
+    }
+
+    /// The record that ends a node's life and waits for its next, if the cluster can do without that life.
+    pub(crate) fn next_life(
+        &self,
+        view: &View,
+        summary: &Summary,
+        known: &NodeRecord,
+        force: bool,
+    ) -> Result<NodeRecord, Failure> {
+        let number = known.number();
+        if self.is_running(view, known.id) {
+            return Code::CannotGoOffline.refuse(format!(
+                "node {number} is running on its data folder, so it has nothing to be replaced for"
+            ));
+        }
+        match self.dependant(view, summary, known.id).filter(|_| !force) {
+            Some(group) => Code::CannotGoOffline.refuse(format!(
+                "{group} has no quorum without node {number}'s old data folder: bring that or its other nodes back, or give it up with force"
+            )),
+            None => Ok(known.reborn()),
+        }
+    }
+
+    fn is_running(&self, view: &View, id: NodeId) -> bool {
+        view.is_up(id) || self.live(view).has(id)
     }
 
     /// Starts to drain a node. It is removed once nothing is left on it.

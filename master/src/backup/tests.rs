@@ -52,7 +52,7 @@ fn piece(slot: u32, records: impl IntoIterator<Item = (&'static str, Content)>) 
 }
 
 fn full_piece() -> Piece {
-    let lock = Content::Lock { owner: "me".into(), token: Version(8), end: Timestamp(300) };
+    let lock = Content::DatedLock { owner: "me".into(), token: Version(8), end: Timestamp(300) };
     let key = Content::Key(Version(7), b"vv".into());
     piece(0, [("a", key), ("b", lock), ("c", Content::Sequence { last: 5 })])
 }

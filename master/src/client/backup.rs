@@ -51,7 +51,7 @@ impl Tally {
         for record in &piece.parcel.records {
             match record.content {
                 Content::Key(..) => self.keys += 1,
-                Content::Lock { .. } => self.locks += 1,
+                Content::Lock { .. } | Content::DatedLock { .. } => self.locks += 1,
                 Content::Sequence { .. } => self.sequences += 1,
             }
         }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Application, Directory, Seat, Verdict};
+use super::{Application, Directory, Life, Seat, Verdict};
 use crate::admin::{Code, Failure, check_room_for_node};
 use crate::deadline::Deadline;
-use crate::metadata::{Change, NodeRecord, Stage, View};
+use crate::metadata::{Change, NodeRecord, Stage, Summary, View};
 use crate::node::Node;
 use crate::planner::Vote;
 
@@ -21,16 +21,20 @@ impl Node {
         match self.seat_for(application).await {
             Ok(seat) => Verdict::Admitted(seat),
             // With no quorum, what this node knows may still say more than that there is none.
-            Err(failure) => {
-                Verdict::Refused(self.judge(&known, application).err().unwrap_or(failure).message)
-            }
+            Err(failure) => Verdict::Refused(
+                self.judge(&known, application, None).err().unwrap_or(failure).message,
+            ),
         }
     }
 
     async fn seat_for(&self, application: &Application) -> Result<Seat, Failure> {
         let deadline = Deadline::after(DECISION_TIME);
+        let summary = match application.replaces {
+            Some(_) => Some(self.metadata.summary(deadline).await?),
+            None => None,
+        };
         let decide = |view: &View| {
-            let record = self.judge(view, application)?;
+            let record = self.judge(view, application, summary.as_ref())?;
             let (id, is_new) = (record.id, view.member(record.id).is_none());
             let change = Change::SetNodes { roster: view.roster(), nodes: vec![record] };
             Ok::<_, Failure>((is_new.then_some(change), id))
@@ -40,9 +44,14 @@ impl Node {
         Ok(Seat { id, directory, ..self.seat.clone() })
     }
 
-    /// The applicant's record, once it is admitted.
-    fn judge(&self, view: &View, application: &Application) -> Result<NodeRecord, Failure> {
-        let Application { ticket, number, address, zone, cluster_name } = application;
+    /// The applicant's record, once it is admitted. A replacement needs the nodes' `summary`.
+    fn judge(
+        &self,
+        view: &View,
+        application: &Application,
+        summary: Option<&Summary>,
+    ) -> Result<NodeRecord, Failure> {
+        let Application { ticket, number, address, zone, cluster_name, replaces } = application;
         let refuse = |reason: String| Err(Failure::new(Code::Other, reason));
         if *cluster_name != self.seat.cluster_name {
             let ours = &self.seat.cluster_name;
@@ -60,7 +69,18 @@ impl Node {
                 ));
             }
             Some(known) if known.stage == Stage::Expected => known.clone(),
-            Some(known) if known.stage == Stage::Removed => {
+            Some(known) if known.stage == Stage::Member && *replaces == Some(Life(known.id)) => {
+                let Some(summary) = summary else {
+                    return refuse("the metadata group has no quorum without it".to_owned());
+                };
+                self.next_life(view, summary, known, false)?
+            }
+            Some(_) if replaces.is_some() => {
+                return refuse(format!(
+                    "node {number} has been removed or replaced since: stop it"
+                ));
+            }
+            Some(known) if known.stage == Stage::Removed && replaces.is_none() => {
                 NodeRecord { vote: Vote::Auto, ..known.reborn() }
             }
             Some(_) => {

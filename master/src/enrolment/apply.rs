@@ -23,25 +23,26 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 #[derive(Clone, Debug)]
 pub(crate) struct Lobby {
     pub(crate) reason: String,
-    /// The cluster that it is waiting to found.
-    founding: Option<String>,
+    /// The cluster that it is waiting to found, or to be replaced in.
+    cluster_id: Option<String>,
+    is_founding: bool,
     /// A node of that cluster which has come looking. The other founders may all be gone.
     visitor: Option<Address>,
 }
 
 impl Lobby {
     pub(crate) fn waiting(reason: impl ToString) -> Self {
-        Self { reason: reason.to_string(), founding: None, visitor: None }
+        Self { reason: reason.to_string(), cluster_id: None, is_founding: false, visitor: None }
     }
 
     pub(crate) fn hear(&mut self, greeting: Greeting) {
-        if self.founding == Some(greeting.cluster_id) {
+        if self.cluster_id == Some(greeting.cluster_id) {
             self.visitor = Some(greeting.from.address);
         }
     }
 
     pub(crate) fn verdict(&self) -> Verdict {
-        match self.founding.clone() {
+        match self.cluster_id.clone().filter(|_| self.is_founding) {
             Some(cluster_id) => Verdict::Founding { cluster_id },
             None => Verdict::Refused("it is not serving a cluster".to_owned()),
         }
@@ -54,6 +55,8 @@ pub(crate) struct Applicant<'a> {
     pub(crate) contacts: &'a [Address],
     /// A founder's seat, should there be no cluster yet.
     pub(crate) founder: Option<Seat>,
+    /// The seat that it gives up, if its folder is an older copy.
+    pub(crate) former: Option<&'a Seat>,
     pub(crate) caller: &'a Caller,
     /// How often a cluster greets its silent nodes.
     pub(crate) greeting_interval: Duration,
@@ -63,7 +66,14 @@ impl Applicant<'_> {
     /// Asks until it has a seat, and says in the lobby why it has none.
     pub(crate) async fn apply(self, lobby: &watch::Sender<Lobby>) -> Seat {
         let founding = self.founder.as_ref().map(Seat::cluster_id);
-        lobby.send_modify(|lobby| lobby.founding.clone_from(&founding));
+        lobby.send_modify(|lobby| {
+            lobby.cluster_id = self.former.map(Seat::cluster_id).or(founding.clone());
+            lobby.is_founding = founding.is_some();
+        });
+        let standing = match self.former {
+            Some(_) => "the node's data folder is an older copy, so the node waits to be replaced",
+            None => "the node is not in a cluster yet",
+        };
         if self.contacts.is_empty() {
             // It has nobody to ask, but nodes that had joined it would come looking.
             let mut news = lobby.subscribe();
@@ -102,8 +112,7 @@ impl Applicant<'_> {
             if let Some(seat) = self.founder.as_ref().filter(|_| obstacles.is_empty()) {
                 return seat.clone();
             }
-            let reason =
-                format!("the node is not in a cluster yet; {}", obstacles.iter().join("; "));
+            let reason = format!("{standing}; {}", obstacles.iter().join("; "));
             if lobby.borrow().reason != reason {
                 if is_refused {
                     warn!("{reason}")

@@ -6,13 +6,17 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use itertools::Itertools;
 use parking_lot::Mutex;
 use raftstore::{NodeId, RaftServer};
 use tokio::sync::watch;
 use tracing::error;
 
-use super::{Contact, Directory, Greeting, Seat};
+use super::roll::Conclusion;
+use super::{Contact, Greeting, Roll, Seat};
 use crate::address::Address;
+use crate::metadata::{NodeList, NodeNumber};
+use crate::node::{Forked, Retired};
 
 pub(crate) struct AddressBook {
     server: RaftServer,
@@ -21,12 +25,14 @@ pub(crate) struct AddressBook {
     known: Mutex<Known>,
     /// Turns true if a directory leaves this node out.
     is_retired: watch::Sender<bool>,
-    has_met_a_twin: AtomicBool,
+    /// Set if this node turns out to serve a second copy of its cluster.
+    fork: watch::Sender<Option<Forked>>,
+    has_met_a_stranger: AtomicBool,
 }
 
 #[derive(Default)]
 struct Known {
-    directory: Directory,
+    roll: Roll,
     /// What the library has been given.
     addresses: BTreeMap<NodeId, Address>,
 }
@@ -40,9 +46,11 @@ impl AddressBook {
             cluster_id: seat.cluster_id(),
             known: Mutex::default(),
             is_retired: watch::Sender::new(false),
-            has_met_a_twin: AtomicBool::new(false),
+            fork: watch::Sender::new(None),
+            has_met_a_stranger: AtomicBool::new(false),
         };
-        book.replace(&mut book.known.lock(), seat.directory.clone());
+        let roll = Roll { directory: seat.directory.clone(), ended: NodeList::default() };
+        book.replace(&mut book.known.lock(), roll);
         book
     }
 
@@ -58,36 +66,57 @@ impl AddressBook {
         Greeting {
             from: self.own.clone(),
             cluster_id: self.cluster_id.clone(),
-            directory: self.known.lock().directory.clone(),
+            roll: self.known.lock().roll.clone(),
+            lost: NodeList(self.server.lost_nodes()),
         }
     }
 
-    /// Takes a directory of this cluster, if it is later than the last.
-    pub(crate) fn adopt(&self, directory: Directory) {
+    /// Takes a roll of this cluster, if it is later than the last. One of the same revision may be
+    /// the seat's directory with the ended lives added.
+    pub(crate) fn adopt(&self, roll: Roll) {
         let mut known = self.known.lock();
-        if directory.roster > known.directory.roster {
-            self.replace(&mut known, directory);
+        if roll.directory.cluster.is_some() && roll.directory.roster >= known.roll.directory.roster
+        {
+            self.replace(&mut known, roll);
         }
     }
 
     /// Learns what it can from a greeting, unless that is from another cluster.
-    pub(crate) fn hear(&self, Greeting { from, cluster_id, directory }: Greeting) {
-        let ours = self.known.lock().directory.cluster;
-        match ours.zip(directory.cluster) {
-            _ if cluster_id != self.cluster_id => return,
-            _ if self.server.lost_nodes().contains(&from.id) => return,
-            Some((ours, theirs)) if ours != theirs => {
-                if !self.has_met_a_twin.swap(true, Ordering::Relaxed) {
+    pub(crate) fn hear(&self, Greeting { from, cluster_id, roll, lost }: Greeting) {
+        let given_up = self.server.lost_nodes();
+        if cluster_id != self.cluster_id || given_up.contains(&from.id) {
+            return;
+        }
+        let lost = [&given_up[..], &lost].concat();
+        let conclusion = self.known.lock().roll.compare(self.own.id, &roll, from.id, &lost);
+        let (address, own) = (&from.address, NodeNumber::of(self.own.id));
+        let reason = match conclusion {
+            Conclusion::Agreement => return self.believe(from, roll),
+            Conclusion::Stranger => {
+                if !self.has_met_a_stranger.swap(true, Ordering::Relaxed) {
                     error!(
-                        "{} is in another cluster of the same name and founders. If this node lost its disk and has founded \
-                         a second one, stop it, empty its data folder, and start it with --join",
-                        from.address
+                        "{address} serves a second copy of this cluster, so this node ignores it: its own log says what to do"
                     );
                 }
                 return;
             }
-            Some(_) => self.adopt(directory),
-            None => {}
+            Conclusion::FoundedAgain => format!(
+                "this node started on an empty folder and founded a second cluster, but {address} is in the first one, \
+                 which counts node {own} as a member. Empty this data folder, start the node with --join {address}, \
+                 and run `master node replace {own}`"
+            ),
+            Conclusion::RecoveredAlone(missed) => format!(
+                "this node was recovered without knowing of nodes {}, which hold a later state of the cluster. Stop \
+                 those, and run `master recover` on them again with node {own} among --lost",
+                missed.into_iter().map(NodeNumber::of).join(", ")
+            ),
+        };
+        self.fork.send_replace(Some(Forked(reason)));
+    }
+
+    fn believe(&self, from: Contact, roll: Roll) {
+        if self.known.lock().roll.directory.cluster.is_some() {
+            self.adopt(roll);
         }
         let mut known = self.known.lock();
         if known.addresses.contains_key(&from.id) {
@@ -95,14 +124,19 @@ impl AddressBook {
         }
     }
 
-    /// Resolves once this node is known to have been removed or replaced.
-    pub(crate) async fn retirement(&self) {
-        self.is_retired.subscribe().wait_for(|is| *is).await.expect("`self` holds the sender");
+    /// Resolves, with the reason, once this node must leave its cluster.
+    pub(crate) async fn ending(&self) -> anyhow::Error {
+        let (mut is_retired, mut fork) = (self.is_retired.subscribe(), self.fork.subscribe());
+        tokio::select! {
+            _ = is_retired.wait_for(|is| *is) => Retired.into(),
+            Ok(fork) = fork.wait_for(Option::is_some) => fork.clone().expect("it was waited for").into(),
+        }
     }
 
-    fn replace(&self, known: &mut Known, directory: Directory) {
+    fn replace(&self, known: &mut Known, roll: Roll) {
+        let directory = &roll.directory;
         for contact in &directory.contacts {
-            if known.directory.address_of(contact.id) != Some(&contact.address) {
+            if known.roll.directory.address_of(contact.id) != Some(&contact.address) {
                 self.enter(known, contact.clone());
             }
         }
@@ -111,7 +145,7 @@ impl AddressBook {
             self.server.remove_node(gone);
         }
         self.is_retired.send_replace(directory.address_of(self.own.id).is_none());
-        known.directory = directory;
+        known.roll = roll;
     }
 
     fn enter(&self, known: &mut Known, Contact { id, address }: Contact) {

@@ -1,12 +1,14 @@
 //! A node's data folder: its lock, its layout, and the file that says whose it is.
 
 mod privacy;
+mod set_aside;
 
 use std::fs::{self, File, TryLockError};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use atomicwrites::{AllowOverwrite, AtomicFile};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -14,9 +16,12 @@ use super::Seat;
 use crate::address::Address;
 use crate::format::Format;
 use crate::metadata::NodeNumber;
-use crate::record_file;
+use crate::{record_file, text_file};
+pub(crate) use set_aside::Refills;
 
 const ENROLMENT_FILE: &str = "node";
+/// A text file. While it exists the node serves nothing, and gives its text as the reason.
+const FORK_FILE: &str = "forked";
 const LOG_FOLDER: &str = "raft";
 const STORE_FOLDER: &str = "store";
 
@@ -137,6 +142,27 @@ impl DataFolder {
     pub(crate) fn retire(&mut self) -> Result<()> {
         self.enrolment.standing = Standing::Retired;
         self.save()
+    }
+
+    /// Why the node has stopped serving a second copy of its cluster, if it has.
+    pub(crate) fn fork(&self) -> Result<Option<String>> {
+        let file = self.path.join(FORK_FILE);
+        let read = |file| text_file::read(file).context("cannot read why the node stopped serving");
+        file.exists().then(|| read(&file)).transpose()
+    }
+
+    /// Keeps the node from serving, after a restart too. Returns the whole reason.
+    pub(crate) fn mark_forked(&self, cause: &str) -> Result<String> {
+        let file = self.path.join(FORK_FILE);
+        let name = file.display();
+        let reason = format!(
+            "the node has stopped serving, since {cause}. To read what it took meanwhile, keep those nodes \
+             from reaching it, delete {name}, and restart it"
+        );
+        AtomicFile::new(&file, AllowOverwrite)
+            .write(|file| file.write_all(reason.as_bytes()))
+            .with_context(|| format!("cannot write {name}"))?;
+        Ok(reason)
     }
 
     fn save(&self) -> Result<()> {

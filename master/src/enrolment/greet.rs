@@ -10,7 +10,7 @@ use raftstore::{Availability, PeerStatus};
 use tokio::time::sleep;
 use uuid::Uuid;
 
-use super::{Directory, GREET_ROUTE};
+use super::{GREET_ROUTE, Roll};
 use crate::address::Address;
 use crate::metadata::Stage;
 use crate::node::Node;
@@ -21,7 +21,7 @@ const GREETINGS_PER_ROUND: usize = 8;
 pub(crate) async fn follow_roster(node: Arc<Node>) -> Result<Infallible> {
     loop {
         let view = node.metadata.view();
-        node.book.adopt(Directory::of(&view));
+        node.book.adopt(Roll::of(&view));
         node.metadata.wait_for(|later| later.roster() != view.roster()).await;
     }
 }

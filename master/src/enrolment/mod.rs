@@ -2,7 +2,8 @@
 //!
 //! An empty folder has no Raft identity yet, so it asks for one over HTTP: to [found](apply) a
 //! cluster with the other founders, or to be [admitted](admit) to one. Nodes whose links are
-//! down [greet] each other the same way, which mends addresses that have changed.
+//! down [greet] each other the same way, which mends addresses that have changed, and shows a
+//! node if it [serves a second copy](roll) of its cluster.
 
 mod admit;
 mod apply;
@@ -11,14 +12,18 @@ mod caller;
 mod folder;
 mod greet;
 mod protocol;
+mod roll;
 mod seal;
 
 pub(crate) use apply::{Applicant, Lobby};
 pub(crate) use book::AddressBook;
 pub(crate) use caller::Caller;
-pub(crate) use folder::DataFolder;
+pub(crate) use folder::{DataFolder, Refills};
 pub(crate) use greet::{follow_roster, greet_strangers};
-pub(crate) use protocol::{Application, Contact, Directory, Greeting, GroupStatus, Seat, Verdict};
+pub(crate) use protocol::{
+    Application, Contact, Directory, Greeting, GroupStatus, Life, Seat, Verdict,
+};
+pub(crate) use roll::Roll;
 pub(crate) use seal::{Challenge, Seal};
 
 pub(crate) const JOIN_ROUTE: &str = "/peer/join";

@@ -5,6 +5,7 @@ use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::Roll;
 use crate::address::Address;
 use crate::format::{self, Format};
 use crate::metadata::{NodeList, NodeNumber, NodeRecord, Revision, View, Zone};
@@ -68,11 +69,17 @@ pub(crate) struct Application {
     pub(crate) address: Address,
     pub(crate) zone: Zone,
     pub(crate) cluster_name: String,
+    /// The applicant's own life, if it has been caught on an older copy of its folder and ends that life.
+    pub(crate) replaces: Option<Life>,
 }
+
+/// The Raft id of one life of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Life(#[serde(with = "format::node_id")] pub(crate) NodeId);
 
 impl Format for Application {
     const NAME: &'static str = "application to join";
-    const VERSION: u8 = 1;
+    const VERSION: u8 = 2;
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -96,12 +103,14 @@ impl Format for Verdict {
 pub(crate) struct Greeting {
     pub(crate) from: Contact,
     pub(crate) cluster_id: String,
-    pub(crate) directory: Directory,
+    pub(crate) roll: Roll,
+    /// The lives that `recover` has given up on the sender.
+    pub(crate) lost: NodeList,
 }
 
 impl Format for Greeting {
     const NAME: &'static str = "greeting";
-    const VERSION: u8 = 1;
+    const VERSION: u8 = 2;
 }
 
 /// The metadata group as one node sees it, in the JSON that is shown. It is asked for with an empty one.
@@ -138,14 +147,17 @@ pub(super) mod tests {
             address: "h:2".parse().unwrap(),
             zone: "z".parse().unwrap(),
             cluster_name: "c".into(),
+            replaces: Some(Life(NodeId(2))),
         };
-        assert_pinned(application, b"\x01\x100123456789abcdef\x02\x03h:2\x01z\x01c");
+        assert_pinned(application, b"\x02\x100123456789abcdef\x02\x03h:2\x01z\x01c\x01\x02");
         assert_pinned(Verdict::Founding { cluster_id: "c".into() }, b"\x01\x00\x01c");
         assert_pinned(Verdict::Admitted(seat()), &[b"\x01\x01", SEAT].concat());
         assert_pinned(Verdict::Refused("no".into()), b"\x01\x02\x02no");
         let (from, directory) = (seat().directory.contacts.remove(0), Directory::default());
-        let greeting = Greeting { from, cluster_id: "c".into(), directory };
-        assert_pinned(greeting, b"\x01\x01\x03h:1\x01c\x00\x00\x00");
+        let (ended, lost) = (NodeList(vec![NodeId(4)]), NodeList(vec![NodeId(5)]));
+        let greeting =
+            Greeting { from, cluster_id: "c".into(), roll: Roll { directory, ended }, lost };
+        assert_pinned(greeting, b"\x02\x01\x03h:1\x01c\x00\x00\x00\x01\x04\x01\x05");
         assert_pinned(GroupStatus("{}".into()), b"\x01\x02{}");
         let founders = NodeList([3, 1, 2].map(NodeId).into());
         assert_eq!(Seat { founders, ..seat() }.cluster_id(), "c, founded by nodes 1, 2, 3");

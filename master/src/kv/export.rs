@@ -22,6 +22,7 @@ use super::version::Counter;
 use super::{Content, Parcel, ParcelNumber, Record, Reply, Span, Version};
 use crate::format;
 use crate::store::{Direction, Table};
+use crate::timestamp::Timestamp;
 
 /// A parcel ends with the record that takes it to this weight.
 const PARCEL_BYTES: usize = 1 << 20;
@@ -74,6 +75,8 @@ struct Export {
     read_at: Instant,
     /// The partition's at the instant.
     last_version: Version,
+    /// The time by which its leases end, at the instant.
+    lease_time: Timestamp,
     /// The first place that the walk has not passed, or `None` at its end.
     cursor: Option<(Section, Vec<u8>)>,
     set_aside: VecDeque<Record>,
@@ -89,10 +92,11 @@ impl Exports {
         storage: &dyn Storage,
         bookmark: Option<Bookmark>,
         last_version: Version,
+        lease_time: Timestamp,
     ) -> io::Result<Reply> {
         let mut export = match self.0.iter().position(|open| Some(open.bookmark) == bookmark) {
             Some(at) => self.0.remove(at),
-            None if bookmark.is_none() => Export::new(last_version),
+            None if bookmark.is_none() => Export::new(last_version, lease_time),
             None => return Ok(Reply::OutOfTurn),
         };
         let (parcel, bookmark) = (export.next_parcel(storage)?, export.bookmark);
@@ -116,11 +120,12 @@ impl Exports {
 }
 
 impl Export {
-    fn new(last_version: Version) -> Self {
+    fn new(last_version: Version, lease_time: Timestamp) -> Self {
         Self {
             bookmark: Bookmark { export: Uuid::new_v4(), parcel: ParcelNumber::FIRST },
             read_at: Instant::now(),
             last_version,
+            lease_time,
             cursor: Some((Section::Sequences, Vec::new())),
             set_aside: VecDeque::new(),
             changed: BTreeSet::new(),
@@ -161,7 +166,7 @@ impl Export {
             _ if self.changed.contains(&(section, name.to_vec())) => return Ok(None),
             Section::Locks => {
                 let Lease { owner, token, end } = format::decode(&whole()?)?;
-                Content::Lock { owner, token, end }
+                Content::Lock { owner, token, left: end.since(self.lease_time) }
             }
             Section::Sequences => {
                 Content::Sequence { last: format::decode::<Counter>(&whole()?)?.0 }

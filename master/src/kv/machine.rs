@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::slice;
+use std::time::Duration;
 
 use raftstore::{
     BoxError, Bytes, Command, Index, Member, NodeId, ReceiptChange, Snapshot, StateMachine,
@@ -13,6 +14,7 @@ use raftstore::{
 
 use super::draft::Draft;
 use super::export::{Exports, Section};
+use super::locks::Locks;
 use super::records::{self, Ledger, Summary};
 use super::storage::Storage;
 use super::version::Counter;
@@ -40,6 +42,7 @@ pub(super) struct KeyValueFsm {
     place: Place,
     /// It is stored at the end of each batch of commands.
     ledger: Ledger,
+    locks: Locks,
     members: Vec<NodeId>,
     /// Queries move them on.
     exports: RefCell<Exports>,
@@ -48,7 +51,8 @@ pub(super) struct KeyValueFsm {
 impl KeyValueFsm {
     pub(super) fn open(storage: Box<dyn Storage>, place: Place) -> io::Result<Self> {
         let (ledger, exports) = (load_ledger(&*storage)?, RefCell::default());
-        Ok(Self { ledger, storage, place, members: Vec::new(), exports })
+        let locks = Locks::load(&*storage)?;
+        Ok(Self { ledger, locks, storage, place, members: Vec::new(), exports })
     }
 
     fn owns<'a>(&self, epoch: RouteEpoch, keys: impl IntoIterator<Item = &'a str>) -> bool {
@@ -64,7 +68,6 @@ impl KeyValueFsm {
     }
 
     fn write(&mut self, Write { epoch, action }: Write, command: &Command) -> io::Result<Reply> {
-        let now = Timestamp::of(command.time());
         let Some(version_epoch) = self.place.version_epoch.after(command.recoveries()) else {
             return Ok(Reply::Exhausted);
         };
@@ -79,11 +82,15 @@ impl KeyValueFsm {
                     let kept = held.filter(|&token| version_epoch.has_given(token));
                     kept.or_else(|| self.ledger.versions.take(version_epoch, 1).map(Version))
                 };
-                locks::acquire(&mut *self.storage, (name, owner), lease, now, token)
+                self.locks.change(&mut *self.storage, command, |storage, now| {
+                    locks::acquire(storage, (name, owner), lease, now, token)
+                })
             }
             Action::Release { name, owner } if self.owns(epoch, [name]) => {
                 self.before_change(Section::Locks, name.as_bytes());
-                locks::release(&mut *self.storage, (name, owner), now)
+                self.locks.change(&mut *self.storage, command, |storage, now| {
+                    locks::release(storage, (name, owner), now)
+                })
             }
             Action::Advance { name, count } if self.owns(epoch, [name]) => {
                 self.before_change(Section::Sequences, name.as_bytes());
@@ -91,7 +98,10 @@ impl KeyValueFsm {
             }
             Action::Claim(_) if self.owns(epoch, []) => return Ok(Reply::Done),
             Action::Load(parcel) if self.owns(epoch, parcel.records.iter().map(|it| &*it.name)) => {
-                parcel.load(&mut *self.storage, &mut self.ledger)
+                let wall_clock = Timestamp::of(command.time());
+                self.locks.change(&mut *self.storage, command, |storage, now| {
+                    parcel.load(storage, &mut self.ledger, now, wall_clock)
+                })
             }
             _ => return Ok(Reply::WrongRoute),
         };
@@ -153,13 +163,17 @@ impl KeyValueFsm {
                 self.draft(self.place.version_epoch).run(batch)
             }
             Query::Scan(epoch, scan) if self.owns(epoch, []) => self.scan(&scan).map(Reply::Page),
-            // The leader's clock is the one that would time the next command.
             Query::Lock(epoch, name) if self.owns(epoch, [name]) => {
-                locks::show(&*self.storage, name, Timestamp::now())
+                self.locks.show(&*self.storage, name)
             }
             Query::Export(epoch, bookmark) if self.owns(epoch, []) => {
                 let last_version = Version(self.ledger.versions.0);
-                self.exports.borrow_mut().read(&*self.storage, bookmark, last_version)
+                self.exports.borrow_mut().read(
+                    &*self.storage,
+                    bookmark,
+                    last_version,
+                    self.locks.clock().estimate(),
+                )
             }
             _ => Ok(Reply::WrongRoute),
         }
@@ -180,6 +194,11 @@ impl KeyValueFsm {
             Ok(ControlFlow::Continue(()))
         })?;
         Ok(page)
+    }
+
+    fn save_ledger(&mut self) {
+        records::save(&mut *self.storage, Table::Ledger, "", &self.ledger);
+        self.storage.changed(self.ledger.changed_at);
     }
 
     fn space(&mut self) -> Result<&mut Space, BoxError> {
@@ -213,8 +232,20 @@ impl StateMachine for KeyValueFsm {
             }
         }
         if self.ledger != before {
-            records::save(&mut *self.storage, Table::Ledger, "", &self.ledger);
-            self.storage.changed(self.ledger.changed_at);
+            self.save_ledger();
+        }
+        Ok(())
+    }
+
+    fn next_wake(&self) -> Option<Duration> {
+        self.locks.next_wake()
+    }
+
+    fn on_tick(&mut self, tick: &Command) -> Result<(), BoxError> {
+        if self.locks.next_wake().is_some() {
+            self.locks.change(&mut *self.storage, tick, locks::tick)?;
+            self.ledger.changed_at = tick.index();
+            self.save_ledger();
         }
         Ok(())
     }
@@ -239,6 +270,7 @@ impl StateMachine for KeyValueFsm {
         self.exports.take();
         self.storage.restore(snapshot)?;
         self.ledger = load_ledger(&*self.storage)?;
+        self.locks = Locks::load(&*self.storage)?;
         self.storage.changed(self.ledger.changed_at);
         let engine = if self.storage.space().is_some() { "sled" } else { "memory" };
         metrics::counter!("master_snapshots_restored_total", "machine" => "keys", "engine" => engine)
@@ -265,6 +297,8 @@ impl StateMachine for KeyValueFsm {
     fn destroy(&mut self) -> Result<(), BoxError> {
         self.exports.take();
         self.ledger = Ledger::default();
-        Ok(self.space()?.destroy()?)
+        self.space()?.destroy()?;
+        self.locks = Locks::load(&*self.storage)?;
+        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod draft;
 mod export;
+mod lease_clock;
 mod locks;
 mod machine;
 mod parcel;

@@ -1,9 +1,11 @@
 //! A partition's contents as a backup holds them, apart from how either engine stores them.
 
 use std::io;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::lease_clock::Moment;
 use super::records::{self, Lease, Ledger};
 use super::storage::Storage;
 use super::version::Counter;
@@ -53,15 +55,27 @@ pub(crate) struct Record {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Content {
     Key(Version, #[serde(with = "serde_bytes")] Vec<u8>),
-    Lock { owner: String, token: Version, end: Timestamp },
-    Sequence { last: u64 },
+    /// A lock in a backup of format version 1, whose lease ends at a wall-clock time.
+    DatedLock {
+        owner: String,
+        token: Version,
+        end: Timestamp,
+    },
+    Sequence {
+        last: u64,
+    },
+    Lock {
+        owner: String,
+        token: Version,
+        left: Duration,
+    },
 }
 
 impl Record {
     pub(super) fn weight(&self) -> usize {
         let content = match &self.content {
             Content::Key(_, value) => value.len(),
-            Content::Lock { owner, .. } => owner.len(),
+            Content::Lock { owner, .. } | Content::DatedLock { owner, .. } => owner.len(),
             Content::Sequence { .. } => 0,
         };
         RECORD_OVERHEAD_BYTES + self.name.len() + content
@@ -72,14 +86,18 @@ impl Record {
         (1..=MAX_KEY_BYTES).contains(&self.name.len())
             && match &self.content {
                 Content::Key(_, value) => value.len() <= MAX_VALUE_BYTES,
-                Content::Lock { owner, .. } => (1..=MAX_OWNER_BYTES).contains(&owner.len()),
+                Content::Lock { owner, .. } | Content::DatedLock { owner, .. } => {
+                    (1..=MAX_OWNER_BYTES).contains(&owner.len())
+                }
                 Content::Sequence { .. } => true,
             }
     }
 
     fn number(&self) -> u64 {
         match self.content {
-            Content::Key(version, _) | Content::Lock { token: version, .. } => version.0,
+            Content::Key(version, _)
+            | Content::Lock { token: version, .. }
+            | Content::DatedLock { token: version, .. } => version.0,
             Content::Sequence { last } => last,
         }
     }
@@ -96,7 +114,13 @@ impl Parcel {
 
     /// Stores the records, if it is this parcel's turn. A repeat changes nothing, however late it
     /// comes: by then the volume may be serving.
-    pub(super) fn load(self, storage: &mut dyn Storage, ledger: &mut Ledger) -> io::Result<Reply> {
+    pub(super) fn load(
+        self,
+        storage: &mut dyn Storage,
+        ledger: &mut Ledger,
+        now: Moment,
+        wall_clock: Timestamp,
+    ) -> io::Result<Reply> {
         let turn: ParcelNumber =
             records::load(storage, Table::Ledger, NEXT_PARCEL)?.unwrap_or_default();
         if self.number != turn {
@@ -111,7 +135,11 @@ impl Parcel {
                     let record = records::record(version, &value);
                     storage.set(Table::Keys, name.as_bytes(), Some(record));
                 }
-                Content::Lock { owner, token, end } => {
+                Content::Lock { owner, token, left } => {
+                    locks::store(storage, &name, &Lease { owner, token, end: now.at.after(left) });
+                }
+                Content::DatedLock { owner, token, end } => {
+                    let end = if now.is_timed { now.at.after(end.since(wall_clock)) } else { end };
                     locks::store(storage, &name, &Lease { owner, token, end });
                 }
                 Content::Sequence { last } => {

@@ -24,7 +24,8 @@ pub(crate) fn start(
     let storage = storage(shape.engine, &node.store, volume.partition(slot), node.meters.clone())?;
     let share = shape.layout.share(slot, volume.partitions());
     let place = Place { node: node.id(), share, version_epoch: VersionEpoch(volume.floor().0) };
-    let config = config.frees_space(Write::frees_space);
+    let config = node.settings.refills.permit(volume.partition(slot), config);
+    let config = config.frees_space(Write::frees_space).starts_empty();
     Ok(node.server.create_partition(config, KeyValueFsm::open(storage, place)?))
 }
 

@@ -1,6 +1,7 @@
 //! The state machine by itself, on both engines, with the log's time in the test's hands.
 
 mod export;
+mod leases;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};

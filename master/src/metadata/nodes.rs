@@ -133,6 +133,11 @@ impl NodeRecord {
         Self { zone: self.zone.clone(), vote: self.vote, tickets: self.tickets.clone(), ..next }
     }
 
+    /// The id just below this life's, which is no less than that of any life before it.
+    pub(crate) fn life_before(&self) -> Option<NodeId> {
+        self.id.0.checked_sub(IDS_PER_LIFE).map(NodeId)
+    }
+
     /// The same after a recovery, which may have lost the record of some later lives.
     pub(crate) fn reborn_later(&self) -> Self {
         Self { id: NodeId(self.id.0 + LIVES_PER_RECOVERY * IDS_PER_LIFE), ..self.reborn() }

@@ -15,6 +15,7 @@ use super::{
     View,
 };
 use crate::deadline::Deadline;
+use crate::enrolment::Refills;
 use crate::format;
 
 pub(crate) struct Metadata {
@@ -32,17 +33,15 @@ impl Metadata {
         server: &RaftServer,
         machine: MetadataFsm,
         founders: &[NodeId],
+        refills: &Refills,
     ) -> Result<Self, Error> {
         let (applied, staged) = (machine.applied.subscribe(), machine.staged.subscribe());
         let config = match founders.contains(&server.node_id()) {
             true => PartitionConfig::bootstrap(METADATA_PARTITION, founders.iter().copied()),
             false => PartitionConfig::join(METADATA_PARTITION),
         };
-        Ok(Self {
-            partition: server.create_partition(config.reserved(), machine).await?,
-            applied,
-            staged,
-        })
+        let config = refills.permit(METADATA_PARTITION, config).reserved().starts_empty();
+        Ok(Self { partition: server.create_partition(config, machine).await?, applied, staged })
     }
 
     pub(crate) fn partition(&self) -> &dyn Partition {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use itertools::Itertools;
 use raftstore::{NodeId, PartitionId, StoppedNode};
@@ -30,8 +30,9 @@ impl Recover {
     pub(crate) fn run(self) -> Result<()> {
         let node = self.folder.open()?;
         let (lost, survivors) = self.sort_nodes(&node)?;
-        let stranded = if self.dry_run { node.stranded_by(&lost)? } else { node.recover(&lost)? };
+        let stranded = if self.dry_run { node.stranded_by(&lost) } else { node.recover(&lost) };
         let (own, lost) = (NodeNumber::of(node.node_id()), self.lost.iter().unique().join(", "));
+        let stranded = stranded.with_context(|| format!("node {own} cannot be recovered"))?;
         print_line(&match stranded.as_slice() {
             [] => format!("Every partition on node {own} has a quorum without nodes {lost}."),
             ids => format!(
@@ -46,7 +47,7 @@ impl Recover {
             )?;
         }
         print_line(&format!(
-            "The nodes that are left, as far as this one knows: {}.",
+            "Those partitions will wait to hear from every node that is left. This node knows of: {}.",
             survivors.iter().join(", ")
         ))?;
         print_line(match self.dry_run {

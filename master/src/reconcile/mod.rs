@@ -31,6 +31,7 @@ pub(crate) fn start(node: &Arc<Node>, duties: &mut JoinSet<Result<Infallible>>) 
     let (strays, to_drop) = watch::channel(Vec::new());
     duties.spawn(replicas::follow_metadata(node(), Arc::clone(&turn), deleted, strays));
     duties.spawn(rebuild::rebuild_failed(node(), Arc::clone(&turn)));
+    duties.spawn(rebuild::watch_for_contradictions(node()));
     duties.spawn(strays::drop_strays(node(), turn, to_drop));
     duties.spawn(deletion::erase_deleted(node(), to_erase));
     duties.spawn(deletion::report_retired(node()));

@@ -50,6 +50,18 @@ pub(super) async fn rebuild_failed(node: Arc<Node>, turn: Turn) -> Result<Infall
     }
 }
 
+/// Ends the node once a leader has contradicted one of its replicas. Such a replica is not removed and
+/// deleted like other failed ones: the node restarts, sets its data aside, and has it refilled.
+pub(super) async fn watch_for_contradictions(node: Arc<Node>) -> Result<Infallible> {
+    let timeout = node.settings.election_timeout;
+    while node.server.contradicted_partitions().is_empty() || node.settings.refills.has_failed {
+        sleep(timeout).await;
+    }
+    // One slip contradicts many replicas, each as its leader reaches it. One restart serves them all.
+    sleep(3 * timeout).await;
+    Err(anyhow!("a leader has contradicted replicas on this node"))
+}
+
 /// Returns those that it has removed and deleted.
 async fn rebuild(node: &Node, turn: &Turn, ids: &[PartitionId]) -> Result<Vec<PartitionId>> {
     let (view, deadline) = (node.metadata.view(), Deadline::after(ASKING_TIME));
@@ -66,8 +78,11 @@ async fn rebuild(node: &Node, turn: &Turn, ids: &[PartitionId]) -> Result<Vec<Pa
     // No replica starts during the turn, so the one that is removed is the one that is deleted.
     let _turn = turn.lock().await;
     let (stored, deadline) = (node.server.stored_partitions(), Deadline::after(ASKING_TIME));
+    let contradicted = node.server.contradicted_partitions();
     able.retain(|placed| {
-        stored.binary_search(&placed.id()).is_ok() && node.server.partition(placed.id()).is_none()
+        stored.binary_search(&placed.id()).is_ok()
+            && contradicted.binary_search(&placed.id()).is_err()
+            && node.server.partition(placed.id()).is_none()
     });
     let remove = async |placed: &Placed<'_>| {
         let peers = node.handle(placed.volume, placed.slot);

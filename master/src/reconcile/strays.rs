@@ -59,7 +59,9 @@ async fn dismissed(node: &Node, view: &View, ids: &[PartitionId]) -> Vec<Partiti
 
 async fn drop_replicas(node: &Arc<Node>, mut ids: Vec<PartitionId>) -> Result<()> {
     let stored = node.server.stored_partitions();
-    ids.retain(|id| stored.binary_search(id).is_ok());
+    // A contradicted replica may hold the only copy of some writes, and is set aside first.
+    let contradicted = node.server.contradicted_partitions();
+    ids.retain(|id| stored.binary_search(id).is_ok() && contradicted.binary_search(id).is_err());
     let running = ids.iter().filter_map(|&id| node.server.partition(id)).collect_vec();
     let stops = join_all(running.iter().map(|replica| replica.stop())).await;
     let stopped =

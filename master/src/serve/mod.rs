@@ -6,6 +6,7 @@
 mod credential_file;
 mod key_files;
 mod keys;
+mod rebuilding;
 mod secret_list;
 mod setup;
 mod socket;
@@ -16,16 +17,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use axum::Router;
-use raftstore::RaftServer;
+use raftstore::{RaftServer, StartError};
 use tokio::sync::{oneshot, watch};
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use crate::cli::ServeOptions;
 use crate::enrolment::{Applicant, Application, DataFolder, Lobby, Seat};
 use crate::http::{self, ConnectionLimits, Door};
-use crate::node::{Node, Retired, Settings};
+use crate::node::{Forked, Node, Retired, Settings};
 use crate::{exporter, headroom, logging, signals};
 use setup::Setup;
 
@@ -102,19 +103,32 @@ impl Career {
     }
 
     async fn run(&mut self) -> Result<Infallible> {
-        if !self.folder.is_retired() {
-            let Err(failure) = self.serve().await;
-            failure.downcast::<Retired>()?;
-            block_in_place(|| self.folder.retire())?;
-        }
-        let reason = format!(
-            "{Retired}: stop it. To use it again, empty its data folder and start it with --join"
-        );
-        warn!("{reason}");
+        let reason = match block_in_place(|| self.folder.fork())? {
+            Some(reason) => reason,
+            None => self.serve_until_out().await?,
+        };
+        error!("{reason}");
         self.lobby.send_replace(Lobby::waiting(reason));
         _ = self.routes.send_replace(self.door.to_lobby(self.lobby.clone()));
         self.shut_down().await?;
         std::future::pending().await
+    }
+
+    /// Serves until the node has no place in its cluster any more, and says why it has none.
+    async fn serve_until_out(&mut self) -> Result<String> {
+        if !self.folder.is_retired() {
+            let Err(failure) = self.serve().await;
+            if let Some(Forked(cause)) = failure.downcast_ref() {
+                return block_in_place(|| self.folder.mark_forked(cause));
+            }
+            if !failure.is::<Retired>() {
+                return Err(self.restart_to_rebuild().await.unwrap_or(failure));
+            }
+            block_in_place(|| self.folder.retire())?;
+        }
+        Ok(format!(
+            "{Retired}: stop it. To use it again, empty its data folder and start it with --join"
+        ))
     }
 
     async fn serve(&mut self) -> Result<Infallible> {
@@ -124,7 +138,19 @@ impl Career {
         }
         let seat = self.seat().await?;
         let config = self.setup.config(seat.id).cluster_name(seat.cluster_id());
-        let server = RaftServer::start(config).await.map_err(|error| anyhow!("{error}"))?;
+        if block_in_place(|| self.folder.is_half_replaced())? {
+            return self.replace_itself(&seat).await;
+        }
+        self.settings.refills = self.copy_contradicted();
+        // A rebuild restarts the node, so this is counted from the disk.
+        metrics::counter!("master_set_aside_total").absolute(self.folder.set_aside_count() as u64);
+        let server = match RaftServer::start(config).await {
+            Err(cause @ StartError::RolledBack(_)) => {
+                error!("{cause}");
+                return self.replace_itself(&seat).await;
+            }
+            started => started.map_err(|error| anyhow!("{error}"))?,
+        };
         self.server = Some(server.clone());
         let _renewals = self.setup.keys.supply(server.clone());
         let node = Arc::new(
@@ -138,26 +164,29 @@ impl Career {
         if let Some(seat) = self.folder.seat() {
             return Ok(seat.clone());
         }
-        let Settings { address, zone, seeds, .. } = &self.settings;
-        let application = Application {
-            ticket: self.folder.ticket(),
-            number: self.setup.number,
-            address: address.clone(),
-            zone: zone.clone(),
-            cluster_name: self.setup.options.cluster_name.clone(),
-        };
-        let (founder, caller) = (self.setup.founders_seat(address), &self.setup.keys.caller());
         let seat = Applicant {
-            application,
-            contacts: seeds,
-            founder,
-            caller,
+            application: self.application(),
+            contacts: &self.settings.seeds,
+            founder: self.setup.founders_seat(&self.settings.address),
+            former: None,
+            caller: &self.setup.keys.caller(),
             greeting_interval: self.settings.election_timeout,
         }
         .apply(&self.lobby)
         .await;
         block_in_place(|| self.folder.take_seat(seat.clone(), self.setup.listener.clone()))?;
         Ok(seat)
+    }
+
+    fn application(&self) -> Application {
+        Application {
+            ticket: self.folder.ticket(),
+            number: self.setup.number,
+            address: self.settings.address.clone(),
+            zone: self.settings.zone.clone(),
+            cluster_name: self.setup.options.cluster_name.clone(),
+            replaces: None,
+        }
     }
 
     async fn shut_down(&mut self) -> Result<()> {

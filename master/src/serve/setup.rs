@@ -17,7 +17,7 @@ use super::socket;
 use crate::address::Address;
 use crate::cli::ServeOptions;
 use crate::disk_space::Claim;
-use crate::enrolment::{Contact, DataFolder, Directory, Seat};
+use crate::enrolment::{Contact, DataFolder, Directory, Refills, Seat};
 use crate::http::{Access, Door, HostPolicy};
 use crate::metadata::NodeNumber;
 use crate::node::Settings;
@@ -114,6 +114,7 @@ impl Setup {
             data_folder: options.data_dir.clone(),
             store_folder: folder.store_folder().to_owned(),
             ticket: folder.ticket(),
+            refills: Refills::default(),
             cache_bytes: options.cache_bytes.as_u64() as usize,
             election_timeout: options.election_timeout,
             repair_after: options.repair_after,

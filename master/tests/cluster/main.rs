@@ -3,6 +3,7 @@
 mod access;
 mod admin;
 mod backup;
+mod clocks;
 mod commands;
 mod connecting;
 mod cubefs;
@@ -12,6 +13,7 @@ mod disks;
 mod failures;
 mod harness;
 mod help;
+mod histories;
 mod http;
 mod monitoring;
 mod nodes;

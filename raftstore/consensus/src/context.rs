@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use rustc_hash::FxHashSet;
+
 use crate::links::Links;
 use crate::{
     Event, Failure, Index, Instant, Losses, Message, NodeId, Outbox, PartitionId, Round, Settings,
-    Ticket, WriteId,
+    Ticket, Timestamp, WriteId,
 };
 
 /// What waits for one batch of writes to become durable.
@@ -22,6 +24,7 @@ pub(crate) struct Context {
     pub(crate) node: NodeId,
     pub(crate) settings: Settings,
     pub(crate) now: Instant,
+    pub(crate) wall_clock: Timestamp,
     pub(crate) links: Links,
     pub(crate) outbox: Outbox,
     /// The batch that the next flush ends.
@@ -36,6 +39,12 @@ pub(crate) struct Context {
     /// The node is shutting down, so no replica seeks to lead.
     pub(crate) retiring: bool,
     pub(crate) losses: Losses,
+    /// Every node that this one knows of, which a stranded replica must ask.
+    pub(crate) nodes: Vec<NodeId>,
+    /// The survivors that have been reported as missing.
+    pub(crate) missed_survivors: FxHashSet<NodeId>,
+    /// The nodes that each group has been reported to disagree with.
+    pub(crate) conflicts: FxHashSet<(PartitionId, NodeId)>,
     pub(crate) campaigns_left: usize,
     /// How long a leader waits for another append to carry its commit index, before it sends that
     /// by itself.
@@ -51,6 +60,7 @@ impl Context {
             node,
             settings,
             now: Instant::START,
+            wall_clock: Timestamp::default(),
             links: Links::new(settings.window_bytes),
             outbox: Outbox::default(),
             writing: WriteId(1),
@@ -60,6 +70,9 @@ impl Context {
             journal_stalled: false,
             retiring: false,
             losses: Losses::default(),
+            nodes: Vec::new(),
+            missed_survivors: FxHashSet::default(),
+            conflicts: FxHashSet::default(),
             campaigns_left: settings.campaigns_per_tick,
             lull: settings.lull(0),
             // An answer to a round from before a restart must not pass for the answer to a new one.
@@ -95,6 +108,10 @@ impl Context {
     pub(crate) fn next_round(&mut self) -> Round {
         self.last_round.0 += 1;
         self.last_round
+    }
+
+    pub(crate) fn salt(&mut self) -> u64 {
+        self.random.u64(..)
     }
 
     /// A random span from zero to `most`.

@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{Membership, RequestId, Term};
+use crate::{Elapsed, Membership, RequestId, Term};
 
 /// One entry of a log. Its index is implied by where it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     /// The term of the leader that made it.
     pub term: Term,
+    /// The partition clock when the leader made it.
+    pub clock: Elapsed,
     /// What it carries.
     pub payload: Payload,
 }
@@ -18,8 +20,9 @@ pub struct Entry {
 /// What an entry carries.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Payload {
-    /// A new leader's first entry, which commits those of earlier terms.
-    Noop,
+    /// Nothing but the time, here by the leader's wall clock. A new leader's first entry is a tick,
+    /// which commits the entries of earlier terms. Later ones wake the state machine.
+    Tick(Timestamp),
     /// A membership, in force on a replica from the moment that its log holds it.
     Membership(Arc<Membership>),
     /// Work for the state machine.
@@ -29,7 +32,7 @@ pub enum Payload {
 /// Work for the state machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Command {
-    /// The leader's wall clock when it took the command: the only time that apply may know.
+    /// The leader's wall clock when it took the command. Nothing may expire by it.
     pub time: Timestamp,
     /// Makes a repeat of this command harmless.
     pub request: Option<RequestId>,
@@ -46,7 +49,7 @@ impl Entry {
     pub fn weight(&self) -> usize {
         size_of::<Self>()
             + match &self.payload {
-                Payload::Noop => 0,
+                Payload::Tick(_) => 0,
                 Payload::Membership(membership) => size_of_val(membership.members()),
                 Payload::Command(command) => command.data.len(),
             }

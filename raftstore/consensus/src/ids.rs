@@ -3,6 +3,10 @@
 use std::fmt;
 use std::ops::{Add, Sub};
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::{Elapsed, Entry, Member, Membership, Payload};
+
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -69,6 +73,26 @@ number! {
     Round
 }
 
+/// Names one founding of a group. Replicas with different fingerprints have different histories,
+/// even though their groups have the same id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fingerprint(pub u64);
+
+impl Fingerprint {
+    /// A blank replica has no history yet.
+    pub const NONE: Self = Self(0);
+    /// Format version 1 did not record a replica's founders, so all its replicas share this one.
+    pub const UNRECORDED: Self = Self(1);
+
+    /// It must come from what all founders know alike, which is their list. A lone founder can add
+    /// a `salt` of its own, so that a second founding on its node is told from the first.
+    pub(crate) fn of_founding(founders: &Membership, salt: u64) -> Self {
+        let seed = if founders.members().len() == 1 { salt } else { 0 };
+        let add = |hash, member: &Member| xxh3_64_with_seed(&member.node.0.to_le_bytes(), hash);
+        Self(founders.members().iter().fold(seed, add).max(Self::UNRECORDED.0 + 1))
+    }
+}
+
 /// An entry's place in a log. Two logs that share a position agree up to it.
 ///
 /// The greater position belongs to the more up-to-date log.
@@ -78,6 +102,41 @@ pub struct Position {
     pub term: Term,
     /// Where the entry is.
     pub index: Index,
+}
+
+/// Tells apart two leaderships that have the same term. Raft never has two, unless a node forgets
+/// its vote, and their entries would then pass for each other's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TermTag(pub [u8; 3]);
+
+impl TermTag {
+    /// The tag of a term that began with an untimed entry. It differs from no other.
+    pub const UNKNOWN: Self = Self([0; 3]);
+
+    /// The tag of the term that begins with `entry`: a hash of the clocks in that first tick.
+    pub(crate) fn of_first(entry: &Entry) -> Self {
+        match entry.payload {
+            Payload::Tick(time) if entry.clock != Elapsed::UNTIMED => {
+                let [a, b, c, ..] =
+                    xxh3_64_with_seed(&time.0.to_le_bytes(), entry.clock.0).to_le_bytes();
+                Self([a | 1, b, c])
+            }
+            _ => Self::UNKNOWN,
+        }
+    }
+
+    pub(crate) fn differs_from(self, other: Self) -> bool {
+        self != other && self != Self::UNKNOWN && other != Self::UNKNOWN
+    }
+}
+
+/// A position, with the tag of its term.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Landmark {
+    /// Where the entry is.
+    pub position: Position,
+    /// Which leadership made it.
+    pub tag: TermTag,
 }
 
 impl ReplicaId {

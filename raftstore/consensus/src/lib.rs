@@ -8,10 +8,12 @@
 
 #![forbid(unsafe_code)]
 
+mod clock;
 mod context;
 mod entry;
 mod group;
 mod ids;
+mod lineage;
 mod links;
 mod log;
 mod losses;
@@ -25,12 +27,15 @@ mod settings;
 mod shard;
 mod status;
 mod stored;
+mod wakes;
 
+pub use clock::Elapsed;
 pub use entry::{Command, Entry, Payload, Timestamp};
 pub use ids::{
-    Index, LinkId, NodeId, PartitionId, Position, ReplicaId, RequestId, Round, Term, Ticket,
-    WriteId,
+    Fingerprint, Index, Landmark, LinkId, NodeId, PartitionId, Position, ReplicaId, RequestId,
+    Round, Term, TermTag, Ticket, WriteId,
 };
+pub use lineage::{Lineage, Stamp};
 pub use links::Digest;
 pub use losses::Losses;
 pub use membership::{Member, MemberChange, MemberType, Membership, MembershipError};
@@ -42,4 +47,4 @@ pub use requests::{Admission, Receipt, RequestTable};
 pub use settings::{Instant, Retention, Settings};
 pub use shard::Shard;
 pub use status::{FollowerStatus, ReplicationMode, Status, View};
-pub use stored::{HardState, Opening, Origin, SnapshotMeta};
+pub use stored::{Contradiction, HardState, Holding, Opening, Origin, SnapshotMeta};

@@ -9,7 +9,9 @@ use std::sync::{Arc, LazyLock};
 
 use smallvec::SmallVec;
 
-use crate::{Entry, Index, Membership, Payload, Position, SnapshotMeta, Term, Write};
+use crate::{
+    Entry, Index, Landmark, Membership, Payload, Position, SnapshotMeta, Term, TermTag, Write,
+};
 
 /// The membership of a log that has never held one.
 static NOBODY: LazyLock<Arc<Membership>> = LazyLock::new(Arc::default);
@@ -21,7 +23,7 @@ pub(crate) struct Log {
     compacted: Index,
     last: Index,
     /// Where each term starts. The first is at or before `compacted`.
-    terms: SmallVec<[Position; 3]>,
+    terms: SmallVec<[Landmark; 3]>,
     /// The first is at or before `compacted`; it is empty in a log that has never held one.
     memberships: SmallVec<[(Index, Arc<Membership>); 2]>,
     /// The entries that end at `last`.
@@ -30,6 +32,8 @@ pub(crate) struct Log {
     /// The host has been given the entries up to here.
     written: Index,
     durable: Index,
+    /// `compacted` has moved since the host was last told.
+    compaction_pending: bool,
     /// A truncation or an install that the host has not been given.
     rewrite: Option<Box<Write>>,
     /// Whether `terms` or `memberships` differ from what the host was last given.
@@ -39,12 +43,12 @@ pub(crate) struct Log {
 impl Log {
     /// The log of a stored replica; with no summary and both indexes 0, an empty one.
     pub(crate) fn new(
-        terms: Vec<Position>,
+        terms: Vec<Landmark>,
         memberships: Vec<(Index, Arc<Membership>)>,
         compacted: Index,
         last: Index,
     ) -> Self {
-        let start = terms.is_empty().then(Position::default);
+        let start = terms.is_empty().then(Landmark::default);
         let nobody = (compacted == Index(0)).then(|| (Index(0), Arc::clone(&NOBODY)));
         let mut log = Self {
             compacted,
@@ -55,12 +59,13 @@ impl Log {
             cache_bytes: 0,
             written: last,
             durable: last,
+            compaction_pending: false,
             rewrite: None,
             summary_changed: false,
         };
         // The summary is written before the entries, so a crash can leave it ahead of them.
         log.trim_summary();
-        log.compact(compacted);
+        log.forget_through(compacted);
         log
     }
 
@@ -89,29 +94,57 @@ impl Log {
     }
 
     pub(crate) fn term_at(&self, index: Index) -> Option<Term> {
-        let start = self.terms.iter().rfind(|start| start.index <= index)?;
-        (self.compacted..=self.last).contains(&index).then_some(start.term)
+        Some(self.term_start(index)?.position.term)
+    }
+
+    fn term_start(&self, index: Index) -> Option<&Landmark> {
+        let start = self.terms.iter().rfind(|start| start.position.index <= index)?;
+        (self.compacted..=self.last).contains(&index).then_some(start)
     }
 
     /// The position of `index`, which is from `compacted` to `last`.
     pub(crate) fn position(&self, index: Index) -> Position {
-        let term = self.term_at(index).expect("the index is in the log");
-        Position { term, index }
+        self.landmark(index).position
+    }
+
+    /// The same, with the tag of its term.
+    pub(crate) fn landmark(&self, index: Index) -> Landmark {
+        let start = self.term_start(index).expect("the index is in the log");
+        Landmark { position: Position { index, ..start.position }, tag: start.tag }
     }
 
     pub(crate) fn last_position(&self) -> Position {
         self.position(self.last)
     }
 
-    pub(crate) fn contains(&self, position: Position) -> bool {
-        self.term_at(position.index) == Some(position.term)
+    pub(crate) fn contains(&self, entry: Landmark) -> bool {
+        self.term_start(entry.position.index).is_some_and(|start| {
+            start.position.term == entry.position.term && !start.tag.differs_from(entry.tag)
+        })
+    }
+
+    /// Where this log's entries of the same term as `other` begin, if another leadership made them.
+    pub(crate) fn start_of_twin_term(&self, other: Landmark) -> Option<Index> {
+        let start = self.terms.iter().rfind(|start| start.position.term == other.position.term)?;
+        start.tag.differs_from(other.tag).then_some(start.position.index)
+    }
+
+    /// An index at which this log is sure to differ from one that holds `other`, if there is any.
+    pub(crate) fn sure_difference(&self, other: Landmark) -> Option<Index> {
+        let Position { term, index } = other.position;
+        let differs_there = match self.term_at(index) {
+            Some(own) => own != term,
+            // Terms only grow along a log, so a compacted entry is no newer than what follows it.
+            None => index < self.compacted && term > self.terms[0].position.term,
+        };
+        self.start_of_twin_term(other).into_iter().chain(differs_there.then_some(index)).min()
     }
 
     /// The last entry here that a log holding `other` could also hold; `None` if it is compacted.
     pub(crate) fn last_possible_match(&self, other: Position) -> Option<Position> {
         let mut index = other.index.min(self.last);
-        if let Some(too_new) = self.terms.iter().find(|start| start.term > other.term) {
-            index = index.min(too_new.index - 1);
+        if let Some(too_new) = self.terms.iter().find(|start| start.position.term > other.term) {
+            index = index.min(too_new.position.index - 1);
         }
         self.term_at(index).map(|term| Position { term, index })
     }
@@ -127,8 +160,13 @@ impl Log {
 
     /// The membership that was in force at `index`, which is not before `compacted`.
     pub(crate) fn membership_at(&self, index: Index) -> &Arc<Membership> {
+        &self.membership_entry_at(index).1
+    }
+
+    /// The same, with the index from which this log knows it to be in force.
+    pub(crate) fn membership_entry_at(&self, index: Index) -> &(Index, Arc<Membership>) {
         let found = self.memberships.iter().rfind(|(at, _)| *at <= index);
-        &found.expect("the index is in the log").1
+        found.expect("the index is in the log")
     }
 
     /// Cached entries from `from` to `through`: at least one, and no more once past `max_bytes`.
@@ -154,8 +192,9 @@ impl Log {
 
     pub(crate) fn push(&mut self, entry: Entry) -> Index {
         self.last = self.last + 1;
-        if self.terms.last().is_none_or(|start| start.term != entry.term) {
-            self.terms.push(Position { term: entry.term, index: self.last });
+        if self.terms.last().is_none_or(|start| start.position.term != entry.term) {
+            let position = Position { term: entry.term, index: self.last };
+            self.terms.push(Landmark { position, tag: TermTag::of_first(&entry) });
             self.summary_changed = true;
         }
         if let Payload::Membership(membership) = &entry.payload {
@@ -188,16 +227,25 @@ impl Log {
         *self = Self {
             durable: self.durable.min(committed),
             summary_changed: true,
-            ..Self::new(vec![snapshot.position], memberships, index, index)
+            ..Self::new(vec![snapshot.landmark()], memberships, index, index)
         };
         self.rewrite = Some(Box::new(Write::Install(snapshot)));
     }
 
-    /// Forgets the entries up to `through`.
+    /// Forgets the entries up to `through`, and has the host drop them too.
     pub(crate) fn compact(&mut self, through: Index) {
+        self.forget_through(through);
+        self.compaction_pending = true;
+    }
+
+    pub(crate) fn take_compaction(&mut self) -> Option<Write> {
+        std::mem::take(&mut self.compaction_pending).then_some(Write::Compact(self.compacted))
+    }
+
+    fn forget_through(&mut self, through: Index) {
         self.compacted = through;
         self.evict(through);
-        let old_terms = self.terms.partition_point(|start| start.index <= through);
+        let old_terms = self.terms.partition_point(|start| start.position.index <= through);
         self.terms.drain(..old_terms - 1);
         let old_memberships = self.memberships.partition_point(|(at, _)| *at <= through);
         self.memberships.drain(..old_memberships - 1);
@@ -219,7 +267,7 @@ impl Log {
         }
     }
 
-    pub(crate) fn terms(&self) -> &[Position] {
+    pub(crate) fn terms(&self) -> &[Landmark] {
         &self.terms
     }
 
@@ -252,7 +300,7 @@ impl Log {
 
     fn trim_summary(&mut self) {
         let before = self.terms.len() + self.memberships.len();
-        self.terms.retain(|start| start.index <= self.last);
+        self.terms.retain(|start| start.position.index <= self.last);
         self.memberships.retain(|(at, _)| *at <= self.last);
         self.summary_changed |= self.terms.len() + self.memberships.len() != before;
     }
@@ -265,7 +313,8 @@ mod tests {
     fn log_of(terms: &[u64]) -> Log {
         let mut log = Log::new(Vec::new(), Vec::new(), Index(0), Index(0));
         for &term in terms {
-            log.push(Entry { term: Term(term), payload: Payload::Noop });
+            let payload = Payload::Tick(Default::default());
+            log.push(Entry { term: Term(term), clock: Default::default(), payload });
         }
         log
     }
@@ -295,7 +344,9 @@ mod tests {
 
     #[test]
     fn a_summary_ahead_of_the_entries_is_cut_and_written_again() {
-        let mut log = Log::new(vec![at(0, 0), at(1, 1), at(3, 5)], Vec::new(), Index(0), Index(4));
+        let terms = [at(0, 0), at(1, 1), at(3, 5)]
+            .map(|position| Landmark { position, ..Landmark::default() });
+        let mut log = Log::new(terms.into(), Vec::new(), Index(0), Index(4));
         assert_eq!(log.last_position(), at(1, 4));
         assert!(log.take_summary_changed());
     }

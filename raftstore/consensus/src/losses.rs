@@ -1,8 +1,9 @@
 //! Nodes that an operator has given up for good, and how a group goes on without them.
 //!
 //! A group is *stranded* if its other voters are no quorum. Any survivor that holds the log may then
-//! lead, with the votes of all the others, so the best log that is left wins. Its first act is to
-//! drop the lost members. All the survivors overlap every quorum of what follows, so from there on the
+//! lead, with the votes of all the others, so the best log that is left wins. It must also hear from
+//! every other node that none holds a later membership. Its first act is to drop the lost members.
+//! All the survivors overlap every quorum of what follows, so from there on the
 //! usual rules hold. Entries that only the lost nodes held are gone, committed or not.
 
 use crate::{Member, MemberType, Membership, NodeId, Term};

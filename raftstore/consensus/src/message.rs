@@ -3,7 +3,10 @@
 
 use std::sync::Arc;
 
-use crate::{Entry, Index, Membership, PartitionId, Payload, Position, ReplicaId, Round, Term};
+use crate::{
+    Entry, Fingerprint, Index, Landmark, Membership, PartitionId, Payload, Position, ReplicaId,
+    Round, Term,
+};
 
 /// A message between two replicas of one group. The link that carries it names the nodes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +22,8 @@ pub struct Message {
 pub struct Header {
     /// The group of both replicas.
     pub group: PartitionId,
+    /// The founding that the sender descends from.
+    pub fingerprint: Fingerprint,
     /// The sender.
     pub from: ReplicaId,
     /// The receiver.
@@ -59,7 +64,7 @@ pub enum Body {
     /// ends.
     Append {
         /// The entry before these.
-        previous: Position,
+        previous: Landmark,
         /// The leader's commit index.
         committed: Index,
         /// The entries.
@@ -89,8 +94,29 @@ pub enum Body {
     ReadIndexReply(Round, Index),
     /// A leader invites a follower that has its whole log to replace it.
     TakeOver,
+    /// A leader asks to be told once the follower has applied this index, which is committed.
+    AskApplied(Index),
+    /// A follower's state machine has applied the log up to here.
+    Applied(Index),
+    /// The oldest position that a leader knows of its own log. It precedes a snapshot, which would
+    /// replace the follower's log without showing whether the two agree.
+    Landmark(Landmark),
     /// The receiver's removal has committed.
-    Removed,
+    Removed {
+        /// A committed membership that does not list the receiver.
+        membership: Arc<Membership>,
+        /// An index at which it was in force.
+        index: Index,
+    },
+    /// The receiver has sent a message from another history than the sender's.
+    Conflict {
+        /// It answers such a notice, and is not answered in turn.
+        is_answer: bool,
+    },
+    /// A stranded replica, whose log ends here, asks a node whether it holds more of the group.
+    Inquiry(Position),
+    /// The latest membership of that node's replica, if its log is further on.
+    InquiryReply(Option<Arc<Membership>>),
 }
 
 /// What became of an append.

@@ -1,8 +1,8 @@
 //! What a shard asks of its host.
 
 use crate::{
-    Entry, HardState, Header, Index, MembershipError, Message, NodeId, PartitionId, SnapshotMeta,
-    Term, Ticket, View, WriteId,
+    Entry, HardState, Header, Index, MembershipError, Message, NodeId, PartitionId, Position,
+    SnapshotMeta, Term, Ticket, View, WriteId,
 };
 
 /// The work that a flush leaves for the host, which drains all of it before the next input.
@@ -51,6 +51,9 @@ pub enum Event {
     },
     /// Replace the state machine's state with the installed snapshot, which ends at this index.
     Restore(Index),
+    /// Call [`Shard::applied`](crate::Shard::applied) with this index once the state machine has
+    /// finished all that it has been given so far.
+    AwaitApply(Index),
     /// Read entries from the disk, and give them to [`Shard::fetched`](crate::Shard::fetched).
     Fetch(Fetch),
     /// Send this node a snapshot that reaches the start of the log, and then call
@@ -66,6 +69,23 @@ pub enum Event {
     /// The replica's removal has committed: close it, drop its data and leave a tombstone.
     /// This comes once, and the replica keeps its id from then on.
     Removed,
+    /// This node has a replica from another founding of the group. It comes once for each node.
+    Conflict(NodeId),
+    /// A leader has another entry at an index that the replica knows to be committed. Close the
+    /// replica and keep its data. Open it again only with an [emptied](HardState::emptied) state.
+    Contradicted {
+        /// The leader.
+        leader: NodeId,
+        /// The index.
+        index: Index,
+    },
+    /// A stranded replica on this node asks about the group, which is not open here. Give what is
+    /// stored of it to [`Shard::answer_inquiry`](crate::Shard::answer_inquiry).
+    Inquiry(NodeId, Header, Position),
+    /// The replica is stranded, and will not lead because this node holds a later membership.
+    Superseded(NodeId),
+    /// The replica is stranded, and cannot lead until this node answers. It comes once for each node.
+    AwaitsSurvivor(NodeId),
 }
 
 /// A stretch of the log to read.

@@ -8,12 +8,16 @@ use std::collections::{HashMap, VecDeque};
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Command, Index, RequestId, Timestamp};
+use crate::{Command, Elapsed, Index, RequestId, Timestamp};
 
-/// How long a reply is kept, by the times in the log.
+/// How long a reply is kept, by the partition clock.
 const LIFETIME_MILLISECONDS: u64 = 10 * 60 * 1000;
+/// An idle partition drops its expired receipts at whole multiples of this, many with one entry.
+const SWEEP_MILLISECONDS: u64 = 60 * 1000;
 /// A table that weighs this much refuses new ids.
-const MAX_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 128 << 20;
+/// The same for untimed entries, which every replica must judge as format version 1 did.
+const MAX_UNTIMED_BYTES: usize = 64 << 20;
 /// What a receipt weighs besides its reply.
 const RECEIPT_BYTES: usize = 96;
 
@@ -24,7 +28,9 @@ pub struct Receipt {
     pub id: RequestId,
     /// Where it was applied.
     pub index: Index,
-    /// The time in that entry.
+    /// The partition clock in that entry.
+    pub clock: Elapsed,
+    /// The wall clock in that entry. Only entries of format version 1 expire receipts by it.
     pub time: Timestamp,
     /// A hash of its bytes.
     pub fingerprint: u64,
@@ -34,10 +40,11 @@ pub struct Receipt {
 
 impl Receipt {
     /// The receipt for `command`, applied at `index`; `None` if it has no request id.
-    pub fn of(command: &Command, index: Index, reply: &Bytes) -> Option<Self> {
+    pub fn of(command: &Command, index: Index, clock: Elapsed, reply: &Bytes) -> Option<Self> {
         Some(Self {
             id: command.request?,
             index,
+            clock,
             time: command.time,
             fingerprint: xxh3_64(&command.data),
             // A copy, because the reply may be a slice that keeps a large buffer alive.
@@ -70,17 +77,31 @@ pub struct RequestTable {
 }
 
 impl RequestTable {
-    /// Decides about the next command of the log. `expired` is told of each receipt that the
-    /// command's time has outlived.
-    pub fn admit(&mut self, command: &Command, mut expired: impl FnMut(Receipt)) -> Admission {
-        let outlived = |receipt: &mut Receipt| {
-            command.time.0.saturating_sub(receipt.time.0) > LIFETIME_MILLISECONDS
+    /// Drops the receipts that an entry with these clocks has outlived, and tells `expired` of each.
+    ///
+    /// Receipts from untimed entries count as made when the partition clock started, so they live
+    /// for a full lifetime after the first entry that is timed.
+    pub fn expire(&mut self, clock: Elapsed, time: Timestamp, mut expired: impl FnMut(Receipt)) {
+        let outlived = |receipt: &mut Receipt| match clock {
+            Elapsed::UNTIMED => time.0.saturating_sub(receipt.time.0) > LIFETIME_MILLISECONDS,
+            Elapsed(now) => now.saturating_sub(receipt.clock.0) > LIFETIME_MILLISECONDS,
         };
         while let Some(receipt) = self.receipts.pop_front_if(outlived) {
             self.indexes.remove(&receipt.id);
             self.bytes -= RECEIPT_BYTES + receipt.reply.len();
             expired(receipt);
         }
+    }
+
+    /// When an entry is next needed to drop receipts.
+    pub fn next_wake(&self) -> Option<Elapsed> {
+        let expiry = self.receipts.front()?.clock.0 + LIFETIME_MILLISECONDS + 1;
+        Some(Elapsed(expiry.next_multiple_of(SWEEP_MILLISECONDS)))
+    }
+
+    /// Decides about the next command of the log, once its entry has [expired](Self::expire) receipts.
+    pub fn admit(&self, clock: Elapsed, command: &Command) -> Admission {
+        let max_bytes = if clock == Elapsed::UNTIMED { MAX_UNTIMED_BYTES } else { MAX_BYTES };
         let Some(id) = command.request else {
             return Admission::Fresh;
         };
@@ -89,7 +110,7 @@ impl RequestTable {
                 Admission::Repeat(first.reply.clone())
             }
             Some(_) => Admission::Reused,
-            None if self.bytes >= MAX_BYTES => Admission::Full,
+            None if self.bytes >= max_bytes => Admission::Full,
             None => Admission::Fresh,
         }
     }
@@ -128,36 +149,65 @@ impl FromIterator<Receipt> for RequestTable {
 mod tests {
     use super::*;
 
-    fn command(id: u128, time: u64, data: &'static str) -> Command {
-        Command { time: Timestamp(time), request: Some(id.into()), data: data.into() }
+    const YEAR: u64 = 365 * 86_400_000;
+
+    fn command(id: u128, data: &'static str) -> Command {
+        Command { time: Timestamp(YEAR), request: Some(id.into()), data: data.into() }
     }
 
-    fn table_with(reply: Bytes) -> RequestTable {
-        Receipt::of(&command(1, 1000, "a"), Index(5), &reply).into_iter().collect()
+    fn table_with(clock: Elapsed, reply: Bytes) -> RequestTable {
+        Receipt::of(&command(1, "a"), Index(5), clock, &reply).into_iter().collect()
+    }
+
+    fn remembers_after(table: &mut RequestTable, clock: u64, time: u64) -> bool {
+        table.expire(Elapsed(clock), Timestamp(time), drop);
+        table.admit(Elapsed(1), &command(1, "a")) == Admission::Repeat("first".into())
     }
 
     #[test]
-    fn a_repeat_gets_the_first_reply_for_ten_minutes() {
-        let mut table = table_with("first".into());
-        let mut expired = Vec::new();
-        let mut admit =
-            |time| table.admit(&command(1, time, "a"), |receipt| expired.push(receipt.index));
-        assert_eq!(admit(0), Admission::Repeat("first".into()), "a leader's clock may be behind");
-        assert_eq!(admit(601_000), Admission::Repeat("first".into()));
-        assert_eq!(admit(601_001), Admission::Fresh);
-        assert_eq!(expired, [Index(5)]);
+    fn a_repeat_gets_the_first_reply_for_ten_minutes_whatever_the_wall_clock_says() {
+        let mut table = table_with(Elapsed(1000), "first".into());
+        assert_eq!(table.next_wake(), Some(Elapsed(660_000)));
+        assert!(remembers_after(&mut table, 601_000, 50 * YEAR));
+        assert!(!remembers_after(&mut table, 601_001, 0));
+        assert_eq!(table.next_wake(), None);
+    }
+
+    #[test]
+    fn untimed_entries_expire_receipts_by_their_wall_clock() {
+        let mut table = table_with(Elapsed::UNTIMED, "first".into());
+        assert!(remembers_after(&mut table, 0, YEAR + 600_000));
+        assert!(!remembers_after(&mut table, 0, YEAR + 600_001));
+    }
+
+    #[test]
+    fn an_untimed_receipt_lives_ten_minutes_from_the_start_of_the_partition_clock() {
+        let mut table = table_with(Elapsed::UNTIMED, "first".into());
+        assert!(remembers_after(&mut table, 600_000, 50 * YEAR));
+        assert!(!remembers_after(&mut table, 600_001, 0));
     }
 
     #[test]
     fn an_id_reused_for_other_bytes_is_refused() {
-        assert_eq!(table_with(Bytes::new()).admit(&command(1, 1000, "b"), drop), Admission::Reused);
+        assert_eq!(
+            table_with(Elapsed(1), Bytes::new()).admit(Elapsed(1), &command(1, "b")),
+            Admission::Reused
+        );
+    }
+
+    #[test]
+    fn untimed_entries_keep_their_lower_limit() {
+        let table = table_with(Elapsed::UNTIMED, vec![0; MAX_UNTIMED_BYTES].into());
+        assert_eq!(table.admit(Elapsed::UNTIMED, &command(2, "b")), Admission::Full);
+        assert_eq!(table.admit(Elapsed(1), &command(2, "b")), Admission::Fresh);
     }
 
     #[test]
     fn a_full_table_refuses_new_ids_and_keeps_the_old() {
-        let mut table = table_with(vec![0; MAX_BYTES].into());
-        assert_eq!(table.admit(&command(2, 1000, "b"), drop), Admission::Full);
-        assert!(matches!(table.admit(&command(1, 1000, "a"), drop), Admission::Repeat(_)));
-        assert_eq!(table.admit(&command(2, 700_000, "b"), drop), Admission::Fresh);
+        let mut table = table_with(Elapsed(1000), vec![0; MAX_BYTES].into());
+        assert_eq!(table.admit(Elapsed(1), &command(2, "b")), Admission::Full);
+        assert!(matches!(table.admit(Elapsed(1), &command(1, "a")), Admission::Repeat(_)));
+        table.expire(Elapsed(700_000), Timestamp(0), drop);
+        assert_eq!(table.admit(Elapsed(1), &command(2, "b")), Admission::Fresh);
     }
 }

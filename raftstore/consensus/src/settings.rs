@@ -3,7 +3,7 @@
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
-/// A reading of the host's monotonic clock. Only liveness depends on it.
+/// A reading of the host's monotonic clock. Timeouts and the partition clock are counted by it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Instant {
     nanoseconds: u64,

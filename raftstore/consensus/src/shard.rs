@@ -7,13 +7,14 @@ use std::collections::{BinaryHeap, VecDeque};
 use rustc_hash::FxHashMap;
 
 use crate::context::{Context, Unsynced};
-use crate::group::Group;
+use crate::group::{Group, answer_inquiry};
 use crate::prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch};
 use crate::stored::SharedMemberships;
+use crate::wakes::Wakes;
 use crate::{
-    Command, Digest, Entry, Failure, Fetch, Header, Index, Instant, Losses, MemberChange, Message,
-    NodeId, Opening, Outbox, PartitionId, Retention, Settings, SnapshotMeta, Status, Ticket,
-    WriteId,
+    Body, Command, Digest, Elapsed, Entry, Event, Failure, Fetch, Header, Holding, Index, Instant,
+    Losses, MemberChange, Message, NodeId, Opening, Outbox, PartitionId, Position, Retention,
+    Settings, SnapshotMeta, Status, Ticket, Timestamp, WriteId,
 };
 
 #[derive(Debug)]
@@ -36,6 +37,7 @@ pub struct Shard {
     memberships: SharedMemberships,
     touched: Vec<PartitionId>,
     timers: BinaryHeap<Reverse<(Instant, PartitionId)>>,
+    wakes: Wakes,
     /// The batches given to the host and not yet durable, oldest first.
     unsynced: VecDeque<(WriteId, Unsynced)>,
     /// When the journal last finished a batch, or was given one while it had none.
@@ -51,6 +53,7 @@ impl Shard {
             memberships: SharedMemberships::default(),
             touched: Vec::new(),
             timers: BinaryHeap::new(),
+            wakes: Wakes::default(),
             unsynced: VecDeque::new(),
             journal_moved: Instant::START,
         }
@@ -63,9 +66,16 @@ impl Shard {
         self
     }
 
-    /// Sets the time for the inputs that follow.
-    pub fn advance(&mut self, now: Instant) {
+    /// Names every node that this one knows of. A stranded replica asks them all before it leads.
+    pub fn set_nodes(&mut self, nodes: Vec<NodeId>) {
+        self.context.nodes = nodes;
+    }
+
+    /// Sets the time for the inputs that follow. The clock must have been read after they arrived:
+    /// an earlier reading would backdate the leases in them, which would then end too soon.
+    pub fn advance(&mut self, now: Instant, wall_clock: Timestamp) {
         self.context.now = now;
+        self.context.wall_clock = wall_clock;
     }
 
     /// Call this before each of a run of inputs, with those that follow it. It only makes them faster.
@@ -89,6 +99,7 @@ impl Shard {
     pub fn close(&mut self, id: PartitionId) {
         if let Some(slot) = self.slots.remove(&id) {
             slot.group.close(&mut self.context);
+            self.wakes.clear(id);
         }
     }
 
@@ -134,11 +145,26 @@ impl Shard {
 
     /// A message has come on the current link to `from`.
     pub fn receive(&mut self, from: NodeId, message: Message) {
-        if !self.context.journal_stalled
-            && let Some((group, context)) = self.touch(message.header.group)
-        {
-            group.receive(context, from, message);
+        if self.context.journal_stalled {
+            return;
         }
+        let header = message.header;
+        if let Some((group, context)) = self.touch(header.group) {
+            group.receive(context, from, message);
+        } else if let Body::Inquiry(last) = message.body {
+            self.context.emit(header.group, Event::Inquiry(from, header, last));
+        }
+    }
+
+    /// Answers an [`Event::Inquiry`] with what is stored of its group, if anything.
+    pub fn answer_inquiry(
+        &mut self,
+        to: NodeId,
+        inquiry: Header,
+        last: Position,
+        holding: Option<Holding>,
+    ) {
+        answer_inquiry(&mut self.context, to, inquiry, last, holding);
     }
 
     /// A snapshot has come, and is verified and synced. Returns whether the host must keep it for
@@ -171,8 +197,7 @@ impl Shard {
     /// `through`. Drops the log up to there, now or when the followers within `retention` have it.
     /// Returns the index before the log's first entry.
     pub fn compact(&mut self, id: PartitionId, through: Index, retention: Retention) -> Index {
-        self.touch(id)
-            .map_or(Index(0), |(group, context)| group.compact(context, through, retention))
+        self.touch(id).map_or(Index(0), |(group, _)| group.compact(through, retention))
     }
 
     /// The host has read the entries for `fetch`: the first few, or none if they were gone.
@@ -186,6 +211,24 @@ impl Shard {
     pub fn pause_apply(&mut self, id: PartitionId, paused: bool) {
         if let Some((group, _)) = self.touch(id) {
             group.pause_apply(paused);
+        }
+    }
+
+    /// Answers an [`Event::AwaitApply`].
+    pub fn applied(&mut self, id: PartitionId, index: Index) {
+        if let Some((group, context)) = self.touch(id) {
+            group.on_applied(context, index);
+        }
+    }
+
+    /// A leader's state machine next needs to run once the partition clock reaches `wake`.
+    ///
+    /// The leader then appends a tick and forgets the wake. So the host calls this after the machine
+    /// has applied any tick, a new leader's first entry included, and whenever the wake changes.
+    pub fn set_wake(&mut self, id: PartitionId, wake: Option<Elapsed>) {
+        match wake {
+            Some(wake) => self.wakes.set(id, wake, self.context.now),
+            None => self.wakes.clear(id),
         }
     }
 
@@ -256,6 +299,10 @@ impl Shard {
                 group.on_timer(context);
             }
         }
+        while let Some((id, wake)) = self.wakes.take_due(now) {
+            let later = self.touch(id).and_then(|(group, context)| group.on_wake(context, wake));
+            later.into_iter().for_each(|moment| self.wakes.set(id, wake, moment));
+        }
     }
 
     /// Ends the turn, and returns the work that it leaves for the host.
@@ -297,6 +344,11 @@ impl Shard {
     /// How many groups have had an input since the last flush, and so are due another.
     pub fn touched(&self) -> usize {
         self.touched.len()
+    }
+
+    /// Whether messages wait for the next flush.
+    pub fn has_messages(&self) -> bool {
+        !self.context.outbox.messages.is_empty()
     }
 
     /// This shard's bonds with each linked peer.

@@ -25,7 +25,8 @@ impl Closing {
         let partition = replica.id;
         let failure = match self.ending {
             Ending::Fail(error) => Some(error),
-            Ending::Delete => {
+            Ending::Delete(reason) => {
+                tracing::info!(%partition, "deleted this node's replica: {reason}");
                 replica.node.publish(Event::Removed { partition });
                 result.clone().err()
             }
@@ -49,7 +50,7 @@ impl Closing {
         contain(move || {
             runner.thaw();
             match self.ending {
-                Ending::Delete if runner.on_disk => runner.machine.destroy(),
+                Ending::Delete(_) => runner.destroy(),
                 Ending::Stop | Ending::ShutDown(Manner::Graceful) if runner.on_disk => {
                     runner.flush(replica.applied.get())
                 }

@@ -5,6 +5,7 @@
 
 mod closing;
 mod opening;
+mod ownership;
 mod pool;
 mod queue;
 mod runner;

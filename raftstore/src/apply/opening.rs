@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use consensus::{Membership, Opening, Origin, ReplicaId};
+use consensus::{Elapsed, HardState, Membership, Opening, Origin, ReplicaId, SnapshotMeta};
+use wal::{Batch, GroupInfo};
 
 use super::runner::contain;
 use super::{Runner, Task};
-use crate::format::stored;
+use crate::format::{entry, stored};
 use crate::node::{Node, group};
 use crate::replica::Replica;
-use crate::snapshot::Content;
+use crate::snapshot::{Content, Frozen};
 use crate::{
     BoxError, Error, Index, Member, MembershipError, NodeId, PartitionConfig, StateMachine,
 };
@@ -19,6 +20,7 @@ type Done = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
 pub(crate) struct Opener {
     /// What the replica is if none is stored.
     origin: Origin,
+    refills: bool,
     machine: Box<dyn StateMachine>,
     done: Done,
 }
@@ -29,6 +31,8 @@ pub(crate) struct Opened {
     pub(crate) on_disk: bool,
     /// The snapshot that an in-memory machine was restored from.
     pub(crate) snapshot: Option<Content>,
+    /// The state that a founder came with, which Raft installs as its first snapshot.
+    pub(crate) first_state: Option<Content>,
     /// The size of the entries that are in the log.
     pub(crate) log_bytes: u64,
 }
@@ -48,6 +52,7 @@ impl Opener {
             Ok((origin, replica)) => match node.check_running() {
                 Ok(()) => replica.run(Task::Open(Box::new(Self {
                     origin,
+                    refills: config.refills,
                     machine,
                     done: Box::new(done),
                 }))),
@@ -61,11 +66,9 @@ impl Opener {
     }
 
     pub(super) fn open(self, replica: &Arc<Replica>) -> Option<Runner> {
-        let Self { origin, machine, done } = self;
+        let Self { origin, refills, machine, done } = self;
         let mut runner = Runner::new(machine);
-        match contain(|| runner.recover(replica, origin))
-            .and_then(|opened| opened.ok_or(Error::Removed))
-        {
+        match contain(|| runner.recover(replica, origin, refills)).flatten() {
             Ok(opened) => {
                 let owned = Arc::clone(replica);
                 replica.mailbox().run(move |worker| worker.open(owned, opened, done));
@@ -90,94 +93,169 @@ fn origin(node: NodeId, config: &PartitionConfig) -> Result<Origin, MembershipEr
     let first_leader = config.first_leader.unwrap_or(by_turn);
     match [node, first_leader].into_iter().find(|&node| membership.member(node).is_none()) {
         Some(stranger) => Err(MembershipError::NotAMember(stranger)),
-        None => Ok(Origin::Founder { membership: Arc::new(membership), first_leader }),
+        None => Ok(Origin::Founder {
+            membership: Arc::new(membership),
+            first_leader,
+            has_first_state: !config.starts_empty,
+        }),
     }
 }
 
 impl Runner {
-    /// `None` if the replica would be founded again after it was removed.
+    /// The inner error is a refusal to open a replica that is sound.
     fn recover(
         &mut self,
         replica: &Arc<Replica>,
         origin: Origin,
-    ) -> Result<Option<Opened>, BoxError> {
+        refills: bool,
+    ) -> Result<Result<Opened, Error>, BoxError> {
         let node = &replica.node;
-        let buried = node.buried(replica.id)?;
         let durable = self.machine.durable_index();
         self.on_disk = durable.is_some();
-        let durable = durable.unwrap_or_default();
-        let opening = Opening { origin, buried, reserved: replica.account.reserved };
-        let mut opened = Opened { opening, on_disk: self.on_disk, snapshot: None, log_bytes: 0 };
-
-        let Some(info) = node.wal.group(group(replica.id)) else {
-            let was_removed = buried != ReplicaId::NONE;
-            if was_removed && self.on_disk {
-                // The tombstone is written first, so a crash can leave the data behind it.
-                self.machine.destroy()?;
-            } else if durable > Index(0) {
-                return Err(format!(
-                    "the state machine holds index {durable}, but this node has no log for it"
-                )
-                .into());
-            }
-            let is_refounding =
-                was_removed && matches!(opened.opening.origin, Origin::Founder { .. });
-            if let (Origin::Founder { membership, .. }, false) =
-                (&opened.opening.origin, was_removed)
-            {
-                // No entry of the log names the founders.
-                self.machine.on_member_change(&Member::all(membership));
-            }
-            return Ok((!is_refounding).then_some(opened));
+        if durable > Some(Index(0)) {
+            self.load_receipts(replica)?;
+        }
+        let (buried, reserved) = (node.buried(replica.id)?, replica.account.reserved);
+        let opening = Opening { origin, buried, reserved, on_disk: self.on_disk };
+        let mut opened = Opened {
+            opening,
+            on_disk: self.on_disk,
+            snapshot: None,
+            first_state: None,
+            log_bytes: 0,
         };
+        let Some(mut info) = node.wal.group(group(replica.id)) else {
+            return Ok(self.begin(replica, &mut opened)?.map(|()| opened));
+        };
+        let mut state = stored::decode_state(&info.state)?;
+        match state.contradicted_by() {
+            None => {}
+            // The operator has given up that leader's history, and chosen this one.
+            Some(leader) if node.identity.has_lost(leader) => state.contradiction = None,
+            Some(_) if refills => {
+                state = state.emptied();
+                info = self.empty(replica, &info, &state, buried)?;
+            }
+            Some(leader) => {
+                node.contradicted.lock().insert(replica.id);
+                return Ok(Err(Error::Contradicted(leader)));
+            }
+        }
+        node.contradicted.lock().remove(&replica.id);
+        self.resume(replica, &info, state, &mut opened)?;
+        Ok(Ok(opened))
+    }
 
+    /// Readies the machine of a replica that is not stored.
+    fn begin(
+        &mut self,
+        replica: &Arc<Replica>,
+        opened: &mut Opened,
+    ) -> Result<Result<(), Error>, BoxError> {
+        let was_removed = opened.opening.buried != ReplicaId::NONE;
+        let durable = self.machine.durable_index().unwrap_or_default();
+        if was_removed {
+            // The tombstone is written first, so a crash can leave the data behind it.
+            self.destroy()?;
+        } else if durable > Index(0) {
+            let flaw =
+                format!("the state machine holds index {durable}, but this node has no log for it");
+            return Err(flaw.into());
+        }
+        let Origin::Founder { membership, has_first_state, .. } = &opened.opening.origin else {
+            return Ok(Ok(()));
+        };
+        if was_removed {
+            return Ok(Err(Error::Removed));
+        }
+        // No entry has been applied that names the founders.
+        self.machine.on_member_change(&Member::all(membership));
+        if *has_first_state {
+            let meta = SnapshotMeta::founding(Arc::clone(membership));
+            let frozen = Frozen::new(replica.id, meta, Vec::new(), self.machine.snapshot()?);
+            opened.first_state = Some(frozen.write(&replica.node.snapshots)?);
+        }
+        Ok(Ok(()))
+    }
+
+    /// Drops the data of a contradicted replica, and stores `state` for it. The machine goes first:
+    /// after a crash in between, the replica is still contradicted, and is emptied again.
+    fn empty(
+        &mut self,
+        replica: &Replica,
+        info: &GroupInfo,
+        state: &HardState,
+        buried: ReplicaId,
+    ) -> Result<GroupInfo, BoxError> {
+        let (node, id) = (&replica.node, group(replica.id));
+        tracing::warn!(partition = %replica.id, "dropping the data of this contradicted replica, so that its leader can fill it again");
+        self.destroy()?;
+        let mut batch = Batch::default();
+        batch.remove(id, &stored::encode_tombstone(buried));
+        batch.set_state(id, &stored::encode_state(state));
+        let (report, written) = crossbeam_channel::bounded(1);
+        node.wal.write(batch, move || _ = report.send(()));
+        written.recv().map_err(|_| "the log has stopped")?;
+        if let Some(record) = &info.snapshot {
+            Content::recorded(&node.snapshots, replica.id, record)?.1.discard();
+        }
+        Ok(node.wal.group(id).expect("the replica's state has just been written"))
+    }
+
+    /// Brings the machine of a stored replica to a point that its log continues from.
+    fn resume(
+        &mut self,
+        replica: &Arc<Replica>,
+        info: &GroupInfo,
+        state: HardState,
+        opened: &mut Opened,
+    ) -> Result<(), BoxError> {
+        let durable = self.machine.durable_index().unwrap_or_default();
         let (compacted, last) = (Index(info.compacted.0), Index(info.last.0));
         if durable > last {
-            return Err(format!(
-                "the state machine holds index {durable}, but the log ends at {last}"
-            )
-            .into());
+            let flaw =
+                format!("the state machine holds index {durable}, but the log ends at {last}");
+            return Err(flaw.into());
         }
         replica.applied.set(durable);
-        match info
-            .snapshot
-            .map(|record| Content::recorded(&node.snapshots, replica.id, &record))
-            .transpose()?
-        {
-            Some((meta, content)) if meta.position.index > durable => {
+        let recorded = |record| Content::recorded(&replica.node.snapshots, replica.id, record);
+        let snapshot = info.snapshot.as_deref().map(recorded).transpose()?;
+        let clock = match &snapshot {
+            _ if last > compacted => last_clock(replica, info)?,
+            Some((meta, _)) if meta.position.index == last => meta.clock,
+            _ => state.clock,
+        };
+        match snapshot {
+            Some((meta, content))
+                if meta.position.index > durable && meta.position.index >= compacted =>
+            {
                 self.restore(replica, &meta, &content)?;
                 opened.snapshot = (!self.on_disk).then_some(content);
             }
-            outdated => {
-                outdated.into_iter().for_each(|(_, content)| content.discard());
-                self.load_receipts()?;
-            }
+            outdated => outdated.into_iter().for_each(|(_, content)| content.discard()),
         }
         let applied = replica.applied.get();
         if applied < compacted {
-            return Err(format!(
+            let flaw = format!(
                 "the state machine holds index {applied}, but the log starts after {compacted}"
-            )
-            .into());
+            );
+            return Err(flaw.into());
         }
-        let state = stored::decode_state(&info.state)?;
         // A restore has told the machine its members. Otherwise it has missed the entry that would.
         if applied == durable
             && let Some((_, membership)) = state.memberships.iter().rfind(|(at, _)| *at <= applied)
         {
             self.announce_members(replica, membership);
         }
-        opened.opening.origin = Origin::Stored { state, compacted, last, applied };
+        opened.opening.origin = Origin::Stored { state, compacted, last, applied, clock };
         opened.log_bytes = info.bytes;
-        Ok(Some(opened))
-    }
-
-    fn load_receipts(&mut self) -> Result<(), BoxError> {
-        let receipts = if self.on_disk { self.machine.receipts()? } else { Vec::new() };
-        if !receipts.is_empty() {
-            let receipts = receipts.iter().map(|bytes| stored::decode_receipt(bytes));
-            self.requests = Some(Box::new(receipts.collect::<Result<_, _>>()?));
-        }
         Ok(())
     }
+}
+
+/// The partition clock in the last entry of a log that has one.
+fn last_clock(replica: &Replica, info: &GroupInfo) -> Result<Elapsed, BoxError> {
+    let read = replica.node.wal.read(group(replica.id), info.last, info.last, 0)?;
+    let bytes = read.into_iter().next().expect("a read gives one entry or more");
+    Ok(entry::decode(bytes)?.clock)
 }

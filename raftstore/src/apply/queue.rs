@@ -34,6 +34,8 @@ pub(crate) enum Task {
     Restore(Box<(SnapshotMeta, Content)>),
     Save(Save),
     Leader(Option<NodeId>, Term),
+    /// Tell the worker that the log is applied up to here.
+    Report(Index),
     Close(Box<Closing>),
 }
 

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use consensus::{Admission, Entry, Membership, Payload, Position, Receipt, RequestTable};
+use consensus::{
+    Admission, Elapsed, Entry, Membership, Payload, Position, Receipt, RequestTable, Timestamp,
+};
 
 use super::Task;
+use super::ownership::owner_mark;
 use crate::format::stored;
 use crate::machine::{BATCH_REPLY_BYTES, apply_some};
 use crate::replica::Replica;
@@ -30,12 +33,18 @@ const MAX_MESSAGE_BYTES: usize = 4096;
 pub(crate) struct Runner {
     pub(super) machine: Box<dyn StateMachine>,
     pub(super) on_disk: bool,
+    /// On disk: the store has been given the mark that says whose it is.
+    pub(super) is_marked: bool,
     /// Made when the first request id comes.
     pub(super) requests: Option<Box<RequestTable>>,
     /// The last snapshot taken, which may still be being written.
     pub(super) frozen: Option<Arc<Frozen>>,
     /// How many entries go in one batch.
     stride: u16,
+    /// Only a leader logs ticks, so only its worker is told of wakes.
+    leads: bool,
+    /// The wake that the worker holds.
+    wake: Option<Elapsed>,
 }
 
 /// Buffers that a thread uses for every replica.
@@ -110,7 +119,16 @@ fn message(error: &dyn std::fmt::Display) -> String {
 
 impl Runner {
     pub(super) fn new(machine: Box<dyn StateMachine>) -> Self {
-        Self { machine, on_disk: false, requests: None, frozen: None, stride: 4 }
+        Self {
+            machine,
+            on_disk: false,
+            is_marked: false,
+            requests: None,
+            frozen: None,
+            stride: 4,
+            leads: false,
+            wake: None,
+        }
     }
 
     /// Tells the machine why it stops, and drops it.
@@ -132,6 +150,9 @@ impl Runner {
         match task {
             Task::Apply { first, entries, queued, .. } => {
                 self.apply(replica, first, entries, scratch)?;
+                if self.leads {
+                    self.report_wake(replica);
+                }
                 if let Some(queued) = queued {
                     replica.mailbox().pool.apply_seconds.record(queued.elapsed());
                 }
@@ -145,7 +166,13 @@ impl Runner {
             }
             Task::Restore(snapshot) => self.restore(replica, &snapshot.0, &snapshot.1)?,
             Task::Save(save) => self.save(replica, save)?,
-            Task::Leader(leader, term) => self.machine.on_leader_change(leader, term),
+            Task::Leader(leader, term) => {
+                self.leads = leader == Some(replica.node.id());
+                self.machine.on_leader_change(leader, term);
+            }
+            Task::Report(index) => {
+                replica.tell_worker(move |worker, id| worker.on_applied(id, index))
+            }
             Task::Open(_) | Task::Close(_) => unreachable!("these need no state machine"),
         }
         Ok(())
@@ -165,10 +192,23 @@ impl Runner {
             let started = (count > 1).then(Instant::now);
             for entry in entries.by_ref().take(count) {
                 index = index + 1;
+                let (position, clock) = (Position { term: entry.term, index }, entry.clock);
                 match entry.payload {
-                    Payload::Noop => {}
+                    Payload::Tick(_) if clock == Elapsed::UNTIMED => {}
+                    Payload::Tick(time) => {
+                        self.apply_commands(replica, scratch)?;
+                        self.expire_receipts(clock, time, scratch);
+                        self.machine.on_tick(&Command::logged(
+                            position,
+                            clock,
+                            time,
+                            Bytes::new(),
+                        ))?;
+                        // The worker has forgotten the wake that this tick was for.
+                        self.wake = None;
+                    }
                     Payload::Command(command) => {
-                        self.admit(replica, Position { term: entry.term, index }, command, scratch)?
+                        self.admit(replica, position, clock, command, scratch)?
                     }
                     Payload::Membership(membership) => {
                         self.apply_commands(replica, scratch)?;
@@ -189,6 +229,26 @@ impl Runner {
         Ok(())
     }
 
+    /// Tells the worker when the machine or the request table next needs a tick, if that has changed.
+    fn report_wake(&mut self, replica: &Arc<Replica>) {
+        let whole = |wake: Duration| wake.as_nanos().div_ceil(1_000_000);
+        let own =
+            self.machine.next_wake().map(|it| Elapsed(whole(it).try_into().unwrap_or(u64::MAX)));
+        let wake =
+            own.into_iter().chain(self.requests.as_ref().and_then(|it| it.next_wake())).min();
+        if std::mem::replace(&mut self.wake, wake) != wake {
+            replica.tell_worker(move |worker, id| worker.set_wake(id, wake));
+        }
+    }
+
+    fn expire_receipts(&mut self, clock: Elapsed, time: Timestamp, scratch: &mut Scratch) {
+        if let Some(table) = &mut self.requests {
+            table.expire(clock, time, |receipt| {
+                scratch.receipts.extend(self.on_disk.then_some(ReceiptChange::Delete(receipt.id)))
+            });
+        }
+    }
+
     /// Stages and answers the entries up to `index`, which have been applied.
     fn conclude(
         &mut self,
@@ -197,6 +257,9 @@ impl Runner {
         scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
         if self.on_disk {
+            if !std::mem::replace(&mut self.is_marked, true) {
+                scratch.receipts.push(owner_mark(replica));
+            }
             self.machine.stage(index, &scratch.receipts)?;
             scratch.receipts.clear();
         }
@@ -210,22 +273,20 @@ impl Runner {
         &mut self,
         replica: &Arc<Replica>,
         position: Position,
+        clock: Elapsed,
         command: consensus::Command,
         scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
-        let expired = |receipt: Receipt| {
-            scratch.receipts.extend(self.on_disk.then_some(ReceiptChange::Delete(receipt.id)))
-        };
-        let outcome = match self
-            .requests
-            .as_mut()
-            .map_or(Admission::Fresh, |table| table.admit(&command, expired))
-        {
+        self.expire_receipts(clock, command.time, scratch);
+        let admission = self.requests.as_ref().map(|table| table.admit(clock, &command));
+        let outcome = match admission.unwrap_or(Admission::Fresh) {
             Admission::Fresh if command.request.is_none() => {
-                scratch.commands.push(Command::logged(position, command));
+                scratch.commands.push(Command::logged(position, clock, command.time, command.data));
                 return Ok(());
             }
-            Admission::Fresh => return self.apply_request(replica, position, &command, scratch),
+            Admission::Fresh => {
+                return self.apply_request(replica, position, clock, &command, scratch);
+            }
             Admission::Repeat(reply) => Ok(reply),
             Admission::Reused => Err(Error::RequestIdReused),
             Admission::Full => Err(Error::TooManyRequestIds),
@@ -241,13 +302,14 @@ impl Runner {
         &mut self,
         replica: &Arc<Replica>,
         position: Position,
+        clock: Elapsed,
         command: &consensus::Command,
         scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
-        scratch.commands.push(Command::logged(position, command.clone()));
+        scratch.commands.push(Command::logged(position, clock, command.time, command.data.clone()));
         self.apply_commands(replica, scratch)?;
         if let Some((_, Ok(reply))) = scratch.outcomes.last()
-            && let Some(receipt) = Receipt::of(command, position.index, reply)
+            && let Some(receipt) = Receipt::of(command, position.index, clock, reply)
         {
             if self.on_disk {
                 scratch

@@ -8,6 +8,7 @@ use consensus::SnapshotMeta;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Runner;
+use super::ownership::owner_mark;
 use super::runner::contain;
 use crate::format::stored;
 use crate::replica::Replica;
@@ -144,7 +145,9 @@ impl Runner {
             let put = |receipt: &consensus::Receipt| {
                 ReceiptChange::Put(receipt.id, stored::encode_receipt(receipt).into())
             };
-            self.machine.stage(index, &receipts.iter().map(put).collect::<Vec<_>>())?;
+            let changes: Vec<_> = receipts.iter().map(put).chain([owner_mark(replica)]).collect();
+            self.machine.stage(index, &changes)?;
+            self.is_marked = true;
             self.flush(index)?;
             content.clone().discard();
         }

@@ -1,17 +1,18 @@
 //! What nodes say to each other outside Raft: forwarded requests, their answers, and snapshot offers.
 
 use bytes::Bytes;
+use consensus::{Header, SnapshotMeta};
 use consensus::{MemberChange, MembershipError, NodeId, PartitionId, RequestId};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::frame::WireHeader;
-use super::stored::{StoredMeta, StoredType};
+use super::stored::{MetaTail, StoredMeta, StoredType};
 use crate::Error;
-use crate::archive::formats;
+use crate::archive::{FormatError, formats};
 use crate::request::Operation;
 
 formats! {
-    Offer = "snapshot offer", version 1;
+    Offer = "snapshot offer", version 2;
 }
 
 #[derive(Debug, Archive, Serialize, Deserialize)]
@@ -59,8 +60,19 @@ pub(crate) enum Whereabouts {
 /// What precedes a snapshot.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) struct Offer {
-    pub(crate) header: WireHeader,
-    pub(crate) meta: StoredMeta,
+    header: WireHeader,
+    meta: StoredMeta,
+    tail: MetaTail,
+}
+
+impl Offer {
+    pub(crate) fn new(header: Header, meta: &SnapshotMeta) -> Self {
+        Self { header: header.into(), meta: meta.into(), tail: meta.into() }
+    }
+
+    pub(crate) fn open(self) -> Result<(Header, SnapshotMeta), FormatError> {
+        Ok((self.header.into(), self.meta.with(self.tail)?))
+    }
 }
 
 #[derive(Debug, Archive, Serialize, Deserialize)]

@@ -1,69 +1,112 @@
 //! A log entry: the same bytes in the log and on the wire.
 //!
-//! | kind (1 byte) | then the term (8 bytes), and |
+//! | kind (1 byte) | then the term (8 bytes), the partition clock (6 bytes), and |
 //! |---|---|
-//! | 1, no-op | nothing |
-//! | 2, membership | the membership |
-//! | 3, command | the time (8 bytes) and the data |
-//! | 4, command with a request id | the time, the id (16 bytes) and the data |
+//! | 5, tick | the wall clock (6 bytes) |
+//! | 6, membership | the membership |
+//! | 7, command | the wall clock and the data |
+//! | 8, command with a request id | the wall clock, the id (16 bytes) and the data |
 //!
-//! Numbers are little-endian. The kind is also the version: a new layout is a new kind. This is not
-//! rkyv, so that the data is never copied or aligned.
+//! Kinds 1 to 4 are the same entries with no partition clock, as format version 1 made them. Their
+//! wall clock takes 8 bytes, and their tick has none. An untimed entry keeps its kind when it is
+//! sent on, so that every replica applies it under the rules that it was made under.
+//!
+//! Numbers are little-endian, and clocks count milliseconds. The kind is also the version: a new
+//! layout is a new kind. This is not rkyv, so that the data is never copied or aligned.
 
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes, TryGetError};
-use consensus::{Command, Entry, Payload, RequestId, Term, Timestamp};
+use bytes::{Buf, BufMut, Bytes, TryGetError};
+use consensus::{Command, Elapsed, Entry, Payload, RequestId, Term, Timestamp};
 
 use super::stored::StoredMembership;
 use crate::archive::{self, Format, FormatError};
 
-const NOOP: u8 = 1;
+const TICK: u8 = 1;
 const MEMBERSHIP: u8 = 2;
 const COMMAND: u8 = 3;
 const REQUEST: u8 = 4;
+/// Added to those kinds in an entry that has a partition clock.
+const TIMED: u8 = 4;
+
+/// Enough for 8,900 years.
+const CLOCK_BYTES: usize = 6;
+const LAST_MILLISECOND: u64 = (1 << (8 * CLOCK_BYTES)) - 1;
+const MAX_HEAD_BYTES: usize = 1 + 8 + 2 * CLOCK_BYTES + size_of::<RequestId>();
 
 impl Format for Entry {
     const NAME: &'static str = "log entry";
-    const VERSION: u8 = REQUEST;
+    const VERSION: u8 = REQUEST + TIMED;
+}
+
+/// The wall clock as an entry can hold it.
+pub(crate) fn timestamp(since_epoch: std::time::Duration) -> Timestamp {
+    Timestamp(since_epoch.as_millis().min(LAST_MILLISECOND.into()) as u64)
 }
 
 /// Gives `sink` the entry's bytes, in parts to be joined.
 pub(crate) fn encode(entry: &Entry, sink: impl FnOnce(&[&[u8]])) {
-    let term = &entry.term.0.to_le_bytes();
-    match &entry.payload {
-        Payload::Noop => sink(&[&[NOOP], term]),
-        Payload::Membership(membership) => {
-            sink(&[&[MEMBERSHIP], term, &archive::encode(&StoredMembership::from(&**membership))]);
+    let is_timed = entry.clock != Elapsed::UNTIMED;
+    let membership;
+    let (kind, time, request, rest): (_, _, _, &[u8]) = match &entry.payload {
+        Payload::Tick(time) => (TICK, is_timed.then_some(time), None, &[]),
+        Payload::Membership(members) => {
+            membership = archive::encode(&StoredMembership::from(&**members));
+            (MEMBERSHIP, None, None, &membership)
         }
-        Payload::Command(Command { time, request, data }) => match request {
-            None => sink(&[&[COMMAND], term, &time.0.to_le_bytes(), data]),
-            Some(id) => sink(&[&[REQUEST], term, &time.0.to_le_bytes(), &id.0, data]),
-        },
+        Payload::Command(Command { time, request, data }) => {
+            (if request.is_some() { REQUEST } else { COMMAND }, Some(time), request.as_ref(), data)
+        }
+    };
+    let mut head = [0; MAX_HEAD_BYTES];
+    let mut unused = &mut head[..];
+    unused.put_u8(if is_timed { kind + TIMED } else { kind });
+    unused.put_u64_le(entry.term.0);
+    if is_timed {
+        unused.put_slice(&entry.clock.0.to_le_bytes()[..CLOCK_BYTES]);
     }
+    match time {
+        Some(time) if is_timed => unused.put_slice(&time.0.to_le_bytes()[..CLOCK_BYTES]),
+        Some(time) => unused.put_u64_le(time.0),
+        None => {}
+    }
+    request.into_iter().for_each(|id| unused.put_slice(&id.0));
+    let length = MAX_HEAD_BYTES - unused.len();
+    sink(&[&head[..length], rest]);
 }
 
 pub(crate) fn decode(mut bytes: Bytes) -> Result<Entry, FormatError> {
     let short = |error: TryGetError| FormatError::malformed::<Entry>(error);
-    let kind = bytes.try_get_u8().map_err(short)?;
-    let term = Term(bytes.try_get_u64_le().map_err(short)?);
+    let mut rest = &bytes[..];
+    let found = rest.try_get_u8().map_err(short)?;
+    if !(TICK..=Entry::VERSION).contains(&found) {
+        let (format, known) = (Entry::NAME, Entry::VERSION);
+        return Err(FormatError::UnknownVersion { format, found, known });
+    }
+    let is_timed = found > TIMED;
+    let kind = if is_timed { found - TIMED } else { found };
+    let term = Term(rest.try_get_u64_le().map_err(short)?);
+    let clock = Elapsed(if is_timed { short_clock(&mut rest).map_err(short)? } else { 0 });
+    let time = Timestamp(match kind {
+        MEMBERSHIP => 0,
+        _ if is_timed => short_clock(&mut rest).map_err(short)?,
+        TICK => 0,
+        _ => rest.try_get_u64_le().map_err(short)?,
+    });
     let payload = match kind {
-        NOOP => Payload::Noop,
+        TICK => Payload::Tick(time),
         MEMBERSHIP => {
-            Payload::Membership(Arc::new(archive::decode::<StoredMembership>(&bytes)?.try_into()?))
+            Payload::Membership(Arc::new(archive::decode::<StoredMembership>(rest)?.try_into()?))
         }
-        COMMAND | REQUEST => {
-            let time = Timestamp(bytes.try_get_u64_le().map_err(short)?);
-            let id = (kind == REQUEST).then(|| bytes.try_get_u128()).transpose().map_err(short)?;
+        _ => {
+            let id = (kind == REQUEST).then(|| rest.try_get_u128()).transpose().map_err(short)?;
+            bytes.advance(bytes.len() - rest.len());
             Payload::Command(Command { time, request: id.map(RequestId::from), data: bytes })
         }
-        found => {
-            return Err(FormatError::UnknownVersion {
-                format: Entry::NAME,
-                found,
-                known: Entry::VERSION,
-            });
-        }
     };
-    Ok(Entry { term, payload })
+    Ok(Entry { term, clock, payload })
+}
+
+fn short_clock(rest: &mut &[u8]) -> Result<u64, TryGetError> {
+    Ok(u64::from(rest.try_get_u32_le()?) | u64::from(rest.try_get_u16_le()?) << 32)
 }

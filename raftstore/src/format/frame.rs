@@ -4,10 +4,12 @@
 //! of the archive (all `u32`, little-endian). The entries are outside the archive because validating
 //! them there would visit every byte.
 
+use std::sync::Arc;
+
 use bytes::{Buf, Bytes};
 use consensus::{
-    AppendOutcome, Body, Digest, Entry, Header, Heartbeat, Index, Message, PartitionId, Payload,
-    Poll, ReplicaId, Round, Term,
+    AppendOutcome, Body, Digest, Elapsed, Entry, Fingerprint, Header, Heartbeat, Index, Landmark,
+    Membership, Message, PartitionId, Payload, Poll, ReplicaId, Round, Term, TermTag,
 };
 use rkyv::{Archive, Deserialize, Serialize, rancor};
 
@@ -19,7 +21,7 @@ use crate::archive::{self, Format, FormatError, formats};
 const ENVELOPE_BYTES: usize = 64;
 
 formats! {
-    Frame = "frame", version 1;
+    Frame = "frame", version 2;
 }
 
 #[derive(Debug, Archive, Serialize)]
@@ -137,15 +139,13 @@ impl MessageFrame {
                 entries.iter().for_each(|entry| self.push_entry(entry));
                 WireBody::Append {
                     entries: entries.len() as u32,
-                    previous: previous.into(),
+                    tag: previous.tag.0,
+                    previous: previous.position.into(),
                     committed: committed.0,
                 }
             }
             Body::Standby(membership) => {
-                self.push_entry(&Entry {
-                    term: header.term,
-                    payload: Payload::Membership(membership),
-                });
+                self.push_membership(membership);
                 WireBody::Standby
             }
             Body::AppendReply { outcome: AppendOutcome::Matched(index), committed, vouches } => {
@@ -164,7 +164,22 @@ impl MessageFrame {
                 WireBody::ReadIndexReply { round: round.0, index: index.0 }
             }
             Body::TakeOver => WireBody::TakeOver,
-            Body::Removed => WireBody::Removed,
+            Body::AskApplied(index) => WireBody::AskApplied { index: index.0 },
+            Body::Applied(index) => WireBody::Applied { index: index.0 },
+            Body::Landmark(Landmark { position, tag }) => {
+                WireBody::Landmark { tag: tag.0, position: position.into() }
+            }
+            Body::Removed { membership, index } => {
+                self.push_membership(membership);
+                WireBody::Removed { index: index.0 }
+            }
+            Body::Conflict { is_answer } => WireBody::Conflict { is_answer },
+            Body::Inquiry(last) => WireBody::Inquiry { last: last.into() },
+            Body::InquiryReply(later) => {
+                let has_later = later.is_some();
+                later.into_iter().for_each(|membership| self.push_membership(membership));
+                WireBody::InquiryReply { has_later }
+            }
         };
         self.messages.push(WireMessage { header: header.into(), body });
     }
@@ -187,6 +202,12 @@ impl MessageFrame {
         Some(encode(&Frame::Messages(messages), &entries, bytes))
     }
 
+    /// A membership in a message travels as an entry, whose term and clock mean nothing.
+    fn push_membership(&mut self, membership: Arc<Membership>) {
+        let payload = Payload::Membership(membership);
+        self.push_entry(&Entry { term: Term(0), clock: Elapsed::UNTIMED, payload });
+    }
+
     fn push_entry(&mut self, entry: &Entry) {
         entry::encode(entry, |parts| {
             let length: usize = parts.iter().map(|part| part.len()).sum();
@@ -205,21 +226,23 @@ struct WireMessage {
 #[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
 pub(crate) struct WireHeader {
     group: u64,
+    fingerprint: u64,
     from: u64,
     to: u64,
     term: u64,
 }
 
 impl From<Header> for WireHeader {
-    fn from(Header { group, from, to, term }: Header) -> Self {
-        Self { group: group.0, from: from.0, to: to.0, term: term.0 }
+    fn from(Header { group, fingerprint, from, to, term }: Header) -> Self {
+        Self { group: group.0, fingerprint: fingerprint.0, from: from.0, to: to.0, term: term.0 }
     }
 }
 
 impl From<WireHeader> for Header {
-    fn from(WireHeader { group, from, to, term }: WireHeader) -> Self {
+    fn from(WireHeader { group, fingerprint, from, to, term }: WireHeader) -> Self {
         Self {
             group: PartitionId(group),
+            fingerprint: Fingerprint(fingerprint),
             from: ReplicaId(from),
             to: ReplicaId(to),
             term: Term(term),
@@ -240,6 +263,7 @@ enum WireBody {
         granted: bool,
     },
     Append {
+        tag: [u8; 3],
         entries: u32,
         previous: StoredPosition,
         committed: u64,
@@ -271,7 +295,30 @@ enum WireBody {
         index: u64,
     },
     TakeOver,
-    Removed,
+    AskApplied {
+        index: u64,
+    },
+    Applied {
+        index: u64,
+    },
+    Landmark {
+        tag: [u8; 3],
+        position: StoredPosition,
+    },
+    /// Its membership is one entry.
+    Removed {
+        index: u64,
+    },
+    Conflict {
+        is_answer: bool,
+    },
+    Inquiry {
+        last: StoredPosition,
+    },
+    /// A later membership is one entry.
+    InquiryReply {
+        has_later: bool,
+    },
 }
 
 impl WireBody {
@@ -282,22 +329,16 @@ impl WireBody {
                 Body::Canvass { poll: poll(pre_vote), last: last.into(), invited }
             }
             Self::Ballot { pre_vote, granted } => Body::Ballot { poll: poll(pre_vote), granted },
-            Self::Append { entries: count, previous, committed } => {
+            Self::Append { tag, entries: count, previous, committed } => {
                 // The count is unchecked until the entries have been found.
                 let mut entries = Vec::with_capacity(count.min(1024) as usize);
                 for _ in 0..count {
                     entries.push(next_entry(rest)?);
                 }
-                Body::Append { previous: previous.into(), committed: Index(committed), entries }
+                let previous = Landmark { position: previous.into(), tag: TermTag(tag) };
+                Body::Append { previous, committed: Index(committed), entries }
             }
-            Self::Standby => match next_entry(rest)?.payload {
-                Payload::Membership(membership) => Body::Standby(membership),
-                _ => {
-                    return Err(FormatError::malformed::<Frame>(
-                        "a standby notice has no membership",
-                    ));
-                }
-            },
+            Self::Standby => Body::Standby(next_membership(rest)?),
             Self::Matched { vouches, index, committed } => Body::AppendReply {
                 outcome: AppendOutcome::Matched(Index(index)),
                 committed: Index(committed),
@@ -317,7 +358,19 @@ impl WireBody {
                 Body::ReadIndexReply(Round(round), Index(index))
             }
             Self::TakeOver => Body::TakeOver,
-            Self::Removed => Body::Removed,
+            Self::AskApplied { index } => Body::AskApplied(Index(index)),
+            Self::Applied { index } => Body::Applied(Index(index)),
+            Self::Landmark { tag, position } => {
+                Body::Landmark(Landmark { position: position.into(), tag: TermTag(tag) })
+            }
+            Self::Removed { index } => {
+                Body::Removed { membership: next_membership(rest)?, index: Index(index) }
+            }
+            Self::Conflict { is_answer } => Body::Conflict { is_answer },
+            Self::Inquiry { last } => Body::Inquiry(last.into()),
+            Self::InquiryReply { has_later } => {
+                Body::InquiryReply(has_later.then(|| next_membership(rest)).transpose()?)
+            }
         })
     }
 }
@@ -328,5 +381,12 @@ fn next_entry(rest: &mut Bytes) -> Result<Entry, FormatError> {
             entry::decode(rest.split_to(length as usize))
         }
         _ => Err(FormatError::malformed::<Frame>("it has fewer entries than its messages name")),
+    }
+}
+
+fn next_membership(rest: &mut Bytes) -> Result<Arc<Membership>, FormatError> {
+    match next_entry(rest)?.payload {
+        Payload::Membership(membership) => Ok(membership),
+        _ => Err(FormatError::malformed::<Frame>("a message lacks its membership")),
     }
 }

@@ -4,20 +4,26 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use consensus::{
-    HardState, Index, Member, MemberType, Membership, NodeId, Position, Receipt, ReplicaId,
-    RequestId, SnapshotMeta, Term, Timestamp,
+    Contradiction, Elapsed, Fingerprint, HardState, Index, Landmark, Member, MemberType,
+    Membership, NodeId, PartitionId, Position, Receipt, ReplicaId, RequestId, SnapshotMeta, Term,
+    TermTag, Timestamp,
 };
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::archive::{self, FormatError, formats};
+use crate::identity::DiskId;
 
+// Each second version holds the whole of the first, and adds to it.
 formats! {
     StoredMembership = "membership", version 1;
-    StoredState = "replica state", version 1;
+    RaftState = "replica state", version 1;
+    StoredState = "replica state", version 2;
     StoredMeta = "snapshot metadata", version 1;
-    SnapshotRecord = "snapshot record", version 1;
+    UntimedSnapshot = "snapshot record", version 1;
+    SnapshotRecord = "snapshot record", version 2;
     Tombstone = "tombstone", version 1;
-    StoredReceipt = "receipt", version 1;
+    UntimedReceipt = "receipt", version 1;
+    StoredReceipt = "receipt", version 2;
 }
 
 #[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
@@ -120,7 +126,7 @@ struct MembershipAt {
 }
 
 #[derive(Debug, Archive, Serialize, Deserialize)]
-struct StoredState {
+struct RaftState {
     replica: u64,
     term: u64,
     vote: Option<u64>,
@@ -128,33 +134,89 @@ struct StoredState {
     memberships: Vec<MembershipAt>,
 }
 
+#[derive(Debug, Archive, Serialize, Deserialize)]
+struct StoredState {
+    raft: RaftState,
+    /// One for each of the terms.
+    tags: Vec<[u8; 3]>,
+    fingerprint: u64,
+    clock: u64,
+    recoveries_at_birth: u8,
+    contradiction: Option<Box<StoredContradiction>>,
+}
+
+#[derive(Debug, Archive, Serialize, Deserialize)]
+struct StoredContradiction {
+    leader: u64,
+    position: StoredPosition,
+    is_emptied: bool,
+}
+
+impl From<RaftState> for StoredState {
+    fn from(raft: RaftState) -> Self {
+        let is_blank = ReplicaId(raft.replica) == ReplicaId::NONE;
+        let fingerprint = if is_blank { Fingerprint::NONE } else { Fingerprint::UNRECORDED }.0;
+        let clock = Elapsed::UNTIMED.0;
+        Self {
+            raft,
+            tags: Vec::new(),
+            fingerprint,
+            clock,
+            recoveries_at_birth: 0,
+            contradiction: None,
+        }
+    }
+}
+
 pub(crate) fn encode_state(state: &HardState) -> Vec<u8> {
     let memberships = state.memberships.iter();
-    archive::encode(&StoredState {
+    let raft = RaftState {
         replica: state.replica.0,
         term: state.term.0,
         vote: state.vote.map(|node| node.0),
-        terms: state.terms.iter().map(|&start| start.into()).collect(),
+        terms: state.terms.iter().map(|start| start.position.into()).collect(),
         memberships: memberships
             .map(|(index, membership)| MembershipAt {
                 index: index.0,
                 membership: (&**membership).into(),
             })
             .collect(),
+    };
+    let contradiction = |Contradiction { leader, position, is_emptied }| {
+        Box::new(StoredContradiction { leader: leader.0, position: position.into(), is_emptied })
+    };
+    archive::encode(&StoredState {
+        raft,
+        tags: state.terms.iter().map(|start| start.tag.0).collect(),
+        fingerprint: state.fingerprint.0,
+        clock: state.clock.0,
+        recoveries_at_birth: state.recoveries_at_birth,
+        contradiction: state.contradiction.map(contradiction),
     })
 }
 
 pub(crate) fn decode_state(bytes: &[u8]) -> Result<HardState, FormatError> {
-    let stored: StoredState = archive::decode(bytes)?;
-    let memberships = stored.memberships.into_iter();
+    let StoredState { raft, tags, fingerprint, clock, recoveries_at_birth, contradiction } =
+        archive::decode_since::<RaftState, _>(bytes)?;
+    let memberships = raft.memberships.into_iter();
     let memberships =
         memberships.map(|at| Ok((Index(at.index), Arc::new(at.membership.try_into()?))));
+    let tags = tags.into_iter().map(TermTag).chain(std::iter::repeat(TermTag::UNKNOWN));
+    let terms = raft.terms.into_iter().zip(tags);
     Ok(HardState {
-        replica: ReplicaId(stored.replica),
-        term: Term(stored.term),
-        vote: stored.vote.map(NodeId),
-        terms: stored.terms.into_iter().map(Position::from).collect(),
+        fingerprint: Fingerprint(fingerprint),
+        replica: ReplicaId(raft.replica),
+        term: Term(raft.term),
+        vote: raft.vote.map(NodeId),
+        terms: terms.map(|(start, tag)| Landmark { position: start.into(), tag }).collect(),
         memberships: memberships.collect::<Result<_, _>>()?,
+        clock: Elapsed(clock),
+        recoveries_at_birth,
+        contradiction: contradiction.map(|stored| Contradiction {
+            leader: NodeId(stored.leader),
+            position: stored.position.into(),
+            is_emptied: stored.is_emptied,
+        }),
     })
 }
 
@@ -178,22 +240,47 @@ impl From<&SnapshotMeta> for StoredMeta {
     }
 }
 
-impl TryFrom<StoredMeta> for SnapshotMeta {
-    type Error = FormatError;
+impl StoredMeta {
+    /// Format version 1 lacked the rest, which is kept beside this in the log's record and in an offer.
+    pub(crate) fn with(
+        self,
+        MetaTail { clock, tag }: MetaTail,
+    ) -> Result<SnapshotMeta, FormatError> {
+        let (position, membership) = (self.position.into(), Arc::new(self.membership.try_into()?));
+        Ok(SnapshotMeta { position, tag: TermTag(tag), membership, clock: Elapsed(clock) })
+    }
+}
 
-    fn try_from(stored: StoredMeta) -> Result<Self, FormatError> {
-        Ok(Self {
-            position: stored.position.into(),
-            membership: Arc::new(stored.membership.try_into()?),
-        })
+/// The default is that of an untimed snapshot.
+#[derive(Debug, Default, Archive, Serialize, Deserialize)]
+pub(crate) struct MetaTail {
+    clock: u64,
+    tag: [u8; 3],
+}
+
+impl From<&SnapshotMeta> for MetaTail {
+    fn from(meta: &SnapshotMeta) -> Self {
+        Self { clock: meta.clock.0, tag: meta.tag.0 }
     }
 }
 
 /// The log's record of a replica's snapshot. A snapshot file counts only once this names it.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 struct SnapshotRecord {
+    snapshot: UntimedSnapshot,
+    tail: MetaTail,
+}
+
+#[derive(Debug, Archive, Serialize, Deserialize)]
+struct UntimedSnapshot {
     meta: StoredMeta,
     content: StoredContent,
+}
+
+impl From<UntimedSnapshot> for SnapshotRecord {
+    fn from(snapshot: UntimedSnapshot) -> Self {
+        Self { snapshot, tail: MetaTail::default() }
+    }
 }
 
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
@@ -211,12 +298,13 @@ pub(crate) enum StoredContent {
 }
 
 pub(crate) fn encode_snapshot(meta: &SnapshotMeta, content: StoredContent) -> Vec<u8> {
-    archive::encode(&SnapshotRecord { meta: meta.into(), content })
+    let snapshot = UntimedSnapshot { meta: meta.into(), content };
+    archive::encode(&SnapshotRecord { snapshot, tail: meta.into() })
 }
 
 pub(crate) fn decode_snapshot(bytes: &[u8]) -> Result<(SnapshotMeta, StoredContent), FormatError> {
-    let SnapshotRecord { meta, content } = archive::decode(bytes)?;
-    Ok((meta.try_into()?, content))
+    let SnapshotRecord { snapshot, tail } = archive::decode_since::<UntimedSnapshot, _>(bytes)?;
+    Ok((snapshot.meta.with(tail)?, snapshot.content))
 }
 
 /// The highest replica id whose promises this node has forgotten.
@@ -233,8 +321,28 @@ pub(crate) fn decode_tombstone(bytes: &[u8]) -> Result<ReplicaId, FormatError> {
     archive::decode(bytes).map(|tombstone: Tombstone| ReplicaId(tombstone.replica))
 }
 
+/// What the library has an on-disk machine store among its receipts.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Kept {
+    Receipt(Receipt),
+    Owner(Owner),
+}
+
+/// The replica that a machine's data belongs to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Owner {
+    pub(crate) partition: PartitionId,
+    pub(crate) disk: DiskId,
+}
+
 #[derive(Debug, Archive, Serialize, Deserialize)]
-struct StoredReceipt {
+enum StoredReceipt {
+    Request { receipt: UntimedReceipt, clock: u64 },
+    Owner { partition: u64, disk: DiskId },
+}
+
+#[derive(Debug, Archive, Serialize, Deserialize)]
+struct UntimedReceipt {
     id: [u8; 16],
     index: u64,
     time: u64,
@@ -242,23 +350,46 @@ struct StoredReceipt {
     reply: Bytes,
 }
 
+impl From<UntimedReceipt> for StoredReceipt {
+    fn from(receipt: UntimedReceipt) -> Self {
+        Self::Request { receipt, clock: Elapsed::UNTIMED.0 }
+    }
+}
+
+pub(crate) fn encode_owner(Owner { partition, disk }: Owner) -> Vec<u8> {
+    archive::encode(&StoredReceipt::Owner { partition: partition.0, disk })
+}
+
 pub(crate) fn encode_receipt(receipt: &Receipt) -> Vec<u8> {
-    archive::encode(&StoredReceipt {
+    let untimed = UntimedReceipt {
         id: receipt.id.0,
         index: receipt.index.0,
         time: receipt.time.0,
         fingerprint: receipt.fingerprint,
         reply: receipt.reply.clone(),
+    };
+    archive::encode(&StoredReceipt::Request { receipt: untimed, clock: receipt.clock.0 })
+}
+
+pub(crate) fn decode_kept(bytes: &[u8]) -> Result<Kept, FormatError> {
+    Ok(match archive::decode_since::<UntimedReceipt, _>(bytes)? {
+        StoredReceipt::Owner { partition, disk } => {
+            Kept::Owner(Owner { partition: PartitionId(partition), disk })
+        }
+        StoredReceipt::Request { receipt, clock } => Kept::Receipt(Receipt {
+            id: RequestId(receipt.id),
+            index: Index(receipt.index),
+            clock: Elapsed(clock),
+            time: Timestamp(receipt.time),
+            fingerprint: receipt.fingerprint,
+            reply: receipt.reply,
+        }),
     })
 }
 
 pub(crate) fn decode_receipt(bytes: &[u8]) -> Result<Receipt, FormatError> {
-    let StoredReceipt { id, index, time, fingerprint, reply } = archive::decode(bytes)?;
-    Ok(Receipt {
-        id: RequestId(id),
-        index: Index(index),
-        time: Timestamp(time),
-        fingerprint,
-        reply,
-    })
+    match decode_kept(bytes)? {
+        Kept::Receipt(receipt) => Ok(receipt),
+        Kept::Owner(_) => Err(FormatError::malformed::<StoredReceipt>("it is of no request")),
+    }
 }

@@ -1,15 +1,17 @@
 //! Every variant of every format: it round-trips, its bytes are pinned, and damage never panics.
 //!
-//! `golden.txt` has the bytes. A line of it that was released never changes.
+//! `golden.txt` has the bytes that this code writes. `version-1.txt` has the stored formats that the
+//! first release wrote otherwise, which must decode for ever.
 
 use std::fmt::{Debug, Write};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use consensus::{
-    AppendOutcome, Body, Command, Digest, Entry, HardState, Header, Heartbeat, Index, Member,
-    MemberChange, MemberType, Membership, MembershipError, Message, NodeId, PartitionId, Payload,
-    Poll, Position, Receipt, ReplicaId, RequestId, Round, SnapshotMeta, Term, Timestamp,
+    AppendOutcome, Body, Command, Contradiction, Digest, Elapsed, Entry, Fingerprint, HardState,
+    Header, Heartbeat, Index, Landmark, Member, MemberChange, MemberType, Membership,
+    MembershipError, Message, NodeId, PartitionId, Payload, Poll, Position, Receipt, ReplicaId,
+    RequestId, Round, SnapshotMeta, Term, TermTag, Timestamp,
 };
 use fuzz::Fuzzer;
 use rkyv::util::AlignedVec;
@@ -17,18 +19,22 @@ use rkyv::util::AlignedVec;
 use super::call::{Call, CallBody, Offer, Outcome, Whereabouts, WireError, WireOperation};
 use super::entry;
 use super::frame::{self, MessageFrame, Received};
-use super::stored::{self, StoredContent, StoredMeta};
+use super::stored::{self, Kept, Owner, StoredContent, StoredMeta};
 use crate::Error;
 use crate::archive::{self, FormatError};
+use crate::identity::DiskId;
 use crate::request::Operation;
 
 const HEADER: Header = Header {
     group: PartitionId(0x11),
+    fingerprint: Fingerprint(0x15),
     from: ReplicaId(0x12),
     to: ReplicaId(0x13),
     term: Term(0x14),
 };
 const POSITION: Position = Position { term: Term(0x21), index: Index(0x22) };
+const LANDMARK: Landmark = Landmark { position: POSITION, tag: TermTag([0x29, 0x2a, 0x2b]) };
+const CLOCK: Elapsed = Elapsed(0x2324_2526_2728);
 const REQUEST: RequestId = RequestId(*b"0123456789abcdef");
 const DATA: Bytes = Bytes::from_static(b"data");
 
@@ -73,44 +79,83 @@ fn membership() -> Arc<Membership> {
 }
 
 fn meta() -> SnapshotMeta {
-    SnapshotMeta { position: POSITION, membership: membership() }
+    SnapshotMeta { position: POSITION, tag: LANDMARK.tag, membership: membership(), clock: CLOCK }
 }
 
 fn offer() -> Offer {
-    Offer { header: HEADER.into(), meta: (&meta()).into() }
+    Offer::new(HEADER, &meta())
 }
 
-fn entries() -> [(&'static str, Entry); 4] {
-    let command =
-        |request| Payload::Command(Command { time: Timestamp(0x31), request, data: DATA });
-    let term = Term(0x32);
+fn entries() -> [(&'static str, Entry); 8] {
+    let (term, time) = (Term(0x32), Timestamp(0x31));
+    let command = |request| Payload::Command(Command { time, request, data: DATA });
     [
-        ("no-op", Payload::Noop),
-        ("membership", Payload::Membership(membership())),
-        ("command", command(None)),
-        ("request", command(Some(REQUEST))),
+        ("no-op", Elapsed::UNTIMED, Payload::Tick(Timestamp(0))),
+        ("membership", Elapsed::UNTIMED, Payload::Membership(membership())),
+        ("command", Elapsed::UNTIMED, command(None)),
+        ("request", Elapsed::UNTIMED, command(Some(REQUEST))),
+        ("tick", CLOCK, Payload::Tick(time)),
+        ("timed membership", CLOCK, Payload::Membership(membership())),
+        ("timed command", CLOCK, command(None)),
+        ("timed request", CLOCK, command(Some(REQUEST))),
     ]
-    .map(|(name, payload)| (name, Entry { term, payload }))
+    .map(|(name, clock, payload)| (name, Entry { term, clock, payload }))
 }
 
-fn stored_samples() -> Vec<Sample> {
-    let state = HardState {
+/// A state as format version 1 could hold it.
+fn first_state() -> HardState {
+    HardState {
+        fingerprint: Fingerprint::UNRECORDED,
         replica: ReplicaId(0x41),
         term: Term(0x42),
         vote: Some(NodeId(0x43)),
-        terms: vec![POSITION],
+        terms: vec![Landmark { tag: TermTag::UNKNOWN, ..LANDMARK }],
         memberships: vec![(Index(0x44), membership())],
+        ..HardState::default()
+    }
+}
+
+fn receipt(clock: Elapsed) -> Receipt {
+    let (index, time) = (Index(0x51), Timestamp(0x52));
+    Receipt { id: REQUEST, index, clock, time, fingerprint: 0x53, reply: DATA }
+}
+
+fn contents() -> [(&'static str, StoredContent); 3] {
+    let (serial, bytes) = (0x71, 0x72);
+    [
+        ("inline", StoredContent::Inline(DATA)),
+        ("file", StoredContent::File { serial, bytes }),
+        ("transient", StoredContent::Transient { serial, bytes }),
+    ]
+}
+
+fn stored_samples() -> Vec<Sample> {
+    let contradiction =
+        Contradiction { leader: NodeId(0x47), position: POSITION, is_emptied: true };
+    let state = HardState {
+        fingerprint: Fingerprint(0x45),
+        clock: CLOCK,
+        recoveries_at_birth: 0x46,
+        contradiction: Some(contradiction),
+        terms: vec![LANDMARK],
+        ..first_state()
     };
-    let receipt = Receipt {
-        id: REQUEST,
-        index: Index(0x51),
-        time: Timestamp(0x52),
-        fingerprint: 0x53,
-        reply: DATA,
-    };
+    let receipt = receipt(CLOCK);
+    let owner = Owner { partition: PartitionId(0x54), disk: DiskId(*b"the disk of no.3") };
     let buried = ReplicaId(0x61);
     let mut samples = vec![
-        sample(("receipt", ""), stored::encode_receipt(&receipt), &receipt, stored::decode_receipt),
+        sample(
+            ("receipt", ""),
+            stored::encode_receipt(&receipt),
+            &Kept::Receipt(receipt),
+            stored::decode_kept,
+        ),
+        sample(
+            ("receipt", "of the owner"),
+            stored::encode_owner(owner),
+            &Kept::Owner(owner),
+            stored::decode_kept,
+        ),
         sample(
             ("tombstone", ""),
             stored::encode_tombstone(buried),
@@ -121,23 +166,17 @@ fn stored_samples() -> Vec<Sample> {
             ("snapshot metadata", ""),
             archive::encode(&StoredMeta::from(&meta())),
             &meta(),
-            |bytes| archive::decode::<StoredMeta>(bytes)?.try_into(),
+            |bytes| archive::decode::<StoredMeta>(bytes)?.with((&meta()).into()),
         ),
         sample(("snapshot offer", ""), archive::encode(&offer()), &(HEADER, meta()), |bytes| {
-            let offer: Offer = archive::decode(bytes)?;
-            Ok((offer.header.into(), offer.meta.try_into()?))
+            archive::decode::<Offer>(bytes)?.open()
         }),
     ];
     for (name, state) in [("blank", HardState::default()), ("full", state)] {
         let bytes = stored::encode_state(&state);
         samples.push(sample(("replica state", name), bytes, &state, stored::decode_state));
     }
-    let (serial, bytes) = (0x71, 0x72);
-    for (name, content) in [
-        ("inline", StoredContent::Inline(DATA)),
-        ("file", StoredContent::File { serial, bytes }),
-        ("transient", StoredContent::Transient { serial, bytes }),
-    ] {
+    for (name, content) in contents() {
         let bytes = stored::encode_snapshot(&meta(), content.clone());
         let record = (meta(), content);
         samples.push(sample(("snapshot record", name), bytes, &record, stored::decode_snapshot));
@@ -155,7 +194,7 @@ fn bodies() -> Vec<(&'static str, Body)> {
     let (round, index) = (Round(0x81), Index(0x82));
     let canvass = |poll, invited| Body::Canvass { poll, last: POSITION, invited };
     let ballot = |poll, granted| Body::Ballot { poll, granted };
-    let append = |entries| Body::Append { previous: POSITION, committed: index, entries };
+    let append = |entries| Body::Append { previous: LANDMARK, committed: index, entries };
     let reply = |outcome, committed, vouches| Body::AppendReply { outcome, committed, vouches };
     let rejected = AppendOutcome::Rejected { previous: index, hint: POSITION };
     vec![
@@ -174,7 +213,14 @@ fn bodies() -> Vec<(&'static str, Body)> {
         ("read index", Body::ReadIndex(round)),
         ("read index reply", Body::ReadIndexReply(round, index)),
         ("take over", Body::TakeOver),
-        ("removed", Body::Removed),
+        ("ask applied", Body::AskApplied(index)),
+        ("applied", Body::Applied(index)),
+        ("landmark", Body::Landmark(LANDMARK)),
+        ("removed", Body::Removed { membership: membership(), index }),
+        ("conflict", Body::Conflict { is_answer: true }),
+        ("inquiry", Body::Inquiry(POSITION)),
+        ("nothing later", Body::InquiryReply(None)),
+        ("later membership", Body::InquiryReply(Some(membership()))),
     ]
 }
 
@@ -300,6 +346,25 @@ fn the_bytes_are_pinned() {
         writeln!(listing, "{}: {digits}", sample.name).unwrap();
     }
     assert!(listing == include_str!("golden.txt"), "the bytes are now:\n{listing}");
+}
+
+#[test]
+fn what_format_version_1_stored_decodes_as_untimed_and_of_an_unrecorded_founding() {
+    let released = |name: &str| -> Vec<u8> {
+        let mut lines = include_str!("version-1.txt").lines();
+        let digits = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap();
+        let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+        (0..digits.len()).step_by(2).map(byte).collect()
+    };
+    assert_eq!(stored::decode_receipt(&released("receipt")), Ok(receipt(Elapsed::UNTIMED)));
+    assert_eq!(stored::decode_state(&released("replica state blank")), Ok(HardState::default()));
+    assert_eq!(stored::decode_state(&released("replica state full")), Ok(first_state()));
+    for (name, content) in contents() {
+        let found = stored::decode_snapshot(&released(&format!("snapshot record {name}"))).unwrap();
+        let expected =
+            (SnapshotMeta { clock: Elapsed::UNTIMED, tag: TermTag::UNKNOWN, ..meta() }, content);
+        assert_eq!(format!("{found:?}"), format!("{expected:?}"));
+    }
 }
 
 #[test]

@@ -5,8 +5,11 @@
 //! The folder also records the nodes that an operator has given up.
 //! A change is visible only once it is durable, and is made only while the folder is locked.
 
+mod checked_file;
+mod stamps;
+
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -17,9 +20,9 @@ use ring::rand::SystemRandom;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::archive::{self, Format, FormatError};
+pub(crate) use stamps::{HeardCount, Stamps, StoredStamp, clear_rollback, rollback_witness};
 
 const FILE_NAME: &str = "identity";
-const DRAFT_NAME: &str = "identity.new";
 pub(crate) const LOG_FOLDER_NAME: &str = "wal";
 const MAX_CLUSTER_NAME_BYTES: usize = 255;
 
@@ -84,23 +87,11 @@ impl Record {
     }
 
     fn load(file: PathBuf, bytes: &[u8]) -> Result<Self, IdentityError> {
-        match bytes.split_last_chunk() {
-            Some((body, checksum)) if crc32fast::hash(body).to_le_bytes() == *checksum => {
-                archive::decode(body).map_err(|source| IdentityError::Format { file, source })
-            }
-            _ => Err(IdentityError::Damaged { file }),
-        }
+        checked_file::decode(file, bytes, archive::decode)
     }
 
     fn store(&self, folder: &Path) -> io::Result<()> {
-        let mut bytes = archive::encode(self);
-        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        let draft = folder.join(DRAFT_NAME);
-        let mut file = File::create(&draft)?;
-        file.write_all(&bytes)?;
-        file.sync_all()?;
-        fs::rename(draft, folder.join(FILE_NAME))?;
-        File::open(folder)?.sync_all()
+        checked_file::store(folder, FILE_NAME, archive::encode(self))
     }
 }
 

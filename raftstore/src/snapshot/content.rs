@@ -84,7 +84,7 @@ impl Content {
 
 fn file_reader(path: &Path, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxError> {
     let reader = SnapshotReader::open(path)?;
-    if SnapshotMeta::try_from(archive::decode::<StoredMeta>(reader.meta())?)? != *meta {
+    if archive::decode::<StoredMeta>(reader.meta())?.with(meta.into())? != *meta {
         return Err(format!("{} is not the snapshot that the log names", path.display()).into());
     }
     Ok(Box::new(BufReader::new(reader)))

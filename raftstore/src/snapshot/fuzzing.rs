@@ -49,6 +49,7 @@ fn fuzz_a_snapshot_file() {
 #[test]
 fn fuzz_the_request_table() {
     let receipt = stored::encode_receipt(&Receipt {
+        clock: consensus::Elapsed(1),
         id: RequestId([1; 16]),
         index: Index(2),
         time: Timestamp(3),

@@ -39,11 +39,14 @@ pub enum Flaw {
     /// On disk: the data, the index and the receipts are not stored or dropped together.
     #[error("the state machine does not hold what it staged: {0}")]
     BadStorage(BoxError),
+    /// It keeps its data across a restart, and has no `durable_index` to say how much of the log that is.
+    #[error("the state machine stores its data, and so must implement `durable_index`: {0}")]
+    NoDurableIndex(BoxError),
 }
 
 /// Checks that a state machine is deterministic, replies the same however commands are batched,
 /// gives frozen snapshots and survives a round trip through one. A machine on disk is also reopened,
-/// with and without a flush, and destroyed.
+/// with and without a flush, and destroyed. One that says it is in memory must reopen as new.
 ///
 /// `open` makes a machine whose data, if it stores any, is in the given folder. The state is seen
 /// only through the replies to `commands` and the answers to `queries`, which are asked after every
@@ -55,7 +58,8 @@ pub fn check_machine<M: StateMachine>(
 ) -> Result<(), Flaw> {
     let command = |(at, data): (usize, &&[u8])| {
         let time = SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000 + at as u64);
-        Command::new(index(at + 1), time, Bytes::copy_from_slice(data))
+        let command = Command::new(index(at + 1), time, Bytes::copy_from_slice(data));
+        command.with_elapsed(Duration::from_secs(1 + at as u64))
     };
     let mut check = Check {
         open: &open,
@@ -66,6 +70,9 @@ pub fn check_machine<M: StateMachine>(
     };
     let on_disk = check.learn().map_err(Flaw::Failed)?;
     check.one_by_one().map_err(Flaw::NotDeterministic)?;
+    if !on_disk {
+        check.forgets().map_err(Flaw::NoDurableIndex)?;
+    }
     let end = commands.len();
     for size in [1, 2, 3, 7, end.max(1)] {
         check.in_batches(size).map_err(Flaw::DependsOnBatches)?;
@@ -155,6 +162,18 @@ impl<M: StateMachine> Check<'_, M> {
 
     fn one_by_one(&self) -> Result<(), BoxError> {
         self.advance(&mut self.fresh()?, self.commands.len())
+    }
+
+    /// A machine in memory gets its log again after a restart, so it must have kept none of it.
+    fn forgets(&self) -> Result<(), BoxError> {
+        let mut subject = self.fresh()?;
+        self.advance(&mut subject, self.commands.len())?;
+        drop(subject.machine);
+        let machine = (self.open)(subject.folder.path())?;
+        self.advance(
+            &mut Subject { machine, applied: 0, folder: subject.folder },
+            self.commands.len(),
+        )
     }
 
     fn in_batches(&self, size: usize) -> Result<(), BoxError> {

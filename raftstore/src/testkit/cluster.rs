@@ -272,6 +272,7 @@ impl Cluster {
                 }
                 transport.block(peer, is_apart);
             }
+            server.node().share_address_book();
         }
     }
 

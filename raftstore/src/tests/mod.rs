@@ -3,9 +3,12 @@
 //! A test that needs its leader to stay uses steady timings, whose election timeout never expires.
 //! One that waits for a failover uses quick timings, and must hold through any other election too.
 
+mod clock;
 mod compaction;
 mod crowds;
 mod disk_faults;
+mod first_state;
+mod histories;
 mod identity;
 mod kit;
 mod lags;

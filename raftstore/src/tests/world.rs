@@ -100,7 +100,11 @@ impl Setup {
             Ok(Ledger::open(kind, ballast, Arc::clone(probe)))
         });
         let mut world = World { cluster: cluster.await, disks, probes, history: Arc::default() };
-        world.bootstrap(MAIN, 1..=nodes.min(3)).await;
+        // Its log starts at the beginning, so that each snapshot in a test is one that the test causes.
+        let config = PartitionConfig::bootstrap(MAIN, 1..=nodes.min(3)).starts_empty();
+        for node in 1..=nodes.min(3) {
+            world.create_partition(node, config.clone()).await.unwrap();
+        }
         world.lead(1, MAIN).await;
         world.agree(MAIN).await;
         world
@@ -155,8 +159,12 @@ impl World {
     }
 
     pub(super) fn probe(&self, node: u64) -> Arc<Probe> {
+        self.probe_of(node, MAIN)
+    }
+
+    pub(super) fn probe_of(&self, node: u64, id: u64) -> Arc<Probe> {
         let mut probes = self.probes.lock();
-        Arc::clone(probes.entry((node.into(), MAIN.into())).or_default())
+        Arc::clone(probes.entry((node.into(), id.into())).or_default())
     }
 
     pub(super) fn disk(&self, node: u64) -> &MemoryDisk {

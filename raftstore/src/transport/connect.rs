@@ -17,8 +17,11 @@ use super::Shared;
 use super::handshake::{self, HandshakeError};
 use super::peer::Peer;
 use super::quic::claimed_dialer;
+use crate::identity::HeardCount;
 
 const MAX_HANDSHAKES: usize = 256;
+/// After a power cut of all nodes, a copy of a folder that is younger than this can go unnoticed.
+const STAMP_INTERVAL: Duration = Duration::from_secs(5);
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 
 pub(super) async fn listen(shared: Arc<Shared>, patience: Duration) {
@@ -50,14 +53,14 @@ async fn answer(
     let remote = incoming.remote_address();
     let meet = async {
         let connection = incoming.await?;
-        let peer = handshake::answer(&shared, &connection).await?;
-        Ok((peer, connection))
+        let (peer, heard) = handshake::answer(&shared, &connection).await?;
+        Ok((peer, connection, heard))
     };
     let meet = within(shared.handshake_timeout, meet);
     let outcome = shared.closing.run_until_cancelled(meet).await;
     drop(slot);
     match outcome {
-        Some(Ok((peer, connection))) => peer.serve(&shared, connection).await,
+        Some(Ok((peer, connection, heard))) => peer.serve(&shared, connection, heard).await,
         Some(Err(error)) => match (error, claimed) {
             (HandshakeError::Refused(refusal), Some(peer)) => shared.report(peer, refusal),
             (error, _) => tracing::debug!(%remote, "an incoming handshake failed: {error}"),
@@ -68,26 +71,26 @@ async fn answer(
 
 pub(super) async fn keep_linked(shared: Arc<Shared>, peer: Arc<Peer>) {
     let closing = &shared.closing;
-    while let Some(connection) = closing.run_until_cancelled(meet(&shared, &peer)).await {
-        peer.serve(&shared, connection).await;
+    while let Some((connection, heard)) = closing.run_until_cancelled(meet(&shared, &peer)).await {
+        peer.serve(&shared, connection, heard).await;
         // Without a pause, a link that fails at once would be remade in a tight loop.
         closing.run_until_cancelled(sleep(FIRST_BACKOFF * 4)).await;
     }
 }
 
 /// Dials until a handshake succeeds.
-async fn meet(shared: &Shared, peer: &Peer) -> Connection {
+async fn meet(shared: &Shared, peer: &Peer) -> (Connection, HeardCount) {
     let mut backoff = FIRST_BACKOFF;
     let mut last_failure = String::new();
     loop {
         let attempt = async {
             let connection = reach(shared, peer).await?;
             let greet = handshake::dial(shared, &connection, peer.node());
-            within(shared.handshake_timeout, greet).await?;
-            Ok(connection)
+            let heard = within(shared.handshake_timeout, greet).await?;
+            Ok((connection, heard))
         };
         match attempt.await {
-            Ok(connection) => return connection,
+            Ok(met) => return met,
             Err(HandshakeError::Refused(refusal)) => shared.report(peer.node(), refusal),
             Err(error) if error.to_string() != last_failure => {
                 last_failure = error.to_string();
@@ -153,4 +156,18 @@ async fn within<T>(
 ) -> Result<T, HandshakeError> {
     let outcome = timeout(limit, handshake).await;
     outcome.unwrap_or(Err(HandshakeError::TimedOut))
+}
+
+/// Stores the stamps that peers have sent: when a link comes or goes, and now and then meanwhile.
+pub(super) async fn keep_stamps(shared: Arc<Shared>) {
+    let keep = async {
+        loop {
+            let _ = timeout(STAMP_INTERVAL, shared.links_changed.notified()).await;
+            let stamps = Arc::clone(&shared.stamps);
+            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || stamps.save()).await {
+                tracing::debug!("cannot record how far the peers have come: {error}");
+            }
+        }
+    };
+    shared.closing.run_until_cancelled(keep).await;
 }

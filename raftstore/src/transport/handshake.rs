@@ -3,16 +3,18 @@
 //! ```text
 //! dialer ── Hello ─▶ answerer     each judges the two Hellos, and so reaches the same verdict
 //! dialer ◀─ Hello ── answerer
+//! dialer ◀ Memory ─▶ answerer     each says how far the other had come when it last heard from it
+//! dialer ◀ Standing ▶ answerer    each says how far it has come, or that it has fallen short of that
 //! dialer ◀─ Ready ─▶ answerer     each says it after durably pinning the other's disk
 //! ```
 //!
 //! Nothing is pinned before the verdict, and the verdict depends on nothing but the Hellos, so a
-//! refused meeting changes neither side. A Hello follows its length (`u16`, little-endian). Its
-//! format is fixed for good, as it is how releases find out whether they can talk. They speak
-//! the newest wire version that both name.
+//! refused meeting changes neither side. Each message follows its length (`u16`, little-endian). The
+//! format of a Hello is fixed for good, as it is how releases find out whether they can talk.
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use consensus::NodeId;
 use quinn::{
@@ -20,15 +22,33 @@ use quinn::{
 };
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::peer::Peer;
 use super::{Refusal, Shared, tls};
-use crate::archive::{self, Format, FormatError};
-use crate::identity::{DiskId, Identity};
+use crate::archive::{self, Format, FormatError, formats};
+use crate::identity::{DiskId, HeardCount, Identity, StoredStamp};
 
-const OLDEST_WIRE_VERSION: u16 = 1;
-const NEWEST_WIRE_VERSION: u16 = 1;
+const OLDEST_WIRE_VERSION: u16 = 2;
+const NEWEST_WIRE_VERSION: u16 = 2;
 const READY: u8 = b'R';
+/// How long a node that has been caught gives its peer to read that, before it stops.
+const CONFESSION_TIME: Duration = Duration::from_millis(500);
+
+formats! {
+    Memory = "memory of a peer", version 1;
+    Standing = "standing of a peer", version 1;
+}
+
+/// The last stamp that the sender has heard from the receiver's disk.
+#[derive(Debug, Archive, Serialize, Deserialize)]
+struct Memory(Option<StoredStamp>);
+
+#[derive(Debug, Archive, Serialize, Deserialize)]
+enum Standing {
+    At(StoredStamp),
+    RolledBack,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum HandshakeError {
@@ -150,20 +170,20 @@ pub(super) async fn dial(
     shared: &Shared,
     connection: &Connection,
     peer: NodeId,
-) -> Result<(), HandshakeError> {
+) -> Result<HeardCount, HandshakeError> {
     let mut talk = Talk::from(connection.open_bi().await?);
     let ours = Hello::new(&shared.identity, Some(peer));
     talk.say_hello(&ours).await?;
     let theirs = talk.hear_hello().await?;
     ours.judge(&theirs).map_err(HandshakeError::Refused)?;
-    talk.introduce(&shared.identity, &theirs).await
+    talk.conclude(shared, connection, &theirs).await
 }
 
 /// Returns who has dialed. A refusal that names the dialer is reported from here.
 pub(super) async fn answer(
     shared: &Shared,
     connection: &Connection,
-) -> Result<Arc<Peer>, HandshakeError> {
+) -> Result<(Arc<Peer>, HeardCount), HandshakeError> {
     let mut talk = Talk::from(connection.accept_bi().await?);
     let theirs = talk.hear_hello().await?;
     let node = NodeId(theirs.node);
@@ -175,8 +195,8 @@ pub(super) async fn answer(
         // Closing now could discard our Hello, from which the dialer learns the reason.
         return Err(connection.closed().await.into());
     }
-    talk.introduce(&shared.identity, &theirs).await?;
-    Ok(peer.expect("a node that is not in the address book is refused"))
+    let heard = talk.conclude(shared, connection, &theirs).await?;
+    Ok((peer.expect("a node that is not in the address book is refused"), heard))
 }
 
 pub(super) struct Talk {
@@ -192,18 +212,71 @@ impl From<(SendStream, RecvStream)> for Talk {
 
 impl Talk {
     pub(super) async fn say_hello(&mut self, hello: &Hello) -> Result<(), HandshakeError> {
-        let bytes = archive::encode(hello);
-        let length = u16::try_from(bytes.len()).expect("a cluster name is short");
-        let message = [&length.to_le_bytes()[..], &bytes].concat();
-        Ok(self.send.write_all(&message).await?)
+        self.say(&archive::encode(hello)).await
     }
 
     pub(super) async fn hear_hello(&mut self) -> Result<Hello, HandshakeError> {
+        Ok(archive::decode(&self.hear().await?)?)
+    }
+
+    async fn say(&mut self, bytes: &[u8]) -> Result<(), HandshakeError> {
+        let length = u16::try_from(bytes.len()).expect("a cluster name is short");
+        let message = [&length.to_le_bytes()[..], bytes].concat();
+        Ok(self.send.write_all(&message).await?)
+    }
+
+    async fn hear(&mut self) -> Result<Vec<u8>, HandshakeError> {
         let mut length = [0; 2];
         self.receive.read_exact(&mut length).await?;
         let mut bytes = vec![0; usize::from(u16::from_le_bytes(length))];
         self.receive.read_exact(&mut bytes).await?;
-        Ok(archive::decode(&bytes)?)
+        Ok(bytes)
+    }
+
+    /// All that follows two Hellos that have passed.
+    async fn conclude(
+        mut self,
+        shared: &Shared,
+        connection: &Connection,
+        theirs: &Hello,
+    ) -> Result<HeardCount, HandshakeError> {
+        let (peer, stamps) = (NodeId(theirs.node), &shared.stamps);
+        let memory = Memory(stamps.recall(peer, theirs.disk).map(StoredStamp::from));
+        self.say(&archive::encode(&memory)).await?;
+        // Each node judges itself, and counts its writes only after the other has spoken. A count
+        // that was taken earlier could be below one that an older link has delivered since.
+        let Memory(remembered) = archive::decode(&self.hear().await?)?;
+        if stamps.is_caught_by(peer, remembered.map(Into::into)) {
+            self.confess(shared, connection, peer).await;
+            return Err(HandshakeError::BrokenOff);
+        }
+        self.say(&archive::encode(&Standing::At(stamps.current().into()))).await?;
+        let Standing::At(stamp) = archive::decode(&self.hear().await?)? else {
+            return Err(HandshakeError::Refused(Refusal::PeerWasRolledBack));
+        };
+        self.introduce(&shared.identity, theirs).await?;
+        Ok(stamps.hear(peer, theirs.disk, stamp.into()))
+    }
+
+    /// Records that this node has forgotten what it acknowledged, tells the peer, and stops the node.
+    /// That is a task of its own, since a handshake may be dropped at any point.
+    async fn confess(mut self, shared: &Shared, connection: &Connection, witness: NodeId) {
+        let (stamps, inbound) = (Arc::clone(&shared.stamps), Arc::clone(&shared.inbound));
+        let connection = connection.clone();
+        let confession = async move {
+            let saving = spawn_blocking(move || stamps.save());
+            let telling = async {
+                if let Ok(Err(error)) = saving.await {
+                    tracing::warn!("cannot record that this data folder is an older copy: {error}");
+                }
+                if self.say(&archive::encode(&Standing::RolledBack)).await.is_ok() {
+                    connection.closed().await;
+                }
+            };
+            let _ = timeout(CONFESSION_TIME, telling).await;
+            inbound.rolled_back(witness);
+        };
+        let _ = shared.tasks.spawn(confession).await;
     }
 
     async fn introduce(
@@ -254,7 +327,7 @@ mod tests {
     }
 
     #[test]
-    fn a_later_release_links_while_it_still_speaks_this_version() {
+    fn releases_link_only_with_a_wire_version_in_common() {
         let hello = |node, oldest_wire_version, newest_wire_version| Hello {
             oldest_wire_version,
             newest_wire_version,
@@ -265,9 +338,9 @@ mod tests {
             pinned_disk: None,
         };
         let ours = hello(1, OLDEST_WIRE_VERSION, NEWEST_WIRE_VERSION);
-        assert_eq!(ours.judge(&hello(2, 1, 2)), Ok(()));
-        let refusal = Refusal::NoCommonWireVersion { ours: 1..=1, theirs: 2..=3 };
-        assert_eq!(ours.judge(&hello(2, 2, 3)), Err(refusal));
+        assert_eq!(ours.judge(&hello(2, 2, 3)), Ok(()));
+        let refusal = Refusal::NoCommonWireVersion { ours: 2..=2, theirs: 1..=1 };
+        assert_eq!(ours.judge(&hello(2, 1, 1)), Err(refusal));
     }
 
     #[test]

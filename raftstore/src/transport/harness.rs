@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::{Inbound, Link, Permit, Refusal, Settings, Transport, bind};
 use crate::archive::FormatError;
-use crate::identity::Identity;
+use crate::identity::{Identity, Stamps};
 use crate::snapshot::transfer::IncomingSnapshot;
 
 /// The one frame that a test node rejects.
@@ -62,11 +62,16 @@ impl Inbound for Recorder {
     fn refused(&self, peer: NodeId, refusal: Refusal) {
         self.record(Event::Refused(peer, refusal));
     }
+
+    fn rolled_back(&self, witness: NodeId) {
+        panic!("no test here copies a folder, but node {witness} has caught one");
+    }
 }
 
 pub(crate) struct Node {
     pub(super) transport: Transport,
     pub(super) identity: Arc<Identity>,
+    stamps: Arc<Stamps>,
     events: UnboundedReceiver<Event>,
     folder: Arc<TempDir>,
 }
@@ -93,6 +98,7 @@ impl Node {
 
     /// Starts again on the same folder and port, once this node has let go of the port.
     pub(super) fn restart(&self) -> Self {
+        self.stamps.close();
         self.identity.release();
         let (folder, address) = (Arc::clone(&self.folder), self.transport.local_addr());
         Self::start(self.id(), "blue", &[], folder, address)
@@ -106,10 +112,12 @@ impl Node {
         address: SocketAddr,
     ) -> Self {
         let identity = Arc::new(Identity::open(folder.path(), cluster, id).unwrap());
+        let stamps = Arc::new(Stamps::begin(folder.path(), || 0).unwrap());
         let (sender, events) = mpsc::unbounded_channel();
         let settings = Settings {
             socket: bind(address).unwrap(),
             identity: Arc::clone(&identity),
+            stamps: Arc::clone(&stamps),
             trust: super::Trust {
                 secrets: secrets.iter().map(|&secret| secret.into()).collect(),
                 ..Default::default()
@@ -120,6 +128,7 @@ impl Node {
         Self {
             transport: Transport::start(settings, Arc::new(Recorder(sender))).unwrap(),
             identity,
+            stamps,
             events,
             folder,
         }

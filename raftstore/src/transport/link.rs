@@ -2,6 +2,9 @@
 //!
 //! No frame is dropped while the link lives. A frame that cannot be queued ends the link, so the
 //! receiver sees a prefix of each channel and then the end.
+//!
+//! A frame follows its length (`u32`) and the count of journal writes that its sender had synced
+//! (`u64`), both little-endian. So whoever has heard an acknowledgement can tell if it is forgotten.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -17,11 +20,13 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio_util::sync::CancellationToken;
 
 use super::channel::{Channel, SNAPSHOT_PRIORITY};
+use crate::identity::Stamps;
 
 pub(crate) const MAX_QUEUED_BYTES: usize = 256 << 20;
 /// What a budget is charged for a frame on top of its length, so that tiny frames are bounded too.
 pub(super) const FRAME_OVERHEAD_BYTES: usize = 128;
 const MAX_FRAMES_PER_WRITE: usize = 256;
+const PREFIX_BYTES: usize = size_of::<u32>() + size_of::<u64>();
 
 /// One unbroken connection to a peer. Clones share it.
 #[derive(Clone)]
@@ -31,6 +36,7 @@ struct Inner {
     peer: NodeId,
     id: LinkId,
     connection: Connection,
+    stamps: Arc<Stamps>,
     runtime: Handle,
     queues: [OnceLock<UnboundedSender<Bytes>>; Channel::COUNT],
     queued_bytes: AtomicUsize,
@@ -41,12 +47,13 @@ struct Inner {
 }
 
 impl Link {
-    pub(super) fn new(peer: NodeId, connection: Connection) -> Self {
+    pub(super) fn new(peer: NodeId, connection: Connection, stamps: Arc<Stamps>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Self(Arc::new(Inner {
             peer,
             id: LinkId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             connection,
+            stamps,
             runtime: Handle::current(),
             queues: [const { OnceLock::new() }; Channel::COUNT],
             queued_bytes: AtomicUsize::new(0),
@@ -146,15 +153,17 @@ impl Link {
         stream.set_priority(channel.priority())?;
         stream.write_all(&[channel.tag()]).await?;
         let mut frames = Vec::new();
-        let mut lengths = BytesMut::new();
+        let mut prefixes = BytesMut::new();
         let mut chunks = Vec::new();
         while queue.recv_many(&mut frames, MAX_FRAMES_PER_WRITE).await > 0 {
             let count = frames.len();
             let bytes: usize = frames.iter().map(Bytes::len).sum();
-            lengths.reserve(count * size_of::<u32>());
+            let synced = self.0.stamps.current().synced;
+            prefixes.reserve(count * PREFIX_BYTES);
             for frame in frames.drain(..) {
-                lengths.put_u32_le(frame.len() as u32);
-                chunks.push(lengths.copy_to_bytes(size_of::<u32>()));
+                prefixes.put_u32_le(frame.len() as u32);
+                prefixes.put_u64_le(synced);
+                chunks.push(prefixes.copy_to_bytes(PREFIX_BYTES));
                 chunks.extend(Some(frame).filter(|frame| !frame.is_empty()));
             }
             stream.write_all_chunks(&mut chunks).await?;

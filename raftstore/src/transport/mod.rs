@@ -29,6 +29,7 @@ use bytes::Bytes;
 use consensus::{LinkId, NodeId};
 use dashmap::{DashMap, Entry};
 use tokio::runtime::Handle;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -43,7 +44,7 @@ pub(crate) use self::socket::bind;
 use self::tls::Credentials;
 pub(crate) use self::tls::Trust;
 use crate::archive::FormatError;
-use crate::identity::Identity;
+use crate::identity::{Identity, Stamps};
 use crate::snapshot::transfer::IncomingSnapshot;
 
 /// What a transport starts from.
@@ -51,6 +52,7 @@ pub(crate) struct Settings {
     /// Comes from [`bind`].
     pub(crate) socket: UdpSocket,
     pub(crate) identity: Arc<Identity>,
+    pub(crate) stamps: Arc<Stamps>,
     pub(crate) trust: Trust,
     pub(crate) heartbeat: Duration,
     pub(crate) election_timeout: Duration,
@@ -88,11 +90,16 @@ pub(crate) trait Inbound: Send + Sync + 'static {
 
     /// Comes once for each peer and reason, until a link with that peer comes up.
     fn refused(&self, peer: NodeId, refusal: Refusal);
+
+    /// `witness` has shown that this node runs on an older copy of its folder. No link comes after.
+    fn rolled_back(&self, witness: NodeId);
 }
 
 /// What the transport's tasks share.
 struct Shared {
     identity: Arc<Identity>,
+    stamps: Arc<Stamps>,
+    links_changed: Notify,
     inbound: Arc<dyn Inbound>,
     quic: Quic,
     /// A removed node keeps its entry, which orders its last link before any later one.
@@ -136,6 +143,8 @@ impl Transport {
         let shared = Arc::new(Shared {
             quic: Quic::new(settings.socket, node, credentials, settings.election_timeout)?,
             identity: settings.identity,
+            stamps: settings.stamps,
+            links_changed: Notify::new(),
             inbound,
             peers: DashMap::new(),
             reported: Reported::default(),
@@ -149,6 +158,7 @@ impl Transport {
             tasks: TaskTracker::new(),
         });
         shared.tasks.spawn(connect::listen(Arc::clone(&shared), settings.election_timeout));
+        shared.tasks.spawn(connect::keep_stamps(Arc::clone(&shared)));
         Ok(Self { shared, runtime: Handle::current() })
     }
 

@@ -2,12 +2,15 @@
 //!
 //! A peer has at most one link up, and only while it is in the book and not blocked.
 
+use std::sync::Arc;
+
 use consensus::NodeId;
 use metrics::counter;
 use quinn::Connection;
 use tokio::sync::{Mutex, watch};
 
 use super::{Link, Shared, receive};
+use crate::identity::{HeardCount, Stamps};
 
 pub(super) struct Peer {
     node: NodeId,
@@ -70,8 +73,8 @@ impl Peer {
 
     /// Makes `connection`, which has passed the handshake, the link with this peer, and runs it
     /// until it ends.
-    pub(super) async fn serve(&self, shared: &Shared, connection: Connection) {
-        let link = self.replace_link(connection);
+    pub(super) async fn serve(&self, shared: &Shared, connection: Connection, heard: HeardCount) {
+        let link = self.replace_link(connection, &shared.stamps);
         // The credentials may have been replaced during the handshake.
         self.end_untrusted_link(shared);
         let _turn = self.turn.lock().await;
@@ -82,7 +85,9 @@ impl Peer {
         let ended_links = counter!("raftstore_transport_ended_links_total");
         shared.reported.clear(self.node);
         shared.inbound.link_up(link.clone());
-        receive::deliver(&link, &shared.inbound).await;
+        shared.links_changed.notify_one();
+        receive::deliver(&link, &shared.inbound, heard).await;
+        shared.links_changed.notify_one();
         let reason = link.end_reason();
         tracing::info!(peer = %self.node, link = %link.id(), reason, "link down");
         ended_links.increment(1);
@@ -97,10 +102,10 @@ impl Peer {
         }
     }
 
-    fn replace_link(&self, connection: Connection) -> Link {
+    fn replace_link(&self, connection: Connection, stamps: &Arc<Stamps>) -> Link {
         // The id is drawn under the lock, so the link that survives a race has the higher one.
         self.change(|state| {
-            let link = Link::new(self.node, connection);
+            let link = Link::new(self.node, connection, Arc::clone(stamps));
             if let Some(old) = state.newest_link.replace(link.clone()) {
                 old.end("a new connection replaced it");
             }

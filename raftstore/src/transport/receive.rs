@@ -17,6 +17,7 @@ use super::channel::{Channel, OversizedFrame};
 use super::link::FRAME_OVERHEAD_BYTES;
 use super::{Inbound, Link};
 use crate::archive::FormatError;
+use crate::identity::HeardCount;
 use crate::snapshot::transfer::IncomingSnapshot;
 
 pub(super) const BUDGET_BYTES: usize = 64 << 20;
@@ -44,10 +45,11 @@ enum ReceiveError {
 
 /// Hands what arrives on `link` to `inbound`. Returns once the link has ended and nothing more of
 /// it can be delivered.
-pub(super) async fn deliver(link: &Link, inbound: &Arc<dyn Inbound>) {
+pub(super) async fn deliver(link: &Link, inbound: &Arc<dyn Inbound>, heard: HeardCount) {
     let receiver = Arc::new(Receiver {
         link: link.clone(),
         inbound: Arc::clone(inbound),
+        heard,
         log_budget: Arc::new(Semaphore::new(BUDGET_BYTES)),
         request_budget: Arc::new(Semaphore::new(BUDGET_BYTES)),
         frames: counter!("raftstore_transport_received_frames_total"),
@@ -79,6 +81,7 @@ pub(super) async fn deliver(link: &Link, inbound: &Arc<dyn Inbound>) {
 struct Receiver {
     link: Link,
     inbound: Arc<dyn Inbound>,
+    heard: HeardCount,
     log_budget: Arc<Semaphore>,
     request_budget: Arc<Semaphore>,
     frames: Counter,
@@ -93,6 +96,7 @@ impl Receiver {
         while self.link.end_reason().is_none() {
             let length = u32::from_le_bytes(stream.array().await?) as usize;
             channel.check_length(length)?;
+            self.heard.raise(u64::from_le_bytes(stream.array().await?));
             let permit = self.charge(channel, length).await;
             // With no capacity there would be no allocation to be aligned.
             let mut frame = AlignedVec::<16>::with_capacity(length.max(1));

@@ -58,6 +58,8 @@ pub enum Refusal {
     PeerHasAnotherDisk,
     /// This node has come back with another data folder than the one that the peer first met.
     ThisNodeHasAnotherDisk,
+    /// The peer has come back on an older copy of its data folder. It has stopped itself.
+    PeerWasRolledBack,
 }
 
 impl fmt::Display for Refusal {
@@ -101,6 +103,11 @@ impl fmt::Display for Refusal {
                 formatter,
                 "the peer came back with an empty or different data folder under a known id: \
                  {REPLACE}"
+            ),
+            Self::PeerWasRolledBack => formatter.write_str(
+                "the peer came back on an older copy of its data folder, and has forgotten what it \
+                 acknowledged since: start it on its latest folder, or replace it like a node that \
+                 has lost its disk",
             ),
             Self::ThisNodeHasAnotherDisk => write!(
                 formatter,

@@ -98,11 +98,11 @@ async fn a_frame_that_cannot_be_queued_ends_the_link() {
 
 #[tokio::test]
 async fn bad_bytes_end_the_link_and_a_new_one_follows() {
-    let rejected = [b"\x01\x09\0\0\0", MALFORMED].concat();
+    let rejected = [&b"\x01\x09\0\0\0"[..], &[0; 8], MALFORMED].concat();
     for (bytes, cause) in [
         (&rejected[..], "test frame is malformed"),
         (b"\x01\xff\xff\xff\xff", "a frame of 4294967295 bytes"),
-        (b"\x01\x09\0\0\0cut", "closed a channel"),
+        (b"\x01\x09\0\0\0\0\0\0\0\0\0\0\0cut", "closed a channel"),
         (b"\x21", "unknown channel, 33"),
     ] {
         let mut pair = Pair::linked().await;
@@ -278,8 +278,8 @@ async fn a_release_with_no_common_wire_version_is_refused() {
     let answer = talk.hear_hello().await.unwrap();
 
     let refusal = |ours, theirs| Refusal::NoCommonWireVersion { ours, theirs };
-    assert_eq!(future.judge(&answer), Err(refusal(7..=9, 1..=1)));
-    assert_eq!(high.refusal().await, (NodeId(1), refusal(1..=1, 7..=9)));
+    assert_eq!(future.judge(&answer), Err(refusal(7..=9, 2..=2)));
+    assert_eq!(high.refusal().await, (NodeId(1), refusal(2..=2, 7..=9)));
     assert_strangers(&low, &high);
 }
 

@@ -88,7 +88,8 @@ impl Compactor {
             recorded: opened.snapshot.clone().filter(|content| matches!(content, Content::File(_))),
             is_saving: false,
             is_squeezed: false,
-            work: None,
+            work: (opened.first_state.clone())
+                .map(|content| Box::new(Work { incoming: Some(content), ..Work::default() })),
         };
         budget.bytes += compactor.log_bytes;
         compactor.schedule(config);

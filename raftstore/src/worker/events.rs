@@ -1,7 +1,8 @@
 //! What a worker does about the shard's events, and about news from the state machines.
 
-use consensus::{Entry, Event, View};
+use consensus::{Elapsed, Entry, Event, View};
 
+use super::hosting::Deletion;
 use super::{Ending, Worker};
 use crate::apply::Task;
 use crate::{Index, PartitionId};
@@ -24,8 +25,30 @@ impl Worker {
                 }
             }
             Event::Finished(ticket, result) => self.on_finished(ticket, result),
-            Event::Removed => self.close(id, Ending::Delete, None),
+            Event::AwaitApply(index) => self
+                .hosted
+                .get(&id)
+                .into_iter()
+                .for_each(|it| it.replica.enqueue(Task::Report(index))),
+            Event::Removed => self.close(id, Ending::Delete(Deletion::Removed), None),
+            Event::Conflict(peer) => self.on_conflict(id, peer),
+            Event::Contradicted { leader, index } => self.on_contradiction(id, leader, index),
+            Event::Inquiry(peer, header, last) => self.on_inquiry(peer, header, last),
+            Event::Superseded(peer) => {
+                tracing::warn!(partition = %id, %peer, "this replica missed a change of members that the peer holds, so it stays out of the recovery")
+            }
+            Event::AwaitsSurvivor(peer) => {
+                tracing::warn!(%peer, "partitions that have lost their quorum wait to hear from this node: start it, or recover again with it among the lost")
+            }
         }
+    }
+
+    pub(crate) fn on_applied(&mut self, id: PartitionId, index: Index) {
+        self.shard.applied(id, index);
+    }
+
+    pub(crate) fn set_wake(&mut self, id: PartitionId, wake: Option<Elapsed>) {
+        self.shard.set_wake(id, wake);
     }
 
     fn on_apply(&mut self, id: PartitionId, first: Index, entries: Vec<Entry>, committed: Index) {

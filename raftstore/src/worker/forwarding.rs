@@ -82,11 +82,11 @@ impl Worker {
                 self.learn(id, whereabouts);
                 self.retry_parked(id);
             }
-            CallBody::Snapshot(offer, data) => match offer.meta.try_into() {
-                Ok(meta) => self.receive_snapshot(
+            CallBody::Snapshot(offer, data) => match offer.open() {
+                Ok((header, meta)) => self.receive_snapshot(
                     peer,
                     link,
-                    Header { group: id, ..offer.header.into() },
+                    Header { group: id, ..header },
                     meta,
                     Content::Inline(data),
                 ),

@@ -25,10 +25,19 @@ use crate::{Error, PartitionConfig, PartitionId, Term};
 #[derive(Clone, Debug)]
 pub(crate) enum Ending {
     Stop,
-    Delete,
+    Delete(Deletion),
     Fail(Error),
     ShutDown(Manner),
     NodeFailed(Error),
+}
+
+/// Why a replica's data is dropped.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(crate) enum Deletion {
+    #[error("its removal from the partition has committed")]
+    Removed,
+    #[error("the program that embeds the library asked for that")]
+    Asked,
 }
 
 impl Ending {
@@ -36,7 +45,7 @@ impl Ending {
     fn error(&self) -> Error {
         match self {
             Self::Stop => Error::Stopped,
-            Self::Delete => Error::Removed,
+            Self::Delete(_) => Error::Removed,
             Self::ShutDown(_) => Error::ShutDown,
             Self::Fail(error) | Self::NodeFailed(error) => error.clone(),
         }
@@ -175,7 +184,7 @@ impl Worker {
 
     pub(crate) fn delete(&mut self, id: PartitionId, promise: Promise<()>) {
         if self.hosted.contains_key(&id) {
-            return self.close(id, Ending::Delete, Some(promise));
+            return self.close(id, Ending::Delete(Deletion::Asked), Some(promise));
         }
         let replica = Replica::new(&self.node, &PartitionConfig::join(id));
         let Ok(replica) = self.node.registry.claim(replica) else {
@@ -185,7 +194,8 @@ impl Worker {
         match self.stored_replica(id) {
             Ok((id, snapshot)) => {
                 self.journal.after_sync(move || snapshot.into_iter().for_each(Content::discard));
-                let closing = Closing { ending: Ending::Delete, promise: Some(promise) };
+                let ending = Ending::Delete(Deletion::Asked);
+                let closing = Closing { ending, promise: Some(promise) };
                 self.lifecycle.closing.push(Departure { replica, id, closing });
             }
             Err(error) => {
@@ -213,7 +223,7 @@ impl Worker {
     /// The shard's last writes for the replica are in the batch.
     pub(super) fn finish_closing(&mut self, Departure { replica, id, closing }: Departure) {
         let partition = replica.id;
-        let is_deleted = matches!(closing.ending, Ending::Delete);
+        let is_deleted = matches!(closing.ending, Ending::Delete(_));
         if let Some(hosted) = self.hosted.remove(&partition) {
             self.census.change(self.node.id(), hosted.leader, None);
             self.census.leaderless -= 1;
@@ -227,6 +237,7 @@ impl Worker {
             self.retry_parked(partition);
         }
         if is_deleted {
+            self.node.contradicted.lock().remove(&partition);
             // Opening or deleting the replica has already decoded its tombstone.
             let buried =
                 id.max(self.node.buried(partition).unwrap_or_default()).max(ReplicaId::FOUNDER);

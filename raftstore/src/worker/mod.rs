@@ -7,6 +7,7 @@ mod compaction;
 mod events;
 mod fetching;
 mod forwarding;
+mod history;
 mod hosting;
 mod journal;
 mod lags;

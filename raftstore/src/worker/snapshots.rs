@@ -86,7 +86,7 @@ impl Worker {
 
     fn send_snapshot(&mut self, to: NodeId, header: Header, meta: &SnapshotMeta, content: Content) {
         let id = header.group;
-        let offer = Offer { header: header.into(), meta: meta.into() };
+        let offer = Offer::new(header, meta);
         match (content, self.outbound.link(to), self.hosted.get_mut(&id)) {
             (Content::Inline(data), Some(_), _) => {
                 self.outbound.call_in_log_order(
@@ -167,9 +167,11 @@ impl Worker {
             .recorded
             .take_if(|content| compactor.on_disk || matches!(content, Content::Inline(_)));
         compactor.restart(index, content.bytes(), &self.node.config, &mut self.log_budget);
-        hosted.waiters.clear();
+        // A founder may have taken commands before it restores its first state.
+        hosted.waiters.retain(|(at, _)| *at > index);
         hosted.replica.enqueue(Task::Restore(Box::new((meta, content))));
-        self.counters.snapshots_installed.increment(1);
+        // The snapshot at index 1 may be a founder's own first state, which nobody has sent.
+        self.counters.snapshots_installed.increment(u64::from(index > Index(1)));
         self.serve_wants(id, None);
     }
 }

@@ -6,11 +6,12 @@
 
 use std::time::SystemTime;
 
-use consensus::{Event, FAR_AHEAD, NEAR_AHEAD, Timestamp, prefetch};
+use consensus::{Event, FAR_AHEAD, NEAR_AHEAD, prefetch};
 use crossbeam_channel::Receiver;
 
 use super::{Arrival, Hosted, Input, Worker};
 use crate::archive::FormatError;
+use crate::format::entry;
 use crate::format::frame::Messages;
 use crate::replica::Replica;
 use crate::{NodeId, PartitionId, Room};
@@ -24,11 +25,6 @@ impl Worker {
         while !self.exiting
             && let Ok(first) = inbox.recv()
         {
-            self.now = self.node.peers.now();
-            let since_epoch =
-                SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-            self.wall_clock = Timestamp(since_epoch.as_millis() as u64);
-            self.shard.advance(self.now);
             let is_tick = matches!(first, Input::Tick) && inbox.is_empty();
             for input in std::iter::once(first).chain(inbox.try_iter().take(INPUTS_PER_TURN)) {
                 self.handle(input);
@@ -40,7 +36,20 @@ impl Worker {
         }
     }
 
+    /// Reads the clocks for inputs that have already arrived. A reading from before an input arrived
+    /// would backdate a lease in it, by as long as this thread has been paused since.
+    fn read_clocks(&mut self) {
+        self.now = self.node.peers.now();
+        let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
+        self.wall_clock = entry::timestamp(since_epoch.unwrap_or_default());
+        self.shard.advance(self.now, self.wall_clock);
+    }
+
     fn handle(&mut self, input: Input) {
+        if matches!(input, Input::Messages(..) | Input::Calls(..) | Input::Synced(_) | Input::Tick)
+        {
+            self.read_clocks();
+        }
         match input {
             Input::Request(request) => self.requests.push(request),
             Input::Messages(Arrival { peer, link, .. }, _)
@@ -74,6 +83,7 @@ impl Worker {
 
     /// Takes the requests by partition, each one's in their order, so that they share an append.
     fn route_requests(&mut self) {
+        self.read_clocks();
         let mut requests = std::mem::take(&mut self.requests);
         requests.sort_by_cached_key(|request| request.partition);
         let mut rest = requests.drain(..);
@@ -154,7 +164,10 @@ impl Worker {
     fn end_turn(&mut self) {
         self.route_requests();
         self.flush();
-        while self.shard.touched() > 0 || !self.lifecycle.closing.is_empty() {
+        while self.shard.touched() > 0
+            || self.shard.has_messages()
+            || !self.lifecycle.closing.is_empty()
+        {
             self.flush();
         }
         self.outbound.flush();

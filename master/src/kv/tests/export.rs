@@ -24,7 +24,7 @@ fn parcels(replica: &mut Replica, mut between: impl FnMut(&mut Replica)) -> Vec<
 fn records(parcels: &[Parcel]) -> Vec<&Record> {
     let kind = |record: &Record| match record.content {
         Content::Key(..) => 0,
-        Content::Lock { .. } => 1,
+        Content::Lock { .. } | Content::DatedLock { .. } => 1,
         Content::Sequence { .. } => 2,
     };
     let records = parcels.iter().flat_map(|parcel| &parcel.records);

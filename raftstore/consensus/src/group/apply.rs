@@ -4,7 +4,7 @@
 use super::{Group, Role};
 use crate::context::Context;
 use crate::log::Log;
-use crate::{Entry, Event, Fetch, Index, Instant};
+use crate::{Body, Entry, Event, Fetch, Index, Instant};
 
 /// A follower gathers up to this many bytes of entries for its state machine.
 const GATHER_BYTES: usize = 4 << 10;
@@ -20,6 +20,8 @@ pub(super) struct ApplyCursor {
     fetching: bool,
     /// When entries were last handed over.
     handed_at: Instant,
+    /// The state machine is restoring the snapshot that ends here, or else this is 0.
+    restoring: Index,
 }
 
 impl ApplyCursor {
@@ -30,7 +32,12 @@ impl ApplyCursor {
             paused: false,
             fetching: false,
             handed_at: Instant::START,
+            restoring: Index(0),
         }
+    }
+
+    pub(super) fn is_restoring(&self) -> bool {
+        self.restoring > Index(0)
     }
 
     /// A state machine that has fallen behind is fed from disk, and holds nothing in memory.
@@ -48,6 +55,11 @@ impl Group {
         if self.apply.handed < self.log.compacted() {
             self.apply.handed = self.log.compacted();
             context.emit(self.id, Event::Restore(self.apply.handed));
+            // A founder restores only the state that it came with, and must not miss its election.
+            if self.apply.handed > Index(1) {
+                self.apply.restoring = self.apply.handed;
+                context.emit(self.id, Event::AwaitApply(self.apply.handed));
+            }
         }
         if self.may_gather(context) {
             return;
@@ -107,6 +119,16 @@ impl Group {
                     self.emit_apply(context, entries);
                 }
             }
+        }
+    }
+
+    /// The state machine has applied the log up to `index`.
+    pub(crate) fn on_applied(&mut self, context: &mut Context, index: Index) {
+        if index >= self.apply.restoring {
+            self.apply.restoring = Index(0);
+        }
+        if let Role::Follower(following) = &self.role {
+            self.sender().send(context, following.leader, Body::Applied(index));
         }
     }
 

@@ -6,19 +6,19 @@
 
 use std::sync::Arc;
 
+use super::catch_up::{CatchUp, Goal, Verdict};
 use super::leading::Leadership;
-use super::progress::{CatchUp, Verdict};
-use super::{Address, Group, Role};
+use super::{Address, Group, Role, Sender};
 use crate::context::Context;
 use crate::membership::Step;
-use crate::{
-    Body, Entry, Event, Failure, Index, MemberChange, Membership, NodeId, Payload, Ticket,
-};
+use crate::{Body, Event, Failure, Index, MemberChange, Membership, NodeId, Payload, Ticket};
 
 #[derive(Debug)]
 pub(super) struct Change {
     pub(super) ticket: Ticket,
     changes: Vec<MemberChange>,
+    /// An entry has been appended for it, whose commit shows that this leader still led afterwards.
+    has_appended: bool,
     /// The voters of the coming membership that have been waited for.
     pub(super) catching_up: Vec<(NodeId, CatchUp)>,
 }
@@ -34,8 +34,9 @@ impl Group {
         match &mut self.role {
             Role::Leader(leadership) if leadership.change.is_some() => Err(Failure::Busy),
             Role::Leader(leadership) if takes_proposals => {
+                let (has_appended, catching_up) = (false, Vec::new());
                 leadership.change =
-                    Some(Box::new(Change { ticket, changes, catching_up: Vec::new() }));
+                    Some(Box::new(Change { ticket, changes, has_appended, catching_up }));
                 Ok(())
             }
             _ => Err(Failure::NotLeader),
@@ -43,6 +44,7 @@ impl Group {
     }
 
     pub(super) fn drive_membership(&mut self, context: &mut Context) {
+        let sender = self.sender();
         let Role::Leader(leadership) = &mut self.role else {
             return;
         };
@@ -58,26 +60,31 @@ impl Group {
         };
         let next = match membership.next_step(&change.changes, self.term) {
             Err(error) => return context.finish(self.id, change.ticket, Err(error.into())),
-            Ok(Step::Done) => return context.finish(self.id, change.ticket, Ok(())),
+            Ok(Step::Done) if change.has_appended => {
+                return context.finish(self.id, change.ticket, Ok(()));
+            }
+            // A leader that has been replaced may know only an old membership. So the answer that
+            // nothing needs to change is a read, and is confirmed like one.
+            Ok(Step::Done) => return self.start_read(change.ticket),
             Ok(Step::Prepare(next)) => Some(next),
             Ok(Step::Switch(joint)) => {
-                match change.is_ready(context, leadership, &joint, self.log.last()) {
+                let goal = Goal { last: self.log.last(), committed: self.committed };
+                match change.is_ready(context, sender, leadership, &joint, goal) {
                     Ok(is_ready) => is_ready.then_some(joint),
                     Err(failure) => return context.finish(self.id, change.ticket, Err(failure)),
                 }
             }
         };
-        leadership.change = Some(change);
-        if let Some(next) = next
-            && self.takes_proposals(context)
-        {
-            self.append_membership(context, next);
+        let next = next.filter(|_| self.takes_proposals(context));
+        change.has_appended |= next.is_some();
+        if let Role::Leader(leadership) = &mut self.role {
+            leadership.change = Some(change);
         }
+        next.into_iter().for_each(|next| self.append_membership(context, next));
     }
 
     pub(super) fn append_membership(&mut self, context: &mut Context, membership: Membership) {
-        self.log
-            .push(Entry { term: self.term, payload: Payload::Membership(Arc::new(membership)) });
+        self.append_own(context, Payload::Membership(Arc::new(membership)));
         self.view_changed = true;
         self.track_members(context);
     }
@@ -106,12 +113,29 @@ impl Group {
 
     /// Tells a replica that its removal has committed, if it has. Returns whether it has.
     pub(super) fn tell_if_removed(&self, context: &mut Context, replica: Address) -> bool {
-        let is_removed =
-            self.log.membership_at(self.committed).has_dropped(replica.node, replica.replica);
+        let (index, membership) = self.log.membership_entry_at(self.committed);
+        let is_removed = membership.has_dropped(replica.node, replica.replica);
         if is_removed {
-            self.sender().send(context, replica, Body::Removed);
+            let notice = Body::Removed { membership: Arc::clone(membership), index: *index };
+            self.sender().send(context, replica, notice);
         }
         is_removed
+    }
+
+    /// Leaving deletes data, so the replica does not take the sender's word for it. The membership
+    /// must have dropped this replica, and must come after all that this replica knows to be
+    /// committed. A founding membership, at index 1, has dropped nobody: it is another founding's.
+    pub(super) fn on_removed(
+        &mut self,
+        context: &mut Context,
+        membership: &Membership,
+        index: Index,
+    ) {
+        if membership.has_dropped(context.node, self.replica)
+            && index > self.committed.max(Index(1))
+        {
+            self.leave(context);
+        }
     }
 }
 
@@ -120,10 +144,11 @@ impl Change {
     /// a quorum. Entering it any sooner could stop the group.
     fn is_ready(
         &mut self,
-        context: &Context,
+        context: &mut Context,
+        sender: Sender,
         leadership: &Leadership,
         joint: &Membership,
-        last: Index,
+        goal: Goal,
     ) -> Result<bool, Failure> {
         let mut verdicts = Vec::new();
         for member in joint.members().iter().filter(|member| member.votes()) {
@@ -133,11 +158,12 @@ impl Change {
             let at =
                 self.catching_up.iter().position(|(node, _)| *node == member.node).unwrap_or_else(
                     || {
-                        self.catching_up.push((member.node, CatchUp::new(last, context.now)));
+                        let catch_up = CatchUp::new(goal, !member.outgoing_voter, context.now);
+                        self.catching_up.push((member.node, catch_up));
                         self.catching_up.len() - 1
                     },
                 );
-            verdicts.push((member, self.catching_up[at].1.judge(context, follower, last)));
+            verdicts.push((member, self.catching_up[at].1.judge(context, sender, follower, goal)));
         }
         let is_enough = |is_good: fn(Verdict) -> bool| {
             let is_bad = |node| {

@@ -13,6 +13,9 @@ use super::{Address, Group, Role, Sender, other_voters};
 use crate::context::Context;
 use crate::{Body, Instant, Member, Membership, Message, NodeId, Poll, Position, Term};
 
+/// After this many pre-votes, a stranded replica names the survivors that it has not reached.
+const PATIENT_PRE_VOTES: u8 = 5;
+
 #[derive(Debug, Default)]
 pub(super) struct ElectionTimer {
     pub(super) deadline: Instant,
@@ -31,6 +34,8 @@ pub(super) struct Candidacy {
     poll: Poll,
     invited: bool,
     granted: Vec<NodeId>,
+    /// The nodes whose answer a stranded candidate still needs, besides the votes.
+    pub(super) unanswered: Vec<NodeId>,
 }
 
 impl Group {
@@ -38,7 +43,8 @@ impl Group {
     pub(super) fn rejoin(&mut self, context: &mut Context) {
         // Founders are created at different moments, and wait longer so that the first leader,
         // which was chosen to spread the load, gets its chance.
-        let timeouts = if self.term == Term(1) { 3 } else { 1 };
+        // So does a stranded replica, so that survivors which its node does not know can reach it.
+        let timeouts = if self.term == Term(1) || self.is_stranded(context) { 3 } else { 1 };
         self.timer = ElectionTimer::after(context, context.settings.election_timeout * timeouts);
         if self.is_favourite(context) {
             self.timer.deadline = context.now;
@@ -61,6 +67,9 @@ impl Group {
     }
 
     pub(super) fn on_election_timeout(&mut self, context: &mut Context) {
+        if self.is_stranded(context) && self.timer.failures >= PATIENT_PRE_VOTES {
+            self.report_missing_survivors(context);
+        }
         self.lose_leader(context);
         let campaigns = self.may_campaign(context);
         // A reserve member that once voted canvasses the voters of its log, who may all have left.
@@ -88,16 +97,19 @@ impl Group {
             || *index > self.committed && context.losses.strand(self.log.membership_at(*index - 1));
         let is_survivor = (self.is_stranded(context) || was_stranded())
             && latest.replica(context.node, self.replica).is_some_and(Member::gets_log);
-        (is_voter || is_survivor) && self.can_act(context) && !context.retiring
+        // A leader can serve nothing while it restores a snapshot. And a replica that was emptied
+        // must not vote for itself until it has made up for that.
+        let is_fit = !self.apply.is_restoring() && self.vote_floor() == self.log.last_position();
+        (is_voter || is_survivor) && is_fit && self.can_act(context) && !context.retiring
     }
 
     /// See [`Losses`](crate::Losses).
     pub(super) fn is_stranded(&self, context: &Context) -> bool {
-        context.losses.strand(self.log.membership())
+        context.losses.strand(self.log.membership()) && self.is_covered_by_recovery(context)
     }
 
     /// The other replicas that have a say in an election.
-    fn electors(&self, context: &Context) -> SmallVec<[Address; 4]> {
+    pub(super) fn electors(&self, context: &Context) -> SmallVec<[Address; 4]> {
         let membership = self.log.membership();
         if !self.is_stranded(context) {
             return other_voters(membership, context.node).collect();
@@ -122,11 +134,16 @@ impl Group {
         };
         self.timer.deadline = context.after_about(patience);
         self.timer.failures = self.timer.failures.saturating_add(1);
-        self.role =
-            Role::Candidate(Candidacy { poll: Poll::PreVote, invited, granted: Vec::new() });
+        let electors = self.electors(context);
+        let unanswered = match self.is_stranded(context) {
+            true => self.ask_other_nodes(context, &electors),
+            false => Vec::new(),
+        };
+        let (poll, granted) = (Poll::PreVote, Vec::new());
+        self.role = Role::Candidate(Candidacy { poll, invited, granted, unanswered });
         let sender = Sender { term: self.term_to_win(context), ..self.sender() };
         let last = self.log.last_position();
-        for voter in self.electors(context) {
+        for voter in electors {
             sender.send(context, voter, Body::Canvass { poll: Poll::PreVote, last, invited });
         }
         self.count_ballot(context, context.node);
@@ -142,7 +159,8 @@ impl Group {
         self.enter_term(context, self.term_to_win(context));
         self.vote = Some(context.node);
         self.timer = ElectionTimer::after(context, context.settings.election_timeout);
-        self.role = Role::Candidate(Candidacy { poll: Poll::Vote, invited, granted: Vec::new() });
+        let (granted, unanswered) = Default::default();
+        self.role = Role::Candidate(Candidacy { poll: Poll::Vote, invited, granted, unanswered });
         let canvass = Body::Canvass { poll: Poll::Vote, last: self.log.last_position(), invited };
         for voter in self.electors(context) {
             self.send_when_durable(context, voter, canvass.clone());
@@ -185,7 +203,7 @@ impl Group {
             Poll::PreVote => term > self.term,
             Poll::Vote => term == self.term && self.vote.is_none_or(|vote| vote == from.node),
         };
-        if !(is_free && is_available && last >= self.log.last_position()) {
+        if !(is_free && is_available && last >= self.vote_floor()) {
             self.sender().send(context, from, Body::Ballot { poll, granted: false });
         } else if poll == Poll::PreVote {
             Sender { term, ..self.sender() }.send(
@@ -226,9 +244,10 @@ impl Group {
         }
     }
 
-    fn count_ballot(&mut self, context: &mut Context, voter: NodeId) {
+    pub(super) fn count_ballot(&mut self, context: &mut Context, voter: NodeId) {
         let survivors = self.is_stranded(context).then(|| self.electors(context));
-        let Role::Candidate(Candidacy { poll, invited, granted }) = &mut self.role else {
+        let Role::Candidate(Candidacy { poll, invited, granted, unanswered }) = &mut self.role
+        else {
             return;
         };
         if !granted.contains(&voter) {
@@ -239,7 +258,7 @@ impl Group {
             Some(others) => others.iter().map(|it| it.node).chain([context.node]).all(has_granted),
             None => self.log.membership().agreed(has_granted),
         };
-        if has_won {
+        if has_won && unanswered.is_empty() {
             match (*poll, *invited) {
                 (Poll::PreVote, invited) => self.start_vote(context, invited),
                 (Poll::Vote, _) => self.become_leader(context),
@@ -279,7 +298,7 @@ impl Group {
     /// The replica that last voted for itself most likely led. Letting it campaign first keeps
     /// leaders where they were across a restart.
     fn is_favourite(&self, context: &Context) -> bool {
-        self.vote == Some(context.node) && self.may_campaign(context)
+        self.vote == Some(context.node) && self.may_campaign(context) && !self.is_stranded(context)
     }
 
     /// Tells the voters that this replica has no leader. A leader answers with a probe, and anyone

@@ -7,9 +7,13 @@ use std::sync::Arc;
 
 use super::election::ElectionTimer;
 use super::{Address, Group, Role};
+use crate::clock::PartitionClock;
 use crate::context::Context;
 use crate::links::Bond;
-use crate::{AppendOutcome, Body, Entry, Header, Index, Instant, Membership, Position};
+use crate::{
+    AppendOutcome, Body, Entry, Header, Index, Instant, Landmark, Membership, NodeId, Position,
+    TermTag,
+};
 
 #[derive(Debug)]
 pub(super) struct Following {
@@ -63,8 +67,7 @@ impl Group {
         if header.to > self.replica {
             // A blank replica gets its id here. So does one that missed its removal and was added
             // again: it has kept every promise, so it may keep its log too.
-            self.replica = header.to;
-            self.durability.state_changed = true;
+            self.take_name(header);
         }
         if matches!(self.role, Role::Leaderless | Role::Candidate(_)) {
             self.view_changed = true;
@@ -100,29 +103,44 @@ impl Group {
     pub(super) fn append(
         &mut self,
         context: &mut Context,
-        previous: Position,
+        leader: NodeId,
+        previous: Landmark,
         entries: Vec<Entry>,
         committed: Index,
     ) {
         self.view_changed |= self.standby.take().is_some();
+        if self.is_contradicted_by(context, leader, previous) {
+            return;
+        }
         // Committed entries are the same in every later leader's log, even if compacted here.
-        if previous.index > self.committed && !self.log.contains(previous) {
+        let mut index = previous.position.index;
+        if index > self.committed && !self.log.contains(previous) {
+            let before_twin = self.log.start_of_twin_term(previous).map(|start| start - 1);
+            let at_most =
+                Position { index: index.min(before_twin.unwrap_or(index)), ..previous.position };
             let hint =
-                self.log.last_possible_match(previous).unwrap_or(self.log.position(self.committed));
-            self.reply(context, AppendOutcome::Rejected { previous: previous.index, hint });
+                self.log.last_possible_match(at_most).unwrap_or(self.log.position(self.committed));
+            self.reply(context, AppendOutcome::Rejected { previous: index, hint });
             return;
         }
         let membership = self.log.latest_membership().0;
-        let mut index = previous.index;
+        let mut last = previous;
         for entry in entries {
             index = index + 1;
+            let is_first = entry.term != last.position.term;
+            let tag = if is_first { TermTag::of_first(&entry) } else { last.tag };
+            last = Landmark { position: Position { term: entry.term, index }, tag };
             if index <= self.log.last() {
-                if index <= self.committed || self.log.term_at(index) == Some(entry.term) {
+                if self.is_contradicted_by(context, leader, last) {
+                    return;
+                }
+                if index <= self.committed || self.log.contains(last) {
                     continue;
                 }
                 self.log.truncate(index - 1);
                 self.view_changed = true;
             }
+            self.clock = PartitionClock::continuing(entry.clock, context.now);
             self.log.push(entry);
         }
         self.view_changed |= self.log.latest_membership().0 != membership;

@@ -1,5 +1,7 @@
 //! Leading: taking office, proposals, the commit rule, the quorum check, and stepping down.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 
 use super::changes::Change;
@@ -8,8 +10,12 @@ use super::transfer::Transfer;
 use super::{Address, Group, Role};
 use crate::context::Context;
 use crate::{
-    Body, Command, Entry, Event, Failure, Index, Instant, NodeId, Payload, ReplicationMode,
+    Body, Command, Elapsed, Entry, Event, Failure, Index, Instant, NodeId, Payload, ReplicationMode,
 };
+
+/// While a state machine waits for some time to come, its log is never silent for longer than this.
+/// A restart continues the partition clock from the last entry, so this bounds the time that it loses.
+const TICK_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub(super) struct Leadership {
@@ -57,7 +63,7 @@ impl Leadership {
 
 impl Group {
     pub(super) fn become_leader(&mut self, context: &mut Context) {
-        let first = self.log.push(Entry { term: self.term, payload: Payload::Noop });
+        let first = self.append_own(context, Payload::Tick(context.wall_clock));
         let leadership =
             Leadership { followers: SmallVec::new(), first, change: None, transfer: None };
         self.role = Role::Leader(Box::new(leadership));
@@ -113,7 +119,29 @@ impl Group {
         if !self.takes_proposals(context) {
             return Err(command);
         }
-        Ok(self.log.push(Entry { term: self.term, payload: Payload::Command(command) }))
+        Ok(self.append_own(context, Payload::Command(command)))
+    }
+
+    /// Appends a tick if the state machine's wake has come, or if the log has been silent for long.
+    /// Otherwise returns when to look again.
+    pub(crate) fn on_wake(&mut self, context: &Context, wake: Elapsed) -> Option<Instant> {
+        if !matches!(self.role, Role::Leader(_)) {
+            return None;
+        }
+        let silent_until = self.clock.moment_of(self.clock.last()) + TICK_INTERVAL;
+        let due = self.clock.moment_of(wake).min(silent_until);
+        if context.now < due {
+            return Some(due);
+        }
+        if !self.takes_proposals(context) {
+            return Some(context.now + context.settings.heartbeat);
+        }
+        self.append_own(context, Payload::Tick(context.wall_clock));
+        None
+    }
+
+    pub(super) fn append_own(&mut self, context: &Context, payload: Payload) -> Index {
+        self.log.push(Entry { term: self.term, clock: self.clock.stamp(context.now), payload })
     }
 
     /// A leader that is handing over takes nothing new, so that it leaves nothing in doubt.

@@ -4,25 +4,30 @@
 //! apply) is worked out once per turn in [`Group::flush`], which is what batches it.
 
 mod apply;
+mod catch_up;
 mod changes;
 mod election;
 mod following;
+mod history;
 mod leading;
 mod progress;
 mod reads;
 mod replication;
 mod snapshots;
 mod storage;
+mod survivors;
 mod transfer;
 
 use std::sync::Arc;
 
+use crate::clock::PartitionClock;
 use crate::context::Context;
 use crate::log::Log;
 use crate::prefetch::prefetch;
 use crate::{
-    Body, Entry, Event, HardState, Header, Index, Instant, Membership, Message, NodeId, Opening,
-    Origin, PartitionId, Payload, ReplicaId, Retention, Status, Term, View,
+    Body, Contradiction, Elapsed, Entry, Event, Fingerprint, HardState, Header, Index, Instant,
+    Membership, Message, NodeId, Opening, Origin, PartitionId, Payload, ReplicaId, Retention,
+    SnapshotMeta, Status, Term, View,
 };
 use apply::ApplyCursor;
 use election::{Candidacy, ElectionTimer};
@@ -30,6 +35,7 @@ use following::Following;
 use leading::Leadership;
 use reads::Reads;
 use storage::Durability;
+pub(crate) use survivors::answer_inquiry;
 use transfer::Succession;
 
 #[derive(Debug)]
@@ -53,13 +59,15 @@ struct Address {
 #[derive(Clone, Copy, Debug)]
 struct Sender {
     group: PartitionId,
+    fingerprint: Fingerprint,
     replica: ReplicaId,
     term: Term,
 }
 
 impl Sender {
     fn header(self, to: Address) -> Header {
-        Header { group: self.group, from: self.replica, to: to.replica, term: self.term }
+        let Self { group, fingerprint, replica: from, term } = self;
+        Header { group, fingerprint, from, to: to.replica, term }
     }
 
     fn send(self, context: &mut Context, to: Address, body: Body) {
@@ -70,13 +78,18 @@ impl Sender {
 #[derive(Debug)]
 pub(crate) struct Group {
     id: PartitionId,
+    fingerprint: Fingerprint,
     replica: ReplicaId,
     buried: ReplicaId,
     reserved: bool,
+    on_disk: bool,
+    recoveries_at_birth: u8,
+    contradiction: Option<Box<Contradiction>>,
     term: Term,
     vote: Option<NodeId>,
     role: Role,
     log: Log,
+    clock: PartitionClock,
     committed: Index,
     durability: Durability,
     apply: ApplyCursor,
@@ -98,42 +111,60 @@ pub(crate) struct Group {
 
 impl Group {
     pub(crate) fn open(context: &mut Context, id: PartitionId, opening: Opening) -> Self {
-        let Opening { origin, buried, reserved } = opening;
+        let Opening { origin, buried, reserved, on_disk } = opening;
         let is_new = !matches!(origin, Origin::Stored { .. });
-        let (state, compacted, last, applied) = match origin {
-            Origin::Stored { state, compacted, last, applied } => (state, compacted, last, applied),
-            Origin::Blank => Default::default(),
-            // The founder on this node has been and gone, and its promises with it.
-            Origin::Founder { .. } if buried >= ReplicaId::FOUNDER => Default::default(),
-            Origin::Founder { membership, first_leader } => {
-                // All founders are born as if `first_leader` had led term 1 and committed one entry.
-                let state = HardState {
-                    replica: ReplicaId::FOUNDER,
-                    term: Term(1),
-                    vote: Some(first_leader),
-                    terms: Vec::new(),
-                    memberships: vec![(Index(1), membership)],
-                };
-                (state, Index(0), Index(0), Index(0))
+        let mut state =
+            HardState { recoveries_at_birth: context.losses.recoveries, ..HardState::default() };
+        let (mut compacted, mut last, mut applied, mut clock) = Default::default();
+        let mut first_state = None;
+        match origin {
+            Origin::Stored {
+                state: stored,
+                compacted: start,
+                last: end,
+                applied: at,
+                clock: now,
+            } => {
+                (state, compacted, last, applied, clock) = (stored, start, end, at, now);
             }
-        };
+            Origin::Blank => {}
+            // The founder on this node has been and gone, and its promises with it.
+            Origin::Founder { .. } if buried >= ReplicaId::FOUNDER => {}
+            Origin::Founder { membership, first_leader, has_first_state } => {
+                // All founders are born as if `first_leader` had led term 1 and committed one entry.
+                state.fingerprint = Fingerprint::of_founding(&membership, context.salt());
+                (state.replica, state.term) = (ReplicaId::FOUNDER, Term(1));
+                state.vote = Some(first_leader);
+                if has_first_state {
+                    first_state = Some(SnapshotMeta::founding(membership));
+                } else {
+                    state.memberships = vec![(Index(1), membership)];
+                }
+            }
+        }
         // The first entry comes from the summary, so that a crash which keeps only the state cannot
         // leave a founder with no membership.
         let founding = match state.memberships.first() {
             Some((Index(1), membership)) if last == Index(0) => {
-                Some(Entry { term: Term(1), payload: Payload::Membership(membership.clone()) })
+                let payload = Payload::Membership(membership.clone());
+                Some(Entry { term: Term(1), clock: Elapsed::UNTIMED, payload })
             }
             _ => None,
         };
         let mut group = Self {
             id,
+            fingerprint: state.fingerprint,
             replica: state.replica,
             buried,
             reserved,
+            on_disk,
+            recoveries_at_birth: state.recoveries_at_birth,
+            contradiction: state.contradiction.map(Box::new),
             term: state.term,
             vote: state.vote,
             role: Role::Leaderless,
             log: Log::new(state.terms, state.memberships, compacted, last),
+            clock: PartitionClock::continuing(clock, context.now),
             committed: applied,
             durability: Durability::new(context, is_new),
             apply: ApplyCursor::new(applied),
@@ -149,6 +180,10 @@ impl Group {
         };
         if let Some(entry) = founding {
             group.log.push(entry);
+        }
+        if let Some(snapshot) = first_state {
+            group.committed = snapshot.position.index;
+            group.log.install(snapshot, Index(0));
         }
         group.rejoin(context);
         group
@@ -170,20 +205,25 @@ impl Group {
     ) {
         let from = Address { node, replica: header.from };
         let term = header.term;
+        if let Body::Inquiry(last) = body {
+            return self.on_inquiry(context, from, header, last);
+        }
+        if self.is_contradicted() || !self.shares_history(context, from, header, Some(&body)) {
+            return;
+        }
         // A stranded group waits for all its survivors, even one that no leader has named yet.
         if self.replica == ReplicaId::NONE
             && matches!(body, Body::Canvass { .. })
             && header.to > self.buried
             && !context.losses.nodes.is_empty()
         {
-            self.replica = header.to;
-            self.durability.state_changed = true;
+            self.take_name(header);
         }
         match body {
             Body::Append { previous, committed, entries } => {
                 if self.follow(context, from, header) {
                     self.vouch(context);
-                    self.append(context, previous, entries, committed);
+                    self.append(context, node, previous, entries, committed);
                 }
             }
             Body::Standby(membership) => {
@@ -192,8 +232,14 @@ impl Group {
                     self.stand_by(context, membership);
                 }
             }
-            _ if header.to != self.replica => {}
-            Body::Removed => self.leave(context),
+            _ if header.to != self.replica || header.fingerprint != self.fingerprint => {}
+            Body::Removed { membership, index } => self.on_removed(context, &membership, index),
+            Body::Conflict { .. } | Body::Inquiry(_) => {}
+            Body::InquiryReply(later) => self.on_inquiry_reply(context, node, later),
+            Body::Landmark(entry) if term >= self.term => {
+                self.is_contradicted_by(context, node, entry);
+            }
+            Body::Landmark(_) => {}
             Body::Withdraw => self.on_withdraw(context, from, term),
             Body::Canvass { poll, last, invited } => {
                 self.on_canvass(context, from, term, poll, last, invited)
@@ -208,6 +254,8 @@ impl Group {
             Body::Confirmed(round) => self.on_confirmed(from, round),
             Body::ReadIndex(round) => self.on_read_index(from, round),
             Body::ReadIndexReply(round, index) => self.on_read_index_reply(round, index),
+            Body::AskApplied(index) => self.on_ask_applied(index),
+            Body::Applied(index) => self.on_follower_applied(from, index),
             Body::TakeOver => self.on_take_over(context, from),
         }
     }
@@ -224,12 +272,12 @@ impl Group {
     pub(crate) fn flush(&mut self, context: &mut Context) {
         self.lead(context);
         self.drive_reads(context);
+        self.resume_compaction();
         self.write(context);
         self.acknowledge(context);
         self.announce_view(context);
         self.hand_to_apply(context);
         self.release_reads(context);
-        self.resume_compaction(context);
         self.trim_cache(context);
     }
 
@@ -403,11 +451,7 @@ impl Group {
     }
 
     fn can_act(&self, context: &Context) -> bool {
-        !self.stalled && !self.removed && !context.journal_stalled
-    }
-
-    fn sender(&self) -> Sender {
-        Sender { group: self.id, replica: self.replica, term: self.term }
+        !self.stalled && !self.removed && !context.journal_stalled && !self.is_contradicted()
     }
 }
 

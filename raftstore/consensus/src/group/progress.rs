@@ -7,9 +7,6 @@ use crate::context::Context;
 use crate::links::Bond;
 use crate::{FollowerStatus, Index, Instant, Member, ReplicationMode, Round};
 
-/// How many rounds a member may take to catch up before it is judged too slow for the load.
-const CATCH_UP_ROUNDS: u8 = 10;
-
 #[derive(Debug)]
 pub(super) struct Progress {
     pub(super) address: Address,
@@ -179,49 +176,5 @@ impl Progress {
             in_flight: self.in_flight.len(),
             bonded: self.bond.holds(),
         }
-    }
-}
-
-/// Decides when a follower is close enough behind a log that keeps growing: when it has fetched, in
-/// less than an election timeout, all that the leader had at the start of that round.
-#[derive(Debug)]
-pub(super) struct CatchUp {
-    goal: Index,
-    started: Instant,
-    rounds: u8,
-    /// The follower's match when it last moved, and when that was.
-    moved: (Index, Instant),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
-    CaughtUp,
-    Pending,
-    Failed,
-}
-
-impl CatchUp {
-    pub(super) fn new(last: Index, now: Instant) -> Self {
-        Self { goal: last, started: now, rounds: 0, moved: (Index(0), now) }
-    }
-
-    pub(super) fn judge(&mut self, context: &Context, follower: &Progress, last: Index) -> Verdict {
-        let now = context.now;
-        if follower.matched > self.moved.0 || follower.mode == ReplicationMode::Snapshot {
-            self.moved = (follower.matched, now);
-        }
-        if follower.bond.holds() && follower.matched >= self.goal {
-            if follower.matched == last || now - self.started < context.settings.election_timeout {
-                return Verdict::CaughtUp;
-            }
-            self.lose_round();
-            (self.goal, self.started) = (last, now);
-        }
-        let is_stuck = now - self.moved.1 > context.settings.catch_up_timeout();
-        if is_stuck || self.rounds >= CATCH_UP_ROUNDS { Verdict::Failed } else { Verdict::Pending }
-    }
-
-    pub(super) fn lose_round(&mut self) {
-        self.rounds = self.rounds.saturating_add(1);
     }
 }

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use super::{Address, Group, Role, other_voters};
 use crate::context::Context;
-use crate::{Body, Failure, Index, Round, Ticket};
+use crate::{Body, Event, Failure, Index, Round, Ticket};
 
 #[derive(Clone, Copy, Debug)]
 enum Reader {
@@ -25,6 +25,8 @@ pub(super) struct Reads {
     asked: VecDeque<(Round, Reader)>,
     /// Waiting for the state machine to be handed their index.
     indexed: Vec<(Index, Ticket)>,
+    /// The leader waits to hear that this index has been applied here.
+    asked_by_leader: Option<Index>,
     retry: bool,
 }
 
@@ -36,8 +38,20 @@ impl Group {
         {
             return Err(Failure::NotLeader);
         }
-        self.reads.get_or_insert_default().fresh.push(Reader::Local(ticket));
+        self.start_read(ticket);
         Ok(())
+    }
+
+    pub(super) fn start_read(&mut self, ticket: Ticket) {
+        self.reads.get_or_insert_default().fresh.push(Reader::Local(ticket));
+    }
+
+    /// The leader's question waits for its index just as a read does.
+    pub(super) fn on_ask_applied(&mut self, index: Index) {
+        if matches!(self.role, Role::Follower(_)) && self.standby.is_none() {
+            self.reads.get_or_insert_default().asked_by_leader = Some(index);
+            self.learn_commit(index);
+        }
     }
 
     pub(super) fn on_read_index(&mut self, from: Address, round: Round) {
@@ -126,7 +140,10 @@ impl Group {
         for (_, ticket) in reads.indexed.extract_if(.., |(index, _)| *index <= self.apply.handed) {
             context.finish(self.id, ticket, Ok(()));
         }
-        if reads.asked.is_empty() && reads.indexed.is_empty() {
+        if let Some(index) = reads.asked_by_leader.take_if(|index| *index <= self.apply.handed) {
+            context.emit(self.id, Event::AwaitApply(index));
+        }
+        if reads.asked.is_empty() && reads.indexed.is_empty() && reads.asked_by_leader.is_none() {
             self.reads = None;
         }
     }

@@ -7,7 +7,7 @@ use super::progress::Progress;
 use super::{Address, Group, Role, Sender};
 use crate::context::Context;
 use crate::log::Log;
-use crate::{AppendOutcome, Body, Entry, Event, Fetch, Index, NodeId, Position, ReplicationMode};
+use crate::{AppendOutcome, Body, Entry, Event, Fetch, Index, Landmark, NodeId, ReplicationMode};
 
 /// What a leader sends from, apart from the followers that it sends to.
 struct Source<'a> {
@@ -74,12 +74,12 @@ impl Source<'_> {
     fn append(&self, context: &mut Context, follower: &mut Progress, entries: Vec<Entry>) {
         let previous = match follower.mode {
             // No log refuses this. A refusal could arrive after the snapshot, and start another.
-            ReplicationMode::Snapshot => Position::default(),
-            _ => self.log.position(follower.next - 1),
+            ReplicationMode::Snapshot => Landmark::default(),
+            _ => self.log.landmark(follower.next - 1),
         };
         if !entries.is_empty() {
             let bytes = entries.iter().map(Entry::weight).sum();
-            follower.record_append(context, previous.index + entries.len() as u64, bytes);
+            follower.record_append(context, previous.position.index + entries.len() as u64, bytes);
         }
         follower.sent = context.now;
         follower.nudge = false;
@@ -177,6 +177,7 @@ impl Group {
                     follower.probe(context, self.log.compacted() + 1);
                     follower.mode = ReplicationMode::Snapshot;
                     follower.nudge = false;
+                    sender.send(context, from, Body::Landmark(self.log.terms()[0]));
                     context.emit(self.id, Event::SendSnapshot(from.node, sender.header(from)));
                 }
             }

@@ -6,8 +6,9 @@
 use std::sync::Arc;
 
 use super::{Address, Group, Role};
+use crate::clock::PartitionClock;
 use crate::context::Context;
-use crate::{Header, Index, NodeId, ReplicationMode, Retention, SnapshotMeta, Write};
+use crate::{Header, Index, NodeId, ReplicationMode, Retention, SnapshotMeta};
 
 impl Group {
     /// Returns whether the snapshot replaces the log. If the log already has its last entry, the
@@ -19,12 +20,17 @@ impl Group {
         header: Header,
         snapshot: SnapshotMeta,
     ) -> bool {
-        if !self.follow(context, Address { node, replica: header.from }, header) {
+        let (from, position) = (Address { node, replica: header.from }, snapshot.position);
+        if self.is_contradicted()
+            || !self.shares_history(context, from, header, None)
+            || !self.follow(context, from, header)
+            || self.is_contradicted_by(context, node, snapshot.landmark())
+        {
             return false;
         }
-        let position = snapshot.position;
-        let installs = position.index > self.committed && !self.log.contains(position);
+        let installs = position.index > self.committed && !self.log.contains(snapshot.landmark());
         if installs {
+            self.clock = PartitionClock::continuing(snapshot.clock, context.now);
             self.log.install(snapshot, self.committed);
             self.compaction = None;
             self.view_changed = true;
@@ -48,12 +54,7 @@ impl Group {
             // Wait before the next try, and do not let a request wait on such tries for ever.
             follower.nudge = false;
             follower.sent = context.now + context.settings.election_timeout / 2;
-            let changes = leadership.change.iter_mut().flat_map(|change| &mut change.catching_up);
-            let changes =
-                changes.filter(|(member, _)| *member == node).map(|(_, catch_up)| catch_up);
-            let transfer =
-                leadership.transfer.as_mut().and_then(|transfer| transfer.catch_up(node));
-            changes.chain(transfer).for_each(|catch_up| catch_up.lose_round());
+            self.catch_ups_of(node).for_each(|catch_up| catch_up.lose_round());
         }
     }
 
@@ -61,32 +62,29 @@ impl Group {
     pub(crate) fn snapshot_meta(&self, index: Index) -> Option<SnapshotMeta> {
         (self.log.compacted()..=self.apply.handed).contains(&index).then(|| SnapshotMeta {
             position: self.log.position(index),
+            tag: self.log.landmark(index).tag,
             membership: Arc::clone(self.log.membership_at(index)),
+            clock: self.clock.last(),
         })
     }
 
     /// The state machine is durable up to `through`. Drops as much of the log as `retention` allows,
     /// and the rest once the followers have it. Returns the index before the log's first entry.
-    pub(crate) fn compact(
-        &mut self,
-        context: &mut Context,
-        through: Index,
-        retention: Retention,
-    ) -> Index {
+    pub(crate) fn compact(&mut self, through: Index, retention: Retention) -> Index {
         let goal = through.min(self.apply.handed);
         if goal > self.log.compacted() {
             self.compaction = Some((goal, retention));
-            self.cut_prefix(context, self.needed_by_followers(goal, retention));
+            self.cut_prefix(self.needed_by_followers(goal, retention));
         }
         self.log.compacted()
     }
 
-    pub(super) fn resume_compaction(&mut self, context: &mut Context) {
+    pub(super) fn resume_compaction(&mut self) {
         if let Some((goal, retention)) = self.compaction
             && self.needed_by_followers(goal, retention) == goal
         {
             self.compaction = None;
-            self.cut_prefix(context, goal);
+            self.cut_prefix(goal);
         }
     }
 
@@ -116,10 +114,12 @@ impl Group {
         needs.fold(goal, Index::min)
     }
 
-    fn cut_prefix(&mut self, context: &mut Context, through: Index) {
+    fn cut_prefix(&mut self, through: Index) {
         if through > self.log.compacted() {
             self.log.compact(through);
-            context.outbox.writes.push((self.id, Write::Compact(through)));
+            // The partition clock is continued from the last entry, and none may be left. A stored
+            // snapshot holds a reading of it. Where there is none, the hard state has to.
+            self.durability.state_changed |= self.on_disk && through == self.apply.handed;
         }
     }
 }

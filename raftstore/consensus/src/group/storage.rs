@@ -31,11 +31,15 @@ impl Group {
         if std::mem::take(&mut self.durability.state_changed) | self.log.take_summary_changed() {
             self.durability.state_written = context.writing;
             let state = HardState {
+                fingerprint: self.fingerprint,
                 replica: self.replica,
                 term: self.term,
                 vote: self.vote,
                 terms: self.log.terms().to_vec(),
                 memberships: self.log.memberships().cloned().collect(),
+                clock: self.clock.last(),
+                recoveries_at_birth: self.recoveries_at_birth,
+                contradiction: self.contradiction.as_deref().copied(),
             };
             context.outbox.writes.push((self.id, Write::State(Box::new(state))));
         }
@@ -47,6 +51,7 @@ impl Group {
         if context.outbox.writes.len() > before {
             context.unsynced.logs.push((id, self.log.last()));
         }
+        context.outbox.writes.extend(self.log.take_compaction().map(|write| (id, write)));
     }
 
     /// The batch `id` is durable. When it was written the log ended at `last`.

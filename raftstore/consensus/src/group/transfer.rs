@@ -3,7 +3,7 @@
 //!
 //! The successor runs a pre-vote first, so one that cannot win does not unseat the leader.
 
-use super::progress::{CatchUp, Verdict};
+use super::catch_up::{CatchUp, Goal, Verdict};
 use super::{Address, Group, Role};
 use crate::context::Context;
 use crate::{Body, Failure, Instant, NodeId, Ticket};
@@ -66,7 +66,8 @@ impl Group {
             context.finish(self.id, ticket, Ok(()));
             return Ok(());
         }
-        let stage = Stage::CatchingUp(CatchUp::new(self.log.last(), context.now));
+        let goal = Goal { last: self.log.last(), committed: self.committed };
+        let stage = Stage::CatchingUp(CatchUp::new(goal, true, context.now));
         leadership.transfer = Some(Box::new(Transfer { to, ticket, stage }));
         Ok(())
     }
@@ -102,7 +103,12 @@ impl Group {
             leadership.followers.iter().find(|follower| follower.address.node == to && is_voter);
         let follower = follower.ok_or(Failure::NotAVoter(to))?;
         if let Stage::CatchingUp(catch_up) = &mut transfer.stage {
-            match catch_up.judge(context, follower, last) {
+            match catch_up.judge(
+                context,
+                sender,
+                follower,
+                Goal { last, committed: self.committed },
+            ) {
                 Verdict::Pending if follower.is_active(context) => return Ok(()),
                 Verdict::Pending | Verdict::Failed => return Err(Failure::NotCaughtUp(to)),
                 Verdict::CaughtUp => {

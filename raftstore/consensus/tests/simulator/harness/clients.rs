@@ -1,8 +1,9 @@
 //! Requests to a cluster, each entered in the history as it is made.
 
-use consensus::{Failure, MemberChange, NodeId, PartitionId, Shard, Ticket, Timestamp};
+use consensus::{Failure, MemberChange, NodeId, PartitionId, Shard, Ticket};
 
 use super::history::Request;
+use super::node::any_wall_clock;
 use super::{Cluster, Operation};
 
 impl Cluster {
@@ -13,7 +14,7 @@ impl Cluster {
         has_id: bool,
         padding: usize,
     ) -> Operation {
-        let time = Timestamp(self.world.elapsed().as_millis() as u64);
+        let time = any_wall_clock(&mut self.world);
         self.world.history.begin_write(group, time, has_id, padding)
     }
 
@@ -28,6 +29,9 @@ impl Cluster {
         };
         let write = world.history.write(operation);
         let (group, command) = (write.group, write.command.clone());
+        if world.impostors.contains_key(&(node.id, group)) {
+            return false;
+        }
         let index = node.shard(world, group).propose(group, command).ok();
         trace!(world, "node {} group {group} takes {operation:?} at {index:?}", node.id);
         index.map(|index| node.replica(group).proposals.insert(index, operation)).is_some()
@@ -72,7 +76,8 @@ impl Cluster {
         group: PartitionId,
         changes: &[MemberChange],
     ) -> Result<Ticket, Failure> {
-        self.request(node, group, Request::Change(changes.to_vec()), |shard, ticket| {
+        let since = self.world.oracle(group).memberships.len().saturating_sub(1);
+        self.request(node, group, Request::Change(changes.to_vec(), since), |shard, ticket| {
             shard.change_members(group, changes.to_vec(), ticket)
         })
     }
@@ -114,7 +119,9 @@ impl Cluster {
         request: Request,
         start: impl FnOnce(&mut Shard, Ticket) -> Result<(), Failure>,
     ) -> Result<Ticket, Failure> {
-        let (node, world) = self.running(node).ok_or(Failure::NotLeader)?;
+        let is_impostor = self.world.impostors.contains_key(&(node, group));
+        let (node, world) =
+            self.running(node).filter(|_| !is_impostor).ok_or(Failure::NotLeader)?;
         let ticket = Ticket(world.serial());
         start(node.shard(world, group), ticket)?;
         trace!(world, "node {} group {group} starts {request:?} as {ticket:?}", node.id);

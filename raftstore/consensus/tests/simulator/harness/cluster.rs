@@ -21,12 +21,17 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// Starts every node with a replica of every group: a founder, or else a blank one.
     pub(crate) fn start(config: Config) -> Self {
-        let nodes = config.node_ids().map(|_| None).collect();
-        let mut cluster = Self { world: World::new(config), nodes };
+        let mut cluster = Self::stopped(config);
         for node in cluster.world.config.node_ids() {
             cluster.restart(node);
         }
         cluster
+    }
+
+    /// A cluster of empty disks, with no node started yet.
+    pub(crate) fn stopped(config: Config) -> Self {
+        let nodes = config.node_ids().map(|_| None).collect();
+        Self { world: World::new(config), nodes }
     }
 
     pub(crate) fn run_for(&mut self, span: Duration) {
@@ -73,6 +78,7 @@ impl Cluster {
             return;
         };
         match (&mut node.backlog, &mut node.fuse) {
+            _ if matches!(action, Action::Stop) => return self.crash(id),
             (Some(backlog), _) => return backlog.push(action),
             _ if action.is_routine() => {}
             (_, Some(0)) => return self.crash(id),
@@ -122,7 +128,7 @@ impl Cluster {
 
     /// Starts the process if it is down, and opens all of its replicas.
     pub(crate) fn restart(&mut self, node: NodeId) {
-        if !self.is_up(node) {
+        if !self.is_up(node) && !self.world.disk(node).is_barred {
             trace!(self.world, "node {node} starts");
             self.nodes[slot(node)] = Some(Node::start(&mut self.world, node));
             self.world.network.listening.insert(node);
@@ -224,8 +230,9 @@ impl Cluster {
     /// Has a leader send a follower a snapshot that it did not ask for.
     pub(crate) fn push_snapshot(&mut self, from: NodeId, to: NodeId, group: PartitionId) {
         let (leader, follower) = (self.status(from, group), self.status(to, group));
+        let (fingerprint, term) = (self.fingerprint(from, group), leader.view.term);
         let header =
-            Header { group, from: leader.replica, to: follower.replica, term: leader.view.term };
+            Header { group, fingerprint, from: leader.replica, to: follower.replica, term };
         let (node, world) = self.running(from).expect("the sender runs");
         node.send_snapshot(world, to, header);
     }
@@ -297,7 +304,8 @@ impl Cluster {
     pub(crate) fn leader(&self, group: PartitionId) -> Option<NodeId> {
         let views =
             self.nodes().filter_map(|node| Some((node.id, &node.replicas.get(&group)?.view)));
-        let leaders = views.filter(|(node, view)| view.leader == Some(*node));
+        let is_true = |node| !self.world.impostors.contains_key(&(node, group));
+        let leaders = views.filter(|(node, view)| view.leader == Some(*node) && is_true(*node));
         leaders.max_by_key(|(_, view)| view.term).map(|(node, _)| node)
     }
 

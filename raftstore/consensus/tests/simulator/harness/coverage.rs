@@ -16,7 +16,15 @@ paths! {
     SilentLink, FailedAudit, Truncation, Compaction, ApplyFetch, FollowerFetch,
     SnapshotSent, SnapshotFailed, SnapshotRefused, Install, Restore, RestoreAtOpen,
     LostWrites, TornBatch, Reopening, PausedApply, StalledApply, JointChange, Removal, Return,
-    Acknowledgement, Repeat, LeaderRead, FollowerRead, Change, Transfer, FailedTicket,
+    Acknowledgement, Repeat, LeaderRead, FollowerRead, Change, Transfer, FailedTicket, Wake, ApplyReport,
+    Conflict, Rollback, Contradiction, Superseded, MissingSurvivor,
+}
+
+impl Path {
+    /// Whether only an operator's slip leads here.
+    pub(crate) fn follows_a_slip(self) -> bool {
+        self as usize >= Self::Conflict as usize
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,12 +3,12 @@
 //! A record is *written* at once and *durable* when a sync ends. A crash keeps any prefix of the
 //! unsynced records that [`Outbox::writes`](consensus::Outbox::writes) allows.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use consensus::{
-    Entry, HardState, Index, Membership, PartitionId, Payload, Position, ReplicaId, SnapshotMeta,
-    Term, Write, WriteId,
+    Elapsed, Entry, HardState, Index, Lineage, Losses, Membership, NodeId, PartitionId, Payload,
+    Position, ReplicaId, SnapshotMeta, Stamp, Term, Write, WriteId,
 };
 
 use super::machine::Image;
@@ -58,6 +58,16 @@ impl Stored {
         compacted.or(self.entry(index).map(|entry| entry.term))
     }
 
+    /// The partition clock that a replica continues when it is opened.
+    pub(super) fn clock(&self) -> Elapsed {
+        let snapshot = self.snapshot.as_ref().map(|snapshot| &snapshot.meta);
+        match (self.entries.back(), snapshot.filter(|meta| meta.position == self.compacted)) {
+            (Some(last), _) => last.clock,
+            (None, Some(meta)) => meta.clock,
+            (None, None) => self.state.as_ref().map(|state| state.clock).unwrap_or_default(),
+        }
+    }
+
     /// Whether the entry is in the log, or so old that it is compacted.
     pub(super) fn holds(&self, position: Position) -> bool {
         position.index < self.compacted.index || self.term_at(position.index) == Some(position.term)
@@ -96,13 +106,22 @@ impl Stored {
     }
 }
 
-#[derive(Debug)]
-pub(super) struct Disk {
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Disk {
     written: Vec<Stored>,
     durable: Vec<Stored>,
     /// What each on-disk state machine last flushed.
     stores: Vec<Image>,
     unsynced: VecDeque<Record>,
+    /// How many syncs have ended.
+    pub(super) synced: u64,
+    pub(super) lineage: Lineage,
+    /// The last stamp from each peer, in memory and as it was last stored.
+    pub(super) heard: BTreeMap<NodeId, Stamp>,
+    pub(super) stored_heard: BTreeMap<NodeId, Stamp>,
+    /// A peer has shown it to be an older copy, or an operator has given it up.
+    pub(super) is_barred: bool,
+    pub(super) losses: Losses,
 }
 
 impl Disk {
@@ -112,8 +131,18 @@ impl Disk {
             written: vec![Stored::default(); groups],
             durable: vec![Stored::default(); groups],
             stores: vec![Image::default(); groups],
-            unsynced: VecDeque::new(),
+            ..Self::default()
         }
+    }
+
+    pub(super) fn stamp(&self) -> Stamp {
+        self.lineage.stamp(self.synced)
+    }
+
+    /// Changes what is stored of a group, while the process is down.
+    pub(super) fn edit(&mut self, group: PartitionId, edit: impl FnOnce(&mut Stored)) {
+        edit(&mut self.durable[group.0 as usize]);
+        self.written[group.0 as usize] = self.durable(group).clone();
     }
 
     pub(super) fn written(&self, group: PartitionId) -> &Stored {
@@ -153,6 +182,7 @@ impl Disk {
     /// Makes the oldest `count` records durable. Returns the batches that they end.
     pub(super) fn sync(&mut self, count: usize) -> Vec<(usize, WriteId)> {
         let mut batches = Vec::new();
+        self.synced += u64::from(count > 0);
         for record in self.unsynced.drain(..count) {
             match record {
                 Record::End(shard, id) => batches.push((shard, id)),
@@ -180,6 +210,7 @@ impl Disk {
         self.sync(kept);
         self.unsynced.clear();
         self.written.clone_from(&self.durable);
+        self.heard.clone_from(&self.stored_heard);
     }
 }
 

@@ -34,8 +34,11 @@ pub(super) struct Attempted {
 
 #[derive(Debug)]
 pub(super) enum Request {
-    Read { floor: u64 },
-    Change(Vec<MemberChange>),
+    Read {
+        floor: u64,
+    },
+    /// With the place, among the committed memberships, of the one that was in force when it began.
+    Change(Vec<MemberChange>, usize),
     Transfer(Option<NodeId>),
 }
 

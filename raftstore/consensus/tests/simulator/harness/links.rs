@@ -10,11 +10,14 @@ use super::world::World;
 impl Node {
     pub(super) fn beat(&mut self, world: &mut World) {
         let shards = &self.shards;
-        for (peer, event) in self.pulse.tick(world.now, |peer| digest(shards, peer)) {
+        for (peer, event) in
+            self.pulse.tick(world.now + self.clock_offset, |peer| digest(shards, peer))
+        {
             match event {
                 PulseEvent::Send(heartbeat) => {
                     world.coverage.note(Path::Heartbeat);
-                    world.send(self.id, peer, self.links[&peer], Packet::Heartbeat(heartbeat));
+                    let packet = Packet::Heartbeat(heartbeat, world.disk(self.id).stamp());
+                    world.send(self.id, peer, self.links[&peer], packet);
                 }
                 PulseEvent::EndLink(fault) => {
                     trace!(world, "node {} ends its link to {peer}: {fault}", self.id);
@@ -45,7 +48,7 @@ impl Node {
         self.link_down(world, peer);
         self.begin_turn(world);
         self.links.insert(peer, link);
-        self.pulse.link_up(peer, link, world.now);
+        self.pulse.link_up(peer, link, world.now + self.clock_offset);
         for shard in &mut self.shards {
             shard.link_up(peer);
         }
@@ -69,11 +72,21 @@ impl Node {
         packet: Packet,
     ) {
         let is_current = self.links.get(&peer) == Some(&link);
+        if let (true, Packet::Heartbeat(_, stamp) | Packet::Message(_, stamp)) =
+            (is_current, &packet)
+        {
+            let heard = world.disk(self.id).heard.entry(peer).or_default();
+            if (stamp.start, stamp.synced) > (heard.start, heard.synced) {
+                *heard = *stamp;
+            }
+        }
         match packet {
-            Packet::Heartbeat(_) if !is_current => world.send(self.id, peer, link, Packet::Close),
+            Packet::Heartbeat(..) if !is_current => world.send(self.id, peer, link, Packet::Close),
             _ if !is_current => {}
-            Packet::Heartbeat(heartbeat) => self.pulse.receive(peer, link, heartbeat, world.now),
-            Packet::Message(message) => {
+            Packet::Heartbeat(heartbeat, _) => {
+                self.pulse.receive(peer, link, heartbeat, world.now + self.clock_offset)
+            }
+            Packet::Message(message, _) => {
                 self.shard(world, message.header.group).receive(peer, message)
             }
             Packet::Close => self.link_down(world, peer),
@@ -83,6 +96,8 @@ impl Node {
     fn link_down(&mut self, world: &mut World, peer: NodeId) {
         if self.links.remove(&peer).is_some() {
             self.begin_turn(world);
+            let disk = world.disk(self.id);
+            disk.stored_heard.clone_from(&disk.heard);
             let heard = self.pulse.link_down(peer);
             for shard in &mut self.shards {
                 shard.link_down(peer, heard);

@@ -1,7 +1,9 @@
 //! The state machine: it counts writes, and answers each with its number.
 
+use std::time::Duration;
+
 use bytes::Bytes;
-use consensus::{Admission, Command, Entry, Index, Payload, Receipt, RequestTable};
+use consensus::{Admission, Command, Elapsed, Entry, Index, Payload, Receipt, RequestTable};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// All that tells two states apart.
@@ -9,15 +11,27 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub(crate) struct State {
     pub(crate) applied: Index,
     pub(crate) writes: u64,
+    /// When the lease that is held ends.
+    pub(crate) wake: Option<Elapsed>,
     /// A hash of every write so far, in order.
     hash: u64,
 }
+
+/// One write in this many takes a lease, in the runs that have leases.
+const WRITES_PER_LEASE: u64 = 4;
 
 /// A machine at rest, in a snapshot or a store.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Image {
     pub(super) state: State,
     receipts: Vec<Receipt>,
+}
+
+impl Image {
+    /// What founders come with.
+    pub(super) fn first() -> Self {
+        Self { state: State { applied: Index(1), ..State::default() }, receipts: Vec::new() }
+    }
 }
 
 /// A command's number among the writes of its group.
@@ -42,22 +56,39 @@ impl Machine {
         Image { state: self.state, receipts: self.requests.receipts().cloned().collect() }
     }
 
-    pub(super) fn apply(&mut self, index: Index, entry: &Entry) -> Option<Reply> {
+    pub(super) fn apply(
+        &mut self,
+        index: Index,
+        entry: &Entry,
+        lease: Option<Duration>,
+    ) -> Option<Reply> {
         assert_eq!(index, self.state.applied + 1, "entries are applied in order, once each");
         self.state.applied = index;
         match &entry.payload {
-            Payload::Command(command) => Some(self.execute(index, command)),
-            Payload::Noop | Payload::Membership(_) => None,
+            Payload::Command(command) => {
+                self.requests.expire(entry.clock, command.time, drop);
+                let reply = self.execute(index, entry.clock, command);
+                if let Some(lease) = lease.filter(|_| reply.number % WRITES_PER_LEASE == 0) {
+                    self.state.wake = Some(Elapsed(entry.clock.0 + lease.as_millis() as u64));
+                }
+                Some(reply)
+            }
+            Payload::Tick(time) => {
+                self.requests.expire(entry.clock, *time, drop);
+                self.state.wake.take_if(|wake| *wake <= entry.clock);
+                None
+            }
+            Payload::Membership(_) => None,
         }
     }
 
-    fn execute(&mut self, index: Index, command: &Command) -> Reply {
-        match self.requests.admit(command, drop) {
+    fn execute(&mut self, index: Index, clock: Elapsed, command: &Command) -> Reply {
+        match self.requests.admit(clock, command) {
             Admission::Fresh => {
                 self.state.writes += 1;
                 self.state.hash = xxh3_64_with_seed(&command.data, self.state.hash);
                 let reply = Bytes::copy_from_slice(&self.state.writes.to_le_bytes());
-                if let Some(receipt) = Receipt::of(command, index, &reply) {
+                if let Some(receipt) = Receipt::of(command, index, clock, &reply) {
                     self.requests.record(receipt);
                 }
                 Reply { number: self.state.writes, is_repeat: false }

@@ -22,6 +22,7 @@ mod node;
 mod oracle;
 mod replica;
 mod settling;
+mod slips;
 mod turn;
 mod world;
 

@@ -6,14 +6,15 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use consensus::{Heartbeat, Instant, LinkId, Message, NodeId};
+use consensus::{Heartbeat, Instant, LinkId, Message, NodeId, Stamp};
 
+use super::Path;
 use super::world::{Action, Config, World, slot};
 
 #[derive(Clone, Debug)]
 pub(super) enum Packet {
-    Heartbeat(Heartbeat),
-    Message(Message),
+    Heartbeat(Heartbeat, Stamp),
+    Message(Message, Stamp),
     /// The sender no longer has this link.
     Close,
 }
@@ -91,6 +92,19 @@ impl Network {
 impl World {
     /// Starts a link. Each end learns of it at its own time, and before any packet on it.
     pub(super) fn connect(&mut self, one: NodeId, other: NodeId) {
+        let mut is_refused = false;
+        for (node, witness) in [(one, other), (other, one)] {
+            let heard = self.disk(witness).heard.get(&node).copied();
+            let disk = self.disk(node);
+            if heard.is_some_and(|heard| !disk.lineage.has_reached(heard, disk.synced)) {
+                (disk.is_barred, is_refused) = (true, true);
+                self.coverage.note(Path::Rollback);
+                self.schedule(self.now, node, None, Action::Stop);
+            }
+        }
+        if is_refused {
+            return;
+        }
         let link = LinkId(self.serial());
         for (from, to) in [(one, other), (other, one)] {
             let at = self.now + self.up_to(self.config.latency * 2);
@@ -102,7 +116,7 @@ impl World {
     pub(super) fn send(&mut self, from: NodeId, to: NodeId, link: LinkId, packet: Packet) {
         let mut at = self.now + self.up_to(self.config.latency);
         let mut channel = 0;
-        if let Packet::Message(message) = &packet {
+        if let Packet::Message(message, _) = &packet {
             let filter = self.network.filter.as_ref();
             if filter.is_some_and(|picks| picks(from, to, message)) {
                 self.network.intercepted.push((from, to, message.clone()));

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use consensus::{LinkId, NodeId, PartitionId, Pulse, Shard};
+use consensus::{Instant, LinkId, NodeId, PartitionId, Pulse, Shard, Timestamp};
 
 use super::disk::{Record, Snapshot};
 use super::replica::Replica;
 use super::world::{Action, Life, World};
+
+const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
 pub(crate) struct Node {
     pub(super) id: NodeId,
@@ -30,6 +32,9 @@ pub(crate) struct Node {
     pub(crate) apply_time: Duration,
     /// No sync ends while this is set.
     pub(crate) is_journal_hung: bool,
+    /// Each process counts its monotonic clock from an origin of its own.
+    pub(super) clock_offset: Duration,
+    pub(super) turn_began: Instant,
     /// How many records the sync under way covers.
     syncing: Option<usize>,
     is_in_turn: bool,
@@ -38,12 +43,21 @@ pub(crate) struct Node {
 impl Node {
     pub(super) fn start(world: &mut World, id: NodeId) -> Self {
         let settings = world.config.settings;
+        let token = world.random.u64(..);
+        let disk = world.disk(id);
+        disk.lineage.begin(token, disk.synced);
+        let losses = disk.losses.clone();
+        let new_shard = |_| {
+            let mut shard = Shard::new(id, settings, world.random.u64(..)).without(losses.clone());
+            shard.set_nodes(world.config.node_ids().collect());
+            shard
+        };
         let node = Self {
+            shards: (0..world.config.shards).map(new_shard).collect(),
+            clock_offset: world.up_to(YEAR),
+            turn_began: world.now,
             id,
             life: world.new_life(),
-            shards: (0..world.config.shards)
-                .map(|_| Shard::new(id, settings, world.random.u64(..)))
-                .collect(),
             pulse: Pulse::new(settings),
             links: BTreeMap::new(),
             replicas: BTreeMap::new(),
@@ -72,6 +86,7 @@ impl Node {
                 self.end_turn(world);
             }
             Action::Synced => self.end_sync(world),
+            Action::Stop => unreachable!("the cluster ends the process"),
             Action::LinkUp(peer, link) => self.link_up(world, peer, link),
             Action::Arrive(peer, link, packet) => self.receive(world, peer, link, packet),
             Action::Apply(group, life) if self.is_open(group, life) => self.apply(world, group),
@@ -101,11 +116,17 @@ impl Node {
 
     /// A turn lasts a little while, so that it can hold any mix of inputs.
     pub(super) fn begin_turn(&mut self, world: &mut World) {
-        for shard in &mut self.shards {
-            shard.advance(world.now);
-        }
+        self.read_clocks(world);
         if !std::mem::replace(&mut self.is_in_turn, true) {
+            self.turn_began = world.now;
             self.soon(world, world.config.turn_time, Action::EndTurn);
+        }
+    }
+
+    pub(super) fn read_clocks(&mut self, world: &mut World) {
+        let wall_clock = any_wall_clock(world);
+        for shard in &mut self.shards {
+            shard.advance(world.now + self.clock_offset, wall_clock);
         }
     }
 
@@ -147,11 +168,9 @@ impl Node {
         let next = world.now + world.config.settings.heartbeat / 2;
         world.schedule(next, self.id, Some(self.life), Action::Tick);
         self.beat(world);
+        self.read_clocks(world);
         self.watch_machines(world);
-        for shard in &mut self.shards {
-            shard.advance(world.now);
-            shard.tick();
-        }
+        self.shards.iter_mut().for_each(Shard::tick);
         if self.shards.iter().any(|shard| shard.touched() > 0) {
             self.begin_turn(world);
         }
@@ -160,4 +179,9 @@ impl Node {
     fn is_open(&self, group: PartitionId, life: Life) -> bool {
         self.replicas.get(&group).is_some_and(|replica| replica.life == life)
     }
+}
+
+/// Wall clocks are as wrong as they can be: each reading is anywhere within a century.
+pub(super) fn any_wall_clock(world: &mut World) -> Timestamp {
+    Timestamp(world.up_to(YEAR * 100).as_millis() as u64)
 }

@@ -2,17 +2,19 @@
 //!
 //! It works quorums out for itself, so that a fault in the crate's own arithmetic cannot hide.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 use consensus::{
-    AppendOutcome, Body, Entry, Index, Member, MemberType, Membership, Message, NodeId,
-    PartitionId, Payload, Poll, Position, ReplicaId, Status, Term,
+    AppendOutcome, Body, Elapsed, Entry, Index, Instant, Member, MemberType, Membership, Message,
+    NodeId, PartitionId, Payload, Poll, Position, ReplicaId, Status, Term,
 };
 use rustc_hash::FxHashMap;
 
 use super::disk::{Disk, Stored};
-use super::machine::State;
-use super::world::slot;
+use super::machine::{Image, State};
+use super::world::{Config, slot};
 use super::{Coverage, Path};
 
 #[derive(Debug)]
@@ -22,28 +24,42 @@ pub(super) struct Oracle {
     votes: FxHashMap<(NodeId, ReplicaId, Term), NodeId>,
     /// Every entry that was ever written, with the term of the one before it.
     entries: FxHashMap<Position, (Term, Entry)>,
+    /// For each timed entry, the latest moment at which the partition clock may have read zero, going
+    /// by that entry and all before it.
+    origins: FxHashMap<Position, i128>,
     /// The term of each committed entry, from index 0.
     committed: Vec<Term>,
     /// Each advance of the commit index: the term of the leader that made it, and how far.
     commits: Vec<(Term, Index)>,
     /// The last committed membership.
     pub(super) membership: Arc<Membership>,
+    /// Every committed membership, in order.
+    pub(super) memberships: Vec<Arc<Membership>>,
     /// The state after each entry, from index 0.
     states: Vec<State>,
 }
 
 impl Oracle {
-    pub(super) fn new(group: PartitionId) -> Self {
-        Self {
+    pub(super) fn new(group: PartitionId, config: &Config) -> Self {
+        let mut oracle = Self {
             group,
             leaders: FxHashMap::default(),
             votes: FxHashMap::default(),
             entries: FxHashMap::default(),
+            origins: FxHashMap::default(),
             committed: vec![Term(0)],
             commits: Vec::new(),
             membership: Arc::default(),
+            memberships: Vec::new(),
             states: vec![State::default()],
+        };
+        if config.has_first_state {
+            let founders = Membership::founding(&config.founders_of(group));
+            oracle.change_membership(&Arc::new(founders.unwrap()), &mut Coverage::new());
+            oracle.committed.push(Term(1));
+            oracle.states.push(Image::first().state);
         }
+        oracle
     }
 
     pub(super) fn committed(&self) -> Index {
@@ -72,8 +88,15 @@ impl Oracle {
         }
     }
 
-    /// Log matching: a position names one entry, which always follows the same one.
-    pub(super) fn appended(&mut self, log: &Stored, index: Index, entry: &Entry) {
+    /// Log matching: a position names one entry, which always follows the same one. If the entry is
+    /// new, it was made within `turn`.
+    pub(super) fn appended(
+        &mut self,
+        log: &Stored,
+        index: Index,
+        entry: &Entry,
+        turn: RangeInclusive<Instant>,
+    ) {
         let previous = log.term_at(index - 1).expect("an append follows an entry");
         let position = Position { term: entry.term, index };
         if matches!(entry.payload, Payload::Membership(_))
@@ -84,8 +107,30 @@ impl Oracle {
                 && log.membership_in(self.committed(), index - 1).is_none();
             assert!(is_ready, "a membership follows one, or a term, that has not committed");
         }
+        if index > Index(1) && !self.entries.contains_key(&position) {
+            self.timed(Position { term: previous, index: index - 1 }, position, entry.clock, turn);
+        }
         let first = self.entries.entry(position).or_insert_with(|| (previous, entry.clone()));
         assert_eq!((first.0, &first.1), (previous, entry), "logs differ at {position:?}");
+    }
+
+    /// The partition clock never runs backward, and never gains on real time since any earlier entry.
+    fn timed(
+        &mut self,
+        before: Position,
+        at: Position,
+        clock: Elapsed,
+        turn: RangeInclusive<Instant>,
+    ) {
+        let previous = self.entries.get(&before).map_or(Elapsed::UNTIMED, |(_, entry)| entry.clock);
+        assert!(clock >= previous && clock > Elapsed::UNTIMED, "the clock ran backward at {at:?}");
+        let origin = |moment: Instant, rounding: u64| {
+            let reading = Duration::from_millis(clock.0 - rounding);
+            (moment - Instant::START).as_nanos() as i128 - reading.as_nanos() as i128
+        };
+        let latest = self.origins.get(&before).copied().unwrap_or(i128::MIN);
+        assert!(origin(*turn.end(), 1) >= latest, "the clock gained on real time at {at:?}");
+        self.origins.insert(at, latest.max(origin(*turn.start(), 0)));
     }
 
     /// A replica votes once in a term, and promises only what its disk holds.
@@ -104,7 +149,7 @@ impl Oracle {
                     && written.is_none_or(|term| durable.holds(Position { term, index }));
                 return assert!(is_durable, "node {from} acknowledged {index} before its sync");
             }
-            Body::Removed => return self.removed(to, header.to),
+            Body::Removed { .. } => return self.removed(to, header.to),
             _ => return,
         };
         let first = *self.votes.entry((from, header.from, header.term)).or_insert(candidate);
@@ -203,6 +248,7 @@ impl Oracle {
         let before = nodes(&self.membership, is_incoming);
         assert!(before.is_empty() || before == kept, "the voters changed with no joint membership");
         self.membership = next.clone();
+        self.memberships.push(next.clone());
     }
 
     fn position(&self, index: Index) -> Position {

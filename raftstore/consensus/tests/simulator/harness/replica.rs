@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use consensus::{
     Entry, Fetch, Header, Index, Instant, Membership, NodeId, Opening, Origin, PartitionId,
-    Payload, View,
+    Payload, SnapshotMeta, View,
 };
 
 use super::disk::{Record, Snapshot};
@@ -25,6 +25,8 @@ pub(super) enum Work {
     Read {
         floor: u64,
     },
+    /// Tell the shard that the log is applied up to here.
+    Report(Index),
 }
 
 /// A snapshot on its way, on a stream that keeps no order with any message.
@@ -63,8 +65,12 @@ impl Node {
             return;
         }
         let mut image = world.disk(self.id).store(group).clone();
-        let founders = world.config.founders_of(group);
+        let wrong_founders = world.impostors.get(&(self.id, group)).cloned();
+        let founders = wrong_founders.unwrap_or_else(|| world.config.founders_of(group));
         let stored = world.disk(self.id).durable(group).clone();
+        if stored.state.as_ref().is_some_and(|state| state.contradicted_by().is_some()) {
+            return;
+        }
         if let Some(snapshot) = &stored.snapshot
             && snapshot.image.state.applied > image.state.applied
         {
@@ -74,19 +80,25 @@ impl Node {
         let (compacted, last, applied) =
             (stored.compacted.index, stored.last(), image.state.applied);
         assert!((compacted..=last).contains(&applied), "the state at {applied} is outside its log");
+        let clock = stored.clock();
         let origin = match stored.state {
             Some(state) => {
                 world.coverage.note(Path::Reopening);
-                Origin::Stored { state, compacted, last, applied }
+                Origin::Stored { state, compacted, last, applied, clock }
             }
-            None if founders.contains(&self.id) => Origin::Founder {
-                membership: Arc::new(Membership::founding(&founders).expect("the founders differ")),
-                first_leader: founders[0],
-            },
+            None if founders.contains(&self.id) => {
+                let membership =
+                    Arc::new(Membership::founding(&founders).expect("the founders differ"));
+                let meta = SnapshotMeta::founding(Arc::clone(&membership));
+                self.accepted.insert(group, Rc::new(Snapshot { meta, image: Image::first() }));
+                let has_first_state = world.config.has_first_state;
+                Origin::Founder { membership, first_leader: founders[0], has_first_state }
+            }
             None => Origin::Blank,
         };
         trace!(world, "node {} group {group} opens as {origin:?}", self.id);
-        let opening = Opening { origin, buried: stored.buried, reserved: group == PartitionId(1) };
+        let (reserved, on_disk) = (group == PartitionId(1), world.config.on_disk);
+        let opening = Opening { origin, buried: stored.buried, reserved, on_disk };
         self.shard(world, group).open(group, opening);
         let replica = Replica {
             life: world.new_life(),
@@ -141,14 +153,25 @@ impl Node {
             return self.soon(world, world.config.settings.heartbeat, again);
         }
         replica.moved = world.now;
+        let mut reports = Vec::new();
         for _ in 0..replica.queue.len().min(world.random.usize(1..32)) {
-            let work = replica.queue.pop_front().expect("the batch is within the queue");
-            replica.perform(world, node, group, work);
+            match replica.queue.pop_front().expect("the batch is within the queue") {
+                Work::Report(index) => reports.push(index),
+                work => replica.perform(world, node, group, work),
+            }
         }
+        let wake = (replica.view.leader == Some(node)).then_some(replica.machine.state.wake);
         let is_drained = replica.queue.is_empty();
         let resumes = is_drained && std::mem::take(&mut replica.is_paused);
         if std::mem::take(&mut replica.is_stalled) {
             self.shard(world, group).set_stalled(group, false);
+        }
+        for index in reports {
+            world.coverage.note(Path::ApplyReport);
+            self.shard(world, group).applied(group, index);
+        }
+        if let Some(wake) = wake.filter(|_| world.config.lease.is_some()) {
+            self.shard(world, group).set_wake(group, wake);
         }
         if resumes {
             self.shard(world, group).pause_apply(group, false);
@@ -167,9 +190,7 @@ impl Node {
             {
                 replica.is_stalled = true;
                 world.coverage.note(Path::StalledApply);
-                let shard = &mut self.shards[world.config.shard_of(group)];
-                shard.advance(world.now);
-                shard.set_stalled(group, true);
+                self.shards[world.config.shard_of(group)].set_stalled(group, true);
             }
         }
     }
@@ -244,7 +265,13 @@ impl Replica {
     fn perform(&mut self, world: &mut World, node: NodeId, group: PartitionId, work: Work) {
         match work {
             Work::Entry(index, entry) => {
-                let reply = self.machine.apply(index, &entry);
+                let had_wake = self.machine.state.wake.is_some();
+                let reply = self.machine.apply(index, &entry, world.config.lease);
+                let has_woken = had_wake && self.machine.state.wake.is_none();
+                world.coverage.note_many(Path::Wake, has_woken.into());
+                if !world.judges(node, group) {
+                    return;
+                }
                 let applied = match &entry.payload {
                     Payload::Command(command) => Some(Operation::of(command)),
                     _ => None,
@@ -270,7 +297,10 @@ impl Replica {
                 self.proposals.retain(|index, _| *index > snapshot.meta.position.index);
             }
             Work::Read { floor } => world.history.read(group, floor, self.machine.state.writes),
+            Work::Report(_) => unreachable!("a report is the node's to make"),
         }
-        world.oracle(group).reached(self.machine.state);
+        if world.judges(node, group) {
+            world.oracle(group).reached(self.machine.state);
+        }
     }
 }

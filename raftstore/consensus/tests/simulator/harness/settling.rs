@@ -26,6 +26,9 @@ impl Cluster {
         network.snapshot_failures = 0;
         for id in self.world.config.node_ids() {
             self.restart(id);
+            if !self.is_up(id) {
+                continue;
+            }
             let node = self.node(id);
             node.fuse = None;
             for replica in node.replicas.values_mut() {
@@ -54,7 +57,8 @@ impl Cluster {
         });
         let messages = self.count(Path::Message);
         self.run_for(self.world.config.settings.heartbeat * 4);
-        assert_eq!(self.count(Path::Message), messages, "a settled cluster sends only heartbeats");
+        let is_quiet = self.count(Path::Message) == messages || !self.world.impostors.is_empty();
+        assert!(is_quiet, "a settled cluster sends only heartbeats");
     }
 
     fn converge(&mut self, group: PartitionId) -> Result<(), String> {
@@ -68,7 +72,11 @@ impl Cluster {
             led.committed == self.world.oracle(group).committed(),
             "group {group} has a stale leader"
         );
+        require!(self.state(leader, group).wake.is_none(), "group {group} is never woken");
         for node in self.world.config.node_ids() {
+            if !self.world.judges(node, group) || self.is_barred(node) {
+                continue;
+            }
             let status = self.try_status(node, group);
             let status =
                 status.ok_or_else(|| format!("group {group} is not open on node {node}"))?;
@@ -133,6 +141,10 @@ impl Cluster {
             "tickets are open: {:?}",
             self.world.history.open
         );
+        // A leader never gives up on a member that comes from another founding.
+        if !self.world.impostors.is_empty() {
+            return Ok(());
+        }
         require!(self.world.is_idle(), "messages or disk work never end");
         for node in self.nodes() {
             let id = node.id;

@@ -1,8 +1,8 @@
 //! The end of a turn: flushing each shard, showing the result to the oracle, and carrying it out.
 
 use consensus::{
-    AppendOutcome, Body, Event, Failure, MemberChange, MemberType, Message, NodeId, Outbox,
-    PartitionId, ReplicaId, Ticket, Write,
+    AppendOutcome, Body, Event, Failure, Instant, MemberChange, MemberType, Membership, Message,
+    NodeId, Outbox, PartitionId, ReplicaId, Ticket, Write,
 };
 
 use super::Path;
@@ -15,15 +15,17 @@ use super::world::{Action, World, slot};
 
 impl Node {
     pub(super) fn end_turn(&mut self, world: &mut World) {
+        self.read_clocks(world);
+        // Carrying out one shard's work may begin the next turn.
+        let began = self.turn_began;
         for shard in 0..self.shards.len() {
-            self.shards[shard].advance(world.now);
             let outbox = std::mem::take(self.shards[shard].flush());
-            self.carry_out(world, shard, outbox);
+            self.carry_out(world, shard, outbox, began);
         }
         self.start_sync(world);
     }
 
-    fn carry_out(&mut self, world: &mut World, shard: usize, outbox: Outbox) {
+    fn carry_out(&mut self, world: &mut World, shard: usize, outbox: Outbox, began: Instant) {
         let mut active: Vec<_> = outbox.events.iter().map(|(group, _)| *group).collect();
         active.extend(outbox.messages.iter().map(|(_, message)| message.header.group));
         active.extend(self.touched.extract_if(.., |group| world.config.shard_of(*group) == shard));
@@ -31,6 +33,7 @@ impl Node {
         active.dedup();
         let statuses: Vec<_> = active
             .into_iter()
+            .filter(|&group| world.judges(self.id, group))
             .filter_map(|group| Some((group, self.shards[shard].status(group)?)))
             .collect();
         for (group, status) in &statuses {
@@ -41,7 +44,7 @@ impl Node {
         }
         assert!(outbox.writes.is_empty() || outbox.write_id.is_some(), "writes have no id");
         for (group, write) in outbox.writes {
-            self.write(world, group, write);
+            self.write(world, group, write, began);
         }
         if let Some(id) = outbox.write_id {
             world.disk(self.id).push(Record::End(shard, id));
@@ -61,27 +64,44 @@ impl Node {
         for (to, message) in outbox.messages {
             self.send(world, to, message);
         }
-        let mut removed = Vec::new();
+        let (mut removed, mut contradicted) = (Vec::new(), Vec::new());
         for (group, event) in outbox.events {
             trace!(world, "node {} group {group} {event:?}", self.id);
             match event {
                 Event::Finished(ticket, result) => self.finish(world, group, ticket, result),
                 Event::Removed => removed.push(group),
+                Event::Contradicted { .. } => contradicted.push(group),
+                Event::Inquiry(peer, header, last) => {
+                    let stored = world.disk(self.id).durable(group);
+                    let holding = stored.state.as_ref().and_then(|it| it.holding(stored.last()));
+                    self.shard(world, group).answer_inquiry(peer, header, last, holding);
+                }
                 event if self.replicas.contains_key(&group) => self.on_event(world, group, event),
                 _ => {}
             }
         }
         for group in removed {
             if let Some(status) = self.shards[shard].status(group) {
-                world.oracle(group).removed(self.id, status.replica);
+                assert!(
+                    !world.impostors.contains_key(&(self.id, group)),
+                    "another history removed it"
+                );
+                if world.judges(self.id, group) {
+                    world.oracle(group).removed(self.id, status.replica);
+                }
                 world.coverage.note(Path::Removal);
                 self.delete(world, group);
             }
         }
+        for group in contradicted {
+            world.coverage.note(Path::Contradiction);
+            self.close(world, group);
+        }
     }
 
-    fn write(&mut self, world: &mut World, group: PartitionId, write: Write) {
+    fn write(&mut self, world: &mut World, group: PartitionId, write: Write, began: Instant) {
         trace!(world, "node {} group {group} writes {write:?}", self.id);
+        let is_judged = world.judges(self.id, group);
         let disk = &mut world.disks[slot(self.id)];
         let log = disk.written(group);
         match &write {
@@ -92,9 +112,10 @@ impl Node {
                     world.coverage.note(Path::Return);
                 }
             }
-            Write::Append(index, entry) => {
-                world.oracles[group.0 as usize].appended(log, *index, entry)
+            Write::Append(index, entry) if is_judged => {
+                world.oracles[group.0 as usize].appended(log, *index, entry, began..=world.now)
             }
+            Write::Append(..) => {}
             Write::Truncate(_) => world.coverage.note(Path::Truncation),
             Write::Compact(_) => world.coverage.note(Path::Compaction),
             Write::Install(meta) => {
@@ -110,7 +131,10 @@ impl Node {
     fn send(&mut self, world: &mut World, to: NodeId, message: Message) {
         let group = message.header.group;
         let disk = &world.disks[slot(self.id)];
-        world.oracles[group.0 as usize].sent(self.id, to, &message, disk);
+        let stamp = disk.stamp();
+        if world.judges(self.id, group) {
+            world.oracles[group.0 as usize].sent(self.id, to, &message, disk);
+        }
         let coverage = &mut world.coverage;
         coverage.note(Path::Message);
         match &message.body {
@@ -126,21 +150,20 @@ impl Node {
             _ => {}
         }
         let link = *self.links.get(&to).expect("messages go only to linked peers");
-        world.send(self.id, to, link, Packet::Message(message));
+        world.send(self.id, to, link, Packet::Message(message, stamp));
     }
 
     fn on_event(&mut self, world: &mut World, group: PartitionId, event: Event) {
-        let durable = world.disks[slot(self.id)].durable(group);
+        let (id, durable) = (self.id, world.disks[slot(self.id)].durable(group));
         let replica = self.replica(group);
         match event {
             Event::Apply { first, entries, .. } => {
                 for (entry, offset) in entries.into_iter().zip(0..) {
                     let durable = world.disks[slot(self.id)].durable(group);
-                    world.oracles[group.0 as usize].handed_to_apply(
-                        first + offset,
-                        &entry,
-                        durable,
-                    );
+                    if world.judges(self.id, group) {
+                        let oracle = &world.oracles[group.0 as usize];
+                        oracle.handed_to_apply(first + offset, &entry, durable);
+                    }
                     self.enqueue(world, group, Work::Entry(first + offset, entry));
                 }
             }
@@ -155,12 +178,24 @@ impl Node {
                 self.soon(world, world.config.sync_time, action);
             }
             Event::SendSnapshot(to, header) => self.send_snapshot(world, to, header),
-            Event::View(view) => replica.view = view,
+            Event::AwaitApply(index) => self.enqueue(world, group, Work::Report(index)),
+            Event::View(view) => {
+                let is_impostor = |node| world.impostors.contains_key(&(node, group));
+                let is_astray = view.leader.is_some_and(|it| is_impostor(it) != is_impostor(id));
+                assert!(!is_astray, "node {id} follows a leader of another history");
+                replica.view = view;
+            }
+            Event::Conflict(_) => world.coverage.note(Path::Conflict),
+            Event::Superseded(_) => world.coverage.note(Path::Superseded),
+            Event::AwaitsSurvivor(_) => world.coverage.note(Path::MissingSurvivor),
             Event::Deposed(committed) => {
                 world.coverage.note(Path::Deposal);
                 replica.proposals.retain(|index, _| *index <= committed);
             }
-            Event::Finished(..) | Event::Removed => unreachable!("these outlive the replica"),
+            Event::Finished(..)
+            | Event::Removed
+            | Event::Contradicted { .. }
+            | Event::Inquiry(..) => unreachable!("these outlive the replica"),
         }
     }
 
@@ -182,10 +217,9 @@ impl Node {
                 self.enqueue(world, group, Work::Read { floor });
             }
             Request::Read { .. } => {}
-            Request::Change(changes) => {
+            Request::Change(changes, since) => {
                 world.coverage.note(Path::Change);
-                let membership = &world.oracle(group).membership;
-                let is_in_force = |change: &MemberChange| {
+                let is_in_force = |membership: &Membership, change: &MemberChange| {
                     let member = membership.member(change.node());
                     let kind = member.map_or(MemberType::Inactive, |member| member.kind);
                     match *change {
@@ -195,15 +229,9 @@ impl Node {
                         _ => kind == MemberType::Inactive,
                     }
                 };
-                // A leader that has been replaced may report a change that later ones have undone.
-                let is_latest = self
-                    .replicas
-                    .get(&group)
-                    .is_some_and(|replica| replica.view.membership == *membership);
-                assert!(
-                    !is_latest || changes.iter().all(is_in_force),
-                    "{changes:?} is not in force"
-                );
+                let mut meanwhile = world.oracle(group).memberships[since..].iter();
+                let was_true = meanwhile.any(|it| changes.iter().all(|one| is_in_force(it, one)));
+                assert!(was_true, "{changes:?} was never in force while it was asked for");
             }
             Request::Transfer(to) => {
                 world.coverage.note(Path::Transfer);

@@ -1,7 +1,7 @@
 //! What the nodes share: the clock, the agenda of things to come, the dice, and the observers.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Duration;
 
 use consensus::{Entry, Fetch, Instant, LinkId, NodeId, PartitionId, Retention, Settings};
@@ -30,6 +30,10 @@ pub(crate) struct Config {
     pub(crate) retention: Retention,
     /// The state machines keep their own stores, where others rely on snapshots and the log.
     pub(crate) on_disk: bool,
+    /// Founders come with a snapshot, in place of the log's first entry.
+    pub(crate) has_first_state: bool,
+    /// Some writes take a lease of this length, which a tick must end.
+    pub(crate) lease: Option<Duration>,
     /// Apply is paused while this many entries wait for a state machine.
     pub(crate) apply_queue: usize,
     /// The percentage of syncs that cover only the oldest batch.
@@ -51,6 +55,8 @@ impl Default for Config {
             settings: Settings::default(),
             retention: Retention::default(),
             on_disk: false,
+            has_first_state: false,
+            lease: None,
             apply_queue: 1000,
             short_syncs: 0,
             latency: milliseconds(2),
@@ -94,6 +100,8 @@ pub(super) enum Action {
     Tick,
     EndTurn,
     Synced,
+    /// The node has been shown that its disk is an older copy.
+    Stop,
     LinkUp(NodeId, LinkId),
     Arrive(NodeId, LinkId, Packet),
     Apply(PartitionId, Life),
@@ -106,7 +114,7 @@ pub(super) enum Action {
 impl Action {
     /// Whether it happens in an idle cluster too.
     pub(super) fn is_routine(&self) -> bool {
-        matches!(self, Self::Tick | Self::Arrive(_, _, Packet::Heartbeat(_)))
+        matches!(self, Self::Tick | Self::Arrive(_, _, Packet::Heartbeat(..)))
     }
 }
 
@@ -128,6 +136,10 @@ pub(crate) struct World {
     pub(super) disks: Vec<Disk>,
     pub(super) oracles: Vec<Oracle>,
     pub(super) history: History,
+    /// The replicas that an operator has given other founders than the group's, with those founders.
+    pub(super) impostors: BTreeMap<(NodeId, PartitionId), Vec<NodeId>>,
+    /// Committed entries have been lost on purpose, so the oracles and the history no longer hold.
+    pub(super) has_lost_writes: bool,
     /// When, in what order among equals, and where in `appointments`.
     agenda: BinaryHeap<Reverse<(Instant, u64, usize)>>,
     appointments: Vec<Option<Appointment>>,
@@ -144,8 +156,10 @@ impl World {
             is_tracing: std::env::var_os("SIMULATOR_TRACE").is_some(),
             now: Instant::START,
             disks: config.node_ids().map(|_| Disk::new(&config)).collect(),
-            oracles: config.group_ids().map(Oracle::new).collect(),
+            oracles: config.group_ids().map(|group| Oracle::new(group, &config)).collect(),
             history: History::default(),
+            impostors: BTreeMap::new(),
+            has_lost_writes: false,
             agenda: BinaryHeap::new(),
             appointments: Vec::new(),
             vacant: Vec::new(),
@@ -179,6 +193,11 @@ impl World {
 
     pub(super) fn oracle(&mut self, group: PartitionId) -> &mut Oracle {
         &mut self.oracles[group.0 as usize]
+    }
+
+    /// Whether the group's oracle and its clients' history apply to the replica on `node`.
+    pub(super) fn judges(&self, node: NodeId, group: PartitionId) -> bool {
+        !self.has_lost_writes && !self.impostors.contains_key(&(node, group))
     }
 
     pub(super) fn disk(&mut self, node: NodeId) -> &mut Disk {

@@ -132,7 +132,7 @@ fn a_vote_is_sent_only_once_durable_and_outlives_a_crash() {
     cluster.intercept(|_, _, message| matches!(message.body, Body::Ballot { .. }));
     let last = Position { term: Term(2), index: Index(2) };
     let canvass =
-        between_founders(Term(5), Body::Canvass { poll: Poll::Vote, last, invited: false });
+        cluster.between_founders(Term(5), Body::Canvass { poll: Poll::Vote, last, invited: false });
 
     cluster.node(C).is_journal_hung = true;
     cluster.deliver(B, C, canvass.clone());

@@ -16,7 +16,7 @@ fn change(cluster: &mut Cluster, changes: &[MemberChange]) -> Result<(), Failure
 #[test]
 fn fault_12_removed_replicas_cannot_form_their_old_quorum() {
     let mut cluster = founded_by(3, 6);
-    cluster.intercept(|_, _, message| message.body == Body::Removed);
+    cluster.intercept(|_, _, message| matches!(message.body, Body::Removed { .. }));
     let moving = [Add(D, Active), Add(E, Active), Add(F, Active), Remove(A), Remove(B), Remove(C)];
     assert_eq!(change(&mut cluster, &moving), Ok(()));
     let leader = cluster.await_leader_other_than(A);
@@ -100,7 +100,9 @@ fn a_joint_membership_needs_a_majority_of_each_half() {
         cluster.settle();
         let committed = cluster.status(A, GROUP).committed;
 
-        cluster.intercept(move |from, _, _| silent.contains(&from));
+        cluster.intercept(move |from, _, message| {
+            silent.contains(&from) && !matches!(message.body, Body::Applied(_))
+        });
         let swap =
             cluster.change(A, GROUP, &[Add(D, Active), Add(E, Active), Remove(B), Remove(C)]);
         cluster.run_for(TIMEOUT / 2);

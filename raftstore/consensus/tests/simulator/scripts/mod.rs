@@ -1,10 +1,14 @@
 //! Known faults, one story each. The harness checks safety all the way through, so a script says
 //! only what is special to it.
 
+mod catching_up;
+mod clocks;
 mod elections;
 mod heartbeats;
+mod histories;
 mod membership;
 mod reads;
+mod recovery;
 mod snapshots;
 mod transfers;
 
@@ -39,11 +43,6 @@ fn founded_by(founders: u64, nodes: u64) -> Cluster {
 
 fn voters(count: u64) -> Cluster {
     founded_by(count, count)
-}
-
-fn between_founders(term: Term, body: Body) -> Message {
-    let header = Header { group: GROUP, from: ReplicaId::FOUNDER, to: ReplicaId::FOUNDER, term };
-    Message { header, body }
 }
 
 fn has_entries(message: &Message) -> bool {
@@ -88,6 +87,13 @@ impl Cluster {
     /// Puts a founder in a later term, as a lost election would have.
     fn raise_term(&mut self, node: NodeId, term: Term) {
         let body = Body::Ballot { poll: Poll::PreVote, granted: false };
-        self.deliver(A, node, between_founders(term, body));
+        self.deliver(A, node, self.between_founders(term, body));
+    }
+
+    fn between_founders(&self, term: Term, body: Body) -> Message {
+        let (from, to) = (ReplicaId::FOUNDER, ReplicaId::FOUNDER);
+        let header =
+            Header { group: GROUP, fingerprint: self.fingerprint(A, GROUP), from, to, term };
+        Message { header, body }
     }
 }

@@ -87,7 +87,7 @@ fn a_sync_of_overwritten_entries_does_not_count_for_their_replacements() {
         cluster.propose(A, GROUP);
     }
     cluster.run_for(milliseconds(10));
-    cluster.deliver(A, B, between_founders(cluster.term(A), Body::TakeOver));
+    cluster.deliver(A, B, cluster.between_founders(cluster.term(A), Body::TakeOver));
     cluster.run_until(|cluster| cluster.count(Path::Truncation) == 1);
     cluster.write_many(4);
     assert_eq!(cluster.status(A, GROUP).last, Index(7), "as long as it was in the hung sync");

@@ -8,16 +8,18 @@ use crate::harness::{Path, milliseconds};
 #[test]
 fn fault_06_a_successor_finishes_a_joint_change_with_its_apply_stuck() {
     let mut cluster = founded_by(3, 4);
-    cluster.block_apply(B, GROUP, true);
     let swap = [MemberChange::Add(D, MemberType::Active), MemberChange::Remove(C)];
     cluster.change(A, GROUP, &swap).unwrap();
     cluster.run_until(|cluster| cluster.status(A, GROUP).view.membership.is_joint());
 
-    let transfer = cluster.transfer(A, GROUP, Some(B));
+    let (joint, transfer) = (cluster.status(A, GROUP).last, cluster.transfer(A, GROUP, Some(B)));
+    let reports = cluster.count(Path::ApplyReport);
+    cluster.run_until(|cluster| cluster.count(Path::ApplyReport) > reports);
+    cluster.block_apply(B, GROUP, true);
     assert_eq!(cluster.finish(transfer), Ok(()));
     let repeat = cluster.change(B, GROUP, &swap);
     assert_eq!(cluster.finish(repeat), Ok(()));
-    assert_eq!(cluster.state(B, GROUP).applied.0, 2, "B has applied none of it");
+    assert!(cluster.state(B, GROUP).applied < joint, "B has not applied the joint membership");
 
     cluster.heal_and_settle();
     assert_eq!(cluster.members(B), [A, B, D].map(|node| (node, MemberType::Active)));

@@ -10,8 +10,8 @@ use crate::harness::{Cluster, Coverage, Operation, Path, milliseconds, trace};
 
 type Repair = Box<dyn FnOnce(&mut Cluster)>;
 
-struct Chaos {
-    cluster: Cluster,
+pub(super) struct Chaos {
+    pub(super) cluster: Cluster,
     /// What ends each fault under way, and when.
     repairs: Vec<(Duration, Repair)>,
     /// Writes with request ids.
@@ -23,31 +23,34 @@ struct Chaos {
 
 pub(super) fn run(seed: u64) -> Coverage {
     let plan = Plan::new(seed);
-    let mut cluster = Cluster::start(plan.config.clone());
-    trace!(cluster.world, "{:?} {:?}", plan.config, plan.noise);
-    let network = &mut cluster.world.network;
-    network.noise = plan.noise.unwrap_or_default();
-    network.snapshot_time = plan.snapshot_time;
-    network.snapshot_failures = plan.snapshot_failures;
-    let mut chaos = Chaos {
-        cluster,
-        repairs: Vec::new(),
-        repeatable: Vec::new(),
-        doomed: None,
-        retired: Vec::new(),
-    };
-    for _ in 0..plan.length {
-        let step = pick(chaos.random(), &plan.steps);
-        chaos.take(step);
-        // Steps come in clumps, so that several fall in one turn or one round trip.
-        let most =
-            pick(chaos.random(), &[Duration::ZERO, plan.config.latency, plan.pause, plan.pause]);
-        chaos.pause(most);
-    }
-    chaos.recover(&plan)
+    let mut chaos = Chaos::new(Cluster::start(plan.config.clone()), &plan);
+    chaos.wreak(&plan);
+    chaos.recover(&plan);
+    chaos.cluster.world.coverage
 }
 
 impl Chaos {
+    pub(super) fn new(mut cluster: Cluster, plan: &Plan) -> Self {
+        trace!(cluster.world, "{:?} {:?}", plan.config, plan.noise);
+        let network = &mut cluster.world.network;
+        network.noise = plan.noise.unwrap_or_default();
+        network.snapshot_time = plan.snapshot_time;
+        network.snapshot_failures = plan.snapshot_failures;
+        let (repairs, repeatable, retired) = Default::default();
+        Self { cluster, repairs, repeatable, doomed: None, retired }
+    }
+
+    pub(super) fn wreak(&mut self, plan: &Plan) {
+        for _ in 0..plan.length {
+            let step = pick(self.random(), &plan.steps);
+            self.take(step);
+            // Steps come in clumps, so that several fall in one turn or one round trip.
+            let pauses = [Duration::ZERO, plan.config.latency, plan.pause, plan.pause];
+            let most = pick(self.random(), &pauses);
+            self.pause(most);
+        }
+    }
+
     fn take(&mut self, step: Step) {
         let settings = self.cluster.world.config.settings;
         let groups = self.cluster.world.config.groups;
@@ -140,6 +143,7 @@ impl Chaos {
         let padding = pick(self.random(), &[0, 0, 0, 300]);
         let operation = self.cluster.prepare(group, has_id, padding);
         self.cluster.submit(node, operation);
+        self.cluster.write_to_impostors();
         if has_id {
             self.repeatable.push(operation);
         }
@@ -197,9 +201,10 @@ impl Chaos {
         }
     }
 
-    fn recover(mut self, plan: &Plan) -> Coverage {
+    pub(super) fn recover(&mut self, plan: &Plan) {
         let cluster = &mut self.cluster;
-        self.retired.iter().for_each(|&node| cluster.crash(node));
+        self.repairs.clear();
+        self.retired.drain(..).for_each(|node| cluster.crash(node));
         cluster.heal();
         let groups: Vec<_> =
             plan.config.group_ids().filter(|&group| Some(group) != self.doomed).collect();
@@ -214,7 +219,6 @@ impl Chaos {
         if !cluster.world.network.was_noisy {
             assert_eq!(cluster.count(Path::FailedAudit), 0, "bonds went astray on faithful links");
         }
-        self.cluster.world.coverage
     }
 
     fn any_change(&mut self) -> MemberChange {
@@ -239,12 +243,12 @@ impl Chaos {
         leader.filter(|_| self.cluster.world.chance(percent)).unwrap_or(other)
     }
 
-    fn any_node(&mut self) -> NodeId {
+    pub(super) fn any_node(&mut self) -> NodeId {
         let nodes = self.cluster.world.config.nodes;
         NodeId(self.random().u64(1..=nodes))
     }
 
-    fn random(&mut self) -> &mut Rng {
+    pub(super) fn random(&mut self) -> &mut Rng {
         &mut self.cluster.world.random
     }
 }

@@ -2,6 +2,7 @@
 
 mod chaos;
 mod plan;
+mod slips;
 
 use std::ops::Range;
 use std::panic::catch_unwind;
@@ -9,6 +10,7 @@ use std::panic::catch_unwind;
 use crate::harness::{Coverage, Path};
 
 const DEFAULT_SEEDS: Range<u64> = 0..3000;
+const DEFAULT_SLIP_SEEDS: Range<u64> = 0..300;
 
 /// The seeds in `SIMULATOR_SEEDS`: one, or a range such as `0..100000`.
 fn chosen_seeds() -> Option<Range<u64>> {
@@ -20,35 +22,62 @@ fn chosen_seeds() -> Option<Range<u64>> {
     })
 }
 
-fn run_or_explain(seed: u64) -> Coverage {
-    catch_unwind(|| chaos::run(seed)).unwrap_or_else(|_| {
+fn run_or_explain(run: fn(u64) -> Coverage, seed: u64) -> Coverage {
+    catch_unwind(|| run(seed)).unwrap_or_else(|_| {
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
         panic!(
             "seed {seed} failed. Replay it with:\n  SIMULATOR_SEEDS={seed} SIMULATOR_TRACE=1 \
-             cargo test -p raftstore-consensus --test simulator seeds_"
+             cargo test -p raftstore-consensus --test simulator {test}"
         )
     })
 }
 
-#[test]
-fn seeds_stay_safe_and_then_settle() {
+/// Runs the chosen seeds, or else the `default` ones, which must then reach each path of `wanted`.
+fn run_all(run: fn(u64) -> Coverage, default: Range<u64>, wanted: &[Path]) -> Coverage {
     let chosen = chosen_seeds();
     let mut total = Coverage::new();
-    for seed in chosen.clone().unwrap_or(DEFAULT_SEEDS) {
-        let coverage = run_or_explain(seed);
+    for seed in chosen.clone().unwrap_or(default) {
+        let coverage = run_or_explain(run, seed);
         for &path in Path::ALL {
             total.note_many(path, coverage.count(path));
         }
     }
-    for &path in Path::ALL {
+    for &path in wanted {
         let count = total.count(path);
         println!("{count:>12} {path:?}");
         assert!(chosen.is_some() || count >= 10, "the seeds hardly reach {path:?}");
     }
+    total
+}
+
+#[test]
+fn seeds_stay_safe_and_then_settle() {
+    let (alarms, ordinary): (Vec<_>, Vec<_>) = Path::ALL.iter().partition(|it| it.follows_a_slip());
+    let total = run_all(chaos::run, DEFAULT_SEEDS, &ordinary);
+    for alarm in alarms {
+        assert_eq!(total.count(alarm), 0, "ordinary faults were taken for a slip: {alarm:?}");
+    }
+}
+
+#[test]
+fn slips_of_wrong_founders_never_mix_histories() {
+    run_all(slips::wrong_founders, DEFAULT_SLIP_SEEDS, &[Path::Conflict]);
+}
+
+#[test]
+fn slips_of_an_older_disk_are_caught() {
+    run_all(slips::older_disk, DEFAULT_SLIP_SEEDS, &[Path::Rollback]);
+}
+
+#[test]
+fn slips_in_a_recovery_never_revive_a_group_twice() {
+    run_all(slips::recovery, DEFAULT_SLIP_SEEDS, &[Path::Superseded]);
 }
 
 #[test]
 fn a_seed_runs_the_same_way_each_time() {
     for seed in 0..20 {
-        assert_eq!(run_or_explain(seed), run_or_explain(seed), "seed {seed}");
+        let run = || run_or_explain(chaos::run, seed);
+        assert_eq!(run(), run(), "seed {seed}");
     }
 }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use crate::harness::{Config, Noise, milliseconds};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     Write,
     Burst,
@@ -107,6 +107,8 @@ impl Plan {
                 present: pick(random, &[0, 10, 1000]),
             },
             on_disk: random.bool(),
+            has_first_state: random.bool(),
+            lease: pick(random, &[None, Some(milliseconds(30)), Some(milliseconds(1500))]),
             apply_queue: pick(random, &[2, 10, 1000]),
             short_syncs: pick(random, &[0, 0, 60]),
             latency: milliseconds(pick(random, &[1, 5, 20])),

@@ -1,0 +1,81 @@
+//! How a node rebuilds itself once the library has found that its history cannot be trusted.
+//!
+//! A node on an older copy of its folder is replaced whole, like one that has lost its disk. A
+//! replica that a leader has contradicted is emptied and filled again. Either way the old data is
+//! set aside first, and that needs the folder at rest, so the node starts over to do it.
+
+use std::convert::Infallible;
+
+use anyhow::Result;
+use itertools::Itertools;
+use raftstore::Error;
+use tokio::task::block_in_place;
+use tracing::{error, warn};
+
+use super::Career;
+use crate::enrolment::{Applicant, Application, Life, Lobby, Refills, Seat};
+use crate::node::Restart;
+
+impl Career {
+    /// The restart that begins a rebuild, if the node has ended because it needs one.
+    pub(super) async fn restart_to_rebuild(&mut self) -> Option<anyhow::Error> {
+        let server = self.server.as_ref()?;
+        let restart = if let Some(Error::RolledBack(_)) = server.status().stopped {
+            Restart("its data folder is an older copy")
+        } else if !server.contradicted_partitions().is_empty() && !self.settings.refills.has_failed
+        {
+            if let Err(error) = block_in_place(|| self.folder.request_copy()) {
+                return Some(error);
+            }
+            Restart("its data must be set aside before its contradicted replicas are refilled")
+        } else {
+            return None;
+        };
+        // The next start goes by what the library has stored, so that gets the time to be synced.
+        if let Err(error) = self.shut_down().await {
+            warn!("{error:#}");
+        }
+        Some(restart.into())
+    }
+
+    /// Asks the cluster for a new life in place of `former`, sets the old data aside, and restarts.
+    pub(super) async fn replace_itself(&mut self, former: &Seat) -> Result<Infallible> {
+        let ticket = block_in_place(|| self.folder.successor())?;
+        let replaces = Some(Life(former.id));
+        let known = former.directory.contacts.iter().filter(|contact| contact.id != former.id);
+        let known = known.map(|contact| &contact.address);
+        let contacts = self.settings.seeds.iter().chain(known).unique().cloned().collect_vec();
+        self.lobby.send_replace(Lobby::waiting("the node's data folder is an older copy"));
+        let seat = Applicant {
+            application: Application { ticket, replaces, ..self.application() },
+            contacts: &contacts,
+            founder: None,
+            former: Some(former),
+            caller: &self.setup.keys.caller(),
+            greeting_interval: self.settings.election_timeout,
+        }
+        .apply(&self.lobby)
+        .await;
+        let listener = self.setup.listener.clone();
+        let aside = block_in_place(|| self.folder.begin_next_life(seat, listener))?;
+        warn!(folder = %aside.display(), "the node has been replaced, and its old data is set aside");
+        Err(Restart("it begins a new life, which its peers will fill").into())
+    }
+
+    /// Copies the data folder if the last run asked for that, and returns what may then be refilled.
+    pub(super) fn copy_contradicted(&self) -> Refills {
+        match block_in_place(|| self.folder.copy_if_requested()) {
+            Ok(None) => Refills::default(),
+            Ok(Some((aside, refills))) => {
+                warn!(folder = %aside.display(), "the node's data is set aside, so its contradicted replicas will be refilled");
+                refills
+            }
+            Err(error) => {
+                error!(
+                    "contradicted replicas stay stopped until the next start that can set their data aside: {error:#}"
+                );
+                Refills::failed()
+            }
+        }
+    }
+}

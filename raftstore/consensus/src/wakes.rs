@@ -1,0 +1,38 @@
+//! When the state machines of a shard's leaders next need to run.
+//!
+//! A group whose machine waits for nothing has no entry here, and so still costs no timer.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use crate::{Elapsed, Instant, PartitionId};
+
+#[derive(Debug, Default)]
+pub(crate) struct Wakes {
+    /// The reading that each group waits for, and when to look at the group next.
+    wanted: FxHashMap<PartitionId, (Elapsed, Instant)>,
+    by_moment: BTreeSet<(Instant, PartitionId)>,
+}
+
+impl Wakes {
+    pub(crate) fn set(&mut self, group: PartitionId, wake: Elapsed, moment: Instant) {
+        self.clear(group);
+        self.wanted.insert(group, (wake, moment));
+        self.by_moment.insert((moment, group));
+    }
+
+    pub(crate) fn clear(&mut self, group: PartitionId) {
+        if let Some((_, moment)) = self.wanted.remove(&group) {
+            self.by_moment.remove(&(moment, group));
+        }
+    }
+
+    /// Takes out a group whose moment has come.
+    pub(crate) fn take_due(&mut self, now: Instant) -> Option<(PartitionId, Elapsed)> {
+        let &(_, group) = self.by_moment.first().filter(|(moment, _)| *moment <= now)?;
+        let (wake, _) = self.wanted[&group];
+        self.clear(group);
+        Some((group, wake))
+    }
+}

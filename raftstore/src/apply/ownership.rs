@@ -1,0 +1,51 @@
+//! Whose store an on-disk state machine holds.
+//!
+//! The store of another partition, or of another node's replica, would pass for this replica's state
+//! if its index happened to lie within the log. So the library keeps a mark among the machine's
+//! receipts, and checks it before it uses or destroys the store.
+
+use consensus::RequestTable;
+
+use super::Runner;
+use crate::format::stored::{self, Kept, Owner};
+use crate::replica::Replica;
+use crate::{BoxError, ReceiptChange, RequestId};
+
+/// Where the mark is kept. A user's request ids are numbers or random, and so are never this.
+const MARK_ID: RequestId = RequestId(*b"\xffraftstore owner");
+
+fn owner(replica: &Replica) -> Owner {
+    Owner { partition: replica.id, disk: replica.node.identity.disk() }
+}
+
+pub(super) fn owner_mark(replica: &Replica) -> ReceiptChange {
+    ReceiptChange::Put(MARK_ID, stored::encode_owner(owner(replica)).into())
+}
+
+impl Runner {
+    /// Loads the request table from a store that holds data, and refuses a store that is another
+    /// replica's. One of format version 1 has no mark, and gets it with the next stage.
+    pub(super) fn load_receipts(&mut self, replica: &Replica) -> Result<(), BoxError> {
+        let mut receipts = Vec::new();
+        for bytes in self.machine.receipts()? {
+            match stored::decode_kept(&bytes)? {
+                Kept::Receipt(receipt) => receipts.push(receipt),
+                Kept::Owner(found) if found == owner(replica) => self.is_marked = true,
+                Kept::Owner(Owner { partition, .. }) => {
+                    let whose =
+                        if partition == replica.id { "another data folder's" } else { "the" };
+                    let holds = format!("{whose} replica of partition {partition}");
+                    return Err(format!("the state machine holds the store of {holds}").into());
+                }
+            }
+        }
+        self.requests = (!receipts.is_empty()).then(|| Box::new(RequestTable::from_iter(receipts)));
+        Ok(())
+    }
+
+    /// Leaves an on-disk machine as new.
+    pub(super) fn destroy(&mut self) -> Result<(), BoxError> {
+        (self.requests, self.is_marked) = (None, false);
+        if self.on_disk { self.machine.destroy() } else { Ok(()) }
+    }
+}
