@@ -90,36 +90,49 @@ fn a_node_on_an_older_copy_is_named_sets_its_data_aside_and_is_filled_again() {
 #[test]
 fn writes_that_an_older_copy_has_outvoted_are_set_aside_and_all_replicas_come_to_agree() {
     let mut cluster = Cluster::start(3);
-    cluster.node(1).create_volume("vol", 3);
+    cluster.node(1).create_volume("vol", 1);
     write_all(&cluster, 1, "first");
     await_own_copy(&cluster, 3, "first");
     // Node 2 stops before the copy is taken, so it can never tell the copy from the real folder.
     cluster.stop(2);
     let older = older_copy(&mut cluster, 3);
-    write_all(&cluster, 1, "only node 1 remembers");
-    await_own_copy(&cluster, 1, "only node 1 remembers");
+    write_all(&cluster, 1, "node 1");
+    await_own_copy(&cluster, 1, "node 1");
     cluster.stop(1);
     cluster.kill([3]);
     put_back(&cluster, 3, &older);
     cluster.restart([2, 3]);
-    write_all(&cluster, 2, "second");
+    write_all(&cluster, 2, "node 2");
+    await_own_copy(&cluster, 2, "node 2");
     cluster.spawn(1);
 
-    let aside = set_aside(&cluster, 1);
+    // Each of the two now has writes that the other lacks, and the terms decide whose history goes on.
+    let is_overruled = |cluster: &mut Cluster, node| {
+        let output = cluster.process(node).output();
+        output
+            .lines()
+            .any(|line| line.contains("dropping the data") && line.ends_with("partition=2"))
+    };
+    let loser =
+        wait_for("a refill", || [1, 2].into_iter().find(|&it| is_overruled(&mut cluster, it)));
+    let (winner, aside) = (3 - loser, set_aside(&cluster, loser));
     set_aside(&cluster, 3);
-    [1, 2, 3].into_iter().for_each(|node| await_own_copy(&cluster, node, "second"));
     await_full_health(&cluster);
-    assert_says(&cluster.process(1).output(), "may hold the only copy of acknowledged writes");
+    [1, 2, 3]
+        .into_iter()
+        .for_each(|node| await_own_copy(&cluster, node, &format!("node {winner}")));
+    assert_says(&cluster.process(loser).output(), "may hold the only copy of acknowledged writes");
 
     // What was set aside is a data folder, from which the outvoted writes can be read.
     cluster.kill([1, 2, 3]);
     let rescued = tempfile::tempdir().unwrap();
     copy(&aside, rescued.path());
-    put_back(&cluster, 1, &rescued);
-    offline(&cluster.data_folder(1), "recover --lost 2,3 --accept-data-loss").text();
-    cluster.restart([1]);
+    put_back(&cluster, loser, &rescued);
+    let recover = format!("recover --lost {winner},3 --accept-data-loss");
+    offline(&cluster.data_folder(loser), &recover).text();
+    cluster.restart([loser]);
     for key in KEYS {
-        assert_eq!(cluster.node(1).read("vol", key).unwrap(), "only node 1 remembers");
+        assert_eq!(cluster.node(loser).read("vol", key).unwrap(), format!("node {loser}"));
     }
 }
 
