@@ -54,6 +54,20 @@ async fn fault_25_a_failed_sync_stops_the_node_though_the_next_would_succeed() {
 }
 
 #[tokio::test]
+async fn a_deletion_whose_sync_fails_ends_the_machine_and_keeps_its_data() {
+    let mut world = steady(1).kind(Kind::OnDisk).breakable().start().await;
+    world.fill(1, 5, 8).await;
+    world.truncate(&[1]).await;
+    world.disk(1).fail_sync_after(0);
+    assert!(matches!(answer(world.main(1).delete()).await, Err(Error::Failed(_))));
+    wait_until("the machine is told", async || !world.probe(1).record().fatal.is_empty()).await;
+
+    world.cut_power(&[1]).await;
+    world.restart(1).await;
+    assert_eq!(world.agree(MAIN).await.len(), 5);
+}
+
+#[tokio::test]
 async fn fault_25_a_full_disk_refuses_commands_until_there_is_space() {
     let world = steady(1).kind(Kind::OnDisk).breakable().start().await;
     world.fill(1, 4, 16 * KIB).await;

@@ -245,7 +245,39 @@ impl Worker {
         }
         // Nothing is opened again on a node that is stopping, and its disk may never answer.
         let must_wait = !matches!(closing.ending, Ending::ShutDown(_) | Ending::NodeFailed(_));
-        let end = move || replica.run(Task::Close(Box::new(closing)));
-        if must_wait { self.journal.after_sync(end) } else { end() }
+        let pending = PendingClosing { replica, closing: Some(closing) };
+        if must_wait {
+            self.journal.after_sync(move || pending.proceed())
+        } else {
+            pending.proceed()
+        }
+    }
+}
+
+/// A closing that waits for the replica's last writes. If the disk fails first it is dropped, and
+/// the state machine must still end, though with its data left as it is.
+struct PendingClosing {
+    replica: Arc<Replica>,
+    closing: Option<Closing>,
+}
+
+impl PendingClosing {
+    fn proceed(mut self) {
+        self.closing
+            .take()
+            .into_iter()
+            .for_each(|closing| self.replica.run(Task::Close(closing.into())));
+    }
+}
+
+impl Drop for PendingClosing {
+    fn drop(&mut self) {
+        if let Some(Closing { promise, .. }) = self.closing.take() {
+            let error =
+                Error::failed("the disk failed before the replica's last writes were synced");
+            promise.into_iter().for_each(|promise| promise.settle(Err(error.clone())));
+            let closing = Closing { ending: Ending::NodeFailed(error), promise: None };
+            self.replica.run(Task::Close(closing.into()));
+        }
     }
 }
