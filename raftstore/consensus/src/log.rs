@@ -16,6 +16,10 @@ use crate::{
 /// The membership of a log that has never held one.
 static NOBODY: LazyLock<Arc<Membership>> = LazyLock::new(Arc::default);
 
+/// The starts of this many compacted terms are kept, so that a replica which comes back can be shown
+/// where its log parts from this one.
+const COMPACTED_TERMS_KEPT: usize = 8;
+
 /// The summary is inline while it is short: with thousands of groups, every pointer that a message
 /// has to follow is a cache miss.
 #[derive(Debug)]
@@ -65,7 +69,7 @@ impl Log {
         };
         // The summary is written before the entries, so a crash can leave it ahead of them.
         log.trim_summary();
-        log.forget_through(compacted);
+        log.forget_compacted();
         log
     }
 
@@ -132,12 +136,24 @@ impl Log {
     /// An index at which this log is sure to differ from one that holds `other`, if there is any.
     pub(crate) fn sure_difference(&self, other: Landmark) -> Option<Index> {
         let Position { term, index } = other.position;
-        let differs_there = match self.term_at(index) {
-            Some(own) => own != term,
-            // Terms only grow along a log, so a compacted entry is no newer than what follows it.
-            None => index < self.compacted && term > self.terms[0].position.term,
+        let differs_there = match self.terms.iter().rfind(|start| start.position.index <= index) {
+            Some(start) => index <= self.last && start.position.term != term,
+            // Terms only grow along a log, so a forgotten entry is no newer than what follows it.
+            None => term > self.terms[0].position.term,
         };
         self.start_of_twin_term(other).into_iter().chain(differs_there.then_some(index)).min()
+    }
+
+    /// The first index and the last entry of each term that is known, as far as `through`.
+    pub(crate) fn spans(&self, through: Index) -> impl Iterator<Item = (Index, Landmark)> {
+        let ends = self.terms.iter().skip(1).map(|next| next.position.index - 1).chain([through]);
+        let known = self.terms.iter().zip(ends);
+        known.filter(move |(start, _)| (Index(1)..=through).contains(&start.position.index)).map(
+            move |(start, end)| {
+                let position = Position { index: end.min(through), ..start.position };
+                (start.position.index, Landmark { position, tag: start.tag })
+            },
+        )
     }
 
     /// The last entry here that a log holding `other` could also hold; `None` if it is compacted.
@@ -234,19 +250,24 @@ impl Log {
 
     /// Forgets the entries up to `through`, and has the host drop them too.
     pub(crate) fn compact(&mut self, through: Index) {
-        self.forget_through(through);
+        self.compacted = through;
+        self.evict(through);
         self.compaction_pending = true;
     }
 
+    /// The summary shrinks only now. One that is written before the compaction must describe the
+    /// whole log, because a crash can come between the two.
     pub(crate) fn take_compaction(&mut self) -> Option<Write> {
-        std::mem::take(&mut self.compaction_pending).then_some(Write::Compact(self.compacted))
+        std::mem::take(&mut self.compaction_pending).then(|| {
+            self.forget_compacted();
+            Write::Compact(self.compacted)
+        })
     }
 
-    fn forget_through(&mut self, through: Index) {
-        self.compacted = through;
-        self.evict(through);
+    fn forget_compacted(&mut self) {
+        let through = self.compacted;
         let old_terms = self.terms.partition_point(|start| start.position.index <= through);
-        self.terms.drain(..old_terms - 1);
+        self.terms.drain(..old_terms.saturating_sub(COMPACTED_TERMS_KEPT));
         let old_memberships = self.memberships.partition_point(|(at, _)| *at <= through);
         self.memberships.drain(..old_memberships - 1);
         self.terms.shrink_to_fit();
@@ -340,6 +361,18 @@ mod tests {
         assert_eq!(log.last_possible_match(at(2, 2)), None);
         assert_eq!(log.last_possible_match(at(1, 9)), None);
         assert_eq!(log.last_possible_match(at(2, 9)), Some(at(2, 3)));
+    }
+
+    #[test]
+    fn a_summary_written_before_a_compaction_still_opens_the_longer_log() {
+        let memberships = [1, 3].map(|index| (Index(index), Arc::default()));
+        let mut log = Log::new(Vec::new(), memberships.into(), Index(2), Index(4));
+        log.compact(Index(4));
+        let summary = log.memberships().cloned().collect();
+        let reopened = Log::new(log.terms().to_vec(), summary, Index(2), Index(4));
+        assert_eq!(reopened.memberships().count(), 2);
+        assert!(log.take_compaction().is_some());
+        assert_eq!(log.memberships().count(), 1);
     }
 
     #[test]

@@ -98,9 +98,14 @@ pub enum Body {
     AskApplied(Index),
     /// A follower's state machine has applied the log up to here.
     Applied(Index),
-    /// The oldest position that a leader knows of its own log. It precedes a snapshot, which would
-    /// replace the follower's log without showing whether the two agree.
-    Landmark(Landmark),
+    /// The sender's committed entries from `first` to `last` are all of one term. These notices precede
+    /// a snapshot or a removal, which would drop the receiver's log without showing whether it agrees.
+    Committed {
+        /// The index of the first.
+        first: Index,
+        /// The last.
+        last: Landmark,
+    },
     /// The receiver's removal has committed.
     Removed {
         /// A committed membership that does not list the receiver.

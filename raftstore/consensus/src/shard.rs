@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -17,11 +18,18 @@ use crate::{
     Settings, SnapshotMeta, Status, Ticket, Timestamp, WriteId,
 };
 
+/// A group's commit index is stored this long after it has moved, and only so many groups' in one
+/// tick. So that costs little under any load, and nothing waits for it.
+const COMMIT_SAVING_DELAY: Duration = Duration::from_secs(2);
+const COMMITS_SAVED_PER_TICK: usize = 32;
+
 #[derive(Debug)]
 struct Slot {
     group: Group,
     /// It is in the list of groups to flush.
     touched: bool,
+    /// It is in the queue of groups whose commit index is to be stored.
+    awaits_saving: bool,
     /// Its one entry in the timer heap that counts. A later deadline waits for that one to fire.
     timer: Option<Instant>,
 }
@@ -38,6 +46,7 @@ pub struct Shard {
     touched: Vec<PartitionId>,
     timers: BinaryHeap<Reverse<(Instant, PartitionId)>>,
     wakes: Wakes,
+    unsaved_commits: VecDeque<(Instant, PartitionId)>,
     /// The batches given to the host and not yet durable, oldest first.
     unsynced: VecDeque<(WriteId, Unsynced)>,
     /// When the journal last finished a batch, or was given one while it had none.
@@ -54,6 +63,7 @@ impl Shard {
             touched: Vec::new(),
             timers: BinaryHeap::new(),
             wakes: Wakes::default(),
+            unsaved_commits: VecDeque::new(),
             unsynced: VecDeque::new(),
             journal_moved: Instant::START,
         }
@@ -89,7 +99,9 @@ impl Shard {
     pub fn open(&mut self, id: PartitionId, mut opening: Opening) {
         self.memberships.share(&mut opening.origin);
         let group = Group::open(&mut self.context, id, opening);
-        let replaced = self.slots.insert(id, Box::new(Slot { group, touched: true, timer: None }));
+        let replaced = self
+            .slots
+            .insert(id, Box::new(Slot { group, touched: true, awaits_saving: false, timer: None }));
         assert!(replaced.is_none(), "group {id} was opened twice");
         self.touched.push(id);
     }
@@ -303,6 +315,13 @@ impl Shard {
             let later = self.touch(id).and_then(|(group, context)| group.on_wake(context, wake));
             later.into_iter().for_each(|moment| self.wakes.set(id, wake, moment));
         }
+        for _ in 0..COMMITS_SAVED_PER_TICK {
+            let Some((_, id)) = self.unsaved_commits.pop_front_if(|(due, _)| *due <= now) else {
+                break;
+            };
+            self.slots.get_mut(&id).into_iter().for_each(|slot| slot.awaits_saving = false);
+            self.touch(id).into_iter().for_each(|(group, _)| group.save_commit());
+        }
     }
 
     /// Ends the turn, and returns the work that it leaves for the host.
@@ -320,6 +339,10 @@ impl Shard {
             };
             slot.touched = false;
             slot.group.flush(context);
+            if !slot.awaits_saving && slot.group.has_unsaved_commit() {
+                slot.awaits_saving = true;
+                self.unsaved_commits.push_back((context.now + COMMIT_SAVING_DELAY, id));
+            }
             match slot.group.next_timer(context) {
                 None => slot.group.shrink(),
                 Some(due) if slot.timer.is_none_or(|timer| due < timer) => {

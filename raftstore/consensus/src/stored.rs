@@ -10,8 +10,8 @@ use crate::{
 
 /// All that a replica must remember besides its entries.
 ///
-/// It sums the log up, so that opening a replica reads no entry. It changes only with a term, a
-/// vote or a membership.
+/// It sums the log up, so that opening a replica reads no entry. It must be written when a term, a
+/// vote or a membership changes, and is written now and then for the sake of `committed`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HardState {
     /// The founding that the replica descends from.
@@ -26,6 +26,9 @@ pub struct HardState {
     pub terms: Vec<Landmark>,
     /// Each membership in the log with its index, after the one that the log starts under.
     pub memberships: Vec<(Index, Arc<Membership>)>,
+    /// The log is committed and durable up to here at least. Raft does not need this, but without it
+    /// a restarted replica could not tell that a leader is replacing committed entries.
+    pub committed: Index,
     /// The partition clock in the log's last entry, as of this write.
     pub clock: Elapsed,
     /// The node's count of [recoveries](crate::Losses::recoveries) when the replica was made.

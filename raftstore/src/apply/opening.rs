@@ -128,10 +128,10 @@ impl Runner {
             return Ok(self.begin(replica, &mut opened)?.map(|()| opened));
         };
         let mut state = stored::decode_state(&info.state)?;
+        // An operator who gives that leader up has given up what only its history held.
+        state.contradiction.take_if(|contradiction| node.identity.has_lost(contradiction.leader));
         match state.contradicted_by() {
             None => {}
-            // The operator has given up that leader's history, and chosen this one.
-            Some(leader) if node.identity.has_lost(leader) => state.contradiction = None,
             Some(_) if refills => {
                 state = state.emptied();
                 info = self.empty(replica, &info, &state, buried)?;

@@ -166,8 +166,8 @@ impl MessageFrame {
             Body::TakeOver => WireBody::TakeOver,
             Body::AskApplied(index) => WireBody::AskApplied { index: index.0 },
             Body::Applied(index) => WireBody::Applied { index: index.0 },
-            Body::Landmark(Landmark { position, tag }) => {
-                WireBody::Landmark { tag: tag.0, position: position.into() }
+            Body::Committed { first, last } => {
+                WireBody::Committed { tag: last.tag.0, first: first.0, last: last.position.into() }
             }
             Body::Removed { membership, index } => {
                 self.push_membership(membership);
@@ -301,9 +301,10 @@ enum WireBody {
     Applied {
         index: u64,
     },
-    Landmark {
+    Committed {
         tag: [u8; 3],
-        position: StoredPosition,
+        first: u64,
+        last: StoredPosition,
     },
     /// Its membership is one entry.
     Removed {
@@ -360,9 +361,10 @@ impl WireBody {
             Self::TakeOver => Body::TakeOver,
             Self::AskApplied { index } => Body::AskApplied(Index(index)),
             Self::Applied { index } => Body::Applied(Index(index)),
-            Self::Landmark { tag, position } => {
-                Body::Landmark(Landmark { position: position.into(), tag: TermTag(tag) })
-            }
+            Self::Committed { tag, first, last } => Body::Committed {
+                first: Index(first),
+                last: Landmark { position: last.into(), tag: TermTag(tag) },
+            },
             Self::Removed { index } => {
                 Body::Removed { membership: next_membership(rest)?, index: Index(index) }
             }

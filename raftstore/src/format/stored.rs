@@ -140,6 +140,7 @@ struct StoredState {
     /// One for each of the terms.
     tags: Vec<[u8; 3]>,
     fingerprint: u64,
+    committed: u64,
     clock: u64,
     recoveries_at_birth: u8,
     contradiction: Option<Box<StoredContradiction>>,
@@ -161,6 +162,7 @@ impl From<RaftState> for StoredState {
             raft,
             tags: Vec::new(),
             fingerprint,
+            committed: 0,
             clock,
             recoveries_at_birth: 0,
             contradiction: None,
@@ -189,6 +191,7 @@ pub(crate) fn encode_state(state: &HardState) -> Vec<u8> {
         raft,
         tags: state.terms.iter().map(|start| start.tag.0).collect(),
         fingerprint: state.fingerprint.0,
+        committed: state.committed.0,
         clock: state.clock.0,
         recoveries_at_birth: state.recoveries_at_birth,
         contradiction: state.contradiction.map(contradiction),
@@ -196,8 +199,15 @@ pub(crate) fn encode_state(state: &HardState) -> Vec<u8> {
 }
 
 pub(crate) fn decode_state(bytes: &[u8]) -> Result<HardState, FormatError> {
-    let StoredState { raft, tags, fingerprint, clock, recoveries_at_birth, contradiction } =
-        archive::decode_since::<RaftState, _>(bytes)?;
+    let StoredState {
+        raft,
+        tags,
+        fingerprint,
+        committed,
+        clock,
+        recoveries_at_birth,
+        contradiction,
+    } = archive::decode_since::<RaftState, _>(bytes)?;
     let memberships = raft.memberships.into_iter();
     let memberships =
         memberships.map(|at| Ok((Index(at.index), Arc::new(at.membership.try_into()?))));
@@ -210,6 +220,7 @@ pub(crate) fn decode_state(bytes: &[u8]) -> Result<HardState, FormatError> {
         vote: raft.vote.map(NodeId),
         terms: terms.map(|(start, tag)| Landmark { position: start.into(), tag }).collect(),
         memberships: memberships.collect::<Result<_, _>>()?,
+        committed: Index(committed),
         clock: Elapsed(clock),
         recoveries_at_birth,
         contradiction: contradiction.map(|stored| Contradiction {

@@ -135,6 +135,7 @@ fn stored_samples() -> Vec<Sample> {
     let state = HardState {
         fingerprint: Fingerprint(0x45),
         clock: CLOCK,
+        committed: Index(0x48),
         recoveries_at_birth: 0x46,
         contradiction: Some(contradiction),
         terms: vec![LANDMARK],
@@ -215,7 +216,7 @@ fn bodies() -> Vec<(&'static str, Body)> {
         ("take over", Body::TakeOver),
         ("ask applied", Body::AskApplied(index)),
         ("applied", Body::Applied(index)),
-        ("landmark", Body::Landmark(LANDMARK)),
+        ("committed", Body::Committed { first: index, last: LANDMARK }),
         ("removed", Body::Removed { membership: membership(), index }),
         ("conflict", Body::Conflict { is_answer: true }),
         ("inquiry", Body::Inquiry(POSITION)),

@@ -263,6 +263,10 @@ impl Talk {
     async fn confess(mut self, shared: &Shared, connection: &Connection, witness: NodeId) {
         let (stamps, inbound) = (Arc::clone(&shared.stamps), Arc::clone(&shared.inbound));
         let connection = connection.clone();
+        shared
+            .peers
+            .iter()
+            .for_each(|peer| peer.end_link("this node's data folder is an older copy"));
         let confession = async move {
             let saving = spawn_blocking(move || stamps.save());
             let telling = async {

@@ -14,6 +14,7 @@ use std::{fmt, io};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use consensus::{LinkId, NodeId};
 use metrics::{Counter, counter};
+use quinn::rustls::pki_types::UnixTime;
 use quinn::{Connection, RecvStream, SendStream, VarInt};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -36,6 +37,7 @@ struct Inner {
     peer: NodeId,
     id: LinkId,
     connection: Connection,
+    made: UnixTime,
     stamps: Arc<Stamps>,
     runtime: Handle,
     queues: [OnceLock<UnboundedSender<Bytes>>; Channel::COUNT],
@@ -53,6 +55,7 @@ impl Link {
             peer,
             id: LinkId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             connection,
+            made: UnixTime::now(),
             stamps,
             runtime: Handle::current(),
             queues: [const { OnceLock::new() }; Channel::COUNT],
@@ -122,6 +125,10 @@ impl Link {
 
     pub(super) fn connection(&self) -> &Connection {
         &self.0.connection
+    }
+
+    pub(super) fn made(&self) -> UnixTime {
+        self.0.made
     }
 
     pub(super) fn end_reason(&self) -> Option<&str> {

@@ -97,9 +97,13 @@ impl Peer {
     /// Ends the link if this node's credentials no longer accept what the peer showed for it.
     pub(super) fn end_untrusted_link(&self, shared: &Shared) {
         let link = self.state.borrow().newest_link.clone();
-        if let Some(link) = link.filter(|link| !shared.quic.accepts(link.connection())) {
+        if let Some(link) = link.filter(|link| !shared.quic.accepts(link)) {
             link.end("the secret or certificate that it was made with is no longer accepted");
         }
+    }
+
+    pub(super) fn end_link(&self, reason: &str) {
+        self.state.borrow().newest_link.iter().for_each(|link| link.end(reason));
     }
 
     fn replace_link(&self, connection: Connection, stamps: &Arc<Stamps>) -> Link {

@@ -12,8 +12,8 @@ use consensus::NodeId;
 use parking_lot::RwLock;
 use quinn::congestion::CubicConfig;
 use quinn::{
-    ClientConfig, ConnectError, Connecting, Connection, ConnectionId, Endpoint, EndpointConfig,
-    Incoming, MtuDiscoveryConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt,
+    ClientConfig, ConnectError, Connecting, ConnectionId, Endpoint, EndpointConfig, Incoming,
+    MtuDiscoveryConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt,
 };
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
@@ -21,7 +21,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 
 use super::socket::ClosableSocket;
 use super::tls::{Credentials, SERVER_NAME};
-use super::{Channel, TransportError};
+use super::{Channel, Link, TransportError};
 
 /// Larger packets cost less per byte, but ten of them must fit in one 64 KiB segmented send.
 const MAX_PACKET_BYTES: u16 = 6000;
@@ -75,8 +75,8 @@ impl Quic {
     }
 
     /// Whether the credentials in force accept the peer of `connection`.
-    pub(super) fn accepts(&self, connection: &Connection) -> bool {
-        self.current.read().0.accepts(connection)
+    pub(super) fn accepts(&self, link: &Link) -> bool {
+        self.current.read().0.accepts(link.connection(), link.made())
     }
 
     pub(super) fn local_addr(&self) -> SocketAddr {

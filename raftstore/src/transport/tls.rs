@@ -123,11 +123,12 @@ impl Credentials {
             && self.source.authorities == other.source.authorities
     }
 
-    /// Whether the chain that the peer showed on `connection` would be accepted now.
-    pub(super) fn accepts(&self, connection: &Connection) -> bool {
+    /// Whether the chain that the peer showed on `connection` would have been accepted when it was `made`.
+    /// A link outlives the dates of its certificates, so only a withdrawal may end it.
+    pub(super) fn accepts(&self, connection: &Connection, made: UnixTime) -> bool {
         let chain = connection.peer_identity().and_then(|identity| identity.downcast().ok());
         chain.is_some_and(|chain: Box<Vec<CertificateDer<'static>>>| {
-            self.verifier.verify_chain(&chain, UnixTime::now()).is_ok()
+            self.verifier.verify_chain(&chain, made).is_ok()
         })
     }
 

@@ -4,7 +4,7 @@
 use super::{Group, Role};
 use crate::context::Context;
 use crate::log::Log;
-use crate::{Body, Entry, Event, Fetch, Index, Instant};
+use crate::{Body, Entry, Event, Fetch, Index, Instant, Payload};
 
 /// A follower gathers up to this many bytes of entries for its state machine.
 const GATHER_BYTES: usize = 4 << 10;
@@ -142,6 +142,8 @@ impl Group {
         self.apply.announced = self.committed;
         if !entries.is_empty() {
             self.apply.handed_at = context.now;
+            self.durability.has_unsaved_commit |= self.apply.handed > self.durability.saved_commit
+                && entries.iter().any(|entry| matches!(entry.payload, Payload::Command(_)));
         }
         context.emit(self.id, Event::Apply { first, entries, committed: self.committed });
     }

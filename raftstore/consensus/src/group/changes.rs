@@ -116,6 +116,7 @@ impl Group {
         let (index, membership) = self.log.membership_entry_at(self.committed);
         let is_removed = membership.has_dropped(replica.node, replica.replica);
         if is_removed {
+            self.show_committed(context, replica);
             let notice = Body::Removed { membership: Arc::clone(membership), index: *index };
             self.sender().send(context, replica, notice);
         }

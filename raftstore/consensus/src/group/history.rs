@@ -47,6 +47,15 @@ impl Group {
             }
             return is_listed;
         }
+        // The other way round: only this founder had opened the group under format version 1.
+        if self.fingerprint == Fingerprint::UNRECORDED
+            && self.holds_only_its_founding()
+            && header.fingerprint == Fingerprint::of_founding(self.log.membership(), context.salt())
+        {
+            self.fingerprint = header.fingerprint;
+            self.durability.state_changed = true;
+            return true;
+        }
         // The receiver of a first notice reports it and answers, and then the sender reports. So a
         // founder that is about to adopt the other's fingerprint is never reported.
         let notice = match body {
@@ -73,7 +82,7 @@ impl Group {
         self.durability.state_changed = true;
     }
 
-    /// Stops the replica for good if `entry`, which is in the log of a current leader, differs
+    /// Stops the replica for good if `entry`, which is committed or in the log of a current leader, differs
     /// from what this replica knows to be committed. Returns whether it does.
     ///
     /// That can happen only if some node has forgotten entries that it acknowledged. This replica
@@ -95,6 +104,26 @@ impl Group {
             context.emit(self.id, Event::Contradicted { leader, index });
         }
         difference.is_some()
+    }
+
+    /// Tells a replica whose log is about to be dropped which terms this one's committed entries have.
+    pub(super) fn show_committed(&self, context: &mut Context, to: Address) {
+        for (first, last) in self.log.spans(self.committed) {
+            self.sender().send(context, to, Body::Committed { first, last });
+        }
+    }
+
+    pub(super) fn on_committed_span(
+        &mut self,
+        context: &mut Context,
+        node: NodeId,
+        first: Index,
+        mut last: Landmark,
+    ) {
+        last.position.index = last.position.index.min(self.committed);
+        if last.position.index >= first {
+            self.is_contradicted_by(context, node, last);
+        }
     }
 
     pub(super) fn is_contradicted(&self) -> bool {

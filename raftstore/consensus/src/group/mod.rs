@@ -165,8 +165,8 @@ impl Group {
             role: Role::Leaderless,
             log: Log::new(state.terms, state.memberships, compacted, last),
             clock: PartitionClock::continuing(clock, context.now),
-            committed: applied,
-            durability: Durability::new(context, is_new),
+            committed: applied.max(state.committed),
+            durability: Durability::new(context, is_new, state.committed),
             apply: ApplyCursor::new(applied),
             timer: ElectionTimer::default(),
             reads: None,
@@ -193,6 +193,7 @@ impl Group {
     pub(crate) fn close(mut self, context: &mut Context) {
         self.lose_leader(context);
         self.end_succession(context);
+        self.save_commit();
         self.write(context);
         context.cached_bytes -= self.counted_bytes;
     }
@@ -236,10 +237,7 @@ impl Group {
             Body::Removed { membership, index } => self.on_removed(context, &membership, index),
             Body::Conflict { .. } | Body::Inquiry(_) => {}
             Body::InquiryReply(later) => self.on_inquiry_reply(context, node, later),
-            Body::Landmark(entry) if term >= self.term => {
-                self.is_contradicted_by(context, node, entry);
-            }
-            Body::Landmark(_) => {}
+            Body::Committed { first, last } => self.on_committed_span(context, node, first, last),
             Body::Withdraw => self.on_withdraw(context, from, term),
             Body::Canvass { poll, last, invited } => {
                 self.on_canvass(context, from, term, poll, last, invited)

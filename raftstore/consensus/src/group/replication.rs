@@ -177,7 +177,7 @@ impl Group {
                     follower.probe(context, self.log.compacted() + 1);
                     follower.mode = ReplicationMode::Snapshot;
                     follower.nudge = false;
-                    sender.send(context, from, Body::Landmark(self.log.terms()[0]));
+                    self.show_committed(context, from);
                     context.emit(self.id, Event::SendSnapshot(from.node, sender.header(from)));
                 }
             }

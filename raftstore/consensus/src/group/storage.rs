@@ -8,6 +8,12 @@ use crate::{HardState, Index, ReplicationMode, Write, WriteId};
 pub(super) struct Durability {
     /// The id, the term or the vote is not the one last written.
     pub(super) state_changed: bool,
+    /// The hard state is to be written, though nothing has to wait for that.
+    state_wanted: bool,
+    /// A command has been handed to apply that no stored state shows to be committed.
+    pub(super) has_unsaved_commit: bool,
+    /// The commit index in the state that was last written.
+    pub(super) saved_commit: Index,
     /// The batch that holds the latest hard state.
     state_written: WriteId,
     /// The last batch that dropped entries. Earlier ones say nothing about the entries now at the
@@ -16,8 +22,15 @@ pub(super) struct Durability {
 }
 
 impl Durability {
-    pub(super) fn new(context: &Context, is_new: bool) -> Self {
-        Self { state_changed: is_new, state_written: context.synced, rewritten: context.writing }
+    pub(super) fn new(context: &Context, is_new: bool, saved_commit: Index) -> Self {
+        Self {
+            state_changed: is_new,
+            state_wanted: false,
+            has_unsaved_commit: false,
+            saved_commit,
+            state_written: context.synced,
+            rewritten: context.writing,
+        }
     }
 
     pub(super) fn state_is_durable(&self, context: &Context) -> bool {
@@ -28,8 +41,14 @@ impl Durability {
 impl Group {
     pub(super) fn write(&mut self, context: &mut Context) {
         let before = context.outbox.writes.len();
-        if std::mem::take(&mut self.durability.state_changed) | self.log.take_summary_changed() {
+        let is_awaited =
+            std::mem::take(&mut self.durability.state_changed) | self.log.take_summary_changed();
+        if is_awaited {
             self.durability.state_written = context.writing;
+        }
+        if is_awaited | std::mem::take(&mut self.durability.state_wanted) {
+            self.durability.has_unsaved_commit = false;
+            self.durability.saved_commit = self.committed.min(self.log.durable());
             let state = HardState {
                 fingerprint: self.fingerprint,
                 replica: self.replica,
@@ -37,6 +56,7 @@ impl Group {
                 vote: self.vote,
                 terms: self.log.terms().to_vec(),
                 memberships: self.log.memberships().cloned().collect(),
+                committed: self.durability.saved_commit,
                 clock: self.clock.last(),
                 recoveries_at_birth: self.recoveries_at_birth,
                 contradiction: self.contradiction.as_deref().copied(),
@@ -52,6 +72,15 @@ impl Group {
             context.unsynced.logs.push((id, self.log.last()));
         }
         context.outbox.writes.extend(self.log.take_compaction().map(|write| (id, write)));
+    }
+
+    pub(crate) fn has_unsaved_commit(&self) -> bool {
+        self.durability.has_unsaved_commit
+    }
+
+    /// Has the next flush store the commit index, if a command has committed since it last did.
+    pub(crate) fn save_commit(&mut self) {
+        self.durability.state_wanted |= self.durability.has_unsaved_commit;
     }
 
     /// The batch `id` is durable. When it was written the log ended at `last`.

@@ -68,7 +68,8 @@ impl Machine {
             Payload::Command(command) => {
                 self.requests.expire(entry.clock, command.time, drop);
                 let reply = self.execute(index, entry.clock, command);
-                if let Some(lease) = lease.filter(|_| reply.number % WRITES_PER_LEASE == 0) {
+                if let Some(lease) = lease.filter(|_| reply.number.is_multiple_of(WRITES_PER_LEASE))
+                {
                     self.state.wake = Some(Elapsed(entry.clock.0 + lease.as_millis() as u64));
                 }
                 Some(reply)

@@ -34,10 +34,11 @@ pub(crate) struct Node {
     pub(crate) is_journal_hung: bool,
     /// Each process counts its monotonic clock from an origin of its own.
     pub(super) clock_offset: Duration,
-    pub(super) turn_began: Instant,
+    /// When the oldest input came that a shard may not have been flushed after.
+    pub(super) unflushed_since: Option<Instant>,
     /// How many records the sync under way covers.
     syncing: Option<usize>,
-    is_in_turn: bool,
+    pub(super) is_in_turn: bool,
 }
 
 impl Node {
@@ -55,7 +56,7 @@ impl Node {
         let node = Self {
             shards: (0..world.config.shards).map(new_shard).collect(),
             clock_offset: world.up_to(YEAR),
-            turn_began: world.now,
+            unflushed_since: None,
             id,
             life: world.new_life(),
             pulse: Pulse::new(settings),
@@ -117,8 +118,8 @@ impl Node {
     /// A turn lasts a little while, so that it can hold any mix of inputs.
     pub(super) fn begin_turn(&mut self, world: &mut World) {
         self.read_clocks(world);
+        self.unflushed_since.get_or_insert(world.now);
         if !std::mem::replace(&mut self.is_in_turn, true) {
-            self.turn_began = world.now;
             self.soon(world, world.config.turn_time, Action::EndTurn);
         }
     }

@@ -16,12 +16,13 @@ use super::world::{Action, World, slot};
 impl Node {
     pub(super) fn end_turn(&mut self, world: &mut World) {
         self.read_clocks(world);
-        // Carrying out one shard's work may begin the next turn.
-        let began = self.turn_began;
+        let began = *self.unflushed_since.get_or_insert(world.now);
         for shard in 0..self.shards.len() {
             let outbox = std::mem::take(self.shards[shard].flush());
             self.carry_out(world, shard, outbox, began);
         }
+        // Carrying out the work may have begun the next turn.
+        self.unflushed_since = self.is_in_turn.then_some(world.now);
         self.start_sync(world);
     }
 
@@ -231,7 +232,10 @@ impl Node {
                 };
                 let mut meanwhile = world.oracle(group).memberships[since..].iter();
                 let was_true = meanwhile.any(|it| changes.iter().all(|one| is_in_force(it, one)));
-                assert!(was_true, "{changes:?} was never in force while it was asked for");
+                assert!(
+                    was_true || !world.judges(self.id, group),
+                    "{changes:?} was never in force while it was asked for"
+                );
             }
             Request::Transfer(to) => {
                 world.coverage.note(Path::Transfer);

@@ -113,13 +113,13 @@ fn a_node_on_an_older_disk_is_caught_after_all_its_peers_have_restarted() {
 }
 
 /// `A` and `C` commit writes while `B` is away. `C` then forgets them and meets only `B`, which cannot
-/// know. Those two commit others. Ends as `A` returns, still believing that it leads.
-fn outvoted(leader_compacts: bool) -> Cluster {
+/// know. Those two commit others.
+fn outvoted_unseen() -> Cluster {
     let mut cluster = voters(3);
     let copy = cluster.copy_disk(C);
     cluster.cut_off(&[B]);
     cluster.write_many(3);
-    cluster.run_for(TIMEOUT * 2);
+    cluster.run_for(TIMEOUT * 3);
     cluster.cut_off(&[A]);
     cluster.accept_data_loss();
     cluster.roll_back(C, copy);
@@ -128,6 +128,12 @@ fn outvoted(leader_compacts: bool) -> Cluster {
     let leader = cluster.await_leader_other_than(A);
     (0..5).for_each(|_| _ = cluster.propose(leader, GROUP));
     cluster.run_for(TIMEOUT);
+    cluster
+}
+
+/// The same, and then `A` returns.
+fn outvoted(leader_compacts: bool) -> Cluster {
+    let mut cluster = outvoted_unseen();
     if leader_compacts {
         [B, C].into_iter().for_each(|node| cluster.compact(node, GROUP));
     }
@@ -188,6 +194,54 @@ fn entries_of_another_leader_of_the_same_term_replace_those_not_known_to_be_comm
     let mut cluster = with_twin_terms(false);
     cluster.run_until(|cluster| cluster.state(A, GROUP).writes == 5);
     assert_eq!(cluster.state(A, GROUP), cluster.state(B, GROUP));
+}
+
+#[test]
+fn a_replica_still_knows_what_was_committed_after_a_crash() {
+    let mut cluster = outvoted_unseen();
+    cluster.crash(A);
+    cluster.restart(A);
+    cluster.unblock_all();
+    cluster.run_until(|cluster| cluster.count(Path::Contradiction) == 1);
+}
+
+#[test]
+fn neither_a_snapshot_nor_a_removal_drops_contradicted_entries_some_terms_later() {
+    for is_removed in [false, true] {
+        let mut cluster = outvoted_unseen();
+        // `A` refuses the link to `C`, so `B` must end up leading.
+        let later = cluster.term(B).0 + 3;
+        while cluster.term(B).0 < later || !cluster.leads(B) {
+            let leader = cluster.leader(GROUP).unwrap();
+            let transfer = cluster.transfer(leader, GROUP, Some(if leader == B { C } else { B }));
+            assert_eq!(cluster.finish(transfer), Ok(()));
+            cluster.run_for(TIMEOUT);
+        }
+        if is_removed {
+            cluster
+                .change(cluster.leader(GROUP).unwrap(), GROUP, &[MemberChange::Remove(A)])
+                .unwrap();
+            cluster.run_for(TIMEOUT);
+        }
+        [B, C].into_iter().for_each(|node| cluster.compact(node, GROUP));
+        cluster.unblock(A, B);
+        cluster.unblock(B, A);
+        cluster.run_until(|cluster| cluster.count(Path::Contradiction) == 1);
+        assert_eq!(cluster.count(Path::Install) + cluster.count(Path::Removal), 0);
+    }
+}
+
+#[test]
+fn a_founder_of_format_version_1_joins_fellows_that_all_came_later() {
+    let mut cluster = Cluster::stopped(Config::default());
+    cluster.restart(A);
+    cluster.run_for(TIMEOUT);
+    cluster.crash(A);
+    cluster.unrecord_founding(A, GROUP);
+    [B, C].into_iter().for_each(|node| cluster.restart(node));
+    cluster.write_many(3);
+    cluster.heal_and_settle();
+    assert_eq!((cluster.state(A, GROUP).writes, cluster.count(Path::Conflict)), (3, 0));
 }
 
 #[test]
