@@ -16,7 +16,7 @@ use crate::admin::{
     Code, Failure, NewVolume, check_room_for_grants, check_room_for_user, deadline,
 };
 use crate::format;
-use crate::kv::{Action, EpochNumber, Reply, Write};
+use crate::kv::{Action, EpochNumber, Reply, Watermark, Write};
 use crate::metadata::{BackupId, Change, Creation, Profile, Refusal, View, Volume, VolumeId};
 use crate::node::Node;
 use crate::timestamp::Timestamp;
@@ -87,11 +87,12 @@ impl Node {
         let Blueprint { mut settings, description, capacity_gib, replicas, partitions } =
             blueprint.clone();
         let mut floor = past.floor(Timestamp::now());
-        if let Some(cluster) = &view.cluster
+        if let Some(cluster) = view.cluster.as_ref().filter(|cluster| cluster.recoveries() > 0)
             && !view.numberings.contains_key(&settings.name)
         {
-            // Release 0.1 kept no record of a volume that it deleted, perhaps after a recovery.
-            floor = floor.max(past.highest.plus_epochs(cluster.recoveries()));
+            // Release 0.1 kept no record of a volume that it deleted. Each recovery raised the epoch
+            // that such a volume was born in, or else the one that it went on in.
+            floor = floor.max(Watermark::default().plus_epochs(cluster.recoveries() + 1));
         }
         settings.shape.version_epoch = EpochNumber::default();
         let replicas = Some(replicas);

@@ -71,12 +71,10 @@ impl AddressBook {
         }
     }
 
-    /// Takes a roll of this cluster, if it is later than the last. One of the same revision may be
-    /// the seat's directory with the ended lives added.
+    /// Takes a roll of this cluster, if it is later than the last.
     pub(crate) fn adopt(&self, roll: Roll) {
         let mut known = self.known.lock();
-        if roll.directory.cluster.is_some() && roll.directory.roster >= known.roll.directory.roster
-        {
+        if roll.directory.cluster.is_some() && roll.supersedes(&known.roll, self.own.id) {
             self.replace(&mut known, roll);
         }
     }

@@ -12,7 +12,7 @@
 use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
 
-use super::Directory;
+use super::{Contact, Directory};
 use crate::metadata::{NodeList, NodeNumber, NodeRecord, Stage, View};
 
 /// A directory, and the lives that are known to be over.
@@ -59,7 +59,10 @@ impl Roll {
             return Conclusion::Agreement;
         };
         let recoveries = |roll: &Self| roll.directory.roster.recoveries();
-        let is_unknown_here = theirs.lists(own) && !self.knows(other);
+        // A second founder has the first life's id, and the first cluster may list a later one.
+        let has_own_number = |contact: &Contact| NodeNumber::of(contact.id) == NodeNumber::of(own);
+        let is_unknown_here =
+            theirs.directory.contacts.iter().any(has_own_number) && !self.knows(other);
         if ours != their_cluster {
             return if is_unknown_here { Conclusion::FoundedAgain } else { Conclusion::Stranger };
         }
@@ -72,6 +75,28 @@ impl Roll {
             Some(_) if has_missed_us => Conclusion::Stranger,
             _ => Conclusion::Agreement,
         }
+    }
+
+    /// Whether node `own` should take this roll in place of `old`, which is of the same cluster.
+    ///
+    /// The revision usually says. But after an older copy of a folder has outvoted some entries, the
+    /// history that lost may have the higher one. So what each roll knows of the nodes' lives comes first.
+    pub(super) fn supersedes(&self, old: &Self, own: NodeId) -> bool {
+        let (revision, old_revision) = (self.directory.roster, old.directory.roster);
+        if revision.recoveries() != old_revision.recoveries() {
+            return revision > old_revision;
+        }
+        match (self.has_news_for(old), old.has_news_for(self)) {
+            (true, false) => true,
+            (false, true) => false,
+            _ => revision >= old_revision && self.knows(own),
+        }
+    }
+
+    /// Whether this roll knows of a life's beginning or end that `other` does not.
+    fn has_news_for(&self, other: &Self) -> bool {
+        self.survivors(&[]).any(|id| !other.knows(id))
+            || other.survivors(&[]).any(|id| self.knows(id) && !self.lists(id))
     }
 
     /// The members of `earlier` that this recovered roll has never heard of, if they are at least as
@@ -92,5 +117,47 @@ impl Roll {
     fn knows(&self, id: NodeId) -> bool {
         let has_ended = |last: &NodeId| NodeNumber::of(*last) == NodeNumber::of(id) && *last >= id;
         self.lists(id) || self.ended.iter().any(has_ended)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+
+    const SECOND_LIFE: u64 = 1_000_000_000;
+
+    fn roll(cluster: u128, revision: u64, members: &[u64], ended: &[u64]) -> Roll {
+        let contact = |&id| Contact { id: NodeId(id), address: "h:1".parse().unwrap() };
+        let directory = Directory {
+            cluster: Some(Uuid::from_u128(cluster)),
+            roster: postcard::from_bytes(&postcard::to_stdvec(&revision).unwrap()).unwrap(),
+            contacts: members.iter().map(contact).collect(),
+        };
+        Roll { directory, ended: ended.iter().copied().map(NodeId).collect() }
+    }
+
+    #[test]
+    fn a_history_that_was_outvoted_does_not_undo_a_replacement_by_its_higher_revision() {
+        let (lost, won) =
+            (roll(7, 60, &[1, 2, 3], &[]), roll(7, 16, &[1, 2, SECOND_LIFE + 3], &[3]));
+        for own in [2, 3, SECOND_LIFE + 3].map(NodeId) {
+            assert!(won.supersedes(&lost, own) && !lost.supersedes(&won, own));
+        }
+    }
+
+    #[test]
+    fn a_newcomer_is_not_retired_by_a_view_from_before_its_admission() {
+        let (seat, early) = (roll(7, 16, &[1, 4], &[]), roll(7, 5, &[1, 2], &[]));
+        assert!(!early.supersedes(&seat, NodeId(4)));
+        assert!(roll(7, 17, &[1], &[2, 4]).supersedes(&seat, NodeId(4)));
+    }
+
+    #[test]
+    fn only_the_second_founder_stops_even_if_its_node_had_been_replaced() {
+        let (first, second) = (roll(7, 9, &[SECOND_LIFE + 1, 2, 3], &[1]), roll(8, 3, &[1], &[]));
+        assert_eq!(second.compare(NodeId(1), &first, NodeId(2), &[]), Conclusion::FoundedAgain);
+        assert_eq!(first.compare(NodeId(2), &second, NodeId(1), &[]), Conclusion::Stranger);
     }
 }

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 use raftstore::NodeId;
 
+use super::numbering::CREATION_RESERVATION;
 use super::numbering::HIGHEST_FLOOR;
 use super::records::Records;
 use super::{
@@ -77,10 +78,10 @@ impl Edit<'_> {
         match change {
             Change::Found { nodes, .. } | Change::SetNodes { nodes, .. } => self.set_nodes(nodes),
             Change::SetFrozen(is_frozen) => self.cluster.is_frozen = is_frozen,
-            Change::CreateVolumeV1(creation) => self.create_volume(creation, None)?,
+            Change::CreateVolumeV1(creation) => self.create_volume(creation, None, 0)?,
             Change::CreateVolume(creation) => {
                 let floor = self.floor_for(&creation);
-                self.create_volume(creation, floor)?;
+                self.create_volume(creation, floor, CREATION_RESERVATION)?;
             }
             Change::UpdateVolume { name, revision, terms, unpin, .. } => {
                 self.update_volume(&name, revision, terms, unpin)?;
@@ -134,7 +135,12 @@ impl Edit<'_> {
     }
 
     /// With no floor, the volume counts within the epoch that its settings name.
-    fn create_volume(&mut self, creation: Creation, floor: Option<Watermark>) -> Outcome {
+    fn create_volume(
+        &mut self,
+        creation: Creation,
+        floor: Option<Watermark>,
+        reserved: u64,
+    ) -> Outcome {
         let Creation { mut settings, terms, birth, owner, .. } = creation;
         // It may stand in for a volume that a recovery has lost.
         let epoch = &mut settings.shape.version_epoch;
@@ -161,7 +167,7 @@ impl Edit<'_> {
         self.cluster.next_volume = VolumeId(id.0 + 1);
         self.cluster.next_partition = birth.id_range().end;
         if let Some(floor) = floor {
-            let (name, ceiling) = (settings.name.clone(), floor.plus(FIRST_RESERVATION));
+            let (name, ceiling) = (settings.name.clone(), floor.plus(reserved));
             let recoveries = self.cluster.recoveries();
             self.records.put(Numbering { name, volume: id, floor, ceiling, recoveries });
         }
@@ -205,7 +211,7 @@ impl Edit<'_> {
         floor: Option<Watermark>,
     ) -> Outcome {
         let name = creation.settings.name.clone();
-        self.create_volume(creation, floor)?;
+        self.create_volume(creation, floor, FIRST_RESERVATION)?;
         let born = &self.records.view.volumes[&name];
         let (volume, epoch) = (born.id, born.settings.shape.version_epoch);
         self.records.put(Restoration { name, volume, epoch, awaits: Some(backup) });

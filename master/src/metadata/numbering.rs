@@ -11,8 +11,11 @@ use crate::format::Format;
 use crate::kv::Watermark;
 use crate::timestamp::Timestamp;
 
-/// How many numbers a volume is born with. Apply uses it, so it never changes.
+/// How many numbers a restored volume is born with: few, so that the next restore still starts on the
+/// [`ClockLine`]. Apply uses this and the next, so they never change.
 pub(crate) const FIRST_RESERVATION: u64 = 1 << 16;
+/// The same for a volume that is made again, which can then serve for long without the metadata group.
+pub(super) const CREATION_RESERVATION: u64 = 1 << 29;
 /// No volume is born above this, since it would soon have no numbers left.
 pub(super) const HIGHEST_FLOOR: Watermark = Watermark(Watermark::LIMIT.0 - (1 << 32));
 
@@ -98,10 +101,10 @@ impl View {
         now: Timestamp,
     ) -> Option<Watermark> {
         let (last, epochs) = (self.numberings.get(name), cluster.recoveries() + 1);
-        let recorded = match last {
-            Some(last) => Some(last.highest(cluster)),
-            None => self.restorations.get(name).map(|last| last.epoch.floor().plus_epochs(epochs)),
-        };
+        // A restore by release 0.1 may have been higher than a later volume of that release.
+        let restored =
+            self.restorations.get(name).map(|last| last.epoch.floor().plus_epochs(epochs));
+        let recorded = last.map(|last| last.highest(cluster)).max(restored);
         // A recovery of the metadata group may have lost every record of a volume, or of a restore.
         let may_be_forgotten = cluster.revision.recoveries() > 0
             && last.is_none_or(|last| last.recoveries != cluster.recoveries());

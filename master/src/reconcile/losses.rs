@@ -40,7 +40,7 @@ pub(super) async fn write_off(node: Arc<Node>) -> Result<Infallible> {
 }
 
 /// Resolves once this node's view is one from after its last recovery. Until then it cannot tell
-/// which of its replicas have moved away, and one of those must not be let lead itself.
+/// which nodes are left, and a stranded replica must ask them all before it leads.
 pub(super) async fn written_off(node: &Node) {
     let (lost, mut views) = (node.server.lost_nodes(), node.metadata.staged_views());
     _ = views.wait_for(|view| is_written_off(view, &lost)).await;

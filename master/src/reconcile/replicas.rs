@@ -103,13 +103,10 @@ impl Survey {
     fn take(node: &Node, view: &View, to_reopen: &HashSet<PartitionId>) -> Self {
         let (mut survey, stored) = (Self::default(), stored_replicas(node).collect_vec());
         let all_run = node.server.status().partitions > stored.len();
-        // A stray whose last members were lost would elect itself, beside the true partition.
-        let has_losses = !node.server.lost_nodes().is_empty();
         for placed in view.partitions() {
             let (id, is_wanted) = (placed.id(), placed.involved().contains(&node.id()));
             let is_stored = stored.binary_search(&id).is_ok();
-            let may_run = is_wanted || !has_losses;
-            if (is_wanted && !is_stored) || (is_stored && may_run && to_reopen.contains(&id)) {
+            if (is_wanted && !is_stored) || (is_stored && to_reopen.contains(&id)) {
                 survey.to_open.push(id);
             } else if is_wanted && !all_run && node.server.partition(id).is_none() {
                 survey.failed.push(id);

@@ -121,6 +121,9 @@ impl Career {
             if let Some(Forked(cause)) = failure.downcast_ref() {
                 return block_in_place(|| self.folder.mark_forked(cause));
             }
+            if let Some(reason) = self.cannot_rebuild() {
+                return Ok(reason);
+            }
             if !failure.is::<Retired>() {
                 return Err(self.restart_to_rebuild().await.unwrap_or(failure));
             }

@@ -14,6 +14,7 @@ use tracing::{error, warn};
 
 use super::Career;
 use crate::enrolment::{Applicant, Application, Life, Lobby, Refills, Seat};
+use crate::metadata::METADATA_PARTITION;
 use crate::node::Restart;
 
 impl Career {
@@ -36,6 +37,17 @@ impl Career {
             warn!("{error:#}");
         }
         Some(restart.into())
+    }
+
+    /// Why the node must wait for its operator. To exit would only have a supervisor start it again,
+    /// and each start would fill the disk with another try at the copy.
+    pub(super) fn cannot_rebuild(&self) -> Option<String> {
+        let contradicted = self.server.as_ref()?.contradicted_partitions();
+        (self.settings.refills.has_failed && contradicted.contains(&METADATA_PARTITION)).then(|| {
+            "the node's replica of the metadata is contradicted, and its data could not be set aside: \
+             make room for a copy of the data folder, and restart the node"
+                .to_owned()
+        })
     }
 
     /// Asks the cluster for a new life in place of `former`, sets the old data aside, and restarts.

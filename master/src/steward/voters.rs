@@ -6,7 +6,7 @@ use tracing::info;
 
 use super::Duty;
 use crate::admin::{Failure, deadline};
-use crate::metadata::{Stage, View, are_same_nodes, numbers};
+use crate::metadata::{NodeRecord, Stage, View, are_same_nodes, numbers};
 use crate::node::Node;
 use crate::planner::{self, Vote};
 
@@ -56,6 +56,11 @@ fn wanted_voters(view: &View, voters: &[NodeId]) -> Vec<NodeId> {
         view.member(id).is_some_and(|it| it.stage == Stage::Member && it.vote != Vote::Never)
     };
     let staying = voters.iter().copied().filter(stays).collect_vec();
-    let has_vacancy = view.listed().any(|record| record.stage == Stage::Expected);
+    // The successor is expected, or has joined and is still being filled.
+    let is_on_its_way = |record: &NodeRecord| {
+        record.stage == Stage::Expected
+            || (stays(&record.id) && !view.is_up(record.id) && !voters.contains(&record.id))
+    };
+    let has_vacancy = view.listed().any(is_on_its_way);
     if has_vacancy && planned.len() == 1 && staying.len() == 2 { staying } else { planned }
 }

@@ -146,6 +146,13 @@ impl Plan {
                 _ => returning.push(id),
             }
         }
+        // A volume may have been given to another owner since, to shut this one out.
+        let owners = self.volumes.iter().map(|it| (it.name(), &it.blueprint.settings.owner));
+        let present = owners.filter(|(_, owner)| by_id.contains_key(owner));
+        let list = present.map(|(volume, owner)| format!("{volume} ({owner})")).join(", ");
+        if !list.is_empty() {
+            self.report.notes.push(format!("volumes that go to users who exist: {list}"));
+        }
         if !returning.is_empty() {
             let users = returning.iter().join(", ");
             self.report

@@ -23,6 +23,8 @@ use crate::format::Format;
 use crate::record_file;
 
 const FOLDER: &str = "set-aside";
+/// A copy is made here, and moved into [`FOLDER`] once it is whole.
+const DRAFT_FOLDER: &str = "set-aside.new";
 /// Holds the [`Successor`] while the node is being replaced.
 const SUCCESSOR_FILE: &str = "successor";
 /// An empty file that asks the next start to copy the data folder.
@@ -116,18 +118,24 @@ impl DataFolder {
         }
         let (aside, store_aside) =
             self.places(&format!("contradicted-{}", Uuid::new_v4().simple()));
+        let drafts = [self.path.join(DRAFT_FOLDER), self.store.with_file_name(DRAFT_FOLDER)];
+        // The original is whole, and half a copy would only keep the disk full.
+        let discard_drafts = || drafts.iter().for_each(|draft| _ = fs::remove_dir_all(draft));
         let copy_all = || {
-            copy_durably(&log, &aside.join(LOG_FOLDER))?;
-            copy_durably(&self.store, &store_aside.join(STORE_FOLDER))?;
-            // This comes last, so that a copy which was cut short does not pass for a data folder.
-            record_file::store(&aside.join(ENROLMENT_FILE), &self.enrolment)
+            copy_durably(&log, &drafts[0].join(LOG_FOLDER))?;
+            copy_durably(&self.store, &drafts[1].join(STORE_FOLDER))?;
+            record_file::store(&drafts[0].join(ENROLMENT_FILE), &self.enrolment)?;
+            [(&drafts[1], &store_aside), (&drafts[0], &aside)].into_iter().try_for_each(
+                |(draft, place)| {
+                    create(place.parent().expect("it is in the folder for what is set aside"))?;
+                    move_durably(draft, place)
+                },
+            )
         };
-        if let Err(error) = copy_all() {
-            // The original is whole, and half a copy would only keep the disk full.
-            [&aside, &store_aside].into_iter().for_each(|half| _ = fs::remove_dir_all(half));
-            return Err(error)
-                .with_context(|| format!("cannot copy the data to {}", aside.display()));
-        }
+        discard_drafts();
+        copy_all()
+            .inspect_err(|_| discard_drafts())
+            .with_context(|| format!("cannot copy the data to {}", aside.display()))?;
         Ok(Some((aside, Refills { copied: Arc::new(contradicted.into()), has_failed: false })))
     }
 

@@ -74,7 +74,10 @@ fn a_recovery_costs_a_name_some_epochs_once() {
     replica.apply(Change::WriteOff(list(&[9]))).unwrap();
     let after = make_again(&mut replica);
     assert_eq!(after, before.plus_epochs(2));
-    assert_eq!(make_again(&mut replica), after.plus(FIRST_RESERVATION));
+    assert_eq!(
+        make_again(&mut replica),
+        after.plus(crate::metadata::numbering::CREATION_RESERVATION)
+    );
 }
 
 #[test]

@@ -131,7 +131,7 @@ fn a_volume_changes_owner_and_the_old_owner_keeps_nothing() {
     command(&node.address, "user grant bob vol read").text();
     let update = |more: &str| format!("/vol/update?name=vol&authKey={OWNER_KEY}&{more}");
     node.assert_refuses(&update("owner=nobody&capacity=5"), 46, "user not exists");
-    node.assert_refuses(&update("owner=bob&replicaNum=3"), 26, "the cluster has 1");
+    node.assert_refuses(&update("owner=bob&replicaNum=2"), 26, "the cluster has 1");
     node.assert_refuses("/vol/update?name=vol&authKey=wrong&owner=bob", 34, "authKey");
     let owner_and_capacity = || {
         let volume = node.admin("/admin/getVol?name=vol");

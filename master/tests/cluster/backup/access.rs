@@ -30,6 +30,7 @@ fn a_restore_names_the_users_that_it_brings_back_and_gives_grants_only_to_their_
 
     let said = run(&format!("restore --from {file} --volume vol"));
     assert!(!said.contains("users brought back"), "{said}");
+    assert_says(&said, "volumes that go to users who exist: vol (me)\n");
     assert_says(&said, "another of that id: deleted (read), replaced (read)\n");
     run("volume delete vol");
 

@@ -69,8 +69,16 @@ impl Process {
     /// A node mends a failed replica by itself, which would hide a fault in recovery.
     #[track_caller]
     pub(crate) fn assert_nothing_failed(&mut self, node: u16) {
-        const SIGNS: [&str; 5] =
-            ["has failed", "failed replica", "did not open", "is restarting", "panicked"];
+        const SIGNS: [&str; 8] = [
+            "has failed",
+            "failed replica",
+            "did not open",
+            "is restarting",
+            "panicked",
+            "older copy",
+            "contradict",
+            "another founding",
+        ];
         assert!(self.is_running(), "node {node} has exited");
         for line in self.output().lines() {
             assert!(!SIGNS.iter().any(|sign| line.contains(sign)), "node {node} says: {line}");
