@@ -106,8 +106,9 @@ impl Cluster {
             let member = status.view.membership.member(node);
             member.is_some_and(|member| member.kind == MemberType::Reserve)
         };
+        // A leader never settles while a replica of another founding holds a member's place.
         if self.world.network.was_noisy
-            && led.settled
+            && (led.settled || !self.world.impostors.is_empty())
             && (is_reserve(status) || is_reserve(led))
             && status.view.membership != led.view.membership
             && let Some(leader) = status.view.leader
