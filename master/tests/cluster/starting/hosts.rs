@@ -63,6 +63,7 @@ fn the_images_address_takes_both_ip_versions_whatever_the_systems_default_is() {
     let host = host.unwrap().split(":17010").next().unwrap();
     let (folder, master) = (tempfile::tempdir().unwrap(), env!("CARGO_BIN_EXE_master"));
     // The nodes have a network and process ids of their own, and end with the script.
+    // They share the mounts, because a copy of those would keep other tests' disks in use.
     let script = r#"
         ip link set lo up && echo 1 >/proc/sys/net/ipv6/bindv6only
         head -c 24 /dev/urandom | base64 >key
@@ -76,7 +77,7 @@ fn the_images_address_takes_both_ip_versions_whatever_the_systems_default_is() {
             curl -gfs --noproxy '*' $node/admin/getIp
         done"#;
     let mut unshare = Command::new("unshare");
-    unshare.current_dir(&folder).args(["--net", "--pid", "--kill-child", "--mount-proc"]);
+    unshare.current_dir(&folder).args(["--net", "--pid", "--kill-child"]);
     let mut run = Process::spawn(unshare, ["sh", "-ec", script, master, host]);
     assert_eq!(run.exit_code(), Some(0));
     assert_says(&run.output(), r#""Ip":"::1""#);
