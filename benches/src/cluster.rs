@@ -1,4 +1,4 @@
-//! Three node processes, and the orders that drive them.
+//! The node processes, and the orders that drive them.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use bench_harness::{Census, LoadReport, NODES, Order, Setup};
+use anyhow::{Context, Result, bail, ensure};
+use bench_harness::{Census, LoadReport, Order, REPLICAS, Setup, placement};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
@@ -101,31 +101,37 @@ pub(crate) struct Cluster {
     pub(crate) nodes: Vec<Process>,
     contender: Contender,
     partitions: u64,
-    addresses: [SocketAddr; NODES],
+    addresses: Vec<SocketAddr>,
     _folder: TempDir,
 }
 
 impl Cluster {
     /// Starts the processes, with no partitions yet.
     pub(crate) fn start(contender: &Contender, options: &Options, partitions: u64) -> Result<Self> {
+        ensure!(
+            options.nodes == REPLICAS || *contender == Contender::Raftstore,
+            "the {} runs only on {REPLICAS} nodes",
+            contender.name()
+        );
         let folder = TempDir::with_prefix_in("bench-data-", &options.data_dir)?;
         let setup = |node: usize| Setup {
             node,
+            nodes: options.nodes,
             listen: ([127, 0, 0, 1], 0).into(),
             folder: folder.path().join(node.to_string()),
             partitions,
             snapshot_bytes: options.snapshot_bytes,
         };
-        let nodes = (0..NODES)
+        let nodes = (0..options.nodes)
             .map(|node| Process::start(contender, setup(node)))
             .collect::<Result<Vec<_>>>()?;
-        let addresses = std::array::from_fn(|node| nodes[node].setup.listen);
+        let addresses = nodes.iter().map(|node| node.setup.listen).collect();
         Ok(Self { nodes, contender: contender.clone(), partitions, addresses, _folder: folder })
     }
 
     /// Opens every partition, and waits until every replica has a leader.
     pub(crate) fn open(&mut self) -> Result<()> {
-        self.ask_all::<()>(&Order::Open(self.addresses))?;
+        self.ask_all::<()>(&Order::Open(self.addresses.clone()))?;
         wait_for("every partition to have a leader", || {
             let census = self.census()?;
             Ok(census.leading == self.partitions && census.leaderless == 0)
@@ -142,7 +148,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Kills the first node, which leads a third of the partitions. Returns what would start it again.
+    /// Kills the first node, which leads its share of the partitions. Returns what would start it again.
     pub(crate) fn kill_first(&mut self) -> Setup {
         self.nodes.remove(0).setup.clone()
     }
@@ -150,7 +156,7 @@ impl Cluster {
     /// Starts a node that was killed, and opens its partitions.
     pub(crate) fn revive(&self, setup: Setup) -> Result<Process> {
         let mut process = Process::start(&self.contender, setup)?;
-        process.ask::<()>(&Order::Open(self.addresses))?;
+        process.ask::<()>(&Order::Open(self.addresses.clone()))?;
         Ok(process)
     }
 
@@ -201,7 +207,10 @@ impl Cluster {
             for (partition, before) in before.iter().enumerate() {
                 let least = before + sum(partition, |report| &report.acknowledged);
                 let expected = least..=least + sum(partition, |report| &report.unknown);
-                let found: Vec<_> = counts.iter().map(|node| node[partition]).collect();
+                let holders = placement(partition as u64, self.addresses.len());
+                let held = self.nodes.iter().zip(&counts);
+                let held = held.filter(|(process, _)| holders.contains(&process.setup.node));
+                let found: Vec<_> = held.map(|(_, counts)| counts[partition]).collect();
                 if found.iter().any(|count| *count != found[0] || !expected.contains(count)) {
                     problem = format!(
                         "partition {partition} should have applied {expected:?} commands, and has {found:?}"

@@ -7,11 +7,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
-use bench_harness::{Census, NODES, Refusal, Setup, System};
+use bench_harness::{Census, Refusal, Setup, System, placement};
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use raftstore::{
-    BoxError, Bytes, Command, Config, NodeId, Partition, PartitionConfig, Pending, RaftServer,
-    Snapshot, StateMachine, Term,
+    BoxError, Bytes, Command, Config, Error, NodeId, Partition, PartitionConfig, Pending,
+    RaftServer, Snapshot, StateMachine, Term,
 };
 
 /// How many calls are made at once when every partition gets one.
@@ -64,20 +65,35 @@ impl StateMachine for Counter {
 pub(crate) struct Node {
     setup: Setup,
     server: RaftServer,
-    partitions: Vec<Arc<dyn Partition>>,
+    replicas: u64,
+    /// By partition id; `None` where this node has no replica.
+    partitions: Vec<Option<Arc<dyn Partition>>>,
 }
 
 impl Node {
-    async fn on_each<T>(&self, call: impl Fn(u64) -> Pending<T>) -> Result<Vec<T>> {
+    /// Makes the call that `call` gives for each partition, if any, and returns the results by id.
+    async fn on_each<T>(&self, call: impl Fn(u64) -> Option<Pending<T>>) -> Result<Vec<Option<T>>> {
         let mut results = Vec::with_capacity(self.setup.partitions as usize);
         for first in (0..self.setup.partitions).step_by(CALLS_AT_ONCE) {
             let calls: Vec<_> =
                 (first..self.setup.partitions).take(CALLS_AT_ONCE).map(&call).collect();
             for call in calls {
-                results.push(call.await?);
+                results.push(OptionFuture::from(call).await.transpose()?);
             }
         }
         Ok(results)
+    }
+
+    fn replica(&self, id: u64) -> Option<&dyn Partition> {
+        self.partitions[id as usize].as_deref()
+    }
+}
+
+fn outcome(result: Result<Bytes, Error>) -> Result<(), Refusal> {
+    match result {
+        Ok(_) => Ok(()),
+        Err(error) if error.is_outcome_unknown() => Err(Refusal::Unknown),
+        Err(_) => Err(Refusal::NotApplied),
     }
 }
 
@@ -86,25 +102,32 @@ impl System for Node {
         let server =
             RaftServer::start(Config::new(setup.node as u64, setup.listen, &setup.folder)).await?;
         let address = server.local_addr();
-        Ok((Self { setup: setup.clone(), server, partitions: Vec::new() }, address))
+        Ok((Self { setup: setup.clone(), server, replicas: 0, partitions: Vec::new() }, address))
     }
 
-    async fn open(&mut self, addresses: [SocketAddr; NODES]) -> Result<()> {
+    async fn open(&mut self, addresses: &[SocketAddr]) -> Result<()> {
         for (node, address) in (0..).zip(addresses) {
             self.server.add_node(node, address)?;
         }
         let counter =
             || Counter { count: 0, snapshot_bytes: self.setup.snapshot_bytes, has_leader: false };
         let create = |id| {
-            self.server.create_partition(PartitionConfig::bootstrap(id, 0..NODES as u64), counter())
+            let nodes = placement(id, self.setup.nodes);
+            let config = PartitionConfig::bootstrap(id, nodes.map(|node| node as u64));
+            let config = config.first_leader(nodes[0] as u64);
+            nodes
+                .contains(&self.setup.node)
+                .then(|| self.server.create_partition(config, counter()))
         };
         self.partitions = self.on_each(create).await?;
+        self.replicas = self.partitions.iter().flatten().count() as u64;
         Ok(())
     }
 
     fn led(&self) -> Vec<u64> {
         self.partitions
             .iter()
+            .flatten()
             .filter(|partition| partition.is_leader())
             .map(|partition| partition.id().0)
             .collect()
@@ -113,26 +136,33 @@ impl System for Node {
     fn census(&self) -> Census {
         Census {
             leading: self.server.status().leading as u64,
-            leaderless: self.setup.partitions - WITH_LEADER.load(SeqCst),
+            leaderless: self.replicas - WITH_LEADER.load(SeqCst),
             leader_changes: LEADER_CHANGES.load(SeqCst),
         }
     }
 
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {
-        self.partitions[partition as usize].submit(command).map(|result| match result {
-            Ok(_) => Ok(()),
-            Err(error) if error.is_outcome_unknown() => Err(Refusal::Unknown),
-            Err(_) => Err(Refusal::NotApplied),
+        self.replica(partition).expect("the partition was led here").submit(command).map(outcome)
+    }
+
+    fn propose_batch(
+        &self,
+        commands: Vec<(u64, Bytes)>,
+    ) -> impl Future<Output = Vec<Result<(), Refusal>>> {
+        let count = commands.len();
+        self.server.submit_batch(commands).map(move |results| match results {
+            Ok(results) => results.into_iter().map(outcome).collect(),
+            Err(error) => vec![outcome(Err(error)); count],
         })
     }
 
     async fn counts(&self) -> Result<Vec<u64>> {
-        let replies =
-            self.on_each(|id| self.partitions[id as usize].query_local(Bytes::new())).await?;
-        replies.iter().map(|reply| Ok(u64::from_le_bytes(reply[..].try_into()?))).collect()
+        let replies = self.on_each(|id| Some(self.replica(id)?.query_local(Bytes::new()))).await?;
+        let count = |reply: Bytes| Ok(u64::from_le_bytes(reply[..].try_into()?));
+        replies.into_iter().map(|reply| reply.map_or(Ok(0), count)).collect()
     }
 
     async fn catch_up(&self) -> Result<()> {
-        self.on_each(|id| self.partitions[id as usize].read_barrier()).await.map(drop)
+        self.on_each(|id| Some(self.replica(id)?.read_barrier())).await.map(drop)
     }
 }

@@ -15,15 +15,18 @@ use crate::http::HttpOptions;
 /// Long enough for a journal to have grown to its full size.
 const WARM_UP_SECONDS: u64 = 10;
 
-/// Benchmarks three nodes, each a process on loopback with its own synced log.
+/// Benchmarks a cluster whose nodes are each a process on loopback with its own synced log.
 #[derive(Debug, Parser)]
 #[command(name = "bench", version)]
 pub(crate) struct Options {
     #[command(subcommand)]
     pub(crate) benchmark: Benchmark,
-    /// The partition counts to run, each replicated on all three nodes
+    /// The partition counts to run, each partition with three replicas
     #[arg(long, global = true, value_delimiter = ',', default_value = "1,100,1000,10000", value_parser = value_parser!(u64).range(1..=1_000_000))]
     pub(crate) partitions: Vec<u64>,
+    /// How many nodes share the replicas. The floor and the peer run only on three
+    #[arg(long, global = true, default_value_t = 3, value_parser = between(3, 16))]
+    pub(crate) nodes: usize,
     /// How long each run is measured
     #[arg(long, global = true, default_value_t = 8, value_parser = value_parser!(u64).range(1..=86_400))]
     pub(crate) seconds: u64,
@@ -33,7 +36,7 @@ pub(crate) struct Options {
     /// Where the nodes keep their data. It decides which disk is measured
     #[arg(long, global = true, default_value = ".")]
     pub(crate) data_dir: PathBuf,
-    /// The size of the counting state machine's snapshots. Over 1 KiB they are files, and rare
+    /// The size of the counting state machine's snapshots. Over 16 KiB they are files, and rare
     #[arg(long, global = true, default_value_t = 8, value_parser = between(8, 1 << 30))]
     pub(crate) snapshot_bytes: usize,
 }
@@ -78,6 +81,9 @@ pub(crate) struct LoadOptions {
     /// The most proposals that are unanswered at once, on all nodes together
     #[arg(long, default_value_t = 3072, value_parser = between(1, 10_000_000))]
     outstanding: usize,
+    /// The most proposals in one call. With 1 they are made one by one, as by `submit`
+    #[arg(long, default_value_t = 64, value_parser = between(1, 65_536))]
+    batch: usize,
     /// Offer this many proposals a second, and time each from when it was due
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     rate: Option<u32>,
@@ -94,9 +100,17 @@ pub(crate) struct LoadOptions {
 
 impl LoadOptions {
     pub(crate) fn load(&self, seconds: u64) -> Load {
-        let Self { command_bytes, outstanding, skew, .. } = *self;
+        let Self { command_bytes, outstanding, batch, skew, .. } = *self;
         let warm_up = Duration::from_secs(seconds.min(WARM_UP_SECONDS));
-        Load { warm_up, seconds, command_bytes, outstanding, rate: self.rate.map(f64::from), skew }
+        Load {
+            warm_up,
+            seconds,
+            command_bytes,
+            outstanding,
+            batch,
+            rate: self.rate.map(f64::from),
+            skew,
+        }
     }
 }
 

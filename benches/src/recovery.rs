@@ -31,7 +31,7 @@ struct CatchUp {
     away_sec: u64,
     /// From its start until each of its replicas has passed a read barrier.
     caught_up_sec: f64,
-    /// On the two nodes that stayed.
+    /// On the nodes that stayed.
     leader_changes: u64,
 }
 
@@ -62,7 +62,9 @@ pub(crate) fn catch_up(options: &Options, rate: u32, report: &mut Report) -> Res
         let killed = cluster.kill_first();
         cluster.write_to_each()?;
         cluster.ask_all::<()>(&Order::CatchUp)?;
-        let counts_before: Vec<u64> = cluster.nodes[0].ask(&Order::Counts)?;
+        let counts = cluster.ask_all::<Vec<u64>>(&Order::Counts)?;
+        let most = |partition| counts.iter().map(|node| node[partition]).fold(0, u64::max);
+        let counts_before: Vec<u64> = (0..partitions as usize).map(most).collect();
         let leader_changes_before = cluster.census()?.leader_changes;
 
         // The load goes on for as long again after the node has returned.
@@ -72,6 +74,7 @@ pub(crate) fn catch_up(options: &Options, rate: u32, report: &mut Report) -> Res
             seconds,
             command_bytes: 128,
             outstanding: 3072,
+            batch: 1,
             rate: Some(rate.into()),
             skew: 0.0,
         };

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use bench_harness::{Load, LoadReport, NODES, Order};
+use bench_harness::{Load, LoadReport, Order, REPLICAS};
 use procfs::WithCurrentSystemInfo;
 use serde::Serialize;
 use walkdir::WalkDir;
@@ -51,7 +51,7 @@ struct Idle {
     partitions: u64,
     /// From the first creation until every replica has a leader.
     create_sec: f64,
-    /// From SIGKILL of all three until every replica has a leader again.
+    /// From SIGKILL of all nodes until every replica has a leader again.
     restart_sec: f64,
     /// Of one core, on the busiest node.
     cpu_percent: f64,
@@ -80,6 +80,7 @@ pub(crate) fn idle(options: &Options, report: &mut Report) -> Result<()> {
             seconds,
             command_bytes: 0,
             outstanding: 0,
+            batch: 1,
             rate: None,
             skew: 0.0,
         };
@@ -103,10 +104,11 @@ pub(crate) fn idle(options: &Options, report: &mut Report) -> Result<()> {
             create_sec: created,
             restart_sec: restarted,
             cpu_percent: rounded(cpu.as_secs_f64() * 100.0 / seconds as f64),
-            sent_kib_per_sec: rounded(sent as f64 / 1024.0 / seconds as f64 / NODES as f64),
+            sent_kib_per_sec: rounded(sent as f64 / 1024.0 / seconds as f64 / options.nodes as f64),
             rss_mib: rounded(usage.resident_bytes as f64 / MIB),
             bytes_per_replica: usage.resident_bytes.saturating_sub(empty.resident_bytes)
-                / partitions,
+                * options.nodes as u64
+                / (partitions * REPLICAS as u64),
             threads: usage.threads,
             descriptors: usage.descriptors,
             mappings: usage.mappings,

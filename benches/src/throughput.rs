@@ -20,7 +20,7 @@ struct Run {
     mib_per_sec: f64,
     p50_ms: f64,
     p99_ms: f64,
-    /// Of all three processes together.
+    /// Of all processes together.
     cpu_us_per_op: f64,
     refused: u64,
     unknown: u64,

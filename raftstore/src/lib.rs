@@ -42,35 +42,16 @@
 
 #![forbid(unsafe_code)]
 
+mod api;
 mod apply;
-mod archive;
-mod budget;
-mod config;
-mod error;
-mod event;
 mod format;
-mod handle;
 mod identity;
-mod lifetime;
-mod machine;
-mod monitor;
 mod node;
-mod partition;
-mod peers;
-mod registry;
-mod replica;
-mod request;
-mod room;
-mod series;
-mod server;
 mod snapshot;
-mod status;
-mod stopped;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 #[cfg(test)]
 mod tests;
-mod ticker;
 mod transport;
 mod worker;
 
@@ -80,17 +61,17 @@ pub use consensus::{
     RequestId, Term,
 };
 
-pub use config::{Config, PartitionConfig};
-pub use error::{BoxError, Error, FolderError, StartError};
-pub use event::{Event, Events};
-pub use machine::{Command, ReceiptChange, Snapshot, StateMachine};
-pub use partition::{MAX_BYTES, Partition, Pending, RequestOptions};
-pub use room::Room;
-pub use server::RaftServer;
-pub use status::{
+pub use api::config::{Config, PartitionConfig};
+pub use api::error::{BoxError, Error, FolderError, StartError};
+pub use api::event::{Event, Events};
+pub use api::machine::{Command, ReceiptChange, Snapshot, StateMachine};
+pub use api::partition::{MAX_BATCH_COMMANDS, MAX_BYTES, Partition, Pending, RequestOptions};
+pub use api::server::RaftServer;
+pub use api::status::{
     Availability, Lag, Member, MemberStatus, PartitionStatus, PeerStatus, Progress, ServerStatus,
 };
-pub use stopped::{EntryContent, LogEntry, StoppedNode, StoredReplica};
+pub use api::stopped::{EntryContent, LogEntry, StoppedNode, StoredReplica};
+pub use node::room::Room;
 pub use transport::Refusal;
 
 #[cfg(doctest)]

@@ -1,11 +1,12 @@
 //! Batches of changes, encoded as they will lie in the journal.
 //!
-//! A record is a tag, a group, and then an index, a blob or both. Records carry no checksum of
-//! their own: the frame that holds them has one.
+//! A record is a tag, a group, and then an index, a blob or both. A run of entries is an index, a
+//! count, a blob that each entry starts with, and a blob that holds the rest of each as a blob.
+//! Records carry no checksum of their own: the frame that holds them has one.
 
 use std::fmt;
 
-use crate::codec::{Decoder, Encode};
+use crate::codec::{Decoder, Encode, blob_bytes};
 use crate::{GroupId, Index};
 
 const SET_STATE: u8 = 1;
@@ -15,6 +16,7 @@ const TRUNCATE: u8 = 4;
 const COMPACT: u8 = 5;
 const RESET: u8 = 6;
 const REMOVE: u8 = 7;
+const APPEND_RUN: u8 = 8;
 
 /// Changes to any number of groups, which take effect in order and all together.
 ///
@@ -66,6 +68,23 @@ impl Batch {
         }
     }
 
+    /// Appends consecutive entries from `first` on. Each is `prefix` followed by one of `suffixes`.
+    #[inline]
+    pub fn append_run<'a>(
+        &mut self,
+        id: GroupId,
+        first: Index,
+        prefix: &[u8],
+        suffixes: impl ExactSizeIterator<Item = &'a [u8]> + Clone,
+    ) {
+        let records = self.start(APPEND_RUN, id);
+        records.put_number(first.0);
+        records.put_number(suffixes.len() as u64);
+        records.put_blob(prefix);
+        records.put_number(suffixes.clone().map(blob_bytes).sum::<usize>() as u64);
+        suffixes.for_each(|suffix| records.put_blob(suffix));
+    }
+
     /// Drops the entries after `keep_through`.
     pub fn truncate(&mut self, id: GroupId, keep_through: Index) {
         self.start(TRUNCATE, id).put_number(keep_through.0);
@@ -90,6 +109,7 @@ impl Batch {
         &self.records
     }
 
+    #[inline]
     fn start(&mut self, tag: u8, id: GroupId) -> &mut Vec<u8> {
         self.records.push(tag);
         self.records.put_number(id.0);
@@ -103,11 +123,38 @@ impl fmt::Debug for Batch {
     }
 }
 
+/// The entries of one record.
+#[derive(Clone, Copy)]
+pub(crate) enum Entries<'a> {
+    One(&'a [u8]),
+    Run { count: u64, prefix: &'a [u8], suffixes: &'a [u8] },
+}
+
+/// An entry in two parts, to be joined.
+pub(crate) type Parts<'a> = [&'a [u8]; 2];
+
+impl<'a> Entries<'a> {
+    pub(crate) fn count(self) -> u64 {
+        match self {
+            Self::One(_) => 1,
+            Self::Run { count, .. } => count,
+        }
+    }
+
+    pub(crate) fn iter(self) -> impl Iterator<Item = Parts<'a>> {
+        let (one, prefix, mut suffixes) = match self {
+            Self::One(entry) => (Some([entry, &[]]), &[][..], Decoder(&[])),
+            Self::Run { prefix, suffixes, .. } => (None, prefix, Decoder(suffixes)),
+        };
+        one.into_iter().chain(std::iter::from_fn(move || Some([prefix, suffixes.blob()?])))
+    }
+}
+
 /// One decoded record.
 pub(crate) enum Change<'a> {
     SetState(&'a [u8]),
     SetSnapshot(&'a [u8]),
-    Append(Index, &'a [u8]),
+    Append(Index, Entries<'a>),
     Truncate(Index),
     Compact(Index),
     Reset(Index),
@@ -115,13 +162,21 @@ pub(crate) enum Change<'a> {
 }
 
 impl<'a> Change<'a> {
+    #[inline]
     pub(crate) fn decode(records: &mut Decoder<'a>) -> Option<(GroupId, Self)> {
         let tag = records.byte()?;
         let id = GroupId(records.number()?);
         let change = match tag {
             SET_STATE => Self::SetState(records.blob()?),
             SET_SNAPSHOT => Self::SetSnapshot(records.blob()?),
-            APPEND => Self::Append(Index(records.number()?), records.blob()?),
+            APPEND => Self::Append(Index(records.number()?), Entries::One(records.blob()?)),
+            APPEND_RUN => {
+                let (first, count) = (Index(records.number()?), records.number()?);
+                Self::Append(
+                    first,
+                    Entries::Run { count, prefix: records.blob()?, suffixes: records.blob()? },
+                )
+            }
             TRUNCATE => Self::Truncate(Index(records.number()?)),
             COMPACT => Self::Compact(Index(records.number()?)),
             RESET => Self::Reset(Index(records.number()?)),
@@ -135,8 +190,12 @@ impl<'a> Change<'a> {
     pub(crate) fn all_decode(records: &'a [u8]) -> bool {
         let mut records = Decoder(records);
         while !records.0.is_empty() {
-            if Self::decode(&mut records).is_none() {
-                return false;
+            match Self::decode(&mut records) {
+                Some((_, Self::Append(_, run))) if run.iter().count() as u64 != run.count() => {
+                    return false;
+                }
+                Some(_) => {}
+                None => return false,
             }
         }
         true

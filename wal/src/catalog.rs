@@ -6,6 +6,7 @@
 
 use std::mem;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender};
@@ -14,41 +15,30 @@ use rustc_hash::FxHashMap;
 
 use crate::batch::Change;
 use crate::codec::Decoder;
-use crate::group::{Draft, Group, Location};
+use crate::group::Draft;
 use crate::ids::Sequence;
+use crate::journal::index::{Frame, Link, Location};
 use crate::segment::Segment;
+use crate::table::{Delta, Table};
 use crate::{Error, GroupId, GroupInfo, Index, ReadError};
-
-/// The content of a checkpoint.
-#[derive(Debug, Default, PartialEq)]
-pub(crate) struct Table {
-    pub(crate) groups: FxHashMap<GroupId, Group>,
-    pub(crate) tombstones: FxHashMap<GroupId, Bytes>,
-}
-
-/// How one checkpoint differs from the one before. `None` is a group that was removed.
-#[derive(Default)]
-pub(crate) struct Delta {
-    pub(crate) groups: FxHashMap<GroupId, Option<Group>>,
-    pub(crate) tombstones: FxHashMap<GroupId, Bytes>,
-}
 
 /// The frames after the last checkpoint, and their effect.
 #[derive(Clone, Default)]
 pub(crate) struct Overlay {
     first_frame: Sequence,
-    /// The records of each frame.
-    pub(crate) frames: Vec<Bytes>,
-    indexed_frames: usize,
+    pub(crate) frames: Vec<Arc<Frame>>,
+    /// The records of the frames after those, which are not indexed yet.
+    unindexed: Vec<Bytes>,
     /// `None` is a group that was removed.
     pub(crate) groups: FxHashMap<GroupId, Option<Draft>>,
     pub(crate) tombstones: FxHashMap<GroupId, Bytes>,
+    /// In a checkpoint's copy: the groups are right only once the frames before this are replayed.
+    pub(crate) relies_on: Sequence,
 }
 
 /// Where a range of entries lay at one instant: first in segments, then in memory.
 pub(crate) struct Sources {
     pub(crate) segments: Vec<Segment>,
-    /// Slices of larger buffers.
     pub(crate) in_memory: Vec<Bytes>,
 }
 
@@ -64,7 +54,7 @@ impl Catalog {
     pub(crate) fn new(table: Table, first_frame: Sequence, frames: Vec<Bytes>) -> Self {
         Self {
             arrivals: crossbeam_channel::unbounded(),
-            overlay: Mutex::new(Overlay { first_frame, frames, ..Overlay::default() }),
+            overlay: Mutex::new(Overlay { first_frame, unindexed: frames, ..Overlay::default() }),
             table: RwLock::new(table),
         }
     }
@@ -77,9 +67,10 @@ impl Catalog {
     /// The overlay, with every frame pushed so far indexed.
     pub(crate) fn overlay(&self) -> MutexGuard<'_, Overlay> {
         let mut overlay = self.overlay.lock();
-        overlay.frames.extend(self.arrivals.1.try_iter());
-        while overlay.indexed_frames < overlay.frames.len() {
-            overlay.index_next_frame(&self.table.read());
+        for records in
+            mem::take(&mut overlay.unindexed).into_iter().chain(self.arrivals.1.try_iter())
+        {
+            overlay.index(records, &self.table.read());
         }
         overlay
     }
@@ -92,16 +83,11 @@ impl Catalog {
     pub(crate) fn install(&self, delta: Delta, covered: usize) {
         let mut overlay = self.overlay.lock();
         let mut table = self.table.write();
-        for (id, group) in delta.groups {
-            match group {
-                Some(group) => table.groups.insert(id, group),
-                None => table.groups.remove(&id),
-            };
-        }
+        delta.groups.into_iter().for_each(|(id, group)| table.set(id, group));
         table.tombstones.extend(delta.tombstones);
         let later = Overlay {
             first_frame: overlay.first_frame.plus(covered),
-            frames: overlay.frames.split_off(covered),
+            unindexed: overlay.frames[covered..].iter().map(|it| it.records.clone()).collect(),
             ..Overlay::default()
         };
         let old = mem::replace(&mut *overlay, later);
@@ -112,9 +98,10 @@ impl Catalog {
 
     pub(crate) fn groups(&self) -> Vec<GroupId> {
         let (overlay, table) = (self.overlay(), self.table());
-        let unchanged = table.groups.keys().filter(|id| !overlay.groups.contains_key(id));
-        let changed = overlay.groups.iter().filter_map(|(id, draft)| draft.as_ref().and(Some(id)));
-        let mut ids: Vec<_> = unchanged.chain(changed).copied().collect();
+        let unchanged =
+            table.iter().map(|(id, _)| id).filter(|id| !overlay.groups.contains_key(id));
+        let changed = overlay.groups.iter().filter_map(|(id, draft)| draft.as_ref().and(Some(*id)));
+        let mut ids: Vec<_> = unchanged.chain(changed).collect();
         ids.sort_unstable();
         ids
     }
@@ -122,8 +109,8 @@ impl Catalog {
     pub(crate) fn group(&self, id: GroupId) -> Option<GroupInfo> {
         let overlay = self.overlay();
         match overlay.groups.get(&id) {
-            Some(draft) => draft.as_ref().map(Draft::info),
-            None => self.table().groups.get(&id).map(Group::info),
+            Some(draft) => draft.as_ref().map(|draft| draft.info(&overlay.frames)),
+            None => self.table().get(id).map(|group| group.info()),
         }
     }
 
@@ -141,9 +128,13 @@ impl Catalog {
     ) -> Result<Sources, ReadError> {
         let (from, through) = (*wanted.start(), *wanted.end());
         let (overlay, table) = (self.overlay(), self.table());
+        let stored;
         let (group, draft) = match overlay.groups.get(&id) {
             Some(draft) => (draft.as_ref().map(|draft| &draft.group), draft.as_ref()),
-            None => (table.groups.get(&id), None),
+            None => {
+                stored = table.get(id);
+                (stored.as_ref(), None)
+            }
         };
         let group = group.ok_or(ReadError::Unavailable)?;
         if let Some(index) = group.out_of_order {
@@ -153,24 +144,21 @@ impl Catalog {
             return Err(ReadError::Unavailable);
         }
 
-        let skipped = |before: Index| (from.0 - 1).saturating_sub(before.0) as usize;
-        let tail = group.tail_entries().skip(skipped(group.before_tail()));
-        let recent = draft.into_iter().flat_map(|draft| {
-            draft.recent.range(skipped(draft.before_recent())..).map(|entry| {
-                overlay.frames[entry.frame as usize].slice_ref(entry.resolve(&overlay.frames))
-            })
-        });
+        let skipped = (from.0 - 1).saturating_sub(group.before_tail().0) as usize;
+        let tail = group.tail_entries().skip(skipped).map(|entry| [entry, &[]]);
+        let recent =
+            draft.into_iter().flat_map(|draft| draft.recent(&overlay.frames, wanted.clone()));
         let count = through.0.saturating_sub(group.before_tail().0.max(from.0 - 1));
         let mut bytes = 0;
         let in_memory = tail
-            .map(|entry| group.tail.slice_ref(entry))
             .chain(recent)
             .take(count.try_into().unwrap_or(usize::MAX))
             .take_while(|entry| {
                 let had_room = bytes <= max_bytes;
-                bytes += entry.len();
+                bytes += entry[0].len() + entry[1].len();
                 had_room
             })
+            .map(|entry| entry.concat().into())
             .collect();
         let overlaps = |segment: &&Segment| from <= segment.last && segment.first <= through;
         let segments = group.segments.iter().filter(overlaps).copied().collect();
@@ -184,14 +172,25 @@ impl Overlay {
         self.first_frame.plus(self.frames.len())
     }
 
-    fn index_next_frame(&mut self, table: &Table) {
-        let frame = &self.frames[self.indexed_frames];
-        let mut records = Decoder(frame);
-        while let Some((id, change)) = Change::decode(&mut records) {
-            let slot = self
-                .groups
-                .entry(id)
-                .or_insert_with(|| table.groups.get(&id).cloned().map(Draft::from));
+    /// Drops from this copy what the frames that `later` has gained since make obsolete.
+    pub(crate) fn drop_obsolete(&mut self, later: &Self) {
+        self.relies_on = later.end();
+        for (id, draft) in &mut self.groups {
+            if let (Some(draft), Some(Some(later))) = (draft, later.groups.get(id)) {
+                draft.drop_obsolete(later);
+            }
+        }
+    }
+
+    fn index(&mut self, frame: Bytes, table: &Table) {
+        let mut links = Vec::new();
+        let mut records = Decoder(&frame);
+        loop {
+            let offset = (frame.len() - records.0.len()) as u32;
+            let Some((id, change)) = Change::decode(&mut records) else {
+                break;
+            };
+            let slot = self.groups.entry(id).or_insert_with(|| table.get(id).map(Draft::from));
             match (change, slot) {
                 (Change::Remove(tombstone), slot) => {
                     *slot = None;
@@ -204,19 +203,17 @@ impl Overlay {
                 (Change::SetSnapshot(snapshot), Some(draft)) => {
                     draft.group.snapshot = Some(frame.slice_ref(snapshot));
                 }
-                (Change::Append(index, entry), Some(draft)) => {
-                    let location = Location {
-                        frame: self.indexed_frames as u32,
-                        offset: (frame.len() - records.0.len() - entry.len()) as u32,
-                        length: entry.len() as u32,
-                    };
-                    draft.append(index, location);
+                (Change::Append(first, entries), Some(draft)) => {
+                    let location =
+                        Location { frame: self.frames.len() as u32, link: links.len() as u32 };
+                    let previous = draft.append(first, entries.count(), location);
+                    links.extend(previous.map(|previous| Link { first, previous, offset }));
                 }
                 (Change::Truncate(keep_through), Some(draft)) => draft.truncate(keep_through),
                 (Change::Compact(through), Some(draft)) => draft.compact(through),
                 (Change::Reset(index), Some(draft)) => draft.reset(index),
             }
         }
-        self.indexed_frames += 1;
+        self.frames.push(Arc::new(Frame { records: frame, links }));
     }
 }

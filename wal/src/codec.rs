@@ -5,11 +5,17 @@ use std::path::Path;
 
 use crate::Error;
 
-/// The version of all the formats in this crate.
+/// The version of the files that open with a stamp.
 pub(crate) const VERSION: u32 = 1;
 
 /// Eight bytes that say what kind of file this is, then the version.
 pub(crate) const STAMP_BYTES: usize = 12;
+
+/// The size of `blob` with its length in front.
+#[inline]
+pub(crate) fn blob_bytes(blob: &[u8]) -> usize {
+    (blob.len() | 1).ilog2() as usize / 7 + 1 + blob.len()
+}
 
 pub(crate) trait Encode {
     fn put_number(&mut self, number: u64);
@@ -27,6 +33,7 @@ impl Encode for Vec<u8> {
         self.push(number as u8);
     }
 
+    #[inline]
     fn put_blob(&mut self, blob: &[u8]) {
         self.put_number(blob.len() as u64);
         self.extend_from_slice(blob);
@@ -58,6 +65,7 @@ impl<'a> Decoder<'a> {
         self.bytes(8)?.try_into().ok().map(u64::from_le_bytes)
     }
 
+    #[inline]
     pub(crate) fn number(&mut self) -> Option<u64> {
         let mut number = 0;
         for position in 0..10 {
@@ -79,6 +87,7 @@ impl<'a> Decoder<'a> {
         self.number()?.try_into().ok()
     }
 
+    #[inline]
     pub(crate) fn blob(&mut self) -> Option<&'a [u8]> {
         let length = self.size()?;
         self.bytes(length)

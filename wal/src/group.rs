@@ -4,13 +4,16 @@
 //! tail that lives in the checkpoint file, then recent entries that are only in the journal.
 //! Every segment listed holds at least one live entry.
 
-use std::collections::VecDeque;
 use std::iter;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use crate::Index;
+use crate::batch::Parts;
 use crate::codec::Decoder;
+use crate::journal::index::{self, Frame, Location};
 use crate::segment::{HEADER_BYTES, Segment};
 
 /// What the log holds for a group.
@@ -29,7 +32,7 @@ pub struct GroupInfo {
     pub bytes: u64,
 }
 
-/// A group as a checkpoint records it. An idle group costs this much memory, and its blobs.
+/// A group as a checkpoint records it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Group {
     pub(crate) state: Bytes,
@@ -91,64 +94,76 @@ impl Group {
     }
 }
 
-/// Where an entry lies among the frames written since the last checkpoint.
-#[derive(Clone, Copy)]
-pub(crate) struct Location {
-    pub(crate) frame: u32,
-    pub(crate) offset: u32,
-    pub(crate) length: u32,
-}
-
-impl Location {
-    pub(crate) fn resolve(self, frames: &[Bytes]) -> &[u8] {
-        &frames[self.frame as usize][self.offset as usize..][..self.length as usize]
-    }
-}
-
 /// A group that has changed since the last checkpoint. Its blobs may be slices of frames.
 #[derive(Clone, Default)]
 pub(crate) struct Draft {
     /// `last` counts the recent entries too.
     pub(crate) group: Group,
-    pub(crate) recent: VecDeque<Location>,
+    /// How many entries are only in the journal.
+    recent: u64,
+    /// The group's last link among the frames.
+    newest: Location,
+    truncations: u32,
 }
 
 impl From<Group> for Draft {
     fn from(group: Group) -> Self {
-        Self { group, recent: VecDeque::new() }
+        Self { group, ..Self::default() }
     }
 }
 
 impl Draft {
     /// The blobs are copied, so that a caller who keeps one does not keep a whole frame.
-    pub(crate) fn info(&self) -> GroupInfo {
+    pub(crate) fn info(&self, frames: &[Arc<Frame>]) -> GroupInfo {
         let info = self.group.info();
+        let recent = self.recent(frames, Index(0)..=info.last).flatten();
         GroupInfo {
             state: Bytes::copy_from_slice(&info.state),
             snapshot: info.snapshot.as_deref().map(Bytes::copy_from_slice),
-            bytes: info.bytes
-                + self.recent.iter().map(|entry| u64::from(entry.length)).sum::<u64>(),
+            bytes: info.bytes + recent.map(|part| part.len() as u64).sum::<u64>(),
             ..info
         }
     }
 
-    /// The index before the first recent entry.
-    pub(crate) fn before_recent(&self) -> Index {
-        Index(self.group.last.0 - self.recent.len() as u64)
+    /// The entries in `wanted` that are only in the journal.
+    pub(crate) fn recent<'a>(
+        &self,
+        frames: &'a [Arc<Frame>],
+        wanted: RangeInclusive<Index>,
+    ) -> impl Iterator<Item = Parts<'a>> + use<'a> {
+        let from = Index(self.before_recent().saturating_add(1)).max(*wanted.start());
+        let newest = if self.recent > 0 { self.newest } else { Location::default() };
+        index::entries(frames, newest, from..=self.group.last.min(*wanted.end()))
     }
 
-    pub(crate) fn append(&mut self, index: Index, entry: Location) {
-        if self.group.last.0.checked_add(1) == Some(index.0) {
-            self.group.last = index;
-            self.recent.push_back(entry);
-        } else {
-            self.group.out_of_order.get_or_insert(index);
-        }
+    /// The index before the first recent entry.
+    fn before_recent(&self) -> u64 {
+        self.group.last.0 - self.recent
+    }
+
+    /// Adds `count` entries, whose record is to have the link at `location`. Returns the link that
+    /// comes before it, unless the entries are refused.
+    #[inline]
+    pub(crate) fn append(
+        &mut self,
+        first: Index,
+        count: u64,
+        location: Location,
+    ) -> Option<Location> {
+        let follows = self.group.last.0.checked_add(1) == Some(first.0);
+        let Some(last) = self.group.last.0.checked_add(count).filter(|_| follows) else {
+            self.group.out_of_order.get_or_insert(first);
+            return None;
+        };
+        self.group.last = Index(last);
+        self.recent += count;
+        Some(std::mem::replace(&mut self.newest, location))
     }
 
     pub(crate) fn truncate(&mut self, keep_through: Index) {
+        self.truncations = self.truncations.wrapping_add(1);
         let last = keep_through.clamp(self.group.compacted, self.group.last);
-        self.recent.truncate(last.0.saturating_sub(self.before_recent().0) as usize);
+        self.recent = last.0.saturating_sub(self.before_recent());
         let group = &mut self.group;
         group.tail.truncate(group.tail_offset(last));
         group.segments.retain(|segment| segment.first <= last && group.compacted < last);
@@ -160,15 +175,28 @@ impl Draft {
 
     pub(crate) fn compact(&mut self, through: Index) {
         let through = through.clamp(self.group.compacted, self.group.last);
-        self.recent.drain(..through.0.saturating_sub(self.before_recent().0) as usize);
+        self.recent = self.recent.min(self.group.last.0 - through.0);
         let group = &mut self.group;
         group.tail = group.tail.slice(group.tail_offset(through)..);
         group.segments.retain(|segment| through < segment.last);
         group.compacted = through;
     }
 
+    /// Drops the entries and the snapshot that the group has lost by the time that it is `later`. The
+    /// changes in between must have the same result when they are replayed on what is left. A
+    /// truncation might not, since it stops at the compacted index.
+    pub(crate) fn drop_obsolete(&mut self, later: &Self) {
+        if later.truncations == self.truncations {
+            self.compact(later.group.compacted);
+        }
+        let place = |draft: &Self| draft.group.snapshot.as_ref().map(|blob| blob.as_ptr_range());
+        if place(later) != place(self) {
+            self.group.snapshot = None;
+        }
+    }
+
     pub(crate) fn reset(&mut self, index: Index) {
-        self.recent.clear();
+        self.recent = 0;
         self.group = Group {
             state: self.group.state.clone(),
             snapshot: self.group.snapshot.take(),

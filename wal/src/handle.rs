@@ -19,6 +19,7 @@ use crate::health::Health;
 use crate::journal::grower;
 use crate::journal::pool::Pool;
 use crate::journal::writer::{Request, Write, Writer};
+use crate::options::CheckpointHook;
 use crate::recovery::{self, ABORT_MARKER};
 use crate::segment::Segments;
 use crate::{Batch, Error, GroupId, GroupInfo, Index, Options, ReadError, reading};
@@ -42,6 +43,7 @@ pub(crate) struct Shared {
     pub(crate) catalog: Catalog,
     pub(crate) checkpointer: Mutex<Checkpointer>,
     pub(crate) health: Health,
+    pub(crate) before_checkpoint: CheckpointHook,
 }
 
 impl Shared {
@@ -135,7 +137,13 @@ impl Wal {
 
     /// Checkpoints all that is durable now, and unlinks what has been compacted or removed.
     pub fn checkpoint(&self) -> Result<(), Error> {
-        checkpoint::run(&self.0.shared, Scope::Thorough)
+        checkpoint::run(&self.0.shared, Scope::Thorough, || {})
+    }
+
+    /// A busy log's checkpoint, with `wait` in the place of its pause.
+    #[cfg(test)]
+    pub(crate) fn checkpoint_around(&self, wait: impl FnOnce()) -> Result<(), Error> {
+        checkpoint::run(&self.0.shared, Scope::Quick, wait)
     }
 
     /// Finishes the queued writes, stops the threads, and records a clean close. Later writes are

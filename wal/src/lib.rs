@@ -43,6 +43,7 @@ mod options;
 mod reading;
 mod recovery;
 mod segment;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -55,4 +56,4 @@ pub use group::GroupInfo;
 pub use handle::Wal;
 pub use ids::{GroupId, Index};
 pub use inspection::Inspection;
-pub use options::Options;
+pub use options::{Options, Preparing};

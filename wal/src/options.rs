@@ -8,6 +8,14 @@ use crate::{Error, FileSystem};
 
 pub(crate) type FailureHook = Arc<dyn Fn(&Error) + Send + Sync>;
 
+pub(crate) type CheckpointHook = Arc<dyn Fn(Preparing) + Send + Sync>;
+
+/// Held by whoever is compacting ahead of a checkpoint. See [`Options::before_checkpoint`].
+#[derive(Clone, Debug)]
+pub struct Preparing {
+    pub(crate) _pending: crossbeam_channel::Sender<()>,
+}
+
 /// Settings for [`Wal::open`](crate::Wal::open).
 #[derive(Clone)]
 #[must_use]
@@ -16,6 +24,7 @@ pub struct Options {
     pub(crate) max_mappings: usize,
     pub(crate) file_system: Arc<dyn FileSystem>,
     pub(crate) on_failure: FailureHook,
+    pub(crate) before_checkpoint: CheckpointHook,
 }
 
 impl Default for Options {
@@ -25,6 +34,7 @@ impl Default for Options {
             max_mappings: 10_240,
             file_system: Arc::new(OsFileSystem::leaving_free(|| 0)),
             on_failure: Arc::new(|_| {}),
+            before_checkpoint: Arc::new(drop),
         }
     }
 }
@@ -61,6 +71,14 @@ impl Options {
     /// after that. The hook may run on any thread, and must not checkpoint or close the log.
     pub fn on_failure(mut self, hook: impl Fn(&Error) + Send + Sync + 'static) -> Self {
         self.on_failure = Arc::new(hook);
+        self
+    }
+
+    /// Sets what to call when a busy log is due for a checkpoint, so that its owner can first compact
+    /// what would otherwise be copied. The checkpoint copies when every clone of the [`Preparing`] has
+    /// been dropped. It does so regardless after half a second, or as soon as the journal runs short.
+    pub fn before_checkpoint(mut self, hook: impl Fn(Preparing) + Send + Sync + 'static) -> Self {
+        self.before_checkpoint = Arc::new(hook);
         self
     }
 

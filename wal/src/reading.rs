@@ -56,6 +56,6 @@ fn copy_out(
             return Ok(entries);
         }
     }
-    let _ = sources.in_memory.iter().try_for_each(|entry| take(Bytes::copy_from_slice(entry)));
+    let _ = sources.in_memory.iter().try_for_each(|entry| take(entry.clone()));
     Ok(entries)
 }

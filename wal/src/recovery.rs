@@ -10,7 +10,7 @@ use std::path::{self, Path};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
-use crate::catalog::{Catalog, Table};
+use crate::catalog::Catalog;
 use crate::checkpoint::{Checkpointer, table};
 use crate::control::{self, Control, Manifest};
 use crate::fs::NamedFolder;
@@ -19,6 +19,7 @@ use crate::health::Health;
 use crate::journal::pool::Pool;
 use crate::journal::replay::Replay;
 use crate::segment::{self, Segments};
+use crate::table::Table;
 use crate::{Error, Options, journal};
 
 /// Present from open until a clean close.
@@ -65,6 +66,7 @@ pub(crate) fn recover(path: &Path, options: Options) -> Result<Shared, Error> {
         catalog: Catalog::new(table, manifest.replay_from, replay.frames),
         checkpointer: Mutex::new(Checkpointer::new(manifest.next_segment)),
         health: Health::new(options.on_failure),
+        before_checkpoint: options.before_checkpoint,
     })
 }
 
@@ -75,10 +77,9 @@ fn is_data(name: &str) -> bool {
 }
 
 fn used_names(manifest: &Manifest, table: &Table) -> FxHashSet<String> {
-    let segments = table
-        .groups
-        .iter()
-        .flat_map(|(&id, group)| group.segments.iter().map(move |segment| segment.file_name(id)));
+    let groups = table.iter().filter_map(|(id, packed)| Some((id, packed.with_segments()?)));
+    let segments =
+        groups.flat_map(|(id, group)| group.segments.into_iter().map(move |it| it.file_name(id)));
     let journal = manifest.journal.iter().map(|&extent| journal::file_name(extent));
     segments.chain(journal).chain([table::file_name(manifest.table)]).collect()
 }

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use crate::batch::Parts;
 use crate::codec::{Decoder, Encode, STAMP_BYTES};
 use crate::fs::{Mapping, NamedFolder};
 use crate::{Error, GroupId, Index};
@@ -61,10 +62,18 @@ impl Segment {
     }
 }
 
-pub(crate) fn encode_record(records: &mut Vec<u8>, group: GroupId, index: Index, entry: &[u8]) {
-    records.extend_from_slice(&(entry.len() as u32).to_le_bytes());
-    records.extend_from_slice(&checksum(group, index, entry).to_le_bytes());
-    records.extend_from_slice(entry);
+pub(crate) fn encode_record(
+    records: &mut Vec<u8>,
+    group: GroupId,
+    index: Index,
+    entry: &Parts<'_>,
+) {
+    let start = records.len();
+    records.extend_from_slice(&[0; RECORD_OVERHEAD]);
+    entry.iter().for_each(|part| records.extend_from_slice(part));
+    let (header, entry) = records[start..].split_at_mut(RECORD_OVERHEAD);
+    header[..4].copy_from_slice(&(entry.len() as u32).to_le_bytes());
+    header[4..].copy_from_slice(&checksum(group, index, entry).to_le_bytes());
 }
 
 fn checksum(group: GroupId, index: Index, entry: &[u8]) -> u32 {

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use bench_harness::NODES;
+use bench_harness::REPLICAS;
 use bytes::Bytes;
 use memmap2::MmapMut;
 use parking_lot::Mutex;
@@ -20,14 +20,14 @@ use crate::{WINDOW_BYTES, or_exit};
 
 const BLOCK_BYTES: usize = 4096;
 /// No more than a window of each node's stream can be queued, so any batch fits.
-const RING_BYTES: usize = (NODES + 1) * WINDOW_BYTES;
+const RING_BYTES: usize = (REPLICAS + 1) * WINDOW_BYTES;
 
 /// Pieces of the stream with this number.
 type Delivery = (usize, Vec<Bytes>);
 
 pub(crate) struct Journal {
     /// One for each node's stream.
-    pub(crate) inlets: [Inlet; NODES],
+    pub(crate) inlets: [Inlet; REPLICAS],
     counts: Arc<Mutex<Vec<u64>>>,
 }
 
@@ -50,7 +50,7 @@ impl Journal {
     pub(crate) fn start(folder: &Path, partitions: u64) -> Result<Self> {
         let ring = Ring::create(folder)?;
         let (queue, deliveries) = mpsc::channel();
-        let synced: [_; NODES] = std::array::from_fn(|_| watch::Sender::new(0));
+        let synced: [_; REPLICAS] = std::array::from_fn(|_| watch::Sender::new(0));
         let inlets = std::array::from_fn(|stream| Inlet {
             stream,
             queue: queue.clone(),
@@ -72,14 +72,14 @@ impl Journal {
 fn run(
     mut ring: Ring,
     deliveries: &mpsc::Receiver<Delivery>,
-    synced: &[watch::Sender<u64>; NODES],
+    synced: &[watch::Sender<u64>; REPLICAS],
     counts: &Mutex<Vec<u64>>,
 ) -> Result<()> {
-    let mut counters = <[Counter; NODES]>::default();
+    let mut counters = <[Counter; REPLICAS]>::default();
     while let Ok(first) = deliveries.recv() {
         // Counting while the bytes are in the cache is cheapest. The lock hides it until the sync.
         let mut counts = counts.lock();
-        let mut added = [0; NODES];
+        let mut added = [0; REPLICAS];
         for (stream, pieces) in [first].into_iter().chain(deliveries.try_iter()) {
             for piece in pieces {
                 ring.stage(&piece);

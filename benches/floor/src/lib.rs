@@ -14,7 +14,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use bench_harness::{Census, NODES, Refusal, Setup, System};
+use bench_harness::{Census, REPLICAS, Refusal, Setup, System};
 use bytes::Bytes;
 
 use journal::Journal;
@@ -45,7 +45,7 @@ impl System for Floor {
         Ok((floor, address))
     }
 
-    async fn open(&mut self, addresses: [SocketAddr; NODES]) -> Result<()> {
+    async fn open(&mut self, addresses: &[SocketAddr]) -> Result<()> {
         let (earlier, _) = addresses.split_at(self.setup.node);
         let [own, others @ ..] = self.journal.inlets.clone();
         let followers = self.links.connect(earlier, others).await?;
@@ -57,7 +57,7 @@ impl System for Floor {
     }
 
     fn led(&self) -> Vec<u64> {
-        (self.setup.node as u64..self.setup.partitions).step_by(NODES).collect()
+        (self.setup.node as u64..self.setup.partitions).step_by(REPLICAS).collect()
     }
 
     fn census(&self) -> Census {
@@ -65,8 +65,16 @@ impl System for Floor {
     }
 
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {
-        let answer = self.outbox.push(partition, command);
+        let answer = self.outbox.push([(partition, command)]);
         async { answer.await.map_err(|_| Refusal::Unknown) }
+    }
+
+    fn propose_batch(
+        &self,
+        commands: Vec<(u64, Bytes)>,
+    ) -> impl Future<Output = Vec<Result<(), Refusal>>> {
+        let (count, answer) = (commands.len(), self.outbox.push(commands));
+        async move { vec![answer.await.map_err(|_| Refusal::Unknown); count] }
     }
 
     async fn counts(&self) -> Result<Vec<u64>> {

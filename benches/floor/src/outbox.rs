@@ -30,17 +30,24 @@ struct Stream {
     tail: BytesMut,
     proposed_bytes: u64,
     sent_bytes: u64,
-    /// Each unanswered proposal, with where its record ends.
+    /// Each unanswered call, with where its last record ends.
     waiting: VecDeque<(u64, oneshot::Sender<()>)>,
 }
 
 impl Outbox {
-    pub(crate) fn push(&self, partition: u64, command: Bytes) -> oneshot::Receiver<()> {
+    /// The answer comes when all of `commands` are durable.
+    pub(crate) fn push(
+        &self,
+        commands: impl IntoIterator<Item = (u64, Bytes)>,
+    ) -> oneshot::Receiver<()> {
         let mut stream = self.stream.lock();
         if stream.sent_bytes == stream.proposed_bytes {
             self.grown.notify_one();
         }
-        stream.push(partition, command)
+        commands.into_iter().for_each(|(partition, command)| stream.push(partition, command));
+        let (end, (answer, answered)) = (stream.proposed_bytes, oneshot::channel());
+        stream.waiting.push_back((end, answer));
+        answered
     }
 
     pub(crate) async fn run(&self, mut own: Inlet, followers: [Follower; 2]) -> Result<()> {
@@ -71,7 +78,7 @@ impl Outbox {
 }
 
 impl Stream {
-    fn push(&mut self, partition: u64, command: Bytes) -> oneshot::Receiver<()> {
+    fn push(&mut self, partition: u64, command: Bytes) {
         self.proposed_bytes += (HEADER_BYTES + command.len()) as u64;
         if self.tail.capacity() - self.tail.len() < HEADER_BYTES + SHARED_FROM_BYTES {
             self.cut();
@@ -84,9 +91,6 @@ impl Stream {
             self.cut();
             self.pieces.push_back(command);
         }
-        let (answer, answered) = oneshot::channel();
-        self.waiting.push_back((self.proposed_bytes, answer));
-        answered
     }
 
     fn cut(&mut self) {

@@ -1,6 +1,6 @@
 //! One node of a benchmark, whatever system it runs.
 //!
-//! `bench` starts three processes and drives each through its standard input and output, one JSON
+//! `bench` starts the processes and drives each through its standard input and output, one JSON
 //! value to a line. Raftstore, the floor and the peer all implement [`System`] and call [`serve`],
 //! so the same code loads, times and counts all three.
 
@@ -17,7 +17,7 @@ use futures_util::future::join_all;
 
 pub use keys::{KEY_BYTES, KeyClient, KeyLoad, KeyReport, Work};
 pub use load::latency_histogram;
-pub use protocol::{Census, Load, LoadReport, NODES, Order, Setup};
+pub use protocol::{Census, Load, LoadReport, Order, REPLICAS, Setup, placement};
 
 /// Why a proposal was not acknowledged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub enum Refusal {
     Unknown,
 }
 
-/// A replicated system, as one of its three nodes. Partitions are numbered from 0.
+/// A replicated system, as one of its nodes. Partitions are numbered from 0.
 ///
 /// All of it runs on one single-threaded tokio runtime, which is blocked between orders: the system
 /// does its own work on threads of its own.
@@ -37,9 +37,9 @@ pub trait System: Sized {
     /// Opens the data folder and listens. Returns the address that the other nodes should dial.
     async fn start(setup: &Setup) -> Result<(Self, SocketAddr)>;
 
-    /// Learns every node's address, and creates or reopens every partition. Partition `p` is to be
-    /// led by node `p % 3`. It need not wait for the elections.
-    async fn open(&mut self, addresses: [SocketAddr; NODES]) -> Result<()>;
+    /// Learns every node's address, and creates or reopens every partition. Each is to be held and led as
+    /// [`placement`] says. It need not wait for the elections.
+    async fn open(&mut self, addresses: &[SocketAddr]) -> Result<()>;
 
     /// The partitions that this node leads.
     fn led(&self) -> Vec<u64>;
@@ -49,6 +49,12 @@ pub trait System: Sized {
 
     /// Proposes a command at once, and resolves when it is durable on a quorum and applied here.
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>>;
+
+    /// Proposes several commands at once, and resolves when all have been answered.
+    fn propose_batch(
+        &self,
+        commands: Vec<(u64, Bytes)>,
+    ) -> impl Future<Output = Vec<Result<(), Refusal>>>;
 
     /// How many commands this node has applied to each partition.
     async fn counts(&self) -> Result<Vec<u64>>;
@@ -69,7 +75,7 @@ pub fn serve<S: System>() -> Result<()> {
     let mut written = vec![false; setup.partitions as usize];
     for line in lines {
         match serde_json::from_str(&line?)? {
-            Order::Open(addresses) => answer(&runtime.block_on(system.open(addresses))?),
+            Order::Open(addresses) => answer(&runtime.block_on(system.open(&addresses))?),
             Order::Census => answer(&system.census()),
             Order::Load(load) => {
                 answer(&runtime.block_on(load::run(&system, setup.partitions, &load)))

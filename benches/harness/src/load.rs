@@ -1,11 +1,13 @@
 //! The load generator.
 //!
 //! At a fixed rate a proposal's latency runs from when it was due, not from when there was room to
-//! send it, so a stall cannot hide the proposals that it held up.
+//! send it, so a stall cannot hide the proposals that it held up. All proposals of a batch are timed
+//! from when the first was due until the last is answered.
 
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hdrhistogram::Histogram;
 use rustix::time::{ClockId, clock_gettime};
@@ -15,6 +17,9 @@ use crate::{Load, LoadReport, Refusal, System};
 
 /// How long a proposal that was refused keeps its place, as a client's back-off would.
 const BACK_OFF: Duration = Duration::from_millis(5);
+
+/// Batches are made smaller until a node has room for this many.
+const LEAST_CALLS: usize = 4;
 
 /// A histogram of microseconds, to three figures.
 pub fn latency_histogram() -> Histogram<u64> {
@@ -66,6 +71,22 @@ impl Chooser {
     }
 }
 
+/// The partitions of one call, and what became of the proposal to each.
+enum Answers {
+    One([u64; 1], [Result<(), Refusal>; 1]),
+    Many(Vec<u64>, Vec<Result<(), Refusal>>),
+}
+
+impl Answers {
+    fn iter(&self) -> impl Iterator<Item = (u64, Result<(), Refusal>)> {
+        let (partitions, results) = match self {
+            Self::One(partitions, results) => (&partitions[..], &results[..]),
+            Self::Many(partitions, results) => (&partitions[..], &results[..]),
+        };
+        partitions.iter().copied().zip(results.iter().copied())
+    }
+}
+
 pub(crate) async fn run(system: &impl System, partitions: u64, load: &Load) -> LoadReport {
     let mut chooser = Chooser::new(system.led(), partitions, load);
     // Rounding up gives every leader some load; the slack keeps an exact third from being rounded.
@@ -92,44 +113,65 @@ pub(crate) async fn run(system: &impl System, partitions: u64, load: &Load) -> L
         cpu_time() - before
     });
 
-    let mut pending = FuturesUnordered::new();
+    // A node keeps several calls under way, or it would sit idle while each makes its round trip.
+    let batch = load.batch.min(places / LEAST_CALLS).max(1);
+    let (mut pending, mut unanswered) = (FuturesUnordered::new(), 0);
     let mut now = due;
     while now < end || !pending.is_empty() {
-        while now < end && pending.len() < places && due <= now {
+        while now < end && unanswered + batch <= places && due <= now {
             let sent = gap.map_or(now, |_| due);
-            due += gap.unwrap_or_default();
-            let (partition, command) = chooser.next();
-            let proposal = system.propose(partition, command);
+            let overdue = gap.map_or(batch, |gap| 1 + (now - due).div_duration_f64(gap) as usize);
+            let count = overdue.min(batch);
+            due += gap.unwrap_or_default() * count as u32;
+            unanswered += count;
+            let call = if load.batch == 1 {
+                let (partition, command) = chooser.next();
+                let proposal = system.propose(partition, command);
+                proposal.map(move |result| Answers::One([partition], [result])).left_future()
+            } else {
+                let commands: Vec<_> = (0..count).map(|_| chooser.next()).collect();
+                let partitions = commands.iter().map(|(partition, _)| *partition).collect();
+                let proposals = system.propose_batch(commands);
+                proposals.map(|results| Answers::Many(partitions, results)).right_future()
+            };
             pending.push(async move {
-                let result = proposal.await;
-                if result.is_err() {
+                let answers = call.await;
+                if answers.iter().any(|(_, result)| result.is_err()) {
                     Box::pin(sleep(BACK_OFF)).await;
                 }
-                (partition as usize, sent, result)
+                (sent, answers)
             });
         }
-        let answer = if now < end && pending.len() < places.max(1) {
+        let answered = if now < end && (places == 0 || unanswered + batch <= places) {
             let wake = if places == 0 { end } else { due };
             tokio::select! {
                 biased;
-                Some(answer) = pending.next() => Some(answer),
+                Some(answered) = pending.next() => Some(answered),
                 () = sleep_until(wake.into()) => None,
             }
         } else {
             pending.next().await
         };
         now = Instant::now();
-        match answer {
-            Some((partition, sent, Ok(()))) => {
-                report.acknowledged[partition] += 1;
-                if (start..end).contains(&now) {
-                    report.per_second[(now - start).as_secs() as usize] += 1;
-                    latencies += (now - sent).as_micros() as u64;
+        let Some((sent, answers)) = answered else {
+            continue;
+        };
+        let mut acknowledged = 0;
+        for (partition, result) in answers.iter() {
+            unanswered -= 1;
+            match result {
+                Ok(()) => {
+                    report.acknowledged[partition as usize] += 1;
+                    acknowledged += 1;
                 }
+                Err(Refusal::Unknown) => report.unknown[partition as usize] += 1,
+                Err(Refusal::NotApplied) => report.refused += 1,
             }
-            Some((partition, _, Err(Refusal::Unknown))) => report.unknown[partition] += 1,
-            Some((_, _, Err(Refusal::NotApplied))) => report.refused += 1,
-            None => {}
+        }
+        if acknowledged > 0 && (start..end).contains(&now) {
+            report.per_second[(now - start).as_secs() as usize] += acknowledged;
+            let microseconds = (now - sent).as_micros() as u64;
+            latencies.record_n(microseconds, acknowledged).expect("the histogram grows by itself");
         }
     }
     report.cpu = cpu.await.expect("reading a clock does not panic");

@@ -6,14 +6,26 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Every run has three nodes, and every partition a replica on each.
-pub const NODES: usize = 3;
+/// Every partition has three replicas.
+pub const REPLICAS: usize = 3;
+
+/// The nodes that hold a partition, with its leader first. The partitions of one leader go through
+/// every pair of other nodes in turn, so a larger cluster has as many replica sets as it can.
+pub fn placement(partition: u64, nodes: usize) -> [usize; REPLICAS] {
+    let (round, leader) = (partition as usize / nodes, partition as usize % nodes);
+    let mut pairs = (1..nodes).flat_map(|one| (one + 1..nodes).map(move |other| (one, other)));
+    let count = (nodes - 1) * (nodes - 2) / 2;
+    let (one, other) = pairs.nth(round % count).expect("there are three nodes or more");
+    [leader, (leader + one) % nodes, (leader + other) % nodes]
+}
 
 /// The first line that a node reads. It answers with its address.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     /// Which node this is, from 0.
     pub node: usize,
+    /// How many nodes there are.
+    pub nodes: usize,
     /// Where to listen: any loopback port at first, and the same one after a restart.
     pub listen: SocketAddr,
     /// The node's data folder.
@@ -28,12 +40,12 @@ pub struct Setup {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Open every partition, with the nodes at these addresses. Answers `null`.
-    Open([SocketAddr; NODES]),
+    Open(Vec<SocketAddr>),
     /// Answers a [`Census`].
     Census,
     /// Load the partitions that are led here. Answers a [`LoadReport`].
     Load(Load),
-    /// Answers how many commands each partition has applied.
+    /// Answers how many commands each partition has applied, with 0 for those that are not here.
     Counts,
     /// Write to each partition that is led here and that no such order has written to yet. Answers
     /// those that acknowledged.
@@ -64,6 +76,8 @@ pub struct Load {
     pub command_bytes: usize,
     /// The most proposals that are unanswered at once.
     pub outstanding: usize,
+    /// The most proposals in one call. With 1, the call for a single proposal is used.
+    pub batch: usize,
     /// Proposals a second to offer. Without it, each answer is followed by a new proposal.
     pub rate: Option<f64>,
     /// Partition `p` is chosen in proportion to `1 / (p + 1)^skew`, so 0 is uniform.

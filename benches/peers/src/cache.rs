@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use bench_harness::NODES;
+use bench_harness::REPLICAS;
 use raft::prelude::{ConfState, Entry, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, Result, Storage, StorageError};
 
@@ -45,7 +45,7 @@ impl Cache {
 
 impl Storage for Cache {
     fn initial_state(&self) -> Result<RaftState> {
-        let voters = ConfState::from((1..=NODES as u64, []));
+        let voters = ConfState::from((1..=REPLICAS as u64, []));
         Ok(RaftState::new(HardState::default(), voters))
     }
 

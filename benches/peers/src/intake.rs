@@ -30,13 +30,63 @@ pub(crate) struct Proposal {
 
 /// Comes back in [`Answers`], exactly once.
 pub(crate) struct Ticket {
-    proposer: oneshot::Sender<Outcome>,
+    proposer: Proposer,
     command_bytes: usize,
+}
+
+enum Proposer {
+    Alone(oneshot::Sender<Outcome>),
+    /// A place in one of [`Batches::open`].
+    InBatch {
+        batch: u32,
+        position: u32,
+    },
+}
+
+struct Batch {
+    outcomes: Vec<Outcome>,
+    unanswered: usize,
+    proposer: oneshot::Sender<Vec<Outcome>>,
+}
+
+#[derive(Default)]
+struct Batches {
+    open: Vec<Option<Batch>>,
+    vacant: Vec<u32>,
+}
+
+impl Batches {
+    fn insert(&mut self, batch: Batch) -> u32 {
+        let place = self.vacant.pop().unwrap_or_else(|| {
+            self.open.push(None);
+            self.open.len() as u32 - 1
+        });
+        self.open[place as usize] = Some(batch);
+        place
+    }
+
+    /// A proposer is free to stop waiting, so a failure to reach it is ignored.
+    fn answer(&mut self, proposer: Proposer, outcome: Outcome) {
+        let (place, position) = match proposer {
+            Proposer::Alone(proposer) => return proposer.send(outcome).unwrap_or_default(),
+            Proposer::InBatch { batch, position } => (batch, position),
+        };
+        let finished = self.open[place as usize].take_if(|batch| {
+            batch.outcomes[position as usize] = outcome;
+            batch.unanswered -= 1;
+            batch.unanswered == 0
+        });
+        if let Some(batch) = finished {
+            self.vacant.push(place);
+            _ = batch.proposer.send(batch.outcomes);
+        }
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Intake {
     queue: Mutex<VecDeque<Proposal>>,
+    batches: Mutex<Batches>,
     grown: Notify,
 }
 
@@ -50,16 +100,33 @@ impl Intake {
 
     pub(crate) fn push(&self, partition: usize, command: Bytes) -> oneshot::Receiver<Outcome> {
         let (proposer, outcome) = oneshot::channel();
+        self.enqueue([(partition, command, Proposer::Alone(proposer))]);
+        outcome
+    }
+
+    pub(crate) fn push_batch(
+        &self,
+        commands: Vec<(u64, Bytes)>,
+    ) -> oneshot::Receiver<Vec<Outcome>> {
+        let (unanswered, (proposer, outcomes)) = (commands.len(), oneshot::channel());
+        let batch = Batch { outcomes: vec![Ok(()); unanswered], unanswered, proposer };
+        let batch = self.batches.lock().insert(batch);
+        self.enqueue(commands.into_iter().zip(0..).map(|((partition, command), position)| {
+            (partition as usize, command, Proposer::InBatch { batch, position })
+        }));
+        outcomes
+    }
+
+    fn enqueue(&self, proposals: impl IntoIterator<Item = (usize, Bytes, Proposer)>) {
         let mut queue = self.queue.lock();
         if queue.is_empty() {
             self.grown.notify_one();
         }
-        queue.push_back(Proposal {
+        queue.extend(proposals.into_iter().map(|(partition, command, proposer)| Proposal {
             partition,
             ticket: Ticket { proposer, command_bytes: command.len() },
             command,
-        });
-        outcome
+        }));
     }
 
     async fn run(
@@ -71,10 +138,12 @@ impl Intake {
         loop {
             tokio::select! {
                 () = self.grown.notified() => {}
-                Some(answers) = answered.recv() => for (ticket, outcome) in answers {
-                    unanswered_bytes -= ticket.command_bytes;
-                    // Its proposer is free to stop waiting.
-                    let _ = ticket.proposer.send(outcome);
+                Some(answers) = answered.recv() => {
+                    let mut batches = self.batches.lock();
+                    for (ticket, outcome) in answers {
+                        unanswered_bytes -= ticket.command_bytes;
+                        batches.answer(ticket.proposer, outcome);
+                    }
                 }
             }
             let mut queue = self.queue.lock();

@@ -8,29 +8,29 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::mpsc;
 
 use anyhow::Result;
-use bench_harness::NODES;
+use bench_harness::REPLICAS;
 use parking_lot::Mutex;
 
 use crate::store::Event;
 use crate::wire::{Frames, LENGTH_BYTES};
 
 #[derive(Default)]
-pub(crate) struct Links([Mutex<Option<TcpStream>>; NODES]);
+pub(crate) struct Links([Mutex<Option<TcpStream>>; REPLICAS]);
 
 impl Links {
     pub(crate) fn connect(
         &self,
         node: usize,
-        addresses: [SocketAddr; NODES],
+        addresses: &[SocketAddr],
         listener: &TcpListener,
         events: &mpsc::Sender<Event>,
     ) -> Result<()> {
-        for other in (0..NODES).filter(|other| *other != node) {
+        for other in (0..REPLICAS).filter(|other| *other != node) {
             let stream = TcpStream::connect(addresses[other])?;
             stream.set_nodelay(true)?;
             *self.0[other].lock() = Some(stream);
         }
-        for stream in listener.incoming().take(NODES - 1) {
+        for stream in listener.incoming().take(REPLICAS - 1) {
             let (mut stream, events) = (BufReader::new(stream?), events.clone());
             crate::spawn("reader", move || {
                 // Nodes are killed one by one when a run ends, so a lost link is not an error.

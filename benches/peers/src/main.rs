@@ -17,7 +17,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use bench_harness::{Census, NODES, Refusal, Setup, System};
+use bench_harness::{Census, Refusal, Setup, System};
 use bytes::Bytes;
 
 use intake::Intake;
@@ -69,7 +69,7 @@ impl System for Peer {
         Ok((peer, address))
     }
 
-    async fn open(&mut self, addresses: [SocketAddr; NODES]) -> Result<()> {
+    async fn open(&mut self, addresses: &[SocketAddr]) -> Result<()> {
         let Some(store) = self.store.take() else {
             anyhow::bail!("the partitions are open already");
         };
@@ -88,6 +88,14 @@ impl System for Peer {
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {
         let answer = self.intake.push(partition as usize, command);
         async { answer.await.unwrap_or(Err(Refusal::Unknown)) }
+    }
+
+    fn propose_batch(
+        &self,
+        commands: Vec<(u64, Bytes)>,
+    ) -> impl Future<Output = Vec<Result<(), Refusal>>> {
+        let answers = self.intake.push_batch(commands);
+        async { answers.await.expect("the intake runs as long as the process") }
     }
 
     async fn counts(&self) -> Result<Vec<u64>> {

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bench_harness::{Census, NODES, Setup};
+use bench_harness::{Census, REPLICAS, Setup};
 use bytes::Bytes;
 use raft::{Config, INVALID_ID, NO_LIMIT};
 use tokio::sync::mpsc::UnboundedSender;
@@ -100,7 +100,7 @@ impl Store {
             is_touched: vec![false; partitions],
             touched: Vec::new(),
         };
-        for partition in (setup.node..partitions).step_by(NODES) {
+        for partition in (setup.node..partitions).step_by(REPLICAS) {
             groups.touch(partition).node.campaign()?;
         }
         Ok(Self {

@@ -3,7 +3,7 @@
 //! Fields have fixed places, which costs less than the protocol buffers that TiKV sends. Only the
 //! fields that elections, heartbeats and appends use are carried. Both ends are the same binary.
 
-use bench_harness::NODES;
+use bench_harness::REPLICAS;
 use bytes::{Buf, BufMut, Bytes};
 use protobuf::ProtobufEnum;
 use raft::prelude::{Entry, Message, MessageType};
@@ -12,7 +12,7 @@ pub(crate) const LENGTH_BYTES: usize = size_of::<u64>();
 
 /// The frame that is being built for each node.
 #[derive(Default)]
-pub(crate) struct Frames([Vec<u8>; NODES]);
+pub(crate) struct Frames([Vec<u8>; REPLICAS]);
 
 impl Frames {
     pub(crate) fn push(&mut self, partition: usize, message: &Message) {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
-use bench_harness::{KeyLoad, KeyReport, NODES};
+use bench_harness::{KeyLoad, KeyReport, REPLICAS};
 
 use super::servers::{Servers, fetch, free_addresses, total};
 use super::{HttpOptions, Service};
@@ -24,8 +24,8 @@ pub(super) struct Etcd {
 impl Etcd {
     pub(super) fn start(program: &Path, options: &Options, http: &HttpOptions) -> Result<Self> {
         let client = build("peers", "etcd-client")?;
-        let addresses = free_addresses(2 * NODES)?;
-        let (for_clients, for_peers) = addresses.split_at(NODES);
+        let addresses = free_addresses(2 * REPLICAS)?;
+        let (for_clients, for_peers) = addresses.split_at(REPLICAS);
         let members = for_peers.iter().enumerate().map(|(node, it)| format!("{node}=http://{it}"));
         let members = members.collect::<Vec<_>>().join(",");
         let mut servers = Servers::start(&options.data_dir, |node, folder| {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{self, Command};
 
 use anyhow::{Context, Result, ensure};
-use bench_harness::{KeyLoad, KeyReport, NODES};
+use bench_harness::{KeyLoad, KeyReport, REPLICAS};
 use futures_util::future::try_join_all;
 use serde_json::Value;
 
@@ -30,7 +30,7 @@ impl Master {
         let bearer = http.token_file.as_deref().map(read_bearer).transpose()?;
         let (addresses, servers) = if http.addr.is_empty() {
             let program = http.master.clone().map_or_else(|| build("..", "master"), Ok)?;
-            let addresses = free_addresses(NODES)?;
+            let addresses = free_addresses(REPLICAS)?;
             let servers = start_nodes(&program, &options.data_dir, &addresses)?;
             (addresses, Some(servers))
         } else {

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bench_harness::NODES;
+use bench_harness::REPLICAS;
 use procfs::WithCurrentSystemInfo;
 use procfs::process::{Process, Stat};
 use tempfile::TempDir;
@@ -25,7 +25,7 @@ impl Servers {
     pub(super) fn start(parent: &Path, command: impl Fn(usize, &Path) -> Command) -> Result<Self> {
         let folder = TempDir::with_prefix_in("bench-data-", parent)?;
         let mut servers = Self { children: Vec::new(), folder };
-        for node in 0..NODES {
+        for node in 0..REPLICAS {
             let mut command = command(node, &servers.folder.path().join(node.to_string()));
             let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn();
             let program = command.get_program().display();

@@ -3,6 +3,10 @@
 //! A client that is still sending when the connection closes sees a reset, not the refusal. So a
 //! refused body of moderate size is read to its end and thrown away. The budget is charged as bytes
 //! arrive, so a client cannot spend it merely by announcing a length.
+//!
+//! Large bodies also take turns. One that waits for its turn stays in its client and in the socket,
+//! where it costs this node nothing. So a crowd of them neither fills the budget, which small requests
+//! need too, nor takes the processor from those that are being written.
 
 use std::time::Duration;
 
@@ -10,6 +14,7 @@ use axum::body::{Body, HttpBody};
 use axum::http::{HeaderMap, header};
 use futures_util::StreamExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{ApiError, Kind};
 use crate::deadline::Deadline;
@@ -17,24 +22,55 @@ use crate::deadline::Deadline;
 const MAX_DRAINED_BYTES: usize = 64 << 20;
 const DISCARD_TIME: Duration = Duration::from_secs(2);
 
-/// A permit for each byte of body that the node may hold.
-pub(super) static BUDGET: Semaphore = Semaphore::const_new(256 << 20);
+/// A body is large from this size on.
+const LARGE_BYTES: usize = 128 << 10;
+/// The longest wait for a turn. It is short, so that a request which gets one can still end in time.
+const TURN_WAIT: Duration = Duration::from_secs(2);
+/// A body that takes longer than this to arrive gives its turn up, so slow clients hold up no others.
+const TURN_ARRIVAL_TIME: Duration = Duration::from_secs(1);
+
+pub(super) static BUDGET: Budget = Budget::new(256 << 20, 32 << 20);
+
+#[derive(Debug)]
+pub(super) struct Budget {
+    /// A permit for each byte of body that the node may hold.
+    bytes: Semaphore,
+    /// A permit for each byte of the large bodies that may have their turn at once.
+    turns: Semaphore,
+    turn_bytes: usize,
+}
+
+impl Budget {
+    const fn new(bytes: usize, turn_bytes: usize) -> Self {
+        Self {
+            bytes: Semaphore::const_new(bytes),
+            turns: Semaphore::const_new(turn_bytes),
+            turn_bytes,
+        }
+    }
+
+    async fn turn(&self, bytes: usize, deadline: Deadline) -> Option<SemaphorePermit<'_>> {
+        let turn = self.turns.acquire_many(bytes.min(self.turn_bytes) as u32);
+        timeout(TURN_WAIT.min(deadline.leader_wait() / 2), turn).await.ok()?.ok()
+    }
+}
 
 /// A body, which holds its share of the budget until it is dropped.
 #[derive(Debug)]
 pub(super) struct Buffered<'a> {
     bytes: Vec<u8>,
     share: SemaphorePermit<'a>,
+    turn: Option<SemaphorePermit<'a>>,
 }
 
 impl<'a> Buffered<'a> {
-    fn empty(budget: &'a Semaphore) -> Option<Self> {
-        Some(Self { bytes: Vec::new(), share: budget.try_acquire_many(0).ok()? })
+    fn empty(budget: &'a Budget) -> Option<Self> {
+        Some(Self { bytes: Vec::new(), share: budget.bytes.try_acquire_many(0).ok()?, turn: None })
     }
 
     /// `None` if the budget has no room, and then the share is given back at once.
-    fn extended(mut self, chunk: &[u8], budget: &'a Semaphore) -> Option<Self> {
-        self.share.merge(budget.try_acquire_many(chunk.len().try_into().ok()?).ok()?);
+    fn extended(mut self, chunk: &[u8], budget: &'a Budget) -> Option<Self> {
+        self.share.merge(budget.bytes.try_acquire_many(chunk.len().try_into().ok()?).ok()?);
         self.bytes.extend_from_slice(chunk);
         Some(self)
     }
@@ -50,7 +86,7 @@ pub(super) async fn read<'a>(
     body: Body,
     what: &str,
     limit: usize,
-    budget: &'a Semaphore,
+    budget: &'a Budget,
     deadline: Deadline,
 ) -> Result<Buffered<'a>, ApiError> {
     let too_large = || ApiError::too_large(what, limit);
@@ -61,15 +97,33 @@ pub(super) async fn read<'a>(
     if body.size_hint().lower() > worth_reading as u64 {
         return Err(too_large());
     }
+    let expected = body.size_hint().exact().map_or(limit, |exact| limit.min(exact as usize));
     let (mut chunks, mut kept, mut length) = (body.into_data_stream(), Buffered::empty(budget), 0);
+    let mut turn_ends = None;
     let problem = loop {
-        match deadline.limit(chunks.next()).await {
+        let next = chunks.next();
+        let next = match turn_ends {
+            Some(end) => timeout_at(end, deadline.limit(next)).await,
+            None => Ok(deadline.limit(next).await),
+        };
+        let Ok(next) = next else {
+            turn_ends = None;
+            kept.iter_mut().for_each(|kept| kept.turn = None);
+            continue;
+        };
+        match next {
             Some(Some(Ok(chunk))) => {
+                let was_small = length < LARGE_BYTES;
                 length += chunk.len();
                 if length > MAX_DRAINED_BYTES {
                     return Err(too_large());
                 }
                 kept = kept.filter(|_| length <= limit);
+                if let Some(waiting) = kept.take_if(|_| was_small && length >= LARGE_BYTES) {
+                    let turn = Box::pin(budget.turn(expected, deadline)).await;
+                    kept = turn.map(|turn| Buffered { turn: Some(turn), ..waiting });
+                    turn_ends = Some(Instant::now() + TURN_ARRIVAL_TIME);
+                }
                 kept = kept.and_then(|kept| kept.extended(&chunk, budget));
             }
             _ if length > limit => return Err(too_large()),
@@ -98,7 +152,7 @@ mod tests {
     use super::*;
 
     /// Sends chunks of 10 bytes, and checks that all were read. A refusal gives its status.
-    async fn upload(budget: &Semaphore, chunks: usize) -> Result<Buffered<'_>, u16> {
+    async fn upload(budget: &Budget, chunks: usize) -> Result<Buffered<'_>, u16> {
         let sent = Arc::new(AtomicUsize::new(0));
         let counter = Arc::clone(&sent);
         let body = Body::from_stream(stream::iter(0..chunks).map(move |_| {
@@ -113,16 +167,50 @@ mod tests {
 
     #[tokio::test]
     async fn a_body_over_the_budget_is_drained_and_refused_until_another_is_dropped() {
-        let budget = Semaphore::new(100);
+        let budget = Budget::new(100, 100);
         let held = upload(&budget, 7).await.unwrap();
         assert_eq!(upload(&budget, 8).await.unwrap_err(), 503);
         assert_eq!(upload(&budget, 9).await.unwrap_err(), 413);
 
         let rest = upload(&budget, 3).await.unwrap();
-        assert_eq!(budget.available_permits(), 0);
+        assert_eq!(budget.bytes.available_permits(), 0);
         assert_eq!(upload(&budget, 0).await.unwrap().bytes(), b"");
         drop((held, rest));
         assert_eq!(upload(&budget, 8).await.unwrap().bytes(), b"0123456789".repeat(8));
-        assert_eq!(budget.available_permits(), 100);
+        assert_eq!(budget.bytes.available_permits(), 100);
+    }
+
+    async fn upload_large(budget: &Budget, body: Body) -> Result<Buffered<'_>, u16> {
+        let deadline = Deadline::after(Duration::from_secs(60));
+        let result =
+            read(&HeaderMap::new(), body, "value", 2 * LARGE_BYTES, budget, deadline).await;
+        result.map_err(|error| error.into_response().status().as_u16())
+    }
+
+    #[tokio::test]
+    async fn large_bodies_take_turns_and_small_ones_pass_them() {
+        let budget = Budget::new(10 * LARGE_BYTES, LARGE_BYTES);
+        let large = || upload_large(&budget, vec![0; LARGE_BYTES].into());
+        let first = large().await.unwrap();
+        assert_eq!(large().await.unwrap_err(), 503);
+        assert!(upload(&budget, 8).await.is_ok());
+
+        let finish_first = async {
+            tokio::task::yield_now().await;
+            drop(first);
+        };
+        assert_eq!(tokio::join!(large(), finish_first).0.unwrap().bytes().len(), LARGE_BYTES);
+    }
+
+    #[tokio::test]
+    async fn a_large_body_that_stops_arriving_gives_up_its_turn() {
+        let budget = Budget::new(10 * LARGE_BYTES, LARGE_BYTES);
+        let start = stream::iter([Ok::<_, Infallible>(vec![0; LARGE_BYTES])]);
+        let stalled = upload_large(&budget, Body::from_stream(start.chain(stream::pending())));
+        tokio::select! {
+            biased;
+            _ = stalled => panic!("the stalled body has held up the other"),
+            other = upload_large(&budget, vec![0; LARGE_BYTES].into()) => assert!(other.is_ok()),
+        }
     }
 }

@@ -15,6 +15,7 @@ mod harness;
 mod help;
 mod histories;
 mod http;
+mod large_values;
 mod monitoring;
 mod nodes;
 mod page;

@@ -40,6 +40,15 @@ pub struct Command {
     pub data: Bytes,
 }
 
+/// A command that no leader has taken yet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Proposal {
+    /// Makes a repeat of this command harmless.
+    pub request: Option<RequestId>,
+    /// The user's bytes.
+    pub data: Bytes,
+}
+
 /// Milliseconds since the Unix epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(pub u64);

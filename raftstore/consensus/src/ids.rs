@@ -73,6 +73,35 @@ number! {
     Round
 }
 
+number! {
+    /// Names whoever waits for the answer to a request. The runtime picks it.
+    CallerId
+}
+number! {
+    /// Counts the runs of one lane. The first is 1, and 0 means "before any run".
+    RunId
+}
+
+/// Names one of a node's workers, and so its shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct WorkerId(pub u8);
+
+/// Names a lane among those of one shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LaneId(pub u32);
+
+/// A replica's place in its worker's tables. Places are dense, so they index arrays, and one is used
+/// again once its replica has closed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Slot(pub u32);
+
+impl Slot {
+    /// The place as an index into an array.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
 /// Names one founding of a group. Replicas with different fingerprints have different histories,
 /// even though their groups have the same id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,8 +1,11 @@
 //! Raft for many groups, with no I/O, clock, thread or ambient randomness.
 //!
-//! A host gives each of its workers a [`Shard`], and the node one [`Pulse`]. It feeds them
-//! messages, time and finished disk work, and carries out what they return. The simulator in this
-//! crate's tests is one host and the `raftstore` crate is the other, so both run the same code.
+//! A runtime gives each of its workers a [`Host`](host::Host), and the node one [`Pulse`]. It feeds
+//! them messages, time and finished disk work, and carries out what they return. The simulator in this
+//! crate's tests is one runtime and the `raftstore` crate is the other, so both run the same code.
+//!
+//! A host holds a *shard* of groups. Each group is a whole Raft replica. A busy group lends the end of
+//! its log to a *lane*, which replicates the commands of many groups as one block.
 //!
 //! This crate is a part of `raftstore`, and its interface changes with it.
 
@@ -12,7 +15,10 @@ mod clock;
 mod context;
 mod entry;
 mod group;
+mod groups;
+pub mod host;
 mod ids;
+mod lane;
 mod lineage;
 mod links;
 mod log;
@@ -27,24 +33,30 @@ mod settings;
 mod shard;
 mod status;
 mod stored;
+mod timers;
 mod wakes;
 
 pub use clock::Elapsed;
-pub use entry::{Command, Entry, Payload, Timestamp};
+pub use entry::{Command, Entry, Payload, Proposal, Timestamp};
 pub use ids::{
-    Fingerprint, Index, Landmark, LinkId, NodeId, PartitionId, Position, ReplicaId, RequestId,
-    Round, Term, TermTag, Ticket, WriteId,
+    CallerId, Fingerprint, Index, Landmark, LaneId, LinkId, NodeId, PartitionId, Position,
+    ReplicaId, RequestId, Round, RunId, Slot, Term, TermTag, Ticket, WorkerId, WriteId,
 };
+pub use lane::{Block, Run};
 pub use lineage::{Lineage, Stamp};
 pub use links::Digest;
 pub use losses::Losses;
 pub use membership::{Member, MemberChange, MemberType, Membership, MembershipError};
-pub use message::{AppendOutcome, Body, Header, Message, Poll};
-pub use output::{Event, Failure, Fetch, Outbox, Write};
-pub use prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch};
+pub use message::{
+    Allegiance, AppendOutcome, Body, Header, Message, Packet, Poll, ShardBody, ShardMessage,
+};
+use output::Event;
+pub use output::{Change, Failure, Fetch, Release, Write};
+pub use prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch, prefetch_start};
 pub use pulse::{Heartbeat, LinkFault, Pulse, PulseEvent};
 pub use requests::{Admission, Receipt, RequestTable};
-pub use settings::{Instant, Retention, Settings};
-pub use shard::Shard;
+use settings::Retention;
+pub use settings::{Instant, Settings};
+
 pub use status::{FollowerStatus, ReplicationMode, Status, View};
 pub use stored::{Contradiction, HardState, Holding, Opening, Origin, SnapshotMeta};

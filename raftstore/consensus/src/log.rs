@@ -29,7 +29,7 @@ pub(crate) struct Log {
     /// Where each term starts. The first is at or before `compacted`.
     terms: SmallVec<[Landmark; 3]>,
     /// The first is at or before `compacted`; it is empty in a log that has never held one.
-    memberships: SmallVec<[(Index, Arc<Membership>); 2]>,
+    memberships: SmallVec<[(Index, Arc<Membership>); 1]>,
     /// The entries that end at `last`.
     cache: VecDeque<Entry>,
     cache_bytes: usize,
@@ -186,16 +186,25 @@ impl Log {
     }
 
     /// Cached entries from `from` to `through`: at least one, and no more once past `max_bytes`.
-    pub(crate) fn cached(&self, from: Index, through: Index, max_bytes: usize) -> Vec<Entry> {
+    pub(crate) fn cached(
+        &self,
+        from: Index,
+        through: Index,
+        max_bytes: usize,
+    ) -> impl Iterator<Item = &Entry> {
         let start = (from - self.first_cached()) as usize;
         let wanted = self.cache.range(start..=start + (through - from) as usize);
         let mut bytes = 0;
-        let fitting = wanted.clone().take_while(|entry| {
+        wanted.take_while(move |entry| {
             let has_room = bytes == 0 || bytes < max_bytes;
             bytes += entry.weight();
             has_room
-        });
-        wanted.take(fitting.count()).cloned().collect()
+        })
+    }
+
+    /// The weight of the cached entries after `index`.
+    pub(crate) fn weight_after(&self, index: Index) -> usize {
+        self.cache.iter().rev().take((self.last - index) as usize).map(Entry::weight).sum()
     }
 
     /// Takes the durable entries up to `through` out of the cache.
@@ -220,6 +229,28 @@ impl Log {
         self.cache_bytes += entry.weight();
         self.cache.push_back(entry);
         self.last
+    }
+
+    /// Adds an entry that a lane has already given to the host.
+    pub(crate) fn push_written(&mut self, entry: Entry) {
+        self.written = self.push(entry);
+    }
+
+    /// Moves the end to `last`, past commands of the last term that a lane has made durable.
+    pub(crate) fn skip_to(&mut self, last: Index) {
+        self.cache.clear();
+        self.cache_bytes = 0;
+        (self.last, self.written, self.durable) = (last, last, last);
+    }
+
+    /// Whether the host has been given every entry.
+    pub(crate) fn is_written(&self) -> bool {
+        self.written == self.last
+    }
+
+    /// Whether the next write does more than add entries.
+    pub(crate) fn is_reshaped(&self) -> bool {
+        self.summary_changed || self.has_rewrite()
     }
 
     /// Drops the entries after `keep`.

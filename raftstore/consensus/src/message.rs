@@ -1,12 +1,77 @@
-//! What replicas say to each other. Any message may be lost, repeated or delayed without harm to
-//! safety.
+//! What nodes say to each other for Raft.
+//!
+//! A [`Message`] goes from one replica to another. It may be lost, repeated or delayed without harm
+//! to safety. A [`ShardMessage`] speaks for many groups, and relies on its link: those from one shard
+//! to another arrive once each and in order, until the link ends.
 
 use std::sync::Arc;
 
 use crate::{
-    Entry, Fingerprint, Index, Landmark, Membership, PartitionId, Payload, Position, ReplicaId,
-    Round, Term,
+    Block, Entry, Fingerprint, Index, Landmark, LaneId, Membership, PartitionId, Payload, Position,
+    ReplicaId, Round, RunId, Term, WorkerId,
 };
+
+/// Anything that a shard sends to a peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Packet {
+    /// For one replica.
+    Group(Message),
+    /// For one shard.
+    Shard(ShardMessage),
+}
+
+/// A message between two shards. The link that carries it names the nodes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ShardMessage {
+    /// The sender.
+    pub from: WorkerId,
+    /// The receiver.
+    pub to: WorkerId,
+    /// What is said.
+    pub body: ShardBody,
+}
+
+/// What one shard says to another. The receiver takes the fields in the order given here.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ShardBody {
+    /// A lane's leader sends its next block, its commit watermark, or both.
+    Replicate {
+        /// The lane, as its leader names it.
+        lane: LaneId,
+        /// The groups that have left the lane. No watermark covers the runs that they had in it.
+        left_out: Vec<PartitionId>,
+        /// The runs that follow those sent before.
+        block: Option<Arc<Block>>,
+        /// The watermark: the runs up to here are committed.
+        committed: RunId,
+    },
+    /// A lane's follower answers.
+    Acknowledge {
+        /// The lane, as its leader names it.
+        lane: LaneId,
+        /// The groups whose runs, up to the one named, the follower has refused or no longer vouches for.
+        exceptions: Vec<(PartitionId, RunId)>,
+        /// All other runs up to here are durable.
+        durable: RunId,
+    },
+    /// The lane has ended, and all its groups have left it.
+    Close(LaneId),
+    /// Leaders ask whether they still lead, for all their reads up to this round.
+    Confirm(Round, Vec<Allegiance>),
+    /// The answer lists those that do.
+    Confirmed(Round, Vec<Allegiance>),
+}
+
+/// That a replica is bonded to the leader of a term.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allegiance {
+    /// The group.
+    pub group: PartitionId,
+    /// The follower.
+    pub replica: ReplicaId,
+    /// The leader's term.
+    pub term: Term,
+}
 
 /// A message between two replicas of one group. The link that carries it names the nodes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,6 +134,9 @@ pub enum Body {
         committed: Index,
         /// The entries.
         entries: Vec<Entry>,
+        /// It travels on the bulk channel. There it may arrive after a withdrawal, so it vouches for
+        /// nothing.
+        is_bulk: bool,
     },
     /// What a reserve member gets in place of an append. The later of the two to arrive says which
     /// kind of member the receiver is.
@@ -81,10 +149,12 @@ pub enum Body {
         committed: Index,
         /// It vouches for following this leader until it withdraws or the link ends.
         vouches: bool,
+        /// The follower's worker, if that would take the group's entries from a lane.
+        worker: Option<WorkerId>,
     },
     /// The sender neither leads nor follows the receiver, whatever it has vouched for.
     Withdraw,
-    /// A leader asks whether it still leads, for the reads of a round.
+    /// A leader asks a voter that is not bonded whether it still leads, for the reads of a round.
     Confirm(Round),
     /// A follower says that it does.
     Confirmed(Round),
@@ -144,6 +214,11 @@ impl Body {
         let passes =
             |entry: &Entry| matches!(&entry.payload, Payload::Command(it) if test(&it.data));
         matches!(self, Self::Append { entries, .. } if entries.iter().any(passes))
+    }
+
+    /// Whether other log traffic should overtake the message.
+    pub fn is_bulk(&self) -> bool {
+        matches!(self, Self::Append { is_bulk: true, .. })
     }
 
     /// Whether the message should overtake log traffic. Those that vouch or withdraw never do,

@@ -1,8 +1,10 @@
 //! What a shard asks of its host.
 
+use std::sync::Arc;
+
 use crate::{
-    Entry, HardState, Header, Index, MembershipError, Message, NodeId, PartitionId, Position,
-    SnapshotMeta, Term, Ticket, View, WriteId,
+    Block, CallerId, Entry, HardState, Header, Index, MembershipError, NodeId, Packet, PartitionId,
+    Position, Slot, SnapshotMeta, Term, Ticket, View, WriteId,
 };
 
 /// The work that a flush leaves for the host, which drains all of it before the next input.
@@ -10,16 +12,42 @@ use crate::{
 /// The three lists do not depend on each other: whatever must wait for the disk is held back until
 /// the host reports the write as synced.
 #[derive(Debug, Default)]
-pub struct Outbox {
-    /// Messages, to send in order on the current link to each node.
-    pub messages: Vec<(NodeId, Message)>,
-    /// Writes, to make durable in order. A crash may keep any prefix that ends just before an
-    /// [`Append`](Write::Append), and no other part.
-    pub writes: Vec<(PartitionId, Write)>,
-    /// What to give [`Shard::synced`](crate::Shard::synced) once `writes` are durable.
-    pub write_id: Option<WriteId>,
+pub(crate) struct Outbox {
+    /// Packets, to send in order on the current link to each node.
+    pub(crate) packets: Vec<(NodeId, Packet)>,
+    /// Changes, to make durable in order.
+    pub(crate) changes: Vec<Change>,
+    /// What to give [`Shard::synced`](crate::Shard::synced) once `changes` are durable.
+    pub(crate) write_id: Option<WriteId>,
     /// Everything else, in order.
-    pub events: Vec<(PartitionId, Event)>,
+    pub(crate) outputs: Vec<Output>,
+}
+
+/// A change to the stored logs.
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// A change to one replica.
+    Group(PartitionId, Write),
+    /// Add each run at the end of its group's log.
+    Block(Arc<Block>),
+}
+
+#[derive(Debug)]
+pub(crate) enum Output {
+    Group(PartitionId, Event),
+    Release(Release),
+}
+
+/// A block that is committed, and durable here. Each run follows what its state machine has been
+/// given before.
+#[derive(Debug)]
+pub struct Release {
+    /// The block.
+    pub block: Arc<Block>,
+    /// The replica of each run, or `None` for a run that is not to be applied from here.
+    pub slots: Vec<Option<Slot>>,
+    /// Who waits for each of the block's commands. It is empty on a follower.
+    pub callers: Vec<CallerId>,
 }
 
 /// One change to what is stored for a replica.
@@ -39,7 +67,7 @@ pub enum Write {
 
 /// Something that the host must do or know about one replica.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
+pub(crate) enum Event {
     /// Apply these entries, maybe none, which follow those given before.
     Apply {
         /// The index of the first.
@@ -48,6 +76,8 @@ pub enum Event {
         entries: Vec<Entry>,
         /// The commit index, which may be further on.
         committed: Index,
+        /// Who waits for which of the entries, in order.
+        callers: Vec<(Index, CallerId)>,
     },
     /// Replace the state machine's state with the installed snapshot, which ends at this index.
     Restore(Index),
@@ -61,9 +91,8 @@ pub enum Event {
     SendSnapshot(NodeId, Header),
     /// The term, the leader or the membership is new.
     View(View),
-    /// The replica has stopped leading, or its disk hangs. It cannot say what becomes of proposals
-    /// after this index.
-    Deposed(Index),
+    /// The replica cannot say what becomes of the proposals that these callers wait for.
+    Abandoned(Vec<CallerId>),
     /// A read, change or transfer has ended. A read may run once all that came before is applied.
     Finished(Ticket, Result<(), Failure>),
     /// The replica's removal has committed: close it, drop its data and leave a tombstone.

@@ -18,3 +18,8 @@ pub fn prefetch<T>(value: &T) {
         branches::prefetch_write_data::<_, 0>(start.wrapping_add(offset));
     }
 }
+
+/// Starts loading the first cache line of `value`, whatever its size.
+pub fn prefetch_start<T: ?Sized>(value: &T) {
+    branches::prefetch_write_data::<_, 0>(std::ptr::from_ref(value).cast::<u8>());
+}

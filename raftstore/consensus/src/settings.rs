@@ -40,8 +40,20 @@ pub struct Settings {
     pub election_timeout: Duration,
     /// The most entry bytes in one append. A single larger entry travels alone.
     pub append_bytes: usize,
-    /// The most entry bytes that one peer may leave unacknowledged. One group gets a quarter.
+    /// A lane ends its block once that holds this many bytes. It takes no command that is larger.
+    pub block_bytes: usize,
+    /// A command of this many bytes or more is large. It travels on a bulk channel, which small
+    /// commands overtake.
+    pub large_bytes: usize,
+    /// The most entry bytes that one peer may leave unacknowledged, and as many again on the bulk
+    /// channel. One group gets a quarter.
     pub window_bytes: usize,
+    /// A lane may go on until a peer has left this many bytes unacknowledged. It is more than the
+    /// window, because a follower that pauses for a moment should not put every group on the slow path.
+    pub lane_bytes: usize,
+    /// The most bytes of large requests that one peer may leave unanswered. Small ones get six times
+    /// as many.
+    pub forward_bytes: usize,
     /// The most entry bytes kept in memory for followers that lag. One group gets a quarter.
     pub cache_bytes: usize,
     /// The most elections begun in one tick, so that a dead node's groups do not flood the rest.
@@ -54,7 +66,11 @@ impl Default for Settings {
             heartbeat: Duration::from_millis(100),
             election_timeout: Duration::from_secs(1),
             append_bytes: 512 << 10,
+            block_bytes: 512 << 10,
+            large_bytes: 128 << 10,
             window_bytes: 16 << 20,
+            lane_bytes: 64 << 20,
+            forward_bytes: 16 << 20,
             cache_bytes: 64 << 20,
             campaigns_per_tick: 2048,
         }
@@ -75,6 +91,13 @@ impl Settings {
         share.max(self.heartbeat / 4).min(self.election_timeout / 2)
     }
 
+    /// How much longer to wait for an answer when `unsettled` groups are waiting too. Answers then
+    /// queue behind each other, and retries at the usual pace would crowd out the very answers that
+    /// they ask for. This keeps a shard's retries to about 5,000 a second.
+    pub(crate) fn slack(&self, unsettled: u32) -> Duration {
+        (Duration::from_micros(200) * unsettled).min(self.election_timeout * 10)
+    }
+
     /// How long a member that is catching up may make no progress.
     pub(crate) fn catch_up_timeout(&self) -> Duration {
         self.election_timeout * 10
@@ -83,10 +106,10 @@ impl Settings {
 
 /// How many entries that the state machine no longer needs a leader keeps for its followers.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Retention {
+pub(crate) struct Retention {
     /// For a follower that is out of touch, so that a brief absence needs no snapshot.
-    pub absent: u64,
+    pub(crate) absent: u64,
     /// For a follower that is catching up, so that compaction does not outrun it. It gets no
     /// less than an absent one.
-    pub present: u64,
+    pub(crate) present: u64,
 }

@@ -1,21 +1,27 @@
 //! Many groups on one thread. A shard visits only the groups that an input touched or whose timer is
 //! due, so a settled group costs nothing but its memory.
+//!
+//! An input reaches its group through one of two doors. [`Shard::touch`] first takes the group out of
+//! its lane, and suits every input. [`Shard::visit`] leaves it there, and suits only those that do not
+//! care where the log ends.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
-use crate::context::{Context, Unsynced};
+use crate::context::{Context, PeerShard};
 use crate::group::{Group, answer_inquiry};
-use crate::prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch};
+use crate::groups::{Groups, OpenGroup};
+use crate::lane::{Lanes, Replication};
+use crate::output::{Event, Outbox};
 use crate::stored::SharedMemberships;
+use crate::timers::Timers;
 use crate::wakes::Wakes;
 use crate::{
-    Body, Command, Digest, Elapsed, Entry, Event, Failure, Fetch, Header, Holding, Index, Instant,
-    Losses, MemberChange, Message, NodeId, Opening, Outbox, PartitionId, Position, Retention,
-    Settings, SnapshotMeta, Status, Ticket, Timestamp, WriteId,
+    Body, CallerId, Digest, Elapsed, Entry, Failure, Fetch, Header, Holding, Index, Instant,
+    Losses, MemberChange, Membership, Message, NodeId, Opening, PartitionId, Position, Proposal,
+    ReplicaId, Retention, Settings, ShardBody, ShardMessage, Slot, SnapshotMeta, Status, Ticket,
+    Timestamp, WorkerId, WriteId,
 };
 
 /// A group's commit index is stored this long after it has moved, and only so many groups' in one
@@ -23,113 +29,148 @@ use crate::{
 const COMMIT_SAVING_DELAY: Duration = Duration::from_secs(2);
 const COMMITS_SAVED_PER_TICK: usize = 32;
 
-#[derive(Debug)]
-struct Slot {
-    group: Group,
-    /// It is in the list of groups to flush.
-    touched: bool,
-    /// It is in the queue of groups whose commit index is to be stored.
-    awaits_saving: bool,
-    /// Its one entry in the timer heap that counts. A later deadline waits for that one to fire.
-    timer: Option<Instant>,
-}
-
 /// The groups of one worker.
 ///
-/// A turn is [`advance`](Self::advance), any number of inputs, and one [`flush`](Self::flush).
+/// A turn is [`advance`](Self::advance), any number of inputs, and [`end_turn`](Self::end_turn).
 /// Inputs for a group that is not open are ignored or refused.
 #[derive(Debug)]
-pub struct Shard {
+pub(crate) struct Shard {
     context: Context,
-    slots: FxHashMap<PartitionId, Box<Slot>>,
+    groups: Groups,
+    lanes: Lanes,
     memberships: SharedMemberships,
-    touched: Vec<PartitionId>,
-    timers: BinaryHeap<Reverse<(Instant, PartitionId)>>,
+    timers: Timers,
+    /// How many groups need their timer.
+    unsettled: u32,
     wakes: Wakes,
     unsaved_commits: VecDeque<(Instant, PartitionId)>,
-    /// The batches given to the host and not yet durable, oldest first.
-    unsynced: VecDeque<(WriteId, Unsynced)>,
     /// When the journal last finished a batch, or was given one while it had none.
     journal_moved: Instant,
 }
 
 impl Shard {
-    /// An empty shard on `node`. `seed` is all of its randomness, and is new with each start.
-    pub fn new(node: NodeId, settings: Settings, seed: u64) -> Self {
+    /// An empty shard. `seed` is all of its randomness, and is new with each start. The groups that
+    /// `losses` strand go on without those nodes.
+    pub(crate) fn new(
+        node: NodeId,
+        worker: WorkerId,
+        settings: Settings,
+        losses: Losses,
+        seed: u64,
+    ) -> Self {
+        let mut context = Context::new(node, worker, settings, seed);
+        context.losses = losses;
         Self {
-            context: Context::new(node, settings, seed),
-            slots: FxHashMap::default(),
+            context,
+            groups: Groups::default(),
+            lanes: Lanes::default(),
             memberships: SharedMemberships::default(),
-            touched: Vec::new(),
-            timers: BinaryHeap::new(),
+            timers: Timers::new(settings.heartbeat),
+            unsettled: 0,
             wakes: Wakes::default(),
             unsaved_commits: VecDeque::new(),
-            unsynced: VecDeque::new(),
             journal_moved: Instant::START,
         }
     }
 
-    /// Has the groups that these nodes strand go on without them.
-    #[must_use]
-    pub fn without(mut self, losses: Losses) -> Self {
-        self.context.losses = losses;
-        self
+    pub(crate) fn node(&self) -> NodeId {
+        self.context.node
     }
 
-    /// Names every node that this one knows of. A stranded replica asks them all before it leads.
-    pub fn set_nodes(&mut self, nodes: Vec<NodeId>) {
+    pub(crate) fn now(&self) -> Instant {
+        self.context.now
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.context.settings
+    }
+
+    pub(crate) fn is_linked(&self, peer: NodeId) -> bool {
+        self.context.links.is_up(peer)
+    }
+
+    /// Every node that this one knows of. A stranded replica asks them all before it leads.
+    pub(crate) fn nodes(&self) -> &[NodeId] {
+        &self.context.nodes
+    }
+
+    pub(crate) fn set_nodes(&mut self, nodes: Vec<NodeId>) {
         self.context.nodes = nodes;
     }
 
-    /// Sets the time for the inputs that follow. The clock must have been read after they arrived:
-    /// an earlier reading would backdate the leases in them, which would then end too soon.
-    pub fn advance(&mut self, now: Instant, wall_clock: Timestamp) {
+    /// Sets the time for the inputs that follow.
+    pub(crate) fn advance(&mut self, now: Instant, wall_clock: Timestamp) {
         self.context.now = now;
         self.context.wall_clock = wall_clock;
     }
 
     /// Call this before each of a run of inputs, with those that follow it. It only makes them faster.
-    pub fn look_ahead<T>(&self, following: &[T], group: impl Fn(&T) -> PartitionId) {
-        let slot = |distance| self.slots.get(&group(following.get(distance)?));
-        slot(FAR_AHEAD).into_iter().for_each(|slot| prefetch::<Slot>(slot));
-        slot(NEAR_AHEAD).into_iter().for_each(|slot| slot.group.prefetch());
+    pub(crate) fn look_ahead<T>(&self, following: &[T], group: impl Fn(&T) -> PartitionId) {
+        self.groups.look_ahead(following, group);
+    }
+
+    /// The same for commands that may go into lanes.
+    pub(crate) fn expect_commands(&self, groups: impl Iterator<Item = PartitionId>) {
+        self.lanes.warm(groups);
     }
 
     /// Opens a replica that is not open. Its writes from before a close must be durable by now.
-    pub fn open(&mut self, id: PartitionId, mut opening: Opening) {
+    pub(crate) fn open(&mut self, id: PartitionId, slot: Slot, mut opening: Opening) {
         self.memberships.share(&mut opening.origin);
-        let group = Group::open(&mut self.context, id, opening);
-        let replaced = self
-            .slots
-            .insert(id, Box::new(Slot { group, touched: true, awaits_saving: false, timer: None }));
-        assert!(replaced.is_none(), "group {id} was opened twice");
-        self.touched.push(id);
+        self.groups.insert(id, slot, Group::open(&mut self.context, id, opening));
     }
 
     /// Closes a replica. The next flush holds its withdrawals, its last writes, and an end for each
-    /// of its tickets.
-    pub fn close(&mut self, id: PartitionId) {
-        if let Some(slot) = self.slots.remove(&id) {
-            slot.group.close(&mut self.context);
-            self.wakes.clear(id);
-        }
+    /// of its tickets and callers. Returns the highest id that the group has had on this node.
+    pub(crate) fn close(&mut self, id: PartitionId) -> Option<ReplicaId> {
+        self.lanes.leave(&mut self.groups, &mut self.context, id);
+        self.wakes.clear(id);
+        let open = self.groups.open.remove(&id)?;
+        self.unsettled -= u32::from(open.is_unsettled);
+        Some(open.group.close(&mut self.context))
     }
 
-    /// Appends a command and returns its index, or gives it back if this replica takes none now.
-    pub fn propose(&mut self, id: PartitionId, command: Command) -> Result<Index, Command> {
-        match self.touch(id) {
-            Some((group, context)) => group.propose(context, command),
-            None => Err(command),
-        }
+    /// Appends a command for a group that is in a lane, or gives it back.
+    #[inline]
+    pub(crate) fn propose_in_lane(
+        &mut self,
+        id: PartitionId,
+        proposal: Proposal,
+        caller: CallerId,
+    ) -> Result<(), Proposal> {
+        self.lanes.extend(&mut self.context, id, proposal, caller)
+    }
+
+    /// Appends a command, or gives it back if this replica takes none now.
+    pub(crate) fn propose(
+        &mut self,
+        id: PartitionId,
+        proposal: Proposal,
+        caller: CallerId,
+    ) -> Result<(), Proposal> {
+        let Err(proposal) = self.propose_in_lane(id, proposal, caller) else {
+            return Ok(());
+        };
+        self.lanes.leave(&mut self.groups, &mut self.context, id);
+        let Some(open) = self.groups.touch(id) else {
+            return Err(proposal);
+        };
+        let refused = self.lanes.lead(&mut self.context, (id, open), proposal, caller);
+        refused.or_else(|proposal| open.group.propose(&self.context, proposal, caller))
+    }
+
+    /// Whether a leader would soon send a large command on. See [`Group::has_room_for_large`].
+    pub(crate) fn has_room_for_large(&self, id: PartitionId) -> bool {
+        self.groups.get(id).is_none_or(|open| open.group.has_room_for_large(&self.context))
     }
 
     /// Starts a linearizable read, on a leader or a follower.
-    pub fn read(&mut self, id: PartitionId, ticket: Ticket) -> Result<(), Failure> {
-        self.touch(id).ok_or(Failure::NotLeader)?.0.read(ticket)
+    pub(crate) fn read(&mut self, id: PartitionId, ticket: Ticket) -> Result<(), Failure> {
+        self.groups.touch(id).ok_or(Failure::NotLeader)?.group.read(ticket)
     }
 
     /// Starts a membership change on a leader.
-    pub fn change_members(
+    pub(crate) fn change_members(
         &mut self,
         id: PartitionId,
         changes: Vec<MemberChange>,
@@ -140,7 +181,7 @@ impl Shard {
     }
 
     /// Starts handing leadership to `to`; with `None`, to the voter that is furthest on.
-    pub fn transfer(
+    pub(crate) fn transfer(
         &mut self,
         id: PartitionId,
         to: Option<NodeId>,
@@ -151,25 +192,66 @@ impl Shard {
     }
 
     /// The node is shutting down: none of its replicas will campaign again.
-    pub fn retire(&mut self) {
+    pub(crate) fn retire(&mut self) {
         self.context.retiring = true;
     }
 
     /// A message has come on the current link to `from`.
-    pub fn receive(&mut self, from: NodeId, message: Message) {
+    pub(crate) fn receive(&mut self, from: NodeId, message: Message) {
         if self.context.journal_stalled {
             return;
         }
-        let header = message.header;
-        if let Some((group, context)) = self.touch(header.group) {
+        let (header, id) = (message.header, message.header.group);
+        let Some(open) = self.groups.touch(id) else {
+            if let Body::Inquiry(last) = message.body {
+                self.context.emit(id, Event::Inquiry(from, header, last));
+            }
+            return;
+        };
+        if !open.is_in_lane || open.group.handles_in_lane(&message) {
+            open.group.receive(&mut self.context, from, message);
+        } else if let Some((group, context)) = self.touch(id) {
             group.receive(context, from, message);
-        } else if let Body::Inquiry(last) = message.body {
-            self.context.emit(header.group, Event::Inquiry(from, header, last));
+        }
+    }
+
+    /// A message for this whole shard has come on the current link to `node`. Unless the disk
+    /// `has_room`, no entry is taken from it.
+    pub(crate) fn receive_for_shard(
+        &mut self,
+        node: NodeId,
+        message: ShardMessage,
+        has_room: bool,
+    ) {
+        let Self { context, groups, lanes, .. } = self;
+        let from = PeerShard { node, worker: message.from };
+        match message.body {
+            ShardBody::Replicate { lane, left_out, block, committed } => {
+                let replication = Replication { left_out, block, committed };
+                lanes.follow(groups, context, (from, lane), replication, has_room);
+            }
+            ShardBody::Acknowledge { lane, exceptions, durable } => {
+                lanes.on_acknowledgement(groups, context, (from, lane), exceptions, durable)
+            }
+            ShardBody::Close(lane) => lanes.on_close(groups, context, (from, lane)),
+            ShardBody::Confirm(round, mut asked) => {
+                asked.retain(|it| {
+                    groups.get(it.group).is_some_and(|open| open.group.owes(node, *it))
+                });
+                context.send_to_shard(from, ShardBody::Confirmed(round, asked));
+            }
+            ShardBody::Confirmed(round, owed) => {
+                for allegiance in owed {
+                    if let Some(open) = groups.touch(allegiance.group) {
+                        open.group.on_allegiance(node, allegiance, round);
+                    }
+                }
+            }
         }
     }
 
     /// Answers an [`Event::Inquiry`] with what is stored of its group, if anything.
-    pub fn answer_inquiry(
+    pub(crate) fn answer_inquiry(
         &mut self,
         to: NodeId,
         inquiry: Header,
@@ -181,7 +263,7 @@ impl Shard {
 
     /// A snapshot has come, and is verified and synced. Returns whether the host must keep it for
     /// the [`Install`](crate::Write::Install) that follows.
-    pub fn receive_snapshot(
+    pub(crate) fn receive_snapshot(
         &mut self,
         from: NodeId,
         header: Header,
@@ -194,41 +276,48 @@ impl Shard {
     }
 
     /// The snapshot for `to` has been given to the shard there, or could not be.
-    pub fn snapshot_sent(&mut self, id: PartitionId, to: NodeId, delivered: bool) {
+    pub(crate) fn snapshot_sent(&mut self, id: PartitionId, to: NodeId, delivered: bool) {
         if let Some((group, context)) = self.touch(id) {
             group.snapshot_sent(context, to, delivered);
         }
     }
 
     /// Where a snapshot that ends at `index` stands, if the log still reaches back that far.
-    pub fn snapshot_meta(&self, id: PartitionId, index: Index) -> Option<SnapshotMeta> {
-        self.slots.get(&id)?.group.snapshot_meta(index)
+    pub(crate) fn snapshot_meta(&mut self, id: PartitionId, index: Index) -> Option<SnapshotMeta> {
+        self.visit(id)?.0.snapshot_meta(index)
     }
 
     /// The state machine, or a snapshot whose record precedes this turn's writes, is durable up to
     /// `through`. Drops the log up to there, now or when the followers within `retention` have it.
     /// Returns the index before the log's first entry.
-    pub fn compact(&mut self, id: PartitionId, through: Index, retention: Retention) -> Index {
-        self.touch(id).map_or(Index(0), |(group, _)| group.compact(through, retention))
+    pub(crate) fn compact(
+        &mut self,
+        id: PartitionId,
+        through: Index,
+        retention: Retention,
+    ) -> Index {
+        self.visit(id).map_or(Index(0), |(group, _)| group.compact(through, retention))
     }
 
     /// The host has read the entries for `fetch`: the first few, or none if they were gone.
-    pub fn fetched(&mut self, id: PartitionId, fetch: Fetch, entries: Vec<Entry>) {
+    pub(crate) fn fetched(&mut self, id: PartitionId, fetch: Fetch, entries: Vec<Entry>) {
         if let Some((group, context)) = self.touch(id) {
             group.on_fetched(context, fetch, entries);
         }
     }
 
-    /// Stops or resumes handing a replica's entries to its state machine.
-    pub fn pause_apply(&mut self, id: PartitionId, paused: bool) {
-        if let Some((group, _)) = self.touch(id) {
+    /// Says whether a replica's state machine is too far behind to be given more entries, and whether
+    /// it has stalled.
+    pub(crate) fn set_backlog(&mut self, id: PartitionId, paused: bool, stalled: bool) {
+        if let Some((group, context)) = self.touch(id) {
             group.pause_apply(paused);
+            group.set_stalled(context, stalled);
         }
     }
 
     /// Answers an [`Event::AwaitApply`].
-    pub fn applied(&mut self, id: PartitionId, index: Index) {
-        if let Some((group, context)) = self.touch(id) {
+    pub(crate) fn applied(&mut self, id: PartitionId, index: Index) {
+        if let Some((group, context)) = self.visit(id) {
             group.on_applied(context, index);
         }
     }
@@ -237,95 +326,195 @@ impl Shard {
     ///
     /// The leader then appends a tick and forgets the wake. So the host calls this after the machine
     /// has applied any tick, a new leader's first entry included, and whenever the wake changes.
-    pub fn set_wake(&mut self, id: PartitionId, wake: Option<Elapsed>) {
+    pub(crate) fn set_wake(&mut self, id: PartitionId, wake: Option<Elapsed>) {
         match wake {
             Some(wake) => self.wakes.set(id, wake, self.context.now),
             None => self.wakes.clear(id),
         }
     }
 
-    /// A replica's state machine has stalled, or has recovered.
-    pub fn set_stalled(&mut self, id: PartitionId, stalled: bool) {
-        if let Some((group, context)) = self.touch(id) {
-            group.set_stalled(context, stalled);
-        }
+    /// The batch that holds all that has been written so far, and what follows from it in the next
+    /// flush. It will be reported as synced even if it is empty.
+    pub(crate) fn await_batch(&mut self) -> WriteId {
+        self.context.unsynced.is_awaited = true;
+        self.context.writing
     }
 
     /// The batch `id` is durable, and so are all before it.
-    pub fn synced(&mut self, id: WriteId) {
+    pub(crate) fn synced(&mut self, id: WriteId) {
         self.context.synced = self.context.synced.max(id);
         self.journal_moved = self.context.now;
-        self.set_journal_stalled(false);
-        while let Some((id, batch)) = self.unsynced.pop_front_if(|(pending, _)| *pending <= id) {
+        let mut messages = Vec::new();
+        while let Some((id, batch)) = self.context.syncing.pop_front_if(|(batch, _)| *batch <= id) {
             for (at, &(group, last)) in batch.logs.iter().enumerate() {
                 self.look_ahead(&batch.logs[at..], |(group, _)| *group);
-                if let Some((group, _)) = self.touch(group) {
-                    group.on_synced(id, last);
-                }
+                self.groups.touch(group).into_iter().for_each(|it| it.group.on_synced(id, last));
             }
-            for (to, message) in batch.messages {
-                if to == self.context.node {
-                    self.receive(to, message);
-                } else {
-                    self.context.send(to, message);
-                }
+            batch.lanes.into_iter().for_each(|lane| self.lanes.on_synced(lane));
+            messages.extend(batch.messages);
+        }
+        self.set_journal_stalled(false);
+        for (to, message) in messages {
+            if to == self.context.node {
+                self.receive(to, message);
+            } else {
+                self.context.send(to, message);
             }
         }
     }
 
     /// A link to `peer` has begun. Any earlier one has been reported as ended.
-    pub fn link_up(&mut self, peer: NodeId) {
+    pub(crate) fn link_up(&mut self, peer: NodeId) {
         self.context.links.insert(peer);
-        self.visit_all(|group, context| group.link_up(context, peer));
+        self.touch_all(|group, context| group.link_up(context, peer));
     }
 
     /// The link to `peer` has ended, and its bonds with it. The peer was last `heard` then.
-    pub fn link_down(&mut self, peer: NodeId, heard: Instant) {
-        self.visit_all(|group, context| group.link_down(context, peer, heard));
+    pub(crate) fn link_down(&mut self, peer: NodeId, heard: Instant) {
+        self.lanes.close_those_of(&mut self.groups, &mut self.context, peer);
+        self.touch_all(|group, context| group.link_down(context, peer, heard));
         self.context.links.remove(peer);
-        self.context.outbox.messages.retain(|(to, _)| *to != peer);
+        self.context.outbox.packets.retain(|(to, _)| *to != peer);
+        self.context.questions.retain(|to, _| to.node != peer);
     }
 
     /// Runs the timers that are due. Call it a few times in each heartbeat.
-    pub fn tick(&mut self) {
+    pub(crate) fn tick(&mut self) {
         let now = self.context.now;
-        if !self.unsynced.is_empty()
+        if !self.context.syncing.is_empty()
             && now - self.journal_moved > self.context.settings.stall_timeout()
         {
             self.set_journal_stalled(true);
         }
-        self.context.campaigns_left = self.context.settings.campaigns_per_tick;
-        self.context.lull = self.context.settings.lull(self.timers.len());
-        while self.context.campaigns_left > 0
-            && let Some(&Reverse((due, id))) =
-                self.timers.peek().filter(|Reverse((due, _))| *due <= now)
-        {
-            self.timers.pop();
-            if self
-                .slots
-                .get_mut(&id)
-                .and_then(|slot| slot.timer.take_if(|timer| *timer == due))
-                .is_some()
-                && let Some((group, context)) = self.touch(id)
-            {
-                group.on_timer(context);
-            }
-        }
+        self.run_timers();
         while let Some((id, wake)) = self.wakes.take_due(now) {
-            let later = self.touch(id).and_then(|(group, context)| group.on_wake(context, wake));
+            let due = self.visit(id).and_then(|(group, _)| group.tick_due(wake));
+            let later = match due {
+                Some(due) if due <= now => {
+                    self.touch(id).and_then(|(it, context)| it.tick(context))
+                }
+                due => due,
+            };
             later.into_iter().for_each(|moment| self.wakes.set(id, wake, moment));
+        }
+        for id in self.lanes.tick(&mut self.groups, &mut self.context) {
+            let open = self.groups.touch(id).expect("the group has just been reviewed");
+            if open.group.has_unsaved_commit() && !std::mem::replace(&mut open.awaits_saving, true)
+            {
+                let at = self.unsaved_commits.partition_point(|(due, _)| *due <= now);
+                self.unsaved_commits.insert(at, (now, id));
+            }
         }
         for _ in 0..COMMITS_SAVED_PER_TICK {
             let Some((_, id)) = self.unsaved_commits.pop_front_if(|(due, _)| *due <= now) else {
                 break;
             };
-            self.slots.get_mut(&id).into_iter().for_each(|slot| slot.awaits_saving = false);
-            self.touch(id).into_iter().for_each(|(group, _)| group.save_commit());
+            if let Some(open) = self.groups.touch(id) {
+                open.awaits_saving = false;
+                open.group.save_commit();
+            }
+        }
+        if self.unsettled == 0 {
+            self.unsaved_commits.shrink_to(self.unsaved_commits.len() * 4);
+            self.groups.touched.shrink_to(1024);
         }
     }
 
-    /// Ends the turn, and returns the work that it leaves for the host.
-    pub fn flush(&mut self) -> &mut Outbox {
+    /// Does the lanes' and the reads' work for the whole turn, and flushes.
+    pub(crate) fn end_turn(&mut self) -> &mut Outbox {
+        self.lanes.release(&mut self.groups, &mut self.context);
+        self.flush_groups();
+        self.lanes.send(&mut self.context);
+        self.context.ask_questions();
+        self.end_batch()
+    }
+
+    /// Works out what follows from the inputs to single groups, while those are still in the cache.
+    pub(crate) fn flush(&mut self) -> &mut Outbox {
+        self.flush_groups();
+        self.end_batch()
+    }
+
+    /// How many groups have had an input since the last flush, and so are due another.
+    pub(crate) fn touched(&self) -> usize {
+        self.groups.touched.len()
+    }
+
+    /// Whether the turn has to be ended, or ended again.
+    pub(crate) fn has_work(&self) -> bool {
+        let Context { outbox, unsynced, questions, .. } = &self.context;
+        self.touched() > 0
+            || self.lanes.is_stirred()
+            || unsynced.is_awaited
+            || !(outbox.packets.is_empty() && outbox.outputs.is_empty() && questions.is_empty())
+    }
+
+    /// This shard's bonds with each linked peer.
+    pub(crate) fn digests(&self) -> impl Iterator<Item = (NodeId, Digest)> {
+        self.context.links.digests()
+    }
+
+    /// Whether every group has settled, so that a tick has nothing urgent to do.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.timers.len() == 0 && !self.lanes.is_busy()
+    }
+
+    /// Every group that has not settled as a leader, some more than once, and maybe others.
+    pub(crate) fn unsettled(&self) -> impl Iterator<Item = PartitionId> {
+        self.timers.groups().chain(self.lanes.unacknowledged())
+    }
+
+    pub(crate) fn timers(&self) -> usize {
+        self.timers.len()
+    }
+
+    pub(crate) fn lanes(&self) -> usize {
+        self.lanes.len()
+    }
+
+    /// The bytes of the entries that groups hold in memory.
+    pub(crate) fn cached_bytes(&self) -> usize {
+        self.context.cached_bytes
+    }
+
+    pub(crate) fn membership(&self, id: PartitionId) -> Option<&Arc<Membership>> {
+        Some(self.groups.get(id)?.group.known_membership())
+    }
+
+    /// A replica's state, with the part that its lane holds.
+    pub(crate) fn status(&self, id: PartitionId) -> Option<Status> {
+        let mut status = self.groups.get(id)?.group.status(&self.context);
+        if let Some(tail) = self.lanes.state(id) {
+            status.include(&tail);
+        }
+        Some(status)
+    }
+
+    fn run_timers(&mut self) {
+        let now = self.context.now;
+        self.context.campaigns_left = self.context.settings.campaigns_per_tick;
+        self.context.lull = self.context.settings.lull(self.timers.len());
+        self.context.slack = self.context.settings.slack(self.unsettled);
+        while let Some((slot, due)) = self.timers.take_due(now, self.context.campaigns_left) {
+            for (at, &id) in due.iter().enumerate() {
+                self.groups.look_ahead(&due[at..], |id| *id);
+                let is_needed = |open: &mut OpenGroup| {
+                    open.timer.take_if(|timer| *timer == slot).is_some()
+                        && (open.is_unsettled || open.is_touched)
+                };
+                if self.groups.open.get_mut(&id).is_some_and(|open| is_needed(open))
+                    && let Some(open) = self.groups.touch(id)
+                {
+                    match open.is_in_lane {
+                        true => open.group.retry_reads(),
+                        false => open.group.on_timer(&mut self.context),
+                    }
+                }
+            }
+        }
+    }
+
+    fn flush_groups(&mut self) {
         // Groups that waited for room in a window go first, or busy ones could starve them.
         while let Some((peer, id)) = self.context.links.next_with_room() {
             if let Some((group, context)) = self.touch(id) {
@@ -333,97 +522,82 @@ impl Shard {
             }
         }
         let context = &mut self.context;
-        for id in self.touched.drain(..) {
-            let Some(slot) = self.slots.get_mut(&id) else {
+        for id in self.groups.touched.drain(..) {
+            let Some(open) = self.groups.open.get_mut(&id) else {
                 continue;
             };
-            slot.touched = false;
-            slot.group.flush(context);
-            if !slot.awaits_saving && slot.group.has_unsaved_commit() {
-                slot.awaits_saving = true;
-                self.unsaved_commits.push_back((context.now + COMMIT_SAVING_DELAY, id));
+            open.is_touched = false;
+            self.lanes.update(context, id, open);
+            // A follower that is told an index to read at also needs the watermark for it.
+            if open.is_in_lane && open.group.has_remote_reads() {
+                self.lanes.announce(id);
             }
-            match slot.group.next_timer(context) {
-                None => slot.group.shrink(),
-                Some(due) if slot.timer.is_none_or(|timer| due < timer) => {
-                    slot.timer = Some(due);
-                    self.timers.push(Reverse((due, id)));
+            open.group.flush(context);
+            let due = if open.is_in_lane {
+                self.lanes.set_watched(id, open.group.watches_lane());
+                open.group.next_retry(context)
+            } else {
+                if !open.awaits_saving && open.group.has_unsaved_commit() {
+                    open.awaits_saving = true;
+                    self.unsaved_commits.push_back((context.now + COMMIT_SAVING_DELAY, id));
+                }
+                open.group.next_timer(context)
+            };
+            self.unsettled += u32::from(due.is_some());
+            self.unsettled -= u32::from(std::mem::replace(&mut open.is_unsettled, due.is_some()));
+            match due.map(|due| self.timers.slot_for(due)) {
+                None => open.group.shrink(),
+                Some(due) if open.timer.is_none_or(|timer| due < timer) => {
+                    open.timer = Some(due);
+                    self.timers.push(due, id);
                 }
                 Some(_) => {}
             }
         }
+    }
+
+    fn end_batch(&mut self) -> &mut Outbox {
+        let context = &mut self.context;
         context.outbox.write_id = None;
-        if !context.outbox.writes.is_empty() || !context.unsynced.messages.is_empty() {
-            if self.unsynced.is_empty() {
+        if !context.outbox.changes.is_empty()
+            || !context.unsynced.messages.is_empty()
+            || context.unsynced.is_awaited
+        {
+            if context.syncing.is_empty() {
                 self.journal_moved = context.now;
             }
-            self.unsynced.push_back((context.writing, std::mem::take(&mut context.unsynced)));
+            context.syncing.push_back((context.writing, std::mem::take(&mut context.unsynced)));
             context.outbox.write_id = Some(context.writing);
             context.writing.0 += 1;
         }
         &mut context.outbox
     }
 
-    /// How many groups have had an input since the last flush, and so are due another.
-    pub fn touched(&self) -> usize {
-        self.touched.len()
-    }
-
-    /// Whether messages wait for the next flush.
-    pub fn has_messages(&self) -> bool {
-        !self.context.outbox.messages.is_empty()
-    }
-
-    /// This shard's bonds with each linked peer.
-    pub fn digests(&self) -> impl Iterator<Item = (NodeId, Digest)> {
-        self.context.links.digests()
-    }
-
-    /// How many timers are set. It falls to zero once every group has settled.
-    pub fn timers(&self) -> usize {
-        self.timers.len()
-    }
-
-    /// The groups that have a timer, some more than once. Every group that has not settled is one.
-    pub fn timed(&self) -> impl Iterator<Item = PartitionId> {
-        self.timers.iter().map(|&Reverse((_, id))| id)
-    }
-
-    /// The bytes of the entries held in memory.
-    pub fn cached_bytes(&self) -> usize {
-        self.context.cached_bytes
-    }
-
-    /// A replica's state.
-    pub fn status(&self, id: PartitionId) -> Option<Status> {
-        Some(self.slots.get(&id)?.group.status(&self.context))
-    }
-
     fn set_journal_stalled(&mut self, stalled: bool) {
         if std::mem::replace(&mut self.context.journal_stalled, stalled) != stalled {
-            self.visit_all(|group, context| {
+            self.touch_all(|group, context| {
                 group.restart_role(context);
                 true
             });
         }
     }
 
+    /// The group with its whole log, ready for any input.
     fn touch(&mut self, id: PartitionId) -> Option<(&mut Group, &mut Context)> {
-        let slot = self.slots.get_mut(&id)?;
-        if !std::mem::replace(&mut slot.touched, true) {
-            self.touched.push(id);
-        }
-        Some((&mut slot.group, &mut self.context))
+        self.lanes.leave(&mut self.groups, &mut self.context, id);
+        Some((&mut self.groups.touch(id)?.group, &mut self.context))
     }
 
-    /// For the rare events that concern every group. `visit` says whether it changed one.
-    fn visit_all(&mut self, mut visit: impl FnMut(&mut Group, &mut Context) -> bool) {
-        for (&id, slot) in &mut self.slots {
-            if visit(&mut slot.group, &mut self.context)
-                && !std::mem::replace(&mut slot.touched, true)
-            {
-                self.touched.push(id);
-            }
-        }
+    /// The group, which knows all that its lane has released, and stays in that lane.
+    fn visit(&mut self, id: PartitionId) -> Option<(&mut Group, &mut Context)> {
+        let open = self.groups.touch(id)?;
+        self.lanes.update(&mut self.context, id, open);
+        Some((&mut open.group, &mut self.context))
+    }
+
+    /// For the rare events that concern every group. `input` says whether it changed one.
+    fn touch_all(&mut self, mut input: impl FnMut(&mut Group, &mut Context) -> bool) {
+        self.lanes.leave_all(&mut self.groups, &mut self.context);
+        self.groups.visit_all(|group| input(group, &mut self.context));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::lane::TailState;
 use crate::{Index, Membership, NodeId, ReplicaId, Term};
 
 /// Who leads a group and who is in it, as one replica sees it.
@@ -34,6 +35,24 @@ pub struct Status {
     pub settled: bool,
     /// The other members, on a leader.
     pub followers: Vec<FollowerStatus>,
+}
+
+impl Status {
+    /// Adds what the replica's lane has done.
+    pub(crate) fn include(&mut self, tail: &TailState) {
+        self.last = tail.last;
+        self.committed = self.committed.max(tail.released);
+        self.settled = tail.is_quiet;
+        for follower in &mut self.followers {
+            if let Some((_, matched)) = tail.matched.iter().find(|(node, _)| *node == follower.node)
+            {
+                follower.matched = follower.matched.max(*matched);
+                follower.committed = follower.committed.max(tail.announced);
+                follower.next = tail.last + 1;
+                follower.in_flight += usize::from(follower.matched < tail.last);
+            }
+        }
+    }
 }
 
 /// How far a follower has come, as its leader sees it.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::Runner;
 use super::runner::contain;
-use crate::lifetime::Manner;
-use crate::monitor::REPLICA_FAILURES;
-use crate::partition::Promise;
-use crate::replica::Replica;
+use crate::api::partition::Promise;
+use crate::node::lifetime::Manner;
+use crate::node::monitor::REPLICA_FAILURES;
+use crate::node::replica::Replica;
 use crate::worker::Ending;
 use crate::{Error, Event};
 
@@ -19,7 +19,7 @@ pub(crate) struct Closing {
 impl Closing {
     pub(super) fn close(self, replica: &Arc<Replica>, runner: Option<Runner>) {
         let result = runner.map_or(Ok(()), |runner| self.end_machine(replica, runner));
-        replica.abandon();
+        replica.mark_ended(Error::ShutDown);
         // Whoever hears of the end may open the partition again at once.
         replica.node.registry.release(replica.id);
         let partition = replica.id;

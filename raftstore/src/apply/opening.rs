@@ -2,39 +2,38 @@
 
 use std::sync::Arc;
 
+use consensus::host::{Opened, Resumption, StoredReplica};
 use consensus::{Elapsed, HardState, Membership, Opening, Origin, ReplicaId, SnapshotMeta};
 use wal::{Batch, GroupInfo};
 
+use super::pool::Seat;
 use super::runner::contain;
-use super::{Runner, Task};
-use crate::format::{entry, stored};
+use super::{Job, Runner, Task};
+use crate::format::{entry, state, stored};
+use crate::node::replica::Replica;
 use crate::node::{Node, group};
-use crate::replica::Replica;
 use crate::snapshot::{Content, Frozen};
+use crate::worker::Control;
 use crate::{
     BoxError, Error, Index, Member, MembershipError, NodeId, PartitionConfig, StateMachine,
 };
 
-type Done = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
+pub(crate) type Done = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
 
 pub(crate) struct Opener {
     /// What the replica is if none is stored.
     origin: Origin,
-    refills: bool,
+    config: PartitionConfig,
     machine: Box<dyn StateMachine>,
     done: Done,
 }
 
-/// What the worker needs to host a replica whose state machine is ready.
-pub(crate) struct Opened {
-    pub(crate) opening: Opening,
-    pub(crate) on_disk: bool,
-    /// The snapshot that an in-memory machine was restored from.
-    pub(crate) snapshot: Option<Content>,
-    /// The state that a founder came with, which Raft installs as its first snapshot.
-    pub(crate) first_state: Option<Content>,
-    /// The size of the entries that are in the log.
-    pub(crate) log_bytes: u64,
+/// A replica whose state machine is ready for its worker.
+pub(crate) struct Ready {
+    pub(crate) replica: Arc<Replica>,
+    pub(crate) opened: Opened<Content>,
+    /// Answers whoever has asked for the replica.
+    pub(crate) done: Done,
 }
 
 impl Opener {
@@ -46,41 +45,39 @@ impl Opener {
     ) {
         let claimed = origin(node.id(), &config)
             .map_err(Error::from)
-            .and_then(|origin| Ok((origin, node.registry.claim(Replica::new(node, &config))?)));
+            .and_then(|origin| Ok((origin, Replica::claim(node, config.id, config.reserved)?)));
         match claimed {
             Err(error) => done(Err(error)),
-            Ok((origin, replica)) => match node.check_running() {
-                Ok(()) => replica.run(Task::Open(Box::new(Self {
-                    origin,
-                    refills: config.refills,
-                    machine,
-                    done: Box::new(done),
-                }))),
-                // A shutdown that began before the claim might not have seen it.
-                Err(error) => {
-                    node.registry.release(config.id);
-                    done(Err(error));
-                }
-            },
+            Ok((origin, replica)) => {
+                let opener = Box::new(Self { origin, config, machine, done: Box::new(done) });
+                replica.mailbox().pool.submit(vec![Job::Task(replica.key, Task::Open(opener))]);
+            }
         }
     }
 
-    pub(super) fn open(self, replica: &Arc<Replica>) -> Option<Runner> {
-        let Self { origin, refills, machine, done } = self;
+    pub(super) fn open(self, replica: &Arc<Replica>, seat: Seat<'_>) -> Option<Runner> {
+        let Self { origin, config, machine, done } = self;
         let mut runner = Runner::new(machine);
-        match contain(|| runner.recover(replica, origin, refills)).flatten() {
-            Ok(opened) => {
-                let owned = Arc::clone(replica);
-                replica.mailbox().run(move |worker| worker.open(owned, opened, done));
-                Some(runner)
+        // A shutdown that began before the claim might not have seen it.
+        let recovered = replica
+            .node
+            .check_running()
+            .map(|()| contain(|| runner.recover(replica, seat, origin, &config)).flatten());
+        let error = match recovered {
+            Ok(Ok(opened)) => {
+                let ready = Ready { replica: Arc::clone(replica), opened, done };
+                replica.mailbox().tell(Control::Open(Box::new(ready)));
+                return Some(runner);
             }
-            Err(error) => {
+            Ok(Err(error)) => {
                 runner.fail(&error);
-                replica.node.registry.release(replica.id);
-                done(Err(error));
-                None
+                error
             }
-        }
+            Err(error) => error,
+        };
+        replica.node.registry.release(replica.id);
+        done(Err(error));
+        None
     }
 }
 
@@ -106,9 +103,10 @@ impl Runner {
     fn recover(
         &mut self,
         replica: &Arc<Replica>,
+        seat: Seat<'_>,
         origin: Origin,
-        refills: bool,
-    ) -> Result<Result<Opened, Error>, BoxError> {
+        config: &PartitionConfig,
+    ) -> Result<Result<Opened<Content>, Error>, BoxError> {
         let node = &replica.node;
         let durable = self.machine.durable_index();
         self.on_disk = durable.is_some();
@@ -119,7 +117,7 @@ impl Runner {
         let opening = Opening { origin, buried, reserved, on_disk: self.on_disk };
         let mut opened = Opened {
             opening,
-            on_disk: self.on_disk,
+            frees_space: config.frees_space,
             snapshot: None,
             first_state: None,
             log_bytes: 0,
@@ -127,12 +125,12 @@ impl Runner {
         let Some(mut info) = node.wal.group(group(replica.id)) else {
             return Ok(self.begin(replica, &mut opened)?.map(|()| opened));
         };
-        let mut state = stored::decode_state(&info.state)?;
+        let mut state = state::decode_state(&info.state)?;
         // An operator who gives that leader up has given up what only its history held.
         state.contradiction.take_if(|contradiction| node.identity.has_lost(contradiction.leader));
         match state.contradicted_by() {
             None => {}
-            Some(_) if refills => {
+            Some(_) if config.refills => {
                 state = state.emptied();
                 info = self.empty(replica, &info, &state, buried)?;
             }
@@ -142,7 +140,7 @@ impl Runner {
             }
         }
         node.contradicted.lock().remove(&replica.id);
-        self.resume(replica, &info, state, &mut opened)?;
+        self.resume(replica, seat, &info, state, &mut opened)?;
         Ok(Ok(opened))
     }
 
@@ -150,7 +148,7 @@ impl Runner {
     fn begin(
         &mut self,
         replica: &Arc<Replica>,
-        opened: &mut Opened,
+        opened: &mut Opened<Content>,
     ) -> Result<Result<(), Error>, BoxError> {
         let was_removed = opened.opening.buried != ReplicaId::NONE;
         let durable = self.machine.durable_index().unwrap_or_default();
@@ -192,7 +190,7 @@ impl Runner {
         self.destroy()?;
         let mut batch = Batch::default();
         batch.remove(id, &stored::encode_tombstone(buried));
-        batch.set_state(id, &stored::encode_state(state));
+        batch.set_state(id, &state::encode_state(state));
         let (report, written) = crossbeam_channel::bounded(1);
         node.wal.write(batch, move || _ = report.send(()));
         written.recv().map_err(|_| "the log has stopped")?;
@@ -206,48 +204,35 @@ impl Runner {
     fn resume(
         &mut self,
         replica: &Arc<Replica>,
+        seat: Seat<'_>,
         info: &GroupInfo,
         state: HardState,
-        opened: &mut Opened,
+        opened: &mut Opened<Content>,
     ) -> Result<(), BoxError> {
         let durable = self.machine.durable_index().unwrap_or_default();
         let (compacted, last) = (Index(info.compacted.0), Index(info.last.0));
-        if durable > last {
-            let flaw =
-                format!("the state machine holds index {durable}, but the log ends at {last}");
-            return Err(flaw.into());
-        }
-        replica.applied.set(durable);
         let recorded = |record| Content::recorded(&replica.node.snapshots, replica.id, record);
         let snapshot = info.snapshot.as_deref().map(recorded).transpose()?;
-        let clock = match &snapshot {
-            _ if last > compacted => last_clock(replica, info)?,
-            Some((meta, _)) if meta.position.index == last => meta.clock,
-            _ => state.clock,
-        };
+        let last_clock = (last > compacted).then(|| last_clock(replica, info)).transpose()?;
+        let members = state.memberships.iter().rfind(|(at, _)| *at <= durable).cloned();
+        let meta = snapshot.as_ref().map(|(meta, _)| meta);
+        let stored = StoredReplica { state, compacted, last, last_clock, snapshot: meta };
+        let Resumption { restores, origin } = stored.resume(durable)?;
+        replica.applied.set(durable);
         match snapshot {
-            Some((meta, content))
-                if meta.position.index > durable && meta.position.index >= compacted =>
-            {
-                self.restore(replica, &meta, &content)?;
+            Some((meta, content)) if restores => {
+                self.restore(replica, seat, &meta, &content)?;
                 opened.snapshot = (!self.on_disk).then_some(content);
             }
-            outdated => outdated.into_iter().for_each(|(_, content)| content.discard()),
+            outdated => {
+                outdated.into_iter().for_each(|(_, content)| content.discard());
+                // A restore tells the machine its members. This one has missed the entry that would.
+                members
+                    .iter()
+                    .for_each(|(_, membership)| self.announce_members(replica, membership));
+            }
         }
-        let applied = replica.applied.get();
-        if applied < compacted {
-            let flaw = format!(
-                "the state machine holds index {applied}, but the log starts after {compacted}"
-            );
-            return Err(flaw.into());
-        }
-        // A restore has told the machine its members. Otherwise it has missed the entry that would.
-        if applied == durable
-            && let Some((_, membership)) = state.memberships.iter().rfind(|(at, _)| *at <= applied)
-        {
-            self.announce_members(replica, membership);
-        }
-        opened.opening.origin = Origin::Stored { state, compacted, last, applied, clock };
+        opened.opening.origin = origin;
         opened.log_bytes = info.bytes;
         Ok(())
     }

@@ -8,7 +8,7 @@ use consensus::RequestTable;
 
 use super::Runner;
 use crate::format::stored::{self, Kept, Owner};
-use crate::replica::Replica;
+use crate::node::replica::Replica;
 use crate::{BoxError, ReceiptChange, RequestId};
 
 /// Where the mark is kept. A user's request ids are numbers or random, and so are never this.

@@ -1,21 +1,26 @@
 //! The threads that run one worker's state machines.
 //!
-//! Usually one thread runs a whole turn's replicas, woken once. When a replica has waited for a
-//! whole tick, because state machines are slow or blocked, another thread is woken or started, so
-//! the number of threads follows the number of blocked machines and not that of partitions.
+//! Usually one thread runs a whole turn's jobs, woken once. When a job has waited for a whole tick,
+//! because state machines are slow or blocked, another thread is woken or started, so the number of
+//! threads follows the number of blocked machines and not that of partitions.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
+use bytes::Bytes;
 use consensus::Instant;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 use metrics::{Histogram, histogram};
 use parking_lot::Mutex;
 
-use super::runner::{Scratch, serve};
-use crate::replica::Replica;
+use super::machine::Scratch;
+use super::schedule::{POOL_BACKLOG_BYTES, Schedule};
+use super::task::{Job, Key, Waiters};
+use crate::node::replica::Replica;
+use crate::node::request::Responder;
+use crate::{Error, Index};
 
 /// The most threads, not counting those in state machines that are stuck.
 const MAX_THREADS: usize = 32;
@@ -23,176 +28,212 @@ const MAX_THREADS: usize = 32;
 const MAX_THREADS_WITH_STUCK: usize = 256;
 /// How long a thread other than the last stays without work.
 const IDLE_LIFE: Duration = Duration::from_secs(10);
-/// Past this many bytes of entries in all queues, a replica that is behind at all is given no more.
-pub(crate) const POOL_BACKLOG_BYTES: usize = 128 << 20;
+/// Past this many bytes the stream is moved to the backlogs, which can push back on their replicas.
+const STREAM_BYTES: usize = 32 << 20;
 
 enum Wake {
     Work,
     Exit,
 }
 
-/// What one thread is running.
-struct Run {
-    replica: Arc<Replica>,
-    /// The replica's beats, and when the watch first saw them.
-    seen: Option<(u32, Instant)>,
+pub(crate) struct Pool {
+    /// Jobs on their way to the schedule, so that whoever brings them never waits for its lock.
+    arrivals: (Sender<Vec<Job>>, Receiver<Vec<Job>>),
+    wakes: (Sender<Wake>, Receiver<Wake>),
+    schedule: Mutex<Schedule>,
+    /// The weight of the jobs that have arrived or are in the stream, and of the backlogs.
+    stream_bytes: AtomicUsize,
+    backlog_bytes: AtomicUsize,
+    /// The watch last found work that had no thread.
+    has_work: AtomicBool,
+    is_closed: AtomicBool,
+    pub(super) apply_seconds: Histogram,
 }
 
-type Seat = Mutex<Option<Run>>;
+/// A thread's place in its pool.
+#[derive(Clone, Copy)]
+pub(super) struct Seat<'a> {
+    pub(super) pool: &'a Pool,
+    number: usize,
+}
 
-pub(crate) struct Pool {
-    /// No thread ever blocks on this, so filling it wakes nobody.
-    runnable: (Sender<Arc<Replica>>, Receiver<Arc<Replica>>),
-    wakes: (Sender<Wake>, Receiver<Wake>),
-    seats: Mutex<Vec<Arc<Seat>>>,
-    taken: AtomicU64,
-    /// What `taken` will be once all that was runnable at the last tick has been.
-    due: AtomicU64,
-    /// The same for an earlier tick, with its time, until it has been reached.
-    overdue: Mutex<(u64, Instant)>,
-    backlog_bytes: AtomicUsize,
-    pub(super) apply_seconds: Histogram,
+impl Seat<'_> {
+    /// Shows that the machine is getting on, and moves those who wait for the entries up to `applied`
+    /// to `done`.
+    pub(super) fn progress(self, applied: Index, done: &mut Waiters) {
+        self.pool.schedule.lock().progress(self.number, applied, done);
+    }
 }
 
 impl Pool {
     pub(crate) fn new() -> Arc<Self> {
         Arc::new(Self {
-            runnable: unbounded(),
+            arrivals: unbounded(),
             wakes: unbounded(),
-            seats: Mutex::default(),
-            taken: AtomicU64::new(0),
-            due: AtomicU64::new(0),
-            overdue: Mutex::default(),
+            schedule: Mutex::default(),
+            stream_bytes: AtomicUsize::new(0),
             backlog_bytes: AtomicUsize::new(0),
+            has_work: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
             apply_seconds: histogram!("raftstore_apply_seconds"),
         })
     }
 
-    pub(super) fn schedule(&self, replica: Arc<Replica>) {
-        self.runnable.0.send(replica).expect("the pool holds the receiver");
+    /// Enters the replica that `make` returns. It stays until a task fails to open it, or closes it.
+    pub(crate) fn admit(&self, make: impl FnOnce(Key) -> Replica) -> Arc<Replica> {
+        self.schedule.lock().admit(make)
     }
 
-    /// Makes sure that a thread will come for what is scheduled.
-    pub(crate) fn wake(&self) {
-        if !self.runnable.1.is_empty() && self.wakes.1.is_empty() {
-            self.signal(Wake::Work);
+    /// Adds jobs to the stream, and makes sure that a thread will come for them.
+    pub(crate) fn submit(&self, jobs: Vec<Job>) {
+        let bytes: usize = jobs.iter().map(Job::weight).sum();
+        let waiting = self.stream_bytes.fetch_add(bytes, Relaxed);
+        self.arrivals.0.send(jobs).expect("the pool holds the receiver");
+        if self.is_closed.load(SeqCst) {
+            return self.close();
         }
+        if waiting > STREAM_BYTES {
+            self.with_schedule(true, Schedule::spill);
+        }
+        self.wake();
     }
 
-    /// Returns whether the queues hold too much.
-    pub(super) fn add_backlog(&self, bytes: usize) -> bool {
-        self.backlog_bytes.fetch_add(bytes, Relaxed) > POOL_BACKLOG_BYTES
+    pub(crate) fn query(&self, replica: &Arc<Replica>, query: Bytes, responder: Responder) {
+        self.submit(vec![Job::Query(Arc::clone(replica), query, responder)]);
     }
 
-    pub(super) fn remove_backlog(&self, bytes: usize) {
-        self.backlog_bytes.fetch_sub(bytes, Relaxed);
-    }
-
-    /// Whether no replica is waiting for a thread.
+    /// Whether nothing is known to be waiting for a thread.
     pub(crate) fn is_idle(&self) -> bool {
-        self.runnable.1.is_empty()
+        self.arrivals.1.is_empty() && !self.has_work.load(Relaxed)
     }
 
+    /// The weight of all entries that wait.
     pub(crate) fn backlog_bytes(&self) -> usize {
-        self.backlog_bytes.load(Relaxed)
+        self.stream_bytes.load(Relaxed) + self.backlog_bytes.load(Relaxed)
     }
 
     pub(crate) fn is_behind(&self) -> bool {
         self.backlog_bytes() > POOL_BACKLOG_BYTES
     }
 
-    /// The pool's part of a tick: finds state machines that are stuck, and replicas that are waiting.
-    pub(crate) fn watch(self: &Arc<Self>, now: Instant, stall_timeout: Duration) {
-        let (mut threads, mut idle, mut working) = (0, 0, 0);
-        for seat in self.seats.lock().iter() {
-            threads += 1;
-            let mut seat = seat.lock();
-            let Some(run) = &mut *seat else {
-                idle += 1;
-                continue;
-            };
-            let beats = run.replica.beats();
-            let (_, since) = *run
-                .seen
-                .insert(run.seen.filter(|(seen, _)| *seen == beats).unwrap_or((beats, now)));
-            if now - since > stall_timeout {
-                run.replica.stall(beats);
-            } else {
-                working += 1;
-            }
-        }
-        let taken = self.taken.load(Relaxed);
-        let due = taken + self.runnable.1.len() as u64;
-        if self.due.swap(due, Relaxed) > taken {
-            if idle == 0 && working < MAX_THREADS && threads < MAX_THREADS_WITH_STUCK {
-                self.add_thread();
-            }
-            self.wake();
-        }
-        let mut overdue = self.overdue.lock();
-        let waiting = overdue.0.saturating_sub(taken);
-        if waiting == 0 || now - overdue.1 > stall_timeout {
-            *overdue = (due, now);
-            self.stall_first(waiting as usize);
-        }
+    /// The replicas that have a task under way or waiting for their machine.
+    pub(crate) fn busy(&self) -> Vec<Arc<Replica>> {
+        self.schedule.lock().busy().cloned().collect()
     }
 
-    /// A replica that gets no thread, as when a store under all the machines hangs, is as stuck as
-    /// one that has a thread and does not move.
-    fn stall_first(&self, count: usize) {
-        if count > 0 {
-            let waiting: Vec<_> = self.runnable.1.try_iter().take(self.runnable.1.len()).collect();
-            waiting.iter().take(count).for_each(|replica| replica.stall(replica.beats()));
-            waiting.into_iter().for_each(|replica| self.schedule(replica));
+    /// The pool's part of a tick: finds state machines that are stuck, and jobs that are waiting.
+    pub(crate) fn watch(self: &Arc<Self>, now: Instant, stall_timeout: Duration) {
+        let pressure = self.with_schedule(true, |schedule| {
+            self.has_work.store(schedule.has_work(), Relaxed);
+            schedule.watch(now, stall_timeout)
+        });
+        if pressure.is_waiting {
+            if pressure.idle == 0
+                && pressure.working < MAX_THREADS
+                && pressure.threads < MAX_THREADS_WITH_STUCK
+            {
+                self.add_thread();
+            }
             self.wake();
         }
     }
 
     /// Starts one more thread. If the system has none to give, the next tick tries again.
     pub(crate) fn add_thread(self: &Arc<Self>) {
-        let seat = Arc::<Seat>::default();
-        let mut seats = self.seats.lock();
-        let (pool, own_seat) = (Arc::clone(self), Arc::clone(&seat));
-        match std::thread::Builder::new()
-            .name("raft-apply".to_owned())
-            .spawn(move || pool.work(&own_seat))
-        {
-            Ok(_) => seats.push(seat),
-            Err(error) => tracing::warn!("cannot start a thread for state machines: {error}"),
+        let (pool, number) = (Arc::clone(self), self.schedule.lock().add_seat());
+        let builder = std::thread::Builder::new().name("raft-apply".to_owned());
+        if let Err(error) = builder.spawn(move || pool.work(number)) {
+            self.schedule.lock().remove_seat(number, false);
+            tracing::warn!("cannot start a thread for state machines: {error}");
         }
     }
 
-    /// Lets the threads end. One that is in a state machine ends when that returns.
+    /// Ends every task that is left, and lets the threads end. One that is in a state machine ends
+    /// when that returns.
     pub(crate) fn close(&self) {
-        self.runnable.1.try_iter().for_each(drop);
-        self.signal(Wake::Exit);
+        let was_closed = self.is_closed.swap(true, SeqCst);
+        self.with_schedule(true, Schedule::abandon);
+        if !was_closed {
+            self.signal(Wake::Exit);
+        }
+    }
+
+    fn wake(&self) {
+        if self.wakes.1.is_empty() {
+            self.signal(Wake::Work);
+        }
     }
 
     fn signal(&self, wake: Wake) {
         self.wakes.0.send(wake).expect("the pool holds the receiver");
     }
 
-    fn work(&self, seat: &Arc<Seat>) {
+    /// Runs `act` under the lock, after taking in the jobs that have arrived if it `takes_arrivals`.
+    #[inline]
+    fn with_schedule<T>(&self, takes_arrivals: bool, act: impl FnOnce(&mut Schedule) -> T) -> T {
+        let mut schedule = self.schedule.lock();
+        if takes_arrivals {
+            schedule.extend(self.arrivals.1.try_iter().flatten());
+        }
+        let result = act(&mut schedule);
+        if schedule.dispatched_bytes > 0 {
+            self.stream_bytes.fetch_sub(std::mem::take(&mut schedule.dispatched_bytes), Relaxed);
+        }
+        self.backlog_bytes.store(schedule.backlog_bytes, Relaxed);
+        let spent = schedule.spent.take();
+        drop(schedule);
+        for (replica, responder) in spent.into_iter().flat_map(|spent| spent.reads) {
+            responder.respond(Err(replica.check_running().err().unwrap_or(Error::Overloaded)));
+        }
+        result
+    }
+
+    fn work(&self, number: usize) {
         let mut scratch = Scratch::default();
         loop {
             match self.wakes.1.recv_timeout(IDLE_LIFE) {
-                Ok(Wake::Work) => {}
+                Ok(Wake::Work) => self.run_tasks(Seat { pool: self, number }, &mut scratch),
                 Ok(Wake::Exit) | Err(RecvTimeoutError::Disconnected) => {
                     return self.signal(Wake::Exit);
                 }
-                Err(RecvTimeoutError::Timeout) => {
-                    let mut seats = self.seats.lock();
-                    if seats.len() > 1 {
-                        return seats.retain(|other| !Arc::ptr_eq(other, seat));
-                    }
+                Err(RecvTimeoutError::Timeout)
+                    if self.schedule.lock().remove_seat(number, true) =>
+                {
+                    return;
                 }
+                Err(RecvTimeoutError::Timeout) => {}
             }
-            for replica in self.runnable.1.try_iter() {
-                self.taken.fetch_add(1, Relaxed);
-                *seat.lock() = Some(Run { replica: Arc::clone(&replica), seen: None });
-                serve(&replica, &mut scratch);
-            }
-            *seat.lock() = None;
+        }
+    }
+
+    fn run_tasks(&self, seat: Seat<'_>, scratch: &mut Scratch) {
+        let (mut finished, mut block) = (None, None);
+        loop {
+            let mut task = None;
+            let run = self.with_schedule(false, |schedule| {
+                finished
+                    .take()
+                    .into_iter()
+                    .for_each(|machine| schedule.finish(seat.number, machine));
+                schedule.drop_finished_block();
+                if schedule.is_stream_empty() {
+                    schedule.extend(self.arrivals.1.try_iter().flatten());
+                }
+                let run = schedule.next_run(seat.number, &mut block);
+                if run.is_none() {
+                    task = schedule.next(seat.number);
+                }
+                run
+            });
+            finished = Some(match (run, &block, task) {
+                (Some((machine, run)), Some(block), _) => {
+                    Some(machine.run_held(block, run, seat, scratch))
+                }
+                (.., Some((machine, task, is_awaited))) => {
+                    machine.run(task, is_awaited, seat, scratch)
+                }
+                _ => return scratch.commands.release(),
+            });
         }
     }
 }

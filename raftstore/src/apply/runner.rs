@@ -5,32 +5,39 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use consensus::host::News;
 use consensus::{
-    Admission, Elapsed, Entry, Membership, Payload, Position, Receipt, RequestTable, Timestamp,
+    Admission, Block, Elapsed, Entry, Membership, Payload, Position, Receipt, RequestTable,
+    Timestamp,
 };
 
-use super::Task;
+use super::machine::{Scratch, Step};
 use super::ownership::owner_mark;
+use super::task::Task;
+use crate::api::machine::{BATCH_REPLY_BYTES, Logged, apply_some};
 use crate::format::stored;
-use crate::machine::{BATCH_REPLY_BYTES, apply_some};
-use crate::replica::Replica;
-use crate::request::Responder;
+use crate::node::replica::Replica;
 use crate::snapshot::Frozen;
-use crate::worker::Ending;
+use crate::worker::Report;
 use crate::{
     BoxError, Command, Error, Event, Index, MAX_BYTES, Member, ReceiptChange, StateMachine,
 };
 
-/// How many tasks a replica runs before others have their turn.
-const TASKS_PER_TURN: usize = 32;
 /// A batch should take about this long at most, so that replies flow and progress shows.
 const BATCH_TIME: Duration = Duration::from_millis(20);
 const MAX_STRIDE: u16 = 1024;
+/// A batch that is shorter than this, and than the stride, is not worth two looks at the clock.
+const LEAST_TIMED: u16 = 16;
+/// A machine in memory gains nothing from a batch that is longer than this, and a thread's
+/// [`Commands`](super::commands::Commands) cost less when it has few.
+const MEMORY_BATCH: usize = 32;
+/// A wake that never comes is as good as none, and takes less room than an `Option`.
+const NO_WAKE: Elapsed = Elapsed(u64::MAX);
 /// The most of a state machine's error message that is passed on.
 const MAX_MESSAGE_BYTES: usize = 4096;
 
 /// A state machine, with the library's part of the replicated state.
-pub(crate) struct Runner {
+pub(super) struct Runner {
     pub(super) machine: Box<dyn StateMachine>,
     pub(super) on_disk: bool,
     /// On disk: the store has been given the mark that says whose it is.
@@ -44,53 +51,7 @@ pub(crate) struct Runner {
     /// Only a leader logs ticks, so only its worker is told of wakes.
     leads: bool,
     /// The wake that the worker holds.
-    wake: Option<Elapsed>,
-}
-
-/// Buffers that a thread uses for every replica.
-#[derive(Default)]
-pub(super) struct Scratch {
-    commands: Vec<Command>,
-    replies: Vec<Bytes>,
-    outcomes: Vec<(Index, Result<Bytes, Error>)>,
-    /// The bytes of the replies among the outcomes.
-    reply_bytes: usize,
-    receipts: Vec<ReceiptChange>,
-    waiters: Vec<(Index, Responder)>,
-}
-
-/// Runs some of a replica's tasks.
-pub(super) fn serve(replica: &Arc<Replica>, scratch: &mut Scratch) {
-    let mut runner = replica.runner.lock();
-    let mut backlog = 0;
-    for served in 0.. {
-        let Some(task) = replica.next_task(std::mem::take(&mut backlog)) else {
-            return;
-        };
-        if served == TASKS_PER_TURN {
-            return replica.requeue(task);
-        }
-        if let Task::Apply { bytes, .. } = task {
-            backlog = bytes;
-        }
-        match (task, &mut *runner) {
-            (Task::Open(opener), _) => *runner = opener.open(replica),
-            (Task::Close(closing), _) => closing.close(replica, runner.take()),
-            (Task::Read(_, responder), None) => {
-                responder.respond(Err(replica.check_running().err().unwrap_or(Error::Stopped)))
-            }
-            (_, None) => {}
-            (task, Some(running)) => {
-                if let Err(error) = contain(|| running.run(replica, task, scratch)) {
-                    *scratch = Scratch::default();
-                    replica.mark_ended(error.clone());
-                    runner.take().expect("it has just run").fail(&error);
-                    replica.tell_worker(|worker, id| worker.close(id, Ending::Fail(error), None));
-                }
-            }
-        }
-        replica.mailbox().pool.remove_backlog(backlog);
-    }
+    wake: Elapsed,
 }
 
 /// Calls into a state machine, and turns its error or its panic into the replica's failure.
@@ -127,7 +88,7 @@ impl Runner {
             frozen: None,
             stride: 4,
             leads: false,
-            wake: None,
+            wake: NO_WAKE,
         }
     }
 
@@ -141,21 +102,25 @@ impl Runner {
         });
     }
 
-    fn run(
-        &mut self,
-        replica: &Arc<Replica>,
-        task: Task,
-        scratch: &mut Scratch,
-    ) -> Result<(), BoxError> {
+    pub(super) fn run(&mut self, step: &mut Step<'_>, task: Task) -> Result<(), BoxError> {
+        let replica = step.replica;
+        let (mut applied, mut timed) = (Ok(()), None);
         match task {
             Task::Apply { first, entries, queued, .. } => {
-                self.apply(replica, first, entries, scratch)?;
-                if self.leads {
-                    self.report_wake(replica);
-                }
-                if let Some(queued) = queued {
-                    replica.mailbox().pool.apply_seconds.record(queued.elapsed());
-                }
+                let mut entries = entries.into_iter();
+                (applied, timed) = (
+                    self.apply(step, first, entries.len(), |runner, step, index| {
+                        runner.admit_entry(
+                            step,
+                            index,
+                            entries.next().expect("the entries have been counted"),
+                        )
+                    }),
+                    queued,
+                );
+            }
+            Task::Run { block, position, queued, .. } => {
+                (applied, timed) = (self.apply_run(step, &block, position), queued)
             }
             Task::Read(None, responder) => responder.respond(Ok(Bytes::new())),
             Task::Read(Some(query), responder) => {
@@ -164,67 +129,117 @@ impl Runner {
                     reply => reply.map_err(|error| Error::QueryFailed(message(&error))),
                 })
             }
-            Task::Restore(snapshot) => self.restore(replica, &snapshot.0, &snapshot.1)?,
-            Task::Save(save) => self.save(replica, save)?,
+            Task::Restore(snapshot) => {
+                self.restore(replica, step.seat, &snapshot.0, &snapshot.1)?
+            }
+            Task::Save(save, turn) => self.save(replica, *save, turn)?,
             Task::Leader(leader, term) => {
                 self.leads = leader == Some(replica.node.id());
                 self.machine.on_leader_change(leader, term);
             }
-            Task::Report(index) => {
-                replica.tell_worker(move |worker, id| worker.on_applied(id, index))
-            }
+            Task::Report(index) => replica.report(Report::News(News::Applied(index))),
+            Task::Nothing => {}
             Task::Open(_) | Task::Close(_) => unreachable!("these need no state machine"),
+        }
+        timed.into_iter().for_each(|queued| step.seat.pool.apply_seconds.record(queued.elapsed()));
+        applied
+    }
+
+    #[inline]
+    pub(super) fn apply_run(
+        &mut self,
+        step: &mut Step<'_>,
+        block: &Block,
+        position: usize,
+    ) -> Result<(), BoxError> {
+        let run = &block.runs()[position];
+        if run.has_requests {
+            let mut entries = block.entries(run);
+            return self.apply(step, run.first, entries.len(), |runner, step, index| {
+                runner.admit_entry(
+                    step,
+                    index,
+                    entries.next().expect("the entries have been counted"),
+                )
+            });
+        }
+        self.expire_receipts(run.clock, block.time(), step.scratch);
+        self.apply(step, run.first, run.commands.len(), |runner, step, index| {
+            let logged = Logged {
+                position: Position { term: run.term, index },
+                clock: run.clock,
+                time: block.time(),
+            };
+            let span = block.span(run.positions().start + (index - run.first) as usize);
+            step.scratch.commands.push(logged, block.data(), span);
+            if !runner.on_disk && step.scratch.commands.pending().len() == MEMORY_BATCH {
+                runner.apply_commands(step)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Applies `count` entries from `first` on, in batches. `admit` takes in the entry at an index.
+    #[inline]
+    fn apply(
+        &mut self,
+        step: &mut Step<'_>,
+        first: Index,
+        mut count: usize,
+        mut admit: impl FnMut(&mut Self, &mut Step<'_>, Index) -> Result<(), BoxError>,
+    ) -> Result<(), BoxError> {
+        let mut index = first - 1;
+        while count > 0 {
+            let batch = count.min(self.stride.into());
+            let started = (batch >= self.stride.min(LEAST_TIMED).into()).then(Instant::now);
+            for _ in 0..batch {
+                index = index + 1;
+                admit(self, step, index)?;
+            }
+            count -= batch;
+            self.apply_commands(step)?;
+            self.conclude(step, index, count > 0)?;
+            match started.map(|started| started.elapsed()) {
+                Some(took) if took > BATCH_TIME => self.stride = (batch as u16 / 2).max(2),
+                Some(took) if took < BATCH_TIME / 4 && batch == self.stride.into() => {
+                    self.stride = (self.stride * 2).min(MAX_STRIDE)
+                }
+                _ => {}
+            }
+        }
+        if self.leads {
+            self.report_wake(step.replica);
         }
         Ok(())
     }
 
-    fn apply(
+    fn admit_entry(
         &mut self,
-        replica: &Arc<Replica>,
-        first: Index,
-        entries: Vec<Entry>,
-        scratch: &mut Scratch,
+        step: &mut Step<'_>,
+        index: Index,
+        entry: Entry,
     ) -> Result<(), BoxError> {
-        let mut index = first - 1;
-        let mut entries = entries.into_iter();
-        while entries.len() > 0 {
-            let count = entries.len().min(self.stride.into());
-            let started = (count > 1).then(Instant::now);
-            for entry in entries.by_ref().take(count) {
-                index = index + 1;
-                let (position, clock) = (Position { term: entry.term, index }, entry.clock);
-                match entry.payload {
-                    Payload::Tick(_) if clock == Elapsed::UNTIMED => {}
-                    Payload::Tick(time) => {
-                        self.apply_commands(replica, scratch)?;
-                        self.expire_receipts(clock, time, scratch);
-                        self.machine.on_tick(&Command::logged(
-                            position,
-                            clock,
-                            time,
-                            Bytes::new(),
-                        ))?;
-                        // The worker has forgotten the wake that this tick was for.
-                        self.wake = None;
-                    }
-                    Payload::Command(command) => {
-                        self.admit(replica, position, clock, command, scratch)?
-                    }
-                    Payload::Membership(membership) => {
-                        self.apply_commands(replica, scratch)?;
-                        self.announce_members(replica, &membership);
-                    }
-                }
+        let (position, clock) = (Position { term: entry.term, index }, entry.clock);
+        match entry.payload {
+            Payload::Tick(_) if clock == Elapsed::UNTIMED => {}
+            Payload::Tick(time) => {
+                self.apply_commands(step)?;
+                self.expire_receipts(clock, time, step.scratch);
+                self.machine.on_tick(&Command::logged(
+                    Logged { position, clock, time },
+                    Bytes::new(),
+                    0..0,
+                ))?;
+                // The worker has forgotten the wake that this tick was for.
+                self.wake = NO_WAKE;
             }
-            self.apply_commands(replica, scratch)?;
-            self.conclude(replica, index, scratch)?;
-            self.stride = match started.map(|started| started.elapsed()) {
-                Some(took) if took > BATCH_TIME => (count as u16 / 2).max(2),
-                Some(took) if took < BATCH_TIME / 4 && count == self.stride.into() => {
-                    (self.stride * 2).min(MAX_STRIDE)
-                }
-                _ => self.stride,
-            };
+            Payload::Command(command) => {
+                self.admit(step, Logged { position, clock, time: command.time }, &command)?
+            }
+            Payload::Membership(membership) => {
+                self.apply_commands(step)?;
+                self.announce_members(step.replica, &membership);
+            }
         }
         Ok(())
     }
@@ -236,8 +251,8 @@ impl Runner {
             self.machine.next_wake().map(|it| Elapsed(whole(it).try_into().unwrap_or(u64::MAX)));
         let wake =
             own.into_iter().chain(self.requests.as_ref().and_then(|it| it.next_wake())).min();
-        if std::mem::replace(&mut self.wake, wake) != wake {
-            replica.tell_worker(move |worker, id| worker.set_wake(id, wake));
+        if std::mem::replace(&mut self.wake, wake.unwrap_or(NO_WAKE)) != self.wake {
+            replica.report(Report::News(News::Wake(wake)));
         }
     }
 
@@ -249,13 +264,16 @@ impl Runner {
         }
     }
 
-    /// Stages and answers the entries up to `index`, which have been applied.
+    /// Stages and answers the entries up to `index`, which have been applied. If the task `goes_on`,
+    /// the pool is shown that it is moving.
+    #[inline]
     fn conclude(
         &mut self,
-        replica: &Arc<Replica>,
+        step: &mut Step<'_>,
         index: Index,
-        scratch: &mut Scratch,
+        goes_on: bool,
     ) -> Result<(), BoxError> {
+        let Step { replica, scratch, .. } = step;
         if self.on_disk {
             if !std::mem::replace(&mut self.is_marked, true) {
                 scratch.receipts.push(owner_mark(replica));
@@ -264,35 +282,36 @@ impl Runner {
             scratch.receipts.clear();
         }
         replica.applied.set(index);
-        answer(replica, index, scratch);
+        if step.is_awaited || goes_on {
+            step.seat.progress(index, &mut scratch.waiters);
+        }
+        answer(replica, scratch);
         Ok(())
     }
 
     /// Adds a command to the batch, unless its request id says otherwise.
     fn admit(
         &mut self,
-        replica: &Arc<Replica>,
-        position: Position,
-        clock: Elapsed,
-        command: consensus::Command,
-        scratch: &mut Scratch,
+        step: &mut Step<'_>,
+        logged: Logged,
+        command: &consensus::Command,
     ) -> Result<(), BoxError> {
-        self.expire_receipts(clock, command.time, scratch);
-        let admission = self.requests.as_ref().map(|table| table.admit(clock, &command));
+        let Logged { position, clock, time } = logged;
+        self.expire_receipts(clock, time, step.scratch);
+        let admission = self.requests.as_ref().map(|table| table.admit(clock, command));
         let outcome = match admission.unwrap_or(Admission::Fresh) {
-            Admission::Fresh if command.request.is_none() => {
-                scratch.commands.push(Command::logged(position, clock, command.time, command.data));
-                return Ok(());
-            }
             Admission::Fresh => {
-                return self.apply_request(replica, position, clock, &command, scratch);
+                step.scratch.commands.push(logged, &command.data, 0..command.data.len());
+                return command
+                    .request
+                    .map_or(Ok(()), |_| self.apply_request(step, logged, command));
             }
             Admission::Repeat(reply) => Ok(reply),
             Admission::Reused => Err(Error::RequestIdReused),
             Admission::Full => Err(Error::TooManyRequestIds),
         };
-        self.apply_commands(replica, scratch)?;
-        scratch.outcomes.push((position.index, outcome));
+        self.apply_commands(step)?;
+        step.scratch.outcomes.push((position.index, outcome));
         Ok(())
     }
 
@@ -300,19 +319,16 @@ impl Runner {
     /// and must not depend on how each replica happens to batch.
     fn apply_request(
         &mut self,
-        replica: &Arc<Replica>,
-        position: Position,
-        clock: Elapsed,
+        step: &mut Step<'_>,
+        logged: Logged,
         command: &consensus::Command,
-        scratch: &mut Scratch,
     ) -> Result<(), BoxError> {
-        scratch.commands.push(Command::logged(position, clock, command.time, command.data.clone()));
-        self.apply_commands(replica, scratch)?;
-        if let Some((_, Ok(reply))) = scratch.outcomes.last()
-            && let Some(receipt) = Receipt::of(command, position.index, clock, reply)
+        self.apply_commands(step)?;
+        if let Some((_, Ok(reply))) = step.scratch.outcomes.last()
+            && let Some(receipt) = Receipt::of(command, logged.position.index, logged.clock, reply)
         {
             if self.on_disk {
-                scratch
+                step.scratch
                     .receipts
                     .push(ReceiptChange::Put(receipt.id, stored::encode_receipt(&receipt).into()));
             }
@@ -323,19 +339,22 @@ impl Runner {
 
     /// Large replies are handed over on the way, so that a batch never holds many. That may stage the
     /// expiry of a receipt a little early, but only ahead of commands that have no request id.
-    fn apply_commands(
-        &mut self,
-        replica: &Arc<Replica>,
-        scratch: &mut Scratch,
-    ) -> Result<(), BoxError> {
-        while let Some(next) = scratch.commands.first().map(Command::index) {
-            if scratch.reply_bytes >= BATCH_REPLY_BYTES {
-                self.conclude(replica, next - 1, scratch)?;
+    #[inline]
+    fn apply_commands(&mut self, step: &mut Step<'_>) -> Result<(), BoxError> {
+        while let Some(next) = step.scratch.commands.pending().first().map(Command::index) {
+            if step.scratch.reply_bytes >= BATCH_REPLY_BYTES {
+                self.conclude(step, next - 1, true)?;
             }
-            let Scratch { commands, replies, outcomes, reply_bytes, .. } = scratch;
-            *reply_bytes += apply_some(&mut *self.machine, commands, replies)?;
-            let applied = commands.drain(..replies.len()).zip(replies.drain(..));
-            outcomes.extend(applied.map(|(command, reply)| (command.index(), Ok(reply))));
+            let Scratch { commands, replies, outcomes, reply_bytes, .. } = &mut *step.scratch;
+            *reply_bytes += apply_some(&mut *self.machine, commands.pending(), replies)?;
+            let count = replies.len();
+            outcomes.extend(
+                replies
+                    .drain(..)
+                    .zip(commands.pending().iter().map(Command::index))
+                    .map(|(reply, index)| (index, Ok(reply))),
+            );
+            commands.advance(count);
         }
         Ok(())
     }
@@ -349,9 +368,8 @@ impl Runner {
     }
 }
 
-/// Answers those who wait for the entries up to `applied`.
-fn answer(replica: &Arc<Replica>, applied: Index, scratch: &mut Scratch) {
-    replica.progress(applied, &mut scratch.waiters);
+/// Gives the waiters in `scratch` their outcomes.
+fn answer(replica: &Replica, scratch: &mut Scratch) {
     scratch.reply_bytes = 0;
     let mut outcomes = scratch.outcomes.drain(..);
     for (index, responder) in scratch.waiters.drain(..) {

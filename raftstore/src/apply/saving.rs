@@ -5,61 +5,41 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use consensus::SnapshotMeta;
+use consensus::host::{News, Save, Saved};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Runner;
 use super::ownership::owner_mark;
+use super::pool::Seat;
 use super::runner::contain;
 use crate::format::stored;
-use crate::replica::Replica;
+use crate::node::monitor::SNAPSHOT_FAILURES;
+use crate::node::replica::Replica;
 use crate::snapshot::{Content, Frozen, INLINE_BYTES, read_receipts};
-use crate::worker::Ending;
+use crate::worker::Report;
 use crate::{BoxError, Index, ReceiptChange};
 
-/// What a worker asks for. It has one under way for a replica at most.
-pub(crate) enum Save {
-    /// A snapshot of the state as it is at this point in the queue.
-    Snapshot(SnapshotMeta, Turn),
-    /// On disk: just say how much is durable.
-    Poll,
-    /// On disk: make everything durable.
-    Flush,
-}
-
-/// A snapshot's place among the few that a node writes at once. A frozen view holds memory, so one
-/// that is likely to be large is not taken until it can be written.
-pub(crate) enum Turn {
-    /// It will probably be inline, and need none.
-    Unlikely,
-    Needed,
-    Granted(OwnedSemaphorePermit),
-}
-
-/// What the worker is told.
-pub(crate) enum Saved {
-    Snapshot(SnapshotMeta, Content),
-    Durable(Index),
-    /// The snapshot could not be written. The replica is unharmed.
-    Failed(io::Error),
-}
-
 impl Runner {
-    pub(super) fn save(&mut self, replica: &Arc<Replica>, save: Save) -> Result<(), BoxError> {
+    /// A node writes only a few snapshot files at once. A frozen view holds memory, so one that is
+    /// likely to be large is not taken until it has its `turn`.
+    pub(super) fn save(
+        &mut self,
+        replica: &Arc<Replica>,
+        save: Save,
+        turn: Option<OwnedSemaphorePermit>,
+    ) -> Result<(), BoxError> {
         match save {
-            Save::Snapshot(meta, Turn::Unlikely) => return self.snapshot(replica, meta, None),
-            Save::Snapshot(meta, Turn::Granted(turn)) => {
-                return self.snapshot(replica, meta, Some(turn));
-            }
             // Waiting starts from here, so that a machine that is stuck is never given a turn.
-            Save::Snapshot(_, Turn::Needed) => {
+            Save::Snapshot { is_large: true, .. } if turn.is_none() => {
                 let owner = Arc::clone(replica);
                 replica.node.runtime.spawn(async move {
                     if let Some(turn) = owner.node.snapshots.turn().await {
-                        owner.tell_worker(|worker, id| worker.on_turn(id, turn));
+                        owner.report(Report::Turn(turn));
                     }
                 });
                 return Ok(());
             }
+            Save::Snapshot { meta, .. } => return self.snapshot(replica, meta, turn),
             Save::Poll => {}
             Save::Flush => self.flush(replica.applied.get())?,
         }
@@ -81,8 +61,14 @@ impl Runner {
         let is_tiny = receipts.is_empty()
             && snapshot.length.is_some_and(|length| length < INLINE_BYTES - size_of::<u32>());
         let frozen = Frozen::new(replica.id, meta.clone(), receipts, snapshot);
-        let saved = |written: io::Result<Content>| {
-            written.map_or_else(Saved::Failed, |content| Saved::Snapshot(meta, content))
+        let partition = replica.id;
+        let saved = move |written: io::Result<Content>| match written {
+            Ok(content) => Saved::Snapshot(meta, content),
+            Err(error) => {
+                metrics::counter!(SNAPSHOT_FAILURES).increment(1);
+                tracing::warn!(%partition, "cannot write a snapshot, so the log is kept: {error}");
+                Saved::Failed(error.to_string())
+            }
         };
         if is_tiny {
             report(replica, saved(frozen.write(&replica.node.snapshots)));
@@ -97,9 +83,7 @@ impl Runner {
             };
             let write = move || match contain(|| Ok(frozen.write(&owner.node.snapshots))) {
                 Ok(written) => report(&owner, saved(written)),
-                Err(error) => {
-                    owner.tell_worker(|worker, id| worker.close(id, Ending::Fail(error), None))
-                }
+                Err(error) => owner.report(Report::Failed(error)),
             };
             // This fails only when the node is shutting down.
             let _ = tokio::task::spawn_blocking(write).await;
@@ -130,15 +114,15 @@ impl Runner {
     pub(super) fn restore(
         &mut self,
         replica: &Arc<Replica>,
+        seat: Seat<'_>,
         meta: &SnapshotMeta,
         content: &Content,
     ) -> Result<(), BoxError> {
         let index = meta.position.index;
         replica.restoring.store(true, Relaxed);
-        // The snapshot swallows any entries that callers still wait for, and their replies with it.
-        replica.progress(index, &mut Vec::new());
+
         self.thaw();
-        let mut reader = Watched { reader: content.reader(meta)?, replica, unreported: 0 };
+        let mut reader = Watched { reader: content.reader(meta)?, seat, unreported: 0 };
         let receipts = read_receipts(&mut reader)?;
         self.machine.restore(&mut reader)?;
         if self.on_disk {
@@ -159,14 +143,14 @@ impl Runner {
     }
 }
 
-fn report(replica: &Arc<Replica>, saved: Saved) {
-    replica.tell_worker(|worker, id| worker.on_saved(id, saved));
+fn report(replica: &Arc<Replica>, saved: Saved<Content>) {
+    replica.report(Report::News(News::Saved(saved)));
 }
 
 /// Counts reading as progress, so that a long restore is not taken for a stuck one.
 struct Watched<'a> {
     reader: Box<dyn Read>,
-    replica: &'a Arc<Replica>,
+    seat: Seat<'a>,
     unreported: usize,
 }
 
@@ -176,7 +160,7 @@ impl Read for Watched<'_> {
         self.unreported += count;
         if self.unreported >= 4096 {
             self.unreported = 0;
-            self.replica.progress(Index(0), &mut Vec::new());
+            self.seat.progress(Index(0), &mut Vec::new());
         }
         Ok(count)
     }

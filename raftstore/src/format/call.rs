@@ -1,15 +1,17 @@
 //! What nodes say to each other outside Raft: forwarded requests, their answers, and snapshot offers.
 
 use bytes::Bytes;
-use consensus::{Header, SnapshotMeta};
-use consensus::{MemberChange, MembershipError, NodeId, PartitionId, RequestId};
+use consensus::host::{self, Operation};
+use consensus::{
+    Header, MemberChange, MembershipError, NodeId, PartitionId, Proposal, RequestId, SnapshotMeta,
+    Term,
+};
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::frame::WireHeader;
 use super::stored::{MetaTail, StoredMeta, StoredType};
 use crate::Error;
-use crate::archive::{FormatError, formats};
-use crate::request::Operation;
+use crate::format::archive::{FormatError, formats};
 
 formats! {
     Offer = "snapshot offer", version 2;
@@ -57,6 +59,26 @@ pub(crate) enum Whereabouts {
     Leader { node: u64, term: u64 },
 }
 
+impl From<host::Whereabouts> for Whereabouts {
+    fn from(whereabouts: host::Whereabouts) -> Self {
+        match whereabouts {
+            host::Whereabouts::NoReplica => Self::NoReplica,
+            host::Whereabouts::NoLeader => Self::NoLeader,
+            host::Whereabouts::Leader(node, term) => Self::Leader { node: node.0, term: term.0 },
+        }
+    }
+}
+
+impl From<Whereabouts> for host::Whereabouts {
+    fn from(wire: Whereabouts) -> Self {
+        match wire {
+            Whereabouts::NoReplica => Self::NoReplica,
+            Whereabouts::NoLeader => Self::NoLeader,
+            Whereabouts::Leader { node, term } => Self::Leader(NodeId(node), Term(term)),
+        }
+    }
+}
+
 /// What precedes a snapshot.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) struct Offer {
@@ -102,8 +124,8 @@ impl WireOperation {
             _ => unreachable!("{change:?} has no wire form"),
         };
         Some(match operation {
-            Operation::Submit(data, id) => {
-                Self::Submit { request: id.map(|id| id.0), data: data.clone() }
+            Operation::Submit(Proposal { request, data }) => {
+                Self::Submit { request: request.map(|id| id.0), data: data.clone() }
             }
             Operation::Query(query) => Self::Query(query.clone()),
             Operation::ChangeMembers(changes) => {
@@ -124,7 +146,9 @@ impl From<WireOperation> for Operation {
             WireChange::Remove(node) => MemberChange::Remove(NodeId(node)),
         };
         match wire {
-            WireOperation::Submit { request, data } => Self::Submit(data, request.map(RequestId)),
+            WireOperation::Submit { request, data } => {
+                Self::Submit(Proposal { request: request.map(RequestId), data })
+            }
             WireOperation::Query(query) => Self::Query(query),
             WireOperation::ChangeMembers(changes) => {
                 Self::ChangeMembers(changes.into_iter().map(change).collect())

@@ -17,10 +17,10 @@
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
-use consensus::{Command, Elapsed, Entry, Payload, RequestId, Term, Timestamp};
+use consensus::{Command, Elapsed, Entry, Payload, RequestId, Run, Term, Timestamp};
 
 use super::stored::StoredMembership;
-use crate::archive::{self, Format, FormatError};
+use crate::format::archive::{self, Format, FormatError};
 
 const TICK: u8 = 1;
 const MEMBERSHIP: u8 = 2;
@@ -32,7 +32,8 @@ const TIMED: u8 = 4;
 /// Enough for 8,900 years.
 const CLOCK_BYTES: usize = 6;
 const LAST_MILLISECOND: u64 = (1 << (8 * CLOCK_BYTES)) - 1;
-const MAX_HEAD_BYTES: usize = 1 + 8 + 2 * CLOCK_BYTES + size_of::<RequestId>();
+const TIMED_HEAD_BYTES: usize = 1 + 8 + 2 * CLOCK_BYTES;
+const MAX_HEAD_BYTES: usize = TIMED_HEAD_BYTES + size_of::<RequestId>();
 
 impl Format for Entry {
     const NAME: &'static str = "log entry";
@@ -73,6 +74,18 @@ pub(crate) fn encode(entry: &Entry, sink: impl FnOnce(&[&[u8]])) {
     request.into_iter().for_each(|id| unused.put_slice(&id.0));
     let length = MAX_HEAD_BYTES - unused.len();
     sink(&[&head[..length], rest]);
+}
+
+/// What each entry of `run` starts with. Its request id, if any, and its data follow.
+#[inline]
+pub(crate) fn run_prefix(run: &Run, time: Timestamp) -> [u8; TIMED_HEAD_BYTES] {
+    let mut head = [0; TIMED_HEAD_BYTES];
+    let mut unused = &mut head[..];
+    unused.put_u8(TIMED + if run.has_requests { REQUEST } else { COMMAND });
+    unused.put_u64_le(run.term.0);
+    unused.put_slice(&run.clock.0.to_le_bytes()[..CLOCK_BYTES]);
+    unused.put_slice(&time.0.to_le_bytes()[..CLOCK_BYTES]);
+    head
 }
 
 pub(crate) fn decode(mut bytes: Bytes) -> Result<Entry, FormatError> {

@@ -2,21 +2,22 @@
 //!
 //! It is an archive, then the entries of its messages, each after its length, and last the length
 //! of the archive (all `u32`, little-endian). The entries are outside the archive because validating
-//! them there would visit every byte.
+//! them there would visit every byte. A [shard's message](super::shard) takes their place in a frame of its own.
 
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use consensus::{
     AppendOutcome, Body, Digest, Elapsed, Entry, Fingerprint, Header, Heartbeat, Index, Landmark,
-    Membership, Message, PartitionId, Payload, Poll, ReplicaId, Round, Term, TermTag,
+    Membership, Message, PartitionId, Payload, Poll, ReplicaId, Round, ShardMessage, Term, TermTag,
+    WorkerId,
 };
 use rkyv::{Archive, Deserialize, Serialize, rancor};
 
 use super::call::Call;
-use super::entry;
 use super::stored::StoredPosition;
-use crate::archive::{self, Format, FormatError, formats};
+use super::{entry, shard};
+use crate::format::archive::{self, Format, FormatError, formats};
 
 const ENVELOPE_BYTES: usize = 64;
 
@@ -29,6 +30,7 @@ enum Frame {
     Heartbeat { is_full: bool, digest: u64 },
     Messages(Vec<WireMessage>),
     Calls(Vec<Call>),
+    Shard { packed_bytes: u32 },
 }
 
 /// A frame, decoded.
@@ -40,6 +42,7 @@ pub(crate) enum Received {
         is_full: bool,
     },
     Messages(Messages),
+    Shard(ShardMessage),
     Calls(Vec<Call>),
 }
 
@@ -79,18 +82,31 @@ pub(crate) fn encode_calls(calls: Vec<Call>) -> Bytes {
     encode(&Frame::Calls(calls), &[], bytes)
 }
 
+pub(crate) fn encode_shard(message: &ShardMessage) -> Bytes {
+    let (packed, commands) = shard::encode(message);
+    let frame = Frame::Shard { packed_bytes: packed.len() as u32 };
+    encode(&frame, &[&packed, commands], packed.len() + commands.len())
+}
+
 /// `bytes` is about how large the result is, without its envelope.
-fn encode(frame: &Frame, entries: &[u8], bytes: usize) -> Bytes {
+fn encode(frame: &Frame, entries: &[&[u8]], bytes: usize) -> Bytes {
     let mut encoded = archive::encode_in(frame, Vec::with_capacity(bytes + ENVELOPE_BYTES));
     let length = encoded.len() as u32;
-    encoded.extend_from_slice(entries);
+    entries.iter().for_each(|part| encoded.extend_from_slice(part));
     encoded.extend_from_slice(&length.to_le_bytes());
     encoded.into()
 }
 
 /// Validates a frame, all but its entries.
 pub(crate) fn decode(frame: Bytes) -> Result<Received, FormatError> {
-    Ok(match access(&frame)?.0 {
+    let (archive, rest) = access(&frame)?;
+    Ok(match archive {
+        ArchivedFrame::Shard { packed_bytes } => {
+            let parts = rest.split_at_checked(packed_bytes.to_native() as usize);
+            let (packed, commands) = parts
+                .ok_or(FormatError::WrongLength { format: Frame::NAME, length: frame.len() })?;
+            Received::Shard(shard::decode(packed, frame.slice_ref(commands))?)
+        }
         ArchivedFrame::Heartbeat { is_full, digest } => Received::Heartbeat {
             heartbeat: Heartbeat { digest: Digest(digest.to_native()) },
             is_full: *is_full,
@@ -135,9 +151,10 @@ impl MessageFrame {
             Body::Ballot { poll, granted } => {
                 WireBody::Ballot { pre_vote: poll == Poll::PreVote, granted }
             }
-            Body::Append { previous, committed, entries } => {
+            Body::Append { previous, committed, entries, is_bulk } => {
                 entries.iter().for_each(|entry| self.push_entry(entry));
                 WireBody::Append {
+                    is_bulk,
                     entries: entries.len() as u32,
                     tag: previous.tag.0,
                     previous: previous.position.into(),
@@ -148,9 +165,17 @@ impl MessageFrame {
                 self.push_membership(membership);
                 WireBody::Standby
             }
-            Body::AppendReply { outcome: AppendOutcome::Matched(index), committed, vouches } => {
-                WireBody::Matched { vouches, index: index.0, committed: committed.0 }
-            }
+            Body::AppendReply {
+                outcome: AppendOutcome::Matched(index),
+                committed,
+                vouches,
+                worker,
+            } => WireBody::Matched {
+                vouches,
+                worker: worker.map(|it| it.0),
+                index: index.0,
+                committed: committed.0,
+            },
             Body::AppendReply {
                 outcome: AppendOutcome::Rejected { previous, hint },
                 vouches,
@@ -199,7 +224,7 @@ impl MessageFrame {
         let messages = Vec::with_capacity(self.messages.len());
         let entries = Vec::with_capacity(self.entries.len().min(1 << 20));
         let Self { messages, entries } = std::mem::replace(self, Self { messages, entries });
-        Some(encode(&Frame::Messages(messages), &entries, bytes))
+        Some(encode(&Frame::Messages(messages), &[&entries], bytes))
     }
 
     /// A membership in a message travels as an entry, whose term and clock mean nothing.
@@ -263,6 +288,7 @@ enum WireBody {
         granted: bool,
     },
     Append {
+        is_bulk: bool,
         tag: [u8; 3],
         entries: u32,
         previous: StoredPosition,
@@ -272,6 +298,7 @@ enum WireBody {
     Standby,
     Matched {
         vouches: bool,
+        worker: Option<u8>,
         index: u64,
         committed: u64,
     },
@@ -330,17 +357,18 @@ impl WireBody {
                 Body::Canvass { poll: poll(pre_vote), last: last.into(), invited }
             }
             Self::Ballot { pre_vote, granted } => Body::Ballot { poll: poll(pre_vote), granted },
-            Self::Append { tag, entries: count, previous, committed } => {
+            Self::Append { is_bulk, tag, entries: count, previous, committed } => {
                 // The count is unchecked until the entries have been found.
                 let mut entries = Vec::with_capacity(count.min(1024) as usize);
                 for _ in 0..count {
                     entries.push(next_entry(rest)?);
                 }
                 let previous = Landmark { position: previous.into(), tag: TermTag(tag) };
-                Body::Append { previous, committed: Index(committed), entries }
+                Body::Append { previous, committed: Index(committed), entries, is_bulk }
             }
             Self::Standby => Body::Standby(next_membership(rest)?),
-            Self::Matched { vouches, index, committed } => Body::AppendReply {
+            Self::Matched { vouches, worker, index, committed } => Body::AppendReply {
+                worker: worker.map(WorkerId),
                 outcome: AppendOutcome::Matched(Index(index)),
                 committed: Index(committed),
                 vouches,
@@ -348,8 +376,8 @@ impl WireBody {
             Self::Rejected { vouches, previous, hint } => {
                 let outcome =
                     AppendOutcome::Rejected { previous: Index(previous), hint: hint.into() };
-                // The match that ends the probing brings the commit index.
-                Body::AppendReply { outcome, committed: Index(0), vouches }
+                // The match that ends the probing brings the commit index and the worker.
+                Body::AppendReply { outcome, committed: Index(0), vouches, worker: None }
             }
             Self::Withdraw => Body::Withdraw,
             Self::Confirm { round } => Body::Confirm(Round(round)),

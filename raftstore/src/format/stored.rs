@@ -1,32 +1,32 @@
-//! What is stored for a replica besides its entries: hard state, snapshot record, tombstone, receipts.
+//! The archives that are stored for a replica: memberships, the start of a snapshot file, its tombstone
+//! and its receipts.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use consensus::{
-    Contradiction, Elapsed, Fingerprint, HardState, Index, Landmark, Member, MemberType,
-    Membership, NodeId, PartitionId, Position, Receipt, ReplicaId, RequestId, SnapshotMeta, Term,
-    TermTag, Timestamp,
+    Elapsed, Index, Member, MemberType, Membership, NodeId, PartitionId, Position, Receipt,
+    ReplicaId, RequestId, SnapshotMeta, Term, TermTag, Timestamp,
 };
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::archive::{self, FormatError, formats};
+use crate::format::archive::{self, FormatError, formats};
 use crate::identity::DiskId;
 
-// Each second version holds the whole of the first, and adds to it.
+// A second version holds the whole of the first, and adds to it.
 formats! {
     StoredMembership = "membership", version 1;
-    RaftState = "replica state", version 1;
-    StoredState = "replica state", version 2;
+
     StoredMeta = "snapshot metadata", version 1;
-    UntimedSnapshot = "snapshot record", version 1;
-    SnapshotRecord = "snapshot record", version 2;
+
     Tombstone = "tombstone", version 1;
     UntimedReceipt = "receipt", version 1;
     StoredReceipt = "receipt", version 2;
 }
 
-#[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize,
+)]
 pub(crate) enum StoredType {
     Active,
     Passive,
@@ -57,7 +57,7 @@ impl From<StoredType> for MemberType {
     }
 }
 
-#[derive(Debug, Archive, Serialize, Deserialize)]
+#[derive(Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 struct StoredMember {
     node: u64,
     replica: u64,
@@ -65,7 +65,7 @@ struct StoredMember {
     outgoing_voter: bool,
 }
 
-#[derive(Debug, Archive, Serialize, Deserialize)]
+#[derive(Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub(crate) struct StoredMembership {
     members: Vec<StoredMember>,
     last_replica: u64,
@@ -101,7 +101,9 @@ impl TryFrom<StoredMembership> for Membership {
     }
 }
 
-#[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize,
+)]
 pub(crate) struct StoredPosition {
     term: u64,
     index: u64,
@@ -119,127 +121,8 @@ impl From<StoredPosition> for Position {
     }
 }
 
-#[derive(Debug, Archive, Serialize, Deserialize)]
-struct MembershipAt {
-    index: u64,
-    membership: StoredMembership,
-}
-
-#[derive(Debug, Archive, Serialize, Deserialize)]
-struct RaftState {
-    replica: u64,
-    term: u64,
-    vote: Option<u64>,
-    terms: Vec<StoredPosition>,
-    memberships: Vec<MembershipAt>,
-}
-
-#[derive(Debug, Archive, Serialize, Deserialize)]
-struct StoredState {
-    raft: RaftState,
-    /// One for each of the terms.
-    tags: Vec<[u8; 3]>,
-    fingerprint: u64,
-    committed: u64,
-    clock: u64,
-    recoveries_at_birth: u8,
-    contradiction: Option<Box<StoredContradiction>>,
-}
-
-#[derive(Debug, Archive, Serialize, Deserialize)]
-struct StoredContradiction {
-    leader: u64,
-    position: StoredPosition,
-    is_emptied: bool,
-}
-
-impl From<RaftState> for StoredState {
-    fn from(raft: RaftState) -> Self {
-        let is_blank = ReplicaId(raft.replica) == ReplicaId::NONE;
-        let fingerprint = if is_blank { Fingerprint::NONE } else { Fingerprint::UNRECORDED }.0;
-        let clock = Elapsed::UNTIMED.0;
-        Self {
-            raft,
-            tags: Vec::new(),
-            fingerprint,
-            committed: 0,
-            clock,
-            recoveries_at_birth: 0,
-            contradiction: None,
-        }
-    }
-}
-
-pub(crate) fn encode_state(state: &HardState) -> Vec<u8> {
-    let memberships = state.memberships.iter();
-    let raft = RaftState {
-        replica: state.replica.0,
-        term: state.term.0,
-        vote: state.vote.map(|node| node.0),
-        terms: state.terms.iter().map(|start| start.position.into()).collect(),
-        memberships: memberships
-            .map(|(index, membership)| MembershipAt {
-                index: index.0,
-                membership: (&**membership).into(),
-            })
-            .collect(),
-    };
-    let contradiction = |Contradiction { leader, position, is_emptied }| {
-        Box::new(StoredContradiction { leader: leader.0, position: position.into(), is_emptied })
-    };
-    archive::encode(&StoredState {
-        raft,
-        tags: state.terms.iter().map(|start| start.tag.0).collect(),
-        fingerprint: state.fingerprint.0,
-        committed: state.committed.0,
-        clock: state.clock.0,
-        recoveries_at_birth: state.recoveries_at_birth,
-        contradiction: state.contradiction.map(contradiction),
-    })
-}
-
-pub(crate) fn decode_state(bytes: &[u8]) -> Result<HardState, FormatError> {
-    let StoredState {
-        raft,
-        tags,
-        fingerprint,
-        committed,
-        clock,
-        recoveries_at_birth,
-        contradiction,
-    } = archive::decode_since::<RaftState, _>(bytes)?;
-    let memberships = raft.memberships.into_iter();
-    let memberships =
-        memberships.map(|at| Ok((Index(at.index), Arc::new(at.membership.try_into()?))));
-    let tags = tags.into_iter().map(TermTag).chain(std::iter::repeat(TermTag::UNKNOWN));
-    let terms = raft.terms.into_iter().zip(tags);
-    Ok(HardState {
-        fingerprint: Fingerprint(fingerprint),
-        replica: ReplicaId(raft.replica),
-        term: Term(raft.term),
-        vote: raft.vote.map(NodeId),
-        terms: terms.map(|(start, tag)| Landmark { position: start.into(), tag }).collect(),
-        memberships: memberships.collect::<Result<_, _>>()?,
-        committed: Index(committed),
-        clock: Elapsed(clock),
-        recoveries_at_birth,
-        contradiction: contradiction.map(|stored| Contradiction {
-            leader: NodeId(stored.leader),
-            position: stored.position.into(),
-            is_emptied: stored.is_emptied,
-        }),
-    })
-}
-
-/// A replica's state, without the memberships that a crash has left ahead of its entries.
-pub(crate) fn state_of(info: &wal::GroupInfo) -> Result<HardState, FormatError> {
-    let mut state = decode_state(&info.state)?;
-    state.memberships.retain(|(index, _)| index.0 <= info.last.0);
-    Ok(state)
-}
-
 /// The place in the log that a snapshot stands for. It opens a snapshot file.
-#[derive(Debug, Archive, Serialize, Deserialize)]
+#[derive(Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub(crate) struct StoredMeta {
     position: StoredPosition,
     membership: StoredMembership,
@@ -263,7 +146,7 @@ impl StoredMeta {
 }
 
 /// The default is that of an untimed snapshot.
-#[derive(Debug, Default, Archive, Serialize, Deserialize)]
+#[derive(Debug, Default, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub(crate) struct MetaTail {
     clock: u64,
     tag: [u8; 3],
@@ -273,49 +156,6 @@ impl From<&SnapshotMeta> for MetaTail {
     fn from(meta: &SnapshotMeta) -> Self {
         Self { clock: meta.clock.0, tag: meta.tag.0 }
     }
-}
-
-/// The log's record of a replica's snapshot. A snapshot file counts only once this names it.
-#[derive(Debug, Archive, Serialize, Deserialize)]
-struct SnapshotRecord {
-    snapshot: UntimedSnapshot,
-    tail: MetaTail,
-}
-
-#[derive(Debug, Archive, Serialize, Deserialize)]
-struct UntimedSnapshot {
-    meta: StoredMeta,
-    content: StoredContent,
-}
-
-impl From<UntimedSnapshot> for SnapshotRecord {
-    fn from(snapshot: UntimedSnapshot) -> Self {
-        Self { snapshot, tail: MetaTail::default() }
-    }
-}
-
-#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
-pub(crate) enum StoredContent {
-    Inline(Bytes),
-    File {
-        serial: u64,
-        bytes: u64,
-    },
-    /// A file that is deleted once an on-disk machine has restored it.
-    Transient {
-        serial: u64,
-        bytes: u64,
-    },
-}
-
-pub(crate) fn encode_snapshot(meta: &SnapshotMeta, content: StoredContent) -> Vec<u8> {
-    let snapshot = UntimedSnapshot { meta: meta.into(), content };
-    archive::encode(&SnapshotRecord { snapshot, tail: meta.into() })
-}
-
-pub(crate) fn decode_snapshot(bytes: &[u8]) -> Result<(SnapshotMeta, StoredContent), FormatError> {
-    let SnapshotRecord { snapshot, tail } = archive::decode_since::<UntimedSnapshot, _>(bytes)?;
-    Ok((snapshot.meta.with(tail)?, snapshot.content))
 }
 
 /// The highest replica id whose promises this node has forgotten.

@@ -7,11 +7,13 @@ use std::fmt::{Debug, Write};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use consensus::host::Operation;
 use consensus::{
-    AppendOutcome, Body, Command, Contradiction, Digest, Elapsed, Entry, Fingerprint, HardState,
-    Header, Heartbeat, Index, Landmark, Member, MemberChange, MemberType, Membership,
-    MembershipError, Message, NodeId, PartitionId, Payload, Poll, Position, Receipt, ReplicaId,
-    RequestId, Round, SnapshotMeta, Term, TermTag, Timestamp,
+    Allegiance, AppendOutcome, Block, Body, Command, Contradiction, Digest, Elapsed, Entry,
+    Fingerprint, HardState, Header, Heartbeat, Index, Landmark, LaneId, Member, MemberChange,
+    MemberType, Membership, MembershipError, Message, NodeId, PartitionId, Payload, Poll, Position,
+    Proposal, Receipt, ReplicaId, RequestId, Round, Run, RunId, ShardBody, ShardMessage,
+    SnapshotMeta, Term, TermTag, Timestamp, WorkerId,
 };
 use fuzz::Fuzzer;
 use rkyv::util::AlignedVec;
@@ -19,11 +21,11 @@ use rkyv::util::AlignedVec;
 use super::call::{Call, CallBody, Offer, Outcome, Whereabouts, WireError, WireOperation};
 use super::entry;
 use super::frame::{self, MessageFrame, Received};
-use super::stored::{self, Kept, Owner, StoredContent, StoredMeta};
+use super::state::{self, StoredContent};
+use super::stored::{self, Kept, Owner, StoredMeta};
 use crate::Error;
-use crate::archive::{self, FormatError};
+use crate::format::archive::{self, FormatError};
 use crate::identity::DiskId;
-use crate::request::Operation;
 
 const HEADER: Header = Header {
     group: PartitionId(0x11),
@@ -174,13 +176,13 @@ fn stored_samples() -> Vec<Sample> {
         }),
     ];
     for (name, state) in [("blank", HardState::default()), ("full", state)] {
-        let bytes = stored::encode_state(&state);
-        samples.push(sample(("replica state", name), bytes, &state, stored::decode_state));
+        let bytes = state::encode_state(&state);
+        samples.push(sample(("replica state", name), bytes, &state, state::decode_state));
     }
     for (name, content) in contents() {
-        let bytes = stored::encode_snapshot(&meta(), content.clone());
+        let bytes = state::encode_snapshot(&meta(), content.clone());
         let record = (meta(), content);
-        samples.push(sample(("snapshot record", name), bytes, &record, stored::decode_snapshot));
+        samples.push(sample(("snapshot record", name), bytes, &record, state::decode_snapshot));
     }
     for (name, entry) in entries() {
         let mut bytes = Vec::new();
@@ -195,8 +197,18 @@ fn bodies() -> Vec<(&'static str, Body)> {
     let (round, index) = (Round(0x81), Index(0x82));
     let canvass = |poll, invited| Body::Canvass { poll, last: POSITION, invited };
     let ballot = |poll, granted| Body::Ballot { poll, granted };
-    let append = |entries| Body::Append { previous: LANDMARK, committed: index, entries };
-    let reply = |outcome, committed, vouches| Body::AppendReply { outcome, committed, vouches };
+    let append = |entries| Body::Append {
+        previous: LANDMARK,
+        committed: index,
+        is_bulk: !Vec::is_empty(&entries),
+        entries,
+    };
+    let reply = |outcome, committed, vouches: bool| Body::AppendReply {
+        outcome,
+        committed,
+        vouches,
+        worker: vouches.then_some(WorkerId(3)),
+    };
     let rejected = AppendOutcome::Rejected { previous: index, hint: POSITION };
     vec![
         ("canvass for a pre-vote", canvass(Poll::PreVote, false)),
@@ -225,11 +237,45 @@ fn bodies() -> Vec<(&'static str, Body)> {
     ]
 }
 
+/// A block with a plain run of two commands, and a run of one that has a request id.
+fn block() -> Block {
+    let run = |has_requests, commands| Run {
+        group: HEADER.group,
+        term: POSITION.term,
+        tag: LANDMARK.tag,
+        first: POSITION.index,
+        clock: CLOCK,
+        has_requests,
+        commands,
+    };
+    let (runs, data) =
+        (vec![run(false, 0..2), run(true, 2..3)], [&DATA[..], &REQUEST.0, &DATA].concat());
+    Block::new(Timestamp(0x31), runs, [4, 0, 20], data.into()).unwrap()
+}
+
+fn shard_bodies() -> [(&'static str, ShardBody); 6] {
+    let (lane, run, round) = (LaneId(0xd1), RunId(0xd2), Round(0xd3));
+    let replicate =
+        |left_out, block| ShardBody::Replicate { lane, left_out, block, committed: run };
+    let owed = vec![Allegiance { group: HEADER.group, replica: HEADER.to, term: HEADER.term }];
+    [
+        ("block", replicate(Vec::new(), Some(Arc::new(block())))),
+        ("watermark", replicate(vec![HEADER.group], None)),
+        (
+            "acknowledgement",
+            ShardBody::Acknowledge { lane, exceptions: vec![(HEADER.group, run)], durable: run },
+        ),
+        ("end of a lane", ShardBody::Close(lane)),
+        ("question for reads", ShardBody::Confirm(round, owed.clone())),
+        ("answer for reads", ShardBody::Confirmed(round, owed)),
+    ]
+}
+
 fn operations() -> [Operation; 5] {
     let node = NodeId(0x91);
     [
-        Operation::Submit(DATA, None),
-        Operation::Submit(DATA, Some(REQUEST)),
+        Operation::Submit(Proposal { request: None, data: DATA }),
+        Operation::Submit(Proposal { request: Some(REQUEST), data: DATA }),
         Operation::Query(DATA),
         Operation::ChangeMembers(vec![
             MemberChange::Add(node, MemberType::Reserve),
@@ -313,6 +359,16 @@ fn samples() -> Vec<Sample> {
         samples.push(sample(("frame", name), bytes, &value, decode_frame));
     }
     samples.extend(bodies().into_iter().map(|(name, body)| message_frame(name, [body])));
+    for (name, body) in shard_bodies() {
+        let message = ShardMessage { from: WorkerId(1), to: WorkerId(2), body };
+        let bytes = frame::encode_shard(&message);
+        samples.push(sample(
+            ("frame", name),
+            bytes,
+            &format!("{:?}", Received::Shard(message)),
+            decode_frame,
+        ));
+    }
     let addressed = |bodies: Vec<_>| {
         Vec::from_iter(bodies.into_iter().map(|body| Call::new(HEADER.group, body)))
     };
@@ -340,6 +396,17 @@ fn every_variant_round_trips() {
 }
 
 #[test]
+fn the_journal_stores_a_run_as_the_entries_that_it_stands_for() {
+    let block = block();
+    for run in block.runs() {
+        let prefix = entry::run_prefix(run, block.time());
+        let stored =
+            block.commands(run).map(|rest| entry::decode([&prefix, rest].concat().into()).unwrap());
+        assert_eq!(stored.collect::<Vec<_>>(), block.entries(run).collect::<Vec<_>>());
+    }
+}
+
+#[test]
 fn the_bytes_are_pinned() {
     let mut listing = String::new();
     for sample in samples() {
@@ -358,10 +425,10 @@ fn what_format_version_1_stored_decodes_as_untimed_and_of_an_unrecorded_founding
         (0..digits.len()).step_by(2).map(byte).collect()
     };
     assert_eq!(stored::decode_receipt(&released("receipt")), Ok(receipt(Elapsed::UNTIMED)));
-    assert_eq!(stored::decode_state(&released("replica state blank")), Ok(HardState::default()));
-    assert_eq!(stored::decode_state(&released("replica state full")), Ok(first_state()));
+    assert_eq!(state::decode_state(&released("replica state blank")), Ok(HardState::default()));
+    assert_eq!(state::decode_state(&released("replica state full")), Ok(first_state()));
     for (name, content) in contents() {
-        let found = stored::decode_snapshot(&released(&format!("snapshot record {name}"))).unwrap();
+        let found = state::decode_snapshot(&released(&format!("snapshot record {name}"))).unwrap();
         let expected =
             (SnapshotMeta { clock: Elapsed::UNTIMED, tag: TermTag::UNKNOWN, ..meta() }, content);
         assert_eq!(format!("{found:?}"), format!("{expected:?}"));

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::IdentityError;
-use crate::archive::FormatError;
+use crate::format::archive::FormatError;
 
 /// Checks the `bytes` that were read from `file`, and gives their archive to `decode`.
 pub(super) fn decode<T>(

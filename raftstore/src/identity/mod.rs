@@ -19,7 +19,7 @@ use parking_lot::{Mutex, RwLock};
 use ring::rand::SystemRandom;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::archive::{self, Format, FormatError};
+use crate::format::archive::{self, Format, FormatError};
 pub(crate) use stamps::{HeardCount, Stamps, StoredStamp, clear_rollback, rollback_witness};
 
 const FILE_NAME: &str = "identity";

@@ -17,7 +17,7 @@ use ring::rand::SystemRandom;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::{DiskId, IdentityError, checked_file};
-use crate::archive::{self, formats};
+use crate::format::archive::{self, formats};
 
 const FILE_NAME: &str = "stamps";
 

@@ -1,7 +1,7 @@
 //! What a snapshot holds: the request table, and then the state machine's own bytes.
 //!
 //! The table is a count, and each receipt after its length (both `u32`, little-endian). A snapshot
-//! of up to 1 KiB lives in the log's record and costs no file, no sync and no stream of its own.
+//! of up to 16 KiB lives in the log's record and costs no file, no sync and no stream of its own.
 
 use std::io::{self, BufReader, Read};
 use std::path::Path;
@@ -13,11 +13,12 @@ use consensus::{Receipt, SnapshotMeta};
 use super::file::SnapshotReader;
 use super::store::{FOLDER_NAME, file_name};
 use super::{SnapshotFile, Store};
-use crate::archive::{self, FormatError};
-use crate::format::stored::{self, StoredContent, StoredMeta};
+use crate::format::archive::{self, FormatError};
+use crate::format::state::{self, StoredContent};
+use crate::format::stored::{self, StoredMeta};
 use crate::{BoxError, PartitionId};
 
-pub(crate) const INLINE_BYTES: usize = 1024;
+pub(crate) const INLINE_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Content {
@@ -32,7 +33,7 @@ impl Content {
         partition: PartitionId,
         record: &[u8],
     ) -> Result<(SnapshotMeta, Self), FormatError> {
-        let (meta, content) = stored::decode_snapshot(record)?;
+        let (meta, content) = state::decode_snapshot(record)?;
         let content = match content {
             StoredContent::Inline(bytes) => Self::Inline(bytes),
             StoredContent::File { serial, bytes } | StoredContent::Transient { serial, bytes } => {
@@ -56,7 +57,7 @@ impl Content {
                 }
             }
         };
-        stored::encode_snapshot(meta, content)
+        state::encode_snapshot(meta, content)
     }
 
     /// No restart can need this snapshot any more.
@@ -66,19 +67,25 @@ impl Content {
         }
     }
 
-    pub(crate) fn bytes(&self) -> u64 {
-        match self {
-            Self::Inline(bytes) => bytes.len() as u64,
-            Self::File(file) => file.bytes,
-        }
-    }
-
     /// Opens the snapshot at its request table. No damaged byte is read from it.
     pub(crate) fn reader(&self, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxError> {
         match self {
             Self::Inline(bytes) => Ok(Box::new(bytes.clone().reader())),
             Self::File(file) => file_reader(&file.path(), meta),
         }
+    }
+}
+
+impl consensus::host::Snapshot for Content {
+    fn bytes(&self) -> u64 {
+        match self {
+            Self::Inline(bytes) => bytes.len() as u64,
+            Self::File(file) => file.bytes,
+        }
+    }
+
+    fn is_inline(&self) -> bool {
+        matches!(self, Self::Inline(_))
     }
 }
 
@@ -92,7 +99,7 @@ fn file_reader(path: &Path, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxErr
 
 /// Reads all of the snapshot that `record` names, in the data folder of a stopped node.
 pub(crate) fn verify(folder: &Path, partition: PartitionId, record: &[u8]) -> Result<(), BoxError> {
-    let (meta, content) = stored::decode_snapshot(record)?;
+    let (meta, content) = state::decode_snapshot(record)?;
     let path = |serial| folder.join(FOLDER_NAME).join(file_name(partition, serial));
     let mut reader = match content {
         StoredContent::Inline(bytes) => Box::new(bytes.reader()),

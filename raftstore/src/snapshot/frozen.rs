@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 
 use super::file::SnapshotWriter;
 use super::{Content, INLINE_BYTES, SnapshotFile, Store};
+use crate::format::archive;
 use crate::format::stored::{self, StoredMeta};
-use crate::{PartitionId, Snapshot, archive};
+use crate::{PartitionId, Snapshot};
 
 /// A replica's state, frozen and waiting to be written.
 pub(crate) struct Frozen {

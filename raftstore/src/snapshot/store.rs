@@ -3,8 +3,7 @@
 //! A file is a replica's snapshot only while the log's record names it. Any other is deleted when
 //! its last user lets go of it, or at the next start.
 
-use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,8 +13,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use wal::Wal;
 
 use super::transfer::RateLimit;
-use crate::format::stored::{StoredContent, decode_snapshot};
-use crate::room::SharedRoom;
+use crate::format::state::{StoredContent, decode_snapshot};
+use crate::node::group;
+use crate::node::room::SharedRoom;
 use crate::{BoxError, Config, PartitionId};
 
 pub(super) const FOLDER_NAME: &str = "snapshots";
@@ -43,21 +43,12 @@ impl Store {
         fs::create_dir_all(&folder)
             .and_then(|()| fs::File::open(&config.folder)?.sync_all())
             .map_err(named)?;
-        let mut recorded = HashSet::new();
-        for group in wal.groups() {
-            if let Some(bytes) = wal.group(group).and_then(|info| info.snapshot)
-                && let StoredContent::File { serial, .. } | StoredContent::Transient { serial, .. } =
-                    decode_snapshot(&bytes)?.1
-            {
-                recorded.insert(folder.join(file_name(PartitionId(group.0), serial)));
-            }
-        }
         for entry in fs::read_dir(&folder).map_err(named)? {
             let path = entry.map_err(named)?.path();
             let is_ours = path
                 .extension()
                 .is_some_and(|extension| extension == "snapshot" || extension == "partial");
-            if is_ours && !recorded.contains(&path) {
+            if is_ours && !is_recorded(wal, &path)? {
                 fs::remove_file(path).map_err(named)?;
             }
         }
@@ -107,6 +98,23 @@ impl Store {
     pub(crate) fn close(&self) {
         self.writers.close();
     }
+}
+
+/// Whether the log's record for the partition that a file is named after names that file.
+fn is_recorded(wal: &Wal, path: &Path) -> Result<bool, BoxError> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let partition = name.split_once('-').and_then(|(id, _)| id.parse().ok()).map(PartitionId);
+    let Some((partition, record)) =
+        partition.and_then(|id| Some((id, wal.group(group(id))?.snapshot?)))
+    else {
+        return Ok(false);
+    };
+    Ok(match decode_snapshot(&record)?.1 {
+        StoredContent::File { serial, .. } | StoredContent::Transient { serial, .. } => {
+            name == file_name(partition, serial)
+        }
+        _ => false,
+    })
 }
 
 pub(super) fn file_name(partition: PartitionId, serial: u64) -> String {

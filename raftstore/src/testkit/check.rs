@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 
-use crate::machine::apply_some;
+use crate::api::machine::apply_some;
 use crate::{BoxError, Bytes, Command, Index, ReceiptChange, RequestId, Snapshot, StateMachine};
 
 /// About how many places in the log a snapshot or a restart is tried at.

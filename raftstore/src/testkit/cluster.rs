@@ -12,7 +12,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use super::wait_for;
-use crate::lifetime::Manner;
+use crate::node::lifetime::Manner;
 use crate::{
     BoxError, Bytes, Config, Error, NodeId, Partition, PartitionConfig, PartitionId, Pending,
     RaftServer, RequestOptions, StateMachine,

@@ -36,7 +36,7 @@ impl StateMachine for Sharer {
         Ok(Snapshot::stream(move |out| {
             drop(store.writing.read());
             store.views.fetch_sub(1, SeqCst);
-            out.write_all(&[0; 2048])
+            out.write_all(&[0; 20 << 10])
         }))
     }
 

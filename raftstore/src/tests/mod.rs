@@ -3,6 +3,7 @@
 //! A test that needs its leader to stay uses steady timings, whose election timeout never expires.
 //! One that waits for a failover uses quick timings, and must hold through any other election too.
 
+mod batches;
 mod clock;
 mod compaction;
 mod crowds;

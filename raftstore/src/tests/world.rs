@@ -44,7 +44,7 @@ pub(super) fn quick(nodes: u64) -> Setup {
     Setup {
         nodes,
         kind: Kind::Inline,
-        ballast: 2 * KIB,
+        ballast: 20 * KIB,
         is_steady: false,
         is_breakable: false,
         tune: Box::new(|_, config| config),

@@ -10,43 +10,56 @@ pub(crate) const MAX_WORKERS: u8 = 16;
 pub(super) const SNAPSHOT_PRIORITY: i32 = -1;
 
 /// Where a frame travels. The number is the sending worker, and is below 16.
+///
+/// One stream delivers in order, so a large frame holds up all that is behind it. Large entries,
+/// requests and replies therefore have channels of their own, which the others overtake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Channel {
     /// Heartbeats and votes: sent first, and read whatever else is waiting.
     Urgent,
     Log(u8),
     Requests(u8),
+    BulkLog(u8),
+    BulkRequests(u8),
 }
 
 impl Channel {
-    pub(super) const COUNT: usize = 1 + 2 * MAX_WORKERS as usize;
+    /// The kinds of which each worker has one, in the order of their tags.
+    const KINDS: [fn(u8) -> Self; 4] =
+        [Self::Log, Self::Requests, Self::BulkLog, Self::BulkRequests];
+    pub(super) const KIND_COUNT: usize = Self::KINDS.len();
+    pub(super) const COUNT: usize = 1 + Self::KIND_COUNT * MAX_WORKERS as usize;
+
+    /// The position of the channel's kind, and its worker.
+    pub(super) fn kind(self) -> Option<(u8, u8)> {
+        match self {
+            Self::Urgent => None,
+            Self::Log(worker) => Some((0, worker)),
+            Self::Requests(worker) => Some((1, worker)),
+            Self::BulkLog(worker) => Some((2, worker)),
+            Self::BulkRequests(worker) => Some((3, worker)),
+        }
+    }
 
     /// A number below `COUNT`.
     pub(super) fn tag(self) -> u8 {
-        let (first, worker) = match self {
-            Self::Urgent => return 0,
-            Self::Log(worker) => (1, worker),
-            Self::Requests(worker) => (1 + MAX_WORKERS, worker),
-        };
-        assert!(worker < MAX_WORKERS, "there is no channel {self:?}");
-        first + worker
+        self.kind().map_or(0, |(kind, worker)| {
+            assert!(worker < MAX_WORKERS, "there is no channel {self:?}");
+            1 + kind * MAX_WORKERS + worker
+        })
     }
 
     pub(super) fn from_tag(tag: u8) -> Option<Self> {
         let Some(index) = tag.checked_sub(1) else {
             return Some(Self::Urgent);
         };
-        match index / MAX_WORKERS {
-            0 => Some(Self::Log(index)),
-            1 => Some(Self::Requests(index - MAX_WORKERS)),
-            _ => None,
-        }
+        Some(Self::KINDS.get(usize::from(index / MAX_WORKERS))?(index % MAX_WORKERS))
     }
 
     pub(crate) const fn max_frame_bytes(self) -> usize {
         match self {
             Self::Urgent => 4 << 20,
-            Self::Log(_) | Self::Requests(_) => 40 << 20,
+            _ => 40 << 20,
         }
     }
 
@@ -59,8 +72,11 @@ impl Channel {
 
     pub(super) fn priority(self) -> i32 {
         match self {
-            Self::Urgent => 1,
-            Self::Log(_) | Self::Requests(_) => 0,
+            Self::Urgent => 3,
+            Self::Log(_) | Self::Requests(_) => 2,
+            // What is in a log already is finished before more is let in.
+            Self::BulkLog(_) => 1,
+            Self::BulkRequests(_) => 0,
         }
     }
 }
@@ -81,6 +97,8 @@ mod tests {
         let expected: Vec<_> = (std::iter::once(Channel::Urgent))
             .chain((0..16).map(Channel::Log))
             .chain((0..16).map(Channel::Requests))
+            .chain((0..16).map(Channel::BulkLog))
+            .chain((0..16).map(Channel::BulkRequests))
             .collect();
         for tag in 0..=u8::MAX {
             let channel = Channel::from_tag(tag);

@@ -26,7 +26,7 @@ use tokio::time::timeout;
 
 use super::peer::Peer;
 use super::{Refusal, Shared, tls};
-use crate::archive::{self, Format, FormatError, formats};
+use crate::format::archive::{self, Format, FormatError, formats};
 use crate::identity::{DiskId, HeardCount, Identity, StoredStamp};
 
 const OLDEST_WIRE_VERSION: u16 = 2;

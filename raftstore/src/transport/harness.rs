@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::{Inbound, Link, Permit, Refusal, Settings, Transport, bind};
-use crate::archive::FormatError;
+use crate::format::archive::FormatError;
 use crate::identity::{Identity, Stamps};
 use crate::snapshot::transfer::IncomingSnapshot;
 

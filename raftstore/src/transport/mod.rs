@@ -43,7 +43,7 @@ use self::refusal::Reported;
 pub(crate) use self::socket::bind;
 use self::tls::Credentials;
 pub(crate) use self::tls::Trust;
-use crate::archive::FormatError;
+use crate::format::archive::FormatError;
 use crate::identity::{Identity, Stamps};
 use crate::snapshot::transfer::IncomingSnapshot;
 

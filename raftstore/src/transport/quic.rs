@@ -184,5 +184,10 @@ fn tuning(election_timeout: Duration) -> TransportConfig {
         .mtu_discovery_config(Some(discovery))
         .congestion_controller_factory(Arc::new(congestion))
         .datagram_receive_buffer_size(None);
+    if std::env::var("BBR").is_ok() {
+        let mut b = quinn::congestion::BbrConfig::default();
+        b.initial_window(INITIAL_CONGESTION_WINDOW_BYTES);
+        config.congestion_controller_factory(Arc::new(b));
+    } //TEMP
     config
 }

@@ -1,7 +1,8 @@
 //! The receiving side of a link: a reader task for each channel, and the budgets that pause them.
 //!
-//! A frame's length is checked and charged before any memory is allocated for it. Log frames and
-//! requests have separate budgets, because a request may be held until log frames have arrived.
+//! A frame's length is checked and charged before any memory is allocated for it. Each kind of
+//! channel has a budget of its own: a request may be held until log frames have arrived, and small
+//! frames must not wait for large ones.
 //! Urgent frames are charged to none.
 
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use tokio::task::JoinSet;
 use super::channel::{Channel, OversizedFrame};
 use super::link::FRAME_OVERHEAD_BYTES;
 use super::{Inbound, Link};
-use crate::archive::FormatError;
+use crate::format::archive::FormatError;
 use crate::identity::HeardCount;
 use crate::snapshot::transfer::IncomingSnapshot;
 
@@ -50,8 +51,7 @@ pub(super) async fn deliver(link: &Link, inbound: &Arc<dyn Inbound>, heard: Hear
         link: link.clone(),
         inbound: Arc::clone(inbound),
         heard,
-        log_budget: Arc::new(Semaphore::new(BUDGET_BYTES)),
-        request_budget: Arc::new(Semaphore::new(BUDGET_BYTES)),
+        budgets: std::array::from_fn(|_| Arc::new(Semaphore::new(BUDGET_BYTES))),
         frames: counter!("raftstore_transport_received_frames_total"),
         bytes: counter!("raftstore_transport_received_bytes_total"),
     });
@@ -82,8 +82,7 @@ struct Receiver {
     link: Link,
     inbound: Arc<dyn Inbound>,
     heard: HeardCount,
-    log_budget: Arc<Semaphore>,
-    request_budget: Arc<Semaphore>,
+    budgets: [Arc<Semaphore>; Channel::KIND_COUNT],
     frames: Counter,
     bytes: Counter,
 }
@@ -111,11 +110,10 @@ impl Receiver {
     }
 
     async fn charge(&self, channel: Channel, length: usize) -> Permit {
-        let budget = match channel {
-            Channel::Urgent => return Permit::default(),
-            Channel::Log(_) => &self.log_budget,
-            Channel::Requests(_) => &self.request_budget,
+        let Some((kind, _)) = channel.kind() else {
+            return Permit::default();
         };
+        let budget = &self.budgets[usize::from(kind)];
         let cost = (length + FRAME_OVERHEAD_BYTES) as u32;
         let charge = Arc::clone(budget).acquire_many_owned(cost).await;
         Permit { _charge: Some(charge.expect("a budget is never closed")) }

@@ -103,7 +103,7 @@ async fn bad_bytes_end_the_link_and_a_new_one_follows() {
         (&rejected[..], "test frame is malformed"),
         (b"\x01\xff\xff\xff\xff", "a frame of 4294967295 bytes"),
         (b"\x01\x09\0\0\0\0\0\0\0\0\0\0\0cut", "closed a channel"),
-        (b"\x21", "unknown channel, 33"),
+        (b"\x41", "unknown channel, 65"),
     ] {
         let mut pair = Pair::linked().await;
         let mut stream = pair.low_link.connection().open_uni().await.unwrap();

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use consensus::{Entry, Fetch};
+use consensus::host::News;
+use consensus::{Entry, Fetch, WorkerId};
 use wal::{ReadError, Wal};
 
-use super::{Ending, Worker};
+use super::{Control, Input, Report};
 use crate::format::entry;
-use crate::node::group;
-use crate::replica::Replica;
+use crate::node::replica::Replica;
+use crate::node::{Node, group};
 use crate::{Error, PartitionId};
 
 const MAX_JOBS: usize = 2;
@@ -20,6 +21,12 @@ const JOB_BYTES: usize = 4 << 20;
 type Wanted = (Arc<Replica>, Fetch);
 /// The entries; none if they have left the log, and `None` if they cannot be read just now.
 type Read = Result<Option<Vec<Entry>>, Error>;
+
+/// What a job has read, and what it did not get to.
+pub(crate) struct Fetched {
+    done: Vec<(Wanted, Read)>,
+    undone: VecDeque<Wanted>,
+}
 
 #[derive(Default)]
 pub(super) struct Fetches {
@@ -40,23 +47,17 @@ impl Fetches {
         }
     }
 
-    fn queue(&mut self, fetch: &Fetch) -> &mut VecDeque<Wanted> {
-        if fetch.follower.is_some() { &mut self.for_followers } else { &mut self.for_apply }
-    }
-}
-
-impl Worker {
-    pub(super) fn queue_fetch(&mut self, id: PartitionId, fetch: Fetch) {
-        if let Some(hosted) = self.hosted.get(&id) {
-            self.fetches.queue(&fetch).push_back((Arc::clone(&hosted.replica), fetch));
-        }
+    pub(super) fn push(&mut self, replica: Arc<Replica>, fetch: Fetch) {
+        self.queue(&fetch).push_back((replica, fetch));
     }
 
-    pub(super) fn start_fetches(&mut self) {
-        while self.fetches.jobs < MAX_JOBS {
-            let may_apply =
-                !self.mailbox().pool.is_behind() || std::mem::take(&mut self.fetches.allowance);
-            let Fetches { for_followers, for_apply, jobs, .. } = &mut self.fetches;
+    /// Starts as many jobs as may run. Each answers `worker` with a [`Fetched`].
+    pub(super) fn start(&mut self, node: &Arc<Node>, worker: WorkerId) {
+        while self.jobs < MAX_JOBS && !(self.for_followers.is_empty() && self.for_apply.is_empty())
+        {
+            let mailbox = node.peers.mailboxes.get(worker).expect("each worker has a mailbox");
+            let may_apply = !mailbox.pool.is_behind() || std::mem::take(&mut self.allowance);
+            let Self { for_followers, for_apply, .. } = self;
             let mut job: VecDeque<_> =
                 for_followers.drain(..for_followers.len().min(FETCHES_PER_JOB / 2)).collect();
             if may_apply {
@@ -65,36 +66,49 @@ impl Worker {
             if job.is_empty() {
                 return;
             }
-            *jobs += 1;
-            let (node, lane) = (Arc::clone(&self.node), self.lane);
-            self.node.runtime.spawn_blocking(move || {
+            self.jobs += 1;
+            let (owner, sender) = (Arc::clone(node), mailbox.sender.clone());
+            node.runtime.spawn_blocking(move || {
                 let (mut done, mut bytes) = (Vec::new(), 0);
                 while bytes < JOB_BYTES
                     && let Some((replica, fetch)) = job.pop_front()
                 {
                     let entries =
-                        read(&node.wal, replica.id, fetch, node.config.consensus().append_bytes);
+                        read(&owner.wal, replica.id, fetch, owner.config.consensus().append_bytes);
                     bytes += entries.iter().flatten().flatten().map(Entry::weight).sum::<usize>();
                     done.push(((replica, fetch), entries));
                 }
-                node.peers.mailboxes.lane(lane).run(move |worker| worker.on_fetched(done, job));
+                // A worker that has stopped wants no entries.
+                _ = sender.send(Input::Control(Control::Fetched(Fetched { done, undone: job })));
             });
         }
     }
 
-    fn on_fetched(&mut self, done: Vec<(Wanted, Read)>, undone: VecDeque<Wanted>) {
-        self.fetches.jobs -= 1;
+    /// A job has ended. Returns what there is to report to each replica.
+    pub(super) fn finish(
+        &mut self,
+        Fetched { done, undone }: Fetched,
+    ) -> Vec<(Arc<Replica>, Report)> {
+        self.jobs -= 1;
         for (replica, fetch) in undone.into_iter().rev() {
-            self.fetches.queue(&fetch).push_front((replica, fetch));
+            self.queue(&fetch).push_front((replica, fetch));
         }
+        let mut reports = Vec::new();
         for ((replica, fetch), entries) in done {
             match entries {
-                _ if !self.hosts(&replica) => {}
-                Ok(Some(entries)) => self.shard.fetched(replica.id, fetch, entries),
-                Ok(None) => self.fetches.postponed.push((replica, fetch)),
-                Err(error) => self.close(replica.id, Ending::Fail(error), None),
+                Ok(Some(entries)) => {
+                    reports.push((replica, Report::News(News::Fetched(fetch, entries))))
+                }
+                Ok(None) if replica.is_running() => self.postponed.push((replica, fetch)),
+                Ok(None) => {}
+                Err(error) => reports.push((replica, Report::Failed(error))),
             }
         }
+        reports
+    }
+
+    fn queue(&mut self, fetch: &Fetch) -> &mut VecDeque<Wanted> {
+        if fetch.follower.is_some() { &mut self.for_followers } else { &mut self.for_apply }
     }
 }
 

@@ -1,25 +1,24 @@
-//! A replica's arrival on its worker, and its departure.
-//!
-//! A replica leaves in this order: Raft withdraws, its last writes become durable (with a tombstone,
-//! if it is deleted), its state machine ends, and only then may the partition be opened again.
+//! The replicas that a worker runs, by the host's slots, and the orders that open and close them.
 
-use std::collections::VecDeque;
+use std::ops::Index as IndexBy;
 use std::sync::Arc;
 
-use consensus::{Opening, Origin, ReplicaId};
-use rustc_hash::FxHashMap;
+use consensus::host::{Fate, SelfClosing};
+use consensus::{ReplicaId, Slot};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::compaction::Compactor;
-use super::{Hosted, Worker};
-use crate::apply::{Closing, Opened, Task};
-use crate::archive::FormatError;
-use crate::format::stored;
-use crate::lifetime::Manner;
-use crate::node::group;
-use crate::partition::Promise;
-use crate::replica::Replica;
+use super::callers::Waiter;
+use super::{Order, Report, Worker};
+use crate::api::partition::Promise;
+use crate::apply::{Closing, Done, Job, Key, Ready, Task};
+use crate::format::archive::FormatError;
+use crate::format::state;
+use crate::node::lifetime::Manner;
+use crate::node::replica::Replica;
+use crate::node::{Node, group};
 use crate::snapshot::Content;
-use crate::{Error, PartitionConfig, PartitionId, Term};
+use crate::{Error, Index, PartitionId};
 
 /// Why a replica closes.
 #[derive(Clone, Debug)]
@@ -52,232 +51,220 @@ impl Ending {
     }
 }
 
-/// A replica that Raft has let go of in this turn.
-pub(super) struct Departure {
-    replica: Arc<Replica>,
-    /// Its id, for the tombstone.
-    id: ReplicaId,
-    closing: Closing,
-}
-
 #[derive(Default)]
-pub(super) struct Lifecycle {
-    /// Founders that may promise nothing yet, because some fellow founder would not notice if this
-    /// node came back with an empty disk.
-    unborn: FxHashMap<PartitionId, Opening>,
-    /// How many introductions there had been when those were last looked at.
-    introductions: u64,
-    pub(super) closing: Vec<Departure>,
-    at_end_of_turn: Vec<Box<dyn FnOnce() + Send>>,
+pub(super) struct Replicas {
+    /// The key is kept beside its replica, so that a block is passed on without touching any replica.
+    by_slot: Vec<Option<(Key, Arc<Replica>)>>,
+    /// Why each closing replica closes, and who waits for that.
+    closings: FxHashMap<u32, Closing>,
+    /// Those that have opened in this turn, with whoever is to be told at its end.
+    opened: Vec<(Arc<Replica>, Done)>,
+    /// The turn to write a snapshot, until the task that it is for comes from the host.
+    turn: Option<(Slot, OwnedSemaphorePermit)>,
+    /// Those that have had committed entries which their state machine could not be given yet.
+    behind: FxHashSet<u32>,
 }
 
-impl Lifecycle {
-    pub(super) fn at_end_of_turn(&mut self, work: impl FnOnce() + Send + 'static) {
-        self.at_end_of_turn.push(Box::new(work));
+impl IndexBy<Slot> for Replicas {
+    type Output = Arc<Replica>;
+
+    fn index(&self, slot: Slot) -> &Arc<Replica> {
+        &self.by_slot[slot.index()].as_ref().expect("the slot has a replica").1
+    }
+}
+
+impl Replicas {
+    #[inline]
+    pub(super) fn key(&self, slot: Slot) -> Key {
+        self.by_slot[slot.index()].as_ref().expect("the slot has a replica").0
     }
 
-    pub(super) fn end_turn(&mut self) {
-        std::mem::take(&mut self.at_end_of_turn).into_iter().for_each(|work| work());
+    /// The replica knows `committed` to be committed, and its machine has been given up to `handed`.
+    pub(super) fn note_commit(&mut self, slot: Slot, committed: Index, handed: Index) {
+        self[slot].committed.raise(committed);
+        if handed < committed {
+            self.behind.insert(slot.0);
+        }
+    }
+
+    pub(super) fn behind(&self) -> impl Iterator<Item = &Arc<Replica>> {
+        self.behind.iter().map(|&slot| &self[Slot(slot)])
+    }
+
+    pub(super) fn forget_caught_up(&mut self) {
+        let is_behind =
+            |(_, replica): &(Key, Arc<Replica>)| replica.applied.get() < replica.committed.get();
+        self.behind.retain(|&slot| self.by_slot[slot as usize].as_ref().is_some_and(is_behind));
+        self.behind.shrink_to(self.behind.len() * 4);
+    }
+
+    pub(super) fn take_turn(&mut self, slot: Slot) -> Option<OwnedSemaphorePermit> {
+        self.turn.take_if(|(granted, _)| *granted == slot).map(|(_, turn)| turn)
+    }
+
+    pub(super) fn announce_opened(&mut self) {
+        for (replica, done) in std::mem::take(&mut self.opened) {
+            replica.mark_open();
+            done(Ok(replica));
+        }
+    }
+
+    pub(super) fn close_itself(&mut self, slot: Slot, reason: SelfClosing) {
+        let ending = match reason {
+            SelfClosing::Removed => Ending::Delete(Deletion::Removed),
+            SelfClosing::Contradicted(leader, index) => {
+                let Replica { id, node, .. } = &*self[slot];
+                tracing::error!(partition = %id, %leader, %index, "the leader's log differs from this replica's at a committed index");
+                node.contradicted.lock().insert(*id);
+                Ending::Fail(Error::Contradicted(leader))
+            }
+        };
+        self.begin_closing(slot, ending, None);
+    }
+
+    /// Lets go of a replica that has closed, and returns its state machine's last task.
+    pub(super) fn remove(&mut self, slot: Slot, is_interrupted: bool) -> Job {
+        let (key, replica) = self.by_slot[slot.index()].take().expect("the slot has a replica");
+        let mut closing = self.closings.remove(&slot.0).expect("it has begun to close");
+        self.behind.remove(&slot.0);
+        replica.view.lock().leader = None;
+        if is_interrupted {
+            // The state machine must still end, though with its data left as it is.
+            let error =
+                Error::failed("the disk failed before the replica's last writes were synced");
+            closing
+                .promise
+                .take()
+                .into_iter()
+                .for_each(|promise| promise.settle(Err(error.clone())));
+            closing.ending = Ending::NodeFailed(error);
+        } else if let Ending::Delete(_) = closing.ending {
+            replica.node.contradicted.lock().remove(&replica.id);
+        }
+        Job::Task(key, Task::Close(Box::new(closing)))
+    }
+
+    fn insert(&mut self, slot: Slot, replica: Arc<Replica>) {
+        if self.by_slot.len() <= slot.index() {
+            self.by_slot.resize_with(slot.index() + 1, || None);
+        }
+        let replaced = self.by_slot[slot.index()].replace((replica.key, replica));
+        assert!(replaced.is_none(), "a slot is used again only after its replica has closed");
+    }
+
+    fn begin_closing(&mut self, slot: Slot, ending: Ending, promise: Option<Promise<()>>) {
+        self[slot].mark_ended(ending.error());
+        self.closings.insert(slot.0, Closing { ending, promise });
     }
 }
 
 impl Worker {
-    /// Whether this very replica is here, and not an earlier or later one of its partition.
-    pub(crate) fn hosts(&self, replica: &Arc<Replica>) -> bool {
-        self.hosted
-            .get(&replica.id)
-            .is_some_and(|hosted| Arc::ptr_eq(&hosted.replica, replica) && !hosted.is_leaving)
-    }
-
-    pub(crate) fn open(
-        &mut self,
-        replica: Arc<Replica>,
-        opened: Opened,
-        done: impl FnOnce(Result<Arc<Replica>, Error>) + Send + 'static,
-    ) {
+    pub(super) fn open(&mut self, Ready { replica, opened, done }: Ready) {
         if let Err(error) = self.node.check_running() {
-            replica.run(Task::Close(Box::new(Closing {
-                ending: Ending::ShutDown(Manner::Abrupt),
-                promise: None,
-            })));
+            let closing = Closing { ending: Ending::ShutDown(Manner::Abrupt), promise: None };
+            self.jobs.push(Job::Task(replica.key, Task::Close(Box::new(closing))));
             return done(Err(error));
         }
-        let id = replica.id;
         replica.committed.set(replica.applied.get());
-        let compactor = Compactor::new(&opened, &self.node.config, &mut self.log_budget);
-        let hosted = Hosted {
-            replica: Arc::clone(&replica),
-            leader: None,
-            term: Term(0),
-            waiters: VecDeque::new(),
-            compactor,
-            is_leaving: false,
-            is_warm: false,
-        };
-        self.hosted.insert(id, Box::new(hosted));
-        self.census.partitions += 1;
-        self.census.leaderless += 1;
-        match &opened.opening.origin {
-            Origin::Founder { membership, .. } if !self.has_met_founders(&opened.opening) => {
-                replica.view.lock().membership = Arc::clone(membership);
-                self.lifecycle.unborn.insert(id, opened.opening);
-            }
-            _ => self.shard.open(id, opened.opening),
-        }
-        self.lifecycle.at_end_of_turn(move || {
-            replica.mark_open();
-            done(Ok(replica));
-        });
+        let slot = self.host.open(replica.id, opened, |peer| self.node.has_met(peer));
+        self.replicas.insert(slot, Arc::clone(&replica));
+        self.replicas.opened.push((replica, done));
     }
 
-    /// Starts the founders whose last introduction has been made. A link need not have come of it.
-    pub(super) fn bear_founders(&mut self) {
-        let introductions = self.node.identity.introductions();
-        if std::mem::replace(&mut self.lifecycle.introductions, introductions) == introductions {
+    pub(super) fn on_report(&mut self, replica: &Arc<Replica>, report: Report) {
+        let Some(slot) = self.slot_of(replica) else {
             return;
-        }
-        for (id, opening) in std::mem::take(&mut self.lifecycle.unborn) {
-            if self.has_met_founders(&opening) {
-                self.shard.open(id, opening);
-            } else {
-                self.lifecycle.unborn.insert(id, opening);
+        };
+        match report {
+            Report::News(news) => self.host.report(slot, news),
+            Report::Failed(error) => self.close(slot, Ending::Fail(error), None),
+            Report::Turn(turn) => {
+                self.replicas.turn = Some((slot, turn));
+                self.host.retake_snapshot(slot);
+                self.flush();
+                self.replicas.turn = None;
             }
         }
     }
 
-    fn has_met_founders(&self, opening: &Opening) -> bool {
-        let Origin::Founder { membership, .. } = &opening.origin else {
-            return true;
-        };
-        let mut others = membership.members().iter().filter(|member| member.node != self.node.id());
-        let identity = &self.node.identity;
-        others.all(|other| identity.is_introduced(other.node) || identity.has_lost(other.node))
-    }
-
-    pub(crate) fn close(&mut self, id: PartitionId, ending: Ending, promise: Option<Promise<()>>) {
-        let Some(hosted) = self.hosted.get_mut(&id).filter(|hosted| !hosted.is_leaving) else {
-            return promise.into_iter().for_each(|promise| promise.settle(Err(Error::Busy)));
-        };
-        hosted.is_leaving = true;
-        hosted.replica.mark_ended(ending.error());
-        let replica = Arc::clone(&hosted.replica);
-        let replica_id = self.shard.status(id).map_or(ReplicaId::NONE, |status| status.replica);
-        self.lifecycle.unborn.remove(&id);
-        self.shard.close(id);
-        self.lifecycle.closing.push(Departure {
-            replica,
-            id: replica_id,
-            closing: Closing { ending, promise },
-        });
-    }
-
-    pub(crate) fn close_all(&mut self, ending: &Ending) {
-        for id in self.hosted.keys().copied().collect::<Vec<_>>() {
-            self.close(id, ending.clone(), None);
+    pub(super) fn on_order(&mut self, replica: Arc<Replica>, order: Order) {
+        let slot =
+            replica.check_running().and_then(|()| self.slot_of(&replica).ok_or(Error::Stopped));
+        match (order, slot) {
+            (Order::Truncate(index, promise), Ok(slot)) => self.host.truncate(
+                slot,
+                index,
+                self.callers.insert(Waiter::Truncation(replica, promise)),
+            ),
+            (Order::Truncate(_, promise), Err(error)) => promise.settle(Err(error)),
+            (Order::Status(promise), slot) => promise.settle(slot.map(|_| self.status(&replica))),
+            (Order::Stop(promise), Ok(slot)) => self.close(slot, Ending::Stop, Some(promise)),
+            (Order::Stop(promise), Err(error)) => promise.settle(Err(error)),
+            (Order::Delete(promise), Err(Error::Removed)) => promise.settle(Ok(())),
+            // An old handle must not delete a replica that has been created since.
+            (Order::Delete(promise), Err(error))
+                if self
+                    .node
+                    .replica(replica.id)
+                    .is_some_and(|now| !Arc::ptr_eq(&now, &replica)) =>
+            {
+                promise.settle(Err(error))
+            }
+            (Order::Delete(promise), _) => self.delete(replica.id, promise),
         }
     }
 
-    pub(crate) fn on_node_failure(&mut self, error: Error) {
-        self.node.fail(error.clone());
-        self.close_all(&Ending::NodeFailed(error));
+    /// Closes every replica, because the node stops.
+    pub(super) fn stop(&mut self, ending: &Ending) {
+        for slot in self.host.stop() {
+            self.replicas.begin_closing(slot, ending.clone(), None);
+        }
     }
 
-    pub(crate) fn delete(&mut self, id: PartitionId, promise: Promise<()>) {
-        if self.hosted.contains_key(&id) {
-            return self.close(id, Ending::Delete(Deletion::Asked), Some(promise));
+    pub(super) fn delete(&mut self, id: PartitionId, promise: Promise<()>) {
+        let ending = Ending::Delete(Deletion::Asked);
+        if let Some(slot) = self.host.running(id) {
+            return self.close(slot, ending, Some(promise));
         }
-        let replica = Replica::new(&self.node, &PartitionConfig::join(id));
-        let Ok(replica) = self.node.registry.claim(replica) else {
+        let Ok(replica) = Replica::claim(&self.node, id, false) else {
             return promise.settle(Err(Error::Busy));
         };
-        replica.mark_ended(Error::Removed);
-        match self.stored_replica(id) {
-            Ok((id, snapshot)) => {
-                self.journal.after_sync(move || snapshot.into_iter().for_each(Content::discard));
-                let ending = Ending::Delete(Deletion::Asked);
-                let closing = Closing { ending, promise: Some(promise) };
-                self.lifecycle.closing.push(Departure { replica, id, closing });
+        match stored_replica(&self.node, id) {
+            Ok((stored, snapshot)) => {
+                let slot = self.host.delete_stored(id, stored, snapshot);
+                self.replicas.insert(slot, replica);
+                self.replicas.begin_closing(slot, ending, Some(promise));
             }
             Err(error) => {
-                self.node.registry.release(id);
+                let closing = Closing { ending: Ending::Stop, promise: None };
+                self.jobs.push(Job::Task(replica.key, Task::Close(Box::new(closing))));
                 promise.settle(Err(Error::failed(error)));
             }
         }
     }
 
-    /// The id and the snapshot of a replica that is not running. Nothing is read from disk.
-    fn stored_replica(&self, id: PartitionId) -> Result<(ReplicaId, Option<Content>), FormatError> {
-        let Some(info) = self.node.wal.group(group(id)) else {
-            return Ok((self.node.buried(id)?, None));
-        };
-        let snapshot = info
-            .snapshot
-            .map(|record| Content::recorded(&self.node.snapshots, id, &record))
-            .transpose()?;
-        Ok((
-            stored::decode_state(&info.state)?.replica.max(self.node.buried(id)?),
-            snapshot.map(|(_, content)| content),
-        ))
+    /// The slot of this very replica, and not of an earlier or later one of its partition.
+    fn slot_of(&self, replica: &Arc<Replica>) -> Option<Slot> {
+        self.host.running(replica.id).filter(|slot| Arc::ptr_eq(&self.replicas[*slot], replica))
     }
 
-    /// The shard's last writes for the replica are in the batch.
-    pub(super) fn finish_closing(&mut self, Departure { replica, id, closing }: Departure) {
-        let partition = replica.id;
-        let is_deleted = matches!(closing.ending, Ending::Delete(_));
-        if let Some(hosted) = self.hosted.remove(&partition) {
-            self.census.change(self.node.id(), hosted.leader, None);
-            self.census.leaderless -= 1;
-            self.census.partitions -= 1;
-            self.timing.forget(partition);
-            replica.view.lock().leader = None;
-            let snapshot = hosted.compactor.end(&closing.ending.error(), &mut self.log_budget);
-            if let Some(snapshot) = snapshot.filter(|_| is_deleted) {
-                self.journal.after_sync(move || snapshot.discard());
-            }
-            self.retry_parked(partition);
-        }
-        if is_deleted {
-            self.node.contradicted.lock().remove(&partition);
-            // Opening or deleting the replica has already decoded its tombstone.
-            let buried =
-                id.max(self.node.buried(partition).unwrap_or_default()).max(ReplicaId::FOUNDER);
-            self.journal.batch.remove(group(partition), &stored::encode_tombstone(buried));
-        }
-        // Nothing is opened again on a node that is stopping, and its disk may never answer.
-        let must_wait = !matches!(closing.ending, Ending::ShutDown(_) | Ending::NodeFailed(_));
-        let pending = PendingClosing { replica, closing: Some(closing) };
-        if must_wait {
-            self.journal.after_sync(move || pending.proceed())
-        } else {
-            pending.proceed()
-        }
+    fn close(&mut self, slot: Slot, ending: Ending, promise: Option<Promise<()>>) {
+        let fate = if let Ending::Delete(_) = ending { Fate::Delete } else { Fate::Keep };
+        self.replicas.begin_closing(slot, ending, promise);
+        self.host.close(slot, fate);
     }
 }
 
-/// A closing that waits for the replica's last writes. If the disk fails first it is dropped, and
-/// the state machine must still end, though with its data left as it is.
-struct PendingClosing {
-    replica: Arc<Replica>,
-    closing: Option<Closing>,
-}
-
-impl PendingClosing {
-    fn proceed(mut self) {
-        self.closing
-            .take()
-            .into_iter()
-            .for_each(|closing| self.replica.run(Task::Close(closing.into())));
-    }
-}
-
-impl Drop for PendingClosing {
-    fn drop(&mut self) {
-        if let Some(Closing { promise, .. }) = self.closing.take() {
-            let error =
-                Error::failed("the disk failed before the replica's last writes were synced");
-            promise.into_iter().for_each(|promise| promise.settle(Err(error.clone())));
-            let closing = Closing { ending: Ending::NodeFailed(error), promise: None };
-            self.replica.run(Task::Close(closing.into()));
-        }
-    }
+/// The highest id and the snapshot of a replica that is not running. Nothing is read from disk.
+fn stored_replica(
+    node: &Node,
+    id: PartitionId,
+) -> Result<(ReplicaId, Option<Content>), FormatError> {
+    let Some(info) = node.wal.group(group(id)) else {
+        return Ok((node.buried(id)?, None));
+    };
+    let snapshot =
+        info.snapshot.map(|record| Content::recorded(&node.snapshots, id, &record)).transpose()?;
+    let replica = state::decode_state(&info.state)?.replica.max(node.buried(id)?);
+    Ok((replica, snapshot.map(|(_, content)| content)))
 }

@@ -1,136 +1,91 @@
-//! A worker: one thread that owns a shard of the partitions, and takes no lock to run Raft on them.
+//! A worker: one thread that owns a share of the partitions, and takes no lock to run Raft on them.
 //!
-//! A turn drains whatever has queued, feeds it to the shard, and carries out the result as one frame
-//! for each peer, one batch for the journal, and one wake-up for the apply pool. It never blocks.
+//! Every decision is made by its [`Host`], which has no I/O and which the simulator runs too. The worker
+//! only turns [inputs](input) into calls on the host, and carries out the host's effects. A turn drains
+//! whatever has queued, and ends in a few frames for each peer, one batch for the journal, and one list
+//! of jobs for the apply pool. A worker never blocks.
 
-mod compaction;
-mod events;
+mod callers;
+mod calls;
+mod effects;
 mod fetching;
-mod forwarding;
-mod history;
 mod hosting;
+mod input;
 mod journal;
-mod lags;
 mod mailbox;
+mod meters;
 mod outbound;
-mod routing;
-mod serving;
 mod snapshots;
-mod timing;
+mod status;
 mod turn;
-mod warm;
 
-use std::collections::{BTreeSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use consensus::{Instant, Outbox, Shard, Ticket, Timestamp};
+use consensus::WorkerId;
+use consensus::host::{Effects, Host, Setup};
 use crossbeam_channel::Receiver;
-use metrics::{Counter, counter};
-use rustc_hash::FxHashMap;
 
+use crate::Error;
+use crate::apply::Job;
 use crate::node::Node;
-use crate::replica::Replica;
-use crate::request::{Request, Responder};
-use crate::transport::Link;
-use crate::{Error, Index, NodeId, PartitionId, Term};
-use compaction::{Compactor, LogBudget};
+use crate::snapshot::Content;
+use callers::Callers;
 use fetching::Fetches;
 pub(crate) use hosting::Ending;
-use hosting::Lifecycle;
+use hosting::Replicas;
+pub(crate) use input::{Arrival, Control, IncomingFile, Input, Order, Report};
 use journal::Journal;
-pub(crate) use lags::gather_lags;
-pub(crate) use mailbox::{Arrival, Census, Input, Mailbox, Mailboxes};
+pub(crate) use mailbox::{Mailbox, Mailboxes};
+use meters::Meters;
 use outbound::Outbound;
-use routing::Router;
-use serving::Awaited;
-use timing::Timing;
-use warm::Warm;
-
-/// What a worker keeps of a replica besides its Raft state.
-struct Hosted {
-    replica: Arc<Replica>,
-    leader: Option<NodeId>,
-    term: Term,
-    /// The callers of proposals that have not been handed to apply, in order of index.
-    waiters: VecDeque<(Index, Responder)>,
-    compactor: Compactor,
-    /// It has closed in this turn, and stays only for the last writes and events.
-    is_leaving: bool,
-    /// It is in [`Warm`].
-    is_warm: bool,
-}
-
-struct Counters {
-    proposals: Counter,
-    entries_committed: Counter,
-    leader_changes: Counter,
-    elections_won: Counter,
-    snapshots_taken: Counter,
-    snapshots_installed: Counter,
-}
+pub(crate) use status::gather_lags;
 
 pub(crate) struct Worker {
     node: Arc<Node>,
-    lane: u8,
-    now: Instant,
-    wall_clock: Timestamp,
-    shard: Shard,
-    spare: Outbox,
-    /// The requests of this turn that have not been routed yet.
-    requests: Vec<Request>,
-    hosted: FxHashMap<PartitionId, Box<Hosted>>,
-    census: Census,
-    warm: Warm,
+    id: WorkerId,
+    host: Host<Content>,
+    /// The host is given these while its last effects are carried out.
+    spare: Effects<Content>,
+    replicas: Replicas,
+    callers: Callers,
     outbound: Outbound,
-    /// Those that are linked, and short of room.
-    full_peers: BTreeSet<NodeId>,
     journal: Journal,
-    router: Router,
-    /// What the shard's tickets stand for.
-    awaited: FxHashMap<Ticket, Awaited>,
-    last_ticket: Ticket,
     fetches: Fetches,
-    log_budget: LogBudget,
-    lifecycle: Lifecycle,
-    counters: Counters,
-    timing: Timing,
-    exiting: bool,
+    /// What this turn has for the apply pool.
+    jobs: Vec<Job>,
+    meters: Meters,
+    /// How many nodes this one had met when the founders were last looked at.
+    introductions: u64,
+    has_failed: bool,
+    is_exiting: bool,
 }
 
 impl Worker {
-    pub(crate) fn new(node: Arc<Node>, lane: u8) -> Self {
+    pub(crate) fn new(node: Arc<Node>, id: WorkerId) -> Self {
+        let mailbox = node.peers.mailboxes.get(id).expect("each worker has a mailbox");
+        let settings = node.config.consensus();
         Self {
-            lane,
-            now: node.peers.now(),
-            wall_clock: Timestamp(0),
-            shard: Shard::new(node.id(), node.config.consensus(), fastrand::u64(..))
-                .without(node.identity.losses()),
-            spare: Outbox::default(),
-            requests: Vec::new(),
-            hosted: FxHashMap::default(),
-            census: Census::default(),
-            warm: Warm::default(),
-            outbound: Outbound::new(lane),
-            full_peers: BTreeSet::new(),
-            journal: Journal::new(node.wal.clone(), node.peers.mailboxes.lane(lane).sender.clone()),
-            router: Router::default(),
-            awaited: FxHashMap::default(),
-            last_ticket: Ticket(0),
+            id,
+            host: Host::new(Setup {
+                node: node.id(),
+                worker: id,
+                settings,
+                log_settings: node.config.log_settings(),
+                losses: node.identity.losses(),
+                seed: fastrand::u64(..),
+            }),
+            spare: Effects::default(),
+            replicas: Replicas::default(),
+            callers: Callers::default(),
+            outbound: Outbound::new(id, settings.large_bytes),
+            journal: Journal::new(node.wal.clone(), mailbox.sender.clone()),
             fetches: Fetches::default(),
-            log_budget: LogBudget::default(),
-            lifecycle: Lifecycle::default(),
-            counters: Counters {
-                proposals: counter!("raftstore_proposals_total"),
-                entries_committed: counter!("raftstore_entries_committed_total"),
-                leader_changes: counter!("raftstore_leader_changes_total"),
-                elections_won: counter!("raftstore_elections_won_total"),
-                snapshots_taken: counter!("raftstore_snapshots_taken_total"),
-                snapshots_installed: counter!("raftstore_snapshots_installed_total"),
-            },
-            timing: Timing::new(),
-            exiting: false,
+            jobs: Vec::new(),
+            meters: Meters::new(),
+            introductions: 0,
+            has_failed: false,
+            is_exiting: false,
             node,
         }
     }
@@ -145,44 +100,7 @@ impl Worker {
         }
     }
 
-    pub(crate) fn exit(&mut self) {
-        self.exiting = true;
-    }
-
-    fn tick(&mut self) {
-        self.mailbox().tick_is_queued.store(false, Relaxed);
-        *self.mailbox().digests.lock() = self.shard.digests().collect();
-        self.bear_founders();
-        self.shard.tick();
-        self.retry_all_parked();
-        self.keep_log_in_budget();
-        self.census.log_bytes = self.log_budget.bytes;
-        self.fetches.tick();
-        self.warm.sweep(self.now, &mut self.hosted);
-    }
-
-    pub(crate) fn link_up(&mut self, link: Link) {
-        self.shard.link_up(link.peer());
-        self.outbound.insert(link);
-        self.bear_founders();
-    }
-
-    pub(crate) fn link_down(&mut self, peer: NodeId, heard: Instant) {
-        self.shard.link_down(peer, heard);
-        self.outbound.remove(peer);
-        self.give_up_forwarded(peer);
-    }
-
-    pub(crate) fn set_full_peers(&mut self, peers: BTreeSet<NodeId>) {
-        self.full_peers = peers;
-    }
-
-    fn next_ticket(&mut self) -> Ticket {
-        self.last_ticket.0 += 1;
-        self.last_ticket
-    }
-
     fn mailbox(&self) -> &Mailbox {
-        self.node.peers.mailboxes.lane(self.lane)
+        self.node.peers.mailboxes.get(self.id).expect("each worker has a mailbox")
     }
 }

@@ -1,57 +1,77 @@
 //! The frames that a worker is filling for each linked peer.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use consensus::{LinkId, Message};
+use bytes::Bytes;
+use consensus::{Block, LinkId, Packet, ShardBody, ShardMessage, WorkerId};
 
-use crate::NodeId;
-use crate::format::call::Call;
+use crate::format::call::{Call, CallBody, Outcome};
 use crate::format::frame::{self, MessageFrame};
+use crate::node::request::Answer;
 use crate::transport::{Channel, Link};
+use crate::{Error, NodeId};
 
 /// A frame is sent when it is this large, so with one more message of any size it is within limits.
 const FRAME_BYTES: usize = 1 << 20;
 
+/// Calls, gathered for one frame.
+#[derive(Default)]
+struct CallFrame {
+    calls: Vec<Call>,
+    bytes: usize,
+}
+
+impl CallFrame {
+    fn take(&mut self) -> Option<Bytes> {
+        (self.bytes > 0).then(|| frame::encode_calls(std::mem::take(self).calls))
+    }
+}
+
 struct Frames {
     link: Link,
     urgent: MessageFrame,
+    /// The frames for the log's channel that come before `log`. They wait for the turn's end, so that
+    /// the transport is woken once for all of them.
+    ready: Vec<Bytes>,
     log: MessageFrame,
-    calls: Vec<Call>,
-    call_bytes: usize,
+    bulk_log: MessageFrame,
+    calls: CallFrame,
+    bulk_calls: CallFrame,
 }
 
 impl Frames {
-    fn flush(&mut self, lane: u8) {
-        for (channel, frame) in
-            [(Channel::Urgent, &mut self.urgent), (Channel::Log(lane), &mut self.log)]
-        {
-            if let Some(bytes) = frame.take() {
-                self.link.send(channel, bytes);
-            }
-        }
-        if std::mem::take(&mut self.call_bytes) > 0 {
-            self.link.send(
-                Channel::Requests(lane),
-                frame::encode_calls(std::mem::take(&mut self.calls)),
-            );
-        }
+    fn flush(&mut self, WorkerId(worker): WorkerId) {
+        let send = |channel, frame: Option<Bytes>| {
+            frame.into_iter().for_each(|it| self.link.send(channel, it))
+        };
+        send(Channel::Urgent, self.urgent.take());
+        self.ready.drain(..).for_each(|frame| send(Channel::Log(worker), Some(frame)));
+        send(Channel::Log(worker), self.log.take());
+        send(Channel::Requests(worker), self.calls.take());
+        send(Channel::BulkLog(worker), self.bulk_log.take());
+        send(Channel::BulkRequests(worker), self.bulk_calls.take());
     }
 }
 
 pub(super) struct Outbound {
-    lane: u8,
+    worker: WorkerId,
+    large_bytes: usize,
     peers: BTreeMap<NodeId, Frames>,
+    /// The last frame with a block, and the worker that it names. The lane's other followers usually
+    /// get the very same bytes.
+    last_block: Option<(Arc<Block>, WorkerId, Bytes)>,
 }
 
 impl Outbound {
-    pub(super) fn new(lane: u8) -> Self {
-        Self { lane, peers: BTreeMap::new() }
+    pub(super) fn new(worker: WorkerId, large_bytes: usize) -> Self {
+        Self { worker, large_bytes, peers: BTreeMap::new(), last_block: None }
     }
 
     pub(super) fn insert(&mut self, link: Link) {
-        let (urgent, log) = Default::default();
+        let (urgent, ready, log, bulk_log, calls, bulk_calls) = Default::default();
         self.peers
-            .insert(link.peer(), Frames { link, urgent, log, calls: Vec::new(), call_bytes: 0 });
+            .insert(link.peer(), Frames { link, urgent, ready, log, bulk_log, calls, bulk_calls });
     }
 
     pub(super) fn remove(&mut self, peer: NodeId) {
@@ -67,34 +87,75 @@ impl Outbound {
         self.link(peer).is_some_and(|current| current.id() == link)
     }
 
-    pub(super) fn message(&mut self, to: NodeId, message: Message) {
-        if let Some(frames) = self.peers.get_mut(&to) {
-            let frame = if message.body.is_urgent() { &mut frames.urgent } else { &mut frames.log };
-            frame.push(message);
-            if frame.bytes() >= FRAME_BYTES {
-                frames.flush(self.lane);
+    pub(super) fn packet(&mut self, to: NodeId, packet: Packet) {
+        let Some(frames) = self.peers.get_mut(&to) else {
+            return;
+        };
+        match packet {
+            Packet::Shard(message) => {
+                frames.ready.extend(frames.log.take());
+                frames.ready.push(encode_shard(&mut self.last_block, &message));
+            }
+            Packet::Group(message) => {
+                let frame = match &message.body {
+                    body if body.is_urgent() => &mut frames.urgent,
+                    body if body.is_bulk() => &mut frames.bulk_log,
+                    _ => &mut frames.log,
+                };
+                frame.push(message);
+                if frame.bytes() >= FRAME_BYTES {
+                    frames.flush(self.worker);
+                }
             }
         }
     }
 
-    pub(super) fn call(&mut self, to: NodeId, call: Call) {
+    pub(super) fn call(&mut self, to: NodeId, call: Call, is_bulk: bool) {
         if let Some(frames) = self.peers.get_mut(&to) {
-            frames.call_bytes += call.bytes();
-            frames.calls.push(call);
-            if frames.call_bytes >= FRAME_BYTES {
-                frames.flush(self.lane);
+            let frame = if is_bulk { &mut frames.bulk_calls } else { &mut frames.calls };
+            frame.bytes += call.bytes();
+            frame.calls.push(call);
+            if frame.bytes >= FRAME_BYTES {
+                frames.flush(self.worker);
             }
         }
+    }
+
+    /// Answers a forwarded request. A reply can be far larger than its query, so it is refused rather
+    /// than end a link that is full.
+    pub(super) fn answer(&mut self, Answer(address, mut outcome): Answer) {
+        let Some(link) = self.link(address.peer).filter(|link| link.id() == address.link) else {
+            return;
+        };
+        if address.is_query && link.is_congested() && matches!(outcome, Outcome::Done(_)) {
+            outcome = Outcome::Failed(Error::Overloaded.into());
+        }
+        let call =
+            Call::new(address.partition, CallBody::Answer { ticket: address.ticket.0, outcome });
+        let is_bulk = call.bytes() >= self.large_bytes;
+        self.call(address.peer, call, is_bulk);
     }
 
     /// Sends a call at once and among the log's messages, so that none sent later can overtake it.
     pub(super) fn call_in_log_order(&self, to: NodeId, call: Call) {
         if let Some(link) = self.link(to) {
-            link.send(Channel::Log(self.lane), frame::encode_calls(vec![call]));
+            link.send(Channel::Log(self.worker.0), frame::encode_calls(vec![call]));
         }
     }
 
     pub(super) fn flush(&mut self) {
-        self.peers.values_mut().for_each(|frames| frames.flush(self.lane));
+        self.last_block = None;
+        self.peers.values_mut().for_each(|frames| frames.flush(self.worker));
     }
+}
+
+/// A block is sent once, with the same watermark and the same groups left out for all followers.
+fn encode_shard(last: &mut Option<(Arc<Block>, WorkerId, Bytes)>, message: &ShardMessage) -> Bytes {
+    let ShardBody::Replicate { block: Some(block), .. } = &message.body else {
+        return frame::encode_shard(message);
+    };
+    last.take_if(|(encoded, to, _)| !Arc::ptr_eq(encoded, block) || *to != message.to);
+    last.get_or_insert_with(|| (Arc::clone(block), message.to, frame::encode_shard(message)))
+        .2
+        .clone()
 }

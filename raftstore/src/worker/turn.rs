@@ -1,58 +1,81 @@
-//! A worker's turn, ordered for the processor's cache.
+//! A worker's turn: it gathers its inputs, reads the clocks once, and gives the inputs to the host.
 //!
-//! Thousands of groups do not fit in it, so each is asked for a few inputs ahead, and the shard is
-//! flushed whenever a batch of groups has been touched, while those are still there. The results
-//! gather in the frames and the journal batch, which leave at the turn's end.
+//! Thousands of groups do not fit in the processor's cache. So off the lanes each is asked for a few
+//! inputs ahead, and the host is flushed whenever a batch of groups has been touched, while those are
+//! still there.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use consensus::{Event, FAR_AHEAD, NEAR_AHEAD, prefetch};
+use consensus::host::{self, Operation, Source};
+use consensus::{Packet, Proposal};
 use crossbeam_channel::Receiver;
 
-use super::{Arrival, Hosted, Input, Worker};
-use crate::archive::FormatError;
+use super::callers::Waiter;
+use super::{Arrival, Control, Ending, Input, Worker};
+use crate::NodeId;
+use crate::apply::Job;
+use crate::format::archive::FormatError;
 use crate::format::entry;
 use crate::format::frame::Messages;
-use crate::replica::Replica;
-use crate::{NodeId, PartitionId, Room};
+use crate::node::batch::Batch;
+use crate::node::request::{Caller, Request, Responder};
 
-/// The most inputs in one turn, so that what the first of them caused is not held up for long.
+/// The most inputs and commands in one turn, so that what the first of them caused is not held up
+/// for long.
 const INPUTS_PER_TURN: usize = 4096;
 const GROUPS_PER_FLUSH: usize = 128;
+const HELD_BLOCKS: usize = 8;
 
 impl Worker {
     pub(super) fn take_turns(&mut self, inbox: &Receiver<Input>) {
-        while !self.exiting
+        let mut inputs = Vec::new();
+        while !self.is_exiting
             && let Ok(first) = inbox.recv()
         {
-            let is_tick = matches!(first, Input::Tick) && inbox.is_empty();
-            for input in std::iter::once(first).chain(inbox.try_iter().take(INPUTS_PER_TURN)) {
+            let mut count = 0;
+            for input in std::iter::once(first).chain(inbox.try_iter()) {
+                count += if let Input::Batch(batch) = &input { batch.len() } else { 1 };
+                inputs.push(input);
+                if count >= INPUTS_PER_TURN {
+                    break;
+                }
+            }
+            let is_tick = matches!(inputs[..], [Input::Tick]);
+            self.read_clocks();
+            self.host.set_room(self.node.room().into());
+            self.host.expect_commands(inputs.iter().filter_map(|input| match input {
+                Input::Request(request) => Some(request.partition),
+                _ => None,
+            }));
+            for input in inputs.drain(..) {
                 self.handle(input);
+                self.flush_if_full();
             }
             self.end_turn();
-            let has_work =
-                self.shard.timers() > 0 || !self.router.is_idle() || !self.mailbox().pool.is_idle();
-            self.mailbox().set_idle(is_tick && !has_work);
+            let mailbox = self.mailbox();
+            mailbox.set_idle(
+                is_tick && self.jobs.is_empty() && self.host.is_idle() && mailbox.pool.is_idle(),
+            );
         }
     }
 
     /// Reads the clocks for inputs that have already arrived. A reading from before an input arrived
     /// would backdate a lease in it, by as long as this thread has been paused since.
     fn read_clocks(&mut self) {
-        self.now = self.node.peers.now();
+        let now = self.node.peers.now();
         let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
-        self.wall_clock = entry::timestamp(since_epoch.unwrap_or_default());
-        self.shard.advance(self.now, self.wall_clock);
+        self.host.advance(now, entry::timestamp(since_epoch.unwrap_or_default()));
+        self.meters.now = now;
     }
 
     fn handle(&mut self, input: Input) {
-        if matches!(input, Input::Messages(..) | Input::Calls(..) | Input::Synced(_) | Input::Tick)
-        {
-            self.read_clocks();
-        }
         match input {
-            Input::Request(request) => self.requests.push(request),
+            Input::Request(request) => self.request(request),
+            Input::Batch(batch) => self.submit_batch(batch),
             Input::Messages(Arrival { peer, link, .. }, _)
+            | Input::Shard(Arrival { peer, link, .. }, _)
             | Input::Calls(Arrival { peer, link, .. }, _)
                 if !self.outbound.is_current(peer, link) => {}
             Input::Messages(arrival, messages) => {
@@ -62,119 +85,209 @@ impl Worker {
                     link.end(&error.to_string());
                 }
             }
-            Input::Calls(arrival, calls) => {
-                calls.into_iter().for_each(|call| self.on_call(arrival.peer, arrival.link, call))
+            Input::Shard(arrival, message) => {
+                self.host.receive(arrival.peer, Packet::Shard(message))
             }
-            Input::Answer(answer) => self.send_answer(answer),
+            Input::Calls(arrival, calls) => {
+                calls.into_iter().for_each(|call| self.on_call(&arrival, call))
+            }
+            Input::Answer(answer) => self.outbound.answer(*answer),
             Input::Synced(last) => {
                 while let Some(id) = self.journal.next_synced(last) {
-                    self.shard.synced(id);
+                    self.host.synced(id);
                     self.flush_if_full();
                 }
             }
             Input::Tick => self.tick(),
-            Input::Run(work) => {
-                // It may be a call, such as a stop, that was made after those requests.
-                self.route_requests();
-                work(self);
-            }
+            Input::Report(replica, report) => self.on_report(&replica, *report),
+            Input::Order(replica, order) => self.on_order(replica, order),
+            Input::Control(control) => self.on_control(control),
         }
     }
 
-    /// Takes the requests by partition, each one's in their order, so that they share an append.
-    fn route_requests(&mut self) {
-        self.read_clocks();
-        let mut requests = std::mem::take(&mut self.requests);
-        requests.sort_by_cached_key(|request| request.partition);
-        let mut rest = requests.drain(..);
-        while let Some(request) = rest.next() {
-            self.shard.look_ahead(rest.as_slice(), |request| request.partition);
-            if let Some(hosted) = rest
-                .as_slice()
-                .get(FAR_AHEAD)
-                .and_then(|request| self.hosted.get(&request.partition))
-            {
-                prefetch::<Hosted>(hosted);
-            }
-            let is_last_of_partition =
-                rest.as_slice().first().is_none_or(|next| next.partition != request.partition);
-            self.route(request);
-            if is_last_of_partition {
-                self.flush_if_full();
+    pub(super) fn request(
+        &mut self,
+        Request { partition, mut operation, source, timeout, responder }: Request,
+    ) {
+        let is_command = matches!(operation, Operation::Submit(_));
+        let caller = self.callers.insert(Waiter::Request(
+            responder,
+            is_command.then(|| self.meters.proposed()).flatten(),
+        ));
+        if let (Operation::Submit(proposal), Source::Local) = (&mut operation, &source) {
+            let taken =
+                Proposal { request: proposal.request, data: std::mem::take(&mut proposal.data) };
+            match self.host.submit_in_lane(partition, taken, caller) {
+                Ok(()) => return,
+                Err(refused) => *proposal = refused,
             }
         }
-        drop(rest);
-        self.requests = requests;
+        self.host.request(host::Request { partition, operation, source, timeout, caller });
+    }
+
+    /// A command that goes straight into a lane stays on its batch's bill, since the lane's window
+    /// bounds it. Any other is charged to its own partition, which can then crowd out no other.
+    fn submit_batch(&mut self, batch: Batch) {
+        let mut all_nodes = None;
+        self.host.expect_commands(batch.partitions());
+        for (partition, data, place) in batch.into_commands() {
+            let responder = Responder { caller: Caller::InBatch(place), charge: None };
+            let caller = self.callers.insert(Waiter::Request(responder, self.meters.proposed()));
+            let Err(proposal) =
+                self.host.submit_in_lane(partition, Proposal { request: None, data }, caller)
+            else {
+                continue;
+            };
+            let (mut responder, _) = self.callers.take_request(caller);
+            if let Caller::InBatch(place) = &mut responder.caller {
+                place.leave_bill();
+            }
+            let (charge, source) = match self.host.running(partition) {
+                Some(slot) => {
+                    (self.replicas[slot].account.take_over(proposal.data.len()), Source::Local)
+                }
+                None => {
+                    let nodes = all_nodes.get_or_insert_with(|| Arc::from(self.address_book()));
+                    let account = self.mailbox().budget.remote_account(partition);
+                    (account.take_over(proposal.data.len()), Source::Remote(Arc::clone(nodes)))
+                }
+            };
+            match charge {
+                Ok(charge) => responder.charge = Some(charge),
+                Err(error) => {
+                    responder.respond(Err(error));
+                    continue;
+                }
+            }
+            let (operation, timeout) =
+                (Operation::Submit(proposal), self.node.config.request_timeout);
+            self.request(Request { partition, operation, source, timeout, responder });
+            self.flush_if_full();
+        }
     }
 
     fn on_messages(&mut self, peer: NodeId, messages: &Messages) -> Result<(), FormatError> {
-        // What is left of a full disk's journal is for votes, compaction, deletions and the
-        // reserved partitions. The leader sends the other commands again.
-        let is_full = self.node.room() == Room::Exhausted;
         for (at, message) in messages.decode()?.enumerate() {
-            self.shard.look_ahead(&messages.groups[at..], |group| *group);
-            let message = message?;
-            let needs_room = |command: &[u8]| {
-                let hosted = self.hosted.get(&message.header.group);
-                hosted.is_none_or(|hosted| hosted.replica.needs_room(command))
-            };
-            if !is_full || !message.body.has_command(needs_room) {
-                self.shard.receive(peer, message);
-            }
+            self.host.look_ahead(&messages.groups[at..], |group| *group);
+            self.host.receive(peer, Packet::Group(message?));
             self.flush_if_full();
         }
         Ok(())
     }
 
+    fn on_control(&mut self, control: Control) {
+        match control {
+            Control::Open(ready) => self.open(*ready),
+            Control::Delete(id, promise) => self.delete(id, promise),
+            Control::LinkUp(link) => {
+                self.host.link_up(link.peer());
+                self.outbound.insert(link);
+                self.admit_founders();
+            }
+            Control::LinkDown(peer, heard) => {
+                self.host.link_down(peer, heard);
+                self.outbound.remove(peer);
+                self.flush();
+            }
+            Control::FullPeers(peers) => self.host.set_full_peers(peers),
+            Control::AddressBook => self.host.set_nodes(self.address_book()),
+            Control::Snapshot(file) if self.outbound.is_current(file.peer, file.link) => {
+                self.host.receive_snapshot(file.peer, file.header, file.meta, file.content);
+            }
+            Control::Snapshot(_) => {}
+            Control::Fetched(fetched) => {
+                for (replica, report) in self.fetches.finish(fetched) {
+                    self.on_report(&replica, report);
+                }
+            }
+            Control::Lags(promise) => promise.settle(Ok(self.lags())),
+            Control::Checkpoint(_pending) => {
+                self.host.prepare_checkpoint(self.callers.insert(Waiter::Checkpoint { _pending }))
+            }
+            Control::HandOver(_pending) => {
+                self.host.hand_over(self.callers.insert(Waiter::Handover { _pending }))
+            }
+            Control::ShutDown(manner) => self.stop(&Ending::ShutDown(manner)),
+            Control::Fail(error) => {
+                self.has_failed = true;
+                self.node.fail(error.clone());
+                self.stop(&Ending::NodeFailed(error));
+            }
+            Control::Exit => self.is_exiting = true,
+            #[cfg(test)]
+            Control::Hang(released) => _ = released.recv(),
+        }
+    }
+
+    fn tick(&mut self) {
+        self.mailbox().tick_is_queued.store(false, Relaxed);
+        *self.mailbox().digests.lock() = self.host.digests().collect();
+        self.admit_founders();
+        self.host.tick();
+        self.submit_jobs();
+        self.fetches.tick();
+        self.callers.shrink();
+        self.replicas.forget_caught_up();
+    }
+
+    /// A node can have been met though no link has come of it.
+    fn admit_founders(&mut self) {
+        let introductions = self.node.identity.introductions();
+        if std::mem::replace(&mut self.introductions, introductions) != introductions {
+            self.host.admit_founders(|peer| self.node.has_met(peer));
+        }
+    }
+
+    fn address_book(&self) -> Vec<NodeId> {
+        self.node.transport.nodes().into_iter().map(|(id, _)| id).collect()
+    }
+
     fn flush_if_full(&mut self) {
-        if self.shard.touched() >= GROUPS_PER_FLUSH {
+        if self.host.touched() >= GROUPS_PER_FLUSH {
             self.flush();
         }
     }
 
-    fn flush(&mut self) {
-        let closing = std::mem::take(&mut self.lifecycle.closing);
-        // Events feed the shard again, so it is given the spare outbox meanwhile.
-        let mut outbox = std::mem::replace(self.shard.flush(), std::mem::take(&mut self.spare));
-        outbox.messages.drain(..).for_each(|(to, message)| self.outbound.message(to, message));
-        outbox.writes.drain(..).for_each(|(id, write)| self.write(id, write));
-        self.journal.include(outbox.write_id.take());
-        self.on_events(&mut outbox.events);
-        closing.into_iter().for_each(|closing| self.finish_closing(closing));
-        self.spare = outbox;
+    pub(super) fn flush(&mut self) {
+        let effects = std::mem::replace(self.host.flush(), std::mem::take(&mut self.spare));
+        self.carry_out(effects);
     }
 
-    fn on_events(&mut self, events: &mut Vec<(PartitionId, Event)>) {
-        let mut rest = events.drain(..);
-        while let Some((id, event)) = rest.next() {
-            let ahead = |distance| {
-                self.hosted
-                    .get(&rest.as_slice().get(distance).map(|(id, _): &(PartitionId, Event)| *id)?)
-            };
-            ahead(FAR_AHEAD).into_iter().for_each(|hosted| prefetch::<Hosted>(hosted));
-            if let Some(hosted) = ahead(NEAR_AHEAD) {
-                prefetch::<Replica>(&hosted.replica);
-                hosted.waiters.front().into_iter().for_each(prefetch);
-            }
-            self.on_event(id, event);
+    fn submit_jobs(&mut self) {
+        if !self.jobs.is_empty() {
+            let jobs = std::mem::take(&mut self.jobs);
+            self.mailbox().pool.submit(jobs);
         }
+    }
+
+    /// A few small blocks that nobody waits for are not worth waking a thread. They go with the next
+    /// job that is, or with the next tick.
+    fn may_hold_jobs(&self) -> bool {
+        self.jobs.len() <= HELD_BLOCKS && self.jobs.iter().all(Job::is_minor)
     }
 
     /// Carries out all that the turn's inputs have led to, and whatever that leads to in turn.
     fn end_turn(&mut self) {
-        self.route_requests();
-        self.flush();
-        while self.shard.touched() > 0
-            || self.shard.has_messages()
-            || !self.lifecycle.closing.is_empty()
-        {
-            self.flush();
+        loop {
+            let effects = std::mem::replace(self.host.end_turn(), std::mem::take(&mut self.spare));
+            self.carry_out(effects);
+            if self.has_failed {
+                self.host.give_up_on_journal();
+            }
+            if !self.host.has_work() {
+                break;
+            }
         }
         self.outbound.flush();
         self.journal.submit();
-        self.start_fetches();
-        self.mailbox().pool.wake();
-        *self.mailbox().census.lock() = self.census;
-        self.lifecycle.end_turn();
+        let totals = self.host.totals();
+        self.meters.count(totals);
+        *self.mailbox().totals.lock() = totals;
+        if !self.may_hold_jobs() {
+            self.submit_jobs();
+        }
+        self.fetches.start(&self.node, self.id);
+        self.callers.send_answers();
+        self.replicas.announce_opened();
     }
 }

@@ -8,9 +8,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::Scope;
+use crate::batch::Parts;
 use crate::codec::Encode;
 use crate::fs::Mapping;
 use crate::group::{Draft, Group};
+use crate::journal::index::Frame;
 use crate::segment::{self, HEADER_BYTES, RECORD_OVERHEAD, Segment, Segments};
 use crate::{Error, GroupId, Index};
 
@@ -18,19 +21,26 @@ use crate::{Error, GroupId, Index};
 const SHORT_TAIL_BYTES: usize = 512;
 /// One up to this long stays while the budget for all tails lasts.
 const LONG_TAIL_BYTES: usize = 4 << 10;
+/// The same on a busy log. There the tail is soon compacted, and a file for it would cost far more.
+const BUSY_TAIL_BYTES: usize = 64 << 10;
 const TAIL_BUDGET_BYTES: usize = 32 << 20;
 const MIN_SEGMENT_BYTES: usize = 4 << 10;
 /// Only a segment for a single larger entry exceeds this.
 const MAX_SEGMENT_BYTES: usize = 8 << 20;
 
-fn record_bytes(entries: &[&[u8]]) -> usize {
-    entries.iter().map(|entry| RECORD_OVERHEAD + entry.len()).sum()
+fn record_bytes(entries: &[Parts<'_>]) -> usize {
+    entries.iter().map(|entry| RECORD_OVERHEAD + length(entry)).sum()
+}
+
+fn length([prefix, suffix]: &Parts<'_>) -> usize {
+    prefix.len() + suffix.len()
 }
 
 pub(super) struct Copier<'a> {
     segments: &'a Segments,
     next_serial: &'a mut u64,
     tail_bytes: usize,
+    longest_tail: usize,
     records: Vec<u8>,
     pub(super) created: Vec<(GroupId, Segment)>,
     /// Every segment that needs a sync, new ones included.
@@ -40,11 +50,17 @@ pub(super) struct Copier<'a> {
 
 impl<'a> Copier<'a> {
     /// `tail_bytes` is what the groups that will not be stored hold in tails.
-    pub(super) fn new(segments: &'a Segments, next_serial: &'a mut u64, tail_bytes: usize) -> Self {
+    pub(super) fn new(
+        segments: &'a Segments,
+        next_serial: &'a mut u64,
+        tail_bytes: usize,
+        scope: Scope,
+    ) -> Self {
         Self {
             segments,
             next_serial,
             tail_bytes,
+            longest_tail: if scope == Scope::Quick { BUSY_TAIL_BYTES } else { LONG_TAIL_BYTES },
             records: Vec::new(),
             created: Vec::new(),
             written: Vec::new(),
@@ -52,33 +68,32 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// Turns a draft into a group that refers to no frame. `published` is the group's last segment
+    /// Turns a draft into a group that has no entry in the journal. `published` is the group's last segment
     /// in the previous checkpoint. With `repack`, entries move out of the segments they are in.
     pub(super) fn store(
         &mut self,
         id: GroupId,
         draft: &Draft,
-        frames: &[Bytes],
+        frames: &[Arc<Frame>],
         published: Option<&Segment>,
         repack: bool,
     ) -> Result<Group, Error> {
-        let mut group = Group {
-            state: Bytes::copy_from_slice(&draft.group.state),
-            snapshot: draft.group.snapshot.as_deref().map(Bytes::copy_from_slice),
-            tail: Bytes::new(),
-            ..draft.group.clone()
-        };
+        let mut group = Group { tail: Bytes::new(), ..draft.group.clone() };
         let unpacked = if repack { self.unpack(id, &mut group) } else { Vec::new() };
-        let entries: Vec<&[u8]> = (unpacked.iter().map(|entry| &entry[..]))
+        let entries: Vec<Parts<'_>> = (unpacked.iter().map(|entry| &entry[..]))
             .chain(draft.group.tail_entries())
-            .chain(draft.recent.iter().map(|entry| entry.resolve(frames)))
+            .map(|entry| [entry, &[]])
+            .chain(draft.recent(frames, Index(0)..=group.last))
             .collect();
 
         let bytes = record_bytes(&entries);
         let has_budget = self.tail_bytes + bytes <= TAIL_BUDGET_BYTES;
-        if bytes <= SHORT_TAIL_BYTES || (bytes <= LONG_TAIL_BYTES && has_budget) {
+        if bytes <= SHORT_TAIL_BYTES || (bytes <= self.longest_tail && has_budget) {
             self.records.clear();
-            entries.iter().for_each(|entry| self.records.put_blob(entry));
+            for entry in &entries {
+                self.records.put_number(length(entry) as u64);
+                entry.iter().for_each(|part| self.records.extend_from_slice(part));
+            }
             group.tail = Bytes::copy_from_slice(&self.records);
             self.tail_bytes += group.tail.len();
         } else {
@@ -116,7 +131,7 @@ impl<'a> Copier<'a> {
         id: GroupId,
         group: &mut Group,
         published: Option<&Segment>,
-        entries: &mut &[&[u8]],
+        entries: &mut &[Parts<'_>],
     ) {
         let segment = match (group.segments.last(), published) {
             (Some(last), _) if last.room() >= record_bytes(&entries[..1]) => *last,
@@ -139,7 +154,7 @@ impl<'a> Copier<'a> {
         &mut self,
         id: GroupId,
         group: &mut Group,
-        entries: &mut &[&[u8]],
+        entries: &mut &[Parts<'_>],
         expects_more: bool,
     ) -> Result<(), Error> {
         let bytes = HEADER_BYTES + record_bytes(entries);
@@ -171,11 +186,11 @@ impl<'a> Copier<'a> {
         id: GroupId,
         mut segment: Segment,
         mapping: &Arc<dyn Mapping>,
-        entries: &mut &[&[u8]],
+        entries: &mut &[Parts<'_>],
     ) -> Segment {
         self.records.clear();
         while let Some((entry, rest)) = entries.split_first()
-            && self.records.len() + RECORD_OVERHEAD + entry.len() <= segment.room()
+            && self.records.len() + RECORD_OVERHEAD + length(entry) <= segment.room()
         {
             segment.last.0 += 1;
             segment::encode_record(&mut self.records, id, segment.last, entry);

@@ -2,6 +2,11 @@
 //!
 //! The order is what makes them safe: write past the published ends, sync files and folders,
 //! publish through the control file, and only then recycle and unlink.
+//!
+//! A busy log's checkpoint covers the journal up to a mark, and waits a moment before it copies. By then
+//! most entries before the mark have been compacted, and most snapshots replaced, in frames after it.
+//! The checkpoint leaves those out. That is safe because the control file says that the later frames
+//! were synced too, so no recovery can succeed without replaying them.
 
 mod copy;
 pub(crate) mod schedule;
@@ -11,13 +16,14 @@ use std::time::Instant;
 
 use self::copy::Copier;
 use self::table::TableWriter;
-use crate::catalog::{Delta, Overlay, Table};
+use crate::catalog::Overlay;
 use crate::control::TableExtent;
 use crate::fs::NamedFile;
 use crate::group::{Draft, Group};
 use crate::handle::Shared;
 use crate::health::Shortage;
 use crate::segment::Segment;
+use crate::table::{Delta, Packed, Table};
 use crate::{Error, GroupId};
 
 /// Up to this many segments are synced one by one. More share a sync of the whole file system,
@@ -39,6 +45,8 @@ pub(crate) enum Scope {
 pub(crate) struct Checkpointer {
     pub(crate) next_segment: u64,
     pub(crate) is_closed: bool,
+    /// The segments that no checkpoint needs any more, and that are yet to be unlinked.
+    garbage: Vec<(GroupId, Segment)>,
     segment_bytes: metrics::Counter,
     seconds: metrics::Histogram,
 }
@@ -48,22 +56,36 @@ impl Checkpointer {
         Self {
             next_segment,
             is_closed: false,
+            garbage: Vec::new(),
             segment_bytes: metrics::counter!("raftstore_wal_segment_bytes_total"),
             seconds: metrics::histogram!("raftstore_wal_checkpoint_seconds"),
         }
     }
+
+    /// Unlinks garbage for as long as `goes_on` says, given how many files it has unlinked.
+    fn unlink_while(&mut self, shared: &Shared, goes_on: impl Fn(usize) -> bool) {
+        for _ in (0..self.garbage.len()).take_while(|&count| goes_on(count)) {
+            let (id, segment) = self.garbage.pop().expect("it has been counted");
+            shared.segments.discard(id, &segment);
+        }
+        self.garbage.shrink_to_fit();
+    }
 }
 
-/// Checkpoints every frame that is durable now.
-pub(crate) fn run(shared: &Shared, scope: Scope) -> Result<(), Error> {
+/// Checkpoints every frame that is durable now, without what becomes obsolete during `wait`.
+pub(crate) fn run(shared: &Shared, scope: Scope, wait: impl FnOnce()) -> Result<(), Error> {
     let mut checkpointer = shared.checkpointer.lock();
     shared.health.check()?;
     if checkpointer.is_closed {
         return Err(Error::Closed);
     }
-    let overlay = shared.catalog.overlay().clone();
+    let mut overlay = shared.catalog.overlay().clone();
+    wait();
+    overlay.drop_obsolete(&shared.catalog.overlay());
+    let first_new_segment = checkpointer.next_segment;
     let mut outcome = attempt(shared, &mut checkpointer, &overlay, scope);
     if outcome.as_ref().is_err_and(Error::is_out_of_space) {
+        checkpointer.unlink_while(shared, |_| true);
         outcome = release_dropped_segments(shared, &overlay)
             .and_then(|()| attempt(shared, &mut checkpointer, &overlay, Scope::Frugal));
     }
@@ -74,6 +96,12 @@ pub(crate) fn run(shared: &Shared, scope: Scope) -> Result<(), Error> {
         Err(error) if error.is_final() => shared.fail(error),
         Err(_) => shared.pool.failed_to_checkpoint(),
     }
+    // Unlinking thousands of files takes a while. If that made the next checkpoint late, it could not
+    // wait for compactions, and would make as many files again.
+    let made = (checkpointer.next_segment - first_new_segment) as usize;
+    let must_finish = scope != Scope::Quick || shared.health.is_full();
+    checkpointer
+        .unlink_while(shared, |count| must_finish || count < made || !shared.pool.is_pressed(4));
     outcome
 }
 
@@ -86,9 +114,10 @@ fn attempt(
     let started = Instant::now();
     let table = shared.catalog.table();
     let old = shared.control.manifest().table;
-    let idle = table.groups.iter().filter(|(id, _)| !overlay.groups.contains_key(id));
-    let tail_bytes = idle.map(|(_, group)| group.tail.len()).sum();
-    let mut copier = Copier::new(&shared.segments, &mut checkpointer.next_segment, tail_bytes);
+    let changed = overlay.groups.keys().filter_map(|id| table.packed(*id));
+    let tail_bytes = table.tail_bytes() - changed.map(Packed::tail_bytes).sum::<usize>();
+    let mut copier =
+        Copier::new(&shared.segments, &mut checkpointer.next_segment, tail_bytes, scope);
 
     let prepared = copy_groups(&mut copier, &table, overlay, scope).and_then(|delta| {
         if overlay.frames.is_empty() && delta.groups.is_empty() {
@@ -111,18 +140,18 @@ fn attempt(
 
     shared.control.publish(|manifest| {
         manifest.replay_from = overlay.end();
-        manifest.synced_before = overlay.end();
+        manifest.synced_before = overlay.relies_on;
         manifest.table = extent;
         manifest.next_segment = checkpointer.next_segment;
     })?;
 
-    let dropped =
-        dropped_segments(&table, delta.groups.iter().map(|(id, group)| (*id, group.as_ref())));
+    let dropped = dropped_segments(
+        &table,
+        delta.groups.iter().map(|(id, it)| (*id, it.as_ref().and_then(Packed::with_segments))),
+    );
     drop(table);
     shared.catalog.install(delta, overlay.frames.len());
-    // The writer may be waiting for this, and unlinking thousands of files takes a while.
-    shared.pool.recycle(overlay.end());
-    dropped.iter().for_each(|(id, segment)| shared.segments.discard(*id, segment));
+    checkpointer.garbage.extend(dropped);
     if extent.generation != old.generation {
         shared.folder.discard(&table::file_name(old));
     }
@@ -139,19 +168,21 @@ fn copy_groups(
     let mut delta = Delta { tombstones: overlay.tombstones.clone(), ..Delta::default() };
     delta.groups.reserve(overlay.groups.len());
     for (&id, draft) in &overlay.groups {
-        let published = table.groups.get(&id).and_then(|group| group.segments.last());
+        let published = table.segments(id).pop();
         let stored = draft.as_ref().map(|draft| {
             let repack = scope == Scope::Thorough && draft.group.is_sparse();
-            copier.store(id, draft, &overlay.frames, published, repack)
+            copier
+                .store(id, draft, &overlay.frames, published.as_ref(), repack)
+                .map(|group| Packed::new(&group))
         });
         delta.groups.insert(id, stored.transpose()?);
     }
-    for (&id, group) in &table.groups {
-        if scope != Scope::Frugal && group.is_sparse() && !overlay.groups.contains_key(&id) {
-            let repacked = copier.store(id, &Draft::from(group.clone()), &[], None, true)?;
-            if repacked != *group {
-                delta.groups.insert(id, Some(repacked));
-            }
+    for id in table.sparse().filter(|id| scope != Scope::Frugal && !overlay.groups.contains_key(id))
+    {
+        let group = table.get(id).expect("a sparse group is in the table");
+        let repacked = copier.store(id, &Draft::from(group.clone()), &[], None, true)?;
+        if repacked != group {
+            delta.groups.insert(id, Some(Packed::new(&repacked)));
         }
     }
     Ok(delta)
@@ -204,16 +235,16 @@ fn sync(
 }
 
 /// The segments of `table` that the `changed` groups no longer use.
-fn dropped_segments<'a>(
+fn dropped_segments(
     table: &Table,
-    changed: impl Iterator<Item = (GroupId, Option<&'a Group>)>,
+    changed: impl Iterator<Item = (GroupId, Option<Group>)>,
 ) -> Vec<(GroupId, Segment)> {
     let mut dropped = Vec::new();
     for (id, group) in changed {
-        let kept = group.map_or(&[][..], |group| &group.segments);
-        for segment in table.groups.get(&id).iter().flat_map(|old| &old.segments) {
+        let kept = group.map(|group| group.segments).unwrap_or_default();
+        for segment in table.segments(id) {
             if kept.binary_search_by_key(&segment.serial, |kept| kept.serial).is_err() {
-                dropped.push((id, *segment));
+                dropped.push((id, segment));
             }
         }
     }
@@ -225,11 +256,13 @@ fn dropped_segments<'a>(
 /// Once the control file says that the overlay's frames were synced, no recovery can succeed
 /// without replaying them, and so none can need a segment that they dropped.
 fn release_dropped_segments(shared: &Shared, overlay: &Overlay) -> Result<(), Error> {
-    if shared.control.manifest().synced_before < overlay.end() {
-        shared.control.publish(|manifest| manifest.synced_before = overlay.end())?;
+    if shared.control.manifest().synced_before < overlay.relies_on {
+        shared.control.publish(|manifest| manifest.synced_before = overlay.relies_on)?;
     }
-    let changed =
-        overlay.groups.iter().map(|(id, draft)| (*id, draft.as_ref().map(|draft| &draft.group)));
+    let changed = overlay
+        .groups
+        .iter()
+        .map(|(id, draft)| (*id, draft.as_ref().map(|draft| draft.group.clone())));
     let dropped = dropped_segments(&shared.catalog.table(), changed);
     dropped.iter().for_each(|(id, segment)| shared.segments.discard(*id, segment));
     Ok(())

@@ -3,13 +3,21 @@
 //! Later is cheaper, since more entries will have been compacted. So it waits until the journal
 //! needs room or the log goes quiet, and after a quiet checkpoint it sleeps with no timer.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::RecvTimeoutError;
+
 use super::Scope;
+use crate::Preparing;
 use crate::handle::Shared;
 
 const TICK: Duration = Duration::from_millis(500);
 const QUIET_AFTER: Duration = Duration::from_secs(2);
+/// How often the journal is looked at while the log's owner compacts ahead of a checkpoint.
+const PRESSURE_POLL: Duration = Duration::from_millis(5);
+/// How long the owner gets to apply the entries before a checkpoint's mark, so that it can compact them.
+const APPLYING_TIME: Duration = Duration::from_millis(150);
 /// A trickle of writes must not put off giving disk back for ever.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -33,7 +41,12 @@ pub(crate) fn run(shared: &Shared) {
             drop(shared.catalog.overlay());
             continue;
         }
-        match super::run(shared, if is_quiet { Scope::Thorough } else { Scope::Quick }) {
+        let wait = || {
+            if !is_quiet && !was_full {
+                let_owner_compact(shared);
+            }
+        };
+        match super::run(shared, if is_quiet { Scope::Thorough } else { Scope::Quick }, wait) {
             Ok(()) if is_quiet => {
                 shared.pool.shrink();
                 shared.pool.sleep_at(seen);
@@ -45,4 +58,19 @@ pub(crate) fn run(shared: &Shared) {
             Err(error) => tracing::warn!(%error, "a checkpoint failed"),
         }
     }
+}
+
+/// A checkpoint is due when half of the journal is filled. The first wait here ends early when three
+/// quarters are, which leaves room for the compactions, and the second when the writer has no room.
+fn let_owner_compact(shared: &Shared) {
+    let started = Instant::now();
+    while started.elapsed() < APPLYING_TIME && !shared.pool.is_pressed(6) {
+        thread::sleep(PRESSURE_POLL);
+    }
+    let (_pending, prepared) = crossbeam_channel::bounded(0);
+    (shared.before_checkpoint)(Preparing { _pending });
+    while started.elapsed() < TICK
+        && !shared.pool.is_pressed(8)
+        && prepared.recv_timeout(PRESSURE_POLL) == Err(RecvTimeoutError::Timeout)
+    {}
 }

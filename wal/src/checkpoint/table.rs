@@ -6,12 +6,12 @@
 
 use bytes::Bytes;
 
-use crate::catalog::{Delta, Table};
 use crate::codec::{Decoder, Encode};
 use crate::control::TableExtent;
 use crate::fs::{NamedFile, NamedFolder};
 use crate::group::Group;
 use crate::segment::{self, Segment};
+use crate::table::{Delta, Packed, Table};
 use crate::{Error, GroupId, Index};
 
 pub(crate) const PREFIX: &str = "checkpoint-";
@@ -50,15 +50,15 @@ fn apply_record(records: &mut Decoder<'_>, table: &mut Table) -> Option<()> {
     let mut fields = Decoder(body);
     let (tag, id) = (fields.byte()?, GroupId(fields.number()?));
     match tag {
-        GROUP => drop(table.groups.insert(id, decode_group(&mut fields)?)),
-        REMOVED => drop(table.groups.remove(&id)),
+        GROUP => table.set(id, Some(Packed::check(std::mem::take(&mut fields.0))?)),
+        REMOVED => table.set(id, None),
         TOMBSTONE => drop(table.tombstones.insert(id, Bytes::copy_from_slice(fields.blob()?))),
         _ => return None,
     }
     fields.0.is_empty().then_some(())
 }
 
-fn encode_group(fields: &mut Vec<u8>, group: &Group) {
+pub(crate) fn encode_group(fields: &mut Vec<u8>, group: &Group) {
     fields.put_blob(&group.state);
     fields.push(group.snapshot.is_some().into());
     group.snapshot.iter().for_each(|snapshot| fields.put_blob(snapshot));
@@ -79,8 +79,10 @@ fn encode_group(fields: &mut Vec<u8>, group: &Group) {
     }
 }
 
-fn decode_group(fields: &mut Decoder<'_>) -> Option<Group> {
-    let blob = |fields: &mut Decoder<'_>| fields.blob().map(Bytes::copy_from_slice);
+/// The group's blobs are slices of `encoded`.
+pub(crate) fn decode_group(encoded: &Bytes) -> Option<Group> {
+    let fields = &mut Decoder(encoded);
+    let blob = |fields: &mut Decoder<'_>| fields.blob().map(|blob| encoded.slice_ref(blob));
     let mut group = Group {
         state: blob(fields)?,
         snapshot: if fields.byte()? == 0 { None } else { Some(blob(fields)?) },
@@ -100,7 +102,19 @@ fn decode_group(fields: &mut Decoder<'_>) -> Option<Group> {
         covered = (follows && covered < segment.last).then_some(segment.last)?;
     }
     let last = covered.0.checked_add(group.tail_entries().count() as u64)?;
-    (last == group.last.0).then_some(group)
+    (last == group.last.0 && fields.0.is_empty()).then_some(group)
+}
+
+/// The size of an encoded group's tail, and whether the group has segments.
+pub(crate) fn outline(encoded: &[u8]) -> Option<(usize, bool)> {
+    let mut fields = Decoder(encoded);
+    fields.blob()?;
+    if fields.byte()? != 0 {
+        fields.blob()?;
+    }
+    let numbers = if fields.byte()? != 0 { 3 } else { 2 };
+    (0..numbers).try_for_each(|_| fields.number().map(drop))?;
+    Some((fields.blob()?.len(), fields.number()? > 0))
 }
 
 fn decode_segment(fields: &mut Decoder<'_>) -> Option<Segment> {
@@ -124,23 +138,23 @@ fn decode_segment(fields: &mut Decoder<'_>) -> Option<Segment> {
 fn merged_groups<'a>(
     table: &'a Table,
     delta: &'a Delta,
-) -> impl Iterator<Item = (GroupId, &'a Group)> {
-    let unchanged = table.groups.iter().filter(|(id, _)| !delta.groups.contains_key(id));
-    let changed = delta.groups.iter().filter_map(|(id, group)| Some((id, group.as_ref()?)));
-    unchanged.chain(changed).map(|(id, group)| (*id, group))
+) -> impl Iterator<Item = (GroupId, &'a Packed)> {
+    let unchanged = table.iter().filter(|(id, _)| !delta.groups.contains_key(id));
+    unchanged.chain(delta.groups.iter().filter_map(|(id, group)| Some((*id, group.as_ref()?))))
 }
 
 /// Whether appending `delta` would leave the file more than half outdated.
 pub(super) fn is_due_for_rewrite(extent: TableExtent, table: &Table, delta: &Delta) -> bool {
     // Generous, so that a file that has just been rewritten is never due.
-    let group_bytes = |group: &Group| {
-        let blobs = group.state.len() + group.snapshot.as_ref().map_or(0, Bytes::len);
-        (48 + blobs + group.tail.len() + 40 * group.segments.len()) as u64
-    };
+    const RECORD_BYTES: usize = 24;
+    let record_bytes = |group: &Packed| RECORD_BYTES + group.fields().len();
     let tombstones = table.tombstones.values().chain(delta.tombstones.values());
-    let live = merged_groups(table, delta).map(|(_, group)| group_bytes(group)).sum::<u64>()
-        + tombstones.map(|tombstone| 24 + tombstone.len() as u64).sum::<u64>();
-    let appended: u64 = delta.groups.values().flatten().map(group_bytes).sum();
+    let appended: usize = delta.groups.values().flatten().map(record_bytes).sum();
+    let replaced: usize =
+        delta.groups.keys().filter_map(|id| table.packed(*id)).map(record_bytes).sum();
+    let live = table.bytes() + table.len() * RECORD_BYTES + appended - replaced
+        + tombstones.map(|tombstone| RECORD_BYTES + tombstone.len()).sum::<usize>();
+    let (appended, live) = (appended as u64, live as u64);
     extent.size + appended > 2 * live + SLACK_BYTES
 }
 
@@ -171,7 +185,7 @@ impl TableWriter {
         delta: &Delta,
     ) -> Result<(NamedFile, TableExtent), Error> {
         for (id, group) in merged_groups(carried, delta) {
-            self.record(GROUP, id, |fields| encode_group(fields, group))?;
+            self.record(GROUP, id, |fields| fields.extend_from_slice(group.fields()))?;
         }
         for (&id, _) in delta.groups.iter().filter(|(_, group)| group.is_none()) {
             self.record(REMOVED, id, |_| {})?;

@@ -3,9 +3,12 @@
 //! Frames start on block boundaries, so writing one never touches a page of another. The header
 //! has a checksum of its own: it alone proves that all earlier frames were synced.
 
-use crate::codec::{Decoder, VERSION};
+use crate::codec::Decoder;
 use crate::ids::Sequence;
 
+/// Version 2 added the record for a run of entries, so a frame of version 1 reads the same way.
+const VERSION: u32 = 2;
+pub(crate) const KNOWN_VERSIONS: std::ops::RangeInclusive<u32> = 1..=VERSION;
 pub(crate) const BLOCK_BYTES: usize = 4096;
 pub(crate) const HEADER_BYTES: usize = 32;
 const CHECKED_BYTES: usize = HEADER_BYTES - 4;

@@ -6,6 +6,7 @@
 mod arena;
 pub(crate) mod frame;
 pub(crate) mod grower;
+pub(crate) mod index;
 pub(crate) mod pool;
 pub(crate) mod replay;
 pub(crate) mod writer;

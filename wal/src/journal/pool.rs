@@ -94,8 +94,13 @@ impl State {
     }
 
     fn needs_room(&self) -> bool {
+        self.has_filled(self.bound / 2)
+    }
+
+    /// Whether files of this size await a checkpoint, or any do and the writer can get no other.
+    fn has_filled(&self, bytes: u64) -> bool {
         let is_cornered = self.cannot_grow || (self.unmet().is_some() && !self.may_grow());
-        !self.filled.is_empty() && (total_size(&self.filled) >= self.bound / 2 || is_cornered)
+        !self.filled.is_empty() && (total_size(&self.filled) >= bytes || is_cornered)
     }
 
     /// Whether the writer would have to wait until someone else frees disk space.
@@ -253,6 +258,12 @@ impl Pool {
         self.changed.wait_while_for(&mut state, is_calm, pause);
         (state.phase != Phase::Stopped)
             .then(|| Progress { end: state.end, needs_room: state.needs_room() })
+    }
+
+    /// Whether so many eighths of the journal await a checkpoint, or the writer or the log's end does.
+    pub(crate) fn is_pressed(&self, eighths: u64) -> bool {
+        let state = self.state.lock();
+        state.phase != Phase::Running || state.has_filled(state.bound / 8 * eighths)
     }
 
     /// Frees the files whose frames all lie before `end`, which a checkpoint has published.

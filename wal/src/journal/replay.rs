@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::frame::{self, BLOCK_BYTES, HEADER_BYTES, Header};
+use super::frame::{self, BLOCK_BYTES, HEADER_BYTES, Header, KNOWN_VERSIONS};
 use super::{JournalFile, file_name};
 use crate::Error;
 use crate::batch::Change;
-use crate::codec::VERSION;
+
 use crate::control::{self, Manifest};
 use crate::fs::NamedFolder;
 use crate::ids::Sequence;
@@ -143,10 +143,10 @@ impl Scan {
             let is_needed = header.sequence >= manifest.replay_from;
             if is_salted && !header.is_intact {
                 self.suspects.push((place, None));
-            } else if !is_salted && is_needed && header.version == VERSION {
+            } else if !is_salted && is_needed && KNOWN_VERSIONS.contains(&header.version) {
                 self.suspects.push((place, Some(header.sequence)));
             } else if is_salted && is_needed {
-                if header.version != VERSION {
+                if !KNOWN_VERSIONS.contains(&header.version) {
                     let path = journal.file.path().to_owned();
                     return Err(Error::UnknownVersion { path, version: header.version });
                 }

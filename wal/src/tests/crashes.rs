@@ -39,10 +39,22 @@ fn live(disk: &MemoryDisk, random: &mut fastrand::Rng, history: &mut Vec<Model>)
             return;
         }
         let mut receipts = Vec::new();
-        for _ in 0..random.usize(1..4) {
-            let mut model = history.last().unwrap().clone();
-            receipts.push(submit(&wal, model.random_batch(random)));
-            history.push(model);
+        let is_in_checkpoint = random.u8(..3) == 0;
+        let mut write = || {
+            for _ in 0..random.usize(1..4) {
+                let mut model = history.last().unwrap().clone();
+                receipts.push(submit(&wal, model.random_batch(random)));
+                history.push(model);
+            }
+        };
+        if is_in_checkpoint {
+            // The writes may need the room that this very checkpoint makes, so the wait is short.
+            let _ = wal.checkpoint_around(|| {
+                write();
+                let _ = submit(&wal, Batch::default()).recv_timeout(Duration::from_millis(5));
+            });
+        } else {
+            write();
         }
         if random.u8(..4) == 0 {
             let _ = wal.checkpoint();
@@ -192,4 +204,39 @@ fn a_checkpoint_published_only_to_the_page_cache_survives_a_restart_and_then_a_p
         drop(wal);
         assert_entries(&crash_and_reopen(&disk, open(&disk)), ONE, 10..=10, 1000);
     }
+}
+
+#[test]
+fn a_checkpoint_copies_nothing_that_is_compacted_while_it_waits() {
+    let disk = MemoryDisk::new(0);
+    let wal = open(&disk);
+    commit(&wal, |batch| {
+        append(batch, ONE, 1..=30, 3000);
+        batch.set_snapshot(ONE, b"old");
+    });
+    let compact = |batch: &mut Batch| {
+        append(batch, ONE, 31..=32, 1000);
+        batch.set_snapshot(ONE, b"new");
+        batch.compact(ONE, Index(31));
+    };
+    wal.checkpoint_around(|| commit(&wal, compact)).unwrap();
+    assert_eq!(files_named(&disk, ".segment"), [] as [PathBuf; 0]);
+
+    let wal = crash_and_reopen(&disk, wal);
+    assert_eq!(wal.group(ONE).unwrap().snapshot.unwrap(), &b"new"[..]);
+    assert_entries(&wal, ONE, 32..=32, 1000);
+}
+
+#[test]
+fn entries_that_replace_others_while_a_checkpoint_waits_survive_a_crash() {
+    let disk = MemoryDisk::new(0);
+    let wal = open(&disk);
+    commit(&wal, |batch| append(batch, ONE, 1..=10, 1000));
+    let replace = |batch: &mut Batch| {
+        batch.truncate(ONE, Index(5));
+        append(batch, ONE, 6..=12, 999);
+        batch.compact(ONE, Index(8));
+    };
+    wal.checkpoint_around(|| commit(&wal, replace)).unwrap();
+    assert_entries(&crash_and_reopen(&disk, wal), ONE, 9..=12, 999);
 }

@@ -33,16 +33,18 @@ fn a_frame_has_its_pinned_bytes() {
         batch.compact(ONE, Index(5));
         batch.reset(ONE, Index(6));
         batch.remove(TWO, b"t");
+        batch.append_run(ONE, Index(7), b"x", [&b"c"[..], b""].into_iter());
     });
     let mut buffer = frame::BlockBuffer::default();
     buffer.get(4096).fill(0xff);
     let frame = frame::encode(&mut buffer, 0x0807_0605_0403_0201, Sequence(9), batch.records());
     assert_eq!(
         hex(&frame[..32]),
-        "01020304050607080900000000000000010000001c000000723eeee43078a1d0"
+        "010203040506070809000000000000000200000026000000555adf50296158cb"
     );
     assert_eq!(hex(&frame[32..60]), "01010173020101700301ac0202616204010405010506010607020174");
-    assert_eq!(frame[60..], [0; 4096 - 60]);
+    assert_eq!(hex(&frame[60..70]), "08010702017803016300");
+    assert_eq!(frame[70..], [0; 4096 - 70]);
 }
 
 #[test]

@@ -130,7 +130,7 @@ impl Folder {
         let file = self.segment();
         let mut sealed = start[..start.len().min(segment::HEADER_BYTES)].to_vec();
         for (index, record) in (1..).zip(records(&start[sealed.len()..])) {
-            segment::encode_record(&mut sealed, ONE, Index(index), &record[8..]);
+            segment::encode_record(&mut sealed, ONE, Index(index), &[&record[8..], &[]]);
         }
         sealed.extend(&start[sealed.len()..]);
         sealed.resize(file.len(), 0);

@@ -116,6 +116,15 @@ impl Model {
                 log.compacted += count as u64;
                 batch.compact(id, Index(log.compacted));
             }
+            16..=27 => {
+                let first = Index(log.compacted + log.entries.len() as u64 + 1);
+                let sizes: Vec<_> = (0..random.usize(2..7)).map(|_| random.usize(..300)).collect();
+                let parts: Vec<_> = sizes.into_iter().map(|size| blob(random, size)).collect();
+                let (prefix, suffixes) = parts.split_first().unwrap();
+                batch.append_run(id, first, prefix, suffixes.iter().map(|suffix| &suffix[..]));
+                log.entries
+                    .extend(suffixes.iter().map(|suffix| [&prefix[..], suffix].concat().into()));
+            }
             _ => {
                 for _ in 0..random.usize(1..5) {
                     let limit = [1, 100, 100, 1500, 6000][random.usize(..5)];

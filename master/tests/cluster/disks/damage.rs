@@ -31,11 +31,13 @@ fn empty_the_store(cluster: &Cluster, node: u16) {
 fn filled(size: u16, flags: &[&str], engine: &str) -> (Cluster, Vec<String>) {
     let (cluster, keys) = (Cluster::start_with(size, flags), keys("key", 20));
     Volume::create(&cluster.node(1), "vol", &format!("dpCount=1&engine={engine}"));
-    // A replica's first snapshot holds all that it applies at once, and the log under it is not read.
-    for keys in [&keys[..1], &keys[1..]] {
-        write_all(&cluster.node(1), "vol", keys, VALUE_BYTES);
-        cluster.nodes().iter().for_each(|node| assert_holds(node, "vol", keys, VALUE_BYTES));
+    // A replica whose snapshot is small keeps no log. So the first key makes the snapshot large.
+    write_all(&cluster.node(1), "vol", &["ballast".to_owned()], BALLAST_BYTES);
+    for node in (1..=size).filter(|_| engine == "memory") {
+        locate(&cluster.data_folder(node).join("raft/snapshots"), "2-", "ballast");
     }
+    write_all(&cluster.node(1), "vol", &keys, VALUE_BYTES);
+    cluster.nodes().iter().for_each(|node| assert_holds(node, "vol", &keys, VALUE_BYTES));
     (cluster, keys)
 }
 
@@ -99,8 +101,8 @@ fn fault_23_a_replica_with_a_missing_segment_is_rebuilt() {
 fn fault_23_a_replica_with_a_flipped_bit_in_its_snapshot_is_rebuilt() {
     let (mut cluster, keys) = filled(3, &["--compact-after", "100000"], "memory");
     let snapshots = cluster.data_folder(3).join("raft/snapshots");
-    let has = |how| cluster.node(3).metric(&format!("raftstore_snapshots_{how}_total")) > Some(0.0);
-    wait_until("a snapshot", || has("taken") || has("installed"));
+    locate(&snapshots, "2-", &keys[0]);
+    wait_until("the older snapshot to go", || files(&snapshots, "2-").len() == 1);
     cluster.stop(3);
     let (snapshot, offset) = locate(&snapshots, "2-", &keys[0]);
     flip(&snapshot, offset);

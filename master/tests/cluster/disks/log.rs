@@ -106,14 +106,20 @@ fn fault_26_more_segments_than_open_files_are_read_while_they_are_compacted() {
     cluster.limit_open_files(OPEN_FILES);
     cluster.restart(1..=3);
     let volume = Volume::create(&cluster.node(1), "vol", "dpCount=320&engine=memory");
-    let write = |keys: &[String]| {
+    let write = |keys: &[String], bytes| {
         for key in keys.chunks(100) {
-            volume.fill(key.iter().map(|key| put(key, noise(key, VALUE_BYTES))));
+            volume.fill(key.iter().map(|key| put(key, noise(key, bytes))));
         }
     };
+    // A replica whose snapshot is small keeps no log.
+    write(&keys("ballast", 1000), BALLAST_BYTES);
+    for node in [1, 2] {
+        let snapshots = cluster.data_folder(node).join("raft/snapshots");
+        wait_until("many snapshots", || files(&snapshots, "").len() > 290);
+    }
     cluster.kill([3]);
     let spread = keys("spread", 1000);
-    write(&spread);
+    write(&spread, VALUE_BYTES);
     for node in [1, 2] {
         let segments = cluster.data_folder(node).join("raft/wal/segments");
         wait_until("many segments", || files(&segments, "").len() > OPEN_FILES as usize);
@@ -123,9 +129,9 @@ fn fault_26_more_segments_than_open_files_are_read_while_they_are_compacted() {
     cluster.kill([1, 2]);
     cluster.restart(1..=3);
     let crowded: Vec<_> = (0..10).flat_map(|tag| keys(&format!("{{{tag}}}"), 60)).collect();
-    write(&crowded);
+    write(&crowded, VALUE_BYTES);
     let snapshots = cluster.data_folder(1).join("raft/snapshots");
-    wait_until("a compaction", || !files(&snapshots, "").is_empty());
+    locate(&snapshots, "", &crowded[0]);
     assert_holds(&cluster.node(3), "vol", &spread, VALUE_BYTES);
     assert_nothing_failed(&mut cluster);
 }

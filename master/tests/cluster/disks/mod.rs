@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 use crate::harness::{Client, Cluster, wait_for, wait_until};
 
 const KIB: usize = 1 << 10;
+/// A value that makes a snapshot too large to be inline.
+const BALLAST_BYTES: usize = 17 * KIB;
 const MIB: usize = 1 << 20;
 
 /// Bytes that do not compress, and are the same for the same `name`.

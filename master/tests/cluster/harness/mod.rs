@@ -8,6 +8,7 @@ mod disk;
 mod load;
 mod ports;
 mod process;
+mod relay;
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ pub(crate) use disk::Disk;
 pub(crate) use load::Load;
 pub(crate) use ports::Ports;
 pub(crate) use process::Process;
+pub(crate) use relay::{Conditions, Relays};
 
 /// Only a test that fails waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);

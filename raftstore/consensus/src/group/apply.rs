@@ -40,6 +40,16 @@ impl ApplyCursor {
         self.restoring > Index(0)
     }
 
+    /// Whether entries go to the state machine as soon as they are committed and durable.
+    pub(super) fn takes_entries(&self) -> bool {
+        !self.paused && !self.fetching
+    }
+
+    /// A lane has handed the entries up to `last` to the state machine.
+    pub(super) fn skip_to(&mut self, last: Index) {
+        (self.handed, self.announced) = (last, last);
+    }
+
     /// A state machine that has fallen behind is fed from disk, and holds nothing in memory.
     pub(super) fn needs_cache_after(&self, log: &Log) -> Index {
         if self.paused || self.handed + 1 < log.first_cached() { log.last() } else { self.handed }
@@ -55,6 +65,9 @@ impl Group {
         if self.apply.handed < self.log.compacted() {
             self.apply.handed = self.log.compacted();
             context.emit(self.id, Event::Restore(self.apply.handed));
+            // The snapshot swallows those entries, and their replies with them.
+            let handed = self.apply.handed;
+            self.abandon(context, |index| index <= handed);
             // A founder restores only the state that it came with, and must not miss its election.
             if self.apply.handed > Index(1) {
                 self.apply.restoring = self.apply.handed;
@@ -67,11 +80,11 @@ impl Group {
         let from = self.apply.handed + 1;
         let through = self.committed.min(self.log.durable());
         let mut entries = Vec::new();
-        if from <= through && !self.apply.paused && !self.apply.fetching {
+        if from <= through && self.apply.takes_entries() {
             if from == self.log.first_cached() && through <= self.sent_to_all() {
                 entries = self.log.take_cached(through);
             } else if from >= self.log.first_cached() {
-                entries = self.log.cached(from, through, usize::MAX);
+                entries = self.log.cached(from, through, usize::MAX).cloned().collect();
             } else {
                 self.apply.fetching = true;
                 let through = through.min(self.log.first_cached() - 1);
@@ -145,6 +158,7 @@ impl Group {
             self.durability.has_unsaved_commit |= self.apply.handed > self.durability.saved_commit
                 && entries.iter().any(|entry| matches!(entry.payload, Payload::Command(_)));
         }
-        context.emit(self.id, Event::Apply { first, entries, committed: self.committed });
+        let callers = self.callers.take_through(self.apply.handed);
+        context.emit(self.id, Event::Apply { first, entries, committed: self.committed, callers });
     }
 }

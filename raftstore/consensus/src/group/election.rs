@@ -25,7 +25,7 @@ pub(super) struct ElectionTimer {
 
 impl ElectionTimer {
     pub(super) fn after(context: &mut Context, span: Duration) -> Self {
-        Self { deadline: context.after_about(span), failures: 0 }
+        Self { deadline: context.after_about(span + context.slack), failures: 0 }
     }
 }
 
@@ -140,7 +140,7 @@ impl Group {
             false => Vec::new(),
         };
         let (poll, granted) = (Poll::PreVote, Vec::new());
-        self.role = Role::Candidate(Candidacy { poll, invited, granted, unanswered });
+        self.role = Role::Candidate(Box::new(Candidacy { poll, invited, granted, unanswered }));
         let sender = Sender { term: self.term_to_win(context), ..self.sender() };
         let last = self.log.last_position();
         for voter in electors {
@@ -152,7 +152,7 @@ impl Group {
     /// The leader goes on sending to the successor that it has invited, which must not take that
     /// for a reason to give up.
     pub(super) fn is_taking_over(&self) -> bool {
-        matches!(&self.role, Role::Candidate(Candidacy { poll: Poll::PreVote, invited: true, .. }))
+        matches!(&self.role, Role::Candidate(it) if it.poll == Poll::PreVote && it.invited)
     }
 
     fn start_vote(&mut self, context: &mut Context, invited: bool) {
@@ -160,7 +160,8 @@ impl Group {
         self.vote = Some(context.node);
         self.timer = ElectionTimer::after(context, context.settings.election_timeout);
         let (granted, unanswered) = Default::default();
-        self.role = Role::Candidate(Candidacy { poll: Poll::Vote, invited, granted, unanswered });
+        self.role =
+            Role::Candidate(Box::new(Candidacy { poll: Poll::Vote, invited, granted, unanswered }));
         let canvass = Body::Canvass { poll: Poll::Vote, last: self.log.last_position(), invited };
         for voter in self.electors(context) {
             self.send_when_durable(context, voter, canvass.clone());
@@ -246,10 +247,10 @@ impl Group {
 
     pub(super) fn count_ballot(&mut self, context: &mut Context, voter: NodeId) {
         let survivors = self.is_stranded(context).then(|| self.electors(context));
-        let Role::Candidate(Candidacy { poll, invited, granted, unanswered }) = &mut self.role
-        else {
+        let Role::Candidate(candidacy) = &mut self.role else {
             return;
         };
+        let Candidacy { poll, invited, granted, unanswered } = &mut **candidacy;
         if !granted.contains(&voter) {
             granted.push(voter);
         }

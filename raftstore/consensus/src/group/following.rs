@@ -22,7 +22,7 @@ pub(super) struct Following {
     /// When the leader was last heard. While the bond holds, the link keeps this time instead.
     pub(super) heard: Instant,
     /// The log is this leader's up to here, though maybe not durably yet.
-    matched: Index,
+    pub(super) matched: Index,
     acknowledged: Index,
     owes_reply: bool,
 }
@@ -55,7 +55,7 @@ impl Group {
             self.sender().send(
                 context,
                 from,
-                Body::AppendReply { outcome, committed: Index(0), vouches: false },
+                Body::AppendReply { outcome, committed: Index(0), vouches: false, worker: None },
             );
             return false;
         }
@@ -91,7 +91,7 @@ impl Group {
     }
 
     /// Bonds with the leader. Only a message that keeps its order with the leader's withdrawal may
-    /// lead here: a snapshot can arrive after it.
+    /// lead here: a snapshot or a bulk append can arrive after it.
     pub(super) fn vouch(&mut self, context: &mut Context) {
         if !self.stalled
             && let Role::Follower(Following { leader, bond, .. }) = &mut self.role
@@ -191,6 +191,7 @@ impl Group {
                 outcome,
                 committed: self.committed,
                 vouches: following.bond.holds(),
+                worker: self.apply.takes_entries().then_some(context.worker),
             };
             self.sender().send(context, following.leader, body);
         }

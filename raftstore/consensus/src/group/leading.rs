@@ -9,8 +9,10 @@ use super::progress::Progress;
 use super::transfer::Transfer;
 use super::{Address, Group, Role};
 use crate::context::Context;
+use crate::links::Traffic;
 use crate::{
-    Body, Command, Elapsed, Entry, Event, Failure, Index, Instant, NodeId, Payload, ReplicationMode,
+    Body, CallerId, Command, Elapsed, Entry, Failure, Index, Instant, NodeId, Payload, Proposal,
+    ReplicationMode,
 };
 
 /// While a state machine waits for some time to come, its log is never silent for longer than this.
@@ -22,7 +24,9 @@ pub(super) struct Leadership {
     /// Every other member, in order of node id.
     pub(super) followers: SmallVec<[Progress; 2]>,
     /// The index of this term's first entry.
-    first: Index,
+    pub(super) first: Index,
+    /// The group joins no lane before this, because a follower has lately refused its runs.
+    pub(super) lane_after: Instant,
     pub(super) change: Option<Box<Change>>,
     pub(super) transfer: Option<Box<Transfer>>,
 }
@@ -64,8 +68,13 @@ impl Leadership {
 impl Group {
     pub(super) fn become_leader(&mut self, context: &mut Context) {
         let first = self.append_own(context, Payload::Tick(context.wall_clock));
-        let leadership =
-            Leadership { followers: SmallVec::new(), first, change: None, transfer: None };
+        let leadership = Leadership {
+            followers: SmallVec::new(),
+            first,
+            lane_after: Instant::START,
+            change: None,
+            transfer: None,
+        };
         self.role = Role::Leader(Box::new(leadership));
         self.standby = None;
         self.view_changed = true;
@@ -114,25 +123,42 @@ impl Group {
     pub(crate) fn propose(
         &mut self,
         context: &Context,
-        command: Command,
-    ) -> Result<Index, Command> {
+        proposal: Proposal,
+        caller: CallerId,
+    ) -> Result<(), Proposal> {
         if !self.takes_proposals(context) {
-            return Err(command);
+            return Err(proposal);
         }
-        Ok(self.append_own(context, Payload::Command(command)))
+        let Proposal { request, data } = proposal;
+        let command = Command { time: context.wall_clock, request, data };
+        let index = self.append_own(context, Payload::Command(command));
+        self.callers.push(index, caller);
+        Ok(())
     }
 
-    /// Appends a tick if the state machine's wake has come, or if the log has been silent for long.
-    /// Otherwise returns when to look again.
-    pub(crate) fn on_wake(&mut self, context: &Context, wake: Elapsed) -> Option<Instant> {
-        if !matches!(self.role, Role::Leader(_)) {
-            return None;
-        }
+    /// Whether a large command would soon be on its way to a quorum. An entry can never be taken
+    /// back, so one that would only queue is better left outside the log, where it can time out.
+    pub(crate) fn has_room_for_large(&self, context: &Context) -> bool {
+        let Role::Leader(leadership) = &self.role else {
+            return true;
+        };
+        let is_free = |follower: &Progress| {
+            !follower.queued && context.links.has_room(follower.address.node, Traffic::Bulk)
+        };
+        self.reserved
+            || (self.log.weight_after(self.committed) < context.settings.window_bytes / 2
+                && self.log.membership().agreed(|node| leadership.counts(context, node, is_free)))
+    }
+
+    /// When a leader is to append a tick: once the state machine's wake has come, or the log has been
+    /// silent for long.
+    pub(crate) fn tick_due(&self, wake: Elapsed) -> Option<Instant> {
         let silent_until = self.clock.moment_of(self.clock.last()) + TICK_INTERVAL;
-        let due = self.clock.moment_of(wake).min(silent_until);
-        if context.now < due {
-            return Some(due);
-        }
+        matches!(self.role, Role::Leader(_)).then(|| self.clock.moment_of(wake).min(silent_until))
+    }
+
+    /// Appends a tick, or returns when to try again.
+    pub(crate) fn tick(&mut self, context: &Context) -> Option<Instant> {
         if !self.takes_proposals(context) {
             return Some(context.now + context.settings.heartbeat);
         }
@@ -200,7 +226,7 @@ impl Group {
         let followers = leadership.followers.iter();
         let retries = followers
             .filter_map(|follower| follower.retry_at(context, self.log.last(), self.committed));
-        retries.chain(watch.then(|| context.now + context.settings.heartbeat)).min()
+        retries.chain(watch.then(|| context.now + context.backoff(0))).min()
     }
 
     pub(super) fn on_leader_timer(&mut self, context: &mut Context) {
@@ -235,7 +261,9 @@ impl Group {
             follower.reset(context);
             self.sender().send(context, follower.address, Body::Withdraw);
         }
-        context.emit(self.id, Event::Deposed(self.committed));
+        // Another leader may put other entries at these indexes.
+        let committed = self.committed;
+        self.abandon(context, |index| index > committed);
         if let Some(change) = leadership.change {
             context.finish(self.id, change.ticket, Err(Failure::Interrupted));
         }

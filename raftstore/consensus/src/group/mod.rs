@@ -4,11 +4,13 @@
 //! apply) is worked out once per turn in [`Group::flush`], which is what batches it.
 
 mod apply;
+mod callers;
 mod catch_up;
 mod changes;
 mod election;
 mod following;
 mod history;
+mod lane;
 mod leading;
 mod progress;
 mod reads;
@@ -30,6 +32,7 @@ use crate::{
     SnapshotMeta, Status, Term, View,
 };
 use apply::ApplyCursor;
+use callers::Callers;
 use election::{Candidacy, ElectionTimer};
 use following::Following;
 use leading::Leadership;
@@ -43,7 +46,7 @@ enum Role {
     /// Knows no leader, and waits for its election timer.
     Leaderless,
     Follower(Following),
-    Candidate(Candidacy),
+    Candidate(Box<Candidacy>),
     Leader(Box<Leadership>),
 }
 
@@ -99,7 +102,8 @@ pub(crate) struct Group {
     /// The membership that a reserve member was told, in place of a log.
     standby: Option<Arc<Membership>>,
     /// A compaction that waits for a follower.
-    compaction: Option<(Index, Retention)>,
+    compaction: Option<Box<(Index, Retention)>>,
+    callers: Callers,
     /// The state machine has work and finishes none.
     stalled: bool,
     /// The host has been told to delete the replica, and may take its time.
@@ -173,6 +177,7 @@ impl Group {
             succession: None,
             standby: None,
             compaction: None,
+            callers: Callers::default(),
             stalled: false,
             removed: false,
             view_changed: true,
@@ -189,13 +194,16 @@ impl Group {
         group
     }
 
-    /// Withdraws, ends every request, and writes what is still unwritten.
-    pub(crate) fn close(mut self, context: &mut Context) {
+    /// Withdraws, ends every request, and writes what is still unwritten. Returns the highest id that
+    /// a replica of the group has had on this node.
+    pub(crate) fn close(mut self, context: &mut Context) -> ReplicaId {
         self.lose_leader(context);
+        self.abandon(context, |_| true);
         self.end_succession(context);
         self.save_commit();
         self.write(context);
         context.cached_bytes -= self.counted_bytes;
+        self.replica.max(self.buried)
     }
 
     pub(crate) fn receive(
@@ -221,9 +229,13 @@ impl Group {
             self.take_name(header);
         }
         match body {
-            Body::Append { previous, committed, entries } => {
+            // A standby notice may have overtaken it.
+            Body::Append { is_bulk: true, .. } if self.standby.is_some() => {}
+            Body::Append { previous, committed, entries, is_bulk } => {
                 if self.follow(context, from, header) {
-                    self.vouch(context);
+                    if !is_bulk {
+                        self.vouch(context);
+                    }
                     self.append(context, node, previous, entries, committed);
                 }
             }
@@ -245,8 +257,8 @@ impl Group {
             Body::Ballot { poll, granted } => self.on_ballot(context, from, term, poll, granted),
             _ if term > self.term => self.enter_term(context, term),
             _ if term < self.term => {}
-            Body::AppendReply { outcome, committed, vouches } => {
-                self.on_append_reply(context, from, outcome, committed, vouches);
+            Body::AppendReply { outcome, committed, vouches, worker } => {
+                self.on_append_reply(context, from, outcome, committed, vouches, worker);
             }
             Body::Confirm(round) => self.on_confirm(context, from, round),
             Body::Confirmed(round) => self.on_confirmed(from, round),
@@ -291,9 +303,13 @@ impl Group {
             }
             _ => Some(self.timer.deadline),
         };
+        role.into_iter().chain(self.next_retry(context)).min()
+    }
+
+    /// When to look at the requests that wait. A group in a lane needs no other timer.
+    pub(crate) fn next_retry(&self, context: &Context) -> Option<Instant> {
         let waits = self.reads.is_some() || self.succession.is_some();
-        let retry = waits.then(|| context.now + context.settings.heartbeat);
-        role.into_iter().chain(retry).min()
+        waits.then(|| context.now + context.settings.heartbeat)
     }
 
     /// Does whatever is due. It may be called early.
@@ -345,6 +361,7 @@ impl Group {
     pub(crate) fn set_stalled(&mut self, context: &mut Context, stalled: bool) {
         if std::mem::replace(&mut self.stalled, stalled) != stalled {
             self.restart_role(context);
+            self.abandon(context, |_| stalled);
         }
     }
 
@@ -355,7 +372,7 @@ impl Group {
             self.rejoin(context);
         } else if context.journal_stalled {
             // Entries that followers have committed are applied here only once this disk has them.
-            context.emit(self.id, Event::Deposed(self.apply.handed));
+            self.abandon(context, |_| true);
         }
     }
 
@@ -444,7 +461,7 @@ impl Group {
         View { term: self.term, leader, membership: self.known_membership().clone() }
     }
 
-    fn known_membership(&self) -> &Arc<Membership> {
+    pub(crate) fn known_membership(&self) -> &Arc<Membership> {
         self.standby.as_ref().unwrap_or(self.log.membership())
     }
 

@@ -4,8 +4,8 @@ use smallvec::SmallVec;
 
 use super::Address;
 use crate::context::Context;
-use crate::links::Bond;
-use crate::{FollowerStatus, Index, Instant, Member, ReplicationMode, Round};
+use crate::links::{Bond, Traffic};
+use crate::{FollowerStatus, Index, Instant, Member, ReplicationMode, Round, WorkerId};
 
 #[derive(Debug)]
 pub(super) struct Progress {
@@ -20,20 +20,26 @@ pub(super) struct Progress {
     /// The last round of reads that it has confirmed.
     pub(super) confirmed: Round,
     pub(super) bond: Bond,
+    /// The follower's worker, if its last answer offered that for a lane.
+    pub(super) worker: Option<WorkerId>,
     pub(super) heard: Instant,
     pub(super) sent: Instant,
     /// Retries since it last answered.
     pub(super) unanswered: u8,
     /// It is to be sent something in this turn, even if there are no entries for it.
     pub(super) nudge: bool,
-    /// A reserve member has answered since it was last told the membership.
+    /// It has answered; a reserve member, since it was last told the membership.
     pub(super) informed: bool,
     /// The group is in the link's queue, waiting for room.
     pub(super) queued: bool,
-    /// The entries from `next` are being read from disk, and hold one append's room in the window.
-    fetching: bool,
+    /// Large entries were read from disk before the bulk channel could be used.
+    pub(super) awaits_channel: bool,
+    /// The entries from `next` are being read from disk, and hold one append's room in this window.
+    fetching: Option<Traffic>,
     /// The last index and the bytes of each unacknowledged append.
-    in_flight: SmallVec<[(Index, usize); 2]>,
+    in_flight: SmallVec<[(Index, usize); 1]>,
+    /// The channel that all of those are on.
+    pub(super) traffic: Traffic,
     in_flight_bytes: usize,
 }
 
@@ -48,13 +54,16 @@ impl Progress {
             committed: Index(0),
             confirmed: Round(0),
             bond: Bond::default(),
+            worker: None,
+            traffic: Traffic::Small,
             heard: now,
             sent: now,
             unanswered: 0,
             nudge: true,
             informed: false,
             queued: false,
-            fetching: false,
+            awaits_channel: false,
+            fetching: None,
             in_flight: SmallVec::new(),
             in_flight_bytes: 0,
         }
@@ -63,7 +72,8 @@ impl Progress {
     /// Gives up on whatever is in flight, and asks whether the follower has the entry before `next`.
     pub(super) fn probe(&mut self, context: &mut Context, next: Index) {
         self.end_fetch(context);
-        context.links.refund(self.address.node, std::mem::take(&mut self.in_flight_bytes));
+        let bytes = std::mem::take(&mut self.in_flight_bytes);
+        context.links.refund(self.address.node, self.traffic, bytes);
         self.in_flight = SmallVec::new();
         self.mode = ReplicationMode::Probe;
         self.next = next.max(self.matched + 1);
@@ -102,7 +112,10 @@ impl Progress {
         let done = self.in_flight.partition_point(|(last, _)| *last <= matched);
         for (_, bytes) in self.in_flight.drain(..done) {
             self.in_flight_bytes -= bytes;
-            context.links.refund(self.address.node, bytes);
+            context.links.refund(self.address.node, self.traffic, bytes);
+        }
+        if self.in_flight.is_empty() {
+            self.in_flight = SmallVec::new();
         }
     }
 
@@ -116,29 +129,56 @@ impl Progress {
     }
 
     /// Counts an append that ends at `last`.
-    pub(super) fn record_append(&mut self, context: &mut Context, last: Index, bytes: usize) {
+    pub(super) fn record_append(
+        &mut self,
+        context: &mut Context,
+        last: Index,
+        traffic: Traffic,
+        bytes: usize,
+    ) {
+        self.traffic = traffic;
         self.in_flight.push((last, bytes));
         self.in_flight_bytes += bytes;
-        context.links.charge(self.address.node, bytes);
+        context.links.charge(self.address.node, traffic, bytes);
         self.next = last + 1;
+    }
+
+    /// Whether an append is on the bulk channel, and not yet acknowledged.
+    pub(super) fn has_bulk(&self) -> bool {
+        self.traffic == Traffic::Bulk && !self.in_flight.is_empty()
+    }
+
+    /// Whether the next append may use this channel. Two channels keep no order between them, so a
+    /// change of channel waits until all that was sent has been acknowledged.
+    pub(super) fn may_use(&self, traffic: Traffic) -> bool {
+        match traffic {
+            Traffic::Small => !self.has_bulk(),
+            Traffic::Bulk => self.has_bulk() || (self.informed && self.matched + 1 == self.next),
+        }
+    }
+
+    /// Whether the follower has been sent the whole log, which ends at `last`, and is owed nothing.
+    pub(super) fn is_up_to_date(&self, last: Index) -> bool {
+        self.mode == ReplicationMode::Replicate
+            && self.next == last + 1
+            && !(self.nudge || self.fetching.is_some() || self.has_bulk())
     }
 
     /// Whether this group has room for another append to the follower.
     pub(super) fn has_room(&self, context: &Context) -> bool {
-        !self.fetching && self.in_flight_bytes < context.settings.window_bytes / 4
+        self.fetching.is_none() && self.in_flight_bytes < context.settings.window_bytes / 4
     }
 
-    pub(super) fn start_fetch(&mut self, context: &mut Context) {
-        self.fetching = true;
-        context.links.charge(self.address.node, context.settings.append_bytes);
+    pub(super) fn start_fetch(&mut self, context: &mut Context, traffic: Traffic) {
+        self.fetching = Some(traffic);
+        context.links.charge(self.address.node, traffic, context.settings.append_bytes);
     }
 
-    /// Returns whether a fetch was under way.
-    pub(super) fn end_fetch(&mut self, context: &mut Context) -> bool {
-        if self.fetching {
-            context.links.refund(self.address.node, context.settings.append_bytes);
-        }
-        std::mem::take(&mut self.fetching)
+    /// If a fetch was under way, returns the window in which it held room.
+    pub(super) fn end_fetch(&mut self, context: &mut Context) -> Option<Traffic> {
+        let traffic = self.fetching.take()?;
+        context.links.refund(self.address.node, traffic, context.settings.append_bytes);
+        Some(traffic)
     }
 
     /// When to send the follower something again; never, if it is out of reach or knows it all.
@@ -163,7 +203,8 @@ impl Progress {
 
     /// Whether the follower counts towards the leader's quorum.
     pub(super) fn is_active(&self, context: &Context) -> bool {
-        self.bond.holds() || context.now - self.heard < context.settings.election_timeout
+        self.bond.holds()
+            || context.now - self.heard < context.settings.election_timeout + context.slack
     }
 
     pub(super) fn status(&self) -> FollowerStatus {

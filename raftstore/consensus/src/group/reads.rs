@@ -2,13 +2,17 @@
 //!
 //! A read may run once the replica has applied all that was committed when it arrived. To know that
 //! index, the leader must hear from a quorum *after* the read arrived that it still leads this
-//! group in this term. Neither a bond nor a heartbeat shows that, and no clock is trusted.
+//! group in this term. A heartbeat does not show that, and no clock is trusted.
+//!
+//! Bonded voters are asked in bulk: at the end of a turn each of their shards gets one question that
+//! lists the groups. The answer lists those whose bond holds in that term. A replica cuts its bond
+//! before it enters a later term, so such a voter had voted for no successor when the read arrived.
 
 use std::collections::VecDeque;
 
-use super::{Address, Group, Role, other_voters};
-use crate::context::Context;
-use crate::{Body, Event, Failure, Index, Round, Ticket};
+use super::{Address, Group, Role};
+use crate::context::{Context, PeerShard};
+use crate::{Allegiance, Body, Event, Failure, Index, NodeId, Round, Ticket};
 
 #[derive(Clone, Copy, Debug)]
 enum Reader {
@@ -72,6 +76,33 @@ impl Group {
         }
     }
 
+    /// Whether this replica owes the allegiance that the leader on `node` asks about.
+    pub(crate) fn owes(&self, node: NodeId, asked: Allegiance) -> bool {
+        (self.replica, self.term) == (asked.replica, asked.term)
+            && matches!(&self.role, Role::Follower(it) if it.leader.node == node && it.bond.holds())
+    }
+
+    /// The shard on `node` has confirmed an allegiance, after the reads up to `round` arrived.
+    pub(crate) fn on_allegiance(&mut self, node: NodeId, allegiance: Allegiance, round: Round) {
+        let from = Address { node, replica: allegiance.replica };
+        let is_bonded = matches!(&self.role, Role::Leader(leadership)
+            if leadership.progress(node).is_some_and(|follower| follower.bond.holds()));
+        if is_bonded && allegiance.term == self.term {
+            self.on_confirmed(from, round);
+        }
+    }
+
+    /// Whether a read waits for more entries to reach the state machine.
+    pub(super) fn awaits_entries(&self) -> bool {
+        self.reads.as_ref().is_some_and(|reads| !reads.indexed.is_empty())
+    }
+
+    /// Whether a follower's read waits for this leader's commit index.
+    pub(crate) fn has_remote_reads(&self) -> bool {
+        let is_remote = |(_, reader): &(Round, Reader)| matches!(reader, Reader::Remote(..));
+        self.reads.as_ref().is_some_and(|reads| reads.asked.iter().any(is_remote))
+    }
+
     pub(super) fn on_read_index_reply(&mut self, round: Round, index: Index) {
         let (Role::Follower(_), Some(reads)) = (&self.role, &mut self.reads) else {
             return;
@@ -107,9 +138,22 @@ impl Group {
             }
             Role::Leader(leadership) => {
                 let membership = self.log.membership();
-                if must_ask {
-                    for voter in other_voters(membership, context.node) {
-                        sender.send(context, voter, Body::Confirm(latest));
+                let voters = leadership.followers.iter().filter(|follower| {
+                    must_ask
+                        && membership.member(follower.address.node).is_some_and(|it| it.votes())
+                });
+                for voter in voters {
+                    let Address { node, replica } = voter.address;
+                    match voter.worker.filter(|_| voter.bond.holds()) {
+                        Some(worker) => {
+                            let asked = context.questions.entry(PeerShard { node, worker });
+                            asked.or_default().push(Allegiance {
+                                group: self.id,
+                                replica,
+                                term: self.term,
+                            });
+                        }
+                        None => sender.send(context, voter.address, Body::Confirm(latest)),
                     }
                 }
                 if !leadership.is_established(self.committed) {
@@ -148,7 +192,7 @@ impl Group {
         }
     }
 
-    pub(super) fn retry_reads(&mut self) {
+    pub(crate) fn retry_reads(&mut self) {
         if let Some(reads) = &mut self.reads {
             reads.retry = true;
         }

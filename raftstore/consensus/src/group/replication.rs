@@ -1,13 +1,18 @@
 //! The leader's side of replication: find where a follower's log ends, then stream to it.
 //!
 //! Appends are pipelined, and leave while the leader's own write is still syncing. What is in flight
-//! is bounded for each follower and for each link.
+//! is bounded for each follower and for each link. An append with a large entry takes the link's bulk
+//! channel, so that it does not hold up the small entries of other groups.
 
 use super::progress::Progress;
 use super::{Address, Group, Role, Sender};
 use crate::context::Context;
+use crate::links::Traffic;
 use crate::log::Log;
-use crate::{AppendOutcome, Body, Entry, Event, Fetch, Index, Landmark, NodeId, ReplicationMode};
+use crate::output::Event;
+use crate::{
+    AppendOutcome, Body, Entry, Fetch, Index, Landmark, NodeId, ReplicationMode, WorkerId,
+};
 
 /// What a leader sends from, apart from the followers that it sends to.
 struct Source<'a> {
@@ -41,37 +46,53 @@ impl Source<'_> {
             self.stream(context, follower);
         }
         if follower.nudge {
-            self.append(context, follower, Vec::new());
+            // It must not overtake the entries that it asks about.
+            let traffic = if follower.has_bulk() { Traffic::Bulk } else { Traffic::Small };
+            self.append(context, follower, traffic, Vec::new());
         }
     }
 
     fn stream(&self, context: &mut Context, follower: &mut Progress) {
         let node = follower.address.node;
         while follower.next <= self.log.last() && follower.has_room(context) {
-            if !self.reserved && !context.links.has_room(node) {
+            let is_cached = follower.next >= self.log.first_cached();
+            let (next, most) = (follower.next, context.settings.append_bytes);
+            let entries = || self.log.cached(next, self.log.last(), most);
+            let traffic = match is_cached {
+                true => traffic_of(context, entries()),
+                false if follower.awaits_channel => Traffic::Bulk,
+                false => Traffic::Small,
+            };
+            if !follower.may_use(traffic) {
+                return;
+            }
+            if !self.reserved && !context.links.has_room(node, traffic) {
                 if !std::mem::replace(&mut follower.queued, true) {
-                    context.links.wait_for_room(node, self.sender.group);
+                    context.links.wait_for_room(node, traffic, self.sender.group);
                 }
                 return;
             }
-            if follower.next < self.log.first_cached() {
-                follower.start_fetch(context);
-                let through = self.log.first_cached() - 1;
-                let fetch = Fetch {
-                    from: follower.next,
-                    through,
-                    follower: Some((node, self.sender.term)),
-                };
-                context.emit(self.sender.group, Event::Fetch(fetch));
-                return;
+            follower.awaits_channel = false;
+            if !is_cached {
+                follower.start_fetch(context, traffic);
+                let (through, follower) =
+                    (self.log.first_cached() - 1, Some((node, self.sender.term)));
+                return context.emit(
+                    self.sender.group,
+                    Event::Fetch(Fetch { from: next, through, follower }),
+                );
             }
-            let entries =
-                self.log.cached(follower.next, self.log.last(), context.settings.append_bytes);
-            self.append(context, follower, entries);
+            self.append(context, follower, traffic, entries().cloned().collect());
         }
     }
 
-    fn append(&self, context: &mut Context, follower: &mut Progress, entries: Vec<Entry>) {
+    fn append(
+        &self,
+        context: &mut Context,
+        follower: &mut Progress,
+        traffic: Traffic,
+        entries: Vec<Entry>,
+    ) {
         let previous = match follower.mode {
             // No log refuses this. A refusal could arrive after the snapshot, and start another.
             ReplicationMode::Snapshot => Landmark::default(),
@@ -79,16 +100,28 @@ impl Source<'_> {
         };
         if !entries.is_empty() {
             let bytes = entries.iter().map(Entry::weight).sum();
-            follower.record_append(context, previous.position.index + entries.len() as u64, bytes);
+            let last = previous.position.index + entries.len() as u64;
+            follower.record_append(context, last, traffic, bytes);
         }
         follower.sent = context.now;
         follower.nudge = false;
         self.sender.send(
             context,
             follower.address,
-            Body::Append { previous, committed: self.committed, entries },
+            Body::Append {
+                previous,
+                committed: self.committed,
+                entries,
+                is_bulk: traffic == Traffic::Bulk,
+            },
         );
     }
+}
+
+fn traffic_of<'a>(context: &Context, mut entries: impl Iterator<Item = &'a Entry>) -> Traffic {
+    let is_large =
+        |entry: &Entry| entry.weight() - size_of::<Entry>() >= context.settings.large_bytes;
+    if entries.any(is_large) { Traffic::Bulk } else { Traffic::Small }
 }
 
 impl Group {
@@ -128,11 +161,19 @@ impl Group {
             .iter_mut()
             .find(|follower| follower.address.node == node && follower.next == from);
         if let Some(follower) = waiting
-            && follower.end_fetch(context)
+            && let Some(expected) = follower.end_fetch(context)
             && from > source.log.compacted()
             && !entries.is_empty()
         {
-            source.append(context, follower, entries);
+            // Entries that must wait for their channel are read again when it is free.
+            let traffic = traffic_of(context, entries.iter());
+            let has_room =
+                traffic == expected || source.reserved || context.links.has_room(node, traffic);
+            if has_room && follower.may_use(traffic) {
+                source.append(context, follower, traffic, entries);
+            } else {
+                follower.awaits_channel = traffic == Traffic::Bulk;
+            }
         }
     }
 
@@ -143,6 +184,7 @@ impl Group {
         outcome: AppendOutcome,
         committed: Index,
         vouches: bool,
+        worker: Option<WorkerId>,
     ) {
         let sender = self.sender();
         let Role::Leader(leadership) = &mut self.role else {
@@ -154,6 +196,7 @@ impl Group {
         follower.heard = context.now;
         follower.unanswered = 0;
         follower.informed = true;
+        follower.worker = worker;
         follower.committed = committed;
         if vouches {
             follower.bond.tie(&mut context.links, from.node, self.id, self.term);

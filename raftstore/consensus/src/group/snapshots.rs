@@ -73,14 +73,14 @@ impl Group {
     pub(crate) fn compact(&mut self, through: Index, retention: Retention) -> Index {
         let goal = through.min(self.apply.handed);
         if goal > self.log.compacted() {
-            self.compaction = Some((goal, retention));
+            self.compaction = Some(Box::new((goal, retention)));
             self.cut_prefix(self.needed_by_followers(goal, retention));
         }
         self.log.compacted()
     }
 
     pub(super) fn resume_compaction(&mut self) {
-        if let Some((goal, retention)) = self.compaction
+        if let Some(&(goal, retention)) = self.compaction.as_deref()
             && self.needed_by_followers(goal, retention) == goal
         {
             self.compaction = None;

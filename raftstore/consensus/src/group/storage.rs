@@ -40,7 +40,7 @@ impl Durability {
 
 impl Group {
     pub(super) fn write(&mut self, context: &mut Context) {
-        let before = context.outbox.writes.len();
+        let before = context.outbox.changes.len();
         let is_awaited =
             std::mem::take(&mut self.durability.state_changed) | self.log.take_summary_changed();
         if is_awaited {
@@ -61,17 +61,19 @@ impl Group {
                 recoveries_at_birth: self.recoveries_at_birth,
                 contradiction: self.contradiction.as_deref().copied(),
             };
-            context.outbox.writes.push((self.id, Write::State(Box::new(state))));
-        }
-        if self.log.has_rewrite() {
-            self.durability.rewritten = context.writing;
+            context.write(self.id, Write::State(Box::new(state)));
         }
         let id = self.id;
-        context.outbox.writes.extend(self.log.take_writes().map(|write| (id, write)));
-        if context.outbox.writes.len() > before {
+        if self.log.has_rewrite() {
+            self.durability.rewritten = context.writing;
+            // A lane may have put the entries that are now dropped into this same batch.
+            context.unsynced.logs.retain(|(group, _)| *group != id);
+        }
+        self.log.take_writes().for_each(|write| context.write(id, write));
+        if context.outbox.changes.len() > before {
             context.unsynced.logs.push((id, self.log.last()));
         }
-        context.outbox.writes.extend(self.log.take_compaction().map(|write| (id, write)));
+        self.log.take_compaction().into_iter().for_each(|write| context.write(id, write));
     }
 
     pub(crate) fn has_unsaved_commit(&self) -> bool {
@@ -122,5 +124,6 @@ impl Group {
     /// Gives back the memory that only a busy group needs.
     pub(crate) fn shrink(&mut self) {
         self.log.shrink();
+        self.callers.shrink();
     }
 }

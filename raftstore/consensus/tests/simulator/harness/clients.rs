@@ -1,10 +1,24 @@
 //! Requests to a cluster, each entered in the history as it is made.
 
-use consensus::{Failure, MemberChange, NodeId, PartitionId, Shard, Ticket};
+use std::time::Duration;
 
+use consensus::host::{self, Refusal, Source};
+use consensus::{Failure, MemberChange, NodeId, PartitionId, Ticket};
+
+use super::calls::Waiter;
 use super::history::Request;
-use super::node::any_wall_clock;
 use super::{Cluster, Operation};
+
+/// How a request is to reach a leader.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Way {
+    /// The node that is asked must take it at once, or it fails.
+    Direct,
+    /// As through the handle of a replica, which waits this long for a leader and forwards to it.
+    Local(Duration),
+    /// As through a remote handle, which may have to ask all nodes who leads.
+    Remote(Duration),
+}
 
 impl Cluster {
     /// A write that is not sent yet. One with a request id may be sent any number of times.
@@ -14,27 +28,38 @@ impl Cluster {
         has_id: bool,
         padding: usize,
     ) -> Operation {
-        let time = any_wall_clock(&mut self.world);
-        self.world.history.begin_write(group, time, has_id, padding)
+        self.world.history.begin_write(group, has_id, padding)
     }
 
     pub(crate) fn group_of(&self, operation: Operation) -> PartitionId {
         self.world.history.write(operation).group
     }
 
-    /// Returns whether the node took the write into its log.
+    /// Gives a write to a node. Returns whether that believes that it leads.
     pub(crate) fn submit(&mut self, node: NodeId, operation: Operation) -> bool {
-        let Some((node, world)) = self.running(node) else {
-            return false;
-        };
-        let write = world.history.write(operation);
-        let (group, command) = (write.group, write.command.clone());
-        if world.impostors.contains_key(&(node.id, group)) {
-            return false;
-        }
-        let index = node.shard(world, group).propose(group, command).ok();
-        trace!(world, "node {} group {group} takes {operation:?} at {index:?}", node.id);
-        index.map(|index| node.replica(group).proposals.insert(index, operation)).is_some()
+        let group = self.group_of(operation);
+        self.submit_by(Way::Direct, node, operation).is_ok()
+            && self.node(node).replicas.get(&group).is_some_and(|it| it.view.leader == Some(node))
+    }
+
+    pub(crate) fn submit_by(
+        &mut self,
+        way: Way,
+        node: NodeId,
+        operation: Operation,
+    ) -> Result<Ticket, Failure> {
+        let write = self.world.history.write(operation);
+        let (group, proposal) = (write.group, write.proposal.clone());
+        // A repeat gets the number of the first attempt, whenever that was applied.
+        let is_ordered = proposal.request.is_none() && !matches!(way, Way::Direct);
+        let life = self.running(node).map(|(node, _)| node.life).filter(|_| is_ordered);
+        self.request(
+            way,
+            node,
+            group,
+            Request::Write(operation, life),
+            host::Operation::Submit(proposal),
+        )
     }
 
     pub(crate) fn is_acknowledged(&self, operation: Operation) -> bool {
@@ -63,11 +88,21 @@ impl Cluster {
         });
     }
 
+    /// A read that the node's own replica serves, as a leader or as a follower.
     pub(crate) fn read(&mut self, node: NodeId, group: PartitionId) -> Result<Ticket, Failure> {
-        let floor = self.world.history.floor(group);
-        self.request(node, group, Request::Read { floor }, |shard, ticket| {
-            shard.read(group, ticket)
-        })
+        let request = Request::Read { floor: self.world.history.floor(group) };
+        self.request(Way::Local(Duration::ZERO), node, group, request, host::Operation::Barrier)
+    }
+
+    /// A read that the leader serves.
+    pub(crate) fn query(
+        &mut self,
+        way: Way,
+        node: NodeId,
+        group: PartitionId,
+    ) -> Result<Ticket, Failure> {
+        let request = Request::Read { floor: self.world.history.floor(group) };
+        self.request(way, node, group, request, host::Operation::Query("".into()))
     }
 
     pub(crate) fn change(
@@ -77,31 +112,31 @@ impl Cluster {
         changes: &[MemberChange],
     ) -> Result<Ticket, Failure> {
         let since = self.world.oracle(group).memberships.len().saturating_sub(1);
-        self.request(node, group, Request::Change(changes.to_vec(), since), |shard, ticket| {
-            shard.change_members(group, changes.to_vec(), ticket)
-        })
+        let operation = host::Operation::ChangeMembers(changes.to_vec());
+        self.request(Way::Direct, node, group, Request::Change(changes.to_vec(), since), operation)
     }
 
     pub(crate) fn transfer(
         &mut self,
         node: NodeId,
         group: PartitionId,
-        to: Option<NodeId>,
+        to: NodeId,
     ) -> Result<Ticket, Failure> {
-        self.request(node, group, Request::Transfer(to), |shard, ticket| {
-            shard.transfer(group, to, ticket)
-        })
+        self.request(Way::Direct, node, group, Request::Transfer(to), host::Operation::Transfer(to))
     }
 
-    /// Tells the node that it is shutting down.
+    /// Tells the node that it is shutting down, so that it hands its leaderships over.
     pub(crate) fn retire(&mut self, node: NodeId) {
-        if let Some((node, _)) = self.running(node) {
-            node.shards.iter_mut().for_each(Shard::retire);
-        }
+        self.ask_each_host(node, |host, caller| host.hand_over(caller));
     }
 
-    pub(crate) fn outcome(&self, ticket: Ticket) -> Option<Result<(), Failure>> {
-        self.world.history.finished.get(&ticket).copied()
+    /// Tells the node that its journal is due for a checkpoint.
+    pub(crate) fn prepare_checkpoint(&mut self, node: NodeId) {
+        self.ask_each_host(node, |host, caller| host.prepare_checkpoint(caller));
+    }
+
+    pub(crate) fn outcome(&self, ticket: Ticket) -> Option<Result<(), Refusal>> {
+        self.world.history.finished.get(&ticket).cloned()
     }
 
     /// Runs until a request has finished, unless it was refused at once.
@@ -109,23 +144,63 @@ impl Cluster {
     pub(crate) fn finish(&mut self, request: Result<Ticket, Failure>) -> Result<(), Failure> {
         let ticket = request?;
         self.run_until(|cluster| cluster.outcome(ticket).is_some());
-        self.outcome(ticket).expect("the ticket has finished")
+        self.outcome(ticket).expect("the ticket has finished").map_err(|refusal| match refusal {
+            Refusal::Failed(failure) => failure,
+            Refusal::NoLeader => Failure::NotLeader,
+            other => panic!("the request was refused as {other:?}"),
+        })
+    }
+
+    fn ask_each_host(
+        &mut self,
+        node: NodeId,
+        ask: impl Fn(&mut super::node::Host, consensus::CallerId),
+    ) {
+        if let Some((node, world)) = self.running(node) {
+            node.begin_turn(world);
+            for shard in 0..node.shards.len() {
+                let caller = node.wait(world, Waiter::Nobody);
+                ask(&mut node.shards[shard], caller);
+            }
+        }
     }
 
     fn request(
         &mut self,
+        way: Way,
         node: NodeId,
         group: PartitionId,
         request: Request,
-        start: impl FnOnce(&mut Shard, Ticket) -> Result<(), Failure>,
+        operation: host::Operation,
     ) -> Result<Ticket, Failure> {
         let is_impostor = self.world.impostors.contains_key(&(node, group));
         let (node, world) =
             self.running(node).filter(|_| !is_impostor).ok_or(Failure::NotLeader)?;
         let ticket = Ticket(world.serial());
-        start(node.shard(world, group), ticket)?;
-        trace!(world, "node {} group {group} starts {request:?} as {ticket:?}", node.id);
-        world.history.open.insert(ticket, (node.id, request));
+        trace!(world, "node {} group {group} starts {request:?} as {ticket:?}, {way:?}", node.id);
+        world.history.begin(ticket, node.id, group, request);
+        let (source, timeout) = match way {
+            Way::Direct => {
+                let term = node.replicas.get(&group).map(|replica| replica.view.term);
+                (Source::Peer(term.unwrap_or_default()), Duration::ZERO)
+            }
+            Way::Local(timeout) => (Source::Local, timeout),
+            // Another founding's leader would take the request for its own.
+            Way::Remote(timeout) if !world.impostors.is_empty() => (Source::Local, timeout),
+            Way::Remote(timeout) => (Source::Remote(world.config.node_ids().collect()), timeout),
+        };
+        let caller = node.wait(world, Waiter::Client(ticket));
+        let host = node.host(world, group);
+        let operation = match (operation, &source) {
+            (host::Operation::Submit(proposal), Source::Local) => {
+                match host.submit_in_lane(group, proposal, caller) {
+                    Ok(()) => return Ok(ticket),
+                    Err(proposal) => host::Operation::Submit(proposal),
+                }
+            }
+            (operation, _) => operation,
+        };
+        host.request(host::Request { partition: group, operation, source, timeout, caller });
         Ok(ticket)
     }
 }

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use consensus::{Header, Index, Message, NodeId, PartitionId, Shard, Status};
+use consensus::host::{Fate, Load, Room, Transmission};
+use consensus::{Header, Index, Message, NodeId, Packet, PartitionId, Status};
 
 use super::Path;
+use super::calls::Waiter;
 use super::machine::State;
-use super::node::Node;
+use super::node::{Host, Node};
 use super::world::{Action, Appointment, Config, World, milliseconds, slot};
 
 /// How much simulated time a condition gets to come true.
@@ -123,7 +125,7 @@ impl Cluster {
         self.nodes[slot(node)] = None;
         world.network.listening.remove(&node);
         world.disks[slot(node)].crash(random, &mut world.coverage);
-        world.history.open.retain(|_, (holder, _)| *holder != node);
+        world.history.open.retain(|_, (holder, ..)| *holder != node);
     }
 
     /// Starts the process if it is down, and opens all of its replicas.
@@ -210,31 +212,58 @@ impl Cluster {
         }
     }
 
-    /// From now on, takes the messages that `picks` chooses off the wires.
+    /// From now on, takes the messages of single groups that `picks` chooses off the wires.
     pub(crate) fn intercept(&mut self, picks: impl Fn(NodeId, NodeId, &Message) -> bool + 'static) {
+        self.intercept_packets(
+            move |from, to, it| matches!(it, Packet::Group(it) if picks(from, to, it)),
+        );
+    }
+
+    /// The same for any packet. A lane needs all of its own, so the test must deliver those in order.
+    pub(crate) fn intercept_packets(
+        &mut self,
+        picks: impl Fn(NodeId, NodeId, &Packet) -> bool + 'static,
+    ) {
         self.world.network.filter = Some(Box::new(picks));
     }
 
-    /// Lets all messages through again. Returns those taken, with their senders and receivers.
-    pub(crate) fn stop_intercepting(&mut self) -> Vec<(NodeId, NodeId, Message)> {
+    /// Lets all packets through again. Returns those taken, with their senders and receivers.
+    pub(crate) fn stop_intercepting(&mut self) -> Vec<(NodeId, NodeId, Packet)> {
         self.world.network.filter = None;
         std::mem::take(&mut self.world.network.intercepted)
     }
 
-    /// Hands a message to `to`, whatever the state of the wire and the link.
-    pub(crate) fn deliver(&mut self, from: NodeId, to: NodeId, message: Message) {
+    /// Hands a packet to `to`, whatever the state of the wire and the link.
+    pub(crate) fn deliver(&mut self, from: NodeId, to: NodeId, packet: Packet) {
         let (node, world) = self.running(to).expect("the receiver runs");
-        node.shard(world, message.header.group).receive(from, message);
+        node.deliver(world, from, packet);
     }
 
-    /// Has a leader send a follower a snapshot that it did not ask for.
+    /// Says how much room the node's disk has.
+    pub(crate) fn set_room(&mut self, node: NodeId, room: Room) {
+        if let Some(node) = &mut self.nodes[slot(node)] {
+            node.shards.iter_mut().for_each(|host| host.set_room(room));
+        }
+    }
+
+    /// Flushes the node's hosts in the middle of their turn, as a worker with many groups does.
+    pub(crate) fn flush(&mut self, node: NodeId) {
+        if let Some((node, world)) = self.running(node) {
+            node.begin_turn(world);
+            node.flush(world);
+        }
+    }
+
+    /// Has a leader send a follower its snapshot, though that has not asked.
     pub(crate) fn push_snapshot(&mut self, from: NodeId, to: NodeId, group: PartitionId) {
         let (leader, follower) = (self.status(from, group), self.status(to, group));
         let (fingerprint, term) = (self.fingerprint(from, group), leader.view.term);
         let header =
             Header { group, fingerprint, from: leader.replica, to: follower.replica, term };
         let (node, world) = self.running(from).expect("the sender runs");
-        node.send_snapshot(world, to, header);
+        let content =
+            world.disk(from).written(group).snapshot.clone().expect("the leader has a snapshot");
+        node.send_snapshot(world, Transmission { to, header, meta: content.meta.clone(), content });
     }
 
     pub(crate) fn open(&mut self, node: NodeId, group: PartitionId) {
@@ -245,13 +274,13 @@ impl Cluster {
 
     pub(crate) fn close(&mut self, node: NodeId, group: PartitionId) {
         if let Some((node, world)) = self.running(node) {
-            node.close(world, group);
+            node.close(world, group, Fate::Keep);
         }
     }
 
     pub(crate) fn delete(&mut self, node: NodeId, group: PartitionId) {
         if let Some((node, world)) = self.running(node) {
-            node.delete(world, group);
+            node.close(world, group, Fate::Delete);
         }
     }
 
@@ -263,29 +292,45 @@ impl Cluster {
         }
     }
 
-    /// Makes the replica's state durable, and leaves its log as it is.
-    pub(crate) fn save(&mut self, node: NodeId, group: PartitionId) -> Option<Index> {
-        let (node, world) = self.running(node)?;
-        node.save(world, group)
-    }
-
-    /// Makes the replica's state durable, and drops the log that retention allows.
-    pub(crate) fn compact(&mut self, node: NodeId, group: PartitionId) {
-        if let Some(through) = self.save(node, group)
-            && let Some((node, world)) = self.running(node)
-        {
-            let retention = world.config.retention;
-            node.shard(world, group).compact(group, through, retention);
+    /// Has a state machine that stores itself make its state durable, with nobody asking.
+    pub(crate) fn save(&mut self, node: NodeId, group: PartitionId) {
+        if let Some((node, world)) = self.running(node) {
+            node.flush_store(world, group);
         }
     }
 
-    pub(crate) fn shard(&self, node: NodeId, group: PartitionId) -> Option<&Shard> {
-        Some(&self.nodes[slot(node)].as_ref()?.shards[self.world.config.shard_of(group)])
+    /// Asks for all of the replica's log that is applied to be dropped.
+    pub(crate) fn truncate(&mut self, node: NodeId, group: PartitionId) {
+        if let Some((node, world)) = self.running(node)
+            && let Some(slot) = node.replicas.get(&group).map(|replica| replica.slot)
+        {
+            let caller = node.wait(world, Waiter::Nobody);
+            node.host(world, group).truncate(slot, Index(u64::MAX), caller);
+        }
+    }
+
+    /// The same, with the save and the cut made at once. They are not durable yet.
+    pub(crate) fn compact(&mut self, node: NodeId, group: PartitionId) {
+        self.truncate(node, group);
+        if let Some((node, world)) = self.running(node) {
+            node.end_turn(world);
+            node.perform_some(world, group, usize::MAX);
+            node.end_turn(world);
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn load(&self, node: NodeId, group: PartitionId) -> Load {
+        self.host(node, group).expect("the node is up").load()
+    }
+
+    fn host(&self, node: NodeId, group: PartitionId) -> Option<&Host> {
+        Some(&self.nodes[slot(node)].as_ref()?.shards[self.world.config.shard_of(node, group)])
     }
 
     /// `None` if the node is down or the replica is not open.
     pub(crate) fn try_status(&self, node: NodeId, group: PartitionId) -> Option<Status> {
-        self.shard(node, group)?.status(group)
+        self.host(node, group)?.status(group)
     }
 
     #[track_caller]

@@ -12,11 +12,13 @@ macro_rules! paths {
 }
 
 paths! {
-    Heartbeat, Message, EntrySent, Rejection, Standby, Campaign, Election, Deposal, TakeOver,
+    Heartbeat, Message, EntrySent, Rejection, Standby, Campaign, Election, UnknownOutcome, TakeOver,
     SilentLink, FailedAudit, Truncation, Compaction, ApplyFetch, FollowerFetch,
     SnapshotSent, SnapshotFailed, SnapshotRefused, Install, Restore, RestoreAtOpen,
     LostWrites, TornBatch, Reopening, PausedApply, StalledApply, JointChange, Removal, Return,
     Acknowledgement, Repeat, LeaderRead, FollowerRead, Change, Transfer, FailedTicket, Wake, ApplyReport,
+    Forward, Redirect, Locate, NotApplied, Overloaded, Discard, WaitingFounder, StoredDeletion,
+    Block, Release, Exception, LeftOut, LaneClosed, BulkAppend, BatchedConfirmation, FullDisk,
     Conflict, Rollback, Contradiction, Superseded, MissingSurvivor,
 }
 

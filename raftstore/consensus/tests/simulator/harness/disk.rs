@@ -1,31 +1,25 @@
 //! A node's disk: one journal for all of its replicas, and the stores of on-disk state machines.
 //!
 //! A record is *written* at once and *durable* when a sync ends. A crash keeps any prefix of the
-//! unsynced records that [`Outbox::writes`](consensus::Outbox::writes) allows.
+//! unsynced records that [`Effects::records`](consensus::host::Effects::records) allows.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use consensus::{
-    Elapsed, Entry, HardState, Index, Lineage, Losses, Membership, NodeId, PartitionId, Payload,
-    Position, ReplicaId, SnapshotMeta, Stamp, Term, Write, WriteId,
+    Entry, HardState, Index, Lineage, Losses, Membership, NodeId, PartitionId, Payload, Position,
+    ReplicaId, Stamp, Term, Write, WriteId,
 };
 
 use super::machine::Image;
+use super::snapshots::Content;
 use super::world::Config;
 use super::{Coverage, Path};
-
-#[derive(Debug)]
-pub(super) struct Snapshot {
-    pub(super) meta: SnapshotMeta,
-    pub(super) image: Image,
-}
 
 #[derive(Clone, Debug)]
 pub(super) enum Record {
     Write(PartitionId, Write),
     /// Makes this the replica's snapshot. Before an install, the two are one step.
-    Snapshot(PartitionId, Rc<Snapshot>),
+    Snapshot(PartitionId, Content),
     /// Drops the replica and leaves a tombstone.
     Bury(PartitionId, ReplicaId),
     /// Ends a batch of this shard.
@@ -39,7 +33,7 @@ pub(super) struct Stored {
     pub(super) state: Option<HardState>,
     pub(super) compacted: Position,
     pub(super) entries: VecDeque<Entry>,
-    pub(super) snapshot: Option<Rc<Snapshot>>,
+    pub(super) snapshot: Option<Content>,
     pub(super) buried: ReplicaId,
 }
 
@@ -56,16 +50,6 @@ impl Stored {
     pub(super) fn term_at(&self, index: Index) -> Option<Term> {
         let compacted = (index == self.compacted.index).then_some(self.compacted.term);
         compacted.or(self.entry(index).map(|entry| entry.term))
-    }
-
-    /// The partition clock that a replica continues when it is opened.
-    pub(super) fn clock(&self) -> Elapsed {
-        let snapshot = self.snapshot.as_ref().map(|snapshot| &snapshot.meta);
-        match (self.entries.back(), snapshot.filter(|meta| meta.position == self.compacted)) {
-            (Some(last), _) => last.clock,
-            (None, Some(meta)) => meta.clock,
-            (None, None) => self.state.as_ref().map(|state| state.clock).unwrap_or_default(),
-        }
     }
 
     /// Whether the entry is in the log, or so old that it is compacted.
@@ -112,7 +96,8 @@ pub(crate) struct Disk {
     durable: Vec<Stored>,
     /// What each on-disk state machine last flushed.
     stores: Vec<Image>,
-    unsynced: VecDeque<Record>,
+    /// Each record, with whether a crash may cut the journal just before it.
+    unsynced: VecDeque<(Record, bool)>,
     /// How many syncs have ended.
     pub(super) synced: u64,
     pub(super) lineage: Lineage,
@@ -122,6 +107,8 @@ pub(crate) struct Disk {
     /// A peer has shown it to be an older copy, or an operator has given it up.
     pub(super) is_barred: bool,
     pub(super) losses: Losses,
+    /// The nodes that have recorded this disk.
+    pub(super) met: BTreeSet<NodeId>,
 }
 
 impl Disk {
@@ -131,8 +118,13 @@ impl Disk {
             written: vec![Stored::default(); groups],
             durable: vec![Stored::default(); groups],
             stores: vec![Image::default(); groups],
+            met: config.node_ids().filter(|_| config.have_met).collect(),
             ..Self::default()
         }
+    }
+
+    pub(super) fn has_met(&self, node: NodeId) -> bool {
+        self.met.contains(&node) || self.losses.nodes.contains(&node)
     }
 
     pub(super) fn stamp(&self) -> Stamp {
@@ -163,27 +155,27 @@ impl Disk {
 
     /// How many records reach the end of the oldest unsynced batch.
     pub(super) fn oldest_batch(&self) -> usize {
-        let end = self.unsynced.iter().position(|record| matches!(record, Record::End(..)));
+        let end = self.unsynced.iter().position(|(record, _)| matches!(record, Record::End(..)));
         end.map_or(self.unsynced.len(), |end| end + 1)
     }
 
     pub(super) fn has_unsynced(&self, group: PartitionId) -> bool {
-        self.unsynced.iter().any(|record| match record {
+        self.unsynced.iter().any(|(record, _)| match record {
             Record::Write(id, _) | Record::Snapshot(id, _) | Record::Bury(id, _) => *id == group,
             Record::End(..) => false,
         })
     }
 
-    pub(super) fn push(&mut self, record: Record) {
+    pub(super) fn push(&mut self, record: Record, begins_step: bool) {
         replay(&mut self.written, record.clone());
-        self.unsynced.push_back(record);
+        self.unsynced.push_back((record, begins_step));
     }
 
     /// Makes the oldest `count` records durable. Returns the batches that they end.
     pub(super) fn sync(&mut self, count: usize) -> Vec<(usize, WriteId)> {
         let mut batches = Vec::new();
         self.synced += u64::from(count > 0);
-        for record in self.unsynced.drain(..count) {
+        for (record, _) in self.unsynced.drain(..count) {
             match record {
                 Record::End(shard, id) => batches.push((shard, id)),
                 Record::Bury(group, _) => self.stores[group.0 as usize] = Image::default(),
@@ -197,10 +189,10 @@ impl Disk {
     /// Loses power. With `random`, some of the unsynced records may have reached the disk.
     pub(super) fn crash(&mut self, random: Option<&mut fastrand::Rng>, coverage: &mut Coverage) {
         let ends_batch =
-            |kept: usize| kept == 0 || matches!(self.unsynced[kept - 1], Record::End(..));
+            |kept: usize| kept == 0 || matches!(self.unsynced[kept - 1].0, Record::End(..));
         let may_keep = |&kept: &usize| {
             let next = self.unsynced.get(kept);
-            ends_batch(kept) || matches!(next, None | Some(Record::Write(_, Write::Append(..))))
+            ends_batch(kept) || matches!(next, None | Some((_, true)))
         };
         let choices: Vec<_> = (0..=self.unsynced.len()).filter(may_keep).collect();
         let kept = random.and_then(|random| random.choice(choices)).unwrap_or(0);

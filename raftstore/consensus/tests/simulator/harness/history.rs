@@ -1,18 +1,27 @@
-//! What clients asked and were told, and the check that it is linearizable.
+//! What clients asked and were told, and the checks that they were told the truth.
 //!
 //! Each write gets a unique number in its group, and a read returns the latest number, so the order
 //! of all operations is known. It is a linearization exactly if it agrees with real time: whatever
 //! begins after a number was given to any client comes after that number.
+//!
+//! A write may be in the log once for each attempt that was not refused as "not applied", and no more.
 
 use std::collections::BTreeMap;
 
-use consensus::{Command, Failure, MemberChange, NodeId, PartitionId, Ticket, Timestamp};
+use consensus::host::Refusal;
+use consensus::{
+    Command, Failure, Index, MemberChange, MemberType, Membership, NodeId, PartitionId, Proposal,
+    Ticket,
+};
 use rustc_hash::FxHashMap;
 
+use super::Path;
+use super::calls::Outcome;
 use super::machine::{Reply, leading_number};
+use super::world::{Life, World};
 
 /// One write by a client, however many times it is tried.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Operation(usize);
 
 impl Operation {
@@ -24,31 +33,38 @@ impl Operation {
 #[derive(Debug)]
 pub(super) struct Attempted {
     pub(super) group: PartitionId,
-    pub(super) command: Command,
+    pub(super) proposal: Proposal,
     /// The highest number that any client knew when this began.
     floor: u64,
     /// Its number, once some replica has applied it.
     number: Option<u64>,
+    /// How many attempts may have reached a log, and the indexes at which it has been applied.
+    pub(super) attempts: usize,
+    indexes: Vec<Index>,
     pub(super) is_acknowledged: bool,
 }
 
 #[derive(Debug)]
 pub(super) enum Request {
+    /// With the process that it went through, if that promises to keep it in order.
+    Write(Operation, Option<Life>),
     Read {
         floor: u64,
     },
     /// With the place, among the committed memberships, of the one that was in force when it began.
     Change(Vec<MemberChange>, usize),
-    Transfer(Option<NodeId>),
+    Transfer(NodeId),
 }
 
 #[derive(Debug, Default)]
 pub(super) struct History {
     writes: Vec<Attempted>,
     floors: FxHashMap<PartitionId, u64>,
+    /// The numbers of the writes that each process has acknowledged, in the order of their calls.
+    sequences: FxHashMap<(Life, PartitionId), BTreeMap<Ticket, u64>>,
     /// The tickets that have not finished, with the node that holds each.
-    pub(super) open: BTreeMap<Ticket, (NodeId, Request)>,
-    pub(super) finished: FxHashMap<Ticket, Result<(), Failure>>,
+    pub(super) open: BTreeMap<Ticket, (NodeId, PartitionId, Request)>,
+    pub(super) finished: FxHashMap<Ticket, Result<(), Refusal>>,
 }
 
 impl History {
@@ -63,7 +79,6 @@ impl History {
     pub(super) fn begin_write(
         &mut self,
         group: PartitionId,
-        time: Timestamp,
         has_id: bool,
         padding: usize,
     ) -> Operation {
@@ -73,46 +88,128 @@ impl History {
         let request = has_id.then(|| (serial as u128).into());
         self.writes.push(Attempted {
             group,
-            command: Command { time, request, data: data.into() },
+            proposal: Proposal { request, data: data.into() },
             floor: self.floor(group),
             number: None,
+            attempts: 0,
+            indexes: Vec::new(),
             is_acknowledged: false,
         });
         Operation(serial)
     }
 
+    pub(super) fn begin(
+        &mut self,
+        ticket: Ticket,
+        node: NodeId,
+        group: PartitionId,
+        request: Request,
+    ) {
+        if let Request::Write(operation, _) = request {
+            self.writes[operation.0].attempts += 1;
+        }
+        self.open.insert(ticket, (node, group, request));
+    }
+
     /// Some replica has applied an attempt at `operation`.
-    pub(super) fn applied(&mut self, operation: Operation, reply: Reply) {
+    pub(super) fn applied(&mut self, operation: Operation, index: Index, reply: Reply) {
         let write = &mut self.writes[operation.0];
         let first = *write.number.get_or_insert(reply.number);
         assert_eq!(reply.number, first, "{operation:?} was applied twice");
         assert!(first > write.floor, "{operation:?} took effect before it began");
+        if !write.indexes.contains(&index) {
+            write.indexes.push(index);
+        }
+        self.check_attempts(operation);
     }
 
-    pub(super) fn acknowledge(&mut self, operation: Operation, reply: Reply) {
-        let write = &mut self.writes[operation.0];
-        write.is_acknowledged = true;
-        let group = write.group;
-        self.reveal(group, reply.number);
-    }
-
-    /// A read that began at `floor` has returned `number`.
-    pub(super) fn read(&mut self, group: PartitionId, floor: u64, number: u64) {
+    fn check_attempts(&self, operation: Operation) {
+        let write = self.write(operation);
         assert!(
-            number >= floor,
-            "stale read of group {group}: write {number}, after {floor} was seen"
+            write.indexes.len() <= write.attempts,
+            "{operation:?} was applied though it was refused, or was sent twice"
         );
-        self.reveal(group, number);
     }
 
-    pub(super) fn finish(&mut self, ticket: Ticket, result: Result<(), Failure>) -> Request {
-        self.finished.insert(ticket, result);
-        let open = self.open.remove(&ticket);
-        open.unwrap_or_else(|| panic!("ticket {ticket} finished twice, or after a refusal")).1
+    fn check_order(&mut self, life: Life, group: PartitionId, ticket: Ticket, number: u64) {
+        let sequence = self.sequences.entry((life, group)).or_default();
+        let is_in_order = sequence.range(..ticket).next_back().is_none_or(|(_, it)| *it < number)
+            && sequence.range(ticket..).next().is_none_or(|(_, it)| *it > number);
+        assert!(is_in_order, "writes through one node were applied out of order");
+        sequence.insert(ticket, number);
     }
 
     fn reveal(&mut self, group: PartitionId, number: u64) {
         let floor = self.floors.entry(group).or_default();
         *floor = number.max(*floor);
+    }
+}
+
+impl World {
+    /// A client has its answer.
+    pub(super) fn conclude(&mut self, ticket: Ticket, outcome: Outcome) {
+        let (node, group, request) = self.history.open.remove(&ticket).expect("the ticket is open");
+        trace!(self, "node {node} group {group} ends {ticket:?} as {outcome:?}");
+        let result = match &outcome {
+            Outcome::Refused(refusal) => Err(refusal.clone()),
+            Outcome::Redirected(_) => Err(Refusal::Failed(Failure::NotLeader)),
+            _ => Ok(()),
+        };
+        self.history.finished.insert(ticket, result.clone());
+        self.coverage.note_many(Path::Overloaded, (result == Err(Refusal::Overloaded)).into());
+        self.coverage.note_many(Path::FullDisk, (result == Err(Refusal::DiskFull)).into());
+        if !self.judges(node, group) {
+            return;
+        }
+        match (request, outcome) {
+            (Request::Write(asked, life), Outcome::Applied(operation, number)) => {
+                assert_eq!(asked, operation, "a client got another's reply");
+                self.coverage.note(Path::Acknowledgement);
+                self.history.writes[operation.0].is_acknowledged = true;
+                self.history.reveal(group, number);
+                life.into_iter()
+                    .for_each(|life| self.history.check_order(life, group, ticket, number));
+            }
+            (Request::Write(..), Outcome::Refused(Refusal::OutcomeUnknown)) => {
+                self.coverage.note(Path::UnknownOutcome)
+            }
+            (Request::Write(operation, _), Outcome::Refused(_) | Outcome::Redirected(_)) => {
+                self.coverage.note(Path::NotApplied);
+                self.history.writes[operation.0].attempts -= 1;
+                self.history.check_attempts(operation);
+            }
+            (_, Outcome::Refused(_) | Outcome::Redirected(_)) => {
+                self.coverage.note(Path::FailedTicket)
+            }
+            (Request::Read { floor }, Outcome::Read(number)) => {
+                assert!(
+                    number >= floor,
+                    "stale read of group {group}: write {number}, after {floor} was seen"
+                );
+                self.history.reveal(group, number);
+            }
+            (Request::Change(changes, since), Outcome::Done) => {
+                self.coverage.note(Path::Change);
+                let mut meanwhile = self.oracle(group).memberships[since..].iter();
+                let was_true =
+                    meanwhile.any(|it| changes.iter().all(|change| is_in_force(it, *change)));
+                assert!(was_true, "{changes:?} was never in force while it was asked for");
+            }
+            (Request::Transfer(to), Outcome::Done) => {
+                self.coverage.note(Path::Transfer);
+                assert!(self.oracle(group).has_led(to), "a transfer reported another's win");
+            }
+            (request, outcome) => panic!("{request:?} cannot end as {outcome:?}"),
+        }
+    }
+}
+
+fn is_in_force(membership: &Membership, change: MemberChange) -> bool {
+    let kind = membership.member(change.node()).map_or(MemberType::Inactive, |member| member.kind);
+    match change {
+        MemberChange::Add(_, wanted) => kind == wanted,
+        MemberChange::Promote(_) => kind == MemberType::Active,
+        MemberChange::Demote(_) => kind != MemberType::Active,
+        _ => kind == MemberType::Inactive,
     }
 }

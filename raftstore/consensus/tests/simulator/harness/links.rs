@@ -1,10 +1,10 @@
 //! A node's links: dialling, heartbeats, and ends that each side notices at its own time.
 
-use consensus::{Digest, LinkFault, LinkId, NodeId, PulseEvent, Shard};
+use consensus::{Digest, LinkFault, LinkId, NodeId, PulseEvent};
 
 use super::Path;
-use super::network::Packet;
-use super::node::Node;
+use super::network::{Channel, Packet};
+use super::node::{Host, Node};
 use super::world::World;
 
 impl Node {
@@ -17,7 +17,7 @@ impl Node {
                 PulseEvent::Send(heartbeat) => {
                     world.coverage.note(Path::Heartbeat);
                     let packet = Packet::Heartbeat(heartbeat, world.disk(self.id).stamp());
-                    world.send(self.id, peer, self.links[&peer], packet);
+                    world.send(self.id, peer, self.links[&peer], Channel::Urgent, packet);
                 }
                 PulseEvent::EndLink(fault) => {
                     trace!(world, "node {} ends its link to {peer}: {fault}", self.id);
@@ -52,6 +52,7 @@ impl Node {
         for shard in &mut self.shards {
             shard.link_up(peer);
         }
+        self.admit_founders(world);
     }
 
     /// Ends the link here. The peer may be told, or may have to find out.
@@ -59,7 +60,7 @@ impl Node {
         if let Some(&link) = self.links.get(&peer)
             && world.chance(50)
         {
-            world.send(self.id, peer, link, Packet::Close);
+            world.send(self.id, peer, link, Channel::Urgent, Packet::Close);
         }
         self.link_down(world, peer);
     }
@@ -72,8 +73,7 @@ impl Node {
         packet: Packet,
     ) {
         let is_current = self.links.get(&peer) == Some(&link);
-        if let (true, Packet::Heartbeat(_, stamp) | Packet::Message(_, stamp)) =
-            (is_current, &packet)
+        if let (true, Packet::Heartbeat(_, stamp) | Packet::Raft(_, stamp)) = (is_current, &packet)
         {
             let heard = world.disk(self.id).heard.entry(peer).or_default();
             if (stamp.start, stamp.synced) > (heard.start, heard.synced) {
@@ -81,15 +81,29 @@ impl Node {
             }
         }
         match packet {
-            Packet::Heartbeat(..) if !is_current => world.send(self.id, peer, link, Packet::Close),
+            Packet::Heartbeat(..) if !is_current => {
+                world.send(self.id, peer, link, Channel::Urgent, Packet::Close)
+            }
             _ if !is_current => {}
             Packet::Heartbeat(heartbeat, _) => {
                 self.pulse.receive(peer, link, heartbeat, world.now + self.clock_offset)
             }
-            Packet::Message(message, _) => {
-                self.shard(world, message.header.group).receive(peer, message)
-            }
+            Packet::Raft(packet, _) => self.deliver(world, peer, packet),
+            Packet::Call(call) => self.on_call(world, peer, link, call),
+            Packet::InlineSnapshot(parcel) => self.receive_snapshot(world, *parcel),
             Packet::Close => self.link_down(world, peer),
+        }
+    }
+
+    pub(super) fn deliver(&mut self, world: &mut World, peer: NodeId, packet: consensus::Packet) {
+        match &packet {
+            consensus::Packet::Group(message) => {
+                self.host(world, message.header.group).receive(peer, packet)
+            }
+            consensus::Packet::Shard(message) => {
+                self.begin_turn(world);
+                self.shards[usize::from(message.to.0)].receive(peer, packet);
+            }
         }
     }
 
@@ -102,12 +116,13 @@ impl Node {
             for shard in &mut self.shards {
                 shard.link_down(peer, heard);
             }
+            self.flush(world);
         }
     }
 }
 
-pub(super) fn digest(shards: &[Shard], peer: NodeId) -> Digest {
-    let digests = shards.iter().flat_map(Shard::digests);
+pub(super) fn digest(shards: &[Host], peer: NodeId) -> Digest {
+    let digests = shards.iter().flat_map(Host::digests);
     let with_peer = digests.filter(|(node, _)| *node == peer);
     with_peer.fold(Digest::default(), |all, (_, digest)| all ^ digest)
 }

@@ -1,4 +1,7 @@
 //! A simulated cluster. All that happens in it follows from its [`Config`], seed included.
+//!
+//! Each node runs the real [`Host`](consensus::host::Host)s. The harness is only their runtime: it
+//! stands in for the disk, the links and the state machines, and makes no decision of its own.
 
 /// Prints a line of the trace, if one was asked for.
 macro_rules! trace {
@@ -10,6 +13,7 @@ macro_rules! trace {
 }
 pub(crate) use trace;
 
+mod calls;
 mod clients;
 mod cluster;
 mod coverage;
@@ -23,9 +27,11 @@ mod oracle;
 mod replica;
 mod settling;
 mod slips;
+mod snapshots;
 mod turn;
 mod world;
 
+pub(crate) use clients::Way;
 pub(crate) use cluster::Cluster;
 pub(crate) use coverage::{Coverage, Path};
 pub(crate) use history::Operation;

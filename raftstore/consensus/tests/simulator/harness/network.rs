@@ -1,22 +1,49 @@
 //! The wires between nodes.
 //!
-//! Each channel of a link keeps its order, and urgent traffic has a channel of its own. A blocked
-//! wire holds packets back, as a transport that retransmits does. [`Noise`] breaks those promises.
+//! Each channel of a link keeps its order, and there is none between channels. A blocked wire holds
+//! packets back, as a transport that retransmits does. [`Noise`] breaks those promises for the
+//! messages of single groups, whose safety must not depend on them.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use consensus::{Heartbeat, Instant, LinkId, Message, NodeId, Stamp};
+use consensus::{Heartbeat, Instant, LinkId, NodeId, Stamp};
 
 use super::Path;
+use super::calls::Call;
+use super::snapshots::Parcel;
 use super::world::{Action, Config, World, slot};
 
 #[derive(Clone, Debug)]
 pub(super) enum Packet {
     Heartbeat(Heartbeat, Stamp),
-    Message(Message, Stamp),
+    Raft(consensus::Packet, Stamp),
+    Call(Call),
+    InlineSnapshot(Box<Parcel>),
     /// The sender no longer has this link.
     Close,
+}
+
+/// Where a packet travels. The number is the sending shard.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Channel {
+    Urgent,
+    Log(usize),
+    BulkLog(usize),
+    Requests(usize),
+    BulkRequests(usize),
+}
+
+impl Channel {
+    fn number(self) -> usize {
+        match self {
+            Self::Urgent => 0,
+            Self::Log(shard) => 1 + 4 * shard,
+            Self::BulkLog(shard) => 2 + 4 * shard,
+            Self::Requests(shard) => 3 + 4 * shard,
+            Self::BulkRequests(shard) => 4 + 4 * shard,
+        }
+    }
 }
 
 /// What happens to messages though their link stays up, each in percent.
@@ -34,12 +61,12 @@ pub(crate) struct Noise {
 pub(super) struct Wire {
     pub(super) is_blocked: bool,
     pub(super) held: Vec<(LinkId, Packet)>,
-    /// When the last packet arrives: on the urgent channel, and then on each shard's.
+    /// When the last packet arrives on each channel.
     last_arrival: Vec<Instant>,
 }
 
 /// Picks messages by their sender, their receiver and themselves.
-pub(super) type Filter = Box<dyn Fn(NodeId, NodeId, &Message) -> bool>;
+pub(super) type Filter = Box<dyn Fn(NodeId, NodeId, &consensus::Packet) -> bool>;
 
 pub(crate) struct Network {
     pub(crate) noise: Noise,
@@ -47,6 +74,8 @@ pub(crate) struct Network {
     pub(crate) was_noisy: bool,
     /// The most that each shard's log traffic takes, on top of the latency.
     pub(crate) congestion: Duration,
+    /// The most that the bulk channels take, on top of that.
+    pub(crate) bulk_time: Duration,
     /// The most that a snapshot takes to arrive, and at least half of that.
     pub(crate) snapshot_time: Duration,
     /// The percentage of snapshots whose stream breaks.
@@ -55,7 +84,7 @@ pub(crate) struct Network {
     pub(super) listening: BTreeSet<NodeId>,
     pub(super) filter: Option<Filter>,
     /// What the filter has taken off the wires, with its sender and receiver.
-    pub(super) intercepted: Vec<(NodeId, NodeId, Message)>,
+    pub(super) intercepted: Vec<(NodeId, NodeId, consensus::Packet)>,
     wires: Vec<Vec<Wire>>,
 }
 
@@ -64,13 +93,14 @@ impl Network {
         let wire = |_| Wire {
             is_blocked: false,
             held: Vec::new(),
-            last_arrival: vec![Instant::START; 1 + config.shards],
+            last_arrival: vec![Instant::START; 1 + 4 * config.shards],
         };
         let wires_from = |_| config.node_ids().map(wire).collect();
         Self {
             noise: Noise::default(),
             was_noisy: false,
             congestion: Duration::ZERO,
+            bulk_time: Duration::ZERO,
             snapshot_time: config.latency * 10,
             snapshot_failures: 0,
             listening: BTreeSet::new(),
@@ -107,25 +137,34 @@ impl World {
         }
         let link = LinkId(self.serial());
         for (from, to) in [(one, other), (other, one)] {
+            self.disk(to).met.insert(from);
             let at = self.now + self.up_to(self.config.latency * 2);
             self.network.wire(from, to).last_arrival.fill(at);
             self.schedule(at, to, None, Action::LinkUp(from, link));
         }
     }
 
-    pub(super) fn send(&mut self, from: NodeId, to: NodeId, link: LinkId, packet: Packet) {
+    pub(super) fn send(
+        &mut self,
+        from: NodeId,
+        to: NodeId,
+        link: LinkId,
+        channel: Channel,
+        packet: Packet,
+    ) {
         let mut at = self.now + self.up_to(self.config.latency);
-        let mut channel = 0;
-        if let Packet::Message(message, _) = &packet {
-            let filter = self.network.filter.as_ref();
-            if filter.is_some_and(|picks| picks(from, to, message)) {
-                self.network.intercepted.push((from, to, message.clone()));
-                return;
-            }
-            if !message.body.is_urgent() {
-                channel = 1 + self.config.shard_of(message.header.group);
-                at = at + self.up_to(self.network.congestion);
-            }
+        if !matches!(channel, Channel::Urgent) {
+            at = at + self.up_to(self.network.congestion);
+        }
+        if matches!(channel, Channel::BulkLog(_) | Channel::BulkRequests(_)) {
+            at = at + self.up_to(self.network.bulk_time);
+        }
+        if let Packet::Raft(raft, _) = &packet
+            && self.network.filter.as_ref().is_some_and(|picks| picks(from, to, raft))
+        {
+            return self.network.intercepted.push((from, to, raft.clone()));
+        }
+        if let Packet::Raft(consensus::Packet::Group(_), _) = &packet {
             let noise = self.network.noise;
             let is_delayed = self.chance(noise.delay);
             if is_delayed || self.chance(noise.duplication) {
@@ -138,7 +177,7 @@ impl World {
                 return;
             }
         }
-        let last_arrival = &mut self.network.wire(from, to).last_arrival[channel];
+        let last_arrival = &mut self.network.wire(from, to).last_arrival[channel.number()];
         at = at.max(*last_arrival);
         *last_arrival = at;
         self.schedule(at, to, None, Action::Arrive(from, link, packet));

@@ -1,26 +1,31 @@
-//! One running process: its shards, its pulse and its journal, driven as the real host drives them.
+//! One running process: its hosts, its pulse and its journal.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 use std::time::Duration;
 
-use consensus::{Instant, LinkId, NodeId, PartitionId, Pulse, Shard, Timestamp};
+use consensus::host::{News, Setup};
+use consensus::{CallerId, Instant, LinkId, NodeId, PartitionId, Pulse, Timestamp, WorkerId};
 
-use super::disk::{Record, Snapshot};
+use super::calls::Waiter;
 use super::replica::Replica;
+use super::snapshots::Content;
 use super::world::{Action, Life, World};
+
+pub(crate) type Host = consensus::host::Host<Content>;
 
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
 pub(crate) struct Node {
     pub(super) id: NodeId,
     pub(super) life: Life,
-    pub(super) shards: Vec<Shard>,
+    pub(super) shards: Vec<Host>,
     pub(super) pulse: Pulse,
     pub(super) links: BTreeMap<NodeId, LinkId>,
     pub(super) replicas: BTreeMap<PartitionId, Replica>,
-    /// The snapshots accepted in this turn.
-    pub(super) accepted: BTreeMap<PartitionId, Rc<Snapshot>>,
+    /// The group in each slot of each shard, from its opening until it has closed.
+    pub(super) slots: BTreeMap<(usize, u32), PartitionId>,
+    pub(super) paused: Vec<PartitionId>,
+    pub(super) callers: BTreeMap<CallerId, Waiter>,
     /// The groups whose commit index this turn may move, even if they say nothing of it.
     pub(super) touched: Vec<PartitionId>,
     /// What has come while the process is frozen; `None` while it runs.
@@ -43,18 +48,27 @@ pub(crate) struct Node {
 
 impl Node {
     pub(super) fn start(world: &mut World, id: NodeId) -> Self {
-        let settings = world.config.settings;
+        let (settings, shard_count) = (world.config.settings, world.config.shards_on(id));
         let token = world.random.u64(..);
         let disk = world.disk(id);
         disk.lineage.begin(token, disk.synced);
         let losses = disk.losses.clone();
-        let new_shard = |_| {
-            let mut shard = Shard::new(id, settings, world.random.u64(..)).without(losses.clone());
-            shard.set_nodes(world.config.node_ids().collect());
-            shard
+        let new_shard = |number: usize| {
+            let (worker, log_settings, seed) =
+                (WorkerId(number as u8), world.config.log_settings, world.random.u64(..));
+            let mut host = Host::new(Setup {
+                node: id,
+                worker,
+                settings,
+                log_settings,
+                losses: losses.clone(),
+                seed,
+            });
+            host.set_nodes(world.config.node_ids().collect());
+            host
         };
         let node = Self {
-            shards: (0..world.config.shards).map(new_shard).collect(),
+            shards: (0..shard_count).map(new_shard).collect(),
             clock_offset: world.up_to(YEAR),
             unflushed_since: None,
             id,
@@ -62,7 +76,9 @@ impl Node {
             pulse: Pulse::new(settings),
             links: BTreeMap::new(),
             replicas: BTreeMap::new(),
-            accepted: BTreeMap::new(),
+            slots: BTreeMap::new(),
+            paused: Vec::new(),
+            callers: BTreeMap::new(),
             touched: Vec::new(),
             backlog: None,
             fuse: None,
@@ -95,11 +111,11 @@ impl Node {
                 self.read_log(world, group, life, fetch);
             }
             Action::Fetched(group, life, fetch, entries) if self.is_open(group, life) => {
-                self.shard(world, group).fetched(group, fetch, entries);
+                self.report(world, group, News::Fetched(fetch, entries));
             }
             Action::SnapshotArrives(parcel) => self.receive_snapshot(world, *parcel),
             Action::SnapshotSent(group, life, to, delivered) if self.is_open(group, life) => {
-                self.shard(world, group).snapshot_sent(group, to, delivered);
+                self.report(world, group, News::SnapshotSent(to, delivered));
             }
             Action::Apply(..)
             | Action::Fetch(..)
@@ -108,11 +124,17 @@ impl Node {
         }
     }
 
-    /// The group's shard, ready for an input.
-    pub(super) fn shard(&mut self, world: &mut World, group: PartitionId) -> &mut Shard {
+    /// The group's host, ready for an input.
+    pub(super) fn host(&mut self, world: &mut World, group: PartitionId) -> &mut Host {
         self.begin_turn(world);
         self.touched.push(group);
-        &mut self.shards[world.config.shard_of(group)]
+        &mut self.shards[world.config.shard_of(self.id, group)]
+    }
+
+    /// Gives the host news of an open replica.
+    pub(super) fn report(&mut self, world: &mut World, group: PartitionId, news: News<Content>) {
+        let slot = self.replica(group).slot;
+        self.host(world, group).report(slot, news);
     }
 
     /// A turn lasts a little while, so that it can hold any mix of inputs.
@@ -135,11 +157,6 @@ impl Node {
     pub(super) fn soon(&self, world: &mut World, most: Duration, action: Action) {
         let at = world.now + world.up_to(most);
         world.schedule(at, self.id, Some(self.life), action);
-    }
-
-    pub(super) fn journal(&mut self, world: &mut World, record: Record) {
-        world.disk(self.id).push(record);
-        self.begin_turn(world);
     }
 
     pub(super) fn start_sync(&mut self, world: &mut World) {
@@ -171,10 +188,16 @@ impl Node {
         self.beat(world);
         self.read_clocks(world);
         self.watch_machines(world);
-        self.shards.iter_mut().for_each(Shard::tick);
-        if self.shards.iter().any(|shard| shard.touched() > 0) {
+        self.admit_founders(world);
+        self.shards.iter_mut().for_each(Host::tick);
+        if self.shards.iter().any(Host::has_work) {
             self.begin_turn(world);
         }
+    }
+
+    pub(super) fn admit_founders(&mut self, world: &mut World) {
+        let disk = world.disk(self.id);
+        self.shards.iter_mut().for_each(|host| host.admit_founders(|node| disk.has_met(node)));
     }
 
     fn is_open(&self, group: PartitionId, life: Life) -> bool {

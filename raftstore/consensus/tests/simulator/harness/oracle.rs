@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use consensus::{
     AppendOutcome, Body, Elapsed, Entry, Index, Instant, Member, MemberType, Membership, Message,
-    NodeId, PartitionId, Payload, Poll, Position, ReplicaId, Status, Term,
+    NodeId, PartitionId, Payload, Poll, Position, ReplicaId, Term,
 };
 use rustc_hash::FxHashMap;
 
@@ -76,6 +76,10 @@ impl Oracle {
             "group {group} has two leaders in term {term}"
         );
         earlier.is_none()
+    }
+
+    pub(super) fn has_led(&self, node: NodeId) -> bool {
+        self.leaders.values().any(|leader| *leader == node)
     }
 
     /// Leader completeness: a leader has all that was committed in earlier terms.
@@ -167,11 +171,10 @@ impl Oracle {
     pub(super) fn leader_committed(
         &mut self,
         node: NodeId,
-        status: &Status,
+        (term, index): (Term, Index),
         disks: &[Disk],
         coverage: &mut Coverage,
     ) {
-        let (index, term) = (status.committed, status.view.term);
         let log = disks[slot(node)].written(self.group);
         assert_eq!(
             self.leaders.get(&term),

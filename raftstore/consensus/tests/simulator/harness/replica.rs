@@ -1,49 +1,40 @@
-//! The host's side of a replica: opening and closing it, its apply queue, and its snapshots.
+//! The runtime's side of a replica: opening and closing it, and its state machine's queue.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
+use consensus::host::{Fate, News, Opened, Refusal, Resumption, Save, Saved, StoredReplica};
 use consensus::{
-    Entry, Fetch, Header, Index, Instant, Membership, NodeId, Opening, Origin, PartitionId,
-    Payload, SnapshotMeta, View,
+    CallerId, Entry, Fetch, Index, Instant, Membership, Opening, Origin, PartitionId, Payload,
+    ReplicaId, Slot, SnapshotMeta, View,
 };
 
-use super::disk::{Record, Snapshot};
+use super::calls::Outcome;
 use super::machine::{Image, Machine};
 use super::node::Node;
+use super::snapshots::Content;
 use super::world::{Action, Life, World};
 use super::{Operation, Path};
 
 /// One step for a state machine.
 #[derive(Debug)]
 pub(super) enum Work {
-    Entry(Index, Entry),
+    Entry(Index, Entry, Option<CallerId>),
     /// The first half of a restore, which a crash can part from the second.
     Wipe,
-    Restore(Rc<Snapshot>),
-    Read {
-        floor: u64,
-    },
-    /// Tell the shard that the log is applied up to here.
+    Restore(Content),
+    Read(CallerId),
+    Save(Save),
+    /// Tell the host that the log is applied up to here.
     Report(Index),
-}
-
-/// A snapshot on its way, on a stream that keeps no order with any message.
-#[derive(Debug)]
-pub(super) struct Parcel {
-    from: NodeId,
-    header: Header,
-    snapshot: Rc<Snapshot>,
 }
 
 #[derive(Debug)]
 pub(super) struct Replica {
     pub(super) life: Life,
+    pub(super) slot: Slot,
     pub(super) machine: Machine,
     pub(super) view: View,
-    /// The clients that wait for an entry to be applied.
-    pub(super) proposals: BTreeMap<Index, Operation>,
     /// The state machine does not return.
     pub(super) is_blocked: bool,
     queue: VecDeque<Work>,
@@ -53,45 +44,66 @@ pub(super) struct Replica {
     is_stalled: bool,
 }
 
+impl Replica {
+    fn backlog(&self) -> News<Content> {
+        News::Backlog { paused: self.is_paused, stalled: self.is_stalled }
+    }
+}
+
 impl Node {
     pub(super) fn replica(&mut self, group: PartitionId) -> &mut Replica {
         self.replicas.get_mut(&group).expect("the replica is open")
     }
 
-    /// Opens the stored replica, or else a founder or a blank one. Does nothing if one is open, or
-    /// if the writes from before it closed are not yet durable.
+    /// Whether the group has a replica that is open, or has not finished closing.
+    fn is_claimed(&self, group: PartitionId) -> bool {
+        self.replicas.contains_key(&group) || self.slots.values().any(|claimed| *claimed == group)
+    }
+
+    /// Opens the stored replica, or else a founder or a blank one, unless the group is claimed.
     pub(super) fn open(&mut self, world: &mut World, group: PartitionId) {
-        if self.replicas.contains_key(&group) || world.disk(self.id).has_unsynced(group) {
+        let disk = world.disk(self.id);
+        let stored = disk.durable(group).clone();
+        if self.is_claimed(group)
+            || stored.state.as_ref().is_some_and(|it| it.contradicted_by().is_some())
+        {
             return;
         }
-        let mut image = world.disk(self.id).store(group).clone();
+        assert!(
+            !disk.has_unsynced(group),
+            "a replica has closed before its last writes were durable"
+        );
+        let mut image = disk.store(group).clone();
         let wrong_founders = world.impostors.get(&(self.id, group)).cloned();
         let founders = wrong_founders.unwrap_or_else(|| world.config.founders_of(group));
-        let stored = world.disk(self.id).durable(group).clone();
-        if stored.state.as_ref().is_some_and(|state| state.contradicted_by().is_some()) {
-            return;
-        }
-        if let Some(snapshot) = &stored.snapshot
-            && snapshot.image.state.applied > image.state.applied
-        {
-            world.coverage.note(Path::RestoreAtOpen);
-            image = snapshot.image.clone();
-        }
-        let (compacted, last, applied) =
-            (stored.compacted.index, stored.last(), image.state.applied);
-        assert!((compacted..=last).contains(&applied), "the state at {applied} is outside its log");
-        let clock = stored.clock();
-        let origin = match stored.state {
+        let (mut snapshot, mut first_state) = (None, None);
+        let origin = match stored.state.clone() {
             Some(state) => {
                 world.coverage.note(Path::Reopening);
-                Origin::Stored { state, compacted, last, applied, clock }
+                let replica = StoredReplica {
+                    state,
+                    compacted: stored.compacted.index,
+                    last: stored.last(),
+                    last_clock: stored.entries.back().map(|entry| entry.clock),
+                    snapshot: stored.snapshot.as_ref().map(|snapshot| &snapshot.meta),
+                };
+                let Resumption { restores, origin } = replica.resume(image.state.applied).unwrap();
+                if let Some(restored) = stored.snapshot.clone().filter(|_| restores) {
+                    world.coverage.note(Path::RestoreAtOpen);
+                    image = restored.image.clone();
+                    match world.config.on_disk {
+                        true => *world.disk(self.id).store(group) = image.clone(),
+                        false => snapshot = Some(restored),
+                    }
+                }
+                origin
             }
-            None if founders.contains(&self.id) => {
+            None if founders.contains(&self.id) && stored.buried == ReplicaId::NONE => {
                 let membership =
                     Arc::new(Membership::founding(&founders).expect("the founders differ"));
-                let meta = SnapshotMeta::founding(Arc::clone(&membership));
-                self.accepted.insert(group, Rc::new(Snapshot { meta, image: Image::first() }));
-                let has_first_state = world.config.has_first_state;
+                let (meta, has_first_state) =
+                    (SnapshotMeta::founding(membership.clone()), world.config.has_first_state);
+                first_state = has_first_state.then(|| Content::new(world, meta, Image::first()));
                 Origin::Founder { membership, first_leader: founders[0], has_first_state }
             }
             None => Origin::Blank,
@@ -99,12 +111,19 @@ impl Node {
         trace!(world, "node {} group {group} opens as {origin:?}", self.id);
         let (reserved, on_disk) = (group == PartitionId(1), world.config.on_disk);
         let opening = Opening { origin, buried: stored.buried, reserved, on_disk };
-        self.shard(world, group).open(group, opening);
+        let log_bytes = stored.entries.iter().map(|entry| entry.weight() as u64).sum();
+        let opened = Opened { opening, frees_space: |_| false, snapshot, first_state, log_bytes };
+        let met: Vec<_> =
+            world.config.node_ids().filter(|node| world.disk(self.id).has_met(*node)).collect();
+        let host = self.host(world, group);
+        let slot = host.open(group, opened, |node| met.contains(&node));
+        world.coverage.note_many(Path::WaitingFounder, host.status(group).is_none().into());
+        self.claim(world, group, slot);
         let replica = Replica {
             life: world.new_life(),
+            slot,
             machine: Machine::from_image(&image),
             view: View::default(),
-            proposals: BTreeMap::new(),
             is_blocked: false,
             queue: VecDeque::new(),
             moved: world.now,
@@ -114,71 +133,102 @@ impl Node {
         self.replicas.insert(group, replica);
     }
 
-    pub(super) fn close(&mut self, world: &mut World, group: PartitionId) {
-        trace!(world, "node {} group {group} closes", self.id);
-        self.replicas.remove(&group);
-        self.shard(world, group).close(group);
+    pub(super) fn close(&mut self, world: &mut World, group: PartitionId, fate: Fate) {
+        trace!(world, "node {} group {group} closes: {fate:?}", self.id);
+        let stored = world.disk(self.id).durable(group).clone();
+        if let Some(slot) = self.replicas.get(&group).map(|replica| replica.slot) {
+            self.host(world, group).close(slot, fate);
+            self.end_machine(world, group);
+        } else if let Some(state) =
+            stored.state.filter(|_| fate == Fate::Delete && !self.is_claimed(group))
+        {
+            world.coverage.note(Path::StoredDeletion);
+            let slot = self.host(world, group).delete_stored(
+                group,
+                state.replica.max(stored.buried),
+                stored.snapshot,
+            );
+            self.claim(world, group, slot);
+        }
         self.end_turn(world);
     }
 
-    pub(super) fn delete(&mut self, world: &mut World, group: PartitionId) {
-        if let Some(status) = self.shard(world, group).status(group) {
-            self.close(world, group);
-            self.journal(world, Record::Bury(group, status.replica));
-        }
+    /// Drops the state machine of a replica that has begun to close, with all that is queued for it.
+    pub(super) fn end_machine(&mut self, world: &mut World, group: PartitionId) {
+        let replica = self.replicas.remove(&group).expect("the replica is open");
+        replica.queue.into_iter().for_each(|work| self.enqueue(world, group, work));
     }
 
     pub(super) fn enqueue(&mut self, world: &mut World, group: PartitionId, work: Work) {
-        let replica = self.replica(group);
+        let Some(replica) = self.replicas.get_mut(&group) else {
+            if let Work::Entry(_, _, Some(caller)) | Work::Read(caller) = work {
+                self.answer(world, caller, Outcome::Refused(Refusal::OutcomeUnknown));
+            }
+            return;
+        };
         replica.queue.push_back(work);
+        let pauses = replica.queue.len() >= world.config.apply_queue
+            && !std::mem::replace(&mut replica.is_paused, true);
+        let action = Action::Apply(group, replica.life);
         if replica.queue.len() == 1 {
             replica.moved = world.now;
-            let action = Action::Apply(group, replica.life);
             self.soon(world, self.apply_time, action);
         }
-        let replica = self.replica(group);
-        if replica.queue.len() >= world.config.apply_queue && !replica.is_paused {
-            replica.is_paused = true;
+        if pauses {
             world.coverage.note(Path::PausedApply);
-            self.shard(world, group).pause_apply(group, true);
+            self.paused.push(group);
+        }
+    }
+
+    /// Tells the hosts of the queues that their last effects have filled.
+    pub(super) fn report_pauses(&mut self, world: &mut World) {
+        for group in std::mem::take(&mut self.paused) {
+            if let Some(backlog) = self.replicas.get(&group).map(Replica::backlog) {
+                self.report(world, group, backlog);
+            }
         }
     }
 
     /// Runs one batch of the replica's queue.
     pub(super) fn apply(&mut self, world: &mut World, group: PartitionId) {
-        let node = self.id;
         let replica = self.replica(group);
-        let again = Action::Apply(group, replica.life);
-        if replica.is_blocked {
+        let (again, is_blocked) = (Action::Apply(group, replica.life), replica.is_blocked);
+        if is_blocked {
             return self.soon(world, world.config.settings.heartbeat, again);
         }
-        replica.moved = world.now;
-        let mut reports = Vec::new();
-        for _ in 0..replica.queue.len().min(world.random.usize(1..32)) {
-            match replica.queue.pop_front().expect("the batch is within the queue") {
-                Work::Report(index) => reports.push(index),
-                work => replica.perform(world, node, group, work),
-            }
+        let count = world.random.usize(1..32);
+        if !self.perform_some(world, group, count) {
+            self.soon(world, self.apply_time, again);
         }
+    }
+
+    /// Runs up to `count` steps of the replica's queue. Returns whether that is now empty.
+    pub(super) fn perform_some(
+        &mut self,
+        world: &mut World,
+        group: PartitionId,
+        count: usize,
+    ) -> bool {
+        self.replica(group).moved = world.now;
+        for _ in 0..count {
+            let Some(work) = self.replica(group).queue.pop_front() else {
+                break;
+            };
+            self.perform(world, group, work);
+        }
+        let node = self.id;
+        let replica = self.replica(group);
         let wake = (replica.view.leader == Some(node)).then_some(replica.machine.state.wake);
         let is_drained = replica.queue.is_empty();
         let resumes = is_drained && std::mem::take(&mut replica.is_paused);
-        if std::mem::take(&mut replica.is_stalled) {
-            self.shard(world, group).set_stalled(group, false);
-        }
-        for index in reports {
-            world.coverage.note(Path::ApplyReport);
-            self.shard(world, group).applied(group, index);
+        if std::mem::take(&mut replica.is_stalled) || resumes {
+            let backlog = replica.backlog();
+            self.report(world, group, backlog);
         }
         if let Some(wake) = wake.filter(|_| world.config.lease.is_some()) {
-            self.shard(world, group).set_wake(group, wake);
+            self.report(world, group, News::Wake(wake));
         }
-        if resumes {
-            self.shard(world, group).pause_apply(group, false);
-        }
-        if !is_drained {
-            self.soon(world, self.apply_time, again);
-        }
+        is_drained
     }
 
     pub(super) fn watch_machines(&mut self, world: &mut World) {
@@ -190,12 +240,13 @@ impl Node {
             {
                 replica.is_stalled = true;
                 world.coverage.note(Path::StalledApply);
-                self.shards[world.config.shard_of(group)].set_stalled(group, true);
+                self.shards[world.config.shard_of(self.id, group)]
+                    .report(replica.slot, replica.backlog());
             }
         }
     }
 
-    /// Reads some of what `fetch` asks for. The log may change again before the shard gets it.
+    /// Reads some of what `fetch` asks for. The log may change again before the host gets it.
     pub(super) fn read_log(
         &mut self,
         world: &mut World,
@@ -211,96 +262,80 @@ impl Node {
         self.soon(world, world.config.sync_time, action);
     }
 
-    /// Makes the state machine durable, as its kind does. Returns how far, unless it is restoring.
-    pub(super) fn save(&mut self, world: &mut World, group: PartitionId) -> Option<Index> {
-        let snapshot = self.take_snapshot(world, group)?;
-        let index = snapshot.meta.position.index;
-        if world.config.on_disk {
-            *world.disk(self.id).store(group) = snapshot.image;
-        } else {
-            // The replica's first write may be in this turn, and nothing may come before that.
-            world.disk(self.id).written(group).state.as_ref()?;
-            self.journal(world, Record::Snapshot(group, Rc::new(snapshot)));
-        }
-        Some(index)
-    }
-
-    pub(super) fn send_snapshot(&mut self, world: &mut World, to: NodeId, header: Header) {
-        let group = header.group;
-        let half = world.network.snapshot_time / 2;
-        let arrival = world.now + half + world.up_to(half);
-        let can_arrive = world.network.is_open_both_ways(self.id, to)
-            && !world.chance(world.network.snapshot_failures);
-        let snapshot = self.take_snapshot(world, group).filter(|_| can_arrive);
-        let delivered = snapshot.is_some();
-        world.coverage.note(if delivered { Path::SnapshotSent } else { Path::SnapshotFailed });
-        if let Some(snapshot) = snapshot {
-            let parcel = Parcel { from: self.id, header, snapshot: Rc::new(snapshot) };
-            world.schedule(arrival, to, None, Action::SnapshotArrives(Box::new(parcel)));
-        }
-        let report = Action::SnapshotSent(group, self.replica(group).life, to, delivered);
-        let reported = arrival + world.up_to(world.config.latency);
-        world.schedule(reported, self.id, Some(self.life), report);
-    }
-
-    pub(super) fn receive_snapshot(&mut self, world: &mut World, parcel: Parcel) {
-        let Parcel { from, header, snapshot } = parcel;
-        let shard = self.shard(world, header.group);
-        if shard.receive_snapshot(from, header, snapshot.meta.clone()) {
-            self.accepted.insert(header.group, snapshot);
-        } else {
-            world.coverage.note(Path::SnapshotRefused);
+    /// A state machine that stores itself makes its state durable, asked or not.
+    pub(super) fn flush_store(&mut self, world: &mut World, group: PartitionId) {
+        if let Some(replica) = self.replicas.get(&group).filter(|_| world.config.on_disk) {
+            *world.disk(self.id).store(group) = replica.machine.image();
         }
     }
 
-    fn take_snapshot(&self, world: &World, group: PartitionId) -> Option<Snapshot> {
-        let machine = &self.replicas.get(&group)?.machine;
-        let shard = &self.shards[world.config.shard_of(group)];
-        let meta = shard.snapshot_meta(group, machine.state.applied)?;
-        Some(Snapshot { meta, image: machine.image() })
+    fn claim(&mut self, world: &World, group: PartitionId, slot: Slot) {
+        let earlier = self.slots.insert((world.config.shard_of(self.id, group), slot.0), group);
+        assert_eq!(earlier, None, "a slot is used again before its replica has closed");
     }
-}
 
-impl Replica {
-    fn perform(&mut self, world: &mut World, node: NodeId, group: PartitionId, work: Work) {
+    fn perform(&mut self, world: &mut World, group: PartitionId, work: Work) {
+        let (node, is_judged) = (self.id, world.judges(self.id, group));
+        let Replica { machine, view, .. } = self.replica(group);
         match work {
-            Work::Entry(index, entry) => {
-                let had_wake = self.machine.state.wake.is_some();
-                let reply = self.machine.apply(index, &entry, world.config.lease);
-                let has_woken = had_wake && self.machine.state.wake.is_none();
-                world.coverage.note_many(Path::Wake, has_woken.into());
-                if !world.judges(node, group) {
-                    return;
-                }
-                let applied = match &entry.payload {
-                    Payload::Command(command) => Some(Operation::of(command)),
-                    _ => None,
-                };
-                let awaited = self.proposals.remove(&index);
-                assert!(awaited.is_none() || awaited == applied, "a client got another's reply");
-                if let Some((operation, reply)) = applied.zip(reply) {
-                    world.history.applied(operation, reply);
-                    world.coverage.note_many(Path::Repeat, reply.is_repeat.into());
-                    if awaited.is_some() {
-                        world.coverage.note(Path::Acknowledgement);
-                        world.history.acknowledge(operation, reply);
+            Work::Entry(index, entry, caller) => {
+                let had_wake = machine.state.wake.is_some();
+                let reply = machine.apply(index, &entry, world.config.lease);
+                world
+                    .coverage
+                    .note_many(Path::Wake, (had_wake && machine.state.wake.is_none()).into());
+                let mut outcome = None;
+                if let (Payload::Command(command), Some(reply)) = (&entry.payload, reply) {
+                    outcome = Some(Outcome::Applied(Operation::of(command), reply.number));
+                    if is_judged {
+                        world.history.applied(Operation::of(command), index, reply);
+                        world.coverage.note_many(Path::Repeat, reply.is_repeat.into());
                     }
+                }
+                if let Some(caller) = caller {
+                    self.answer(world, caller, outcome.expect("a caller waits only for a command"));
                 }
             }
             Work::Wipe => {
-                self.machine = Machine::default();
+                *machine = Machine::default();
                 *world.disk(node).store(group) = Image::default();
             }
             Work::Restore(snapshot) => {
                 world.coverage.note(Path::Restore);
-                self.machine = Machine::from_image(&snapshot.image);
-                self.proposals.retain(|index, _| *index > snapshot.meta.position.index);
+                *machine = Machine::from_image(&snapshot.image);
+                self.flush_store(world, group);
             }
-            Work::Read { floor } => world.history.read(group, floor, self.machine.state.writes),
-            Work::Report(_) => unreachable!("a report is the node's to make"),
+            Work::Read(caller) => {
+                world.coverage.note(if view.leader == Some(node) {
+                    Path::LeaderRead
+                } else {
+                    Path::FollowerRead
+                });
+                let outcome = Outcome::Read(machine.state.writes);
+                self.answer(world, caller, outcome);
+            }
+            Work::Save(Save::Snapshot { meta, .. }) => {
+                assert_eq!(
+                    meta.position.index, machine.state.applied,
+                    "a snapshot stands for another state"
+                );
+                let content = Content::new(world, meta.clone(), machine.image());
+                self.report(world, group, News::Saved(Saved::Snapshot(meta, content)));
+            }
+            Work::Save(save) => {
+                if let Save::Flush = save {
+                    self.flush_store(world, group);
+                }
+                let durable = world.disk(node).store(group).state.applied;
+                self.report(world, group, News::Saved(Saved::Durable(durable)));
+            }
+            Work::Report(index) => {
+                world.coverage.note(Path::ApplyReport);
+                self.report(world, group, News::Applied(index));
+            }
         }
-        if world.judges(node, group) {
-            world.oracle(group).reached(self.machine.state);
+        if is_judged {
+            world.oracle(group).reached(self.replica(group).machine.state);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use consensus::host::{Load, Room};
 use consensus::{MemberType, NodeId, PartitionId, Status};
 
 use super::links::digest;
@@ -23,6 +24,7 @@ impl Cluster {
         let network = &mut self.world.network;
         network.noise = Noise::default();
         network.congestion = Duration::ZERO;
+        network.bulk_time = Duration::ZERO;
         network.snapshot_failures = 0;
         for id in self.world.config.node_ids() {
             self.restart(id);
@@ -35,6 +37,7 @@ impl Cluster {
                 replica.is_blocked = false;
             }
             self.speed_up(id);
+            self.set_room(id, Room::Plenty);
             self.thaw(id);
         }
         self.unblock_all();
@@ -150,9 +153,13 @@ impl Cluster {
         for node in self.nodes() {
             let id = node.id;
             for shard in &node.shards {
-                require!(shard.timers() == 0, "node {id} keeps a timer");
-                require!(shard.cached_bytes() == 0, "node {id} keeps entries in memory");
+                require!(
+                    shard.load() == Load::default(),
+                    "node {id} is not at rest: {:?}",
+                    shard.load()
+                );
             }
+            require!(node.callers.is_empty(), "node {id} leaves {:?} waiting", node.callers);
             for peer in self.nodes().filter(|peer| peer.id != id) {
                 let link = node.links.get(&peer.id);
                 let is_linked = link.is_some() && link == peer.links.get(&id);

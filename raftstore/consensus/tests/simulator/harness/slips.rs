@@ -1,8 +1,12 @@
 //! An operator's slips, and an operator's remedies.
 
-use consensus::{Command, Fingerprint, HardState, Losses, NodeId, PartitionId, Timestamp};
+use std::time::Duration;
+
+use consensus::host::{Operation, Request, Source};
+use consensus::{Fingerprint, HardState, Losses, NodeId, PartitionId, Proposal};
 
 use super::Cluster;
+use super::calls::Waiter;
 use super::disk::{Disk, Stored};
 use super::machine::Image;
 use super::world::slot;
@@ -22,14 +26,32 @@ impl Cluster {
     pub(crate) fn write_to_impostors(&mut self) {
         for (node, group) in self.world.impostors.keys().copied().collect::<Vec<_>>() {
             if let Some((node, world)) = self.running(node) {
-                let command = Command { time: Timestamp(0), request: None, data: "wrong".into() };
-                _ = node.shard(world, group).propose(group, command);
+                let operation =
+                    Operation::Submit(Proposal { request: None, data: "the wrong one".into() });
+                let (source, timeout, caller) =
+                    (Source::Local, Duration::ZERO, node.wait(world, Waiter::Nobody));
+                node.host(world, group).request(Request {
+                    partition: group,
+                    operation,
+                    source,
+                    timeout,
+                    caller,
+                });
             }
         }
     }
 
     pub(crate) fn fingerprint(&self, node: NodeId, group: PartitionId) -> Fingerprint {
         self.stored_state(node, group).map(|state| state.fingerprint).unwrap_or_default()
+    }
+
+    /// The end of the stored log.
+    pub(crate) fn landmark(&self, node: NodeId, group: PartitionId) -> consensus::Landmark {
+        let log = self.world.disks[slot(node)].written(group);
+        let mut end =
+            *log.state.as_ref().and_then(|it| it.terms.last()).expect("the log has an entry");
+        end.position.index = log.last();
+        end
     }
 
     pub(crate) fn stored_state(&self, node: NodeId, group: PartitionId) -> Option<&HardState> {

@@ -1,55 +1,117 @@
-//! The end of a turn: flushing each shard, showing the result to the oracle, and carrying it out.
+//! The end of a turn: flushing each host, showing the result to the oracle, and carrying it out.
 
+use consensus::host::{self, Effect, Effects, Notice, SelfClosing, Task};
 use consensus::{
-    AppendOutcome, Body, Event, Failure, Instant, MemberChange, MemberType, Membership, Message,
-    NodeId, Outbox, PartitionId, ReplicaId, Ticket, Write,
+    AppendOutcome, Body, Change, Entry, Index, Instant, NodeId, PartitionId, Release, ReplicaId,
+    ShardBody, Slot, Write,
 };
 
 use super::Path;
+use super::calls::{Call, Outcome};
 use super::disk::Record;
-use super::history::Request;
-use super::network::Packet;
-use super::node::Node;
+use super::network::{Channel, Packet};
+use super::node::{Host, Node};
 use super::replica::Work;
+use super::snapshots::Content;
 use super::world::{Action, World, slot};
 
 impl Node {
     pub(super) fn end_turn(&mut self, world: &mut World) {
         self.read_clocks(world);
-        let began = *self.unflushed_since.get_or_insert(world.now);
-        for shard in 0..self.shards.len() {
-            let outbox = std::mem::take(self.shards[shard].flush());
-            self.carry_out(world, shard, outbox, began);
+        self.flush_with(world, Host::end_turn);
+        while self.shards.iter().any(Host::has_work) {
+            self.flush_with(world, Host::end_turn);
         }
         // Carrying out the work may have begun the next turn.
         self.unflushed_since = self.is_in_turn.then_some(world.now);
         self.start_sync(world);
     }
 
-    fn carry_out(&mut self, world: &mut World, shard: usize, outbox: Outbox, began: Instant) {
-        let mut active: Vec<_> = outbox.events.iter().map(|(group, _)| *group).collect();
-        active.extend(outbox.messages.iter().map(|(_, message)| message.header.group));
-        active.extend(self.touched.extract_if(.., |group| world.config.shard_of(*group) == shard));
+    /// Flushes the hosts in the middle of a turn.
+    pub(super) fn flush(&mut self, world: &mut World) {
+        self.flush_with(world, Host::flush);
+    }
+
+    fn flush_with(&mut self, world: &mut World, flush: fn(&mut Host) -> &mut Effects<Content>) {
+        let began = *self.unflushed_since.get_or_insert(world.now);
+        for shard in 0..self.shards.len() {
+            let effects = std::mem::take(flush(&mut self.shards[shard]));
+            self.carry_out(world, shard, effects, began);
+        }
+        self.report_pauses(world);
+    }
+
+    /// The groups whose state the flush that gave `effects` may have changed.
+    fn active(
+        &mut self,
+        world: &World,
+        shard: usize,
+        effects: &Effects<Content>,
+    ) -> Vec<PartitionId> {
+        let id = self.id;
+        let mut active: Vec<_> =
+            self.touched.extract_if(.., |it| world.config.shard_of(id, *it) == shard).collect();
+        for effect in &effects.others {
+            match effect {
+                Effect::Task(slot, _) | Effect::View(slot, _) => {
+                    active.push(self.slots[&(shard, slot.0)])
+                }
+                Effect::Release(release) => {
+                    active.extend(release.block.runs().iter().map(|run| run.group))
+                }
+                _ => {}
+            }
+        }
+        for (_, packet) in &effects.packets {
+            if let consensus::Packet::Group(message) = packet {
+                active.push(message.header.group);
+            }
+        }
         active.sort_unstable();
         active.dedup();
-        let statuses: Vec<_> = active
-            .into_iter()
+        active
+    }
+
+    fn carry_out(
+        &mut self,
+        world: &mut World,
+        shard: usize,
+        effects: Effects<Content>,
+        began: Instant,
+    ) {
+        let statuses: Vec<_> = (self.active(world, shard, &effects).into_iter())
             .filter(|&group| world.judges(self.id, group))
             .filter_map(|group| Some((group, self.shards[shard].status(group)?)))
             .collect();
-        for (group, status) in &statuses {
-            let oracle = &mut world.oracles[group.0 as usize];
-            if status.committed > oracle.committed() {
-                oracle.leader_committed(self.id, status, &world.disks, &mut world.coverage);
+        let mut commits: Vec<_> =
+            statuses.iter().map(|(group, it)| (*group, it.view.term, it.committed)).collect();
+        // A leader that has committed its own removal is gone by now.
+        for effect in &effects.others {
+            if let Effect::Task(slot, Task::Apply { committed, .. }) = effect
+                && let group = self.slots[&(shard, slot.0)]
+                && let Some(replica) =
+                    self.replicas.get(&group).filter(|_| world.judges(self.id, group))
+            {
+                commits.push((group, replica.view.term, *committed));
             }
         }
-        assert!(outbox.writes.is_empty() || outbox.write_id.is_some(), "writes have no id");
-        for (group, write) in outbox.writes {
-            self.write(world, group, write, began);
+        for (group, term, committed) in commits {
+            let oracle = &mut world.oracles[group.0 as usize];
+            if committed > oracle.committed() {
+                oracle.leader_committed(
+                    self.id,
+                    (term, committed),
+                    &world.disks,
+                    &mut world.coverage,
+                );
+            }
         }
-        if let Some(id) = outbox.write_id {
-            world.disk(self.id).push(Record::End(shard, id));
+
+        effects.records.into_iter().for_each(|record| self.record(world, record, began));
+        if let Some(id) = effects.write_id {
+            world.disk(self.id).push(Record::End(shard, id), true);
         }
+
         for (group, status) in &statuses {
             let log = world.disks[slot(self.id)].written(*group);
             let oracle = &mut world.oracles[group.0 as usize];
@@ -62,46 +124,56 @@ impl Node {
                 world.coverage.note(Path::Election);
             }
         }
-        for (to, message) in outbox.messages {
-            self.send(world, to, message);
+        for effect in effects.others {
+            trace!(world, "node {} {effect:?}", self.id);
+            self.on_effect(world, shard, effect);
         }
-        let (mut removed, mut contradicted) = (Vec::new(), Vec::new());
-        for (group, event) in outbox.events {
-            trace!(world, "node {} group {group} {event:?}", self.id);
-            match event {
-                Event::Finished(ticket, result) => self.finish(world, group, ticket, result),
-                Event::Removed => removed.push(group),
-                Event::Contradicted { .. } => contradicted.push(group),
-                Event::Inquiry(peer, header, last) => {
-                    let stored = world.disk(self.id).durable(group);
-                    let holding = stored.state.as_ref().and_then(|it| it.holding(stored.last()));
-                    self.shard(world, group).answer_inquiry(peer, header, last, holding);
-                }
-                event if self.replicas.contains_key(&group) => self.on_event(world, group, event),
-                _ => {}
+        effects.packets.into_iter().for_each(|(to, packet)| self.send(world, shard, to, packet));
+    }
+
+    fn record(&mut self, world: &mut World, record: host::Record<Content>, began: Instant) {
+        trace!(world, "node {} writes {record:?}", self.id);
+        let begins_step = record.begins_step();
+        match record {
+            host::Record::Log(Change::Group(group, write)) => {
+                self.write(world, group, write, begins_step, began)
             }
-        }
-        for group in removed {
-            if let Some(status) = self.shards[shard].status(group) {
+            host::Record::Log(Change::Block(block)) => {
+                for run in block.runs() {
+                    for (entry, index) in block.entries(run).zip(run.first.0..) {
+                        self.write(
+                            world,
+                            run.group,
+                            Write::Append(Index(index), entry),
+                            true,
+                            began,
+                        );
+                    }
+                }
+            }
+            host::Record::Snapshot(stored) => world
+                .disk(self.id)
+                .push(Record::Snapshot(stored.partition, stored.content), begins_step),
+            host::Record::Tombstone(group, buried) => {
+                let disk = world.disk(self.id);
+                let replica = disk.written(group).state.as_ref().map(|state| state.replica);
                 assert!(
-                    !world.impostors.contains_key(&(self.id, group)),
-                    "another history removed it"
+                    Some(buried) >= replica && buried >= disk.written(group).buried,
+                    "a tombstone bars too little"
                 );
-                if world.judges(self.id, group) {
-                    world.oracle(group).removed(self.id, status.replica);
-                }
-                world.coverage.note(Path::Removal);
-                self.delete(world, group);
+                disk.push(Record::Bury(group, buried), begins_step)
             }
-        }
-        for group in contradicted {
-            world.coverage.note(Path::Contradiction);
-            self.close(world, group);
         }
     }
 
-    fn write(&mut self, world: &mut World, group: PartitionId, write: Write, began: Instant) {
-        trace!(world, "node {} group {group} writes {write:?}", self.id);
+    fn write(
+        &mut self,
+        world: &mut World,
+        group: PartitionId,
+        write: Write,
+        begins_step: bool,
+        began: Instant,
+    ) {
         let is_judged = world.judges(self.id, group);
         let disk = &mut world.disks[slot(self.id)];
         let log = disk.written(group);
@@ -112,6 +184,14 @@ impl Node {
                 if is_named && log.buried != ReplicaId::NONE {
                     world.coverage.note(Path::Return);
                 }
+                let fellows =
+                    state.memberships.iter().flat_map(|(_, membership)| membership.members());
+                let is_early = |node| node != self.id && !disk.has_met(node);
+                let is_first = log.state.is_none() && state.term.0 == 1;
+                assert!(
+                    !(is_first && fellows.map(|it| it.node).any(is_early)),
+                    "a founder began before it had met the others"
+                );
             }
             Write::Append(index, entry) if is_judged => {
                 world.oracles[group.0 as usize].appended(log, *index, entry, began..=world.now)
@@ -122,130 +202,210 @@ impl Node {
             Write::Install(meta) => {
                 assert!(!log.holds(meta.position), "a snapshot replaced a log that had its entry");
                 world.coverage.note(Path::Install);
-                let snapshot = self.accepted.remove(&group).expect("a snapshot was accepted");
-                disk.push(Record::Snapshot(group, snapshot));
             }
         }
-        disk.push(Record::Write(group, write));
+        disk.push(Record::Write(group, write), begins_step);
     }
 
-    fn send(&mut self, world: &mut World, to: NodeId, message: Message) {
-        let group = message.header.group;
+    fn send(&mut self, world: &mut World, shard: usize, to: NodeId, packet: consensus::Packet) {
         let disk = &world.disks[slot(self.id)];
-        let stamp = disk.stamp();
-        if world.judges(self.id, group) {
-            world.oracles[group.0 as usize].sent(self.id, to, &message, disk);
-        }
-        let coverage = &mut world.coverage;
-        coverage.note(Path::Message);
-        match &message.body {
-            Body::Append { entries, .. } => {
-                coverage.note_many(Path::EntrySent, entries.len() as u64)
-            }
-            Body::AppendReply { outcome: AppendOutcome::Rejected { .. }, .. } => {
-                coverage.note(Path::Rejection);
-            }
-            Body::Standby(_) => coverage.note(Path::Standby),
-            Body::Canvass { .. } => coverage.note(Path::Campaign),
-            Body::TakeOver => coverage.note(Path::TakeOver),
-            _ => {}
-        }
-        let link = *self.links.get(&to).expect("messages go only to linked peers");
-        world.send(self.id, to, link, Packet::Message(message, stamp));
-    }
-
-    fn on_event(&mut self, world: &mut World, group: PartitionId, event: Event) {
-        let (id, durable) = (self.id, world.disks[slot(self.id)].durable(group));
-        let replica = self.replica(group);
-        match event {
-            Event::Apply { first, entries, .. } => {
-                for (entry, offset) in entries.into_iter().zip(0..) {
-                    let durable = world.disks[slot(self.id)].durable(group);
-                    if world.judges(self.id, group) {
-                        let oracle = &world.oracles[group.0 as usize];
-                        oracle.handed_to_apply(first + offset, &entry, durable);
+        let (stamp, coverage) = (disk.stamp(), &mut world.coverage);
+        let mut channel = Channel::Log(shard);
+        match &packet {
+            consensus::Packet::Group(message) => {
+                coverage.note(Path::Message);
+                match &message.body {
+                    Body::Append { entries, is_bulk, .. } => {
+                        coverage.note_many(Path::EntrySent, entries.len() as u64);
+                        coverage.note_many(Path::BulkAppend, (*is_bulk).into());
                     }
-                    self.enqueue(world, group, Work::Entry(first + offset, entry));
+                    Body::AppendReply { outcome: AppendOutcome::Rejected { .. }, .. } => {
+                        coverage.note(Path::Rejection)
+                    }
+                    Body::Standby(_) => coverage.note(Path::Standby),
+                    Body::Canvass { .. } => coverage.note(Path::Campaign),
+                    Body::TakeOver => coverage.note(Path::TakeOver),
+                    _ => {}
+                }
+                if world.judges(self.id, message.header.group) {
+                    world.oracles[message.header.group.0 as usize].sent(self.id, to, message, disk);
+                }
+                if message.body.is_urgent() {
+                    channel = Channel::Urgent;
+                } else if message.body.is_bulk() {
+                    channel = Channel::BulkLog(shard);
                 }
             }
-            Event::Restore(index) => {
-                let snapshot = durable.snapshot.clone().expect("a snapshot is installed");
-                assert_eq!(snapshot.meta.position.index, index, "the install is not durable");
-                self.enqueue(world, group, Work::Wipe);
-                self.enqueue(world, group, Work::Restore(snapshot));
+            consensus::Packet::Shard(message) => match &message.body {
+                ShardBody::Replicate { left_out, block, .. } => {
+                    coverage.note_many(Path::Block, block.is_some().into());
+                    coverage.note_many(Path::LeftOut, left_out.len() as u64);
+                }
+                ShardBody::Acknowledge { exceptions, .. } => {
+                    coverage.note_many(Path::Exception, exceptions.len() as u64)
+                }
+                ShardBody::Close(_) => coverage.note(Path::LaneClosed),
+                ShardBody::Confirm(..) => coverage.note(Path::BatchedConfirmation),
+                ShardBody::Confirmed(..) => {}
+            },
+        }
+        assert!(self.links.contains_key(&to), "packets go only to linked peers");
+        self.transmit(world, to, channel, Packet::Raft(packet, stamp));
+    }
+
+    fn on_effect(&mut self, world: &mut World, shard: usize, effect: Effect<Content>) {
+        let id = self.id;
+        let group_in = |slot: Slot| self.slots[&(shard, slot.0)];
+        match effect {
+            Effect::Answer(caller, result) => {
+                self.answer(world, caller, result.map_or_else(Outcome::Refused, |()| Outcome::Done))
             }
-            Event::Fetch(fetch) => {
-                let action = Action::Fetch(group, replica.life, fetch);
-                self.soon(world, world.config.sync_time, action);
+            Effect::Redirect(caller, whereabouts) => {
+                world.coverage.note(Path::Redirect);
+                self.answer(world, caller, Outcome::Redirected(whereabouts));
             }
-            Event::SendSnapshot(to, header) => self.send_snapshot(world, to, header),
-            Event::AwaitApply(index) => self.enqueue(world, group, Work::Report(index)),
-            Event::View(view) => {
+            Effect::Truncated(caller, _) => self.answer(world, caller, Outcome::Done),
+            Effect::Forward(forward) => {
+                world.coverage.note(Path::Forward);
+                self.call(
+                    world,
+                    forward.leader,
+                    forward.partition,
+                    forward.is_bulk,
+                    Call::Ask(*forward),
+                );
+            }
+            Effect::Locate(node, group) => {
+                world.coverage.note(Path::Locate);
+                self.call(world, node, group, false, Call::Locate(group));
+            }
+            Effect::Task(slot, task) => self.on_task(world, group_in(slot), task),
+            Effect::Release(release) => self.on_release(world, shard, release),
+            Effect::Fetch(slot, fetch) => {
+                if let Some(replica) = self.replicas.get(&group_in(slot)) {
+                    self.soon(
+                        world,
+                        world.config.sync_time,
+                        Action::Fetch(group_in(slot), replica.life, fetch),
+                    );
+                }
+            }
+            Effect::SendSnapshot(_, transmission) => self.send_snapshot(world, *transmission),
+            Effect::Discard(content) => {
+                world.coverage.note(Path::Discard);
+                let disk = &world.disks[slot(id)];
+                let mut recorded =
+                    world.config.group_ids().filter_map(|it| disk.durable(it).snapshot.as_ref());
+                assert!(
+                    !recorded.any(|it| it.is(&content)),
+                    "a snapshot that a restart needs is discarded"
+                );
+            }
+            Effect::View(slot, view) => {
+                let group = group_in(slot);
                 let is_impostor = |node| world.impostors.contains_key(&(node, group));
                 let is_astray = view.leader.is_some_and(|it| is_impostor(it) != is_impostor(id));
                 assert!(!is_astray, "node {id} follows a leader of another history");
-                replica.view = view;
+                self.replicas.entry(group).and_modify(|replica| replica.view = view);
             }
-            Event::Conflict(_) => world.coverage.note(Path::Conflict),
-            Event::Superseded(_) => world.coverage.note(Path::Superseded),
-            Event::AwaitsSurvivor(_) => world.coverage.note(Path::MissingSurvivor),
-            Event::Deposed(committed) => {
-                world.coverage.note(Path::Deposal);
-                replica.proposals.retain(|index, _| *index <= committed);
+            Effect::Closing(slot, reason) => self.on_closing(world, group_in(slot), reason),
+            Effect::Closed { slot, .. } => drop(self.slots.remove(&(shard, slot.0))),
+            Effect::Notice(group, Notice::Inquiry(peer, header, last)) => {
+                let stored = world.disk(id).durable(group);
+                let holding = stored.state.as_ref().and_then(|it| it.holding(stored.last()));
+                self.host(world, group).answer_inquiry(peer, header, last, holding);
             }
-            Event::Finished(..)
-            | Event::Removed
-            | Event::Contradicted { .. }
-            | Event::Inquiry(..) => unreachable!("these outlive the replica"),
+            Effect::Notice(_, Notice::Conflict(_)) => world.coverage.note(Path::Conflict),
+            Effect::Notice(_, Notice::Superseded(_)) => world.coverage.note(Path::Superseded),
+            Effect::Notice(_, Notice::AwaitsSurvivor(_)) => {
+                world.coverage.note(Path::MissingSurvivor)
+            }
         }
     }
 
-    fn finish(
+    fn on_task(&mut self, world: &mut World, group: PartitionId, task: Task<Content>) {
+        match task {
+            Task::Apply { first, entries, callers, .. } => {
+                let mut callers = callers.into_iter().peekable();
+                for (entry, index) in entries.into_iter().zip((first.0..).map(Index)) {
+                    let caller = callers.next_if(|(at, _)| *at == index).map(|(_, caller)| caller);
+                    self.hand_over(world, group, index, entry, caller);
+                }
+                assert_eq!(callers.next(), None, "a caller waits for an entry that is not there");
+            }
+            Task::Restore(restore) => {
+                let recorded = world.disk(self.id).durable(group).snapshot.clone();
+                assert!(recorded.is_some_and(|it| it.is(&restore.1)), "the install is not durable");
+                self.enqueue(world, group, Work::Wipe);
+                self.enqueue(world, group, Work::Restore(restore.1));
+            }
+            Task::Read(_, caller) => self.enqueue(world, group, Work::Read(caller)),
+            Task::Save(save) => self.enqueue(world, group, Work::Save(save)),
+            Task::Report(index) => self.enqueue(world, group, Work::Report(index)),
+            Task::Leader(..) => {}
+        }
+    }
+
+    fn on_release(
+        &mut self,
+        world: &mut World,
+        shard: usize,
+        Release { block, slots, callers }: Release,
+    ) {
+        for (run, slot) in block.runs().iter().zip(slots) {
+            let Some(slot) = slot else {
+                continue;
+            };
+            assert_eq!(
+                self.slots[&(shard, slot.0)],
+                run.group,
+                "a run is released to another replica"
+            );
+            world.coverage.note(Path::Release);
+            for ((entry, index), position) in
+                block.entries(run).zip(run.first.0..).zip(run.positions())
+            {
+                self.hand_over(
+                    world,
+                    run.group,
+                    Index(index),
+                    entry,
+                    callers.get(position).copied(),
+                );
+            }
+        }
+    }
+
+    fn hand_over(
         &mut self,
         world: &mut World,
         group: PartitionId,
-        ticket: Ticket,
-        result: Result<(), Failure>,
+        index: Index,
+        entry: Entry,
+        caller: Option<consensus::CallerId>,
     ) {
-        let request = world.history.finish(ticket, result);
-        if result.is_err() {
-            return world.coverage.note(Path::FailedTicket);
+        if world.judges(self.id, group) {
+            world.oracles[group.0 as usize].handed_to_apply(
+                index,
+                &entry,
+                world.disks[slot(self.id)].durable(group),
+            );
         }
-        match request {
-            Request::Read { floor } if self.replicas.contains_key(&group) => {
-                let leads = self.replicas[&group].view.leader == Some(self.id);
-                world.coverage.note(if leads { Path::LeaderRead } else { Path::FollowerRead });
-                self.enqueue(world, group, Work::Read { floor });
+        self.enqueue(world, group, Work::Entry(index, entry, caller));
+    }
+
+    fn on_closing(&mut self, world: &mut World, group: PartitionId, reason: SelfClosing) {
+        if let SelfClosing::Removed = reason {
+            assert!(!world.impostors.contains_key(&(self.id, group)), "another history removed it");
+            let state = world.disk(self.id).written(group).state.as_ref();
+            let replica = state.expect("a replica has stored its id").replica;
+            if world.judges(self.id, group) {
+                world.oracle(group).removed(self.id, replica);
             }
-            Request::Read { .. } => {}
-            Request::Change(changes, since) => {
-                world.coverage.note(Path::Change);
-                let is_in_force = |membership: &Membership, change: &MemberChange| {
-                    let member = membership.member(change.node());
-                    let kind = member.map_or(MemberType::Inactive, |member| member.kind);
-                    match *change {
-                        MemberChange::Add(_, wanted) => kind == wanted,
-                        MemberChange::Promote(_) => kind == MemberType::Active,
-                        MemberChange::Demote(_) => kind != MemberType::Active,
-                        _ => kind == MemberType::Inactive,
-                    }
-                };
-                let mut meanwhile = world.oracle(group).memberships[since..].iter();
-                let was_true = meanwhile.any(|it| changes.iter().all(|one| is_in_force(it, one)));
-                assert!(
-                    was_true || !world.judges(self.id, group),
-                    "{changes:?} was never in force while it was asked for"
-                );
-            }
-            Request::Transfer(to) => {
-                world.coverage.note(Path::Transfer);
-                let status = self.shards[world.config.shard_of(group)].status(group);
-                if let (Some(to), Some(status)) = (to, status)
-                    && to != self.id
-                {
-                    assert_eq!(status.view.leader, Some(to), "a transfer reported another's win");
-                }
-            }
+            world.coverage.note(Path::Removal);
+        } else {
+            world.coverage.note(Path::Contradiction);
         }
+        self.end_machine(world, group);
     }
 }

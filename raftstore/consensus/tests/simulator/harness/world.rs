@@ -4,14 +4,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Duration;
 
-use consensus::{Entry, Fetch, Instant, LinkId, NodeId, PartitionId, Retention, Settings};
+use consensus::host::LogSettings;
+use consensus::{Entry, Fetch, Instant, LinkId, NodeId, PartitionId, Settings};
 
 use super::Coverage;
 use super::disk::Disk;
 use super::history::History;
 use super::network::{Network, Packet};
 use super::oracle::Oracle;
-use super::replica::Parcel;
+use super::snapshots::Parcel;
 
 pub(crate) const fn milliseconds(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -22,12 +23,18 @@ pub(crate) const fn milliseconds(count: u64) -> Duration {
 pub(crate) struct Config {
     pub(crate) seed: u64,
     pub(crate) nodes: u64,
+    /// How many workers each node has; if they are `uneven`, the most.
     pub(crate) shards: usize,
+    pub(crate) uneven: bool,
     pub(crate) groups: u64,
     /// Group `g` is founded by this many nodes in a row, from its first leader, node `g + 1`.
     pub(crate) founders: u64,
     pub(crate) settings: Settings,
-    pub(crate) retention: Retention,
+    pub(crate) log_settings: LogSettings,
+    /// Snapshots are small enough to travel among the log's messages.
+    pub(crate) inline_snapshots: bool,
+    /// All nodes have met before they first start, so no founder has to wait.
+    pub(crate) have_met: bool,
     /// The state machines keep their own stores, where others rely on snapshots and the log.
     pub(crate) on_disk: bool,
     /// Founders come with a snapshot, in place of the log's first entry.
@@ -50,10 +57,20 @@ impl Default for Config {
             seed: 0,
             nodes: 3,
             shards: 1,
+            uneven: false,
             groups: 1,
             founders: 3,
-            settings: Settings::default(),
-            retention: Retention::default(),
+            // A test can take single messages off the wires, but no block. So lanes are opt-in.
+            settings: Settings { block_bytes: 0, ..Settings::default() },
+            log_settings: LogSettings {
+                snapshot_after_bytes: 1 << 40,
+                total_bytes: 1 << 40,
+                retained_bytes: 0,
+                catch_up_bytes: 0,
+                inline_bytes: 0,
+            },
+            inline_snapshots: false,
+            have_met: true,
             on_disk: false,
             has_first_state: false,
             lease: None,
@@ -80,8 +97,12 @@ impl Config {
         (0..self.founders).map(|step| NodeId((group.0 + step) % self.nodes + 1)).collect()
     }
 
-    pub(super) fn shard_of(&self, group: PartitionId) -> usize {
-        group.0 as usize % self.shards
+    pub(super) fn shards_on(&self, node: NodeId) -> usize {
+        if self.uneven { 1 + node.0 as usize % self.shards } else { self.shards }
+    }
+
+    pub(super) fn shard_of(&self, node: NodeId, group: PartitionId) -> usize {
+        group.0 as usize % self.shards_on(node)
     }
 }
 
@@ -91,7 +112,7 @@ pub(super) fn slot(node: NodeId) -> usize {
 }
 
 /// Names one run of a process, or one opening of a replica, so that its leftovers miss the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Life(u64);
 
 /// Something that happens to one node.

@@ -24,7 +24,7 @@ fn leadership_is_handed_over_only_once_the_successor_has_applied_the_log() {
     let mut cluster = voters(3);
     cluster.block_apply(B, GROUP, true);
     cluster.write_many(3);
-    let transfer = cluster.transfer(A, GROUP, Some(B));
+    let transfer = cluster.transfer(A, GROUP, B);
     cluster.run_for(TIMEOUT * 2);
     cluster.write_many(1);
     assert!(cluster.leads(A));

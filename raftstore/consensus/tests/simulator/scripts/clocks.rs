@@ -68,7 +68,7 @@ fn a_follower_that_was_filled_by_a_snapshot_continues_the_clock() {
     cluster.write_many(1);
     cluster.compact(A, GROUP);
     cluster.heal_and_settle();
-    let transfer = cluster.transfer(A, GROUP, Some(C));
+    let transfer = cluster.transfer(A, GROUP, C);
     assert_eq!(cluster.finish(transfer), Ok(()));
     cluster.settle();
     assert!(cluster.stored_state(C, GROUP).unwrap().clock > Elapsed(60_000));

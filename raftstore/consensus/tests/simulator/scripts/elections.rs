@@ -73,7 +73,7 @@ fn fault_03_the_longer_log_wins_over_the_higher_term() {
 /// The Raft paper's figure 8, up to where A leads again and has copied its old entry 3 to C. B is
 /// down, with another entry 3 of a later term.
 fn old_entry_on_a_majority() -> Cluster {
-    let settings = Settings { append_bytes: 1, ..Settings::default() };
+    let settings = Settings { append_bytes: 1, ..Config::default().settings };
     let mut cluster = settled(Config { settings, ..Config::default() });
     cluster
         .intercept(|from, _, message| has_entries(message) || (from == C && is_canvass(message)));

@@ -1,6 +1,6 @@
 //! Groups with no timer of their own still notice all that they must, and cost nothing otherwise.
 
-use consensus::{Index, Settings};
+use consensus::Index;
 
 use super::*;
 use crate::harness::{Path, milliseconds};
@@ -91,7 +91,7 @@ fn fault_09_a_quick_restart_does_not_pass_for_the_old_leader() {
 
 #[test]
 fn fault_10_a_rush_on_every_group_while_snapshots_stream_causes_no_election() {
-    let settings = Settings { window_bytes: 4 << 10, cache_bytes: 16 << 10, ..Settings::default() };
+    let settings = budgets(4 << 10, 16 << 10);
     let config = Config { groups: 200, shards: 2, settings, ..Config::default() };
     let mut cluster = settled(config.clone());
     cluster.crash(C);
@@ -159,7 +159,7 @@ fn idle_traffic_and_timers_do_not_depend_on_the_number_of_groups() {
         let mut cluster = settled(Config { groups, ..Config::default() });
         let before = [Path::Heartbeat, Path::Message].map(|path| cluster.count(path));
         cluster.run_for(Duration::from_secs(10));
-        let timers = [A, B, C].map(|node| cluster.shard(node, GROUP).unwrap().timers());
+        let timers = [A, B, C].map(|node| cluster.load(node, GROUP).timers);
         (
             cluster.count(Path::Heartbeat) - before[0],
             cluster.count(Path::Message) - before[1],

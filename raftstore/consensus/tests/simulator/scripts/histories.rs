@@ -176,6 +176,7 @@ fn with_twin_terms(knows_committed: bool) -> Cluster {
     [B, C].into_iter().for_each(|node| cluster.restart(node));
     cluster.run_until(|cluster| cluster.leads(B));
     assert_eq!(cluster.term(B), term);
+    cluster.run_until(|cluster| cluster.status(B, GROUP).followers[1].bonded);
     (0..5).for_each(|_| _ = cluster.propose(B, GROUP));
     cluster.run_for(TIMEOUT * 2);
     cluster.unblock(A, B);
@@ -213,7 +214,7 @@ fn neither_a_snapshot_nor_a_removal_drops_contradicted_entries_some_terms_later(
         let later = cluster.term(B).0 + 3;
         while cluster.term(B).0 < later || !cluster.leads(B) {
             let leader = cluster.leader(GROUP).unwrap();
-            let transfer = cluster.transfer(leader, GROUP, Some(if leader == B { C } else { B }));
+            let transfer = cluster.transfer(leader, GROUP, if leader == B { C } else { B });
             assert_eq!(cluster.finish(transfer), Ok(()));
             cluster.run_for(TIMEOUT);
         }
@@ -266,7 +267,10 @@ fn a_refilled_replica_votes_for_no_log_that_lacks_what_it_once_acknowledged() {
     let canvass = Body::Canvass { poll: Poll::Vote, last, invited: true };
     cluster.deliver(B, A, cluster.between_founders(Term(99), canvass));
     cluster.run_for(TIMEOUT / 10);
-    let answers = cluster.stop_intercepting().into_iter().map(|(.., message)| message.body);
+    let answers = cluster.stop_intercepting().into_iter().filter_map(|(.., packet)| match packet {
+        Packet::Group(message) => Some(message.body),
+        Packet::Shard(_) => None,
+    });
     let votes: Vec<_> =
         answers.filter(|it| matches!(it, Body::Ballot { poll: Poll::Vote, .. })).collect();
     assert_eq!(votes, [Body::Ballot { poll: Poll::Vote, granted: false }]);

@@ -6,15 +6,19 @@ mod clocks;
 mod elections;
 mod heartbeats;
 mod histories;
+mod lanes;
 mod membership;
 mod reads;
 mod recovery;
+mod routing;
 mod snapshots;
 mod transfers;
 
 use std::time::Duration;
 
-use consensus::{Body, Header, MemberType, Message, NodeId, PartitionId, Poll, ReplicaId, Term};
+use consensus::{
+    Body, Header, MemberType, Message, NodeId, Packet, PartitionId, Poll, ReplicaId, Term,
+};
 
 use crate::harness::{Cluster, Config};
 
@@ -43,6 +47,16 @@ fn founded_by(founders: u64, nodes: u64) -> Cluster {
 
 fn voters(count: u64) -> Cluster {
     founded_by(count, count)
+}
+
+/// The default settings of scripts, with this window for each link and this cache for all groups.
+fn budgets(window_bytes: usize, cache_bytes: usize) -> consensus::Settings {
+    consensus::Settings {
+        window_bytes,
+        lane_bytes: window_bytes,
+        cache_bytes,
+        ..Config::default().settings
+    }
 }
 
 fn has_entries(message: &Message) -> bool {
@@ -90,10 +104,10 @@ impl Cluster {
         self.deliver(A, node, self.between_founders(term, body));
     }
 
-    fn between_founders(&self, term: Term, body: Body) -> Message {
+    fn between_founders(&self, term: Term, body: Body) -> Packet {
         let (from, to) = (ReplicaId::FOUNDER, ReplicaId::FOUNDER);
         let header =
             Header { group: GROUP, fingerprint: self.fingerprint(A, GROUP), from, to, term };
-        Message { header, body }
+        Packet::Group(Message { header, body })
     }
 }

@@ -1,19 +1,52 @@
 //! Reads see every write that was acknowledged before they began, or fail.
 
-use consensus::{Failure, MemberChange, MemberType};
+use consensus::{Failure, MemberChange, MemberType, ShardBody};
 
 use super::*;
-use crate::harness::milliseconds;
+use crate::harness::{Path, milliseconds};
+
+fn is_confirmation(packet: &Packet) -> bool {
+    matches!(packet, Packet::Shard(message) if matches!(message.body, ShardBody::Confirmed(..)))
+}
+
+#[test]
+fn the_reads_of_many_groups_are_confirmed_by_one_question_to_each_follower() {
+    let config = Config { groups: 30, ..Config::default() };
+    let mut cluster = settled(config.clone());
+    let messages = cluster.count(Path::Message);
+    let led = config.group_ids().filter(|&group| config.founders_of(group)[0] == A);
+    let reads: Vec<_> = led.map(|group| cluster.read(A, group)).collect();
+    reads.into_iter().for_each(|read| assert_eq!(cluster.finish(read), Ok(())));
+    assert_eq!(
+        (cluster.count(Path::BatchedConfirmation), cluster.count(Path::Message)),
+        (2, messages)
+    );
+}
+
+#[test]
+fn an_answer_leaves_out_a_group_whose_followers_have_moved_on_though_their_withdrawals_are_lost() {
+    let (mut cluster, other) = (settled(Config { groups: 4, ..Config::default() }), PartitionId(3));
+    cluster.intercept(|from, to, message| message.header.group == GROUP && (from == A || to == A));
+    cluster.raise_term(C, Term(5));
+    cluster.deliver(A, B, cluster.between_founders(cluster.term(A), Body::TakeOver));
+    cluster.await_leader_other_than(A);
+    cluster.write(GROUP);
+    assert!(cluster.leads(A) && cluster.status(A, GROUP).followers.iter().all(|it| it.bonded));
+
+    let (stale, sound) = (cluster.read(A, GROUP), cluster.read(A, other));
+    assert_eq!(cluster.finish(sound), Ok(()));
+    assert_eq!(cluster.finish(stale), Err(Failure::NotLeader));
+}
 
 #[test]
 fn fault_05_a_thawed_leader_serves_no_stale_read() {
     let mut cluster = voters(3);
-    cluster.intercept(|_, to, _| to == A);
+    cluster.intercept_packets(|_, to, _| to == A);
     cluster.propose(A, GROUP);
     let early = cluster.read(A, GROUP);
     cluster.run_for(milliseconds(50));
     let answers = cluster.stop_intercepting();
-    assert!(answers.iter().any(|(_, _, message)| matches!(message.body, Body::Confirmed(_))));
+    assert!(answers.iter().any(|(.., packet)| is_confirmation(packet)));
 
     cluster.cut_off(&[A]);
     cluster.freeze(A);

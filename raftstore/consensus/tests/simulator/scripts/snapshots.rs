@@ -1,9 +1,22 @@
 //! Repairing followers, compaction, and state machines that crash or are asked twice.
 
-use consensus::{Index, Retention, Settings};
+use consensus::host::LogSettings;
+use consensus::{Entry, Index};
 
 use super::*;
 use crate::harness::{Path, milliseconds};
+
+/// Compacts after every write, and keeps this many writes of `padding` bytes for a follower that is
+/// absent, and for one that is present.
+fn retaining(absent: u64, present: u64, padding: usize) -> LogSettings {
+    let entry_bytes = (size_of::<Entry>() + size_of::<u64>() + padding) as u64;
+    LogSettings {
+        snapshot_after_bytes: 1,
+        retained_bytes: absent * entry_bytes,
+        catch_up_bytes: present * entry_bytes,
+        ..Config::default().log_settings
+    }
+}
 
 /// A is cut off with five entries that never commit, and the leader returned has three writes.
 fn diverge(cluster: &mut Cluster) -> NodeId {
@@ -73,6 +86,7 @@ fn a_snapshot_leaves_a_log_that_already_has_its_last_entry() {
     cluster.intercept(|_, to, _| to == C);
     assert_eq!(cluster.status(C, GROUP).committed, Index(2));
 
+    cluster.compact(A, GROUP);
     cluster.push_snapshot(A, C, GROUP);
     cluster.run_until(|cluster| cluster.state(C, GROUP).writes == 1);
     assert_eq!(cluster.count(Path::Install), 0);
@@ -98,19 +112,13 @@ fn a_sync_of_overwritten_entries_does_not_count_for_their_replacements() {
 
 #[test]
 fn fault_17_compaction_does_not_outrun_a_slow_install() {
-    let retention = Retention { absent: 0, present: 10_000 };
-    let mut cluster = settled(Config { retention, ..Config::default() });
+    let mut cluster =
+        settled(Config { log_settings: retaining(0, 10_000, 0), ..Config::default() });
     cluster.world.network.snapshot_time = TIMEOUT * 10;
-    let write_and_compact = |cluster: &mut Cluster, count| {
-        for _ in 0..count {
-            cluster.write(GROUP);
-            cluster.compact(A, GROUP);
-        }
-    };
     cluster.crash(C);
-    write_and_compact(&mut cluster, 50);
+    cluster.write_many(50);
     cluster.restart(C);
-    write_and_compact(&mut cluster, 300);
+    cluster.write_many(300);
 
     assert_eq!(cluster.count(Path::SnapshotSent), 1);
     assert!(cluster.state(C, GROUP).writes >= 349, "C keeps up, while the writes go on");
@@ -195,10 +203,8 @@ fn fault_19_a_retry_applies_once_across_leaders_snapshots_and_restarts() {
 
 #[test]
 fn fault_20_a_follower_frozen_for_minutes_costs_bounded_memory_and_disk() {
-    let settings =
-        Settings { window_bytes: 16 << 10, cache_bytes: 64 << 10, ..Settings::default() };
-    let retention = Retention { absent: 100, present: 1000 };
-    let mut cluster = settled(Config { settings, retention, ..Config::default() });
+    let (settings, log_settings) = (budgets(16 << 10, 64 << 10), retaining(100, 1000, 1000));
+    let mut cluster = settled(Config { settings, log_settings, ..Config::default() });
     cluster.freeze(C);
     for _ in 0..1800 {
         for _ in 0..10 {
@@ -206,10 +212,9 @@ fn fault_20_a_follower_frozen_for_minutes_costs_bounded_memory_and_disk() {
             assert!(cluster.submit(A, write));
         }
         cluster.run_for(milliseconds(100));
-        cluster.compact(A, GROUP);
         let status = cluster.status(A, GROUP);
-        assert!(status.last - status.compacted <= retention.present);
-        assert!(cluster.shard(A, GROUP).unwrap().cached_bytes() <= settings.cache_bytes / 4);
+        assert!(status.last - status.compacted <= 1000);
+        assert!(cluster.load(A, GROUP).cached_bytes <= settings.cache_bytes / 4);
     }
     cluster.heal_and_settle();
     assert_eq!(cluster.state(C, GROUP).writes, 18_000);
@@ -226,13 +231,12 @@ fn a_follower_is_repaired_by_the_cheapest_means() {
         (entries - sent, truncations, installs)
     };
     let behind_by_three = |absent| {
-        let retention = Retention { absent, present: 0 };
-        let mut cluster = settled(Config { retention, ..Config::default() });
+        let mut cluster =
+            settled(Config { log_settings: retaining(absent, 0, 0), ..Config::default() });
         cluster.write_many(20);
         cluster.crash(C);
         cluster.run_for(TIMEOUT * 2);
         cluster.write_many(3);
-        cluster.compact(A, GROUP);
         cluster
     };
     assert_eq!(repair(&mut behind_by_three(3)), (3, 0, 0), "the entries were kept for it");
@@ -242,4 +246,25 @@ fn a_follower_is_repaired_by_the_cheapest_means() {
     cluster.write_many(20);
     diverge(&mut cluster);
     assert_eq!(repair(&mut cluster), (4, 1, 0), "a new leader's first entry, and three writes");
+}
+
+#[test]
+fn a_small_state_is_saved_when_a_checkpoint_asks_and_a_blocked_one_holds_up_no_other() {
+    let config =
+        Config { nodes: 1, founders: 1, groups: 3, inline_snapshots: true, ..Config::default() };
+    let mut cluster = settled(config.clone());
+    for _ in 0..10 {
+        config.group_ids().for_each(|group| _ = cluster.propose(A, group));
+    }
+    cluster.run_for(milliseconds(50));
+    let compacted =
+        |cluster: &Cluster| [0, 1, 2].map(|it| cluster.status(A, PartitionId(it)).compacted.0);
+    assert_eq!(compacted(&cluster), [0, 0, 0]);
+
+    cluster.block_apply(A, GROUP, true);
+    cluster.prepare_checkpoint(A);
+    cluster.run_for(milliseconds(50));
+    assert_eq!(compacted(&cluster), [0, 12, 12]);
+    cluster.heal_and_settle();
+    assert_eq!(compacted(&cluster), [12, 12, 12]);
 }

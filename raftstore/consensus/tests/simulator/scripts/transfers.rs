@@ -12,7 +12,7 @@ fn fault_06_a_successor_finishes_a_joint_change_with_its_apply_stuck() {
     cluster.change(A, GROUP, &swap).unwrap();
     cluster.run_until(|cluster| cluster.status(A, GROUP).view.membership.is_joint());
 
-    let (joint, transfer) = (cluster.status(A, GROUP).last, cluster.transfer(A, GROUP, Some(B)));
+    let (joint, transfer) = (cluster.status(A, GROUP).last, cluster.transfer(A, GROUP, B));
     let reports = cluster.count(Path::ApplyReport);
     cluster.run_until(|cluster| cluster.count(Path::ApplyReport) > reports);
     cluster.block_apply(B, GROUP, true);
@@ -33,7 +33,7 @@ fn fault_06_a_stalled_replica_is_not_handed_the_group() {
     cluster.run_until(|cluster| cluster.count(Path::StalledApply) == 1);
     cluster.run_for(milliseconds(50));
 
-    let transfer = cluster.transfer(A, GROUP, Some(B));
+    let transfer = cluster.transfer(A, GROUP, B);
     cluster.write(GROUP);
     assert_eq!(cluster.finish(transfer), Err(Failure::NotCaughtUp(B)));
     assert!(cluster.leads(A));
@@ -46,7 +46,7 @@ fn an_invited_successor_that_cannot_win_leaves_the_leader_in_place() {
     for peer in [C, D, E] {
         cluster.block(B, peer);
     }
-    let transfer = cluster.transfer(A, GROUP, Some(B));
+    let transfer = cluster.transfer(A, GROUP, B);
     assert_eq!(cluster.finish(transfer), Err(Failure::Interrupted));
     assert_eq!(cluster.count(Path::TakeOver), 1);
 
@@ -60,7 +60,7 @@ fn a_successor_wins_though_the_leader_answers_before_the_other_voters() {
     for peer in [C, D, E] {
         cluster.block(peer, B);
     }
-    let transfer = cluster.transfer(A, GROUP, Some(B));
+    let transfer = cluster.transfer(A, GROUP, B);
     cluster.run_for(milliseconds(50));
     cluster.unblock_all();
     assert_eq!(cluster.finish(transfer), Ok(()));
@@ -71,7 +71,7 @@ fn a_lagging_successor_is_caught_up_first() {
     let mut cluster = voters(3);
     cluster.intercept(|_, to, message| to == C && has_entries(message));
     cluster.write_many(5);
-    let transfer = cluster.transfer(A, GROUP, Some(C));
+    let transfer = cluster.transfer(A, GROUP, C);
     cluster.write(GROUP);
     assert_eq!(cluster.count(Path::TakeOver), 0);
 

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use consensus::host::Room;
 use consensus::{MemberChange, MemberType, NodeId, PartitionId};
 use fastrand::Rng;
 
 use super::plan::{Plan, Step, pick};
-use crate::harness::{Cluster, Coverage, Operation, Path, milliseconds, trace};
+use crate::harness::{Cluster, Coverage, Operation, Path, Way, milliseconds, trace};
 
 type Repair = Box<dyn FnOnce(&mut Cluster)>;
 
@@ -36,6 +37,7 @@ impl Chaos {
         network.noise = plan.noise.unwrap_or_default();
         network.snapshot_time = plan.snapshot_time;
         network.snapshot_failures = plan.snapshot_failures;
+        network.bulk_time = plan.bulk_time;
         let (repairs, repeatable, retired) = Default::default();
         Self { cluster, repairs, repeatable, doomed: None, retired }
     }
@@ -62,20 +64,29 @@ impl Chaos {
         match step {
             Step::Write => self.write(leader, group),
             Step::Burst => (0..self.random().usize(2..20)).for_each(|_| self.write(leader, group)),
+            Step::Stream => self.stream(),
             Step::Retry => self.retry(anyone),
             // Most requests are refused in some seeds, and the history holds only those that begin.
-            Step::Read => _ = cluster.read(node, group),
-            Step::Transfer => {
-                let to = cluster.world.chance(80).then_some(peer);
-                _ = cluster.transfer(leader, group, to);
+            Step::Read if cluster.world.chance(70) => _ = cluster.read(node, group),
+            Step::Read => {
+                let way = self.any_way();
+                _ = self.cluster.query(way, node, group);
             }
+            Step::Transfer => _ = cluster.transfer(leader, group, peer),
             Step::Change => {
                 let changes: Vec<_> =
                     (0..self.random().usize(1..=3)).map(|_| self.any_change()).collect();
                 _ = self.cluster.change(leader, group, &changes);
             }
-            Step::Save => _ = cluster.save(node, group),
-            Step::Compact => cluster.compact(node, group),
+            Step::Save => cluster.save(node, group),
+            Step::Compact => cluster.truncate(node, group),
+            Step::Checkpoint => cluster.prepare_checkpoint(node),
+            Step::Flush => cluster.flush(node),
+            Step::FillDisk => {
+                let room = pick(&mut cluster.world.random, &[Room::Low, Room::Exhausted]);
+                cluster.set_room(node, room);
+                self.repair_later(move |cluster| cluster.set_room(node, Room::Plenty));
+            }
             Step::Place => {
                 cluster.world.config.node_ids().for_each(|node| cluster.open(node, group))
             }
@@ -93,9 +104,7 @@ impl Chaos {
             }
             Step::Retire => {
                 cluster.retire(node);
-                for group in cluster.world.config.group_ids() {
-                    _ = cluster.transfer(node, group, None);
-                }
+
                 self.retired.push(node);
                 self.repair_later(move |cluster| cluster.crash(node));
             }
@@ -142,11 +151,37 @@ impl Chaos {
         let has_id = self.random().bool();
         let padding = pick(self.random(), &[0, 0, 0, 300]);
         let operation = self.cluster.prepare(group, has_id, padding);
-        self.cluster.submit(node, operation);
+        let (way, anyone) = (self.any_way(), self.any_node());
+        let node = if matches!(way, Way::Direct) || self.random().bool() { node } else { anyone };
+        _ = self.cluster.submit_by(way, node, operation);
         self.cluster.write_to_impostors();
         if has_id {
             self.repeatable.push(operation);
         }
+    }
+
+    /// Has writes to all groups under way for a few round trips, so that the next step finds the lanes full.
+    fn stream(&mut self) {
+        let config = self.cluster.world.config.clone();
+        for _ in 0..self.random().usize(2..12) {
+            let span = self.cluster.world.up_to(config.latency);
+            self.cluster.run_for(span);
+            for group in config.group_ids() {
+                let operation = self.cluster.prepare(group, false, 0);
+                if let Some(leader) = self.cluster.leader(group) {
+                    _ = self.cluster.submit_by(Way::Local(Duration::ZERO), leader, operation);
+                }
+            }
+        }
+    }
+
+    fn any_way(&mut self) -> Way {
+        let timeout =
+            self.cluster.world.up_to(self.cluster.world.config.settings.election_timeout * 2);
+        pick(
+            self.random(),
+            &[Way::Direct, Way::Local(timeout), Way::Local(timeout), Way::Remote(timeout)],
+        )
     }
 
     /// Sends a recent write again, whether or not it was answered: the answer may have been lost.

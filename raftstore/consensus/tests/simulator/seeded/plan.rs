@@ -3,7 +3,8 @@
 
 use std::time::Duration;
 
-use consensus::{Retention, Settings};
+use consensus::Settings;
+use consensus::host::LogSettings;
 use fastrand::Rng;
 
 use crate::harness::{Config, Noise, milliseconds};
@@ -12,12 +13,16 @@ use crate::harness::{Config, Noise, milliseconds};
 pub(super) enum Step {
     Write,
     Burst,
+    Stream,
     Retry,
     Read,
     Change,
     Transfer,
     Save,
     Compact,
+    Checkpoint,
+    Flush,
+    FillDisk,
     Place,
     Close,
     Delete,
@@ -39,15 +44,19 @@ pub(super) enum Step {
 }
 
 /// Each step's weight, and the percentage of seeds that use it.
-const STEPS: [(Step, usize, u8); 26] = [
+const STEPS: [(Step, usize, u8); 30] = [
     (Step::Write, 100, 100),
     (Step::Burst, 10, 60),
+    (Step::Stream, 10, 70),
     (Step::Retry, 20, 80),
     (Step::Read, 50, 80),
     (Step::Change, 20, 60),
     (Step::Transfer, 10, 60),
     (Step::Save, 10, 50),
     (Step::Compact, 30, 70),
+    (Step::Checkpoint, 5, 50),
+    (Step::Flush, 20, 50),
+    (Step::FillDisk, 2, 20),
     (Step::Place, 20, 100),
     (Step::Close, 4, 40),
     (Step::Delete, 1, 10),
@@ -75,6 +84,7 @@ pub(super) struct Plan {
     pub(super) noise: Option<Noise>,
     pub(super) snapshot_time: Duration,
     pub(super) snapshot_failures: u8,
+    pub(super) bulk_time: Duration,
     /// Each step, as many times as its weight.
     pub(super) steps: Vec<Step>,
     pub(super) length: usize,
@@ -91,21 +101,31 @@ impl Plan {
             heartbeat: milliseconds(100),
             election_timeout: milliseconds(pick(random, &[400, 400, 1000])),
             append_bytes: pick(random, &[1, 200, 1 << 20]),
-            window_bytes: pick(random, &[300, 2000, 1 << 20]),
+            block_bytes: pick(random, &[0, 200, 1 << 20, 1 << 20, 1 << 20]),
+            large_bytes: pick(random, &[300, 1 << 20]),
+            window_bytes: pick(random, &[300, 2000, 1 << 20, 1 << 20]),
+            lane_bytes: pick(random, &[300, 2000, 1 << 20, 1 << 20]),
+            forward_bytes: pick(random, &[300, 2000, 1 << 20, 1 << 20]),
             cache_bytes: pick(random, &[0, 2000, 1 << 20]),
             campaigns_per_tick: pick(random, &[1, 100]),
         };
         let config = Config {
             seed,
             nodes,
-            shards: random.usize(1..=2),
+            shards: random.usize(1..=3),
+            uneven: random.bool(),
             groups: pick(random, &[1, 1, 1, 2, 2, 3, 4, 8]),
             founders: pick(random, &[1, 2, 3, 3, 3, 3, 5, 7]).min(nodes),
             settings,
-            retention: Retention {
-                absent: pick(random, &[0, 0, 5]),
-                present: pick(random, &[0, 10, 1000]),
+            log_settings: LogSettings {
+                snapshot_after_bytes: pick(random, &[200, 2000, 1 << 30, 1 << 30]),
+                total_bytes: pick(random, &[2000, 1 << 30, 1 << 30]),
+                retained_bytes: pick(random, &[0, 0, 500]),
+                catch_up_bytes: pick(random, &[0, 1000, 100_000]),
+                inline_bytes: 0,
             },
+            inline_snapshots: random.bool(),
+            have_met: random.bool(),
             on_disk: random.bool(),
             has_first_state: random.bool(),
             lease: pick(random, &[None, Some(milliseconds(30)), Some(milliseconds(1500))]),
@@ -132,6 +152,7 @@ impl Plan {
             noise,
             snapshot_time: milliseconds(pick(random, &[5, 100, 1000])),
             snapshot_failures: pick(random, &[0, 30]),
+            bulk_time: milliseconds(pick(random, &[0, 30, 500])),
             steps,
             length: random.usize(100..400),
             pause: milliseconds(pick(random, &[10, 50, 100, 300])),

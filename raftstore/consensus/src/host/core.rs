@@ -1,0 +1,208 @@
+//! What all of a host's jobs work on: the shard, the table of replicas, and the effects so far.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+use rustc_hash::FxHashMap;
+
+use super::compactor::Compactor;
+use super::{Effect, Effects, Refusal, Task, Whereabouts};
+use crate::shard::Shard;
+use crate::{CallerId, NodeId, PartitionId, Slot, Term, WriteId};
+
+/// What a host keeps of a replica besides its Raft state.
+#[derive(Debug)]
+pub(super) struct Replica<S> {
+    pub(super) compactor: Compactor<S>,
+    pub(super) id: PartitionId,
+    pub(super) leader: Option<NodeId>,
+    pub(super) term: Term,
+    /// Picks the commands that are taken on a full disk; `None` if all are.
+    pub(super) frees_space: Option<fn(&[u8]) -> bool>,
+    /// It has closed in this turn, and stays only for its last writes and events.
+    pub(super) is_leaving: bool,
+}
+
+impl<S> Replica<S> {
+    /// Whether a command has to wait while the disk is full.
+    pub(super) fn needs_room(&self, command: &[u8]) -> bool {
+        self.frees_space.is_some_and(|frees_space| !frees_space(command))
+    }
+}
+
+/// The replicas, by slot and by partition.
+#[derive(Debug)]
+pub(super) struct Replicas<S> {
+    by_slot: Vec<Option<Replica<S>>>,
+    slots: FxHashMap<PartitionId, Slot>,
+    vacant: Vec<Slot>,
+    /// The slots whose replicas have closed, until the runtime has been told.
+    closed: Vec<Slot>,
+}
+
+impl<S> Replicas<S> {
+    /// Takes a slot, until its replica has closed.
+    pub(super) fn reserve(&mut self) -> Slot {
+        self.vacant.pop().unwrap_or_else(|| {
+            self.by_slot.push(None);
+            Slot(self.by_slot.len() as u32 - 1)
+        })
+    }
+
+    pub(super) fn insert(&mut self, replica: Replica<S>) -> Slot {
+        let slot = self.reserve();
+        self.slots.insert(replica.id, slot);
+        self.by_slot[slot.index()] = Some(replica);
+        slot
+    }
+
+    /// Takes the replica out, if there is one. Its slot stays taken.
+    pub(super) fn remove(&mut self, slot: Slot) -> Option<Replica<S>> {
+        let replica = self.by_slot[slot.index()].take()?;
+        self.slots.remove(&replica.id);
+        Some(replica)
+    }
+
+    /// The runtime is being given the effects that close replicas, so their slots may be used again.
+    pub(super) fn free_closed(&mut self) {
+        self.vacant.append(&mut self.closed);
+    }
+
+    pub(super) fn slot(&self, id: PartitionId) -> Option<Slot> {
+        self.slots.get(&id).copied()
+    }
+
+    /// The slot of a replica that has not begun to close.
+    pub(super) fn running(&self, id: PartitionId) -> Option<Slot> {
+        self.slot(id).filter(|slot| !self[*slot].is_leaving)
+    }
+
+    pub(super) fn get(&self, id: PartitionId) -> Option<&Replica<S>> {
+        self.slot(id).map(|slot| &self[slot])
+    }
+
+    pub(super) fn prefetch(&self, slot: Slot) {
+        crate::prefetch(&self.by_slot[slot.index()]);
+    }
+
+    pub(super) fn at(&mut self, slot: Slot) -> Option<&mut Replica<S>> {
+        self.by_slot[slot.index()].as_mut()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Slot, &Replica<S>)> {
+        let slots = self.by_slot.iter().zip(0..);
+        slots.filter_map(|(replica, slot)| Some((Slot(slot), replica.as_ref()?)))
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.slots.len()
+    }
+}
+
+impl<S> Index<Slot> for Replicas<S> {
+    type Output = Replica<S>;
+
+    fn index(&self, slot: Slot) -> &Replica<S> {
+        self.by_slot[slot.index()].as_ref().expect("the slot has a replica")
+    }
+}
+
+impl<S> IndexMut<Slot> for Replicas<S> {
+    fn index_mut(&mut self, slot: Slot) -> &mut Replica<S> {
+        self.at(slot).expect("the slot has a replica")
+    }
+}
+
+/// What a host has counted. The first four describe the present, and the rest only grow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Replicas that are running.
+    pub partitions: usize,
+    /// Those that lead.
+    pub leading: usize,
+    /// Those that know no leader.
+    pub leaderless: usize,
+    /// The size of their logs.
+    pub log_bytes: u64,
+    /// How often one has found a leader or lost it.
+    pub leader_changes: u64,
+    /// How often one has found a leader.
+    pub leaders_found: u64,
+    /// How often one has come to lead.
+    pub elections_won: u64,
+    /// Commands appended as a leader.
+    pub proposals: u64,
+    /// Entries handed to state machines.
+    pub entries_committed: u64,
+    /// Snapshots made here.
+    pub snapshots_taken: u64,
+    /// Snapshots received from a leader.
+    pub snapshots_installed: u64,
+}
+
+impl Totals {
+    /// A replica on `node` that had one leader now has another.
+    pub(super) fn change_leader(&mut self, node: NodeId, old: Option<NodeId>, new: Option<NodeId>) {
+        self.leading =
+            self.leading + usize::from(new == Some(node)) - usize::from(old == Some(node));
+        self.leaderless = self.leaderless + usize::from(new.is_none()) - usize::from(old.is_none());
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Core<S> {
+    pub(super) shard: Shard,
+    pub(super) replicas: Replicas<S>,
+    pub(super) effects: Effects<S>,
+    pub(super) totals: Totals,
+    /// Effects that wait for a batch to be durable, oldest first.
+    pub(super) deferred: VecDeque<(WriteId, Effect<S>)>,
+    /// The whole node has stopped or failed.
+    pub(super) has_stopped: bool,
+}
+
+impl<S> Core<S> {
+    pub(super) fn new(shard: Shard) -> Self {
+        Self {
+            shard,
+            replicas: Replicas {
+                by_slot: Vec::new(),
+                slots: FxHashMap::default(),
+                vacant: Vec::new(),
+                closed: Vec::new(),
+            },
+            effects: Effects::default(),
+            totals: Totals::default(),
+            deferred: VecDeque::new(),
+            has_stopped: false,
+        }
+    }
+
+    pub(super) fn emit(&mut self, effect: Effect<S>) {
+        if let Effect::Closed { slot, .. } = effect {
+            self.replicas.closed.push(slot);
+        }
+        self.effects.others.push(effect);
+    }
+
+    /// Emits `effect` once all that is written in this turn is durable.
+    pub(super) fn after_sync(&mut self, effect: Effect<S>) {
+        self.deferred.push_back((self.shard.await_batch(), effect));
+    }
+
+    pub(super) fn task(&mut self, slot: Slot, task: Task<S>) {
+        self.emit(Effect::Task(slot, task));
+    }
+
+    pub(super) fn refuse(&mut self, caller: CallerId, refusal: Refusal) {
+        self.emit(Effect::Answer(caller, Err(refusal)));
+    }
+
+    pub(super) fn whereabouts(&self, id: PartitionId) -> Whereabouts {
+        match self.replicas.get(id).map(|replica| (replica.leader, replica.term)) {
+            None => Whereabouts::NoReplica,
+            Some((None, _)) => Whereabouts::NoLeader,
+            Some((Some(leader), term)) => Whereabouts::Leader(leader, term),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The requests that have been sent to another node, and are not yet answered.
+//!
+//! Once a command is on the wire, only the leader's own answer shows that it was not applied. If the
+//! link ends first its outcome is unknown, and it is never sent again.
+
+use rustc_hash::FxHashMap;
+
+use super::core::Core;
+use super::router::{Leader, Queued};
+use super::{Effect, Forward, Operation};
+use crate::{NodeId, PartitionId, Ticket};
+
+/// What a request takes of a link, besides its bytes.
+const OVERHEAD_BYTES: usize = 256;
+/// Small requests may take this many windows of a link. One partition's share of the default request
+/// budget is less, so a partition whose leader is stuck cannot keep the others' requests back.
+const SMALL_WINDOWS: usize = 6;
+
+/// A partition's unanswered commands. They are all on one channel to one leader, and so in order.
+#[derive(Clone, Copy, Debug)]
+struct Commands {
+    leader: Leader,
+    is_bulk: bool,
+    count: usize,
+    /// How many of them are large.
+    large: usize,
+}
+
+#[derive(Debug)]
+struct Sent {
+    leader: Leader,
+    is_large: bool,
+    queued: Queued,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Forwarded {
+    sent: FxHashMap<Ticket, Sent>,
+    commands: FxHashMap<PartitionId, Commands>,
+    /// The unanswered bytes to each node, in small requests and in large ones.
+    bytes: FxHashMap<(NodeId, bool), usize>,
+}
+
+impl Forwarded {
+    /// The leader that has unanswered commands of the partition.
+    pub(super) fn holder(&self, id: PartitionId) -> Option<Leader> {
+        self.commands.get(&id).map(|commands| commands.leader)
+    }
+
+    /// Sends a request, or gives it back if there is no link to the leader or no room on it.
+    pub(super) fn send<S>(
+        &mut self,
+        core: &mut Core<S>,
+        leader: Leader,
+        mut queued: Queued,
+    ) -> Option<Queued> {
+        if !core.shard.is_linked(leader.node) {
+            return Some(queued);
+        }
+        let (partition, operation) = (queued.request.partition, &queued.request.operation);
+        let settings = core.shard.settings();
+        let is_large = operation.bytes() >= settings.large_bytes;
+        let is_command = matches!(operation, Operation::Submit(_));
+        // A command follows a large one on its channel. Any other change of channel has to wait.
+        let earlier = self.commands.get(&partition).filter(|_| is_command);
+        let is_bulk = is_large || earlier.is_some_and(|earlier| earlier.large > 0);
+        let bytes = self.bytes.entry((leader.node, is_large)).or_default();
+        queued.lacks_room = earlier.is_some_and(|earlier| earlier.is_bulk != is_bulk)
+            || *bytes >= settings.forward_bytes * if is_large { 1 } else { SMALL_WINDOWS };
+        if queued.lacks_room {
+            return Some(queued);
+        }
+        *bytes += operation.bytes() + OVERHEAD_BYTES;
+        if is_command {
+            let commands = self.commands.entry(partition);
+            let commands = commands.or_insert(Commands { leader, is_bulk, count: 0, large: 0 });
+            commands.count += 1;
+            commands.large += usize::from(is_large);
+        }
+        core.emit(Effect::Forward(Box::new(Forward {
+            leader: leader.node,
+            term: leader.term,
+            partition,
+            ticket: queued.ticket,
+            timeout: queued.deadline - core.shard.now(),
+            operation: operation.clone(),
+            is_bulk,
+        })));
+        self.sent.insert(queued.ticket, Sent { leader, is_large, queued });
+        None
+    }
+
+    /// Takes a request back, if it was sent to `peer`.
+    pub(super) fn take(&mut self, peer: NodeId, ticket: Ticket) -> Option<(Leader, Queued)> {
+        self.sent.get(&ticket).filter(|sent| sent.leader.node == peer)?;
+        let Sent { leader, is_large, queued } = self.sent.remove(&ticket)?;
+        let (partition, operation) = (queued.request.partition, &queued.request.operation);
+        *self.bytes.entry((peer, is_large)).or_default() -= operation.bytes() + OVERHEAD_BYTES;
+        if let (Operation::Submit(_), Some(commands)) =
+            (operation, self.commands.get_mut(&partition))
+        {
+            commands.count -= 1;
+            commands.large -= usize::from(is_large);
+            if commands.count == 0 {
+                self.commands.remove(&partition);
+            }
+        }
+        Some((leader, queued))
+    }
+
+    /// The tickets of all that was sent to `peer`, in order.
+    pub(super) fn sent_to(&self, peer: NodeId) -> Vec<Ticket> {
+        let sent = self.sent.iter().filter(|(_, sent)| sent.leader.node == peer);
+        let mut tickets: Vec<_> = sent.map(|(ticket, _)| *ticket).collect();
+        tickets.sort_unstable();
+        tickets
+    }
+}

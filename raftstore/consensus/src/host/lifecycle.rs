@@ -1,0 +1,150 @@
+//! A replica's arrival on its host, and its departure.
+//!
+//! A replica leaves in this order: Raft withdraws, its last writes become durable (with a tombstone,
+//! if it is deleted), its state machine ends, and only then may the partition be opened again.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::compaction::Compaction;
+use super::compactor::Compactor;
+use super::core::{Core, Replica};
+use super::snapshots::fail_wants;
+use super::{Effect, Opened, Record, Refusal, Snapshot};
+use crate::{NodeId, Opening, Origin, PartitionId, ReplicaId, Slot, Term, View};
+
+/// What becomes of a closing replica's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// It is kept, and may be opened again.
+    Keep,
+    /// It is dropped, and a tombstone takes its place.
+    Delete,
+    /// It is kept, and the node stops. Nothing waits for the disk, which may never answer.
+    Abandon,
+}
+
+/// A replica that Raft has let go of in this turn.
+#[derive(Debug)]
+pub(super) struct Departure {
+    pub(super) id: PartitionId,
+    slot: Slot,
+    /// The highest id that the partition's replica has had here.
+    replica: ReplicaId,
+    fate: Fate,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lifecycle {
+    /// Founders that must not vote or acknowledge yet. They wait until this node has met every other
+    /// founder. Otherwise it could come back with an empty disk unnoticed, and vote twice.
+    waiting_founders: FxHashMap<PartitionId, Opening>,
+    pub(super) departures: Vec<Departure>,
+}
+
+impl Lifecycle {
+    pub(super) fn open<S: Snapshot>(
+        &mut self,
+        core: &mut Core<S>,
+        compaction: &Compaction,
+        id: PartitionId,
+        mut opened: Opened<S>,
+        has_met: impl Fn(NodeId) -> bool,
+    ) -> Slot {
+        let compactor = Compactor::new(&mut opened, &compaction.settings);
+        core.totals.log_bytes += compactor.log_bytes;
+        core.totals.partitions += 1;
+        core.totals.leaderless += 1;
+        let frees_space = (!opened.opening.reserved).then_some(opened.frees_space);
+        let replica =
+            Replica { compactor, id, leader: None, term: Term(0), frees_space, is_leaving: false };
+        let slot = core.replicas.insert(replica);
+        match &opened.opening.origin {
+            Origin::Founder { membership, .. } if !may_start(core, &opened.opening, has_met) => {
+                core.emit(Effect::View(
+                    slot,
+                    View { membership: Arc::clone(membership), ..View::default() },
+                ));
+                self.waiting_founders.insert(id, opened.opening);
+            }
+            _ => core.shard.open(id, slot, opened.opening),
+        }
+        slot
+    }
+
+    /// Starts the founders that have now met all their fellows.
+    pub(super) fn admit_founders<S>(
+        &mut self,
+        core: &mut Core<S>,
+        has_met: impl Fn(NodeId) -> bool,
+    ) {
+        for (id, opening) in std::mem::take(&mut self.waiting_founders) {
+            match core.replicas.slot(id).filter(|_| may_start(core, &opening, &has_met)) {
+                Some(slot) => core.shard.open(id, slot, opening),
+                None => drop(self.waiting_founders.insert(id, opening)),
+            }
+        }
+    }
+
+    /// Begins to close a replica that is running.
+    pub(super) fn close<S>(&mut self, core: &mut Core<S>, slot: Slot, fate: Fate) {
+        let replica = &mut core.replicas[slot];
+        replica.is_leaving = true;
+        let id = replica.id;
+        let buried = self.waiting_founders.remove(&id).map(|opening| opening.buried);
+        let replica = core.shard.close(id).or(buried).unwrap_or_default();
+        self.departures.push(Departure { id, slot, replica, fate });
+    }
+
+    /// Begins to delete a replica that is not running.
+    pub(super) fn delete_stored<S>(
+        &mut self,
+        core: &mut Core<S>,
+        id: PartitionId,
+        replica: ReplicaId,
+        snapshot: Option<S>,
+    ) -> Slot {
+        let slot = core.replicas.reserve();
+        finish_writes(core, &Departure { id, slot, replica, fate: Fate::Delete }, snapshot);
+        slot
+    }
+}
+
+impl Departure {
+    /// The shard's last writes for the replica are among the records.
+    pub(super) fn finish<S: Snapshot>(&self, core: &mut Core<S>, compaction: &mut Compaction) {
+        fail_wants(core, self.slot, &Refusal::Stopped);
+        let replica = core.replicas.remove(self.slot).expect("a replica stays until it departs");
+        core.totals.change_leader(core.shard.node(), replica.leader, None);
+        core.totals.leaderless -= 1;
+        core.totals.partitions -= 1;
+        core.totals.log_bytes -= replica.compactor.log_bytes;
+        compaction.count_asked(core, replica.compactor.is_asked);
+        finish_writes(core, self, replica.compactor.work.and_then(|work| work.recorded));
+    }
+}
+
+fn finish_writes<S>(core: &mut Core<S>, departure: &Departure, snapshot: Option<S>) {
+    if departure.fate == Fate::Delete {
+        // Even a blank replica bars the founder's id: a partition is never founded twice on a node.
+        let buried = departure.replica.max(ReplicaId::FOUNDER);
+        core.effects.records.push(Record::Tombstone(departure.id, buried));
+        snapshot.into_iter().for_each(|snapshot| core.after_sync(Effect::Discard(snapshot)));
+    }
+    let closed = Effect::Closed { slot: departure.slot, is_interrupted: false };
+    match departure.fate {
+        Fate::Keep | Fate::Delete => core.after_sync(closed),
+        Fate::Abandon => core.emit(closed),
+    }
+}
+
+fn may_start<S>(core: &Core<S>, opening: &Opening, has_met: impl Fn(NodeId) -> bool) -> bool {
+    let Origin::Founder { membership, .. } = &opening.origin else {
+        return true;
+    };
+    membership
+        .members()
+        .iter()
+        .all(|member| member.node == core.shard.node() || has_met(member.node))
+}

@@ -1,0 +1,95 @@
+//! A call that needs a leader, and the ways in which it can be refused.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::{CallerId, Failure, MemberChange, NodeId, PartitionId, Proposal, Term};
+
+/// What a request asks for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Replicate a command, and apply it.
+    Submit(Proposal),
+    /// Ask the leader's state machine.
+    Query(Bytes),
+    /// Wait until the local replica is up to date. It asks the leader only for an index.
+    Barrier,
+    /// Change the membership.
+    ChangeMembers(Vec<MemberChange>),
+    /// Have this node lead.
+    Transfer(NodeId),
+}
+
+impl Operation {
+    /// The size of what the caller has handed over.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Submit(Proposal { data, .. }) | Self::Query(data) => data.len(),
+            Self::ChangeMembers(changes) => size_of_val(&changes[..]),
+            Self::Barrier | Self::Transfer(_) => 0,
+        }
+    }
+}
+
+/// Where a request came from, which decides where it may go.
+#[derive(Clone, Debug)]
+pub enum Source {
+    /// The handle of a replica on this node.
+    Local,
+    /// A caller that needs no replica here, with the nodes to ask.
+    Remote(Arc<[NodeId]>),
+    /// A peer that takes this node for the leader of this term. It is never forwarded again.
+    Peer(Term),
+}
+
+/// A call on its way to its answer. Its caller is answered exactly once.
+#[derive(Debug)]
+pub struct Request {
+    /// The partition that it is for.
+    pub partition: PartitionId,
+    /// What it asks for.
+    pub operation: Operation,
+    /// Where it came from.
+    pub source: Source,
+    /// How long it may wait for a leader to take it.
+    pub timeout: Duration,
+    /// Who waits for it.
+    pub caller: CallerId,
+}
+
+/// What a node knows of a partition's leader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Whereabouts {
+    /// It has no replica.
+    NoReplica,
+    /// Its replica knows no leader.
+    NoLeader,
+    /// This node leads in this term.
+    Leader(NodeId, Term),
+}
+
+/// Why a request has failed. A command was not applied and never will be, unless the case is
+/// [`OutcomeUnknown`](Self::OutcomeUnknown).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// It reached a log or the wire, and this node cannot tell what became of it.
+    OutcomeUnknown,
+    /// No leader took it in time.
+    NoLeader,
+    /// A leader is known, but there was no room on the way to its log in time.
+    Overloaded,
+    /// None of the nodes that were asked has a replica.
+    UnknownPartition(PartitionId),
+    /// The leader's disk is full, or those of too many followers are.
+    DiskFull,
+    /// A new member is not in the address book.
+    UnknownNode(NodeId),
+    /// The replica, or the whole node, has stopped.
+    Stopped,
+    /// The state could not be saved, for this reason.
+    SaveFailed(String),
+    /// Raft has refused it.
+    Failed(Failure),
+}

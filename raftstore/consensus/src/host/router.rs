@@ -1,0 +1,264 @@
+//! Gets each request to the leader, in order, or keeps it until there is one.
+//!
+//! Order is kept by three rules. A request never passes one that is parked. A leader takes a
+//! forwarded request only in the term that its sender named, so once it has sent one back it sends
+//! back all that follow. And no command goes to a new leader while the old one has any unanswered.
+//!
+//! A parked request is in no log and on no wire, so when its time runs out it is simply dropped. That
+//! is why a request also waits here, and not further on, when the way ahead of it is full.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::core::Core;
+use super::forwarding::Forwarded;
+use super::serving::Serving;
+use super::{Effect, Operation, Refusal, Request, Source, Whereabouts};
+use crate::{CallerId, Instant, NodeId, PartitionId, Term, Ticket};
+
+/// How often the hints that no request needs are dropped.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Leader {
+    pub(super) node: NodeId,
+    pub(super) term: Term,
+}
+
+/// A request with its place in line.
+#[derive(Debug)]
+pub(super) struct Queued {
+    pub(super) ticket: Ticket,
+    pub(super) deadline: Instant,
+    /// What last kept it back was a lack of room, and not of a leader.
+    pub(super) lacks_room: bool,
+    pub(super) request: Request,
+}
+
+/// What other nodes have said about one partition's leader.
+#[derive(Debug, Default)]
+struct Hint {
+    /// The leader of this term has sent a request back, so it will never lead in it again.
+    lapsed: Term,
+    /// Who leads, for a partition with no replica here.
+    leader: Option<Leader>,
+    /// Whether any node that was asked has a replica; `None` until one has answered.
+    exists: Option<bool>,
+    next_locate: Instant,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Router {
+    pub(super) serving: Serving,
+    forwarded: Forwarded,
+    /// Each queue is in order of ticket, and is never empty.
+    parked: FxHashMap<PartitionId, VecDeque<Queued>>,
+    hints: FxHashMap<PartitionId, Hint>,
+    next_sweep: Instant,
+}
+
+impl Router {
+    pub(super) fn is_idle(&self) -> bool {
+        self.parked.is_empty()
+    }
+
+    /// Whether a command could go into the partition's log here with no further check.
+    #[inline]
+    pub(super) fn is_clear(&self, id: PartitionId) -> bool {
+        self.serving.all_have_room()
+            && !self.parked.contains_key(&id)
+            && self.forwarded.holder(id).is_none()
+    }
+
+    pub(super) fn route<S>(&mut self, core: &mut Core<S>, request: Request) {
+        let (ticket, deadline) = (self.serving.next_ticket(), core.shard.now() + request.timeout);
+        let is_blocked = self.parked.contains_key(&request.partition);
+        let queued = Queued { ticket, deadline, lacks_room: false, request };
+        if let Some(queued) = self.attempt(core, queued, is_blocked) {
+            self.park(queued);
+        }
+    }
+
+    pub(super) fn park(&mut self, queued: Queued) {
+        let parked = self.parked.entry(queued.request.partition).or_default();
+        parked.insert(parked.partition_point(|earlier| earlier.ticket < queued.ticket), queued);
+    }
+
+    /// Tries the partition's parked requests again, and drops those whose time has run out.
+    pub(super) fn retry<S>(&mut self, core: &mut Core<S>, id: PartitionId) {
+        let (mut is_blocked, mut lacks_room) = (false, false);
+        for queued in self.parked.remove(&id).into_iter().flatten() {
+            // Room is not to be spent on a request whose caller has given up.
+            let is_late = queued.lacks_room && queued.deadline <= core.shard.now();
+            let Some(mut queued) = self.attempt(core, queued, is_blocked || is_late) else {
+                continue;
+            };
+            lacks_room |= queued.lacks_room;
+            queued.lacks_room = lacks_room;
+            if queued.deadline > core.shard.now() {
+                is_blocked = true;
+                self.park(queued);
+                continue;
+            }
+            let is_absent = core.replicas.slot(id).is_none()
+                && self.hints.get(&id).is_some_and(|hint| hint.exists == Some(false));
+            let refusal = match (lacks_room, is_absent) {
+                (true, _) => Refusal::Overloaded,
+                (_, true) => Refusal::UnknownPartition(id),
+                _ => Refusal::NoLeader,
+            };
+            core.refuse(queued.request.caller, refusal);
+        }
+    }
+
+    /// Room has come free, so the requests that wait for it are tried again, the oldest first.
+    pub(super) fn retry_for_room<S>(&mut self, core: &mut Core<S>) {
+        let fronts = self.parked.iter().map(|(id, parked)| (&parked[0], *id));
+        let waiting = fronts.filter(|(front, _)| front.lacks_room);
+        let mut waiting: Vec<_> = waiting.map(|(front, id)| (front.ticket, id)).collect();
+        waiting.sort_unstable();
+        waiting.into_iter().for_each(|(_, id)| self.retry(core, id));
+    }
+
+    pub(super) fn tick<S>(&mut self, core: &mut Core<S>) {
+        let mut waiting: Vec<_> = self.parked.iter().map(|(id, it)| (it[0].ticket, *id)).collect();
+        waiting.sort_unstable();
+        waiting.into_iter().for_each(|(_, id)| self.retry(core, id));
+        if core.shard.now() >= self.next_sweep {
+            self.next_sweep = core.shard.now() + SWEEP_INTERVAL;
+            self.hints.retain(|id, _| {
+                self.parked.contains_key(id) || self.forwarded.holder(*id).is_some()
+            });
+            self.hints.shrink_to_fit();
+            self.parked.shrink_to_fit();
+        }
+    }
+
+    /// `peer` has answered a forwarded request. Returns who waits for that answer.
+    pub(super) fn on_answer<S>(
+        &mut self,
+        core: &mut Core<S>,
+        peer: NodeId,
+        ticket: Ticket,
+    ) -> Option<CallerId> {
+        let (_, Queued { request, .. }) = self.forwarded.take(peer, ticket)?;
+        if request.operation.bytes() >= core.shard.settings().large_bytes {
+            self.retry_for_room(core);
+        }
+        self.retry_if_answered(core, request.partition);
+        Some(request.caller)
+    }
+
+    /// `peer` has sent a forwarded request back undone.
+    pub(super) fn on_redirect<S>(
+        &mut self,
+        core: &mut Core<S>,
+        peer: NodeId,
+        ticket: Ticket,
+        whereabouts: Whereabouts,
+    ) {
+        if let Some((leader, queued)) = self.forwarded.take(peer, ticket) {
+            let id = queued.request.partition;
+            let hint = self.hints.entry(id).or_default();
+            hint.lapsed = hint.lapsed.max(leader.term);
+            self.learn(id, whereabouts);
+            self.park(queued);
+            self.retry_if_answered(core, id);
+        }
+    }
+
+    pub(super) fn learn(&mut self, id: PartitionId, whereabouts: Whereabouts) {
+        let Some(hint) = self.hints.get_mut(&id) else {
+            return;
+        };
+        hint.exists = Some(hint.exists == Some(true) || whereabouts != Whereabouts::NoReplica);
+        if let Whereabouts::Leader(node, term) = whereabouts
+            && hint.leader.is_none_or(|leader| leader.term < term)
+        {
+            hint.leader = Some(Leader { node, term });
+        }
+    }
+
+    /// The link to `peer` has ended. A query can be asked again; nothing else can.
+    pub(super) fn on_link_down<S>(&mut self, core: &mut Core<S>, peer: NodeId) {
+        for ticket in self.forwarded.sent_to(peer) {
+            let (_, queued) =
+                self.forwarded.take(peer, ticket).expect("the request was sent there");
+            match queued.request.operation {
+                Operation::Query(_) => self.park(queued),
+                _ => core.refuse(queued.request.caller, Refusal::OutcomeUnknown),
+            }
+        }
+    }
+
+    fn retry_if_answered<S>(&mut self, core: &mut Core<S>, id: PartitionId) {
+        if self.forwarded.holder(id).is_none() {
+            self.retry(core, id);
+        }
+    }
+
+    /// Sends a request on its way or refuses it. Gives it back if it has to wait, as it must if it
+    /// `is_blocked` by an earlier one.
+    fn attempt<S>(
+        &mut self,
+        core: &mut Core<S>,
+        mut queued: Queued,
+        is_blocked: bool,
+    ) -> Option<Queued> {
+        let Request { partition: id, caller, .. } = queued.request;
+        let here = core.shard.node();
+        let whereabouts = core.whereabouts(id);
+        let local = match whereabouts {
+            Whereabouts::Leader(node, term) => Some(Leader { node, term }),
+            Whereabouts::NoReplica | Whereabouts::NoLeader => None,
+        };
+        let hint = self.hints.get(&id);
+        let leader = match &queued.request.source {
+            Source::Peer(term) if whereabouts != Whereabouts::Leader(here, *term) => {
+                core.emit(Effect::Redirect(caller, whereabouts));
+                return None;
+            }
+            Source::Remote(_) if local.is_none() && !core.has_stopped => {
+                hint.and_then(|hint| hint.leader).filter(|leader| core.shard.is_linked(leader.node))
+            }
+            _ if whereabouts == Whereabouts::NoReplica => {
+                core.refuse(caller, Refusal::Stopped);
+                return None;
+            }
+            _ => local,
+        };
+        let Some(leader) =
+            leader.filter(|leader| hint.is_none_or(|hint| leader.term > hint.lapsed))
+        else {
+            queued.lacks_room = false;
+            if let Source::Remote(nodes) = &queued.request.source {
+                self.locate(core, id, nodes);
+            }
+            return Some(queued);
+        };
+        let operation = &queued.request.operation;
+        let is_owed = matches!(operation, Operation::Submit(_))
+            && self.forwarded.holder(id).is_some_and(|earlier| earlier != leader);
+        if is_blocked || is_owed {
+            Some(queued)
+        } else if leader.node == here || matches!(operation, Operation::Barrier) {
+            self.serving.serve(core, queued)
+        } else {
+            self.forwarded.send(core, leader, queued)
+        }
+    }
+
+    /// Asks `nodes` who leads, at most once a heartbeat.
+    fn locate<S>(&mut self, core: &mut Core<S>, id: PartitionId, nodes: &[NodeId]) {
+        let hint = self.hints.entry(id).or_default();
+        if core.shard.now() >= hint.next_locate {
+            hint.next_locate = core.shard.now() + core.shard.settings().heartbeat;
+            if nodes.iter().all(|&node| node == core.shard.node()) {
+                hint.exists = Some(false);
+            }
+            nodes.iter().for_each(|&node| core.emit(Effect::Locate(node, id)));
+        }
+    }
+}

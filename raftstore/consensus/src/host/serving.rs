@@ -1,0 +1,164 @@
+//! Requests that this node's own replica carries out.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use super::core::Core;
+use super::router::Queued;
+use super::{Effect, Operation, Refusal, Task};
+use crate::{CallerId, Failure, MemberChange, MemberType, NodeId, PartitionId, Proposal, Ticket};
+
+/// Who waits for one of the shard's tickets.
+#[derive(Debug)]
+enum Awaited {
+    Request(Queued),
+    Handover,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Serving {
+    awaited: FxHashMap<Ticket, Awaited>,
+    last_ticket: Ticket,
+    /// Who waits for the node's leaderships to be handed over, and for how many.
+    handover: Option<(CallerId, usize)>,
+    /// This node's disk is short of room.
+    pub(super) is_full: bool,
+    /// The linked peers whose disks are.
+    pub(super) full_peers: BTreeSet<NodeId>,
+}
+
+impl Serving {
+    /// Tickets grow, so they also give requests their order.
+    pub(super) fn next_ticket(&mut self) -> Ticket {
+        self.last_ticket.0 += 1;
+        self.last_ticket
+    }
+
+    /// Whether no disk that this node knows of is short of room.
+    pub(super) fn all_have_room(&self) -> bool {
+        !self.is_full && self.full_peers.is_empty()
+    }
+
+    /// Gives the request back if the replica cannot take it just now.
+    pub(super) fn serve<S>(&mut self, core: &mut Core<S>, mut queued: Queued) -> Option<Queued> {
+        let (id, caller, ticket) = (queued.request.partition, queued.request.caller, queued.ticket);
+        let started = match &mut queued.request.operation {
+            Operation::Submit(proposal) => {
+                if self.lacks_room(core, id, &proposal.data) {
+                    core.refuse(caller, Refusal::DiskFull);
+                    return None;
+                }
+                let is_large = proposal.data.len() >= core.shard.settings().large_bytes;
+                queued.lacks_room = is_large && !core.shard.has_room_for_large(id);
+                if queued.lacks_room {
+                    return Some(queued);
+                }
+                let taken = Proposal {
+                    request: proposal.request,
+                    data: std::mem::take(&mut proposal.data),
+                };
+                let Err(refused) = core.shard.propose(id, taken, caller) else {
+                    core.totals.proposals += 1;
+                    return None;
+                };
+                *proposal = refused;
+                return Some(queued);
+            }
+            Operation::Query(_) | Operation::Barrier => core.shard.read(id, ticket),
+            Operation::Transfer(to) => core.shard.transfer(id, Some(*to), ticket),
+            Operation::ChangeMembers(changes) => {
+                if let Some(stranger) = stranger(core, changes) {
+                    core.refuse(caller, Refusal::UnknownNode(stranger));
+                    return None;
+                }
+                core.shard.change_members(id, changes.clone(), ticket)
+            }
+        };
+        match started {
+            Ok(()) => drop(self.awaited.insert(ticket, Awaited::Request(queued))),
+            Err(Failure::NotLeader) => return Some(queued),
+            Err(failure) => core.refuse(caller, Refusal::Failed(failure)),
+        }
+        None
+    }
+
+    /// One of the shard's tickets has ended. Gives the request back if it is to be tried again.
+    pub(super) fn finish<S>(
+        &mut self,
+        core: &mut Core<S>,
+        ticket: Ticket,
+        result: Result<(), Failure>,
+    ) -> Option<Queued> {
+        let queued = match self.awaited.remove(&ticket)? {
+            Awaited::Request(queued) => queued,
+            Awaited::Handover => {
+                self.handover.iter_mut().for_each(|(_, left)| *left -= 1);
+                self.end_handover(core);
+                return None;
+            }
+        };
+        let caller = queued.request.caller;
+        match (result, core.replicas.slot(queued.request.partition)) {
+            (Ok(()), None) | (Err(Failure::NotLeader), _) => return Some(queued),
+            (Err(failure), _) => core.refuse(caller, Refusal::Failed(failure)),
+            (Ok(()), Some(slot)) => match queued.request.operation {
+                Operation::Query(query) => core.task(slot, Task::Read(Some(query), caller)),
+                Operation::Barrier => core.task(slot, Task::Read(None, caller)),
+                _ => core.emit(Effect::Answer(caller, Ok(()))),
+            },
+        }
+        None
+    }
+
+    /// Starts handing over all that the shard leads, and answers `caller` when that has ended.
+    pub(super) fn hand_over<S>(&mut self, core: &mut Core<S>, caller: CallerId) {
+        core.shard.retire();
+        let here = Some(core.shard.node());
+        let mut count = 0;
+        for (_, replica) in core.replicas.iter().filter(|(_, replica)| replica.leader == here) {
+            let ticket = self.next_ticket();
+            if core.shard.transfer(replica.id, None, ticket).is_ok() {
+                self.awaited.insert(ticket, Awaited::Handover);
+                count += 1;
+            }
+        }
+        if let Some((earlier, left)) = self.handover.take() {
+            core.emit(Effect::Answer(earlier, Ok(())));
+            count += left;
+        }
+        self.handover = Some((caller, count));
+        self.end_handover(core);
+    }
+
+    fn end_handover<S>(&mut self, core: &mut Core<S>) {
+        if let Some((caller, _)) = self.handover.take_if(|(_, left)| *left == 0) {
+            core.emit(Effect::Answer(caller, Ok(())));
+        }
+    }
+
+    /// A command that no quorum stores would hold up all that follow it, even deletions.
+    fn lacks_room<S>(&self, core: &Core<S>, id: PartitionId, command: &[u8]) -> bool {
+        if self.all_have_room() {
+            return false;
+        }
+        let is_linked = |node| node == core.shard.node() || core.shard.is_linked(node);
+        let has_room = |node| is_linked(node) && !self.full_peers.contains(&node);
+        // With no quorum even of full nodes, room is not what is missing.
+        let others_lack_it = core.shard.membership(id).is_some_and(|membership| {
+            membership.is_quorum(is_linked) && !membership.is_quorum(has_room)
+        });
+        (self.is_full || others_lack_it)
+            && core.replicas.get(id).is_some_and(|replica| replica.needs_room(command))
+    }
+}
+
+/// A node that is to be added, and that this one would not know how to reach.
+fn stranger<S>(core: &Core<S>, changes: &[MemberChange]) -> Option<NodeId> {
+    let added = changes.iter().filter(
+        |change| matches!(change, MemberChange::Add(_, kind) if *kind != MemberType::Inactive),
+    );
+    added
+        .map(|change| change.node())
+        .find(|node| *node != core.shard.node() && !core.shard.nodes().contains(node))
+}

@@ -1,0 +1,157 @@
+//! Snapshots that somebody waits for: finding one to send to a follower, cutting the log for a
+//! caller, and installing one that has come.
+//!
+//! An install goes in this order: the file is verified and synced, the journal records it, and the
+//! state machine restores it. A crash before the record loses only a file, and one after it makes
+//! the next open restore again.
+
+use super::compaction::{make_durable, take_snapshot};
+use super::compactor::{LogSettings, Want};
+use super::core::Core;
+use super::{Effect, Record, Refusal, Snapshot, StoredSnapshot, Task, Transmission};
+use crate::{CallerId, Header, Index, NodeId, Retention, Slot, SnapshotMeta};
+
+/// A caller wants the log dropped up to `index`, whatever followers may need.
+pub(super) fn truncate<S: Snapshot>(
+    core: &mut Core<S>,
+    settings: &LogSettings,
+    slot: Slot,
+    index: Index,
+    caller: CallerId,
+) {
+    let compactor = &mut core.replicas[slot].compactor;
+    let want = Want::Truncate(index.min(compactor.handed), caller);
+    compactor.work().wants.push(want);
+    serve_wants(core, settings, slot, None);
+}
+
+/// Raft wants a snapshot sent to the follower on `to`.
+pub(super) fn repair<S: Snapshot>(
+    core: &mut Core<S>,
+    settings: &LogSettings,
+    slot: Slot,
+    to: NodeId,
+    header: Header,
+) {
+    let work = core.replicas[slot].compactor.work();
+    // The end of the one that is on its way will make Raft look again.
+    if !work.sending.contains(&to) {
+        work.wants.retain(|want| !matches!(want, Want::Send(node, _) if *node == to));
+        work.wants.push(Want::Send(to, header));
+        serve_wants(core, settings, slot, None);
+    }
+}
+
+/// Serves those who wait for the replica's state to be saved, or starts the save that they need.
+/// `fresh` is a snapshot that has just been taken.
+pub(super) fn serve_wants<S: Snapshot>(
+    core: &mut Core<S>,
+    settings: &LogSettings,
+    slot: Slot,
+    fresh: Option<(SnapshotMeta, S)>,
+) {
+    let replica = &mut core.replicas[slot];
+    let (id, durable, on_disk) = (replica.id, replica.compactor.durable, replica.compactor.on_disk);
+    let Some(work) = &mut replica.compactor.work else {
+        return;
+    };
+    work.is_suspect &= fresh.is_none();
+    let stored = work.recorded.clone().filter(|_| !work.is_suspect && !on_disk);
+    let snapshot = fresh.or_else(|| core.shard.snapshot_meta(id, durable).zip(stored));
+    let mut unserved = Vec::new();
+    for want in std::mem::take(&mut work.wants) {
+        match (want, &snapshot) {
+            (Want::Truncate(index, caller), _) if index <= durable => {
+                let reached = core.shard.compact(id, index, Retention::default());
+                core.after_sync(Effect::Truncated(caller, reached));
+            }
+            (Want::Send(to, header), Some((meta, content))) => send(
+                core,
+                slot,
+                Transmission { to, header, meta: meta.clone(), content: content.clone() },
+            ),
+            (want, _) => unserved.push(want),
+        }
+    }
+    if unserved.iter().any(|want| matches!(want, Want::Send(..))) {
+        take_snapshot(core, settings, slot);
+    } else if !unserved.is_empty() {
+        make_durable(core, settings, slot);
+    }
+    let compactor = &mut core.replicas[slot].compactor;
+    compactor.work().wants = unserved;
+    compactor.tidy();
+}
+
+pub(super) fn fail_wants<S>(core: &mut Core<S>, slot: Slot, refusal: &Refusal) {
+    let replica = &mut core.replicas[slot];
+    let (id, work) = (replica.id, replica.compactor.work.as_mut());
+    for want in work.map(|work| std::mem::take(&mut work.wants)).unwrap_or_default() {
+        match want {
+            Want::Truncate(_, caller) => core.refuse(caller, refusal.clone()),
+            Want::Send(to, _) => core.shard.snapshot_sent(id, to, false),
+        }
+    }
+}
+
+fn send<S: Snapshot>(core: &mut Core<S>, slot: Slot, transmission: Transmission<S>) {
+    let (id, to) = (transmission.header.group, transmission.to);
+    if !core.shard.is_linked(to) {
+        return core.shard.snapshot_sent(id, to, false);
+    }
+    match transmission.content.is_inline() {
+        true => core.shard.snapshot_sent(id, to, true),
+        false => core.replicas[slot].compactor.work().sending.push(to),
+    }
+    core.emit(Effect::SendSnapshot(slot, Box::new(transmission)));
+}
+
+pub(super) fn on_sent<S: Snapshot>(
+    core: &mut Core<S>,
+    settings: &LogSettings,
+    slot: Slot,
+    to: NodeId,
+    delivered: bool,
+) {
+    let replica = &mut core.replicas[slot];
+    let work = replica.compactor.work();
+    work.sending.retain(|node| *node != to);
+    work.is_suspect |= !delivered;
+    core.shard.snapshot_sent(replica.id, to, delivered);
+    serve_wants(core, settings, slot, None);
+}
+
+/// Makes the snapshot that Raft accepted in this turn the replica's own.
+pub(super) fn record_install<S: Snapshot>(core: &mut Core<S>, slot: Slot, meta: SnapshotMeta) {
+    let replica = &mut core.replicas[slot];
+    let (partition, is_transient) = (replica.id, replica.compactor.on_disk);
+    let work = replica.compactor.work();
+    let content = work.incoming.take().expect("an install follows a snapshot");
+    let replaced = work.recorded.replace(content.clone());
+    let stored = StoredSnapshot { partition, meta, content, is_transient, is_installed: true };
+    core.effects.records.push(Record::Snapshot(Box::new(stored)));
+    replaced.into_iter().for_each(|replaced| core.after_sync(Effect::Discard(replaced)));
+}
+
+/// The install that ends at `index` is durable, so the state machine may restore it.
+pub(super) fn restore<S: Snapshot>(
+    core: &mut Core<S>,
+    settings: &LogSettings,
+    slot: Slot,
+    index: Index,
+) {
+    let Some(meta) = core.shard.snapshot_meta(core.replicas[slot].id, index) else {
+        return;
+    };
+    let compactor = &mut core.replicas[slot].compactor;
+    let on_disk = compactor.on_disk;
+    let recorded = &mut compactor.work().recorded;
+    let content = recorded.clone().expect("a restore follows an install");
+    // Only an in-memory machine's file is of any use afterwards.
+    recorded.take_if(|content| on_disk || content.is_inline());
+    core.totals.log_bytes -= compactor.restart(index, content.bytes(), settings);
+    // The snapshot at index 1 may be a founder's own first state, which nobody has sent.
+    core.totals.snapshots_installed += u64::from(index > Index(1));
+    core.task(slot, Task::Restore(Box::new((meta, content))));
+    serve_wants(core, settings, slot, None);
+}

@@ -1,0 +1,90 @@
+//! When each unsettled group next needs attention.
+//!
+//! After a restart or a failover, a shard can have a million timers. Groups whose timers are due at
+//! about the same moment share a list, so a timer costs one push and one pop, and the lists are few.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use crate::{Instant, PartitionId};
+
+/// Timers are late by less than this part of a heartbeat. A tick is a quarter of one.
+const SLOTS_PER_HEARTBEAT: u32 = 32;
+
+/// One of the short spans into which time is divided, counting from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct TimeSlot(NonZeroU64);
+
+#[derive(Debug)]
+pub(crate) struct Timers {
+    slot_nanoseconds: u64,
+    /// No list is empty.
+    lists: BTreeMap<TimeSlot, Vec<PartitionId>>,
+    count: usize,
+}
+
+impl Timers {
+    pub(crate) fn new(heartbeat: Duration) -> Self {
+        let slot_nanoseconds = ((heartbeat / SLOTS_PER_HEARTBEAT).as_nanos() as u64).max(1);
+        Self { slot_nanoseconds, lists: BTreeMap::new(), count: 0 }
+    }
+
+    /// The first slot that starts at `due` or later.
+    pub(crate) fn slot_for(&self, due: Instant) -> TimeSlot {
+        let nanoseconds = (due - Instant::START).as_nanos() as u64;
+        TimeSlot(NonZeroU64::MIN.saturating_add(nanoseconds.div_ceil(self.slot_nanoseconds)))
+    }
+
+    pub(crate) fn push(&mut self, slot: TimeSlot, group: PartitionId) {
+        self.lists.entry(slot).or_default().push(group);
+        self.count += 1;
+    }
+
+    /// Takes up to `most` groups from the first slot, if that has started by `now`.
+    pub(crate) fn take_due(
+        &mut self,
+        now: Instant,
+        most: usize,
+    ) -> Option<(TimeSlot, Vec<PartitionId>)> {
+        let ahead = self.slot_for(now + Duration::from_nanos(1));
+        let mut first =
+            self.lists.first_entry().filter(|first| *first.key() < ahead && most > 0)?;
+        let slot = *first.key();
+        let groups = match first.get().len().saturating_sub(most) {
+            0 => first.remove(),
+            left => first.get_mut().split_off(left),
+        };
+        self.count -= groups.len();
+        Some((slot, groups))
+    }
+
+    pub(crate) fn groups(&self) -> impl Iterator<Item = PartitionId> {
+        self.lists.values().flatten().copied()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.count
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timer_is_never_early_and_is_late_by_less_than_a_slot() {
+        let at = |milliseconds| Instant::START + Duration::from_millis(milliseconds);
+        let mut timers = Timers::new(Duration::from_millis(320));
+        for (group, due) in [(1, 15), (2, 20), (3, 21)] {
+            timers.push(timers.slot_for(at(due)), PartitionId(group));
+        }
+        let mut take = |now, most| timers.take_due(at(now), most).map(|(_, groups)| groups);
+        assert_eq!(take(14, 9), None);
+        assert_eq!(take(20, 1), Some(vec![PartitionId(2)]));
+        assert_eq!(take(20, 9), Some(vec![PartitionId(1)]));
+        assert_eq!(take(20, 9), None);
+        assert_eq!(take(30, 9), Some(vec![PartitionId(3)]));
+        assert_eq!(timers.len(), 0);
+    }
+}

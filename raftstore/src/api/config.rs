@@ -1,0 +1,335 @@
+//! How a server and a partition are set up.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::transport::Trust;
+use crate::{NodeId, PartitionId, StartError};
+
+/// The most workers a node may have: each has its own streams on every link.
+const MAX_WORKERS: usize = crate::transport::MAX_WORKERS as usize;
+const MIB: u64 = 1 << 20;
+
+/// How to run one node. Only the id, the address and the folder have no default.
+#[derive(Clone)]
+pub struct Config {
+    pub(crate) node: NodeId,
+    pub(crate) address: SocketAddr,
+    pub(crate) folder: PathBuf,
+    pub(crate) cluster_name: String,
+    pub(crate) trust: Trust,
+    pub(crate) insecure: bool,
+    pub(crate) heartbeat: Duration,
+    pub(crate) election_timeout: Duration,
+    pub(crate) request_timeout: Duration,
+    pub(crate) workers: usize,
+    pub(crate) request_bytes: u64,
+    pub(crate) log_bytes: u64,
+    pub(crate) snapshot_after_bytes: u64,
+    pub(crate) retained_log_bytes: u64,
+    pub(crate) snapshot_bytes_per_second: u64,
+    pub(crate) leave_free: fn() -> u64,
+    /// Lets tests put the log on a disk that they can break.
+    pub(crate) file_system: Option<Arc<dyn wal::FileSystem>>,
+}
+
+impl Config {
+    /// A node that listens on the UDP `address` and keeps its data in `folder`.
+    ///
+    /// Port 0 takes any free port. Off loopback, a node also needs a [`secret`](Self::secret) or
+    /// a [`certificate`](Self::certificate). The server closes the folder to other users.
+    pub fn new(
+        node: impl Into<NodeId>,
+        address: impl Into<SocketAddr>,
+        folder: impl Into<PathBuf>,
+    ) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            node: node.into(),
+            address: address.into(),
+            folder: folder.into(),
+            cluster_name: "raftstore".to_owned(),
+            trust: Trust::default(),
+            insecure: false,
+            heartbeat: Duration::from_millis(100),
+            election_timeout: Duration::from_secs(1),
+            request_timeout: Duration::from_secs(10),
+            workers: (cores / 3).clamp(1, MAX_WORKERS),
+            request_bytes: 256 * MIB,
+            log_bytes: 1024 * MIB,
+            snapshot_after_bytes: 16 * MIB,
+            retained_log_bytes: 4 * MIB,
+            snapshot_bytes_per_second: 128 * MIB,
+            leave_free: || 0,
+            file_system: None,
+        }
+    }
+
+    /// Names the cluster, in 1 to 255 bytes. The folder records the name, and nodes of another
+    /// cluster are refused. The default is `raftstore`.
+    pub fn cluster_name(mut self, name: impl Into<String>) -> Self {
+        self.cluster_name = name.into();
+        self
+    }
+
+    /// Adds a secret that the cluster's nodes share, and derive their TLS certificates from. Use
+    /// at least 16 random bytes, not a password. The first secret is used, and all are accepted.
+    pub fn secret(mut self, secret: impl Into<Vec<u8>>) -> Self {
+        self.trust.secrets.push(secret.into());
+        self
+    }
+
+    /// Accepts peers whose certificates come from this authority, or from any of several, in PEM.
+    /// If the authority also issues certificates to others, add a [`cluster_key`](Self::cluster_key).
+    pub fn authority(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.trust.authorities.push(pem.into());
+        self
+    }
+
+    /// Shows peers this chain, in place of one from a secret. Both it and its key are in PEM. It must
+    /// come from an [`authority`](Self::authority), and allow use by both a server and a client. The
+    /// names in it are not checked. A self-signed certificate is its own authority.
+    pub fn certificate(mut self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
+        self.trust.certificate = Some((chain.into(), key.into()));
+        self
+    }
+
+    /// Adds a key that a peer with a certificate of an [`authority`](Self::authority) must hold as
+    /// well, so that others who have such a certificate cannot pose as peers. Use at least 16 random
+    /// bytes. The first key is used, all are accepted, and none is ever sent.
+    pub fn cluster_key(mut self, key: impl Into<Vec<u8>>) -> Self {
+        self.trust.cluster_keys.push(key.into());
+        self
+    }
+
+    /// Allows a node off loopback to run without a secret. Anyone who can reach it can then pose as
+    /// one of its peers.
+    pub fn insecure(mut self) -> Self {
+        self.insecure = true;
+        self
+    }
+
+    /// How often the node tells each peer that it is alive: from 4 ms to a minute, 100 ms by default.
+    pub fn heartbeat(mut self, interval: Duration) -> Self {
+        self.heartbeat = interval;
+        self
+    }
+
+    /// How long a leader may be silent before it is replaced: from four heartbeats to an hour, 1 s by
+    /// default. A disk or state machine that is stuck for four of these gives up its leaderships.
+    pub fn election_timeout(mut self, timeout: Duration) -> Self {
+        self.election_timeout = timeout;
+        self
+    }
+
+    /// How long a request waits for a leader before it fails, not applied. The default is 10 s.
+    pub fn request_timeout(mut self, timeout: Duration) -> Self {
+        self.request_timeout = timeout;
+        self
+    }
+
+    /// How many threads run Raft: from 1 to 16, by default one for every three cores.
+    pub fn workers(mut self, workers: usize) -> Self {
+        self.workers = workers;
+        self
+    }
+
+    /// How many bytes of requests may be unanswered on this node before new ones are refused as
+    /// [`Overloaded`](crate::Error::Overloaded). One partition gets a quarter of its worker's
+    /// share. The default is 256 MiB.
+    pub fn request_bytes(mut self, bytes: u64) -> Self {
+        self.request_bytes = bytes;
+        self
+    }
+
+    /// How much log one partition gathers before it is snapshotted or flushed, and compacted. A
+    /// snapshot that is large waits for twice its own size. One of up to 16 KiB is also taken whenever
+    /// that costs less than storing the log. The default is 16 MiB.
+    pub fn snapshot_after_bytes(mut self, bytes: u64) -> Self {
+        self.snapshot_after_bytes = bytes;
+        self
+    }
+
+    /// How much log all partitions may gather together. Past it, those with the most are compacted
+    /// early, however little each holds. The default is 1 GiB.
+    pub fn log_bytes(mut self, bytes: u64) -> Self {
+        self.log_bytes = bytes;
+        self
+    }
+
+    /// Has the log treat the disk as full rather than leave less than `bytes()` free. That is asked
+    /// before each file is allocated, so a state machine can claim the room that it is about to use.
+    pub fn leave_free(mut self, bytes: fn() -> u64) -> Self {
+        self.leave_free = bytes;
+        self
+    }
+
+    /// How much log a leader keeps, past its snapshot, for a follower that is away, so that it needs
+    /// no snapshot when it returns. The default is 4 MiB.
+    pub fn retained_log_bytes(mut self, bytes: u64) -> Self {
+        self.retained_log_bytes = bytes;
+        self
+    }
+
+    /// How fast this node sends snapshots, to all peers together. The default is 128 MiB/s.
+    pub fn snapshot_bytes_per_second(mut self, rate: u64) -> Self {
+        self.snapshot_bytes_per_second = rate;
+        self
+    }
+
+    /// Refuses settings that cannot work, as [`RaftServer::start`](crate::RaftServer::start) does
+    /// before it touches anything.
+    pub fn check(&self) -> Result<(), StartError> {
+        self.check_exposure(&self.trust)?;
+        let problem = if let Err(error) = self.trust.check() {
+            error.to_string()
+        } else if !(Duration::from_millis(4)..=Duration::from_secs(60)).contains(&self.heartbeat) {
+            format!("the heartbeat is {:?}, and must be from 4 ms to a minute", self.heartbeat)
+        } else if !(self.heartbeat * 4..=Duration::from_secs(3600)).contains(&self.election_timeout)
+        {
+            format!(
+                "the election timeout is {:?}, and must be from four heartbeats of {:?} to an hour",
+                self.election_timeout, self.heartbeat
+            )
+        } else if !(1..=MAX_WORKERS).contains(&self.workers) {
+            format!("there are {} workers, and there must be from 1 to {MAX_WORKERS}", self.workers)
+        } else if self.request_bytes == 0 {
+            "request_bytes is 0, so every request would be refused".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(StartError::Config(problem))
+    }
+
+    /// Refuses a `trust` that would leave this node open to anyone who can reach it.
+    pub(crate) fn check_exposure(&self, trust: &Trust) -> Result<(), StartError> {
+        if self.address.ip().is_loopback() || self.insecure || !trust.is_public() {
+            return Ok(());
+        }
+        Err(StartError::Config(format!(
+            "{} is not a loopback address, so the node needs a secret or a certificate",
+            self.address
+        )))
+    }
+
+    pub(crate) fn consensus(&self) -> consensus::Settings {
+        let defaults = consensus::Settings::default();
+        consensus::Settings {
+            heartbeat: self.heartbeat,
+            election_timeout: self.election_timeout,
+            window_bytes: defaults.window_bytes / self.workers.min(4),
+            lane_bytes: defaults.lane_bytes / self.workers,
+            forward_bytes: defaults.forward_bytes / self.workers,
+            cache_bytes: defaults.cache_bytes / self.workers,
+            ..defaults
+        }
+    }
+
+    /// One worker's share of the budgets for logs.
+    pub(crate) fn log_settings(&self) -> consensus::host::LogSettings {
+        consensus::host::LogSettings {
+            snapshot_after_bytes: self.snapshot_after_bytes,
+            total_bytes: self.log_bytes / self.workers as u64,
+            retained_bytes: self.retained_log_bytes,
+            catch_up_bytes: 256 * MIB,
+            inline_bytes: crate::snapshot::INLINE_BYTES as u64,
+        }
+    }
+}
+
+/// Leaves the secrets out.
+impl fmt::Debug for Config {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Config")
+            .field("node", &self.node)
+            .field("address", &self.address)
+            .field("folder", &self.folder)
+            .field("cluster_name", &self.cluster_name)
+            .finish_non_exhaustive()
+    }
+}
+
+/// How a partition's replica comes to be on this node. If one is stored here already it is
+/// reopened, and its stored membership wins.
+#[derive(Clone, Debug)]
+pub struct PartitionConfig {
+    pub(crate) id: PartitionId,
+    pub(crate) founders: Option<Vec<NodeId>>,
+    pub(crate) first_leader: Option<NodeId>,
+    pub(crate) reserved: bool,
+    pub(crate) starts_empty: bool,
+    pub(crate) refills: bool,
+    pub(crate) frees_space: fn(&[u8]) -> bool,
+}
+
+impl PartitionConfig {
+    /// Founds a partition. Each of the `members`, this node among them, must be given the same list.
+    /// Founders with different lists found different partitions, which never mix and report
+    /// [`Event::Conflict`](crate::Event::Conflict) when they meet.
+    ///
+    /// The state that the machine holds is the partition's first state, and must be the same on all
+    /// founders. It is stored as a snapshot, so that later members get it too.
+    ///
+    /// A founder takes part once it has met every other founder's node, now or at any earlier time.
+    /// That is how the others can tell if it later returns with an empty disk.
+    pub fn bootstrap(
+        id: impl Into<PartitionId>,
+        members: impl IntoIterator<Item = impl Into<NodeId>>,
+    ) -> Self {
+        Self { founders: Some(members.into_iter().map(Into::into).collect()), ..Self::join(id) }
+    }
+
+    /// Makes a blank replica, which waits until a leader adds it with
+    /// [`change_member`](crate::Partition::change_member).
+    pub fn join(id: impl Into<PartitionId>) -> Self {
+        Self {
+            id: id.into(),
+            founders: None,
+            first_leader: None,
+            reserved: false,
+            starts_empty: false,
+            refills: false,
+            frees_space: |_| false,
+        }
+    }
+
+    /// Names the founder that campaigns first. By default they take turns by partition id, which
+    /// spreads consecutive partitions evenly.
+    pub fn first_leader(mut self, node: impl Into<NodeId>) -> Self {
+        self.first_leader = Some(node.into());
+        self
+    }
+
+    /// Promises that the founders' machines hold nothing, just like those of later members. The library
+    /// then stores no first snapshot, and can fill a new member from the log alone.
+    pub fn starts_empty(mut self) -> Self {
+        self.starts_empty = true;
+        self
+    }
+
+    /// If the stored replica is [contradicted](crate::Error::Contradicted), drops its data so that its
+    /// leader can fill it again. That needs no quorum. The data may be the only copy of acknowledged
+    /// writes, so first stop the node and copy its folder, and your machine's store.
+    pub fn refill_if_contradicted(mut self) -> Self {
+        self.refills = true;
+        self
+    }
+
+    /// Keeps room for this partition when others have used up the node's budgets or its disk. It is
+    /// meant for the one small partition that holds a service's own metadata.
+    pub fn reserved(mut self) -> Self {
+        self.reserved = true;
+        self
+    }
+
+    /// Picks out the commands, such as deletions, that are still taken when the disk is short of
+    /// [`Room`](crate::Room). It runs on a worker: it must be quick, and must not panic.
+    pub fn frees_space(mut self, test: fn(command: &[u8]) -> bool) -> Self {
+        self.frees_space = test;
+        self
+    }
+}

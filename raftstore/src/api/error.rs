@@ -1,0 +1,207 @@
+//! What can go wrong, sorted by what the caller should do next.
+
+use std::io;
+use std::net::SocketAddr;
+
+use consensus::Failure;
+use consensus::host::Refusal;
+
+use crate::{MembershipError, NodeId, PartitionId};
+
+/// Any error. A state machine may return whatever type it likes.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a call failed. **Every case but [`OutcomeUnknown`](Self::OutcomeUnknown) means that the
+/// command was not applied, and never will be.**
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request reached a log or the wire, and then its leader changed, stopped or was cut off.
+    /// Retry a command only with the [request id](crate::RequestOptions::request_id) that it had.
+    #[error("the request may or may not have been applied: retry it with the same request id")]
+    OutcomeUnknown,
+    /// No leader took the request before its timeout. Try again.
+    #[error("the partition has no leader that this node can reach")]
+    NoLeader,
+    /// Too many requests are unanswered. Try again when some have been.
+    #[error("too many requests are waiting")]
+    Overloaded,
+    /// The leader's disk is full, or no quorum has room. Commands are taken again once there is space.
+    #[error("the leader's disk is full, or those of too many followers are")]
+    DiskFull,
+    /// The partition remembers as many request ids as it can. Try again when old ones have expired.
+    #[error("the partition has no room for another request id")]
+    TooManyRequestIds,
+    /// Something else is being done to the same partition. Try again when it has ended.
+    #[error("another change, transfer, start or stop of this partition is under way")]
+    Busy,
+    /// This node did not answer, or could not catch up with the log. If it was to become a voter it
+    /// may have been left as a passive member.
+    #[error("node {0} did not catch up with the leader")]
+    NotCaughtUp(NodeId),
+    /// A command, a whole batch, a query or a query's reply of this many bytes is over
+    /// [`MAX_BYTES`](crate::MAX_BYTES).
+    #[error("{0} bytes is over the limit of {limit}", limit = crate::MAX_BYTES)]
+    TooLarge(usize),
+    /// A batch has more than [`MAX_BATCH_COMMANDS`](crate::MAX_BATCH_COMMANDS).
+    #[error("a batch has at most {} commands", crate::MAX_BATCH_COMMANDS)]
+    TooManyCommands,
+    /// The request id was first used with other bytes.
+    #[error("the request id was already used for a different command")]
+    RequestIdReused,
+    /// The membership asked for cannot be.
+    #[error(transparent)]
+    Membership(#[from] MembershipError),
+    /// Only an active member can lead.
+    #[error("node {0} is not a voter of the partition")]
+    NotAVoter(NodeId),
+    /// The node is not in the leader's address book.
+    #[error("node {0} is not in the address book: call `add_node` first")]
+    UnknownNode(NodeId),
+    /// None of the nodes that were asked has a replica of the partition.
+    #[error("partition {0} is not on the nodes that were asked")]
+    UnknownPartition(PartitionId),
+    /// The call needs the partition's state on this node, which a remote handle or a reserve member
+    /// does not have.
+    #[error("the call needs a replica with the partition's state on this node")]
+    NotLocal,
+    /// The partition already has a replica running on this node.
+    #[error("partition {0} is already open on this node")]
+    AlreadyOpen(PartitionId),
+    /// The replica was removed or deleted. The node can come back only through
+    /// [`PartitionConfig::join`](crate::PartitionConfig::join).
+    #[error("this node's replica of the partition was removed or deleted")]
+    Removed,
+    /// The node cannot be replaced while this partition lists it.
+    #[error("partition {0} still has a member on that node: remove it with `change_member` first")]
+    StillAMember(PartitionId),
+    /// The node was given up by [`StoppedNode::recover`](crate::StoppedNode::recover).
+    #[error("node {0} was given up as lost, so its id cannot be used again")]
+    LostNode(NodeId),
+    /// The text is not `host:port`.
+    #[error("{0:?} is not an address of the form host:port")]
+    BadAddress(String),
+    /// The state machine's [`query`](crate::StateMachine::query) returned this error.
+    #[error("the query failed: {0}")]
+    QueryFailed(String),
+    /// The replica's state machine or its storage failed, for this reason.
+    #[error("the replica has failed: {0}")]
+    Failed(String),
+    /// The leader on this node has other entries than the replica knows to be committed, so some node
+    /// has forgotten what it acknowledged. The replica has stopped and kept its data, which may be the
+    /// only copy. See [`PartitionConfig::refill_if_contradicted`](crate::PartitionConfig::refill_if_contradicted).
+    #[error(
+        "the leader on node {0} contradicts entries that this replica knows to be committed, so \
+         the replica may hold the only copy of acknowledged writes"
+    )]
+    Contradicted(NodeId),
+    /// This node runs on an older copy of its data folder, as the named peer has shown. It has stopped.
+    #[error("{}", rolled_back(*.0))]
+    RolledBack(NodeId),
+    /// The replica was [stopped](crate::Partition::stop).
+    #[error("the replica is stopped")]
+    Stopped,
+    /// The server was [shut down](crate::RaftServer::shutdown).
+    #[error("the server is shut down")]
+    ShutDown,
+}
+
+impl Error {
+    /// Whether the request may have been applied. With any other error it was not.
+    pub fn is_outcome_unknown(&self) -> bool {
+        *self == Self::OutcomeUnknown
+    }
+
+    /// Whether the request was not applied, and the same call may well succeed a little later.
+    pub fn is_transient(&self) -> bool {
+        use Error::{Busy, DiskFull, NoLeader, Overloaded, TooManyRequestIds};
+        matches!(self, NoLeader | Overloaded | DiskFull | TooManyRequestIds | Busy)
+    }
+
+    pub(crate) fn failed(cause: impl ToString) -> Self {
+        Self::Failed(cause.to_string())
+    }
+
+    pub(crate) fn from_refusal(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::OutcomeUnknown => Self::OutcomeUnknown,
+            Refusal::NoLeader => Self::NoLeader,
+            Refusal::Overloaded => Self::Overloaded,
+            Refusal::UnknownPartition(id) => Self::UnknownPartition(id),
+            Refusal::DiskFull => Self::DiskFull,
+            Refusal::UnknownNode(node) => Self::UnknownNode(node),
+            Refusal::Stopped => Self::Stopped,
+            Refusal::SaveFailed(cause) => {
+                Self::failed(format_args!("cannot write a snapshot: {cause}"))
+            }
+            Refusal::Failed(failure) => Self::from_failure(failure),
+        }
+    }
+
+    fn from_failure(failure: Failure) -> Self {
+        match failure {
+            Failure::NotLeader | Failure::NoSuccessor => Self::NoLeader,
+            Failure::Interrupted => Self::OutcomeUnknown,
+            Failure::Busy => Self::Busy,
+            Failure::Membership(error) => Self::Membership(error),
+            Failure::NotAVoter(node) => Self::NotAVoter(node),
+            Failure::NotCaughtUp(node) => Self::NotCaughtUp(node),
+        }
+    }
+}
+
+fn rolled_back(witness: NodeId) -> String {
+    format!(
+        "the data folder is an older copy: it lacks writes that this node had acknowledged to node \
+         {witness}, so it must not take part again"
+    )
+}
+
+/// Why a server did not start. Nothing that was stored has been lost.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// The configuration cannot work, for this reason.
+    #[error("{0}")]
+    Config(String),
+    /// The UDP address is in use, or is not this machine's.
+    #[error("cannot listen on UDP {0}: {1}")]
+    Listen(SocketAddr, io::Error),
+    /// The data folder is locked, belongs to another node or cluster, or is damaged.
+    #[error("{0}")]
+    Folder(BoxError),
+    /// The named peer has shown the data folder to be an older copy. Start the node on its latest
+    /// folder, or replace it like a node that has lost its disk.
+    #[error("{}", rolled_back(*.0))]
+    RolledBack(NodeId),
+    /// The system would not give the server a thread, or its sockets.
+    #[error("cannot start the server: {0}")]
+    System(BoxError),
+}
+
+/// Why a [`StoppedNode`](crate::StoppedNode) cannot be read or recovered. Nothing has been changed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum FolderError {
+    /// The folder is locked, is no node's, or holds a file that is damaged or of an unknown format.
+    #[error("{0}")]
+    Unusable(BoxError),
+    /// The folder has no replica of this partition.
+    #[error("the node has no replica of partition {0}")]
+    UnknownPartition(PartitionId),
+    /// The folder's own node was named as lost.
+    #[error("this is the folder of node {0}, so that node is not lost")]
+    OwnNode(NodeId),
+    /// The named peer, which is not lost, has shown the folder to be an older copy.
+    #[error("{}: count this node as lost too", rolled_back(*.0))]
+    RolledBack(NodeId),
+    /// The other survivors of this stranded partition would wait for ever for its replica here.
+    #[error(
+        "the replica of partition {0} cannot be read, and its other survivors would wait for it for \
+         ever: count this node as lost too. The cause: {1}"
+    )]
+    UnfitReplica(PartitionId, BoxError),
+    /// A partition can be recovered 255 times.
+    #[error("the cluster has been recovered 255 times, which is the limit")]
+    TooManyRecoveries,
+}

@@ -1,0 +1,245 @@
+//! The handle to a running node.
+
+mod privacy;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::api::handle::{Handle, Target};
+use crate::api::partition::Promise;
+use crate::apply::Opener;
+use crate::node::Node;
+use crate::node::batch::Batch;
+use crate::node::lifetime::{Manner, Running};
+use crate::worker::Control;
+use crate::{
+    Config, Error, Events, Lag, NodeId, Partition, PartitionConfig, PartitionId, Pending, Room,
+    ServerStatus, StartError, StateMachine, worker,
+};
+
+/// The longest address: a host name of 253 bytes, a colon and a port.
+const MAX_ADDRESS_BYTES: usize = 259;
+
+/// One node, hosting any number of partitions. Clones are cheap, and share the node.
+///
+/// It runs on threads of its own, so a busy or blocked executor delays no heartbeat. It runs until
+/// [`shutdown`](Self::shutdown), or until it and all its partition handles are dropped.
+#[derive(Clone)]
+pub struct RaftServer {
+    pub(crate) running: Arc<Running>,
+}
+
+impl RaftServer {
+    /// Binds the address, opens the data folder, and recovers the log. No partition runs until it is
+    /// given its state machine with [`create_partition`](Self::create_partition).
+    pub async fn start(config: Config) -> Result<Self, StartError> {
+        let server = Self { running: Arc::new(Running::start(config).await?) };
+        // No partition has started, so nothing has been written to a new folder that others could
+        // read. The log has closed its own folder already.
+        let folder = server.node().config.folder.clone();
+        let closing = server.node().runtime.spawn_blocking(move || privacy::restrict(&folder));
+        closing.await.map_err(|error| StartError::System(error.into()))?;
+        Ok(server)
+    }
+
+    /// Replaces this node's secrets, authorities, certificate and cluster keys by those of `config`,
+    /// whose other settings are not read. An error says why they cannot work, and changes nothing.
+    ///
+    /// A link stays up if its peer would still be accepted. Any other ends at once, and is made
+    /// again if the peer has newer credentials.
+    pub fn reload_credentials(&self, config: &Config) -> Result<(), StartError> {
+        let Node { config: running, transport, .. } = &**self.node();
+        running.check_exposure(&config.trust)?;
+        transport.set_trust(&config.trust).map_err(|error| StartError::Config(error.to_string()))
+    }
+
+    /// This node's id.
+    pub fn node_id(&self) -> NodeId {
+        self.node().id()
+    }
+
+    /// The UDP address that this node listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.node().transport.local_addr()
+    }
+
+    /// Enters a node in the address book, or changes its address. Two nodes link once each has the
+    /// other. The address is `host:port`; a name is resolved again at each reconnect.
+    ///
+    /// The book is not stored: fill it after each start. It may include this node.
+    pub fn add_node(&self, node: impl Into<NodeId>, address: impl ToString) -> Result<(), Error> {
+        self.node().check_running()?;
+        let mut address = address.to_string();
+        let is_host = |host: &str| {
+            !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+        };
+        let is_named = address
+            .split_once(':')
+            .is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok());
+        if address.len() > MAX_ADDRESS_BYTES || !(is_named || address.parse::<SocketAddr>().is_ok())
+        {
+            address.truncate(address.floor_char_boundary(MAX_ADDRESS_BYTES));
+            return Err(Error::BadAddress(address));
+        }
+        let node = node.into();
+        if self.node().identity.has_lost(node) {
+            return Err(Error::LostNode(node));
+        }
+        self.node().transport.add_node(node, address);
+        self.node().share_address_book();
+        Ok(())
+    }
+
+    /// The nodes that were given up by [`StoppedNode::recover`](crate::StoppedNode::recover).
+    pub fn lost_nodes(&self) -> Vec<NodeId> {
+        self.node().identity.losses().nodes
+    }
+
+    /// Takes a node out of the address book, and ends the link to it. No membership changes.
+    pub fn remove_node(&self, node: impl Into<NodeId>) {
+        self.node().transport.remove_node(node.into());
+        self.node().share_address_book();
+    }
+
+    /// Lets a node that has lost its disk link again under its old id.
+    ///
+    /// It has forgotten its votes and its log, so it must first be removed from every partition, and
+    /// come back through [`PartitionConfig::join`]. This fails while a replica stored here lists it.
+    pub fn replace_node(&self, node: impl Into<NodeId>) -> Pending<()> {
+        let peer = node.into();
+        self.call(|node, promise| {
+            let owned = Arc::clone(node);
+            node.runtime.spawn_blocking(move || promise.settle(owned.forget_disk(peer)));
+        })
+    }
+
+    /// Starts this node's replica of a partition: a new one, or the one that is stored. It resolves
+    /// once the state machine has its stored state, and does not wait for a leader.
+    ///
+    /// To start thousands, make all the calls and then await them.
+    pub fn create_partition(
+        &self,
+        config: PartitionConfig,
+        machine: impl StateMachine,
+    ) -> Pending<Arc<dyn Partition>> {
+        self.call(|node, promise| {
+            let running = Arc::clone(&self.running);
+            Opener::start(node, config, Box::new(machine), move |opened| {
+                promise
+                    .settle(opened.map(|replica| Handle::shared(running, Target::Local(replica))));
+            });
+        })
+    }
+
+    /// This node's replica of a partition, if it is running.
+    pub fn partition(&self, id: impl Into<PartitionId>) -> Option<Arc<dyn Partition>> {
+        let replica = self.node().replica(id.into()).filter(|replica| replica.is_running())?;
+        Some(Handle::shared(Arc::clone(&self.running), Target::Local(replica)))
+    }
+
+    /// A handle that needs no replica on this node. It asks `nodes` who leads, and follows the leader
+    /// from then on. If this node does have a replica, that is asked instead.
+    pub fn remote(
+        &self,
+        id: impl Into<PartitionId>,
+        nodes: impl IntoIterator<Item = impl Into<NodeId>>,
+    ) -> Arc<dyn Partition> {
+        let target =
+            Target::remote(self.node(), id.into(), nodes.into_iter().map(Into::into).collect());
+        Handle::shared(Arc::clone(&self.running), target)
+    }
+
+    /// Submits commands for any partitions, and resolves to the result of each, in order, once all
+    /// have one. It costs much less for each command than [`submit`](Partition::submit).
+    ///
+    /// The commands are independent: each succeeds or fails as if it had been submitted by itself, and
+    /// those for one partition apply in the order given. For a partition with no replica here, the
+    /// nodes of the address book are asked.
+    ///
+    /// A batch holds up to [`MAX_BATCH_COMMANDS`](crate::MAX_BATCH_COMMANDS), which may have
+    /// [`MAX_BYTES`](crate::MAX_BYTES) between them. If the call itself fails, none was applied.
+    pub fn submit_batch(
+        &self,
+        commands: impl IntoIterator<Item = (impl Into<PartitionId>, Bytes)>,
+    ) -> Pending<Vec<Result<Bytes, Error>>> {
+        let commands = commands.into_iter().map(|(id, command)| (id.into(), command));
+        Pending::begin(|promise| {
+            self.node().check_running()?;
+            Batch::submit(self.node(), commands, promise)
+        })
+    }
+
+    /// Deletes this node's replica of a partition, running or not, with its log and snapshots. A
+    /// running state machine is [destroyed](StateMachine::destroy). Repeating it does no harm.
+    ///
+    /// It tells no other node: use it on all of them to drop a partition, and
+    /// [`change_member`](Partition::change_member) to take one node out. A tombstone stays, so the
+    /// partition cannot be founded here again.
+    pub fn delete_partition(&self, id: impl Into<PartitionId>) -> Pending<()> {
+        let id = id.into();
+        self.call(|node, promise| node.mailbox(id).tell(Control::Delete(id, promise)))
+    }
+
+    /// The partitions that have a replica in the data folder or running, in order of id.
+    pub fn stored_partitions(&self) -> Vec<PartitionId> {
+        self.node().stored_partitions()
+    }
+
+    /// The partitions whose replicas here have stopped, or did not open, with [`Error::Contradicted`].
+    /// Each may hold the only copy of acknowledged writes.
+    pub fn contradicted_partitions(&self) -> Vec<PartitionId> {
+        self.node().contradicted.lock().iter().copied().collect()
+    }
+
+    /// Says how much disk is left, so that commands stop while a state machine still has room to
+    /// write. Without it they stop only when the log finds the disk full.
+    pub fn set_room(&self, room: Room) {
+        self.node().snapshots.room.set(room);
+    }
+
+    /// The node's state. It costs the same however many partitions there are.
+    pub fn status(&self) -> ServerStatus {
+        self.node().status()
+    }
+
+    /// The voters that are short of their partition's commit index just now: this node's replicas
+    /// that have not applied it, and the linked followers of its leaders that have not stored it.
+    ///
+    /// Under load most voters are a little short at any moment. One is falling behind if a later
+    /// call finds that it has still not reached this call's `committed_index`. The call visits only
+    /// partitions that have work, so idle ones cost nothing.
+    pub fn lags(&self) -> Pending<Vec<Lag>> {
+        self.call(worker::gather_lags)
+    }
+
+    /// Subscribes to what happens on this node from now on.
+    pub fn events(&self) -> Events {
+        self.node().peers.events.subscribe()
+    }
+
+    /// Hands this node's leaderships over, stops its replicas, closes the log, and frees the port and
+    /// the folder. Later calls on the server and its handles fail with [`Error::ShutDown`].
+    ///
+    /// It waits two election timeouts at most for successors, five for state machines, and 30 s for
+    /// the disk. An error means that the disk has failed or hangs; what was acknowledged is still safe.
+    pub async fn shutdown(&self) -> Result<(), Error> {
+        self.running.stop(Manner::Graceful).await
+    }
+
+    fn call<T>(&self, start: impl FnOnce(&Arc<Node>, Promise<T>)) -> Pending<T> {
+        Pending::begin(|promise| self.node().check_running().map(|()| start(self.node(), promise)))
+    }
+
+    pub(crate) fn node(&self) -> &Arc<Node> {
+        self.running.node()
+    }
+}
+
+impl fmt::Debug for RaftServer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("RaftServer").field("node", &self.node_id()).finish_non_exhaustive()
+    }
+}

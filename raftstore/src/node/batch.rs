@@ -1,0 +1,131 @@
+//! Many commands with one completion.
+//!
+//! A batch crosses to each of its workers as one input, and is charged to that worker's budget in
+//! one step. Its results are gathered in place, and sent when the last reference to them is dropped.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::Node;
+use super::budget::{Budget, REQUEST_BYTES};
+use crate::api::partition::Promise;
+use crate::worker::Input;
+use crate::{Error, MAX_BATCH_COMMANDS, MAX_BYTES, PartitionId};
+
+type Results = Vec<Result<Bytes, Error>>;
+
+/// The results so far. A command that is never answered keeps the first, which is "unknown".
+#[derive(Debug)]
+struct Gathering {
+    results: Mutex<Results>,
+    promise: Option<Promise<Results>>,
+}
+
+impl Drop for Gathering {
+    fn drop(&mut self) {
+        let results = std::mem::take(self.results.get_mut());
+        self.promise
+            .take()
+            .into_iter()
+            .zip([results])
+            .for_each(|(promise, it)| promise.settle(Ok(it)));
+    }
+}
+
+/// What the commands for one worker share.
+#[derive(Debug)]
+struct Bill {
+    budget: Arc<Budget>,
+    gathering: Arc<Gathering>,
+}
+
+/// The commands of one batch that are for one worker, each with its position in the batch.
+pub(crate) struct Batch {
+    bill: Arc<Bill>,
+    commands: Vec<(PartitionId, Bytes, u32)>,
+}
+
+impl Batch {
+    /// Checks the commands and queues them, or refuses them all.
+    pub(crate) fn submit(
+        node: &Node,
+        commands: impl Iterator<Item = (PartitionId, Bytes)>,
+        promise: Promise<Results>,
+    ) -> Result<(), Error> {
+        let mailboxes = &node.peers.mailboxes;
+        let expected = commands.size_hint().0.min(MAX_BATCH_COMMANDS).div_ceil(node.config.workers);
+        let mut parts: Vec<_> =
+            mailboxes.iter().map(|_| (Vec::with_capacity(expected), 0)).collect();
+        let (mut count, mut bytes) = (0, 0);
+        for (id, command) in commands {
+            if count == MAX_BATCH_COMMANDS {
+                return Err(Error::TooManyCommands);
+            }
+            let (part, weight) = &mut parts[mailboxes.position_of(id)];
+            *weight += command.len() + REQUEST_BYTES;
+            bytes += command.len();
+            part.push((id, command, count as u32));
+            count += 1;
+        }
+        if bytes > MAX_BYTES {
+            return Err(Error::TooLarge(bytes));
+        }
+        let parts = mailboxes.iter().zip(parts).filter(|(_, (part, _))| !part.is_empty());
+        let parts: Vec<_> = parts.collect();
+        if parts.iter().any(|(mailbox, _)| !mailbox.budget.has_room()) {
+            return Err(Error::Overloaded);
+        }
+        let results = Mutex::new((0..count).map(|_| Err(Error::OutcomeUnknown)).collect());
+        let gathering = Arc::new(Gathering { results, promise: Some(promise) });
+        for (mailbox, (commands, weight)) in parts {
+            mailbox.budget.take(weight);
+            let (budget, gathering) = (Arc::clone(&mailbox.budget), Arc::clone(&gathering));
+            let bill = Arc::new(Bill { budget, gathering });
+            mailbox.send(Input::Batch(Self { bill, commands }));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.commands.len()
+    }
+
+    pub(crate) fn partitions(&self) -> impl Iterator<Item = PartitionId> {
+        self.commands.iter().map(|(id, ..)| *id)
+    }
+
+    /// Each command in turn, with the place for its result.
+    pub(crate) fn into_commands(self) -> impl Iterator<Item = (PartitionId, Bytes, Place)> {
+        self.commands.into_iter().map(move |(id, command, position)| {
+            let weight = (command.len() + REQUEST_BYTES) as u32;
+            (id, command, Place { bill: Arc::clone(&self.bill), position, weight })
+        })
+    }
+}
+
+/// Where one command's result goes. Until then it holds the command's share of the budget.
+#[derive(Debug)]
+pub(crate) struct Place {
+    bill: Arc<Bill>,
+    position: u32,
+    weight: u32,
+}
+
+impl Place {
+    pub(crate) fn settle(self, result: Result<Bytes, Error>) {
+        self.bill.gathering.results.lock()[self.position as usize] = result;
+    }
+
+    /// Gives the command's share back, so that its partition can be charged for it.
+    pub(crate) fn leave_bill(&mut self) {
+        self.bill.budget.give_back(std::mem::take(&mut self.weight) as usize);
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.leave_bill();
+    }
+}

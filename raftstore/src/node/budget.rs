@@ -1,0 +1,137 @@
+//! The bytes of requests that are unanswered, counted from the call until the answer.
+//!
+//! Each worker has its own share of the node's budget, so no counter is common to all cores.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::{Error, PartitionId};
+
+/// What a request weighs besides its bytes.
+pub(super) const REQUEST_BYTES: usize = 256;
+
+/// One worker's share.
+#[derive(Debug)]
+pub(crate) struct Budget {
+    used: AtomicUsize,
+    limit: usize,
+    /// The accounts of remote handles. Those of one partition share one.
+    remote: Mutex<FxHashMap<PartitionId, Weak<Account>>>,
+}
+
+impl Budget {
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { used: AtomicUsize::new(0), limit, remote: Mutex::default() })
+    }
+
+    pub(crate) fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.used() <= self.limit
+    }
+
+    /// Takes bytes that belong to no one partition.
+    pub(super) fn take(&self, bytes: usize) {
+        self.used.fetch_add(bytes, Relaxed);
+    }
+
+    pub(super) fn give_back(&self, bytes: usize) {
+        self.used.fetch_sub(bytes, Relaxed);
+    }
+
+    pub(crate) fn remote_account(self: &Arc<Self>, id: PartitionId) -> Arc<Account> {
+        let mut remote = self.remote.lock();
+        remote.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if remote.len() == remote.capacity() {
+                remote.retain(|_, account| account.strong_count() > 0);
+            }
+            let account = Account::new(self, false);
+            remote.insert(id, Arc::downgrade(&account));
+            account
+        })
+    }
+}
+
+/// One partition's use of a budget.
+#[derive(Debug)]
+pub(crate) struct Account {
+    budget: Arc<Budget>,
+    used: AtomicUsize,
+    /// It is held to its own quarter only, whatever the others have used.
+    pub(crate) reserved: bool,
+}
+
+impl Account {
+    pub(crate) fn new(budget: &Arc<Budget>, reserved: bool) -> Arc<Self> {
+        Arc::new(Self { budget: Arc::clone(budget), used: AtomicUsize::new(0), reserved })
+    }
+
+    /// Admits a request while there is any room, so that one of the largest size always can be.
+    pub(crate) fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge, Error> {
+        self.admit(bytes, self.reserved)
+    }
+
+    /// Charges a command whose batch the worker has admitted, so only the partition's room counts.
+    pub(crate) fn take_over(self: &Arc<Self>, bytes: usize) -> Result<Charge, Error> {
+        self.admit(bytes, true)
+    }
+
+    fn admit(self: &Arc<Self>, bytes: usize, ignores_others: bool) -> Result<Charge, Error> {
+        let bytes = bytes + REQUEST_BYTES;
+        let used_here = self.used.fetch_add(bytes, Relaxed);
+        let used_by_all = self.budget.used.fetch_add(bytes, Relaxed);
+        let charge = Charge { account: Arc::clone(self), bytes };
+        let has_room = used_here <= self.budget.limit / 4
+            && (ignores_others || used_by_all <= self.budget.limit);
+        has_room.then_some(charge).ok_or(Error::Overloaded)
+    }
+}
+
+/// Bytes taken from a budget, and given back on drop.
+#[derive(Debug)]
+pub(crate) struct Charge {
+    account: Arc<Account>,
+    bytes: usize,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.account.used.fetch_sub(self.bytes, Relaxed);
+        self.account.budget.used.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_partition_cannot_take_the_whole_budget_nor_all_of_them_the_reserve() {
+        let budget = Budget::new(4000);
+        let accounts = [(); 5].map(|()| Account::new(&budget, false));
+        let first = accounts[0].charge(1000).unwrap();
+        assert_eq!(accounts[0].charge(1).unwrap_err(), Error::Overloaded);
+        let _others: Vec<_> =
+            accounts[1..4].iter().map(|account| account.charge(1000).unwrap()).collect();
+        assert_eq!(accounts[4].charge(1).unwrap_err(), Error::Overloaded);
+        assert!(Account::new(&budget, true).charge(1).is_ok());
+        drop(first);
+        assert!(accounts[4].charge(1).is_ok());
+    }
+
+    #[test]
+    fn the_remote_handles_of_a_partition_share_its_quarter_and_leave_nothing_behind() {
+        let budget = Budget::new(4000);
+        let charge = |id| budget.remote_account(PartitionId(id)).charge(1000);
+        let _first = charge(0).unwrap();
+        (1..1000).for_each(|id| drop(charge(id).unwrap()));
+        assert_eq!(charge(0).unwrap_err(), Error::Overloaded);
+        assert!(budget.remote.lock().len() < 10);
+    }
+}

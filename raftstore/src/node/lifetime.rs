@@ -1,0 +1,224 @@
+//! Starting a node's threads, and stopping them in an order that loses nothing.
+
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use consensus::WorkerId;
+use crossbeam_channel::{Receiver, Sender};
+use tokio::runtime::Runtime;
+use tokio::sync::{oneshot, watch};
+use wal::Wal;
+
+use super::ticker;
+use crate::identity::{Identity, LOG_FOLDER_NAME, Stamps, rollback_witness};
+use crate::node::Node;
+use crate::node::peers::Peers;
+use crate::node::registry::Registry;
+use crate::snapshot::Store;
+use crate::transport::{self, Transport};
+use crate::worker::{Control, Mailboxes, Worker};
+use crate::{BoxError, Config, Error, StartError};
+
+/// How many election timeouts a shutdown waits for successors, and then for state machines.
+const HANDOVER_TIMEOUTS: u32 = 2;
+const CLOSING_TIMEOUTS: u32 = 5;
+/// How long it waits for the disk, whose speed has nothing to do with the election timeout.
+const LOG_CLOSING_TIME: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Manner {
+    /// Hand leaderships over and flush the state machines.
+    Graceful,
+    /// Say nothing to anyone and flush nothing, much as if the process had been killed.
+    Abrupt,
+}
+
+/// Keeps a node running. Dropping it stops the node abruptly, in the background.
+pub(crate) struct Running {
+    node: Arc<Node>,
+    stop: Sender<Manner>,
+    stopped: watch::Receiver<Option<Result<(), Error>>>,
+}
+
+impl Running {
+    /// The node's whole life is one thread's, so no caller's executor blocks on any of it.
+    pub(crate) async fn start(config: Config) -> Result<Self, StartError> {
+        config.check()?;
+        let (report_start, started) = oneshot::channel();
+        let (report_stop, stopped) = watch::channel(None);
+        let (stop, stop_request) = crossbeam_channel::bounded(1);
+        spawn("raft-tick", move || match Parts::start(config) {
+            Ok(parts) => {
+                // A caller that has given up has dropped `stop` too, which stops the node.
+                let _ = report_start.send(Ok(Arc::clone(&parts.node)));
+                report_stop.send_replace(Some(parts.run(&stop_request)));
+            }
+            Err(error) => drop(report_start.send(Err(error))),
+        })?;
+        let node = started.await.map_err(system)??;
+        Ok(Self { node, stop, stopped })
+    }
+
+    pub(crate) fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    /// Any number of callers may wait for the one stop.
+    pub(crate) async fn stop(&self, manner: Manner) -> Result<(), Error> {
+        self.node.stopped.get_or_init(|| Error::ShutDown);
+        let _ = self.stop.try_send(manner);
+        let mut stopped = self.stopped.clone();
+        let result = stopped.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
+        result.unwrap_or_else(|| Err(Error::failed("the server panicked while it shut down")))
+    }
+}
+
+struct Parts {
+    node: Arc<Node>,
+    runtime: Runtime,
+    workers: Vec<JoinHandle<()>>,
+}
+
+impl Parts {
+    fn start(config: Config) -> Result<Self, StartError> {
+        // The port comes first, so that a node that cannot have it leaves no folder behind.
+        let socket = transport::bind(config.address)
+            .map_err(|error| StartError::Listen(config.address, error))?;
+        let identity = Arc::new(
+            Identity::open(&config.folder, &config.cluster_name, config.node).map_err(folder)?,
+        );
+        if let Some(witness) = rollback_witness(&config.folder).map_err(folder)? {
+            return Err(StartError::RolledBack(witness));
+        }
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        runtime.worker_threads(config.workers).thread_name("raft-io").enable_all();
+        let runtime = runtime.build().map_err(system)?;
+
+        let (mailboxes, inboxes) = Mailboxes::new(&config);
+        let wal = open_log(&config, Arc::clone(&mailboxes)).map_err(folder)?;
+        let counted = wal.clone();
+        let stamps = Stamps::begin(&config.folder, move || counted.synced_writes());
+        let stamps = Arc::new(stamps.map_err(folder)?);
+        let snapshots = Store::open(&config, &wal, runtime.handle().clone()).map_err(folder)?;
+        let peers = Arc::new(Peers::new(config.consensus(), mailboxes, Arc::clone(&snapshots)));
+        let settings = transport::Settings {
+            socket,
+            identity: Arc::clone(&identity),
+            stamps: Arc::clone(&stamps),
+            trust: config.trust.clone(),
+            heartbeat: config.heartbeat,
+            election_timeout: config.election_timeout,
+        };
+        let transport = runtime
+            .block_on(async { Transport::start(settings, peers.clone()) })
+            .map_err(system)?;
+        let node = Arc::new(Node {
+            config,
+            identity,
+            stamps,
+            wal,
+            snapshots,
+            transport,
+            peers,
+            runtime: runtime.handle().clone(),
+            registry: Registry::default(),
+            contradicted: Default::default(),
+            stopped: OnceLock::new(),
+        });
+
+        let mut parts = Self { node, runtime, workers: Vec::new() };
+        for (id, inbox) in (0..).zip(inboxes) {
+            let node = Arc::clone(&parts.node);
+            match spawn("raft-worker", move || Worker::new(node, WorkerId(id)).run(&inbox)) {
+                Ok(worker) => parts.workers.push(worker),
+                Err(error) => {
+                    let _ = parts.finish();
+                    return Err(error);
+                }
+            }
+        }
+        Ok(parts)
+    }
+
+    /// Ticks until asked to stop, and then stops the node.
+    fn run(self, stop_request: &Receiver<Manner>) -> Result<(), Error> {
+        let node = &self.node;
+        let mut ticker = ticker::Ticker::new(node);
+        let manner = ticker.run_until(stop_request, None).unwrap_or(Manner::Abrupt);
+        node.stopped.get_or_init(|| Error::ShutDown);
+        let mailboxes = &node.peers.mailboxes;
+        if manner == Manner::Graceful {
+            let (working, done) = crossbeam_channel::bounded::<()>(0);
+            mailboxes.tell_all(move || Control::HandOver(working.clone()));
+            ticker.run_until(&done, Some(node.config.election_timeout * HANDOVER_TIMEOUTS));
+        } else {
+            self.runtime.block_on(node.transport.close());
+        }
+        mailboxes.tell_all(|| Control::ShutDown(manner));
+        let (working, done) = crossbeam_channel::bounded::<()>(0);
+        node.registry.when_empty(working);
+        ticker.run_until(&done, Some(node.config.election_timeout * CLOSING_TIMEOUTS));
+        self.finish()
+    }
+
+    fn finish(self) -> Result<(), Error> {
+        let Self { node, runtime, workers } = self;
+        runtime.block_on(node.transport.close());
+        node.peers.mailboxes.tell_all(|| Control::Exit);
+        let has_panicked =
+            workers.into_iter().map(JoinHandle::join).filter(Result::is_err).count() > 0;
+        for replica in node.registry.take_all() {
+            tracing::warn!(partition = %replica.id, "shutting down without waiting for this state machine");
+            replica.mark_ended(Error::ShutDown);
+        }
+        node.peers.mailboxes.iter().for_each(|mailbox| mailbox.pool.close());
+        node.snapshots.close();
+        runtime.shutdown_timeout(node.config.election_timeout);
+        let closed = close_log(&node);
+        node.peers.events.end();
+        if has_panicked { Err(Error::failed("a worker panicked")) } else { closed }
+    }
+}
+
+fn open_log(config: &Config, mailboxes: Arc<Mailboxes>) -> Result<Wal, wal::Error> {
+    let workers = Arc::clone(&mailboxes);
+    let mut options = wal::Options::default()
+        .before_checkpoint(move |preparing| {
+            workers.tell_all(|| Control::Checkpoint(preparing.clone()))
+        })
+        .leave_free(config.leave_free)
+        .on_failure(move |error| mailboxes.fail_node(Error::failed(error)));
+    if let Some(file_system) = &config.file_system {
+        options = options.file_system(Arc::clone(file_system));
+    }
+    Wal::open(&config.folder.join(LOG_FOLDER_NAME), options)
+}
+
+/// A disk that hangs must not hang the shutdown. The folder then stays locked until it answers.
+fn close_log(node: &Arc<Node>) -> Result<(), Error> {
+    let (report, closed) = crossbeam_channel::bounded(1);
+    let owned = Arc::clone(node);
+    let close = move || {
+        let result = owned.wal.close().map_err(Error::failed);
+        owned.stamps.close();
+        owned.identity.release();
+        let _ = report.send(result);
+    };
+    spawn("raft-close", close).map_err(Error::failed)?;
+    closed.recv_timeout(LOG_CLOSING_TIME).unwrap_or_else(|_| {
+        Err(Error::failed("the disk does not answer, so the log is still open"))
+    })
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, StartError> {
+    thread::Builder::new().name(name.to_owned()).spawn(work).map_err(system)
+}
+
+fn system(error: impl Into<BoxError>) -> StartError {
+    StartError::System(error.into())
+}
+
+fn folder(error: impl Into<BoxError>) -> StartError {
+    StartError::Folder(error.into())
+}

@@ -1,0 +1,162 @@
+//! What every part of a running node shares, and the threads' life: start, tick and stop.
+
+pub(crate) mod batch;
+pub(crate) mod budget;
+pub(crate) mod lifetime;
+pub(crate) mod monitor;
+pub(crate) mod peers;
+pub(crate) mod registry;
+pub(crate) mod replica;
+pub(crate) mod request;
+pub(crate) mod room;
+mod series;
+mod ticker;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
+
+use consensus::ReplicaId;
+use parking_lot::Mutex;
+use wal::Wal;
+
+use crate::format::archive::FormatError;
+use crate::format::{state, stored};
+use crate::identity::{Identity, Stamps};
+use crate::node::monitor::ROLLBACKS;
+use crate::node::peers::Peers;
+use crate::node::registry::Registry;
+use crate::node::replica::Replica;
+use crate::snapshot::Store;
+use crate::transport::Transport;
+use crate::worker::{Control, Mailbox};
+use crate::{Config, Error, Event, NodeId, PartitionId, Room, ServerStatus};
+
+/// A partition, as the log names it.
+pub(crate) fn group(id: PartitionId) -> wal::GroupId {
+    wal::GroupId(id.0)
+}
+
+pub(crate) struct Node {
+    pub(crate) config: Config,
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) stamps: Arc<Stamps>,
+    pub(crate) wal: Wal,
+    pub(crate) snapshots: Arc<Store>,
+    pub(crate) transport: Transport,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) runtime: tokio::runtime::Handle,
+    pub(crate) registry: Registry,
+    /// The stored replicas that have been found to be contradicted since the node started.
+    pub(crate) contradicted: Mutex<BTreeSet<PartitionId>>,
+    /// Why calls are refused, once they are.
+    pub(crate) stopped: OnceLock<Error>,
+}
+
+impl Node {
+    pub(crate) fn id(&self) -> NodeId {
+        self.config.node
+    }
+
+    pub(crate) fn mailbox(&self, id: PartitionId) -> &Mailbox {
+        self.peers.mailboxes.of(id)
+    }
+
+    pub(crate) fn replica(&self, id: PartitionId) -> Option<Arc<Replica>> {
+        self.registry.get(id)
+    }
+
+    pub(crate) fn check_running(&self) -> Result<(), Error> {
+        self.stopped.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Stops the node for good. Its peers see it fall silent, as if it had crashed.
+    pub(crate) fn fail(self: &Arc<Self>, error: Error) {
+        if self.stopped.set(error.clone()).is_ok() {
+            tracing::error!("this node stops: {error}");
+            if let Error::RolledBack(_) = error {
+                metrics::counter!(ROLLBACKS).increment(1);
+                self.publish(Event::RolledBack { node: self.id() });
+            }
+            self.publish(Event::Fatal { partition: None, error });
+        }
+        let node = Arc::clone(self);
+        self.runtime.spawn(async move { node.transport.close().await });
+    }
+
+    pub(crate) fn publish(&self, event: Event) {
+        self.peers.events.publish(event);
+    }
+
+    /// The id in the partition's tombstone, or [`ReplicaId::NONE`].
+    pub(crate) fn buried(&self, id: PartitionId) -> Result<ReplicaId, FormatError> {
+        self.wal
+            .tombstone(group(id))
+            .map_or(Ok(ReplicaId::NONE), |bytes| stored::decode_tombstone(&bytes))
+    }
+
+    pub(crate) fn stored_partitions(&self) -> Vec<PartitionId> {
+        let mut ids: Vec<_> =
+            self.wal.groups().into_iter().map(|group| PartitionId(group.0)).collect();
+        ids.extend(
+            self.registry
+                .all()
+                .iter()
+                .filter(|replica| replica.is_running())
+                .map(|replica| replica.id),
+        );
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    /// Forgets which disk `peer` had, unless a replica here still counts on it. It blocks.
+    pub(crate) fn forget_disk(&self, peer: NodeId) -> Result<(), Error> {
+        for id in self.stored_partitions() {
+            let membership = match (
+                self.replica(id).filter(|replica| replica.is_running()),
+                self.wal.group(group(id)),
+            ) {
+                (Some(replica), _) => Some(Arc::clone(&replica.view.lock().membership)),
+                (None, Some(info)) => state::state_of(&info)
+                    .map_err(Error::failed)?
+                    .memberships
+                    .pop()
+                    .map(|(_, latest)| latest),
+                (None, None) => None,
+            };
+            if membership.is_some_and(|membership| membership.member(peer).is_some()) {
+                return Err(Error::StillAMember(id));
+            }
+        }
+        self.identity.forget(peer).map_err(Error::failed)
+    }
+
+    /// Tells the workers that the address book has changed.
+    pub(crate) fn share_address_book(&self) {
+        self.peers.mailboxes.tell_all(|| Control::AddressBook);
+    }
+
+    /// Whether `peer` would notice if this node came back with an empty disk, or no longer matters.
+    pub(crate) fn has_met(&self, peer: NodeId) -> bool {
+        self.identity.is_introduced(peer) || self.identity.has_lost(peer)
+    }
+
+    pub(crate) fn room(&self) -> Room {
+        self.snapshots.room.get()
+    }
+
+    pub(crate) fn status(&self) -> ServerStatus {
+        let totals = self.peers.mailboxes.totals();
+        let others = self.transport.nodes().into_iter().filter(|(node, _)| *node != self.id());
+        ServerStatus {
+            node: self.id(),
+            partitions: totals.partitions,
+            leading: totals.leading,
+            leaderless: totals.leaderless,
+            disk_full: self.room() != Room::Plenty,
+            stuck: self.stopped.get().is_none() && ticker::is_stuck(self),
+            stopped: self.stopped.get().cloned(),
+            peers: others.map(|(node, address)| self.peers.status(node, address)).collect(),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Which partitions are claimed on a node.
+
+use std::sync::Arc;
+
+use crossbeam_channel::Sender;
+use dashmap::{DashMap, Entry};
+use parking_lot::Mutex;
+
+use crate::node::replica::Replica;
+use crate::{Error, PartitionId};
+
+/// The replicas that are opening, running or closing. An entry is a claim on the partition's stored
+/// data, so two lives of one replica never overlap.
+#[derive(Default)]
+pub(crate) struct Registry {
+    replicas: DashMap<PartitionId, Arc<Replica>>,
+    /// Dropped when the last replica is released.
+    watcher: Mutex<Option<Sender<()>>>,
+}
+
+impl Registry {
+    /// Enters the replica that `make` returns, unless the partition has one.
+    pub(crate) fn claim(
+        &self,
+        id: PartitionId,
+        make: impl FnOnce() -> Arc<Replica>,
+    ) -> Result<Arc<Replica>, Error> {
+        match self.replicas.entry(id) {
+            Entry::Vacant(entry) => Ok(Arc::clone(&entry.insert(make()))),
+            Entry::Occupied(entry) if entry.get().check_running().is_ok() => {
+                Err(Error::AlreadyOpen(id))
+            }
+            Entry::Occupied(_) => Err(Error::Busy),
+        }
+    }
+
+    pub(crate) fn release(&self, id: PartitionId) {
+        self.replicas.remove(&id);
+        self.watcher.lock().take_if(|_| self.replicas.is_empty());
+    }
+
+    /// Drops `watcher` once every replica has been released.
+    pub(crate) fn when_empty(&self, watcher: Sender<()>) {
+        let mut slot = self.watcher.lock();
+        *slot = (!self.replicas.is_empty()).then_some(watcher);
+    }
+
+    pub(crate) fn take_all(&self) -> Vec<Arc<Replica>> {
+        let left = self.all();
+        self.replicas.clear();
+        left
+    }
+
+    pub(crate) fn get(&self, id: PartitionId) -> Option<Arc<Replica>> {
+        self.replicas.get(&id).map(|entry| Arc::clone(&entry))
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Replica>> {
+        self.replicas.iter().map(|entry| Arc::clone(&entry)).collect()
+    }
+}

@@ -1,0 +1,105 @@
+//! What the threads of a node share about one replica: its handles read it, its worker feeds it, and
+//! the apply pool runs it.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use consensus::View;
+use parking_lot::Mutex;
+
+use super::Node;
+use super::budget::Account;
+use crate::apply::Key;
+use crate::worker::{Input, Mailbox, Report};
+use crate::{Error, Index, MemberType, PartitionId};
+
+#[derive(Debug, Default)]
+pub(crate) struct SharedIndex(AtomicU64);
+
+impl SharedIndex {
+    pub(crate) fn get(&self) -> Index {
+        Index(self.0.load(Acquire))
+    }
+
+    pub(crate) fn set(&self, index: Index) {
+        self.0.store(index.0, Release);
+    }
+
+    pub(crate) fn raise(&self, index: Index) {
+        self.0.fetch_max(index.0, Release);
+    }
+}
+
+pub(crate) struct Replica {
+    pub(crate) applied: SharedIndex,
+    /// It may be behind `applied`, which then counts.
+    pub(crate) committed: SharedIndex,
+    pub(crate) id: PartitionId,
+    pub(crate) node: Arc<Node>,
+    pub(crate) account: Arc<Account>,
+    pub(crate) view: Mutex<View>,
+    ended: OnceLock<Box<Error>>,
+    /// What the apply pool knows it by.
+    pub(crate) key: Key,
+    pub(crate) restoring: AtomicBool,
+    opened: AtomicBool,
+}
+
+impl Replica {
+    /// Claims a partition on `node`, and enters its replica in the apply pool.
+    pub(crate) fn claim(
+        node: &Arc<Node>,
+        id: PartitionId,
+        reserved: bool,
+    ) -> Result<Arc<Self>, Error> {
+        let mailbox = node.mailbox(id);
+        node.registry.claim(id, || {
+            mailbox.pool.admit(|key| Self {
+                applied: SharedIndex::default(),
+                committed: SharedIndex::default(),
+                id,
+                node: Arc::clone(node),
+                account: Account::new(&mailbox.budget, reserved),
+                view: Mutex::default(),
+                ended: OnceLock::new(),
+                key,
+                restoring: AtomicBool::new(false),
+                opened: AtomicBool::new(false),
+            })
+        })
+    }
+
+    pub(crate) fn mailbox(&self) -> &Mailbox {
+        self.node.mailbox(self.id)
+    }
+
+    pub(crate) fn mark_open(&self) {
+        self.opened.store(true, Release);
+    }
+
+    /// From now on its handles give `reason`, or an earlier one.
+    pub(crate) fn mark_ended(&self, reason: Error) {
+        self.ended.get_or_init(|| Box::new(reason));
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.opened.load(Acquire) && self.ended.get().is_none()
+    }
+
+    pub(crate) fn check_running(&self) -> Result<(), Error> {
+        self.ended.get().map_or(Ok(()), |reason| Err((**reason).clone()))
+    }
+
+    pub(crate) fn is_reserve(&self) -> bool {
+        let view = self.view.lock();
+        view.membership
+            .member(self.node.id())
+            .is_some_and(|member| member.kind == MemberType::Reserve)
+    }
+
+    /// Tells the worker, which ignores the report if the replica has closed by then.
+    pub(crate) fn report(self: &Arc<Self>, report: Report) {
+        self.mailbox().send(Input::Report(Arc::clone(self), Box::new(report)));
+    }
+}

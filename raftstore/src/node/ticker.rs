@@ -1,0 +1,82 @@
+//! The node's one tick loop. It visits peers and workers, never partitions.
+
+use std::time::Duration;
+
+use consensus::{Instant, Settings};
+use crossbeam_channel::{Receiver, select};
+
+use crate::node::Node;
+use crate::node::monitor::Monitor;
+
+/// An idle node ticks only once in a heartbeat.
+const TICKS_PER_HEARTBEAT: u32 = 4;
+
+pub(crate) struct Ticker<'a> {
+    node: &'a Node,
+    settings: Settings,
+    ticked: Instant,
+    /// When each worker last took its tick, or had the links ended because it did not.
+    last_taken: Vec<Instant>,
+    monitor: Monitor<'a>,
+}
+
+impl<'a> Ticker<'a> {
+    pub(crate) fn new(node: &'a Node) -> Self {
+        Self {
+            node,
+            settings: node.config.consensus(),
+            ticked: node.peers.now(),
+            last_taken: vec![node.peers.now(); node.config.workers],
+            monitor: Monitor::new(node),
+        }
+    }
+
+    /// Ticks until `signal` has a value or is disconnected, or for `limit` at most.
+    pub(crate) fn run_until<T>(
+        &mut self,
+        signal: &Receiver<T>,
+        limit: Option<Duration>,
+    ) -> Option<T> {
+        let deadline = limit.map(|limit| self.node.peers.now() + limit);
+        while deadline.is_none_or(|deadline| self.node.peers.now() < deadline) {
+            let mailboxes = &self.node.peers.mailboxes;
+            let ticks = if mailboxes.are_idle() { 1 } else { TICKS_PER_HEARTBEAT };
+            select! {
+                recv(signal) -> value => return value.ok(),
+                recv(mailboxes.stirred) -> _ => {}
+                default((self.ticked + self.settings.heartbeat / ticks) - self.node.peers.now()) => self.tick(),
+            }
+        }
+        None
+    }
+
+    fn tick(&mut self) {
+        let peers = &self.node.peers;
+        let now = peers.now();
+        self.ticked = now;
+        peers.tick(self.node.room());
+        for (mailbox, last_taken) in peers.mailboxes.iter().zip(&mut self.last_taken) {
+            mailbox.pool.watch(now, self.settings.stall_timeout());
+            if mailbox.tick() {
+                *mailbox.last_alive.lock() = Some(now);
+                *last_taken = now;
+            } else if now - *last_taken > self.settings.stall_timeout() {
+                // A stuck worker cannot withdraw, and heartbeats would vouch for its groups for ever.
+                // The other workers bond again on the new links before anyone campaigns.
+                tracing::error!(
+                    "a worker is stuck: ending all links, so that its partitions find other leaders"
+                );
+                peers.end_all_links("a worker is stuck");
+                *last_taken = now;
+            }
+        }
+        self.monitor.tick(now);
+    }
+}
+
+/// Whether a worker has stopped taking its ticks, or the tick loop has stopped sending them.
+pub(crate) fn is_stuck(node: &Node) -> bool {
+    let (now, limit) = (node.peers.now(), node.config.consensus().stall_timeout());
+    let mut last_alive = node.peers.mailboxes.iter().filter_map(|it| *it.last_alive.lock());
+    last_alive.any(|then| then + limit < now)
+}

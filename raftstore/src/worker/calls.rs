@@ -1,0 +1,82 @@
+//! What peers say outside Raft: the requests that they forward, their answers, and small snapshots.
+
+use std::time::Duration;
+
+use consensus::host::{Operation, Source, Whereabouts};
+use consensus::{Header, Ticket};
+
+use super::{Arrival, Worker};
+use crate::format::call::{Call, CallBody, Outcome};
+use crate::node::request::{Caller, PeerCaller, Request, Responder, ReturnAddress};
+use crate::snapshot::Content;
+use crate::{Error, MAX_BYTES, PartitionId, Term};
+
+impl Worker {
+    pub(super) fn on_call(&mut self, &Arrival { peer, link, .. }: &Arrival, call: Call) {
+        let partition = PartitionId(call.partition);
+        match call.body {
+            CallBody::Ask { ticket, term, timeout_ms, operation } => {
+                let operation = Operation::from(operation);
+                let is_query = matches!(operation, Operation::Query(_));
+                let address =
+                    ReturnAddress { peer, link, partition, ticket: Ticket(ticket), is_query };
+                self.on_ask(address, Term(term), Duration::from_millis(timeout_ms), operation);
+            }
+            CallBody::Answer { ticket, outcome } => {
+                let result = match outcome {
+                    Outcome::Redirected(place) => {
+                        return self.host.on_redirect(peer, Ticket(ticket), place.into());
+                    }
+                    Outcome::Done(reply) => Ok(reply),
+                    Outcome::Failed(error) => Err(error.into()),
+                };
+                if let Some(caller) = self.host.on_answer(peer, Ticket(ticket)) {
+                    self.callers.take_request(caller).0.respond(result);
+                }
+            }
+            CallBody::Locate => {
+                let located = CallBody::Located(self.host.whereabouts(partition).into());
+                self.outbound.call(peer, Call::new(partition, located), false);
+            }
+            CallBody::Located(whereabouts) => self.host.on_located(partition, whereabouts.into()),
+            CallBody::Snapshot(offer, data) => match offer.open() {
+                Ok((header, meta)) => {
+                    let header = Header { group: partition, ..header };
+                    self.host.receive_snapshot(peer, header, meta, Content::Inline(data));
+                }
+                Err(error) => tracing::warn!(%peer, "a snapshot is refused: {error}"),
+            },
+        }
+    }
+
+    fn on_ask(
+        &mut self,
+        address: ReturnAddress,
+        term: Term,
+        timeout: Duration,
+        operation: Operation,
+    ) {
+        let partition = address.partition;
+        let caller = PeerCaller { worker: self.mailbox().sender.clone(), address: Some(address) };
+        let Some(slot) = self.host.running(partition) else {
+            return caller.answer(Outcome::Redirected(Whereabouts::NoReplica.into()));
+        };
+        let charge = match operation.bytes() {
+            bytes if bytes > MAX_BYTES => Err(Error::TooLarge(bytes)),
+            bytes => self.replicas[slot].account.charge(bytes),
+        };
+        match charge {
+            Err(error) => caller.answer(Outcome::Failed(error.into())),
+            Ok(charge) => {
+                let responder = Responder::new(Caller::Peer(Box::new(caller)), charge);
+                self.request(Request {
+                    partition,
+                    operation,
+                    source: Source::Peer(term),
+                    timeout,
+                    responder,
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Carries out what the host asks for.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use consensus::host::{self, Effect, Effects, Forward, Notice};
+use consensus::{CallerId, Release, Slot};
+
+use super::callers::Waiter;
+use super::{Worker, snapshots};
+use crate::apply::{Job, Task};
+use crate::format::call::{Call, CallBody, Outcome, WireOperation};
+use crate::format::state;
+use crate::node::group;
+use crate::node::monitor::CONFLICTS;
+use crate::node::request::{Caller, Responder};
+use crate::snapshot::Content;
+use crate::{Event, Index, PartitionId};
+
+/// A burst may leave room for this many items in each list of effects.
+const KEPT_EFFECTS: usize = 4096;
+
+impl Worker {
+    pub(super) fn carry_out(&mut self, mut effects: Effects<Content>) {
+        effects.records.drain(..).for_each(|record| self.journal.write(record));
+        self.journal.include(effects.write_id.take());
+        effects.others.drain(..).for_each(|effect| self.on_effect(effect));
+        effects.packets.drain(..).for_each(|(to, packet)| self.outbound.packet(to, packet));
+        effects.records.shrink_to(KEPT_EFFECTS);
+        effects.others.shrink_to(KEPT_EFFECTS);
+        effects.packets.shrink_to(KEPT_EFFECTS);
+        self.spare = effects;
+    }
+
+    fn on_effect(&mut self, effect: Effect<Content>) {
+        match effect {
+            Effect::Answer(caller, result) => self.callers.answer(&self.node, caller, result),
+            Effect::Redirect(caller, whereabouts) => {
+                if let Caller::Peer(peer) = self.callers.take_request(caller).0.caller {
+                    peer.answer(Outcome::Redirected(whereabouts.into()));
+                }
+            }
+            Effect::Truncated(caller, index) => {
+                if let Waiter::Truncation(_, promise) = self.callers.take(caller) {
+                    promise.settle(Ok(index));
+                }
+            }
+            Effect::Forward(forward) => {
+                let Forward { leader, term, partition, ticket, timeout, operation, is_bulk } =
+                    *forward;
+                let operation =
+                    WireOperation::of(&operation).expect("a barrier is never forwarded");
+                let timeout_ms = timeout.as_millis() as u64;
+                let ask = CallBody::Ask { ticket: ticket.0, term: term.0, timeout_ms, operation };
+                self.outbound.call(leader, Call::new(partition, ask), is_bulk);
+            }
+            Effect::Locate(node, id) => {
+                self.outbound.call(node, Call::new(id, CallBody::Locate), false)
+            }
+            Effect::Task(slot, task) => self.on_task(slot, task),
+            Effect::Release(release) => self.on_release(release),
+            Effect::Fetch(slot, fetch) => {
+                self.fetches.push(Arc::clone(&self.replicas[slot]), fetch)
+            }
+            Effect::SendSnapshot(slot, transmission) => {
+                snapshots::send(&self.outbound, &self.replicas[slot], *transmission)
+            }
+            Effect::Discard(content) => content.discard(),
+            Effect::View(slot, view) => *self.replicas[slot].view.lock() = view,
+            Effect::Closing(slot, reason) => self.replicas.close_itself(slot, reason),
+            Effect::Closed { slot, is_interrupted } => {
+                self.jobs.push(self.replicas.remove(slot, is_interrupted))
+            }
+            Effect::Notice(partition, notice) => self.on_notice(partition, notice),
+        }
+    }
+
+    fn on_task(&mut self, slot: Slot, task: host::Task<Content>) {
+        let task = match task {
+            host::Task::Apply { first, entries, committed, callers } => {
+                self.replicas.note_commit(slot, committed, first + entries.len() as u64 - 1);
+                if entries.is_empty() {
+                    return;
+                }
+                let waiters = callers
+                    .into_iter()
+                    .map(|(index, caller)| (index, self.committed(caller)))
+                    .collect();
+                Task::Apply { first, entries, waiters, queued: self.meters.queued() }
+            }
+            host::Task::Read(query, caller) => {
+                Task::Read(query, self.callers.take_request(caller).0)
+            }
+            host::Task::Restore(snapshot) => Task::Restore(snapshot),
+            host::Task::Save(save) => Task::Save(Box::new(save), self.replicas.take_turn(slot)),
+            host::Task::Leader(leader, term) => {
+                self.node.publish(Event::Leader {
+                    partition: self.replicas[slot].id,
+                    leader,
+                    term,
+                });
+                Task::Leader(leader, term)
+            }
+            host::Task::Report(index) => Task::Report(index),
+        };
+        self.jobs.push(Job::Task(self.replicas.key(slot), task));
+    }
+
+    fn on_release(&mut self, Release { block, slots, callers }: Release) {
+        let keys: Vec<_> =
+            slots.iter().map(|slot| slot.map(|slot| self.replicas.key(slot))).collect();
+        let mut responders = VecDeque::with_capacity(callers.len());
+        if !callers.is_empty() {
+            for (run, _) in block.runs().iter().zip(&keys).filter(|(_, key)| key.is_some()) {
+                responders
+                    .extend(callers[run.positions()].iter().map(|&caller| self.committed(caller)));
+            }
+        }
+        self.jobs.push(Job::Block { block, keys, responders, queued: self.meters.queued() });
+    }
+
+    /// The responder of a command that has committed.
+    #[inline]
+    fn committed(&mut self, caller: CallerId) -> Responder {
+        let (responder, arrived) = self.callers.take_request(caller);
+        arrived
+            .into_iter()
+            .for_each(|arrived| self.meters.commit_seconds.record(arrived.elapsed()));
+        responder
+    }
+
+    fn on_notice(&mut self, partition: PartitionId, notice: Notice) {
+        match notice {
+            Notice::Conflict(peer) => {
+                metrics::counter!(CONFLICTS).increment(1);
+                tracing::error!(%partition, %peer, "the peer's replica comes from another founding of this partition, so the two ignore each other: they were given different founders, or the id was used twice");
+                self.node.publish(Event::Conflict { partition, node: peer });
+            }
+            // The partition is not open here, but what is stored of it still shows where it has moved.
+            Notice::Inquiry(peer, inquiry, last) => {
+                let holding = |info: wal::GroupInfo| {
+                    state::decode_state(&info.state).map(|state| state.holding(Index(info.last.0)))
+                };
+                match self.node.wal.group(group(partition)).map(holding).transpose() {
+                    Ok(holding) => self.host.answer_inquiry(peer, inquiry, last, holding.flatten()),
+                    Err(error) => {
+                        tracing::warn!(%partition, "cannot tell a survivor what this node holds: {error}")
+                    }
+                }
+            }
+            Notice::Superseded(peer) => {
+                tracing::warn!(%partition, %peer, "this replica missed a change of members that the peer holds, so it stays out of the recovery")
+            }
+            Notice::AwaitsSurvivor(peer) => {
+                tracing::warn!(%peer, "partitions that have lost their quorum wait to hear from this node: start it, or recover again with it among the lost")
+            }
+        }
+    }
+}
