@@ -1,5 +1,7 @@
 //! `submit_batch`, and what lanes change about a state machine that falls behind.
 
+use std::time::Duration;
+
 use super::ledger::{Mishap, Step, command, numbers, padded};
 use super::world::{KIB, MAIN, MIB, answer, steady};
 use crate::testkit::wait_until;
@@ -29,20 +31,11 @@ async fn a_batch_keeps_each_partitions_order_and_answers_in_its_own_from_any_nod
 
 #[tokio::test]
 async fn a_command_that_fails_leaves_the_rest_of_its_batch_alone() {
-    let world = steady(1).start().await;
+    let world =
+        steady(1).tune(|_, config| config.request_timeout(Duration::from_secs(2))).start().await;
     let commands = [(MAIN, command(1)), (404, command(2)), (MAIN, command(3))];
-    let server = world.server(1);
-    let replies = tokio::select! {
-        replies = server.submit_batch(commands) => replies.unwrap(),
-        // The request for the partition that nobody has waits for its timeout, or for the node's end.
-        () = async {
-            wait_until("both are applied", async || world.probe(1).record().applied.len() == 2).await;
-            server.shutdown().await.unwrap();
-            std::future::pending().await
-        } => unreachable!(),
-    };
-    assert_eq!([&replies[0], &replies[2]], [&Ok(command(1)), &Ok(command(2))]);
-    assert!(replies[1].as_ref().is_err_and(|error| !error.is_outcome_unknown()), "{replies:?}");
+    let replies = world.server(1).submit_batch(commands).await.unwrap();
+    assert_eq!(replies, [Ok(command(1)), Err(Error::UnknownPartition(404.into())), Ok(command(2))]);
 }
 
 #[tokio::test]

@@ -76,7 +76,8 @@ async fn a_barrier_on_a_follower_waits_for_its_state_machine() {
     world.fill(1, 1, 8).await;
     world.probe(3).sprung().await;
     let follower = world.main(3);
-    assert!(follower.applied_index() < follower.committed_index());
+    wait_until("the commit shows", async || follower.applied_index() < follower.committed_index())
+        .await;
 
     let mut barrier = follower.read_barrier();
     tokio::select! {

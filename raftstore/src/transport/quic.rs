@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use consensus::NodeId;
 use parking_lot::RwLock;
-use quinn::congestion::CubicConfig;
+use quinn::congestion::BbrConfig;
 use quinn::{
     ClientConfig, ConnectError, Connecting, ConnectionId, Endpoint, EndpointConfig, Incoming,
     MtuDiscoveryConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt,
@@ -165,7 +165,8 @@ fn tuning(election_timeout: Duration) -> TransportConfig {
         .upper_bound(MAX_PACKET_BYTES)
         // A burst of loss can be mistaken for a smaller MTU, which should not last a minute.
         .black_hole_cooldown(Duration::from_secs(5));
-    let mut congestion = CubicConfig::default();
+    // Cubic takes every lost packet for congestion, and so crawls on a long link that loses a few.
+    let mut congestion = BbrConfig::default();
     congestion.initial_window(INITIAL_CONGESTION_WINDOW_BYTES);
     // Only a backstop: the transport's owner ends a silent link long before.
     let idle_timeout = (election_timeout.saturating_mul(10)).max(Duration::from_secs(60));
@@ -184,10 +185,5 @@ fn tuning(election_timeout: Duration) -> TransportConfig {
         .mtu_discovery_config(Some(discovery))
         .congestion_controller_factory(Arc::new(congestion))
         .datagram_receive_buffer_size(None);
-    if std::env::var("BBR").is_ok() {
-        let mut b = quinn::congestion::BbrConfig::default();
-        b.initial_window(INITIAL_CONGESTION_WINDOW_BYTES);
-        config.congestion_controller_factory(Arc::new(b));
-    } //TEMP
     config
 }

@@ -1,8 +1,10 @@
 //! Lanes carry the commands of many groups as blocks, and change nothing about what is committed.
 
+use std::sync::Arc;
+
 use consensus::MemberChange::Add;
 use consensus::host::Room;
-use consensus::{Index, Settings, ShardBody};
+use consensus::{Block, Index, LaneId, Run, RunId, Settings, ShardBody, ShardMessage, WorkerId};
 
 use super::*;
 use crate::harness::{Operation, Path, milliseconds};
@@ -232,4 +234,72 @@ fn a_blocked_machine_takes_only_its_own_group_out_of_the_lane() {
     assert_eq!([GROUP, OTHER].map(|group| cluster.state(B, group).writes), [0, 100]);
     assert_eq!(cluster.count(Path::Block), 2 * 100);
     cluster.heal_and_settle();
+}
+
+/// Gives `B` a block from `A` whose one run would continue its log of [`GROUP`], but for `spoil`.
+/// Returns whether `B` has taken the run.
+fn takes_run(cluster: &mut Cluster, spoil: impl Fn(&mut Run)) -> bool {
+    let (last, tag) = (cluster.status(B, GROUP).last, cluster.landmark(B, GROUP).tag);
+    let (term, clock) = (cluster.landmark(B, GROUP).position.term, consensus::Elapsed(1 << 20));
+    let mut run = Run {
+        group: GROUP,
+        term,
+        tag,
+        first: last + 1,
+        clock,
+        has_requests: false,
+        commands: 0..1,
+    };
+    spoil(&mut run);
+    let block = Block::new(Default::default(), vec![run], vec![8], vec![0; 8].into()).map(Arc::new);
+    let body =
+        ShardBody::Replicate { lane: LaneId(99), left_out: Vec::new(), block, committed: RunId(0) };
+    cluster.deliver(A, B, Packet::Shard(ShardMessage { from: WorkerId(0), to: WorkerId(0), body }));
+    cluster.status(B, GROUP).last > last
+}
+
+/// A cluster in which `B` hears only what the test gives it.
+fn with_a_deaf_follower() -> Cluster {
+    let mut cluster = with_lanes(Config { shards: 1, ..Config::default() });
+    cluster.accept_data_loss();
+    cluster.intercept_packets(|from, to, _| from == B || to == B);
+    cluster
+}
+
+#[test]
+fn a_run_is_taken_only_if_it_continues_the_log_in_its_term() {
+    let flaws: [fn(&mut Run); 4] = [
+        |run| run.first = run.first + 1,
+        |run| run.first = run.first - 1,
+        |run| run.term = Term(run.term.0 + 1),
+        |run| run.tag.0[0] ^= 1,
+    ];
+    for (flaw, is_in_lane) in flaws.into_iter().flat_map(|flaw| [(flaw, false), (flaw, true)]) {
+        let mut cluster = with_a_deaf_follower();
+        assert!(!is_in_lane || takes_run(&mut cluster, |_| {}));
+        assert!(!takes_run(&mut cluster, flaw));
+    }
+}
+
+#[test]
+fn a_follower_takes_no_run_until_its_log_ends_in_its_leaders_term() {
+    for is_of_new_term in [false, true] {
+        let mut cluster = with_a_deaf_follower();
+        let (previous, term) = (cluster.landmark(B, GROUP), Term(cluster.term(B).0 + 1));
+        let probe =
+            Body::Append { previous, committed: Index(0), entries: Vec::new(), is_bulk: false };
+        cluster.deliver(A, B, cluster.between_founders(term, probe));
+        cluster.run_for(ROUND_TRIPS);
+        assert!(
+            !takes_run(&mut cluster, |run| run.term = if is_of_new_term { term } else { run.term })
+        );
+    }
+}
+
+#[test]
+fn a_follower_takes_no_run_on_a_new_link_until_it_has_bonded_again() {
+    let mut cluster = with_a_deaf_follower();
+    cluster.end_link(A, B);
+    cluster.run_for(TIMEOUT / 2);
+    assert!(!takes_run(&mut cluster, |_| {}));
 }

@@ -94,7 +94,15 @@ impl Chaos {
                 cluster.close(node, group);
                 self.repair_later(move |cluster| cluster.open(node, group));
             }
-            Step::Delete => cluster.delete(node, *self.doomed.get_or_insert(group)),
+            Step::Delete => {
+                let group = *self.doomed.get_or_insert(group);
+                // Half are deleted only after they have closed.
+                if cluster.world.chance(50) {
+                    cluster.close(node, group);
+                    cluster.run_for(milliseconds(100));
+                }
+                cluster.delete(node, group)
+            }
             Step::Crash => self.crash(node),
             Step::PowerCut => cluster.world.config.node_ids().for_each(|node| self.crash(node)),
             Step::Fuse => {
