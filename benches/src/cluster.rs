@@ -138,13 +138,19 @@ impl Cluster {
         })
     }
 
-    /// Kills every node, and starts them again with their data and no partitions open.
+    /// Kills every node, and starts them again at once with their data and no partitions open.
     pub(crate) fn restart(&mut self) -> Result<()> {
+        self.nodes.iter_mut().try_for_each(|node| node.child.kill())?;
         let setups: Vec<_> = self.nodes.drain(..).map(|node| node.setup.clone()).collect();
-        self.nodes = setups
-            .into_iter()
-            .map(|setup| Process::start(&self.contender, setup))
-            .collect::<Result<_>>()?;
+        let contender = &self.contender;
+        self.nodes = std::thread::scope(|scope| {
+            let start = |setup| scope.spawn(move || Process::start(contender, setup));
+            let starts: Vec<_> = setups.into_iter().map(start).collect();
+            starts
+                .into_iter()
+                .map(|start| start.join().expect("it returns its errors"))
+                .collect::<Result<_>>()
+        })?;
         Ok(())
     }
 
@@ -191,7 +197,12 @@ impl Cluster {
             for partition in self.ask_all::<Vec<usize>>(&Order::WriteNew)?.concat() {
                 written[partition] = true;
             }
-            Ok(!written.contains(&false))
+            let is_done = !written.contains(&false);
+            if !is_done {
+                // Each round has the nodes look at all their partitions, which must not crowd them out.
+                std::thread::sleep(Duration::from_micros(written.len() as u64 / 4));
+            }
+            Ok(is_done)
         })
     }
 

@@ -69,6 +69,9 @@ const OUTCOME_UNKNOWN: u8 = 3;
 const NO_PROGRAMS: &str = "/dev/null";
 
 fn main() -> ExitCode {
+    // With huge pages, a node of 10,000 idle replicas takes over twice the memory. The allocator's own
+    // switch for this is a Cargo feature, which would reach every binary that is built with this one.
+    _ = rustix::thread::disable_transparent_huge_pages(true);
     let Err(mut error) = run() else {
         logging::finish();
         return ExitCode::SUCCESS;

@@ -34,7 +34,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         if sent - latencies.len() == BATCHES_IN_FLIGHT {
             latencies.push(durable.recv()?);
         }
-        let mut batch = Batch::with_capacity(48 << 10);
+        let mut batch = Batch::default();
         for _ in 0..BATCH_ENTRIES {
             let group = random.usize(..lasts.len());
             let (id, last) = (GroupId(group as u64), &mut lasts[group]);

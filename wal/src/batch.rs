@@ -1,12 +1,15 @@
 //! Batches of changes, encoded as they will lie in the journal.
 //!
 //! A record is a tag, a group, and then an index, a blob or both. A run of entries is an index, a
-//! count, a blob that each entry starts with, and a blob that holds the rest of each as a blob.
+//! count, a blob that each entry starts with, a blob with the length of the rest of each, and a blob
+//! of all those rests.
 //! Records carry no checksum of their own: the frame that holds them has one.
 
 use std::fmt;
 
-use crate::codec::{Decoder, Encode, blob_bytes};
+use bytes::Bytes;
+
+use crate::codec::{Decoder, Encode, number_bytes};
 use crate::{GroupId, Index};
 
 const SET_STATE: u8 = 1;
@@ -18,6 +21,9 @@ const RESET: u8 = 6;
 const REMOVE: u8 = 7;
 const APPEND_RUN: u8 = 8;
 
+/// From this length on, a reference to a run costs less than a copy of it.
+const SHARED_BYTES: usize = 512;
+
 /// Changes to any number of groups, which take effect in order and all together.
 ///
 /// Only [`set_state`](Self::set_state) and [`remove`](Self::remove) have an effect on a group
@@ -25,20 +31,24 @@ const APPEND_RUN: u8 = 8;
 #[derive(Default)]
 pub struct Batch {
     records: Vec<u8>,
+    /// Long parts of records, each with the offset in `records` at which it belongs.
+    shared: Vec<(usize, Bytes)>,
+    shared_bytes: usize,
 }
 
 impl Batch {
     /// The largest [`len`](Self::len) that may be written. A larger batch fails the log.
     pub const MAX_BYTES: usize = 64 << 20;
 
-    /// An empty batch with room for `bytes`.
-    pub fn with_capacity(bytes: usize) -> Self {
-        Self { records: Vec::with_capacity(bytes) }
+    /// An empty batch with room for as much as this one has copied, up to `most` bytes.
+    pub fn successor(&self, most: usize) -> Self {
+        let bytes = self.records.len().min(most);
+        Self { records: Vec::with_capacity(bytes), ..Self::default() }
     }
 
     /// The encoded size in bytes.
     pub fn len(&self) -> usize {
-        self.records.len()
+        self.records.len() + self.shared_bytes
     }
 
     /// Whether the batch changes nothing.
@@ -68,21 +78,32 @@ impl Batch {
         }
     }
 
-    /// Appends consecutive entries from `first` on. Each is `prefix` followed by one of `suffixes`.
+    /// Appends consecutive entries from `first` on. Each is `prefix` followed by the part of `buffer`
+    /// between two neighbouring `bounds`. The batch may keep `buffer` until it is written.
     #[inline]
-    pub fn append_run<'a>(
+    pub fn append_run(
         &mut self,
         id: GroupId,
         first: Index,
         prefix: &[u8],
-        suffixes: impl ExactSizeIterator<Item = &'a [u8]> + Clone,
+        buffer: &Bytes,
+        bounds: &[u32],
     ) {
+        let lengths = bounds.windows(2).map(|pair| u64::from(pair[1] - pair[0]));
+        let span = bounds[0] as usize..bounds[bounds.len() - 1] as usize;
         let records = self.start(APPEND_RUN, id);
         records.put_number(first.0);
-        records.put_number(suffixes.len() as u64);
+        records.put_number(lengths.len() as u64);
         records.put_blob(prefix);
-        records.put_number(suffixes.clone().map(blob_bytes).sum::<usize>() as u64);
-        suffixes.for_each(|suffix| records.put_blob(suffix));
+        records.put_number(lengths.clone().map(number_bytes).sum::<usize>() as u64);
+        lengths.for_each(|length| records.put_number(length));
+        records.put_number(span.len() as u64);
+        if span.len() < SHARED_BYTES {
+            records.extend_from_slice(&buffer[span]);
+        } else {
+            self.shared_bytes += span.len();
+            self.shared.push((self.records.len(), buffer.slice(span)));
+        }
     }
 
     /// Drops the entries after `keep_through`.
@@ -105,8 +126,13 @@ impl Batch {
         self.start(REMOVE, id).put_blob(tombstone);
     }
 
-    pub(crate) fn records(&self) -> &[u8] {
-        &self.records
+    /// The records, in parts to be joined.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        let mut start = 0;
+        let pairs = self.shared.iter().flat_map(move |(end, shared)| {
+            [&self.records[std::mem::replace(&mut start, *end)..*end], &shared[..]]
+        });
+        pairs.chain([&self.records[self.shared.last().map_or(0, |(end, _)| *end)..]])
     }
 
     #[inline]
@@ -127,7 +153,7 @@ impl fmt::Debug for Batch {
 #[derive(Clone, Copy)]
 pub(crate) enum Entries<'a> {
     One(&'a [u8]),
-    Run { count: u64, prefix: &'a [u8], suffixes: &'a [u8] },
+    Run { count: u64, prefix: &'a [u8], lengths: &'a [u8], suffixes: &'a [u8] },
 }
 
 /// An entry in two parts, to be joined.
@@ -142,11 +168,14 @@ impl<'a> Entries<'a> {
     }
 
     pub(crate) fn iter(self) -> impl Iterator<Item = Parts<'a>> {
-        let (one, prefix, mut suffixes) = match self {
-            Self::One(entry) => (Some([entry, &[]]), &[][..], Decoder(&[])),
-            Self::Run { prefix, suffixes, .. } => (None, prefix, Decoder(suffixes)),
+        let (one, prefix, mut lengths, mut suffixes) = match self {
+            Self::One(entry) => (Some([entry, &[]]), &[][..], Decoder(&[]), Decoder(&[])),
+            Self::Run { prefix, lengths, suffixes, .. } => {
+                (None, prefix, Decoder(lengths), Decoder(suffixes))
+            }
         };
-        one.into_iter().chain(std::iter::from_fn(move || Some([prefix, suffixes.blob()?])))
+        let next = move || Some([prefix, suffixes.bytes(lengths.size()?)?]);
+        one.into_iter().chain(std::iter::from_fn(next))
     }
 }
 
@@ -172,10 +201,9 @@ impl<'a> Change<'a> {
             APPEND => Self::Append(Index(records.number()?), Entries::One(records.blob()?)),
             APPEND_RUN => {
                 let (first, count) = (Index(records.number()?), records.number()?);
-                Self::Append(
-                    first,
-                    Entries::Run { count, prefix: records.blob()?, suffixes: records.blob()? },
-                )
+                let (prefix, lengths, suffixes) =
+                    (records.blob()?, records.blob()?, records.blob()?);
+                Self::Append(first, Entries::Run { count, prefix, lengths, suffixes })
             }
             TRUNCATE => Self::Truncate(Index(records.number()?)),
             COMPACT => Self::Compact(Index(records.number()?)),

@@ -10,8 +10,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender};
+use indexmap::IndexMap;
 use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::batch::Change;
 use crate::codec::Decoder;
@@ -29,9 +30,12 @@ pub(crate) struct Overlay {
     pub(crate) frames: Vec<Arc<Frame>>,
     /// The records of the frames after those, which are not indexed yet.
     unindexed: Vec<Bytes>,
-    /// `None` is a group that was removed.
-    pub(crate) groups: FxHashMap<GroupId, Option<Draft>>,
+    /// `None` is a group that was removed. They are in the order of their first change, so copying and
+    /// freeing them walks through memory in order.
+    pub(crate) groups: IndexMap<GroupId, Option<Draft>, FxBuildHasher>,
     pub(crate) tombstones: FxHashMap<GroupId, Bytes>,
+    /// How many times the frames set a group's state.
+    pub(crate) states: usize,
     /// In a checkpoint's copy: the groups are right only once the frames before this are replayed.
     pub(crate) relies_on: Sequence,
 }
@@ -175,8 +179,9 @@ impl Overlay {
     /// Drops from this copy what the frames that `later` has gained since make obsolete.
     pub(crate) fn drop_obsolete(&mut self, later: &Self) {
         self.relies_on = later.end();
-        for (id, draft) in &mut self.groups {
-            if let (Some(draft), Some(Some(later))) = (draft, later.groups.get(id)) {
+        for ((id, draft), (later_id, later)) in self.groups.iter_mut().zip(&later.groups) {
+            assert_eq!(id, later_id, "between two checkpoints an overlay only gains groups");
+            if let (Some(draft), Some(later)) = (draft, later) {
                 draft.drop_obsolete(later);
             }
         }
@@ -197,6 +202,7 @@ impl Overlay {
                     self.tombstones.insert(id, Bytes::copy_from_slice(tombstone));
                 }
                 (Change::SetState(state), slot) => {
+                    self.states += 1;
                     slot.get_or_insert_default().group.state = frame.slice_ref(state);
                 }
                 (_, None) => tracing::warn!(group = %id, "a change to an absent group is ignored"),

@@ -11,10 +11,10 @@ pub(crate) const VERSION: u32 = 1;
 /// Eight bytes that say what kind of file this is, then the version.
 pub(crate) const STAMP_BYTES: usize = 12;
 
-/// The size of `blob` with its length in front.
+/// The size of `number` when it is encoded.
 #[inline]
-pub(crate) fn blob_bytes(blob: &[u8]) -> usize {
-    (blob.len() | 1).ilog2() as usize / 7 + 1 + blob.len()
+pub(crate) fn number_bytes(number: u64) -> usize {
+    (number | 1).ilog2() as usize / 7 + 1
 }
 
 pub(crate) trait Encode {

@@ -2,7 +2,9 @@
 //!
 //! Each group is kept as the checkpoint file encodes it, in one small allocation, because most groups
 //! are idle. The totals that a checkpoint needs are kept up to date, so that it never visits those.
+//! Groups are in order of id, so opening or checkpointing a million of them walks through memory in order.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -53,7 +55,7 @@ impl Packed {
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Table {
-    groups: FxHashMap<GroupId, Packed>,
+    groups: BTreeMap<GroupId, Packed>,
     pub(crate) tombstones: FxHashMap<GroupId, Bytes>,
     /// The groups whose segments are mostly dropped entries.
     sparse: FxHashSet<GroupId>,
@@ -120,6 +122,6 @@ impl Table {
 /// How one checkpoint differs from the one before. `None` is a group that was removed.
 #[derive(Default)]
 pub(crate) struct Delta {
-    pub(crate) groups: FxHashMap<GroupId, Option<Packed>>,
+    pub(crate) groups: BTreeMap<GroupId, Option<Packed>>,
     pub(crate) tombstones: FxHashMap<GroupId, Bytes>,
 }

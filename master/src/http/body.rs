@@ -8,13 +8,14 @@
 //! where it costs this node nothing. So a crowd of them neither fills the budget, which small requests
 //! need too, nor takes the processor from those that are being written.
 
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::http::{HeaderMap, header};
 use futures_util::StreamExt;
-use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use tokio::time::timeout;
 
 use super::{ApiError, Kind};
 use crate::deadline::Deadline;
@@ -26,32 +27,45 @@ const DISCARD_TIME: Duration = Duration::from_secs(2);
 const LARGE_BYTES: usize = 128 << 10;
 /// The longest wait for a turn. It is short, so that a request which gets one can still end in time.
 const TURN_WAIT: Duration = Duration::from_secs(2);
-/// A body that takes longer than this to arrive gives its turn up, so slow clients hold up no others.
-const TURN_ARRIVAL_TIME: Duration = Duration::from_secs(1);
+/// A turn ends after this long even if its request has not. So a slow client, or a partition with no
+/// leader, holds up no others for long.
+const TURN_TIME: Duration = Duration::from_secs(1);
 
-pub(super) static BUDGET: Budget = Budget::new(256 << 20, 32 << 20);
+pub(super) static BUDGET: LazyLock<Budget> = LazyLock::new(|| Budget::new(256 << 20, 32 << 20));
 
 #[derive(Debug)]
 pub(super) struct Budget {
     /// A permit for each byte of body that the node may hold.
     bytes: Semaphore,
     /// A permit for each byte of the large bodies that may have their turn at once.
-    turns: Semaphore,
+    turns: Arc<Semaphore>,
     turn_bytes: usize,
 }
 
+/// A large body's turn, which lasts until this is dropped or its time is up.
+#[derive(Debug)]
+struct Turn {
+    _held: oneshot::Sender<()>,
+}
+
 impl Budget {
-    const fn new(bytes: usize, turn_bytes: usize) -> Self {
+    fn new(bytes: usize, turn_bytes: usize) -> Self {
         Self {
-            bytes: Semaphore::const_new(bytes),
-            turns: Semaphore::const_new(turn_bytes),
+            bytes: Semaphore::new(bytes),
+            turns: Arc::new(Semaphore::new(turn_bytes)),
             turn_bytes,
         }
     }
 
-    async fn turn(&self, bytes: usize, deadline: Deadline) -> Option<SemaphorePermit<'_>> {
-        let turn = self.turns.acquire_many(bytes.min(self.turn_bytes) as u32);
-        timeout(TURN_WAIT.min(deadline.leader_wait() / 2), turn).await.ok()?.ok()
+    async fn turn(&self, bytes: usize, deadline: Deadline) -> Option<Turn> {
+        let permit = Arc::clone(&self.turns).acquire_many_owned(bytes.min(self.turn_bytes) as u32);
+        let permit = timeout(TURN_WAIT.min(deadline.leader_wait() / 2), permit).await.ok()?.ok()?;
+        let (_held, dropped) = oneshot::channel();
+        tokio::spawn(async move {
+            _ = timeout(TURN_TIME, dropped).await;
+            drop(permit);
+        });
+        Some(Turn { _held })
     }
 }
 
@@ -60,7 +74,7 @@ impl Budget {
 pub(super) struct Buffered<'a> {
     bytes: Vec<u8>,
     share: SemaphorePermit<'a>,
-    turn: Option<SemaphorePermit<'a>>,
+    turn: Option<Turn>,
 }
 
 impl<'a> Buffered<'a> {
@@ -97,34 +111,24 @@ pub(super) async fn read<'a>(
     if body.size_hint().lower() > worth_reading as u64 {
         return Err(too_large());
     }
-    let expected = body.size_hint().exact().map_or(limit, |exact| limit.min(exact as usize));
-    let (mut chunks, mut kept, mut length) = (body.into_data_stream(), Buffered::empty(budget), 0);
-    let mut turn_ends = None;
+    let announced = body.size_hint().lower() as usize;
+    let expected = body.size_hint().exact().map_or(limit, |exact| exact as usize);
+    let mut kept = Buffered::empty(budget).filter(|_| announced <= limit);
+    let (mut chunks, mut length) = (body.into_data_stream(), 0);
     let problem = loop {
-        let next = chunks.next();
-        let next = match turn_ends {
-            Some(end) => timeout_at(end, deadline.limit(next)).await,
-            None => Ok(deadline.limit(next).await),
-        };
-        let Ok(next) = next else {
-            turn_ends = None;
-            kept.iter_mut().for_each(|kept| kept.turn = None);
-            continue;
-        };
-        match next {
+        // A body whose length is announced waits before any of it is read.
+        let is_large = length.max(announced) >= LARGE_BYTES;
+        if let Some(waiting) = kept.take_if(|kept| is_large && kept.turn.is_none()) {
+            let turn = Box::pin(budget.turn(expected, deadline)).await;
+            kept = turn.map(|turn| Buffered { turn: Some(turn), ..waiting });
+        }
+        match deadline.limit(chunks.next()).await {
             Some(Some(Ok(chunk))) => {
-                let was_small = length < LARGE_BYTES;
                 length += chunk.len();
                 if length > MAX_DRAINED_BYTES {
                     return Err(too_large());
                 }
-                kept = kept.filter(|_| length <= limit);
-                if let Some(waiting) = kept.take_if(|_| was_small && length >= LARGE_BYTES) {
-                    let turn = Box::pin(budget.turn(expected, deadline)).await;
-                    kept = turn.map(|turn| Buffered { turn: Some(turn), ..waiting });
-                    turn_ends = Some(Instant::now() + TURN_ARRIVAL_TIME);
-                }
-                kept = kept.and_then(|kept| kept.extended(&chunk, budget));
+                kept = kept.filter(|_| length <= limit).and_then(|it| it.extended(&chunk, budget));
             }
             _ if length > limit => return Err(too_large()),
             Some(None) => return kept.ok_or_else(overloaded),
@@ -143,7 +147,6 @@ pub(super) async fn discard(headers: &HeaderMap, body: Body) {
 #[cfg(test)]
 mod tests {
     use std::convert::Infallible;
-    use std::sync::Arc;
     use std::sync::atomic::{AtomicUsize, Ordering};
 
     use axum::response::IntoResponse;
@@ -187,19 +190,29 @@ mod tests {
         result.map_err(|error| error.into_response().status().as_u16())
     }
 
-    #[tokio::test]
-    async fn large_bodies_take_turns_and_small_ones_pass_them() {
+    #[tokio::test(start_paused = true)]
+    async fn a_large_body_waits_unread_for_its_turn_and_small_ones_pass_it() {
         let budget = Budget::new(10 * LARGE_BYTES, LARGE_BYTES);
         let large = || upload_large(&budget, vec![0; LARGE_BYTES].into());
         let first = large().await.unwrap();
-        assert_eq!(large().await.unwrap_err(), 503);
-        assert!(upload(&budget, 8).await.is_ok());
-
+        let started = tokio::time::Instant::now();
         let finish_first = async {
-            tokio::task::yield_now().await;
+            tokio::time::sleep(TURN_TIME / 2).await;
+            assert_eq!(budget.bytes.available_permits(), 9 * LARGE_BYTES);
+            assert!(upload(&budget, 8).await.is_ok());
             drop(first);
         };
         assert_eq!(tokio::join!(large(), finish_first).0.unwrap().bytes().len(), LARGE_BYTES);
+        assert!((TURN_TIME / 2..TURN_TIME).contains(&started.elapsed()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn unanswered_requests_give_up_their_turns_and_the_end_of_a_long_line_is_refused() {
+        let budget = Budget::new(10 * LARGE_BYTES, LARGE_BYTES);
+        let line = (0..4).map(|_| upload_large(&budget, vec![0; LARGE_BYTES].into()));
+        let bodies = futures_util::future::join_all(line).await;
+        assert!(bodies[0].is_ok() && bodies[1].is_ok());
+        assert!(matches!(bodies[3], Err(503)));
     }
 
     #[tokio::test]

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
+use crate::campaigns::Campaigns;
 use crate::links::Links;
 use crate::output::{Event, Outbox, Output};
 use crate::{
@@ -64,11 +65,11 @@ pub(crate) struct Context {
     pub(crate) missed_survivors: FxHashSet<NodeId>,
     /// The nodes that each group has been reported to disagree with.
     pub(crate) conflicts: FxHashSet<(PartitionId, NodeId)>,
-    pub(crate) campaigns_left: usize,
+    pub(crate) campaigns: Campaigns,
     /// How long a leader waits for another append to carry its commit index, before it sends that
     /// by itself.
     pub(crate) lull: Duration,
-    /// What is added to every wait for an answer. See [`Settings::slack`].
+    /// What is added to a wait for a peer that may be very busy. See [`Settings::slack`].
     pub(crate) slack: Duration,
     last_round: Round,
     random: fastrand::Rng,
@@ -97,7 +98,7 @@ impl Context {
             nodes: Vec::new(),
             missed_survivors: FxHashSet::default(),
             conflicts: FxHashSet::default(),
-            campaigns_left: settings.campaigns_per_tick,
+            campaigns: Campaigns::new(&settings),
             lull: settings.lull(0),
             slack: Duration::ZERO,
             // An answer to a round from before a restart must not pass for the answer to a new one.
@@ -180,6 +181,6 @@ impl Context {
     /// The wait after `failures` tries in a row: it doubles from a heartbeat to an election timeout.
     pub(crate) fn backoff(&self, failures: u8) -> Duration {
         let Settings { heartbeat, election_timeout, .. } = self.settings;
-        (heartbeat * (1 << failures.min(16))).min(election_timeout) + self.slack
+        (heartbeat * (1 << failures.min(16))).min(election_timeout)
     }
 }

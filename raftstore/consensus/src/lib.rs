@@ -11,7 +11,10 @@
 
 #![forbid(unsafe_code)]
 
+mod cache;
+mod campaigns;
 mod clock;
+mod commits;
 mod context;
 mod entry;
 mod group;
@@ -31,6 +34,7 @@ mod pulse;
 mod requests;
 mod settings;
 mod shard;
+mod slots;
 mod status;
 mod stored;
 mod timers;

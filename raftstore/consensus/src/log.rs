@@ -4,11 +4,11 @@
 //! `compacted <= last`, and `durable <= written <= last`. An entry leaves the cache only once it is
 //! durable, so every entry is in the cache or can be fetched.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, LazyLock};
 
 use smallvec::SmallVec;
 
+use crate::cache::Cache;
 use crate::{
     Entry, Index, Landmark, Membership, Payload, Position, SnapshotMeta, Term, TermTag, Write,
 };
@@ -27,12 +27,11 @@ pub(crate) struct Log {
     compacted: Index,
     last: Index,
     /// Where each term starts. The first is at or before `compacted`.
-    terms: SmallVec<[Landmark; 3]>,
+    terms: SmallVec<[Landmark; 2]>,
     /// The first is at or before `compacted`; it is empty in a log that has never held one.
     memberships: SmallVec<[(Index, Arc<Membership>); 1]>,
     /// The entries that end at `last`.
-    cache: VecDeque<Entry>,
-    cache_bytes: usize,
+    cache: Cache,
     /// The host has been given the entries up to here.
     written: Index,
     durable: Index,
@@ -59,8 +58,7 @@ impl Log {
             last,
             terms: start.into_iter().chain(terms).collect(),
             memberships: nobody.into_iter().chain(memberships).collect(),
-            cache: VecDeque::new(),
-            cache_bytes: 0,
+            cache: Cache::default(),
             written: last,
             durable: last,
             compaction_pending: false,
@@ -71,6 +69,11 @@ impl Log {
         log.trim_summary();
         log.forget_compacted();
         log
+    }
+
+    /// Gives a log that has just been opened its `newest` entries, which saves fetching them.
+    pub(crate) fn cache_stored(&mut self, newest: Vec<Entry>) {
+        self.cache = newest.into();
     }
 
     pub(crate) fn compacted(&self) -> Index {
@@ -86,11 +89,11 @@ impl Log {
     }
 
     pub(crate) fn cache_bytes(&self) -> usize {
-        self.cache_bytes
+        self.cache.weight()
     }
 
     pub(crate) fn prefetch(&self) {
-        self.cache.iter().take(2).for_each(crate::prefetch);
+        self.cache.prefetch();
     }
 
     pub(crate) fn first_cached(&self) -> Index {
@@ -210,8 +213,8 @@ impl Log {
     /// Takes the durable entries up to `through` out of the cache.
     pub(crate) fn take_cached(&mut self, through: Index) -> Vec<Entry> {
         let count = through + 1 - self.first_cached();
-        let entries: Vec<_> = self.cache.drain(..count as usize).collect();
-        self.cache_bytes -= entries.iter().map(Entry::weight).sum::<usize>();
+        let mut entries = Vec::with_capacity(count as usize);
+        self.cache.remove(..count as usize, |entry| entries.push(entry));
         entries
     }
 
@@ -226,8 +229,7 @@ impl Log {
             self.memberships.push((self.last, membership.clone()));
             self.summary_changed = true;
         }
-        self.cache_bytes += entry.weight();
-        self.cache.push_back(entry);
+        self.cache.push(entry);
         self.last
     }
 
@@ -238,8 +240,7 @@ impl Log {
 
     /// Moves the end to `last`, past commands of the last term that a lane has made durable.
     pub(crate) fn skip_to(&mut self, last: Index) {
-        self.cache.clear();
-        self.cache_bytes = 0;
+        self.cache.remove(.., drop);
         (self.last, self.written, self.durable) = (last, last, last);
     }
 
@@ -256,7 +257,7 @@ impl Log {
     /// Drops the entries after `keep`.
     pub(crate) fn truncate(&mut self, keep: Index) {
         let kept = self.cache.len().saturating_sub((self.last - keep) as usize);
-        self.cache_bytes -= self.cache.drain(kept..).map(|entry| entry.weight()).sum::<usize>();
+        self.cache.remove(kept.., drop);
         self.last = keep;
         self.durable = self.durable.min(keep);
         if keep < self.written {
@@ -308,15 +309,12 @@ impl Log {
     /// Drops durable entries up to `through` from memory.
     pub(crate) fn evict(&mut self, through: Index) {
         let count = (through.min(self.durable) + 1).0.saturating_sub(self.first_cached().0);
-        self.cache_bytes -=
-            self.cache.drain(..count as usize).map(|entry| entry.weight()).sum::<usize>();
+        self.cache.remove(..count as usize, drop);
     }
 
     /// Gives an empty cache's memory back.
     pub(crate) fn shrink(&mut self) {
-        if self.cache.is_empty() {
-            self.cache = VecDeque::new();
-        }
+        self.cache.shrink();
     }
 
     pub(crate) fn terms(&self) -> &[Landmark] {

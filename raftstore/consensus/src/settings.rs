@@ -56,8 +56,8 @@ pub struct Settings {
     pub forward_bytes: usize,
     /// The most entry bytes kept in memory for followers that lag. One group gets a quarter.
     pub cache_bytes: usize,
-    /// The most elections begun in one tick, so that a dead node's groups do not flood the rest.
-    pub campaigns_per_tick: usize,
+    /// The most elections that are under way at once, so that they do not flood the other nodes.
+    pub campaigns: usize,
 }
 
 impl Default for Settings {
@@ -72,7 +72,7 @@ impl Default for Settings {
             lane_bytes: 64 << 20,
             forward_bytes: 16 << 20,
             cache_bytes: 64 << 20,
-            campaigns_per_tick: 2048,
+            campaigns: 2048,
         }
     }
 }
@@ -91,7 +91,7 @@ impl Settings {
         share.max(self.heartbeat / 4).min(self.election_timeout / 2)
     }
 
-    /// How much longer to wait for an answer when `unsettled` groups are waiting too. Answers then
+    /// How much longer to wait for a peer when `unsettled` groups are waiting too. Answers then
     /// queue behind each other, and retries at the usual pace would crowd out the very answers that
     /// they ask for. This keeps a shard's retries to about 5,000 a second.
     pub(crate) fn slack(&self, unsettled: u32) -> Duration {

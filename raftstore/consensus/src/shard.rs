@@ -5,12 +5,11 @@
 //! its lane, and suits every input. [`Shard::visit`] leaves it there, and suits only those that do not
 //! care where the log ends.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
+use crate::commits::UnsavedCommits;
 use crate::context::{Context, PeerShard};
-use crate::group::{Group, answer_inquiry};
+use crate::group::{Group, answer_inquiry, refuse_pre_vote};
 use crate::groups::{Groups, OpenGroup};
 use crate::lane::{Lanes, Replication};
 use crate::output::{Event, Outbox};
@@ -19,15 +18,13 @@ use crate::timers::Timers;
 use crate::wakes::Wakes;
 use crate::{
     Body, CallerId, Digest, Elapsed, Entry, Failure, Fetch, Header, Holding, Index, Instant,
-    Losses, MemberChange, Membership, Message, NodeId, Opening, PartitionId, Position, Proposal,
-    ReplicaId, Retention, Settings, ShardBody, ShardMessage, Slot, SnapshotMeta, Status, Ticket,
-    Timestamp, WorkerId, WriteId,
+    Losses, MemberChange, Membership, Message, NodeId, Opening, PartitionId, Poll, Position,
+    Proposal, ReplicaId, Retention, Settings, ShardBody, ShardMessage, Slot, SnapshotMeta, Status,
+    Ticket, Timestamp, WorkerId, WriteId,
 };
 
-/// A group's commit index is stored this long after it has moved, and only so many groups' in one
-/// tick. So that costs little under any load, and nothing waits for it.
-const COMMIT_SAVING_DELAY: Duration = Duration::from_secs(2);
-const COMMITS_SAVED_PER_TICK: usize = 32;
+/// About how many groups, with all that they point to, fit in a core's own cache.
+const WARM_GROUPS: usize = 512;
 
 /// The groups of one worker.
 ///
@@ -43,7 +40,7 @@ pub(crate) struct Shard {
     /// How many groups need their timer.
     unsettled: u32,
     wakes: Wakes,
-    unsaved_commits: VecDeque<(Instant, PartitionId)>,
+    unsaved_commits: UnsavedCommits,
     /// When the journal last finished a batch, or was given one while it had none.
     journal_moved: Instant,
 }
@@ -68,7 +65,7 @@ impl Shard {
             timers: Timers::new(settings.heartbeat),
             unsettled: 0,
             wakes: Wakes::default(),
-            unsaved_commits: VecDeque::new(),
+            unsaved_commits: UnsavedCommits::default(),
             journal_moved: Instant::START,
         }
     }
@@ -114,10 +111,21 @@ impl Shard {
         self.lanes.warm(groups);
     }
 
+    /// Where the host keeps a partition's replica. The shard finds its group by the same table.
+    #[inline]
+    pub(crate) fn slot(&self, id: PartitionId) -> Option<Slot> {
+        self.groups.slots.get(id)
+    }
+
+    /// Gives a partition a slot before it is opened, or takes that away after it has been closed.
+    pub(crate) fn set_slot(&mut self, id: PartitionId, slot: Option<Slot>) {
+        self.groups.slots.set(id, slot);
+    }
+
     /// Opens a replica that is not open. Its writes from before a close must be durable by now.
-    pub(crate) fn open(&mut self, id: PartitionId, slot: Slot, mut opening: Opening) {
+    pub(crate) fn open(&mut self, id: PartitionId, mut opening: Opening) {
         self.memberships.share(&mut opening.origin);
-        self.groups.insert(id, slot, Group::open(&mut self.context, id, opening));
+        self.groups.insert(id, Group::open(&mut self.context, id, opening));
     }
 
     /// Closes a replica. The next flush holds its withdrawals, its last writes, and an end for each
@@ -125,7 +133,7 @@ impl Shard {
     pub(crate) fn close(&mut self, id: PartitionId) -> Option<ReplicaId> {
         self.lanes.leave(&mut self.groups, &mut self.context, id);
         self.wakes.clear(id);
-        let open = self.groups.open.remove(&id)?;
+        let open = self.groups.remove(id)?;
         self.unsettled -= u32::from(open.is_unsettled);
         Some(open.group.close(&mut self.context))
     }
@@ -203,8 +211,12 @@ impl Shard {
         }
         let (header, id) = (message.header, message.header.group);
         let Some(open) = self.groups.touch(id) else {
-            if let Body::Inquiry(last) = message.body {
-                self.context.emit(id, Event::Inquiry(from, header, last));
+            match message.body {
+                Body::Inquiry(last) => self.context.emit(id, Event::Inquiry(from, header, last)),
+                Body::Canvass { poll: Poll::PreVote, .. } => {
+                    refuse_pre_vote(&mut self.context, from, header)
+                }
+                _ => {}
             }
             return;
         };
@@ -387,6 +399,7 @@ impl Shard {
             self.set_journal_stalled(true);
         }
         self.run_timers();
+        self.begin_campaigns();
         while let Some((id, wake)) = self.wakes.take_due(now) {
             let due = self.visit(id).and_then(|(group, _)| group.tick_due(wake));
             let later = match due {
@@ -401,21 +414,17 @@ impl Shard {
             let open = self.groups.touch(id).expect("the group has just been reviewed");
             if open.group.has_unsaved_commit() && !std::mem::replace(&mut open.awaits_saving, true)
             {
-                let at = self.unsaved_commits.partition_point(|(due, _)| *due <= now);
-                self.unsaved_commits.insert(at, (now, id));
+                self.unsaved_commits.push_due(id);
             }
         }
-        for _ in 0..COMMITS_SAVED_PER_TICK {
-            let Some((_, id)) = self.unsaved_commits.pop_front_if(|(due, _)| *due <= now) else {
-                break;
-            };
+        for id in self.unsaved_commits.take(now) {
             if let Some(open) = self.groups.touch(id) {
                 open.awaits_saving = false;
                 open.group.save_commit();
             }
         }
         if self.unsettled == 0 {
-            self.unsaved_commits.shrink_to(self.unsaved_commits.len() * 4);
+            self.unsaved_commits.shrink();
             self.groups.touched.shrink_to(1024);
         }
     }
@@ -456,7 +465,7 @@ impl Shard {
 
     /// Whether every group has settled, so that a tick has nothing urgent to do.
     pub(crate) fn is_settled(&self) -> bool {
-        self.timers.len() == 0 && !self.lanes.is_busy()
+        self.timers.len() == 0 && self.context.campaigns.is_empty() && !self.lanes.is_busy()
     }
 
     /// Every group that has not settled as a leader, some more than once, and maybe others.
@@ -492,17 +501,17 @@ impl Shard {
 
     fn run_timers(&mut self) {
         let now = self.context.now;
-        self.context.campaigns_left = self.context.settings.campaigns_per_tick;
+
         self.context.lull = self.context.settings.lull(self.timers.len());
         self.context.slack = self.context.settings.slack(self.unsettled);
-        while let Some((slot, due)) = self.timers.take_due(now, self.context.campaigns_left) {
+        while let Some((slot, due)) = self.timers.take_due(now) {
             for (at, &id) in due.iter().enumerate() {
                 self.groups.look_ahead(&due[at..], |id| *id);
                 let is_needed = |open: &mut OpenGroup| {
                     open.timer.take_if(|timer| *timer == slot).is_some()
                         && (open.is_unsettled || open.is_touched)
                 };
-                if self.groups.open.get_mut(&id).is_some_and(|open| is_needed(open))
+                if self.groups.get_mut(id).is_some_and(|open| is_needed(open))
                     && let Some(open) = self.groups.touch(id)
                 {
                     match open.is_in_lane {
@@ -510,6 +519,21 @@ impl Shard {
                         false => open.group.on_timer(&mut self.context),
                     }
                 }
+            }
+        }
+    }
+
+    fn begin_campaigns(&mut self) {
+        let context = &mut self.context;
+        context.campaigns.advance(context.now);
+        while let Some((id, precedence)) = context.campaigns.next() {
+            self.groups.look_ahead(context.campaigns.following(precedence), |id| *id);
+            if self.groups.get(id).is_some_and(|open| open.group.awaits_campaign())
+                && let Some(open) = self.groups.touch(id)
+            {
+                open.group.campaign(context);
+                open.campaign.take().into_iter().for_each(|began| context.campaigns.end(began));
+                open.campaign = context.campaigns.begin(precedence);
             }
         }
     }
@@ -522,8 +546,18 @@ impl Shard {
             }
         }
         let context = &mut self.context;
-        for id in self.groups.touched.drain(..) {
-            let Some(open) = self.groups.open.get_mut(&id) else {
+        let mut touched = std::mem::take(&mut self.groups.touched);
+        // A tick or a link can touch more groups than stay in the cache. In order of id they mostly
+        // lie in order in memory, here and wherever their messages and writes go.
+        let are_cold = touched.len() > WARM_GROUPS;
+        if are_cold {
+            touched.sort_unstable();
+        }
+        for (at, &id) in touched.iter().enumerate() {
+            if are_cold {
+                self.groups.look_ahead(&touched[at..], |id| *id);
+            }
+            let Some(open) = self.groups.get_mut(id) else {
                 continue;
             };
             open.is_touched = false;
@@ -533,13 +567,16 @@ impl Shard {
                 self.lanes.announce(id);
             }
             open.group.flush(context);
+            if let Some(began) = open.campaign.take_if(|_| !open.group.is_campaigning()) {
+                context.campaigns.end(began);
+            }
             let due = if open.is_in_lane {
                 self.lanes.set_watched(id, open.group.watches_lane());
                 open.group.next_retry(context)
             } else {
                 if !open.awaits_saving && open.group.has_unsaved_commit() {
                     open.awaits_saving = true;
-                    self.unsaved_commits.push_back((context.now + COMMIT_SAVING_DELAY, id));
+                    self.unsaved_commits.push(id, context.now);
                 }
                 open.group.next_timer(context)
             };
@@ -554,6 +591,8 @@ impl Shard {
                 Some(_) => {}
             }
         }
+        touched.clear();
+        self.groups.touched = touched;
     }
 
     fn end_batch(&mut self) -> &mut Outbox {

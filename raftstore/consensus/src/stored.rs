@@ -5,7 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use crate::{
-    Elapsed, Fingerprint, Index, Landmark, Membership, NodeId, Position, ReplicaId, Term, TermTag,
+    Elapsed, Entry, Fingerprint, Index, Landmark, Membership, NodeId, Position, ReplicaId, Term,
+    TermTag,
 };
 
 /// All that a replica must remember besides its entries.
@@ -160,6 +161,8 @@ pub enum Origin {
         /// The partition clock in the last entry. If the log has none, this is the reading in the
         /// stored snapshot if that ends where the log does, and otherwise the one in `state`.
         clock: Elapsed,
+        /// The entries that end at `last`, if the host has a few at hand.
+        newest: Vec<Entry>,
     },
 }
 

@@ -41,22 +41,12 @@ impl Timers {
         self.count += 1;
     }
 
-    /// Takes up to `most` groups from the first slot, if that has started by `now`.
-    pub(crate) fn take_due(
-        &mut self,
-        now: Instant,
-        most: usize,
-    ) -> Option<(TimeSlot, Vec<PartitionId>)> {
+    /// Takes the groups of the first slot, if that has started by `now`.
+    pub(crate) fn take_due(&mut self, now: Instant) -> Option<(TimeSlot, Vec<PartitionId>)> {
         let ahead = self.slot_for(now + Duration::from_nanos(1));
-        let mut first =
-            self.lists.first_entry().filter(|first| *first.key() < ahead && most > 0)?;
-        let slot = *first.key();
-        let groups = match first.get().len().saturating_sub(most) {
-            0 => first.remove(),
-            left => first.get_mut().split_off(left),
-        };
-        self.count -= groups.len();
-        Some((slot, groups))
+        let first = self.lists.first_entry().filter(|first| *first.key() < ahead)?;
+        self.count -= first.get().len();
+        Some(first.remove_entry())
     }
 
     pub(crate) fn groups(&self) -> impl Iterator<Item = PartitionId> {
@@ -79,12 +69,11 @@ mod tests {
         for (group, due) in [(1, 15), (2, 20), (3, 21)] {
             timers.push(timers.slot_for(at(due)), PartitionId(group));
         }
-        let mut take = |now, most| timers.take_due(at(now), most).map(|(_, groups)| groups);
-        assert_eq!(take(14, 9), None);
-        assert_eq!(take(20, 1), Some(vec![PartitionId(2)]));
-        assert_eq!(take(20, 9), Some(vec![PartitionId(1)]));
-        assert_eq!(take(20, 9), None);
-        assert_eq!(take(30, 9), Some(vec![PartitionId(3)]));
+        let mut take = |now| timers.take_due(at(now)).map(|(_, groups)| groups);
+        assert_eq!(take(14), None);
+        assert_eq!(take(20), Some(vec![PartitionId(1), PartitionId(2)]));
+        assert_eq!(take(20), None);
+        assert_eq!(take(30), Some(vec![PartitionId(3)]));
         assert_eq!(timers.len(), 0);
     }
 }

@@ -22,12 +22,22 @@ use crate::{
 
 pub(crate) enum Target {
     Local(Arc<Replica>),
-    Remote { id: PartitionId, nodes: Arc<[NodeId]>, account: Arc<Account> },
+    Remote(Box<Remote>),
+}
+
+pub(crate) struct Remote {
+    id: PartitionId,
+    nodes: Arc<[NodeId]>,
+    account: Arc<Account>,
 }
 
 impl Target {
     pub(crate) fn remote(node: &Node, id: PartitionId, nodes: Arc<[NodeId]>) -> Self {
-        Self::Remote { id, nodes, account: node.mailbox(id).budget.remote_account(id) }
+        Self::Remote(Box::new(Remote {
+            id,
+            nodes,
+            account: node.mailbox(id).budget.remote_account(id),
+        }))
     }
 }
 
@@ -44,7 +54,7 @@ impl Handle {
     fn replica(&self) -> Option<&Arc<Replica>> {
         match &self.target {
             Target::Local(replica) => Some(replica),
-            Target::Remote { .. } => None,
+            Target::Remote(_) => None,
         }
     }
 
@@ -64,10 +74,10 @@ impl Handle {
         let node = self.running.node();
         Pending::begin(|promise| {
             let (account, source) = match &self.target {
-                Target::Local(_) => (&self.running_replica()?.account, Source::Local),
-                Target::Remote { nodes, account, .. } => {
+                Target::Local(_) => (self.running_replica()?.account(), Source::Local),
+                Target::Remote(remote) => {
                     node.check_running()?;
-                    (account, Source::Remote(Arc::clone(nodes)))
+                    (&remote.account, Source::Remote(Arc::clone(&remote.nodes)))
                 }
             };
             let charge = account.charge(within_limit(operation.bytes())?)?;
@@ -110,7 +120,7 @@ impl Partition for Handle {
     fn id(&self) -> PartitionId {
         match &self.target {
             Target::Local(replica) => replica.id,
-            Target::Remote { id, .. } => *id,
+            Target::Remote(remote) => remote.id,
         }
     }
 
@@ -129,7 +139,7 @@ impl Partition for Handle {
             if replica.is_reserve() {
                 return Err(Error::NotLocal);
             }
-            let charge = replica.account.charge(within_limit(query.len())?)?;
+            let charge = replica.account().charge(within_limit(query.len())?)?;
             replica.mailbox().pool.query(
                 replica,
                 query,

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use consensus::host::{Opened, Resumption, StoredReplica};
-use consensus::{Elapsed, HardState, Membership, Opening, Origin, ReplicaId, SnapshotMeta};
+use consensus::host::{Opened, Resumption, SHORT_LOG_BYTES, StoredReplica};
+use consensus::{Entry, HardState, Membership, Opening, Origin, ReplicaId, SnapshotMeta};
 use wal::{Batch, GroupInfo};
 
 use super::pool::Seat;
@@ -113,7 +113,7 @@ impl Runner {
         if durable > Some(Index(0)) {
             self.load_receipts(replica)?;
         }
-        let (buried, reserved) = (node.buried(replica.id)?, replica.account.reserved);
+        let (buried, reserved) = (node.buried(replica.id)?, replica.reserved);
         let opening = Opening { origin, buried, reserved, on_disk: self.on_disk };
         let mut opened = Opened {
             opening,
@@ -213,10 +213,10 @@ impl Runner {
         let (compacted, last) = (Index(info.compacted.0), Index(info.last.0));
         let recorded = |record| Content::recorded(&replica.node.snapshots, replica.id, record);
         let snapshot = info.snapshot.as_deref().map(recorded).transpose()?;
-        let last_clock = (last > compacted).then(|| last_clock(replica, info)).transpose()?;
+        let newest = newest_entries(replica, info)?;
         let members = state.memberships.iter().rfind(|(at, _)| *at <= durable).cloned();
         let meta = snapshot.as_ref().map(|(meta, _)| meta);
-        let stored = StoredReplica { state, compacted, last, last_clock, snapshot: meta };
+        let stored = StoredReplica { state, compacted, last, newest, snapshot: meta };
         let Resumption { restores, origin } = stored.resume(durable)?;
         replica.applied.set(durable);
         match snapshot {
@@ -238,9 +238,13 @@ impl Runner {
     }
 }
 
-/// The partition clock in the last entry of a log that has one.
-fn last_clock(replica: &Replica, info: &GroupInfo) -> Result<Elapsed, BoxError> {
-    let read = replica.node.wal.read(group(replica.id), info.last, info.last, 0)?;
-    let bytes = read.into_iter().next().expect("a read gives one entry or more");
-    Ok(entry::decode(bytes)?.clock)
+/// All entries of a short log, or the last one of a longer log.
+fn newest_entries(replica: &Replica, info: &GroupInfo) -> Result<Vec<Entry>, BoxError> {
+    if info.last == info.compacted {
+        return Ok(Vec::new());
+    }
+    let is_short = info.bytes <= SHORT_LOG_BYTES as u64;
+    let first = if is_short { wal::Index(info.compacted.0 + 1) } else { info.last };
+    let read = replica.node.wal.read(group(replica.id), first, info.last, usize::MAX)?;
+    Ok(read.into_iter().map(entry::decode).collect::<Result<_, _>>()?)
 }

@@ -232,6 +232,9 @@ impl Pool {
                 (.., Some((machine, task, is_awaited))) => {
                     machine.run(task, is_awaited, seat, scratch)
                 }
+                // What was left of the stream has gone to backlogs, and this thread has used up the wake
+                // for whatever arrived meanwhile.
+                _ if !self.arrivals.1.is_empty() => continue,
                 _ => return scratch.commands.release(),
             });
         }

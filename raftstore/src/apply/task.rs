@@ -15,7 +15,7 @@ use crate::node::request::Responder;
 use crate::snapshot::Content;
 use crate::{Index, NodeId, Term};
 
-const MINOR_BLOCK_BYTES: usize = 16 << 10;
+const MINOR_BLOCK_BYTES: usize = 128 << 10;
 
 /// Names a replica in its pool, from its claim until its last task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -78,7 +78,7 @@ where
 }
 
 /// Adds the length and the version to an encoded value.
-pub(super) fn seal<T: Format>(mut bytes: Vec<u8>) -> Vec<u8> {
+fn seal<T: Format>(mut bytes: Vec<u8>) -> Vec<u8> {
     let length = u32::try_from(bytes.len()).expect("a value of bounded size");
     bytes.extend_from_slice(&length.to_le_bytes());
     bytes.push(T::VERSION);
@@ -95,21 +95,21 @@ where
 }
 
 /// Checks the length and the version, and returns the encoded value.
-pub(super) fn unseal<T: Format>(bytes: &[u8]) -> Result<&[u8], FormatError> {
+fn unseal<T: Format>(bytes: &[u8]) -> Result<&[u8], FormatError> {
     let wrong_length = || FormatError::WrongLength { format: T::NAME, length: bytes.len() };
     let (archive, &[length @ .., version]) =
         bytes.split_last_chunk::<5>().ok_or_else(wrong_length)?;
     if u32::from_le_bytes(length) as usize != archive.len() {
         return Err(wrong_length());
     }
-    if version != T::VERSION {
-        return Err(FormatError::UnknownVersion {
-            format: T::NAME,
-            found: version,
-            known: T::VERSION,
-        });
+    check_version::<T>(version).map(|()| archive)
+}
+
+pub(super) fn check_version<T: Format>(found: u8) -> Result<(), FormatError> {
+    match found == T::VERSION {
+        true => Ok(()),
+        false => Err(FormatError::UnknownVersion { format: T::NAME, found, known: T::VERSION }),
     }
-    Ok(archive)
 }
 
 /// Validates and decodes `bytes`, however they are aligned.

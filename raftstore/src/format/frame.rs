@@ -82,10 +82,13 @@ pub(crate) fn encode_calls(calls: Vec<Call>) -> Bytes {
     encode(&Frame::Calls(calls), &[], bytes)
 }
 
-pub(crate) fn encode_shard(message: &ShardMessage) -> Bytes {
+/// The frame comes in parts to be joined, so that a block's commands are not copied.
+pub(crate) fn encode_shard(message: &ShardMessage) -> [Bytes; 3] {
     let (packed, commands) = shard::encode(message);
     let frame = Frame::Shard { packed_bytes: packed.len() as u32 };
-    encode(&frame, &[&packed, commands], packed.len() + commands.len())
+    let mut head = encode(&frame, &[&packed], packed.len());
+    let length = head.split_off(head.len() - size_of::<u32>());
+    [head, commands, length]
 }
 
 /// `bytes` is about how large the result is, without its envelope.

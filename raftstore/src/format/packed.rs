@@ -1,8 +1,8 @@
 //! Turns serde types into versioned bytes and back, by postcard.
 //!
 //! This is for the few formats whose size matters more than reading them in place: what every idle
-//! replica keeps in memory, and what a lane sends for each run. The length and the version follow the
-//! value, as they follow an [archive](super::archive).
+//! replica keeps in memory, and what a lane sends for each run. A value shows where it ends, so only the
+//! version follows it.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,11 +10,16 @@ use super::archive::{self, Format, FormatError};
 
 pub(super) fn encode<T: Format + Serialize>(value: &T, capacity: usize) -> Vec<u8> {
     let bytes = postcard::to_extend(value, Vec::with_capacity(capacity));
-    archive::seal::<T>(bytes.expect("a value of bounded size serializes into memory"))
+    let mut bytes = bytes.expect("a value of bounded size serializes into memory");
+    bytes.push(T::VERSION);
+    bytes
 }
 
 pub(super) fn decode<'a, T: Format + Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, FormatError> {
-    match postcard::take_from_bytes(archive::unseal::<T>(bytes)?) {
+    let (&version, value) =
+        bytes.split_last().ok_or(FormatError::WrongLength { format: T::NAME, length: 0 })?;
+    archive::check_version::<T>(version)?;
+    match postcard::take_from_bytes(value) {
         Ok((value, [])) => Ok(value),
         Ok(_) => Err(FormatError::malformed::<T>("bytes are left over")),
         Err(error) => Err(FormatError::malformed::<T>(error)),

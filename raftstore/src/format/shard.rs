@@ -83,7 +83,7 @@ struct WireAllegiance {
 }
 
 /// The packed message, and the commands that are to follow it.
-pub(super) fn encode(message: &ShardMessage) -> (Vec<u8>, &[u8]) {
+pub(super) fn encode(message: &ShardMessage) -> (Vec<u8>, Bytes) {
     let allegiances = |groups: &[Allegiance]| {
         let wire = |it: &Allegiance| WireAllegiance {
             group: it.group.0,
@@ -119,7 +119,7 @@ pub(super) fn encode(message: &ShardMessage) -> (Vec<u8>, &[u8]) {
     let capacity = RUN_BYTES * (2 + carried.map_or(0, |block| block.runs().len()));
     let packed =
         packed::encode(&ShardFrame { from: message.from.0, to: message.to.0, body }, capacity);
-    (packed, carried.map_or(&[], |block| block.data()))
+    (packed, carried.map(|block| block.data().clone()).unwrap_or_default())
 }
 
 pub(super) fn decode(bytes: &[u8], commands: Bytes) -> Result<ShardMessage, FormatError> {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::Node;
 use super::budget::{Budget, REQUEST_BYTES};
 use crate::api::partition::Promise;
-use crate::worker::Input;
+use crate::worker::{Input, Mailbox};
 use crate::{Error, MAX_BATCH_COMMANDS, MAX_BYTES, PartitionId};
 
 type Results = Vec<Result<Bytes, Error>>;
@@ -74,7 +74,11 @@ impl Batch {
         }
         let parts = mailboxes.iter().zip(parts).filter(|(_, (part, _))| !part.is_empty());
         let parts: Vec<_> = parts.collect();
-        if parts.iter().any(|(mailbox, _)| !mailbox.budget.has_room()) {
+        let is_reserved = |id| node.replica(id).is_some_and(|replica| replica.reserved);
+        let is_admitted = |mailbox: &Mailbox, part: &[(PartitionId, Bytes, u32)]| {
+            mailbox.budget.has_room() || part.iter().all(|(id, ..)| is_reserved(*id))
+        };
+        if !parts.iter().all(|(mailbox, (part, _))| is_admitted(mailbox, part)) {
             return Err(Error::Overloaded);
         }
         let results = Mutex::new((0..count).map(|_| Err(Error::OutcomeUnknown)).collect());

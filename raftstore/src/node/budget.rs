@@ -64,7 +64,7 @@ pub(crate) struct Account {
     budget: Arc<Budget>,
     used: AtomicUsize,
     /// It is held to its own quarter only, whatever the others have used.
-    pub(crate) reserved: bool,
+    reserved: bool,
 }
 
 impl Account {

@@ -44,6 +44,7 @@ pub(crate) struct Running {
 impl Running {
     /// The node's whole life is one thread's, so no caller's executor blocks on any of it.
     pub(crate) async fn start(config: Config) -> Result<Self, StartError> {
+        run_in_batches();
         config.check()?;
         let (report_start, started) = oneshot::channel();
         let (report_stop, stopped) = watch::channel(None);
@@ -221,4 +222,17 @@ fn system(error: impl Into<BoxError>) -> StartError {
 
 fn folder(error: impl Into<BoxError>) -> StartError {
     StartError::Folder(error.into())
+}
+
+/// Gives this thread the kernel's batch policy, which the node's other threads then inherit.
+///
+/// Those threads form a pipeline. Under the usual policy a thread that is woken takes the core from the
+/// one that feeds it, so on a busy machine each runs in many short turns. Under this policy it takes a
+/// core that is idle, or waits for one and finds more work. Its share of the processor is the same.
+fn run_in_batches() {
+    use scheduler::{Policy, get_self_policy, set_self_policy};
+    // Any other policy is the operator's choice. Where the call is refused, the node is only slower.
+    if matches!(get_self_policy(), Ok(Policy::Other)) {
+        _ = set_self_policy(Policy::Batch, 0);
+    }
 }

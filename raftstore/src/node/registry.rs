@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crossbeam_channel::Sender;
 use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
 
 use crate::node::replica::Replica;
 use crate::{Error, PartitionId};
@@ -13,7 +14,7 @@ use crate::{Error, PartitionId};
 /// data, so two lives of one replica never overlap.
 #[derive(Default)]
 pub(crate) struct Registry {
-    replicas: DashMap<PartitionId, Arc<Replica>>,
+    replicas: DashMap<PartitionId, Arc<Replica>, FxBuildHasher>,
     /// Dropped when the last replica is released.
     watcher: Mutex<Option<Sender<()>>>,
 }

@@ -37,7 +37,9 @@ pub(crate) struct Replica {
     pub(crate) committed: SharedIndex,
     pub(crate) id: PartitionId,
     pub(crate) node: Arc<Node>,
-    pub(crate) account: Arc<Account>,
+    /// Made for the first request, which many replicas never get.
+    account: OnceLock<Arc<Account>>,
+    pub(crate) reserved: bool,
     pub(crate) view: Mutex<View>,
     ended: OnceLock<Box<Error>>,
     /// What the apply pool knows it by.
@@ -60,7 +62,8 @@ impl Replica {
                 committed: SharedIndex::default(),
                 id,
                 node: Arc::clone(node),
-                account: Account::new(&mailbox.budget, reserved),
+                account: OnceLock::new(),
+                reserved,
                 view: Mutex::default(),
                 ended: OnceLock::new(),
                 key,
@@ -72,6 +75,10 @@ impl Replica {
 
     pub(crate) fn mailbox(&self) -> &Mailbox {
         self.node.mailbox(self.id)
+    }
+
+    pub(crate) fn account(&self) -> &Arc<Account> {
+        self.account.get_or_init(|| Account::new(&self.mailbox().budget, self.reserved))
     }
 
     pub(crate) fn mark_open(&self) {

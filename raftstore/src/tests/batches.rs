@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::ledger::{Mishap, Step, command, numbers, padded};
 use super::world::{KIB, MAIN, MIB, answer, steady};
 use crate::testkit::wait_until;
-use crate::{Bytes, Error, MAX_BATCH_COMMANDS, MAX_BYTES, RequestId, RequestOptions};
+use crate::{
+    Bytes, Error, MAX_BATCH_COMMANDS, MAX_BYTES, PartitionConfig, RequestId, RequestOptions,
+};
 
 const OTHER: u64 = 9;
 
@@ -62,6 +64,20 @@ async fn a_blocked_machine_holds_only_its_own_commands_share_of_the_budget() {
     wait_until("the answered commands have left the budget", async || budget.used() < KIB).await;
     world.probe(1).release();
     assert!(answer(batch).await.unwrap().iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+async fn a_batch_for_a_reserved_partition_is_taken_when_the_budget_is_spent() {
+    let setup = steady(1).tune(|_, config| config.workers(1).request_bytes(64 * KIB as u64));
+    let mut world = setup.start().await;
+    world.create_partition(1, PartitionConfig::bootstrap(OTHER, [1]).reserved()).await.unwrap();
+    world.probe(1).trap(Step::Apply, Mishap::Block);
+    let held = world.write(&*world.main(1), 128 * KIB);
+    let batch = |id| world.server(1).submit_batch([(id, command(0))]);
+    assert_eq!(batch(MAIN).await, Err(Error::Overloaded));
+    assert_eq!(batch(OTHER).await, Ok(vec![Ok(command(1))]));
+    world.probe(1).release();
+    held.await.unwrap();
 }
 
 #[tokio::test]

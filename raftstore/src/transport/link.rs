@@ -23,11 +23,19 @@ use tokio_util::sync::CancellationToken;
 use super::channel::{Channel, SNAPSHOT_PRIORITY};
 use crate::identity::Stamps;
 
-pub(crate) const MAX_QUEUED_BYTES: usize = 256 << 20;
+/// A last resort, above all that the send windows of the most workers admit together.
+pub(crate) const MAX_QUEUED_BYTES: usize = 1 << 30;
+const CONGESTED_BYTES: usize = 64 << 20;
 /// What a budget is charged for a frame on top of its length, so that tiny frames are bounded too.
 pub(super) const FRAME_OVERHEAD_BYTES: usize = 128;
 const MAX_FRAMES_PER_WRITE: usize = 256;
 const PREFIX_BYTES: usize = size_of::<u32>() + size_of::<u64>();
+
+pub(crate) type FrameParts = [Bytes; 3];
+
+fn length(frame: &FrameParts) -> usize {
+    frame.iter().map(Bytes::len).sum()
+}
 
 /// One unbroken connection to a peer. Clones share it.
 #[derive(Clone)]
@@ -40,7 +48,7 @@ struct Inner {
     made: UnixTime,
     stamps: Arc<Stamps>,
     runtime: Handle,
-    queues: [OnceLock<UnboundedSender<Bytes>>; Channel::COUNT],
+    queues: [OnceLock<UnboundedSender<FrameParts>>; Channel::COUNT],
     queued_bytes: AtomicUsize,
     end_reason: OnceLock<String>,
     ended: CancellationToken,
@@ -86,7 +94,7 @@ impl Link {
 
     /// Whether so much is waiting to be sent that only what Raft's windows admit should be added.
     pub(crate) fn is_congested(&self) -> bool {
-        self.queued_bytes() > MAX_QUEUED_BYTES / 4
+        self.queued_bytes() > CONGESTED_BYTES
     }
 
     /// Ends the link, discarding what is queued. The first reason given is logged on both nodes.
@@ -101,13 +109,18 @@ impl Link {
 
     /// Queues `frame`, from any thread and without blocking. Does nothing once the link has ended.
     pub(crate) fn send(&self, channel: Channel, frame: Bytes) {
+        self.send_parts(channel, [frame, Bytes::new(), Bytes::new()]);
+    }
+
+    /// Like [`send`](Self::send), for the frame that these parts make when they are joined.
+    pub(crate) fn send_parts(&self, channel: Channel, frame: FrameParts) {
         if self.end_reason().is_some() {
             return;
         }
-        if let Err(oversized) = channel.check_length(frame.len()) {
+        if let Err(oversized) = channel.check_length(length(&frame)) {
             return self.end(&oversized.to_string());
         }
-        let cost = frame.len() + FRAME_OVERHEAD_BYTES;
+        let cost = length(&frame) + FRAME_OVERHEAD_BYTES;
         if self.0.queued_bytes.fetch_add(cost, Ordering::Relaxed) + cost > MAX_QUEUED_BYTES {
             return self.end(&format!("over {MAX_QUEUED_BYTES} bytes are waiting to be sent"));
         }
@@ -135,7 +148,7 @@ impl Link {
         self.0.end_reason.get().map(String::as_str)
     }
 
-    fn start_writer(&self, channel: Channel) -> UnboundedSender<Bytes> {
+    fn start_writer(&self, channel: Channel) -> UnboundedSender<FrameParts> {
         let (sender, queue) = mpsc::unbounded_channel();
         let link = self.clone();
         self.0.runtime.spawn(async move {
@@ -155,7 +168,11 @@ impl Link {
         }
     }
 
-    async fn write(&self, channel: Channel, mut queue: UnboundedReceiver<Bytes>) -> io::Result<()> {
+    async fn write(
+        &self,
+        channel: Channel,
+        mut queue: UnboundedReceiver<FrameParts>,
+    ) -> io::Result<()> {
         let mut stream = self.0.connection.open_uni().await?;
         stream.set_priority(channel.priority())?;
         stream.write_all(&[channel.tag()]).await?;
@@ -164,14 +181,14 @@ impl Link {
         let mut chunks = Vec::new();
         while queue.recv_many(&mut frames, MAX_FRAMES_PER_WRITE).await > 0 {
             let count = frames.len();
-            let bytes: usize = frames.iter().map(Bytes::len).sum();
+            let bytes: usize = frames.iter().map(length).sum();
             let synced = self.0.stamps.current().synced;
             prefixes.reserve(count * PREFIX_BYTES);
             for frame in frames.drain(..) {
-                prefixes.put_u32_le(frame.len() as u32);
+                prefixes.put_u32_le(length(&frame) as u32);
                 prefixes.put_u64_le(synced);
                 chunks.push(prefixes.copy_to_bytes(PREFIX_BYTES));
-                chunks.extend(Some(frame).filter(|frame| !frame.is_empty()));
+                chunks.extend(frame.into_iter().filter(|part| !part.is_empty()));
             }
             stream.write_all_chunks(&mut chunks).await?;
             chunks.clear();

@@ -87,7 +87,7 @@ async fn a_frame_that_cannot_be_queued_ends_the_link() {
     let frame = Bytes::from(vec![0; 32 << 20]);
     for (channel, count, cause) in [
         (Channel::Urgent, 1, "over the 4194304 that Urgent takes"),
-        (Channel::Log(0), 9, "waiting to be sent"),
+        (Channel::Log(0), 33, "waiting to be sent"),
     ] {
         let mut pair = Pair::linked().await;
         (0..count).for_each(|_| pair.low_link.send(channel, frame.clone()));

@@ -63,7 +63,7 @@ impl Worker {
         };
         let charge = match operation.bytes() {
             bytes if bytes > MAX_BYTES => Err(Error::TooLarge(bytes)),
-            bytes => self.replicas[slot].account.charge(bytes),
+            bytes => self.replicas[slot].account().charge(bytes),
         };
         match charge {
             Err(error) => caller.answer(Outcome::Failed(error.into())),

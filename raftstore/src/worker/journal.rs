@@ -42,7 +42,8 @@ impl Journal {
                         group(run.group),
                         index(run.first),
                         &prefix,
-                        block.commands(run),
+                        block.data(),
+                        block.bounds(run),
                     );
                 }
             }
@@ -75,7 +76,7 @@ impl Journal {
         if id.is_some() || !self.batch.is_empty() {
             let worker = self.worker.clone();
             // The next batch will be much like this one, unless this one was for a large command.
-            let next = Batch::with_capacity(self.batch.len().min(BATCH_BYTES / 2));
+            let next = self.batch.successor(BATCH_BYTES / 2);
             self.wal.write(std::mem::replace(&mut self.batch, next), move || {
                 // A worker that has stopped acknowledges nothing.
                 id.into_iter().for_each(|id| _ = worker.send(Input::Synced(id)));

@@ -9,7 +9,7 @@ use consensus::{Block, LinkId, Packet, ShardBody, ShardMessage, WorkerId};
 use crate::format::call::{Call, CallBody, Outcome};
 use crate::format::frame::{self, MessageFrame};
 use crate::node::request::Answer;
-use crate::transport::{Channel, Link};
+use crate::transport::{Channel, FrameParts, Link};
 use crate::{Error, NodeId};
 
 /// A frame is sent when it is this large, so with one more message of any size it is within limits.
@@ -33,7 +33,7 @@ struct Frames {
     urgent: MessageFrame,
     /// The frames for the log's channel that come before `log`. They wait for the turn's end, so that
     /// the transport is woken once for all of them.
-    ready: Vec<Bytes>,
+    ready: Vec<FrameParts>,
     log: MessageFrame,
     bulk_log: MessageFrame,
     calls: CallFrame,
@@ -46,7 +46,7 @@ impl Frames {
             frame.into_iter().for_each(|it| self.link.send(channel, it))
         };
         send(Channel::Urgent, self.urgent.take());
-        self.ready.drain(..).for_each(|frame| send(Channel::Log(worker), Some(frame)));
+        self.ready.drain(..).for_each(|frame| self.link.send_parts(Channel::Log(worker), frame));
         send(Channel::Log(worker), self.log.take());
         send(Channel::Requests(worker), self.calls.take());
         send(Channel::BulkLog(worker), self.bulk_log.take());
@@ -60,7 +60,7 @@ pub(super) struct Outbound {
     peers: BTreeMap<NodeId, Frames>,
     /// The last frame with a block, and the worker that it names. The lane's other followers usually
     /// get the very same bytes.
-    last_block: Option<(Arc<Block>, WorkerId, Bytes)>,
+    last_block: Option<(Arc<Block>, WorkerId, FrameParts)>,
 }
 
 impl Outbound {
@@ -93,7 +93,7 @@ impl Outbound {
         };
         match packet {
             Packet::Shard(message) => {
-                frames.ready.extend(frames.log.take());
+                frames.ready.extend(frames.log.take().map(|log| [log, Bytes::new(), Bytes::new()]));
                 frames.ready.push(encode_shard(&mut self.last_block, &message));
             }
             Packet::Group(message) => {
@@ -150,7 +150,10 @@ impl Outbound {
 }
 
 /// A block is sent once, with the same watermark and the same groups left out for all followers.
-fn encode_shard(last: &mut Option<(Arc<Block>, WorkerId, Bytes)>, message: &ShardMessage) -> Bytes {
+fn encode_shard(
+    last: &mut Option<(Arc<Block>, WorkerId, FrameParts)>,
+    message: &ShardMessage,
+) -> FrameParts {
     let ShardBody::Replicate { block: Some(block), .. } = &message.body else {
         return frame::encode_shard(message);
     };

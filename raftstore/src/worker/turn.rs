@@ -144,7 +144,7 @@ impl Worker {
             }
             let (charge, source) = match self.host.running(partition) {
                 Some(slot) => {
-                    (self.replicas[slot].account.take_over(proposal.data.len()), Source::Local)
+                    (self.replicas[slot].account().take_over(proposal.data.len()), Source::Local)
                 }
                 None => {
                     let nodes = all_nodes.get_or_insert_with(|| Arc::from(self.address_book()));

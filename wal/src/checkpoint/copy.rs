@@ -40,7 +40,7 @@ pub(super) struct Copier<'a> {
     segments: &'a Segments,
     next_serial: &'a mut u64,
     tail_bytes: usize,
-    longest_tail: usize,
+    scope: Scope,
     records: Vec<u8>,
     pub(super) created: Vec<(GroupId, Segment)>,
     /// Every segment that needs a sync, new ones included.
@@ -60,7 +60,7 @@ impl<'a> Copier<'a> {
             segments,
             next_serial,
             tail_bytes,
-            longest_tail: if scope == Scope::Quick { BUSY_TAIL_BYTES } else { LONG_TAIL_BYTES },
+            scope,
             records: Vec::new(),
             created: Vec::new(),
             written: Vec::new(),
@@ -88,7 +88,8 @@ impl<'a> Copier<'a> {
 
         let bytes = record_bytes(&entries);
         let has_budget = self.tail_bytes + bytes <= TAIL_BUDGET_BYTES;
-        if bytes <= SHORT_TAIL_BYTES || (bytes <= self.longest_tail && has_budget) {
+        let longest = if self.scope == Scope::Thorough { LONG_TAIL_BYTES } else { BUSY_TAIL_BYTES };
+        if bytes <= SHORT_TAIL_BYTES || (bytes <= longest && has_budget) {
             self.records.clear();
             for entry in &entries {
                 self.records.put_number(length(entry) as u64);
@@ -100,7 +101,8 @@ impl<'a> Copier<'a> {
             let mut entries = &entries[..];
             self.extend(id, &mut group, published.filter(|_| !repack), &mut entries);
             while !entries.is_empty() {
-                self.start_segment(id, &mut group, &mut entries, !repack)?;
+                let leaves_room = !repack && self.scope != Scope::Frugal;
+                self.start_segment(id, &mut group, &mut entries, leaves_room)?;
             }
             group.segments.shrink_to_fit();
         }
@@ -155,10 +157,10 @@ impl<'a> Copier<'a> {
         id: GroupId,
         group: &mut Group,
         entries: &mut &[Parts<'_>],
-        expects_more: bool,
+        leaves_room: bool,
     ) -> Result<(), Error> {
         let bytes = HEADER_BYTES + record_bytes(entries);
-        let wanted = if expects_more {
+        let wanted = if leaves_room {
             (2 * bytes.max(group.segment_bytes())).next_power_of_two()
         } else {
             bytes

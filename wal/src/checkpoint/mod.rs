@@ -114,12 +114,14 @@ fn attempt(
     let started = Instant::now();
     let table = shared.catalog.table();
     let old = shared.control.manifest().table;
-    let changed = overlay.groups.keys().filter_map(|id| table.packed(*id));
-    let tail_bytes = table.tail_bytes() - changed.map(Packed::tail_bytes).sum::<usize>();
+    let mut changed: Vec<_> = overlay.groups.iter().map(|(id, it)| (*id, it.as_ref())).collect();
+    changed.sort_unstable_by_key(|(id, _)| *id);
+    let replaced = changed.iter().filter_map(|(id, _)| table.packed(*id));
+    let tail_bytes = table.tail_bytes() - replaced.map(Packed::tail_bytes).sum::<usize>();
     let mut copier =
         Copier::new(&shared.segments, &mut checkpointer.next_segment, tail_bytes, scope);
 
-    let prepared = copy_groups(&mut copier, &table, overlay, scope).and_then(|delta| {
+    let prepared = copy_groups(&mut copier, &table, overlay, changed, scope).and_then(|delta| {
         if overlay.frames.is_empty() && delta.groups.is_empty() {
             return Ok(None);
         }
@@ -163,13 +165,13 @@ fn copy_groups(
     copier: &mut Copier<'_>,
     table: &Table,
     overlay: &Overlay,
+    changed: Vec<(GroupId, Option<&Draft>)>,
     scope: Scope,
 ) -> Result<Delta, Error> {
     let mut delta = Delta { tombstones: overlay.tombstones.clone(), ..Delta::default() };
-    delta.groups.reserve(overlay.groups.len());
-    for (&id, draft) in &overlay.groups {
+    for (id, draft) in changed {
         let published = table.segments(id).pop();
-        let stored = draft.as_ref().map(|draft| {
+        let stored = draft.map(|draft| {
             let repack = scope == Scope::Thorough && draft.group.is_sparse();
             copier
                 .store(id, draft, &overlay.frames, published.as_ref(), repack)

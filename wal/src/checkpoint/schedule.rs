@@ -21,6 +21,10 @@ const APPLYING_TIME: Duration = Duration::from_millis(150);
 /// A trickle of writes must not put off giving disk back for ever.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
 
+/// Elections set the states of many groups, a few bytes for each. The overlay would then grow to several
+/// times the journal's size, and with no entries to compact, waiting gains nothing.
+const MOST_STATES: usize = 1 << 16;
+
 pub(crate) fn run(shared: &Shared) {
     let mut seen = shared.pool.end();
     let mut last_write = Instant::now();
@@ -32,17 +36,18 @@ pub(crate) fn run(shared: &Shared) {
         }
         let is_quiet = last_write.elapsed() >= QUIET_AFTER;
         let was_full = shared.health.is_full();
+        // This indexes the new frames too, so that a reader finds few of them left to do.
+        let is_crowded = shared.catalog.overlay().states >= MOST_STATES;
         let is_due = is_quiet
+            || is_crowded
             || progress.needs_room
             || was_full
             || last_checkpoint.elapsed() >= LONGEST_INTERVAL;
         if !is_due {
-            // Indexes the new frames, so that a reader finds few of them left to do.
-            drop(shared.catalog.overlay());
             continue;
         }
         let wait = || {
-            if !is_quiet && !was_full {
+            if !is_quiet && !was_full && (progress.needs_room || !is_crowded) {
                 let_owner_compact(shared);
             }
         };

@@ -13,25 +13,28 @@ const BLOCK_BYTES: usize = 1 << 20;
 pub(super) struct Arena {
     /// The unused end of each block, oldest first. Frames are dropped in that order too.
     blocks: VecDeque<BytesMut>,
+    block_bytes: usize,
 }
 
 impl Arena {
-    /// Copies `parts`, which have `bytes` between them, into one piece.
-    pub(super) fn join<'a>(
-        &mut self,
-        parts: impl Iterator<Item = &'a [u8]>,
-        bytes: usize,
-    ) -> Bytes {
+    /// An empty buffer with room for `bytes`. What is split off it stays in the arena's block.
+    pub(super) fn room(&mut self, bytes: usize) -> &mut BytesMut {
         if self.blocks.back().is_none_or(|block| block.capacity() < bytes) {
-            let size = bytes.max(BLOCK_BYTES);
+            // Blocks do not shrink while the log is busy, so a free one soon fits any frame.
+            self.block_bytes = self.block_bytes.max(bytes.next_power_of_two()).max(BLOCK_BYTES);
+            let size = self.block_bytes;
             // A block that is free and too small is dropped, or it would stay in front for ever.
             let free = self.blocks.pop_front_if(|oldest| oldest.try_reclaim(BLOCK_BYTES));
             let fitting = free.and_then(|mut block| block.try_reclaim(size).then_some(block));
             self.blocks.push_back(fitting.unwrap_or_else(|| BytesMut::with_capacity(size)));
         }
-        let block = self.blocks.back_mut().expect("there is a block with room");
-        parts.for_each(|part| block.extend_from_slice(part));
-        block.split().freeze()
+        self.blocks.back_mut().expect("there is a block with room")
+    }
+
+    pub(super) fn keep(&mut self, bytes: &[u8]) -> Bytes {
+        let room = self.room(bytes.len());
+        room.extend_from_slice(bytes);
+        room.split().freeze()
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -46,9 +49,7 @@ mod tests {
     #[test]
     fn a_block_is_reused_only_when_all_its_frames_have_gone() {
         let mut arena = Arena::default();
-        let mut frame = |byte| {
-            arena.join([&vec![byte; BLOCK_BYTES / 2 + 1][..]].into_iter(), BLOCK_BYTES / 2 + 1)
-        };
+        let mut frame = |byte| arena.keep(&vec![byte; BLOCK_BYTES / 2 + 1]);
         let (first, second) = (frame(1), frame(2));
         let start = first.as_ptr();
         assert_ne!(second.as_ptr(), start);

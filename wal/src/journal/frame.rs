@@ -3,6 +3,8 @@
 //! Frames start on block boundaries, so writing one never touches a page of another. The header
 //! has a checksum of its own: it alone proves that all earlier frames were synced.
 
+use bytes::{Buf, Bytes, BytesMut};
+
 use crate::codec::Decoder;
 use crate::ids::Sequence;
 
@@ -18,40 +20,35 @@ pub(crate) fn size(record_bytes: usize) -> usize {
     (HEADER_BYTES + record_bytes).next_multiple_of(BLOCK_BYTES)
 }
 
-/// Reusable memory that starts on a block boundary, as writes that bypass the page cache need.
-#[derive(Default)]
-pub(crate) struct BlockBuffer(Vec<u8>);
-
-impl BlockBuffer {
-    /// Zeros at first, and afterwards whatever was left there.
-    pub(crate) fn get(&mut self, bytes: usize) -> &mut [u8] {
-        if self.0.len() < bytes + BLOCK_BYTES {
-            self.0 = vec![0; bytes + BLOCK_BYTES];
-        }
-        let start = self.0.as_ptr().addr().wrapping_neg() % BLOCK_BYTES;
-        &mut self.0[start..][..bytes]
-    }
+/// The header of a frame with these records.
+fn header(salt: u64, sequence: Sequence, records: &[u8]) -> [u8; HEADER_BYTES] {
+    let mut header = [0; HEADER_BYTES];
+    header[0..8].copy_from_slice(&salt.to_le_bytes());
+    header[8..16].copy_from_slice(&sequence.0.to_le_bytes());
+    header[16..20].copy_from_slice(&VERSION.to_le_bytes());
+    header[20..24].copy_from_slice(&(records.len() as u32).to_le_bytes());
+    header[24..28].copy_from_slice(&crc32fast::hash(records).to_le_bytes());
+    let checksum = crc32fast::hash(&header[..CHECKED_BYTES]);
+    header[CHECKED_BYTES..].copy_from_slice(&checksum.to_le_bytes());
+    header
 }
 
+/// Joins `parts` into a frame that starts on a block boundary.
+/// `memory` is empty, and has room for the frame and one block more. The frame is split off its front.
 pub(crate) fn encode<'a>(
-    buffer: &'a mut BlockBuffer,
+    memory: &mut BytesMut,
     salt: u64,
     sequence: Sequence,
-    records: &[u8],
-) -> &'a [u8] {
-    let frame = buffer.get(size(records.len()));
-    let (body, padding) = frame[HEADER_BYTES..].split_at_mut(records.len());
-    body.copy_from_slice(records);
-    padding.fill(0);
-
-    frame[0..8].copy_from_slice(&salt.to_le_bytes());
-    frame[8..16].copy_from_slice(&sequence.0.to_le_bytes());
-    frame[16..20].copy_from_slice(&VERSION.to_le_bytes());
-    frame[20..24].copy_from_slice(&(records.len() as u32).to_le_bytes());
-    frame[24..28].copy_from_slice(&crc32fast::hash(records).to_le_bytes());
-    let header_checksum = crc32fast::hash(&frame[..CHECKED_BYTES]);
-    frame[CHECKED_BYTES..HEADER_BYTES].copy_from_slice(&header_checksum.to_le_bytes());
-    frame
+    parts: impl Iterator<Item = &'a [u8]>,
+) -> Bytes {
+    let gap = memory.as_ptr().addr().wrapping_neg() % BLOCK_BYTES;
+    memory.resize(gap + HEADER_BYTES, 0);
+    memory.advance(gap);
+    parts.for_each(|part| memory.extend_from_slice(part));
+    let (head, records) = memory.split_at_mut(HEADER_BYTES);
+    head.copy_from_slice(&header(salt, sequence, records));
+    memory.resize(memory.len().next_multiple_of(BLOCK_BYTES), 0);
+    memory.split().freeze()
 }
 
 /// The start of a block, read as if it were a header.

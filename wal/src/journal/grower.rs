@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::frame::BlockBuffer;
+use super::frame::BLOCK_BYTES;
 use super::pool::Job;
 use super::{JournalFile, file_name};
 use crate::Error;
@@ -56,8 +56,10 @@ fn write_out(shared: &Shared, extent: JournalExtent) -> Result<JournalFile, Erro
     file.allocate(extent.size)?;
     file.bypass_cache();
     // Blocks that are only allocated still change the file's metadata when first written.
-    let mut buffer = BlockBuffer::default();
-    let zeros = buffer.get(PIECE_BYTES.min(extent.size) as usize);
+    let piece = PIECE_BYTES.min(extent.size) as usize;
+    // A write that bypasses the page cache must come from a block boundary in memory.
+    let memory = vec![0; piece + BLOCK_BYTES];
+    let zeros = &memory[memory.as_ptr().addr().wrapping_neg() % BLOCK_BYTES..][..piece];
     for offset in (0..extent.size).step_by(zeros.len()) {
         file.write(offset, &zeros[..PIECE_BYTES.min(extent.size - offset) as usize])?;
         file.sync()?;

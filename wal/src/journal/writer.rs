@@ -4,17 +4,22 @@
 
 use std::time::{Duration, Instant};
 
+use bytes::BytesMut;
 use crossbeam_channel::Receiver;
 use metrics::{Counter, Histogram};
 
 use super::JournalFile;
 use super::arena::Arena;
-use super::frame::{self, BlockBuffer};
+use super::frame::{self, BLOCK_BYTES, HEADER_BYTES};
 use crate::handle::Shared;
 use crate::{Batch, Error};
 
 /// Gathering stops here, since a larger frame would delay its first batch for little gain.
-const GATHER_BYTES: usize = 4 << 20;
+const GATHER_BYTES: usize = 16 << 20;
+
+/// A frame with this many bytes of records is built where the catalog will keep it. A smaller one is
+/// built aside and its records are copied, so that its padding is not kept too.
+const IN_PLACE_BYTES: usize = 32 << 10;
 
 /// After this long with no write, spare memory is given back.
 const IDLE_TIME: Duration = Duration::from_secs(1);
@@ -34,7 +39,7 @@ pub(crate) struct Writer {
     /// Taken from the queue, and left over from the last frame.
     held: Option<Request>,
     gathered: Vec<Write>,
-    buffer: BlockBuffer,
+    aside: BytesMut,
     arena: Arena,
     salt: u64,
     sync_seconds: Histogram,
@@ -47,7 +52,7 @@ impl Writer {
             requests,
             held: None,
             gathered: Vec::new(),
-            buffer: BlockBuffer::default(),
+            aside: BytesMut::new(),
             arena: Arena::default(),
             salt,
             sync_seconds: metrics::histogram!("raftstore_wal_sync_seconds"),
@@ -86,7 +91,7 @@ impl Writer {
 
     /// Adds queued writes to the `bytes` gathered while the frame fits `room`. Returns the sum.
     fn gather(&mut self, mut bytes: usize, room: u64) -> usize {
-        let limit = GATHER_BYTES.min(room as usize - frame::HEADER_BYTES);
+        let limit = GATHER_BYTES.min(room as usize - HEADER_BYTES);
         for request in self.requests.try_iter() {
             match request {
                 Request::Write(write) if bytes + write.batch.len() <= limit => {
@@ -109,13 +114,20 @@ impl Writer {
         bytes: usize,
     ) -> Result<(), Error> {
         let sequence = shared.pool.end();
-        // This copy is what the catalog keeps, so that a batch's spare capacity is not kept too.
-        let parts = self.gathered.iter().map(|write| write.batch.records());
-        let records = self.arena.join(parts, bytes);
-        let frame = frame::encode(&mut self.buffer, self.salt, sequence, &records);
+        let (is_in_place, room) = (bytes >= IN_PLACE_BYTES, frame::size(bytes) + BLOCK_BYTES);
+        let memory = if is_in_place {
+            self.arena.room(room)
+        } else {
+            self.aside.reserve(room);
+            &mut self.aside
+        };
+        let parts = self.gathered.iter().flat_map(|write| write.batch.parts());
+        let frame = frame::encode(memory, self.salt, sequence, parts);
+        let records = frame.slice(HEADER_BYTES..HEADER_BYTES + bytes);
+        let records = if is_in_place { records } else { self.arena.keep(&records) };
 
         let started = Instant::now();
-        file.file.overwrite_durably(file.offset, frame)?;
+        file.file.overwrite_durably(file.offset, &frame)?;
         self.sync_seconds.record(started.elapsed());
         self.journal_bytes.increment(frame.len() as u64);
 
@@ -123,9 +135,7 @@ impl Writer {
         file.end = sequence.plus(1);
         shared.catalog.push(records);
         shared.pool.give_back(file);
-        if bytes > GATHER_BYTES {
-            self.buffer = BlockBuffer::default();
-        }
+
         Ok(())
     }
 }

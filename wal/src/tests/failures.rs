@@ -86,19 +86,22 @@ fn reads_go_on_while_a_checkpoint_hangs() {
 
 #[test]
 fn a_disk_that_fills_at_any_write_of_a_checkpoint_loses_nothing_and_recovers() {
-    for room in (0..).step_by(2048) {
+    // Five of these are too many for a tail.
+    const BYTES: usize = 14_000;
+    for room in (0..).step_by(4096) {
         let disk = MemoryDisk::new(room);
         let (wal, failures) = open_watched(&disk);
         commit(&wal, |batch| {
-            append(batch, ONE, 1..=5, 1000);
-            append(batch, TWO, 1..=5, 1000);
+            append(batch, ONE, 1..=5, BYTES);
+            append(batch, TWO, 1..=5, BYTES);
             batch.set_snapshot(TWO, &[7; 5000]);
         });
         wait_for_spare_file(&disk);
         let used = disk.used_bytes();
         disk.set_capacity(Some(used + room));
         let Err(error) = wal.checkpoint() else {
-            assert!(room > 32 << 10, "both segments and the checkpoint file ran out of space");
+            assert!(room > 144 << 10, "both segments and the checkpoint file ran out of space");
+            assert!(room < 160 << 10, "a full disk gets segments with no room to spare");
             break;
         };
         assert!(error.is_out_of_space() && wal.is_full(), "{error}");
@@ -109,7 +112,7 @@ fn a_disk_that_fills_at_any_write_of_a_checkpoint_loses_nothing_and_recovers() {
         disk.set_capacity(None);
         wal.checkpoint().unwrap();
         assert_eq!(wal.group(ONE).unwrap().state, &b"a vote"[..]);
-        [ONE, TWO].into_iter().for_each(|id| assert_entries(&wal, id, 1..=5, 1000));
+        [ONE, TWO].into_iter().for_each(|id| assert_entries(&wal, id, 1..=5, BYTES));
     }
 }
 

@@ -33,18 +33,19 @@ fn a_frame_has_its_pinned_bytes() {
         batch.compact(ONE, Index(5));
         batch.reset(ONE, Index(6));
         batch.remove(TWO, b"t");
-        batch.append_run(ONE, Index(7), b"x", [&b"c"[..], b""].into_iter());
+        batch.append_run(ONE, Index(7), b"x", &"_c_".into(), &[1, 2, 2]);
     });
-    let mut buffer = frame::BlockBuffer::default();
-    buffer.get(4096).fill(0xff);
-    let frame = frame::encode(&mut buffer, 0x0807_0605_0403_0201, Sequence(9), batch.records());
+    let mut memory = bytes::BytesMut::from(&[0xff; 2 * 4096][..]);
+    memory.clear();
+    let frame = frame::encode(&mut memory, 0x0807_0605_0403_0201, Sequence(9), batch.parts());
+    assert_eq!(frame.as_ptr().addr() % 4096, 0);
     assert_eq!(
         hex(&frame[..32]),
-        "010203040506070809000000000000000200000026000000555adf50296158cb"
+        "010203040506070809000000000000000200000027000000c6c80273438961c0"
     );
     assert_eq!(hex(&frame[32..60]), "01010173020101700301ac0202616204010405010506010607020174");
-    assert_eq!(hex(&frame[60..70]), "08010702017803016300");
-    assert_eq!(frame[70..], [0; 4096 - 70]);
+    assert_eq!(hex(&frame[60..71]), "0801070201780201000163");
+    assert_eq!(frame[71..], [0; 4096 - 71]);
 }
 
 #[test]

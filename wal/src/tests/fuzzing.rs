@@ -10,7 +10,7 @@ use fuzz::Fuzzer;
 use super::*;
 use crate::codec::STAMP_BYTES;
 use crate::control::{self, JournalExtent, Manifest};
-use crate::journal::frame::{self, BlockBuffer};
+use crate::journal::frame;
 use crate::{ReadError, checkpoint, journal, segment};
 
 const TAILED: GroupId = GroupId(3);
@@ -79,10 +79,11 @@ impl Folder {
 
     /// Without its padding.
     fn frame(&self, batch: &Batch) -> Vec<u8> {
-        let (Manifest { salt, replay_from, .. }, records) = (&self.manifest, batch.records());
-        frame::encode(&mut BlockBuffer::default(), *salt, *replay_from, records)
-            [..frame::HEADER_BYTES + records.len()]
-            .to_vec()
+        let Manifest { salt, replay_from, .. } = self.manifest;
+        let mut memory =
+            bytes::BytesMut::with_capacity(frame::size(batch.len()) + frame::BLOCK_BYTES);
+        let frame = frame::encode(&mut memory, salt, replay_from, batch.parts());
+        frame[..frame::HEADER_BYTES + batch.len()].to_vec()
     }
 
     fn publish(&mut self) {

@@ -121,7 +121,17 @@ impl Model {
                 let sizes: Vec<_> = (0..random.usize(2..7)).map(|_| random.usize(..300)).collect();
                 let parts: Vec<_> = sizes.into_iter().map(|size| blob(random, size)).collect();
                 let (prefix, suffixes) = parts.split_first().unwrap();
-                batch.append_run(id, first, prefix, suffixes.iter().map(|suffix| &suffix[..]));
+                let ends = parts.iter().scan(0, |end, part| {
+                    *end += part.len() as u32;
+                    Some(*end)
+                });
+                batch.append_run(
+                    id,
+                    first,
+                    prefix,
+                    &parts.concat().into(),
+                    &ends.collect::<Vec<_>>(),
+                );
                 log.entries
                     .extend(suffixes.iter().map(|suffix| [&prefix[..], suffix].concat().into()));
             }

@@ -10,8 +10,11 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Address, Group, Role, Sender, other_voters};
+use crate::campaigns::Precedence;
 use crate::context::Context;
-use crate::{Body, Instant, Member, Membership, Message, NodeId, Poll, Position, Term};
+use crate::{
+    Body, Header, Instant, Member, Membership, Message, NodeId, Poll, Position, Settings, Term,
+};
 
 /// After this many pre-votes, a stranded replica names the survivors that it has not reached.
 const PATIENT_PRE_VOTES: u8 = 5;
@@ -21,11 +24,15 @@ pub(super) struct ElectionTimer {
     pub(super) deadline: Instant,
     /// Pre-votes in a row that led nowhere.
     failures: u8,
+    /// The deadline has passed, and the replica waits for its [turn](crate::campaigns) to campaign.
+    is_queued: bool,
+    /// The leader has been lost, and this replica is the first in line to succeed it.
+    is_heir: bool,
 }
 
 impl ElectionTimer {
     pub(super) fn after(context: &mut Context, span: Duration) -> Self {
-        Self { deadline: context.after_about(span + context.slack), failures: 0 }
+        Self { deadline: context.after_about(span), ..Self::default() }
     }
 }
 
@@ -33,9 +40,26 @@ impl ElectionTimer {
 pub(super) struct Candidacy {
     poll: Poll,
     invited: bool,
-    granted: Vec<NodeId>,
+    granted: SmallVec<[NodeId; 2]>,
+    /// How many of the voters that were linked have yet to answer.
+    awaited: usize,
     /// The nodes whose answer a stranded candidate still needs, besides the votes.
     pub(super) unanswered: Vec<NodeId>,
+}
+
+impl Candidacy {
+    fn new(context: &Context, poll: Poll, invited: bool, electors: &[Address]) -> Box<Self> {
+        let awaited = electors.iter().filter(|voter| context.links.is_up(voter.node)).count();
+        Box::new(Self { poll, invited, granted: SmallVec::new(), awaited, unanswered: Vec::new() })
+    }
+}
+
+/// Answers a pre-vote for a group that is not open here. The refusal promises nothing. It only lets the
+/// candidate's shard go on to its next campaign, rather than wait for an answer.
+pub(crate) fn refuse_pre_vote(context: &mut Context, candidate: NodeId, asked: Header) {
+    let header = Header { from: asked.to, to: asked.from, term: Term(0), ..asked };
+    let body = Body::Ballot { poll: Poll::PreVote, granted: false };
+    context.send(candidate, Message { header, body });
 }
 
 impl Group {
@@ -45,28 +69,84 @@ impl Group {
         // which was chosen to spread the load, gets its chance.
         // So does a stranded replica, so that survivors which its node does not know can reach it.
         let timeouts = if self.term == Term(1) || self.is_stranded(context) { 3 } else { 1 };
-        self.timer = ElectionTimer::after(context, context.settings.election_timeout * timeouts);
+        // The replica that it voted for most likely leads, or is about to. If that one's node is there,
+        // it may have a long queue of campaigns to get through first.
+        let likely = self.vote.filter(|vote| *vote != context.node);
+        let is_queued_there = !self.reserved && likely.is_some_and(|it| context.links.is_up(it));
+        let slack = if is_queued_there { context.slack } else { Duration::ZERO };
+        self.timer =
+            ElectionTimer::after(context, context.settings.election_timeout * timeouts + slack);
         if self.is_favourite(context) {
             self.timer.deadline = context.now;
         } else {
-            self.greet(context);
+            self.greet(context, likely);
         }
+    }
+
+    /// Sets the timer of a follower whose `leader` may be replaced `from` then on.
+    ///
+    /// The other voters have lost that leader too, and all of them rank each other alike. They campaign
+    /// in the order of their ranks, so their votes do not split, and the groups of a lost node are
+    /// shared out evenly. The first waits a heartbeat, since the others may have heard one more.
+    pub(super) fn line_up(&mut self, context: &Context, leader: NodeId, from: Instant) {
+        let is_ahead = |voter: &Address| {
+            voter.node != leader
+                && context.links.is_up(voter.node)
+                && self.rank(voter.node) > self.rank(context.node)
+        };
+        let ahead = other_voters(self.log.membership(), context.node).filter(is_ahead).count();
+        let Settings { heartbeat, election_timeout, .. } = context.settings;
+        let deadline = from + heartbeat + election_timeout / 4 * ahead as u32;
+        self.timer = ElectionTimer { deadline, is_heir: ahead == 0, ..ElectionTimer::default() };
     }
 
     /// A peer can be reached again. Returns whether that hurries this replica's campaign.
     pub(super) fn on_voter_back(&mut self, context: &Context, peer: NodeId) -> bool {
         let is_voting =
             matches!(&self.role, Role::Candidate(candidacy) if candidacy.poll == Poll::Vote);
+        let is_next = self.timer.is_queued && self.timer.failures == 0;
         let hurries = !is_voting
+            && !is_next
             && self.is_favourite(context)
             && self.log.membership().member(peer).is_some();
         if hurries {
-            self.timer = ElectionTimer { deadline: context.now, failures: 0 };
+            self.timer = ElectionTimer { deadline: context.now, ..ElectionTimer::default() };
         }
         hurries
     }
 
+    /// Gives up on the leader, and joins the shard's queue for a campaign.
     pub(super) fn on_election_timeout(&mut self, context: &mut Context) {
+        let is_heir = self.timer.is_heir;
+        // A candidate may yet win by the answers that come while it waits.
+        if !matches!(&self.role, Role::Candidate(candidacy) if !candidacy.invited) {
+            self.lose_leader(context);
+        }
+        let precedence = match self.timer.failures {
+            _ if self.reserved => Precedence::Reserved,
+            0 if is_heir || self.is_favourite(context) => Precedence::Favourite,
+            0 => Precedence::FirstTry,
+            _ => Precedence::Retry,
+        };
+        self.timer.is_queued = true;
+        context.campaigns.enqueue(self.id, precedence);
+    }
+
+    pub(crate) fn awaits_campaign(&self) -> bool {
+        self.timer.is_queued && matches!(self.role, Role::Leaderless | Role::Candidate(_))
+    }
+
+    /// Whether this replica waits for answers that would make it an established leader.
+    pub(crate) fn is_campaigning(&self) -> bool {
+        match &self.role {
+            Role::Candidate(candidacy) => candidacy.awaited > 0,
+            Role::Leader(leadership) => !leadership.is_established(self.committed),
+            Role::Leaderless | Role::Follower(_) => false,
+        }
+    }
+
+    /// The replica's turn has come. One that may not campaign looks for a leader instead.
+    pub(crate) fn campaign(&mut self, context: &mut Context) {
         if self.is_stranded(context) && self.timer.failures >= PATIENT_PRE_VOTES {
             self.report_missing_survivors(context);
         }
@@ -74,7 +154,7 @@ impl Group {
         let campaigns = self.may_campaign(context);
         // A reserve member that once voted canvasses the voters of its log, who may all have left.
         if !campaigns || self.standby.is_some() {
-            self.greet(context);
+            self.greet(context, None);
         }
         if campaigns {
             self.start_pre_vote(context, false);
@@ -126,21 +206,19 @@ impl Group {
     }
 
     pub(super) fn start_pre_vote(&mut self, context: &mut Context, invited: bool) {
-        context.campaigns_left = context.campaigns_left.saturating_sub(1);
         let patience = if invited {
             context.settings.election_timeout / 2
         } else {
             context.backoff(self.timer.failures)
         };
-        self.timer.deadline = context.after_about(patience);
-        self.timer.failures = self.timer.failures.saturating_add(1);
+        let failures = self.timer.failures.saturating_add(1);
+        self.timer = ElectionTimer { failures, ..ElectionTimer::after(context, patience) };
         let electors = self.electors(context);
-        let unanswered = match self.is_stranded(context) {
-            true => self.ask_other_nodes(context, &electors),
-            false => Vec::new(),
-        };
-        let (poll, granted) = (Poll::PreVote, Vec::new());
-        self.role = Role::Candidate(Box::new(Candidacy { poll, invited, granted, unanswered }));
+        let mut candidacy = Candidacy::new(context, Poll::PreVote, invited, &electors);
+        if self.is_stranded(context) {
+            candidacy.unanswered = self.ask_other_nodes(context, &electors);
+        }
+        self.role = Role::Candidate(candidacy);
         let sender = Sender { term: self.term_to_win(context), ..self.sender() };
         let last = self.log.last_position();
         for voter in electors {
@@ -159,11 +237,10 @@ impl Group {
         self.enter_term(context, self.term_to_win(context));
         self.vote = Some(context.node);
         self.timer = ElectionTimer::after(context, context.settings.election_timeout);
-        let (granted, unanswered) = Default::default();
-        self.role =
-            Role::Candidate(Box::new(Candidacy { poll: Poll::Vote, invited, granted, unanswered }));
+        let electors = self.electors(context);
+        self.role = Role::Candidate(Candidacy::new(context, Poll::Vote, invited, &electors));
         let canvass = Body::Canvass { poll: Poll::Vote, last: self.log.last_position(), invited };
-        for voter in self.electors(context) {
+        for voter in electors {
             self.send_when_durable(context, voter, canvass.clone());
         }
         let myself = Address { node: context.node, replica: self.replica };
@@ -229,6 +306,12 @@ impl Group {
         poll: Poll,
         granted: bool,
     ) {
+        if let Role::Candidate(candidacy) = &mut self.role
+            && candidacy.poll == poll
+            && from.node != context.node
+        {
+            candidacy.awaited = candidacy.awaited.saturating_sub(1);
+        }
         if !granted {
             if term > self.term {
                 self.enter_term(context, term);
@@ -250,7 +333,7 @@ impl Group {
         let Role::Candidate(candidacy) = &mut self.role else {
             return;
         };
-        let Candidacy { poll, invited, granted, unanswered } = &mut **candidacy;
+        let Candidacy { poll, invited, granted, unanswered, .. } = &mut **candidacy;
         if !granted.contains(&voter) {
             granted.push(voter);
         }
@@ -270,13 +353,18 @@ impl Group {
     /// Two pre-votes that cross would both pass, and split the vote. Each candidate sees the other's
     /// request before its answer, so one of them stands down in time.
     fn yield_to_rival(&mut self, context: &Context, rival: NodeId, last: Position) {
-        let rank = |node: NodeId| xxh3_64_with_seed(&node.0.to_le_bytes(), self.id.0 ^ self.term.0);
-        let is_outranked = (last, rank(rival)) > (self.log.last_position(), rank(context.node));
+        let is_outranked =
+            (last, self.rank(rival)) > (self.log.last_position(), self.rank(context.node));
         if is_outranked
             && matches!(&self.role, Role::Candidate(candidacy) if candidacy.poll == Poll::PreVote)
         {
             self.role = Role::Leaderless;
         }
+    }
+
+    /// Orders the voters in a way that differs from group to group and from term to term.
+    fn rank(&self, node: NodeId) -> u64 {
+        xxh3_64_with_seed(&node.0.to_le_bytes(), self.id.0 ^ self.term.0)
     }
 
     /// Gives the candidate that got this replica's vote the time to win.
@@ -302,12 +390,14 @@ impl Group {
         self.vote == Some(context.node) && self.may_campaign(context) && !self.is_stranded(context)
     }
 
-    /// Tells the voters that this replica has no leader. A leader answers with a probe, and anyone
-    /// who knows that the replica was removed says so.
-    fn greet(&self, context: &mut Context) {
+    /// Tells the voters, or `only` one of them, that this replica has no leader. A leader answers with
+    /// a probe, and anyone who knows that the replica was removed says so.
+    fn greet(&self, context: &mut Context, only: Option<NodeId>) {
         if self.can_act(context) {
             for voter in other_voters(self.known_membership(), context.node) {
-                self.sender().send(context, voter, Body::Withdraw);
+                if only.is_none_or(|node| node == voter.node) {
+                    self.sender().send(context, voter, Body::Withdraw);
+                }
             }
         }
     }

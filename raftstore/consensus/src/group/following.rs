@@ -27,23 +27,19 @@ pub(super) struct Following {
     owes_reply: bool,
 }
 
-impl Following {
-    /// The link has ended. The leader keeps this follower's loyalty for an election timeout from
-    /// `heard`, so a brief reconnect causes no election.
-    pub(super) fn unbond(
-        &mut self,
-        context: &mut Context,
-        timer: &mut ElectionTimer,
-        heard: Instant,
-    ) {
-        self.bond.cut(&mut context.links, self.leader.node);
-        self.heard = self.heard.max(heard);
-        let timeout = context.settings.election_timeout;
-        timer.deadline = (self.heard + timeout).max(context.now) + context.jitter(timeout / 2);
-    }
-}
-
 impl Group {
+    /// The link to the leader has ended. The leader keeps this follower's loyalty for an election
+    /// timeout from `heard`, so a brief reconnect causes no election.
+    pub(super) fn unbond(&mut self, context: &mut Context, heard: Instant) {
+        if let Role::Follower(following) = &mut self.role {
+            following.bond.cut(&mut context.links, following.leader.node);
+            following.heard = following.heard.max(heard);
+            let (leader, loyal_until) =
+                (following.leader.node, following.heard + context.settings.election_timeout);
+            self.line_up(context, leader, loyal_until.max(context.now));
+        }
+    }
+
     /// Takes the sender of a leader's message as the leader. Returns false if it is not.
     pub(super) fn follow(&mut self, context: &mut Context, from: Address, header: Header) -> bool {
         if self.removed || header.to <= self.buried || header.to < self.replica {

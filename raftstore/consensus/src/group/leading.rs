@@ -199,7 +199,7 @@ impl Group {
     /// The leader counts itself only for what is durable. An entry of an earlier term can be on a
     /// majority and still be overwritten, so it commits only beneath one of this term.
     fn advance_commit(&mut self, context: &mut Context) {
-        let Role::Leader(leadership) = &self.role else {
+        let Role::Leader(leadership) = &mut self.role else {
             return;
         };
         if self.committed == self.log.last() {
@@ -210,6 +210,11 @@ impl Group {
             None => self.log.durable(),
         });
         if agreed > self.committed && agreed >= leadership.first {
+            // A new leader with no commands has no append coming that would carry its commit index.
+            if self.log.last() == leadership.first {
+                let followers = leadership.followers.iter_mut();
+                followers.for_each(|follower| follower.nudge |= follower.gets_log);
+            }
             let before = std::mem::replace(&mut self.committed, agreed);
             self.dismiss_removed(context, before);
         }
@@ -222,11 +227,18 @@ impl Group {
     ) -> Option<Instant> {
         let is_bonded = |node| leadership.counts(context, node, |follower| follower.bond.holds());
         let is_busy = leadership.change.is_some() || leadership.transfer.is_some();
-        let watch = is_busy || !self.log.membership().agreed(is_bonded);
         let followers = leadership.followers.iter();
+        // With no quorum of bonds, the quorum is checked whenever another follower falls silent.
+        let check = (!self.log.membership().agreed(is_bonded)).then(|| {
+            let is_active = |node| leadership.counts(context, node, |it| it.is_active(context));
+            let unbonded = followers.clone().filter(|follower| !follower.bond.holds());
+            let next =
+                unbonded.map(|it| it.silent_at(context)).filter(|at| *at > context.now).min();
+            next.filter(|_| self.log.membership().agreed(is_active)).unwrap_or(context.now)
+        });
         let retries = followers
             .filter_map(|follower| follower.retry_at(context, self.log.last(), self.committed));
-        retries.chain(watch.then(|| context.now + context.backoff(0))).min()
+        retries.chain(check).chain(is_busy.then(|| context.now + context.settings.heartbeat)).min()
     }
 
     pub(super) fn on_leader_timer(&mut self, context: &mut Context) {

@@ -33,6 +33,7 @@ use crate::{
 };
 use apply::ApplyCursor;
 use callers::Callers;
+pub(crate) use election::refuse_pre_vote;
 use election::{Candidacy, ElectionTimer};
 use following::Following;
 use leading::Leadership;
@@ -120,7 +121,7 @@ impl Group {
         let mut state =
             HardState { recoveries_at_birth: context.losses.recoveries, ..HardState::default() };
         let (mut compacted, mut last, mut applied, mut clock) = Default::default();
-        let mut first_state = None;
+        let (mut first_state, mut newest) = (None, Vec::new());
         match origin {
             Origin::Stored {
                 state: stored,
@@ -128,8 +129,10 @@ impl Group {
                 last: end,
                 applied: at,
                 clock: now,
+                newest: entries,
             } => {
                 (state, compacted, last, applied, clock) = (stored, start, end, at, now);
+                newest = entries;
             }
             Origin::Blank => {}
             // The founder on this node has been and gone, and its promises with it.
@@ -183,6 +186,7 @@ impl Group {
             view_changed: true,
             counted_bytes: 0,
         };
+        group.log.cache_stored(newest);
         if let Some(entry) = founding {
             group.log.push(entry);
         }
@@ -192,6 +196,10 @@ impl Group {
         }
         group.rejoin(context);
         group
+    }
+
+    pub(crate) fn id(&self) -> PartitionId {
+        self.id
     }
 
     /// Withdraws, ends every request, and writes what is still unwritten. Returns the highest id that
@@ -272,8 +280,10 @@ impl Group {
 
     /// Asks for the parts of the group that are behind pointers and that most inputs touch.
     pub(crate) fn prefetch(&self) {
-        if let Role::Leader(leadership) = &self.role {
-            prefetch::<Leadership>(leadership);
+        match &self.role {
+            Role::Leader(leadership) => prefetch::<Leadership>(leadership),
+            Role::Candidate(candidacy) => prefetch::<Candidacy>(candidacy),
+            Role::Leaderless | Role::Follower(_) => {}
         }
         self.log.prefetch();
     }
@@ -301,6 +311,7 @@ impl Group {
             {
                 None
             }
+            _ if self.awaits_campaign() => None,
             _ => Some(self.timer.deadline),
         };
         role.into_iter().chain(self.next_retry(context)).min()
@@ -317,7 +328,7 @@ impl Group {
         match &self.role {
             Role::Leader(_) => self.on_leader_timer(context),
             Role::Follower(following) if following.bond.holds() => {}
-            _ if context.now < self.timer.deadline => {}
+            _ if context.now < self.timer.deadline || self.awaits_campaign() => {}
             _ => self.on_election_timeout(context),
         }
         self.retry_reads();
@@ -349,7 +360,7 @@ impl Group {
             Role::Follower(following)
                 if following.leader.node == peer && following.bond.holds() =>
             {
-                following.unbond(context, &mut self.timer, heard);
+                self.unbond(context, heard);
                 true
             }
             _ => false,
@@ -390,7 +401,7 @@ impl Group {
             compacted: self.log.compacted(),
             committed: self.committed,
             last: self.log.last(),
-            settled: self.next_timer(context).is_none(),
+            settled: self.next_timer(context).is_none() && !self.awaits_campaign(),
             followers,
         }
     }

@@ -196,15 +196,21 @@ impl Progress {
         let is_settled = self.bond.holds() && knows_all;
         let wait = match self.unanswered {
             0 if self.bond.holds() => context.lull,
-            failures => context.backoff(failures),
+            failures => context.backoff(failures) + context.slack,
         };
         (!is_settled && context.links.is_up(self.address.node)).then(|| self.sent + wait)
     }
 
     /// Whether the follower counts towards the leader's quorum.
     pub(super) fn is_active(&self, context: &Context) -> bool {
-        self.bond.holds()
-            || context.now - self.heard < context.settings.election_timeout + context.slack
+        self.bond.holds() || context.now < self.silent_at(context)
+    }
+
+    /// When a follower with no bond stops counting, unless it is heard. Over a link that is up, its
+    /// answer may be queued behind those of other groups.
+    pub(super) fn silent_at(&self, context: &Context) -> Instant {
+        let slack = context.links.is_up(self.address.node).then_some(context.slack);
+        self.heard + context.settings.election_timeout + slack.unwrap_or_default()
     }
 
     pub(super) fn status(&self) -> FollowerStatus {

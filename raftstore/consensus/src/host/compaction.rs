@@ -191,7 +191,7 @@ impl Compaction {
     /// So it does on a full disk, where no write may come to prompt it. Then it drops only what is
     /// saved already, since saving takes room.
     fn squeeze<S: Snapshot>(&self, core: &mut Core<S>, is_over: bool) {
-        let share = core.totals.log_bytes / core.replicas.len().max(1) as u64 / 2;
+        let share = core.totals.log_bytes / core.totals.partitions.max(1) as u64 / 2;
         let mut chosen = Vec::new();
         for (slot, replica) in core.replicas.iter() {
             let compactor = &replica.compactor;

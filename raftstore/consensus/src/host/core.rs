@@ -3,8 +3,6 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
-use rustc_hash::FxHashMap;
-
 use super::compactor::Compactor;
 use super::{Effect, Effects, Refusal, Task, Whereabouts};
 use crate::shard::Shard;
@@ -17,24 +15,27 @@ pub(super) struct Replica<S> {
     pub(super) id: PartitionId,
     pub(super) leader: Option<NodeId>,
     pub(super) term: Term,
-    /// Picks the commands that are taken on a full disk; `None` if all are.
+    /// Picks the commands that are taken on a full disk; `None` for a reserved replica, which takes all.
     pub(super) frees_space: Option<fn(&[u8]) -> bool>,
     /// It has closed in this turn, and stays only for its last writes and events.
     pub(super) is_leaving: bool,
 }
 
 impl<S> Replica<S> {
+    pub(super) fn is_reserved(&self) -> bool {
+        self.frees_space.is_none()
+    }
+
     /// Whether a command has to wait while the disk is full.
     pub(super) fn needs_room(&self, command: &[u8]) -> bool {
         self.frees_space.is_some_and(|frees_space| !frees_space(command))
     }
 }
 
-/// The replicas, by slot and by partition.
+/// The replicas, by slot. The shard knows each partition's slot.
 #[derive(Debug)]
 pub(super) struct Replicas<S> {
     by_slot: Vec<Option<Replica<S>>>,
-    slots: FxHashMap<PartitionId, Slot>,
     vacant: Vec<Slot>,
     /// The slots whose replicas have closed, until the runtime has been told.
     closed: Vec<Slot>,
@@ -51,34 +52,19 @@ impl<S> Replicas<S> {
 
     pub(super) fn insert(&mut self, replica: Replica<S>) -> Slot {
         let slot = self.reserve();
-        self.slots.insert(replica.id, slot);
+
         self.by_slot[slot.index()] = Some(replica);
         slot
     }
 
     /// Takes the replica out, if there is one. Its slot stays taken.
     pub(super) fn remove(&mut self, slot: Slot) -> Option<Replica<S>> {
-        let replica = self.by_slot[slot.index()].take()?;
-        self.slots.remove(&replica.id);
-        Some(replica)
+        self.by_slot[slot.index()].take()
     }
 
     /// The runtime is being given the effects that close replicas, so their slots may be used again.
     pub(super) fn free_closed(&mut self) {
         self.vacant.append(&mut self.closed);
-    }
-
-    pub(super) fn slot(&self, id: PartitionId) -> Option<Slot> {
-        self.slots.get(&id).copied()
-    }
-
-    /// The slot of a replica that has not begun to close.
-    pub(super) fn running(&self, id: PartitionId) -> Option<Slot> {
-        self.slot(id).filter(|slot| !self[*slot].is_leaving)
-    }
-
-    pub(super) fn get(&self, id: PartitionId) -> Option<&Replica<S>> {
-        self.slot(id).map(|slot| &self[slot])
     }
 
     pub(super) fn prefetch(&self, slot: Slot) {
@@ -92,10 +78,6 @@ impl<S> Replicas<S> {
     pub(super) fn iter(&self) -> impl Iterator<Item = (Slot, &Replica<S>)> {
         let slots = self.by_slot.iter().zip(0..);
         slots.filter_map(|(replica, slot)| Some((Slot(slot), replica.as_ref()?)))
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.slots.len()
     }
 }
 
@@ -165,17 +147,21 @@ impl<S> Core<S> {
     pub(super) fn new(shard: Shard) -> Self {
         Self {
             shard,
-            replicas: Replicas {
-                by_slot: Vec::new(),
-                slots: FxHashMap::default(),
-                vacant: Vec::new(),
-                closed: Vec::new(),
-            },
+            replicas: Replicas { by_slot: Vec::new(), vacant: Vec::new(), closed: Vec::new() },
             effects: Effects::default(),
             totals: Totals::default(),
             deferred: VecDeque::new(),
             has_stopped: false,
         }
+    }
+
+    pub(super) fn replica(&self, id: PartitionId) -> Option<&Replica<S>> {
+        self.shard.slot(id).map(|slot| &self.replicas[slot])
+    }
+
+    /// The slot of a replica that has not begun to close.
+    pub(super) fn running(&self, id: PartitionId) -> Option<Slot> {
+        self.shard.slot(id).filter(|slot| !self.replicas[*slot].is_leaving)
     }
 
     pub(super) fn emit(&mut self, effect: Effect<S>) {
@@ -199,7 +185,7 @@ impl<S> Core<S> {
     }
 
     pub(super) fn whereabouts(&self, id: PartitionId) -> Whereabouts {
-        match self.replicas.get(id).map(|replica| (replica.leader, replica.term)) {
+        match self.replica(id).map(|replica| (replica.leader, replica.term)) {
             None => Whereabouts::NoReplica,
             Some((None, _)) => Whereabouts::NoLeader,
             Some((Some(leader), term)) => Whereabouts::Leader(leader, term),

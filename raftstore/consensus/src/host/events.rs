@@ -23,7 +23,7 @@ impl<S: Snapshot> Host<S> {
 
     fn on_change(&mut self, change: Change) {
         let core = &mut self.core;
-        let slot = |id| core.replicas.slot(id).expect("a replica stays until its last writes");
+        let slot = |id| core.shard.slot(id).expect("a replica stays until its last writes");
         match &change {
             Change::Group(id, Write::Install(meta)) => {
                 let slot = slot(*id);
@@ -60,7 +60,7 @@ impl<S: Snapshot> Host<S> {
     fn on_event(&mut self, id: PartitionId, event: Event) {
         let (core, settings) = (&mut self.core, &self.compaction.settings);
         let mut notify = |notice| core.effects.others.push(Effect::Notice(id, notice));
-        match (event, core.replicas.slot(id)) {
+        match (event, core.shard.slot(id)) {
             (Event::Conflict(peer), _) => notify(Notice::Conflict(peer)),
             (Event::Inquiry(peer, header, last), _) => notify(Notice::Inquiry(peer, header, last)),
             (Event::Superseded(peer), _) => notify(Notice::Superseded(peer)),

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::core::Core;
+use super::core::{Core, Replica};
 use super::router::{Leader, Queued};
 use super::{Effect, Forward, Operation};
 use crate::{NodeId, PartitionId, Ticket};
@@ -15,6 +15,9 @@ const OVERHEAD_BYTES: usize = 256;
 /// Small requests may take this many windows of a link. One partition's share of the default request
 /// budget is less, so a partition whose leader is stuck cannot keep the others' requests back.
 const SMALL_WINDOWS: usize = 6;
+/// Large requests take one window. For the same reason, a partition that has no large command on its
+/// way may use a second.
+const FIRST_LARGE_WINDOWS: usize = 2;
 
 /// A partition's unanswered commands. They are all on one channel to one leader, and so in order.
 #[derive(Clone, Copy, Debug)]
@@ -63,10 +66,17 @@ impl Forwarded {
         let is_command = matches!(operation, Operation::Submit(_));
         // A command follows a large one on its channel. Any other change of channel has to wait.
         let earlier = self.commands.get(&partition).filter(|_| is_command);
-        let is_bulk = is_large || earlier.is_some_and(|earlier| earlier.large > 0);
+        let follows_large = earlier.is_some_and(|earlier| earlier.large > 0);
+        let is_bulk = is_large || follows_large;
+        let windows = match is_large {
+            false => SMALL_WINDOWS,
+            true if is_command && !follows_large => FIRST_LARGE_WINDOWS,
+            true => 1,
+        };
         let bytes = self.bytes.entry((leader.node, is_large)).or_default();
         queued.lacks_room = earlier.is_some_and(|earlier| earlier.is_bulk != is_bulk)
-            || *bytes >= settings.forward_bytes * if is_large { 1 } else { SMALL_WINDOWS };
+            || (*bytes >= settings.forward_bytes * windows
+                && !core.replica(partition).is_some_and(Replica::is_reserved));
         if queued.lacks_room {
             return Some(queued);
         }

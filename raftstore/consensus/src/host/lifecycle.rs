@@ -60,6 +60,7 @@ impl Lifecycle {
         let replica =
             Replica { compactor, id, leader: None, term: Term(0), frees_space, is_leaving: false };
         let slot = core.replicas.insert(replica);
+        core.shard.set_slot(id, Some(slot));
         match &opened.opening.origin {
             Origin::Founder { membership, .. } if !may_start(core, &opened.opening, has_met) => {
                 core.emit(Effect::View(
@@ -68,7 +69,7 @@ impl Lifecycle {
                 ));
                 self.waiting_founders.insert(id, opened.opening);
             }
-            _ => core.shard.open(id, slot, opened.opening),
+            _ => core.shard.open(id, opened.opening),
         }
         slot
     }
@@ -80,9 +81,9 @@ impl Lifecycle {
         has_met: impl Fn(NodeId) -> bool,
     ) {
         for (id, opening) in std::mem::take(&mut self.waiting_founders) {
-            match core.replicas.slot(id).filter(|_| may_start(core, &opening, &has_met)) {
-                Some(slot) => core.shard.open(id, slot, opening),
-                None => drop(self.waiting_founders.insert(id, opening)),
+            match may_start(core, &opening, &has_met) {
+                true => core.shard.open(id, opening),
+                false => drop(self.waiting_founders.insert(id, opening)),
             }
         }
     }
@@ -116,6 +117,7 @@ impl Departure {
     pub(super) fn finish<S: Snapshot>(&self, core: &mut Core<S>, compaction: &mut Compaction) {
         fail_wants(core, self.slot, &Refusal::Stopped);
         let replica = core.replicas.remove(self.slot).expect("a replica stays until it departs");
+        core.shard.set_slot(self.id, None);
         core.totals.change_leader(core.shard.node(), replica.leader, None);
         core.totals.leaderless -= 1;
         core.totals.partitions -= 1;

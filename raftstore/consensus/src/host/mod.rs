@@ -43,7 +43,7 @@ pub use effect::{
 };
 pub use lifecycle::Fate;
 use lifecycle::Lifecycle;
-pub use opening::{Mismatch, Opened, Resumption, StoredReplica};
+pub use opening::{Mismatch, Opened, Resumption, SHORT_LOG_BYTES, StoredReplica};
 pub use request::{Operation, Refusal, Request, Source, Whereabouts};
 use router::Router;
 
@@ -200,10 +200,7 @@ impl<S: Snapshot> Host<S> {
             Packet::Shard(message) => self.core.shard.receive_for_shard(from, message, has_room),
             Packet::Group(message) => {
                 let needs_room = |command: &[u8]| {
-                    self.core
-                        .replicas
-                        .get(message.header.group)
-                        .is_none_or(|it| it.needs_room(command))
+                    self.core.replica(message.header.group).is_none_or(|it| it.needs_room(command))
                 };
                 if has_room || !message.body.has_command(needs_room) {
                     self.core.shard.receive(from, message);
@@ -220,10 +217,10 @@ impl<S: Snapshot> Host<S> {
         meta: SnapshotMeta,
         content: S,
     ) -> bool {
-        let Core { shard, replicas, .. } = &mut self.core;
+        let core = &mut self.core;
         let slot =
-            replicas.running(header.group).filter(|_| shard.receive_snapshot(peer, header, meta));
-        slot.map(|slot| replicas[slot].compactor.work().incoming = Some(content)).is_some()
+            core.running(header.group).filter(|_| core.shard.receive_snapshot(peer, header, meta));
+        slot.map(|slot| core.replicas[slot].compactor.work().incoming = Some(content)).is_some()
     }
 
     /// Answers a [`Notice::Inquiry`] with what is stored of its partition, if anything.
@@ -315,7 +312,7 @@ impl<S: Snapshot> Host<S> {
 
     /// The slot of the partition's replica, if that is running and has not begun to close.
     pub fn running(&self, id: PartitionId) -> Option<Slot> {
-        self.core.replicas.running(id)
+        self.core.running(id)
     }
 
     /// Takes news of a running replica.

@@ -1,6 +1,10 @@
 //! How a replica that is stored comes to run again.
 
-use crate::{Elapsed, HardState, Index, Opening, Origin, SnapshotMeta};
+use crate::{Entry, HardState, Index, Opening, Origin, SnapshotMeta};
+
+/// A replica keeps this much of its log in memory from when it opens until it applies it. An idle
+/// partition's log is that short, so a restart does not have to read each log twice.
+pub const SHORT_LOG_BYTES: usize = 1 << 10;
 
 /// What a host needs to run a replica whose state machine is ready.
 #[derive(Debug)]
@@ -26,8 +30,8 @@ pub struct StoredReplica<'a> {
     pub compacted: Index,
     /// The log's last index.
     pub last: Index,
-    /// The partition clock in the last entry, if the log has one.
-    pub last_clock: Option<Elapsed>,
+    /// The entries that end at `last`. There is at least one, unless the log has none.
+    pub newest: Vec<Entry>,
     /// Where the recorded snapshot stands.
     pub snapshot: Option<&'a SnapshotMeta>,
 }
@@ -55,7 +59,7 @@ pub enum Mismatch {
 impl StoredReplica<'_> {
     /// Decides how a state machine that durably holds the entries up to `durable` goes on.
     pub fn resume(self, durable: Index) -> Result<Resumption, Mismatch> {
-        let Self { state, compacted, last, last_clock, snapshot } = self;
+        let Self { state, compacted, last, mut newest, snapshot } = self;
         let saved = snapshot.map(|meta| meta.position.index);
         let restored = saved.filter(|index| *index > durable && *index >= compacted);
         let applied = restored.unwrap_or(durable);
@@ -66,8 +70,12 @@ impl StoredReplica<'_> {
             return Err(Mismatch::Behind(applied, compacted));
         }
         let snapshot_clock = snapshot.filter(|_| saved == Some(last)).map(|meta| meta.clock);
+        let last_clock = newest.last().map(|entry| entry.clock);
         let clock = last_clock.or(snapshot_clock).unwrap_or(state.clock);
-        let origin = Origin::Stored { state, compacted, last, applied, clock };
+        if newest.iter().map(Entry::weight).sum::<usize>() > SHORT_LOG_BYTES {
+            newest = Vec::new();
+        }
+        let origin = Origin::Stored { state, compacted, last, applied, clock, newest };
         Ok(Resumption { restores: restored.is_some(), origin })
     }
 }

@@ -102,7 +102,7 @@ impl Router {
                 self.park(queued);
                 continue;
             }
-            let is_absent = core.replicas.slot(id).is_none()
+            let is_absent = core.shard.slot(id).is_none()
                 && self.hints.get(&id).is_some_and(|hint| hint.exists == Some(false));
             let refusal = match (lacks_room, is_absent) {
                 (true, _) => Refusal::Overloaded,

@@ -99,7 +99,7 @@ impl Serving {
             }
         };
         let caller = queued.request.caller;
-        match (result, core.replicas.slot(queued.request.partition)) {
+        match (result, core.shard.slot(queued.request.partition)) {
             (Ok(()), None) | (Err(Failure::NotLeader), _) => return Some(queued),
             (Err(failure), _) => core.refuse(caller, Refusal::Failed(failure)),
             (Ok(()), Some(slot)) => match queued.request.operation {
@@ -149,7 +149,7 @@ impl Serving {
             membership.is_quorum(is_linked) && !membership.is_quorum(has_room)
         });
         (self.is_full || others_lack_it)
-            && core.replicas.get(id).is_some_and(|replica| replica.needs_room(command))
+            && core.replica(id).is_some_and(|replica| replica.needs_room(command))
     }
 }
 

@@ -102,6 +102,11 @@ impl Block {
         self.bounds.windows(2).map(|pair| pair[1] - pair[0])
     }
 
+    /// Where each command of `run` starts in [`data`](Self::data), and then where the last one ends.
+    pub fn bounds(&self, run: &Run) -> &[u32] {
+        &self.bounds[run.positions().start..=run.positions().end]
+    }
+
     /// The bytes of each command of `run`, with its request id in front if it has one.
     pub fn commands(&self, run: &Run) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
         run.positions().map(|position| &self.data[self.span(position)])

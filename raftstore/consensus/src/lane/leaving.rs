@@ -19,7 +19,21 @@ impl Lanes {
     }
 
     pub(crate) fn leave_all(&mut self, groups: &mut Groups, context: &mut Context) {
-        for group in self.tails.keys().copied().collect::<Vec<_>>() {
+        self.leave_where(groups, context, |_| true);
+    }
+
+    fn leave_where(
+        &mut self,
+        groups: &mut Groups,
+        context: &mut Context,
+        test: impl Fn(&Tail) -> bool,
+    ) {
+        let chosen = self.tails.iter().filter(|(_, tail)| test(tail));
+        let mut chosen: Vec<_> = chosen.map(|(group, _)| *group).collect();
+        // In order of id they mostly lie in order in memory.
+        chosen.sort_unstable();
+        for (at, &group) in chosen.iter().enumerate() {
+            groups.look_ahead(&chosen[at..], |group| *group);
             self.leave(groups, context, group);
         }
     }
@@ -85,10 +99,7 @@ impl Lanes {
 
     pub(super) fn close(&mut self, groups: &mut Groups, context: &mut Context, id: LaneId) {
         if self.lanes[&id].groups > 0 {
-            let members = self.tails.iter().filter(|(_, tail)| tail.lane == id);
-            for group in members.map(|(group, _)| *group).collect::<Vec<_>>() {
-                self.leave(groups, context, group);
-            }
+            self.leave_where(groups, context, |tail| tail.lane == id);
         }
         let Lane { end, backlog, .. } = self.lanes.remove(&id).expect("the lane is open");
         match end {

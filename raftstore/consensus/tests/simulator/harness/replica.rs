@@ -84,7 +84,7 @@ impl Node {
                     state,
                     compacted: stored.compacted.index,
                     last: stored.last(),
-                    last_clock: stored.entries.back().map(|entry| entry.clock),
+                    newest: stored.entries.iter().rev().take(3).rev().cloned().collect(),
                     snapshot: stored.snapshot.as_ref().map(|snapshot| &snapshot.meta),
                 };
                 let Resumption { restores, origin } = replica.resume(image.state.applied).unwrap();

@@ -1,6 +1,7 @@
 //! Known faults, one story each. The harness checks safety all the way through, so a script says
 //! only what is special to it.
 
+mod campaigns;
 mod catching_up;
 mod clocks;
 mod elections;

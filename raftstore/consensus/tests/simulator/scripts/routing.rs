@@ -87,6 +87,25 @@ fn large_writes_that_find_no_room_in_time_are_dropped_and_never_applied() {
 }
 
 #[test]
+fn one_groups_large_writes_do_not_keep_anothers_from_being_forwarded() {
+    let mut cluster = slow_for_large(7);
+    cluster.world.network.bulk_time = TIMEOUT * 30;
+    let reserved = PartitionId(1);
+    let transfer = cluster.transfer(B, reserved, A);
+    assert_eq!(cluster.finish(transfer), Ok(()));
+    cluster.settle();
+    let mut is_forwarded = |group| {
+        let (write, before) = (cluster.prepare(group, false, LARGE), cluster.count(Path::Forward));
+        cluster.submit_by(WAITING, B, write).unwrap();
+        cluster.flush(B);
+        cluster.count(Path::Forward) > before
+    };
+    // `A` leads them all. The first fills one window, and the third fills the other.
+    let groups = [GROUP, GROUP, PartitionId(3), PartitionId(6), reserved];
+    assert_eq!(groups.map(&mut is_forwarded), [true, false, true, false, true]);
+}
+
+#[test]
 fn founders_wait_until_each_has_met_all_the_others() {
     let mut cluster = Cluster::stopped(Config { have_met: false, ..Config::default() });
     [A, B].into_iter().for_each(|node| cluster.restart(node));

@@ -107,7 +107,7 @@ impl Plan {
             lane_bytes: pick(random, &[300, 2000, 1 << 20, 1 << 20]),
             forward_bytes: pick(random, &[300, 2000, 1 << 20, 1 << 20]),
             cache_bytes: pick(random, &[0, 2000, 1 << 20]),
-            campaigns_per_tick: pick(random, &[1, 100]),
+            campaigns: pick(random, &[1, 100]),
         };
         let config = Config {
             seed,

@@ -1,0 +1,167 @@
+//! Decides when each replica that wants an election may start it.
+//!
+//! After a restart or a failover, a shard can need a million elections. If all began at once, their
+//! messages would queue for longer than an election timeout, and every election would be started over.
+//! So only a window of campaigns is under way at a time, and each one that ends makes room for the next.
+//! Elections then go as fast as the slowest disk, link or peer allows, and no faster.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::{Instant, PartitionId, Settings};
+
+/// Which replicas go first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Precedence {
+    /// The partition is reserved, so it waits for no other.
+    Reserved,
+    /// The other voters expect this replica to campaign: it led before a restart, or it is the first
+    /// in line after a lost leader.
+    Favourite,
+    /// The replica has not campaigned since it lost its leader.
+    FirstTry,
+    /// Its last campaign failed, and its next may well fail too. Such replicas go last and at a fixed
+    /// rate, so that partitions with no quorum cost little and delay no others.
+    Retry,
+}
+
+/// Counts half election timeouts. A campaign that nobody answers leaves the window when the period
+/// after its own has ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Period(u8);
+
+#[derive(Debug)]
+pub(crate) struct Campaigns {
+    window: usize,
+    /// A queue for each precedence. It may still name replicas that have found a leader since.
+    waiting: [VecDeque<PartitionId>; 4],
+    period: Period,
+    period_length: Duration,
+    period_ends: Instant,
+    /// The campaigns in the window that began in this period, and in the one before.
+    running: [usize; 2],
+    /// The retries that began in this period.
+    retries: usize,
+}
+
+impl Campaigns {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        Self {
+            window: settings.campaigns,
+            waiting: Default::default(),
+            period: Period::default(),
+            period_length: settings.election_timeout / 2,
+            period_ends: Instant::START,
+            running: [0; 2],
+            retries: 0,
+        }
+    }
+
+    pub(crate) fn enqueue(&mut self, id: PartitionId, precedence: Precedence) {
+        self.waiting[precedence as usize].push_back(id);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.waiting.iter().all(VecDeque::is_empty)
+    }
+
+    pub(crate) fn advance(&mut self, now: Instant) {
+        if now >= self.period_ends {
+            let is_next = now < self.period_ends + self.period_length;
+            self.period = Period(self.period.0.wrapping_add(if is_next { 1 } else { 2 }));
+            self.period_ends = now + self.period_length;
+            self.running = [0, if is_next { self.running[0] } else { 0 }];
+            self.retries = 0;
+            self.waiting.iter_mut().for_each(|queue| queue.shrink_to(queue.len() * 4));
+        }
+    }
+
+    /// Takes the replica whose turn it is, if there is room for its campaign.
+    pub(crate) fn next(&mut self) -> Option<(PartitionId, Precedence)> {
+        use Precedence::{Favourite, FirstTry, Reserved, Retry};
+        let precedence = [Reserved, Favourite, FirstTry, Retry]
+            .into_iter()
+            .find(|precedence| !self.waiting[*precedence as usize].is_empty())?;
+        let has_room = match precedence {
+            Reserved => true,
+            Favourite | FirstTry => self.running[0] + self.running[1] < self.window,
+            Retry => self.retries < self.window,
+        };
+        Some((self.waiting[precedence as usize].pop_front_if(|_| has_room)?, precedence))
+    }
+
+    /// Some of the replicas that are next among those of this precedence.
+    pub(crate) fn following(&self, precedence: Precedence) -> &[PartitionId] {
+        self.waiting[precedence as usize].as_slices().0
+    }
+
+    /// Counts a campaign that has begun. If it takes room in the window, returns what gives that back.
+    pub(crate) fn begin(&mut self, precedence: Precedence) -> Option<Period> {
+        match precedence {
+            Precedence::Reserved => None,
+            Precedence::Favourite | Precedence::FirstTry => {
+                self.running[0] += 1;
+                Some(self.period)
+            }
+            Precedence::Retry => {
+                self.retries += 1;
+                None
+            }
+        }
+    }
+
+    /// A campaign that `began` in that period has been won, lost or refused.
+    pub(crate) fn end(&mut self, began: Period) {
+        let age = self.period.0.wrapping_sub(began.0);
+        if let Some(running) = self.running.get_mut(usize::from(age)) {
+            // The count of periods wraps, so a very old campaign can pass for a recent one.
+            *running = running.saturating_sub(1);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Precedence::*;
+    use super::*;
+
+    fn with_waiting(groups: &[(u64, Precedence)]) -> Campaigns {
+        let mut campaigns = Campaigns::new(&Settings { campaigns: 2, ..Settings::default() });
+        groups.iter().for_each(|&(id, precedence)| campaigns.enqueue(PartitionId(id), precedence));
+        campaigns
+    }
+
+    /// Begins all that may begin at this time, and returns their groups.
+    fn begin_at(campaigns: &mut Campaigns, milliseconds: u64) -> Vec<u64> {
+        campaigns.advance(Instant::START + Duration::from_millis(milliseconds));
+        let begin_next = || {
+            let (id, precedence) = campaigns.next()?;
+            campaigns.begin(precedence);
+            Some(id.0)
+        };
+        std::iter::from_fn(begin_next).collect()
+    }
+
+    #[test]
+    fn a_campaign_makes_room_when_it_ends_or_has_gone_unanswered_for_long() {
+        let mut campaigns = with_waiting(&[1, 2, 3, 4, 5, 6].map(|id| (id, FirstTry)));
+        assert_eq!(begin_at(&mut campaigns, 0), [1, 2]);
+        campaigns.end(campaigns.period);
+        assert_eq!(begin_at(&mut campaigns, 1), [3]);
+        assert_eq!(begin_at(&mut campaigns, 500), []);
+        assert_eq!(begin_at(&mut campaigns, 1000), [4, 5]);
+    }
+
+    #[test]
+    fn retries_go_last_and_take_no_room_and_a_reserved_partition_never_waits() {
+        let waiting = [(1, Retry), (2, Retry), (3, Retry), (4, FirstTry), (5, Favourite)];
+        let mut campaigns = with_waiting(&waiting);
+        assert_eq!(begin_at(&mut campaigns, 0), [5, 4, 1, 2]);
+        campaigns.enqueue(PartitionId(6), FirstTry);
+        campaigns.enqueue(PartitionId(7), Reserved);
+        assert_eq!(begin_at(&mut campaigns, 1), [7]);
+        campaigns.end(campaigns.period);
+        assert_eq!(begin_at(&mut campaigns, 2), [6]);
+        assert_eq!(begin_at(&mut campaigns, 500), [3]);
+    }
+}
