@@ -21,7 +21,7 @@ pub(crate) enum Precedence {
     /// The replica has not campaigned since it lost its leader.
     FirstTry,
     /// Its last campaign failed, and its next may well fail too. Such replicas go last and at a fixed
-    /// rate, so that partitions with no quorum cost little and delay no others.
+    /// rate, so that partitions with no quorum cost little and delay no other's first try.
     Retry,
 }
 

@@ -206,13 +206,13 @@ impl Shard {
 
     /// A message has come on the current link to `from`.
     pub(crate) fn receive(&mut self, from: NodeId, message: Message) {
-        if self.context.journal_stalled {
-            return;
-        }
-        let (header, id) = (message.header, message.header.group);
-        let Some(open) = self.groups.touch(id) else {
+        let (header, id, is_stalled) =
+            (message.header, message.header.group, self.context.journal_stalled);
+        let Some(open) = (!is_stalled).then(|| self.groups.touch(id)).flatten() else {
             match message.body {
-                Body::Inquiry(last) => self.context.emit(id, Event::Inquiry(from, header, last)),
+                Body::Inquiry(last) if !is_stalled => {
+                    self.context.emit(id, Event::Inquiry(from, header, last))
+                }
                 Body::Canvass { poll: Poll::PreVote, .. } => {
                     refuse_pre_vote(&mut self.context, from, header)
                 }
@@ -528,10 +528,10 @@ impl Shard {
         context.campaigns.advance(context.now);
         while let Some((id, precedence)) = context.campaigns.next() {
             self.groups.look_ahead(context.campaigns.following(precedence), |id| *id);
-            if self.groups.get(id).is_some_and(|open| open.group.awaits_campaign())
+            if self.groups.get_mut(id).is_some_and(|open| open.group.take_turn(precedence))
                 && let Some(open) = self.groups.touch(id)
+                && open.group.campaign(context)
             {
-                open.group.campaign(context);
                 open.campaign.take().into_iter().for_each(|began| context.campaigns.end(began));
                 open.campaign = context.campaigns.begin(precedence);
             }

@@ -76,7 +76,8 @@ impl Batch {
         let parts: Vec<_> = parts.collect();
         let is_reserved = |id| node.replica(id).is_some_and(|replica| replica.reserved);
         let is_admitted = |mailbox: &Mailbox, part: &[(PartitionId, Bytes, u32)]| {
-            mailbox.budget.has_room() || part.iter().all(|(id, ..)| is_reserved(*id))
+            mailbox.budget.has_room()
+                || (mailbox.budget.has_reserve() && part.iter().all(|(id, ..)| is_reserved(*id)))
         };
         if !parts.iter().all(|(mailbox, (part, _))| is_admitted(mailbox, part)) {
             return Err(Error::Overloaded);

@@ -36,6 +36,12 @@ impl Budget {
         self.used() <= self.limit
     }
 
+    /// Whether a batch for reserved partitions may still wait for the worker, which then holds each of
+    /// those to its own quarter.
+    pub(super) fn has_reserve(&self) -> bool {
+        self.used() <= self.limit.saturating_mul(2)
+    }
+
     /// Takes bytes that belong to no one partition.
     pub(super) fn take(&self, bytes: usize) {
         self.used.fetch_add(bytes, Relaxed);

@@ -44,7 +44,6 @@ pub(crate) struct Running {
 impl Running {
     /// The node's whole life is one thread's, so no caller's executor blocks on any of it.
     pub(crate) async fn start(config: Config) -> Result<Self, StartError> {
-        run_in_batches();
         config.check()?;
         let (report_start, started) = oneshot::channel();
         let (report_stop, stopped) = watch::channel(None);
@@ -83,6 +82,7 @@ struct Parts {
 
 impl Parts {
     fn start(config: Config) -> Result<Self, StartError> {
+        run_in_batches();
         // The port comes first, so that a node that cannot have it leaves no folder behind.
         let socket = transport::bind(config.address)
             .map_err(|error| StartError::Listen(config.address, error))?;
@@ -232,7 +232,8 @@ fn folder(error: impl Into<BoxError>) -> StartError {
 fn run_in_batches() {
     use scheduler::{Policy, get_self_policy, set_self_policy};
     // Any other policy is the operator's choice. Where the call is refused, the node is only slower.
-    if matches!(get_self_policy(), Ok(Policy::Other)) {
+    // The crate panics on a policy that is newer than it is.
+    if matches!(std::panic::catch_unwind(get_self_policy), Ok(Ok(Policy::Other))) {
         _ = set_self_policy(Policy::Batch, 0);
     }
 }

@@ -72,7 +72,7 @@ async fn a_batch_for_a_reserved_partition_is_taken_when_the_budget_is_spent() {
     let mut world = setup.start().await;
     world.create_partition(1, PartitionConfig::bootstrap(OTHER, [1]).reserved()).await.unwrap();
     world.probe(1).trap(Step::Apply, Mishap::Block);
-    let held = world.write(&*world.main(1), 128 * KIB);
+    let held = world.write(&*world.main(1), 96 * KIB);
     let batch = |id| world.server(1).submit_batch([(id, command(0))]);
     assert_eq!(batch(MAIN).await, Err(Error::Overloaded));
     assert_eq!(batch(OTHER).await, Ok(vec![Ok(command(1))]));

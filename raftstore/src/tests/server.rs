@@ -132,3 +132,12 @@ async fn a_server_that_is_dropped_frees_its_folder() {
     let server = wait_for("the folder is free", start).await;
     server.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_servers_threads_take_the_batch_policy_and_its_callers_thread_does_not() {
+    use scheduler::{Policy, get_self_policy};
+    let world = steady(1).start().await;
+    let is_batch = || matches!(get_self_policy(), Ok(Policy::Batch));
+    assert!(world.server(1).node().runtime.spawn(async move { is_batch() }).await.unwrap());
+    assert!(!is_batch());
+}

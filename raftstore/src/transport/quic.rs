@@ -19,12 +19,10 @@ use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 
-use super::socket::ClosableSocket;
+use super::socket::{ClosableSocket, MAX_PACKET_BYTES};
 use super::tls::{Credentials, SERVER_NAME};
 use super::{Channel, Link, TransportError};
 
-/// Larger packets cost less per byte, but ten of them must fit in one 64 KiB segmented send.
-const MAX_PACKET_BYTES: u16 = 6000;
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const MAX_SNAPSHOT_STREAMS: u32 = 8;
 /// Lets a whole frame of usual size leave at once, on a link that has just come up.

@@ -18,6 +18,12 @@ use socket2::{Domain, Socket, Type};
 /// `net.core.rmem_max` and `net.core.wmem_max`.
 const BUFFER_BYTES: usize = 7 << 20;
 
+/// Each packet is sealed, opened and acknowledged by itself, so packets are as large as the path allows,
+/// up to this.
+pub(super) const MAX_PACKET_BYTES: u16 = 16_000;
+/// The kernel sends or receives many packets in one call, but no more bytes than one datagram can hold.
+const MAX_CALL_BYTES: usize = 65_507;
+
 /// Binds the socket that a transport starts from.
 pub(crate) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
@@ -78,8 +84,14 @@ impl AsyncUdpSocket for ClosableSocket {
         Box::pin(Poller(slot))
     }
 
+    /// If only some of the calls find room, quinn sends all again, and the peer drops the repeats.
     fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
-        self.while_open(Ok(()), |socket| socket.try_send(transmit))
+        let call_bytes =
+            transmit.segment_size.map_or(usize::MAX, |size| MAX_CALL_BYTES / size * size);
+        self.while_open(Ok(()), |socket| {
+            let send = |contents| socket.try_send(&Transmit { contents, ..transmit.clone() });
+            transmit.contents.chunks(call_bytes).try_for_each(send)
+        })
     }
 
     fn poll_recv(
@@ -99,8 +111,10 @@ impl AsyncUdpSocket for ClosableSocket {
         self.while_open(1, |socket| socket.max_transmit_segments())
     }
 
+    /// Quinn makes each of its buffers this many times as large as the largest packet.
     fn max_receive_segments(&self) -> usize {
-        self.while_open(1, |socket| socket.max_receive_segments())
+        let enough = usize::from(u16::MAX.div_ceil(MAX_PACKET_BYTES));
+        self.while_open(1, |socket| socket.max_receive_segments().min(enough))
     }
 
     fn may_fragment(&self) -> bool {

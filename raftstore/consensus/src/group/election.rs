@@ -54,7 +54,7 @@ impl Candidacy {
     }
 }
 
-/// Answers a pre-vote for a group that is not open here. The refusal promises nothing. It only lets the
+/// Answers a pre-vote for a group that is not open here, or whose journal is stuck. The refusal promises nothing. It only lets the
 /// candidate's shard go on to its next campaign, rather than wait for an answer.
 pub(crate) fn refuse_pre_vote(context: &mut Context, candidate: NodeId, asked: Header) {
     let header = Header { from: asked.to, to: asked.from, term: Term(0), ..asked };
@@ -129,10 +129,19 @@ impl Group {
             _ => Precedence::Retry,
         };
         self.timer.is_queued = true;
-        context.campaigns.enqueue(self.id, precedence);
+        // The queue of retries moves slowly, so a replica that is still in it keeps its one place.
+        if precedence != Precedence::Retry || !std::mem::replace(&mut self.is_among_retries, true) {
+            context.campaigns.enqueue(self.id, precedence);
+        }
     }
 
-    pub(crate) fn awaits_campaign(&self) -> bool {
+    /// The replica has come to the front of a queue. Returns whether it still wants to campaign.
+    pub(crate) fn take_turn(&mut self, queue: Precedence) -> bool {
+        self.is_among_retries &= queue != Precedence::Retry;
+        self.awaits_campaign()
+    }
+
+    pub(super) fn awaits_campaign(&self) -> bool {
         self.timer.is_queued && matches!(self.role, Role::Leaderless | Role::Candidate(_))
     }
 
@@ -145,8 +154,8 @@ impl Group {
         }
     }
 
-    /// The replica's turn has come. One that may not campaign looks for a leader instead.
-    pub(crate) fn campaign(&mut self, context: &mut Context) {
+    /// The replica's turn has come. Returns whether it campaigns. One that may not looks for a leader instead.
+    pub(crate) fn campaign(&mut self, context: &mut Context) -> bool {
         if self.is_stranded(context) && self.timer.failures >= PATIENT_PRE_VOTES {
             self.report_missing_survivors(context);
         }
@@ -161,6 +170,7 @@ impl Group {
         } else {
             self.timer = ElectionTimer::after(context, context.settings.election_timeout);
         }
+        campaigns
     }
 
     /// Only a voter campaigns. So does one whose vote the last, uncommitted, membership takes away:

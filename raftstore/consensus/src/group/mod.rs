@@ -98,6 +98,8 @@ pub(crate) struct Group {
     durability: Durability,
     apply: ApplyCursor,
     timer: ElectionTimer,
+    /// The shard's queue of campaigns to retry names this replica.
+    is_among_retries: bool,
     reads: Option<Box<Reads>>,
     succession: Option<Box<Succession>>,
     /// The membership that a reserve member was told, in place of a log.
@@ -176,6 +178,7 @@ impl Group {
             durability: Durability::new(context, is_new, state.committed),
             apply: ApplyCursor::new(applied),
             timer: ElectionTimer::default(),
+            is_among_retries: false,
             reads: None,
             succession: None,
             standby: None,
