@@ -1,0 +1,178 @@
+//! What a shard does by itself: it runs the timers that are due, and works out what follows from a
+//! turn's inputs.
+
+use super::Shard;
+use crate::groups::OpenGroup;
+use crate::output::Outbox;
+
+/// About how many groups, with all that they point to, fit in a core's own cache.
+const WARM_GROUPS: usize = 512;
+
+impl Shard {
+    /// Runs the timers that are due. Call it a few times in each heartbeat.
+    pub(crate) fn tick(&mut self) {
+        let now = self.context.now;
+        if !self.context.syncing.is_empty()
+            && now - self.journal_moved > self.context.settings.stall_timeout()
+        {
+            self.set_journal_stalled(true);
+        }
+        self.run_timers();
+        self.begin_campaigns();
+        while let Some((id, wake)) = self.wakes.take_due(now) {
+            let due = self.visit(id).and_then(|(group, _)| group.tick_due(wake));
+            let later = match due {
+                Some(due) if due <= now => {
+                    self.touch(id).and_then(|(it, context)| it.tick(context))
+                }
+                due => due,
+            };
+            later.into_iter().for_each(|moment| self.wakes.set(id, wake, moment));
+        }
+        for id in self.lanes.tick(&mut self.groups, &mut self.context) {
+            let open = self.groups.touch(id).expect("the group has just been reviewed");
+            if open.group.has_unsaved_commit() && !std::mem::replace(&mut open.awaits_saving, true)
+            {
+                self.unsaved_commits.push_due(id);
+            }
+        }
+        for id in self.unsaved_commits.take(now) {
+            if let Some(open) = self.groups.touch(id) {
+                open.awaits_saving = false;
+                open.group.save_commit();
+            }
+        }
+        if self.unsettled == 0 {
+            self.unsaved_commits.shrink();
+            self.groups.touched.shrink_to(1024);
+        }
+    }
+
+    /// Does the lanes' and the reads' work for the whole turn, and flushes.
+    pub(crate) fn end_turn(&mut self) -> &mut Outbox {
+        self.lanes.release(&mut self.groups, &mut self.context);
+        self.flush_groups();
+        self.lanes.send(&mut self.context);
+        self.context.ask_questions();
+        self.end_batch()
+    }
+
+    /// Works out what follows from the inputs to single groups, while those are still in the cache.
+    pub(crate) fn flush(&mut self) -> &mut Outbox {
+        self.flush_groups();
+        self.end_batch()
+    }
+
+    fn run_timers(&mut self) {
+        let now = self.context.now;
+
+        self.context.lull = self.context.settings.lull(self.timers.len());
+        self.context.slack = self.context.settings.slack(self.unsettled);
+        while let Some((slot, due)) = self.timers.take_due(now) {
+            for (at, &id) in due.iter().enumerate() {
+                self.groups.look_ahead(&due[at..], |id| *id);
+                let is_needed = |open: &mut OpenGroup| {
+                    open.timer.take_if(|timer| *timer == slot).is_some()
+                        && (open.is_unsettled || open.is_touched)
+                };
+                if self.groups.get_mut(id).is_some_and(is_needed)
+                    && let Some(open) = self.groups.touch(id)
+                {
+                    match open.is_in_lane {
+                        true => open.group.retry_reads(),
+                        false => open.group.on_timer(&mut self.context),
+                    }
+                }
+            }
+        }
+    }
+
+    fn begin_campaigns(&mut self) {
+        let context = &mut self.context;
+        context.campaigns.advance(context.now);
+        while let Some((id, precedence)) = context.campaigns.next() {
+            self.groups.look_ahead(context.campaigns.following(precedence), |id| *id);
+            if self.groups.get_mut(id).is_some_and(|open| open.group.take_turn(precedence))
+                && let Some(open) = self.groups.touch(id)
+                && open.group.campaign(context)
+            {
+                open.campaign.take().into_iter().for_each(|began| context.campaigns.end(began));
+                open.campaign = context.campaigns.begin(precedence);
+            }
+        }
+    }
+
+    fn flush_groups(&mut self) {
+        // Groups that waited for room in a window go first, or busy ones could starve them.
+        while let Some((peer, id)) = self.context.links.next_with_room() {
+            if let Some((group, context)) = self.touch(id) {
+                group.on_room(context, peer);
+            }
+        }
+        let context = &mut self.context;
+        let mut touched = std::mem::take(&mut self.groups.touched);
+        // A tick or a link can touch more groups than stay in the cache. In order of id they mostly
+        // lie in order in memory, here and wherever their messages and writes go.
+        let are_cold = touched.len() > WARM_GROUPS;
+        if are_cold {
+            touched.sort_unstable();
+        }
+        for (at, &id) in touched.iter().enumerate() {
+            if are_cold {
+                self.groups.look_ahead(&touched[at..], |id| *id);
+            }
+            let Some(open) = self.groups.get_mut(id) else {
+                continue;
+            };
+            open.is_touched = false;
+            self.lanes.update(context, id, open);
+            // A follower that is told an index to read at also needs the watermark for it.
+            if open.is_in_lane && open.group.has_remote_reads() {
+                self.lanes.announce(id);
+            }
+            open.group.flush(context);
+            if let Some(began) = open.campaign.take_if(|_| !open.group.is_campaigning()) {
+                context.campaigns.end(began);
+            }
+            let due = if open.is_in_lane {
+                self.lanes.set_watched(id, open.group.watches_lane());
+                open.group.next_retry(context)
+            } else {
+                if !open.awaits_saving && open.group.has_unsaved_commit() {
+                    open.awaits_saving = true;
+                    self.unsaved_commits.push(id, context.now);
+                }
+                open.group.next_timer(context)
+            };
+            self.unsettled += u32::from(due.is_some());
+            self.unsettled -= u32::from(std::mem::replace(&mut open.is_unsettled, due.is_some()));
+            match due.map(|due| self.timers.slot_for(due)) {
+                None => open.group.shrink(),
+                Some(due) if open.timer.is_none_or(|timer| due < timer) => {
+                    open.timer = Some(due);
+                    self.timers.push(due, id);
+                }
+                Some(_) => {}
+            }
+        }
+        touched.clear();
+        self.groups.touched = touched;
+    }
+
+    fn end_batch(&mut self) -> &mut Outbox {
+        let context = &mut self.context;
+        context.outbox.write_id = None;
+        if !context.outbox.changes.is_empty()
+            || !context.unsynced.messages.is_empty()
+            || context.unsynced.is_awaited
+        {
+            if context.syncing.is_empty() {
+                self.journal_moved = context.now;
+            }
+            context.syncing.push_back((context.writing, std::mem::take(&mut context.unsynced)));
+            context.outbox.write_id = Some(context.writing);
+            context.writing.0 += 1;
+        }
+        &mut context.outbox
+    }
+}
