@@ -18,6 +18,7 @@ const LAUNCH: &str = "exec chromium-headless-shell --remote-debugging-pipe --no-
     --disable-gpu --disable-background-networking --no-proxy-server --window-size=1280,1000 \
     --host-resolver-rules='MAP * ~NOTFOUND, EXCLUDE 127.*' --user-data-dir=profile \
     3<&0 4>&1 </dev/null >log 2>&1";
+const RELOAD_ERRORS: [&str; 2] = ["target navigated", "context was destroyed"];
 
 /// One tab.
 pub(crate) struct Browser {
@@ -67,14 +68,19 @@ impl Browser {
                 panic!("chromium-headless-shell did not answer {method}:\n{log}")
             });
             if message["id"] == self.calls {
-                assert!(message["error"].is_null(), "{call}: {message}");
+                // A page that reloads takes the script that it is running with it.
+                let is_cut_short = message["error"]["message"].as_str().is_some_and(|error| {
+                    method == "Runtime.evaluate"
+                        && RELOAD_ERRORS.iter().any(|it| error.contains(it))
+                });
+                assert!(message["error"].is_null() || is_cut_short, "{call}: {message}");
                 return message["result"].take();
             }
             self.events.push(message);
         }
     }
 
-    /// The value of some JavaScript, or null if it throws.
+    /// The value of some JavaScript, or null if it throws or the page reloads meanwhile.
     pub(crate) fn evaluate(&mut self, script: &str) -> Value {
         let call = json!({ "expression": script, "returnByValue": true, "awaitPromise": true });
         self.call("Runtime.evaluate", call)["result"]["value"].take()
