@@ -7,7 +7,7 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bench_harness::{Census, LoadReport, Order, REPLICAS, Setup, placement};
+use bench_harness::{LoadReport, NodeStatus, Order, REPLICAS, Setup, placement};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
@@ -133,8 +133,8 @@ impl Cluster {
     pub(crate) fn open(&mut self) -> Result<()> {
         self.ask_all::<()>(&Order::Open(self.addresses.clone()))?;
         wait_for("every partition to have a leader", || {
-            let census = self.census()?;
-            Ok(census.leading == self.partitions && census.leaderless == 0)
+            let status = self.status()?;
+            Ok(status.leading == self.partitions && status.leaderless == 0)
         })
     }
 
@@ -180,14 +180,15 @@ impl Cluster {
     }
 
     /// The sum over the running nodes.
-    pub(crate) fn census(&mut self) -> Result<Census> {
-        Ok(self.ask_all::<Census>(&Order::Census)?.iter().fold(Census::default(), |all, one| {
-            Census {
+    pub(crate) fn status(&mut self) -> Result<NodeStatus> {
+        Ok(self.ask_all::<NodeStatus>(&Order::NodeStatus)?.iter().fold(
+            NodeStatus::default(),
+            |all, one| NodeStatus {
                 leading: all.leading + one.leading,
                 leaderless: all.leaderless + one.leaderless,
                 leader_changes: all.leader_changes + one.leader_changes,
-            }
-        }))
+            },
+        ))
     }
 
     /// Waits until each partition has acknowledged one write.

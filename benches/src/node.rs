@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
-use bench_harness::{Census, Refusal, Setup, System, placement};
+use bench_harness::{NodeStatus, Refusal, Setup, System, placement};
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use raftstore::{
@@ -18,7 +18,7 @@ use raftstore::{
 /// How many calls are made at once when every partition gets one.
 const CALLS_AT_ONCE: usize = 2048;
 
-/// What the state machines have been told. Both counts come from the one hook, so a census that
+/// What the state machines have been told. Both counts come from the one hook, so a status that
 /// finds every replica led has also counted every first leader.
 static WITH_LEADER: AtomicU64 = AtomicU64::new(0);
 static LEADER_CHANGES: AtomicU64 = AtomicU64::new(0);
@@ -133,8 +133,8 @@ impl System for Node {
             .collect()
     }
 
-    fn census(&self) -> Census {
-        Census {
+    fn status(&self) -> NodeStatus {
+        NodeStatus {
             leading: self.server.status().leading as u64,
             leaderless: self.replicas - WITH_LEADER.load(SeqCst),
             leader_changes: LEADER_CHANGES.load(SeqCst),

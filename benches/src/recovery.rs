@@ -41,7 +41,8 @@ pub(crate) fn failover(options: &Options, report: &mut Report) -> Result<()> {
         let mut cluster = Cluster::start(&Contender::Raftstore, options, partitions)?;
         cluster.open()?;
         std::thread::sleep(SETTLING);
-        let lost_leaders = cluster.nodes[0].ask::<bench_harness::Census>(&Order::Census)?.leading;
+        let lost_leaders =
+            cluster.nodes[0].ask::<bench_harness::NodeStatus>(&Order::NodeStatus)?.leading;
         progress.inc(1);
         let writable_sec = timed(|| {
             cluster.kill_first();
@@ -65,7 +66,7 @@ pub(crate) fn catch_up(options: &Options, rate: u32, report: &mut Report) -> Res
         let counts = cluster.ask_all::<Vec<u64>>(&Order::Counts)?;
         let most = |partition| counts.iter().map(|node| node[partition]).fold(0, u64::max);
         let counts_before: Vec<u64> = (0..partitions as usize).map(most).collect();
-        let leader_changes_before = cluster.census()?.leader_changes;
+        let leader_changes_before = cluster.status()?.leader_changes;
 
         // The load goes on for as long again after the node has returned.
         let seconds = away_sec * 2;
@@ -88,7 +89,7 @@ pub(crate) fn catch_up(options: &Options, rate: u32, report: &mut Report) -> Res
             "the load ended before the node had caught up: give more --seconds"
         );
         let reports: Vec<LoadReport> = cluster.receive_all()?;
-        let leader_changes = cluster.census()?.leader_changes - leader_changes_before;
+        let leader_changes = cluster.status()?.leader_changes - leader_changes_before;
         cluster.nodes.extend(revived);
         cluster.check_counts(&counts_before, &reports)?;
 

@@ -95,7 +95,7 @@ fn measure(
         report.progress(format!("{}, {partitions} partitions", contender.name()), load.seconds);
     let mut cluster = Cluster::start(contender, options, partitions)?;
     cluster.open()?;
-    let leader_changes_before = cluster.census()?.leader_changes;
+    let leader_changes_before = cluster.status()?.leader_changes;
 
     cluster.send_all(&Order::Load(*load))?;
     let start = Instant::now() + load.warm_up;
@@ -110,7 +110,7 @@ fn measure(
         }
     }
     let reports: Vec<LoadReport> = cluster.receive_all()?;
-    let leader_changes = cluster.census()?.leader_changes - leader_changes_before;
+    let leader_changes = cluster.status()?.leader_changes - leader_changes_before;
     cluster.check_counts(&vec![0; partitions as usize], &reports)?;
 
     let per_second: Vec<u64> = (0..load.seconds as usize)

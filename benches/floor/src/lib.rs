@@ -14,7 +14,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use bench_harness::{Census, REPLICAS, Refusal, Setup, System};
+use bench_harness::{NodeStatus, REPLICAS, Refusal, Setup, System};
 use bytes::Bytes;
 
 use journal::Journal;
@@ -60,8 +60,8 @@ impl System for Floor {
         (self.setup.node as u64..self.setup.partitions).step_by(REPLICAS).collect()
     }
 
-    fn census(&self) -> Census {
-        Census { leading: self.led().len() as u64, ..Census::default() }
+    fn status(&self) -> NodeStatus {
+        NodeStatus { leading: self.led().len() as u64, ..NodeStatus::default() }
     }
 
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {

@@ -17,7 +17,7 @@ use futures_util::future::join_all;
 
 pub use keys::{KEY_BYTES, KeyClient, KeyLoad, KeyReport, Work};
 pub use load::latency_histogram;
-pub use protocol::{Census, Load, LoadReport, Order, REPLICAS, Setup, placement};
+pub use protocol::{Load, LoadReport, NodeStatus, Order, REPLICAS, Setup, placement};
 
 /// Why a proposal was not acknowledged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ pub trait System: Sized {
     fn led(&self) -> Vec<u64>;
 
     /// How many of its replicas lead or have no leader, and how often they have changed leader.
-    fn census(&self) -> Census;
+    fn status(&self) -> NodeStatus;
 
     /// Proposes a command at once, and resolves when it is durable on a quorum and applied here.
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>>;
@@ -76,7 +76,7 @@ pub fn serve<S: System>() -> Result<()> {
     for line in lines {
         match serde_json::from_str(&line?)? {
             Order::Open(addresses) => answer(&runtime.block_on(system.open(&addresses))?),
-            Order::Census => answer(&system.census()),
+            Order::NodeStatus => answer(&system.status()),
             Order::Load(load) => {
                 answer(&runtime.block_on(load::run(&system, setup.partitions, &load)))
             }

@@ -41,8 +41,8 @@ pub struct Setup {
 pub enum Order {
     /// Open every partition, with the nodes at these addresses. Answers `null`.
     Open(Vec<SocketAddr>),
-    /// Answers a [`Census`].
-    Census,
+    /// Answers a [`NodeStatus`].
+    NodeStatus,
     /// Load the partitions that are led here. Answers a [`LoadReport`].
     Load(Load),
     /// Answers how many commands each partition has applied, with 0 for those that are not here.
@@ -56,7 +56,7 @@ pub enum Order {
 
 /// The state of one node's replicas.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Census {
+pub struct NodeStatus {
     /// How many lead.
     pub leading: u64,
     /// How many have no leader.

@@ -17,7 +17,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use bench_harness::{Census, Refusal, Setup, System};
+use bench_harness::{NodeStatus, Refusal, Setup, System};
 use bytes::Bytes;
 
 use intake::Intake;
@@ -81,8 +81,8 @@ impl System for Peer {
         self.summary().led
     }
 
-    fn census(&self) -> Census {
-        self.summary().census
+    fn status(&self) -> NodeStatus {
+        self.summary().status
     }
 
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {

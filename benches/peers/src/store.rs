@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bench_harness::{Census, REPLICAS, Setup};
+use bench_harness::{NodeStatus, REPLICAS, Setup};
 use bytes::Bytes;
 use raft::{Config, INVALID_ID, NO_LIMIT};
 use tokio::sync::mpsc::UnboundedSender;
@@ -37,7 +37,7 @@ pub(crate) enum Event {
 
 pub(crate) struct Summary {
     pub(crate) led: Vec<u64>,
-    pub(crate) census: Census,
+    pub(crate) status: NodeStatus,
     pub(crate) counts: Vec<u64>,
 }
 
@@ -213,7 +213,7 @@ impl Store {
             .collect();
         let leaders = groups.iter().map(|group| group.node.raft.leader_id);
         Summary {
-            census: Census {
+            status: NodeStatus {
                 leading: led.len() as u64,
                 leaderless: leaders.filter(|leader| *leader == INVALID_ID).count() as u64,
                 leader_changes: self.output.leader_changes,

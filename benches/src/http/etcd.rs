@@ -9,13 +9,14 @@ use bench_harness::{KeyLoad, KeyReport, REPLICAS};
 use super::servers::{Servers, fetch, free_addresses, total};
 use super::{HttpOptions, Service};
 use crate::options::{Options, build};
+use raftstore_api::Address;
 
 /// Etcd keeps every revision, and by default refuses writes at 2 GiB.
 const QUOTA_BYTES: u64 = 8 << 30;
 
 pub(super) struct Etcd {
     client: PathBuf,
-    addresses: Vec<String>,
+    addresses: Vec<Address>,
     /// Where each of the clients' connections goes.
     connections: Vec<String>,
     servers: Servers,
@@ -47,7 +48,7 @@ impl Etcd {
         for address in for_clients {
             servers.wait_for("etcd to be healthy", || fetch(address, "/health", None).ok())?;
         }
-        let leads = |address: &&String| {
+        let leads = |address: &&Address| {
             fetch(address, "/metrics", None)
                 .is_ok_and(|it| it.contains("\netcd_server_is_leader 1"))
         };
@@ -57,7 +58,7 @@ impl Etcd {
         Ok(Self {
             client,
             addresses: for_clients.to_vec(),
-            connections: targets.cloned().collect(),
+            connections: targets.map(Address::to_string).collect(),
             servers,
         })
     }

@@ -4,30 +4,30 @@ use std::fs;
 use std::path::Path;
 use std::process::{self, Command};
 
-use anyhow::{Context, Result, ensure};
-use bench_harness::{KeyLoad, KeyReport, REPLICAS};
-use futures_util::future::try_join_all;
-use serde_json::Value;
+use anyhow::{Context, Result};
+use bench_harness::{KeyClient, KeyLoad, KeyReport, REPLICAS};
+use raftstore::Bytes;
+use raftstore_api::volumes::{self, CreateVolume, OwnedVolume};
+use raftstore_api::{Address, ErrorKind, VolumeName};
+use raftstore_client::{Client, Error, Volume, WriteOptions};
 
-use super::client::HttpClient;
-use super::servers::{Servers, fetch, free_addresses, total};
+use super::servers::{Servers, ask, fetch, free_addresses, total};
 use super::{HttpOptions, Service};
 use crate::options::{Options, build};
 
-/// The volume's owner, and its MD5, which deleting the volume takes.
-const OWNER: (&str, &str) = ("bench", "1d28d258250876fb7dde22a17436ef9c");
+const OWNER: &str = "bench";
 const CAPACITY_GIB: u32 = 1 << 20;
 
 pub(super) struct Master {
-    addresses: Vec<String>,
-    bearer: Option<String>,
-    volume: String,
+    addresses: Vec<Address>,
+    token: Option<String>,
+    volume: VolumeName,
     servers: Option<Servers>,
 }
 
 impl Master {
     pub(super) fn start(options: &Options, http: &HttpOptions, partitions: u64) -> Result<Self> {
-        let bearer = http.token_file.as_deref().map(read_bearer).transpose()?;
+        let token = http.token_file.as_deref().map(read_token).transpose()?;
         let (addresses, servers) = if http.addr.is_empty() {
             let program = http.master.clone().map_or_else(|| build("..", "master"), Ok)?;
             let addresses = free_addresses(REPLICAS)?;
@@ -36,22 +36,30 @@ impl Master {
         } else {
             (http.addr.clone(), None)
         };
-        let (volume, (owner, _)) = (format!("bench-{}-{partitions}", process::id()), OWNER);
-        let create = format!(
-            "/admin/createVol?name={volume}&owner={owner}&capacity={CAPACITY_GIB}&dpCount={partitions}&engine={}",
-            http.engine
-        );
-        administer(&addresses[0], &create, bearer.as_deref()).context("cannot create a volume")?;
-        Ok(Self { addresses, bearer, volume, servers })
+        let volume: VolumeName = format!("bench-{}-{partitions}", process::id()).parse()?;
+        let create = CreateVolume {
+            dp_count: Some(partitions.try_into()?),
+            engine: Some(http.engine.clone().try_into().map_err(anyhow::Error::msg)?),
+            ..CreateVolume::new(volume.clone(), OWNER.parse()?, CAPACITY_GIB)
+        };
+        ask(&addresses[0], token.as_deref(), async |client| {
+            client.call(volumes::CREATE, &create).await
+        })
+        .context("cannot create a volume")?;
+        Ok(Self { addresses, token, volume, servers })
     }
 }
 
 impl Service for Master {
     /// The clients take the nodes in turn, and know nothing of who leads.
     fn load(&self, load: KeyLoad) -> Result<KeyReport> {
-        let connect = |address| HttpClient::connect(address, &self.volume, self.bearer.as_deref());
-        let addresses = self.addresses.iter().map(String::as_str).cycle().take(load.clients);
-        load.run(try_join_all(addresses.map(connect)))
+        let options = raftstore_client::Options { token: self.token.clone(), ..Default::default() };
+        let connect = |address: &Address| {
+            let volume =
+                Client::new([address.clone()], options.clone())?.volume(self.volume.clone());
+            Ok(Keys { volume, last_read: Bytes::new() })
+        };
+        load.run(async { self.addresses.iter().cycle().take(load.clients).map(connect).collect() })
     }
 
     fn servers(&self) -> Option<&Servers> {
@@ -59,27 +67,57 @@ impl Service for Master {
     }
 
     fn flushes(&self) -> Result<u64> {
-        total(&self.addresses, "master_store_flushes_total", self.bearer.as_deref())
+        total(&self.addresses, "master_store_flushes_total", self.token.as_deref())
     }
 }
 
 impl Drop for Master {
     fn drop(&mut self) {
-        let delete = format!("/vol/delete?name={}&authKey={}", self.volume, OWNER.1);
+        let auth_key = volumes::auth_key(&OWNER.parse().expect("it is a valid id"));
+        let volume = OwnedVolume { name: self.volume.clone(), auth_key };
+        let delete = async |client: Client| client.call(volumes::DELETE, &volume).await;
         if self.servers.is_none()
-            && let Err(error) = administer(&self.addresses[0], &delete, self.bearer.as_deref())
+            && let Err(error) = ask(&self.addresses[0], self.token.as_deref(), delete)
         {
             eprintln!("the volume {} is left behind: {error:#}", self.volume);
         }
     }
 }
 
-fn start_nodes(program: &Path, folder: &Path, addresses: &[String]) -> Result<Servers> {
+/// One client of the load, with a connection of its own.
+struct Keys {
+    volume: Volume,
+    last_read: Bytes,
+}
+
+impl KeyClient for Keys {
+    async fn put(&mut self, key: &str, value: &[u8]) -> Result<bool> {
+        let put = self.volume.put(key, value.to_vec(), WriteOptions::default());
+        Ok(unless_busy(put.await)?.is_some())
+    }
+
+    async fn get(&mut self, key: &str) -> Result<Option<&[u8]>> {
+        let Some(found) = unless_busy(self.volume.get(key).await)? else { return Ok(None) };
+        self.last_read = found.with_context(|| format!("{key} is missing"))?.value;
+        Ok(Some(&self.last_read))
+    }
+}
+
+/// `None` if the node could not serve the request: it was too busy, had no leader, or did not answer.
+fn unless_busy<T>(result: Result<T, Error>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Unavailable(_) | Error::OutcomeUnknown(_)) => Ok(None),
+        Err(error) if error.kind() == Some(ErrorKind::RateLimited) => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+fn start_nodes(program: &Path, folder: &Path, addresses: &[Address]) -> Result<Servers> {
     let peers: Vec<_> = addresses.iter().zip(1..).map(|(it, id)| format!("{id}:{it}")).collect();
     let mut servers = Servers::start(folder, |node, folder| {
         let mut command = Command::new(program);
         command.args(["serve", "--stop-with-stdin", "--id", &(node + 1).to_string()]);
-        command.args(["--listen", &addresses[node], "--peers", &peers.join(",")]);
+        command.args(["--listen", addresses[node].as_str(), "--peers", &peers.join(",")]);
         command.arg("--data-dir").arg(folder);
         command.env("RUST_LOG", std::env::var_os("RUST_LOG").unwrap_or("error".into()));
         command
@@ -90,14 +128,8 @@ fn start_nodes(program: &Path, folder: &Path, addresses: &[String]) -> Result<Se
     Ok(servers)
 }
 
-fn administer(address: &str, path: &str, bearer: Option<&str>) -> Result<()> {
-    let envelope: Value = serde_json::from_str(&fetch(address, path, bearer)?)?;
-    ensure!(envelope["code"] == 0, "{}", envelope["msg"]);
-    Ok(())
-}
-
-fn read_bearer(file: &Path) -> Result<String> {
+fn read_token(file: &Path) -> Result<String> {
     let text =
         fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
-    Ok(format!("Bearer {}", text.lines().next().unwrap_or_default().trim()))
+    Ok(text.lines().next().unwrap_or_default().trim().to_owned())
 }

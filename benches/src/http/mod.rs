@@ -1,6 +1,5 @@
 //! `bench http`: puts and linearizable gets against the master, and the same against etcd.
 
-mod client;
 mod etcd;
 mod master;
 mod servers;
@@ -11,6 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use bench_harness::{KEY_BYTES, KeyLoad, KeyReport, Work};
 use clap::{Args, value_parser};
+use raftstore_api::Address;
 use serde::Serialize;
 
 use crate::options::{Options, between};
@@ -25,7 +25,7 @@ const FILLING_CLIENTS: usize = 256;
 pub(crate) struct HttpOptions {
     /// Load these nodes, in a volume that is deleted afterwards, and start none
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
-    addr: Vec<String>,
+    addr: Vec<Address>,
     /// A file whose first line is sent as the bearer token
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,

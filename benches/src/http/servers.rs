@@ -9,8 +9,9 @@ use anyhow::{Context, Result, ensure};
 use bench_harness::REPLICAS;
 use procfs::WithCurrentSystemInfo;
 use procfs::process::{Process, Stat};
+use raftstore_api::{Address, Effect};
+use raftstore_client::{Client, Options};
 use tempfile::TempDir;
-use ureq::Agent;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -76,25 +77,39 @@ impl Drop for Servers {
 }
 
 /// Loopback addresses that were free a moment ago.
-pub(super) fn free_addresses(count: usize) -> Result<Vec<String>> {
+pub(super) fn free_addresses(count: usize) -> Result<Vec<Address>> {
     let listeners = (0..count).map(|_| TcpListener::bind("127.0.0.1:0"));
     let listeners: Vec<_> = listeners.collect::<Result<_, _>>()?;
-    listeners.iter().map(|listener| Ok(listener.local_addr()?.to_string())).collect()
+    listeners.iter().map(|listener| Ok(listener.local_addr()?.to_string().parse()?)).collect()
 }
 
-/// The body of a 200, for the requests that are not measured.
-pub(super) fn fetch(address: &str, path: &str, bearer: Option<&str>) -> Result<String> {
-    let config = Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE));
-    let request = Agent::from(config.build()).get(format!("http://{address}{path}"));
-    let request = bearer.into_iter().fold(request, |it, bearer| it.header("Authorization", bearer));
-    let mut answer = request.call().with_context(|| format!("cannot ask {address}"))?;
-    Ok(answer.body_mut().read_to_string()?)
+/// Makes a call that is not measured, with a client and a runtime of its own.
+pub(super) fn ask<T>(
+    address: &Address,
+    token: Option<&str>,
+    call: impl AsyncFnOnce(Client) -> Result<T, raftstore_client::Error>,
+) -> Result<T> {
+    let client = Client::new(
+        [address.clone()],
+        Options { token: token.map(str::to_owned), ..Options::default() },
+    )?;
+    Ok(tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(call(client))?)
+}
+
+/// The text of a page that answers with a success.
+pub(super) fn fetch(address: &Address, path: &str, token: Option<&str>) -> Result<String> {
+    let request = http::Request::get(path).body(Default::default())?;
+    let reply = ask(address, token, async |client| client.send(Effect::Read, &request).await)?;
+    Ok(String::from_utf8(reply.into_body().into())?)
 }
 
 /// A counter of these nodes, added up. One that has not counted yet may not show it.
-pub(super) fn total(addresses: &[String], series: &str, bearer: Option<&str>) -> Result<u64> {
-    let count = |address: &String| {
-        let metrics = fetch(address, "/metrics", bearer)?;
+pub(super) fn total(addresses: &[Address], series: &str, token: Option<&str>) -> Result<u64> {
+    let count = |address: &Address| {
+        let metrics = fetch(address, "/metrics", token)?;
         let value = metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
         Ok(value.map_or(Ok(0.0), str::parse::<f64>)? as u64)
     };

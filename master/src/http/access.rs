@@ -6,17 +6,33 @@
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use subtle::ConstantTimeEq;
+use raftstore_api::users::Permission;
+use raftstore_api::{ErrorKind, cluster, nodes, partitions, raft, rate_limits, volumes};
 use tokio::sync::watch;
 
 use super::catalogue::Route;
-use super::parameters::Parameters;
-use super::{ApiError, Kind, page};
-use crate::admin;
-use crate::deadline::Deadline;
-use crate::metadata::{AccessKey, Permission, SecretKey, View, VolumeId, VolumeName};
-use crate::node::Node;
-use crate::router::RouteError;
+use super::gate::Accepted;
+use super::{ApiError, page};
+use crate::base::deadline::Deadline;
+use crate::node::Metadata;
+use crate::service::access::{Credentials, is_same_secret};
+use crate::service::keys::RouteError;
+use crate::state::metadata::VolumeId;
+
+/// The routes that `--public-reads` opens to anyone. None of them changes anything, or shows a key,
+/// a value or a user's secret.
+#[rustfmt::skip]
+pub(super) const PUBLIC_VIEWS: &[&str] = &[
+    cluster::STATUS.path, cluster::GET.path, cluster::CALLER.path, cluster::STATISTICS.path,
+    cluster::ZONES.path, cluster::TOPOLOGY.path,
+    nodes::LIST.path, nodes::GET.path, nodes::SETTINGS.path,
+    volumes::GET.path, volumes::LIST.path, volumes::PARTITIONS.path, volumes::STATISTICS.path,
+    volumes::META_PARTITIONS.path,
+    partitions::GET.path, partitions::DIAGNOSE.path, partitions::DISCARDED.path,
+    partitions::GET_META.path,
+    raft::STATUS.path, rate_limits::NAMES.path, rate_limits::LIST.path,
+    "/metrics", "/openapi.json",
+];
 
 /// The query parameter in which CubeFS's clients send a token.
 pub(super) const TOKEN_PARAMETER: &str = "clientIDKey";
@@ -30,29 +46,12 @@ pub(crate) struct Access {
 /// A user's request that has been let in, for one volume and not for a later one of the same name.
 #[derive(Clone)]
 pub(super) struct Admitted {
-    claim: Claim,
+    credentials: Credentials,
     pub(super) volume: VolumeId,
 }
 
-/// The keys that a request shows, and the volume that it names, unless that is no volume's name.
-#[derive(Clone)]
-struct Claim {
-    access_key: AccessKey,
-    secret_key: SecretKey,
-    volume: Option<VolumeName>,
-}
-
-/// `None` for an operator.
-type Verdict = Result<Option<Admitted>, ApiError>;
-
-const UNKNOWN_KEYS: &str = "no user has these keys";
-
 fn refuse<T>(reason: &str) -> Result<T, ApiError> {
-    Err(ApiError::new(Kind::Unauthorized, reason))
-}
-
-fn is_same(given: &str, secret: &str) -> bool {
-    given.as_bytes().ct_eq(secret.as_bytes()).into()
+    Err(ApiError::new(ErrorKind::Unauthorized, reason))
 }
 
 fn credential<'a>(request: &'a Parts, scheme: &str) -> Option<&'a str> {
@@ -68,26 +67,36 @@ fn basic_password(request: &Parts) -> Option<String> {
 }
 
 impl Access {
-    /// `pattern` is the path as the router matched it.
+    /// Returns the user, or `None` for an operator. `pattern` is the path as the router matched it.
     pub(super) async fn check(
         &self,
         request: &Parts,
-        parameters: &Parameters,
         pattern: &str,
-        node: Option<&Node>,
-        deadline: Option<Deadline>,
-    ) -> Verdict {
-        let is_token = |given: &str| self.tokens.borrow().iter().any(|token| is_same(given, token));
+        Accepted { parameters, deadline, .. }: &Accepted,
+        metadata: Option<&Metadata>,
+    ) -> Result<Option<Admitted>, ApiError> {
+        let is_token =
+            |given: &str| self.tokens.borrow().iter().any(|token| is_same_secret(given, token));
         let bearer = credential(request, "bearer");
         if bearer.is_some_and(is_token) {
             return Ok(None);
         }
-        if let Some(keys) = bearer.and_then(|bearer| bearer.split_once(':')) {
-            return check_user(keys, request.uri.path(), node, deadline).await;
+        if let Some((access_key, secret_key)) = bearer.and_then(|bearer| bearer.split_once(':')) {
+            let path = request.uri.path().strip_prefix("/v1/volumes/");
+            let Some(volume) = path.and_then(|rest| rest.split('/').next()) else {
+                return refuse("a user's keys open only the data routes of that user's volumes");
+            };
+            // A node that is in no cluster serves no data route, and its answer says why.
+            let Some(metadata) = metadata else { return Ok(None) };
+            let credentials = Credentials::parse(access_key, secret_key, volume)?;
+            let deadline = deadline.unwrap_or_else(Deadline::standard);
+            let volume = credentials.check(metadata, Permission::Read, deadline).await?;
+            return Ok(Some(Admitted { credentials, volume }));
         }
         let is_public = || {
             page::is_view(pattern)
-                || Route::serving(&request.method, pattern).is_some_and(|route| route.is_view)
+                || (PUBLIC_VIEWS.contains(&pattern)
+                    && Route::serving(&request.method, pattern).is_some())
         };
         if self.tokens.borrow().is_empty()
             || parameters.text(TOKEN_PARAMETER).is_some_and(is_token)
@@ -100,72 +109,17 @@ impl Access {
     }
 }
 
-async fn check_user(
-    (access_key, secret_key): (&str, &str),
-    path: &str,
-    node: Option<&Node>,
-    deadline: Option<Deadline>,
-) -> Verdict {
-    let volume = path.strip_prefix("/v1/volumes/").and_then(|rest| rest.split('/').next());
-    let Some(volume) = volume else {
-        return refuse("a user's keys open only the data routes of that user's volumes");
-    };
-    let Some(node) = node else {
-        // No data route is served yet, and the answer says why.
-        return Ok(None);
-    };
-    let (Ok(access_key), Ok(secret_key)) = (access_key.parse(), secret_key.parse()) else {
-        return refuse(UNKNOWN_KEYS);
-    };
-    let claim = Claim { access_key, secret_key, volume: volume.parse().ok() };
-    let deadline = deadline.unwrap_or_else(admin::deadline);
-    let volume = claim.check(node, Permission::Read, deadline).await?;
-    Ok(Some(Admitted { claim, volume }))
-}
-
 impl Admitted {
     /// Checks the keys again, once the request has come whole and it is known what it needs.
     pub(super) async fn require(
         &self,
-        node: &Node,
+        metadata: &Metadata,
         needed: Permission,
         deadline: Deadline,
     ) -> Result<(), ApiError> {
-        match self.claim.check(node, needed, deadline).await? {
+        match self.credentials.check(metadata, needed, deadline).await? {
             volume if volume == self.volume => Ok(()),
             _ => Err(RouteError::NoVolume.into()),
-        }
-    }
-}
-
-impl Claim {
-    async fn check(
-        &self,
-        node: &Node,
-        needed: Permission,
-        deadline: Deadline,
-    ) -> Result<VolumeId, ApiError> {
-        let refusal = match self.judge(&node.metadata.view(), needed) {
-            Err(refusal) => refusal,
-            allowed => return allowed,
-        };
-        // The user, the volume or the grant may have been made a moment ago, through another node.
-        let view = Box::pin(node.metadata.current_view(deadline)).await;
-        view.map_or(Err(refusal), |view| self.judge(&view, needed))
-    }
-
-    fn judge(&self, view: &View, needed: Permission) -> Result<VolumeId, ApiError> {
-        let user = view.user_with(&self.access_key).map(|user| &user.profile);
-        let Some(user) =
-            user.filter(|user| is_same(self.secret_key.as_str(), user.secret_key.as_str()))
-        else {
-            return refuse(UNKNOWN_KEYS);
-        };
-        let volume = self.volume.as_ref().and_then(|name| view.volumes.get(name));
-        match volume.and_then(|volume| Some((volume.id, view.permission(&user.id, volume)?))) {
-            Some((volume, permission)) if permission >= needed => Ok(volume),
-            Some(_) => refuse("the user may only read this volume"),
-            None => refuse("the user owns no volume of that name, and has no grant on one"),
         }
     }
 }

@@ -1,26 +1,26 @@
 //! The route through which `master backup` and `master restore` work. Only they speak its
-//! [protocol](crate::backup), so it is not in the API's description.
+//! [protocol](crate::service::backup), so it is not in the API's description.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::body::Body;
-use axum::extract::State;
-use axum::http::{HeaderMap, Method};
+use axum::extract::{Request, State};
+use axum::http::Method;
 use axum::routing::post;
+use raftstore_api::{Code, ErrorKind};
 
 use super::contract::Contract;
-use super::{ApiError, Kind, body};
-use crate::admin::Code;
-use crate::backup::{MAX_REQUEST_BYTES, ROUTE};
-use crate::deadline::Deadline;
-use crate::format;
-use crate::node::Node;
+use super::gate::Accepted;
+use super::{ApiError, App, body};
+use crate::base::deadline::Deadline;
+use crate::base::format;
+use crate::service::Services;
+use crate::service::backup::{MAX_REQUEST_BYTES, ROUTE};
 
 const UPLOAD_TIME: Duration = Duration::from_secs(600);
 
-pub(super) fn routes() -> Router<Arc<Node>> {
+pub(super) fn routes() -> Router<Arc<Services>> {
     Router::new().route(ROUTE, post(exchange))
 }
 
@@ -28,20 +28,17 @@ pub(super) fn contract() -> (Method, &'static str, Contract) {
     (Method::POST, ROUTE, Contract::with_body())
 }
 
-async fn exchange(
-    State(node): State<Arc<Node>>,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Vec<u8>, ApiError> {
-    let deadline = Deadline::after(UPLOAD_TIME);
+async fn exchange(State(app): App, request: Request) -> Result<Vec<u8>, ApiError> {
+    let (mut head, body) = request.into_parts();
+    let (bodies, deadline) = (Accepted::take(&mut head).bodies, Deadline::after(UPLOAD_TIME));
     let body =
-        body::read(&headers, body, "request", MAX_REQUEST_BYTES, &body::BUDGET, deadline).await?;
+        body::read(&head.headers, body, "request", MAX_REQUEST_BYTES, &bodies, deadline).await?;
     let request = format::decode(body.bytes()).map_err(ApiError::bad_request)?;
-    let answer = node.serve_backup(request).await.map_err(|failure| {
+    let answer = app.backups.serve(request).await.map_err(|failure| {
         let kind = match failure.code {
-            Code::NoLeader => Kind::NoLeader,
-            Code::OutcomeUnknown => Kind::OutcomeUnknown,
-            _ => Kind::BadRequest,
+            Code::NoLeader => ErrorKind::NoLeader,
+            Code::OutcomeUnknown => ErrorKind::OutcomeUnknown,
+            _ => ErrorKind::BadRequest,
         };
         ApiError::new(kind, failure.message)
     })?;

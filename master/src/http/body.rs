@@ -8,17 +8,18 @@
 //! where it costs this node nothing. So a crowd of them neither fills the budget, which small requests
 //! need too, nor takes the processor from those that are being written.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::http::{HeaderMap, header};
 use futures_util::StreamExt;
-use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use raftstore_api::ErrorKind;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::timeout;
 
-use super::{ApiError, Kind};
-use crate::deadline::Deadline;
+use super::ApiError;
+use crate::base::deadline::Deadline;
 
 const MAX_DRAINED_BYTES: usize = 64 << 20;
 const DISCARD_TIME: Duration = Duration::from_secs(2);
@@ -31,12 +32,11 @@ const TURN_WAIT: Duration = Duration::from_secs(2);
 /// leader, holds up no others for long.
 const TURN_TIME: Duration = Duration::from_secs(1);
 
-pub(super) static BUDGET: LazyLock<Budget> = LazyLock::new(|| Budget::new(256 << 20, 32 << 20));
-
-#[derive(Debug)]
+/// The memory that request bodies may take. Clones share it.
+#[derive(Clone, Debug)]
 pub(super) struct Budget {
     /// A permit for each byte of body that the node may hold.
-    bytes: Semaphore,
+    bytes: Arc<Semaphore>,
     /// A permit for each byte of the large bodies that may have their turn at once.
     turns: Arc<Semaphore>,
     turn_bytes: usize,
@@ -49,12 +49,17 @@ struct Turn {
 }
 
 impl Budget {
-    fn new(bytes: usize, turn_bytes: usize) -> Self {
+    pub(super) fn new(bytes: usize, turn_bytes: usize) -> Self {
         Self {
-            bytes: Semaphore::new(bytes),
+            bytes: Arc::new(Semaphore::new(bytes)),
             turns: Arc::new(Semaphore::new(turn_bytes)),
             turn_bytes,
         }
+    }
+
+    /// Reads the body of a request that has been refused, so that its client sees why.
+    pub(super) async fn discard(&self, headers: &HeaderMap, body: Body) {
+        _ = read(headers, body, "body", 0, self, Deadline::after(DISCARD_TIME)).await;
     }
 
     async fn turn(&self, bytes: usize, deadline: Deadline) -> Option<Turn> {
@@ -71,20 +76,26 @@ impl Budget {
 
 /// A body, which holds its share of the budget until it is dropped.
 #[derive(Debug)]
-pub(super) struct Buffered<'a> {
+pub(super) struct Buffered {
     bytes: Vec<u8>,
-    share: SemaphorePermit<'a>,
+    share: OwnedSemaphorePermit,
     turn: Option<Turn>,
 }
 
-impl<'a> Buffered<'a> {
-    fn empty(budget: &'a Budget) -> Option<Self> {
-        Some(Self { bytes: Vec::new(), share: budget.bytes.try_acquire_many(0).ok()?, turn: None })
+impl Buffered {
+    fn empty(budget: &Budget) -> Option<Self> {
+        Some(Self {
+            bytes: Vec::new(),
+            share: Arc::clone(&budget.bytes).try_acquire_many_owned(0).ok()?,
+            turn: None,
+        })
     }
 
     /// `None` if the budget has no room, and then the share is given back at once.
-    fn extended(mut self, chunk: &[u8], budget: &'a Budget) -> Option<Self> {
-        self.share.merge(budget.bytes.try_acquire_many(chunk.len().try_into().ok()?).ok()?);
+    fn extended(mut self, chunk: &[u8], budget: &Budget) -> Option<Self> {
+        self.share.merge(
+            Arc::clone(&budget.bytes).try_acquire_many_owned(chunk.len().try_into().ok()?).ok()?,
+        );
         self.bytes.extend_from_slice(chunk);
         Some(self)
     }
@@ -95,16 +106,17 @@ impl<'a> Buffered<'a> {
 }
 
 /// `what` names the body in the error.
-pub(super) async fn read<'a>(
+pub(super) async fn read(
     headers: &HeaderMap,
     body: Body,
     what: &str,
     limit: usize,
-    budget: &'a Budget,
+    budget: &Budget,
     deadline: Deadline,
-) -> Result<Buffered<'a>, ApiError> {
+) -> Result<Buffered, ApiError> {
     let too_large = || ApiError::too_large(what, limit);
-    let overloaded = || ApiError::new(Kind::Overloaded, "the node holds too many request bodies");
+    let overloaded =
+        || ApiError::new(ErrorKind::Overloaded, "the node holds too many request bodies");
     // A client that expects a go-ahead has sent nothing yet, so there is nothing to drain.
     let worth_reading =
         if headers.contains_key(header::EXPECT) { limit } else { MAX_DRAINED_BYTES };
@@ -136,12 +148,7 @@ pub(super) async fn read<'a>(
             None => break "did not arrive within timeout_ms",
         }
     };
-    Err(ApiError::new(Kind::BadRequest, format!("the {what} {problem}")))
-}
-
-/// Reads the body of a request that has been refused, so that its client sees why.
-pub(super) async fn discard(headers: &HeaderMap, body: Body) {
-    _ = read(headers, body, "body", 0, &BUDGET, Deadline::after(DISCARD_TIME)).await;
+    Err(ApiError::new(ErrorKind::BadRequest, format!("the {what} {problem}")))
 }
 
 #[cfg(test)]
@@ -155,7 +162,7 @@ mod tests {
     use super::*;
 
     /// Sends chunks of 10 bytes, and checks that all were read. A refusal gives its status.
-    async fn upload(budget: &Budget, chunks: usize) -> Result<Buffered<'_>, u16> {
+    async fn upload(budget: &Budget, chunks: usize) -> Result<Buffered, u16> {
         let sent = Arc::new(AtomicUsize::new(0));
         let counter = Arc::clone(&sent);
         let body = Body::from_stream(stream::iter(0..chunks).map(move |_| {
@@ -183,7 +190,7 @@ mod tests {
         assert_eq!(budget.bytes.available_permits(), 100);
     }
 
-    async fn upload_large(budget: &Budget, body: Body) -> Result<Buffered<'_>, u16> {
+    async fn upload_large(budget: &Budget, body: Body) -> Result<Buffered, u16> {
         let deadline = Deadline::after(Duration::from_secs(60));
         let result =
             read(&HeaderMap::new(), body, "value", 2 * LARGE_BYTES, budget, deadline).await;

@@ -4,12 +4,10 @@ use std::mem;
 use std::sync::LazyLock;
 
 use axum::http::Method;
-use utoipa::openapi::path::{Operation, PathItem};
+use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn, PathItem};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Info, OpenApi};
-
-/// The tag of the routes that `--public-reads` opens.
-const VIEWS: &str = "views";
+use utoipa::openapi::{Content, Info, OpenApi, RefOr, ResponseBuilder, Schema};
+use utoipa::{PartialSchema, ToSchema};
 
 static DESCRIPTION: LazyLock<OpenApi> = LazyLock::new(|| {
     let mut description = super::described().into_openapi();
@@ -26,10 +24,7 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
             let name = operation.operation_id.clone().unwrap_or_default().to_lowercase();
             match routes.last_mut().filter(|last| last.name == name) {
                 Some(last) => last.methods.push(method),
-                None => {
-                    let is_view = operation.tags.iter().flatten().any(|tag| tag == VIEWS);
-                    routes.push(Route { name, path: path.clone(), methods: vec![method], is_view });
-                }
+                None => routes.push(Route { name, path: path.clone(), methods: vec![method] }),
             }
         }
     }
@@ -42,7 +37,6 @@ pub(super) struct Route {
     pub(super) name: String,
     pub(super) path: String,
     pub(super) methods: Vec<Method>,
-    pub(super) is_view: bool,
 }
 
 impl Route {
@@ -74,6 +68,24 @@ pub(super) fn operations(item: &PathItem) -> impl Iterator<Item = (Method, &Oper
         (Method::DELETE, &item.delete),
     ];
     by_method.into_iter().filter_map(|(method, operation)| Some((method, operation.as_ref()?)))
+}
+
+/// The schema of `T`, and those that it refers to, each with its name.
+pub(super) fn named_schemas<T: ToSchema>() -> Vec<(String, RefOr<Schema>)> {
+    let mut schemas = vec![(T::name().into_owned(), T::schema())];
+    T::schemas(&mut schemas);
+    schemas
+}
+
+/// Starts the description of an optional parameter or header that holds text.
+pub(super) fn text_parameter(name: &str, place: ParameterIn) -> ParameterBuilder {
+    ParameterBuilder::new().name(name).parameter_in(place).schema(Some(String::schema()))
+}
+
+pub(super) fn json_response(meaning: &str, schema: RefOr<Schema>) -> ResponseBuilder {
+    ResponseBuilder::new()
+        .description(meaning)
+        .content("application/json", Content::new(Some(schema)))
 }
 
 /// The description as it is served.

@@ -13,15 +13,17 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method};
 use axum::response::{IntoResponse, Response};
 use itertools::Itertools;
-use utoipa::openapi::RefOr;
+use raftstore_api::Code;
 use utoipa::openapi::path::{Operation, ParameterIn};
+use utoipa::openapi::{RefOr, Required};
 
-use super::admin::Unused;
+use super::admin::{self, Unused};
 use super::catalogue::operations;
+use super::gate::Accepted;
 use super::parameters::{BadParameter, Parameter, Parameters};
-use super::{ApiError, access, admin, backup, body, data, headers, page, probes};
-use crate::admin::{Code, Failure};
-use crate::deadline::Deadline;
+use super::{ApiError, access, backup, body, data, headers, page, probes};
+use crate::base::deadline::Deadline;
+use crate::service::admin::Failure;
 
 const MAX_FORM_BYTES: usize = 64 << 10;
 const MAX_PARAMETERS: usize = 256;
@@ -59,6 +61,8 @@ enum Dialect {
 pub(super) struct Contract {
     dialect: Dialect,
     parameters: Vec<String>,
+    /// The parameters that must be given.
+    required: Vec<String>,
     unused: Vec<Unused>,
     headers: Vec<String>,
     /// The handler reads the body, whatever its `Content-Type`.
@@ -73,7 +77,11 @@ impl Contract {
     }
 
     pub(super) fn with_parameter(name: &str) -> Self {
-        Self { parameters: vec![name.to_owned()], ..Self::default() }
+        Self {
+            parameters: vec![name.to_owned()],
+            required: vec![name.to_owned()],
+            ..Self::default()
+        }
     }
 
     pub(super) fn with_body() -> Self {
@@ -81,19 +89,21 @@ impl Contract {
     }
 
     fn described(path: &str, operation: &Operation, dialect: Dialect) -> Self {
-        let names = |place: ParameterIn| {
-            let declared = operation.parameters.iter().flatten();
-            let names = declared.filter_map(|parameter| match parameter {
-                RefOr::T(it) if it.parameter_in == place => Some(it.name.clone()),
-                _ => None,
-            });
-            names.collect()
+        let names = |place: ParameterIn, only_required: bool| {
+            let declared =
+                operation.parameters.iter().flatten().filter_map(|parameter| match parameter {
+                    RefOr::T(it) if it.parameter_in == place => Some(it),
+                    _ => None,
+                });
+            let wanted = declared.filter(|it| !only_required || it.required == Required::True);
+            wanted.map(|it| it.name.clone()).collect()
         };
         Self {
             dialect,
-            parameters: names(ParameterIn::Query),
+            parameters: names(ParameterIn::Query, false),
+            required: names(ParameterIn::Query, true),
             unused: Unused::of(path),
-            headers: names(ParameterIn::Header),
+            headers: names(ParameterIn::Header, false),
             has_body: operation.request_body.is_some(),
         }
     }
@@ -104,15 +114,14 @@ impl Contract {
         &self,
         head: &Parts,
         body: &mut Body,
-        parameters: &mut Parameters,
-        deadline: Option<Deadline>,
+        Accepted { parameters, deadline, bodies, .. }: &mut Accepted,
     ) -> Result<(), Response> {
         headers::check_encoding(&head.headers).map_err(ApiError::into_response)?;
         headers::check(&head.headers, &self.headers).map_err(|problem| self.refuse(problem))?;
         if !self.has_body && !body.is_end_stream() {
-            let deadline = deadline.unwrap_or_else(crate::admin::deadline);
+            let deadline = deadline.unwrap_or_else(Deadline::standard);
             let (headers, body) = (&head.headers, mem::take(body));
-            let read = body::read(headers, body, "body", MAX_FORM_BYTES, &body::BUDGET, deadline);
+            let read = body::read(headers, body, "body", MAX_FORM_BYTES, bodies, deadline);
             let body = Box::pin(read).await.map_err(ApiError::into_response)?;
             let form = self.form(headers, body.bytes()).map_err(|problem| self.refuse(problem))?;
             parameters.extend(form);
@@ -121,7 +130,10 @@ impl Contract {
             return Err(self.refuse(format!("a request may have {MAX_PARAMETERS} parameters")));
         }
         let mut each = parameters.all().iter();
-        each.try_for_each(|it| self.check(it, parameters)).map_err(|problem| self.refuse(problem))
+        each.try_for_each(|it| self.check(it, parameters))
+            .map_err(|problem| self.refuse(problem))?;
+        let missing = self.required.iter().find(|name| parameters.text(name).is_none());
+        missing.map_or(Ok(()), |name| Err(self.refuse(BadParameter::missing(name))))
     }
 
     /// The form in a body that no handler reads.

@@ -7,139 +7,86 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use raftstore::Error;
-use serde::Serialize;
-use utoipa::ToSchema;
+use raftstore_api::{ErrorBody, ErrorKind};
 
 use super::parameters::BadParameter;
-use crate::router::RouteError;
+use crate::service::access::Denial;
+use crate::service::keys::RouteError;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    BadRequest,
-    Unauthorized,
-    NoRoute,
-    NoVolume,
-    NoKey,
-    BadMethod,
-    LockHeld,
-    PreconditionFailed,
-    TooLarge,
-    BadEncoding,
-    KeyReused,
-    RateLimited,
-    NoLeader,
-    Overloaded,
-    DiskFull,
-    Restoring,
-    OutcomeUnknown,
-    VolumeFull,
+/// Makes a series for each error that is no fault of the request's.
+pub(super) fn register_counters() {
+    use ErrorKind::{DiskFull, NoLeader, OutcomeUnknown, Overloaded, VolumeFull};
+    for kind in [NoLeader, Overloaded, DiskFull, OutcomeUnknown, VolumeFull] {
+        counter(kind).increment(0);
+    }
 }
 
-impl Kind {
-    /// Those that are no fault of the request's.
-    pub(super) const OF_THE_CLUSTER: [Self; 5] =
-        [Self::NoLeader, Self::Overloaded, Self::DiskFull, Self::OutcomeUnknown, Self::VolumeFull];
-
-    pub(super) fn counter(self) -> metrics::Counter {
-        metrics::counter!("master_http_errors_total", "error" => self.status_and_code().1)
-    }
-
-    fn status_and_code(self) -> (StatusCode, &'static str) {
-        match self {
-            Self::BadRequest => (StatusCode::BAD_REQUEST, "bad_request"),
-            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
-            Self::NoRoute => (StatusCode::NOT_FOUND, "no_route"),
-            Self::NoVolume => (StatusCode::NOT_FOUND, "no_volume"),
-            Self::NoKey => (StatusCode::NOT_FOUND, "no_key"),
-            Self::BadMethod => (StatusCode::METHOD_NOT_ALLOWED, "bad_method"),
-            Self::LockHeld => (StatusCode::CONFLICT, "lock_held"),
-            Self::PreconditionFailed => (StatusCode::PRECONDITION_FAILED, "precondition_failed"),
-            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
-            Self::BadEncoding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "bad_encoding"),
-            Self::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),
-            Self::RateLimited => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
-            Self::NoLeader => (StatusCode::SERVICE_UNAVAILABLE, "no_leader"),
-            Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
-            Self::DiskFull => (StatusCode::SERVICE_UNAVAILABLE, "disk_full"),
-            Self::Restoring => (StatusCode::SERVICE_UNAVAILABLE, "restoring"),
-            Self::OutcomeUnknown => (StatusCode::GATEWAY_TIMEOUT, "outcome_unknown"),
-            Self::VolumeFull => (StatusCode::INSUFFICIENT_STORAGE, "volume_full"),
-        }
-    }
+fn counter(kind: ErrorKind) -> metrics::Counter {
+    metrics::counter!("master_http_errors_total", "error" => kind.as_str())
 }
 
 #[derive(Debug)]
-pub(super) struct ApiError {
-    kind: Kind,
-    message: String,
-    owner: Option<String>,
-}
-
-/// Every error but `outcome_unknown` means that the request was not applied.
-#[derive(Serialize, ToSchema)]
-pub(super) struct ErrorBody {
-    pub(super) error: &'static str,
-    pub(super) message: String,
-    /// With `lock_held`, who holds it
-    #[serde(skip_serializing_if = "Option::is_none")]
-    owner: Option<String>,
-}
+pub(super) struct ApiError(pub(super) ErrorBody);
 
 impl ApiError {
-    pub(super) fn new(kind: Kind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string(), owner: None }
+    pub(super) fn new(error: ErrorKind, message: impl ToString) -> Self {
+        Self(ErrorBody { error, message: message.to_string(), owner: None })
     }
 
     pub(super) fn bad_request(message: impl ToString) -> Self {
-        Self::new(Kind::BadRequest, message)
+        Self::new(ErrorKind::BadRequest, message)
     }
 
     pub(super) fn too_large(what: &str, limit_bytes: usize) -> Self {
-        Self::new(Kind::TooLarge, format!("the {what} is over the limit of {limit_bytes} bytes"))
+        Self::new(
+            ErrorKind::TooLarge,
+            format!("the {what} is over the limit of {limit_bytes} bytes"),
+        )
     }
 
     pub(super) fn lock_held(owner: String, left: Duration) -> Self {
         let message = format!("{owner} holds the lock for another {} ms", left.as_millis());
-        Self { kind: Kind::LockHeld, message, owner: Some(owner) }
+        Self(ErrorBody { error: ErrorKind::LockHeld, message, owner: Some(owner) })
     }
 
     /// Says which part of the request is at fault.
     pub(super) fn about(self, part: impl Display) -> Self {
-        Self { message: format!("{part}: {}", self.message), ..self }
-    }
-
-    pub(super) fn into_parts(self) -> (StatusCode, ErrorBody) {
-        let (status, error) = self.kind.status_and_code();
-        (status, ErrorBody { error, message: self.message, owner: self.owner })
+        Self(ErrorBody { message: format!("{part}: {}", self.0.message), ..self.0 })
     }
 }
 
 impl From<BadParameter> for ApiError {
     fn from(error: BadParameter) -> Self {
-        Self::new(Kind::BadRequest, error)
+        Self::new(ErrorKind::BadRequest, error)
+    }
+}
+
+impl From<Denial> for ApiError {
+    fn from(denial: Denial) -> Self {
+        Self::new(ErrorKind::Unauthorized, denial)
     }
 }
 
 impl From<RouteError> for ApiError {
     fn from(error: RouteError) -> Self {
         let kind = match &error {
-            RouteError::NoVolume => Kind::NoVolume,
-            RouteError::Restoring => Kind::Restoring,
-            RouteError::VolumeFull | RouteError::VolumeWasFull => Kind::VolumeFull,
-            RouteError::KeyReused => Kind::KeyReused,
-            RouteError::OutcomeUnknown | RouteError::Withheld => Kind::OutcomeUnknown,
+            RouteError::NoVolume => ErrorKind::NoVolume,
+            RouteError::Restoring => ErrorKind::Restoring,
+            RouteError::VolumeFull | RouteError::VolumeWasFull => ErrorKind::VolumeFull,
+            RouteError::KeyReused => ErrorKind::KeyReused,
+            RouteError::OutcomeUnknown | RouteError::Withheld => ErrorKind::OutcomeUnknown,
             RouteError::NotTried
             | RouteError::PiledUp
             | RouteError::Partition(Error::Overloaded | Error::TooManyRequestIds) => {
-                Kind::Overloaded
+                ErrorKind::Overloaded
             }
-            RouteError::Partition(Error::DiskFull) => Kind::DiskFull,
-            RouteError::Partition(Error::TooLarge(_)) => Kind::TooLarge,
+            RouteError::Partition(Error::DiskFull) => ErrorKind::DiskFull,
+            RouteError::Partition(Error::TooLarge(_)) => ErrorKind::TooLarge,
             RouteError::Unconfirmed
             | RouteError::Unreserved
             | RouteError::Rerouted
             | RouteError::Unreadable
-            | RouteError::Partition(_) => Kind::NoLeader,
+            | RouteError::Partition(_) => ErrorKind::NoLeader,
         };
         Self::new(kind, error)
     }
@@ -147,9 +94,9 @@ impl From<RouteError> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        self.kind.counter().increment(1);
-        let (status, body) = self.into_parts();
-        let mut response = (status, Json(body)).into_response();
+        counter(self.0.error).increment(1);
+        let status = self.0.error.status();
+        let mut response = (status, Json(self.0)).into_response();
         if matches!(status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }

@@ -3,49 +3,77 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes, HttpBody, to_bytes};
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method, header};
+use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-
-use super::catalogue::Route;
-use super::contract::Contract;
-use super::data;
-use super::parameters::Parameters;
-use super::throttle::Throttle;
-use super::{Access, ApiError, HostPolicy, Kind, Pressure, page};
+use raftstore_api::ErrorKind;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::deadline::Deadline;
-use crate::node::Node;
+use super::access::Admitted;
+use super::body::Budget;
+use super::catalogue::Route;
+use super::contract::Contract;
+use super::parameters::Parameters;
+use super::{ApiError, HttpPolicy, data, page};
+use crate::base::deadline::Deadline;
+use crate::service::Services;
+use crate::service::keys::{Answers, Charge, SMALL_ANSWER_BYTES};
 
 const PROBES: [&str; 2] = ["/healthz", "/readyz"];
-/// A message under `/peer/` is held whole before its seal can be checked, so anyone can have the
-/// node hold one. They take none of the clients' places.
-static PEER_PLACES: Semaphore = Semaphore::const_new(64);
+/// A message under `/peer/` is held whole before its signature can be checked, so anyone can make the
+/// node hold one. They have places of their own, and take none of the clients'.
+const MAX_PEER_MESSAGES: usize = 64;
+/// The most bytes of request bodies that the node holds.
+const BODY_BYTES: usize = 256 << 20;
+/// The most bytes of large bodies that are read at once.
+const LARGE_BODY_BYTES: usize = 32 << 20;
 
 pub(super) struct Gate {
-    pub(super) hosts: HostPolicy,
-    pub(super) access: Access,
-    /// `None` in the lobby.
-    pub(super) node: Option<Arc<Node>>,
-    pub(super) throttle: Throttle,
-    pub(super) pressure: Pressure,
+    policy: HttpPolicy,
+    /// `None` while the node is in no cluster.
+    services: Option<Arc<Services>>,
+    /// A permit for each request that may be in flight.
+    requests: Semaphore,
+    peer_messages: Semaphore,
+    bodies: Budget,
+}
+
+/// What the gate has learnt of a request. It reaches the handler as an extension.
+#[derive(Clone)]
+pub(super) struct Accepted {
+    pub(super) parameters: Parameters,
+    /// `None` for an operator.
+    pub(super) user: Option<Admitted>,
+    /// Only a data route has a deadline of its client's choosing.
+    pub(super) deadline: Option<Deadline>,
+    /// What the handler reads the body within.
+    pub(super) bodies: Budget,
+}
+
+impl Accepted {
+    pub(super) fn take(head: &mut Parts) -> Self {
+        head.extensions.remove().expect("the gate comes before every handler")
+    }
 }
 
 pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
     let (mut head, mut body) = request.into_parts();
     let mut response = match gate.admit(&mut head, &mut body).await {
         Err(refusal) => {
-            super::body::discard(&head.headers, body).await;
+            gate.bodies.discard(&head.headers, body).await;
             refusal
         }
         Ok(_place) => {
             // The admin routes that change something on GET have small answers.
             let is_read = head.method == Method::GET;
-            gate.pressure.charge(next.run(Request::from_parts(head, body)).await, is_read).await
+            let response = next.run(Request::from_parts(head, body)).await;
+            match &gate.services {
+                Some(services) => charge(&services.keys.answers, response, is_read).await,
+                None => response,
+            }
         }
     };
     // A stored value must never be taken for a page of this origin.
@@ -56,6 +84,16 @@ pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: 
 }
 
 impl Gate {
+    pub(super) fn new(policy: HttpPolicy, services: Option<Arc<Services>>) -> Self {
+        Self {
+            requests: Semaphore::new(policy.max_requests),
+            peer_messages: Semaphore::new(MAX_PEER_MESSAGES),
+            bodies: Budget::new(BODY_BYTES, LARGE_BODY_BYTES),
+            policy,
+            services,
+        }
+    }
+
     /// Gives the request's place among those in flight. A probe or a static file needs none.
     async fn admit(
         &self,
@@ -63,52 +101,85 @@ impl Gate {
         body: &mut Body,
     ) -> Result<Option<SemaphorePermit<'_>>, Response> {
         let pattern = head.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
-        self.hosts.check(&head.headers).map_err(ApiError::into_response)?;
+        self.policy.hosts.check(&head.headers).map_err(ApiError::into_response)?;
         if pattern.starts_with("/peer/") {
             let reason = "the node has too many messages of other nodes in flight";
-            let refuse = |_| ApiError::new(Kind::Overloaded, reason).into_response();
-            return PEER_PLACES.try_acquire().map(Some).map_err(refuse);
+            let refuse = |_| ApiError::new(ErrorKind::Overloaded, reason).into_response();
+            return self.peer_messages.try_acquire().map(Some).map_err(refuse);
         }
         let is_open = PROBES.contains(&pattern) || page::is_file(pattern);
-        let place = (!is_open).then(|| self.pressure.admit()).transpose();
-        let place = place.map_err(ApiError::into_response)?;
+        let place = (!is_open).then(|| self.requests.try_acquire()).transpose().map_err(|_| {
+            let most = self.policy.max_requests;
+            let reason = format!("the node has {most} requests in flight, which is --max-requests");
+            ApiError::new(ErrorKind::Overloaded, reason).into_response()
+        })?;
         let mut parameters = Parameters::default();
         parameters.extend(head.uri.query().unwrap_or_default().as_bytes());
         let deadline = pattern.starts_with("/v1/volumes/").then(|| data::deadline(&parameters));
-        let user = match is_open {
-            true => Ok(None),
-            false => {
-                self.access.check(head, &parameters, pattern, self.node.as_deref(), deadline).await
-            }
-        };
-        let user = user.map_err(ApiError::into_response)?;
+        let mut accepted =
+            Accepted { parameters, user: None, deadline, bodies: self.bodies.clone() };
+        if !is_open {
+            let metadata = self.services.as_ref().map(|services| &services.node.metadata);
+            let user = self.policy.access.check(head, pattern, &accepted, metadata).await;
+            accepted.user = user.map_err(ApiError::into_response)?;
+        }
         if let Some(contract) = Contract::of(&head.method, pattern) {
-            contract.accept(head, body, &mut parameters, deadline).await?;
+            contract.accept(head, body, &mut accepted).await?;
         }
-        if !is_open && let Some(refusal) = self.wait_for_turn(&head.method, pattern, deadline).await
-        {
-            return Err(refusal);
+        if !is_open {
+            self.wait_for_turn(&head.method, pattern, deadline).await?;
         }
-        head.extensions.insert(parameters);
-        if let Some(user) = user {
-            head.extensions.insert(user);
-        }
-        if let Some(deadline) = deadline {
-            head.extensions.insert(deadline);
-        }
+        head.extensions.insert(accepted);
         Ok(place)
     }
 
-    /// Gives the refusal, if the route has a rate limit and the wait would be too long.
+    /// Holds the request to its route's rate limit, if there is one.
     async fn wait_for_turn(
         &self,
         method: &Method,
         pattern: &str,
         deadline: Option<Deadline>,
-    ) -> Option<Response> {
-        let view = Some(self.node.as_ref()?.metadata.view())
-            .filter(|view| !view.rate_limits.is_empty())?;
-        let route = Route::serving(method, pattern)?;
-        self.throttle.admit(route, view.rate_limits.get(&route.name)?, deadline).await
+    ) -> Result<(), Response> {
+        let limits = self.services.as_ref().map(|it| &it.rate_limits).filter(|it| it.are_set());
+        let Some((limits, route)) =
+            limits.and_then(|it| Some((it, Route::serving(method, pattern)?)))
+        else {
+            return Ok(());
+        };
+        limits.admit(&route.name, deadline).await.map_err(|reason| {
+            match route.path.starts_with("/v1/") {
+                true => ApiError::new(ErrorKind::RateLimited, reason).into_response(),
+                false => (StatusCode::TOO_MANY_REQUESTS, reason).into_response(),
+            }
+        })
     }
+}
+
+/// A large answer, which holds its share of the budget until its last byte has been sent.
+struct Charged {
+    bytes: Bytes,
+    _charge: Charge,
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// Charges a large answer. If there is no room for it and its request changed nothing, it is refused.
+async fn charge(answers: &Arc<Answers>, response: Response, changed_nothing: bool) -> Response {
+    let length = response.body().size_hint().lower() as usize;
+    if length <= SMALL_ANSWER_BYTES {
+        return response;
+    }
+    let mut charge = answers.charge();
+    if let Err(refusal) = charge.set(length)
+        && changed_nothing
+    {
+        return ApiError::from(refusal).into_response();
+    }
+    let (head, body) = response.into_parts();
+    let bytes = to_bytes(body, usize::MAX).await.expect("an answer is whole, in memory");
+    Response::from_parts(head, Body::from(Bytes::from_owner(Charged { bytes, _charge: charge })))
 }

@@ -7,8 +7,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, header};
+use raftstore_api::ErrorKind;
 
-use super::{ApiError, Kind};
+use super::ApiError;
 
 /// Which hosts a request may name.
 #[derive(Clone)]
@@ -38,7 +39,7 @@ impl HostPolicy {
         } else {
             return Ok(());
         };
-        Err(ApiError::new(Kind::BadRequest, problem))
+        Err(ApiError::new(ErrorKind::BadRequest, problem))
     }
 
     fn allows(&self, host: &HeaderValue) -> bool {
@@ -60,6 +61,6 @@ fn is_cross_site(headers: &HeaderMap) -> bool {
             .zip(headers.get(header::HOST))
             .is_some_and(|((_, authority), host)| host == authority)
     };
-    headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none")
+    headers.get("sec-fetch-site").is_some_and(|info| info != "same-origin" && info != "none")
         || headers.get(header::ORIGIN).is_some_and(|origin| !is_own(origin))
 }

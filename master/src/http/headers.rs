@@ -6,8 +6,9 @@
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use itertools::Itertools;
+use raftstore_api::ErrorKind;
 
-use super::{ApiError, Kind};
+use super::ApiError;
 
 /// A route takes one of these only if it declares it.
 const MEANINGFUL: [&str; 16] = [
@@ -45,7 +46,7 @@ pub(super) fn check_encoding(headers: &HeaderMap) -> Result<(), ApiError> {
         {
             let problem =
                 format!("header {name}: it must be {plain}, since no body is decompressed");
-            return Err(ApiError::new(Kind::BadEncoding, problem));
+            return Err(ApiError::new(ErrorKind::BadEncoding, problem));
         }
     }
     Ok(())

@@ -84,12 +84,13 @@ pub(crate) async fn serve(
         let (tls, patience) = (tls.as_ref().map(|tls| tls.borrow().clone()), limits.patience);
         // On `[::]`, an IPv4 client appears as `::ffff:a.b.c.d`.
         let client = SocketAddr::new(client.ip().to_canonical(), client.port());
-        let visit = Visit { client, routes: routes.clone(), watcher: open.watcher(), patience };
+        let connection =
+            Connection { client, routes: routes.clone(), watcher: open.watcher(), patience };
         tokio::spawn(async move {
             match tls {
-                None => visit.serve(stream).await,
+                None => connection.serve(stream).await,
                 Some(tls) if let Ok(Ok(stream)) = timeout(patience, tls.accept(stream)).await => {
-                    visit.serve(stream).await
+                    connection.serve(stream).await
                 }
                 Some(_) => {}
             }
@@ -109,14 +110,14 @@ fn turn_away(stream: TcpStream, is_plain: bool) -> io::Result<()> {
     stream.shutdown(Shutdown::Write)
 }
 
-struct Visit {
+struct Connection {
     client: SocketAddr,
     routes: watch::Receiver<Router>,
     watcher: Watcher,
     patience: Duration,
 }
 
-impl Visit {
+impl Connection {
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let Self { client, routes, watcher, patience } = self;
         let service = service_fn(move |mut request| {

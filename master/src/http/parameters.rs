@@ -2,14 +2,9 @@
 //!
 //! A handler gets them only after the route's [contract](super::contract) has accepted them.
 
-use std::convert::Infallible;
-use std::fmt::Display;
-use std::ops::RangeInclusive;
-use std::str::FromStr;
-
-use axum::extract::FromRequestParts;
-use axum::http::request::Parts;
+use itertools::Itertools;
 use percent_encoding::percent_decode;
+use serde::de::DeserializeOwned;
 
 /// The most of an unknown name that an error repeats.
 const MAX_SHOWN_CHARS: usize = 64;
@@ -27,7 +22,7 @@ impl BadParameter {
         Self { name: format!("{name:.MAX_SHOWN_CHARS$}"), problem: problem.to_string() }
     }
 
-    pub(super) fn missing(name: &'static str) -> Self {
+    pub(super) fn missing(name: &str) -> Self {
         Self::new(name, "it is required")
     }
 }
@@ -41,14 +36,6 @@ pub(super) struct Parameter {
     pub(super) value: String,
     /// Why it cannot be taken as it was decoded, whichever route it is for.
     pub(super) flaw: Option<&'static str>,
-}
-
-impl<S: Sync> FromRequestParts<S> for Parameters {
-    type Rejection = Infallible;
-
-    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Infallible> {
-        Ok(request.extensions.remove().unwrap_or_default())
-    }
 }
 
 impl Parameters {
@@ -75,39 +62,14 @@ impl Parameters {
         given.map(|parameter| parameter.value.as_str())
     }
 
-    pub(super) fn optional<T: FromStr<Err: Display>>(
-        &self,
-        name: &'static str,
-    ) -> Result<Option<T>, BadParameter> {
-        let parse =
-            |text: &str| text.parse().map_err(|error: T::Err| BadParameter::new(name, error));
-        self.text(name).map(parse).transpose()
-    }
-
-    pub(super) fn required<T: FromStr<Err: Display>>(
-        &self,
-        name: &'static str,
-    ) -> Result<T, BadParameter> {
-        self.optional(name)?.ok_or_else(|| BadParameter::missing(name))
-    }
-
-    pub(super) fn number<T>(
-        &self,
-        name: &'static str,
-        range: RangeInclusive<T>,
-    ) -> Result<Option<T>, BadParameter>
-    where
-        T: FromStr + PartialOrd + Display,
-    {
-        let refuse = || {
-            BadParameter::new(
-                name,
-                format!("it must be a whole number from {} to {}", range.start(), range.end()),
-            )
-        };
-        let parse = |text: &str| {
-            text.parse().ok().filter(|number| range.contains(number)).ok_or_else(refuse)
-        };
-        self.text(name).map(parse).transpose()
+    /// Parses those that `T` has fields for. The contract has made sure that its required ones are
+    /// there, and that a repeated one has the same value each time.
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, BadParameter> {
+        let given = self.0.iter().filter(|it| !it.value.is_empty()).unique_by(|it| &it.name);
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        let query = query.extend_pairs(given.map(|it| (&it.name, &it.value))).finish();
+        let input = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
+        serde_path_to_error::deserialize(input)
+            .map_err(|error| BadParameter::new(&error.path().to_string(), error.inner()))
     }
 }

@@ -1,7 +1,7 @@
-//! The routes through which nodes [enrol](crate::enrolment) and take a [census](crate::census), and
+//! The routes through which nodes [enrol](crate::node::peers) and take a [census](crate::service::status), and
 //! what a node serves until it has enrolled.
 //!
-//! They take no bearer token: each message is [sealed](Seal).
+//! They take no bearer token: each message is [sealed](Signer).
 
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
@@ -13,21 +13,23 @@ use axum::extract::{ConnectInfo, Request, State};
 use axum::http::StatusCode;
 use axum::routing::{MethodRouter, get};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use raftstore_api::ErrorKind;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tracing::warn;
 
+use super::ApiError;
 use super::admin::group_status;
-use super::{ApiError, Kind};
-use crate::admin::deadline;
-use crate::census::{Inquiry, Question, ReplicaQuestion, TallyQuestion};
-use crate::enrolment::{
-    Application, Challenge, GREET_ROUTE, Greeting, GroupStatus, JOIN_ROUTE, Lobby,
-    MAX_MESSAGE_BYTES, STATUS_ROUTE, Seal,
+use crate::base::deadline::Deadline;
+use crate::base::format::{self, Format};
+use crate::control::join::JoinStatus;
+use crate::node::peers::{
+    Challenge, GREET_ROUTE, Greeting, GroupStatus, JOIN_ROUTE, JoinRequest, MAX_MESSAGE_BYTES,
+    STATUS_ROUTE, Signer,
 };
-use crate::format::{self, Format};
-use crate::node::Node;
+use crate::service::Services;
+use crate::service::status::{HealthQuestion, Question, ReplicaQuestion, SummaryQuestion};
 
 type Client = ConnectInfo<SocketAddr>;
 
@@ -38,76 +40,86 @@ static WARNINGS: LazyLock<DefaultDirectRateLimiter> = LazyLock::new(|| {
 
 /// A route whose GET gives a challenge. Its POST opens a message that answers the challenge, and seals
 /// what `answer` makes of it.
-fn exchange<S, Q, A, F>(seal: &Seal, answer: fn(S, Q) -> F) -> MethodRouter<S>
+fn exchange<S, Q, A, F>(signer: &Signer, answer: fn(S, Q) -> F) -> MethodRouter<S>
 where
     S: Clone + Send + Sync + 'static,
     Q: Format + DeserializeOwned + Send + 'static,
     A: Format + Serialize,
     F: Future<Output = Result<A, ApiError>> + Send + 'static,
 {
-    let (issuer, seal) = (seal.clone(), seal.clone());
+    let (issuer, signer) = (signer.clone(), signer.clone());
     let route = get(async move || issuer.challenge().to_string());
     route.post(move |State(state), ConnectInfo(from): Client, request: Request| async move {
         let challenge = request.headers().get(Challenge::HEADER);
         let challenge = challenge.and_then(|text| Challenge::parse(text.as_bytes()));
         let body = request.into_body();
-        let Some(Ok(request)) = deadline().limit(to_bytes(body, MAX_MESSAGE_BYTES)).await else {
+        let Some(Ok(request)) = Deadline::standard().limit(to_bytes(body, MAX_MESSAGE_BYTES)).await
+        else {
             let reason =
                 format!("the {} is late, cut short or over {MAX_MESSAGE_BYTES} bytes", Q::NAME);
             return Err(ApiError::bad_request(reason));
         };
-        let message = seal.open_request(challenge, &request).map_err(|refusal| {
+        let message = signer.verify_request(challenge, &request).map_err(|refusal| {
             if WARNINGS.check().is_ok() {
                 warn!(from = %from.ip(), "another node's {} is refused: {refusal}", Q::NAME);
             }
-            ApiError::new(Kind::Unauthorized, refusal)
+            ApiError::new(ErrorKind::Unauthorized, refusal)
         })?;
         let question = format::decode(message).map_err(ApiError::bad_request)?;
-        Ok(seal.close(&request, &format::encode(&answer(state, question).await?)))
+        Ok(signer.sign(&request, &format::encode(&answer(state, question).await?)))
     })
 }
 
-pub(super) fn routes(seal: &Seal) -> Router<Arc<Node>> {
-    let join = |node: Arc<Node>, application| async move { Ok(node.admit(&application).await) };
-    let greet = |node: Arc<Node>, greeting| async move {
-        node.book.hear(greeting);
-        Ok(node.book.greeting())
-    };
-    let status = |node: Arc<Node>, _: GroupStatus| async move {
-        let status =
-            group_status(&node).await.map_err(|error| ApiError::new(Kind::NoLeader, error))?;
-        Ok(GroupStatus(status.to_string()))
-    };
-    let tally = |node: Arc<Node>, it: TallyQuestion| async move { Ok(it.answer(&node).await) };
-    let replica = |node: Arc<Node>, it: ReplicaQuestion| async move { Ok(it.answer(&node).await) };
-    let testify =
-        |node: Arc<Node>, inquiry: Inquiry| async move { Ok(node.testify(&inquiry).await) };
-    Router::new()
-        .route(Inquiry::ROUTE, exchange(seal, testify))
-        .route(JOIN_ROUTE, exchange(seal, join))
-        .route(GREET_ROUTE, exchange(seal, greet))
-        .route(STATUS_ROUTE, exchange(seal, status))
-        .route(TallyQuestion::ROUTE, exchange(seal, tally))
-        .route(ReplicaQuestion::ROUTE, exchange(seal, replica))
+/// The route at which other nodes ask this one a question about itself.
+fn question<Q>(signer: &Signer) -> Router<Arc<Services>>
+where
+    Q: Question<Answer: Serialize> + DeserializeOwned + 'static,
+{
+    let answer =
+        |app: Arc<Services>, question: Q| async move { Ok(question.answer(&app.status).await) };
+    Router::new().route(Q::ROUTE, exchange(signer, answer))
 }
 
-pub(super) fn lobby(seal: &Seal, lobby: watch::Sender<Lobby>) -> Router {
-    type Shared = watch::Sender<Lobby>;
-    let unready = async |State(lobby): State<Shared>| {
-        (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", lobby.borrow().reason))
+pub(super) fn routes(signer: &Signer) -> Router<Arc<Services>> {
+    let join = |app: Arc<Services>, request| async move { Ok(app.admission.admit(&request).await) };
+    let greet = |app: Arc<Services>, greeting| async move {
+        app.node.peers.book.hear(greeting);
+        Ok(app.node.peers.book.greeting())
     };
-    let join = |lobby: Shared, _: Application| async move { Ok(lobby.borrow().verdict()) };
-    let greet = |lobby: Shared, greeting| async move {
-        lobby.send_modify(|lobby| lobby.hear(greeting));
-        Err::<Greeting, _>(ApiError::new(Kind::NoLeader, "the node is in no cluster"))
+    let status = |app: Arc<Services>, _: GroupStatus| async move {
+        let status = group_status(&app.node)
+            .await
+            .map_err(|error| ApiError::new(ErrorKind::NoLeader, error))?;
+        Ok(GroupStatus(serde_json::to_string(&status).expect("it is plain data")))
     };
-    let refuse =
-        async |State(lobby): State<Shared>| ApiError::new(Kind::NoLeader, &lobby.borrow().reason);
+    Router::new()
+        .route(JOIN_ROUTE, exchange(signer, join))
+        .route(GREET_ROUTE, exchange(signer, greet))
+        .route(STATUS_ROUTE, exchange(signer, status))
+        .merge(question::<HealthQuestion>(signer))
+        .merge(question::<SummaryQuestion>(signer))
+        .merge(question::<ReplicaQuestion>(signer))
+}
+
+pub(super) fn join_status(signer: &Signer, join_status: watch::Sender<JoinStatus>) -> Router {
+    type Shared = watch::Sender<JoinStatus>;
+    let unready = async |State(join_status): State<Shared>| {
+        (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", join_status.borrow().reason))
+    };
+    let join =
+        |join_status: Shared, _: JoinRequest| async move { Ok(join_status.borrow().reply()) };
+    let greet = |join_status: Shared, greeting| async move {
+        join_status.send_modify(|join_status| join_status.hear(greeting));
+        Err::<Greeting, _>(ApiError::new(ErrorKind::NoLeader, "the node is in no cluster"))
+    };
+    let refuse = async |State(join_status): State<Shared>| {
+        ApiError::new(ErrorKind::NoLeader, &join_status.borrow().reason)
+    };
     Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(unready))
-        .route(JOIN_ROUTE, exchange(seal, join))
-        .route(GREET_ROUTE, exchange(seal, greet))
+        .route(JOIN_ROUTE, exchange(signer, join))
+        .route(GREET_ROUTE, exchange(signer, greet))
         .fallback(refuse)
-        .with_state(lobby)
+        .with_state(join_status)
 }

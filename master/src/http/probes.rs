@@ -1,20 +1,16 @@
 //! The probes, the metrics and the API's description. They answer without a quorum.
 
-use std::sync::Arc;
-
 use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use tokio::task::block_in_place;
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{catalogue, gauges};
-use crate::node::Node;
+use super::{App, Routes, catalogue};
 
-pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
-    OpenApiRouter::default()
+pub(super) fn routes() -> Routes {
+    Routes::default()
         .routes(routes!(alive))
         .routes(routes!(ready))
         .routes(routes!(metrics))
@@ -26,8 +22,8 @@ pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
     (status = 200, description = "They do"),
     (status = 503, description = "Why the process needs a restart"),
 ))]
-async fn alive(State(node): State<Arc<Node>>) -> (StatusCode, String) {
-    match node.hang() {
+async fn alive(State(app): App) -> (StatusCode, String) {
+    match app.status.local.hang() {
         None => (StatusCode::OK, "ok\n".to_owned()),
         Some(hang) => (StatusCode::SERVICE_UNAVAILABLE, format!("{hang}\n")),
     }
@@ -38,8 +34,8 @@ async fn alive(State(node): State<Arc<Node>>) -> (StatusCode, String) {
     (status = 200, description = "It can serve"),
     (status = 503, description = "Why it cannot"),
 ))]
-async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {
-    match node.obstacle() {
+async fn ready(State(app): App) -> (StatusCode, String) {
+    match app.status.local.obstacle() {
         None => (StatusCode::OK, "ready\n".to_owned()),
         Some(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, obstacle + "\n"),
     }
@@ -47,8 +43,8 @@ async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {
 
 /// The node's metrics
 #[utoipa::path(get, path = "/metrics", tag = "views", responses((status = 200, description = "Prometheus text")))]
-async fn metrics(State(node): State<Arc<Node>>) -> impl IntoResponse {
-    let text = block_in_place(|| gauges::scrape(&node));
+async fn metrics(State(app): App) -> impl IntoResponse {
+    let text = block_in_place(|| app.gauges.scrape());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 

@@ -12,7 +12,7 @@ use super::budget::Budget;
 use super::disk::{Batch, leaf_bytes};
 use super::keys::{self, PARTITION_BYTES, Table};
 use super::overlay::Layer;
-use crate::format::{self, Format};
+use crate::base::format::{self, versioned};
 
 /// What a record of a lock or a sequence counts for beyond its bytes. It is more than the header of
 /// a key's record, which is taken off every record to tell a volume's use.
@@ -26,10 +26,7 @@ pub(crate) struct Applied {
     pub(crate) extent: Extent,
 }
 
-impl Format for Applied {
-    const NAME: &'static str = "applied index";
-    const VERSION: u8 = 1;
-}
+versioned!(Applied, "applied index", 1);
 
 impl Applied {
     pub(super) fn write(&self, partition: PartitionId, batch: &mut Batch) -> io::Result<()> {

@@ -14,16 +14,13 @@ use super::applied::Applied;
 use super::disk::Disk;
 use super::keys::{self, PARTITION_BYTES, Table};
 use super::overlay::Layer;
-use crate::format::{self, Format};
+use crate::base::format::{self, versioned};
 
 /// It is stored under the number of its own table and its key. `None` is a removal.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Change<'a>(#[serde(borrow, with = "serde_bytes")] Option<&'a [u8]>);
 
-impl Format for Change<'_> {
-    const NAME: &'static str = "deferred change";
-    const VERSION: u8 = 1;
-}
+versioned!(Change<'_>, "deferred change", 1);
 
 /// Commits the changes. `applied` has their index, and the extent from before them.
 pub(super) fn write(

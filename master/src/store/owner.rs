@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::format::Format;
-use crate::record_file;
+use crate::base::format::versioned;
+use crate::base::record_file;
 
 const FILE_NAME: &str = "owner";
 
@@ -16,10 +16,7 @@ const FILE_NAME: &str = "owner";
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Owner(pub(crate) Uuid);
 
-impl Format for Owner {
-    const NAME: &'static str = "store's owner";
-    const VERSION: u8 = 1;
-}
+versioned!(Owner, "store's owner", 1);
 
 impl Owner {
     /// Fails if another has.
@@ -46,6 +43,6 @@ mod tests {
     #[test]
     fn the_bytes_are_pinned() {
         let owner = Owner(Uuid::from_bytes(*b"0123456789abcdef"));
-        crate::format::assert_pinned(owner, b"\x01\x100123456789abcdef");
+        crate::base::format::assert_pinned(owner, b"\x01\x100123456789abcdef");
     }
 }

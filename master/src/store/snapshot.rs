@@ -9,14 +9,11 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use raftstore::{Bytes, MAX_BYTES};
 
 use super::keys::FIRST_STATE_TABLE;
-use crate::format::{self, Format, FormatError};
+use crate::base::format::{self, Format, FormatError, versioned};
 
 struct Records;
 
-impl Format for Records {
-    const NAME: &'static str = "snapshot";
-    const VERSION: u8 = 1;
-}
+versioned!(Records, "snapshot", 1);
 
 pub(crate) struct Writer<'a>(BufWriter<&'a mut dyn Write>);
 

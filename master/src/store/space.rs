@@ -17,7 +17,7 @@ use super::keys::{self, PARTITION_BYTES, Table};
 use super::overlay::{Layer, Overlay, change_bytes, changes_in};
 use super::view::{Direction, View};
 use super::{Store, deferred, snapshot};
-use crate::format;
+use crate::base::format;
 
 /// A restore holds about this much of the snapshot in memory.
 const RESTORE_BATCH_BYTES: usize = 1 << 20;
@@ -97,18 +97,18 @@ impl Space {
         view.records(disk, range, Direction::Forward).map(|record| record?.value(disk)).collect()
     }
 
-    /// Shows `visit` each key in `range` with its [`head`](Self::head), until that breaks off.
+    /// Shows `connection` each key in `range` with its [`head`](Self::head), until that breaks off.
     pub(crate) fn walk(
         &self,
         table: Table,
         range: Range<&[u8]>,
         direction: Direction,
-        mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>,
+        mut connection: impl FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>,
     ) -> io::Result<()> {
         let range = keys::records(self.partition, table, range);
         for record in self.view(&range).records(self.store.disk(), range, direction) {
             let record = record?;
-            if visit(&record.key()[PARTITION_BYTES + 1..], record.head()?)?.is_break() {
+            if connection(&record.key()[PARTITION_BYTES + 1..], record.head()?)?.is_break() {
                 break;
             }
         }

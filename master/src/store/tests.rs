@@ -7,7 +7,7 @@ use std::time::Duration;
 use raftstore::{Bytes, Index, ReceiptChange, RequestId, Snapshot};
 
 use super::*;
-use crate::format;
+use crate::base::format;
 
 const PARTITION: PartitionId = PartitionId(7);
 

@@ -110,8 +110,7 @@ fn a_change_whose_outcome_is_unknown_exits_3_and_is_not_sent_again() {
 fn a_node_that_never_answers_is_given_up_after_the_timeout() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = silent.local_addr().unwrap().to_string();
-    command(&address, &format!("{CHANGE} --timeout 1s"))
-        .assert_fails(3, "no answer within --timeout");
+    command(&address, &format!("{CHANGE} --timeout 1s")).assert_fails(3, "no answer within 1s");
 }
 
 #[test]

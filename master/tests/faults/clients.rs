@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
+use raftstore_api::data::Consistency;
 
 use crate::harness::wait_until;
 use crate::history::{Condition, Event, History, Item, Key, Step, Value};
@@ -69,7 +70,7 @@ fn label(step: Option<Step>) -> &'static str {
 
 struct Shared {
     started: Instant,
-    consistency: &'static str,
+    consistency: Consistency,
     is_over: AtomicBool,
     record: Mutex<Record>,
 }
@@ -80,7 +81,7 @@ pub(crate) struct Clients {
 }
 
 impl Clients {
-    pub(crate) fn start(rng: &mut Rng, started: Instant, consistency: &'static str) -> Self {
+    pub(crate) fn start(rng: &mut Rng, started: Instant, consistency: Consistency) -> Self {
         let (is_over, record) = Default::default();
         let shared = Arc::new(Shared { started, consistency, is_over, record });
         // A client keeps to one node, or all would soon be waiting on the one that is frozen.

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, panic, thread};
 
 use fastrand::Rng;
+use raftstore_api::data::Consistency;
 
 use clients::Clients;
 use history::History;
@@ -35,7 +36,7 @@ fn clients_see_one_copy_of_each_key_through_every_fault() {
         duration: humantime::parse_duration(&setting("FAULTS_DURATION", "15s"))
             .expect("FAULTS_DURATION is a time, such as 30m"),
         faults: Fault::ALL,
-        consistency: setting("FAULTS_READS", "linearizable").leak(),
+        consistency: setting("FAULTS_READS", "linearizable").try_into().unwrap(),
     };
     let violations = run.violations().0.len();
     assert!(violations == 0, "{violations} keys are not linearizable: see {:?}", run.folder());
@@ -45,7 +46,8 @@ fn clients_see_one_copy_of_each_key_through_every_fault() {
 #[ignore = "needs root"]
 fn stale_reads_are_caught() {
     let faults = &[Fault::FullPartition];
-    let run = Run { seed: 0, duration: Duration::from_secs(5), faults, consistency: "stale" };
+    let run =
+        Run { seed: 0, duration: Duration::from_secs(5), faults, consistency: Consistency::Stale };
     let violations = run.violations();
     assert!(!violations.0.is_empty());
     // These are read only by the audit, whose reads are not stale.
@@ -57,13 +59,13 @@ struct Run {
     duration: Duration,
     faults: &'static [Fault],
     /// That of the clients' reads.
-    consistency: &'static str,
+    consistency: Consistency,
 }
 
 impl Run {
     /// It keeps the nodes' logs, and the histories of the keys that are not linearizable.
     fn folder(&self) -> PathBuf {
-        let name = format!("faults-{}-{}", self.seed, self.consistency);
+        let name = format!("faults-{}-{}", self.seed, self.consistency.as_str());
         Path::new(env!("CARGO_TARGET_TMPDIR")).join(name)
     }
 

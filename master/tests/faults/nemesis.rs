@@ -9,8 +9,11 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use itertools::{Itertools, iproduct};
+use raftstore_api::Address;
+use raftstore_api::partitions::{self, MoveReplica, WhichPartition, WhichReplica};
 
 use crate::clients::Clients;
+use crate::harness::block_on;
 use crate::network::{Cut, HOSTS, Host, address};
 use crate::nodes::Nodes;
 use crate::requests::Caller;
@@ -147,19 +150,29 @@ impl Nemesis<'_> {
         let id = self.nodes.partitions[self.rng.usize(..self.nodes.partitions.len())];
         let ask = || {
             let caller = Caller::new(*hosts.iter().find(|&&host| self.nodes.is_up(host))?);
-            let partition = caller.try_admin(&format!("/dataPartition/get?id={id}"))?;
-            let (members, others): (Vec<_>, Vec<_>) = (hosts.iter().map(|&host| address(host)))
-                .partition(|host| {
-                    partition["Hosts"].as_array().unwrap().iter().any(|it| it == host)
-                });
-            let path = if fault == Fault::ReplicaMove {
-                let (from, to) = (members.first()?, others.first()?);
-                format!("/dataPartition/decommission?id={id}&addr={from}&toAddr={to}")
+            let partition =
+                block_on(caller.client.call(partitions::GET, &WhichPartition { id, name: None }))
+                    .ok()?;
+            let hosts = hosts.iter().map(|&host| address(host).parse::<Address>().unwrap());
+            let (members, others): (Vec<_>, Vec<_>) =
+                hosts.partition(|host| partition.hosts.contains(&host.to_string()));
+            if fault == Fault::ReplicaMove {
+                let request = MoveReplica {
+                    id,
+                    addr: members.first()?.clone(),
+                    to_addr: Some(others.first()?.clone()),
+                };
+                block_on(caller.client.call(partitions::MOVE, &request))
+                    .ok()
+                    .map(|_| format!("{request:?}"))
             } else {
-                let to = members.iter().find(|&member| partition["LeaderAddr"] != *member)?;
-                format!("/dataPartition/changeleader?id={id}&addr={to}")
-            };
-            caller.try_admin(&path).map(|_| path)
+                let addr =
+                    members.into_iter().find(|member| member.as_str() != partition.leader_addr)?;
+                let request = WhichReplica { id, addr };
+                block_on(caller.client.call(partitions::CHANGE_LEADER, &request))
+                    .ok()
+                    .map(|_| format!("{request:?}"))
+            }
         };
         let accepted = ask();
         self.note(fault, &accepted);

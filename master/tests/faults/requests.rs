@@ -1,19 +1,19 @@
 //! Sends one operation to a node, and says what its answer means.
 
-use std::io::ErrorKind;
 use std::iter;
 use std::time::Duration;
 
 use fastrand::Rng;
-use ureq::Agent;
-use ureq::http::{Request, request};
+use raftstore_api::ErrorKind;
+use raftstore_api::data::{CommonParameters, Consistency};
+use raftstore_client::{Client, Error, Options, Versioned, WriteOptions};
 
-use crate::harness::Reply;
+use crate::harness::block_on;
 use crate::history::{Condition, Item, Key, Step, Value};
 use crate::network::{Host, address};
 
 /// Shorter than some elections and longer than others.
-const TIMEOUT_MS: u32 = 1500;
+const TIMEOUT_MS: u64 = 1500;
 /// For a node that is frozen.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -35,103 +35,72 @@ impl Value {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Ask {
-    Read { consistency: &'static str },
+    Read { consistency: Consistency },
     Write { condition: Condition, value: Value, is_idempotent: bool },
     Delete,
-}
-
-pub(crate) enum NoAnswer {
-    /// The connection was refused, so nothing was sent.
-    Refused,
-    Lost,
 }
 
 /// A client that gives up on a silent node.
 pub(crate) struct Caller {
     pub(crate) host: Host,
-    agent: Agent,
+    pub(crate) client: Client,
 }
 
 impl Caller {
     pub(crate) fn new(host: Host) -> Self {
-        let config = Agent::config_builder().proxy(None).http_status_as_error(false);
-        Self { host, agent: config.timeout_global(Some(PATIENCE)).build().into() }
+        let options = Options { timeout: PATIENCE, ..Options::default() };
+        Self { host, client: Client::new([address(host).parse().unwrap()], options).unwrap() }
     }
 
-    fn request(&self, method: &str, path: &str) -> request::Builder {
-        Request::builder().method(method).uri(format!("http://{}{path}", address(self.host)))
-    }
-
-    fn send(&self, request: request::Builder, body: Option<Vec<u8>>) -> Result<Reply, NoAnswer> {
-        let response = match body {
-            Some(body) => self.agent.run(request.body(body).unwrap()),
-            None => self.agent.run(request.body(()).unwrap()),
-        };
-        let response = response.map_err(|error| match error.into_io().kind() {
-            ErrorKind::ConnectionRefused => NoAnswer::Refused,
-            _ => NoAnswer::Lost,
-        });
-        let (head, mut body) = response?.into_parts();
-        let body = body.read_to_vec().map_err(|_| NoAnswer::Lost)?;
-        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body })
-    }
-
-    /// The data of an admin route, if it succeeds.
-    pub(crate) fn try_admin(&self, path: &str) -> Option<serde_json::Value> {
-        let mut envelope = self.send(self.request("GET", path), None).ok()?.json();
-        (envelope["code"] == 0).then(|| envelope["data"].take())
-    }
-
-    /// `None` if it had no effect and showed nothing.
+    /// `None` if it had no effect and showed nothing. The history takes the client at its word, so an
+    /// error that wrongly says "not applied" fails the run.
     pub(crate) fn ask(&self, key: &Key, ask: Ask) -> Option<Step> {
-        let path = format!("/v1/volumes/{}/keys/{}?timeout_ms={TIMEOUT_MS}", key.volume, key.name);
-        let reply = match ask {
-            Ask::Read { consistency } => {
-                self.send(self.request("GET", &format!("{path}&consistency={consistency}")), None)
+        match (block_on(self.send(key, ask)), ask) {
+            (Ok(step), _) => Some(step),
+            (Err(Error::Unavailable(_)), _) => None,
+            (Err(Error::OutcomeUnknown(_)), Ask::Write { condition, value, .. }) => {
+                Some(Step::MayWrite(condition, value))
             }
-            Ask::Write { condition, value, is_idempotent } => {
-                let mut request = match (self.request("PUT", &path), condition) {
-                    (put, Condition::Always) => put,
-                    (put, Condition::Unchanged(None)) => put.header("If-None-Match", "*"),
-                    (put, Condition::Unchanged(Some(seen))) => {
-                        put.header("If-Match", format!("\"{}\"", seen.version))
-                    }
-                };
-                if is_idempotent {
-                    request = request.header("Idempotency-Key", value.0);
-                }
-                self.send(request, Some(value.to_bytes()))
+            (Err(Error::OutcomeUnknown(_)), Ask::Delete) => Some(Step::MayDelete),
+            (Err(error), Ask::Write { condition, .. })
+                if error.kind() == Some(ErrorKind::PreconditionFailed) =>
+            {
+                Some(Step::ConditionFailed(condition))
             }
-            Ask::Delete => self.send(self.request("DELETE", &path), None),
-        };
-        match reply {
-            Ok(reply) => meaning(ask, &reply),
-            Err(NoAnswer::Refused) => None,
-            Err(NoAnswer::Lost) => unknown(ask),
+            (Err(error), _) => panic!("{ask:?} got {error:?}"),
         }
     }
-}
 
-fn meaning(ask: Ask, reply: &Reply) -> Option<Step> {
-    let item = |value| Item { value, version: reply.version() };
-    let is_absent = || reply.json()["error"] == "no_key";
-    Some(match (ask, reply.status) {
-        (_, 503) => return None,
-        (Ask::Write { .. } | Ask::Delete, 504) => return unknown(ask),
-        (Ask::Read { .. }, 200) => Step::Read(Some(item(Value::from_bytes(&reply.body)))),
-        (Ask::Read { .. }, 404) if is_absent() => Step::Read(None),
-        (Ask::Write { condition, value, .. }, 200) => Step::Wrote(condition, item(value)),
-        (Ask::Write { condition, .. }, 412) => Step::ConditionFailed(condition),
-        (Ask::Delete, 200) => Step::Deleted { existed: true },
-        (Ask::Delete, 404) if is_absent() => Step::Deleted { existed: false },
-        (_, status) => panic!("{ask:?} got {status}: {}", reply.text()),
-    })
-}
-
-fn unknown(ask: Ask) -> Option<Step> {
-    match ask {
-        Ask::Read { .. } => None,
-        Ask::Write { condition, value, .. } => Some(Step::MayWrite(condition, value)),
-        Ask::Delete => Some(Step::MayDelete),
+    async fn send(&self, key: &Key, ask: Ask) -> Result<Step, Error> {
+        let consistency =
+            if let Ask::Read { consistency } = ask { Some(consistency) } else { None };
+        let volume = self.client.volume(key.volume.parse().unwrap());
+        let volume = volume.with(CommonParameters { timeout_ms: Some(TIMEOUT_MS), consistency });
+        Ok(match ask {
+            Ask::Read { .. } => {
+                let item = |Versioned { value, version }| Item {
+                    value: Value::from_bytes(&value),
+                    version,
+                };
+                Step::Read(volume.get(&key.name).await?.map(item))
+            }
+            Ask::Write { condition, value, is_idempotent } => {
+                let options = WriteOptions {
+                    condition: match condition {
+                        Condition::Always => raftstore_client::Condition::Always,
+                        Condition::Unchanged(None) => raftstore_client::Condition::Absent,
+                        Condition::Unchanged(Some(seen)) => {
+                            raftstore_client::Condition::Version(seen.version)
+                        }
+                    },
+                    idempotency_key: is_idempotent.then(|| value.0.to_string()),
+                };
+                let version = volume.put(&key.name, value.to_bytes(), options).await?;
+                Step::Wrote(condition, Item { value, version })
+            }
+            Ask::Delete => {
+                Step::Deleted { existed: volume.delete(&key.name, WriteOptions::default()).await? }
+            }
+        })
     }
 }

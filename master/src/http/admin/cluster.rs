@@ -1,177 +1,179 @@
-//! CubeFS's routes for the cluster as a whole.
+//! The routes for the cluster as a whole.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
-use axum::extract::{ConnectInfo, State};
+use axum::extract::ConnectInfo;
 use itertools::Itertools;
-use serde_json::{Map, Value, json};
-use utoipa_axum::routes;
+use raftstore_api::cluster::*;
+use raftstore_api::{NoParameters, Zone};
 
-use super::envelope::{Answer, success};
-use super::figures::{Activity, Disks, NODE_SET, date_and_time, ratio, volume_statistics};
-use super::{Routes, best_knowledge, best_view};
-use crate::admin::deadline;
-use crate::http::parameters::Parameters;
-use crate::metadata::{
-    Change, FIRST_DATA_PARTITION, MAX_REPLICAS_PER_NODE, NodeRecord, Refusal, View, Zone,
+use super::figures::{Activity, Disks, NODE_SET, date_and_time, number, ratio, volume_statistics};
+use super::{Answer, Context, Routes, best_knowledge, best_view, parameters};
+use crate::base::deadline::Deadline;
+use crate::service::admin::commit;
+use crate::state::metadata::{
+    Change, FIRST_DATA_PARTITION, Gauges, NodeRecord, Refusal, Stage, View,
 };
-use crate::node::Node;
+use crate::state::planner::Health;
 
 pub(super) fn routes() -> Routes {
     Routes::default()
-        .routes(routes!(get))
-        .routes(routes!(caller))
-        .routes(routes!(node_settings))
-        .routes(routes!(statistics))
-        .routes(routes!(topology))
-        .routes(routes!(list_zones))
-        .routes(routes!(freeze))
+        .routes(parameters(STATUS, status))
+        .routes(parameters(GET, get))
+        .routes(parameters(CALLER, caller))
+        .routes(parameters(STATISTICS, statistics))
+        .routes(parameters(TOPOLOGY, topology))
+        .routes(parameters(ZONES, list_zones))
+        .routes(parameters(FREEZE, freeze))
 }
 
-/// The cluster, its nodes and its volumes. It answers without a quorum too
-#[utoipa::path(get, path = "/admin/getCluster", operation_id = "adminGetCluster", tag = "views")]
-async fn get(State(node): State<Arc<Node>>) -> Answer {
-    let ((view, summary), activity) = (best_knowledge(&node).await, Activity::seen_by(&node));
+async fn status(app: Context, _: NoParameters) -> Answer<ClusterStatus> {
+    let ((view, summary), activity) =
+        (best_knowledge(&app.node).await, Activity::seen_by(&app.node));
+    let (voters, live) = (app.node.metadata.voters(), app.node.peers.live(&view));
+    let health = app.status.cluster_health(&view, &live, summary.is_some()).await;
+    let row = |record: &NodeRecord| {
+        let is_up = live.has(record.id) && activity.is_active(record);
+        let gauges =
+            summary.as_ref().filter(|_| is_up).and_then(|it| it.fresh_gauges(record.number()));
+        let load = health.load(record.number());
+        NodeStatus {
+            id: record.number(),
+            addr: record.address.clone(),
+            zone: record.zone.clone(),
+            state: match record.stage {
+                Stage::Expected => NodeState::Expected,
+                Stage::Leaving => NodeState::Draining,
+                _ if is_up => NodeState::Up,
+                _ if record.health == Health::Lost => NodeState::Lost,
+                _ => NodeState::Down,
+            },
+            voter: voters.contains(&record.id),
+            replicas: load.replicas,
+            moving: load.moving,
+            running: gauges.map(|gauges| gauges.running),
+            leaders: gauges.map(|gauges| gauges.leading),
+            total_bytes: gauges.map(|gauges| gauges.total_bytes),
+            used_bytes: gauges.map(Gauges::used_bytes),
+        }
+    };
+    Ok(ClusterStatus {
+        name: app.node.identity.cluster_name.clone(),
+        nodes: view.listed().map(row).collect(),
+        healthy: health.problems.is_empty(),
+        problems: health.problems,
+        failures_tolerated: health.failures_tolerated,
+        survives_zone_loss: health.survives_zone_loss,
+        warnings: health.warnings,
+        leader: number(app.node.metadata.leader()),
+        frozen: view.is_frozen(),
+        volumes: view.volumes.len(),
+        partitions: health.partitions,
+        moving: view.moving.len(),
+        under_replicated: health.lacking.len(),
+        without_quorum: health.without_quorum.len(),
+    })
+}
+
+async fn get(app: Context, _: NoParameters) -> Answer<ClusterInfo> {
+    let ((view, summary), activity) =
+        (best_knowledge(&app.node).await, Activity::seen_by(&app.node));
     let (cluster, summary) = (view.cluster.as_ref().ok_or(Refusal::NotFounded)?, summary.as_ref());
-    let voters = node.metadata.voters();
+    let (metadata, voters) = (&app.node.metadata, app.node.metadata.voters());
     let last_partition = Some(cluster.next_partition).filter(|&next| next > FIRST_DATA_PARTITION);
-    success(json!({
-        "Name": cluster.name,
-        "CreateTime": date_and_time(cluster.created),
-        "LeaderAddr": view.address(node.metadata.leader()),
-        "DisableAutoAlloc": cluster.is_frozen,
-        "Applied": node.metadata.partition().applied_index().0,
-        "MaxDataPartitionID": last_partition.map_or(0, |next| next.0 - 1),
-        "MaxMetaPartitionID": 0,
-        "MaxMetaNodeID": 0,
-        // CubeFS's client needs the object, even when the disks are not known.
-        "DataNodeStatInfo": summary.map_or(json!({}), |summary| Disks::of(view.members(), summary).statistics()),
-        "MetaNodeStatInfo": Disks::default().statistics(),
-        "VolStatInfo": view.volumes.values().map(|volume| volume_statistics(volume, summary)).collect_vec(),
-        "BadPartitionIDs": leaving_replicas(&view),
-        "MasterNodes": activity.rows(view.members().filter(|member| voters.contains(&member.id))),
-        "DataNodes": activity.rows(view.listed()),
-        "MetaNodes": [],
-    }))
+    let disks = summary.map(|summary| Disks::of(view.members(), summary).statistics());
+    Ok(ClusterInfo {
+        name: cluster.name.clone(),
+        create_time: date_and_time(cluster.created),
+        leader_addr: view.address(metadata.leader()).to_owned(),
+        disable_auto_alloc: cluster.is_frozen,
+        applied: metadata.partition().applied_index().0,
+        max_data_partition_id: last_partition.map_or(0, |next| next.0 - 1),
+        max_meta_partition_id: 0,
+        max_meta_node_id: 0,
+        data_node_stat_info: DisksIfKnown { known: disks },
+        meta_node_stat_info: Disks::default().statistics(),
+        vol_stat_info: view.volumes.values().map(|it| volume_statistics(it, summary)).collect(),
+        leaving_replicas: leaving_replicas(&view),
+        master_nodes: activity.rows(view.members().filter(|member| voters.contains(&member.id))),
+        data_nodes: activity.rows(view.listed()),
+        meta_nodes: Vec::new(),
+    })
 }
 
 /// For each node, the partitions that are moving off it.
-fn leaving_replicas(view: &View) -> Vec<Value> {
+fn leaving_replicas(view: &View) -> Vec<LeavingReplicas> {
     let mut by_node: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for placed in view.moving.iter().filter_map(|&id| view.partition(id)) {
         for &node in placed.settled_nodes().iter().filter(|node| !placed.nodes().contains(node)) {
-            by_node.entry(view.address(Some(node))).or_default().push(placed.id().0);
+            by_node.entry(view.address(Some(node)).to_owned()).or_default().push(placed.id().0);
         }
     }
     by_node
         .into_iter()
-        .map(|(address, ids)| json!({ "Path": address, "PartitionIDs": ids }))
+        .map(|(address, partitions)| LeavingReplicas { address, partitions })
         .collect()
 }
 
-/// The cluster's name, and the caller's IP address
-#[utoipa::path(get, path = "/admin/getIp", operation_id = "adminGetIp", tag = "views")]
-async fn caller(
-    State(node): State<Arc<Node>>,
-    ConnectInfo(client): ConnectInfo<SocketAddr>,
-) -> Answer {
-    success(
-        json!({ "Cluster": node.seat.cluster_name, "Ip": client.ip().to_canonical(), "EbsAddr": "" }),
-    )
+async fn caller(app: Context, _: NoParameters) -> Answer<CallerInfo> {
+    let client =
+        app.head.extensions.get::<ConnectInfo<SocketAddr>>().expect("the listener adds it");
+    let cluster = app.node.identity.cluster_name.clone();
+    Ok(CallerInfo { cluster, ip: client.ip(), ebs_addr: String::new() })
 }
 
-/// CubeFS's settings for nodes. Only the cap on replicas applies here, and 0 is its word for unset
-#[utoipa::path(
-    method(get, post),
-    path = "/admin/getNodeInfo",
-    operation_id = "adminGetNodeInfo",
-    tag = "views"
-)]
-async fn node_settings() -> Answer {
-    success(json!({
-        "maxDpCntLimit": MAX_REPLICAS_PER_NODE.to_string(),
-        "maxMpCntLimit": "0",
-        "batchCount": "0",
-        "markDeleteRate": "0",
-        "deleteWorkerSleepMs": "0",
-        "autoRepairRate": "0",
-        "dpMaxRepairErrCnt": "0",
-        "loadFactor": "0",
-    }))
+fn zones(view: &View) -> impl Iterator<Item = (Zone, Vec<&NodeRecord>)> {
+    BTreeMap::from_iter(view.listed().into_group_map_by(|node| node.zone.clone())).into_iter()
 }
 
-fn zones(view: &View) -> BTreeMap<&Zone, Vec<&NodeRecord>> {
-    view.listed().into_group_map_by(|node| &node.zone).into_iter().collect()
-}
-
-/// The disks of the cluster, and of each zone
-#[utoipa::path(get, path = "/cluster/stat", operation_id = "adminClusterStat", tag = "views")]
-async fn statistics(State(node): State<Arc<Node>>) -> Answer {
-    let view = node.metadata.current_view(deadline()).await?;
-    let (summary, activity) = (node.metadata.summary(deadline()).await?, Activity::seen_by(&node));
+async fn statistics(app: Context, _: NoParameters) -> Answer<ClusterStatistics> {
+    let view = app.node.metadata.current_view(Deadline::standard()).await?;
+    let summary = app.node.metadata.summary(Deadline::standard()).await?;
+    let activity = Activity::seen_by(&app.node);
     let of_nodes = |nodes: &[&NodeRecord]| {
         let Disks { total_bytes, used_bytes } = Disks::of(nodes.iter().copied(), &summary);
-        let two_places = |figure: f64| (figure * 100.0).round() / 100.0;
-        json!({
-            "TotalGB": two_places(ratio(total_bytes, 1 << 30)),
-            "UsedGB": two_places(ratio(used_bytes, 1 << 30)),
-            "AvailGB": two_places(ratio(total_bytes - used_bytes, 1 << 30)),
-            "UsedRatio": two_places(ratio(used_bytes, total_bytes)),
-            "TotalNodes": nodes.len(),
-            "WritableNodes": nodes.iter().filter(|node| activity.is_writable(node)).count(),
-        })
+        let two_places = |part, whole| (ratio(part, whole) * 100.0).round() / 100.0;
+        ZoneDisks {
+            total_gib: two_places(total_bytes, 1 << 30),
+            used_gib: two_places(used_bytes, 1 << 30),
+            free_gib: two_places(total_bytes - used_bytes, 1 << 30),
+            used_ratio: two_places(used_bytes, total_bytes),
+            total_nodes: nodes.len(),
+            writable_nodes: nodes.iter().filter(|node| activity.is_writable(node)).count(),
+        }
     };
-    let zones = zones(&view).into_iter().map(|(zone, nodes)| {
-        (
-            zone.to_string(),
-            json!({ "DataNodeStat": of_nodes(&nodes), "MetaNodeStat": of_nodes(&[]) }),
-        )
+    let of_zone = |nodes: Vec<_>| ZoneStatistics {
+        data_node_stat: of_nodes(&nodes),
+        meta_node_stat: of_nodes(&[]),
+    };
+    Ok(ClusterStatistics {
+        data_node_stat_info: Disks::of(view.members(), &summary).statistics(),
+        meta_node_stat_info: Disks::default().statistics(),
+        zone_stat_info: zones(&view).map(|(zone, nodes)| (zone, of_zone(nodes))).collect(),
+    })
+}
+
+async fn topology(app: Context, _: NoParameters) -> Answer<Topology> {
+    let (view, activity) = (best_view(&app.node).await, Activity::seen_by(&app.node));
+    let zones = zones(&view).map(|(name, nodes)| {
+        let is_available = nodes.iter().any(|node| activity.is_active(node));
+        let status = if is_available { "available" } else { "unavailable" }.to_owned();
+        let set = NodeSet {
+            data_node_len: nodes.len(),
+            data_nodes: activity.rows(nodes),
+            ..NodeSet::default()
+        };
+        ZoneTopology { zone: ZoneInfo { name, status }, node_set: [(NODE_SET, set)].into() }
     });
-    success(json!({
-        "DataNodeStatInfo": Disks::of(view.members(), &summary).statistics(),
-        "MetaNodeStatInfo": Disks::default().statistics(),
-        "ZoneStatInfo": zones.collect::<Map<_, _>>(),
-    }))
+    Ok(Topology { zones: zones.collect() })
 }
 
-fn zone_status(nodes: &[&NodeRecord], activity: &Activity) -> &'static str {
-    if nodes.iter().any(|node| activity.is_active(node)) { "available" } else { "unavailable" }
+async fn list_zones(app: Context, none: NoParameters) -> Answer<Vec<ZoneInfo>> {
+    Ok(topology(app, none).await?.zones.into_iter().map(|it| it.zone).collect())
 }
 
-/// The zones, and whether each has an active node. It answers without a quorum too
-#[utoipa::path(get, path = "/zone/list", operation_id = "getAllZones", tag = "views")]
-async fn list_zones(State(node): State<Arc<Node>>) -> Answer {
-    let (view, activity) = (best_view(&node).await, Activity::seen_by(&node));
-    let row = |(zone, nodes): (_, Vec<_>)| json!({ "Name": zone, "Status": zone_status(&nodes, &activity) });
-    success(zones(&view).into_iter().map(row).collect_vec())
-}
-
-/// The zones and their nodes. It answers without a quorum too
-#[utoipa::path(get, path = "/topo/get", operation_id = "getTopologyView", tag = "views")]
-async fn topology(State(node): State<Arc<Node>>) -> Answer {
-    let (view, activity) = (best_view(&node).await, Activity::seen_by(&node));
-    let zones = zones(&view).into_iter().map(|(zone, nodes)| {
-        json!({
-            "Name": zone,
-            "Status": zone_status(&nodes, &activity),
-            "NodeSet": { NODE_SET.to_string(): {
-                "DataNodeLen": nodes.len(),
-                "MetaNodeLen": 0,
-                "DataNodes": activity.rows(nodes),
-                "MetaNodes": [],
-            }},
-        })
-    });
-    success(json!({ "Zones": zones.collect_vec() }))
-}
-
-/// Stop or resume the creation of volumes, and balancing. Repair and draining go on
-#[utoipa::path(method(get, post), path = "/cluster/freeze", operation_id = "adminClusterFreeze", tag = "admin",
-    params(("enable" = bool, Query)))]
-async fn freeze(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let is_frozen = parameters.required("enable")?;
-    node.commit(Change::SetFrozen(is_frozen)).await?;
-    success(if is_frozen { "the cluster is frozen" } else { "the cluster is not frozen" })
+async fn freeze(app: Context, Freeze { enable }: Freeze) -> Answer<String> {
+    commit(&app.node.metadata, Change::SetFrozen(enable)).await?;
+    Ok(if enable { "the cluster is frozen" } else { "the cluster is not frozen" }.to_owned())
 }

@@ -3,13 +3,15 @@
 use std::time::{Duration, SystemTime};
 
 use raftstore::NodeId;
-use serde_json::{Value, json};
+use raftstore_api::cluster::DiskStatistics;
+use raftstore_api::nodes::NodeRow;
+use raftstore_api::volumes::VolumeStatistics;
 
-use crate::kv::Description;
-use crate::metadata::{NodeNumber, NodeRecord, Placed, Stage, Summary, View, Volume};
+use crate::base::timestamp::Timestamp;
 use crate::node::Node;
-use crate::planner::Health;
-use crate::timestamp::Timestamp;
+use crate::state::kv::Description;
+use crate::state::metadata::{NodeRecord, Placed, Stage, Summary, View, Volume, number_of};
+use crate::state::planner::Health;
 
 /// CubeFS's status of a volume that is not marked as deleted. Ours are gone at once.
 pub(super) const NORMAL: u8 = 0;
@@ -31,7 +33,7 @@ pub(super) fn unix_seconds_ago(age: Duration) -> u64 {
 
 /// A node's id as an operator knows it, or CubeFS's 0 for none.
 pub(super) fn number(node: Option<NodeId>) -> u64 {
-    node.map_or(0, |node| NodeNumber::of(node).get())
+    node.map_or(0, |node| number_of(node).get())
 }
 
 pub(super) fn ratio(part: u64, whole: u64) -> f64 {
@@ -43,7 +45,7 @@ pub(super) struct Activity(Option<Vec<NodeId>>);
 
 impl Activity {
     pub(super) fn seen_by(node: &Node) -> Self {
-        Self(node.metadata.leader().is_none().then(|| node.heard_nodes()))
+        Self(node.metadata.leader().is_none().then(|| node.peers.heard()))
     }
 
     pub(super) fn is_active(&self, node: &NodeRecord) -> bool {
@@ -55,15 +57,13 @@ impl Activity {
         self.is_active(node) && node.stage == Stage::Member && !node.is_full
     }
 
-    pub(super) fn rows<'a>(&self, nodes: impl IntoIterator<Item = &'a NodeRecord>) -> Vec<Value> {
-        let row = |node: &NodeRecord| {
-            json!({
-                "ID": node.number(),
-                "Addr": node.address,
-                "Status": self.is_active(node),
-                "IsWritable": self.is_writable(node),
-                "DomainAddr": "",
-            })
+    pub(super) fn rows<'a>(&self, nodes: impl IntoIterator<Item = &'a NodeRecord>) -> Vec<NodeRow> {
+        let row = |node: &NodeRecord| NodeRow {
+            id: node.number(),
+            addr: node.address.clone(),
+            is_active: self.is_active(node),
+            is_writable: self.is_writable(node),
+            domain_addr: String::new(),
         };
         nodes.into_iter().map(row).collect()
     }
@@ -89,27 +89,28 @@ impl Disks {
     }
 
     /// In whole GiB, as CubeFS gives a cluster's.
-    pub(super) fn statistics(self) -> Value {
+    pub(super) fn statistics(self) -> DiskStatistics {
         let Self { total_bytes, used_bytes } = self;
-        json!({
-            "TotalGB": total_bytes >> 30,
-            "UsedGB": used_bytes >> 30,
-            "AvailGB": (total_bytes - used_bytes) >> 30,
-            "UsedRatio": format!("{:.3}", ratio(used_bytes, total_bytes)),
-        })
+        DiskStatistics {
+            total_gib: total_bytes >> 30,
+            used_gib: used_bytes >> 30,
+            free_gib: (total_bytes - used_bytes) >> 30,
+            used_ratio: format!("{:.3}", ratio(used_bytes, total_bytes)),
+        }
     }
 }
 
-pub(super) fn volume_statistics(volume: &Volume, summary: Option<&Summary>) -> Value {
-    let (total, used) =
-        (volume.terms.capacity_bytes(), summary.and_then(|summary| summary.used_bytes(volume)));
-    json!({
-        "Name": volume.settings.name,
-        "TotalSize": total,
-        "UsedSize": used,
-        "UsedRatio": used.map(|used| format!("{:.3}", ratio(used, total))),
-        "InodeCount": 0,
-    })
+pub(super) fn volume_statistics(volume: &Volume, summary: Option<&Summary>) -> VolumeStatistics {
+    let total_size = volume.limits.capacity_bytes();
+    let used_size = summary.and_then(|summary| summary.used_bytes(volume));
+    let used_ratio = used_size.map(|used| format!("{:.3}", ratio(used, total_size)));
+    VolumeStatistics {
+        name: volume.settings.name.clone(),
+        total_size,
+        used_size,
+        used_ratio,
+        inode_count: 0,
+    }
 }
 
 /// A partition as it was found: by its leader's account, or with no leader as it is placed.
@@ -125,13 +126,13 @@ impl Found {
         let leader = description.as_ref().map(|found| found.leader);
         let mut members =
             description.map_or_else(|| placed.settled_nodes().to_vec(), |found| found.members);
-        members.sort_unstable_by_key(|&member| NodeNumber::of(member));
+        members.sort_unstable_by_key(|&member| number_of(member));
         let status = leader
             .map_or(UNAVAILABLE, |_| if placed.volume.is_full() { READ_ONLY } else { READ_WRITE });
         Self { leader, members, status }
     }
 
-    pub(super) fn hosts<'a>(&self, view: &'a View) -> Vec<&'a str> {
-        self.members.iter().map(|&member| view.address(Some(member))).collect()
+    pub(super) fn hosts(&self, view: &View) -> Vec<String> {
+        self.members.iter().map(|&member| view.address(Some(member)).to_owned()).collect()
     }
 }

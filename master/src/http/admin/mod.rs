@@ -4,18 +4,16 @@
 //! is forwarded to the metadata's leader through Raft, and a read waits until this node has all that
 //! the leader has committed.
 
-mod client;
 mod cluster;
-mod envelope;
+mod endpoint;
 mod figures;
-mod grants;
-mod json;
-mod limits;
+mod volume_clients;
+
 mod nodes;
 mod partitions;
 mod raft;
-mod shape;
-mod status;
+mod rate_limits;
+
 mod unused;
 mod users;
 mod volumes;
@@ -27,63 +25,39 @@ use axum::extract::{MatchedPath, Request};
 use axum::http::{Method, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use utoipa::openapi::{Content, Ref, ResponseBuilder};
-use utoipa::{PartialSchema, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
+use raftstore_api::limits::MAX_DESCRIPTION_BYTES;
+use raftstore_api::{ErrorKind, VolumeName};
 
 use super::catalogue::Route;
 use super::parameters::BadParameter;
-use super::{ApiError, Kind};
-use crate::admin::MAX_DESCRIPTION_BYTES;
-use crate::deadline::Deadline;
-use crate::metadata::{REPORT_INTERVAL, Summary, View};
+use super::{ApiError, Routes};
+use crate::base::deadline::Deadline;
 use crate::node::Node;
+use crate::service::admin::Failure;
+use crate::state::metadata::{REPORT_INTERVAL, Refusal, Summary, View, Volume};
+use endpoint::{Answer, Context, json, parameters};
 pub(super) use raft::group_status;
 pub(super) use unused::Unused;
 
 /// How long a request waits for the metadata group if it can do without.
 const BRIEF_TIME: Duration = Duration::from_secs(1);
 
-type Routes = OpenApiRouter<Arc<Node>>;
-
 pub(super) fn routes() -> Routes {
-    let mut routes = cluster::routes()
-        .merge(status::routes())
+    cluster::routes()
         .merge(raft::routes())
         .merge(nodes::routes())
         .merge(volumes::routes())
-        .merge(client::routes())
+        .merge(volume_clients::routes())
         .merge(partitions::routes())
         .merge(users::routes())
-        .merge(grants::routes())
-        .merge(limits::routes());
-    describe_answers(&mut routes);
-    routes.route_layer(middleware::from_fn(refuse_head))
-}
-
-fn describe_answers(routes: &mut Routes) {
-    let (api, name) = (routes.get_openapi_mut(), envelope::Schema::name());
-    api.components
-        .get_or_insert_default()
-        .schemas
-        .insert(name.to_string(), envelope::Schema::schema());
-    let items = api.paths.paths.values_mut();
-    for operation in items.flat_map(|item| [&mut item.get, &mut item.post]).flatten() {
-        for (status, meaning) in
-            [("200", "The result, or a refusal"), ("400", "The metadata group has no leader")]
-        {
-            let envelope = Content::new(Some(Ref::from_schema_name(name.clone())));
-            let answer =
-                ResponseBuilder::new().description(meaning).content("application/json", envelope);
-            operation.responses.responses.insert(status.to_owned(), answer.into());
-        }
-    }
+        .merge(rate_limits::routes())
+        .route_layer(middleware::from_fn(refuse_head))
 }
 
 /// Routes change state on GET, and left alone axum would run them for HEAD too.
 async fn refuse_head(path: MatchedPath, request: Request, next: Next) -> Response {
     if request.method() == Method::HEAD && Route::serving(&Method::POST, path.as_str()).is_some() {
-        let error = ApiError::new(Kind::BadMethod, "the route takes only GET and POST");
+        let error = ApiError::new(ErrorKind::BadMethod, "the route takes only GET and POST");
         return ([(header::ALLOW, "GET,POST")], error).into_response();
     }
     next.run(request).await
@@ -107,12 +81,18 @@ async fn best_knowledge(node: &Node) -> (Arc<View>, Option<Summary>) {
     }
 }
 
-fn description(text: Option<&str>) -> Result<Option<String>, BadParameter> {
-    if text.is_some_and(|text| text.len() > MAX_DESCRIPTION_BYTES) {
-        return Err(BadParameter::new(
-            "description",
-            format!("it is over the limit of {MAX_DESCRIPTION_BYTES} bytes"),
-        ));
+/// A volume in the current view.
+async fn named_volume(node: &Node, name: &VolumeName) -> Result<(Arc<View>, Arc<Volume>), Failure> {
+    let view = node.metadata.current_view(Deadline::standard()).await?;
+    let volume = Arc::clone(view.volumes.get(name).ok_or(Refusal::NoVolume)?);
+    Ok((view, volume))
+}
+
+/// Checks the length of a volume's or a user's description.
+fn description(text: Option<String>) -> Result<Option<String>, BadParameter> {
+    if text.as_ref().is_some_and(|text| text.len() > MAX_DESCRIPTION_BYTES) {
+        let problem = format!("it is over the limit of {MAX_DESCRIPTION_BYTES} bytes");
+        return Err(BadParameter::new("description", problem));
     }
-    Ok(text.map(str::to_owned))
+    Ok(text)
 }

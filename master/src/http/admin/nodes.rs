@@ -1,166 +1,124 @@
 //! The routes that show, add, replace and remove nodes.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use axum::extract::State;
 use itertools::Itertools;
-use serde_json::json;
-use utoipa::IntoParams;
-use utoipa_axum::routes;
+use raftstore_api::nodes::*;
+use raftstore_api::{NoParameters, NodeName, NodeNumber};
 
-use super::envelope::{Answer, success};
 use super::figures::{Activity, NODE_SET, ratio};
-use super::{Routes, best_knowledge, best_view};
-use crate::admin::{NodeName, deadline};
-use crate::http::parameters::{BadParameter, Parameters};
-use crate::metadata::{Gauges, MAX_REPLICAS_PER_NODE, Stage, Zone};
-use crate::node::Node;
+use super::{Answer, Context, Routes, best_knowledge, best_view, parameters};
+use crate::base::deadline::Deadline;
+use crate::http::parameters::BadParameter;
+use crate::service::admin::find_node;
+use crate::service::status::reasons_not_to_stop;
+use crate::state::metadata::{Gauges, MAX_REPLICAS_PER_NODE, Stage};
 
 pub(super) fn routes() -> Routes {
     Routes::default()
-        .routes(routes!(list))
-        .routes(routes!(get))
-        .routes(routes!(safe_to_stop))
-        .routes(routes!(add))
-        .routes(routes!(replace))
-        .routes(routes!(decommission))
-        .routes(routes!(cancel_decommission))
+        .routes(parameters(LIST, list))
+        .routes(parameters(GET, get))
+        .routes(parameters(SETTINGS, settings))
+        .routes(parameters(SAFE_TO_STOP, safe_to_stop))
+        .routes(parameters(ADD, add))
+        .routes(parameters(REPLACE, replace))
+        .routes(parameters(REMOVE, remove))
+        .routes(parameters(KEEP, keep))
 }
 
-#[derive(IntoParams)]
-#[into_params(parameter_in = Query)]
-#[expect(dead_code, reason = "it only describes")]
-struct WhichNode {
-    /// The node's host:port
-    addr: Option<String>,
-    /// The node's id, in place of addr
-    id: Option<u64>,
-}
-
-fn node_name(parameters: &Parameters) -> Result<NodeName, BadParameter> {
-    match (parameters.optional("addr")?, parameters.optional("id")?) {
+fn node_name(WhichNode { addr, id }: WhichNode) -> Result<NodeName, BadParameter> {
+    match (addr, id) {
         (Some(address), None) => Ok(NodeName::Address(address)),
         (None, Some(number)) => Ok(NodeName::Number(number)),
         _ => Err(BadParameter::new("addr", "give either it or id")),
     }
 }
 
-/// Every node. It answers without a quorum too
-#[utoipa::path(
-    get,
-    path = "/admin/cluster/getAllDataNodes",
-    operation_id = "adminGetClusterDataNodes",
-    tag = "views"
-)]
-async fn list(State(node): State<Arc<Node>>) -> Answer {
-    let view = best_view(&node).await;
-    success(Activity::seen_by(&node).rows(view.listed()))
+async fn list(app: Context, _: NoParameters) -> Answer<Vec<NodeRow>> {
+    let view = best_view(&app.node).await;
+    Ok(Activity::seen_by(&app.node).rows(view.listed()))
 }
 
-/// One node, with its disk and the partitions that are placed on it
-#[utoipa::path(
-    get,
-    path = "/dataNode/get",
-    operation_id = "getDataNode",
-    tag = "views",
-    params(WhichNode)
-)]
-async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let name = node_name(&parameters)?;
-    let ((view, summary), activity) = (best_knowledge(&node).await, Activity::seen_by(&node));
-    let record = name.find(&view)?;
+async fn get(app: Context, which: WhichNode) -> Answer<NodeInfo> {
+    let name = node_name(which)?;
+    let ((view, summary), activity) =
+        (best_knowledge(&app.node).await, Activity::seen_by(&app.node));
+    let record = find_node(&view, &name)?;
     let (disk, age) =
         summary.and_then(|mut summary| summary.nodes.remove(&record.number())).unzip();
     let (disk, reported) = (disk.as_ref(), age.map(|age| SystemTime::now() - age));
     let held = view.partitions().filter(|placed| placed.involved().contains(&record.id));
     let partitions = held.map(|placed| placed.id().0).collect_vec();
     let has_room = partitions.len() < MAX_REPLICAS_PER_NODE as usize;
-    success(json!({
-        "ID": record.number(),
-        "Addr": record.address,
-        "Zone": record.zone,
-        "TotalWeight": disk.map(|disk| disk.total_bytes),
-        "UsedWeight": disk.map(Gauges::used_bytes),
-        "AvailableSpace": disk.map(|disk| disk.free_bytes),
-        "UsageRatio": disk.map(|disk| ratio(disk.used_bytes(), disk.total_bytes)),
-        "ReportTime": reported.map(|time| humantime::format_rfc3339_millis(time).to_string()),
-        "IsActive": activity.is_active(record),
-        "IsWriteAble": activity.is_writable(record),
-        "ToBeOffline": record.stage == Stage::Leaving,
-        "CanAllocPartition": activity.is_writable(record) && has_room,
-        "maxDpCntLimit": MAX_REPLICAS_PER_NODE,
-        "DataPartitionCount": partitions.len(),
-        "PersistenceDataPartitions": partitions,
-        "NodeSetID": NODE_SET,
-        "RaftHeartbeatPort": record.address.port(),
-        "RaftReplicaPort": record.address.port(),
-    }))
+    Ok(NodeInfo {
+        id: record.number(),
+        addr: record.address.clone(),
+        zone: record.zone.clone(),
+        total_weight: disk.map(|disk| disk.total_bytes),
+        used_weight: disk.map(Gauges::used_bytes),
+        available_space: disk.map(|disk| disk.free_bytes),
+        usage_ratio: disk.map(|disk| ratio(disk.used_bytes(), disk.total_bytes)),
+        report_time: reported.map(|time| humantime::format_rfc3339_millis(time).to_string()),
+        is_active: activity.is_active(record),
+        is_write_able: activity.is_writable(record),
+        to_be_offline: record.stage == Stage::Leaving,
+        can_alloc_partition: activity.is_writable(record) && has_room,
+        max_replicas: MAX_REPLICAS_PER_NODE,
+        data_partition_count: partitions.len(),
+        persistence_data_partitions: partitions,
+        node_set: NODE_SET,
+        raft_heartbeat_port: record.address.port().to_owned(),
+        raft_replica_port: record.address.port().to_owned(),
+    })
 }
 
-/// Whether every partition and the metadata group have a caught-up quorum without a node
-#[utoipa::path(
-    get,
-    path = "/dataNode/safeToStop",
-    operation_id = "safeToStopDataNode",
-    tag = "admin",
-    params(WhichNode)
-)]
-async fn safe_to_stop(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let name = node_name(&parameters)?;
-    let view = node.metadata.current_view(deadline()).await?;
-    let record = name.find(&view)?;
-    let reasons = node.reasons_not_to_stop(&view, record.id).await;
-    success(json!({ "ID": record.number(), "Safe": reasons.is_empty(), "Reasons": reasons }))
+async fn settings(_: Context, _: NoParameters) -> Answer<BTreeMap<String, String>> {
+    const UNSET: [&str; 7] = [
+        "maxMpCntLimit",
+        "batchCount",
+        "markDeleteRate",
+        "deleteWorkerSleepMs",
+        "autoRepairRate",
+        "dpMaxRepairErrCnt",
+        "loadFactor",
+    ];
+    let all =
+        UNSET.map(|name| (name, 0)).into_iter().chain([("maxDpCntLimit", MAX_REPLICAS_PER_NODE)]);
+    Ok(all.map(|(name, value)| (name.to_owned(), value.to_string())).collect())
 }
 
-/// The id of the node at an address. A new one is expected to join with that id
-#[utoipa::path(method(get, post), path = "/dataNode/add", operation_id = "addDataNode", tag = "admin",
-    params(("addr" = String, Query), ("zoneName" = Option<String>, Query)))]
-async fn add(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let zone: Option<Zone> = parameters.optional("zoneName")?;
-    let number =
-        node.expect_node(parameters.required("addr")?, zone.clone().unwrap_or_default()).await?;
+async fn safe_to_stop(app: Context, which: WhichNode) -> Answer<SafeToStop> {
+    let name = node_name(which)?;
+    let view = app.node.metadata.current_view(Deadline::standard()).await?;
+    let record = find_node(&view, &name)?;
+    let reasons = reasons_not_to_stop(&app.status, &view, record.id).await;
+    Ok(SafeToStop { id: record.number(), safe: reasons.is_empty(), reasons })
+}
+
+async fn add(app: Context, AddNode { addr, zone_name }: AddNode) -> Answer<NodeNumber> {
+    let number = app.nodes.expect(addr, zone_name.clone().unwrap_or_default()).await?;
     // A node that was known already has been left as it is.
-    if let (Some(zone), Some(known)) = (zone, node.metadata.view().nodes.get(&number))
+    if let (Some(zone), Some(known)) = (zone_name, app.node.metadata.view().nodes.get(&number))
         && zone != known.zone
     {
         let problem = format!("node {number} has that address, and is in zone {}", known.zone);
         return Err(BadParameter::new("zoneName", problem).into());
     }
-    success(number)
+    Ok(number)
 }
 
-/// Give a node's disk up, so that an empty folder may join with its id
-#[utoipa::path(method(get, post), path = "/dataNode/replace", operation_id = "replaceDataNode", tag = "admin",
-    params(WhichNode, ("force" = Option<bool>, Query, description = "Even if a partition has no quorum without it")))]
-async fn replace(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let force = parameters.optional("force")?.unwrap_or(false);
-    let number = node.replace_node(&node_name(&parameters)?, force).await?;
-    success(format!("node {number} may now join with an empty data folder"))
+async fn replace(app: Context, ReplaceNode { addr, id, force }: ReplaceNode) -> Answer<String> {
+    let number =
+        app.nodes.replace(&node_name(WhichNode { addr, id })?, force == Some(true)).await?;
+    Ok(format!("node {number} may now join with an empty data folder"))
 }
 
-/// Start to move everything off a node, which is then removed
-#[utoipa::path(
-    method(get, post),
-    path = "/dataNode/decommission",
-    operation_id = "decommissionDataNode",
-    tag = "admin",
-    params(WhichNode)
-)]
-async fn decommission(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let number = node.remove_node(&node_name(&parameters)?).await?;
-    success(format!("node {number} is being drained, and is then removed"))
+async fn remove(app: Context, which: WhichNode) -> Answer<String> {
+    let number = app.nodes.remove(&node_name(which)?).await?;
+    Ok(format!("node {number} is being drained, and is then removed"))
 }
 
-/// Keep a node that is being drained
-#[utoipa::path(
-    method(get, post),
-    path = "/dataNode/cancelDecommission",
-    operation_id = "cancelDecommissionDataNode",
-    tag = "admin",
-    params(WhichNode)
-)]
-async fn cancel_decommission(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    success(format!("node {} stays", node.keep_node(&node_name(&parameters)?).await?))
+async fn keep(app: Context, which: WhichNode) -> Answer<String> {
+    Ok(format!("node {} stays", app.nodes.keep(&node_name(which)?).await?))
 }

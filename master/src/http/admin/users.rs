@@ -1,185 +1,166 @@
-//! The routes that create, show, change and delete users.
+//! The routes for users, their keys, and their rights to volumes.
 
-use std::sync::Arc;
+use std::fmt::Display;
+use std::str::FromStr;
 
-use axum::extract::State;
-use itertools::Itertools;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
-use utoipa::ToSchema;
-use utoipa_axum::routes;
+use raftstore_api::users::*;
+use raftstore_api::volumes::Search;
+use raftstore_api::{AccessKey, Code, SecretKey, UserId};
+use serde_json::Value;
 
-use super::envelope::{Answer, success};
 use super::figures::date_and_time;
-use super::json::{JsonBody, optional, required};
-use super::{Routes, description};
-use crate::admin::{Code, Failure, Unconfirmed, deadline};
-use crate::http::parameters::Parameters;
-use crate::metadata::{
-    AccessKey, Change, Profile, ProfileUpdate, Refusal, SecretKey, User, UserId, UserKind, View,
-};
-use crate::node::Node;
-
-/// CubeFS's numbers. Its 1 is the root user, which cannot be made.
-const KINDS: [(u8, UserKind); 2] = [(2, UserKind::Admin), (3, UserKind::Normal)];
+use super::{Answer, Context, Routes, description, json, parameters};
+use crate::base::deadline::Deadline;
+use crate::service::admin::{Failure, refuse};
+use crate::state::metadata::{Change, Profile, ProfileUpdate, Refusal, User, UserKind, View};
 
 pub(super) fn routes() -> Routes {
     Routes::default()
-        .routes(routes!(create))
-        .routes(routes!(get))
-        .routes(routes!(get_by_key))
-        .routes(routes!(update))
-        .routes(routes!(list))
-        .routes(routes!(delete))
+        .routes(json(CREATE, create))
+        .routes(parameters(GET, get))
+        .routes(parameters(GET_BY_KEY, get_by_key))
+        .routes(parameters(LIST, list))
+        .routes(json(UPDATE, update))
+        .routes(parameters(DELETE, delete))
+        .routes(json(GRANT, grant))
+        .routes(json(REVOKE, revoke))
+        .routes(json(TRANSFER, transfer))
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct NewUser {
-    id: String,
-    /// 2 for admin or 3 for normal. It is recorded, and gives no rights
-    #[serde(rename = "type")]
-    #[schema(value_type = u8)]
-    kind: Value,
-    /// The access key: 16 letters or digits, random by default
-    ak: Option<String>,
-    /// The secret key: 32 letters or digits, random by default
-    sk: Option<String>,
-    description: Option<String>,
-    /// CubeFS's password for its console. There is none here, so it opens nothing
-    #[serde(rename = "pwd")]
-    _password: Option<String>,
+/// Parses a field of a body, and refuses a bad one with `code`.
+fn required<T: FromStr<Err: Display>>(text: &str, code: Code) -> Answer<T> {
+    text.parse().map_err(|error| Failure::new(code, error))
 }
 
-/// What is left out, empty or 0 stays as it is
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct UserChange {
-    user_id: String,
-    #[serde(rename = "type", default)]
-    #[schema(value_type = Option<u8>)]
-    kind: Value,
-    access_key: Option<String>,
-    secret_key: Option<String>,
-    description: Option<String>,
-    /// CubeFS's password for its console. There is none here, so it opens nothing
-    #[serde(rename = "password")]
-    _password: Option<String>,
+/// The same for a field that may be left out. CubeFS's clients send an empty one for none.
+fn optional<T: FromStr<Err: Display>>(text: Option<String>, code: Code) -> Answer<Option<T>> {
+    text.filter(|text| !text.is_empty()).map(|text| required(&text, code)).transpose()
 }
 
-/// A type may be given as a number or as its text.
-fn kind(given: &Value) -> Result<UserKind, Failure> {
-    let given = given.as_u64().or_else(|| given.as_str()?.parse().ok());
-    match KINDS.iter().find(|(number, _)| given == Some(u64::from(*number))) {
-        Some(&(_, kind)) => Ok(kind),
-        None => Code::BadUserType.refuse("type must be 2 for admin or 3 for normal"),
+/// A type may be given as a number or as its text. CubeFS's 1 is its root user, which cannot be made.
+fn kind(given: &Value) -> Answer<UserKind> {
+    match given.as_u64().or_else(|| given.as_str()?.parse().ok()).map(u8::try_from) {
+        Some(Ok(ADMIN)) => Ok(UserKind::Admin),
+        Some(Ok(NORMAL)) => Ok(UserKind::Normal),
+        _ => refuse(Code::BadUserType, "type must be 2 for admin or 3 for normal"),
     }
 }
 
-impl NewUser {
-    fn profile(self) -> Result<Profile, Failure> {
-        Ok(Profile {
-            id: required(&self.id, Code::BadUserId)?,
-            kind: kind(&self.kind)?,
-            access_key: optional(self.ak.as_deref(), Code::BadAccessKey)?
-                .unwrap_or_else(AccessKey::random),
-            secret_key: optional(self.sk.as_deref(), Code::BadSecretKey)?
-                .unwrap_or_else(SecretKey::random),
-            description: description(self.description.as_deref())?.unwrap_or_default(),
-        })
+fn show(User { profile, created }: &User, view: &View) -> UserInfo {
+    let Profile { id, kind, access_key, secret_key, description } = profile.clone();
+    let grants =
+        view.grants_to(&id).map(|it| (it.volume.clone(), vec![it.permission.policy().to_owned()]));
+    let own_vols = view.volumes_of(&id).map(|volume| volume.settings.name.clone()).collect();
+    UserInfo {
+        policy: Policy { own_vols, authorized_vols: grants.collect() },
+        user_id: id,
+        access_key,
+        secret_key,
+        user_type: if kind == UserKind::Admin { ADMIN } else { NORMAL },
+        create_time: date_and_time(*created),
+        description,
+        unconfirmed_nodes: Unconfirmed::default(),
     }
-}
-
-impl UserChange {
-    fn update(self) -> Result<ProfileUpdate, Failure> {
-        Ok(ProfileUpdate {
-            kind: Some(&self.kind).filter(|it| !it.is_null() && **it != 0).map(kind).transpose()?,
-            access_key: optional(self.access_key.as_deref(), Code::BadAccessKey)?,
-            secret_key: optional(self.secret_key.as_deref(), Code::BadSecretKey)?,
-            description: description(self.description.as_deref().filter(|text| !text.is_empty()))?,
-        })
-    }
-}
-
-fn show(user: &User, view: &View) -> Value {
-    let profile = &user.profile;
-    let grants = view
-        .grants_to(&profile.id)
-        .map(|it| (it.volume.to_string(), json!([it.permission.policy()])));
-    json!({
-        "user_id": profile.id,
-        "access_key": profile.access_key,
-        "secret_key": profile.secret_key,
-        "user_type": KINDS.iter().find(|(_, kind)| *kind == profile.kind).map(|(number, _)| number),
-        "create_time": date_and_time(user.created),
-        "description": profile.description,
-        "policy": {
-            "own_vols": view.volumes_of(&profile.id).map(|volume| &volume.settings.name).collect_vec(),
-            "authorized_vols": grants.collect::<Map<_, _>>(),
-        },
-    })
 }
 
 /// Answers a change of access with the user as it now is.
-pub(super) fn show_changed(node: &Node, id: &UserId, unconfirmed: Unconfirmed) -> Answer {
-    let view = node.metadata.view();
-    let gone =
-        || Failure::new(Code::OutcomeUnknown, "the change was made, and then the user was deleted");
-    let mut user = show(view.users.get(id).ok_or_else(gone)?, &view);
-    if !unconfirmed.is_empty() {
-        user["unconfirmed_nodes"] = json!(unconfirmed);
-    }
-    success(user)
-}
-
-/// Create a user
-#[utoipa::path(post, path = "/user/create", operation_id = "userCreate", tag = "users", request_body = NewUser)]
-async fn create(State(node): State<Arc<Node>>, JsonBody(new): JsonBody<NewUser>) -> Answer {
-    let user = node.create_user(new.profile()?).await?;
-    success(show(&user, &node.metadata.view()))
-}
-
-/// One user, with keys and volumes
-#[utoipa::path(get, path = "/user/info", operation_id = "userGetInfo", tag = "users", params(("user" = String, Query)))]
-async fn get(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let id: UserId = parameters.required("user")?;
-    let view = node.metadata.current_view(deadline()).await?;
-    success(show(view.users.get(&id).ok_or(Refusal::NoUser)?, &view))
-}
-
-/// The user that has an access key
-#[utoipa::path(get, path = "/user/akInfo", operation_id = "userGetAKInfo", tag = "users", params(("ak" = String, Query)))]
-async fn get_by_key(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let key: AccessKey = parameters.required("ak")?;
-    let view = node.metadata.current_view(deadline()).await?;
-    match view.user_with(&key) {
-        Some(user) => success(show(user, &view)),
-        None => Code::NoAccessKey.refuse("access key not exists"),
+fn show_changed(app: &Context, id: &UserId, unconfirmed_nodes: Unconfirmed) -> Answer<UserInfo> {
+    let view = app.node.metadata.view();
+    match view.users.get(id) {
+        Some(user) => Ok(UserInfo { unconfirmed_nodes, ..show(user, &view) }),
+        None => refuse(Code::OutcomeUnknown, "the change was made, and then the user was deleted"),
     }
 }
 
-/// Change a user's keys, type or description. Keys that are replaced stop working
-#[utoipa::path(post, path = "/user/update", operation_id = "userUpdate", tag = "users", request_body = UserChange)]
-async fn update(State(node): State<Arc<Node>>, JsonBody(change): JsonBody<UserChange>) -> Answer {
+async fn create(app: Context, new: NewUser) -> Answer<UserInfo> {
+    let profile = Profile {
+        id: required(&new.id, Code::BadUserId)?,
+        kind: kind(&new.kind)?,
+        access_key: optional(new.ak, Code::BadAccessKey)?.unwrap_or_else(AccessKey::random),
+        secret_key: optional(new.sk, Code::BadSecretKey)?.unwrap_or_else(SecretKey::random),
+        description: description(new.description)?.unwrap_or_default(),
+    };
+    Ok(show(&app.users.create(profile).await?, &app.node.metadata.view()))
+}
+
+async fn get(app: Context, WhichUser { user }: WhichUser) -> Answer<UserInfo> {
+    let view = app.node.metadata.current_view(Deadline::standard()).await?;
+    Ok(show(view.users.get(&user).ok_or(Refusal::NoUser)?, &view))
+}
+
+async fn get_by_key(app: Context, WhichKey { ak }: WhichKey) -> Answer<UserInfo> {
+    let view = app.node.metadata.current_view(Deadline::standard()).await?;
+    let unknown = || Failure::new(Code::NoAccessKey, "access key not exists");
+    Ok(show(view.user_with(&ak).ok_or_else(unknown)?, &view))
+}
+
+async fn list(app: Context, Search { keywords }: Search) -> Answer<Vec<UserInfo>> {
+    let keywords = keywords.unwrap_or_default();
+    let view = app.node.metadata.current_view(Deadline::standard()).await?;
+    let users = view.users.values().filter(|user| user.profile.id.as_str().contains(&keywords));
+    Ok(users.map(|user| show(user, &view)).collect())
+}
+
+async fn update(app: Context, change: UserChange) -> Answer<UserInfo> {
     let id: UserId = required(&change.user_id, Code::BadUserId)?;
-    let unconfirmed = node.change_user(Change::UpdateUser(id.clone(), change.update()?)).await?;
-    show_changed(&node, &id, unconfirmed)
+    let update = ProfileUpdate {
+        kind: Some(&change.kind).filter(|it| !it.is_null() && **it != 0).map(kind).transpose()?,
+        access_key: optional(change.access_key, Code::BadAccessKey)?,
+        secret_key: optional(change.secret_key, Code::BadSecretKey)?,
+        description: description(change.description.filter(|text| !text.is_empty()))?,
+    };
+    show_changed(&app, &id, app.users.change(Change::UpdateUser(id.clone(), update)).await?)
 }
 
-/// The users, with keys and volumes
-#[utoipa::path(get, path = "/user/list", operation_id = "userList", tag = "users",
-    params(("keywords" = Option<String>, Query, description = "A part of the id")))]
-async fn list(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let keywords = parameters.text("keywords").unwrap_or_default();
-    let view = node.metadata.current_view(deadline()).await?;
-    let users = view.users.values().filter(|user| user.profile.id.as_str().contains(keywords));
-    success(users.map(|user| show(user, &view)).collect_vec())
+async fn delete(app: Context, WhichUser { user }: WhichUser) -> Answer<String> {
+    let done = format!("deleted user {user}");
+    Ok(app.users.change(Change::DeleteUser(user)).await?.after(done))
 }
 
-/// Delete a user who owns no volume
-#[utoipa::path(method(get, post), path = "/user/delete", operation_id = "userDelete", tag = "users", params(("user" = String, Query)))]
-async fn delete(State(node): State<Arc<Node>>, parameters: Parameters) -> Answer {
-    let id: UserId = parameters.required("user")?;
-    let done = format!("deleted user {id}");
-    success(node.change_user(Change::DeleteUser(id)).await?.after(done))
+/// A policy for a folder or for single actions is refused, since a grant would allow more.
+async fn grant(
+    app: Context,
+    NewGrant { user_id, volume, policy, subdir }: NewGrant,
+) -> Answer<UserInfo> {
+    if !matches!(subdir.as_deref(), None | Some("" | "/")) {
+        return refuse(
+            Code::BadParameter,
+            "subdir must be empty, since a grant covers the whole volume",
+        );
+    }
+    let permissions: Option<Vec<_>> = policy.iter().map(|it| Permission::of_policy(it)).collect();
+    let Some(permission) = permissions.into_iter().flatten().max() else {
+        let [read, write] = [Permission::Read, Permission::Write].map(Permission::policy);
+        return refuse(
+            Code::BadParameter,
+            format!("policy must hold {read} or {write}, and nothing else"),
+        );
+    };
+    set_grant(&app, &user_id, &volume, Some(permission)).await
+}
+
+async fn revoke(app: Context, Revocation { user_id, volume }: Revocation) -> Answer<UserInfo> {
+    set_grant(&app, &user_id, &volume, None).await
+}
+
+async fn set_grant(
+    app: &Context,
+    user: &str,
+    volume: &str,
+    permission: Option<Permission>,
+) -> Answer<UserInfo> {
+    let (user, volume) = (required(user, Code::BadUserId)?, required(volume, Code::BadParameter)?);
+    show_changed(app, &user, app.users.set_grant(&user, &volume, permission).await?)
+}
+
+async fn transfer(app: Context, transfer: Transfer) -> Answer<UserInfo> {
+    let name = required(&transfer.volume, Code::BadParameter)?;
+    let owner: UserId = required(&transfer.user_dst, Code::BadUserId)?;
+    let unconfirmed = app.users.set_owner(&name, &owner, |_, volume| {
+        if !transfer.force && volume.settings.owner.as_str() != transfer.user_src {
+            return refuse(Code::NotOwner, "user_src does not own the volume");
+        }
+        Ok(())
+    });
+    show_changed(&app, &owner, unconfirmed.await?)
 }

@@ -2,34 +2,9 @@
 
 use axum::http::header::{IF_MATCH, IF_NONE_MATCH};
 use axum::http::{HeaderMap, HeaderValue};
-use utoipa::IntoParams;
 
 use crate::http::ApiError;
-use crate::kv::{Condition, Version};
-
-#[derive(IntoParams)]
-#[into_params(parameter_in = Header)]
-#[expect(dead_code, reason = "it only describes the parameters")]
-pub(super) struct ReadConditions {
-    /// The key must have this version, in quotes as its `ETag` was, or with `*` any
-    #[param(rename = "If-Match")]
-    if_match: Option<String>,
-    /// If the key has one of these versions, or with `*` any, the answer is 304 with no value
-    #[param(rename = "If-None-Match")]
-    if_none_match: Option<String>,
-}
-
-#[derive(IntoParams)]
-#[into_params(parameter_in = Header)]
-#[expect(dead_code, reason = "it only describes the parameters")]
-pub(super) struct WriteConditions {
-    /// The key must have this version, in quotes as its `ETag` was, or with `*` any
-    #[param(rename = "If-Match")]
-    if_match: Option<String>,
-    /// With `*`, the key must not exist
-    #[param(rename = "If-None-Match")]
-    if_none_match: Option<String>,
-}
+use crate::state::kv::{Condition, Version};
 
 /// The versions whose value a reader already has.
 pub(super) enum Unwanted {

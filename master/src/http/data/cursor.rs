@@ -8,9 +8,9 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::format::{self, Format};
-use crate::kv::Span;
-use crate::metadata::VolumeId;
+use crate::base::format::{self, versioned};
+use crate::state::kv::Span;
+use crate::state::metadata::VolumeId;
 use crate::store::Direction;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -22,10 +22,7 @@ pub(super) struct Cursor {
     pub(super) next: String,
 }
 
-impl Format for Cursor {
-    const NAME: &'static str = "cursor";
-    const VERSION: u8 = 1;
-}
+versioned!(Cursor, "cursor", 1);
 
 impl Cursor {
     pub(super) fn to_text(&self, volume: VolumeId) -> String {

@@ -1,41 +1,36 @@
 //! `PUT`, `GET` and `DELETE` of one key.
 
-use std::sync::Arc;
-
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 
-use super::conditions::{self, ReadConditions, Unwanted, WriteConditions};
+use super::conditions::{self, Unwanted};
 use super::outcome::{Success, judge};
-use super::request::{CommonHeaders, CommonParameters, DataRequest, Route};
-use crate::http::ApiError;
-use crate::http::error::ErrorBody;
-use crate::kv::Operation;
-use crate::node::Node;
+use super::request::{DataRequest, Route};
+use crate::http::{ApiError, App};
+use crate::state::kv::Operation;
 
 /// Read a key
 #[utoipa::path(
     get,
     path = "/v1/volumes/{vol}/keys/{*key}",
     operation_id = "getKey",
-    tag = "data",
-    params(("vol" = String, Path), ("key" = String, Path), ReadConditions, CommonParameters, CommonHeaders),
+    params(
+        ("key" = String, Path),
+        ("If-Match" = Option<String>, Header, description = "The key must have this version, in quotes as its `ETag` was, or with `*` any"),
+        ("If-None-Match" = Option<String>, Header, description = "If the key has one of these versions, or with `*` any, the answer is 304 with no value"),
+    ),
     responses(
         (status = 200, description = "The value", content_type = "application/octet-stream",
             headers(("ETag" = String, description = "The key's version, in quotes"))),
         (status = 304, description = "The key has a version that If-None-Match names"),
-        (status = "default", description = "An error", body = ErrorBody),
     ),
 )]
-pub(super) async fn get(
-    State(node): State<Arc<Node>>,
-    request: Request,
-) -> Result<Response, ApiError> {
-    let request = DataRequest::read(request, Route::Get).await?;
+pub(super) async fn get(State(app): App, request: Request) -> Result<Response, ApiError> {
+    let request = DataRequest::read(&app, request, Route::Get).await?;
     let (condition, unwanted) =
         (conditions::of_read(&request.headers)?, Unwanted::of(&request.headers)?);
-    let found = carry_out(&node, &request, Operation::Get(request.name()?, condition)).await?;
+    let found = carry_out(&request, Operation::Get(request.name()?, condition)).await?;
     if found.version.is_some_and(|version| unwanted.includes(version)) {
         return Ok(
             (StatusCode::NOT_MODIFIED, answer(Success { value: None, ..found })).into_response()
@@ -49,26 +44,25 @@ pub(super) async fn get(
     put,
     path = "/v1/volumes/{vol}/keys/{*key}",
     operation_id = "putKey",
-    tag = "data",
-    params(("vol" = String, Path), ("key" = String, Path), WriteConditions, CommonParameters, CommonHeaders),
+    params(
+        ("key" = String, Path),
+        ("If-Match" = Option<String>, Header, description = "The key must have this version, in quotes as its `ETag` was, or with `*` any"),
+        ("If-None-Match" = Option<String>, Header, description = "With `*`, the key must not exist"),
+    ),
     request_body(description = "The value, of up to 4 MiB", content(("application/octet-stream"))),
     responses(
         (status = 200, description = "A quorum has the value on disk",
             headers(("ETag" = String, description = "The key's new version, in quotes"))),
-        (status = "default", description = "An error", body = ErrorBody),
     ),
 )]
-pub(super) async fn put(
-    State(node): State<Arc<Node>>,
-    request: Request,
-) -> Result<Response, ApiError> {
-    let request = DataRequest::read(request, Route::Put).await?;
+pub(super) async fn put(State(app): App, request: Request) -> Result<Response, ApiError> {
+    let request = DataRequest::read(&app, request, Route::Put).await?;
     let put = Operation::Put(
         request.name()?,
         conditions::of_write(&request.headers)?,
         request.body.bytes(),
     );
-    carry_out(&node, &request, put).await.map(answer)
+    carry_out(&request, put).await.map(answer)
 }
 
 /// Delete a key
@@ -76,28 +70,24 @@ pub(super) async fn put(
     delete,
     path = "/v1/volumes/{vol}/keys/{*key}",
     operation_id = "deleteKey",
-    tag = "data",
-    params(("vol" = String, Path), ("key" = String, Path), WriteConditions, CommonParameters, CommonHeaders),
-    responses(
-        (status = 200, description = "The key existed, and is deleted"),
-        (status = "default", description = "An error", body = ErrorBody),
+    params(
+        ("key" = String, Path),
+        ("If-Match" = Option<String>, Header, description = "The key must have this version, in quotes as its `ETag` was, or with `*` any"),
+        ("If-None-Match" = Option<String>, Header, description = "With `*`, the key must not exist"),
     ),
+    responses((status = 200, description = "The key existed, and is deleted")),
 )]
-pub(super) async fn delete(
-    State(node): State<Arc<Node>>,
-    request: Request,
-) -> Result<Response, ApiError> {
-    let request = DataRequest::read(request, Route::Delete).await?;
+pub(super) async fn delete(State(app): App, request: Request) -> Result<Response, ApiError> {
+    let request = DataRequest::read(&app, request, Route::Delete).await?;
     let delete = Operation::Delete(request.name()?, conditions::of_write(&request.headers)?);
-    carry_out(&node, &request, delete).await.map(answer)
+    carry_out(&request, delete).await.map(answer)
 }
 
 async fn carry_out(
-    node: &Node,
-    request: &DataRequest,
+    request: &DataRequest<'_>,
     operation: Operation<'_>,
 ) -> Result<Success, ApiError> {
-    judge(request.call(node).await?.operate(operation).await?)
+    judge(request.call().await?.operate(operation).await?)
 }
 
 fn answer(Success { version, value, .. }: Success) -> Response {

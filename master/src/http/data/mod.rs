@@ -3,7 +3,7 @@
 mod batch;
 mod conditions;
 mod cursor;
-mod json;
+
 mod keys;
 mod locks;
 mod outcome;
@@ -11,31 +11,54 @@ mod request;
 mod scan;
 mod sequences;
 
-use std::sync::Arc;
-
 use axum::routing::any;
-use utoipa_axum::router::OpenApiRouter;
+use raftstore_api::ErrorBody;
+use raftstore_api::data::CommonParameters;
+use utoipa::openapi::path::ParameterIn;
+use utoipa::openapi::{OpenApi, Ref, RefOr, Required};
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 pub(super) use self::request::deadline;
-use super::ApiError;
-use crate::node::Node;
+use super::catalogue::{json_response, named_schemas, text_parameter};
+use super::{ApiError, Routes};
 pub(super) use request::register_latencies;
 
-/// The most items in a page or a batch.
-const MAX_ITEMS: u32 = 10_000;
-/// The most bytes in a page or a batch, as JSON.
-const MAX_JSON_BYTES: usize = 16 << 20;
-
-pub(super) fn routes() -> OpenApiRouter<Arc<Node>> {
-    let refuse = |what| any(async move || ApiError::bad_request(format!("the {what} is empty")));
-    OpenApiRouter::default()
+pub(super) fn routes() -> Routes {
+    let mut routes = Routes::default()
         .routes(routes!(keys::get, keys::put, keys::delete))
         .routes(routes!(scan::scan))
         .routes(routes!(batch::batch))
         .routes(routes!(locks::show, locks::acquire, locks::release))
-        .routes(routes!(sequences::advance))
+        .routes(routes!(sequences::advance));
+    describe_what_all_take(routes.get_openapi_mut());
+    let refuse = |what| any(async move || ApiError::bad_request(format!("the {what} is empty")));
+    routes
         .route("/v1/volumes/{vol}/keys/", refuse("key"))
         .route("/v1/volumes/{vol}/locks/", refuse("name"))
         .route("/v1/volumes/{vol}/sequences/", refuse("name"))
+}
+
+/// Adds the volume, the common parameters, `Idempotency-Key` and the error to each route's description.
+fn describe_what_all_take(api: &mut OpenApi) {
+    const ONCE: &str =
+        "A write that is repeated with this key gets the first answer, and is not applied again";
+    let volume = text_parameter("vol", ParameterIn::Path).required(Required::True).build();
+    let once =
+        text_parameter("Idempotency-Key", ParameterIn::Header).description(Some(ONCE)).build();
+    let schemas = &mut api.components.get_or_insert_default().schemas;
+    schemas.extend(named_schemas::<ErrorBody>());
+    let items = api.paths.paths.values_mut();
+    for operation in
+        items.flat_map(|it| [&mut it.get, &mut it.put, &mut it.post, &mut it.delete]).flatten()
+    {
+        let parameters = operation.parameters.get_or_insert_default();
+        parameters.insert(0, RefOr::T(volume.clone()));
+        parameters.extend(
+            CommonParameters::into_params(|| None).into_iter().chain([once.clone()]).map(RefOr::T),
+        );
+        let error = json_response("An error", Ref::from_schema_name(ErrorBody::name()).into());
+        operation.responses.responses.insert("default".to_owned(), error.into());
+        operation.tags = Some(vec!["data".to_owned()]);
+    }
 }

@@ -1,8 +1,10 @@
 //! What an operation's outcome is to a client, alone or in a batch.
 
-use crate::http::{ApiError, Kind};
-use crate::kv::{Outcome, Version};
-use crate::router::MAX_GOTTEN_BYTES;
+use raftstore_api::ErrorKind;
+use raftstore_api::limits::MAX_GOTTEN_BYTES;
+
+use crate::http::ApiError;
+use crate::state::kv::{Outcome, Version};
 
 #[derive(Default)]
 pub(super) struct Success {
@@ -13,7 +15,7 @@ pub(super) struct Success {
 }
 
 pub(super) fn judge(outcome: Outcome) -> Result<Success, ApiError> {
-    let unmet = |state| ApiError::new(Kind::PreconditionFailed, format!("the key {state}"));
+    let unmet = |state| ApiError::new(ErrorKind::PreconditionFailed, format!("the key {state}"));
     match outcome {
         Outcome::Found(version, value) => {
             Ok(Success { version: Some(version), value: Some(value.into()), deleted: None })
@@ -23,7 +25,7 @@ pub(super) fn judge(outcome: Outcome) -> Result<Success, ApiError> {
         Outcome::RangeDeleted { keys, .. } => {
             Ok(Success { deleted: Some(keys), ..Success::default() })
         }
-        Outcome::NoKey => Err(ApiError::new(Kind::NoKey, "there is no such key")),
+        Outcome::NoKey => Err(ApiError::new(ErrorKind::NoKey, "there is no such key")),
         Outcome::Unmet(None) => Err(unmet("does not exist".to_owned())),
         Outcome::Unmet(Some(version)) => Err(unmet(format!("exists at version {version}"))),
         Outcome::OverAllowance => Err(ApiError::too_large(
@@ -35,5 +37,5 @@ pub(super) fn judge(outcome: Outcome) -> Result<Success, ApiError> {
 }
 
 pub(super) fn exhausted() -> ApiError {
-    ApiError::new(Kind::VolumeFull, "the partition or the sequence has used up its numbers")
+    ApiError::new(ErrorKind::VolumeFull, "the partition or the sequence has used up its numbers")
 }

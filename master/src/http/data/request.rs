@@ -6,22 +6,26 @@ use std::time::{Duration, Instant};
 use axum::extract::{FromRequestParts, RawPathParams, Request};
 use axum::http::{HeaderMap, HeaderValue};
 use metrics::Histogram;
-use utoipa::IntoParams;
+use raftstore_api::VolumeName;
+use raftstore_api::data::{CommonParameters, Consistency};
+use raftstore_api::limits::{
+    MAX_IDEMPOTENCY_KEY_BYTES, MAX_JSON_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES,
+};
+use raftstore_api::users::Permission;
+use serde::de::DeserializeOwned;
 
-use super::MAX_JSON_BYTES;
-use crate::deadline::Deadline;
+use crate::base::deadline::Deadline;
 use crate::http::ApiError;
 use crate::http::access::Admitted;
 use crate::http::body::{self, Buffered};
-use crate::http::parameters::{BadParameter, Parameters};
-use crate::kv::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
-use crate::metadata::{Permission, VolumeName};
-use crate::node::Node;
-use crate::router::{Call, Consistency, IdempotencyKey, RouteError, Terms};
+use crate::http::gate::Accepted;
+use crate::http::parameters::Parameters;
+use crate::service::Services;
+use crate::service::keys::{Call, CallOptions, IdempotencyKey, RouteError};
 
 const DEFAULT_TIMEOUT_MS: u64 = 5_000;
-const MAX_TIMEOUT_MS: u64 = 600_000;
-const MAX_IDEMPOTENCY_KEY_BYTES: usize = 256;
+/// The parser's complaint about a body can quote it, so it is cut to this length.
+const MAX_COMPLAINT_BYTES: usize = 300;
 const MAX_SMALL_BODY_BYTES: usize = 64 << 10;
 
 /// Which route a request is for.
@@ -57,41 +61,47 @@ impl Route {
 }
 
 /// Its time is recorded when it is dropped.
-pub(super) struct DataRequest {
+pub(super) struct DataRequest<'a> {
+    app: &'a Services,
     pub(super) headers: HeaderMap,
     pub(super) parameters: Parameters,
-    pub(super) body: Buffered<'static>,
+    pub(super) body: Buffered,
     path: RawPathParams,
     volume: VolumeName,
     /// `None` for an operator.
     user: Option<Admitted>,
     /// What a user must be allowed. It follows from the method, unless the handler lowers it.
     pub(super) needs: Permission,
-    terms: Terms,
+    options: CallOptions,
     route: Route,
     started: Instant,
 }
 
-impl DataRequest {
-    pub(super) async fn read(request: Request, route: Route) -> Result<Self, ApiError> {
+impl<'a> DataRequest<'a> {
+    pub(super) async fn read(
+        app: &'a Services,
+        request: Request,
+        route: Route,
+    ) -> Result<Self, ApiError> {
         let started = Instant::now();
         let (mut head, body) = request.into_parts();
-        let Ok(parameters) = Parameters::from_request_parts(&mut head, &()).await;
-        let deadline = head.extensions.get().copied().unwrap_or_else(|| deadline(&parameters));
+        let Accepted { parameters, user, deadline, bodies } = Accepted::take(&mut head);
+        let deadline = deadline.expect("the gate gives one to every data route");
         // The body comes first, so that no refusal cuts off a client that is still sending.
         let (what, limit) = route.body_limit();
-        let body = body::read(&head.headers, body, what, limit, &body::BUDGET, deadline).await?;
-        timeout_ms(&parameters)?;
+        let body = body::read(&head.headers, body, what, limit, &bodies, deadline).await?;
+        let CommonParameters { consistency, .. } = parameters.parse()?;
 
         let path = RawPathParams::from_request_parts(&mut head, &()).await;
         let path = path.map_err(|_| ApiError::bad_request("the path is not UTF-8 once decoded"))?;
         let volume = path.iter().next().map_or("", |(_, volume)| volume);
         let volume = volume.parse().map_err(ApiError::bad_request)?;
-        let (consistency, idempotency) = (consistency(&parameters)?, idempotency(&head.headers)?);
-        let terms = Terms { deadline, consistency, idempotency };
-        let user = head.extensions.remove();
+        let consistency = consistency.unwrap_or(Consistency::Linearizable);
+        let options =
+            CallOptions { deadline, consistency, idempotency: idempotency(&head.headers)? };
         let needs = if head.method.is_safe() { Permission::Read } else { Permission::Write };
         Ok(Self {
+            app,
             headers: head.headers,
             parameters,
             body,
@@ -99,7 +109,7 @@ impl DataRequest {
             volume,
             user,
             needs,
-            terms,
+            options,
             route,
             started,
         })
@@ -111,19 +121,29 @@ impl DataRequest {
         check_name(what, name).map(|()| name)
     }
 
-    pub(super) async fn call<'a>(&self, node: &'a Node) -> Result<Call<'a>, ApiError> {
-        let call = Call::on(node, &self.volume, self.terms).await?;
+    /// Parses the body as JSON. It asks for no `Content-Type`, so that `curl -d` will do.
+    pub(super) fn json<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
+        serde_json::from_slice(self.body.bytes()).map_err(|error| {
+            let mut complaint = error.to_string();
+            complaint.truncate(complaint.floor_char_boundary(MAX_COMPLAINT_BYTES));
+            ApiError::bad_request(format!("the body is not the JSON expected: {complaint}"))
+        })
+    }
+
+    /// Finds the volume, and checks that a user may do what the request needs.
+    pub(super) async fn call(&self) -> Result<Call<'a>, ApiError> {
+        let call = self.app.keys.call(&self.volume, self.options).await?;
         if let Some(user) = &self.user {
             if user.volume != call.volume().id {
                 return Err(RouteError::NoVolume.into());
             }
-            user.require(node, self.needs, self.terms.deadline).await?;
+            user.require(&self.app.node.metadata, self.needs, self.options.deadline).await?;
         }
         Ok(call)
     }
 }
 
-impl Drop for DataRequest {
+impl Drop for DataRequest<'_> {
     fn drop(&mut self) {
         LATENCY[self.route as usize].record(self.started.elapsed());
     }
@@ -131,12 +151,8 @@ impl Drop for DataRequest {
 
 /// The deadline of a request whose head has just come. A bad `timeout_ms` is refused later.
 pub(in crate::http) fn deadline(parameters: &Parameters) -> Deadline {
-    let timeout_ms = timeout_ms(parameters).ok().flatten();
+    let timeout_ms = parameters.parse().ok().and_then(|it: CommonParameters| it.timeout_ms);
     Deadline::after(Duration::from_millis(timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS)))
-}
-
-fn timeout_ms(parameters: &Parameters) -> Result<Option<u64>, BadParameter> {
-    parameters.number("timeout_ms", 1..=MAX_TIMEOUT_MS)
 }
 
 /// Checks a key, or the name of a lock or a sequence.
@@ -155,14 +171,6 @@ pub(super) fn check_length(what: &str, bytes: usize, limit: usize) -> Result<(),
     if bytes <= limit { Ok(()) } else { Err(ApiError::too_large(what, limit)) }
 }
 
-fn consistency(parameters: &Parameters) -> Result<Consistency, BadParameter> {
-    match parameters.text("consistency") {
-        None | Some("linearizable") => Ok(Consistency::Linearizable),
-        Some("stale") => Ok(Consistency::Stale),
-        Some(_) => Err(BadParameter::new("consistency", "it must be linearizable or stale")),
-    }
-}
-
 fn idempotency(headers: &HeaderMap) -> Result<Option<IdempotencyKey>, ApiError> {
     match headers.get("idempotency-key").map(HeaderValue::as_bytes) {
         None => Ok(None),
@@ -173,27 +181,4 @@ fn idempotency(headers: &HeaderMap) -> Result<Option<IdempotencyKey>, ApiError> 
             "Idempotency-Key must have 1 to {MAX_IDEMPOTENCY_KEY_BYTES} bytes"
         ))),
     }
-}
-
-/// What every data route takes.
-#[derive(IntoParams)]
-#[into_params(parameter_in = Query)]
-#[expect(dead_code, reason = "it only describes the parameters")]
-pub(super) struct CommonParameters {
-    /// The request is answered within this time
-    #[param(default = 5000, minimum = 1, maximum = 600_000)]
-    timeout_ms: Option<u64>,
-    /// `stale` reads this node's replica, which may be behind. Writes are always linearizable
-    #[param(default = "linearizable", pattern = "^(linearizable|stale)$")]
-    consistency: Option<String>,
-}
-
-/// Every data route takes these too. A read is safe to repeat anyway.
-#[derive(IntoParams)]
-#[into_params(parameter_in = Header)]
-#[expect(dead_code, reason = "it only describes the parameters")]
-pub(super) struct CommonHeaders {
-    /// A write that is repeated with this key gets the first answer, and is not applied again
-    #[param(rename = "Idempotency-Key", min_length = 1, max_length = 256)]
-    idempotency_key: Option<String>,
 }

@@ -1,77 +1,38 @@
 //! `GET /keys`: a page of keys in byte order.
 
-use std::sync::Arc;
-
 use axum::Json;
 use axum::extract::{Request, State};
-use serde::Serialize;
-use utoipa::ToSchema;
+use raftstore_api::data::{Base64, ScanItem, ScanPage, ScanRequest};
+use raftstore_api::limits::{MAX_JSON_BYTES, MAX_KEY_BYTES};
 
 use super::cursor::Cursor;
-use super::json::Base64;
-use super::request::{CommonHeaders, CommonParameters, DataRequest, Route, check_length};
-use super::{MAX_ITEMS, MAX_JSON_BYTES};
-use crate::http::ApiError;
-use crate::http::error::ErrorBody;
-use crate::http::parameters::{BadParameter, Parameters};
-use crate::kv::{Item, MAX_KEY_BYTES, Scan, Span};
-use crate::metadata::VolumeId;
-use crate::node::Node;
+use super::request::{DataRequest, Route, check_length};
+use crate::http::parameters::BadParameter;
+use crate::http::{ApiError, App};
+use crate::state::kv::{Item, Scan, Span};
+use crate::state::metadata::VolumeId;
 use crate::store::Direction;
 
 const DEFAULT_ITEMS: u32 = 1000;
 /// What is left of a page beside its cursor, which holds three keys in base64.
 const MAX_WEIGHT: u32 = (MAX_JSON_BYTES - 5 * MAX_KEY_BYTES) as u32;
 
-#[derive(Serialize, ToSchema)]
-pub(super) struct ScanPage {
-    items: Vec<ScanItem>,
-    /// Gives the next page. Only null ends the scan
-    cursor: Option<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct ScanItem {
-    key: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    value: Option<Base64>,
-    version: u64,
-}
-
 /// List keys in byte order, a page at a time
 #[utoipa::path(
     get,
     path = "/v1/volumes/{vol}/keys",
     operation_id = "scanKeys",
-    tag = "data",
-    params(
-        ("vol" = String, Path),
-        ("prefix" = Option<String>, Query, description = "Only keys that start so"),
-        ("start" = Option<String>, Query, description = "Only this key and later ones"),
-        ("end" = Option<String>, Query, description = "Only keys before this one"),
-        ("limit" = Option<u32>, Query, minimum = 1, maximum = 10000, description = "1000 by default"),
-        ("reverse" = Option<bool>, Query, description = "From the last key to the first"),
-        ("values" = Option<bool>, Query, description = "With false, values are left out"),
-        ("cursor" = Option<String>, Query, description = "That of the page before"),
-        CommonParameters,
-        CommonHeaders,
-    ),
-    responses(
-        (status = 200, description = "A page", body = ScanPage),
-        (status = "default", description = "An error", body = ErrorBody),
-    ),
+    params(ScanRequest),
+    responses((status = 200, description = "A page", body = ScanPage)),
 )]
-pub(super) async fn scan(
-    State(node): State<Arc<Node>>,
-    request: Request,
-) -> Result<Json<ScanPage>, ApiError> {
-    let request = DataRequest::read(request, Route::Scan).await?;
-    let parameters = &request.parameters;
-    let max_items = parameters.number("limit", 1..=MAX_ITEMS)?.unwrap_or(DEFAULT_ITEMS);
-    let with_values = parameters.optional("values")?.unwrap_or(true);
-    let call = request.call(&node).await?;
+pub(super) async fn scan(State(app): App, request: Request) -> Result<Json<ScanPage>, ApiError> {
+    let request = DataRequest::read(&app, request, Route::Scan).await?;
+    let asked: ScanRequest = request.parameters.parse()?;
+    let (max_items, with_values) =
+        (asked.limit.unwrap_or(DEFAULT_ITEMS), asked.values.unwrap_or(true));
+    let call = request.call().await?;
     let volume = call.volume().id;
-    let (whole, direction, next) = position(parameters, volume)?;
+    let (whole, direction, next) = position(&asked, volume)?;
     let span = next.map_or_else(|| whole.clone(), |key| whole.onward(&key, direction));
     let scan = Scan { span, direction, with_values, max_items, max_weight: MAX_WEIGHT };
 
@@ -90,14 +51,14 @@ pub(super) async fn scan(
 /// The scan's whole span, its direction, and the key that it goes on from. A cursor holds all three,
 /// so parameters that come with one must agree with it.
 fn position(
-    parameters: &Parameters,
+    asked: &ScanRequest,
     volume: VolumeId,
 ) -> Result<(Span, Direction, Option<String>), ApiError> {
-    let span = named_span(parameters)?;
-    let direction = parameters
-        .optional("reverse")?
+    let span = named_span(asked)?;
+    let direction = asked
+        .reverse
         .map(|is_reverse| if is_reverse { Direction::Reverse } else { Direction::Forward });
-    let Some(text) = parameters.text("cursor") else {
+    let Some(text) = &asked.cursor else {
         let everything = || Span::new(None, None);
         return Ok((
             span.unwrap_or_else(everything),
@@ -116,11 +77,14 @@ fn position(
     Ok((cursor.whole, cursor.direction, Some(cursor.next)))
 }
 
-fn named_span(parameters: &Parameters) -> Result<Option<Span>, ApiError> {
-    let [prefix, start, end] = ["prefix", "start", "end"].map(|name| {
-        let key = parameters.text(name);
-        check_length(name, key.map_or(0, str::len), MAX_KEY_BYTES).map(|()| key)
-    });
+fn named_span(asked: &ScanRequest) -> Result<Option<Span>, ApiError> {
+    let [prefix, start, end] =
+        [("prefix", &asked.prefix), ("start", &asked.start), ("end", &asked.end)].map(
+            |(name, key)| {
+                let key = key.as_deref();
+                check_length(name, key.map_or(0, str::len), MAX_KEY_BYTES).map(|()| key)
+            },
+        );
     Ok(match (prefix?, start?, end?) {
         (None, None, None) => None,
         (prefix, start, end) => {

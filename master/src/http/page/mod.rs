@@ -2,8 +2,7 @@
 //!
 //! Those routes are the page's own. They change with it, and so are not in the API's description.
 
-mod map;
-mod partition;
+mod data;
 
 use std::sync::Arc;
 
@@ -13,7 +12,7 @@ use axum::routing::get;
 use axum::{Extension, Router};
 
 use super::contract::Contract;
-use crate::node::Node;
+use crate::service::Services;
 
 const MAP_ROUTE: &str = "/status/map";
 const PARTITION_ROUTE: &str = "/status/partition";
@@ -64,9 +63,9 @@ pub(super) fn files() -> Router {
     })
 }
 
-pub(super) fn routes() -> Router<Arc<Node>> {
+pub(super) fn routes() -> Router<Arc<Services>> {
     Router::new()
-        .route(MAP_ROUTE, get(map::get).layer(Extension(Arc::new(map::Latest::default()))))
-        .route(PARTITION_ROUTE, get(partition::get))
+        .route(MAP_ROUTE, get(data::map).layer(Extension(data::LatestMap::default())))
+        .route(PARTITION_ROUTE, get(data::partition))
         .merge(files().with_state(()))
 }

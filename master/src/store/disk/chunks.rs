@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Tree;
 use super::footprint::Footprint;
-use crate::format::{self, Format, FormatError};
+use crate::base::format::{self, FormatError, versioned};
 
 pub(super) const CHUNK_BYTES: usize = 16 << 10;
 /// How much of the start of any value can be read without its chunks.
@@ -40,10 +40,7 @@ pub(super) enum Stored<'a> {
     Chunked(u32, #[serde(with = "serde_bytes")] &'a [u8]),
 }
 
-impl Format for Stored<'_> {
-    const NAME: &'static str = "value in the store";
-    const VERSION: u8 = 1;
-}
+versioned!(Stored<'_>, "value in the store", 1);
 
 impl Stored<'_> {
     fn chunks(&self) -> u32 {

@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::format::Format;
-use crate::record_file;
+use crate::base::format::versioned;
+use crate::base::record_file;
 
 const SETTINGS_FILE: &str = "durability_cookie";
 const METADATA_FOLDER: &str = "metadata";
@@ -32,10 +32,7 @@ struct Mark {
     bytes: u64,
 }
 
-impl Format for Mark {
-    const NAME: &'static str = "mark of the last flush";
-    const VERSION: u8 = 1;
-}
+versioned!(Mark, "mark of the last flush", 1);
 
 pub(super) fn before_opening(folder: &Path) -> io::Result<()> {
     let settings = folder.join(SETTINGS_FILE);
@@ -166,7 +163,7 @@ mod tests {
     }
 
     #[test]
-    fn fault_23_any_flipped_bit_or_lost_end_of_what_was_flushed_is_damage() {
+    fn any_flipped_bit_or_lost_end_of_what_was_flushed_is_damage() {
         let folder = TempDir::new().unwrap();
         let path = write_three(&folder);
         let log = fs::read(&path).unwrap();
@@ -182,7 +179,7 @@ mod tests {
     }
 
     #[test]
-    fn fault_22_a_flush_that_was_torn_anywhere_is_no_damage() {
+    fn a_flush_that_was_torn_anywhere_is_no_damage() {
         let folder = TempDir::new().unwrap();
         let path = write_three(&folder);
         let log = fs::read(&path).unwrap();
@@ -198,7 +195,7 @@ mod tests {
     }
 
     #[test]
-    fn fault_23_each_missing_file_is_named() {
+    fn each_missing_file_is_named() {
         let folder = TempDir::new().unwrap();
         write_three(&folder);
         for (name, cause) in [
@@ -237,7 +234,7 @@ mod tests {
     #[test]
     fn the_bytes_are_pinned() {
         let mark = Mark { log: 2, bytes: 3 };
-        crate::format::assert_pinned(mark, b"\x01\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0");
+        crate::base::format::assert_pinned(mark, b"\x01\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0");
     }
 
     #[test]

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::SetOnce;
 
 use super::{LEAF_KEYS, Tree, files};
-use crate::disk_space::Claim;
+use crate::base::disk_space::Claim;
 
 /// Sled moves leaves to shorten a file that is emptier than this. Rewriting every leaf once halves
 /// the fill, and at more than a half each would then be written a second time.

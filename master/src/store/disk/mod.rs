@@ -19,10 +19,9 @@ mod handles;
 #[cfg(test)]
 mod tests;
 
-use std::io;
-use std::mem;
 use std::ops::Range;
 use std::path::Path;
+use std::{io, mem};
 
 use itertools::{Either, Itertools};
 use parking_lot::Mutex;

@@ -77,7 +77,7 @@ fn assert_is_whole_again(mut cluster: Cluster, keys: &[String]) {
 }
 
 #[test]
-fn fault_23_a_replica_with_a_flipped_bit_in_a_segment_is_rebuilt() {
+fn a_replica_with_a_flipped_bit_in_a_segment_is_rebuilt() {
     let (mut cluster, keys) = filled(3, &[], "memory");
     let (segment, offset) = stop_with_a_segment(&mut cluster, &keys);
     let verify = || offline(&cluster.data_folder(3), "wal verify");
@@ -90,7 +90,7 @@ fn fault_23_a_replica_with_a_flipped_bit_in_a_segment_is_rebuilt() {
 }
 
 #[test]
-fn fault_23_a_replica_with_a_missing_segment_is_rebuilt() {
+fn a_replica_with_a_missing_segment_is_rebuilt() {
     let (mut cluster, keys) = filled(3, &[], "memory");
     let (segment, _) = stop_with_a_segment(&mut cluster, &keys);
     fs::remove_file(&segment).unwrap();
@@ -98,7 +98,7 @@ fn fault_23_a_replica_with_a_missing_segment_is_rebuilt() {
 }
 
 #[test]
-fn fault_23_a_replica_with_a_flipped_bit_in_its_snapshot_is_rebuilt() {
+fn a_replica_with_a_flipped_bit_in_its_snapshot_is_rebuilt() {
     let (mut cluster, keys) = filled(3, &["--compact-after", "100000"], "memory");
     let snapshots = cluster.data_folder(3).join("raft/snapshots");
     locate(&snapshots, "2-", &keys[0]);
@@ -110,7 +110,7 @@ fn fault_23_a_replica_with_a_flipped_bit_in_its_snapshot_is_rebuilt() {
 }
 
 #[test]
-fn fault_23_a_damaged_replica_is_kept_until_a_quorum_stands_without_it() {
+fn a_damaged_replica_is_kept_until_a_quorum_stands_without_it() {
     let (mut cluster, keys) = filled(3, &[], "memory");
     let (segment, offset) = stop_with_a_segment(&mut cluster, &keys);
     flip(&segment, offset);
@@ -129,7 +129,7 @@ fn fault_23_a_damaged_replica_is_kept_until_a_quorum_stands_without_it() {
 }
 
 #[test]
-fn fault_23_a_damaged_replica_of_the_metadata_is_rebuilt() {
+fn a_damaged_replica_of_the_metadata_is_rebuilt() {
     let (mut cluster, keys) = filled(3, &[], "sled");
     let description = "enough-to-need-a-segment".repeat(10);
     for user in super::keys("user", 20) {
@@ -153,7 +153,7 @@ fn fault_23_a_damaged_replica_of_the_metadata_is_rebuilt() {
 }
 
 #[test]
-fn fault_23_a_flipped_bit_in_sled_stops_the_node_and_an_emptied_store_is_refilled() {
+fn a_flipped_bit_in_sled_stops_the_node_and_an_emptied_store_is_refilled() {
     let (mut cluster, keys) = filled(3, &["--compact-after", "1024"], "sled");
     let store = cluster.data_folder(3).join("store");
     cluster.stop(3);
@@ -188,7 +188,7 @@ fn fault_23_a_flipped_bit_in_sled_stops_the_node_and_an_emptied_store_is_refille
 }
 
 #[test]
-fn fault_23_a_flipped_bit_in_the_journal_or_the_checkpoint_is_named_and_nothing_starts() {
+fn a_flipped_bit_in_the_journal_or_the_checkpoint_is_named_and_nothing_starts() {
     let (mut cluster, keys) = filled(1, &[], "memory");
     let (node, wal) = (cluster.node(1), cluster.data_folder(1).join("raft/wal"));
     locate(&wal.join("segments"), "2-", &keys[19]);

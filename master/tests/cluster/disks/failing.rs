@@ -37,7 +37,7 @@ impl Drop for Sabotage {
 
 #[test]
 #[ignore = "it needs root and strace"]
-fn fault_25_a_failed_sync_of_the_log_or_the_store_ends_the_node_though_the_next_would_succeed() {
+fn a_failed_sync_of_the_log_or_the_store_ends_the_node_though_the_next_would_succeed() {
     let mut cluster = Cluster::start(1);
     cluster.node(1).create_volume("vol", 3);
     let load = Load::start(cluster.nodes());
@@ -58,7 +58,7 @@ fn fault_25_a_failed_sync_of_the_log_or_the_store_ends_the_node_though_the_next_
 
 #[test]
 #[ignore = "it needs root and strace"]
-fn fault_25_a_disk_that_fills_in_the_middle_of_a_flush_is_no_crash() {
+fn a_disk_that_fills_in_the_middle_of_a_flush_is_no_crash() {
     let mut cluster = Cluster::start(1);
     cluster.node(1).create_volume("vol", 3);
     let (load, slabs) = (Load::start(cluster.nodes()), cluster.data_folder(1).join("store/slabs"));
@@ -73,7 +73,7 @@ fn fault_25_a_disk_that_fills_in_the_middle_of_a_flush_is_no_crash() {
 
 #[test]
 #[ignore = "it needs root"]
-fn fault_11_a_node_whose_disk_hangs_loses_its_leaderships_and_catches_up_later() {
+fn a_node_whose_disk_hangs_loses_its_leaderships_and_catches_up_later() {
     let disk = Disk::new(1024);
     let mut cluster = Cluster::unstarted(3, &[]);
     cluster.put_on(3, &disk);

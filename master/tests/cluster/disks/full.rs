@@ -24,7 +24,7 @@ fn delete_all(node: &Client, keys: &[String]) {
 
 #[test]
 #[ignore = "it needs root"]
-fn fault_25_when_something_else_fills_all_disks_reads_and_deletes_go_on() {
+fn when_something_else_fills_all_disks_reads_and_deletes_go_on() {
     const VALUE_BYTES: usize = 64 * KIB;
     let disks = [(); 3].map(|()| Disk::new(1024));
     let mut cluster = Cluster::start_on(&disks, &[]);
@@ -61,7 +61,7 @@ fn fault_25_when_something_else_fills_all_disks_reads_and_deletes_go_on() {
 
 #[test]
 #[ignore = "it needs root"]
-fn fault_25_with_two_of_three_disks_full_writes_are_refused_and_deletes_go_on() {
+fn with_two_of_three_disks_full_writes_are_refused_and_deletes_go_on() {
     let disks = [(); 2].map(|()| Disk::new(1024));
     let mut cluster = Cluster::unstarted(3, &[]);
     (2..).zip(&disks).for_each(|(id, disk)| cluster.put_on(id, disk));
@@ -87,7 +87,7 @@ fn fault_25_with_two_of_three_disks_full_writes_are_refused_and_deletes_go_on() 
 
 #[test]
 #[ignore = "it needs root"]
-fn fault_25_writes_that_have_filled_the_disk_resume_after_deletes() {
+fn writes_that_have_filled_the_disk_resume_after_deletes() {
     let disks = [Disk::new(512)];
     let mut cluster = Cluster::start_on(&disks, &[]);
     let node = cluster.node(1);
@@ -119,7 +119,7 @@ fn fault_25_writes_that_have_filled_the_disk_resume_after_deletes() {
 
 #[test]
 #[ignore = "it needs root"]
-fn fault_25_one_node_with_a_full_disk_hands_its_partitions_over_and_catches_up_later() {
+fn one_node_with_a_full_disk_hands_its_partitions_over_and_catches_up_later() {
     let disk = Disk::new(1024);
     let mut cluster = Cluster::unstarted(3, &[]);
     cluster.put_on(3, &disk);

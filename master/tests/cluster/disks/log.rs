@@ -11,7 +11,7 @@ const SECTOR_BYTES: usize = 512;
 const BLOCK_BYTES: usize = 4096;
 
 #[test]
-fn fault_22_a_last_write_torn_in_any_combination_of_sectors_is_whole_or_absent() {
+fn a_last_write_torn_in_any_combination_of_sectors_is_whole_or_absent() {
     const VALUE_BYTES: usize = 2 * SECTOR_BYTES;
     let (mut cluster, earlier) = (Cluster::start(1), keys("earlier", 3));
     let (node, folder) = (cluster.node(1), cluster.data_folder(1));
@@ -58,7 +58,7 @@ fn fault_22_a_last_write_torn_in_any_combination_of_sectors_is_whole_or_absent()
 }
 
 #[test]
-fn fault_24_a_suffix_that_was_replaced_by_a_shorter_one_stays_gone() {
+fn a_suffix_that_was_replaced_by_a_shorter_one_stays_gone() {
     const VALUE_BYTES: usize = 8 * KIB;
     let mut cluster = Cluster::start_with(3, &["--election-timeout", "2s"]);
     let (kept, doomed, later) = (keys("kept", 2), keys("doomed", 8), keys("later", 2));
@@ -99,7 +99,7 @@ fn fault_24_a_suffix_that_was_replaced_by_a_shorter_one_stays_gone() {
 }
 
 #[test]
-fn fault_26_more_segments_than_open_files_are_read_while_they_are_compacted() {
+fn more_segments_than_open_files_are_read_while_they_are_compacted() {
     const OPEN_FILES: u32 = 256;
     const VALUE_BYTES: usize = 5 * KIB;
     let mut cluster = Cluster::unstarted(3, &["--compact-after", "131072"]);

@@ -37,7 +37,7 @@ const MOMENTS: [Moment; 5] = [
 
 #[test]
 #[ignore = "it needs root"]
-fn fault_27_all_nodes_lose_power_at_once_and_nothing_acknowledged_is_lost() {
+fn all_nodes_lose_power_at_once_and_nothing_acknowledged_is_lost() {
     let cuts = env::var("POWER_CUTS").map_or(MOMENTS.len(), |cuts| cuts.parse().unwrap());
     let disks = [(); 3].map(|()| Disk::new(2048));
     let mut cluster = Cluster::start_on(&disks, &FLAGS);

@@ -1,10 +1,17 @@
-//! An HTTP client of one node.
+//! A blocking client of one node, on top of `raftstore-client`.
+//!
+//! Tests set clusters up with the API's types. Those that pin the wire send raw requests and read raw
+//! JSON, since a type that the server shares would change along with it.
 
+use axum::http::{HeaderMap, Request};
+use raftstore_api::AdminRoute;
+use raftstore_api::volumes::{self, CreateVolume, OwnedVolume};
+use raftstore_client::{Error, Options};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ureq::Agent;
-use ureq::http::{HeaderMap, Request};
 
-use super::{PATIENCE, wait_for};
+use super::{PATIENCE, block_on, wait_for};
 
 /// The MD5 of `me`, who owns the tests' volumes.
 pub(crate) const OWNER_KEY: &str = "ab86a1e1ef70dff97959067b723c5c24";
@@ -12,7 +19,7 @@ pub(crate) const OWNER_KEY: &str = "ab86a1e1ef70dff97959067b723c5c24";
 #[derive(Clone)]
 pub(crate) struct Client {
     pub(crate) address: String,
-    agent: Agent,
+    inner: raftstore_client::Client,
 }
 
 pub(crate) struct Reply {
@@ -57,11 +64,24 @@ impl Reply {
 
 impl Client {
     pub(crate) fn new(address: String) -> Self {
-        let config = Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false)
-            .timeout_global(Some(PATIENCE));
-        Self { address, agent: config.build().into() }
+        let options =
+            Options { timeout: PATIENCE, connect_timeout: PATIENCE, ..Options::default() };
+        Self {
+            inner: raftstore_client::Client::new([address.parse().unwrap()], options).unwrap(),
+            address,
+        }
+    }
+
+    /// Calls an admin route that must succeed, once the metadata group has a leader.
+    #[track_caller]
+    pub(crate) fn call<Q: Serialize, R: DeserializeOwned>(
+        &self,
+        route: AdminRoute<Q, R>,
+        request: Q,
+    ) -> R {
+        let call = || Some(block_on(self.inner.call(route, &request)));
+        wait_for(route.path, || call().filter(|it| !matches!(it, Err(Error::Unavailable(_)))))
+            .unwrap()
     }
 
     /// `None` if the connection failed.
@@ -72,20 +92,13 @@ impl Client {
         headers: &[(&str, &str)],
         body: &[u8],
     ) -> Option<Reply> {
-        let request =
-            Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request = Request::builder().method(method).uri(path);
         let request =
             headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
-        let response = match method {
-            "PUT" | "POST" => self.agent.run(request.body(body).unwrap()),
-            _ => self.agent.run(request.body(()).unwrap()),
-        };
-        let (head, mut body) = response.ok()?.into_parts();
-        Some(Reply {
-            status: head.status.as_u16(),
-            headers: head.headers,
-            body: body.with_config().limit(32 << 20).read_to_vec().ok()?,
-        })
+        let request = request.body(body.to_vec().into()).unwrap();
+        let (head, body) =
+            block_on(self.inner.exchange(&self.inner.nodes()[0], request)).ok()?.into_parts();
+        Some(Reply { status: head.status.as_u16(), headers: head.headers, body: body.into() })
     }
 
     #[track_caller]
@@ -147,14 +160,16 @@ impl Client {
 
     #[track_caller]
     pub(crate) fn create_volume(&self, name: &str, partitions: u32) {
-        self.admin(&format!(
-            "/admin/createVol?name={name}&owner=me&capacity=1&dpCount={partitions}"
-        ));
+        let volume = CreateVolume::new(name.parse().unwrap(), "me".parse().unwrap(), 1);
+        self.call(volumes::CREATE, CreateVolume { dp_count: Some(partitions), ..volume });
     }
 
     #[track_caller]
     pub(crate) fn delete_volume(&self, name: &str) {
-        self.admin(&format!("/vol/delete?name={name}&authKey={OWNER_KEY}"));
+        self.call(
+            volumes::DELETE,
+            OwnedVolume { name: name.parse().unwrap(), auth_key: OWNER_KEY.into() },
+        );
     }
 
     #[track_caller]

@@ -10,10 +10,12 @@ mod ports;
 mod process;
 mod relay;
 
+use std::sync::LazyLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
+use tokio::runtime::Runtime;
 
 pub(crate) use browser::Browser;
 pub(crate) use client::{Client, OWNER_KEY, Reply};
@@ -27,6 +29,12 @@ pub(crate) use relay::{Conditions, Relays};
 
 /// Only a test that fails waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Runs a call of `raftstore-client` to its end.
+pub(crate) fn block_on<T>(call: impl Future<Output = T>) -> T {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+    RUNTIME.block_on(call)
+}
 
 /// Polls until `probe` finds what it is looking for.
 #[track_caller]

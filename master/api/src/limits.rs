@@ -1,0 +1,28 @@
+//! The limits on what a request may hold. The server refuses anything beyond them.
+
+/// The most bytes in a key, or in the name of a lock or a sequence.
+pub const MAX_KEY_BYTES: usize = 4 << 10;
+/// The most bytes in a value.
+pub const MAX_VALUE_BYTES: usize = 4 << 20;
+/// The most items in a page, and the most operations in a batch.
+pub const MAX_ITEMS: u32 = 10_000;
+/// The most bytes in a page or a batch, as JSON.
+pub const MAX_JSON_BYTES: usize = 16 << 20;
+/// The most bytes of values that a batch's gets return. In base64 they fit [`MAX_JSON_BYTES`].
+pub const MAX_GOTTEN_BYTES: u32 = 11 << 20;
+/// The most bytes in an `Idempotency-Key`.
+pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 256;
+/// The longest `timeout_ms`.
+pub const MAX_TIMEOUT_MS: u64 = 600_000;
+/// The most bytes in the owner of a lock.
+pub const MAX_OWNER_BYTES: usize = 256;
+/// The shortest and the longest lease of a lock.
+pub const LEASE_MS: std::ops::RangeInclusive<u64> = 100..=86_400_000;
+/// The most ids that one request takes from a sequence.
+pub const MAX_SEQUENCE_COUNT: u32 = 1_000_000;
+/// The most partitions in a volume.
+pub const MAX_PARTITIONS: u32 = 100_000;
+/// The most replicas of a partition.
+pub const MAX_REPLICAS: u8 = 7;
+/// The most bytes in the description of a volume or a user.
+pub const MAX_DESCRIPTION_BYTES: usize = 1024;

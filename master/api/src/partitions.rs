@@ -1,0 +1,140 @@
+//! The admin routes that show partitions, and place one by hand.
+#![allow(missing_docs, reason = "a field is documented where its name does not say what it holds")]
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::route::routes;
+use crate::{Address, NoParameters, NodeNumber, VolumeName, Zone};
+
+routes! {
+    /// One partition, with its members and its leader. It answers without a quorum too
+    GET: Read Get "/dataPartition/get" as "adminGetDataPartition", WhichPartition => PartitionInfo;
+    /// The partitions that have no quorum, too few or too many replicas, or one that has stopped
+    DIAGNOSE: Read GetOrPost "/dataPartition/diagnose" as "adminDiagnoseDataPartition", NoParameters => Diagnosis;
+    /// The discarded partitions: none, since a partition is given up only with its volume
+    DISCARDED: Read Get "/admin/getDiscardDp" as "adminGetDiscardDp", NoParameters => Discarded;
+    /// Always refused: a volume's partition count is fixed
+    CREATE: Change GetOrPost "/dataPartition/create" as "adminCreateDataPartition", CreatePartitions => String;
+    /// Start to move a partition's replica off a node
+    MOVE: Change GetOrPost "/dataPartition/decommission" as "adminDecommissionDataPartition", MoveReplica => String;
+    /// Start to give a partition one more replica
+    ADD_REPLICA: Change GetOrPost "/dataReplica/add" as "adminAddDataReplica", WhichReplica => String;
+    /// Start to take a replica away from a partition
+    REMOVE_REPLICA: Change GetOrPost "/dataReplica/delete" as "adminDeleteDataReplica", WhichReplica => String;
+    /// Make a node a partition's leader. It answers once that has happened
+    CHANGE_LEADER: Change GetOrPost "/dataPartition/changeleader" as "adminDataPartitionChangeLeader", WhichReplica => String;
+    /// Always refused: there are no meta partitions
+    GET_META: Read Get "/metaPartition/get" as "clientMetaPartition", MetaPartition => String;
+    /// Always refused: there are no meta partitions
+    CHANGE_META_LEADER: Change GetOrPost "/metaPartition/changeleader" as "adminChangeMetaPartitionLeader", MetaPartition => String;
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
+pub struct WhichPartition {
+    pub id: u64,
+    /// The volume that must hold it
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
+pub struct WhichReplica {
+    /// The partition
+    pub id: u64,
+    /// The node's host:port
+    pub addr: Address,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase")]
+pub struct MoveReplica {
+    /// The partition
+    pub id: u64,
+    /// The host:port of the node that has the replica
+    pub addr: Address,
+    /// The node that takes it
+    pub to_addr: Option<Address>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
+pub struct CreatePartitions {
+    pub name: VolumeName,
+    pub count: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
+pub struct MetaPartition {
+    pub id: u64,
+    pub addr: Option<Address>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "PascalCase")]
+pub struct PartitionInfo {
+    #[serde(rename = "PartitionID")]
+    pub id: u64,
+    pub vol_name: VolumeName,
+    #[serde(rename = "VolID")]
+    pub vol_id: u64,
+    pub replica_num: usize,
+    /// 2 if the partition takes writes, 1 if its volume is full, and -1 if it has no leader
+    pub status: i8,
+    /// Whether the partition is moving
+    pub is_recover: bool,
+    /// Whether an operator has placed it, so that balancing leaves it alone
+    pub is_pinned: bool,
+    pub leader_addr: String,
+    pub hosts: Vec<String>,
+    /// The zones of the hosts, in their order
+    pub zones: Vec<Zone>,
+    pub node_sets: Vec<u64>,
+    pub peers: Vec<Peer>,
+    pub replicas: Vec<ReplicaInfo>,
+    /// The hosts whose replica does not work, each with the time of its last report
+    pub missing_nodes: BTreeMap<String, Option<u64>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Peer {
+    pub id: NodeNumber,
+    pub addr: Address,
+    #[serde(rename = "raftHeartbeat")]
+    pub heartbeat_port: String,
+    #[serde(rename = "raftReplica")]
+    pub replica_port: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "PascalCase")]
+pub struct ReplicaInfo {
+    pub addr: String,
+    #[serde(rename = "NodeID")]
+    pub node: NodeNumber,
+    pub is_leader: bool,
+    pub status: i8,
+    pub report_time: Option<u64>,
+    pub used_size: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "PascalCase")]
+pub struct Diagnosis {
+    pub inactive_data_nodes: Vec<Address>,
+    #[serde(rename = "CorruptDataPartitionIDs")]
+    pub without_quorum: Vec<u64>,
+    #[serde(rename = "LackReplicaDataPartitionIDs")]
+    pub under_replicated: Vec<u64>,
+    #[serde(rename = "BadReplicaDataPartitionIDs")]
+    pub with_stopped_replica: Vec<u64>,
+    #[serde(rename = "ExcessReplicaDpIDs")]
+    pub over_replicated: Vec<u64>,
+    pub bad_data_partition_infos: Vec<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "PascalCase")]
+pub struct Discarded {
+    pub discard_dps: Vec<u64>,
+}

@@ -1,0 +1,155 @@
+//! An async client of a Raftstore cluster's HTTP API.
+//!
+//! A [`Client`] knows some of the cluster's nodes, any of which can answer any request. It sends the
+//! admin routes of [`api`] with [`Client::call`], and reads and writes keys through a [`Volume`].
+//!
+//! A request goes to the first node that can take it. A change moves on to the next node only when
+//! it is certain not to have been made, so the client never applies one twice. If that cannot be
+//! known, the call fails with [`Error::OutcomeUnknown`]. Every other error means that nothing changed.
+//!
+//! The crate depends on no part of the server.
+
+mod error;
+mod tls;
+mod transport;
+mod volume;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{Method, Request, StatusCode};
+use raftstore_api::{Address, AdminRoute, Code, Effect, Envelope, Input, VolumeName};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use error::{Error, Refusal};
+pub use raftstore_api as api;
+pub use tls::{MARKED_AS_AUTHORITY, Trust};
+pub use transport::{Miss, Reply};
+pub use volume::{Condition, Versioned, Volume, WriteOptions};
+
+use transport::Transport;
+
+/// How a [`Client`] connects. Start from the default, which is plain HTTP with no token.
+#[derive(Clone)]
+pub struct Options {
+    /// An operator's token, or a user's `ACCESS_KEY:SECRET_KEY`.
+    pub token: Option<String>,
+    /// Whom to trust over HTTPS. With `None` the client speaks plain HTTP.
+    pub https: Option<Trust>,
+    /// How long one node may take to answer.
+    pub timeout: Duration,
+    /// How long a connection may take. It is cut to half of `timeout`, so that a request which never
+    /// left is known as one.
+    pub connect_timeout: Duration,
+    /// Whether connections are kept for later requests. That is faster, but a change that meets a
+    /// connection which its node has just closed has an unknown outcome.
+    pub keep_connections: bool,
+    /// The most bytes in a reply.
+    pub max_reply_bytes: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            token: None,
+            https: None,
+            timeout: Duration::from_secs(60),
+            connect_timeout: Duration::from_secs(3),
+            keep_connections: true,
+            max_reply_bytes: 256 << 20,
+        }
+    }
+}
+
+/// A client of one cluster. Clones share their connections. Its calls need a tokio runtime.
+#[derive(Clone)]
+pub struct Client {
+    nodes: Vec<Address>,
+    transport: Transport,
+}
+
+impl Client {
+    /// Makes a client that tries `nodes` in their order. It connects only when it is first used.
+    pub fn new(nodes: impl IntoIterator<Item = Address>, options: Options) -> Result<Self, Error> {
+        Ok(Self { nodes: nodes.into_iter().collect(), transport: Transport::new(options)? })
+    }
+
+    /// The nodes that the client tries.
+    pub fn nodes(&self) -> &[Address] {
+        &self.nodes
+    }
+
+    /// A client with the same options and connections, which tries other nodes.
+    pub fn with_nodes(&self, nodes: impl IntoIterator<Item = Address>) -> Self {
+        Self { nodes: nodes.into_iter().collect(), transport: self.transport.clone() }
+    }
+
+    /// A handle to the keys of a volume. It does not check that the volume exists.
+    pub fn volume(&self, name: VolumeName) -> Volume {
+        Volume::new(self.clone(), name)
+    }
+
+    /// Calls an admin route, such as [`api::volumes::CREATE`].
+    pub async fn call<Q: Serialize, R: DeserializeOwned>(
+        &self,
+        route: AdminRoute<Q, R>,
+        request: &Q,
+    ) -> Result<R, Error> {
+        let AdminRoute { path, effect, input, .. } = route;
+        let method = if effect == Effect::Change { Method::POST } else { Method::GET };
+        let head = Request::builder().method(method).header(CONTENT_TYPE, "application/json");
+        let request = match input {
+            Input::Json => {
+                head.uri(path).body(serde_json::to_vec(request).map_err(Error::invalid)?.into())
+            }
+            _ => head.uri(format!("{path}?{}", query(request)?)).body(Bytes::new()),
+        };
+        let reply = self.send(effect, &request.map_err(Error::invalid)?).await?;
+        let garbled = |cause: &dyn std::fmt::Display| {
+            Error::in_doubt(effect, format!("the answer to {path} is not a master's: {cause}"))
+        };
+        match serde_json::from_slice(reply.body()).map_err(|cause| garbled(&cause))? {
+            Envelope { code: 0, data, .. } => data.ok_or_else(|| garbled(&"it has no data")),
+            Envelope { code, msg, .. } if code == Code::OutcomeUnknown as u8 => {
+                Err(Error::in_doubt(effect, msg))
+            }
+            _ => Err(Error::Refused(Refusal::of(&reply))),
+        }
+    }
+
+    /// Sends any request to the first node that can take it, and returns the reply if its status is
+    /// a success. The request's URI is a path and a query.
+    pub async fn send(&self, effect: Effect, request: &Request<Bytes>) -> Result<Reply, Error> {
+        let mut misses = Vec::new();
+        for node in &self.nodes {
+            let (may_be_applied, why) = match self.exchange(node, request.clone()).await {
+                Err(miss) => (miss.may_have_arrived(), miss.to_string()),
+                Ok(reply) if reply.status().is_success() => return Ok(reply),
+                Ok(reply) => match (reply.status(), Refusal::of(&reply)) {
+                    (StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT, it) => {
+                        (true, it.message)
+                    }
+                    (StatusCode::SERVICE_UNAVAILABLE, it) => (false, it.message),
+                    (_, it) if it.code == Some(Code::NoLeader as u8) => (false, it.message),
+                    (_, it) => return Err(Error::Refused(it)),
+                },
+            };
+            if may_be_applied && effect == Effect::Change {
+                return Err(Error::OutcomeUnknown(format!("{node}: {why}")));
+            }
+            misses.push(format!("{node}: {why}"));
+        }
+        Err(Error::Unavailable(misses.join("; ")))
+    }
+
+    /// Sends any request to one node, once, and returns the reply whatever its status.
+    pub async fn exchange(&self, node: &Address, request: Request<Bytes>) -> Result<Reply, Miss> {
+        self.transport.exchange(node, request).await
+    }
+}
+
+fn query(parameters: &impl Serialize) -> Result<String, Error> {
+    serde_urlencoded::to_string(parameters).map_err(Error::invalid)
+}

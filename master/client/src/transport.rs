@@ -1,0 +1,127 @@
+//! Carries one request to one node, and tells a request that never left from one that may have arrived.
+
+use std::error::Error as StdError;
+use std::time::Duration;
+use std::{io, iter};
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH};
+use http::{HeaderValue, Request, Response};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_rustls::HttpsConnector;
+use hyper_timeout::TimeoutConnector;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use raftstore_api::Address;
+
+use crate::{Error, MARKED_AS_AUTHORITY, Options, tls};
+
+/// A node closes a connection that has been idle for 30 s, so the client lets go of it well before.
+const IDLE_TIME: Duration = Duration::from_secs(15);
+
+/// A node's whole reply.
+pub type Reply = Response<Bytes>;
+
+/// Why one node gave no reply.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Miss {
+    /// There was no connection, so nothing was sent.
+    #[error("cannot connect: {0}")]
+    NoConnection(String),
+    /// The connection took too long, so nothing was sent.
+    #[error("cannot connect: timed out")]
+    ConnectTimeout,
+    /// The reply took too long.
+    #[error("no answer within {0:?}")]
+    Timeout(Duration),
+    /// The connection broke, or the reply was malformed or too large.
+    #[error("no whole answer: {0}")]
+    Broken(String),
+}
+
+impl Miss {
+    /// Whether the node may have got the request.
+    pub fn may_have_arrived(&self) -> bool {
+        matches!(self, Self::Timeout(_) | Self::Broken(_))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Transport {
+    http: Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Full<Bytes>>,
+    scheme: &'static str,
+    authorization: Option<HeaderValue>,
+    timeout: Duration,
+    max_reply_bytes: usize,
+}
+
+impl Transport {
+    pub(crate) fn new(options: Options) -> Result<Self, Error> {
+        let Options { token, https, timeout, connect_timeout, keep_connections, max_reply_bytes } =
+            options;
+        let authorization = token.map(|token| format!("Bearer {token}").parse()).transpose();
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        // The time limit covers the name's lookup and the TLS handshake too.
+        let mut connector =
+            TimeoutConnector::new(HttpsConnector::from((tcp, tls::config(https.as_ref())?)));
+        connector.set_connect_timeout(Some(connect_timeout.min(timeout / 2)));
+        let http = Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIME)
+            .pool_max_idle_per_host(if keep_connections { usize::MAX } else { 0 })
+            .build(connector);
+        Ok(Self {
+            http,
+            scheme: if https.is_some() { "https" } else { "http" },
+            authorization: authorization
+                .map_err(|_| Error::invalid("the token has a control character"))?,
+            timeout,
+            max_reply_bytes,
+        })
+    }
+
+    pub(crate) async fn exchange(
+        &self,
+        node: &Address,
+        mut request: Request<Bytes>,
+    ) -> Result<Reply, Miss> {
+        let uri = format!("{}://{node}{}", self.scheme, request.uri()).try_into();
+        *request.uri_mut() = uri.map_err(|cause| Miss::NoConnection(describe(&cause)))?;
+        request.headers_mut().extend(self.authorization.clone().map(|it| (AUTHORIZATION, it)));
+        if !request.method().is_safe() {
+            // Hyper leaves the length of an empty body out, and some proxies refuse a write without one.
+            let length = request.body().len().into();
+            request.headers_mut().entry(CONTENT_LENGTH).or_insert(length);
+        }
+        let exchange = async {
+            let response = self.http.request(request.map(Full::new)).await.map_err(|error| {
+                match error.source().and_then(|cause| cause.downcast_ref()).map(io::Error::kind) {
+                    _ if !error.is_connect() => Miss::Broken(describe(&error)),
+                    Some(io::ErrorKind::TimedOut) => Miss::ConnectTimeout,
+                    _ => Miss::NoConnection(describe(&error)),
+                }
+            });
+            let (head, body) = response?.into_parts();
+            let body = Limited::new(body, self.max_reply_bytes).collect().await;
+            Ok(Reply::from_parts(
+                head,
+                body.map_err(|cause| Miss::Broken(describe(&*cause)))?.to_bytes(),
+            ))
+        };
+        tokio::time::timeout(self.timeout, exchange)
+            .await
+            .unwrap_or(Err(Miss::Timeout(self.timeout)))
+    }
+}
+
+/// Puts the root cause of an error into words.
+fn describe(error: &(dyn StdError + 'static)) -> String {
+    let root =
+        iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string();
+    // Rustls passes this error of webpki's on untyped.
+    if root.contains("CaUsedAsEndEntity") { MARKED_AS_AUTHORITY.into() } else { root }
+}

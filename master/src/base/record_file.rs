@@ -1,0 +1,46 @@
+//! A small file that holds one value and its checksum, and is whole or absent after any crash.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use atomicwrites::{AtomicFile, OverwriteBehavior};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::format::{self, Format, FormatError};
+
+/// The value in `file`, if there is such a file.
+pub(crate) fn load<T: Format + DeserializeOwned>(file: &Path) -> io::Result<Option<T>> {
+    let bytes = match fs::read(file) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        bytes => bytes?,
+    };
+    match bytes.split_last_chunk() {
+        Some((value, sum)) if checksum(value) == *sum => Ok(Some(format::decode(value)?)),
+        _ => Err(FormatError::malformed::<T>("its checksum is wrong").into()),
+    }
+}
+
+/// Replaces `file`, durably.
+pub(crate) fn store(file: &Path, value: &(impl Format + Serialize)) -> io::Result<()> {
+    let file = AtomicFile::new(file, OverwriteBehavior::AllowOverwrite);
+    Ok(file.write(|file| file.write_all(&encode(value)))?)
+}
+
+/// Replaces it more cheaply, by a value of the same length as the last, within one sector.
+pub(crate) fn overwrite(file: &Path, value: &(impl Format + Serialize)) -> io::Result<()> {
+    let mut file = File::options().write(true).open(file)?;
+    file.write_all(&encode(value))?;
+    file.sync_data()
+}
+
+fn encode(value: &(impl Format + Serialize)) -> Vec<u8> {
+    let mut bytes = format::encode(value);
+    bytes.extend(checksum(&bytes));
+    bytes
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc32fast::hash(bytes).to_le_bytes()
+}

@@ -1,0 +1,225 @@
+//! `master backup`.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, IsTerminal, Seek, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use atomicwrites::{AtomicFile, OverwriteBehavior};
+use clap::Args;
+use indicatif::ProgressBar;
+use itertools::Itertools;
+use raftstore_api::VolumeName;
+use serde::Serialize;
+use uuid::Uuid;
+
+use super::backup_client::{BackupClient, unexpected};
+use super::{Common, progress, spool};
+use crate::cli::output::{Output, json_line, plain, print_line, size};
+use crate::service::backup::{
+    Answer, Catalog, Cursor, Frame, Header, Listing, PartitionChunk, Request, Writer,
+};
+use crate::state::kv::Content;
+use crate::state::metadata::BackupId;
+
+/// How often the reading of one partition may be started.
+const MAX_STARTS: u32 = 10;
+
+#[derive(Debug, Args)]
+pub(crate) struct Options {
+    /// The file to write, or - for standard output. It holds the users' secret keys, and replaces an old one only once it is whole
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Only these volumes, and their owners [default: all volumes and all users]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    volume: Vec<VolumeName>,
+    #[command(flatten)]
+    common: Common,
+}
+
+/// How much a backup holds.
+#[derive(Clone, Copy, Default, Serialize)]
+pub(super) struct Totals {
+    pub(super) users: usize,
+    pub(super) volumes: usize,
+    keys: u64,
+    locks: u64,
+    sequences: u64,
+}
+
+impl Totals {
+    pub(super) fn count(&mut self, part: &PartitionChunk) {
+        for record in &part.chunk.records {
+            match record.content {
+                Content::Key(..) => self.keys += 1,
+                Content::Lock { .. } | Content::DatedLock { .. } => self.locks += 1,
+                Content::Sequence { .. } => self.sequences += 1,
+            }
+        }
+    }
+}
+
+/// What either command prints.
+#[derive(Default, Serialize)]
+pub(super) struct Report {
+    #[serde(flatten)]
+    pub(super) totals: Totals,
+    /// Of the file.
+    pub(super) bytes: u64,
+    pub(super) notes: Vec<String>,
+}
+
+impl Report {
+    pub(super) fn show(&self, output: Output, headline: &str) -> Result<()> {
+        print_line(&self.text(output, headline))
+    }
+
+    fn text(&self, output: Output, headline: &str) -> String {
+        if output == Output::Json {
+            return json_line(self);
+        }
+        let Totals { users, volumes, keys, locks, sequences } = self.totals;
+        let totals = format!(
+            "{headline} ({}): {users} users, {volumes} volumes, {keys} keys, {locks} locks, {sequences} sequences",
+            size(self.bytes)
+        );
+        [&totals].into_iter().chain(&self.notes).map(|line| plain(line)).join("\n")
+    }
+}
+
+pub(super) fn run(Options { out, volume, common }: Options) -> Result<()> {
+    let is_piped = spool::is_standard_stream(&out);
+    if is_piped {
+        ensure!(
+            !io::stdout().is_terminal(),
+            "a backup is not written to a terminal: redirect standard output"
+        );
+    } else {
+        ensure!(!out.exists() || out.is_file(), "{}: it is not a regular file", cannot_write(&out));
+    }
+    let (connection, output) = common.open()?;
+    let (client, mut catalog) = BackupClient::connect(connection)?;
+    if !volume.is_empty() {
+        narrow(&mut catalog, &volume)?;
+    }
+    let fill = |file: &File| write(&client, catalog, file).context("no backup was written");
+    if is_piped {
+        let report = to_standard_output(fill)?;
+        // The backup is whole by now, so a report that nobody can read is no failure.
+        _ = writeln!(io::stderr(), "{}", report.text(output, "wrote standard output"));
+        return Ok(());
+    }
+    to_file(&out, fill)?.show(output, &format!("wrote {}", out.display()))
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+fn to_file(path: &Path, fill: impl FnOnce(&File) -> Result<Report>) -> Result<Report> {
+    let mut options = OpenOptions::new();
+    options.write(true).create_new(true).mode(0o600);
+    let file = AtomicFile::new(path, OverwriteBehavior::AllowOverwrite);
+    file.write_with_options(|file| fill(file), options).map_err(|error| match error {
+        atomicwrites::Error::Internal(error) => {
+            anyhow::Error::new(error).context(cannot_write(path))
+        }
+        atomicwrites::Error::User(error) => error,
+    })
+}
+
+/// Nothing is written until the backup is whole.
+fn to_standard_output(fill: impl FnOnce(&File) -> Result<Report>) -> Result<Report> {
+    let (mut file, mut out) = (spool::empty()?, io::stdout().lock());
+    let report = fill(&file)?;
+    let copied =
+        file.rewind().and_then(|()| io::copy(&mut file, &mut out)).and_then(|_| out.flush());
+    copied.map(|()| report).context("cannot write the backup to standard output")
+}
+
+fn narrow(catalog: &mut Catalog, names: &[VolumeName]) -> Result<()> {
+    let Catalog { users, volumes, .. } = catalog;
+    volumes.retain(|volume| names.contains(&volume.spec.settings.name));
+    for name in names {
+        let found = volumes.iter().find(|volume| volume.spec.settings.name == *name);
+        let found = found.with_context(|| format!("there is no volume {name}"))?;
+        ensure!(found.awaits.is_none(), "volume {name} is being restored");
+    }
+    users.retain(|user| volumes.iter().any(|volume| volume.spec.settings.owner == user.profile.id));
+    Ok(())
+}
+
+fn write(client: &BackupClient, catalog: Catalog, file: &File) -> Result<Report> {
+    let Catalog { cluster_name, time, users, volumes } = catalog;
+    let partitions = volumes.iter().map(|volume| u64::from(volume.spec.partitions)).sum();
+    let bar = progress::partitions("backing up".to_owned(), partitions);
+    let totals = Totals { users: users.len(), ..Totals::default() };
+    let mut copier = Copier { client, writer: Writer::new(file)?, totals, bar };
+
+    let header = Header { id: BackupId(Uuid::new_v4()), cluster_name, begun: time };
+    copier.writer.write(&Frame::Header(header))?;
+    users.into_iter().try_for_each(|user| copier.writer.write(&Frame::User(user.profile)))?;
+    let mut notes = Vec::new();
+    for volume in &volumes {
+        let name = &volume.spec.settings.name;
+        if volume.awaits.is_some() {
+            notes.push(format!("volume {name} is left out: it is being restored"));
+        } else if !copier.copy(volume)? {
+            notes.push(format!("volume {name} is left out: it was deleted meanwhile"));
+        }
+    }
+    copier.writer.write(&Frame::End)?;
+    Ok(Report { totals: copier.totals, bytes: copier.writer.mark().offset, notes })
+}
+
+struct Copier<'a> {
+    client: &'a BackupClient,
+    writer: Writer<&'a File>,
+    totals: Totals,
+    bar: ProgressBar,
+}
+
+impl Copier<'_> {
+    /// Says whether the volume was still there. If not, nothing of it is left in the file.
+    fn copy(&mut self, Listing { id, spec, ceiling, grants, .. }: &Listing) -> Result<bool> {
+        let (name, before_volume) = (&spec.settings.name, (self.writer.mark(), self.totals));
+        self.writer.write(&Frame::Volume(spec.clone()))?;
+        self.writer.write(&Frame::Ceiling(*ceiling))?;
+        grants.iter().try_for_each(|grant| self.writer.write(&Frame::Grant(grant.clone())))?;
+        self.totals.volumes += 1;
+        let (mut before_partition, mut starts) = ((self.writer.mark(), self.totals), 1);
+        let mut cursor = Cursor { volume: *id, slot: 0, bookmark: None };
+        while cursor.slot < spec.partitions {
+            self.bar.set_message(format!("backing up {name}: {}", size(self.writer.mark().offset)));
+            match self.client.send(&Request::Read(cursor))? {
+                Answer::Chunks(chunks, next) => {
+                    cursor = next;
+                    for part in chunks {
+                        let is_last = part.chunk.is_last;
+                        self.totals.count(&part);
+                        self.writer.write(&Frame::PartitionChunk(part))?;
+                        if is_last {
+                            (before_partition, starts) = ((self.writer.mark(), self.totals), 1);
+                            self.bar.inc(1);
+                        }
+                    }
+                }
+                Answer::ExportLost if starts == MAX_STARTS => bail!(
+                    "a partition of volume {name} was started {MAX_STARTS} times: its leader keeps changing, or it is overwritten faster than it is read"
+                ),
+                Answer::ExportLost => {
+                    self.writer.cut(before_partition.0)?;
+                    (self.totals, cursor.bookmark, starts) = (before_partition.1, None, starts + 1);
+                }
+                Answer::VolumeDeleted => {
+                    self.writer.cut(before_volume.0)?;
+                    self.totals = before_volume.1;
+                    return Ok(false);
+                }
+                _ => return Err(unexpected()),
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,125 @@
+//! The commands that are clients of a running cluster, over its HTTP API.
+//!
+//! Results go to standard output; progress and errors go to standard error. An error is a refusal,
+//! and nothing has changed, unless it is an [`raftstore_client::Error::OutcomeUnknown`].
+
+mod backup;
+mod backup_client;
+mod cluster;
+mod connection;
+mod kv;
+mod nodes;
+
+mod partitions;
+mod progress;
+mod restore;
+mod spool;
+mod stopping;
+mod users;
+mod volumes;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+
+use super::output::Output;
+use connection::{Connection, Target};
+
+const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// See how a running cluster is
+    Cluster(Group<cluster::Action>),
+    /// List, remove or replace nodes, or ask if one is safe to stop
+    Node(Group<nodes::Action>),
+    /// Create, inspect, change or delete volumes
+    Volume(Group<volumes::Action>),
+    /// Inspect a partition, or move its leader or a replica
+    Partition(Group<partitions::Action>),
+    /// Create, list or delete users, and set what they may use
+    User(Group<users::Action>),
+    /// Put, get, delete or scan the keys of a volume
+    Kv(Group<kv::Action>),
+    /// Copy the users and volumes of a running cluster to a file
+    Backup(backup::Options),
+    /// Make the users and volumes of a backup in a running cluster
+    Restore(restore::Options),
+}
+
+impl Command {
+    pub(crate) fn run(self) -> Result<()> {
+        match self {
+            Self::Cluster(group) => group.run(cluster::run),
+            Self::Node(group) => group.run(nodes::run),
+            Self::Volume(group) => group.run(volumes::run),
+            Self::Partition(group) => group.run(partitions::run),
+            Self::User(group) => group.run(users::run),
+            Self::Kv(group) => group.run(kv::run),
+            Self::Backup(options) => backup::run(options),
+            Self::Restore(options) => restore::run(options),
+        }
+    }
+}
+
+/// An action, with the flags that all client commands share.
+#[derive(Debug, Args)]
+pub(crate) struct Group<Action: Subcommand> {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, Args)]
+struct Common {
+    /// Nodes to ask; the next is tried if one cannot help
+    #[arg(long, global = true, help_heading = "Common options", env = "MASTER_ADDR")]
+    #[arg(value_name = "HOST:PORT,...", value_delimiter = ',', default_value = "127.0.0.1:17010")]
+    addr: Vec<Target>,
+    /// A file with the bearer token, on its first line that is neither empty nor a # comment
+    #[arg(long, global = true, help_heading = "Common options", env = "MASTER_TOKEN_FILE")]
+    #[arg(value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Use HTTPS, and trust these authorities, in PEM [default: the system's, for an https:// address]
+    #[arg(long, global = true, help_heading = "Common options", env = "MASTER_TLS_CA")]
+    #[arg(value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// How long to wait for each answer
+    #[arg(long, global = true, help_heading = "Common options")]
+    #[arg(value_name = "TIME", default_value = "1m", value_parser = parse_timeout)]
+    timeout: Duration,
+    /// Print JSON instead of text
+    #[arg(long, global = true, help_heading = "Common options")]
+    json: bool,
+}
+
+impl<Action: Subcommand> Group<Action> {
+    fn run(self, act: impl FnOnce(Action, &Connection, Output) -> Result<()>) -> Result<()> {
+        let (connection, output) = self.common.open()?;
+        act(self.action, &connection, output)
+    }
+}
+
+impl Common {
+    fn open(self) -> Result<(Connection, Output)> {
+        let connection = Connection::new(
+            self.addr,
+            self.token_file.as_deref(),
+            self.tls_ca.as_deref(),
+            self.timeout,
+        )?;
+        Ok((connection, if self.json { Output::Json } else { Output::Text }))
+    }
+}
+
+fn parse_timeout(text: &str) -> Result<Duration> {
+    let timeout = humantime::parse_duration(text)?;
+    anyhow::ensure!(
+        !timeout.is_zero() && timeout <= MAX_TIMEOUT,
+        "it must be above 0, and at most a day"
+    );
+    Ok(timeout)
+}

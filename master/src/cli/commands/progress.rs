@@ -1,0 +1,70 @@
+//! Following work that the cluster does by itself. The bar is drawn only on a terminal.
+
+use std::ops::ControlFlow;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use raftstore_client::Error;
+
+use crate::cli::output::plain;
+
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Long enough for an election, or a node's restart.
+const MAX_SILENCE: Duration = Duration::from_secs(15);
+
+/// For work that has no measure. It clears itself when dropped.
+pub(super) fn spinner(message: String) -> ProgressBar {
+    start(message, "{spinner} {msg} {elapsed}")
+}
+
+/// For work on so many replicas.
+pub(super) fn bar(message: String, replicas: usize) -> ProgressBar {
+    let bar = start(message, "{spinner} {msg} {bar:30} {pos}/{len} replicas {elapsed}");
+    bar.set_length(replicas as u64);
+    bar
+}
+
+/// For work on so many bytes.
+pub(super) fn bytes(message: String, bytes: u64) -> ProgressBar {
+    let bar = start(message, "{spinner} {msg} {bar:30} {bytes}/{total_bytes} {elapsed}");
+    bar.set_length(bytes);
+    bar
+}
+
+/// For work on so many partitions.
+pub(super) fn partitions(message: String, partitions: u64) -> ProgressBar {
+    let bar = start(message, "{spinner} {msg} {bar:30} {pos}/{len} partitions {elapsed}");
+    bar.set_length(partitions);
+    bar
+}
+
+fn start(message: String, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the templates are ours");
+    let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.set_message(plain(&message));
+    bar.enable_steady_tick(POLL_INTERVAL);
+    bar
+}
+
+/// Fetches until `judge` sees the end. The work has begun, so losing sight of it is no refusal.
+pub(super) fn follow<T>(
+    fetch: impl Fn() -> Result<T>,
+    judge: impl Fn(T) -> ControlFlow<Result<String>>,
+) -> Result<String> {
+    let mut last_seen = Instant::now();
+    loop {
+        match fetch().map(&judge) {
+            Ok(ControlFlow::Break(end)) => return end,
+            Ok(ControlFlow::Continue(())) => last_seen = Instant::now(),
+            Err(error) if last_seen.elapsed() > MAX_SILENCE => {
+                bail!(Error::OutcomeUnknown(format!(
+                    "the work has begun, but cannot be followed: {error:#}"
+                )));
+            }
+            Err(_) => {}
+        }
+        thread::sleep(POLL_INTERVAL);
+    }
+}

@@ -1,0 +1,190 @@
+//! What a restore will do: read from a backup, and compared with a cluster before anything changes.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
+use raftstore_api::VolumeName;
+
+use super::read;
+use crate::cli::commands::backup::Report;
+use crate::cli::commands::progress;
+use crate::service::backup::{Catalog, Frame, Header, Past, SavedGrant, VolumeSpec};
+use crate::state::kv::{EpochNumber, Watermark};
+use crate::state::metadata::{Profile, User};
+
+/// What is to be restored from a file that has been checked.
+pub(super) struct Plan {
+    pub(super) header: Header,
+    pub(super) users: Vec<Profile>,
+    pub(super) volumes: Vec<PlannedVolume>,
+    pub(super) report: Report,
+}
+
+pub(super) struct PlannedVolume {
+    pub(super) spec: VolumeSpec,
+    pub(super) grants: Vec<SavedGrant>,
+    /// A file of version 1 has none.
+    ceiling: Option<Watermark>,
+    highest_stored: Watermark,
+    /// The end of the epoch that `--past` names.
+    highest_elsewhere: Watermark,
+}
+
+impl PlannedVolume {
+    pub(super) fn name(&self) -> &VolumeName {
+        &self.spec.settings.name
+    }
+
+    pub(super) fn past(&self, header: &Header) -> Past {
+        let ceiling = self.ceiling.unwrap_or_else(|| {
+            let named = self.spec.settings.shape.version_epoch;
+            named.max(EpochNumber::containing(self.highest_stored)).floor().plus_epochs(1)
+        });
+        let highest = ceiling.max(self.highest_stored).max(self.highest_elsewhere);
+        Past { highest, time: header.begun }
+    }
+}
+
+impl Plan {
+    pub(super) fn of(file: &File, names: &[VolumeName], past: Option<Watermark>) -> Result<Self> {
+        let bar = progress::bytes("checking the file".to_owned(), file.metadata()?.len());
+        let (mut reader, header) = read(file)?;
+        let (mut users, mut volumes) = (Vec::new(), Vec::<PlannedVolume>::new());
+        let (mut report, mut is_wanted) = (Report::default(), false);
+        while let Some(frame) = reader.next_frame()? {
+            match (frame, volumes.last_mut().filter(|_| is_wanted)) {
+                (Frame::User(user), _) => users.push(user),
+                (Frame::Volume(spec), _) => {
+                    is_wanted = names.is_empty() || names.contains(&spec.settings.name);
+                    volumes.extend(is_wanted.then(|| PlannedVolume {
+                        spec,
+                        grants: Vec::new(),
+                        ceiling: None,
+                        highest_stored: Watermark::default(),
+                        highest_elsewhere: past.map(|it| it.plus_epochs(1)).unwrap_or_default(),
+                    }));
+                }
+                (Frame::Ceiling(ceiling), Some(volume)) => volume.ceiling = Some(ceiling),
+                (Frame::Grant(grant), Some(volume)) => volume.grants.push(grant),
+                (Frame::PartitionChunk(part), Some(volume)) => {
+                    volume.highest_stored = volume.highest_stored.max(part.chunk.highest_number());
+                    report.totals.count(&part);
+                }
+                _ => {}
+            }
+            bar.set_position(reader.offset());
+        }
+        for name in names {
+            ensure!(volumes.iter().any(|volume| volume.name() == name), "it has no volume {name}");
+        }
+        if !names.is_empty() {
+            users.retain(|user| volumes.iter().any(|it| it.spec.settings.owner == user.id));
+        }
+        (report.totals.users, report.totals.volumes) = (users.len(), volumes.len());
+        report.bytes = reader.offset();
+        Ok(Self { header, users, volumes, report })
+    }
+
+    /// Refuses, before anything has changed, what the cluster would refuse halfway. It also notes
+    /// whom the restore lets in, and where the result will differ from the backup.
+    pub(super) fn compare(&mut self, cluster: &Catalog) -> Result<()> {
+        let is_resumed = self.compare_volumes(cluster)?;
+        self.compare_users(cluster, is_resumed)?;
+        self.compare_grants(cluster);
+        if self
+            .volumes
+            .iter()
+            .any(|it| it.past(&self.header).floor_by_clock(cluster.time).is_none())
+        {
+            self.report.notes.push(format!(
+                "the node's clock reads {}, which cannot put this restore's numbers above those of one into another cluster: if there was one, restore again with --past",
+                cluster.time.rfc3339()
+            ));
+        }
+        Ok(())
+    }
+
+    /// Says whether an earlier run has begun some of the volumes.
+    fn compare_volumes(&self, cluster: &Catalog) -> Result<bool> {
+        let awaited: HashMap<_, _> =
+            cluster.volumes.iter().map(|it| (&it.spec.settings.name, it.awaits)).collect();
+        for name in self.volumes.iter().map(PlannedVolume::name) {
+            match awaited.get(name) {
+                Some(None) => {
+                    bail!("volume {name} exists: delete it, or name others with --volume")
+                }
+                Some(&Some(backup)) if backup != self.header.id => {
+                    bail!("volume {name} exists, half restored from another backup: delete it")
+                }
+                _ => {}
+            }
+        }
+        Ok(self.volumes.iter().any(|volume| awaited.contains_key(volume.name())))
+    }
+
+    fn compare_users(&mut self, cluster: &Catalog, is_resumed: bool) -> Result<()> {
+        let profiles = || cluster.users.iter().map(|user| &user.profile);
+        let by_id: HashMap<_, _> = profiles().map(|it| (&it.id, it)).collect();
+        let by_key: HashMap<_, _> = profiles().map(|it| (&it.access_key, it)).collect();
+        let mut returning = Vec::new();
+        for Profile { id, access_key, secret_key, .. } in &self.users {
+            match (by_id.get(id), by_key.get(access_key)) {
+                (Some(own), _)
+                    if (&own.access_key, &own.secret_key) != (access_key, secret_key) =>
+                {
+                    let note =
+                        format!("user {id} exists, and keeps keys that are not the backup's");
+                    self.report.notes.push(note);
+                }
+                (None, Some(other)) => {
+                    bail!("user {} has the access key that user {id} has in the backup", other.id)
+                }
+                // A run that was killed may have brought the user back without a word.
+                (Some(_), _) if !is_resumed => {}
+                _ => returning.push(id),
+            }
+        }
+        // A volume may have been given to another owner since, to shut this one out.
+        let owners = self.volumes.iter().map(|it| (it.name(), &it.spec.settings.owner));
+        let present = owners.filter(|(_, owner)| by_id.contains_key(owner));
+        let list = present.map(|(volume, owner)| format!("{volume} ({owner})")).join(", ");
+        if !list.is_empty() {
+            self.report.notes.push(format!("volumes that go to users who exist: {list}"));
+        }
+        if !returning.is_empty() {
+            let users = returning.iter().join(", ");
+            self.report
+                .notes
+                .push(format!("users brought back, with the keys in the backup: {users}"));
+        }
+        Ok(())
+    }
+
+    /// Drops each grant whose user is gone, or has been replaced by another of the same id.
+    fn compare_grants(&mut self, cluster: &Catalog) {
+        let present: HashMap<_, &User> =
+            cluster.users.iter().map(|it| (&it.profile.id, it)).collect();
+        let saved: HashSet<_> = self.users.iter().map(|user| &user.id).collect();
+        let has_user = |grant: &SavedGrant| match present.get(&grant.user) {
+            Some(user) => grant.is_for(user),
+            None => saved.contains(&grant.user),
+        };
+        for volume in &mut self.volumes {
+            let dropped = volume.grants.extract_if(.., |grant| !has_user(grant)).collect_vec();
+            for (grants, fate) in [
+                (&volume.grants, "brought back"),
+                (&dropped, "left out, since the cluster has no such user or another of that id"),
+            ] {
+                let list =
+                    grants.iter().map(|it| format!("{} ({})", it.user, it.permission)).join(", ");
+                if !list.is_empty() {
+                    self.report
+                        .notes
+                        .push(format!("grants on volume {} {fate}: {list}", volume.name()));
+                }
+            }
+        }
+    }
+}

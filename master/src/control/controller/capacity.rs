@@ -1,0 +1,38 @@
+//! Commits that a volume has reached its capacity, or has room again.
+
+use tracing::{info, warn};
+
+use super::{Task, brief, commit};
+use crate::node::Metadata;
+use crate::service::admin::Failure;
+use crate::state::metadata::{Change, View, VolumeLimits};
+
+pub(super) struct Quotas;
+
+impl Task for Quotas {
+    async fn run_once(&mut self, metadata: &Metadata, view: &View) -> Result<(), Failure> {
+        let summary = metadata.summary(brief()).await?;
+        for volume in view.volumes.values().filter(|_| summary.is_complete) {
+            let Some(used) = summary.used_bytes(volume) else { continue };
+            let is_full = used >= volume.limits.capacity_bytes();
+            if is_full == volume.is_full() {
+                continue;
+            }
+            let name = &volume.settings.name;
+            let update = Change::UpdateVolume {
+                nodes_revision: view.nodes_revision(),
+                name: name.clone(),
+                revision: volume.revision,
+                limits: VolumeLimits { is_full, ..volume.limits.clone() },
+                unpin: false,
+            };
+            commit(metadata, &update).await?;
+            if is_full {
+                warn!(volume = %name, "a volume has reached its capacity");
+            } else {
+                info!(volume = %name, "a volume has room again");
+            }
+        }
+        Ok(())
+    }
+}

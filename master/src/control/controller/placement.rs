@@ -1,0 +1,76 @@
+//! Commits the [planner]'s moves, and removes a leaving node once nothing is left on it.
+
+use itertools::Itertools;
+use tokio::task::block_in_place;
+use tracing::{debug, info};
+
+use super::{Task, commit};
+use crate::node::Metadata;
+use crate::service::admin::Failure;
+use crate::state::metadata::{
+    Change, MAX_REPLICAS_PER_NODE, NodeList, NodeRecord, Order, Placed, Revision, Stage, View,
+};
+use crate::state::planner::{self, Health, Move, Pace};
+
+const PACE: Pace = Pace {
+    moves_per_node: 64,
+    moves: 1024,
+    leader_changes: 4096,
+    replicas_per_node: MAX_REPLICAS_PER_NODE,
+    balance: true,
+};
+
+#[derive(Default)]
+pub(super) struct Planning {
+    /// The last view that called for no move. A plan depends on nothing else.
+    settled_at: Revision,
+}
+
+impl Task for Planning {
+    async fn run_once(&mut self, metadata: &Metadata, view: &View) -> Result<(), Failure> {
+        if self.settled_at != view.revision() {
+            let orders = block_in_place(|| orders(view));
+            if orders.is_empty() {
+                self.settled_at = view.revision();
+            } else {
+                debug!(partitions = orders.len(), "placing partitions again");
+                metrics::counter!("master_placements_total").increment(orders.len() as u64);
+                commit(metadata, &Change::Place { nodes_revision: view.nodes_revision(), orders })
+                    .await?;
+            }
+        }
+        remove_drained(metadata, view).await
+    }
+}
+
+fn orders(view: &View) -> Vec<Order> {
+    // While a node is down, as in a rolling restart, there is no telling what balance will be.
+    let is_calm = view.members().all(|node| node.info().health != Health::Down);
+    let pace = Pace { balance: is_calm && !view.is_frozen(), ..PACE };
+    let moves =
+        planner::plan(&view.node_infos(), view.partitions().map(Placed::planner_state), pace);
+    let order = |Move { partition, nodes }| {
+        let placed = view.partition(partition)?;
+        let (revision, is_pinned) = (placed.revision(), placed.is_pinned());
+        Some(Order { partition, revision, nodes: NodeList(nodes), is_pinned })
+    };
+    moves.into_iter().filter_map(order).collect()
+}
+
+async fn remove_drained(metadata: &Metadata, view: &View) -> Result<(), Failure> {
+    let voters = metadata.voters();
+    let is_drained = |record: &&NodeRecord| {
+        record.stage == Stage::Leaving
+            && !voters.contains(&record.id)
+            && !view.partitions().any(|placed| placed.involved().contains(&record.id))
+    };
+    let remove = |record: &NodeRecord| NodeRecord { stage: Stage::Removed, ..record.clone() };
+    let nodes = block_in_place(|| view.members().filter(is_drained).map(remove).collect_vec());
+    if !nodes.is_empty() {
+        let numbers = nodes.iter().map(NodeRecord::number).join(", ");
+        commit(metadata, &Change::SetNodes { nodes_revision: view.nodes_revision(), nodes })
+            .await?;
+        info!(nodes = numbers, "drained and removed");
+    }
+    Ok(())
+}

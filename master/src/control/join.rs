@@ -1,0 +1,128 @@
+//! An empty folder's side of getting a seat.
+//!
+//! A founder whose folder is empty cannot tell a first start from a lost disk. So it founds only
+//! once every other founder has said that there is no cluster yet. No cluster can be founded until
+//! all its founders have done so, and once there is one, any node of it says so and is asked for
+//! admission like any other.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use itertools::Itertools;
+use raftstore_api::Address;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::node::peers::{Greeting, JOIN_ROUTE, JoinReply, JoinRequest, NodeIdentity, PeerClient};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// What a node that is in no cluster says of itself.
+#[derive(Clone, Debug)]
+pub(crate) struct JoinStatus {
+    pub(crate) reason: String,
+    /// The cluster that it is waiting to found, or to be replaced in.
+    cluster_id: Option<String>,
+    is_founding: bool,
+    /// A node of that cluster which has come looking. The other founders may all be gone.
+    visitor: Option<Address>,
+}
+
+impl JoinStatus {
+    pub(crate) fn waiting(reason: impl ToString) -> Self {
+        Self { reason: reason.to_string(), cluster_id: None, is_founding: false, visitor: None }
+    }
+
+    pub(crate) fn hear(&mut self, greeting: Greeting) {
+        if self.cluster_id == Some(greeting.cluster_id) {
+            self.visitor = Some(greeting.from.address);
+        }
+    }
+
+    pub(crate) fn reply(&self) -> JoinReply {
+        match self.cluster_id.clone().filter(|_| self.is_founding) {
+            Some(cluster_id) => JoinReply::Founding { cluster_id },
+            None => JoinReply::Refused("it is not serving a cluster".to_owned()),
+        }
+    }
+}
+
+pub(crate) struct Joiner<'a> {
+    pub(crate) request: JoinRequest,
+    /// The other founders, or the nodes to join through.
+    pub(crate) contacts: &'a [Address],
+    /// A founder's seat, should there be no cluster yet.
+    pub(crate) founder: Option<NodeIdentity>,
+    /// The seat that it gives up, if its folder is an older copy.
+    pub(crate) former: Option<&'a NodeIdentity>,
+    pub(crate) peer_client: &'a PeerClient,
+    /// How often a cluster greets its silent nodes.
+    pub(crate) greeting_interval: Duration,
+}
+
+impl Joiner<'_> {
+    /// Asks until it has a seat, and says in the lobby why it has none.
+    pub(crate) async fn apply(self, join_status: &watch::Sender<JoinStatus>) -> NodeIdentity {
+        let founding = self.founder.as_ref().map(NodeIdentity::cluster_id);
+        join_status.send_modify(|join_status| {
+            join_status.cluster_id = self.former.map(NodeIdentity::cluster_id).or(founding.clone());
+            join_status.is_founding = founding.is_some();
+        });
+        let situation = match self.former {
+            Some(_) => "the node's data folder is an older copy, so the node waits to be replaced",
+            None => "the node is not in a cluster yet",
+        };
+        if self.contacts.is_empty() {
+            // It has nobody to ask, but nodes that had joined it would come looking.
+            let mut news = join_status.subscribe();
+            _ = timeout(
+                self.greeting_interval * 3 / 2,
+                news.wait_for(|join_status| join_status.visitor.is_some()),
+            )
+            .await;
+        }
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let visitor = join_status.borrow().visitor.clone();
+            let contacts = self.contacts.iter().chain(&visitor).unique().collect_vec();
+            let ask = |&contact| self.peer_client.exchange(contact, JOIN_ROUTE, &self.request);
+            let replies = join_all(contacts.iter().map(ask)).await;
+            let is_refused = replies.iter().any(|reply| match reply {
+                Ok(reply) => matches!(reply, JoinReply::Refused(_)),
+                Err(error) => !error.is::<raftstore_client::Miss>(),
+            });
+            let mut obstacles = Vec::new();
+            for (contact, reply) in contacts.into_iter().zip(replies) {
+                obstacles.push(match (reply, &founding) {
+                    (Ok(JoinReply::Admitted(identity)), _) => return identity,
+                    (Ok(JoinReply::Founding { cluster_id }), Some(ours)) if cluster_id == *ours => continue,
+                    (Ok(JoinReply::Founding { cluster_id }), Some(ours)) => format!(
+                        "{contact} is founding {cluster_id:?}, and this node {ours:?}: give them the same --peers and --cluster-name"
+                    ),
+                    (Ok(JoinReply::Founding { .. }), None) => format!("{contact} is still founding its cluster"),
+                    (Ok(JoinReply::Refused(reason)), _) => {
+                        format!("{contact} does not admit it: {}", reason.replace(char::is_control, " "))
+                    }
+                    (Err(_), _) if !self.contacts.contains(contact) => continue,
+                    (Err(error), _) => format!("{contact} cannot be asked: {error}"),
+                });
+            }
+            if let Some(identity) = self.founder.as_ref().filter(|_| obstacles.is_empty()) {
+                return identity.clone();
+            }
+            let reason = format!("{situation}; {}", obstacles.iter().join("; "));
+            if join_status.borrow().reason != reason {
+                if is_refused {
+                    warn!("{reason}")
+                } else {
+                    info!("{reason}")
+                }
+                join_status.send_modify(|join_status| join_status.reason = reason);
+            }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+}

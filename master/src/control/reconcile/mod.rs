@@ -1,0 +1,79 @@
+//! Makes this node's replicas, and the partitions that it leads, agree with the metadata.
+//!
+//! Every step compares what should be with what is, so a crash at any point needs no recovery of
+//! its own. Whoever leads a partition next carries its move on.
+
+mod deletion;
+mod leaders;
+mod local;
+mod losses;
+mod moves;
+mod rebuild;
+mod replicas;
+mod strays;
+
+use std::sync::Arc;
+
+use raftstore::{Event, Events};
+use tokio::sync::{Mutex, watch};
+
+use super::Tasks;
+use crate::node::{Locator, Metadata, Node, ReconcileStatus, Settings};
+use crate::service::status::Status;
+use crate::state::usage::Meters;
+use crate::store::Store;
+use local::LocalReplicas;
+pub(super) use rebuild::rebuild_metadata;
+
+/// What the tasks that open and drop this node's replicas share.
+struct Reconciler {
+    replicas: LocalReplicas,
+    metadata: Metadata,
+    locator: Locator,
+    status: ReconcileStatus,
+    /// Held while replicas are opened or dropped, so that none is both at once.
+    turn: Mutex<()>,
+}
+
+pub(super) fn start(node: &Node, status: &Status, store: Store, meters: Meters, tasks: &mut Tasks) {
+    let (server, metadata) = (|| node.server.clone(), || node.metadata.clone());
+    let Settings { election_timeout, ref refills, .. } = node.settings;
+    let shared = Arc::new(Reconciler {
+        replicas: LocalReplicas {
+            server: server(),
+            store: store.clone(),
+            meters,
+            refills: refills.clone(),
+        },
+        metadata: metadata(),
+        locator: node.locator.clone(),
+        status: node.reconciled.clone(),
+        turn: Mutex::default(),
+    });
+    let (deleted, to_erase) = watch::channel(Default::default());
+    let (strays, to_drop) = watch::channel(Vec::new());
+    tasks.spawn(replicas::follow_metadata(Arc::clone(&shared), deleted, strays));
+    tasks.spawn(rebuild::rebuild_failed(Arc::clone(&shared)));
+    tasks.spawn(strays::drop_strays(shared, to_drop));
+    tasks.spawn(rebuild::watch_for_contradictions(server(), refills.clone(), election_timeout));
+    tasks.spawn(deletion::erase_deleted(store, to_erase));
+    tasks.spawn(deletion::report_retired(node.identity.id, metadata(), node.reconciled.clone()));
+    tasks.spawn(losses::write_off(server().lost_nodes(), metadata(), election_timeout));
+    tasks.spawn(moves::carry_out(server(), metadata(), election_timeout));
+    tasks.spawn(leaders::return_to_preferred(
+        server(),
+        metadata(),
+        status.clone(),
+        election_timeout,
+    ));
+}
+
+/// Resolves when such an event comes, or may have been missed.
+async fn next_event(mut events: Events, is_awaited: fn(&Event) -> bool) {
+    while let Some(event) = events.next().await {
+        if is_awaited(&event) || matches!(event, Event::Lagged(_)) {
+            return;
+        }
+    }
+    std::future::pending().await
+}

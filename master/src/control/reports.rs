@@ -1,0 +1,88 @@
+//! Tells the metadata's leader of this node's disk, replicas and their sizes, once a second.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use raftstore::{PartitionId, RaftServer};
+use tokio::task::block_in_place;
+use tokio::time::sleep;
+
+use crate::base::deadline::Deadline;
+use crate::base::disk_space::DiskSpace;
+use crate::node::{Metadata, Node, ReconcileStatus};
+use crate::service::status::LocalStatus;
+use crate::state::metadata::{Gauges, Id, REPORT_INTERVAL, Report};
+use crate::state::usage::{Meters, Usage};
+
+/// How many stopped replicas a report names.
+const MAX_STOPPED: usize = 1000;
+
+/// Sends this node's reports.
+pub(super) struct Reporter {
+    server: RaftServer,
+    metadata: Metadata,
+    reconciled: ReconcileStatus,
+    local: Arc<LocalStatus>,
+    meters: Meters,
+    store_folder: PathBuf,
+}
+
+impl Reporter {
+    pub(super) fn new(node: &Node, local: Arc<LocalStatus>, meters: Meters) -> Self {
+        Self {
+            server: node.server.clone(),
+            metadata: node.metadata.clone(),
+            reconciled: node.reconciled.clone(),
+            local,
+            meters,
+            store_folder: node.settings.store_folder.clone(),
+        }
+    }
+
+    pub(super) async fn run(self) -> Result<Infallible> {
+        // The first report is what says that the node is up, so it waits for the replicas.
+        self.reconciled.wait_for(|_| true).await;
+        let mut sizes: HashMap<PartitionId, Usage> = HashMap::new();
+        let (mut number, mut tidied_at) = (0, self.metadata.view().revision());
+        loop {
+            let mut changed = self.meters.collect();
+            sizes.extend(changed.iter().copied());
+            let view = self.metadata.view();
+            if std::mem::replace(&mut tidied_at, view.revision()) != view.revision() {
+                let deleted = view.deleted_partitions();
+                sizes.retain(|&id, _| !deleted.contains(id));
+            }
+            if number == 0 {
+                changed = sizes.iter().map(|(&id, &usage)| (id, usage)).collect();
+            }
+            let sizes = changed.into_iter().map(|(id, usage)| (Id(id), usage)).collect();
+            let report =
+                Report { node: self.server.node_id(), number, gauges: self.gauges()?, sizes };
+            let is_noted = self.metadata.report(report, Deadline::after(2 * REPORT_INTERVAL)).await;
+            // A new leader is told everything at once.
+            if is_noted || number == 0 {
+                sleep(REPORT_INTERVAL).await;
+            }
+            number = if is_noted { number + 1 } else { 0 };
+        }
+    }
+
+    fn gauges(&self) -> Result<Gauges> {
+        let folder = &self.store_folder;
+        let disk = block_in_place(|| DiskSpace::of(folder))
+            .with_context(|| format!("cannot measure the disk of {}", folder.display()))?;
+        let status = self.server.status();
+        let leads_metadata = usize::from(self.metadata.partition().is_leader());
+        Ok(Gauges {
+            total_bytes: disk.total_bytes,
+            free_bytes: disk.free_bytes,
+            is_disk_full: status.disk_full,
+            running: status.partitions.saturating_sub(1) as u32,
+            leading: status.leading.saturating_sub(leads_metadata) as u32,
+            stopped: self.local.stopped_replicas().into_iter().take(MAX_STOPPED).map(Id).collect(),
+        })
+    }
+}

@@ -1,0 +1,165 @@
+//! A running node: its parts, and the work that it does in the background.
+
+use std::convert::Infallible;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use raftstore::{Error, Event, RaftServer};
+use tokio::task::block_in_place;
+use tokio::time::sleep;
+
+use super::reports::Reporter;
+use super::{Tasks, addresses, controller, disk_reserve, readiness, reconcile};
+use crate::base::telemetry::Telemetry;
+use crate::node::peers::{AddressBook, MemberList, NodeIdentity, PeerClient, Peers};
+use crate::node::{Locator, Metadata, Node, ReconcileStatus, Restart, Settings};
+use crate::service::Services;
+use crate::state::metadata::{METADATA_PARTITION, MetadataFsm};
+use crate::state::usage::Meters;
+use crate::store::{Owner, Store};
+
+/// A node whose store and metadata group are open.
+pub(crate) struct RunningNode {
+    pub(crate) services: Arc<Services>,
+    store: Store,
+}
+
+impl RunningNode {
+    /// Opens the store and the metadata group.
+    pub(crate) async fn open(
+        server: RaftServer,
+        settings: Settings,
+        identity: NodeIdentity,
+        peer_client: PeerClient,
+        telemetry: Telemetry,
+    ) -> Result<Self> {
+        let (store, machine) = block_in_place(|| open_store(&server, &settings))?;
+        let book = AddressBook::new(server.clone(), settings.address.clone(), &identity);
+        book.adopt(MemberList::of(machine.view()));
+        let mut started =
+            Metadata::start(&server, machine, &identity.founders, &settings.refills).await;
+        if let Err(Error::Removed) = started {
+            // It was a founder once, and comes back as a newcomer.
+            let blank = block_in_place(|| MetadataFsm::open(&store))?;
+            started = Metadata::start(&server, blank, &[], &settings.refills).await;
+        }
+        let metadata = match started {
+            Ok(metadata) => metadata,
+            Err(cause) if !server.stored_partitions().contains(&METADATA_PARTITION) => {
+                bail!("cannot open the metadata group: {cause}")
+            }
+            Err(cause) => tokio::select! {
+                biased;
+                cause = store.failure() => return Err(store_failure(&settings, cause)),
+                ending = reconcile::rebuild_metadata(&server, cause) => return Err(ending),
+            },
+        };
+        let election_timeout = settings.election_timeout;
+        let node = Node {
+            locator: Locator::new(server.clone(), metadata.clone()),
+            peers: Peers {
+                server: server.clone(),
+                book: book.into(),
+                client: peer_client,
+                election_timeout,
+            },
+            reconciled: ReconcileStatus::default(),
+            settings,
+            identity,
+            server,
+            metadata,
+            telemetry,
+        };
+        Ok(Self { services: Services::new(node.into()).into(), store })
+    }
+
+    /// Does the node's background work. It ends only if the node cannot go on, and says why.
+    pub(crate) async fn run(&self) -> anyhow::Error {
+        let (Services { node, status, .. }, store) = (&*self.services, &self.store);
+        let (mut tasks, meters) = (Tasks::new(), Meters::default());
+        tasks.spawn(addresses::follow_members(node.metadata.clone(), node.peers.clone()));
+        tasks.spawn(addresses::greet_silent_nodes(
+            node.metadata.clone(),
+            node.peers.clone(),
+            node.settings.seeds.clone(),
+        ));
+        tasks.spawn(readiness::become_ready(Arc::clone(node), Arc::clone(&status.local)));
+        tasks.spawn(disk_reserve::keep(node.server.clone(), store.clone(), node.settings.clone()));
+        tasks.spawn(Reporter::new(node, Arc::clone(&status.local), meters.clone()).run());
+        reconcile::start(node, status, store.clone(), meters, &mut tasks);
+        controller::start(node, &mut tasks);
+        let Err(failure) = tokio::select! {
+            biased;
+            ending = node.peers.book.ending() => Err(ending),
+            cause = store.failure() => Err(store_failure(&node.settings, cause)),
+            failure = watch_for_failure(node) => failure,
+            Some(ended) = tasks.join_next() => ended.unwrap_or_else(|panic| Err(panic.into())),
+        };
+        failure
+    }
+}
+
+async fn watch_for_failure(node: &Node) -> Result<Infallible> {
+    let mut events = node.server.events();
+    loop {
+        // State is read, not events, since those before the subscription or in a lag are missed.
+        if let Some(error) = node.server.status().stopped {
+            bail!("the node has failed: {error}");
+        }
+        if node.server.partition(METADATA_PARTITION).is_none() {
+            return Err(lose_metadata(node).await);
+        }
+        loop {
+            match events.next().await.context("the server has stopped")? {
+                Event::Fatal { partition: None, error, .. } => {
+                    bail!("the node has failed: {error}")
+                }
+                Event::Fatal { partition: Some(METADATA_PARTITION), .. }
+                | Event::Removed { partition: METADATA_PARTITION, .. }
+                | Event::Lagged(_) => break,
+                _ => {}
+            }
+        }
+    }
+}
+
+/// How the node ends, now that its replica of the metadata group has.
+async fn lose_metadata(node: &Node) -> anyhow::Error {
+    match node.metadata.partition().status().await.err().unwrap_or(Error::Stopped) {
+        Error::Removed => {
+            // Most likely the node is retired, which it hears of meanwhile. If not, a crash cut
+            // a rebuild short.
+            sleep(5 * node.settings.election_timeout).await;
+            Restart("its replica of the metadata was removed").into()
+        }
+        cause => reconcile::rebuild_metadata(&node.server, cause).await,
+    }
+}
+
+fn open_store(server: &RaftServer, settings: &Settings) -> Result<(Store, MetadataFsm)> {
+    let folder = &settings.store_folder;
+    if !server.stored_partitions().is_empty() && !folder.exists() {
+        bail!("{} is missing, though the data folder holds a log: put it back", folder.display());
+    }
+    let open = || -> Result<_> {
+        let owner = Owner(settings.ticket);
+        let is_claimed = owner.has_claimed(folder)?;
+        let store = Store::with_cache(folder, settings.cache_bytes)?;
+        // Closing sled flushes it, and aborts the process if that fails. The log makes it needless.
+        std::mem::forget(store.clone());
+        if !is_claimed {
+            owner.claim(folder)?;
+        }
+        Ok((store.clone(), MetadataFsm::open(&store)?))
+    };
+    open().with_context(|| format!("cannot open the store in {}", folder.display()))
+}
+
+fn store_failure(settings: &Settings, cause: io::Error) -> anyhow::Error {
+    if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+        // Sled takes no more calls after a failed write, and cannot be closed either.
+        return Restart("the disk filled up while the store was writing").into();
+    }
+    anyhow!("the store in {} has failed: {cause}", settings.store_folder.display())
+}

@@ -1,0 +1,148 @@
+//! Finds a way to a partition from this node, wherever its replicas are.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use futures_util::{StreamExt, stream};
+use itertools::Itertools;
+use raftstore::{MemberType, Partition, PartitionId, RaftServer, RequestOptions};
+
+use super::Metadata;
+use crate::base::deadline::Deadline;
+use crate::base::format;
+use crate::state::kv::{Description, Query, Reply};
+use crate::state::metadata::{Deleted, Placed, Revision, View, Volume};
+
+/// How many partitions are asked at once.
+const CONCURRENT_QUERIES: usize = 8192;
+/// How long a survey waits for partitions that have no leader.
+pub(crate) const SURVEY_TIME: Duration = Duration::from_secs(1);
+const TIME_PER_PARTITION: Duration = Duration::from_micros(150);
+
+/// A deadline that also allows for something to be done to each of a volume's partitions.
+pub(crate) fn deadline_for(volume: &Volume, time: Duration) -> Deadline {
+    Deadline::after(time + TIME_PER_PARTITION * volume.partitions())
+}
+
+/// Finds a partition's leader and members from this node, whether or not it has a replica.
+#[derive(Clone)]
+pub(crate) struct Locator {
+    server: RaftServer,
+    metadata: Metadata,
+    /// Handles to partitions that are served elsewhere, each for one revision of its placement.
+    remotes: Arc<DashMap<PartitionId, Remote>>,
+}
+
+type Remote = (Revision, Arc<dyn Partition>);
+
+impl Locator {
+    pub(crate) fn new(server: RaftServer, metadata: Metadata) -> Self {
+        Self { server, metadata, remotes: Arc::default() }
+    }
+
+    /// Drops the handles to partitions that have been deleted.
+    pub(crate) fn forget(&self, deleted: &Deleted) {
+        self.remotes.retain(|&id, _| !deleted.contains(id));
+    }
+
+    /// A handle that reaches the partition's leader. Take a new one for each attempt: replicas move.
+    pub(crate) fn handle(&self, volume: &Volume, slot: u32) -> Arc<dyn Partition> {
+        let local = match self.server.partition(volume.partition(slot)) {
+            Some(local) if local.has_quorum() => return local,
+            local => local,
+        };
+        let view = self.metadata.view();
+        let placed = view.placed(volume, slot);
+        // A replica that is arriving or leaving might wait for a leader that never calls.
+        local
+            .filter(|local| self.is_resident(&**local, placed))
+            .unwrap_or_else(|| self.remote(placed))
+    }
+
+    /// This node's replica, if it has one that is fit for stale reads.
+    pub(crate) fn local_copy(&self, volume: &Volume, slot: u32) -> Option<Arc<dyn Partition>> {
+        let local = self.server.partition(volume.partition(slot))?;
+        self.is_resident(&*local, self.metadata.view().placed(volume, slot)).then_some(local)
+    }
+
+    /// Whether its replica here is being rebuilt: it runs where it is placed, and is no voter yet.
+    pub(crate) fn is_unfilled(&self, view: &View, id: PartitionId) -> bool {
+        view.partition(id).is_some_and(|placed| self.is_settled_here(placed))
+            && self.server.partition(id).is_some_and(|local| !self.votes_in(&*local))
+    }
+
+    fn is_resident(&self, local: &dyn Partition, placed: Placed) -> bool {
+        self.is_settled_here(placed) && self.votes_in(local)
+    }
+
+    pub(crate) fn is_settled_here(&self, placed: Placed) -> bool {
+        placed.voter_sets().iter().all(|nodes| nodes.contains(&self.server.node_id()))
+    }
+
+    fn votes_in(&self, local: &dyn Partition) -> bool {
+        let mut members = local.members().into_iter();
+        members
+            .any(|one| one.node == self.server.node_id() && one.member_type == MemberType::Active)
+    }
+
+    fn remote(&self, placed: Placed) -> Arc<dyn Partition> {
+        let (id, revision) = (placed.id(), placed.revision());
+        let known = self.remotes.get(&id).filter(|known| known.0 == revision);
+        known.map(|known| Arc::clone(&known.1)).unwrap_or_else(|| {
+            let remote = self.server.remote(id, placed.involved().iter().copied());
+            self.remotes.insert(id, (revision, Arc::clone(&remote)));
+            remote
+        })
+    }
+
+    /// Each partition's leader and members, in order, or `None` where no leader is found in `time`.
+    pub(crate) async fn survey(
+        &self,
+        view: &View,
+        volume: &Volume,
+        time: Duration,
+    ) -> Vec<Option<Description>> {
+        let deadline = deadline_for(volume, time);
+        let describe =
+            |slot| async move { (slot, self.describe(view.placed(volume, slot), deadline).await) };
+        // In any order, so that a partition with no leader does not use up the others' time.
+        let answers =
+            stream::iter(volume.initial.slots()).map(describe).buffer_unordered(CONCURRENT_QUERIES);
+        let mut answers: Vec<_> = answers.collect().await;
+        answers.sort_unstable_by_key(|&(slot, _)| slot);
+        answers.into_iter().map(|(_, found)| found).collect()
+    }
+
+    /// As this node's replica knows it if that is a settled member, and otherwise from the leader.
+    async fn describe(&self, placed: Placed<'_>, deadline: Deadline) -> Option<Description> {
+        if placed.pending_move().is_none()
+            && let Some(replica) = self.local_copy(placed.volume, placed.slot)
+            && let (Some(leader), _) = replica.leader_term()
+        {
+            let members = replica.members().iter().map(|member| member.node).collect_vec();
+            return Some(Description { leader, members });
+        }
+        self.ask_leader(placed, deadline).await
+    }
+
+    /// The answer is linearizable.
+    pub(crate) async fn ask_leader(
+        &self,
+        placed: Placed<'_>,
+        deadline: Deadline,
+    ) -> Option<Description> {
+        loop {
+            let wait = Some(deadline.leader_wait()).filter(|wait| !wait.is_zero())?;
+            let (query, options) =
+                (format::encode(&Query::Describe), RequestOptions::new().timeout(wait));
+            let pending = self.handle(placed.volume, placed.slot).query_with(query.into(), options);
+            if let Ok(reply) = deadline.limit(pending).await?
+                && let Ok(Reply::Described(description)) = format::decode(&reply)
+            {
+                return Some(description);
+            }
+            deadline.pause().await.then_some(())?;
+        }
+    }
+}

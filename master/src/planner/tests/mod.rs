@@ -1,5 +1,0 @@
-mod births;
-mod moves;
-mod properties;
-mod voters;
-mod world;

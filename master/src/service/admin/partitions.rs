@@ -1,0 +1,218 @@
+//! Places one partition by hand. It is then pinned, so that balancing does not undo it.
+
+use raftstore::{NodeId, PartitionId};
+use raftstore_api::limits::MAX_REPLICAS;
+use raftstore_api::{Code, NodeName};
+
+use super::{Failure, SETTLING_TIME, find_node, refuse, wait_until};
+use crate::base::deadline::Deadline;
+use crate::node::peers::Peers;
+use crate::node::{Locator, Metadata, Node};
+use crate::state::metadata::{
+    Change, NodeList, NodeRecord, Order, Placed, REPORT_INTERVAL, Stage, View, majority, number_of,
+};
+use crate::state::planner;
+
+pub(crate) enum Relocation {
+    Add(NodeName),
+    Remove(NodeName),
+    /// With no `to`, the planner chooses.
+    Move {
+        from: NodeName,
+        to: Option<NodeName>,
+    },
+}
+
+pub(crate) fn find_partition(view: &View, id: PartitionId) -> Result<Placed<'_>, Failure> {
+    let missing = || {
+        Failure::new(
+            Code::NoPartition,
+            format!("data partition not exists: no volume has partition {id}"),
+        )
+    };
+    view.partition(id).ok_or_else(missing)
+}
+
+fn find_settled(view: &View, id: PartitionId) -> Result<Placed<'_>, Failure> {
+    let placed = find_partition(view, id)?;
+    match placed.pending_move() {
+        Some(_) => {
+            refuse(Code::Other, format!("partition {id} is moving: try again once it has arrived"))
+        }
+        None => Ok(placed),
+    }
+}
+
+/// The position of a node among a partition's.
+fn position(view: &View, placed: Placed, name: &NodeName) -> Result<usize, Failure> {
+    let number = find_node(view, name)?.number();
+    // By number, so that the replica on a replaced disk can be named too.
+    let found = placed.nodes().iter().position(|&node| number_of(node) == number);
+    found.ok_or_else(|| {
+        Failure::new(
+            Code::Other,
+            format!("node {number} has no replica of partition {}", placed.id()),
+        )
+    })
+}
+
+fn pin(view: &View, placed: Placed, nodes: Vec<NodeId>) -> Change {
+    let (partition, revision) = (placed.id(), placed.revision());
+    let order = Order { partition, revision, nodes: NodeList(nodes), is_pinned: true };
+    Change::Place { nodes_revision: view.nodes_revision(), orders: vec![order] }
+}
+
+/// Moves a partition's replicas or its leader, as an operator asks.
+pub(crate) struct Partitions {
+    metadata: Metadata,
+    peers: Peers,
+    locator: Locator,
+}
+
+impl Partitions {
+    pub(crate) fn new(node: &Node) -> Self {
+        Self {
+            metadata: node.metadata.clone(),
+            peers: node.peers.clone(),
+            locator: node.locator.clone(),
+        }
+    }
+
+    /// Starts the move, or aims one that is under way elsewhere, and does not wait for it.
+    pub(crate) async fn relocate(
+        &self,
+        id: PartitionId,
+        relocation: Relocation,
+    ) -> Result<(), Failure> {
+        // The planner calls off a move to a node that is not recorded as up, and one that has just
+        // come is heard a moment before that.
+        let is_recorded = || {
+            let view = self.metadata.view();
+            let live = self.peers.live(&view);
+            view.members().all(|node| view.is_up(node.id) || !live.has(node.id))
+        };
+        wait_until(3 * REPORT_INTERVAL, is_recorded).await;
+        let decide = |view: &View| {
+            let placed = find_partition(view, id)?;
+            let (nodes, live) = (self.relocated(view, placed, &relocation)?, self.peers.live(view));
+            if !live.is_quorum_of(placed.settled_nodes()) || !live.is_quorum_of(&nodes) {
+                return refuse(
+                    Code::CannotGoOffline,
+                    format!(
+                        "partition {id} needs a live majority of its nodes, both before and after"
+                    ),
+                );
+            }
+            let mut newcomers = nodes.iter().filter(|node| !placed.nodes().contains(node));
+            if let Some(&starting) = newcomers.find(|&&node| !view.is_up(node)) {
+                let number = number_of(starting);
+                return refuse(Code::NoWritableNode, format!("node {number} is still starting"));
+            }
+            Ok((Some(pin(view, placed, nodes)), ()))
+        };
+        self.metadata.decide(Deadline::standard(), decide).await
+    }
+
+    fn relocated(
+        &self,
+        view: &View,
+        placed: Placed,
+        relocation: &Relocation,
+    ) -> Result<Vec<NodeId>, Failure> {
+        let (id, mut nodes) = (placed.id(), placed.nodes().to_vec());
+        match relocation {
+            Relocation::Add(_) if nodes.len() >= MAX_REPLICAS.into() => {
+                return refuse(
+                    Code::Other,
+                    format!("partition {id} has {MAX_REPLICAS} replicas, which is the limit"),
+                );
+            }
+            Relocation::Add(to) => nodes.push(self.newcomer(view, placed, find_node(view, to)?)?),
+            Relocation::Remove(from) => {
+                nodes.remove(position(view, placed, from)?);
+                let fewest = majority(view.size().replicas(placed.volume.limits.replicas).into());
+                if nodes.len() < fewest {
+                    return refuse(
+                        Code::TooFewReplicas,
+                        format!(
+                            "partition {id} must keep {fewest} replicas, a majority of its volume's replicaNum"
+                        ),
+                    );
+                }
+            }
+            Relocation::Move { from, to } => {
+                let at = position(view, placed, from)?;
+                nodes[at] = match to {
+                    Some(to) => self.newcomer(view, placed, find_node(view, to)?)?,
+                    None => {
+                        let (node_infos, all) = (
+                            self.peers.live(view).node_infos(view),
+                            view.partitions().map(Placed::planner_state),
+                        );
+                        planner::replacement(&node_infos, all, placed.planner_state(), nodes[at])
+                            .ok_or_else(|| {
+                                Failure::new(
+                                    Code::NoWritableNode,
+                                    format!("no other node can take a replica of partition {id}"),
+                                )
+                            })?
+                    }
+                };
+            }
+        }
+        Ok(nodes)
+    }
+
+    fn newcomer(&self, view: &View, placed: Placed, node: &NodeRecord) -> Result<NodeId, Failure> {
+        let number = node.number();
+        if placed.nodes().contains(&node.id) {
+            refuse(
+                Code::Other,
+                format!("node {number} has a replica of partition {} already", placed.id()),
+            )
+        } else if node.stage != Stage::Member || node.is_full || !self.peers.live(view).has(node.id)
+        {
+            refuse(
+                Code::NoWritableNode,
+                format!("node {number} takes no replicas: it is down, leaving or out of disk"),
+            )
+        } else {
+            Ok(node.id)
+        }
+    }
+
+    /// Resolves once the node leads the partition, and is recorded as the one that should.
+    pub(crate) async fn change_leader(
+        &self,
+        id: PartitionId,
+        to: &NodeName,
+    ) -> Result<(), Failure> {
+        let view = self.metadata.current_view(Deadline::standard()).await?;
+        let placed = find_settled(&view, id)?;
+        let successor = placed.nodes()[position(&view, placed, to)?];
+        if !self.peers.live(&view).has(successor) {
+            return refuse(Code::Other, format!("node {} is down", find_node(&view, to)?.number()));
+        }
+        let transfer =
+            || self.locator.handle(placed.volume, placed.slot).transfer_leader(successor);
+        match Deadline::after(SETTLING_TIME).retry(transfer).await {
+            Ok(()) => {}
+            Err(Some(error)) if !error.is_outcome_unknown() => return refuse(Code::Other, error),
+            Err(_) => {
+                let reason = "the partition did not say in time whether its leader has changed";
+                return refuse(Code::OutcomeUnknown, reason);
+            }
+        }
+        let prefer = |view: &View| {
+            let placed = find_settled(view, id)?;
+            let mut nodes = placed.nodes().to_vec();
+            nodes.swap(0, position(view, placed, to)?);
+            Ok((Some(pin(view, placed, nodes)), ()))
+        };
+        self.metadata.decide(Deadline::standard(), prefer).await.map_err(|failure: Failure| {
+            let message =
+                format!("the leader has changed, but may change back: {}", failure.message);
+            Failure::new(Code::OutcomeUnknown, message)
+        })
+    }
+}

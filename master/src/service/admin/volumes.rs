@@ -1,0 +1,388 @@
+//! Creates, changes and deletes volumes.
+//!
+//! Creation and deletion then wait, so that the caller's next request, to any node, sees the result.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use raftstore::NodeId;
+use raftstore_api::users::Unconfirmed;
+use raftstore_api::{Code, UserId, VolumeName, Zone};
+use tokio::sync::{Mutex, MutexGuard};
+use tokio::task::block_in_place;
+
+use super::users::check_room_for_user;
+use super::{Failure, SETTLING_TIME, Users, refuse, view_after_change};
+use crate::base::deadline::Deadline;
+use crate::node::peers::Peers;
+use crate::node::{Locator, Metadata, Node, ReconcileStatus, deadline_for};
+use crate::state::metadata::{
+    Change, Creation, InitialPlacement, MAX_REPLICAS_PER_NODE, NodeList, Placed, Profile, Refusal,
+    Stage, View, Volume, VolumeLimits, VolumeSettings, majority, number_of, numbers,
+};
+use crate::state::planner::{self, ClusterSize, Health, NodeInfo};
+
+/// It is recorded even in a smaller cluster, so that the volume grows to it as nodes come.
+const DEFAULT_REPLICAS: u8 = 3;
+const MAX_VOLUMES: usize = 10_000;
+
+pub(crate) struct NewVolume {
+    pub(crate) settings: VolumeSettings,
+    pub(crate) description: String,
+    pub(crate) capacity_gib: u32,
+    pub(crate) partitions: u32,
+    pub(crate) replicas: Option<u8>,
+}
+
+/// What is `None` stays as it is.
+#[derive(Default)]
+pub(crate) struct VolumeUpdate {
+    pub(crate) description: Option<String>,
+    pub(crate) capacity: Option<(CapacityChange, u32)>,
+    pub(crate) replicas: Option<u8>,
+    pub(crate) unpin: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum CapacityChange {
+    Any,
+    Expand,
+    Shrink,
+}
+
+/// Finds a volume for a caller who shows CubeFS's key to it. That guards against slips, not attacks.
+pub(crate) fn authorize<'a>(
+    view: &'a View,
+    name: &VolumeName,
+    auth_key: &str,
+) -> Result<&'a Volume, Failure> {
+    let volume = view.volumes.get(name).ok_or(Refusal::NoVolume)?;
+    if !auth_key.eq_ignore_ascii_case(&raftstore_api::volumes::auth_key(&volume.settings.owner)) {
+        return refuse(Code::WrongAuthKey, "authKey is not the MD5 of the volume's owner");
+    }
+    Ok(volume)
+}
+
+fn staying_nodes(view: &View) -> usize {
+    view.members().filter(|node| node.stage == Stage::Member).count()
+}
+
+fn check_replicas(view: &View, replicas: u8) -> Result<(), Failure> {
+    match staying_nodes(view) {
+        nodes if nodes < replicas.into() => refuse(
+            Code::TooFewNodes,
+            format!("{replicas} replicas need as many nodes, and the cluster has {nodes}"),
+        ),
+        _ => Ok(()),
+    }
+}
+
+fn check_room(view: &View, initial: &InitialPlacement) -> Result<(), Failure> {
+    let created = initial.slots().flat_map(|slot| initial.founders(slot));
+    let counts: HashMap<&NodeId, _> =
+        view.partitions().flat_map(Placed::nodes).chain(created).counts();
+    let fullest = initial
+        .pattern
+        .iter()
+        .flat_map(|nodes| nodes.iter())
+        .map(|node| (counts[node], *node))
+        .max();
+    match fullest.filter(|&(replicas, _)| replicas > MAX_REPLICAS_PER_NODE as usize) {
+        Some((replicas, node)) => refuse(
+            Code::Other,
+            format!(
+                "node {} would hold {replicas} replicas, and the limit is {MAX_REPLICAS_PER_NODE}",
+                number_of(node)
+            ),
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Creates, changes and deletes volumes.
+#[derive(Clone)]
+pub(crate) struct Volumes {
+    metadata: Metadata,
+    peers: Peers,
+    locator: Locator,
+    reconciled: ReconcileStatus,
+    users: Users,
+    creating: Arc<Mutex<()>>,
+}
+
+impl Volumes {
+    pub(crate) fn new(node: &Node) -> Self {
+        Self {
+            metadata: node.metadata.clone(),
+            peers: node.peers.clone(),
+            locator: node.locator.clone(),
+            reconciled: node.reconciled.clone(),
+            users: Users::new(node),
+            creating: Arc::default(),
+        }
+    }
+
+    /// Serialises volume creation on this node. Concurrent creations would claim the same partition
+    /// ids, and all but one would have to retry.
+    pub(crate) async fn lock_creation(&self) -> MutexGuard<'_, ()> {
+        self.creating.lock().await
+    }
+
+    /// Checks CubeFS's `zoneName`. A volume cannot be confined to some zones, so the list is taken only
+    /// if it confines nothing. With each update `cfs-cli` also sends back the zones that it was shown.
+    pub(crate) async fn check_zones(
+        &self,
+        name: &VolumeName,
+        given: Option<&str>,
+    ) -> Result<(), Failure> {
+        let Some(given) = given else { return Ok(()) };
+        let given = given.split(',').sorted().dedup().collect_vec();
+        let view = self.metadata.current_view(Deadline::standard()).await?;
+        let all = view.members().map(|member| &member.zone).sorted().dedup().collect_vec();
+        let is_given =
+            |zones: &[&Zone]| zones.iter().map(|zone| zone.as_str()).eq(given.iter().copied());
+        if is_given(&all) || view.volumes.get(name).is_some_and(|it| is_given(&view.zones_of(it))) {
+            return Ok(());
+        }
+        let all = all.iter().join(",");
+        refuse(
+            Code::BadParameter,
+            format!(
+                "parameter zoneName: a volume is spread over all zones, so it must be empty or {all}"
+            ),
+        )
+    }
+
+    /// Resolves once every partition has a leader.
+    pub(crate) async fn create(&self, new: NewVolume) -> Result<(), Failure> {
+        let turn = self.lock_creation().await;
+        let create = |view: &View| {
+            let creation = block_in_place(|| self.creation(view, &new))?;
+            new.replicas.map_or(Ok(()), |replicas| check_replicas(view, replicas))?;
+            Ok::<_, Failure>((Some(Change::CreateVolume(creation)), ()))
+        };
+        self.metadata.decide(Deadline::standard(), create).await?;
+        drop(turn);
+        self.await_leaders(&new.settings.name).await
+    }
+
+    /// For a volume that has just been created.
+    pub(crate) async fn await_leaders(&self, name: &VolumeName) -> Result<(), Failure> {
+        let view = view_after_change(&self.metadata).await?;
+        let volume = view.volumes.get(name).ok_or(Refusal::NoVolume)?;
+        let reconciled = self.reconciled.wait_for(|pass| pass.revision >= view.revision());
+        deadline_for(volume, SETTLING_TIME).limit(reconciled).await;
+        let found = self.locator.survey(&view, volume, SETTLING_TIME).await;
+        let leaderless = found.iter().filter(|found| found.is_none()).count();
+        if leaderless == 0 {
+            return Ok(());
+        }
+        let live = self.peers.live(&view);
+        let silent = view.members().map(|node| node.id).filter(|&node| !live.has(node));
+        refuse(
+            Code::Other,
+            format!(
+                "the volume was created, but {leaderless} of its {} partitions have no leader yet; silent nodes: [{}]",
+                volume.partitions(),
+                numbers(&silent.collect_vec())
+            ),
+        )
+    }
+
+    /// A replica count that the cluster lacks the nodes for is recorded, and reached as they come.
+    pub(crate) fn creation(&self, view: &View, new: &NewVolume) -> Result<Creation, Failure> {
+        let NewVolume { settings, partitions, .. } = new;
+        if view.volumes.contains_key(&settings.name) {
+            return Err(Refusal::DuplicateVolume.into());
+        }
+        if view.is_frozen() {
+            return refuse(
+                Code::Other,
+                "the cluster is frozen: thaw it with /cluster/freeze?enable=false",
+            );
+        }
+        if view.volumes.len() + view.retired.len() >= MAX_VOLUMES {
+            return refuse(
+                Code::Other,
+                format!("the cluster has {MAX_VOLUMES} volumes, which is the limit"),
+            );
+        }
+        check_room_for_user(view, &settings.owner)?;
+        let replicas = new.replicas.unwrap_or(DEFAULT_REPLICAS);
+        let pattern = self.founders(view, *partitions, replicas)?;
+        let initial =
+            InitialPlacement { first: view.next_partition(), partitions: *partitions, pattern };
+        check_room(view, &initial)?;
+        let (description, capacity_gib) = (new.description.clone(), new.capacity_gib);
+        Ok(Creation {
+            nodes_revision: view.nodes_revision(),
+            settings: settings.clone(),
+            limits: VolumeLimits { description, capacity_gib, replicas, is_full: false },
+            initial,
+            owner: Profile::with_random_keys(settings.owner.clone()),
+        })
+    }
+
+    /// A partition starts only once its founders have all met. So where a node that is down may not have
+    /// met the others, or there are too few anyway, it is born with fewer replicas, and grows later.
+    fn founders(&self, view: &View, partitions: u32, wanted: u8) -> Result<Vec<NodeList>, Failure> {
+        let mut node_infos = self.peers.live(view).node_infos(view);
+        if view.members().any(|node| node.is_new) {
+            node_infos.retain(|info| info.health == Health::Up);
+        }
+        let initial_placement = |node_infos: &[NodeInfo], replicas| {
+            planner::initial_placement(
+                node_infos,
+                view.partitions().map(Placed::planner_state),
+                partitions,
+                replicas,
+            )
+        };
+        // A lone replica that waits for more nodes goes where the metadata's vote is. The cluster
+        // then depends on one node, as it did before the second came.
+        let voters = planner::voters(&view.node_infos(), &self.metadata.voters());
+        let voting =
+            node_infos.iter().filter(|info| voters.contains(&info.id)).cloned().collect_vec();
+        let pattern = |replicas| match replicas {
+            1 if wanted > 1 => {
+                initial_placement(&voting, 1).or_else(|| initial_placement(&node_infos, 1))
+            }
+            _ => initial_placement(&node_infos, replicas),
+        };
+        let most = view.size().replicas(wanted);
+        let fewest = majority(ClusterSize(staying_nodes(view)).replicas(wanted).into()) as u8;
+        match (fewest..=most).rev().find_map(pattern) {
+            Some(pattern) => Ok(pattern.into_iter().map(NodeList).collect()),
+            None => refuse(
+                Code::NoWritableNode,
+                format!("{most} replicas need {fewest} nodes that are up and have room"),
+            ),
+        }
+    }
+
+    /// A changed replica count is reached afterwards, by moves.
+    pub(crate) async fn update(
+        &self,
+        name: &VolumeName,
+        auth_key: &str,
+        update: VolumeUpdate,
+    ) -> Result<(), Failure> {
+        let summary = self.metadata.summary(Deadline::standard()).await?;
+        let decide = |view: &View| {
+            let volume = authorize(view, name, auth_key)?;
+            let mut limits = volume.limits.clone();
+            if let Some((change, capacity_gib)) = update.capacity {
+                resize(&mut limits, change, capacity_gib, summary.used_bytes(volume))?;
+            }
+            if let Some(replicas) = update.replicas.filter(|&replicas| replicas != limits.replicas)
+            {
+                check_replicas(view, replicas)?;
+                limits.replicas = replicas;
+            }
+            limits.description = update.description.clone().unwrap_or(limits.description);
+            let unpin = update.unpin || limits.replicas != volume.limits.replicas;
+            let (nodes_revision, name, revision) =
+                (view.nodes_revision(), name.clone(), volume.revision);
+            Ok((Some(Change::UpdateVolume { nodes_revision, name, revision, limits, unpin }), ()))
+        };
+        self.metadata.decide(Deadline::standard(), decide).await
+    }
+
+    /// Updates a volume, and then gives it another owner. The owner changes last, since `auth_key` is
+    /// the old one's. It is checked first, so only a concurrent change can leave the request half done.
+    pub(crate) async fn update_with_owner(
+        &self,
+        name: &VolumeName,
+        auth_key: &str,
+        update: VolumeUpdate,
+        owner: &UserId,
+    ) -> Result<Unconfirmed, Failure> {
+        let view = self.metadata.current_view(Deadline::standard()).await?;
+        view.volumes.get(name).ok_or(Refusal::NoVolume)?;
+        view.users.get(owner).ok_or(Refusal::NoUser)?;
+        self.update(name, auth_key, update).await?;
+        let changed =
+            self.users.set_owner(name, owner, |view, _| authorize(view, name, auth_key).map(drop));
+        changed.await.map_err(|failure| {
+            let message =
+                format!("the volume was updated, but perhaps not its owner: {}", failure.message);
+            Failure::new(Code::OutcomeUnknown, message)
+        })
+    }
+
+    /// Resolves once the volume is deleted and none of its partitions can have a quorum again.
+    pub(crate) async fn delete(&self, name: &VolumeName, auth_key: &str) -> Result<(), Failure> {
+        let delete = |view: &View| {
+            authorize(view, name, auth_key)
+                .map(|volume| (Some(Change::DeleteVolume(volume.id)), volume.clone()))
+        };
+        let volume = self.metadata.decide(Deadline::standard(), delete).await?;
+        let revision = view_after_change(&self.metadata).await?.revision();
+        let settled = async {
+            self.reconciled.wait_for(|pass| pass.revision >= revision).await;
+            self.metadata.wait_for(|view| !view.retired.contains_key(&volume.id)).await
+        };
+        deadline_for(&volume, SETTLING_TIME).limit(settled).await;
+        match self.metadata.view().retired.get(&volume.id) {
+            None => Ok(()),
+            Some(retired) => refuse(
+                Code::Other,
+                format!(
+                    "the volume was deleted, but nodes {} have not heard: they may still serve it, and its name stays taken until they have",
+                    numbers(&retired.holders)
+                ),
+            ),
+        }
+    }
+}
+
+fn resize(
+    limits: &mut VolumeLimits,
+    change: CapacityChange,
+    capacity_gib: u32,
+    used_bytes: Option<u64>,
+) -> Result<(), Failure> {
+    let before = std::mem::replace(&mut limits.capacity_gib, capacity_gib);
+    let problem = if change == CapacityChange::Expand && capacity_gib <= before {
+        format!("it must be more than the present {before} GiB")
+    } else if change == CapacityChange::Shrink && capacity_gib >= before {
+        format!("it must be less than the present {before} GiB")
+    } else if capacity_gib < before && used_bytes.is_none() {
+        "it cannot be lowered while the volume's size is not known".to_owned()
+    } else if let Some(used) = used_bytes
+        .filter(|used| capacity_gib < before && limits.capacity_bytes() < used + used / 100)
+    {
+        format!("it must be at least 1.01 times the {used} bytes in use")
+    } else {
+        limits.is_full = used_bytes.is_some_and(|used| used >= limits.capacity_bytes());
+        return Ok(());
+    };
+    refuse(Code::BadParameter, format!("parameter capacity: {problem}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volume_shrinks_only_to_a_hundredth_above_its_use_and_has_room_once_expanded() {
+        let full = VolumeLimits {
+            description: String::new(),
+            capacity_gib: 200,
+            replicas: 3,
+            is_full: true,
+        };
+        let resized = |change, capacity_gib, used_gib: u64| {
+            let mut limits = full.clone();
+            resize(&mut limits, change, capacity_gib, Some(used_gib << 30))
+                .ok()
+                .map(|()| limits.is_full)
+        };
+        assert_eq!(resized(CapacityChange::Shrink, 101, 100), Some(false));
+        assert_eq!(resized(CapacityChange::Shrink, 100, 100), None);
+        assert_eq!(resized(CapacityChange::Any, 100, 100), None);
+        assert_eq!(resized(CapacityChange::Expand, 201, 200), Some(false));
+        assert_eq!(resized(CapacityChange::Expand, 201, 201), Some(true));
+    }
+}

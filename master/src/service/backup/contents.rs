@@ -1,0 +1,102 @@
+//! A volume as a backup holds it, and the checks that it passes in a file and again on a node.
+
+use anyhow::{Result, ensure};
+use raftstore_api::limits::{MAX_DESCRIPTION_BYTES, MAX_PARTITIONS, MAX_REPLICAS};
+use raftstore_api::users::Permission;
+use raftstore_api::{AccessKey, UserId};
+use serde::{Deserialize, Serialize};
+
+use crate::base::timestamp::Timestamp;
+use crate::state::kv::{BackupChunk, Layout, Watermark};
+use crate::state::metadata::{Profile, User, Volume, VolumeSettings};
+
+/// What it takes to make a volume again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct VolumeSpec {
+    /// In a file of version 1, the epoch in it is the highest that the volume may have reached.
+    pub(crate) settings: VolumeSettings,
+    pub(crate) description: String,
+    pub(crate) capacity_gib: u32,
+    pub(crate) replicas: u8,
+    pub(crate) partitions: u32,
+}
+
+impl VolumeSpec {
+    pub(super) fn of(volume: &Volume) -> Self {
+        Self {
+            settings: volume.settings.clone(),
+            description: volume.limits.description.clone(),
+            capacity_gib: volume.limits.capacity_gib,
+            replicas: volume.limits.replicas,
+            partitions: volume.partitions(),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let is_laid_out = match &self.settings.shape.layout {
+            Layout::Hash => true,
+            Layout::Range(splits) => {
+                splits.len() + 1 == self.partitions as usize && Layout::check_splits(splits).is_ok()
+            }
+        };
+        ensure!(
+            is_laid_out
+                && (1..=MAX_PARTITIONS).contains(&self.partitions)
+                && (1..=MAX_REPLICAS).contains(&self.replicas)
+                && self.capacity_gib > 0
+                && self.description.len() <= MAX_DESCRIPTION_BYTES,
+            "volume {} has settings that no volume can have",
+            self.settings.name
+        );
+        Ok(())
+    }
+}
+
+pub(super) fn check_user(user: &Profile) -> Result<()> {
+    ensure!(
+        user.description.len() <= MAX_DESCRIPTION_BYTES,
+        "the description of user {} is over {MAX_DESCRIPTION_BYTES} bytes",
+        user.id
+    );
+    Ok(())
+}
+
+/// A grant on a volume, with enough to tell its user from another of the same id.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SavedGrant {
+    pub(crate) user: UserId,
+    pub(crate) access_key: AccessKey,
+    pub(crate) user_created: Timestamp,
+    pub(crate) permission: Permission,
+}
+
+impl SavedGrant {
+    /// A user keeps its access key through a restore, and its creation time through a rotation.
+    pub(crate) fn is_for(&self, user: &User) -> bool {
+        user.profile.id == self.user
+            && (user.profile.access_key == self.access_key || user.created == self.user_created)
+    }
+}
+
+/// A parcel of the volume's partition number `slot`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PartitionChunk {
+    pub(crate) slot: u32,
+    pub(crate) chunk: BackupChunk,
+}
+
+impl PartitionChunk {
+    pub(super) fn check(&self, layout: &Layout, partitions: u32) -> Result<()> {
+        ensure!(self.slot < partitions, "the volume has no partition number {}", self.slot);
+        ensure!(
+            self.chunk.highest_number() < Watermark::LIMIT,
+            "a version, token or id is 2^53 or more"
+        );
+        for record in &self.chunk.records {
+            ensure!(record.is_within_limits(), "a name, value or owner is outside its limits");
+            let slot = layout.slot_of(&record.name, partitions);
+            ensure!(slot == self.slot, "a record is in another partition than its own");
+        }
+        Ok(())
+    }
+}

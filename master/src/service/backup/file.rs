@@ -1,0 +1,213 @@
+//! The backup file, written and read one frame at a time.
+//!
+//! After the magic and the version come the frames: a length (`u32`), a body, and a checksum
+//! (`u64`), little-endian. The checksum is the body's XXH3-64 seeded with the one before, so a frame
+//! that is moved or left out shows as surely as one that is damaged.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use raftstore_api::{AccessKey, UserId, VolumeName};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::contents::check_user;
+use super::{PartitionChunk, SavedGrant, VolumeSpec};
+use crate::base::format::{self, versioned};
+use crate::base::timestamp::Timestamp;
+use crate::state::kv::{ChunkNumber, Watermark};
+use crate::state::metadata::{BackupId, Profile};
+
+pub(super) const MAGIC: &[u8; 16] = b"raftstore backup";
+/// The version of the file that is written. Every earlier one is read too.
+const VERSION: u8 = 2;
+/// Room for a parcel that ends with the largest value.
+const MAX_FRAME_BYTES: u32 = 8 << 20;
+
+/// The header comes first, and then the users. Each volume is followed by its ceiling, its grants,
+/// and its pieces, partition by partition. A file of version 1 has no ceilings or grants.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Frame {
+    Header(Header),
+    User(Profile),
+    Volume(VolumeSpec),
+    PartitionChunk(PartitionChunk),
+    End,
+    /// No number that clients had seen of the volume when the backup began is above this.
+    Ceiling(Watermark),
+    Grant(SavedGrant),
+}
+
+versioned!(Frame, "backup", 1);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub(crate) id: BackupId,
+    pub(crate) cluster_name: String,
+    /// When the backup began, by the clock of a node.
+    pub(crate) begun: Timestamp,
+}
+
+/// A place between two frames.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Mark {
+    pub(crate) offset: u64,
+    checksum: u64,
+}
+
+impl Mark {
+    const FIRST: Self = Self { offset: MAGIC.len() as u64 + 1, checksum: 0 };
+
+    fn after(self, body: &[u8]) -> Self {
+        let offset = self.offset + (size_of::<u32>() + body.len() + size_of::<u64>()) as u64;
+        Self { offset, checksum: xxh3_64_with_seed(body, self.checksum) }
+    }
+}
+
+pub(crate) struct Writer<W> {
+    out: W,
+    mark: Mark,
+}
+
+impl<W: Write> Writer<W> {
+    pub(crate) fn new(mut out: W) -> io::Result<Self> {
+        out.write_all(&[&MAGIC[..], &[VERSION]].concat())?;
+        Ok(Self { out, mark: Mark::FIRST })
+    }
+
+    pub(crate) fn write(&mut self, frame: &Frame) -> io::Result<()> {
+        self.write_body(&format::encode(frame))
+    }
+
+    pub(super) fn write_body(&mut self, body: &[u8]) -> io::Result<()> {
+        self.mark = self.mark.after(body);
+        let (length, checksum) = (body.len() as u32, self.mark.checksum);
+        self.out.write_all(&[&length.to_le_bytes(), body, &checksum.to_le_bytes()].concat())
+    }
+
+    pub(crate) fn mark(&self) -> Mark {
+        self.mark
+    }
+}
+
+impl Writer<&File> {
+    /// Takes back the frames since `mark`.
+    pub(crate) fn cut(&mut self, mark: Mark) -> io::Result<()> {
+        self.mark = mark;
+        self.out.set_len(mark.offset)?;
+        self.out.seek(SeekFrom::Start(mark.offset)).map(drop)
+    }
+}
+
+/// It gives only frames that are intact, in their place, and within the limits of a cluster.
+pub(crate) struct Reader<R> {
+    input: R,
+    /// False for a file of version 1.
+    has_ceilings: bool,
+    /// The last frame was a volume, whose ceiling must come next.
+    lacks_ceiling: bool,
+    mark: Mark,
+    users: HashSet<UserId>,
+    access_keys: HashSet<AccessKey>,
+    volumes: HashSet<VolumeName>,
+    /// The last volume, and the piece of it that is due.
+    due: Option<(VolumeSpec, u32, ChunkNumber)>,
+}
+
+impl<R: Read> Reader<R> {
+    pub(crate) fn new(mut input: R) -> Result<(Self, Header)> {
+        let mut start = Vec::new();
+        input.by_ref().take(Mark::FIRST.offset).read_to_end(&mut start)?;
+        let Some(&[version]) = start.strip_prefix(MAGIC) else { bail!("it is not a backup") };
+        ensure!(
+            (1..=VERSION).contains(&version),
+            "the backup has format version {version}, and this release reads versions 1 to {VERSION}"
+        );
+        let (users, access_keys, volumes) = Default::default();
+        let mut reader = Self {
+            input,
+            has_ceilings: version > 1,
+            lacks_ceiling: false,
+            mark: Mark::FIRST,
+            users,
+            access_keys,
+            volumes,
+            due: None,
+        };
+        match reader.read_frame().context("its first frame")? {
+            Frame::Header(header) => Ok((reader, header)),
+            _ => bail!("its first frame is not a header"),
+        }
+    }
+
+    /// How many bytes have been read.
+    pub(crate) fn offset(&self) -> u64 {
+        self.mark.offset
+    }
+
+    /// `None` at the end of a whole backup.
+    pub(crate) fn next_frame(&mut self) -> Result<Option<Frame>> {
+        let offset = self.offset();
+        let frame = self.read_frame().and_then(|frame| self.admit(&frame).map(|()| frame));
+        let frame = frame.with_context(|| format!("the frame at byte {offset}"))?;
+        Ok(Some(frame).filter(|frame| *frame != Frame::End))
+    }
+
+    fn read_frame(&mut self) -> Result<Frame> {
+        let length = u32::from_le_bytes(self.read_array()?);
+        ensure!(length <= MAX_FRAME_BYTES, "it is damaged: it claims {length} bytes");
+        let mut body = Vec::new();
+        self.input.by_ref().take(length.into()).read_to_end(&mut body)?;
+        let (checksum, mark) = (u64::from_le_bytes(self.read_array()?), self.mark.after(&body));
+        ensure!(checksum == mark.checksum, "it is damaged: its checksum is wrong");
+        self.mark = mark;
+        Ok(format::decode(&body)?)
+    }
+
+    fn read_array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        match self.input.read_exact(&mut bytes) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                bail!("the file is cut short")
+            }
+            read => Ok(read.map(|()| bytes)?),
+        }
+    }
+
+    fn admit(&mut self, frame: &Frame) -> Result<()> {
+        let unfinished = self.due.as_mut().filter(|(volume, slot, _)| *slot < volume.partitions);
+        match (frame, unfinished) {
+            (Frame::Ceiling(_), Some(_)) if self.lacks_ceiling => self.lacks_ceiling = false,
+            _ if self.lacks_ceiling => bail!("the volume before it has no ceiling"),
+            (Frame::Grant(grant), Some((volume, 0, ChunkNumber::FIRST))) if self.has_ceilings => {
+                ensure!(grant.user != volume.settings.owner, "it is a grant to the volume's owner");
+            }
+            (Frame::PartitionChunk(part), Some((volume, slot, number)))
+                if (part.slot, part.chunk.number) == (*slot, *number) =>
+            {
+                part.check(&volume.settings.shape.layout, volume.partitions)?;
+                *slot += u32::from(part.chunk.is_last);
+                *number = if part.chunk.is_last { ChunkNumber::FIRST } else { number.next() };
+            }
+            (Frame::User(user), None) if self.volumes.is_empty() => {
+                check_user(user)?;
+                let is_new = self.users.insert(user.id.clone())
+                    && self.access_keys.insert(user.access_key.clone());
+                ensure!(is_new, "user {} has the id or the access key of another", user.id);
+            }
+            (Frame::Volume(volume), None) => {
+                volume.check()?;
+                let name = &volume.settings.name;
+                ensure!(self.users.contains(&volume.settings.owner), "volume {name} has no owner");
+                ensure!(self.volumes.insert(name.clone()), "volume {name} is there twice");
+                self.due = Some((volume.clone(), 0, ChunkNumber::FIRST));
+                self.lacks_ceiling = self.has_ceilings;
+            }
+            (Frame::End, None) => ensure!(self.input.read(&mut [0])? == 0, "bytes follow the end"),
+            _ => bail!("it is out of place"),
+        }
+        Ok(())
+    }
+}

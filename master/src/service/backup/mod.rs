@@ -1,0 +1,99 @@
+//! Backups: what one holds, its [file](mod@file), and a node's part in [taking](take) and [restoring](restore) one.
+//!
+//! The command drives both, by [requests](protocol) that are each small and safe to repeat through
+//! any node. So no node keeps anything for it, but for a partition's leader while that is being read.
+
+mod contents;
+mod file;
+mod floor;
+mod protocol;
+mod restore;
+mod take;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use raftstore::{Bytes, Pending, RequestOptions};
+use raftstore_api::Code;
+
+use super::admin::{self, Failure, Volumes, refuse};
+use crate::base::deadline::Deadline;
+use crate::base::format;
+use crate::node::{Locator, Metadata, Node};
+use crate::state::kv::Reply;
+use crate::state::metadata::{Change, Volume};
+pub(crate) use contents::{PartitionChunk, SavedGrant, VolumeSpec};
+pub(crate) use file::{Frame, Header, Reader, Writer};
+pub(crate) use floor::Past;
+pub(crate) use protocol::{Answer, Catalog, Cursor, Listing, Request};
+
+pub(crate) const ROUTE: &str = "/admin/backup";
+/// A request or an answer ends with the piece that takes it to this weight.
+pub(crate) const BATCH_BYTES: usize = 4 << 20;
+pub(crate) const MAX_BATCH_ITEMS: usize = 1000;
+pub(crate) const MAX_REQUEST_BYTES: usize = 16 << 20;
+/// How long a request waits for a partition.
+const PARTITION_TIME: Duration = Duration::from_secs(10);
+/// How long one handle is given to find a leader. The replicas may have moved since it was taken.
+const ATTEMPT_TIME: Duration = Duration::from_millis(500);
+
+/// Answers the requests of `master backup` and `master restore`.
+pub(crate) struct Backups {
+    metadata: Metadata,
+    locator: Locator,
+    volumes: Volumes,
+    cluster_name: String,
+}
+
+impl Backups {
+    pub(crate) fn new(node: &Node, volumes: Volumes) -> Self {
+        Self {
+            metadata: node.metadata.clone(),
+            locator: node.locator.clone(),
+            volumes,
+            cluster_name: node.identity.cluster_name.clone(),
+        }
+    }
+
+    /// A failure with [`Code::NoLeader`] or [`Code::OutcomeUnknown`] may pass.
+    pub(crate) async fn serve(&self, request: Request) -> Result<Answer, Failure> {
+        let done = |()| Answer::Done;
+        match request {
+            Request::Catalog => self.catalog().await.map(Answer::Catalog),
+            Request::Read(cursor) => self.read_chunks(cursor).await,
+            Request::Begin { backup, spec, owner, past } => {
+                let volume = self.begin_restore(backup, *spec, owner, past).await?;
+                let replicas = self.metadata.view().size().replicas(volume.limits.replicas);
+                Ok(Answer::Begun { volume: volume.id, replicas })
+            }
+            Request::Load { backup, volume, chunks } => {
+                self.load_chunks(backup, volume, chunks).await.map(done)
+            }
+            Request::AddUsers(users) => self.add_users(users).await.map(done),
+            Request::AddGrants { backup, volume, grants } => {
+                self.add_grants(backup, volume, &grants).await.map(done)
+            }
+            Request::Finish(volumes) => {
+                admin::commit(&self.metadata, Change::FinishRestore(volumes)).await.map(done)
+            }
+        }
+    }
+}
+
+/// Repeats a call on a partition until it is answered.
+async fn retry(
+    volume: &Volume,
+    slot: u32,
+    attempt: impl Fn(RequestOptions) -> Pending<Bytes>,
+) -> Result<Reply, Failure> {
+    let attempt = || attempt(RequestOptions::new().timeout(ATTEMPT_TIME));
+    match Deadline::after(PARTITION_TIME).retry(attempt).await {
+        Ok(reply) => format::decode(&reply).map_err(|error| Failure::new(Code::Other, error)),
+        Err(error) => {
+            let why = error.map_or("it does not answer".to_owned(), |error| error.to_string());
+            let (id, name) = (volume.partition(slot), &volume.settings.name);
+            refuse(Code::NoLeader, format!("partition {id} of volume {name}: {why}"))
+        }
+    }
+}

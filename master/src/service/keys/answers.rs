@@ -1,0 +1,98 @@
+//! The memory that answers take, from their first part until their client has read them.
+//!
+//! A read is charged as its parts come, and is refused when there is no room. So one that waits for a
+//! leader takes only what it holds. A batch that both writes and gets cannot be refused once it has
+//! run, so it first waits for room for the most that it could get.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::RouteError;
+use crate::base::deadline::Deadline;
+
+/// So little is never refused. A socket's buffer takes an answer of this size at once.
+pub(crate) const SMALL_ANSWER_BYTES: usize = 16 << 10;
+
+pub(crate) struct Answers {
+    limit: usize,
+    held: AtomicUsize,
+    /// A permit for each byte that batches which are writing may come to hold.
+    reservable: Semaphore,
+}
+
+/// One answer's part of what is held.
+pub(crate) struct Charge {
+    answers: Arc<Answers>,
+    bytes: usize,
+}
+
+impl Answers {
+    pub(super) fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { limit, held: AtomicUsize::new(0), reservable: Semaphore::new(limit) })
+    }
+
+    pub(crate) fn charge(self: &Arc<Self>) -> Charge {
+        Charge { answers: Arc::clone(self), bytes: 0 }
+    }
+
+    /// Lets a batch write whose answer may have `bytes`.
+    pub(super) async fn reserve(
+        &self,
+        bytes: u32,
+        deadline: Deadline,
+    ) -> Result<SemaphorePermit<'_>, RouteError> {
+        let room = deadline.limit(self.reservable.acquire_many(bytes)).await.and_then(Result::ok);
+        room.filter(|_| self.held.load(Relaxed) < self.limit / 4 * 3).ok_or(RouteError::PiledUp)
+    }
+}
+
+impl Charge {
+    /// Makes it `bytes` in any case, and fails if that is more than before and past the limit.
+    pub(crate) fn set(&mut self, bytes: usize) -> Result<(), RouteError> {
+        let before = std::mem::replace(&mut self.bytes, bytes);
+        let others = self.answers.held.fetch_add(bytes.wrapping_sub(before), Relaxed) - before;
+        let fits = bytes <= before.max(SMALL_ANSWER_BYTES) || others + bytes <= self.answers.limit;
+        if fits { Ok(()) } else { Err(RouteError::PiledUp) }
+    }
+
+    pub(super) fn add(&mut self, bytes: usize) -> Result<(), RouteError> {
+        self.set(self.bytes + bytes)
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.answers.held.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[tokio::test]
+    async fn what_is_over_the_limit_still_counts_and_keeps_batches_from_writing() {
+        let answers = Answers::new(4 * MIB);
+        let reserve = |bytes| answers.reserve(bytes, Deadline::after(Duration::from_millis(20)));
+        let reserved = reserve(3 << 20).await.unwrap();
+        assert!(reserve(2 << 20).await.is_err());
+        drop(reserved);
+
+        let (mut first, mut second) = (answers.charge(), answers.charge());
+        first.set(3 * MIB).unwrap();
+        assert_eq!(second.set(4 * MIB), Err(RouteError::PiledUp));
+        first.set(MIB).unwrap();
+        drop(first);
+        assert!(answers.charge().set(MIB).is_err() && reserve(0).await.is_err());
+        answers.charge().set(SMALL_ANSWER_BYTES).unwrap();
+        drop(second);
+        assert!(answers.charge().set(4 * MIB).is_ok() && reserve(4 << 20).await.is_ok());
+    }
+}

@@ -1,0 +1,104 @@
+//! Makes a write apply once, however often it is sent.
+//!
+//! Each command of the request gets a request id that is derived from the client's key. A partition
+//! remembers only its own ids, so the request is first *claimed* on the one partition that the key
+//! hashes to. That catches a key which is used again for other partitions.
+//!
+//! On a full volume only the partition can tell a repeat, which must get its first answer, from a new
+//! write. So a *refusal* is submitted under the request's first id. If the id is taken by other bytes,
+//! the request goes on. If not, the refusal is now the first answer.
+//!
+//! The hashes are a stored format: a change would let a repeat apply again across an upgrade.
+
+use raftstore::{Bytes, RequestId};
+use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+
+use super::{Call, RouteError};
+use crate::state::kv::Action;
+
+/// Makes the hash of a request's refusal differ from that of its claim.
+const REFUSAL_SEED: u64 = 1;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct IdempotencyKey(u128);
+
+/// Which of a request's commands to one partition this is.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Step {
+    Claim,
+    Write(u32),
+}
+
+impl IdempotencyKey {
+    pub(crate) fn new(text: &[u8]) -> Self {
+        Self(xxh3_128(text))
+    }
+
+    pub(super) fn request_id(self, step: Step) -> RequestId {
+        let offset = match step {
+            Step::Claim => 0,
+            Step::Write(number) => 1 + u128::from(number),
+        };
+        RequestId(self.0.wrapping_add(offset).to_be_bytes())
+    }
+
+    fn slot(self, slots: u32) -> u32 {
+        (self.0 % u128::from(slots)) as u32
+    }
+}
+
+impl Call<'_> {
+    /// Fails if the key, if there is one, has been used with a request of other bytes, or if the
+    /// request lacks room and is no repeat.
+    pub(super) async fn admit(
+        &self,
+        request: impl Fn() -> Bytes,
+        lacks_room: bool,
+    ) -> Result<(), RouteError> {
+        let Some(key) = self.options.idempotency else {
+            return if lacks_room { Err(RouteError::VolumeFull) } else { Ok(()) };
+        };
+        if lacks_room {
+            match self.claim(key, xxh3_128_with_seed(&request(), REFUSAL_SEED)).await {
+                Err(RouteError::KeyReused) => {}
+                refused => return refused.and(Err(RouteError::VolumeFull)),
+            }
+        }
+        // A lone partition sees the whole of every request.
+        if self.volume.partitions() == 1 {
+            return Ok(());
+        }
+        self.claim(key, xxh3_128(&request())).await
+    }
+
+    /// The error of a request whose key is taken, which may be by its own refusal.
+    pub(super) async fn explain_reuse(&self, request: Bytes) -> RouteError {
+        let Some(key) = self.options.idempotency else { return RouteError::KeyReused };
+        let refused = self.claim(key, xxh3_128_with_seed(&request, REFUSAL_SEED)).await;
+        refused.err().unwrap_or(RouteError::VolumeWasFull)
+    }
+
+    /// Ties the request's first id to `hash`.
+    async fn claim(&self, key: IdempotencyKey, hash: u128) -> Result<(), RouteError> {
+        let partitions = self.volume.partitions();
+        let step = if partitions > 1 { Step::Claim } else { Step::Write(0) };
+        let claim = self.command(Action::Claim(hash.to_be_bytes()));
+        let reply = Box::pin(self.submit(key.slot(partitions), claim, step)).await;
+        reply.map(drop).map_err(RouteError::of_read)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The hash is that of the reference implementation of XXH3-128, with seed 0.
+    #[test]
+    fn request_ids_and_the_claims_partition_are_pinned() {
+        const HASH: u128 = 0xa96faf705af16834e6c632b61e964e1f;
+        let key = IdempotencyKey::new(b"a");
+        let ids = [Step::Claim, Step::Write(0), Step::Write(5)].map(|step| key.request_id(step).0);
+        assert_eq!(ids, [HASH, HASH + 1, HASH + 6].map(u128::to_be_bytes));
+        assert_eq!(key.slot(256), 0x1f);
+    }
+}

@@ -1,0 +1,289 @@
+//! Takes a request to the partitions that own its keys, on whichever nodes those are.
+//!
+//! A command is tried again only while it is known not to have been applied, or if it has a request
+//! id. The metadata group is asked only about a volume that this node does not know, and now and then
+//! for [numbers](reservation), so data keeps flowing while that group has no quorum.
+//!
+//! Calls on many partitions are all made before any is awaited. The library then carries those for
+//! one node together, in the frames that it sends to that node.
+
+mod answers;
+mod batch;
+mod idempotency;
+mod reservation;
+mod scan;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftstore::{Bytes, Error, Pending, RequestId, RequestOptions};
+use raftstore_api::VolumeName;
+use raftstore_api::data::Consistency;
+use tokio::sync::Semaphore;
+
+use crate::base::deadline::Deadline;
+use crate::base::format;
+use crate::node::{Locator, Metadata, Node};
+use crate::state::kv::{Action, Query, Reply, RouteEpoch, Write};
+use crate::state::metadata::{View, Volume};
+pub(crate) use answers::{Answers, Charge, SMALL_ANSWER_BYTES};
+pub(crate) use batch::BatchError;
+pub(crate) use idempotency::IdempotencyKey;
+use idempotency::Step;
+
+/// How long one handle is given to find a leader. The replicas may have moved since it was taken.
+const ATTEMPT_TIME: Duration = Duration::from_millis(500);
+/// The most partitions that one request has calls out to.
+const MAX_FAN_OUT: usize = 4096;
+/// The most memory that all answers together may hold.
+const ANSWER_BYTES: usize = 256 << 20;
+
+/// What a request asks for besides its operations.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CallOptions {
+    pub(crate) deadline: Deadline,
+    pub(crate) consistency: Consistency,
+    pub(crate) idempotency: Option<IdempotencyKey>,
+}
+
+/// Every case that is not [in doubt](Self::is_in_doubt) means that nothing was applied.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum RouteError {
+    #[error("there is no volume of that name")]
+    NoVolume,
+    #[error("this node does not know the volume, and the metadata group has no leader to ask")]
+    Unconfirmed,
+    #[error("the volume was replaced, or its routes changed, while the request was under way")]
+    Rerouted,
+    #[error("the volume is being restored from a backup, and serves nothing until that has ended")]
+    Restoring,
+    #[error("the volume has reached its capacity: delete keys, or expand it")]
+    VolumeFull,
+    #[error("the volume had reached its capacity when this Idempotency-Key was first used")]
+    VolumeWasFull,
+    #[error("this Idempotency-Key was first used with another request")]
+    KeyReused,
+    #[error("the node holds too many answers that are unfinished, or that clients have not read")]
+    PiledUp,
+    #[error("it was not tried, since timeout_ms ran out or another part of the request failed")]
+    NotTried,
+    #[error("the leader's reply cannot be read: it may run a later release")]
+    Unreadable,
+    #[error("the write may or may not be applied: its leader changed, or timeout_ms ran out")]
+    OutcomeUnknown,
+    #[error(
+        "the write may be applied, but its result is withheld: the metadata group did not reserve more numbers for the volume"
+    )]
+    Withheld,
+    #[error("the metadata group did not reserve more numbers for the volume")]
+    Unreserved,
+    #[error(transparent)]
+    Partition(Error),
+}
+
+impl RouteError {
+    /// The error of a call that changes nothing that a client could see.
+    fn of_read(self) -> Self {
+        match self {
+            Self::OutcomeUnknown => Self::Partition(Error::NoLeader),
+            Self::Withheld => Self::Unreserved,
+            other => other,
+        }
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        matches!(self, Self::OutcomeUnknown | Self::Withheld)
+    }
+}
+
+/// Takes requests for keys, locks and sequences to the partitions that own them.
+pub(crate) struct KeyRouter {
+    metadata: Metadata,
+    locator: Locator,
+    pub(crate) answers: Arc<Answers>,
+    /// A node has at most one reservation of numbers under way in the background.
+    reserving: Arc<Semaphore>,
+}
+
+impl KeyRouter {
+    pub(crate) fn new(node: &Node) -> Self {
+        Self {
+            metadata: node.metadata.clone(),
+            locator: node.locator.clone(),
+            answers: Answers::new(ANSWER_BYTES),
+            reserving: Semaphore::new(1).into(),
+        }
+    }
+
+    /// Begins a request on a volume.
+    pub(crate) async fn call(
+        &self,
+        name: &VolumeName,
+        options: CallOptions,
+    ) -> Result<Call<'_>, RouteError> {
+        Ok(Call { router: self, volume: self.find_volume(name, options.deadline).await?, options })
+    }
+
+    async fn find_volume(
+        &self,
+        name: &VolumeName,
+        deadline: Deadline,
+    ) -> Result<Arc<Volume>, RouteError> {
+        let find = |view: &View| match view.volumes.get(name) {
+            None => Err(RouteError::NoVolume),
+            Some(volume) if view.awaited_backup(volume).is_some() => Err(RouteError::Restoring),
+            Some(volume) => Ok(Arc::clone(volume)),
+        };
+        if let Ok(volume) = find(&self.metadata.view()) {
+            return Ok(volume);
+        }
+        // Rare steps are boxed, since every request carries the room for its largest.
+        let view = Box::pin(self.metadata.current_view(deadline)).await;
+        find(&*view.map_err(|_| RouteError::Unconfirmed)?)
+    }
+}
+
+/// One request on one volume.
+pub(crate) struct Call<'a> {
+    router: &'a KeyRouter,
+    volume: Arc<Volume>,
+    options: CallOptions,
+}
+
+impl Call<'_> {
+    pub(crate) fn volume(&self) -> &Volume {
+        &self.volume
+    }
+
+    /// Carries out an action on the lock or the sequence of this name.
+    pub(crate) async fn act(&self, name: &str, action: Action<'_>) -> Result<Reply, RouteError> {
+        let lacks_room = self.volume.is_full()
+            && match action {
+                // A lease that is running can still be renewed.
+                Action::Acquire { .. } => Box::pin(self.show_lock(name)).await? == Reply::NotHeld,
+                Action::Advance { .. } => true,
+                _ => false,
+            };
+        let ids = if let Action::Advance { count, .. } = action { count } else { 0 };
+        let reply = self.write(self.slot_of(name), action, lacks_room).await?;
+        if let Reply::Advanced(first) = reply {
+            self.reserve_numbers(&Reply::Advanced(first + u64::from(ids) - 1)).await?;
+        }
+        Ok(reply)
+    }
+
+    /// Carries out a request that is one command.
+    async fn write(
+        &self,
+        slot: u32,
+        action: Action<'_>,
+        lacks_room: bool,
+    ) -> Result<Reply, RouteError> {
+        let command = self.command(action);
+        let request = || command.clone();
+        let reply = match self.admit(request, lacks_room).await {
+            Ok(()) => self.submit(slot, request(), Step::Write(0)).await,
+            Err(error) => Err(error),
+        };
+        match reply {
+            Err(RouteError::KeyReused) => Err(self.explain_reuse(request()).await),
+            reply => reply,
+        }
+    }
+
+    pub(crate) async fn show_lock(&self, name: &str) -> Result<Reply, RouteError> {
+        self.ask(self.slot_of(name), &Query::Lock(self.epoch(), name)).await
+    }
+
+    fn epoch(&self) -> RouteEpoch {
+        self.volume.route_epoch
+    }
+
+    fn slot_of(&self, key: &str) -> u32 {
+        self.volume.settings.shape.layout.slot_of(key, self.volume.partitions())
+    }
+
+    fn command(&self, action: Action) -> Bytes {
+        format::encode(&Write { epoch: self.epoch(), action }).into()
+    }
+
+    async fn submit(&self, slot: u32, command: Bytes, step: Step) -> Result<Reply, RouteError> {
+        let id: Option<RequestId> = self.options.idempotency.map(|key| key.request_id(step));
+        let attempt = |options: RequestOptions| {
+            let options = id.map_or(options, |id| options.request_id(id));
+            self.router.locator.handle(&self.volume, slot).submit_with(command.clone(), options)
+        };
+        let reply = self.retry(id.is_some(), attempt).await?;
+        // It has been applied, whatever it says.
+        let reply = decode(&reply).unwrap_or(Err(RouteError::OutcomeUnknown))?;
+        self.reserve_numbers(&reply).await.map(|()| reply)
+    }
+
+    async fn ask(&self, slot: u32, query: &Query<'_>) -> Result<Reply, RouteError> {
+        let query = Bytes::from(format::encode(query));
+        let is_stale = self.options.consistency == Consistency::Stale;
+        let attempt = |options| match is_stale
+            .then(|| self.router.locator.local_copy(&self.volume, slot))
+        {
+            Some(Some(local)) => local.query_local(query.clone()),
+            _ => self.router.locator.handle(&self.volume, slot).query_with(query.clone(), options),
+        };
+        let reply = self.retry(true, attempt).await.map_err(RouteError::of_read)?;
+        let reply = decode(&reply).unwrap_or(Err(RouteError::Unreadable))?;
+        self.reserve_numbers(&reply).await.map(|()| reply).map_err(RouteError::of_read)
+    }
+
+    /// Makes attempts until one is answered, or no more is safe or in time.
+    async fn retry(
+        &self,
+        is_repeatable: bool,
+        attempt: impl Fn(RequestOptions) -> Pending<Bytes>,
+    ) -> Result<Bytes, RouteError> {
+        let deadline = self.options.deadline;
+        // After one attempt in doubt, a later refusal does not show that nothing was applied.
+        let mut in_doubt = false;
+        let error = loop {
+            let wait = deadline.leader_wait();
+            if wait.is_zero() {
+                break RouteError::NotTried;
+            }
+            let pending = attempt(RequestOptions::new().timeout(wait.min(ATTEMPT_TIME)));
+            let error = match deadline.limit(pending).await.unwrap_or(Err(Error::OutcomeUnknown)) {
+                Ok(reply) => return Ok(reply),
+                Err(Error::RequestIdReused) => return Err(RouteError::KeyReused),
+                Err(error) => error,
+            };
+            in_doubt |= error.is_outcome_unknown();
+            let may_repeat = is_transient(&error) || is_repeatable && error.is_outcome_unknown();
+            if !may_repeat || !deadline.pause().await || deadline.leader_wait().is_zero() {
+                break RouteError::Partition(error);
+            }
+            // The attempt may have failed on a volume that is being deleted.
+            match self.router.find_volume(&self.volume.settings.name, deadline).await {
+                Ok(volume) if volume.id == self.volume.id => {}
+                Ok(_) => break RouteError::Rerouted,
+                Err(error) => break error,
+            }
+        };
+        Err(if in_doubt { RouteError::OutcomeUnknown } else { error })
+    }
+}
+
+fn decode(reply: &[u8]) -> Option<Result<Reply, RouteError>> {
+    let reply = format::decode(reply).ok()?;
+    Some(if reply == Reply::WrongRoute { Err(RouteError::Rerouted) } else { Ok(reply) })
+}
+
+/// Whether the request was not applied, and failed on a replica that is starting, electing or going
+/// away. An overloaded one is not tried again: that is for the client to pace.
+fn is_transient(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::NoLeader
+            | Error::UnknownPartition(_)
+            | Error::Stopped
+            | Error::Removed
+            | Error::Failed(_)
+            | Error::NotLocal
+    )
+}

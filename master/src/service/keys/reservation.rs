@@ -1,0 +1,87 @@
+//! Holds a reply back until the metadata has reserved the numbers in it.
+//!
+//! Only a volume that has a [`Numbering`] reserves numbers. Its ceiling is raised in the background
+//! long before it is reached, so a request rarely waits, and an outage of the metadata group is borne.
+
+use std::sync::Arc;
+
+use raftstore::RequestOptions;
+
+use super::{Call, RouteError};
+use crate::base::deadline::Deadline;
+use crate::base::format;
+use crate::base::timestamp::Timestamp;
+use crate::state::kv::{Outcome, Reply, Watermark};
+use crate::state::metadata::{Change, ClockLine, FIRST_RESERVATION, Numbering};
+
+const MAX_RESERVATION: u64 = 1 << 32;
+/// The ceiling is raised once less than this part of a reservation is left.
+const LOW_SHARE: u64 = 8;
+
+impl Call<'_> {
+    /// Resolves once no later volume of this name can give out a number that is in the reply.
+    pub(super) async fn reserve_numbers(&self, reply: &Reply) -> Result<(), RouteError> {
+        let Some(highest) = self.volume.own_floor.and_then(|_| highest_number(reply)) else {
+            return Ok(());
+        };
+        let view = self.router.metadata.view();
+        let numbering = view.numbering(&self.volume).ok_or(RouteError::Withheld)?;
+        let wanted = self.reservation(numbering, highest);
+        if highest.plus(wanted / LOW_SHARE) <= numbering.ceiling {
+            return Ok(());
+        }
+        let change =
+            Change::ReserveNumbers { volume: self.volume.id, ceiling: highest.plus(wanted) };
+        if highest > numbering.ceiling {
+            let outcome =
+                Box::pin(self.router.metadata.change(&change, self.options.deadline)).await;
+            return outcome.ok().and_then(Result::ok).ok_or(RouteError::Withheld);
+        }
+        if let Ok(turn) = Arc::clone(&self.router.reserving).try_acquire_owned() {
+            let options = RequestOptions::new().timeout(Deadline::standard().leader_wait());
+            let group = self.router.metadata.partition();
+            let pending = group.submit_with(format::encode(&change).into(), options);
+            // If this fails, a later request tries again.
+            tokio::spawn(async move { drop((Deadline::standard().limit(pending).await, turn)) });
+        }
+        Ok(())
+    }
+
+    /// How many numbers to reserve ahead. It grows with the volume's use and age, but more slowly
+    /// than the [`ClockLine`], so that the next restore of the name still starts on that line.
+    fn reservation(&self, numbering: &Numbering, highest: Watermark) -> u64 {
+        let used = highest.0.saturating_sub(numbering.floor.0);
+        let age_ms = Timestamp::now().since(self.volume.created).as_millis() as u64;
+        used.max(age_ms.saturating_mul(ClockLine::SLOPE / 2))
+            .clamp(FIRST_RESERVATION, MAX_RESERVATION)
+    }
+}
+
+/// The highest version, token or id that the reply would show a client.
+fn highest_number(reply: &Reply) -> Option<Watermark> {
+    let of_outcome = |outcome: &Outcome| match outcome {
+        Outcome::Found(version, _) | Outcome::Written(version) => Some(version.0),
+        Outcome::Unmet(version) => version.map(|version| version.0),
+        Outcome::Deleted
+        | Outcome::NoKey
+        | Outcome::RangeDeleted { .. }
+        | Outcome::OverAllowance
+        | Outcome::Exhausted => None,
+    };
+    let number = match reply {
+        Reply::Outcomes(outcomes) => outcomes.iter().filter_map(of_outcome).max(),
+        Reply::Aborted(_, outcome) => of_outcome(outcome),
+        Reply::Page(page) => page.items.iter().map(|item| item.version.0).max(),
+        Reply::Held(holder) => Some(holder.token.0),
+        // The reply names only the first id, so `Call::act` reserves the rest.
+        Reply::Advanced(first) => Some(*first),
+        Reply::Described(_)
+        | Reply::WrongRoute
+        | Reply::Exhausted
+        | Reply::NotHeld
+        | Reply::Done
+        | Reply::Exported(..)
+        | Reply::OutOfTurn => None,
+    };
+    number.map(Watermark)
+}

@@ -1,0 +1,54 @@
+//! Carries out requests, apart from how they are encoded.
+
+pub(crate) mod access;
+pub(crate) mod admin;
+mod admission;
+pub(crate) mod backup;
+pub(crate) mod keys;
+mod rate_limits;
+pub(crate) mod status;
+
+use std::sync::Arc;
+
+use crate::node::Node;
+use admin::{Nodes, Partitions, Users, Volumes};
+use admission::Admission;
+use backup::Backups;
+use keys::KeyRouter;
+use rate_limits::RateLimits;
+use status::{ScrapeGauges, Status};
+
+/// Every service of a running node. The HTTP handlers share one of these.
+pub(crate) struct Services {
+    /// The handles that the services were built from, for routes that only show the metadata.
+    pub(crate) node: Arc<Node>,
+    pub(crate) keys: KeyRouter,
+    pub(crate) volumes: Volumes,
+    pub(crate) partitions: Partitions,
+    pub(crate) nodes: Nodes,
+    pub(crate) users: Users,
+    pub(crate) backups: Backups,
+    pub(crate) admission: Admission,
+    pub(crate) status: Status,
+    pub(crate) gauges: ScrapeGauges,
+    pub(crate) rate_limits: RateLimits,
+}
+
+impl Services {
+    pub(crate) fn new(node: Arc<Node>) -> Self {
+        let (volumes, status) = (Volumes::new(&node), Status::new(&node));
+        Self {
+            keys: KeyRouter::new(&node),
+            partitions: Partitions::new(&node),
+            nodes: Nodes::new(&node),
+            users: Users::new(&node),
+            backups: Backups::new(&node, volumes.clone()),
+            admission: Admission::new(&node),
+            gauges: ScrapeGauges::new(&node, Arc::clone(&status.local)),
+            rate_limits: RateLimits::new(node.metadata.clone()),
+            volumes,
+            status,
+            node,
+        }
+    }
+}

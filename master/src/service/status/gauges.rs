@@ -1,0 +1,114 @@
+//! The gauges that are set when the metrics are read. They ask no other node, so a scrape answers at
+//! once on the worst of days.
+
+use std::sync::Arc;
+
+use metrics::{counter, gauge};
+use parking_lot::Mutex;
+use raftstore::NodeId;
+
+use super::{ClusterHealth, Condition, LocalStatus};
+use crate::base::telemetry::Telemetry;
+use crate::node::peers::{Live, Peers};
+use crate::node::{Metadata, Node, ReconcileStatus};
+use crate::state::metadata::{Revision, View};
+
+/// Each volume that is named is a series of its own, so a scrape names only so many.
+const MAX_NAMED_VOLUMES: usize = 20;
+
+/// What a checkup rests on.
+#[derive(PartialEq)]
+struct Basis {
+    revision: Revision,
+    voters: Vec<NodeId>,
+    live: Live,
+    /// This node's own.
+    condition: Condition,
+}
+
+/// Makes the series of what has not happened yet, or a rate would miss the first time.
+pub(crate) fn register_metrics() {
+    gauge!("master_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+    for name in [
+        "master_http_refused_connections_total",
+        "master_placements_total",
+        "master_replicas_rebuilt_total",
+        "master_set_aside_total",
+        "master_store_flushes_total",
+        "master_store_reopenings_total",
+    ] {
+        counter!(name).increment(0);
+    }
+    counter!("master_snapshots_restored_total", "machine" => "metadata").increment(0);
+    for engine in ["sled", "memory"] {
+        counter!("master_snapshots_restored_total", "machine" => "keys", "engine" => engine)
+            .increment(0);
+    }
+}
+
+/// Sets the gauges that describe the cluster, and renders all metrics.
+pub(crate) struct ScrapeGauges {
+    metadata: Metadata,
+    peers: Peers,
+    reconciled: ReconcileStatus,
+    telemetry: Telemetry,
+    local: Arc<LocalStatus>,
+    /// A check of the cluster visits every partition, so it is repeated only when its basis has changed.
+    examined: Mutex<Option<Basis>>,
+}
+
+impl ScrapeGauges {
+    pub(crate) fn new(node: &Node, local: Arc<LocalStatus>) -> Self {
+        Self {
+            metadata: node.metadata.clone(),
+            peers: node.peers.clone(),
+            reconciled: node.reconciled.clone(),
+            telemetry: node.telemetry.clone(),
+            local,
+            examined: Mutex::default(),
+        }
+    }
+
+    /// Brings the gauges up to date, and returns the text of every series. It blocks.
+    pub(crate) fn scrape(&self) -> String {
+        let (view, condition) = (self.metadata.view(), self.local.condition());
+        let full = view.volumes.values().filter(|volume| volume.is_full());
+        let stopped = self.reconciled.last().as_ref().map_or(0, |pass| pass.stopped.len());
+        let lagging = condition.behind.iter().map(|behind| behind.partitions.len()).sum::<usize>();
+        gauge!("master_ready").set(u8::from(condition.obstacle.is_none()));
+        gauge!("master_metadata_has_leader").set(u8::from(self.metadata.leader().is_some()));
+        gauge!("master_volumes").set(view.volumes.len() as f64);
+        gauge!("master_full_volumes").set(full.count() as f64);
+        gauge!("master_moving_partitions").set(view.moving.len() as f64);
+        gauge!("master_stopped_replicas").set(stopped as f64);
+        gauge!("master_lagging_replicas").set(lagging as f64);
+        gauge!("master_nodes").set(view.members().count() as f64);
+        gauge!("master_live_nodes").set(self.peers.heard().len() as f64);
+        self.examine(&view, condition);
+        self.telemetry.render(|| name_fragile_volumes(&view))
+    }
+
+    fn examine(&self, view: &View, condition: Condition) {
+        let mut examined = self.examined.lock();
+        let (revision, voters, live) =
+            (view.revision(), self.metadata.voters(), self.peers.live(view));
+        let basis = Basis { revision, voters, live, condition };
+        if examined.as_ref() != Some(&basis) {
+            let Basis { voters, live, condition, .. } = examined.insert(basis);
+            let own = [(self.peers.own_id(), Some(condition.clone()))].into();
+            let health =
+                ClusterHealth::of(view, voters, self.metadata.leader().is_some(), live, &own);
+            gauge!("master_partitions").set(health.partitions as f64);
+            gauge!("master_under_replicated_partitions").set(health.lacking.len() as f64);
+            gauge!("master_partitions_without_quorum").set(health.without_quorum.len() as f64);
+            gauge!("master_failures_tolerated").set(health.failures_tolerated as f64);
+        }
+    }
+}
+
+fn name_fragile_volumes(view: &View) {
+    for volume in view.fragile_volumes().take(MAX_NAMED_VOLUMES) {
+        let name = volume.settings.name.to_string();
+        gauge!("master_fragile_volume_replicas", "volume" => name).set(volume.limits.replicas);
+    }
+}

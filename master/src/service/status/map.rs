@@ -1,0 +1,172 @@
+//! Every partition's health and leader, from the nodes' tallies, in one character each.
+
+use std::collections::{BTreeMap, HashMap};
+
+use itertools::Itertools;
+use raftstore::{NodeId, PartitionId};
+use raftstore_api::{NodeNumber, VolumeName};
+use serde::Serialize;
+use tokio::task::block_in_place;
+
+use super::summary::NodeSummary;
+use super::{ReplicaHealth, Status, SummaryQuestion};
+use crate::base::telemetry::Traffic;
+use crate::state::metadata::{Placed, View, majority, number_of};
+use crate::state::planner::ClusterSize;
+
+/// The character of the first kind. With 1,000 nodes the last is still far below the surrogates.
+const FIRST_KIND: u32 = '0' as u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Health {
+    Healthy,
+    Moving,
+    UnderReplicated,
+    Leaderless,
+    NoQuorum,
+    /// No leader has spoken, but a node that is up and might be it has not answered.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+struct Kind {
+    health: Health,
+    leader: Option<NodeNumber>,
+}
+
+#[derive(Debug, Serialize)]
+struct Run<'a> {
+    name: &'a VolumeName,
+    first: u64,
+    partitions: u32,
+}
+
+#[derive(Debug, Default, Serialize)]
+struct Map<'a> {
+    /// In the order of `cells`.
+    volumes: Vec<Run<'a>>,
+    kinds: Vec<Kind>,
+    /// For each partition in order of id, its place in `kinds`, counted from the character `0`.
+    cells: String,
+}
+
+/// What the status page draws its map and its plots from.
+#[derive(Serialize)]
+pub(crate) struct Overview<'a> {
+    /// The node that answers.
+    node: NodeNumber,
+    version: &'static str,
+    map: Map<'a>,
+    traffic: BTreeMap<NodeNumber, Traffic>,
+}
+
+/// Asks every node that is up for its summary, and puts the answers together.
+pub(crate) async fn map<'a>(status: &Status, view: &'a View) -> Overview<'a> {
+    let heard = status.peers.live(view).nodes().sorted().collect_vec();
+    let summaries = status.ask_all(heard.clone(), SummaryQuestion).await;
+    Overview {
+        node: number_of(status.peers.own_id()),
+        version: env!("CARGO_PKG_VERSION"),
+        map: block_in_place(|| Map::of(view, &heard, &summaries)),
+        traffic: summaries
+            .into_iter()
+            .map(|(id, summary)| (number_of(id), summary.traffic))
+            .collect(),
+    }
+}
+
+/// The tallies, by partition.
+struct Findings<'a> {
+    heard: &'a [NodeId],
+    summaries: &'a BTreeMap<NodeId, NodeSummary>,
+    leaders: HashMap<PartitionId, NodeId>,
+    replicas: ReplicaHealth,
+    size: ClusterSize,
+}
+
+impl<'a> Map<'a> {
+    /// `heard` are the nodes that are up, in order, whether or not they have given a tally.
+    fn of(view: &'a View, heard: &[NodeId], summaries: &BTreeMap<NodeId, NodeSummary>) -> Self {
+        let (mut leaders, mut replicas) =
+            (HashMap::new(), ReplicaHealth::of(heard.iter().copied()));
+        for (&node, summary) in summaries {
+            leaders.extend(summary.leading.ids().map(|id| (id, node)));
+            replicas.learn(node, Some(&summary.condition));
+        }
+        let findings = Findings { heard, summaries, leaders, replicas, size: view.size() };
+        let (mut map, mut characters) = (Self::default(), BTreeMap::new());
+        for placed in view.partitions() {
+            if placed.slot == 0 {
+                let (name, partitions) = (&placed.volume.settings.name, placed.volume.partitions());
+                map.volumes.push(Run { name, first: placed.id().0, partitions });
+            }
+            let kind = findings.judge(placed);
+            map.cells.push(*characters.entry(kind).or_insert_with(|| {
+                map.kinds.push(kind);
+                char::from_u32(FIRST_KIND + map.kinds.len() as u32 - 1).expect("kinds are few")
+            }));
+        }
+        map
+    }
+}
+
+impl Findings<'_> {
+    fn judge(&self, placed: Placed) -> Kind {
+        let (id, members) = (placed.id(), placed.settled_nodes());
+        let is_heard = |node: &NodeId| self.heard.binary_search(node).is_ok();
+        let is_mute = |node: &NodeId| is_heard(node) && !self.summaries.contains_key(node);
+        let wanted = self.size.replicas_keeping(placed.volume.limits.replicas, members.len());
+        let leader = self.leaders.get(&id);
+        let health = match leader {
+            _ if self.replicas.running(id, members) < majority(members.len()) => Health::NoQuorum,
+            None if placed.involved().iter().any(is_mute) => Health::Unknown,
+            None => Health::Leaderless,
+            _ if self.replicas.working(id, members).len() < wanted => Health::UnderReplicated,
+            _ if placed.pending_move().is_some() => Health::Moving,
+            _ => Health::Healthy,
+        };
+        Kind { health, leader: leader.copied().map(number_of) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::service::status::Condition;
+    use crate::state::metadata::tests::Replica;
+
+    fn summary(leading: &[u64], stopped: &[u64]) -> NodeSummary {
+        let gaps = |ids: &[u64]| ids.iter().copied().map(PartitionId).collect();
+        let condition = Condition { stopped: gaps(stopped), ..Condition::default() };
+        NodeSummary { leading: gaps(leading), condition, ..NodeSummary::default() }
+    }
+
+    #[test]
+    fn each_partition_gets_the_character_of_its_health_and_leader() {
+        let mut replica = Replica::founded(&["a"; 6]);
+        let nodes: [&[u64]; 7] =
+            [&[1, 2, 3], &[1, 2, 3], &[2, 3, 5], &[1, 2, 3], &[1, 5, 6], &[4, 1, 2], &[1, 2, 3]];
+        replica.create("vol", &nodes, 7).unwrap();
+        // Node 4 is up and does not answer. Nodes 5 and 6 are down.
+        let summaries =
+            [(1, summary(&[2, 3, 8], &[])), (2, summary(&[4], &[])), (3, summary(&[], &[3]))];
+        let summaries = summaries.map(|(node, summary)| (NodeId(node), summary)).into();
+        let view = replica.view();
+        let map = Map::of(&view, &[1, 2, 3, 4].map(NodeId), &summaries);
+
+        assert_eq!(map.cells, "0123450");
+        let kinds = map.kinds.iter().map(|kind| (kind.health, kind.leader.map(NodeNumber::get)));
+        assert_eq!(
+            Vec::from_iter(kinds),
+            [
+                (Health::Healthy, Some(1)),
+                (Health::UnderReplicated, Some(1)),
+                (Health::UnderReplicated, Some(2)),
+                (Health::Leaderless, None),
+                (Health::NoQuorum, None),
+                (Health::Unknown, None),
+            ]
+        );
+    }
+}

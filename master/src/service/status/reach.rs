@@ -1,0 +1,90 @@
+//! Whether a node hears enough of the others to be worth sending requests to.
+//!
+//! A node that reaches the metadata group is on the side of any split that can repair the cluster,
+//! so it is as good as any other. Keys are served without that group, so a node that does not reach
+//! it is still of use if it reaches most partitions. Asking for all of them would take every node
+//! out of service when the cluster loses a few.
+
+use itertools::Itertools;
+use parking_lot::Mutex;
+use raftstore::{NodeId, PeerStatus};
+use tokio::task::block_in_place;
+
+use super::LocalStatus;
+use crate::state::metadata::{Revision, View, majority, number_of};
+
+/// For how many election timeouts a silent peer still counts, so that a reconnect changes nothing.
+pub(crate) const GRACE_TIMEOUTS: u32 = 4;
+
+/// The last verdict on the partitions, with the revision and the nodes that it rested on. A verdict
+/// visits every partition, and anyone may ask a probe for one.
+#[derive(Default)]
+pub(super) struct LastVerdict(Mutex<Option<(Revision, Vec<NodeId>, bool)>>);
+
+/// The nodes that one node has heard lately.
+pub(super) struct Reach<'a> {
+    local: &'a LocalStatus,
+    peers: Vec<PeerStatus>,
+    /// In order, and with the node itself.
+    heard: Vec<NodeId>,
+}
+
+impl<'a> Reach<'a> {
+    pub(super) fn new(local: &'a LocalStatus, peers: Vec<PeerStatus>) -> Self {
+        let grace = GRACE_TIMEOUTS * local.peers.election_timeout;
+        let heard = peers.iter().filter(|peer| peer.silent_for.is_some_and(|time| time < grace));
+        let heard = heard.map(|peer| peer.node).chain([local.server.node_id()]).sorted().collect();
+        Self { local, peers, heard }
+    }
+
+    pub(super) fn has_metadata(&self) -> bool {
+        let metadata = &self.local.metadata;
+        metadata.leader().is_some_and(|leader| self.hears(leader))
+            || self.has_quorum_of(&metadata.voters())
+    }
+
+    pub(super) fn has_most_partitions(&self) -> bool {
+        let (view, mut last) = (self.local.metadata.view(), self.local.verdict.0.lock());
+        match &*last {
+            Some((revision, heard, verdict))
+                if *revision == view.revision() && *heard == self.heard =>
+            {
+                *verdict
+            }
+            _ => {
+                let verdict = block_in_place(|| self.has_most_of(&view));
+                *last = Some((view.revision(), self.heard.clone(), verdict));
+                verdict
+            }
+        }
+    }
+
+    /// Says what is known of each peer that is not heard, as clauses to end a sentence with.
+    pub(super) fn describe_silent_peers(&self) -> String {
+        let describe = |peer: &PeerStatus| {
+            let (number, address) = (number_of(peer.node), &peer.address);
+            match (&peer.refusal, peer.silent_for) {
+                (Some(refusal), _) => Some(format!("; no link to node {number}: {refusal}")),
+                _ if self.hears(peer.node) => None,
+                (None, None) => Some(format!("; node {number} at {address} has not been heard")),
+                (None, Some(_)) => Some(format!("; node {number} at {address} has fallen silent")),
+            }
+        };
+        self.peers.iter().filter_map(describe).collect()
+    }
+
+    fn has_most_of(&self, view: &View) -> bool {
+        let (reached, all) = view.partitions().fold((0, 0), |(reached, all), placed| {
+            (reached + usize::from(self.has_quorum_of(placed.settled_nodes())), all + 1)
+        });
+        reached >= majority(all)
+    }
+
+    fn has_quorum_of(&self, voters: &[NodeId]) -> bool {
+        voters.iter().filter(|&&voter| self.hears(voter)).count() >= majority(voters.len())
+    }
+
+    fn hears(&self, node: NodeId) -> bool {
+        self.heard.binary_search(&node).is_ok()
+    }
+}

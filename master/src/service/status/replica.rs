@@ -1,0 +1,109 @@
+//! One node's account of its replica of one partition.
+
+use raftstore::{Index, MemberStatus, MemberType, NodeId, ReplicationMode};
+use serde::{Deserialize, Serialize};
+
+use super::{Question, Status};
+use crate::base::deadline::Deadline;
+use crate::base::format::{self, versioned};
+use crate::state::metadata::Id;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ReplicaQuestion(pub(crate) Id);
+
+versioned!(ReplicaQuestion, "request for a replica's state", 1);
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ReplicaState {
+    pub(crate) leads: bool,
+    pub(crate) term: u64,
+    #[serde(with = "format::index")]
+    pub(crate) last: Index,
+    #[serde(with = "format::index")]
+    pub(crate) committed: Index,
+    #[serde(with = "format::index")]
+    pub(crate) applied: Index,
+    pub(crate) is_restoring: bool,
+    pub(crate) members: Vec<Member>,
+}
+
+// `None` if the node runs no replica of the partition.
+versioned!(Option<ReplicaState>, "replica's state", 1);
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Member {
+    #[serde(with = "format::node_id")]
+    pub(crate) node: NodeId,
+    pub(crate) role: Role,
+    /// How much of the log it is known to hold. Only a leader knows, and 0 says nothing.
+    #[serde(with = "format::index")]
+    pub(crate) matched: Index,
+    pub(crate) needs_snapshot: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    Voter,
+    Learner,
+}
+
+impl Member {
+    fn of(status: &MemberStatus) -> Self {
+        let MemberStatus { node, member_type, progress, .. } = *status;
+        Self {
+            node,
+            role: if member_type == MemberType::Active { Role::Voter } else { Role::Learner },
+            matched: progress.map_or(Index(0), |progress| progress.matched_index),
+            needs_snapshot: progress.is_some_and(|it| it.mode == ReplicationMode::Snapshot),
+        }
+    }
+}
+
+impl Question for ReplicaQuestion {
+    type Answer = Option<ReplicaState>;
+    const ROUTE: &'static str = "/peer/replica";
+
+    async fn answer(&self, status: &Status) -> Option<ReplicaState> {
+        let Self(Id(id)) = *self;
+        let status =
+            Deadline::standard().limit(status.server.partition(id)?.status()).await?.ok()?;
+        Some(ReplicaState {
+            leads: status.leader == Some(status.node),
+            term: status.term.0,
+            last: status.last_index,
+            committed: status.committed_index,
+            applied: status.applied_index,
+            is_restoring: status.restoring,
+            members: status.members.iter().map(Member::of).collect(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use raftstore::PartitionId;
+
+    use super::*;
+    use crate::base::format::assert_pinned;
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        assert_pinned(ReplicaQuestion(Id(PartitionId(9))), b"\x01\x09");
+        let member = Member {
+            node: NodeId(6),
+            role: Role::Learner,
+            matched: Index(7),
+            needs_snapshot: false,
+        };
+        let state = ReplicaState {
+            leads: true,
+            term: 2,
+            last: Index(5),
+            committed: Index(4),
+            applied: Index(3),
+            is_restoring: false,
+            members: vec![member],
+        };
+        assert_pinned(Some(state), b"\x01\x01\x01\x02\x05\x04\x03\x00\x01\x06\x01\x07\x00");
+    }
+}

@@ -1,0 +1,99 @@
+//! The time by which a partition's leases end.
+//!
+//! It is the partition clock plus a fixed origin, so no wall clock can shorten or lengthen a lease.
+//! The origin is the wall clock at one logged entry, the first timed one that concerns a lock. That
+//! gives the leases of format version 1, whose ends are wall-clock times, the time that they had
+//! left, with no record rewritten.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use raftstore::Command;
+use serde::{Deserialize, Serialize};
+
+use super::records;
+use super::storage::Storage;
+use crate::base::format::versioned;
+use crate::base::timestamp::Timestamp;
+use crate::store::Table;
+
+/// Where the ledger's table has the record.
+const KEY: &str = "lease clock";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Record {
+    /// The lease time at which the partition clock read zero.
+    origin: Timestamp,
+    /// The lease time of the last entry that concerned a lock.
+    last: Timestamp,
+}
+
+versioned!(Record, "clock of a partition's leases", 1);
+
+/// The lease time of one entry.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Moment {
+    pub(super) at: Timestamp,
+    /// The entry has a partition clock, as all have but those of format version 1.
+    pub(super) is_timed: bool,
+}
+
+impl Moment {
+    /// The partition clock is rounded down, so a lease lasts through its last millisecond.
+    pub(super) fn is_past(self, end: Timestamp) -> bool {
+        if self.is_timed { end < self.at } else { end <= self.at }
+    }
+}
+
+pub(super) struct LeaseClock {
+    record: Option<Record>,
+    /// When this replica applied or loaded that record. Only estimates depend on it.
+    seen: Instant,
+}
+
+impl LeaseClock {
+    pub(super) fn load(storage: &dyn Storage) -> io::Result<Self> {
+        Ok(Self { record: records::load(storage, Table::Ledger, KEY)?, seen: Instant::now() })
+    }
+
+    /// Moves the clock on to an entry that concerns a lock.
+    pub(super) fn advance(&mut self, storage: &mut dyn Storage, entry: &Command) -> Moment {
+        let (wall_clock, elapsed) = (Timestamp::of(entry.time()), entry.elapsed());
+        if elapsed.is_zero() {
+            return Moment { at: wall_clock, is_timed: false };
+        }
+        let origin = self.record.map_or_else(|| wall_clock.before(elapsed), |record| record.origin);
+        let record = Record { origin, last: origin.after(elapsed) };
+        records::save(storage, Table::Ledger, KEY, &record);
+        *self = Self { record: Some(record), seen: Instant::now() };
+        Moment { at: record.last, is_timed: true }
+    }
+
+    /// The moment of the last entry that was applied. A read may take only the leases that had ended
+    /// by then for ended.
+    pub(super) fn applied(&self) -> Moment {
+        Moment { at: self.record.map(|record| record.last).unwrap_or_default(), is_timed: true }
+    }
+
+    /// About what the next entry would read, for telling how long a lease has left.
+    pub(super) fn estimate(&self) -> Timestamp {
+        self.record.map_or_else(Timestamp::now, |record| record.last.after(self.seen.elapsed()))
+    }
+
+    /// The partition clock at which a lease with this end is over. With no origin yet, any tick is due.
+    pub(super) fn wake_for(&self, end: Timestamp) -> Duration {
+        let past_the_end = end.after(Duration::from_millis(1));
+        self.record.map(|record| past_the_end.since(record.origin)).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::format::assert_pinned;
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        assert_pinned(Record { origin: Timestamp(7), last: Timestamp(300) }, b"\x01\x07\xac\x02");
+    }
+}

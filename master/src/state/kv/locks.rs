@@ -1,0 +1,150 @@
+//! Locks with leases, timed by the log so that every replica sees one end at the same entry.
+//!
+//! A lease that has run out counts as none. Its record is found again through a table in order of
+//! expiry. The machine asks to be woken at the first end in that table, and the tick clears it.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use raftstore::{Bytes, Command};
+
+use super::lease_clock::{LeaseClock, Moment};
+use super::records::{self, Lease};
+use super::storage::Storage;
+use super::{Holder, Reply, Span, Version};
+use crate::base::timestamp::Timestamp;
+use crate::store::{Direction, Table};
+
+/// Replicas must agree on these two. A new lock clears more than one, so that they go faster than
+/// they come even where no tick is logged, as in format version 1.
+const CLEARED_PER_NEW_LOCK: usize = 4;
+const CLEARED_PER_TICK: usize = 1000;
+
+/// What a partition keeps in memory of its locks.
+pub(super) struct Locks {
+    clock: LeaseClock,
+    /// The earliest end among the stored leases.
+    first_end: Option<Timestamp>,
+}
+
+impl Locks {
+    pub(super) fn load(storage: &dyn Storage) -> io::Result<Self> {
+        Ok(Self { clock: LeaseClock::load(storage)?, first_end: first_end(storage)? })
+    }
+
+    pub(super) fn clock(&self) -> &LeaseClock {
+        &self.clock
+    }
+
+    pub(super) fn next_wake(&self) -> Option<Duration> {
+        self.first_end.map(|end| self.clock.wake_for(end))
+    }
+
+    /// Makes a change to the locks, at the moment of `entry`.
+    pub(super) fn change<T>(
+        &mut self,
+        storage: &mut dyn Storage,
+        entry: &Command,
+        change: impl FnOnce(&mut dyn Storage, Moment) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let now = self.clock.advance(storage, entry);
+        let result = change(storage, now)?;
+        self.first_end = first_end(storage)?;
+        Ok(result)
+    }
+
+    pub(super) fn show(&self, storage: &dyn Storage, name: &str) -> io::Result<Reply> {
+        let lease = load(storage, name)?.filter(|lease| !self.clock.applied().is_past(lease.end));
+        Ok(lease.map_or(Reply::NotHeld, |lease| held(lease, self.clock.estimate())))
+    }
+}
+
+/// `token` is given the token that a renewal has, and none for any other holder: the last owner too.
+pub(super) fn acquire(
+    storage: &mut dyn Storage,
+    (name, owner): (&str, &str),
+    length: Duration,
+    now: Moment,
+    token: impl FnOnce(Option<Version>) -> Option<Version>,
+) -> io::Result<Reply> {
+    let old = load(storage, name)?;
+    let old_end = old.as_ref().map(|lease| lease.end);
+    let token = match old.filter(|lease| !now.is_past(lease.end)) {
+        Some(lease) if lease.owner != owner => return Ok(held(lease, now.at)),
+        renewed => token(renewed.map(|lease| lease.token)),
+    };
+    let Some(token) = token else {
+        return Ok(Reply::Exhausted);
+    };
+    match old_end {
+        Some(end) => remove(storage, name.as_bytes(), end),
+        None => clear_expired(storage, now, CLEARED_PER_NEW_LOCK)?,
+    }
+    let lease = Lease { owner: owner.to_owned(), token, end: now.at.after(length) };
+    store(storage, name, &lease);
+    Ok(held(lease, now.at))
+}
+
+/// The lock must have no record.
+pub(super) fn store(storage: &mut dyn Storage, name: &str, lease: &Lease) {
+    records::save(storage, Table::Locks, name, lease);
+    storage.set(Table::LocksByExpiry, &by_expiry(lease.end, name.as_bytes()), Some(Bytes::new()));
+}
+
+pub(super) fn release(
+    storage: &mut dyn Storage,
+    (name, owner): (&str, &str),
+    now: Moment,
+) -> io::Result<Reply> {
+    Ok(match load(storage, name)?.filter(|lease| !now.is_past(lease.end)) {
+        None => Reply::NotHeld,
+        Some(lease) if lease.owner != owner => held(lease, now.at),
+        Some(lease) => {
+            remove(storage, name.as_bytes(), lease.end);
+            Reply::Done
+        }
+    })
+}
+
+pub(super) fn tick(storage: &mut dyn Storage, now: Moment) -> io::Result<()> {
+    clear_expired(storage, now, CLEARED_PER_TICK)
+}
+
+fn load(storage: &dyn Storage, name: &str) -> io::Result<Option<Lease>> {
+    records::load(storage, Table::Locks, name)
+}
+
+fn held(lease: Lease, now: Timestamp) -> Reply {
+    Reply::Held(Holder { left: lease.end.since(now), owner: lease.owner, token: lease.token })
+}
+
+fn by_expiry(end: Timestamp, name: &[u8]) -> Vec<u8> {
+    [&end.0.to_be_bytes(), name].concat()
+}
+
+fn remove(storage: &mut dyn Storage, name: &[u8], end: Timestamp) {
+    storage.set(Table::Locks, name, None);
+    storage.set(Table::LocksByExpiry, &by_expiry(end, name), None);
+}
+
+fn first_end(storage: &dyn Storage) -> io::Result<Option<Timestamp>> {
+    let (all, mut first) = (Span::new(None, None), None);
+    storage.walk(Table::LocksByExpiry, all.range(), Direction::Forward, &mut |key, _| {
+        first = key.first_chunk().map(|end| Timestamp(u64::from_be_bytes(*end)));
+        Ok(ControlFlow::Break(()))
+    })?;
+    Ok(first)
+}
+
+fn clear_expired(storage: &mut dyn Storage, now: Moment, most: usize) -> io::Result<()> {
+    let (past, mut expired) = (by_expiry(now.at, &[]), Vec::new());
+    storage.walk(Table::LocksByExpiry, &[][..]..&past, Direction::Forward, &mut |key, _| {
+        expired.push(key.to_vec());
+        Ok(if expired.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+    })?;
+    for (end, name) in expired.iter().filter_map(|key| key.split_first_chunk()) {
+        remove(storage, name, Timestamp(u64::from_be_bytes(*end)));
+    }
+    Ok(())
+}

@@ -1,0 +1,304 @@
+//! The state machine of a volume's partition: its keys, locks and sequences, on either engine.
+//!
+//! It acts only on keys that it owns, so a request that was routed by an old map changes nothing.
+
+use std::cell::RefCell;
+use std::io::{self, Read};
+use std::ops::ControlFlow;
+use std::slice;
+use std::time::Duration;
+
+use raftstore::{
+    BoxError, Bytes, Command, Index, Member, NodeId, ReceiptChange, Snapshot, StateMachine,
+};
+
+use super::export::{Exports, Section};
+use super::locks::{self, Locks};
+use super::records::{self, Ledger, Summary};
+use super::storage::Storage;
+use super::version::Counter;
+use super::write_set::WriteSet;
+use super::{
+    Action, Batch, Condition, Description, Item, Operation, Outcome, Page, Query, Reply,
+    RouteEpoch, Scan, Share, Version, VersionEpoch, Write,
+};
+use crate::base::format;
+use crate::base::timestamp::Timestamp;
+use crate::store::{Space, Table};
+
+/// From this many bytes of replies on, the library lets a batch of commands end early.
+const BATCH_REPLY_BYTES: usize = 1 << 20;
+
+/// Which replica a machine is.
+pub(super) struct Place {
+    pub(super) node: NodeId,
+    /// Commands depend on these two, so every replica must be given what the partition was born with.
+    pub(super) share: Share,
+    pub(super) version_epoch: VersionEpoch,
+}
+
+pub(super) struct KeyValueFsm {
+    storage: Box<dyn Storage>,
+    place: Place,
+    /// It is stored at the end of each batch of commands.
+    ledger: Ledger,
+    locks: Locks,
+    members: Vec<NodeId>,
+    /// Queries move them on.
+    exports: RefCell<Exports>,
+}
+
+impl KeyValueFsm {
+    pub(super) fn open(storage: Box<dyn Storage>, place: Place) -> io::Result<Self> {
+        let (ledger, exports) = (load_ledger(&*storage)?, RefCell::default());
+        let locks = Locks::load(&*storage)?;
+        Ok(Self { ledger, locks, storage, place, members: Vec::new(), exports })
+    }
+
+    fn owns<'a>(&self, epoch: RouteEpoch, keys: impl IntoIterator<Item = &'a str>) -> bool {
+        epoch == RouteEpoch::FIRST && keys.into_iter().all(|key| self.place.share.owns(key))
+    }
+
+    fn owns_batch(&self, epoch: RouteEpoch, batch: &Batch) -> bool {
+        self.owns(epoch, batch.operations.iter().filter_map(Operation::key))
+    }
+
+    fn write_set<'a>(&self, version_epoch: VersionEpoch) -> WriteSet<'a, '_> {
+        WriteSet::new(&*self.storage, self.ledger.versions, version_epoch)
+    }
+
+    fn write(&mut self, Write { epoch, action }: Write, command: &Command) -> io::Result<Reply> {
+        let Some(version_epoch) = self.place.version_epoch.after(command.recoveries()) else {
+            return Ok(Reply::Exhausted);
+        };
+        let reply = match action {
+            Action::Batch(batch) if self.owns_batch(epoch, &batch) => {
+                return self.change_keys(batch, command.index(), version_epoch);
+            }
+            Action::Acquire { name, owner, lease } if self.owns(epoch, [name]) => {
+                self.before_change(Section::Locks, name.as_bytes());
+                // A token from before a recovery may since have been outranked by one that was lost.
+                let token = |held: Option<Version>| {
+                    let kept = held.filter(|&token| version_epoch.has_given(token));
+                    kept.or_else(|| self.ledger.versions.take(version_epoch, 1).map(Version))
+                };
+                self.locks.change(&mut *self.storage, command, |storage, now| {
+                    locks::acquire(storage, (name, owner), lease, now, token)
+                })
+            }
+            Action::Release { name, owner } if self.owns(epoch, [name]) => {
+                self.before_change(Section::Locks, name.as_bytes());
+                self.locks.change(&mut *self.storage, command, |storage, now| {
+                    locks::release(storage, (name, owner), now)
+                })
+            }
+            Action::Advance { name, count } if self.owns(epoch, [name]) => {
+                self.before_change(Section::Sequences, name.as_bytes());
+                self.advance(name, count, version_epoch)
+            }
+            Action::Claim(_) if self.owns(epoch, []) => return Ok(Reply::Done),
+            Action::Load(chunk) if self.owns(epoch, chunk.records.iter().map(|it| &*it.name)) => {
+                let wall_clock = Timestamp::of(command.time());
+                self.locks.change(&mut *self.storage, command, |storage, now| {
+                    chunk.load(storage, &mut self.ledger, now, wall_clock)
+                })
+            }
+            _ => return Ok(Reply::WrongRoute),
+        };
+        self.ledger.changed_at = command.index();
+        reply
+    }
+
+    fn before_change(&mut self, section: Section, name: &[u8]) {
+        self.exports.get_mut().before_change(&*self.storage, section, name);
+    }
+
+    fn set_key(&mut self, key: &[u8], record: Option<Bytes>) {
+        self.before_change(Section::Keys, key);
+        self.storage.set(Table::Keys, key, record);
+    }
+
+    fn change_keys(
+        &mut self,
+        batch: Batch,
+        index: Index,
+        epoch: VersionEpoch,
+    ) -> io::Result<Reply> {
+        // The commonest command cannot fail half way, and so needs no draft.
+        if let [Operation::Put(key, Condition::Always, value)] = batch.operations[..]
+            && let Some(version) = self.ledger.versions.take(epoch, 1).map(Version)
+        {
+            self.ledger.changed_at = index;
+            self.set_key(key.as_bytes(), Some(records::record(version, value)));
+            return Ok(Reply::Outcomes(vec![Outcome::Written(version)]));
+        }
+        let mut write_set = self.write_set(epoch);
+        let reply = write_set.run(batch)?;
+        let WriteSet { versions, changes, .. } = write_set;
+        if !changes.is_empty() && !matches!(reply, Reply::Aborted(..)) {
+            self.ledger = Ledger { versions, changed_at: index };
+            changes.into_records().for_each(|(key, record)| self.set_key(&key, record));
+        }
+        Ok(reply)
+    }
+
+    fn advance(&mut self, name: &str, count: u32, epoch: VersionEpoch) -> io::Result<Reply> {
+        let mut counter: Counter =
+            records::load(&*self.storage, Table::Sequences, name)?.unwrap_or_default();
+        let Some(first) = counter.take(epoch, count) else {
+            return Ok(Reply::Exhausted);
+        };
+        records::save(&mut *self.storage, Table::Sequences, name, &counter);
+        Ok(Reply::Advanced(first))
+    }
+
+    fn read(&self, query: Query) -> io::Result<Reply> {
+        match query {
+            Query::Describe => {
+                let members = self.members.clone();
+                // Only a leader is asked.
+                Ok(Reply::Described(Description { leader: self.place.node, members }))
+            }
+            Query::Batch(epoch, batch) if self.owns_batch(epoch, &batch) => {
+                self.write_set(self.place.version_epoch).run(batch)
+            }
+            Query::Scan(epoch, scan) if self.owns(epoch, []) => self.scan(&scan).map(Reply::Page),
+            Query::Lock(epoch, name) if self.owns(epoch, [name]) => {
+                self.locks.show(&*self.storage, name)
+            }
+            Query::Export(epoch, bookmark) if self.owns(epoch, []) => {
+                let last_version = Version(self.ledger.versions.0);
+                self.exports.borrow_mut().read(
+                    &*self.storage,
+                    bookmark,
+                    last_version,
+                    self.locks.clock().estimate(),
+                )
+            }
+            _ => Ok(Reply::WrongRoute),
+        }
+    }
+
+    fn scan(&self, scan: &Scan) -> io::Result<Page> {
+        let (mut page, mut room) = (Page::default(), scan.max_weight);
+        self.storage.walk(Table::Keys, scan.span.range(), scan.direction, &mut |key, head| {
+            let found = Summary::of(head)?;
+            let weight = Item::weight(key, if scan.with_values { found.value_bytes } else { 0 });
+            if page.items.len() == scan.max_items as usize || weight > room {
+                page.next = Some((records::text(key)?, weight));
+                return Ok(ControlFlow::Break(()));
+            }
+            room -= weight;
+            let value = if scan.with_values { found.value(&*self.storage, key)? } else { vec![] };
+            page.items.push(Item { key: records::text(key)?, version: found.version, value });
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(page)
+    }
+
+    fn save_ledger(&mut self) {
+        records::save(&mut *self.storage, Table::Ledger, "", &self.ledger);
+        self.storage.changed(self.ledger.changed_at);
+    }
+
+    fn space(&mut self) -> Result<&mut Space, BoxError> {
+        Ok(self.storage.space_mut().ok_or("the engine keeps nothing on disk")?)
+    }
+}
+
+fn load_ledger(storage: &dyn Storage) -> io::Result<Ledger> {
+    Ok(records::load(storage, Table::Ledger, "")?.unwrap_or_default())
+}
+
+impl StateMachine for KeyValueFsm {
+    fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
+        let mut replies = Vec::new();
+        self.apply_batch(slice::from_ref(command), &mut replies)?;
+        Ok(replies.remove(0))
+    }
+
+    fn apply_batch(
+        &mut self,
+        commands: &[Command],
+        replies: &mut Vec<Bytes>,
+    ) -> Result<(), BoxError> {
+        let (before, mut reply_bytes) = (self.ledger, 0);
+        for command in commands {
+            let reply = format::encode(&self.write(format::decode(command.data())?, command)?);
+            reply_bytes += reply.len();
+            replies.push(reply.into());
+            if reply_bytes >= BATCH_REPLY_BYTES {
+                break;
+            }
+        }
+        if self.ledger != before {
+            self.save_ledger();
+        }
+        Ok(())
+    }
+
+    fn next_wake(&self) -> Option<Duration> {
+        self.locks.next_wake()
+    }
+
+    fn on_tick(&mut self, tick: &Command) -> Result<(), BoxError> {
+        if self.locks.next_wake().is_some() {
+            self.locks.change(&mut *self.storage, tick, locks::tick)?;
+            self.ledger.changed_at = tick.index();
+            self.save_ledger();
+        }
+        Ok(())
+    }
+
+    fn query(&self, query: &[u8]) -> Result<Bytes, BoxError> {
+        Ok(format::encode(&self.read(format::decode(query)?)?).into())
+    }
+
+    fn on_member_change(&mut self, members: &[Member]) {
+        self.members = members.iter().map(|member| member.node).collect();
+    }
+
+    fn on_fatal(&mut self, _: &raftstore::Error) {
+        self.storage.space_mut().into_iter().for_each(Space::abandon);
+    }
+
+    fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
+        Ok(self.storage.snapshot())
+    }
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
+        self.exports.take();
+        self.storage.restore(snapshot)?;
+        self.ledger = load_ledger(&*self.storage)?;
+        self.locks = Locks::load(&*self.storage)?;
+        self.storage.changed(self.ledger.changed_at);
+        let engine = if self.storage.space().is_some() { "sled" } else { "memory" };
+        metrics::counter!("master_snapshots_restored_total", "machine" => "keys", "engine" => engine)
+            .increment(1);
+        Ok(())
+    }
+
+    fn durable_index(&self) -> Option<Index> {
+        self.storage.space().map(Space::durable_index)
+    }
+
+    fn stage(&mut self, index: Index, receipts: &[ReceiptChange]) -> Result<(), BoxError> {
+        Ok(self.space()?.stage(index, receipts)?)
+    }
+
+    fn receipts(&mut self) -> Result<Vec<Bytes>, BoxError> {
+        Ok(self.space()?.values(Table::Receipts)?)
+    }
+
+    fn flush(&mut self) -> Result<(), BoxError> {
+        Ok(self.space()?.flush()?)
+    }
+
+    fn destroy(&mut self) -> Result<(), BoxError> {
+        self.exports.take();
+        self.ledger = Ledger::default();
+        self.space()?.destroy()?;
+        self.locks = Locks::load(&*self.storage)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,40 @@
+//! Gives a replica of a volume's partition its state machine.
+
+use std::io;
+
+use raftstore::{NodeId, PartitionId, StateMachine};
+
+use super::machine::{KeyValueFsm, Place};
+use super::storage::{Memory, Storage};
+use super::{Engine, VersionEpoch, records};
+use crate::state::metadata::Volume;
+use crate::state::usage::Meters;
+use crate::store::{Space, Store};
+
+/// Opens the machine of this node's replica of a partition, which must not be running. It blocks on
+/// the store.
+pub(crate) fn open(
+    store: &Store,
+    meters: Meters,
+    node: NodeId,
+    volume: &Volume,
+    slot: u32,
+) -> io::Result<impl StateMachine + use<>> {
+    let shape = &volume.settings.shape;
+    let storage = storage(shape.engine, store, volume.partition(slot), meters)?;
+    let share = shape.layout.share(slot, volume.partitions());
+    KeyValueFsm::open(storage, Place { node, share, version_epoch: VersionEpoch(volume.floor().0) })
+}
+
+pub(super) fn storage(
+    engine: Engine,
+    store: &Store,
+    partition: PartitionId,
+    meters: Meters,
+) -> io::Result<Box<dyn Storage>> {
+    let meter = Box::new(move |applied| meters.record(partition, records::usage(applied)));
+    Ok(match engine {
+        Engine::Sled => Box::new(Space::open(store, partition)?.metered(meter)),
+        Engine::Memory => Box::new(Memory::new(meter)),
+    })
+}

@@ -1,0 +1,158 @@
+//! What a partition stores, whatever its engine.
+
+use std::io;
+
+use raftstore::{Bytes, Index};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Version;
+use super::storage::Storage;
+use super::version::Counter;
+use crate::base::format::{self, Format, FormatError, versioned};
+use crate::base::timestamp::Timestamp;
+use crate::state::usage::Usage;
+use crate::store::{Applied, Table};
+
+/// The partition's own accounts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Ledger {
+    pub(super) versions: Counter,
+    /// The last command that changed a key, or may have changed a lock or a sequence.
+    #[serde(with = "format::index")]
+    pub(super) changed_at: Index,
+}
+
+versioned!(Ledger, "ledger of a partition", 1);
+
+/// What is stored under a key is this, and then the value. Its size is fixed, so the bytes of keys
+/// and values follow from those of their records.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Header {
+    #[serde(with = "postcard::fixint::le")]
+    version: u64,
+    #[serde(with = "postcard::fixint::le")]
+    value_bytes: u32,
+}
+
+versioned!(Header, "record of a key", 1);
+
+const HEADER_BYTES: usize = 13;
+
+pub(super) fn record(Version(version): Version, value: &[u8]) -> Bytes {
+    let header = Header { version, value_bytes: value.len() as u32 };
+    let mut record = format::encode_into(&header, Vec::with_capacity(HEADER_BYTES + value.len()));
+    record.extend_from_slice(value);
+    record.into()
+}
+
+pub(super) fn usage(Applied { index, extent }: Applied) -> Usage {
+    Usage { index, bytes: extent.bytes.saturating_sub(extent.records * HEADER_BYTES as u64) }
+}
+
+/// What the [head](Storage::head) of a key's record tells.
+#[derive(Debug, PartialEq)]
+pub(super) struct Summary<'a> {
+    pub(super) version: Version,
+    pub(super) value_bytes: usize,
+    /// As much of the value as the head has.
+    start: &'a [u8],
+}
+
+impl<'a> Summary<'a> {
+    pub(super) fn of(head: &'a [u8]) -> io::Result<Self> {
+        let (header, start) = head.split_at(HEADER_BYTES.min(head.len()));
+        let Header { version, value_bytes } = format::decode(header)?;
+        Ok(Self { version: Version(version), value_bytes: value_bytes as usize, start })
+    }
+
+    /// The whole value, which is read only if the head lacks some of it.
+    pub(super) fn value(&self, storage: &dyn Storage, key: &[u8]) -> io::Result<Vec<u8>> {
+        if self.start.len() == self.value_bytes {
+            return Ok(self.start.to_vec());
+        }
+        self.read_value(storage, key).map(Vec::from)
+    }
+
+    /// The same with no copy. `head` is what this is the summary of.
+    pub(super) fn shared_value(
+        &self,
+        head: &Bytes,
+        storage: &dyn Storage,
+        key: &[u8],
+    ) -> io::Result<Bytes> {
+        if self.start.len() == self.value_bytes {
+            return Ok(head.slice(HEADER_BYTES..));
+        }
+        self.read_value(storage, key)
+    }
+
+    fn read_value(&self, storage: &dyn Storage, key: &[u8]) -> io::Result<Bytes> {
+        let record = storage.get(Table::Keys, key)?.unwrap_or_default();
+        if record.len() != HEADER_BYTES + self.value_bytes {
+            return Err(FormatError::malformed::<Header>("its length is wrong").into());
+        }
+        Ok(record.slice(HEADER_BYTES..))
+    }
+}
+
+/// What is stored under a lock's name.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Lease {
+    pub(super) owner: String,
+    pub(super) token: Version,
+    pub(super) end: Timestamp,
+}
+
+versioned!(Lease, "record of a lock", 1);
+
+versioned!(Counter, "record of a sequence", 1);
+
+pub(super) fn load<T: Format + DeserializeOwned>(
+    storage: &dyn Storage,
+    table: Table,
+    key: &str,
+) -> io::Result<Option<T>> {
+    Ok(storage.get(table, key.as_bytes())?.as_deref().map(format::decode).transpose()?)
+}
+
+pub(super) fn save(
+    storage: &mut dyn Storage,
+    table: Table,
+    key: &str,
+    it: &(impl Format + Serialize),
+) {
+    storage.set(table, key.as_bytes(), Some(format::encode(it).into()));
+}
+
+/// A key or a name that was stored.
+pub(super) fn text(key: &[u8]) -> io::Result<String> {
+    Ok(String::from_utf8(key.to_vec()).map_err(FormatError::malformed::<Header>)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::format::assert_pinned;
+    use crate::store::HEAD_BYTES;
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        assert_pinned(Ledger { versions: Counter(9), changed_at: Index(4) }, b"\x01\x09\x04");
+        assert_eq!(record(Version(9), b"vv"), b"\x01\x09\0\0\0\0\0\0\0\x02\0\0\0vv"[..]);
+        let lease = Lease { owner: "me".into(), token: Version(9), end: Timestamp(300) };
+        assert_pinned(lease, b"\x01\x02me\x09\xac\x02");
+        assert_pinned(Counter(7), b"\x01\x07");
+        use Table::{Keys, Locks, LocksByExpiry, Sequences};
+        let tables = [Table::Ledger, Keys, Locks, LocksByExpiry, Sequences];
+        assert_eq!(tables.map(|table| table as u8), [16, 17, 18, 19, 20]);
+    }
+
+    #[test]
+    fn the_head_of_the_largest_record_holds_its_summary() {
+        let version = Version((1 << 53) - 1);
+        let record = record(version, &vec![0; raftstore::MAX_BYTES]);
+        let summary = Summary::of(&record[..HEAD_BYTES]).unwrap();
+        assert_eq!((summary.version, summary.value_bytes), (version, raftstore::MAX_BYTES));
+    }
+}

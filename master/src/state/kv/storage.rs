@@ -1,0 +1,172 @@
+//! Where a partition keeps its tables: the trait, and the two engines behind it.
+
+use std::io::{self, Read};
+use std::ops::{Bound, ControlFlow, Range};
+
+use imbl::OrdMap;
+use raftstore::{Bytes, Index, Snapshot};
+
+use crate::store::{Applied, Direction, Extent, Meter, Space, Table, snapshot};
+
+/// Is shown a key and its [head](Storage::head), and says whether to go on.
+pub(super) type Connection<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>;
+
+/// Ordered tables of bytes. Both engines write the same snapshots.
+pub(super) trait Storage: Send {
+    fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>>;
+
+    /// The value, or only the start of a long one.
+    fn head(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        self.get(table, key)
+    }
+
+    fn walk(
+        &self,
+        table: Table,
+        range: Range<&[u8]>,
+        way: Direction,
+        connection: Connection,
+    ) -> io::Result<()>;
+
+    /// `None` removes the key.
+    fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>);
+
+    /// The keys stand at `index`, after a change or a restore.
+    fn changed(&mut self, _index: Index) {}
+
+    fn snapshot(&mut self) -> Snapshot;
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()>;
+
+    /// The engine's share of the store, if it is durable by itself.
+    fn space(&self) -> Option<&Space> {
+        None
+    }
+
+    fn space_mut(&mut self) -> Option<&mut Space> {
+        None
+    }
+}
+
+impl Storage for Space {
+    fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        self.get(table, key)
+    }
+
+    fn head(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        self.head(table, key)
+    }
+
+    fn walk(
+        &self,
+        table: Table,
+        range: Range<&[u8]>,
+        way: Direction,
+        connection: Connection,
+    ) -> io::Result<()> {
+        self.walk(table, range, way, connection)
+    }
+
+    fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
+        match value {
+            Some(value) => self.put(table, key, value),
+            None => self.remove(table, key),
+        }
+    }
+
+    fn snapshot(&mut self) -> Snapshot {
+        self.freeze()
+    }
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()> {
+        self.restore(snapshot)
+    }
+
+    fn space(&self) -> Option<&Space> {
+        Some(self)
+    }
+
+    fn space_mut(&mut self) -> Option<&mut Space> {
+        Some(self)
+    }
+}
+
+/// All in memory, and durable through the library's snapshots and log. A snapshot shares the map.
+pub(super) struct Memory {
+    /// Each key is led by its table's number.
+    records: OrdMap<Vec<u8>, Bytes>,
+    extent: Extent,
+    meter: Meter,
+    /// What the meter was last told.
+    metered: Option<Extent>,
+}
+
+impl Memory {
+    pub(super) fn new(meter: Meter) -> Self {
+        Self { records: OrdMap::new(), extent: Extent::default(), meter, metered: None }
+    }
+
+    fn replace(&mut self, key: Vec<u8>, value: Option<Bytes>) {
+        let old = self.records.get(&key).map(Bytes::len);
+        self.extent.count(&key, old, value.as_ref().map(Bytes::len));
+        match value {
+            Some(value) => self.records.insert(key, value),
+            None => self.records.remove(&key),
+        };
+    }
+}
+
+fn in_table(table: Table, key: &[u8]) -> Vec<u8> {
+    [&[table as u8], key].concat()
+}
+
+impl Storage for Memory {
+    fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+        Ok(self.records.get(&in_table(table, key)).cloned())
+    }
+
+    fn walk(
+        &self,
+        table: Table,
+        range: Range<&[u8]>,
+        way: Direction,
+        connection: Connection,
+    ) -> io::Result<()> {
+        let [start, end] = [range.start, range.end].map(|key| in_table(table, key));
+        let bounds = (Bound::Included(start), Bound::Excluded(end));
+        for (key, value) in way.order(self.records.range::<_, Vec<u8>>(bounds)) {
+            if connection(&key[1..], value)?.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
+        self.replace(in_table(table, key), value);
+    }
+
+    fn changed(&mut self, index: Index) {
+        if self.metered.replace(self.extent) != Some(self.extent) {
+            (self.meter)(Applied { index, extent: self.extent });
+        }
+    }
+
+    fn snapshot(&mut self) -> Snapshot {
+        let frozen = self.records.clone();
+        Snapshot::stream(move |out| {
+            let mut writer = snapshot::Writer::new(out)?;
+            frozen.iter().try_for_each(|(key, value)| writer.record(key, value))?;
+            writer.finish()
+        })
+    }
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()> {
+        let mut reader = snapshot::Reader::new(snapshot)?;
+        (self.records, self.extent, self.metered) = Default::default();
+        while let Some((key, value)) = reader.next_record()? {
+            self.replace(key, Some(value));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,273 @@
+//! Carries out a batch on a draft of the keys, so that an atomic one that fails has changed nothing.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Bound, ControlFlow, Range};
+use std::{io, mem};
+
+use itertools::Itertools;
+use raftstore::Bytes;
+
+use super::records::{self, Summary};
+use super::storage::Storage;
+use super::version::Counter;
+use super::{Batch, Condition, Mode, Operation, Outcome, Reply, Span, Version, VersionEpoch};
+use crate::store::{Direction, Table};
+
+/// The most keys that the ranges of one command delete, so that no command holds its partition up.
+/// Replicas must agree on it.
+pub(crate) const MAX_RANGE_KEYS: usize = 10_000;
+
+pub(super) struct WriteSet<'a, 's> {
+    storage: &'s dyn Storage,
+    epoch: VersionEpoch,
+    pub(super) versions: Counter,
+    pub(super) changes: Changes<'a>,
+    emptied: Emptied,
+    /// What is left of the batch's limits.
+    value_bytes_left: usize,
+    range_keys_left: usize,
+}
+
+/// They are kept apart so that a range need not step over deletions to find the puts, which win.
+#[derive(Default)]
+pub(super) struct Changes<'a> {
+    puts: BTreeMap<&'a [u8], Bytes>,
+    deletions: BTreeSet<Cow<'a, [u8]>>,
+}
+
+impl<'a> Changes<'a> {
+    pub(super) fn is_empty(&self) -> bool {
+        self.puts.is_empty() && self.deletions.is_empty()
+    }
+
+    /// Records by key, to be set in this order. `None` is a deletion.
+    pub(super) fn into_records(self) -> impl Iterator<Item = (Cow<'a, [u8]>, Option<Bytes>)> {
+        let puts = self.puts.into_iter().map(|(key, record)| (key.into(), Some(record)));
+        self.deletions.into_iter().map(|key| (key, None)).chain(puts)
+    }
+}
+
+/// The ranges whose stored keys the draft has deleted: the start of each, by its end. None is walked
+/// again, so a batch steps over a stored key once at most, and likewise over the engine's own marks
+/// of deleted keys, which differ between replicas and so cannot be charged to a limit.
+#[derive(Default)]
+struct Emptied(BTreeMap<Vec<u8>, Vec<u8>>);
+
+impl Emptied {
+    /// Adds a range, and gives the parts of it that are new, in order.
+    fn add(&mut self, range: Range<&[u8]>) -> Vec<Range<Vec<u8>>> {
+        let (mut first, mut rest) = (range.start.to_vec(), range.start.to_vec());
+        let mut parts = Vec::new();
+        let onward = (Bound::Included(range.start), Bound::Unbounded);
+        let met = self.0.range::<[u8], _>(onward).take_while(|(_, start)| start[..] <= *range.end);
+        for (end, start) in met.map(|(end, start)| (end.clone(), start.clone())).collect_vec() {
+            self.0.remove(&end);
+            first = first.min(start.clone());
+            parts.push(mem::replace(&mut rest, end)..start);
+        }
+        self.0.insert(range.end.max(&rest).to_vec(), first);
+        parts.push(rest..range.end.to_vec());
+        parts.retain(|part| !part.is_empty());
+        parts
+    }
+}
+
+impl<'a, 's> WriteSet<'a, 's> {
+    pub(super) fn new(storage: &'s dyn Storage, versions: Counter, epoch: VersionEpoch) -> Self {
+        let (changes, emptied) = Default::default();
+        Self { storage, epoch, versions, changes, emptied, value_bytes_left: 0, range_keys_left: 0 }
+    }
+
+    /// The draft is to be kept, unless the reply is [`Reply::Aborted`].
+    pub(super) fn run(&mut self, batch: Batch<'a>) -> io::Result<Reply> {
+        (self.value_bytes_left, self.range_keys_left) = (batch.allowance as usize, MAX_RANGE_KEYS);
+        let mut outcomes = Vec::with_capacity(batch.operations.len());
+        for operation in batch.operations {
+            let outcome = match operation {
+                Operation::Get(key, condition) => self.get(key.as_bytes(), condition)?,
+                Operation::Put(key, condition, value) => {
+                    self.put(key.as_bytes(), condition, value)?
+                }
+                Operation::Delete(key, condition) => self.delete(key.as_bytes(), condition)?,
+                Operation::DeleteRange(span) => self.delete_range(&span)?,
+            };
+            let is_cut_short = matches!(outcome, Outcome::RangeDeleted { rest: Some(_), .. });
+            let is_refusal =
+                matches!(outcome, Outcome::Unmet(_) | Outcome::OverAllowance | Outcome::Exhausted);
+            match batch.mode {
+                Mode::Atomic if is_cut_short || is_refusal => {
+                    return Ok(Reply::Aborted(outcomes.len() as u32, outcome));
+                }
+                Mode::Tentative if outcome == Outcome::OverAllowance => break,
+                _ => outcomes.push(outcome),
+            }
+            if is_cut_short {
+                break;
+            }
+        }
+        Ok(Reply::Outcomes(outcomes))
+    }
+
+    fn head(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        match self.changes.puts.get(key) {
+            Some(record) => Ok(Some(record.clone())),
+            None if self.changes.deletions.contains(key) => Ok(None),
+            None => self.storage.head(Table::Keys, key),
+        }
+    }
+
+    fn get(&mut self, key: &[u8], condition: Condition) -> io::Result<Outcome> {
+        let head = self.head(key)?;
+        Ok(match check(head.as_deref(), condition)? {
+            Err(unmet) => unmet,
+            Ok(None) => Outcome::NoKey,
+            Ok(Some(found)) if found.value_bytes > self.value_bytes_left => Outcome::OverAllowance,
+            Ok(Some(found)) => {
+                self.value_bytes_left -= found.value_bytes;
+                let head = head.as_ref().expect("it has been found");
+                Outcome::Found(found.version, found.shared_value(head, self.storage, key)?)
+            }
+        })
+    }
+
+    fn put(&mut self, key: &'a [u8], condition: Condition, value: &[u8]) -> io::Result<Outcome> {
+        // A plain put reads nothing, so it never waits for the disk.
+        if condition != Condition::Always
+            && let Err(unmet) = check(self.head(key)?.as_deref(), condition)?
+        {
+            return Ok(unmet);
+        }
+        let Some(version) = self.versions.take(self.epoch, 1).map(Version) else {
+            return Ok(Outcome::Exhausted);
+        };
+        self.changes.puts.insert(key, records::record(version, value));
+        Ok(Outcome::Written(version))
+    }
+
+    fn delete(&mut self, key: &'a [u8], condition: Condition) -> io::Result<Outcome> {
+        let head = self.head(key)?;
+        Ok(match check(head.as_deref(), condition)? {
+            Err(unmet) => unmet,
+            Ok(None) => Outcome::NoKey,
+            Ok(Some(_)) => {
+                self.remove(key.into());
+                Outcome::Deleted
+            }
+        })
+    }
+
+    fn delete_range(&mut self, span: &Span) -> io::Result<Outcome> {
+        let found = self.first_keys(span, self.range_keys_left + 1)?;
+        let (keys, mut found) = (found.len().min(self.range_keys_left), found.into_iter());
+        found.by_ref().take(keys).for_each(|key| self.remove(key.into()));
+        self.range_keys_left -= keys;
+        let rest = found.next().map(|key| records::text(&key)).transpose()?;
+        Ok(Outcome::RangeDeleted { keys: keys as u64, rest })
+    }
+
+    fn remove(&mut self, key: Cow<'a, [u8]>) {
+        self.changes.puts.remove(&*key);
+        self.changes.deletions.insert(key);
+    }
+
+    /// Keys of the span, of which the first `count` have none missing. Unless they are all deleted,
+    /// the batch must end.
+    fn first_keys(&mut self, span: &Span, count: usize) -> io::Result<BTreeSet<Vec<u8>>> {
+        let (range, mut found) = (span.range(), BTreeSet::new());
+        for part in self.emptied.add(range.clone()) {
+            let part = &part.start[..]..&part.end[..];
+            self.storage.walk(Table::Keys, part, Direction::Forward, &mut |key, _| {
+                if !self.changes.deletions.contains(key) {
+                    found.insert(key.to_vec());
+                }
+                let has_room = found.len() < count;
+                Ok(if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+            })?;
+        }
+        let bounds = (Bound::Included(range.start), Bound::Excluded(range.end));
+        found.extend(self.changes.puts.range::<[u8], _>(bounds).map(|(key, _)| key.to_vec()));
+        Ok(found)
+    }
+}
+
+/// The record with this head, if the condition holds of it.
+fn check(
+    head: Option<&[u8]>,
+    condition: Condition,
+) -> io::Result<Result<Option<Summary<'_>>, Outcome>> {
+    let summary = head.map(Summary::of).transpose()?;
+    let version = summary.as_ref().map(|summary| summary.version);
+    Ok(if condition.holds(version) { Ok(summary) } else { Err(Outcome::Unmet(version)) })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::io::Read;
+
+    use raftstore::Snapshot;
+
+    use super::super::storage::{Connection, Memory};
+    use super::*;
+
+    /// Counts the keys that walks come to.
+    struct Counted(Memory, Cell<usize>);
+
+    impl Storage for Counted {
+        fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
+            self.0.get(table, key)
+        }
+
+        fn walk(
+            &self,
+            of: Table,
+            keys: Range<&[u8]>,
+            way: Direction,
+            to: Connection,
+        ) -> io::Result<()> {
+            self.0.walk(of, keys, way, &mut |key, head| {
+                self.1.update(|visits| visits + 1);
+                to(key, head)
+            })
+        }
+
+        fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
+            self.0.set(table, key, value);
+        }
+
+        fn snapshot(&mut self) -> Snapshot {
+            self.0.snapshot()
+        }
+
+        fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()> {
+            self.0.restore(snapshot)
+        }
+    }
+
+    #[test]
+    fn ranges_that_overlap_in_any_way_visit_each_stored_key_once() {
+        let keys = (0..300).map(|number| format!("{number:03}")).collect_vec();
+        let mut storage = Counted(Memory::new(Box::new(drop)), Cell::new(0));
+        for key in &keys {
+            storage.set(Table::Keys, key.as_bytes(), Some(records::record(Version(1), b"")));
+        }
+        for seed in 0..20 {
+            let (mut random, mut left) =
+                (fastrand::Rng::with_seed(seed), BTreeSet::from_iter(&keys));
+            let (mut operations, mut expected) = (Vec::new(), Vec::new());
+            for longest in (1..60).chain([keys.len(); 10]) {
+                let first = if longest < keys.len() { random.usize(..keys.len()) } else { 0 };
+                let end = keys.get(first + random.usize(longest / 2..=longest));
+                let span = Span::new(Some(&keys[first]), end.map(String::as_str));
+                let keys = left.extract_if(.., |key| span.contains(key)).count() as u64;
+                expected.push(Outcome::RangeDeleted { keys, rest: None });
+                operations.push(Operation::DeleteRange(span));
+            }
+            let mut write_set = WriteSet::new(&storage, Counter(1), VersionEpoch(0));
+            let reply = write_set.run(Batch { mode: Mode::Atomic, allowance: 0, operations });
+            assert_eq!(reply.unwrap(), Reply::Outcomes(expected), "seed {seed}");
+            assert_eq!(storage.1.take(), keys.len() - left.len(), "seed {seed}");
+        }
+    }
+}

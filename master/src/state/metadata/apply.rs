@@ -1,0 +1,308 @@
+//! What each command does to the records. Every check comes before the first change, so a command
+//! that is refused leaves no trace.
+
+mod access;
+
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+use raftstore::NodeId;
+use raftstore_api::VolumeName;
+
+use super::numbering::{CREATION_RESERVATION, HIGHEST_FLOOR};
+use super::records::Records;
+use super::{
+    Arrival, BackupId, Change, Cluster, Creation, FIRST_DATA_PARTITION, FIRST_RESERVATION,
+    NodeList, NodeRecord, Numbering, Order, Outcome, Placed, Placement, Refusal, Restoration,
+    RetiredVolume, Revision, Volume, VolumeId, VolumeLimits, majority,
+};
+use crate::base::timestamp::Timestamp;
+use crate::state::kv::{RouteEpoch, Watermark};
+
+/// One command being applied.
+struct Edit<'a> {
+    records: &'a mut Records,
+    /// Stored last. Its revision is the command's already.
+    cluster: Cluster,
+    now: Timestamp,
+}
+
+pub(super) fn apply(
+    records: &mut Records,
+    change: Change,
+    revision: Revision,
+    now: Timestamp,
+) -> Outcome {
+    let cluster = match (&records.view.cluster, &change) {
+        (Some(_), Change::Found { .. }) => return Ok(()),
+        (Some(cluster), _) => Cluster { revision, ..cluster.clone() },
+        (None, Change::Found { name, uuid, .. }) => Cluster {
+            name: name.clone(),
+            uuid: *uuid,
+            created: now,
+            revision,
+            nodes_revision: revision,
+            is_frozen: false,
+            next_volume: VolumeId(1),
+            next_partition: FIRST_DATA_PARTITION,
+            lost: NodeList::default(),
+        },
+        (None, _) => return Err(Refusal::NotFounded),
+    };
+    let mut edit = Edit { records, cluster, now };
+    edit.make(change)?;
+    edit.records.put(edit.cluster);
+    Ok(())
+}
+
+fn expect<T: PartialEq>(expected: T, found: T) -> Outcome {
+    if expected == found { Ok(()) } else { Err(Refusal::Overtaken) }
+}
+
+fn check_nodes(nodes: &[NodeId]) -> Outcome {
+    if !nodes.is_empty() && nodes.iter().all_unique() { Ok(()) } else { Err(Refusal::BadPlacement) }
+}
+
+impl Edit<'_> {
+    fn make(&mut self, change: Change) -> Outcome {
+        if let Change::SetNodes { nodes_revision, .. }
+        | Change::CreateVolume(Creation { nodes_revision, .. })
+        | Change::CreateVolumeV1(Creation { nodes_revision, .. })
+        | Change::BeginRestore { creation: Creation { nodes_revision, .. }, .. }
+        | Change::BeginRestoreV1(Creation { nodes_revision, .. }, _)
+        | Change::UpdateVolume { nodes_revision, .. }
+        | Change::Place { nodes_revision, .. } = &change
+        {
+            expect(*nodes_revision, self.cluster.nodes_revision)?;
+        }
+        match change {
+            Change::Found { nodes, .. } | Change::SetNodes { nodes, .. } => self.set_nodes(nodes),
+            Change::SetFrozen(is_frozen) => self.cluster.is_frozen = is_frozen,
+            Change::CreateVolumeV1(creation) => self.create_volume(creation, None, 0)?,
+            Change::CreateVolume(creation) => {
+                let floor = self.floor_for(&creation);
+                self.create_volume(creation, floor, CREATION_RESERVATION)?;
+            }
+            Change::UpdateVolume { name, revision, limits, unpin, .. } => {
+                self.update_volume(&name, revision, limits, unpin)?;
+            }
+            Change::DeleteVolumeV1(id) => self.delete_volume(id)?,
+            Change::DeleteVolume(id) => {
+                self.write_off_numbers(id)?;
+                self.delete_volume(id)?;
+            }
+            Change::ReserveNumbers { volume, ceiling } => self.reserve_numbers(volume, ceiling)?,
+            Change::Released { node, volumes } => self.release(&volumes, |holder| holder == node),
+            Change::Place { orders, .. } => self.place(orders)?,
+            Change::Arrived(arrivals) => arrivals.into_iter().for_each(|one| self.arrive(one)),
+            Change::CreateUser(profile) => self.create_user(profile)?,
+            Change::DeleteUser(id) => self.delete_user(&id)?,
+            Change::UpdateUser(id, update) => self.update_user(&id, update)?,
+            Change::SetOwner { volume, revision, owner } => {
+                self.set_owner(volume, revision, owner)?
+            }
+            Change::SetGrants { volume, grants } => self.set_grants(volume, grants)?,
+            Change::SetRateLimit(limit) => self.records.put(limit),
+            Change::RemoveRateLimit { route } => {
+                if let Some(limit) = self.records.view.rate_limits.get(&route).cloned() {
+                    self.records.remove(&limit);
+                }
+            }
+            Change::BeginRestoreV1(creation, backup) => {
+                self.begin_restore(creation, backup, None)?
+            }
+            Change::BeginRestore { creation, backup, floor } => {
+                let floor = self.floor_for(&creation).max(Some(floor));
+                self.begin_restore(creation, backup, floor)?;
+            }
+            Change::WriteOff(lost) => {
+                self.cluster.lost = self.cluster.lost.iter().chain(&*lost).copied().collect();
+            }
+            Change::FinishRestore(volumes) => self.finish_restore(&volumes)?,
+        }
+        Ok(())
+    }
+
+    fn set_nodes(&mut self, nodes: Vec<NodeRecord>) {
+        nodes.into_iter().for_each(|node| self.records.put(node));
+        self.cluster.nodes_revision = self.cluster.revision;
+        let view = self.records.view.clone();
+        self.release(&view.retired.keys().copied().collect_vec(), |node| view.has_ended(node));
+    }
+
+    fn floor_for(&self, creation: &Creation) -> Option<Watermark> {
+        self.records.view.floor_for(&creation.settings.name, &self.cluster, self.now)
+    }
+
+    /// With no floor, the volume counts within the epoch that its settings name.
+    fn create_volume(
+        &mut self,
+        creation: Creation,
+        floor: Option<Watermark>,
+        reserved: u64,
+    ) -> Outcome {
+        let Creation { mut settings, limits, initial, owner, .. } = creation;
+        // It may stand in for a volume that a recovery has lost.
+        let epoch = &mut settings.shape.version_epoch;
+        epoch.0 = epoch.0.saturating_add(self.cluster.revision.recoveries());
+        let view = &self.records.view;
+        if view.volumes.contains_key(&settings.name) {
+            return Err(Refusal::DuplicateVolume);
+        }
+        if let Some(retired) = view.retired.values().find(|old| old.name == settings.name) {
+            return Err(Refusal::NameRetired(retired.holders.clone()));
+        }
+        expect(initial.first, self.cluster.next_partition)?;
+        if initial.partitions == 0 || initial.pattern.is_empty() {
+            return Err(Refusal::BadPlacement);
+        }
+        initial.pattern.iter().try_for_each(|founders| check_nodes(founders))?;
+        if floor > Some(HIGHEST_FLOOR) {
+            return Err(Refusal::NoNumbersLeft(settings.name));
+        }
+        if !view.users.contains_key(&owner.id) {
+            self.create_user(owner)?;
+        }
+        let Cluster { next_volume: id, revision, .. } = self.cluster;
+        self.cluster.next_volume = VolumeId(id.0 + 1);
+        self.cluster.next_partition = initial.id_range().end;
+        if let Some(floor) = floor {
+            let (name, ceiling) = (settings.name.clone(), floor.plus(reserved));
+            let recoveries = self.cluster.recoveries();
+            self.records.put(Numbering { name, volume: id, floor, ceiling, recoveries });
+        }
+        let (created, route_epoch, own_floor) = (self.now, RouteEpoch::FIRST, floor);
+        self.records.put(Volume {
+            id,
+            created,
+            revision,
+            settings,
+            limits,
+            route_epoch,
+            initial,
+            own_floor,
+        });
+        Ok(())
+    }
+
+    fn reserve_numbers(&mut self, id: VolumeId, ceiling: Watermark) -> Outcome {
+        let view = self.records.view.clone();
+        let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
+        if let Some(numbering) = view.numbering(volume).filter(|it| it.ceiling < ceiling) {
+            self.records.put(Numbering { ceiling, ..numbering.clone() });
+        }
+        Ok(())
+    }
+
+    /// Gives a volume that is about to be deleted a record of its numbers, if it has none.
+    fn write_off_numbers(&mut self, id: VolumeId) -> Outcome {
+        let view = self.records.view.clone();
+        let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
+        if view.numbering(volume).is_none() {
+            self.records.put(Numbering::of_whole_epochs(volume, &self.cluster));
+        }
+        Ok(())
+    }
+
+    fn begin_restore(
+        &mut self,
+        creation: Creation,
+        backup: BackupId,
+        floor: Option<Watermark>,
+    ) -> Outcome {
+        let name = creation.settings.name.clone();
+        self.create_volume(creation, floor, FIRST_RESERVATION)?;
+        let created = &self.records.view.volumes[&name];
+        let (volume, epoch) = (created.id, created.settings.shape.version_epoch);
+        self.records.put(Restoration { name, volume, epoch, awaits: Some(backup) });
+        Ok(())
+    }
+
+    fn finish_restore(&mut self, volumes: &[VolumeId]) -> Outcome {
+        let (view, ids) = (self.records.view.clone(), BTreeSet::from_iter(volumes));
+        let found = view.volumes.values().filter(|volume| ids.contains(&volume.id));
+        if found.count() < ids.len() {
+            return Err(Refusal::NoVolume);
+        }
+        for last in view.restorations.values().filter(|last| ids.contains(&last.volume)) {
+            self.records.put(Restoration { awaits: None, ..last.clone() });
+        }
+        Ok(())
+    }
+
+    fn update_volume(
+        &mut self,
+        name: &VolumeName,
+        expected: Revision,
+        limits: VolumeLimits,
+        unpin: bool,
+    ) -> Outcome {
+        let (view, revision) = (self.records.view.clone(), self.cluster.revision);
+        let volume = view.volumes.get(name).ok_or(Refusal::NoVolume)?;
+        expect(expected, volume.revision)?;
+        if unpin {
+            let placements = view.placements.range(volume.initial.id_range());
+            for (_, pinned) in placements.filter(|(_, placement)| placement.is_pinned) {
+                self.records.put(Placement { revision, is_pinned: false, ..pinned.clone() });
+            }
+        }
+        self.records.put(Volume { revision, limits, ..Volume::clone(volume) });
+        Ok(())
+    }
+
+    fn delete_volume(&mut self, id: VolumeId) -> Outcome {
+        let view = self.records.view.clone();
+        let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
+        let partitions = view.partitions_of(volume);
+        let holders: NodeList = partitions.clone().flat_map(Placed::involved).copied().collect();
+        let quorums = partitions.flat_map(Placed::voter_sets).map(|nodes| majority(nodes.len()));
+        self.retire(RetiredVolume {
+            id,
+            name: volume.settings.name.clone(),
+            holders: holders.iter().copied().filter(|&node| !view.has_ended(node)).collect(),
+            quorum: quorums.min().unwrap_or(1) as u8,
+        });
+        for (_, placement) in view.placements.range(volume.initial.id_range()) {
+            self.records.remove(placement);
+        }
+        for grant in view.grants().filter(|grant| grant.volume == volume.settings.name) {
+            self.records.remove(grant);
+        }
+        self.records.remove(&**volume);
+        Ok(())
+    }
+
+    fn release(&mut self, volumes: &[VolumeId], is_released: impl Fn(NodeId) -> bool) {
+        for id in volumes {
+            if let Some(mut retired) = self.records.view.retired.get(id).cloned() {
+                retired.holders.0.retain(|&holder| !is_released(holder));
+                self.retire(retired);
+            }
+        }
+    }
+
+    /// Keeps the record for as long as the volume can serve.
+    fn retire(&mut self, retired: RetiredVolume) {
+        if retired.can_serve() { self.records.put(retired) } else { self.records.remove(&retired) }
+    }
+
+    fn place(&mut self, orders: Vec<Order>) -> Outcome {
+        let placements = orders.into_iter().map(|order| {
+            let placed = self.records.view.partition(order.partition).ok_or(Refusal::Overtaken)?;
+            expect(order.revision, placed.revision())?;
+            check_nodes(&order.nodes)?;
+            Ok(placed.aimed_at(order.nodes, order.is_pinned, self.cluster.revision))
+        });
+        let placements: Vec<_> = placements.collect::<Result<_, Refusal>>()?;
+        placements.into_iter().for_each(|placement| self.records.put(placement));
+        Ok(())
+    }
+
+    fn arrive(&mut self, arrival: Arrival) {
+        let placement = self.records.view.placements.get(&arrival.partition);
+        if let Some(reached) = placement.filter(|found| found.revision == arrival.revision) {
+            let revision = self.cluster.revision;
+            self.records.put(Placement { revision, pending_move: None, ..reached.clone() });
+        }
+    }
+}

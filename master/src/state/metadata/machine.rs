@@ -1,0 +1,98 @@
+//! The state machine of the metadata group.
+//!
+//! A view is published only whole: never in the middle of a command or of a restore.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use raftstore::{BoxError, Bytes, Command, Index, ReceiptChange, Snapshot, StateMachine};
+use tokio::sync::watch;
+
+use super::apply::apply;
+use super::records::Records;
+use super::reports::NodeReports;
+use super::{METADATA_PARTITION, Revision, View};
+use crate::base::format;
+use crate::base::timestamp::Timestamp;
+use crate::store::{Space, Store, Table};
+
+pub(crate) struct MetadataFsm {
+    records: Records,
+    /// It is not part of the replicated state.
+    reports: Mutex<NodeReports>,
+    /// The latest view, to route by.
+    pub(crate) applied: watch::Sender<Arc<View>>,
+    /// The latest view that syncing the store makes durable, to create and delete replicas by.
+    pub(crate) staged: watch::Sender<Arc<View>>,
+}
+
+impl MetadataFsm {
+    pub(crate) fn open(store: &Store) -> io::Result<Self> {
+        let records = Records::open(Space::open(store, METADATA_PARTITION)?.reserved())?;
+        let [applied, staged] = [(); 2].map(|()| watch::Sender::new(Arc::clone(&records.view)));
+        Ok(Self { records, reports: Mutex::default(), applied, staged })
+    }
+
+    pub(crate) fn view(&self) -> &View {
+        &self.records.view
+    }
+
+    fn publish(&self, to: &watch::Sender<Arc<View>>) {
+        if !Arc::ptr_eq(&to.borrow(), &self.records.view) {
+            to.send_replace(Arc::clone(&self.records.view));
+        }
+    }
+}
+
+impl StateMachine for MetadataFsm {
+    fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
+        let (revision, now) = (Revision::of(command), Timestamp::of(command.time()));
+        let outcome = apply(&mut self.records, format::decode(command.data())?, revision, now);
+        self.publish(&self.applied);
+        Ok(format::encode(&outcome).into())
+    }
+
+    fn query(&self, query: &[u8]) -> Result<Bytes, BoxError> {
+        let question = format::decode(query)?;
+        let answer = self.reports.lock().answer(question, &self.records.view, Instant::now());
+        Ok(format::encode(&answer).into())
+    }
+
+    /// It is copied, not frozen: nothing may keep a staged view from becoming durable.
+    fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
+        Ok(self.records.space.copy()?)
+    }
+
+    fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
+        self.records.space.restore(snapshot)?;
+        self.records.reload()?;
+        self.publish(&self.applied);
+        metrics::counter!("master_snapshots_restored_total", "machine" => "metadata").increment(1);
+        Ok(())
+    }
+
+    fn durable_index(&self) -> Option<Index> {
+        Some(self.records.space.durable_index())
+    }
+
+    fn stage(&mut self, index: Index, receipts: &[ReceiptChange]) -> Result<(), BoxError> {
+        self.records.space.stage(index, receipts)?;
+        self.publish(&self.staged);
+        Ok(())
+    }
+
+    fn receipts(&mut self) -> Result<Vec<Bytes>, BoxError> {
+        Ok(self.records.space.values(Table::Receipts)?)
+    }
+
+    fn flush(&mut self) -> Result<(), BoxError> {
+        Ok(self.records.space.flush()?)
+    }
+
+    fn destroy(&mut self) -> Result<(), BoxError> {
+        self.records.space.destroy()?;
+        Ok(self.records.reload()?)
+    }
+}

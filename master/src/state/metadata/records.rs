@@ -1,0 +1,242 @@
+//! Keeps the metadata's records in the store and their view in memory the same.
+//!
+//! A record enters a view in one way only, whether it is new or is being loaded, so a node that has
+//! restarted or been restored has the view of one that has not.
+
+use std::io;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{
+    Cluster, Grant, NodeRecord, Numbering, Placement, RateLimit, Restoration, RetiredVolume, User,
+    View, Volume,
+};
+use crate::base::format::{self, Format};
+use crate::store::{Space, Table};
+
+pub(super) struct Records {
+    pub(super) space: Space,
+    pub(super) view: Arc<View>,
+}
+
+impl Records {
+    pub(super) fn open(space: Space) -> io::Result<Self> {
+        let mut records = Self { space, view: Arc::default() };
+        records.reload()?;
+        Ok(records)
+    }
+
+    pub(super) fn reload(&mut self) -> io::Result<()> {
+        self.view = Arc::default();
+        self.load::<Cluster>()?;
+        self.load::<NodeRecord>()?;
+        // A volume takes its floor from its numbering, which must therefore enter first.
+        self.load::<Numbering>()?;
+        self.load::<Volume>()?;
+        self.load::<RetiredVolume>()?;
+        self.load::<Placement>()?;
+        self.load::<User>()?;
+        self.load::<Grant>()?;
+        self.load::<Restoration>()?;
+        self.load::<RateLimit>()
+    }
+
+    fn load<R: Record>(&mut self) -> io::Result<()> {
+        for bytes in self.space.values(R::TABLE)? {
+            format::decode::<R>(&bytes)?.enter(Arc::make_mut(&mut self.view));
+        }
+        Ok(())
+    }
+
+    pub(super) fn put<R: Record>(&mut self, record: R) {
+        self.space.put(R::TABLE, &record.key(), format::encode(&record));
+        record.enter(Arc::make_mut(&mut self.view));
+    }
+
+    pub(super) fn remove<R: Removable>(&mut self, record: &R) {
+        self.space.remove(R::TABLE, &record.key());
+        record.leave(Arc::make_mut(&mut self.view));
+    }
+}
+
+pub(super) trait Record: Format + Serialize + DeserializeOwned {
+    const TABLE: Table;
+    fn key(&self) -> Vec<u8>;
+    fn enter(self, view: &mut View);
+}
+
+pub(super) trait Removable: Record {
+    fn leave(&self, view: &mut View);
+}
+
+impl Record for Cluster {
+    const TABLE: Table = Table::Cluster;
+
+    fn key(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.cluster = Some(self);
+    }
+}
+
+impl Record for NodeRecord {
+    const TABLE: Table = Table::Nodes;
+
+    fn key(&self) -> Vec<u8> {
+        self.number().get().to_be_bytes().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.nodes.insert(self.number(), self);
+    }
+}
+
+impl Record for Volume {
+    const TABLE: Table = Table::Volumes;
+
+    fn key(&self) -> Vec<u8> {
+        self.id.0.to_be_bytes().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        let own_floor = view.numbering(&self).map(|numbering| numbering.floor);
+        let volume = Arc::new(Self { own_floor, ..self });
+        view.volumes_by_first_partition.insert(volume.initial.first, Arc::clone(&volume));
+        view.volumes.insert(volume.settings.name.clone(), volume);
+    }
+}
+
+impl Removable for Volume {
+    fn leave(&self, view: &mut View) {
+        view.volumes_by_first_partition.remove(&self.initial.first);
+        view.volumes.remove(&self.settings.name);
+    }
+}
+
+impl Record for RetiredVolume {
+    const TABLE: Table = Table::RetiredVolumes;
+
+    fn key(&self) -> Vec<u8> {
+        self.id.0.to_be_bytes().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.retired.insert(self.id, self);
+    }
+}
+
+impl Removable for RetiredVolume {
+    fn leave(&self, view: &mut View) {
+        view.retired.remove(&self.id);
+    }
+}
+
+impl Record for Placement {
+    const TABLE: Table = Table::Placements;
+
+    fn key(&self) -> Vec<u8> {
+        self.partition.0.to_be_bytes().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        match self.pending_move {
+            Some(_) => view.moving.insert(self.partition),
+            None => view.moving.remove(&self.partition),
+        };
+        view.placements.insert(self.partition, self);
+    }
+}
+
+impl Removable for Placement {
+    fn leave(&self, view: &mut View) {
+        view.moving.remove(&self.partition);
+        view.placements.remove(&self.partition);
+    }
+}
+
+impl Record for User {
+    const TABLE: Table = Table::Users;
+
+    fn key(&self) -> Vec<u8> {
+        self.profile.id.as_str().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.users_by_key.insert(self.profile.access_key.clone(), self.profile.id.clone());
+        view.users.insert(self.profile.id.clone(), self);
+    }
+}
+
+impl Removable for User {
+    fn leave(&self, view: &mut View) {
+        view.users_by_key.remove(&self.profile.access_key);
+        view.users.remove(&self.profile.id);
+    }
+}
+
+impl Record for Grant {
+    const TABLE: Table = Table::Grants;
+
+    fn key(&self) -> Vec<u8> {
+        format!("{}/{}", self.user, self.volume).into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.grants.entry(self.user.clone()).or_default().insert(self.volume.clone(), self);
+    }
+}
+
+impl Removable for Grant {
+    fn leave(&self, view: &mut View) {
+        let others = view.grants.remove(&self.user).unwrap_or_default().without(&self.volume);
+        if !others.is_empty() {
+            view.grants.insert(self.user.clone(), others);
+        }
+    }
+}
+
+impl Record for Numbering {
+    const TABLE: Table = Table::Numberings;
+
+    fn key(&self) -> Vec<u8> {
+        self.name.as_str().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.numberings.insert(self.name.clone(), self);
+    }
+}
+
+impl Record for Restoration {
+    const TABLE: Table = Table::Restorations;
+
+    fn key(&self) -> Vec<u8> {
+        self.name.as_str().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.restorations.insert(self.name.clone(), self);
+    }
+}
+
+impl Record for RateLimit {
+    const TABLE: Table = Table::RateLimits;
+
+    fn key(&self) -> Vec<u8> {
+        self.route.as_str().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        view.rate_limits.insert(self.route.clone(), self);
+    }
+}
+
+impl Removable for RateLimit {
+    fn leave(&self, view: &mut View) {
+        view.rate_limits.remove(&self.route);
+    }
+}

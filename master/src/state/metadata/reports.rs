@@ -1,0 +1,204 @@
+//! What the nodes report of their load and disks, kept in memory by the metadata group's leader.
+//!
+//! A report travels as a query, so it never touches the log. A node sends only the sizes that have
+//! changed, and numbers its reports: a leader that has missed one, as a new leader has, asks for all.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use raftstore::{NodeId, PartitionId};
+use raftstore_api::NodeNumber;
+use serde::{Deserialize, Serialize};
+
+use super::{Placed, Revision, View, Volume, VolumeId, number_of};
+use crate::base::format::{self, versioned};
+use crate::state::planner::Health;
+use crate::state::usage::Usage;
+
+pub(crate) const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+/// A node whose last report is older than this has missed some.
+const FRESH: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Gauges {
+    /// Of the file system that holds the store.
+    pub(crate) total_bytes: u64,
+    pub(crate) free_bytes: u64,
+    pub(crate) is_disk_full: bool,
+    /// Of volumes' partitions: how many replicas run, and how many of them lead.
+    pub(crate) running: u32,
+    pub(crate) leading: u32,
+    /// The first of the replicas that have failed, did not open, or are being rebuilt.
+    pub(crate) stopped: Vec<Id>,
+}
+
+impl Gauges {
+    pub(crate) fn used_bytes(&self) -> u64 {
+        self.total_bytes.saturating_sub(self.free_bytes)
+    }
+}
+
+/// A partition's id, as an element or a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Id(#[serde(with = "format::partition_id")] pub(crate) PartitionId);
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Report {
+    #[serde(with = "format::node_id")]
+    pub(crate) node: NodeId,
+    /// Report 0 has every size, and each later one has the changes since the one before.
+    pub(crate) number: u64,
+    pub(crate) gauges: Gauges,
+    pub(crate) sizes: Vec<(Id, Usage)>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Question {
+    Report(Report),
+    Summary,
+    /// The size of each replica of one partition.
+    Sizes(Id),
+}
+
+versioned!(Question, "metadata query", 1);
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    Noted,
+    StartAgain,
+    Summary(Summary),
+    Sizes(BTreeMap<NodeNumber, u64>),
+}
+
+versioned!(Answer, "answer to a metadata query", 1);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    /// Each member's last report, and its age.
+    pub(crate) nodes: BTreeMap<NodeNumber, (Gauges, Duration)>,
+    /// The bytes of keys and values, counted once however many replicas hold them. A volume is left out
+    /// if it has a partition none of whose nodes has reported.
+    pub(super) volumes: BTreeMap<VolumeId, u64>,
+    /// Every node that is up has reported lately, or has had the time to.
+    pub(crate) is_complete: bool,
+}
+
+impl Summary {
+    pub(crate) fn used_bytes(&self, volume: &Volume) -> Option<u64> {
+        self.volumes.get(&volume.id).copied()
+    }
+
+    pub(crate) fn stopped_replicas(&self, view: &View) -> HashSet<(PartitionId, NodeId)> {
+        let reports =
+            view.members().filter_map(|node| Some((node.id, self.gauges(node.number())?)));
+        reports
+            .flat_map(|(node, gauges)| gauges.stopped.iter().map(move |id| (id.0, node)))
+            .collect()
+    }
+
+    pub(crate) fn gauges(&self, node: NodeNumber) -> Option<&Gauges> {
+        self.nodes.get(&node).map(|(gauges, _)| gauges)
+    }
+
+    pub(crate) fn fresh_gauges(&self, node: NodeNumber) -> Option<&Gauges> {
+        self.nodes.get(&node).filter(|(_, age)| *age < FRESH).map(|(gauges, _)| gauges)
+    }
+}
+
+struct LastReport {
+    number: u64,
+    heard: Instant,
+    gauges: Gauges,
+    sizes: HashMap<Id, Usage>,
+}
+
+#[derive(Default)]
+pub(super) struct NodeReports {
+    latest: BTreeMap<NodeId, LastReport>,
+    /// From when until when reports have been arriving without a long gap.
+    listened: Option<(Instant, Instant)>,
+    /// The volumes' sizes, as of a revision. A report that changes one keeps it right.
+    totals: Option<(Revision, BTreeMap<VolumeId, u64>)>,
+}
+
+impl NodeReports {
+    pub(super) fn answer(&mut self, question: Question, view: &View, now: Instant) -> Answer {
+        match question {
+            Question::Report(report) => self.post(report, view, now),
+            Question::Summary => Answer::Summary(self.summary(view, now)),
+            Question::Sizes(id) => {
+                let sizes = self.latest.iter().filter_map(|(&node, last)| {
+                    Some((view.member(node)?.number(), last.sizes.get(&id)?.bytes))
+                });
+                Answer::Sizes(sizes.collect())
+            }
+        }
+    }
+
+    fn post(&mut self, report: Report, view: &View, now: Instant) -> Answer {
+        let Report { node, number, gauges, sizes: changes } = report;
+        let sizes = match self.latest.get_mut(&node) {
+            _ if number == 0 => HashMap::new(),
+            Some(last) if last.number == number - 1 => std::mem::take(&mut last.sizes),
+            _ => return Answer::StartAgain,
+        };
+        self.latest.insert(node, LastReport { number, heard: now, gauges, sizes });
+        self.totals.take_if(|(revision, _)| number == 0 || *revision != view.revision());
+        for (id, usage) in changes {
+            let placed = view.partition(id.0).filter(|_| self.totals.is_some());
+            let before = placed.and_then(|placed| self.size(placed));
+            self.latest.entry(node).and_modify(|last| _ = last.sizes.insert(id, usage));
+            if let Some((placed, before)) = placed.zip(before)
+                && let Some(after) = self.size(placed)
+                && let Some(total) =
+                    self.totals.as_mut().and_then(|(_, all)| all.get_mut(&placed.volume.id))
+            {
+                *total = *total - before + after;
+            }
+        }
+        let since = self.listened.filter(|&(_, until)| now - until < FRESH);
+        self.listened = Some((since.map_or(now, |(since, _)| since), now));
+        Answer::Noted
+    }
+
+    fn summary(&mut self, view: &View, now: Instant) -> Summary {
+        if self.totals.as_ref().is_none_or(|(revision, _)| *revision != view.revision()) {
+            self.forget(view);
+            let total = |volume| {
+                view.partitions_of(volume).map(|placed| self.size(placed)).sum::<Option<u64>>()
+            };
+            let totals =
+                view.volumes.values().filter_map(|volume| Some((volume.id, total(volume)?)));
+            self.totals = Some((view.revision(), totals.collect()));
+        }
+        let nodes = self
+            .latest
+            .iter()
+            .map(|(&node, last)| (number_of(node), (last.gauges.clone(), now - last.heard)));
+        let volumes = self.totals.clone().unwrap_or_default().1;
+        let summary = Summary { nodes: nodes.collect(), volumes, is_complete: false };
+        let mut up = view.members().filter(|node| node.health == Health::Up);
+        let is_complete = up.all(|node| summary.fresh_gauges(node.number()).is_some())
+            || self
+                .listened
+                .is_some_and(|(since, until)| until - since > FRESH && now - until < FRESH);
+        Summary { is_complete, ..summary }
+    }
+
+    fn forget(&mut self, view: &View) {
+        let deleted = view.deleted_partitions();
+        self.latest.retain(|&node, last| {
+            last.sizes.retain(|id, _| !deleted.contains(id.0));
+            !view.has_ended(node)
+        });
+    }
+
+    /// As the replica that has applied most of its log says. An empty replica says nothing.
+    fn size(&self, placed: Placed) -> Option<u64> {
+        let last = |node| self.latest.get(node);
+        placed.settled_nodes().iter().find_map(last)?;
+        let readings =
+            placed.involved().iter().filter_map(|node| last(node)?.sizes.get(&Id(placed.id())));
+        Some(readings.max_by_key(|usage| usage.index).map_or(0, |usage| usage.bytes))
+    }
+}

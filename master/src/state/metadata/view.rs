@@ -1,0 +1,154 @@
+//! The metadata in memory, as of one point in the group's log.
+//!
+//! A view may be behind, but it is always whole. Ids are never reused, so what it says is deleted
+//! stays deleted, and of later ids it says nothing. Views share structure, so a new one costs only
+//! what has changed.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use imbl::{OrdMap, OrdSet};
+use itertools::Itertools;
+use raftstore::{NodeId, PartitionId};
+use raftstore_api::{AccessKey, NodeNumber, UserId, VolumeName};
+
+use super::{
+    Cluster, FIRST_DATA_PARTITION, Grant, NodeRecord, Numbering, Placed, Placement, RateLimit,
+    Restoration, RetiredVolume, Revision, Stage, User, Volume, VolumeId, number_of,
+};
+use crate::state::planner::{Health, NodeInfo};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct View {
+    /// `None` until the cluster is founded.
+    pub(crate) cluster: Option<Cluster>,
+    /// The latest life of every number that has ever been used.
+    pub(crate) nodes: OrdMap<NodeNumber, NodeRecord>,
+    pub(crate) volumes: OrdMap<VolumeName, Arc<Volume>>,
+    pub(super) volumes_by_first_partition: OrdMap<PartitionId, Arc<Volume>>,
+    pub(crate) retired: OrdMap<VolumeId, RetiredVolume>,
+    pub(super) placements: OrdMap<PartitionId, Placement>,
+    /// The partitions whose placement has a journey.
+    pub(crate) moving: OrdSet<PartitionId>,
+    pub(crate) users: OrdMap<UserId, User>,
+    pub(super) users_by_key: OrdMap<AccessKey, UserId>,
+    pub(super) grants: OrdMap<UserId, OrdMap<VolumeName, Grant>>,
+    pub(crate) rate_limits: OrdMap<String, RateLimit>,
+    pub(crate) restorations: OrdMap<VolumeName, Restoration>,
+    pub(crate) numberings: OrdMap<VolumeName, Numbering>,
+}
+
+impl View {
+    /// Orders views: a later one has a higher revision.
+    pub(crate) fn revision(&self) -> Revision {
+        self.cluster.as_ref().map_or_else(Revision::default, |cluster| cluster.revision)
+    }
+
+    /// The revision of the nodes' records.
+    pub(crate) fn nodes_revision(&self) -> Revision {
+        self.cluster.as_ref().map_or_else(Revision::default, |cluster| cluster.nodes_revision)
+    }
+
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|cluster| cluster.is_frozen)
+    }
+
+    /// The lives that recoveries have given up.
+    pub(crate) fn lost_nodes(&self) -> &[NodeId] {
+        self.cluster.as_ref().map_or(&[], |cluster| &cluster.lost)
+    }
+
+    pub(crate) fn next_partition(&self) -> PartitionId {
+        self.cluster.as_ref().map_or(FIRST_DATA_PARTITION, |cluster| cluster.next_partition)
+    }
+
+    /// The nodes that an operator is shown: all but the removed.
+    pub(crate) fn listed(&self) -> impl Iterator<Item = &NodeRecord> {
+        self.nodes.values().filter(|node| node.stage != Stage::Removed)
+    }
+
+    /// The nodes that have joined, and have not left.
+    pub(crate) fn members(&self) -> impl Iterator<Item = &NodeRecord> {
+        self.nodes.values().filter(|node| node.takes_part())
+    }
+
+    pub(crate) fn member(&self, id: NodeId) -> Option<&NodeRecord> {
+        self.nodes.get(&number_of(id)).filter(|node| node.id == id && node.takes_part())
+    }
+
+    pub(crate) fn is_up(&self, id: NodeId) -> bool {
+        self.member(id).is_some_and(|node| node.health == Health::Up)
+    }
+
+    /// Whether this life of a node is over. That is never undone, so an old view can be trusted.
+    pub(crate) fn has_ended(&self, id: NodeId) -> bool {
+        let latest = self.nodes.get(&number_of(id));
+        latest.is_some_and(|node| node.id > id || (node.id == id && node.stage == Stage::Removed))
+    }
+
+    pub(crate) fn node_infos(&self) -> Vec<NodeInfo<'_>> {
+        self.members().map(NodeRecord::info).collect()
+    }
+
+    /// A node's `host:port`, or CubeFS's empty string for none.
+    pub(crate) fn address(&self, node: Option<NodeId>) -> &str {
+        let record = node.and_then(|node| self.nodes.get(&number_of(node)));
+        record.map_or("", |record| record.address.as_str())
+    }
+
+    pub(crate) fn user_with(&self, key: &AccessKey) -> Option<&User> {
+        self.users.get(self.users_by_key.get(key)?)
+    }
+
+    pub(crate) fn volume(&self, id: VolumeId) -> Option<&Arc<Volume>> {
+        self.volumes.values().find(|volume| volume.id == id)
+    }
+
+    pub(crate) fn volumes_of(&self, owner: &UserId) -> impl Iterator<Item = &Arc<Volume>> {
+        self.volumes.values().filter(move |volume| volume.settings.owner == *owner)
+    }
+
+    pub(crate) fn placed<'a>(&'a self, volume: &'a Volume, slot: u32) -> Placed<'a> {
+        Placed { volume, slot, placement: self.placements.get(&volume.partition(slot)) }
+    }
+
+    pub(crate) fn partition(&self, id: PartitionId) -> Option<Placed<'_>> {
+        let (first, volume) = self.volumes_by_first_partition.get_prev(&id)?;
+        let slot = u32::try_from(id.0 - first.0).ok().filter(|&slot| slot < volume.partitions())?;
+        Some(self.placed(volume, slot))
+    }
+
+    pub(crate) fn partitions_of<'a>(
+        &'a self,
+        volume: &'a Volume,
+    ) -> impl Iterator<Item = Placed<'a>> + Clone {
+        volume.initial.slots().map(move |slot| self.placed(volume, slot))
+    }
+
+    /// Every partition of every volume, in order of id.
+    pub(crate) fn partitions(&self) -> impl Iterator<Item = Placed<'_>> + Clone {
+        let volumes = self.volumes_by_first_partition.values().collect_vec();
+        volumes.into_iter().flat_map(|volume| self.partitions_of(volume))
+    }
+
+    /// The ids that were given to volumes since deleted.
+    pub(crate) fn deleted_partitions(&self) -> Deleted {
+        let live =
+            || self.volumes_by_first_partition.values().map(|found| found.initial.id_range());
+        let starts = [FIRST_DATA_PARTITION].into_iter().chain(live().map(|ids| ids.end));
+        let ends = live().map(|ids| ids.start).chain([self.next_partition()]);
+        Deleted(
+            starts.zip(ends).map(|(start, end)| start..end).filter(|gap| !gap.is_empty()).collect(),
+        )
+    }
+}
+
+/// Runs of partition ids, in order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Deleted(pub(crate) Vec<Range<PartitionId>>);
+
+impl Deleted {
+    pub(crate) fn contains(&self, id: PartitionId) -> bool {
+        self.0.get(self.0.partition_point(|ids| ids.end <= id)).is_some_and(|ids| ids.contains(&id))
+    }
+}

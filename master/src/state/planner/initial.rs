@@ -1,0 +1,91 @@
+//! Where a new volume's partitions are born: a short pattern of replica sets, which they take in turn.
+//!
+//! The volume is spread evenly whatever the nodes already hold, which decides only who gets the odd
+//! replicas. Filling an empty node with it instead would put all of its load in one place.
+
+use std::iter;
+
+use itertools::Itertools;
+use raftstore::NodeId;
+
+use super::cluster::{Cluster, Node, NodeIndex, Vacancy};
+use super::{Health, NodeInfo, Pace, PartitionState};
+
+const MAX_PATTERN: usize = 4096;
+/// The nodes may need a few turns to fall into step. A volume that must repeat its pattern leaves those out.
+const RUN_UP: usize = 256;
+
+/// Partition number `i` is born on set `i % len`, whose first node leads. `None` if the nodes are too few.
+///
+/// Where the even turn of the nodes is longer than the limit, as with large zones of unequal size, a
+/// volume that repeats the pattern is born a little uneven, and balancing finishes the job.
+pub(crate) fn initial_placement<'a>(
+    node_infos: &[NodeInfo],
+    existing: impl Iterator<Item = PartitionState<'a>>,
+    partitions: u32,
+    replicas: u8,
+) -> Option<Vec<Vec<NodeId>>> {
+    let (partitions, replicas) = (partitions as usize, usize::from(replicas));
+    let (before, _) = Cluster::survey(node_infos, existing, Pace::UNLIMITED);
+    let hosts = hosts(node_infos.iter().zip(before.nodes()).collect(), replicas);
+    let as_if_up = hosts.iter().map(|&(info, _)| NodeInfo { health: Health::Up, ..info.clone() });
+    let (mut volume, _) = Cluster::survey(&as_if_up.collect_vec(), iter::empty(), Pace::UNLIMITED);
+
+    // Too small a volume cannot give every node a partition to lead, so it favours those with fewest.
+    let is_small = partitions < hosts.len();
+    // Twice the limit, so that a pattern within it is seen to repeat.
+    let sets = (0..partitions.min(2 * MAX_PATTERN)).map(|_| {
+        let mut members = Vec::<NodeIndex>::new();
+        for _ in 0..replicas {
+            members.push(volume.successor(Vacancy { members: &members, leaver: None })?);
+        }
+        let leader = members.iter().position_min_by_key(|&&index| {
+            let (info, node) = hosts[index.index()];
+            (info.health != Health::Up, volume[index].leaders, is_small.then_some(node.leaders))
+        })?;
+        members.swap(0, leader);
+        volume.shift(&[], &members);
+        Some(volume.ids(&members))
+    });
+    let sets: Vec<_> = sets.collect::<Option<_>>()?;
+    Some(cycle(&sets, if partitions > MAX_PATTERN { RUN_UP } else { 0 }).to_vec())
+}
+
+/// The shortest stretch that `sets` repeat from `run_up` on, or else the longest allowed.
+fn cycle<T: PartialEq>(sets: &[T], run_up: usize) -> &[T] {
+    let (steady, longest) = (&sets[run_up..], sets.len().min(MAX_PATTERN));
+    let repeats_after = |&length: &usize| {
+        run_up.next_multiple_of(length) + length <= sets.len()
+            && steady.iter().zip(steady.iter().skip(length)).all(|(one, other)| one == other)
+    };
+    match (1..longest).find(repeats_after) {
+        Some(length) => &sets[run_up.next_multiple_of(length)..][..length],
+        None => &sets[..longest],
+    }
+}
+
+type Host<'a> = (&'a NodeInfo<'a>, &'a Node);
+
+/// The nodes to use, in the order in which they get an odd replica.
+fn hosts(mut all: Vec<Host<'_>>, replicas: usize) -> Vec<Host<'_>> {
+    all.retain(|(info, node)| !info.is_full && !node.is_going());
+    all.sort_by_key(|(_, node)| (node.replicas, node.leaders));
+    let (mut hosts, mut down): (Vec<_>, Vec<_>) =
+        all.into_iter().partition(|(_, node)| node.is_steady());
+    let neighbours = |hosts: &[Host], zone| hosts.iter().filter(|it| it.1.zone == zone).count();
+    while hosts.len() < replicas
+        && let Some(best) = down.iter().position_min_by_key(|it| neighbours(&hosts, it.1.zone))
+    {
+        hosts.push(down.remove(best));
+    }
+
+    // Among equally loaded nodes, each zone's are spaced evenly. A zone whose nodes all came last
+    // could not be given its share, since a partition takes only so many from it.
+    let peers = hosts.iter().into_group_map_by(|(_, node)| (node.replicas, node.zone));
+    let place = |(_, node): &Host| {
+        let peers = &peers[&(node.replicas, node.zone)];
+        let rank = peers.iter().take_while(|(_, peer)| peer.id != node.id).count();
+        (node.replicas, (2 * rank + 1) * hosts.len().pow(2) / peers.len())
+    };
+    hosts.iter().copied().sorted_by_cached_key(place).collect()
+}

@@ -1,0 +1,106 @@
+//! The moves that a partition needs: off lost and leaving nodes, and to its wanted replica count.
+
+use itertools::Itertools;
+
+use super::Health;
+use super::builder::PlanBuilder;
+use super::cluster::{Cluster, NodeIndex, Partition, Vacancy, outside, swapped};
+use super::size::stops_at_two;
+
+/// Most urgent first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Need {
+    Repair { live: usize },
+    Drain,
+    Resize,
+}
+
+/// A move cannot end while a new member is away or too many that it keeps are, and should not onto a
+/// node that is leaving. Its old members take such places back, and those that must go are replaced afresh.
+pub(super) fn redirect_stranded_moves(plan: &mut PlanBuilder) {
+    for index in 0..plan.partitions.len() {
+        let (cluster, partition) = (&plan.cluster, &plan.partitions[index]);
+        let Partition { members, from: Some(from), .. } = partition else { continue };
+        let is_stuck = !cluster.has_quorum(members);
+        let failed = members.iter().copied().filter(|index| match from.contains(index) {
+            true => is_stuck && cluster[*index].health != Health::Up,
+            false => !cluster[*index].is_steady(),
+        });
+        let failed = failed.collect_vec();
+        if failed.is_empty() || !cluster.has_quorum(from) {
+            continue;
+        }
+        let returning = outside(from, members).sorted_by_key(|&index| frailty(cluster, index));
+        let kept = outside(members, &failed).chain(returning.take(failed.len())).collect();
+        let members = mended(cluster, kept, partition.wanted);
+        let is_sound = cluster.has_quorum(&members)
+            && !stops_at_two(from.len(), members.len(), partition.wanted);
+        let members = if is_sound { members } else { from.to_vec() };
+        plan.relocate(index, members);
+    }
+}
+
+pub(super) fn mend_partitions(plan: &mut PlanBuilder) {
+    let partitions = plan.partitions.iter().enumerate();
+    let needs = partitions.filter_map(|(index, it)| Some((need(&plan.cluster, it)?, index)));
+    for (_, index) in needs.sorted() {
+        let Partition { members, wanted, .. } = &plan.partitions[index];
+        if plan.may_start_move() || (members.len() > *wanted && plan.may_drop_replica()) {
+            let mended = mended(&plan.cluster, members.to_vec(), *wanted);
+            if *mended != **members {
+                plan.relocate(index, mended);
+            }
+        }
+    }
+}
+
+fn need(cluster: &Cluster, partition: &Partition) -> Option<Need> {
+    let members = &partition.members;
+    let need = if members.iter().any(|&index| cluster[index].health == Health::Lost) {
+        Need::Repair { live: cluster.live(members) }
+    } else if members.iter().any(|&index| cluster[index].is_leaving) {
+        Need::Drain
+    } else if members.len() != partition.wanted {
+        Need::Resize
+    } else {
+        return None;
+    };
+    (partition.is_at_rest() && cluster.has_quorum(members)).then_some(need)
+}
+
+/// As near to `wanted` sound members as there are nodes for. Only live nodes come in, and the silent
+/// are the first to be dropped, so members that had a quorum still have one.
+fn mended(cluster: &Cluster, mut members: Vec<NodeIndex>, wanted: usize) -> Vec<NodeIndex> {
+    while members.len() > wanted {
+        let everyone = Vacancy { members: &members, leaver: None };
+        let least_missed = members.iter().position_max_by_key(|&&index| {
+            let node = &cluster[index];
+            (frailty(cluster, index), cluster.crowding(everyone, node.zone), node.replicas)
+        });
+        members.remove(least_missed.expect("there are too many"));
+    }
+    let going = members.iter().copied().filter(|&index| cluster[index].is_going());
+    for leaver in going.sorted_by_key(|&index| frailty(cluster, index)).rev() {
+        if let Some(candidate) =
+            cluster.successor(Vacancy { members: &members, leaver: Some(leaver) })
+        {
+            members = swapped(&members, leaver, candidate);
+        }
+    }
+    let before = members.len();
+    while members.len() < wanted
+        && let Some(candidate) = cluster.successor(Vacancy { members: &members, leaver: None })
+    {
+        members.push(candidate);
+    }
+    if stops_at_two(before, members.len(), wanted) {
+        members.pop();
+    }
+    members
+}
+
+/// Orders members from the soundest to the one that is least use.
+fn frailty(cluster: &Cluster, index: NodeIndex) -> impl Ord + use<> {
+    let node = &cluster[index];
+    (node.health == Health::Lost, node.health == Health::Down, node.is_leaving)
+}

@@ -1,0 +1,5 @@
+mod initial;
+mod moves;
+mod properties;
+mod voters;
+mod world;

@@ -1,0 +1,38 @@
+//! How many bytes this node's replicas hold, as their state machines count them.
+
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use raftstore::{Index, PartitionId};
+use serde::{Deserialize, Serialize};
+
+use crate::base::format;
+
+/// The bytes of a partition's keys, values, locks and sequences, once its log is applied up to `index`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Usage {
+    #[serde(with = "format::index")]
+    pub(crate) index: Index,
+    pub(crate) bytes: u64,
+}
+
+/// The readings that have not been collected yet. A partition that is idle costs nothing here.
+#[derive(Clone, Default)]
+pub(crate) struct Meters(Arc<DashMap<PartitionId, Usage>>);
+
+impl Meters {
+    /// A state machine calls this when it opens with data, is restored, or has changed in size. On
+    /// disk, a change counts once the store has flushed it.
+    pub(crate) fn record(&self, partition: PartitionId, usage: Usage) {
+        self.0.insert(partition, usage);
+    }
+
+    pub(crate) fn collect(&self) -> Vec<(PartitionId, Usage)> {
+        let mut readings = Vec::new();
+        self.0.retain(|&partition, &mut usage| {
+            readings.push((partition, usage));
+            false
+        });
+        readings
+    }
+}
