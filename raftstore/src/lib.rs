@@ -42,11 +42,15 @@
 
 #![forbid(unsafe_code)]
 
+// The folders are layers. From the top they are testkit, server, worker, apply, node, transport,
+// snapshot, identity, format and api. Each imports only those after it, and never imports through
+// the re-exports below. `master/tests/layers.rs` checks that.
 mod api;
 mod apply;
 mod format;
 mod identity;
 mod node;
+mod server;
 mod snapshot;
 #[cfg(feature = "testkit")]
 pub mod testkit;
@@ -61,18 +65,14 @@ pub use consensus::{
     RequestId, Term,
 };
 
-pub use api::config::{Config, PartitionConfig};
-pub use api::error::{BoxError, Error, FolderError, StartError};
-pub use api::event::{Event, Events};
-pub use api::machine::{Command, ReceiptChange, Snapshot, StateMachine};
-pub use api::partition::{MAX_BATCH_COMMANDS, MAX_BYTES, Partition, Pending, RequestOptions};
-pub use api::server::RaftServer;
-pub use api::status::{
-    Availability, Lag, Member, MemberStatus, PartitionStatus, PeerStatus, Progress, ServerStatus,
+pub use api::{
+    Availability, BoxError, Command, Error, Event, Events, FolderError, Lag, MAX_BATCH_COMMANDS,
+    MAX_BYTES, Member, MemberStatus, Partition, PartitionConfig, PartitionStatus, PeerStatus,
+    Pending, Progress, ReceiptChange, Refusal, RequestOptions, Room, ServerStatus, Snapshot,
+    StartError, StateMachine,
 };
-pub use api::stopped::{EntryContent, LogEntry, StoppedNode, StoredReplica};
-pub use node::room::Room;
-pub use transport::Refusal;
+pub use node::Config;
+pub use server::{EntryContent, LogEntry, RaftServer, StoppedNode, StoredReplica};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/library.md")]

@@ -3,10 +3,10 @@
 use std::io;
 use std::net::SocketAddr;
 
-use consensus::Failure;
 use consensus::host::Refusal;
+use consensus::{Failure, MembershipError, NodeId, PartitionId};
 
-use crate::{MembershipError, NodeId, PartitionId};
+use super::{MAX_BATCH_COMMANDS, MAX_BYTES};
 
 /// Any error. A state machine may return whatever type it likes.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -40,11 +40,11 @@ pub enum Error {
     #[error("node {0} did not catch up with the leader")]
     NotCaughtUp(NodeId),
     /// A command, a whole batch, a query or a query's reply of this many bytes is over
-    /// [`MAX_BYTES`](crate::MAX_BYTES).
-    #[error("{0} bytes is over the limit of {limit}", limit = crate::MAX_BYTES)]
+    /// [`MAX_BYTES`].
+    #[error("{0} bytes is over the limit of {limit}", limit = MAX_BYTES)]
     TooLarge(usize),
-    /// A batch has more than [`MAX_BATCH_COMMANDS`](crate::MAX_BATCH_COMMANDS).
-    #[error("a batch has at most {} commands", crate::MAX_BATCH_COMMANDS)]
+    /// A batch has more than [`MAX_BATCH_COMMANDS`].
+    #[error("a batch has at most {} commands", MAX_BATCH_COMMANDS)]
     TooManyCommands,
     /// The request id was first used with other bytes.
     #[error("the request id was already used for a different command")]

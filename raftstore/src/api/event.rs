@@ -1,9 +1,10 @@
 //! News from a server, for whoever subscribes.
 
+use consensus::{NodeId, PartitionId, Term};
 use parking_lot::RwLock;
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use crate::{Availability, Error, Member, NodeId, PartitionId, Refusal, Term};
+use super::{Availability, Error, Member, Refusal};
 
 /// Something that has happened on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]

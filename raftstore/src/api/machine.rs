@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use consensus::{Elapsed, Losses, Position, Timestamp};
+use consensus::{Elapsed, Index, Losses, NodeId, Position, RequestId, Term, Timestamp};
 
-use crate::{BoxError, Error, Index, Member, NodeId, RequestId, Term};
+use super::{BoxError, Error, Member};
 
 /// Once it has this many bytes of replies, a batch may end early.
 pub(crate) const BATCH_REPLY_BYTES: usize = 1 << 20;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use consensus::Membership;
+use consensus::{Index, MemberType, Membership, NodeId, PartitionId, ReplicationMode, Term};
 
-use crate::{Error, Index, MemberType, NodeId, PartitionId, Refusal, ReplicationMode, Term};
+use super::{Error, Refusal};
 
 /// A member of a partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,12 +4,41 @@ use std::sync::Arc;
 
 use super::Runner;
 use super::runner::contain;
-use crate::api::partition::Promise;
-use crate::node::lifetime::Manner;
-use crate::node::monitor::REPLICA_FAILURES;
+use crate::api::{Error, Event, Promise};
+use crate::node::input::Manner;
 use crate::node::replica::Replica;
-use crate::worker::Ending;
-use crate::{Error, Event};
+use crate::node::series::REPLICA_FAILURES;
+
+/// Why a replica closes.
+#[derive(Clone, Debug)]
+pub(crate) enum Ending {
+    Stop,
+    Delete(Deletion),
+    Fail(Error),
+    ShutDown(Manner),
+    NodeFailed(Error),
+}
+
+/// Why a replica's data is dropped.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(crate) enum Deletion {
+    #[error("its removal from the partition has committed")]
+    Removed,
+    #[error("the program that embeds the library asked for that")]
+    Asked,
+}
+
+impl Ending {
+    /// What the replica's handles say from then on.
+    pub(crate) fn error(&self) -> Error {
+        match self {
+            Self::Stop => Error::Stopped,
+            Self::Delete(_) => Error::Removed,
+            Self::ShutDown(_) => Error::ShutDown,
+            Self::Fail(error) | Self::NodeFailed(error) => error.clone(),
+        }
+    }
+}
 
 pub(crate) struct Closing {
     pub(crate) ending: Ending,

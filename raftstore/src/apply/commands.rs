@@ -7,8 +7,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::Command;
-use crate::api::machine::Logged;
+use crate::api::{Command, Logged};
 
 #[derive(Default)]
 pub(super) struct Commands {

@@ -7,9 +7,9 @@ use consensus::host::News;
 use consensus::prefetch;
 
 use super::machine::Machine;
-use super::task::{Key, Task};
-use crate::node::replica::Replica;
-use crate::worker::Report;
+use super::task::Task;
+use crate::node::input::Report;
+use crate::node::replica::{Key, Replica};
 
 /// The tasks that have had to wait for one replica's machine.
 #[derive(Default)]

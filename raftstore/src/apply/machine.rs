@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use consensus::{Block, prefetch, prefetch_start};
+use consensus::{Block, Index, prefetch, prefetch_start};
 
 use super::commands::Commands;
 use super::pool::Seat;
 use super::runner::{Runner, contain};
 use super::schedule::HeldRun;
 use super::task::{Task, Waiters};
+use crate::api::{BoxError, Error, ReceiptChange};
+use crate::node::input::Report;
 use crate::node::replica::Replica;
-use crate::worker::Report;
-use crate::{BoxError, Error, Index, ReceiptChange};
 
 /// Buffers that a thread uses for every replica.
 #[derive(Default)]

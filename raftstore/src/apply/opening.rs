@@ -3,22 +3,21 @@
 use std::sync::Arc;
 
 use consensus::host::{Opened, Resumption, SHORT_LOG_BYTES, StoredReplica};
-use consensus::{Entry, HardState, Membership, Opening, Origin, ReplicaId, SnapshotMeta};
+use consensus::{
+    Entry, HardState, Index, Membership, MembershipError, NodeId, Opening, Origin, ReplicaId,
+    SnapshotMeta,
+};
 use wal::{Batch, GroupInfo};
 
-use super::pool::Seat;
+use super::pool::{Pool, Seat};
 use super::runner::contain;
 use super::{Job, Runner, Task};
-use crate::format::{entry, state, stored};
+use crate::api::{BoxError, Error, Member, PartitionConfig, StateMachine};
+use crate::format::{entry, group, state, stored};
+use crate::node::Node;
+use crate::node::input::{Control, Done, Ready};
 use crate::node::replica::Replica;
-use crate::node::{Node, group};
 use crate::snapshot::{Content, Frozen};
-use crate::worker::Control;
-use crate::{
-    BoxError, Error, Index, Member, MembershipError, NodeId, PartitionConfig, StateMachine,
-};
-
-pub(crate) type Done = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
 
 pub(crate) struct Opener {
     /// What the replica is if none is stored.
@@ -28,29 +27,22 @@ pub(crate) struct Opener {
     done: Done,
 }
 
-/// A replica whose state machine is ready for its worker.
-pub(crate) struct Ready {
-    pub(crate) replica: Arc<Replica>,
-    pub(crate) opened: Opened<Content>,
-    /// Answers whoever has asked for the replica.
-    pub(crate) done: Done,
-}
-
 impl Opener {
     pub(crate) fn start(
         node: &Arc<Node>,
+        pool: &Pool,
         config: PartitionConfig,
         machine: Box<dyn StateMachine>,
         done: impl FnOnce(Result<Arc<Replica>, Error>) + Send + 'static,
     ) {
         let claimed = origin(node.id(), &config)
             .map_err(Error::from)
-            .and_then(|origin| Ok((origin, Replica::claim(node, config.id, config.reserved)?)));
+            .and_then(|origin| Ok((origin, pool.claim(node, config.id, config.reserved)?)));
         match claimed {
             Err(error) => done(Err(error)),
             Ok((origin, replica)) => {
                 let opener = Box::new(Self { origin, config, machine, done: Box::new(done) });
-                replica.mailbox().pool.submit(vec![Job::Task(replica.key, Task::Open(opener))]);
+                pool.submit(vec![Job::Task(replica.key, Task::Open(opener))]);
             }
         }
     }

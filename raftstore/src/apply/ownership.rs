@@ -4,12 +4,12 @@
 //! if its index happened to lie within the log. So the library keeps a mark among the machine's
 //! receipts, and checks it before it uses or destroys the store.
 
-use consensus::RequestTable;
+use consensus::{RequestId, RequestTable};
 
 use super::Runner;
+use crate::api::{BoxError, ReceiptChange};
 use crate::format::stored::{self, Kept, Owner};
 use crate::node::replica::Replica;
-use crate::{BoxError, ReceiptChange, RequestId};
 
 /// Where the mark is kept. A user's request ids are numbers or random, and so are never this.
 const MARK_ID: RequestId = RequestId(*b"\xffraftstore owner");

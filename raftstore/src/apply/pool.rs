@@ -10,17 +10,18 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use bytes::Bytes;
-use consensus::Instant;
+use consensus::{Index, Instant, PartitionId};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 use metrics::{Histogram, histogram};
 use parking_lot::Mutex;
 
 use super::machine::Scratch;
 use super::schedule::{POOL_BACKLOG_BYTES, Schedule};
-use super::task::{Job, Key, Waiters};
+use super::task::{Job, Waiters};
+use crate::api::Error;
+use crate::node::Node;
 use crate::node::replica::Replica;
 use crate::node::request::Responder;
-use crate::{Error, Index};
 
 /// The most threads, not counting those in state machines that are stuck.
 const MAX_THREADS: usize = 32;
@@ -79,9 +80,16 @@ impl Pool {
         })
     }
 
-    /// Enters the replica that `make` returns. It stays until a task fails to open it, or closes it.
-    pub(crate) fn admit(&self, make: impl FnOnce(Key) -> Replica) -> Arc<Replica> {
-        self.schedule.lock().admit(make)
+    /// Claims a partition on `node`, and enters its replica in this pool. It stays until a task fails
+    /// to open it, or closes it.
+    pub(crate) fn claim(
+        &self,
+        node: &Arc<Node>,
+        id: PartitionId,
+        reserved: bool,
+    ) -> Result<Arc<Replica>, Error> {
+        let make = |key| Replica::new(node, id, reserved, key);
+        node.registry.claim(id, || self.schedule.lock().admit(make))
     }
 
     /// Adds jobs to the stream, and makes sure that a thread will come for them.

@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use consensus::host::News;
 use consensus::{
-    Admission, Block, Elapsed, Entry, Membership, Payload, Position, Receipt, RequestTable,
+    Admission, Block, Elapsed, Entry, Index, Membership, Payload, Position, Receipt, RequestTable,
     Timestamp,
 };
 
 use super::machine::{Scratch, Step};
 use super::ownership::owner_mark;
 use super::task::Task;
-use crate::api::machine::{BATCH_REPLY_BYTES, Logged, apply_some};
+use crate::api::{
+    BATCH_REPLY_BYTES, BoxError, Command, Error, Event, Logged, MAX_BYTES, Member, ReceiptChange,
+    StateMachine, apply_some,
+};
 use crate::format::stored;
+use crate::node::input::Report;
 use crate::node::replica::Replica;
 use crate::snapshot::Frozen;
-use crate::worker::Report;
-use crate::{
-    BoxError, Command, Error, Event, Index, MAX_BYTES, Member, ReceiptChange, StateMachine,
-};
 
 /// A batch should take about this long at most, so that replies flow and progress shows.
 const BATCH_TIME: Duration = Duration::from_millis(20);

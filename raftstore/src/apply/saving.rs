@@ -4,20 +4,20 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use consensus::SnapshotMeta;
 use consensus::host::{News, Save, Saved};
+use consensus::{Index, SnapshotMeta};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Runner;
 use super::ownership::owner_mark;
 use super::pool::Seat;
 use super::runner::contain;
+use crate::api::{BoxError, ReceiptChange};
 use crate::format::stored;
-use crate::node::monitor::SNAPSHOT_FAILURES;
+use crate::node::input::Report;
 use crate::node::replica::Replica;
+use crate::node::series::SNAPSHOT_FAILURES;
 use crate::snapshot::{Content, Frozen, INLINE_BYTES, read_receipts};
-use crate::worker::Report;
-use crate::{BoxError, Index, ReceiptChange};
 
 impl Runner {
     /// A node writes only a few snapshot files at once. A frozen view holds memory, so one that is

@@ -7,16 +7,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use consensus::{Block, FAR_AHEAD, Instant, NEAR_AHEAD};
+use consensus::{Block, FAR_AHEAD, Index, Instant, NEAR_AHEAD};
 use slab::Slab;
 
 use super::entries::{Entries, Entry};
 use super::machine::Machine;
-use super::task::{Job, Key, Task, Waiters};
-use crate::Index;
-use crate::node::monitor::STALLS;
-use crate::node::replica::Replica;
+use super::task::{Job, Task, Waiters};
+use crate::node::replica::{Key, Replica};
 use crate::node::request::Responder;
+use crate::node::series::STALLS;
 
 /// A replica that is this many bytes behind is given no more, and is later fed from disk.
 const BACKLOG_BYTES: usize = 8 << 20;

@@ -6,20 +6,15 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use consensus::host::Save;
-use consensus::{Block, Entry, SnapshotMeta};
+use consensus::{Block, Entry, Index, NodeId, SnapshotMeta, Term};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Closing, Opener};
-use crate::node::replica::Replica;
+use crate::node::replica::{Key, Replica};
 use crate::node::request::Responder;
 use crate::snapshot::Content;
-use crate::{Index, NodeId, Term};
 
 const MINOR_BLOCK_BYTES: usize = 128 << 10;
-
-/// Names a replica in its pool, from its claim until its last task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Key(pub(super) u32);
 
 /// Who waits for which entries, in order of index.
 pub(super) type Waiters = Vec<(Index, Responder)>;

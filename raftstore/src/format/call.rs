@@ -8,10 +8,10 @@ use consensus::{
 };
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::archive::{FormatError, formats};
 use super::frame::WireHeader;
 use super::stored::{MetaTail, StoredMeta, StoredType};
-use crate::Error;
-use crate::format::archive::{FormatError, formats};
+use crate::api::Error;
 
 formats! {
     Offer = "snapshot offer", version 2;

@@ -11,7 +11,6 @@ use consensus::{
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::format::archive::{self, FormatError, formats};
-use crate::identity::DiskId;
 
 // A second version holds the whole of the first, and adds to it.
 formats! {
@@ -178,6 +177,10 @@ pub(crate) enum Kept {
     Receipt(Receipt),
     Owner(Owner),
 }
+
+/// Names one life of a data folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
+pub(crate) struct DiskId(pub(crate) [u8; 16]);
 
 /// The replica that a machine's data belongs to.
 #[derive(Clone, Copy, Debug, PartialEq)]

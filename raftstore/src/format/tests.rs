@@ -22,10 +22,9 @@ use super::call::{Call, CallBody, Offer, Outcome, Whereabouts, WireError, WireOp
 use super::entry;
 use super::frame::{self, MessageFrame, Received};
 use super::state::{self, StoredContent};
-use super::stored::{self, Kept, Owner, StoredMeta};
+use super::stored::{self, DiskId, Kept, Owner, StoredMeta};
 use crate::Error;
 use crate::format::archive::{self, FormatError};
-use crate::identity::DiskId;
 
 const HEADER: Header = Header {
     group: PartitionId(0x11),

@@ -3,7 +3,10 @@
 //! A node that has lost its disk has forgotten its votes and its log, and must not be taken for
 //! the node that made those promises. So every folder gets a random disk id, and peers pin it.
 //! The folder also records the nodes that an operator has given up.
-//! A change is visible only once it is durable, and is made only while the folder is locked.
+//!
+//! A node loads these records when it starts, and the transport's handshake checks and extends them.
+//! A change is visible only once it is durable, and is made only while the folder is locked. The code
+//! here writes only the files `identity` and `stamps`, and imports only `format`.
 
 mod checked_file;
 mod stamps;
@@ -20,15 +23,12 @@ use ring::rand::SystemRandom;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::format::archive::{self, Format, FormatError};
+use crate::format::stored::DiskId;
 pub(crate) use stamps::{HeardCount, Stamps, StoredStamp, clear_rollback, rollback_witness};
 
 const FILE_NAME: &str = "identity";
 pub(crate) const LOG_FOLDER_NAME: &str = "wal";
 const MAX_CLUSTER_NAME_BYTES: usize = 255;
-
-/// Names one life of a data folder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub(crate) struct DiskId(pub(crate) [u8; 16]);
 
 /// Why a data folder cannot be opened.
 #[derive(Debug, thiserror::Error)]

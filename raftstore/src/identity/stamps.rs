@@ -16,8 +16,9 @@ use parking_lot::Mutex;
 use ring::rand::SystemRandom;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::{DiskId, IdentityError, checked_file};
+use super::{IdentityError, checked_file};
 use crate::format::archive::{self, formats};
+use crate::format::stored::DiskId;
 
 const FILE_NAME: &str = "stamps";
 

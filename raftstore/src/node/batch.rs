@@ -6,13 +6,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use consensus::PartitionId;
 use parking_lot::Mutex;
 
 use super::Node;
 use super::budget::{Budget, REQUEST_BYTES};
-use crate::api::partition::Promise;
-use crate::worker::{Input, Mailbox};
-use crate::{Error, MAX_BATCH_COMMANDS, MAX_BYTES, PartitionId};
+use super::input::Input;
+use super::mailbox::Mailbox;
+use crate::api::{Error, MAX_BATCH_COMMANDS, MAX_BYTES, Promise};
 
 type Results = Vec<Result<Bytes, Error>>;
 

@@ -6,10 +6,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
+use consensus::PartitionId;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::{Error, PartitionId};
+use crate::api::Error;
 
 /// What a request weighs besides its bytes.
 pub(super) const REQUEST_BYTES: usize = 256;

@@ -1,40 +1,45 @@
-//! What every part of a running node shares, and the threads' life: start, tick and stop.
+//! The state that all threads of a running node share.
+//!
+//! A [`Node`] holds the configuration, the log, the transport, and a mailbox for each worker. Handles,
+//! peers' frames and apply threads all reach a worker in the same way: they put an
+//! [`Input`](input::Input) in its mailbox. A request carries the responder that will answer it, and
+//! its share of the worker's budget.
+//!
+//! This folder makes no Raft decision and calls no state machine. It uses `transport` and the folders
+//! below that, and knows nothing of the code in `apply`, `worker` and `server` that runs on this state.
 
 pub(crate) mod batch;
 pub(crate) mod budget;
-pub(crate) mod lifetime;
-pub(crate) mod monitor;
+mod config;
+pub(crate) mod input;
+pub(crate) mod mailbox;
 pub(crate) mod peers;
 pub(crate) mod registry;
 pub(crate) mod replica;
 pub(crate) mod request;
-pub(crate) mod room;
-mod series;
-mod ticker;
+pub(crate) mod series;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
-use consensus::ReplicaId;
+use consensus::{NodeId, PartitionId, ReplicaId};
 use parking_lot::Mutex;
 use wal::Wal;
 
+pub use self::config::Config;
+use self::input::Control;
+use self::mailbox::Mailbox;
+use self::peers::Peers;
+use self::registry::Registry;
+use self::replica::Replica;
+use self::series::ROLLBACKS;
+use crate::api::{Error, Event, Room, ServerStatus};
 use crate::format::archive::FormatError;
-use crate::format::{state, stored};
+use crate::format::{group, state, stored};
 use crate::identity::{Identity, Stamps};
-use crate::node::monitor::ROLLBACKS;
-use crate::node::peers::Peers;
-use crate::node::registry::Registry;
-use crate::node::replica::Replica;
 use crate::snapshot::Store;
 use crate::transport::Transport;
-use crate::worker::{Control, Mailbox};
-use crate::{Config, Error, Event, NodeId, PartitionId, Room, ServerStatus};
-
-/// A partition, as the log names it.
-pub(crate) fn group(id: PartitionId) -> wal::GroupId {
-    wal::GroupId(id.0)
-}
+use crate::transport::transfer::RateLimit;
 
 pub(crate) struct Node {
     pub(crate) config: Config,
@@ -42,6 +47,7 @@ pub(crate) struct Node {
     pub(crate) stamps: Arc<Stamps>,
     pub(crate) wal: Wal,
     pub(crate) snapshots: Arc<Store>,
+    pub(crate) snapshot_rate: RateLimit,
     pub(crate) transport: Transport,
     pub(crate) peers: Arc<Peers>,
     pub(crate) runtime: tokio::runtime::Handle,
@@ -145,6 +151,13 @@ impl Node {
         self.snapshots.room.get()
     }
 
+    /// Whether a worker has stopped taking its ticks, or the tick loop has stopped sending them.
+    fn is_stuck(&self) -> bool {
+        let (now, limit) = (self.peers.now(), self.config.consensus().stall_timeout());
+        let mut last_alive = self.peers.mailboxes.iter().filter_map(|it| *it.last_alive.lock());
+        last_alive.any(|then| then + limit < now)
+    }
+
     pub(crate) fn status(&self) -> ServerStatus {
         let totals = self.peers.mailboxes.totals();
         let others = self.transport.nodes().into_iter().filter(|(node, _)| *node != self.id());
@@ -154,7 +167,7 @@ impl Node {
             leading: totals.leading,
             leaderless: totals.leaderless,
             disk_full: self.room() != Room::Plenty,
-            stuck: self.stopped.get().is_none() && ticker::is_stuck(self),
+            stuck: self.stopped.get().is_none() && self.is_stuck(),
             stopped: self.stopped.get().cloned(),
             peers: others.map(|(node, address)| self.peers.status(node, address)).collect(),
         }

@@ -5,20 +5,20 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use consensus::{Instant, LinkId, Pulse, PulseEvent};
+use consensus::{Instant, LinkId, NodeId, Pulse, PulseEvent};
 use parking_lot::Mutex;
 
-use crate::api::event::Publisher;
+use super::input::{Arrival, Control, IncomingFile, Input};
+use super::mailbox::Mailboxes;
+use super::series::ROLLBACKS;
+use crate::api::{Availability, Error, Event, PeerStatus, Publisher, Refusal, Room};
 use crate::format::archive::{self, FormatError};
 use crate::format::call::Offer;
 use crate::format::frame::{self, Received};
 use crate::format::shard::ShardFrame;
-use crate::node::monitor::ROLLBACKS;
-use crate::snapshot::transfer::IncomingSnapshot;
 use crate::snapshot::{Content, Store};
+use crate::transport::transfer::IncomingSnapshot;
 use crate::transport::{Channel, Inbound, Link, Permit};
-use crate::worker::{Arrival, Control, IncomingFile, Input, Mailboxes};
-use crate::{Availability, Error, Event, NodeId, PeerStatus, Refusal, Room};
 
 struct State {
     pulse: Pulse,

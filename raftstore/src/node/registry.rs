@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use consensus::PartitionId;
 use crossbeam_channel::Sender;
 use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 
-use crate::node::replica::Replica;
-use crate::{Error, PartitionId};
+use super::replica::Replica;
+use crate::api::Error;
 
 /// The replicas that are opening, running or closing. An entry is a claim on the partition's stored
 /// data, so two lives of one replica never overlap.

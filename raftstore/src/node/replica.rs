@@ -5,14 +5,18 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use consensus::View;
+use consensus::{Index, MemberType, PartitionId, View};
 use parking_lot::Mutex;
 
 use super::Node;
 use super::budget::Account;
-use crate::apply::Key;
-use crate::worker::{Input, Mailbox, Report};
-use crate::{Error, Index, MemberType, PartitionId};
+use super::input::{Input, Report};
+use super::mailbox::Mailbox;
+use crate::api::Error;
+
+/// Names a replica in its apply pool, from its claim until its last task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Key(pub(crate) u32);
 
 #[derive(Debug, Default)]
 pub(crate) struct SharedIndex(AtomicU64);
@@ -49,28 +53,20 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
-    /// Claims a partition on `node`, and enters its replica in the apply pool.
-    pub(crate) fn claim(
-        node: &Arc<Node>,
-        id: PartitionId,
-        reserved: bool,
-    ) -> Result<Arc<Self>, Error> {
-        let mailbox = node.mailbox(id);
-        node.registry.claim(id, || {
-            mailbox.pool.admit(|key| Self {
-                applied: SharedIndex::default(),
-                committed: SharedIndex::default(),
-                id,
-                node: Arc::clone(node),
-                account: OnceLock::new(),
-                reserved,
-                view: Mutex::default(),
-                ended: OnceLock::new(),
-                key,
-                restoring: AtomicBool::new(false),
-                opened: AtomicBool::new(false),
-            })
-        })
+    pub(crate) fn new(node: &Arc<Node>, id: PartitionId, reserved: bool, key: Key) -> Self {
+        Self {
+            applied: SharedIndex::default(),
+            committed: SharedIndex::default(),
+            id,
+            node: Arc::clone(node),
+            account: OnceLock::new(),
+            reserved,
+            view: Mutex::default(),
+            ended: OnceLock::new(),
+            key,
+            restoring: AtomicBool::new(false),
+            opened: AtomicBool::new(false),
+        }
     }
 
     pub(crate) fn mailbox(&self) -> &Mailbox {

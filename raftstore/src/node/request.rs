@@ -4,15 +4,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use consensus::host::{Operation, Source};
-use consensus::{LinkId, Ticket};
+use consensus::{LinkId, NodeId, PartitionId, Ticket};
 use crossbeam_channel::Sender;
 
 use super::batch::Place;
 use super::budget::Charge;
-use crate::api::partition::Promise;
+use super::input::Input;
+use crate::api::{Error, Promise};
 use crate::format::call::Outcome;
-use crate::worker::Input;
-use crate::{Error, NodeId, PartitionId};
 
 #[derive(Debug)]
 pub(crate) struct Request {

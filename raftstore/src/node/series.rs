@@ -1,6 +1,14 @@
-//! The help text of every series that the library and its write-ahead log record.
+//! The help text of every series that the library and its write-ahead log record, and the names of
+//! the counters that several folders use.
 
 use metrics::{describe_counter, describe_gauge, describe_histogram};
+
+/// Counters of rare events. They start at zero, or a rate would miss the first.
+pub(crate) const CONFLICTS: &str = "raftstore_conflicts_total";
+pub(crate) const ROLLBACKS: &str = "raftstore_rollbacks_total";
+pub(crate) const STALLS: &str = "raftstore_stalls_total";
+pub(crate) const REPLICA_FAILURES: &str = "raftstore_replica_failures_total";
+pub(crate) const SNAPSHOT_FAILURES: &str = "raftstore_snapshot_failures_total";
 
 const COUNTERS: &[(&str, &str)] = &[
     ("raftstore_conflicts_total", "Times that a peer had another history of a partition."),

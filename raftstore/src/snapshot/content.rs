@@ -8,15 +8,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use consensus::{Receipt, SnapshotMeta};
+use consensus::{PartitionId, Receipt, SnapshotMeta};
 
 use super::file::SnapshotReader;
 use super::store::{FOLDER_NAME, file_name};
 use super::{SnapshotFile, Store};
+use crate::api::BoxError;
 use crate::format::archive::{self, FormatError};
 use crate::format::state::{self, StoredContent};
 use crate::format::stored::{self, StoredMeta};
-use crate::{BoxError, PartitionId};
 
 pub(crate) const INLINE_BYTES: usize = 16 << 10;
 

@@ -18,7 +18,7 @@ const SYNC_EVERY_BYTES: usize = 8 << 20;
 
 /// A file on its way to `path`. Dropping it deletes it.
 #[derive(Debug)]
-pub(super) struct Draft {
+pub(crate) struct Draft {
     path: PathBuf,
     folder: PathBuf,
     file: BufWriter<NamedTempFile>,
@@ -28,7 +28,7 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub(super) fn create(path: &Path) -> io::Result<Self> {
+    pub(crate) fn create(path: &Path) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         let folder = path.parent().unwrap_or(&path).to_owned();
         let file = tempfile::Builder::new()
@@ -38,7 +38,7 @@ impl Draft {
         Ok(Self { path, folder, file: BufWriter::new(file), unsynced_bytes: 0, failed: false })
     }
 
-    pub(super) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.attempt(|file| file.write_all(bytes))?;
         self.unsynced_bytes += bytes.len();
         if self.unsynced_bytes >= SYNC_EVERY_BYTES {
@@ -48,7 +48,7 @@ impl Draft {
     }
 
     /// Makes the file durable under its name, in place of any file of that name.
-    pub(super) fn publish(mut self) -> io::Result<()> {
+    pub(crate) fn publish(mut self) -> io::Result<()> {
         self.sync()?;
         let (file, _flushed) = self.file.into_parts();
         file.persist(&self.path).map_err(|failure| naming(&self.path, failure.error))?;
@@ -225,13 +225,13 @@ fn naming(path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), message)
 }
 
-pub(super) fn damaged(path: &Path, damage: Damage) -> io::Error {
+pub(crate) fn damaged(path: &Path, damage: Damage) -> io::Error {
     let message = format!("snapshot {} {damage}", path.display());
     io::Error::new(io::ErrorKind::InvalidData, message)
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use std::fs;
 
     use super::*;

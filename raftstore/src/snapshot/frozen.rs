@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use consensus::{Receipt, SnapshotMeta};
+use consensus::{PartitionId, Receipt, SnapshotMeta};
 use parking_lot::Mutex;
 
 use super::file::SnapshotWriter;
 use super::{Content, INLINE_BYTES, SnapshotFile, Store};
+use crate::api::Snapshot;
 use crate::format::archive;
 use crate::format::stored::{self, StoredMeta};
-use crate::{PartitionId, Snapshot};
 
 /// A replica's state, frozen and waiting to be written.
 pub(crate) struct Frozen {

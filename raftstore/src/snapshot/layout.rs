@@ -25,7 +25,7 @@ pub(super) enum Kind {
 
 /// What is wrong with a snapshot, worded to follow its name.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-pub(super) enum Damage {
+pub(crate) enum Damage {
     #[error("does not start as a snapshot does")]
     NotASnapshot,
     #[error("has format version {0}, and this release reads version {VERSION}")]
@@ -83,19 +83,19 @@ enum Expecting {
 
 /// Verifies a snapshot piece by piece: read `wanted` bytes, `check` them, and repeat.
 #[derive(Debug)]
-pub(super) struct Checker {
+pub(crate) struct Checker {
     expecting: Expecting,
     chain: Chain,
     data_bytes: u64,
 }
 
 impl Checker {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { expecting: Expecting::Preamble, chain: Chain::new(), data_bytes: 0 }
     }
 
     /// How many bytes to read next, or `None` once the whole snapshot has been found good.
-    pub(super) fn wanted(&self) -> Option<usize> {
+    pub(crate) fn wanted(&self) -> Option<usize> {
         match self.expecting {
             Expecting::Preamble => Some(PREAMBLE_BYTES),
             Expecting::Head { .. } => Some(HEAD_BYTES),
@@ -108,7 +108,7 @@ impl Checker {
 
     /// Takes the bytes wanted, or fewer if the input ended. Returns how many of them, from the
     /// start, are a verified meta or data payload.
-    pub(super) fn check(&mut self, piece: &[u8]) -> Result<Option<usize>, Damage> {
+    pub(crate) fn check(&mut self, piece: &[u8]) -> Result<Option<usize>, Damage> {
         let bad_chunk = Damage::BadChunk(self.chain.offset);
         let mut verified = None;
         self.expecting = match self.expecting {

@@ -9,14 +9,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, io};
 
+use consensus::PartitionId;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use wal::Wal;
 
-use super::transfer::RateLimit;
+use super::room::SharedRoom;
+use crate::api::BoxError;
+use crate::format::group;
 use crate::format::state::{StoredContent, decode_snapshot};
-use crate::node::group;
-use crate::node::room::SharedRoom;
-use crate::{BoxError, Config, PartitionId};
 
 pub(super) const FOLDER_NAME: &str = "snapshots";
 /// How many snapshots a node writes at once.
@@ -27,21 +27,20 @@ pub(crate) struct Store {
     folder: PathBuf,
     runtime: tokio::runtime::Handle,
     writers: Arc<Semaphore>,
-    pub(crate) rate_limit: RateLimit,
     pub(crate) room: SharedRoom,
 }
 
 impl Store {
     /// Opens the folder, and deletes what a crash has left in it.
     pub(crate) fn open(
-        config: &Config,
+        data_folder: &Path,
         wal: &Wal,
         runtime: tokio::runtime::Handle,
     ) -> Result<Arc<Self>, BoxError> {
-        let folder = config.folder.join(FOLDER_NAME);
+        let folder = data_folder.join(FOLDER_NAME);
         let named = |error: io::Error| format!("cannot use {}: {error}", folder.display());
         fs::create_dir_all(&folder)
-            .and_then(|()| fs::File::open(&config.folder)?.sync_all())
+            .and_then(|()| fs::File::open(data_folder)?.sync_all())
             .map_err(named)?;
         for entry in fs::read_dir(&folder).map_err(named)? {
             let path = entry.map_err(named)?.path();
@@ -52,12 +51,10 @@ impl Store {
                 fs::remove_file(path).map_err(named)?;
             }
         }
-        let rate_limit = RateLimit::new(config.snapshot_bytes_per_second);
         Ok(Arc::new(Self {
             folder,
             runtime,
             writers: Arc::new(Semaphore::new(WRITERS)),
-            rate_limit,
             room: SharedRoom::new(wal.clone()),
         }))
     }

@@ -7,10 +7,11 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
+use consensus::{Index, RequestId};
 use tempfile::TempDir;
 
-use crate::api::machine::apply_some;
-use crate::{BoxError, Bytes, Command, Index, ReceiptChange, RequestId, Snapshot, StateMachine};
+use crate::api::{BoxError, Command, ReceiptChange, Snapshot, StateMachine, apply_some};
 
 /// About how many places in the log a snapshot or a restart is tried at.
 const CUTS: usize = 16;

@@ -9,14 +9,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use consensus::{NodeId, PartitionId};
 use tempfile::TempDir;
 
 use super::wait_for;
-use crate::node::lifetime::Manner;
-use crate::{
-    BoxError, Bytes, Config, Error, NodeId, Partition, PartitionConfig, PartitionId, Pending,
-    RaftServer, RequestOptions, StateMachine,
+use crate::api::{
+    BoxError, Error, Partition, PartitionConfig, Pending, RequestOptions, StateMachine,
 };
+use crate::node::Config;
+use crate::node::input::Manner;
+use crate::server::RaftServer;
 
 const HEARTBEAT: Duration = Duration::from_millis(50);
 const ELECTION_TIMEOUT: Duration = Duration::from_millis(400);

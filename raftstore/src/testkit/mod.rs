@@ -1,7 +1,8 @@
 //! Tools for testing your own state machine, behind the feature `testkit`.
 //!
 //! [`check_machine`] tests a machine by itself. A [`Cluster`] runs it on real nodes that can be cut
-//! off, crashed and restarted.
+//! off, crashed and restarted. Both only wrap the library, which does not depend on them, and a
+//! cluster uses nothing but loopback ports and temporary folders.
 
 mod check;
 mod cluster;

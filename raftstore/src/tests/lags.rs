@@ -52,7 +52,7 @@ async fn the_status_says_when_a_worker_is_stuck() {
     let world = quick(1).start().await;
     let server = world.server(1);
     let (release, released) = crossbeam_channel::bounded::<()>(0);
-    server.node().mailbox(PartitionId(MAIN)).tell(crate::worker::Control::Hang(released));
+    server.node().mailbox(PartitionId(MAIN)).tell(crate::node::input::Control::Hang(released));
     wait_until("the worker is stuck", async || server.status().stuck).await;
     drop(release);
     wait_until("the worker has recovered", async || !server.status().stuck).await;

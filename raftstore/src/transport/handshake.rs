@@ -25,9 +25,11 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::peer::Peer;
-use super::{Refusal, Shared, tls};
+use super::{Shared, tls};
+use crate::api::Refusal;
 use crate::format::archive::{self, Format, FormatError, formats};
-use crate::identity::{DiskId, HeardCount, Identity, StoredStamp};
+use crate::format::stored::DiskId;
+use crate::identity::{HeardCount, Identity, StoredStamp};
 
 const OLDEST_WIRE_VERSION: u16 = 2;
 const NEWEST_WIRE_VERSION: u16 = 2;

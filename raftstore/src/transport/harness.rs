@@ -9,10 +9,11 @@ use consensus::{LinkId, NodeId};
 use tempfile::TempDir;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use super::{Inbound, Link, Permit, Refusal, Settings, Transport, bind};
+use super::transfer::IncomingSnapshot;
+use super::{Inbound, Link, Permit, Settings, Transport, bind};
+use crate::api::Refusal;
 use crate::format::archive::FormatError;
 use crate::identity::{Identity, Stamps};
-use crate::snapshot::transfer::IncomingSnapshot;
 
 /// The one frame that a test node rejects.
 pub(super) const MALFORMED: &[u8] = b"malformed";

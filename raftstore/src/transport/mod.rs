@@ -3,6 +3,10 @@
 //! A link delivers every frame in its channel's order, or it ends: nothing is lost silently. Of
 //! each pair the node with the lower id dials, and keeps dialing while the other is in its address
 //! book. The transport sends nothing on an idle link; noticing silence is its owner's job.
+//!
+//! Frames leave through a [`Link`] and arrive at the owner's [`Inbound`], and the transport does not look
+//! inside them. A snapshot file travels on a stream of its own. This folder owns the UDP socket, and
+//! reaches the disk through `identity` and `snapshot`. It knows nothing of workers or replicas.
 
 mod channel;
 mod connect;
@@ -18,6 +22,7 @@ mod socket;
 #[cfg(test)]
 mod tests;
 mod tls;
+pub(crate) mod transfer;
 mod verifier;
 
 use std::io;
@@ -38,14 +43,14 @@ pub(crate) use self::link::{FrameParts, Link, MAX_QUEUED_BYTES};
 use self::peer::Peer;
 use self::quic::Quic;
 pub(crate) use self::receive::Permit;
-pub use self::refusal::Refusal;
 use self::refusal::Reported;
 pub(crate) use self::socket::bind;
 use self::tls::Credentials;
 pub(crate) use self::tls::Trust;
+use self::transfer::IncomingSnapshot;
+use crate::api::Refusal;
 use crate::format::archive::FormatError;
 use crate::identity::{Identity, Stamps};
-use crate::snapshot::transfer::IncomingSnapshot;
 
 /// What a transport starts from.
 pub(crate) struct Settings {

@@ -16,10 +16,10 @@ use tokio::task::JoinSet;
 
 use super::channel::{Channel, OversizedFrame};
 use super::link::FRAME_OVERHEAD_BYTES;
+use super::transfer::IncomingSnapshot;
 use super::{Inbound, Link};
 use crate::format::archive::FormatError;
 use crate::identity::HeardCount;
-use crate::snapshot::transfer::IncomingSnapshot;
 
 pub(super) const BUDGET_BYTES: usize = 64 << 20;
 const _: () = assert!(Channel::Log(0).max_frame_bytes() + FRAME_OVERHEAD_BYTES <= BUDGET_BYTES);

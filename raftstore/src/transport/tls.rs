@@ -20,9 +20,9 @@ use quinn::{Connection, ConnectionError, TransportErrorCode};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use ring::hmac;
 
+use super::TransportError;
 use super::verifier::MemberVerifier;
-use super::{Refusal, TransportError};
-use crate::BoxError;
+use crate::api::{BoxError, Refusal};
 
 /// The name in the certificates that come from a secret.
 pub(super) const SERVER_NAME: &str = "raftstore";

@@ -22,7 +22,7 @@ use quinn::rustls::{
 };
 use ring::hmac;
 
-use crate::BoxError;
+use crate::api::BoxError;
 
 /// A certificate in DER starts with 0x30, so none starts like this.
 const ENDORSEMENT_PREFIX: &[u8] = b"endorsement";

@@ -4,16 +4,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use consensus::CallerId;
 use consensus::host::Refusal;
+use consensus::{CallerId, Index};
 use crossbeam_channel::Sender;
 use slab::Slab;
 
-use crate::api::partition::Promise;
+use crate::api::{Error, Promise};
 use crate::node::Node;
 use crate::node::replica::Replica;
 use crate::node::request::Responder;
-use crate::{Error, Index};
 
 /// So few places are not worth giving back.
 const KEPT_PLACES: usize = 4096;

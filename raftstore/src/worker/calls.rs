@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use consensus::host::{Operation, Source, Whereabouts};
-use consensus::{Header, Ticket};
+use consensus::{Header, PartitionId, Term, Ticket};
 
-use super::{Arrival, Worker};
+use super::Worker;
+use crate::api::{Error, MAX_BYTES};
 use crate::format::call::{Call, CallBody, Outcome};
+use crate::node::input::Arrival;
 use crate::node::request::{Caller, PeerCaller, Request, Responder, ReturnAddress};
 use crate::snapshot::Content;
-use crate::{Error, MAX_BYTES, PartitionId, Term};
 
 impl Worker {
     pub(super) fn on_call(&mut self, &Arrival { peer, link, .. }: &Arrival, call: Call) {

@@ -4,18 +4,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use consensus::host::{self, Effect, Effects, Forward, Notice};
-use consensus::{CallerId, Release, Slot};
+use consensus::{CallerId, Index, PartitionId, Release, Slot};
 
 use super::callers::Waiter;
 use super::{Worker, snapshots};
+use crate::api::Event;
 use crate::apply::{Job, Task};
 use crate::format::call::{Call, CallBody, Outcome, WireOperation};
-use crate::format::state;
-use crate::node::group;
-use crate::node::monitor::CONFLICTS;
+use crate::format::{group, state};
 use crate::node::request::{Caller, Responder};
+use crate::node::series::CONFLICTS;
 use crate::snapshot::Content;
-use crate::{Event, Index, PartitionId};
 
 /// A burst may leave room for this many items in each list of effects.
 const KEPT_EFFECTS: usize = 4096;

@@ -4,29 +4,20 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use consensus::host::News;
-use consensus::{Entry, Fetch, WorkerId};
+use consensus::{Entry, Fetch, PartitionId, WorkerId};
 use wal::{ReadError, Wal};
 
-use super::{Control, Input, Report};
-use crate::format::entry;
+use crate::api::Error;
+use crate::apply::Pool;
+use crate::format::{entry, group};
+use crate::node::Node;
+use crate::node::input::{Control, Fetched, Input, Read, Report, Wanted};
 use crate::node::replica::Replica;
-use crate::node::{Node, group};
-use crate::{Error, PartitionId};
 
 const MAX_JOBS: usize = 2;
 const FETCHES_PER_JOB: usize = 256;
 /// A job ends when it has read this much.
 const JOB_BYTES: usize = 4 << 20;
-
-type Wanted = (Arc<Replica>, Fetch);
-/// The entries; none if they have left the log, and `None` if they cannot be read just now.
-type Read = Result<Option<Vec<Entry>>, Error>;
-
-/// What a job has read, and what it did not get to.
-pub(crate) struct Fetched {
-    done: Vec<(Wanted, Read)>,
-    undone: VecDeque<Wanted>,
-}
 
 #[derive(Default)]
 pub(super) struct Fetches {
@@ -52,11 +43,11 @@ impl Fetches {
     }
 
     /// Starts as many jobs as may run. Each answers `worker` with a [`Fetched`].
-    pub(super) fn start(&mut self, node: &Arc<Node>, worker: WorkerId) {
+    pub(super) fn start(&mut self, node: &Arc<Node>, worker: WorkerId, pool: &Pool) {
         while self.jobs < MAX_JOBS && !(self.for_followers.is_empty() && self.for_apply.is_empty())
         {
             let mailbox = node.peers.mailboxes.get(worker).expect("each worker has a mailbox");
-            let may_apply = !mailbox.pool.is_behind() || std::mem::take(&mut self.allowance);
+            let may_apply = !pool.is_behind() || std::mem::take(&mut self.allowance);
             let Self { for_followers, for_apply, .. } = self;
             let mut job: VecDeque<_> =
                 for_followers.drain(..for_followers.len().min(FETCHES_PER_JOB / 2)).collect();

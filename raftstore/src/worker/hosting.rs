@@ -4,52 +4,20 @@ use std::ops::Index as IndexBy;
 use std::sync::Arc;
 
 use consensus::host::{Fate, SelfClosing};
-use consensus::{ReplicaId, Slot};
+use consensus::{Index, PartitionId, ReplicaId, Slot};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::Worker;
 use super::callers::Waiter;
-use super::{Order, Report, Worker};
-use crate::api::partition::Promise;
-use crate::apply::{Closing, Done, Job, Key, Ready, Task};
+use crate::api::{Error, Promise};
+use crate::apply::{Closing, Deletion, Ending, Job, Task};
 use crate::format::archive::FormatError;
-use crate::format::state;
-use crate::node::lifetime::Manner;
-use crate::node::replica::Replica;
-use crate::node::{Node, group};
+use crate::format::{group, state};
+use crate::node::Node;
+use crate::node::input::{Done, Manner, Order, Ready, Report};
+use crate::node::replica::{Key, Replica};
 use crate::snapshot::Content;
-use crate::{Error, Index, PartitionId};
-
-/// Why a replica closes.
-#[derive(Clone, Debug)]
-pub(crate) enum Ending {
-    Stop,
-    Delete(Deletion),
-    Fail(Error),
-    ShutDown(Manner),
-    NodeFailed(Error),
-}
-
-/// Why a replica's data is dropped.
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-pub(crate) enum Deletion {
-    #[error("its removal from the partition has committed")]
-    Removed,
-    #[error("the program that embeds the library asked for that")]
-    Asked,
-}
-
-impl Ending {
-    /// What the replica's handles say from then on.
-    fn error(&self) -> Error {
-        match self {
-            Self::Stop => Error::Stopped,
-            Self::Delete(_) => Error::Removed,
-            Self::ShutDown(_) => Error::ShutDown,
-            Self::Fail(error) | Self::NodeFailed(error) => error.clone(),
-        }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Replicas {
@@ -226,7 +194,7 @@ impl Worker {
         if let Some(slot) = self.host.running(id) {
             return self.close(slot, ending, Some(promise));
         }
-        let Ok(replica) = Replica::claim(&self.node, id, false) else {
+        let Ok(replica) = self.pool.claim(&self.node, id, false) else {
             return promise.settle(Err(Error::Busy));
         };
         match stored_replica(&self.node, id) {

@@ -1,15 +1,13 @@
 //! Turns a turn's records into batches for the log.
 
 use consensus::host::Record;
-use consensus::{Change, Write, WriteId};
+use consensus::{Change, Index, PartitionId, Write, WriteId};
 use crossbeam_channel::Sender;
 use wal::{Batch, Wal};
 
-use super::Input;
-use crate::format::{entry, state, stored};
-use crate::node::group;
+use crate::format::{entry, group, state, stored};
+use crate::node::input::Input;
 use crate::snapshot::Content;
-use crate::{Index, PartitionId};
 
 /// A batch this large is sent on its way at the next point where a crash may cut the records, which
 /// keeps it within the limit.

@@ -1,18 +1,19 @@
 //! A worker: one thread that owns a share of the partitions, and takes no lock to run Raft on them.
 //!
 //! Every decision is made by its [`Host`], which has no I/O and which the simulator runs too. The worker
-//! only turns [inputs](input) into calls on the host, and carries out the host's effects. A turn drains
+//! only turns [inputs](Input) into calls on the host, and carries out the host's effects. A turn drains
 //! whatever has queued, and ends in a few frames for each peer, one batch for the journal, and one list
 //! of jobs for the apply pool. A worker never blocks.
+//!
+//! A worker reads its inputs from its mailbox in `node`, and may use `apply` and the folders below
+//! that. It never calls a state machine itself, and knows nothing of the handles in `server`.
 
 mod callers;
 mod calls;
 mod effects;
 mod fetching;
 mod hosting;
-mod input;
 mod journal;
-mod mailbox;
 mod meters;
 mod outbound;
 mod snapshots;
@@ -26,17 +27,16 @@ use consensus::WorkerId;
 use consensus::host::{Effects, Host, Setup};
 use crossbeam_channel::Receiver;
 
-use crate::Error;
-use crate::apply::Job;
+use crate::api::Error;
+use crate::apply::{Job, Pool};
 use crate::node::Node;
+use crate::node::input::Input;
+use crate::node::mailbox::Mailbox;
 use crate::snapshot::Content;
 use callers::Callers;
 use fetching::Fetches;
-pub(crate) use hosting::Ending;
 use hosting::Replicas;
-pub(crate) use input::{Arrival, Control, IncomingFile, Input, Order, Report};
 use journal::Journal;
-pub(crate) use mailbox::{Mailbox, Mailboxes};
 use meters::Meters;
 use outbound::Outbound;
 pub(crate) use status::gather_lags;
@@ -44,6 +44,7 @@ pub(crate) use status::gather_lags;
 pub(crate) struct Worker {
     node: Arc<Node>,
     id: WorkerId,
+    pool: Arc<Pool>,
     host: Host<Content>,
     /// The host is given these while its last effects are carried out.
     spare: Effects<Content>,
@@ -62,11 +63,12 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn new(node: Arc<Node>, id: WorkerId) -> Self {
+    pub(crate) fn new(node: Arc<Node>, id: WorkerId, pool: Arc<Pool>) -> Self {
         let mailbox = node.peers.mailboxes.get(id).expect("each worker has a mailbox");
         let settings = node.config.consensus();
         Self {
             id,
+            pool,
             host: Host::new(Setup {
                 node: node.id(),
                 worker: id,
@@ -91,7 +93,7 @@ impl Worker {
     }
 
     pub(crate) fn run(mut self, inbox: &Receiver<Input>) {
-        self.mailbox().pool.add_thread();
+        self.pool.add_thread();
         // A panic here is a broken invariant of Raft's. The node must not go on as if it were whole.
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.take_turns(inbox))) {
             self.node.fail(Error::failed("a worker panicked"));

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use consensus::{Block, LinkId, Packet, ShardBody, ShardMessage, WorkerId};
+use consensus::{Block, LinkId, NodeId, Packet, ShardBody, ShardMessage, WorkerId};
 
+use crate::api::Error;
 use crate::format::call::{Call, CallBody, Outcome};
 use crate::format::frame::{self, MessageFrame};
 use crate::node::request::Answer;
 use crate::transport::{Channel, FrameParts, Link};
-use crate::{Error, NodeId};
 
 /// A frame is sent when it is this large, so with one more message of any size it is within limits.
 const FRAME_BYTES: usize = 1 << 20;

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use consensus::host::{News, Transmission};
 
-use super::Report;
 use super::outbound::Outbound;
 use crate::format::archive;
 use crate::format::call::{Call, CallBody, Offer};
-use crate::node::monitor::SNAPSHOT_FAILURES;
+use crate::node::input::Report;
 use crate::node::replica::Replica;
-use crate::snapshot::{Content, SnapshotFile, Store, transfer};
+use crate::node::series::SNAPSHOT_FAILURES;
+use crate::snapshot::{Content, SnapshotFile};
 use crate::transport::Link;
+use crate::transport::transfer::{self, RateLimit};
 
 pub(super) fn send(
     outbound: &Outbound,
@@ -29,7 +30,7 @@ pub(super) fn send(
         Content::File(file) => {
             let (owner, link) = (Arc::clone(replica), outbound.link(to).cloned());
             replica.node.runtime.spawn(async move {
-                let sent = stream(link, &offer, file, &owner.node.snapshots).await;
+                let sent = stream(link, &offer, file, &owner.node.snapshot_rate).await;
                 if let Err(error) = &sent {
                     metrics::counter!(SNAPSHOT_FAILURES).increment(1);
                     tracing::warn!(partition = %owner.id, peer = %to, "a snapshot was not delivered: {error}");
@@ -44,9 +45,9 @@ async fn stream(
     link: Option<Link>,
     offer: &Offer,
     file: Arc<SnapshotFile>,
-    store: &Store,
+    rate: &RateLimit,
 ) -> io::Result<()> {
     let (link, path) = (link.ok_or(io::ErrorKind::NotConnected)?, file.path());
     let opened = tokio::task::spawn_blocking(|| std::fs::File::open(path)).await??;
-    transfer::send(&link, archive::encode(offer).into(), opened, &store.rate_limit).await
+    transfer::send(&link, archive::encode(offer).into(), opened, rate).await
 }

@@ -6,17 +6,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use consensus::{FollowerStatus, Membership};
+use consensus::{FollowerStatus, MemberType, Membership, NodeId, PartitionId, ReplicationMode};
 use rustc_hash::FxHashSet;
 
-use super::{Control, Worker};
-use crate::api::partition::Promise;
+use super::Worker;
+use crate::api::{Availability, Lag, MemberStatus, PartitionStatus, Pending, Progress, Promise};
 use crate::node::Node;
+use crate::node::input::Control;
 use crate::node::replica::Replica;
-use crate::{
-    Availability, Lag, MemberStatus, MemberType, NodeId, PartitionId, PartitionStatus, Pending,
-    Progress, ReplicationMode,
-};
 
 /// Asks every worker, and settles `promise` with all their answers.
 pub(crate) fn gather_lags(node: &Arc<Node>, promise: Promise<Vec<Lag>>) {
@@ -85,7 +82,7 @@ impl Worker {
     }
 
     pub(super) fn lags(&self) -> Vec<Lag> {
-        let busy = self.mailbox().pool.busy();
+        let busy = self.pool.busy();
         let own =
             busy.iter().chain(self.replicas.behind()).filter_map(|replica| self.own_lag(replica));
         let unsettled: FxHashSet<_> = self.host.unsettled().collect();

@@ -9,17 +9,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use consensus::host::{self, Operation, Source};
-use consensus::{Packet, Proposal};
+use consensus::{NodeId, Packet, Proposal};
 use crossbeam_channel::Receiver;
 
+use super::Worker;
 use super::callers::Waiter;
-use super::{Arrival, Control, Ending, Input, Worker};
-use crate::NodeId;
-use crate::apply::Job;
+use crate::apply::{Ending, Job};
 use crate::format::archive::FormatError;
 use crate::format::entry;
 use crate::format::frame::Messages;
 use crate::node::batch::Batch;
+use crate::node::input::{Arrival, Control, Input};
 use crate::node::request::{Caller, Request, Responder};
 
 /// The most inputs and commands in one turn, so that what the first of them caused is not held up
@@ -54,9 +54,8 @@ impl Worker {
                 self.flush_if_full();
             }
             self.end_turn();
-            let mailbox = self.mailbox();
-            mailbox.set_idle(
-                is_tick && self.jobs.is_empty() && self.host.is_idle() && mailbox.pool.is_idle(),
+            self.mailbox().set_idle(
+                is_tick && self.jobs.is_empty() && self.host.is_idle() && self.pool.is_idle(),
             );
         }
     }
@@ -256,7 +255,7 @@ impl Worker {
     fn submit_jobs(&mut self) {
         if !self.jobs.is_empty() {
             let jobs = std::mem::take(&mut self.jobs);
-            self.mailbox().pool.submit(jobs);
+            self.pool.submit(jobs);
         }
     }
 
@@ -286,7 +285,7 @@ impl Worker {
         if !self.may_hold_jobs() {
             self.submit_jobs();
         }
-        self.fetches.start(&self.node, self.id);
+        self.fetches.start(&self.node, self.id, &self.pool);
         self.callers.send_answers();
         self.replicas.announce_opened();
     }

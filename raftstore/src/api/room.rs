@@ -4,11 +4,6 @@
 //! that no follower takes would block the deletions behind it. For the same reason heartbeats say
 //! whether a node has room, and a leader refuses commands unless a quorum has.
 
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Relaxed;
-
-use wal::Wal;
-
 /// How much disk a node has left, as its host tells [`set_room`](crate::RaftServer::set_room).
 /// Commands that [free space](crate::PartitionConfig::frees_space) are taken at every level.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,29 +26,5 @@ impl From<Room> for consensus::host::Room {
             Room::Low => Self::Low,
             Room::Exhausted => Self::Exhausted,
         }
-    }
-}
-
-/// What the host has said of the disk, and what the log has found.
-#[derive(Debug)]
-pub(crate) struct SharedRoom {
-    said: AtomicU8,
-    wal: Wal,
-}
-
-impl SharedRoom {
-    pub(crate) fn new(wal: Wal) -> Self {
-        Self { said: AtomicU8::default(), wal }
-    }
-
-    pub(crate) fn get(&self) -> Room {
-        if self.wal.is_full() {
-            return Room::Exhausted;
-        }
-        [Room::Plenty, Room::Low, Room::Exhausted][usize::from(self.said.load(Relaxed))]
-    }
-
-    pub(crate) fn set(&self, room: Room) {
-        self.said.store(room as u8, Relaxed);
     }
 }

@@ -5,28 +5,27 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use consensus::host::Totals;
-use consensus::{Digest, Instant, WorkerId};
+use consensus::{Digest, Instant, NodeId, PartitionId, WorkerId};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
-use super::{Control, Input};
-use crate::apply::Pool;
+use super::Config;
+use super::budget::Budget;
+use super::input::{Control, Input};
+use crate::api::Error;
 use crate::format::call::Call;
-use crate::node::budget::Budget;
-use crate::{Config, Error, NodeId, PartitionId};
 
 pub(crate) struct Mailbox {
-    pub(super) sender: Sender<Input>,
+    pub(crate) sender: Sender<Input>,
     pub(crate) budget: Arc<Budget>,
-    pub(crate) pool: Arc<Pool>,
-    pub(super) tick_is_queued: AtomicBool,
+    pub(crate) tick_is_queued: AtomicBool,
     /// When the tick loop last found that the worker had taken its tick.
     pub(crate) last_alive: Mutex<Option<Instant>>,
     /// Its last turn was a tick that left it nothing to do.
     is_idle: AtomicBool,
     stir: Sender<()>,
-    pub(super) totals: Mutex<Totals>,
-    pub(super) digests: Mutex<Vec<(NodeId, Digest)>>,
+    pub(crate) totals: Mutex<Totals>,
+    pub(crate) digests: Mutex<Vec<(NodeId, Digest)>>,
 }
 
 impl Mailbox {
@@ -39,7 +38,7 @@ impl Mailbox {
         self.send(Input::Control(control));
     }
 
-    pub(super) fn set_idle(&self, is_idle: bool) {
+    pub(crate) fn set_idle(&self, is_idle: bool) {
         if self.is_idle.swap(is_idle, Relaxed) && !is_idle {
             // If the channel is full, the tick loop is about to look anyway.
             let _ = self.stir.try_send(());
@@ -72,7 +71,6 @@ impl Mailboxes {
             let mailbox = Mailbox {
                 sender,
                 budget: Budget::new(share),
-                pool: Pool::new(),
                 tick_is_queued: AtomicBool::new(false),
                 last_alive: Mutex::new(None),
                 is_idle: AtomicBool::new(false),

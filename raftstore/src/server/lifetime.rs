@@ -4,21 +4,25 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use consensus::WorkerId;
+use consensus::{PartitionId, WorkerId};
 use crossbeam_channel::{Receiver, Sender};
 use tokio::runtime::Runtime;
 use tokio::sync::{oneshot, watch};
 use wal::Wal;
 
-use super::ticker;
+use super::ticker::Ticker;
+use crate::api::{BoxError, Error, StartError};
+use crate::apply::Pool;
 use crate::identity::{Identity, LOG_FOLDER_NAME, Stamps, rollback_witness};
-use crate::node::Node;
+use crate::node::input::{Control, Manner};
+use crate::node::mailbox::Mailboxes;
 use crate::node::peers::Peers;
 use crate::node::registry::Registry;
+use crate::node::{Config, Node};
 use crate::snapshot::Store;
+use crate::transport::transfer::RateLimit;
 use crate::transport::{self, Transport};
-use crate::worker::{Control, Mailboxes, Worker};
-use crate::{BoxError, Config, Error, StartError};
+use crate::worker::Worker;
 
 /// How many election timeouts a shutdown waits for successors, and then for state machines.
 const HANDOVER_TIMEOUTS: u32 = 2;
@@ -26,17 +30,13 @@ const CLOSING_TIMEOUTS: u32 = 5;
 /// How long it waits for the disk, whose speed has nothing to do with the election timeout.
 const LOG_CLOSING_TIME: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Manner {
-    /// Hand leaderships over and flush the state machines.
-    Graceful,
-    /// Say nothing to anyone and flush nothing, much as if the process had been killed.
-    Abrupt,
-}
+/// The apply pool of each worker, in the order of their mailboxes.
+type Pools = Vec<Arc<Pool>>;
 
 /// Keeps a node running. Dropping it stops the node abruptly, in the background.
 pub(crate) struct Running {
     node: Arc<Node>,
+    pools: Pools,
     stop: Sender<Manner>,
     stopped: watch::Receiver<Option<Result<(), Error>>>,
 }
@@ -51,17 +51,22 @@ impl Running {
         spawn("raft-tick", move || match Parts::start(config) {
             Ok(parts) => {
                 // A caller that has given up has dropped `stop` too, which stops the node.
-                let _ = report_start.send(Ok(Arc::clone(&parts.node)));
+                let _ = report_start.send(Ok((Arc::clone(&parts.node), parts.pools.clone())));
                 report_stop.send_replace(Some(parts.run(&stop_request)));
             }
             Err(error) => drop(report_start.send(Err(error))),
         })?;
-        let node = started.await.map_err(system)??;
-        Ok(Self { node, stop, stopped })
+        let (node, pools) = started.await.map_err(system)??;
+        Ok(Self { node, pools, stop, stopped })
     }
 
     pub(crate) fn node(&self) -> &Arc<Node> {
         &self.node
+    }
+
+    /// The pool that runs this partition's state machine.
+    pub(crate) fn pool(&self, id: PartitionId) -> &Pool {
+        &self.pools[self.node.peers.mailboxes.position_of(id)]
     }
 
     /// Any number of callers may wait for the one stop.
@@ -76,6 +81,7 @@ impl Running {
 
 struct Parts {
     node: Arc<Node>,
+    pools: Pools,
     runtime: Runtime,
     workers: Vec<JoinHandle<()>>,
 }
@@ -97,11 +103,13 @@ impl Parts {
         let runtime = runtime.build().map_err(system)?;
 
         let (mailboxes, inboxes) = Mailboxes::new(&config);
+        let pools = mailboxes.iter().map(|_| Pool::new()).collect();
         let wal = open_log(&config, Arc::clone(&mailboxes)).map_err(folder)?;
         let counted = wal.clone();
         let stamps = Stamps::begin(&config.folder, move || counted.synced_writes());
         let stamps = Arc::new(stamps.map_err(folder)?);
-        let snapshots = Store::open(&config, &wal, runtime.handle().clone()).map_err(folder)?;
+        let snapshots =
+            Store::open(&config.folder, &wal, runtime.handle().clone()).map_err(folder)?;
         let peers = Arc::new(Peers::new(config.consensus(), mailboxes, Arc::clone(&snapshots)));
         let settings = transport::Settings {
             socket,
@@ -115,6 +123,7 @@ impl Parts {
             .block_on(async { Transport::start(settings, peers.clone()) })
             .map_err(system)?;
         let node = Arc::new(Node {
+            snapshot_rate: RateLimit::new(config.snapshot_bytes_per_second),
             config,
             identity,
             stamps,
@@ -128,10 +137,10 @@ impl Parts {
             stopped: OnceLock::new(),
         });
 
-        let mut parts = Self { node, runtime, workers: Vec::new() };
+        let mut parts = Self { node, pools, runtime, workers: Vec::new() };
         for (id, inbox) in (0..).zip(inboxes) {
-            let node = Arc::clone(&parts.node);
-            match spawn("raft-worker", move || Worker::new(node, WorkerId(id)).run(&inbox)) {
+            let (node, pool) = (Arc::clone(&parts.node), Arc::clone(&parts.pools[usize::from(id)]));
+            match spawn("raft-worker", move || Worker::new(node, WorkerId(id), pool).run(&inbox)) {
                 Ok(worker) => parts.workers.push(worker),
                 Err(error) => {
                     let _ = parts.finish();
@@ -145,7 +154,7 @@ impl Parts {
     /// Ticks until asked to stop, and then stops the node.
     fn run(self, stop_request: &Receiver<Manner>) -> Result<(), Error> {
         let node = &self.node;
-        let mut ticker = ticker::Ticker::new(node);
+        let mut ticker = Ticker::new(node, &self.pools);
         let manner = ticker.run_until(stop_request, None).unwrap_or(Manner::Abrupt);
         node.stopped.get_or_init(|| Error::ShutDown);
         let mailboxes = &node.peers.mailboxes;
@@ -164,7 +173,7 @@ impl Parts {
     }
 
     fn finish(self) -> Result<(), Error> {
-        let Self { node, runtime, workers } = self;
+        let Self { node, pools, runtime, workers } = self;
         runtime.block_on(node.transport.close());
         node.peers.mailboxes.tell_all(|| Control::Exit);
         let has_panicked =
@@ -173,7 +182,7 @@ impl Parts {
             tracing::warn!(partition = %replica.id, "shutting down without waiting for this state machine");
             replica.mark_ended(Error::ShutDown);
         }
-        node.peers.mailboxes.iter().for_each(|mailbox| mailbox.pool.close());
+        pools.iter().for_each(|pool| pool.close());
         node.snapshots.close();
         runtime.shutdown_timeout(node.config.election_timeout);
         let closed = close_log(&node);

@@ -1,26 +1,25 @@
 //! What a worker is given. Its channel has no bound of its own, because each kind of input has one:
 //! requests have their budget, frames their permit, and the rest answer something that has begun.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use consensus::host::News;
-use consensus::{Header, Instant, LinkId, ShardMessage, SnapshotMeta, WriteId};
+use consensus::host::{News, Opened};
+use consensus::{
+    Entry, Fetch, Header, Index, Instant, LinkId, NodeId, PartitionId, ShardMessage, SnapshotMeta,
+    WriteId,
+};
 use crossbeam_channel::Sender;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::fetching::Fetched;
-use crate::api::partition::Promise;
-use crate::apply::Ready;
+use super::batch::Batch;
+use super::replica::Replica;
+use super::request::{Answer, Request};
+use crate::api::{Error, Lag, PartitionStatus, Promise};
 use crate::format::call::Call;
 use crate::format::frame::Messages;
-use crate::node::batch::Batch;
-use crate::node::lifetime::Manner;
-use crate::node::replica::Replica;
-use crate::node::request::{Answer, Request};
 use crate::snapshot::Content;
 use crate::transport::{Link, Permit};
-use crate::{Error, Index, Lag, NodeId, PartitionId, PartitionStatus};
 
 pub(crate) enum Input {
     Request(Request),
@@ -95,4 +94,33 @@ pub(crate) struct IncomingFile {
     pub(crate) header: Header,
     pub(crate) meta: SnapshotMeta,
     pub(crate) content: Content,
+}
+
+/// How a node stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Manner {
+    /// Hand leaderships over and flush the state machines.
+    Graceful,
+    /// Say nothing to anyone and flush nothing, much as if the process had been killed.
+    Abrupt,
+}
+
+pub(crate) type Done = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
+
+/// A replica whose state machine is ready for its worker.
+pub(crate) struct Ready {
+    pub(crate) replica: Arc<Replica>,
+    pub(crate) opened: Opened<Content>,
+    /// Answers whoever has asked for the replica.
+    pub(crate) done: Done,
+}
+
+pub(crate) type Wanted = (Arc<Replica>, Fetch);
+/// The entries; none if they have left the log, and `None` if they cannot be read just now.
+pub(crate) type Read = Result<Option<Vec<Entry>>, Error>;
+
+/// What a job that reads the log has read, and what it did not get to.
+pub(crate) struct Fetched {
+    pub(crate) done: Vec<(Wanted, Read)>,
+    pub(crate) undone: VecDeque<Wanted>,
 }

@@ -1,18 +1,21 @@
 //! The node's one tick loop. It visits peers and workers, never partitions.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use consensus::{Instant, Settings};
 use crossbeam_channel::{Receiver, select};
 
+use super::monitor::Monitor;
+use crate::apply::Pool;
 use crate::node::Node;
-use crate::node::monitor::Monitor;
 
 /// An idle node ticks only once in a heartbeat.
 const TICKS_PER_HEARTBEAT: u32 = 4;
 
 pub(crate) struct Ticker<'a> {
     node: &'a Node,
+    pools: &'a [Arc<Pool>],
     settings: Settings,
     ticked: Instant,
     /// When each worker last took its tick, or had the links ended because it did not.
@@ -21,13 +24,14 @@ pub(crate) struct Ticker<'a> {
 }
 
 impl<'a> Ticker<'a> {
-    pub(crate) fn new(node: &'a Node) -> Self {
+    pub(crate) fn new(node: &'a Node, pools: &'a [Arc<Pool>]) -> Self {
         Self {
             node,
+            pools,
             settings: node.config.consensus(),
             ticked: node.peers.now(),
             last_taken: vec![node.peers.now(); node.config.workers],
-            monitor: Monitor::new(node),
+            monitor: Monitor::new(node, pools),
         }
     }
 
@@ -55,8 +59,9 @@ impl<'a> Ticker<'a> {
         let now = peers.now();
         self.ticked = now;
         peers.tick(self.node.room());
-        for (mailbox, last_taken) in peers.mailboxes.iter().zip(&mut self.last_taken) {
-            mailbox.pool.watch(now, self.settings.stall_timeout());
+        let workers = peers.mailboxes.iter().zip(self.pools);
+        for ((mailbox, pool), last_taken) in workers.zip(&mut self.last_taken) {
+            pool.watch(now, self.settings.stall_timeout());
             if mailbox.tick() {
                 *mailbox.last_alive.lock() = Some(now);
                 *last_taken = now;
@@ -72,11 +77,4 @@ impl<'a> Ticker<'a> {
         }
         self.monitor.tick(now);
     }
-}
-
-/// Whether a worker has stopped taking its ticks, or the tick loop has stopped sending them.
-pub(crate) fn is_stuck(node: &Node) -> bool {
-    let (now, limit) = (node.peers.now(), node.config.consensus().stall_timeout());
-    let mut last_alive = node.peers.mailboxes.iter().filter_map(|it| *it.last_alive.lock());
-    last_alive.any(|then| then + limit < now)
 }

@@ -1,24 +1,37 @@
-//! The handle to a running node.
+//! The handles that users hold, and the start and stop of the node behind them.
+//!
+//! [`RaftServer::start`] builds the shared [`Node`], starts the workers with their apply pools, and runs
+//! the tick loop. A handle checks a call, charges it to a budget, and queues it for a worker; the answer
+//! comes back through a [`Pending`]. [`StoppedNode`] reads the data folder of a node that is not running.
+//!
+//! This folder may use every other but `testkit`. Nothing here decides anything about Raft.
 
+mod handle;
+mod lifetime;
+mod monitor;
 mod privacy;
+mod stopped;
+mod ticker;
 
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use consensus::{NodeId, PartitionId};
 
-use crate::api::handle::{Handle, Target};
-use crate::api::partition::Promise;
-use crate::apply::Opener;
-use crate::node::Node;
-use crate::node::batch::Batch;
-use crate::node::lifetime::{Manner, Running};
-use crate::worker::Control;
-use crate::{
-    Config, Error, Events, Lag, NodeId, Partition, PartitionConfig, PartitionId, Pending, Room,
-    ServerStatus, StartError, StateMachine, worker,
+use self::handle::{Handle, Target};
+use self::lifetime::Running;
+pub use self::stopped::{EntryContent, LogEntry, StoppedNode, StoredReplica};
+use crate::api::{
+    Error, Events, Lag, Partition, PartitionConfig, Pending, Promise, Room, ServerStatus,
+    StartError, StateMachine,
 };
+use crate::apply::Opener;
+use crate::node::batch::Batch;
+use crate::node::input::{Control, Manner};
+use crate::node::{Config, Node};
+use crate::worker;
 
 /// The longest address: a host name of 253 bytes, a colon and a port.
 const MAX_ADDRESS_BYTES: usize = 259;
@@ -93,7 +106,7 @@ impl RaftServer {
         Ok(())
     }
 
-    /// The nodes that were given up by [`StoppedNode::recover`](crate::StoppedNode::recover).
+    /// The nodes that were given up by [`StoppedNode::recover`].
     pub fn lost_nodes(&self) -> Vec<NodeId> {
         self.node().identity.losses().nodes
     }
@@ -127,10 +140,17 @@ impl RaftServer {
     ) -> Pending<Arc<dyn Partition>> {
         self.call(|node, promise| {
             let running = Arc::clone(&self.running);
-            Opener::start(node, config, Box::new(machine), move |opened| {
-                promise
-                    .settle(opened.map(|replica| Handle::shared(running, Target::Local(replica))));
-            });
+            Opener::start(
+                node,
+                self.running.pool(config.id),
+                config,
+                Box::new(machine),
+                move |opened| {
+                    promise.settle(
+                        opened.map(|replica| Handle::shared(running, Target::Local(replica))),
+                    );
+                },
+            );
         })
     }
 

@@ -5,20 +5,19 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use consensus::host::{Operation, Source};
-use consensus::{Membership, Proposal};
+use consensus::{
+    Index, MemberChange, Membership, MembershipError, NodeId, PartitionId, Proposal, Term,
+};
 
-use crate::api::partition::Promise;
-use crate::api::partition::sealed::Sealed;
+use super::lifetime::Running;
+use crate::api::{
+    Error, MAX_BYTES, Member, Partition, PartitionStatus, Pending, Promise, RequestOptions, Sealed,
+};
 use crate::node::Node;
 use crate::node::budget::Account;
-use crate::node::lifetime::Running;
+use crate::node::input::{Input, Order};
 use crate::node::replica::Replica;
 use crate::node::request::{Caller, Request, Responder};
-use crate::worker::{Input, Order};
-use crate::{
-    Error, Index, MAX_BYTES, Member, MemberChange, MembershipError, NodeId, Partition, PartitionId,
-    PartitionStatus, Pending, RequestOptions, Term,
-};
 
 pub(crate) enum Target {
     Local(Arc<Replica>),
@@ -140,7 +139,7 @@ impl Partition for Handle {
                 return Err(Error::NotLocal);
             }
             let charge = replica.account().charge(within_limit(query.len())?)?;
-            replica.mailbox().pool.query(
+            self.running.pool(replica.id).query(
                 replica,
                 query,
                 Responder::new(Caller::WantsBytes(promise), charge),

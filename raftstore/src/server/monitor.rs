@@ -2,34 +2,30 @@
 //!
 //! It reads totals that the workers keep, so its cost does not grow with the partitions.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use consensus::Instant;
 use consensus::host::Totals;
+use consensus::{Instant, NodeId};
 use metrics::{Gauge, counter, gauge};
 use rustc_hash::FxHashMap;
 
-use super::series;
-use crate::apply::POOL_BACKLOG_BYTES;
+use crate::api::Room;
+use crate::apply::{POOL_BACKLOG_BYTES, Pool};
 use crate::node::Node;
+use crate::node::series::{
+    self, CONFLICTS, REPLICA_FAILURES, ROLLBACKS, SNAPSHOT_FAILURES, STALLS,
+};
 use crate::transport::MAX_QUEUED_BYTES;
-use crate::worker::Mailbox;
-use crate::{NodeId, Room};
 
 /// Between two looks at the budgets and the links.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// The least time between two lines about leaders.
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Counters of rare events. They start at zero, or a rate would miss the first.
-pub(crate) const CONFLICTS: &str = "raftstore_conflicts_total";
-pub(crate) const ROLLBACKS: &str = "raftstore_rollbacks_total";
-pub(crate) const STALLS: &str = "raftstore_stalls_total";
-pub(crate) const REPLICA_FAILURES: &str = "raftstore_replica_failures_total";
-pub(crate) const SNAPSHOT_FAILURES: &str = "raftstore_snapshot_failures_total";
-
 pub(crate) struct Monitor<'a> {
     node: &'a Node,
+    pools: &'a [Arc<Pool>],
     partitions: Gauge,
     leading: Gauge,
     leaderless: Gauge,
@@ -42,13 +38,14 @@ pub(crate) struct Monitor<'a> {
 }
 
 impl<'a> Monitor<'a> {
-    pub(crate) fn new(node: &'a Node) -> Self {
+    pub(crate) fn new(node: &'a Node, pools: &'a [Arc<Pool>]) -> Self {
         series::describe();
         for rare in [CONFLICTS, ROLLBACKS, STALLS, REPLICA_FAILURES, SNAPSHOT_FAILURES] {
             counter!(rare).increment(0);
         }
         Self {
             node,
+            pools,
             partitions: gauge!("raftstore_partitions"),
             leading: gauge!("raftstore_partitions_leading"),
             leaderless: gauge!("raftstore_partitions_leaderless"),
@@ -81,12 +78,13 @@ impl<'a> Monitor<'a> {
     fn survey(&mut self, totals: Totals) {
         let (config, peers) = (&self.node.config, &self.node.peers);
         let links = peers.links();
-        let sum = |of: fn(&Mailbox) -> usize| peers.mailboxes.iter().map(of).sum::<usize>() as u64;
+        let requests: usize = peers.mailboxes.iter().map(|mailbox| mailbox.budget.used()).sum();
+        let backlog: usize = self.pools.iter().map(|pool| pool.backlog_bytes()).sum();
         let fullest_link = links.values().map(|link| link.queued_bytes()).max().unwrap_or(0);
         let apply_limit = (POOL_BACKLOG_BYTES * config.workers) as u64;
         for (budget, used, limit) in [
-            ("requests", sum(|mailbox| mailbox.budget.used()), config.request_bytes),
-            ("apply", sum(|mailbox| mailbox.pool.backlog_bytes()), apply_limit),
+            ("requests", requests as u64, config.request_bytes),
+            ("apply", backlog as u64, apply_limit),
             ("send", fullest_link as u64, MAX_QUEUED_BYTES as u64),
             ("log", totals.log_bytes, config.log_bytes),
         ] {

@@ -1,4 +1,4 @@
-//! How a server and a partition are set up.
+//! How a server is set up.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -6,8 +6,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use consensus::NodeId;
+
+use crate::api::StartError;
 use crate::transport::Trust;
-use crate::{NodeId, PartitionId, StartError};
 
 /// The most workers a node may have: each has its own streams on every link.
 const MAX_WORKERS: usize = crate::transport::MAX_WORKERS as usize;
@@ -250,86 +252,5 @@ impl fmt::Debug for Config {
             .field("folder", &self.folder)
             .field("cluster_name", &self.cluster_name)
             .finish_non_exhaustive()
-    }
-}
-
-/// How a partition's replica comes to be on this node. If one is stored here already it is
-/// reopened, and its stored membership wins.
-#[derive(Clone, Debug)]
-pub struct PartitionConfig {
-    pub(crate) id: PartitionId,
-    pub(crate) founders: Option<Vec<NodeId>>,
-    pub(crate) first_leader: Option<NodeId>,
-    pub(crate) reserved: bool,
-    pub(crate) starts_empty: bool,
-    pub(crate) refills: bool,
-    pub(crate) frees_space: fn(&[u8]) -> bool,
-}
-
-impl PartitionConfig {
-    /// Founds a partition. Each of the `members`, this node among them, must be given the same list.
-    /// Founders with different lists found different partitions, which never mix and report
-    /// [`Event::Conflict`](crate::Event::Conflict) when they meet.
-    ///
-    /// The state that the machine holds is the partition's first state, and must be the same on all
-    /// founders. It is stored as a snapshot, so that later members get it too.
-    ///
-    /// A founder takes part once it has met every other founder's node, now or at any earlier time.
-    /// That is how the others can tell if it later returns with an empty disk.
-    pub fn bootstrap(
-        id: impl Into<PartitionId>,
-        members: impl IntoIterator<Item = impl Into<NodeId>>,
-    ) -> Self {
-        Self { founders: Some(members.into_iter().map(Into::into).collect()), ..Self::join(id) }
-    }
-
-    /// Makes a blank replica, which waits until a leader adds it with
-    /// [`change_member`](crate::Partition::change_member).
-    pub fn join(id: impl Into<PartitionId>) -> Self {
-        Self {
-            id: id.into(),
-            founders: None,
-            first_leader: None,
-            reserved: false,
-            starts_empty: false,
-            refills: false,
-            frees_space: |_| false,
-        }
-    }
-
-    /// Names the founder that campaigns first. By default they take turns by partition id, which
-    /// spreads consecutive partitions evenly.
-    pub fn first_leader(mut self, node: impl Into<NodeId>) -> Self {
-        self.first_leader = Some(node.into());
-        self
-    }
-
-    /// Promises that the founders' machines hold nothing, just like those of later members. The library
-    /// then stores no first snapshot, and can fill a new member from the log alone.
-    pub fn starts_empty(mut self) -> Self {
-        self.starts_empty = true;
-        self
-    }
-
-    /// If the stored replica is [contradicted](crate::Error::Contradicted), drops its data so that its
-    /// leader can fill it again. That needs no quorum. The data may be the only copy of acknowledged
-    /// writes, so first stop the node and copy its folder, and your machine's store.
-    pub fn refill_if_contradicted(mut self) -> Self {
-        self.refills = true;
-        self
-    }
-
-    /// Keeps room for this partition when others have used up the node's budgets or its disk. It is
-    /// meant for the one small partition that holds a service's own metadata.
-    pub fn reserved(mut self) -> Self {
-        self.reserved = true;
-        self
-    }
-
-    /// Picks out the commands, such as deletions, that are still taken when the disk is short of
-    /// [`Room`](crate::Room). It runs on a worker: it must be quick, and must not panic.
-    pub fn frees_space(mut self, test: fn(command: &[u8]) -> bool) -> Self {
-        self.frees_space = test;
-        self
     }
 }

@@ -20,9 +20,9 @@ use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::file::{Draft, damaged};
-use super::layout::Checker;
-use crate::transport::Link;
+use super::Link;
+use crate::snapshot::Checker;
+use crate::snapshot::file::{Draft, damaged};
 
 const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_PIECE_KIB: u32 = 256;

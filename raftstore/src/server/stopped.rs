@@ -3,14 +3,13 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use consensus::{HardState, Losses, Payload, Position};
+use consensus::{HardState, Index, Losses, NodeId, PartitionId, Payload, Position, Term};
 use wal::{GroupInfo, Inspection};
 
-use crate::api::machine::Logged;
-use crate::format::{entry, state};
+use crate::api::{BoxError, Command, FolderError, Logged, Member};
+use crate::format::{entry, group, state};
 use crate::identity::{Identity, LOG_FOLDER_NAME, clear_rollback, rollback_witness};
-use crate::node::group;
-use crate::{BoxError, Command, FolderError, Index, Member, NodeId, PartitionId, Term, snapshot};
+use crate::snapshot;
 
 /// How much of a log is in memory at once, while it is gone through.
 const READ_BYTES: usize = 4 << 20;
