@@ -16,7 +16,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::batch::Change;
 use crate::codec::Decoder;
-use crate::group::Draft;
+use crate::group::DirtyGroup;
 use crate::ids::Sequence;
 use crate::journal::index::{Frame, Link, Location};
 use crate::segment::Segment;
@@ -32,7 +32,7 @@ pub(crate) struct Overlay {
     unindexed: Vec<Bytes>,
     /// `None` is a group that was removed. They are in the order of their first change, so copying and
     /// freeing them walks through memory in order.
-    pub(crate) groups: IndexMap<GroupId, Option<Draft>, FxBuildHasher>,
+    pub(crate) groups: IndexMap<GroupId, Option<DirtyGroup>, FxBuildHasher>,
     pub(crate) tombstones: FxHashMap<GroupId, Bytes>,
     /// How many times the frames set a group's state.
     pub(crate) states: usize,
@@ -104,7 +104,7 @@ impl Catalog {
         let (overlay, table) = (self.overlay(), self.table());
         let unchanged =
             table.iter().map(|(id, _)| id).filter(|id| !overlay.groups.contains_key(id));
-        let changed = overlay.groups.iter().filter_map(|(id, draft)| draft.as_ref().and(Some(*id)));
+        let changed = overlay.groups.iter().filter_map(|(id, dirty)| dirty.as_ref().and(Some(*id)));
         let mut ids: Vec<_> = unchanged.chain(changed).collect();
         ids.sort_unstable();
         ids
@@ -113,7 +113,7 @@ impl Catalog {
     pub(crate) fn group(&self, id: GroupId) -> Option<GroupInfo> {
         let overlay = self.overlay();
         match overlay.groups.get(&id) {
-            Some(draft) => draft.as_ref().map(|draft| draft.info(&overlay.frames)),
+            Some(dirty) => dirty.as_ref().map(|dirty| dirty.info(&overlay.frames)),
             None => self.table().get(id).map(|group| group.info()),
         }
     }
@@ -133,8 +133,8 @@ impl Catalog {
         let (from, through) = (*wanted.start(), *wanted.end());
         let (overlay, table) = (self.overlay(), self.table());
         let stored;
-        let (group, draft) = match overlay.groups.get(&id) {
-            Some(draft) => (draft.as_ref().map(|draft| &draft.group), draft.as_ref()),
+        let (group, dirty) = match overlay.groups.get(&id) {
+            Some(dirty) => (dirty.as_ref().map(|dirty| &dirty.group), dirty.as_ref()),
             None => {
                 stored = table.get(id);
                 (stored.as_ref(), None)
@@ -151,7 +151,7 @@ impl Catalog {
         let skipped = (from.0 - 1).saturating_sub(group.before_tail().0) as usize;
         let tail = group.tail_entries().skip(skipped).map(|entry| [entry, &[]]);
         let recent =
-            draft.into_iter().flat_map(|draft| draft.recent(&overlay.frames, wanted.clone()));
+            dirty.into_iter().flat_map(|dirty| dirty.recent(&overlay.frames, wanted.clone()));
         let count = through.0.saturating_sub(group.before_tail().0.max(from.0 - 1));
         let mut bytes = 0;
         let in_memory = tail
@@ -179,10 +179,10 @@ impl Overlay {
     /// Drops from this copy what the frames that `later` has gained since make obsolete.
     pub(crate) fn drop_obsolete(&mut self, later: &Self) {
         self.relies_on = later.end();
-        for ((id, draft), (later_id, later)) in self.groups.iter_mut().zip(&later.groups) {
+        for ((id, dirty), (later_id, later)) in self.groups.iter_mut().zip(&later.groups) {
             assert_eq!(id, later_id, "between two checkpoints an overlay only gains groups");
-            if let (Some(draft), Some(later)) = (draft, later) {
-                draft.drop_obsolete(later);
+            if let (Some(dirty), Some(later)) = (dirty, later) {
+                dirty.drop_obsolete(later);
             }
         }
     }
@@ -195,7 +195,7 @@ impl Overlay {
             let Some((id, change)) = Change::decode(&mut records) else {
                 break;
             };
-            let slot = self.groups.entry(id).or_insert_with(|| table.get(id).map(Draft::from));
+            let slot = self.groups.entry(id).or_insert_with(|| table.get(id).map(DirtyGroup::from));
             match (change, slot) {
                 (Change::Remove(tombstone), slot) => {
                     *slot = None;
@@ -206,18 +206,18 @@ impl Overlay {
                     slot.get_or_insert_default().group.state = frame.slice_ref(state);
                 }
                 (_, None) => tracing::warn!(group = %id, "a change to an absent group is ignored"),
-                (Change::SetSnapshot(snapshot), Some(draft)) => {
-                    draft.group.snapshot = Some(frame.slice_ref(snapshot));
+                (Change::SetSnapshot(snapshot), Some(dirty)) => {
+                    dirty.group.snapshot = Some(frame.slice_ref(snapshot));
                 }
-                (Change::Append(first, entries), Some(draft)) => {
+                (Change::Append(first, entries), Some(dirty)) => {
                     let location =
                         Location { frame: self.frames.len() as u32, link: links.len() as u32 };
-                    let previous = draft.append(first, entries.count(), location);
+                    let previous = dirty.append(first, entries.count(), location);
                     links.extend(previous.map(|previous| Link { first, previous, offset }));
                 }
-                (Change::Truncate(keep_through), Some(draft)) => draft.truncate(keep_through),
-                (Change::Compact(through), Some(draft)) => draft.compact(through),
-                (Change::Reset(index), Some(draft)) => draft.reset(index),
+                (Change::Truncate(keep_through), Some(dirty)) => dirty.truncate(keep_through),
+                (Change::Compact(through), Some(dirty)) => dirty.compact(through),
+                (Change::Reset(index), Some(dirty)) => dirty.reset(index),
             }
         }
         self.frames.push(Arc::new(Frame { records: frame, links }));

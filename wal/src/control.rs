@@ -13,7 +13,7 @@ use crate::ids::Sequence;
 use crate::journal::frame::BLOCK_BYTES;
 
 pub(crate) const NAME: &str = "control";
-const DRAFT_NAME: &str = "control.new";
+const TEMPORARY_NAME: &str = "control.new";
 const MAGIC: &[u8; 8] = b"RSWALCTL";
 const SECTOR_BYTES: usize = 512;
 const CHECKED_BYTES: usize = SECTOR_BYTES - 4;
@@ -101,10 +101,10 @@ pub(crate) struct Control {
 impl Control {
     /// Gives a new log its control file. The caller syncs the folder.
     pub(crate) fn create(folder: &NamedFolder, manifest: &Manifest) -> Result<(), Error> {
-        let draft = folder.create(DRAFT_NAME)?;
-        draft.write(0, &manifest.encode())?;
-        draft.sync()?;
-        folder.rename(DRAFT_NAME, NAME)
+        let temporary = folder.create(TEMPORARY_NAME)?;
+        temporary.write(0, &manifest.encode())?;
+        temporary.sync()?;
+        folder.rename(TEMPORARY_NAME, NAME)
     }
 
     pub(crate) fn open(folder: &NamedFolder) -> Result<Self, Error> {

@@ -96,7 +96,7 @@ impl Group {
 
 /// A group that has changed since the last checkpoint. Its blobs may be slices of frames.
 #[derive(Clone, Default)]
-pub(crate) struct Draft {
+pub(crate) struct DirtyGroup {
     /// `last` counts the recent entries too.
     pub(crate) group: Group,
     /// How many entries are only in the journal.
@@ -106,13 +106,13 @@ pub(crate) struct Draft {
     truncations: u32,
 }
 
-impl From<Group> for Draft {
+impl From<Group> for DirtyGroup {
     fn from(group: Group) -> Self {
         Self { group, ..Self::default() }
     }
 }
 
-impl Draft {
+impl DirtyGroup {
     /// The blobs are copied, so that a caller who keeps one does not keep a whole frame.
     pub(crate) fn info(&self, frames: &[Arc<Frame>]) -> GroupInfo {
         let info = self.group.info();
@@ -189,7 +189,7 @@ impl Draft {
         if later.truncations == self.truncations {
             self.compact(later.group.compacted);
         }
-        let place = |draft: &Self| draft.group.snapshot.as_ref().map(|blob| blob.as_ptr_range());
+        let place = |dirty: &Self| dirty.group.snapshot.as_ref().map(|blob| blob.as_ptr_range());
         if place(later) != place(self) {
             self.group.snapshot = None;
         }

@@ -56,4 +56,4 @@ pub use group::GroupInfo;
 pub use handle::Wal;
 pub use ids::{GroupId, Index};
 pub use inspection::Inspection;
-pub use options::{Options, Preparing};
+pub use options::{CheckpointGuard, Options};

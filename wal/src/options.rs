@@ -8,11 +8,11 @@ use crate::{Error, FileSystem};
 
 pub(crate) type FailureHook = Arc<dyn Fn(&Error) + Send + Sync>;
 
-pub(crate) type CheckpointHook = Arc<dyn Fn(Preparing) + Send + Sync>;
+pub(crate) type CheckpointHook = Arc<dyn Fn(CheckpointGuard) + Send + Sync>;
 
 /// Held by whoever is compacting ahead of a checkpoint. See [`Options::before_checkpoint`].
 #[derive(Clone, Debug)]
-pub struct Preparing {
+pub struct CheckpointGuard {
     pub(crate) _pending: crossbeam_channel::Sender<()>,
 }
 
@@ -75,9 +75,12 @@ impl Options {
     }
 
     /// Sets what to call when a busy log is due for a checkpoint, so that its owner can first compact
-    /// what would otherwise be copied. The checkpoint copies when every clone of the [`Preparing`] has
+    /// what would otherwise be copied. The checkpoint copies when every clone of the [`CheckpointGuard`] has
     /// been dropped. It does so regardless after half a second, or as soon as the journal runs short.
-    pub fn before_checkpoint(mut self, hook: impl Fn(Preparing) + Send + Sync + 'static) -> Self {
+    pub fn before_checkpoint(
+        mut self,
+        hook: impl Fn(CheckpointGuard) + Send + Sync + 'static,
+    ) -> Self {
         self.before_checkpoint = Arc::new(hook);
         self
     }

@@ -27,20 +27,20 @@ type Delivery = (usize, Vec<Bytes>);
 
 pub(crate) struct Journal {
     /// One for each node's stream.
-    pub(crate) inlets: [Inlet; REPLICAS],
+    pub(crate) inputs: [JournalInput; REPLICAS],
     counts: Arc<Mutex<Vec<u64>>>,
 }
 
 /// One stream's way into the journal.
 #[derive(Clone)]
-pub(crate) struct Inlet {
+pub(crate) struct JournalInput {
     stream: usize,
     queue: mpsc::Sender<Delivery>,
     /// How many bytes of the stream are synced and counted.
     pub(crate) synced: watch::Receiver<u64>,
 }
 
-impl Inlet {
+impl JournalInput {
     pub(crate) fn append(&self, pieces: Vec<Bytes>) -> Result<()> {
         Ok(self.queue.send((self.stream, pieces))?)
     }
@@ -51,7 +51,7 @@ impl Journal {
         let ring = Ring::create(folder)?;
         let (queue, deliveries) = mpsc::channel();
         let synced: [_; REPLICAS] = std::array::from_fn(|_| watch::Sender::new(0));
-        let inlets = std::array::from_fn(|stream| Inlet {
+        let inputs = std::array::from_fn(|stream| JournalInput {
             stream,
             queue: queue.clone(),
             synced: synced[stream].subscribe(),
@@ -61,7 +61,7 @@ impl Journal {
         std::thread::Builder::new()
             .name("journal".into())
             .spawn(move || or_exit(run(ring, &deliveries, &synced, &shared)))?;
-        Ok(Self { inlets, counts })
+        Ok(Self { inputs, counts })
     }
 
     pub(crate) fn counts(&self) -> Vec<u64> {

@@ -47,7 +47,7 @@ impl System for Floor {
 
     async fn open(&mut self, addresses: &[SocketAddr]) -> Result<()> {
         let (earlier, _) = addresses.split_at(self.setup.node);
-        let [own, others @ ..] = self.journal.inlets.clone();
+        let [own, others @ ..] = self.journal.inputs.clone();
         let followers = self.links.connect(earlier, others).await?;
         let outbox = Arc::clone(&self.outbox);
         // On the load generator's own thread this runs only when that has nothing more to propose,

@@ -23,7 +23,7 @@ use socket2::SockRef;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 
-use crate::journal::Inlet;
+use crate::journal::JournalInput;
 use crate::or_exit;
 
 const MAX_PACKET_BYTES: u16 = 6000;
@@ -69,22 +69,26 @@ impl Links {
         Ok(self.endpoint.local_addr()?)
     }
 
-    /// Dials the `earlier` nodes and is dialled by the rest. Their streams go into `inlets`.
+    /// Dials the `earlier` nodes and is dialled by the rest. Their streams go into `inputs`.
     pub(crate) async fn connect(
         &self,
         earlier: &[SocketAddr],
-        [first, second]: [Inlet; 2],
+        [first, second]: [JournalInput; 2],
     ) -> Result<[Follower; 2]> {
-        let link = |at: usize, inlet| {
+        let link = |at: usize, input| {
             let dialled = earlier.get(at).copied();
-            (self.runtime).spawn(link(self.endpoint.clone(), dialled, inlet))
+            (self.runtime).spawn(link(self.endpoint.clone(), dialled, input))
         };
         let (first, second) = (link(0, first), link(1, second));
         Ok([first.await??, second.await??])
     }
 }
 
-async fn link(endpoint: Endpoint, dialled: Option<SocketAddr>, inlet: Inlet) -> Result<Follower> {
+async fn link(
+    endpoint: Endpoint,
+    dialled: Option<SocketAddr>,
+    input: JournalInput,
+) -> Result<Follower> {
     let connection = match dialled {
         Some(address) => endpoint.connect(address, SERVER_NAME)?.await?,
         None => endpoint.accept().await.context("closed early")?.await?,
@@ -94,7 +98,7 @@ async fn link(endpoint: Endpoint, dialled: Option<SocketAddr>, inlet: Inlet) -> 
     let (progress, synced) = watch::channel(0);
     spawn(send_records(queued, records));
     spawn(receive_answers(answers, progress));
-    spawn(receive_records(connection, inlet));
+    spawn(receive_records(connection, input));
     Ok(Follower { pieces, synced })
 }
 
@@ -112,12 +116,12 @@ async fn send_records(
     Ok(())
 }
 
-async fn receive_records(connection: Connection, inlet: Inlet) -> Result<()> {
+async fn receive_records(connection: Connection, input: JournalInput) -> Result<()> {
     let (answers, mut stream) = connection.accept_bi().await?;
-    spawn(send_answers(inlet.synced.clone(), answers));
+    spawn(send_answers(input.synced.clone(), answers));
     let mut pieces = vec![Bytes::new(); READ_PIECES];
     while let Some(read) = stream.read_chunks(&mut pieces).await? {
-        inlet.append(pieces[..read].iter_mut().map(std::mem::take).collect())?;
+        input.append(pieces[..read].iter_mut().map(std::mem::take).collect())?;
     }
     Ok(())
 }

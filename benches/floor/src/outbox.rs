@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::WINDOW_BYTES;
-use crate::journal::Inlet;
+use crate::journal::JournalInput;
 use crate::links::Follower;
 use crate::record::{HEADER_BYTES, put_header};
 
@@ -50,7 +50,7 @@ impl Outbox {
         answered
     }
 
-    pub(crate) async fn run(&self, mut own: Inlet, followers: [Follower; 2]) -> Result<()> {
+    pub(crate) async fn run(&self, mut own: JournalInput, followers: [Follower; 2]) -> Result<()> {
         let [mut first, mut second] = followers;
         loop {
             tokio::select! {

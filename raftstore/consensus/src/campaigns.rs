@@ -12,7 +12,7 @@ use crate::{Instant, PartitionId, Settings};
 
 /// Which replicas go first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Precedence {
+pub(crate) enum Priority {
     /// The partition is reserved, so it waits for no other.
     Reserved,
     /// The other voters expect this replica to campaign: it led before a restart, or it is the first
@@ -33,7 +33,7 @@ pub(crate) struct Period(u8);
 #[derive(Debug)]
 pub(crate) struct Campaigns {
     window: usize,
-    /// A queue for each precedence. It may still name replicas that have found a leader since.
+    /// A queue for each priority. It may still name replicas that have found a leader since.
     waiting: [VecDeque<PartitionId>; 4],
     period: Period,
     period_length: Duration,
@@ -57,8 +57,8 @@ impl Campaigns {
         }
     }
 
-    pub(crate) fn enqueue(&mut self, id: PartitionId, precedence: Precedence) {
-        self.waiting[precedence as usize].push_back(id);
+    pub(crate) fn enqueue(&mut self, id: PartitionId, priority: Priority) {
+        self.waiting[priority as usize].push_back(id);
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -77,33 +77,33 @@ impl Campaigns {
     }
 
     /// Takes the replica whose turn it is, if there is room for its campaign.
-    pub(crate) fn next(&mut self) -> Option<(PartitionId, Precedence)> {
-        use Precedence::{Favourite, FirstTry, Reserved, Retry};
-        let precedence = [Reserved, Favourite, FirstTry, Retry]
+    pub(crate) fn next(&mut self) -> Option<(PartitionId, Priority)> {
+        use Priority::{Favourite, FirstTry, Reserved, Retry};
+        let priority = [Reserved, Favourite, FirstTry, Retry]
             .into_iter()
-            .find(|precedence| !self.waiting[*precedence as usize].is_empty())?;
-        let has_room = match precedence {
+            .find(|priority| !self.waiting[*priority as usize].is_empty())?;
+        let has_room = match priority {
             Reserved => true,
             Favourite | FirstTry => self.running[0] + self.running[1] < self.window,
             Retry => self.retries < self.window,
         };
-        Some((self.waiting[precedence as usize].pop_front_if(|_| has_room)?, precedence))
+        Some((self.waiting[priority as usize].pop_front_if(|_| has_room)?, priority))
     }
 
-    /// Some of the replicas that are next among those of this precedence.
-    pub(crate) fn following(&self, precedence: Precedence) -> &[PartitionId] {
-        self.waiting[precedence as usize].as_slices().0
+    /// Some of the replicas that are next among those of this priority.
+    pub(crate) fn following(&self, priority: Priority) -> &[PartitionId] {
+        self.waiting[priority as usize].as_slices().0
     }
 
     /// Counts a campaign that has begun. If it takes room in the window, returns what gives that back.
-    pub(crate) fn begin(&mut self, precedence: Precedence) -> Option<Period> {
-        match precedence {
-            Precedence::Reserved => None,
-            Precedence::Favourite | Precedence::FirstTry => {
+    pub(crate) fn begin(&mut self, priority: Priority) -> Option<Period> {
+        match priority {
+            Priority::Reserved => None,
+            Priority::Favourite | Priority::FirstTry => {
                 self.running[0] += 1;
                 Some(self.period)
             }
-            Precedence::Retry => {
+            Priority::Retry => {
                 self.retries += 1;
                 None
             }
@@ -122,12 +122,12 @@ impl Campaigns {
 
 #[cfg(test)]
 mod tests {
-    use super::Precedence::*;
+    use super::Priority::*;
     use super::*;
 
-    fn with_waiting(groups: &[(u64, Precedence)]) -> Campaigns {
+    fn with_waiting(groups: &[(u64, Priority)]) -> Campaigns {
         let mut campaigns = Campaigns::new(&Settings { campaigns: 2, ..Settings::default() });
-        groups.iter().for_each(|&(id, precedence)| campaigns.enqueue(PartitionId(id), precedence));
+        groups.iter().for_each(|&(id, priority)| campaigns.enqueue(PartitionId(id), priority));
         campaigns
     }
 
@@ -135,8 +135,8 @@ mod tests {
     fn begin_at(campaigns: &mut Campaigns, milliseconds: u64) -> Vec<u64> {
         campaigns.advance(Instant::START + Duration::from_millis(milliseconds));
         let begin_next = || {
-            let (id, precedence) = campaigns.next()?;
-            campaigns.begin(precedence);
+            let (id, priority) = campaigns.next()?;
+            campaigns.begin(priority);
             Some(id.0)
         };
         std::iter::from_fn(begin_next).collect()

@@ -9,7 +9,7 @@ use crate::campaigns::Campaigns;
 use crate::links::Links;
 use crate::output::{Event, Outbox, Output};
 use crate::{
-    Allegiance, Change, Failure, Index, Instant, LaneId, Losses, Message, NodeId, Packet,
+    BondedFollower, Change, Failure, Index, Instant, LaneId, Losses, Message, NodeId, Packet,
     PartitionId, Round, Settings, ShardBody, ShardMessage, Ticket, Timestamp, WorkerId, Write,
     WriteId,
 };
@@ -49,7 +49,7 @@ pub(crate) struct Context {
     /// The earlier batches that are not yet durable, oldest first.
     pub(crate) syncing: VecDeque<(WriteId, Unsynced)>,
     /// What the leaders with reads want to ask each shard at the end of this turn.
-    pub(crate) questions: BTreeMap<PeerShard, Vec<Allegiance>>,
+    pub(crate) questions: BTreeMap<PeerShard, Vec<BondedFollower>>,
     /// The last batch known to be durable.
     pub(crate) synced: WriteId,
     /// The entry bytes in the caches of all groups.

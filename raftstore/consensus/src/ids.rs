@@ -38,7 +38,7 @@ number! {
 }
 
 number! {
-    /// Names one life of a replica on its node. A replica that is removed and added again has a
+    /// Names one incarnation of a replica on its node. A replica that is removed and added again has a
     /// higher id, so nothing promised by the first can be asked of the second.
     ReplicaId
 }
@@ -161,7 +161,7 @@ impl TermTag {
 
 /// A position, with the tag of its term.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Landmark {
+pub struct TaggedPosition {
     /// Where the entry is.
     pub position: Position,
     /// Which leadership made it.

@@ -1,6 +1,6 @@
 //! Raft for many groups, with no I/O, clock, thread or ambient randomness.
 //!
-//! A runtime gives each of its workers a [`Host`](host::Host), and the node one [`Pulse`]. It feeds
+//! A runtime gives each of its workers a [`Host`](host::Host), and the node one [`NodeHeartbeats`]. It feeds
 //! them messages, time and finished disk work, and carries out what they return. The simulator in this
 //! crate's tests is one runtime and the `raftstore` crate is the other, so both run the same code.
 //!
@@ -19,10 +19,10 @@ mod context;
 mod entry;
 mod group;
 mod groups;
+mod heartbeats;
 pub mod host;
 mod ids;
 mod lane;
-mod lineage;
 mod links;
 mod log;
 mod losses;
@@ -30,11 +30,11 @@ mod membership;
 mod message;
 mod output;
 mod prefetch;
-mod pulse;
 mod requests;
 mod settings;
 mod shard;
 mod slots;
+mod start_history;
 mod status;
 mod stored;
 mod timers;
@@ -42,25 +42,26 @@ mod wakes;
 
 pub use clock::Elapsed;
 pub use entry::{Command, Entry, Payload, Proposal, Timestamp};
+pub use heartbeats::{Heartbeat, HeartbeatEvent, LinkFault, NodeHeartbeats};
 pub use ids::{
-    CallerId, Fingerprint, Index, Landmark, LaneId, LinkId, NodeId, PartitionId, Position,
-    ReplicaId, RequestId, Round, RunId, Slot, Term, TermTag, Ticket, WorkerId, WriteId,
+    CallerId, Fingerprint, Index, LaneId, LinkId, NodeId, PartitionId, Position, ReplicaId,
+    RequestId, Round, RunId, Slot, TaggedPosition, Term, TermTag, Ticket, WorkerId, WriteId,
 };
 pub use lane::{Block, Run};
-pub use lineage::{Lineage, Stamp};
 pub use links::Digest;
 pub use losses::Losses;
 pub use membership::{Member, MemberChange, MemberType, Membership, MembershipError};
 pub use message::{
-    Allegiance, AppendOutcome, Body, Header, Message, Packet, Poll, ShardBody, ShardMessage,
+    AppendOutcome, Body, BondedFollower, Header, Message, Packet, ShardBody, ShardMessage,
+    VotePhase,
 };
 use output::Event;
 pub use output::{Change, Failure, Fetch, Release, Write};
 pub use prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch, prefetch_start};
-pub use pulse::{Heartbeat, LinkFault, Pulse, PulseEvent};
 pub use requests::{Admission, Receipt, RequestTable};
 use settings::Retention;
 pub use settings::{Instant, Settings};
+pub use start_history::{Stamp, StartHistory};
 
 pub use status::{FollowerStatus, ReplicationMode, Status, View};
-pub use stored::{Contradiction, HardState, Holding, Opening, Origin, SnapshotMeta};
+pub use stored::{Contradiction, HardState, Opening, Origin, ReplicaSummary, SnapshotMeta};

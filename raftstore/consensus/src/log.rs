@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use crate::cache::Cache;
 use crate::{
-    Entry, Index, Landmark, Membership, Payload, Position, SnapshotMeta, Term, TermTag, Write,
+    Entry, Index, Membership, Payload, Position, SnapshotMeta, TaggedPosition, Term, TermTag, Write,
 };
 
 /// The membership of a log that has never held one.
@@ -27,7 +27,7 @@ pub(crate) struct Log {
     compacted: Index,
     last: Index,
     /// Where each term starts. The first is at or before `compacted`.
-    terms: SmallVec<[Landmark; 2]>,
+    terms: SmallVec<[TaggedPosition; 2]>,
     /// The first is at or before `compacted`; it is empty in a log that has never held one.
     memberships: SmallVec<[(Index, Arc<Membership>); 1]>,
     /// The entries that end at `last`.
@@ -46,12 +46,12 @@ pub(crate) struct Log {
 impl Log {
     /// The log of a stored replica; with no summary and both indexes 0, an empty one.
     pub(crate) fn new(
-        terms: Vec<Landmark>,
+        terms: Vec<TaggedPosition>,
         memberships: Vec<(Index, Arc<Membership>)>,
         compacted: Index,
         last: Index,
     ) -> Self {
-        let start = terms.is_empty().then(Landmark::default);
+        let start = terms.is_empty().then(TaggedPosition::default);
         let nobody = (compacted == Index(0)).then(|| (Index(0), Arc::clone(&NOBODY)));
         let mut log = Self {
             compacted,
@@ -104,40 +104,40 @@ impl Log {
         Some(self.term_start(index)?.position.term)
     }
 
-    fn term_start(&self, index: Index) -> Option<&Landmark> {
+    fn term_start(&self, index: Index) -> Option<&TaggedPosition> {
         let start = self.terms.iter().rfind(|start| start.position.index <= index)?;
         (self.compacted..=self.last).contains(&index).then_some(start)
     }
 
     /// The position of `index`, which is from `compacted` to `last`.
     pub(crate) fn position(&self, index: Index) -> Position {
-        self.landmark(index).position
+        self.tagged_position(index).position
     }
 
     /// The same, with the tag of its term.
-    pub(crate) fn landmark(&self, index: Index) -> Landmark {
+    pub(crate) fn tagged_position(&self, index: Index) -> TaggedPosition {
         let start = self.term_start(index).expect("the index is in the log");
-        Landmark { position: Position { index, ..start.position }, tag: start.tag }
+        TaggedPosition { position: Position { index, ..start.position }, tag: start.tag }
     }
 
     pub(crate) fn last_position(&self) -> Position {
         self.position(self.last)
     }
 
-    pub(crate) fn contains(&self, entry: Landmark) -> bool {
+    pub(crate) fn contains(&self, entry: TaggedPosition) -> bool {
         self.term_start(entry.position.index).is_some_and(|start| {
             start.position.term == entry.position.term && !start.tag.differs_from(entry.tag)
         })
     }
 
     /// Where this log's entries of the same term as `other` begin, if another leadership made them.
-    pub(crate) fn start_of_twin_term(&self, other: Landmark) -> Option<Index> {
+    pub(crate) fn start_of_twin_term(&self, other: TaggedPosition) -> Option<Index> {
         let start = self.terms.iter().rfind(|start| start.position.term == other.position.term)?;
         start.tag.differs_from(other.tag).then_some(start.position.index)
     }
 
     /// An index at which this log is sure to differ from one that holds `other`, if there is any.
-    pub(crate) fn sure_difference(&self, other: Landmark) -> Option<Index> {
+    pub(crate) fn sure_difference(&self, other: TaggedPosition) -> Option<Index> {
         let Position { term, index } = other.position;
         let differs_there = match self.terms.iter().rfind(|start| start.position.index <= index) {
             Some(start) => index <= self.last && start.position.term != term,
@@ -148,13 +148,13 @@ impl Log {
     }
 
     /// The first index and the last entry of each term that is known, as far as `through`.
-    pub(crate) fn spans(&self, through: Index) -> impl Iterator<Item = (Index, Landmark)> {
+    pub(crate) fn spans(&self, through: Index) -> impl Iterator<Item = (Index, TaggedPosition)> {
         let ends = self.terms.iter().skip(1).map(|next| next.position.index - 1).chain([through]);
         let known = self.terms.iter().zip(ends);
         known.filter(move |(start, _)| (Index(1)..=through).contains(&start.position.index)).map(
             move |(start, end)| {
                 let position = Position { index: end.min(through), ..start.position };
-                (start.position.index, Landmark { position, tag: start.tag })
+                (start.position.index, TaggedPosition { position, tag: start.tag })
             },
         )
     }
@@ -222,7 +222,7 @@ impl Log {
         self.last = self.last + 1;
         if self.terms.last().is_none_or(|start| start.position.term != entry.term) {
             let position = Position { term: entry.term, index: self.last };
-            self.terms.push(Landmark { position, tag: TermTag::of_first(&entry) });
+            self.terms.push(TaggedPosition { position, tag: TermTag::of_first(&entry) });
             self.summary_changed = true;
         }
         if let Payload::Membership(membership) = &entry.payload {
@@ -275,7 +275,7 @@ impl Log {
         *self = Self {
             durable: self.durable.min(committed),
             summary_changed: true,
-            ..Self::new(vec![snapshot.landmark()], memberships, index, index)
+            ..Self::new(vec![snapshot.tagged_position()], memberships, index, index)
         };
         self.rewrite = Some(Box::new(Write::Install(snapshot)));
     }
@@ -317,7 +317,7 @@ impl Log {
         self.cache.shrink();
     }
 
-    pub(crate) fn terms(&self) -> &[Landmark] {
+    pub(crate) fn terms(&self) -> &[TaggedPosition] {
         &self.terms
     }
 
@@ -407,7 +407,7 @@ mod tests {
     #[test]
     fn a_summary_ahead_of_the_entries_is_cut_and_written_again() {
         let terms = [at(0, 0), at(1, 1), at(3, 5)]
-            .map(|position| Landmark { position, ..Landmark::default() });
+            .map(|position| TaggedPosition { position, ..TaggedPosition::default() });
         let mut log = Log::new(terms.into(), Vec::new(), Index(0), Index(4));
         assert_eq!(log.last_position(), at(1, 4));
         assert!(log.take_summary_changed());

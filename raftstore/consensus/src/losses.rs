@@ -42,11 +42,11 @@ impl Losses {
 
     /// What is left of a stranded membership, with `leader` among its voters.
     pub(crate) fn salvage(&self, membership: &Membership, leader: NodeId) -> Membership {
-        let mut other_seats = 1..Membership::MAX_VOTERS;
+        let mut other_voters = 1..Membership::MAX_VOTERS;
         let survivors = membership.members().iter().filter(|member| self.spares(member));
         let salvaged = survivors.map(|member| {
             let votes =
-                member.node == leader || (member.is_active() && other_seats.next().is_some());
+                member.node == leader || (member.is_active() && other_voters.next().is_some());
             let kind = match member.kind {
                 _ if votes => MemberType::Active,
                 MemberType::Reserve if !member.gets_log() => MemberType::Reserve,

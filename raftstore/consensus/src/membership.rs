@@ -70,7 +70,7 @@ pub enum MembershipError {
 pub struct Member {
     /// Where it is.
     pub node: NodeId,
-    /// Which life of the replica on that node is meant.
+    /// Which incarnation of the replica on that node is meant.
     pub replica: ReplicaId,
     /// Its type; in a joint membership, the type that it is getting.
     pub kind: MemberType,

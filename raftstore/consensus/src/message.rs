@@ -7,8 +7,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Block, Entry, Fingerprint, Index, Landmark, LaneId, Membership, PartitionId, Payload, Position,
-    ReplicaId, Round, RunId, Term, WorkerId,
+    Block, Entry, Fingerprint, Index, LaneId, Membership, PartitionId, Payload, Position,
+    ReplicaId, Round, RunId, TaggedPosition, Term, WorkerId,
 };
 
 /// Anything that a shard sends to a peer.
@@ -57,14 +57,14 @@ pub enum ShardBody {
     /// The lane has ended, and all its groups have left it.
     Close(LaneId),
     /// Leaders ask whether they still lead, for all their reads up to this round.
-    Confirm(Round, Vec<Allegiance>),
+    Confirm(Round, Vec<BondedFollower>),
     /// The answer lists those that do.
-    Confirmed(Round, Vec<Allegiance>),
+    Confirmed(Round, Vec<BondedFollower>),
 }
 
-/// That a replica is bonded to the leader of a term.
+/// A replica that is bonded to the leader of a term, or is asked whether it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Allegiance {
+pub struct BondedFollower {
     /// The group.
     pub group: PartitionId,
     /// The follower.
@@ -99,7 +99,7 @@ pub struct Header {
 
 /// The two rounds of an election.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Poll {
+pub enum VotePhase {
     /// Asks whether the voter would vote, and changes nobody's term.
     PreVote,
     /// Asks for the vote.
@@ -110,18 +110,18 @@ pub enum Poll {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Body {
     /// A candidate asks for a vote.
-    Canvass {
+    RequestVote {
         /// Which round this is.
-        poll: Poll,
+        phase: VotePhase,
         /// The end of the candidate's log.
         last: Position,
         /// The leader asked for this election, so loyalty to it is no reason to refuse.
         invited: bool,
     },
     /// A voter answers.
-    Ballot {
+    VoteReply {
         /// Which round this is.
-        poll: Poll,
+        phase: VotePhase,
         /// Yes or no.
         granted: bool,
     },
@@ -129,7 +129,7 @@ pub enum Body {
     /// ends.
     Append {
         /// The entry before these.
-        previous: Landmark,
+        previous: TaggedPosition,
         /// The leader's commit index.
         committed: Index,
         /// The entries.
@@ -163,7 +163,7 @@ pub enum Body {
     /// The leader's answer.
     ReadIndexReply(Round, Index),
     /// A leader invites a follower that has its whole log to replace it.
-    TakeOver,
+    TimeoutNow,
     /// A leader asks to be told once the follower has applied this index, which is committed.
     AskApplied(Index),
     /// A follower's state machine has applied the log up to here.
@@ -174,7 +174,7 @@ pub enum Body {
         /// The index of the first.
         first: Index,
         /// The last.
-        last: Landmark,
+        last: TaggedPosition,
     },
     /// The receiver's removal has committed.
     Removed {
@@ -224,6 +224,6 @@ impl Body {
     /// Whether the message should overtake log traffic. Those that vouch or withdraw never do,
     /// because their order is their meaning.
     pub fn is_urgent(&self) -> bool {
-        matches!(self, Self::Canvass { .. } | Self::Ballot { .. })
+        matches!(self, Self::RequestVote { .. } | Self::VoteReply { .. })
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use crate::{
-    Elapsed, Entry, Fingerprint, Index, Landmark, Membership, NodeId, Position, ReplicaId, Term,
-    TermTag,
+    Elapsed, Entry, Fingerprint, Index, Membership, NodeId, Position, ReplicaId, TaggedPosition,
+    Term, TermTag,
 };
 
 /// All that a replica must remember besides its entries.
@@ -24,7 +24,7 @@ pub struct HardState {
     /// Whom it voted for in that term.
     pub vote: Option<NodeId>,
     /// Where each term starts in the log.
-    pub terms: Vec<Landmark>,
+    pub terms: Vec<TaggedPosition>,
     /// Each membership in the log with its index, after the one that the log starts under.
     pub memberships: Vec<(Index, Arc<Membership>)>,
     /// The log is committed and durable up to here at least. Raft does not need this, but without it
@@ -33,7 +33,7 @@ pub struct HardState {
     /// The partition clock in the log's last entry, as of this write.
     pub clock: Elapsed,
     /// The node's count of [recoveries](crate::Losses::recoveries) when the replica was made.
-    pub recoveries_at_birth: u8,
+    pub recoveries_at_creation: u8,
     /// Set once a leader has contradicted the replica's committed entries.
     pub contradiction: Option<Contradiction>,
 }
@@ -51,7 +51,7 @@ pub struct Contradiction {
 
 /// What a node has of a group, as it tells a stranded replica that asks.
 #[derive(Clone, Debug)]
-pub struct Holding {
+pub struct ReplicaSummary {
     pub(crate) fingerprint: Fingerprint,
     pub(crate) last: Position,
     pub(crate) membership: Arc<Membership>,
@@ -74,17 +74,17 @@ impl HardState {
             fingerprint: self.fingerprint,
             replica: self.replica,
             term: self.term.next(),
-            recoveries_at_birth: self.recoveries_at_birth,
+            recoveries_at_creation: self.recoveries_at_creation,
             contradiction: self.contradiction.map(|it| Contradiction { is_emptied: true, ..it }),
             ..Self::default()
         }
     }
 
     /// What a replica with this state holds, if its log ends at `last`.
-    pub fn holding(&self, last: Index) -> Option<Holding> {
+    pub fn replica_summary(&self, last: Index) -> Option<ReplicaSummary> {
         let term = self.terms.iter().rfind(|start| start.position.index <= last)?.position.term;
         let (_, membership) = self.memberships.iter().rfind(|(index, _)| *index <= last)?;
-        Some(Holding {
+        Some(ReplicaSummary {
             fingerprint: self.fingerprint,
             last: Position { term, index: last },
             membership: Arc::clone(membership),
@@ -112,8 +112,8 @@ impl SnapshotMeta {
         Self { position, tag: TermTag::UNKNOWN, membership, clock: Elapsed::UNTIMED }
     }
 
-    pub(crate) fn landmark(&self) -> Landmark {
-        Landmark { position: self.position, tag: self.tag }
+    pub(crate) fn tagged_position(&self) -> TaggedPosition {
+        TaggedPosition { position: self.position, tag: self.tag }
     }
 }
 
@@ -124,7 +124,7 @@ pub struct Opening {
     pub origin: Origin,
     /// The id in this node's tombstone for the group, if any. The promises of that replica and of
     /// earlier ones are forgotten, so the new one never answers for them.
-    pub buried: ReplicaId,
+    pub tombstone: ReplicaId,
     /// Its entries do not wait for room behind those of other groups.
     pub reserved: bool,
     /// Its state machine stores itself, so a compaction comes with no stored snapshot.

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use super::Runner;
 use super::runner::contain;
 use crate::api::{Error, Event, Promise};
-use crate::node::input::Manner;
+use crate::node::input::ShutdownMode;
 use crate::node::replica::Replica;
 use crate::node::series::REPLICA_FAILURES;
 
 /// Why a replica closes.
 #[derive(Clone, Debug)]
-pub(crate) enum Ending {
+pub(crate) enum CloseReason {
     Stop,
     Delete(Deletion),
     Fail(Error),
-    ShutDown(Manner),
+    ShutDown(ShutdownMode),
     NodeFailed(Error),
 }
 
@@ -28,7 +28,7 @@ pub(crate) enum Deletion {
     Asked,
 }
 
-impl Ending {
+impl CloseReason {
     /// What the replica's handles say from then on.
     pub(crate) fn error(&self) -> Error {
         match self {
@@ -41,7 +41,7 @@ impl Ending {
 }
 
 pub(crate) struct Closing {
-    pub(crate) ending: Ending,
+    pub(crate) reason: CloseReason,
     pub(crate) promise: Option<Promise<()>>,
 }
 
@@ -52,14 +52,16 @@ impl Closing {
         // Whoever hears of the end may open the partition again at once.
         replica.node.registry.release(replica.id);
         let partition = replica.id;
-        let failure = match self.ending {
-            Ending::Fail(error) => Some(error),
-            Ending::Delete(reason) => {
+        let failure = match self.reason {
+            CloseReason::Fail(error) => Some(error),
+            CloseReason::Delete(reason) => {
                 tracing::info!(%partition, "deleted this node's replica: {reason}");
                 replica.node.publish(Event::Removed { partition });
                 result.clone().err()
             }
-            Ending::Stop | Ending::ShutDown(_) | Ending::NodeFailed(_) => result.clone().err(),
+            CloseReason::Stop | CloseReason::ShutDown(_) | CloseReason::NodeFailed(_) => {
+                result.clone().err()
+            }
         };
         if let Some(error) = failure {
             metrics::counter!(REPLICA_FAILURES).increment(1);
@@ -72,15 +74,17 @@ impl Closing {
     }
 
     fn end_machine(&self, replica: &Replica, mut runner: Runner) -> Result<(), Error> {
-        if let Ending::Fail(error) | Ending::NodeFailed(error) = &self.ending {
+        if let CloseReason::Fail(error) | CloseReason::NodeFailed(error) = &self.reason {
             runner.fail(error);
             return Ok(());
         }
         contain(move || {
             runner.thaw();
-            match self.ending {
-                Ending::Delete(_) => runner.destroy(),
-                Ending::Stop | Ending::ShutDown(Manner::Graceful) if runner.on_disk => {
+            match self.reason {
+                CloseReason::Delete(_) => runner.destroy(),
+                CloseReason::Stop | CloseReason::ShutDown(ShutdownMode::Graceful)
+                    if runner.on_disk =>
+                {
                     runner.flush(replica.applied.get())
                 }
                 _ => Ok(()),

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use consensus::host::News;
+use consensus::host::Update;
 use consensus::prefetch;
 
 use super::machine::Machine;
 use super::task::Task;
 use crate::node::input::Report;
-use crate::node::replica::{Key, Replica};
+use crate::node::replica::{PoolKey, Replica};
 
 /// The tasks that have had to wait for one replica's machine.
 #[derive(Default)]
@@ -25,7 +25,8 @@ pub(super) struct Backlog {
 
 impl Backlog {
     pub(super) fn report(&self, replica: &Arc<Replica>) {
-        replica.report(Report::News(News::Backlog { paused: self.paused, stalled: self.stalled }));
+        replica
+            .report(Report::Update(Update::Backlog { paused: self.paused, stalled: self.stalled }));
     }
 }
 
@@ -45,49 +46,49 @@ pub(super) struct Entries {
     entries: Vec<Entry>,
     /// `None` for a key that is vacant.
     replicas: Vec<Option<Arc<Replica>>>,
-    vacant: Vec<Key>,
+    vacant: Vec<PoolKey>,
 }
 
 impl Entries {
-    pub(super) fn insert(&mut self, make: impl FnOnce(Key) -> Replica) -> Arc<Replica> {
+    pub(super) fn insert(&mut self, make: impl FnOnce(PoolKey) -> Replica) -> Arc<Replica> {
         let key = self.vacant.pop().unwrap_or_else(|| {
             self.entries.push(Entry::default());
             self.replicas.push(None);
-            Key(self.entries.len() as u32 - 1)
+            PoolKey(self.entries.len() as u32 - 1)
         });
         let replica = Arc::new(make(key));
         self.entry(key).machine = Some(Machine::new(Arc::clone(&replica)));
         Arc::clone(self.replicas[key.0 as usize].insert(replica))
     }
 
-    pub(super) fn remove(&mut self, key: Key) -> Option<(Entry, Arc<Replica>)> {
+    pub(super) fn remove(&mut self, key: PoolKey) -> Option<(Entry, Arc<Replica>)> {
         let replica = self.replicas[key.0 as usize].take()?;
         self.vacant.push(key);
         Some((std::mem::take(self.entry(key)), replica))
     }
 
-    pub(super) fn keys(&self) -> impl Iterator<Item = Key> + use<> {
-        (0..self.entries.len() as u32).map(Key)
+    pub(super) fn keys(&self) -> impl Iterator<Item = PoolKey> + use<> {
+        (0..self.entries.len() as u32).map(PoolKey)
     }
 
     /// The entry of a vacant key is empty.
     #[inline]
-    pub(super) fn entry(&mut self, key: Key) -> &mut Entry {
+    pub(super) fn entry(&mut self, key: PoolKey) -> &mut Entry {
         &mut self.entries[key.0 as usize]
     }
 
-    pub(super) fn replica(&self, key: Key) -> Option<&Arc<Replica>> {
+    pub(super) fn replica(&self, key: PoolKey) -> Option<&Arc<Replica>> {
         self.replicas[key.0 as usize].as_ref()
     }
 
-    pub(super) fn get(&mut self, key: Key) -> Option<(&mut Entry, &Arc<Replica>)> {
+    pub(super) fn get(&mut self, key: PoolKey) -> Option<(&mut Entry, &Arc<Replica>)> {
         Some((&mut self.entries[key.0 as usize], self.replicas[key.0 as usize].as_ref()?))
     }
 
     /// Asks the processor for the entry of a run that is far ahead, and for what the entry of a nearer
     /// one points to.
     #[inline]
-    pub(super) fn look_ahead(&self, far: Option<Key>, near: Option<Key>) {
+    pub(super) fn look_ahead(&self, far: Option<PoolKey>, near: Option<PoolKey>) {
         far.into_iter().for_each(|key| prefetch(&self.entries[key.0 as usize]));
         near.and_then(|key| self.entries[key.0 as usize].machine.as_ref())
             .into_iter()

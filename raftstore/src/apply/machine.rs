@@ -6,7 +6,7 @@ use bytes::Bytes;
 use consensus::{Block, Index, prefetch, prefetch_start};
 
 use super::commands::Commands;
-use super::pool::Seat;
+use super::pool::PoolThread;
 use super::runner::{Runner, contain};
 use super::schedule::HeldRun;
 use super::task::{Task, Waiters};
@@ -29,7 +29,7 @@ pub(super) struct Scratch {
 /// What a thread has at hand while it runs one task.
 pub(super) struct Step<'a> {
     pub(super) replica: &'a Arc<Replica>,
-    pub(super) seat: Seat<'a>,
+    pub(super) thread: PoolThread<'a>,
     /// Somebody waits for the task's entries.
     pub(super) is_awaited: bool,
     pub(super) scratch: &'a mut Scratch,
@@ -58,11 +58,11 @@ impl Machine {
         mut self,
         task: Task,
         is_awaited: bool,
-        seat: Seat<'_>,
+        thread: PoolThread<'_>,
         scratch: &mut Scratch,
     ) -> Option<Self> {
         match task {
-            Task::Open(opener) => self.runner = Some(opener.open(&self.replica, seat)?),
+            Task::Open(opener) => self.runner = Some(opener.open(&self.replica, thread)?),
             Task::Close(closing) => {
                 closing.close(&self.replica, self.runner);
                 return None;
@@ -70,7 +70,7 @@ impl Machine {
             Task::Read(_, responder) if self.runner.is_none() => {
                 responder.respond(Err(self.replica.check_running().err().unwrap_or(Error::Stopped)))
             }
-            task => self.call(is_awaited, seat, scratch, |runner, step| runner.run(step, task)),
+            task => self.call(is_awaited, thread, scratch, |runner, step| runner.run(step, task)),
         }
         scratch.commands.release();
         Some(self)
@@ -82,10 +82,10 @@ impl Machine {
         mut self,
         block: &Block,
         run: HeldRun,
-        seat: Seat<'_>,
+        thread: PoolThread<'_>,
         scratch: &mut Scratch,
     ) -> Self {
-        self.call(run.is_awaited, seat, scratch, |runner, step| {
+        self.call(run.is_awaited, thread, scratch, |runner, step| {
             runner.apply_run(step, block, run.position)
         });
         self
@@ -96,14 +96,14 @@ impl Machine {
     fn call(
         &mut self,
         is_awaited: bool,
-        seat: Seat<'_>,
+        thread: PoolThread<'_>,
         scratch: &mut Scratch,
         call: impl FnOnce(&mut Runner, &mut Step<'_>) -> Result<(), BoxError>,
     ) {
         let replica = &self.replica;
         if let Some(runner) = &mut self.runner
             && let Err(error) =
-                contain(|| call(runner, &mut Step { replica, seat, is_awaited, scratch }))
+                contain(|| call(runner, &mut Step { replica, thread, is_awaited, scratch }))
         {
             *scratch = Scratch::default();
             replica.mark_ended(error.clone());

@@ -20,7 +20,7 @@ mod saving;
 mod schedule;
 mod task;
 
-pub(crate) use closing::{Closing, Deletion, Ending};
+pub(crate) use closing::{CloseReason, Closing, Deletion};
 pub(crate) use opening::Opener;
 pub(crate) use pool::Pool;
 use runner::Runner;

@@ -9,13 +9,13 @@ use consensus::{
 };
 use wal::{Batch, GroupInfo};
 
-use super::pool::{Pool, Seat};
+use super::pool::{Pool, PoolThread};
 use super::runner::contain;
 use super::{Job, Runner, Task};
 use crate::api::{BoxError, Error, Member, PartitionConfig, StateMachine};
 use crate::format::{entry, group, state, stored};
 use crate::node::Node;
-use crate::node::input::{Control, Done, Ready};
+use crate::node::input::{Control, OnOpened, OpenedReplica};
 use crate::node::replica::Replica;
 use crate::snapshot::{Content, Frozen};
 
@@ -24,7 +24,7 @@ pub(crate) struct Opener {
     origin: Origin,
     config: PartitionConfig,
     machine: Box<dyn StateMachine>,
-    done: Done,
+    done: OnOpened,
 }
 
 impl Opener {
@@ -47,17 +47,17 @@ impl Opener {
         }
     }
 
-    pub(super) fn open(self, replica: &Arc<Replica>, seat: Seat<'_>) -> Option<Runner> {
+    pub(super) fn open(self, replica: &Arc<Replica>, thread: PoolThread<'_>) -> Option<Runner> {
         let Self { origin, config, machine, done } = self;
         let mut runner = Runner::new(machine);
         // A shutdown that began before the claim might not have seen it.
         let recovered = replica
             .node
             .check_running()
-            .map(|()| contain(|| runner.recover(replica, seat, origin, &config)).flatten());
+            .map(|()| contain(|| runner.recover(replica, thread, origin, &config)).flatten());
         let error = match recovered {
             Ok(Ok(opened)) => {
-                let ready = Ready { replica: Arc::clone(replica), opened, done };
+                let ready = OpenedReplica { replica: Arc::clone(replica), opened, done };
                 replica.mailbox().tell(Control::Open(Box::new(ready)));
                 return Some(runner);
             }
@@ -95,7 +95,7 @@ impl Runner {
     fn recover(
         &mut self,
         replica: &Arc<Replica>,
-        seat: Seat<'_>,
+        thread: PoolThread<'_>,
         origin: Origin,
         config: &PartitionConfig,
     ) -> Result<Result<Opened<Content>, Error>, BoxError> {
@@ -105,8 +105,8 @@ impl Runner {
         if durable > Some(Index(0)) {
             self.load_receipts(replica)?;
         }
-        let (buried, reserved) = (node.buried(replica.id)?, replica.reserved);
-        let opening = Opening { origin, buried, reserved, on_disk: self.on_disk };
+        let (tombstone, reserved) = (node.tombstone(replica.id)?, replica.reserved);
+        let opening = Opening { origin, tombstone, reserved, on_disk: self.on_disk };
         let mut opened = Opened {
             opening,
             frees_space: config.frees_space,
@@ -124,7 +124,7 @@ impl Runner {
             None => {}
             Some(_) if config.refills => {
                 state = state.emptied();
-                info = self.empty(replica, &info, &state, buried)?;
+                info = self.empty(replica, &info, &state, tombstone)?;
             }
             Some(leader) => {
                 node.contradicted.lock().insert(replica.id);
@@ -132,7 +132,7 @@ impl Runner {
             }
         }
         node.contradicted.lock().remove(&replica.id);
-        self.resume(replica, seat, &info, state, &mut opened)?;
+        self.resume(replica, thread, &info, state, &mut opened)?;
         Ok(Ok(opened))
     }
 
@@ -142,7 +142,7 @@ impl Runner {
         replica: &Arc<Replica>,
         opened: &mut Opened<Content>,
     ) -> Result<Result<(), Error>, BoxError> {
-        let was_removed = opened.opening.buried != ReplicaId::NONE;
+        let was_removed = opened.opening.tombstone != ReplicaId::NONE;
         let durable = self.machine.durable_index().unwrap_or_default();
         if was_removed {
             // The tombstone is written first, so a crash can leave the data behind it.
@@ -175,13 +175,13 @@ impl Runner {
         replica: &Replica,
         info: &GroupInfo,
         state: &HardState,
-        buried: ReplicaId,
+        tombstone: ReplicaId,
     ) -> Result<GroupInfo, BoxError> {
         let (node, id) = (&replica.node, group(replica.id));
         tracing::warn!(partition = %replica.id, "dropping the data of this contradicted replica, so that its leader can fill it again");
         self.destroy()?;
         let mut batch = Batch::default();
-        batch.remove(id, &stored::encode_tombstone(buried));
+        batch.remove(id, &stored::encode_tombstone(tombstone));
         batch.set_state(id, &state::encode_state(state));
         let (report, written) = crossbeam_channel::bounded(1);
         node.wal.write(batch, move || _ = report.send(()));
@@ -196,7 +196,7 @@ impl Runner {
     fn resume(
         &mut self,
         replica: &Arc<Replica>,
-        seat: Seat<'_>,
+        thread: PoolThread<'_>,
         info: &GroupInfo,
         state: HardState,
         opened: &mut Opened<Content>,
@@ -213,7 +213,7 @@ impl Runner {
         replica.applied.set(durable);
         match snapshot {
             Some((meta, content)) if restores => {
-                self.restore(replica, seat, &meta, &content)?;
+                self.restore(replica, thread, &meta, &content)?;
                 opened.snapshot = (!self.on_disk).then_some(content);
             }
             outdated => {

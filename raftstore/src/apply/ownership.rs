@@ -8,7 +8,7 @@ use consensus::{RequestId, RequestTable};
 
 use super::Runner;
 use crate::api::{BoxError, ReceiptChange};
-use crate::format::stored::{self, Kept, Owner};
+use crate::format::stored::{self, MachineRecord, Owner};
 use crate::node::replica::Replica;
 
 /// Where the mark is kept. A user's request ids are numbers or random, and so are never this.
@@ -28,10 +28,10 @@ impl Runner {
     pub(super) fn load_receipts(&mut self, replica: &Replica) -> Result<(), BoxError> {
         let mut receipts = Vec::new();
         for bytes in self.machine.receipts()? {
-            match stored::decode_kept(&bytes)? {
-                Kept::Receipt(receipt) => receipts.push(receipt),
-                Kept::Owner(found) if found == owner(replica) => self.is_marked = true,
-                Kept::Owner(Owner { partition, .. }) => {
+            match stored::decode_machine_record(&bytes)? {
+                MachineRecord::Receipt(receipt) => receipts.push(receipt),
+                MachineRecord::Owner(found) if found == owner(replica) => self.is_marked = true,
+                MachineRecord::Owner(Owner { partition, .. }) => {
                     let whose =
                         if partition == replica.id { "another data folder's" } else { "the" };
                     let holds = format!("{whose} replica of partition {partition}");

@@ -28,7 +28,7 @@ const MAX_THREADS: usize = 32;
 /// The most threads, with those.
 const MAX_THREADS_WITH_STUCK: usize = 256;
 /// How long a thread other than the last stays without work.
-const IDLE_LIFE: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Past this many bytes the stream is moved to the backlogs, which can push back on their replicas.
 const STREAM_BYTES: usize = 32 << 20;
 
@@ -51,14 +51,14 @@ pub(crate) struct Pool {
     pub(super) apply_seconds: Histogram,
 }
 
-/// A thread's place in its pool.
+/// One of a pool's threads, as the code that runs on it refers to it.
 #[derive(Clone, Copy)]
-pub(super) struct Seat<'a> {
+pub(super) struct PoolThread<'a> {
     pub(super) pool: &'a Pool,
     number: usize,
 }
 
-impl Seat<'_> {
+impl PoolThread<'_> {
     /// Shows that the machine is getting on, and moves those who wait for the entries up to `applied`
     /// to `done`.
     pub(super) fn progress(self, applied: Index, done: &mut Waiters) {
@@ -131,14 +131,12 @@ impl Pool {
 
     /// The pool's part of a tick: finds state machines that are stuck, and jobs that are waiting.
     pub(crate) fn watch(self: &Arc<Self>, now: Instant, stall_timeout: Duration) {
-        let pressure = self.with_schedule(true, |schedule| {
+        let load = self.with_schedule(true, |schedule| {
             self.has_work.store(schedule.has_work(), Relaxed);
             schedule.watch(now, stall_timeout)
         });
-        if pressure.is_waiting {
-            if pressure.idle == 0
-                && pressure.working < MAX_THREADS
-                && pressure.threads < MAX_THREADS_WITH_STUCK
+        if load.is_waiting {
+            if load.idle == 0 && load.working < MAX_THREADS && load.threads < MAX_THREADS_WITH_STUCK
             {
                 self.add_thread();
             }
@@ -148,10 +146,10 @@ impl Pool {
 
     /// Starts one more thread. If the system has none to give, the next tick tries again.
     pub(crate) fn add_thread(self: &Arc<Self>) {
-        let (pool, number) = (Arc::clone(self), self.schedule.lock().add_seat());
+        let (pool, number) = (Arc::clone(self), self.schedule.lock().add_thread());
         let builder = std::thread::Builder::new().name("raft-apply".to_owned());
         if let Err(error) = builder.spawn(move || pool.work(number)) {
-            self.schedule.lock().remove_seat(number, false);
+            self.schedule.lock().remove_thread(number, false);
             tracing::warn!("cannot start a thread for state machines: {error}");
         }
     }
@@ -188,9 +186,9 @@ impl Pool {
             self.stream_bytes.fetch_sub(std::mem::take(&mut schedule.dispatched_bytes), Relaxed);
         }
         self.backlog_bytes.store(schedule.backlog_bytes, Relaxed);
-        let spent = schedule.spent.take();
+        let abandoned = schedule.abandoned.take();
         drop(schedule);
-        for (replica, responder) in spent.into_iter().flat_map(|spent| spent.reads) {
+        for (replica, responder) in abandoned.into_iter().flat_map(|abandoned| abandoned.reads) {
             responder.respond(Err(replica.check_running().err().unwrap_or(Error::Overloaded)));
         }
         result
@@ -199,13 +197,13 @@ impl Pool {
     fn work(&self, number: usize) {
         let mut scratch = Scratch::default();
         loop {
-            match self.wakes.1.recv_timeout(IDLE_LIFE) {
-                Ok(Wake::Work) => self.run_tasks(Seat { pool: self, number }, &mut scratch),
+            match self.wakes.1.recv_timeout(IDLE_TIMEOUT) {
+                Ok(Wake::Work) => self.run_tasks(PoolThread { pool: self, number }, &mut scratch),
                 Ok(Wake::Exit) | Err(RecvTimeoutError::Disconnected) => {
                     return self.signal(Wake::Exit);
                 }
                 Err(RecvTimeoutError::Timeout)
-                    if self.schedule.lock().remove_seat(number, true) =>
+                    if self.schedule.lock().remove_thread(number, true) =>
                 {
                     return;
                 }
@@ -214,7 +212,7 @@ impl Pool {
         }
     }
 
-    fn run_tasks(&self, seat: Seat<'_>, scratch: &mut Scratch) {
+    fn run_tasks(&self, thread: PoolThread<'_>, scratch: &mut Scratch) {
         let (mut finished, mut block) = (None, None);
         loop {
             let mut task = None;
@@ -222,23 +220,23 @@ impl Pool {
                 finished
                     .take()
                     .into_iter()
-                    .for_each(|machine| schedule.finish(seat.number, machine));
+                    .for_each(|machine| schedule.finish(thread.number, machine));
                 schedule.drop_finished_block();
                 if schedule.is_stream_empty() {
                     schedule.extend(self.arrivals.1.try_iter().flatten());
                 }
-                let run = schedule.next_run(seat.number, &mut block);
+                let run = schedule.next_run(thread.number, &mut block);
                 if run.is_none() {
-                    task = schedule.next(seat.number);
+                    task = schedule.next(thread.number);
                 }
                 run
             });
             finished = Some(match (run, &block, task) {
                 (Some((machine, run)), Some(block), _) => {
-                    Some(machine.run_held(block, run, seat, scratch))
+                    Some(machine.run_held(block, run, thread, scratch))
                 }
                 (.., Some((machine, task, is_awaited))) => {
-                    machine.run(task, is_awaited, seat, scratch)
+                    machine.run(task, is_awaited, thread, scratch)
                 }
                 // What was left of the stream has gone to backlogs, and this thread has used up the wake
                 // for whatever arrived meanwhile.

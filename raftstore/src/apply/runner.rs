@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use consensus::host::News;
+use consensus::host::Update;
 use consensus::{
     Admission, Block, Elapsed, Entry, Index, Membership, Payload, Position, Receipt, RequestTable,
     Timestamp,
@@ -130,18 +130,20 @@ impl Runner {
                 })
             }
             Task::Restore(snapshot) => {
-                self.restore(replica, step.seat, &snapshot.0, &snapshot.1)?
+                self.restore(replica, step.thread, &snapshot.0, &snapshot.1)?
             }
             Task::Save(save, turn) => self.save(replica, *save, turn)?,
             Task::Leader(leader, term) => {
                 self.leads = leader == Some(replica.node.id());
                 self.machine.on_leader_change(leader, term);
             }
-            Task::Report(index) => replica.report(Report::News(News::Applied(index))),
+            Task::Report(index) => replica.report(Report::Update(Update::Applied(index))),
             Task::Nothing => {}
             Task::Open(_) | Task::Close(_) => unreachable!("these need no state machine"),
         }
-        timed.into_iter().for_each(|queued| step.seat.pool.apply_seconds.record(queued.elapsed()));
+        timed
+            .into_iter()
+            .for_each(|queued| step.thread.pool.apply_seconds.record(queued.elapsed()));
         applied
     }
 
@@ -252,7 +254,7 @@ impl Runner {
         let wake =
             own.into_iter().chain(self.requests.as_ref().and_then(|it| it.next_wake())).min();
         if std::mem::replace(&mut self.wake, wake.unwrap_or(NO_WAKE)) != self.wake {
-            replica.report(Report::News(News::Wake(wake)));
+            replica.report(Report::Update(Update::Wake(wake)));
         }
     }
 
@@ -283,7 +285,7 @@ impl Runner {
         }
         replica.applied.set(index);
         if step.is_awaited || goes_on {
-            step.seat.progress(index, &mut scratch.waiters);
+            step.thread.progress(index, &mut scratch.waiters);
         }
         answer(replica, scratch);
         Ok(())

@@ -4,13 +4,13 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use consensus::host::{News, Save, Saved};
+use consensus::host::{Save, Saved, Update};
 use consensus::{Index, SnapshotMeta};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Runner;
 use super::ownership::owner_mark;
-use super::pool::Seat;
+use super::pool::PoolThread;
 use super::runner::contain;
 use crate::api::{BoxError, ReceiptChange};
 use crate::format::stored;
@@ -114,7 +114,7 @@ impl Runner {
     pub(super) fn restore(
         &mut self,
         replica: &Arc<Replica>,
-        seat: Seat<'_>,
+        thread: PoolThread<'_>,
         meta: &SnapshotMeta,
         content: &Content,
     ) -> Result<(), BoxError> {
@@ -122,7 +122,7 @@ impl Runner {
         replica.restoring.store(true, Relaxed);
 
         self.thaw();
-        let mut reader = Watched { reader: content.reader(meta)?, seat, unreported: 0 };
+        let mut reader = Watched { reader: content.reader(meta)?, thread, unreported: 0 };
         let receipts = read_receipts(&mut reader)?;
         self.machine.restore(&mut reader)?;
         if self.on_disk {
@@ -144,13 +144,13 @@ impl Runner {
 }
 
 fn report(replica: &Arc<Replica>, saved: Saved<Content>) {
-    replica.report(Report::News(News::Saved(saved)));
+    replica.report(Report::Update(Update::Saved(saved)));
 }
 
 /// Counts reading as progress, so that a long restore is not taken for a stuck one.
 struct Watched<'a> {
     reader: Box<dyn Read>,
-    seat: Seat<'a>,
+    thread: PoolThread<'a>,
     unreported: usize,
 }
 
@@ -160,7 +160,7 @@ impl Read for Watched<'_> {
         self.unreported += count;
         if self.unreported >= 4096 {
             self.unreported = 0;
-            self.seat.progress(Index(0), &mut Vec::new());
+            self.thread.progress(Index(0), &mut Vec::new());
         }
         Ok(count)
     }

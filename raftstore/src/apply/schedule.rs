@@ -13,7 +13,7 @@ use slab::Slab;
 use super::entries::{Entries, Entry};
 use super::machine::Machine;
 use super::task::{Job, Task, Waiters};
-use crate::node::replica::{Key, Replica};
+use crate::node::replica::{PoolKey, Replica};
 use crate::node::request::Responder;
 use crate::node::series::STALLS;
 
@@ -33,8 +33,8 @@ pub(super) struct HeldRun {
 
 /// What one thread is running.
 #[derive(Default)]
-struct Seat {
-    key: Option<Key>,
+struct ThreadState {
+    key: Option<PoolKey>,
     /// The end of the run that it applies, or else 0.
     last: Index,
     /// Who waits for the task's entries. They are kept here so that a stall can answer them.
@@ -47,7 +47,7 @@ struct Seat {
 
 /// What has been refused or abandoned. It is answered after the lock has been released.
 #[derive(Default)]
-pub(super) struct Spent {
+pub(super) struct Abandoned {
     pub(super) reads: Vec<(Arc<Replica>, Responder)>,
     waiters: Waiters,
     tasks: Vec<Task>,
@@ -55,7 +55,7 @@ pub(super) struct Spent {
 }
 
 /// What the watch has found.
-pub(super) struct Pressure {
+pub(super) struct PoolLoad {
     pub(super) threads: usize,
     pub(super) idle: usize,
     /// The threads whose machines are not stuck.
@@ -72,19 +72,19 @@ pub(super) struct Schedule {
     /// The next run of the block at the front.
     position: usize,
     /// The replicas that have a backlog and no thread.
-    runnable: VecDeque<(Instant, Key)>,
-    seats: Slab<Seat>,
+    runnable: VecDeque<(Instant, PoolKey)>,
+    threads: Slab<ThreadState>,
     /// When the watch last looked.
     now: Instant,
     is_closed: bool,
     pub(super) backlog_bytes: usize,
     /// The weight of the jobs that have left the stream, since it was last taken.
     pub(super) dispatched_bytes: usize,
-    pub(super) spent: Option<Box<Spent>>,
+    pub(super) abandoned: Option<Box<Abandoned>>,
 }
 
 impl Schedule {
-    pub(super) fn admit(&mut self, make: impl FnOnce(Key) -> Replica) -> Arc<Replica> {
+    pub(super) fn admit(&mut self, make: impl FnOnce(PoolKey) -> Replica) -> Arc<Replica> {
         self.entries.insert(make)
     }
 
@@ -100,22 +100,22 @@ impl Schedule {
         self.stream.is_empty()
     }
 
-    pub(super) fn add_seat(&mut self) -> usize {
-        self.seats.insert(Seat::default())
+    pub(super) fn add_thread(&mut self) -> usize {
+        self.threads.insert(ThreadState::default())
     }
 
-    /// Removes a seat, unless it is the last and `keeps_one`. Returns whether it did.
-    pub(super) fn remove_seat(&mut self, seat: usize, keeps_one: bool) -> bool {
-        (!keeps_one || self.seats.len() > 1) && self.seats.try_remove(seat).is_some()
+    /// Removes a thread, unless it is the last and `keeps_one`. Returns whether it did.
+    pub(super) fn remove_thread(&mut self, thread: usize, keeps_one: bool) -> bool {
+        (!keeps_one || self.threads.len() > 1) && self.threads.try_remove(thread).is_some()
     }
 
-    /// Takes a machine back from the thread on `seat`; with `None`, one that has run its last task.
+    /// Takes a machine back from `thread`; with `None`, one that has run its last task.
     #[inline]
-    pub(super) fn finish(&mut self, seat: usize, machine: Option<Machine>) {
-        let seat = &mut self.seats[seat];
-        let key = seat.key.take().expect("the thread has run a task");
-        if !seat.waiters.is_empty() {
-            self.spent.get_or_insert_default().waiters.extend(seat.waiters.drain(..));
+    pub(super) fn finish(&mut self, thread: usize, machine: Option<Machine>) {
+        let thread = &mut self.threads[thread];
+        let key = thread.key.take().expect("the thread has run a task");
+        if !thread.waiters.is_empty() {
+            self.abandoned.get_or_insert_default().waiters.extend(thread.waiters.drain(..));
         }
         let entry = self.entries.entry(key);
         entry.machine = machine;
@@ -126,12 +126,12 @@ impl Schedule {
         }
     }
 
-    /// Gives the thread on `seat` the next run of the stream, if that can start at once. Its block is
+    /// Gives `thread` the next run of the stream, if that can start at once. Its block is
     /// put in `held`.
     #[inline]
     pub(super) fn next_run(
         &mut self,
-        seat: usize,
+        thread: usize,
         held: &mut Option<Arc<Block>>,
     ) -> Option<(Machine, HeldRun)> {
         let (_, Job::Block { block, keys, responders, queued: None }) = self.stream.front_mut()?
@@ -145,13 +145,14 @@ impl Schedule {
         let Entry { machine, backlog: None } = self.entries.entry(key) else {
             return None;
         };
-        let (machine, run, seat) =
-            (machine.take()?, &block.runs()[position], &mut self.seats[seat]);
+        let (machine, run, thread) =
+            (machine.take()?, &block.runs()[position], &mut self.threads[thread]);
         self.position += 1;
-        (seat.key, seat.last, seat.moved) = (Some(key), run.last(), self.now);
+        (thread.key, thread.last, thread.moved) = (Some(key), run.last(), self.now);
         let is_awaited = !responders.is_empty();
         if is_awaited {
-            seat.waiters
+            thread
+                .waiters
                 .extend((run.first.0..).map(Index).zip(responders.drain(..run.commands.len())));
         }
         if !held.as_ref().is_some_and(|held| Arc::ptr_eq(held, block)) {
@@ -160,11 +161,11 @@ impl Schedule {
         Some((machine, HeldRun { position, is_awaited }))
     }
 
-    /// Gives the thread on `seat` its next task of any kind, with the machine to run it on. The last
+    /// Gives `thread` its next task of any kind, with the machine to run it on. The last
     /// value says whether anybody waits for the task's entries.
-    pub(super) fn next(&mut self, seat: usize) -> Option<(Machine, Task, bool)> {
+    pub(super) fn next(&mut self, thread: usize) -> Option<(Machine, Task, bool)> {
         let (key, mut task) = loop {
-            let prefers_backlog = &mut self.seats[seat].prefers_backlog;
+            let prefers_backlog = &mut self.threads[thread].prefers_backlog;
             *prefers_backlog = !*prefers_backlog;
             if (*prefers_backlog || self.stream.is_empty())
                 && let Some((_, key)) = self.runnable.pop_front()
@@ -186,25 +187,25 @@ impl Schedule {
                 _ => self.defer(key, task, self.now),
             }
         };
-        let seat = &mut self.seats[seat];
-        task.waiters().into_iter().for_each(|waiters| seat.waiters.extend(waiters.drain(..)));
-        (seat.key, seat.last, seat.moved) = (Some(key), task.last_of_run(), self.now);
+        let thread = &mut self.threads[thread];
+        task.waiters().into_iter().for_each(|waiters| thread.waiters.extend(waiters.drain(..)));
+        (thread.key, thread.last, thread.moved) = (Some(key), task.last_of_run(), self.now);
         let machine = self.entries.entry(key).machine.take().expect("no other thread has it");
-        Some((machine, task, !seat.waiters.is_empty()))
+        Some((machine, task, !thread.waiters.is_empty()))
     }
 
-    /// Notes that the machine on `seat` is getting on, and moves those who wait for the entries up to
+    /// Notes that the machine on `thread` is getting on, and moves those who wait for the entries up to
     /// `applied` to `done`.
-    pub(super) fn progress(&mut self, seat: usize, applied: Index, done: &mut Waiters) {
-        let seat = &mut self.seats[seat];
-        seat.moved = self.now;
+    pub(super) fn progress(&mut self, thread: usize, applied: Index, done: &mut Waiters) {
+        let thread = &mut self.threads[thread];
+        thread.moved = self.now;
         done.extend(
-            seat.waiters.drain(..seat.waiters.partition_point(|(index, _)| *index <= applied)),
+            thread.waiters.drain(..thread.waiters.partition_point(|(index, _)| *index <= applied)),
         );
-        let backlog = seat.key.and_then(|key| self.entries.entry(key).backlog.as_mut());
+        let backlog = thread.key.and_then(|key| self.entries.entry(key).backlog.as_mut());
         if backlog.is_some_and(|backlog| std::mem::take(&mut backlog.stalled))
             && let Some((Entry { backlog: Some(backlog), .. }, replica)) =
-                seat.key.and_then(|key| self.entries.get(key))
+                thread.key.and_then(|key| self.entries.get(key))
         {
             backlog.report(replica);
         }
@@ -223,7 +224,7 @@ impl Schedule {
     ///
     /// A replica that gets no thread, as when a store under all the machines hangs, is as stuck as one
     /// that has a thread and does not move.
-    pub(super) fn watch(&mut self, now: Instant, stall_timeout: Duration) -> Pressure {
+    pub(super) fn watch(&mut self, now: Instant, stall_timeout: Duration) -> PoolLoad {
         // Work is stamped with the time of the look before it, so it is at least this old.
         let before = std::mem::replace(&mut self.now, now);
         let is_overdue = |since: Instant| before - since > stall_timeout;
@@ -231,10 +232,11 @@ impl Schedule {
             self.spill();
         }
         self.show_commits();
-        let seated = self.seats.iter().filter_map(|(_, seat)| Some((seat.moved, seat.key?)));
+        let running =
+            self.threads.iter().filter_map(|(_, thread)| Some((thread.moved, thread.key?)));
         let (busy, working) =
-            (seated.clone().count(), seated.clone().filter(|it| !is_overdue(it.0)).count());
-        for (since, key) in seated.chain(self.runnable.iter().copied()).collect::<Vec<_>>() {
+            (running.clone().count(), running.clone().filter(|it| !is_overdue(it.0)).count());
+        for (since, key) in running.chain(self.runnable.iter().copied()).collect::<Vec<_>>() {
             if is_overdue(since) {
                 self.stall(key);
             }
@@ -254,13 +256,18 @@ impl Schedule {
         }
         let fronts = [self.stream.front().map(|it| it.0), self.runnable.front().map(|it| it.0)];
         let is_waiting = fronts.into_iter().flatten().any(|since| since < before);
-        Pressure { threads: self.seats.len(), idle: self.seats.len() - busy, working, is_waiting }
+        PoolLoad {
+            threads: self.threads.len(),
+            idle: self.threads.len() - busy,
+            working,
+            is_waiting,
+        }
     }
 
     /// The replicas that have a task under way or in their backlog.
     pub(super) fn busy(&self) -> impl Iterator<Item = &Arc<Replica>> {
         self.show_commits();
-        let keys = self.seats.iter().filter_map(|(_, seat)| seat.key);
+        let keys = self.threads.iter().filter_map(|(_, thread)| thread.key);
         let keys = keys.chain(self.runnable.iter().map(|(_, key)| *key));
         keys.filter_map(|key| self.entries.replica(key))
     }
@@ -270,13 +277,13 @@ impl Schedule {
         self.is_closed = true;
         self.spill();
         self.runnable.clear();
-        let waiters = self.seats.iter_mut().flat_map(|(_, seat)| seat.waiters.drain(..));
-        self.spent.get_or_insert_default().waiters.extend(waiters);
+        let waiters = self.threads.iter_mut().flat_map(|(_, thread)| thread.waiters.drain(..));
+        self.abandoned.get_or_insert_default().waiters.extend(waiters);
         for key in self.entries.keys() {
             match self.entries.get(key) {
                 Some((Entry { machine: None, backlog }, replica)) => {
                     let tasks = backlog.take().map(|backlog| backlog.tasks).unwrap_or_default();
-                    self.spent.get_or_insert_default().take_all(replica, tasks);
+                    self.abandoned.get_or_insert_default().take_all(replica, tasks);
                 }
                 _ => self.discard(key),
             }
@@ -286,14 +293,14 @@ impl Schedule {
     /// A run that is applied at once raises only its replica's applied index. This shows the commit of
     /// those that are taking longer.
     fn show_commits(&self) {
-        for (_, seat) in &self.seats {
-            let replica = seat.key.and_then(|key| self.entries.replica(key));
-            replica.into_iter().for_each(|replica| replica.committed.raise(seat.last));
+        for (_, thread) in &self.threads {
+            let replica = thread.key.and_then(|key| self.entries.replica(key));
+            replica.into_iter().for_each(|replica| replica.committed.raise(thread.last));
         }
     }
 
     /// The machine of a replica that has a backlog has finished a task.
-    fn resume_backlog(&mut self, key: Key) {
+    fn resume_backlog(&mut self, key: PoolKey) {
         let (entry, replica) = self.entries.get(key).expect("the replica has a machine");
         let backlog = entry.backlog.as_mut().expect("the replica has a backlog");
         let resumes = backlog.bytes == 0 && std::mem::take(&mut backlog.paused);
@@ -322,7 +329,7 @@ impl Schedule {
         Some(job)
     }
 
-    fn take_from_stream(&mut self) -> Option<(Key, Task)> {
+    fn take_from_stream(&mut self) -> Option<(PoolKey, Task)> {
         loop {
             if let (_, Job::Block { block, keys, responders, queued }) = self.stream.front_mut()?
                 && let Some(&key) = keys.get(self.position)
@@ -354,7 +361,7 @@ impl Schedule {
                     return Some((replica.key, Task::Read(Some(query), responder)));
                 }
                 Job::Query(replica, _, responder) => {
-                    self.spent.get_or_insert_default().reads.push((replica, responder))
+                    self.abandoned.get_or_insert_default().reads.push((replica, responder))
                 }
                 Job::Block { .. } => {}
             }
@@ -362,10 +369,10 @@ impl Schedule {
     }
 
     /// Puts a task behind the others of its replica. It has been waiting `since` then.
-    fn defer(&mut self, key: Key, task: Task, since: Instant) {
+    fn defer(&mut self, key: PoolKey, task: Task, since: Instant) {
         // Only a pool that has closed has dropped a replica before its last task.
         let Some((entry, replica)) = self.entries.get(key) else {
-            return self.spent.get_or_insert_default().tasks.push(task);
+            return self.abandoned.get_or_insert_default().tasks.push(task);
         };
         if entry.backlog.is_none() && entry.machine.is_some() {
             self.runnable.push_back((since, key));
@@ -381,13 +388,15 @@ impl Schedule {
             backlog.report(replica);
         }
         match backlog.stalled {
-            true => backlog.tasks.extend(self.spent.get_or_insert_default().strip(replica, task)),
+            true => {
+                backlog.tasks.extend(self.abandoned.get_or_insert_default().strip(replica, task))
+            }
             false => backlog.tasks.push_back(task),
         }
     }
 
     /// Declares a machine stuck. Nobody is left waiting for it.
-    fn stall(&mut self, key: Key) {
+    fn stall(&mut self, key: PoolKey) {
         let Some((Entry { backlog, .. }, replica)) = self.entries.get(key) else {
             return;
         };
@@ -395,31 +404,31 @@ impl Schedule {
         if std::mem::replace(&mut backlog.stalled, true) {
             return;
         }
-        let spent = self.spent.get_or_insert_default();
-        let seats = self.seats.iter_mut().filter(|(_, seat)| seat.key == Some(key));
-        spent.waiters.extend(seats.flat_map(|(_, seat)| seat.waiters.drain(..)));
+        let abandoned = self.abandoned.get_or_insert_default();
+        let threads = self.threads.iter_mut().filter(|(_, thread)| thread.key == Some(key));
+        abandoned.waiters.extend(threads.flat_map(|(_, thread)| thread.waiters.drain(..)));
         backlog.tasks =
-            backlog.tasks.drain(..).filter_map(|task| spent.strip(replica, task)).collect();
+            backlog.tasks.drain(..).filter_map(|task| abandoned.strip(replica, task)).collect();
         metrics::counter!(STALLS).increment(1);
         tracing::warn!(partition = %replica.id, "its state machine is stuck, so the replica will not lead until that moves");
         backlog.report(replica);
     }
 
     /// Forgets a replica, and ends what is left of its tasks.
-    fn discard(&mut self, key: Key) {
+    fn discard(&mut self, key: PoolKey) {
         let Some((Entry { machine, backlog }, replica)) = self.entries.remove(key) else {
             return;
         };
-        let spent = self.spent.get_or_insert_default();
-        spent.machines.extend(machine);
+        let abandoned = self.abandoned.get_or_insert_default();
+        abandoned.machines.extend(machine);
         if let Some(backlog) = backlog {
             self.backlog_bytes -= backlog.bytes;
-            spent.take_all(&replica, backlog.tasks);
+            abandoned.take_all(&replica, backlog.tasks);
         }
     }
 }
 
-impl Spent {
+impl Abandoned {
     fn take_all(&mut self, replica: &Arc<Replica>, tasks: VecDeque<Task>) {
         for task in tasks {
             let left = self.strip(replica, task);

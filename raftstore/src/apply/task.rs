@@ -10,7 +10,7 @@ use consensus::{Block, Entry, Index, NodeId, SnapshotMeta, Term};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Closing, Opener};
-use crate::node::replica::{Key, Replica};
+use crate::node::replica::{PoolKey, Replica};
 use crate::node::request::Responder;
 use crate::snapshot::Content;
 
@@ -87,13 +87,13 @@ impl Task {
 
 /// One item of a pool's stream.
 pub(crate) enum Job {
-    Task(Key, Task),
+    Task(PoolKey, Task),
     /// A query from a handle, whose replica may have closed by the time that its turn comes.
     Query(Arc<Replica>, Bytes, Responder),
     Block {
         block: Arc<Block>,
         /// The replica of each run, or `None` for a run that is to be skipped.
-        keys: Vec<Option<Key>>,
+        keys: Vec<Option<PoolKey>>,
         /// On a leader, who waits for each command of the runs that are not skipped.
         responders: VecDeque<Responder>,
         /// When it was queued, if it is in the sample that is timed.

@@ -38,7 +38,7 @@ pub(crate) enum CallBody {
     },
     /// Who leads?
     Locate,
-    Located(Whereabouts),
+    Located(LeaderHint),
     /// A snapshot that is too small to be worth a stream.
     Snapshot(Box<Offer>, Bytes),
 }
@@ -48,33 +48,33 @@ pub(crate) enum Outcome {
     Done(Bytes),
     Failed(WireError),
     /// The node asked does not lead in that term, and has done nothing.
-    Redirected(Whereabouts),
+    Redirected(LeaderHint),
 }
 
 /// What a node knows of a partition's leader.
 #[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
-pub(crate) enum Whereabouts {
+pub(crate) enum LeaderHint {
     NoReplica,
     NoLeader,
     Leader { node: u64, term: u64 },
 }
 
-impl From<host::Whereabouts> for Whereabouts {
-    fn from(whereabouts: host::Whereabouts) -> Self {
-        match whereabouts {
-            host::Whereabouts::NoReplica => Self::NoReplica,
-            host::Whereabouts::NoLeader => Self::NoLeader,
-            host::Whereabouts::Leader(node, term) => Self::Leader { node: node.0, term: term.0 },
+impl From<host::LeaderHint> for LeaderHint {
+    fn from(leader_hint: host::LeaderHint) -> Self {
+        match leader_hint {
+            host::LeaderHint::NoReplica => Self::NoReplica,
+            host::LeaderHint::NoLeader => Self::NoLeader,
+            host::LeaderHint::Leader(node, term) => Self::Leader { node: node.0, term: term.0 },
         }
     }
 }
 
-impl From<Whereabouts> for host::Whereabouts {
-    fn from(wire: Whereabouts) -> Self {
+impl From<LeaderHint> for host::LeaderHint {
+    fn from(wire: LeaderHint) -> Self {
         match wire {
-            Whereabouts::NoReplica => Self::NoReplica,
-            Whereabouts::NoLeader => Self::NoLeader,
-            Whereabouts::Leader { node, term } => Self::Leader(NodeId(node), Term(term)),
+            LeaderHint::NoReplica => Self::NoReplica,
+            LeaderHint::NoLeader => Self::NoLeader,
+            LeaderHint::Leader { node, term } => Self::Leader(NodeId(node), Term(term)),
         }
     }
 }

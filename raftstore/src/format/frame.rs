@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use consensus::{
-    AppendOutcome, Body, Digest, Elapsed, Entry, Fingerprint, Header, Heartbeat, Index, Landmark,
-    Membership, Message, PartitionId, Payload, Poll, ReplicaId, Round, ShardMessage, Term, TermTag,
-    WorkerId,
+    AppendOutcome, Body, Digest, Elapsed, Entry, Fingerprint, Header, Heartbeat, Index, Membership,
+    Message, PartitionId, Payload, ReplicaId, Round, ShardMessage, TaggedPosition, Term, TermTag,
+    VotePhase, WorkerId,
 };
 use rkyv::{Archive, Deserialize, Serialize, rancor};
 
@@ -148,11 +148,13 @@ pub(crate) struct MessageFrame {
 impl MessageFrame {
     pub(crate) fn push(&mut self, Message { header, body }: Message) {
         let body = match body {
-            Body::Canvass { poll, last, invited } => {
-                WireBody::Canvass { pre_vote: poll == Poll::PreVote, last: last.into(), invited }
-            }
-            Body::Ballot { poll, granted } => {
-                WireBody::Ballot { pre_vote: poll == Poll::PreVote, granted }
+            Body::RequestVote { phase, last, invited } => WireBody::RequestVote {
+                pre_vote: phase == VotePhase::PreVote,
+                last: last.into(),
+                invited,
+            },
+            Body::VoteReply { phase, granted } => {
+                WireBody::VoteReply { pre_vote: phase == VotePhase::PreVote, granted }
             }
             Body::Append { previous, committed, entries, is_bulk } => {
                 entries.iter().for_each(|entry| self.push_entry(entry));
@@ -191,7 +193,7 @@ impl MessageFrame {
             Body::ReadIndexReply(round, index) => {
                 WireBody::ReadIndexReply { round: round.0, index: index.0 }
             }
-            Body::TakeOver => WireBody::TakeOver,
+            Body::TimeoutNow => WireBody::TimeoutNow,
             Body::AskApplied(index) => WireBody::AskApplied { index: index.0 },
             Body::Applied(index) => WireBody::Applied { index: index.0 },
             Body::Committed { first, last } => {
@@ -281,12 +283,12 @@ impl From<WireHeader> for Header {
 /// Every message takes the room of the largest variant, so small fields come first, beside the tag.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 enum WireBody {
-    Canvass {
+    RequestVote {
         pre_vote: bool,
         invited: bool,
         last: StoredPosition,
     },
-    Ballot {
+    VoteReply {
         pre_vote: bool,
         granted: bool,
     },
@@ -324,7 +326,7 @@ enum WireBody {
         round: u64,
         index: u64,
     },
-    TakeOver,
+    TimeoutNow,
     AskApplied {
         index: u64,
     },
@@ -354,19 +356,21 @@ enum WireBody {
 
 impl WireBody {
     fn decode(self, rest: &mut Bytes) -> Result<Body, FormatError> {
-        let poll = |pre_vote| if pre_vote { Poll::PreVote } else { Poll::Vote };
+        let phase = |pre_vote| if pre_vote { VotePhase::PreVote } else { VotePhase::Vote };
         Ok(match self {
-            Self::Canvass { pre_vote, invited, last } => {
-                Body::Canvass { poll: poll(pre_vote), last: last.into(), invited }
+            Self::RequestVote { pre_vote, invited, last } => {
+                Body::RequestVote { phase: phase(pre_vote), last: last.into(), invited }
             }
-            Self::Ballot { pre_vote, granted } => Body::Ballot { poll: poll(pre_vote), granted },
+            Self::VoteReply { pre_vote, granted } => {
+                Body::VoteReply { phase: phase(pre_vote), granted }
+            }
             Self::Append { is_bulk, tag, entries: count, previous, committed } => {
                 // The count is unchecked until the entries have been found.
                 let mut entries = Vec::with_capacity(count.min(1024) as usize);
                 for _ in 0..count {
                     entries.push(next_entry(rest)?);
                 }
-                let previous = Landmark { position: previous.into(), tag: TermTag(tag) };
+                let previous = TaggedPosition { position: previous.into(), tag: TermTag(tag) };
                 Body::Append { previous, committed: Index(committed), entries, is_bulk }
             }
             Self::Standby => Body::Standby(next_membership(rest)?),
@@ -389,12 +393,12 @@ impl WireBody {
             Self::ReadIndexReply { round, index } => {
                 Body::ReadIndexReply(Round(round), Index(index))
             }
-            Self::TakeOver => Body::TakeOver,
+            Self::TimeoutNow => Body::TimeoutNow,
             Self::AskApplied { index } => Body::AskApplied(Index(index)),
             Self::Applied { index } => Body::Applied(Index(index)),
             Self::Committed { tag, first, last } => Body::Committed {
                 first: Index(first),
-                last: Landmark { position: last.into(), tag: TermTag(tag) },
+                last: TaggedPosition { position: last.into(), tag: TermTag(tag) },
             },
             Self::Removed { index } => {
                 Body::Removed { membership: next_membership(rest)?, index: Index(index) }

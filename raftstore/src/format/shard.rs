@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use consensus::{
-    Allegiance, Block, Elapsed, Index, LaneId, PartitionId, ReplicaId, Round, Run, RunId,
+    Block, BondedFollower, Elapsed, Index, LaneId, PartitionId, ReplicaId, Round, Run, RunId,
     ShardBody, ShardMessage, Term, TermTag, Timestamp, WorkerId,
 };
 use serde::{Deserialize, Serialize};
@@ -48,11 +48,11 @@ enum WireBody {
     },
     Confirm {
         round: u64,
-        groups: Vec<WireAllegiance>,
+        groups: Vec<WireBondedFollower>,
     },
     Confirmed {
         round: u64,
-        groups: Vec<WireAllegiance>,
+        groups: Vec<WireBondedFollower>,
     },
 }
 
@@ -76,7 +76,7 @@ struct WireRun {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct WireAllegiance {
+struct WireBondedFollower {
     group: u64,
     replica: u64,
     term: u64,
@@ -84,8 +84,8 @@ struct WireAllegiance {
 
 /// The packed message, and the commands that are to follow it.
 pub(super) fn encode(message: &ShardMessage) -> (Vec<u8>, Bytes) {
-    let allegiances = |groups: &[Allegiance]| {
-        let wire = |it: &Allegiance| WireAllegiance {
+    let followers = |groups: &[BondedFollower]| {
+        let wire = |it: &BondedFollower| WireBondedFollower {
             group: it.group.0,
             replica: it.replica.0,
             term: it.term.0,
@@ -110,10 +110,10 @@ pub(super) fn encode(message: &ShardMessage) -> (Vec<u8>, Bytes) {
         }
         ShardBody::Close(lane) => WireBody::Close { lane: lane.0 },
         ShardBody::Confirm(round, groups) => {
-            WireBody::Confirm { round: round.0, groups: allegiances(groups) }
+            WireBody::Confirm { round: round.0, groups: followers(groups) }
         }
         ShardBody::Confirmed(round, groups) => {
-            WireBody::Confirmed { round: round.0, groups: allegiances(groups) }
+            WireBody::Confirmed { round: round.0, groups: followers(groups) }
         }
     };
     let capacity = RUN_BYTES * (2 + carried.map_or(0, |block| block.runs().len()));
@@ -123,8 +123,8 @@ pub(super) fn encode(message: &ShardMessage) -> (Vec<u8>, Bytes) {
 }
 
 pub(super) fn decode(bytes: &[u8], commands: Bytes) -> Result<ShardMessage, FormatError> {
-    let allegiances = |groups: Vec<WireAllegiance>| {
-        let of = |WireAllegiance { group, replica, term }| Allegiance {
+    let followers = |groups: Vec<WireBondedFollower>| {
+        let of = |WireBondedFollower { group, replica, term }| BondedFollower {
             group: PartitionId(group),
             replica: ReplicaId(replica),
             term: Term(term),
@@ -148,11 +148,9 @@ pub(super) fn decode(bytes: &[u8], commands: Bytes) -> Result<ShardMessage, Form
             durable: RunId(durable),
         },
         WireBody::Close { lane } => ShardBody::Close(LaneId(lane)),
-        WireBody::Confirm { round, groups } => {
-            ShardBody::Confirm(Round(round), allegiances(groups))
-        }
+        WireBody::Confirm { round, groups } => ShardBody::Confirm(Round(round), followers(groups)),
         WireBody::Confirmed { round, groups } => {
-            ShardBody::Confirmed(Round(round), allegiances(groups))
+            ShardBody::Confirmed(Round(round), followers(groups))
         }
     };
     Ok(ShardMessage { from: WorkerId(from), to: WorkerId(to), body })

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use consensus::{
-    Contradiction, Elapsed, Fingerprint, HardState, Index, Landmark, NodeId, ReplicaId,
-    SnapshotMeta, Term, TermTag,
+    Contradiction, Elapsed, Fingerprint, HardState, Index, NodeId, ReplicaId, SnapshotMeta,
+    TaggedPosition, Term, TermTag,
 };
 
 use super::archive::{self, Format, FormatError, formats};
@@ -51,7 +51,7 @@ struct State {
     memberships: Vec<MembershipAt>,
     committed: u64,
     clock: u64,
-    recoveries_at_birth: u8,
+    recoveries_at_creation: u8,
     contradiction: Option<StoredContradiction>,
 }
 
@@ -88,7 +88,7 @@ pub(crate) fn encode_state(state: &HardState) -> Vec<u8> {
             .collect(),
         committed: state.committed.0,
         clock: state.clock.0,
-        recoveries_at_birth: state.recoveries_at_birth,
+        recoveries_at_creation: state.recoveries_at_creation,
         contradiction: state.contradiction.map(|Contradiction { leader, position, is_emptied }| {
             StoredContradiction { leader: leader.0, position: position.into(), is_emptied }
         }),
@@ -111,12 +111,12 @@ pub(crate) fn decode_state(bytes: &[u8]) -> Result<HardState, FormatError> {
         term: Term(state.term),
         vote: state.vote.map(NodeId),
         terms: terms
-            .map(|(start, tag)| Landmark { position: start.into(), tag: TermTag(tag) })
+            .map(|(start, tag)| TaggedPosition { position: start.into(), tag: TermTag(tag) })
             .collect(),
         memberships: memberships.collect::<Result<_, _>>()?,
         committed: Index(state.committed),
         clock: Elapsed(state.clock),
-        recoveries_at_birth: state.recoveries_at_birth,
+        recoveries_at_creation: state.recoveries_at_creation,
         contradiction: state.contradiction.map(|stored| Contradiction {
             leader: NodeId(stored.leader),
             position: stored.position.into(),

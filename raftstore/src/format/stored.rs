@@ -173,12 +173,12 @@ pub(crate) fn decode_tombstone(bytes: &[u8]) -> Result<ReplicaId, FormatError> {
 
 /// What the library has an on-disk machine store among its receipts.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Kept {
+pub(crate) enum MachineRecord {
     Receipt(Receipt),
     Owner(Owner),
 }
 
-/// Names one life of a data folder.
+/// Names one incarnation of a data folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
 pub(crate) struct DiskId(pub(crate) [u8; 16]);
 
@@ -225,12 +225,12 @@ pub(crate) fn encode_receipt(receipt: &Receipt) -> Vec<u8> {
     archive::encode(&StoredReceipt::Request { receipt: untimed, clock: receipt.clock.0 })
 }
 
-pub(crate) fn decode_kept(bytes: &[u8]) -> Result<Kept, FormatError> {
+pub(crate) fn decode_machine_record(bytes: &[u8]) -> Result<MachineRecord, FormatError> {
     Ok(match archive::decode_since::<UntimedReceipt, _>(bytes)? {
         StoredReceipt::Owner { partition, disk } => {
-            Kept::Owner(Owner { partition: PartitionId(partition), disk })
+            MachineRecord::Owner(Owner { partition: PartitionId(partition), disk })
         }
-        StoredReceipt::Request { receipt, clock } => Kept::Receipt(Receipt {
+        StoredReceipt::Request { receipt, clock } => MachineRecord::Receipt(Receipt {
             id: RequestId(receipt.id),
             index: Index(receipt.index),
             clock: Elapsed(clock),
@@ -242,8 +242,10 @@ pub(crate) fn decode_kept(bytes: &[u8]) -> Result<Kept, FormatError> {
 }
 
 pub(crate) fn decode_receipt(bytes: &[u8]) -> Result<Receipt, FormatError> {
-    match decode_kept(bytes)? {
-        Kept::Receipt(receipt) => Ok(receipt),
-        Kept::Owner(_) => Err(FormatError::malformed::<StoredReceipt>("it is of no request")),
+    match decode_machine_record(bytes)? {
+        MachineRecord::Receipt(receipt) => Ok(receipt),
+        MachineRecord::Owner(_) => {
+            Err(FormatError::malformed::<StoredReceipt>("it is of no request"))
+        }
     }
 }

@@ -9,20 +9,20 @@ use std::sync::Arc;
 use bytes::Bytes;
 use consensus::host::Operation;
 use consensus::{
-    Allegiance, AppendOutcome, Block, Body, Command, Contradiction, Digest, Elapsed, Entry,
-    Fingerprint, HardState, Header, Heartbeat, Index, Landmark, LaneId, Member, MemberChange,
-    MemberType, Membership, MembershipError, Message, NodeId, PartitionId, Payload, Poll, Position,
-    Proposal, Receipt, ReplicaId, RequestId, Round, Run, RunId, ShardBody, ShardMessage,
-    SnapshotMeta, Term, TermTag, Timestamp, WorkerId,
+    AppendOutcome, Block, Body, BondedFollower, Command, Contradiction, Digest, Elapsed, Entry,
+    Fingerprint, HardState, Header, Heartbeat, Index, LaneId, Member, MemberChange, MemberType,
+    Membership, MembershipError, Message, NodeId, PartitionId, Payload, Position, Proposal,
+    Receipt, ReplicaId, RequestId, Round, Run, RunId, ShardBody, ShardMessage, SnapshotMeta,
+    TaggedPosition, Term, TermTag, Timestamp, VotePhase, WorkerId,
 };
 use fuzz::Fuzzer;
 use rkyv::util::AlignedVec;
 
-use super::call::{Call, CallBody, Offer, Outcome, Whereabouts, WireError, WireOperation};
+use super::call::{Call, CallBody, LeaderHint, Offer, Outcome, WireError, WireOperation};
 use super::entry;
 use super::frame::{self, MessageFrame, Received};
 use super::state::{self, StoredContent};
-use super::stored::{self, DiskId, Kept, Owner, StoredMeta};
+use super::stored::{self, DiskId, MachineRecord, Owner, StoredMeta};
 use crate::Error;
 use crate::format::archive::{self, FormatError};
 
@@ -34,7 +34,8 @@ const HEADER: Header = Header {
     term: Term(0x14),
 };
 const POSITION: Position = Position { term: Term(0x21), index: Index(0x22) };
-const LANDMARK: Landmark = Landmark { position: POSITION, tag: TermTag([0x29, 0x2a, 0x2b]) };
+const TAGGED_POSITION: TaggedPosition =
+    TaggedPosition { position: POSITION, tag: TermTag([0x29, 0x2a, 0x2b]) };
 const CLOCK: Elapsed = Elapsed(0x2324_2526_2728);
 const REQUEST: RequestId = RequestId(*b"0123456789abcdef");
 const DATA: Bytes = Bytes::from_static(b"data");
@@ -80,7 +81,12 @@ fn membership() -> Arc<Membership> {
 }
 
 fn meta() -> SnapshotMeta {
-    SnapshotMeta { position: POSITION, tag: LANDMARK.tag, membership: membership(), clock: CLOCK }
+    SnapshotMeta {
+        position: POSITION,
+        tag: TAGGED_POSITION.tag,
+        membership: membership(),
+        clock: CLOCK,
+    }
 }
 
 fn offer() -> Offer {
@@ -110,7 +116,7 @@ fn first_state() -> HardState {
         replica: ReplicaId(0x41),
         term: Term(0x42),
         vote: Some(NodeId(0x43)),
-        terms: vec![Landmark { tag: TermTag::UNKNOWN, ..LANDMARK }],
+        terms: vec![TaggedPosition { tag: TermTag::UNKNOWN, ..TAGGED_POSITION }],
         memberships: vec![(Index(0x44), membership())],
         ..HardState::default()
     }
@@ -137,31 +143,31 @@ fn stored_samples() -> Vec<Sample> {
         fingerprint: Fingerprint(0x45),
         clock: CLOCK,
         committed: Index(0x48),
-        recoveries_at_birth: 0x46,
+        recoveries_at_creation: 0x46,
         contradiction: Some(contradiction),
-        terms: vec![LANDMARK],
+        terms: vec![TAGGED_POSITION],
         ..first_state()
     };
     let receipt = receipt(CLOCK);
     let owner = Owner { partition: PartitionId(0x54), disk: DiskId(*b"the disk of no.3") };
-    let buried = ReplicaId(0x61);
+    let tombstone = ReplicaId(0x61);
     let mut samples = vec![
         sample(
             ("receipt", ""),
             stored::encode_receipt(&receipt),
-            &Kept::Receipt(receipt),
-            stored::decode_kept,
+            &MachineRecord::Receipt(receipt),
+            stored::decode_machine_record,
         ),
         sample(
             ("receipt", "of the owner"),
             stored::encode_owner(owner),
-            &Kept::Owner(owner),
-            stored::decode_kept,
+            &MachineRecord::Owner(owner),
+            stored::decode_machine_record,
         ),
         sample(
             ("tombstone", ""),
-            stored::encode_tombstone(buried),
-            &buried,
+            stored::encode_tombstone(tombstone),
+            &tombstone,
             stored::decode_tombstone,
         ),
         sample(
@@ -194,10 +200,10 @@ fn stored_samples() -> Vec<Sample> {
 
 fn bodies() -> Vec<(&'static str, Body)> {
     let (round, index) = (Round(0x81), Index(0x82));
-    let canvass = |poll, invited| Body::Canvass { poll, last: POSITION, invited };
-    let ballot = |poll, granted| Body::Ballot { poll, granted };
+    let request_vote = |phase, invited| Body::RequestVote { phase, last: POSITION, invited };
+    let vote_reply = |phase, granted| Body::VoteReply { phase, granted };
     let append = |entries| Body::Append {
-        previous: LANDMARK,
+        previous: TAGGED_POSITION,
         committed: index,
         is_bulk: !Vec::is_empty(&entries),
         entries,
@@ -210,10 +216,10 @@ fn bodies() -> Vec<(&'static str, Body)> {
     };
     let rejected = AppendOutcome::Rejected { previous: index, hint: POSITION };
     vec![
-        ("canvass for a pre-vote", canvass(Poll::PreVote, false)),
-        ("canvass for a vote", canvass(Poll::Vote, true)),
-        ("pre-vote", ballot(Poll::PreVote, false)),
-        ("vote", ballot(Poll::Vote, true)),
+        ("request for a pre-vote", request_vote(VotePhase::PreVote, false)),
+        ("request for a vote", request_vote(VotePhase::Vote, true)),
+        ("pre-vote", vote_reply(VotePhase::PreVote, false)),
+        ("vote", vote_reply(VotePhase::Vote, true)),
         ("empty append", append(Vec::new())),
         ("append", append(entries().map(|(_, entry)| entry).into())),
         ("standby", Body::Standby(membership())),
@@ -224,10 +230,10 @@ fn bodies() -> Vec<(&'static str, Body)> {
         ("confirmed", Body::Confirmed(round)),
         ("read index", Body::ReadIndex(round)),
         ("read index reply", Body::ReadIndexReply(round, index)),
-        ("take over", Body::TakeOver),
+        ("timeout now", Body::TimeoutNow),
         ("ask applied", Body::AskApplied(index)),
         ("applied", Body::Applied(index)),
-        ("committed", Body::Committed { first: index, last: LANDMARK }),
+        ("committed", Body::Committed { first: index, last: TAGGED_POSITION }),
         ("removed", Body::Removed { membership: membership(), index }),
         ("conflict", Body::Conflict { is_answer: true }),
         ("inquiry", Body::Inquiry(POSITION)),
@@ -241,7 +247,7 @@ fn block() -> Block {
     let run = |has_requests, commands| Run {
         group: HEADER.group,
         term: POSITION.term,
-        tag: LANDMARK.tag,
+        tag: TAGGED_POSITION.tag,
         first: POSITION.index,
         clock: CLOCK,
         has_requests,
@@ -256,7 +262,7 @@ fn shard_bodies() -> [(&'static str, ShardBody); 6] {
     let (lane, run, round) = (LaneId(0xd1), RunId(0xd2), Round(0xd3));
     let replicate =
         |left_out, block| ShardBody::Replicate { lane, left_out, block, committed: run };
-    let owed = vec![Allegiance { group: HEADER.group, replica: HEADER.to, term: HEADER.term }];
+    let owed = vec![BondedFollower { group: HEADER.group, replica: HEADER.to, term: HEADER.term }];
     [
         ("block", replicate(Vec::new(), Some(Arc::new(block())))),
         ("watermark", replicate(vec![HEADER.group], None)),
@@ -318,8 +324,8 @@ fn calls() -> [(&'static str, Vec<CallBody>); 5] {
         operation: WireOperation::of(&operation).unwrap(),
     };
     let answer = |outcome| CallBody::Answer { ticket, outcome };
-    let leader = Whereabouts::Leader { node: 0xb4, term: 0xb5 };
-    let places = [Whereabouts::NoReplica, Whereabouts::NoLeader, leader].map(CallBody::Located);
+    let leader = LeaderHint::Leader { node: 0xb4, term: 0xb5 };
+    let places = [LeaderHint::NoReplica, LeaderHint::NoLeader, leader].map(CallBody::Located);
     [
         ("asks", operations().map(ask).into()),
         ("answers", [Outcome::Done(DATA), Outcome::Redirected(leader)].map(answer).into()),

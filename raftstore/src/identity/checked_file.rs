@@ -23,10 +23,10 @@ pub(super) fn decode<T>(
 
 pub(super) fn store(folder: &Path, name: &str, mut archive: Vec<u8>) -> io::Result<()> {
     archive.extend(crc32fast::hash(&archive).to_le_bytes());
-    let draft = folder.join(name).with_extension("new");
-    let mut file = File::create(&draft)?;
+    let temporary = folder.join(name).with_extension("new");
+    let mut file = File::create(&temporary)?;
     file.write_all(&archive)?;
     file.sync_all()?;
-    fs::rename(draft, folder.join(name))?;
+    fs::rename(temporary, folder.join(name))?;
     File::open(folder)?.sync_all()
 }

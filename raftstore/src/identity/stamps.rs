@@ -1,6 +1,6 @@
 //! This node's starts, and the last stamp that it has heard from each peer: the file `stamps`.
 //!
-//! [`Lineage`] explains how these catch a node that has started on an older copy of its folder. A
+//! [`StartHistory`] explains how these catch a node that has started on an older copy of its folder. A
 //! node that has been caught records that here, and does not start again. What was heard from peers
 //! is stored lazily: an older stamp catches less, and never accuses a sound node.
 
@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
-use consensus::{Lineage, NodeId, Stamp};
+use consensus::{NodeId, Stamp, StartHistory};
 use parking_lot::Mutex;
 use ring::rand::SystemRandom;
 use rkyv::{Archive, Deserialize, Serialize};
@@ -116,7 +116,7 @@ impl Heard {
 /// The stamps of a running node.
 pub(crate) struct Stamps {
     folder: PathBuf,
-    lineage: Lineage,
+    start_history: StartHistory,
     synced: Box<dyn Fn() -> u64 + Send + Sync>,
     heard: Mutex<BTreeMap<NodeId, Heard>>,
     caught_by: OnceLock<NodeId>,
@@ -134,13 +134,14 @@ impl Stamps {
         let record = Record::load(folder)?;
         let token = ring::rand::generate(&SystemRandom::new())
             .map_err(|_| failed(io::Error::other("the system gave no random bytes")))?;
-        let mut lineage = Lineage(record.starts.iter().map(|&start| start.into()).collect());
-        lineage.begin(u64::from_le_bytes(token.expose()), synced());
+        let mut start_history =
+            StartHistory(record.starts.iter().map(|&start| start.into()).collect());
+        start_history.begin(u64::from_le_bytes(token.expose()), synced());
         let heard = record.heard.iter();
         let heard = heard.map(|it| (NodeId(it.node), Heard::new(it.disk, it.stamp.into())));
         let stamps = Self {
             folder: std::path::absolute(folder).map_err(failed)?,
-            lineage,
+            start_history,
             synced: Box::new(synced),
             heard: Mutex::new(heard.collect()),
             caught_by: OnceLock::new(),
@@ -152,7 +153,7 @@ impl Stamps {
 
     /// This node's stamp. Everything that the node has acknowledged so far is within it.
     pub(crate) fn current(&self) -> Stamp {
-        self.lineage.stamp((self.synced)())
+        self.start_history.stamp((self.synced)())
     }
 
     /// The last stamp heard from this disk of `peer`.
@@ -163,7 +164,7 @@ impl Stamps {
     /// Compares what `peer` remembers of this node with the folder. Returns whether this node has
     /// been caught, now or before.
     pub(crate) fn is_caught_by(&self, peer: NodeId, remembered: Option<Stamp>) -> bool {
-        if remembered.is_some_and(|stamp| !self.lineage.has_reached(stamp, (self.synced)())) {
+        if remembered.is_some_and(|stamp| !self.start_history.has_reached(stamp, (self.synced)())) {
             self.caught_by.get_or_init(|| peer);
         }
         self.caught_by.get().is_some()
@@ -192,7 +193,7 @@ impl Stamps {
             stamp: heard.stamp().into(),
         };
         let record = Record {
-            starts: self.lineage.0.iter().map(|&start| start.into()).collect(),
+            starts: self.start_history.0.iter().map(|&start| start.into()).collect(),
             heard: self.heard.lock().iter().map(stored_heard).collect(),
             caught_by: self.caught_by.get().map(|node| node.0),
         };

@@ -19,12 +19,12 @@ type Results = Vec<Result<Bytes, Error>>;
 
 /// The results so far. A command that is never answered keeps the first, which is "unknown".
 #[derive(Debug)]
-struct Gathering {
+struct BatchResults {
     results: Mutex<Results>,
     promise: Option<Promise<Results>>,
 }
 
-impl Drop for Gathering {
+impl Drop for BatchResults {
     fn drop(&mut self) {
         let results = std::mem::take(self.results.get_mut());
         self.promise
@@ -37,14 +37,14 @@ impl Drop for Gathering {
 
 /// What the commands for one worker share.
 #[derive(Debug)]
-struct Bill {
+struct BatchCharge {
     budget: Arc<Budget>,
-    gathering: Arc<Gathering>,
+    batch_results: Arc<BatchResults>,
 }
 
 /// The commands of one batch that are for one worker, each with its position in the batch.
 pub(crate) struct Batch {
-    bill: Arc<Bill>,
+    charge: Arc<BatchCharge>,
     commands: Vec<(PartitionId, Bytes, u32)>,
 }
 
@@ -84,12 +84,12 @@ impl Batch {
             return Err(Error::Overloaded);
         }
         let results = Mutex::new((0..count).map(|_| Err(Error::OutcomeUnknown)).collect());
-        let gathering = Arc::new(Gathering { results, promise: Some(promise) });
+        let batch_results = Arc::new(BatchResults { results, promise: Some(promise) });
         for (mailbox, (commands, weight)) in parts {
             mailbox.budget.take(weight);
-            let (budget, gathering) = (Arc::clone(&mailbox.budget), Arc::clone(&gathering));
-            let bill = Arc::new(Bill { budget, gathering });
-            mailbox.send(Input::Batch(Self { bill, commands }));
+            let (budget, batch_results) = (Arc::clone(&mailbox.budget), Arc::clone(&batch_results));
+            let charge = Arc::new(BatchCharge { budget, batch_results });
+            mailbox.send(Input::Batch(Self { charge, commands }));
         }
         Ok(())
     }
@@ -103,35 +103,35 @@ impl Batch {
     }
 
     /// Each command in turn, with the place for its result.
-    pub(crate) fn into_commands(self) -> impl Iterator<Item = (PartitionId, Bytes, Place)> {
+    pub(crate) fn into_commands(self) -> impl Iterator<Item = (PartitionId, Bytes, ResultSlot)> {
         self.commands.into_iter().map(move |(id, command, position)| {
             let weight = (command.len() + REQUEST_BYTES) as u32;
-            (id, command, Place { bill: Arc::clone(&self.bill), position, weight })
+            (id, command, ResultSlot { charge: Arc::clone(&self.charge), position, weight })
         })
     }
 }
 
 /// Where one command's result goes. Until then it holds the command's share of the budget.
 #[derive(Debug)]
-pub(crate) struct Place {
-    bill: Arc<Bill>,
+pub(crate) struct ResultSlot {
+    charge: Arc<BatchCharge>,
     position: u32,
     weight: u32,
 }
 
-impl Place {
+impl ResultSlot {
     pub(crate) fn settle(self, result: Result<Bytes, Error>) {
-        self.bill.gathering.results.lock()[self.position as usize] = result;
+        self.charge.batch_results.results.lock()[self.position as usize] = result;
     }
 
     /// Gives the command's share back, so that its partition can be charged for it.
-    pub(crate) fn leave_bill(&mut self) {
-        self.bill.budget.give_back(std::mem::take(&mut self.weight) as usize);
+    pub(crate) fn release_charge(&mut self) {
+        self.charge.budget.give_back(std::mem::take(&mut self.weight) as usize);
     }
 }
 
-impl Drop for Place {
+impl Drop for ResultSlot {
     fn drop(&mut self) {
-        self.leave_bill();
+        self.release_charge();
     }
 }

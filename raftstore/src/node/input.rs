@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use consensus::host::{News, Opened};
+use consensus::host::{Opened, Update};
 use consensus::{
     Entry, Fetch, Header, Index, Instant, LinkId, NodeId, PartitionId, ShardMessage, SnapshotMeta,
     WriteId,
@@ -32,7 +32,7 @@ pub(crate) enum Input {
     Synced(WriteId),
     Tick,
     Report(Arc<Replica>, Box<Report>),
-    Order(Arc<Replica>, Order),
+    ReplicaControl(Arc<Replica>, ReplicaControl),
     Control(Control),
 }
 
@@ -46,7 +46,7 @@ pub(crate) struct Arrival {
 
 /// What another thread has to say about a replica.
 pub(crate) enum Report {
-    News(News<Content>),
+    Update(Update<Content>),
     /// The snapshot that was waiting for a turn to be written has one.
     Turn(OwnedSemaphorePermit),
     /// Its state machine or its storage has failed.
@@ -54,7 +54,7 @@ pub(crate) enum Report {
 }
 
 /// What a replica's handle asks of its worker.
-pub(crate) enum Order {
+pub(crate) enum ReplicaControl {
     Truncate(Index, Promise<Index>),
     Status(Promise<PartitionStatus>),
     Stop(Promise<()>),
@@ -63,7 +63,7 @@ pub(crate) enum Order {
 
 /// What concerns the worker as a whole, or a partition that it may not have.
 pub(crate) enum Control {
-    Open(Box<Ready>),
+    Open(Box<OpenedReplica>),
     Delete(PartitionId, Promise<()>),
     LinkUp(Link),
     /// The link to this peer has ended. The peer was last heard then.
@@ -75,10 +75,10 @@ pub(crate) enum Control {
     Fetched(Fetched),
     Lags(Promise<Vec<Lag>>),
     /// The journal is due for a checkpoint.
-    Checkpoint(wal::Preparing),
+    Checkpoint(wal::CheckpointGuard),
     /// Hand all leaderships over, and then drop this.
     HandOver(Sender<()>),
-    ShutDown(Manner),
+    ShutDown(ShutdownMode),
     /// The node stops for good.
     Fail(Error),
     Exit,
@@ -98,21 +98,22 @@ pub(crate) struct IncomingFile {
 
 /// How a node stops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Manner {
+pub(crate) enum ShutdownMode {
     /// Hand leaderships over and flush the state machines.
     Graceful,
     /// Say nothing to anyone and flush nothing, much as if the process had been killed.
     Abrupt,
 }
 
-pub(crate) type Done = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
+/// Is called once a replica has opened, or has failed to.
+pub(crate) type OnOpened = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
 
 /// A replica whose state machine is ready for its worker.
-pub(crate) struct Ready {
+pub(crate) struct OpenedReplica {
     pub(crate) replica: Arc<Replica>,
     pub(crate) opened: Opened<Content>,
     /// Answers whoever has asked for the replica.
-    pub(crate) done: Done,
+    pub(crate) done: OnOpened,
 }
 
 pub(crate) type Wanted = (Arc<Replica>, Fetch);

@@ -23,7 +23,7 @@ pub(crate) struct Mailbox {
     pub(crate) last_alive: Mutex<Option<Instant>>,
     /// Its last turn was a tick that left it nothing to do.
     is_idle: AtomicBool,
-    stir: Sender<()>,
+    wake_ticker: Sender<()>,
     pub(crate) totals: Mutex<Totals>,
     pub(crate) digests: Mutex<Vec<(NodeId, Digest)>>,
 }
@@ -41,7 +41,7 @@ impl Mailbox {
     pub(crate) fn set_idle(&self, is_idle: bool) {
         if self.is_idle.swap(is_idle, Relaxed) && !is_idle {
             // If the channel is full, the tick loop is about to look anyway.
-            let _ = self.stir.try_send(());
+            let _ = self.wake_ticker.try_send(());
         }
     }
 
@@ -59,13 +59,13 @@ impl Mailbox {
 pub(crate) struct Mailboxes {
     all: Vec<Mailbox>,
     /// Tells the tick loop that a worker is no longer idle.
-    pub(crate) stirred: Receiver<()>,
+    pub(crate) ticker_wakes: Receiver<()>,
 }
 
 impl Mailboxes {
     pub(crate) fn new(config: &Config) -> (Arc<Self>, Vec<Receiver<Input>>) {
         let share = usize::try_from(config.request_bytes).unwrap_or(usize::MAX) / config.workers;
-        let (stir, stirred) = crossbeam_channel::bounded(1);
+        let (wake_ticker, ticker_wakes) = crossbeam_channel::bounded(1);
         let mailbox = |_| {
             let (sender, inbox) = crossbeam_channel::unbounded();
             let mailbox = Mailbox {
@@ -74,14 +74,14 @@ impl Mailboxes {
                 tick_is_queued: AtomicBool::new(false),
                 last_alive: Mutex::new(None),
                 is_idle: AtomicBool::new(false),
-                stir: stir.clone(),
+                wake_ticker: wake_ticker.clone(),
                 totals: Mutex::default(),
                 digests: Mutex::default(),
             };
             (mailbox, inbox)
         };
         let (all, inboxes) = (0..config.workers).map(mailbox).unzip();
-        (Arc::new(Self { all, stirred }), inboxes)
+        (Arc::new(Self { all, ticker_wakes }), inboxes)
     }
 
     pub(crate) fn iter(&self) -> std::slice::Iter<'_, Mailbox> {

@@ -94,7 +94,7 @@ impl Node {
     }
 
     /// The id in the partition's tombstone, or [`ReplicaId::NONE`].
-    pub(crate) fn buried(&self, id: PartitionId) -> Result<ReplicaId, FormatError> {
+    pub(crate) fn tombstone(&self, id: PartitionId) -> Result<ReplicaId, FormatError> {
         self.wal
             .tombstone(group(id))
             .map_or(Ok(ReplicaId::NONE), |bytes| stored::decode_tombstone(&bytes))

@@ -1,11 +1,11 @@
-//! Between the transport and the workers: keeps the node's pulse, and sorts what arrives by worker.
+//! Between the transport and the workers: keeps the node's heartbeats, and sorts what arrives by worker.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use consensus::{Instant, LinkId, NodeId, Pulse, PulseEvent};
+use consensus::{HeartbeatEvent, Instant, LinkId, NodeHeartbeats, NodeId};
 use parking_lot::Mutex;
 
 use super::input::{Arrival, Control, IncomingFile, Input};
@@ -21,7 +21,7 @@ use crate::transport::transfer::IncomingSnapshot;
 use crate::transport::{Channel, Inbound, Link, Permit};
 
 struct State {
-    pulse: Pulse,
+    heartbeats: NodeHeartbeats,
     links: BTreeMap<NodeId, Link>,
     /// The linked peers whose last heartbeat said that they are short of room.
     full: BTreeSet<NodeId>,
@@ -44,7 +44,7 @@ impl Peers {
         snapshots: Arc<Store>,
     ) -> Self {
         let state = State {
-            pulse: Pulse::new(settings),
+            heartbeats: NodeHeartbeats::new(settings),
             links: BTreeMap::new(),
             full: BTreeSet::new(),
             refusals: BTreeMap::new(),
@@ -66,14 +66,14 @@ impl Peers {
     /// Sends the heartbeats that are due, and ends the links that have failed.
     pub(crate) fn tick(&self, room: Room) {
         let mut state = self.state.lock();
-        for (node, event) in state.pulse.tick(self.now(), |peer| self.mailboxes.digest(peer)) {
+        for (node, event) in state.heartbeats.tick(self.now(), |peer| self.mailboxes.digest(peer)) {
             match (event, state.links.get(&node)) {
-                (PulseEvent::Send(heartbeat), Some(link)) => link.send(
+                (HeartbeatEvent::Send(heartbeat), Some(link)) => link.send(
                     Channel::Urgent,
                     frame::encode_heartbeat(heartbeat, room != Room::Plenty),
                 ),
-                (PulseEvent::EndLink(fault), Some(link)) => link.end(&fault.to_string()),
-                (PulseEvent::Available(is), _) => {
+                (HeartbeatEvent::EndLink(fault), Some(link)) => link.end(&fault.to_string()),
+                (HeartbeatEvent::Available(is), _) => {
                     self.events.publish(Event::Peer { node, availability: Availability::of(is) })
                 }
                 (_, None) => {}
@@ -97,7 +97,7 @@ impl Peers {
     }
 
     pub(crate) fn is_available(&self, node: NodeId) -> bool {
-        self.state.lock().pulse.is_available(node)
+        self.state.lock().heartbeats.is_available(node)
     }
 
     pub(crate) fn status(&self, node: NodeId, address: String) -> PeerStatus {
@@ -105,8 +105,8 @@ impl Peers {
         PeerStatus {
             node,
             address,
-            availability: Availability::of(state.pulse.is_available(node)),
-            silent_for: state.pulse.last_heard(node).map(|heard| self.now() - heard),
+            availability: Availability::of(state.heartbeats.is_available(node)),
+            silent_for: state.heartbeats.last_heard(node).map(|heard| self.now() - heard),
             round_trip: state.links.get(&node).map(Link::rtt),
             refusal: state.refusals.get(&node).cloned(),
         }
@@ -116,7 +116,7 @@ impl Peers {
 impl Inbound for Peers {
     fn link_up(&self, link: Link) {
         let mut state = self.state.lock();
-        state.pulse.link_up(link.peer(), link.id(), self.now());
+        state.heartbeats.link_up(link.peer(), link.id(), self.now());
         state.refusals.remove(&link.peer());
         state.links.insert(link.peer(), link.clone());
         self.mailboxes.tell_all(|| Control::LinkUp(link.clone()));
@@ -126,7 +126,7 @@ impl Inbound for Peers {
         let mut state = self.state.lock();
         state.links.remove(&peer);
         self.set_full(&mut state, peer, false);
-        let heard = state.pulse.link_down(peer);
+        let heard = state.heartbeats.link_down(peer);
         self.mailboxes.tell_all(|| Control::LinkDown(peer, heard));
     }
 
@@ -141,7 +141,7 @@ impl Inbound for Peers {
         match frame::decode(frame)? {
             Received::Heartbeat { heartbeat, is_full } => {
                 let mut state = self.state.lock();
-                state.pulse.receive(peer, link, heartbeat, self.now());
+                state.heartbeats.receive(peer, link, heartbeat, self.now());
                 if state.links.get(&peer).is_some_and(|current| current.id() == link) {
                     self.set_full(&mut state, peer, is_full);
                 }

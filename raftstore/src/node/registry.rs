@@ -12,7 +12,7 @@ use super::replica::Replica;
 use crate::api::Error;
 
 /// The replicas that are opening, running or closing. An entry is a claim on the partition's stored
-/// data, so two lives of one replica never overlap.
+/// data, so two incarnations of one replica never overlap.
 #[derive(Default)]
 pub(crate) struct Registry {
     replicas: DashMap<PartitionId, Arc<Replica>, FxBuildHasher>,

@@ -16,7 +16,7 @@ use crate::api::Error;
 
 /// Names a replica in its apply pool, from its claim until its last task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Key(pub(crate) u32);
+pub(crate) struct PoolKey(pub(crate) u32);
 
 #[derive(Debug, Default)]
 pub(crate) struct SharedIndex(AtomicU64);
@@ -47,13 +47,13 @@ pub(crate) struct Replica {
     pub(crate) view: Mutex<View>,
     ended: OnceLock<Box<Error>>,
     /// What the apply pool knows it by.
-    pub(crate) key: Key,
+    pub(crate) key: PoolKey,
     pub(crate) restoring: AtomicBool,
     opened: AtomicBool,
 }
 
 impl Replica {
-    pub(crate) fn new(node: &Arc<Node>, id: PartitionId, reserved: bool, key: Key) -> Self {
+    pub(crate) fn new(node: &Arc<Node>, id: PartitionId, reserved: bool, key: PoolKey) -> Self {
         Self {
             applied: SharedIndex::default(),
             committed: SharedIndex::default(),

@@ -7,7 +7,7 @@ use consensus::host::{Operation, Source};
 use consensus::{LinkId, NodeId, PartitionId, Ticket};
 use crossbeam_channel::Sender;
 
-use super::batch::Place;
+use super::batch::ResultSlot;
 use super::budget::Charge;
 use super::input::Input;
 use crate::api::{Error, Promise};
@@ -36,7 +36,7 @@ pub(crate) struct Responder {
 pub(crate) enum Caller {
     WantsBytes(Promise<Bytes>),
     WantsNothing(Promise<()>),
-    InBatch(Place),
+    InBatch(ResultSlot),
     Peer(Box<PeerCaller>),
 }
 
@@ -50,7 +50,7 @@ impl Responder {
         match self.caller {
             Caller::WantsBytes(promise) => promise.settle(result),
             Caller::WantsNothing(promise) => promise.settle(result.map(drop)),
-            Caller::InBatch(place) => place.settle(result),
+            Caller::InBatch(slot) => slot.settle(result),
             Caller::Peer(peer) => peer
                 .answer(result.map_or_else(|error| Outcome::Failed(error.into()), Outcome::Done)),
         }

@@ -15,7 +15,7 @@ use crate::api::{
 };
 use crate::node::Node;
 use crate::node::budget::Account;
-use crate::node::input::{Input, Order};
+use crate::node::input::{Input, ReplicaControl};
 use crate::node::replica::Replica;
 use crate::node::request::{Caller, Request, Responder};
 
@@ -99,11 +99,11 @@ impl Handle {
         }
     }
 
-    /// Gives the worker of the local replica the order that `order` makes.
-    fn order<T>(&self, order: impl FnOnce(Promise<T>) -> Order) -> Pending<T> {
+    /// Gives the worker of the local replica the input that `control` makes.
+    fn control<T>(&self, control: impl FnOnce(Promise<T>) -> ReplicaControl) -> Pending<T> {
         Pending::begin(|promise| {
             let replica = self.running_replica()?;
-            replica.mailbox().send(Input::Order(Arc::clone(replica), order(promise)));
+            replica.mailbox().send(Input::ReplicaControl(Arc::clone(replica), control(promise)));
             Ok(())
         })
     }
@@ -167,7 +167,7 @@ impl Partition for Handle {
     }
 
     fn truncate(&self, index: Index) -> Pending<Index> {
-        self.order(|promise| Order::Truncate(index, promise))
+        self.control(|promise| ReplicaControl::Truncate(index, promise))
     }
 
     fn try_to_leader(&self) -> Pending<()> {
@@ -179,7 +179,7 @@ impl Partition for Handle {
     }
 
     fn status(&self) -> Pending<PartitionStatus> {
-        self.order(Order::Status)
+        self.control(ReplicaControl::Status)
     }
 
     fn leader_term(&self) -> (Option<NodeId>, Term) {
@@ -206,14 +206,16 @@ impl Partition for Handle {
     }
 
     fn stop(&self) -> Pending<()> {
-        self.order(Order::Stop)
+        self.control(ReplicaControl::Stop)
     }
 
     fn delete(&self) -> Pending<()> {
         Pending::begin(|promise| {
             self.running.node().check_running()?;
             let replica = self.replica().ok_or(Error::NotLocal)?;
-            replica.mailbox().send(Input::Order(Arc::clone(replica), Order::Delete(promise)));
+            replica
+                .mailbox()
+                .send(Input::ReplicaControl(Arc::clone(replica), ReplicaControl::Delete(promise)));
             Ok(())
         })
     }

@@ -14,7 +14,7 @@ use super::ticker::Ticker;
 use crate::api::{BoxError, Error, StartError};
 use crate::apply::Pool;
 use crate::identity::{Identity, LOG_FOLDER_NAME, Stamps, rollback_witness};
-use crate::node::input::{Control, Manner};
+use crate::node::input::{Control, ShutdownMode};
 use crate::node::mailbox::Mailboxes;
 use crate::node::peers::Peers;
 use crate::node::registry::Registry;
@@ -37,7 +37,7 @@ type Pools = Vec<Arc<Pool>>;
 pub(crate) struct Running {
     node: Arc<Node>,
     pools: Pools,
-    stop: Sender<Manner>,
+    stop: Sender<ShutdownMode>,
     stopped: watch::Receiver<Option<Result<(), Error>>>,
 }
 
@@ -48,11 +48,11 @@ impl Running {
         let (report_start, started) = oneshot::channel();
         let (report_stop, stopped) = watch::channel(None);
         let (stop, stop_request) = crossbeam_channel::bounded(1);
-        spawn("raft-tick", move || match Parts::start(config) {
-            Ok(parts) => {
+        spawn("raft-tick", move || match NodeThreads::start(config) {
+            Ok(threads) => {
                 // A caller that has given up has dropped `stop` too, which stops the node.
-                let _ = report_start.send(Ok((Arc::clone(&parts.node), parts.pools.clone())));
-                report_stop.send_replace(Some(parts.run(&stop_request)));
+                let _ = report_start.send(Ok((Arc::clone(&threads.node), threads.pools.clone())));
+                report_stop.send_replace(Some(threads.run(&stop_request)));
             }
             Err(error) => drop(report_start.send(Err(error))),
         })?;
@@ -70,23 +70,23 @@ impl Running {
     }
 
     /// Any number of callers may wait for the one stop.
-    pub(crate) async fn stop(&self, manner: Manner) -> Result<(), Error> {
+    pub(crate) async fn stop(&self, mode: ShutdownMode) -> Result<(), Error> {
         self.node.stopped.get_or_init(|| Error::ShutDown);
-        let _ = self.stop.try_send(manner);
+        let _ = self.stop.try_send(mode);
         let mut stopped = self.stopped.clone();
         let result = stopped.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
         result.unwrap_or_else(|| Err(Error::failed("the server panicked while it shut down")))
     }
 }
 
-struct Parts {
+struct NodeThreads {
     node: Arc<Node>,
     pools: Pools,
     runtime: Runtime,
     workers: Vec<JoinHandle<()>>,
 }
 
-impl Parts {
+impl NodeThreads {
     fn start(config: Config) -> Result<Self, StartError> {
         run_in_batches();
         // The port comes first, so that a node that cannot have it leaves no folder behind.
@@ -137,35 +137,36 @@ impl Parts {
             stopped: OnceLock::new(),
         });
 
-        let mut parts = Self { node, pools, runtime, workers: Vec::new() };
+        let mut threads = Self { node, pools, runtime, workers: Vec::new() };
         for (id, inbox) in (0..).zip(inboxes) {
-            let (node, pool) = (Arc::clone(&parts.node), Arc::clone(&parts.pools[usize::from(id)]));
+            let (node, pool) =
+                (Arc::clone(&threads.node), Arc::clone(&threads.pools[usize::from(id)]));
             match spawn("raft-worker", move || Worker::new(node, WorkerId(id), pool).run(&inbox)) {
-                Ok(worker) => parts.workers.push(worker),
+                Ok(worker) => threads.workers.push(worker),
                 Err(error) => {
-                    let _ = parts.finish();
+                    let _ = threads.finish();
                     return Err(error);
                 }
             }
         }
-        Ok(parts)
+        Ok(threads)
     }
 
     /// Ticks until asked to stop, and then stops the node.
-    fn run(self, stop_request: &Receiver<Manner>) -> Result<(), Error> {
+    fn run(self, stop_request: &Receiver<ShutdownMode>) -> Result<(), Error> {
         let node = &self.node;
         let mut ticker = Ticker::new(node, &self.pools);
-        let manner = ticker.run_until(stop_request, None).unwrap_or(Manner::Abrupt);
+        let mode = ticker.run_until(stop_request, None).unwrap_or(ShutdownMode::Abrupt);
         node.stopped.get_or_init(|| Error::ShutDown);
         let mailboxes = &node.peers.mailboxes;
-        if manner == Manner::Graceful {
+        if mode == ShutdownMode::Graceful {
             let (working, done) = crossbeam_channel::bounded::<()>(0);
             mailboxes.tell_all(move || Control::HandOver(working.clone()));
             ticker.run_until(&done, Some(node.config.election_timeout * HANDOVER_TIMEOUTS));
         } else {
             self.runtime.block_on(node.transport.close());
         }
-        mailboxes.tell_all(|| Control::ShutDown(manner));
+        mailboxes.tell_all(|| Control::ShutDown(mode));
         let (working, done) = crossbeam_channel::bounded::<()>(0);
         node.registry.when_empty(working);
         ticker.run_until(&done, Some(node.config.election_timeout * CLOSING_TIMEOUTS));
@@ -194,9 +195,7 @@ impl Parts {
 fn open_log(config: &Config, mailboxes: Arc<Mailboxes>) -> Result<Wal, wal::Error> {
     let workers = Arc::clone(&mailboxes);
     let mut options = wal::Options::default()
-        .before_checkpoint(move |preparing| {
-            workers.tell_all(|| Control::Checkpoint(preparing.clone()))
-        })
+        .before_checkpoint(move |guard| workers.tell_all(|| Control::Checkpoint(guard.clone())))
         .leave_free(config.leave_free)
         .on_failure(move |error| mailboxes.fail_node(Error::failed(error)));
     if let Some(file_system) = &config.file_system {

@@ -29,7 +29,7 @@ use crate::api::{
 };
 use crate::apply::Opener;
 use crate::node::batch::Batch;
-use crate::node::input::{Control, Manner};
+use crate::node::input::{Control, ShutdownMode};
 use crate::node::{Config, Node};
 use crate::worker;
 
@@ -246,7 +246,7 @@ impl RaftServer {
     /// It waits two election timeouts at most for successors, five for state machines, and 30 s for
     /// the disk. An error means that the disk has failed or hangs; what was acknowledged is still safe.
     pub async fn shutdown(&self) -> Result<(), Error> {
-        self.running.stop(Manner::Graceful).await
+        self.running.stop(ShutdownMode::Graceful).await
     }
 
     fn call<T>(&self, start: impl FnOnce(&Arc<Node>, Promise<T>)) -> Pending<T> {

@@ -47,7 +47,7 @@ impl<'a> Ticker<'a> {
             let ticks = if mailboxes.are_idle() { 1 } else { TICKS_PER_HEARTBEAT };
             select! {
                 recv(signal) -> value => return value.ok(),
-                recv(mailboxes.stirred) -> _ => {}
+                recv(mailboxes.ticker_wakes) -> _ => {}
                 default((self.ticked + self.settings.heartbeat / ticks) - self.node.peers.now()) => self.tick(),
             }
         }

@@ -18,7 +18,7 @@ const SYNC_EVERY_BYTES: usize = 8 << 20;
 
 /// A file on its way to `path`. Dropping it deletes it.
 #[derive(Debug)]
-pub(crate) struct Draft {
+pub(crate) struct PartialFile {
     path: PathBuf,
     folder: PathBuf,
     file: BufWriter<NamedTempFile>,
@@ -27,7 +27,7 @@ pub(crate) struct Draft {
     failed: bool,
 }
 
-impl Draft {
+impl PartialFile {
     pub(crate) fn create(path: &Path) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         let folder = path.parent().unwrap_or(&path).to_owned();
@@ -82,7 +82,7 @@ impl Draft {
 /// Writes a snapshot file. Dropped unfinished, it leaves nothing behind.
 #[derive(Debug)]
 pub(crate) struct SnapshotWriter {
-    draft: Draft,
+    partial: PartialFile,
     chain: Chain,
     pending: Vec<u8>,
     data_bytes: u64,
@@ -99,12 +99,12 @@ impl SnapshotWriter {
             ));
         }
         let mut writer = Self {
-            draft: Draft::create(path.as_ref())?,
+            partial: PartialFile::create(path.as_ref())?,
             chain: Chain::new(),
             pending: meta.to_vec(),
             data_bytes: 0,
         };
-        writer.draft.append(&Chain::preamble())?;
+        writer.partial.append(&Chain::preamble())?;
         writer.write_pending(Kind::Meta)?;
         Ok(writer)
     }
@@ -116,13 +116,13 @@ impl SnapshotWriter {
         }
         self.pending.extend(self.data_bytes.to_le_bytes());
         self.write_pending(Kind::End)?;
-        self.draft.publish()
+        self.partial.publish()
     }
 
     fn write_pending(&mut self, kind: Kind) -> io::Result<()> {
         let (head, checksum) = self.chain.seal(kind, &self.pending);
         for part in [&head[..], &self.pending, &checksum] {
-            self.draft.append(part)?;
+            self.partial.append(part)?;
         }
         self.pending.clear();
         Ok(())

@@ -18,7 +18,7 @@ use crate::api::{
     BoxError, Error, Partition, PartitionConfig, Pending, RequestOptions, StateMachine,
 };
 use crate::node::Config;
-use crate::node::input::Manner;
+use crate::node::input::ShutdownMode;
 use crate::server::RaftServer;
 
 const HEARTBEAT: Duration = Duration::from_millis(50);
@@ -222,7 +222,7 @@ impl Cluster {
         self.slot(node).server = None;
         self.rewire();
         // A crash has no outcome to report.
-        let _ = server.running.stop(Manner::Abrupt).await;
+        let _ = server.running.stop(ShutdownMode::Abrupt).await;
     }
 
     /// Starts a node that was stopped or has crashed, on a new port, and reopens its replicas.
@@ -294,7 +294,8 @@ impl Drop for Cluster {
             for server in self.slots.values().flat_map(|slot| &slot.server) {
                 scope.spawn(|| {
                     let runtime = tokio::runtime::Builder::new_current_thread().build();
-                    runtime.map(|runtime| runtime.block_on(server.running.stop(Manner::Abrupt)))
+                    runtime
+                        .map(|runtime| runtime.block_on(server.running.stop(ShutdownMode::Abrupt)))
                 });
             }
         });

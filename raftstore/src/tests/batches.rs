@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::ledger::{Mishap, Step, command, numbers, padded};
+use super::ledger::{Fault, Step, command, numbers, padded};
 use super::world::{KIB, MAIN, MIB, answer, steady};
 use crate::testkit::wait_until;
 use crate::{
@@ -57,7 +57,7 @@ async fn a_blocked_machine_holds_only_its_own_commands_share_of_the_budget() {
     let mut world = steady(1).start().await;
     world.bootstrap(OTHER, [1]).await;
     world.submit(OTHER, command(0)).await;
-    world.probe(1).trap(Step::Apply, Mishap::Block);
+    world.probe(1).trap(Step::Apply, Fault::Block);
     let others = vec![(OTHER, padded(1, 10 * KIB)); 100];
     let batch = world.server(1).submit_batch([(MAIN, command(0))].into_iter().chain(others));
     let budget = &world.server(1).node().mailbox(MAIN.into()).budget;
@@ -71,7 +71,7 @@ async fn a_batch_for_a_reserved_partition_is_taken_when_the_budget_is_spent() {
     let setup = steady(1).tune(|_, config| config.workers(1).request_bytes(64 * KIB as u64));
     let mut world = setup.start().await;
     world.create_partition(1, PartitionConfig::bootstrap(OTHER, [1]).reserved()).await.unwrap();
-    world.probe(1).trap(Step::Apply, Mishap::Block);
+    world.probe(1).trap(Step::Apply, Fault::Block);
     let held = world.write(&*world.main(1), 96 * KIB);
     let batch = |id| world.server(1).submit_batch([(id, command(0))]);
     assert_eq!(batch(MAIN).await, Err(Error::Overloaded));
@@ -84,7 +84,7 @@ async fn a_batch_for_a_reserved_partition_is_taken_when_the_budget_is_spent() {
 async fn a_machine_that_fell_far_behind_on_commands_with_ids_catches_up() {
     let world = steady(3).start().await;
     let (leader, probe) = (world.main(1), world.probe(3));
-    probe.trap(Step::Apply, Mishap::Block);
+    probe.trap(Step::Apply, Fault::Block);
     let count = 12 * MIB / (32 * KIB);
     for number in 0..count as u64 {
         let options = RequestOptions::new().request_id(RequestId::from(u128::from(number) + 1));

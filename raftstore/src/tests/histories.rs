@@ -1,4 +1,4 @@
-//! An operator's slips: wrong founders, a reused id, and a node on an older copy of its folder.
+//! Operator errors: wrong founders, a reused id, and a node on an older copy of its folder.
 
 use std::fs;
 use std::path::Path;

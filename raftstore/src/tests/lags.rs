@@ -1,6 +1,6 @@
 //! What a server says of voters that are behind, and of workers that are stuck.
 
-use super::ledger::{Mishap, Step};
+use super::ledger::{Fault, Step};
 use super::world::{MAIN, World, quick, steady};
 use crate::testkit::{wait_for, wait_until};
 use crate::{Lag, NodeId, PartitionId};
@@ -37,7 +37,7 @@ async fn a_leader_reports_a_follower_that_has_not_stored_the_log() {
 async fn a_follower_reports_a_log_that_it_has_stored_and_not_applied() {
     let world = steady(3).start().await;
     world.agree(MAIN).await;
-    world.probe(3).trap(Step::Apply, Mishap::Block);
+    world.probe(3).trap(Step::Apply, Fault::Block);
     world.fill(1, 4, 8).await;
     world.probe(3).sprung().await;
     wait_for_no_lag(&world, 1).await;

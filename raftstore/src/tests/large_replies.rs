@@ -7,12 +7,12 @@ use super::world::{MIB, answer, steady};
 use crate::{BoxError, Bytes, Command, PartitionConfig, Snapshot, StateMachine};
 
 /// Answers `large` with a mebibyte, and any other command with the most of those that lived at once.
-struct Lavish {
+struct LargeReplier {
     large: Arc<[u8]>,
     most_alive: usize,
 }
 
-impl StateMachine for Lavish {
+impl StateMachine for LargeReplier {
     fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
         self.most_alive = self.most_alive.max(Arc::strong_count(&self.large) - 1);
         Ok(match command.data() {
@@ -33,7 +33,7 @@ impl StateMachine for Lavish {
 #[tokio::test]
 async fn large_replies_do_not_pile_up_in_a_batch_and_each_reaches_its_caller() {
     let world = steady(1).start().await;
-    let machine = Lavish { large: vec![0; MIB].into(), most_alive: 0 };
+    let machine = LargeReplier { large: vec![0; MIB].into(), most_alive: 0 };
     let replica = world.server(1).create_partition(PartitionConfig::bootstrap(9, [1]), machine);
     let replica = replica.await.unwrap();
     // The small ones let the batches grow.

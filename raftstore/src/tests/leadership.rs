@@ -16,11 +16,11 @@ async fn a_transfer_catches_its_target_up_and_everyone_is_told() {
     world.heal(3);
     world.lead(3, MAIN).await;
     assert_eq!(world.main(3).leader_term(), (Some(NodeId(3)), SECOND_TERM));
-    let news = event(&mut events, |event| match event {
+    let update = event(&mut events, |event| match event {
         Event::Leader { leader, term, .. } => leader.map(|leader| (leader, term)),
         _ => None,
     });
-    assert_eq!(news.await, (NodeId(3), SECOND_TERM));
+    assert_eq!(update.await, (NodeId(3), SECOND_TERM));
     assert_eq!(world.agree(MAIN).await.len(), 200);
     for node in 1..=3 {
         let leaders = world.probe(node).record().leaders.clone();
@@ -135,7 +135,7 @@ async fn fault_09_a_leader_that_restarts_within_the_election_timeout_is_not_wait
 #[tokio::test]
 async fn fault_10_no_election_follows_when_every_partition_gets_busy_while_snapshots_stream() {
     // The snapshots take longer to send than the election timeout.
-    let setup = quick(4).kind(Kind::File).ballast(256 * KIB).tune(|_, config| {
+    let setup = quick(4).kind(Kind::File).padding(256 * KIB).tune(|_, config| {
         let config = config.election_timeout(Duration::from_secs(3));
         config.snapshot_bytes_per_second(256 * KIB as u64)
     });

@@ -38,7 +38,7 @@ pub(super) enum Step {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Mishap {
+pub(super) enum Fault {
     Panic,
     Fail,
     Block,
@@ -63,10 +63,10 @@ pub(super) struct Record {
     pub(super) members: Vec<Vec<Member>>,
     pub(super) leaders: Vec<(Option<NodeId>, Term)>,
     pub(super) fatal: Vec<Error>,
-    trap: Option<(Step, Mishap)>,
+    trap: Option<(Step, Fault)>,
     is_sprung: bool,
-    /// Machines of earlier lives can do nothing more.
-    life: u64,
+    /// Machines of earlier incarnations can do nothing more.
+    incarnation: u64,
 }
 
 #[derive(Debug, Default)]
@@ -80,9 +80,9 @@ impl Probe {
         self.record.lock()
     }
 
-    pub(super) fn trap(&self, step: Step, mishap: Mishap) {
+    pub(super) fn trap(&self, step: Step, fault: Fault) {
         let mut record = self.record();
-        (record.trap, record.is_sprung) = (Some((step, mishap)), false);
+        (record.trap, record.is_sprung) = (Some((step, fault)), false);
     }
 
     pub(super) async fn sprung(&self) {
@@ -96,21 +96,21 @@ impl Probe {
 
     /// The machine dies where it stands.
     pub(super) fn kill(&self) {
-        self.record().life += 1;
+        self.record().incarnation += 1;
         self.release();
     }
 
-    fn pass(&self, step: Step, life: u64) -> io::Result<MutexGuard<'_, Record>> {
+    fn pass(&self, step: Step, incarnation: u64) -> io::Result<MutexGuard<'_, Record>> {
         let mut record = self.record();
-        while record.life == life {
-            let Some((_, mishap)) = record.trap.filter(|(at, _)| *at == step) else {
+        while record.incarnation == incarnation {
+            let Some((_, fault)) = record.trap.filter(|(at, _)| *at == step) else {
                 return Ok(record);
             };
             record.is_sprung = true;
-            match mishap {
-                Mishap::Panic => panic!("trapped in {step:?}"),
-                Mishap::Fail => return Err(io::Error::other(format!("trapped in {step:?}"))),
-                Mishap::Block => self.changed.wait(&mut record),
+            match fault {
+                Fault::Panic => panic!("trapped in {step:?}"),
+                Fault::Fail => return Err(io::Error::other(format!("trapped in {step:?}"))),
+                Fault::Block => self.changed.wait(&mut record),
             }
         }
         Err(io::Error::other("the machine was killed"))
@@ -120,19 +120,19 @@ impl Probe {
 pub(super) struct Ledger {
     kind: Kind,
     /// How many bytes pad a snapshot.
-    ballast: usize,
+    padding: usize,
     state: State,
     probe: Arc<Probe>,
-    life: u64,
+    incarnation: u64,
 }
 
 impl Ledger {
-    pub(super) fn open(kind: Kind, ballast: usize, probe: Arc<Probe>) -> Self {
+    pub(super) fn open(kind: Kind, padding: usize, probe: Arc<Probe>) -> Self {
         let mut record = probe.record();
         record.applied.clear();
-        let (state, life) = (record.stored.clone(), record.life);
+        let (state, incarnation) = (record.stored.clone(), record.incarnation);
         drop(record);
-        Self { kind, ballast, state, probe, life }
+        Self { kind, padding, state, probe, incarnation }
     }
 }
 
@@ -157,7 +157,7 @@ fn encode(numbers: &[u64]) -> Vec<u8> {
 
 impl StateMachine for Ledger {
     fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
-        (self.probe.pass(Step::Apply, self.life)?.applied).push(command.index());
+        (self.probe.pass(Step::Apply, self.incarnation)?.applied).push(command.index());
         let number = command.data().first_chunk().ok_or("a short command")?;
         self.state.numbers.push(u64::from_le_bytes(*number));
         Ok(encode(&[self.state.numbers.len() as u64]).into())
@@ -165,7 +165,7 @@ impl StateMachine for Ledger {
 
     /// An empty query gives the list, and a number gives so many bytes.
     fn query(&self, query: &[u8]) -> Result<Bytes, BoxError> {
-        drop(self.probe.pass(Step::Query, self.life)?);
+        drop(self.probe.pass(Step::Query, self.incarnation)?);
         Ok(match query {
             [] => encode(&self.state.numbers).into(),
             length => vec![7; u64::from_le_bytes(length.try_into()?) as usize].into(),
@@ -173,15 +173,16 @@ impl StateMachine for Ledger {
     }
 
     fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
-        drop(self.probe.pass(Step::Snapshot, self.life)?);
+        drop(self.probe.pass(Step::Snapshot, self.incarnation)?);
         let list = encode(&self.state.numbers);
         if self.kind == Kind::Inline {
             return Ok(list.into());
         }
-        let (probe, life, ballast) = (Arc::clone(&self.probe), self.life, self.ballast);
+        let (probe, incarnation, padding) =
+            (Arc::clone(&self.probe), self.incarnation, self.padding);
         Ok(Snapshot::stream(move |out| {
-            out.write_all(&vec![0; ballast])?;
-            drop(probe.pass(Step::WriteOut, life)?);
+            out.write_all(&vec![0; padding])?;
+            drop(probe.pass(Step::WriteOut, incarnation)?);
             out.write_all(&list)
         }))
     }
@@ -189,11 +190,11 @@ impl StateMachine for Ledger {
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
         // It is as far from atomic as is allowed: the data goes at once, and the old index stays.
         self.probe.record().stored.numbers.clear();
-        self.probe.pass(Step::Restore, self.life)?.restores += 1;
+        self.probe.pass(Step::Restore, self.incarnation)?.restores += 1;
         let mut bytes = Vec::new();
         snapshot.read_to_end(&mut bytes)?;
-        let ballast = if self.kind == Kind::Inline { 0 } else { self.ballast };
-        self.state = State { numbers: numbers(&bytes[ballast..]), ..State::default() };
+        let padding = if self.kind == Kind::Inline { 0 } else { self.padding };
+        self.state = State { numbers: numbers(&bytes[padding..]), ..State::default() };
         Ok(())
     }
 
@@ -214,7 +215,7 @@ impl StateMachine for Ledger {
     }
 
     fn stage(&mut self, index: Index, receipts: &[ReceiptChange]) -> Result<(), BoxError> {
-        let mut record = self.probe.pass(Step::Stage, self.life)?;
+        let mut record = self.probe.pass(Step::Stage, self.incarnation)?;
         self.state.index = index;
         for change in receipts {
             match change {
@@ -233,7 +234,7 @@ impl StateMachine for Ledger {
     }
 
     fn flush(&mut self) -> Result<(), BoxError> {
-        self.probe.pass(Step::Flush, self.life)?.stored = self.state.clone();
+        self.probe.pass(Step::Flush, self.incarnation)?.stored = self.state.clone();
         Ok(())
     }
 

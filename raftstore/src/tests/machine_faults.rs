@@ -1,17 +1,17 @@
 //! State machines that panic, fail, block, or come back from a crash at another index than the log.
 
-use super::ledger::{Kind, Mishap, State, Step, command};
+use super::ledger::{Fault, Kind, State, Step, command};
 use super::world::{MAIN, answer, event, quick, steady};
 use crate::testkit::wait_until;
 use crate::{Bytes, Error, Event, Index, NodeId, PartitionConfig};
 
 #[tokio::test]
 async fn fault_21_a_machine_that_panics_or_fails_stops_only_its_replica() {
-    let scenario = async |mishap| {
+    let scenario = async |fault| {
         let mut world = quick(3).start().await;
         world.bootstrap(9, [1]).await;
         let (replica, mut events) = (world.main(1), world.server(1).events());
-        world.probe(1).trap(Step::Apply, mishap);
+        world.probe(1).trap(Step::Apply, fault);
         // It fails unless an election has just given the answering to another node.
         let _ = answer(world.write(&*replica, 8)).await;
         world.fill(2, 1, 8).await;
@@ -32,7 +32,7 @@ async fn fault_21_a_machine_that_panics_or_fails_stops_only_its_replica() {
         world.join(1, MAIN).await;
         world.agree(MAIN).await;
     };
-    tokio::join!(scenario(Mishap::Panic), scenario(Mishap::Fail));
+    tokio::join!(scenario(Fault::Panic), scenario(Fault::Fail));
 }
 
 #[tokio::test]
@@ -42,7 +42,7 @@ async fn fault_21_a_panic_in_any_step_is_contained_and_its_callers_are_answered(
     for (kind, step) in steps.map(|step| (Kind::File, step)).into_iter().chain(on_disk) {
         let mut world = steady(1).kind(kind).start().await;
         let replica = world.main(1);
-        world.probe(1).trap(step, Mishap::Panic);
+        world.probe(1).trap(step, Fault::Panic);
         let write = answer(world.write(&*replica, 8)).await;
         let query = answer(replica.query(Bytes::new())).await;
         let truncation = answer(replica.truncate(Index(u64::MAX))).await;
@@ -65,7 +65,7 @@ async fn fault_21_a_machine_that_blocks_loses_its_leadership_and_holds_up_no_oth
     let mut world = quick(3).start().await;
     world.bootstrap(9, [1]).await;
     let replica = world.main(1);
-    world.probe(1).trap(Step::Apply, Mishap::Block);
+    world.probe(1).trap(Step::Apply, Fault::Block);
     let stuck = world.write(&*replica, 8);
     let load = world.load([world.main(2)], 8);
     world.probe(1).sprung().await;
@@ -88,7 +88,7 @@ async fn fault_21_a_machine_that_blocks_loses_its_leadership_and_holds_up_no_oth
 #[tokio::test]
 async fn fault_21_a_machine_that_blocks_for_good_does_not_hold_up_a_shutdown() {
     let mut world = quick(1).start().await;
-    world.probe(1).trap(Step::Apply, Mishap::Block);
+    world.probe(1).trap(Step::Apply, Fault::Block);
     let stuck = world.write(&*world.main(1), 8);
     world.probe(1).sprung().await;
     answer(world.stop(1)).await;
@@ -104,7 +104,7 @@ async fn fault_11_a_replica_that_is_stuck_replaying_its_log_does_not_lead() {
     world.fill(1, 10, 8).await;
     world.agree(MAIN).await;
     world.crash(2).await;
-    world.probe(2).trap(Step::Apply, Mishap::Block);
+    world.probe(2).trap(Step::Apply, Fault::Block);
     world.restart(2).await;
     world.probe(2).sprung().await;
     let read = world.main(2).query_local(Bytes::new());
@@ -136,7 +136,7 @@ async fn fault_18_after_a_crash_in_mid_apply_a_machine_gets_exactly_what_it_lack
         world.truncate(&[3]).await;
         world.fill(1, 200, 8).await;
         world.agree(MAIN).await;
-        probe.trap(step, Mishap::Block);
+        probe.trap(step, Fault::Block);
         world.fill(1, 10, 8).await;
         probe.sprung().await;
         world.cut_power(&[3]).await;

@@ -1,6 +1,6 @@
 //! Member types, changes of membership, and the tombstones of replicas that have left.
 
-use super::ledger::{Kind, Mishap, Step, command};
+use super::ledger::{Fault, Kind, Step, command};
 use super::world::{KIB, MAIN, SECOND_TERM, add, each_kind, event, quick, remove, retry, steady};
 use crate::MemberType::{Active, Inactive, Passive, Reserve};
 use crate::testkit::wait_until;
@@ -172,7 +172,7 @@ async fn fault_13_a_partition_that_is_deleted_during_catch_up_stays_deleted() {
             world.truncate(&[1]).await;
         }
         let load = world.load([world.main(1)], 8);
-        world.probe(4).trap(step, Mishap::Block);
+        world.probe(4).trap(step, Fault::Block);
         let newcomer = world.join(4, MAIN).await;
         world.main(1).change_member(&[add(4, Passive)]).await.unwrap();
         world.probe(4).sprung().await;

@@ -6,12 +6,10 @@
 mod batches;
 mod clock;
 mod compaction;
-mod crowds;
 mod disk_faults;
 mod first_state;
 mod histories;
 mod identity;
-mod kit;
 mod lags;
 mod large_replies;
 mod large_snapshot;
@@ -20,10 +18,12 @@ mod ledger;
 mod machine_faults;
 mod membership;
 mod misuse;
+mod node_budgets;
 mod recovery;
 mod requests;
 mod server;
 mod snapshots;
+mod testkit;
 mod world;
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::ledger::{Mishap, Step, command, numbers, padded};
+use super::ledger::{Fault, Step, command, numbers, padded};
 use super::world::{KIB, MAIN, add, each_kind, quick, remove, retry, steady};
 use crate::testkit::wait_until;
 use crate::{
@@ -72,7 +72,7 @@ async fn every_replica_reads_what_has_just_been_acknowledged() {
 #[tokio::test]
 async fn a_barrier_on_a_follower_waits_for_its_state_machine() {
     let world = steady(3).start().await;
-    world.probe(3).trap(Step::Apply, Mishap::Block);
+    world.probe(3).trap(Step::Apply, Fault::Block);
     world.fill(1, 1, 8).await;
     world.probe(3).sprung().await;
     let follower = world.main(3);
@@ -208,7 +208,7 @@ async fn fault_19_a_command_whose_reply_is_lost_with_its_leader_applies_once() {
     each_kind(async |kind| {
         let mut world = steady(3).kind(kind).start().await;
         let client = world.main(2);
-        world.probe(1).trap(Step::Apply, Mishap::Block);
+        world.probe(1).trap(Step::Apply, Fault::Block);
         let options = RequestOptions::new().request_id(70u128);
         let lost = client.submit_with(command(70), options);
         world.probe(1).sprung().await;
@@ -234,7 +234,7 @@ async fn a_partition_over_its_budget_is_overloaded_and_others_are_not() {
     let mut world = setup.start().await;
     let other = PartitionConfig::bootstrap(9, [1]).reserved();
     let other = world.create_partition(1, other).await.unwrap();
-    world.probe(1).trap(Step::Apply, Mishap::Block);
+    world.probe(1).trap(Step::Apply, Fault::Block);
     let held = world.write(&*world.main(1), 32 * KIB);
     for node in [1, 2] {
         let refused = world.write(&*world.main(node), 8).await.unwrap_err();

@@ -1,4 +1,4 @@
-//! A server's own calls: status, events, the address book, and the lives of its replicas.
+//! A server's own calls: status, events, the address book, and the opening and closing of its replicas.
 
 use super::ledger::{Kind, command};
 use super::world::{FIRST_TERM, MAIN, each_kind, event, steady};
@@ -45,11 +45,11 @@ async fn a_peer_is_unavailable_while_it_is_out_of_the_address_book() {
         let is_shown = async || world.status(1).await.members[2].availability == availability;
         wait_until("the status shows it", is_shown).await;
     };
-    let news = |availability| Event::Peer { node: NodeId(3), availability };
+    let update = |availability| Event::Peer { node: NodeId(3), availability };
     let mut events = server.events();
     shows(Availability::Available).await;
     server.remove_node(3);
-    let gone = news(Availability::Unavailable);
+    let gone = update(Availability::Unavailable);
     event(&mut events, |event| (event == gone).then_some(())).await;
     shows(Availability::Unavailable).await;
     assert_eq!(server.status().peers.len(), 1);
@@ -57,7 +57,7 @@ async fn a_peer_is_unavailable_while_it_is_out_of_the_address_book() {
     world.fill(1, 1, 8).await;
 
     server.add_node(3, world.server(3).local_addr()).unwrap();
-    let back = news(Availability::Available);
+    let back = update(Availability::Available);
     event(&mut events, |event| (event == back).then_some(())).await;
     shows(Availability::Available).await;
     world.agree(MAIN).await;

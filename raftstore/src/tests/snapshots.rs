@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::ledger::{Kind, Mishap, Step};
+use super::ledger::{Fault, Kind, Step};
 use super::world::{KIB, MAIN, Setup, World, add, each_kind, quick, steady};
 use crate::testkit::wait_until;
 use crate::{Bytes, Error, Index, MemberType, PartitionConfig, ReplicationMode, StoppedNode};
@@ -68,7 +68,7 @@ async fn a_follower_that_was_away_briefly_needs_no_snapshot() {
 async fn commands_are_applied_while_a_snapshot_is_written() {
     let mut world = steady(1).kind(Kind::File).start().await;
     world.fill(1, 5, 8).await;
-    world.probe(1).trap(Step::WriteOut, Mishap::Block);
+    world.probe(1).trap(Step::WriteOut, Fault::Block);
     let taken = world.main(1).applied_index();
     let truncation = world.main(1).truncate(taken);
     world.probe(1).sprung().await;
@@ -95,7 +95,7 @@ async fn fault_16_a_crash_at_each_step_of_taking_a_snapshot_loses_nothing() {
             world.fill(1, 3, 8).await;
             let applied = world.main(1).applied_index();
             if let Some(&step) = steps.get(moment) {
-                world.probe(1).trap(step, Mishap::Block);
+                world.probe(1).trap(step, Fault::Block);
                 drop(world.main(1).truncate(applied));
                 world.probe(1).sprung().await;
             } else if moment == steps.len() {
@@ -119,7 +119,7 @@ async fn fault_16_a_crash_at_each_step_of_taking_a_snapshot_loses_nothing() {
 #[tokio::test]
 async fn fault_16_a_crash_of_either_end_while_a_snapshot_is_sent_loses_nothing() {
     let scenario = async |kind, sender_crashes| {
-        let setup = quick(3).kind(kind).ballast(512 * KIB).breakable();
+        let setup = quick(3).kind(kind).padding(512 * KIB).breakable();
         let setup = setup.tune(|_, config| config.snapshot_bytes_per_second(512 * KIB as u64));
         let mut world = with_straggler(setup).await;
         let before = world.snapshot_files(3);
@@ -176,7 +176,7 @@ async fn fault_16_a_restore_that_a_crash_cuts_short_is_redone_before_any_read() 
         };
         for &step in steps {
             let mut world = with_straggler(steady(3).kind(kind).breakable()).await;
-            world.probe(3).trap(step, Mishap::Block);
+            world.probe(3).trap(step, Fault::Block);
             world.heal(3);
             world.probe(3).sprung().await;
             assert!(world.status(3).await.restoring);
@@ -233,7 +233,7 @@ async fn fault_16_a_log_that_has_diverged_is_replaced_by_entries_or_by_a_snapsho
 #[tokio::test]
 async fn fault_17_a_slow_install_under_steady_writes_finishes() {
     let scenario = async |kind| {
-        let setup = steady(4).kind(kind).ballast(64 * KIB).tune(|_, config| {
+        let setup = steady(4).kind(kind).padding(64 * KIB).tune(|_, config| {
             let config = config.snapshot_after_bytes(4 * KIB as u64);
             (config.retained_log_bytes(0)).snapshot_bytes_per_second(64 * KIB as u64)
         });
@@ -261,12 +261,12 @@ async fn fault_17_a_slow_install_under_steady_writes_finishes() {
 #[tokio::test]
 async fn fault_17_a_snapshot_that_fails_compacts_nothing() {
     let mut world = steady(1).kind(Kind::File).start().await;
-    world.probe(1).trap(Step::WriteOut, Mishap::Fail);
+    world.probe(1).trap(Step::WriteOut, Fault::Fail);
     world.fill(1, 20, KIB).await;
     let error = world.main(1).truncate(Index(10)).await.unwrap_err();
     assert!(error.to_string().contains("trapped in WriteOut"), "{error}");
     assert_eq!(world.status(1).await.compacted_index, Index(0));
-    wait_until("the draft is gone", async || world.snapshot_files(1).is_empty()).await;
+    wait_until("the partial file is gone", async || world.snapshot_files(1).is_empty()).await;
 
     world.crash(1).await;
     world.probe(1).release();

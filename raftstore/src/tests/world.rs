@@ -33,7 +33,7 @@ type Probes = Arc<Mutex<BTreeMap<(NodeId, PartitionId), Arc<Probe>>>>;
 pub(super) struct Setup {
     nodes: u64,
     kind: Kind,
-    ballast: usize,
+    padding: usize,
     is_steady: bool,
     is_breakable: bool,
     tune: Tune,
@@ -44,7 +44,7 @@ pub(super) fn quick(nodes: u64) -> Setup {
     Setup {
         nodes,
         kind: Kind::Inline,
-        ballast: 20 * KIB,
+        padding: 20 * KIB,
         is_steady: false,
         is_breakable: false,
         tune: Box::new(|_, config| config),
@@ -61,8 +61,8 @@ impl Setup {
         Self { kind, ..self }
     }
 
-    pub(super) fn ballast(self, ballast: usize) -> Self {
-        Self { ballast, ..self }
+    pub(super) fn padding(self, padding: usize) -> Self {
+        Self { padding, ..self }
     }
 
     /// Puts the logs on simulated disks.
@@ -80,7 +80,7 @@ impl Setup {
     }
 
     pub(super) async fn start(self) -> World {
-        let (kind, ballast, nodes) = (self.kind, self.ballast, self.nodes);
+        let (kind, padding, nodes) = (self.kind, self.padding, self.nodes);
         let disks: Vec<_> = (0..nodes).map(MemoryDisk::new).collect();
         let probes = Probes::default();
         let (own_disks, own_probes) = (disks.clone(), Arc::clone(&probes));
@@ -97,7 +97,7 @@ impl Setup {
         let cluster = Cluster::start_with(nodes, configure, move |place| {
             let mut probes = own_probes.lock();
             let probe = probes.entry((place.node, place.partition)).or_default();
-            Ok(Ledger::open(kind, ballast, Arc::clone(probe)))
+            Ok(Ledger::open(kind, padding, Arc::clone(probe)))
         });
         let mut world = World { cluster: cluster.await, disks, probes, history: Arc::default() };
         // Its log starts at the beginning, so that each snapshot in a test is one that the test causes.
@@ -133,7 +133,7 @@ impl History {
         }
     }
 
-    fn with_fate(&self, id: PartitionId, was_applied: bool) -> BTreeSet<u64> {
+    fn with_outcome(&self, id: PartitionId, was_applied: bool) -> BTreeSet<u64> {
         let writes = self.0.lock();
         let numbered = (0..).zip(writes.iter());
         numbered
@@ -222,7 +222,7 @@ impl World {
     }
 
     pub(super) fn acknowledged(&self) -> usize {
-        self.history.with_fate(MAIN.into(), true).len()
+        self.history.with_outcome(MAIN.into(), true).len()
     }
 
     /// Waits until a [`load`](Self::load) on [`MAIN`] has had so many more writes acknowledged.
@@ -234,7 +234,7 @@ impl World {
     /// Asserts that the reachable replicas come to hold one list, which has each acknowledged write
     /// once and no refused one. Returns it.
     pub(super) async fn agree(&self, id: u64) -> Vec<u64> {
-        let acknowledged = self.history.with_fate(id.into(), true);
+        let acknowledged = self.history.with_outcome(id.into(), true);
         let list = wait_for("the replicas agree", async || {
             let mut lists = BTreeSet::new();
             for (node, replica) in self.replicas(id) {
@@ -252,7 +252,7 @@ impl World {
             lists.pop_first().filter(|_| lists.is_empty())
         })
         .await;
-        let refused = self.history.with_fate(id.into(), false);
+        let refused = self.history.with_outcome(id.into(), false);
         let applied = list.iter().find(|number| refused.contains(number));
         assert_eq!(applied, None, "a refused write was applied");
         list

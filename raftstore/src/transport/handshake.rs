@@ -35,19 +35,19 @@ const OLDEST_WIRE_VERSION: u16 = 2;
 const NEWEST_WIRE_VERSION: u16 = 2;
 const READY: u8 = b'R';
 /// How long a node that has been caught gives its peer to read that, before it stops.
-const CONFESSION_TIME: Duration = Duration::from_millis(500);
+const ROLLBACK_REPORT_TIME: Duration = Duration::from_millis(500);
 
 formats! {
-    Memory = "memory of a peer", version 1;
-    Standing = "standing of a peer", version 1;
+    RememberedStamp = "memory of a peer", version 1;
+    CurrentStamp = "standing of a peer", version 1;
 }
 
 /// The last stamp that the sender has heard from the receiver's disk.
 #[derive(Debug, Archive, Serialize, Deserialize)]
-struct Memory(Option<StoredStamp>);
+struct RememberedStamp(Option<StoredStamp>);
 
 #[derive(Debug, Archive, Serialize, Deserialize)]
-enum Standing {
+enum CurrentStamp {
     At(StoredStamp),
     RolledBack,
 }
@@ -173,12 +173,12 @@ pub(super) async fn dial(
     connection: &Connection,
     peer: NodeId,
 ) -> Result<HeardCount, HandshakeError> {
-    let mut talk = Talk::from(connection.open_bi().await?);
+    let mut stream = HandshakeStream::from(connection.open_bi().await?);
     let ours = Hello::new(&shared.identity, Some(peer));
-    talk.say_hello(&ours).await?;
-    let theirs = talk.hear_hello().await?;
+    stream.say_hello(&ours).await?;
+    let theirs = stream.hear_hello().await?;
     ours.judge(&theirs).map_err(HandshakeError::Refused)?;
-    talk.conclude(shared, connection, &theirs).await
+    stream.conclude(shared, connection, &theirs).await
 }
 
 /// Returns who has dialed. A refusal that names the dialer is reported from here.
@@ -186,33 +186,33 @@ pub(super) async fn answer(
     shared: &Shared,
     connection: &Connection,
 ) -> Result<(Arc<Peer>, HeardCount), HandshakeError> {
-    let mut talk = Talk::from(connection.accept_bi().await?);
-    let theirs = talk.hear_hello().await?;
+    let mut stream = HandshakeStream::from(connection.accept_bi().await?);
+    let theirs = stream.hear_hello().await?;
     let node = NodeId(theirs.node);
     let peer = shared.peer(node).filter(|peer| peer.address().is_some());
     let ours = Hello::new(&shared.identity, peer.as_ref().map(|peer| peer.node()));
-    talk.say_hello(&ours).await?;
+    stream.say_hello(&ours).await?;
     if let Err(refusal) = ours.judge(&theirs) {
         shared.report(node, refusal);
         // Closing now could discard our Hello, from which the dialer learns the reason.
         return Err(connection.closed().await.into());
     }
-    let heard = talk.conclude(shared, connection, &theirs).await?;
+    let heard = stream.conclude(shared, connection, &theirs).await?;
     Ok((peer.expect("a node that is not in the address book is refused"), heard))
 }
 
-pub(super) struct Talk {
+pub(super) struct HandshakeStream {
     send: SendStream,
     receive: RecvStream,
 }
 
-impl From<(SendStream, RecvStream)> for Talk {
+impl From<(SendStream, RecvStream)> for HandshakeStream {
     fn from((send, receive): (SendStream, RecvStream)) -> Self {
         Self { send, receive }
     }
 }
 
-impl Talk {
+impl HandshakeStream {
     pub(super) async fn say_hello(&mut self, hello: &Hello) -> Result<(), HandshakeError> {
         self.say(&archive::encode(hello)).await
     }
@@ -243,17 +243,17 @@ impl Talk {
         theirs: &Hello,
     ) -> Result<HeardCount, HandshakeError> {
         let (peer, stamps) = (NodeId(theirs.node), &shared.stamps);
-        let memory = Memory(stamps.recall(peer, theirs.disk).map(StoredStamp::from));
+        let memory = RememberedStamp(stamps.recall(peer, theirs.disk).map(StoredStamp::from));
         self.say(&archive::encode(&memory)).await?;
         // Each node judges itself, and counts its writes only after the other has spoken. A count
         // that was taken earlier could be below one that an older link has delivered since.
-        let Memory(remembered) = archive::decode(&self.hear().await?)?;
+        let RememberedStamp(remembered) = archive::decode(&self.hear().await?)?;
         if stamps.is_caught_by(peer, remembered.map(Into::into)) {
-            self.confess(shared, connection, peer).await;
+            self.report_rollback(shared, connection, peer).await;
             return Err(HandshakeError::BrokenOff);
         }
-        self.say(&archive::encode(&Standing::At(stamps.current().into()))).await?;
-        let Standing::At(stamp) = archive::decode(&self.hear().await?)? else {
+        self.say(&archive::encode(&CurrentStamp::At(stamps.current().into()))).await?;
+        let CurrentStamp::At(stamp) = archive::decode(&self.hear().await?)? else {
             return Err(HandshakeError::Refused(Refusal::PeerWasRolledBack));
         };
         self.introduce(&shared.identity, theirs).await?;
@@ -262,27 +262,27 @@ impl Talk {
 
     /// Records that this node has forgotten what it acknowledged, tells the peer, and stops the node.
     /// That is a task of its own, since a handshake may be dropped at any point.
-    async fn confess(mut self, shared: &Shared, connection: &Connection, witness: NodeId) {
+    async fn report_rollback(mut self, shared: &Shared, connection: &Connection, witness: NodeId) {
         let (stamps, inbound) = (Arc::clone(&shared.stamps), Arc::clone(&shared.inbound));
         let connection = connection.clone();
         shared
             .peers
             .iter()
             .for_each(|peer| peer.end_link("this node's data folder is an older copy"));
-        let confession = async move {
+        let report = async move {
             let saving = spawn_blocking(move || stamps.save());
             let telling = async {
                 if let Ok(Err(error)) = saving.await {
                     tracing::warn!("cannot record that this data folder is an older copy: {error}");
                 }
-                if self.say(&archive::encode(&Standing::RolledBack)).await.is_ok() {
+                if self.say(&archive::encode(&CurrentStamp::RolledBack)).await.is_ok() {
                     connection.closed().await;
                 }
             };
-            let _ = timeout(CONFESSION_TIME, telling).await;
+            let _ = timeout(ROLLBACK_REPORT_TIME, telling).await;
             inbound.rolled_back(witness);
         };
-        let _ = shared.tasks.spawn(confession).await;
+        let _ = shared.tasks.spawn(report).await;
     }
 
     async fn introduce(

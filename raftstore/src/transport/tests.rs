@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use consensus::NodeId;
 
-use super::handshake::{Hello, Talk};
+use super::handshake::{HandshakeStream, Hello};
 use super::harness::{MALFORMED, Node, Pair};
 use super::receive::BUDGET_BYTES;
 use super::{Channel, Refusal};
@@ -273,9 +273,9 @@ async fn a_release_with_no_common_wire_version_is_refused() {
     let quic = &low.transport.shared.quic;
     let connecting = quic.connect(high.transport.local_addr()).unwrap();
     let connection = connecting.await.unwrap();
-    let mut talk = Talk::from(connection.open_bi().await.unwrap());
-    talk.say_hello(&future).await.unwrap();
-    let answer = talk.hear_hello().await.unwrap();
+    let mut stream = HandshakeStream::from(connection.open_bi().await.unwrap());
+    stream.say_hello(&future).await.unwrap();
+    let answer = stream.hear_hello().await.unwrap();
 
     let refusal = |ours, theirs| Refusal::NoCommonWireVersion { ours, theirs };
     assert_eq!(future.judge(&answer), Err(refusal(7..=9, 2..=2)));

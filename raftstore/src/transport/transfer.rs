@@ -22,7 +22,7 @@ use tokio::task::spawn_blocking;
 
 use super::Link;
 use crate::snapshot::Checker;
-use crate::snapshot::file::{Draft, damaged};
+use crate::snapshot::file::{PartialFile, damaged};
 
 const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_PIECE_KIB: u32 = 256;
@@ -143,10 +143,10 @@ impl IncomingSnapshot {
         self.header().await?;
         let path = path.as_ref();
         let owned_path = path.to_owned();
-        let create = move || Draft::create(&owned_path).map(OffThread::new);
-        let mut draft = spawn_blocking(create).await??;
-        let copied = self.copy_into(&mut draft, path).await;
-        draft.consume(|draft| copied.and_then(|()| draft.publish())).await?;
+        let create = move || PartialFile::create(&owned_path).map(OffThread::new);
+        let mut partial = spawn_blocking(create).await??;
+        let copied = self.copy_into(&mut partial, path).await;
+        partial.consume(|partial| copied.and_then(|()| partial.publish())).await?;
         self.received = true;
         Ok(())
     }
@@ -159,7 +159,11 @@ impl IncomingSnapshot {
         }
     }
 
-    async fn copy_into(&mut self, draft: &mut OffThread<Draft>, path: &Path) -> io::Result<()> {
+    async fn copy_into(
+        &mut self,
+        partial: &mut OffThread<PartialFile>,
+        path: &Path,
+    ) -> io::Result<()> {
         let mut checker = Checker::new();
         // Gathers the small pieces between payloads, to save trips to the blocking pool.
         let mut unwritten = Vec::new();
@@ -169,7 +173,7 @@ impl IncomingSnapshot {
             let verified = checker.check(&unwritten[start..]);
             let payload = verified.map_err(|damage| damaged(path, damage))?;
             if payload.is_some() || checker.wanted().is_none() {
-                let append = draft.run(|draft| draft.append(&unwritten).map(|()| unwritten));
+                let append = partial.run(|partial| partial.append(&unwritten).map(|()| unwritten));
                 unwritten = append.await?;
                 unwritten.clear();
             }
@@ -273,14 +277,14 @@ mod tests {
     use crate::transport::Channel;
     use crate::transport::harness::Pair;
 
-    struct Scene {
+    struct Fixture {
         pair: Pair,
         source: PathBuf,
         target: PathBuf,
         folders: [TempDir; 2],
     }
 
-    impl Scene {
+    impl Fixture {
         async fn new(data_bytes: usize) -> Self {
             let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
             let [source, target] = [0, 1].map(|side| folders[side].path().join("snapshot"));
@@ -308,10 +312,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_snapshot_arrives_whole_and_the_sender_waits_for_confirmation() {
-        let mut scene = Scene::new(9 << 20).await;
-        let (sender, mut incoming) = scene.offer(u64::MAX).await;
-        incoming.receive(&scene.target).await.unwrap();
-        assert!(fs::read(&scene.target).unwrap() == fs::read(&scene.source).unwrap());
+        let mut fixture = Fixture::new(9 << 20).await;
+        let (sender, mut incoming) = fixture.offer(u64::MAX).await;
+        incoming.receive(&fixture.target).await.unwrap();
+        assert!(fs::read(&fixture.target).unwrap() == fs::read(&fixture.source).unwrap());
         assert!(!sender.is_finished());
         incoming.confirm();
         sender.await.unwrap().unwrap();
@@ -320,11 +324,11 @@ mod tests {
     #[tokio::test]
     async fn a_snapshot_dropped_at_any_stage_fails_its_sender_and_frees_its_stream() {
         for (data_bytes, rounds) in [(10, 20), (9 << 20, 2)] {
-            let mut scene = Scene::new(data_bytes).await;
+            let mut fixture = Fixture::new(data_bytes).await;
             for round in 0..rounds {
-                let (sender, mut incoming) = scene.offer(u64::MAX).await;
+                let (sender, mut incoming) = fixture.offer(u64::MAX).await;
                 if round % 2 == 1 {
-                    incoming.receive(&scene.target).await.unwrap();
+                    incoming.receive(&fixture.target).await.unwrap();
                 }
                 drop(incoming);
                 let error = sender.await.unwrap().unwrap_err();
@@ -335,11 +339,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_damaged_snapshot_is_neither_kept_nor_confirmed() {
-        let mut scene = Scene::new(3 << 20).await;
-        let source = File::options().write(true).open(&scene.source).unwrap();
+        let mut fixture = Fixture::new(3 << 20).await;
+        let source = File::options().write(true).open(&fixture.source).unwrap();
         source.write_all_at(&[255], 2 << 20).unwrap();
-        let (sender, mut incoming) = scene.offer(u64::MAX).await;
-        let error = scene.failure(&mut incoming).await;
+        let (sender, mut incoming) = fixture.offer(u64::MAX).await;
+        let error = fixture.failure(&mut incoming).await;
         assert!(error.to_string().contains("damaged"), "{error}");
         incoming.confirm();
         assert!(sender.await.unwrap().is_err());
@@ -347,41 +351,41 @@ mod tests {
 
     #[tokio::test]
     async fn a_sender_that_gives_up_leaves_no_file() {
-        let mut scene = Scene::new(9 << 20).await;
-        let (sender, mut incoming) = scene.offer(u64::MAX).await;
+        let mut fixture = Fixture::new(9 << 20).await;
+        let (sender, mut incoming) = fixture.offer(u64::MAX).await;
         sender.abort();
-        let error = scene.failure(&mut incoming).await;
+        let error = fixture.failure(&mut incoming).await;
         assert!(error.to_string().contains("cut short"), "{error}");
     }
 
     #[tokio::test]
     async fn a_link_that_ends_fails_both_sides() {
-        let mut scene = Scene::new(9 << 20).await;
-        let (sender, mut incoming) = scene.offer(u64::MAX).await;
-        scene.pair.low_link.end("test");
+        let mut fixture = Fixture::new(9 << 20).await;
+        let (sender, mut incoming) = fixture.offer(u64::MAX).await;
+        fixture.pair.low_link.end("test");
         assert!(sender.await.unwrap().is_err());
-        scene.failure(&mut incoming).await;
+        fixture.failure(&mut incoming).await;
     }
 
     #[tokio::test]
     async fn a_stalled_transfer_times_out() {
-        let mut scene = Scene::new(1 << 20).await;
-        let (_sender, mut incoming) = scene.offer(1024).await;
+        let mut fixture = Fixture::new(1 << 20).await;
+        let (_sender, mut incoming) = fixture.offer(1024).await;
         incoming.stall_limit = Duration::from_millis(20);
-        let error = scene.failure(&mut incoming).await;
+        let error = fixture.failure(&mut incoming).await;
         assert_eq!(error.kind(), io::ErrorKind::TimedOut);
     }
 
     #[tokio::test]
     async fn unread_snapshots_do_not_hold_up_frames() {
-        let mut scene = Scene::new(9 << 20).await;
+        let mut fixture = Fixture::new(9 << 20).await;
         let mut unread = Vec::new();
         for _ in 0..6 {
-            unread.push(scene.offer(u64::MAX).await);
+            unread.push(fixture.offer(u64::MAX).await);
         }
         for channel in [Channel::Log(0), Channel::Requests(0), Channel::Urgent] {
-            scene.pair.low_link.send(channel, vec![1; 4 << 20].into());
-            assert_eq!(scene.pair.high.frame().await.0.len(), 4 << 20);
+            fixture.pair.low_link.send(channel, vec![1; 4 << 20].into());
+            assert_eq!(fixture.pair.high.frame().await.0.len(), 4 << 20);
         }
         assert!(unread.iter().all(|(sender, _)| !sender.is_finished()));
     }

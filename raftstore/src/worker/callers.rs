@@ -26,7 +26,7 @@ pub(super) enum Waiter {
         _pending: Sender<()>,
     },
     Checkpoint {
-        _pending: wal::Preparing,
+        _pending: wal::CheckpointGuard,
     },
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use consensus::host::{Operation, Source, Whereabouts};
+use consensus::host::{LeaderHint, Operation, Source};
 use consensus::{Header, PartitionId, Term, Ticket};
 
 use super::Worker;
@@ -36,10 +36,10 @@ impl Worker {
                 }
             }
             CallBody::Locate => {
-                let located = CallBody::Located(self.host.whereabouts(partition).into());
+                let located = CallBody::Located(self.host.leader_hint(partition).into());
                 self.outbound.call(peer, Call::new(partition, located), false);
             }
-            CallBody::Located(whereabouts) => self.host.on_located(partition, whereabouts.into()),
+            CallBody::Located(leader_hint) => self.host.on_located(partition, leader_hint.into()),
             CallBody::Snapshot(offer, data) => match offer.open() {
                 Ok((header, meta)) => {
                     let header = Header { group: partition, ..header };
@@ -60,7 +60,7 @@ impl Worker {
         let partition = address.partition;
         let caller = PeerCaller { worker: self.mailbox().sender.clone(), address: Some(address) };
         let Some(slot) = self.host.running(partition) else {
-            return caller.answer(Outcome::Redirected(Whereabouts::NoReplica.into()));
+            return caller.answer(Outcome::Redirected(LeaderHint::NoReplica.into()));
         };
         let charge = match operation.bytes() {
             bytes if bytes > MAX_BYTES => Err(Error::TooLarge(bytes)),

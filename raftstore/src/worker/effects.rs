@@ -34,9 +34,9 @@ impl Worker {
     fn on_effect(&mut self, effect: Effect<Content>) {
         match effect {
             Effect::Answer(caller, result) => self.callers.answer(&self.node, caller, result),
-            Effect::Redirect(caller, whereabouts) => {
+            Effect::Redirect(caller, leader_hint) => {
                 if let Caller::Peer(peer) = self.callers.take_request(caller).0.caller {
-                    peer.answer(Outcome::Redirected(whereabouts.into()));
+                    peer.answer(Outcome::Redirected(leader_hint.into()));
                 }
             }
             Effect::Truncated(caller, index) => {
@@ -61,8 +61,8 @@ impl Worker {
             Effect::Fetch(slot, fetch) => {
                 self.fetches.push(Arc::clone(&self.replicas[slot]), fetch)
             }
-            Effect::SendSnapshot(slot, transmission) => {
-                snapshots::send(&self.outbound, &self.replicas[slot], *transmission)
+            Effect::SendSnapshot(slot, outgoing) => {
+                snapshots::send(&self.outbound, &self.replicas[slot], *outgoing)
             }
             Effect::Discard(content) => content.discard(),
             Effect::View(slot, view) => *self.replicas[slot].view.lock() = view,
@@ -85,7 +85,7 @@ impl Worker {
                     .into_iter()
                     .map(|(index, caller)| (index, self.committed(caller)))
                     .collect();
-                Task::Apply { first, entries, waiters, queued: self.meters.queued() }
+                Task::Apply { first, entries, waiters, queued: self.metrics.queued() }
             }
             host::Task::Read(query, caller) => {
                 Task::Read(query, self.callers.take_request(caller).0)
@@ -115,7 +115,7 @@ impl Worker {
                     .extend(callers[run.positions()].iter().map(|&caller| self.committed(caller)));
             }
         }
-        self.jobs.push(Job::Block { block, keys, responders, queued: self.meters.queued() });
+        self.jobs.push(Job::Block { block, keys, responders, queued: self.metrics.queued() });
     }
 
     /// The responder of a command that has committed.
@@ -124,7 +124,7 @@ impl Worker {
         let (responder, arrived) = self.callers.take_request(caller);
         arrived
             .into_iter()
-            .for_each(|arrived| self.meters.commit_seconds.record(arrived.elapsed()));
+            .for_each(|arrived| self.metrics.commit_seconds.record(arrived.elapsed()));
         responder
     }
 
@@ -137,11 +137,12 @@ impl Worker {
             }
             // The partition is not open here, but what is stored of it still shows where it has moved.
             Notice::Inquiry(peer, inquiry, last) => {
-                let holding = |info: wal::GroupInfo| {
-                    state::decode_state(&info.state).map(|state| state.holding(Index(info.last.0)))
+                let summary = |info: wal::GroupInfo| {
+                    state::decode_state(&info.state)
+                        .map(|state| state.replica_summary(Index(info.last.0)))
                 };
-                match self.node.wal.group(group(partition)).map(holding).transpose() {
-                    Ok(holding) => self.host.answer_inquiry(peer, inquiry, last, holding.flatten()),
+                match self.node.wal.group(group(partition)).map(summary).transpose() {
+                    Ok(summary) => self.host.answer_inquiry(peer, inquiry, last, summary.flatten()),
                     Err(error) => {
                         tracing::warn!(%partition, "cannot tell a survivor what this node holds: {error}")
                     }

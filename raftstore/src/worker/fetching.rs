@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use consensus::host::News;
+use consensus::host::Update;
 use consensus::{Entry, Fetch, PartitionId, WorkerId};
 use wal::{ReadError, Wal};
 
@@ -88,7 +88,7 @@ impl Fetches {
         for ((replica, fetch), entries) in done {
             match entries {
                 Ok(Some(entries)) => {
-                    reports.push((replica, Report::News(News::Fetched(fetch, entries))))
+                    reports.push((replica, Report::Update(Update::Fetched(fetch, entries))))
                 }
                 Ok(None) if replica.is_running() => self.postponed.push((replica, fetch)),
                 Ok(None) => {}

@@ -12,10 +12,10 @@ mod callers;
 mod calls;
 mod effects;
 mod fetching;
-mod hosting;
 mod journal;
-mod meters;
+mod metrics;
 mod outbound;
+mod replicas;
 mod snapshots;
 mod status;
 mod turn;
@@ -35,10 +35,10 @@ use crate::node::mailbox::Mailbox;
 use crate::snapshot::Content;
 use callers::Callers;
 use fetching::Fetches;
-use hosting::Replicas;
 use journal::Journal;
-use meters::Meters;
+use metrics::WorkerMetrics;
 use outbound::Outbound;
+use replicas::Replicas;
 pub(crate) use status::gather_lags;
 
 pub(crate) struct Worker {
@@ -55,7 +55,7 @@ pub(crate) struct Worker {
     fetches: Fetches,
     /// What this turn has for the apply pool.
     jobs: Vec<Job>,
-    meters: Meters,
+    metrics: WorkerMetrics,
     /// How many nodes this one had met when the founders were last looked at.
     introductions: u64,
     has_failed: bool,
@@ -84,7 +84,7 @@ impl Worker {
             journal: Journal::new(node.wal.clone(), mailbox.sender.clone()),
             fetches: Fetches::default(),
             jobs: Vec::new(),
-            meters: Meters::new(),
+            metrics: WorkerMetrics::new(),
             introductions: 0,
             has_failed: false,
             is_exiting: false,

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use consensus::host::{News, Transmission};
+use consensus::host::{OutgoingSnapshot, Update};
 
 use super::outbound::Outbound;
 use crate::format::archive;
@@ -18,9 +18,9 @@ use crate::transport::transfer::{self, RateLimit};
 pub(super) fn send(
     outbound: &Outbound,
     replica: &Arc<Replica>,
-    transmission: Transmission<Content>,
+    outgoing: OutgoingSnapshot<Content>,
 ) {
-    let Transmission { to, header, meta, content } = transmission;
+    let OutgoingSnapshot { to, header, meta, content } = outgoing;
     let offer = Offer::new(header, &meta);
     match content {
         Content::Inline(data) => outbound.call_in_log_order(
@@ -35,7 +35,7 @@ pub(super) fn send(
                     metrics::counter!(SNAPSHOT_FAILURES).increment(1);
                     tracing::warn!(partition = %owner.id, peer = %to, "a snapshot was not delivered: {error}");
                 }
-                owner.report(Report::News(News::SnapshotSent(to, sent.is_ok())));
+                owner.report(Report::Update(Update::SnapshotSent(to, sent.is_ok())));
             });
         }
     }

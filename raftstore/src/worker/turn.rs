@@ -14,7 +14,7 @@ use crossbeam_channel::Receiver;
 
 use super::Worker;
 use super::callers::Waiter;
-use crate::apply::{Ending, Job};
+use crate::apply::{CloseReason, Job};
 use crate::format::archive::FormatError;
 use crate::format::entry;
 use crate::format::frame::Messages;
@@ -66,7 +66,7 @@ impl Worker {
         let now = self.node.peers.now();
         let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
         self.host.advance(now, entry::timestamp(since_epoch.unwrap_or_default()));
-        self.meters.now = now;
+        self.metrics.now = now;
     }
 
     fn handle(&mut self, input: Input) {
@@ -99,7 +99,7 @@ impl Worker {
             }
             Input::Tick => self.tick(),
             Input::Report(replica, report) => self.on_report(&replica, *report),
-            Input::Order(replica, order) => self.on_order(replica, order),
+            Input::ReplicaControl(replica, control) => self.on_replica_control(replica, control),
             Input::Control(control) => self.on_control(control),
         }
     }
@@ -111,7 +111,7 @@ impl Worker {
         let is_command = matches!(operation, Operation::Submit(_));
         let caller = self.callers.insert(Waiter::Request(
             responder,
-            is_command.then(|| self.meters.proposed()).flatten(),
+            is_command.then(|| self.metrics.proposed()).flatten(),
         ));
         if let (Operation::Submit(proposal), Source::Local) = (&mut operation, &source) {
             let taken =
@@ -124,22 +124,22 @@ impl Worker {
         self.host.request(host::Request { partition, operation, source, timeout, caller });
     }
 
-    /// A command that goes straight into a lane stays on its batch's bill, since the lane's window
+    /// A command that goes straight into a lane stays charged to its batch, since the lane's window
     /// bounds it. Any other is charged to its own partition, which can then crowd out no other.
     fn submit_batch(&mut self, batch: Batch) {
         let mut all_nodes = None;
         self.host.expect_commands(batch.partitions());
-        for (partition, data, place) in batch.into_commands() {
-            let responder = Responder { caller: Caller::InBatch(place), charge: None };
-            let caller = self.callers.insert(Waiter::Request(responder, self.meters.proposed()));
+        for (partition, data, result) in batch.into_commands() {
+            let responder = Responder { caller: Caller::InBatch(result), charge: None };
+            let caller = self.callers.insert(Waiter::Request(responder, self.metrics.proposed()));
             let Err(proposal) =
                 self.host.submit_in_lane(partition, Proposal { request: None, data }, caller)
             else {
                 continue;
             };
             let (mut responder, _) = self.callers.take_request(caller);
-            if let Caller::InBatch(place) = &mut responder.caller {
-                place.leave_bill();
+            if let Caller::InBatch(result) = &mut responder.caller {
+                result.release_charge();
             }
             let (charge, source) = match self.host.running(partition) {
                 Some(slot) => {
@@ -206,11 +206,11 @@ impl Worker {
             Control::HandOver(_pending) => {
                 self.host.hand_over(self.callers.insert(Waiter::Handover { _pending }))
             }
-            Control::ShutDown(manner) => self.stop(&Ending::ShutDown(manner)),
+            Control::ShutDown(mode) => self.stop(&CloseReason::ShutDown(mode)),
             Control::Fail(error) => {
                 self.has_failed = true;
                 self.node.fail(error.clone());
-                self.stop(&Ending::NodeFailed(error));
+                self.stop(&CloseReason::NodeFailed(error));
             }
             Control::Exit => self.is_exiting = true,
             #[cfg(test)]
@@ -280,7 +280,7 @@ impl Worker {
         self.outbound.flush();
         self.journal.submit();
         let totals = self.host.totals();
-        self.meters.count(totals);
+        self.metrics.count(totals);
         *self.mailbox().totals.lock() = totals;
         if !self.may_hold_jobs() {
             self.submit_jobs();

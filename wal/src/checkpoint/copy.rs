@@ -12,7 +12,7 @@ use super::Scope;
 use crate::batch::Parts;
 use crate::codec::Encode;
 use crate::fs::Mapping;
-use crate::group::{Draft, Group};
+use crate::group::{DirtyGroup, Group};
 use crate::journal::index::Frame;
 use crate::segment::{self, HEADER_BYTES, RECORD_OVERHEAD, Segment, Segments};
 use crate::{Error, GroupId, Index};
@@ -68,22 +68,22 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// Turns a draft into a group that has no entry in the journal. `published` is the group's last segment
+    /// Turns a dirty group into one that has no entry in the journal. `published` is the group's last segment
     /// in the previous checkpoint. With `repack`, entries move out of the segments they are in.
     pub(super) fn store(
         &mut self,
         id: GroupId,
-        draft: &Draft,
+        dirty: &DirtyGroup,
         frames: &[Arc<Frame>],
         published: Option<&Segment>,
         repack: bool,
     ) -> Result<Group, Error> {
-        let mut group = Group { tail: Bytes::new(), ..draft.group.clone() };
+        let mut group = Group { tail: Bytes::new(), ..dirty.group.clone() };
         let unpacked = if repack { self.unpack(id, &mut group) } else { Vec::new() };
         let entries: Vec<Parts<'_>> = (unpacked.iter().map(|entry| &entry[..]))
-            .chain(draft.group.tail_entries())
+            .chain(dirty.group.tail_entries())
             .map(|entry| [entry, &[]])
-            .chain(draft.recent(frames, Index(0)..=group.last))
+            .chain(dirty.recent(frames, Index(0)..=group.last))
             .collect();
 
         let bytes = record_bytes(&entries);

@@ -19,7 +19,7 @@ use self::table::TableWriter;
 use crate::catalog::Overlay;
 use crate::control::TableExtent;
 use crate::fs::NamedFile;
-use crate::group::{Draft, Group};
+use crate::group::{DirtyGroup, Group};
 use crate::handle::Shared;
 use crate::health::Shortage;
 use crate::segment::Segment;
@@ -165,16 +165,16 @@ fn copy_groups(
     copier: &mut Copier<'_>,
     table: &Table,
     overlay: &Overlay,
-    changed: Vec<(GroupId, Option<&Draft>)>,
+    changed: Vec<(GroupId, Option<&DirtyGroup>)>,
     scope: Scope,
 ) -> Result<Delta, Error> {
     let mut delta = Delta { tombstones: overlay.tombstones.clone(), ..Delta::default() };
-    for (id, draft) in changed {
+    for (id, dirty) in changed {
         let published = table.segments(id).pop();
-        let stored = draft.map(|draft| {
-            let repack = scope == Scope::Thorough && draft.group.is_sparse();
+        let stored = dirty.map(|dirty| {
+            let repack = scope == Scope::Thorough && dirty.group.is_sparse();
             copier
-                .store(id, draft, &overlay.frames, published.as_ref(), repack)
+                .store(id, dirty, &overlay.frames, published.as_ref(), repack)
                 .map(|group| Packed::new(&group))
         });
         delta.groups.insert(id, stored.transpose()?);
@@ -182,7 +182,7 @@ fn copy_groups(
     for id in table.sparse().filter(|id| scope != Scope::Frugal && !overlay.groups.contains_key(id))
     {
         let group = table.get(id).expect("a sparse group is in the table");
-        let repacked = copier.store(id, &Draft::from(group.clone()), &[], None, true)?;
+        let repacked = copier.store(id, &DirtyGroup::from(group.clone()), &[], None, true)?;
         if repacked != group {
             delta.groups.insert(id, Some(Packed::new(&repacked)));
         }
@@ -264,7 +264,7 @@ fn release_dropped_segments(shared: &Shared, overlay: &Overlay) -> Result<(), Er
     let changed = overlay
         .groups
         .iter()
-        .map(|(id, draft)| (*id, draft.as_ref().map(|draft| draft.group.clone())));
+        .map(|(id, dirty)| (*id, dirty.as_ref().map(|dirty| dirty.group.clone())));
     let dropped = dropped_segments(&shared.catalog.table(), changed);
     dropped.iter().for_each(|(id, segment)| shared.segments.discard(*id, segment));
     Ok(())

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::RecvTimeoutError;
 
 use super::Scope;
-use crate::Preparing;
+use crate::CheckpointGuard;
 use crate::handle::Shared;
 
 const TICK: Duration = Duration::from_millis(500);
@@ -73,7 +73,7 @@ fn let_owner_compact(shared: &Shared) {
         thread::sleep(PRESSURE_POLL);
     }
     let (_pending, prepared) = crossbeam_channel::bounded(0);
-    (shared.before_checkpoint)(Preparing { _pending });
+    (shared.before_checkpoint)(CheckpointGuard { _pending });
     while started.elapsed() < TICK
         && !shared.pool.is_pressed(8)
         && prepared.recv_timeout(PRESSURE_POLL) == Err(RecvTimeoutError::Timeout)

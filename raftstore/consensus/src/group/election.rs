@@ -10,10 +10,10 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Address, Group, Role, Sender, other_voters};
-use crate::campaigns::Precedence;
+use crate::campaigns::Priority;
 use crate::context::Context;
 use crate::{
-    Body, Header, Instant, Member, Membership, Message, NodeId, Poll, Position, Settings, Term,
+    Body, Header, Instant, Member, Membership, Message, NodeId, Position, Settings, Term, VotePhase,
 };
 
 /// After this many pre-votes, a stranded replica names the survivors that it has not reached.
@@ -27,7 +27,7 @@ pub(super) struct ElectionTimer {
     /// The deadline has passed, and the replica waits for its [turn](crate::campaigns) to campaign.
     is_queued: bool,
     /// The leader has been lost, and this replica is the first in line to succeed it.
-    is_heir: bool,
+    is_first_in_line: bool,
 }
 
 impl ElectionTimer {
@@ -38,7 +38,7 @@ impl ElectionTimer {
 
 #[derive(Debug)]
 pub(super) struct Candidacy {
-    poll: Poll,
+    phase: VotePhase,
     invited: bool,
     granted: SmallVec<[NodeId; 2]>,
     /// How many of the voters that were linked have yet to answer.
@@ -48,9 +48,9 @@ pub(super) struct Candidacy {
 }
 
 impl Candidacy {
-    fn new(context: &Context, poll: Poll, invited: bool, electors: &[Address]) -> Box<Self> {
+    fn new(context: &Context, phase: VotePhase, invited: bool, electors: &[Address]) -> Box<Self> {
         let awaited = electors.iter().filter(|voter| context.links.is_up(voter.node)).count();
-        Box::new(Self { poll, invited, granted: SmallVec::new(), awaited, unanswered: Vec::new() })
+        Box::new(Self { phase, invited, granted: SmallVec::new(), awaited, unanswered: Vec::new() })
     }
 }
 
@@ -58,7 +58,7 @@ impl Candidacy {
 /// candidate's shard go on to its next campaign, rather than wait for an answer.
 pub(crate) fn refuse_pre_vote(context: &mut Context, candidate: NodeId, asked: Header) {
     let header = Header { from: asked.to, to: asked.from, term: Term(0), ..asked };
-    let body = Body::Ballot { poll: Poll::PreVote, granted: false };
+    let body = Body::VoteReply { phase: VotePhase::PreVote, granted: false };
     context.send(candidate, Message { header, body });
 }
 
@@ -97,13 +97,14 @@ impl Group {
         let ahead = other_voters(self.log.membership(), context.node).filter(is_ahead).count();
         let Settings { heartbeat, election_timeout, .. } = context.settings;
         let deadline = from + heartbeat + election_timeout / 4 * ahead as u32;
-        self.timer = ElectionTimer { deadline, is_heir: ahead == 0, ..ElectionTimer::default() };
+        self.timer =
+            ElectionTimer { deadline, is_first_in_line: ahead == 0, ..ElectionTimer::default() };
     }
 
     /// A peer can be reached again. Returns whether that hurries this replica's campaign.
     pub(super) fn on_voter_back(&mut self, context: &Context, peer: NodeId) -> bool {
         let is_voting =
-            matches!(&self.role, Role::Candidate(candidacy) if candidacy.poll == Poll::Vote);
+            matches!(&self.role, Role::Candidate(candidacy) if candidacy.phase == VotePhase::Vote);
         let is_next = self.timer.is_queued && self.timer.failures == 0;
         let hurries = !is_voting
             && !is_next
@@ -117,27 +118,27 @@ impl Group {
 
     /// Gives up on the leader, and joins the shard's queue for a campaign.
     pub(super) fn on_election_timeout(&mut self, context: &mut Context) {
-        let is_heir = self.timer.is_heir;
+        let is_first_in_line = self.timer.is_first_in_line;
         // A candidate may yet win by the answers that come while it waits.
         if !matches!(&self.role, Role::Candidate(candidacy) if !candidacy.invited) {
             self.lose_leader(context);
         }
-        let precedence = match self.timer.failures {
-            _ if self.reserved => Precedence::Reserved,
-            0 if is_heir || self.is_favourite(context) => Precedence::Favourite,
-            0 => Precedence::FirstTry,
-            _ => Precedence::Retry,
+        let priority = match self.timer.failures {
+            _ if self.reserved => Priority::Reserved,
+            0 if is_first_in_line || self.is_favourite(context) => Priority::Favourite,
+            0 => Priority::FirstTry,
+            _ => Priority::Retry,
         };
         self.timer.is_queued = true;
         // The queue of retries moves slowly, so a replica that is still in it keeps its one place.
-        if precedence != Precedence::Retry || !std::mem::replace(&mut self.is_among_retries, true) {
-            context.campaigns.enqueue(self.id, precedence);
+        if priority != Priority::Retry || !std::mem::replace(&mut self.is_among_retries, true) {
+            context.campaigns.enqueue(self.id, priority);
         }
     }
 
     /// The replica has come to the front of a queue. Returns whether it still wants to campaign.
-    pub(crate) fn take_turn(&mut self, queue: Precedence) -> bool {
-        self.is_among_retries &= queue != Precedence::Retry;
+    pub(crate) fn take_turn(&mut self, queue: Priority) -> bool {
+        self.is_among_retries &= queue != Priority::Retry;
         self.awaits_campaign()
     }
 
@@ -161,7 +162,7 @@ impl Group {
         }
         self.lose_leader(context);
         let campaigns = self.may_campaign(context);
-        // A reserve member that once voted canvasses the voters of its log, who may all have left.
+        // A reserve member that once voted asks the voters of its log, who may all have left.
         if !campaigns || self.standby.is_some() {
             self.greet(context, None);
         }
@@ -224,7 +225,7 @@ impl Group {
         let failures = self.timer.failures.saturating_add(1);
         self.timer = ElectionTimer { failures, ..ElectionTimer::after(context, patience) };
         let electors = self.electors(context);
-        let mut candidacy = Candidacy::new(context, Poll::PreVote, invited, &electors);
+        let mut candidacy = Candidacy::new(context, VotePhase::PreVote, invited, &electors);
         if self.is_stranded(context) {
             candidacy.unanswered = self.ask_other_nodes(context, &electors);
         }
@@ -232,15 +233,19 @@ impl Group {
         let sender = Sender { term: self.term_to_win(context), ..self.sender() };
         let last = self.log.last_position();
         for voter in electors {
-            sender.send(context, voter, Body::Canvass { poll: Poll::PreVote, last, invited });
+            sender.send(
+                context,
+                voter,
+                Body::RequestVote { phase: VotePhase::PreVote, last, invited },
+            );
         }
-        self.count_ballot(context, context.node);
+        self.count_vote(context, context.node);
     }
 
     /// The leader goes on sending to the successor that it has invited, which must not take that
     /// for a reason to give up.
     pub(super) fn is_taking_over(&self) -> bool {
-        matches!(&self.role, Role::Candidate(it) if it.poll == Poll::PreVote && it.invited)
+        matches!(&self.role, Role::Candidate(it) if it.phase == VotePhase::PreVote && it.invited)
     }
 
     fn start_vote(&mut self, context: &mut Context, invited: bool) {
@@ -248,22 +253,27 @@ impl Group {
         self.vote = Some(context.node);
         self.timer = ElectionTimer::after(context, context.settings.election_timeout);
         let electors = self.electors(context);
-        self.role = Role::Candidate(Candidacy::new(context, Poll::Vote, invited, &electors));
-        let canvass = Body::Canvass { poll: Poll::Vote, last: self.log.last_position(), invited };
+        self.role = Role::Candidate(Candidacy::new(context, VotePhase::Vote, invited, &electors));
+        let request_vote =
+            Body::RequestVote { phase: VotePhase::Vote, last: self.log.last_position(), invited };
         for voter in electors {
-            self.send_when_durable(context, voter, canvass.clone());
+            self.send_when_durable(context, voter, request_vote.clone());
         }
         let myself = Address { node: context.node, replica: self.replica };
-        self.send_when_durable(context, myself, Body::Ballot { poll: Poll::Vote, granted: true });
+        self.send_when_durable(
+            context,
+            myself,
+            Body::VoteReply { phase: VotePhase::Vote, granted: true },
+        );
     }
 
     /// Any replica answers, whatever it believes its type to be: the candidate may know better.
-    pub(super) fn on_canvass(
+    pub(super) fn on_request_vote(
         &mut self,
         context: &mut Context,
         from: Address,
         term: Term,
-        poll: Poll,
+        phase: VotePhase,
         last: Position,
         invited: bool,
     ) {
@@ -284,40 +294,40 @@ impl Group {
             }
         }
         let is_free = invited || !self.has_live_leader(context);
-        if poll == Poll::Vote && is_free && term > self.term {
+        if phase == VotePhase::Vote && is_free && term > self.term {
             self.enter_term(context, term);
         }
-        let is_available = match poll {
-            Poll::PreVote => term > self.term,
-            Poll::Vote => term == self.term && self.vote.is_none_or(|vote| vote == from.node),
+        let is_available = match phase {
+            VotePhase::PreVote => term > self.term,
+            VotePhase::Vote => term == self.term && self.vote.is_none_or(|vote| vote == from.node),
         };
         if !(is_free && is_available && last >= self.vote_floor()) {
-            self.sender().send(context, from, Body::Ballot { poll, granted: false });
-        } else if poll == Poll::PreVote {
+            self.sender().send(context, from, Body::VoteReply { phase, granted: false });
+        } else if phase == VotePhase::PreVote {
             Sender { term, ..self.sender() }.send(
                 context,
                 from,
-                Body::Ballot { poll, granted: true },
+                Body::VoteReply { phase, granted: true },
             );
             self.yield_to_rival(context, from.node, last);
         } else {
             self.vote = Some(from.node);
             self.durability.state_changed = true;
             self.wait_for_candidate(context);
-            self.send_when_durable(context, from, Body::Ballot { poll, granted: true });
+            self.send_when_durable(context, from, Body::VoteReply { phase, granted: true });
         }
     }
 
-    pub(super) fn on_ballot(
+    pub(super) fn on_vote_reply(
         &mut self,
         context: &mut Context,
         from: Address,
         term: Term,
-        poll: Poll,
+        phase: VotePhase,
         granted: bool,
     ) {
         if let Role::Candidate(candidacy) = &mut self.role
-            && candidacy.poll == poll
+            && candidacy.phase == phase
             && from.node != context.node
         {
             candidacy.awaited = candidacy.awaited.saturating_sub(1);
@@ -328,22 +338,24 @@ impl Group {
             }
             return;
         }
-        let asked_for = if poll == Poll::PreVote { self.term_to_win(context) } else { self.term };
-        let is_asking = matches!(&self.role, Role::Candidate(candidacy) if candidacy.poll == poll);
+        let asked_for =
+            if phase == VotePhase::PreVote { self.term_to_win(context) } else { self.term };
+        let is_asking =
+            matches!(&self.role, Role::Candidate(candidacy) if candidacy.phase == phase);
         if is_asking
             && term == asked_for
             && self.log.membership().replica(from.node, from.replica).is_some()
         {
-            self.count_ballot(context, from.node);
+            self.count_vote(context, from.node);
         }
     }
 
-    pub(super) fn count_ballot(&mut self, context: &mut Context, voter: NodeId) {
+    pub(super) fn count_vote(&mut self, context: &mut Context, voter: NodeId) {
         let survivors = self.is_stranded(context).then(|| self.electors(context));
         let Role::Candidate(candidacy) = &mut self.role else {
             return;
         };
-        let Candidacy { poll, invited, granted, unanswered, .. } = &mut **candidacy;
+        let Candidacy { phase, invited, granted, unanswered, .. } = &mut **candidacy;
         if !granted.contains(&voter) {
             granted.push(voter);
         }
@@ -353,9 +365,9 @@ impl Group {
             None => self.log.membership().agreed(has_granted),
         };
         if has_won && unanswered.is_empty() {
-            match (*poll, *invited) {
-                (Poll::PreVote, invited) => self.start_vote(context, invited),
-                (Poll::Vote, _) => self.become_leader(context),
+            match (*phase, *invited) {
+                (VotePhase::PreVote, invited) => self.start_vote(context, invited),
+                (VotePhase::Vote, _) => self.become_leader(context),
             }
         }
     }
@@ -366,7 +378,7 @@ impl Group {
         let is_outranked =
             (last, self.rank(rival)) > (self.log.last_position(), self.rank(context.node));
         if is_outranked
-            && matches!(&self.role, Role::Candidate(candidacy) if candidacy.poll == Poll::PreVote)
+            && matches!(&self.role, Role::Candidate(candidacy) if candidacy.phase == VotePhase::PreVote)
         {
             self.role = Role::Leaderless;
         }

@@ -11,8 +11,8 @@ use crate::clock::PartitionClock;
 use crate::context::Context;
 use crate::links::Bond;
 use crate::{
-    AppendOutcome, Body, Entry, Header, Index, Instant, Landmark, Membership, NodeId, Position,
-    TermTag,
+    AppendOutcome, Body, Entry, Header, Index, Instant, Membership, NodeId, Position,
+    TaggedPosition, TermTag,
 };
 
 #[derive(Debug)]
@@ -42,7 +42,7 @@ impl Group {
 
     /// Takes the sender of a leader's message as the leader. Returns false if it is not.
     pub(super) fn follow(&mut self, context: &mut Context, from: Address, header: Header) -> bool {
-        if self.removed || header.to <= self.buried || header.to < self.replica {
+        if self.removed || header.to <= self.tombstone || header.to < self.replica {
             return false;
         }
         if header.term < self.term {
@@ -100,7 +100,7 @@ impl Group {
         &mut self,
         context: &mut Context,
         leader: NodeId,
-        previous: Landmark,
+        previous: TaggedPosition,
         entries: Vec<Entry>,
         committed: Index,
     ) {
@@ -125,7 +125,7 @@ impl Group {
             index = index + 1;
             let is_first = entry.term != last.position.term;
             let tag = if is_first { TermTag::of_first(&entry) } else { last.tag };
-            last = Landmark { position: Position { term: entry.term, index }, tag };
+            last = TaggedPosition { position: Position { term: entry.term, index }, tag };
             if index <= self.log.last() {
                 if self.is_contradicted_by(context, leader, last) {
                     return;

@@ -1,13 +1,14 @@
 //! Keeping histories apart, and noticing when this replica's own has been overruled.
 //!
 //! Raft assumes that all replicas of a group descend from one founding, and that none of them ever
-//! forgets. An operator's slip can break either assumption, and Raft would then mix two logs or
+//! forgets. An operator error can break either assumption, and Raft would then mix two logs or
 //! overwrite committed entries without noticing. The checks here make it notice.
 
 use super::{Address, Group, Sender};
 use crate::context::Context;
 use crate::{
-    Body, Contradiction, Event, Fingerprint, Header, Index, Landmark, NodeId, Position, ReplicaId,
+    Body, Contradiction, Event, Fingerprint, Header, Index, NodeId, Position, ReplicaId,
+    TaggedPosition,
 };
 
 impl Group {
@@ -40,7 +41,7 @@ impl Group {
             // The other founders began under format version 1. Their word counts only if it shows
             // that they list this replica: a mere reply could come from any group of this id.
             let is_listed = header.to >= self.replica
-                && matches!(body, None | Some(Body::Append { .. } | Body::Canvass { .. }));
+                && matches!(body, None | Some(Body::Append { .. } | Body::RequestVote { .. }));
             if is_listed {
                 self.fingerprint = Fingerprint::UNRECORDED;
                 self.durability.state_changed = true;
@@ -92,7 +93,7 @@ impl Group {
         &mut self,
         context: &mut Context,
         leader: NodeId,
-        entry: Landmark,
+        entry: TaggedPosition,
     ) -> bool {
         let difference = self.log.sure_difference(entry).filter(|index| *index <= self.committed);
         if let Some(index) = difference {
@@ -118,7 +119,7 @@ impl Group {
         context: &mut Context,
         node: NodeId,
         first: Index,
-        mut last: Landmark,
+        mut last: TaggedPosition,
     ) {
         last.position.index = last.position.index.min(self.committed);
         if last.position.index >= first {

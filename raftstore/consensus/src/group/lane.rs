@@ -6,7 +6,8 @@ use crate::clock::PartitionClock;
 use crate::context::{Context, PeerShard};
 use crate::lane::{Follower, Route, TailState};
 use crate::{
-    AppendOutcome, Body, CallerId, Entry, Index, Landmark, Message, NodeId, Position, Run, WriteId,
+    AppendOutcome, Body, CallerId, Entry, Index, Message, NodeId, Position, Run, TaggedPosition,
+    WriteId,
 };
 
 impl Group {
@@ -60,7 +61,7 @@ impl Group {
             && following.bond.holds()
             && self.term == run.term
             && following.matched == self.log.last()
-            && self.log_end() == Landmark { position: previous, tag: run.tag }
+            && self.log_end() == TaggedPosition { position: previous, tag: run.tag }
             && self.standby.is_none()
             && self.is_fit_for_lane(context);
         if accepts {
@@ -76,8 +77,8 @@ impl Group {
             && self.apply.takes_entries()
     }
 
-    pub(crate) fn log_end(&self) -> Landmark {
-        self.log.landmark(self.log.last())
+    pub(crate) fn log_end(&self) -> TaggedPosition {
+        self.log.tagged_position(self.log.last())
     }
 
     pub(crate) fn clock(&self) -> PartitionClock {

@@ -84,10 +84,10 @@ pub(crate) struct Group {
     id: PartitionId,
     fingerprint: Fingerprint,
     replica: ReplicaId,
-    buried: ReplicaId,
+    tombstone: ReplicaId,
     reserved: bool,
     on_disk: bool,
-    recoveries_at_birth: u8,
+    recoveries_at_creation: u8,
     contradiction: Option<Box<Contradiction>>,
     term: Term,
     vote: Option<NodeId>,
@@ -118,10 +118,10 @@ pub(crate) struct Group {
 
 impl Group {
     pub(crate) fn open(context: &mut Context, id: PartitionId, opening: Opening) -> Self {
-        let Opening { origin, buried, reserved, on_disk } = opening;
+        let Opening { origin, tombstone, reserved, on_disk } = opening;
         let is_new = !matches!(origin, Origin::Stored { .. });
         let mut state =
-            HardState { recoveries_at_birth: context.losses.recoveries, ..HardState::default() };
+            HardState { recoveries_at_creation: context.losses.recoveries, ..HardState::default() };
         let (mut compacted, mut last, mut applied, mut clock) = Default::default();
         let (mut first_state, mut newest) = (None, Vec::new());
         match origin {
@@ -138,7 +138,7 @@ impl Group {
             }
             Origin::Blank => {}
             // The founder on this node has been and gone, and its promises with it.
-            Origin::Founder { .. } if buried >= ReplicaId::FOUNDER => {}
+            Origin::Founder { .. } if tombstone >= ReplicaId::FOUNDER => {}
             Origin::Founder { membership, first_leader, has_first_state } => {
                 // All founders are born as if `first_leader` had led term 1 and committed one entry.
                 state.fingerprint = Fingerprint::of_founding(&membership, context.salt());
@@ -164,10 +164,10 @@ impl Group {
             id,
             fingerprint: state.fingerprint,
             replica: state.replica,
-            buried,
+            tombstone,
             reserved,
             on_disk,
-            recoveries_at_birth: state.recoveries_at_birth,
+            recoveries_at_creation: state.recoveries_at_creation,
             contradiction: state.contradiction.map(Box::new),
             term: state.term,
             vote: state.vote,
@@ -214,7 +214,7 @@ impl Group {
         self.save_commit();
         self.write(context);
         context.cached_bytes -= self.counted_bytes;
-        self.replica.max(self.buried)
+        self.replica.max(self.tombstone)
     }
 
     pub(crate) fn receive(
@@ -233,8 +233,8 @@ impl Group {
         }
         // A stranded group waits for all its survivors, even one that no leader has named yet.
         if self.replica == ReplicaId::NONE
-            && matches!(body, Body::Canvass { .. })
-            && header.to > self.buried
+            && matches!(body, Body::RequestVote { .. })
+            && header.to > self.tombstone
             && !context.losses.nodes.is_empty()
         {
             self.take_name(header);
@@ -262,10 +262,12 @@ impl Group {
             Body::InquiryReply(later) => self.on_inquiry_reply(context, node, later),
             Body::Committed { first, last } => self.on_committed_span(context, node, first, last),
             Body::Withdraw => self.on_withdraw(context, from, term),
-            Body::Canvass { poll, last, invited } => {
-                self.on_canvass(context, from, term, poll, last, invited)
+            Body::RequestVote { phase, last, invited } => {
+                self.on_request_vote(context, from, term, phase, last, invited)
             }
-            Body::Ballot { poll, granted } => self.on_ballot(context, from, term, poll, granted),
+            Body::VoteReply { phase, granted } => {
+                self.on_vote_reply(context, from, term, phase, granted)
+            }
             _ if term > self.term => self.enter_term(context, term),
             _ if term < self.term => {}
             Body::AppendReply { outcome, committed, vouches, worker } => {
@@ -277,7 +279,7 @@ impl Group {
             Body::ReadIndexReply(round, index) => self.on_read_index_reply(round, index),
             Body::AskApplied(index) => self.on_ask_applied(index),
             Body::Applied(index) => self.on_follower_applied(from, index),
-            Body::TakeOver => self.on_take_over(context, from),
+            Body::TimeoutNow => self.on_timeout_now(context, from),
         }
     }
 

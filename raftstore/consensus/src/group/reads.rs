@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 
 use super::{Address, Group, Role};
 use crate::context::{Context, PeerShard};
-use crate::{Allegiance, Body, Event, Failure, Index, NodeId, Round, Ticket};
+use crate::{Body, BondedFollower, Event, Failure, Index, NodeId, Round, Ticket};
 
 #[derive(Clone, Copy, Debug)]
 enum Reader {
@@ -76,18 +76,18 @@ impl Group {
         }
     }
 
-    /// Whether this replica owes the allegiance that the leader on `node` asks about.
-    pub(crate) fn owes(&self, node: NodeId, asked: Allegiance) -> bool {
+    /// Whether this replica is bonded to the leader on `node`, under the id and in the term asked about.
+    pub(crate) fn is_bonded_as(&self, node: NodeId, asked: BondedFollower) -> bool {
         (self.replica, self.term) == (asked.replica, asked.term)
             && matches!(&self.role, Role::Follower(it) if it.leader.node == node && it.bond.holds())
     }
 
-    /// The shard on `node` has confirmed an allegiance, after the reads up to `round` arrived.
-    pub(crate) fn on_allegiance(&mut self, node: NodeId, allegiance: Allegiance, round: Round) {
-        let from = Address { node, replica: allegiance.replica };
+    /// The shard on `node` has confirmed this bond, after the reads up to `round` arrived.
+    pub(crate) fn on_bond_confirmed(&mut self, node: NodeId, bonded: BondedFollower, round: Round) {
+        let from = Address { node, replica: bonded.replica };
         let is_bonded = matches!(&self.role, Role::Leader(leadership)
             if leadership.progress(node).is_some_and(|follower| follower.bond.holds()));
-        if is_bonded && allegiance.term == self.term {
+        if is_bonded && bonded.term == self.term {
             self.on_confirmed(from, round);
         }
     }
@@ -147,7 +147,7 @@ impl Group {
                     match voter.worker.filter(|_| voter.bond.holds()) {
                         Some(worker) => {
                             let asked = context.questions.entry(PeerShard { node, worker });
-                            asked.or_default().push(Allegiance {
+                            asked.or_default().push(BondedFollower {
                                 group: self.id,
                                 replica,
                                 term: self.term,

@@ -11,7 +11,7 @@ use crate::links::Traffic;
 use crate::log::Log;
 use crate::output::Event;
 use crate::{
-    AppendOutcome, Body, Entry, Fetch, Index, Landmark, NodeId, ReplicationMode, WorkerId,
+    AppendOutcome, Body, Entry, Fetch, Index, NodeId, ReplicationMode, TaggedPosition, WorkerId,
 };
 
 /// What a leader sends from, apart from the followers that it sends to.
@@ -95,8 +95,8 @@ impl Source<'_> {
     ) {
         let previous = match follower.mode {
             // No log refuses this. A refusal could arrive after the snapshot, and start another.
-            ReplicationMode::Snapshot => Landmark::default(),
-            _ => self.log.landmark(follower.next - 1),
+            ReplicationMode::Snapshot => TaggedPosition::default(),
+            _ => self.log.tagged_position(follower.next - 1),
         };
         if !entries.is_empty() {
             let bytes = entries.iter().map(Entry::weight).sum();

@@ -24,11 +24,12 @@ impl Group {
         if self.is_contradicted()
             || !self.shares_history(context, from, header, None)
             || !self.follow(context, from, header)
-            || self.is_contradicted_by(context, node, snapshot.landmark())
+            || self.is_contradicted_by(context, node, snapshot.tagged_position())
         {
             return false;
         }
-        let installs = position.index > self.committed && !self.log.contains(snapshot.landmark());
+        let installs =
+            position.index > self.committed && !self.log.contains(snapshot.tagged_position());
         if installs {
             self.clock = PartitionClock::continuing(snapshot.clock, context.now);
             self.log.install(snapshot, self.committed);
@@ -62,7 +63,7 @@ impl Group {
     pub(crate) fn snapshot_meta(&self, index: Index) -> Option<SnapshotMeta> {
         (self.log.compacted()..=self.apply.handed).contains(&index).then(|| SnapshotMeta {
             position: self.log.position(index),
-            tag: self.log.landmark(index).tag,
+            tag: self.log.tagged_position(index).tag,
             membership: Arc::clone(self.log.membership_at(index)),
             clock: self.clock.last(),
         })

@@ -58,7 +58,7 @@ impl Group {
                 memberships: self.log.memberships().cloned().collect(),
                 committed: self.durability.saved_commit,
                 clock: self.clock.last(),
-                recoveries_at_birth: self.recoveries_at_birth,
+                recoveries_at_creation: self.recoveries_at_creation,
                 contradiction: self.contradiction.as_deref().copied(),
             };
             context.write(self.id, Write::State(Box::new(state)));

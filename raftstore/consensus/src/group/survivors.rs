@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{Address, Group, Role};
 use crate::context::Context;
 use crate::{
-    Body, Event, Header, Holding, Losses, Membership, Message, NodeId, Position, ReplicaId,
+    Body, Event, Header, Losses, Membership, Message, NodeId, Position, ReplicaId, ReplicaSummary,
 };
 
 impl Group {
@@ -17,7 +17,7 @@ impl Group {
     /// that were stored at the time. One that was made later may be an empty founder of a group that
     /// has long moved on, so it needs an entry from a leader that was itself recovered.
     pub(super) fn is_covered_by_recovery(&self, context: &Context) -> bool {
-        self.recoveries_at_birth < context.losses.recoveries
+        self.recoveries_at_creation < context.losses.recoveries
             || Losses::recoveries_by(self.log.last_position().term) > 0
     }
 
@@ -48,13 +48,13 @@ impl Group {
         header: Header,
         last: Position,
     ) {
-        let holding = Holding {
+        let summary = ReplicaSummary {
             fingerprint: self.fingerprint,
             last: self.log.last_position(),
             membership: Arc::clone(self.log.membership()),
         };
         if header.fingerprint != self.fingerprint || !self.tell_if_removed(context, from) {
-            answer_inquiry(context, from.node, header, last, Some(holding));
+            answer_inquiry(context, from.node, header, last, Some(summary));
         }
     }
 
@@ -81,7 +81,7 @@ impl Group {
         }
         if !stands_down {
             candidacy.unanswered.retain(|asked| *asked != node);
-            self.count_ballot(context, context.node);
+            self.count_vote(context, context.node);
         } else {
             self.role = Role::Leaderless;
             if context.conflicts.insert((self.id, node)) {
@@ -111,9 +111,9 @@ pub(crate) fn answer_inquiry(
     to: NodeId,
     inquiry: Header,
     last: Position,
-    holding: Option<Holding>,
+    summary: Option<ReplicaSummary>,
 ) {
-    let later = holding.filter(|held| held.fingerprint == inquiry.fingerprint && held.last > last);
+    let later = summary.filter(|held| held.fingerprint == inquiry.fingerprint && held.last > last);
     let header = Header { from: ReplicaId::NONE, to: inquiry.from, ..inquiry };
     let body = Body::InquiryReply(later.map(|held| held.membership));
     context.send(to, Message { header, body });

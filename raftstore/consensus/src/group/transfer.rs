@@ -82,7 +82,7 @@ impl Group {
         // A leader that has lost its vote has taken no proposal since, and leaves with the commit.
         if self.committed == self.log.last() && !self.is_voter(context) {
             if let Some(successor) = self.best_successor() {
-                self.sender().send(context, successor, Body::TakeOver);
+                self.sender().send(context, successor, Body::TimeoutNow);
             }
             self.lose_leader(context);
         }
@@ -125,14 +125,14 @@ impl Group {
                 if !*invited && follower.matched == last && self.committed == last =>
             {
                 *invited = true;
-                sender.send(context, follower.address, Body::TakeOver);
+                sender.send(context, follower.address, Body::TimeoutNow);
             }
             _ => {}
         }
         Ok(())
     }
 
-    pub(super) fn on_take_over(&mut self, context: &mut Context, from: Address) {
+    pub(super) fn on_timeout_now(&mut self, context: &mut Context, from: Address) {
         if matches!(&self.role, Role::Follower(following) if following.leader == from)
             && self.may_campaign(context)
         {

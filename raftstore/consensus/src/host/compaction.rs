@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::compactor::LogSettings;
 use super::core::Core;
-use super::snapshots::{fail_wants, serve_wants};
+use super::snapshots::{fail_save_waiters, serve_save_waiters};
 use super::{Effect, Record, Refusal, Save, Saved, Snapshot, StoredSnapshot, Task};
 use crate::{CallerId, Index, Instant, Slot};
 
@@ -152,7 +152,7 @@ impl Compaction {
             }
             Saved::Failed(cause) => {
                 compactor.schedule(&self.settings);
-                fail_wants(core, slot, &Refusal::SaveFailed(cause));
+                fail_save_waiters(core, slot, &Refusal::SaveFailed(cause));
                 return self.count_asked(core, was_asked);
             }
         }
@@ -161,7 +161,7 @@ impl Compaction {
         compactor.schedule(&self.settings);
         core.shard.compact(partition, through, retention);
         replaced.into_iter().for_each(|replaced| core.after_sync(Effect::Discard(replaced)));
-        serve_wants(core, &self.settings, slot, fresh);
+        serve_save_waiters(core, &self.settings, slot, fresh);
         self.count_asked(core, was_asked);
     }
 

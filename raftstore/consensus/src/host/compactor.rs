@@ -31,7 +31,7 @@ pub struct LogSettings {
 
 /// What is waiting for the state to be saved.
 #[derive(Debug)]
-pub(super) enum Want {
+pub(super) enum SaveWaiter {
     Truncate(Index, CallerId),
     Send(NodeId, Header),
 }
@@ -39,7 +39,7 @@ pub(super) enum Want {
 /// The part of a [`Compactor`] that a small, idle replica does not have.
 #[derive(Debug)]
 pub(super) struct Work<S> {
-    pub(super) wants: Vec<Want>,
+    pub(super) save_waiters: Vec<SaveWaiter>,
     /// The followers that a snapshot is on its way to.
     pub(super) sending: Vec<NodeId>,
     /// A snapshot that Raft has accepted, until the turn's end.
@@ -107,15 +107,21 @@ impl<S: Snapshot> Compactor<S> {
 
     pub(super) fn work(&mut self) -> &mut Work<S> {
         self.work.get_or_insert_with(|| {
-            let (wants, sending) = Default::default();
-            Box::new(Work { wants, sending, incoming: None, recorded: None, is_suspect: false })
+            let (save_waiters, sending) = Default::default();
+            Box::new(Work {
+                save_waiters,
+                sending,
+                incoming: None,
+                recorded: None,
+                is_suspect: false,
+            })
         })
     }
 
     /// Gives back the memory for work, if there is none.
     pub(super) fn tidy(&mut self) {
         self.work.take_if(|work| {
-            work.wants.is_empty()
+            work.save_waiters.is_empty()
                 && work.sending.is_empty()
                 && work.incoming.is_none()
                 && work.recorded.is_none()

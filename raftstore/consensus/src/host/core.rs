@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use super::compactor::Compactor;
-use super::{Effect, Effects, Refusal, Task, Whereabouts};
+use super::{Effect, Effects, LeaderHint, Refusal, Task};
 use crate::shard::Shard;
 use crate::{CallerId, NodeId, PartitionId, Slot, Term, WriteId};
 
@@ -184,11 +184,11 @@ impl<S> Core<S> {
         self.emit(Effect::Answer(caller, Err(refusal)));
     }
 
-    pub(super) fn whereabouts(&self, id: PartitionId) -> Whereabouts {
+    pub(super) fn leader_hint(&self, id: PartitionId) -> LeaderHint {
         match self.replica(id).map(|replica| (replica.leader, replica.term)) {
-            None => Whereabouts::NoReplica,
-            Some((None, _)) => Whereabouts::NoLeader,
-            Some((Some(leader), term)) => Whereabouts::Leader(leader, term),
+            None => LeaderHint::NoReplica,
+            Some((None, _)) => LeaderHint::NoLeader,
+            Some((Some(leader), term)) => LeaderHint::Leader(leader, term),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Operation, Refusal, Whereabouts};
+use super::{LeaderHint, Operation, Refusal};
 use crate::{
     CallerId, Change, Entry, Fetch, Header, Index, NodeId, Packet, PartitionId, Position, Release,
     ReplicaId, Slot, SnapshotMeta, Term, Ticket, View, Write, WriteId,
@@ -89,7 +89,7 @@ pub enum Effect<S> {
     /// A request has ended, with no reply but this.
     Answer(CallerId, Result<(), Refusal>),
     /// A peer's request goes back undone, because this node does not lead in the term that it named.
-    Redirect(CallerId, Whereabouts),
+    Redirect(CallerId, LeaderHint),
     /// The log has durably been cut up to this index, as the caller asked.
     Truncated(CallerId, Index),
     /// Send a request to the leader.
@@ -100,11 +100,11 @@ pub enum Effect<S> {
     Task(Slot, Task<S>),
     /// Queue each run of a block for its state machine.
     Release(Release),
-    /// Read entries from the disk, and answer with [`News::Fetched`](super::News::Fetched).
+    /// Read entries from the disk, and answer with [`Update::Fetched`](super::Update::Fetched).
     Fetch(Slot, Fetch),
-    /// Send a snapshot, and answer with [`News::SnapshotSent`](super::News::SnapshotSent) unless it is
+    /// Send a snapshot, and answer with [`Update::SnapshotSent`](super::Update::SnapshotSent) unless it is
     /// inline. An inline one goes on the log's channel, ahead of the packets of the same flush.
-    SendSnapshot(Slot, Box<Transmission<S>>),
+    SendSnapshot(Slot, Box<OutgoingSnapshot<S>>),
     /// No restart can need this snapshot any more.
     Discard(S),
     /// The replica's term, leader or membership is new.
@@ -143,7 +143,7 @@ pub struct Forward {
 
 /// A snapshot on its way to a follower.
 #[derive(Debug)]
-pub struct Transmission<S> {
+pub struct OutgoingSnapshot<S> {
     /// The follower's node.
     pub to: NodeId,
     /// Who speaks to whom.
@@ -172,11 +172,11 @@ pub enum Task<S> {
     Read(Option<Bytes>, CallerId),
     /// Replace the state with a snapshot.
     Restore(Box<(SnapshotMeta, S)>),
-    /// Save the state, and answer with [`News::Saved`](super::News::Saved).
+    /// Save the state, and answer with [`Update::Saved`](super::Update::Saved).
     Save(Save),
     /// The replica has learned of a new leader, or has lost the last.
     Leader(Option<NodeId>, Term),
-    /// Answer with [`News::Applied`](super::News::Applied) and this index.
+    /// Answer with [`Update::Applied`](super::Update::Applied) and this index.
     Report(Index),
 }
 

@@ -1,6 +1,8 @@
 //! What a host does about the work that its shard leaves.
 
-use super::{Effect, Fate, Host, Notice, Record, Refusal, SelfClosing, Snapshot, Task, snapshots};
+use super::{
+    CloseMode, Effect, Host, Notice, Record, Refusal, SelfClosing, Snapshot, Task, snapshots,
+};
 use crate::output::{Event, Outbox, Output};
 use crate::{Change, Entry, PartitionId, Release, Slot, View, Write};
 
@@ -93,10 +95,10 @@ impl<S: Snapshot> Host<S> {
             }
             (Event::View(view), Some(slot)) => self.on_view(slot, view),
             (Event::Removed, Some(slot)) => {
-                self.close_itself(slot, SelfClosing::Removed, Fate::Delete)
+                self.close_itself(slot, SelfClosing::Removed, CloseMode::Delete)
             }
             (Event::Contradicted { leader, index }, Some(slot)) => {
-                self.close_itself(slot, SelfClosing::Contradicted(leader, index), Fate::Keep)
+                self.close_itself(slot, SelfClosing::Contradicted(leader, index), CloseMode::Keep)
             }
         }
     }
@@ -118,10 +120,10 @@ impl<S: Snapshot> Host<S> {
         }
     }
 
-    fn close_itself(&mut self, slot: Slot, reason: SelfClosing, fate: Fate) {
+    fn close_itself(&mut self, slot: Slot, reason: SelfClosing, mode: CloseMode) {
         if !self.core.replicas[slot].is_leaving {
             self.core.emit(Effect::Closing(slot, reason));
-            self.lifecycle.close(&mut self.core, slot, fate);
+            self.lifecycle.close(&mut self.core, slot, mode);
         }
     }
 }

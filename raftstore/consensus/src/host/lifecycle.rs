@@ -10,13 +10,13 @@ use rustc_hash::FxHashMap;
 use super::compaction::Compaction;
 use super::compactor::Compactor;
 use super::core::{Core, Replica};
-use super::snapshots::fail_wants;
+use super::snapshots::fail_save_waiters;
 use super::{Effect, Opened, Record, Refusal, Snapshot};
 use crate::{NodeId, Opening, Origin, PartitionId, ReplicaId, Slot, Term, View};
 
 /// What becomes of a closing replica's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum CloseMode {
     /// It is kept, and may be opened again.
     Keep,
     /// It is dropped, and a tombstone takes its place.
@@ -27,12 +27,12 @@ pub enum Fate {
 
 /// A replica that Raft has let go of in this turn.
 #[derive(Debug)]
-pub(super) struct Departure {
+pub(super) struct ClosedReplica {
     pub(super) id: PartitionId,
     slot: Slot,
     /// The highest id that the partition's replica has had here.
     replica: ReplicaId,
-    fate: Fate,
+    mode: CloseMode,
 }
 
 #[derive(Debug, Default)]
@@ -40,7 +40,7 @@ pub(super) struct Lifecycle {
     /// Founders that must not vote or acknowledge yet. They wait until this node has met every other
     /// founder. Otherwise it could come back with an empty disk unnoticed, and vote twice.
     waiting_founders: FxHashMap<PartitionId, Opening>,
-    pub(super) departures: Vec<Departure>,
+    pub(super) closed_replicas: Vec<ClosedReplica>,
 }
 
 impl Lifecycle {
@@ -89,13 +89,13 @@ impl Lifecycle {
     }
 
     /// Begins to close a replica that is running.
-    pub(super) fn close<S>(&mut self, core: &mut Core<S>, slot: Slot, fate: Fate) {
+    pub(super) fn close<S>(&mut self, core: &mut Core<S>, slot: Slot, mode: CloseMode) {
         let replica = &mut core.replicas[slot];
         replica.is_leaving = true;
         let id = replica.id;
-        let buried = self.waiting_founders.remove(&id).map(|opening| opening.buried);
-        let replica = core.shard.close(id).or(buried).unwrap_or_default();
-        self.departures.push(Departure { id, slot, replica, fate });
+        let tombstone = self.waiting_founders.remove(&id).map(|opening| opening.tombstone);
+        let replica = core.shard.close(id).or(tombstone).unwrap_or_default();
+        self.closed_replicas.push(ClosedReplica { id, slot, replica, mode });
     }
 
     /// Begins to delete a replica that is not running.
@@ -107,15 +107,19 @@ impl Lifecycle {
         snapshot: Option<S>,
     ) -> Slot {
         let slot = core.replicas.reserve();
-        finish_writes(core, &Departure { id, slot, replica, fate: Fate::Delete }, snapshot);
+        finish_writes(
+            core,
+            &ClosedReplica { id, slot, replica, mode: CloseMode::Delete },
+            snapshot,
+        );
         slot
     }
 }
 
-impl Departure {
+impl ClosedReplica {
     /// The shard's last writes for the replica are among the records.
     pub(super) fn finish<S: Snapshot>(&self, core: &mut Core<S>, compaction: &mut Compaction) {
-        fail_wants(core, self.slot, &Refusal::Stopped);
+        fail_save_waiters(core, self.slot, &Refusal::Stopped);
         let replica = core.replicas.remove(self.slot).expect("a replica stays until it departs");
         core.shard.set_slot(self.id, None);
         core.totals.change_leader(core.shard.node(), replica.leader, None);
@@ -127,17 +131,17 @@ impl Departure {
     }
 }
 
-fn finish_writes<S>(core: &mut Core<S>, departure: &Departure, snapshot: Option<S>) {
-    if departure.fate == Fate::Delete {
+fn finish_writes<S>(core: &mut Core<S>, closed: &ClosedReplica, snapshot: Option<S>) {
+    if closed.mode == CloseMode::Delete {
         // Even a blank replica bars the founder's id: a partition is never founded twice on a node.
-        let buried = departure.replica.max(ReplicaId::FOUNDER);
-        core.effects.records.push(Record::Tombstone(departure.id, buried));
+        let tombstone = closed.replica.max(ReplicaId::FOUNDER);
+        core.effects.records.push(Record::Tombstone(closed.id, tombstone));
         snapshot.into_iter().for_each(|snapshot| core.after_sync(Effect::Discard(snapshot)));
     }
-    let closed = Effect::Closed { slot: departure.slot, is_interrupted: false };
-    match departure.fate {
-        Fate::Keep | Fate::Delete => core.after_sync(closed),
-        Fate::Abandon => core.emit(closed),
+    let effect = Effect::Closed { slot: closed.slot, is_interrupted: false };
+    match closed.mode {
+        CloseMode::Keep | CloseMode::Delete => core.after_sync(effect),
+        CloseMode::Abandon => core.emit(effect),
     }
 }
 

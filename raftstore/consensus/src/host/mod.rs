@@ -31,20 +31,20 @@ pub use self::core::Totals;
 use crate::output::Outbox;
 use crate::shard::Shard;
 use crate::{
-    CallerId, Digest, Elapsed, Entry, Fetch, Header, Holding, Index, Instant, Losses, NodeId,
-    Packet, PartitionId, Position, Proposal, ReplicaId, Settings, Slot, SnapshotMeta, Status,
-    Ticket, Timestamp, WorkerId, WriteId,
+    CallerId, Digest, Elapsed, Entry, Fetch, Header, Index, Instant, Losses, NodeId, Packet,
+    PartitionId, Position, Proposal, ReplicaId, ReplicaSummary, Settings, Slot, SnapshotMeta,
+    Status, Ticket, Timestamp, WorkerId, WriteId,
 };
 use compaction::Compaction;
 pub use compactor::LogSettings;
 pub use effect::{
-    Effect, Effects, Forward, Notice, Record, Save, SelfClosing, Snapshot, StoredSnapshot, Task,
-    Transmission,
+    Effect, Effects, Forward, Notice, OutgoingSnapshot, Record, Save, SelfClosing, Snapshot,
+    StoredSnapshot, Task,
 };
-pub use lifecycle::Fate;
+pub use lifecycle::CloseMode;
 use lifecycle::Lifecycle;
 pub use opening::{Mismatch, Opened, Resumption, SHORT_LOG_BYTES, StoredReplica};
-pub use request::{Operation, Refusal, Request, Source, Whereabouts};
+pub use request::{LeaderHint, Operation, Refusal, Request, Source};
 use router::Router;
 
 /// What a host starts from.
@@ -66,7 +66,7 @@ pub struct Setup {
 
 /// What the runtime has to report about a running replica.
 #[derive(Debug)]
-pub enum News<S> {
+pub enum Update<S> {
     /// A save has ended.
     Saved(Saved<S>),
     /// The state machine has applied the log up to here, as a [`Task::Report`] asked.
@@ -229,9 +229,9 @@ impl<S: Snapshot> Host<S> {
         to: NodeId,
         inquiry: Header,
         last: Position,
-        holding: Option<Holding>,
+        summary: Option<ReplicaSummary>,
     ) {
-        self.core.shard.answer_inquiry(to, inquiry, last, holding);
+        self.core.shard.answer_inquiry(to, inquiry, last, summary);
     }
 }
 
@@ -266,19 +266,19 @@ impl<S: Snapshot> Host<S> {
     }
 
     /// `peer` has sent a forwarded request back undone.
-    pub fn on_redirect(&mut self, peer: NodeId, ticket: Ticket, whereabouts: Whereabouts) {
-        self.router.on_redirect(&mut self.core, peer, ticket, whereabouts);
+    pub fn on_redirect(&mut self, peer: NodeId, ticket: Ticket, leader_hint: LeaderHint) {
+        self.router.on_redirect(&mut self.core, peer, ticket, leader_hint);
     }
 
     /// A peer has answered an [`Effect::Locate`].
-    pub fn on_located(&mut self, id: PartitionId, whereabouts: Whereabouts) {
-        self.router.learn(id, whereabouts);
+    pub fn on_located(&mut self, id: PartitionId, leader_hint: LeaderHint) {
+        self.router.learn(id, leader_hint);
         self.router.retry(&mut self.core, id);
     }
 
     /// What to tell a peer that asks who leads.
-    pub fn whereabouts(&self, id: PartitionId) -> Whereabouts {
-        self.core.whereabouts(id)
+    pub fn leader_hint(&self, id: PartitionId) -> LeaderHint {
+        self.core.leader_hint(id)
     }
 
     /// Drops a running replica's log up to `index`, after a save if one is needed.
@@ -316,15 +316,15 @@ impl<S: Snapshot> Host<S> {
     }
 
     /// Takes news of a running replica.
-    pub fn report(&mut self, slot: Slot, news: News<S>) {
+    pub fn report(&mut self, slot: Slot, update: Update<S>) {
         let (id, core) = (self.core.replicas[slot].id, &mut self.core);
-        match news {
-            News::Saved(saved) => self.compaction.on_saved(core, slot, saved),
-            News::Applied(index) => core.shard.applied(id, index),
-            News::Wake(wake) => core.shard.set_wake(id, wake),
-            News::Backlog { paused, stalled } => core.shard.set_backlog(id, paused, stalled),
-            News::Fetched(fetch, entries) => core.shard.fetched(id, fetch, entries),
-            News::SnapshotSent(to, delivered) => {
+        match update {
+            Update::Saved(saved) => self.compaction.on_saved(core, slot, saved),
+            Update::Applied(index) => core.shard.applied(id, index),
+            Update::Wake(wake) => core.shard.set_wake(id, wake),
+            Update::Backlog { paused, stalled } => core.shard.set_backlog(id, paused, stalled),
+            Update::Fetched(fetch, entries) => core.shard.fetched(id, fetch, entries),
+            Update::SnapshotSent(to, delivered) => {
                 snapshots::on_sent(core, &self.compaction.settings, slot, to, delivered)
             }
         }
@@ -338,8 +338,8 @@ impl<S: Snapshot> Host<S> {
     }
 
     /// Begins to close a running replica.
-    pub fn close(&mut self, slot: Slot, fate: Fate) {
-        self.lifecycle.close(&mut self.core, slot, fate);
+    pub fn close(&mut self, slot: Slot, mode: CloseMode) {
+        self.lifecycle.close(&mut self.core, slot, mode);
     }
 
     /// Begins to delete a replica that is stored and not running, whose id and tombstone reach
@@ -358,7 +358,7 @@ impl<S: Snapshot> Host<S> {
         self.core.has_stopped = true;
         let running = self.core.replicas.iter().filter(|(_, replica)| !replica.is_leaving);
         let slots: Vec<_> = running.map(|(slot, _)| slot).collect();
-        slots.iter().for_each(|&slot| self.close(slot, Fate::Abandon));
+        slots.iter().for_each(|&slot| self.close(slot, CloseMode::Abandon));
         slots
     }
 
@@ -395,7 +395,9 @@ impl<S: Snapshot> Host<S> {
     pub fn has_work(&self) -> bool {
         let Effects { records, others, .. } = &self.core.effects;
         self.core.shard.has_work()
-            || !(self.lifecycle.departures.is_empty() && records.is_empty() && others.is_empty())
+            || !(self.lifecycle.closed_replicas.is_empty()
+                && records.is_empty()
+                && others.is_empty())
     }
 
     /// How many groups have had an input since the last flush.
@@ -445,14 +447,14 @@ impl<S: Snapshot> Host<S> {
     }
 
     fn flush_with(&mut self, flush: fn(&mut Shard) -> &mut Outbox) -> &mut Effects<S> {
-        let departures = std::mem::take(&mut self.lifecycle.departures);
+        let closed_replicas = std::mem::take(&mut self.lifecycle.closed_replicas);
         let mut outbox =
             std::mem::replace(flush(&mut self.core.shard), std::mem::take(&mut self.spare));
         self.take_in(&mut outbox);
         self.spare = outbox;
-        for departure in departures {
-            departure.finish(&mut self.core, &mut self.compaction);
-            self.router.retry(&mut self.core, departure.id);
+        for closed in closed_replicas {
+            closed.finish(&mut self.core, &mut self.compaction);
+            self.router.retry(&mut self.core, closed.id);
         }
         self.core.replicas.free_closed();
         &mut self.core.effects

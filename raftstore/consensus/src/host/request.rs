@@ -61,7 +61,7 @@ pub struct Request {
 
 /// What a node knows of a partition's leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Whereabouts {
+pub enum LeaderHint {
     /// It has no replica.
     NoReplica,
     /// Its replica knows no leader.

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use super::core::Core;
 use super::forwarding::Forwarded;
 use super::serving::Serving;
-use super::{Effect, Operation, Refusal, Request, Source, Whereabouts};
+use super::{Effect, LeaderHint, Operation, Refusal, Request, Source};
 use crate::{CallerId, Instant, NodeId, PartitionId, Term, Ticket};
 
 /// How often the hints that no request needs are dropped.
@@ -157,24 +157,24 @@ impl Router {
         core: &mut Core<S>,
         peer: NodeId,
         ticket: Ticket,
-        whereabouts: Whereabouts,
+        leader_hint: LeaderHint,
     ) {
         if let Some((leader, queued)) = self.forwarded.take(peer, ticket) {
             let id = queued.request.partition;
             let hint = self.hints.entry(id).or_default();
             hint.lapsed = hint.lapsed.max(leader.term);
-            self.learn(id, whereabouts);
+            self.learn(id, leader_hint);
             self.park(queued);
             self.retry_if_answered(core, id);
         }
     }
 
-    pub(super) fn learn(&mut self, id: PartitionId, whereabouts: Whereabouts) {
+    pub(super) fn learn(&mut self, id: PartitionId, leader_hint: LeaderHint) {
         let Some(hint) = self.hints.get_mut(&id) else {
             return;
         };
-        hint.exists = Some(hint.exists == Some(true) || whereabouts != Whereabouts::NoReplica);
-        if let Whereabouts::Leader(node, term) = whereabouts
+        hint.exists = Some(hint.exists == Some(true) || leader_hint != LeaderHint::NoReplica);
+        if let LeaderHint::Leader(node, term) = leader_hint
             && hint.leader.is_none_or(|leader| leader.term < term)
         {
             hint.leader = Some(Leader { node, term });
@@ -209,21 +209,21 @@ impl Router {
     ) -> Option<Queued> {
         let Request { partition: id, caller, .. } = queued.request;
         let here = core.shard.node();
-        let whereabouts = core.whereabouts(id);
-        let local = match whereabouts {
-            Whereabouts::Leader(node, term) => Some(Leader { node, term }),
-            Whereabouts::NoReplica | Whereabouts::NoLeader => None,
+        let leader_hint = core.leader_hint(id);
+        let local = match leader_hint {
+            LeaderHint::Leader(node, term) => Some(Leader { node, term }),
+            LeaderHint::NoReplica | LeaderHint::NoLeader => None,
         };
         let hint = self.hints.get(&id);
         let leader = match &queued.request.source {
-            Source::Peer(term) if whereabouts != Whereabouts::Leader(here, *term) => {
-                core.emit(Effect::Redirect(caller, whereabouts));
+            Source::Peer(term) if leader_hint != LeaderHint::Leader(here, *term) => {
+                core.emit(Effect::Redirect(caller, leader_hint));
                 return None;
             }
             Source::Remote(_) if local.is_none() && !core.has_stopped => {
                 hint.and_then(|hint| hint.leader).filter(|leader| core.shard.is_linked(leader.node))
             }
-            _ if whereabouts == Whereabouts::NoReplica => {
+            _ if leader_hint == LeaderHint::NoReplica => {
                 core.refuse(caller, Refusal::Stopped);
                 return None;
             }

@@ -6,9 +6,9 @@
 //! the next open restore again.
 
 use super::compaction::{make_durable, take_snapshot};
-use super::compactor::{LogSettings, Want};
+use super::compactor::{LogSettings, SaveWaiter};
 use super::core::Core;
-use super::{Effect, Record, Refusal, Snapshot, StoredSnapshot, Task, Transmission};
+use super::{Effect, OutgoingSnapshot, Record, Refusal, Snapshot, StoredSnapshot, Task};
 use crate::{CallerId, Header, Index, NodeId, Retention, Slot, SnapshotMeta};
 
 /// A caller wants the log dropped up to `index`, whatever followers may need.
@@ -20,9 +20,9 @@ pub(super) fn truncate<S: Snapshot>(
     caller: CallerId,
 ) {
     let compactor = &mut core.replicas[slot].compactor;
-    let want = Want::Truncate(index.min(compactor.handed), caller);
-    compactor.work().wants.push(want);
-    serve_wants(core, settings, slot, None);
+    let waiter = SaveWaiter::Truncate(index.min(compactor.handed), caller);
+    compactor.work().save_waiters.push(waiter);
+    serve_save_waiters(core, settings, slot, None);
 }
 
 /// Raft wants a snapshot sent to the follower on `to`.
@@ -36,15 +36,16 @@ pub(super) fn repair<S: Snapshot>(
     let work = core.replicas[slot].compactor.work();
     // The end of the one that is on its way will make Raft look again.
     if !work.sending.contains(&to) {
-        work.wants.retain(|want| !matches!(want, Want::Send(node, _) if *node == to));
-        work.wants.push(Want::Send(to, header));
-        serve_wants(core, settings, slot, None);
+        work.save_waiters
+            .retain(|waiter| !matches!(waiter, SaveWaiter::Send(node, _) if *node == to));
+        work.save_waiters.push(SaveWaiter::Send(to, header));
+        serve_save_waiters(core, settings, slot, None);
     }
 }
 
 /// Serves those who wait for the replica's state to be saved, or starts the save that they need.
 /// `fresh` is a snapshot that has just been taken.
-pub(super) fn serve_wants<S: Snapshot>(
+pub(super) fn serve_save_waiters<S: Snapshot>(
     core: &mut Core<S>,
     settings: &LogSettings,
     slot: Slot,
@@ -59,51 +60,51 @@ pub(super) fn serve_wants<S: Snapshot>(
     let stored = work.recorded.clone().filter(|_| !work.is_suspect && !on_disk);
     let snapshot = fresh.or_else(|| core.shard.snapshot_meta(id, durable).zip(stored));
     let mut unserved = Vec::new();
-    for want in std::mem::take(&mut work.wants) {
-        match (want, &snapshot) {
-            (Want::Truncate(index, caller), _) if index <= durable => {
+    for waiter in std::mem::take(&mut work.save_waiters) {
+        match (waiter, &snapshot) {
+            (SaveWaiter::Truncate(index, caller), _) if index <= durable => {
                 let reached = core.shard.compact(id, index, Retention::default());
                 core.after_sync(Effect::Truncated(caller, reached));
             }
-            (Want::Send(to, header), Some((meta, content))) => send(
+            (SaveWaiter::Send(to, header), Some((meta, content))) => send(
                 core,
                 slot,
-                Transmission { to, header, meta: meta.clone(), content: content.clone() },
+                OutgoingSnapshot { to, header, meta: meta.clone(), content: content.clone() },
             ),
-            (want, _) => unserved.push(want),
+            (waiter, _) => unserved.push(waiter),
         }
     }
-    if unserved.iter().any(|want| matches!(want, Want::Send(..))) {
+    if unserved.iter().any(|waiter| matches!(waiter, SaveWaiter::Send(..))) {
         take_snapshot(core, settings, slot);
     } else if !unserved.is_empty() {
         make_durable(core, settings, slot);
     }
     let compactor = &mut core.replicas[slot].compactor;
-    compactor.work().wants = unserved;
+    compactor.work().save_waiters = unserved;
     compactor.tidy();
 }
 
-pub(super) fn fail_wants<S>(core: &mut Core<S>, slot: Slot, refusal: &Refusal) {
+pub(super) fn fail_save_waiters<S>(core: &mut Core<S>, slot: Slot, refusal: &Refusal) {
     let replica = &mut core.replicas[slot];
     let (id, work) = (replica.id, replica.compactor.work.as_mut());
-    for want in work.map(|work| std::mem::take(&mut work.wants)).unwrap_or_default() {
-        match want {
-            Want::Truncate(_, caller) => core.refuse(caller, refusal.clone()),
-            Want::Send(to, _) => core.shard.snapshot_sent(id, to, false),
+    for waiter in work.map(|work| std::mem::take(&mut work.save_waiters)).unwrap_or_default() {
+        match waiter {
+            SaveWaiter::Truncate(_, caller) => core.refuse(caller, refusal.clone()),
+            SaveWaiter::Send(to, _) => core.shard.snapshot_sent(id, to, false),
         }
     }
 }
 
-fn send<S: Snapshot>(core: &mut Core<S>, slot: Slot, transmission: Transmission<S>) {
-    let (id, to) = (transmission.header.group, transmission.to);
+fn send<S: Snapshot>(core: &mut Core<S>, slot: Slot, outgoing: OutgoingSnapshot<S>) {
+    let (id, to) = (outgoing.header.group, outgoing.to);
     if !core.shard.is_linked(to) {
         return core.shard.snapshot_sent(id, to, false);
     }
-    match transmission.content.is_inline() {
+    match outgoing.content.is_inline() {
         true => core.shard.snapshot_sent(id, to, true),
         false => core.replicas[slot].compactor.work().sending.push(to),
     }
-    core.emit(Effect::SendSnapshot(slot, Box::new(transmission)));
+    core.emit(Effect::SendSnapshot(slot, Box::new(outgoing)));
 }
 
 pub(super) fn on_sent<S: Snapshot>(
@@ -118,7 +119,7 @@ pub(super) fn on_sent<S: Snapshot>(
     work.sending.retain(|node| *node != to);
     work.is_suspect |= !delivered;
     core.shard.snapshot_sent(replica.id, to, delivered);
-    serve_wants(core, settings, slot, None);
+    serve_save_waiters(core, settings, slot, None);
 }
 
 /// Makes the snapshot that Raft accepted in this turn the replica's own.
@@ -153,5 +154,5 @@ pub(super) fn restore<S: Snapshot>(
     // The snapshot at index 1 may be a founder's own first state, which nobody has sent.
     core.totals.snapshots_installed += u64::from(index > Index(1));
     core.task(slot, Task::Restore(Box::new((meta, content))));
-    serve_wants(core, settings, slot, None);
+    serve_save_waiters(core, settings, slot, None);
 }

@@ -90,7 +90,7 @@ impl Lanes {
             }
             lane.backlog.push(context, id, block, marks, Vec::new());
         }
-        if let End::Follower(follower) = &mut self.stir(id).end {
+        if let End::Follower(follower) = &mut self.mark_dirty(id).end {
             follower.committed = committed;
         }
     }

@@ -171,8 +171,8 @@ impl Leader {
             return;
         };
         let (before, durable) = (self.acknowledged[at], durable.min(backlog.end));
-        let news = backlog.blocks.iter().skip_while(|held| held.end() <= before);
-        for held in news.take_while(|held| held.end() <= durable) {
+        let update = backlog.blocks.iter().skip_while(|held| held.end() <= before);
+        for held in update.take_while(|held| held.end() <= durable) {
             context.links.refund(from.node, Traffic::Small, held.block.weight());
             self.acknowledged[at] = held.end();
         }

@@ -12,7 +12,7 @@ impl Lanes {
         let Some((id, newest)) = self.leave_quietly(groups, context, group) else {
             return;
         };
-        match &mut self.stir(id).end {
+        match &mut self.mark_dirty(id).end {
             End::Leader(leader) => leader.left_out.push(group),
             End::Follower(follower) => follower.exceptions.push((group, newest)),
         }

@@ -80,7 +80,7 @@ pub(crate) struct Lanes {
     lanes: FxHashMap<LaneId, Lane>,
     routes: FxHashMap<Route, LaneId>,
     sources: FxHashMap<Source, LaneId>,
-    stirred: Vec<LaneId>,
+    dirty: Vec<LaneId>,
     reviews: VecDeque<(Instant, PartitionId)>,
     last_id: LaneId,
 }
@@ -109,7 +109,7 @@ impl Lanes {
             leader.send(context, id, &mut lane.backlog);
         }
         if !std::mem::replace(&mut lane.is_stirred, true) {
-            self.stirred.push(id);
+            self.dirty.push(id);
         }
         Ok(())
     }
@@ -162,7 +162,7 @@ impl Lanes {
             }
         }
         if self.lanes.contains_key(&id)
-            && let Lane { end: End::Leader(leader), backlog, .. } = self.stir(id)
+            && let Lane { end: End::Leader(leader), backlog, .. } = self.mark_dirty(id)
         {
             leader.acknowledge(context, backlog, from, durable);
         }
@@ -178,20 +178,20 @@ impl Lanes {
     /// A batch that holds a block of this lane is durable.
     pub(crate) fn on_synced(&mut self, id: LaneId) {
         if self.lanes.contains_key(&id) {
-            self.stir(id);
+            self.mark_dirty(id);
         }
     }
 
     /// Has the group's lane send its watermark in this turn.
     pub(crate) fn announce(&mut self, group: PartitionId) {
-        if let End::Leader(leader) = &mut self.stir(self.tails[&group].lane).end {
+        if let End::Leader(leader) = &mut self.mark_dirty(self.tails[&group].lane).end {
             leader.must_announce = true;
         }
     }
 
     /// Hands every block that is committed and durable to the state machines.
     pub(crate) fn release(&mut self, groups: &mut Groups, context: &mut Context) {
-        for id in self.stirred.clone() {
+        for id in self.dirty.clone() {
             while let Some(lane) = self.lanes.get_mut(&id) {
                 lane.backlog.note_synced(context);
                 let committed = match &lane.end {
@@ -217,7 +217,7 @@ impl Lanes {
 
     /// Sends this turn's blocks and acknowledgements.
     pub(crate) fn send(&mut self, context: &mut Context) {
-        for id in self.stirred.drain(..) {
+        for id in self.dirty.drain(..) {
             if let Some(Lane { end, backlog, is_stirred, .. }) = self.lanes.get_mut(&id) {
                 *is_stirred = false;
                 match end {
@@ -236,7 +236,7 @@ impl Lanes {
             if lane.backlog.blocks.is_empty() && lane.groups == 0 {
                 self.close(groups, context, id);
             } else if !lane.backlog.blocks.is_empty()
-                && let End::Leader(leader) = &mut self.stir(id).end
+                && let End::Leader(leader) = &mut self.mark_dirty(id).end
             {
                 leader.must_announce = true;
             }
@@ -264,7 +264,7 @@ impl Lanes {
     }
 
     pub(crate) fn is_stirred(&self) -> bool {
-        !self.stirred.is_empty()
+        !self.dirty.is_empty()
     }
 
     /// Whether any lane holds a block.
@@ -296,7 +296,7 @@ impl Lanes {
         open: &mut OpenGroup,
         tail: Tail,
     ) {
-        self.stir(tail.lane).groups += 1;
+        self.mark_dirty(tail.lane).groups += 1;
         self.tails.insert(group, tail);
         open.is_in_lane = true;
         if !std::mem::replace(&mut open.awaits_review, true) {
@@ -305,10 +305,10 @@ impl Lanes {
     }
 
     /// Notes that a lane has work in this turn.
-    fn stir(&mut self, id: LaneId) -> &mut Lane {
+    fn mark_dirty(&mut self, id: LaneId) -> &mut Lane {
         let lane = self.lanes.get_mut(&id).expect("the lane is open");
         if !std::mem::replace(&mut lane.is_stirred, true) {
-            self.stirred.push(id);
+            self.dirty.push(id);
         }
         lane
     }

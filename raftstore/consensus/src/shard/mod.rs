@@ -19,10 +19,10 @@ use crate::stored::SharedMemberships;
 use crate::timers::Timers;
 use crate::wakes::Wakes;
 use crate::{
-    Body, CallerId, Digest, Elapsed, Entry, Failure, Fetch, Header, Holding, Index, Instant,
-    Losses, MemberChange, Membership, Message, NodeId, Opening, PartitionId, Poll, Position,
-    Proposal, ReplicaId, Retention, Settings, ShardBody, ShardMessage, Slot, SnapshotMeta, Status,
-    Ticket, Timestamp, WorkerId, WriteId,
+    Body, CallerId, Digest, Elapsed, Entry, Failure, Fetch, Header, Index, Instant, Losses,
+    MemberChange, Membership, Message, NodeId, Opening, PartitionId, Position, Proposal, ReplicaId,
+    ReplicaSummary, Retention, Settings, ShardBody, ShardMessage, Slot, SnapshotMeta, Status,
+    Ticket, Timestamp, VotePhase, WorkerId, WriteId,
 };
 
 /// The groups of one worker.
@@ -212,7 +212,7 @@ impl Shard {
                 Body::Inquiry(last) if !is_stalled => {
                     self.context.emit(id, Event::Inquiry(from, header, last))
                 }
-                Body::Canvass { poll: Poll::PreVote, .. } => {
+                Body::RequestVote { phase: VotePhase::PreVote, .. } => {
                     refuse_pre_vote(&mut self.context, from, header)
                 }
                 _ => {}
@@ -247,14 +247,14 @@ impl Shard {
             ShardBody::Close(lane) => lanes.on_close(groups, context, (from, lane)),
             ShardBody::Confirm(round, mut asked) => {
                 asked.retain(|it| {
-                    groups.get(it.group).is_some_and(|open| open.group.owes(node, *it))
+                    groups.get(it.group).is_some_and(|open| open.group.is_bonded_as(node, *it))
                 });
                 context.send_to_shard(from, ShardBody::Confirmed(round, asked));
             }
-            ShardBody::Confirmed(round, owed) => {
-                for allegiance in owed {
-                    if let Some(open) = groups.touch(allegiance.group) {
-                        open.group.on_allegiance(node, allegiance, round);
+            ShardBody::Confirmed(round, confirmed) => {
+                for bonded in confirmed {
+                    if let Some(open) = groups.touch(bonded.group) {
+                        open.group.on_bond_confirmed(node, bonded, round);
                     }
                 }
             }
@@ -267,9 +267,9 @@ impl Shard {
         to: NodeId,
         inquiry: Header,
         last: Position,
-        holding: Option<Holding>,
+        summary: Option<ReplicaSummary>,
     ) {
-        answer_inquiry(&mut self.context, to, inquiry, last, holding);
+        answer_inquiry(&mut self.context, to, inquiry, last, summary);
     }
 
     /// A snapshot has come, and is verified and synced. Returns whether the host must keep it for

@@ -90,14 +90,14 @@ impl Shard {
     fn begin_campaigns(&mut self) {
         let context = &mut self.context;
         context.campaigns.advance(context.now);
-        while let Some((id, precedence)) = context.campaigns.next() {
-            self.groups.look_ahead(context.campaigns.following(precedence), |id| *id);
-            if self.groups.get_mut(id).is_some_and(|open| open.group.take_turn(precedence))
+        while let Some((id, priority)) = context.campaigns.next() {
+            self.groups.look_ahead(context.campaigns.following(priority), |id| *id);
+            if self.groups.get_mut(id).is_some_and(|open| open.group.take_turn(priority))
                 && let Some(open) = self.groups.touch(id)
                 && open.group.campaign(context)
             {
                 open.campaign.take().into_iter().for_each(|began| context.campaigns.end(began));
-                open.campaign = context.campaigns.begin(precedence);
+                open.campaign = context.campaigns.begin(priority);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! A disk in memory that can lose power, fail, hang and fill up, for tests.
 
+mod contents;
 mod mount;
-mod platter;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
+use self::contents::DiskContents;
 use self::mount::Mount;
-use self::platter::Platter;
 use super::FileSystem;
 
 /// A simulated disk with its page cache. Clones share it.
@@ -27,10 +27,10 @@ struct Machine {
 }
 
 struct State {
-    platter: Platter,
+    contents: DiskContents,
     random: fastrand::Rng,
     /// Counts kills. A mount from before the last one is dead.
-    life: u64,
+    incarnation: u64,
     calls: u64,
     calls_until_kill: Option<u64>,
     syncs_until_failure: Option<u64>,
@@ -42,7 +42,7 @@ struct State {
 
 impl State {
     fn kill(&mut self) {
-        self.life += 1;
+        self.incarnation += 1;
         self.calls_until_kill = None;
         self.syncs_until_failure = None;
     }
@@ -52,9 +52,9 @@ impl MemoryDisk {
     /// An empty disk. `seed` decides what crashes keep.
     pub fn new(seed: u64) -> Self {
         let state = State {
-            platter: Platter::default(),
+            contents: DiskContents::default(),
             random: fastrand::Rng::with_seed(seed),
-            life: 0,
+            incarnation: 0,
             calls: 0,
             calls_until_kill: None,
             syncs_until_failure: None,
@@ -91,7 +91,7 @@ impl MemoryDisk {
         self.change(|state| {
             state.kill();
             let percent = [0, 50, 90, 100][state.random.usize(..4)];
-            state.platter.lose_power(|| state.random.u8(..100) < percent);
+            state.contents.lose_power(|| state.random.u8(..100) < percent);
         });
     }
 
@@ -99,7 +99,7 @@ impl MemoryDisk {
     pub fn crash_keeping(&self, lands: impl FnMut() -> bool) {
         self.change(|state| {
             state.kill();
-            state.platter.lose_power(lands);
+            state.contents.lose_power(lands);
         });
     }
 
@@ -126,7 +126,7 @@ impl MemoryDisk {
 
     /// The total size of the files.
     pub fn used_bytes(&self) -> u64 {
-        self.0.state.lock().platter.used_bytes()
+        self.0.state.lock().contents.used_bytes()
     }
 
     /// How many file-system calls there have been.
@@ -136,7 +136,7 @@ impl MemoryDisk {
 
     /// Whether a crash now would lose nothing.
     pub fn is_synced(&self) -> bool {
-        self.0.state.lock().platter.is_synced()
+        self.0.state.lock().contents.is_synced()
     }
 
     /// How many mappings exist.
@@ -146,12 +146,12 @@ impl MemoryDisk {
 
     /// The paths of all files, in order.
     pub fn files(&self) -> Vec<PathBuf> {
-        self.0.state.lock().platter.files()
+        self.0.state.lock().contents.files()
     }
 
     /// The content of a file, if there is one at `path`.
     pub fn content(&self, path: &Path) -> Option<Vec<u8>> {
-        let file = self.0.state.lock().platter.open(path).ok()?;
+        let file = self.0.state.lock().contents.open(path).ok()?;
         Some(file.lock().cached.clone())
     }
 }

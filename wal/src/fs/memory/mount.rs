@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 
-use super::platter::{Inode, SECTOR_BYTES};
+use super::contents::{Inode, SECTOR_BYTES};
 use super::{Machine, State};
 use crate::fs::{File, FileSystem, Folder, Mapping};
 
 #[derive(Clone)]
 pub(super) struct Mount {
     machine: Arc<Machine>,
-    life: u64,
+    incarnation: u64,
 }
 
 struct MemoryFolder(Mount, PathBuf);
@@ -33,7 +33,7 @@ fn killed() -> io::Error {
 
 impl Mount {
     pub(super) fn new(machine: &Arc<Machine>) -> Self {
-        Self { machine: machine.clone(), life: machine.state.lock().life }
+        Self { machine: machine.clone(), incarnation: machine.state.lock().incarnation }
     }
 
     fn call(&self) -> io::Result<MutexGuard<'_, State>> {
@@ -43,7 +43,7 @@ impl Mount {
     /// Starts a call. If the process is to die in it, `last_act` does the part that gets done.
     fn call_or(&self, last_act: impl FnOnce(&mut State)) -> io::Result<MutexGuard<'_, State>> {
         let mut state = self.machine.state.lock();
-        if state.life != self.life {
+        if state.incarnation != self.incarnation {
             return Err(killed());
         }
         state.calls += 1;
@@ -62,11 +62,11 @@ impl Mount {
         if state.syncs_hang {
             state.hung_syncs += 1;
             self.machine.changed.notify_all();
-            self.machine
-                .changed
-                .wait_while(&mut state, |state| state.syncs_hang && state.life == self.life);
+            self.machine.changed.wait_while(&mut state, |state| {
+                state.syncs_hang && state.incarnation == self.incarnation
+            });
             state.hung_syncs -= 1;
-            if state.life != self.life {
+            if state.incarnation != self.incarnation {
                 return Err(killed());
             }
         }
@@ -78,7 +78,7 @@ impl Mount {
 
 impl FileSystem for Mount {
     fn create_folder(&self, path: &Path) -> io::Result<()> {
-        self.call().map(|mut state| state.platter.create_folder(path))
+        self.call().map(|mut state| state.contents.create_folder(path))
     }
 
     fn open_folder(&self, path: &Path) -> io::Result<Box<dyn Folder>> {
@@ -87,23 +87,23 @@ impl FileSystem for Mount {
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
-        Ok(self.call()?.platter.list(path))
+        Ok(self.call()?.contents.list(path))
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(MemoryFile(self.clone(), self.call()?.platter.create(path))))
+        Ok(Box::new(MemoryFile(self.clone(), self.call()?.contents.create(path))))
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(MemoryFile(self.clone(), self.call()?.platter.open(path)?)))
+        Ok(Box::new(MemoryFile(self.clone(), self.call()?.contents.open(path)?)))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.call()?.platter.rename(from, to)
+        self.call()?.contents.rename(from, to)
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        self.call()?.platter.remove(path)
+        self.call()?.contents.remove(path)
     }
 }
 
@@ -111,13 +111,13 @@ impl Folder for MemoryFolder {
     fn sync(&self) -> io::Result<()> {
         self.0.sync(|state, succeeds| {
             if succeeds {
-                state.platter.sync_folder(&self.1);
+                state.contents.sync_folder(&self.1);
             }
         })
     }
 
     fn sync_file_system(&self) -> io::Result<()> {
-        self.0.sync(|state, succeeds| state.platter.sync_everything(succeeds))
+        self.0.sync(|state, succeeds| state.contents.sync_everything(succeeds))
     }
 }
 
@@ -125,7 +125,7 @@ impl MemoryFile {
     fn grow(&self, state: &State, size: u64) -> io::Result<()> {
         let growth = size.saturating_sub(self.1.lock().cached.len() as u64);
         if growth > 0
-            && state.capacity.is_some_and(|bytes| state.platter.used_bytes() + growth > bytes)
+            && state.capacity.is_some_and(|bytes| state.contents.used_bytes() + growth > bytes)
         {
             return Err(io::ErrorKind::StorageFull.into());
         }

@@ -1,6 +1,6 @@
 //! Who waits for a host, and the requests and answers that cross a link.
 
-use consensus::host::{Forward, Refusal, Request, Source, Whereabouts};
+use consensus::host::{Forward, LeaderHint, Refusal, Request, Source};
 use consensus::{CallerId, LinkId, NodeId, PartitionId, Ticket};
 
 use super::history::Operation;
@@ -27,7 +27,7 @@ pub(super) enum Outcome {
     Read(u64),
     Done,
     Refused(Refusal),
-    Redirected(Whereabouts),
+    Redirected(LeaderHint),
 }
 
 #[derive(Clone, Debug)]
@@ -35,7 +35,7 @@ pub(super) enum Call {
     Ask(Forward),
     Answer(PartitionId, Ticket, Outcome),
     Locate(PartitionId),
-    Located(PartitionId, Whereabouts),
+    Located(PartitionId, LeaderHint),
 }
 
 impl Node {
@@ -89,8 +89,8 @@ impl Node {
                     Request { partition, operation, source: Source::Peer(term), timeout, caller };
                 self.host(world, partition).request(request);
             }
-            Call::Answer(group, ticket, Outcome::Redirected(whereabouts)) => {
-                self.host(world, group).on_redirect(peer, ticket, whereabouts)
+            Call::Answer(group, ticket, Outcome::Redirected(leader_hint)) => {
+                self.host(world, group).on_redirect(peer, ticket, leader_hint)
             }
             Call::Answer(group, ticket, outcome) => {
                 if let Some(caller) = self.host(world, group).on_answer(peer, ticket) {
@@ -98,11 +98,11 @@ impl Node {
                 }
             }
             Call::Locate(group) => {
-                let whereabouts = self.host(world, group).whereabouts(group);
-                self.call(world, peer, group, false, Call::Located(group, whereabouts));
+                let leader_hint = self.host(world, group).leader_hint(group);
+                self.call(world, peer, group, false, Call::Located(group, leader_hint));
             }
-            Call::Located(group, whereabouts) => {
-                self.host(world, group).on_located(group, whereabouts)
+            Call::Located(group, leader_hint) => {
+                self.host(world, group).on_located(group, leader_hint)
             }
         }
     }

@@ -11,7 +11,7 @@ use super::{Cluster, Operation};
 
 /// How a request is to reach a leader.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Way {
+pub(crate) enum Routing {
     /// The node that is asked must take it at once, or it fails.
     Direct,
     /// As through the handle of a replica, which waits this long for a leader and forwards to it.
@@ -38,26 +38,27 @@ impl Cluster {
     /// Gives a write to a node. Returns whether that believes that it leads.
     pub(crate) fn submit(&mut self, node: NodeId, operation: Operation) -> bool {
         let group = self.group_of(operation);
-        self.submit_by(Way::Direct, node, operation).is_ok()
+        self.submit_by(Routing::Direct, node, operation).is_ok()
             && self.node(node).replicas.get(&group).is_some_and(|it| it.view.leader == Some(node))
     }
 
     pub(crate) fn submit_by(
         &mut self,
-        way: Way,
+        routing: Routing,
         node: NodeId,
         operation: Operation,
     ) -> Result<Ticket, Failure> {
         let write = self.world.history.write(operation);
         let (group, proposal) = (write.group, write.proposal.clone());
         // A repeat gets the number of the first attempt, whenever that was applied.
-        let is_ordered = proposal.request.is_none() && !matches!(way, Way::Direct);
-        let life = self.running(node).map(|(node, _)| node.life).filter(|_| is_ordered);
+        let is_ordered = proposal.request.is_none() && !matches!(routing, Routing::Direct);
+        let incarnation =
+            self.running(node).map(|(node, _)| node.incarnation).filter(|_| is_ordered);
         self.request(
-            way,
+            routing,
             node,
             group,
-            Request::Write(operation, life),
+            Request::Write(operation, incarnation),
             host::Operation::Submit(proposal),
         )
     }
@@ -91,18 +92,18 @@ impl Cluster {
     /// A read that the node's own replica serves, as a leader or as a follower.
     pub(crate) fn read(&mut self, node: NodeId, group: PartitionId) -> Result<Ticket, Failure> {
         let request = Request::Read { floor: self.world.history.floor(group) };
-        self.request(Way::Local(Duration::ZERO), node, group, request, host::Operation::Barrier)
+        self.request(Routing::Local(Duration::ZERO), node, group, request, host::Operation::Barrier)
     }
 
     /// A read that the leader serves.
     pub(crate) fn query(
         &mut self,
-        way: Way,
+        routing: Routing,
         node: NodeId,
         group: PartitionId,
     ) -> Result<Ticket, Failure> {
         let request = Request::Read { floor: self.world.history.floor(group) };
-        self.request(way, node, group, request, host::Operation::Query("".into()))
+        self.request(routing, node, group, request, host::Operation::Query("".into()))
     }
 
     pub(crate) fn change(
@@ -113,7 +114,13 @@ impl Cluster {
     ) -> Result<Ticket, Failure> {
         let since = self.world.oracle(group).memberships.len().saturating_sub(1);
         let operation = host::Operation::ChangeMembers(changes.to_vec());
-        self.request(Way::Direct, node, group, Request::Change(changes.to_vec(), since), operation)
+        self.request(
+            Routing::Direct,
+            node,
+            group,
+            Request::Change(changes.to_vec(), since),
+            operation,
+        )
     }
 
     pub(crate) fn transfer(
@@ -122,7 +129,13 @@ impl Cluster {
         group: PartitionId,
         to: NodeId,
     ) -> Result<Ticket, Failure> {
-        self.request(Way::Direct, node, group, Request::Transfer(to), host::Operation::Transfer(to))
+        self.request(
+            Routing::Direct,
+            node,
+            group,
+            Request::Transfer(to),
+            host::Operation::Transfer(to),
+        )
     }
 
     /// Tells the node that it is shutting down, so that it hands its leaderships over.
@@ -167,7 +180,7 @@ impl Cluster {
 
     fn request(
         &mut self,
-        way: Way,
+        routing: Routing,
         node: NodeId,
         group: PartitionId,
         request: Request,
@@ -177,17 +190,22 @@ impl Cluster {
         let (node, world) =
             self.running(node).filter(|_| !is_impostor).ok_or(Failure::NotLeader)?;
         let ticket = Ticket(world.serial());
-        trace!(world, "node {} group {group} starts {request:?} as {ticket:?}, {way:?}", node.id);
+        trace!(
+            world,
+            "node {} group {group} starts {request:?} as {ticket:?}, {routing:?}", node.id
+        );
         world.history.begin(ticket, node.id, group, request);
-        let (source, timeout) = match way {
-            Way::Direct => {
+        let (source, timeout) = match routing {
+            Routing::Direct => {
                 let term = node.replicas.get(&group).map(|replica| replica.view.term);
                 (Source::Peer(term.unwrap_or_default()), Duration::ZERO)
             }
-            Way::Local(timeout) => (Source::Local, timeout),
+            Routing::Local(timeout) => (Source::Local, timeout),
             // Another founding's leader would take the request for its own.
-            Way::Remote(timeout) if !world.impostors.is_empty() => (Source::Local, timeout),
-            Way::Remote(timeout) => (Source::Remote(world.config.node_ids().collect()), timeout),
+            Routing::Remote(timeout) if !world.impostors.is_empty() => (Source::Local, timeout),
+            Routing::Remote(timeout) => {
+                (Source::Remote(world.config.node_ids().collect()), timeout)
+            }
         };
         let caller = node.wait(world, Waiter::Client(ticket));
         let host = node.host(world, group);

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use consensus::host::{Fate, Load, Room, Transmission};
+use consensus::host::{CloseMode, Load, OutgoingSnapshot, Room};
 use consensus::{Header, Index, Message, NodeId, Packet, PartitionId, Status};
 
 use super::Path;
 use super::calls::Waiter;
 use super::machine::State;
 use super::node::{Host, Node};
-use super::world::{Action, Appointment, Config, World, milliseconds, slot};
+use super::world::{Action, Config, ScheduledAction, World, milliseconds, slot};
 
 /// How much simulated time a condition gets to come true.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -38,8 +38,8 @@ impl Cluster {
 
     pub(crate) fn run_for(&mut self, span: Duration) {
         let end = self.world.now + span;
-        while let Some(appointment) = self.world.next_until(end) {
-            self.keep(appointment);
+        while let Some(scheduled) = self.world.next_until(end) {
+            self.dispatch(scheduled);
         }
     }
 
@@ -48,8 +48,8 @@ impl Cluster {
     pub(crate) fn run_until(&mut self, is_reached: impl Fn(&Self) -> bool) -> Duration {
         let start = self.world.now;
         while !is_reached(self) {
-            let appointment = self.world.next_until(start + PATIENCE);
-            self.keep(appointment.expect("the condition never came true"));
+            let scheduled = self.world.next_until(start + PATIENCE);
+            self.dispatch(scheduled.expect("the condition never came true"));
         }
         self.world.now - start
     }
@@ -67,7 +67,7 @@ impl Cluster {
         }
     }
 
-    fn keep(&mut self, Appointment { node: id, life, action }: Appointment) {
+    fn dispatch(&mut self, ScheduledAction { node: id, incarnation, action }: ScheduledAction) {
         let world = &mut self.world;
         if let Action::Arrive(from, link, packet) = &action {
             let wire = world.network.wire(*from, id);
@@ -76,7 +76,9 @@ impl Cluster {
             }
         }
         let node = self.nodes[slot(id)].as_mut();
-        let Some(node) = node.filter(|node| life.is_none_or(|life| life == node.life)) else {
+        let Some(node) = node
+            .filter(|node| incarnation.is_none_or(|incarnation| incarnation == node.incarnation))
+        else {
             return;
         };
         match (&mut node.backlog, &mut node.fuse) {
@@ -181,7 +183,7 @@ impl Cluster {
         wire.is_blocked = false;
         for (link, packet) in std::mem::take(&mut wire.held) {
             let action = Action::Arrive(from, link, packet);
-            self.keep(Appointment { node: to, life: None, action });
+            self.dispatch(ScheduledAction { node: to, incarnation: None, action });
         }
     }
 
@@ -263,7 +265,10 @@ impl Cluster {
         let (node, world) = self.running(from).expect("the sender runs");
         let content =
             world.disk(from).written(group).snapshot.clone().expect("the leader has a snapshot");
-        node.send_snapshot(world, Transmission { to, header, meta: content.meta.clone(), content });
+        node.send_snapshot(
+            world,
+            OutgoingSnapshot { to, header, meta: content.meta.clone(), content },
+        );
     }
 
     pub(crate) fn open(&mut self, node: NodeId, group: PartitionId) {
@@ -274,13 +279,13 @@ impl Cluster {
 
     pub(crate) fn close(&mut self, node: NodeId, group: PartitionId) {
         if let Some((node, world)) = self.running(node) {
-            node.close(world, group, Fate::Keep);
+            node.close(world, group, CloseMode::Keep);
         }
     }
 
     pub(crate) fn delete(&mut self, node: NodeId, group: PartitionId) {
         if let Some((node, world)) = self.running(node) {
-            node.close(world, group, Fate::Delete);
+            node.close(world, group, CloseMode::Delete);
         }
     }
 

@@ -12,7 +12,7 @@ macro_rules! paths {
 }
 
 paths! {
-    Heartbeat, Message, EntrySent, Rejection, Standby, Campaign, Election, UnknownOutcome, TakeOver,
+    Heartbeat, Message, EntrySent, Rejection, Standby, Campaign, Election, UnknownOutcome, TimeoutNow,
     SilentLink, FailedAudit, Truncation, Compaction, ApplyFetch, FollowerFetch,
     SnapshotSent, SnapshotFailed, SnapshotRefused, Install, Restore, RestoreAtOpen,
     LostWrites, TornBatch, Reopening, PausedApply, StalledApply, JointChange, Removal, Return,
@@ -23,8 +23,8 @@ paths! {
 }
 
 impl Path {
-    /// Whether only an operator's slip leads here.
-    pub(crate) fn follows_a_slip(self) -> bool {
+    /// Whether only an operator error leads here.
+    pub(crate) fn follows_an_operator_error(self) -> bool {
         self as usize >= Self::Conflict as usize
     }
 }

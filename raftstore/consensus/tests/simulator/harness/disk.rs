@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use consensus::{
-    Entry, HardState, Index, Lineage, Losses, Membership, NodeId, PartitionId, Payload, Position,
-    ReplicaId, Stamp, Term, Write, WriteId,
+    Entry, HardState, Index, Losses, Membership, NodeId, PartitionId, Payload, Position, ReplicaId,
+    Stamp, StartHistory, Term, Write, WriteId,
 };
 
 use super::machine::Image;
@@ -21,7 +21,7 @@ pub(super) enum Record {
     /// Makes this the replica's snapshot. Before an install, the two are one step.
     Snapshot(PartitionId, Content),
     /// Drops the replica and leaves a tombstone.
-    Bury(PartitionId, ReplicaId),
+    Tombstone(PartitionId, ReplicaId),
     /// Ends a batch of this shard.
     End(usize, WriteId),
 }
@@ -34,7 +34,7 @@ pub(super) struct Stored {
     pub(super) compacted: Position,
     pub(super) entries: VecDeque<Entry>,
     pub(super) snapshot: Option<Content>,
-    pub(super) buried: ReplicaId,
+    pub(super) tombstone: ReplicaId,
 }
 
 impl Stored {
@@ -100,7 +100,7 @@ pub(crate) struct Disk {
     unsynced: VecDeque<(Record, bool)>,
     /// How many syncs have ended.
     pub(super) synced: u64,
-    pub(super) lineage: Lineage,
+    pub(super) start_history: StartHistory,
     /// The last stamp from each peer, in memory and as it was last stored.
     pub(super) heard: BTreeMap<NodeId, Stamp>,
     pub(super) stored_heard: BTreeMap<NodeId, Stamp>,
@@ -128,7 +128,7 @@ impl Disk {
     }
 
     pub(super) fn stamp(&self) -> Stamp {
-        self.lineage.stamp(self.synced)
+        self.start_history.stamp(self.synced)
     }
 
     /// Changes what is stored of a group, while the process is down.
@@ -161,7 +161,9 @@ impl Disk {
 
     pub(super) fn has_unsynced(&self, group: PartitionId) -> bool {
         self.unsynced.iter().any(|(record, _)| match record {
-            Record::Write(id, _) | Record::Snapshot(id, _) | Record::Bury(id, _) => *id == group,
+            Record::Write(id, _) | Record::Snapshot(id, _) | Record::Tombstone(id, _) => {
+                *id == group
+            }
             Record::End(..) => false,
         })
     }
@@ -178,7 +180,7 @@ impl Disk {
         for (record, _) in self.unsynced.drain(..count) {
             match record {
                 Record::End(shard, id) => batches.push((shard, id)),
-                Record::Bury(group, _) => self.stores[group.0 as usize] = Image::default(),
+                Record::Tombstone(group, _) => self.stores[group.0 as usize] = Image::default(),
                 _ => {}
             }
             replay(&mut self.durable, record);
@@ -210,9 +212,9 @@ fn replay(groups: &mut [Stored], record: Record) {
     match record {
         Record::Write(group, write) => groups[group.0 as usize].write(write),
         Record::Snapshot(group, snapshot) => groups[group.0 as usize].snapshot = Some(snapshot),
-        Record::Bury(group, replica) => {
+        Record::Tombstone(group, replica) => {
             let stored = &mut groups[group.0 as usize];
-            *stored = Stored { buried: stored.buried.max(replica), ..Stored::default() };
+            *stored = Stored { tombstone: stored.tombstone.max(replica), ..Stored::default() };
         }
         Record::End(..) => {}
     }

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 use super::Path;
 use super::calls::Outcome;
 use super::machine::{Reply, leading_number};
-use super::world::{Life, World};
+use super::world::{Incarnation, World};
 
 /// One write by a client, however many times it is tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,7 +47,7 @@ pub(super) struct Attempted {
 #[derive(Debug)]
 pub(super) enum Request {
     /// With the process that it went through, if that promises to keep it in order.
-    Write(Operation, Option<Life>),
+    Write(Operation, Option<Incarnation>),
     Read {
         floor: u64,
     },
@@ -61,7 +61,7 @@ pub(super) struct History {
     writes: Vec<Attempted>,
     floors: FxHashMap<PartitionId, u64>,
     /// The numbers of the writes that each process has acknowledged, in the order of their calls.
-    sequences: FxHashMap<(Life, PartitionId), BTreeMap<Ticket, u64>>,
+    sequences: FxHashMap<(Incarnation, PartitionId), BTreeMap<Ticket, u64>>,
     /// The tickets that have not finished, with the node that holds each.
     pub(super) open: BTreeMap<Ticket, (NodeId, PartitionId, Request)>,
     pub(super) finished: FxHashMap<Ticket, Result<(), Refusal>>,
@@ -131,8 +131,14 @@ impl History {
         );
     }
 
-    fn check_order(&mut self, life: Life, group: PartitionId, ticket: Ticket, number: u64) {
-        let sequence = self.sequences.entry((life, group)).or_default();
+    fn check_order(
+        &mut self,
+        incarnation: Incarnation,
+        group: PartitionId,
+        ticket: Ticket,
+        number: u64,
+    ) {
+        let sequence = self.sequences.entry((incarnation, group)).or_default();
         let is_in_order = sequence.range(..ticket).next_back().is_none_or(|(_, it)| *it < number)
             && sequence.range(ticket..).next().is_none_or(|(_, it)| *it > number);
         assert!(is_in_order, "writes through one node were applied out of order");
@@ -162,13 +168,14 @@ impl World {
             return;
         }
         match (request, outcome) {
-            (Request::Write(asked, life), Outcome::Applied(operation, number)) => {
+            (Request::Write(asked, incarnation), Outcome::Applied(operation, number)) => {
                 assert_eq!(asked, operation, "a client got another's reply");
                 self.coverage.note(Path::Acknowledgement);
                 self.history.writes[operation.0].is_acknowledged = true;
                 self.history.reveal(group, number);
-                life.into_iter()
-                    .for_each(|life| self.history.check_order(life, group, ticket, number));
+                incarnation.into_iter().for_each(|incarnation| {
+                    self.history.check_order(incarnation, group, ticket, number)
+                });
             }
             (Request::Write(..), Outcome::Refused(Refusal::OutcomeUnknown)) => {
                 self.coverage.note(Path::UnknownOutcome)

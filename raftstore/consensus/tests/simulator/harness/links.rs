@@ -1,6 +1,6 @@
 //! A node's links: dialling, heartbeats, and ends that each side notices at its own time.
 
-use consensus::{Digest, LinkFault, LinkId, NodeId, PulseEvent};
+use consensus::{Digest, HeartbeatEvent, LinkFault, LinkId, NodeId};
 
 use super::Path;
 use super::network::{Channel, Packet};
@@ -11,15 +11,15 @@ impl Node {
     pub(super) fn beat(&mut self, world: &mut World) {
         let shards = &self.shards;
         for (peer, event) in
-            self.pulse.tick(world.now + self.clock_offset, |peer| digest(shards, peer))
+            self.heartbeats.tick(world.now + self.clock_offset, |peer| digest(shards, peer))
         {
             match event {
-                PulseEvent::Send(heartbeat) => {
+                HeartbeatEvent::Send(heartbeat) => {
                     world.coverage.note(Path::Heartbeat);
                     let packet = Packet::Heartbeat(heartbeat, world.disk(self.id).stamp());
                     world.send(self.id, peer, self.links[&peer], Channel::Urgent, packet);
                 }
-                PulseEvent::EndLink(fault) => {
+                HeartbeatEvent::EndLink(fault) => {
                     trace!(world, "node {} ends its link to {peer}: {fault}", self.id);
                     world.coverage.note(match fault {
                         LinkFault::Silent => Path::SilentLink,
@@ -27,7 +27,7 @@ impl Node {
                     });
                     self.end_link(world, peer);
                 }
-                PulseEvent::Available(_) => {}
+                HeartbeatEvent::Available(_) => {}
             }
         }
         // Of two nodes the lower dials, and a handshake needs both directions.
@@ -48,7 +48,7 @@ impl Node {
         self.link_down(world, peer);
         self.begin_turn(world);
         self.links.insert(peer, link);
-        self.pulse.link_up(peer, link, world.now + self.clock_offset);
+        self.heartbeats.link_up(peer, link, world.now + self.clock_offset);
         for shard in &mut self.shards {
             shard.link_up(peer);
         }
@@ -86,11 +86,11 @@ impl Node {
             }
             _ if !is_current => {}
             Packet::Heartbeat(heartbeat, _) => {
-                self.pulse.receive(peer, link, heartbeat, world.now + self.clock_offset)
+                self.heartbeats.receive(peer, link, heartbeat, world.now + self.clock_offset)
             }
             Packet::Raft(packet, _) => self.deliver(world, peer, packet),
             Packet::Call(call) => self.on_call(world, peer, link, call),
-            Packet::InlineSnapshot(parcel) => self.receive_snapshot(world, *parcel),
+            Packet::InlineSnapshot(in_flight) => self.receive_snapshot(world, *in_flight),
             Packet::Close => self.link_down(world, peer),
         }
     }
@@ -112,7 +112,7 @@ impl Node {
             self.begin_turn(world);
             let disk = world.disk(self.id);
             disk.stored_heard.clone_from(&disk.heard);
-            let heard = self.pulse.link_down(peer);
+            let heard = self.heartbeats.link_down(peer);
             for shard in &mut self.shards {
                 shard.link_down(peer, heard);
             }

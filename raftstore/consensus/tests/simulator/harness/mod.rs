@@ -23,15 +23,15 @@ mod links;
 mod machine;
 mod network;
 mod node;
+mod operator_errors;
 mod oracle;
 mod replica;
 mod settling;
-mod slips;
 mod snapshots;
 mod turn;
 mod world;
 
-pub(crate) use clients::Way;
+pub(crate) use clients::Routing;
 pub(crate) use cluster::Cluster;
 pub(crate) use coverage::{Coverage, Path};
 pub(crate) use history::Operation;

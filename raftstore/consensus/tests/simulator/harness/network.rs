@@ -11,7 +11,7 @@ use consensus::{Heartbeat, Instant, LinkId, NodeId, Stamp};
 
 use super::Path;
 use super::calls::Call;
-use super::snapshots::Parcel;
+use super::snapshots::SnapshotInFlight;
 use super::world::{Action, Config, World, slot};
 
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub(super) enum Packet {
     Heartbeat(Heartbeat, Stamp),
     Raft(consensus::Packet, Stamp),
     Call(Call),
-    InlineSnapshot(Box<Parcel>),
+    InlineSnapshot(Box<SnapshotInFlight>),
     /// The sender no longer has this link.
     Close,
 }
@@ -126,7 +126,7 @@ impl World {
         for (node, witness) in [(one, other), (other, one)] {
             let heard = self.disk(witness).heard.get(&node).copied();
             let disk = self.disk(node);
-            if heard.is_some_and(|heard| !disk.lineage.has_reached(heard, disk.synced)) {
+            if heard.is_some_and(|heard| !disk.start_history.has_reached(heard, disk.synced)) {
                 (disk.is_barred, is_refused) = (true, true);
                 self.coverage.note(Path::Rollback);
                 self.schedule(self.now, node, None, Action::Stop);

@@ -1,15 +1,17 @@
-//! One running process: its hosts, its pulse and its journal.
+//! One running process: its hosts, its heartbeats and its journal.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use consensus::host::{News, Setup};
-use consensus::{CallerId, Instant, LinkId, NodeId, PartitionId, Pulse, Timestamp, WorkerId};
+use consensus::host::{Setup, Update};
+use consensus::{
+    CallerId, Instant, LinkId, NodeHeartbeats, NodeId, PartitionId, Timestamp, WorkerId,
+};
 
 use super::calls::Waiter;
 use super::replica::Replica;
 use super::snapshots::Content;
-use super::world::{Action, Life, World};
+use super::world::{Action, Incarnation, World};
 
 pub(crate) type Host = consensus::host::Host<Content>;
 
@@ -17,9 +19,9 @@ const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
 pub(crate) struct Node {
     pub(super) id: NodeId,
-    pub(super) life: Life,
+    pub(super) incarnation: Incarnation,
     pub(super) shards: Vec<Host>,
-    pub(super) pulse: Pulse,
+    pub(super) heartbeats: NodeHeartbeats,
     pub(super) links: BTreeMap<NodeId, LinkId>,
     pub(super) replicas: BTreeMap<PartitionId, Replica>,
     /// The group in each slot of each shard, from its opening until it has closed.
@@ -51,7 +53,7 @@ impl Node {
         let (settings, shard_count) = (world.config.settings, world.config.shards_on(id));
         let token = world.random.u64(..);
         let disk = world.disk(id);
-        disk.lineage.begin(token, disk.synced);
+        disk.start_history.begin(token, disk.synced);
         let losses = disk.losses.clone();
         let new_shard = |number: usize| {
             let (worker, log_settings, seed) =
@@ -72,8 +74,8 @@ impl Node {
             clock_offset: world.up_to(YEAR),
             unflushed_since: None,
             id,
-            life: world.new_life(),
-            pulse: Pulse::new(settings),
+            incarnation: world.new_incarnation(),
+            heartbeats: NodeHeartbeats::new(settings),
             links: BTreeMap::new(),
             replicas: BTreeMap::new(),
             slots: BTreeMap::new(),
@@ -106,16 +108,22 @@ impl Node {
             Action::Stop => unreachable!("the cluster ends the process"),
             Action::LinkUp(peer, link) => self.link_up(world, peer, link),
             Action::Arrive(peer, link, packet) => self.receive(world, peer, link, packet),
-            Action::Apply(group, life) if self.is_open(group, life) => self.apply(world, group),
-            Action::Fetch(group, life, fetch) if self.is_open(group, life) => {
-                self.read_log(world, group, life, fetch);
+            Action::Apply(group, incarnation) if self.is_open(group, incarnation) => {
+                self.apply(world, group)
             }
-            Action::Fetched(group, life, fetch, entries) if self.is_open(group, life) => {
-                self.report(world, group, News::Fetched(fetch, entries));
+            Action::Fetch(group, incarnation, fetch) if self.is_open(group, incarnation) => {
+                self.read_log(world, group, incarnation, fetch);
             }
-            Action::SnapshotArrives(parcel) => self.receive_snapshot(world, *parcel),
-            Action::SnapshotSent(group, life, to, delivered) if self.is_open(group, life) => {
-                self.report(world, group, News::SnapshotSent(to, delivered));
+            Action::Fetched(group, incarnation, fetch, entries)
+                if self.is_open(group, incarnation) =>
+            {
+                self.report(world, group, Update::Fetched(fetch, entries));
+            }
+            Action::SnapshotArrives(in_flight) => self.receive_snapshot(world, *in_flight),
+            Action::SnapshotSent(group, incarnation, to, delivered)
+                if self.is_open(group, incarnation) =>
+            {
+                self.report(world, group, Update::SnapshotSent(to, delivered));
             }
             Action::Apply(..)
             | Action::Fetch(..)
@@ -132,9 +140,14 @@ impl Node {
     }
 
     /// Gives the host news of an open replica.
-    pub(super) fn report(&mut self, world: &mut World, group: PartitionId, news: News<Content>) {
+    pub(super) fn report(
+        &mut self,
+        world: &mut World,
+        group: PartitionId,
+        update: Update<Content>,
+    ) {
         let slot = self.replica(group).slot;
-        self.host(world, group).report(slot, news);
+        self.host(world, group).report(slot, update);
     }
 
     /// A turn lasts a little while, so that it can hold any mix of inputs.
@@ -156,7 +169,7 @@ impl Node {
     /// Has this process do `action` within `most` from now.
     pub(super) fn soon(&self, world: &mut World, most: Duration, action: Action) {
         let at = world.now + world.up_to(most);
-        world.schedule(at, self.id, Some(self.life), action);
+        world.schedule(at, self.id, Some(self.incarnation), action);
     }
 
     pub(super) fn start_sync(&mut self, world: &mut World) {
@@ -184,7 +197,7 @@ impl Node {
 
     fn tick(&mut self, world: &mut World) {
         let next = world.now + world.config.settings.heartbeat / 2;
-        world.schedule(next, self.id, Some(self.life), Action::Tick);
+        world.schedule(next, self.id, Some(self.incarnation), Action::Tick);
         self.beat(world);
         self.read_clocks(world);
         self.watch_machines(world);
@@ -200,8 +213,8 @@ impl Node {
         self.shards.iter_mut().for_each(|host| host.admit_founders(|node| disk.has_met(node)));
     }
 
-    fn is_open(&self, group: PartitionId, life: Life) -> bool {
-        self.replicas.get(&group).is_some_and(|replica| replica.life == life)
+    fn is_open(&self, group: PartitionId, incarnation: Incarnation) -> bool {
+        self.replicas.get(&group).is_some_and(|replica| replica.incarnation == incarnation)
     }
 }
 

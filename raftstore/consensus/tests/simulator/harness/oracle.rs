@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use consensus::{
     AppendOutcome, Body, Elapsed, Entry, Index, Instant, Member, MemberType, Membership, Message,
-    NodeId, PartitionId, Payload, Poll, Position, ReplicaId, Term,
+    NodeId, PartitionId, Payload, Position, ReplicaId, Term, VotePhase,
 };
 use rustc_hash::FxHashMap;
 
@@ -142,8 +142,8 @@ impl Oracle {
         let header = message.header;
         let durable = disk.durable(self.group);
         let candidate = match message.body {
-            Body::Canvass { poll: Poll::Vote, .. } => from,
-            Body::Ballot { poll: Poll::Vote, granted: true } => to,
+            Body::RequestVote { phase: VotePhase::Vote, .. } => from,
+            Body::VoteReply { phase: VotePhase::Vote, granted: true } => to,
             Body::AppendReply { outcome: AppendOutcome::Matched(index), .. }
                 if index > Index(0) =>
             {
@@ -162,7 +162,7 @@ impl Oracle {
             state.term > header.term || (state.term, state.vote) == (header.term, Some(candidate))
         });
         assert!(
-            is_durable || header.from <= durable.buried,
+            is_durable || header.from <= durable.tombstone,
             "node {from} sent a vote that is not durable"
         );
     }
@@ -184,7 +184,7 @@ impl Oracle {
         assert_eq!(log.term_at(index), Some(term), "an entry of an old term committed by count");
         let has_it = |member: &Member| {
             let durable = disks[slot(member.node)].durable(self.group);
-            durable.holds(Position { term, index }) || member.replica <= durable.buried
+            durable.holds(Position { term, index }) || member.replica <= durable.tombstone
         };
         let membership =
             log.membership_in(self.committed(), log.last()).unwrap_or(&self.membership);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use consensus::host::{Fate, News, Opened, Refusal, Resumption, Save, Saved, StoredReplica};
+use consensus::host::{CloseMode, Opened, Refusal, Resumption, Save, Saved, StoredReplica, Update};
 use consensus::{
     CallerId, Entry, Fetch, Index, Instant, Membership, Opening, Origin, PartitionId, Payload,
     ReplicaId, Slot, SnapshotMeta, View,
@@ -13,7 +13,7 @@ use super::calls::Outcome;
 use super::machine::{Image, Machine};
 use super::node::Node;
 use super::snapshots::Content;
-use super::world::{Action, Life, World};
+use super::world::{Action, Incarnation, World};
 use super::{Operation, Path};
 
 /// One step for a state machine.
@@ -31,7 +31,7 @@ pub(super) enum Work {
 
 #[derive(Debug)]
 pub(super) struct Replica {
-    pub(super) life: Life,
+    pub(super) incarnation: Incarnation,
     pub(super) slot: Slot,
     pub(super) machine: Machine,
     pub(super) view: View,
@@ -45,8 +45,8 @@ pub(super) struct Replica {
 }
 
 impl Replica {
-    fn backlog(&self) -> News<Content> {
-        News::Backlog { paused: self.is_paused, stalled: self.is_stalled }
+    fn backlog(&self) -> Update<Content> {
+        Update::Backlog { paused: self.is_paused, stalled: self.is_stalled }
     }
 }
 
@@ -98,7 +98,7 @@ impl Node {
                 }
                 origin
             }
-            None if founders.contains(&self.id) && stored.buried == ReplicaId::NONE => {
+            None if founders.contains(&self.id) && stored.tombstone == ReplicaId::NONE => {
                 let membership =
                     Arc::new(Membership::founding(&founders).expect("the founders differ"));
                 let (meta, has_first_state) =
@@ -110,7 +110,7 @@ impl Node {
         };
         trace!(world, "node {} group {group} opens as {origin:?}", self.id);
         let (reserved, on_disk) = (group == PartitionId(1), world.config.on_disk);
-        let opening = Opening { origin, buried: stored.buried, reserved, on_disk };
+        let opening = Opening { origin, tombstone: stored.tombstone, reserved, on_disk };
         let log_bytes = stored.entries.iter().map(|entry| entry.weight() as u64).sum();
         let opened = Opened { opening, frees_space: |_| false, snapshot, first_state, log_bytes };
         let met: Vec<_> =
@@ -120,7 +120,7 @@ impl Node {
         world.coverage.note_many(Path::WaitingFounder, host.status(group).is_none().into());
         self.claim(world, group, slot);
         let replica = Replica {
-            life: world.new_life(),
+            incarnation: world.new_incarnation(),
             slot,
             machine: Machine::from_image(&image),
             view: View::default(),
@@ -133,19 +133,19 @@ impl Node {
         self.replicas.insert(group, replica);
     }
 
-    pub(super) fn close(&mut self, world: &mut World, group: PartitionId, fate: Fate) {
-        trace!(world, "node {} group {group} closes: {fate:?}", self.id);
+    pub(super) fn close(&mut self, world: &mut World, group: PartitionId, mode: CloseMode) {
+        trace!(world, "node {} group {group} closes: {mode:?}", self.id);
         let stored = world.disk(self.id).durable(group).clone();
         if let Some(slot) = self.replicas.get(&group).map(|replica| replica.slot) {
-            self.host(world, group).close(slot, fate);
+            self.host(world, group).close(slot, mode);
             self.end_machine(world, group);
         } else if let Some(state) =
-            stored.state.filter(|_| fate == Fate::Delete && !self.is_claimed(group))
+            stored.state.filter(|_| mode == CloseMode::Delete && !self.is_claimed(group))
         {
             world.coverage.note(Path::StoredDeletion);
             let slot = self.host(world, group).delete_stored(
                 group,
-                state.replica.max(stored.buried),
+                state.replica.max(stored.tombstone),
                 stored.snapshot,
             );
             self.claim(world, group, slot);
@@ -169,7 +169,7 @@ impl Node {
         replica.queue.push_back(work);
         let pauses = replica.queue.len() >= world.config.apply_queue
             && !std::mem::replace(&mut replica.is_paused, true);
-        let action = Action::Apply(group, replica.life);
+        let action = Action::Apply(group, replica.incarnation);
         if replica.queue.len() == 1 {
             replica.moved = world.now;
             self.soon(world, self.apply_time, action);
@@ -192,7 +192,7 @@ impl Node {
     /// Runs one batch of the replica's queue.
     pub(super) fn apply(&mut self, world: &mut World, group: PartitionId) {
         let replica = self.replica(group);
-        let (again, is_blocked) = (Action::Apply(group, replica.life), replica.is_blocked);
+        let (again, is_blocked) = (Action::Apply(group, replica.incarnation), replica.is_blocked);
         if is_blocked {
             return self.soon(world, world.config.settings.heartbeat, again);
         }
@@ -226,7 +226,7 @@ impl Node {
             self.report(world, group, backlog);
         }
         if let Some(wake) = wake.filter(|_| world.config.lease.is_some()) {
-            self.report(world, group, News::Wake(wake));
+            self.report(world, group, Update::Wake(wake));
         }
         is_drained
     }
@@ -251,14 +251,15 @@ impl Node {
         &mut self,
         world: &mut World,
         group: PartitionId,
-        life: Life,
+        incarnation: Incarnation,
         fetch: Fetch,
     ) {
         world.coverage.note(fetch.follower.map_or(Path::ApplyFetch, |_| Path::FollowerFetch));
         let most = world.random.usize(1..32);
         let log = world.disk(self.id).durable(group);
         let entries = (fetch.from.0..=fetch.through.0).map_while(|index| log.entry(Index(index)));
-        let action = Action::Fetched(group, life, fetch, entries.take(most).cloned().collect());
+        let action =
+            Action::Fetched(group, incarnation, fetch, entries.take(most).cloned().collect());
         self.soon(world, world.config.sync_time, action);
     }
 
@@ -320,18 +321,18 @@ impl Node {
                     "a snapshot stands for another state"
                 );
                 let content = Content::new(world, meta.clone(), machine.image());
-                self.report(world, group, News::Saved(Saved::Snapshot(meta, content)));
+                self.report(world, group, Update::Saved(Saved::Snapshot(meta, content)));
             }
             Work::Save(save) => {
                 if let Save::Flush = save {
                     self.flush_store(world, group);
                 }
                 let durable = world.disk(node).store(group).state.applied;
-                self.report(world, group, News::Saved(Saved::Durable(durable)));
+                self.report(world, group, Update::Saved(Saved::Durable(durable)));
             }
             Work::Report(index) => {
                 world.coverage.note(Path::ApplyReport);
-                self.report(world, group, News::Applied(index));
+                self.report(world, group, Update::Applied(index));
             }
         }
         if is_judged {

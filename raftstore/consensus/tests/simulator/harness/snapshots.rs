@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::rc::Rc;
 
-use consensus::host::{self, Transmission};
+use consensus::host::{self, OutgoingSnapshot};
 use consensus::{Header, NodeId, SnapshotMeta};
 
 use super::Path;
@@ -53,17 +53,17 @@ impl host::Snapshot for Content {
 
 /// A snapshot on its way. A file has a stream of its own, which keeps no order with any message.
 #[derive(Clone, Debug)]
-pub(super) struct Parcel {
+pub(super) struct SnapshotInFlight {
     from: NodeId,
     header: Header,
     snapshot: Snapshot,
 }
 
 impl Node {
-    pub(super) fn send_snapshot(&mut self, world: &mut World, transmission: Transmission<Content>) {
-        let Transmission { to, header, meta, content } = transmission;
+    pub(super) fn send_snapshot(&mut self, world: &mut World, outgoing: OutgoingSnapshot<Content>) {
+        let OutgoingSnapshot { to, header, meta, content } = outgoing;
         assert_eq!(meta.position, content.meta.position, "a snapshot is sent as another");
-        let parcel = Box::new(Parcel {
+        let in_flight = Box::new(SnapshotInFlight {
             from: self.id,
             header,
             snapshot: Snapshot { meta, ..(*content).clone() },
@@ -71,7 +71,7 @@ impl Node {
         if content.is_inline {
             world.coverage.note(Path::SnapshotSent);
             let channel = Channel::Log(world.config.shard_of(self.id, header.group));
-            return self.transmit(world, to, channel, Packet::InlineSnapshot(parcel));
+            return self.transmit(world, to, channel, Packet::InlineSnapshot(in_flight));
         }
         let half = world.network.snapshot_time / 2;
         let arrival = world.now + half + world.up_to(half);
@@ -79,19 +79,19 @@ impl Node {
             && !world.chance(world.network.snapshot_failures);
         world.coverage.note(if delivered { Path::SnapshotSent } else { Path::SnapshotFailed });
         if delivered {
-            world.schedule(arrival, to, None, Action::SnapshotArrives(parcel));
+            world.schedule(arrival, to, None, Action::SnapshotArrives(in_flight));
         }
         if let Some(replica) = self.replicas.get(&header.group) {
-            let report = Action::SnapshotSent(header.group, replica.life, to, delivered);
+            let report = Action::SnapshotSent(header.group, replica.incarnation, to, delivered);
             let reported = arrival + world.up_to(world.config.latency);
-            world.schedule(reported, self.id, Some(self.life), report);
+            world.schedule(reported, self.id, Some(self.incarnation), report);
         }
     }
 
     pub(super) fn receive_snapshot(
         &mut self,
         world: &mut World,
-        Parcel { from, header, snapshot }: Parcel,
+        SnapshotInFlight { from, header, snapshot }: SnapshotInFlight,
     ) {
         let (meta, content) = (snapshot.meta.clone(), Content(Rc::new(snapshot)));
         if !self.host(world, header.group).receive_snapshot(from, header, meta, content) {

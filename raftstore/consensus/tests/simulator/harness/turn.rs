@@ -154,14 +154,14 @@ impl Node {
             host::Record::Snapshot(stored) => world
                 .disk(self.id)
                 .push(Record::Snapshot(stored.partition, stored.content), begins_step),
-            host::Record::Tombstone(group, buried) => {
+            host::Record::Tombstone(group, tombstone) => {
                 let disk = world.disk(self.id);
                 let replica = disk.written(group).state.as_ref().map(|state| state.replica);
                 assert!(
-                    Some(buried) >= replica && buried >= disk.written(group).buried,
+                    Some(tombstone) >= replica && tombstone >= disk.written(group).tombstone,
                     "a tombstone bars too little"
                 );
-                disk.push(Record::Bury(group, buried), begins_step)
+                disk.push(Record::Tombstone(group, tombstone), begins_step)
             }
         }
     }
@@ -180,8 +180,8 @@ impl Node {
         match &write {
             Write::State(state) => {
                 let is_named = state.replica != ReplicaId::NONE;
-                assert!(!is_named || state.replica > log.buried, "a buried replica is back");
-                if is_named && log.buried != ReplicaId::NONE {
+                assert!(!is_named || state.replica > log.tombstone, "a tombstoned replica is back");
+                if is_named && log.tombstone != ReplicaId::NONE {
                     world.coverage.note(Path::Return);
                 }
                 let fellows =
@@ -223,8 +223,8 @@ impl Node {
                         coverage.note(Path::Rejection)
                     }
                     Body::Standby(_) => coverage.note(Path::Standby),
-                    Body::Canvass { .. } => coverage.note(Path::Campaign),
-                    Body::TakeOver => coverage.note(Path::TakeOver),
+                    Body::RequestVote { .. } => coverage.note(Path::Campaign),
+                    Body::TimeoutNow => coverage.note(Path::TimeoutNow),
                     _ => {}
                 }
                 if world.judges(self.id, message.header.group) {
@@ -260,9 +260,9 @@ impl Node {
             Effect::Answer(caller, result) => {
                 self.answer(world, caller, result.map_or_else(Outcome::Refused, |()| Outcome::Done))
             }
-            Effect::Redirect(caller, whereabouts) => {
+            Effect::Redirect(caller, leader_hint) => {
                 world.coverage.note(Path::Redirect);
-                self.answer(world, caller, Outcome::Redirected(whereabouts));
+                self.answer(world, caller, Outcome::Redirected(leader_hint));
             }
             Effect::Truncated(caller, _) => self.answer(world, caller, Outcome::Done),
             Effect::Forward(forward) => {
@@ -286,11 +286,11 @@ impl Node {
                     self.soon(
                         world,
                         world.config.sync_time,
-                        Action::Fetch(group_in(slot), replica.life, fetch),
+                        Action::Fetch(group_in(slot), replica.incarnation, fetch),
                     );
                 }
             }
-            Effect::SendSnapshot(_, transmission) => self.send_snapshot(world, *transmission),
+            Effect::SendSnapshot(_, outgoing) => self.send_snapshot(world, *outgoing),
             Effect::Discard(content) => {
                 world.coverage.note(Path::Discard);
                 let disk = &world.disks[slot(id)];
@@ -312,8 +312,9 @@ impl Node {
             Effect::Closed { slot, .. } => drop(self.slots.remove(&(shard, slot.0))),
             Effect::Notice(group, Notice::Inquiry(peer, header, last)) => {
                 let stored = world.disk(id).durable(group);
-                let holding = stored.state.as_ref().and_then(|it| it.holding(stored.last()));
-                self.host(world, group).answer_inquiry(peer, header, last, holding);
+                let summary =
+                    stored.state.as_ref().and_then(|it| it.replica_summary(stored.last()));
+                self.host(world, group).answer_inquiry(peer, header, last, summary);
             }
             Effect::Notice(_, Notice::Conflict(_)) => world.coverage.note(Path::Conflict),
             Effect::Notice(_, Notice::Superseded(_)) => world.coverage.note(Path::Superseded),

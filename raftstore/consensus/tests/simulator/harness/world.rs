@@ -1,4 +1,4 @@
-//! What the nodes share: the clock, the agenda of things to come, the dice, and the observers.
+//! What the nodes share: the clock, the queue of things to come, the dice, and the observers.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -12,7 +12,7 @@ use super::disk::Disk;
 use super::history::History;
 use super::network::{Network, Packet};
 use super::oracle::Oracle;
-use super::snapshots::Parcel;
+use super::snapshots::SnapshotInFlight;
 
 pub(crate) const fn milliseconds(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -113,7 +113,7 @@ pub(super) fn slot(node: NodeId) -> usize {
 
 /// Names one run of a process, or one opening of a replica, so that its leftovers miss the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Life(u64);
+pub(super) struct Incarnation(u64);
 
 /// Something that happens to one node.
 #[derive(Debug)]
@@ -125,11 +125,11 @@ pub(super) enum Action {
     Stop,
     LinkUp(NodeId, LinkId),
     Arrive(NodeId, LinkId, Packet),
-    Apply(PartitionId, Life),
-    Fetch(PartitionId, Life, Fetch),
-    Fetched(PartitionId, Life, Fetch, Vec<Entry>),
-    SnapshotArrives(Box<Parcel>),
-    SnapshotSent(PartitionId, Life, NodeId, bool),
+    Apply(PartitionId, Incarnation),
+    Fetch(PartitionId, Incarnation, Fetch),
+    Fetched(PartitionId, Incarnation, Fetch, Vec<Entry>),
+    SnapshotArrives(Box<SnapshotInFlight>),
+    SnapshotSent(PartitionId, Incarnation, NodeId, bool),
 }
 
 impl Action {
@@ -140,10 +140,10 @@ impl Action {
 }
 
 #[derive(Debug)]
-pub(super) struct Appointment {
+pub(super) struct ScheduledAction {
     pub(super) node: NodeId,
     /// The process that it is for; `None` for whichever one runs by then.
-    pub(super) life: Option<Life>,
+    pub(super) incarnation: Option<Incarnation>,
     pub(super) action: Action,
 }
 
@@ -161,9 +161,9 @@ pub(crate) struct World {
     pub(super) impostors: BTreeMap<(NodeId, PartitionId), Vec<NodeId>>,
     /// Committed entries have been lost on purpose, so the oracles and the history no longer hold.
     pub(super) has_lost_writes: bool,
-    /// When, in what order among equals, and where in `appointments`.
-    agenda: BinaryHeap<Reverse<(Instant, u64, usize)>>,
-    appointments: Vec<Option<Appointment>>,
+    /// When, in what order among equals, and where in `scheduled_actions`.
+    event_queue: BinaryHeap<Reverse<(Instant, u64, usize)>>,
+    scheduled_actions: Vec<Option<ScheduledAction>>,
     vacant: Vec<usize>,
     last_serial: u64,
 }
@@ -181,8 +181,8 @@ impl World {
             history: History::default(),
             impostors: BTreeMap::new(),
             has_lost_writes: false,
-            agenda: BinaryHeap::new(),
-            appointments: Vec::new(),
+            event_queue: BinaryHeap::new(),
+            scheduled_actions: Vec::new(),
             vacant: Vec::new(),
             last_serial: 0,
             config,
@@ -208,8 +208,8 @@ impl World {
         self.last_serial
     }
 
-    pub(super) fn new_life(&mut self) -> Life {
-        Life(self.serial())
+    pub(super) fn new_incarnation(&mut self) -> Incarnation {
+        Incarnation(self.serial())
     }
 
     pub(super) fn oracle(&mut self, group: PartitionId) -> &mut Oracle {
@@ -229,34 +229,34 @@ impl World {
         &mut self,
         at: Instant,
         node: NodeId,
-        life: Option<Life>,
+        incarnation: Option<Incarnation>,
         action: Action,
     ) {
         let place = self.vacant.pop().unwrap_or_else(|| {
-            self.appointments.push(None);
-            self.appointments.len() - 1
+            self.scheduled_actions.push(None);
+            self.scheduled_actions.len() - 1
         });
-        self.appointments[place] = Some(Appointment { node, life, action });
+        self.scheduled_actions[place] = Some(ScheduledAction { node, incarnation, action });
         let serial = self.serial();
-        self.agenda.push(Reverse((at, serial, place)));
+        self.event_queue.push(Reverse((at, serial, place)));
     }
 
-    /// Moves the clock to the next appointment and returns it, or to `end` if that comes first.
-    pub(super) fn next_until(&mut self, end: Instant) -> Option<Appointment> {
-        let due = self.agenda.peek().filter(|Reverse((at, ..))| *at <= end);
+    /// Moves the clock to the next action and returns it, or to `end` if that comes first.
+    pub(super) fn next_until(&mut self, end: Instant) -> Option<ScheduledAction> {
+        let due = self.event_queue.peek().filter(|Reverse((at, ..))| *at <= end);
         let Some(&Reverse((at, _, place))) = due else {
             self.now = end;
             return None;
         };
-        self.agenda.pop();
+        self.event_queue.pop();
         self.now = at;
         self.vacant.push(place);
-        self.appointments[place].take()
+        self.scheduled_actions[place].take()
     }
 
     /// Whether nothing but ticks and heartbeats is to come.
     pub(super) fn is_idle(&self) -> bool {
-        let mut appointments = self.appointments.iter().flatten();
-        appointments.all(|appointment| appointment.action.is_routine())
+        let mut scheduled_actions = self.scheduled_actions.iter().flatten();
+        scheduled_actions.all(|scheduled| scheduled.action.is_routine())
     }
 }

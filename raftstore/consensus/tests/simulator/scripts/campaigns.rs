@@ -34,7 +34,7 @@ fn the_groups_of_a_lost_node_are_shared_out_with_one_campaign_each() {
 fn only_a_window_of_campaigns_goes_unanswered_and_a_reserved_group_passes_it() {
     let mut cluster = crowd(2);
     let lost = cluster.leader(RESERVED).unwrap();
-    cluster.intercept(|_, _, message| is_canvass(message) && message.header.group != RESERVED);
+    cluster.intercept(|_, _, message| is_request_vote(message) && message.header.group != RESERVED);
     cluster.crash(lost);
     cluster.run_until(|cluster| cluster.leader(RESERVED).is_some());
     cluster.run_for(TIMEOUT / 20);

@@ -42,12 +42,12 @@ fn a_voter_does_not_campaign_while_it_restores_a_snapshot() {
     cluster.block_apply(C, GROUP, true);
     cluster.run_until(|cluster| cluster.count(Path::Install) == 1);
     cluster.run_for(TIMEOUT / 10);
-    cluster.intercept(|from, _, message| from == C && is_canvass(message));
+    cluster.intercept(|from, _, message| from == C && is_request_vote(message));
     cluster.crash(A);
     cluster.block(B, C);
     cluster.run_for(TIMEOUT * 2);
     cluster.unblock(B, C);
-    cluster.intercept(|_, _, message| is_canvass(message));
+    cluster.intercept(|_, _, message| is_request_vote(message));
     cluster.run_for(TIMEOUT * 3 / 2);
     assert!(cluster.stop_intercepting().iter().all(|(from, ..)| *from != C));
 }

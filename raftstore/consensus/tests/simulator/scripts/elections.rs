@@ -1,6 +1,6 @@
 //! Who may lead, and what a leader may commit.
 
-use consensus::{Body, Index, Poll, Position, Settings, Term};
+use consensus::{Body, Index, Position, Settings, Term, VotePhase};
 
 use super::*;
 use crate::harness::{Path, milliseconds};
@@ -75,8 +75,9 @@ fn fault_03_the_longer_log_wins_over_the_higher_term() {
 fn old_entry_on_a_majority() -> Cluster {
     let settings = Settings { append_bytes: 1, ..Config::default().settings };
     let mut cluster = settled(Config { settings, ..Config::default() });
-    cluster
-        .intercept(|from, _, message| has_entries(message) || (from == C && is_canvass(message)));
+    cluster.intercept(|from, _, message| {
+        has_entries(message) || (from == C && is_request_vote(message))
+    });
     cluster.propose(A, GROUP);
     cluster.run_for(milliseconds(50));
     cluster.crash(A);
@@ -89,7 +90,7 @@ fn old_entry_on_a_majority() -> Cluster {
         Body::Append { entries, .. } => {
             entries.iter().any(|entry| entry.term == message.header.term)
         }
-        _ => from == C && is_canvass(message),
+        _ => from == C && is_request_vote(message),
     });
     cluster.restart(A);
     cluster.run_until(|cluster| {
@@ -129,13 +130,15 @@ fn a_vote_is_sent_only_once_durable_and_outlives_a_crash() {
     cluster.restart(B);
     cluster.close(B, GROUP);
     cluster.run_for(milliseconds(200));
-    cluster.intercept(|_, _, message| matches!(message.body, Body::Ballot { .. }));
+    cluster.intercept(|_, _, message| matches!(message.body, Body::VoteReply { .. }));
     let last = Position { term: Term(2), index: Index(2) };
-    let canvass =
-        cluster.between_founders(Term(5), Body::Canvass { poll: Poll::Vote, last, invited: false });
+    let request_vote = cluster.between_founders(
+        Term(5),
+        Body::RequestVote { phase: VotePhase::Vote, last, invited: false },
+    );
 
     cluster.node(C).is_journal_hung = true;
-    cluster.deliver(B, C, canvass.clone());
+    cluster.deliver(B, C, request_vote.clone());
     cluster.run_for(TIMEOUT / 2);
     assert_eq!(cluster.stop_intercepting(), []);
 
@@ -143,7 +146,7 @@ fn a_vote_is_sent_only_once_durable_and_outlives_a_crash() {
     cluster.run_for(milliseconds(200));
     cluster.crash_losing_all(C);
     cluster.restart(C);
-    cluster.deliver(A, C, canvass);
+    cluster.deliver(A, C, request_vote);
     assert_eq!(cluster.status(C, GROUP).vote, Some(B));
 }
 

@@ -162,7 +162,7 @@ fn with_twin_terms(knows_committed: bool) -> Cluster {
     let mut cluster = voters(3);
     let copy = cluster.copy_disk(C);
     [A, B].into_iter().for_each(|node| cluster.crash(node));
-    cluster.intercept(|from, _, message| from == C && is_canvass(message));
+    cluster.intercept(|from, _, message| from == C && is_request_vote(message));
     cluster.restart(A);
     cluster.write_many(3);
     let term = cluster.term(A);
@@ -264,14 +264,14 @@ fn a_refilled_replica_votes_for_no_log_that_lacks_what_it_once_acknowledged() {
     cluster.intercept(|from, _, message| from == A || has_entries(message));
     cluster.refill(A, GROUP);
     let last = consensus::Position { term: Term(1), index: Index(1) };
-    let canvass = Body::Canvass { poll: Poll::Vote, last, invited: true };
-    cluster.deliver(B, A, cluster.between_founders(Term(99), canvass));
+    let request_vote = Body::RequestVote { phase: VotePhase::Vote, last, invited: true };
+    cluster.deliver(B, A, cluster.between_founders(Term(99), request_vote));
     cluster.run_for(TIMEOUT / 10);
     let answers = cluster.stop_intercepting().into_iter().filter_map(|(.., packet)| match packet {
         Packet::Group(message) => Some(message.body),
         Packet::Shard(_) => None,
     });
     let votes: Vec<_> =
-        answers.filter(|it| matches!(it, Body::Ballot { poll: Poll::Vote, .. })).collect();
-    assert_eq!(votes, [Body::Ballot { poll: Poll::Vote, granted: false }]);
+        answers.filter(|it| matches!(it, Body::VoteReply { phase: VotePhase::Vote, .. })).collect();
+    assert_eq!(votes, [Body::VoteReply { phase: VotePhase::Vote, granted: false }]);
 }

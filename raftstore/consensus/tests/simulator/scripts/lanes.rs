@@ -118,7 +118,7 @@ fn a_vote_sees_the_entries_that_only_a_lane_holds() {
     cluster.run_until(|cluster| cluster.is_acknowledged(write));
     cluster.crash(A);
     // `C` is invited, so loyalty to `A` is no reason for `B` to refuse it.
-    cluster.deliver(A, C, cluster.between_founders(cluster.term(C), Body::TakeOver));
+    cluster.deliver(A, C, cluster.between_founders(cluster.term(C), Body::TimeoutNow));
     assert_eq!(cluster.await_leader_other_than(A), B);
 }
 
@@ -131,7 +131,7 @@ fn a_run_that_is_overwritten_before_its_sync_is_excepted_and_holds_up_no_other()
     cluster.run_for(ROUND_TRIPS);
     // Only the lane can tell `A`, since it hears nothing else of the group.
     cluster.intercept(|_, to, _| to == A);
-    let previous = cluster.landmark(C, GROUP);
+    let previous = cluster.tagged_position(C, GROUP);
     let term = Term(cluster.term(A).0 + 1);
     cluster.accept_data_loss();
     let entries = vec![consensus::Entry {
@@ -239,8 +239,9 @@ fn a_blocked_machine_takes_only_its_own_group_out_of_the_lane() {
 /// Gives `B` a block from `A` whose one run would continue its log of [`GROUP`], but for `spoil`.
 /// Returns whether `B` has taken the run.
 fn takes_run(cluster: &mut Cluster, spoil: impl Fn(&mut Run)) -> bool {
-    let (last, tag) = (cluster.status(B, GROUP).last, cluster.landmark(B, GROUP).tag);
-    let (term, clock) = (cluster.landmark(B, GROUP).position.term, consensus::Elapsed(1 << 20));
+    let (last, tag) = (cluster.status(B, GROUP).last, cluster.tagged_position(B, GROUP).tag);
+    let (term, clock) =
+        (cluster.tagged_position(B, GROUP).position.term, consensus::Elapsed(1 << 20));
     let mut run = Run {
         group: GROUP,
         term,
@@ -285,7 +286,7 @@ fn a_run_is_taken_only_if_it_continues_the_log_in_its_term() {
 fn a_follower_takes_no_run_until_its_log_ends_in_its_leaders_term() {
     for is_of_new_term in [false, true] {
         let mut cluster = with_a_deaf_follower();
-        let (previous, term) = (cluster.landmark(B, GROUP), Term(cluster.term(B).0 + 1));
+        let (previous, term) = (cluster.tagged_position(B, GROUP), Term(cluster.term(B).0 + 1));
         let probe =
             Body::Append { previous, committed: Index(0), entries: Vec::new(), is_bulk: false };
         cluster.deliver(A, B, cluster.between_founders(term, probe));

@@ -60,7 +60,7 @@ fn fault_12_a_replica_that_moves_away_and_back_is_a_new_one() {
 }
 
 #[test]
-fn fault_12_a_removal_and_a_return_in_one_turn_do_not_bury_the_new_replica() {
+fn fault_12_a_removal_and_a_return_in_one_turn_do_not_tombstone_the_new_replica() {
     let mut cluster = voters(3);
     cluster.intercept(|_, to, _| to == C);
     assert_eq!(change(&mut cluster, &[Remove(C)]), Ok(()));

@@ -18,7 +18,7 @@ mod transfers;
 use std::time::Duration;
 
 use consensus::{
-    Body, Header, MemberType, Message, NodeId, Packet, PartitionId, Poll, ReplicaId, Term,
+    Body, Header, MemberType, Message, NodeId, Packet, PartitionId, ReplicaId, Term, VotePhase,
 };
 
 use crate::harness::{Cluster, Config};
@@ -64,8 +64,8 @@ fn has_entries(message: &Message) -> bool {
     matches!(&message.body, Body::Append { entries, .. } if !entries.is_empty())
 }
 
-fn is_canvass(message: &Message) -> bool {
-    matches!(message.body, Body::Canvass { .. })
+fn is_request_vote(message: &Message) -> bool {
+    matches!(message.body, Body::RequestVote { .. })
 }
 
 impl Cluster {
@@ -101,7 +101,7 @@ impl Cluster {
 
     /// Puts a founder in a later term, as a lost election would have.
     fn raise_term(&mut self, node: NodeId, term: Term) {
-        let body = Body::Ballot { poll: Poll::PreVote, granted: false };
+        let body = Body::VoteReply { phase: VotePhase::PreVote, granted: false };
         self.deliver(A, node, self.between_founders(term, body));
     }
 

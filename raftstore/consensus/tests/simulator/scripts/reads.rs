@@ -28,7 +28,7 @@ fn an_answer_leaves_out_a_group_whose_followers_have_moved_on_though_their_withd
     let (mut cluster, other) = (settled(Config { groups: 4, ..Config::default() }), PartitionId(3));
     cluster.intercept(|from, to, message| message.header.group == GROUP && (from == A || to == A));
     cluster.raise_term(C, Term(5));
-    cluster.deliver(A, B, cluster.between_founders(cluster.term(A), Body::TakeOver));
+    cluster.deliver(A, B, cluster.between_founders(cluster.term(A), Body::TimeoutNow));
     cluster.await_leader_other_than(A);
     cluster.write(GROUP);
     assert!(cluster.leads(A) && cluster.status(A, GROUP).followers.iter().all(|it| it.bonded));

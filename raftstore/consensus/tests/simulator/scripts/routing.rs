@@ -4,9 +4,9 @@ use consensus::Settings;
 use consensus::host::Refusal;
 
 use super::*;
-use crate::harness::{Path, Way, milliseconds};
+use crate::harness::{Path, Routing, milliseconds};
 
-const WAITING: Way = Way::Local(Duration::from_secs(10));
+const WAITING: Routing = Routing::Local(Duration::from_secs(10));
 const LARGE: usize = 1000;
 
 /// Three nodes, on which [`LARGE`] bytes are large and fill a link's bulk window.
@@ -77,7 +77,7 @@ fn large_writes_that_find_no_room_in_time_are_dropped_and_never_applied() {
     cluster.world.network.bulk_time = TIMEOUT * 30;
     let sent = [A, A, A, B, B].map(|node| {
         let write = cluster.prepare(GROUP, false, LARGE);
-        cluster.submit_by(Way::Local(TIMEOUT / 10), node, write).unwrap()
+        cluster.submit_by(Routing::Local(TIMEOUT / 10), node, write).unwrap()
     });
     cluster.run_for(TIMEOUT / 2);
     let dropped = Some(Err(Refusal::Overloaded));

@@ -68,7 +68,7 @@ fn a_snapshot_that_arrives_after_its_leader_withdrew_holds_up_no_election() {
     cluster.unblock_all();
     cluster.run_until(|cluster| cluster.count(Path::SnapshotSent) == 1);
 
-    cluster.intercept(|_, _, message| is_canvass(message));
+    cluster.intercept(|_, _, message| is_request_vote(message));
     cluster.close(A, GROUP);
     cluster.run_until(|cluster| cluster.count(Path::Install) == 1);
     cluster.stop_intercepting();
@@ -101,7 +101,7 @@ fn a_sync_of_overwritten_entries_does_not_count_for_their_replacements() {
         cluster.propose(A, GROUP);
     }
     cluster.run_for(milliseconds(10));
-    cluster.deliver(A, B, cluster.between_founders(cluster.term(A), Body::TakeOver));
+    cluster.deliver(A, B, cluster.between_founders(cluster.term(A), Body::TimeoutNow));
     cluster.run_until(|cluster| cluster.count(Path::Truncation) == 1);
     cluster.write_many(4);
     assert_eq!(cluster.status(A, GROUP).last, Index(7), "as long as it was in the hung sync");

@@ -48,7 +48,7 @@ fn an_invited_successor_that_cannot_win_leaves_the_leader_in_place() {
     }
     let transfer = cluster.transfer(A, GROUP, B);
     assert_eq!(cluster.finish(transfer), Err(Failure::Interrupted));
-    assert_eq!(cluster.count(Path::TakeOver), 1);
+    assert_eq!(cluster.count(Path::TimeoutNow), 1);
 
     cluster.write(GROUP);
     assert_eq!((cluster.leader(GROUP), cluster.term(A)), (Some(A), term));
@@ -73,7 +73,7 @@ fn a_lagging_successor_is_caught_up_first() {
     cluster.write_many(5);
     let transfer = cluster.transfer(A, GROUP, C);
     cluster.write(GROUP);
-    assert_eq!(cluster.count(Path::TakeOver), 0);
+    assert_eq!(cluster.count(Path::TimeoutNow), 0);
 
     cluster.stop_intercepting();
     assert_eq!(cluster.finish(transfer), Ok(()));

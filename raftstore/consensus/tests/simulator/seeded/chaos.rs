@@ -7,7 +7,7 @@ use consensus::{MemberChange, MemberType, NodeId, PartitionId};
 use fastrand::Rng;
 
 use super::plan::{Plan, Step, pick};
-use crate::harness::{Cluster, Coverage, Operation, Path, Way, milliseconds, trace};
+use crate::harness::{Cluster, Coverage, Operation, Path, Routing, milliseconds, trace};
 
 type Repair = Box<dyn FnOnce(&mut Cluster)>;
 
@@ -69,8 +69,8 @@ impl Chaos {
             // Most requests are refused in some seeds, and the history holds only those that begin.
             Step::Read if cluster.world.chance(70) => _ = cluster.read(node, group),
             Step::Read => {
-                let way = self.any_way();
-                _ = self.cluster.query(way, node, group);
+                let routing = self.any_way();
+                _ = self.cluster.query(routing, node, group);
             }
             Step::Transfer => _ = cluster.transfer(leader, group, peer),
             Step::Change => {
@@ -159,9 +159,10 @@ impl Chaos {
         let has_id = self.random().bool();
         let padding = pick(self.random(), &[0, 0, 0, 300]);
         let operation = self.cluster.prepare(group, has_id, padding);
-        let (way, anyone) = (self.any_way(), self.any_node());
-        let node = if matches!(way, Way::Direct) || self.random().bool() { node } else { anyone };
-        _ = self.cluster.submit_by(way, node, operation);
+        let (routing, anyone) = (self.any_way(), self.any_node());
+        let node =
+            if matches!(routing, Routing::Direct) || self.random().bool() { node } else { anyone };
+        _ = self.cluster.submit_by(routing, node, operation);
         self.cluster.write_to_impostors();
         if has_id {
             self.repeatable.push(operation);
@@ -177,18 +178,23 @@ impl Chaos {
             for group in config.group_ids() {
                 let operation = self.cluster.prepare(group, false, 0);
                 if let Some(leader) = self.cluster.leader(group) {
-                    _ = self.cluster.submit_by(Way::Local(Duration::ZERO), leader, operation);
+                    _ = self.cluster.submit_by(Routing::Local(Duration::ZERO), leader, operation);
                 }
             }
         }
     }
 
-    fn any_way(&mut self) -> Way {
+    fn any_way(&mut self) -> Routing {
         let timeout =
             self.cluster.world.up_to(self.cluster.world.config.settings.election_timeout * 2);
         pick(
             self.random(),
-            &[Way::Direct, Way::Local(timeout), Way::Local(timeout), Way::Remote(timeout)],
+            &[
+                Routing::Direct,
+                Routing::Local(timeout),
+                Routing::Local(timeout),
+                Routing::Remote(timeout),
+            ],
         )
     }
 

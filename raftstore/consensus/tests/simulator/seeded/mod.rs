@@ -1,8 +1,8 @@
 //! Random runs: each seed picks a cluster and a mix of faults, and then must heal and settle.
 
 mod chaos;
+mod operator_errors;
 mod plan;
-mod slips;
 
 use std::ops::Range;
 use std::panic::catch_unwind;
@@ -10,7 +10,7 @@ use std::panic::catch_unwind;
 use crate::harness::{Coverage, Path};
 
 const DEFAULT_SEEDS: Range<u64> = 0..3000;
-const DEFAULT_SLIP_SEEDS: Range<u64> = 0..300;
+const DEFAULT_OPERATOR_ERROR_SEEDS: Range<u64> = 0..300;
 
 /// The seeds in `SIMULATOR_SEEDS`: one, or a range such as `0..100000`.
 fn chosen_seeds() -> Option<Range<u64>> {
@@ -52,26 +52,31 @@ fn run_all(run: fn(u64) -> Coverage, default: Range<u64>, wanted: &[Path]) -> Co
 
 #[test]
 fn seeds_stay_safe_and_then_settle() {
-    let (alarms, ordinary): (Vec<_>, Vec<_>) = Path::ALL.iter().partition(|it| it.follows_a_slip());
+    let (alarms, ordinary): (Vec<_>, Vec<_>) =
+        Path::ALL.iter().partition(|it| it.follows_an_operator_error());
     let total = run_all(chaos::run, DEFAULT_SEEDS, &ordinary);
     for alarm in alarms {
-        assert_eq!(total.count(alarm), 0, "ordinary faults were taken for a slip: {alarm:?}");
+        assert_eq!(
+            total.count(alarm),
+            0,
+            "ordinary faults were taken for an operator error: {alarm:?}"
+        );
     }
 }
 
 #[test]
-fn slips_of_wrong_founders_never_mix_histories() {
-    run_all(slips::wrong_founders, DEFAULT_SLIP_SEEDS, &[Path::Conflict]);
+fn operator_error_of_wrong_founders_never_mixes_histories() {
+    run_all(operator_errors::wrong_founders, DEFAULT_OPERATOR_ERROR_SEEDS, &[Path::Conflict]);
 }
 
 #[test]
-fn slips_of_an_older_disk_are_caught() {
-    run_all(slips::older_disk, DEFAULT_SLIP_SEEDS, &[Path::Rollback]);
+fn operator_error_of_an_older_disk_is_caught() {
+    run_all(operator_errors::older_disk, DEFAULT_OPERATOR_ERROR_SEEDS, &[Path::Rollback]);
 }
 
 #[test]
-fn slips_in_a_recovery_never_revive_a_group_twice() {
-    run_all(slips::recovery, DEFAULT_SLIP_SEEDS, &[Path::Superseded]);
+fn operator_error_in_a_recovery_never_revives_a_group_twice() {
+    run_all(operator_errors::recovery, DEFAULT_OPERATOR_ERROR_SEEDS, &[Path::Superseded]);
 }
 
 #[test]

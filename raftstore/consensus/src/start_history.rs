@@ -4,10 +4,10 @@
 //! nodes that never forget. The node cannot know by itself, since the copy is whole. Its peers can:
 //!
 //! - Each start of a node gets the next number and a random token, and is stored before the node
-//!   links with anyone. The stored starts are the folder's [`Lineage`].
+//!   links with anyone. The stored starts are the folder's [`StartHistory`].
 //! - Whatever the node sends comes with a [`Stamp`]: its current start, and how many journal writes
 //!   it has synced. A peer remembers the last stamp that it has heard.
-//! - Before two nodes link, each one's lineage must have reached the stamp that the other remembers.
+//! - Before two nodes link, each one's start history must have reached the stamp that the other remembers.
 //!
 //! A crash or a power cut loses only writes that were not synced, and a stamp never counts those. So
 //! an ordinary restart always passes. A copy that was taken while the node was stopped lacks a later
@@ -30,9 +30,9 @@ pub struct Stamp {
 
 /// The stamp that a data folder had at each of its latest starts, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Lineage(pub Vec<Stamp>);
+pub struct StartHistory(pub Vec<Stamp>);
 
-impl Lineage {
+impl StartHistory {
     /// Adds a start. The host must make the result durable before it sends a stamp.
     pub fn begin(&mut self, token: u64, synced: u64) {
         let start = self.0.last().map_or(1, |last| last.start + 1);
@@ -45,7 +45,7 @@ impl Lineage {
         Stamp { synced, ..self.0.last().copied().unwrap_or_default() }
     }
 
-    /// Whether a folder with this lineage and `synced` durable writes has all that it had when a
+    /// Whether a folder with this start history and `synced` durable writes has all that it had when a
     /// peer `heard` from it.
     pub fn has_reached(&self, heard: Stamp, synced: u64) -> bool {
         let is_dropped = self.0.first().is_some_and(|oldest| heard.start < oldest.start);
@@ -61,19 +61,19 @@ impl Lineage {
 mod tests {
     use super::*;
 
-    fn started(starts: &[(u64, u64)]) -> Lineage {
-        let mut lineage = Lineage::default();
-        starts.iter().for_each(|&(token, synced)| lineage.begin(token, synced));
-        lineage
+    fn started(starts: &[(u64, u64)]) -> StartHistory {
+        let mut start_history = StartHistory::default();
+        starts.iter().for_each(|&(token, synced)| start_history.begin(token, synced));
+        start_history
     }
 
     #[test]
     fn a_folder_that_only_restarts_has_reached_every_stamp() {
         let heard = started(&[(7, 0)]).stamp(40);
-        let mut lineage = started(&[(7, 0)]);
+        let mut start_history = started(&[(7, 0)]);
         for restart in 0..2 * KEPT_STARTS as u64 {
-            lineage.begin(restart, 40);
-            assert!(lineage.has_reached(heard, 40));
+            start_history.begin(restart, 40);
+            assert!(start_history.has_reached(heard, 40));
         }
     }
 

@@ -22,9 +22,9 @@ struct Store {
     most_views: AtomicUsize,
 }
 
-struct Sharer(Arc<Store>);
+struct SharedStoreMachine(Arc<Store>);
 
-impl StateMachine for Sharer {
+impl StateMachine for SharedStoreMachine {
     fn apply(&mut self, _: &Command) -> Result<Bytes, BoxError> {
         drop(self.0.applying.read());
         Ok(Bytes::new())
@@ -49,7 +49,7 @@ impl StateMachine for Sharer {
 async fn start(partitions: u64) -> (Cluster, Arc<Store>) {
     let store = Arc::<Store>::default();
     let shared = Arc::clone(&store);
-    let mut cluster = Cluster::start(1, move |_| Ok(Sharer(Arc::clone(&shared)))).await;
+    let mut cluster = Cluster::start(1, move |_| Ok(SharedStoreMachine(Arc::clone(&shared)))).await;
     for id in 0..partitions {
         cluster.bootstrap(id, [1]).await;
     }

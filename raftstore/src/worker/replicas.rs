@@ -1,9 +1,9 @@
-//! The replicas that a worker runs, by the host's slots, and the orders that open and close them.
+//! The replicas that a worker runs, by the host's slots, and the inputs that open and close them.
 
 use std::ops::Index as IndexBy;
 use std::sync::Arc;
 
-use consensus::host::{Fate, SelfClosing};
+use consensus::host::{CloseMode, SelfClosing};
 use consensus::{Index, PartitionId, ReplicaId, Slot};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::OwnedSemaphorePermit;
@@ -11,22 +11,22 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::Worker;
 use super::callers::Waiter;
 use crate::api::{Error, Promise};
-use crate::apply::{Closing, Deletion, Ending, Job, Task};
+use crate::apply::{CloseReason, Closing, Deletion, Job, Task};
 use crate::format::archive::FormatError;
 use crate::format::{group, state};
 use crate::node::Node;
-use crate::node::input::{Done, Manner, Order, Ready, Report};
-use crate::node::replica::{Key, Replica};
+use crate::node::input::{OnOpened, OpenedReplica, ReplicaControl, Report, ShutdownMode};
+use crate::node::replica::{PoolKey, Replica};
 use crate::snapshot::Content;
 
 #[derive(Default)]
 pub(super) struct Replicas {
     /// The key is kept beside its replica, so that a block is passed on without touching any replica.
-    by_slot: Vec<Option<(Key, Arc<Replica>)>>,
+    by_slot: Vec<Option<(PoolKey, Arc<Replica>)>>,
     /// Why each closing replica closes, and who waits for that.
     closings: FxHashMap<u32, Closing>,
     /// Those that have opened in this turn, with whoever is to be told at its end.
-    opened: Vec<(Arc<Replica>, Done)>,
+    opened: Vec<(Arc<Replica>, OnOpened)>,
     /// The turn to write a snapshot, until the task that it is for comes from the host.
     turn: Option<(Slot, OwnedSemaphorePermit)>,
     /// Those that have had committed entries which their state machine could not be given yet.
@@ -43,7 +43,7 @@ impl IndexBy<Slot> for Replicas {
 
 impl Replicas {
     #[inline]
-    pub(super) fn key(&self, slot: Slot) -> Key {
+    pub(super) fn key(&self, slot: Slot) -> PoolKey {
         self.by_slot[slot.index()].as_ref().expect("the slot has a replica").0
     }
 
@@ -60,8 +60,9 @@ impl Replicas {
     }
 
     pub(super) fn forget_caught_up(&mut self) {
-        let is_behind =
-            |(_, replica): &(Key, Arc<Replica>)| replica.applied.get() < replica.committed.get();
+        let is_behind = |(_, replica): &(PoolKey, Arc<Replica>)| {
+            replica.applied.get() < replica.committed.get()
+        };
         self.behind.retain(|&slot| self.by_slot[slot as usize].as_ref().is_some_and(is_behind));
         self.behind.shrink_to(self.behind.len() * 4);
     }
@@ -77,17 +78,17 @@ impl Replicas {
         }
     }
 
-    pub(super) fn close_itself(&mut self, slot: Slot, reason: SelfClosing) {
-        let ending = match reason {
-            SelfClosing::Removed => Ending::Delete(Deletion::Removed),
+    pub(super) fn close_itself(&mut self, slot: Slot, cause: SelfClosing) {
+        let reason = match cause {
+            SelfClosing::Removed => CloseReason::Delete(Deletion::Removed),
             SelfClosing::Contradicted(leader, index) => {
                 let Replica { id, node, .. } = &*self[slot];
                 tracing::error!(partition = %id, %leader, %index, "the leader's log differs from this replica's at a committed index");
                 node.contradicted.lock().insert(*id);
-                Ending::Fail(Error::Contradicted(leader))
+                CloseReason::Fail(Error::Contradicted(leader))
             }
         };
-        self.begin_closing(slot, ending, None);
+        self.begin_closing(slot, reason, None);
     }
 
     /// Lets go of a replica that has closed, and returns its state machine's last task.
@@ -105,8 +106,8 @@ impl Replicas {
                 .take()
                 .into_iter()
                 .for_each(|promise| promise.settle(Err(error.clone())));
-            closing.ending = Ending::NodeFailed(error);
-        } else if let Ending::Delete(_) = closing.ending {
+            closing.reason = CloseReason::NodeFailed(error);
+        } else if let CloseReason::Delete(_) = closing.reason {
             replica.node.contradicted.lock().remove(&replica.id);
         }
         Job::Task(key, Task::Close(Box::new(closing)))
@@ -120,16 +121,17 @@ impl Replicas {
         assert!(replaced.is_none(), "a slot is used again only after its replica has closed");
     }
 
-    fn begin_closing(&mut self, slot: Slot, ending: Ending, promise: Option<Promise<()>>) {
-        self[slot].mark_ended(ending.error());
-        self.closings.insert(slot.0, Closing { ending, promise });
+    fn begin_closing(&mut self, slot: Slot, reason: CloseReason, promise: Option<Promise<()>>) {
+        self[slot].mark_ended(reason.error());
+        self.closings.insert(slot.0, Closing { reason, promise });
     }
 }
 
 impl Worker {
-    pub(super) fn open(&mut self, Ready { replica, opened, done }: Ready) {
+    pub(super) fn open(&mut self, OpenedReplica { replica, opened, done }: OpenedReplica) {
         if let Err(error) = self.node.check_running() {
-            let closing = Closing { ending: Ending::ShutDown(Manner::Abrupt), promise: None };
+            let closing =
+                Closing { reason: CloseReason::ShutDown(ShutdownMode::Abrupt), promise: None };
             self.jobs.push(Job::Task(replica.key, Task::Close(Box::new(closing))));
             return done(Err(error));
         }
@@ -144,8 +146,8 @@ impl Worker {
             return;
         };
         match report {
-            Report::News(news) => self.host.report(slot, news),
-            Report::Failed(error) => self.close(slot, Ending::Fail(error), None),
+            Report::Update(update) => self.host.report(slot, update),
+            Report::Failed(error) => self.close(slot, CloseReason::Fail(error), None),
             Report::Turn(turn) => {
                 self.replicas.turn = Some((slot, turn));
                 self.host.retake_snapshot(slot);
@@ -155,22 +157,26 @@ impl Worker {
         }
     }
 
-    pub(super) fn on_order(&mut self, replica: Arc<Replica>, order: Order) {
+    pub(super) fn on_replica_control(&mut self, replica: Arc<Replica>, control: ReplicaControl) {
         let slot =
             replica.check_running().and_then(|()| self.slot_of(&replica).ok_or(Error::Stopped));
-        match (order, slot) {
-            (Order::Truncate(index, promise), Ok(slot)) => self.host.truncate(
+        match (control, slot) {
+            (ReplicaControl::Truncate(index, promise), Ok(slot)) => self.host.truncate(
                 slot,
                 index,
                 self.callers.insert(Waiter::Truncation(replica, promise)),
             ),
-            (Order::Truncate(_, promise), Err(error)) => promise.settle(Err(error)),
-            (Order::Status(promise), slot) => promise.settle(slot.map(|_| self.status(&replica))),
-            (Order::Stop(promise), Ok(slot)) => self.close(slot, Ending::Stop, Some(promise)),
-            (Order::Stop(promise), Err(error)) => promise.settle(Err(error)),
-            (Order::Delete(promise), Err(Error::Removed)) => promise.settle(Ok(())),
+            (ReplicaControl::Truncate(_, promise), Err(error)) => promise.settle(Err(error)),
+            (ReplicaControl::Status(promise), slot) => {
+                promise.settle(slot.map(|_| self.status(&replica)))
+            }
+            (ReplicaControl::Stop(promise), Ok(slot)) => {
+                self.close(slot, CloseReason::Stop, Some(promise))
+            }
+            (ReplicaControl::Stop(promise), Err(error)) => promise.settle(Err(error)),
+            (ReplicaControl::Delete(promise), Err(Error::Removed)) => promise.settle(Ok(())),
             // An old handle must not delete a replica that has been created since.
-            (Order::Delete(promise), Err(error))
+            (ReplicaControl::Delete(promise), Err(error))
                 if self
                     .node
                     .replica(replica.id)
@@ -178,21 +184,21 @@ impl Worker {
             {
                 promise.settle(Err(error))
             }
-            (Order::Delete(promise), _) => self.delete(replica.id, promise),
+            (ReplicaControl::Delete(promise), _) => self.delete(replica.id, promise),
         }
     }
 
     /// Closes every replica, because the node stops.
-    pub(super) fn stop(&mut self, ending: &Ending) {
+    pub(super) fn stop(&mut self, reason: &CloseReason) {
         for slot in self.host.stop() {
-            self.replicas.begin_closing(slot, ending.clone(), None);
+            self.replicas.begin_closing(slot, reason.clone(), None);
         }
     }
 
     pub(super) fn delete(&mut self, id: PartitionId, promise: Promise<()>) {
-        let ending = Ending::Delete(Deletion::Asked);
+        let reason = CloseReason::Delete(Deletion::Asked);
         if let Some(slot) = self.host.running(id) {
-            return self.close(slot, ending, Some(promise));
+            return self.close(slot, reason, Some(promise));
         }
         let Ok(replica) = self.pool.claim(&self.node, id, false) else {
             return promise.settle(Err(Error::Busy));
@@ -201,10 +207,10 @@ impl Worker {
             Ok((stored, snapshot)) => {
                 let slot = self.host.delete_stored(id, stored, snapshot);
                 self.replicas.insert(slot, replica);
-                self.replicas.begin_closing(slot, ending, Some(promise));
+                self.replicas.begin_closing(slot, reason, Some(promise));
             }
             Err(error) => {
-                let closing = Closing { ending: Ending::Stop, promise: None };
+                let closing = Closing { reason: CloseReason::Stop, promise: None };
                 self.jobs.push(Job::Task(replica.key, Task::Close(Box::new(closing))));
                 promise.settle(Err(Error::failed(error)));
             }
@@ -216,10 +222,11 @@ impl Worker {
         self.host.running(replica.id).filter(|slot| Arc::ptr_eq(&self.replicas[*slot], replica))
     }
 
-    fn close(&mut self, slot: Slot, ending: Ending, promise: Option<Promise<()>>) {
-        let fate = if let Ending::Delete(_) = ending { Fate::Delete } else { Fate::Keep };
-        self.replicas.begin_closing(slot, ending, promise);
-        self.host.close(slot, fate);
+    fn close(&mut self, slot: Slot, reason: CloseReason, promise: Option<Promise<()>>) {
+        let mode =
+            if let CloseReason::Delete(_) = reason { CloseMode::Delete } else { CloseMode::Keep };
+        self.replicas.begin_closing(slot, reason, promise);
+        self.host.close(slot, mode);
     }
 }
 
@@ -229,10 +236,10 @@ fn stored_replica(
     id: PartitionId,
 ) -> Result<(ReplicaId, Option<Content>), FormatError> {
     let Some(info) = node.wal.group(group(id)) else {
-        return Ok((node.buried(id)?, None));
+        return Ok((node.tombstone(id)?, None));
     };
     let snapshot =
         info.snapshot.map(|record| Content::recorded(&node.snapshots, id, &record)).transpose()?;
-    let replica = state::decode_state(&info.state)?.replica.max(node.buried(id)?);
+    let replica = state::decode_state(&info.state)?.replica.max(node.tombstone(id)?);
     Ok((replica, snapshot.map(|(_, content)| content)))
 }

@@ -32,7 +32,7 @@ impl Sampler {
 /// Reads one of the host's totals.
 type Total = fn(&Totals) -> u64;
 
-pub(super) struct Meters {
+pub(super) struct WorkerMetrics {
     /// The time of this turn.
     pub(super) now: Instant,
     pub(super) commit_seconds: Histogram,
@@ -42,7 +42,7 @@ pub(super) struct Meters {
     counted: Totals,
 }
 
-impl Meters {
+impl WorkerMetrics {
     pub(super) fn new() -> Self {
         Self {
             now: Instant::START,

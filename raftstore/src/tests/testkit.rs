@@ -102,7 +102,7 @@ fn each_flaw_of_a_machine_in_memory_is_named() {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Lapse {
+enum StorageDefect {
     None,
     KeepsOldReceipts,
     StoresDataEarly,
@@ -110,11 +110,11 @@ enum Lapse {
 }
 
 /// A ledger on disk that breaks one rule of storage.
-struct Careless(Ledger, Arc<Probe>, Lapse);
+struct DefectiveLedger(Ledger, Arc<Probe>, StorageDefect);
 
-impl StateMachine for Careless {
+impl StateMachine for DefectiveLedger {
     fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
-        if self.2 == Lapse::StoresDataEarly {
+        if self.2 == StorageDefect::StoresDataEarly {
             self.1.record().stored.numbers.push(0);
         }
         self.0.apply(command)
@@ -134,7 +134,7 @@ impl StateMachine for Careless {
 
     fn stage(&mut self, index: Index, receipts: &[ReceiptChange]) -> Result<(), BoxError> {
         let mut receipts = receipts.to_vec();
-        if self.2 == Lapse::KeepsOldReceipts {
+        if self.2 == StorageDefect::KeepsOldReceipts {
             receipts.retain(|change| matches!(change, ReceiptChange::Put(..)));
         }
         self.0.stage(index, &receipts)
@@ -150,7 +150,7 @@ impl StateMachine for Careless {
 
     fn destroy(&mut self) -> Result<(), BoxError> {
         match self.2 {
-            Lapse::IgnoresDestroy => self.0.flush(),
+            StorageDefect::IgnoresDestroy => self.0.flush(),
             _ => self.0.destroy(),
         }
     }
@@ -158,20 +158,24 @@ impl StateMachine for Careless {
 
 #[test]
 fn each_flaw_of_a_machine_on_disk_is_named() {
-    let check = |lapse, commands: &[&[u8]]| {
+    let check = |defect, commands: &[&[u8]]| {
         let disks = Mutex::new(BTreeMap::<_, Arc<Probe>>::new());
         let open = |folder: &Path| {
             let probe = Arc::clone(disks.lock().entry(folder.to_owned()).or_default());
             let ledger = Ledger::open(Kind::OnDisk, 0, Arc::clone(&probe));
-            Ok(Careless(ledger, probe, lapse))
+            Ok(DefectiveLedger(ledger, probe, defect))
         };
         check_machine(open, commands, &[])
     };
     let commands = [&b"12345678"[..]; 5];
-    check(Lapse::None, &commands).unwrap();
-    check(Lapse::None, &[]).unwrap();
-    for lapse in [Lapse::KeepsOldReceipts, Lapse::StoresDataEarly, Lapse::IgnoresDestroy] {
-        let checked = check(lapse, &commands);
+    check(StorageDefect::None, &commands).unwrap();
+    check(StorageDefect::None, &[]).unwrap();
+    for defect in [
+        StorageDefect::KeepsOldReceipts,
+        StorageDefect::StoresDataEarly,
+        StorageDefect::IgnoresDestroy,
+    ] {
+        let checked = check(defect, &commands);
         assert!(matches!(checked, Err(Flaw::BadStorage(_))), "{checked:?}");
     }
 }

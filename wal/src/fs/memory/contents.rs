@@ -58,10 +58,10 @@ enum Node {
 type Names = BTreeMap<PathBuf, Node>;
 
 /// Names in one folder that change together.
-type Relink = Vec<(PathBuf, Option<Node>)>;
+type NameChange = Vec<(PathBuf, Option<Node>)>;
 
-fn apply(names: &mut Names, relink: &Relink) {
-    for (path, node) in relink {
+fn apply(names: &mut Names, name_change: &NameChange) {
+    for (path, node) in name_change {
         match node {
             Some(node) => names.insert(path.clone(), node.clone()),
             None => names.remove(path),
@@ -77,16 +77,16 @@ fn inodes(names: &Names) -> impl Iterator<Item = (&PathBuf, &Inode)> {
 }
 
 #[derive(Default)]
-pub(super) struct Platter {
+pub(super) struct DiskContents {
     cached: Names,
     durable: Names,
-    unsynced: Vec<Relink>,
+    unsynced: Vec<NameChange>,
 }
 
-impl Platter {
-    fn relink(&mut self, relink: Relink) {
-        apply(&mut self.cached, &relink);
-        self.unsynced.push(relink);
+impl DiskContents {
+    fn change_names(&mut self, name_change: NameChange) {
+        apply(&mut self.cached, &name_change);
+        self.unsynced.push(name_change);
     }
 
     /// Missing ancestors are taken to have been there all along.
@@ -98,7 +98,7 @@ impl Platter {
             }
         }
         if !self.cached.contains_key(path) {
-            self.relink(vec![(path.to_owned(), Some(Node::Folder))]);
+            self.change_names(vec![(path.to_owned(), Some(Node::Folder))]);
         }
     }
 
@@ -109,7 +109,7 @@ impl Platter {
 
     pub(super) fn create(&mut self, path: &Path) -> Inode {
         let inode = Inode::default();
-        self.relink(vec![(path.to_owned(), Some(Node::File(inode.clone())))]);
+        self.change_names(vec![(path.to_owned(), Some(Node::File(inode.clone())))]);
         inode
     }
 
@@ -122,13 +122,13 @@ impl Platter {
 
     pub(super) fn rename(&mut self, from: &Path, to: &Path) -> io::Result<()> {
         let node = Node::File(self.open(from)?);
-        self.relink(vec![(from.to_owned(), None), (to.to_owned(), Some(node))]);
+        self.change_names(vec![(from.to_owned(), None), (to.to_owned(), Some(node))]);
         Ok(())
     }
 
     pub(super) fn remove(&mut self, path: &Path) -> io::Result<()> {
         self.open(path)?;
-        self.relink(vec![(path.to_owned(), None)]);
+        self.change_names(vec![(path.to_owned(), None)]);
         Ok(())
     }
 
@@ -146,21 +146,23 @@ impl Platter {
     }
 
     pub(super) fn sync_folder(&mut self, folder: &Path) {
-        for relink in self.unsynced.extract_if(.., |relink| relink[0].0.parent() == Some(folder)) {
-            apply(&mut self.durable, &relink);
+        for name_change in
+            self.unsynced.extract_if(.., |name_change| name_change[0].0.parent() == Some(folder))
+        {
+            apply(&mut self.durable, &name_change);
         }
     }
 
     pub(super) fn sync_everything(&mut self, succeeds: bool) {
         inodes(&self.cached).for_each(|(_, inode)| inode.lock().settle(|| succeeds));
         if succeeds {
-            self.unsynced.drain(..).for_each(|relink| apply(&mut self.durable, &relink));
+            self.unsynced.drain(..).for_each(|name_change| apply(&mut self.durable, &name_change));
         }
     }
 
     pub(super) fn lose_power(&mut self, mut lands: impl FnMut() -> bool) {
-        for relink in self.unsynced.drain(..).filter(|_| lands()) {
-            apply(&mut self.durable, &relink);
+        for name_change in self.unsynced.drain(..).filter(|_| lands()) {
+            apply(&mut self.durable, &name_change);
         }
         self.cached.clear();
         // A folder sorts before what is in it, and takes that with it if it is lost.

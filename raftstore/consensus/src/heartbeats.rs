@@ -19,7 +19,7 @@ pub struct Heartbeat {
 
 /// Something that the host must do or know about one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PulseEvent {
+pub enum HeartbeatEvent {
     /// Send this, ahead of other traffic.
     Send(Heartbeat),
     /// End the link, and report that as any other end of a link.
@@ -52,14 +52,14 @@ struct Peer {
 
 /// The clocks that a node keeps of its peers.
 #[derive(Debug)]
-pub struct Pulse {
+pub struct NodeHeartbeats {
     settings: Settings,
     peers: BTreeMap<NodeId, Peer>,
     ticked: Instant,
 }
 
-impl Pulse {
-    /// A pulse with no peers.
+impl NodeHeartbeats {
+    /// Starts with no peers.
     pub fn new(settings: Settings) -> Self {
         Self { settings, peers: BTreeMap::new(), ticked: Instant::START }
     }
@@ -108,7 +108,7 @@ impl Pulse {
         &mut self,
         now: Instant,
         digest: impl Fn(NodeId) -> Digest,
-    ) -> Vec<(NodeId, PulseEvent)> {
+    ) -> Vec<(NodeId, HeartbeatEvent)> {
         let Settings { heartbeat, election_timeout, .. } = self.settings;
         // After a pause of its own a node has not listened yet, so silence proves nothing.
         let was_paused =
@@ -121,7 +121,7 @@ impl Pulse {
             let silence = now - state.heard;
             let available = silence <= heartbeat * MISSED_HEARTBEATS + heartbeat / 2;
             if available != std::mem::replace(&mut state.available, available) {
-                events.push((peer, PulseEvent::Available(available)));
+                events.push((peer, HeartbeatEvent::Available(available)));
             }
             if state.link.is_none() {
                 continue;
@@ -138,11 +138,11 @@ impl Pulse {
             if silence > election_timeout || disagrees {
                 state.link = None;
                 let fault = if disagrees { LinkFault::Audit } else { LinkFault::Silent };
-                events.push((peer, PulseEvent::EndLink(fault)));
+                events.push((peer, HeartbeatEvent::EndLink(fault)));
             } else if now + heartbeat / 8 >= state.next_heartbeat {
                 // Being a little early is better than missing the only tick of an interval.
                 state.next_heartbeat = (state.next_heartbeat + heartbeat).max(now + heartbeat / 2);
-                events.push((peer, PulseEvent::Send(Heartbeat { digest: ours })));
+                events.push((peer, HeartbeatEvent::Send(Heartbeat { digest: ours })));
             }
         }
         events
@@ -158,17 +158,18 @@ mod tests {
     const PEER: NodeId = NodeId(2);
 
     /// Ticks every 100 ms for `ticks`, and returns when each event that is not a send came.
-    fn run(ticks: u64, theirs: impl Fn(u64) -> Option<Digest>) -> Vec<(u64, PulseEvent)> {
-        let mut pulse = Pulse::new(Settings::default());
-        pulse.link_up(PEER, LinkId(1), Instant::START);
+    fn run(ticks: u64, theirs: impl Fn(u64) -> Option<Digest>) -> Vec<(u64, HeartbeatEvent)> {
+        let mut heartbeats = NodeHeartbeats::new(Settings::default());
+        heartbeats.link_up(PEER, LinkId(1), Instant::START);
         let mut seen = Vec::new();
         for tick in 1..=ticks {
             let now = Instant::START + Duration::from_millis(tick * 100);
             if let Some(digest) = theirs(tick) {
-                pulse.receive(PEER, LinkId(1), Heartbeat { digest }, now);
+                heartbeats.receive(PEER, LinkId(1), Heartbeat { digest }, now);
             }
-            let events = pulse.tick(now, |_| Digest(7)).into_iter().map(|(_, event)| (tick, event));
-            seen.extend(events.filter(|(_, event)| !matches!(event, PulseEvent::Send(_))));
+            let events =
+                heartbeats.tick(now, |_| Digest(7)).into_iter().map(|(_, event)| (tick, event));
+            seen.extend(events.filter(|(_, event)| !matches!(event, HeartbeatEvent::Send(_))));
         }
         seen
     }
@@ -176,16 +177,16 @@ mod tests {
     #[test]
     fn a_silent_peer_turns_unavailable_and_then_loses_its_link() {
         let expected = [
-            (1, PulseEvent::Available(true)),
-            (4, PulseEvent::Available(false)),
-            (11, PulseEvent::EndLink(LinkFault::Silent)),
+            (1, HeartbeatEvent::Available(true)),
+            (4, HeartbeatEvent::Available(false)),
+            (11, HeartbeatEvent::EndLink(LinkFault::Silent)),
         ];
         assert_eq!(run(20, |_| None), expected);
     }
 
     #[test]
     fn only_a_steady_disagreement_fails_the_audit() {
-        let failed = (52, PulseEvent::EndLink(LinkFault::Audit));
+        let failed = (52, HeartbeatEvent::EndLink(LinkFault::Audit));
         assert!(run(100, |_| Some(Digest(8))).contains(&failed));
         assert_eq!(run(100, |_| Some(Digest(7))).len(), 1);
         assert_eq!(run(100, |tick| Some(Digest(100 + tick))).len(), 1);

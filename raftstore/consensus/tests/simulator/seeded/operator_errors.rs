@@ -1,4 +1,4 @@
-//! Random runs in which an operator slips, among the ordinary faults.
+//! Random runs in which an operator errs, among the ordinary faults.
 
 use consensus::{MemberType, NodeId};
 
@@ -6,7 +6,7 @@ use super::chaos::Chaos;
 use super::plan::{Plan, Step, pick};
 use crate::harness::{Cluster, Coverage, Path};
 
-/// A plan with room for a slip: five to seven nodes, three of which found each group.
+/// A plan with room for an operator error: five to seven nodes, three of which found each group.
 fn plan(seed: u64, left_out: &[Step]) -> Plan {
     let mut plan = Plan::new(seed);
     (plan.config.nodes, plan.config.founders) = (5 + seed % 3, 3);
@@ -21,9 +21,9 @@ pub(super) fn wrong_founders(seed: u64) -> Coverage {
     plan.config.groups = 1;
     let group = plan.config.group_ids().next().expect("there is one group");
     let mut cluster = Cluster::stopped(plan.config.clone());
-    let slips: [(&[u64], &[u64]); 4] =
+    let operator_errors: [(&[u64], &[u64]); 4] =
         [(&[1], &[1]), (&[3], &[3, 2]), (&[4], &[4]), (&[4, 5], &[4, 5, 3])];
-    let (impostors, founders) = pick(&mut cluster.world.random, &slips);
+    let (impostors, founders) = pick(&mut cluster.world.random, &operator_errors);
     let founders: Vec<_> = founders.iter().copied().map(NodeId).collect();
     impostors.iter().for_each(|&node| cluster.give_wrong_founders(NodeId(node), group, &founders));
     plan.config.node_ids().for_each(|node| cluster.restart(node));

@@ -1,4 +1,4 @@
-//! An operator's slips, and an operator's remedies.
+//! An operator's errors, and an operator's remedies.
 
 use std::time::Duration;
 
@@ -46,7 +46,11 @@ impl Cluster {
     }
 
     /// The end of the stored log.
-    pub(crate) fn landmark(&self, node: NodeId, group: PartitionId) -> consensus::Landmark {
+    pub(crate) fn tagged_position(
+        &self,
+        node: NodeId,
+        group: PartitionId,
+    ) -> consensus::TaggedPosition {
         let log = self.world.disks[slot(node)].written(group);
         let mut end =
             *log.state.as_ref().and_then(|it| it.terms.last()).expect("the log has an entry");
@@ -114,7 +118,7 @@ impl Cluster {
         *disk.store(group) = Image::default();
         disk.edit(group, |stored| {
             let state = stored.state.as_ref().map(HardState::emptied);
-            *stored = Stored { state, buried: stored.buried, ..Stored::default() };
+            *stored = Stored { state, tombstone: stored.tombstone, ..Stored::default() };
         });
         self.open(node, group);
     }
