@@ -106,7 +106,7 @@ async fn a_thousand_partitions_that_each_hold_a_little_are_kept_within_log_bytes
 }
 
 #[tokio::test]
-async fn fault_25_a_full_disk_has_the_saved_log_dropped_with_no_write_to_prompt_it() {
+async fn a_full_disk_has_the_saved_log_dropped_with_no_write_to_prompt_it() {
     let mut world = steady(1).kind(Kind::OnDisk).start().await;
     world.fill(1, 4, 8 * KIB).await;
     let written = world.main(1).applied_index();
@@ -119,7 +119,7 @@ async fn fault_25_a_full_disk_has_the_saved_log_dropped_with_no_write_to_prompt_
 }
 
 #[tokio::test]
-async fn fault_20_a_frozen_follower_does_not_make_the_leaders_log_grow() {
+async fn a_frozen_follower_does_not_make_the_leaders_log_grow() {
     let setup = quick(3).kind(Kind::File).breakable().tune(|_, config| {
         (config.snapshot_after_bytes(64 * KIB as u64)).retained_log_bytes(256 * KIB as u64)
     });

@@ -6,7 +6,7 @@ use crate::testkit::wait_until;
 use crate::{Error, Event, Room};
 
 #[tokio::test]
-async fn fault_11_a_leader_whose_syncs_hang_loses_its_partitions() {
+async fn a_leader_whose_syncs_hang_loses_its_partitions() {
     let mut world = quick(3).breakable().start().await;
     world.bootstrap(9, 1..=3).await;
     world.lead(1, 9).await;
@@ -28,7 +28,7 @@ async fn fault_11_a_leader_whose_syncs_hang_loses_its_partitions() {
 }
 
 #[tokio::test]
-async fn fault_25_a_failed_sync_stops_the_node_though_the_next_would_succeed() {
+async fn a_failed_sync_stops_the_node_though_the_next_would_succeed() {
     let mut world = quick(3).breakable().start().await;
     let (replica, mut events) = (world.main(1), world.server(1).events());
     let load = world.load([world.main(1), world.main(2)], 8);
@@ -68,7 +68,7 @@ async fn a_deletion_whose_sync_fails_ends_the_machine_and_keeps_its_data() {
 }
 
 #[tokio::test]
-async fn fault_25_a_full_disk_refuses_commands_until_there_is_space() {
+async fn a_full_disk_refuses_commands_until_there_is_space() {
     let world = steady(1).kind(Kind::OnDisk).breakable().start().await;
     world.fill(1, 4, 16 * KIB).await;
     world.disk(1).set_capacity(Some(0));
@@ -82,7 +82,7 @@ async fn fault_25_a_full_disk_refuses_commands_until_there_is_space() {
 }
 
 #[tokio::test]
-async fn fault_25_a_follower_with_a_full_disk_takes_no_commands_and_catches_up_later() {
+async fn a_follower_with_a_full_disk_takes_no_commands_and_catches_up_later() {
     let world = steady(3).kind(Kind::OnDisk).breakable().start().await;
     world.fill(1, 4, 16 * KIB).await;
     world.agree(MAIN).await;
@@ -96,7 +96,7 @@ async fn fault_25_a_follower_with_a_full_disk_takes_no_commands_and_catches_up_l
 }
 
 #[tokio::test]
-async fn fault_25_a_leader_with_room_refuses_commands_unless_a_quorum_has_room() {
+async fn a_leader_with_room_refuses_commands_unless_a_quorum_has_room() {
     let world = steady(3).start().await;
     let leader = world.main(1);
     let is_refused = async || world.write(&*leader, 8).await == Err(Error::DiskFull);
@@ -108,7 +108,7 @@ async fn fault_25_a_leader_with_room_refuses_commands_unless_a_quorum_has_room()
 }
 
 #[tokio::test]
-async fn fault_27_all_nodes_lose_power_at_once_and_nothing_acknowledged_is_lost() {
+async fn all_nodes_lose_power_at_once_and_nothing_acknowledged_is_lost() {
     each_kind(async |kind| {
         let setup = quick(3).kind(kind).breakable();
         let setup = setup.tune(|_, config| config.snapshot_after_bytes(4 * KIB as u64));

@@ -19,7 +19,7 @@ async fn refusal(server: &RaftServer, peer: u64) -> Refusal {
 }
 
 #[tokio::test]
-async fn fault_14_a_node_with_an_empty_disk_does_not_vote_until_it_is_replaced() {
+async fn a_node_with_an_empty_disk_does_not_vote_until_it_is_replaced() {
     let mut world = quick(3).start().await;
     // Only nodes 1 and 3 have these, so node 2 and a forgetful node 3 would lose them.
     world.cut_off(2);
@@ -59,7 +59,7 @@ async fn fault_14_a_node_with_an_empty_disk_does_not_vote_until_it_is_replaced()
 }
 
 #[tokio::test]
-async fn fault_15_a_node_of_another_cluster_with_the_same_id_is_refused() {
+async fn a_node_of_another_cluster_with_the_same_id_is_refused() {
     let (mut ours, theirs) = tokio::join!(steady(3).start(), steady(3).start());
     ours.crash(3).await;
     ours.fill(1, 5, 8).await;
@@ -75,7 +75,7 @@ async fn fault_15_a_node_of_another_cluster_with_the_same_id_is_refused() {
 }
 
 #[tokio::test]
-async fn fault_15_a_folder_serves_one_server_of_one_node_of_one_cluster() {
+async fn a_folder_serves_one_server_of_one_node_of_one_cluster() {
     let folder = tempfile::tempdir().unwrap();
     let config = |node| Config::new(node, ([127, 0, 0, 1], 0), folder.path());
     let refuses = async |config, cause| match RaftServer::start(config).await {

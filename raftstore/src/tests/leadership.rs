@@ -98,7 +98,7 @@ async fn a_node_that_shuts_down_hands_every_leadership_over() {
 }
 
 #[tokio::test]
-async fn fault_09_a_leader_replica_that_is_stopped_or_deleted_is_replaced() {
+async fn a_leader_replica_that_is_stopped_or_deleted_is_replaced() {
     for deletes in [false, true] {
         let mut world = quick(3).start().await;
         world.fill(1, 5, 8).await;
@@ -118,7 +118,7 @@ async fn fault_09_a_leader_replica_that_is_stopped_or_deleted_is_replaced() {
 }
 
 #[tokio::test]
-async fn fault_09_a_leader_that_restarts_within_the_election_timeout_is_not_waited_for_in_vain() {
+async fn a_leader_that_restarts_within_the_election_timeout_is_not_waited_for_in_vain() {
     let timeout = Duration::from_secs(1);
     let setup = quick(3).tune(move |_, config| config.election_timeout(timeout));
     let mut world = setup.start().await;
@@ -133,7 +133,7 @@ async fn fault_09_a_leader_that_restarts_within_the_election_timeout_is_not_wait
 }
 
 #[tokio::test]
-async fn fault_10_no_election_follows_when_every_partition_gets_busy_while_snapshots_stream() {
+async fn no_election_follows_when_every_partition_gets_busy_while_snapshots_stream() {
     // The snapshots take longer to send than the election timeout.
     let setup = quick(4).kind(Kind::File).padding(256 * KIB).tune(|_, config| {
         let config = config.election_timeout(Duration::from_secs(3));

@@ -6,7 +6,7 @@ use crate::testkit::wait_until;
 use crate::{Bytes, Error, Event, Index, NodeId, PartitionConfig};
 
 #[tokio::test]
-async fn fault_21_a_machine_that_panics_or_fails_stops_only_its_replica() {
+async fn a_machine_that_panics_or_fails_stops_only_its_replica() {
     let scenario = async |fault| {
         let mut world = quick(3).start().await;
         world.bootstrap(9, [1]).await;
@@ -36,7 +36,7 @@ async fn fault_21_a_machine_that_panics_or_fails_stops_only_its_replica() {
 }
 
 #[tokio::test]
-async fn fault_21_a_panic_in_any_step_is_contained_and_its_callers_are_answered() {
+async fn a_panic_in_any_step_is_contained_and_its_callers_are_answered() {
     let steps = [Step::Apply, Step::Query, Step::Snapshot, Step::WriteOut];
     let on_disk = [Step::Stage, Step::Flush].map(|step| (Kind::OnDisk, step));
     for (kind, step) in steps.map(|step| (Kind::File, step)).into_iter().chain(on_disk) {
@@ -61,7 +61,7 @@ async fn fault_21_a_panic_in_any_step_is_contained_and_its_callers_are_answered(
 }
 
 #[tokio::test]
-async fn fault_21_a_machine_that_blocks_loses_its_leadership_and_holds_up_no_other() {
+async fn a_machine_that_blocks_loses_its_leadership_and_holds_up_no_other() {
     let mut world = quick(3).start().await;
     world.bootstrap(9, [1]).await;
     let replica = world.main(1);
@@ -86,7 +86,7 @@ async fn fault_21_a_machine_that_blocks_loses_its_leadership_and_holds_up_no_oth
 }
 
 #[tokio::test]
-async fn fault_21_a_machine_that_blocks_for_good_does_not_hold_up_a_shutdown() {
+async fn a_machine_that_blocks_for_good_does_not_hold_up_a_shutdown() {
     let mut world = quick(1).start().await;
     world.probe(1).trap(Step::Apply, Fault::Block);
     let stuck = world.write(&*world.main(1), 8);
@@ -99,7 +99,7 @@ async fn fault_21_a_machine_that_blocks_for_good_does_not_hold_up_a_shutdown() {
 }
 
 #[tokio::test]
-async fn fault_11_a_replica_that_is_stuck_replaying_its_log_does_not_lead() {
+async fn a_replica_that_is_stuck_replaying_its_log_does_not_lead() {
     let mut world = quick(3).start().await;
     world.fill(1, 10, 8).await;
     world.agree(MAIN).await;
@@ -126,7 +126,7 @@ async fn fault_11_a_replica_that_is_stuck_replaying_its_log_does_not_lead() {
 }
 
 #[tokio::test]
-async fn fault_18_after_a_crash_in_mid_apply_a_machine_gets_exactly_what_it_lacks() {
+async fn after_a_crash_in_mid_apply_a_machine_gets_exactly_what_it_lacks() {
     // An eager store is ahead of any commit index in the log, and a lazy one is far behind.
     for (is_eager, step) in [(true, Step::Apply), (true, Step::Stage), (false, Step::Stage)] {
         let mut world = steady(3).kind(Kind::OnDisk).breakable().start().await;
@@ -152,7 +152,7 @@ async fn fault_18_after_a_crash_in_mid_apply_a_machine_gets_exactly_what_it_lack
 }
 
 #[tokio::test]
-async fn fault_18_a_store_that_does_not_meet_the_log_is_refused() {
+async fn a_store_that_does_not_meet_the_log_is_refused() {
     let mut world = steady(1).kind(Kind::OnDisk).start().await;
     world.fill(1, 5, 8).await;
     world.truncate(&[1]).await;

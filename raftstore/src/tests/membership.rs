@@ -164,7 +164,7 @@ async fn a_replica_that_was_removed_while_it_was_down_comes_back_only_by_joining
 }
 
 #[tokio::test]
-async fn fault_13_a_partition_that_is_deleted_during_catch_up_stays_deleted() {
+async fn a_partition_that_is_deleted_during_catch_up_stays_deleted() {
     let scenario = async |kind, step| {
         let mut world = steady(4).kind(kind).start().await;
         world.fill(1, 20, KIB).await;

@@ -61,7 +61,7 @@ async fn start(partitions: u64) -> (Cluster, Arc<Store>) {
 
 #[tokio::test]
 #[expect(clippy::await_holding_lock, reason = "the lock is the fault")]
-async fn fault_21_when_more_machines_block_than_there_are_threads_all_of_them_withdraw() {
+async fn when_more_machines_block_than_there_are_threads_all_of_them_withdraw() {
     let (cluster, store) = start(300).await;
     let hung = store.applying.write();
     let calls: Vec<_> = (0..300).map(|id| cluster.partition(1, id).submit(Bytes::new())).collect();

@@ -204,7 +204,7 @@ async fn a_request_id_belongs_to_one_command_of_one_partition() {
 }
 
 #[tokio::test]
-async fn fault_19_a_command_whose_reply_is_lost_with_its_leader_applies_once() {
+async fn a_command_whose_reply_is_lost_with_its_leader_applies_once() {
     each_kind(async |kind| {
         let mut world = steady(3).kind(kind).start().await;
         let client = world.main(2);

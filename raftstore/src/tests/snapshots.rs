@@ -82,7 +82,7 @@ async fn commands_are_applied_while_a_snapshot_is_written() {
 }
 
 #[tokio::test]
-async fn fault_16_a_crash_at_each_step_of_taking_a_snapshot_loses_nothing() {
+async fn a_crash_at_each_step_of_taking_a_snapshot_loses_nothing() {
     each_kind(async |kind| {
         let mut world = quick(1).kind(kind).breakable().start().await;
         let steps: &[_] = match kind {
@@ -117,7 +117,7 @@ async fn fault_16_a_crash_at_each_step_of_taking_a_snapshot_loses_nothing() {
 }
 
 #[tokio::test]
-async fn fault_16_a_crash_of_either_end_while_a_snapshot_is_sent_loses_nothing() {
+async fn a_crash_of_either_end_while_a_snapshot_is_sent_loses_nothing() {
     let scenario = async |kind, sender_crashes| {
         let setup = quick(3).kind(kind).padding(512 * KIB).breakable();
         let setup = setup.tune(|_, config| config.snapshot_bytes_per_second(512 * KIB as u64));
@@ -145,7 +145,7 @@ async fn fault_16_a_crash_of_either_end_while_a_snapshot_is_sent_loses_nothing()
 }
 
 #[tokio::test]
-async fn fault_16_a_crash_before_an_install_is_durable_leaves_the_old_state() {
+async fn a_crash_before_an_install_is_durable_leaves_the_old_state() {
     each_kind(async |kind| {
         let mut world = with_straggler(steady(3).kind(kind).breakable()).await;
         let old = world.status(3).await.compacted_index;
@@ -168,7 +168,7 @@ async fn fault_16_a_crash_before_an_install_is_durable_leaves_the_old_state() {
 }
 
 #[tokio::test]
-async fn fault_16_a_restore_that_a_crash_cuts_short_is_redone_before_any_read() {
+async fn a_restore_that_a_crash_cuts_short_is_redone_before_any_read() {
     each_kind(async |kind| {
         let steps: &[_] = match kind {
             Kind::OnDisk => &[Step::Restore, Step::Stage, Step::Flush],
@@ -196,7 +196,7 @@ async fn fault_16_a_restore_that_a_crash_cuts_short_is_redone_before_any_read() 
 }
 
 #[tokio::test]
-async fn fault_16_a_log_that_has_diverged_is_replaced_by_entries_or_by_a_snapshot() {
+async fn a_log_that_has_diverged_is_replaced_by_entries_or_by_a_snapshot() {
     let scenario = async |kind, compacts| {
         let mut world = quick(3).kind(kind).start().await;
         // Only a node that still leads when it is cut off takes the commands.
@@ -231,7 +231,7 @@ async fn fault_16_a_log_that_has_diverged_is_replaced_by_entries_or_by_a_snapsho
 }
 
 #[tokio::test]
-async fn fault_17_a_slow_install_under_steady_writes_finishes() {
+async fn a_slow_install_under_steady_writes_finishes() {
     let scenario = async |kind| {
         let setup = steady(4).kind(kind).padding(64 * KIB).tune(|_, config| {
             let config = config.snapshot_after_bytes(4 * KIB as u64);
@@ -259,7 +259,7 @@ async fn fault_17_a_slow_install_under_steady_writes_finishes() {
 }
 
 #[tokio::test]
-async fn fault_17_a_snapshot_that_fails_compacts_nothing() {
+async fn a_snapshot_that_fails_compacts_nothing() {
     let mut world = steady(1).kind(Kind::File).start().await;
     world.probe(1).trap(Step::WriteOut, Fault::Fail);
     world.fill(1, 20, KIB).await;

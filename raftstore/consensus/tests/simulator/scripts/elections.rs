@@ -6,7 +6,7 @@ use super::*;
 use crate::harness::{Path, milliseconds};
 
 #[test]
-fn fault_01_a_returning_node_moves_neither_leader_nor_term() {
+fn a_returning_node_moves_neither_leader_nor_term() {
     let mut cluster = voters(3);
     let term = cluster.term(A);
     for writes in [0, 3] {
@@ -21,7 +21,7 @@ fn fault_01_a_returning_node_moves_neither_leader_nor_term() {
 }
 
 #[test]
-fn fault_01_a_node_that_misses_only_the_leader_cannot_unseat_it() {
+fn a_node_that_misses_only_the_leader_cannot_unseat_it() {
     let mut cluster = voters(3);
     let term = cluster.term(A);
     let campaigns = cluster.count(Path::Campaign);
@@ -32,7 +32,7 @@ fn fault_01_a_node_that_misses_only_the_leader_cannot_unseat_it() {
 }
 
 #[test]
-fn fault_02_a_leader_that_reaches_one_of_four_gives_way() {
+fn a_leader_that_reaches_one_of_four_gives_way() {
     let mut cluster = voters(5);
     for peer in [C, D, E] {
         cluster.block(A, peer);
@@ -44,7 +44,7 @@ fn fault_02_a_leader_that_reaches_one_of_four_gives_way() {
 }
 
 #[test]
-fn fault_02_a_leader_whose_links_work_one_way_gives_way() {
+fn a_leader_whose_links_work_one_way_gives_way() {
     for wires in [[(A, B), (A, C)], [(B, A), (C, A)], [(A, B), (C, A)]] {
         let mut cluster = voters(3);
         for (from, to) in wires {
@@ -57,7 +57,7 @@ fn fault_02_a_leader_whose_links_work_one_way_gives_way() {
 }
 
 #[test]
-fn fault_03_the_longer_log_wins_over_the_higher_term() {
+fn the_longer_log_wins_over_the_higher_term() {
     let mut cluster = voters(3);
     cluster.cut_off(&[C]);
     cluster.write(GROUP);
@@ -103,7 +103,7 @@ fn old_entry_on_a_majority() -> Cluster {
 }
 
 #[test]
-fn fault_04_an_old_entry_on_a_majority_can_still_be_overwritten() {
+fn an_old_entry_on_a_majority_can_still_be_overwritten() {
     let mut cluster = old_entry_on_a_majority();
     cluster.crash(A);
     cluster.restart(B);
@@ -114,7 +114,7 @@ fn fault_04_an_old_entry_on_a_majority_can_still_be_overwritten() {
 }
 
 #[test]
-fn fault_04_an_old_entry_commits_beneath_one_of_the_current_term() {
+fn an_old_entry_commits_beneath_one_of_the_current_term() {
     let mut cluster = old_entry_on_a_majority();
     cluster.heal_and_settle();
     assert_eq!(cluster.state(B, GROUP).writes, 1);

@@ -6,7 +6,7 @@ use super::*;
 use crate::harness::{Path, milliseconds};
 
 #[test]
-fn fault_07_a_settled_group_elects_the_follower_that_is_not_behind() {
+fn a_settled_group_elects_the_follower_that_is_not_behind() {
     let mut cluster = voters(3);
     cluster.cut_off(&[C]);
     cluster.run_for(TIMEOUT * 2);
@@ -20,7 +20,7 @@ fn fault_07_a_settled_group_elects_the_follower_that_is_not_behind() {
 }
 
 #[test]
-fn fault_08_a_short_log_commits_no_further_than_it_reaches() {
+fn a_short_log_commits_no_further_than_it_reaches() {
     let mut cluster = voters(3);
     cluster.intercept(|_, to, message| to == C && has_entries(message));
     cluster.write_many(3);
@@ -33,7 +33,7 @@ fn fault_08_a_short_log_commits_no_further_than_it_reaches() {
 }
 
 #[test]
-fn fault_08_a_diverged_log_commits_none_of_its_own_entries() {
+fn a_diverged_log_commits_none_of_its_own_entries() {
     let mut cluster = voters(3);
     cluster.intercept(|from, to, message| (from == A || to == A) && has_entries(message));
     cluster.cut_off(&[A]);
@@ -55,7 +55,7 @@ fn fault_08_a_diverged_log_commits_none_of_its_own_entries() {
 }
 
 #[test]
-fn fault_08_a_follower_with_a_higher_term_is_brought_back() {
+fn a_follower_with_a_higher_term_is_brought_back() {
     let mut cluster = voters(3);
     cluster.raise_term(C, Term(9));
     cluster.settle();
@@ -63,7 +63,7 @@ fn fault_08_a_follower_with_a_higher_term_is_brought_back() {
 }
 
 #[test]
-fn fault_09_a_leader_that_stops_on_a_live_node_is_replaced_at_once() {
+fn a_leader_that_stops_on_a_live_node_is_replaced_at_once() {
     for stop in [Cluster::close, Cluster::delete] {
         let mut cluster = voters(3);
         stop(&mut cluster, A, GROUP);
@@ -74,7 +74,7 @@ fn fault_09_a_leader_that_stops_on_a_live_node_is_replaced_at_once() {
 }
 
 #[test]
-fn fault_09_a_quick_restart_does_not_pass_for_the_old_leader() {
+fn a_quick_restart_does_not_pass_for_the_old_leader() {
     for reopens in [true, false] {
         let mut cluster = voters(3);
         let term = cluster.term(A);
@@ -90,7 +90,7 @@ fn fault_09_a_quick_restart_does_not_pass_for_the_old_leader() {
 }
 
 #[test]
-fn fault_10_a_rush_on_every_group_while_snapshots_stream_causes_no_election() {
+fn a_rush_on_every_group_while_snapshots_stream_causes_no_election() {
     let settings = budgets(4 << 10, 16 << 10);
     let config = Config { groups: 200, shards: 2, settings, ..Config::default() };
     let mut cluster = settled(config.clone());
@@ -122,7 +122,7 @@ fn fault_10_a_rush_on_every_group_while_snapshots_stream_causes_no_election() {
 }
 
 #[test]
-fn fault_11_a_hung_journal_gives_up_all_its_groups_even_idle_ones() {
+fn a_hung_journal_gives_up_all_its_groups_even_idle_ones() {
     let config = Config { groups: 12, ..Config::default() };
     let mut cluster = settled(config.clone());
     cluster.node(A).is_journal_hung = true;
@@ -138,7 +138,7 @@ fn fault_11_a_hung_journal_gives_up_all_its_groups_even_idle_ones() {
 }
 
 #[test]
-fn fault_11_a_replica_stuck_in_replay_votes_but_does_not_lead() {
+fn a_replica_stuck_in_replay_votes_but_does_not_lead() {
     let mut cluster = voters(3);
     cluster.write_many(3);
     cluster.crash(A);

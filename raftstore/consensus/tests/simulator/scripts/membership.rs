@@ -14,7 +14,7 @@ fn change(cluster: &mut Cluster, changes: &[MemberChange]) -> Result<(), Failure
 }
 
 #[test]
-fn fault_12_removed_replicas_cannot_form_their_old_quorum() {
+fn removed_replicas_cannot_form_their_old_quorum() {
     let mut cluster = founded_by(3, 6);
     cluster.intercept(|_, _, message| matches!(message.body, Body::Removed { .. }));
     let moving = [Add(D, Active), Add(E, Active), Add(F, Active), Remove(A), Remove(B), Remove(C)];
@@ -39,7 +39,7 @@ fn fault_12_removed_replicas_cannot_form_their_old_quorum() {
 }
 
 #[test]
-fn fault_12_a_replica_that_moves_away_and_back_is_a_new_one() {
+fn a_replica_that_moves_away_and_back_is_a_new_one() {
     let mut cluster = voters(3);
     cluster.intercept(|_, to, _| to == C);
     cluster.write(GROUP);
@@ -60,7 +60,7 @@ fn fault_12_a_replica_that_moves_away_and_back_is_a_new_one() {
 }
 
 #[test]
-fn fault_12_a_removal_and_a_return_in_one_turn_do_not_tombstone_the_new_replica() {
+fn a_removal_and_a_return_in_one_turn_do_not_tombstone_the_new_replica() {
     let mut cluster = voters(3);
     cluster.intercept(|_, to, _| to == C);
     assert_eq!(change(&mut cluster, &[Remove(C)]), Ok(()));
@@ -74,7 +74,7 @@ fn fault_12_a_removal_and_a_return_in_one_turn_do_not_tombstone_the_new_replica(
 }
 
 #[test]
-fn fault_13_a_replica_deleted_during_catch_up_stays_deleted() {
+fn a_replica_deleted_during_catch_up_stays_deleted() {
     let mut cluster = founded_by(3, 4);
     cluster.write_many(3);
     cluster.compact(A, GROUP);

@@ -39,7 +39,7 @@ fn an_answer_leaves_out_a_group_whose_followers_have_moved_on_though_their_withd
 }
 
 #[test]
-fn fault_05_a_thawed_leader_serves_no_stale_read() {
+fn a_thawed_leader_serves_no_stale_read() {
     let mut cluster = voters(3);
     cluster.intercept_packets(|_, to, _| to == A);
     cluster.propose(A, GROUP);

@@ -31,7 +31,7 @@ fn diverge(cluster: &mut Cluster) -> NodeId {
 }
 
 #[test]
-fn fault_16_a_crash_at_any_step_of_a_snapshot_to_a_diverged_follower_loses_nothing() {
+fn a_crash_at_any_step_of_a_snapshot_to_a_diverged_follower_loses_nothing() {
     for (on_disk, hits_sender) in [(false, false), (false, true), (true, false), (true, true)] {
         let mut redone = 0;
         for step in 0.. {
@@ -111,7 +111,7 @@ fn a_sync_of_overwritten_entries_does_not_count_for_their_replacements() {
 }
 
 #[test]
-fn fault_17_compaction_does_not_outrun_a_slow_install() {
+fn compaction_does_not_outrun_a_slow_install() {
     let mut cluster =
         settled(Config { log_settings: retaining(0, 10_000, 0), ..Config::default() });
     cluster.world.network.snapshot_time = TIMEOUT * 10;
@@ -126,7 +126,7 @@ fn fault_17_compaction_does_not_outrun_a_slow_install() {
 }
 
 #[test]
-fn fault_17_a_snapshot_that_never_became_durable_compacts_nothing() {
+fn a_snapshot_that_never_became_durable_compacts_nothing() {
     let mut cluster = voters(1);
     cluster.write_many(3);
     cluster.node(A).is_journal_hung = true;
@@ -140,7 +140,7 @@ fn fault_17_a_snapshot_that_never_became_durable_compacts_nothing() {
 }
 
 #[test]
-fn fault_17_a_broken_snapshot_stream_is_tried_again_at_a_measured_pace() {
+fn a_broken_snapshot_stream_is_tried_again_at_a_measured_pace() {
     let mut cluster = voters(3);
     let leader = diverge(&mut cluster);
     cluster.compact(leader, GROUP);
@@ -154,7 +154,7 @@ fn fault_17_a_broken_snapshot_stream_is_tried_again_at_a_measured_pace() {
 }
 
 #[test]
-fn fault_18_a_store_resumes_right_after_its_durable_index() {
+fn a_store_resumes_right_after_its_durable_index() {
     // No commit index is stored, so a store that is up to date is ahead of all that the log says.
     for saved in [0, 1, 40] {
         let mut cluster = settled(Config { on_disk: true, ..Config::default() });
@@ -176,7 +176,7 @@ fn fault_18_a_store_resumes_right_after_its_durable_index() {
 }
 
 #[test]
-fn fault_19_a_retry_applies_once_across_leaders_snapshots_and_restarts() {
+fn a_retry_applies_once_across_leaders_snapshots_and_restarts() {
     for on_disk in [false, true] {
         let mut cluster = settled(Config { on_disk, ..Config::default() });
         cluster.intercept(|_, to, _| to == A);
@@ -202,7 +202,7 @@ fn fault_19_a_retry_applies_once_across_leaders_snapshots_and_restarts() {
 }
 
 #[test]
-fn fault_20_a_follower_frozen_for_minutes_costs_bounded_memory_and_disk() {
+fn a_follower_frozen_for_minutes_costs_bounded_memory_and_disk() {
     let (settings, log_settings) = (budgets(16 << 10, 64 << 10), retaining(100, 1000, 1000));
     let mut cluster = settled(Config { settings, log_settings, ..Config::default() });
     cluster.freeze(C);

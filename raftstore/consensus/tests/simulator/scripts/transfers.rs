@@ -6,7 +6,7 @@ use super::*;
 use crate::harness::{Path, milliseconds};
 
 #[test]
-fn fault_06_a_successor_finishes_a_joint_change_with_its_apply_stuck() {
+fn a_successor_finishes_a_joint_change_with_its_apply_stuck() {
     let mut cluster = founded_by(3, 4);
     let swap = [MemberChange::Add(D, MemberType::Active), MemberChange::Remove(C)];
     cluster.change(A, GROUP, &swap).unwrap();
@@ -26,7 +26,7 @@ fn fault_06_a_successor_finishes_a_joint_change_with_its_apply_stuck() {
 }
 
 #[test]
-fn fault_06_a_stalled_replica_is_not_handed_the_group() {
+fn a_stalled_replica_is_not_handed_the_group() {
     let mut cluster = voters(3);
     cluster.block_apply(B, GROUP, true);
     cluster.write(GROUP);
