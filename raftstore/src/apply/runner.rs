@@ -107,17 +107,7 @@ impl Runner {
         let (mut applied, mut timed) = (Ok(()), None);
         match task {
             Task::Apply { first, entries, queued, .. } => {
-                let mut entries = entries.into_iter();
-                (applied, timed) = (
-                    self.apply(step, first, entries.len(), |runner, step, index| {
-                        runner.admit_entry(
-                            step,
-                            index,
-                            entries.next().expect("the entries have been counted"),
-                        )
-                    }),
-                    queued,
-                );
+                (applied, timed) = (self.apply_entries(step, first, entries.into_iter()), queued)
             }
             Task::Run { block, position, queued, .. } => {
                 (applied, timed) = (self.apply_run(step, &block, position), queued)
@@ -156,14 +146,7 @@ impl Runner {
     ) -> Result<(), BoxError> {
         let run = &block.runs()[position];
         if run.has_requests {
-            let mut entries = block.entries(run);
-            return self.apply(step, run.first, entries.len(), |runner, step, index| {
-                runner.admit_entry(
-                    step,
-                    index,
-                    entries.next().expect("the entries have been counted"),
-                )
-            });
+            return self.apply_entries(step, run.first, block.entries(run));
         }
         self.expire_receipts(run.clock, block.time(), step.scratch);
         self.apply(step, run.first, run.commands.len(), |runner, step, index| {
@@ -178,6 +161,18 @@ impl Runner {
                 runner.apply_commands(step)?;
             }
             Ok(())
+        })
+    }
+
+    #[inline]
+    fn apply_entries(
+        &mut self,
+        step: &mut Step<'_>,
+        first: Index,
+        mut entries: impl ExactSizeIterator<Item = Entry>,
+    ) -> Result<(), BoxError> {
+        self.apply(step, first, entries.len(), |runner, step, index| {
+            runner.admit_entry(step, index, entries.next().expect("the entries have been counted"))
         })
     }
 

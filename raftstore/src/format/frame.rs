@@ -33,6 +33,23 @@ enum Frame {
     Shard { packed_bytes: u32 },
 }
 
+/// An encoded frame, in parts that are joined only on the wire, so that a block's commands are not
+/// copied.
+#[derive(Clone)]
+pub(crate) struct FrameParts(pub(crate) [Bytes; 3]);
+
+impl FrameParts {
+    pub(crate) fn len(&self) -> usize {
+        self.0.iter().map(Bytes::len).sum()
+    }
+}
+
+impl From<Bytes> for FrameParts {
+    fn from(whole: Bytes) -> Self {
+        Self([whole, Bytes::new(), Bytes::new()])
+    }
+}
+
 /// A frame, decoded.
 #[derive(Debug)]
 pub(crate) enum Received {
@@ -82,13 +99,12 @@ pub(crate) fn encode_calls(calls: Vec<Call>) -> Bytes {
     encode(&Frame::Calls(calls), &[], bytes)
 }
 
-/// The frame comes in parts to be joined, so that a block's commands are not copied.
-pub(crate) fn encode_shard(message: &ShardMessage) -> [Bytes; 3] {
+pub(crate) fn encode_shard(message: &ShardMessage) -> FrameParts {
     let (packed, commands) = shard::encode(message);
     let frame = Frame::Shard { packed_bytes: packed.len() as u32 };
     let mut head = encode(&frame, &[&packed], packed.len());
     let length = head.split_off(head.len() - size_of::<u32>());
-    [head, commands, length]
+    FrameParts([head, commands, length])
 }
 
 /// `bytes` is about how large the result is, without its envelope.

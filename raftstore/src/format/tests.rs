@@ -366,7 +366,7 @@ fn samples() -> Vec<Sample> {
     samples.extend(bodies().into_iter().map(|(name, body)| message_frame(name, [body])));
     for (name, body) in shard_bodies() {
         let message = ShardMessage { from: WorkerId(1), to: WorkerId(2), body };
-        let bytes = Bytes::from(frame::encode_shard(&message).concat());
+        let bytes = Bytes::from(frame::encode_shard(&message).0.concat());
         samples.push(sample(
             ("frame", name),
             bytes,

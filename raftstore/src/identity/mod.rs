@@ -22,7 +22,7 @@ use parking_lot::{Mutex, RwLock};
 use ring::rand::SystemRandom;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::format::archive::{self, Format, FormatError};
+use crate::format::archive::{self, FormatError, formats};
 use crate::format::stored::DiskId;
 pub(crate) use stamps::{HeardCount, Stamps, StoredStamp, clear_rollback, rollback_witness};
 
@@ -68,9 +68,8 @@ struct Record {
     recoveries: u8,
 }
 
-impl Format for Record {
-    const NAME: &'static str = "identity file";
-    const VERSION: u8 = 1;
+formats! {
+    Record = "identity file", version 1;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Archive, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use consensus::PartitionId;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::api::Error;
+use crate::api::{Error, MAX_BYTES};
 
 /// What a request weighs besides its bytes.
 pub(super) const REQUEST_BYTES: usize = 256;
@@ -80,7 +80,11 @@ impl Account {
     }
 
     /// Admits a request while there is any room, so that one of the largest size always can be.
+    /// One that is larger than that is refused.
     pub(crate) fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge, Error> {
+        if bytes > MAX_BYTES {
+            return Err(Error::TooLarge(bytes));
+        }
         self.admit(bytes, self.reserved)
     }
 

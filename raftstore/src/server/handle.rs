@@ -11,7 +11,7 @@ use consensus::{
 
 use super::lifetime::Running;
 use crate::api::{
-    Error, MAX_BYTES, Member, Partition, PartitionStatus, Pending, Promise, RequestOptions, Sealed,
+    Error, Member, Partition, PartitionStatus, Pending, Promise, RequestOptions, Sealed,
 };
 use crate::node::Node;
 use crate::node::budget::Account;
@@ -79,7 +79,7 @@ impl Handle {
                     (&remote.account, Source::Remote(Arc::clone(&remote.nodes)))
                 }
             };
-            let charge = account.charge(within_limit(operation.bytes())?)?;
+            let charge = account.charge(operation.bytes())?;
             node.mailbox(self.id()).send(Input::Request(Request {
                 partition: self.id(),
                 operation,
@@ -109,10 +109,6 @@ impl Handle {
     }
 }
 
-fn within_limit(bytes: usize) -> Result<usize, Error> {
-    if bytes <= MAX_BYTES { Ok(bytes) } else { Err(Error::TooLarge(bytes)) }
-}
-
 impl Sealed for Handle {}
 
 impl Partition for Handle {
@@ -138,7 +134,7 @@ impl Partition for Handle {
             if replica.is_reserve() {
                 return Err(Error::NotLocal);
             }
-            let charge = replica.account().charge(within_limit(query.len())?)?;
+            let charge = replica.account().charge(query.len())?;
             self.running.pool(replica.id).query(
                 replica,
                 query,

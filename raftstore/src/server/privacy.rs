@@ -6,9 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::identity::LOG_FOLDER_NAME;
+use crate::snapshot;
 
 /// The folders that hold what state machines were given or have saved.
-const PARTS: [&str; 2] = [LOG_FOLDER_NAME, "snapshots"];
+const PARTS: [&str; 2] = [LOG_FOLDER_NAME, snapshot::FOLDER_NAME];
 const GROUP_AND_OTHERS: u32 = 0o077;
 /// It marks a folder that all users share, such as `/tmp`.
 const STICKY: u32 = 0o1000;

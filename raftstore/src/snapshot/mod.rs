@@ -19,4 +19,4 @@ mod store;
 pub(crate) use content::{Content, INLINE_BYTES, read_receipts, verify};
 pub(crate) use frozen::Frozen;
 pub(crate) use layout::Checker;
-pub(crate) use store::{SnapshotFile, Store};
+pub(crate) use store::{FOLDER_NAME, SnapshotFile, Store};

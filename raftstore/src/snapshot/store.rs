@@ -18,7 +18,7 @@ use crate::api::BoxError;
 use crate::format::group;
 use crate::format::state::{StoredContent, decode_snapshot};
 
-pub(super) const FOLDER_NAME: &str = "snapshots";
+pub(crate) const FOLDER_NAME: &str = "snapshots";
 /// How many snapshots a node writes at once.
 const WRITERS: usize = 8;
 

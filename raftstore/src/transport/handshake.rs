@@ -27,7 +27,7 @@ use tokio::time::timeout;
 use super::peer::Peer;
 use super::{Shared, tls};
 use crate::api::Refusal;
-use crate::format::archive::{self, Format, FormatError, formats};
+use crate::format::archive::{self, FormatError, formats};
 use crate::format::stored::DiskId;
 use crate::identity::{HeardCount, Identity, StoredStamp};
 
@@ -38,6 +38,7 @@ const READY: u8 = b'R';
 const ROLLBACK_REPORT_TIME: Duration = Duration::from_millis(500);
 
 formats! {
+    Hello = "handshake", version 1;
     RememberedStamp = "memory of a peer", version 1;
     CurrentStamp = "standing of a peer", version 1;
 }
@@ -104,11 +105,6 @@ pub(super) struct Hello {
     /// Whom the sender takes the receiver for: nobody, if it is not in the address book.
     expected_node: Option<u64>,
     pinned_disk: Option<DiskId>,
-}
-
-impl Format for Hello {
-    const NAME: &'static str = "handshake";
-    const VERSION: u8 = 1;
 }
 
 impl Hello {

@@ -21,6 +21,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio_util::sync::CancellationToken;
 
 use super::channel::{Channel, SNAPSHOT_PRIORITY};
+use crate::format::frame::FrameParts;
 use crate::identity::Stamps;
 
 /// A last resort, above all that the send windows of the most workers admit together.
@@ -30,12 +31,6 @@ const CONGESTED_BYTES: usize = 64 << 20;
 pub(super) const FRAME_OVERHEAD_BYTES: usize = 128;
 const MAX_FRAMES_PER_WRITE: usize = 256;
 const PREFIX_BYTES: usize = size_of::<u32>() + size_of::<u64>();
-
-pub(crate) type FrameParts = [Bytes; 3];
-
-fn length(frame: &FrameParts) -> usize {
-    frame.iter().map(Bytes::len).sum()
-}
 
 /// One unbroken connection to a peer. Clones share it.
 #[derive(Clone)]
@@ -109,7 +104,7 @@ impl Link {
 
     /// Queues `frame`, from any thread and without blocking. Does nothing once the link has ended.
     pub(crate) fn send(&self, channel: Channel, frame: Bytes) {
-        self.send_parts(channel, [frame, Bytes::new(), Bytes::new()]);
+        self.send_parts(channel, frame.into());
     }
 
     /// Like [`send`](Self::send), for the frame that these parts make when they are joined.
@@ -117,10 +112,10 @@ impl Link {
         if self.end_reason().is_some() {
             return;
         }
-        if let Err(oversized) = channel.check_length(length(&frame)) {
+        if let Err(oversized) = channel.check_length(frame.len()) {
             return self.end(&oversized.to_string());
         }
-        let cost = length(&frame) + FRAME_OVERHEAD_BYTES;
+        let cost = frame.len() + FRAME_OVERHEAD_BYTES;
         if self.0.queued_bytes.fetch_add(cost, Ordering::Relaxed) + cost > MAX_QUEUED_BYTES {
             return self.end(&format!("over {MAX_QUEUED_BYTES} bytes are waiting to be sent"));
         }
@@ -181,14 +176,14 @@ impl Link {
         let mut chunks = Vec::new();
         while queue.recv_many(&mut frames, MAX_FRAMES_PER_WRITE).await > 0 {
             let count = frames.len();
-            let bytes: usize = frames.iter().map(length).sum();
+            let bytes: usize = frames.iter().map(FrameParts::len).sum();
             let synced = self.0.stamps.current().synced;
             prefixes.reserve(count * PREFIX_BYTES);
             for frame in frames.drain(..) {
-                prefixes.put_u32_le(length(&frame) as u32);
+                prefixes.put_u32_le(frame.len() as u32);
                 prefixes.put_u64_le(synced);
                 chunks.push(prefixes.copy_to_bytes(PREFIX_BYTES));
-                chunks.extend(frame.into_iter().filter(|part| !part.is_empty()));
+                chunks.extend(frame.0.into_iter().filter(|part| !part.is_empty()));
             }
             stream.write_all_chunks(&mut chunks).await?;
             chunks.clear();

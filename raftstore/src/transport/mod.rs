@@ -39,7 +39,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::channel::{Channel, MAX_WORKERS};
-pub(crate) use self::link::{FrameParts, Link, MAX_QUEUED_BYTES};
+pub(crate) use self::link::{Link, MAX_QUEUED_BYTES};
 use self::peer::Peer;
 use self::quic::Quic;
 pub(crate) use self::receive::Permit;

@@ -6,7 +6,6 @@ use consensus::host::{LeaderHint, Operation, Source};
 use consensus::{Header, PartitionId, Term, Ticket};
 
 use super::Worker;
-use crate::api::{Error, MAX_BYTES};
 use crate::format::call::{Call, CallBody, Outcome};
 use crate::node::input::Arrival;
 use crate::node::request::{Caller, PeerCaller, Request, Responder, ReturnAddress};
@@ -62,11 +61,7 @@ impl Worker {
         let Some(slot) = self.host.running(partition) else {
             return caller.answer(Outcome::Redirected(LeaderHint::NoReplica.into()));
         };
-        let charge = match operation.bytes() {
-            bytes if bytes > MAX_BYTES => Err(Error::TooLarge(bytes)),
-            bytes => self.replicas[slot].account().charge(bytes),
-        };
-        match charge {
+        match self.replicas[slot].account().charge(operation.bytes()) {
             Err(error) => caller.answer(Outcome::Failed(error.into())),
             Ok(charge) => {
                 let responder = Responder::new(Caller::Peer(Box::new(caller)), charge);

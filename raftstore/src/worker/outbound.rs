@@ -8,9 +8,9 @@ use consensus::{Block, LinkId, NodeId, Packet, ShardBody, ShardMessage, WorkerId
 
 use crate::api::Error;
 use crate::format::call::{Call, CallBody, Outcome};
-use crate::format::frame::{self, MessageFrame};
+use crate::format::frame::{self, FrameParts, MessageFrame};
 use crate::node::request::Answer;
-use crate::transport::{Channel, FrameParts, Link};
+use crate::transport::{Channel, Link};
 
 /// A frame is sent when it is this large, so with one more message of any size it is within limits.
 const FRAME_BYTES: usize = 1 << 20;
@@ -93,7 +93,7 @@ impl Outbound {
         };
         match packet {
             Packet::Shard(message) => {
-                frames.ready.extend(frames.log.take().map(|log| [log, Bytes::new(), Bytes::new()]));
+                frames.ready.extend(frames.log.take().map(FrameParts::from));
                 frames.ready.push(encode_shard(&mut self.last_block, &message));
             }
             Packet::Group(message) => {

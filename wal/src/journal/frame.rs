@@ -20,6 +20,11 @@ pub(crate) fn size(record_bytes: usize) -> usize {
     (HEADER_BYTES + record_bytes).next_multiple_of(BLOCK_BYTES)
 }
 
+/// How many bytes lie between the start of `memory` and the first block boundary at or after it.
+pub(super) fn gap_to_block(memory: &[u8]) -> usize {
+    memory.as_ptr().addr().wrapping_neg() % BLOCK_BYTES
+}
+
 /// The header of a frame with these records.
 fn header(salt: u64, sequence: Sequence, records: &[u8]) -> [u8; HEADER_BYTES] {
     let mut header = [0; HEADER_BYTES];
@@ -41,7 +46,7 @@ pub(crate) fn encode<'a>(
     sequence: Sequence,
     parts: impl Iterator<Item = &'a [u8]>,
 ) -> Bytes {
-    let gap = memory.as_ptr().addr().wrapping_neg() % BLOCK_BYTES;
+    let gap = gap_to_block(memory);
     memory.resize(gap + HEADER_BYTES, 0);
     memory.advance(gap);
     parts.for_each(|part| memory.extend_from_slice(part));

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::frame::BLOCK_BYTES;
+use super::frame::{BLOCK_BYTES, gap_to_block};
 use super::pool::Job;
 use super::{JournalFile, file_name};
 use crate::Error;
@@ -59,7 +59,7 @@ fn write_out(shared: &Shared, extent: JournalExtent) -> Result<JournalFile, Erro
     let piece = PIECE_BYTES.min(extent.size) as usize;
     // A write that bypasses the page cache must come from a block boundary in memory.
     let memory = vec![0; piece + BLOCK_BYTES];
-    let zeros = &memory[memory.as_ptr().addr().wrapping_neg() % BLOCK_BYTES..][..piece];
+    let zeros = &memory[gap_to_block(&memory)..][..piece];
     for offset in (0..extent.size).step_by(zeros.len()) {
         file.write(offset, &zeros[..PIECE_BYTES.min(extent.size - offset) as usize])?;
         file.sync()?;

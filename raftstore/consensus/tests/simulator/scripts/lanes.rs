@@ -30,6 +30,14 @@ fn propose_to_both(cluster: &mut Cluster) -> [Operation; 2] {
     [GROUP, OTHER].map(|group| cluster.propose(A, group))
 }
 
+fn assert_writes_wait_until_healed(mut cluster: Cluster) {
+    let writes = propose_to_both(&mut cluster);
+    cluster.run_for(TIMEOUT / 2);
+    assert_eq!(writes.map(|write| cluster.is_acknowledged(write)), [false, false]);
+    cluster.heal_and_settle();
+    assert_eq!(writes.map(|write| cluster.is_acknowledged(write)), [true, true]);
+}
+
 fn is_acknowledgement(packet: &Packet) -> bool {
     matches!(packet, Packet::Shard(message) if matches!(message.body, ShardBody::Acknowledge { .. }))
 }
@@ -102,11 +110,7 @@ fn a_block_waits_for_the_sync_of_its_leader_and_of_a_quorum() {
     for hung in [&[A][..], &[B, C]] {
         let mut cluster = sharing_a_lane();
         hung.iter().for_each(|&node| cluster.node(node).is_journal_hung = true);
-        let writes = propose_to_both(&mut cluster);
-        cluster.run_for(TIMEOUT / 2);
-        assert_eq!(writes.map(|write| cluster.is_acknowledged(write)), [false, false]);
-        cluster.heal_and_settle();
-        assert_eq!(writes.map(|write| cluster.is_acknowledged(write)), [true, true]);
+        assert_writes_wait_until_healed(cluster);
     }
 }
 
@@ -182,11 +186,7 @@ fn a_refused_run_is_not_in_the_journal_after_a_restart() {
 fn a_full_disk_takes_no_block() {
     let mut cluster = sharing_a_lane();
     [B, C].into_iter().for_each(|node| cluster.set_room(node, Room::Exhausted));
-    let writes = propose_to_both(&mut cluster);
-    cluster.run_for(TIMEOUT / 2);
-    assert_eq!(writes.map(|write| cluster.is_acknowledged(write)), [false, false]);
-    cluster.heal_and_settle();
-    assert_eq!(writes.map(|write| cluster.is_acknowledged(write)), [true, true]);
+    assert_writes_wait_until_healed(cluster);
 }
 
 #[test]
