@@ -3,69 +3,61 @@
 use std::sync::Arc;
 
 use consensus::host::{Opened, Resumption, SHORT_LOG_BYTES, StoredReplica};
-use consensus::{Entry, HardState, Membership, Opening, Origin, ReplicaId, SnapshotMeta};
+use consensus::{
+    Entry, HardState, Index, Membership, MembershipError, NodeId, Opening, Origin, ReplicaId,
+    SnapshotMeta,
+};
 use wal::{Batch, GroupInfo};
 
-use super::pool::Seat;
+use super::pool::{Pool, PoolThread};
 use super::runner::contain;
 use super::{Job, Runner, Task};
-use crate::format::{entry, state, stored};
+use crate::api::{BoxError, Error, Member, PartitionConfig, StateMachine};
+use crate::format::{entry, group, state, stored};
+use crate::node::Node;
+use crate::node::input::{Control, OnOpened, OpenedReplica};
 use crate::node::replica::Replica;
-use crate::node::{Node, group};
 use crate::snapshot::{Content, Frozen};
-use crate::worker::Control;
-use crate::{
-    BoxError, Error, Index, Member, MembershipError, NodeId, PartitionConfig, StateMachine,
-};
-
-pub(crate) type Done = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
 
 pub(crate) struct Opener {
     /// What the replica is if none is stored.
     origin: Origin,
     config: PartitionConfig,
     machine: Box<dyn StateMachine>,
-    done: Done,
-}
-
-/// A replica whose state machine is ready for its worker.
-pub(crate) struct Ready {
-    pub(crate) replica: Arc<Replica>,
-    pub(crate) opened: Opened<Content>,
-    /// Answers whoever has asked for the replica.
-    pub(crate) done: Done,
+    done: OnOpened,
 }
 
 impl Opener {
     pub(crate) fn start(
         node: &Arc<Node>,
+        pool: &Pool,
         config: PartitionConfig,
         machine: Box<dyn StateMachine>,
         done: impl FnOnce(Result<Arc<Replica>, Error>) + Send + 'static,
     ) {
         let claimed = origin(node.id(), &config)
             .map_err(Error::from)
-            .and_then(|origin| Ok((origin, Replica::claim(node, config.id, config.reserved)?)));
+            .and_then(|origin| Ok((origin, pool.claim(node, config.id, config.reserved)?)));
         match claimed {
             Err(error) => done(Err(error)),
             Ok((origin, replica)) => {
                 let opener = Box::new(Self { origin, config, machine, done: Box::new(done) });
-                replica.mailbox().pool.submit(vec![Job::Task(replica.key, Task::Open(opener))]);
+                pool.submit(vec![Job::Task(replica.key, Task::Open(opener))]);
             }
         }
     }
 
-    pub(super) fn open(self, replica: &Arc<Replica>, seat: Seat<'_>) -> Option<Runner> {
+    pub(super) fn open(self, replica: &Arc<Replica>, thread: PoolThread<'_>) -> Option<Runner> {
         let Self { origin, config, machine, done } = self;
         let mut runner = Runner::new(machine);
         // A shutdown that began before the claim might not have seen it.
         let recovered = replica
             .node
             .check_running()
-            .map(|()| contain(|| runner.recover(replica, seat, origin, &config)).flatten());
+            .map(|()| contain(|| runner.recover(replica, thread, origin, &config)).flatten());
         let error = match recovered {
             Ok(Ok(opened)) => {
-                let ready = Ready { replica: Arc::clone(replica), opened, done };
+                let ready = OpenedReplica { replica: Arc::clone(replica), opened, done };
                 replica.mailbox().tell(Control::Open(Box::new(ready)));
                 return Some(runner);
             }
@@ -103,7 +95,7 @@ impl Runner {
     fn recover(
         &mut self,
         replica: &Arc<Replica>,
-        seat: Seat<'_>,
+        thread: PoolThread<'_>,
         origin: Origin,
         config: &PartitionConfig,
     ) -> Result<Result<Opened<Content>, Error>, BoxError> {
@@ -113,8 +105,8 @@ impl Runner {
         if durable > Some(Index(0)) {
             self.load_receipts(replica)?;
         }
-        let (buried, reserved) = (node.buried(replica.id)?, replica.reserved);
-        let opening = Opening { origin, buried, reserved, on_disk: self.on_disk };
+        let (tombstone, reserved) = (node.tombstone(replica.id)?, replica.reserved);
+        let opening = Opening { origin, tombstone, reserved, on_disk: self.on_disk };
         let mut opened = Opened {
             opening,
             frees_space: config.frees_space,
@@ -132,7 +124,7 @@ impl Runner {
             None => {}
             Some(_) if config.refills => {
                 state = state.emptied();
-                info = self.empty(replica, &info, &state, buried)?;
+                info = self.empty(replica, &info, &state, tombstone)?;
             }
             Some(leader) => {
                 node.contradicted.lock().insert(replica.id);
@@ -140,7 +132,7 @@ impl Runner {
             }
         }
         node.contradicted.lock().remove(&replica.id);
-        self.resume(replica, seat, &info, state, &mut opened)?;
+        self.resume(replica, thread, &info, state, &mut opened)?;
         Ok(Ok(opened))
     }
 
@@ -150,7 +142,7 @@ impl Runner {
         replica: &Arc<Replica>,
         opened: &mut Opened<Content>,
     ) -> Result<Result<(), Error>, BoxError> {
-        let was_removed = opened.opening.buried != ReplicaId::NONE;
+        let was_removed = opened.opening.tombstone != ReplicaId::NONE;
         let durable = self.machine.durable_index().unwrap_or_default();
         if was_removed {
             // The tombstone is written first, so a crash can leave the data behind it.
@@ -183,13 +175,13 @@ impl Runner {
         replica: &Replica,
         info: &GroupInfo,
         state: &HardState,
-        buried: ReplicaId,
+        tombstone: ReplicaId,
     ) -> Result<GroupInfo, BoxError> {
         let (node, id) = (&replica.node, group(replica.id));
         tracing::warn!(partition = %replica.id, "dropping the data of this contradicted replica, so that its leader can fill it again");
         self.destroy()?;
         let mut batch = Batch::default();
-        batch.remove(id, &stored::encode_tombstone(buried));
+        batch.remove(id, &stored::encode_tombstone(tombstone));
         batch.set_state(id, &state::encode_state(state));
         let (report, written) = crossbeam_channel::bounded(1);
         node.wal.write(batch, move || _ = report.send(()));
@@ -204,7 +196,7 @@ impl Runner {
     fn resume(
         &mut self,
         replica: &Arc<Replica>,
-        seat: Seat<'_>,
+        thread: PoolThread<'_>,
         info: &GroupInfo,
         state: HardState,
         opened: &mut Opened<Content>,
@@ -221,7 +213,7 @@ impl Runner {
         replica.applied.set(durable);
         match snapshot {
             Some((meta, content)) if restores => {
-                self.restore(replica, seat, &meta, &content)?;
+                self.restore(replica, thread, &meta, &content)?;
                 opened.snapshot = (!self.on_disk).then_some(content);
             }
             outdated => {

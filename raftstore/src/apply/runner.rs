@@ -5,23 +5,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use consensus::host::News;
+use consensus::host::Update;
 use consensus::{
-    Admission, Block, Elapsed, Entry, Membership, Payload, Position, Receipt, RequestTable,
+    Admission, Block, Elapsed, Entry, Index, Membership, Payload, Position, Receipt, RequestTable,
     Timestamp,
 };
 
 use super::machine::{Scratch, Step};
 use super::ownership::owner_mark;
 use super::task::Task;
-use crate::api::machine::{BATCH_REPLY_BYTES, Logged, apply_some};
+use crate::api::{
+    BATCH_REPLY_BYTES, BoxError, Command, Error, Event, Logged, MAX_BYTES, Member, ReceiptChange,
+    StateMachine, apply_some,
+};
 use crate::format::stored;
+use crate::node::input::Report;
 use crate::node::replica::Replica;
 use crate::snapshot::Frozen;
-use crate::worker::Report;
-use crate::{
-    BoxError, Command, Error, Event, Index, MAX_BYTES, Member, ReceiptChange, StateMachine,
-};
 
 /// A batch should take about this long at most, so that replies flow and progress shows.
 const BATCH_TIME: Duration = Duration::from_millis(20);
@@ -107,17 +107,7 @@ impl Runner {
         let (mut applied, mut timed) = (Ok(()), None);
         match task {
             Task::Apply { first, entries, queued, .. } => {
-                let mut entries = entries.into_iter();
-                (applied, timed) = (
-                    self.apply(step, first, entries.len(), |runner, step, index| {
-                        runner.admit_entry(
-                            step,
-                            index,
-                            entries.next().expect("the entries have been counted"),
-                        )
-                    }),
-                    queued,
-                );
+                (applied, timed) = (self.apply_entries(step, first, entries.into_iter()), queued)
             }
             Task::Run { block, position, queued, .. } => {
                 (applied, timed) = (self.apply_run(step, &block, position), queued)
@@ -130,18 +120,20 @@ impl Runner {
                 })
             }
             Task::Restore(snapshot) => {
-                self.restore(replica, step.seat, &snapshot.0, &snapshot.1)?
+                self.restore(replica, step.thread, &snapshot.0, &snapshot.1)?
             }
             Task::Save(save, turn) => self.save(replica, *save, turn)?,
             Task::Leader(leader, term) => {
                 self.leads = leader == Some(replica.node.id());
                 self.machine.on_leader_change(leader, term);
             }
-            Task::Report(index) => replica.report(Report::News(News::Applied(index))),
+            Task::Report(index) => replica.report(Report::Update(Update::Applied(index))),
             Task::Nothing => {}
             Task::Open(_) | Task::Close(_) => unreachable!("these need no state machine"),
         }
-        timed.into_iter().for_each(|queued| step.seat.pool.apply_seconds.record(queued.elapsed()));
+        timed
+            .into_iter()
+            .for_each(|queued| step.thread.pool.apply_seconds.record(queued.elapsed()));
         applied
     }
 
@@ -154,14 +146,7 @@ impl Runner {
     ) -> Result<(), BoxError> {
         let run = &block.runs()[position];
         if run.has_requests {
-            let mut entries = block.entries(run);
-            return self.apply(step, run.first, entries.len(), |runner, step, index| {
-                runner.admit_entry(
-                    step,
-                    index,
-                    entries.next().expect("the entries have been counted"),
-                )
-            });
+            return self.apply_entries(step, run.first, block.entries(run));
         }
         self.expire_receipts(run.clock, block.time(), step.scratch);
         self.apply(step, run.first, run.commands.len(), |runner, step, index| {
@@ -176,6 +161,18 @@ impl Runner {
                 runner.apply_commands(step)?;
             }
             Ok(())
+        })
+    }
+
+    #[inline]
+    fn apply_entries(
+        &mut self,
+        step: &mut Step<'_>,
+        first: Index,
+        mut entries: impl ExactSizeIterator<Item = Entry>,
+    ) -> Result<(), BoxError> {
+        self.apply(step, first, entries.len(), |runner, step, index| {
+            runner.admit_entry(step, index, entries.next().expect("the entries have been counted"))
         })
     }
 
@@ -252,7 +249,7 @@ impl Runner {
         let wake =
             own.into_iter().chain(self.requests.as_ref().and_then(|it| it.next_wake())).min();
         if std::mem::replace(&mut self.wake, wake.unwrap_or(NO_WAKE)) != self.wake {
-            replica.report(Report::News(News::Wake(wake)));
+            replica.report(Report::Update(Update::Wake(wake)));
         }
     }
 
@@ -283,7 +280,7 @@ impl Runner {
         }
         replica.applied.set(index);
         if step.is_awaited || goes_on {
-            step.seat.progress(index, &mut scratch.waiters);
+            step.thread.progress(index, &mut scratch.waiters);
         }
         answer(replica, scratch);
         Ok(())

@@ -6,20 +6,15 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use consensus::host::Save;
-use consensus::{Block, Entry, SnapshotMeta};
+use consensus::{Block, Entry, Index, NodeId, SnapshotMeta, Term};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Closing, Opener};
-use crate::node::replica::Replica;
+use crate::node::replica::{PoolKey, Replica};
 use crate::node::request::Responder;
 use crate::snapshot::Content;
-use crate::{Index, NodeId, Term};
 
 const MINOR_BLOCK_BYTES: usize = 128 << 10;
-
-/// Names a replica in its pool, from its claim until its last task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Key(pub(super) u32);
 
 /// Who waits for which entries, in order of index.
 pub(super) type Waiters = Vec<(Index, Responder)>;
@@ -92,13 +87,13 @@ impl Task {
 
 /// One item of a pool's stream.
 pub(crate) enum Job {
-    Task(Key, Task),
+    Task(PoolKey, Task),
     /// A query from a handle, whose replica may have closed by the time that its turn comes.
     Query(Arc<Replica>, Bytes, Responder),
     Block {
         block: Arc<Block>,
         /// The replica of each run, or `None` for a run that is to be skipped.
-        keys: Vec<Option<Key>>,
+        keys: Vec<Option<PoolKey>>,
         /// On a leader, who waits for each command of the runs that are not skipped.
         responders: VecDeque<Responder>,
         /// When it was queued, if it is in the sample that is timed.

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
+use consensus::PartitionId;
 use crossbeam_channel::Sender;
 use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 
-use crate::node::replica::Replica;
-use crate::{Error, PartitionId};
+use super::replica::Replica;
+use crate::api::Error;
 
 /// The replicas that are opening, running or closing. An entry is a claim on the partition's stored
-/// data, so two lives of one replica never overlap.
+/// data, so two incarnations of one replica never overlap.
 #[derive(Default)]
 pub(crate) struct Registry {
     replicas: DashMap<PartitionId, Arc<Replica>, FxBuildHasher>,

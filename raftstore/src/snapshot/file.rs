@@ -18,7 +18,7 @@ const SYNC_EVERY_BYTES: usize = 8 << 20;
 
 /// A file on its way to `path`. Dropping it deletes it.
 #[derive(Debug)]
-pub(super) struct Draft {
+pub(crate) struct PartialFile {
     path: PathBuf,
     folder: PathBuf,
     file: BufWriter<NamedTempFile>,
@@ -27,8 +27,8 @@ pub(super) struct Draft {
     failed: bool,
 }
 
-impl Draft {
-    pub(super) fn create(path: &Path) -> io::Result<Self> {
+impl PartialFile {
+    pub(crate) fn create(path: &Path) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         let folder = path.parent().unwrap_or(&path).to_owned();
         let file = tempfile::Builder::new()
@@ -38,7 +38,7 @@ impl Draft {
         Ok(Self { path, folder, file: BufWriter::new(file), unsynced_bytes: 0, failed: false })
     }
 
-    pub(super) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.attempt(|file| file.write_all(bytes))?;
         self.unsynced_bytes += bytes.len();
         if self.unsynced_bytes >= SYNC_EVERY_BYTES {
@@ -48,7 +48,7 @@ impl Draft {
     }
 
     /// Makes the file durable under its name, in place of any file of that name.
-    pub(super) fn publish(mut self) -> io::Result<()> {
+    pub(crate) fn publish(mut self) -> io::Result<()> {
         self.sync()?;
         let (file, _flushed) = self.file.into_parts();
         file.persist(&self.path).map_err(|failure| naming(&self.path, failure.error))?;
@@ -82,7 +82,7 @@ impl Draft {
 /// Writes a snapshot file. Dropped unfinished, it leaves nothing behind.
 #[derive(Debug)]
 pub(crate) struct SnapshotWriter {
-    draft: Draft,
+    partial: PartialFile,
     chain: Chain,
     pending: Vec<u8>,
     data_bytes: u64,
@@ -99,12 +99,12 @@ impl SnapshotWriter {
             ));
         }
         let mut writer = Self {
-            draft: Draft::create(path.as_ref())?,
+            partial: PartialFile::create(path.as_ref())?,
             chain: Chain::new(),
             pending: meta.to_vec(),
             data_bytes: 0,
         };
-        writer.draft.append(&Chain::preamble())?;
+        writer.partial.append(&Chain::preamble())?;
         writer.write_pending(Kind::Meta)?;
         Ok(writer)
     }
@@ -116,13 +116,13 @@ impl SnapshotWriter {
         }
         self.pending.extend(self.data_bytes.to_le_bytes());
         self.write_pending(Kind::End)?;
-        self.draft.publish()
+        self.partial.publish()
     }
 
     fn write_pending(&mut self, kind: Kind) -> io::Result<()> {
         let (head, checksum) = self.chain.seal(kind, &self.pending);
         for part in [&head[..], &self.pending, &checksum] {
-            self.draft.append(part)?;
+            self.partial.append(part)?;
         }
         self.pending.clear();
         Ok(())
@@ -225,13 +225,13 @@ fn naming(path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), message)
 }
 
-pub(super) fn damaged(path: &Path, damage: Damage) -> io::Error {
+pub(crate) fn damaged(path: &Path, damage: Damage) -> io::Error {
     let message = format!("snapshot {} {damage}", path.display());
     io::Error::new(io::ErrorKind::InvalidData, message)
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use std::fs;
 
     use super::*;

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use consensus::host::{Operation, Source, Whereabouts};
-use consensus::{Header, Ticket};
+use consensus::host::{LeaderHint, Operation, Source};
+use consensus::{Header, PartitionId, Term, Ticket};
 
-use super::{Arrival, Worker};
+use super::Worker;
 use crate::format::call::{Call, CallBody, Outcome};
+use crate::node::input::Arrival;
 use crate::node::request::{Caller, PeerCaller, Request, Responder, ReturnAddress};
 use crate::snapshot::Content;
-use crate::{Error, MAX_BYTES, PartitionId, Term};
 
 impl Worker {
     pub(super) fn on_call(&mut self, &Arrival { peer, link, .. }: &Arrival, call: Call) {
@@ -35,10 +35,10 @@ impl Worker {
                 }
             }
             CallBody::Locate => {
-                let located = CallBody::Located(self.host.whereabouts(partition).into());
+                let located = CallBody::Located(self.host.leader_hint(partition).into());
                 self.outbound.call(peer, Call::new(partition, located), false);
             }
-            CallBody::Located(whereabouts) => self.host.on_located(partition, whereabouts.into()),
+            CallBody::Located(leader_hint) => self.host.on_located(partition, leader_hint.into()),
             CallBody::Snapshot(offer, data) => match offer.open() {
                 Ok((header, meta)) => {
                     let header = Header { group: partition, ..header };
@@ -59,13 +59,9 @@ impl Worker {
         let partition = address.partition;
         let caller = PeerCaller { worker: self.mailbox().sender.clone(), address: Some(address) };
         let Some(slot) = self.host.running(partition) else {
-            return caller.answer(Outcome::Redirected(Whereabouts::NoReplica.into()));
+            return caller.answer(Outcome::Redirected(LeaderHint::NoReplica.into()));
         };
-        let charge = match operation.bytes() {
-            bytes if bytes > MAX_BYTES => Err(Error::TooLarge(bytes)),
-            bytes => self.replicas[slot].account().charge(bytes),
-        };
-        match charge {
+        match self.replicas[slot].account().charge(operation.bytes()) {
             Err(error) => caller.answer(Outcome::Failed(error.into())),
             Ok(charge) => {
                 let responder = Responder::new(Caller::Peer(Box::new(caller)), charge);

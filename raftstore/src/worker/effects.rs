@@ -4,18 +4,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use consensus::host::{self, Effect, Effects, Forward, Notice};
-use consensus::{CallerId, Release, Slot};
+use consensus::{CallerId, Index, PartitionId, Release, Slot};
 
 use super::callers::Waiter;
 use super::{Worker, snapshots};
+use crate::api::Event;
 use crate::apply::{Job, Task};
 use crate::format::call::{Call, CallBody, Outcome, WireOperation};
-use crate::format::state;
-use crate::node::group;
-use crate::node::monitor::CONFLICTS;
+use crate::format::{group, state};
 use crate::node::request::{Caller, Responder};
+use crate::node::series::CONFLICTS;
 use crate::snapshot::Content;
-use crate::{Event, Index, PartitionId};
 
 /// A burst may leave room for this many items in each list of effects.
 const KEPT_EFFECTS: usize = 4096;
@@ -35,9 +34,9 @@ impl Worker {
     fn on_effect(&mut self, effect: Effect<Content>) {
         match effect {
             Effect::Answer(caller, result) => self.callers.answer(&self.node, caller, result),
-            Effect::Redirect(caller, whereabouts) => {
+            Effect::Redirect(caller, leader_hint) => {
                 if let Caller::Peer(peer) = self.callers.take_request(caller).0.caller {
-                    peer.answer(Outcome::Redirected(whereabouts.into()));
+                    peer.answer(Outcome::Redirected(leader_hint.into()));
                 }
             }
             Effect::Truncated(caller, index) => {
@@ -62,8 +61,8 @@ impl Worker {
             Effect::Fetch(slot, fetch) => {
                 self.fetches.push(Arc::clone(&self.replicas[slot]), fetch)
             }
-            Effect::SendSnapshot(slot, transmission) => {
-                snapshots::send(&self.outbound, &self.replicas[slot], *transmission)
+            Effect::SendSnapshot(slot, outgoing) => {
+                snapshots::send(&self.outbound, &self.replicas[slot], *outgoing)
             }
             Effect::Discard(content) => content.discard(),
             Effect::View(slot, view) => *self.replicas[slot].view.lock() = view,
@@ -86,7 +85,7 @@ impl Worker {
                     .into_iter()
                     .map(|(index, caller)| (index, self.committed(caller)))
                     .collect();
-                Task::Apply { first, entries, waiters, queued: self.meters.queued() }
+                Task::Apply { first, entries, waiters, queued: self.metrics.queued() }
             }
             host::Task::Read(query, caller) => {
                 Task::Read(query, self.callers.take_request(caller).0)
@@ -116,7 +115,7 @@ impl Worker {
                     .extend(callers[run.positions()].iter().map(|&caller| self.committed(caller)));
             }
         }
-        self.jobs.push(Job::Block { block, keys, responders, queued: self.meters.queued() });
+        self.jobs.push(Job::Block { block, keys, responders, queued: self.metrics.queued() });
     }
 
     /// The responder of a command that has committed.
@@ -125,7 +124,7 @@ impl Worker {
         let (responder, arrived) = self.callers.take_request(caller);
         arrived
             .into_iter()
-            .for_each(|arrived| self.meters.commit_seconds.record(arrived.elapsed()));
+            .for_each(|arrived| self.metrics.commit_seconds.record(arrived.elapsed()));
         responder
     }
 
@@ -138,11 +137,12 @@ impl Worker {
             }
             // The partition is not open here, but what is stored of it still shows where it has moved.
             Notice::Inquiry(peer, inquiry, last) => {
-                let holding = |info: wal::GroupInfo| {
-                    state::decode_state(&info.state).map(|state| state.holding(Index(info.last.0)))
+                let summary = |info: wal::GroupInfo| {
+                    state::decode_state(&info.state)
+                        .map(|state| state.replica_summary(Index(info.last.0)))
                 };
-                match self.node.wal.group(group(partition)).map(holding).transpose() {
-                    Ok(holding) => self.host.answer_inquiry(peer, inquiry, last, holding.flatten()),
+                match self.node.wal.group(group(partition)).map(summary).transpose() {
+                    Ok(summary) => self.host.answer_inquiry(peer, inquiry, last, summary.flatten()),
                     Err(error) => {
                         tracing::warn!(%partition, "cannot tell a survivor what this node holds: {error}")
                     }

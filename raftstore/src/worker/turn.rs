@@ -9,17 +9,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use consensus::host::{self, Operation, Source};
-use consensus::{Packet, Proposal};
+use consensus::{NodeId, Packet, Proposal};
 use crossbeam_channel::Receiver;
 
+use super::Worker;
 use super::callers::Waiter;
-use super::{Arrival, Control, Ending, Input, Worker};
-use crate::NodeId;
-use crate::apply::Job;
+use crate::apply::{CloseReason, Job};
 use crate::format::archive::FormatError;
 use crate::format::entry;
 use crate::format::frame::Messages;
 use crate::node::batch::Batch;
+use crate::node::input::{Arrival, Control, Input};
 use crate::node::request::{Caller, Request, Responder};
 
 /// The most inputs and commands in one turn, so that what the first of them caused is not held up
@@ -54,9 +54,8 @@ impl Worker {
                 self.flush_if_full();
             }
             self.end_turn();
-            let mailbox = self.mailbox();
-            mailbox.set_idle(
-                is_tick && self.jobs.is_empty() && self.host.is_idle() && mailbox.pool.is_idle(),
+            self.mailbox().set_idle(
+                is_tick && self.jobs.is_empty() && self.host.is_idle() && self.pool.is_idle(),
             );
         }
     }
@@ -67,7 +66,7 @@ impl Worker {
         let now = self.node.peers.now();
         let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
         self.host.advance(now, entry::timestamp(since_epoch.unwrap_or_default()));
-        self.meters.now = now;
+        self.metrics.now = now;
     }
 
     fn handle(&mut self, input: Input) {
@@ -100,7 +99,7 @@ impl Worker {
             }
             Input::Tick => self.tick(),
             Input::Report(replica, report) => self.on_report(&replica, *report),
-            Input::Order(replica, order) => self.on_order(replica, order),
+            Input::ReplicaControl(replica, control) => self.on_replica_control(replica, control),
             Input::Control(control) => self.on_control(control),
         }
     }
@@ -112,7 +111,7 @@ impl Worker {
         let is_command = matches!(operation, Operation::Submit(_));
         let caller = self.callers.insert(Waiter::Request(
             responder,
-            is_command.then(|| self.meters.proposed()).flatten(),
+            is_command.then(|| self.metrics.proposed()).flatten(),
         ));
         if let (Operation::Submit(proposal), Source::Local) = (&mut operation, &source) {
             let taken =
@@ -125,22 +124,22 @@ impl Worker {
         self.host.request(host::Request { partition, operation, source, timeout, caller });
     }
 
-    /// A command that goes straight into a lane stays on its batch's bill, since the lane's window
+    /// A command that goes straight into a lane stays charged to its batch, since the lane's window
     /// bounds it. Any other is charged to its own partition, which can then crowd out no other.
     fn submit_batch(&mut self, batch: Batch) {
         let mut all_nodes = None;
         self.host.expect_commands(batch.partitions());
-        for (partition, data, place) in batch.into_commands() {
-            let responder = Responder { caller: Caller::InBatch(place), charge: None };
-            let caller = self.callers.insert(Waiter::Request(responder, self.meters.proposed()));
+        for (partition, data, result) in batch.into_commands() {
+            let responder = Responder { caller: Caller::InBatch(result), charge: None };
+            let caller = self.callers.insert(Waiter::Request(responder, self.metrics.proposed()));
             let Err(proposal) =
                 self.host.submit_in_lane(partition, Proposal { request: None, data }, caller)
             else {
                 continue;
             };
             let (mut responder, _) = self.callers.take_request(caller);
-            if let Caller::InBatch(place) = &mut responder.caller {
-                place.leave_bill();
+            if let Caller::InBatch(result) = &mut responder.caller {
+                result.release_charge();
             }
             let (charge, source) = match self.host.running(partition) {
                 Some(slot) => {
@@ -207,11 +206,11 @@ impl Worker {
             Control::HandOver(_pending) => {
                 self.host.hand_over(self.callers.insert(Waiter::Handover { _pending }))
             }
-            Control::ShutDown(manner) => self.stop(&Ending::ShutDown(manner)),
+            Control::ShutDown(mode) => self.stop(&CloseReason::ShutDown(mode)),
             Control::Fail(error) => {
                 self.has_failed = true;
                 self.node.fail(error.clone());
-                self.stop(&Ending::NodeFailed(error));
+                self.stop(&CloseReason::NodeFailed(error));
             }
             Control::Exit => self.is_exiting = true,
             #[cfg(test)]
@@ -256,7 +255,7 @@ impl Worker {
     fn submit_jobs(&mut self) {
         if !self.jobs.is_empty() {
             let jobs = std::mem::take(&mut self.jobs);
-            self.mailbox().pool.submit(jobs);
+            self.pool.submit(jobs);
         }
     }
 
@@ -281,12 +280,12 @@ impl Worker {
         self.outbound.flush();
         self.journal.submit();
         let totals = self.host.totals();
-        self.meters.count(totals);
+        self.metrics.count(totals);
         *self.mailbox().totals.lock() = totals;
         if !self.may_hold_jobs() {
             self.submit_jobs();
         }
-        self.fetches.start(&self.node, self.id);
+        self.fetches.start(&self.node, self.id, &self.pool);
         self.callers.send_answers();
         self.replicas.announce_opened();
     }

@@ -1,12 +1,12 @@
 //! Who may lead, and what a leader may commit.
 
-use consensus::{Body, Index, Poll, Position, Settings, Term};
+use consensus::{Body, Index, Position, Settings, Term, VotePhase};
 
 use super::*;
 use crate::harness::{Path, milliseconds};
 
 #[test]
-fn fault_01_a_returning_node_moves_neither_leader_nor_term() {
+fn a_returning_node_moves_neither_leader_nor_term() {
     let mut cluster = voters(3);
     let term = cluster.term(A);
     for writes in [0, 3] {
@@ -21,7 +21,7 @@ fn fault_01_a_returning_node_moves_neither_leader_nor_term() {
 }
 
 #[test]
-fn fault_01_a_node_that_misses_only_the_leader_cannot_unseat_it() {
+fn a_node_that_misses_only_the_leader_cannot_unseat_it() {
     let mut cluster = voters(3);
     let term = cluster.term(A);
     let campaigns = cluster.count(Path::Campaign);
@@ -32,7 +32,7 @@ fn fault_01_a_node_that_misses_only_the_leader_cannot_unseat_it() {
 }
 
 #[test]
-fn fault_02_a_leader_that_reaches_one_of_four_gives_way() {
+fn a_leader_that_reaches_one_of_four_gives_way() {
     let mut cluster = voters(5);
     for peer in [C, D, E] {
         cluster.block(A, peer);
@@ -44,7 +44,7 @@ fn fault_02_a_leader_that_reaches_one_of_four_gives_way() {
 }
 
 #[test]
-fn fault_02_a_leader_whose_links_work_one_way_gives_way() {
+fn a_leader_whose_links_work_one_way_gives_way() {
     for wires in [[(A, B), (A, C)], [(B, A), (C, A)], [(A, B), (C, A)]] {
         let mut cluster = voters(3);
         for (from, to) in wires {
@@ -57,7 +57,7 @@ fn fault_02_a_leader_whose_links_work_one_way_gives_way() {
 }
 
 #[test]
-fn fault_03_the_longer_log_wins_over_the_higher_term() {
+fn the_longer_log_wins_over_the_higher_term() {
     let mut cluster = voters(3);
     cluster.cut_off(&[C]);
     cluster.write(GROUP);
@@ -75,8 +75,9 @@ fn fault_03_the_longer_log_wins_over_the_higher_term() {
 fn old_entry_on_a_majority() -> Cluster {
     let settings = Settings { append_bytes: 1, ..Config::default().settings };
     let mut cluster = settled(Config { settings, ..Config::default() });
-    cluster
-        .intercept(|from, _, message| has_entries(message) || (from == C && is_canvass(message)));
+    cluster.intercept(|from, _, message| {
+        has_entries(message) || (from == C && is_request_vote(message))
+    });
     cluster.propose(A, GROUP);
     cluster.run_for(milliseconds(50));
     cluster.crash(A);
@@ -89,7 +90,7 @@ fn old_entry_on_a_majority() -> Cluster {
         Body::Append { entries, .. } => {
             entries.iter().any(|entry| entry.term == message.header.term)
         }
-        _ => from == C && is_canvass(message),
+        _ => from == C && is_request_vote(message),
     });
     cluster.restart(A);
     cluster.run_until(|cluster| {
@@ -102,7 +103,7 @@ fn old_entry_on_a_majority() -> Cluster {
 }
 
 #[test]
-fn fault_04_an_old_entry_on_a_majority_can_still_be_overwritten() {
+fn an_old_entry_on_a_majority_can_still_be_overwritten() {
     let mut cluster = old_entry_on_a_majority();
     cluster.crash(A);
     cluster.restart(B);
@@ -113,7 +114,7 @@ fn fault_04_an_old_entry_on_a_majority_can_still_be_overwritten() {
 }
 
 #[test]
-fn fault_04_an_old_entry_commits_beneath_one_of_the_current_term() {
+fn an_old_entry_commits_beneath_one_of_the_current_term() {
     let mut cluster = old_entry_on_a_majority();
     cluster.heal_and_settle();
     assert_eq!(cluster.state(B, GROUP).writes, 1);
@@ -129,13 +130,15 @@ fn a_vote_is_sent_only_once_durable_and_outlives_a_crash() {
     cluster.restart(B);
     cluster.close(B, GROUP);
     cluster.run_for(milliseconds(200));
-    cluster.intercept(|_, _, message| matches!(message.body, Body::Ballot { .. }));
+    cluster.intercept(|_, _, message| matches!(message.body, Body::VoteReply { .. }));
     let last = Position { term: Term(2), index: Index(2) };
-    let canvass =
-        cluster.between_founders(Term(5), Body::Canvass { poll: Poll::Vote, last, invited: false });
+    let request_vote = cluster.between_founders(
+        Term(5),
+        Body::RequestVote { phase: VotePhase::Vote, last, invited: false },
+    );
 
     cluster.node(C).is_journal_hung = true;
-    cluster.deliver(B, C, canvass.clone());
+    cluster.deliver(B, C, request_vote.clone());
     cluster.run_for(TIMEOUT / 2);
     assert_eq!(cluster.stop_intercepting(), []);
 
@@ -143,7 +146,7 @@ fn a_vote_is_sent_only_once_durable_and_outlives_a_crash() {
     cluster.run_for(milliseconds(200));
     cluster.crash_losing_all(C);
     cluster.restart(C);
-    cluster.deliver(A, C, canvass);
+    cluster.deliver(A, C, request_vote);
     assert_eq!(cluster.status(C, GROUP).vote, Some(B));
 }
 

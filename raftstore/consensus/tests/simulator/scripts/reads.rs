@@ -28,7 +28,7 @@ fn an_answer_leaves_out_a_group_whose_followers_have_moved_on_though_their_withd
     let (mut cluster, other) = (settled(Config { groups: 4, ..Config::default() }), PartitionId(3));
     cluster.intercept(|from, to, message| message.header.group == GROUP && (from == A || to == A));
     cluster.raise_term(C, Term(5));
-    cluster.deliver(A, B, cluster.between_founders(cluster.term(A), Body::TakeOver));
+    cluster.deliver(A, B, cluster.between_founders(cluster.term(A), Body::TimeoutNow));
     cluster.await_leader_other_than(A);
     cluster.write(GROUP);
     assert!(cluster.leads(A) && cluster.status(A, GROUP).followers.iter().all(|it| it.bonded));
@@ -39,7 +39,7 @@ fn an_answer_leaves_out_a_group_whose_followers_have_moved_on_though_their_withd
 }
 
 #[test]
-fn fault_05_a_thawed_leader_serves_no_stale_read() {
+fn a_thawed_leader_serves_no_stale_read() {
     let mut cluster = voters(3);
     cluster.intercept_packets(|_, to, _| to == A);
     cluster.propose(A, GROUP);

@@ -22,9 +22,9 @@ struct Store {
     most_views: AtomicUsize,
 }
 
-struct Sharer(Arc<Store>);
+struct SharedStoreMachine(Arc<Store>);
 
-impl StateMachine for Sharer {
+impl StateMachine for SharedStoreMachine {
     fn apply(&mut self, _: &Command) -> Result<Bytes, BoxError> {
         drop(self.0.applying.read());
         Ok(Bytes::new())
@@ -49,7 +49,7 @@ impl StateMachine for Sharer {
 async fn start(partitions: u64) -> (Cluster, Arc<Store>) {
     let store = Arc::<Store>::default();
     let shared = Arc::clone(&store);
-    let mut cluster = Cluster::start(1, move |_| Ok(Sharer(Arc::clone(&shared)))).await;
+    let mut cluster = Cluster::start(1, move |_| Ok(SharedStoreMachine(Arc::clone(&shared)))).await;
     for id in 0..partitions {
         cluster.bootstrap(id, [1]).await;
     }
@@ -61,7 +61,7 @@ async fn start(partitions: u64) -> (Cluster, Arc<Store>) {
 
 #[tokio::test]
 #[expect(clippy::await_holding_lock, reason = "the lock is the fault")]
-async fn fault_21_when_more_machines_block_than_there_are_threads_all_of_them_withdraw() {
+async fn when_more_machines_block_than_there_are_threads_all_of_them_withdraw() {
     let (cluster, store) = start(300).await;
     let hung = store.applying.write();
     let calls: Vec<_> = (0..300).map(|id| cluster.partition(1, id).submit(Bytes::new())).collect();

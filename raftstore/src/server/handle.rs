@@ -5,20 +5,19 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use consensus::host::{Operation, Source};
-use consensus::{Membership, Proposal};
+use consensus::{
+    Index, MemberChange, Membership, MembershipError, NodeId, PartitionId, Proposal, Term,
+};
 
-use crate::api::partition::Promise;
-use crate::api::partition::sealed::Sealed;
+use super::lifetime::Running;
+use crate::api::{
+    Error, Member, Partition, PartitionStatus, Pending, Promise, RequestOptions, Sealed,
+};
 use crate::node::Node;
 use crate::node::budget::Account;
-use crate::node::lifetime::Running;
+use crate::node::input::{Input, ReplicaControl};
 use crate::node::replica::Replica;
 use crate::node::request::{Caller, Request, Responder};
-use crate::worker::{Input, Order};
-use crate::{
-    Error, Index, MAX_BYTES, Member, MemberChange, MembershipError, NodeId, Partition, PartitionId,
-    PartitionStatus, Pending, RequestOptions, Term,
-};
 
 pub(crate) enum Target {
     Local(Arc<Replica>),
@@ -80,7 +79,7 @@ impl Handle {
                     (&remote.account, Source::Remote(Arc::clone(&remote.nodes)))
                 }
             };
-            let charge = account.charge(within_limit(operation.bytes())?)?;
+            let charge = account.charge(operation.bytes())?;
             node.mailbox(self.id()).send(Input::Request(Request {
                 partition: self.id(),
                 operation,
@@ -100,18 +99,14 @@ impl Handle {
         }
     }
 
-    /// Gives the worker of the local replica the order that `order` makes.
-    fn order<T>(&self, order: impl FnOnce(Promise<T>) -> Order) -> Pending<T> {
+    /// Gives the worker of the local replica the input that `control` makes.
+    fn control<T>(&self, control: impl FnOnce(Promise<T>) -> ReplicaControl) -> Pending<T> {
         Pending::begin(|promise| {
             let replica = self.running_replica()?;
-            replica.mailbox().send(Input::Order(Arc::clone(replica), order(promise)));
+            replica.mailbox().send(Input::ReplicaControl(Arc::clone(replica), control(promise)));
             Ok(())
         })
     }
-}
-
-fn within_limit(bytes: usize) -> Result<usize, Error> {
-    if bytes <= MAX_BYTES { Ok(bytes) } else { Err(Error::TooLarge(bytes)) }
 }
 
 impl Sealed for Handle {}
@@ -139,8 +134,8 @@ impl Partition for Handle {
             if replica.is_reserve() {
                 return Err(Error::NotLocal);
             }
-            let charge = replica.account().charge(within_limit(query.len())?)?;
-            replica.mailbox().pool.query(
+            let charge = replica.account().charge(query.len())?;
+            self.running.pool(replica.id).query(
                 replica,
                 query,
                 Responder::new(Caller::WantsBytes(promise), charge),
@@ -168,7 +163,7 @@ impl Partition for Handle {
     }
 
     fn truncate(&self, index: Index) -> Pending<Index> {
-        self.order(|promise| Order::Truncate(index, promise))
+        self.control(|promise| ReplicaControl::Truncate(index, promise))
     }
 
     fn try_to_leader(&self) -> Pending<()> {
@@ -180,7 +175,7 @@ impl Partition for Handle {
     }
 
     fn status(&self) -> Pending<PartitionStatus> {
-        self.order(Order::Status)
+        self.control(ReplicaControl::Status)
     }
 
     fn leader_term(&self) -> (Option<NodeId>, Term) {
@@ -207,14 +202,16 @@ impl Partition for Handle {
     }
 
     fn stop(&self) -> Pending<()> {
-        self.order(Order::Stop)
+        self.control(ReplicaControl::Stop)
     }
 
     fn delete(&self) -> Pending<()> {
         Pending::begin(|promise| {
             self.running.node().check_running()?;
             let replica = self.replica().ok_or(Error::NotLocal)?;
-            replica.mailbox().send(Input::Order(Arc::clone(replica), Order::Delete(promise)));
+            replica
+                .mailbox()
+                .send(Input::ReplicaControl(Arc::clone(replica), ReplicaControl::Delete(promise)));
             Ok(())
         })
     }

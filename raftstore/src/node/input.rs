@@ -1,26 +1,25 @@
 //! What a worker is given. Its channel has no bound of its own, because each kind of input has one:
 //! requests have their budget, frames their permit, and the rest answer something that has begun.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use consensus::host::News;
-use consensus::{Header, Instant, LinkId, ShardMessage, SnapshotMeta, WriteId};
+use consensus::host::{Opened, Update};
+use consensus::{
+    Entry, Fetch, Header, Index, Instant, LinkId, NodeId, PartitionId, ShardMessage, SnapshotMeta,
+    WriteId,
+};
 use crossbeam_channel::Sender;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::fetching::Fetched;
-use crate::api::partition::Promise;
-use crate::apply::Ready;
+use super::batch::Batch;
+use super::replica::Replica;
+use super::request::{Answer, Request};
+use crate::api::{Error, Lag, PartitionStatus, Promise};
 use crate::format::call::Call;
 use crate::format::frame::Messages;
-use crate::node::batch::Batch;
-use crate::node::lifetime::Manner;
-use crate::node::replica::Replica;
-use crate::node::request::{Answer, Request};
 use crate::snapshot::Content;
 use crate::transport::{Link, Permit};
-use crate::{Error, Index, Lag, NodeId, PartitionId, PartitionStatus};
 
 pub(crate) enum Input {
     Request(Request),
@@ -33,7 +32,7 @@ pub(crate) enum Input {
     Synced(WriteId),
     Tick,
     Report(Arc<Replica>, Box<Report>),
-    Order(Arc<Replica>, Order),
+    ReplicaControl(Arc<Replica>, ReplicaControl),
     Control(Control),
 }
 
@@ -47,7 +46,7 @@ pub(crate) struct Arrival {
 
 /// What another thread has to say about a replica.
 pub(crate) enum Report {
-    News(News<Content>),
+    Update(Update<Content>),
     /// The snapshot that was waiting for a turn to be written has one.
     Turn(OwnedSemaphorePermit),
     /// Its state machine or its storage has failed.
@@ -55,7 +54,7 @@ pub(crate) enum Report {
 }
 
 /// What a replica's handle asks of its worker.
-pub(crate) enum Order {
+pub(crate) enum ReplicaControl {
     Truncate(Index, Promise<Index>),
     Status(Promise<PartitionStatus>),
     Stop(Promise<()>),
@@ -64,7 +63,7 @@ pub(crate) enum Order {
 
 /// What concerns the worker as a whole, or a partition that it may not have.
 pub(crate) enum Control {
-    Open(Box<Ready>),
+    Open(Box<OpenedReplica>),
     Delete(PartitionId, Promise<()>),
     LinkUp(Link),
     /// The link to this peer has ended. The peer was last heard then.
@@ -76,10 +75,10 @@ pub(crate) enum Control {
     Fetched(Fetched),
     Lags(Promise<Vec<Lag>>),
     /// The journal is due for a checkpoint.
-    Checkpoint(wal::Preparing),
+    Checkpoint(wal::CheckpointGuard),
     /// Hand all leaderships over, and then drop this.
     HandOver(Sender<()>),
-    ShutDown(Manner),
+    ShutDown(ShutdownMode),
     /// The node stops for good.
     Fail(Error),
     Exit,
@@ -95,4 +94,34 @@ pub(crate) struct IncomingFile {
     pub(crate) header: Header,
     pub(crate) meta: SnapshotMeta,
     pub(crate) content: Content,
+}
+
+/// How a node stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ShutdownMode {
+    /// Hand leaderships over and flush the state machines.
+    Graceful,
+    /// Say nothing to anyone and flush nothing, much as if the process had been killed.
+    Abrupt,
+}
+
+/// Is called once a replica has opened, or has failed to.
+pub(crate) type OnOpened = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
+
+/// A replica whose state machine is ready for its worker.
+pub(crate) struct OpenedReplica {
+    pub(crate) replica: Arc<Replica>,
+    pub(crate) opened: Opened<Content>,
+    /// Answers whoever has asked for the replica.
+    pub(crate) done: OnOpened,
+}
+
+pub(crate) type Wanted = (Arc<Replica>, Fetch);
+/// The entries; none if they have left the log, and `None` if they cannot be read just now.
+pub(crate) type Read = Result<Option<Vec<Entry>>, Error>;
+
+/// What a job that reads the log has read, and what it did not get to.
+pub(crate) struct Fetched {
+    pub(crate) done: Vec<(Wanted, Read)>,
+    pub(crate) undone: VecDeque<Wanted>,
 }

@@ -5,28 +5,27 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use consensus::host::Totals;
-use consensus::{Digest, Instant, WorkerId};
+use consensus::{Digest, Instant, NodeId, PartitionId, WorkerId};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
-use super::{Control, Input};
-use crate::apply::Pool;
+use super::Config;
+use super::budget::Budget;
+use super::input::{Control, Input};
+use crate::api::Error;
 use crate::format::call::Call;
-use crate::node::budget::Budget;
-use crate::{Config, Error, NodeId, PartitionId};
 
 pub(crate) struct Mailbox {
-    pub(super) sender: Sender<Input>,
+    pub(crate) sender: Sender<Input>,
     pub(crate) budget: Arc<Budget>,
-    pub(crate) pool: Arc<Pool>,
-    pub(super) tick_is_queued: AtomicBool,
+    pub(crate) tick_is_queued: AtomicBool,
     /// When the tick loop last found that the worker had taken its tick.
     pub(crate) last_alive: Mutex<Option<Instant>>,
     /// Its last turn was a tick that left it nothing to do.
     is_idle: AtomicBool,
-    stir: Sender<()>,
-    pub(super) totals: Mutex<Totals>,
-    pub(super) digests: Mutex<Vec<(NodeId, Digest)>>,
+    wake_ticker: Sender<()>,
+    pub(crate) totals: Mutex<Totals>,
+    pub(crate) digests: Mutex<Vec<(NodeId, Digest)>>,
 }
 
 impl Mailbox {
@@ -39,10 +38,10 @@ impl Mailbox {
         self.send(Input::Control(control));
     }
 
-    pub(super) fn set_idle(&self, is_idle: bool) {
+    pub(crate) fn set_idle(&self, is_idle: bool) {
         if self.is_idle.swap(is_idle, Relaxed) && !is_idle {
             // If the channel is full, the tick loop is about to look anyway.
-            let _ = self.stir.try_send(());
+            let _ = self.wake_ticker.try_send(());
         }
     }
 
@@ -60,30 +59,29 @@ impl Mailbox {
 pub(crate) struct Mailboxes {
     all: Vec<Mailbox>,
     /// Tells the tick loop that a worker is no longer idle.
-    pub(crate) stirred: Receiver<()>,
+    pub(crate) ticker_wakes: Receiver<()>,
 }
 
 impl Mailboxes {
     pub(crate) fn new(config: &Config) -> (Arc<Self>, Vec<Receiver<Input>>) {
         let share = usize::try_from(config.request_bytes).unwrap_or(usize::MAX) / config.workers;
-        let (stir, stirred) = crossbeam_channel::bounded(1);
+        let (wake_ticker, ticker_wakes) = crossbeam_channel::bounded(1);
         let mailbox = |_| {
             let (sender, inbox) = crossbeam_channel::unbounded();
             let mailbox = Mailbox {
                 sender,
                 budget: Budget::new(share),
-                pool: Pool::new(),
                 tick_is_queued: AtomicBool::new(false),
                 last_alive: Mutex::new(None),
                 is_idle: AtomicBool::new(false),
-                stir: stir.clone(),
+                wake_ticker: wake_ticker.clone(),
                 totals: Mutex::default(),
                 digests: Mutex::default(),
             };
             (mailbox, inbox)
         };
         let (all, inboxes) = (0..config.workers).map(mailbox).unzip();
-        (Arc::new(Self { all, stirred }), inboxes)
+        (Arc::new(Self { all, ticker_wakes }), inboxes)
     }
 
     pub(crate) fn iter(&self) -> std::slice::Iter<'_, Mailbox> {
