@@ -1,4 +1,4 @@
-//! `bench`: node processes on loopback, loaded and measured. docs/performance.md has the method.
+//! `bench`: node processes on loopback, loaded and measured. docs/internals/performance.md has the method.
 
 #![forbid(unsafe_code)]
 

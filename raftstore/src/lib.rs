@@ -75,5 +75,5 @@ pub use node::Config;
 pub use server::{EntryContent, LogEntry, RaftServer, StoppedNode, StoredReplica};
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../../docs/embedding/library.md")]
 struct Guide;

@@ -32,7 +32,7 @@ fn main() -> Result<()> {
         for entry in fs::read_dir(root.join("raftstore/examples"))? {
             examples += &fs::read_to_string(entry?.path())?;
         }
-        let manual = fs::read_to_string(root.join("docs/library.md"))?;
+        let manual = fs::read_to_string(root.join("docs/embedding/library.md"))?;
         let shown = shown::select(&now, &manual, &examples);
         fs::write(&file, shown.into_iter().map(|item| format!("{item}\n")).collect::<String>())?;
     }

@@ -39,7 +39,7 @@ impl Master {
         let volume: VolumeName = format!("bench-{}-{partitions}", process::id()).parse()?;
         let create = CreateVolume {
             dp_count: Some(partitions.try_into()?),
-            engine: Some(http.engine.clone().try_into().map_err(anyhow::Error::msg)?),
+            engine: Some(http.engine.clone().try_into()?),
             ..CreateVolume::new(volume.clone(), OWNER.parse()?, CAPACITY_GIB)
         };
         ask(&addresses[0], token.as_deref(), async |client| {

@@ -1,5 +1,6 @@
 //! The names and keys that users choose. Each is safe in a path, a header and a log.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -12,7 +13,7 @@ use crate::Address;
 /// Text that is not a valid name. The message states the rule, and never repeats the text.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct BadName(pub(crate) &'static str);
+pub struct BadName(pub(crate) Cow<'static, str>);
 
 macro_rules! name {
     ($name:ident, $rule:literal, $is_valid:expr) => {
@@ -35,7 +36,7 @@ macro_rules! name {
 
             fn try_from(name: String) -> Result<Self, BadName> {
                 let is_valid: fn(&str) -> bool = $is_valid;
-                if is_valid(&name) { Ok(Self(name)) } else { Err(BadName($rule)) }
+                if is_valid(&name) { Ok(Self(name)) } else { Err(BadName($rule.into())) }
             }
         }
 
@@ -101,7 +102,7 @@ pub struct NodeNumber(u64);
 impl NodeNumber {
     /// The highest number that a node may have.
     pub const MAX: u64 = 999_999_999;
-    const RULE: BadName = BadName("a node's id is from 1 to 999999999");
+    const RULE: BadName = BadName(Cow::Borrowed("a node's id is from 1 to 999999999"));
 
     /// The number in a node's Raft id. The id's higher digits count the node's earlier disks.
     pub fn in_raft_id(id: u64) -> Self {
@@ -154,7 +155,7 @@ impl FromStr for NodeName {
         }
         text.parse()
             .map(Self::Address)
-            .map_err(|_| BadName("it is neither a node's id nor its host:port"))
+            .map_err(|_| BadName("it is neither a node's id nor its host:port".into()))
     }
 }
 

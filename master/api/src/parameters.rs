@@ -26,12 +26,12 @@ macro_rules! choice {
         }
 
         impl TryFrom<String> for $name {
-            type Error = String;
+            type Error = $crate::BadName;
 
-            fn try_from(text: String) -> Result<Self, String> {
+            fn try_from(text: String) -> Result<Self, Self::Error> {
                 match text.as_str() {
                     $($text => Ok(Self::$variant),)+
-                    _ => Err(format!("it must be {}", [$($text),+].join(" or "))),
+                    _ => Err($crate::BadName(format!("it must be {}", [$($text),+].join(" or ")).into())),
                 }
             }
         }

@@ -76,7 +76,7 @@ impl FromStr for Permission {
 
     fn from_str(text: &str) -> Result<Self, BadName> {
         let found = [Self::Read, Self::Write].into_iter().find(|it| it.to_string() == text);
-        found.ok_or(BadName("a permission is read or write"))
+        found.ok_or(BadName("a permission is read or write".into()))
     }
 }
 

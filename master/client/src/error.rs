@@ -13,7 +13,7 @@ const MAX_QUOTED_CHARS: usize = 1000;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A node refused the request, and another node would too.
+    /// A node refused the request itself, so no other node was tried.
     #[error("{}", .0.message)]
     Refused(Refusal),
     /// No node could serve the request now. The text gives each node's reason.

@@ -122,6 +122,9 @@ impl Client {
     /// Sends any request to the first node that can take it, and returns the reply if its status is
     /// a success. The request's URI is a path and a query.
     pub async fn send(&self, effect: Effect, request: &Request<Bytes>) -> Result<Reply, Error> {
+        if self.nodes.is_empty() {
+            return Err(Error::invalid("the client was given no nodes"));
+        }
         let mut misses = Vec::new();
         for node in &self.nodes {
             let (may_be_applied, why) = match self.exchange(node, request.clone()).await {

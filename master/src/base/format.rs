@@ -79,56 +79,6 @@ pub(crate) fn check_version<T: Format>(found: u8) -> Result<(), FormatError> {
     Err(FormatError::UnknownVersion { format: T::NAME, found, known: T::VERSION })
 }
 
-/// Lets the library's ids, which know nothing of serde, be fields: `#[serde(with = "…")]`.
-macro_rules! id_field {
-    ($module:ident, $id:ident) => {
-        pub(crate) mod $module {
-            use raftstore::$id;
-            use serde::{Deserialize, Deserializer, Serializer};
-
-            pub(crate) fn serialize<S: Serializer>(id: &$id, out: S) -> Result<S::Ok, S::Error> {
-                out.serialize_u64(id.0)
-            }
-
-            pub(crate) fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<$id, D::Error> {
-                u64::deserialize(input).map($id)
-            }
-        }
-    };
-}
-
-id_field!(index, Index);
-id_field!(node_id, NodeId);
-id_field!(partition_id, PartitionId);
-
-/// A list of node ids as a field.
-pub(crate) mod node_ids {
-    use raftstore::NodeId;
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub(crate) fn serialize<S: Serializer>(ids: &[NodeId], out: S) -> Result<S::Ok, S::Error> {
-        out.collect_seq(ids.iter().map(|id| id.0))
-    }
-
-    pub(crate) fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<Vec<NodeId>, D::Error> {
-        Ok(Vec::deserialize(input)?.into_iter().map(NodeId).collect())
-    }
-}
-
-/// Shared bytes as a field.
-pub(crate) mod bytes {
-    use raftstore::Bytes;
-    use serde::{Deserializer, Serializer};
-
-    pub(crate) fn serialize<S: Serializer>(bytes: &Bytes, out: S) -> Result<S::Ok, S::Error> {
-        out.serialize_bytes(bytes)
-    }
-
-    pub(crate) fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<Bytes, D::Error> {
-        serde_bytes::deserialize::<Vec<u8>, D>(input).map(Bytes::from)
-    }
-}
-
 /// Checks that `value` and `golden` are each other's encoding, and fuzzes the format from there.
 #[cfg(test)]
 #[track_caller]

@@ -62,7 +62,7 @@ pub(crate) struct DevOptions {
     pub(crate) port: u16,
 }
 
-// Each flag is also a variable and a key in the file, and has a row in docs/configuration.md.
+// Each flag is also a variable and a key in the file, and has a row in docs/operating/configuration.md.
 #[derive(Debug, Args)]
 pub(crate) struct ServeOptions {
     /// A file of settings: TOML if it ends in .toml, otherwise JSON, ours or a CubeFS master's

@@ -14,7 +14,7 @@ use crate::base::deadline::Deadline;
 use crate::base::disk_space::DiskSpace;
 use crate::node::{Metadata, Node, ReconcileStatus};
 use crate::service::status::LocalStatus;
-use crate::state::metadata::{Gauges, Id, REPORT_INTERVAL, Report};
+use crate::state::metadata::{Gauges, REPORT_INTERVAL, Report};
 use crate::state::usage::{Meters, Usage};
 
 /// How many stopped replicas a report names.
@@ -58,9 +58,13 @@ impl Reporter {
             if number == 0 {
                 changed = sizes.iter().map(|(&id, &usage)| (id, usage)).collect();
             }
-            let sizes = changed.into_iter().map(|(id, usage)| (Id(id), usage)).collect();
-            let report =
-                Report { node: self.server.node_id(), number, gauges: self.gauges()?, sizes };
+
+            let report = Report {
+                node: self.server.node_id(),
+                number,
+                gauges: self.gauges()?,
+                sizes: changed,
+            };
             let is_noted = self.metadata.report(report, Deadline::after(2 * REPORT_INTERVAL)).await;
             // A new leader is told everything at once.
             if is_noted || number == 0 {
@@ -82,7 +86,7 @@ impl Reporter {
             is_disk_full: status.disk_full,
             running: status.partitions.saturating_sub(1) as u32,
             leading: status.leading.saturating_sub(leads_metadata) as u32,
-            stopped: self.local.stopped_replicas().into_iter().take(MAX_STOPPED).map(Id).collect(),
+            stopped: self.local.stopped_replicas().into_iter().take(MAX_STOPPED).collect(),
         })
     }
 }

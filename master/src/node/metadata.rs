@@ -14,8 +14,8 @@ use super::folder::Refills;
 use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::state::metadata::{
-    Answer, Change, Id, METADATA_PARTITION, MetadataFsm, Outcome, Question, Refusal, Report,
-    Summary, View,
+    Answer, Change, METADATA_PARTITION, MetadataFsm, Outcome, Question, Refusal, Report, Summary,
+    View,
 };
 
 #[derive(Clone)]
@@ -165,7 +165,7 @@ impl Metadata {
         partition: PartitionId,
         deadline: Deadline,
     ) -> Result<BTreeMap<NodeNumber, u64>, Error> {
-        match self.ask(&Question::Sizes(Id(partition)), deadline).await {
+        match self.ask(&Question::Sizes(partition), deadline).await {
             Ok(Answer::Sizes(sizes)) => Ok(sizes),
             _ => Err(Error::NoLeader),
         }

@@ -6,7 +6,7 @@ use raftstore_api::{Address, Code};
 
 use super::admin::{Failure, Nodes, check_room_for_node};
 use crate::base::deadline::Deadline;
-use crate::node::peers::{Directory, Incarnation, JoinReply, JoinRequest, NodeIdentity};
+use crate::node::peers::{Directory, JoinReply, JoinRequest, NodeIdentity};
 use crate::node::{Metadata, Node};
 use crate::state::metadata::{Change, NodeRecord, Stage, Summary, View, first_incarnation};
 use crate::state::planner::Vote;
@@ -90,9 +90,7 @@ impl Admission {
                 ));
             }
             Some(known) if known.stage == Stage::Expected => known.clone(),
-            Some(known)
-                if known.stage == Stage::Member && *replaces == Some(Incarnation(known.id)) =>
-            {
+            Some(known) if known.stage == Stage::Member && *replaces == Some(known.id) => {
                 let Some(summary) = summary else {
                     return refuse("the metadata group has no quorum without it".to_owned());
                 };

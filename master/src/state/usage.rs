@@ -6,12 +6,9 @@ use dashmap::DashMap;
 use raftstore::{Index, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use crate::base::format;
-
 /// The bytes of a partition's keys, values, locks and sequences, once its log is applied up to `index`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Usage {
-    #[serde(with = "format::index")]
     pub(crate) index: Index,
     pub(crate) bytes: u64,
 }

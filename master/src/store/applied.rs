@@ -21,7 +21,6 @@ const SURCHARGE_BYTES: usize = 16;
 /// It is stored with each batch of a partition's changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Applied {
-    #[serde(with = "format::index")]
     pub(crate) index: Index,
     pub(crate) extent: Extent,
 }

@@ -174,14 +174,17 @@ fn the_token_files_first_line_is_sent_and_arguments_are_encoded() {
 #[test]
 fn a_servers_text_cannot_drive_the_terminal() {
     let text = "a\u{1b}[2J\u{9b}\r\n\u{202e}z";
-    let volumes = json!([{ "Name": text, "Owner": "me", "UsedSize": 0, "TotalSize": 0 }]);
+    let users = json!([{
+        "user_id": "me", "access_key": "a".repeat(16), "secret_key": "s".repeat(32), "user_type": 3,
+        "create_time": "", "description": text, "policy": { "own_vols": [], "authorized_vols": {} },
+    }]);
     let spelt = r"a\u{1b}[2J\u{9b}\r\n\u{202e}z";
-    let lister = StandIn::start(success(volumes.clone()));
-    assert_says(&command(&lister.address, READ).text(), spelt);
+    let lister = StandIn::start(success(users.clone()));
+    assert_says(&command(&lister.address, "user list").text(), spelt);
     assert_says(&command(&StandIn::start(success(json!(text))).address, CHANGE).text(), spelt);
     command(&StandIn::start(envelope(200, 1, text)).address, READ).assert_fails(1, spelt);
 
-    let json = command(&lister.address, "volume list --json").text();
+    let json = command(&lister.address, "user list --json").text();
     assert!(json.trim_end().chars().all(|c| c.is_ascii_graphic()), "{json:?}");
-    assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap(), volumes);
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap(), users);
 }

@@ -1,7 +1,7 @@
 //! Values of several MiB, on a bad network and from a crowd of clients.
 //!
 //! The tests assert what comes first and what succeeds. They print their times, which
-//! `docs/performance.md` quotes.
+//! `docs/internals/performance.md` quotes.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

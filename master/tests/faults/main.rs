@@ -1,7 +1,7 @@
 //! The fault runner: five real nodes under load and random faults, judged for linearizability.
 //!
 //! `FAULTS_SEED` and `FAULTS_DURATION` choose the run, and `FAULTS_READS=stale` makes it fail. It
-//! needs root. See docs/testing.md.
+//! needs root. See docs/internals/testing.md.
 
 mod audit;
 mod clients;

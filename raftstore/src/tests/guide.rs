@@ -1,4 +1,4 @@
-// What the samples in docs/library.md stand on. Each of them includes this file.
+// What the samples in docs/embedding/library.md stand on. Each of them includes this file.
 
 /// The guide's first machine, with a query.
 #[derive(Default)]

@@ -153,7 +153,7 @@ fn narrow(catalog: &mut Catalog, names: &[VolumeName]) -> Result<()> {
 fn write(client: &BackupClient, catalog: Catalog, file: &File) -> Result<Report> {
     let Catalog { cluster_name, time, users, volumes } = catalog;
     let partitions = volumes.iter().map(|volume| u64::from(volume.spec.partitions)).sum();
-    let bar = progress::partitions("backing up".to_owned(), partitions);
+    let bar = progress::bar("backing up".to_owned(), partitions, "partitions");
     let totals = Totals { users: users.len(), ..Totals::default() };
     let mut copier = Copier { client, writer: Writer::new(file)?, totals, bar };
 

@@ -93,7 +93,7 @@ fn await_removal(
     connection: &Connection,
     &NodeStatus { id, replicas, .. }: &NodeStatus,
 ) -> Result<String> {
-    let bar = progress::bar(format!("draining node {id}"), replicas);
+    let bar = progress::bar(format!("draining node {id}"), replicas as u64, "replicas");
     let fetch = || fetch_status(connection);
     progress::follow(fetch, |status| {
         let Ok(node) = find_node(&status, &NodeName::Number(id)) else {
@@ -111,7 +111,10 @@ fn await_refill(
     connection: &Connection,
     &NodeStatus { id, replicas, .. }: &NodeStatus,
 ) -> Result<String> {
-    let (bar, started) = (progress::bar(format!("refilling node {id}"), replicas), Instant::now());
+    let (bar, started) = (
+        progress::bar(format!("refilling node {id}"), replicas as u64, "replicas"),
+        Instant::now(),
+    );
     let fetch = || fetch_status(connection);
     progress::follow(fetch, |status| {
         let Ok(node) = find_node(&status, &NodeName::Number(id)) else {

@@ -19,24 +19,14 @@ pub(super) fn spinner(message: String) -> ProgressBar {
     start(message, "{spinner} {msg} {elapsed}")
 }
 
-/// For work on so many replicas.
-pub(super) fn bar(message: String, replicas: usize) -> ProgressBar {
-    let bar = start(message, "{spinner} {msg} {bar:30} {pos}/{len} replicas {elapsed}");
-    bar.set_length(replicas as u64);
-    bar
-}
-
-/// For work on so many bytes.
-pub(super) fn bytes(message: String, bytes: u64) -> ProgressBar {
-    let bar = start(message, "{spinner} {msg} {bar:30} {bytes}/{total_bytes} {elapsed}");
-    bar.set_length(bytes);
-    bar
-}
-
-/// For work on so many partitions.
-pub(super) fn partitions(message: String, partitions: u64) -> ProgressBar {
-    let bar = start(message, "{spinner} {msg} {bar:30} {pos}/{len} partitions {elapsed}");
-    bar.set_length(partitions);
+/// For work on `length` things, which `unit` names.
+pub(super) fn bar(message: String, length: u64, unit: &str) -> ProgressBar {
+    let count = match unit {
+        "bytes" => "{bytes}/{total_bytes}".to_owned(),
+        _ => format!("{{pos}}/{{len}} {unit}"),
+    };
+    let bar = start(message, &format!("{{spinner}} {{msg}} {{bar:30}} {count} {{elapsed}}"));
+    bar.set_length(length);
     bar
 }
 

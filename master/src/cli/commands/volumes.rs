@@ -161,9 +161,9 @@ impl Creation {
         Ok(CreateVolume {
             dp_count: self.partitions,
             replica_num: self.replicas,
-            layout: self.layout.map(Layout::try_from).transpose().map_err(anyhow::Error::msg)?,
+            layout: self.layout.map(Layout::try_from).transpose()?,
             split_keys: self.split_keys,
-            engine: self.engine.map(Engine::try_from).transpose().map_err(anyhow::Error::msg)?,
+            engine: self.engine.map(Engine::try_from).transpose()?,
             description: self.description,
             ..CreateVolume::new(self.name.parse()?, self.owner.parse()?, self.capacity)
         })

@@ -194,7 +194,7 @@ fn a_size_may_have_a_unit() {
     }
 }
 
-const MANUAL: &str = include_str!("../../../../docs/configuration.md");
+const MANUAL: &str = include_str!("../../../../docs/operating/configuration.md");
 
 #[test]
 fn the_manual_lists_every_setting() {

@@ -16,7 +16,7 @@ use super::Lifecycle;
 use crate::control::join::{JoinStatus, Joiner};
 use crate::node::Restart;
 use crate::node::folder::Refills;
-use crate::node::peers::{Incarnation, JoinRequest, NodeIdentity};
+use crate::node::peers::{JoinRequest, NodeIdentity};
 use crate::state::metadata::METADATA_PARTITION;
 
 impl Lifecycle {
@@ -55,7 +55,7 @@ impl Lifecycle {
     /// Asks the cluster for a new life in place of `former`, sets the old data aside, and restarts.
     pub(super) async fn replace_itself(&mut self, former: &NodeIdentity) -> Result<Infallible> {
         let ticket = block_in_place(|| self.folder.successor())?;
-        let replaces = Some(Incarnation(former.id));
+        let replaces = Some(former.id);
         let known = former.directory.contacts.iter().filter(|contact| contact.id != former.id);
         let known = known.map(|contact| &contact.address);
         let contacts = self.settings.seeds.iter().chain(known).unique().cloned().collect_vec();

@@ -7,7 +7,7 @@ use raftstore_api::{Code, NoParameters, NodeName};
 use super::figures::{Found, NODE_SET, UNAVAILABLE, unix_seconds_ago};
 use super::{Answer, Context, Routes, best_knowledge, brief, named_volume, parameters};
 use crate::service::admin::{Relocation, find_partition, refuse};
-use crate::state::metadata::{Id, NodeRecord, number_of};
+use crate::state::metadata::{NodeRecord, number_of};
 
 pub(super) fn routes() -> Routes {
     Routes::default()
@@ -43,8 +43,7 @@ async fn get(app: Context, WhichPartition { id, name }: WhichPartition) -> Answe
     let report = |member| summary.as_ref()?.nodes.get(&view.member(member)?.number());
     let reported = |member| report(member).map(|(_, age)| unix_seconds_ago(*age));
     let works = |member| {
-        live.has(member)
-            && report(member).is_none_or(|(gauges, _)| !gauges.stopped.contains(&Id(id)))
+        live.has(member) && report(member).is_none_or(|(gauges, _)| !gauges.stopped.contains(&id))
     };
     let address = |member| view.address(Some(member)).to_owned();
     let records = || found.members.iter().filter_map(|&member| view.nodes.get(&number_of(member)));

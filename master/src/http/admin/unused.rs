@@ -89,7 +89,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_each_one_beside_its_route() {
-        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/http-api.md");
+        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/operating/http-api.md");
         let page = fs::read_to_string(page).unwrap();
         let harmless = HARMLESS.iter().map(|&(paths, names)| (paths, names.to_vec()));
         for (paths, names) in harmless.chain(RESTRICTED.iter().map(|it| (it.0, vec![it.1]))) {

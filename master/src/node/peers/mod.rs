@@ -23,7 +23,7 @@ pub(crate) use challenge::Challenge;
 pub(crate) use client::PeerClient;
 pub(crate) use member_list::MemberList;
 pub(crate) use protocol::{
-    Contact, Directory, Greeting, GroupStatus, Incarnation, JoinReply, JoinRequest, NodeIdentity,
+    Contact, Directory, Greeting, GroupStatus, JoinReply, JoinRequest, NodeIdentity,
 };
 pub(crate) use signer::Signer;
 

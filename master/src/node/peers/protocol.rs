@@ -8,12 +8,11 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::MemberList;
-use crate::base::format::{self, versioned};
+use crate::base::format::versioned;
 use crate::state::metadata::{NodeList, NodeRecord, Revision, View};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Contact {
-    #[serde(with = "format::node_id")]
     pub(crate) id: NodeId,
     pub(crate) address: Address,
 }
@@ -45,7 +44,6 @@ impl Directory {
 /// A node's place in a cluster: all that it needs to start the library and find the others.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NodeIdentity {
-    #[serde(with = "format::node_id")]
     pub(crate) id: NodeId,
     pub(crate) cluster_name: String,
     pub(crate) founders: NodeList,
@@ -71,12 +69,8 @@ pub(crate) struct JoinRequest {
     pub(crate) zone: Zone,
     pub(crate) cluster_name: String,
     /// The applicant's own life, if it has been caught on an older copy of its folder and ends that life.
-    pub(crate) replaces: Option<Incarnation>,
+    pub(crate) replaces: Option<NodeId>,
 }
-
-/// The Raft id of one life of a node.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Incarnation(#[serde(with = "format::node_id")] pub(crate) NodeId);
 
 versioned!(JoinRequest, "application to join", 2);
 
@@ -142,7 +136,7 @@ pub(crate) mod tests {
             address: "h:2".parse().unwrap(),
             zone: "z".parse().unwrap(),
             cluster_name: "c".into(),
-            replaces: Some(Incarnation(NodeId(2))),
+            replaces: Some(NodeId(2)),
         };
         assert_pinned(request, b"\x02\x100123456789abcdef\x02\x03h:2\x01z\x01c\x01\x02");
         assert_pinned(JoinReply::Founding { cluster_id: "c".into() }, b"\x01\x00\x01c");

@@ -7,7 +7,6 @@ use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
 
 use super::IdSet;
-use crate::base::format;
 
 /// The default is the condition of a node with nothing wrong.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,7 +28,6 @@ pub(crate) struct Condition {
 /// The replicas on one node that stay behind.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Behind {
-    #[serde(with = "format::node_id")]
     pub(crate) node: NodeId,
     pub(crate) partitions: IdSet,
 }
@@ -37,7 +35,6 @@ pub(crate) struct Behind {
 /// A peer that has not been heard for an election timeout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MissingLink {
-    #[serde(with = "format::node_id")]
     pub(crate) peer: NodeId,
     /// Why one of the two nodes refuses the link, if one does.
     pub(crate) refusal: Option<String>,

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Status;
 use super::replica::{ReplicaQuestion, Role};
-use crate::state::metadata::{Id, Placed, View, number_of};
+use crate::state::metadata::{Placed, View, number_of};
 
 #[derive(Serialize)]
 pub(crate) struct PartitionDetails<'a> {
@@ -44,7 +44,7 @@ pub(crate) async fn partition_details<'a>(
 ) -> PartitionDetails<'a> {
     let (id, live) = (placed.id(), status.peers.live(view));
     let asked = placed.involved().iter().copied().filter(|&member| live.has(member)).collect();
-    let answers = status.ask_all(asked, ReplicaQuestion(Id(id))).await;
+    let answers = status.ask_all(asked, ReplicaQuestion(id)).await;
 
     // The leader, or with none the replica that has come furthest, is what the others lag behind.
     let foremost = answers

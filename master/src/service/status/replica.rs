@@ -1,15 +1,14 @@
 //! One node's account of its replica of one partition.
 
-use raftstore::{Index, MemberStatus, MemberType, NodeId, ReplicationMode};
+use raftstore::{Index, MemberStatus, MemberType, NodeId, PartitionId, ReplicationMode};
 use serde::{Deserialize, Serialize};
 
 use super::{Question, Status};
 use crate::base::deadline::Deadline;
-use crate::base::format::{self, versioned};
-use crate::state::metadata::Id;
+use crate::base::format::versioned;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct ReplicaQuestion(pub(crate) Id);
+pub(crate) struct ReplicaQuestion(pub(crate) PartitionId);
 
 versioned!(ReplicaQuestion, "request for a replica's state", 1);
 
@@ -17,11 +16,8 @@ versioned!(ReplicaQuestion, "request for a replica's state", 1);
 pub(crate) struct ReplicaState {
     pub(crate) leads: bool,
     pub(crate) term: u64,
-    #[serde(with = "format::index")]
     pub(crate) last: Index,
-    #[serde(with = "format::index")]
     pub(crate) committed: Index,
-    #[serde(with = "format::index")]
     pub(crate) applied: Index,
     pub(crate) is_restoring: bool,
     pub(crate) members: Vec<Member>,
@@ -32,11 +28,9 @@ versioned!(Option<ReplicaState>, "replica's state", 1);
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Member {
-    #[serde(with = "format::node_id")]
     pub(crate) node: NodeId,
     pub(crate) role: Role,
     /// How much of the log it is known to hold. Only a leader knows, and 0 says nothing.
-    #[serde(with = "format::index")]
     pub(crate) matched: Index,
     pub(crate) needs_snapshot: bool,
 }
@@ -64,7 +58,7 @@ impl Question for ReplicaQuestion {
     const ROUTE: &'static str = "/peer/replica";
 
     async fn answer(&self, status: &Status) -> Option<ReplicaState> {
-        let Self(Id(id)) = *self;
+        let Self(id) = *self;
         let status =
             Deadline::standard().limit(status.server.partition(id)?.status()).await?.ok()?;
         Some(ReplicaState {
@@ -81,14 +75,13 @@ impl Question for ReplicaQuestion {
 
 #[cfg(test)]
 mod tests {
-    use raftstore::PartitionId;
 
     use super::*;
     use crate::base::format::assert_pinned;
 
     #[test]
     fn the_bytes_are_pinned() {
-        assert_pinned(ReplicaQuestion(Id(PartitionId(9))), b"\x01\x09");
+        assert_pinned(ReplicaQuestion(PartitionId(9)), b"\x01\x09");
         let member = Member {
             node: NodeId(6),
             role: Role::Learner,

@@ -171,7 +171,7 @@ versioned!(Reply, "key-value reply", 1);
 /// What came of one operation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Outcome {
-    Found(Version, #[serde(with = "format::bytes")] Bytes),
+    Found(Version, Bytes),
     Written(Version),
     Deleted,
     NoKey,
@@ -222,8 +222,6 @@ pub(crate) struct Holder {
 /// Where a partition that has a leader is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Description {
-    #[serde(with = "format::node_id")]
     pub(crate) leader: NodeId,
-    #[serde(with = "format::node_ids")]
     pub(crate) members: Vec<NodeId>,
 }

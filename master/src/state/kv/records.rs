@@ -19,7 +19,6 @@ use crate::store::{Applied, Table};
 pub(super) struct Ledger {
     pub(super) versions: Counter,
     /// The last command that changed a key, or may have changed a lock or a sequence.
-    #[serde(with = "format::index")]
     pub(super) changed_at: Index,
 }
 

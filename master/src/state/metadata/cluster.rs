@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{NodeList, VolumeId};
-use crate::base::format::{self, versioned};
+use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
 
 /// The log index of the command that last changed something, below a count of recoveries. A command
 /// that was decided on an earlier revision is refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Revision(#[serde(with = "format::index")] pub(super) Index);
+pub(crate) struct Revision(pub(super) Index);
 
 impl Revision {
     const INDEX_BITS: u32 = 45;
@@ -42,7 +42,6 @@ pub(crate) struct Cluster {
     pub(crate) is_frozen: bool,
     pub(crate) next_volume: VolumeId,
     /// Every id below this has been given out, and none is given out twice.
-    #[serde(with = "format::partition_id")]
     pub(crate) next_partition: PartitionId,
     /// The lives that recoveries have given up.
     pub(crate) lost: NodeList,

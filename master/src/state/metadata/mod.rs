@@ -25,7 +25,7 @@ use raftstore::{NodeId, PartitionId};
 pub(crate) use cluster::{Cluster, RateLimit, Revision};
 pub(crate) use grants::Grant;
 pub(crate) use machine::MetadataFsm;
-pub(crate) use reports::{Answer, Gauges, Id, Question, REPORT_INTERVAL, Report, Summary};
+pub(crate) use reports::{Answer, Gauges, Question, REPORT_INTERVAL, Report, Summary};
 
 pub(crate) use nodes::{NodeRecord, Stage, first_incarnation, number_of};
 pub(crate) use numbering::{ClockLine, FIRST_RESERVATION, Numbering};

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::View;
-use crate::base::format::{self, versioned};
+use crate::base::format::versioned;
 use crate::state::planner::{ClusterSize, Health, NodeInfo, Vote};
 
 /// An id is this times the count of earlier lives, plus the number.
@@ -42,7 +42,6 @@ pub(crate) enum Stage {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NodeRecord {
-    #[serde(with = "format::node_id")]
     pub(crate) id: NodeId,
     pub(crate) address: Address,
     pub(crate) zone: Zone,

@@ -11,12 +11,12 @@ use raftstore::{NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::{Revision, Volume};
-use crate::base::format::{self, versioned};
+use crate::base::format::versioned;
 use crate::state::planner::PartitionState;
 
 /// Distinct nodes. Where they are a partition's, the first is to lead.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct NodeList(#[serde(with = "format::node_ids")] pub(crate) Vec<NodeId>);
+pub(crate) struct NodeList(pub(crate) Vec<NodeId>);
 
 impl Deref for NodeList {
     type Target = [NodeId];
@@ -43,7 +43,6 @@ pub(crate) fn are_same_nodes(these: &[NodeId], those: &[NodeId]) -> bool {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct InitialPlacement {
-    #[serde(with = "format::partition_id")]
     pub(crate) first: PartitionId,
     pub(crate) partitions: u32,
     /// The founders of the first partitions, which repeat for the rest. It is not empty.
@@ -71,7 +70,6 @@ impl InitialPlacement {
 /// Where a partition should be, in place of where it was born.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Placement {
-    #[serde(with = "format::partition_id")]
     pub(crate) partition: PartitionId,
     pub(crate) revision: Revision,
     pub(crate) nodes: NodeList,

@@ -13,7 +13,7 @@ use super::{
     BackupId, InitialPlacement, NodeList, NodeRecord, Profile, ProfileUpdate, RateLimit, Revision,
     VolumeId, VolumeLimits, VolumeSettings,
 };
-use crate::base::format::{self, versioned};
+use crate::base::format::versioned;
 use crate::state::kv::Watermark;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,7 +43,6 @@ pub(crate) enum Change {
     DeleteVolumeV1(VolumeId),
     /// The node has stopped its replicas of these deleted volumes, and will never start them again.
     Released {
-        #[serde(with = "format::node_id")]
         node: NodeId,
         volumes: Vec<VolumeId>,
     },
@@ -111,7 +110,6 @@ versioned!(Change, "metadata command", 1);
 /// A new placement for a partition.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Order {
-    #[serde(with = "format::partition_id")]
     pub(crate) partition: PartitionId,
     /// Of the placement that it replaces.
     pub(crate) revision: Revision,
@@ -122,7 +120,6 @@ pub(crate) struct Order {
 /// A partition has committed the members that this revision of its placement asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Arrival {
-    #[serde(with = "format::partition_id")]
     pub(crate) partition: PartitionId,
     pub(crate) revision: Revision,
 }

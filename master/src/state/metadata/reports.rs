@@ -11,7 +11,7 @@ use raftstore_api::NodeNumber;
 use serde::{Deserialize, Serialize};
 
 use super::{Placed, Revision, View, Volume, VolumeId, number_of};
-use crate::base::format::{self, versioned};
+use crate::base::format::versioned;
 use crate::state::planner::Health;
 use crate::state::usage::Usage;
 
@@ -29,7 +29,7 @@ pub(crate) struct Gauges {
     pub(crate) running: u32,
     pub(crate) leading: u32,
     /// The first of the replicas that have failed, did not open, or are being rebuilt.
-    pub(crate) stopped: Vec<Id>,
+    pub(crate) stopped: Vec<PartitionId>,
 }
 
 impl Gauges {
@@ -38,18 +38,13 @@ impl Gauges {
     }
 }
 
-/// A partition's id, as an element or a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Id(#[serde(with = "format::partition_id")] pub(crate) PartitionId);
-
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Report {
-    #[serde(with = "format::node_id")]
     pub(crate) node: NodeId,
     /// Report 0 has every size, and each later one has the changes since the one before.
     pub(crate) number: u64,
     pub(crate) gauges: Gauges,
-    pub(crate) sizes: Vec<(Id, Usage)>,
+    pub(crate) sizes: Vec<(PartitionId, Usage)>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -57,7 +52,7 @@ pub(crate) enum Question {
     Report(Report),
     Summary,
     /// The size of each replica of one partition.
-    Sizes(Id),
+    Sizes(PartitionId),
 }
 
 versioned!(Question, "metadata query", 1);
@@ -92,7 +87,7 @@ impl Summary {
         let reports =
             view.members().filter_map(|node| Some((node.id, self.gauges(node.number())?)));
         reports
-            .flat_map(|(node, gauges)| gauges.stopped.iter().map(move |id| (id.0, node)))
+            .flat_map(|(node, gauges)| gauges.stopped.iter().map(move |&id| (id, node)))
             .collect()
     }
 
@@ -109,7 +104,7 @@ struct LastReport {
     number: u64,
     heard: Instant,
     gauges: Gauges,
-    sizes: HashMap<Id, Usage>,
+    sizes: HashMap<PartitionId, Usage>,
 }
 
 #[derive(Default)]
@@ -145,7 +140,7 @@ impl NodeReports {
         self.latest.insert(node, LastReport { number, heard: now, gauges, sizes });
         self.totals.take_if(|(revision, _)| number == 0 || *revision != view.revision());
         for (id, usage) in changes {
-            let placed = view.partition(id.0).filter(|_| self.totals.is_some());
+            let placed = view.partition(id).filter(|_| self.totals.is_some());
             let before = placed.and_then(|placed| self.size(placed));
             self.latest.entry(node).and_modify(|last| _ = last.sizes.insert(id, usage));
             if let Some((placed, before)) = placed.zip(before)
@@ -188,7 +183,7 @@ impl NodeReports {
     fn forget(&mut self, view: &View) {
         let deleted = view.deleted_partitions();
         self.latest.retain(|&node, last| {
-            last.sizes.retain(|id, _| !deleted.contains(id.0));
+            last.sizes.retain(|&id, _| !deleted.contains(id));
             !view.has_ended(node)
         });
     }
@@ -198,7 +193,7 @@ impl NodeReports {
         let last = |node| self.latest.get(node);
         placed.settled_nodes().iter().find_map(last)?;
         let readings =
-            placed.involved().iter().filter_map(|node| last(node)?.sizes.get(&Id(placed.id())));
+            placed.involved().iter().filter_map(|node| last(node)?.sizes.get(&placed.id()));
         Some(readings.max_by_key(|usage| usage.index).map_or(0, |usage| usage.bytes))
     }
 }

@@ -84,7 +84,7 @@ impl Client {
             .unwrap()
     }
 
-    /// `None` if the connection failed.
+    /// `None` if the connection failed. Only a PUT or a POST sends its `body`.
     pub(crate) fn try_send(
         &self,
         method: &str,
@@ -95,6 +95,7 @@ impl Client {
         let request = Request::builder().method(method).uri(path);
         let request =
             headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        let body = if matches!(method, "PUT" | "POST") { body } else { &[] };
         let request = request.body(body.to_vec().into()).unwrap();
         let (head, body) =
             block_on(self.inner.exchange(&self.inner.nodes()[0], request)).ok()?.into_parts();

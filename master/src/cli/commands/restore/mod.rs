@@ -103,7 +103,8 @@ impl Plan {
         file: &File,
         begun: &mut HashMap<VolumeName, VolumeId>,
     ) -> Result<()> {
-        let (backup, bar) = (self.header.id, progress::bytes(String::new(), self.report.bytes));
+        let (backup, bar) =
+            (self.header.id, progress::bar(String::new(), self.report.bytes, "bytes"));
         let users: HashMap<_, _> = self.users.iter().map(|user| (&user.id, user)).collect();
         for planned in &self.volumes {
             let (name, spec) = (planned.name(), &planned.spec);

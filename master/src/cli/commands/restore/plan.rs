@@ -49,7 +49,7 @@ impl PlannedVolume {
 
 impl Plan {
     pub(super) fn of(file: &File, names: &[VolumeName], past: Option<Watermark>) -> Result<Self> {
-        let bar = progress::bytes("checking the file".to_owned(), file.metadata()?.len());
+        let bar = progress::bar("checking the file".to_owned(), file.metadata()?.len(), "bytes");
         let (mut reader, header) = read(file)?;
         let (mut users, mut volumes) = (Vec::new(), Vec::<PlannedVolume>::new());
         let (mut report, mut is_wanted) = (Report::default(), false);

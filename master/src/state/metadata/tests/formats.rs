@@ -188,7 +188,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
 #[test]
 fn the_reports_are_pinned() {
     const GAUGES: &[u8] = b"\x09\x08\x01\x07\x06\x01\x02";
-    let (id, number) = (Id(PARTITION), number_of(NodeId(3)));
+    let (id, number) = (PARTITION, number_of(NodeId(3)));
     let gauges = Gauges {
         total_bytes: 9,
         free_bytes: 8,

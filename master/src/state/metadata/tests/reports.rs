@@ -20,8 +20,7 @@ impl Leader {
 
     /// Each size is a partition, an index and bytes.
     fn report(&mut self, node: u64, number: u64, sizes: &[(u64, u64, u64)]) -> Answer {
-        let size =
-            |&(id, index, bytes)| (Id(PartitionId(id)), Usage { index: Index(index), bytes });
+        let size = |&(id, index, bytes)| (PartitionId(id), Usage { index: Index(index), bytes });
         let sizes = sizes.iter().map(size).collect();
         let report = Report { node: NodeId(node), number, gauges: Gauges::default(), sizes };
         self.reports.answer(Question::Report(report), &self.replica.view(), self.now)
