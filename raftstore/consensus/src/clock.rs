@@ -1,12 +1,15 @@
 //! The partition clock: the only time by which replicated state may expire.
 //!
-//! Wall clocks jump and differ between nodes. So every entry carries a reading of a clock that belongs
-//! to its group. A leader continues that clock from the last entry in its log, adding the time that
-//! its own monotonic clock has counted since it appended, received or reopened that entry.
+//! Replicas must agree on when something expires, so the time has to come from the log. In
+//! thesis §6.3, the leader stamps entries with its own current time. But wall clocks jump and
+//! differ between nodes, so here every entry carries a reading of a clock that belongs to its
+//! group. A leader continues that clock from the last entry in its log, adding the time that its
+//! own monotonic clock has counted since it appended, received or reopened that entry.
 //!
-//! Readings therefore never fall along a log. They also never gain on real time: an entry is received
-//! after it was made, and the time that a node spends stopped is not counted at all. A lease that is
-//! measured by this clock lasts at least as long as it promised, and an outage lengthens it.
+//! Readings therefore never fall along a log. They also never gain on real time: an entry is
+//! received after it was made, and the time that a node spends stopped is not counted at all. A
+//! lease that is measured by this clock lasts at least as long as it promised, and an outage
+//! lengthens it.
 
 use std::time::Duration;
 
@@ -24,12 +27,13 @@ impl Elapsed {
     pub const UNTIMED: Self = Self(0);
 }
 
-/// One replica's part in keeping the partition clock.
+/// One replica's copy of the partition clock. Followers keep it too, so that any of them can
+/// continue it as leader.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PartitionClock {
     /// The reading in the log's last entry.
     last: Elapsed,
-    /// The moment from which this node counts on from that reading.
+    /// The moment on this node's monotonic clock that corresponds to `last`.
     since: Instant,
 }
 
@@ -43,8 +47,9 @@ impl PartitionClock {
         self.last
     }
 
-    /// The reading for an entry that a leader appends now. What is left of a millisecond is carried
-    /// over to the next entry, or the clock of a busy group would stand still.
+    /// Advances the clock to `now`, and returns the reading for an entry that a leader appends. A
+    /// fraction of a millisecond is carried over to the next entry, or the clock of a busy group
+    /// would stand still.
     pub(crate) fn stamp(&mut self, now: Instant) -> Elapsed {
         let passed = (now - self.since).as_millis() as u64;
         self.since = self.since + Duration::from_millis(passed);

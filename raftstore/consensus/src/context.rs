@@ -1,4 +1,8 @@
-//! What the groups of a shard share: the time, the links, the outbox and the next batch of writes.
+//! What the groups of a shard share: the time, the links, the outbox and the batches of writes.
+//!
+//! A group has no other view of the world. It reads the time and draws random numbers from the
+//! [`Context`], and every message, write and event goes out through it. So the same inputs and seed
+//! always give the same outputs.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -24,9 +28,10 @@ pub(crate) struct PeerShard {
 /// What waits for one batch of writes to become durable.
 #[derive(Debug, Default)]
 pub(crate) struct Unsynced {
-    /// Each group that wrote, with the end of its log at the time.
+    /// Each group that wrote in the batch, with the end of its log at the time.
     pub(crate) logs: Vec<(PartitionId, Index)>,
-    /// Votes and requests for votes.
+    /// Votes and requests for votes, which must not be sent before the term and the vote are
+    /// durable.
     pub(crate) messages: Vec<(NodeId, Message)>,
     /// Each lane that wrote a block.
     pub(crate) lanes: Vec<LaneId>,
@@ -34,43 +39,52 @@ pub(crate) struct Unsynced {
     pub(crate) is_awaited: bool,
 }
 
+/// The part of a shard that is passed to each of its groups and lanes with every call.
 #[derive(Debug)]
 pub(crate) struct Context {
     pub(crate) node: NodeId,
     pub(crate) worker: WorkerId,
     pub(crate) settings: Settings,
+    /// The monotonic time of the current turn.
     pub(crate) now: Instant,
     pub(crate) wall_clock: Timestamp,
     pub(crate) links: Links,
     pub(crate) outbox: Outbox,
-    /// The batch that the next flush ends.
+    /// The batch that writes are being added to. The next flush ends it.
     pub(crate) writing: WriteId,
+    /// What waits for the batch `writing`.
     pub(crate) unsynced: Unsynced,
     /// The earlier batches that are not yet durable, oldest first.
     pub(crate) syncing: VecDeque<(WriteId, Unsynced)>,
-    /// What the leaders with reads want to ask each shard at the end of this turn.
+    /// For each peer shard, the bonds that leaders with reads want confirmed at the end of this
+    /// turn.
     pub(crate) questions: BTreeMap<PeerShard, Vec<BondedFollower>>,
     /// The last batch known to be durable.
     pub(crate) synced: WriteId,
     /// The entry bytes in the caches of all groups.
     pub(crate) cached_bytes: usize,
-    /// The journal has work and finishes none, so no replica takes part in anything.
+    /// The journal has had work and finished none for a long time. Until it moves, no replica
+    /// leads, follows or votes.
     pub(crate) journal_stalled: bool,
     /// The node is shutting down, so no replica seeks to lead.
     pub(crate) retiring: bool,
     pub(crate) losses: Losses,
     /// Every node that this one knows of, which a stranded replica must ask.
     pub(crate) nodes: Vec<NodeId>,
-    /// The survivors that have been reported as missing.
+    /// The nodes that a stranded replica has reported as unreachable, so that each is reported
+    /// once.
     pub(crate) missed_survivors: FxHashSet<NodeId>,
-    /// The nodes that each group has been reported to disagree with.
+    /// Each group and node for which a conflict or a later membership has been reported, so that it
+    /// is reported once.
     pub(crate) conflicts: FxHashSet<(PartitionId, NodeId)>,
     pub(crate) campaigns: Campaigns,
-    /// How long a leader waits for another append to carry its commit index, before it sends that
-    /// by itself.
+    /// How long a leader waits for another append to carry its commit index, before it sends an
+    /// empty one. See [`Settings::lull`].
     pub(crate) lull: Duration,
     /// What is added to a wait for a peer that may be very busy. See [`Settings::slack`].
     pub(crate) slack: Duration,
+    /// The latest round of reads. All groups of the shard share the counter, so one number in a
+    /// question covers them all.
     last_round: Round,
     random: fastrand::Rng,
 }
@@ -101,12 +115,14 @@ impl Context {
             campaigns: Campaigns::new(&settings),
             lull: settings.lull(0),
             slack: Duration::ZERO,
-            // An answer to a round from before a restart must not pass for the answer to a new one.
+            // Rounds start at a random number, so that an answer from before a restart does not
+            // pass for the answer to a later round.
             last_round: Round(random.u64(..u64::MAX / 2)),
             random,
         }
     }
 
+    /// Queues a message for the node `to`, or drops it if there is no link.
     pub(crate) fn send(&mut self, to: NodeId, message: Message) {
         if self.links.is_up(to) {
             self.outbox.packets.push((to, Packet::Group(message)));
@@ -120,8 +136,8 @@ impl Context {
         }
     }
 
-    /// Sends each shard one question for all of this turn's reads. Every read of a round up to the
-    /// last has arrived by now, so the answer is younger than all of them.
+    /// Sends each peer shard one question for all of this turn's reads. Every read of a round up to
+    /// `last_round` has already arrived, so the answer is younger than all of them.
     pub(crate) fn ask_questions(&mut self) {
         while let Some((to, groups)) = self.questions.pop_first() {
             self.send_to_shard(to, ShardBody::Confirm(self.last_round, groups));
@@ -132,7 +148,7 @@ impl Context {
         self.outbox.changes.push(Change::Group(group, write));
     }
 
-    /// What waits for the batch `id`, unless that is durable.
+    /// The list of what waits for the batch `id`, or `None` if that batch is already durable.
     pub(crate) fn waiting_for(&mut self, id: WriteId) -> Option<&mut Unsynced> {
         if id == self.writing {
             return Some(&mut self.unsynced);
@@ -141,7 +157,7 @@ impl Context {
         Some(&mut self.syncing[at].1)
     }
 
-    /// Sends `message`, maybe to this node itself, once everything written so far is durable.
+    /// Sends `message` once the current batch of writes is durable. `to` may be this node itself.
     pub(crate) fn send_when_durable(&mut self, to: NodeId, message: Message) {
         self.unsynced.messages.push((to, message));
     }
@@ -150,6 +166,7 @@ impl Context {
         self.outbox.outputs.push(Output::Group(group, event));
     }
 
+    /// Tells the host how the read, change or transfer with this ticket has ended.
     pub(crate) fn finish(
         &mut self,
         group: PartitionId,
@@ -164,6 +181,7 @@ impl Context {
         self.last_round
     }
 
+    /// A random number, for the fingerprint of a lone founder.
     pub(crate) fn salt(&mut self) -> u64 {
         self.random.u64(..)
     }
@@ -173,7 +191,7 @@ impl Context {
         most.mul_f64(self.random.f64())
     }
 
-    /// A moment between `span` and one and a half times `span` from now.
+    /// A random moment between `span` and one and a half times `span` from now.
     pub(crate) fn after_about(&mut self, span: Duration) -> Instant {
         self.now + span + self.jitter(span / 2)
     }

@@ -1,4 +1,7 @@
-//! What a log holds.
+//! The entries of a log, and the proposals that become entries.
+//!
+//! Besides Raft's term and command, every entry carries a reading of the [partition
+//! clock](crate::clock), so that all replicas see the same time when they apply it.
 
 use std::sync::Arc;
 
@@ -20,21 +23,23 @@ pub struct Entry {
 /// What an entry carries.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Payload {
-    /// Nothing but the time, here by the leader's wall clock. A new leader's first entry is a tick,
-    /// which commits the entries of earlier terms. Later ones wake the state machine.
+    /// An entry that carries only the time, here by the leader's wall clock. A leader's first entry
+    /// is a tick, whose commit also commits the entries of earlier terms. Later ticks wake the
+    /// state machine.
     Tick(Timestamp),
     /// A membership, in force on a replica from the moment that its log holds it.
     Membership(Arc<Membership>),
-    /// Work for the state machine.
+    /// A user's command for the state machine.
     Command(Command),
 }
 
-/// Work for the state machine.
+/// A user's command for the state machine, as a leader has put it in the log.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Command {
-    /// The leader's wall clock when it took the command. Nothing may expire by it.
+    /// The leader's wall clock when it took the command. Wall clocks can jump, so nothing may
+    /// expire by it.
     pub time: Timestamp,
-    /// Makes a repeat of this command harmless.
+    /// The id by which a repeat of this command is recognised and skipped, if the user gave one.
     pub request: Option<RequestId>,
     /// The user's bytes.
     pub data: Bytes,
@@ -43,18 +48,19 @@ pub struct Command {
 /// A command that no leader has taken yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Proposal {
-    /// Makes a repeat of this command harmless.
+    /// The id by which a repeat of this command is recognised and skipped, if the user gave one.
     pub request: Option<RequestId>,
     /// The user's bytes.
     pub data: Bytes,
 }
 
-/// Milliseconds since the Unix epoch.
+/// A reading of a wall clock, in milliseconds since the Unix epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(pub u64);
 
 impl Entry {
-    /// What the entry counts for in a budget: its bytes and their bookkeeping.
+    /// The bytes that the entry counts for in a budget: its payload, and the size of the struct
+    /// itself.
     pub fn weight(&self) -> usize {
         size_of::<Self>()
             + match &self.payload {

@@ -1,4 +1,5 @@
-//! The names of things, each a type of its own so that they cannot be mixed up.
+//! Identifiers, counters and log positions. Each is a type of its own, so that they cannot be mixed
+//! up.
 
 use std::fmt;
 use std::ops::{Add, Sub};
@@ -7,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{Elapsed, Entry, Member, Membership, Payload};
 
+/// Defines a public wrapper around a `u64`.
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -33,13 +35,13 @@ number! {
 }
 
 number! {
-    /// Names one replicated log and its state machine. An id is never reused.
+    /// Names one Raft group: a replicated log and its state machine. An id is never reused.
     PartitionId
 }
 
 number! {
-    /// Names one incarnation of a replica on its node. A replica that is removed and added again has a
-    /// higher id, so nothing promised by the first can be asked of the second.
+    /// Names one incarnation of a replica on its node. A replica that is removed and added again
+    /// gets a higher id, so the second is never relied on for the votes or entries of the first.
     ReplicaId
 }
 
@@ -49,12 +51,13 @@ number! {
 }
 
 number! {
-    /// A Raft term. It has at most one leader.
+    /// A Raft term: the number of an election, and of the leadership that follows it. A term has at
+    /// most one leader.
     Term
 }
 
 number! {
-    /// A position in a log. The first entry is at 1, and 0 means "before any entry".
+    /// The number of an entry in its log. The first entry is at 1, and 0 means "before any entry".
     Index
 }
 
@@ -69,7 +72,7 @@ number! {
 }
 
 number! {
-    /// Names the reads that one exchange of messages confirms.
+    /// Numbers a batch of reads that one exchange of messages confirms. A shard's rounds only grow.
     Round
 }
 
@@ -78,7 +81,7 @@ number! {
     CallerId
 }
 number! {
-    /// Counts the runs of one lane. The first is 1, and 0 means "before any run".
+    /// Numbers the runs of one lane in order. The first is 1, and 0 means "before any run".
     RunId
 }
 
@@ -90,31 +93,35 @@ pub struct WorkerId(pub u8);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LaneId(pub u32);
 
-/// A replica's place in its worker's tables. Places are dense, so they index arrays, and one is used
-/// again once its replica has closed.
+/// A replica's place in its worker's tables. Slots are dense, so that they can index arrays, and a
+/// slot is reused once its replica has closed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Slot(pub u32);
 
 impl Slot {
-    /// The place as an index into an array.
+    /// The slot as an index into an array.
     pub fn index(self) -> usize {
         self.0 as usize
     }
 }
 
-/// Names one founding of a group. Replicas with different fingerprints have different histories,
-/// even though their groups have the same id.
+/// Names one founding of a group, by a hash of its founders. Replicas with different fingerprints
+/// have different histories even if their groups have the same id, so they ignore each other's
+/// messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fingerprint(pub u64);
 
 impl Fingerprint {
-    /// A blank replica has no history yet.
+    /// The fingerprint of a blank replica, which has no history yet.
     pub const NONE: Self = Self(0);
-    /// Format version 1 did not record a replica's founders, so all its replicas share this one.
+    /// The fingerprint of every replica from format version 1, which did not record the founders.
     pub const UNRECORDED: Self = Self(1);
 
-    /// It must come from what all founders know alike, which is their list. A lone founder can add
-    /// a `salt` of its own, so that a second founding on its node is told from the first.
+    /// The fingerprint of a group with these founders.
+    ///
+    /// Each founder computes it alone, so it can depend only on what they all know: the list of
+    /// their nodes. A lone founder can add a random `salt`, which tells a second founding on its
+    /// node from the first.
     pub(crate) fn of_founding(founders: &Membership, salt: u64) -> Self {
         let seed = if founders.members().len() == 1 { salt } else { 0 };
         let add = |hash, member: &Member| xxh3_64_with_seed(&member.node.0.to_le_bytes(), hash);
@@ -122,24 +129,27 @@ impl Fingerprint {
     }
 }
 
-/// An entry's place in a log. Two logs that share a position agree up to it.
+/// An entry's term and index. Two logs that share a position are equal up to it (thesis §3.5).
 ///
-/// The greater position belongs to the more up-to-date log.
+/// Positions compare by term and then by index. So of two logs, the one that ends at the greater
+/// position is the more up to date (§3.6.1).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Position {
     /// The term of the leader that made the entry.
     pub term: Term,
-    /// Where the entry is.
+    /// The entry's index.
     pub index: Index,
 }
 
-/// Tells apart two leaderships that have the same term. Raft never has two, unless a node forgets
-/// its vote, and their entries would then pass for each other's.
+/// A short hash that tells apart two leaderships with the same term.
+///
+/// Raft never has two, unless a node forgets its vote. Their entries would then have equal
+/// positions, and without the tag they would pass the log check as each other's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TermTag(pub [u8; 3]);
 
 impl TermTag {
-    /// The tag of a term that began with an untimed entry. It differs from no other.
+    /// The tag of a term that did not begin with a timed tick. It matches every other tag.
     pub const UNKNOWN: Self = Self([0; 3]);
 
     /// The tag of the term that begins with `entry`: a hash of the clocks in that first tick.
@@ -154,6 +164,7 @@ impl TermTag {
         }
     }
 
+    /// Whether both tags are known, and are not the same.
     pub(crate) fn differs_from(self, other: Self) -> bool {
         self != other && self != Self::UNKNOWN && other != Self::UNKNOWN
     }
@@ -162,16 +173,17 @@ impl TermTag {
 /// A position, with the tag of its term.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TaggedPosition {
-    /// Where the entry is.
+    /// The entry's term and index.
     pub position: Position,
-    /// Which leadership made it.
+    /// The tag of the leadership that made the entry.
     pub tag: TermTag,
 }
 
 impl ReplicaId {
-    /// The id of a blank replica, which no leader has named yet.
+    /// The id of a blank replica: one that started with no state, and has not been given an id by a
+    /// leader.
     pub const NONE: Self = Self(0);
-    /// The id of every replica that a group is born with.
+    /// The id of every founder. The founders are the replicas that a group is created with.
     pub const FOUNDER: Self = Self(1);
 }
 

@@ -1,8 +1,13 @@
-//! A replica's log, as far as it is in memory: the term of every entry, the memberships, and the
-//! newest entries themselves.
+//! A replica's log, as far as it is in memory: a *summary*, and a cache of the newest entries.
 //!
-//! `compacted <= last`, and `durable <= written <= last`. An entry leaves the cache only once it is
-//! durable, so every entry is in the cache or can be fetched.
+//! The summary holds the index at which each term starts, and the memberships. It is enough for
+//! Raft's log check and for elections, so neither reads the disk. The entries themselves are stored
+//! by the host. The log records what the host has yet to be given, and [`Log::take_writes`] hands
+//! that over.
+//!
+//! The log holds the entries after `compacted` up to `last`, and `durable <= written <= last`. An
+//! entry is evicted from the cache only once it is durable, so every entry is in the cache or can
+//! be fetched.
 
 use std::sync::{Arc, LazyLock};
 
@@ -16,24 +21,30 @@ use crate::{
 /// The membership of a log that has never held one.
 static NOBODY: LazyLock<Arc<Membership>> = LazyLock::new(Arc::default);
 
-/// The starts of this many compacted terms are kept, so that a replica which comes back can be shown
-/// where its log parts from this one.
+/// The summary keeps the starts of this many compacted terms, so that a replica which comes back
+/// can be shown where its log diverges from this one.
 const COMPACTED_TERMS_KEPT: usize = 8;
 
-/// The summary is inline while it is short: with thousands of groups, every pointer that a message
-/// has to follow is a cache miss.
+/// One replica's log.
+///
+/// The summary is stored inline while it is short: with thousands of groups, every pointer that a
+/// message has to follow is a cache miss.
 #[derive(Debug)]
 pub(crate) struct Log {
+    /// The index before the first entry. Its term is still known, for the log check of the entry
+    /// after it.
     compacted: Index,
     last: Index,
-    /// Where each term starts. The first is at or before `compacted`.
+    /// The first position of each term, in order. The first of them is at or before `compacted`.
     terms: SmallVec<[TaggedPosition; 2]>,
-    /// The first is at or before `compacted`; it is empty in a log that has never held one.
+    /// Each membership with its index, in order. The first is at or before `compacted`, and has no
+    /// members in a log that has never held a membership.
     memberships: SmallVec<[(Index, Arc<Membership>); 1]>,
-    /// The entries that end at `last`.
+    /// The newest entries, which end at `last`.
     cache: Cache,
-    /// The host has been given the entries up to here.
+    /// The host has been given the entries up to here to write.
     written: Index,
+    /// The host has reported the entries up to here as synced.
     durable: Index,
     /// `compacted` has moved since the host was last told.
     compaction_pending: bool,
@@ -44,7 +55,7 @@ pub(crate) struct Log {
 }
 
 impl Log {
-    /// The log of a stored replica; with no summary and both indexes 0, an empty one.
+    /// Opens the log of a stored replica. With no summary and both indexes 0, the log is empty.
     pub(crate) fn new(
         terms: Vec<TaggedPosition>,
         memberships: Vec<(Index, Arc<Membership>)>,
@@ -96,10 +107,12 @@ impl Log {
         self.cache.prefetch();
     }
 
+    /// The index of the oldest cached entry, or `last + 1` if the cache is empty.
     pub(crate) fn first_cached(&self) -> Index {
         self.last + 1 - self.cache.len() as u64
     }
 
+    /// The term of the entry at `index`, or `None` unless the index is from `compacted` to `last`.
     pub(crate) fn term_at(&self, index: Index) -> Option<Term> {
         Some(self.term_start(index)?.position.term)
     }
@@ -109,12 +122,12 @@ impl Log {
         (self.compacted..=self.last).contains(&index).then_some(start)
     }
 
-    /// The position of `index`, which is from `compacted` to `last`.
+    /// The position of the entry at `index`. Panics unless the index is from `compacted` to `last`.
     pub(crate) fn position(&self, index: Index) -> Position {
         self.tagged_position(index).position
     }
 
-    /// The same, with the tag of its term.
+    /// Like [`position`](Self::position), with the tag of the entry's term.
     pub(crate) fn tagged_position(&self, index: Index) -> TaggedPosition {
         let start = self.term_start(index).expect("the index is in the log");
         TaggedPosition { position: Position { index, ..start.position }, tag: start.tag }
@@ -124,30 +137,35 @@ impl Log {
         self.position(self.last)
     }
 
+    /// Raft's log check: whether this log has an entry at that index with that term, and the term's
+    /// tags do not differ.
     pub(crate) fn contains(&self, entry: TaggedPosition) -> bool {
         self.term_start(entry.position.index).is_some_and(|start| {
             start.position.term == entry.position.term && !start.tag.differs_from(entry.tag)
         })
     }
 
-    /// Where this log's entries of the same term as `other` begin, if another leadership made them.
+    /// The first index of this log's *twin* of the term of `other`, if it has one. A twin has the
+    /// same term number but another tag, so a different leadership made its entries.
     pub(crate) fn start_of_twin_term(&self, other: TaggedPosition) -> Option<Index> {
         let start = self.terms.iter().rfind(|start| start.position.term == other.position.term)?;
         start.tag.differs_from(other.tag).then_some(start.position.index)
     }
 
-    /// An index at which this log is sure to differ from one that holds `other`, if there is any.
+    /// An index at which this log is sure to differ from any log that holds `other`. `None` means
+    /// only that the summary proves no difference.
     pub(crate) fn sure_difference(&self, other: TaggedPosition) -> Option<Index> {
         let Position { term, index } = other.position;
         let differs_there = match self.terms.iter().rfind(|start| start.position.index <= index) {
             Some(start) => index <= self.last && start.position.term != term,
-            // Terms only grow along a log, so a forgotten entry is no newer than what follows it.
+            // The entry's term has been forgotten. Terms only grow along a log, so it was no later
+            // than the oldest term that is still known.
             None => term > self.terms[0].position.term,
         };
         self.start_of_twin_term(other).into_iter().chain(differs_there.then_some(index)).min()
     }
 
-    /// The first index and the last entry of each term that is known, as far as `through`.
+    /// The first index and the last position of each term in the summary, as far as `through`.
     pub(crate) fn spans(&self, through: Index) -> impl Iterator<Item = (Index, TaggedPosition)> {
         let ends = self.terms.iter().skip(1).map(|next| next.position.index - 1).chain([through]);
         let known = self.terms.iter().zip(ends);
@@ -159,7 +177,9 @@ impl Log {
         )
     }
 
-    /// The last entry here that a log holding `other` could also hold; `None` if it is compacted.
+    /// The last entry here that a log could share if it ends at `other`: neither its index nor its
+    /// term is higher. Returns `None` if that entry is compacted. Followers and leaders both use
+    /// this to skip whole terms while they look for a match.
     pub(crate) fn last_possible_match(&self, other: Position) -> Option<Position> {
         let mut index = other.index.min(self.last);
         if let Some(too_new) = self.terms.iter().find(|start| start.position.term > other.term) {
@@ -168,7 +188,7 @@ impl Log {
         self.term_at(index).map(|term| Position { term, index })
     }
 
-    /// The membership in force, with its index.
+    /// The membership in force, with its index. That is the last one in the log, committed or not.
     pub(crate) fn latest_membership(&self) -> &(Index, Arc<Membership>) {
         self.memberships.last().expect("a log always has a membership")
     }
@@ -177,18 +197,20 @@ impl Log {
         &self.latest_membership().1
     }
 
-    /// The membership that was in force at `index`, which is not before `compacted`.
+    /// The membership that was in force at `index`, which must not be before `compacted`.
     pub(crate) fn membership_at(&self, index: Index) -> &Arc<Membership> {
         &self.membership_entry_at(index).1
     }
 
-    /// The same, with the index from which this log knows it to be in force.
+    /// Like [`membership_at`](Self::membership_at), with the index from which this log knows the
+    /// membership to be in force.
     pub(crate) fn membership_entry_at(&self, index: Index) -> &(Index, Arc<Membership>) {
         let found = self.memberships.iter().rfind(|(at, _)| *at <= index);
         found.expect("the index is in the log")
     }
 
-    /// Cached entries from `from` to `through`: at least one, and no more once past `max_bytes`.
+    /// The entries from `from` to `through`, which must be cached. It yields at least one, and
+    /// stops after the entry that brings their weight to `max_bytes`.
     pub(crate) fn cached(
         &self,
         from: Index,
@@ -210,7 +232,7 @@ impl Log {
         self.cache.iter().rev().take((self.last - index) as usize).map(Entry::weight).sum()
     }
 
-    /// Takes the durable entries up to `through` out of the cache.
+    /// Takes the entries up to `through` out of the cache. They must be durable.
     pub(crate) fn take_cached(&mut self, through: Index) -> Vec<Entry> {
         let count = through + 1 - self.first_cached();
         let mut entries = Vec::with_capacity(count as usize);
@@ -218,6 +240,7 @@ impl Log {
         entries
     }
 
+    /// Adds an entry at the end, updates the summary, and returns the entry's index.
     pub(crate) fn push(&mut self, entry: Entry) -> Index {
         self.last = self.last + 1;
         if self.terms.last().is_none_or(|start| start.position.term != entry.term) {
@@ -238,7 +261,8 @@ impl Log {
         self.written = self.push(entry);
     }
 
-    /// Moves the end to `last`, past commands of the last term that a lane has made durable.
+    /// Moves the end of the log to `last`, past commands that a lane has made durable and released.
+    /// They are all of the log's last term, so the summary stays as it is.
     pub(crate) fn skip_to(&mut self, last: Index) {
         self.cache.remove(.., drop);
         (self.last, self.written, self.durable) = (last, last, last);
@@ -249,7 +273,8 @@ impl Log {
         self.written == self.last
     }
 
-    /// Whether the next write does more than add entries.
+    /// Whether the next write does more than add entries: it changes the summary, truncates or
+    /// installs.
     pub(crate) fn is_reshaped(&self) -> bool {
         self.summary_changed || self.has_rewrite()
     }
@@ -267,8 +292,9 @@ impl Log {
         self.trim_summary();
     }
 
-    /// Replaces the whole log with a snapshot. The entries up to `committed` are part of it, so
-    /// those that were durable still are.
+    /// Replaces the whole log with a snapshot. The snapshot includes the entries up to `committed`,
+    /// so those of them that were durable still count as durable. The rest does once the install
+    /// has synced.
     pub(crate) fn install(&mut self, snapshot: SnapshotMeta, committed: Index) {
         let index = snapshot.position.index;
         let memberships = vec![(index, snapshot.membership.clone())];
@@ -287,8 +313,9 @@ impl Log {
         self.compaction_pending = true;
     }
 
-    /// The summary shrinks only now. One that is written before the compaction must describe the
-    /// whole log, because a crash can come between the two.
+    /// Returns the write for a pending compaction, and only then shrinks the summary. A summary
+    /// that is written before the compaction must describe the whole log, because a crash can come
+    /// between the two.
     pub(crate) fn take_compaction(&mut self) -> Option<Write> {
         std::mem::take(&mut self.compaction_pending).then(|| {
             self.forget_compacted();
@@ -296,6 +323,8 @@ impl Log {
         })
     }
 
+    /// Drops the compacted part of the summary, except for the last few terms and the membership in
+    /// force at `compacted`.
     fn forget_compacted(&mut self) {
         let through = self.compacted;
         let old_terms = self.terms.partition_point(|start| start.position.index <= through);
@@ -334,7 +363,8 @@ impl Log {
         self.rewrite.is_some()
     }
 
-    /// The writes that bring the host's copy up to date.
+    /// Returns the writes that bring the host's copy up to date, and counts them as written. A
+    /// truncation or an install comes first, and then the unwritten entries.
     pub(crate) fn take_writes(&mut self) -> impl Iterator<Item = Write> {
         let first = std::mem::replace(&mut self.written, self.last) + 1;
         let unwritten = self.cache.range((first - self.first_cached()) as usize..);
@@ -348,6 +378,7 @@ impl Log {
         self.durable = self.durable.max(through);
     }
 
+    /// Drops the terms and memberships that start after the end of the log.
     fn trim_summary(&mut self) {
         let before = self.terms.len() + self.memberships.len();
         self.terms.retain(|start| start.position.index <= self.last);

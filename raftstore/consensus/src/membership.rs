@@ -1,11 +1,16 @@
 //! Who is in a group, what a quorum is, and the steps from one membership to another.
 //!
-//! Two memberships that follow each other always have overlapping quorums: the voters change only
-//! through a joint membership, which needs a majority of the old voters and of the new.
+//! The thesis calls a membership a configuration. Replicas learn of a change at different times, so
+//! the quorums of two successive memberships must overlap, or each could elect a leader. Therefore
+//! the voters change only through a *joint* membership, whose quorum is a majority of the old
+//! voters and a majority of the new (thesis §4.3). The one exception is a
+//! [recovery](crate::losses).
+//!
+//! This file only computes. The leader carries the steps out in `group/changes.rs`.
 
 use crate::{NodeId, ReplicaId, Term};
 
-/// What part a node has in a partition.
+/// The part that a node has in a partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemberType {
@@ -44,7 +49,7 @@ impl MemberChange {
     }
 }
 
-/// Why a membership cannot be.
+/// Why a membership, or a change to one, is invalid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum MembershipError {
@@ -68,21 +73,23 @@ pub enum MembershipError {
 /// A replica, as a membership lists it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Member {
-    /// Where it is.
+    /// The node that holds the replica.
     pub node: NodeId,
     /// Which incarnation of the replica on that node is meant.
     pub replica: ReplicaId,
-    /// Its type; in a joint membership, the type that it is getting.
+    /// The member's type. In a joint membership, this is the type that it will have afterwards.
     pub kind: MemberType,
     /// Whether it votes in the old half of a joint membership.
     pub outgoing_voter: bool,
 }
 
 impl Member {
+    /// Whether the member is a voter; in a joint membership, a voter of the new half.
     pub(crate) fn is_active(&self) -> bool {
         self.kind == MemberType::Active
     }
 
+    /// Whether the member is a voter in either half.
     pub(crate) fn votes(&self) -> bool {
         self.is_active() || self.outgoing_voter
     }
@@ -96,15 +103,16 @@ impl Member {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Membership {
     members: Box<[Member]>,
+    /// The highest replica id that the group has given out.
     last_replica: ReplicaId,
 }
 
-/// The next thing to do towards a list of changes.
+/// The leader's next step towards a list of changes.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     /// The changes are in force.
     Done,
-    /// Append this; the voters stay as they are.
+    /// Append this membership, which leaves the voters as they are.
     Prepare(Membership),
     /// Append this joint membership, once its new voters have caught up.
     Switch(Membership),
@@ -116,7 +124,7 @@ impl Membership {
     /// The most members of all types.
     pub const MAX_MEMBERS: usize = 1024;
 
-    /// The membership that a group is born with.
+    /// The first membership of a group, in which these nodes are the founders and all of them vote.
     pub fn founding(voters: &[NodeId]) -> Result<Self, MembershipError> {
         let founder = |&node| Member {
             node,
@@ -127,7 +135,8 @@ impl Membership {
         Self::new(voters.iter().map(founder).collect(), ReplicaId::FOUNDER)
     }
 
-    /// A membership from its parts. `last_replica` is the highest id that the group has given out.
+    /// Builds a membership from its parts, and checks it. `last_replica` is the highest id that the
+    /// group has given out.
     pub fn new(mut members: Vec<Member>, last_replica: ReplicaId) -> Result<Self, MembershipError> {
         members.sort_by_key(|member| member.node);
         if let Some(pair) = members.windows(2).find(|pair| pair[0].node == pair[1].node) {
@@ -162,7 +171,7 @@ impl Membership {
         found.ok().map(|at| &self.members[at])
     }
 
-    /// Whether the voters are being changed.
+    /// Whether this is a joint membership, with an old and a new half of voters.
     pub fn is_joint(&self) -> bool {
         self.members.iter().any(|member| member.outgoing_voter)
     }
@@ -172,20 +181,25 @@ impl Membership {
         self.agreed(test)
     }
 
-    /// The member on `node`, if it is this very replica.
+    /// The member on `node`, if it has this replica id.
     pub(crate) fn replica(&self, node: NodeId, replica: ReplicaId) -> Option<&Member> {
         self.member(node).filter(|member| member.replica == replica)
     }
 
-    /// Whether the replica's id has been given out and it is not listed. Ids only grow, so in a
-    /// committed membership this proves that the replica is out for good.
+    /// Whether the replica's id has been given out, and the replica is not listed. Ids only grow,
+    /// so in a committed membership this proves that the replica has been removed for good.
     pub(crate) fn has_dropped(&self, node: NodeId, replica: ReplicaId) -> bool {
         replica != ReplicaId::NONE
             && replica <= self.last_replica
             && self.replica(node, replica).is_none()
     }
 
-    /// The highest value that a quorum has reached: a majority of each half, when joint.
+    /// The highest value that a quorum has reached, given each voter's `value`. A joint membership
+    /// needs a majority of each half.
+    ///
+    /// Every quorum decision of a group uses this. With match indexes it gives the index that may
+    /// commit, with rounds the last confirmed round of reads, and with booleans whether a quorum
+    /// says yes.
     pub(crate) fn agreed<T: Copy + Default + Ord>(&self, value: impl Fn(NodeId) -> T) -> T {
         let majority = |in_half: fn(&Member) -> bool| {
             let mut values = [T::default(); Self::MAX_VOTERS];
@@ -201,7 +215,8 @@ impl Membership {
         majority(|member| member.outgoing_voter).map_or(incoming, |outgoing| outgoing.min(incoming))
     }
 
-    /// The membership that ends this joint one.
+    /// The membership that ends this joint one: the old half loses its votes, and inactive members
+    /// are dropped.
     pub(crate) fn without_outgoing(&self) -> Self {
         let staying = self.members.iter().filter(|member| member.kind != MemberType::Inactive);
         Self {
@@ -210,7 +225,9 @@ impl Membership {
         }
     }
 
-    /// What the leader of `term` does next to get from this membership, not joint, to `changes`.
+    /// The next step that the leader of `term` takes to bring `changes` into force. This membership
+    /// must not be joint. A future voter that does not get the log yet is first made passive, so
+    /// that it can catch up.
     pub(crate) fn next_step(
         &self,
         changes: &[MemberChange],
@@ -238,6 +255,7 @@ impl Membership {
         Ok(if target == *self { Step::Done } else { Step::Prepare(target) })
     }
 
+    /// Checks `changes`, and turns them into the type that each named node is to have.
     fn goals(
         &self,
         changes: &[MemberChange],
@@ -266,7 +284,8 @@ impl Membership {
         Ok(goals)
     }
 
-    /// This membership with the given types. Members that leave stay listed, as inactive.
+    /// This membership with the types in `goals`. Added members get fresh replica ids, and members
+    /// that leave stay listed as inactive.
     fn with(&self, goals: &[(NodeId, MemberType)], term: Term) -> Result<Self, MembershipError> {
         let mut members = self.members.to_vec();
         let mut last_replica = self.last_replica;
@@ -274,8 +293,9 @@ impl Membership {
             if let Some(member) = members.iter_mut().find(|member| member.node == node) {
                 member.kind = kind;
             } else if kind != MemberType::Inactive {
-                // Starting from the term puts this id above any that an earlier leader gave out
-                // in an entry that never committed, and that a blank replica may have taken.
+                // An earlier leader may have given out an id in an entry that never committed, and
+                // a blank replica may have taken it. Starting from the term puts this id above any
+                // such id.
                 last_replica = ReplicaId((last_replica.0 + 1).max(term.0 << 20));
                 members.push(Member { node, replica: last_replica, kind, outgoing_voter: false });
             }

@@ -1,4 +1,7 @@
-//! What a shard asks of its host.
+//! What a shard asks of its host: packets to send, changes to store, and events to act on.
+//!
+//! Groups and lanes do no I/O, and only add to the shard's [`Outbox`]. After each flush, the host
+//! turns the outbox into the [`Effects`](crate::host::Effects) that its runtime carries out.
 
 use std::sync::Arc;
 
@@ -17,7 +20,7 @@ pub(crate) struct Outbox {
     pub(crate) packets: Vec<(NodeId, Packet)>,
     /// Changes, to make durable in order.
     pub(crate) changes: Vec<Change>,
-    /// What to give [`Shard::synced`](crate::Shard::synced) once `changes` are durable.
+    /// The id to give [`Shard::synced`](crate::shard::Shard::synced) once `changes` are durable.
     pub(crate) write_id: Option<WriteId>,
     /// Everything else, in order.
     pub(crate) outputs: Vec<Output>,
@@ -28,18 +31,20 @@ pub(crate) struct Outbox {
 pub enum Change {
     /// A change to one replica.
     Group(PartitionId, Write),
-    /// Add each run at the end of its group's log.
+    /// A lane's block. Each of its runs is added at the end of its group's log.
     Block(Arc<Block>),
 }
 
+/// An event of one group, or a lane's release. They share one list because their order matters to a
+/// state machine.
 #[derive(Debug)]
 pub(crate) enum Output {
     Group(PartitionId, Event),
     Release(Release),
 }
 
-/// A block that is committed, and durable here. Each run follows what its state machine has been
-/// given before.
+/// A lane's block that is ready to be applied, because it is committed and is durable here. Each
+/// run follows the entries that its state machine has been given before.
 #[derive(Debug)]
 pub struct Release {
     /// The block.
@@ -70,7 +75,7 @@ pub enum Write {
 pub(crate) enum Event {
     /// Apply these entries, maybe none, which follow those given before.
     Apply {
-        /// The index of the first.
+        /// The index of the first entry.
         first: Index,
         /// Entries that are committed, and durable here.
         entries: Vec<Entry>,
@@ -81,50 +86,56 @@ pub(crate) enum Event {
     },
     /// Replace the state machine's state with the installed snapshot, which ends at this index.
     Restore(Index),
-    /// Call [`Shard::applied`](crate::Shard::applied) with this index once the state machine has
-    /// finished all that it has been given so far.
+    /// Call [`Shard::applied`](crate::shard::Shard::applied) with this index once the state machine
+    /// has finished all that it has been given so far.
     AwaitApply(Index),
-    /// Read entries from the disk, and give them to [`Shard::fetched`](crate::Shard::fetched).
+    /// Read entries from the disk, and give them to
+    /// [`Shard::fetched`](crate::shard::Shard::fetched).
     Fetch(Fetch),
-    /// Send this node a snapshot that reaches the start of the log, and then call
-    /// [`Shard::snapshot_sent`](crate::Shard::snapshot_sent), whatever became of it or of the link.
+    /// Send this node a snapshot that reaches the start of the log. Afterwards call
+    /// [`Shard::snapshot_sent`](crate::shard::Shard::snapshot_sent), even if the sending or the
+    /// link has failed.
     SendSnapshot(NodeId, Header),
-    /// The term, the leader or the membership is new.
+    /// The term, the leader or the membership may have changed.
     View(View),
-    /// The replica cannot say what becomes of the proposals that these callers wait for.
+    /// The outcome of these callers' commands is unknown: they may or may not be applied.
     Abandoned(Vec<CallerId>),
-    /// A read, change or transfer has ended. A read may run once all that came before is applied.
+    /// A read, a membership change or a transfer has ended. A read may run once all the entries of
+    /// earlier events are applied.
     Finished(Ticket, Result<(), Failure>),
     /// The replica's removal has committed: close it, drop its data and leave a tombstone.
     /// This comes once, and the replica keeps its id from then on.
     Removed,
-    /// This node has a replica from another founding of the group. It comes once for each node.
+    /// The named node has a replica from another founding of the group. This comes once for each
+    /// node.
     Conflict(NodeId),
     /// A leader has another entry at an index that the replica knows to be committed. Close the
     /// replica and keep its data. Open it again only with an [emptied](HardState::emptied) state.
     Contradicted {
         /// The leader.
         leader: NodeId,
-        /// The index.
+        /// An index at which the logs differ.
         index: Index,
     },
-    /// A stranded replica on this node asks about the group, which is not open here. Give what is
-    /// stored of it to [`Shard::answer_inquiry`](crate::Shard::answer_inquiry).
+    /// A stranded replica on the named node asks about the group, which is not open here. Give what
+    /// is stored of the group to [`Shard::answer_inquiry`](crate::shard::Shard::answer_inquiry).
     Inquiry(NodeId, Header, Position),
-    /// The replica is stranded, and will not lead because this node holds a later membership.
+    /// The replica is stranded, and will not lead because the named node holds a later membership.
     Superseded(NodeId),
-    /// The replica is stranded, and cannot lead until this node answers. It comes once for each node.
+    /// The replica is stranded, and cannot lead until the named node answers. This comes once for
+    /// each node.
     AwaitsSurvivor(NodeId),
 }
 
-/// A stretch of the log to read.
+/// A range of entries to read from disk, because they are no longer in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fetch {
     /// The first entry wanted.
     pub from: Index,
-    /// The last. The host may stop sooner.
+    /// The last entry wanted. The host may stop sooner.
     pub through: Index,
-    /// The follower that they are for and the leader's term, or `None` if they are to be applied.
+    /// The follower that the entries are for and the leader's term, or `None` if they are to be
+    /// applied.
     pub follower: Option<(NodeId, Term)>,
 }
 
@@ -140,16 +151,17 @@ pub enum Failure {
     /// Another change or transfer is under way.
     #[error("another change is under way")]
     Busy,
-    /// The membership asked for cannot be.
+    /// The change would give an invalid membership.
     #[error(transparent)]
     Membership(#[from] MembershipError),
-    /// Only a voter can lead.
+    /// The target of a transfer is not a voter, so it cannot lead.
     #[error("node {0} is not a voter")]
     NotAVoter(NodeId),
-    /// No other voter is in touch.
+    /// A transfer named no target, and no other voter is in touch.
     #[error("no other voter can take over")]
     NoSuccessor,
-    /// This node did not answer or did not catch up. A new voter stays, as a passive member.
+    /// The named node did not answer or did not catch up. If it was being added as a voter, it
+    /// stays in the partition as a passive member.
     #[error("node {0} did not catch up")]
     NotCaughtUp(NodeId),
 }

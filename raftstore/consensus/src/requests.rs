@@ -1,6 +1,15 @@
-//! Exactly once: the replies that a replica remembers, by request id.
+//! Applying a retried command only once (thesis §6.3).
 //!
-//! The table is replicated state. It depends on nothing but the commands applied, so its limits are
+//! A client that gets no answer may send its command again, and both copies may commit. So each
+//! replica keeps a *receipt* with the reply to every command that has a request id, and answers a
+//! repeat from the receipt without applying it. Before it applies a tick or a command, the runtime
+//! calls [`RequestTable::expire`]. For a command it then calls [`RequestTable::admit`], and
+//! [`RequestTable::record`] if it has applied one with an id.
+//!
+//! The thesis registers a session for each client, and refuses commands once that has expired. We
+//! have no sessions, so a repeat that comes after its receipt has expired is applied again.
+//!
+//! The table is replicated state. It depends on nothing but the entries applied, so its limits are
 //! constants, and changing one would make replicas of two releases disagree.
 
 use std::collections::{HashMap, VecDeque};
@@ -12,27 +21,29 @@ use crate::{Command, Elapsed, Index, RequestId, Timestamp};
 
 /// How long a reply is kept, by the partition clock.
 const LIFETIME_MILLISECONDS: u64 = 10 * 60 * 1000;
-/// An idle partition drops its expired receipts at whole multiples of this, many with one entry.
+/// An idle partition drops its expired receipts at whole multiples of this, so that one tick drops
+/// many.
 const SWEEP_MILLISECONDS: u64 = 60 * 1000;
 /// A table that weighs this much refuses new ids.
 const MAX_BYTES: usize = 128 << 20;
-/// The same for untimed entries, which every replica must judge as format version 1 did.
+/// The limit in place of [`MAX_BYTES`] for untimed entries, which every replica must judge as
+/// format version 1 did.
 const MAX_UNTIMED_BYTES: usize = 64 << 20;
 /// What a receipt weighs besides its reply.
 const RECEIPT_BYTES: usize = 96;
 
-/// The record of one applied request.
+/// The record of one applied request, from which a repeat of it is answered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Receipt {
     /// The request's id.
     pub id: RequestId,
-    /// Where it was applied.
+    /// The index of the entry that was applied.
     pub index: Index,
     /// The partition clock in that entry.
     pub clock: Elapsed,
     /// The wall clock in that entry. Only entries of format version 1 expire receipts by it.
     pub time: Timestamp,
-    /// A hash of its bytes.
+    /// A hash of the command's bytes, which tells a repeat from another command with the same id.
     pub fingerprint: u64,
     /// What the state machine answered.
     pub reply: Bytes,
@@ -56,30 +67,32 @@ impl Receipt {
 /// What to do with a committed command.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Admission {
-    /// Apply it, and [`record`](RequestTable::record) its receipt.
+    /// Apply the command, and [`record`](RequestTable::record) its receipt if it has a request id.
     Fresh,
-    /// Skip it: it was applied before, with this reply.
+    /// Skip the command: it was applied before, with this reply.
     Repeat(Bytes),
-    /// Skip it: its id was used for other bytes.
+    /// Skip the command: its id was used for a command with other bytes.
     Reused,
-    /// Skip it: there is no room to remember it.
+    /// Skip the command: the table has no room for its receipt.
     Full,
 }
 
 /// The receipts of one replica.
 #[derive(Clone, Debug, Default)]
 pub struct RequestTable {
-    /// Oldest first.
+    /// The receipts in log order, which is also the order in which they expire.
     receipts: VecDeque<Receipt>,
-    /// Users choose the ids, so this map keeps its keyed hash. Nothing iterates over it.
+    /// The log index of each id's receipt. Users choose the ids, so this map keeps the standard
+    /// keyed hash. Nothing iterates over it, so its random order cannot make replicas differ.
     indexes: HashMap<RequestId, Index>,
     bytes: usize,
 }
 
 impl RequestTable {
-    /// Drops the receipts that an entry with these clocks has outlived, and tells `expired` of each.
+    /// Drops the receipts that have expired by the clocks of the entry being applied, and passes
+    /// each to `expired`.
     ///
-    /// Receipts from untimed entries count as made when the partition clock started, so they live
+    /// Receipts from untimed entries count as made when the partition clock started, so they last
     /// for a full lifetime after the first entry that is timed.
     pub fn expire(&mut self, clock: Elapsed, time: Timestamp, mut expired: impl FnMut(Receipt)) {
         let outlived = |receipt: &mut Receipt| match clock {
@@ -93,13 +106,15 @@ impl RequestTable {
         }
     }
 
-    /// When an entry is next needed to drop receipts.
+    /// The reading of the partition clock at which an entry is next needed to drop receipts, if
+    /// there are any.
     pub fn next_wake(&self) -> Option<Elapsed> {
         let expiry = self.receipts.front()?.clock.0 + LIFETIME_MILLISECONDS + 1;
         Some(Elapsed(expiry.next_multiple_of(SWEEP_MILLISECONDS)))
     }
 
-    /// Decides about the next command of the log, once its entry has [expired](Self::expire) receipts.
+    /// Decides whether to apply the next command of the log. Call [`expire`](Self::expire) for its
+    /// entry first.
     pub fn admit(&self, clock: Elapsed, command: &Command) -> Admission {
         let max_bytes = if clock == Elapsed::UNTIMED { MAX_UNTIMED_BYTES } else { MAX_BYTES };
         let Some(id) = command.request else {

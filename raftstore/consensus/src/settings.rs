@@ -1,16 +1,19 @@
-//! Time as the host reports it, and the timeouts and budgets that the logic runs under.
+//! Time as the runtime reports it, and the timeouts and budgets that a shard runs under.
+//!
+//! The timeouts affect only how soon a group makes progress, and never its safety (thesis §3.9).
 
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
-/// A reading of the host's monotonic clock. Timeouts and the partition clock are counted by it.
+/// A reading of the runtime's monotonic clock, which drives the timeouts and the partition clock.
+/// Unlike the standard library's type, it is a plain number that a simulator can make up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Instant {
     nanoseconds: u64,
 }
 
 impl Instant {
-    /// When the host started its clock.
+    /// The moment at which the runtime started its clock.
     pub const START: Self = Self { nanoseconds: 0 };
 }
 
@@ -31,28 +34,29 @@ impl Sub for Instant {
     }
 }
 
-/// Timeouts, and budgets for one shard.
+/// The timeouts of a node, and the budgets of one of its shards.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// How often a node tells each peer that it is alive, and the shortest wait before a retry.
     pub heartbeat: Duration,
     /// How long a leader may be silent before its followers replace it.
     pub election_timeout: Duration,
-    /// The most entry bytes in one append. A single larger entry travels alone.
+    /// A leader ends an append once its entries reach this many bytes, so the last entry can take
+    /// the append past this size.
     pub append_bytes: usize,
-    /// A lane ends its block once that holds this many bytes. It takes no command that is larger.
+    /// A lane ends its block once the block holds this many bytes, and takes only smaller commands.
     pub block_bytes: usize,
     /// A command of this many bytes or more is large. It travels on a bulk channel, which small
     /// commands overtake.
     pub large_bytes: usize,
-    /// The most entry bytes that one peer may leave unacknowledged, and as many again on the bulk
-    /// channel. One group gets a quarter.
+    /// The send window: the most entry bytes that one peer may leave unacknowledged. The bulk
+    /// channel has a second window of this size. One group gets a quarter.
     pub window_bytes: usize,
-    /// A lane may go on until a peer has left this many bytes unacknowledged. It is more than the
-    /// window, because a follower that pauses for a moment should not put every group on the slow path.
+    /// A lane may go on sending until a peer has left this many bytes unacknowledged. It is more
+    /// than the window, so that a follower's brief pause does not push every group out of its lane.
     pub lane_bytes: usize,
-    /// The most bytes of large requests that one peer may leave unanswered. Small ones get six times
-    /// as many.
+    /// The most bytes of large forwarded requests that one peer may leave unanswered. Small
+    /// requests get six times as many.
     pub forward_bytes: usize,
     /// The most entry bytes kept in memory for followers that lag. One group gets a quarter.
     pub cache_bytes: usize,
@@ -84,8 +88,9 @@ impl Settings {
         self.election_timeout * 4
     }
 
-    /// The wait for another append when `busy` groups have timers. The more share a shard's work,
-    /// the longer each goes between appends, and the more a notice after each would cost.
+    /// How long a leader waits for another append to carry its commit index, when `busy` groups
+    /// have timers. The more groups share a shard's work, the longer each goes between appends, and
+    /// the more it would cost to send a notice after each commit.
     pub(crate) fn lull(&self, busy: usize) -> Duration {
         let share = self.heartbeat.mul_f64(busy as f64 / 500.0);
         share.max(self.heartbeat / 4).min(self.election_timeout / 2)
@@ -104,12 +109,13 @@ impl Settings {
     }
 }
 
-/// How many entries that the state machine no longer needs a leader keeps for its followers.
+/// How many entries a leader keeps for its followers, after its own state machine no longer needs
+/// them.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Retention {
-    /// For a follower that is out of touch, so that a brief absence needs no snapshot.
+    /// The allowance for a follower with no bond, so that a brief absence needs no snapshot.
     pub(crate) absent: u64,
-    /// For a follower that is catching up, so that compaction does not outrun it. It gets no
-    /// less than an absent one.
+    /// The allowance for a bonded follower, so that compaction does not outrun one that is catching
+    /// up. If `absent` is larger, that applies instead.
     pub(crate) present: u64,
 }

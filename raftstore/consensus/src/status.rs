@@ -1,4 +1,5 @@
-//! What a replica tells its host about itself.
+//! What a replica reports about itself: the [`View`] that its host routes requests by, and the
+//! fuller [`Status`] for monitoring and tests.
 
 use std::sync::Arc;
 
@@ -16,14 +17,14 @@ pub struct View {
     pub membership: Arc<Membership>,
 }
 
-/// A replica's state, for people and tests.
+/// A replica's Raft state at one moment, for monitoring and tests.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Status {
     /// Who leads and who is in the group.
     pub view: View,
     /// The replica's id.
     pub replica: ReplicaId,
-    /// Whom it voted for in this term.
+    /// The candidate that the replica voted for in this term.
     pub vote: Option<NodeId>,
     /// The index before the log's first entry.
     pub compacted: Index,
@@ -31,14 +32,15 @@ pub struct Status {
     pub committed: Index,
     /// The log's last index.
     pub last: Index,
-    /// Whether the replica needs no timer.
+    /// Whether the replica is settled: it has nothing to do until its next input, and needs no
+    /// timer.
     pub settled: bool,
-    /// The other members, on a leader.
+    /// On a leader, the progress of each other member. It is empty in any other role.
     pub followers: Vec<FollowerStatus>,
 }
 
 impl Status {
-    /// Adds what the replica's lane has done.
+    /// Adds the progress of the replica's lane, which the group itself does not know in full.
     pub(crate) fn include(&mut self, tail: &TailState) {
         self.last = tail.last;
         self.committed = self.committed.max(tail.released);
@@ -58,19 +60,19 @@ impl Status {
 /// How far a follower has come, as its leader sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FollowerStatus {
-    /// Where the follower is.
+    /// The follower's node.
     pub node: NodeId,
-    /// Its log is durably the leader's up to here.
+    /// The follower's log is durable and equal to the leader's up to here.
     pub matched: Index,
     /// The next entry to send.
     pub next: Index,
-    /// The commit index that it has acknowledged.
+    /// The commit index that the follower has acknowledged.
     pub committed: Index,
-    /// How it is being sent the log.
+    /// How the follower is being sent the log.
     pub mode: ReplicationMode,
-    /// How many appends it has not acknowledged.
+    /// How many appends the follower has not acknowledged.
     pub in_flight: usize,
-    /// Whether it vouches for following this leader.
+    /// Whether the follower is bonded: it has vouched that it follows this leader.
     pub bonded: bool,
 }
 
@@ -78,10 +80,10 @@ pub struct FollowerStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ReplicationMode {
-    /// It is looking for the last entry that they share.
+    /// The leader is looking for the last entry that both logs share.
     Probe,
-    /// It is streaming entries.
+    /// The leader is streaming entries.
     Replicate,
-    /// It is sending a snapshot, because the entries needed are compacted.
+    /// The leader is sending a snapshot, because the entries that the follower needs are compacted.
     Snapshot,
 }

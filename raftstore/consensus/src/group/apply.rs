@@ -1,26 +1,37 @@
-//! Handing entries to the state machine: in order, once each, and only those that are both committed
-//! and durable here, so that a state machine is never ahead of its own log.
+//! Handing committed entries to the state machine (thesis §3.5), in order and once each.
+//!
+//! The state machine runs outside this crate, so a group only tracks how far it has *handed* the
+//! log to the host. Entries come from the cache, or are fetched from disk if the state machine has
+//! fallen behind.
+//!
+//! The thesis applies an entry once it is committed. We also wait until it is durable on this
+//! replica. Otherwise a state machine that stores itself could be ahead of its own log after a
+//! crash.
 
 use super::{Group, Role};
 use crate::context::Context;
 use crate::log::Log;
 use crate::{Body, Entry, Event, Fetch, Index, Instant, Payload};
 
-/// A follower gathers up to this many bytes of entries for its state machine.
+/// A busy follower gathers up to this many bytes of entries before it hands them to its state
+/// machine.
 const GATHER_BYTES: usize = 4 << 10;
 
+/// How far the log has been handed to the state machine, and what holds up the rest.
 #[derive(Debug)]
 pub(super) struct ApplyCursor {
-    /// The host has been given everything up to here.
+    /// The host has been given every entry up to here, though they may not be applied yet.
     pub(super) handed: Index,
     /// The commit index that the host was last told.
     announced: Index,
-    /// The host's queue for this replica is full.
+    /// The state machine's queue is full, so it is given no more entries.
     paused: bool,
+    /// The next entries to apply are being read from disk.
     fetching: bool,
     /// When entries were last handed over.
     handed_at: Instant,
-    /// The state machine is restoring the snapshot that ends here, or else this is 0.
+    /// The last index of the snapshot that the state machine is restoring, or 0 if it restores
+    /// none.
     restoring: Index,
 }
 
@@ -45,18 +56,22 @@ impl ApplyCursor {
         !self.paused && !self.fetching
     }
 
-    /// A lane has handed the entries up to `last` to the state machine.
+    /// Records that a lane has handed the entries up to `last` to the state machine.
     pub(super) fn skip_to(&mut self, last: Index) {
         (self.handed, self.announced) = (last, last);
     }
 
-    /// A state machine that has fallen behind is fed from disk, and holds nothing in memory.
+    /// The index after which entries should stay in memory for the state machine. A machine that
+    /// has fallen behind is fed from disk, so it keeps none there.
     pub(super) fn needs_cache_after(&self, log: &Log) -> Index {
         if self.paused || self.handed + 1 < log.first_cached() { log.last() } else { self.handed }
     }
 }
 
 impl Group {
+    /// Gives the host the next work for the state machine: an installed snapshot to restore, and
+    /// the entries that are committed and durable. A replica that finds its own removal committed
+    /// then leaves.
     pub(super) fn hand_to_apply(&mut self, context: &mut Context) {
         if !self.durability.state_is_durable(context) || self.log.durable() < self.log.compacted() {
             return;
@@ -65,10 +80,12 @@ impl Group {
         if self.apply.handed < self.log.compacted() {
             self.apply.handed = self.log.compacted();
             context.emit(self.id, Event::Restore(self.apply.handed));
-            // The snapshot swallows those entries, and their replies with them.
+            // The entries that the snapshot covers are never applied here, so their callers get no
+            // reply.
             let handed = self.apply.handed;
             self.abandon(context, |index| index <= handed);
-            // A founder restores only the state that it came with, and must not miss its election.
+            // A replica may not campaign while it restores. A founder's first state, at index 1, is
+            // exempt, or the founder could miss its first election.
             if self.apply.handed > Index(1) {
                 self.apply.restoring = self.apply.handed;
                 context.emit(self.id, Event::AwaitApply(self.apply.handed));
@@ -102,9 +119,12 @@ impl Group {
         }
     }
 
-    /// Nobody waits for a follower's state machine, so a busy one is given several entries at once.
-    /// That needs no timer: the log has an uncommitted end, so the leader will speak again once that
-    /// commits, or be lost. If full disks keep it from committing, only a stale read sees the delay.
+    /// Whether a follower may put off applying, to hand over several entries at once. No caller
+    /// waits for a follower's state machine unless there are reads.
+    ///
+    /// The delay needs no timer. The log has an uncommitted end, so the leader will send again once
+    /// that commits, or else the leader will be lost. If full disks keep the end from committing,
+    /// only a stale read sees the delay.
     fn may_gather(&self, context: &Context) -> bool {
         matches!(self.role, Role::Follower(_))
             && self.committed < self.log.last()
@@ -115,7 +135,8 @@ impl Group {
             && self.standby.is_none()
     }
 
-    /// The host has read `entries` for `fetch`; none, if they have left the log meanwhile.
+    /// Takes the `entries` that the host has read for `fetch`, and sends or applies them. The list
+    /// is empty if they have left the log meanwhile.
     pub(crate) fn on_fetched(&mut self, context: &mut Context, fetch: Fetch, entries: Vec<Entry>) {
         match fetch.follower {
             Some((node, term)) if term == self.term => {
@@ -135,7 +156,8 @@ impl Group {
         }
     }
 
-    /// The state machine has applied the log up to `index`.
+    /// Handles the host's report that the state machine has applied the log up to `index`. That may
+    /// end a restore, and a follower passes it on to its leader.
     pub(crate) fn on_applied(&mut self, context: &mut Context, index: Index) {
         if index >= self.apply.restoring {
             self.apply.restoring = Index(0);

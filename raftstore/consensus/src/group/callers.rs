@@ -1,7 +1,10 @@
-//! Who waits for the proposals in a replica's log.
+//! The callers that wait for commands in a replica's log.
 //!
-//! A caller goes to the state machine together with its entry. If the replica can no longer tell
-//! whether that entry is the caller's, the caller is told that the outcome is unknown.
+//! A caller goes to the state machine together with its entry, and is answered from there. A caller
+//! is known only by the index of its entry, and another leader may put a different entry at that
+//! index. So when the replica can no longer be sure of applying the caller's own entry, it
+//! *abandons* the caller, who is told that the outcome is unknown. A retry is then safe only with a
+//! request id (thesis §6.3, and [`crate::requests`]).
 
 use std::collections::VecDeque;
 
@@ -10,7 +13,8 @@ use crate::context::Context;
 use crate::output::Event;
 use crate::{CallerId, Index};
 
-/// In order of index. The queue is boxed so that an idle replica pays only for a pointer.
+/// The waiting callers, in order of their entries' indexes. The queue is boxed so that an idle
+/// replica pays only for a pointer.
 #[derive(Debug, Default)]
 #[expect(clippy::box_collection)]
 pub(super) struct Callers(Option<Box<VecDeque<(Index, CallerId)>>>);
@@ -20,6 +24,7 @@ impl Callers {
         self.0.get_or_insert_default().push_back((index, caller));
     }
 
+    /// Removes and returns the callers of the entries up to `last`.
     pub(super) fn take_through(&mut self, last: Index) -> Vec<(Index, CallerId)> {
         let Some(queue) = &mut self.0 else {
             return Vec::new();
@@ -33,7 +38,8 @@ impl Callers {
 }
 
 impl Group {
-    /// Gives up on the callers whose entry's index passes `test`.
+    /// Gives up on the callers whose entry's index passes `test`. The host tells them that the
+    /// outcome is unknown.
     pub(super) fn abandon(&mut self, context: &mut Context, test: impl Fn(Index) -> bool) {
         let Some(queue) = &mut self.callers.0 else {
             return;

@@ -1,9 +1,12 @@
 //! Deciding when a follower has caught up, so that it may be given a vote or the leadership.
 //!
-//! The log keeps growing meanwhile, so the leader works in rounds, as section 4.2.1 of the Raft
-//! thesis does. A follower has caught up when it gets through one round in less than an election
-//! timeout. A newcomer or a successor must have *applied* the round's entries: one that has only
-//! logged them may be restoring a snapshot, and could serve nothing if it came to lead.
+//! The log keeps growing meanwhile, so the leader works in rounds (thesis §4.2.1). The goal of a
+//! round is the log as it was when the round began. A follower has caught up when it gets through
+//! one round in less than an election timeout, or when it has the whole log.
+//!
+//! We ask more than the thesis does of a new voter or a successor: it must also have *applied* the
+//! round's committed entries. One that has only logged them may be restoring a snapshot, and could
+//! serve nothing if it came to lead.
 
 use super::progress::Progress;
 use super::{Address, Group, Role, Sender};
@@ -13,30 +16,38 @@ use crate::{Body, Index, Instant, NodeId, ReplicationMode};
 /// How many rounds a member may take to catch up before it is judged too slow for the load.
 const ROUNDS: u8 = 10;
 
-/// Where the leader's log stands.
+/// The leader's last index and commit index at some moment. A follower must log up to the first,
+/// and may have to apply up to the second.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Goal {
     pub(super) last: Index,
     pub(super) committed: Index,
 }
 
+/// The leader's record of one follower's attempt to catch up.
 #[derive(Debug)]
 pub(super) struct CatchUp {
     /// Where the leader's log stood when this round began.
     goal: Goal,
+    /// When this round began.
     started: Instant,
+    /// How many rounds have taken too long, or have been lost to a snapshot that was not delivered.
     rounds: u8,
-    /// The follower's match when it last moved, and when that was.
+    /// The follower's match index when it last made progress, and when that was.
     moved: (Index, Instant),
-    /// How far the follower has said that it has applied; `None` if that does not matter.
+    /// How far the follower has said that it has applied, or `None` if it only needs to log the
+    /// entries.
     applied: Option<Index>,
+    /// When the follower may next be asked how far it has applied.
     ask_again: Instant,
 }
 
+/// How an attempt to catch up stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     CaughtUp,
     Pending,
+    /// The follower has made no progress for too long, or has used up its rounds.
     Failed,
 }
 
@@ -52,6 +63,8 @@ impl CatchUp {
         }
     }
 
+    /// Judges the follower's progress. If it has finished a round too slowly, the next round begins
+    /// with `leader`, the present state of the leader's log, as its goal.
     pub(super) fn judge(
         &mut self,
         context: &mut Context,
@@ -73,7 +86,9 @@ impl CatchUp {
             self.lose_round();
             (self.goal, self.started, self.ask_again) = (leader, now, now);
         } else if has_logged {
-            // A restore may take long. A state machine that is stuck cuts its bond instead.
+            // Waiting for the state machine counts as progress, because a restore may take long. If
+            // the machine is really stuck, its replica cuts the bond, and this branch is not
+            // reached.
             self.moved.1 = now;
             if now >= self.ask_again {
                 self.ask_again = now + timeout / 2;
@@ -84,13 +99,14 @@ impl CatchUp {
         if is_stuck || self.rounds >= ROUNDS { Verdict::Failed } else { Verdict::Pending }
     }
 
+    /// Counts one round against the limit of [`ROUNDS`].
     pub(super) fn lose_round(&mut self) {
         self.rounds = self.rounds.saturating_add(1);
     }
 }
 
 impl Group {
-    /// The changes and transfers that wait for the follower on `node`.
+    /// The attempts to catch up that the follower on `node` is making, for a change or a transfer.
     pub(super) fn catch_ups_of(&mut self, node: NodeId) -> impl Iterator<Item = &mut CatchUp> {
         let leadership = match &mut self.role {
             Role::Leader(leadership) => Some(&mut **leadership),
@@ -103,6 +119,7 @@ impl Group {
         })
     }
 
+    /// Records a follower's report that it has applied the log up to `index`.
     pub(super) fn on_follower_applied(&mut self, from: Address, index: Index) {
         if self.log.membership().replica(from.node, from.replica).is_some() {
             for catch_up in self.catch_ups_of(from.node) {

@@ -1,8 +1,16 @@
-//! Membership changes: add as passive, catch up, switch jointly, leave the joint membership.
+//! Membership changes, by joint consensus (thesis §4.3).
 //!
-//! A leader appends a membership only when the one before it has committed, and so has an entry of
-//! its own term. Each step is worked out from the log, so any leader finishes a joint membership,
-//! and repeating a change that was cut short picks it up where it stopped.
+//! A change of voters takes up to three entries. The first adds the future voters as passive
+//! members, which then catch up (§4.2.1). The second is the joint membership, and the third drops
+//! its old half. A change that leaves the voters alone takes one entry. We do not use the
+//! single-server changes of §4.1.
+//!
+//! A leader appends a membership only after the previous one has committed, and after an entry of
+//! its own term has. Each step is worked out from the log. So any leader finishes a joint
+//! membership, and repeating an interrupted change picks it up where it stopped.
+//!
+//! The thesis leaves a removed server to be shut down. Here the node lives on with its other
+//! groups, so the replica is told of its removal, checks the proof, and has its host delete it.
 
 use std::sync::Arc;
 
@@ -13,17 +21,20 @@ use crate::context::Context;
 use crate::membership::Step;
 use crate::{Body, Event, Failure, Index, MemberChange, Membership, NodeId, Payload, Ticket};
 
+/// A membership change that a caller has asked this leader for.
 #[derive(Debug)]
 pub(super) struct Change {
     pub(super) ticket: Ticket,
     changes: Vec<MemberChange>,
-    /// An entry has been appended for it, whose commit shows that this leader still led afterwards.
+    /// An entry has been appended for the change. Its commit shows that this replica still led
+    /// after the request arrived.
     has_appended: bool,
-    /// The voters of the coming membership that have been waited for.
+    /// How far each voter of the coming joint membership has caught up.
     pub(super) catching_up: Vec<(NodeId, CatchUp)>,
 }
 
 impl Group {
+    /// Accepts a membership change, which later flushes carry out. A leader takes one at a time.
     pub(crate) fn change_members(
         &mut self,
         context: &Context,
@@ -43,6 +54,7 @@ impl Group {
         }
     }
 
+    /// Takes the next step of a membership change, if the last step has committed.
     pub(super) fn drive_membership(&mut self, context: &mut Context) {
         let sender = self.sender();
         let Role::Leader(leadership) = &mut self.role else {
@@ -83,13 +95,15 @@ impl Group {
         next.into_iter().for_each(|next| self.append_membership(context, next));
     }
 
+    /// Appends a membership, which takes effect on this leader at once (thesis §4.1).
     pub(super) fn append_membership(&mut self, context: &mut Context, membership: Membership) {
         self.append_own(context, Payload::Membership(Arc::new(membership)));
         self.view_changed = true;
         self.track_members(context);
     }
 
-    /// The commit index has moved on from `before`: tells the members that it has removed.
+    /// If the latest membership has just committed, tells the members that it removed. `before` is
+    /// the previous commit index.
     pub(super) fn dismiss_removed(&self, context: &mut Context, before: Index) {
         let index = self.log.latest_membership().0;
         if before < index && index <= self.committed {
@@ -102,8 +116,9 @@ impl Group {
         }
     }
 
-    /// This replica's removal has committed. It follows nobody from now on: if a leader gave it a
-    /// new id before the host deleted it, the tombstone would bar a member.
+    /// Asks the host to delete this replica, whose removal has committed. From here on it follows
+    /// no leader. If a leader gave it a new id before the deletion, the tombstone would record that
+    /// id and bar a current member.
     pub(super) fn leave(&mut self, context: &mut Context) {
         if !std::mem::replace(&mut self.removed, true) {
             self.lose_leader(context);
@@ -111,7 +126,8 @@ impl Group {
         }
     }
 
-    /// Tells a replica that its removal has committed, if it has. Returns whether it has.
+    /// Tells `replica` that it has been removed, if the committed membership proves that. Returns
+    /// whether it does.
     pub(super) fn tell_if_removed(&self, context: &mut Context, replica: Address) -> bool {
         let (index, membership) = self.log.membership_entry_at(self.committed);
         let is_removed = membership.has_dropped(replica.node, replica.replica);
@@ -123,9 +139,12 @@ impl Group {
         is_removed
     }
 
-    /// Leaving deletes data, so the replica does not take the sender's word for it. The membership
-    /// must have dropped this replica, and must come after all that this replica knows to be
-    /// committed. A founding membership, at index 1, has dropped nobody: it is another founding's.
+    /// Handles a notice of this replica's removal.
+    ///
+    /// Leaving deletes data, so the replica checks the proof itself. The membership must have
+    /// dropped this replica, and must come after all that this replica knows to be committed. A
+    /// founding membership, at index 1, has dropped nobody: one that omits this replica belongs to
+    /// another founding.
     pub(super) fn on_removed(
         &mut self,
         context: &mut Context,
@@ -142,7 +161,8 @@ impl Group {
 
 impl Change {
     /// Whether the joint membership could commit at once: every new voter has caught up, and so has
-    /// a quorum. Entering it any sooner could stop the group.
+    /// a quorum. Entering it any sooner could stop the group from committing. Fails once a new
+    /// voter has failed to catch up, or so many voters have that no quorum is left.
     fn is_ready(
         &mut self,
         context: &mut Context,

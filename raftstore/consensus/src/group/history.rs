@@ -1,8 +1,14 @@
-//! Keeping histories apart, and noticing when this replica's own has been overruled.
+//! Keeping the histories of different foundings apart, and noticing when a leader contradicts
+//! committed entries. The thesis has no such checks.
 //!
-//! Raft assumes that all replicas of a group descend from one founding, and that none of them ever
-//! forgets. An operator error can break either assumption, and Raft would then mix two logs or
-//! overwrite committed entries without noticing. The checks here make it notice.
+//! Raft assumes that all replicas of a group descend from one founding, and that none of them
+//! forgets what it has stored (thesis §3.8). An operator error can break either assumption, and
+//! Raft would then mix two logs or overwrite committed entries without noticing.
+//!
+//! Against the first, every message carries a [`Fingerprint`], and one from another founding
+//! changes nothing. Against the second, a replica compares what its leader sends with its own
+//! committed entries. If they differ, the replica is *contradicted*: it stops and keeps its data,
+//! and runs again only after it has been [emptied](crate::HardState::emptied).
 
 use super::{Address, Group, Sender};
 use crate::context::Context;
@@ -12,8 +18,8 @@ use crate::{
 };
 
 impl Group {
-    /// Whether a message belongs to this replica's history. One that does not changes nothing, and
-    /// both replicas report it.
+    /// Whether a message comes from this replica's own founding. One that does not must be ignored,
+    /// and both replicas report the conflict. `body` is `None` for a snapshot.
     #[inline]
     pub(super) fn shares_history(
         &mut self,
@@ -25,6 +31,9 @@ impl Group {
         header.fingerprint == self.fingerprint || self.meet_stranger(context, from, header, body)
     }
 
+    /// Handles a message with another fingerprint, and returns whether it is accepted all the same.
+    /// Only a blank replica accepts one, or a founder whose group was founded across a change of
+    /// format.
     #[cold]
     fn meet_stranger(
         &mut self,
@@ -38,8 +47,9 @@ impl Group {
             return true;
         }
         if header.fingerprint == Fingerprint::UNRECORDED && self.holds_only_its_founding() {
-            // The other founders began under format version 1. Their word counts only if it shows
-            // that they list this replica: a mere reply could come from any group of this id.
+            // The other founders began under format version 1, which has no fingerprints. This one
+            // joins them only on a message that shows that they list it as a member. A mere reply
+            // could come from any group with this id.
             let is_listed = header.to >= self.replica
                 && matches!(body, None | Some(Body::Append { .. } | Body::RequestVote { .. }));
             if is_listed {
@@ -57,8 +67,9 @@ impl Group {
             self.durability.state_changed = true;
             return true;
         }
-        // The receiver of a first notice reports it and answers, and then the sender reports. So a
-        // founder that is about to adopt the other's fingerprint is never reported.
+        // The conflict is reported only on a `Conflict` notice: the receiver of the first notice
+        // reports and answers, and then its sender reports. So a founder that is about to adopt the
+        // other's fingerprint is never reported.
         let notice = match body {
             Some(&Body::Conflict { is_answer }) => Some(is_answer),
             _ => None,
@@ -72,22 +83,24 @@ impl Group {
         false
     }
 
+    /// Whether this replica is a founder whose log ends with the founding entry.
     fn holds_only_its_founding(&self) -> bool {
         self.replica == ReplicaId::FOUNDER && self.log.last() == Index(1)
     }
 
-    /// Takes the id that the sender of `header` knows this replica by, and the sender's history.
+    /// Adopts the replica id that `header` is addressed to, together with the sender's fingerprint.
     pub(super) fn take_name(&mut self, header: Header) {
         self.replica = header.to;
         self.fingerprint = header.fingerprint;
         self.durability.state_changed = true;
     }
 
-    /// Stops the replica for good if `entry`, which is committed or in the log of a current leader, differs
-    /// from what this replica knows to be committed. Returns whether it does.
+    /// Stops the replica if `entry` differs from what it knows to be committed, and returns whether
+    /// it does. `entry` must be committed, or in the log of a current leader.
     ///
-    /// That can happen only if some node has forgotten entries that it acknowledged. This replica
-    /// may then hold the only copy of them, so it neither follows the leader nor drops its log.
+    /// Such a difference can arise only if some node has forgotten entries that it acknowledged.
+    /// This replica may then hold the only copy of them, so it neither follows the leader nor drops
+    /// its log.
     #[inline]
     pub(super) fn is_contradicted_by(
         &mut self,
@@ -107,13 +120,17 @@ impl Group {
         difference.is_some()
     }
 
-    /// Tells a replica whose log is about to be dropped which terms this one's committed entries have.
+    /// Sends `to` the terms of this replica's committed entries, ahead of a snapshot or a notice of
+    /// removal. Either would make the receiver drop its log, so this is its chance to notice a
+    /// contradiction.
     pub(super) fn show_committed(&self, context: &mut Context, to: Address) {
         for (first, last) in self.log.spans(self.committed) {
             self.sender().send(context, to, Body::Committed { first, last });
         }
     }
 
+    /// Checks a span of the sender's committed entries, all of one term, against the entries that
+    /// are committed here. It compares the last index that both know to be committed.
     pub(super) fn on_committed_span(
         &mut self,
         context: &mut Context,
@@ -127,13 +144,18 @@ impl Group {
         }
     }
 
+    /// Whether a contradiction has stopped this replica, and it has not been emptied since.
     pub(super) fn is_contradicted(&self) -> bool {
         self.contradiction.as_ref().is_some_and(|contradiction| !contradiction.is_emptied)
     }
 
-    /// The least that a candidate's log must reach to get this replica's vote. A replica that was
-    /// emptied after a contradiction has acknowledged entries that it no longer holds. Those that
-    /// the leader's history shares all lie before the contradicting position.
+    /// The position that a candidate's log must reach to get this replica's vote. It is normally
+    /// the end of the replica's own log (thesis §3.6.1).
+    ///
+    /// A replica that was emptied after a contradiction has acknowledged entries that it no longer
+    /// holds, and must not help to elect a candidate that lacks them. Those that the leader's
+    /// history shares all lie before the contradicting position, so the floor is at least that
+    /// position.
     pub(super) fn vote_floor(&self) -> Position {
         let forgotten = self.contradiction.as_ref().map(|contradiction| contradiction.position);
         self.log.last_position().max(forgotten.unwrap_or_default())

@@ -1,5 +1,14 @@
 //! A replica's side of a [lane](crate::lane): when it may join one, and how it takes back what the
 //! lane has done in its name.
+//!
+//! A lane extends the batching of thesis §10.2.2 across groups. A run stands for an append, a
+//! lane's acknowledgement for a successful reply, and its watermark for the commit index. The lane
+//! knows no other rule of Raft, so a group joins only while it has nothing to do but replicate.
+//!
+//! While a group is in a lane, its own log ends early: the lane holds the entries that it has not
+//! yet *released* to the state machine. [`Group::catch_up_with`] accounts for the released entries.
+//! When the group leaves, [`Group::take_over`] gives it the others, and
+//! [`Group::resume_after_lane`] restarts ordinary replication.
 
 use super::{Group, Role};
 use crate::clock::PartitionClock;
@@ -11,8 +20,9 @@ use crate::{
 };
 
 impl Group {
-    /// The followers that a lane would have to serve, if this replica leads and has nothing to do
-    /// but replicate. Members with no link are left out: a new link takes the group out of its lane.
+    /// The followers that a lane would have to serve, or `None` unless this replica leads and has
+    /// nothing to do but replicate. Members with no link are left out, since a new link takes the
+    /// group out of its lane.
     pub(crate) fn lane_route(&self, context: &Context) -> Option<Route> {
         let Role::Leader(leadership) = &self.role else {
             return None;
@@ -47,11 +57,12 @@ impl Group {
         Route::new(followers, voters)
     }
 
-    /// Whether `run`, from the node `leader`, continues this follower's log. If so, all that the
-    /// replica has to write is put ahead of the run.
+    /// Whether `run`, from the node `leader`, continues this follower's log. This is Raft's log
+    /// check for a group's first run. If it passes, the replica's pending writes are queued, so
+    /// that they reach the journal ahead of the run.
     ///
-    /// A bond is tied before the log is checked, so the bond alone is not enough. The log must be
-    /// known to match the leader's to its very end, and that end must be of the run's term.
+    /// A bond is tied before the logs are compared, so the bond alone is not enough. The log must
+    /// be known to match the leader's to its very end, and that end must be of the run's term.
     pub(crate) fn accept_run(&mut self, context: &mut Context, leader: NodeId, run: &Run) -> bool {
         let Role::Follower(following) = &self.role else {
             return false;
@@ -70,6 +81,9 @@ impl Group {
         accepts
     }
 
+    /// Checks the conditions for a lane that are the same on leaders and followers. A lane counts
+    /// one simple majority, writes nothing but commands, and gives them straight to the state
+    /// machine.
     fn is_fit_for_lane(&self, context: &Context) -> bool {
         !self.log.membership().is_joint()
             && !self.log.is_reshaped()
@@ -85,8 +99,8 @@ impl Group {
         self.clock
     }
 
-    /// Whether the replica can handle `message` without knowing where its log ends. Such a message
-    /// changes neither the term, nor the role, nor the log.
+    /// Whether the replica can handle the message without leaving its lane. Such a message does not
+    /// depend on where the log ends, and changes neither the term, nor the role, nor the log.
     pub(crate) fn handles_in_lane(&self, Message { header, body }: &Message) -> bool {
         let is_routine = matches!(
             body,
@@ -99,22 +113,26 @@ impl Group {
         is_routine && header.term == self.term && header.fingerprint == self.fingerprint
     }
 
-    /// Whether the state machine has been given all of the log that the replica itself holds.
+    /// Whether the state machine has been handed every entry that the replica holds outside its
+    /// lane.
     pub(crate) fn is_drained(&self) -> bool {
         self.apply.handed == self.log.last()
     }
 
-    /// Whether the replica must be told when its lane releases a run.
+    /// Whether the replica must be told when its lane releases a run: it has entries of its own
+    /// that must be applied first, or a read waits for entries.
     pub(crate) fn watches_lane(&self) -> bool {
         !self.is_drained() || self.awaits_entries()
     }
 
-    /// A run that follows the replica's own log has committed, and so has everything before it.
+    /// Commits the replica's whole log. Call this only when a run that follows that log has
+    /// committed, which commits everything before it.
     pub(crate) fn commit_all(&mut self) {
         self.committed = self.log.last();
     }
 
-    /// Takes in how far the lane has come. The entries that it has not released stay unknown here.
+    /// Moves the log's end, the commit index and the apply cursor past the entries that the lane
+    /// has released. The entries that it has not released stay unknown to the group.
     pub(crate) fn catch_up_with(&mut self, context: &mut Context, tail: &TailState) {
         self.clock = tail.clock;
         if tail.released > self.log.last() {
@@ -126,7 +144,8 @@ impl Group {
         self.count_lane_progress(context, tail);
     }
 
-    /// Takes over entries that a lane has put in the batch `write`, and has not released.
+    /// Adds to the log the entries that a lane has put in the batch `write` and has not released,
+    /// with their callers. They count as durable once that batch is.
     pub(crate) fn take_over(
         &mut self,
         context: &mut Context,
@@ -143,8 +162,9 @@ impl Group {
         }
     }
 
-    /// The replica has left its lane, and holds its whole log again. A leader asks each follower
-    /// that may lack something, since the lane's answers no longer reach the group.
+    /// Resumes ordinary replication, once the replica has left its lane and holds its whole log
+    /// again. The lane's answers no longer reach the group, so a leader asks each follower that may
+    /// lack something.
     pub(crate) fn resume_after_lane(&mut self, context: &mut Context, tail: &TailState) {
         self.count_lane_progress(context, tail);
         if let Role::Leader(leadership) = &mut self.role {
@@ -155,8 +175,9 @@ impl Group {
         }
     }
 
-    /// The follower on `node` has not taken, or has taken back, this group's runs. So it may not know
-    /// of their commit either.
+    /// Handles an exception: the follower on `node` has refused this group's runs, or no longer
+    /// vouches for them. It may have missed their commit too, so the leader sends it an append. The
+    /// group stays out of lanes for a heartbeat.
     pub(crate) fn on_exception(&mut self, context: &Context, node: NodeId) {
         if let Role::Leader(leadership) = &mut self.role {
             leadership.lane_after = context.now + context.settings.heartbeat;
@@ -167,6 +188,8 @@ impl Group {
         }
     }
 
+    /// Updates a leader's progress records, or a follower's match, with what the lane has
+    /// replicated.
     fn count_lane_progress(&mut self, context: &mut Context, tail: &TailState) {
         let last = self.log.last();
         match &mut self.role {

@@ -1,4 +1,15 @@
-//! Leading: taking office, proposals, the commit rule, the quorum check, and stepping down.
+//! The leader's role: taking office, appending proposals, the commit rule, check-quorum, and
+//! stepping down. Sending the entries is in `replication.rs`.
+//!
+//! A leader only ever adds to its log (thesis §3.5). Its commit index is the highest index that is
+//! durable on a quorum, provided that the entry there is of the leader's own term (§3.6.2). So a
+//! leader begins its term with an entry that holds no command. The thesis calls that a no-op
+//! (§6.4); ours is a *tick*, which carries the time. Once that entry commits, the leader is
+//! *established*.
+//!
+//! A leader that has lost touch with a quorum steps down, so that its callers can try elsewhere
+//! (§6.2). The thesis checks this with rounds of heartbeats. Here a bonded follower counts as
+//! heard, so a leader with a quorum of bonds needs no timer for the check.
 
 use std::time::Duration;
 
@@ -15,19 +26,24 @@ use crate::{
     ReplicationMode,
 };
 
-/// While a state machine waits for some time to come, its log is never silent for longer than this.
-/// A restart continues the partition clock from the last entry, so this bounds the time that it loses.
+/// The longest that a log goes without an entry while its state machine waits for a wake. A restart
+/// continues the partition clock from the last entry, so this bounds how much of the time before
+/// the restart is lost.
 const TICK_INTERVAL: Duration = Duration::from_secs(60);
 
+/// The state that only a leader has. It lasts for one term at most.
 #[derive(Debug)]
 pub(super) struct Leadership {
-    /// Every other member, in order of node id.
+    /// The progress of every other member, in order of node id.
     pub(super) followers: SmallVec<[Progress; 2]>,
     /// The index of this term's first entry.
     pub(super) first: Index,
-    /// The group joins no lane before this, because a follower has lately refused its runs.
+    /// The group joins no lane before this moment, because a follower has recently refused its
+    /// runs.
     pub(super) lane_after: Instant,
+    /// The membership change that a caller has asked for, until it ends.
     pub(super) change: Option<Box<Change>>,
+    /// The leadership transfer that is under way.
     pub(super) transfer: Option<Box<Transfer>>,
 }
 
@@ -40,12 +56,14 @@ impl Leadership {
         self.position(node).map(|at| &mut self.followers[at])
     }
 
-    /// The follower at `address`. An earlier replica on the same node does not speak for it.
+    /// The progress of the follower at `address`. The replica id must match, so that a message from
+    /// an earlier incarnation on the same node counts for nothing.
     pub(super) fn replica(&mut self, address: Address) -> Option<&mut Progress> {
         self.follower(address.node).filter(|follower| follower.address == address)
     }
 
-    /// Until it has committed an entry of its own, a leader may not know all that is committed.
+    /// Whether the leader has committed an entry of its own term. Until then it holds every
+    /// committed entry, but its commit index may not cover them all.
     pub(super) fn is_established(&self, committed: Index) -> bool {
         committed >= self.first
     }
@@ -66,6 +84,8 @@ impl Leadership {
 }
 
 impl Group {
+    /// Takes office after a won election, and appends the term's first entry. The leader of a
+    /// stranded group also appends a membership without the lost nodes.
     pub(super) fn become_leader(&mut self, context: &mut Context) {
         let first = self.append_own(context, Payload::Tick(context.wall_clock));
         let leadership = Leadership {
@@ -85,8 +105,9 @@ impl Group {
         }
     }
 
-    /// Makes the followers those of the latest membership. Each new one is taken to have all but the
-    /// last entry: that is usually so after an election, and a wrong guess costs one round trip.
+    /// Brings the list of followers in line with the latest membership. An added follower is
+    /// assumed to have all but the last entry. That is usually so after an election, and a wrong
+    /// guess costs one round trip.
     pub(super) fn track_members(&mut self, context: &mut Context) {
         let sender = self.sender();
         let Role::Leader(leadership) = &mut self.role else {
@@ -120,6 +141,8 @@ impl Group {
         leadership.followers.sort_by_key(|follower| follower.address.node);
     }
 
+    /// Appends a command to the log, to be sent and written in the next flush. Gives the proposal
+    /// back if this replica takes none at the moment.
     pub(crate) fn propose(
         &mut self,
         context: &Context,
@@ -136,8 +159,9 @@ impl Group {
         Ok(())
     }
 
-    /// Whether a large command would soon be on its way to a quorum. An entry can never be taken
-    /// back, so one that would only queue is better left outside the log, where it can time out.
+    /// Whether a large command would soon be on its way to a quorum. An entry cannot be taken back
+    /// once it is in the log. So a command that would only queue is better left outside, where it
+    /// can time out with a known outcome.
     pub(crate) fn has_room_for_large(&self, context: &Context) -> bool {
         let Role::Leader(leadership) = &self.role else {
             return true;
@@ -150,14 +174,15 @@ impl Group {
                 && self.log.membership().agreed(|node| leadership.counts(context, node, is_free)))
     }
 
-    /// When a leader is to append a tick: once the state machine's wake has come, or the log has been
-    /// silent for long.
+    /// When a leader is to append a tick: once the partition clock reaches `wake`, the reading that
+    /// the state machine waits for, or after [`TICK_INTERVAL`] with no entry. Returns `None` in any
+    /// other role.
     pub(crate) fn tick_due(&self, wake: Elapsed) -> Option<Instant> {
         let silent_until = self.clock.moment_of(self.clock.last()) + TICK_INTERVAL;
         matches!(self.role, Role::Leader(_)).then(|| self.clock.moment_of(wake).min(silent_until))
     }
 
-    /// Appends a tick, or returns when to try again.
+    /// Appends a tick. If the replica takes no proposals at the moment, returns when to try again.
     pub(crate) fn tick(&mut self, context: &Context) -> Option<Instant> {
         if !self.takes_proposals(context) {
             return Some(context.now + context.settings.heartbeat);
@@ -166,11 +191,15 @@ impl Group {
         None
     }
 
+    /// Appends an entry of this leader's term, stamped with the partition clock, and returns its
+    /// index.
     pub(super) fn append_own(&mut self, context: &Context, payload: Payload) -> Index {
         self.log.push(Entry { term: self.term, clock: self.clock.stamp(context.now), payload })
     }
 
-    /// A leader that is handing over takes nothing new, so that it leaves nothing in doubt.
+    /// Whether this replica leads and may add to its log. A leader that has lost its vote, or is in
+    /// the last stage of a transfer, takes nothing more, so that no command is in doubt when it
+    /// steps down.
     pub(super) fn takes_proposals(&self, context: &Context) -> bool {
         let Role::Leader(leadership) = &self.role else {
             return false;
@@ -186,7 +215,7 @@ impl Group {
             .is_some_and(|member| member.votes())
     }
 
-    /// A leader's part of a flush.
+    /// Does a leader's part of a flush. In any other role it does nothing.
     pub(super) fn lead(&mut self, context: &mut Context) {
         if matches!(self.role, Role::Leader(_)) {
             self.advance_commit(context);
@@ -196,8 +225,9 @@ impl Group {
         }
     }
 
-    /// The leader counts itself only for what is durable. An entry of an earlier term can be on a
-    /// majority and still be overwritten, so it commits only beneath one of this term.
+    /// Moves the commit index up to the highest index that is durable on a quorum. The leader sends
+    /// entries before its own write has synced, so it counts itself only for what is durable here
+    /// (thesis §10.2.1).
     fn advance_commit(&mut self, context: &mut Context) {
         let Role::Leader(leadership) = &mut self.role else {
             return;
@@ -209,6 +239,8 @@ impl Group {
             Some(follower) => follower.matched,
             None => self.log.durable(),
         });
+        // An entry of an earlier term can be on a quorum and still be overwritten, by a candidate
+        // whose log ends in a later term. So it commits only beneath an entry of this term.
         if agreed > self.committed && agreed >= leadership.first {
             // A new leader with no commands has no append coming that would carry its commit index.
             if self.log.last() == leadership.first {
@@ -220,6 +252,8 @@ impl Group {
         }
     }
 
+    /// When the leader next has to retry a follower, check its quorum, or look at a change or
+    /// transfer. Returns `None` if there is no such work.
     pub(super) fn leader_timer(
         &self,
         context: &Context,
@@ -228,7 +262,8 @@ impl Group {
         let is_bonded = |node| leadership.counts(context, node, |follower| follower.bond.holds());
         let is_busy = leadership.change.is_some() || leadership.transfer.is_some();
         let followers = leadership.followers.iter();
-        // With no quorum of bonds, the quorum is checked whenever another follower falls silent.
+        // Without a quorum of bonds, the quorum is checked whenever another unbonded follower has
+        // been silent for too long, and at once if the quorum is already gone.
         let check = (!self.log.membership().agreed(is_bonded)).then(|| {
             let is_active = |node| leadership.counts(context, node, |it| it.is_active(context));
             let unbonded = followers.clone().filter(|follower| !follower.bond.holds());
@@ -241,6 +276,8 @@ impl Group {
         retries.chain(check).chain(is_busy.then(|| context.now + context.settings.heartbeat)).min()
     }
 
+    /// Steps down if no quorum is in touch (check-quorum). Otherwise marks each follower whose
+    /// retry is due, so that the flush sends it a message.
     pub(super) fn on_leader_timer(&mut self, context: &mut Context) {
         let Role::Leader(leadership) = &mut self.role else {
             return;
@@ -258,7 +295,8 @@ impl Group {
             {
                 let unanswered = follower.unanswered.saturating_add(1);
                 if !follower.is_active(context) {
-                    // A replica that is not there must not keep the link's window from the others.
+                    // The node may be linked while its replica is gone. Appends that will never be
+                    // answered must not keep the link's window from other groups.
                     follower.reset(context);
                 }
                 follower.unanswered = unanswered;
@@ -267,13 +305,15 @@ impl Group {
         }
     }
 
-    /// Ends a leadership that has been taken out of the role.
+    /// Ends `leadership`, which the caller has already taken out of the role. Withdraws from every
+    /// follower, and ends the requests whose outcome this replica can no longer know.
     pub(super) fn step_down(&mut self, context: &mut Context, leadership: Leadership) {
         for mut follower in leadership.followers {
             follower.reset(context);
             self.sender().send(context, follower.address, Body::Withdraw);
         }
-        // Another leader may put other entries at these indexes.
+        // The next leader may keep the uncommitted entries or replace them, so their outcome is
+        // unknown.
         let committed = self.committed;
         self.abandon(context, |index| index > committed);
         if let Some(change) = leadership.change {

@@ -1,7 +1,24 @@
-//! One replica of one Raft group: a plain struct, with no task, timer or file of its own.
+//! One replica of one Raft group. A [`Group`] is a plain struct with no task, timer or file of its
+//! own. It does no I/O, reads no clock and never blocks: the time, the links and the outbox all
+//! come from its shard's [`Context`]. Besides that it uses the [`Log`], the partition clock and the
+//! data types of links and lanes. It knows nothing of the host.
 //!
-//! Inputs only change state. What follows from them (writes, appends, acknowledgements, entries to
-//! apply) is worked out once per turn in [`Group::flush`], which is what batches it.
+//! A replica works in two steps. First the shard gives it the turn's inputs, such as
+//! [`Group::receive`], [`Group::propose`] and [`Group::on_timer`]. These change its state, and
+//! queue only what needs no batching, such as a vote or a rejection. Then [`Group::flush`] works
+//! out the writes, appends, acknowledgements and entries to apply, once for all those inputs. That
+//! is what batches the work.
+//!
+//! A command enters the leader's log in `leading.rs`. `storage.rs` hands it to the disk while
+//! `replication.rs` sends it out, within the limits in `progress.rs`. A follower checks and
+//! acknowledges it in `following.rs`. Back in `leading.rs` it commits, and `apply.rs` hands it to
+//! the state machine together with its caller from `callers.rs`. A busy group takes the shortcut in
+//! `lane.rs` instead. Each of the other files holds one more part of the protocol.
+//!
+//! This file holds the state, the roles and the rule for terms (§3.3 of the thesis that the
+//! [crate's introduction](crate) cites), and dispatches the inputs. We depart from the thesis in
+//! two ways here. Its follower is two of our roles, one with a leader and one without. And a group
+//! starts on all its founders at once, where §4.4 starts with one server and adds the rest.
 
 mod apply;
 mod callers;
@@ -42,24 +59,26 @@ use storage::Durability;
 pub(crate) use survivors::answer_inquiry;
 use transfer::Succession;
 
+/// What a replica is doing in its term. Each role holds the state that only it needs, so that state
+/// ends with the role.
 #[derive(Debug)]
 enum Role {
-    /// Knows no leader, and waits for its election timer.
+    /// The replica knows no leader, and waits for its election timer.
     Leaderless,
     Follower(Following),
     Candidate(Box<Candidacy>),
     Leader(Box<Leadership>),
 }
 
-/// A replica of this group, as one to send to.
+/// Identifies a replica of this group: its node, and its incarnation on that node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Address {
     node: NodeId,
     replica: ReplicaId,
 }
 
-/// The part of a header that is the sender's own, so that a message can be built while other parts
-/// of the group are borrowed.
+/// The sender's fields of a [`Header`]. They are copied out of the group, so that a message can be
+/// built while other parts of the group are borrowed.
 #[derive(Clone, Copy, Debug)]
 struct Sender {
     group: PartitionId,
@@ -79,44 +98,63 @@ impl Sender {
     }
 }
 
+/// The whole Raft state of one replica.
 #[derive(Debug)]
 pub(crate) struct Group {
     id: PartitionId,
     fingerprint: Fingerprint,
+    /// This replica's id. It is [`ReplicaId::NONE`] while the replica is blank.
     replica: ReplicaId,
+    /// The highest id of a deleted replica of this group on this node. The votes and entries of
+    /// that replica are gone, so this one never takes an id at or below it.
     tombstone: ReplicaId,
+    /// The group does not wait behind others for a send window or a campaign, and joins no lane.
+    /// This has nothing to do with reserve members.
     reserved: bool,
+    /// The state machine stores itself, so a compaction comes with no stored snapshot.
     on_disk: bool,
+    /// See [`HardState::recoveries_at_creation`].
     recoveries_at_creation: u8,
+    /// Set once a leader has contradicted this replica's committed entries.
     contradiction: Option<Box<Contradiction>>,
     term: Term,
+    /// The candidate that got this replica's vote in `term`.
     vote: Option<NodeId>,
     role: Role,
     log: Log,
     clock: PartitionClock,
+    /// The commit index: the highest index that this replica knows to be committed.
     committed: Index,
     durability: Durability,
     apply: ApplyCursor,
     timer: ElectionTimer,
-    /// The shard's queue of campaigns to retry names this replica.
+    /// The replica is in the shard's queue of failed campaigns that are to be retried.
     is_among_retries: bool,
+    /// The reads that are under way, if any.
     reads: Option<Box<Reads>>,
+    /// A leadership transfer whose outcome this replica, the former leader, has yet to learn.
     succession: Option<Box<Succession>>,
-    /// The membership that a reserve member was told, in place of a log.
+    /// On a reserve member, the membership that the leader last sent. Such a member gets no
+    /// entries, so it cannot learn the membership from its log.
     standby: Option<Arc<Membership>>,
-    /// A compaction that waits for a follower.
+    /// The index up to which the log is to be compacted, once no follower needs those entries.
     compaction: Option<Box<(Index, Retention)>>,
     callers: Callers,
-    /// The state machine has work and finishes none.
+    /// The state machine has had work and finished none for a long time.
     stalled: bool,
-    /// The host has been told to delete the replica, and may take its time.
+    /// The replica's removal has committed. The host has been told to delete it, which may take a
+    /// while.
     removed: bool,
+    /// The term, the leader or the membership may have changed since the host was last sent a
+    /// [`View`].
     view_changed: bool,
-    /// What this group has added to [`Context::cached_bytes`].
+    /// The bytes that this group has added to [`Context::cached_bytes`].
     counted_bytes: usize,
 }
 
 impl Group {
+    /// Builds a replica from stored state, as a founder or as a blank replica, and starts its
+    /// search for a leader.
     pub(crate) fn open(context: &mut Context, id: PartitionId, opening: Opening) -> Self {
         let Opening { origin, tombstone, reserved, on_disk } = opening;
         let is_new = !matches!(origin, Origin::Stored { .. });
@@ -137,10 +175,12 @@ impl Group {
                 newest = entries;
             }
             Origin::Blank => {}
-            // The founder on this node has been and gone, and its promises with it.
+            // This node has already had a replica of the group, and has deleted its votes and
+            // entries. A second founder could vote twice in one term, so the replica opens blank.
             Origin::Founder { .. } if tombstone >= ReplicaId::FOUNDER => {}
             Origin::Founder { membership, first_leader, has_first_state } => {
-                // All founders are born as if `first_leader` had led term 1 and committed one entry.
+                // Every founder starts as if `first_leader` had led term 1 and committed one entry,
+                // the founding membership. The vote makes `first_leader` the first to campaign.
                 state.fingerprint = Fingerprint::of_founding(&membership, context.salt());
                 (state.replica, state.term) = (ReplicaId::FOUNDER, Term(1));
                 state.vote = Some(first_leader);
@@ -151,8 +191,8 @@ impl Group {
                 }
             }
         }
-        // The first entry comes from the summary, so that a crash which keeps only the state cannot
-        // leave a founder with no membership.
+        // The founding entry is rebuilt from the hard state whenever the log is empty. Otherwise a
+        // crash that kept the state but not the entry would leave a founder with no membership.
         let founding = match state.memberships.first() {
             Some((Index(1), membership)) if last == Index(0) => {
                 let payload = Payload::Membership(membership.clone());
@@ -205,8 +245,8 @@ impl Group {
         self.id
     }
 
-    /// Withdraws, ends every request, and writes what is still unwritten. Returns the highest id that
-    /// a replica of the group has had on this node.
+    /// Closes the replica: withdraws from its bonds, ends every request, and writes what is still
+    /// unwritten. Returns the highest id that a replica of the group has had on this node.
     pub(crate) fn close(mut self, context: &mut Context) -> ReplicaId {
         self.lose_leader(context);
         self.abandon(context, |_| true);
@@ -217,6 +257,12 @@ impl Group {
         self.replica.max(self.tombstone)
     }
 
+    /// Handles a message from the replica on `node`.
+    ///
+    /// The order of the match arms matters. Appends and standby notices come before the check of
+    /// the receiver's id, because they may give the replica its id. Votes, withdrawals and the
+    /// notices about removal, history and recovery come before the general rule for terms, which
+    /// does not apply to them.
     pub(crate) fn receive(
         &mut self,
         context: &mut Context,
@@ -231,7 +277,8 @@ impl Group {
         if self.is_contradicted() || !self.shares_history(context, from, header, Some(&body)) {
             return;
         }
-        // A stranded group waits for all its survivors, even one that no leader has named yet.
+        // A stranded group needs the vote of every survivor, even a blank one that no leader has
+        // given an id yet. So after a recovery, a blank replica takes its id from a candidate.
         if self.replica == ReplicaId::NONE
             && matches!(body, Body::RequestVote { .. })
             && header.to > self.tombstone
@@ -240,7 +287,8 @@ impl Group {
             self.take_name(header);
         }
         match body {
-            // A standby notice may have overtaken it.
+            // The standby notice may have overtaken this append on a faster channel. Taking the
+            // append would then wrongly end the standby.
             Body::Append { is_bulk: true, .. } if self.standby.is_some() => {}
             Body::Append { previous, committed, entries, is_bulk } => {
                 if self.follow(context, from, header) {
@@ -256,6 +304,8 @@ impl Group {
                     self.stand_by(context, membership);
                 }
             }
+            // A message for another incarnation of the replica, or from another founding, is
+            // dropped.
             _ if header.to != self.replica || header.fingerprint != self.fingerprint => {}
             Body::Removed { membership, index } => self.on_removed(context, &membership, index),
             Body::Conflict { .. } | Body::Inquiry(_) => {}
@@ -268,6 +318,8 @@ impl Group {
             Body::VoteReply { phase, granted } => {
                 self.on_vote_reply(context, from, term, phase, granted)
             }
+            // The general rule: a later term ends the current role, and an earlier term is stale.
+            // So the handlers below see only messages of the replica's own term.
             _ if term > self.term => self.enter_term(context, term),
             _ if term < self.term => {}
             Body::AppendReply { outcome, committed, vouches, worker } => {
@@ -283,7 +335,8 @@ impl Group {
         }
     }
 
-    /// Asks for the parts of the group that are behind pointers and that most inputs touch.
+    /// Starts loading into the processor's cache the parts of the group that are behind pointers
+    /// and that most inputs touch.
     pub(crate) fn prefetch(&self) {
         match &self.role {
             Role::Leader(leadership) => prefetch::<Leadership>(leadership),
@@ -293,7 +346,7 @@ impl Group {
         self.log.prefetch();
     }
 
-    /// Puts all that follows from this turn's inputs in the outbox.
+    /// Works out all that follows from the inputs since the last flush, and puts it in the outbox.
     pub(crate) fn flush(&mut self, context: &mut Context) {
         self.lead(context);
         self.drive_reads(context);
@@ -306,7 +359,8 @@ impl Group {
         self.trim_cache(context);
     }
 
-    /// When the group next needs [`on_timer`](Self::on_timer). A settled group never does.
+    /// When the group next needs [`on_timer`](Self::on_timer). A settled group never does, and
+    /// neither does one that is queued for a campaign and has no request waiting.
     pub(crate) fn next_timer(&self, context: &Context) -> Option<Instant> {
         let role = match &self.role {
             Role::Leader(leadership) => self.leader_timer(context, leadership),
@@ -322,13 +376,15 @@ impl Group {
         role.into_iter().chain(self.next_retry(context)).min()
     }
 
-    /// When to look at the requests that wait. A group in a lane needs no other timer.
+    /// When to look again at waiting reads, or at a transfer whose outcome is unknown. A group in a
+    /// lane needs no other timer.
     pub(crate) fn next_retry(&self, context: &Context) -> Option<Instant> {
         let waits = self.reads.is_some() || self.succession.is_some();
         waits.then(|| context.now + context.settings.heartbeat)
     }
 
-    /// Does whatever is due. It may be called early.
+    /// Does whatever has come due: a leader's retries and quorum check, an election timeout, or a
+    /// retry of reads. An early call does no harm.
     pub(crate) fn on_timer(&mut self, context: &mut Context) {
         match &self.role {
             Role::Leader(_) => self.on_leader_timer(context),
@@ -340,7 +396,8 @@ impl Group {
         self.expire_succession(context);
     }
 
-    /// Returns whether the group has anything to do about the new link.
+    /// Handles a new link to `peer`. A leader probes its follower there, and a replica with no
+    /// leader may campaign sooner. Returns whether the group has anything to do about the link.
     pub(crate) fn link_up(&mut self, context: &mut Context, peer: NodeId) -> bool {
         match &mut self.role {
             Role::Leader(leadership) => {
@@ -351,7 +408,8 @@ impl Group {
         }
     }
 
-    /// Returns whether the group was relying on the link.
+    /// Handles the end of the link to `peer`, which was last heard at `heard`. Any bond with that
+    /// peer ends too. Returns whether the group was relying on the link.
     pub(crate) fn link_down(
         &mut self,
         context: &mut Context,
@@ -372,8 +430,8 @@ impl Group {
         }
     }
 
-    /// The state machine has stalled or recovered. A stalled replica still takes the log and votes,
-    /// which helps the others, but it vouches for nothing and does not lead.
+    /// Records that the state machine has stalled or recovered. A stalled replica still takes
+    /// entries and votes, which helps the others to a quorum. It ties no bond and does not lead.
     pub(crate) fn set_stalled(&mut self, context: &mut Context, stalled: bool) {
         if std::mem::replace(&mut self.stalled, stalled) != stalled {
             self.restart_role(context);
@@ -411,6 +469,9 @@ impl Group {
         }
     }
 
+    /// Handles the notice that `from` neither leads nor follows this replica. A leader cuts the
+    /// bond and probes the sender. A follower whose leader has withdrawn need not wait out an
+    /// election timeout, so it waits only a short random time.
     fn on_withdraw(&mut self, context: &mut Context, from: Address, term: Term) {
         self.tell_if_removed(context, from);
         match &mut self.role {
@@ -442,10 +503,12 @@ impl Group {
         self.view_changed = true;
     }
 
-    /// Gives up the current role, withdrawing all that was vouched for in it.
+    /// Makes the replica leaderless, whatever its role. A leader or follower cuts its bonds and
+    /// tells the other ends, which have no timer that would notice its silence.
     fn lose_leader(&mut self, context: &mut Context) {
         match std::mem::replace(&mut self.role, Role::Leaderless) {
-            // A candidate's timer keeps running, or one that can never win could reset it forever.
+            // The election timer keeps running here. Otherwise a candidate that can never win could
+            // reset it again and again, and keep this replica from campaigning.
             Role::Leaderless | Role::Candidate(_) => return,
             Role::Follower(mut following) => {
                 following.bond.cut(&mut context.links, following.leader.node);
@@ -458,6 +521,7 @@ impl Group {
         self.timer = ElectionTimer::after(context, context.settings.election_timeout);
     }
 
+    /// Tells the host the term, the leader and the membership, if any of them may have changed.
     fn announce_view(&mut self, context: &mut Context) {
         if std::mem::take(&mut self.view_changed) {
             let view = self.view(context);
@@ -477,10 +541,13 @@ impl Group {
         View { term: self.term, leader, membership: self.known_membership().clone() }
     }
 
+    /// The latest membership that the replica knows: from its log, or on a reserve member from the
+    /// leader's notice.
     pub(crate) fn known_membership(&self) -> &Arc<Membership> {
         self.standby.as_ref().unwrap_or(self.log.membership())
     }
 
+    /// Whether the replica is in a condition to look for a leader or to become one.
     fn can_act(&self, context: &Context) -> bool {
         !self.stalled && !self.removed && !context.journal_stalled && !self.is_contradicted()
     }

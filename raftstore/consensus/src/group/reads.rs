@@ -1,12 +1,21 @@
-//! Linearizable reads, by ReadIndex.
+//! Linearizable reads, by ReadIndex (thesis §6.4).
 //!
-//! A read may run once the replica has applied all that was committed when it arrived. To know that
-//! index, the leader must hear from a quorum *after* the read arrived that it still leads this
-//! group in this term. A heartbeat does not show that, and no clock is trusted.
+//! A read must see every write that had committed when it arrived. The leader's commit index covers
+//! those on two conditions: the leader has committed an entry of its own term, and a quorum
+//! confirms *after* the read arrived that it still leads this group in this term. The read then
+//! runs once the state machine has applied that index. A follower asks its leader for the index,
+//! and serves the read itself. Reads that arrive together share one numbered *round* of
+//! confirmation.
 //!
-//! Bonded voters are asked in bulk: at the end of a turn each of their shards gets one question that
-//! lists the groups. The answer lists those whose bond holds in that term. A replica cuts its bond
-//! before it enters a later term, so such a voter had voted for no successor when the read arrived.
+//! The thesis confirms with a round of heartbeats. Our heartbeats are between nodes and show
+//! nothing about one group, so the leader asks explicitly. No clock is trusted, so there are no
+//! leases (§6.4.1).
+//!
+//! Bonded voters are asked about many groups at once. At the end of a turn, each of their shards
+//! gets one question that lists the groups, and its answer lists those whose bond holds in that
+//! term. A replica cuts its bond before it enters a later term, so such a voter had voted for no
+//! successor when the read arrived. A successor needs a quorum too, and would have needed one of
+//! these voters.
 
 use std::collections::VecDeque;
 
@@ -14,27 +23,35 @@ use super::{Address, Group, Role};
 use crate::context::{Context, PeerShard};
 use crate::{Body, BondedFollower, Event, Failure, Index, NodeId, Round, Ticket};
 
+/// Who waits for a read index.
 #[derive(Clone, Copy, Debug)]
 enum Reader {
+    /// A caller on this node.
     Local(Ticket),
-    /// A follower, which asks for a round of its own reads.
+    /// A follower, which has asked on behalf of this round of its own reads.
     Remote(Address, Round),
 }
 
+/// The reads that are under way on a replica. A local read moves from `fresh` to `asked` to
+/// `indexed`.
 #[derive(Debug, Default)]
 pub(super) struct Reads {
-    /// Arrived since the last round began.
+    /// The reads that have arrived since the last round began.
     fresh: Vec<Reader>,
-    /// Waiting for their round to be answered, oldest first.
+    /// The reads that wait for their round to be answered, oldest first.
     asked: VecDeque<(Round, Reader)>,
-    /// Waiting for the state machine to be handed their index.
+    /// The reads that have their index, and wait until the log up to it is handed to the state
+    /// machine.
     indexed: Vec<(Index, Ticket)>,
     /// The leader waits to hear that this index has been applied here.
     asked_by_leader: Option<Index>,
+    /// The next flush is to ask about the latest round again.
     retry: bool,
 }
 
 impl Group {
+    /// Starts a linearizable read on a leader or a follower. Its ticket finishes when the read may
+    /// run.
     pub(crate) fn read(&mut self, ticket: Ticket) -> Result<(), Failure> {
         if self.stalled
             || self.standby.is_some()
@@ -50,7 +67,8 @@ impl Group {
         self.reads.get_or_insert_default().fresh.push(Reader::Local(ticket));
     }
 
-    /// The leader's question waits for its index just as a read does.
+    /// Handles the leader's request to be told once `index`, which is committed, has been applied
+    /// here. The request waits for its index just as a read does.
     pub(super) fn on_ask_applied(&mut self, index: Index) {
         if matches!(self.role, Role::Follower(_)) && self.standby.is_none() {
             self.reads.get_or_insert_default().asked_by_leader = Some(index);
@@ -58,12 +76,16 @@ impl Group {
         }
     }
 
+    /// Handles a follower's request for a read index. The leader confirms it like a read of its
+    /// own.
     pub(super) fn on_read_index(&mut self, from: Address, round: Round) {
         if matches!(self.role, Role::Leader(_)) {
             self.reads.get_or_insert_default().fresh.push(Reader::Remote(from, round));
         }
     }
 
+    /// Confirms a round of the leader's reads. [`Group::receive`] has checked that the terms are
+    /// equal, so this replica has voted in no later one.
     pub(super) fn on_confirm(&mut self, context: &mut Context, from: Address, round: Round) {
         self.sender().send(context, from, Body::Confirmed(round));
     }
@@ -82,7 +104,8 @@ impl Group {
             && matches!(&self.role, Role::Follower(it) if it.leader.node == node && it.bond.holds())
     }
 
-    /// The shard on `node` has confirmed this bond, after the reads up to `round` arrived.
+    /// Counts one entry of a shard's answer: the follower on `node` was still bonded after the
+    /// reads up to `round` had arrived.
     pub(crate) fn on_bond_confirmed(&mut self, node: NodeId, bonded: BondedFollower, round: Round) {
         let from = Address { node, replica: bonded.replica };
         let is_bonded = matches!(&self.role, Role::Leader(leadership)
@@ -103,11 +126,13 @@ impl Group {
         self.reads.as_ref().is_some_and(|reads| reads.asked.iter().any(is_remote))
     }
 
+    /// Gives the leader's `index` to this follower's reads up to `round`.
     pub(super) fn on_read_index_reply(&mut self, round: Round, index: Index) {
         let (Role::Follower(_), Some(reads)) = (&self.role, &mut self.reads) else {
             return;
         };
-        // The answer covers earlier rounds too, but only a round that was asked proves its age.
+        // The answer covers earlier rounds too. But it counts only if this replica is waiting for
+        // that very round, since nothing else proves that the answer is younger than the reads.
         if reads.asked.iter().any(|(asked, _)| *asked == round) {
             while let Some((_, reader)) = reads.asked.pop_front_if(|(asked, _)| *asked <= round) {
                 if let Reader::Local(ticket) = reader {
@@ -118,7 +143,8 @@ impl Group {
         }
     }
 
-    /// Starts one round for all the reads of this turn, and answers the rounds that are confirmed.
+    /// Starts one round for all the reads that have arrived since the last flush. On a leader, it
+    /// also gives the commit index to the reads whose round a quorum has confirmed.
     pub(super) fn drive_reads(&mut self, context: &mut Context) {
         let sender = self.sender();
         let Some(reads) = &mut self.reads else {
@@ -156,6 +182,8 @@ impl Group {
                         None => sender.send(context, voter.address, Body::Confirm(latest)),
                     }
                 }
+                // Until an entry of this term commits, the commit index may lack writes that an
+                // earlier leader has acknowledged.
                 if !leadership.is_established(self.committed) {
                     return;
                 }
@@ -177,6 +205,8 @@ impl Group {
         }
     }
 
+    /// Finishes the reads whose index has been handed to the state machine. The host queues each
+    /// read behind those entries, so it runs after they are applied.
     pub(super) fn release_reads(&mut self, context: &mut Context) {
         let Some(reads) = &mut self.reads else {
             return;
@@ -198,6 +228,8 @@ impl Group {
         }
     }
 
+    /// Ends every local read with [`Failure::NotLeader`], after which the host may try it again.
+    /// Followers' requests are dropped with no answer.
     pub(super) fn fail_reads(&mut self, context: &mut Context) {
         let Some(reads) = self.reads.take() else {
             return;

@@ -1,8 +1,16 @@
-//! The leader's side of replication: find where a follower's log ends, then stream to it.
+//! The leader's side of log replication (thesis §3.5): find where a follower's log matches, and
+//! then stream entries to it.
 //!
-//! Appends are pipelined, and leave while the leader's own write is still syncing. What is in flight
-//! is bounded for each follower and for each link. An append with a large entry takes the link's bulk
-//! channel, so that it does not hold up the small entries of other groups.
+//! Each follower is in one [`ReplicationMode`]. In `Probe`, the leader sends empty appends and
+//! moves back after each rejection, until one is accepted. A rejection carries a hint, so the
+//! search skips whole terms and not single entries. In `Replicate`, appends are pipelined
+//! (§10.2.2), and leave while the leader's own write is still syncing (§10.2.1). If the match lies
+//! before the start of the leader's log, the mode becomes `Snapshot`.
+//!
+//! Unlike the thesis, a leader sends no periodic appends as heartbeats. A bonded follower that
+//! knows everything is sent nothing. And since many groups share a link, the bytes in flight are
+//! bounded for each link as well as for each follower. An append with a large entry takes the
+//! link's bulk channel, so that it does not hold up the small entries of other groups.
 
 use super::progress::Progress;
 use super::{Address, Group, Role, Sender};
@@ -14,7 +22,8 @@ use crate::{
     AppendOutcome, Body, Entry, Fetch, Index, NodeId, ReplicationMode, TaggedPosition, WorkerId,
 };
 
-/// What a leader sends from, apart from the followers that it sends to.
+/// The parts of a leader that appends are built from. They are borrowed apart from the followers,
+/// whose progress changes with each append.
 struct Source<'a> {
     sender: Sender,
     log: &'a Log,
@@ -23,6 +32,8 @@ struct Source<'a> {
 }
 
 impl Source<'_> {
+    /// Sends `follower` whatever it is due: entries, an empty append, or to a reserve member the
+    /// membership.
     fn serve(&self, context: &mut Context, follower: &mut Progress) {
         if !follower.gets_log {
             if std::mem::take(&mut follower.nudge) {
@@ -36,7 +47,8 @@ impl Source<'_> {
             return;
         }
         if follower.next <= self.log.compacted() {
-            // Only a refusal of the oldest position still known shows that a snapshot is needed.
+            // The entries from `next` are compacted, but `next` may be only a guess. Probe at the
+            // oldest position still known: only a rejection there shows that a snapshot is needed.
             if follower.mode != ReplicationMode::Snapshot {
                 follower.probe(context, follower.next);
             }
@@ -46,12 +58,15 @@ impl Source<'_> {
             self.stream(context, follower);
         }
         if follower.nudge {
-            // It must not overtake the entries that it asks about.
+            // An empty append asks about the entries sent before it. It takes the same channel, or
+            // it could overtake them and be rejected.
             let traffic = if follower.has_bulk() { Traffic::Bulk } else { Traffic::Small };
             self.append(context, follower, traffic, Vec::new());
         }
     }
 
+    /// Sends entries from the follower's `next` until the log ends or a window is full. Entries
+    /// that have left the cache are first fetched from disk, and go out in [`Group::send_fetched`].
     fn stream(&self, context: &mut Context, follower: &mut Progress) {
         let node = follower.address.node;
         while follower.next <= self.log.last() && follower.has_room(context) {
@@ -86,6 +101,7 @@ impl Source<'_> {
         }
     }
 
+    /// Sends one append, which may be empty, and counts its entries as in flight.
     fn append(
         &self,
         context: &mut Context,
@@ -94,7 +110,8 @@ impl Source<'_> {
         entries: Vec<Entry>,
     ) {
         let previous = match follower.mode {
-            // No log refuses this. A refusal could arrive after the snapshot, and start another.
+            // Every log accepts position 0. A rejection could arrive after the snapshot has been
+            // delivered, and would start another.
             ReplicationMode::Snapshot => TaggedPosition::default(),
             _ => self.log.tagged_position(follower.next - 1),
         };
@@ -118,6 +135,7 @@ impl Source<'_> {
     }
 }
 
+/// The channel for an append with these entries: bulk if any of them is large.
 fn traffic_of<'a>(context: &Context, mut entries: impl Iterator<Item = &'a Entry>) -> Traffic {
     let is_large =
         |entry: &Entry| entry.weight() - size_of::<Entry>() >= context.settings.large_bytes;
@@ -125,6 +143,7 @@ fn traffic_of<'a>(context: &Context, mut entries: impl Iterator<Item = &'a Entry
 }
 
 impl Group {
+    /// On a leader, sends every linked follower what it is due.
     pub(super) fn replicate(&mut self, context: &mut Context) {
         if let Some((source, followers)) = self.source() {
             for follower in followers {
@@ -135,7 +154,7 @@ impl Group {
         }
     }
 
-    /// This group's turn has come in the queue for the link to `peer`.
+    /// Resumes sending, because the window to `peer` has room and this group is first in its queue.
     pub(crate) fn on_room(&mut self, context: &mut Context, peer: NodeId) {
         if let Role::Leader(leadership) = &mut self.role
             && let Some(follower) = leadership.follower(peer)
@@ -145,8 +164,9 @@ impl Group {
         }
     }
 
-    /// Entries for a follower have been read. A leader only adds to its log, so they are still right
-    /// if the term is the same.
+    /// Sends entries that were read from disk to the follower on `node`, if it still waits for
+    /// them. The caller has checked that the term is the same as when they were asked for. A leader
+    /// only adds to its log, so the entries are still right.
     pub(super) fn send_fetched(
         &mut self,
         context: &mut Context,
@@ -165,7 +185,8 @@ impl Group {
             && from > source.log.compacted()
             && !entries.is_empty()
         {
-            // Entries that must wait for their channel are read again when it is free.
+            // The entries' channel is known only now. If they must wait for it, they are dropped,
+            // and read again when it is free.
             let traffic = traffic_of(context, entries.iter());
             let has_room =
                 traffic == expected || source.reserved || context.links.has_room(node, traffic);
@@ -177,6 +198,9 @@ impl Group {
         }
     }
 
+    /// Handles a follower's answer in this term. A match advances its progress and ends a probe. A
+    /// rejection moves the probe back, or starts a snapshot if the logs can match only in the
+    /// compacted part.
     pub(super) fn on_append_reply(
         &mut self,
         context: &mut Context,

@@ -1,23 +1,35 @@
-//! Handing a replica's changes to the host's disk, and learning which of them are durable.
+//! What a replica persists, and how it learns that a write is durable (thesis §3.8).
+//!
+//! Raft needs the term, the vote and the entries on disk before any other replica relies on them. A
+//! group never waits for the disk. Each flush adds its changes to the shard's current batch of
+//! writes, and the host later reports that batch as synced. Until then the group works on, but
+//! holds back the votes, acknowledgements and applies that depend on the batch.
+//!
+//! We store more than the thesis requires: a summary of the log, so that opening a replica need not
+//! read its entries, and now and then the commit index (see [`HardState`]). This file also decides
+//! which entries stay in memory.
 
 use super::{Group, Role};
 use crate::context::Context;
 use crate::{HardState, Index, ReplicationMode, Write, WriteId};
 
+/// Tracks which of a replica's changes have yet to be written, or to become durable.
 #[derive(Debug)]
 pub(super) struct Durability {
-    /// The id, the term or the vote is not the one last written.
+    /// The hard state has changed since it was last written, as by a later term or a vote.
+    /// Acknowledgements and applies wait until the change is durable.
     pub(super) state_changed: bool,
     /// The hard state is to be written, though nothing has to wait for that.
     state_wanted: bool,
-    /// A command has been handed to apply that no stored state shows to be committed.
+    /// A command has been handed to the state machine, and no stored hard state shows it as
+    /// committed.
     pub(super) has_unsaved_commit: bool,
     /// The commit index in the state that was last written.
     pub(super) saved_commit: Index,
     /// The batch that holds the latest hard state.
     state_written: WriteId,
-    /// The last batch that dropped entries. Earlier ones say nothing about the entries now at the
-    /// same indexes.
+    /// The last batch that truncated or replaced the log. The sync of an earlier batch says nothing
+    /// about the entries that are now at the same indexes.
     rewritten: WriteId,
 }
 
@@ -33,12 +45,15 @@ impl Durability {
         }
     }
 
+    /// Whether every change to the hard state that must be waited for is on disk.
     pub(super) fn state_is_durable(&self, context: &Context) -> bool {
         !self.state_changed && self.state_written <= context.synced
     }
 }
 
 impl Group {
+    /// Adds the replica's unwritten changes to the current batch, in this order: the hard state, a
+    /// truncation or an install, the entries, and a compaction.
     pub(super) fn write(&mut self, context: &mut Context) {
         let before = context.outbox.changes.len();
         let is_awaited =
@@ -66,7 +81,8 @@ impl Group {
         let id = self.id;
         if self.log.has_rewrite() {
             self.durability.rewritten = context.writing;
-            // A lane may have put the entries that are now dropped into this same batch.
+            // A lane may have put the dropped entries into this same batch. Its record of where the
+            // log ended must go, or the sync could mark the log as durable past its new end.
             context.unsynced.logs.retain(|(group, _)| *group != id);
         }
         self.log.take_writes().for_each(|write| context.write(id, write));
@@ -80,19 +96,23 @@ impl Group {
         self.durability.has_unsaved_commit
     }
 
-    /// Has the next flush store the commit index, if a command has committed since it last did.
+    /// Makes the next flush store the commit index, if a command has committed since it was last
+    /// stored.
     pub(crate) fn save_commit(&mut self) {
         self.durability.state_wanted |= self.durability.has_unsaved_commit;
     }
 
-    /// The batch `id` is durable. When it was written the log ended at `last`.
+    /// Marks the log as durable up to `last`, where it ended when the batch `id` was written. If
+    /// the log has been truncated or replaced since, the batch held other entries, and counts for
+    /// nothing.
     pub(crate) fn on_synced(&mut self, id: WriteId, last: Index) {
         if id >= self.durability.rewritten && !self.log.has_rewrite() {
             self.log.mark_durable(last);
         }
     }
 
-    /// Keeps in memory only the entries that are about to be applied or sent.
+    /// Drops from memory the durable entries that are not about to be applied or sent. Entries that
+    /// only a lagging follower needs are kept while the cache budget allows.
     pub(super) fn trim_cache(&mut self, context: &mut Context) {
         // A reserve member may never learn whether the last entries that it got have committed.
         let mut through = match self.standby {
@@ -109,7 +129,8 @@ impl Group {
         self.counted_bytes = self.log.cache_bytes();
     }
 
-    /// The last entry that no follower is waiting to be streamed.
+    /// The last index that has been sent to every follower in `Replicate` mode. In any other role
+    /// than leader, it is the end of the log.
     pub(super) fn sent_to_all(&self) -> Index {
         let Role::Leader(leadership) = &self.role else {
             return self.log.last();

@@ -1,8 +1,11 @@
-//! The question that a stranded replica asks every surviving node before it goes on without a quorum.
+//! The *inquiry*: what a stranded replica asks every surviving node before it goes on without a
+//! quorum. The thesis leaves the loss of a majority to an administrator (§3.8), and has no such
+//! step.
 //!
 //! A survivor may have been away while its group changed members. It would then revive the group as
-//! it last knew it, beside the true one. Its own membership cannot tell it whom to ask, so it asks
-//! all nodes, as part of each pre-vote. See [`Losses`](crate::Losses) for the election itself.
+//! it last knew it, beside the true one. Its own membership cannot tell it whom to ask, so with
+//! each pre-vote it asks all nodes whether they hold a later one. See [`crate::losses`] for the
+//! election itself.
 
 use std::sync::Arc;
 
@@ -13,16 +16,18 @@ use crate::{
 };
 
 impl Group {
-    /// Whether an operator has let this replica go on without a quorum. That covers the replicas
-    /// that were stored at the time. One that was made later may be an empty founder of a group that
-    /// has long moved on, so it needs an entry from a leader that was itself recovered.
+    /// Whether an operator's recovery lets this replica go on without a quorum.
+    ///
+    /// A recovery covers the replicas that were stored at the time. One that was created later may
+    /// be an empty founder of a group that has long moved on. It is covered only once it holds an
+    /// entry from a term that followed a recovery.
     pub(super) fn is_covered_by_recovery(&self, context: &Context) -> bool {
         self.recoveries_at_creation < context.losses.recoveries
             || Losses::recoveries_by(self.log.last_position().term) > 0
     }
 
-    /// Asks the nodes that have no say in the election, and returns them. The electors need no such
-    /// question, since each refuses its vote to a shorter log.
+    /// Sends an inquiry to each surviving node that is not among the `electors`, and returns those
+    /// nodes. The electors need none, since each refuses its vote to a log that is behind its own.
     pub(super) fn ask_other_nodes(
         &self,
         context: &mut Context,
@@ -41,6 +46,8 @@ impl Group {
         others
     }
 
+    /// Answers the inquiry of a stranded replica whose log ends at `last`. If that replica has been
+    /// removed, it is told so instead.
     pub(super) fn on_inquiry(
         &self,
         context: &mut Context,
@@ -58,15 +65,18 @@ impl Group {
         }
     }
 
-    /// `later` is the membership of a replica on `node` whose log is further on than this one's.
+    /// Handles the answer of `node` to an inquiry. `later` is the latest membership of its replica,
+    /// if that replica's log is more up to date than this one's. If the membership differs from
+    /// this replica's, the group has moved on, and the candidate stands down.
     pub(super) fn on_inquiry_reply(
         &mut self,
         context: &mut Context,
         node: NodeId,
         later: Option<Arc<Membership>>,
     ) {
-        // A replica that has itself been removed can never lead. If its last word is that this one
-        // is still a member, then this one is what is left of the group.
+        // There is one exception. A replica that has itself been removed can never lead. If its
+        // latest membership still lists this replica, then this replica is what is left of the
+        // group.
         let defers_to_us = |later: &Membership| {
             later.member(node).is_none() && later.replica(context.node, self.replica).is_some()
         };
@@ -75,7 +85,8 @@ impl Group {
         let Role::Candidate(candidacy) = &mut self.role else {
             return;
         };
-        // Only a pre-vote has unanswered nodes, so this never counts a vote that is not yet durable.
+        // Only a pre-vote has unanswered nodes. So the call to `count_vote` below never counts the
+        // candidate's own real vote, which may not be durable yet.
         if !candidacy.unanswered.contains(&node) {
             return;
         }
@@ -90,7 +101,8 @@ impl Group {
         }
     }
 
-    /// Names the nodes that a stranded candidate needs and has no link with.
+    /// Reports each node that a stranded candidate needs and has no link with. A shard reports a
+    /// node once.
     pub(super) fn report_missing_survivors(&self, context: &mut Context) {
         let Role::Candidate(candidacy) = &self.role else {
             return;
@@ -105,7 +117,8 @@ impl Group {
     }
 }
 
-/// Tells a stranded replica, whose log ends at `last`, whether this node holds more of its group.
+/// Tells a stranded replica, whose log ends at `last`, whether this node holds a more up-to-date
+/// log of the same founding. `summary` describes the node's replica, if it has one.
 pub(crate) fn answer_inquiry(
     context: &mut Context,
     to: NodeId,

@@ -1,13 +1,23 @@
-//! Handing leadership over: catch the successor up, stop taking proposals until all have committed,
-//! and invite it to campaign.
+//! Leadership transfer (thesis §3.10).
 //!
-//! The successor runs a pre-vote first, so one that cannot win does not unseat the leader.
+//! The leader waits for the successor to catch up, stops taking proposals until all its entries
+//! have committed, and then sends `TimeoutNow`. The successor campaigns at once. Its requests are
+//! marked as invited, so voters grant them although they have a live leader (§4.2.3). If the leader
+//! is still in office an election timeout after it stopped taking proposals, the transfer fails and
+//! it resumes.
+//!
+//! We depart from the thesis in two ways. The successor catches up *before* proposals stop, which
+//! keeps the pause short. And it runs a pre-vote first, so a successor that cannot win does not
+//! unseat the leader.
+//!
+//! A leader that a membership change leaves without a vote also steps down here (§4.2.2).
 
 use super::catch_up::{CatchUp, Goal, Verdict};
 use super::{Address, Group, Role};
 use crate::context::Context;
 use crate::{Body, Failure, Instant, NodeId, Ticket};
 
+/// A leadership transfer, while this replica still leads.
 #[derive(Debug)]
 pub(super) struct Transfer {
     to: NodeId,
@@ -15,17 +25,21 @@ pub(super) struct Transfer {
     stage: Stage,
 }
 
+/// How far a transfer has come. While the successor is catching up, the leader still takes
+/// proposals.
 #[derive(Debug)]
 enum Stage {
     CatchingUp(CatchUp),
-    /// Proposals wait, until the deadline at most.
+    /// The leader takes no proposals, until `deadline` at most. `invited` is set once it has sent
+    /// `TimeoutNow`.
     Draining {
         deadline: Instant,
         invited: bool,
     },
 }
 
-/// A transfer whose leader has stepped down, and waits to see who won.
+/// A transfer whose leader has stepped down. The former leader waits to see who wins, so that it
+/// can answer the caller.
 #[derive(Debug)]
 pub(super) struct Succession {
     to: NodeId,
@@ -38,6 +52,7 @@ impl Transfer {
         matches!(self.stage, Stage::Draining { .. })
     }
 
+    /// The successor's attempt to catch up, if it is on `node` and is still at that stage.
     pub(super) fn catch_up(&mut self, node: NodeId) -> Option<&mut CatchUp> {
         match &mut self.stage {
             Stage::CatchingUp(catch_up) if self.to == node => Some(catch_up),
@@ -47,7 +62,8 @@ impl Transfer {
 }
 
 impl Group {
-    /// Hands over to `to`; with `None`, to the voter that is furthest on.
+    /// Starts a transfer to the voter on `to`. With `None`, it picks the bonded voter that has the
+    /// most of the log.
     pub(crate) fn transfer(
         &mut self,
         context: &mut Context,
@@ -72,6 +88,8 @@ impl Group {
         Ok(())
     }
 
+    /// Moves a transfer on, and ends it if it has failed. Also makes a leader that is no longer a
+    /// voter step down.
     pub(super) fn drive_transfer(&mut self, context: &mut Context) {
         if let Err(failure) = self.advance_transfer(context)
             && let Role::Leader(leadership) = &mut self.role
@@ -79,7 +97,8 @@ impl Group {
         {
             context.finish(self.id, transfer.ticket, Err(failure));
         }
-        // A leader that has lost its vote has taken no proposal since, and leaves with the commit.
+        // A leader that has lost its vote has taken no proposal since. It steps down once its whole
+        // log has committed, and invites a successor so that the group need not wait for a timeout.
         if self.committed == self.log.last() && !self.is_voter(context) {
             if let Some(successor) = self.best_successor() {
                 self.sender().send(context, successor, Body::TimeoutNow);
@@ -132,6 +151,8 @@ impl Group {
         Ok(())
     }
 
+    /// Starts an invited election, if the invitation is from this replica's own leader. It does not
+    /// wait in the shard's queue of campaigns.
     pub(super) fn on_timeout_now(&mut self, context: &mut Context, from: Address) {
         if matches!(&self.role, Role::Follower(following) if following.leader == from)
             && self.may_campaign(context)
@@ -141,6 +162,7 @@ impl Group {
         }
     }
 
+    /// The bonded voter with the highest match index, among those that keep their vote.
     fn best_successor(&self) -> Option<Address> {
         let Role::Leader(leadership) = &self.role else {
             return None;
@@ -151,7 +173,7 @@ impl Group {
             .followers
             .iter()
             .filter(|follower| follower.bond.holds() && is_active(follower.address.node));
-        // Rotating by group id spreads a node's many groups over peers that are equally far on.
+        // Ties are broken by group id, which spreads a node's many groups over its peers.
         let turn =
             |node: NodeId| node.0.wrapping_add(self.id.0) % (leadership.followers.len() as u64 + 1);
         voters
@@ -159,6 +181,7 @@ impl Group {
             .map(|follower| follower.address)
     }
 
+    /// Keeps the ticket of `transfer` open after stepping down, for two election timeouts at most.
     pub(super) fn await_successor(&mut self, context: &mut Context, transfer: &Transfer) {
         self.end_succession(context);
         let deadline = context.now + context.settings.election_timeout * 2;
@@ -166,6 +189,8 @@ impl Group {
             Some(Box::new(Succession { to: transfer.to, ticket: transfer.ticket, deadline }));
     }
 
+    /// Ends the wait for a successor, because `leader` is known to lead. The transfer has succeeded
+    /// only if that is the node it was meant for.
     pub(super) fn resolve_succession(&mut self, context: &mut Context, leader: NodeId) {
         match self.succession.take_if(|succession| succession.to == leader) {
             Some(succession) => context.finish(self.id, succession.ticket, Ok(())),
@@ -179,6 +204,7 @@ impl Group {
         }
     }
 
+    /// Ends the wait for a successor, if there is one, with [`Failure::Interrupted`].
     pub(super) fn end_succession(&mut self, context: &mut Context) {
         if let Some(succession) = self.succession.take() {
             context.finish(self.id, succession.ticket, Err(Failure::Interrupted));
