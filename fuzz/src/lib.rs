@@ -1,11 +1,13 @@
-//! A seeded fuzzer that runs inside ordinary tests, so it needs no nightly compiler and reaches
-//! private parsers.
+//! A seeded fuzzer that runs inside ordinary tests, so it needs no nightly compiler and reaches private
+//! parsers.
 //!
-//! It mutates good samples, and fails if the parser panics, hangs, or takes memory out of proportion
-//! to its input. It sees no coverage. Instead it breeds from inputs that are accepted, or refused in
-//! new words. `FUZZ_CASES` says how many inputs each parser gets, and `FUZZ_SEED` which.
+//! A test gives [`Fuzzer`] some valid samples and a parser. `mutate` derives inputs from the samples,
+//! and the test fails if the parser panics, takes memory out of proportion to its input, or hangs,
+//! which `watchdog` detects. The fuzzer has no coverage feedback. Instead it keeps an input for further
+//! mutation if the parser accepts it, or refuses it with a message that has not been seen yet.
 //!
-//! A test binary that uses it gets a counting allocator.
+//! The variable `FUZZ_CASES` sets how many inputs each parser gets, and `FUZZ_SEED` seeds them. A test
+//! binary that uses this crate gets a counting allocator.
 
 mod mutate;
 #[cfg(test)]
@@ -23,22 +25,25 @@ use fastrand::Rng;
 use watchdog::Watchdog;
 
 const DEFAULT_CASES: u64 = 2000;
+/// How many inputs are kept for further mutation.
 const MAX_BRED: usize = 512;
 /// A parser may hold this much for each byte of its input, beyond its allowance.
 const BYTES_PER_BYTE: usize = 64;
 
-/// The fuzzing of one parser.
+/// Fuzzes one parser. Make it with [`new`](Self::new), adjust it, and call [`run`](Self::run).
 #[must_use]
 pub struct Fuzzer {
     name: String,
     samples: Vec<Vec<u8>>,
     mend: fn(&mut [u8]),
     allowance: usize,
+    /// How often the watchdog looks for a hang.
     patience: Duration,
 }
 
 impl Fuzzer {
-    /// The parser must accept each of the `samples`.
+    /// Prepares to fuzz the parser that failures will call `name`. The parser must accept each of the
+    /// `samples`.
     pub fn new(name: &str, samples: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
         Self {
             name: name.to_owned(),
@@ -49,8 +54,9 @@ impl Fuzzer {
         }
     }
 
-    /// Sets how to make an input's recorded length true, which is then done for most inputs.
-    /// Checksums are for the parser's closure to add, so that every input gets past them.
+    /// Sets a function that corrects the length recorded in a mutated input. It is applied to three
+    /// inputs in four. Checksums are left to the parser's closure, which should add them so that every
+    /// input gets past them.
     pub fn mending(self, mend: fn(&mut [u8])) -> Self {
         Self { mend, ..self }
     }
@@ -60,10 +66,12 @@ impl Fuzzer {
         Self { allowance, ..self }
     }
 
+    /// Gives `parse` each sample, and then the mutated inputs.
+    ///
     /// # Panics
     ///
-    /// On a find, with the input. Also if the mutants were all accepted or all refused, since then
-    /// they say nothing about the parser.
+    /// Panics with the input if the parser panics or takes too much memory. It also panics if the
+    /// mutated inputs were all accepted or all refused, since they then say nothing about the parser.
     pub fn run<E: Display>(self, mut parse: impl FnMut(&[u8]) -> Result<(), E>) {
         let (cases, seed) = (setting("FUZZ_CASES", DEFAULT_CASES), setting("FUZZ_SEED", 0));
         let watchdog = Watchdog::start(self.name.clone(), self.patience);
@@ -114,6 +122,7 @@ impl Fuzzer {
         input
     }
 
+    /// Runs the parser on one input, and panics if the parser does or exceeds its memory bound.
     fn attempt<T>(&self, input: &[u8], parse: impl FnOnce(&[u8]) -> T) -> T {
         let mut outcome = None;
         let memory = allocation_counter::measure(|| {
@@ -130,7 +139,7 @@ fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("bad {name}")))
 }
 
-/// As Rust, to be pasted into a test.
+/// Formats `input` as a Rust byte string, to be pasted into a test.
 fn literal(input: &[u8]) -> String {
     format!("b\"{}\"", input.escape_ascii())
 }

@@ -30,7 +30,8 @@ pub(crate) fn mutate(input: &mut Vec<u8>, other: &[u8], rng: &mut Rng) {
     input.truncate(MAX_BYTES);
 }
 
-/// Up to and including `length`. Headers and trailers get more than their share.
+/// Picks an offset from 0 to `length` inclusive. Offsets near either end are favoured, to hit headers
+/// and trailers.
 fn position(length: usize, rng: &mut Rng) -> usize {
     let near = rng.usize(..=length.min(48));
     match rng.u8(..4) {
@@ -40,7 +41,7 @@ fn position(length: usize, rng: &mut Rng) -> usize {
     }
 }
 
-/// One that is small, or close to a power of two or to the end of its type.
+/// Picks a number that is small, close to a power of two, or close to `u64::MAX`.
 fn number(rng: &mut Rng) -> u64 {
     let landmark: u64 = if rng.u8(..3) == 0 { 0 } else { 1 << rng.u8(..64) };
     landmark.wrapping_add_signed(rng.i64(-2..=2))

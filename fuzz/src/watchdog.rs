@@ -11,9 +11,11 @@ use crate::literal;
 /// The input that is being parsed, and how many came before it.
 type Case = Arc<Mutex<(u64, Vec<u8>)>>;
 
+/// Owns a thread that looks at the current input at intervals, and ends the process if it sees the same
+/// case twice.
 pub(crate) struct Watchdog {
     case: Case,
-    /// Dropping it ends the thread.
+    /// Dropping this sender ends the watchdog's thread.
     _leash: mpsc::Sender<()>,
 }
 
@@ -35,6 +37,7 @@ impl Watchdog {
         Self { case, _leash: leash }
     }
 
+    /// Records that the parser is about to get `input`.
     pub(crate) fn begin(&self, input: &[u8]) {
         let mut case = self.case.lock().unwrap();
         case.0 += 1;

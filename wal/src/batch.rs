@@ -1,9 +1,11 @@
-//! Batches of changes, encoded as they will lie in the journal.
+//! Batches of changes, encoded as they will lie in the journal, and the decoder for their records.
 //!
-//! A record is a tag, a group, and then an index, a blob or both. A run of entries is an index, a
-//! count, a blob that each entry starts with, a blob with the length of the rest of each, and a blob
-//! of all those rests.
-//! Records carry no checksum of their own: the frame that holds them has one.
+//! A record is a tag, a group, and then an index, a blob or both. Records carry no checksum of their
+//! own, because the frame that holds them has one.
+//!
+//! A *run* is one record for several consecutive entries that start with the same bytes. It holds the
+//! first index, a count, and three blobs: the common prefix, the length of each entry's suffix, and all
+//! the suffixes joined.
 
 use std::fmt;
 
@@ -31,7 +33,8 @@ const SHARED_BYTES: usize = 512;
 #[derive(Default)]
 pub struct Batch {
     records: Vec<u8>,
-    /// Long parts of records, each with the offset in `records` at which it belongs.
+    /// The long runs that the batch refers to and has not copied, each with the offset in `records` at
+    /// which it belongs.
     shared: Vec<(usize, Bytes)>,
     shared_bytes: usize,
 }
@@ -40,7 +43,8 @@ impl Batch {
     /// The largest [`len`](Self::len) that may be written. A larger batch fails the log.
     pub const MAX_BYTES: usize = 64 << 20;
 
-    /// An empty batch with room for as much as this one has copied, up to `most` bytes.
+    /// Returns an empty batch to use after this one. Its capacity is the number of bytes that this one
+    /// has copied, up to `most`.
     pub fn successor(&self, most: usize) -> Self {
         let bytes = self.records.len().min(most);
         Self { records: Vec::with_capacity(bytes), ..Self::default() }
@@ -126,7 +130,7 @@ impl Batch {
         self.start(REMOVE, id).put_blob(tombstone);
     }
 
-    /// The records, in parts to be joined.
+    /// The encoded records, as slices that the caller joins in order.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &[u8]> {
         let mut start = 0;
         let pairs = self.shared.iter().flat_map(move |(end, shared)| {
@@ -156,7 +160,7 @@ pub(crate) enum Entries<'a> {
     Run { count: u64, prefix: &'a [u8], lengths: &'a [u8], suffixes: &'a [u8] },
 }
 
-/// An entry in two parts, to be joined.
+/// An entry as a prefix and a suffix, which the reader joins. Either may be empty.
 pub(crate) type Parts<'a> = [&'a [u8]; 2];
 
 impl<'a> Entries<'a> {
@@ -214,7 +218,7 @@ impl<'a> Change<'a> {
         Some((id, change))
     }
 
-    /// Whether `records` is a whole number of records.
+    /// Whether `records` decodes to its end, and each run in it holds as many entries as it claims.
     pub(crate) fn all_decode(records: &'a [u8]) -> bool {
         let mut records = Decoder(records);
         while !records.0.is_empty() {

@@ -1,8 +1,9 @@
-//! What the log holds now: the last checkpoint, under an overlay of the frames written since.
+//! The in-memory view of what the log holds: the last checkpoint's [`Table`], under an [`Overlay`] of
+//! the frames that have been written since.
 //!
-//! The journal thread only queues a durable frame. Whoever next looks at the catalog indexes it.
-//! A checkpoint works from a copy of the overlay, so it holds no lock that a reader needs, and
-//! afterwards the overlay is built again from the frames that came later.
+//! The journal thread only queues each durable frame here, and the next thread that looks at the
+//! catalog indexes it. A checkpoint works from a copy of the overlay, so it holds no lock that a reader
+//! needs. Afterwards the overlay is rebuilt from the frames that the checkpoint did not cover.
 
 use std::mem;
 use std::ops::RangeInclusive;
@@ -28,15 +29,16 @@ use crate::{Error, GroupId, GroupInfo, Index, ReadError};
 pub(crate) struct Overlay {
     first_frame: Sequence,
     pub(crate) frames: Vec<Arc<Frame>>,
-    /// The records of the frames after those, which are not indexed yet.
+    /// The records of the frames that follow `frames`, and that have not been indexed yet.
     unindexed: Vec<Bytes>,
-    /// `None` is a group that was removed. They are in the order of their first change, so copying and
-    /// freeing them walks through memory in order.
+    /// The groups that the frames have changed, with `None` for one that was removed. They are in the
+    /// order of their first change, so copying and freeing them walks through memory in order.
     pub(crate) groups: IndexMap<GroupId, Option<DirtyGroup>, FxBuildHasher>,
     pub(crate) tombstones: FxHashMap<GroupId, Bytes>,
     /// How many times the frames set a group's state.
     pub(crate) states: usize,
-    /// In a checkpoint's copy: the groups are right only once the frames before this are replayed.
+    /// Set only in a checkpoint's copy. That copy omits what later frames have made obsolete, so its
+    /// groups are correct only once all frames before this one have been replayed.
     pub(crate) relies_on: Sequence,
 }
 
@@ -46,11 +48,13 @@ pub(crate) struct Sources {
     pub(crate) in_memory: Vec<Bytes>,
 }
 
+/// Answers which groups exist and where their entries lie, without touching the disk.
 pub(crate) struct Catalog {
+    /// The queue of durable frames that have not reached the overlay yet.
     arrivals: (Sender<Bytes>, Receiver<Bytes>),
-    /// Locked before `table`.
+    /// A thread that needs both locks takes this one before `table`.
     overlay: Mutex<Overlay>,
-    /// Written only by the checkpoint in progress.
+    /// The last checkpoint. Only the checkpoint in progress writes to it.
     table: RwLock<Table>,
 }
 
@@ -123,7 +127,8 @@ impl Catalog {
         overlay.tombstones.get(&id).cloned().or_else(|| self.table().tombstones.get(&id).cloned())
     }
 
-    /// Finds the entries in `wanted`, leaving out those in memory that `max_bytes` rules out.
+    /// Finds the entries in `wanted`. Those in memory are copied, until their total has passed
+    /// `max_bytes`.
     pub(crate) fn locate(
         &self,
         id: GroupId,
@@ -176,7 +181,8 @@ impl Overlay {
         self.first_frame.plus(self.frames.len())
     }
 
-    /// Drops from this copy what the frames that `later` has gained since make obsolete.
+    /// Drops from a checkpoint's copy of the overlay whatever has become obsolete since the copy was
+    /// made. `later` is the live overlay.
     pub(crate) fn drop_obsolete(&mut self, later: &Self) {
         self.relies_on = later.end();
         for ((id, dirty), (later_id, later)) in self.groups.iter_mut().zip(&later.groups) {
@@ -187,6 +193,7 @@ impl Overlay {
         }
     }
 
+    /// Applies a frame's records to the groups, and notes where each appended entry lies.
     fn index(&mut self, frame: Bytes, table: &Table) {
         let mut links = Vec::new();
         let mut records = Decoder(&frame);

@@ -8,7 +8,8 @@ use crate::Error;
 /// The version of the files that open with a stamp.
 pub(crate) const VERSION: u32 = 1;
 
-/// Eight bytes that say what kind of file this is, then the version.
+/// The size of the *stamp* that opens a file: an eight-byte magic number for its kind, then the
+/// version.
 pub(crate) const STAMP_BYTES: usize = 12;
 
 /// The size of `number` when it is encoded.
@@ -17,6 +18,7 @@ pub(crate) fn number_bytes(number: u64) -> usize {
     (number | 1).ilog2() as usize / 7 + 1
 }
 
+/// Appends numbers, blobs and stamps to a buffer. [`Decoder`] reads them back.
 pub(crate) trait Encode {
     fn put_number(&mut self, number: u64);
     fn put_blob(&mut self, blob: &[u8]);
@@ -78,7 +80,7 @@ impl<'a> Decoder<'a> {
         None
     }
 
-    /// A number that is counted on from, so it must be far from overflowing.
+    /// Decodes a number that the log will go on incrementing, and refuses one that is near overflow.
     pub(crate) fn counter(&mut self) -> Option<u64> {
         self.number().filter(|&number| number <= u64::MAX / 2)
     }
@@ -93,7 +95,7 @@ impl<'a> Decoder<'a> {
         self.bytes(length)
     }
 
-    /// Takes the stamp from the start of the file at `path`.
+    /// Reads a file's stamp, and checks its magic number and version. `path` names the file in errors.
     pub(crate) fn stamp(&mut self, magic: &[u8; 8], path: &Path) -> Result<(), Error> {
         match (self.bytes(8), self.fixed_u32()) {
             (Some(found), Some(VERSION)) if found == magic => Ok(()),

@@ -1,7 +1,7 @@
 //! The control file: one sector that says which other files, and how much of each, are the log.
 //!
-//! Rewriting it is what publishes a checkpoint. That happens in place, which is atomic because it
-//! is one sector, and which works on a full disk.
+//! A checkpoint is *published* by rewriting this file in place. That write is atomic because it is one
+//! sector, and it works on a full disk.
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
@@ -21,19 +21,22 @@ const CHECKED_BYTES: usize = SECTOR_BYTES - 4;
 /// What the control file says.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Manifest {
-    /// Random, and in every frame, so that no entry's content can pass for a frame.
+    /// A random number that every frame's header repeats, so that no entry's content can pass for a
+    /// frame.
     pub(crate) salt: u64,
     /// The first frame that the checkpoint does not cover.
     pub(crate) replay_from: Sequence,
     /// Every frame before this one was synced, so a bad one is damage and not a torn write.
     pub(crate) synced_before: Sequence,
     pub(crate) table: TableExtent,
-    /// Above the serial number of every segment that a checkpoint has named.
+    /// The next serial number for a segment. It is above that of every segment that a checkpoint has
+    /// named.
     pub(crate) next_segment: u64,
     pub(crate) journal: Vec<JournalExtent>,
 }
 
-/// Which checkpoint file is current, and how far it is good. At size 0 there is none yet.
+/// Names the current checkpoint file, and says how many of its bytes are published. A size of 0 means
+/// that there is no such file yet.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct TableExtent {
     pub(crate) generation: u64,
@@ -72,7 +75,7 @@ impl Manifest {
         sector
     }
 
-    /// Each file is whole blocks, and is listed once.
+    /// Whether each journal file has a whole number of blocks, and is listed only once.
     fn lists_a_sound_journal(&self) -> bool {
         let mut numbers = FxHashSet::default();
         (self.journal.iter())
@@ -93,6 +96,7 @@ impl Manifest {
     }
 }
 
+/// The open control file, with the manifest that was last published in it.
 pub(crate) struct Control {
     file: NamedFile,
     manifest: Mutex<Manifest>,

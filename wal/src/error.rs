@@ -1,4 +1,4 @@
-//! What can go wrong, and which of it is final.
+//! The crate's errors, and the methods that tell a transient error from one that stops the log.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -105,7 +105,8 @@ impl Error {
         matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
     }
 
-    /// The kernel may drop the pages of a failed sync, so a second try would prove nothing.
+    /// Whether the error must stop the log. The kernel may drop the pages of a failed sync, so a retry
+    /// could succeed without having written them.
     pub(crate) fn is_final(&self) -> bool {
         matches!(self, Self::NotDurable { .. })
     }

@@ -1,8 +1,9 @@
 //! One group's log, and what each change does to it. There is no I/O here.
 //!
-//! The entries lie in three consecutive runs, any of which may be empty: segments, then a short
-//! tail that lives in the checkpoint file, then recent entries that are only in the journal.
-//! Every segment listed holds at least one live entry.
+//! A group's entries lie in three consecutive ranges, any of which may be empty. The oldest are in
+//! segment files. Next comes the *tail*, a few entries that the checkpoint file holds so that a short
+//! log needs no file of its own. The *recent* entries are only in the journal. Every segment that a
+//! group lists holds at least one live entry.
 
 use std::iter;
 use std::ops::RangeInclusive;
@@ -42,7 +43,8 @@ pub(crate) struct Group {
     pub(crate) segments: Vec<Segment>,
     /// The entries after the segments, each with its length in front.
     pub(crate) tail: Bytes,
-    /// The first append that did not follow `last`.
+    /// The index of the first append that did not follow `last`. While it is set, reads of the group
+    /// fail.
     pub(crate) out_of_order: Option<Index>,
 }
 
@@ -72,8 +74,9 @@ impl Group {
         self.segments.iter().map(|segment| segment.live_bytes(self.compacted)).sum()
     }
 
-    /// Whether dropped entries leave the segments so empty that the rest is worth moving out.
-    /// Moving leaves no dropped entries, so it is not repeated.
+    /// Whether dropped entries have left the segments at most a quarter full, so that the live entries
+    /// are worth repacking. Repacked segments hold no dropped entries, so they do not count as sparse
+    /// again.
     pub(crate) fn is_sparse(&self) -> bool {
         let has_dropped = |segment: &Segment| {
             segment.first <= self.compacted || segment.start > HEADER_BYTES || segment.is_sealed
@@ -82,7 +85,7 @@ impl Group {
         self.segments.iter().any(has_dropped) && self.segment_bytes() <= capacity / 4
     }
 
-    /// The offset in the tail just after entry `index`, or the nearer end.
+    /// The offset in the tail just after entry `index`. An index outside the tail gives the nearer end.
     fn tail_offset(&self, index: Index) -> usize {
         let mut tail = Decoder(&self.tail);
         for _ in self.before_tail().0..index.0 {
@@ -97,12 +100,13 @@ impl Group {
 /// A group that has changed since the last checkpoint. Its blobs may be slices of frames.
 #[derive(Clone, Default)]
 pub(crate) struct DirtyGroup {
-    /// `last` counts the recent entries too.
+    /// The group with its changes applied. Its `last` counts the recent entries too.
     pub(crate) group: Group,
     /// How many entries are only in the journal.
     recent: u64,
-    /// The group's last link among the frames.
+    /// Where the group's newest append record is indexed. The recent entries are found from there.
     newest: Location,
+    /// Counts truncations, so that [`drop_obsolete`](Self::drop_obsolete) can tell if one has happened.
     truncations: u32,
 }
 
@@ -113,7 +117,8 @@ impl From<Group> for DirtyGroup {
 }
 
 impl DirtyGroup {
-    /// The blobs are copied, so that a caller who keeps one does not keep a whole frame.
+    /// Describes the group, recent entries included. The blobs are copied, so that a caller who keeps
+    /// one does not keep a whole frame in memory.
     pub(crate) fn info(&self, frames: &[Arc<Frame>]) -> GroupInfo {
         let info = self.group.info();
         let recent = self.recent(frames, Index(0)..=info.last).flatten();
@@ -141,8 +146,9 @@ impl DirtyGroup {
         self.group.last.0 - self.recent
     }
 
-    /// Adds `count` entries, whose record is to have the link at `location`. Returns the link that
-    /// comes before it, unless the entries are refused.
+    /// Adds `count` entries, whose record the caller will index at `location`. Returns the location of
+    /// the group's previous append record. If the entries do not follow the last index, this marks the
+    /// group as out of order and returns `None`.
     #[inline]
     pub(crate) fn append(
         &mut self,
@@ -182,9 +188,12 @@ impl DirtyGroup {
         group.compacted = through;
     }
 
-    /// Drops the entries and the snapshot that the group has lost by the time that it is `later`. The
-    /// changes in between must have the same result when they are replayed on what is left. A
-    /// truncation might not, since it stops at the compacted index.
+    /// Drops from a checkpoint's copy of the group the entries that `later` has compacted, and a
+    /// snapshot that `later` has replaced. `later` is the same group after more frames.
+    ///
+    /// Recovery replays those frames on what is left, and must reach the same result. A truncation
+    /// might not, because it stops at the compacted index. So all entries stay if the group has been
+    /// truncated in between.
     pub(crate) fn drop_obsolete(&mut self, later: &Self) {
         if later.truncations == self.truncations {
             self.compact(later.group.compacted);

@@ -1,5 +1,5 @@
-//! The public handle, and the life of the three threads behind it: the journal's writer, its
-//! grower, and the checkpointer.
+//! The public handle, [`Wal`]. It starts and stops the log's three threads: the journal's writer, the
+//! grower that prepares journal files, and the checkpointer.
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
@@ -54,12 +54,15 @@ impl Shared {
     }
 }
 
+/// An open log, which all clones of a [`Wal`] share. The threads hold only [`Shared`], so dropping the
+/// last handle drops this value and stops them.
 struct Running {
     shared: Arc<Shared>,
     requests: Sender<Request>,
     threads: Mutex<Threads>,
 }
 
+/// The log's threads, until they have been joined.
 #[derive(Default)]
 struct Threads {
     writer: Option<JoinHandle<Result<(), Error>>>,
@@ -103,7 +106,7 @@ impl Wal {
         self.0.shared.catalog.group(id)
     }
 
-    /// What the last [`Batch::remove`] of the group left.
+    /// The tombstone that the group's last [`Batch::remove`] left, if there was one.
     pub fn tombstone(&self, id: GroupId) -> Option<Bytes> {
         self.0.shared.catalog.tombstone(id)
     }
@@ -129,7 +132,7 @@ impl Wal {
         self.0.shared.health.is_full()
     }
 
-    /// A count of the journal writes that have been synced in the folder's whole life. It has grown
+    /// Counts the journal writes that have been synced since the folder was made. The count has grown
     /// by the time that a batch is reported durable, and no crash makes it fall.
     pub fn synced_writes(&self) -> u64 {
         self.0.shared.pool.end().0
@@ -140,7 +143,7 @@ impl Wal {
         checkpoint::run(&self.0.shared, Scope::Thorough, || {})
     }
 
-    /// A busy log's checkpoint, with `wait` in the place of its pause.
+    /// Runs a checkpoint as a busy log would, and calls `wait` where that would pause for compactions.
     #[cfg(test)]
     pub(crate) fn checkpoint_around(&self, wait: impl FnOnce()) -> Result<(), Error> {
         checkpoint::run(&self.0.shared, Scope::Quick, wait)
@@ -178,7 +181,7 @@ impl fmt::Debug for Wal {
 }
 
 impl Threads {
-    /// Returns whether the writer got through its queue.
+    /// Stops and joins the threads. Succeeds if the writer finished every write in its queue.
     fn stop(&mut self, shared: &Shared, requests: &Sender<Request>) -> Result<(), Error> {
         let _ = requests.send(Request::Stop);
         let drained = self.writer.take().and_then(join).unwrap_or(Err(Error::Abandoned));
@@ -195,7 +198,8 @@ impl Drop for Running {
     }
 }
 
-/// A panic, in a callback for instance, fails the log: otherwise writes would wait for ever.
+/// Starts one of the log's threads. A panic on that thread, in a callback for instance, fails the log.
+/// Otherwise writes would wait for ever.
 fn spawn<T: Send + 'static>(
     name: &'static str,
     dir: &Path,
@@ -215,7 +219,8 @@ fn spawn<T: Send + 'static>(
         .map_err(|cause| Error::io("start a thread for", dir, cause))
 }
 
-/// A callback may hold the last handle, and a thread cannot wait for itself.
+/// Waits for `thread`, unless it is the calling thread. That happens when a callback drops the last
+/// handle, and a thread cannot wait for itself.
 fn join<T>(thread: JoinHandle<T>) -> Option<T> {
     (thread.thread().id() != thread::current().id()).then(|| thread.join().ok())?
 }

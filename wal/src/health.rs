@@ -1,4 +1,5 @@
-//! Whether the log has failed, which is final, or is short of space, which passes.
+//! Tracks two conditions of the log: a failure, which is permanent, and a full disk, which is
+//! transient.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -15,11 +16,14 @@ pub(crate) enum Shortage {
     Journal = 2,
 }
 
+/// The log's first failure, if it has had one, and the work that is short of disk space.
 pub(crate) struct Health {
     failure: OnceLock<Error>,
-    /// Keeps acknowledgements and the failure apart, so that none follows it.
+    /// Held while writes are acknowledged and while the failure is set, so that no acknowledgement can
+    /// follow the failure.
     acknowledging: Mutex<()>,
     on_failure: FailureHook,
+    /// One bit for each [`Shortage`] that is in force.
     shortages: AtomicU8,
 }
 
@@ -37,6 +41,7 @@ impl Health {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
+    /// Records `error` and calls the failure hook, unless the log has failed already.
     pub(crate) fn fail(&self, error: &Error) {
         let is_first = {
             let _acknowledging = self.acknowledging.lock();

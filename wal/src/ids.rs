@@ -10,7 +10,8 @@ pub struct GroupId(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Index(pub u64);
 
-/// The position of a frame in the journal, from 1. It is never reused once acknowledged.
+/// The position of a frame in the journal, counted from 1. The number of a frame that has been
+/// acknowledged is never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Sequence(pub(crate) u64);
 

@@ -15,7 +15,7 @@ use crate::recovery::{ABORT_MARKER, SEGMENTS_FOLDER};
 use crate::segment::Segments;
 use crate::{Error, GroupId, GroupInfo, Index, Options, ReadError, reading};
 
-/// What [`Wal::open`](crate::Wal::open) would find in a folder.
+/// A read-only view of what [`Wal::open`](crate::Wal::open) would find in a folder.
 pub struct Inspection {
     catalog: Catalog,
     segments: Segments,
@@ -39,17 +39,17 @@ impl Inspection {
         })
     }
 
-    /// As [`Wal::groups`](crate::Wal::groups).
+    /// Lists the groups, like [`Wal::groups`](crate::Wal::groups).
     pub fn groups(&self) -> Vec<GroupId> {
         self.catalog.groups()
     }
 
-    /// As [`Wal::group`](crate::Wal::group).
+    /// Describes a group, like [`Wal::group`](crate::Wal::group).
     pub fn group(&self, id: GroupId) -> Option<GroupInfo> {
         self.catalog.group(id)
     }
 
-    /// As [`Wal::read`](crate::Wal::read).
+    /// Copies out consecutive entries, like [`Wal::read`](crate::Wal::read).
     pub fn read(
         &self,
         id: GroupId,

@@ -1,8 +1,20 @@
-//! Logs for many groups, made durable through one shared journal.
+//! A write-ahead log for many groups, made durable through one shared journal.
 //!
-//! A [`Batch`] of changes to any groups is durable after one write and one sync of the journal.
-//! A background checkpoint later copies the entries that are still live into each group's own
-//! memory-mapped segments, and recycles the journal. Entries and blobs are opaque bytes.
+//! Each *group* has its own log of entries, a state blob and a snapshot blob. Entries and blobs are
+//! opaque bytes, so the crate knows nothing of Raft. A change passes through the crate in this order:
+//!
+//! 1. The caller records changes to any groups in a [`Batch`], and queues it with [`Wal::write`].
+//! 2. The thread in `journal` joins the queued batches into one *frame*, which is durable after one
+//!    write and one sync. It then runs each batch's callback.
+//! 3. The `catalog` keeps the frame in memory and indexes it, so that [`Wal::read`] finds its entries.
+//! 4. A background `checkpoint` later copies the entries that are still live into each group's own
+//!    memory-mapped `segment` files, or into the checkpoint file if they are few. It publishes the
+//!    result in the `control` file, and recycles the journal.
+//!
+//! After a crash, `recovery` loads the last checkpoint and replays the frames that follow it.
+//!
+//! An open log runs three threads of its own, and reaches the disk only through `fs`. It reads the
+//! monotonic clock to pace its background work and for metrics. [`Wal`] says which calls may block.
 //!
 //! ```
 //! use wal::{Batch, GroupId, Index, Options, Wal};

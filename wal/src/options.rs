@@ -10,9 +10,11 @@ pub(crate) type FailureHook = Arc<dyn Fn(&Error) + Send + Sync>;
 
 pub(crate) type CheckpointHook = Arc<dyn Fn(CheckpointGuard) + Send + Sync>;
 
-/// Held by whoever is compacting ahead of a checkpoint. See [`Options::before_checkpoint`].
+/// Delays a checkpoint while the log's owner compacts. Drop it when the compactions are written. See
+/// [`Options::before_checkpoint`].
 #[derive(Clone, Debug)]
 pub struct CheckpointGuard {
+    /// Nothing is ever sent. The checkpointer waits for the channel to disconnect.
     pub(crate) _pending: crossbeam_channel::Sender<()>,
 }
 
@@ -54,8 +56,8 @@ impl Options {
         self
     }
 
-    /// Has the log treat the disk as full rather than leave less than `bytes()` free. That is asked
-    /// before each file is allocated, so another writer can claim room for a while.
+    /// Makes the log treat the disk as full if a new file would leave less than `bytes()` free. The log
+    /// calls `bytes` before it allocates each file, so another writer can claim room for a while.
     pub fn leave_free(self, bytes: fn() -> u64) -> Self {
         self.file_system(Arc::new(OsFileSystem::leaving_free(bytes)))
     }
@@ -75,8 +77,9 @@ impl Options {
     }
 
     /// Sets what to call when a busy log is due for a checkpoint, so that its owner can first compact
-    /// what would otherwise be copied. The checkpoint copies when every clone of the [`CheckpointGuard`] has
-    /// been dropped. It does so regardless after half a second, or as soon as the journal runs short.
+    /// what would otherwise be copied. The checkpoint copies when every clone of the
+    /// [`CheckpointGuard`] has been dropped. It does so regardless after half a second, or as soon as
+    /// the journal runs short.
     pub fn before_checkpoint(
         mut self,
         hook: impl Fn(CheckpointGuard) + Send + Sync + 'static,

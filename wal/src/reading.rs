@@ -1,4 +1,5 @@
-//! Copies entries out of segments and the journal, wherever they lie.
+//! Reads a group's entries: asks the catalog where they lie, and copies them out of segments and
+//! memory.
 
 use std::ops::{ControlFlow, RangeInclusive};
 
@@ -22,7 +23,8 @@ pub(crate) fn read(
             Ok(entries) => return Ok(entries),
             Err(failure) => failure,
         };
-        // A checkpoint may have unlinked the segment meanwhile, and that is not damage.
+        // A checkpoint may have unlinked the segment during the read, which is not damage. So the error
+        // counts only if the catalog still lists the same segment.
         sources = locate()?;
         if sources
             .segments
@@ -34,6 +36,8 @@ pub(crate) fn read(
     }
 }
 
+/// Copies entries from `sources`, up to `max_bytes` but at least one. An error comes with the segment
+/// that could not be read.
 fn copy_out(
     segments: &Segments,
     id: GroupId,

@@ -1,8 +1,8 @@
 //! Opens a log's folder, whatever state a crash left it in.
 //!
-//! Everything is read and checked before anything is changed, so a refusal leaves the evidence.
-//! What was read may have come from the page cache of a killed process, so it is then made
-//! durable, and only after that are the files that nothing refers to unlinked.
+//! Recovery reads and checks everything before it changes anything, so a folder that it refuses keeps
+//! the evidence. What it has read may be only in the page cache, if the last process was killed. So it
+//! next makes that durable, and only then unlinks the files that nothing refers to.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::{self, Path};
@@ -22,7 +22,8 @@ use crate::segment::{self, Segments};
 use crate::table::Table;
 use crate::{Error, Options, journal};
 
-/// Present from open until a clean close.
+/// The name of an empty file that exists from an open until a clean close. A bad last frame can count
+/// as a torn write only if this file is there.
 pub(crate) const ABORT_MARKER: &str = "abort";
 pub(crate) const SEGMENTS_FOLDER: &str = "segments";
 
@@ -33,7 +34,8 @@ pub(crate) fn recover(path: &Path, options: Options) -> Result<Shared, Error> {
     let (names, segment_names) = (folder.list()?, segments.list()?);
     let has = |wanted| names.iter().any(|name| name == wanted);
 
-    // The control file comes first, so with other files and without it, it has been lost.
+    // A log's control file is made before its other files. If those exist without it, it has been lost,
+    // and the folder must not be taken for a new log.
     if !has(control::NAME) && segment_names.is_empty() && !names.iter().any(|name| is_data(name)) {
         if let Some(parent) = path.parent() {
             NamedFolder::new(&options.file_system, parent)?.sync()?;
@@ -70,12 +72,14 @@ pub(crate) fn recover(path: &Path, options: Options) -> Result<Shared, Error> {
     })
 }
 
+/// Whether `name` is that of a journal, checkpoint or segment file.
 fn is_data(name: &str) -> bool {
     name.starts_with(journal::PREFIX)
         || name.starts_with(table::PREFIX)
         || name.ends_with(segment::EXTENSION)
 }
 
+/// The names of the files that the manifest and the checkpoint refer to.
 fn used_names(manifest: &Manifest, table: &Table) -> FxHashSet<String> {
     let groups = table.iter().filter_map(|(id, packed)| Some((id, packed.with_segments()?)));
     let segments =

@@ -23,10 +23,10 @@ pub(crate) const HEADER_BYTES: usize = STAMP_BYTES + 16;
 /// A length and a checksum precede each entry.
 pub(crate) const RECORD_OVERHEAD: usize = 8;
 
-/// Where a run of entries lies. `first` may be below the group's compaction point.
+/// Describes one segment file and the entries in it. `first` may be below the group's compaction point.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Segment {
-    /// Names the file. It is unique in the log, and rises along a group's segments.
+    /// The number in the file's name. It is unique in the log, and rises along a group's segments.
     pub(crate) serial: u64,
     pub(crate) capacity: usize,
     /// The offset of the record of entry `first`.
@@ -44,24 +44,26 @@ impl Segment {
         format!("{group}-{}{EXTENSION}", self.serial)
     }
 
+    /// How many more bytes can be appended.
     pub(crate) fn room(&self) -> usize {
         if self.is_sealed { 0 } else { self.capacity - self.end }
     }
 
-    /// About the size of the records after `compacted`, as if all were of one size.
+    /// Estimates the size of the records after `compacted`, by taking all records to be of one size.
     pub(crate) fn live_bytes(&self, compacted: Index) -> usize {
         let entries = self.last.0 - self.first.0 + 1;
         let live = entries.min(self.last.0 - compacted.0);
         ((self.end - self.start) as u64 * live / entries) as usize
     }
 
-    /// Cuts the segment off after `last`, which it holds.
+    /// Truncates the segment after `last`, which must be one of its entries.
     pub(crate) fn seal(&mut self, last: Index) {
         self.last = last;
         self.is_sealed = true;
     }
 }
 
+/// Adds an entry to `records` as a segment stores it: its length, its checksum and its bytes.
 pub(crate) fn encode_record(
     records: &mut Vec<u8>,
     group: GroupId,
@@ -77,17 +79,19 @@ pub(crate) fn encode_record(
 }
 
 fn checksum(group: GroupId, index: Index, entry: &[u8]) -> u32 {
-    // An empty entry's checksum is the seed, so the seed is odd: zeroed bytes are then no record.
+    // The checksum of an empty entry is the seed itself. The seed is therefore made odd, or zeroed
+    // bytes could pass for the record of an empty entry.
     let place = (group.0 as u32).rotate_left(16) ^ index.0 as u32;
     let mut hasher = crc32fast::Hasher::new_with_initial(place << 1 | 1);
     hasher.update(entry);
     hasher.finalize()
 }
 
-/// The folder of segment files.
+/// The folder of segment files, with a cache of their mappings.
 pub(crate) struct Segments {
     pub(crate) folder: NamedFolder,
-    /// Held across opening and across unlinking, so that it never gains a file that is gone.
+    /// The cached mappings, by serial number. The lock is held while a file is opened or unlinked, so
+    /// that the cache never gains a mapping of a file that is gone.
     mappings: Mutex<FxHashMap<u64, Arc<dyn Mapping>>>,
     max_mappings: usize,
 }
@@ -115,6 +119,7 @@ impl Segments {
         Ok(mapping)
     }
 
+    /// Returns the segment's mapping. If none is cached, this opens the file and checks its header.
     pub(crate) fn map(&self, group: GroupId, segment: &Segment) -> Result<Arc<dyn Mapping>, Error> {
         let mut mappings = self.mappings.lock();
         if let Some(mapping) = mappings.get(&segment.serial) {
@@ -133,8 +138,9 @@ impl Segments {
         Ok(mapping)
     }
 
-    /// Checkpoints visit the groups in a cycle, on which evicting the least recently used would
-    /// never hit. The table's first key is arbitrary, and leaves most of the cache in place.
+    /// Caches a mapping, and evicts an arbitrary one if the cache is full. Checkpoints visit the groups
+    /// in a cycle, so a cache that evicted the least recently used would never hit. Evicting the hash
+    /// table's first key leaves most of the cache in place.
     fn remember(
         &self,
         mappings: &mut FxHashMap<u64, Arc<dyn Mapping>>,
@@ -154,16 +160,19 @@ impl Segments {
         self.mappings.lock().remove(&segment.serial);
     }
 
+    /// Unlinks the segment's file, and drops its cached mapping.
     pub(crate) fn discard(&self, group: GroupId, segment: &Segment) {
         let mut mappings = self.mappings.lock();
         let mapping = mappings.remove(&segment.serial);
         self.folder.discard(&segment.file_name(group));
         drop(mappings);
-        // The last reference frees the file's pages and blocks, which readers need not wait for.
+        // Dropping the last reference frees the file's pages and blocks. The lock is released first, so
+        // that readers do not wait for that.
         drop(mapping);
     }
 
-    /// Passes `take` a checked copy of each entry of `segment` in `wanted`, until it breaks.
+    /// Copies each entry of `segment` in `wanted`, verifies its checksum and passes it to `take`. Stops
+    /// early if `take` breaks.
     pub(crate) fn read(
         &self,
         group: GroupId,

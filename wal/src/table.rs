@@ -1,8 +1,9 @@
-//! The content of a checkpoint, in memory.
+//! The content of the last checkpoint, in memory.
 //!
-//! Each group is kept as the checkpoint file encodes it, in one small allocation, because most groups
-//! are idle. The totals that a checkpoint needs are kept up to date, so that it never visits those.
-//! Groups are in order of id, so opening or checkpointing a million of them walks through memory in order.
+//! Most groups are idle, so each is kept as the checkpoint file encodes it, in one small allocation.
+//! The totals that a checkpoint needs are updated at each change, so that a checkpoint need not visit
+//! idle groups to find them. Groups are in order of id, so opening or checkpointing a million of them
+//! walks through memory in order.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,7 +29,8 @@ impl Packed {
         Self(fields.into())
     }
 
-    /// Takes the fields of a record, if they are those of a group.
+    /// Copies the fields of a record from the checkpoint file. Returns `None` unless they decode as a
+    /// group.
     pub(crate) fn check(fields: &[u8]) -> Option<Self> {
         let packed = Self(fields.into());
         decode_group(&Bytes::from_owner(Arc::clone(&packed.0))).map(|_| packed)
@@ -42,25 +44,28 @@ impl Packed {
         outline(&self.0).expect("it has been checked").0
     }
 
-    /// Like [`unpack`](Self::unpack), but `None`, and quickly, for a group with no segment.
+    /// Decodes the group if it has segments. For any other group this returns `None` without a full
+    /// decode.
     pub(crate) fn with_segments(&self) -> Option<Group> {
         outline(&self.0).expect("it has been checked").1.then(|| self.unpack())
     }
 
-    /// The group's blobs are slices of this.
+    /// Decodes the group. Its blobs are slices of this allocation.
     pub(crate) fn unpack(&self) -> Group {
         decode_group(&Bytes::from_owner(Arc::clone(&self.0))).expect("it has been checked")
     }
 }
 
+/// Every group and tombstone, as of the last checkpoint.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Table {
     groups: BTreeMap<GroupId, Packed>,
     pub(crate) tombstones: FxHashMap<GroupId, Bytes>,
     /// The groups whose segments are mostly dropped entries.
     sparse: FxHashSet<GroupId>,
-    /// The size of all groups, and of their tails alone.
+    /// The encoded size of all groups.
     bytes: usize,
+    /// The part of `bytes` that the groups' tails take.
     tail_bytes: usize,
 }
 
@@ -100,7 +105,7 @@ impl Table {
         self.tail_bytes
     }
 
-    /// Replaces a group; with `None`, removes it.
+    /// Replaces a group, or removes it if `packed` is `None`.
     pub(crate) fn set(&mut self, id: GroupId, packed: Option<Packed>) {
         self.sparse.remove(&id);
         let old = match packed {

@@ -1,8 +1,9 @@
 //! Turns rkyv types into versioned bytes and back.
 //!
-//! The layout is the archive, its length (`u32`, little-endian) and the format's version (`u8`).
-//! rkyv validates structure only, and accepts padded input or a type that has gained a field, so
-//! both are kept outside the archive. They trail it so that aligned bytes can be read in place.
+//! The layout is the archive, its length (`u32`, little-endian) and the format's version (`u8`). rkyv
+//! validates only structure, and would accept padded input or a type that has gained a field. The
+//! length and the version catch those cases. They come after the archive, so that the archive starts at
+//! the buffer's aligned start and can be read in place.
 
 use rkyv::api::high::{HighDeserializer, HighSerializer, HighValidator};
 use rkyv::bytecheck::CheckBytes;
@@ -27,12 +28,12 @@ const _: () = {
 
 /// A type that is stored or sent. Once released, it changes only together with its version.
 pub(crate) trait Format {
-    /// What errors call it.
+    /// The format's name in error messages.
     const NAME: &'static str;
     const VERSION: u8;
 }
 
-/// Names types, and gives each its version.
+/// Implements [`Format`] for each type listed, with its name and version.
 macro_rules! formats {
     ($($format:ty = $name:literal, version $version:literal;)*) => {
         $(impl $crate::format::archive::Format for $format {
@@ -68,7 +69,7 @@ where
     encode_in(value, Vec::new())
 }
 
-/// [`encode`], into an empty `buffer` that has room already.
+/// Like [`encode`], but writes into an empty `buffer` that the caller has allocated.
 pub(crate) fn encode_in<T>(value: &T, buffer: Vec<u8>) -> Vec<u8>
 where
     T: Format + for<'a> Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, rancor::Error>>,
@@ -124,7 +125,7 @@ where
     rkyv::deserialize(access::<T>(&aligned)?).map_err(FormatError::malformed::<T>)
 }
 
-/// [`decode`], for a format that was first released as `Old`.
+/// Like [`decode`], but also accepts the format's earlier version `Old`, and converts it.
 pub(crate) fn decode_since<Old, T>(bytes: &[u8]) -> Result<T, FormatError>
 where
     T: Format + Archive + From<Old>,
@@ -141,7 +142,7 @@ where
     }
 }
 
-/// Makes the recorded length of a mutated archive true.
+/// Corrects the recorded length of an archive that the fuzzer has mutated.
 #[cfg(test)]
 pub(crate) fn mend(bytes: &mut [u8]) {
     if let Some((archive, [length @ .., _version])) = bytes.split_last_chunk_mut::<5>() {

@@ -17,15 +17,18 @@ formats! {
     Offer = "snapshot offer", version 2;
 }
 
+/// One message outside Raft, about one partition.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) struct Call {
     pub(crate) partition: u64,
     pub(crate) body: CallBody,
 }
 
+/// What a [`Call`] asks or answers.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) enum CallBody {
-    /// Do this, if you lead in `term`. The ticket means something only on this link.
+    /// Asks the receiver to carry out `operation`, if it leads in `term`. The answer repeats `ticket`,
+    /// which means something only on this link.
     Ask {
         ticket: u64,
         term: u64,
@@ -36,13 +39,14 @@ pub(crate) enum CallBody {
         ticket: u64,
         outcome: Outcome,
     },
-    /// Who leads?
+    /// Asks which node leads the partition. The answer is `Located`.
     Locate,
     Located(LeaderHint),
     /// A snapshot that is too small to be worth a stream.
     Snapshot(Box<Offer>, Bytes),
 }
 
+/// The result of a forwarded request.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) enum Outcome {
     Done(Bytes),
@@ -79,7 +83,8 @@ impl From<LeaderHint> for host::LeaderHint {
     }
 }
 
-/// What precedes a snapshot.
+/// Announces a snapshot: which replica sends it to which, and what part of the log it covers. An offer
+/// heads a snapshot file's stream, or goes in a call together with an inline snapshot.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) struct Offer {
     header: WireHeader,
@@ -97,6 +102,7 @@ impl Offer {
     }
 }
 
+/// The wire form of an [`Operation`] that is forwarded to a leader.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) enum WireOperation {
     Submit { request: Option<[u8; 16]>, data: Bytes },
@@ -105,6 +111,7 @@ pub(crate) enum WireOperation {
     Transfer(u64),
 }
 
+/// The wire form of a [`MemberChange`].
 #[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
 pub(crate) enum WireChange {
     Add(u64, StoredType),
@@ -114,7 +121,8 @@ pub(crate) enum WireChange {
 }
 
 impl WireOperation {
-    /// `None` for an operation that only this node can do.
+    /// Converts an operation for the wire. Returns `None` for a read barrier, which only this node can
+    /// do.
     pub(crate) fn of(operation: &Operation) -> Option<Self> {
         let change = |&change| match change {
             MemberChange::Add(node, kind) => WireChange::Add(node.0, kind.into()),
@@ -199,7 +207,8 @@ impl From<Error> for WireError {
             Error::Membership(MembershipError::TooManyMembers) => Self::TooManyMembers,
             Error::Membership(MembershipError::NamedTwice(node)) => Self::NamedTwice(node.0),
             Error::Membership(MembershipError::NotAMember(node)) => Self::NotAMember(node.0),
-            // The rest say that the replica asked has stopped, and to its caller that is all it is.
+            // The other errors mean that the replica which was asked has stopped. To a caller on
+            // another node, that only means that it has not found a leader.
             _ => Self::NoLeader,
         }
     }
@@ -234,7 +243,7 @@ impl Call {
         Self { partition: partition.0, body }
     }
 
-    /// About how much of a frame it takes.
+    /// Estimates how many bytes the call takes in a frame.
     pub(crate) fn bytes(&self) -> usize {
         size_of::<ArchivedCall>()
             + match &self.body {

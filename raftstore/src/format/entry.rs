@@ -7,9 +7,11 @@
 //! | 7, command | the wall clock and the data |
 //! | 8, command with a request id | the wall clock, the id (16 bytes) and the data |
 //!
-//! Kinds 1 to 4 are the same entries with no partition clock, as format version 1 made them. Their
-//! wall clock takes 8 bytes, and their tick has none. An untimed entry keeps its kind when it is
-//! sent on, so that every replica applies it under the rules that it was made under.
+//! The *partition clock* is the replicated clock by which things expire, which each leader continues
+//! from its last entry. Kinds 1 to 4 are the same entries without it, as format version 1 made them.
+//! These *untimed* entries have a wall clock of 8 bytes, and their tick has none. An untimed entry
+//! keeps its kind when it is sent on, so that every replica applies it under the rules that it was made
+//! under.
 //!
 //! Numbers are little-endian, and clocks count milliseconds. The kind is also the version: a new
 //! layout is a new kind. This is not rkyv, so that the data is never copied or aligned.
@@ -26,10 +28,10 @@ const TICK: u8 = 1;
 const MEMBERSHIP: u8 = 2;
 const COMMAND: u8 = 3;
 const REQUEST: u8 = 4;
-/// Added to those kinds in an entry that has a partition clock.
+/// Added to one of the kinds above if the entry has a partition clock.
 const TIMED: u8 = 4;
 
-/// Enough for 8,900 years.
+/// The size of a clock in a timed entry. Six bytes of milliseconds last for 8,900 years.
 const CLOCK_BYTES: usize = 6;
 const LAST_MILLISECOND: u64 = (1 << (8 * CLOCK_BYTES)) - 1;
 const TIMED_HEAD_BYTES: usize = 1 + 8 + 2 * CLOCK_BYTES;
@@ -40,7 +42,7 @@ impl Format for Entry {
     const VERSION: u8 = REQUEST + TIMED;
 }
 
-/// The wall clock as an entry can hold it.
+/// Converts a wall-clock time to milliseconds, capped at the most that an entry can hold.
 pub(crate) fn timestamp(since_epoch: std::time::Duration) -> Timestamp {
     Timestamp(since_epoch.as_millis().min(LAST_MILLISECOND.into()) as u64)
 }
@@ -76,7 +78,8 @@ pub(crate) fn encode(entry: &Entry, sink: impl FnOnce(&[&[u8]])) {
     sink(&[&head[..length], rest]);
 }
 
-/// What each entry of `run` starts with. Its request id, if any, and its data follow.
+/// The bytes that every entry of `run` starts with, which the journal stores once for the whole run. In
+/// each entry they are followed by its request id, if it has one, and its data.
 #[inline]
 pub(crate) fn run_prefix(run: &Run, time: Timestamp) -> [u8; TIMED_HEAD_BYTES] {
     let mut head = [0; TIMED_HEAD_BYTES];
@@ -88,6 +91,7 @@ pub(crate) fn run_prefix(run: &Run, time: Timestamp) -> [u8; TIMED_HEAD_BYTES] {
     head
 }
 
+/// Decodes an entry. A command's data is a slice of `bytes`, not a copy.
 pub(crate) fn decode(mut bytes: Bytes) -> Result<Entry, FormatError> {
     let short = |error: TryGetError| FormatError::malformed::<Entry>(error);
     let mut rest = &bytes[..];
@@ -120,6 +124,7 @@ pub(crate) fn decode(mut bytes: Bytes) -> Result<Entry, FormatError> {
     Ok(Entry { term, clock, payload })
 }
 
+/// Reads a clock of six bytes.
 fn short_clock(rest: &mut &[u8]) -> Result<u64, TryGetError> {
     Ok(u64::from(rest.try_get_u32_le()?) | u64::from(rest.try_get_u16_le()?) << 32)
 }

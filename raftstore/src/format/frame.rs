@@ -1,8 +1,9 @@
 //! A frame: all that one worker says to one peer, on one channel, in one turn.
 //!
-//! It is an archive, then the entries of its messages, each after its length, and last the length
-//! of the archive (all `u32`, little-endian). The entries are outside the archive because validating
-//! them there would visit every byte. A [shard's message](super::shard) takes their place in a frame of its own.
+//! A frame is an archive, then the entries of its messages, each after its length, and last the length
+//! of the archive. The lengths are `u32`, little-endian. The entries are outside the archive because
+//! validating them there would visit every byte. A [shard's message](super::shard) gets a frame of its
+//! own, in which it takes the place of the entries.
 
 use std::sync::Arc;
 
@@ -19,12 +20,14 @@ use super::stored::StoredPosition;
 use super::{entry, shard};
 use crate::format::archive::{self, Format, FormatError, formats};
 
+/// The room that is reserved for a frame's root value, lengths and version, on top of its content.
 const ENVELOPE_BYTES: usize = 64;
 
 formats! {
     Frame = "frame", version 2;
 }
 
+/// The archive at the start of a frame.
 #[derive(Debug, Archive, Serialize)]
 enum Frame {
     Heartbeat { is_full: bool, digest: u64 },
@@ -53,7 +56,7 @@ impl From<Bytes> for FrameParts {
 /// A frame, decoded.
 #[derive(Debug)]
 pub(crate) enum Received {
-    /// `is_full` says that the sender is short of [room](crate::Room).
+    /// A node's heartbeat. `is_full` says that the sender is short of [room](crate::Room).
     Heartbeat {
         heartbeat: Heartbeat,
         is_full: bool,
@@ -63,17 +66,18 @@ pub(crate) enum Received {
     Calls(Vec<Call>),
 }
 
-/// A frame of Raft messages. The worker that they are for decodes them as it goes, so that they
-/// are made, used and freed in one core's cache.
+/// A validated frame of Raft messages that have not been decoded yet. The worker that they are for
+/// decodes them as it goes, so that they are made, used and freed in one core's cache.
 #[derive(Debug)]
 pub(crate) struct Messages {
     frame: Bytes,
-    /// The group of each.
+    /// The group of each message, in order.
     pub(crate) groups: Vec<PartitionId>,
 }
 
 impl Messages {
-    /// The commands in the result are slices of the frame. Nothing after an error means anything.
+    /// Decodes the messages one by one. Their commands are slices of the frame. The caller must stop at
+    /// the first error, because later messages could get the wrong entries.
     pub(crate) fn decode(
         &self,
     ) -> Result<impl Iterator<Item = Result<Message, FormatError>>, FormatError> {
@@ -107,7 +111,8 @@ pub(crate) fn encode_shard(message: &ShardMessage) -> FrameParts {
     FrameParts([head, commands, length])
 }
 
-/// `bytes` is about how large the result is, without its envelope.
+/// Joins a frame's archive, its `entries` and the archive's length. `bytes` estimates the size of the
+/// result without its envelope, and serves only to size the buffer.
 fn encode(frame: &Frame, entries: &[&[u8]], bytes: usize) -> Bytes {
     let mut encoded = archive::encode_in(frame, Vec::with_capacity(bytes + ENVELOPE_BYTES));
     let length = encoded.len() as u32;
@@ -116,7 +121,7 @@ fn encode(frame: &Frame, entries: &[&[u8]], bytes: usize) -> Bytes {
     encoded.into()
 }
 
-/// Validates a frame, all but its entries.
+/// Validates and decodes a frame. Raft messages and their entries are left for [`Messages::decode`].
 pub(crate) fn decode(frame: Bytes) -> Result<Received, FormatError> {
     let (archive, rest) = access(&frame)?;
     Ok(match archive {
@@ -144,7 +149,7 @@ pub(crate) fn decode(frame: Bytes) -> Result<Received, FormatError> {
     })
 }
 
-/// A frame's archive, validated, and its entries.
+/// Splits a frame into its archive, which it validates, and the bytes of its entries.
 fn access(frame: &[u8]) -> Result<(&ArchivedFrame, &[u8]), FormatError> {
     let parts = frame
         .split_last_chunk()
@@ -263,12 +268,14 @@ impl MessageFrame {
     }
 }
 
+/// The wire form of a [`Message`], without its entries.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 struct WireMessage {
     header: WireHeader,
     body: WireBody,
 }
 
+/// The wire form of a [`Header`].
 #[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
 pub(crate) struct WireHeader {
     group: u64,
@@ -296,7 +303,8 @@ impl From<WireHeader> for Header {
     }
 }
 
-/// Every message takes the room of the largest variant, so small fields come first, beside the tag.
+/// The wire form of a [`Body`]. Every message takes the room of the largest variant, so small fields
+/// come first, where they fill the padding after the enum's tag.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 enum WireBody {
     RequestVote {
@@ -315,7 +323,7 @@ enum WireBody {
         previous: StoredPosition,
         committed: u64,
     },
-    /// Its membership is one entry.
+    /// The membership travels as one entry, after the archive.
     Standby,
     Matched {
         vouches: bool,
@@ -354,7 +362,7 @@ enum WireBody {
         first: u64,
         last: StoredPosition,
     },
-    /// Its membership is one entry.
+    /// The membership travels as one entry, after the archive.
     Removed {
         index: u64,
     },
@@ -364,13 +372,14 @@ enum WireBody {
     Inquiry {
         last: StoredPosition,
     },
-    /// A later membership is one entry.
+    /// If `has_later` is set, the later membership travels as one entry, after the archive.
     InquiryReply {
         has_later: bool,
     },
 }
 
 impl WireBody {
+    /// Rebuilds the message's body, and takes the entries that belong to it from the front of `rest`.
     fn decode(self, rest: &mut Bytes) -> Result<Body, FormatError> {
         let phase = |pre_vote| if pre_vote { VotePhase::PreVote } else { VotePhase::Vote };
         Ok(match self {
@@ -381,7 +390,7 @@ impl WireBody {
                 Body::VoteReply { phase: phase(pre_vote), granted }
             }
             Self::Append { is_bulk, tag, entries: count, previous, committed } => {
-                // The count is unchecked until the entries have been found.
+                // The count comes from the wire and may be wrong, so the first allocation is capped.
                 let mut entries = Vec::with_capacity(count.min(1024) as usize);
                 for _ in 0..count {
                     entries.push(next_entry(rest)?);
@@ -399,7 +408,8 @@ impl WireBody {
             Self::Rejected { vouches, previous, hint } => {
                 let outcome =
                     AppendOutcome::Rejected { previous: Index(previous), hint: hint.into() };
-                // The match that ends the probing brings the commit index and the worker.
+                // A rejection carries no commit index or worker. The leader learns both from the match
+                // that ends its probing.
                 Body::AppendReply { outcome, committed: Index(0), vouches, worker: None }
             }
             Self::Withdraw => Body::Withdraw,

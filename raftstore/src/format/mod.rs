@@ -1,10 +1,21 @@
 //! The bytes that Raft's values become, on disk and on the wire.
 //!
-//! The folders above pass values in and get bytes back, or the reverse. The types here mirror the
-//! consensus crate's, so that those can change while the formats do not. A released type is never
-//! edited: it gains a variant at its end, or a new version.
+//! The layers above pass values in and get bytes back, or the reverse:
 //!
-//! This folder does no I/O, and imports only `api`.
+//! - [`entry`] encodes a log entry, in the same way for the log and for the wire.
+//! - [`state`] encodes the two records that the log keeps for each replica, and [`stored`] the smaller
+//!   values, such as memberships, tombstones and receipts.
+//! - [`frame`] encodes what goes over a link: a heartbeat, Raft messages, a [`shard`] message or
+//!   [`call`]s.
+//!
+//! Most of these use one of two versioned encodings: [`archive`] (rkyv), which can be read in place, or
+//! `packed` (postcard), which is smaller.
+//!
+//! The types here mirror the consensus crate's, so that those can change while the formats do not. Once
+//! a type has been released, it may only gain a variant at its end. Any other change needs a new
+//! version.
+//!
+//! This folder does no I/O, reads no clock, and imports only `api`.
 
 pub(crate) mod archive;
 pub(crate) mod call;
@@ -19,7 +30,7 @@ mod tests;
 
 use consensus::PartitionId;
 
-/// A partition, as the log names it.
+/// The id of the group under which the log stores a partition.
 pub(crate) fn group(id: PartitionId) -> wal::GroupId {
     wal::GroupId(id.0)
 }

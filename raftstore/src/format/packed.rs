@@ -1,8 +1,8 @@
 //! Turns serde types into versioned bytes and back, by postcard.
 //!
-//! This is for the few formats whose size matters more than reading them in place: what every idle
-//! replica keeps in memory, and what a lane sends for each run. A value shows where it ends, so only the
-//! version follows it.
+//! This encoding is for the few formats whose size matters more than reading them in place: what every
+//! idle replica keeps in memory, and what a lane sends for each run. Postcard finds the end of a value
+//! by itself, so no length is stored, and only the version byte follows the value.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,8 @@
-//! A message from one shard to another: a lane's block, its answer, or a question for reads.
+//! A message from one worker's shard to another's: a lane's block, acknowledgement or end, or a
+//! question or an answer that confirms reads.
 //!
-//! It is [packed](super::packed), and then come the commands of its block, if it has one. Those stay
-//! in the frame's buffer all the way to the state machines.
+//! The message is [packed](super::packed), and the commands of its block follow it, if it has one. The
+//! commands stay in the frame's buffer all the way to the state machines.
 
 use std::sync::Arc;
 
@@ -15,13 +16,14 @@ use serde::{Deserialize, Serialize};
 use super::archive::{FormatError, formats};
 use super::packed;
 
-/// About what a run takes, with the length of one command.
+/// About the encoded size of a run, with the length of one command. It serves to size the buffer.
 const RUN_BYTES: usize = 24;
 
 formats! {
     ShardFrame = "shard message", version 1;
 }
 
+/// The wire form of a [`ShardMessage`]. `from` and `to` are workers.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct ShardFrame {
     from: u8,
@@ -29,6 +31,7 @@ pub(crate) struct ShardFrame {
     body: WireBody,
 }
 
+/// The wire form of a [`ShardBody`].
 #[derive(Debug, Serialize, Deserialize)]
 enum WireBody {
     Replicate {
@@ -56,6 +59,7 @@ enum WireBody {
     },
 }
 
+/// The wire form of a [`Block`], without the bytes of its commands.
 #[derive(Debug, Serialize, Deserialize)]
 struct WireBlock {
     time: u64,
@@ -64,6 +68,7 @@ struct WireBlock {
     lengths: Vec<u32>,
 }
 
+/// The wire form of a [`Run`]. Its commands are the next `count` of the block.
 #[derive(Debug, Serialize, Deserialize)]
 struct WireRun {
     group: u64,
@@ -75,6 +80,7 @@ struct WireRun {
     count: u32,
 }
 
+/// The wire form of a [`BondedFollower`].
 #[derive(Debug, Serialize, Deserialize)]
 struct WireBondedFollower {
     group: u64,
@@ -82,7 +88,7 @@ struct WireBondedFollower {
     term: u64,
 }
 
-/// The packed message, and the commands that are to follow it.
+/// Returns the packed message, and the commands that are to follow it in the frame.
 pub(super) fn encode(message: &ShardMessage) -> (Vec<u8>, Bytes) {
     let followers = |groups: &[BondedFollower]| {
         let wire = |it: &BondedFollower| WireBondedFollower {
@@ -174,6 +180,7 @@ impl WireBlock {
         }
     }
 
+    /// Rebuilds the block around its `commands`. Fails if the runs and the lengths do not fit them.
     fn with(self, commands: Bytes) -> Result<Block, FormatError> {
         let mut next = 0_u32;
         let run = |run: WireRun| {

@@ -25,12 +25,14 @@ formats! {
     SnapshotRecord = "snapshot record", version 2;
 }
 
+/// A membership, and the index of the entry that holds it.
 #[derive(Debug, rkyv::Archive, rkyv::Deserialize, serde::Serialize, serde::Deserialize)]
 struct MembershipAt {
     index: u64,
     membership: StoredMembership,
 }
 
+/// A replica's hard state in format version 1.
 #[derive(Debug, rkyv::Archive, rkyv::Deserialize)]
 struct FirstState {
     replica: u64,
@@ -40,6 +42,7 @@ struct FirstState {
     memberships: Vec<MembershipAt>,
 }
 
+/// The stored form of [`HardState`].
 #[derive(Debug, Default, serde::Serialize, serde::Deserialize)]
 struct State {
     fingerprint: [u8; 8],
@@ -55,6 +58,7 @@ struct State {
     contradiction: Option<StoredContradiction>,
 }
 
+/// The stored form of [`Contradiction`].
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
 struct StoredContradiction {
     leader: u64,
@@ -125,7 +129,8 @@ pub(crate) fn decode_state(bytes: &[u8]) -> Result<HardState, FormatError> {
     })
 }
 
-/// A replica's state, without the memberships that a crash has left ahead of its entries.
+/// Decodes a replica's hard state from the log. A crash can leave the state with a membership whose
+/// entry never reached the log, and any such membership is dropped.
 pub(crate) fn state_of(info: &wal::GroupInfo) -> Result<HardState, FormatError> {
     let mut state = decode_state(&info.state)?;
     state.memberships.retain(|(index, _)| index.0 <= info.last.0);
@@ -140,12 +145,15 @@ struct SnapshotRecord {
     content: StoredContent,
 }
 
+/// A snapshot record in format version 1.
 #[derive(Debug, rkyv::Archive, rkyv::Deserialize)]
 struct FirstSnapshot {
     meta: StoredMeta,
     content: StoredContent,
 }
 
+/// Where a snapshot's content is: in the record itself, or in the file with this serial number and
+/// size.
 #[derive(Clone, Debug, rkyv::Archive, rkyv::Deserialize, serde::Serialize, serde::Deserialize)]
 pub(crate) enum StoredContent {
     Inline(Bytes),

@@ -12,7 +12,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::format::archive::{self, FormatError, formats};
 
-// A second version holds the whole of the first, and adds to it.
+// Version 2 of the receipt contains the whole of version 1, and adds to it.
 formats! {
     StoredMembership = "membership", version 1;
 
@@ -23,6 +23,7 @@ formats! {
     StoredReceipt = "receipt", version 2;
 }
 
+/// The stored form of [`MemberType`].
 #[derive(
     Clone, Copy, Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize,
 )]
@@ -56,6 +57,7 @@ impl From<StoredType> for MemberType {
     }
 }
 
+/// The stored form of [`Member`].
 #[derive(Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 struct StoredMember {
     node: u64,
@@ -64,6 +66,7 @@ struct StoredMember {
     outgoing_voter: bool,
 }
 
+/// The stored form of [`Membership`]. Converting it back checks that it is valid.
 #[derive(Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub(crate) struct StoredMembership {
     members: Vec<StoredMember>,
@@ -100,6 +103,7 @@ impl TryFrom<StoredMembership> for Membership {
     }
 }
 
+/// The stored form of [`Position`].
 #[derive(
     Clone, Copy, Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize,
 )]
@@ -120,7 +124,8 @@ impl From<StoredPosition> for Position {
     }
 }
 
-/// The place in the log that a snapshot stands for. It opens a snapshot file.
+/// The log position and the membership at which a snapshot was taken. It is the first chunk of a
+/// snapshot file.
 #[derive(Debug, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub(crate) struct StoredMeta {
     position: StoredPosition,
@@ -134,7 +139,8 @@ impl From<&SnapshotMeta> for StoredMeta {
 }
 
 impl StoredMeta {
-    /// Format version 1 lacked the rest, which is kept beside this in the log's record and in an offer.
+    /// Builds the whole [`SnapshotMeta`] from this and the fields that format version 1 lacked. Those
+    /// are kept beside this value in the log's record and in an offer.
     pub(crate) fn with(
         self,
         MetaTail { clock, tag }: MetaTail,
@@ -144,7 +150,8 @@ impl StoredMeta {
     }
 }
 
-/// The default is that of an untimed snapshot.
+/// The fields of a snapshot's metadata that format version 2 added: the partition clock and the term's
+/// tag. The default stands for a snapshot of version 1, which has neither.
 #[derive(Debug, Default, Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize)]
 pub(crate) struct MetaTail {
     clock: u64,
@@ -157,7 +164,8 @@ impl From<&SnapshotMeta> for MetaTail {
     }
 }
 
-/// The highest replica id whose promises this node has forgotten.
+/// What remains of a partition's dropped replicas: the highest replica id whose promises this node has
+/// forgotten. The node must never make a promise under that id again.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 struct Tombstone {
     replica: u64,
@@ -171,14 +179,15 @@ pub(crate) fn decode_tombstone(bytes: &[u8]) -> Result<ReplicaId, FormatError> {
     archive::decode(bytes).map(|tombstone: Tombstone| ReplicaId(tombstone.replica))
 }
 
-/// What the library has an on-disk machine store among its receipts.
+/// A value that the library gives an on-disk state machine to store among its receipts. It is either a
+/// real receipt, or the mark that says which replica owns the store.
 #[derive(Debug, PartialEq)]
 pub(crate) enum MachineRecord {
     Receipt(Receipt),
     Owner(Owner),
 }
 
-/// Names one incarnation of a data folder.
+/// A random id for one incarnation of a data folder. A folder that is wiped gets another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
 pub(crate) struct DiskId(pub(crate) [u8; 16]);
 
@@ -189,12 +198,14 @@ pub(crate) struct Owner {
     pub(crate) disk: DiskId,
 }
 
+/// The stored form of [`MachineRecord`].
 #[derive(Debug, Archive, Serialize, Deserialize)]
 enum StoredReceipt {
     Request { receipt: UntimedReceipt, clock: u64 },
     Owner { partition: u64, disk: DiskId },
 }
 
+/// A receipt in format version 1, which had no partition clock.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 struct UntimedReceipt {
     id: [u8; 16],

@@ -1,7 +1,7 @@
 //! Every variant of every format: it round-trips, its bytes are pinned, and damage never panics.
 //!
 //! `golden.txt` has the bytes that this code writes. `version-1.txt` has the stored formats that the
-//! first release wrote otherwise, which must decode for ever.
+//! first release wrote differently, which every later release must decode.
 
 use std::fmt::{Debug, Write};
 use std::sync::Arc;
@@ -45,7 +45,7 @@ type Decode = dyn Fn(&[u8]) -> Result<String, FormatError>;
 /// A value, as its bytes and as the text that decoding them must print.
 struct Sample {
     name: String,
-    /// What errors call its format.
+    /// The name of its format in error messages.
     format: &'static str,
     bytes: Vec<u8>,
     value: String,
@@ -335,7 +335,7 @@ fn calls() -> [(&'static str, Vec<CallBody>); 5] {
     ]
 }
 
-/// Frames come off the wire aligned.
+/// Decodes a frame from an aligned copy, as the transport would deliver it, and prints the result.
 fn decode_frame(bytes: &[u8]) -> Result<String, FormatError> {
     let mut aligned = AlignedVec::<16>::new();
     aligned.extend_from_slice(bytes);
@@ -422,7 +422,7 @@ fn the_bytes_are_pinned() {
 }
 
 #[test]
-fn what_format_version_1_stored_decodes_as_untimed_and_of_an_unrecorded_founding() {
+fn version_1_records_decode_with_no_partition_clock_and_no_recorded_fingerprint() {
     let released = |name: &str| -> Vec<u8> {
         let mut lines = include_str!("version-1.txt").lines();
         let digits = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap();
@@ -455,7 +455,8 @@ fn an_unknown_version_is_refused_by_name() {
     }
 }
 
-/// An entry's length is kept by the log or the frame around it, so a cut one may be another entry.
+/// A log entry is the exception. Its length is kept by the log or the frame around it, so an entry that
+/// is cut short may decode as a different entry.
 #[test]
 fn bytes_that_are_cut_short_never_pass_for_the_value() {
     for sample in samples() {
@@ -468,7 +469,8 @@ fn bytes_that_are_cut_short_never_pass_for_the_value() {
     }
 }
 
-/// Checksums outside these formats catch a flipped number. Here only the structure can.
+/// These formats have no checksum of their own, so only a flip that breaks the structure is refused.
+/// The checksums of the layers around them catch a flipped number.
 #[test]
 fn a_flipped_bit_never_panics() {
     for mut sample in samples() {
@@ -482,7 +484,8 @@ fn a_flipped_bit_never_panics() {
     }
 }
 
-/// If the archive is not where a mutated frame says, takes it to be all of the frame.
+/// Repairs the lengths in a mutated frame. If no archive ends where the frame says, the whole frame is
+/// taken to be the archive.
 fn mend_frame(frame: &mut [u8]) {
     let Some((rest, length)) = frame.split_last_chunk_mut() else { return };
     let archive = rest.get(..u32::from_le_bytes(*length) as usize).unwrap_or_default();

@@ -21,6 +21,7 @@ pub(super) fn decode<T>(
     }
 }
 
+/// Replaces the file `name` atomically, by syncing a temporary file and renaming it. This blocks.
 pub(super) fn store(folder: &Path, name: &str, mut archive: Vec<u8>) -> io::Result<()> {
     archive.extend(crc32fast::hash(&archive).to_le_bytes());
     let temporary = folder.join(name).with_extension("new");

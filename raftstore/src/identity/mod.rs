@@ -1,12 +1,18 @@
-//! Whose data folder this is, and which disk each peer had when we first met it.
+//! The identity of a data folder: which node owns it, and which disk each peer had when they first
+//! linked.
 //!
-//! A node that has lost its disk has forgotten its votes and its log, and must not be taken for
-//! the node that made those promises. So every folder gets a random disk id, and peers pin it.
-//! The folder also records the nodes that an operator has given up.
+//! A node that has lost its disk has forgotten its votes and its log, and must not be taken for the
+//! node that made those promises. So every folder gets a random disk id. Each peer *pins* that id: it
+//! records the id durably, and refuses the node if it ever shows another. The folder also records the
+//! nodes that an operator has declared lost.
 //!
-//! A node loads these records when it starts, and the transport's handshake checks and extends them.
-//! A change is visible only once it is durable, and is made only while the folder is locked. The code
-//! here writes only the files `identity` and `stamps`, and imports only `format`.
+//! A node opens its [`Identity`] when it starts, which locks the folder, and then its [`Stamps`], which
+//! catch a folder that was replaced by an older copy. The transport's handshake checks and extends
+//! both, and `checked_file` stores them. A change to the identity is visible only once it is durable,
+//! and is made only while the folder is locked.
+//!
+//! The code here blocks on the disk, writes only the files `identity` and `stamps`, and reads no clock.
+//! It imports only `format`.
 
 mod checked_file;
 mod stamps;
@@ -56,14 +62,15 @@ pub(crate) enum IdentityError {
     Io { folder: PathBuf, source: io::Error },
 }
 
-/// The identity file holds this, followed by a CRC-32 of it.
+/// The content of the identity file, where a CRC-32 follows it.
 #[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
 struct Record {
     cluster: String,
     node: u64,
     disk: DiskId,
     pins: Vec<Pin>,
-    /// These two are the node's [`Losses`].
+    /// The nodes that an operator has declared lost. With `recoveries`, these are the node's
+    /// [`Losses`].
     lost: Vec<u64>,
     recoveries: u8,
 }
@@ -72,11 +79,12 @@ formats! {
     Record = "identity file", version 1;
 }
 
+/// The disk that a peer had when this node first met it.
 #[derive(Clone, Copy, Debug, PartialEq, Archive, Serialize, Deserialize)]
 struct Pin {
     node: u64,
     disk: DiskId,
-    /// The peer has said that it has pinned our disk too.
+    /// Whether the peer has confirmed that it has pinned this node's disk too.
     introduced: bool,
 }
 
@@ -94,7 +102,7 @@ impl Record {
     }
 }
 
-/// An exclusive lock on the folder itself, which unlike a lock file cannot be tidied away.
+/// An exclusive lock on the folder itself. A lock file would not do, because someone could delete it.
 #[derive(Debug)]
 struct FolderLock(File);
 
@@ -114,7 +122,8 @@ impl FolderLock {
 
 impl Drop for FolderLock {
     fn drop(&mut self) {
-        // Closing is not enough: a child process shares the descriptor between fork and exec.
+        // Closing the descriptor might not release the lock, because a child process shares it between
+        // fork and exec.
         let _ = self.0.unlock();
     }
 }
@@ -123,7 +132,8 @@ impl Drop for FolderLock {
 #[derive(Debug)]
 pub(crate) struct Identity {
     folder: PathBuf,
-    /// Held across a whole write, so that readers of `record` never wait for the disk.
+    /// The folder's lock, or `None` once it is released. This mutex is held across a whole write, so
+    /// that `record` is locked only briefly and its readers never wait for the disk.
     lock: Mutex<Option<FolderLock>>,
     record: RwLock<Record>,
     introductions: AtomicU64,
@@ -165,14 +175,15 @@ impl Identity {
         if record.node != node.0 {
             return Err(IdentityError::OtherNode { folder, owner: NodeId(record.node), node });
         }
-        // An old folder is synced too: its last owner may have been killed just after a rename.
+        // The folder is synced even if it existed before. Its last owner may have been killed just
+        // after a rename, and what was read above would then not be durable.
         for path in folder.ancestors().take(1 + new_folders.max(1)) {
             File::open(path).and_then(|folder| folder.sync_all()).map_err(failed)?;
         }
         Ok(Self::new(folder, lock, record))
     }
 
-    /// Locks a folder that some node has claimed, whichever that is.
+    /// Locks a folder that already has an identity file, whichever node it belongs to.
     pub(crate) fn open_claimed(folder: &Path) -> Result<Self, IdentityError> {
         let (lock, file) = (FolderLock::take(folder)?, folder.join(FILE_NAME));
         let folder = folder.to_owned();
@@ -214,7 +225,8 @@ impl Identity {
         pin.is_some_and(|pin| pin.introduced)
     }
 
-    /// A count that grows after each introduction.
+    /// A count that grows each time a peer is [marked as introduced](Self::mark_introduced). Workers
+    /// poll it to learn when a founder may have met the other founders.
     pub(crate) fn introductions(&self) -> u64 {
         self.introductions.load(SeqCst)
     }
@@ -251,6 +263,7 @@ impl Identity {
         }
     }
 
+    /// Whether an operator has declared `peer` lost.
     pub(crate) fn has_lost(&self, peer: NodeId) -> bool {
         self.record.read().lost.contains(&peer.0)
     }
@@ -279,6 +292,8 @@ impl Identity {
         })
     }
 
+    /// Applies `change` to a copy of the record. If the copy differs, it is made durable and then
+    /// visible.
     fn change(&self, change: impl FnOnce(&mut Record) -> io::Result<()>) -> io::Result<()> {
         let lock = self.lock.lock();
         if lock.is_none() {
@@ -294,6 +309,7 @@ impl Identity {
     }
 }
 
+/// Gives a new folder its identity file, with a random disk id.
 fn claim(folder: &Path, cluster: &str, node: NodeId) -> io::Result<Record> {
     let random = ring::rand::generate(&SystemRandom::new())
         .map_err(|_| io::Error::other("the system gave no random bytes for a disk id"))?;

@@ -1,8 +1,12 @@
-//! This node's starts, and the last stamp that it has heard from each peer: the file `stamps`.
+//! The file `stamps`, which holds this node's starts and the last stamp that it has heard from each
+//! peer.
 //!
-//! [`StartHistory`] explains how these catch a node that has started on an older copy of its folder. A
-//! node that has been caught records that here, and does not start again. What was heard from peers
-//! is stored lazily: an older stamp catches less, and never accuses a sound node.
+//! A *stamp* says how far a data folder has come: which start of the node this is, and how many journal
+//! writes it has synced. [`StartHistory`] explains how stamps catch a node that has started on an older
+//! copy of its folder. A node that has been caught records that here, and does not start again.
+//!
+//! The peers' stamps are saved lazily. That is safe because an outdated stamp can only miss a rollback,
+//! and never accuses a sound node.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -26,6 +30,7 @@ formats! {
     Record = "stamps file", version 1;
 }
 
+/// The content of the file.
 #[derive(Clone, Debug, Default, PartialEq, Archive, Serialize, Deserialize)]
 struct Record {
     starts: Vec<StoredStamp>,
@@ -34,6 +39,7 @@ struct Record {
     caught_by: Option<u64>,
 }
 
+/// The last stamp that was heard from one peer, and the disk that the peer had then.
 #[derive(Clone, Copy, Debug, PartialEq, Archive, Serialize, Deserialize)]
 struct StoredHeard {
     node: u64,
@@ -41,6 +47,7 @@ struct StoredHeard {
     stamp: StoredStamp,
 }
 
+/// A [`Stamp`], as the file and the handshake encode it.
 #[derive(Clone, Copy, Debug, PartialEq, Archive, Serialize, Deserialize)]
 pub(crate) struct StoredStamp {
     start: u64,
@@ -61,7 +68,8 @@ impl From<StoredStamp> for Stamp {
 }
 
 impl Record {
-    /// A folder of format version 1 has no such file, and no peer has a stamp of it.
+    /// Reads the file, or returns an empty record if there is none. A folder of format version 1 has no
+    /// such file, and no peer remembers a stamp from it.
     fn load(folder: &Path) -> Result<Self, IdentityError> {
         let file = folder.join(FILE_NAME);
         match fs::read(&file) {
@@ -76,18 +84,21 @@ impl Record {
     }
 }
 
-/// The peer that has caught the node in this locked folder, if any has.
+/// Returns the peer that has shown this folder to be an older copy, if any has. The caller must hold
+/// the folder's lock.
 pub(crate) fn rollback_witness(folder: &Path) -> Result<Option<NodeId>, IdentityError> {
     Ok(Record::load(folder)?.caught_by.map(NodeId))
 }
 
-/// Lets the node in this locked folder start again, now that its witness has been given up.
+/// Lets the node start again, after an operator has declared its witness lost. The caller must hold the
+/// folder's lock.
 pub(crate) fn clear_rollback(folder: &Path) -> Result<(), IdentityError> {
     let record = Record { caught_by: None, ..Record::load(folder)? };
     record.store(folder).map_err(|source| IdentityError::Io { folder: folder.to_owned(), source })
 }
 
-/// The highest count of synced writes that has come from one start of a peer. Its link raises it.
+/// The highest count of synced writes that has been heard from one start of a peer. The link with that
+/// peer raises it for each frame.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct HeardCount(Arc<AtomicU64>);
 
@@ -97,6 +108,7 @@ impl HeardCount {
     }
 }
 
+/// What a running node remembers of one peer: its disk, its latest start, and its count in that start.
 struct Heard {
     disk: DiskId,
     start: Stamp,
@@ -120,12 +132,14 @@ pub(crate) struct Stamps {
     synced: Box<dyn Fn() -> u64 + Send + Sync>,
     heard: Mutex<BTreeMap<NodeId, Heard>>,
     caught_by: OnceLock<NodeId>,
-    /// What the file holds, or `None` once the folder may be another process's.
+    /// What the file holds. It is `None` after `close`, when another process may own the folder and
+    /// nothing may be written.
     stored: Mutex<Option<Record>>,
 }
 
 impl Stamps {
-    /// Records a new start in a locked folder. `synced` counts the journal's durable writes.
+    /// Durably records a new start. The caller must hold the folder's lock. `synced` returns the
+    /// journal's count of durable writes.
     pub(crate) fn begin(
         folder: &Path,
         synced: impl Fn() -> u64 + Send + Sync + 'static,
@@ -151,7 +165,7 @@ impl Stamps {
         Ok(stamps)
     }
 
-    /// This node's stamp. Everything that the node has acknowledged so far is within it.
+    /// This node's current stamp. It covers everything that the node has acknowledged so far.
     pub(crate) fn current(&self) -> Stamp {
         self.start_history.stamp((self.synced)())
     }
@@ -161,8 +175,8 @@ impl Stamps {
         self.heard.lock().get(&peer).filter(|heard| heard.disk == disk).map(Heard::stamp)
     }
 
-    /// Compares what `peer` remembers of this node with the folder. Returns whether this node has
-    /// been caught, now or before.
+    /// Checks that the folder has reached the stamp that `peer` remembers of this node. Returns whether
+    /// the folder has been found to be an older copy, by this check or an earlier one.
     pub(crate) fn is_caught_by(&self, peer: NodeId, remembered: Option<Stamp>) -> bool {
         if remembered.is_some_and(|stamp| !self.start_history.has_reached(stamp, (self.synced)())) {
             self.caught_by.get_or_init(|| peer);
@@ -170,14 +184,16 @@ impl Stamps {
         self.caught_by.get().is_some()
     }
 
-    /// `peer` has passed the comparison, and stands at `stamp`.
+    /// Remembers the `stamp` of a peer that has passed its own rollback check. Returns the counter that
+    /// the link's frames are to raise.
     pub(crate) fn hear(&self, peer: NodeId, disk: DiskId, stamp: Stamp) -> HeardCount {
         let mut all = self.heard.lock();
         let heard = all.entry(peer).or_insert_with(|| Heard::new(disk, stamp));
         if heard.disk != disk || heard.start.start < stamp.start {
             *heard = Heard::new(disk, stamp);
         }
-        // Two handshakes can overlap, and one with an earlier start must not count for this one.
+        // Two handshakes can overlap. One that comes from an earlier start of the peer gets a counter
+        // that nobody reads, so that its counts are not credited to the latest start.
         let is_current = (heard.start.start, heard.start.token) == (stamp.start, stamp.token);
         let count = if is_current { heard.count.clone() } else { HeardCount::default() };
         count.raise(stamp.synced);

@@ -1,3 +1,5 @@
+//! Tests of the identity file: its owner, its pins, the folder's lock, and damage.
+
 use std::os::unix::fs::MetadataExt;
 
 use super::*;

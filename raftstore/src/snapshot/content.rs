@@ -1,7 +1,8 @@
 //! What a snapshot holds: the request table, and then the state machine's own bytes.
 //!
-//! The table is a count, and each receipt after its length (both `u32`, little-endian). A snapshot
-//! of up to 16 KiB lives in the log's record and costs no file, no sync and no stream of its own.
+//! The request table holds a *receipt* for each command with a request id that the partition remembers,
+//! so that a retry is not applied twice. It is stored as a count, and then each receipt after its
+//! length (both `u32`, little-endian).
 
 use std::io::{self, BufReader, Read};
 use std::path::Path;
@@ -18,8 +19,11 @@ use crate::format::archive::{self, FormatError};
 use crate::format::state::{self, StoredContent};
 use crate::format::stored::{self, StoredMeta};
 
+/// A snapshot of up to this size lives in the log's record, and costs no file, sync or stream of its
+/// own.
 pub(crate) const INLINE_BYTES: usize = 16 << 10;
 
+/// A finished snapshot: its bytes if it is small, and otherwise its file.
 #[derive(Clone, Debug)]
 pub(crate) enum Content {
     Inline(Bytes),
@@ -27,7 +31,7 @@ pub(crate) enum Content {
 }
 
 impl Content {
-    /// The snapshot that a record in the log names.
+    /// Decodes the log's snapshot record into the snapshot's metadata and content. This opens no file.
     pub(crate) fn recorded(
         store: &Arc<Store>,
         partition: PartitionId,
@@ -43,7 +47,9 @@ impl Content {
         Ok((meta, content))
     }
 
-    /// The record for the log. From now on the file is kept until it is [discarded](Self::discard).
+    /// Encodes the snapshot record for the log. From this call on, the file is kept until it is
+    /// [discarded](Self::discard). `on_disk` records that the file is needed only until an on-disk
+    /// state machine has restored it.
     pub(crate) fn record(&self, meta: &SnapshotMeta, on_disk: bool) -> Vec<u8> {
         let content = match self {
             Self::Inline(bytes) => StoredContent::Inline(bytes.clone()),
@@ -60,14 +66,15 @@ impl Content {
         state::encode_snapshot(meta, content)
     }
 
-    /// No restart can need this snapshot any more.
+    /// Lets the file be deleted once its last user drops it. Call this only when no restart can need
+    /// the snapshot any more.
     pub(crate) fn discard(self) {
         if let Self::File(file) = self {
             file.set_recorded(false);
         }
     }
 
-    /// Opens the snapshot at its request table. No damaged byte is read from it.
+    /// Opens the snapshot at its request table. The reader fails rather than return a damaged byte.
     pub(crate) fn reader(&self, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxError> {
         match self {
             Self::Inline(bytes) => Ok(Box::new(bytes.clone().reader())),
@@ -89,6 +96,7 @@ impl consensus::host::Snapshot for Content {
     }
 }
 
+/// Opens a snapshot file, and checks that its position and membership are those in `meta`.
 fn file_reader(path: &Path, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxError> {
     let reader = SnapshotReader::open(path)?;
     if archive::decode::<StoredMeta>(reader.meta())?.with(meta.into())? != *meta {
@@ -97,7 +105,8 @@ fn file_reader(path: &Path, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxErr
     Ok(Box::new(BufReader::new(reader)))
 }
 
-/// Reads all of the snapshot that `record` names, in the data folder of a stopped node.
+/// Checks the snapshot that `record` names by reading all of it, in the data folder of a stopped node.
+/// A transient file may be missing, because it is deleted once it has been restored.
 pub(crate) fn verify(folder: &Path, partition: PartitionId, record: &[u8]) -> Result<(), BoxError> {
     let (meta, content) = state::decode_snapshot(record)?;
     let path = |serial| folder.join(FOLDER_NAME).join(file_name(partition, serial));

@@ -13,17 +13,20 @@ use tempfile::NamedTempFile;
 
 use super::layout::{Chain, Checker, Damage, Kind, MAX_PAYLOAD_BYTES};
 
-/// One sync of a whole large file would hold up the journal's syncs on the same disk.
+/// A file is synced each time it has grown by this much. One sync of a whole large file would hold up
+/// the journal's syncs on the same disk.
 const SYNC_EVERY_BYTES: usize = 8 << 20;
 
-/// A file on its way to `path`. Dropping it deletes it.
+/// A temporary file that [`publish`](Self::publish) renames to `path`. If it is dropped before that, it
+/// is deleted.
 #[derive(Debug)]
 pub(crate) struct PartialFile {
     path: PathBuf,
     folder: PathBuf,
     file: BufWriter<NamedTempFile>,
     unsynced_bytes: usize,
-    /// After a failed write or sync nothing is known about the contents, whatever a retry says.
+    /// Set by a failed write or sync, and makes every later step fail. Nothing is known about the
+    /// contents after such a failure, even if a retry would succeed.
     failed: bool,
 }
 
@@ -79,17 +82,18 @@ impl PartialFile {
     }
 }
 
-/// Writes a snapshot file. Dropped unfinished, it leaves nothing behind.
+/// Writes a snapshot file. If it is dropped before `finish`, it leaves nothing behind.
 #[derive(Debug)]
 pub(crate) struct SnapshotWriter {
     partial: PartialFile,
     chain: Chain,
+    /// The payload of the next chunk.
     pending: Vec<u8>,
     data_bytes: u64,
 }
 
 impl SnapshotWriter {
-    /// Starts a snapshot that `meta`, of at most 1 MiB, describes.
+    /// Starts a snapshot file, and writes `meta` as its first chunk. `meta` may be at most 1 MiB.
     pub(crate) fn create(path: impl AsRef<Path>, meta: &[u8]) -> io::Result<Self> {
         if meta.len() > MAX_PAYLOAD_BYTES {
             let length = meta.len();
@@ -181,7 +185,8 @@ impl SnapshotReader {
         &self.meta
     }
 
-    /// Makes the next payload `unread`. Returns false at the verified end.
+    /// Reads and verifies the next payload, and points `unread` at it. Returns false at the file's
+    /// verified end.
     fn next_payload(&mut self) -> io::Result<bool> {
         self.unread = 0..0;
         while let Some(wanted) = self.checker.wanted() {
@@ -220,6 +225,7 @@ impl Read for SnapshotReader {
     }
 }
 
+/// Adds the snapshot's path to an error's message.
 fn naming(path: &Path, error: io::Error) -> io::Error {
     let message = format!("snapshot {}: {error}", path.display());
     io::Error::new(error.kind(), message)

@@ -1,4 +1,4 @@
-//! Writing a replica's state out, while the replica goes on.
+//! Writes a replica's captured state out as a snapshot, while the replica goes on applying commands.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -18,7 +18,8 @@ use crate::format::stored::{self, StoredMeta};
 pub(crate) struct Frozen {
     partition: PartitionId,
     meta: SnapshotMeta,
-    /// Locked for as long as it is being written.
+    /// The request table and the state machine's view. The lock is held while they are written, so that
+    /// `cancel` can wait for the write to let go of them.
     state: Mutex<Option<(Vec<Receipt>, Snapshot)>>,
     cancelled: AtomicBool,
 }
@@ -38,7 +39,8 @@ impl Frozen {
         }
     }
 
-    /// Returns once the state machine's view has been dropped, written or not.
+    /// Abandons the snapshot, and makes a write in progress fail. This blocks until the state machine's
+    /// view has been dropped, written or not.
     pub(crate) fn cancel(&self) {
         self.cancelled.store(true, Relaxed);
         self.state.lock().take();
@@ -74,6 +76,7 @@ fn cancelled() -> io::Error {
 struct Sink<'a> {
     frozen: &'a Frozen,
     store: &'a Arc<Store>,
+    /// The bytes that were written while there was no file.
     start: Vec<u8>,
     file: Option<(SnapshotFile, SnapshotWriter)>,
 }

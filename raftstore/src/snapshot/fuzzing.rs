@@ -24,7 +24,7 @@ fn seal(file: &mut [u8]) -> Option<()> {
     }
 }
 
-/// A stream from a peer goes through the same checker.
+/// This covers snapshots from peers too, because their streams go through the same checker.
 #[test]
 fn fuzz_a_snapshot_file() {
     let folder = tempfile::tempdir().unwrap();
@@ -36,7 +36,7 @@ fn fuzz_a_snapshot_file() {
         std::fs::read(&path).unwrap()
     });
     let file = std::fs::File::create(&path).unwrap();
-    // A chunk is given its room before it is read.
+    // The reader allocates room for a whole chunk before it reads the chunk.
     let fuzzer = Fuzzer::new("a snapshot file", samples).allowing(MAX_PAYLOAD_BYTES + (16 << 10));
     fuzzer.run(|input| {
         let mut sealed = input.to_vec();

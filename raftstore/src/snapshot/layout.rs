@@ -16,6 +16,7 @@ const HEAD_BYTES: usize = 5;
 const CHECKSUM_BYTES: usize = 4;
 pub(super) const MAX_PAYLOAD_BYTES: usize = 1 << 20;
 
+/// What a chunk's payload is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Meta = 1,
@@ -23,7 +24,7 @@ pub(super) enum Kind {
     End = 3,
 }
 
-/// What is wrong with a snapshot, worded to follow its name.
+/// What is wrong with a snapshot. Each message is worded to follow the file's name.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub(crate) enum Damage {
     #[error("does not start as a snapshot does")]
@@ -54,7 +55,8 @@ impl Chain {
         [MAGIC, &[VERSION]].concat()
     }
 
-    /// Returns what goes before and after `payload` to make it the next chunk.
+    /// Returns the head and the checksum that make `payload` the next chunk, and advances past that
+    /// chunk.
     pub(super) fn seal(
         &mut self,
         kind: Kind,
@@ -72,6 +74,8 @@ impl Chain {
     }
 }
 
+/// The part of the file that a [`Checker`] needs next. `Nothing` means that the input must end here,
+/// and `Finished` that it has.
 #[derive(Clone, Copy, Debug)]
 enum Expecting {
     Preamble,
@@ -81,7 +85,8 @@ enum Expecting {
     Finished,
 }
 
-/// Verifies a snapshot piece by piece: read `wanted` bytes, `check` them, and repeat.
+/// Verifies a snapshot as it is read. The caller reads `wanted` bytes, passes them to `check`, and
+/// repeats.
 #[derive(Debug)]
 pub(crate) struct Checker {
     expecting: Expecting,
@@ -106,8 +111,8 @@ impl Checker {
         }
     }
 
-    /// Takes the bytes wanted, or fewer if the input ended. Returns how many of them, from the
-    /// start, are a verified meta or data payload.
+    /// Checks the bytes that were wanted, or fewer if the input ended. If they hold a meta or data
+    /// payload, this returns its length. The payload is at the start of `piece`.
     pub(crate) fn check(&mut self, piece: &[u8]) -> Result<Option<usize>, Damage> {
         let bad_chunk = Damage::BadChunk(self.chain.offset);
         let mut verified = None;

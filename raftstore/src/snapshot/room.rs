@@ -7,7 +7,8 @@ use wal::Wal;
 
 use crate::api::Room;
 
-/// What the host has said of the disk, and what the log has found.
+/// Combines the level that the embedding program has set with the log's own view. If the log has found
+/// the disk full, the room is exhausted whatever was set.
 #[derive(Debug)]
 pub(crate) struct SharedRoom {
     said: AtomicU8,

@@ -22,6 +22,7 @@ pub(crate) const FOLDER_NAME: &str = "snapshots";
 /// How many snapshots a node writes at once.
 const WRITERS: usize = 8;
 
+/// The node's folder of snapshot files, with the limit on how many are written at once.
 #[derive(Debug)]
 pub(crate) struct Store {
     folder: PathBuf,
@@ -59,7 +60,7 @@ impl Store {
         }))
     }
 
-    /// A name for a file that is about to be written.
+    /// Picks a random name for a file that is about to be written. This does not make the file.
     pub(crate) fn new_file(self: &Arc<Self>, partition: PartitionId) -> SnapshotFile {
         SnapshotFile {
             store: Arc::clone(self),
@@ -70,7 +71,7 @@ impl Store {
         }
     }
 
-    /// The file that the log's record names.
+    /// Returns a handle for an existing file that the log's record names.
     pub(crate) fn recorded_file(
         self: &Arc<Self>,
         partition: PartitionId,
@@ -86,7 +87,7 @@ impl Store {
         }
     }
 
-    /// Waits for a turn to write a snapshot. There is none once the store has closed.
+    /// Waits for a permit to write a snapshot. Returns `None` once the store has closed.
     pub(crate) async fn turn(&self) -> Option<OwnedSemaphorePermit> {
         Arc::clone(&self.writers).acquire_owned().await.ok()
     }
@@ -97,7 +98,8 @@ impl Store {
     }
 }
 
-/// Whether the log's record for the partition that a file is named after names that file.
+/// Whether the log refers to the file at `path`. The file's name says which partition's record to look
+/// at.
 fn is_recorded(wal: &Wal, path: &Path) -> Result<bool, BoxError> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let partition = name.split_once('-').and_then(|(id, _)| id.parse().ok()).map(PartitionId);
@@ -118,13 +120,14 @@ pub(super) fn file_name(partition: PartitionId, serial: u64) -> String {
     format!("{partition}-{serial:016x}.snapshot")
 }
 
+/// A handle for one snapshot file. Dropping the handle deletes the file, unless the log records it.
 #[derive(Debug)]
 pub(crate) struct SnapshotFile {
     store: Arc<Store>,
     partition: PartitionId,
     pub(super) serial: u64,
     pub(super) bytes: u64,
-    /// The log's record names the file, or may after a crash.
+    /// Whether the log's record names the file, or might name it after a crash.
     recorded: AtomicBool,
 }
 
@@ -133,7 +136,7 @@ impl SnapshotFile {
         self.store.folder.join(file_name(self.partition, self.serial))
     }
 
-    /// Takes the size from the file, once that is whole. It blocks.
+    /// Reads the file's size from the disk, once the file is complete. This blocks.
     pub(crate) fn measure(&mut self) -> io::Result<()> {
         fs::metadata(self.path()).map(|metadata| self.bytes = metadata.len())
     }
@@ -146,8 +149,9 @@ impl SnapshotFile {
 impl Drop for SnapshotFile {
     fn drop(&mut self) {
         if !self.recorded.load(SeqCst) {
-            // Unlinking a large file is slow, and this may be a worker. A file that stays, or that
-            // was never made, is no harm: the next start sweeps the folder.
+            // Unlinking a large file is slow, and this may be a worker's thread, which must not block.
+            // A failure does no harm: the file may never have been made, and the next start deletes any
+            // that is left.
             let path = self.path();
             self.store.runtime.spawn_blocking(|| fs::remove_file(path));
         }

@@ -1,4 +1,4 @@
-//! `submit_batch`, and what lanes change about a state machine that falls behind.
+//! Tests of `submit_batch`, and of a state machine that falls behind the commands in its lane.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::{
 const OTHER: u64 = 9;
 
 #[tokio::test]
-async fn a_batch_keeps_each_partitions_order_and_answers_in_its_own_from_any_node() {
+async fn a_batch_from_any_node_applies_in_order_and_replies_in_the_order_of_its_commands() {
     let mut world = steady(4).start().await;
     world.bootstrap(OTHER, [1, 2, 3]).await;
     world.lead(2, OTHER).await;

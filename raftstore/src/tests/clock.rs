@@ -1,4 +1,4 @@
-//! The partition clock and wakes, on real servers.
+//! Tests of the partition clock, and of state machines that ask to be woken by it, on real servers.
 
 use std::io::Read;
 use std::time::{Duration, Instant};
@@ -8,7 +8,8 @@ use crate::{BoxError, Bytes, Command, Index, Snapshot, StateMachine};
 
 const LEASE: Duration = Duration::from_millis(700);
 
-/// Each command takes a lease, and is answered with the partition clock. A query says if one is held.
+/// A state machine with one lease. Each command takes the lease, and is answered with the partition
+/// clock. A query says whether the lease is held.
 #[derive(Default)]
 struct Lease(Option<Duration>);
 
@@ -57,7 +58,7 @@ async fn await_free(cluster: &Cluster) {
 }
 
 #[tokio::test]
-async fn a_lease_ends_unasked_and_never_early_though_its_leader_dies() {
+async fn a_lease_expires_by_itself_and_never_early_even_if_its_leader_dies() {
     let mut cluster = Cluster::start(3, |_| Ok(Lease::default())).await;
     cluster.bootstrap(7, [1, 2, 3]).await;
     for kills_leader in [false, true] {

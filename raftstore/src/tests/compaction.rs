@@ -106,7 +106,7 @@ async fn a_thousand_partitions_that_each_hold_a_little_are_kept_within_log_bytes
 }
 
 #[tokio::test]
-async fn a_full_disk_has_the_saved_log_dropped_with_no_write_to_prompt_it() {
+async fn low_disk_room_compacts_the_log_without_waiting_for_a_write() {
     let mut world = steady(1).kind(Kind::OnDisk).start().await;
     world.fill(1, 4, 8 * KIB).await;
     let written = world.main(1).applied_index();

@@ -20,7 +20,8 @@ async fn a_leader_whose_syncs_hang_loses_its_partitions() {
         .await;
     }
     world.fill(2, 5, 8).await;
-    // The others may have committed it, so any answer is right. The history checks which it was.
+    // The other nodes may have committed the write, so any answer is allowed. `agree` checks that the
+    // answer was true.
     let _ = answer(stuck).await;
     world.disk(1).hang_syncs(false);
     world.lead(1, MAIN).await;
@@ -117,8 +118,8 @@ async fn all_nodes_lose_power_at_once_and_nothing_acknowledged_is_lost() {
             let load = world.load([1, 2, 3, 1, 2, 3].map(|node| world.main(node)), 200);
             world.progress(60).await;
             if round == 0 {
-                // With no sync finishing, a node that answered too early would have all the time
-                // it needs to. The right answer comes only when the leader gives up.
+                // No sync finishes, so a node that acknowledged before its sync would have plenty of
+                // time to do so. A correct node answers only when the leader gives up.
                 let leader = world.main(world.leader(MAIN).await.0);
                 (1..=3).for_each(|node| world.disk(node).hang_syncs(true));
                 let _ = answer(world.write(&*leader, 8)).await;

@@ -1,4 +1,4 @@
-//! Machines that are not empty when they are handed over.
+//! State machines that already hold data when they are given to the library.
 
 use std::fs;
 use std::io::Read;
@@ -52,7 +52,7 @@ async fn the_store_of_another_partition_or_node_is_refused_and_left_alone() {
     }
 }
 
-/// It counts commands in a file, and does not say so through `durable_index`.
+/// A state machine that counts commands in a file, and does not declare that through `durable_index`.
 struct Undeclared(PathBuf);
 
 impl Undeclared {

@@ -21,6 +21,7 @@ fn conflict(event: Event) -> Option<(u64, u64)> {
     }
 }
 
+/// The numbers that one replica has applied.
 async fn held(world: &World, node: u64, id: u64) -> Vec<u64> {
     numbers(&world.partition(node, id).query_local(Bytes::new()).await.unwrap())
 }
@@ -29,6 +30,7 @@ fn copy(from: &Path, to: &Path) {
     assert!(Command::new("cp").arg("-aT").args([from, to]).status().unwrap().success());
 }
 
+/// Crashes `node`, and replaces its data folder with the copy in `older`.
 async fn roll_back(world: &mut World, node: u64, older: &Path) {
     world.crash(node).await;
     fs::remove_dir_all(world.folder(node)).unwrap();
@@ -36,7 +38,7 @@ async fn roll_back(world: &mut World, node: u64, older: &Path) {
 }
 
 #[tokio::test]
-async fn a_founder_with_the_wrong_list_makes_nobody_delete_anything() {
+async fn a_founder_with_the_wrong_member_list_causes_a_conflict_and_no_data_loss() {
     let mut world = quick(3).start().await;
     let mut events = [1, 2].map(|node| world.server(node).events());
     for node in [2, 3] {
@@ -75,7 +77,7 @@ async fn a_replica_of_another_founding_is_added_only_once_it_has_been_deleted() 
 }
 
 #[tokio::test]
-async fn a_node_on_an_older_copy_is_named_by_both_sides_and_never_starts_again() {
+async fn a_node_on_an_older_copy_is_reported_by_both_sides_and_starts_only_after_a_recovery() {
     let (mut world, older) = (quick(3).start().await, tempfile::tempdir().unwrap());
     world.stop(3).await;
     copy(&world.folder(3), older.path());
@@ -124,7 +126,8 @@ async fn a_copy_that_was_taken_while_the_node_ran_is_caught_too() {
     roll_back(&mut world, 3, older.path()).await;
     world.cut_off(3);
     world.restart(3).await;
-    // Writes of its own take its count past the one that its peers remember.
+    // Writes to a partition of its own raise node 3's count of synced writes past the one that its
+    // peers remember. The rollback must be caught even so.
     let own = world.create_partition(3, PartitionConfig::bootstrap(OTHER, [3])).await.unwrap();
     for number in 0..20u64 {
         own.submit(number.to_le_bytes().to_vec().into()).await.unwrap();
@@ -217,7 +220,8 @@ async fn a_change_that_is_already_in_force_is_not_confirmed_without_a_quorum() {
     world.cut_off(1);
     let (leader, change) = (world.main(1), [add(2, MemberType::Active)]);
     let mut answer = leader.change_member(&change);
-    // These two are answered in later turns of the worker than the change would have been.
+    // The worker answers these two calls in later turns than the one that handled the change. So a
+    // change that needed no quorum would have been answered by the end of them.
     leader.status().await.unwrap();
     leader.status().await.unwrap();
     tokio::select! {

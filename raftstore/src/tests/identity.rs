@@ -1,4 +1,5 @@
-//! Nodes that are not who they were: an empty disk, another cluster, a folder in use.
+//! Nodes whose identity does not match: an empty disk, another cluster, a wrong secret, or a folder
+//! that is in use or belongs to another node.
 
 use std::fs;
 
@@ -21,7 +22,8 @@ async fn refusal(server: &RaftServer, peer: u64) -> Refusal {
 #[tokio::test]
 async fn a_node_with_an_empty_disk_does_not_vote_until_it_is_replaced() {
     let mut world = quick(3).start().await;
-    // Only nodes 1 and 3 have these, so node 2 and a forgetful node 3 would lose them.
+    // Only nodes 1 and 3 get these writes. If node 2 and a wiped node 3 could form a quorum, the writes
+    // would be lost.
     world.cut_off(2);
     world.fill(1, 5, 8).await;
     world.crash(3).await;

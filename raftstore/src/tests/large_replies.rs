@@ -1,4 +1,4 @@
-//! A batch of small commands whose replies are large.
+//! A batch of small commands with large replies does not hold all of those replies in memory at once.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::world::{MIB, answer, steady};
 use crate::{BoxError, Bytes, Command, PartitionConfig, Snapshot, StateMachine};
 
-/// Answers `large` with a mebibyte, and any other command with the most of those that lived at once.
+/// Answers the command `large` with a mebibyte. It answers any other command with the highest number of
+/// large replies that have been in memory at once.
 struct LargeReplier {
     large: Arc<[u8]>,
     most_alive: usize,
@@ -36,7 +37,7 @@ async fn large_replies_do_not_pile_up_in_a_batch_and_each_reaches_its_caller() {
     let machine = LargeReplier { large: vec![0; MIB].into(), most_alive: 0 };
     let replica = world.server(1).create_partition(PartitionConfig::bootstrap(9, [1]), machine);
     let replica = replica.await.unwrap();
-    // The small ones let the batches grow.
+    // The small commands come first, so that the apply batches have grown when the large ones arrive.
     for command in [["small"; 2000], ["large"; 2000]].concat() {
         drop(replica.submit(command.into()));
     }

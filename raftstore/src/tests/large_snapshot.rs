@@ -62,7 +62,8 @@ fn memory_kib(field: &str) -> u64 {
     value.parse().unwrap()
 }
 
-/// Memory is measured for the whole process, so the test runs again in one that has no other.
+/// Memory is measured for the whole process, so this test runs itself again in a process with no other
+/// test.
 #[test]
 #[ignore = "writes 2 GiB"]
 fn a_snapshot_of_a_gibibyte_moves_in_under_64_mib_of_memory() {
@@ -90,7 +91,7 @@ async fn move_a_snapshot() {
     let newcomer = cluster.create_partition(2, PartitionConfig::join(1));
     let (leader, newcomer) = (cluster.partition(1, 1), newcomer.await.unwrap());
 
-    // The peak is that of the process's whole life, which can only overstate the difference.
+    // The peak covers the whole run of the process, which can only overstate the difference.
     let (before, started) = (memory_kib("VmRSS:"), Instant::now());
     leader.truncate(Index(u64::MAX)).await.unwrap();
     retry(|| leader.change_member(&[add(2, MemberType::Active)])).await;

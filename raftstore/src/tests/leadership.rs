@@ -118,7 +118,7 @@ async fn a_leader_replica_that_is_stopped_or_deleted_is_replaced() {
 }
 
 #[tokio::test]
-async fn a_leader_that_restarts_within_the_election_timeout_is_not_waited_for_in_vain() {
+async fn an_election_follows_when_a_leader_restarts_within_the_election_timeout() {
     let timeout = Duration::from_secs(1);
     let setup = quick(3).tune(move |_, config| config.election_timeout(timeout));
     let mut world = setup.start().await;

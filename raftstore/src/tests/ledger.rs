@@ -1,7 +1,8 @@
 //! The tests' state machine: a list of numbers, which shows any loss, repeat or change of order.
 //!
-//! A command is a number and any padding, and its reply is the length of the list. A [`Probe`]
-//! outlives the machine: it is its disk, records its calls, and can make any step of it go wrong.
+//! A command is a number and any padding, and its reply is the length of the list. Each machine has a
+//! [`Probe`] that outlives it. The probe serves as the machine's disk, records its calls, and can make
+//! any of its steps go wrong.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -15,6 +16,7 @@ use crate::{
     StateMachine, Term,
 };
 
+/// How a ledger keeps its state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     /// In memory, with snapshots that fit in the log's record while the list is short.
@@ -24,6 +26,7 @@ pub(super) enum Kind {
     OnDisk,
 }
 
+/// A point in the state machine's work at which a test can inject a [`Fault`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     Apply,
@@ -37,6 +40,7 @@ pub(super) enum Step {
     Flush,
 }
 
+/// What a trapped step does. `Block` lasts until the probe is released.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fault {
     Panic,
@@ -44,6 +48,7 @@ pub(super) enum Fault {
     Block,
 }
 
+/// A ledger's data.
 #[derive(Clone, Debug, Default)]
 pub(super) struct State {
     pub(super) numbers: Vec<u64>,
@@ -51,11 +56,12 @@ pub(super) struct State {
     receipts: BTreeMap<RequestId, Bytes>,
 }
 
+/// What a [`Probe`] has stored and seen, and the fault that it is set to inject.
 #[derive(Debug, Default)]
 pub(super) struct Record {
     /// What an on-disk machine has made durable.
     pub(super) stored: State,
-    /// An on-disk machine makes every stage durable.
+    /// Whether an on-disk machine makes every `stage` durable, without waiting for a flush.
     pub(super) is_eager: bool,
     /// The indexes of the commands that the latest machine was given.
     pub(super) applied: Vec<Index>,
@@ -65,10 +71,11 @@ pub(super) struct Record {
     pub(super) fatal: Vec<Error>,
     trap: Option<(Step, Fault)>,
     is_sprung: bool,
-    /// Machines of earlier incarnations can do nothing more.
+    /// Counts kills. Every step of a machine from an earlier incarnation fails.
     incarnation: u64,
 }
 
+/// A test's handle on the successive state machines of one replica.
 #[derive(Debug, Default)]
 pub(super) struct Probe {
     record: Mutex<Record>,
@@ -80,11 +87,13 @@ impl Probe {
         self.record.lock()
     }
 
+    /// Makes `step` suffer `fault` each time it runs, until the probe is released.
     pub(super) fn trap(&self, step: Step, fault: Fault) {
         let mut record = self.record();
         (record.trap, record.is_sprung) = (Some((step, fault)), false);
     }
 
+    /// Waits until a machine has reached the trapped step.
     pub(super) async fn sprung(&self) {
         wait_until("the trap is sprung", async || self.record().is_sprung).await;
     }
@@ -94,12 +103,13 @@ impl Probe {
         self.changed.notify_all();
     }
 
-    /// The machine dies where it stands.
+    /// Simulates a crash of the current machine: its later steps fail, and so does one that is blocked.
     pub(super) fn kill(&self) {
         self.record().incarnation += 1;
         self.release();
     }
 
+    /// Lets a machine take `step`, unless that step is trapped or the machine has been killed.
     fn pass(&self, step: Step, incarnation: u64) -> io::Result<MutexGuard<'_, Record>> {
         let mut record = self.record();
         while record.incarnation == incarnation {
@@ -117,6 +127,7 @@ impl Probe {
     }
 }
 
+/// The state machine, which appends each command's number to a list.
 pub(super) struct Ledger {
     kind: Kind,
     /// How many bytes pad a snapshot.
@@ -163,7 +174,7 @@ impl StateMachine for Ledger {
         Ok(encode(&[self.state.numbers.len() as u64]).into())
     }
 
-    /// An empty query gives the list, and a number gives so many bytes.
+    /// An empty query returns the list. A query that is a number returns that many bytes.
     fn query(&self, query: &[u8]) -> Result<Bytes, BoxError> {
         drop(self.probe.pass(Step::Query, self.incarnation)?);
         Ok(match query {
@@ -188,7 +199,8 @@ impl StateMachine for Ledger {
     }
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
-        // It is as far from atomic as is allowed: the data goes at once, and the old index stays.
+        // This restore is as far from atomic as the contract allows: the stored data goes at once, and
+        // the old index stays.
         self.probe.record().stored.numbers.clear();
         self.probe.pass(Step::Restore, self.incarnation)?.restores += 1;
         let mut bytes = Vec::new();

@@ -12,7 +12,7 @@ async fn a_machine_that_panics_or_fails_stops_only_its_replica() {
         world.bootstrap(9, [1]).await;
         let (replica, mut events) = (world.main(1), world.server(1).events());
         world.probe(1).trap(Step::Apply, fault);
-        // It fails unless an election has just given the answering to another node.
+        // The write fails, unless an election has just made another node the one that answers it.
         let _ = answer(world.write(&*replica, 8)).await;
         world.fill(2, 1, 8).await;
         let (partition, error) = event(&mut events, |event| match event {
@@ -73,7 +73,7 @@ async fn a_machine_that_blocks_loses_its_leadership_and_holds_up_no_other() {
     assert_eq!(world.submit(9, command(0)).await, command(1));
 
     assert_eq!(answer(read).await, Err(Error::Overloaded));
-    // It fails unless an election has just given the answering to another node.
+    // The write fails, unless an election has just made another node the one that answers it.
     let _ = answer(stuck).await;
     world.progress(5).await;
     drop(load);
@@ -152,7 +152,7 @@ async fn after_a_crash_in_mid_apply_a_machine_gets_exactly_what_it_lacks() {
 }
 
 #[tokio::test]
-async fn a_store_that_does_not_meet_the_log_is_refused() {
+async fn a_store_whose_index_is_outside_the_log_is_refused() {
     let mut world = steady(1).kind(Kind::OnDisk).start().await;
     world.fill(1, 5, 8).await;
     world.truncate(&[1]).await;

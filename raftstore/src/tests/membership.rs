@@ -55,7 +55,7 @@ async fn a_member_goes_through_every_type() {
 }
 
 #[tokio::test]
-async fn passive_members_make_no_quorum_and_are_needed_for_none() {
+async fn passive_members_do_not_count_towards_a_quorum() {
     let mut world = steady(3).start().await;
     let demotion = [MemberChange::Demote(NodeId(3))];
     world.main(1).change_member(&demotion).await.unwrap();
@@ -119,7 +119,7 @@ async fn a_leader_that_removes_itself_hands_over_and_everyone_is_told() {
 }
 
 #[tokio::test]
-async fn a_voter_that_cannot_catch_up_gets_no_vote() {
+async fn a_new_member_that_cannot_catch_up_stays_passive() {
     let mut world = quick(2).start().await;
     let absent = world.add_node().await;
     let change = [add(absent.0, Active)];

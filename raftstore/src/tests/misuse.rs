@@ -13,7 +13,7 @@ use crate::{
     RaftServer, RequestOptions, StartError, Term,
 };
 
-/// Makes the calls that need a local replica, but for `delete`.
+/// Makes each call that needs a local replica, except `delete`, and returns their errors.
 async fn local_errors(handle: &dyn Partition) -> [Option<Error>; 6] {
     [
         answer(handle.query_local(Bytes::new())).await.err(),
@@ -25,7 +25,7 @@ async fn local_errors(handle: &dyn Partition) -> [Option<Error>; 6] {
     ]
 }
 
-/// Makes the calls that go to the leader.
+/// Makes each call that goes to the leader, and returns their errors.
 async fn leader_errors(handle: &dyn Partition) -> [Option<Error>; 4] {
     [
         answer(handle.submit(command(0))).await.err(),
@@ -115,7 +115,7 @@ async fn a_remote_handle_refuses_what_needs_a_replica() {
     let unknown = all(&Error::UnknownPartition(99.into()));
     let nowhere = world.server(2).remote(99, [0u64; 0]);
     assert_eq!(leader_errors(&*nowhere).await, unknown);
-    // An answer that takes longer than the timeout leaves it at "no leader".
+    // If the peer answers after the timeout, the error is `NoLeader`, so the calls are retried.
     let elsewhere = world.server(1).remote(99, [2]);
     let is_unknown = async || leader_errors(&*elsewhere).await == unknown;
     wait_until("the partition is said to be unknown", is_unknown).await;
@@ -177,7 +177,7 @@ async fn impossible_partitions_and_addresses_are_refused() {
     }
     assert_eq!(world.server(1).stored_partitions(), [MAIN.into()]);
 
-    // Node 1 never dials node 0, so a text that slipped through would reach nothing.
+    // Node 1 never dials node 0, so a bad address that was wrongly accepted would not be contacted.
     for address in ["", "host", ":1", "host:", "host:65536", "a b:1", &"é".repeat(200)] {
         let added = world.server(1).add_node(0, address);
         assert!(matches!(added, Err(Error::BadAddress(_))), "{address}");
@@ -208,7 +208,7 @@ async fn a_server_that_cannot_start_says_why_and_leaves_no_folder() {
         assert!(!folder.exists());
     }
 
-    // These are only checked, so that nothing ever listens off loopback.
+    // These configurations are checked and never started, so that nothing listens off loopback.
     let exposed = Config::new(1, ([0, 0, 0, 0], 0), &folder);
     assert!(matches!(exposed.check(), Err(StartError::Config(_))));
     assert!(exposed.clone().secret("sixteen or more bytes").check().is_ok());

@@ -1,7 +1,12 @@
-//! The library under test as a whole: real servers, linked over loopback.
+//! Tests of the library as a whole, on real servers that are linked over loopback.
 //!
-//! A test that needs its leader to stay uses steady timings, whose election timeout never expires.
-//! One that waits for a failover uses quick timings, and must hold through any other election too.
+//! Most tests start a cluster from `world`, whose replicas run the state machine in `ledger`. They
+//! inject faults, and then check that the replicas agree with what the callers were told. The servers
+//! use real threads, clocks and temporary folders.
+//!
+//! A test that needs its leader to stay uses `steady` timings, whose election timeout is too long to
+//! expire. A test that waits for a failover uses `quick` timings, and must pass even if other elections
+//! happen.
 
 mod batches;
 mod clock;

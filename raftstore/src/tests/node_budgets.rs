@@ -16,12 +16,14 @@ use crate::{BoxError, Bytes, Command, Index, Snapshot, StateMachine};
 struct Store {
     /// Applying waits while a test holds this for writing.
     applying: RwLock<()>,
-    /// So does writing a snapshot out.
+    /// Writing a snapshot out waits while a test holds this for writing.
     writing: RwLock<()>,
+    /// How many snapshots have been frozen and not yet written.
     views: AtomicUsize,
     most_views: AtomicUsize,
 }
 
+/// A state machine that a test can block through the shared [`Store`].
 struct SharedStoreMachine(Arc<Store>);
 
 impl StateMachine for SharedStoreMachine {
@@ -45,7 +47,7 @@ impl StateMachine for SharedStoreMachine {
     }
 }
 
-/// Partitions 0 to `partitions`, all on node 1 alone.
+/// Starts one node with `partitions` partitions, numbered from 0.
 async fn start(partitions: u64) -> (Cluster, Arc<Store>) {
     let store = Arc::<Store>::default();
     let shared = Arc::clone(&store);
@@ -78,7 +80,7 @@ async fn when_more_machines_block_than_there_are_threads_all_of_them_withdraw() 
 async fn a_large_snapshot_is_not_frozen_until_it_can_be_written() {
     let (cluster, store) = start(30).await;
     let replicas: Vec<_> = (0..30).map(|id| cluster.partition(1, id)).collect();
-    // The first shows that a machine's snapshots are large.
+    // A first snapshot of each machine tells the node that its snapshots are large.
     for (id, replica) in (0..).zip(&replicas) {
         replica.truncate(Index(u64::MAX)).await.unwrap();
         cluster.submit(id, "").await;
@@ -86,7 +88,8 @@ async fn a_large_snapshot_is_not_frozen_until_it_can_be_written() {
     let slow = store.writing.write();
     let calls: Vec<_> = replicas.iter().map(|replica| replica.truncate(Index(u64::MAX))).collect();
     wait_until("every writer has one", async || store.views.load(SeqCst) >= 8).await;
-    // Each of these passes through its machine's queue behind the request for a snapshot.
+    // Each command queues behind its machine's request for a snapshot, so once it is answered that
+    // request has been handled.
     for id in 0..30 {
         cluster.submit(id, "").await;
     }

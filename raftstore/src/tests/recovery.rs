@@ -1,4 +1,4 @@
-//! Partitions whose quorum is gone for good, and looking into the folder of a stopped node.
+//! Recovery of partitions whose quorum is gone for good, and inspection of a stopped node's folder.
 
 use std::fs;
 
@@ -13,6 +13,7 @@ fn members(world: &World, node: u64) -> Vec<(u64, MemberType)> {
     world.main(node).members().iter().map(|member| (member.node.0, member.member_type)).collect()
 }
 
+/// Declares the `lost` nodes lost in the folder of the stopped `survivor`, and restarts it.
 async fn recover(world: &mut World, survivor: u64, lost: &[u64]) {
     let lost: Vec<_> = lost.iter().copied().map(NodeId).collect();
     let stranded = StoppedNode::open(world.folder(survivor)).unwrap().recover(&lost).unwrap();
@@ -21,7 +22,7 @@ async fn recover(world: &mut World, survivor: u64, lost: &[u64]) {
 }
 
 #[tokio::test]
-async fn a_lone_survivor_goes_on_with_what_it_has_and_bars_the_lost() {
+async fn a_lone_survivor_continues_from_its_own_log_and_refuses_the_lost_nodes() {
     let mut world = quick(3).start().await;
     world.fill(1, 5, 8).await;
     let kept = world.agree(MAIN).await;
@@ -47,7 +48,7 @@ async fn a_lone_survivor_goes_on_with_what_it_has_and_bars_the_lost() {
 }
 
 #[tokio::test]
-async fn the_best_log_that_is_left_wins_though_it_is_a_passive_members() {
+async fn recovery_keeps_the_best_surviving_log_even_if_a_passive_member_has_it() {
     let mut world = quick(4).start().await;
     world.join(4, MAIN).await;
     retry(|| world.main(1).change_member(&[add(4, MemberType::Passive)])).await;

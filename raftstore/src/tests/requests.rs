@@ -23,7 +23,7 @@ async fn commands_apply_in_the_order_of_their_calls_through_any_handle() {
 }
 
 #[tokio::test]
-async fn a_call_that_is_dropped_is_made_anyway() {
+async fn a_command_is_applied_even_if_its_future_is_dropped() {
     let world = steady(1).start().await;
     drop(world.main(1).submit(command(5)));
     world.main(1).submit(command(6)).await.unwrap();
@@ -152,6 +152,7 @@ async fn a_remote_handle_follows_the_leader_and_manages_the_partition() {
     assert!(world.agree(MAIN).await.starts_with(&list));
 }
 
+/// Submits `number` with itself as the request id, retries until it is answered, and returns the reply.
 async fn once(handle: &dyn Partition, number: u64) -> Vec<u64> {
     let options = RequestOptions::new().request_id(u128::from(number));
     numbers(&retry(|| handle.submit_with(command(number), options)).await)
@@ -173,7 +174,8 @@ async fn a_request_id_is_remembered_across_leaders_snapshots_and_restarts() {
         assert!(world.probe(4).record().restores > 0);
         assert_eq!(once(&*world.main(4), 70).await, [1]);
 
-        // This one is only in the log, and the others are only in snapshots or the machine.
+        // This request is only in the log. The earlier two are only in snapshots or in the machine's
+        // store.
         assert_eq!(once(&*world.main(4), 72).await, [3]);
         for node in 1..=4 {
             world.crash(node).await;

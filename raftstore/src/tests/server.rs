@@ -134,7 +134,7 @@ async fn a_server_that_is_dropped_frees_its_folder() {
 }
 
 #[tokio::test]
-async fn a_servers_threads_take_the_batch_policy_and_its_callers_thread_does_not() {
+async fn a_servers_threads_run_under_sched_batch_and_its_callers_thread_does_not() {
     use scheduler::{Policy, get_self_policy};
     let world = steady(1).start().await;
     let is_batch = || matches!(get_self_policy(), Ok(Policy::Batch));

@@ -7,7 +7,7 @@ use super::world::{KIB, MAIN, Setup, World, add, each_kind, quick, steady};
 use crate::testkit::wait_until;
 use crate::{Bytes, Error, Index, MemberType, PartitionConfig, ReplicationMode, StoppedNode};
 
-/// Node 3 is cut off, and only a snapshot can repair it.
+/// Starts a world in which node 3 is cut off, and so far behind that only a snapshot can repair it.
 async fn with_straggler(setup: Setup) -> World {
     let mut world = setup.start().await;
     world.fill(1, 5, 8).await;

@@ -1,4 +1,4 @@
-//! The check of state machines passes sound ones, and names the flaw of each unsound one.
+//! `check_machine` passes sound state machines, and names the flaw of each unsound one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -13,6 +13,7 @@ use super::ledger::{Kind, Ledger, Probe};
 use crate::testkit::{Flaw, check_machine};
 use crate::{BoxError, Bytes, Command, Index, ReceiptChange, Snapshot, StateMachine};
 
+/// A way in which [`Toggles`] breaks the state machine's contract.
 #[derive(Clone, Copy, PartialEq)]
 enum Defect {
     None,
@@ -25,7 +26,7 @@ enum Defect {
     SharesItsView,
 }
 
-/// A set of bytes. A command toggles one.
+/// A state machine that holds a set of bytes. Each command adds or removes one byte.
 struct Toggles(Arc<Mutex<BTreeSet<u8>>>, Defect);
 
 impl StateMachine for Toggles {
@@ -101,6 +102,7 @@ fn each_flaw_of_a_machine_in_memory_is_named() {
     );
 }
 
+/// A way in which [`DefectiveLedger`] breaks the contract of an on-disk state machine.
 #[derive(Clone, Copy, PartialEq)]
 enum StorageDefect {
     None,

@@ -21,7 +21,8 @@ use crate::{
 
 /// The partition that every world starts with, on its first three nodes. Node 1 campaigns first.
 pub(super) const MAIN: u64 = 6;
-/// The founding membership takes a term and an index of its own.
+/// The term of the first elected leader. It is 2 because the founding membership takes a term and an
+/// index of its own.
 pub(super) const FIRST_TERM: Term = Term(2);
 pub(super) const SECOND_TERM: Term = Term(3);
 pub(super) const KIB: usize = 1 << 10;
@@ -30,6 +31,7 @@ pub(super) const MIB: usize = 1 << 20;
 type Tune = Box<dyn Fn(NodeId, Config) -> Config + Send + Sync>;
 type Probes = Arc<Mutex<BTreeMap<(NodeId, PartitionId), Arc<Probe>>>>;
 
+/// A builder for a [`World`]. Start from [`quick`] or [`steady`].
 pub(super) struct Setup {
     nodes: u64,
     kind: Kind,
@@ -39,7 +41,8 @@ pub(super) struct Setup {
     tune: Tune,
 }
 
-/// Nodes that replace a lost leader quickly, and may replace any other.
+/// Sets up nodes with short timeouts. They replace a lost leader quickly, and may replace a healthy one
+/// too.
 pub(super) fn quick(nodes: u64) -> Setup {
     Setup {
         nodes,
@@ -51,7 +54,7 @@ pub(super) fn quick(nodes: u64) -> Setup {
     }
 }
 
-/// Nodes whose leaders change only on request, with node 1 leading [`MAIN`].
+/// Sets up nodes whose leaders change only on request, with node 1 leading [`MAIN`].
 pub(super) fn steady(nodes: u64) -> Setup {
     Setup { is_steady: true, ..quick(nodes) }
 }
@@ -100,7 +103,8 @@ impl Setup {
             Ok(Ledger::open(kind, padding, Arc::clone(probe)))
         });
         let mut world = World { cluster: cluster.await, disks, probes, history: Arc::default() };
-        // Its log starts at the beginning, so that each snapshot in a test is one that the test causes.
+        // With `starts_empty` there is no first snapshot, so each snapshot in a test is one that the
+        // test causes.
         let config = PartitionConfig::bootstrap(MAIN, 1..=nodes.min(3)).starts_empty();
         for node in 1..=nodes.min(3) {
             world.create_partition(node, config.clone()).await.unwrap();
@@ -111,7 +115,8 @@ impl Setup {
     }
 }
 
-/// What became of each write, by number: `None` while that is not known.
+/// Each write's partition and outcome, indexed by the write's number. The outcome says whether the
+/// write was applied, and is `None` while that is not known.
 #[derive(Default)]
 struct History(Mutex<Vec<(PartitionId, Option<bool>)>>);
 
@@ -142,6 +147,8 @@ impl History {
     }
 }
 
+/// A running test cluster, with its simulated disks, its state machines' probes and its history of
+/// writes.
 pub(super) struct World {
     cluster: Cluster,
     disks: Vec<MemoryDisk>,
@@ -189,7 +196,8 @@ impl World {
         self.history.write(handle, bytes)
     }
 
-    /// Writes to [`MAIN`] through a node until so many more commands are acknowledged.
+    /// Writes commands of `bytes` bytes to [`MAIN`] through `node`, until `count` more are
+    /// acknowledged.
     pub(super) async fn fill(&self, node: u64, mut count: usize, bytes: usize) {
         let handle = self.main(node);
         wait_until("the writes are acknowledged", async || {
@@ -225,7 +233,7 @@ impl World {
         self.history.with_outcome(MAIN.into(), true).len()
     }
 
-    /// Waits until a [`load`](Self::load) on [`MAIN`] has had so many more writes acknowledged.
+    /// Waits until a [`load`](Self::load) on [`MAIN`] has had `count` more writes acknowledged.
     pub(super) async fn progress(&self, count: usize) {
         let goal = self.acknowledged() + count;
         wait_until("writes go on", async || self.acknowledged() >= goal).await;
@@ -291,6 +299,7 @@ impl World {
         entries.map(|entry| entry.unwrap().path()).collect()
     }
 
+    /// Waits until `node` neither runs nor stores a replica of [`MAIN`].
     pub(super) async fn departed(&self, node: u64) {
         let server = self.server(node);
         wait_until("the replica is gone", async || {
@@ -316,7 +325,7 @@ impl DerefMut for World {
 }
 
 impl Drop for World {
-    /// A failed test may have left a machine or a disk stuck.
+    /// Releases every state machine and disk, because a failed test may have left one stuck.
     fn drop(&mut self) {
         (self.probes.lock().values()).for_each(|probe| probe.release());
         self.disks.iter().for_each(|disk| disk.hang_syncs(false));

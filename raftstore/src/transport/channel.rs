@@ -1,15 +1,17 @@
 //! The ordered streams of frames within a link.
 //!
-//! A channel is one unidirectional QUIC stream: its tag byte, then frames, each after its length
-//! (`u32`, little-endian). Channels have flow control of their own, and no order between them.
+//! A channel is one unidirectional QUIC stream. It carries its tag byte and then frames, each after the
+//! prefix that `link` describes. Each channel has its own flow control, and there is no order between
+//! channels.
 
 /// How many workers a node may have, each with channels of its own.
 pub(crate) const MAX_WORKERS: u8 = 16;
 
-/// Below every channel's priority.
+/// The priority of a snapshot's stream, which is below that of every channel.
 pub(super) const SNAPSHOT_PRIORITY: i32 = -1;
 
-/// Where a frame travels. The number is the sending worker, and is below 16.
+/// The channel on which a frame travels. The number is the sending worker, and is below
+/// [`MAX_WORKERS`].
 ///
 /// One stream delivers in order, so a large frame holds up all that is behind it. Large entries,
 /// requests and replies therefore have channels of their own, which the others overtake.
@@ -17,9 +19,13 @@ pub(super) const SNAPSHOT_PRIORITY: i32 = -1;
 pub(crate) enum Channel {
     /// Heartbeats and votes: sent first, and read whatever else is waiting.
     Urgent,
+    /// Lanes, appends, read confirmations and inline snapshots.
     Log(u8),
+    /// Forwarded requests and their answers.
     Requests(u8),
+    /// Appends that hold a large entry.
     BulkLog(u8),
+    /// Large forwarded requests and answers.
     BulkRequests(u8),
 }
 
@@ -30,7 +36,7 @@ impl Channel {
     pub(super) const KIND_COUNT: usize = Self::KINDS.len();
     pub(super) const COUNT: usize = 1 + Self::KIND_COUNT * MAX_WORKERS as usize;
 
-    /// The position of the channel's kind, and its worker.
+    /// The position of the channel's kind in `KINDS`, and its worker. The urgent channel has neither.
     pub(super) fn kind(self) -> Option<(u8, u8)> {
         match self {
             Self::Urgent => None,
@@ -41,7 +47,8 @@ impl Channel {
         }
     }
 
-    /// A number below `COUNT`.
+    /// The byte that opens the channel's stream. It is below `COUNT`, so it also serves as an array
+    /// index.
     pub(super) fn tag(self) -> u8 {
         self.kind().map_or(0, |(kind, worker)| {
             assert!(worker < MAX_WORKERS, "there is no channel {self:?}");
@@ -70,17 +77,20 @@ impl Channel {
         Ok(())
     }
 
+    /// The priority of the channel's stream. QUIC sends higher priorities first.
     pub(super) fn priority(self) -> i32 {
         match self {
             Self::Urgent => 3,
             Self::Log(_) | Self::Requests(_) => 2,
-            // What is in a log already is finished before more is let in.
+            // Large entries that are already in a log are replicated before more large requests are
+            // sent.
             Self::BulkLog(_) => 1,
             Self::BulkRequests(_) => 0,
         }
     }
 }
 
+/// The error for a frame that is longer than its channel allows.
 #[derive(Debug, thiserror::Error)]
 #[error("a frame of {length} bytes is over the {} that {channel:?} takes", channel.max_frame_bytes())]
 pub(super) struct OversizedFrame {

@@ -1,7 +1,8 @@
-//! Makes connections: the loop that listens, and for each peer with a higher id one that dials.
+//! The transport's long-running tasks. One accepts connections, one for each peer with a higher id
+//! dials that peer, and one saves the peers' stamps.
 //!
-//! Until the handshake is over a task may be dropped at any point. After it, the task runs the
-//! link to its end, so that `link_down` is never skipped.
+//! Until the handshake is over, a connection's future may be dropped at any point. After that, its task
+//! runs the link to its end, so that `link_down` is never skipped.
 
 use std::io;
 use std::net::SocketAddr;
@@ -19,19 +20,23 @@ use super::peer::Peer;
 use super::quic::claimed_dialer;
 use crate::identity::HeardCount;
 
+/// How many incoming handshakes may run at once. Further connections are refused.
 const MAX_HANDSHAKES: usize = 256;
-/// After a power cut of all nodes, a copy of a folder that is younger than this can go unnoticed.
+/// How often the peers' stamps are saved. If all nodes lose power, they forget what they have heard
+/// since the last save. A rollback to a copy of a folder that is younger than this can then go
+/// unnoticed.
 const STAMP_INTERVAL: Duration = Duration::from_secs(5);
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 
+/// Accepts connections until the transport closes, and starts a task for each.
 pub(super) async fn listen(shared: Arc<Shared>, patience: Duration) {
-    // The address book is filled just after the start. A peer that dials sooner waits for that,
-    // rather than be told that it is unknown.
+    // The owner fills the address book just after the start. A peer that dials sooner waits for that,
+    // for up to `patience`, so that it is not refused as unknown.
     let filled = shared.closing.run_until_cancelled(shared.book_filled.cancelled());
     let _ = tokio::time::timeout(patience, filled).await;
     let slots = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     while let Some(incoming) = shared.quic.accept().await {
-        // The claim is not yet authenticated. It serves to say whom a TLS failure was with.
+        // The claimed id is not authenticated yet. It serves to name the peer if TLS fails.
         let claimed = claimed_dialer(&incoming).and_then(|node| shared.peer(node));
         match Arc::clone(&slots).try_acquire_owned() {
             Ok(slot) if !claimed.as_ref().is_some_and(|peer| peer.is_blocked()) => {
@@ -44,6 +49,7 @@ pub(super) async fn listen(shared: Arc<Shared>, patience: Duration) {
     }
 }
 
+/// Runs the handshake on an incoming connection, and then serves the link until it ends.
 async fn answer(
     shared: Arc<Shared>,
     incoming: Incoming,
@@ -69,6 +75,7 @@ async fn answer(
     }
 }
 
+/// Dials `peer`, serves the link, and dials again whenever it ends, until the transport closes.
 pub(super) async fn keep_linked(shared: Arc<Shared>, peer: Arc<Peer>) {
     let closing = &shared.closing;
     while let Some((connection, heard)) = closing.run_until_cancelled(meet(&shared, &peer)).await {
@@ -105,8 +112,9 @@ async fn meet(shared: &Shared, peer: &Peer) -> (Connection, HeardCount) {
 
 /// Connects to the peer, however long it stays silent.
 ///
-/// QUIC repeats itself ever more slowly, so only fresh attempts find a restarted peer soon. But a
-/// distant or busy peer never answers within one of those, so a patient attempt runs beside them.
+/// QUIC retransmits at growing intervals, so only frequent fresh attempts find a restarted peer soon.
+/// But a distant or busy peer never answers within one short attempt, so attempts with a long timeout
+/// run beside them.
 async fn reach(shared: &Shared, peer: &Peer) -> Result<Connection, HandshakeError> {
     let patient = async {
         peer.address_to_dial().await;
@@ -119,7 +127,8 @@ async fn reach(shared: &Shared, peer: &Peer) -> Result<Connection, HandshakeErro
     }
 }
 
-/// Tries each of the peer's addresses in turn, giving each `patience`, until one answers.
+/// Tries each of the peer's addresses in turn until one answers. Each attempt times out after
+/// `patience`.
 async fn attempts(
     shared: &Shared,
     peer: &Peer,
@@ -135,7 +144,7 @@ async fn attempts(
     }
 }
 
-/// The addresses of `name` that a socket bound to `local` can reach: at least one.
+/// Resolves `name` to the addresses that a socket bound to `local` can reach. Fails if there is none.
 async fn resolve(name: &str, local: SocketAddr) -> io::Result<Vec<SocketAddr>> {
     let dual_stack = local.is_ipv6() && local.ip().is_unspecified();
     let addresses: Vec<_> = tokio::net::lookup_host(name)
@@ -158,7 +167,8 @@ async fn within<T>(
     outcome.unwrap_or(Err(HandshakeError::TimedOut))
 }
 
-/// Stores the stamps that peers have sent: when a link comes or goes, and now and then meanwhile.
+/// Saves the stamps that peers have sent, whenever a link comes up or ends and every
+/// [`STAMP_INTERVAL`].
 pub(super) async fn keep_stamps(shared: Arc<Shared>) {
     let keep = async {
         loop {

@@ -1,16 +1,21 @@
-//! What two nodes say between TLS and their first frame.
+//! The handshake that two nodes run between TLS and their first frame.
+//!
+//! TLS shows only that the peer belongs to the cluster. The handshake checks that it is the expected
+//! node, that it still has the same disk, and that neither node runs on an older copy of its data
+//! folder.
 //!
 //! ```text
-//! dialer ── Hello ─▶ answerer     each judges the two Hellos, and so reaches the same verdict
-//! dialer ◀─ Hello ── answerer
-//! dialer ◀ Memory ─▶ answerer     each says how far the other had come when it last heard from it
-//! dialer ◀ Standing ▶ answerer    each says how far it has come, or that it has fallen short of that
-//! dialer ◀─ Ready ─▶ answerer     each says it after durably pinning the other's disk
+//! dialer ─────── Hello ──────▶ answerer   each side judges both Hellos, and reaches the same verdict
+//! dialer ◀────── Hello ─────── answerer
+//! dialer ◀─ RememberedStamp ─▶ answerer   each sends the last stamp that it heard from the other
+//! dialer ◀── CurrentStamp ───▶ answerer   each sends its own stamp, or admits that it was rolled back
+//! dialer ◀────── READY ──────▶ answerer   each sends this once it has durably pinned the other's disk
 //! ```
 //!
-//! Nothing is pinned before the verdict, and the verdict depends on nothing but the Hellos, so a
-//! refused meeting changes neither side. Each message follows its length (`u16`, little-endian). The
-//! format of a Hello is fixed for good, as it is how releases find out whether they can talk.
+//! No disk is pinned before the verdict, and the verdict depends only on the Hellos, so a refusal
+//! changes neither side. Each message but the single byte `READY` follows its length (`u16`,
+//! little-endian). The format of a Hello must never change, because it is how releases find out whether
+//! they can talk.
 
 use std::io;
 use std::sync::Arc;
@@ -34,7 +39,7 @@ use crate::identity::{HeardCount, Identity, StoredStamp};
 const OLDEST_WIRE_VERSION: u16 = 2;
 const NEWEST_WIRE_VERSION: u16 = 2;
 const READY: u8 = b'R';
-/// How long a node that has been caught gives its peer to read that, before it stops.
+/// How long a node that finds itself rolled back waits for its peer to read the news, before it stops.
 const ROLLBACK_REPORT_TIME: Duration = Duration::from_millis(500);
 
 formats! {
@@ -47,12 +52,14 @@ formats! {
 #[derive(Debug, Archive, Serialize, Deserialize)]
 struct RememberedStamp(Option<StoredStamp>);
 
+/// The sender's own stamp, or its admission that it runs on an older copy of its data folder.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 enum CurrentStamp {
     At(StoredStamp),
     RolledBack,
 }
 
+/// Why a connection did not become a link. Only `Refused` is reported to the transport's owner.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum HandshakeError {
     #[error("{0}")]
@@ -95,6 +102,7 @@ impl From<WriteError> for HandshakeError {
     }
 }
 
+/// The first message from each side: who the sender is, and whom it expects to be talking to.
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub(super) struct Hello {
     pub(super) oldest_wire_version: u16,
@@ -102,8 +110,10 @@ pub(super) struct Hello {
     cluster: String,
     node: u64,
     disk: DiskId,
-    /// Whom the sender takes the receiver for: nobody, if it is not in the address book.
+    /// The node that the sender expects the receiver to be, or `None` if the receiver is not in its
+    /// address book.
     expected_node: Option<u64>,
+    /// The disk that the sender has pinned for that node, if they have met before.
     pinned_disk: Option<DiskId>,
 }
 
@@ -120,7 +130,8 @@ impl Hello {
         }
     }
 
-    /// Refuses if and only if `theirs.judge(self)` does.
+    /// Decides whether the two nodes may link. This refuses if and only if `theirs.judge(self)` does,
+    /// so neither side needs to send its verdict.
     pub(super) fn judge(&self, theirs: &Self) -> Result<(), Refusal> {
         if self.oldest_wire_version.max(theirs.oldest_wire_version)
             > self.newest_wire_version.min(theirs.newest_wire_version)
@@ -164,6 +175,7 @@ impl Hello {
     }
 }
 
+/// Runs the dialer's side of the handshake. Returns the counter that the link's frames are to raise.
 pub(super) async fn dial(
     shared: &Shared,
     connection: &Connection,
@@ -177,7 +189,8 @@ pub(super) async fn dial(
     stream.conclude(shared, connection, &theirs).await
 }
 
-/// Returns who has dialed. A refusal that names the dialer is reported from here.
+/// Runs the answerer's side of the handshake, and returns the peer that has dialed with its counter. If
+/// the Hellos lead to a refusal, this function reports it, since it knows the dialer's id.
 pub(super) async fn answer(
     shared: &Shared,
     connection: &Connection,
@@ -197,6 +210,7 @@ pub(super) async fn answer(
     Ok((peer.expect("a node that is not in the address book is refused"), heard))
 }
 
+/// The bidirectional stream that carries the handshake.
 pub(super) struct HandshakeStream {
     send: SendStream,
     receive: RecvStream,
@@ -231,7 +245,8 @@ impl HandshakeStream {
         Ok(bytes)
     }
 
-    /// All that follows two Hellos that have passed.
+    /// Runs the rest of the handshake once the Hellos have passed: compares stamps, and then pins
+    /// disks.
     async fn conclude(
         mut self,
         shared: &Shared,
@@ -241,8 +256,9 @@ impl HandshakeStream {
         let (peer, stamps) = (NodeId(theirs.node), &shared.stamps);
         let memory = RememberedStamp(stamps.recall(peer, theirs.disk).map(StoredStamp::from));
         self.say(&archive::encode(&memory)).await?;
-        // Each node judges itself, and counts its writes only after the other has spoken. A count
-        // that was taken earlier could be below one that an older link has delivered since.
+        // Each node checks itself for a rollback, and reads its count of synced writes only after the
+        // peer's message has arrived. An older link may still be delivering higher counts to the peer,
+        // so a count that was read earlier could make a sound node look rolled back.
         let RememberedStamp(remembered) = archive::decode(&self.hear().await?)?;
         if stamps.is_caught_by(peer, remembered.map(Into::into)) {
             self.report_rollback(shared, connection, peer).await;
@@ -256,8 +272,9 @@ impl HandshakeStream {
         Ok(stamps.hear(peer, theirs.disk, stamp.into()))
     }
 
-    /// Records that this node has forgotten what it acknowledged, tells the peer, and stops the node.
-    /// That is a task of its own, since a handshake may be dropped at any point.
+    /// Ends all links, records that this node has forgotten what it acknowledged, tells the peer, and
+    /// has the owner stop the node. The last three steps run as a task of their own, because a
+    /// handshake may be dropped at any point.
     async fn report_rollback(mut self, shared: &Shared, connection: &Connection, witness: NodeId) {
         let (stamps, inbound) = (Arc::clone(&shared.stamps), Arc::clone(&shared.inbound));
         let connection = connection.clone();
@@ -281,6 +298,8 @@ impl HandshakeStream {
         let _ = shared.tasks.spawn(report).await;
     }
 
+    /// Pins the peer's disk, exchanges `READY`, and records that the peer has pinned this node's disk
+    /// too.
     async fn introduce(
         mut self,
         identity: &Arc<Identity>,
@@ -297,6 +316,7 @@ impl HandshakeStream {
     }
 }
 
+/// Runs one durable change to the peer's pin on the blocking pool.
 async fn record(
     identity: &Arc<Identity>,
     theirs: &Hello,

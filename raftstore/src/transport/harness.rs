@@ -1,4 +1,5 @@
-//! Real transports on loopback, whose `Inbound` calls a test awaits one by one.
+//! A test harness that runs real transports on loopback. It records their `Inbound` calls, which a test
+//! awaits one by one.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use crate::identity::{Identity, Stamps};
 /// The one frame that a test node rejects.
 pub(super) const MALFORMED: &[u8] = b"malformed";
 
+/// One recorded call of [`Inbound`].
 #[derive(Debug)]
 enum Event {
     Up(Link),
@@ -27,6 +29,7 @@ enum Event {
     Refused(NodeId, Refusal),
 }
 
+/// An [`Inbound`] that queues each call for the test.
 struct Recorder(UnboundedSender<Event>);
 
 impl Recorder {
@@ -69,6 +72,8 @@ impl Inbound for Recorder {
     }
 }
 
+/// A transport with its own data folder. Each async method expects one kind of event next, and panics
+/// on any other.
 pub(crate) struct Node {
     pub(super) transport: Transport,
     pub(super) identity: Arc<Identity>,

@@ -3,8 +3,9 @@
 //! No frame is dropped while the link lives. A frame that cannot be queued ends the link, so the
 //! receiver sees a prefix of each channel and then the end.
 //!
-//! A frame follows its length (`u32`) and the count of journal writes that its sender had synced
-//! (`u64`), both little-endian. So whoever has heard an acknowledgement can tell if it is forgotten.
+//! Each frame follows a prefix: its length (`u32`) and the count of journal writes that its sender had
+//! synced (`u64`), both little-endian. The receiver remembers the count, so it can later tell if the
+//! sender has forgotten something that it acknowledged.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -24,7 +25,8 @@ use super::channel::{Channel, SNAPSHOT_PRIORITY};
 use crate::format::frame::FrameParts;
 use crate::identity::Stamps;
 
-/// A last resort, above all that the send windows of the most workers admit together.
+/// A link ends if more than this is waiting to be sent. The limit is a last resort: it is above what
+/// the send windows admit together, even with the largest number of workers.
 pub(crate) const MAX_QUEUED_BYTES: usize = 1 << 30;
 const CONGESTED_BYTES: usize = 64 << 20;
 /// What a budget is charged for a frame on top of its length, so that tiny frames are bounded too.
@@ -36,13 +38,17 @@ const PREFIX_BYTES: usize = size_of::<u32>() + size_of::<u64>();
 #[derive(Clone)]
 pub(crate) struct Link(Arc<Inner>);
 
+/// The state that the clones of a [`Link`] share.
 struct Inner {
     peer: NodeId,
     id: LinkId,
     connection: Connection,
+    /// When the link was made. The peer's certificate is rechecked as of this time.
     made: UnixTime,
     stamps: Arc<Stamps>,
     runtime: Handle,
+    /// The queue of each channel, by tag. A channel's first frame makes its queue and starts its
+    /// writer.
     queues: [OnceLock<UnboundedSender<FrameParts>>; Channel::COUNT],
     queued_bytes: AtomicUsize,
     end_reason: OnceLock<String>,
@@ -74,7 +80,8 @@ impl Link {
         self.0.peer
     }
 
-    /// Unique in this process, and higher than that of any earlier link with the same peer.
+    /// The link's id. It is unique in this process, and higher than that of any earlier link with the
+    /// same peer.
     pub(crate) fn id(&self) -> LinkId {
         self.0.id
     }
@@ -95,7 +102,9 @@ impl Link {
     /// Ends the link, discarding what is queued. The first reason given is logged on both nodes.
     pub(crate) fn end(&self, reason: &str) {
         if self.0.end_reason.set(reason.to_owned()).is_ok() {
-            // Closing comes first: a writer that stops finishes its stream, mid-frame or not.
+            // The connection is closed before the writers are cancelled. A cancelled writer finishes
+            // its stream, even in the middle of a frame, and the peer could report that in place of the
+            // reason.
             let connection = &self.0.connection;
             connection.close(VarInt::from_u32(0), reason.as_bytes());
             self.0.ended.cancel();
@@ -120,11 +129,12 @@ impl Link {
             return self.end(&format!("over {MAX_QUEUED_BYTES} bytes are waiting to be sent"));
         }
         let queue = &self.0.queues[usize::from(channel.tag())];
-        // A writer stops only when the link has ended.
+        // A writer stops only when the link has ended, so a failed send needs no handling.
         let _ = queue.get_or_init(|| self.start_writer(channel)).send(frame);
     }
 
-    /// Opens a stream that yields to every channel. It waits while the peer allows no more.
+    /// Opens a stream for a snapshot, at a lower priority than every channel. This waits while the peer
+    /// allows no more streams.
     pub(crate) async fn open_snapshot_stream(&self) -> io::Result<(SendStream, RecvStream)> {
         let (stream, answer) = self.0.connection.open_bi().await?;
         stream.set_priority(SNAPSHOT_PRIORITY)?;
@@ -155,7 +165,8 @@ impl Link {
         sender
     }
 
-    /// Ends the link over a stream's error, which says less than the connection's own, if any.
+    /// Ends the link because of a stream's error. If the connection has closed, its own reason says
+    /// more, and is used instead.
     pub(super) fn fail(&self, error: &dyn fmt::Display) {
         match self.0.connection.close_reason() {
             Some(cause) => self.end(&cause.to_string()),
@@ -163,6 +174,7 @@ impl Link {
         }
     }
 
+    /// Opens the channel's stream, and writes its queued frames to it in batches.
     async fn write(
         &self,
         channel: Channel,

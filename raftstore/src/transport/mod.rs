@@ -1,12 +1,23 @@
 //! Links between nodes: one QUIC connection for each pair, under mutual TLS.
 //!
-//! A link delivers every frame in its channel's order, or it ends: nothing is lost silently. Of
+//! A *link* delivers every frame in its channel's order, or it ends, so nothing is lost silently. In
 //! each pair the node with the lower id dials, and keeps dialing while the other is in its address
-//! book. The transport sends nothing on an idle link; noticing silence is its owner's job.
+//! book. The transport sends nothing on an idle link, so its owner must notice a silent peer.
 //!
-//! Frames leave through a [`Link`] and arrive at the owner's [`Inbound`], and the transport does not look
-//! inside them. A snapshot file travels on a stream of its own. This folder owns the UDP socket, and
-//! reaches the disk through `identity` and `snapshot`. It knows nothing of workers or replicas.
+//! A connection passes through these files in order:
+//!
+//! 1. `connect` dials or accepts it on the endpoint in `quic`, which uses the UDP socket in `socket`.
+//! 2. `tls` and `verifier` check that the peer belongs to the cluster.
+//! 3. `handshake` checks which node the peer is, and that neither side has lost or rolled back its
+//!    disk.
+//! 4. `peer` makes the connection that node's current [`Link`].
+//! 5. Frames leave through `link`, each on a [`Channel`], and `receive` hands those that arrive to the
+//!    owner's [`Inbound`]. The transport does not look inside them. [`transfer`] sends each snapshot
+//!    file on a stream of its own.
+//!
+//! This folder imports `snapshot`, `identity`, `format` and `api`, and knows nothing of workers or
+//! replicas. It runs as tokio tasks, uses timers, and reads the wall clock to check certificates. Its
+//! disk I/O runs on tokio's blocking pool.
 
 mod channel;
 mod connect;
@@ -54,7 +65,7 @@ use crate::identity::{Identity, Stamps};
 
 /// What a transport starts from.
 pub(crate) struct Settings {
-    /// Comes from [`bind`].
+    /// The node's UDP socket, from [`bind`].
     pub(crate) socket: UdpSocket,
     pub(crate) identity: Arc<Identity>,
     pub(crate) stamps: Arc<Stamps>,
@@ -74,15 +85,19 @@ pub(crate) enum TransportError {
     Socket(#[from] io::Error),
 }
 
-/// Takes what arrives. It is called on the runtime's workers, so it must not block.
+/// The callbacks through which the transport reports to its owner. They run on tokio's worker threads,
+/// so they must not block.
 pub(crate) trait Inbound: Send + Sync + 'static {
-    /// Comes before anything else of this link, and after `link_down` of the peer's previous one.
+    /// Announces a link. This call precedes every other about the link, and follows `link_down` for the
+    /// peer's previous link.
     fn link_up(&self, link: Link);
 
-    /// Comes exactly once for each `link_up`, after the link's last frame.
+    /// Announces that a link has ended. This is called exactly once for each `link_up`, after the
+    /// link's last frame.
     fn link_down(&self, peer: NodeId, link: LinkId);
 
-    /// Takes a frame, whose start is 16-byte aligned. An error ends the link.
+    /// Delivers a frame, whose start is 16-byte aligned. The frame counts against the link's receive
+    /// budget until `permit` is dropped. An error ends the link.
     fn frame(
         &self,
         peer: NodeId,
@@ -91,12 +106,15 @@ pub(crate) trait Inbound: Send + Sync + 'static {
         permit: Permit,
     ) -> Result<(), FormatError>;
 
+    /// Delivers a stream on which the peer offers a snapshot file.
     fn snapshot(&self, link: Link, incoming: IncomingSnapshot);
 
-    /// Comes once for each peer and reason, until a link with that peer comes up.
+    /// Reports why there is no link with `peer`. Each reason is reported once, until a link with that
+    /// peer comes up.
     fn refused(&self, peer: NodeId, refusal: Refusal);
 
-    /// `witness` has shown that this node runs on an older copy of its folder. No link comes after.
+    /// Reports that the peer `witness` has shown this node to run on an older copy of its data folder.
+    /// No link comes up afterwards.
     fn rolled_back(&self, witness: NodeId);
 }
 
@@ -104,15 +122,18 @@ pub(crate) trait Inbound: Send + Sync + 'static {
 struct Shared {
     identity: Arc<Identity>,
     stamps: Arc<Stamps>,
+    /// Wakes the task that saves the stamps, whenever a link comes up or ends.
     links_changed: Notify,
     inbound: Arc<dyn Inbound>,
     quic: Quic,
-    /// A removed node keeps its entry, which orders its last link before any later one.
+    /// The address book. A removed node keeps its entry, whose lock makes its last link end before any
+    /// later one comes up.
     peers: DashMap<NodeId, Arc<Peer>>,
     reported: Reported,
+    /// The longest pause between dials, and the time that each quick attempt gets.
     redial_interval: Duration,
     handshake_timeout: Duration,
-    /// Cancelled by the first entry in the address book.
+    /// Serves as a latch: it is cancelled when the first node is added to the address book.
     book_filled: CancellationToken,
     closing: CancellationToken,
     tasks: TaskTracker,
@@ -123,6 +144,7 @@ impl Shared {
         self.peers.get(&node).map(|peer| Arc::clone(&peer))
     }
 
+    /// Logs a refusal and tells the owner, unless it has been reported already.
     fn report(&self, peer: NodeId, refusal: Refusal) {
         if self.reported.is_news(peer, &refusal) {
             tracing::warn!(%peer, "no link with this peer: {refusal}");
@@ -155,7 +177,7 @@ impl Transport {
             reported: Reported::default(),
             redial_interval: (settings.heartbeat.saturating_mul(2))
                 .clamp(Duration::from_millis(50), Duration::from_millis(200)),
-            // A first meeting waits for several syncs on each side.
+            // The first handshake between two nodes waits for several disk syncs on each side.
             handshake_timeout: (settings.election_timeout.saturating_mul(5))
                 .max(Duration::from_secs(5)),
             book_filled: CancellationToken::new(),
@@ -167,8 +189,9 @@ impl Transport {
         Ok(Self { shared, runtime: Handle::current() })
     }
 
-    /// Enters a node in the address book, or changes its `host:port`. A live link stays. This
-    /// node's own id may be entered, and is never dialed.
+    /// Adds a node to the address book, or changes its `host:port`. A live link stays up. This node's
+    /// own id may be added, and is never dialed. A node that an operator has declared lost is not
+    /// added.
     pub(crate) fn add_node(&self, node: NodeId, address: String) {
         if !self.shared.identity.has_lost(node) {
             self.peer(node).set_address(Some(address));
@@ -204,7 +227,7 @@ impl Transport {
         self.shared.quic.local_addr()
     }
 
-    /// Cuts this node off from `peer`, or lets them meet again.
+    /// Cuts this node off from `peer`, or lets them link again.
     #[cfg(any(test, feature = "testkit"))]
     pub(crate) fn block(&self, peer: NodeId, blocked: bool) {
         self.peer(peer).set_blocked(blocked);
@@ -224,6 +247,8 @@ impl Transport {
         self.shared.tasks.close();
     }
 
+    /// Returns the entry for `node`, and makes it if need be. A new entry with a higher id than this
+    /// node's gets a task that dials it.
     fn peer(&self, node: NodeId) -> Arc<Peer> {
         let peer = match self.shared.peers.entry(node) {
             Entry::Occupied(entry) => return Arc::clone(entry.get()),

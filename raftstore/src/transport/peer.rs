@@ -12,22 +12,27 @@ use tokio::sync::{Mutex, watch};
 use super::{Link, Shared, receive};
 use crate::identity::{HeardCount, Stamps};
 
+/// Another node, as the transport knows it.
 pub(super) struct Peer {
     node: NodeId,
     state: watch::Sender<State>,
-    /// Held from `link_up` to `link_down`.
+    /// Held from `link_up` to `link_down`, so that the owner hears of a link only after the last has
+    /// ended.
     turn: Mutex<()>,
 }
 
+/// A peer's address and link. The task that dials the peer watches this for changes.
 #[derive(Default)]
 struct State {
+    /// The peer's `host:port`, or `None` while it is not in the address book.
     address: Option<String>,
+    /// Whether a test has cut this node off from the peer.
     blocked: bool,
     newest_link: Option<Link>,
 }
 
 impl State {
-    /// Why there may be no link, if so.
+    /// The reason why a link with this peer is forbidden, if it is.
     fn objection(&self) -> Option<&'static str> {
         match self {
             Self { address: None, .. } => Some("the node was removed from the address book"),
@@ -94,7 +99,8 @@ impl Peer {
         shared.inbound.link_down(self.node, link.id());
     }
 
-    /// Ends the link if this node's credentials no longer accept what the peer showed for it.
+    /// Ends the link if this node's credentials no longer accept the certificate that the peer
+    /// presented.
     pub(super) fn end_untrusted_link(&self, shared: &Shared) {
         let link = self.state.borrow().newest_link.clone();
         if let Some(link) = link.filter(|link| !shared.quic.accepts(link)) {
@@ -106,6 +112,7 @@ impl Peer {
         self.state.borrow().newest_link.iter().for_each(|link| link.end(reason));
     }
 
+    /// Makes `connection` the peer's newest link, and ends the previous one.
     fn replace_link(&self, connection: Connection, stamps: &Arc<Stamps>) -> Link {
         // The id is drawn under the lock, so the link that survives a race has the higher one.
         self.change(|state| {
@@ -117,6 +124,7 @@ impl Peer {
         })
     }
 
+    /// Changes the state, and ends the link if the result forbids one.
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut result = None;
         self.state.send_modify(|state| {

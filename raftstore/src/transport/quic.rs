@@ -1,8 +1,8 @@
 //! The QUIC endpoint, and how it is tuned.
 //!
-//! Only streams have flow control that can bind. The connection's windows cover all of them at
-//! once, so a stream that nobody reads never takes credit from heartbeats, and a link's buffers
-//! are bounded by the number of streams times their window.
+//! Only the flow control of single streams ever holds data back, because the connection's windows are
+//! large enough for all streams at once. So a stream that nobody reads never takes credit from
+//! heartbeats, and a link's buffers are bounded by the number of streams times their window.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
@@ -31,6 +31,7 @@ const INITIAL_CONGESTION_WINDOW_BYTES: u64 = 256 << 10;
 const FAREWELL: Duration = Duration::from_millis(200);
 const FIRST_CONNECTION_ID_BYTES: usize = 20;
 
+/// This node's QUIC endpoint, which both dials and accepts.
 pub(super) struct Quic {
     endpoint: Endpoint,
     socket: Arc<ClosableSocket>,
@@ -62,7 +63,8 @@ impl Quic {
     /// Uses `credentials` for every later handshake. An error changes nothing.
     pub(super) fn set_credentials(&self, credentials: Credentials) -> Result<(), TransportError> {
         let mut current = self.current.write();
-        // A certificate that has expired in use must not keep a secret from being withdrawn.
+        // The node's own certificate is checked only if it or the authorities have changed. Otherwise a
+        // certificate that has expired in use would keep the operator from withdrawing a secret.
         if !credentials.has_certificates_of(&current.0) {
             credentials.check_own_certificate()?;
         }
@@ -72,7 +74,7 @@ impl Quic {
         Ok(())
     }
 
-    /// Whether the credentials in force accept the peer of `connection`.
+    /// Whether the credentials in force accept the peer of `link`.
     pub(super) fn accepts(&self, link: &Link) -> bool {
         self.current.read().0.accepts(link.connection(), link.made())
     }
@@ -96,8 +98,10 @@ impl Quic {
         self.endpoint.close(VarInt::from_u32(0), reason);
     }
 
+    /// Waits briefly for the peers to be told of the close, and then closes the socket.
     pub(super) async fn release_port(&self) {
-        // A dial to a dead peer takes longer than this to wind down, and has nobody to tell.
+        // The wait is bounded because a dial to a dead peer takes long to wind down, and has nobody to
+        // tell.
         let _ = tokio::time::timeout(FAREWELL, self.endpoint.wait_idle()).await;
         self.socket.close();
     }
@@ -125,8 +129,9 @@ fn connection_configs(
     Ok((server, client))
 }
 
-/// The dialer's id and then random bytes: the one thing that the other side can read even when TLS
-/// fails, and so the only way for it to say who has the wrong secret.
+/// Makes the first connection id of a dial: the dialer's node id, and then random bytes. The other side
+/// can read this even when TLS fails, so it is the only way for that side to say which node has the
+/// wrong secret.
 fn first_connection_id(dialer: NodeId) -> ConnectionId {
     let mut bytes = [0; FIRST_CONNECTION_ID_BYTES];
     let (id, random) = bytes.split_at_mut(size_of::<u64>());
@@ -135,13 +140,14 @@ fn first_connection_id(dialer: NodeId) -> ConnectionId {
     ConnectionId::new(&bytes)
 }
 
-/// Who the dialer says it is. Anyone can say anything here.
+/// The node id that the dialer put in its first connection id. Nothing authenticates it.
 pub(super) fn claimed_dialer(incoming: &Incoming) -> Option<NodeId> {
     let id = incoming.orig_dst_cid();
     Some(NodeId(u64::from_le_bytes(*id.first_chunk()?)))
 }
 
-/// With both keys stable, a restarted node resets its old connections at their next packet.
+/// Configures the endpoint. Its keys for stateless resets and for connection ids are the same after a
+/// restart, so a restarted node resets its old connections at their next packet.
 fn endpoint_config(node: NodeId, credentials: &Credentials) -> EndpointConfig {
     let reset_key = credentials.stable_key(node, "reset key");
     let reset_key = hmac::Key::new(hmac::HMAC_SHA256, reset_key.as_ref());
@@ -166,7 +172,7 @@ fn tuning(election_timeout: Duration) -> TransportConfig {
     // Cubic takes every lost packet for congestion, and so crawls on a long link that loses a few.
     let mut congestion = BbrConfig::default();
     congestion.initial_window(INITIAL_CONGESTION_WINDOW_BYTES);
-    // Only a backstop: the transport's owner ends a silent link long before.
+    // The idle timeout is only a backstop. The transport's owner ends a silent link long before.
     let idle_timeout = (election_timeout.saturating_mul(10)).max(Duration::from_secs(60));
     let channels = Channel::COUNT as u32;
     let streams = u64::from(channels + MAX_SNAPSHOT_STREAMS);

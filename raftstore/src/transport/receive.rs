@@ -1,9 +1,9 @@
 //! The receiving side of a link: a reader task for each channel, and the budgets that pause them.
 //!
-//! A frame's length is checked and charged before any memory is allocated for it. Each kind of
-//! channel has a budget of its own: a request may be held until log frames have arrived, and small
-//! frames must not wait for large ones.
-//! Urgent frames are charged to none.
+//! A frame's length is checked and charged to a budget before any memory is allocated for it. Each kind
+//! of channel has a budget of its own, for two reasons. A request may be held until log frames have
+//! arrived, so it must not use up their budget. And small frames must not wait for large ones. Urgent
+//! frames are charged to no budget.
 
 use std::sync::Arc;
 
@@ -21,6 +21,7 @@ use super::{Inbound, Link};
 use crate::format::archive::FormatError;
 use crate::identity::HeardCount;
 
+/// How many bytes of received frames the owner may hold, for each link and kind of channel.
 pub(super) const BUDGET_BYTES: usize = 64 << 20;
 const _: () = assert!(Channel::Log(0).max_frame_bytes() + FRAME_OVERHEAD_BYTES <= BUDGET_BYTES);
 
@@ -30,6 +31,7 @@ pub(crate) struct Permit {
     _charge: Option<OwnedSemaphorePermit>,
 }
 
+/// Why a channel could not be read. Any of these ends the link.
 #[derive(Debug, thiserror::Error)]
 enum ReceiveError {
     #[error("the peer opened an unknown channel, {0}")]
@@ -78,6 +80,7 @@ pub(super) async fn deliver(link: &Link, inbound: &Arc<dyn Inbound>, heard: Hear
     readers.shutdown().await;
 }
 
+/// What the reader tasks of one link share.
 struct Receiver {
     link: Link,
     inbound: Arc<dyn Inbound>,
@@ -88,6 +91,7 @@ struct Receiver {
 }
 
 impl Receiver {
+    /// Reads one channel, and delivers its frames in order until the link ends.
     async fn read(self: Arc<Self>, stream: RecvStream) -> Result<(), ReceiveError> {
         let mut stream = ChunkReader::new(stream);
         let [tag] = stream.array().await?;
@@ -109,6 +113,7 @@ impl Receiver {
         Ok(())
     }
 
+    /// Waits until the channel's budget has room for a frame of `length` bytes, and takes that room.
     async fn charge(&self, channel: Channel, length: usize) -> Permit {
         let Some((kind, _)) = channel.kind() else {
             return Permit::default();
@@ -120,8 +125,8 @@ impl Receiver {
     }
 }
 
-/// Takes many packets' worth of a stream at a time, and copies from them outside the lock that
-/// all of a connection's streams share.
+/// A buffered reader for a QUIC stream. It takes many packets' worth at a time, and copies from them
+/// outside the lock that all of a connection's streams share.
 struct ChunkReader {
     stream: RecvStream,
     chunks: [Bytes; 32],

@@ -11,9 +11,10 @@ use crate::api::Refusal;
 pub(super) struct Reported(Mutex<FxHashSet<(NodeId, Refusal)>>);
 
 impl Reported {
-    /// Past this many, all are forgotten and may be reported again.
+    /// The most refusals to remember. At this limit all are forgotten, and may be reported again.
     const LIMIT: usize = 4096;
 
+    /// Records a refusal, and returns whether it has yet to be reported.
     pub(super) fn is_news(&self, peer: NodeId, refusal: &Refusal) -> bool {
         let mut reported = self.0.lock();
         if reported.len() >= Self::LIMIT {
@@ -32,7 +33,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_reason_is_news_once_until_the_peer_links() {
+    fn a_refusal_is_reported_once_until_the_peer_links() {
         let reported = Reported::default();
         assert!(reported.is_news(NodeId(1), &Refusal::Untrusted));
         assert!(reported.is_news(NodeId(1), &Refusal::PeerHasAnotherDisk));

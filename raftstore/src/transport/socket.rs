@@ -1,7 +1,8 @@
 //! The UDP socket: bound with large buffers, and closable on demand.
 //!
-//! Every quinn connection and stream keeps its socket open for as long as anyone holds it. A node
-//! that is restarted in process needs its port back at a known moment, so quinn gets a wrapper.
+//! Every quinn connection and stream keeps the socket open for as long as anyone holds it. A node that
+//! restarts within one process needs its port back at a known moment, so quinn gets a wrapper,
+//! [`ClosableSocket`], from which the real socket can be taken away.
 
 use std::io::{self, IoSliceMut};
 use std::net::{SocketAddr, UdpSocket};
@@ -14,12 +15,12 @@ use quinn::udp::{RecvMeta, Transmit};
 use quinn::{AsyncUdpSocket, Runtime, TokioRuntime, UdpPoller};
 use socket2::{Domain, Socket, Type};
 
-/// The default of about 200 KiB drops packets under load. Linux silently caps this at
-/// `net.core.rmem_max` and `net.core.wmem_max`.
+/// The size to request for the socket's buffers. The default of about 200 KiB drops packets under load.
+/// Linux silently caps the request at `net.core.rmem_max` and `net.core.wmem_max`.
 const BUFFER_BYTES: usize = 7 << 20;
 
-/// Each packet is sealed, opened and acknowledged by itself, so packets are as large as the path allows,
-/// up to this.
+/// The largest packet. Each packet is encrypted, decrypted and acknowledged by itself, so packets are
+/// made as large as the path allows, up to this size.
 pub(super) const MAX_PACKET_BYTES: u16 = 16_000;
 /// The kernel sends or receives many packets in one call, but no more bytes than one datagram can hold.
 const MAX_CALL_BYTES: usize = 65_507;
@@ -37,14 +38,16 @@ pub(crate) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
+/// Holds one connection's real poller, until the socket is closed.
 type PollerSlot = Mutex<Option<Pin<Box<dyn UdpPoller>>>>;
 
-/// Once closed, it acts as a network that loses everything.
+/// A UDP socket that can be closed while quinn still holds it. Once closed, it acts as a network that
+/// loses every packet.
 #[derive(Debug)]
 pub(super) struct ClosableSocket {
     address: SocketAddr,
     open: RwLock<Option<Arc<dyn AsyncUdpSocket>>>,
-    /// Each connection's poller holds the real socket too.
+    /// The pollers of all connections. Each holds the real socket too, so `close` must empty them.
     pollers: Mutex<Vec<Weak<PollerSlot>>>,
 }
 
@@ -84,7 +87,8 @@ impl AsyncUdpSocket for ClosableSocket {
         Box::pin(Poller(slot))
     }
 
-    /// If only some of the calls find room, quinn sends all again, and the peer drops the repeats.
+    /// Sends a batch of packets, split into as many system calls as it needs. If only some of the calls
+    /// find room, quinn sends the whole batch again, and the peer drops the duplicates.
     fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
         let call_bytes =
             transmit.segment_size.map_or(usize::MAX, |size| MAX_CALL_BYTES / size * size);
@@ -111,7 +115,8 @@ impl AsyncUdpSocket for ClosableSocket {
         self.while_open(1, |socket| socket.max_transmit_segments())
     }
 
-    /// Quinn makes each of its buffers this many times as large as the largest packet.
+    /// Caps the packets in one receive at what a datagram can hold, because quinn makes each of its
+    /// buffers this many times as large as the largest packet.
     fn max_receive_segments(&self) -> usize {
         let enough = usize::from(u16::MAX.div_ceil(MAX_PACKET_BYTES));
         self.while_open(1, |socket| socket.max_receive_segments().min(enough))
@@ -122,6 +127,7 @@ impl AsyncUdpSocket for ClosableSocket {
     }
 }
 
+/// The poller that quinn gets. Once the socket is closed, it is always ready.
 #[derive(Debug)]
 struct Poller(Arc<PollerSlot>);
 
@@ -135,7 +141,8 @@ impl UdpPoller for Poller {
 }
 
 impl Drop for Poller {
-    /// Emptying the slot while it can still be upgraded makes a concurrent `close` wait for it.
+    /// Drops the real poller under the slot's lock, while `close` can still reach the slot. A
+    /// concurrent `close` then waits, and does not return before this poller has let go of the socket.
     fn drop(&mut self) {
         self.0.lock().take();
     }

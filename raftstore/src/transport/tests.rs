@@ -1,4 +1,4 @@
-//! Two or three transports over real loopback.
+//! Tests of links, the handshake and its refusals, with real transports on loopback.
 
 use bytes::Bytes;
 use consensus::NodeId;
@@ -8,12 +8,13 @@ use super::harness::{MALFORMED, Node, Pair};
 use super::receive::BUDGET_BYTES;
 use super::{Channel, Refusal};
 
+/// Asserts that neither node has pinned the other's disk.
 fn assert_strangers(one: &Node, other: &Node) {
     assert_eq!(one.identity.pinned_disk(other.id()), None);
     assert_eq!(other.identity.pinned_disk(one.id()), None);
 }
 
-/// What each of two strangers is told when they try to meet.
+/// Has two nodes that never met try to link, and returns the refusal that each reports.
 async fn refusals(low: &mut Node, high: &mut Node) -> [Refusal; 2] {
     high.add(low);
     low.add(high);
@@ -233,7 +234,7 @@ async fn nodes_link_halfway_through_a_rotation_of_the_secret() {
 }
 
 #[tokio::test]
-async fn a_link_outlives_new_secrets_and_is_made_anew_when_its_own_is_withdrawn() {
+async fn a_link_survives_added_secrets_and_ends_when_its_own_secret_is_withdrawn() {
     let set_secrets = |node: &Node, secrets: &[&str]| {
         let secrets = secrets.iter().map(|&secret| secret.into()).collect();
         node.transport.set_trust(&super::Trust { secrets, ..Default::default() })

@@ -1,9 +1,9 @@
 //! Mutual TLS 1.3: whom a node trusts, and how it proves that it belongs to the cluster.
 //!
-//! Every holder of a secret derives the same certificate authority from it, and signs a fresh key
-//! for itself. The derivation is fast, so a secret must be random, not a password. An operator's own
-//! authorities and certificate work too. Either way a certificate proves membership only, whatever
-//! names it holds; which node has it is settled by the handshake.
+//! Every holder of a secret derives the same certificate authority from it, and signs a fresh key for
+//! itself. The derivation is fast, so a secret must be random, not a password. An operator's own
+//! authorities and certificate work too. Either way a certificate proves only membership, whatever
+//! names it holds. The handshake that follows TLS establishes which node the peer is.
 
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -27,42 +27,48 @@ use crate::api::{BoxError, Refusal};
 /// The name in the certificates that come from a secret.
 pub(super) const SERVER_NAME: &str = "raftstore";
 const PROTOCOL_NAME: &[u8] = b"raftstore";
+/// The secret that a node uses if the operator gives no credentials. Anyone can know it.
 const BUILT_IN_SECRET: &[u8] = b"raftstore: public, for loopback only";
 /// In PKCS #8, what comes before an Ed25519 seed (RFC 8410, section 7).
 const ED25519_SEED_PREFIX: &[u8] =
     b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
-/// What the operator has given. With none of it a built-in secret is used, which keeps nobody out. It
-/// has no `Debug`, so that it cannot reach a log.
+/// The secrets and certificates that the operator has configured. With no secret, authority or
+/// certificate, a built-in secret is used, which keeps nobody out. This type has no `Debug`, so that it
+/// cannot reach a log.
 #[derive(Clone, Default)]
 pub(crate) struct Trust {
-    /// All are accepted, and the first is used unless there is a certificate.
+    /// The cluster secrets. A peer may use any of them. This node uses the first, unless it has a
+    /// certificate.
     pub(crate) secrets: Vec<Vec<u8>>,
-    /// Each is PEM, of one certificate or more.
+    /// The operator's certificate authorities. Each element is PEM, and holds one certificate or more.
     pub(crate) authorities: Vec<Vec<u8>>,
-    /// A chain and its key, in PEM.
+    /// This node's certificate chain and its private key, in PEM.
     pub(crate) certificate: Option<(Vec<u8>, Vec<u8>)>,
-    /// All are accepted, and the first endorses the certificate.
+    /// The keys that endorse certificates, as `verifier` explains. A peer may use any of them, and this
+    /// node uses the first.
     pub(crate) cluster_keys: Vec<Vec<u8>>,
 }
 
 impl Trust {
+    /// Whether the built-in secret would be used, so that anyone could link with this node.
     pub(crate) fn is_public(&self) -> bool {
         self.secrets.is_empty() && self.authorities.is_empty() && self.certificate.is_none()
     }
 
+    /// Checks that the credentials load, and that a peer with the same trust would accept them.
     pub(crate) fn check(&self) -> Result<(), TransportError> {
         Credentials::new(self)?.check_own_certificate()
     }
 }
 
-/// What TLS needs, wherever it came from.
+/// A [`Trust`], loaded into what TLS needs: this node's chain and key, and a verifier for peers.
 pub(super) struct Credentials {
     source: Trust,
     verifier: Arc<MemberVerifier>,
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
-    /// Secret, and the same after a restart.
+    /// The seed for [`stable_key`](Self::stable_key). It is secret, and is the same after a restart.
     stable_seed: hmac::Tag,
 }
 
@@ -105,7 +111,8 @@ impl Credentials {
         Ok(Self { source, verifier, chain, key, stable_seed })
     }
 
-    /// Judges this node's certificate as a peer will. The peer could not say what is wrong with it.
+    /// Verifies this node's certificate and key as a peer will. Checking here gives a useful error,
+    /// whereas a peer's refusal could not say what is wrong.
     pub(super) fn check_own_certificate(&self) -> Result<(), TransportError> {
         let problem = match self.verifier.verify_chain(&self.chain, UnixTime::now()) {
             Err(cause) => explain(cause),
@@ -117,14 +124,16 @@ impl Credentials {
         Err(TransportError::Tls(problem.into()))
     }
 
-    /// Whether both were made from the same certificate and authorities of the operator's.
+    /// Whether `other` has the same operator's certificate and authorities, whatever its secrets and
+    /// keys.
     pub(super) fn has_certificates_of(&self, other: &Self) -> bool {
         self.source.certificate == other.source.certificate
             && self.source.authorities == other.source.authorities
     }
 
-    /// Whether the chain that the peer showed on `connection` would have been accepted when it was `made`.
-    /// A link outlives the dates of its certificates, so only a withdrawal may end it.
+    /// Whether these credentials accept the chain that the peer presented on `connection`, as of the
+    /// time when the link was `made`. A link may outlive the dates of its certificates, so only the
+    /// withdrawal of a secret, an authority or a cluster key may end it.
     pub(super) fn accepts(&self, connection: &Connection, made: UnixTime) -> bool {
         let chain = connection.peer_identity().and_then(|identity| identity.downcast().ok());
         chain.is_some_and(|chain: Box<Vec<CertificateDer<'static>>>| {
@@ -132,7 +141,7 @@ impl Credentials {
         })
     }
 
-    /// A key for `purpose` that `node` has again after a restart.
+    /// Derives a key for `purpose` that is the same each time `node` starts with these credentials.
     pub(super) fn stable_key(&self, node: NodeId, purpose: &str) -> hmac::Tag {
         derive(self.stable_seed.as_ref(), &format!("{purpose} of {node}"))
     }
@@ -160,7 +169,8 @@ impl Credentials {
     }
 }
 
-/// One or more.
+/// Parses the certificates in `pem`, and fails if there is none. `whose` names their owner in the
+/// error.
 fn certificates(whose: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, BoxError> {
     let found = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
     Ok(found
@@ -249,6 +259,7 @@ fn provider() -> Arc<CryptoProvider> {
     })
 }
 
+/// Derives the certificate authority that all holders of `secret` share.
 fn authority(secret: &[u8]) -> Result<CertifiedIssuer<'static, KeyPair>, rcgen::Error> {
     let seed = derive(secret, "raftstore authority 1");
     let pkcs8 = [ED25519_SEED_PREFIX, seed.as_ref()].concat();
@@ -260,7 +271,7 @@ fn authority(secret: &[u8]) -> Result<CertifiedIssuer<'static, KeyPair>, rcgen::
     CertifiedIssuer::self_signed(params, key)
 }
 
-/// HKDF-Extract, with the purpose as its salt.
+/// Derives a key from `secret` by HKDF-Extract, with `purpose` as the salt.
 fn derive(secret: &[u8], purpose: &str) -> hmac::Tag {
     let salt = hmac::Key::new(hmac::HMAC_SHA256, purpose.as_bytes());
     hmac::sign(&salt, secret)
@@ -284,7 +295,8 @@ mod tests {
         UnixTime::since_unix_epoch(Duration::from_secs((year - 1970) * 31_556_952))
     }
 
-    /// A certificate as `openssl req -x509` makes it, for the years from 2020 to 2999.
+    /// Makes a trust whose certificate is its own authority, as `openssl req -x509` would. It is valid
+    /// for the years from 2020 to 2999.
     fn self_signed() -> Trust {
         let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

@@ -25,20 +25,23 @@ use crate::snapshot::Checker;
 use crate::snapshot::file::{PartialFile, damaged};
 
 const MAX_HEADER_BYTES: usize = 64 << 10;
+/// The most that the sender reads from the file and sends in one step.
 const MAX_PIECE_KIB: u32 = 256;
+/// A transfer fails if it makes no progress for this long.
 const STALL_LIMIT: Duration = Duration::from_secs(30);
 const CONFIRMED: VarInt = VarInt::from_u32(1);
 
 /// The bandwidth that all of a node's outgoing snapshots share.
 #[derive(Debug)]
 pub(crate) struct RateLimit {
-    /// Counts KiB. The mutex is fair, so transfers take turns and none of them looks stalled.
+    /// The rate limiter, which counts KiB. Its mutex is fair, so transfers take turns and none of them
+    /// looks stalled.
     limiter: Mutex<DefaultDirectRateLimiter>,
     piece_bytes: usize,
 }
 
 impl RateLimit {
-    /// The rate is rounded down to whole KiB a second, and is at least one.
+    /// Makes a limit. The rate is rounded down to whole KiB a second, and is at least 1 KiB a second.
     pub(crate) fn new(bytes_per_second: u64) -> Self {
         // The limiter counts in nanoseconds, so it can tell no higher rates apart.
         let rate = (bytes_per_second >> 10).min(1_000_000_000) as u32;
@@ -50,6 +53,7 @@ impl RateLimit {
         }
     }
 
+    /// Waits until the rate allows `piece` to be sent.
     async fn admit(&self, piece: &[u8]) {
         let cost = at_least_one(piece.len().div_ceil(1024) as u32);
         let limiter = self.limiter.lock().await;
@@ -124,6 +128,7 @@ impl IncomingSnapshot {
         Self { answer, stream, header: None, received: false, stall_limit: STALL_LIMIT }
     }
 
+    /// Reads the header that the sender put before the file. Later calls return the same bytes.
     pub(crate) async fn header(&mut self) -> io::Result<Bytes> {
         if let Some(header) = &self.header {
             return Ok(header.clone());
@@ -159,13 +164,15 @@ impl IncomingSnapshot {
         }
     }
 
+    /// Copies the stream into `partial`, and verifies each chunk before it is written.
     async fn copy_into(
         &mut self,
         partial: &mut OffThread<PartialFile>,
         path: &Path,
     ) -> io::Result<()> {
         let mut checker = Checker::new();
-        // Gathers the small pieces between payloads, to save trips to the blocking pool.
+        // The few bytes between payloads wait here for the next payload, to save trips to the blocking
+        // pool.
         let mut unwritten = Vec::new();
         while let Some(wanted) = checker.wanted() {
             let start = unwritten.len();
@@ -181,6 +188,7 @@ impl IncomingSnapshot {
         Ok(())
     }
 
+    /// Adds `wanted` bytes from the stream to `bytes`, or fewer if the stream ends.
     async fn read_up_to(&mut self, mut wanted: usize, bytes: &mut Vec<u8>) -> io::Result<()> {
         bytes.reserve_exact(wanted);
         while wanted > 0 {
@@ -211,6 +219,7 @@ impl<T: Send + 'static> OffThread<T> {
         Self { value: Some(value), runtime: Handle::current() }
     }
 
+    /// Runs `work` on the value on the blocking pool, and keeps the value.
     async fn run<R: Send + 'static>(
         &mut self,
         work: impl FnOnce(&mut T) -> io::Result<R> + Send + 'static,
@@ -226,6 +235,7 @@ impl<T: Send + 'static> OffThread<T> {
         result
     }
 
+    /// Gives the value to `work` on the blocking pool. Later calls fail.
     async fn consume<R: Send + 'static>(
         &mut self,
         work: impl FnOnce(T) -> io::Result<R> + Send + 'static,
@@ -277,6 +287,7 @@ mod tests {
     use crate::transport::Channel;
     use crate::transport::harness::Pair;
 
+    /// Two linked nodes, with a snapshot file to send from the first to the second.
     struct Fixture {
         pair: Pair,
         source: PathBuf,

@@ -24,21 +24,24 @@ use ring::hmac;
 
 use crate::api::BoxError;
 
-/// A certificate in DER starts with 0x30, so none starts like this.
+/// Marks an endorsement in a chain. A certificate in DER starts with 0x30, so none starts like this.
 const ENDORSEMENT_PREFIX: &[u8] = b"endorsement";
-/// Certificates from a secret are checked as of this instant, which lies within their validity.
-/// No node's clock then has a say.
+/// Certificates from a secret are checked as of this instant, which lies within their validity. So a
+/// wrong clock on a node cannot make them fail.
 const TIME_OF_SECRETS: UnixTime = UnixTime::since_unix_epoch(Duration::from_secs(1 << 30));
 
-/// Applies the same checks to a peer that dials and to one that answers.
+/// Verifies a peer's certificate chain. It applies the same checks to a peer that dials and to one that
+/// answers.
 #[derive(Debug)]
 pub(super) struct MemberVerifier {
     provider: Arc<CryptoProvider>,
+    /// The authorities that are derived from the cluster's secrets.
     of_secrets: RootCertStore,
     of_operator: Option<OperatorAuthorities>,
     cluster_keys: Vec<hmac::Key>,
 }
 
+/// The certificate authorities that the operator has configured.
 #[derive(Debug)]
 struct OperatorAuthorities {
     certificates: Vec<CertificateDer<'static>>,
@@ -65,7 +68,8 @@ impl MemberVerifier {
         Ok(Self { provider, of_secrets: root_store(of_secrets)?, of_operator, cluster_keys })
     }
 
-    /// What a node that shows `own` adds to the end of its chain, if it has a cluster key.
+    /// Makes the endorsement for the certificate `own`, which a node adds to the end of its chain.
+    /// Returns `None` if the node has no cluster key.
     pub(super) fn endorse(&self, own: &CertificateDer) -> Option<CertificateDer<'static>> {
         let tag = hmac::sign(self.cluster_keys.first()?, own);
         Some([ENDORSEMENT_PREFIX, tag.as_ref()].concat().into())
@@ -80,6 +84,8 @@ impl MemberVerifier {
         self.verify(own, rest, now)
     }
 
+    /// Checks a peer's own certificate, and the `rest` of its chain. A certificate from an operator's
+    /// authority must be valid for both a server and a client.
     fn verify(
         &self,
         own: &CertificateDer,
@@ -101,9 +107,9 @@ impl MemberVerifier {
         let as_both = as_server(&operator.roots, now)
             .and_then(|()| operator.for_clients.verify_client_cert(own, issuers, now));
         match as_both {
-            // `openssl req -x509` marks its certificate as an authority, which webpki refuses in
-            // this way once the dates have passed. An authority can issue itself any certificate,
-            // so to accept its own lets nobody else in.
+            // `openssl req -x509` marks its certificate as an authority. Webpki refuses such a
+            // certificate with this error, but only after it has found the dates valid. An authority
+            // can issue itself any certificate, so accepting its own lets nobody else in.
             Err(Error::InvalidCertificate(CertificateError::Other(_)))
                 if operator.certificates.contains(own) => {}
             Err(error) => return Err(error),

@@ -1,7 +1,7 @@
 //! Copies the live entries of changed groups out of the journal, into tails or segments.
 //!
-//! It writes only to new files and past published ends, so until the checkpoint is published it
-//! can be abandoned at any point. A group whose files are damaged does not hold it up.
+//! The copier writes only to new files and past published ends, so a checkpoint can be abandoned at any
+//! point until it is published. A group whose files are damaged does not hold the checkpoint up.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -19,13 +19,14 @@ use crate::{Error, GroupId, Index};
 
 /// A tail this short always stays in the checkpoint file.
 const SHORT_TAIL_BYTES: usize = 512;
-/// One up to this long stays while the budget for all tails lasts.
+/// A tail up to this long stays in the checkpoint file while all tails fit in [`TAIL_BUDGET_BYTES`].
 const LONG_TAIL_BYTES: usize = 4 << 10;
-/// The same on a busy log. There the tail is soon compacted, and a file for it would cost far more.
+/// Replaces [`LONG_TAIL_BYTES`] on a busy log. There a tail is soon compacted, and a file for it would
+/// cost far more.
 const BUSY_TAIL_BYTES: usize = 64 << 10;
 const TAIL_BUDGET_BYTES: usize = 32 << 20;
 const MIN_SEGMENT_BYTES: usize = 4 << 10;
-/// Only a segment for a single larger entry exceeds this.
+/// The largest capacity of a segment, unless a single entry needs more.
 const MAX_SEGMENT_BYTES: usize = 8 << 20;
 
 fn record_bytes(entries: &[Parts<'_>]) -> usize {
@@ -36,6 +37,7 @@ fn length([prefix, suffix]: &Parts<'_>) -> usize {
     prefix.len() + suffix.len()
 }
 
+/// Copies entries for one checkpoint, and remembers which segments it has made or written to.
 pub(super) struct Copier<'a> {
     segments: &'a Segments,
     next_serial: &'a mut u64,
@@ -49,7 +51,8 @@ pub(super) struct Copier<'a> {
 }
 
 impl<'a> Copier<'a> {
-    /// `tail_bytes` is what the groups that will not be stored hold in tails.
+    /// Starts a copy. `tail_bytes` is the size of the tails of the unchanged groups, which count
+    /// against the budget from the start.
     pub(super) fn new(
         segments: &'a Segments,
         next_serial: &'a mut u64,
@@ -68,8 +71,9 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// Turns a dirty group into one that has no entry in the journal. `published` is the group's last segment
-    /// in the previous checkpoint. With `repack`, entries move out of the segments they are in.
+    /// Copies a dirty group's entries out of the journal, and returns the group as the checkpoint will
+    /// record it. `published` is the group's last segment in the previous checkpoint. With `repack`,
+    /// the live entries also move out of their present segments.
     pub(super) fn store(
         &mut self,
         id: GroupId,
@@ -109,8 +113,9 @@ impl<'a> Copier<'a> {
         Ok(group)
     }
 
-    /// Takes the live entries out of the group's segments. Damaged ones are left for a reader to
-    /// find, since only the group's owner can repair it.
+    /// Reads the live entries of the group's segments, and takes the segments off its list. If one
+    /// cannot be read, the group stays as it is. Damage is left for a reader to find, since only the
+    /// group's owner can repair it.
     fn unpack(&self, id: GroupId, group: &mut Group) -> Vec<Bytes> {
         let mut entries = Vec::new();
         for segment in &group.segments {
@@ -127,7 +132,7 @@ impl<'a> Copier<'a> {
         entries
     }
 
-    /// Writes what fits into a file that the group already has.
+    /// Writes as many of `entries` as fit into a segment file that the group already has.
     fn extend(
         &mut self,
         id: GroupId,
@@ -137,7 +142,8 @@ impl<'a> Copier<'a> {
     ) {
         let segment = match (group.segments.last(), published) {
             (Some(last), _) if last.room() >= record_bytes(&entries[..1]) => *last,
-            // A group that compacts everything between checkpoints need not get a new file at each.
+            // The group has dropped all its segments, but the last file still has room. Reusing it
+            // spares a group that compacts everything between checkpoints a new file each time.
             (None, Some(old)) if old.room() >= record_bytes(entries) => Segment {
                 start: old.end,
                 first: Index(group.compacted.0 + 1),
@@ -152,6 +158,8 @@ impl<'a> Copier<'a> {
         }
     }
 
+    /// Makes a segment, and fills it from `entries`. With `leaves_room`, it is sized for later appends
+    /// too.
     fn start_segment(
         &mut self,
         id: GroupId,

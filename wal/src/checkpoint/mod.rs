@@ -1,12 +1,22 @@
-//! Checkpoints, which move what is live out of the journal so that it can be reused.
+//! Checkpoints, which move what is live out of the journal so that its files can be reused.
 //!
-//! The order is what makes them safe: write past the published ends, sync files and folders,
-//! publish through the control file, and only then recycle and unlink.
+//! The thread in [`schedule`] decides when to call [`run`], which takes these steps. Their order is
+//! what makes a crash at any point safe:
 //!
-//! A busy log's checkpoint covers the journal up to a mark, and waits a moment before it copies. By then
-//! most entries before the mark have been compacted, and most snapshots replaced, in frames after it.
-//! The checkpoint leaves those out. That is safe because the control file says that the later frames
-//! were synced too, so no recovery can succeed without replaying them.
+//! 1. `copy` moves the live entries of each changed group into its tail or its segments, and [`table`]
+//!    adds the group's record to the checkpoint file. Both write only to new files or past published
+//!    ends.
+//! 2. The files and folders are synced.
+//! 3. The control file is rewritten, which publishes the checkpoint.
+//! 4. The journal's files are recycled, and the files that nothing needs any more are unlinked.
+//!
+//! A busy log's checkpoint covers the journal up to a mark, and waits a moment before it copies. By
+//! then, frames after the mark have compacted most entries before it and replaced most snapshots. The
+//! checkpoint leaves those out. That is safe because the control file says that the later frames were
+//! synced too, so no recovery can succeed without replaying them.
+//!
+//! A checkpoint blocks on the disk. It works from a copy of the catalog's overlay, so reads and writes
+//! go on meanwhile.
 
 mod copy;
 pub(crate) mod schedule;
@@ -33,15 +43,18 @@ const MAX_SINGLE_SYNCS: usize = 16;
 /// How hard a checkpoint tries to give disk back.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Scope {
-    /// Repacks no segments, and puts off replacing the checkpoint file: both take space first.
+    /// For a full disk. Repacks no segments and puts off replacing the checkpoint file, because both
+    /// take space before they free any.
     Frugal,
-    /// Repacks the sparse segments of idle groups. Busy ones soon drop theirs anyway.
+    /// For a busy log. Repacks the sparse segments of idle groups only, since busy groups soon drop
+    /// theirs anyway.
     Quick,
-    /// Repacks all sparse segments.
+    /// For a quiet log, or on request. Repacks all sparse segments.
     Thorough,
 }
 
-/// Held for the length of a checkpoint, so that there is one at a time.
+/// The state that lasts from one checkpoint to the next. Its lock is held throughout a checkpoint, so
+/// that only one runs at a time.
 pub(crate) struct Checkpointer {
     pub(crate) next_segment: u64,
     pub(crate) is_closed: bool,
@@ -62,7 +75,8 @@ impl Checkpointer {
         }
     }
 
-    /// Unlinks garbage for as long as `goes_on` says, given how many files it has unlinked.
+    /// Unlinks unused segments while `goes_on` returns true. Its argument is the number unlinked so
+    /// far.
     fn unlink_while(&mut self, shared: &Shared, goes_on: impl Fn(usize) -> bool) {
         for _ in (0..self.garbage.len()).take_while(|&count| goes_on(count)) {
             let (id, segment) = self.garbage.pop().expect("it has been counted");
@@ -72,7 +86,8 @@ impl Checkpointer {
     }
 }
 
-/// Checkpoints every frame that is durable now, without what becomes obsolete during `wait`.
+/// Checkpoints every frame that is durable at the call. It runs `wait` before it copies, and leaves out
+/// whatever becomes obsolete meanwhile. On a full disk it frees what it can and tries once more.
 pub(crate) fn run(shared: &Shared, scope: Scope, wait: impl FnOnce()) -> Result<(), Error> {
     let mut checkpointer = shared.checkpointer.lock();
     shared.health.check()?;
@@ -96,8 +111,9 @@ pub(crate) fn run(shared: &Shared, scope: Scope, wait: impl FnOnce()) -> Result<
         Err(error) if error.is_final() => shared.fail(error),
         Err(_) => shared.pool.failed_to_checkpoint(),
     }
-    // Unlinking thousands of files takes a while. If that made the next checkpoint late, it could not
-    // wait for compactions, and would make as many files again.
+    // Unlinking thousands of files takes a while. If that made the next checkpoint late, that
+    // checkpoint could not wait for compactions, and would make as many files again. So a busy log
+    // unlinks at least as many files as it has just made, and stops there if the journal is filling up.
     let made = (checkpointer.next_segment - first_new_segment) as usize;
     let must_finish = scope != Scope::Quick || shared.health.is_full();
     checkpointer
@@ -105,6 +121,7 @@ pub(crate) fn run(shared: &Shared, scope: Scope, wait: impl FnOnce()) -> Result<
     outcome
 }
 
+/// Copies, syncs and publishes one checkpoint of `overlay`, and installs it in the catalog.
 fn attempt(
     shared: &Shared,
     checkpointer: &mut Checkpointer,
@@ -161,6 +178,8 @@ fn attempt(
     Ok(())
 }
 
+/// Stores each changed group, and repacks sparse groups as `scope` allows. Returns how the table
+/// changes.
 fn copy_groups(
     copier: &mut Copier<'_>,
     table: &Table,
@@ -194,6 +213,7 @@ fn next_generation(extent: TableExtent) -> TableExtent {
     TableExtent { generation: extent.generation + 1, size: 0 }
 }
 
+/// Appends `delta` to the checkpoint file, or writes the whole table as the file's next generation.
 fn write_table(
     shared: &Shared,
     old: TableExtent,
@@ -208,6 +228,7 @@ fn write_table(
     }
 }
 
+/// Makes durable all that the checkpoint has written, including the names of new files.
 fn sync(
     shared: &Shared,
     copier: &Copier<'_>,
@@ -221,7 +242,8 @@ fn sync(
         for (id, segment) in &copier.written {
             match segments.open(&segment.file_name(*id), segment.capacity as u64) {
                 Ok(file) => file.sync()?,
-                // Someone removed the file under its mapping. The next try starts another.
+                // The file may have been removed under its mapping. With the mapping forgotten, the
+                // next attempt fails to open the file, and starts another segment.
                 Err(error) => {
                     shared.segments.forget(segment);
                     return Err(error);
@@ -253,10 +275,12 @@ fn dropped_segments(
     dropped
 }
 
-/// Frees disk when there is too little for a checkpoint, which is what would normally free it.
+/// Unlinks the segments that the overlay's frames have dropped, without a checkpoint. A checkpoint
+/// normally does that, but needs disk space first.
 ///
-/// Once the control file says that the overlay's frames were synced, no recovery can succeed
-/// without replaying them, and so none can need a segment that they dropped.
+/// The last checkpoint still lists these segments. Once the control file says that the overlay's frames
+/// were synced, no recovery can succeed without replaying them, and so none can need a segment that
+/// they dropped.
 fn release_dropped_segments(shared: &Shared, overlay: &Overlay) -> Result<(), Error> {
     if shared.control.manifest().synced_before < overlay.relies_on {
         shared.control.publish(|manifest| manifest.synced_before = overlay.relies_on)?;

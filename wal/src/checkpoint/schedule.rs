@@ -1,7 +1,8 @@
 //! The thread that decides when to checkpoint.
 //!
-//! Later is cheaper, since more entries will have been compacted. So it waits until the journal
-//! needs room or the log goes quiet, and after a quiet checkpoint it sleeps with no timer.
+//! A later checkpoint is cheaper, because more entries will have been compacted. So the thread waits
+//! until the journal needs room or the log goes quiet. After the checkpoint of a quiet log, it sleeps
+//! with no timer until the next write.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,17 +13,21 @@ use super::Scope;
 use crate::CheckpointGuard;
 use crate::handle::Shared;
 
+/// How often the thread looks at the journal, and the longest that a checkpoint waits for compactions.
 const TICK: Duration = Duration::from_millis(500);
+/// A log counts as quiet after this long with no write.
 const QUIET_AFTER: Duration = Duration::from_secs(2);
 /// How often the journal is looked at while the log's owner compacts ahead of a checkpoint.
 const PRESSURE_POLL: Duration = Duration::from_millis(5);
 /// How long the owner gets to apply the entries before a checkpoint's mark, so that it can compact them.
 const APPLYING_TIME: Duration = Duration::from_millis(150);
-/// A trickle of writes must not put off giving disk back for ever.
+/// The longest time between checkpoints while writes go on. Without it, a trickle of writes could put
+/// off giving disk back for ever.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Elections set the states of many groups, a few bytes for each. The overlay would then grow to several
-/// times the journal's size, and with no entries to compact, waiting gains nothing.
+/// A checkpoint is due once group states have been set this many times. Elections set the states of
+/// many groups, with a few bytes of journal for each, so the overlay would grow to several times the
+/// journal's size. With no entries to compact, waiting gains nothing.
 const MOST_STATES: usize = 1 << 16;
 
 pub(crate) fn run(shared: &Shared) {
@@ -58,15 +63,18 @@ pub(crate) fn run(shared: &Shared) {
                 last_checkpoint = Instant::now();
             }
             Ok(()) => last_checkpoint = Instant::now(),
-            // On a full disk it is tried twice a second.
+            // On a full disk the checkpoint is retried twice a second, which is too often to log.
             Err(error) if was_full && error.is_out_of_space() => {}
             Err(error) => tracing::warn!(%error, "a checkpoint failed"),
         }
     }
 }
 
-/// A checkpoint is due when half of the journal is filled. The first wait here ends early when three
-/// quarters are, which leaves room for the compactions, and the second when the writer has no room.
+/// Gives the log's owner time to apply entries, calls its hook, and waits for it to compact.
+///
+/// A checkpoint is due when half of the journal is filled. The wait for applying ends early when three
+/// quarters are filled, which leaves room for the compactions. The wait for compacting ends early when
+/// the writer has no room.
 fn let_owner_compact(shared: &Shared) {
     let started = Instant::now();
     while started.elapsed() < APPLYING_TIME && !shared.pool.is_pressed(6) {

@@ -1,4 +1,4 @@
-//! The checkpoint file: checksummed records of groups and tombstones, in which the last one wins.
+//! The checkpoint file: checksummed records of groups and tombstones. A group's last record wins.
 //!
 //! A checkpoint appends records for what changed, so its cost does not grow with the idle groups.
 //! Once half of the file is outdated, the next generation is written in its place. Only the bytes
@@ -20,13 +20,14 @@ const GROUP: u8 = 1;
 const REMOVED: u8 = 2;
 const TOMBSTONE: u8 = 3;
 const BUFFER_BYTES: usize = 1 << 20;
-/// So little outdated content is not worth a new file.
+/// How much outdated content a file may hold beyond its live size. Less is not worth a new file.
 const SLACK_BYTES: u64 = 32 << 10;
 
 pub(crate) fn file_name(extent: TableExtent) -> String {
     format!("{PREFIX}{}", extent.generation)
 }
 
+/// Loads the published part of the checkpoint file.
 pub(crate) fn read(folder: &NamedFolder, extent: TableExtent) -> Result<Table, Error> {
     let mut table = Table::default();
     if extent.size == 0 {
@@ -79,7 +80,7 @@ pub(crate) fn encode_group(fields: &mut Vec<u8>, group: &Group) {
     }
 }
 
-/// The group's blobs are slices of `encoded`.
+/// Decodes a group, and checks that its indexes are consistent. Its blobs are slices of `encoded`.
 pub(crate) fn decode_group(encoded: &Bytes) -> Option<Group> {
     let fields = &mut Decoder(encoded);
     let blob = |fields: &mut Decoder<'_>| fields.blob().map(|blob| encoded.slice_ref(blob));
@@ -94,7 +95,8 @@ pub(crate) fn decode_group(encoded: &Bytes) -> Option<Group> {
     };
     group.segments.shrink_to_fit();
 
-    // The rest of the crate does arithmetic that relies on the runs being consecutive.
+    // The segments and the tail must cover exactly the entries up to `last`, with no gap. The rest of
+    // the crate does arithmetic that relies on this.
     let mut covered = group.compacted;
     for (position, segment) in group.segments.iter().enumerate() {
         let before = Index(segment.first.0.checked_sub(1)?);
@@ -145,7 +147,8 @@ fn merged_groups<'a>(
 
 /// Whether appending `delta` would leave the file more than half outdated.
 pub(super) fn is_due_for_rewrite(extent: TableExtent, table: &Table, delta: &Delta) -> bool {
-    // Generous, so that a file that has just been rewritten is never due.
+    // The overhead of one record, overestimated so that a file which has just been rewritten is not
+    // due.
     const RECORD_BYTES: usize = 24;
     let record_bytes = |group: &Packed| RECORD_BYTES + group.fields().len();
     let tombstones = table.tombstones.values().chain(delta.tombstones.values());
@@ -178,7 +181,7 @@ impl TableWriter {
         Ok(Self { file, extent, buffer })
     }
 
-    /// Writes `delta`, and whatever of `carried` it leaves as it was.
+    /// Writes the records of `delta`, and those of `carried` that `delta` does not replace.
     pub(super) fn write(
         mut self,
         carried: &Table,

@@ -1,5 +1,5 @@
-//! Folders and files that know their paths, so that every error names one, and every failed sync
-//! is of the final kind.
+//! Folders and files that know their paths, so that every error names one. Every failed sync becomes
+//! [`Error::NotDurable`], which stops the log.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,13 +8,16 @@ use std::sync::Arc;
 use super::{File, FileSystem, Folder, Mapping};
 use crate::Error;
 
+/// An open folder, with its path.
 pub(crate) struct NamedFolder {
     file_system: Arc<dyn FileSystem>,
     path: PathBuf,
-    /// Held from the start, because `syncfs` reports only failures since its descriptor was opened.
+    /// Kept open from the start, because `syncfs` reports only the failures since its descriptor was
+    /// opened.
     folder: Box<dyn Folder>,
 }
 
+/// An open file, with its path.
 pub(crate) struct NamedFile {
     path: PathBuf,
     file: Box<dyn File>,
@@ -55,7 +58,8 @@ impl NamedFolder {
         }
     }
 
-    /// Opens a file that is known to have been made durable with at least `size` bytes.
+    /// Opens a file that is known to have been made durable with at least `size` bytes. A missing or
+    /// shorter file is therefore reported as damage.
     pub(crate) fn open(&self, name: &str, size: u64) -> Result<NamedFile, Error> {
         let path = self.path_of(name);
         match self.file_system.open(&path).and_then(|file| Ok((file.size()?, file))) {
@@ -119,7 +123,8 @@ impl NamedFile {
         self.file.write_at(offset, bytes).map_err(|cause| Error::io("write", &self.path, cause))
     }
 
-    /// Writes and syncs over bytes that recovery reads, so that a failure of either is final.
+    /// Overwrites bytes that recovery reads, and syncs them. Even a failed write may have changed some
+    /// of them, so a failure of either step stops the log.
     pub(crate) fn overwrite_durably(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         self.file
             .write_at(offset, bytes)

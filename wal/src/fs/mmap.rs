@@ -11,6 +11,7 @@ use parking_lot::RwLock;
 
 use super::Mapping;
 
+/// A mapping of a whole file. Without `may_write` it is a private copy, which cannot change the file.
 pub(super) struct OsMapping(RwLock<MmapMut>);
 
 impl OsMapping {
@@ -38,7 +39,7 @@ impl Mapping for OsMapping {
     }
 
     fn prefetch(&self, offset: usize, length: usize) {
-        // Without the hint the read is slower, and no less right.
+        // If the hint fails, reads are only slower.
         let _ = self.0.read().advise_range(Advice::WillNeed, offset, length);
     }
 }

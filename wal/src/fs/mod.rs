@@ -1,7 +1,12 @@
-//! The seam between the log and the file system.
+//! The interface between the log and the file system, which lets tests substitute a simulated disk.
 //!
-//! The log assumes only this much: a write or a change to a folder may be lost until it is synced,
-//! unsynced ones land in any order, and a 512-byte sector or a rename lands whole or not at all.
+//! The log calls the wrappers in `folder`, which put a path in every error. They call the traits here.
+//! `os` and `mmap` implement the traits for the operating system, and `memory` does for tests. Any call
+//! may block.
+//!
+//! The log assumes only this much of a file system. A write or a change to a folder may be lost until
+//! it is synced. Unsynced changes reach the disk in any order. A 512-byte sector or a rename reaches it
+//! whole or not at all.
 
 mod folder;
 #[cfg(any(test, feature = "testing"))]
@@ -63,11 +68,11 @@ pub trait File: Send + Sync {
     fn map(&self) -> io::Result<Box<dyn Mapping>>;
 }
 
-/// A file in memory. Reaching past its end panics.
+/// A file that is mapped into memory. A read or a write past its end panics.
 pub trait Mapping: Send + Sync {
-    /// Copies out.
+    /// Fills `buffer` with the bytes at `offset`.
     fn read(&self, offset: usize, buffer: &mut [u8]);
-    /// Copies in.
+    /// Overwrites the bytes at `offset` with `bytes`.
     fn write(&self, offset: usize, bytes: &[u8]);
     /// Hints that a range is about to be read.
     fn prefetch(&self, _offset: usize, _length: usize) {}

@@ -1,4 +1,4 @@
-//! The operating system's file system.
+//! Implements the file-system traits on the operating system's own files.
 
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::Path;
@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use super::mmap::OsMapping;
 use super::{File, FileSystem, Folder, Mapping};
 
+/// The real file system.
 #[derive(Clone, Copy)]
 pub(crate) struct OsFileSystem {
     /// How many bytes an allocation must leave free.
@@ -17,7 +18,7 @@ pub(crate) struct OsFileSystem {
 }
 
 impl OsFileSystem {
-    /// It opens files on a read-only mount too.
+    /// Opens files for reading only, so it works on a read-only mount too.
     pub(crate) const READ_ONLY: Self = Self { leave_free: || 0, may_write: false };
 
     pub(crate) fn leaving_free(leave_free: fn() -> u64) -> Self {
@@ -34,7 +35,8 @@ struct OsFile {
 
 impl FileSystem for OsFileSystem {
     fn create_folder(&self, path: &Path) -> io::Result<()> {
-        // Only the owner may enter: whoever opened a journal file once could read all later entries.
+        // Only the owner may enter the folder. Journal files are reused, so anyone who opened one once
+        // could read all later entries.
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
     }
 

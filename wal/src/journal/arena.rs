@@ -9,6 +9,7 @@ use bytes::{Bytes, BytesMut};
 
 const BLOCK_BYTES: usize = 1 << 20;
 
+/// A queue of large blocks of memory, from which frames are cut in order.
 #[derive(Default)]
 pub(super) struct Arena {
     /// The unused end of each block, oldest first. Frames are dropped in that order too.
@@ -23,7 +24,8 @@ impl Arena {
             // Blocks do not shrink while the log is busy, so a free one soon fits any frame.
             self.block_bytes = self.block_bytes.max(bytes.next_power_of_two()).max(BLOCK_BYTES);
             let size = self.block_bytes;
-            // A block that is free and too small is dropped, or it would stay in front for ever.
+            // A free block that is too small is dropped. Otherwise it would stay at the front of the
+            // queue for ever, and no block behind it would be reused.
             let free = self.blocks.pop_front_if(|oldest| oldest.try_reclaim(BLOCK_BYTES));
             let fitting = free.and_then(|mut block| block.try_reclaim(size).then_some(block));
             self.blocks.push_back(fitting.unwrap_or_else(|| BytesMut::with_capacity(size)));
@@ -31,6 +33,7 @@ impl Arena {
         self.blocks.back_mut().expect("there is a block with room")
     }
 
+    /// Copies `bytes` into the arena.
     pub(super) fn keep(&mut self, bytes: &[u8]) -> Bytes {
         let room = self.room(bytes.len());
         room.extend_from_slice(bytes);

@@ -1,7 +1,8 @@
 //! The format of a frame: a header, the records of one or more batches, and zeros up to a block.
 //!
-//! Frames start on block boundaries, so writing one never touches a page of another. The header
-//! has a checksum of its own: it alone proves that all earlier frames were synced.
+//! Frames start on block boundaries, so writing one never touches a page of another. The header has a
+//! checksum of its own. A frame is written only after the one before it was synced, so a good header
+//! proves that all earlier frames were synced, even if its own records are torn.
 
 use bytes::{Buf, Bytes, BytesMut};
 
@@ -15,7 +16,7 @@ pub(crate) const BLOCK_BYTES: usize = 4096;
 pub(crate) const HEADER_BYTES: usize = 32;
 const CHECKED_BYTES: usize = HEADER_BYTES - 4;
 
-/// The size on disk of a frame with so many bytes of records.
+/// The size on disk of a frame that holds `record_bytes` of records.
 pub(crate) fn size(record_bytes: usize) -> usize {
     (HEADER_BYTES + record_bytes).next_multiple_of(BLOCK_BYTES)
 }
@@ -38,8 +39,9 @@ fn header(salt: u64, sequence: Sequence, records: &[u8]) -> [u8; HEADER_BYTES] {
     header
 }
 
-/// Joins `parts` into a frame that starts on a block boundary.
-/// `memory` is empty, and has room for the frame and one block more. The frame is split off its front.
+/// Joins `parts` into a frame that starts on a block boundary in memory, as a direct write requires.
+/// `memory` must be empty, with room for the frame and one block more. The frame is split off its
+/// front.
 pub(crate) fn encode<'a>(
     memory: &mut BytesMut,
     salt: u64,
@@ -62,7 +64,9 @@ pub(crate) struct Header {
     pub(crate) sequence: Sequence,
     pub(crate) version: u32,
     pub(crate) record_bytes: usize,
+    /// The checksum of the records.
     pub(crate) checksum: u32,
+    /// Whether the header matches its own checksum.
     pub(crate) is_intact: bool,
 }
 

@@ -1,7 +1,8 @@
-//! The thread that adds and drops journal files, so that the writer never waits for one while it
-//! has another.
+//! The thread that adds and drops journal files. It works ahead, so that the writer usually finds a
+//! spare file when it has filled one.
 //!
-//! A file is durable before the control file lists it, and unlisted before it is unlinked.
+//! A file is durable before the control file lists it, and is taken off that list before it is
+//! unlinked. So recovery finds every file that is listed.
 
 use std::time::Duration;
 
@@ -51,11 +52,13 @@ fn add(shared: &Shared, size: u64) -> Result<(), Error> {
     Ok(())
 }
 
+/// Makes a journal file, fills it with zeros, and makes it durable.
 fn write_out(shared: &Shared, extent: JournalExtent) -> Result<JournalFile, Error> {
     let file = shared.folder.create(&file_name(extent))?;
     file.allocate(extent.size)?;
     file.bypass_cache();
-    // Blocks that are only allocated still change the file's metadata when first written.
+    // The first write to a block that is only allocated changes the file's metadata. Writing zeros here
+    // spares the writer's syncs that work.
     let piece = PIECE_BYTES.min(extent.size) as usize;
     // A write that bypasses the page cache must come from a block boundary in memory.
     let memory = vec![0; piece + BLOCK_BYTES];

@@ -1,8 +1,8 @@
-//! Where entries lie in the frames that no checkpoint covers yet.
+//! Finds entries in the frames that no checkpoint covers yet.
 //!
-//! Indexing a record adds one link to a list of its frame, and touches nothing else but its group.
-//! Each link names the one before it of the same group. Most entries are compacted before anybody
-//! reads them, so their links are never followed.
+//! Each group's append records form a linked list, from the newest to the oldest. Indexing a record
+//! only pushes one [`Link`] onto its frame's list and updates its group. Most entries are compacted
+//! before anybody reads them, so their links are never followed.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::Index;
 use crate::batch::{Change, Parts};
 use crate::codec::Decoder;
 
-/// Names a [`Link`].
+/// Where a [`Link`] is: the position of its frame in the overlay, and its own among that frame's links.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Location {
     pub(crate) frame: u32,
@@ -21,17 +21,18 @@ pub(crate) struct Location {
 }
 
 impl Default for Location {
-    /// Names no link.
+    /// Returns a location that names no link, and so ends a list.
     fn default() -> Self {
         Self { frame: u32::MAX, link: 0 }
     }
 }
 
-/// One record that appends entries.
+/// Points to one record that appends entries.
 #[derive(Clone, Copy)]
 pub(crate) struct Link {
     /// The index of its first entry.
     pub(crate) first: Index,
+    /// The link of the same group's previous append record.
     pub(crate) previous: Location,
     /// Where the record starts in its frame.
     pub(crate) offset: u32,

@@ -1,7 +1,15 @@
 //! The shared journal, through which every change becomes durable.
 //!
-//! It is a run of numbered frames, spread over a few files that are written out once and then
-//! reused, so that a sync changes no metadata. At most one frame is ever unsynced.
+//! The journal is a sequence of numbered frames, spread over a few files. Each file is filled with
+//! zeros once and then reused, so that a sync changes no metadata. At most one frame is ever unsynced.
+//!
+//! The [`writer`] thread takes batches from its queue, borrows a file from the [`pool`], encodes one
+//! [`frame`], and writes and syncs it. The frame's records stay in the `arena` until a checkpoint
+//! covers them, and [`index`] finds entries among them. The [`grower`] thread adds files to the pool
+//! ahead of need. When the log opens, [`replay`] reads the frames back.
+//!
+//! Both threads block on the disk. The writer passes each durable frame to the catalog, and the grower
+//! lists its files in the control file.
 
 mod arena;
 pub(crate) mod frame;
@@ -21,7 +29,7 @@ pub(crate) fn file_name(extent: JournalExtent) -> String {
     format!("{PREFIX}{}", extent.number)
 }
 
-/// An open journal file, and how far its present use has got.
+/// An open journal file, and how far it has been filled since it was last recycled.
 pub(crate) struct JournalFile {
     extent: JournalExtent,
     file: NamedFile,

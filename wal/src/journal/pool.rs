@@ -13,6 +13,7 @@ use super::JournalFile;
 use super::frame::BLOCK_BYTES;
 use crate::ids::Sequence;
 
+/// The size of a journal's first file, unless the bound calls for a smaller one.
 const FIRST_FILE_BYTES: u64 = 256 << 10;
 
 /// What the grower should do next.
@@ -23,7 +24,7 @@ pub(crate) enum Job {
         is_urgent: bool,
     },
     Drop(JournalFile),
-    /// Nothing, so an earlier failure to add a file no longer matters.
+    /// No file is needed, so an earlier failure to add one can be forgotten.
     Recover,
 }
 
@@ -36,23 +37,31 @@ pub(crate) struct Progress {
     pub(crate) needs_room: bool,
 }
 
+/// How far the log has got in shutting down.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
     #[default]
     Running,
+    /// The log is closing. The writer finishes its queue, but gives up if it needs disk space.
     Draining,
     Stopped,
 }
 
+/// The journal's files, and the flags through which the threads signal each other.
 #[derive(Default)]
 struct State {
+    /// The limit on `total`, from [`Options::journal_bytes`](crate::Options::journal_bytes).
     bound: u64,
-    /// The size of all files, with the one that the writer has out.
+    /// The size of all files, including the one that the writer has borrowed.
     total: u64,
+    /// The files that are free for reuse, smallest first.
     spare: Vec<JournalFile>,
+    /// The file that is being filled, except while the writer has borrowed it.
     current: Option<JournalFile>,
+    /// The files that wait for a checkpoint.
     filled: Vec<JournalFile>,
     end: Sequence,
+    /// The first frame that no checkpoint covers.
     checkpointed: Sequence,
     /// The size of the frame for which the writer awaits a file.
     wanted: Option<u64>,
@@ -68,6 +77,8 @@ fn total_size(files: &[JournalFile]) -> u64 {
 }
 
 impl State {
+    /// Puts a file among the spare ones if a checkpoint covers all its frames, or else among the
+    /// filled.
     fn retire(&mut self, mut file: JournalFile) {
         if file.end <= self.checkpointed {
             file.offset = 0;
@@ -83,7 +94,8 @@ impl State {
         self.wanted.filter(|&wanted| self.spare.iter().all(|file| file.room() < wanted))
     }
 
-    /// Each file doubles the journal, up to an eighth of the bound. So they stay few.
+    /// The size of the next file to add. Each file doubles the journal until files reach an eighth of
+    /// the bound, so they stay few. A frame that is waiting gets a file that fits it.
     fn next_size(&self) -> u64 {
         let regular = self.total.max(FIRST_FILE_BYTES).min(self.bound / 8);
         (regular - regular % BLOCK_BYTES as u64).max(self.unmet().unwrap_or(0))
@@ -97,7 +109,8 @@ impl State {
         self.has_filled(self.bound / 2)
     }
 
-    /// Whether files of this size await a checkpoint, or any do and the writer can get no other.
+    /// Whether the filled files add up to `bytes`, or there are some and the writer can get no other
+    /// file.
     fn has_filled(&self, bytes: u64) -> bool {
         let is_cornered = self.cannot_grow || (self.unmet().is_some() && !self.may_grow());
         !self.filled.is_empty() && (total_size(&self.filled) >= bytes || is_cornered)
@@ -112,11 +125,13 @@ impl State {
         }
     }
 
+    /// Decides whether the grower should add a file, drop one, or do nothing.
     fn next_job(&mut self) -> Option<Job> {
         let is_urgent = self.spare.is_empty() || self.unmet().is_some();
         let add = Job::Add { size: self.next_size(), is_urgent };
         if self.unmet().is_some() {
-            // A large frame displaces the small files, and if it must, exceeds the bound alone.
+            // A frame is waiting that fits no spare file. At the bound, spare files are dropped to make
+            // room for a larger one. Once none is left, the new file may exceed the bound.
             return match (self.may_grow(), self.filled.is_empty()) {
                 (true, _) => Some(add),
                 (false, true) => self.drop_largest().or(Some(add)),
@@ -139,13 +154,15 @@ impl State {
     }
 }
 
+/// The journal's files under one lock, with the condition variable on which the three threads wait.
 pub(crate) struct Pool {
     state: Mutex<State>,
     changed: Condvar,
 }
 
 impl Pool {
-    /// `files` hold the frames from `checkpointed` to just before `end`.
+    /// Makes a pool of the `files` that recovery found. They hold the frames from `checkpointed` to
+    /// just before `end`.
     pub(crate) fn new(
         bound: u64,
         files: Vec<JournalFile>,
@@ -169,7 +186,8 @@ impl Pool {
         self.changed.notify_all();
     }
 
-    /// Lends the writer a file with room for `bytes`. `None` tells it to give up.
+    /// Lends the writer a file with room for `bytes`, and waits for one if need be. `None` tells the
+    /// writer to give up.
     pub(super) fn borrow(&self, bytes: u64) -> Option<JournalFile> {
         let mut state = self.state.lock();
         if state.phase == Phase::Stopped {
@@ -248,8 +266,8 @@ impl Pool {
         }
     }
 
-    /// Waits for `pause`, or less if a checkpoint is needed and the last one did not fail.
-    /// `None` tells the checkpointer to stop.
+    /// Makes the checkpointer wait for `pause`. The wait ends early if the journal needs room, unless
+    /// the last checkpoint failed. `None` tells the checkpointer to stop.
     pub(crate) fn watch(&self, pause: Duration) -> Option<Progress> {
         let mut state = self.state.lock();
         let is_calm = |state: &mut State| {
@@ -260,7 +278,8 @@ impl Pool {
             .then(|| Progress { end: state.end, needs_room: state.needs_room() })
     }
 
-    /// Whether so many eighths of the journal await a checkpoint, or the writer or the log's end does.
+    /// Whether a checkpoint should hurry. It should if filled files take `eighths` eighths of the
+    /// bound, if the writer can get no other file, or if the log is closing.
     pub(crate) fn is_pressed(&self, eighths: u64) -> bool {
         let state = self.state.lock();
         state.phase != Phase::Running || state.has_filled(state.bound / 8 * eighths)
@@ -291,7 +310,8 @@ impl Pool {
         });
     }
 
-    /// From now on the writer waits for room only while some is coming.
+    /// Starts the close. From here on, the writer waits for room only while a checkpoint or the grower
+    /// can provide some.
     pub(crate) fn drain(&self) {
         self.change(|state| {
             if state.phase == Phase::Running {
@@ -304,6 +324,7 @@ impl Pool {
         self.change(|state| state.phase = Phase::Stopped);
     }
 
+    /// The sequence number after the last durable frame.
     pub(crate) fn end(&self) -> Sequence {
         self.state.lock().end
     }

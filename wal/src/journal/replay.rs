@@ -17,6 +17,7 @@ use crate::control::{self, Manifest};
 use crate::fs::NamedFolder;
 use crate::ids::Sequence;
 
+/// Where a block lies in the journal.
 #[derive(Clone, Copy)]
 struct Place {
     /// A position in the list of files.
@@ -27,28 +28,35 @@ struct Place {
 /// A frame with a good header.
 struct Found {
     place: Place,
-    /// `None` if they are torn or damaged.
+    /// The frame's records, or `None` if they are torn or damaged.
     records: Option<Bytes>,
 }
 
+/// What the blocks of all journal files hold, before the frames are put in order.
 #[derive(Default)]
 struct Scan {
     found: BTreeMap<Sequence, Found>,
-    /// Blocks that may be a header gone bad: the sequence number, if the salt is wrong.
+    /// Blocks that may be damaged headers, which serve only to say where damage is. A block with the
+    /// right salt and a bad checksum has no sequence number here. One with the wrong salt has the
+    /// number it claims.
     suspects: Vec<(Place, Option<Sequence>)>,
 }
 
+/// The journal as recovery found it.
 pub(crate) struct Replay {
     pub(crate) files: Vec<JournalFile>,
     /// The records of each frame after the checkpoint.
     pub(crate) frames: Vec<Bytes>,
     pub(crate) end: Sequence,
+    /// Where the last good frame is.
     last: Option<Place>,
+    /// Where the frame after `last` is, if it has a good header and bad records.
     torn: Option<Place>,
 }
 
 impl Replay {
-    /// Changes nothing on disk.
+    /// Reads the frames after the checkpoint, and fails if one that was synced is bad or missing.
+    /// `was_aborted` says that the log was not closed cleanly. This changes nothing on disk.
     pub(crate) fn read(
         folder: &NamedFolder,
         manifest: &Manifest,
@@ -94,7 +102,8 @@ impl Replay {
         Ok(replay)
     }
 
-    /// Where the missing frame is, or failing that, the nearest frame to it.
+    /// Picks the place to name in an error: where the missing frame is, or else the nearest frame to
+    /// it.
     fn blame(&self, scan: &Scan) -> Option<Place> {
         let suspect = scan
             .suspects
@@ -109,12 +118,14 @@ impl Replay {
     /// Makes the disk agree with what was read, which may have come from the page cache alone,
     /// and readies the files for the writer.
     pub(crate) fn make_durable(&self) -> Result<(), Error> {
-        // After a failed sync the pages look clean, so syncing is not enough: write them again.
+        // The last frame's sync may have failed. Its pages then look clean and another sync would skip
+        // them, so the frame is written again.
         if let (Some(place), Some(records)) = (self.last, self.frames.last()) {
             let file = &self.files[place.file].file;
             file.write(place.offset, &file.read(place.offset, frame::size(records.len()))?)?;
         }
-        // The next frame takes the torn one's number, and must be the only one that has it.
+        // The next frame reuses the torn frame's sequence number. The torn header is erased, so that a
+        // later replay does not find two frames with that number.
         if let Some(place) = self.torn {
             self.files[place.file].file.write(place.offset, &[0; BLOCK_BYTES])?;
         }

@@ -1,6 +1,8 @@
-//! The journal thread: drain the queue, write one frame, sync it, and call back.
+//! The journal thread. It gathers the queued batches into one frame, writes and syncs that frame, and
+//! runs the batches' callbacks.
 //!
-//! A frame is in the catalog before any of its batches is acknowledged.
+//! A frame is in the catalog before any of its batches is acknowledged, so a caller can read what has
+//! been reported durable.
 
 use std::time::{Duration, Instant};
 
@@ -14,31 +16,37 @@ use super::frame::{self, BLOCK_BYTES, HEADER_BYTES};
 use crate::handle::Shared;
 use crate::{Batch, Error};
 
-/// Gathering stops here, since a larger frame would delay its first batch for little gain.
+/// The most bytes to gather into one frame. A larger frame would delay its first batch for little gain.
 const GATHER_BYTES: usize = 16 << 20;
 
-/// A frame with this many bytes of records is built where the catalog will keep it. A smaller one is
-/// built aside and its records are copied, so that its padding is not kept too.
+/// A frame with at least this many bytes of records is built in the arena, where the catalog will keep
+/// it. A smaller one is built in a scratch buffer and only its records are copied, so that its padding
+/// is not kept too.
 const IN_PLACE_BYTES: usize = 32 << 10;
 
 /// After this long with no write, spare memory is given back.
 const IDLE_TIME: Duration = Duration::from_secs(1);
 
+/// A batch, and the callback to run once it is durable.
 pub(crate) struct Write {
     pub(crate) batch: Batch,
     pub(crate) durable: Box<dyn FnOnce() + Send>,
 }
 
+/// What a handle sends to the journal thread.
 pub(crate) enum Request {
     Write(Write),
     Stop,
 }
 
+/// The state of the journal thread.
 pub(crate) struct Writer {
     requests: Receiver<Request>,
-    /// Taken from the queue, and left over from the last frame.
+    /// A request that was taken from the queue and is handled next, such as one that did not fit a
+    /// frame.
     held: Option<Request>,
     gathered: Vec<Write>,
+    /// The scratch buffer for small frames.
     aside: BytesMut,
     arena: Arena,
     salt: u64,
@@ -60,7 +68,8 @@ impl Writer {
         }
     }
 
-    /// Succeeds if every write before the request to stop was acknowledged.
+    /// Writes frames until it is asked to stop. Succeeds if every write before that request was
+    /// acknowledged.
     pub(crate) fn run(mut self, shared: &Shared) -> Result<(), Error> {
         while let Some(Request::Write(first)) = self.next_request() {
             let bytes = first.batch.len();
@@ -79,6 +88,7 @@ impl Writer {
         Ok(())
     }
 
+    /// Waits for the next request, and frees the arena if none comes within [`IDLE_TIME`].
     fn next_request(&mut self) -> Option<Request> {
         if self.held.is_none() && !self.arena.is_empty() {
             self.held = self.requests.recv_timeout(IDLE_TIME).ok();
@@ -89,7 +99,8 @@ impl Writer {
         })
     }
 
-    /// Adds queued writes to the `bytes` gathered while the frame fits `room`. Returns the sum.
+    /// Gathers more queued writes, for as long as the frame fits in `room`. `bytes` is the size of the
+    /// records so far, and the result is their final size.
     fn gather(&mut self, mut bytes: usize, room: u64) -> usize {
         let limit = GATHER_BYTES.min(room as usize - HEADER_BYTES);
         for request in self.requests.try_iter() {

@@ -4,8 +4,9 @@
 use super::model::Model;
 use super::*;
 
-/// One process's life. `history` is the model after each batch that may survive, and loses the
-/// versions that acknowledgements rule out.
+/// Runs one process on the disk, from its open until a fault or the end of its random work. `history`
+/// holds the model after each batch that may survive. Each acknowledgement removes the version that it
+/// rules out.
 fn live(disk: &MemoryDisk, random: &mut fastrand::Rng, history: &mut Vec<Model>) {
     match random.u8(..8) {
         0 => disk.kill_after(random.u64(..40)),

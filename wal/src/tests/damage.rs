@@ -1,4 +1,5 @@
-//! Rot and lost files are reported by name, and never served or cut off.
+//! Damaged and missing files are reported by name. The log never serves damaged bytes, and never cuts
+//! them off in silence.
 
 use super::*;
 use crate::ReadError;
@@ -7,6 +8,7 @@ fn flip(disk: &MemoryDisk, path: &Path, offset: usize) {
     overwrite(disk, path, offset, &[disk.content(path).unwrap()[offset] ^ 0x10]);
 }
 
+/// Asserts that the log refuses to open, and returns the file and offset that the error names.
 #[track_caller]
 fn refusal(disk: &MemoryDisk) -> (PathBuf, u64) {
     match open_with(options(disk)) {
@@ -16,7 +18,7 @@ fn refusal(disk: &MemoryDisk) -> (PathBuf, u64) {
     }
 }
 
-/// Three frames of one block each, in the first journal file.
+/// Writes three frames of one block each. Returns the log, and the journal file that holds them.
 fn three_frames(disk: &MemoryDisk) -> (Wal, PathBuf) {
     let wal = open(disk);
     for index in 1..=3 {
@@ -25,7 +27,8 @@ fn three_frames(disk: &MemoryDisk) -> (Wal, PathBuf) {
     (wal, Path::new(FOLDER).join("journal-0"))
 }
 
-/// Two groups with one segment each, in a closed log. Returns the first group's.
+/// Leaves a closed log of two groups with one segment each. Returns the path of the first group's
+/// segment.
 fn two_segments(disk: &MemoryDisk) -> PathBuf {
     let wal = open(disk);
     commit(&wal, |batch| [ONE, TWO].into_iter().for_each(|id| append(batch, id, 1..=10, 1000)));

@@ -1,4 +1,4 @@
-//! Syncs that fail or hang, and disks that fill.
+//! How the log behaves when a sync fails or hangs, and when the disk fills up.
 
 use std::sync::Arc;
 
@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use super::*;
 
+/// Opens a log, and returns it with the list of errors that its failure hook receives.
 fn open_watched(disk: &MemoryDisk) -> (Wal, Arc<Mutex<Vec<Error>>>) {
     let failures = Arc::new(Mutex::new(Vec::new()));
     let seen = failures.clone();
@@ -29,7 +30,8 @@ fn one_failed_journal_sync_is_final_though_the_next_would_succeed() {
     assert!(matches!(wal.close(), Err(Error::NotDurable { .. })));
     assert_eq!(failures.lock().len(), 1);
 
-    // The page cache still shows the batch, so once it has been seen it has to stay.
+    // The page cache still shows the batch whose sync failed. Once a reader has seen that batch, it
+    // must survive a crash.
     let wal = open(&disk);
     assert_entries(&wal, ONE, 1..=2, 100);
     assert_entries(&crash_and_reopen(&disk, wal), ONE, 1..=2, 100);
@@ -86,7 +88,7 @@ fn reads_go_on_while_a_checkpoint_hangs() {
 
 #[test]
 fn a_disk_that_fills_at_any_write_of_a_checkpoint_loses_nothing_and_recovers() {
-    // Five of these are too many for a tail.
+    // Five entries of this size are too many for a tail, so each group needs a segment.
     const BYTES: usize = 14_000;
     for room in (0..).step_by(4096) {
         let disk = MemoryDisk::new(room);

@@ -1,4 +1,4 @@
-//! The bytes on disk. A change that breaks one of these needs a new format version.
+//! Pins the bytes on disk. A change that breaks one of these tests needs a new format version.
 
 use super::*;
 use crate::ReadError;
@@ -10,6 +10,7 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// Leaves a closed log on `disk` that has a segment, a tail, a snapshot blob and a tombstone.
 fn checkpointed(disk: &MemoryDisk) {
     let wal = open(disk);
     commit(&wal, |batch| append(batch, ONE, 1..=2, 3000));

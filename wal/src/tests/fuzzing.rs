@@ -1,7 +1,7 @@
 //! No content of any file makes the log panic, hang or allocate wildly, even with good checksums.
 //!
-//! Each input goes into a small log, which is then opened, read, written and checkpointed: a number
-//! that is only wrong does its harm later.
+//! Each input replaces part of a small log, which is then opened, read, written and checkpointed.
+//! Opening alone would not do, because a wrong number that decodes well does its harm later.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,8 @@ const TAILED: GroupId = GroupId(3);
 const SEALED: GroupId = GroupId(4);
 const REMOVED: GroupId = GroupId(5);
 const JOURNAL: JournalExtent = JournalExtent { number: 0, size: 16 << 10 };
-/// The disk is in memory, and keeps more than one copy of a file.
+/// The capacity of the simulated disk. It keeps more than one copy of each file in memory, so the
+/// fuzzer's allowance is a multiple of this.
 const DISK_BYTES: usize = 1 << 20;
 const ALLOWANCE: usize = 4 * DISK_BYTES;
 
@@ -77,7 +78,7 @@ impl Folder {
         folder
     }
 
-    /// Without its padding.
+    /// Encodes `batch` as the first frame to replay, without its padding.
     fn frame(&self, batch: &Batch) -> Vec<u8> {
         let Manifest { salt, replay_from, .. } = self.manifest;
         let mut memory =
@@ -110,7 +111,8 @@ impl Folder {
         self.files.get_mut(&path(&checkpoint::table::file_name(self.manifest.table))).unwrap()
     }
 
-    /// The last record of a group is the one that counts.
+    /// Appends a record to the checkpoint file with a good checksum. It replaces its group's earlier
+    /// records.
     fn add_to_table(&mut self, record: &[u8]) {
         let (table, mut record) = (self.table(), record.to_vec());
         if let Some((prefix, body)) = record.split_first_chunk_mut::<8>() {
@@ -121,7 +123,7 @@ impl Folder {
         self.publish();
     }
 
-    /// That of the group `ONE`.
+    /// The bytes of the segment file of group `ONE`.
     fn segment(&mut self) -> &mut Vec<u8> {
         let prefix = format!("/{ONE}-");
         self.files.iter_mut().find(|(path, _)| path.to_string_lossy().contains(&prefix)).unwrap().1
@@ -138,7 +140,7 @@ impl Folder {
         *file = sealed;
     }
 
-    /// Opens a changed copy, and uses it.
+    /// Applies `change` to a copy of the files, and then opens and uses the log that they make.
     fn try_with(&self, change: impl FnOnce(&mut Self)) -> Result<(), Error> {
         let (mut folder, disk) = (self.clone(), MemoryDisk::new(0));
         change(&mut folder);
@@ -156,6 +158,7 @@ impl Folder {
     }
 }
 
+/// Reads every group, appends to each, checkpoints, and reads again.
 fn exercise(wal: &Wal) -> Result<(), Error> {
     let groups = || wal.groups().into_iter().map(|id| (id, wal.group(id).unwrap()));
     let read_all = || {

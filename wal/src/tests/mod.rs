@@ -1,4 +1,7 @@
-//! Tests of the log as a whole, and what they share.
+//! Tests of the log as a whole, and the helpers that they share.
+//!
+//! Most tests open a real [`Wal`], with its threads, on a [`MemoryDisk`] that they can crash, fill or
+//! damage. `real_disk` has the tests that need the operating system's file system.
 
 mod behaviour;
 mod crashes;
@@ -41,7 +44,8 @@ fn crash_and_reopen(disk: &MemoryDisk, wal: Wal) -> Wal {
     open(disk)
 }
 
-/// Receives once if the batch is acknowledged, and disconnects if it never will be.
+/// Writes a batch. The result receives once if the batch is acknowledged, and disconnects if it never
+/// will be.
 fn submit(wal: &Wal, batch: Batch) -> mpsc::Receiver<()> {
     let (done, durable) = mpsc::channel();
     wal.write(batch, move || done.send(()).unwrap_or_default());
@@ -54,11 +58,12 @@ fn batch(fill: impl FnOnce(&mut Batch)) -> Batch {
     batch
 }
 
+/// Writes the batch that `fill` builds, and waits until it is durable.
 fn commit(wal: &Wal, fill: impl FnOnce(&mut Batch)) {
     submit(wal, batch(fill)).recv().expect("the batch is acknowledged");
 }
 
-/// An entry that no other group, index or size has.
+/// Makes an entry whose content depends on its group, index and size, so that a misplaced one shows.
 fn entry(id: GroupId, index: u64, size: usize) -> Vec<u8> {
     let word = format!("<{id}/{index}/{size}>");
     let mut entry = word.repeat(size.div_ceil(word.len())).into_bytes();

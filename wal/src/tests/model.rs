@@ -9,6 +9,7 @@ use crate::{Batch, GroupId, Index, ReadError, Wal};
 
 const GROUPS: u64 = 24;
 
+/// What one group should hold.
 #[derive(Clone, Default, PartialEq)]
 struct Log {
     state: Bytes,
@@ -17,6 +18,7 @@ struct Log {
     entries: Vec<Bytes>,
 }
 
+/// What the whole log should hold.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Model {
     logs: BTreeMap<GroupId, Log>,
@@ -30,7 +32,7 @@ fn blob(random: &mut Rng, size: usize) -> Bytes {
 }
 
 impl Model {
-    /// Reads all of a log, in pieces of random size.
+    /// Builds the model of what `wal` holds, by reads of random size.
     pub(super) fn of(wal: &Wal, random: &mut Rng) -> Result<Self, ReadError> {
         let mut model = Self::default();
         for id in wal.groups() {
@@ -52,11 +54,11 @@ impl Model {
         Ok(model)
     }
 
-    /// Makes a batch, and applies it.
+    /// Makes a random batch, and applies its changes to the model.
     pub(super) fn random_batch(&mut self, random: &mut Rng) -> Batch {
         let mut batch = Batch::default();
         if random.u8(..25) == 0 {
-            // Enough segments at once for a checkpoint to sync them in bulk.
+            // This writes to enough segments for a checkpoint to sync the whole file system.
             for id in (0..GROUPS).map(GroupId) {
                 self.set_state(&mut batch, id, random);
                 self.append(&mut batch, id, blob(random, 4200));

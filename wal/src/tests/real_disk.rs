@@ -1,4 +1,4 @@
-//! What only the operating system's file system can show.
+//! Tests on the operating system's file system, for what the simulated disk cannot show.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -16,7 +16,7 @@ fn disk_usage(path: &Path) -> u64 {
 }
 
 #[test]
-fn compaction_of_a_thousand_small_groups_gives_the_disk_back_unasked() {
+fn compacting_a_thousand_small_groups_frees_the_disk_with_no_explicit_checkpoint() {
     let folder = tempfile::tempdir().unwrap();
     let wal = Wal::open(folder.path(), Options::default().journal_bytes(32 << 20)).unwrap();
     let groups = || (1..=1000).map(GroupId);

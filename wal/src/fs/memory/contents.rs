@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 pub(super) const SECTOR_BYTES: usize = 512;
 
+/// One file's bytes, as the page cache shows them and as the disk holds them.
 #[derive(Default)]
 pub(super) struct Content {
     pub(super) cached: Vec<u8>,
@@ -33,7 +34,8 @@ impl Content {
         }
     }
 
-    /// Ends the wait of the length and of each sector: it reaches the disk, or never will.
+    /// Decides the fate of the unsynced length and of each unsynced sector. If `lands` returns true it
+    /// reaches the disk, and otherwise it never will.
     pub(super) fn settle(&mut self, mut lands: impl FnMut() -> bool) {
         if self.durable.len() < self.cached.len() && lands() {
             self.durable.append(&mut vec![0; self.cached.len() - self.durable.len()]);
@@ -49,6 +51,7 @@ impl Content {
 
 pub(super) type Inode = Arc<Mutex<Content>>;
 
+/// What a path names.
 #[derive(Clone)]
 enum Node {
     Folder,
@@ -76,6 +79,7 @@ fn inodes(names: &Names) -> impl Iterator<Item = (&PathBuf, &Inode)> {
     })
 }
 
+/// All paths, as the page cache shows them and as the disk holds them.
 #[derive(Default)]
 pub(super) struct DiskContents {
     cached: Names,
@@ -89,7 +93,7 @@ impl DiskContents {
         self.unsynced.push(name_change);
     }
 
-    /// Missing ancestors are taken to have been there all along.
+    /// Makes a folder. Its missing ancestors are durable at once, as if they had been there all along.
     pub(super) fn create_folder(&mut self, path: &Path) {
         for ancestor in path.ancestors().skip(1) {
             if !self.cached.contains_key(ancestor) {
@@ -160,12 +164,13 @@ impl DiskContents {
         }
     }
 
+    /// Keeps the unsynced changes for which `lands` returns true, and reloads the cache from the disk.
     pub(super) fn lose_power(&mut self, mut lands: impl FnMut() -> bool) {
         for name_change in self.unsynced.drain(..).filter(|_| lands()) {
             apply(&mut self.durable, &name_change);
         }
         self.cached.clear();
-        // A folder sorts before what is in it, and takes that with it if it is lost.
+        // A folder sorts before its contents. If the folder was lost, they are lost with it.
         for (path, node) in mem::take(&mut self.durable) {
             if path.parent().is_some_and(|parent| !self.cached.contains_key(parent)) {
                 continue;

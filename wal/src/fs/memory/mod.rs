@@ -1,4 +1,8 @@
-//! A disk in memory that can lose power, fail, hang and fill up, for tests.
+//! A simulated disk for tests, which can lose power, fail, hang and fill up.
+//!
+//! A test plans faults through [`MemoryDisk`]. The log's calls go to a `mount`, which injects those
+//! faults, and then to `contents`, which tracks what a power cut would keep. Nothing here touches a
+//! real disk or a clock, and a call blocks only if the test makes syncs hang.
 
 mod contents;
 mod mount;
@@ -16,16 +20,18 @@ use super::FileSystem;
 /// A simulated disk with its page cache. Clones share it.
 ///
 /// Each [`file_system`](Self::file_system) stands for one process. After [`kill`](Self::kill) or
-/// [`crash`](Self::crash) all its calls fail, so drop the old log and open another on a new one.
-/// A kill or a failed sync that was planned for the dead process is called off.
+/// [`crash`](Self::crash) all of that process's calls fail, so drop the old log and open another on a
+/// new file system. A kill or a failed sync that was planned for the dead process is cancelled.
 #[derive(Clone)]
 pub struct MemoryDisk(Arc<Machine>);
 
+/// What a disk and all its mounts share.
 struct Machine {
     state: Mutex<State>,
     changed: Condvar,
 }
 
+/// The disk's contents, and the faults that are planned.
 struct State {
     contents: DiskContents,
     random: fastrand::Rng,
@@ -81,7 +87,7 @@ impl MemoryDisk {
         self.change(State::kill);
     }
 
-    /// Lets so many more calls finish, and kills the process in the next.
+    /// Lets `calls` more calls finish, and kills the process during the next.
     pub fn kill_after(&self, calls: u64) {
         self.change(|state| state.calls_until_kill = Some(calls));
     }
@@ -103,7 +109,7 @@ impl MemoryDisk {
         });
     }
 
-    /// Lets so many more syncs succeed, and fails one. As on Linux, the pages that it should have
+    /// Lets `syncs` more syncs succeed, and fails the next. As on Linux, the pages that it should have
     /// written stay readable, and no later sync writes them.
     pub fn fail_sync_after(&self, syncs: u64) {
         self.change(|state| state.syncs_until_failure = Some(syncs));

@@ -1,4 +1,4 @@
-//! One process's view of the simulated disk. Every call passes the planned faults first.
+//! One process's view of the simulated disk. Each call first checks whether a planned fault strikes it.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use super::contents::{Inode, SECTOR_BYTES};
 use super::{Machine, State};
 use crate::fs::{File, FileSystem, Folder, Mapping};
 
+/// The file system of one simulated process. Its calls fail once that process has been killed.
 #[derive(Clone)]
 pub(super) struct Mount {
     machine: Arc<Machine>,
@@ -40,7 +41,8 @@ impl Mount {
         self.call_or(|_| {})
     }
 
-    /// Starts a call. If the process is to die in it, `last_act` does the part that gets done.
+    /// Counts a call, and fails it if the process is dead. If the process is to be killed during this
+    /// call, `last_act` first does the part of the work that takes effect.
     fn call_or(&self, last_act: impl FnOnce(&mut State)) -> io::Result<MutexGuard<'_, State>> {
         let mut state = self.machine.state.lock();
         if state.incarnation != self.incarnation {
@@ -56,7 +58,8 @@ impl Mount {
         Ok(state)
     }
 
-    /// `sync` is told whether it succeeds.
+    /// Runs a sync, which may hang or fail as planned. The closure's second argument says whether it
+    /// succeeds.
     fn sync(&self, sync: impl FnOnce(&mut State, bool)) -> io::Result<()> {
         let mut state = self.call()?;
         if state.syncs_hang {
