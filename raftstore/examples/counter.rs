@@ -1,6 +1,6 @@
 //! A thousand durable counters, each replicated on three nodes.
 //!
-//! The nodes share this process so that it runs anywhere. In a service each has its own.
+//! The three nodes share one process so that the example runs anywhere. In a service each has its own.
 
 use std::io::Read;
 use std::path::Path;
@@ -20,7 +20,7 @@ struct Counter(u64);
 
 impl StateMachine for Counter {
     fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
-        // A command that makes no sense is refused in the reply: an `Err` would stop the replica.
+        // Refuse a malformed command in the reply, because an `Err` would stop the replica.
         let Ok(amount) = command.data().try_into() else {
             return Ok("expected eight bytes".into());
         };
@@ -40,7 +40,7 @@ impl StateMachine for Counter {
     }
 }
 
-/// An election can hide whether a command was applied. Its id makes it safe to send again.
+/// Adds to a counter, with retries. The request id keeps a retry from adding the amount twice.
 async fn add(counter: Arc<dyn Partition>, amount: u64) -> Result<Bytes, Error> {
     let once = RequestOptions::new().request_id(fastrand::u128(..));
     let send = || counter.submit_with(amount.to_le_bytes().to_vec().into(), once);

@@ -11,7 +11,8 @@ use raftstore::{Snapshot, StateMachine};
 
 const PARTITION: u64 = 1;
 
-/// All that is stored. It is one file, so that its parts change together.
+/// All that the counter stores. It goes in one file, so that the count, the index and the receipts
+/// change atomically.
 #[derive(Default)]
 struct State {
     count: u64,
@@ -19,9 +20,11 @@ struct State {
     receipts: BTreeMap<RequestId, Bytes>,
 }
 
+/// An on-disk state machine that counts its commands.
 struct DiskCounter {
     folder: PathBuf,
     state: State,
+    /// The index that the file holds. The index in `state` is ahead of it until the next flush.
     durable: Index,
 }
 
@@ -35,6 +38,7 @@ fn read_number(input: &mut dyn Read) -> std::io::Result<u64> {
 }
 
 impl DiskCounter {
+    /// Loads the counter from its file in `folder`, or starts at zero if there is no file.
     fn open(folder: PathBuf) -> Result<Self, BoxError> {
         let mut state = State::default();
         if fs::exists(folder.join("counter"))? {
@@ -72,7 +76,8 @@ impl StateMachine for DiskCounter {
         Some(self.durable)
     }
 
-    /// Nothing need be written yet: the log keeps every command until it has been flushed.
+    /// Only updates the state in memory. The library keeps every command in its log until a flush, so
+    /// nothing has to be written yet.
     fn stage(&mut self, index: Index, receipts: &[ReceiptChange]) -> Result<(), BoxError> {
         self.state.index = index;
         for change in receipts {
@@ -88,6 +93,8 @@ impl StateMachine for DiskCounter {
         Ok(self.state.receipts.values().cloned().collect())
     }
 
+    /// Writes the state to a temporary file and renames that, so that a crash leaves either the old
+    /// state or the new.
     fn flush(&mut self) -> Result<(), BoxError> {
         let State { count, index, receipts } = &self.state;
         let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
@@ -110,7 +117,8 @@ impl StateMachine for DiskCounter {
     }
 }
 
-/// Repeats a call until it is known to have worked. Each call here is harmless to repeat.
+/// Repeats a call while its error is transient or its outcome is unknown. Each call in this example is
+/// safe to repeat.
 async fn retry<T>(call: impl Fn() -> raftstore::Pending<T>) -> Result<T, raftstore::Error> {
     loop {
         match call().await {

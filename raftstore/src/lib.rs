@@ -1,7 +1,20 @@
 //! A multi-raft node to embed: thousands of durable, replicated partitions in one process.
 //!
-//! Implement [`StateMachine`], start a [`RaftServer`] on each node, and create partitions. The
-//! library owns the log, the network and the timers.
+//! A *partition* is one Raft group, and a *replica* is its copy on one *node*. You write the state
+//! machine that each replica runs. The library owns the log, the network and the timers.
+//!
+//! 1. Implement [`StateMachine`].
+//! 2. Start a [`RaftServer`] on each node from a [`Config`], and name its peers with
+//!    [`add_node`](RaftServer::add_node).
+//! 3. Call [`create_partition`](RaftServer::create_partition) on each node that is to hold a replica.
+//!    Make the same calls again after a restart.
+//! 4. Send commands and queries through the [`Partition`] handle of any node. The library forwards them
+//!    to the leader. If a call fails, its [`Error`] says whether it is safe to retry.
+//!
+//! [`StoppedNode`] inspects the data folder of a node that is not running, and recovers partitions that
+//! have lost their quorum. The feature `testkit` adds tools for testing a state machine.
+//!
+//! This example runs one partition on a single node:
 //!
 //! ```
 //! use std::io::Read;
@@ -42,9 +55,21 @@
 
 #![forbid(unsafe_code)]
 
-// The folders are layers. From the top they are testkit, server, worker, apply, node, transport,
-// snapshot, identity, format and api. Each imports only those after it, and never imports through
-// the re-exports below. `master/tests/layers.rs` checks that.
+// A map for contributors. The folders are layers, listed here from the top:
+//
+//   testkit    a test cluster and a state machine checker, for users' tests
+//   server     the handles that users hold; starting, ticking and stopping a node
+//   worker     the threads that run Raft, each around one `consensus::host::Host`
+//   apply      the thread pools that run state machines
+//   node       the state that those threads share, and the inputs that they send to workers
+//   transport  QUIC links to peers
+//   snapshot   snapshot contents and files
+//   identity   which node a data folder belongs to, and which disks it has met
+//   format     the bytes on the wire and on disk
+//   api        the plain public types and traits
+//
+// Each layer imports only those below it, and never through the re-exports in this file.
+// `master/tests/layers.rs` checks that.
 mod api;
 mod apply;
 mod format;

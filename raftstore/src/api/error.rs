@@ -1,4 +1,4 @@
-//! What can go wrong, sorted by what the caller should do next.
+//! The errors of requests, of starting a server, and of reading a stopped node's data folder.
 
 use std::io;
 use std::net::SocketAddr;
@@ -16,14 +16,16 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The request reached a log or the wire, and then its leader changed, stopped or was cut off.
-    /// Retry a command only with the [request id](crate::RequestOptions::request_id) that it had.
+    /// The request may or may not have been applied. It reached a log or the wire, and then its leader
+    /// changed, stopped or was cut off. Retry a command only with the [request
+    /// id](crate::RequestOptions::request_id) that it had.
     #[error("the request may or may not have been applied: retry it with the same request id")]
     OutcomeUnknown,
     /// No leader took the request before its timeout. Try again.
     #[error("the partition has no leader that this node can reach")]
     NoLeader,
-    /// Too many requests are unanswered. Try again when some have been.
+    /// Too many requests are unanswered, or there was no room on the way to the log before the timeout.
+    /// Try again when some have been answered.
     #[error("too many requests are waiting")]
     Overloaded,
     /// The leader's disk is full, or no quorum has room. Commands are taken again once there is space.
@@ -32,30 +34,31 @@ pub enum Error {
     /// The partition remembers as many request ids as it can. Try again when old ones have expired.
     #[error("the partition has no room for another request id")]
     TooManyRequestIds,
-    /// Something else is being done to the same partition. Try again when it has ended.
+    /// Another change, transfer, start or stop of the same partition is under way. Try again when it
+    /// has ended.
     #[error("another change, transfer, start or stop of this partition is under way")]
     Busy,
-    /// This node did not answer, or could not catch up with the log. If it was to become a voter it
-    /// may have been left as a passive member.
+    /// The named node did not answer, or could not catch up with the log. If it was to become a voter,
+    /// it may have been left as a passive member.
     #[error("node {0} did not catch up with the leader")]
     NotCaughtUp(NodeId),
-    /// A command, a whole batch, a query or a query's reply of this many bytes is over
-    /// [`MAX_BYTES`].
+    /// A command, a whole batch, a query or a query's reply is over [`MAX_BYTES`]. The value is its
+    /// size in bytes.
     #[error("{0} bytes is over the limit of {limit}", limit = MAX_BYTES)]
     TooLarge(usize),
-    /// A batch has more than [`MAX_BATCH_COMMANDS`].
+    /// A batch has more than [`MAX_BATCH_COMMANDS`] commands.
     #[error("a batch has at most {} commands", MAX_BATCH_COMMANDS)]
     TooManyCommands,
-    /// The request id was first used with other bytes.
+    /// The request id was first used for a command with other bytes.
     #[error("the request id was already used for a different command")]
     RequestIdReused,
-    /// The membership asked for cannot be.
+    /// The membership that was asked for is not valid.
     #[error(transparent)]
     Membership(#[from] MembershipError),
-    /// Only an active member can lead.
+    /// The named node was asked to lead, but only an active member can.
     #[error("node {0} is not a voter of the partition")]
     NotAVoter(NodeId),
-    /// The node is not in the leader's address book.
+    /// The named node is not in the leader's [address book](crate::RaftServer::add_node).
     #[error("node {0} is not in the address book: call `add_node` first")]
     UnknownNode(NodeId),
     /// None of the nodes that were asked has a replica of the partition.
@@ -72,30 +75,35 @@ pub enum Error {
     /// [`PartitionConfig::join`](crate::PartitionConfig::join).
     #[error("this node's replica of the partition was removed or deleted")]
     Removed,
-    /// The node cannot be replaced while this partition lists it.
+    /// A node cannot be [replaced](crate::RaftServer::replace_node) while the named partition lists it
+    /// as a member.
     #[error("partition {0} still has a member on that node: remove it with `change_member` first")]
     StillAMember(PartitionId),
     /// The node was given up by [`StoppedNode::recover`](crate::StoppedNode::recover).
     #[error("node {0} was given up as lost, so its id cannot be used again")]
     LostNode(NodeId),
-    /// The text is not `host:port`.
+    /// The address is not of the form `host:port`.
     #[error("{0:?} is not an address of the form host:port")]
     BadAddress(String),
     /// The state machine's [`query`](crate::StateMachine::query) returned this error.
     #[error("the query failed: {0}")]
     QueryFailed(String),
-    /// The replica's state machine or its storage failed, for this reason.
+    /// The replica's state machine or its storage failed. The text gives the cause.
     #[error("the replica has failed: {0}")]
     Failed(String),
-    /// The leader on this node has other entries than the replica knows to be committed, so some node
-    /// has forgotten what it acknowledged. The replica has stopped and kept its data, which may be the
-    /// only copy. See [`PartitionConfig::refill_if_contradicted`](crate::PartitionConfig::refill_if_contradicted).
+    /// The leader on the named node *contradicts* this replica: its log differs from entries that the
+    /// replica knows to be committed. That happens only if some node has forgotten what it
+    /// acknowledged.
+    ///
+    /// The replica has stopped and kept its data, which may be the only copy. See
+    /// [`PartitionConfig::refill_if_contradicted`](crate::PartitionConfig::refill_if_contradicted).
     #[error(
         "the leader on node {0} contradicts entries that this replica knows to be committed, so \
          the replica may hold the only copy of acknowledged writes"
     )]
     Contradicted(NodeId),
-    /// This node runs on an older copy of its data folder, as the named peer has shown. It has stopped.
+    /// This node has stopped, because the named peer has shown that it runs on an older copy of its
+    /// data folder.
     #[error("{}", rolled_back(*.0))]
     RolledBack(NodeId),
     /// The replica was [stopped](crate::Partition::stop).
@@ -107,7 +115,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the request may have been applied. With any other error it was not.
+    /// Whether the request may have been applied. After any other error it was not.
     pub fn is_outcome_unknown(&self) -> bool {
         *self == Self::OutcomeUnknown
     }
@@ -122,6 +130,7 @@ impl Error {
         Self::Failed(cause.to_string())
     }
 
+    /// Converts a host's reason for refusing a request to the public error.
     pub(crate) fn from_refusal(refusal: Refusal) -> Self {
         match refusal {
             Refusal::OutcomeUnknown => Self::OutcomeUnknown,
@@ -150,6 +159,7 @@ impl Error {
     }
 }
 
+/// The message of every `RolledBack` error. `witness` is the peer that caught the older copy.
 fn rolled_back(witness: NodeId) -> String {
     format!(
         "the data folder is an older copy: it lacks writes that this node had acknowledged to node \
@@ -161,7 +171,7 @@ fn rolled_back(witness: NodeId) -> String {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
-    /// The configuration cannot work, for this reason.
+    /// The configuration cannot work. The text says why.
     #[error("{0}")]
     Config(String),
     /// The UDP address is in use, or is not this machine's.
@@ -174,7 +184,7 @@ pub enum StartError {
     /// folder, or replace it like a node that has lost its disk.
     #[error("{}", rolled_back(*.0))]
     RolledBack(NodeId),
-    /// The system would not give the server a thread, or its sockets.
+    /// The operating system refused the server a thread or a socket.
     #[error("cannot start the server: {0}")]
     System(BoxError),
 }
@@ -183,7 +193,8 @@ pub enum StartError {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum FolderError {
-    /// The folder is locked, is no node's, or holds a file that is damaged or of an unknown format.
+    /// The folder is locked, belongs to no node, or holds a file that is damaged or of an unknown
+    /// format.
     #[error("{0}")]
     Unusable(BoxError),
     /// The folder has no replica of this partition.
@@ -195,13 +206,15 @@ pub enum FolderError {
     /// The named peer, which is not lost, has shown the folder to be an older copy.
     #[error("{}: count this node as lost too", rolled_back(*.0))]
     RolledBack(NodeId),
-    /// The other survivors of this stranded partition would wait for ever for its replica here.
+    /// The named partition is [stranded](crate::StoppedNode::stranded_by), and its replica here cannot
+    /// be read. The other survivors would wait for this replica for ever, so count this node as lost
+    /// too.
     #[error(
         "the replica of partition {0} cannot be read, and its other survivors would wait for it for \
          ever: count this node as lost too. The cause: {1}"
     )]
     UnfitReplica(PartitionId, BoxError),
-    /// A partition can be recovered 255 times.
+    /// The limit of 255 recoveries has been reached.
     #[error("the cluster has been recovered 255 times, which is the limit")]
     TooManyRecoveries,
 }

@@ -1,4 +1,4 @@
-//! News from a server, for whoever subscribes.
+//! The events that a server reports, and the broadcast channel that carries them to subscribers.
 
 use consensus::{NodeId, PartitionId, Term};
 use parking_lot::RwLock;
@@ -6,32 +6,33 @@ use tokio::sync::broadcast::{self, error::RecvError};
 
 use super::{Availability, Error, Member, Refusal};
 
-/// Something that has happened on this node.
+/// Something that has happened on this node. Subscribe with
+/// [`RaftServer::events`](crate::RaftServer::events).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// A replica has learned of a new leader, or has lost the last.
+    /// A replica has learned of a new leader, or has lost its leader.
     #[non_exhaustive]
     Leader {
-        /// Its partition.
+        /// The replica's partition.
         partition: PartitionId,
-        /// The leader, if it has one.
+        /// The new leader, or `None` if the replica has none.
         leader: Option<NodeId>,
-        /// Its term.
+        /// The replica's term.
         term: Term,
     },
     /// A replica has applied a membership.
     #[non_exhaustive]
     Membership {
-        /// Its partition.
+        /// The replica's partition.
         partition: PartitionId,
-        /// The members now.
+        /// The members from this point on.
         members: Vec<Member>,
     },
     /// A replica was removed or deleted, and its data is gone.
     #[non_exhaustive]
     Removed {
-        /// Its partition.
+        /// The replica's partition.
         partition: PartitionId,
     },
     /// A peer's heartbeats have started or stopped.
@@ -39,7 +40,7 @@ pub enum Event {
     Peer {
         /// The peer.
         node: NodeId,
-        /// Which it is.
+        /// Whether the peer's heartbeats are arriving.
         availability: Availability,
     },
     /// This node and a peer cannot be linked.
@@ -47,11 +48,12 @@ pub enum Event {
     Refused {
         /// The peer.
         node: NodeId,
-        /// Why, and what to do.
+        /// The reason, whose message says what to do.
         refusal: Refusal,
     },
-    /// A peer has a replica from another founding of this partition: the two were given different
-    /// founders, or the id was used twice. Neither changes the other. Delete the one that is wrong.
+    /// A peer has a replica from another founding of this partition: the two replicas were given
+    /// different founders, or the id was used twice. Neither replica changes the other. Delete the one
+    /// that is wrong.
     #[non_exhaustive]
     Conflict {
         /// The partition.
@@ -59,14 +61,15 @@ pub enum Event {
         /// The peer.
         node: NodeId,
     },
-    /// A node has come back on an older copy of its data folder, and has forgotten what it
-    /// acknowledged since. It has stopped itself. Both it and the peer that caught it report this.
+    /// A node has come back on an older copy of its data folder, and has forgotten what it acknowledged
+    /// after the copy was made. That node has stopped itself. Both it and the peer that caught it
+    /// report this event.
     #[non_exhaustive]
     RolledBack {
-        /// That node, which may be this one.
+        /// The node with the older copy, which may be this one.
         node: NodeId,
     },
-    /// A replica has failed, or the whole node has because its disk did.
+    /// A replica has failed, or the whole node has, for example because its disk failed.
     #[non_exhaustive]
     Fatal {
         /// The replica's partition, or `None` for the node.
@@ -74,17 +77,18 @@ pub enum Event {
         /// The cause.
         error: Error,
     },
-    /// The subscriber fell more than 4,096 events behind, and has missed this many. Read the state
-    /// that it cares about again.
+    /// The subscriber fell more than 4,096 events behind, and has missed this many. It should read the
+    /// state that it cares about again.
     Lagged(u64),
 }
 
-/// A subscription to a server's events, from the moment that it was made.
+/// A subscription to a server's events. It receives those that happen after it was made.
 #[derive(Debug)]
 pub struct Events(broadcast::Receiver<Event>);
 
 impl Events {
-    /// The next event, or `None` once the server has shut down. Cancelling it loses nothing.
+    /// Waits for the next event, and returns `None` once the server has shut down. Cancelling the wait
+    /// loses no event.
     pub async fn next(&mut self) -> Option<Event> {
         match self.0.recv().await {
             Ok(event) => Some(event),
@@ -94,7 +98,8 @@ impl Events {
     }
 }
 
-/// The sending end, until the server shuts down. It never waits for a subscriber.
+/// The sending end of a server's events. It never waits for a subscriber, and holds `None` once the
+/// server has shut down.
 #[derive(Debug)]
 pub(crate) struct Publisher(RwLock<Option<broadcast::Sender<Event>>>);
 
@@ -103,6 +108,7 @@ impl Publisher {
         Self(RwLock::new(Some(broadcast::Sender::new(4096))))
     }
 
+    /// Makes a subscription. After [`end`](Self::end), it is one that has already ended.
     pub(crate) fn subscribe(&self) -> Events {
         let sender = self.0.read().clone();
         Events(sender.unwrap_or_else(|| broadcast::Sender::new(1)).subscribe())
@@ -110,11 +116,12 @@ impl Publisher {
 
     pub(crate) fn publish(&self, event: Event) {
         if let Some(sender) = &*self.0.read() {
-            // It fails only when nobody subscribes.
+            // The send fails only when there are no subscribers.
             let _ = sender.send(event);
         }
     }
 
+    /// Closes the channel. Each subscription ends once it has read the events that are queued for it.
     pub(crate) fn end(&self) {
         self.0.write().take();
     }

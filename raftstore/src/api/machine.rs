@@ -1,4 +1,4 @@
-//! The trait that a user implements, and the types in it.
+//! The [`StateMachine`] trait that a user implements, and the types in its methods.
 
 use std::fmt;
 use std::io::{self, Read, Write};
@@ -10,51 +10,59 @@ use consensus::{Elapsed, Index, Losses, NodeId, Position, RequestId, Term, Times
 
 use super::{BoxError, Error, Member};
 
-/// Once it has this many bytes of replies, a batch may end early.
+/// [`StateMachine::apply_batch`] may return early once its replies add up to this many bytes.
 pub(crate) const BATCH_REPLY_BYTES: usize = 1 << 20;
 
 /// The state of one replica, changed only by the commands of its partition's log.
 ///
-/// Three methods are required. With just those the machine lives *in memory*: it is given to
-/// [`create_partition`](crate::RaftServer::create_partition) in its first state, usually empty, and
-/// the library rebuilds it from its last snapshot and the log.
+/// Three methods are required: [`apply`](Self::apply), [`snapshot`](Self::snapshot) and
+/// [`restore`](Self::restore). A machine with just those lives *in memory*. At each start, give it to
+/// [`create_partition`](crate::RaftServer::create_partition) in its first state, which is usually
+/// empty. The library then rebuilds it from its last snapshot and the log.
 ///
-/// A machine that keeps its own data *on disk* also implements
-/// [`durable_index`](Self::durable_index), [`stage`](Self::stage), [`receipts`](Self::receipts),
-/// [`flush`](Self::flush) and [`destroy`](Self::destroy).
+/// A machine that keeps its own data *on disk* also implements [`durable_index`](Self::durable_index),
+/// [`stage`](Self::stage), [`receipts`](Self::receipts), [`flush`](Self::flush) and
+/// [`destroy`](Self::destroy). Beside its data it stores *receipts*, the library's opaque records of
+/// the [request ids](crate::RequestOptions::request_id) that have been applied.
 ///
-/// Calls on one machine never overlap, and may block. An `Err` or a panic stops this replica and no
-/// other, so report a command that you refuse in its reply.
+/// Calls on one machine never overlap, and may block. An `Err` or a panic stops this replica, and
+/// leaves the node's other replicas running. So to refuse a command, say so in its reply.
 pub trait StateMachine: Send + 'static {
     /// Applies a committed command, and returns the reply for whoever submitted it.
     ///
-    /// The result must depend on nothing but the state and the command: no clock, no random number,
-    /// no order of a hash map.
+    /// Every replica must reach the same state and give the same reply. So the result must depend only
+    /// on the state and the command, and not on a clock, a random number or the order of a hash map.
+    /// For the time, use [`Command::elapsed`].
     fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError>;
 
-    /// Returns a frozen view of the state. Commands go on being applied while it is written out.
+    /// Returns a frozen view of the state. The library goes on applying commands while it writes the
+    /// view out, and those commands must not change what the view writes.
     ///
-    /// There is one view at a time, and it is dropped before the next call of `restore`, `flush` or
-    /// `destroy`.
+    /// A machine has at most one view at a time. The library drops it before the next call of
+    /// `restore`, `flush` or `destroy`.
     fn snapshot(&mut self) -> Result<Snapshot, BoxError>;
 
     /// Replaces the whole state with what a [`snapshot`](Self::snapshot) wrote.
     ///
-    /// It need not be atomic: after a crash it is done again. An on-disk machine also drops its
-    /// receipts, and is then given the snapshot's index and receipts through [`stage`](Self::stage).
+    /// A restore need not be atomic, because the library repeats it after a crash. An on-disk machine
+    /// must also drop its receipts. It is then given the snapshot's index and receipts through
+    /// [`stage`](Self::stage).
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError>;
 
-    /// Answers a query. An `Err` goes to the caller and does not stop the replica.
+    /// Answers a query from the current state. An `Err` goes to the caller as [`Error::QueryFailed`],
+    /// and does not stop the replica. By default every query fails.
     fn query(&self, query: &[u8]) -> Result<Bytes, BoxError> {
         let _ = query;
         Err("this state machine answers no queries".into())
     }
 
     /// Applies consecutive commands, and pushes one reply for each. Batches differ from replica to
-    /// replica, so the result must be that of applying the commands one by one.
+    /// replica, so the result must be the same as from applying the commands one by one, which is what
+    /// the default does.
     ///
-    /// Once the replies add up to 1 MiB it may return early, and is given the rest in the next call.
-    /// A machine whose replies can be large should, or they all stay in memory until the batch ends.
+    /// The method may return early once its replies add up to 1 MiB, and is then given the remaining
+    /// commands in the next call. A machine whose replies can be large should do so, or they all stay
+    /// in memory until the batch ends.
     fn apply_batch(
         &mut self,
         commands: &[Command],
@@ -72,71 +80,86 @@ pub trait StateMachine: Send + 'static {
         Ok(())
     }
 
-    /// When the machine next needs to run with no command, by the [partition clock](Command::elapsed).
-    /// Once the clock reaches that, the leader logs a tick. A machine that waits for nothing costs no
-    /// timer. It is called after each batch, so it must be quick.
+    /// Returns when the machine next needs to run without a command, such as to expire a lease. The
+    /// time is a reading of the [partition clock](Command::elapsed).
+    ///
+    /// Once the clock reaches that time, the leader logs a tick, and every replica runs
+    /// [`on_tick`](Self::on_tick). A machine that returns `None` costs no timer. The leader calls this
+    /// method whenever it has applied entries, so it must be quick.
     fn next_wake(&self) -> Option<Duration> {
         None
     }
 
-    /// Applies a tick: a committed entry that carries only the time. Expire here whatever is due.
+    /// Applies a tick, which is a committed entry that carries only the time. Expire here whatever is
+    /// due. The `tick` argument is a command with no data.
     ///
-    /// Every replica gets the same ticks at the same places in the log. One can come when nothing is
-    /// due, since each new leader logs one, and so does a leader whose machine has waited a minute.
-    /// The `tick` is a command with no data.
+    /// Every replica gets the same ticks at the same places in the log. A tick can come when nothing is
+    /// due: each new leader logs one, and so does a leader whose machine has waited a minute.
     fn on_tick(&mut self, tick: &Command) -> Result<(), BoxError> {
         let _ = tick;
         Ok(())
     }
 
-    /// The partition's members have changed. It is also called when a founder or a stored replica
-    /// opens, and a snapshot skips changes.
+    /// Tells the machine that the partition's members have changed.
+    ///
+    /// The library also calls this when a founder or a stored replica opens, and after a restore. A
+    /// replica that restores a snapshot is not told of each change that the snapshot covers.
     fn on_member_change(&mut self, members: &[Member]) {
         let _ = members;
     }
 
-    /// This replica has learned of a new leader, or has lost the last. Replicas learn at different
-    /// times, so the replicated state must not depend on it.
+    /// Tells the machine that this replica has learned of a new leader or, with `None`, has lost its
+    /// leader. Replicas learn this at different times, so the replicated state must not depend on it.
     fn on_leader_change(&mut self, leader: Option<NodeId>, term: Term) {
         let _ = (leader, term);
     }
 
-    /// The replica has failed. This is the machine's last call.
+    /// Tells the machine that its replica, or the whole node, has failed. This is the last call that
+    /// the machine gets.
     fn on_fatal(&mut self, error: &Error) {
         let _ = error;
     }
 
-    /// On disk: the last [staged](Self::stage) index that would survive a power cut, or `Index(0)`.
-    /// After a restart the machine gets exactly the commands above it. `None` means in memory.
+    /// Returns the last [staged](Self::stage) index that would survive a power cut, or `Index(0)` if
+    /// there is none. After a restart the machine gets exactly the commands above that index.
+    ///
+    /// The default returns `None`, which marks the machine as one that lives in memory.
     fn durable_index(&self) -> Option<Index> {
         None
     }
 
-    /// On disk: the state now stands at `index`. The machine must store its data, this index and
-    /// these changes to its receipts *in one atomic write*, now or together with later stages, and
-    /// must store no state that lies between two stages.
+    /// Tells an on-disk machine that its state includes the log up to `index`. The library calls this
+    /// after each batch and after a restore.
+    ///
+    /// The machine must store its data, this index and these changes to its receipts *in one atomic
+    /// write*. It may write at once or together with later stages, but it must never store a state that
+    /// lies between two stages.
     fn stage(&mut self, index: Index, receipts: &[ReceiptChange]) -> Result<(), BoxError> {
         let _ = (index, receipts);
         Err(missing("stage"))
     }
 
-    /// On disk: the bytes of every receipt that is stored, in any order. It is called once, at open.
+    /// Returns the bytes of every receipt that an on-disk machine has stored, in any order. The library
+    /// calls this once, when it opens a machine that holds data.
     fn receipts(&mut self) -> Result<Vec<Bytes>, BoxError> {
         Err(missing("receipts"))
     }
 
-    /// On disk: makes all that is staged durable, so that the log behind it can be dropped.
+    /// Makes all that an on-disk machine has staged durable, so that the library can drop the log
+    /// behind it. Afterwards [`durable_index`](Self::durable_index) must return the last staged index.
     fn flush(&mut self) -> Result<(), BoxError> {
         Err(missing("flush"))
     }
 
-    /// On disk: durably drops all data, receipts and the index, leaving the machine as new.
+    /// Durably drops an on-disk machine's data, receipts and index, and leaves the machine as new.
     fn destroy(&mut self) -> Result<(), BoxError> {
         Err(missing("destroy"))
     }
 }
 
-/// Has the machine apply the commands, or the first of them, and gives the bytes of its replies.
+/// Calls `apply_batch`, and returns the total size of the replies. The machine may stop before the last
+/// command, but only once its replies reach [`BATCH_REPLY_BYTES`]. Any other wrong number of replies is
+/// an error.
 pub(crate) fn apply_some(
     machine: &mut dyn StateMachine,
     commands: &[Command],
@@ -155,14 +178,14 @@ fn missing(method: &str) -> BoxError {
     format!("a state machine with a `durable_index` must implement `{method}`").into()
 }
 
-/// A committed command.
+/// A committed command: the bytes that were submitted, with their place in the log and their time.
 #[derive(Clone)]
 pub struct Command {
     index: Index,
     time: WallTime,
     elapsed: Elapsed,
     recoveries: u8,
-    /// The data is at `span` of this.
+    /// A buffer that other commands may share. This command's data is at `span`.
     buffer: Bytes,
     span: Range<usize>,
 }
@@ -175,7 +198,8 @@ pub(crate) struct Logged {
     pub(crate) time: Timestamp,
 }
 
-/// Few machines ask for the time, so a logged one is converted only then.
+/// A command's wall-clock time. Few machines ask for it, so a timestamp from the log is converted only
+/// on demand.
 #[derive(Clone, Copy, Debug)]
 enum WallTime {
     Logged(Timestamp),
@@ -183,7 +207,7 @@ enum WallTime {
 }
 
 impl Command {
-    /// A command such as the library would give a machine, for testing one by itself.
+    /// Makes a command like those that the library gives a machine, for testing a machine by itself.
     pub fn new(index: Index, time: SystemTime, data: Bytes) -> Self {
         Self {
             index,
@@ -201,6 +225,7 @@ impl Command {
         Self { elapsed: Elapsed(elapsed.as_millis() as u64), ..self }
     }
 
+    /// Makes the command of a log entry, whose data is at `span` of `buffer`.
     pub(crate) fn logged(
         Logged { position, clock, time }: Logged,
         buffer: Bytes,
@@ -210,7 +235,8 @@ impl Command {
         Self { index: position.index, time, elapsed: clock, recoveries, buffer, span }
     }
 
-    /// Makes this another command. If that lies in the same buffer, no reference count is touched.
+    /// Overwrites this command with another. If both lie in the same buffer, the buffer's reference
+    /// count is not touched.
     #[inline]
     pub(crate) fn refill(
         &mut self,
@@ -226,13 +252,14 @@ impl Command {
         self.recoveries = Losses::recoveries_by(position.term);
     }
 
-    /// Its place in the log. Indexes grow, with gaps where the log holds something else.
+    /// The command's index in the log. Indexes grow, with gaps where the log holds other entries.
     pub fn index(&self) -> Index {
         self.index
     }
 
-    /// The leader's wall clock when it took the command, to the millisecond. It is the same on every
-    /// replica, but it can jump either way. Show it to people, and expire nothing by it.
+    /// The leader's wall clock when it took the command, to the millisecond. The value is the same on
+    /// every replica, but a wall clock can jump either way. Show it to people, and use
+    /// [`elapsed`](Self::elapsed) for anything that expires.
     pub fn time(&self) -> SystemTime {
         match self.time {
             WallTime::Logged(time) => SystemTime::UNIX_EPOCH + Duration::from_millis(time.0),
@@ -242,18 +269,22 @@ impl Command {
 
     /// The partition clock when the leader took the command, rounded down to the millisecond.
     ///
-    /// It is the same on every replica. It never runs backward, and never faster than real time,
-    /// whatever the wall clocks do. It may stand still during an outage. So a lease that ends once
-    /// this is above its start plus its length lasts at least that long.
+    /// The *partition clock* measures how long the partition has run, and every entry carries a reading
+    /// of it, so the value is the same on every replica. The clock never runs backward, and never
+    /// faster than real time, whatever the wall clocks do. It may stand still during an outage. So if a
+    /// lease ends only once the clock is above its start plus its length, it lasts at least that long
+    /// in real time.
     ///
-    /// It is zero only in commands that release 0.1 logged.
+    /// The value is zero only in commands that release 0.1 logged.
     pub fn elapsed(&self) -> Duration {
         Duration::from_millis(self.elapsed.0)
     }
 
-    /// Zero until the partition is [recovered](crate::StoppedNode::recover), and higher after each
-    /// time. A recovery can take back commands that were acknowledged, so put this in the high bits
-    /// of any number that must never be given out twice. It is the same on every replica.
+    /// A number that is zero until the partition is [recovered](crate::StoppedNode::recover), and
+    /// higher after each recovery. It is the same on every replica.
+    ///
+    /// A recovery can take back commands that were acknowledged. So put this in the high bits of any
+    /// number that must never be given out twice.
     pub fn recoveries(&self) -> u8 {
         self.recoveries
     }
@@ -276,17 +307,21 @@ impl fmt::Debug for Command {
     }
 }
 
+/// Writes a snapshot's bytes to the given writer.
 type WriteOut = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + Send>;
 
-/// A frozen view of a state machine: bytes (`vec.into()`), or a [`stream`](Self::stream) of them.
+/// A frozen view of a state machine's state. Make one from bytes with `vec.into()`, or use
+/// [`stream`](Self::stream) for a large state.
 pub struct Snapshot {
     write_out: WriteOut,
-    /// Known for bytes that are ready, which can be written without blocking.
+    /// The size of a view that was made from bytes, which can be written without blocking. A stream has
+    /// `None`.
     pub(crate) length: Option<usize>,
 }
 
 impl Snapshot {
-    /// A view that `write` writes out on another thread, however large it is.
+    /// Makes a view from a function that writes the state out. The library calls `write` on another
+    /// thread, and the output may be of any size.
     pub fn stream(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Self {
         Self { write_out: Box::new(write), length: None }
     }
@@ -315,8 +350,8 @@ impl fmt::Debug for Snapshot {
     }
 }
 
-/// A change to the receipts that an on-disk machine stores for the library, which uses them to
-/// apply each request id once. Make the changes in the order given.
+/// A change to the receipts that an on-disk machine stores for the library. The library uses receipts
+/// to apply each request id only once. Make the changes in the order given.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReceiptChange {
     /// Store these opaque bytes under this id.

@@ -1,8 +1,10 @@
-//! The plain types of the public API: errors, events, statuses, and the traits for a state machine
-//! and for a partition's handle.
+//! The plain types of the public API, which the crate's root exports.
 //!
-//! The other folders fill these types in and hand them to the user, and the crate's root exports
-//! them. This is the lowest layer. It imports no other folder, starts no thread, and does no I/O.
+//! `machine` has the trait that a user implements, and `partition` has the trait through which a user
+//! sends requests. What comes back is in `error`, `event`, `refusal` and `status`, whose types the
+//! higher layers fill in. `room` has the levels of free disk space that a user can report.
+//!
+//! This is the lowest layer. It imports no other folder, starts no thread, and does no I/O.
 
 mod error;
 mod event;

@@ -1,4 +1,5 @@
-//! The trait through which a partition is used, and how a partition and its requests are set up.
+//! The [`Partition`] trait through which requests are made, the [`Pending`] future that they return,
+//! and the options for a request and for a new replica.
 
 use std::fmt::Debug;
 use std::pin::Pin;
@@ -16,77 +17,91 @@ pub const MAX_BYTES: usize = 32 << 20;
 /// The most commands in one [batch](crate::RaftServer::submit_batch).
 pub const MAX_BATCH_COMMANDS: usize = 65_536;
 
+/// Keeps other crates from implementing [`Partition`].
 pub(crate) mod sealed {
     pub trait Sealed {}
 }
 
-/// A handle to a partition: to its replica on this node, or to [remote](crate::RaftServer::remote)
-/// ones. Only this crate implements it.
+/// A handle to a partition. A local handle belongs to the partition's replica on this node, and a
+/// [remote](crate::RaftServer::remote) handle needs no replica here. Only this crate implements the
+/// trait.
 ///
 /// A call is queued when it is made, not when it is awaited, and dropping its [`Pending`] does not
-/// cancel it. Calls that need the leader work on any handle: they wait for one to be elected, and
-/// are forwarded to it.
+/// cancel it. Calls that need the leader work on any handle: they wait for a leader to be elected, and
+/// are forwarded to it. Calls that need this node's replica fail on a remote handle with
+/// [`Error::NotLocal`].
 pub trait Partition: sealed::Sealed + Debug + Send + Sync {
     /// The partition's id.
     fn id(&self) -> PartitionId;
 
-    /// Replicates a command, and resolves to its reply once it is durable on a quorum and the leader
-    /// has applied it. Commands submitted in order through one handle to one leader apply in order.
+    /// Replicates a command, and resolves to the state machine's reply once the command is durable on a
+    /// quorum and the leader has applied it.
+    ///
+    /// Commands that are submitted in order through one handle to one leader apply in order.
     fn submit(&self, command: Bytes) -> Pending<Bytes> {
         self.submit_with(command, RequestOptions::new())
     }
 
-    /// [`submit`](Self::submit), with a request id or a timeout of its own.
+    /// Works like [`submit`](Self::submit), with a request id or a timeout for this request.
     fn submit_with(&self, command: Bytes, options: RequestOptions) -> Pending<Bytes>;
 
-    /// Asks the leader's state machine. The answer is linearizable: it reflects every command that
-    /// had been acknowledged when the call was made.
+    /// Runs a query on the leader's state machine. The answer is linearizable: it reflects every
+    /// command that had been acknowledged when the call was made.
     fn query(&self, query: Bytes) -> Pending<Bytes> {
         self.query_with(query, RequestOptions::new())
     }
 
-    /// [`query`](Self::query), with a timeout of its own.
+    /// Works like [`query`](Self::query), with a timeout for this request.
     fn query_with(&self, query: Bytes, options: RequestOptions) -> Pending<Bytes>;
 
-    /// Asks this node's state machine, which may be behind. It needs no quorum.
+    /// Runs a query on this node's state machine, which needs no quorum. The answer may be stale,
+    /// unless a [`read_barrier`](Self::read_barrier) came first.
     fn query_local(&self, query: Bytes) -> Pending<Bytes>;
 
     /// Resolves once this node's replica has applied every command that had been acknowledged when
     /// the call was made. A local read after it is linearizable, on a follower too.
     fn read_barrier(&self) -> Pending<()>;
 
-    /// Makes all the changes together, and resolves once they have committed. Repeating it does no
-    /// harm. A new voter first catches up as a passive member, so its node needs a replica made with
+    /// Changes the partition's members. All the changes are made together, and the call resolves once
+    /// they have committed. Repeating the call does no harm.
+    ///
+    /// A new voter first catches up as a passive member, so its node needs a replica made with
     /// [`PartitionConfig::join`](crate::PartitionConfig::join).
     fn change_member(&self, changes: &[MemberChange]) -> Pending<()>;
 
-    /// Drops this replica's log up to `index`, after a snapshot or a flush if one is needed, and
-    /// resolves to the index reached: never past what is applied. Compaction is automatic anyway.
+    /// Compacts this replica's log up to `index`, after a snapshot or a flush if one is needed. The
+    /// call resolves to the index that was reached, which is never past the applied index.
+    ///
+    /// The library also compacts logs by itself, so this call is optional.
     fn truncate(&self, index: Index) -> Pending<Index>;
 
-    /// Resolves when this node's replica leads. A leader that it cannot replace is left in place.
+    /// Asks for leadership to move to this node's replica, and resolves when that replica leads. If it
+    /// cannot take over, the current leader stays.
     fn try_to_leader(&self) -> Pending<()>;
 
-    /// Catches `node` up and hands leadership to it. Resolves when it leads.
+    /// Brings the replica on `node` up to date and hands leadership to it. The call resolves when that
+    /// replica leads.
     fn transfer_leader(&self, node: NodeId) -> Pending<()>;
 
-    /// The state of this node's replica, with each member's progress if it leads.
+    /// Reports the state of this node's replica. If the replica leads, that includes each follower's
+    /// progress.
     fn status(&self) -> Pending<PartitionStatus>;
 
     /// The leader that this node's replica is in touch with, and the replica's term. A remote handle
-    /// knows neither.
+    /// returns `None` and term 0.
     fn leader_term(&self) -> (Option<NodeId>, Term);
 
-    /// Whether this node's replica believes that it leads. To act on that, use a
-    /// [`read_barrier`](Self::read_barrier).
+    /// Whether this node's replica believes that it leads. The belief can be out of date, so pass a
+    /// [`read_barrier`](Self::read_barrier) before you act on it.
     fn is_leader(&self) -> bool;
 
-    /// Whether this node's replica leads or has a leader. A leader that loses its quorum steps down.
+    /// Whether this node's replica leads or has a leader. That stands for a quorum, because a leader
+    /// that loses its quorum steps down.
     fn has_quorum(&self) -> bool {
         self.leader_term().0.is_some()
     }
 
-    /// The latest members that this node's replica knows of. A remote handle knows none.
+    /// The latest members that this node's replica knows of. A remote handle returns an empty list.
     fn members(&self) -> Vec<Member>;
 
     /// The last index that this node's replica has applied.
@@ -103,7 +118,7 @@ pub trait Partition: sealed::Sealed + Debug + Send + Sync {
     fn delete(&self) -> Pending<()>;
 }
 
-/// What can be set for one request.
+/// The options for one request: its request id and its timeout.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RequestOptions {
     pub(crate) request_id: Option<RequestId>,
@@ -111,34 +126,40 @@ pub struct RequestOptions {
 }
 
 impl RequestOptions {
-    /// No request id, and the server's [timeout](crate::Config::request_timeout).
+    /// Returns options with no request id, and with the server's
+    /// [timeout](crate::Config::request_timeout).
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Makes a command apply at most once: a repeat with this id gets the first reply, across leader
-    /// changes, snapshots and restarts. The partition remembers the id for at least ten minutes.
+    /// Makes a command apply at most once. A repeat with the same id gets the first reply, across
+    /// leader changes, snapshots and restarts. The partition remembers the id for at least ten minutes.
     pub fn request_id(mut self, id: impl Into<RequestId>) -> Self {
         self.request_id = Some(id.into());
         self
     }
 
-    /// How long the request waits for a leader, or for room on the way to its log, before it fails, not
-    /// applied. Once it is in that log, it runs until its outcome is known or that leader is lost.
+    /// Sets how long the request may wait for a leader, or for room on the way to the leader's log. A
+    /// request that times out has not been applied.
+    ///
+    /// The timeout ends when the request is in that log. From then on the request runs until its
+    /// outcome is known or that leader is lost.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
     }
 }
 
-/// The result of a call that is already under way. It can be awaited on any executor.
+/// A future for the result of a call that is already under way. It can be awaited on any executor, and
+/// dropping it does not cancel the call.
 #[derive(Debug)]
 #[must_use = "the call is made anyway, but only its result says whether it worked"]
-// Not tokio's channel, which takes from its task's budget: past 128 answers in one poll, a
-// `FuturesUnordered` of those polls each of the rest for nothing.
+// This is not tokio's channel, because that one counts against its task's cooperative budget. After 128
+// answers in one poll, a `FuturesUnordered` of tokio's receivers polls all the rest for nothing.
 pub struct Pending<T>(oneshot::AsyncReceiver<Result<T, Error>>);
 
-/// Where the result of a [`Pending`] is sent.
+/// The sending end of a [`Pending`]. If it is dropped unsettled, the call ends with
+/// [`Error::OutcomeUnknown`].
 #[derive(Debug)]
 pub(crate) struct Promise<T>(oneshot::Sender<Result<T, Error>>);
 
@@ -148,7 +169,8 @@ impl<T> Pending<T> {
         (Promise(sender), Self(receiver))
     }
 
-    /// Starts a call. `start` either takes care of the promise, or refuses the call.
+    /// Starts a call. `start` either arranges for the promise to be settled, or returns an error, which
+    /// becomes the call's result.
     pub(crate) fn begin(start: impl FnOnce(Promise<T>) -> Result<(), Error>) -> Self {
         let (promise, pending) = Self::new();
         start(promise).map_or_else(Self::failed, |()| pending)
@@ -162,8 +184,9 @@ impl<T> Pending<T> {
 }
 
 impl<T> Promise<T> {
+    /// Gives the caller its result.
     pub(crate) fn settle(self, result: Result<T, Error>) {
-        // The caller is free to have lost interest.
+        // The send fails only if the caller has dropped its `Pending`, which it is free to do.
         let _ = self.0.send(result);
     }
 }
@@ -172,18 +195,23 @@ impl<T> Future for Pending<T> {
     type Output = Result<T, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        // A promise is dropped when its replica or server stops under it, so nothing can hang.
+        // If a replica or the server stops during a call, the promise is dropped. The call then ends
+        // with an unknown outcome, and does not hang.
         Pin::new(&mut self.0)
             .poll(context)
             .map(|result| result.unwrap_or(Err(Error::OutcomeUnknown)))
     }
 }
 
-/// How a partition's replica comes to be on this node. If one is stored here already it is
-/// reopened, and its stored membership wins.
+/// Says how to create a partition's replica on this node: as a founder with
+/// [`bootstrap`](Self::bootstrap), or as a later member with [`join`](Self::join).
+///
+/// If the node already stores a replica of the partition, that replica is reopened with its stored
+/// membership.
 #[derive(Clone, Debug)]
 pub struct PartitionConfig {
     pub(crate) id: PartitionId,
+    /// The founding members, or `None` for a replica that joins.
     pub(crate) founders: Option<Vec<NodeId>>,
     pub(crate) first_leader: Option<NodeId>,
     pub(crate) reserved: bool,
@@ -193,15 +221,17 @@ pub struct PartitionConfig {
 }
 
 impl PartitionConfig {
-    /// Founds a partition. Each of the `members`, this node among them, must be given the same list.
-    /// Founders with different lists found different partitions, which never mix and report
-    /// [`Event::Conflict`](crate::Event::Conflict) when they meet.
+    /// Founds a partition whose first voters are `members`, its *founders*. This node must be one of
+    /// them, and each must be given the same list. Founders with different lists found different
+    /// partitions, which never mix, and which report [`Event::Conflict`](crate::Event::Conflict) when
+    /// they meet.
     ///
     /// The state that the machine holds is the partition's first state, and must be the same on all
-    /// founders. It is stored as a snapshot, so that later members get it too.
+    /// founders. The library stores it as a snapshot, so that later members get it too.
     ///
-    /// A founder takes part once it has met every other founder's node, now or at any earlier time.
-    /// That is how the others can tell if it later returns with an empty disk.
+    /// A founder takes part only once its node has met the node of every other founder, at any time in
+    /// the past. Nodes that meet record each other's disk, so the others can tell if this node later
+    /// returns with an empty one.
     pub fn bootstrap(
         id: impl Into<PartitionId>,
         members: impl IntoIterator<Item = impl Into<NodeId>>,
@@ -223,8 +253,8 @@ impl PartitionConfig {
         }
     }
 
-    /// Names the founder that campaigns first. By default they take turns by partition id, which
-    /// spreads consecutive partitions evenly.
+    /// Names the founder that campaigns first. By default the partition id picks one of the founders in
+    /// rotation, which spreads the leaders of consecutive partitions evenly.
     pub fn first_leader(mut self, node: impl Into<NodeId>) -> Self {
         self.first_leader = Some(node.into());
         self
@@ -237,23 +267,26 @@ impl PartitionConfig {
         self
     }
 
-    /// If the stored replica is [contradicted](crate::Error::Contradicted), drops its data so that its
-    /// leader can fill it again. That needs no quorum. The data may be the only copy of acknowledged
-    /// writes, so first stop the node and copy its folder, and your machine's store.
+    /// Lets a stored replica that is [contradicted](crate::Error::Contradicted) drop its data, so that
+    /// its leader can fill it again. The refill needs no quorum.
+    ///
+    /// The data may be the only copy of acknowledged writes. So first stop the node, and copy its data
+    /// folder and your state machine's store.
     pub fn refill_if_contradicted(mut self) -> Self {
         self.refills = true;
         self
     }
 
-    /// Keeps room for this partition when others have used up the node's budgets or its disk. It is
+    /// Keeps room for this partition when others have used up the node's budgets or its disk. This is
     /// meant for the one small partition that holds a service's own metadata.
     pub fn reserved(mut self) -> Self {
         self.reserved = true;
         self
     }
 
-    /// Picks out the commands, such as deletions, that are still taken when the disk is short of
-    /// [`Room`](crate::Room). It runs on a worker: it must be quick, and must not panic.
+    /// Sets the test that picks out commands which free disk space, such as deletions. The node still
+    /// takes those when it is short of [`Room`](crate::Room). The test runs on a thread that runs Raft,
+    /// so it must be quick, and must not panic.
     pub fn frees_space(mut self, test: fn(command: &[u8]) -> bool) -> Self {
         self.frees_space = test;
         self

@@ -1,12 +1,15 @@
-//! Why two nodes will not link.
+//! The reasons why two nodes refuse to link, and the advice that each reason's message gives.
 
 use std::fmt;
 use std::ops::RangeInclusive;
 
 use consensus::NodeId;
 
-/// Why this node and a peer did not link. Both are told, and they keep trying, so the link comes
-/// up by itself once the cause is gone. The message says what to do.
+/// Why this node and a peer did not *link*, that is, set up the one connection that carries all their
+/// traffic.
+///
+/// Both nodes are told, and they keep trying, so the link comes up by itself once the cause is gone.
+/// The `Display` text says what to do.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Refusal {
@@ -18,7 +21,7 @@ pub enum Refusal {
         /// The peer's cluster.
         theirs: String,
     },
-    /// An address led to another node than the address book says.
+    /// The node that answered at an address is not the one that the address book lists there.
     #[non_exhaustive]
     WrongNode {
         /// The node whose address book is wrong.
@@ -28,15 +31,15 @@ pub enum Refusal {
         /// The node that answered.
         found: NodeId,
     },
-    /// One of the two does not accept the other's secret or certificate. The peer is who it claims to be only as
-    /// far as an unauthenticated packet can show.
+    /// One of the two nodes does not accept the other's secret or certificate. The peer's id comes from
+    /// an unauthenticated packet, so it may be false.
     Untrusted,
-    /// By the clock of one of the two, the other's certificate has expired or is not valid yet.
+    /// By the clock of one of the two nodes, the other's certificate has expired or is not valid yet.
     CertificateOutOfDate,
-    /// One of the two has a valid certificate, but no [cluster key](crate::Config::cluster_key) that
-    /// the other accepts.
+    /// One of the two nodes has a valid certificate, but no [cluster key](crate::Config::cluster_key)
+    /// that the other accepts.
     OtherClusterKey,
-    /// The two releases are too far apart.
+    /// The two nodes run releases that have no version of the wire protocol in common.
     #[non_exhaustive]
     NoCommonWireVersion {
         /// The versions that this node speaks.
@@ -52,9 +55,9 @@ pub enum Refusal {
         /// The node whose address book lacks it.
         book_of: NodeId,
     },
-    /// The peer has come back with another data folder than the one that this node first met.
+    /// The peer has come back with a different data folder from the one that this node first met.
     PeerHasAnotherDisk,
-    /// This node has come back with another data folder than the one that the peer first met.
+    /// This node has come back with a different data folder from the one that the peer first met.
     ThisNodeHasAnotherDisk,
     /// The peer has come back on an older copy of its data folder. It has stopped itself.
     PeerWasRolledBack,

@@ -10,9 +10,9 @@ use super::{Error, Refusal};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Member {
-    /// Where its replica is.
+    /// The node that holds the member's replica.
     pub node: NodeId,
-    /// Its part; while the voters change, the part that it is getting.
+    /// The member's type. While the voters are changing, this is the type that it will have afterwards.
     pub member_type: MemberType,
 }
 
@@ -23,13 +23,13 @@ impl Member {
     }
 }
 
-/// Whether a node's heartbeats are arriving. No quorum depends on this.
+/// Whether a node's heartbeats are arriving. This is only a report, and never changes a quorum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Availability {
-    /// They are.
+    /// The node's heartbeats are arriving.
     Available,
-    /// It has missed three, or has never been heard.
+    /// The node has missed three heartbeats, or has never been heard from.
     Unavailable,
 }
 
@@ -39,7 +39,7 @@ impl Availability {
     }
 }
 
-/// The state of one replica.
+/// The state of one replica, from [`Partition::status`](crate::Partition::status).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PartitionStatus {
@@ -47,25 +47,26 @@ pub struct PartitionStatus {
     pub id: PartitionId,
     /// The node that this replica is on.
     pub node: NodeId,
-    /// Its term.
+    /// The replica's current term.
     pub term: Term,
-    /// The leader that it is in touch with.
+    /// The leader that the replica is in touch with.
     pub leader: Option<NodeId>,
-    /// Whom it voted for in this term.
+    /// The node that the replica voted for in this term.
     pub vote: Option<NodeId>,
-    /// The log has been dropped up to here.
+    /// The last index that compaction has dropped from the log.
     pub compacted_index: Index,
-    /// The state machine has applied the log up to here.
+    /// The last index that the state machine has applied.
     pub applied_index: Index,
-    /// The log is known to be committed up to here.
+    /// The last index that the replica knows to be committed.
     pub committed_index: Index,
-    /// The log ends here.
+    /// The index of the log's last entry.
     pub last_index: Index,
-    /// The state machine is being replaced by a snapshot.
+    /// Whether the state machine is restoring a snapshot.
     pub restoring: bool,
-    /// The voters are changing, and a quorum needs a majority of the old and of the new.
+    /// Whether the voters are changing. Meanwhile a quorum needs a majority of the old voters and a
+    /// majority of the new.
     pub joint: bool,
-    /// The replica has nothing to do, and so no timer.
+    /// Whether the replica is *settled*: it has nothing to do, and so needs no timer.
     pub settled: bool,
     /// The latest members, in order of node id.
     pub members: Vec<MemberStatus>,
@@ -75,35 +76,35 @@ pub struct PartitionStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemberStatus {
-    /// Where its replica is.
+    /// The node that holds the member's replica.
     pub node: NodeId,
-    /// Its part; while the voters change, the part that it is getting.
+    /// The member's type. While the voters are changing, this is the type that it will have afterwards.
     pub member_type: MemberType,
-    /// Whether this node hears its node.
+    /// Whether the heartbeats of the member's node are reaching this node.
     pub availability: Availability,
-    /// How far it has come. Only the leader knows, and only of the others.
+    /// The member's replication progress. Only a leader reports it, and only for the other members.
     pub progress: Option<Progress>,
 }
 
-/// How far a follower has come.
+/// How far a leader has replicated its log to one follower.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// Its log is durably the leader's up to here.
+    /// The last index up to which the follower's log durably matches the leader's.
     pub matched_index: Index,
-    /// It has acknowledged that the log is committed up to here.
+    /// The commit index that the follower has acknowledged.
     pub committed_index: Index,
-    /// The next entry that it will be sent.
+    /// The index of the next entry that the follower will be sent.
     pub next_index: Index,
-    /// How it is being sent the log.
+    /// How the leader is sending the follower the log.
     pub mode: ReplicationMode,
-    /// How many appends it has not acknowledged.
+    /// How many appends the follower has not acknowledged.
     pub in_flight: usize,
     /// Whether the replica is running and following this leader.
     pub following: bool,
 }
 
-/// A voter that is short of its partition's commit index, as
+/// A voter that is behind its partition's commit index, or is not following its leader, as
 /// [`RaftServer::lags`](crate::RaftServer::lags) found it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -112,17 +113,19 @@ pub struct Lag {
     pub partition: PartitionId,
     /// The node that the voter is on.
     pub node: NodeId,
-    /// This node's own replica has applied the log up to here. A follower has stored it up to here.
+    /// How far the voter has come. For this node's own replica that is the last index applied, and for
+    /// a follower on another node it is the last index stored.
     pub reached_index: Index,
-    /// The log is committed up to here.
+    /// The partition's commit index.
     pub committed_index: Index,
-    /// The voter is restoring a snapshot, or is being sent one.
+    /// Whether the voter is restoring a snapshot, or is being sent one.
     pub restoring: bool,
-    /// Whether the voter is running and following its leader. It is true for this node's own replica.
+    /// Whether the voter is running and following its leader. This is always true for this node's own
+    /// replica.
     pub following: bool,
 }
 
-/// The state of a node.
+/// The state of a node, from [`RaftServer::status`](crate::RaftServer::status).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ServerStatus {
@@ -130,9 +133,9 @@ pub struct ServerStatus {
     pub node: NodeId,
     /// How many replicas are running here.
     pub partitions: usize,
-    /// How many of them lead.
+    /// How many of the running replicas lead.
     pub leading: usize,
-    /// How many of them neither lead nor have a leader.
+    /// How many of the running replicas neither lead nor have a leader.
     pub leaderless: usize,
     /// Whether commands are being refused for lack of disk space.
     pub disk_full: bool,
@@ -151,13 +154,13 @@ pub struct ServerStatus {
 pub struct PeerStatus {
     /// The peer.
     pub node: NodeId,
-    /// Its `host:port` in the address book.
+    /// The peer's `host:port` in the address book.
     pub address: String,
-    /// Whether its heartbeats are arriving.
+    /// Whether the peer's heartbeats are arriving.
     pub availability: Availability,
-    /// How long ago it was last heard, if it has been since this node started.
+    /// How long ago the peer was last heard from, or `None` if it has not been since this node started.
     pub silent_for: Option<Duration>,
-    /// The round trip to it, while there is a link.
+    /// The round-trip time to the peer, while there is a link.
     pub round_trip: Option<Duration>,
     /// Why there is no link, if either side has refused one.
     pub refusal: Option<Refusal>,

@@ -1,4 +1,7 @@
-//! A replica's last task. Its log's last writes, a tombstone included, are durable before it runs.
+//! A replica's last task, which ends its state machine and releases its partition.
+//!
+//! Unless the whole node is stopping, the replica's last writes to the log are durable before this task
+//! runs. So a deletion destroys the machine's data only after the tombstone is safe.
 
 use std::sync::Arc;
 
@@ -12,10 +15,15 @@ use crate::node::series::REPLICA_FAILURES;
 /// Why a replica closes.
 #[derive(Clone, Debug)]
 pub(crate) enum CloseReason {
+    /// The user has stopped the replica. An on-disk machine is flushed.
     Stop,
+    /// The replica's data is dropped, and an on-disk machine is destroyed.
     Delete(Deletion),
+    /// This replica has failed.
     Fail(Error),
+    /// The node is shutting down. An on-disk machine is flushed only if the shutdown is graceful.
     ShutDown(ShutdownMode),
+    /// The whole node has failed.
     NodeFailed(Error),
 }
 
@@ -29,7 +37,7 @@ pub(crate) enum Deletion {
 }
 
 impl CloseReason {
-    /// What the replica's handles say from then on.
+    /// The error that the replica's handles return once it has begun to close.
     pub(crate) fn error(&self) -> Error {
         match self {
             Self::Stop => Error::Stopped,
@@ -40,16 +48,20 @@ impl CloseReason {
     }
 }
 
+/// Why a replica is closing, and the promise of whoever asked for that.
 pub(crate) struct Closing {
     pub(crate) reason: CloseReason,
     pub(crate) promise: Option<Promise<()>>,
 }
 
 impl Closing {
+    /// Ends the state machine, releases the partition, and reports the outcome. `runner` is `None` if
+    /// the machine was never opened or has failed already.
     pub(super) fn close(self, replica: &Arc<Replica>, runner: Option<Runner>) {
         let result = runner.map_or(Ok(()), |runner| self.end_machine(replica, runner));
         replica.mark_ended(Error::ShutDown);
-        // Whoever hears of the end may open the partition again at once.
+        // Release the partition before telling anyone, since whoever hears that the replica has closed
+        // may open it again at once.
         replica.node.registry.release(replica.id);
         let partition = replica.id;
         let failure = match self.reason {
@@ -73,6 +85,7 @@ impl Closing {
         }
     }
 
+    /// Makes the last call on the state machine that the reason requires, and drops the machine.
     fn end_machine(&self, replica: &Replica, mut runner: Runner) -> Result<(), Error> {
         if let CloseReason::Fail(error) | CloseReason::NodeFailed(error) = &self.reason {
             runner.fail(error);

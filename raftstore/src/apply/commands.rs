@@ -1,7 +1,8 @@
-//! The commands of the batch that a thread is gathering for a state machine.
+//! The batch of commands that a thread is gathering for a state machine.
 //!
-//! A command keeps its bytes alive by a reference to their buffer. The commands of a block all have
-//! the same buffer, so the places here are used again, and keep that reference from one to the next.
+//! A command keeps its bytes alive through a counted reference to their buffer, and all commands of a
+//! block share one buffer. So the [`Command`] values here are overwritten in place and keep that
+//! reference, which saves two changes of the count for each command.
 
 use std::ops::Range;
 
@@ -9,10 +10,11 @@ use bytes::Bytes;
 
 use crate::api::{Command, Logged};
 
+/// A list of commands whose elements are reused from one batch to the next.
 #[derive(Default)]
 pub(super) struct Commands {
     places: Vec<Command>,
-    /// The places that hold commands which have not been applied.
+    /// The range of `places` that holds commands which have not been applied.
     pending: Range<usize>,
 }
 
@@ -31,7 +33,7 @@ impl Commands {
         &self.places[self.pending.clone()]
     }
 
-    /// The first `count` commands have been applied.
+    /// Marks the first `count` pending commands as applied.
     #[inline]
     pub(super) fn advance(&mut self, count: usize) {
         self.pending.start += count;
@@ -40,7 +42,7 @@ impl Commands {
         }
     }
 
-    /// Lets go of every buffer.
+    /// Drops the commands, so that they keep no buffer in memory.
     pub(super) fn release(&mut self) {
         self.places.clear();
     }

@@ -1,4 +1,5 @@
-//! A pool's replicas, in an array that their keys index.
+//! The table of a pool's replicas, indexed by [`PoolKey`]. An [`Entry`] here is a replica's place in
+//! that table, and not an entry of the log.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,36 +16,40 @@ use crate::node::replica::{PoolKey, Replica};
 #[derive(Default)]
 pub(super) struct Backlog {
     pub(super) tasks: VecDeque<Task>,
+    /// The total weight of the tasks.
     pub(super) bytes: usize,
-    /// Some of the tasks may keep a whole block in memory.
+    /// Whether some of the tasks may be runs, which keep a whole block in memory.
     pub(super) pins_blocks: bool,
-    /// The worker has been told to hold entries back.
+    /// Whether the worker has been told to hold this replica's entries back.
     pub(super) paused: bool,
+    /// Whether the worker has been told that the machine is stuck.
     pub(super) stalled: bool,
 }
 
 impl Backlog {
+    /// Tells the worker whether the replica is paused or stalled.
     pub(super) fn report(&self, replica: &Arc<Replica>) {
         replica
             .report(Report::Update(Update::Backlog { paused: self.paused, stalled: self.stalled }));
     }
 }
 
-/// All that running a task touches of its replica here, in one cache line.
+/// All that the schedule needs to run one of a replica's tasks, in one cache line.
 #[derive(Default)]
 #[repr(align(64))]
 pub(super) struct Entry {
-    /// `None` while it is on a thread.
+    /// This is `None` while the machine is on a thread.
     pub(super) machine: Option<Machine>,
     pub(super) backlog: Option<Box<Backlog>>,
 }
 
 const _: () = assert!(size_of::<Entry>() == 64);
 
+/// A pool's replicas. The key of a replica that is removed is used again.
 #[derive(Default)]
 pub(super) struct Entries {
     entries: Vec<Entry>,
-    /// `None` for a key that is vacant.
+    /// The replica of each key, or `None` if the key is vacant.
     replicas: Vec<Option<Arc<Replica>>>,
     vacant: Vec<PoolKey>,
 }
@@ -71,7 +76,7 @@ impl Entries {
         (0..self.entries.len() as u32).map(PoolKey)
     }
 
-    /// The entry of a vacant key is empty.
+    /// The entry for `key`, which is empty if the key is vacant.
     #[inline]
     pub(super) fn entry(&mut self, key: PoolKey) -> &mut Entry {
         &mut self.entries[key.0 as usize]
@@ -85,8 +90,8 @@ impl Entries {
         Some((&mut self.entries[key.0 as usize], self.replicas[key.0 as usize].as_ref()?))
     }
 
-    /// Asks the processor for the entry of a run that is far ahead, and for what the entry of a nearer
-    /// one points to.
+    /// Prefetches for the runs that come next, in two stages: the entry of the `far` run, and what the
+    /// entry of the `near` run points to.
     #[inline]
     pub(super) fn look_ahead(&self, far: Option<PoolKey>, near: Option<PoolKey>) {
         far.into_iter().for_each(|key| prefetch(&self.entries[key.0 as usize]));

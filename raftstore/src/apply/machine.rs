@@ -1,4 +1,5 @@
-//! A replica's state machine as the pool's threads pass it around, and what they use to run it.
+//! The [`Machine`] that a pool's threads pass around, and the buffers and context that a thread uses to
+//! run it.
 
 use std::sync::Arc;
 
@@ -14,30 +15,35 @@ use crate::api::{BoxError, Error, ReceiptChange};
 use crate::node::input::Report;
 use crate::node::replica::Replica;
 
-/// Buffers that a thread uses for every replica.
+/// A thread's buffers, which it reuses for every replica.
 #[derive(Default)]
 pub(super) struct Scratch {
     pub(super) commands: Commands,
+    /// The replies of one call of `apply_batch`.
     pub(super) replies: Vec<Bytes>,
+    /// The results of the commands that have been applied or refused, and not yet answered.
     pub(super) outcomes: Vec<(Index, Result<Bytes, Error>)>,
-    /// The bytes of the replies among the outcomes.
+    /// The total size of the state machine's replies in `outcomes`.
     pub(super) reply_bytes: usize,
+    /// The changes to an on-disk machine's receipts that go with its next stage.
     pub(super) receipts: Vec<ReceiptChange>,
+    /// The callers that are about to be answered.
     pub(super) waiters: Waiters,
 }
 
-/// What a thread has at hand while it runs one task.
+/// The context in which a thread runs one task.
 pub(super) struct Step<'a> {
     pub(super) replica: &'a Arc<Replica>,
     pub(super) thread: PoolThread<'a>,
-    /// Somebody waits for the task's entries.
+    /// Whether a caller waits for the task's entries.
     pub(super) is_awaited: bool,
     pub(super) scratch: &'a mut Scratch,
 }
 
+/// A replica with its state machine. Only the thread that holds this value can call the machine.
 pub(super) struct Machine {
     replica: Arc<Replica>,
-    /// `None` until it is opened, and after it has failed.
+    /// This is `None` until the replica is opened, and after its state machine has failed.
     runner: Option<Runner>,
 }
 
@@ -46,14 +52,15 @@ impl Machine {
         Self { replica, runner: None }
     }
 
-    /// Asks the processor for what applying a command will touch.
+    /// Prefetches the memory that applying a command will touch.
     #[inline]
     pub(super) fn prefetch(&self) {
         prefetch(&self.replica.applied);
         self.runner.iter().for_each(|runner| prefetch_start(&*runner.machine));
     }
 
-    /// Runs a task. Returns the machine, unless that was its last.
+    /// Runs a task, and returns the machine. It returns `None` if the replica has closed or failed to
+    /// open.
     pub(super) fn run(
         mut self,
         task: Task,
@@ -91,7 +98,8 @@ impl Machine {
         self
     }
 
-    /// Calls into the state machine, unless that has failed. If it fails now, the replica stops.
+    /// Calls into the state machine, unless it has failed before. If this call fails, the machine is
+    /// dropped and the worker is told to close the replica.
     #[inline]
     fn call(
         &mut self,
@@ -105,6 +113,7 @@ impl Machine {
             && let Err(error) =
                 contain(|| call(runner, &mut Step { replica, thread, is_awaited, scratch }))
         {
+            // The buffers may hold part of the failed batch, which must not reach the next replica.
             *scratch = Scratch::default();
             replica.mark_ended(error.clone());
             self.runner.take().expect("it has just run").fail(&error);

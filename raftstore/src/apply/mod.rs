@@ -1,12 +1,18 @@
 //! The thread pools that run state machines, so that a worker never waits for one.
 //!
-//! A worker hands its pool one ordered stream of jobs: tasks for single replicas, and whole blocks
-//! from lanes. Usually one thread works straight through it. A task whose machine is busy on another
-//! thread goes to that replica's own backlog, so each machine sees its tasks in the stream's order,
-//! and a blocked one holds up no other.
+//! Each worker has a [`Pool`], and hands it one ordered *stream* of [`Job`]s: tasks for single
+//! replicas, and whole blocks from lanes. Usually one thread works straight through the stream. A task
+//! whose machine is busy on another thread goes to that replica's own *backlog*. So each machine sees
+//! its tasks in the stream's order, and a blocked machine holds up no other.
 //!
-//! A pool's threads answer callers directly, and report to the worker through its mailbox in `node`.
-//! They may block on a state machine, a snapshot or the log. They never touch a worker's Raft state.
+//! A job enters through `pool`. `schedule` picks each thread's next task, and lends the thread that
+//! replica's `machine` from the table in `entries`. The [`Runner`] inside it then calls the user's
+//! state machine: `runner` applies entries and answers queries, `opening` and `closing` are a replica's
+//! first and last tasks, and `saving` takes and restores snapshots.
+//!
+//! A pool's threads answer callers directly, and report to the worker through its mailbox. They may
+//! block on a state machine, a snapshot or the log, and they never touch a worker's Raft state. This
+//! folder uses `node` and the folders below that.
 
 mod closing;
 mod commands;

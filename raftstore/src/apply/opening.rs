@@ -1,4 +1,7 @@
-//! Opening a replica: bringing its state machine to a point that its log continues from.
+//! A replica's first task, which brings its state machine to a point that its log continues from.
+//!
+//! [`Opener::start`] claims the partition and queues the task. An apply thread then reads what the node
+//! stores of the replica, restores a snapshot if one is needed, and hands the replica to its worker.
 
 use std::sync::Arc;
 
@@ -19,8 +22,9 @@ use crate::node::input::{Control, OnOpened, OpenedReplica};
 use crate::node::replica::Replica;
 use crate::snapshot::{Content, Frozen};
 
+/// A `create_partition` call on its way to an apply thread.
 pub(crate) struct Opener {
-    /// What the replica is if none is stored.
+    /// How the replica starts, as a founder or blank, if none is stored.
     origin: Origin,
     config: PartitionConfig,
     machine: Box<dyn StateMachine>,
@@ -28,6 +32,8 @@ pub(crate) struct Opener {
 }
 
 impl Opener {
+    /// Checks the configuration, claims the partition, and queues the task that opens it. `done` gets
+    /// the replica once its worker runs it, or else the error.
     pub(crate) fn start(
         node: &Arc<Node>,
         pool: &Pool,
@@ -47,10 +53,13 @@ impl Opener {
         }
     }
 
+    /// Prepares the state machine, and sends the replica to its worker. On failure this releases the
+    /// partition, answers the caller, and returns `None`.
     pub(super) fn open(self, replica: &Arc<Replica>, thread: PoolThread<'_>) -> Option<Runner> {
         let Self { origin, config, machine, done } = self;
         let mut runner = Runner::new(machine);
-        // A shutdown that began before the claim might not have seen it.
+        // Check again that the node is running. A shutdown that began before the claim might not wait
+        // for this replica.
         let recovered = replica
             .node
             .check_running()
@@ -73,6 +82,8 @@ impl Opener {
     }
 }
 
+/// Works out how a new replica starts. For a founder, this checks that both this node and the first
+/// leader are among the founders.
 fn origin(node: NodeId, config: &PartitionConfig) -> Result<Origin, MembershipError> {
     let Some(founders) = &config.founders else {
         return Ok(Origin::Blank);
@@ -91,7 +102,9 @@ fn origin(node: NodeId, config: &PartitionConfig) -> Result<Origin, MembershipEr
 }
 
 impl Runner {
-    /// The inner error is a refusal to open a replica that is sound.
+    /// Prepares the state machine of a new or stored replica, and returns what the host needs to run
+    /// it. The outer error is a failure of the machine or of the storage. The inner error is a refusal
+    /// to open, because the replica was removed or is contradicted.
     fn recover(
         &mut self,
         replica: &Arc<Replica>,
@@ -118,7 +131,8 @@ impl Runner {
             return Ok(self.begin(replica, &mut opened)?.map(|()| opened));
         };
         let mut state = state::decode_state(&info.state)?;
-        // An operator who gives that leader up has given up what only its history held.
+        // If the operator has given up the contradicting leader as lost, whatever only its log held is
+        // given up too, and the contradiction no longer counts.
         state.contradiction.take_if(|contradiction| node.identity.has_lost(contradiction.leader));
         match state.contradicted_by() {
             None => {}
@@ -136,7 +150,8 @@ impl Runner {
         Ok(Ok(opened))
     }
 
-    /// Readies the machine of a replica that is not stored.
+    /// Prepares the state machine of a replica that is not stored. For a founder, this also saves the
+    /// machine's first state as a snapshot. A founder is refused if the partition has a tombstone here.
     fn begin(
         &mut self,
         replica: &Arc<Replica>,
@@ -145,7 +160,7 @@ impl Runner {
         let was_removed = opened.opening.tombstone != ReplicaId::NONE;
         let durable = self.machine.durable_index().unwrap_or_default();
         if was_removed {
-            // The tombstone is written first, so a crash can leave the data behind it.
+            // A deletion writes the tombstone first, so a crash may have left the machine's data.
             self.destroy()?;
         } else if durable > Index(0) {
             let flaw =
@@ -158,7 +173,7 @@ impl Runner {
         if was_removed {
             return Ok(Err(Error::Removed));
         }
-        // No entry has been applied that names the founders.
+        // The founders are in no entry that the machine has applied, so tell it about them here.
         self.machine.on_member_change(&Member::all(membership));
         if *has_first_state {
             let meta = SnapshotMeta::founding(Arc::clone(membership));
@@ -168,8 +183,9 @@ impl Runner {
         Ok(Ok(()))
     }
 
-    /// Drops the data of a contradicted replica, and stores `state` for it. The machine goes first:
-    /// after a crash in between, the replica is still contradicted, and is emptied again.
+    /// Drops the data of a contradicted replica, and stores `state` for it. The machine is destroyed
+    /// before the log is. After a crash in between, the replica is then still marked as contradicted,
+    /// and is emptied again.
     fn empty(
         &mut self,
         replica: &Replica,
@@ -218,7 +234,8 @@ impl Runner {
             }
             outdated => {
                 outdated.into_iter().for_each(|(_, content)| content.discard());
-                // A restore tells the machine its members. This one has missed the entry that would.
+                // A restore would tell the machine its members. Without one it must be told here,
+                // because it will not apply the entry that named them again.
                 members
                     .iter()
                     .for_each(|(_, membership)| self.announce_members(replica, membership));
@@ -230,7 +247,7 @@ impl Runner {
     }
 }
 
-/// All entries of a short log, or the last one of a longer log.
+/// Reads all entries of a short log, or the last entry of a longer one.
 fn newest_entries(replica: &Replica, info: &GroupInfo) -> Result<Vec<Entry>, BoxError> {
     if info.last == info.compacted {
         return Ok(Vec::new());

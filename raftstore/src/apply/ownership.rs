@@ -1,8 +1,9 @@
-//! Whose store an on-disk state machine holds.
+//! Checks that an on-disk state machine's store belongs to the replica that opens it.
 //!
-//! The store of another partition, or of another node's replica, would pass for this replica's state
-//! if its index happened to lie within the log. So the library keeps a mark among the machine's
-//! receipts, and checks it before it uses or destroys the store.
+//! The store of another partition, or of another node's replica, would pass for this replica's state if
+//! its index happened to lie within the log. So the library keeps an *owner mark* among the machine's
+//! receipts, which names the partition and the node's disk. It checks the mark before it uses or
+//! destroys the store.
 
 use consensus::{RequestId, RequestTable};
 
@@ -11,20 +12,22 @@ use crate::api::{BoxError, ReceiptChange};
 use crate::format::stored::{self, MachineRecord, Owner};
 use crate::node::replica::Replica;
 
-/// Where the mark is kept. A user's request ids are numbers or random, and so are never this.
+/// The request id that the mark is stored under. Users' request ids are counters or random, so in
+/// practice they are never this one.
 const MARK_ID: RequestId = RequestId(*b"\xffraftstore owner");
 
 fn owner(replica: &Replica) -> Owner {
     Owner { partition: replica.id, disk: replica.node.identity.disk() }
 }
 
+/// The change that stores this replica's mark among the receipts.
 pub(super) fn owner_mark(replica: &Replica) -> ReceiptChange {
     ReceiptChange::Put(MARK_ID, stored::encode_owner(owner(replica)).into())
 }
 
 impl Runner {
-    /// Loads the request table from a store that holds data, and refuses a store that is another
-    /// replica's. One of format version 1 has no mark, and gets it with the next stage.
+    /// Loads the request table from a store that holds data, and refuses a store that belongs to
+    /// another replica. A store of format version 1 has no mark, and gets one with its next stage.
     pub(super) fn load_receipts(&mut self, replica: &Replica) -> Result<(), BoxError> {
         let mut receipts = Vec::new();
         for bytes in self.machine.receipts()? {
@@ -43,7 +46,7 @@ impl Runner {
         Ok(())
     }
 
-    /// Leaves an on-disk machine as new.
+    /// Drops the request table and, for an on-disk machine, all that it has stored.
     pub(super) fn destroy(&mut self) -> Result<(), BoxError> {
         (self.requests, self.is_marked) = (None, false);
         if self.on_disk { self.machine.destroy() } else { Ok(()) }

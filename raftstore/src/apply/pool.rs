@@ -1,8 +1,8 @@
 //! The threads that run one worker's state machines.
 //!
-//! Usually one thread runs a whole turn's jobs, woken once. When a job has waited for a whole tick,
-//! because state machines are slow or blocked, another thread is woken or started, so the number of
-//! threads follows the number of blocked machines and not that of partitions.
+//! Usually one thread is woken once, and runs all the jobs of a turn. If a job has waited for a whole
+//! tick, because state machines are slow or blocked, another thread is woken or started. So the number
+//! of threads follows the number of blocked machines, and not the number of partitions.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -23,35 +23,40 @@ use crate::node::Node;
 use crate::node::replica::Replica;
 use crate::node::request::Responder;
 
-/// The most threads, not counting those in state machines that are stuck.
+/// The most threads in a pool, not counting those that are in stuck state machines.
 const MAX_THREADS: usize = 32;
-/// The most threads, with those.
+/// The most threads in a pool, counting the stuck ones too.
 const MAX_THREADS_WITH_STUCK: usize = 256;
-/// How long a thread other than the last stays without work.
+/// A thread that has had no work for this long ends, unless it is the pool's last.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Past this many bytes the stream is moved to the backlogs, which can push back on their replicas.
+/// Once the stream holds more bytes than this, its jobs are moved to the replicas' backlogs. Only a
+/// backlog can tell the worker to hold a replica's entries back.
 const STREAM_BYTES: usize = 32 << 20;
 
+/// A signal to one idle thread. A thread that gets `Exit` passes it on to the next.
 enum Wake {
     Work,
     Exit,
 }
 
+/// The apply pool of one worker: its threads, and the schedule that they take tasks from.
 pub(crate) struct Pool {
-    /// Jobs on their way to the schedule, so that whoever brings them never waits for its lock.
+    /// Jobs on their way to the schedule. They go through a channel, so that whoever submits them does
+    /// not have to wait for the schedule's lock.
     arrivals: (Sender<Vec<Job>>, Receiver<Vec<Job>>),
     wakes: (Sender<Wake>, Receiver<Wake>),
     schedule: Mutex<Schedule>,
-    /// The weight of the jobs that have arrived or are in the stream, and of the backlogs.
+    /// The weight of the jobs that are in `arrivals` or in the stream.
     stream_bytes: AtomicUsize,
+    /// The weight of all backlogs, copied from the schedule so that it can be read without the lock.
     backlog_bytes: AtomicUsize,
-    /// The watch last found work that had no thread.
+    /// Whether the last [`watch`](Self::watch) found work that had no thread.
     has_work: AtomicBool,
     is_closed: AtomicBool,
     pub(super) apply_seconds: Histogram,
 }
 
-/// One of a pool's threads, as the code that runs on it refers to it.
+/// Identifies one of a pool's threads to the code that runs on it.
 #[derive(Clone, Copy)]
 pub(super) struct PoolThread<'a> {
     pub(super) pool: &'a Pool,
@@ -59,8 +64,8 @@ pub(super) struct PoolThread<'a> {
 }
 
 impl PoolThread<'_> {
-    /// Shows that the machine is getting on, and moves those who wait for the entries up to `applied`
-    /// to `done`.
+    /// Records that this thread's machine is making progress, so that it is not taken for stuck. Moves
+    /// the waiters for the entries up to `applied` into `done`.
     pub(super) fn progress(self, applied: Index, done: &mut Waiters) {
         self.pool.schedule.lock().progress(self.number, applied, done);
     }
@@ -80,8 +85,8 @@ impl Pool {
         })
     }
 
-    /// Claims a partition on `node`, and enters its replica in this pool. It stays until a task fails
-    /// to open it, or closes it.
+    /// Claims a partition on `node`, and enters a new replica for it in this pool. The replica stays
+    /// until its `Open` task fails or its `Close` task has run.
     pub(crate) fn claim(
         &self,
         node: &Arc<Node>,
@@ -97,6 +102,8 @@ impl Pool {
         let bytes: usize = jobs.iter().map(Job::weight).sum();
         let waiting = self.stream_bytes.fetch_add(bytes, Relaxed);
         self.arrivals.0.send(jobs).expect("the pool holds the receiver");
+        // Check only after sending. Otherwise the pool could close in between, and nobody would answer
+        // the callers in these jobs.
         if self.is_closed.load(SeqCst) {
             return self.close();
         }
@@ -106,6 +113,7 @@ impl Pool {
         self.wake();
     }
 
+    /// Queues a local query, which does not go through the worker.
     pub(crate) fn query(&self, replica: &Arc<Replica>, query: Bytes, responder: Responder) {
         self.submit(vec![Job::Query(Arc::clone(replica), query, responder)]);
     }
@@ -115,11 +123,12 @@ impl Pool {
         self.arrivals.1.is_empty() && !self.has_work.load(Relaxed)
     }
 
-    /// The weight of all entries that wait.
+    /// The weight of all entries that wait to be applied, in the stream and in the backlogs.
     pub(crate) fn backlog_bytes(&self) -> usize {
         self.stream_bytes.load(Relaxed) + self.backlog_bytes.load(Relaxed)
     }
 
+    /// Whether the waiting entries are over the pool's budget.
     pub(crate) fn is_behind(&self) -> bool {
         self.backlog_bytes() > POOL_BACKLOG_BYTES
     }
@@ -129,7 +138,8 @@ impl Pool {
         self.schedule.lock().busy().cloned().collect()
     }
 
-    /// The pool's part of a tick: finds state machines that are stuck, and jobs that are waiting.
+    /// Does the pool's part of a tick. It finds the state machines that are stuck, and wakes or starts
+    /// a thread if work has been waiting.
     pub(crate) fn watch(self: &Arc<Self>, now: Instant, stall_timeout: Duration) {
         let load = self.with_schedule(true, |schedule| {
             self.has_work.store(schedule.has_work(), Relaxed);
@@ -154,8 +164,8 @@ impl Pool {
         }
     }
 
-    /// Ends every task that is left, and lets the threads end. One that is in a state machine ends
-    /// when that returns.
+    /// Abandons every task that is left, and tells the threads to end. A thread that is inside a state
+    /// machine ends when that call returns.
     pub(crate) fn close(&self) {
         let was_closed = self.is_closed.swap(true, SeqCst);
         self.with_schedule(true, Schedule::abandon);
@@ -164,6 +174,7 @@ impl Pool {
         }
     }
 
+    /// Wakes one thread, unless a signal is already waiting for one.
     fn wake(&self) {
         if self.wakes.1.is_empty() {
             self.signal(Wake::Work);
@@ -174,7 +185,9 @@ impl Pool {
         self.wakes.0.send(wake).expect("the pool holds the receiver");
     }
 
-    /// Runs `act` under the lock, after taking in the jobs that have arrived if it `takes_arrivals`.
+    /// Runs `act` under the schedule's lock. With `takes_arrivals`, the jobs that have arrived are
+    /// first added to the stream. Whatever `act` abandons is answered and dropped after the lock is
+    /// released.
     #[inline]
     fn with_schedule<T>(&self, takes_arrivals: bool, act: impl FnOnce(&mut Schedule) -> T) -> T {
         let mut schedule = self.schedule.lock();
@@ -194,6 +207,7 @@ impl Pool {
         result
     }
 
+    /// The main loop of the thread with this number.
     fn work(&self, number: usize) {
         let mut scratch = Scratch::default();
         loop {
@@ -212,6 +226,8 @@ impl Pool {
         }
     }
 
+    /// Runs tasks until there are none left. Each pass takes the lock once, both to hand back the last
+    /// machine and to take the next.
     fn run_tasks(&self, thread: PoolThread<'_>, scratch: &mut Scratch) {
         let (mut finished, mut block) = (None, None);
         loop {
@@ -238,8 +254,8 @@ impl Pool {
                 (.., Some((machine, task, is_awaited))) => {
                     machine.run(task, is_awaited, thread, scratch)
                 }
-                // What was left of the stream has gone to backlogs, and this thread has used up the wake
-                // for whatever arrived meanwhile.
+                // The rest of the stream went to backlogs, and more jobs have arrived. This thread may
+                // have consumed their wake, so it must take them itself.
                 _ if !self.arrivals.1.is_empty() => continue,
                 _ => return scratch.commands.release(),
             });

@@ -1,4 +1,9 @@
-//! Runs a replica's tasks on its state machine, and contains whatever that does wrong.
+//! Runs a replica's tasks on its state machine, and turns the machine's errors and panics into a
+//! failure of that one replica.
+//!
+//! Entries are applied in batches. Each command is checked against the table of request ids, and
+//! gathered for `apply_batch`. After the batch an on-disk machine is staged, the applied index is
+//! published, and the callers get their replies.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -23,40 +28,47 @@ use crate::node::input::Report;
 use crate::node::replica::Replica;
 use crate::snapshot::Frozen;
 
-/// A batch should take about this long at most, so that replies flow and progress shows.
+/// The longest that a batch should take. Callers get their replies, and the pool sees progress, between
+/// batches.
 const BATCH_TIME: Duration = Duration::from_millis(20);
+/// The most entries in one batch.
 const MAX_STRIDE: u16 = 1024;
-/// A batch that is shorter than this, and than the stride, is not worth two looks at the clock.
+/// A batch with fewer entries than both this and the stride is not timed, because it is not worth two
+/// readings of the clock.
 const LEAST_TIMED: u16 = 16;
-/// A machine in memory gains nothing from a batch that is longer than this, and a thread's
-/// [`Commands`](super::commands::Commands) cost less when it has few.
+/// The most commands of a run that an in-memory machine gets in one call. It gains nothing from more,
+/// and a thread's [`Commands`](super::commands::Commands) cost less when there are few.
 const MEMORY_BATCH: usize = 32;
-/// A wake that never comes is as good as none, and takes less room than an `Option`.
+/// Stands for no wake. A wake that never comes has the same effect, and takes less room than an
+/// `Option`.
 const NO_WAKE: Elapsed = Elapsed(u64::MAX);
-/// The most of a state machine's error message that is passed on.
+/// A state machine's error message is cut to this length.
 const MAX_MESSAGE_BYTES: usize = 4096;
 
-/// A state machine, with the library's part of the replicated state.
+/// A user's state machine, with the library's part of the replicated state, which is the table of
+/// request ids.
 pub(super) struct Runner {
     pub(super) machine: Box<dyn StateMachine>,
     pub(super) on_disk: bool,
-    /// On disk: the store has been given the mark that says whose it is.
+    /// Whether an on-disk machine has been given the mark that says which replica owns its store.
     pub(super) is_marked: bool,
-    /// Made when the first request id comes.
+    /// The receipts of the commands that had request ids. The table is made when the first one comes.
     pub(super) requests: Option<Box<RequestTable>>,
-    /// The last snapshot taken, which may still be being written.
+    /// The last snapshot taken, which another thread may still be writing.
     pub(super) frozen: Option<Arc<Frozen>>,
-    /// How many entries go in one batch.
+    /// How many entries go in one batch. It shrinks when a batch takes longer than [`BATCH_TIME`], and
+    /// doubles when a full batch takes under a quarter of that.
     stride: u16,
-    /// Only a leader logs ticks, so only its worker is told of wakes.
+    /// Whether the replica leads. Only a leader logs ticks, so only a leader reports its wakes.
     leads: bool,
-    /// The wake that the worker holds.
+    /// The wake that the worker holds: when, by the partition clock, it was last asked to log a tick.
     wake: Elapsed,
 }
 
 /// Calls into a state machine, and turns its error or its panic into the replica's failure.
 pub(super) fn contain<T>(call: impl FnOnce() -> Result<T, BoxError>) -> Result<T, Error> {
-    // A machine that has panicked is never used again, except to be told so.
+    // Asserting unwind safety is sound, because a machine that has panicked gets no further call but
+    // `on_fatal`.
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => result.map_err(|error| Error::Failed(message(&error))),
         Err(panic) => {
@@ -92,9 +104,9 @@ impl Runner {
         }
     }
 
-    /// Tells the machine why it stops, and drops it.
+    /// Tells the machine why it stops, through `on_fatal`, and drops it.
     pub(super) fn fail(mut self, error: &Error) {
-        // It has failed already, so a panic in its last words changes nothing.
+        // The replica has failed already, so a panic in this last call changes nothing.
         let _ = contain(move || {
             self.thaw();
             self.machine.on_fatal(error);
@@ -102,6 +114,7 @@ impl Runner {
         });
     }
 
+    /// Runs any task but `Open` and `Close`. An error fails the replica.
     pub(super) fn run(&mut self, step: &mut Step<'_>, task: Task) -> Result<(), BoxError> {
         let replica = step.replica;
         let (mut applied, mut timed) = (Ok(()), None);
@@ -137,6 +150,8 @@ impl Runner {
         applied
     }
 
+    /// Applies the run at `position` of `block`. Unless the run has request ids, its commands go to the
+    /// machine straight from the block's buffer, and no entries are built.
     #[inline]
     pub(super) fn apply_run(
         &mut self,
@@ -176,7 +191,8 @@ impl Runner {
         })
     }
 
-    /// Applies `count` entries from `first` on, in batches. `admit` takes in the entry at an index.
+    /// Applies `count` entries from index `first` on, in batches, and adapts the stride to how long
+    /// they take. `admit` adds the entry at an index to the batch.
     #[inline]
     fn apply(
         &mut self,
@@ -210,6 +226,8 @@ impl Runner {
         Ok(())
     }
 
+    /// Adds a command to the batch, or applies a tick or a membership. Those two first apply the
+    /// commands gathered so far, which keeps the log's order.
     fn admit_entry(
         &mut self,
         step: &mut Step<'_>,
@@ -227,7 +245,8 @@ impl Runner {
                     Bytes::new(),
                     0..0,
                 ))?;
-                // The worker has forgotten the wake that this tick was for.
+                // The worker forgot its wake when it logged this tick, so any wake must be reported
+                // again.
                 self.wake = NO_WAKE;
             }
             Payload::Command(command) => {
@@ -253,6 +272,7 @@ impl Runner {
         }
     }
 
+    /// Drops the receipts that have expired by `clock`. An on-disk machine is told with its next stage.
     fn expire_receipts(&mut self, clock: Elapsed, time: Timestamp, scratch: &mut Scratch) {
         if let Some(table) = &mut self.requests {
             table.expire(clock, time, |receipt| {
@@ -261,8 +281,9 @@ impl Runner {
         }
     }
 
-    /// Stages and answers the entries up to `index`, which have been applied. If the task `goes_on`,
-    /// the pool is shown that it is moving.
+    /// Finishes the entries up to `index`, which have been applied: stages them, publishes the applied
+    /// index, and answers their callers. `goes_on` says that the task has more entries, so the pool
+    /// must be told that it is making progress.
     #[inline]
     fn conclude(
         &mut self,
@@ -286,7 +307,8 @@ impl Runner {
         Ok(())
     }
 
-    /// Adds a command to the batch, unless its request id says otherwise.
+    /// Adds a command to the batch, unless the request table already has its outcome. A repeat gets the
+    /// first reply, and a reused id or a full table gets an error.
     fn admit(
         &mut self,
         step: &mut Step<'_>,
@@ -312,8 +334,9 @@ impl Runner {
         Ok(())
     }
 
-    /// A command with a request id ends its batch. What the table admits next depends on this reply,
-    /// and must not depend on how each replica happens to batch.
+    /// Applies the batch that ends with this command, which has a request id, and records its receipt.
+    /// The batch must end here, because what the table admits next depends on this reply. Otherwise
+    /// replicas that batch differently could admit different commands.
     fn apply_request(
         &mut self,
         step: &mut Step<'_>,
@@ -334,8 +357,11 @@ impl Runner {
         Ok(())
     }
 
-    /// Large replies are handed over on the way, so that a batch never holds many. That may stage the
-    /// expiry of a receipt a little early, but only ahead of commands that have no request id.
+    /// Has the machine apply all the commands that have been gathered, and collects their outcomes.
+    ///
+    /// Once the replies reach [`BATCH_REPLY_BYTES`], the commands so far are staged and answered, so
+    /// that a batch never holds many large replies. That may stage the expiry of a receipt a little
+    /// early, but only ahead of commands that have no request id.
     #[inline]
     fn apply_commands(&mut self, step: &mut Step<'_>) -> Result<(), BoxError> {
         while let Some(next) = step.scratch.commands.pending().first().map(Command::index) {
@@ -356,6 +382,8 @@ impl Runner {
         Ok(())
     }
 
+    /// Tells the machine and the event subscribers about a membership. A joint membership is only a
+    /// step on the way, and is not announced.
     pub(super) fn announce_members(&mut self, replica: &Replica, membership: &Membership) {
         if !membership.is_joint() {
             let members = Member::all(membership);
@@ -365,7 +393,8 @@ impl Runner {
     }
 }
 
-/// Gives the waiters in `scratch` their outcomes.
+/// Gives the waiters in `scratch` their outcomes. If a reply is over [`MAX_BYTES`], its caller gets
+/// `OutcomeUnknown`, because any other error would claim that the command was not applied.
 fn answer(replica: &Replica, scratch: &mut Scratch) {
     scratch.reply_bytes = 0;
     let mut outcomes = scratch.outcomes.drain(..);

@@ -1,4 +1,4 @@
-//! Making a state machine's state durable, and bringing it back from a snapshot.
+//! Makes a state machine's state durable, by a snapshot or a flush, and restores it from a snapshot.
 
 use std::io::{self, Read};
 use std::sync::Arc;
@@ -20,8 +20,12 @@ use crate::node::series::SNAPSHOT_FAILURES;
 use crate::snapshot::{Content, Frozen, INLINE_BYTES, read_receipts};
 
 impl Runner {
-    /// A node writes only a few snapshot files at once. A frozen view holds memory, so one that is
-    /// likely to be large is not taken until it has its `turn`.
+    /// Carries out a save that the host has asked for. The result goes to the worker as a report.
+    ///
+    /// A node writes only a few snapshots at once, and `turn` is the permit to write one. A frozen view
+    /// holds memory, so a snapshot that is likely to be large is not taken without a permit. Instead
+    /// the permit is awaited in the background and sent to the worker, which then asks for the save
+    /// again.
     pub(super) fn save(
         &mut self,
         replica: &Arc<Replica>,
@@ -29,7 +33,7 @@ impl Runner {
         turn: Option<OwnedSemaphorePermit>,
     ) -> Result<(), BoxError> {
         match save {
-            // Waiting starts from here, so that a machine that is stuck is never given a turn.
+            // The wait starts here and not on the worker, so that a stuck machine never gets a permit.
             Save::Snapshot { is_large: true, .. } if turn.is_none() => {
                 let owner = Arc::clone(replica);
                 replica.node.runtime.spawn(async move {
@@ -48,6 +52,8 @@ impl Runner {
         Ok(())
     }
 
+    /// Takes a snapshot, with the receipts. One that is known to fit inline and has no receipts is
+    /// written at once. Any other is written on a blocking thread, once it has a permit.
     fn snapshot(
         &mut self,
         replica: &Arc<Replica>,
@@ -91,13 +97,15 @@ impl Runner {
         Ok(())
     }
 
-    /// Returns once the state machine has no frozen view.
+    /// Cancels the last snapshot if it is still being written, and returns once its frozen view has
+    /// been dropped.
     pub(super) fn thaw(&mut self) {
         if let Some(frozen) = self.frozen.take() {
             frozen.cancel();
         }
     }
 
+    /// Flushes an on-disk machine, and checks that its durable index has reached `staged`.
     pub(super) fn flush(&mut self, staged: Index) -> Result<(), BoxError> {
         self.thaw();
         self.machine.flush()?;
@@ -110,7 +118,9 @@ impl Runner {
         }
     }
 
-    /// The log's record names the snapshot before this starts, so a crash makes it start again.
+    /// Replaces the machine's state and the request table with a snapshot's. This need not be atomic:
+    /// the log has recorded the snapshot before it starts, so after a crash the next open restores
+    /// again.
     pub(super) fn restore(
         &mut self,
         replica: &Arc<Replica>,
@@ -147,7 +157,8 @@ fn report(replica: &Arc<Replica>, saved: Saved<Content>) {
     replica.report(Report::Update(Update::Saved(saved)));
 }
 
-/// Counts reading as progress, so that a long restore is not taken for a stuck one.
+/// A reader that reports to the pool as it is read, so that a long restore is not taken for a stuck
+/// one.
 struct Watched<'a> {
     reader: Box<dyn Read>,
     thread: PoolThread<'a>,

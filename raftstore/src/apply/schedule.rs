@@ -1,7 +1,11 @@
-//! Which task each of a pool's threads runs next. All of this is under one lock.
+//! Decides which task each of a pool's threads runs next, and detects state machines that are stuck.
+//! The pool keeps all of this under one lock.
 //!
-//! A machine is either in its entry here or on one thread, so calls on it never overlap. A replica
-//! has a backlog only while tasks have had to wait for it, so an idle one holds no queue.
+//! A machine is either in its entry here or on one thread, so calls on it never overlap. A replica has
+//! a backlog only while tasks have had to wait for it, so an idle replica holds no queue.
+//!
+//! The schedule reads no clock. Its time is that of the last [`watch`](Schedule::watch), which runs
+//! once in each tick.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,35 +21,40 @@ use crate::node::replica::{PoolKey, Replica};
 use crate::node::request::Responder;
 use crate::node::series::STALLS;
 
-/// A replica that is this many bytes behind is given no more, and is later fed from disk.
+/// Once a replica's backlog holds more bytes than this, its worker is told to hold its entries back.
+/// They are later read from the log.
 const BACKLOG_BYTES: usize = 8 << 20;
-/// Past this many bytes of entries in all backlogs, a replica that is behind at all is given no more.
+/// Once all backlogs together hold more bytes than this, entries are held back for any replica that is
+/// behind at all.
 pub(crate) const POOL_BACKLOG_BYTES: usize = 128 << 20;
 
-/// A run of the block that its thread holds. Nearly all work is of this kind, so it takes no reference
-/// of its own to the block.
+/// A run of the block that the thread already holds. Nearly all work is of this kind, so unlike a
+/// [`Task::Run`] it takes no reference of its own to the block.
 #[derive(Clone, Copy)]
 pub(super) struct HeldRun {
     pub(super) position: usize,
-    /// Somebody waits for its entries.
+    /// Whether a caller waits for the run's entries.
     pub(super) is_awaited: bool,
 }
 
 /// What one thread is running.
 #[derive(Default)]
 struct ThreadState {
+    /// The replica whose machine the thread has, or `None` if the thread is idle.
     key: Option<PoolKey>,
-    /// The end of the run that it applies, or else 0.
+    /// The last index of the run that the thread is applying, or 0 for any other task.
     last: Index,
-    /// Who waits for the task's entries. They are kept here so that a stall can answer them.
+    /// The callers that wait for the task's entries. They are kept here and not on the thread, so that
+    /// they can be answered if the machine gets stuck.
     waiters: VecDeque<(Index, Responder)>,
-    /// When the machine last showed a sign of life, by the watch's clock.
+    /// When the task started, or last reported progress.
     moved: Instant,
-    /// Backlogs and the stream take turns.
+    /// Flips with each pick, so that the thread alternates between the backlogs and the stream.
     prefers_backlog: bool,
 }
 
-/// What has been refused or abandoned. It is answered after the lock has been released.
+/// Work that has been refused or abandoned. The pool disposes of it after releasing the lock: reads get
+/// an error, and the rest is dropped, which tells the waiters that their outcome is unknown.
 #[derive(Default)]
 pub(super) struct Abandoned {
     pub(super) reads: Vec<(Arc<Replica>, Responder)>,
@@ -54,36 +63,39 @@ pub(super) struct Abandoned {
     machines: Vec<Machine>,
 }
 
-/// What the watch has found.
+/// What [`Schedule::watch`] has found, from which the pool decides whether to add a thread.
 pub(super) struct PoolLoad {
     pub(super) threads: usize,
     pub(super) idle: usize,
-    /// The threads whose machines are not stuck.
+    /// How many threads are running a machine that is not stuck.
     pub(super) working: usize,
-    /// Something has waited for a thread for a whole tick.
+    /// Whether some work has waited for a thread for a whole tick.
     pub(super) is_waiting: bool,
 }
 
+/// A pool's replicas, its queued work, and what each of its threads is doing.
 #[derive(Default)]
 pub(super) struct Schedule {
     entries: Entries,
-    /// Each job with the time of its arrival, by the watch's clock.
+    /// The jobs in the order of their submission, each with the time of its arrival.
     stream: VecDeque<(Instant, Job)>,
-    /// The next run of the block at the front.
+    /// If the job at the stream's front is a block, the position of its next run.
     position: usize,
-    /// The replicas that have a backlog and no thread.
+    /// The replicas that have a backlog and no thread, each with the time since when it has waited.
     runnable: VecDeque<(Instant, PoolKey)>,
     threads: Slab<ThreadState>,
-    /// When the watch last looked.
+    /// The time of the last watch.
     now: Instant,
     is_closed: bool,
+    /// The weight of the tasks in all backlogs.
     pub(super) backlog_bytes: usize,
-    /// The weight of the jobs that have left the stream, since it was last taken.
+    /// The weight of the jobs that have left the stream since the pool last took this count.
     pub(super) dispatched_bytes: usize,
     pub(super) abandoned: Option<Box<Abandoned>>,
 }
 
 impl Schedule {
+    /// Enters the replica that `make` builds from a free key.
     pub(super) fn admit(&mut self, make: impl FnOnce(PoolKey) -> Replica) -> Arc<Replica> {
         self.entries.insert(make)
     }
@@ -104,12 +116,13 @@ impl Schedule {
         self.threads.insert(ThreadState::default())
     }
 
-    /// Removes a thread, unless it is the last and `keeps_one`. Returns whether it did.
+    /// Removes a thread, unless `keeps_one` is set and it is the last. Returns whether it was removed.
     pub(super) fn remove_thread(&mut self, thread: usize, keeps_one: bool) -> bool {
         (!keeps_one || self.threads.len() > 1) && self.threads.try_remove(thread).is_some()
     }
 
-    /// Takes a machine back from `thread`; with `None`, one that has run its last task.
+    /// Takes a machine back from `thread` after a task. `None` means that the task was the replica's
+    /// last. Callers that the task has left unanswered are abandoned.
     #[inline]
     pub(super) fn finish(&mut self, thread: usize, machine: Option<Machine>) {
         let thread = &mut self.threads[thread];
@@ -126,8 +139,9 @@ impl Schedule {
         }
     }
 
-    /// Gives `thread` the next run of the stream, if that can start at once. Its block is
-    /// put in `held`.
+    /// Gives `thread` the next run of the block at the stream's front, and puts that block in `held`.
+    /// This is the fast path. It returns `None` if a backlog needs a thread, the run cannot start at
+    /// once, or the block is being timed, and the caller then tries [`next`](Self::next).
     #[inline]
     pub(super) fn next_run(
         &mut self,
@@ -161,8 +175,9 @@ impl Schedule {
         Some((machine, HeldRun { position, is_awaited }))
     }
 
-    /// Gives `thread` its next task of any kind, with the machine to run it on. The last
-    /// value says whether anybody waits for the task's entries.
+    /// Gives `thread` its next task of any kind, with the machine to run it on. The last value says
+    /// whether a caller waits for the task's entries. Tasks of the stream whose machines are not free
+    /// go to their backlogs on the way.
     pub(super) fn next(&mut self, thread: usize) -> Option<(Machine, Task, bool)> {
         let (key, mut task) = loop {
             let prefers_backlog = &mut self.threads[thread].prefers_backlog;
@@ -171,7 +186,7 @@ impl Schedule {
                 && let Some((_, key)) = self.runnable.pop_front()
             {
                 let backlog = self.entries.entry(key).backlog.as_mut().expect("it is runnable");
-                // A stall may have refused all that was waiting.
+                // The backlog is empty if it held only reads, and a stall has refused them.
                 let task = backlog.tasks.pop_front().unwrap_or(Task::Nothing);
                 let bytes = task.weight();
                 backlog.bytes -= bytes;
@@ -194,8 +209,9 @@ impl Schedule {
         Some((machine, task, !thread.waiters.is_empty()))
     }
 
-    /// Notes that the machine on `thread` is getting on, and moves those who wait for the entries up to
-    /// `applied` to `done`.
+    /// Records that the machine on `thread` is making progress, and moves the waiters for the entries
+    /// up to `applied` into `done`. If the machine had stalled, its worker is told that it has
+    /// recovered.
     pub(super) fn progress(&mut self, thread: usize, applied: Index, done: &mut Waiters) {
         let thread = &mut self.threads[thread];
         thread.moved = self.now;
@@ -220,12 +236,14 @@ impl Schedule {
         }
     }
 
-    /// The pool's part of a tick: finds the machines that are stuck, and has backlogs let go of blocks.
+    /// Does the schedule's part of a tick. It finds the machines that are stuck, and copies the runs in
+    /// backlogs out of their blocks, so that the blocks can be freed.
     ///
-    /// A replica that gets no thread, as when a store under all the machines hangs, is as stuck as one
-    /// that has a thread and does not move.
+    /// A replica that gets no thread counts as stuck, just like one that has a thread and makes no
+    /// progress. That happens when a store under all the machines hangs.
     pub(super) fn watch(&mut self, now: Instant, stall_timeout: Duration) -> PoolLoad {
-        // Work is stamped with the time of the look before it, so it is at least this old.
+        // Work is stamped with the time of the watch before its arrival, which can be a tick too early.
+        // Measuring its age up to the previous watch, and not up to `now`, makes up for that.
         let before = std::mem::replace(&mut self.now, now);
         let is_overdue = |since: Instant| before - since > stall_timeout;
         if self.stream.front().is_some_and(|(arrived, _)| is_overdue(*arrived)) {
@@ -272,7 +290,8 @@ impl Schedule {
         keys.filter_map(|key| self.entries.replica(key))
     }
 
-    /// Ends every task that is left, and drops the machines as soon as they are on no thread.
+    /// Closes the schedule. Every task that is left is abandoned, and each machine is dropped as soon
+    /// as it is on no thread.
     pub(super) fn abandon(&mut self) {
         self.is_closed = true;
         self.spill();
@@ -290,8 +309,8 @@ impl Schedule {
         }
     }
 
-    /// A run that is applied at once raises only its replica's applied index. This shows the commit of
-    /// those that are taking longer.
+    /// Raises the commit index of each replica that is in the middle of a run. The fast path raises
+    /// only the applied index, so without this a slow run would not show as a lag.
     fn show_commits(&self) {
         for (_, thread) in &self.threads {
             let replica = thread.key.and_then(|key| self.entries.replica(key));
@@ -299,7 +318,8 @@ impl Schedule {
         }
     }
 
-    /// The machine of a replica that has a backlog has finished a task.
+    /// Updates a replica's backlog after its machine has finished a task. The worker is told if that
+    /// ends a stall or a pause, and the replica queues for a thread again if it has more tasks.
     fn resume_backlog(&mut self, key: PoolKey) {
         let (entry, replica) = self.entries.get(key).expect("the replica has a machine");
         let backlog = entry.backlog.as_mut().expect("the replica has a backlog");
@@ -329,6 +349,8 @@ impl Schedule {
         Some(job)
     }
 
+    /// Takes the next task off the stream. A block yields one task for each run that is not skipped,
+    /// and a query for a replica that has closed is abandoned.
     fn take_from_stream(&mut self) -> Option<(PoolKey, Task)> {
         loop {
             if let (_, Job::Block { block, keys, responders, queued }) = self.stream.front_mut()?
@@ -368,9 +390,11 @@ impl Schedule {
         }
     }
 
-    /// Puts a task behind the others of its replica. It has been waiting `since` then.
+    /// Adds a task to its replica's backlog, and tells the worker to pause if the backlog is full.
+    /// `since` is when the task began to wait. If the replica has stalled, the task's callers are
+    /// answered at once.
     fn defer(&mut self, key: PoolKey, task: Task, since: Instant) {
-        // Only a pool that has closed has dropped a replica before its last task.
+        // A replica can be gone before its last task only if the pool has closed.
         let Some((entry, replica)) = self.entries.get(key) else {
             return self.abandoned.get_or_insert_default().tasks.push(task);
         };
@@ -395,7 +419,8 @@ impl Schedule {
         }
     }
 
-    /// Declares a machine stuck. Nobody is left waiting for it.
+    /// Declares a replica's machine stuck, and tells its worker. All callers that wait for the machine
+    /// are answered, but its entries stay queued.
     fn stall(&mut self, key: PoolKey) {
         let Some((Entry { backlog, .. }, replica)) = self.entries.get(key) else {
             return;
@@ -414,7 +439,7 @@ impl Schedule {
         backlog.report(replica);
     }
 
-    /// Forgets a replica, and ends what is left of its tasks.
+    /// Removes a replica, and abandons its machine and its remaining tasks.
     fn discard(&mut self, key: PoolKey) {
         let Some((Entry { machine, backlog }, replica)) = self.entries.remove(key) else {
             return;
@@ -429,6 +454,7 @@ impl Schedule {
 }
 
 impl Abandoned {
+    /// Abandons all these tasks, with their callers.
     fn take_all(&mut self, replica: &Arc<Replica>, tasks: VecDeque<Task>) {
         for task in tasks {
             let left = self.strip(replica, task);
@@ -436,7 +462,8 @@ impl Abandoned {
         }
     }
 
-    /// Takes over whoever waits for `task`, and returns what is left of it.
+    /// Takes over the callers that wait for `task`, and returns the task without them. Nothing is left
+    /// of a read.
     fn strip(&mut self, replica: &Arc<Replica>, mut task: Task) -> Option<Task> {
         if let Task::Read(_, responder) = task {
             self.reads.push((Arc::clone(replica), responder));

@@ -1,7 +1,8 @@
-//! Many commands with one completion.
+//! The commands of one `submit_batch` call, which share one promise.
 //!
-//! A batch crosses to each of its workers as one input, and is charged to that worker's budget in
-//! one step. Its results are gathered in place, and sent when the last reference to them is dropped.
+//! A batch reaches each of its workers as one input, and is charged to that worker's budget in one
+//! step. Each command writes its result into a shared list. The list goes to the caller when the last
+//! reference to it is dropped.
 
 use std::sync::Arc;
 
@@ -17,7 +18,8 @@ use crate::api::{Error, MAX_BATCH_COMMANDS, MAX_BYTES, Promise};
 
 type Results = Vec<Result<Bytes, Error>>;
 
-/// The results so far. A command that is never answered keeps the first, which is "unknown".
+/// The results of a batch so far, which are sent to the caller on drop. Each starts as
+/// `OutcomeUnknown`, and stays so if its command is never answered.
 #[derive(Debug)]
 struct BatchResults {
     results: Mutex<Results>,
@@ -35,21 +37,23 @@ impl Drop for BatchResults {
     }
 }
 
-/// What the commands for one worker share.
+/// What a batch's commands for one worker share: the budget that pays for them, and the list of
+/// results.
 #[derive(Debug)]
 struct BatchCharge {
     budget: Arc<Budget>,
     batch_results: Arc<BatchResults>,
 }
 
-/// The commands of one batch that are for one worker, each with its position in the batch.
+/// The commands of one batch that are for one worker, each with its position in the whole batch.
 pub(crate) struct Batch {
     charge: Arc<BatchCharge>,
     commands: Vec<(PartitionId, Bytes, u32)>,
 }
 
 impl Batch {
-    /// Checks the commands and queues them, or refuses them all.
+    /// Splits the commands by worker and queues them. If the batch is over a limit, or any of its
+    /// workers has no room, no command is queued.
     pub(crate) fn submit(
         node: &Node,
         commands: impl Iterator<Item = (PartitionId, Bytes)>,
@@ -102,7 +106,7 @@ impl Batch {
         self.commands.iter().map(|(id, ..)| *id)
     }
 
-    /// Each command in turn, with the place for its result.
+    /// Yields each command in order, with the slot for its result.
     pub(crate) fn into_commands(self) -> impl Iterator<Item = (PartitionId, Bytes, ResultSlot)> {
         self.commands.into_iter().map(move |(id, command, position)| {
             let weight = (command.len() + REQUEST_BYTES) as u32;
@@ -111,7 +115,8 @@ impl Batch {
     }
 }
 
-/// Where one command's result goes. Until then it holds the command's share of the budget.
+/// The place for one command's result. The slot holds the command's share of the worker's budget, and
+/// gives it back on drop.
 #[derive(Debug)]
 pub(crate) struct ResultSlot {
     charge: Arc<BatchCharge>,
@@ -124,7 +129,8 @@ impl ResultSlot {
         self.charge.batch_results.results.lock()[self.position as usize] = result;
     }
 
-    /// Gives the command's share back, so that its partition can be charged for it.
+    /// Gives the command's share of the budget back early, so that its partition's account can be
+    /// charged instead.
     pub(crate) fn release_charge(&mut self) {
         self.charge.budget.give_back(std::mem::take(&mut self.weight) as usize);
     }

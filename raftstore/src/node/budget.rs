@@ -1,6 +1,8 @@
-//! The bytes of requests that are unanswered, counted from the call until the answer.
+//! Bounds the bytes of unanswered requests, which count from the call until the answer.
 //!
-//! Each worker has its own share of the node's budget, so no counter is common to all cores.
+//! Each worker has a [`Budget`], its own share of the node's limit, so that no counter is common to all
+//! cores. Each partition draws on that through an [`Account`], which may take a quarter of it. A
+//! request holds a [`Charge`] until it is answered.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,15 +14,15 @@ use rustc_hash::FxHashMap;
 
 use crate::api::{Error, MAX_BYTES};
 
-/// What a request weighs besides its bytes.
+/// The overhead that each request is charged on top of its own bytes.
 pub(super) const REQUEST_BYTES: usize = 256;
 
-/// One worker's share.
+/// One worker's share of the node's budget for requests.
 #[derive(Debug)]
 pub(crate) struct Budget {
     used: AtomicUsize,
     limit: usize,
-    /// The accounts of remote handles. Those of one partition share one.
+    /// The accounts of remote handles. All remote handles of one partition share one account.
     remote: Mutex<FxHashMap<PartitionId, Weak<Account>>>,
 }
 
@@ -37,13 +39,14 @@ impl Budget {
         self.used() <= self.limit
     }
 
-    /// Whether a batch for reserved partitions may still wait for the worker, which then holds each of
-    /// those to its own quarter.
+    /// Whether a batch that is only for reserved partitions may still be queued. Such batches may fill
+    /// the budget to twice its limit. The worker then holds each of their partitions to its own
+    /// quarter.
     pub(super) fn has_reserve(&self) -> bool {
         self.used() <= self.limit.saturating_mul(2)
     }
 
-    /// Takes bytes that belong to no one partition.
+    /// Charges bytes that belong to no one partition, as those of a batch do.
     pub(super) fn take(&self, bytes: usize) {
         self.used.fetch_add(bytes, Relaxed);
     }
@@ -52,9 +55,11 @@ impl Budget {
         self.used.fetch_sub(bytes, Relaxed);
     }
 
+    /// The account for requests to this partition that do not go through a local replica.
     pub(crate) fn remote_account(self: &Arc<Self>, id: PartitionId) -> Arc<Account> {
         let mut remote = self.remote.lock();
         remote.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            // Unused accounts are swept out whenever the map would otherwise have to grow.
             if remote.len() == remote.capacity() {
                 remote.retain(|_, account| account.strong_count() > 0);
             }
@@ -70,7 +75,8 @@ impl Budget {
 pub(crate) struct Account {
     budget: Arc<Budget>,
     used: AtomicUsize,
-    /// It is held to its own quarter only, whatever the others have used.
+    /// Whether the partition is reserved. It is then held only to its own quarter, whatever the other
+    /// partitions have used.
     reserved: bool,
 }
 
@@ -79,8 +85,9 @@ impl Account {
         Arc::new(Self { budget: Arc::clone(budget), used: AtomicUsize::new(0), reserved })
     }
 
-    /// Admits a request while there is any room, so that one of the largest size always can be.
-    /// One that is larger than that is refused.
+    /// Charges a request, or refuses it as `Overloaded`. A request is admitted while any room is left,
+    /// even if it overshoots the limit, so that one of the largest size can always get in. A request
+    /// over [`MAX_BYTES`] is refused as `TooLarge`.
     pub(crate) fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge, Error> {
         if bytes > MAX_BYTES {
             return Err(Error::TooLarge(bytes));
@@ -88,7 +95,8 @@ impl Account {
         self.admit(bytes, self.reserved)
     }
 
-    /// Charges a command whose batch the worker has admitted, so only the partition's room counts.
+    /// Charges a command of a batch. The worker's budget has already admitted the batch, so only the
+    /// partition's quarter is checked.
     pub(crate) fn take_over(self: &Arc<Self>, bytes: usize) -> Result<Charge, Error> {
         self.admit(bytes, true)
     }
@@ -97,6 +105,7 @@ impl Account {
         let bytes = bytes + REQUEST_BYTES;
         let used_here = self.used.fetch_add(bytes, Relaxed);
         let used_by_all = self.budget.used.fetch_add(bytes, Relaxed);
+        // If the request is refused, dropping the charge undoes both additions.
         let charge = Charge { account: Arc::clone(self), bytes };
         let has_room = used_here <= self.budget.limit / 4
             && (ignores_others || used_by_all <= self.budget.limit);
@@ -123,7 +132,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_partition_cannot_take_the_whole_budget_nor_all_of_them_the_reserve() {
+    fn a_partition_gets_a_quarter_and_only_a_reserved_one_gets_past_a_spent_budget() {
         let budget = Budget::new(4000);
         let accounts = [(); 5].map(|()| Account::new(&budget, false));
         let first = accounts[0].charge(1000).unwrap();

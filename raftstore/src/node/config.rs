@@ -1,4 +1,4 @@
-//! How a server is set up.
+//! A server's settings: their defaults, their checks, and each worker's share of the budgets.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -11,11 +11,13 @@ use consensus::NodeId;
 use crate::api::StartError;
 use crate::transport::Trust;
 
-/// The most workers a node may have: each has its own streams on every link.
+/// The most workers that a node may have. The transport sets the limit, because each worker has its own
+/// streams on every link.
 const MAX_WORKERS: usize = crate::transport::MAX_WORKERS as usize;
 const MIB: u64 = 1 << 20;
 
-/// How to run one node. Only the id, the address and the folder have no default.
+/// The settings of one node, for [`RaftServer::start`](crate::RaftServer::start). Only the id, the
+/// address and the folder have no default.
 #[derive(Clone)]
 pub struct Config {
     pub(crate) node: NodeId,
@@ -39,10 +41,12 @@ pub struct Config {
 }
 
 impl Config {
-    /// A node that listens on the UDP `address` and keeps its data in `folder`.
+    /// Returns the default settings for a node that listens on the UDP `address` and keeps its data in
+    /// `folder`.
     ///
-    /// Port 0 takes any free port. Off loopback, a node also needs a [`secret`](Self::secret) or
-    /// a [`certificate`](Self::certificate). The server closes the folder to other users.
+    /// Port 0 takes any free port. On any address but loopback, a node also needs a
+    /// [`secret`](Self::secret) or a [`certificate`](Self::certificate). The server changes the
+    /// folder's permissions so that other users cannot read it.
     pub fn new(
         node: impl Into<NodeId>,
         address: impl Into<SocketAddr>,
@@ -77,113 +81,129 @@ impl Config {
         self
     }
 
-    /// Adds a secret that the cluster's nodes share, and derive their TLS certificates from. Use
-    /// at least 16 random bytes, not a password. The first secret is used, and all are accepted.
+    /// Adds a secret that the cluster's nodes share, and derive their TLS certificates from. Use at
+    /// least 16 random bytes, not a password. With several secrets, the node proves itself with the
+    /// first, and accepts a peer that has any of them.
     pub fn secret(mut self, secret: impl Into<Vec<u8>>) -> Self {
         self.trust.secrets.push(secret.into());
         self
     }
 
-    /// Accepts peers whose certificates come from this authority, or from any of several, in PEM.
-    /// If the authority also issues certificates to others, add a [`cluster_key`](Self::cluster_key).
+    /// Accepts peers whose certificates come from this certificate authority, or from any of several,
+    /// given in PEM. If the authority also issues certificates to others, add a
+    /// [`cluster_key`](Self::cluster_key).
     pub fn authority(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.trust.authorities.push(pem.into());
         self
     }
 
-    /// Shows peers this chain, in place of one from a secret. Both it and its key are in PEM. It must
-    /// come from an [`authority`](Self::authority), and allow use by both a server and a client. The
-    /// names in it are not checked. A self-signed certificate is its own authority.
+    /// Sets the certificate chain that this node shows its peers, in place of one derived from a
+    /// secret. Both the chain and its private key are in PEM.
+    ///
+    /// The certificate must come from an [`authority`](Self::authority), and allow use by both a server
+    /// and a client. The names in it are not checked. A self-signed certificate is its own authority.
     pub fn certificate(mut self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
         self.trust.certificate = Some((chain.into(), key.into()));
         self
     }
 
-    /// Adds a key that a peer with a certificate of an [`authority`](Self::authority) must hold as
-    /// well, so that others who have such a certificate cannot pose as peers. Use at least 16 random
-    /// bytes. The first key is used, all are accepted, and none is ever sent.
+    /// Adds a key that a peer must hold as well as a certificate from an
+    /// [`authority`](Self::authority), so that others who have such a certificate cannot pose as peers.
+    ///
+    /// Use at least 16 random bytes. With several keys, the node proves itself with the first, and
+    /// accepts a peer that has any of them. No key is ever sent.
     pub fn cluster_key(mut self, key: impl Into<Vec<u8>>) -> Self {
         self.trust.cluster_keys.push(key.into());
         self
     }
 
-    /// Allows a node off loopback to run without a secret. Anyone who can reach it can then pose as
-    /// one of its peers.
+    /// Allows a node that is not on loopback to run without a secret or a certificate. Anyone who can
+    /// reach the node can then pose as one of its peers.
     pub fn insecure(mut self) -> Self {
         self.insecure = true;
         self
     }
 
-    /// How often the node tells each peer that it is alive: from 4 ms to a minute, 100 ms by default.
+    /// Sets how often the node tells each peer that it is alive. The range is 4 ms to a minute, and the
+    /// default is 100 ms.
     pub fn heartbeat(mut self, interval: Duration) -> Self {
         self.heartbeat = interval;
         self
     }
 
-    /// How long a leader may be silent before it is replaced: from four heartbeats to an hour, 1 s by
-    /// default. A disk or state machine that is stuck for four of these gives up its leaderships.
+    /// Sets how long a leader may be silent before it is replaced. The range is four heartbeats to an
+    /// hour, and the default is 1 s.
+    ///
+    /// A replica whose disk or state machine is stuck for four election timeouts gives up its
+    /// leadership.
     pub fn election_timeout(mut self, timeout: Duration) -> Self {
         self.election_timeout = timeout;
         self
     }
 
-    /// How long a request waits for a leader before it fails, not applied. The default is 10 s.
+    /// Sets how long a request may wait for a leader, or for room on the way to the leader's log. A
+    /// request that times out has not been applied. The default is 10 s.
     pub fn request_timeout(mut self, timeout: Duration) -> Self {
         self.request_timeout = timeout;
         self
     }
 
-    /// How many threads run Raft: from 1 to 16, by default one for every three cores.
+    /// Sets the number of *workers*, the threads that run Raft. Each partition belongs to one of them.
+    /// The range is 1 to 16, and the default is one for every three cores.
     pub fn workers(mut self, workers: usize) -> Self {
         self.workers = workers;
         self
     }
 
-    /// How many bytes of requests may be unanswered on this node before new ones are refused as
-    /// [`Overloaded`](crate::Error::Overloaded). One partition gets a quarter of its worker's
-    /// share. The default is 256 MiB.
+    /// Sets how many bytes of requests may be unanswered on this node before new ones are refused as
+    /// [`Overloaded`](crate::Error::Overloaded). The workers share the bytes evenly, and one partition
+    /// may use a quarter of its worker's share. The default is 256 MiB.
     pub fn request_bytes(mut self, bytes: u64) -> Self {
         self.request_bytes = bytes;
         self
     }
 
-    /// How much log one partition gathers before it is snapshotted or flushed, and compacted. A
-    /// snapshot that is large waits for twice its own size. One of up to 16 KiB is also taken whenever
-    /// that costs less than storing the log. The default is 16 MiB.
+    /// Sets how much log one partition gathers before its state machine is snapshotted or flushed, and
+    /// the log is compacted. The default is 16 MiB.
+    ///
+    /// If the last snapshot was large, the next waits until the log has grown by twice that snapshot's
+    /// size. A snapshot of up to 16 KiB is also taken sooner, whenever that costs less than storing the
+    /// log.
     pub fn snapshot_after_bytes(mut self, bytes: u64) -> Self {
         self.snapshot_after_bytes = bytes;
         self
     }
 
-    /// How much log all partitions may gather together. Past it, those with the most are compacted
-    /// early, however little each holds. The default is 1 GiB.
+    /// Sets how much log all partitions may gather together. Past this limit, the partitions with the
+    /// most log are compacted early, however little each holds. The default is 1 GiB.
     pub fn log_bytes(mut self, bytes: u64) -> Self {
         self.log_bytes = bytes;
         self
     }
 
-    /// Has the log treat the disk as full rather than leave less than `bytes()` free. That is asked
-    /// before each file is allocated, so a state machine can claim the room that it is about to use.
+    /// Makes the log treat the disk as full rather than leave less than `bytes()` free. The log calls
+    /// the function before it allocates each file, so a state machine can claim the room that it is
+    /// about to use.
     pub fn leave_free(mut self, bytes: fn() -> u64) -> Self {
         self.leave_free = bytes;
         self
     }
 
-    /// How much log a leader keeps, past its snapshot, for a follower that is away, so that it needs
-    /// no snapshot when it returns. The default is 4 MiB.
+    /// Sets how much log a leader keeps, beyond what its snapshot replaces, for a follower that is
+    /// away. A follower that returns in time then needs no snapshot. The default is 4 MiB.
     pub fn retained_log_bytes(mut self, bytes: u64) -> Self {
         self.retained_log_bytes = bytes;
         self
     }
 
-    /// How fast this node sends snapshots, to all peers together. The default is 128 MiB/s.
+    /// Sets how fast this node sends snapshots, to all peers together. The default is 128 MiB/s.
     pub fn snapshot_bytes_per_second(mut self, rate: u64) -> Self {
         self.snapshot_bytes_per_second = rate;
         self
     }
 
-    /// Refuses settings that cannot work, as [`RaftServer::start`](crate::RaftServer::start) does
-    /// before it touches anything.
+    /// Returns an error for settings that cannot work. [`RaftServer::start`](crate::RaftServer::start)
+    /// runs the same check before it touches anything.
     pub fn check(&self) -> Result<(), StartError> {
         self.check_exposure(&self.trust)?;
         let problem = if let Err(error) = self.trust.check() {
@@ -217,6 +237,8 @@ impl Config {
         )))
     }
 
+    /// Raft's timeouts, with one worker's share of its budgets. The send window is split at most four
+    /// ways.
     pub(crate) fn consensus(&self) -> consensus::Settings {
         let defaults = consensus::Settings::default();
         consensus::Settings {
@@ -242,7 +264,7 @@ impl Config {
     }
 }
 
-/// Leaves the secrets out.
+/// The output leaves out the secrets and keys.
 impl fmt::Debug for Config {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter

@@ -1,5 +1,8 @@
-//! What a worker is given. Its channel has no bound of its own, because each kind of input has one:
-//! requests have their budget, frames their permit, and the rest answer something that has begun.
+//! The inputs that other threads send to a worker.
+//!
+//! A worker's channel has no bound of its own, because each kind of input is bounded already. Requests
+//! hold a share of the budget, frames hold a permit from their link, and the other inputs answer work
+//! that has already begun.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -21,22 +24,32 @@ use crate::format::frame::Messages;
 use crate::snapshot::Content;
 use crate::transport::{Link, Permit};
 
+/// One item in a worker's mailbox.
 pub(crate) enum Input {
+    /// A call from a handle on this node.
     Request(Request),
+    /// This worker's part of a `submit_batch` call.
     Batch(Batch),
-    /// They are all this worker's, unless the sender has another number of workers.
+    /// A frame of Raft messages for single groups. The groups all belong to this worker, unless the
+    /// sender has a different number of workers. Each worker concerned then gets the whole frame.
     Messages(Arrival, Arc<Messages>),
+    /// A message for this worker's shard as a whole, such as a lane's block.
     Shard(Arrival, ShardMessage),
+    /// What a peer sends outside Raft, such as forwarded requests and their answers.
     Calls(Arrival, Vec<Call>),
+    /// The answer to a request that a peer forwarded here, which the worker sends back.
     Answer(Box<Answer>),
+    /// The journal has made the host's writes durable, up to this one.
     Synced(WriteId),
+    /// The tick loop asks the worker to run its timers.
     Tick,
     Report(Arc<Replica>, Box<Report>),
     ReplicaControl(Arc<Replica>, ReplicaControl),
     Control(Control),
 }
 
-/// How a frame came. Its permit is held until the last worker is done with it.
+/// The peer and the link that a frame came from. The permit counts the frame against the link's receive
+/// budget, until the last worker is done with it.
 #[derive(Clone)]
 pub(crate) struct Arrival {
     pub(crate) peer: NodeId,
@@ -44,12 +57,13 @@ pub(crate) struct Arrival {
     pub(crate) _permit: Arc<Permit>,
 }
 
-/// What another thread has to say about a replica.
+/// What another thread reports to a worker about one of its replicas.
 pub(crate) enum Report {
+    /// An update that the worker passes straight to its host.
     Update(Update<Content>),
-    /// The snapshot that was waiting for a turn to be written has one.
+    /// A large snapshot that was waiting has been given one of the node's permits to write a snapshot.
     Turn(OwnedSemaphorePermit),
-    /// Its state machine or its storage has failed.
+    /// The replica's state machine or its storage has failed.
     Failed(Error),
 }
 
@@ -61,28 +75,37 @@ pub(crate) enum ReplicaControl {
     Delete(Promise<()>),
 }
 
-/// What concerns the worker as a whole, or a partition that it may not have.
+/// An input that concerns the worker as a whole, or a partition that it may not be running.
 pub(crate) enum Control {
+    /// Start running a replica whose state machine the apply pool has opened.
     Open(Box<OpenedReplica>),
+    /// Delete the partition's replica, whether or not it is running.
     Delete(PartitionId, Promise<()>),
     LinkUp(Link),
-    /// The link to this peer has ended. The peer was last heard then.
+    /// The link to this peer has ended. The instant is when the peer was last heard from.
     LinkDown(NodeId, Instant),
-    /// The linked peers that are short of room.
+    /// The set of linked peers that are short of disk space has changed to this.
     FullPeers(BTreeSet<NodeId>),
+    /// The address book has changed.
     AddressBook,
+    /// A snapshot file has arrived from a leader.
     Snapshot(Box<IncomingFile>),
+    /// A job that reads entries from the log has ended.
     Fetched(Fetched),
+    /// List the voters that lag.
     Lags(Promise<Vec<Lag>>),
-    /// The journal is due for a checkpoint.
+    /// The journal is due for a checkpoint. Compact the logs that are cheap to compact, and then drop
+    /// the guard.
     Checkpoint(wal::CheckpointGuard),
-    /// Hand all leaderships over, and then drop this.
+    /// Hand over all leaderships, and then drop the sender.
     HandOver(Sender<()>),
+    /// Close every replica.
     ShutDown(ShutdownMode),
-    /// The node stops for good.
+    /// Stop the node for good, and close every replica with this error.
     Fail(Error),
+    /// End the worker's thread after this turn.
     Exit,
-    /// Wait until this is disconnected, as a stuck worker would.
+    /// Block until this channel is disconnected, as a stuck worker would.
     #[cfg(test)]
     Hang(crossbeam_channel::Receiver<()>),
 }
@@ -105,7 +128,7 @@ pub(crate) enum ShutdownMode {
     Abrupt,
 }
 
-/// Is called once a replica has opened, or has failed to.
+/// A callback that runs once a replica has opened, or has failed to.
 pub(crate) type OnOpened = Box<dyn FnOnce(Result<Arc<Replica>, Error>) + Send>;
 
 /// A replica whose state machine is ready for its worker.
@@ -116,11 +139,13 @@ pub(crate) struct OpenedReplica {
     pub(crate) done: OnOpened,
 }
 
+/// A range of entries to read from the log, with the replica that wants them.
 pub(crate) type Wanted = (Arc<Replica>, Fetch);
-/// The entries; none if they have left the log, and `None` if they cannot be read just now.
+/// The result of reading entries from the log. The list is empty if the entries have left the log.
+/// `None` means that the system is short of descriptors or memory, and the read should be retried.
 pub(crate) type Read = Result<Option<Vec<Entry>>, Error>;
 
-/// What a job that reads the log has read, and what it did not get to.
+/// The result of a job that reads the log: the reads that it made, and those that it did not get to.
 pub(crate) struct Fetched {
     pub(crate) done: Vec<(Wanted, Read)>,
     pub(crate) undone: VecDeque<Wanted>,

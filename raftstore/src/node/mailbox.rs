@@ -1,4 +1,5 @@
-//! How other threads reach a worker, and what it shows them.
+//! The mailboxes through which other threads reach the workers, and the rule that assigns each
+//! partition to a worker.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -15,22 +16,28 @@ use super::input::{Control, Input};
 use crate::api::Error;
 use crate::format::call::Call;
 
+/// The part of a worker that other threads can see: its input channel, its request budget, and the
+/// figures that it publishes.
 pub(crate) struct Mailbox {
     pub(crate) sender: Sender<Input>,
     pub(crate) budget: Arc<Budget>,
+    /// Set when a tick is sent, and cleared when the worker takes it.
     pub(crate) tick_is_queued: AtomicBool,
     /// When the tick loop last found that the worker had taken its tick.
     pub(crate) last_alive: Mutex<Option<Instant>>,
-    /// Its last turn was a tick that left it nothing to do.
+    /// Whether the worker's last turn was only a tick, and left it nothing to do.
     is_idle: AtomicBool,
     wake_ticker: Sender<()>,
+    /// The host's counts at the end of the worker's last turn.
     pub(crate) totals: Mutex<Totals>,
+    /// A digest of the worker's bonds with each linked peer, as of its last tick. Heartbeats carry
+    /// these.
     pub(crate) digests: Mutex<Vec<(NodeId, Digest)>>,
 }
 
 impl Mailbox {
     pub(crate) fn send(&self, input: Input) {
-        // A worker that has stopped drops its inputs, and so ends the calls in them.
+        // If the worker has stopped, the input is dropped, and that ends any call in it.
         let _ = self.sender.send(input);
     }
 
@@ -38,14 +45,16 @@ impl Mailbox {
         self.send(Input::Control(control));
     }
 
+    /// Records whether the worker is idle. When it stops being idle, this wakes the tick loop, which
+    /// ticks less often on an idle node.
     pub(crate) fn set_idle(&self, is_idle: bool) {
         if self.is_idle.swap(is_idle, Relaxed) && !is_idle {
-            // If the channel is full, the tick loop is about to look anyway.
+            // If the channel is full, a wake is already on its way.
             let _ = self.wake_ticker.try_send(());
         }
     }
 
-    /// Sends a tick, unless the last is still queued. Returns whether it did.
+    /// Sends a tick, unless the previous one is still queued. Returns whether it sent one.
     pub(crate) fn tick(&self) -> bool {
         let is_free = !self.tick_is_queued.swap(true, Relaxed);
         if is_free {
@@ -55,7 +64,7 @@ impl Mailbox {
     }
 }
 
-/// The mailboxes of all workers. A partition always belongs to the same one.
+/// The mailboxes of all workers. While the node runs, a partition always belongs to the same worker.
 pub(crate) struct Mailboxes {
     all: Vec<Mailbox>,
     /// Tells the tick loop that a worker is no longer idle.
@@ -63,6 +72,7 @@ pub(crate) struct Mailboxes {
 }
 
 impl Mailboxes {
+    /// Makes a mailbox for each worker, and returns them with the receivers that the workers read.
     pub(crate) fn new(config: &Config) -> (Arc<Self>, Vec<Receiver<Input>>) {
         let share = usize::try_from(config.request_bytes).unwrap_or(usize::MAX) / config.workers;
         let (wake_ticker, ticker_wakes) = crossbeam_channel::bounded(1);
@@ -96,17 +106,20 @@ impl Mailboxes {
         self.all.get(usize::from(worker.0))
     }
 
+    /// The mailbox of the worker that owns this partition.
     pub(crate) fn of(&self, id: PartitionId) -> &Mailbox {
         &self.all[self.position_of(id)]
     }
 
-    /// Ids are scrambled first, or a worker could get just the partitions that one node leads.
+    /// The number of the worker that owns this partition. The id is hashed first. First leaders rotate
+    /// by partition id, so a plain remainder could give one worker just the partitions that one node
+    /// leads.
     pub(crate) fn position_of(&self, id: PartitionId) -> usize {
         let scrambled = id.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         ((scrambled * self.all.len() as u64) >> 32) as usize
     }
 
-    /// The workers that have any of these partitions.
+    /// The mailboxes of the workers that own any of these partitions.
     pub(crate) fn of_any(&self, ids: &[PartitionId]) -> impl Iterator<Item = &Mailbox> {
         let workers = ids.iter().fold(0_u32, |workers, &id| workers | 1 << self.position_of(id));
         self.all
@@ -133,6 +146,7 @@ impl Mailboxes {
         self.tell_all(|| Control::Fail(error.clone()));
     }
 
+    /// The digest of the whole node's bonds with `peer`, combined from those of the workers.
     pub(crate) fn digest(&self, peer: NodeId) -> Digest {
         let of = |mailbox: &Mailbox| {
             mailbox.digests.lock().iter().find(|(node, _)| *node == peer).map(|(_, digest)| *digest)
@@ -140,7 +154,7 @@ impl Mailboxes {
         self.all.iter().filter_map(of).fold(Digest::default(), |all, digest| all ^ digest)
     }
 
-    /// The sums of the totals that describe the node's present state, and of its changes of leader.
+    /// Sums the workers' counts of replicas, log bytes and leader changes. The other fields stay zero.
     pub(crate) fn totals(&self) -> Totals {
         self.all.iter().map(|mailbox| *mailbox.totals.lock()).fold(Totals::default(), |all, one| {
             Totals {

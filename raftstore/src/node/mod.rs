@@ -1,12 +1,16 @@
 //! The state that all threads of a running node share.
 //!
-//! A [`Node`] holds the configuration, the log, the transport, and a mailbox for each worker. Handles,
-//! peers' frames and apply threads all reach a worker in the same way: they put an
-//! [`Input`](input::Input) in its mailbox. A request carries the responder that will answer it, and
-//! its share of the worker's budget.
+//! A [`Node`] holds the configuration, the log, the transport, the `registry` of open replicas, and a
+//! `mailbox` for each worker. Handles, peers' frames and apply threads all reach a worker in the same
+//! way: they put an [`Input`](input::Input) in its mailbox. A user's call travels as a `request` or as
+//! part of a `batch`. It carries the responder that will answer it, and holds a share of the worker's
+//! `budget` until then. Frames come through `peers`, which sorts them by worker and runs the
+//! heartbeats.
 //!
 //! This folder makes no Raft decision and calls no state machine. It uses `transport` and the folders
 //! below that, and knows nothing of the code in `apply`, `worker` and `server` that runs on this state.
+//! It reads the node's monotonic clock, and touches the disk only to receive a snapshot file and in
+//! [`Node::forget_disk`].
 
 pub(crate) mod batch;
 pub(crate) mod budget;
@@ -41,20 +45,24 @@ use crate::snapshot::Store;
 use crate::transport::Transport;
 use crate::transport::transfer::RateLimit;
 
+/// The shared state of one running node. Every thread of the node holds it.
 pub(crate) struct Node {
     pub(crate) config: Config,
     pub(crate) identity: Arc<Identity>,
+    /// The records that catch a node which has started on an older copy of its data folder.
     pub(crate) stamps: Arc<Stamps>,
     pub(crate) wal: Wal,
     pub(crate) snapshots: Arc<Store>,
+    /// Limits how fast the node sends snapshot files, to all peers together.
     pub(crate) snapshot_rate: RateLimit,
     pub(crate) transport: Transport,
     pub(crate) peers: Arc<Peers>,
+    /// The node's own runtime, which runs the transport and blocking disk work.
     pub(crate) runtime: tokio::runtime::Handle,
     pub(crate) registry: Registry,
     /// The stored replicas that have been found to be contradicted since the node started.
     pub(crate) contradicted: Mutex<BTreeSet<PartitionId>>,
-    /// Why calls are refused, once they are.
+    /// Set when the node fails or begins to shut down. Later calls are refused with this error.
     pub(crate) stopped: OnceLock<Error>,
 }
 
@@ -63,10 +71,12 @@ impl Node {
         self.config.node
     }
 
+    /// The mailbox of the worker that owns this partition.
     pub(crate) fn mailbox(&self, id: PartitionId) -> &Mailbox {
         self.peers.mailboxes.of(id)
     }
 
+    /// The partition's replica, whether it is opening, running or closing.
     pub(crate) fn replica(&self, id: PartitionId) -> Option<Arc<Replica>> {
         self.registry.get(id)
     }
@@ -93,13 +103,15 @@ impl Node {
         self.peers.events.publish(event);
     }
 
-    /// The id in the partition's tombstone, or [`ReplicaId::NONE`].
+    /// The replica id in the partition's tombstone, or [`ReplicaId::NONE`] if it has no tombstone.
     pub(crate) fn tombstone(&self, id: PartitionId) -> Result<ReplicaId, FormatError> {
         self.wal
             .tombstone(group(id))
             .map_or(Ok(ReplicaId::NONE), |bytes| stored::decode_tombstone(&bytes))
     }
 
+    /// The partitions that are in the log or are running, in order of id. A new replica can be running
+    /// before the log holds anything of it.
     pub(crate) fn stored_partitions(&self) -> Vec<PartitionId> {
         let mut ids: Vec<_> =
             self.wal.groups().into_iter().map(|group| PartitionId(group.0)).collect();
@@ -115,7 +127,11 @@ impl Node {
         ids
     }
 
-    /// Forgets which disk `peer` had, unless a replica here still counts on it. It blocks.
+    /// Forgets which disk `peer` had, so that it may link again with an empty one. This blocks on the
+    /// disk.
+    ///
+    /// The call fails while any replica here lists `peer` as a member. Such a replica would count on
+    /// votes and entries that the peer has forgotten.
     pub(crate) fn forget_disk(&self, peer: NodeId) -> Result<(), Error> {
         for id in self.stored_partitions() {
             let membership = match (
@@ -147,6 +163,7 @@ impl Node {
         self.identity.is_introduced(peer) || self.identity.has_lost(peer)
     }
 
+    /// How much disk space is left, by the user's last report and by what the log has found.
     pub(crate) fn room(&self) -> Room {
         self.snapshots.room.get()
     }

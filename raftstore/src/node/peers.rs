@@ -1,4 +1,5 @@
-//! Between the transport and the workers: keeps the node's heartbeats, and sorts what arrives by worker.
+//! The bridge between the transport and the workers. It runs the node's heartbeats, tells the workers
+//! when links begin and end, and sorts arriving frames by worker.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -25,15 +26,19 @@ struct State {
     links: BTreeMap<NodeId, Link>,
     /// The linked peers whose last heartbeat said that they are short of room.
     full: BTreeSet<NodeId>,
+    /// Why the last attempt to link with each node was refused. An entry goes when a link comes up.
     refusals: BTreeMap<NodeId, Refusal>,
 }
 
+/// This node's view of its peers. The transport calls it through [`Inbound`], and the tick loop through
+/// [`tick`](Self::tick).
 pub(crate) struct Peers {
     pub(crate) mailboxes: Arc<Mailboxes>,
     pub(crate) events: Publisher,
     snapshots: Arc<Store>,
+    /// The zero of the node's monotonic clock.
     started: std::time::Instant,
-    /// Taken for heartbeats and link changes, never for log traffic.
+    /// This lock is taken for heartbeats and link changes, and never for log traffic.
     state: Mutex<State>,
 }
 
@@ -63,7 +68,8 @@ impl Peers {
         Instant::START + self.started.elapsed()
     }
 
-    /// Sends the heartbeats that are due, and ends the links that have failed.
+    /// Sends the heartbeats that are due, ends the links that have failed, and publishes changes in the
+    /// peers' availability.
     pub(crate) fn tick(&self, room: Room) {
         let mut state = self.state.lock();
         for (node, event) in state.heartbeats.tick(self.now(), |peer| self.mailboxes.digest(peer)) {
@@ -81,6 +87,7 @@ impl Peers {
         }
     }
 
+    /// Records whether `peer` is short of room, and tells the workers if that has changed.
     fn set_full(&self, state: &mut State, peer: NodeId, is_full: bool) {
         let is_news = if is_full { state.full.insert(peer) } else { state.full.remove(&peer) };
         if is_news {
@@ -178,7 +185,7 @@ impl Inbound for Peers {
     }
 
     fn refused(&self, node: NodeId, refusal: Refusal) {
-        // The id in a refused handshake can be anything, so only so many are remembered.
+        // A refused handshake can claim any node id, so without a bound the map could grow for ever.
         const MAX_REFUSALS: usize = 4096;
         let mut state = self.state.lock();
         if state.refusals.len() < MAX_REFUSALS {
@@ -196,6 +203,7 @@ impl Inbound for Peers {
     }
 }
 
+/// Receives a snapshot into a new file, and hands it to the worker that owns its partition.
 async fn receive_snapshot(
     link: &Link,
     mut incoming: IncomingSnapshot,
@@ -215,7 +223,8 @@ async fn receive_snapshot(
     let (peer, link) = (link.peer(), link.id());
     let file = IncomingFile { peer, link, header, meta, content };
     mailboxes.of(header.group).tell(Control::Snapshot(Box::new(file)));
-    // The leader's next probe comes after this, so it finds the snapshot installed.
+    // Confirm only after the snapshot is in the worker's mailbox. The leader's next probe then queues
+    // behind it, and finds the snapshot installed.
     incoming.confirm();
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Which partitions are claimed on a node.
+//! The registry of a node's replicas, which lets each partition have only one at a time.
 
 use std::sync::Arc;
 
@@ -16,12 +16,14 @@ use crate::api::Error;
 #[derive(Default)]
 pub(crate) struct Registry {
     replicas: DashMap<PartitionId, Arc<Replica>, FxBuildHasher>,
-    /// Dropped when the last replica is released.
+    /// A sender that is dropped when the last replica is released. A shutdown waits for that.
     watcher: Mutex<Option<Sender<()>>>,
 }
 
 impl Registry {
-    /// Enters the replica that `make` returns, unless the partition has one.
+    /// Claims the partition for the replica that `make` returns. Fails with `AlreadyOpen` if the
+    /// partition has a replica that is opening or running, and with `Busy` if it has one that is
+    /// closing.
     pub(crate) fn claim(
         &self,
         id: PartitionId,
@@ -36,6 +38,7 @@ impl Registry {
         }
     }
 
+    /// Ends the claim on a partition, so that it can be opened again.
     pub(crate) fn release(&self, id: PartitionId) {
         self.replicas.remove(&id);
         self.watcher.lock().take_if(|_| self.replicas.is_empty());
@@ -47,6 +50,7 @@ impl Registry {
         *slot = (!self.replicas.is_empty()).then_some(watcher);
     }
 
+    /// Empties the registry, and returns the replicas that were still in it.
     pub(crate) fn take_all(&self) -> Vec<Arc<Replica>> {
         let left = self.all();
         self.replicas.clear();

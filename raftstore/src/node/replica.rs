@@ -1,5 +1,5 @@
-//! What the threads of a node share about one replica: its handles read it, its worker feeds it, and
-//! the apply pool runs it.
+//! The state of one replica that several threads share. The replica's worker and its apply pool write
+//! this state, and its handles read it.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -14,10 +14,12 @@ use super::input::{Input, Report};
 use super::mailbox::Mailbox;
 use crate::api::Error;
 
-/// Names a replica in its apply pool, from its claim until its last task.
+/// A replica's index in its apply pool. The key is valid from the replica's claim until its last task,
+/// and is then used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PoolKey(pub(crate) u32);
 
+/// A log index that threads share without a lock.
 #[derive(Debug, Default)]
 pub(crate) struct SharedIndex(AtomicU64);
 
@@ -30,24 +32,32 @@ impl SharedIndex {
         self.0.store(index.0, Release);
     }
 
+    /// Sets the index, unless it is already higher.
     pub(crate) fn raise(&self, index: Index) {
         self.0.fetch_max(index.0, Release);
     }
 }
 
+/// One incarnation of a partition's replica on this node. Opening the partition again makes another.
 pub(crate) struct Replica {
+    /// The last index that the state machine has applied.
     pub(crate) applied: SharedIndex,
-    /// It may be behind `applied`, which then counts.
+    /// The last index known to be committed. A run that is applied at once does not raise this, so the
+    /// true commit index is the higher of this and `applied`.
     pub(crate) committed: SharedIndex,
     pub(crate) id: PartitionId,
     pub(crate) node: Arc<Node>,
-    /// Made for the first request, which many replicas never get.
+    /// The replica's account with its worker's budget. It is made at the first request, which many
+    /// replicas never get.
     account: OnceLock<Arc<Account>>,
     pub(crate) reserved: bool,
+    /// The term, leader and members, as the worker last published them.
     pub(crate) view: Mutex<View>,
+    /// Why the replica has ended. This is set as soon as it begins to close.
     ended: OnceLock<Box<Error>>,
-    /// What the apply pool knows it by.
+    /// The replica's index in its apply pool.
     pub(crate) key: PoolKey,
+    /// Whether the state machine is restoring a snapshot.
     pub(crate) restoring: AtomicBool,
     opened: AtomicBool,
 }
@@ -81,19 +91,25 @@ impl Replica {
         self.opened.store(true, Release);
     }
 
-    /// From now on its handles give `reason`, or an earlier one.
+    /// Makes calls on the replica's handles fail with `reason`. If a reason is already set, that one
+    /// stays.
     pub(crate) fn mark_ended(&self, reason: Error) {
         self.ended.get_or_init(|| Box::new(reason));
     }
 
+    /// Whether the replica has finished opening, and has not begun to close.
     pub(crate) fn is_running(&self) -> bool {
         self.opened.load(Acquire) && self.ended.get().is_none()
     }
 
+    /// Fails if the replica has ended. Unlike [`is_running`](Self::is_running), this accepts a replica
+    /// that is still opening.
     pub(crate) fn check_running(&self) -> Result<(), Error> {
         self.ended.get().map_or(Ok(()), |reason| Err((**reason).clone()))
     }
 
+    /// Whether this node is a reserve member, which gets no log and so has no state to read. This is
+    /// unrelated to the `reserved` field, which is about budgets.
     pub(crate) fn is_reserve(&self) -> bool {
         let view = self.view.lock();
         view.membership
@@ -101,7 +117,7 @@ impl Replica {
             .is_some_and(|member| member.kind == MemberType::Reserve)
     }
 
-    /// Tells the worker, which ignores the report if the replica has closed by then.
+    /// Sends a report to the replica's worker, which ignores it if the replica has closed by then.
     pub(crate) fn report(self: &Arc<Self>, report: Report) {
         self.mailbox().send(Input::Report(Arc::clone(self), Box::new(report)));
     }

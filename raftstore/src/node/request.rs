@@ -1,4 +1,5 @@
-//! A call that needs a leader, on its way from a handle to its answer.
+//! A request on its way from a handle or a peer to a worker, and the responder that carries its answer
+//! back.
 
 use std::time::Duration;
 
@@ -13,30 +14,36 @@ use super::input::Input;
 use crate::api::{Error, Promise};
 use crate::format::call::Outcome;
 
+/// A call that needs the partition's leader.
 #[derive(Debug)]
 pub(crate) struct Request {
     pub(crate) partition: PartitionId,
     pub(crate) operation: Operation,
     pub(crate) source: Source,
-    /// How long it may wait for a leader.
+    /// How long the request may wait for a leader to take it.
     pub(crate) timeout: Duration,
     pub(crate) responder: Responder,
 }
 
-/// Answers one request, and holds its share of the budget until then. If it is dropped, the answer
-/// is that the outcome is unknown.
+/// Answers one request, and holds the request's share of the budget until then. If the responder is
+/// dropped instead, the caller gets `OutcomeUnknown`.
 #[derive(Debug)]
 pub(crate) struct Responder {
     pub(crate) caller: Caller,
-    /// A command of a batch has none while its batch pays for it.
+    /// This is `None` for a command that is still charged to its batch.
     pub(crate) charge: Option<Charge>,
 }
 
+/// Who waits for a request's answer.
 #[derive(Debug)]
 pub(crate) enum Caller {
+    /// A local call that resolves to the state machine's reply.
     WantsBytes(Promise<Bytes>),
+    /// A local call that resolves to `()`.
     WantsNothing(Promise<()>),
+    /// One command of a local batch.
     InBatch(ResultSlot),
+    /// A peer that has forwarded the request.
     Peer(Box<PeerCaller>),
 }
 
@@ -45,7 +52,7 @@ impl Responder {
         Self { caller, charge: Some(charge) }
     }
     pub(crate) fn respond(self, result: Result<Bytes, Error>) {
-        // The room is free before the caller can react, so its next request finds it.
+        // Free the budget before answering, so that the caller's next request finds the room.
         drop(self.charge);
         match self.caller {
             Caller::WantsBytes(promise) => promise.settle(result),
@@ -64,7 +71,8 @@ pub(crate) struct ReturnAddress {
     pub(crate) link: LinkId,
     pub(crate) partition: PartitionId,
     pub(crate) ticket: Ticket,
-    /// The request changes nothing, so its reply can still be turned into a refusal.
+    /// Whether the request is a query. A query changes nothing, so its reply can still be replaced by a
+    /// refusal.
     pub(crate) is_query: bool,
 }
 
@@ -76,7 +84,7 @@ pub(crate) struct Answer(pub(crate) ReturnAddress, pub(crate) Outcome);
 #[derive(Debug)]
 pub(crate) struct PeerCaller {
     pub(crate) worker: Sender<Input>,
-    /// Taken by the answer.
+    /// The answer takes the address, so that the drop sends no second answer.
     pub(crate) address: Option<ReturnAddress>,
 }
 
@@ -87,7 +95,7 @@ impl PeerCaller {
 
     fn send(&mut self, outcome: Outcome) {
         if let Some(address) = self.address.take() {
-            // A worker that has stopped has no links either, and the peer learns from that.
+            // If the worker has stopped, the node's links have ended too, and that tells the peer.
             let _ = self.worker.send(Input::Answer(Box::new(Answer(address, outcome))));
         }
     }

@@ -1,9 +1,10 @@
-//! The help text of every series that the library and its write-ahead log record, and the names of
-//! the counters that several folders use.
+//! The help text of every metric that the library and its write-ahead log record, and the names of the
+//! counters that several folders use.
 
 use metrics::{describe_counter, describe_gauge, describe_histogram};
 
-/// Counters of rare events. They start at zero, or a rate would miss the first.
+/// This and the next four counters count rare events. The monitor records them as zero at startup,
+/// because otherwise a rate over them would miss the first event.
 pub(crate) const CONFLICTS: &str = "raftstore_conflicts_total";
 pub(crate) const ROLLBACKS: &str = "raftstore_rollbacks_total";
 pub(crate) const STALLS: &str = "raftstore_stalls_total";
@@ -51,7 +52,7 @@ const HISTOGRAMS: &[(&str, &str)] = &[
     ("raftstore_wal_sync_seconds", "Time taken by each sync of the journal."),
 ];
 
-/// Gives the help text to the current recorder.
+/// Registers the help texts with the current metrics recorder.
 pub(crate) fn describe() {
     COUNTERS.iter().for_each(|&(name, help)| describe_counter!(name, help));
     GAUGES.iter().for_each(|&(name, help)| describe_gauge!(name, help));

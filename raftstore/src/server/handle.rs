@@ -19,13 +19,16 @@ use crate::node::input::{Input, ReplicaControl};
 use crate::node::replica::Replica;
 use crate::node::request::{Caller, Request, Responder};
 
+/// What a handle refers to: a replica on this node, or a partition that may be only on other nodes.
 pub(crate) enum Target {
     Local(Arc<Replica>),
     Remote(Box<Remote>),
 }
 
+/// What a remote handle knows of its partition.
 pub(crate) struct Remote {
     id: PartitionId,
+    /// The nodes to ask who leads.
     nodes: Arc<[NodeId]>,
     account: Arc<Account>,
 }
@@ -40,6 +43,7 @@ impl Target {
     }
 }
 
+/// A partition handle. It keeps the node running for as long as it lives.
 pub(crate) struct Handle {
     running: Arc<Running>,
     target: Target,
@@ -57,13 +61,16 @@ impl Handle {
         }
     }
 
+    /// Returns the local replica. Fails if the node or the replica has stopped, or if the handle is
+    /// remote.
     fn running_replica(&self) -> Result<&Arc<Replica>, Error> {
         self.running.node().check_running()?;
         let replica = self.replica().ok_or(Error::NotLocal)?;
         replica.check_running().map(|()| replica)
     }
 
-    /// Checks and queues a request. `caller` says what its answer looks like.
+    /// Checks a request, charges it to its partition's account, and queues it. `caller` wraps the
+    /// promise in the [`Caller`] variant for its type of result.
     fn request<T>(
         &self,
         operation: Operation,
@@ -91,7 +98,7 @@ impl Handle {
         })
     }
 
-    /// A request that only makes sense with a replica on this node.
+    /// Queues a request that needs a replica on this node.
     fn local_request(&self, operation: Operation) -> Pending<()> {
         match self.running_replica() {
             Ok(_) => self.request(operation, RequestOptions::new(), Caller::WantsNothing),
@@ -99,7 +106,7 @@ impl Handle {
         }
     }
 
-    /// Gives the worker of the local replica the input that `control` makes.
+    /// Sends the local replica's worker the input that `control` makes.
     fn control<T>(&self, control: impl FnOnce(Promise<T>) -> ReplicaControl) -> Pending<T> {
         Pending::begin(|promise| {
             let replica = self.running_replica()?;

@@ -1,4 +1,4 @@
-//! Starting a node's threads, and stopping them in an order that loses nothing.
+//! Starts a node's threads, and stops them in an order that loses nothing.
 
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
@@ -24,25 +24,30 @@ use crate::transport::transfer::RateLimit;
 use crate::transport::{self, Transport};
 use crate::worker::Worker;
 
-/// How many election timeouts a shutdown waits for successors, and then for state machines.
+/// How many election timeouts a shutdown waits for other nodes to take over this node's leaderships.
 const HANDOVER_TIMEOUTS: u32 = 2;
+/// How many election timeouts a shutdown then waits for the state machines to close.
 const CLOSING_TIMEOUTS: u32 = 5;
-/// How long it waits for the disk, whose speed has nothing to do with the election timeout.
+/// How long a shutdown waits for the log to close. This is a fixed time, because the disk's speed has
+/// nothing to do with the election timeout.
 const LOG_CLOSING_TIME: Duration = Duration::from_secs(30);
 
 /// The apply pool of each worker, in the order of their mailboxes.
 type Pools = Vec<Arc<Pool>>;
 
-/// Keeps a node running. Dropping it stops the node abruptly, in the background.
+/// Keeps a node running. The server and all its handles share one, and dropping it stops the node
+/// abruptly, in the background.
 pub(crate) struct Running {
     node: Arc<Node>,
     pools: Pools,
     stop: Sender<ShutdownMode>,
+    /// The result of the shutdown, once it has finished.
     stopped: watch::Receiver<Option<Result<(), Error>>>,
 }
 
 impl Running {
-    /// The node's whole life is one thread's, so no caller's executor blocks on any of it.
+    /// Starts a node. One thread of its own opens the node, runs its tick loop and stops it, so that
+    /// none of this blocks the caller's executor.
     pub(crate) async fn start(config: Config) -> Result<Self, StartError> {
         config.check()?;
         let (report_start, started) = oneshot::channel();
@@ -50,7 +55,8 @@ impl Running {
         let (stop, stop_request) = crossbeam_channel::bounded(1);
         spawn("raft-tick", move || match NodeThreads::start(config) {
             Ok(threads) => {
-                // A caller that has given up has dropped `stop` too, which stops the node.
+                // If the caller has given up waiting, it has dropped `stop` too, and that stops the
+                // node.
                 let _ = report_start.send(Ok((Arc::clone(&threads.node), threads.pools.clone())));
                 report_stop.send_replace(Some(threads.run(&stop_request)));
             }
@@ -69,7 +75,8 @@ impl Running {
         &self.pools[self.node.peers.mailboxes.position_of(id)]
     }
 
-    /// Any number of callers may wait for the one stop.
+    /// Stops the node, and waits until it has stopped. Any number of callers may wait. The first
+    /// decides the mode, and all get the same result.
     pub(crate) async fn stop(&self, mode: ShutdownMode) -> Result<(), Error> {
         self.node.stopped.get_or_init(|| Error::ShutDown);
         let _ = self.stop.try_send(mode);
@@ -79,6 +86,7 @@ impl Running {
     }
 }
 
+/// The threads of a running node, as the tick thread owns them.
 struct NodeThreads {
     node: Arc<Node>,
     pools: Pools,
@@ -87,9 +95,10 @@ struct NodeThreads {
 }
 
 impl NodeThreads {
+    /// Opens the data folder and the log, and starts the transport and the workers.
     fn start(config: Config) -> Result<Self, StartError> {
         run_in_batches();
-        // The port comes first, so that a node that cannot have it leaves no folder behind.
+        // Bind the port first, so that a node that cannot have it leaves no new folder behind.
         let socket = transport::bind(config.address)
             .map_err(|error| StartError::Listen(config.address, error))?;
         let identity = Arc::new(
@@ -152,7 +161,9 @@ impl NodeThreads {
         Ok(threads)
     }
 
-    /// Ticks until asked to stop, and then stops the node.
+    /// Ticks until asked to stop, and then closes the replicas and stops the node. A graceful stop
+    /// first hands the leaderships over. An abrupt one first ends the links, so that peers hear nothing
+    /// more.
     fn run(self, stop_request: &Receiver<ShutdownMode>) -> Result<(), Error> {
         let node = &self.node;
         let mut ticker = Ticker::new(node, &self.pools);
@@ -160,6 +171,7 @@ impl NodeThreads {
         node.stopped.get_or_init(|| Error::ShutDown);
         let mailboxes = &node.peers.mailboxes;
         if mode == ShutdownMode::Graceful {
+            // Each worker drops its sender when it has handed over, and the last drop ends the wait.
             let (working, done) = crossbeam_channel::bounded::<()>(0);
             mailboxes.tell_all(move || Control::HandOver(working.clone()));
             ticker.run_until(&done, Some(node.config.election_timeout * HANDOVER_TIMEOUTS));
@@ -173,6 +185,8 @@ impl NodeThreads {
         self.finish()
     }
 
+    /// Ends the node's threads and closes its log. It does not wait for state machines that are still
+    /// busy.
     fn finish(self) -> Result<(), Error> {
         let Self { node, pools, runtime, workers } = self;
         runtime.block_on(node.transport.close());
@@ -192,6 +206,7 @@ impl NodeThreads {
     }
 }
 
+/// Opens the write-ahead log, and has it tell the workers when a checkpoint is due or the disk fails.
 fn open_log(config: &Config, mailboxes: Arc<Mailboxes>) -> Result<Wal, wal::Error> {
     let workers = Arc::clone(&mailboxes);
     let mut options = wal::Options::default()
@@ -204,7 +219,8 @@ fn open_log(config: &Config, mailboxes: Arc<Mailboxes>) -> Result<Wal, wal::Erro
     Wal::open(&config.folder.join(LOG_FOLDER_NAME), options)
 }
 
-/// A disk that hangs must not hang the shutdown. The folder then stays locked until it answers.
+/// Closes the log and unlocks the data folder. This runs on a thread of its own, so that a disk that
+/// hangs cannot hang the shutdown. The folder then stays locked until the disk answers.
 fn close_log(node: &Arc<Node>) -> Result<(), Error> {
     let (report, closed) = crossbeam_channel::bounded(1);
     let owned = Arc::clone(node);
@@ -232,15 +248,17 @@ fn folder(error: impl Into<BoxError>) -> StartError {
     StartError::Folder(error.into())
 }
 
-/// Gives this thread the kernel's batch policy, which the node's other threads then inherit.
+/// Gives this thread Linux's `SCHED_BATCH` policy, which the node's other threads then inherit.
 ///
-/// Those threads form a pipeline. Under the usual policy a thread that is woken takes the core from the
-/// one that feeds it, so on a busy machine each runs in many short turns. Under this policy it takes a
-/// core that is idle, or waits for one and finds more work. Its share of the processor is the same.
+/// Those threads form a pipeline. Under the usual policy, a thread that is woken takes the core from
+/// the thread that feeds it, so on a busy machine each runs in many short bursts. Under the batch
+/// policy, a woken thread takes an idle core, or waits for one and then finds more work queued. Its
+/// share of the processor is the same.
 fn run_in_batches() {
     use scheduler::{Policy, get_self_policy, set_self_policy};
-    // Any other policy is the operator's choice. Where the call is refused, the node is only slower.
-    // The crate panics on a policy that is newer than it is.
+    // Only the default policy is replaced, since any other is the operator's choice. If the system
+    // refuses the change, the node is only slower. The `scheduler` crate panics on a policy that it
+    // does not know, so the panic is caught.
     if matches!(std::panic::catch_unwind(get_self_policy), Ok(Ok(Policy::Other))) {
         _ = set_self_policy(Policy::Batch, 0);
     }

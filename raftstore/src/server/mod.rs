@@ -1,10 +1,13 @@
 //! The handles that users hold, and the start and stop of the node behind them.
 //!
-//! [`RaftServer::start`] builds the shared [`Node`], starts the workers with their apply pools, and runs
-//! the tick loop. A handle checks a call, charges it to a budget, and queues it for a worker; the answer
-//! comes back through a [`Pending`]. [`StoppedNode`] reads the data folder of a node that is not running.
+//! [`RaftServer::start`] has `lifetime` build the shared [`Node`] and start the workers with their
+//! apply pools. The same thread then runs the tick loop in `ticker`, which also drives the gauges in
+//! `monitor`. A partition's `handle` checks a call, charges it to a budget, and queues it for a worker;
+//! the answer comes back through a [`Pending`]. `privacy` sets the data folder's permissions, and
+//! [`StoppedNode`] reads the folder of a node that is not running.
 //!
-//! This folder may use every other but `testkit`. Nothing here decides anything about Raft.
+//! This folder may use every other but `testkit`, and decides nothing about Raft. A server's disk work
+//! runs on the node's own threads, so only the methods of `StoppedNode` block their caller on the disk.
 
 mod handle;
 mod lifetime;
@@ -36,10 +39,12 @@ use crate::worker;
 /// The longest address: a host name of 253 bytes, a colon and a port.
 const MAX_ADDRESS_BYTES: usize = 259;
 
-/// One node, hosting any number of partitions. Clones are cheap, and share the node.
+/// One node, which hosts any number of partitions. Clones are cheap, and share the node.
 ///
-/// It runs on threads of its own, so a busy or blocked executor delays no heartbeat. It runs until
-/// [`shutdown`](Self::shutdown), or until it and all its partition handles are dropped.
+/// The node runs on threads of its own, so a busy or blocked executor delays no heartbeat. It runs
+/// until [`shutdown`](Self::shutdown), or until all clones of the server and all its partition handles
+/// are dropped. Dropping them stops the node in the background, without handing over its leaderships or
+/// flushing its state machines.
 #[derive(Clone)]
 pub struct RaftServer {
     pub(crate) running: Arc<Running>,
@@ -50,8 +55,9 @@ impl RaftServer {
     /// given its state machine with [`create_partition`](Self::create_partition).
     pub async fn start(config: Config) -> Result<Self, StartError> {
         let server = Self { running: Arc::new(Running::start(config).await?) };
-        // No partition has started, so nothing has been written to a new folder that others could
-        // read. The log has closed its own folder already.
+        // It is not too late to restrict the folder here. No partition has started, so a new folder
+        // holds nothing yet that other users should not read, and the log has restricted its own
+        // folder.
         let folder = server.node().config.folder.clone();
         let closing = server.node().runtime.spawn_blocking(move || privacy::restrict(&folder));
         closing.await.map_err(|error| StartError::System(error.into()))?;
@@ -59,9 +65,10 @@ impl RaftServer {
     }
 
     /// Replaces this node's secrets, authorities, certificate and cluster keys by those of `config`,
-    /// whose other settings are not read. An error says why they cannot work, and changes nothing.
+    /// whose other settings are not read. If the credentials cannot work, the error says why, and
+    /// nothing changes.
     ///
-    /// A link stays up if its peer would still be accepted. Any other ends at once, and is made
+    /// A link stays up if its peer would still be accepted. Any other link ends at once, and is made
     /// again if the peer has newer credentials.
     pub fn reload_credentials(&self, config: &Config) -> Result<(), StartError> {
         let Node { config: running, transport, .. } = &**self.node();
@@ -79,10 +86,11 @@ impl RaftServer {
         self.node().transport.local_addr()
     }
 
-    /// Enters a node in the address book, or changes its address. Two nodes link once each has the
-    /// other. The address is `host:port`; a name is resolved again at each reconnect.
+    /// Enters a node in this node's *address book*, or changes its address there. Two nodes connect
+    /// once each has the other in its book. The address is `host:port`, and a host name is resolved
+    /// again at each reconnect.
     ///
-    /// The book is not stored: fill it after each start. It may include this node.
+    /// The address book is not stored, so fill it after each start. It may include this node.
     pub fn add_node(&self, node: impl Into<NodeId>, address: impl ToString) -> Result<(), Error> {
         self.node().check_running()?;
         let mut address = address.to_string();
@@ -111,7 +119,8 @@ impl RaftServer {
         self.node().identity.losses().nodes
     }
 
-    /// Takes a node out of the address book, and ends the link to it. No membership changes.
+    /// Takes a node out of the address book, and ends the link to it. This changes no partition's
+    /// members.
     pub fn remove_node(&self, node: impl Into<NodeId>) {
         self.node().transport.remove_node(node.into());
         self.node().share_address_book();
@@ -119,8 +128,9 @@ impl RaftServer {
 
     /// Lets a node that has lost its disk link again under its old id.
     ///
-    /// It has forgotten its votes and its log, so it must first be removed from every partition, and
-    /// come back through [`PartitionConfig::join`]. This fails while a replica stored here lists it.
+    /// That node has forgotten its votes and its log. So first remove it from every partition, and
+    /// afterwards bring it back through [`PartitionConfig::join`]. The call fails with
+    /// [`Error::StillAMember`] while a replica stored here lists the node.
     pub fn replace_node(&self, node: impl Into<NodeId>) -> Pending<()> {
         let peer = node.into();
         self.call(|node, promise| {
@@ -129,10 +139,11 @@ impl RaftServer {
         })
     }
 
-    /// Starts this node's replica of a partition: a new one, or the one that is stored. It resolves
-    /// once the state machine has its stored state, and does not wait for a leader.
+    /// Starts this node's replica of a partition. If the data folder holds one, it is reopened, and
+    /// otherwise `config` says how to create it. The call resolves to a handle once the state machine
+    /// has its stored state, and does not wait for a leader.
     ///
-    /// To start thousands, make all the calls and then await them.
+    /// To start thousands of replicas, make all the calls and then await them.
     pub fn create_partition(
         &self,
         config: PartitionConfig,
@@ -154,14 +165,15 @@ impl RaftServer {
         })
     }
 
-    /// This node's replica of a partition, if it is running.
+    /// Returns a handle to this node's replica of a partition, if that replica is running.
     pub fn partition(&self, id: impl Into<PartitionId>) -> Option<Arc<dyn Partition>> {
         let replica = self.node().replica(id.into()).filter(|replica| replica.is_running())?;
         Some(Handle::shared(Arc::clone(&self.running), Target::Local(replica)))
     }
 
-    /// A handle that needs no replica on this node. It asks `nodes` who leads, and follows the leader
-    /// from then on. If this node does have a replica, that is asked instead.
+    /// Returns a handle to a partition that needs no replica on this node. The handle asks `nodes` who
+    /// leads, and follows the leader from then on. If this node does have a replica, the handle asks
+    /// that instead.
     pub fn remote(
         &self,
         id: impl Into<PartitionId>,
@@ -172,15 +184,16 @@ impl RaftServer {
         Handle::shared(Arc::clone(&self.running), target)
     }
 
-    /// Submits commands for any partitions, and resolves to the result of each, in order, once all
-    /// have one. It costs much less for each command than [`submit`](Partition::submit).
+    /// Submits many commands, for any partitions, in one call. The call resolves once every command has
+    /// a result, and gives the results in the order of the commands. Each command costs much less than
+    /// it does with [`submit`](Partition::submit).
     ///
-    /// The commands are independent: each succeeds or fails as if it had been submitted by itself, and
+    /// A batch is not atomic. Each command succeeds or fails as if it had been submitted by itself, and
     /// those for one partition apply in the order given. For a partition with no replica here, the
-    /// nodes of the address book are asked.
+    /// server asks the nodes in its address book who leads.
     ///
-    /// A batch holds up to [`MAX_BATCH_COMMANDS`](crate::MAX_BATCH_COMMANDS), which may have
-    /// [`MAX_BYTES`](crate::MAX_BYTES) between them. If the call itself fails, none was applied.
+    /// A batch holds up to [`MAX_BATCH_COMMANDS`](crate::MAX_BATCH_COMMANDS) commands, with up to
+    /// [`MAX_BYTES`](crate::MAX_BYTES) bytes in all. If the call itself fails, no command was applied.
     pub fn submit_batch(
         &self,
         commands: impl IntoIterator<Item = (impl Into<PartitionId>, Bytes)>,
@@ -193,11 +206,11 @@ impl RaftServer {
     }
 
     /// Deletes this node's replica of a partition, running or not, with its log and snapshots. A
-    /// running state machine is [destroyed](StateMachine::destroy). Repeating it does no harm.
+    /// running state machine is [destroyed](StateMachine::destroy). Repeating the call does no harm.
     ///
-    /// It tells no other node: use it on all of them to drop a partition, and
-    /// [`change_member`](Partition::change_member) to take one node out. A tombstone stays, so the
-    /// partition cannot be founded here again.
+    /// No other node is told. To drop a whole partition, make the call on every node that has a
+    /// replica. To take one node out, use [`change_member`](Partition::change_member) instead. A
+    /// tombstone stays behind, so the partition cannot be founded on this node again.
     pub fn delete_partition(&self, id: impl Into<PartitionId>) -> Pending<()> {
         let id = id.into();
         self.call(|node, promise| node.mailbox(id).tell(Control::Delete(id, promise)))
@@ -214,21 +227,23 @@ impl RaftServer {
         self.node().contradicted.lock().iter().copied().collect()
     }
 
-    /// Says how much disk is left, so that commands stop while a state machine still has room to
-    /// write. Without it they stop only when the log finds the disk full.
+    /// Tells the node how much disk space is left, so that it refuses commands while a state machine
+    /// still has room to write. Without this call, it refuses them only when the log finds the disk
+    /// full.
     pub fn set_room(&self, room: Room) {
         self.node().snapshots.room.set(room);
     }
 
-    /// The node's state. It costs the same however many partitions there are.
+    /// Returns the node's state. The cost does not grow with the number of partitions.
     pub fn status(&self) -> ServerStatus {
         self.node().status()
     }
 
-    /// The voters that are short of their partition's commit index just now: this node's replicas
-    /// that have not applied it, and the linked followers of its leaders that have not stored it.
+    /// Lists the voters that are behind their partition's commit index at this moment. The list has
+    /// this node's replicas that have not applied that index. For the partitions that this node leads,
+    /// it also has the linked followers that have not stored the index, or are not following.
     ///
-    /// Under load most voters are a little short at any moment. One is falling behind if a later
+    /// Under load most voters are a little behind at any moment. A voter is falling behind if a later
     /// call finds that it has still not reached this call's `committed_index`. The call visits only
     /// partitions that have work, so idle ones cost nothing.
     pub fn lags(&self) -> Pending<Vec<Lag>> {
@@ -243,12 +258,14 @@ impl RaftServer {
     /// Hands this node's leaderships over, stops its replicas, closes the log, and frees the port and
     /// the folder. Later calls on the server and its handles fail with [`Error::ShutDown`].
     ///
-    /// It waits two election timeouts at most for successors, five for state machines, and 30 s for
-    /// the disk. An error means that the disk has failed or hangs; what was acknowledged is still safe.
+    /// The call waits at most two election timeouts for new leaders, five for state machines, and 30 s
+    /// for the disk. An error means that the disk has failed or hangs, or that one of the server's
+    /// threads has panicked. What was acknowledged is still safe.
     pub async fn shutdown(&self) -> Result<(), Error> {
         self.running.stop(ShutdownMode::Graceful).await
     }
 
+    /// Starts a call with `start`, unless the node has stopped.
     fn call<T>(&self, start: impl FnOnce(&Arc<Node>, Promise<T>)) -> Pending<T> {
         Pending::begin(|promise| self.node().check_running().map(|()| start(self.node(), promise)))
     }

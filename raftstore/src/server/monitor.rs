@@ -1,6 +1,6 @@
-//! Shows the node's state as gauges, and sums its changes of leader up in the log.
+//! Publishes the node's state as gauges, and logs a summary of its leader changes.
 //!
-//! It reads totals that the workers keep, so its cost does not grow with the partitions.
+//! The monitor reads totals that the workers keep, so its cost does not grow with the partitions.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,11 +18,12 @@ use crate::node::series::{
 };
 use crate::transport::MAX_QUEUED_BYTES;
 
-/// Between two looks at the budgets and the links.
+/// How often the gauges of the budgets and the links are updated.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
-/// The least time between two lines about leaders.
+/// The least time between two log lines about leader changes.
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The node's gauges, which the tick loop updates.
 pub(crate) struct Monitor<'a> {
     node: &'a Node,
     pools: &'a [Arc<Pool>],
@@ -33,7 +34,7 @@ pub(crate) struct Monitor<'a> {
     round_trips: FxHashMap<NodeId, Gauge>,
     next_survey: Instant,
     next_summary: Instant,
-    /// How many changes of leader the log has been told of.
+    /// How many leader changes the log lines so far have covered.
     summarised: u64,
 }
 
@@ -75,6 +76,7 @@ impl<'a> Monitor<'a> {
         }
     }
 
+    /// Updates the gauges of the budgets, and of each peer's round-trip time.
     fn survey(&mut self, totals: Totals) {
         let (config, peers) = (&self.node.config, &self.node.peers);
         let links = peers.links();
@@ -97,7 +99,8 @@ impl<'a> Monitor<'a> {
                 || gauge!("raftstore_peer_round_trip_seconds", "peer" => peer.to_string());
             self.round_trips.entry(peer).or_insert_with(register);
         }
-        // A series cannot be withdrawn, and its last value would pass for a live one.
+        // A gauge cannot be withdrawn, so a peer with no link gets NaN. Otherwise its last value would
+        // pass for a live one.
         for (peer, round_trip) in &self.round_trips {
             round_trip.set(links.get(peer).map_or(f64::NAN, |link| link.rtt().as_secs_f64()));
         }

@@ -1,4 +1,4 @@
-//! Closes a data folder to the machine's other users.
+//! Sets a data folder's permissions so that the machine's other users cannot read it.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -8,14 +8,17 @@ use std::path::Path;
 use crate::identity::LOG_FOLDER_NAME;
 use crate::snapshot;
 
-/// The folders that hold what state machines were given or have saved.
+/// The subfolders that hold users' data: the log and the snapshots.
 const PARTS: [&str; 2] = [LOG_FOLDER_NAME, snapshot::FOLDER_NAME];
 const GROUP_AND_OTHERS: u32 = 0o077;
-/// It marks a folder that all users share, such as `/tmp`.
+/// The sticky bit, which marks a folder that all users share, such as `/tmp`.
 const STICKY: u32 = 0o1000;
 
-/// Where the folder is shared or another user's, as a container's volume often is, its parts are
-/// closed instead. A file system without permissions gets a warning. It blocks.
+/// Takes away all access to `folder` but its owner's. This blocks on the disk.
+///
+/// If the folder is shared or belongs to another user, as a container's volume often does, the
+/// subfolders in [`PARTS`] are restricted instead. If that fails too, as on a file system without
+/// permissions, a warning is logged.
 pub(super) fn restrict(folder: &Path) {
     if close(folder).is_ok() {
         return;
@@ -27,6 +30,7 @@ pub(super) fn restrict(folder: &Path) {
     }
 }
 
+/// Removes the permissions of the group and of others from one folder, unless all users share it.
 fn close(folder: &Path) -> io::Result<()> {
     match fs::metadata(folder)?.permissions().mode() {
         mode if mode & GROUP_AND_OTHERS == 0 => Ok(()),

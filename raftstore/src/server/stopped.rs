@@ -1,4 +1,5 @@
-//! The data folder of a node that is not running: looking into it, and recovering from a lost quorum.
+//! Inspects the data folder of a node that is not running, and recovers its partitions from a lost
+//! quorum.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -11,10 +12,11 @@ use crate::format::{entry, group, state};
 use crate::identity::{Identity, LOG_FOLDER_NAME, clear_rollback, rollback_witness};
 use crate::snapshot;
 
-/// How much of a log is in memory at once, while it is gone through.
+/// How many bytes of a log [`StoppedNode::entries`] reads into memory at a time.
 const READ_BYTES: usize = 4 << 20;
 
-/// The data folder of a node that is not running. It is locked while this lives.
+/// The data folder of a node that is not running, opened for inspection or recovery. The folder stays
+/// locked until this value is dropped.
 ///
 /// Every method blocks on the disk, and only [`recover`](Self::recover) changes anything.
 pub struct StoppedNode {
@@ -27,33 +29,35 @@ pub struct StoppedNode {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StoredReplica {
-    /// The highest term that it has seen.
+    /// The highest term that the replica has seen.
     pub term: Term,
-    /// Whom it voted for in that term.
+    /// The node that the replica voted for in that term.
     pub vote: Option<NodeId>,
-    /// The last membership in its log, committed or not. A blank replica has none.
+    /// The last membership in the replica's log, committed or not. The list is empty for a blank
+    /// replica.
     pub members: Vec<Member>,
-    /// The index before its first entry.
+    /// The index before the log's first entry.
     pub compacted: Index,
-    /// The index of its last entry.
+    /// The index of the log's last entry.
     pub last: Index,
-    /// The last index that its snapshot includes, if it has one.
+    /// The last index that the replica's snapshot includes, if it has a snapshot.
     pub snapshot: Option<Index>,
-    /// The leader that has [contradicted](crate::Error::Contradicted) it, if it waits to be refilled.
+    /// The leader that has [contradicted](crate::Error::Contradicted) the replica, if the replica is
+    /// waiting to be refilled.
     pub contradicted_by: Option<NodeId>,
-    /// About the size of its entries.
+    /// The approximate size of the log's entries.
     pub log_bytes: u64,
 }
 
-/// An entry of a replica's log. Those at the end may never have committed.
+/// An entry of a replica's log. The entries at the end of a log may never have committed.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LogEntry {
-    /// Where it is.
+    /// The entry's index in the log.
     pub index: Index,
-    /// The term of the leader that made it.
+    /// The term of the leader that made the entry.
     pub term: Term,
-    /// What it holds.
+    /// What the entry holds.
     pub content: EntryContent,
 }
 
@@ -61,9 +65,10 @@ pub struct LogEntry {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum EntryContent {
-    /// A [tick](crate::StateMachine::on_tick). Each leader starts with one.
+    /// A [tick](crate::StateMachine::on_tick), which carries only the time. Each leader starts its term
+    /// with one.
     Empty,
-    /// The members from here on.
+    /// A change of membership, with the members from this entry on.
     Members(Vec<Member>),
     /// A command for the state machine.
     Command(Command),
@@ -79,7 +84,7 @@ impl StoppedNode {
         Ok(Self { folder, identity, log: log.map_err(unusable)? })
     }
 
-    /// Whose folder it is.
+    /// The id of the node that the folder belongs to.
     pub fn node_id(&self) -> NodeId {
         self.identity.node()
     }
@@ -111,7 +116,8 @@ impl StoppedNode {
         })
     }
 
-    /// A replica's entries, in order. They end with an error at the first that is damaged.
+    /// Returns a replica's entries, in order. If an entry is damaged, the iterator yields an error for
+    /// it and then ends.
     pub fn entries(
         &self,
         id: impl Into<PartitionId>,
@@ -155,23 +161,27 @@ impl StoppedNode {
             .map_err(unusable)
     }
 
-    /// The partitions here that have no quorum without these nodes, and those given up before.
+    /// Lists the partitions here that would be *stranded*, that is, left with no quorum, without the
+    /// nodes in `lost` and those that were given up before. This changes nothing.
     pub fn stranded_by(&self, lost: &[NodeId]) -> Result<Vec<PartitionId>, FolderError> {
         self.survey(lost).map(|(_, stranded)| stranded)
     }
 
-    /// Gives nodes up for good, so that partitions go on without a quorum that will never return.
-    /// It returns those partitions. **They lose every write that only the lost nodes held.**
+    /// Gives the `lost` nodes up for good, so that partitions can go on without a quorum that will
+    /// never return. Returns those [stranded](Self::stranded_by) partitions. **They lose every write
+    /// that only the lost nodes held.**
     ///
-    /// Do it, with the same list, on every node that is left, and start them. A stranded partition
-    /// then elects the survivor with the best log, passive members included, and drops the lost
-    /// members. Before that it asks every node in the address book, so all must be running: a replica
-    /// that missed a change of members finds out, and stands down. Other partitions lose nothing, and
-    /// keep their members until you [change](crate::Partition::change_member) them.
+    /// Call this with the same list on every node that is left, and then start those nodes. Each
+    /// stranded partition elects the survivor with the best log, passive members included, and drops
+    /// the lost members. Before the election it asks every node in the address book, so all must be
+    /// running. That is how a replica that missed a change of members finds out, and stands down. Other
+    /// partitions lose nothing, and keep their members until you
+    /// [change](crate::Partition::change_member) them.
     ///
-    /// It covers the replicas that are stored now, and none that is made later. It refuses a node that
-    /// is unfit to be a survivor. This node never links with a lost one again, so give their
-    /// successors new ids. The change is harmless to repeat.
+    /// The recovery covers the replicas that are stored at the time of the call, and none that is made
+    /// later. The call refuses a node that is unfit to be a survivor: see [`FolderError::RolledBack`]
+    /// and [`FolderError::UnfitReplica`]. This node never links with a lost node again, so give the
+    /// replacements new ids. Repeating the call does no harm.
     pub fn recover(&self, lost: &[NodeId]) -> Result<Vec<PartitionId>, FolderError> {
         let (losses, stranded) = self.survey(lost)?;
         self.identity.record_losses(&losses).map_err(unusable)?;
@@ -181,7 +191,8 @@ impl StoppedNode {
         Ok(stranded)
     }
 
-    /// The losses that giving up `lost` comes to, and the partitions that they strand.
+    /// Works out what giving up `lost` would mean, and checks that this node is fit to survive. Returns
+    /// the losses to record, earlier ones included, and the partitions that they strand.
     fn survey(&self, lost: &[NodeId]) -> Result<(Losses, Vec<PartitionId>), FolderError> {
         if lost.contains(&self.node_id()) {
             return Err(FolderError::OwnNode(self.node_id()));
@@ -191,7 +202,9 @@ impl StoppedNode {
         losses.nodes.extend(lost);
         losses.nodes.sort();
         losses.nodes.dedup();
-        // What an older copy has forgotten is given up together with the node that remembers it.
+        // A folder that was caught as an older copy may survive only if the peer that caught it is
+        // lost. The writes that the copy has forgotten are then given up with the node that remembers
+        // them.
         let witness = rollback_witness(&self.folder).map_err(unusable)?;
         if let Some(witness) = witness.filter(|witness| !losses.nodes.contains(witness)) {
             return Err(FolderError::RolledBack(witness));

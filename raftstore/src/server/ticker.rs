@@ -1,4 +1,5 @@
-//! The node's one tick loop. It visits peers and workers, never partitions.
+//! The node's one tick loop. Each tick sends the heartbeats that are due, checks each apply pool, and
+//! sends each worker a tick. The loop never visits partitions, so its cost does not grow with them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,15 +11,18 @@ use super::monitor::Monitor;
 use crate::apply::Pool;
 use crate::node::Node;
 
-/// An idle node ticks only once in a heartbeat.
+/// How many times a busy node ticks in each heartbeat. An idle node ticks only once.
 const TICKS_PER_HEARTBEAT: u32 = 4;
 
+/// The state of the tick loop.
 pub(crate) struct Ticker<'a> {
     node: &'a Node,
     pools: &'a [Arc<Pool>],
     settings: Settings,
+    /// The time of the last tick.
     ticked: Instant,
-    /// When each worker last took its tick, or had the links ended because it did not.
+    /// For each worker, when it was last found to have taken its tick, or when the links were last
+    /// ended because it had not.
     last_taken: Vec<Instant>,
     monitor: Monitor<'a>,
 }
@@ -35,7 +39,8 @@ impl<'a> Ticker<'a> {
         }
     }
 
-    /// Ticks until `signal` has a value or is disconnected, or for `limit` at most.
+    /// Ticks until `signal` has a value or is disconnected, or until `limit` has passed. Returns the
+    /// value, if one came.
     pub(crate) fn run_until<T>(
         &mut self,
         signal: &Receiver<T>,
@@ -66,8 +71,9 @@ impl<'a> Ticker<'a> {
                 *mailbox.last_alive.lock() = Some(now);
                 *last_taken = now;
             } else if now - *last_taken > self.settings.stall_timeout() {
-                // A stuck worker cannot withdraw, and heartbeats would vouch for its groups for ever.
-                // The other workers bond again on the new links before anyone campaigns.
+                // A stuck worker cannot withdraw its bonds, so the node's heartbeats would vouch for
+                // its groups for ever. Ending the links ends all bonds. The groups of the other workers
+                // bond again on the new links before anyone campaigns.
                 tracing::error!(
                     "a worker is stuck: ending all links, so that its partitions find other leaders"
                 );

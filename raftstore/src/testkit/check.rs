@@ -1,8 +1,8 @@
 //! Tests a state machine against itself.
 //!
-//! One machine applies the commands one by one, and what it says is the truth. Every other way that
-//! the library may lead a machine through the same log must give the same replies and answers.
-//! Snapshots are never compared, since equal states may be written as different bytes.
+//! A first machine applies the commands one by one, and its replies and query answers are the
+//! reference. Every other way in which the library may take a machine through the same log must give
+//! the same ones. Snapshots are never compared, since equal states may be written as different bytes.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -13,45 +13,50 @@ use tempfile::TempDir;
 
 use crate::api::{BoxError, Command, ReceiptChange, Snapshot, StateMachine, apply_some};
 
-/// About how many places in the log a snapshot or a restart is tried at.
+/// Snapshots and restarts are tried at about this many places in the log, which are called cuts.
 const CUTS: usize = 16;
 /// The most bytes of a reply that a message shows.
 const SHOWN_BYTES: usize = 64;
 
-/// What is wrong with a state machine. Each case says where that showed.
+/// What [`check_machine`] has found wrong with a state machine. The error inside each case says where
+/// the flaw showed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Flaw {
-    /// It returned an error while it was only being given commands.
+    /// The machine returned an error while it was only being opened and given commands one by one.
     #[error("the state machine failed: {0}")]
     Failed(BoxError),
     /// Two machines that were given the same commands disagree.
     #[error("the state machine is not deterministic: {0}")]
     NotDeterministic(BoxError),
-    /// `apply_batch` is not the same as `apply` for each command.
+    /// `apply_batch` gives a different result from calling `apply` for each command.
     #[error("the state machine depends on how commands are batched: {0}")]
     DependsOnBatches(BoxError),
-    /// A restored machine is not the one whose snapshot it was given.
+    /// A restored machine behaves differently from the one that took the snapshot.
     #[error("the state machine does not survive a snapshot and a restore: {0}")]
     BadRoundTrip(BoxError),
     /// Commands that were applied after `snapshot` returned have changed what the view wrote.
     #[error("the snapshot is not a frozen view: {0}")]
     NotFrozen(BoxError),
-    /// On disk: the data, the index and the receipts are not stored or dropped together.
+    /// An on-disk machine does not store or drop its data, its index and its receipts together.
     #[error("the state machine does not hold what it staged: {0}")]
     BadStorage(BoxError),
-    /// It keeps its data across a restart, and has no `durable_index` to say how much of the log that is.
+    /// The machine keeps its data across a restart, but has no `durable_index` to say how much of the
+    /// log that data includes.
     #[error("the state machine stores its data, and so must implement `durable_index`: {0}")]
     NoDurableIndex(BoxError),
 }
 
-/// Checks that a state machine is deterministic, replies the same however commands are batched,
-/// gives frozen snapshots and survives a round trip through one. A machine on disk is also reopened,
-/// with and without a flush, and destroyed. One that says it is in memory must reopen as new.
+/// Tests a state machine by itself, and returns the first [`Flaw`] that it finds.
 ///
-/// `open` makes a machine whose data, if it stores any, is in the given folder. The state is seen
-/// only through the replies to `commands` and the answers to `queries`, which are asked after every
-/// batch, so choose them to show all of it. A panic in the machine is passed on.
+/// The machine must be deterministic, reply the same however commands are batched, give frozen
+/// snapshots, and survive a round trip through one. An on-disk machine is also reopened, with and
+/// without a flush, and destroyed. A machine that says it is in memory must be as new when it is
+/// reopened.
+///
+/// `open` makes a machine whose data, if it stores any, is in the given folder. The check sees the
+/// state only through the replies to `commands` and the answers to `queries`, which it asks after every
+/// batch. So choose them to show all of the state. A panic in the machine is passed on.
 pub fn check_machine<M: StateMachine>(
     open: impl Fn(&Path) -> Result<M, BoxError>,
     commands: &[&[u8]],
@@ -91,28 +96,32 @@ pub fn check_machine<M: StateMachine>(
     Ok(())
 }
 
-/// The index of a machine that has applied so many commands. A real log has gaps too.
+/// The log index of a machine that has applied this many commands. The indexes have gaps, as in a real
+/// log.
 fn index(applied: usize) -> Index {
     Index(2 * applied as u64)
 }
 
-/// The one receipt that a machine holds after so many commands.
+/// The one receipt that an on-disk machine should hold after this many commands.
 fn receipt(applied: usize) -> (RequestId, Bytes) {
     ((applied as u128).into(), format!("receipt {applied}").into())
 }
 
-/// A query's answer. `None` is a refusal, whose wording may differ.
+/// A query's answer. `None` stands for any error, since the wording of errors may differ.
 type Answer = Option<Bytes>;
 
+/// The inputs of one check, and the reference results that every machine is compared with.
 struct Check<'a, M> {
     open: &'a dyn Fn(&Path) -> Result<M, BoxError>,
     commands: Vec<Command>,
     queries: &'a [&'a [u8]],
+    /// The reference reply to each command.
     replies: Vec<Bytes>,
-    /// Before the first command, and after each.
+    /// The reference answers to the queries, before the first command and after each.
     answers: Vec<Vec<Answer>>,
 }
 
+/// A machine under test, with the number of commands that it has applied and its folder.
 struct Subject<M> {
     machine: M,
     applied: usize,
@@ -120,6 +129,8 @@ struct Subject<M> {
 }
 
 impl<M: StateMachine> Subject<M> {
+    /// Notes that `applied` commands have been applied. An on-disk machine is staged, with a new
+    /// receipt in place of its last.
     fn stage(&mut self, applied: usize) -> Result<(), BoxError> {
         let before = std::mem::replace(&mut self.applied, applied);
         if self.machine.durable_index().is_none() {
@@ -134,6 +145,7 @@ impl<M: StateMachine> Subject<M> {
         self.machine.stage(index(applied), &changes)
     }
 
+    /// Flushes an on-disk machine, and checks its durable index.
     fn flush(&mut self) -> Result<(), BoxError> {
         if self.machine.durable_index().is_none() {
             return Ok(());
@@ -149,7 +161,7 @@ impl<M: StateMachine> Subject<M> {
 }
 
 impl<M: StateMachine> Check<'_, M> {
-    /// Records the truth, and returns whether the machine is on disk.
+    /// Records the reference results, and returns whether the machine is on disk.
     fn learn(&mut self) -> Result<bool, BoxError> {
         let mut subject = self.fresh()?;
         self.answers.push(self.ask(&subject));
@@ -161,11 +173,13 @@ impl<M: StateMachine> Check<'_, M> {
         Ok(subject.machine.durable_index().is_some())
     }
 
+    /// Checks that a second machine gives the same results as the first.
     fn one_by_one(&self) -> Result<(), BoxError> {
         self.advance(&mut self.fresh()?, self.commands.len())
     }
 
-    /// A machine in memory gets its log again after a restart, so it must have kept none of it.
+    /// Checks that an in-memory machine keeps nothing across a restart. It gets its log again after
+    /// one, and would otherwise apply commands twice.
     fn forgets(&self) -> Result<(), BoxError> {
         let mut subject = self.fresh()?;
         self.advance(&mut subject, self.commands.len())?;
@@ -189,8 +203,8 @@ impl<M: StateMachine> Check<'_, M> {
         Ok(())
     }
 
-    /// Takes a view after `cut` commands and writes it out after `written` of them. It is restored
-    /// by a new machine, and by one that has an older state to replace.
+    /// Takes a view after `cut` commands, and writes it out after `written` commands. The snapshot is
+    /// then restored by a new machine, and by machines that have an older state to replace.
     fn round_trip(&self, cut: usize, written: usize) -> Result<(), BoxError> {
         let mut source = self.fresh()?;
         self.advance(&mut source, cut)?;
@@ -204,7 +218,7 @@ impl<M: StateMachine> Check<'_, M> {
             self.advance(&mut target, behind)?;
             target.flush()?;
             target.machine.restore(&mut &bytes[..])?;
-            // The old receipts are the machine's to drop.
+            // `restore` must have dropped the old receipt, so the next stage does not delete it.
             target.applied = 0;
             target.stage(cut)?;
             target.flush()?;
@@ -216,6 +230,8 @@ impl<M: StateMachine> Check<'_, M> {
         Ok(())
     }
 
+    /// Reopens an on-disk machine three times: after a flush at `cut`, after more commands with no
+    /// flush, and after `destroy`.
     fn restarts(&self, cut: usize) -> Result<(), BoxError> {
         let end = self.commands.len();
         let mut subject = self.fresh()?;
@@ -231,7 +247,8 @@ impl<M: StateMachine> Check<'_, M> {
         self.advance(&mut self.reopen(subject, 0)?, end)
     }
 
-    /// Drops a machine and opens its folder again. It must stand at some stage from `promised` on.
+    /// Drops a machine and opens its folder again. The machine must come back at some stage that
+    /// includes at least `promised` commands, with that stage's receipt.
     fn reopen(&self, subject: Subject<M>, promised: usize) -> Result<Subject<M>, BoxError> {
         drop(subject.machine);
         let mut machine = (self.open)(subject.folder.path())?;
@@ -253,7 +270,8 @@ impl<M: StateMachine> Check<'_, M> {
         Ok(Subject { machine: (self.open)(folder.path())?, applied: 0, folder })
     }
 
-    /// Applies commands one by one until there have been `end`, comparing all the way.
+    /// Applies commands one by one until the machine has had `end` of them, and compares every result
+    /// with the reference.
     fn advance(&self, subject: &mut Subject<M>, end: usize) -> Result<(), BoxError> {
         self.compare_answers(subject)?;
         for command in &self.commands[subject.applied..end] {
@@ -263,6 +281,8 @@ impl<M: StateMachine> Check<'_, M> {
         Ok(())
     }
 
+    /// Compares a batch's replies with the reference, stages the batch, and compares the queries'
+    /// answers.
     fn end_batch(&self, subject: &mut Subject<M>, replies: &[Bytes]) -> Result<(), BoxError> {
         for (at, reply) in (subject.applied..).zip(replies) {
             compare(Some(reply), Some(&self.replies[at]))

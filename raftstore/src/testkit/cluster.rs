@@ -1,7 +1,8 @@
-//! Real nodes in one process: loopback QUIC, temporary folders and quick timings.
+//! A test cluster of real nodes in one process, with loopback QUIC, temporary folders and short
+//! timeouts.
 //!
-//! Two nodes may link only while both are running and neither is cut off. So nobody dials the port
-//! of a stopped node, which another test may have by then.
+//! Two nodes may link only while both are running and neither is cut off. So no node dials the port of
+//! a stopped node, which another test may be using by then.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -24,35 +25,40 @@ use crate::server::RaftServer;
 const HEARTBEAT: Duration = Duration::from_millis(50);
 const ELECTION_TIMEOUT: Duration = Duration::from_millis(400);
 
+/// Adjusts a node's configuration each time that it starts.
 type Configure = dyn Fn(NodeId, Config) -> Config + Send + Sync;
+/// Makes a state machine for a place, and opens the replica with it.
 type Open = dyn Fn(&RaftServer, PartitionConfig, &Place) -> Opening + Send + Sync;
 type Opening = Pending<Arc<dyn Partition>>;
 
-/// The replica that a state machine is wanted for.
+/// Tells the function that makes a [`Cluster`]'s state machines which replica a machine is for.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Place {
-    /// Its node.
+    /// The replica's node.
     pub node: NodeId,
-    /// Its partition.
+    /// The replica's partition.
     pub partition: PartitionId,
-    /// A folder of its own, which exists, and is the same after a restart.
+    /// A folder for this machine alone. It already exists, and is the same after a restart.
     pub folder: PathBuf,
 }
 
+/// One node of the cluster, which has a server while it is running.
 #[derive(Debug, Default)]
 struct Slot {
     server: Option<RaftServer>,
     is_cut_off: bool,
-    /// How its replicas were made, for those that a crash catches before they are stored.
+    /// The configuration that each replica was created with. A restart needs it for a replica that a
+    /// crash caught before it was stored.
     replicas: BTreeMap<PartitionId, PartitionConfig>,
 }
 
-/// Nodes numbered from 1, with a heartbeat of 50 ms and an election timeout of 400 ms. Dropping the
-/// cluster stops them and deletes their data.
+/// A cluster of real nodes in one process, for tests. The nodes are numbered from 1, and have a
+/// heartbeat of 50 ms and an election timeout of 400 ms. Dropping the cluster stops them and deletes
+/// their data.
 ///
-/// It is for tests, so its methods panic when they cannot do as asked, and when they have waited for
-/// a minute. They need a tokio runtime with timers.
+/// The methods panic when they cannot do as asked, and when they have waited for a minute. They need a
+/// tokio runtime with timers.
 pub struct Cluster {
     slots: BTreeMap<NodeId, Slot>,
     name: String,
@@ -62,7 +68,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Starts so many nodes, with no partitions. `machine` is called whenever a replica is opened.
+    /// Starts a cluster with this many nodes, and no partitions. The cluster calls `machine` for a
+    /// state machine whenever it opens a replica.
     pub async fn start<M: StateMachine>(
         nodes: u64,
         machine: impl Fn(&Place) -> Result<M, BoxError> + Send + Sync + 'static,
@@ -70,7 +77,8 @@ impl Cluster {
         Self::start_with(nodes, |_, config| config, machine).await
     }
 
-    /// [`start`](Self::start), with a say in a node's configuration each time that it starts.
+    /// Works like [`start`](Self::start), and lets `configure` adjust a node's configuration each time
+    /// that the node starts.
     pub async fn start_with<M: StateMachine>(
         nodes: u64,
         configure: impl Fn(NodeId, Config) -> Config + Send + Sync + 'static,
@@ -132,14 +140,14 @@ impl Cluster {
         (self.open)(self.server(node), config, &place)
     }
 
-    /// A node that is running.
+    /// Returns the server of a node, which must be running.
     pub fn server(&self, node: impl Into<NodeId>) -> &RaftServer {
         let node = node.into();
         let server = self.slots.get(&node).and_then(|slot| slot.server.as_ref());
         server.unwrap_or_else(|| panic!("node {node} is not running"))
     }
 
-    /// A replica that is running.
+    /// Returns a handle to a node's replica of a partition, which must be running.
     pub fn partition(
         &self,
         node: impl Into<NodeId>,
@@ -159,7 +167,8 @@ impl Cluster {
             .collect()
     }
 
-    /// The folder that holds all of a node's data. To lose its disk, delete it while the node is down.
+    /// The folder that holds all of a node's data. To simulate a lost disk, delete it while the node is
+    /// down.
     pub fn folder(&self, node: impl Into<NodeId>) -> PathBuf {
         self.folder.path().join(node.into().to_string())
     }
@@ -177,7 +186,8 @@ impl Cluster {
         .await
     }
 
-    /// Applies a command exactly once and returns its reply, whatever happens to leaders meanwhile.
+    /// Applies a command exactly once, and returns its reply. The command has a request id, and is
+    /// retried across leader changes.
     pub async fn submit(&self, id: impl Into<PartitionId>, command: impl Into<Bytes>) -> Bytes {
         let (id, command) = (id.into(), command.into());
         let options = RequestOptions::new().request_id(fastrand::u128(..));
@@ -191,7 +201,8 @@ impl Cluster {
         .await
     }
 
-    /// Ends all of a node's links, until it is [healed](Self::heal). That outlasts a restart.
+    /// Ends all of a node's links, and allows no new ones until the node is [healed](Self::heal). The
+    /// node stays cut off across a restart.
     pub fn cut_off(&mut self, node: impl Into<NodeId>) {
         self.slot(node.into()).is_cut_off = true;
         self.rewire();
@@ -213,8 +224,8 @@ impl Cluster {
         self.rewire();
     }
 
-    /// Stops a node with no handover, and drops its state machines unflushed. This is a killed
-    /// process and not a power cut: what was written to files stays.
+    /// Stops a node with no handover, and drops its state machines unflushed. This simulates a killed
+    /// process and not a power cut, so whatever was written to files stays.
     pub async fn crash(&mut self, node: impl Into<NodeId>) {
         let node = node.into();
         self.forget_departed(node);
@@ -252,13 +263,17 @@ impl Cluster {
         }
     }
 
-    /// A replica that has joined and left would be reopened blank. A founder's tombstone sees to that.
+    /// Forgets the replicas that joined a partition and have since left it, which a restart would
+    /// otherwise create again as blank ones. A founder can stay listed, because its tombstone keeps it
+    /// from reopening.
     fn forget_departed(&mut self, node: NodeId) {
         let stored = self.server(node).stored_partitions();
         let replicas = &mut self.slot(node).replicas;
         replicas.retain(|id, config| config.founders.is_some() || stored.contains(id));
     }
 
+    /// Gives each running node the current addresses of the others, and blocks the links to nodes that
+    /// are stopped or cut off.
     fn rewire(&self) {
         for slot in self.slots.values() {
             let Some(server) = &slot.server else {
@@ -286,7 +301,8 @@ impl Cluster {
 }
 
 impl Drop for Cluster {
-    /// The nodes must have stopped before their folder goes, and this thread may be an executor's.
+    /// Stops the nodes before their folder is deleted. The waiting is done on other threads, because
+    /// this one may belong to an executor, where `block_on` would panic.
     fn drop(&mut self) {
         (self.slots.values_mut()).for_each(|slot| slot.is_cut_off = true);
         self.rewire();

@@ -1,8 +1,9 @@
 //! Tools for testing your own state machine, behind the feature `testkit`.
 //!
-//! [`check_machine`] tests a machine by itself. A [`Cluster`] runs it on real nodes that can be cut
-//! off, crashed and restarted. Both only wrap the library, which does not depend on them, and a
-//! cluster uses nothing but loopback ports and temporary folders.
+//! [`check_machine`] tests a machine by itself, with no cluster. A [`Cluster`] runs it on real nodes
+//! that can be cut off, crashed and restarted, and [`wait_until`] waits for what they do. These tools
+//! only wrap the library, which does not depend on them. They use nothing but loopback ports and
+//! temporary folders.
 
 mod check;
 mod cluster;
@@ -12,19 +13,20 @@ use std::time::Duration;
 pub use check::{Flaw, check_machine};
 pub use cluster::{Cluster, Place};
 
-/// How long anything is waited for. It is long so that a starved machine fails no test.
+/// How long a wait may last before it panics. It is long so that an overloaded computer fails no test.
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Asks `condition` again and again until it holds.
+/// Polls `condition` until it returns true.
 ///
 /// # Panics
 ///
-/// After a minute, naming `what` was waited for.
+/// Panics after a minute, with `what` in the message.
 pub async fn wait_until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     wait_for(what, async || condition().await.then_some(())).await;
 }
 
+/// Works like [`wait_until`], and returns the first value that `attempt` gives.
 pub(crate) async fn wait_for<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
     let attempts = async {
         loop {

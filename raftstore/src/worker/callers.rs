@@ -1,4 +1,5 @@
-//! Whoever waits for the host, under the ids that the host knows them by.
+//! The callers that wait for the host. The host knows each only by a [`CallerId`], and this table maps
+//! that id back to the responder or promise.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,26 +15,30 @@ use crate::node::Node;
 use crate::node::replica::Replica;
 use crate::node::request::Responder;
 
-/// So few places are not worth giving back.
+/// An empty table keeps its memory unless it has room for more callers than this.
 const KEPT_PLACES: usize = 4096;
 
+/// Someone who waits for an answer from the host.
 pub(super) enum Waiter {
-    /// With the time of its arrival, if it is in the sample that is timed.
+    /// A request, with the time of its arrival if it is in the sample that is timed.
     Request(Responder, Option<Instant>),
     Truncation(Arc<Replica>, Promise<Index>),
-    /// A shutdown and a checkpoint go on once these have been dropped.
+    /// A shutdown, which goes on once every worker has dropped its sender.
     Handover {
         _pending: Sender<()>,
     },
+    /// A checkpoint of the journal, which goes on once every worker has dropped its guard.
     Checkpoint {
         _pending: wal::CheckpointGuard,
     },
 }
 
+/// The table of waiting callers, indexed by [`CallerId`].
 #[derive(Default)]
 pub(super) struct Callers {
     waiting: Slab<Waiter>,
-    /// Successes wait for the turn's end, so that their callers see all that it has changed.
+    /// Requests that have succeeded in this turn. They are answered at the turn's end, so that their
+    /// callers see everything that the turn has changed.
     succeeded: Vec<Responder>,
 }
 
@@ -48,7 +53,7 @@ impl Callers {
         self.waiting.remove(caller.0 as usize)
     }
 
-    /// The responder of a request, and when that arrived if it is timed.
+    /// Removes a request, and returns its responder, with the time of its arrival if it is timed.
     #[inline]
     pub(super) fn take_request(&mut self, caller: CallerId) -> (Responder, Option<Instant>) {
         match self.take(caller) {
@@ -57,9 +62,9 @@ impl Callers {
         }
     }
 
-    /// Gives a caller the host's own answer.
+    /// Gives a caller an answer that comes from the host itself, and not from a state machine.
     pub(super) fn answer(&mut self, node: &Node, caller: CallerId, result: Result<(), Refusal>) {
-        // The host knows only that something has stopped, and not why.
+        // The host knows only that something has stopped. The node or the replica knows why.
         let explain = |refusal, running: Result<(), Error>| match (refusal, running) {
             (Refusal::Stopped, Err(reason)) => reason,
             (refusal, _) => Error::from_refusal(refusal),
@@ -80,6 +85,7 @@ impl Callers {
         self.succeeded.drain(..).for_each(|responder| responder.respond(Ok(Bytes::new())));
     }
 
+    /// Frees the table's memory once a burst has passed.
     pub(super) fn shrink(&mut self) {
         if self.waiting.is_empty() && self.waiting.capacity() > KEPT_PLACES {
             self.waiting = Slab::new();

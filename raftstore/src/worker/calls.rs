@@ -1,4 +1,5 @@
-//! What peers say outside Raft: the requests that they forward, their answers, and small snapshots.
+//! Handles *calls*, which are what peers send outside Raft: forwarded requests and their answers,
+//! questions about who leads, and inline snapshots.
 
 use std::time::Duration;
 
@@ -49,6 +50,8 @@ impl Worker {
         }
     }
 
+    /// Takes a request that a peer has forwarded in the belief that this node leads in `term`. The
+    /// request is charged to its partition's account here, as a local one would be.
     fn on_ask(
         &mut self,
         address: ReturnAddress,

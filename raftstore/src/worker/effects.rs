@@ -1,4 +1,5 @@
-//! Carries out what the host asks for.
+//! Carries out the effects that the host returns, by passing each to the journal, a link, the apply
+//! pool or a caller.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,10 +17,11 @@ use crate::node::request::{Caller, Responder};
 use crate::node::series::CONFLICTS;
 use crate::snapshot::Content;
 
-/// A burst may leave room for this many items in each list of effects.
+/// After a burst, each list of effects keeps the capacity for at most this many items.
 const KEPT_EFFECTS: usize = 4096;
 
 impl Worker {
+    /// Carries out all the effects, and keeps their emptied lists for the host's next flush.
     pub(super) fn carry_out(&mut self, mut effects: Effects<Content>) {
         effects.records.drain(..).for_each(|record| self.journal.write(record));
         self.journal.include(effects.write_id.take());
@@ -74,6 +76,8 @@ impl Worker {
         }
     }
 
+    /// Turns one of the host's tasks into a job for the apply pool, with responders in place of caller
+    /// ids.
     fn on_task(&mut self, slot: Slot, task: host::Task<Content>) {
         let task = match task {
             host::Task::Apply { first, entries, committed, callers } => {
@@ -105,6 +109,8 @@ impl Worker {
         self.jobs.push(Job::Task(self.replicas.key(slot), task));
     }
 
+    /// Queues a lane's committed block for the apply pool, as one job. On a leader the job carries the
+    /// responders of the block's commands.
     fn on_release(&mut self, Release { block, slots, callers }: Release) {
         let keys: Vec<_> =
             slots.iter().map(|slot| slot.map(|slot| self.replicas.key(slot))).collect();
@@ -118,7 +124,8 @@ impl Worker {
         self.jobs.push(Job::Block { block, keys, responders, queued: self.metrics.queued() });
     }
 
-    /// The responder of a command that has committed.
+    /// Takes the responder of a command that has committed, and records the time to commit if the
+    /// command was sampled.
     #[inline]
     fn committed(&mut self, caller: CallerId) -> Responder {
         let (responder, arrived) = self.callers.take_request(caller);
@@ -135,7 +142,8 @@ impl Worker {
                 tracing::error!(%partition, %peer, "the peer's replica comes from another founding of this partition, so the two ignore each other: they were given different founders, or the id was used twice");
                 self.node.publish(Event::Conflict { partition, node: peer });
             }
-            // The partition is not open here, but what is stored of it still shows where it has moved.
+            // A stranded replica asks about a partition that is not open here. The stored state can
+            // still show it that the members have changed.
             Notice::Inquiry(peer, inquiry, last) => {
                 let summary = |info: wal::GroupInfo| {
                     state::decode_state(&info.state)

@@ -1,4 +1,8 @@
-//! Reads entries that have left memory, on a blocking thread and many groups at a time.
+//! Reads entries back from the log when they have left memory, for a follower that lags or for a state
+//! machine that has fallen behind.
+//!
+//! A worker must not block, so it gathers the reads of many groups into a job for a blocking thread.
+//! The result comes back through the worker's mailbox.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,19 +18,24 @@ use crate::node::Node;
 use crate::node::input::{Control, Fetched, Input, Read, Report, Wanted};
 use crate::node::replica::Replica;
 
+/// The most jobs that one worker has running at once.
 const MAX_JOBS: usize = 2;
+/// The most reads in one job. Up to half are for followers, and up to half for state machines.
 const FETCHES_PER_JOB: usize = 256;
-/// A job ends when it has read this much.
+/// A job ends once it has read this many bytes, and hands back the reads that are left.
 const JOB_BYTES: usize = 4 << 20;
 
+/// The reads that wait for a job, and the count of running jobs.
 #[derive(Default)]
 pub(super) struct Fetches {
     for_followers: VecDeque<Wanted>,
     for_apply: VecDeque<Wanted>,
-    /// Those that the system had no descriptor or memory for, until the next tick.
+    /// Reads that failed because the system was short of descriptors or memory. The next tick queues
+    /// them again.
     postponed: Vec<Wanted>,
     jobs: usize,
-    /// One job may read for apply although the pool is behind, since stuck machines may be why.
+    /// Lets one job in each tick read for state machines even though the apply pool is behind. The pool
+    /// may be behind only because of stuck machines, and those must not starve the others.
     allowance: bool,
 }
 
@@ -75,7 +84,8 @@ impl Fetches {
         }
     }
 
-    /// A job has ended. Returns what there is to report to each replica.
+    /// Takes the result of a job that has ended, and queues the reads that it did not get to. Returns
+    /// what there is to report about each replica.
     pub(super) fn finish(
         &mut self,
         Fetched { done, undone }: Fetched,
@@ -103,6 +113,7 @@ impl Fetches {
     }
 }
 
+/// Reads and decodes the entries of one fetch, up to about `max_bytes`. This blocks on the disk.
 fn read(wal: &Wal, id: PartitionId, fetch: Fetch, max_bytes: usize) -> Read {
     match wal.read(group(id), wal::Index(fetch.from.0), wal::Index(fetch.through.0), max_bytes) {
         Ok(entries) => entries

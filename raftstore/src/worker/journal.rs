@@ -1,4 +1,5 @@
-//! Turns a turn's records into batches for the log.
+//! Encodes the host's records into batches for the write-ahead log, usually one batch for each turn,
+//! and tracks which of the host's writes are durable.
 
 use consensus::host::Record;
 use consensus::{Change, Index, PartitionId, Write, WriteId};
@@ -9,16 +10,17 @@ use crate::format::{entry, group, state, stored};
 use crate::node::input::Input;
 use crate::snapshot::Content;
 
-/// A batch this large is sent on its way at the next point where a crash may cut the records, which
-/// keeps it within the limit.
+/// A batch that has reached this size is written early, which keeps it under [`Batch::MAX_BYTES`].
 const BATCH_BYTES: usize = 8 << 20;
 
+/// A worker's way to the write-ahead log, with the batch that it is filling.
 pub(super) struct Journal {
     wal: Wal,
     worker: Sender<Input>,
     batch: Batch,
-    /// The last of the host's batches that `batch` holds, and the last that it knows to be durable.
+    /// The last of the host's writes that `batch` completes.
     included: Option<WriteId>,
+    /// The last of the host's writes that has been reported to it as durable.
     synced: WriteId,
 }
 
@@ -27,7 +29,10 @@ impl Journal {
         Self { wal, worker, batch: Batch::default(), included: None, synced: WriteId(0) }
     }
 
+    /// Adds a record to the batch.
     pub(super) fn write(&mut self, record: Record<Content>) {
+        // A crash may keep one batch and lose the next. So a batch may end only before a record that
+        // begins a step, where the earlier records make sense by themselves.
         if record.begins_step() && self.batch.len() >= BATCH_BYTES {
             self.wal.write(std::mem::take(&mut self.batch), || {});
         }
@@ -55,12 +60,12 @@ impl Journal {
         }
     }
 
-    /// The batch now holds all of the host's records up to `id`.
+    /// Notes that all of the host's records up to `id` have been added.
     pub(super) fn include(&mut self, id: Option<WriteId>) {
         self.included = id.or(self.included);
     }
 
-    /// The next of the host's batches to report, now that those up to `last` are durable.
+    /// Returns the next write to report to the host, given that those up to `last` are durable.
     pub(super) fn next_synced(&mut self, last: WriteId) -> Option<WriteId> {
         (self.synced < last).then(|| {
             self.synced.0 += 1;
@@ -68,15 +73,18 @@ impl Journal {
         })
     }
 
-    /// Ends the batch. The worker is told when it is durable, if the host waits for it.
+    /// Sends the batch to the log. If the host waits for it, the worker gets an [`Input::Synced`] once
+    /// it is durable.
     pub(super) fn submit(&mut self) {
         let id = self.included.take();
         if id.is_some() || !self.batch.is_empty() {
             let worker = self.worker.clone();
-            // The next batch will be much like this one, unless this one was for a large command.
+            // Allocate the next batch at this one's size, since it will probably be similar. The cap is
+            // for when this one held a large command.
             let next = self.batch.successor(BATCH_BYTES / 2);
             self.wal.write(std::mem::replace(&mut self.batch, next), move || {
-                // A worker that has stopped acknowledges nothing.
+                // The send fails only if the worker has stopped, and then nothing is left to
+                // acknowledge.
                 id.into_iter().for_each(|id| _ = worker.send(Input::Synced(id)));
             });
         }

@@ -1,5 +1,5 @@
-//! A worker's metrics. Only a sample of its commits and applies is timed. The rest cost a count, and no
-//! look at the clock.
+//! A worker's metrics. Only a sample of commits and applies is timed, so the rest cost one increment
+//! and no reading of the clock.
 
 use std::time::Duration;
 
@@ -7,11 +7,13 @@ use consensus::Instant;
 use consensus::host::Totals;
 use metrics::{Counter, Histogram, counter, histogram};
 
-/// A prime, so that the sample does not fall in step with a round of partitions.
+/// A busy worker times one event in this many. The number is prime, so that the sample does not fall in
+/// step with a load that cycles through the partitions.
 const ONE_IN: u32 = 251;
-/// A quiet worker times everything.
+/// An event is always timed if none has been for this long, so a quiet worker times everything.
 const LONGEST_GAP: Duration = Duration::from_millis(10);
 
+/// Picks the events to time.
 #[derive(Default)]
 struct Sampler {
     skipped: u32,
@@ -19,6 +21,7 @@ struct Sampler {
 }
 
 impl Sampler {
+    /// Counts an event, and returns whether to time it.
     fn takes(&mut self, now: Instant) -> bool {
         self.skipped += 1;
         let takes = self.skipped == ONE_IN || now >= self.due;
@@ -32,13 +35,16 @@ impl Sampler {
 /// Reads one of the host's totals.
 type Total = fn(&Totals) -> u64;
 
+/// The metrics that one worker records.
 pub(super) struct WorkerMetrics {
     /// The time of this turn.
     pub(super) now: Instant,
     pub(super) commit_seconds: Histogram,
     proposals: Sampler,
     applies: Sampler,
+    /// Each counter, with the total of the host's that it follows.
     counters: [(Counter, Total); 6],
+    /// The host's totals when the counters were last updated.
     counted: Totals,
 }
 
@@ -61,18 +67,18 @@ impl WorkerMetrics {
         }
     }
 
-    /// The time, if the command that has just arrived is to be timed.
+    /// Counts a command that has just arrived, and returns the current time if it is to be timed.
     #[inline]
     pub(super) fn proposed(&mut self) -> Option<std::time::Instant> {
         self.proposals.takes(self.now).then(std::time::Instant::now)
     }
 
-    /// The time, if the entries that are now being queued for state machines are to be timed.
+    /// Counts a job of entries for the apply pool, and returns the current time if it is to be timed.
     pub(super) fn queued(&mut self) -> Option<std::time::Instant> {
         self.applies.takes(self.now).then(std::time::Instant::now)
     }
 
-    /// Adds what the host has counted since the last call.
+    /// Adds to the counters what the host has counted since the last call.
     pub(super) fn count(&mut self, totals: Totals) {
         for (counter, total) in &self.counters {
             if total(&totals) > total(&self.counted) {
@@ -88,7 +94,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_flood_is_sampled_and_a_trickle_is_taken_whole() {
+    fn frequent_events_are_sampled_and_rare_ones_are_all_timed() {
         let taken = |gap: Duration| {
             let mut sampler = Sampler::default();
             (0..10 * ONE_IN).filter(|&step| sampler.takes(Instant::START + gap * step)).count()

@@ -1,12 +1,20 @@
 //! A worker: one thread that owns a share of the partitions, and takes no lock to run Raft on them.
 //!
-//! Every decision is made by its [`Host`], which has no I/O and which the simulator runs too. The worker
-//! only turns [inputs](Input) into calls on the host, and carries out the host's effects. A turn drains
-//! whatever has queued, and ends in a few frames for each peer, one batch for the journal, and one list
-//! of jobs for the apply pool. A worker never blocks.
+//! Every decision is made by the worker's [`Host`], which does no I/O and which the simulator runs too.
+//! The worker only turns [inputs](Input) into calls on the host, and carries out the effects that come
+//! back. It works in *turns*:
 //!
-//! A worker reads its inputs from its mailbox in `node`, and may use `apply` and the folders below
-//! that. It never calls a state machine itself, and knows nothing of the handles in `server`.
+//! 1. `turn` drains the mailbox, reads the clocks, and gives the host each input. `calls` handles the
+//!    requests that peers forward, and `replicas` opens and closes replicas. Whoever waits for an
+//!    answer is kept in `callers`.
+//! 2. `effects` sorts what the host asks for. Records go to `journal`, packets to `outbound`, reads of
+//!    the log to `fetching`, and snapshots for followers to `snapshots`.
+//! 3. The turn ends by sending a few frames to each peer, one batch to the journal, and one list of
+//!    jobs to the apply pool.
+//!
+//! A worker never blocks: other threads do its disk and network I/O, and report back to its mailbox in
+//! `node`. It may use `apply` and the folders below that. It never calls a state machine itself, and
+//! knows nothing of the handles in `server`.
 
 mod callers;
 mod calls;
@@ -41,23 +49,26 @@ use outbound::Outbound;
 use replicas::Replicas;
 pub(crate) use status::gather_lags;
 
+/// The state of one worker thread: its host, and what the worker needs to carry out the host's effects.
 pub(crate) struct Worker {
     node: Arc<Node>,
     id: WorkerId,
     pool: Arc<Pool>,
     host: Host<Content>,
-    /// The host is given these while its last effects are carried out.
+    /// Empty lists of effects, which the host gets in exchange for its full ones. Swapping the two
+    /// keeps their allocations.
     spare: Effects<Content>,
     replicas: Replicas,
     callers: Callers,
     outbound: Outbound,
     journal: Journal,
     fetches: Fetches,
-    /// What this turn has for the apply pool.
+    /// The jobs that have not been submitted to the apply pool yet.
     jobs: Vec<Job>,
     metrics: WorkerMetrics,
-    /// How many nodes this one had met when the founders were last looked at.
+    /// The identity's count of meetings with peers, as of the last check on the waiting founders.
     introductions: u64,
+    /// Whether the node has failed. The worker then waits for no more journal syncs.
     has_failed: bool,
     is_exiting: bool,
 }
@@ -92,9 +103,10 @@ impl Worker {
         }
     }
 
+    /// Starts the apply pool's first thread, and takes turns until the worker is told to exit.
     pub(crate) fn run(mut self, inbox: &Receiver<Input>) {
         self.pool.add_thread();
-        // A panic here is a broken invariant of Raft's. The node must not go on as if it were whole.
+        // A panic here means that one of Raft's invariants is broken, so the whole node must stop.
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.take_turns(inbox))) {
             self.node.fail(Error::failed("a worker panicked"));
             self.node.peers.mailboxes.fail_node(Error::failed("a worker panicked"));

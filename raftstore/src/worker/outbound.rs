@@ -1,4 +1,5 @@
-//! The frames that a worker is filling for each linked peer.
+//! Gathers what a worker sends during a turn into a few frames for each linked peer, and puts each
+//! frame on its channel. Anything for a peer with no link is dropped.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +13,8 @@ use crate::format::frame::{self, FrameParts, MessageFrame};
 use crate::node::request::Answer;
 use crate::transport::{Channel, Link};
 
-/// A frame is sent when it is this large, so with one more message of any size it is within limits.
+/// A frame is sent as soon as it reaches this size. The message that takes it past this size can then
+/// be of any size, and the frame still fits its channel's limit.
 const FRAME_BYTES: usize = 1 << 20;
 
 /// Calls, gathered for one frame.
@@ -28,11 +30,12 @@ impl CallFrame {
     }
 }
 
+/// The link to one peer, with the frame that is being filled for each of its channels.
 struct Frames {
     link: Link,
     urgent: MessageFrame,
-    /// The frames for the log's channel that come before `log`. They wait for the turn's end, so that
-    /// the transport is woken once for all of them.
+    /// Finished frames for the log channel, which go out before `log`. They wait for the turn's end, so
+    /// that the transport is woken once for all of them.
     ready: Vec<FrameParts>,
     log: MessageFrame,
     bulk_log: MessageFrame,
@@ -54,12 +57,14 @@ impl Frames {
     }
 }
 
+/// A worker's links, and the frames that it has not sent yet.
 pub(super) struct Outbound {
     worker: WorkerId,
+    /// An answer of this size or more takes the bulk channel.
     large_bytes: usize,
     peers: BTreeMap<NodeId, Frames>,
-    /// The last frame with a block, and the worker that it names. The lane's other followers usually
-    /// get the very same bytes.
+    /// The last block that was encoded, with the peer's worker that it was addressed to and the frame.
+    /// The lane's other followers can usually be sent the very same bytes.
     last_block: Option<(Arc<Block>, WorkerId, FrameParts)>,
 }
 
@@ -82,17 +87,21 @@ impl Outbound {
         self.peers.get(&peer).map(|frames| &frames.link)
     }
 
-    /// What was said on a link that has ended is dropped: its bonds and its tickets ended with it.
+    /// Whether `link` is the current link to `peer`. Whatever arrived on an earlier link must be
+    /// dropped, because the bonds and the forwarded requests that it refers to ended with that link.
     pub(super) fn is_current(&self, peer: NodeId, link: LinkId) -> bool {
         self.link(peer).is_some_and(|current| current.id() == link)
     }
 
+    /// Adds a Raft packet to the frames for `to`.
     pub(super) fn packet(&mut self, to: NodeId, packet: Packet) {
         let Some(frames) = self.peers.get_mut(&to) else {
             return;
         };
         match packet {
             Packet::Shard(message) => {
+                // End the frame of group messages first, so that the log channel keeps the host's
+                // order.
                 frames.ready.extend(frames.log.take().map(FrameParts::from));
                 frames.ready.push(encode_shard(&mut self.last_block, &message));
             }
@@ -110,6 +119,7 @@ impl Outbound {
         }
     }
 
+    /// Adds a call to the frames for `to`.
     pub(super) fn call(&mut self, to: NodeId, call: Call, is_bulk: bool) {
         if let Some(frames) = self.peers.get_mut(&to) {
             let frame = if is_bulk { &mut frames.bulk_calls } else { &mut frames.calls };
@@ -121,8 +131,9 @@ impl Outbound {
         }
     }
 
-    /// Answers a forwarded request. A reply can be far larger than its query, so it is refused rather
-    /// than end a link that is full.
+    /// Answers a forwarded request, if the link that it came on is still up. A reply can be far larger
+    /// than its query, and could overflow the link and end it. So on a congested link, a query's reply
+    /// is replaced by `Overloaded`.
     pub(super) fn answer(&mut self, Answer(address, mut outcome): Answer) {
         let Some(link) = self.link(address.peer).filter(|link| link.id() == address.link) else {
             return;
@@ -136,20 +147,24 @@ impl Outbound {
         self.call(address.peer, call, is_bulk);
     }
 
-    /// Sends a call at once and among the log's messages, so that none sent later can overtake it.
+    /// Sends a call at once on the log channel, so that no later message on that channel can overtake
+    /// it.
     pub(super) fn call_in_log_order(&self, to: NodeId, call: Call) {
         if let Some(link) = self.link(to) {
             link.send(Channel::Log(self.worker.0), frame::encode_calls(vec![call]));
         }
     }
 
+    /// Sends all the frames that have been gathered.
     pub(super) fn flush(&mut self) {
         self.last_block = None;
         self.peers.values_mut().for_each(|frames| frames.flush(self.worker));
     }
 }
 
-/// A block is sent once, with the same watermark and the same groups left out for all followers.
+/// Encodes a shard's message, and reuses the `last` frame if that has the same block for the same
+/// worker number. The rest of the message is then the same too, because a lane sends a block only once,
+/// with the same watermark and the same departed groups for all followers.
 fn encode_shard(
     last: &mut Option<(Arc<Block>, WorkerId, FrameParts)>,
     message: &ShardMessage,

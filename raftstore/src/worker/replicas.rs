@@ -1,4 +1,5 @@
-//! The replicas that a worker runs, by the host's slots, and the inputs that open and close them.
+//! The table of the replicas that a worker runs, and the worker's handling of the inputs that open,
+//! control and close them.
 
 use std::ops::Index as IndexBy;
 use std::sync::Arc;
@@ -19,17 +20,20 @@ use crate::node::input::{OnOpened, OpenedReplica, ReplicaControl, Report, Shutdo
 use crate::node::replica::{PoolKey, Replica};
 use crate::snapshot::Content;
 
+/// A worker's replicas, indexed by the host's [`Slot`] for each.
 #[derive(Default)]
 pub(super) struct Replicas {
-    /// The key is kept beside its replica, so that a block is passed on without touching any replica.
+    /// Each replica, with a copy of its pool key. The copy lets a block go to the apply pool without
+    /// loading any replica from memory.
     by_slot: Vec<Option<(PoolKey, Arc<Replica>)>>,
-    /// Why each closing replica closes, and who waits for that.
+    /// For the slot of each replica that is closing, the reason and who waits for it.
     closings: FxHashMap<u32, Closing>,
-    /// Those that have opened in this turn, with whoever is to be told at its end.
+    /// The replicas that have opened in this turn, each with the callback to run at the turn's end.
     opened: Vec<(Arc<Replica>, OnOpened)>,
-    /// The turn to write a snapshot, until the task that it is for comes from the host.
+    /// A permit to write a snapshot, held here until the host returns the task that it is for.
     turn: Option<(Slot, OwnedSemaphorePermit)>,
-    /// Those that have had committed entries which their state machine could not be given yet.
+    /// The slots of replicas that have committed entries which their state machines could not be given
+    /// yet. A slot stays here until its replica has caught up.
     behind: FxHashSet<u32>,
 }
 
@@ -47,7 +51,8 @@ impl Replicas {
         self.by_slot[slot.index()].as_ref().expect("the slot has a replica").0
     }
 
-    /// The replica knows `committed` to be committed, and its machine has been given up to `handed`.
+    /// Publishes a replica's commit index. `handed` is the last index that has been handed to its state
+    /// machine, and the replica counts as behind if that is lower.
     pub(super) fn note_commit(&mut self, slot: Slot, committed: Index, handed: Index) {
         self[slot].committed.raise(committed);
         if handed < committed {
@@ -59,6 +64,7 @@ impl Replicas {
         self.behind.iter().map(|&slot| &self[Slot(slot)])
     }
 
+    /// Takes the replicas that have applied all that is committed out of `behind`.
     pub(super) fn forget_caught_up(&mut self) {
         let is_behind = |(_, replica): &(PoolKey, Arc<Replica>)| {
             replica.applied.get() < replica.committed.get()
@@ -67,10 +73,12 @@ impl Replicas {
         self.behind.shrink_to(self.behind.len() * 4);
     }
 
+    /// Takes the permit to write a snapshot, if one is held for this slot.
     pub(super) fn take_turn(&mut self, slot: Slot) -> Option<OwnedSemaphorePermit> {
         self.turn.take_if(|(granted, _)| *granted == slot).map(|(_, turn)| turn)
     }
 
+    /// Marks the replicas that opened in this turn as running, and answers whoever asked for them.
     pub(super) fn announce_opened(&mut self) {
         for (replica, done) in std::mem::take(&mut self.opened) {
             replica.mark_open();
@@ -78,6 +86,8 @@ impl Replicas {
         }
     }
 
+    /// Notes that the host has begun to close a replica of its own accord, because the replica was
+    /// removed or contradicted.
     pub(super) fn close_itself(&mut self, slot: Slot, cause: SelfClosing) {
         let reason = match cause {
             SelfClosing::Removed => CloseReason::Delete(Deletion::Removed),
@@ -91,14 +101,16 @@ impl Replicas {
         self.begin_closing(slot, reason, None);
     }
 
-    /// Lets go of a replica that has closed, and returns its state machine's last task.
+    /// Removes a replica that the host has closed, and returns the last job for its state machine.
+    /// `is_interrupted` means that the node failed before the replica's last writes were synced.
     pub(super) fn remove(&mut self, slot: Slot, is_interrupted: bool) -> Job {
         let (key, replica) = self.by_slot[slot.index()].take().expect("the slot has a replica");
         let mut closing = self.closings.remove(&slot.0).expect("it has begun to close");
         self.behind.remove(&slot.0);
         replica.view.lock().leader = None;
         if is_interrupted {
-            // The state machine must still end, though with its data left as it is.
+            // The state machine must still end, but its data is left as it is. A deletion must not
+            // destroy it, since the tombstone may not be durable.
             let error =
                 Error::failed("the disk failed before the replica's last writes were synced");
             closing
@@ -121,6 +133,8 @@ impl Replicas {
         assert!(replaced.is_none(), "a slot is used again only after its replica has closed");
     }
 
+    /// Makes the replica's handles fail from here on, and keeps the reason and the promise until the
+    /// host has closed the replica.
     fn begin_closing(&mut self, slot: Slot, reason: CloseReason, promise: Option<Promise<()>>) {
         self[slot].mark_ended(reason.error());
         self.closings.insert(slot.0, Closing { reason, promise });
@@ -128,6 +142,8 @@ impl Replicas {
 }
 
 impl Worker {
+    /// Gives the host a replica whose state machine is ready. If the node has stopped meanwhile, the
+    /// machine is closed again.
     pub(super) fn open(&mut self, OpenedReplica { replica, opened, done }: OpenedReplica) {
         if let Err(error) = self.node.check_running() {
             let closing =
@@ -141,6 +157,7 @@ impl Worker {
         self.replicas.opened.push((replica, done));
     }
 
+    /// Handles a report about a replica, unless that replica has begun to close.
     pub(super) fn on_report(&mut self, replica: &Arc<Replica>, report: Report) {
         let Some(slot) = self.slot_of(replica) else {
             return;
@@ -157,6 +174,7 @@ impl Worker {
         }
     }
 
+    /// Handles a call from a replica's handle.
     pub(super) fn on_replica_control(&mut self, replica: Arc<Replica>, control: ReplicaControl) {
         let slot =
             replica.check_running().and_then(|()| self.slot_of(&replica).ok_or(Error::Stopped));
@@ -195,6 +213,8 @@ impl Worker {
         }
     }
 
+    /// Deletes the partition's replica, running or not. One that is not running is claimed first, so
+    /// that nobody can open it during the deletion.
     pub(super) fn delete(&mut self, id: PartitionId, promise: Promise<()>) {
         let reason = CloseReason::Delete(Deletion::Asked);
         if let Some(slot) = self.host.running(id) {
@@ -217,7 +237,8 @@ impl Worker {
         }
     }
 
-    /// The slot of this very replica, and not of an earlier or later one of its partition.
+    /// The slot of this incarnation of the replica, if it is running. An earlier or later replica of
+    /// the same partition does not count.
     fn slot_of(&self, replica: &Arc<Replica>) -> Option<Slot> {
         self.host.running(replica.id).filter(|slot| Arc::ptr_eq(&self.replicas[*slot], replica))
     }
@@ -230,7 +251,8 @@ impl Worker {
     }
 }
 
-/// The highest id and the snapshot of a replica that is not running. Nothing is read from disk.
+/// For a replica that is not running, returns the highest replica id that the partition has had here,
+/// and the stored snapshot. Nothing is read from disk.
 fn stored_replica(
     node: &Node,
     id: PartitionId,

@@ -1,4 +1,5 @@
-//! Sends a snapshot to a follower: an inline one among the log's frames, and a file on its own stream.
+//! Sends a snapshot to a follower. An inline snapshot goes on the log channel, and a file goes on a
+//! stream of its own.
 
 use std::io;
 use std::sync::Arc;
@@ -15,6 +16,8 @@ use crate::snapshot::{Content, SnapshotFile};
 use crate::transport::Link;
 use crate::transport::transfer::{self, RateLimit};
 
+/// Starts sending a snapshot. A file is sent in the background, and the replica's worker is then told
+/// whether it arrived.
 pub(super) fn send(
     outbound: &Outbound,
     replica: &Arc<Replica>,
@@ -41,6 +44,7 @@ pub(super) fn send(
     }
 }
 
+/// Sends a snapshot file over `link`, within the node's rate limit.
 async fn stream(
     link: Option<Link>,
     offer: &Offer,

@@ -1,7 +1,8 @@
-//! What a worker shows of its replicas: the status of one, and the voters that lag.
+//! What a worker reports about its replicas: the status of one, and the voters that lag.
 //!
-//! Finding those visits no idle partition. A leader with a lagging follower is unsettled, and a replica
-//! with entries left to apply is busy in the apply pool or known to be behind.
+//! The search for lagging voters visits no idle partition. A leader with a lagging follower is never
+//! settled, and a replica with entries left to apply is either busy in the apply pool or listed as
+//! behind. So it is enough to look at those.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +16,7 @@ use crate::node::Node;
 use crate::node::input::Control;
 use crate::node::replica::Replica;
 
-/// Asks every worker, and settles `promise` with all their answers.
+/// Asks every worker for its lagging voters, and settles `promise` with the merged list.
 pub(crate) fn gather_lags(node: &Arc<Node>, promise: Promise<Vec<Lag>>) {
     let mut answers = Vec::new();
     for mailbox in node.peers.mailboxes.iter() {
@@ -28,7 +29,7 @@ pub(crate) fn gather_lags(node: &Arc<Node>, promise: Promise<Vec<Lag>>) {
         for answer in answers {
             lags.extend(answer.await?);
         }
-        // A partition can be found more than once.
+        // A worker can list the same voter more than once.
         lags.sort_unstable_by_key(|lag| (lag.partition, lag.node));
         lags.dedup_by_key(|lag| (lag.partition, lag.node));
         Ok(lags)
@@ -36,6 +37,7 @@ pub(crate) fn gather_lags(node: &Arc<Node>, promise: Promise<Vec<Lag>>) {
     node.runtime.spawn(async { promise.settle(gathered.await) });
 }
 
+/// Whether `node` is an active member.
 fn votes(membership: &Membership, node: NodeId) -> bool {
     membership.member(node).is_some_and(|member| member.kind == MemberType::Active)
 }
@@ -81,6 +83,7 @@ impl Worker {
         }
     }
 
+    /// Lists this worker's replicas that lag in applying, and the lagging followers of its leaders.
     pub(super) fn lags(&self) -> Vec<Lag> {
         let busy = self.pool.busy();
         let own =
@@ -89,6 +92,8 @@ impl Worker {
         own.chain(unsettled.into_iter().flat_map(|id| self.follower_lags(id))).collect()
     }
 
+    /// The lag of this node's replica, if it is a running voter that has not applied all that is
+    /// committed.
     fn own_lag(&self, replica: &Replica) -> Option<Lag> {
         let (id, node) = (replica.id, self.node.id());
         self.host.running(id)?;
@@ -99,6 +104,8 @@ impl Worker {
         )
     }
 
+    /// If this node leads the partition, lists the linked voters that have not stored the commit index
+    /// or are not bonded.
     fn follower_lags(&self, id: PartitionId) -> Vec<Lag> {
         let Some(status) = self.host.status(id) else {
             return Vec::new();

@@ -1,8 +1,9 @@
-//! A worker's turn: it gathers its inputs, reads the clocks once, and gives the inputs to the host.
+//! A worker's turn: it gathers its inputs, reads the clocks once, gives the inputs to the host, and
+//! sends off what results.
 //!
-//! Thousands of groups do not fit in the processor's cache. So off the lanes each is asked for a few
-//! inputs ahead, and the host is flushed whenever a batch of groups has been touched, while those are
-//! still there.
+//! Thousands of groups do not fit in the processor's cache, so the turn is ordered to suit the cache.
+//! Outside the lanes, each group is prefetched a few inputs before it is needed. The host is also
+//! flushed whenever [`GROUPS_PER_FLUSH`] groups have had an input, while they are still in the cache.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,13 +23,16 @@ use crate::node::batch::Batch;
 use crate::node::input::{Arrival, Control, Input};
 use crate::node::request::{Caller, Request, Responder};
 
-/// The most inputs and commands in one turn, so that what the first of them caused is not held up
-/// for long.
+/// A turn takes no more inputs once it has this many, where each command of a batch counts as one. The
+/// limit keeps the effects of the first inputs from being held up for long.
 const INPUTS_PER_TURN: usize = 4096;
+/// How many groups may have an input before the host is flushed in the middle of a turn.
 const GROUPS_PER_FLUSH: usize = 128;
+/// The most blocks that may be held back from the apply pool. See [`Worker::may_hold_jobs`].
 const HELD_BLOCKS: usize = 8;
 
 impl Worker {
+    /// Takes turns until the worker is told to exit. Between turns it sleeps until an input comes.
     pub(super) fn take_turns(&mut self, inbox: &Receiver<Input>) {
         let mut inputs = Vec::new();
         while !self.is_exiting
@@ -60,8 +64,9 @@ impl Worker {
         }
     }
 
-    /// Reads the clocks for inputs that have already arrived. A reading from before an input arrived
-    /// would backdate a lease in it, by as long as this thread has been paused since.
+    /// Reads the clocks for this turn. This must come after the turn's inputs have been gathered. A
+    /// reading from before an input arrived would backdate any lease in that input, by as long as this
+    /// thread was paused in between, and the lease would end too soon.
     fn read_clocks(&mut self) {
         let now = self.node.peers.now();
         let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
@@ -104,6 +109,8 @@ impl Worker {
         }
     }
 
+    /// Gives a request to the host. A command from a local handle tries the cheaper way into a lane
+    /// first.
     pub(super) fn request(
         &mut self,
         Request { partition, mut operation, source, timeout, responder }: Request,
@@ -124,8 +131,11 @@ impl Worker {
         self.host.request(host::Request { partition, operation, source, timeout, caller });
     }
 
+    /// Gives the host each command of a batch.
+    ///
     /// A command that goes straight into a lane stays charged to its batch, since the lane's window
-    /// bounds it. Any other is charged to its own partition, which can then crowd out no other.
+    /// bounds it. Any other command is charged to its own partition, so that one partition cannot crowd
+    /// out the others.
     fn submit_batch(&mut self, batch: Batch) {
         let mut all_nodes = None;
         self.host.expect_commands(batch.partitions());
@@ -165,6 +175,7 @@ impl Worker {
         }
     }
 
+    /// Decodes a frame of Raft messages, and gives each to the host.
     fn on_messages(&mut self, peer: NodeId, messages: &Messages) -> Result<(), FormatError> {
         for (at, message) in messages.decode()?.enumerate() {
             self.host.look_ahead(&messages.groups[at..], |group| *group);
@@ -186,6 +197,8 @@ impl Worker {
             Control::LinkDown(peer, heard) => {
                 self.host.link_down(peer, heard);
                 self.outbound.remove(peer);
+                // Flush while the peer has no link, so that packets meant for the old link are dropped
+                // and not sent on the next one.
                 self.flush();
             }
             Control::FullPeers(peers) => self.host.set_full_peers(peers),
@@ -218,6 +231,8 @@ impl Worker {
         }
     }
 
+    /// Publishes the digests for the heartbeats, runs the host's timers, submits any jobs that were
+    /// held back, and frees spare memory.
     fn tick(&mut self) {
         self.mailbox().tick_is_queued.store(false, Relaxed);
         *self.mailbox().digests.lock() = self.host.digests().collect();
@@ -229,7 +244,8 @@ impl Worker {
         self.replicas.forget_caught_up();
     }
 
-    /// A node can have been met though no link has come of it.
+    /// Starts the waiting founders that have met all their fellow founders, if this node has met a peer
+    /// since the last check. Ticks call this too, because a meeting does not always lead to a link.
     fn admit_founders(&mut self) {
         let introductions = self.node.identity.introductions();
         if std::mem::replace(&mut self.introductions, introductions) != introductions {
@@ -241,12 +257,14 @@ impl Worker {
         self.node.transport.nodes().into_iter().map(|(id, _)| id).collect()
     }
 
+    /// Flushes the host if [`GROUPS_PER_FLUSH`] groups have had an input since the last flush.
     fn flush_if_full(&mut self) {
         if self.host.touched() >= GROUPS_PER_FLUSH {
             self.flush();
         }
     }
 
+    /// Carries out the effects of the inputs so far, without ending the turn.
     pub(super) fn flush(&mut self) {
         let effects = std::mem::replace(self.host.flush(), std::mem::take(&mut self.spare));
         self.carry_out(effects);
@@ -259,13 +277,14 @@ impl Worker {
         }
     }
 
-    /// A few small blocks that nobody waits for are not worth waking a thread. They go with the next
-    /// job that is, or with the next tick.
+    /// Whether the jobs so far are only a few small blocks that nobody waits for. Those are not worth
+    /// waking an apply thread, so they go with the next job that is, or with the next tick.
     fn may_hold_jobs(&self) -> bool {
         self.jobs.len() <= HELD_BLOCKS && self.jobs.iter().all(Job::is_minor)
     }
 
-    /// Carries out all that the turn's inputs have led to, and whatever that leads to in turn.
+    /// Carries out the host's effects until it has no more. Then sends off the turn's frames, journal
+    /// batch and jobs, and answers the callers that waited for the turn's end.
     fn end_turn(&mut self) {
         loop {
             let effects = std::mem::replace(self.host.end_turn(), std::mem::take(&mut self.spare));
