@@ -7,7 +7,8 @@ use crate::Entry;
 
 static NO_ENTRIES: VecDeque<Entry> = VecDeque::new();
 
-/// The entries are boxed so that an idle replica pays only for a pointer.
+/// A queue of entries that keeps their total [weight](Entry::weight). The queue is boxed so that an
+/// idle replica pays only for a pointer.
 #[derive(Debug, Default)]
 pub(crate) struct Cache(Option<Box<Held>>);
 

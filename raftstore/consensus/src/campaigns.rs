@@ -1,46 +1,53 @@
-//! Decides when each replica that wants an election may start it.
+//! Paces the elections of a shard: decides when each replica that wants to campaign may start.
 //!
-//! After a restart or a failover, a shard can need a million elections. If all began at once, their
-//! messages would queue for longer than an election timeout, and every election would be started over.
-//! So only a window of campaigns is under way at a time, and each one that ends makes room for the next.
-//! Elections then go as fast as the slowest disk, link or peer allows, and no faster.
+//! In plain Raft a replica campaigns as soon as its election timer ends (section 3.4 of the Raft
+//! thesis). But after a restart or a failover, a shard can need a million elections. If all began at
+//! once, their messages would queue for longer than an election timeout, and every election would be
+//! started over.
+//!
+//! So a replica whose timer ends joins a queue, and only a *window* of campaigns is under way at a
+//! time. Each campaign that ends makes room for the next, so elections go as fast as the slowest disk,
+//! link or peer allows, and no faster. The wait is safe because it amounts to a longer election
+//! timeout, and Raft's safety does not depend on timing (section 3.9).
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::{Instant, PartitionId, Settings};
 
-/// Which replicas go first.
+/// The queue that a replica waits in. A queue is served only when those before it are empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Priority {
-    /// The partition is reserved, so it waits for no other.
+    /// The partition is reserved, so its campaign starts even if the window is full.
     Reserved,
     /// The other voters expect this replica to campaign: it led before a restart, or it is the first
     /// in line after a lost leader.
     Favourite,
     /// The replica has not campaigned since it lost its leader.
     FirstTry,
-    /// Its last campaign failed, and its next may well fail too. Such replicas go last and at a fixed
-    /// rate, so that partitions with no quorum cost little and delay no other's first try.
+    /// The replica's last campaign failed, and its next may well fail too. Retries go last and at a
+    /// fixed rate, so that partitions with no quorum cost little and delay no other group's first try.
     Retry,
 }
 
-/// Counts half election timeouts. A campaign that nobody answers leaves the window when the period
-/// after its own has ended.
+/// Numbers a span of half an election timeout. A campaign that nobody answers leaves the window when
+/// the period after its own has ended, so campaigns need no deadline of their own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Period(u8);
 
+/// The replicas that wait to campaign, and a count of the campaigns that are under way.
 #[derive(Debug)]
 pub(crate) struct Campaigns {
+    /// The most campaigns that may be under way, and also the most retries that may begin in a period.
     window: usize,
     /// A queue for each priority. It may still name replicas that have found a leader since.
     waiting: [VecDeque<PartitionId>; 4],
     period: Period,
     period_length: Duration,
     period_ends: Instant,
-    /// The campaigns in the window that began in this period, and in the one before.
+    /// How many campaigns in the window began in this period, and how many in the one before.
     running: [usize; 2],
-    /// The retries that began in this period.
+    /// How many retries have begun in this period.
     retries: usize,
 }
 
@@ -65,6 +72,7 @@ impl Campaigns {
         self.waiting.iter().all(VecDeque::is_empty)
     }
 
+    /// Starts the next period if the current one has ended, which frees the room of old campaigns.
     pub(crate) fn advance(&mut self, now: Instant) {
         if now >= self.period_ends {
             let is_next = now < self.period_ends + self.period_length;
@@ -90,12 +98,14 @@ impl Campaigns {
         Some((self.waiting[priority as usize].pop_front_if(|_| has_room)?, priority))
     }
 
-    /// Some of the replicas that are next among those of this priority.
+    /// Some of the replicas at the front of this priority's queue, so that their groups can be
+    /// prefetched.
     pub(crate) fn following(&self, priority: Priority) -> &[PartitionId] {
         self.waiting[priority as usize].as_slices().0
     }
 
-    /// Counts a campaign that has begun. If it takes room in the window, returns what gives that back.
+    /// Counts a campaign that has begun. If the campaign takes room in the window, returns the period
+    /// to pass to [`end`](Self::end).
     pub(crate) fn begin(&mut self, priority: Priority) -> Option<Period> {
         match priority {
             Priority::Reserved => None,
@@ -110,7 +120,7 @@ impl Campaigns {
         }
     }
 
-    /// A campaign that `began` in that period has been won, lost or refused.
+    /// Frees the room of a campaign that `began` in that period, and has been won, lost or refused.
     pub(crate) fn end(&mut self, began: Period) {
         let age = self.period.0.wrapping_sub(began.0);
         if let Some(running) = self.running.get_mut(usize::from(age)) {
@@ -131,7 +141,7 @@ mod tests {
         campaigns
     }
 
-    /// Begins all that may begin at this time, and returns their groups.
+    /// Begins every campaign that may begin at this time, and returns their groups.
     fn begin_at(campaigns: &mut Campaigns, milliseconds: u64) -> Vec<u64> {
         campaigns.advance(Instant::START + Duration::from_millis(milliseconds));
         let begin_next = || {

@@ -1,4 +1,5 @@
-//! The open groups of a shard, and which of them have had an input in this turn.
+//! The open groups of a shard, and which of them are *touched*: have had an input since their last
+//! flush. A flush visits only those, so its cost does not depend on how many groups are open.
 
 use crate::campaigns::Period;
 use crate::group::Group;
@@ -7,23 +8,25 @@ use crate::slots::SlotTable;
 use crate::timers::TimeSlot;
 use crate::{PartitionId, Slot};
 
+/// A group, with the shard's own bookkeeping about it.
 #[derive(Debug)]
 pub(crate) struct OpenGroup {
     pub(crate) group: Group,
     pub(crate) slot: Slot,
-    /// Its one entry among the timers that counts. A later deadline waits for that one to fire.
+    /// The time slot of the one entry in the shard's timers that counts for this group. A later
+    /// deadline adds no entry: it is worked out again when this one comes due.
     pub(crate) timer: Option<TimeSlot>,
-    /// It needs that timer.
+    /// The group still needs its timer.
     pub(crate) is_unsettled: bool,
-    /// When its campaign began, if that takes room in the window.
+    /// The period in which the group's campaign began, if that campaign takes room in the window.
     pub(crate) campaign: Option<Period>,
-    /// It is in the list of groups to flush.
+    /// The group is in the list of groups to flush.
     pub(crate) is_touched: bool,
-    /// It is in the queue of groups whose commit index is to be stored.
+    /// The group is in the queue of those whose commit index is to be stored.
     pub(crate) awaits_saving: bool,
-    /// A lane holds the end of its log.
+    /// A lane holds the end of the group's log, so `group` alone may not know where the log ends.
     pub(crate) is_in_lane: bool,
-    /// It is in the lanes' queue of groups to look at.
+    /// The group is in the queue of those that the lanes will check for idleness.
     pub(crate) awaits_review: bool,
 }
 
@@ -31,11 +34,14 @@ pub(crate) struct OpenGroup {
 /// allocation of its own, a walk over all of them reads memory in order, and growing moves none.
 const CHUNK: usize = 8192;
 
+/// The open groups, stored by slot and found by partition id.
 #[derive(Debug, Default)]
 pub(crate) struct Groups {
-    /// The slot of each replica on the host. Raft has yet to open some of those, and has closed some.
+    /// The slot of each replica on the host. A slot may hold no group: a founder can still be waiting
+    /// to start, and a closing replica keeps its slot until its last writes have been flushed.
     pub(crate) slots: SlotTable,
     chunks: Vec<Vec<Option<OpenGroup>>>,
+    /// The groups that the next flush will visit.
     pub(crate) touched: Vec<PartitionId>,
 }
 
@@ -73,12 +79,13 @@ impl Groups {
         self.place(id)?.as_ref()
     }
 
-    /// The group, for a change that needs no flush.
+    /// Returns the group without touching it, for a change that needs no flush.
     pub(crate) fn get_mut(&mut self, id: PartitionId) -> Option<&mut OpenGroup> {
         place_mut(&mut self.chunks, self.slots.get(id)?)?.as_mut()
     }
 
-    /// The group, which the next flush will visit.
+    /// Returns the group, and has the next flush visit it. The group stays in its lane, if it is in
+    /// one.
     pub(crate) fn touch(&mut self, id: PartitionId) -> Option<&mut OpenGroup> {
         let open = place_mut(&mut self.chunks, self.slots.get(id)?)?.as_mut()?;
         if !std::mem::replace(&mut open.is_touched, true) {
@@ -87,7 +94,8 @@ impl Groups {
         Some(open)
     }
 
-    /// For the rare events that concern every group. `visit` says whether it changed one.
+    /// Calls `visit` on every group, and touches those for which it returns true. This is only for the
+    /// rare events that concern every group.
     pub(crate) fn visit_all(&mut self, mut visit: impl FnMut(&mut Group) -> bool) {
         for open in self.chunks.iter_mut().flatten().flatten() {
             if visit(&mut open.group) && !std::mem::replace(&mut open.is_touched, true) {
@@ -96,7 +104,7 @@ impl Groups {
         }
     }
 
-    /// Asks the processor for the groups that some of the `following` inputs will touch.
+    /// Prefetches the groups of some of the `following` inputs. `group` gives an input's partition.
     pub(crate) fn look_ahead<T>(&self, following: &[T], group: impl Fn(&T) -> PartitionId) {
         let place = |distance| self.place(group(following.get(distance)?));
         place(FAR_AHEAD).into_iter().for_each(prefetch);

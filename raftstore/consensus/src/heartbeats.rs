@@ -1,7 +1,15 @@
-//! The node's heartbeats: one for each peer in each interval, of the same size however many groups
-//! the two share.
+//! The node's heartbeats: one for each peer in each interval, of the same size however many groups the
+//! two nodes share.
 //!
-//! Heartbeats keep a link alive, and the link keeps its bonds alive. They never confirm a read.
+//! In plain Raft every leader sends empty appends to keep its followers from campaigning (section 3.4
+//! of the Raft thesis), so idle traffic grows with the number of groups. Here one heartbeat keeps a
+//! link alive, and the link keeps all its [bonds](crate::links) alive. When a peer is silent for an
+//! election timeout, its link ends, and the groups that relied on the link get their timers back.
+//!
+//! A heartbeat shows only that the peer's node is up. It says nothing of any one group, so it carries
+//! no commit index and never confirms a read. It does carry a [`Digest`] of the bonds. If a withdrawal
+//! were lost, a follower would wait for ever on a leader that has gone. The *audit* prevents that: it
+//! ends a link whose two digests stay different.
 
 use std::collections::BTreeMap;
 
@@ -10,19 +18,19 @@ use crate::{Digest, Instant, LinkId, NodeId, Settings};
 /// A peer is unavailable once it has missed this many heartbeats.
 const MISSED_HEARTBEATS: u32 = 3;
 
-/// All that an idle node says to a peer.
+/// The message that a node sends each peer at every interval. An idle node sends nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heartbeat {
-    /// The sender's bonds with the receiver.
+    /// The digest of the sender's bonds with the receiver.
     pub digest: Digest,
 }
 
-/// Something that the host must do or know about one peer.
+/// Something that the runtime must do or know about one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HeartbeatEvent {
-    /// Send this, ahead of other traffic.
+    /// Send this heartbeat, ahead of other traffic.
     Send(Heartbeat),
-    /// End the link, and report that as any other end of a link.
+    /// End the link, and then report its end in the usual way.
     EndLink(LinkFault),
     /// The peer has become available, or unavailable. No quorum depends on this.
     Available(bool),
@@ -34,23 +42,28 @@ pub enum LinkFault {
     /// No heartbeat came for an election timeout.
     #[error("the peer was silent for an election timeout")]
     Silent,
-    /// The two ends have long disagreed about their bonds. A new link starts with none.
+    /// The two ends have disagreed about their bonds for a long time. A new link starts with no bonds,
+    /// so the ends agree again.
     #[error("the nodes disagree about which replicas they vouch for")]
     Audit,
 }
 
+/// What a node knows of one peer. The record outlives the link, so that the peer's silence is still
+/// timed.
 #[derive(Debug)]
 struct Peer {
     link: Option<LinkId>,
     heard: Instant,
     next_heartbeat: Instant,
     available: bool,
+    /// The digest in the peer's last heartbeat.
     theirs: Digest,
-    /// Both digests, and since when neither has changed.
+    /// This node's digest and the peer's, and the time since which neither has changed.
     compared: ((Digest, Digest), Instant),
 }
 
-/// The clocks that a node keeps of its peers.
+/// Decides when a node sends heartbeats, and when it gives up on a link. One serves all of a node's
+/// workers.
 #[derive(Debug)]
 pub struct NodeHeartbeats {
     settings: Settings,
@@ -64,7 +77,7 @@ impl NodeHeartbeats {
         Self { settings, peers: BTreeMap::new(), ticked: Instant::START }
     }
 
-    /// A link to `peer` has begun.
+    /// Notes that a link to `peer` has begun.
     pub fn link_up(&mut self, peer: NodeId, link: LinkId, now: Instant) {
         let state = Peer {
             link: Some(link),
@@ -77,7 +90,8 @@ impl NodeHeartbeats {
         self.peers.insert(peer, state);
     }
 
-    /// The link to `peer` has ended. Returns when the peer was last heard, for the shards.
+    /// Notes that the link to `peer` has ended. Returns when the peer was last heard, which the runtime
+    /// passes to each [`Host::link_down`](crate::host::Host::link_down).
     pub fn link_down(&mut self, peer: NodeId) -> Instant {
         self.peers.get_mut(&peer).map_or(Instant::START, |state| {
             state.link = None;
@@ -85,7 +99,7 @@ impl NodeHeartbeats {
         })
     }
 
-    /// A heartbeat has come on `link`.
+    /// Takes a heartbeat that has come on `link`. One from a link that has ended is ignored.
     pub fn receive(&mut self, peer: NodeId, link: LinkId, heartbeat: Heartbeat, now: Instant) {
         if let Some(state) = self.peers.get_mut(&peer).filter(|state| state.link == Some(link)) {
             state.heard = now;
@@ -103,14 +117,17 @@ impl NodeHeartbeats {
         self.peers.get(&peer).map(|state| state.heard)
     }
 
-    /// Call this at least once a heartbeat. `digest` gives this node's bonds with a peer.
+    /// Returns the heartbeats to send, the links to end and the changes of availability. Call this at
+    /// least once in each heartbeat interval. `digest` gives the digest of this node's bonds with a
+    /// peer.
     pub fn tick(
         &mut self,
         now: Instant,
         digest: impl Fn(NodeId) -> Digest,
     ) -> Vec<(NodeId, HeartbeatEvent)> {
         let Settings { heartbeat, election_timeout, .. } = self.settings;
-        // After a pause of its own a node has not listened yet, so silence proves nothing.
+        // If this node was itself paused, it has not yet read what its peers sent meanwhile. Their
+        // silence then proves nothing, and must not end their links.
         let was_paused =
             now - std::mem::replace(&mut self.ticked, now) > heartbeat * MISSED_HEARTBEATS;
         let mut events = Vec::new();
@@ -130,8 +147,9 @@ impl NodeHeartbeats {
             if was_paused || state.compared.0 != (ours, state.theirs) {
                 state.compared = ((ours, state.theirs), now);
             }
-            // Digests differ while messages are in flight or wait for a slow disk, but not for
-            // longer than a stall, which withdraws the bonds.
+            // Digests differ for a while whenever messages are in flight or wait for a slow disk. That
+            // cannot outlast the stall timeout, since a stalled replica withdraws its bonds. So only a
+            // difference that stays unchanged for longer than that is a fault.
             let steady_for = now - state.compared.1;
             let disagrees = ours != state.theirs
                 && steady_for > self.settings.stall_timeout() + election_timeout;
@@ -157,7 +175,8 @@ mod tests {
 
     const PEER: NodeId = NodeId(2);
 
-    /// Ticks every 100 ms for `ticks`, and returns when each event that is not a send came.
+    /// Ticks every 100 ms, and returns each event other than a send, with the number of its tick.
+    /// `theirs` gives the digest that the peer sends before each tick, if it sends one.
     fn run(ticks: u64, theirs: impl Fn(u64) -> Option<Digest>) -> Vec<(u64, HeartbeatEvent)> {
         let mut heartbeats = NodeHeartbeats::new(Settings::default());
         heartbeats.link_up(PEER, LinkId(1), Instant::START);

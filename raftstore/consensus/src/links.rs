@@ -1,7 +1,29 @@
-//! A shard's view of its peers: which are linked, the bonds with each, and each one's send window.
+//! A shard's view of its peers: which are linked, the bonds with each, and each one's send windows.
 //!
-//! A *bond* is a leader and a follower vouching for each other in one term. It lasts until either
-//! withdraws or the link ends, and while it lasts the node's heartbeats stand in for the group's.
+//! A *link* is one unbroken connection between two nodes. Nothing that is sent on it is lost unless the
+//! link ends.
+//!
+//! # Bonds
+//!
+//! A *bond* is a leader and a follower vouching for each other in one term. The leader's append vouches
+//! that it leads, and the follower's reply vouches that it follows. The bond lasts until either
+//! withdraws or the link ends. While it lasts, the [node's heartbeats](crate::heartbeats) stand in for
+//! the group's: the follower runs no election timer, and the leader counts the follower as being in
+//! touch. That is why an idle group needs no timer and sends nothing.
+//!
+//! Plain Raft finds a lost leader by a timeout in each group (section 3.4 of the Raft thesis). Here the
+//! silence of a group means nothing, so every loss must be announced. A replica that gives up its role,
+//! closes or stalls sends a withdrawal, and a node that dies or is cut off loses its links.
+//!
+//! The two ends of a bond are not cut at the same moment, so a bond can be stale. That can delay an
+//! election, which costs only availability. A bond alone never commits an entry or confirms a read:
+//! both need an answer from the follower.
+//!
+//! # Send windows
+//!
+//! All groups of a shard share the windows to a peer, so the bytes in flight are bounded however many
+//! groups are busy. A group that finds a window full joins its queue, and is served in order of
+//! arrival.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroU64;
@@ -11,8 +33,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{NodeId, PartitionId, Term};
 
-/// A fingerprint of the bonds between two nodes. Both ends have the same one, once the messages
-/// between them have arrived. The digests of shards combine with `^`.
+/// A hash of the set of bonds between two nodes. Both ends have the same digest once the messages
+/// between them have arrived. The digests of a node's shards combine with `^`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Digest(pub u64);
 
@@ -24,7 +46,8 @@ impl BitXor for Digest {
     }
 }
 
-/// One end of a bond. It must be cut before it is dropped, or the digest keeps it.
+/// One end of a bond. While the bond holds, this keeps the hash that it added to its link's digest. It
+/// must be cut before it is dropped, or the digest would keep that hash and fail the audit.
 #[derive(Debug, Default)]
 pub(crate) struct Bond(Option<NonZeroU64>);
 
@@ -33,16 +56,20 @@ impl Bond {
         self.0.is_some()
     }
 
+    /// Makes the bond hold, unless it already does or there is no link to `peer`.
     pub(crate) fn tie(&mut self, links: &mut Links, peer: NodeId, group: PartitionId, term: Term) {
         if self.0.is_none()
             && let Some(link) = links.peers.get_mut(&peer)
         {
+            // Both ends hash the same group and term. XOR makes the digest independent of the order in
+            // which bonds were tied, and lets `cut` take one out again.
             let mark = NonZeroU64::MIN | xxh3_64_with_seed(&group.0.to_le_bytes(), term.0);
             link.digest.0 ^= mark.get();
             self.0 = Some(mark);
         }
     }
 
+    /// Ends the bond at this end. It sends nothing to the peer.
     pub(crate) fn cut(&mut self, links: &mut Links, peer: NodeId) {
         if let (Some(mark), Some(link)) = (self.0.take(), links.peers.get_mut(&peer)) {
             link.digest.0 ^= mark.get();
@@ -58,6 +85,7 @@ pub(crate) enum Traffic {
     Bulk,
 }
 
+/// The flow control of one channel to one peer.
 #[derive(Debug, Default)]
 struct Window {
     unacknowledged_bytes: usize,
@@ -65,12 +93,15 @@ struct Window {
     waiting: VecDeque<PartitionId>,
 }
 
+/// A shard's part of one link.
 #[derive(Debug, Default)]
 struct Link {
     digest: Digest,
+    /// One window for each kind of [`Traffic`].
     windows: [Window; 2],
 }
 
+/// The links that are up, by peer.
 #[derive(Debug)]
 pub(crate) struct Links {
     peers: BTreeMap<NodeId, Link>,
@@ -98,10 +129,13 @@ impl Links {
         self.peers.iter().map(|(&peer, link)| (peer, link.digest))
     }
 
+    /// Whether `peer` is linked and its window is not full. One send may overfill a window that has
+    /// room.
     pub(crate) fn has_room(&self, peer: NodeId, traffic: Traffic) -> bool {
         self.owes_less_than(peer, traffic, self.window_bytes)
     }
 
+    /// Whether `peer` is linked and has left fewer than `bytes` unacknowledged on this channel.
     pub(crate) fn owes_less_than(&self, peer: NodeId, traffic: Traffic, bytes: usize) -> bool {
         let window = self.peers.get(&peer).map(|link| &link.windows[traffic as usize]);
         window.is_some_and(|window| window.unacknowledged_bytes < bytes)
@@ -112,12 +146,14 @@ impl Links {
         self.peers.get(&peer).is_some_and(|link| !link.windows[traffic as usize].waiting.is_empty())
     }
 
+    /// Counts bytes that have been sent against the window.
     pub(crate) fn charge(&mut self, peer: NodeId, traffic: Traffic, bytes: usize) {
         if let Some(window) = self.window(peer, traffic) {
             window.unacknowledged_bytes += bytes;
         }
     }
 
+    /// Gives back the room of bytes that have been acknowledged or given up on.
     pub(crate) fn refund(&mut self, peer: NodeId, traffic: Traffic, bytes: usize) {
         if let Some(window) = self.window(peer, traffic) {
             window.unacknowledged_bytes -= bytes;
@@ -130,7 +166,7 @@ impl Links {
         }
     }
 
-    /// A group whose turn has come, with the peer that now has room for it.
+    /// Takes the first group from the queue of some window that has room, and returns it with the peer.
     pub(crate) fn next_with_room(&mut self) -> Option<(NodeId, PartitionId)> {
         self.peers.iter_mut().find_map(|(&peer, link)| {
             let windows = link.windows.iter_mut();

@@ -1,12 +1,14 @@
-//! Asking the processor for memory before it is needed.
+//! Prefetching: asking the processor to load memory before it is needed.
 //!
-//! Thousands of groups do not fit in its cache, and each input touches a different one. Taken one
-//! by one, the inputs would wait for main memory in turn; asked for ahead, the waits overlap.
+//! Thousands of groups do not fit in the processor's cache, and each input touches a different group.
+//! Handled one by one, the inputs would each wait for main memory in turn. If their groups are
+//! prefetched, the waits overlap.
 
-/// How many inputs ahead to ask for a group, and then for what it points to. A processor drops
-/// requests when it has too many, so they are spread out, one group for each input.
+/// How many inputs ahead a group is prefetched. A processor drops prefetches when it has too many, so
+/// they are spread out, one group for each input.
 pub const FAR_AHEAD: usize = 6;
-/// See [`FAR_AHEAD`].
+/// How many inputs ahead the memory that a group points to is prefetched. This is less than
+/// [`FAR_AHEAD`], because the pointers can be read only once the group itself has been loaded.
 pub const NEAR_AHEAD: usize = 3;
 
 const CACHE_LINE_BYTES: usize = 64;

@@ -1,16 +1,19 @@
-//! The table that finds a partition's slot, which nearly every input goes through.
+//! The table from a partition's id to its [`Slot`]. Nearly every input is looked up here.
 //!
 //! With a million partitions, a plain hash table is far larger than the processor's cache, and each
 //! lookup waits for main memory twice. But ids are mostly handed out, opened and elected in order. So
-//! consecutive ids share one entry, which makes the table small and lets one wait serve several lookups.
+//! consecutive ids share one entry, which makes the table small and lets one wait serve several
+//! lookups.
 
 use rustc_hash::FxHashMap;
 
 use crate::{PartitionId, Slot};
 
 const IDS_PER_ENTRY: usize = 8;
+/// Stands in an entry for an id that has no slot.
 const VACANT: Slot = Slot(u32::MAX);
 
+/// Maps partition ids to slots, with [`IDS_PER_ENTRY`] consecutive ids in each entry.
 #[derive(Debug, Default)]
 pub(crate) struct SlotTable(FxHashMap<u64, [Slot; IDS_PER_ENTRY]>);
 
@@ -31,6 +34,7 @@ impl SlotTable {
     }
 }
 
+/// The key of the entry that holds an id, and the id's position in that entry.
 fn split(PartitionId(id): PartitionId) -> (u64, usize) {
     (id / IDS_PER_ENTRY as u64, id as usize % IDS_PER_ENTRY)
 }

@@ -1,20 +1,23 @@
-//! How a node is caught if it starts on an older copy of its data folder.
+//! Catches a node that starts on an older copy of its data folder.
 //!
-//! Such a node has forgotten votes and entries that it acknowledged, and Raft is safe only among
-//! nodes that never forget. The node cannot know by itself, since the copy is whole. Its peers can:
+//! Such a node has forgotten votes and entries that it acknowledged, and Raft is safe only among nodes
+//! that never forget (section 3.8 of the Raft thesis). The node cannot tell by itself, since the copy
+//! is whole and consistent. Its peers can:
 //!
-//! - Each start of a node gets the next number and a random token, and is stored before the node
-//!   links with anyone. The stored starts are the folder's [`StartHistory`].
-//! - Whatever the node sends comes with a [`Stamp`]: its current start, and how many journal writes
-//!   it has synced. A peer remembers the last stamp that it has heard.
-//! - Before two nodes link, each one's start history must have reached the stamp that the other remembers.
+//! - Each start of a node gets the next number and a random token, and is stored before the node links
+//!   with anyone. The stored starts are the folder's [`StartHistory`].
+//! - Whatever the node sends comes with a [`Stamp`]: its current start, and how many journal writes it
+//!   has synced. A peer remembers the last stamp that it has heard.
+//! - Before two nodes link, each one's start history must have reached the stamp that the other
+//!   remembers.
 //!
-//! A crash or a power cut loses only writes that were not synced, and a stamp never counts those. So
-//! an ordinary restart always passes. A copy that was taken while the node was stopped lacks a later
-//! start. A copy that was taken while it ran has that start, and shows that it ended too early. More
-//! writes on the copy hide neither, because the count at each start is kept.
+//! A crash or a power cut loses only writes that were not synced, and a stamp never counts those. So an
+//! ordinary restart always passes. A copy that was taken while the node was stopped lacks a later
+//! start. A copy that was taken while it ran has that start, but its next start shows too few synced
+//! writes. Further writes on the copy hide neither, because the count at each start is kept.
 
-/// The oldest starts are dropped past this many. Of a stamp from before them, only the count is checked.
+/// How many starts a history keeps. For a stamp from a start that has been dropped, only the count of
+/// synced writes is checked.
 const KEPT_STARTS: usize = 256;
 
 /// How far a data folder had come at some moment.
@@ -22,9 +25,9 @@ const KEPT_STARTS: usize = 256;
 pub struct Stamp {
     /// The number of the node's start, counting from 1.
     pub start: u64,
-    /// Random for each start, which tells it from a start of the same number on another copy.
+    /// A random number for this start, which tells it from a start of the same number on another copy.
     pub token: u64,
-    /// How many journal writes had been synced in the folder's whole life.
+    /// How many journal writes had been synced since the folder was created.
     pub synced: u64,
 }
 
@@ -33,7 +36,8 @@ pub struct Stamp {
 pub struct StartHistory(pub Vec<Stamp>);
 
 impl StartHistory {
-    /// Adds a start. The host must make the result durable before it sends a stamp.
+    /// Adds a start. The runtime must make the history durable before it sends a stamp. Otherwise a
+    /// crash could lose a start that a peer remembers, and the folder would look like an older copy.
     pub fn begin(&mut self, token: u64, synced: u64) {
         let start = self.0.last().map_or(1, |last| last.start + 1);
         self.0.push(Stamp { start, token, synced });
@@ -45,8 +49,8 @@ impl StartHistory {
         Stamp { synced, ..self.0.last().copied().unwrap_or_default() }
     }
 
-    /// Whether a folder with this start history and `synced` durable writes has all that it had when a
-    /// peer `heard` from it.
+    /// Whether the folder still has all that it had when it sent the stamp that a peer has `heard`.
+    /// `synced` is the folder's current count of durable writes.
     pub fn has_reached(&self, heard: Stamp, synced: u64) -> bool {
         let is_dropped = self.0.first().is_some_and(|oldest| heard.start < oldest.start);
         let is_ours = self.0.iter().any(|own| (own.start, own.token) == (heard.start, heard.token));

@@ -1,7 +1,10 @@
-//! When each unsettled group next needs attention.
+//! The timers of a shard: when each unsettled group next needs attention.
 //!
-//! After a restart or a failover, a shard can have a million timers. Groups whose timers are due at
-//! about the same moment share a list, so a timer costs one push and one pop, and the lists are few.
+//! A settled group has no timer, so an idle shard has none. But after a restart or a failover, a shard
+//! can have a million. Groups whose timers are due at about the same moment share a list, so a timer
+//! costs one push and one pop, and the lists are few.
+//!
+//! A timer is never cancelled. The shard ignores one that its group no longer needs when it comes due.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
@@ -9,17 +12,19 @@ use std::time::Duration;
 
 use crate::{Instant, PartitionId};
 
-/// Timers are late by less than this part of a heartbeat. A tick is a quarter of one.
+/// How many time slots make up a heartbeat interval. Rounding makes a timer late by less than one slot,
+/// which is little beside the quarter of an interval that passes between two ticks.
 const SLOTS_PER_HEARTBEAT: u32 = 32;
 
 /// One of the short spans into which time is divided, counting from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct TimeSlot(NonZeroU64);
 
+/// The groups that have a timer, by the time slot in which it is due.
 #[derive(Debug)]
 pub(crate) struct Timers {
     slot_nanoseconds: u64,
-    /// No list is empty.
+    /// The groups of each slot. No list is empty.
     lists: BTreeMap<TimeSlot, Vec<PartitionId>>,
     count: usize,
 }

@@ -1,9 +1,14 @@
-//! When a replica's state is made durable, and its log then cut.
+//! Decides when a replica's state is *saved* (made durable by a snapshot or a flush), so that its log
+//! can be cut.
 //!
-//! A save has four causes: the replica's own log has grown enough, all logs together are over their
-//! budget, a caller or a follower [wants](super::snapshots) it, or it is cheap. A save is cheap when
-//! the snapshot is small. Such replicas are saved just before the journal's checkpoint, which then has
-//! no entries of theirs to copy, and when they fall idle.
+//! Each replica compacts by itself, as in chapter 5 of the Raft thesis. But thousands of logs share one
+//! disk and one journal, so a save has four causes:
+//!
+//! - The replica's own log has grown enough.
+//! - All logs together are over their budget.
+//! - A caller or a follower [waits](super::snapshots) for the save.
+//! - The save is *cheap*, because the snapshot is small. Such replicas are saved when they fall idle,
+//!   and just before the journal's checkpoint, which then has no entries of theirs to copy.
 
 use std::time::Duration;
 
@@ -13,21 +18,26 @@ use super::snapshots::{fail_save_waiters, serve_save_waiters};
 use super::{Effect, Record, Refusal, Save, Saved, Snapshot, StoredSnapshot, Task};
 use crate::{CallerId, Index, Instant, Slot};
 
+/// The least time between two searches for logs to cut, while the logs are over budget or the disk is
+/// full.
 const BUDGET_SWEEP_INTERVAL: Duration = Duration::from_millis(500);
-/// A replica is idle if its log has not grown between two of these. The journal waits for longer than
-/// two before it checkpoints an idle node.
+/// The time between two sweeps for idle replicas. A replica is idle if its log has not grown from one
+/// sweep to the next. The journal waits for longer than two of these intervals before it checkpoints an
+/// idle node, so the cheap saves come first.
 const IDLE_SWEEP_INTERVAL: Duration = Duration::from_millis(700);
-/// An idle replica with less unsaved log than this keeps it, since it may be about to grow again.
+/// An idle replica with less unsaved log than this is not saved, since it may be about to grow again.
 const LEAST_IDLE_BYTES: u64 = 4 << 10;
 
+/// Schedules the saves of all replicas on a host.
 #[derive(Debug)]
 pub(super) struct Compaction {
     pub(super) settings: LogSettings,
     /// The replicas whose log has grown lately.
     grown: Vec<Slot>,
-    /// The checkpoint that has asked for saves, and how many of those are under way.
+    /// The caller that waits to start a checkpoint, and how many of the saves for it are still under
+    /// way.
     checkpoint: Option<(CallerId, usize)>,
-    /// The replicas that it has asked.
+    /// The replicas that were asked to save for that checkpoint.
     asked: Vec<Slot>,
     next_budget_sweep: Instant,
     next_idle_sweep: Instant,
@@ -57,6 +67,8 @@ impl Compaction {
         compactor.grow(last, bytes as u64)
     }
 
+    /// Starts the save that a log's growth has made due. An on-disk state machine is only asked what it
+    /// has flushed by itself, until its unsaved log is large enough to force a flush.
     pub(super) fn save_due<S: Snapshot>(&self, core: &mut Core<S>, slot: Slot) {
         let compactor = &core.replicas[slot].compactor;
         if compactor.on_disk && compactor.unsaved_bytes() < self.settings.snapshot_after_bytes {
@@ -88,7 +100,8 @@ impl Compaction {
         self.count_asked(core, false);
     }
 
-    /// A save has ended, or its replica has. `was_asked` says whether a checkpoint waits for it.
+    /// Notes that a save has ended or its replica has closed, and answers the checkpoint's caller if no
+    /// save is left to wait for. `was_asked` says whether the checkpoint was waiting for this one.
     pub(super) fn count_asked<S>(&mut self, core: &mut Core<S>, was_asked: bool) {
         let finished = self.checkpoint.take_if(|(_, left)| {
             *left -= usize::from(was_asked);
@@ -113,6 +126,8 @@ impl Compaction {
         }
     }
 
+    /// Handles the end of a save: records the snapshot if the replica relies on one, cuts the log, and
+    /// serves whoever waited.
     pub(super) fn on_saved<S: Snapshot>(
         &mut self,
         core: &mut Core<S>,
@@ -126,7 +141,7 @@ impl Compaction {
         let (mut fresh, mut replaced) = (None, None);
         match saved {
             Saved::Durable(index) => compactor.durable = compactor.durable.max(index),
-            // An install has overtaken it.
+            // The log no longer reaches back to this snapshot, because an install has superseded it.
             Saved::Snapshot(meta, _)
                 if core.shard.snapshot_meta(partition, meta.position.index).is_none() => {}
             Saved::Snapshot(meta, content) => {
@@ -159,12 +174,16 @@ impl Compaction {
         let is_squeezed = std::mem::take(&mut compactor.is_squeezed);
         let (through, retention) = compactor.plan(&self.settings, is_squeezed);
         compactor.schedule(&self.settings);
+        // The cut follows the snapshot's record in the journal, so no crash can keep the cut alone.
+        // Likewise the old file is discarded only once the record that replaces it is durable.
         core.shard.compact(partition, through, retention);
         replaced.into_iter().for_each(|replaced| core.after_sync(Effect::Discard(replaced)));
         serve_save_waiters(core, &self.settings, slot, fresh);
         self.count_asked(core, was_asked);
     }
 
+    /// Takes the replicas that have stopped growing off the list, and saves those that are cheap to
+    /// save.
     fn save_idle<S: Snapshot>(&mut self, core: &mut Core<S>) {
         self.grown.retain(|&slot| {
             let Some(compactor) = core.replicas.at(slot).map(|replica| &mut replica.compactor)
@@ -186,10 +205,11 @@ impl Compaction {
         }
     }
 
-    /// Compacts the logs that hold more than their share, when all together are over their budget.
+    /// Compacts the logs that are larger than half the average, when all logs together are over their
+    /// budget (`is_over`).
     ///
-    /// So it does on a full disk, where no write may come to prompt it. Then it drops only what is
-    /// saved already, since saving takes room.
+    /// This also runs on a full disk, where no write may come to prompt a compaction. Unless the logs
+    /// are over budget too, it then drops only what is saved already, since saving takes room.
     fn squeeze<S: Snapshot>(&self, core: &mut Core<S>, is_over: bool) {
         let share = core.totals.log_bytes / core.totals.partitions.max(1) as u64 / 2;
         let mut chosen = Vec::new();
@@ -204,7 +224,7 @@ impl Compaction {
             if compactor.unsaved_bytes() > least && (is_over || compactor.on_disk) {
                 chosen.push(slot);
             } else {
-                // Most of it is saved already, and kept for followers.
+                // Most of this log is saved already, and was kept only for followers.
                 let (through, retention) = compactor.plan(&self.settings, true);
                 core.shard.compact(replica.id, through, retention);
             }
@@ -219,6 +239,8 @@ impl Compaction {
     }
 }
 
+/// Starts a save that covers all that has been handed to the state machine: a flush for an on-disk
+/// machine, and a snapshot for any other.
 pub(super) fn make_durable<S: Snapshot>(core: &mut Core<S>, settings: &LogSettings, slot: Slot) {
     match core.replicas[slot].compactor.on_disk {
         true => start_save(core, slot, Save::Flush),
@@ -226,15 +248,18 @@ pub(super) fn make_durable<S: Snapshot>(core: &mut Core<S>, settings: &LogSettin
     }
 }
 
+/// Starts a snapshot at the last entry that has been handed to the state machine.
 pub(super) fn take_snapshot<S: Snapshot>(core: &mut Core<S>, settings: &LogSettings, slot: Slot) {
     let replica = &core.replicas[slot];
     let is_large = !replica.compactor.is_inline(settings);
-    // There is no metadata while an install waits for its restore, which serves the wants too.
+    // There is no metadata while an install waits for its restore. That restore will serve whoever
+    // waits for a save.
     if let Some(meta) = core.shard.snapshot_meta(replica.id, replica.compactor.handed) {
         start_save(core, slot, Save::Snapshot { meta, is_large });
     }
 }
 
+/// Queues a save, unless the replica already has one under way.
 fn start_save<S>(core: &mut Core<S>, slot: Slot, save: Save) {
     if !std::mem::replace(&mut core.replicas[slot].compactor.is_saving, true) {
         core.task(slot, Task::Save(save));

@@ -1,73 +1,85 @@
-//! One replica's account of its log: how large it is, how much of it is saved, and what may go.
+//! One replica's account of its log: how large it is, how much of it is saved, and how much may be cut.
 //!
-//! The log is cut only up to `durable`: an index that the state machine has flushed, or that a
-//! snapshot holds whose record precedes the cut in the journal. Sizes are estimates, from the
-//! average entry.
+//! The log is cut only up to `durable`: an index that the state machine has flushed, or that a snapshot
+//! holds whose record precedes the cut in the journal. A cut beyond that, followed by a crash, would
+//! lose applied entries. Sizes are estimates, from the average entry.
 
 use super::{Opened, Snapshot};
 use crate::{CallerId, Header, Index, NodeId, Origin, Retention};
 
-/// How often an on-disk machine is asked how much it has made durable by itself.
+/// An on-disk state machine is asked how much it has flushed each time its log grows by this much.
 const POLL_STEP_BYTES: u64 = 64 << 10;
-/// Every replica keeps this part of the retained log, since it may lead next.
+/// Even a follower keeps some saved log, since it may lead next: up to `retained_bytes` divided by
+/// this.
 const TAIL_DIVISOR: u64 = 64;
-/// So little log is never worth a snapshot of its own.
+/// Less log than this is never worth a snapshot of its own.
 const LEAST_CHEAP_BYTES: u64 = 512;
 
 /// How much log a shard's replicas gather and keep.
 #[derive(Clone, Copy, Debug)]
 pub struct LogSettings {
-    /// How much one replica gathers before its state is saved.
+    /// How much log one replica gathers before its state is saved.
     pub snapshot_after_bytes: u64,
-    /// How much all of them may gather together.
+    /// How much log all replicas may gather together.
     pub total_bytes: u64,
-    /// How much a leader keeps, past its snapshot, for a follower that is away.
+    /// How much saved log a leader keeps for a follower that is away.
     pub retained_bytes: u64,
-    /// The least that it keeps for a follower that is catching up.
+    /// The smallest allowance of saved log that a leader gives a follower which is catching up.
     pub catch_up_bytes: u64,
-    /// A snapshot up to this size is inline, and so costs no more than as much log.
+    /// A snapshot up to this size is *inline*: it is stored in a log record and not in a file, and so
+    /// costs no more than the same amount of log.
     pub inline_bytes: u64,
 }
 
 /// What is waiting for the state to be saved.
 #[derive(Debug)]
 pub(super) enum SaveWaiter {
+    /// A caller wants the log cut up to this index.
     Truncate(Index, CallerId),
+    /// The follower on this node needs a snapshot.
     Send(NodeId, Header),
 }
 
-/// The part of a [`Compactor`] that a small, idle replica does not have.
+/// The part of a [`Compactor`] that a small, idle replica does not need. It is allocated on demand.
 #[derive(Debug)]
 pub(super) struct Work<S> {
     pub(super) save_waiters: Vec<SaveWaiter>,
     /// The followers that a snapshot is on its way to.
     pub(super) sending: Vec<NodeId>,
-    /// A snapshot that Raft has accepted, until the turn's end.
+    /// A snapshot that Raft has accepted, until the flush that records its install.
     pub(super) incoming: Option<S>,
     /// The snapshot that the log's record names, while it is a file or has yet to be restored.
     pub(super) recorded: Option<S>,
-    /// The recorded snapshot failed to arrive somewhere, and may be the reason.
+    /// The recorded snapshot failed to reach a follower, and may itself be at fault. So the next
+    /// follower that needs one gets a fresh snapshot.
     pub(super) is_suspect: bool,
 }
 
+/// The sizes and indexes from which one replica's saves and cuts are decided.
 #[derive(Debug)]
 pub(super) struct Compactor<S> {
-    /// The entries after `start`, up to `handed`, weigh `log_bytes`.
+    /// The last entry that has been handed to the state machine.
     pub(super) handed: Index,
+    /// The estimated size of the entries after `start`, up to `handed`.
     pub(super) log_bytes: u64,
     /// The next save is due when `log_bytes` reaches this.
     due_bytes: u64,
     pub(super) is_saving: bool,
-    /// It is in the list of replicas whose log has grown.
+    /// The replica is in the list of those whose log has grown.
     pub(super) is_listed: bool,
-    /// It has grown since that list was last swept.
+    /// The log has grown since that list was last swept.
     pub(super) has_grown: bool,
+    /// The state machine stores itself (section 5.2 of the Raft thesis), so it is saved by a flush, and
+    /// needs snapshots only for followers.
     pub(super) on_disk: bool,
-    /// The save under way is for the node's budget, so no tail is kept.
+    /// The save under way is for the node's budget, so its cut keeps saved log only for followers that
+    /// are catching up.
     pub(super) is_squeezed: bool,
     /// A checkpoint has asked for the save under way.
     pub(super) is_asked: bool,
+    /// The index before the log's first entry.
     start: Index,
+    /// The state is saved up to here.
     pub(super) durable: Index,
     /// The size of the last snapshot.
     pub(super) snapshot_bytes: u64,
@@ -118,7 +130,7 @@ impl<S: Snapshot> Compactor<S> {
         })
     }
 
-    /// Gives back the memory for work, if there is none.
+    /// Frees the [`Work`] if it holds nothing.
     pub(super) fn tidy(&mut self) {
         self.work.take_if(|work| {
             work.save_waiters.is_empty()
@@ -136,7 +148,8 @@ impl<S: Snapshot> Compactor<S> {
         self.log_bytes >= self.due_bytes && !self.is_saving
     }
 
-    /// A snapshot of this size has replaced the log up to `index`. Returns the bytes that are gone.
+    /// Starts the account afresh, because an installed snapshot has replaced the log up to `index`.
+    /// Returns how many bytes of log are gone.
     pub(super) fn restart(
         &mut self,
         index: Index,
@@ -150,7 +163,7 @@ impl<S: Snapshot> Compactor<S> {
         gone
     }
 
-    /// The log has been cut up to `index`. Returns the bytes that are gone.
+    /// Notes that the log has been cut up to `index`. Returns how many bytes of log are gone.
     pub(super) fn forget_through(&mut self, index: Index) -> u64 {
         if index <= self.start {
             return 0;
@@ -162,6 +175,7 @@ impl<S: Snapshot> Compactor<S> {
         gone
     }
 
+    /// Whether the replica is saved by inline snapshots, going by the size of its last one.
     pub(super) fn is_inline(&self, settings: &LogSettings) -> bool {
         !self.on_disk && self.snapshot_bytes <= settings.inline_bytes
     }
@@ -176,7 +190,9 @@ impl<S: Snapshot> Compactor<S> {
         self.entry_bytes() * (self.handed - self.durable)
     }
 
-    /// Sets when the next save is due.
+    /// Sets when the next save is due. A replica whose snapshot is a file gathers at least twice that
+    /// file's size in log, so that a large state is not rewritten for a few entries. This is the
+    /// expansion factor of section 5.1.2 of the Raft thesis.
     pub(super) fn schedule(&mut self, settings: &LogSettings) {
         let step = match self.on_disk {
             true => settings.snapshot_after_bytes.min(POLL_STEP_BYTES),
@@ -186,8 +202,9 @@ impl<S: Snapshot> Compactor<S> {
         self.due_bytes = self.log_bytes.saturating_add(step);
     }
 
-    /// How far to cut, and what to keep beyond that for followers. An inline snapshot is cheaper to
-    /// send than any log, so none is kept in its place.
+    /// Returns how far to cut the log, and how many entries before that point a leader keeps for its
+    /// followers. An inline snapshot is cheaper to send than a long log, so a replica that has one
+    /// keeps nothing for absent followers.
     pub(super) fn plan(&self, settings: &LogSettings, is_squeezed: bool) -> (Index, Retention) {
         let entries = |bytes: u64| bytes / self.entry_bytes();
         let retained =
@@ -199,6 +216,7 @@ impl<S: Snapshot> Compactor<S> {
         (self.durable - tail.min(self.durable.0), retention)
     }
 
+    /// The average size of an entry.
     fn entry_bytes(&self) -> u64 {
         (self.log_bytes / (self.handed - self.start).max(1)).max(1)
     }

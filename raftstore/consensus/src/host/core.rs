@@ -1,4 +1,5 @@
-//! What all of a host's jobs work on: the shard, the table of replicas, and the effects so far.
+//! The state that all parts of a host work on: the shard, the table of replicas, and the effects so
+//! far.
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
@@ -17,7 +18,7 @@ pub(super) struct Replica<S> {
     pub(super) term: Term,
     /// Picks the commands that are taken on a full disk; `None` for a reserved replica, which takes all.
     pub(super) frees_space: Option<fn(&[u8]) -> bool>,
-    /// It has closed in this turn, and stays only for its last writes and events.
+    /// The replica has begun to close, and stays only for its last writes and events.
     pub(super) is_leaving: bool,
 }
 
@@ -37,12 +38,12 @@ impl<S> Replica<S> {
 pub(super) struct Replicas<S> {
     by_slot: Vec<Option<Replica<S>>>,
     vacant: Vec<Slot>,
-    /// The slots whose replicas have closed, until the runtime has been told.
+    /// The slots whose replicas have closed. They are not used again until the runtime has been told.
     closed: Vec<Slot>,
 }
 
 impl<S> Replicas<S> {
-    /// Takes a slot, until its replica has closed.
+    /// Takes a free slot, which stays taken until an [`Effect::Closed`] names it.
     pub(super) fn reserve(&mut self) -> Slot {
         self.vacant.pop().unwrap_or_else(|| {
             self.by_slot.push(None);
@@ -62,7 +63,8 @@ impl<S> Replicas<S> {
         self.by_slot[slot.index()].take()
     }
 
-    /// The runtime is being given the effects that close replicas, so their slots may be used again.
+    /// Makes the slots of closed replicas free. Call it only as the runtime is given the effects that
+    /// close them, so that the runtime never sees two replicas in one slot.
     pub(super) fn free_closed(&mut self) {
         self.vacant.append(&mut self.closed);
     }
@@ -95,22 +97,22 @@ impl<S> IndexMut<Slot> for Replicas<S> {
     }
 }
 
-/// What a host has counted. The first four describe the present, and the rest only grow.
+/// A host's counters. The first four describe the present, and the rest only grow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
     /// Replicas that are running.
     pub partitions: usize,
-    /// Those that lead.
+    /// Replicas that lead.
     pub leading: usize,
-    /// Those that know no leader.
+    /// Replicas that know no leader.
     pub leaderless: usize,
-    /// The size of their logs.
+    /// The estimated size of all replicas' logs.
     pub log_bytes: u64,
-    /// How often one has found a leader or lost it.
+    /// How often a replica has found a leader or lost it.
     pub leader_changes: u64,
-    /// How often one has found a leader.
+    /// How often a replica has found a leader.
     pub leaders_found: u64,
-    /// How often one has come to lead.
+    /// How often a replica here has become the leader.
     pub elections_won: u64,
     /// Commands appended as a leader.
     pub proposals: u64,
@@ -123,7 +125,7 @@ pub struct Totals {
 }
 
 impl Totals {
-    /// A replica on `node` that had one leader now has another.
+    /// Updates `leading` and `leaderless` for a replica on `node` whose leader has changed.
     pub(super) fn change_leader(&mut self, node: NodeId, old: Option<NodeId>, new: Option<NodeId>) {
         self.leading =
             self.leading + usize::from(new == Some(node)) - usize::from(old == Some(node));
@@ -131,6 +133,8 @@ impl Totals {
     }
 }
 
+/// What the router, compaction and the lifecycle share. Each holds only its own state, and borrows
+/// this.
 #[derive(Debug)]
 pub(super) struct Core<S> {
     pub(super) shard: Shard,

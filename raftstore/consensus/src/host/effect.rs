@@ -12,10 +12,10 @@ use crate::{
 
 /// A snapshot as the runtime holds it. The host only passes it around.
 pub trait Snapshot: Clone {
-    /// Its size.
+    /// The snapshot's size.
     fn bytes(&self) -> u64;
 
-    /// Whether it lives in the log's own record, and has no file.
+    /// Whether the snapshot is stored in a record of the log, and has no file.
     fn is_inline(&self) -> bool;
 }
 
@@ -32,7 +32,7 @@ pub struct Effects<S> {
     pub records: Vec<Record<S>>,
     /// What to give [`Host::synced`](super::Host::synced) once all records so far are durable.
     pub write_id: Option<WriteId>,
-    /// Everything else, in order.
+    /// All other effects, to carry out in order.
     pub others: Vec<Effect<S>>,
 }
 
@@ -54,8 +54,10 @@ pub enum Record<S> {
 }
 
 impl<S> Record<S> {
-    /// Whether the records before this one make sense without it. A hard state is the first of its
-    /// replica's writes in a flush, and an install needs the state and the snapshot that precede it.
+    /// Whether the journal may be split just before this record, because the records before it make
+    /// sense without it. A hard state is the first of its replica's writes in a flush, so it begins a
+    /// step. An install does not: it must not be parted from the state and the snapshot that precede
+    /// it.
     pub fn begins_step(&self) -> bool {
         match self {
             Self::Log(Change::Group(_, write)) => {
@@ -73,22 +75,23 @@ impl<S> Record<S> {
 pub struct StoredSnapshot<S> {
     /// The replica's partition.
     pub partition: PartitionId,
-    /// Where it stands.
+    /// The place in the log that the snapshot stands for.
     pub meta: SnapshotMeta,
     /// The snapshot.
     pub content: S,
-    /// It is needed only until a state machine that stores itself has restored it.
+    /// The snapshot is needed only until an on-disk state machine has restored it.
     pub is_transient: bool,
-    /// It has come from elsewhere, and an [`Install`](Write::Install) follows.
+    /// The snapshot was not taken by this replica, and an [`Install`](Write::Install) follows.
     pub is_installed: bool,
 }
 
 /// Something that the runtime must do or know.
 #[derive(Debug)]
 pub enum Effect<S> {
-    /// A request has ended, with no reply but this.
+    /// Answer a caller whose request has ended with no reply from a state machine.
     Answer(CallerId, Result<(), Refusal>),
-    /// A peer's request goes back undone, because this node does not lead in the term that it named.
+    /// Send a peer's request back, not carried out, because this node does not lead in the term that
+    /// the request named.
     Redirect(CallerId, LeaderHint),
     /// The log has durably been cut up to this index, as the caller asked.
     Truncated(CallerId, Index),
@@ -102,23 +105,23 @@ pub enum Effect<S> {
     Release(Release),
     /// Read entries from the disk, and answer with [`Update::Fetched`](super::Update::Fetched).
     Fetch(Slot, Fetch),
-    /// Send a snapshot, and answer with [`Update::SnapshotSent`](super::Update::SnapshotSent) unless it is
-    /// inline. An inline one goes on the log's channel, ahead of the packets of the same flush.
+    /// Send a snapshot, and answer with [`Update::SnapshotSent`](super::Update::SnapshotSent) unless
+    /// it is inline. An inline one goes on the log's channel, ahead of the packets of the same flush.
     SendSnapshot(Slot, Box<OutgoingSnapshot<S>>),
-    /// No restart can need this snapshot any more.
+    /// Delete this snapshot, which no restart can need any more.
     Discard(S),
-    /// The replica's term, leader or membership is new.
+    /// The replica's term, leader or membership has changed.
     View(Slot, View),
     /// The replica has begun to close by itself.
     Closing(Slot, SelfClosing),
-    /// The replica has closed, so its state machine may end. Its slot is free from here on.
+    /// The replica has closed, so its state machine may end. Its slot may be given to another replica.
     Closed {
         /// The replica.
         slot: Slot,
         /// The node failed before the replica's last writes were known to be durable.
         is_interrupted: bool,
     },
-    /// Something about a partition that people should hear of, or that needs a look at the disk.
+    /// News of a partition that an operator should hear, or that the runtime must answer from the disk.
     Notice(PartitionId, Notice),
 }
 
@@ -127,17 +130,17 @@ pub enum Effect<S> {
 pub struct Forward {
     /// The node that is thought to lead.
     pub leader: NodeId,
-    /// The term in which it must lead.
+    /// The term in which that node must lead. In any other it sends the request back.
     pub term: Term,
     /// The partition.
     pub partition: PartitionId,
-    /// What its answer is to name.
+    /// Identifies the request in its answer.
     pub ticket: Ticket,
-    /// How long it may wait there.
+    /// How long the request may wait on the leader's node.
     pub timeout: Duration,
-    /// What it asks for.
+    /// What the request asks for.
     pub operation: Operation,
-    /// It takes the bulk channel, and small requests overtake it.
+    /// The request takes the bulk channel, where small requests can overtake it.
     pub is_bulk: bool,
 }
 
@@ -146,9 +149,9 @@ pub struct Forward {
 pub struct OutgoingSnapshot<S> {
     /// The follower's node.
     pub to: NodeId,
-    /// Who speaks to whom.
+    /// The sending and receiving replicas, and the leader's term.
     pub header: Header,
-    /// Where the snapshot stands.
+    /// The place in the log that the snapshot stands for.
     pub meta: SnapshotMeta,
     /// The snapshot.
     pub content: S,
@@ -159,7 +162,7 @@ pub struct OutgoingSnapshot<S> {
 pub enum Task<S> {
     /// Apply these entries, maybe none, which follow those given before.
     Apply {
-        /// The index of the first.
+        /// The index of the first entry.
         first: Index,
         /// Entries that are committed, and durable here.
         entries: Vec<Entry>,
@@ -185,37 +188,39 @@ pub enum Task<S> {
 pub enum Save {
     /// Take a snapshot of the state as it is at this point in the queue.
     Snapshot {
-        /// Where that is.
+        /// The place in the log that the snapshot will stand for.
         meta: SnapshotMeta,
         /// The replica's last snapshot was too large to be inline.
         is_large: bool,
     },
-    /// On disk: just say how much is durable.
+    /// Report how much an on-disk state machine has made durable by itself.
     Poll,
-    /// On disk: make everything durable.
+    /// Have an on-disk state machine make all its state durable.
     Flush,
 }
 
 /// Why a replica closes though nobody has asked for that.
 #[derive(Clone, Copy, Debug)]
 pub enum SelfClosing {
-    /// Its removal has committed, so its data is dropped.
+    /// The replica's removal has committed, so its data is dropped.
     Removed,
-    /// This leader has another entry at this index, which the replica knows to be committed. Its data
-    /// is kept, and it may open again only with an [emptied](crate::HardState::emptied) state.
+    /// The given leader has a different entry at the given index, which the replica knows to be
+    /// committed. The replica's data is kept, and it may open again only with an
+    /// [emptied](crate::HardState::emptied) state.
     Contradicted(NodeId, Index),
 }
 
 /// News of a partition, which may have no open replica here.
 #[derive(Clone, Copy, Debug)]
 pub enum Notice {
-    /// This node has a replica from another founding. It comes once for each node.
+    /// The given node has a replica from another founding. This is reported once for each node.
     Conflict(NodeId),
-    /// A stranded replica on this node asks about the partition, which is not open here. Give what is
-    /// stored of it to [`Host::answer_inquiry`](super::Host::answer_inquiry).
+    /// A stranded replica on the given node asks about the partition, which is not open here. Give what
+    /// is stored of it to [`Host::answer_inquiry`](super::Host::answer_inquiry).
     Inquiry(NodeId, Header, Position),
-    /// The replica is stranded, and will not lead because this node holds a later membership.
+    /// The replica is stranded, and will not lead because the given node holds a later membership.
     Superseded(NodeId),
-    /// The replica is stranded, and cannot lead until this node answers. It comes once for each node.
+    /// The replica is stranded, and cannot lead until the given node answers. This is reported once for
+    /// each node.
     AwaitsSurvivor(NodeId),
 }

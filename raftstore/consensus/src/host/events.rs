@@ -1,4 +1,5 @@
-//! What a host does about the work that its shard leaves.
+//! Turns the output of a shard's flush into effects. On the way, the host counts each log's growth,
+//! follows changes of leader, and finishes the requests that waited for Raft.
 
 use super::{
     CloseMode, Effect, Host, Notice, Record, Refusal, SelfClosing, Snapshot, Task, snapshots,
@@ -6,7 +7,8 @@ use super::{
 use crate::output::{Event, Outbox, Output};
 use crate::{Change, Entry, PartitionId, Release, Slot, View, Write};
 
-/// Counting a run takes so little time that its replica must be asked for this far ahead.
+/// How many runs ahead a replica is prefetched when a block is released. Counting a run takes so little
+/// time that a shorter distance would not hide the wait for memory.
 const RUNS_AHEAD: usize = 12;
 
 impl<S: Snapshot> Host<S> {
@@ -23,6 +25,7 @@ impl<S: Snapshot> Host<S> {
         }
     }
 
+    /// Adds a change to the records for the journal. An install is preceded by its snapshot's record.
     fn on_change(&mut self, change: Change) {
         let core = &mut self.core;
         let slot = |id| core.shard.slot(id).expect("a replica stays until its last writes");
@@ -40,6 +43,7 @@ impl<S: Snapshot> Host<S> {
         core.effects.records.push(Record::Log(change));
     }
 
+    /// Passes a committed block on to the state machines, and counts each run towards its log's size.
     fn on_release(&mut self, release: Release) {
         let mut due = Vec::new();
         for (at, (run, slot)) in release.block.runs().iter().zip(&release.slots).enumerate() {
@@ -55,6 +59,7 @@ impl<S: Snapshot> Host<S> {
                 due.push(slot);
             }
         }
+        // The saves are queued after the block, because their snapshots are to include its entries.
         self.core.emit(Effect::Release(release));
         due.into_iter().for_each(|slot| self.compaction.save_due(&mut self.core, slot));
     }
@@ -83,6 +88,7 @@ impl<S: Snapshot> Host<S> {
                 if count > 0 && self.compaction.grow(core, slot, first + (count - 1), bytes) {
                     self.compaction.save_due(core, slot);
                 }
+                // A large entry may just have committed, which makes room for large commands that wait.
                 if bytes >= core.shard.settings().large_bytes {
                     self.router.retry_for_room(core);
                 }
@@ -103,6 +109,8 @@ impl<S: Snapshot> Host<S> {
         }
     }
 
+    /// Notes a replica's view. If its leader has changed, tells the state machine and retries the
+    /// partition's parked requests.
     fn on_view(&mut self, slot: Slot, view: View) {
         let (core, leader, term) = (&mut self.core, view.leader, view.term);
         core.emit(Effect::View(slot, view));

@@ -1,7 +1,11 @@
-//! The requests that have been sent to another node, and are not yet answered.
+//! The requests that have been forwarded to another node, and are not yet answered.
 //!
 //! Once a command is on the wire, only the leader's own answer shows that it was not applied. If the
-//! link ends first its outcome is unknown, and it is never sent again.
+//! link ends first, its outcome is unknown. It is never sent again, because it could then be applied
+//! twice (section 6.3 of the Raft thesis).
+//!
+//! The unanswered bytes to each node are bounded. The bounds are counted in *windows* of
+//! `forward_bytes`.
 
 use rustc_hash::FxHashMap;
 
@@ -10,13 +14,13 @@ use super::router::{Leader, Queued};
 use super::{Effect, Forward, Operation};
 use crate::{NodeId, PartitionId, Ticket};
 
-/// What a request takes of a link, besides its bytes.
+/// What each request counts for in a window, besides its own bytes.
 const OVERHEAD_BYTES: usize = 256;
-/// Small requests may take this many windows of a link. One partition's share of the default request
-/// budget is less, so a partition whose leader is stuck cannot keep the others' requests back.
+/// How many windows the small requests to one node may fill. One partition's share of the default
+/// request budget is less, so a partition whose leader is stuck cannot keep the others' requests back.
 const SMALL_WINDOWS: usize = 6;
-/// Large requests take one window. For the same reason, a partition that has no large command on its
-/// way may use a second.
+/// How many windows may be full before a partition's first large command has to wait. Other large
+/// requests wait once one window is full, so here too one stuck partition cannot keep the others back.
 const FIRST_LARGE_WINDOWS: usize = 2;
 
 /// A partition's unanswered commands. They are all on one channel to one leader, and so in order.
@@ -25,10 +29,11 @@ struct Commands {
     leader: Leader,
     is_bulk: bool,
     count: usize,
-    /// How many of them are large.
+    /// How many of the commands are large.
     large: usize,
 }
 
+/// A request that has been forwarded. It is kept whole, in case it has to be routed again.
 #[derive(Debug)]
 struct Sent {
     leader: Leader,
@@ -36,16 +41,18 @@ struct Sent {
     queued: Queued,
 }
 
+/// The unanswered requests, and the room that they take on each link.
 #[derive(Debug, Default)]
 pub(super) struct Forwarded {
     sent: FxHashMap<Ticket, Sent>,
     commands: FxHashMap<PartitionId, Commands>,
-    /// The unanswered bytes to each node, in small requests and in large ones.
+    /// The unanswered bytes to each node, counted separately for large requests (`true`) and small
+    /// ones.
     bytes: FxHashMap<(NodeId, bool), usize>,
 }
 
 impl Forwarded {
-    /// The leader that has unanswered commands of the partition.
+    /// The leader to which the partition's unanswered commands were sent, if there are any.
     pub(super) fn holder(&self, id: PartitionId) -> Option<Leader> {
         self.commands.get(&id).map(|commands| commands.leader)
     }
@@ -64,7 +71,9 @@ impl Forwarded {
         let settings = core.shard.settings();
         let is_large = operation.bytes() >= settings.large_bytes;
         let is_command = matches!(operation, Operation::Submit(_));
-        // A command follows a large one on its channel. Any other change of channel has to wait.
+        // Channels keep no order between them, so a partition's unanswered commands must all be on one.
+        // A small command follows a large one on the bulk channel. Any other change of channel waits
+        // until the earlier commands have been answered.
         let earlier = self.commands.get(&partition).filter(|_| is_command);
         let follows_large = earlier.is_some_and(|earlier| earlier.large > 0);
         let is_bulk = is_large || follows_large;
@@ -100,7 +109,8 @@ impl Forwarded {
         None
     }
 
-    /// Takes a request back, if it was sent to `peer`.
+    /// Removes a request and frees its room, if it was sent to `peer`. Returns it with the leader that
+    /// it was sent to.
     pub(super) fn take(&mut self, peer: NodeId, ticket: Ticket) -> Option<(Leader, Queued)> {
         self.sent.get(&ticket).filter(|sent| sent.leader.node == peer)?;
         let Sent { leader, is_large, queued } = self.sent.remove(&ticket)?;

@@ -1,7 +1,8 @@
-//! A replica's arrival on its host, and its departure.
+//! Opening and closing the replicas of a host.
 //!
-//! A replica leaves in this order: Raft withdraws, its last writes become durable (with a tombstone,
-//! if it is deleted), its state machine ends, and only then may the partition be opened again.
+//! A replica closes in this order: it withdraws from Raft, its last writes become durable (with a
+//! tombstone, if it is deleted), and its state machine ends. Only then may the partition be opened
+//! again. An earlier opening would read a disk that lacks some of the replica's writes.
 
 use std::sync::Arc;
 
@@ -17,15 +18,15 @@ use crate::{NodeId, Opening, Origin, PartitionId, ReplicaId, Slot, Term, View};
 /// What becomes of a closing replica's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CloseMode {
-    /// It is kept, and may be opened again.
+    /// The data is kept, and the replica may be opened again.
     Keep,
-    /// It is dropped, and a tombstone takes its place.
+    /// The data is dropped, and a tombstone takes its place.
     Delete,
-    /// It is kept, and the node stops. Nothing waits for the disk, which may never answer.
+    /// The data is kept, and the node stops. Nothing waits for the disk, which may never answer.
     Abandon,
 }
 
-/// A replica that Raft has let go of in this turn.
+/// A replica that the shard has closed, and whose last writes have yet to be flushed.
 #[derive(Debug)]
 pub(super) struct ClosedReplica {
     pub(super) id: PartitionId,
@@ -35,6 +36,7 @@ pub(super) struct ClosedReplica {
     mode: CloseMode,
 }
 
+/// The replicas that are on their way in or out.
 #[derive(Debug, Default)]
 pub(super) struct Lifecycle {
     /// Founders that must not vote or acknowledge yet. They wait until this node has met every other
@@ -44,6 +46,7 @@ pub(super) struct Lifecycle {
 }
 
 impl Lifecycle {
+    /// Gives a replica a slot and opens it in the shard, unless it is a founder that has to wait.
     pub(super) fn open<S: Snapshot>(
         &mut self,
         core: &mut Core<S>,
@@ -74,7 +77,7 @@ impl Lifecycle {
         slot
     }
 
-    /// Starts the founders that have now met all their fellows.
+    /// Starts the waiting founders whose node has now met every other founder.
     pub(super) fn admit_founders<S>(
         &mut self,
         core: &mut Core<S>,
@@ -117,7 +120,8 @@ impl Lifecycle {
 }
 
 impl ClosedReplica {
-    /// The shard's last writes for the replica are among the records.
+    /// Removes the replica from the host. Call it after the flush that put the replica's last writes
+    /// among the records, so that a tombstone follows them.
     pub(super) fn finish<S: Snapshot>(&self, core: &mut Core<S>, compaction: &mut Compaction) {
         fail_save_waiters(core, self.slot, &Refusal::Stopped);
         let replica = core.replicas.remove(self.slot).expect("a replica stays until it departs");
@@ -131,9 +135,12 @@ impl ClosedReplica {
     }
 }
 
+/// Writes the tombstone of a deleted replica, and reports the replica as closed: once its writes are
+/// durable, or at once if it is abandoned.
 fn finish_writes<S>(core: &mut Core<S>, closed: &ClosedReplica, snapshot: Option<S>) {
     if closed.mode == CloseMode::Delete {
-        // Even a blank replica bars the founder's id: a partition is never founded twice on a node.
+        // Even a blank replica's tombstone bars the founder's id, so that a partition is never founded
+        // twice on one node.
         let tombstone = closed.replica.max(ReplicaId::FOUNDER);
         core.effects.records.push(Record::Tombstone(closed.id, tombstone));
         snapshot.into_iter().for_each(|snapshot| core.after_sync(Effect::Discard(snapshot)));
@@ -145,6 +152,7 @@ fn finish_writes<S>(core: &mut Core<S>, closed: &ClosedReplica, snapshot: Option
     }
 }
 
+/// Whether a replica may take part in Raft. Only a founder may have to wait.
 fn may_start<S>(core: &Core<S>, opening: &Opening, has_met: impl Fn(NodeId) -> bool) -> bool {
     let Origin::Founder { membership, .. } = &opening.origin else {
         return true;

@@ -1,15 +1,31 @@
 //! Every decision that one worker of a node makes, with no I/O.
 //!
-//! A [`Host`] wraps a shard of Raft groups. It routes requests to leaders, tells "not applied" from
-//! "outcome unknown", decides when logs are compacted, orders installs, and opens and closes replicas.
-//! A *runtime* around it owns the threads, the disk, the links and the state machines. The `raftstore`
-//! crate is one runtime and this crate's simulator is another, so both run the same decisions.
+//! A [`Host`] wraps a shard of Raft groups, and adds what a service needs around Raft. It routes
+//! requests to leaders, tells "not applied" from "outcome unknown", decides when logs are compacted,
+//! orders the steps of a snapshot install, and opens and closes replicas. A *runtime* around it owns
+//! the threads, the disk, the links and the state machines. The `raftstore` crate is one runtime and
+//! this crate's simulator is another, so both run the same decisions.
 //!
-//! A turn goes like this:
+//! The runtime drives the host in *turns*:
 //!
-//! 1. The runtime gathers the inputs that have arrived, reads its clocks, and calls [`Host::advance`].
+//! 1. It gathers the inputs that have arrived, reads its clocks, and calls [`Host::advance`].
 //! 2. It gives the host those inputs. None of them has an effect outside the host yet.
-//! 3. It calls [`Host::end_turn`] and carries out the [`Effects`], while [`Host::has_work`] says so.
+//! 3. It calls [`Host::end_turn`] and carries out the [`Effects`], and repeats that for as long as
+//!    [`Host::has_work`] returns true.
+//!
+//! Inside the host, data passes through these files:
+//!
+//! - A [`Request`] goes to `router.rs`. That gives it to the local replica (`serving.rs`), sends it to
+//!   the leader (`forwarding.rs`), or parks it until one of those is possible.
+//! - A peer's packet goes straight to the shard.
+//! - At each flush, `events.rs` turns the shard's output into the effects of `effect.rs`.
+//! - `compactor.rs` tracks the size of each log, `compaction.rs` decides when to save state and cut
+//!   logs, and `snapshots.rs` sends and installs snapshots.
+//! - `opening.rs` and `lifecycle.rs` start and end replicas.
+//!
+//! All of them work on the state in `core.rs`. The host reaches Raft only through its shard, reads no
+//! clock and never blocks. Section numbers in these files refer to the Raft thesis: Diego Ongaro,
+//! "Consensus: Bridging Theory and Practice" (2014).
 
 mod compaction;
 mod compactor;
@@ -50,40 +66,42 @@ use router::Router;
 /// What a host starts from.
 #[derive(Debug)]
 pub struct Setup {
-    /// Its node.
+    /// The node that the host runs on.
     pub node: NodeId,
-    /// Which of the node's workers it is.
+    /// Which of the node's workers the host belongs to.
     pub worker: WorkerId,
     /// Raft's timeouts and budgets.
     pub settings: Settings,
     /// The budgets of the logs.
     pub log_settings: LogSettings,
-    /// The groups that these nodes strand go on without them.
+    /// The nodes that an operator has given up. The groups that they strand go on without them.
     pub losses: Losses,
-    /// All of its randomness. It must be new with each start.
+    /// The source of all the host's randomness. It must differ with each start, or an answer from
+    /// before a restart could pass for the confirmation of a later read.
     pub seed: u64,
 }
 
 /// What the runtime has to report about a running replica.
 #[derive(Debug)]
 pub enum Update<S> {
-    /// A save has ended.
+    /// A [`Task::Save`] has ended.
     Saved(Saved<S>),
     /// The state machine has applied the log up to here, as a [`Task::Report`] asked.
     Applied(Index),
-    /// A leader's state machine next needs to run once the partition clock reaches this. The leader
-    /// then appends a tick and forgets the wake, so this is due after every tick and every change.
+    /// A leader's state machine next needs to run once the partition clock reaches this reading. The
+    /// leader then appends a tick and forgets the wake, so report it again after every tick and
+    /// whenever it changes.
     Wake(Option<Elapsed>),
     /// The state machine has fallen behind or stalled, or has recovered.
     Backlog {
-        /// It is to be given no more entries.
+        /// The state machine is to be given no more entries.
         paused: bool,
-        /// It has had work and finished none for a long time.
+        /// The state machine has had work and finished none for a long time.
         stalled: bool,
     },
-    /// Entries have been read: the first few, or none if they were gone.
+    /// The entries of an [`Effect::Fetch`] have been read: the first few, or none if they were gone.
     Fetched(Fetch, Vec<Entry>),
-    /// The snapshot for this node has been given to its host, or could not be.
+    /// The sending of a snapshot to this node has ended. The flag says whether the host there got it.
     SnapshotSent(NodeId, bool),
 }
 
@@ -104,13 +122,13 @@ pub enum Room {
     /// All commands are taken.
     #[default]
     Plenty,
-    /// Leaders here refuse the commands that free no space.
+    /// Leaders on this node refuse the commands that free no space.
     Low,
-    /// Followers here refuse them too.
+    /// Followers on this node refuse such commands too.
     Exhausted,
 }
 
-/// The decisions of one worker. `S` is the runtime's type for a snapshot.
+/// The decision-making part of one worker. `S` is the runtime's type for a snapshot.
 #[derive(Debug)]
 pub struct Host<S> {
     core: Core<S>,
@@ -118,7 +136,8 @@ pub struct Host<S> {
     compaction: Compaction,
     lifecycle: Lifecycle,
     room: Room,
-    /// Events feed the shard again, so it is given this outbox while they are handled.
+    /// An empty outbox that is swapped for the shard's at each flush. Handling the shard's events gives
+    /// it further inputs, so it needs an outbox meanwhile.
     spare: Outbox,
 }
 
@@ -142,14 +161,14 @@ impl<S: Snapshot> Host<S> {
         self.core.shard.advance(now, wall_clock);
     }
 
-    /// Runs the timers that are due. Call it a few times in each heartbeat.
+    /// Runs the timers that are due. Call it a few times in each heartbeat interval.
     pub fn tick(&mut self) {
         self.core.shard.tick();
         self.router.tick(&mut self.core);
         self.compaction.tick(&mut self.core, self.room != Room::Plenty);
     }
 
-    /// The batch `id` is durable, and so are all before it.
+    /// Reports that the batch `id` is durable, and so are all before it.
     pub fn synced(&mut self, id: WriteId) {
         self.core.shard.synced(id);
         while let Some((_, effect)) = self.core.deferred.pop_front_if(|(batch, _)| *batch <= id) {
@@ -157,8 +176,8 @@ impl<S: Snapshot> Host<S> {
         }
     }
 
-    /// The journal is about to be checkpointed. `caller` is answered once the logs that are cheap to
-    /// compact have been.
+    /// Reports that the journal is about to be checkpointed. The host compacts the logs that are cheap
+    /// to compact, so that the checkpoint need not copy their entries, and then answers `caller`.
     pub fn prepare_checkpoint(&mut self, caller: CallerId) {
         self.compaction.prepare_checkpoint(&mut self.core, caller);
     }
@@ -168,33 +187,36 @@ impl<S: Snapshot> Host<S> {
         (self.room, self.router.serving.is_full) = (room, room != Room::Plenty);
     }
 
-    /// Names the linked peers that are short of room.
+    /// Sets which linked peers are short of disk room.
     pub fn set_full_peers(&mut self, peers: BTreeSet<NodeId>) {
         self.router.serving.full_peers = peers;
     }
 
-    /// Names every node in the address book.
+    /// Sets the nodes in the address book. Only those can be added to a group, and a stranded replica
+    /// asks them before it leads.
     pub fn set_nodes(&mut self, nodes: Vec<NodeId>) {
         self.core.shard.set_nodes(nodes);
     }
 
-    /// A link to `peer` has begun. Any earlier one has been reported as ended, and the effects from
-    /// before that have been carried out.
+    /// Reports that a link to `peer` has begun. Any earlier link must have been reported as ended, and
+    /// the effects from before that must have been carried out.
     pub fn link_up(&mut self, peer: NodeId) {
         self.core.shard.link_up(peer);
     }
 
-    /// The link to `peer` has ended. The peer was last `heard` then. No effect so far may be carried
-    /// out on a later link.
+    /// Reports that the link to `peer` has ended. `heard` is when the peer was last heard. No effect so
+    /// far may be carried out on a later link, because bonds, lanes and forwarded requests end with
+    /// their link.
     pub fn link_down(&mut self, peer: NodeId, heard: Instant) {
         self.core.shard.link_down(peer, heard);
         self.router.on_link_down(&mut self.core, peer);
     }
 
-    /// A packet has come on the current link to `from`.
+    /// Takes a packet that has come on the current link to `from`. The runtime must drop any packet
+    /// from a link that has ended.
     pub fn receive(&mut self, from: NodeId, packet: Packet) {
-        // What is left of a full disk's journal is for votes, compaction, deletions and the reserved
-        // partitions. The leader sends the other commands again.
+        // What is left of a full disk's journal is kept for votes, compaction, deletions and the
+        // reserved partitions. Other commands are dropped, and the leader sends them again.
         let has_room = self.room != Room::Exhausted;
         match packet {
             Packet::Shard(message) => self.core.shard.receive_for_shard(from, message, has_room),
@@ -209,7 +231,8 @@ impl<S: Snapshot> Host<S> {
         }
     }
 
-    /// A snapshot has come from `peer`, and is verified and synced. Returns whether it is installed.
+    /// Takes a snapshot that has come from `peer`, and has been verified and synced. Returns whether
+    /// the replica installs it.
     pub fn receive_snapshot(
         &mut self,
         peer: NodeId,
@@ -237,13 +260,13 @@ impl<S: Snapshot> Host<S> {
 
 /// Requests.
 impl<S: Snapshot> Host<S> {
-    /// Takes a request.
+    /// Takes a request, and serves, forwards or parks it.
     pub fn request(&mut self, request: Request) {
         self.router.route(&mut self.core, request);
     }
 
-    /// Takes a command that can go straight into a lane, as [`request`](Self::request) would but for
-    /// less. Gives any other back.
+    /// A cheaper form of [`request`](Self::request), for a command that can go straight into a lane.
+    /// Gives any other command back.
     #[inline]
     pub fn submit_in_lane(
         &mut self,
@@ -260,17 +283,19 @@ impl<S: Snapshot> Host<S> {
             .map(|()| self.core.totals.proposals += 1)
     }
 
-    /// `peer` has answered a [forwarded](Effect::Forward) request. Returns who is to get that answer.
+    /// Reports that `peer` has answered a [forwarded](Effect::Forward) request. Returns the caller who
+    /// is to get that answer.
     pub fn on_answer(&mut self, peer: NodeId, ticket: Ticket) -> Option<CallerId> {
         self.router.on_answer(&mut self.core, peer, ticket)
     }
 
-    /// `peer` has sent a forwarded request back undone.
+    /// Reports that `peer` has sent a forwarded request back without carrying it out. The host routes
+    /// the request again.
     pub fn on_redirect(&mut self, peer: NodeId, ticket: Ticket, leader_hint: LeaderHint) {
         self.router.on_redirect(&mut self.core, peer, ticket, leader_hint);
     }
 
-    /// A peer has answered an [`Effect::Locate`].
+    /// Takes a peer's answer to an [`Effect::Locate`].
     pub fn on_located(&mut self, id: PartitionId, leader_hint: LeaderHint) {
         self.router.learn(id, leader_hint);
         self.router.retry(&mut self.core, id);
@@ -286,7 +311,8 @@ impl<S: Snapshot> Host<S> {
         snapshots::truncate(&mut self.core, &self.compaction.settings, slot, index, caller);
     }
 
-    /// The node is shutting down. Hands over all that this host leads, and then answers `caller`.
+    /// Prepares for a shutdown: transfers every leadership on this host, and answers `caller` once each
+    /// transfer has succeeded or failed. No replica here campaigns afterwards.
     pub fn hand_over(&mut self, caller: CallerId) {
         self.router.serving.hand_over(&mut self.core, caller);
     }
@@ -294,8 +320,10 @@ impl<S: Snapshot> Host<S> {
 
 /// Replicas.
 impl<S: Snapshot> Host<S> {
-    /// Starts a replica. An earlier one of its partition must have [closed](Effect::Closed). `has_met`
-    /// says whether a node has recorded this one's disk, or has been given up.
+    /// Starts a replica. Any earlier replica of its partition must have [closed](Effect::Closed).
+    ///
+    /// `has_met` says whether a node has recorded this node's disk, or has been given up. A founder
+    /// takes no part in Raft until that is true of every other founder.
     pub fn open(
         &mut self,
         id: PartitionId,
@@ -305,7 +333,8 @@ impl<S: Snapshot> Host<S> {
         self.lifecycle.open(&mut self.core, &self.compaction, id, opened, has_met)
     }
 
-    /// This node has met another. See [`open`](Self::open).
+    /// Starts the founders that no longer have to wait. Call it when this node has met another. See
+    /// [`open`](Self::open).
     pub fn admit_founders(&mut self, has_met: impl Fn(NodeId) -> bool) {
         self.lifecycle.admit_founders(&mut self.core, has_met);
     }
@@ -330,8 +359,9 @@ impl<S: Snapshot> Host<S> {
         }
     }
 
-    /// A large snapshot has had to wait, and is now to be taken anew. Its task follows in the effects,
-    /// unless an install has made it needless.
+    /// Starts a large snapshot again, after the runtime has made it wait for its turn. The state has
+    /// moved on meanwhile, so a fresh [`Task::Save`] follows in the effects, unless an install has made
+    /// it needless.
     pub fn retake_snapshot(&mut self, slot: Slot) {
         self.core.replicas[slot].compactor.is_saving = false;
         compaction::take_snapshot(&mut self.core, &self.compaction.settings, slot);
@@ -342,8 +372,8 @@ impl<S: Snapshot> Host<S> {
         self.lifecycle.close(&mut self.core, slot, mode);
     }
 
-    /// Begins to delete a replica that is stored and not running, whose id and tombstone reach
-    /// `replica`. Returns the slot that its [`Effect::Closed`] will name.
+    /// Begins to delete a replica that is stored and not running. `replica` is the higher of its id and
+    /// its tombstone's. Returns the slot that its [`Effect::Closed`] will name.
     pub fn delete_stored(
         &mut self,
         id: PartitionId,
@@ -353,7 +383,7 @@ impl<S: Snapshot> Host<S> {
         self.lifecycle.delete_stored(&mut self.core, id, replica, snapshot)
     }
 
-    /// The node stops. Begins to close every running replica, and returns their slots.
+    /// Begins to close every running replica because the node is stopping, and returns their slots.
     pub fn stop(&mut self) -> Vec<Slot> {
         self.core.has_stopped = true;
         let running = self.core.replicas.iter().filter(|(_, replica)| !replica.is_leaving);
@@ -362,7 +392,8 @@ impl<S: Snapshot> Host<S> {
         slots
     }
 
-    /// No batch will be reported as synced any more. Ends whatever waits for one.
+    /// Reports that no more batches will be synced, and ends whatever waits for one. Callers are told
+    /// that the outcome is unknown, since the writes may have reached the disk.
     pub fn give_up_on_journal(&mut self) {
         for (_, effect) in std::mem::take(&mut self.core.deferred) {
             match effect {
@@ -380,13 +411,13 @@ impl<S: Snapshot> Host<S> {
 
 /// The end of a turn, and what can be seen from outside.
 impl<S: Snapshot> Host<S> {
-    /// Works out all that follows from the inputs so far.
+    /// Works out all that follows from the inputs so far, and returns it for the runtime to carry out.
     pub fn end_turn(&mut self) -> &mut Effects<S> {
         self.flush_with(Shard::end_turn)
     }
 
     /// Works out what follows for the groups that are [touched](Self::touched), while they are still in
-    /// the processor's cache. The turn goes on.
+    /// the processor's cache. The turn goes on, so lanes keep filling their blocks.
     pub fn flush(&mut self) -> &mut Effects<S> {
         self.flush_with(Shard::flush)
     }
@@ -405,22 +436,24 @@ impl<S: Snapshot> Host<S> {
         self.core.shard.touched()
     }
 
-    /// Call this before each of a run of inputs, with those that follow it. It only makes them faster.
+    /// Prefetches groups. Call this before each of a series of inputs, with those that follow it. It
+    /// has no effect but speed.
     pub fn look_ahead<T>(&self, following: &[T], group: impl Fn(&T) -> PartitionId) {
         self.core.shard.look_ahead(following, group);
     }
 
-    /// Call this before a run of commands, with their partitions. It too only makes them faster.
+    /// Prefetches the lanes' records of partitions that are about to get commands. It has no effect but
+    /// speed.
     pub fn expect_commands(&self, partitions: impl Iterator<Item = PartitionId>) {
         self.core.shard.expect_commands(partitions);
     }
 
-    /// Whether one tick in each heartbeat is enough for now.
+    /// Whether the host has so little to do that one tick in each heartbeat interval is enough.
     pub fn is_idle(&self) -> bool {
         self.core.shard.is_settled() && self.router.is_idle()
     }
 
-    /// This host's bonds with each linked peer.
+    /// The digest of this host's bonds with each linked peer, for the node's heartbeats.
     pub fn digests(&self) -> impl Iterator<Item = (NodeId, Digest)> {
         self.core.shard.digests()
     }
@@ -430,7 +463,8 @@ impl<S: Snapshot> Host<S> {
         self.core.shard.status(id)
     }
 
-    /// Every partition whose leader here has a follower to wait for, some more than once, and others.
+    /// Lists every partition whose leader here waits for a follower. The list may repeat partitions,
+    /// and may include others.
     pub fn unsettled(&self) -> impl Iterator<Item = PartitionId> {
         self.core.shard.unsettled()
     }
@@ -446,7 +480,10 @@ impl<S: Snapshot> Host<S> {
         Load { timers: shard.timers(), lanes: shard.lanes(), cached_bytes: shard.cached_bytes() }
     }
 
+    /// Flushes the shard with `flush`, and turns its outbox into effects.
     fn flush_with(&mut self, flush: fn(&mut Shard) -> &mut Outbox) -> &mut Effects<S> {
+        // Only the replicas that closed before this flush have their last writes in it. One that closes
+        // while the events are handled stays until the next.
         let closed_replicas = std::mem::take(&mut self.lifecycle.closed_replicas);
         let mut outbox =
             std::mem::replace(flush(&mut self.core.shard), std::mem::take(&mut self.spare));
@@ -461,7 +498,7 @@ impl<S: Snapshot> Host<S> {
     }
 }
 
-/// See [`Host::load`].
+/// What a host's groups cost besides their own state. See [`Host::load`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
     /// How many timers are set.

@@ -1,9 +1,11 @@
-//! How a replica that is stored comes to run again.
+//! What a host needs to open a replica, and how a stored log and a state machine are matched up after a
+//! restart. The runtime reads the disk, and [`StoredReplica::resume`] decides where to go on from.
 
 use crate::{Entry, HardState, Index, Opening, Origin, SnapshotMeta};
 
-/// A replica keeps this much of its log in memory from when it opens until it applies it. An idle
-/// partition's log is that short, so a restart does not have to read each log twice.
+/// If the newest entries that were read to open a replica weigh no more than this, they stay in memory
+/// until they are applied. An idle partition's whole log is that short, so a restart does not have to
+/// read each log twice.
 pub const SHORT_LOG_BYTES: usize = 1 << 10;
 
 /// What a host needs to run a replica whose state machine is ready.
@@ -24,7 +26,7 @@ pub struct Opened<S> {
 /// What the disk holds of a replica.
 #[derive(Debug)]
 pub struct StoredReplica<'a> {
-    /// The last state written.
+    /// The last hard state written.
     pub state: HardState,
     /// The index before the log's first entry.
     pub compacted: Index,
@@ -32,14 +34,15 @@ pub struct StoredReplica<'a> {
     pub last: Index,
     /// The entries that end at `last`. There is at least one, unless the log has none.
     pub newest: Vec<Entry>,
-    /// Where the recorded snapshot stands.
+    /// The metadata of the recorded snapshot, if there is one.
     pub snapshot: Option<&'a SnapshotMeta>,
 }
 
 /// How to bring a state machine to a point that its log continues from.
 #[derive(Debug)]
 pub struct Resumption {
-    /// The machine must first restore the recorded snapshot. If not, that snapshot is outdated.
+    /// Whether the machine must first restore the recorded snapshot. If not, any such snapshot is
+    /// outdated.
     pub restores: bool,
     /// What Raft starts from afterwards.
     pub origin: Origin,
@@ -57,10 +60,13 @@ pub enum Mismatch {
 }
 
 impl StoredReplica<'_> {
-    /// Decides how a state machine that durably holds the entries up to `durable` goes on.
+    /// Decides how to go on with a state machine that durably holds the entries up to `durable`. Fails
+    /// if the log does not continue from the machine's state or from the recorded snapshot.
     pub fn resume(self, durable: Index) -> Result<Resumption, Mismatch> {
         let Self { state, compacted, last, mut newest, snapshot } = self;
         let saved = snapshot.map(|meta| meta.position.index);
+        // The snapshot is of use only if it is ahead of the machine and the log continues from it. This
+        // is also how an install that a crash interrupted comes to be restored again.
         let restored = saved.filter(|index| *index > durable && *index >= compacted);
         let applied = restored.unwrap_or(durable);
         if durable > last {

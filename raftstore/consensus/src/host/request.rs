@@ -1,4 +1,4 @@
-//! A call that needs a leader, and the ways in which it can be refused.
+//! A request that needs a leader, and the ways in which it can be refused.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,13 +12,15 @@ use crate::{CallerId, Failure, MemberChange, NodeId, PartitionId, Proposal, Term
 pub enum Operation {
     /// Replicate a command, and apply it.
     Submit(Proposal),
-    /// Ask the leader's state machine.
+    /// Run a linearizable query on the leader's state machine.
     Query(Bytes),
-    /// Wait until the local replica is up to date. It asks the leader only for an index.
+    /// Wait until the local replica has applied all that was committed when the request arrived. The
+    /// request is never forwarded: the replica asks the leader only for a read index (section 6.4 of
+    /// the Raft thesis).
     Barrier,
     /// Change the membership.
     ChangeMembers(Vec<MemberChange>),
-    /// Have this node lead.
+    /// Transfer the leadership to the given node.
     Transfer(NodeId),
 }
 
@@ -40,33 +42,34 @@ pub enum Source {
     Local,
     /// A caller that needs no replica here, with the nodes to ask.
     Remote(Arc<[NodeId]>),
-    /// A peer that takes this node for the leader of this term. It is never forwarded again.
+    /// A peer that takes this node for the leader of the given term. Its request is never forwarded
+    /// again.
     Peer(Term),
 }
 
-/// A call on its way to its answer. Its caller is answered exactly once.
+/// A request, as the runtime gives it to a host. Its caller is answered exactly once.
 #[derive(Debug)]
 pub struct Request {
-    /// The partition that it is for.
+    /// The partition that the request is for.
     pub partition: PartitionId,
-    /// What it asks for.
+    /// What the request asks for.
     pub operation: Operation,
-    /// Where it came from.
+    /// Where the request came from.
     pub source: Source,
-    /// How long it may wait for a leader to take it.
+    /// How long the request may wait for a leader to take it.
     pub timeout: Duration,
-    /// Who waits for it.
+    /// Who waits for the answer.
     pub caller: CallerId,
 }
 
 /// What a node knows of a partition's leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LeaderHint {
-    /// It has no replica.
+    /// The node has no replica of the partition.
     NoReplica,
-    /// Its replica knows no leader.
+    /// The node's replica knows no leader.
     NoLeader,
-    /// This node leads in this term.
+    /// The given node leads in the given term.
     Leader(NodeId, Term),
 }
 
@@ -74,9 +77,9 @@ pub enum LeaderHint {
 /// [`OutcomeUnknown`](Self::OutcomeUnknown).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// It reached a log or the wire, and this node cannot tell what became of it.
+    /// The request reached a log or the wire, and this node cannot tell what became of it.
     OutcomeUnknown,
-    /// No leader took it in time.
+    /// No leader took the request in time.
     NoLeader,
     /// A leader is known, but there was no room on the way to its log in time.
     Overloaded,
@@ -90,6 +93,6 @@ pub enum Refusal {
     Stopped,
     /// The state could not be saved, for this reason.
     SaveFailed(String),
-    /// Raft has refused it.
+    /// Raft has refused the request, or could not finish it.
     Failed(Failure),
 }

@@ -1,11 +1,19 @@
-//! Gets each request to the leader, in order, or keeps it until there is one.
+//! Gets each request to its partition's leader, in order, or *parks* it until that is possible.
 //!
-//! Order is kept by three rules. A request never passes one that is parked. A leader takes a
-//! forwarded request only in the term that its sender named, so once it has sent one back it sends
-//! back all that follow. And no command goes to a new leader while the old one has any unanswered.
+//! Section 6.2 of the Raft thesis lets a follower either point a client to the leader or act as its
+//! proxy. A host acts as a proxy for its own callers, but sends a peer's request back, so that no
+//! request travels in a circle.
 //!
-//! A parked request is in no log and on no wire, so when its time runs out it is simply dropped. That
-//! is why a request also waits here, and not further on, when the way ahead of it is full.
+//! Three rules keep a partition's commands in order:
+//!
+//! 1. A request never passes one that is parked.
+//! 2. A leader takes a forwarded request only in the term that its sender named. So once it has sent
+//!    one back for that reason, it sends back all that follow.
+//! 3. No command goes to a new leader while the old one has any unanswered, since those may come back.
+//!
+//! A parked request is in no log and on no wire, so when its time runs out it can be refused as
+//! certainly not applied. That is why a request also waits here, and not further on, when the way ahead
+//! of it is full.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -21,18 +29,20 @@ use crate::{CallerId, Instant, NodeId, PartitionId, Term, Ticket};
 /// How often the hints that no request needs are dropped.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
+/// One leadership: a node, and the term in which it is thought to lead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Leader {
     pub(super) node: NodeId,
     pub(super) term: Term,
 }
 
-/// A request with its place in line.
+/// A request with its place in line, which is its ticket.
 #[derive(Debug)]
 pub(super) struct Queued {
     pub(super) ticket: Ticket,
     pub(super) deadline: Instant,
-    /// What last kept it back was a lack of room, and not of a leader.
+    /// The request was last kept back by a lack of room, and not by the lack of a leader. If it times
+    /// out, it fails as `Overloaded`.
     pub(super) lacks_room: bool,
     pub(super) request: Request,
 }
@@ -40,20 +50,23 @@ pub(super) struct Queued {
 /// What other nodes have said about one partition's leader.
 #[derive(Debug, Default)]
 struct Hint {
-    /// The leader of this term has sent a request back, so it will never lead in it again.
+    /// The latest term whose leader has sent a request back. That node will never lead in the term
+    /// again, so requests wait for the leader of a later one.
     lapsed: Term,
-    /// Who leads, for a partition with no replica here.
+    /// The latest leader that a peer has named. It is used when no replica here knows a leader.
     leader: Option<Leader>,
     /// Whether any node that was asked has a replica; `None` until one has answered.
     exists: Option<bool>,
+    /// The earliest time at which the nodes may be asked again.
     next_locate: Instant,
 }
 
+/// Holds every request from its arrival until a replica has taken it or its caller has an answer.
 #[derive(Debug, Default)]
 pub(super) struct Router {
     pub(super) serving: Serving,
     forwarded: Forwarded,
-    /// Each queue is in order of ticket, and is never empty.
+    /// The parked requests of each partition. Each queue is in order of ticket, and is never empty.
     parked: FxHashMap<PartitionId, VecDeque<Queued>>,
     hints: FxHashMap<PartitionId, Hint>,
     next_sweep: Instant,
@@ -64,7 +77,8 @@ impl Router {
         self.parked.is_empty()
     }
 
-    /// Whether a command could go into the partition's log here with no further check.
+    /// Whether a command may skip the router: no disk is short of room, and the partition has no parked
+    /// request or forwarded command that it would overtake.
     #[inline]
     pub(super) fn is_clear(&self, id: PartitionId) -> bool {
         self.serving.all_have_room()
@@ -72,6 +86,7 @@ impl Router {
             && self.forwarded.holder(id).is_none()
     }
 
+    /// Takes a request that has just arrived, and gives it its place in line.
     pub(super) fn route<S>(&mut self, core: &mut Core<S>, request: Request) {
         let (ticket, deadline) = (self.serving.next_ticket(), core.shard.now() + request.timeout);
         let is_blocked = self.parked.contains_key(&request.partition);
@@ -81,6 +96,7 @@ impl Router {
         }
     }
 
+    /// Puts a request in its partition's queue. One that has come back regains its original place.
     pub(super) fn park(&mut self, queued: Queued) {
         let parked = self.parked.entry(queued.request.partition).or_default();
         parked.insert(parked.partition_point(|earlier| earlier.ticket < queued.ticket), queued);
@@ -113,7 +129,8 @@ impl Router {
         }
     }
 
-    /// Room has come free, so the requests that wait for it are tried again, the oldest first.
+    /// Retries the partitions whose first parked request waits for room, the oldest first. Call it when
+    /// room has come free.
     pub(super) fn retry_for_room<S>(&mut self, core: &mut Core<S>) {
         let fronts = self.parked.iter().map(|(id, parked)| (&parked[0], *id));
         let waiting = fronts.filter(|(front, _)| front.lacks_room);
@@ -122,6 +139,8 @@ impl Router {
         waiting.into_iter().for_each(|(_, id)| self.retry(core, id));
     }
 
+    /// Retries every parked request, which also times out the late ones, and now and then drops old
+    /// hints.
     pub(super) fn tick<S>(&mut self, core: &mut Core<S>) {
         let mut waiting: Vec<_> = self.parked.iter().map(|(id, it)| (it[0].ticket, *id)).collect();
         waiting.sort_unstable();
@@ -136,7 +155,7 @@ impl Router {
         }
     }
 
-    /// `peer` has answered a forwarded request. Returns who waits for that answer.
+    /// Notes that `peer` has answered a forwarded request. Returns who waits for that answer.
     pub(super) fn on_answer<S>(
         &mut self,
         core: &mut Core<S>,
@@ -151,7 +170,8 @@ impl Router {
         Some(request.caller)
     }
 
-    /// `peer` has sent a forwarded request back undone.
+    /// Parks a request that `peer` has sent back without carrying it out, and notes whom the peer
+    /// named.
     pub(super) fn on_redirect<S>(
         &mut self,
         core: &mut Core<S>,
@@ -169,6 +189,7 @@ impl Router {
         }
     }
 
+    /// Adds a peer's word to the partition's hint, if it has one.
     pub(super) fn learn(&mut self, id: PartitionId, leader_hint: LeaderHint) {
         let Some(hint) = self.hints.get_mut(&id) else {
             return;
@@ -181,7 +202,8 @@ impl Router {
         }
     }
 
-    /// The link to `peer` has ended. A query can be asked again; nothing else can.
+    /// Ends the requests that were forwarded to `peer`, whose link has ended. A query changes nothing,
+    /// so it is asked again. Any other request may have taken effect, so its outcome is unknown.
     pub(super) fn on_link_down<S>(&mut self, core: &mut Core<S>, peer: NodeId) {
         for ticket in self.forwarded.sent_to(peer) {
             let (_, queued) =
@@ -193,13 +215,14 @@ impl Router {
         }
     }
 
+    /// Retries the partition's parked requests, if none of its forwarded commands is still unanswered.
     fn retry_if_answered<S>(&mut self, core: &mut Core<S>, id: PartitionId) {
         if self.forwarded.holder(id).is_none() {
             self.retry(core, id);
         }
     }
 
-    /// Sends a request on its way or refuses it. Gives it back if it has to wait, as it must if it
+    /// Serves, forwards or refuses a request. Gives it back if it has to wait, as it must if it
     /// `is_blocked` by an earlier one.
     fn attempt<S>(
         &mut self,
@@ -216,6 +239,7 @@ impl Router {
         };
         let hint = self.hints.get(&id);
         let leader = match &queued.request.source {
+            // Rule 2: a peer's request is taken only in the term that it names.
             Source::Peer(term) if leader_hint != LeaderHint::Leader(here, *term) => {
                 core.emit(Effect::Redirect(caller, leader_hint));
                 return None;
@@ -239,6 +263,7 @@ impl Router {
             return Some(queued);
         };
         let operation = &queued.request.operation;
+        // Rule 3: an earlier leader may yet send back commands that must go before this one.
         let is_owed = matches!(operation, Operation::Submit(_))
             && self.forwarded.holder(id).is_some_and(|earlier| earlier != leader);
         if is_blocked || is_owed {

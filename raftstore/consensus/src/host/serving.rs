@@ -1,4 +1,7 @@
-//! Requests that this node's own replica carries out.
+//! Gives requests to this node's own replicas, and answers those that Raft finishes.
+//!
+//! A command's caller travels with its entry, and is answered by the state machine. A read, a
+//! membership change or a transfer waits here under its ticket until the shard reports its end.
 
 use std::collections::BTreeSet;
 
@@ -16,20 +19,22 @@ enum Awaited {
     Handover,
 }
 
+/// The requests that local replicas are working on, and what is known of full disks.
 #[derive(Debug, Default)]
 pub(super) struct Serving {
     awaited: FxHashMap<Ticket, Awaited>,
     last_ticket: Ticket,
-    /// Who waits for the node's leaderships to be handed over, and for how many.
+    /// The caller that waits for this host's leaderships to be handed over, and how many transfers are
+    /// left.
     handover: Option<(CallerId, usize)>,
     /// This node's disk is short of room.
     pub(super) is_full: bool,
-    /// The linked peers whose disks are.
+    /// The linked peers whose disks are short of room.
     pub(super) full_peers: BTreeSet<NodeId>,
 }
 
 impl Serving {
-    /// Tickets grow, so they also give requests their order.
+    /// Issues a ticket. Tickets only grow, so they also give requests their order.
     pub(super) fn next_ticket(&mut self) -> Ticket {
         self.last_ticket.0 += 1;
         self.last_ticket
@@ -40,7 +45,8 @@ impl Serving {
         !self.is_full && self.full_peers.is_empty()
     }
 
-    /// Gives the request back if the replica cannot take it just now.
+    /// Starts a request on the local replica, or refuses it. Gives it back if the replica cannot take
+    /// it just now.
     pub(super) fn serve<S>(&mut self, core: &mut Core<S>, mut queued: Queued) -> Option<Queued> {
         let (id, caller, ticket) = (queued.request.partition, queued.request.caller, queued.ticket);
         let started = match &mut queued.request.operation {
@@ -83,7 +89,8 @@ impl Serving {
         None
     }
 
-    /// One of the shard's tickets has ended. Gives the request back if it is to be tried again.
+    /// Handles the end of one of the shard's tickets. A confirmed read is queued for the state machine,
+    /// behind the entries that it must see. Gives the request back if it is to be routed again.
     pub(super) fn finish<S>(
         &mut self,
         core: &mut Core<S>,
@@ -137,14 +144,15 @@ impl Serving {
         }
     }
 
-    /// A command that no quorum stores would hold up all that follow it, even deletions.
+    /// Whether a command must be refused because this disk is full, or no quorum has room for it. In
+    /// the log, a command that no quorum stores would hold up all that follow it, even deletions.
     fn lacks_room<S>(&self, core: &Core<S>, id: PartitionId, command: &[u8]) -> bool {
         if self.all_have_room() {
             return false;
         }
         let is_linked = |node| node == core.shard.node() || core.shard.is_linked(node);
         let has_room = |node| is_linked(node) && !self.full_peers.contains(&node);
-        // With no quorum even of full nodes, room is not what is missing.
+        // If the linked nodes are no quorum even with the full ones, then room is not what is missing.
         let others_lack_it = core.shard.membership(id).is_some_and(|membership| {
             membership.is_quorum(is_linked) && !membership.is_quorum(has_room)
         });

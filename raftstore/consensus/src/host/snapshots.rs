@@ -1,8 +1,8 @@
-//! Snapshots that somebody waits for: finding one to send to a follower, cutting the log for a
-//! caller, and installing one that has come.
+//! Snapshots that somebody waits for: finding one to send to a follower, cutting the log for a caller,
+//! and installing one that a leader has sent (InstallSnapshot, in section 5.1 of the Raft thesis).
 //!
 //! An install goes in this order: the file is verified and synced, the journal records it, and the
-//! state machine restores it. A crash before the record loses only a file, and one after it makes
+//! state machine restores it. A crash before the record loses only a file, and a crash after it makes
 //! the next open restore again.
 
 use super::compaction::{make_durable, take_snapshot};
@@ -11,7 +11,8 @@ use super::core::Core;
 use super::{Effect, OutgoingSnapshot, Record, Refusal, Snapshot, StoredSnapshot, Task};
 use crate::{CallerId, Header, Index, NodeId, Retention, Slot, SnapshotMeta};
 
-/// A caller wants the log dropped up to `index`, whatever followers may need.
+/// Cuts the log up to `index` for a caller, after a save if one is needed. No entries are kept for
+/// followers, and none is cut that has not been handed to the state machine.
 pub(super) fn truncate<S: Snapshot>(
     core: &mut Core<S>,
     settings: &LogSettings,
@@ -25,7 +26,8 @@ pub(super) fn truncate<S: Snapshot>(
     serve_save_waiters(core, settings, slot, None);
 }
 
-/// Raft wants a snapshot sent to the follower on `to`.
+/// Sends a snapshot to the follower on `to`, whose entries have been compacted. Takes one first if
+/// there is none to send.
 pub(super) fn repair<S: Snapshot>(
     core: &mut Core<S>,
     settings: &LogSettings,
@@ -34,7 +36,7 @@ pub(super) fn repair<S: Snapshot>(
     header: Header,
 ) {
     let work = core.replicas[slot].compactor.work();
-    // The end of the one that is on its way will make Raft look again.
+    // If a snapshot is already on its way there, its end will make Raft look at the follower again.
     if !work.sending.contains(&to) {
         work.save_waiters
             .retain(|waiter| !matches!(waiter, SaveWaiter::Send(node, _) if *node == to));
@@ -84,6 +86,7 @@ pub(super) fn serve_save_waiters<S: Snapshot>(
     compactor.tidy();
 }
 
+/// Tells all who wait for a save that it will not come.
 pub(super) fn fail_save_waiters<S>(core: &mut Core<S>, slot: Slot, refusal: &Refusal) {
     let replica = &mut core.replicas[slot];
     let (id, work) = (replica.id, replica.compactor.work.as_mut());
@@ -95,6 +98,8 @@ pub(super) fn fail_save_waiters<S>(core: &mut Core<S>, slot: Slot, refusal: &Ref
     }
 }
 
+/// Has the runtime send a snapshot. An inline one counts as delivered at once, since it travels in
+/// order with the log's messages.
 fn send<S: Snapshot>(core: &mut Core<S>, slot: Slot, outgoing: OutgoingSnapshot<S>) {
     let (id, to) = (outgoing.header.group, outgoing.to);
     if !core.shard.is_linked(to) {
@@ -107,6 +112,7 @@ fn send<S: Snapshot>(core: &mut Core<S>, slot: Slot, outgoing: OutgoingSnapshot<
     core.emit(Effect::SendSnapshot(slot, Box::new(outgoing)));
 }
 
+/// Handles the end of a snapshot file's transfer to `to`.
 pub(super) fn on_sent<S: Snapshot>(
     core: &mut Core<S>,
     settings: &LogSettings,
@@ -122,7 +128,8 @@ pub(super) fn on_sent<S: Snapshot>(
     serve_save_waiters(core, settings, slot, None);
 }
 
-/// Makes the snapshot that Raft accepted in this turn the replica's own.
+/// Records the snapshot that Raft has accepted as the replica's own. The snapshot that it replaces is
+/// discarded only once that record is durable, since a restart would need it until then.
 pub(super) fn record_install<S: Snapshot>(core: &mut Core<S>, slot: Slot, meta: SnapshotMeta) {
     let replica = &mut core.replicas[slot];
     let (partition, is_transient) = (replica.id, replica.compactor.on_disk);
@@ -134,7 +141,8 @@ pub(super) fn record_install<S: Snapshot>(core: &mut Core<S>, slot: Slot, meta: 
     replaced.into_iter().for_each(|replaced| core.after_sync(Effect::Discard(replaced)));
 }
 
-/// The install that ends at `index` is durable, so the state machine may restore it.
+/// Has the state machine restore the installed snapshot that ends at `index`. The install is durable by
+/// now.
 pub(super) fn restore<S: Snapshot>(
     core: &mut Core<S>,
     settings: &LogSettings,
@@ -148,7 +156,8 @@ pub(super) fn restore<S: Snapshot>(
     let on_disk = compactor.on_disk;
     let recorded = &mut compactor.work().recorded;
     let content = recorded.clone().expect("a restore follows an install");
-    // Only an in-memory machine's file is of any use afterwards.
+    // After the restore, only an in-memory machine's snapshot file is still of use: for a restart, or
+    // to send to a follower.
     recorded.take_if(|content| on_disk || content.is_inline());
     core.totals.log_bytes -= compactor.restart(index, content.bytes(), settings);
     // The snapshot at index 1 may be a founder's own first state, which nobody has sent.

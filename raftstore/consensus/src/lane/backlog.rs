@@ -1,7 +1,8 @@
-//! The blocks that one end of a lane holds, from their arrival until nobody needs them.
+//! The blocks that one end of a lane holds. A follower keeps a block until it has released it. A leader
+//! keeps it until every follower has acknowledged it and has been sent a watermark for it.
 //!
-//! Each run is linked to the run of its group before it. So the runs of one group can be found
-//! without a search, when that group is asked about or leaves the lane.
+//! Each run points to the previous run of its group. So the runs of one group can be found without a
+//! scan of the blocks, when that group is asked about or leaves the lane.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,13 +12,15 @@ use crate::context::Context;
 use crate::output::Output;
 use crate::{CallerId, Change, LaneId, Release, RunId, Slot, WriteId};
 
+/// What happens to a run when its block is released.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum RunState {
-    /// It is released with its block, and its group is not told.
+    /// The run goes to the state machine, and its group is not told.
     Plain,
-    /// Its group must be visited when it is released.
+    /// The run's group is visited first, because it has earlier entries of its own to hand to the state
+    /// machine, or a read that waits for entries.
     Watched,
-    /// It was refused, or its group has left the lane. The lane does nothing more for it.
+    /// The run is skipped, because it was refused or its group has left the lane.
     Void,
 }
 
@@ -30,26 +33,28 @@ pub(super) struct Mark {
     pub(super) state: RunState,
 }
 
+/// A block in a backlog.
 #[derive(Debug)]
 pub(super) struct Held {
-    /// The last run of the block before.
+    /// The last run of the previous block. This block's runs are numbered from the next one.
     pub(super) start: RunId,
-    /// The batch that makes it durable.
+    /// The batch that makes the block durable, or 0 if none of its runs is written.
     pub(super) write: WriteId,
     pub(super) block: Arc<Block>,
-    /// One for each run.
+    /// A mark for each run.
     pub(super) marks: Vec<Mark>,
-    /// One for each command, on a leader, until the block is released.
+    /// The caller of each command. Only a leader has them, and only until the block is released.
     pub(super) callers: Vec<CallerId>,
 }
 
 impl Held {
+    /// The block's last run.
     pub(super) fn end(&self) -> RunId {
         RunId(self.start.0 + self.marks.len() as u64)
     }
 }
 
-/// Where a run is in a backlog.
+/// Where a run is in a backlog: which block holds it, and at what position among that block's runs.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Place {
     pub(super) id: RunId,
@@ -57,18 +62,22 @@ pub(super) struct Place {
     pub(super) position: usize,
 }
 
+/// The blocks of one end of a lane, oldest first, and how far that end has come with them.
 #[derive(Debug, Default)]
 pub(super) struct Backlog {
     pub(super) blocks: VecDeque<Held>,
-    /// The last run that has been added, that is durable, and that has been released.
+    /// The last run that has been added.
     pub(super) end: RunId,
+    /// The last run that is durable on this node.
     pub(super) durable: RunId,
+    /// The last run that has been released.
     pub(super) released: RunId,
 }
 
 impl Backlog {
     /// Adds a block, and has the host write all its runs that are not void. A refused run is never
-    /// written, so no replay of the journal can bring it back.
+    /// written: it failed the log check, and a replay of the journal would add it to the log
+    /// regardless.
     pub(super) fn push(
         &mut self,
         context: &mut Context,
@@ -100,6 +109,9 @@ impl Backlog {
     }
 
     /// The position of the next block to release, if it is durable and ends at `committed` or before.
+    ///
+    /// Both ends wait for their own sync, so a state machine is never ahead of its own log. On a
+    /// leader, this wait is also what makes the leader's copy count towards the quorum (rule 4).
     pub(super) fn releasable(&self, committed: RunId) -> Option<usize> {
         let next = self.first_after(self.released);
         (self.blocks.get(next)?.end() <= committed.min(self.durable)).then_some(next)

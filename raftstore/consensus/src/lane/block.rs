@@ -1,4 +1,7 @@
-//! A block: the commands that one lane took in one turn, sorted by group, in one buffer.
+//! A block: the commands that one lane took in one turn, arranged by group, in one buffer.
+//!
+//! The leader gathers commands in an [`OpenBlock`], and turns that into a [`Block`] when the turn ends
+//! or the block is full.
 
 use std::ops::Range;
 
@@ -11,12 +14,13 @@ use crate::{
 
 const ID_BYTES: usize = size_of::<RequestId>();
 
-/// Consecutive commands of one group, which share all but their bytes.
+/// Consecutive commands of one group in a block. Their entries share a term and a clock reading, so
+/// those are stored once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
-    /// The group.
+    /// The group whose log the commands belong to.
     pub group: PartitionId,
-    /// The term of its leader.
+    /// The term of the group's leader, and so of every entry in the run.
     pub term: Term,
     /// The tag of that term.
     pub tag: TermTag,
@@ -24,7 +28,7 @@ pub struct Run {
     pub first: Index,
     /// The partition clock when the leader took the last command.
     pub clock: Elapsed,
-    /// Each command starts with a request id.
+    /// Whether each command starts with a request id. Either all of a run's commands have one, or none.
     pub has_requests: bool,
     /// Which of the block's commands these are. There is at least one.
     pub commands: Range<u32>,
@@ -54,8 +58,8 @@ pub struct Block {
 }
 
 impl Block {
-    /// A block from its parts, unless they do not fit each other. The runs must name the commands
-    /// in order, and `lengths` has the length of each in `data`.
+    /// Builds a block from its parts, or returns `None` if they do not fit each other. The runs must
+    /// cover all the commands, in order, and `lengths` gives the length of each command in `data`.
     pub fn new(
         time: Timestamp,
         runs: Vec<Run>,
@@ -117,7 +121,7 @@ impl Block {
         self.entries_from(run, |span| self.data.slice(span))
     }
 
-    /// The entries of `run`, in memory of their own.
+    /// The entries of `run`, copied so that they do not keep the block in memory.
     pub fn copy_entries(&self, run: &Run) -> impl ExactSizeIterator<Item = Entry> {
         self.entries_from(run, |span| Bytes::copy_from_slice(&self.data[span]))
     }
@@ -133,7 +137,8 @@ impl Block {
         self.data.len() + (self.bounds.len() - 1) * size_of::<Entry>()
     }
 
-    /// The same block, with only the runs whose position passes `keep`.
+    /// A block with only the runs whose position passes `keep`. It shares the whole buffer, so its runs
+    /// no longer cover every command.
     pub(super) fn filtered(&self, keep: impl Fn(usize) -> bool) -> Self {
         let runs = self.runs.iter().enumerate().filter(|(at, _)| keep(*at));
         let runs = runs.map(|(_, run)| run.clone()).collect();
@@ -164,12 +169,13 @@ impl Block {
     }
 }
 
-/// The block that a lane is filling. Commands come in any order, and are sorted when it ends.
+/// The block that a leader is filling. The commands of different groups arrive interleaved, and are
+/// sorted into their runs when the block ends.
 #[derive(Debug, Default)]
 pub(super) struct OpenBlock {
     /// Until the block ends, each run's range of commands starts at 0 and only counts them.
     pub(super) runs: Vec<Run>,
-    /// Each command, after the position of its run.
+    /// Each command in order of arrival, with the position of its run and its caller.
     commands: Vec<(u32, Proposal, CallerId)>,
     data_bytes: usize,
 }
@@ -191,6 +197,7 @@ impl OpenBlock {
         // The next block will be much like this one.
         let next_runs = Vec::with_capacity(self.runs.len());
         let mut runs = std::mem::replace(&mut self.runs, next_runs);
+        // A counting sort: give each run its range, and then place each command in its run's range.
         let mut start = 0;
         for run in &mut runs {
             let count = std::mem::replace(&mut run.commands, start..start).end;

@@ -1,4 +1,4 @@
-//! The following end of a lane: it checks each run, and answers for whole blocks.
+//! The following end of a lane: it checks each run, and acknowledges whole blocks.
 
 use std::sync::Arc;
 
@@ -10,16 +10,19 @@ use crate::context::{Context, PeerShard};
 use crate::groups::Groups;
 use crate::{LaneId, PartitionId, RunId, ShardBody, Slot};
 
-/// A lane as its leader names it.
+/// Identifies a lane to a follower: the leader's shard, and that shard's id for the lane.
 pub(super) type Source = (PeerShard, LaneId);
 
+/// The state that only the following end of a lane has.
 #[derive(Debug)]
 pub(super) struct Follower {
     pub(super) source: Source,
     /// The last watermark received.
     pub(super) committed: RunId,
-    /// What the leader has yet to be told, before any acknowledgement that would cover it.
+    /// The exceptions that have not been sent yet. Each names a group, and a run of it that was refused
+    /// or is the newest one that the group took back.
     pub(super) exceptions: Vec<(PartitionId, RunId)>,
+    /// The last run that the leader has been told is durable here.
     acknowledged: RunId,
 }
 
@@ -28,7 +31,12 @@ impl Follower {
         Self { source, committed: RunId(0), exceptions: Vec::new(), acknowledged: RunId(0) }
     }
 
-    /// Tells the leader what is new, in one message for all groups.
+    /// Sends the leader one acknowledgement for all groups, if there is any news, and drops the blocks
+    /// that have been released.
+    ///
+    /// The acknowledgement covers only synced runs, and takes every pending exception with it (rule 3).
+    /// If an exception came later, the leader could first commit a run that this follower has refused,
+    /// or that its group has overwritten since it left the lane.
     pub(super) fn answer(&mut self, context: &mut Context, backlog: &mut Backlog) {
         if self.acknowledged < backlog.durable || !self.exceptions.is_empty() {
             self.acknowledged = backlog.durable;
@@ -40,7 +48,7 @@ impl Follower {
     }
 }
 
-/// What a leader has sent on a lane.
+/// The contents of a [`ShardBody::Replicate`] message.
 pub(crate) struct Replication {
     pub(crate) left_out: Vec<PartitionId>,
     pub(crate) block: Option<Arc<Block>>,
@@ -48,7 +56,13 @@ pub(crate) struct Replication {
 }
 
 impl Lanes {
-    /// Takes a leader's message. Unless the disk `has_room`, every run is refused.
+    /// Takes a leader's message: first the groups that have left, then the block, and then the
+    /// watermark. Unless the disk `has_room`, every run is refused.
+    ///
+    /// Each run must pass the equivalent of the consistency check in AppendEntries (rule 1; section 3.5
+    /// of the Raft thesis). The replica itself checks a group's first run, in [`join`](Self::join).
+    /// Each later run must [continue](Self::continues) the tail, so by induction the log still matches
+    /// the leader's.
     pub(crate) fn follow(
         &mut self,
         groups: &mut Groups,
@@ -60,6 +74,8 @@ impl Lanes {
         let known = self.sources.get(&source).copied();
         let id = known.unwrap_or_else(|| self.add_lane(End::Follower(Follower::new(source))));
         self.sources.insert(source, id);
+        // These groups leave before the watermark moves (rule 5). It may pass their runs though those
+        // never had a quorum, and leaving voids the runs so that they are not released.
         for group in left_out {
             if self.tails.get(&group).is_some_and(|tail| tail.lane == id) {
                 self.leave_quietly(groups, context, group);
@@ -95,8 +111,9 @@ impl Lanes {
         }
     }
 
-    /// Whether `run` follows the tail that its group has in this lane. The group would have left the
-    /// lane had its term, its bond or its log changed in any other way.
+    /// Whether `run` directly follows the tail that its group has in this lane, in the same term. The
+    /// replica need not be asked: it would have left the lane had its term, its bond or its log changed
+    /// in any other way.
     #[inline]
     fn continues(&self, lane: LaneId, run: &Run) -> bool {
         self.tails.get(&run.group).is_some_and(|tail| {
@@ -104,8 +121,8 @@ impl Lanes {
         })
     }
 
-    /// Puts the run's group in the lane, if the replica accepts the run. The block that is being
-    /// taken follows the run `start`.
+    /// Puts the run's group in the lane if the replica accepts the run, and returns whether it does.
+    /// `start` is the last run before the block that is being taken.
     #[cold]
     fn join(
         &mut self,
@@ -116,7 +133,8 @@ impl Lanes {
         run: &Run,
         start: RunId,
     ) -> bool {
-        // A sound leader never sends a group's runs with a gap in one block.
+        // The group already has a run in this block, which this run does not continue. A sound leader
+        // never sends that, and the group cannot leave with a run that is not yet in the backlog.
         if self.tails.get(&run.group).is_some_and(|tail| tail.lane == lane && tail.newest > start) {
             return false;
         }

@@ -12,31 +12,37 @@ use crate::context::{Context, PeerShard};
 use crate::links::Traffic;
 use crate::{CallerId, Index, LaneId, NodeId, PartitionId, Proposal, RunId, ShardBody};
 
-/// One of the shards that a lane leads to.
+/// One of the shards that a lane sends its blocks to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Follower {
     pub(crate) shard: PeerShard,
+    /// Whether the replicas there are voters. Passive members get the blocks too.
     pub(crate) votes: bool,
 }
 
-/// What all groups of a lane have in common.
+/// What all groups of a lane have in common: their linked followers, and how many of those a commit
+/// needs. A shard leads one lane for each route.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Route {
     followers: SmallVec<[Follower; 2]>,
-    /// How many voters among them make a quorum together with the leader.
+    /// How many voters among the followers make a quorum together with the leader.
     needed: usize,
 }
 
 impl Route {
-    /// The route of groups that have this many `voters`, unless the followers are too few.
+    /// The route of groups that have this many `voters`, the leader included. Returns `None` if the
+    /// voters among `followers` are too few for a quorum.
     pub(crate) fn new(followers: SmallVec<[Follower; 2]>, voters: usize) -> Option<Self> {
         let needed = voters / 2;
         let has_quorum = followers.iter().filter(|follower| follower.votes).count() >= needed;
         has_quorum.then_some(Self { followers, needed })
     }
 
-    /// A lane goes at the pace of its slowest follower, so it takes nothing while any lacks room. It
-    /// goes past the window only while no group waits for that, which it would otherwise starve.
+    /// Whether every follower has room for another block. A lane goes at the pace of its slowest
+    /// follower, so it takes nothing while any lacks room.
+    ///
+    /// A lane may overfill a send window, up to `lane_bytes`, but only while no group waits for that
+    /// window. Otherwise the lane would keep the window full and starve the group.
     pub(super) fn has_room(&self, Context { links, settings, .. }: &Context) -> bool {
         self.nodes().all(|node| match links.is_awaited(node, Traffic::Small) {
             true => links.has_room(node, Traffic::Small),
@@ -49,15 +55,16 @@ impl Route {
     }
 }
 
+/// The state that only the leading end of a lane has.
 #[derive(Debug)]
 pub(super) struct Leader {
     pub(super) route: Route,
     /// How far each follower of the route has acknowledged.
     acknowledged: SmallVec<[RunId; 2]>,
     open: OpenBlock,
-    /// One for each run of the open block.
+    /// A mark for each run of the open block.
     pub(super) open_marks: Vec<Mark>,
-    /// The groups that have left with unreleased runs, until the followers are told.
+    /// The groups that have left with unreleased runs, and that the followers have not been told of.
     pub(super) left_out: Vec<PartitionId>,
     /// The last watermark sent.
     announced: RunId,
@@ -78,7 +85,7 @@ impl Leader {
         }
     }
 
-    /// Whether the open block takes another command. Room is asked for once for each block.
+    /// Whether the open block takes another command. The windows are checked only for a block's first.
     pub(super) fn has_room(&self, context: &Context) -> bool {
         !self.open_marks.is_empty() || self.route.has_room(context)
     }
@@ -87,7 +94,8 @@ impl Leader {
         self.open.weight() >= context.settings.block_bytes
     }
 
-    /// Adds a command to the open block, which follows the run `sealed`.
+    /// Adds a command to the open block, and moves the group's tail past it. `sealed` is the last run
+    /// before the open block.
     pub(super) fn push(
         &mut self,
         context: &Context,
@@ -99,10 +107,12 @@ impl Leader {
         let has_requests = proposal.request.is_some();
         let (first, clock) = (tail.last + 1, tail.clock.stamp(context.now));
         tail.last = first;
+        // The command extends the group's run in the open block, if it has one of the same kind.
         let open = tail.newest.0.checked_sub(sealed.0 + 1).map(|position| position as usize);
         let position = match open.filter(|&at| self.open.runs[at].has_requests == has_requests) {
             Some(position) => {
-                // The run's earlier commands may take a later reading, but none an earlier one.
+                // A run has one clock reading, so it takes the latest. An earlier one would backdate
+                // this command, and a lease that it takes would end too soon.
                 self.open.runs[position].clock = clock;
                 position
             }
@@ -124,14 +134,19 @@ impl Leader {
         self.open.push(position, proposal, caller);
     }
 
-    /// The open block's run with this id, and its mark.
+    /// The run `id` and its mark, if that run is in the open block, which follows the run `sealed`.
     pub(super) fn open_run(&self, sealed: RunId, id: RunId) -> Option<(&Run, &Mark)> {
         let position = id.0.checked_sub(sealed.0 + 1)? as usize;
         Some((&self.open.runs[position], &self.open_marks[position]))
     }
 
-    /// Sends the open block and gives it to the journal. The watermark goes with it, or by itself if
-    /// somebody waits for it.
+    /// Sends the open block to the followers and gives it to the journal, so that the leader's write
+    /// overlaps theirs (section 10.2.1 of the Raft thesis). The watermark goes with the block, or by
+    /// itself if `must_announce` is set. Then drops the blocks that no follower needs any more.
+    ///
+    /// Every watermark takes `left_out` with it (rule 5). The watermark moves past void runs as past
+    /// any other, though they may have had no quorum. A follower that did not know that their group had
+    /// left would apply them as committed.
     pub(super) fn send(&mut self, context: &mut Context, lane: LaneId, backlog: &mut Backlog) {
         let is_wanted =
             std::mem::take(&mut self.must_announce) && self.announced < backlog.released;
@@ -159,7 +174,8 @@ impl Leader {
         backlog.drop_through(needed_by_none);
     }
 
-    /// The follower `from` holds the runs up to `durable`. Its exceptions have been dealt with.
+    /// Records that the follower `from` durably holds the runs up to `durable`, and gives their room
+    /// back to its window. The caller must have handled the follower's exceptions.
     pub(super) fn acknowledge(
         &mut self,
         context: &mut Context,
@@ -178,17 +194,24 @@ impl Leader {
         }
     }
 
-    /// The last run that a quorum holds, once the leader holds it too. Passive members do not count.
+    /// The last run that enough voting followers hold to make a quorum with the leader. The runs up to
+    /// there are committed once they are durable here too, which [`Backlog::releasable`] checks.
+    ///
+    /// One count serves all groups, because they have the same voters among these followers and need as
+    /// many of them (rule 4). Passive members do not count. Raft may commit by counting copies only for
+    /// entries of the leader's own term (section 3.6.2 of the Raft thesis), and every run is of that
+    /// term.
     pub(super) fn committed(&self, backlog: &Backlog) -> RunId {
         let followers = self.route.followers.iter().zip(&self.acknowledged);
         let mut votes: SmallVec<[RunId; 4]> =
             followers.filter(|(follower, _)| follower.votes).map(|(_, run)| *run).collect();
         votes.sort_unstable();
+        // A lone voter needs no follower, so all its runs qualify.
         votes.get(votes.len() - self.route.needed).copied().unwrap_or(backlog.end)
     }
 
-    /// How much each follower holds of a group. `runs` are the ids and last indexes of the group's
-    /// held runs, newest first, and all followers hold the entries up to `floor`.
+    /// Works out each follower's match index for one group. `runs` has the id and the last index of
+    /// each of the group's held runs, newest first. All followers hold the entries up to `floor`.
     pub(super) fn matched(
         &self,
         runs: &[(RunId, Index)],

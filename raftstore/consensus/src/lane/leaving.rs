@@ -7,7 +7,17 @@ use crate::groups::Groups;
 use crate::{LaneId, NodeId, PartitionId, RunId};
 
 impl Lanes {
-    /// Takes a group out of its lane, if it is in one.
+    /// Takes a group out of its lane, if it is in one. The group takes back its unreleased entries, and
+    /// goes on as if it had appended them itself.
+    ///
+    /// This must happen before any input that could depend on the end of the group's log, or change
+    /// that end, its term or its role (rule 2). For example, a replica that voted without those entries
+    /// would compare too short a log (section 3.6.1 of the Raft thesis). It could then elect a leader
+    /// that lacks entries which it has acknowledged, and which may have committed.
+    ///
+    /// If the group had unreleased runs, the other end is told: by a leader in `left_out`, and by a
+    /// follower in an exception. The group finishes those entries on the ordinary path, and holds up no
+    /// other.
     pub(crate) fn leave(&mut self, groups: &mut Groups, context: &mut Context, group: PartitionId) {
         let Some((id, newest)) = self.leave_quietly(groups, context, group) else {
             return;
@@ -30,7 +40,7 @@ impl Lanes {
     ) {
         let chosen = self.tails.iter().filter(|(_, tail)| test(tail));
         let mut chosen: Vec<_> = chosen.map(|(group, _)| *group).collect();
-        // In order of id they mostly lie in order in memory.
+        // Sorted by id, the groups mostly lie in order in memory.
         chosen.sort_unstable();
         for (at, &group) in chosen.iter().enumerate() {
             groups.look_ahead(&chosen[at..], |group| *group);
@@ -38,8 +48,8 @@ impl Lanes {
         }
     }
 
-    /// Takes a group out of its lane, and tells nobody. If it had runs that were not released, returns
-    /// the lane and the newest of them.
+    /// Takes a group out of its lane without telling the other end. If the group had unreleased runs,
+    /// voids them, and returns the lane and the newest of them.
     pub(super) fn leave_quietly(
         &mut self,
         groups: &mut Groups,
@@ -47,6 +57,7 @@ impl Lanes {
         group: PartitionId,
     ) -> Option<(LaneId, RunId)> {
         let &Tail { lane: id, newest, .. } = self.tails.get(&group)?;
+        // Only runs in the backlog can be taken back, so an open block that has one is sent first.
         if let Some(Lane { end: End::Leader(leader), backlog, .. }) = self.lanes.get_mut(&id)
             && newest > backlog.end
         {
@@ -70,12 +81,14 @@ impl Lanes {
         (!places.is_empty()).then_some((id, newest))
     }
 
-    /// A run of the group is about to be released, so the group first hands its own entries to the
-    /// state machine. If it cannot, it leaves the lane and takes the run with it.
+    /// Prepares a watched group for the release of one of its runs. Entries must reach the state
+    /// machine in order, so the group first hands over those that it appended before it joined the
+    /// lane. If it cannot, it leaves the lane and takes the run with it.
     pub(super) fn drain(&mut self, groups: &mut Groups, context: &mut Context, id: PartitionId) {
         if let Some(open) =
             groups.touch(id).filter(|open| open.is_in_lane && !open.group.is_drained())
         {
+            // The run has committed, and so has every entry before it in the log.
             open.group.commit_all();
             open.group.flush(context);
             if !open.group.is_drained() {
@@ -84,7 +97,12 @@ impl Lanes {
         }
     }
 
-    /// Ends the lanes to and from `peer`. What they have not acknowledged counts for nothing.
+    /// Ends the lanes to and from `peer`, whose link has ended. Runs that were not acknowledged by then
+    /// get no credit from the lane.
+    ///
+    /// A lane cannot go on over the next link (rule 6). Acknowledgements and watermarks are cumulative,
+    /// so after a lost message they would cover runs whose exception, or whose group's leaving, was
+    /// never heard of.
     pub(crate) fn close_those_of(
         &mut self,
         groups: &mut Groups,
@@ -97,6 +115,7 @@ impl Lanes {
         ids.into_iter().for_each(|id| self.close(groups, context, id));
     }
 
+    /// Ends a lane, after taking all its groups out.
     pub(super) fn close(&mut self, groups: &mut Groups, context: &mut Context, id: LaneId) {
         if self.lanes[&id].groups > 0 {
             self.leave_where(groups, context, |tail| tail.lane == id);

@@ -1,4 +1,7 @@
-//! What a lane can tell about one of its groups, by following that group's runs backward.
+//! What a lane can tell about one of its groups.
+//!
+//! A lane counts acknowledgements and commits by run number, and keeps no match index or commit index
+//! for each group. When a group needs those, they are worked out here by following its runs backward.
 
 use smallvec::SmallVec;
 
@@ -9,14 +12,17 @@ use crate::groups::OpenGroup;
 use crate::{Index, LaneId, PartitionId, RunId};
 
 impl Lanes {
-    /// How far its lane has come with a group, if it is in one.
+    /// How far the group's lane has come with it, or `None` if the group is in no lane.
     pub(crate) fn state(&self, group: PartitionId) -> Option<TailState> {
         let tail = self.tails.get(&group)?;
         let Lane { end, backlog, .. } = &self.lanes[&tail.lane];
-        // What precedes the group's first run is the group's own, and the lane knows nothing of it.
+        // The last index before a run. The entries before the group's first run are the group's own,
+        // and the lane knows nothing of them, so that gives 0.
         let before = |run: &Run, mark: &Mark| {
             if mark.previous == RunId(0) { Index(0) } else { run.first - 1 }
         };
+        // Walk back from the tail, through the open block and then the backlog. `released` ends up
+        // before the oldest unreleased run, and `dropped` before the oldest run that is still held.
         let (mut previous, mut released, mut dropped) = (tail.newest, tail.last, tail.last);
         while let End::Leader(leader) = end
             && let Some((run, mark)) = leader.open_run(backlog.end, previous)
@@ -32,7 +38,8 @@ impl Lanes {
                 released = dropped;
             }
         }
-        // A leader drops a block only when every follower holds it, and has been sent its commit.
+        // A leader drops a block only when every follower holds it and has been sent its commit. So
+        // `dropped` is a floor for what each follower holds, and for what it has been told.
         let matched = match end {
             End::Leader(leader) => leader.matched(&runs, dropped),
             End::Follower(_) => SmallVec::new(),
@@ -48,7 +55,8 @@ impl Lanes {
         }
     }
 
-    /// Notes whether a group in a lane must be visited when its runs are released.
+    /// Sets whether a group in a lane must be visited when its runs are released. Turning that on also
+    /// marks the unreleased runs that the group already has.
     pub(crate) fn set_watched(&mut self, group: PartitionId, is_watched: bool) {
         let tail = self.tails.get_mut(&group).expect("the group has a tail");
         if std::mem::replace(&mut tail.is_watched, is_watched) || !is_watched {
@@ -65,7 +73,7 @@ impl Lanes {
         lane.backlog.mark_unreleased(newest, RunState::Watched);
     }
 
-    /// Whether the group is in `lane`, and joined it after the run `run`.
+    /// Whether the group leads in `lane`, and is known to have joined it after the run `run`.
     pub(super) fn has_joined_after(&self, group: PartitionId, lane: LaneId, run: RunId) -> bool {
         let Some(tail) = self.tails.get(&group).filter(|tail| tail.lane == lane) else {
             return false;

@@ -1,32 +1,46 @@
 //! Lanes: replicating the commands of many groups as whole blocks.
 //!
-//! On the ordinary path every command costs its group an append to each follower, their replies and
-//! several flushes. A *lane* does that work once for all groups that have the same leader's shard
-//! and the same followers' shards:
+//! On the *ordinary path*, a busy group sends its own append to each follower, counts the replies, and
+//! is flushed several times. With thousands of groups that costs more than the commands do. A *lane*
+//! does the work once for all groups that have their leaders on one shard and their followers on the
+//! same shards. It extends the batching and pipelining of section 10.2.2 of Diego Ongaro's Raft thesis,
+//! "Consensus: Bridging Theory and Practice", from one log to many.
 //!
-//! 1. The leader puts a turn's commands into one [`Block`], with a [`Run`] for each group. The block
-//!    goes to each follower and to the journal.
-//! 2. A follower checks each run against its group's [`Tail`], and journals the block.
-//! 3. After its sync it acknowledges the block with one number, and lists the groups that it excepts.
-//! 4. Once a quorum has acknowledged, the leader *releases* the block to the state machines. It tells
-//!    the followers with one watermark, and they release the block too.
+//! # The path of a command
+//!
+//! 1. The leader puts a turn's commands into one [`Block`] (`block.rs`). Consecutive commands of one
+//!    group form a [`Run`], and the lane numbers its runs in order. The block goes to each follower and
+//!    to the journal at the same time (`leader.rs`).
+//! 2. A follower checks each run against its group's [`Tail`], the lane's record of where that log ends
+//!    (`tail.rs`), and journals the runs that pass (`follower.rs`).
+//! 3. After its sync, the follower acknowledges the whole block with one run number. It adds an
+//!    *exception* for each group whose runs it has refused or no longer vouches for.
+//! 4. Once a quorum has acknowledged, the leader *releases* the block: it hands it to the state
+//!    machines. It tells the followers with a *watermark*, the number of the last run that it has
+//!    released, and they release the block too.
+//!
+//! Each end keeps its blocks in a [`Backlog`] meanwhile. `lookup.rs` works out one group's progress
+//! from that backlog, and `leaving.rs` gives a group its entries back. The shard calls all of this.
+//! Lanes reach groups through [`Groups`] and put their output in the [`Context`]; they do no I/O, read
+//! no clock and never block.
 //!
 //! # Why this is still Raft
 //!
-//! A lane holds only the end of a group's log, and does only one thing with it: it adds commands
-//! within one term and one membership. The [`Group`](crate::group::Group) holds the rest of the log,
-//! and every rule. Before a group gets any input that could depend on the end of its log, or change
-//! its term, role or log, it *leaves* the lane: it takes the unreleased entries back, and goes on as
-//! if it had appended them itself. So a vote always sees the whole log.
+//! A lane holds only the end of a group's log, and does only one thing with it: it adds commands within
+//! one term and one membership. The [`Group`](crate::group::Group) keeps the rest of the log, and every
+//! rule. A run stands for an AppendEntries request (section 3.5), an acknowledgement for a successful
+//! reply to each run that it covers, and the watermark for each group's commit index. Six rules make
+//! that true, and the code that enforces each one gives the argument:
 //!
-//! The runs of a group that has left are void, and both ends learn that in time:
-//!
-//! - A follower sends an exception for them no later than the acknowledgement that covers them. So
-//!   the leader never counts a run that was refused, or that may have been overwritten.
-//! - A leader names the group no later than the watermark that passes them. So a follower never takes
-//!   a run for committed that had no quorum.
-//!
-//! Both rely on the order of a link, and a lane ends when any of its links does.
+//! 1. A run passes Raft's log check ([`Lanes::follow`]).
+//! 2. Every other decision sees the whole log, because a group *leaves* its lane first
+//!    ([`Lanes::leave`]).
+//! 3. An acknowledgement counts only what the follower holds durably ([`follower::Follower::answer`],
+//!    [`Lanes::on_acknowledgement`]).
+//! 4. A commit needs a quorum in the leader's own term ([`Leader::committed`]).
+//! 5. A watermark commits only runs that had that quorum ([`Leader::send`]).
+//! 6. A lane lives on one set of links ([`Lanes::close_those_of`]). Unlike Raft's own messages, a
+//!    lane's must arrive once each and in order.
 
 mod backlog;
 mod block;
@@ -53,40 +67,49 @@ pub(crate) use leader::{Follower, Route};
 use tail::Tail;
 pub(crate) use tail::TailState;
 
-/// How often a group in a lane is looked at. It then stores its commit index, and leaves the lane if
-/// it has been idle since the last time, so that an idle group has no tail.
+/// How often each group in a lane is *reviewed*. The group then stores its commit index. If it has had
+/// no run since its last review, it also leaves the lane, so that an idle group has no tail.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
 
+/// Which end of a lane this shard is, with the state that only that end needs.
 #[derive(Debug)]
 enum End {
     Leader(Leader),
     Follower(follower::Follower),
 }
 
+/// One end of one lane.
 #[derive(Debug)]
 struct Lane {
     end: End,
     backlog: Backlog,
-    /// How many groups are in it.
+    /// How many groups are in the lane.
     groups: usize,
-    /// It is in the list of lanes that have work in this turn.
+    /// The lane is in [`Lanes::dirty`].
     is_stirred: bool,
 }
 
 /// All lanes that a shard leads or follows.
 #[derive(Debug, Default)]
 pub(crate) struct Lanes {
+    /// The tail of each group that is in a lane. A group is in one lane at most.
     tails: FxHashMap<PartitionId, Tail>,
+    /// Every lane, by this shard's own id for it.
     lanes: FxHashMap<LaneId, Lane>,
+    /// The lanes that this shard leads.
     routes: FxHashMap<Route, LaneId>,
+    /// The lanes that this shard follows.
     sources: FxHashMap<Source, LaneId>,
+    /// The lanes that have work in this turn.
     dirty: Vec<LaneId>,
+    /// When each group is next reviewed, soonest first.
     reviews: VecDeque<(Instant, PartitionId)>,
     last_id: LaneId,
 }
 
 impl Lanes {
-    /// Adds a command for a group that is in a lane already, or gives it back.
+    /// Adds a command for a group that already leads in a lane. Gives the command back if the group
+    /// does not, if the command is too large, or if a follower's window is full.
     #[inline]
     pub(crate) fn extend(
         &mut self,
@@ -115,12 +138,13 @@ impl Lanes {
     }
 
     /// Loads the tails of these groups into the processor's cache. In one tight loop the waits for main
-    /// memory overlap, where one by one they would add up.
+    /// memory overlap, whereas between commands they would add up.
     pub(crate) fn warm(&self, groups: impl Iterator<Item = PartitionId>) {
         std::hint::black_box(groups.filter(|group| self.tails.contains_key(group)).count());
     }
 
-    /// Puts a leader that is in no lane into one, if it is fit for that, with its first command.
+    /// Puts a leader that is in no lane into the lane for its route, and adds its first command. Gives
+    /// the command back if the group is not fit for a lane, or the lane cannot take the command.
     pub(crate) fn lead(
         &mut self,
         context: &mut Context,
@@ -142,7 +166,11 @@ impl Lanes {
         self.extend(context, id, proposal, caller)
     }
 
-    /// Takes a follower's answer.
+    /// Takes a follower's acknowledgement of the runs up to `durable`.
+    ///
+    /// The exceptions are handled first (rule 3). Each takes its group out of the lane, which voids the
+    /// group's unreleased runs. Otherwise the acknowledgement would count towards a quorum for entries
+    /// that the follower does not hold.
     pub(crate) fn on_acknowledgement(
         &mut self,
         groups: &mut Groups,
@@ -152,7 +180,8 @@ impl Lanes {
         durable: RunId,
     ) {
         for (group, run) in exceptions {
-            // A group that has joined again since has a newer run, which is answered by itself.
+            // If the group has left and joined again since that run, the exception is out of date. The
+            // follower checks the group's later runs afresh, and answers for them separately.
             if !self.has_joined_after(group, id, run) {
                 self.leave(groups, context, group);
                 groups
@@ -168,14 +197,15 @@ impl Lanes {
         }
     }
 
-    /// A leader has ended a lane.
+    /// Ends a lane that this shard follows, because its leader has closed it.
     pub(crate) fn on_close(&mut self, groups: &mut Groups, context: &mut Context, source: Source) {
         if let Some(&id) = self.sources.get(&source) {
             self.close(groups, context, id);
         }
     }
 
-    /// A batch that holds a block of this lane is durable.
+    /// Notes that a batch which holds a block of this lane is durable, so that the lane acknowledges or
+    /// releases the block in this turn.
     pub(crate) fn on_synced(&mut self, id: LaneId) {
         if self.lanes.contains_key(&id) {
             self.mark_dirty(id);
@@ -228,8 +258,9 @@ impl Lanes {
         }
     }
 
-    /// Sends the watermarks that no block has carried, and ends the lanes that are empty. Returns the
-    /// groups that are due to store their commit index.
+    /// Does the periodic upkeep: sends the watermarks that no block has carried, ends the led lanes
+    /// that are empty, and reviews the groups that are due. Returns the reviewed groups, which may have
+    /// a commit index to store.
     pub(crate) fn tick(&mut self, groups: &mut Groups, context: &mut Context) -> Vec<PartitionId> {
         for id in self.routes.values().copied().collect::<Vec<_>>() {
             let lane = &self.lanes[&id];
@@ -263,6 +294,7 @@ impl Lanes {
         reviewed
     }
 
+    /// Whether any lane has work in this turn.
     pub(crate) fn is_stirred(&self) -> bool {
         !self.dirty.is_empty()
     }
@@ -289,6 +321,7 @@ impl Lanes {
         self.last_id
     }
 
+    /// Puts a group into the lane that `tail` names.
     fn add_tail(
         &mut self,
         context: &Context,

@@ -1,9 +1,35 @@
-//! Many groups on one thread. A shard visits only the groups that an input touched or whose timer is
-//! due, so a settled group costs nothing but its memory.
+//! The shard: all the Raft groups of one worker, and the machinery that they share.
 //!
-//! An input reaches its group through one of two doors. [`Shard::touch`] first takes the group out of
-//! its lane, and suits every input. [`Shard::visit`] leaves it there, and suits only those that do not
-//! care where the log ends.
+//! A group is a plain struct, with no task, timer or file of its own. The shard calls it only when an
+//! input has touched it or its timer is due. A group is *settled* when it needs no timer: its linked
+//! members are bonded, they have acknowledged everything, and no request is pending. Such a group costs
+//! nothing but its memory.
+//!
+//! | A group alone would have | The groups of a shard share |
+//! | --- | --- |
+//! | heartbeats | one for each pair of nodes, by way of [bonds](crate::links) |
+//! | timers | one set of [timers](crate::timers), which holds only unsettled groups |
+//! | an election at each timeout | a [window of campaigns](crate::campaigns) |
+//! | flow control | the [send windows](crate::links) of each link |
+//! | appends and their replies | the blocks of a [lane](crate::lane) |
+//! | a sync for each write | one batch of writes for each flush |
+//! | a round of messages for reads | one [`ShardBody::Confirm`] to each peer's shard in a turn |
+//!
+//! The host feeds inputs in through the methods of this file, which change state and mark groups as
+//! touched. `turn.rs` then flushes the touched groups and the lanes into an
+//! [`Outbox`](crate::output::Outbox), which the host drains. The shard imports the groups, the lanes
+//! and the tables above, and knows nothing of the host. It does no I/O, reads no clock and never
+//! blocks.
+//!
+//! # Reaching a group that is in a lane
+//!
+//! A lane holds the end of its groups' logs, so each input must take the right way to its group:
+//!
+//! - [`Shard::touch`] first takes the group out of its lane. It is safe for every input.
+//! - [`Shard::visit`] leaves the group in its lane, and tells it what the lane has released. It suits
+//!   only inputs that do not care where the log ends.
+//! - Reads, syncs and routine replies do not even need that. They use [`Groups::touch`], and the flush
+//!   brings the group up to date.
 
 mod turn;
 
@@ -36,17 +62,18 @@ pub(crate) struct Shard {
     lanes: Lanes,
     memberships: SharedMemberships,
     timers: Timers,
-    /// How many groups need their timer.
+    /// How many groups need their timer. `timers` may also hold entries that are no longer needed.
     unsettled: u32,
     wakes: Wakes,
     unsaved_commits: UnsavedCommits,
-    /// When the journal last finished a batch, or was given one while it had none.
+    /// When the journal last finished a batch, or was given one while it had none. A stall is timed
+    /// from here.
     journal_moved: Instant,
 }
 
 impl Shard {
-    /// An empty shard. `seed` is all of its randomness, and is new with each start. The groups that
-    /// `losses` strand go on without those nodes.
+    /// An empty shard. All of its randomness comes from `seed`, which must differ with each start. The
+    /// groups that `losses` strand go on without the lost nodes.
     pub(crate) fn new(
         node: NodeId,
         worker: WorkerId,
@@ -100,12 +127,13 @@ impl Shard {
         self.context.wall_clock = wall_clock;
     }
 
-    /// Call this before each of a run of inputs, with those that follow it. It only makes them faster.
+    /// Prefetches groups. Call this before each of a series of inputs, with those that follow it. It
+    /// has no effect but speed.
     pub(crate) fn look_ahead<T>(&self, following: &[T], group: impl Fn(&T) -> PartitionId) {
         self.groups.look_ahead(following, group);
     }
 
-    /// The same for commands that may go into lanes.
+    /// Prefetches the tails of groups that are about to get commands. It has no effect but speed.
     pub(crate) fn expect_commands(&self, groups: impl Iterator<Item = PartitionId>) {
         self.lanes.warm(groups);
     }
@@ -127,8 +155,8 @@ impl Shard {
         self.groups.insert(id, Group::open(&mut self.context, id, opening));
     }
 
-    /// Closes a replica. The next flush holds its withdrawals, its last writes, and an end for each
-    /// of its tickets and callers. Returns the highest id that the group has had on this node.
+    /// Closes a replica. The next flush holds its withdrawals, its last writes, and an outcome for each
+    /// of its tickets and callers. Returns the highest replica id that the group has had on this node.
     pub(crate) fn close(&mut self, id: PartitionId) -> Option<ReplicaId> {
         self.lanes.leave(&mut self.groups, &mut self.context, id);
         self.wakes.clear(id);
@@ -137,7 +165,8 @@ impl Shard {
         Some(open.group.close(&mut self.context))
     }
 
-    /// Appends a command for a group that is in a lane, or gives it back.
+    /// Appends a command by the fast path, which touches only the group's tail. Gives the command back
+    /// if the group does not lead in a lane, or the lane cannot take it.
     #[inline]
     pub(crate) fn propose_in_lane(
         &mut self,
@@ -148,7 +177,8 @@ impl Shard {
         self.lanes.extend(&mut self.context, id, proposal, caller)
     }
 
-    /// Appends a command, or gives it back if this replica takes none now.
+    /// Appends a command: to the group's lane, to a lane that the group can join, or else by the
+    /// ordinary path. Gives the command back if this replica takes none now.
     pub(crate) fn propose(
         &mut self,
         id: PartitionId,
@@ -158,6 +188,7 @@ impl Shard {
         let Err(proposal) = self.propose_in_lane(id, proposal, caller) else {
             return Ok(());
         };
+        // The command's index follows the end of the log, so the group needs that end back first.
         self.lanes.leave(&mut self.groups, &mut self.context, id);
         let Some(open) = self.groups.touch(id) else {
             return Err(proposal);
@@ -171,7 +202,9 @@ impl Shard {
         self.groups.get(id).is_none_or(|open| open.group.has_room_for_large(&self.context))
     }
 
-    /// Starts a linearizable read, on a leader or a follower.
+    /// Starts a linearizable read, on a leader or a follower. The group stays in its lane. Its flush
+    /// learns what the lane has released before it picks the read's index, so the index covers every
+    /// acknowledged write.
     pub(crate) fn read(&mut self, id: PartitionId, ticket: Ticket) -> Result<(), Failure> {
         self.groups.touch(id).ok_or(Failure::NotLeader)?.group.read(ticket)
     }
@@ -198,12 +231,14 @@ impl Shard {
         group.transfer(context, to, ticket)
     }
 
-    /// The node is shutting down: none of its replicas will campaign again.
+    /// Notes that the node is shutting down, so that none of its replicas campaigns again.
     pub(crate) fn retire(&mut self) {
         self.context.retiring = true;
     }
 
-    /// A message has come on the current link to `from`.
+    /// Takes a message for one group, which has come on the current link to `from`. If the group is not
+    /// open or the journal has stalled, the message is dropped, though a pre-vote is still refused and
+    /// an inquiry about a closed group goes to the host.
     pub(crate) fn receive(&mut self, from: NodeId, message: Message) {
         let (header, id, is_stalled) =
             (message.header, message.header.group, self.context.journal_stalled);
@@ -219,6 +254,8 @@ impl Shard {
             }
             return;
         };
+        // Any message but a routine one first takes the group out of its lane. A RequestVote, for
+        // example, must be judged against the whole log, with the entries that only the lane holds.
         if !open.is_in_lane || open.group.handles_in_lane(&message) {
             open.group.receive(&mut self.context, from, message);
         } else if let Some((group, context)) = self.touch(id) {
@@ -226,8 +263,8 @@ impl Shard {
         }
     }
 
-    /// A message for this whole shard has come on the current link to `node`. Unless the disk
-    /// `has_room`, no entry is taken from it.
+    /// Takes a message for this whole shard, which has come on the current link to `node`. Unless the
+    /// disk `has_room`, every run in it is refused.
     pub(crate) fn receive_for_shard(
         &mut self,
         node: NodeId,
@@ -245,12 +282,19 @@ impl Shard {
                 lanes.on_acknowledgement(groups, context, (from, lane), exceptions, durable)
             }
             ShardBody::Close(lane) => lanes.on_close(groups, context, (from, lane)),
+            // This is the round of messages that ReadIndex needs (section 6.4 of the Raft thesis), for
+            // many groups at once. The answer keeps only the replicas that are bonded to the asker at
+            // this moment, in the term asked about. A replica cuts its bond before it enters a later
+            // term, and enters a term before it votes in it. So none of them had voted for a successor
+            // when the reads of `round` arrived.
             ShardBody::Confirm(round, mut asked) => {
                 asked.retain(|it| {
                     groups.get(it.group).is_some_and(|open| open.group.is_bonded_as(node, *it))
                 });
                 context.send_to_shard(from, ShardBody::Confirmed(round, asked));
             }
+            // Each group counts its own quorum, and only for the reads up to `round`. A later read may
+            // have arrived after the peer answered, and after a successor was elected.
             ShardBody::Confirmed(round, confirmed) => {
                 for bonded in confirmed {
                     if let Some(open) = groups.touch(bonded.group) {
@@ -272,8 +316,8 @@ impl Shard {
         answer_inquiry(&mut self.context, to, inquiry, last, summary);
     }
 
-    /// A snapshot has come, and is verified and synced. Returns whether the host must keep it for
-    /// the [`Install`](crate::Write::Install) that follows.
+    /// Takes a snapshot that has been received, verified and synced. Returns whether the host must keep
+    /// it for the [`Install`](crate::Write::Install) that follows.
     pub(crate) fn receive_snapshot(
         &mut self,
         from: NodeId,
@@ -286,21 +330,23 @@ impl Shard {
             })
     }
 
-    /// The snapshot for `to` has been given to the shard there, or could not be.
+    /// Reports whether the snapshot for the node `to` was `delivered` to the shard there.
     pub(crate) fn snapshot_sent(&mut self, id: PartitionId, to: NodeId, delivered: bool) {
         if let Some((group, context)) = self.touch(id) {
             group.snapshot_sent(context, to, delivered);
         }
     }
 
-    /// Where a snapshot that ends at `index` stands, if the log still reaches back that far.
+    /// The metadata for a snapshot that ends at `index`, if the log still reaches back that far.
     pub(crate) fn snapshot_meta(&mut self, id: PartitionId, index: Index) -> Option<SnapshotMeta> {
         self.visit(id)?.0.snapshot_meta(index)
     }
 
-    /// The state machine, or a snapshot whose record precedes this turn's writes, is durable up to
-    /// `through`. Drops the log up to there, now or when the followers within `retention` have it.
-    /// Returns the index before the log's first entry.
+    /// Drops the log up to `through`, either now or once the followers within `retention` have those
+    /// entries. Returns the index before the log's first entry.
+    ///
+    /// The state up to `through` must be durable in the state machine, or be in a snapshot whose record
+    /// precedes this turn's writes.
     pub(crate) fn compact(
         &mut self,
         id: PartitionId,
@@ -310,15 +356,15 @@ impl Shard {
         self.visit(id).map_or(Index(0), |(group, _)| group.compact(through, retention))
     }
 
-    /// The host has read the entries for `fetch`: the first few, or none if they were gone.
+    /// Takes the entries that have been read for `fetch`: the first few, or none if they were gone.
     pub(crate) fn fetched(&mut self, id: PartitionId, fetch: Fetch, entries: Vec<Entry>) {
         if let Some((group, context)) = self.touch(id) {
             group.on_fetched(context, fetch, entries);
         }
     }
 
-    /// Says whether a replica's state machine is too far behind to be given more entries, and whether
-    /// it has stalled.
+    /// Reports whether a replica's state machine is too far behind to be given more entries (`paused`),
+    /// and whether it has `stalled`.
     pub(crate) fn set_backlog(&mut self, id: PartitionId, paused: bool, stalled: bool) {
         if let Some((group, context)) = self.touch(id) {
             group.pause_apply(paused);
@@ -333,9 +379,10 @@ impl Shard {
         }
     }
 
-    /// A leader's state machine next needs to run once the partition clock reaches `wake`.
+    /// Has a leader append a tick entry once the partition clock reaches `wake`, when its state machine
+    /// next needs to run.
     ///
-    /// The leader then appends a tick and forgets the wake. So the host calls this after the machine
+    /// The leader forgets the wake when it appends the tick. So the host calls this after the machine
     /// has applied any tick, a new leader's first entry included, and whenever the wake changes.
     pub(crate) fn set_wake(&mut self, id: PartitionId, wake: Option<Elapsed>) {
         match wake {
@@ -344,14 +391,15 @@ impl Shard {
         }
     }
 
-    /// The batch that holds all that has been written so far, and what follows from it in the next
-    /// flush. It will be reported as synced even if it is empty.
+    /// Returns the id of the batch that the next flush ends. Once that batch is durable, so is all that
+    /// has been written up to that flush. It will be reported as synced even if it is empty.
     pub(crate) fn await_batch(&mut self) -> WriteId {
         self.context.unsynced.is_awaited = true;
         self.context.writing
     }
 
-    /// The batch `id` is durable, and so are all before it.
+    /// Reports that the batch `id` is durable, and so are all before it. This frees what waited for the
+    /// disk: acknowledgements, votes and requests for votes.
     pub(crate) fn synced(&mut self, id: WriteId) {
         self.context.synced = self.context.synced.max(id);
         self.journal_moved = self.context.now;
@@ -366,6 +414,8 @@ impl Shard {
         }
         self.set_journal_stalled(false);
         for (to, message) in messages {
+            // A candidate sends its own vote to itself, so that the vote counts only once it is
+            // durable.
             if to == self.context.node {
                 self.receive(to, message);
             } else {
@@ -374,17 +424,22 @@ impl Shard {
         }
     }
 
-    /// A link to `peer` has begun. Any earlier one has been reported as ended.
+    /// Reports that a link to `peer` has begun. Any earlier link must have been reported as ended.
+    /// Every group leaves its lane, since a lane serves only the followers that were linked when it was
+    /// made.
     pub(crate) fn link_up(&mut self, peer: NodeId) {
         self.context.links.insert(peer);
         self.touch_all(|group, context| group.link_up(context, peer));
     }
 
-    /// The link to `peer` has ended, and its bonds with it. The peer was last `heard` then.
+    /// Reports that the link to `peer` has ended, and its bonds and lanes with it. `heard` is when the
+    /// peer was last heard, from which its followers here time their elections.
     pub(crate) fn link_down(&mut self, peer: NodeId, heard: Instant) {
         self.lanes.close_those_of(&mut self.groups, &mut self.context, peer);
         self.touch_all(|group, context| group.link_down(context, peer, heard));
         self.context.links.remove(peer);
+        // What was meant for this link must not go out on the next, where the peer would take it for
+        // part of a bond or a lane that no longer exists.
         self.context.outbox.packets.retain(|(to, _)| *to != peer);
         self.context.questions.retain(|to, _| to.node != peer);
     }
@@ -403,7 +458,7 @@ impl Shard {
             || !(outbox.packets.is_empty() && outbox.outputs.is_empty() && questions.is_empty())
     }
 
-    /// This shard's bonds with each linked peer.
+    /// The digest of this shard's bonds with each linked peer.
     pub(crate) fn digests(&self) -> impl Iterator<Item = (NodeId, Digest)> {
         self.context.links.digests()
     }
@@ -413,7 +468,8 @@ impl Shard {
         self.timers.len() == 0 && self.context.campaigns.is_empty() && !self.lanes.is_busy()
     }
 
-    /// Every group that has not settled as a leader, some more than once, and maybe others.
+    /// Lists every group whose leader here has not settled. The list may repeat groups, and may include
+    /// others.
     pub(crate) fn unsettled(&self) -> impl Iterator<Item = PartitionId> {
         self.timers.groups().chain(self.lanes.unacknowledged())
     }
@@ -444,6 +500,9 @@ impl Shard {
         Some(status)
     }
 
+    /// Notes that the journal has stalled or recovered, and makes every replica give up or look for a
+    /// role. The node's heartbeats go on during a stall, so without these withdrawals the followers of
+    /// its leaders would wait for ever.
     fn set_journal_stalled(&mut self, stalled: bool) {
         if std::mem::replace(&mut self.context.journal_stalled, stalled) != stalled {
             self.touch_all(|group, context| {
@@ -453,20 +512,24 @@ impl Shard {
         }
     }
 
-    /// The group with its whole log, ready for any input.
+    /// Takes the group out of its lane, and returns it with its whole log, ready for any input. This
+    /// enforces rule 2 of [lanes](crate::lane).
     fn touch(&mut self, id: PartitionId) -> Option<(&mut Group, &mut Context)> {
         self.lanes.leave(&mut self.groups, &mut self.context, id);
         Some((&mut self.groups.touch(id)?.group, &mut self.context))
     }
 
-    /// The group, which knows all that its lane has released, and stays in that lane.
+    /// Returns the group after telling it all that its lane has released. The group stays in the lane,
+    /// so the input must neither depend on the end of the log nor change the log's end, the term or the
+    /// role.
     fn visit(&mut self, id: PartitionId) -> Option<(&mut Group, &mut Context)> {
         let open = self.groups.touch(id)?;
         self.lanes.update(&mut self.context, id, open);
         Some((&mut open.group, &mut self.context))
     }
 
-    /// For the rare events that concern every group. `input` says whether it changed one.
+    /// Takes every group out of its lane and gives it `input`, which returns whether the group needs a
+    /// flush. This is only for the rare events that concern every group.
     fn touch_all(&mut self, mut input: impl FnMut(&mut Group, &mut Context) -> bool) {
         self.lanes.leave_all(&mut self.groups, &mut self.context);
         self.groups.visit_all(|group| input(group, &mut self.context));

@@ -1,5 +1,9 @@
-//! What a shard does by itself: it runs the timers that are due, and works out what follows from a
-//! turn's inputs.
+//! The work that a shard does by itself: running the timers that are due, and flushing.
+//!
+//! A *flush* works out the writes, messages and entries to apply that follow from the inputs so far.
+//! However many groups wrote, it ends with at most one batch for the journal. Batches thus grow with
+//! the load, and nothing waits to fill one. This is the batching of section 10.2.2 of the Raft thesis,
+//! applied across groups.
 
 use super::Shard;
 use crate::groups::OpenGroup;
@@ -9,7 +13,9 @@ use crate::output::Outbox;
 const WARM_GROUPS: usize = 512;
 
 impl Shard {
-    /// Runs the timers that are due. Call it a few times in each heartbeat.
+    /// Does all that is due by the clock: the check for a stalled journal, group timers, campaigns,
+    /// wakes, lane upkeep and the storing of commit indexes. Call it a few times in each heartbeat
+    /// interval.
     pub(crate) fn tick(&mut self) {
         let now = self.context.now;
         if !self.context.syncing.is_empty()
@@ -20,6 +26,7 @@ impl Shard {
         self.run_timers();
         self.begin_campaigns();
         while let Some((id, wake)) = self.wakes.take_due(now) {
+            // Looking at a wake leaves the group in its lane. Only appending the tick takes it out.
             let due = self.visit(id).and_then(|(group, _)| group.tick_due(wake));
             let later = match due {
                 Some(due) if due <= now => {
@@ -48,8 +55,10 @@ impl Shard {
         }
     }
 
-    /// Does the lanes' and the reads' work for the whole turn, and flushes.
+    /// Ends the turn: flushes the touched groups, and does the work that lanes and reads save up for a
+    /// whole turn.
     pub(crate) fn end_turn(&mut self) -> &mut Outbox {
+        // Lanes release first, because a release can touch groups, which this flush must then see.
         self.lanes.release(&mut self.groups, &mut self.context);
         self.flush_groups();
         self.lanes.send(&mut self.context);
@@ -57,7 +66,8 @@ impl Shard {
         self.end_batch()
     }
 
-    /// Works out what follows from the inputs to single groups, while those are still in the cache.
+    /// Flushes the touched groups in the middle of a turn, while they are still in the processor's
+    /// cache. Open blocks and the questions for reads wait for the end of the turn.
     pub(crate) fn flush(&mut self) -> &mut Outbox {
         self.flush_groups();
         self.end_batch()
@@ -66,11 +76,14 @@ impl Shard {
     fn run_timers(&mut self) {
         let now = self.context.now;
 
+        // The more groups are busy, the longer each waits before it sends a commit notice or a retry.
         self.context.lull = self.context.settings.lull(self.timers.len());
         self.context.slack = self.context.settings.slack(self.unsettled);
         while let Some((slot, due)) = self.timers.take_due(now) {
             for (at, &id) in due.iter().enumerate() {
                 self.groups.look_ahead(&due[at..], |id| *id);
+                // Timers are never cancelled, so this entry may have been replaced by an earlier one,
+                // or its group may have settled.
                 let is_needed = |open: &mut OpenGroup| {
                     open.timer.take_if(|timer| *timer == slot).is_some()
                         && (open.is_unsettled || open.is_touched)
@@ -78,6 +91,8 @@ impl Shard {
                 if self.groups.get_mut(id).is_some_and(is_needed)
                     && let Some(open) = self.groups.touch(id)
                 {
+                    // A group in a lane does not know where its log ends, so only its reads are
+                    // retried.
                     match open.is_in_lane {
                         true => open.group.retry_reads(),
                         false => open.group.on_timer(&mut self.context),
@@ -87,6 +102,7 @@ impl Shard {
         }
     }
 
+    /// Starts as many of the queued campaigns as there is room for.
     fn begin_campaigns(&mut self) {
         let context = &mut self.context;
         context.campaigns.advance(context.now);
@@ -102,6 +118,7 @@ impl Shard {
         }
     }
 
+    /// Flushes each touched group, and then sets its timer or notes that it has settled.
     fn flush_groups(&mut self) {
         // Groups that waited for room in a window go first, or busy ones could starve them.
         while let Some((peer, id)) = self.context.links.next_with_room() {
@@ -111,8 +128,8 @@ impl Shard {
         }
         let context = &mut self.context;
         let mut touched = std::mem::take(&mut self.groups.touched);
-        // A tick or a link can touch more groups than stay in the cache. In order of id they mostly
-        // lie in order in memory, here and wherever their messages and writes go.
+        // A tick or a link event can touch more groups than stay in the cache. Sorted by id, they
+        // mostly lie in order in memory, both here and wherever their messages and writes go.
         let are_cold = touched.len() > WARM_GROUPS;
         if are_cold {
             touched.sort_unstable();
@@ -126,7 +143,8 @@ impl Shard {
             };
             open.is_touched = false;
             self.lanes.update(context, id, open);
-            // A follower that is told an index to read at also needs the watermark for it.
+            // A follower that is given a read index cannot apply that far until the watermark reaches
+            // it, so the lane sends the watermark in this turn.
             if open.is_in_lane && open.group.has_remote_reads() {
                 self.lanes.announce(id);
             }
@@ -159,6 +177,8 @@ impl Shard {
         self.groups.touched = touched;
     }
 
+    /// Closes the current batch of writes, if it holds any or something waits for it, and gives its id
+    /// to the outbox.
     fn end_batch(&mut self) -> &mut Outbox {
         let context = &mut self.context;
         context.outbox.write_id = None;

@@ -1,7 +1,8 @@
-//! Whole clusters in one thread, on a simulated clock, network and disk.
+//! Runs whole clusters in one thread, on a simulated clock, network and disk.
 //!
-//! `harness` hosts the code that ships and checks Raft's safety after every turn. `scripts` walks it
-//! through known faults, one story each, and `seeded` through random ones.
+//! `harness` runs the same hosts as a real node, and checks Raft's safety after every flush. `scripts`
+//! leads it through known races, one for each test, and `seeded` through random faults. A run depends
+//! only on its seed, so any failure can be replayed:
 //!
 //! ```text
 //! SIMULATOR_SEEDS=0..100000 cargo test --release -p raftstore-consensus --test simulator seeds_

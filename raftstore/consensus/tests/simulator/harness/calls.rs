@@ -1,4 +1,4 @@
-//! Who waits for a host, and the requests and answers that cross a link.
+//! The callers that wait for a host's answer, and the forwarded requests and answers that cross a link.
 
 use consensus::host::{Forward, LeaderHint, Refusal, Request, Source};
 use consensus::{CallerId, LinkId, NodeId, PartitionId, Ticket};
@@ -8,6 +8,7 @@ use super::network::{Channel, Packet};
 use super::node::Node;
 use super::world::World;
 
+/// Who stands behind a [`CallerId`].
 #[derive(Debug)]
 pub(super) enum Waiter {
     /// A client, whose request the history knows by this ticket.
@@ -23,13 +24,14 @@ pub(super) enum Waiter {
 pub(super) enum Outcome {
     /// This write has been applied, and got this number.
     Applied(Operation, u64),
-    /// A read has found this number.
+    /// A read has found that this many writes were applied.
     Read(u64),
     Done,
     Refused(Refusal),
     Redirected(LeaderHint),
 }
 
+/// A message between the routers of two nodes.
 #[derive(Clone, Debug)]
 pub(super) enum Call {
     Ask(Forward),
@@ -39,6 +41,7 @@ pub(super) enum Call {
 }
 
 impl Node {
+    /// Registers a waiter, and returns the id by which a host will answer it.
     pub(super) fn wait(&mut self, world: &mut World, waiter: Waiter) -> CallerId {
         let caller = CallerId(world.serial());
         self.callers.insert(caller, waiter);

@@ -12,7 +12,7 @@ use super::{Cluster, Operation};
 /// How a request is to reach a leader.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Routing {
-    /// The node that is asked must take it at once, or it fails.
+    /// The node that is asked must take the request at once, or the request fails.
     Direct,
     /// As through the handle of a replica, which waits this long for a leader and forwards to it.
     Local(Duration),
@@ -21,7 +21,7 @@ pub(crate) enum Routing {
 }
 
 impl Cluster {
-    /// A write that is not sent yet. One with a request id may be sent any number of times.
+    /// Creates a write without sending it. One that has a request id may be sent any number of times.
     pub(crate) fn prepare(
         &mut self,
         group: PartitionId,
@@ -35,7 +35,7 @@ impl Cluster {
         self.world.history.write(operation).group
     }
 
-    /// Gives a write to a node. Returns whether that believes that it leads.
+    /// Gives a write to a node. Returns whether that node believes that it leads.
     pub(crate) fn submit(&mut self, node: NodeId, operation: Operation) -> bool {
         let group = self.group_of(operation);
         self.submit_by(Routing::Direct, node, operation).is_ok()
@@ -50,7 +50,8 @@ impl Cluster {
     ) -> Result<Ticket, Failure> {
         let write = self.world.history.write(operation);
         let (group, proposal) = (write.group, write.proposal.clone());
-        // A repeat gets the number of the first attempt, whenever that was applied.
+        // Only writes with no request id are checked for order. A repeat gets the number of the first
+        // attempt, whenever that was applied.
         let is_ordered = proposal.request.is_none() && !matches!(routing, Routing::Direct);
         let incarnation =
             self.running(node).map(|(node, _)| node.incarnation).filter(|_| is_ordered);

@@ -14,9 +14,10 @@ use super::world::{Action, Config, ScheduledAction, World, milliseconds, slot};
 /// How much simulated time a condition gets to come true.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// A simulated cluster. Time passes only while a test runs it.
 pub(crate) struct Cluster {
     pub(crate) world: World,
-    /// `None` while the process is down.
+    /// Each node's process, or `None` while it is down.
     nodes: Vec<Option<Node>>,
 }
 
@@ -67,6 +68,8 @@ impl Cluster {
         }
     }
 
+    /// Gives an action to its process, unless a blocked wire or a freeze holds it back, or the process
+    /// has ended.
     fn dispatch(&mut self, ScheduledAction { node: id, incarnation, action }: ScheduledAction) {
         let world = &mut self.world;
         if let Action::Arrive(from, link, packet) = &action {
@@ -142,6 +145,7 @@ impl Cluster {
         }
     }
 
+    /// Stops a process without ending it. Its actions queue up until it is thawed.
     pub(crate) fn freeze(&mut self, id: NodeId) {
         if let Some((node, world)) = self.running(id) {
             trace!(world, "node {id} freezes");
@@ -221,7 +225,8 @@ impl Cluster {
         );
     }
 
-    /// The same for any packet. A lane needs all of its own, so the test must deliver those in order.
+    /// Like [`intercept`](Self::intercept), but for any packet. A lane needs all of its packets, so the
+    /// test must deliver those in order.
     pub(crate) fn intercept_packets(
         &mut self,
         picks: impl Fn(NodeId, NodeId, &Packet) -> bool + 'static,
@@ -256,7 +261,7 @@ impl Cluster {
         }
     }
 
-    /// Has a leader send a follower its snapshot, though that has not asked.
+    /// Has a leader send its snapshot to a follower, whether or not the follower needs one.
     pub(crate) fn push_snapshot(&mut self, from: NodeId, to: NodeId, group: PartitionId) {
         let (leader, follower) = (self.status(from, group), self.status(to, group));
         let (fingerprint, term) = (self.fingerprint(from, group), leader.view.term);
@@ -314,7 +319,8 @@ impl Cluster {
         }
     }
 
-    /// The same, with the save and the cut made at once. They are not durable yet.
+    /// Like [`truncate`](Self::truncate), but the save and the cut are made at once. They are not
+    /// durable yet.
     pub(crate) fn compact(&mut self, node: NodeId, group: PartitionId) {
         self.truncate(node, group);
         if let Some((node, world)) = self.running(node) {
@@ -350,7 +356,8 @@ impl Cluster {
         node.replicas[&group].machine.state
     }
 
-    /// Of the nodes that believe that they lead the group, the one with the latest term.
+    /// Of the nodes that believe that they lead the group, the one with the latest term. Impostors do
+    /// not count.
     pub(crate) fn leader(&self, group: PartitionId) -> Option<NodeId> {
         let views =
             self.nodes().filter_map(|node| Some((node.id, &node.replicas.get(&group)?.view)));

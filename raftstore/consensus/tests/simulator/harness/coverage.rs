@@ -23,12 +23,13 @@ paths! {
 }
 
 impl Path {
-    /// Whether only an operator error leads here.
+    /// Whether only an operator error leads to this path. Such paths come last in the list.
     pub(crate) fn follows_an_operator_error(self) -> bool {
         self as usize >= Self::Conflict as usize
     }
 }
 
+/// How often a run has taken each [`Path`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Coverage([u64; Path::ALL.len()]);
 

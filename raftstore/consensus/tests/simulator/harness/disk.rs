@@ -18,11 +18,11 @@ use super::{Coverage, Path};
 #[derive(Clone, Debug)]
 pub(super) enum Record {
     Write(PartitionId, Write),
-    /// Makes this the replica's snapshot. Before an install, the two are one step.
+    /// Makes this the replica's snapshot. If an install follows, a crash keeps both or neither.
     Snapshot(PartitionId, Content),
     /// Drops the replica and leaves a tombstone.
     Tombstone(PartitionId, ReplicaId),
-    /// Ends a batch of this shard.
+    /// Ends a batch of the shard with this number.
     End(usize, WriteId),
 }
 
@@ -57,7 +57,7 @@ impl Stored {
         position.index < self.compacted.index || self.term_at(position.index) == Some(position.term)
     }
 
-    /// The last membership among the entries after `index`, up to `through`.
+    /// The last membership among the entries after `after`, up to `through`.
     pub(super) fn membership_in(&self, after: Index, through: Index) -> Option<&Membership> {
         (after.0 + 1..=through.0).rev().find_map(|index| match &self.entry(Index(index))?.payload {
             Payload::Membership(membership) => Some(&**membership),
@@ -90,6 +90,8 @@ impl Stored {
     }
 }
 
+/// One node's disk. It holds each group twice: as written so far, and as it would be found if a crash
+/// lost every unsynced record.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Disk {
     written: Vec<Stored>,
@@ -104,7 +106,8 @@ pub(crate) struct Disk {
     /// The last stamp from each peer, in memory and as it was last stored.
     pub(super) heard: BTreeMap<NodeId, Stamp>,
     pub(super) stored_heard: BTreeMap<NodeId, Stamp>,
-    /// A peer has shown it to be an older copy, or an operator has given it up.
+    /// The node may not start: a peer has shown this disk to be an older copy, or the node has been
+    /// given up or is being kept away.
     pub(super) is_barred: bool,
     pub(super) losses: Losses,
     /// The nodes that have recorded this disk.
@@ -153,7 +156,7 @@ impl Disk {
         self.unsynced.len()
     }
 
-    /// How many records reach the end of the oldest unsynced batch.
+    /// How many unsynced records there are, up to the end of the oldest batch.
     pub(super) fn oldest_batch(&self) -> usize {
         let end = self.unsynced.iter().position(|(record, _)| matches!(record, Record::End(..)));
         end.map_or(self.unsynced.len(), |end| end + 1)

@@ -1,8 +1,9 @@
 //! What clients asked and were told, and the checks that they were told the truth.
 //!
-//! Each write gets a unique number in its group, and a read returns the latest number, so the order
-//! of all operations is known. It is a linearization exactly if it agrees with real time: whatever
-//! begins after a number was given to any client comes after that number.
+//! Each write gets a unique number in its group, and a read returns the latest number, so the order of
+//! all operations is known and needs no search. That order is a linearization exactly if it agrees with
+//! real time. So each operation notes its *floor*, the highest number that any client had been given
+//! when it began. A write must get a number above its floor, and a read must return at least its floor.
 //!
 //! A write may be in the log once for each attempt that was not refused as "not applied", and no more.
 
@@ -30,13 +31,14 @@ impl Operation {
     }
 }
 
+/// What is known of one write, over all its attempts.
 #[derive(Debug)]
 pub(super) struct Attempted {
     pub(super) group: PartitionId,
     pub(super) proposal: Proposal,
-    /// The highest number that any client knew when this began.
+    /// The highest number that any client knew when the write began.
     floor: u64,
-    /// Its number, once some replica has applied it.
+    /// The write's number, once some replica has applied it.
     number: Option<u64>,
     /// How many attempts may have reached a log, and the indexes at which it has been applied.
     pub(super) attempts: usize,
@@ -44,21 +46,25 @@ pub(super) struct Attempted {
     pub(super) is_acknowledged: bool,
 }
 
+/// A client's request, with what is needed to check its answer.
 #[derive(Debug)]
 pub(super) enum Request {
-    /// With the process that it went through, if that promises to keep it in order.
+    /// A write, with the process that it went through if that process promises to keep it in order.
     Write(Operation, Option<Incarnation>),
     Read {
         floor: u64,
     },
-    /// With the place, among the committed memberships, of the one that was in force when it began.
+    /// A membership change, with the position in the oracle's list of the last membership that had
+    /// committed when it began.
     Change(Vec<MemberChange>, usize),
     Transfer(NodeId),
 }
 
+/// The record of all clients' requests in one run.
 #[derive(Debug, Default)]
 pub(super) struct History {
     writes: Vec<Attempted>,
+    /// The highest number that any client has been given, in each group.
     floors: FxHashMap<PartitionId, u64>,
     /// The numbers of the writes that each process has acknowledged, in the order of their calls.
     sequences: FxHashMap<(Incarnation, PartitionId), BTreeMap<Ticket, u64>>,
@@ -111,7 +117,7 @@ impl History {
         self.open.insert(ticket, (node, group, request));
     }
 
-    /// Some replica has applied an attempt at `operation`.
+    /// Checks an attempt at `operation` that some replica has applied at `index`.
     pub(super) fn applied(&mut self, operation: Operation, index: Index, reply: Reply) {
         let write = &mut self.writes[operation.0];
         let first = *write.number.get_or_insert(reply.number);
@@ -131,6 +137,7 @@ impl History {
         );
     }
 
+    /// Checks that the writes through one process were applied in the order of their calls.
     fn check_order(
         &mut self,
         incarnation: Incarnation,
@@ -145,6 +152,7 @@ impl History {
         sequence.insert(ticket, number);
     }
 
+    /// Notes that a client has been given `number`, which raises the floor for all later operations.
     fn reveal(&mut self, group: PartitionId, number: u64) {
         let floor = self.floors.entry(group).or_default();
         *floor = number.max(*floor);
@@ -152,7 +160,7 @@ impl History {
 }
 
 impl World {
-    /// A client has its answer.
+    /// Ends a client's request, and checks that its answer is true.
     pub(super) fn conclude(&mut self, ticket: Ticket, outcome: Outcome) {
         let (node, group, request) = self.history.open.remove(&ticket).expect("the ticket is open");
         trace!(self, "node {node} group {group} ends {ticket:?} as {outcome:?}");

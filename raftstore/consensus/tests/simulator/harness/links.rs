@@ -1,4 +1,5 @@
-//! A node's links: dialling, heartbeats, and ends that each side notices at its own time.
+//! A node's side of its links: dialling, heartbeats, receiving, and the end of a link, which each side
+//! notices at its own time.
 
 use consensus::{Digest, HeartbeatEvent, LinkFault, LinkId, NodeId};
 
@@ -8,6 +9,7 @@ use super::node::{Host, Node};
 use super::world::World;
 
 impl Node {
+    /// Sends the heartbeats that are due, ends the links that have failed, and dials unlinked peers.
     pub(super) fn beat(&mut self, world: &mut World) {
         let shards = &self.shards;
         for (peer, event) in
@@ -95,6 +97,7 @@ impl Node {
         }
     }
 
+    /// Gives a packet to the host that it is for.
     pub(super) fn deliver(&mut self, world: &mut World, peer: NodeId, packet: consensus::Packet) {
         match &packet {
             consensus::Packet::Group(message) => {
@@ -121,6 +124,7 @@ impl Node {
     }
 }
 
+/// The digest of a node's bonds with `peer`, over all its shards.
 pub(super) fn digest(shards: &[Host], peer: NodeId) -> Digest {
     let digests = shards.iter().flat_map(Host::digests);
     let with_peer = digests.filter(|(node, _)| *node == peer);

@@ -1,4 +1,4 @@
-//! The state machine: it counts writes, and answers each with its number.
+//! The simulated state machine: it counts writes, and answers each with its number.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use bytes::Bytes;
 use consensus::{Admission, Command, Elapsed, Entry, Index, Payload, Receipt, RequestTable};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// All that tells two states apart.
+/// A state machine's state. Replicas that have applied the same index must have equal states.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct State {
     pub(crate) applied: Index,
@@ -20,7 +20,7 @@ pub(crate) struct State {
 /// One write in this many takes a lease, in the runs that have leases.
 const WRITES_PER_LEASE: u64 = 4;
 
-/// A machine at rest, in a snapshot or a store.
+/// A stored copy of a state machine, in a snapshot or an on-disk store.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Image {
     pub(super) state: State,
@@ -28,7 +28,7 @@ pub(super) struct Image {
 }
 
 impl Image {
-    /// What founders come with.
+    /// The first state that founders come with, in the runs that have one.
     pub(super) fn first() -> Self {
         Self { state: State { applied: Index(1), ..State::default() }, receipts: Vec::new() }
     }
@@ -41,6 +41,7 @@ pub(super) struct Reply {
     pub(super) is_repeat: bool,
 }
 
+/// A running state machine, with the request table that makes repeated commands harmless.
 #[derive(Debug, Default)]
 pub(super) struct Machine {
     pub(super) state: State,

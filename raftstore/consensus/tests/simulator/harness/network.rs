@@ -14,6 +14,7 @@ use super::calls::Call;
 use super::snapshots::SnapshotInFlight;
 use super::world::{Action, Config, World, slot};
 
+/// Anything that crosses a link.
 #[derive(Clone, Debug)]
 pub(super) enum Packet {
     Heartbeat(Heartbeat, Stamp),
@@ -46,12 +47,12 @@ impl Channel {
     }
 }
 
-/// What happens to messages though their link stays up, each in percent.
+/// The faults that hit messages though their link stays up. Each is a percentage of messages.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Noise {
     pub(crate) loss: u8,
     pub(crate) duplication: u8,
-    /// Sets a message back by up to `longest_delay`, behind later ones.
+    /// A delayed message arrives up to `longest_delay` late, behind later ones.
     pub(crate) delay: u8,
     pub(crate) longest_delay: Duration,
 }
@@ -65,18 +66,19 @@ pub(super) struct Wire {
     last_arrival: Vec<Instant>,
 }
 
-/// Picks messages by their sender, their receiver and themselves.
+/// Picks the packets to intercept, given the sender, the receiver and the packet.
 pub(super) type Filter = Box<dyn Fn(NodeId, NodeId, &consensus::Packet) -> bool>;
 
+/// All wires, and the faults that are set on them.
 pub(crate) struct Network {
     pub(crate) noise: Noise,
     /// Whether noise has hit any message so far.
     pub(crate) was_noisy: bool,
-    /// The most that each shard's log traffic takes, on top of the latency.
+    /// The longest extra delay on every channel but the urgent one.
     pub(crate) congestion: Duration,
-    /// The most that the bulk channels take, on top of that.
+    /// The longest further delay on the bulk channels.
     pub(crate) bulk_time: Duration,
-    /// The most that a snapshot takes to arrive, and at least half of that.
+    /// The longest that a snapshot file takes to arrive. It takes at least half of this.
     pub(crate) snapshot_time: Duration,
     /// The percentage of snapshots whose stream breaks.
     pub(crate) snapshot_failures: u8,
@@ -120,7 +122,8 @@ impl Network {
 }
 
 impl World {
-    /// Starts a link. Each end learns of it at its own time, and before any packet on it.
+    /// Starts a link, unless either node finds that the other runs on an older copy of its disk. Each
+    /// end learns of the link at its own time, and before any packet on it.
     pub(super) fn connect(&mut self, one: NodeId, other: NodeId) {
         let mut is_refused = false;
         for (node, witness) in [(one, other), (other, one)] {
@@ -144,6 +147,7 @@ impl World {
         }
     }
 
+    /// Schedules a packet's arrival, unless the filter or the noise takes it.
     pub(super) fn send(
         &mut self,
         from: NodeId,

@@ -17,6 +17,7 @@ pub(crate) type Host = consensus::host::Host<Content>;
 
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
+/// A node's process. A crash drops all of this, and leaves only the node's disk.
 pub(crate) struct Node {
     pub(super) id: NodeId,
     pub(super) incarnation: Incarnation,
@@ -26,22 +27,23 @@ pub(crate) struct Node {
     pub(super) replicas: BTreeMap<PartitionId, Replica>,
     /// The group in each slot of each shard, from its opening until it has closed.
     pub(super) slots: BTreeMap<(usize, u32), PartitionId>,
+    /// The groups whose apply queue has filled, until their host has been told.
     pub(super) paused: Vec<PartitionId>,
     pub(super) callers: BTreeMap<CallerId, Waiter>,
     /// The groups whose commit index this turn may move, even if they say nothing of it.
     pub(super) touched: Vec<PartitionId>,
-    /// What has come while the process is frozen; `None` while it runs.
+    /// The actions that have come while the process is frozen, or `None` while it runs.
     pub(super) backlog: Option<Vec<Action>>,
-    /// The process crashes once it has done this many more things that are not routine.
+    /// If set, the process crashes once it has handled this many more actions that are not routine.
     pub(crate) fuse: Option<u32>,
-    /// The most that a sync, and a batch of applies, take.
+    /// The longest that a sync, and a batch of applies, take.
     pub(crate) sync_time: Duration,
     pub(crate) apply_time: Duration,
     /// No sync ends while this is set.
     pub(crate) is_journal_hung: bool,
     /// Each process counts its monotonic clock from an origin of its own.
     pub(super) clock_offset: Duration,
-    /// When the oldest input came that a shard may not have been flushed after.
+    /// The arrival time of the oldest input that may not have been flushed yet.
     pub(super) unflushed_since: Option<Instant>,
     /// How many records the sync under way covers.
     syncing: Option<usize>,
@@ -150,7 +152,8 @@ impl Node {
         self.host(world, group).report(slot, update);
     }
 
-    /// A turn lasts a little while, so that it can hold any mix of inputs.
+    /// Starts a turn, unless one is under way. The turn ends a random moment later, so that it can hold
+    /// any mix of inputs.
     pub(super) fn begin_turn(&mut self, world: &mut World) {
         self.read_clocks(world);
         self.unflushed_since.get_or_insert(world.now);
@@ -166,12 +169,13 @@ impl Node {
         }
     }
 
-    /// Has this process do `action` within `most` from now.
+    /// Schedules `action` for this process, at a random moment within `most` from now.
     pub(super) fn soon(&self, world: &mut World, most: Duration, action: Action) {
         let at = world.now + world.up_to(most);
         world.schedule(at, self.id, Some(self.incarnation), action);
     }
 
+    /// Starts a sync of the journal, if it has unsynced records and no sync is under way.
     pub(super) fn start_sync(&mut self, world: &mut World) {
         let unsynced = world.disk(self.id).unsynced();
         if self.syncing.is_none() && unsynced > 0 {
@@ -218,7 +222,8 @@ impl Node {
     }
 }
 
-/// Wall clocks are as wrong as they can be: each reading is anywhere within a century.
+/// A wall clock reading that is as wrong as it can be: anywhere within a century. This shows up any
+/// dependence on wall clocks.
 pub(super) fn any_wall_clock(world: &mut World) -> Timestamp {
     Timestamp(world.up_to(YEAR * 100).as_millis() as u64)
 }

@@ -1,4 +1,5 @@
-//! An operator's errors, and an operator's remedies.
+//! The errors that an operator can make, such as wrong founders or an older copy of a disk, and the
+//! remedies, such as giving nodes up.
 
 use std::time::Duration;
 
@@ -45,7 +46,7 @@ impl Cluster {
         self.stored_state(node, group).map(|state| state.fingerprint).unwrap_or_default()
     }
 
-    /// The end of the stored log.
+    /// The position and term tag of the stored log's last entry.
     pub(crate) fn tagged_position(
         &self,
         node: NodeId,
@@ -100,7 +101,8 @@ impl Cluster {
         self.world.has_lost_writes = true;
     }
 
-    /// Stops all nodes, gives `lost` up on the others, and leaves those for the test to start.
+    /// Stops all nodes, and records on every disk that the `lost` nodes have been given up. The test
+    /// must start the survivors again.
     pub(crate) fn give_up(&mut self, lost: &[NodeId]) {
         self.accept_data_loss();
         for node in self.world.config.node_ids() {
@@ -111,7 +113,8 @@ impl Cluster {
         }
     }
 
-    /// Empties a contradicted replica, as a host does once its data has been set aside.
+    /// Empties a contradicted replica and opens it again, as a runtime does once it has set the
+    /// replica's data aside.
     pub(crate) fn refill(&mut self, node: NodeId, group: PartitionId) {
         let disk = self.world.disk(node);
         assert!(!disk.has_unsynced(group), "the replica's last writes are not durable");

@@ -1,6 +1,8 @@
 //! An observer of one group that sees every disk and message, and panics when Raft's safety breaks.
 //!
-//! It works quorums out for itself, so that a fault in the crate's own arithmetic cannot hide.
+//! Its checks include Election Safety, Log Matching, Leader Completeness and State Machine Safety, from
+//! figure 3.2 of the Raft thesis. It works quorums out for itself, so that a fault in the crate's own
+//! arithmetic cannot hide.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -17,6 +19,7 @@ use super::machine::{Image, State};
 use super::world::{Config, slot};
 use super::{Coverage, Path};
 
+/// All that has ever happened in one group, on any node.
 #[derive(Debug)]
 pub(super) struct Oracle {
     group: PartitionId,
@@ -66,7 +69,8 @@ impl Oracle {
         Index(self.committed.len() as u64 - 1)
     }
 
-    /// One leader a term. Returns whether this is the first sign of it.
+    /// Checks Election Safety: a term has at most one leader. Returns whether this is the first sign of
+    /// the term's leader.
     pub(super) fn led(&mut self, term: Term, leader: NodeId) -> bool {
         let earlier = self.leaders.insert(term, leader);
         let group = self.group;
@@ -82,7 +86,7 @@ impl Oracle {
         self.leaders.values().any(|leader| *leader == node)
     }
 
-    /// Leader completeness: a leader has all that was committed in earlier terms.
+    /// Checks Leader Completeness: a leader has all that was committed in earlier terms.
     pub(super) fn elected(&self, term: Term, log: &Stored) {
         if let Some(&(_, index)) = self.commits.iter().rfind(|(by, _)| *by < term) {
             assert!(
@@ -92,8 +96,8 @@ impl Oracle {
         }
     }
 
-    /// Log matching: a position names one entry, which always follows the same one. If the entry is
-    /// new, it was made within `turn`.
+    /// Checks Log Matching: a position names one entry, which always follows the same entry. If no log
+    /// has held the entry before, it was made within `turn`.
     pub(super) fn appended(
         &mut self,
         log: &Stored,
@@ -118,7 +122,8 @@ impl Oracle {
         assert_eq!((first.0, &first.1), (previous, entry), "logs differ at {position:?}");
     }
 
-    /// The partition clock never runs backward, and never gains on real time since any earlier entry.
+    /// Checks that the partition clock never runs backward, and never gains on real time since any
+    /// earlier entry.
     fn timed(
         &mut self,
         before: Position,
@@ -137,7 +142,8 @@ impl Oracle {
         self.origins.insert(at, latest.max(origin(*turn.start(), 0)));
     }
 
-    /// A replica votes once in a term, and promises only what its disk holds.
+    /// Checks a message as it is sent: a replica votes once in a term, and promises only what its disk
+    /// holds durably.
     pub(super) fn sent(&mut self, from: NodeId, to: NodeId, message: &Message, disk: &Disk) {
         let header = message.header;
         let durable = disk.durable(self.group);
@@ -167,7 +173,9 @@ impl Oracle {
         );
     }
 
-    /// A replica's commit index is the highest yet. Its log is as it was before this turn's writes.
+    /// Checks a commit index that is the highest yet. It must come from a leader, for an entry of that
+    /// leader's term which a quorum holds durably. The leader's log is as it was before this turn's
+    /// writes.
     pub(super) fn leader_committed(
         &mut self,
         node: NodeId,
@@ -204,18 +212,20 @@ impl Oracle {
         self.commits.push((term, index));
     }
 
-    /// What a replica takes for committed is what was committed.
+    /// Checks that what a replica takes for committed is what was committed.
     pub(super) fn knows_committed(&self, node: NodeId, index: Index, log: &Stored) {
         assert!(log.holds(self.position(index)), "node {node} committed another entry at {index}");
     }
 
+    /// Checks State Machine Safety: only the committed entry is applied at an index. It must also be
+    /// durable on the replica that applies it.
     pub(super) fn handed_to_apply(&self, index: Index, entry: &Entry, durable: &Stored) {
         let position = self.position(index);
         assert_eq!(&self.entries[&position].1, entry, "another entry is applied at {index}");
         assert!(durable.holds(position), "entry {index} is applied before it is durable");
     }
 
-    /// All replicas pass through the same states.
+    /// Checks that all replicas pass through the same states.
     pub(super) fn reached(&mut self, state: State) {
         match self.states.get(state.applied.0 as usize) {
             Some(first) => assert_eq!(*first, state, "replicas of group {} differ", self.group),
@@ -223,6 +233,7 @@ impl Oracle {
         }
     }
 
+    /// Whether the last committed membership has removed this replica.
     pub(super) fn has_dropped(&self, node: NodeId, replica: ReplicaId) -> bool {
         let listed = self.membership.member(node).map(|member| member.replica);
         (ReplicaId::FOUNDER..=self.membership.last_replica()).contains(&replica)
@@ -236,7 +247,8 @@ impl Oracle {
         );
     }
 
-    /// The voters change only on the way out of a joint membership that names both sets.
+    /// Takes the next committed membership, and checks that the voters change only by way of a joint
+    /// membership that names both sets.
     fn change_membership(&mut self, next: &Arc<Membership>, coverage: &mut Coverage) {
         let nodes = |membership: &Membership, half: fn(&Member) -> bool| -> Vec<NodeId> {
             let members = membership.members().iter().filter(|member| half(member));

@@ -20,7 +20,8 @@ use super::{Operation, Path};
 #[derive(Debug)]
 pub(super) enum Work {
     Entry(Index, Entry, Option<CallerId>),
-    /// The first half of a restore, which a crash can part from the second.
+    /// The first half of a restore, which empties the state. It is a step of its own so that a crash
+    /// can come between the halves.
     Wipe,
     Restore(Content),
     Read(CallerId),
@@ -29,13 +30,14 @@ pub(super) enum Work {
     Report(Index),
 }
 
+/// An open replica's state machine, and the work that is queued for it.
 #[derive(Debug)]
 pub(super) struct Replica {
     pub(super) incarnation: Incarnation,
     pub(super) slot: Slot,
     pub(super) machine: Machine,
     pub(super) view: View,
-    /// The state machine does not return.
+    /// The state machine hangs, and finishes no work.
     pub(super) is_blocked: bool,
     queue: VecDeque<Work>,
     /// When the state machine last finished something, or was given work while it had none.
@@ -60,7 +62,8 @@ impl Node {
         self.replicas.contains_key(&group) || self.slots.values().any(|claimed| *claimed == group)
     }
 
-    /// Opens the stored replica, or else a founder or a blank one, unless the group is claimed.
+    /// Opens the stored replica, or else a founder or a blank one. Does nothing if the group is already
+    /// claimed, or its stored replica has been contradicted.
     pub(super) fn open(&mut self, world: &mut World, group: PartitionId) {
         let disk = world.disk(self.id);
         let stored = disk.durable(group).clone();
@@ -133,6 +136,8 @@ impl Node {
         self.replicas.insert(group, replica);
     }
 
+    /// Closes the replica if it is open. With [`CloseMode::Delete`], also deletes one that is only
+    /// stored.
     pub(super) fn close(&mut self, world: &mut World, group: PartitionId, mode: CloseMode) {
         trace!(world, "node {} group {group} closes: {mode:?}", self.id);
         let stored = world.disk(self.id).durable(group).clone();
@@ -159,6 +164,8 @@ impl Node {
         replica.queue.into_iter().for_each(|work| self.enqueue(world, group, work));
     }
 
+    /// Queues work for a state machine. If the replica has closed, the work's caller is told that the
+    /// outcome is unknown.
     pub(super) fn enqueue(&mut self, world: &mut World, group: PartitionId, work: Work) {
         let Some(replica) = self.replicas.get_mut(&group) else {
             if let Work::Entry(_, _, Some(caller)) | Work::Read(caller) = work {
@@ -180,7 +187,7 @@ impl Node {
         }
     }
 
-    /// Tells the hosts of the queues that their last effects have filled.
+    /// Tells the hosts which apply queues their last effects have filled.
     pub(super) fn report_pauses(&mut self, world: &mut World) {
         for group in std::mem::take(&mut self.paused) {
             if let Some(backlog) = self.replicas.get(&group).map(Replica::backlog) {
@@ -202,7 +209,7 @@ impl Node {
         }
     }
 
-    /// Runs up to `count` steps of the replica's queue. Returns whether that is now empty.
+    /// Runs up to `count` steps of the replica's queue. Returns whether the queue is then empty.
     pub(super) fn perform_some(
         &mut self,
         world: &mut World,
@@ -231,6 +238,7 @@ impl Node {
         is_drained
     }
 
+    /// Reports each state machine that has had work and finished none for the stall timeout.
     pub(super) fn watch_machines(&mut self, world: &mut World) {
         let patience = world.config.settings.stall_timeout();
         for (&group, replica) in &mut self.replicas {
@@ -263,7 +271,7 @@ impl Node {
         self.soon(world, world.config.sync_time, action);
     }
 
-    /// A state machine that stores itself makes its state durable, asked or not.
+    /// Makes an on-disk state machine's state durable, whether or not its host has asked.
     pub(super) fn flush_store(&mut self, world: &mut World, group: PartitionId) {
         if let Some(replica) = self.replicas.get(&group).filter(|_| world.config.on_disk) {
             *world.disk(self.id).store(group) = replica.machine.image();

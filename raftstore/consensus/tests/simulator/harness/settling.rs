@@ -1,4 +1,4 @@
-//! Liveness: once nothing is wrong, every group converges, and then costs nothing.
+//! The liveness check: once nothing is wrong, every group converges, and then costs nothing.
 
 use std::time::Duration;
 
@@ -49,11 +49,12 @@ impl Cluster {
         self.settle_groups(&self.world.config.group_ids().collect::<Vec<_>>());
     }
 
-    /// The same, in a cluster whose other groups have been deleted.
+    /// Like [`settle`](Self::settle), in a cluster whose other groups have been deleted.
     #[track_caller]
     pub(crate) fn settle_groups(&mut self, groups: &[PartitionId]) {
         self.poll(|cluster| {
-            // Each group gets its turn, because looking at one may also place its replicas.
+            // Every group is looked at even after one has failed, because `converge` also opens and
+            // deletes replicas.
             let results: Vec<_> = groups.iter().map(|&group| cluster.converge(group)).collect();
             results.into_iter().collect::<Result<(), _>>()?;
             cluster.is_at_rest()
@@ -64,6 +65,8 @@ impl Cluster {
         assert!(is_quiet, "a settled cluster sends only heartbeats");
     }
 
+    /// Opens the group on every node, and returns what still keeps its replicas from agreeing, if
+    /// anything.
     fn converge(&mut self, group: PartitionId) -> Result<(), String> {
         let nodes = self.world.config.node_ids();
         nodes.for_each(|node| self.open(node, group));
@@ -102,8 +105,9 @@ impl Cluster {
         Ok(())
     }
 
-    /// Standby notices rely on their order, and the audit covers only bonds. So where links have
-    /// broken their promises, a reserve member may have a stale membership until the next link.
+    /// Ends the link of a reserve member that is stuck with a stale membership. Standby notices rely on
+    /// their order, and the audit covers only bonds. So after noise, such a member may stay stale until
+    /// its next link.
     fn renew_standby(&mut self, node: NodeId, status: &Status, led: &Status) {
         let is_reserve = |status: &Status| {
             let member = status.view.membership.member(node);
@@ -120,8 +124,9 @@ impl Cluster {
         }
     }
 
-    /// A replica outside the group must find that out by itself if it knows a voter that can tell
-    /// it. Otherwise it is deleted here, as placement would delete it.
+    /// Whether a node outside the group is left with only a blank replica. A removed replica must find
+    /// out by itself if it knows a voter that can tell it. Any other is deleted here, as placement
+    /// would delete it.
     fn is_gone(&mut self, node: NodeId, group: PartitionId, status: &Status, led: &Status) -> bool {
         if status.view.membership.members().is_empty() && status.settled {
             return true;
@@ -139,6 +144,8 @@ impl Cluster {
         false
     }
 
+    /// Checks that no request, timer, lane or cached entry is left, and that all nodes are linked and
+    /// agree about their bonds.
     fn is_at_rest(&self) -> Result<(), String> {
         require!(
             self.world.history.open.is_empty(),

@@ -1,4 +1,4 @@
-//! Snapshots: what stands in for one, and its way to another node.
+//! Simulated snapshots, and their transfer to another node.
 
 use std::ops::Deref;
 use std::rc::Rc;
@@ -19,7 +19,7 @@ pub(crate) struct Snapshot {
     is_inline: bool,
 }
 
-/// One file, or one inline snapshot. Clones are the same file.
+/// A handle to one snapshot file, or to one inline snapshot. Clones stand for the same file.
 #[derive(Clone, Debug)]
 pub(crate) struct Content(Rc<Snapshot>);
 
@@ -28,6 +28,7 @@ impl Content {
         Self(Rc::new(Snapshot { meta, image, is_inline: world.config.inline_snapshots }))
     }
 
+    /// Whether both handles stand for the same file.
     pub(super) fn is(&self, other: &Self) -> bool {
         Rc::ptr_eq(&self.0, &other.0)
     }

@@ -72,6 +72,8 @@ impl Node {
         active
     }
 
+    /// Carries out one flush's effects, and shows them to the oracles. `began` is the earliest time at
+    /// which an entry in them can have been made.
     fn carry_out(
         &mut self,
         world: &mut World,
@@ -85,7 +87,8 @@ impl Node {
             .collect();
         let mut commits: Vec<_> =
             statuses.iter().map(|(group, it)| (*group, it.view.term, it.committed)).collect();
-        // A leader that has committed its own removal is gone by now.
+        // A leader that has committed its own removal has no status any more, so its commit index is
+        // taken from its apply task.
         for effect in &effects.others {
             if let Effect::Task(slot, Task::Apply { committed, .. }) = effect
                 && let group = self.slots[&(shard, slot.0)]
@@ -131,6 +134,7 @@ impl Node {
         effects.packets.into_iter().for_each(|(to, packet)| self.send(world, shard, to, packet));
     }
 
+    /// Writes a record to the disk. A block is written as one append for each of its entries.
     fn record(&mut self, world: &mut World, record: host::Record<Content>, began: Instant) {
         trace!(world, "node {} writes {record:?}", self.id);
         let begins_step = record.begins_step();
@@ -166,6 +170,7 @@ impl Node {
         }
     }
 
+    /// Checks one write to a replica's storage, and adds it to the journal.
     fn write(
         &mut self,
         world: &mut World,
@@ -207,6 +212,7 @@ impl Node {
         disk.push(Record::Write(group, write), begins_step);
     }
 
+    /// Shows a packet to the oracle, and sends it on the channel that a real node would use.
     fn send(&mut self, world: &mut World, shard: usize, to: NodeId, packet: consensus::Packet) {
         let disk = &world.disks[slot(self.id)];
         let (stamp, coverage) = (disk.stamp(), &mut world.coverage);
@@ -377,6 +383,7 @@ impl Node {
         }
     }
 
+    /// Checks a committed entry, and queues it for the state machine.
     fn hand_over(
         &mut self,
         world: &mut World,

@@ -1,4 +1,5 @@
-//! What the nodes share: the clock, the queue of things to come, the dice, and the observers.
+//! What all simulated nodes share: the clock, the queue of scheduled actions, the random numbers, the
+//! network, the disks and the checkers.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -23,11 +24,13 @@ pub(crate) const fn milliseconds(count: u64) -> Duration {
 pub(crate) struct Config {
     pub(crate) seed: u64,
     pub(crate) nodes: u64,
-    /// How many workers each node has; if they are `uneven`, the most.
+    /// How many workers each node has. If `uneven` is set, nodes have different numbers, up to this
+    /// one.
     pub(crate) shards: usize,
     pub(crate) uneven: bool,
     pub(crate) groups: u64,
-    /// Group `g` is founded by this many nodes in a row, from its first leader, node `g + 1`.
+    /// How many nodes found each group. Those of group `g` are consecutive, starting from its first
+    /// leader, node `g + 1`, and wrapping around.
     pub(crate) founders: u64,
     pub(crate) settings: Settings,
     pub(crate) log_settings: LogSettings,
@@ -35,7 +38,7 @@ pub(crate) struct Config {
     pub(crate) inline_snapshots: bool,
     /// All nodes have met before they first start, so no founder has to wait.
     pub(crate) have_met: bool,
-    /// The state machines keep their own stores, where others rely on snapshots and the log.
+    /// The state machines keep their own stores. Otherwise they rely on snapshots and the log.
     pub(crate) on_disk: bool,
     /// Founders come with a snapshot, in place of the log's first entry.
     pub(crate) has_first_state: bool,
@@ -60,7 +63,8 @@ impl Default for Config {
             uneven: false,
             groups: 1,
             founders: 3,
-            // A test can take single messages off the wires, but no block. So lanes are opt-in.
+            // A script can intercept the messages of single groups freely, but a lane needs all of its
+            // own. So lanes are off unless a test turns them on.
             settings: Settings { block_bytes: 0, ..Settings::default() },
             log_settings: LogSettings {
                 snapshot_after_bytes: 1 << 40,
@@ -106,12 +110,13 @@ impl Config {
     }
 }
 
-/// Where a node's part of a table is.
+/// A node's index in the tables that have a row for each node.
 pub(super) fn slot(node: NodeId) -> usize {
     node.0 as usize - 1
 }
 
-/// Names one run of a process, or one opening of a replica, so that its leftovers miss the next.
+/// Names one run of a process, or one opening of a replica. An action that was scheduled for one
+/// incarnation is not given to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Incarnation(u64);
 
@@ -121,7 +126,7 @@ pub(super) enum Action {
     Tick,
     EndTurn,
     Synced,
-    /// The node has been shown that its disk is an older copy.
+    /// The process ends, because a peer has shown that its disk is an older copy.
     Stop,
     LinkUp(NodeId, LinkId),
     Arrive(NodeId, LinkId, Packet),
@@ -133,20 +138,22 @@ pub(super) enum Action {
 }
 
 impl Action {
-    /// Whether it happens in an idle cluster too.
+    /// Whether the action happens in an idle cluster too.
     pub(super) fn is_routine(&self) -> bool {
         matches!(self, Self::Tick | Self::Arrive(_, _, Packet::Heartbeat(..)))
     }
 }
 
+/// An action in the queue, with the node that it will happen to.
 #[derive(Debug)]
 pub(super) struct ScheduledAction {
     pub(super) node: NodeId,
-    /// The process that it is for; `None` for whichever one runs by then.
+    /// The process that the action is for, or `None` for whichever one runs by then.
     pub(super) incarnation: Option<Incarnation>,
     pub(super) action: Action,
 }
 
+/// Everything in a simulation that outlives a process.
 pub(crate) struct World {
     pub(crate) config: Config,
     pub(crate) random: fastrand::Rng,
@@ -157,11 +164,13 @@ pub(crate) struct World {
     pub(super) disks: Vec<Disk>,
     pub(super) oracles: Vec<Oracle>,
     pub(super) history: History,
-    /// The replicas that an operator has given other founders than the group's, with those founders.
+    /// The *impostors*: replicas that an operator has given the wrong founders, each with that wrong
+    /// list.
     pub(super) impostors: BTreeMap<(NodeId, PartitionId), Vec<NodeId>>,
     /// Committed entries have been lost on purpose, so the oracles and the history no longer hold.
     pub(super) has_lost_writes: bool,
-    /// When, in what order among equals, and where in `scheduled_actions`.
+    /// For each scheduled action: its time, a serial number that breaks ties, and its index in
+    /// `scheduled_actions`.
     event_queue: BinaryHeap<Reverse<(Instant, u64, usize)>>,
     scheduled_actions: Vec<Option<ScheduledAction>>,
     vacant: Vec<usize>,
@@ -254,7 +263,7 @@ impl World {
         self.scheduled_actions[place].take()
     }
 
-    /// Whether nothing but ticks and heartbeats is to come.
+    /// Whether only ticks and heartbeats are scheduled.
     pub(super) fn is_idle(&self) -> bool {
         let mut scheduled_actions = self.scheduled_actions.iter().flatten();
         scheduled_actions.all(|scheduled| scheduled.action.is_routine())

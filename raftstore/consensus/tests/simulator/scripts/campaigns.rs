@@ -1,4 +1,4 @@
-//! Many groups that need an election at once.
+//! Elections are paced and shared out when many groups need one at once.
 
 use consensus::Settings;
 
@@ -9,6 +9,7 @@ const GROUPS: u64 = 60;
 /// The only group that does not wait for the others.
 const RESERVED: PartitionId = PartitionId(1);
 
+/// A settled cluster of [`GROUPS`] groups, with a window of this many campaigns.
 fn crowd(campaigns: usize) -> Cluster {
     let settings = Settings { campaigns, ..Config::default().settings };
     settled(Config { groups: GROUPS, shards: 1, settings, ..Config::default() })
@@ -31,7 +32,7 @@ fn the_groups_of_a_lost_node_are_shared_out_with_one_campaign_each() {
 }
 
 #[test]
-fn only_a_window_of_campaigns_goes_unanswered_and_a_reserved_group_passes_it() {
+fn unanswered_campaigns_are_limited_to_the_window_and_a_reserved_group_does_not_wait() {
     let mut cluster = crowd(2);
     let lost = cluster.leader(RESERVED).unwrap();
     cluster.intercept(|_, _, message| is_request_vote(message) && message.header.group != RESERVED);

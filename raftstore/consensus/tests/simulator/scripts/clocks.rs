@@ -1,5 +1,5 @@
-//! The partition clock and wakes. The oracle checks every entry's reading, and in all runs each wall
-//! clock reading is random.
+//! Leases end on time by the partition clock, across changes of leader and restarts. The oracle checks
+//! every entry's clock reading, and in all runs each wall clock reading is random.
 
 use consensus::Elapsed;
 
@@ -7,7 +7,7 @@ use super::*;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// A group whose fourth write has taken a lease. Returns when that write was made.
+/// A cluster whose group has taken a lease with its fourth write, and the time of that write.
 fn leased(length: Duration, on_disk: bool) -> (Cluster, Duration) {
     let mut cluster = settled(Config { lease: Some(length), on_disk, ..Config::default() });
     cluster.write_many(3);

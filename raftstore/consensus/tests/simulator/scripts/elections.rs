@@ -21,7 +21,7 @@ fn a_returning_node_moves_neither_leader_nor_term() {
 }
 
 #[test]
-fn a_node_that_misses_only_the_leader_cannot_unseat_it() {
+fn a_follower_that_cannot_hear_the_leader_cannot_unseat_it() {
     let mut cluster = voters(3);
     let term = cluster.term(A);
     let campaigns = cluster.count(Path::Campaign);
@@ -32,7 +32,7 @@ fn a_node_that_misses_only_the_leader_cannot_unseat_it() {
 }
 
 #[test]
-fn a_leader_that_reaches_one_of_four_gives_way() {
+fn a_leader_that_reaches_one_follower_of_four_is_replaced() {
     let mut cluster = voters(5);
     for peer in [C, D, E] {
         cluster.block(A, peer);
@@ -70,8 +70,8 @@ fn the_longer_log_wins_over_the_higher_term() {
     cluster.write(GROUP);
 }
 
-/// The Raft paper's figure 8, up to where A leads again and has copied its old entry 3 to C. B is
-/// down, with another entry 3 of a later term.
+/// Plays out figure 8 of the Raft paper (figure 3.7 of the thesis), up to where A leads again and has
+/// copied its old entry 3 to C. B is down, with another entry 3 of a later term.
 fn old_entry_on_a_majority() -> Cluster {
     let settings = Settings { append_bytes: 1, ..Config::default().settings };
     let mut cluster = settled(Config { settings, ..Config::default() });

@@ -1,4 +1,5 @@
-//! Groups with no timer of their own still notice all that they must, and cost nothing otherwise.
+//! Settled groups rely on their node's heartbeats and have no timer of their own. They must still
+//! notice every failure, and cost nothing otherwise.
 
 use consensus::Index;
 
@@ -55,7 +56,7 @@ fn a_diverged_log_commits_none_of_its_own_entries() {
 }
 
 #[test]
-fn a_follower_with_a_higher_term_is_brought_back() {
+fn a_follower_with_a_higher_term_rejoins_its_group_in_a_later_term() {
     let mut cluster = voters(3);
     cluster.raise_term(C, Term(9));
     cluster.settle();
@@ -74,7 +75,7 @@ fn a_leader_that_stops_on_a_live_node_is_replaced_at_once() {
 }
 
 #[test]
-fn a_quick_restart_does_not_pass_for_the_old_leader() {
+fn a_leader_that_restarts_quickly_does_not_resume_its_old_term() {
     for reopens in [true, false] {
         let mut cluster = voters(3);
         let term = cluster.term(A);

@@ -1,4 +1,5 @@
-//! Replicas of one id that were founded apart, and replicas that have forgotten or been overruled.
+//! Histories that must not mix: replicas of one partition id that were founded separately, nodes that
+//! have forgotten their writes, and replicas whose committed entries a leader contradicts.
 
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use consensus::{Fingerprint, Index, MemberChange, Membership};
 use super::*;
 use crate::harness::Path;
 
+/// A cluster in which the `impostors` have been given `founders` in place of the group's true founders.
 fn start(nodes: u64, impostors: &[NodeId], founders: &[NodeId]) -> Cluster {
     let mut cluster = Cluster::stopped(Config { nodes, ..Config::default() });
     impostors.iter().for_each(|&node| cluster.give_wrong_founders(node, GROUP, founders));
@@ -44,7 +46,7 @@ fn a_second_lone_founding_on_one_node_is_another_history() {
 }
 
 #[test]
-fn a_notice_of_removal_must_prove_itself() {
+fn a_removal_notice_is_ignored_unless_its_membership_is_later_and_drops_the_replica() {
     let mut cluster = voters(3);
     cluster.write_many(3);
     let members = |nodes: &[NodeId]| Arc::new(Membership::founding(nodes).unwrap());
@@ -112,8 +114,8 @@ fn a_node_on_an_older_disk_is_caught_after_all_its_peers_have_restarted() {
     assert!(cluster.is_barred(C));
 }
 
-/// `A` and `C` commit writes while `B` is away. `C` then forgets them and meets only `B`, which cannot
-/// know. Those two commit others.
+/// `A` and `C` commit writes while `B` is away. `C` is then rolled back to an older disk, and meets
+/// only `B`, which cannot tell. Those two commit other writes while `A` is cut off.
 fn outvoted_unseen() -> Cluster {
     let mut cluster = voters(3);
     let copy = cluster.copy_disk(C);
@@ -131,7 +133,7 @@ fn outvoted_unseen() -> Cluster {
     cluster
 }
 
-/// The same, and then `A` returns.
+/// Like [`outvoted_unseen`], and then `A` returns.
 fn outvoted(leader_compacts: bool) -> Cluster {
     let mut cluster = outvoted_unseen();
     if leader_compacts {
@@ -157,7 +159,8 @@ fn a_replica_whose_committed_entries_are_contradicted_stops_and_keeps_them() {
     }
 }
 
-/// The same, but `A` and `B` each lead the same term with the vote of `C`, which forgets in between.
+/// Like [`outvoted`], but `A` and `B` each lead the same term with the vote of `C`, which forgets its
+/// vote in between.
 fn with_twin_terms(knows_committed: bool) -> Cluster {
     let mut cluster = voters(3);
     let copy = cluster.copy_disk(C);
@@ -233,7 +236,7 @@ fn neither_a_snapshot_nor_a_removal_drops_contradicted_entries_some_terms_later(
 }
 
 #[test]
-fn a_founder_of_format_version_1_joins_fellows_that_all_came_later() {
+fn a_founder_of_format_version_1_joins_founders_that_all_started_later() {
     let mut cluster = Cluster::stopped(Config::default());
     cluster.restart(A);
     cluster.run_for(TIMEOUT);

@@ -1,4 +1,5 @@
-//! Lanes carry the commands of many groups as blocks, and change nothing about what is committed.
+//! Lanes carry the commands of many groups as blocks, and change nothing about what is committed. Most
+//! of these scripts set up the race that one of the rules in `src/lane/mod.rs` is there for.
 
 use std::sync::Arc;
 
@@ -11,13 +12,14 @@ use crate::harness::{Operation, Path, milliseconds};
 
 /// With three nodes and four groups, `A` leads this one and [`GROUP`], to the same followers.
 const OTHER: PartitionId = PartitionId(3);
+/// Long enough for a block to be sent, synced and acknowledged.
 const ROUND_TRIPS: Duration = milliseconds(60);
 
 fn with_lanes(config: Config) -> Cluster {
     settled(Config { settings: Settings::default(), ..config })
 }
 
-/// `GROUP` and `OTHER` are in one lane.
+/// A cluster in which [`GROUP`] and [`OTHER`] are in one lane.
 fn sharing_a_lane() -> Cluster {
     let mut cluster = with_lanes(Config { groups: 4, ..Config::default() });
     propose_to_both(&mut cluster);
@@ -121,7 +123,8 @@ fn a_vote_sees_the_entries_that_only_a_lane_holds() {
     let write = cluster.propose(A, GROUP);
     cluster.run_until(|cluster| cluster.is_acknowledged(write));
     cluster.crash(A);
-    // `C` is invited, so loyalty to `A` is no reason for `B` to refuse it.
+    // `C` is invited to campaign, so `B` cannot refuse it for having a live leader. Only the entry that
+    // `B` holds in the lane stands in its way.
     cluster.deliver(A, C, cluster.between_founders(cluster.term(C), Body::TimeoutNow));
     assert_eq!(cluster.await_leader_other_than(A), B);
 }
@@ -133,7 +136,7 @@ fn a_run_that_is_overwritten_before_its_sync_is_excepted_and_holds_up_no_other()
     cluster.node(B).is_journal_hung = true;
     propose_to_both(&mut cluster);
     cluster.run_for(ROUND_TRIPS);
-    // Only the lane can tell `A`, since it hears nothing else of the group.
+    // `A` gets no message of any single group, so only the lane can tell it of the overwrite.
     cluster.intercept(|_, to, _| to == A);
     let previous = cluster.tagged_position(C, GROUP);
     let term = Term(cluster.term(A).0 + 1);
@@ -236,8 +239,8 @@ fn a_blocked_machine_takes_only_its_own_group_out_of_the_lane() {
     cluster.heal_and_settle();
 }
 
-/// Gives `B` a block from `A` whose one run would continue its log of [`GROUP`], but for `spoil`.
-/// Returns whether `B` has taken the run.
+/// Gives `B` a block from `A` with one run, which continues `B`'s log of [`GROUP`] unless `spoil`
+/// changes it. Returns whether `B` has taken the run.
 fn takes_run(cluster: &mut Cluster, spoil: impl Fn(&mut Run)) -> bool {
     let (last, tag) = (cluster.status(B, GROUP).last, cluster.tagged_position(B, GROUP).tag);
     let (term, clock) =

@@ -1,4 +1,4 @@
-//! Replicas come and go, and those that have gone stay gone.
+//! Membership changes: replicas come and go, and those that have been removed stay removed.
 
 use consensus::MemberChange::{Add, Remove};
 use consensus::MemberType::{Active, Passive, Reserve};

@@ -1,5 +1,8 @@
-//! Known faults, one story each. The harness checks safety all the way through, so a script says
-//! only what is special to it.
+//! Scripted races and faults, one for each test, with a file for each topic.
+//!
+//! A script builds a [`Cluster`], steers it into one situation by blocking wires, intercepting messages
+//! or crashing nodes, and checks the result. The harness checks safety all the way through, so a script
+//! asserts only what is special to it. This file holds the helpers that scripts share.
 
 mod campaigns;
 mod catching_up;
@@ -46,6 +49,7 @@ fn founded_by(founders: u64, nodes: u64) -> Cluster {
     settled(Config { founders, nodes, ..Config::default() })
 }
 
+/// One settled group with a voter on each of `count` nodes.
 fn voters(count: u64) -> Cluster {
     founded_by(count, count)
 }
@@ -105,6 +109,7 @@ impl Cluster {
         self.deliver(A, node, self.between_founders(term, body));
     }
 
+    /// A made-up message from one founder of [`GROUP`] to another.
     fn between_founders(&self, term: Term, body: Body) -> Packet {
         let (from, to) = (ReplicaId::FOUNDER, ReplicaId::FOUNDER);
         let header =

@@ -24,7 +24,7 @@ fn the_reads_of_many_groups_are_confirmed_by_one_question_to_each_follower() {
 }
 
 #[test]
-fn an_answer_leaves_out_a_group_whose_followers_have_moved_on_though_their_withdrawals_are_lost() {
+fn followers_in_a_later_term_confirm_no_read_even_if_their_withdrawals_are_lost() {
     let (mut cluster, other) = (settled(Config { groups: 4, ..Config::default() }), PartitionId(3));
     cluster.intercept(|from, to, message| message.header.group == GROUP && (from == A || to == A));
     cluster.raise_term(C, Term(5));

@@ -1,4 +1,4 @@
-//! Going on without a quorum, among survivors that may have missed changes of members.
+//! Recovery from a lost quorum, among survivors that may have missed changes of membership.
 
 use consensus::MemberChange;
 

@@ -1,4 +1,5 @@
-//! A request's way to its leader, what it is told when that fails, and who may start at all.
+//! How a request reaches its leader, what its caller is told when that fails, and when founders may
+//! start.
 
 use consensus::Settings;
 use consensus::host::Refusal;
@@ -100,7 +101,7 @@ fn one_groups_large_writes_do_not_keep_anothers_from_being_forwarded() {
         cluster.flush(B);
         cluster.count(Path::Forward) > before
     };
-    // `A` leads them all. The first fills one window, and the third fills the other.
+    // `A` leads all these groups. The first write fills one window, and the third fills the other.
     let groups = [GROUP, GROUP, PartitionId(3), PartitionId(6), reserved];
     assert_eq!(groups.map(&mut is_forwarded), [true, false, true, false, true]);
 }

@@ -1,4 +1,5 @@
-//! Repairing followers, compaction, and state machines that crash or are asked twice.
+//! Snapshots and compaction: repairing followers, crashes at each step, and commands that are sent
+//! twice.
 
 use consensus::host::LogSettings;
 use consensus::{Entry, Index};
@@ -6,8 +7,8 @@ use consensus::{Entry, Index};
 use super::*;
 use crate::harness::{Path, milliseconds};
 
-/// Compacts after every write, and keeps this many writes of `padding` bytes for a follower that is
-/// absent, and for one that is present.
+/// Settings that compact after every write. They keep `absent` writes of `padding` bytes for a follower
+/// that is away, and `present` writes for one that is in touch.
 fn retaining(absent: u64, present: u64, padding: usize) -> LogSettings {
     let entry_bytes = (size_of::<Entry>() + size_of::<u64>() + padding) as u64;
     LogSettings {
@@ -18,7 +19,8 @@ fn retaining(absent: u64, present: u64, padding: usize) -> LogSettings {
     }
 }
 
-/// A is cut off with five entries that never commit, and the leader returned has three writes.
+/// Cuts `A` off with five entries that never commit, and has another leader commit three writes.
+/// Returns that leader.
 fn diverge(cluster: &mut Cluster) -> NodeId {
     cluster.cut_off(&[A]);
     for _ in 0..5 {
@@ -77,7 +79,7 @@ fn a_snapshot_that_arrives_after_its_leader_withdrew_holds_up_no_election() {
 }
 
 #[test]
-fn a_snapshot_leaves_a_log_that_already_has_its_last_entry() {
+fn a_snapshot_does_not_replace_a_log_that_already_has_its_last_entry() {
     let mut cluster = voters(3);
     let write = cluster.propose(A, GROUP);
     cluster.run_until(|cluster| {
@@ -155,7 +157,8 @@ fn a_broken_snapshot_stream_is_tried_again_at_a_measured_pace() {
 
 #[test]
 fn a_store_resumes_right_after_its_durable_index() {
-    // No commit index is stored, so a store that is up to date is ahead of all that the log says.
+    // The commit index is stored late, so a store that is up to date is ahead of the stored commit
+    // index.
     for saved in [0, 1, 40] {
         let mut cluster = settled(Config { on_disk: true, ..Config::default() });
         cluster.write_many(saved);

@@ -1,4 +1,4 @@
-//! Handing leadership over.
+//! Leadership transfers, and successors that lag, stall or cannot win.
 
 use consensus::{Failure, MemberChange, MemberType};
 

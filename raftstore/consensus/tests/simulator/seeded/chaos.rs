@@ -9,16 +9,19 @@ use fastrand::Rng;
 use super::plan::{Plan, Step, pick};
 use crate::harness::{Cluster, Coverage, Operation, Path, Routing, milliseconds, trace};
 
+/// Ends one fault.
 type Repair = Box<dyn FnOnce(&mut Cluster)>;
 
+/// A cluster under random steps, and the faults that are under way in it.
 pub(super) struct Chaos {
     pub(super) cluster: Cluster,
     /// What ends each fault under way, and when.
     repairs: Vec<(Duration, Repair)>,
-    /// Writes with request ids.
+    /// The writes that have request ids, and so may be sent again.
     repeatable: Vec<Operation>,
     /// A group that is being deleted, on each node at its own time.
     doomed: Option<PartitionId>,
+    /// The nodes that have been told to shut down. They campaign again only after a restart.
     retired: Vec<NodeId>,
 }
 
@@ -42,6 +45,7 @@ impl Chaos {
         Self { cluster, repairs, repeatable, doomed: None, retired }
     }
 
+    /// Takes the plan's random steps.
     pub(super) fn wreak(&mut self, plan: &Plan) {
         for _ in 0..plan.length {
             let step = pick(self.random(), &plan.steps);
@@ -169,7 +173,8 @@ impl Chaos {
         }
     }
 
-    /// Has writes to all groups under way for a few round trips, so that the next step finds the lanes full.
+    /// Keeps writes to all groups under way for a few round trips, so that the next step finds blocks
+    /// in flight in the lanes.
     fn stream(&mut self) {
         let config = self.cluster.world.config.clone();
         for _ in 0..self.random().usize(2..12) {
@@ -184,6 +189,7 @@ impl Chaos {
         }
     }
 
+    /// Picks a random way for a request to reach its leader.
     fn any_way(&mut self) -> Routing {
         let timeout =
             self.cluster.world.up_to(self.cluster.world.config.settings.election_timeout * 2);
@@ -225,7 +231,7 @@ impl Chaos {
         self.repair_later(move |cluster| cluster.speed_up(node));
     }
 
-    /// Has the fault last from a moment to longer than a stall.
+    /// Schedules the end of a fault, anywhere from a moment away to longer than the stall timeout.
     fn repair_later(&mut self, repair: impl FnOnce(&mut Cluster) + 'static) {
         let world = &mut self.cluster.world;
         let timeout = world.config.settings.election_timeout;
@@ -234,6 +240,7 @@ impl Chaos {
         self.repairs.push((due, Box::new(repair)));
     }
 
+    /// Lets a random time pass, and makes the repairs that are due.
     fn pause(&mut self, most: Duration) {
         let span = self.cluster.world.up_to(most);
         if !span.is_zero() {
@@ -250,6 +257,7 @@ impl Chaos {
         }
     }
 
+    /// Ends every fault, and checks that each group settles, takes a write and settles again.
     pub(super) fn recover(&mut self, plan: &Plan) {
         let cluster = &mut self.cluster;
         self.repairs.clear();
@@ -286,7 +294,7 @@ impl Chaos {
         pick(self.random(), &changes)
     }
 
-    /// The group's leader in `percent` of cases, if it has one.
+    /// The group's leader in `percent` of cases, if it has one, and otherwise `other`.
     fn leader_or(&mut self, group: PartitionId, other: NodeId, percent: u8) -> NodeId {
         let leader = self.cluster.leader(group);
         leader.filter(|_| self.cluster.world.chance(percent)).unwrap_or(other)

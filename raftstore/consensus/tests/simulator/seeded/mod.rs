@@ -1,4 +1,8 @@
-//! Random runs: each seed picks a cluster and a mix of faults, and then must heal and settle.
+//! Random runs: each seed picks a cluster and a mix of faults, and the cluster must then heal and
+//! settle.
+//!
+//! `plan.rs` turns a seed into a plan, and `chaos.rs` carries the plan out on the harness, which does
+//! the checking. `operator_errors.rs` adds an operator's error to such a run.
 
 mod chaos;
 mod operator_errors;
@@ -22,6 +26,7 @@ fn chosen_seeds() -> Option<Range<u64>> {
     })
 }
 
+/// Runs one seed, and prints how to replay it if it fails.
 fn run_or_explain(run: fn(u64) -> Coverage, seed: u64) -> Coverage {
     catch_unwind(|| run(seed)).unwrap_or_else(|_| {
         let test = std::thread::current().name().unwrap_or_default().to_owned();

@@ -33,7 +33,8 @@ pub(super) fn wrong_founders(seed: u64) -> Coverage {
     chaos.cluster.world.coverage
 }
 
-/// A node is started on a copy of its disk from some earlier moment, and all goes on without it.
+/// A node is started on a copy of its disk from some earlier moment. It must be caught if it has
+/// forgotten anything, and the groups must go on without it.
 pub(super) fn older_disk(seed: u64) -> Coverage {
     // With the members fixed, each group keeps a quorum without that node.
     let plan = plan(seed, &[Step::Change]);
@@ -56,7 +57,8 @@ pub(super) fn older_disk(seed: u64) -> Coverage {
     chaos.cluster.world.coverage
 }
 
-/// A node is away while groups change members. Then others are lost, and all the rest are recovered.
+/// A node is away while groups change members. Then other nodes are lost, and the survivors are
+/// recovered. No group may end up with two leaders, or lose what a surviving voter held.
 pub(super) fn recovery(seed: u64) -> Coverage {
     let mut plan = plan(seed, &[]);
     plan.steps.extend([Step::Change; 60]);

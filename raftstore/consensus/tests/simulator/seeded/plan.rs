@@ -1,5 +1,5 @@
-//! What one seed is about. Each leaves out some kinds of step and leans on others, because a run
-//! with every fault at once gets too little done to reach the rare paths.
+//! Turns a seed into the plan for one run. Each plan leaves out some kinds of step and favours others,
+//! because a run with every fault at once gets too little done to reach the rare paths.
 
 use std::time::Duration;
 
@@ -9,10 +9,13 @@ use fastrand::Rng;
 
 use crate::harness::{Config, Noise, milliseconds};
 
+/// Something that a client, an operator or a fault does to the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     Write,
+    /// Several writes to one group at once.
     Burst,
+    /// Writes to all groups for a few round trips.
     Stream,
     Retry,
     Read,
@@ -23,14 +26,18 @@ pub(super) enum Step {
     Checkpoint,
     Flush,
     FillDisk,
+    /// Open a group's replica on every node.
     Place,
     Close,
     Delete,
     Crash,
+    /// Crash a node a few actions from now.
     Fuse,
+    /// Crash all nodes at once.
     PowerCut,
     Retire,
     Freeze,
+    /// Cut a leader off and freeze it, and have it read as soon as it thaws.
     Vanish,
     EndLink,
     Split,
@@ -77,6 +84,7 @@ const STEPS: [(Step, usize, u8); 30] = [
     (Step::Idle, 2, 40),
 ];
 
+/// The cluster, the faults and the steps of one run.
 #[derive(Debug)]
 pub(super) struct Plan {
     pub(super) config: Config,
@@ -94,7 +102,7 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn new(seed: u64) -> Self {
-        // The cluster's own dice start from the seed itself.
+        // The cluster's own generator starts from the seed itself, so the plan's must differ from it.
         let random = &mut Rng::with_seed(!seed);
         let nodes = pick(random, &[1, 2, 3, 3, 3, 3, 3, 3, 3, 4, 4, 4, 5, 5, 5, 7]);
         let settings = Settings {
