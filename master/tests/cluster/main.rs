@@ -25,5 +25,6 @@ mod restarts;
 mod samples;
 mod security;
 mod starting;
+mod tutorial;
 mod upgrades;
 mod volumes;

@@ -10,21 +10,21 @@ use std::process::Command;
 
 use itertools::Itertools;
 
-use crate::harness::Dev;
+use crate::harness::{Dev, Ports};
 
 const PAGES: [&str; 6] = [
     "README.md",
-    "docs/backup.md",
-    "docs/commands.md",
-    "docs/http-api.md",
-    "docs/keys.md",
-    "docs/security.md",
+    "docs/operating/backup.md",
+    "docs/using-keys/commands.md",
+    "docs/operating/http-api.md",
+    "docs/using-keys/keys.md",
+    "docs/operating/security.md",
 ];
 
 #[derive(Debug, PartialEq)]
-struct Sample {
+pub(crate) struct Sample {
     command: String,
-    expected: String,
+    pub(crate) expected: String,
 }
 
 fn is_sample(line: &str) -> bool {
@@ -35,24 +35,43 @@ fn is_sample(line: &str) -> bool {
     }
 }
 
-fn samples(page: &str) -> Vec<Sample> {
+/// Reads a page, given its path from the top of the repository.
+pub(crate) fn read_page(path: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)).unwrap()
+}
+
+/// Replaces the addresses of the manual's three nodes with those that a test has reserved.
+pub(crate) fn localise(text: &str, ports: &Ports) -> String {
+    (1..=3).fold(text.to_owned(), |text, id| {
+        text.replace(&format!("127.0.0.1:{}", 17009 + id), &ports.address(id))
+    })
+}
+
+/// The text of each `sh` block on a page.
+pub(crate) fn shell_blocks(page: &str) -> Vec<&str> {
+    page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect()
+}
+
+pub(crate) fn samples_in_block(block: &str) -> Vec<Sample> {
+    let block = block.replace("\\\n", " ");
+    let mut lines = block.lines().map(str::trim).peekable();
     let mut samples = Vec::new();
-    for block in page.split("```sh\n").skip(1) {
-        let block = block.split("```").next().unwrap().replace("\\\n", " ");
-        let mut lines = block.lines().map(str::trim).peekable();
-        while let Some(line) = lines.find(|line| is_sample(line)) {
-            let (command, trailing) = line.split_once(" # ").unwrap_or((line, ""));
-            let following =
-                lines.peeking_take_while(|line| line.starts_with('#')).map(|line| &line[1..]);
-            let expected =
-                [trailing].into_iter().chain(following).flat_map(str::split_whitespace).join(" ");
-            samples.push(Sample { command: command.trim().to_owned(), expected });
-        }
+    while let Some(line) = lines.find(|line| is_sample(line)) {
+        let (command, trailing) = line.split_once(" # ").unwrap_or((line, ""));
+        let following =
+            lines.peeking_take_while(|line| line.starts_with('#')).map(|line| &line[1..]);
+        let expected =
+            [trailing].into_iter().chain(following).flat_map(str::split_whitespace).join(" ");
+        samples.push(Sample { command: command.trim().to_owned(), expected });
     }
     samples
 }
 
-fn matches(expected: &str, output: &str) -> bool {
+fn samples(page: &str) -> Vec<Sample> {
+    shell_blocks(page).into_iter().flat_map(samples_in_block).collect()
+}
+
+pub(crate) fn matches(expected: &str, output: &str) -> bool {
     let Some((start, rest)) = expected.split_once('…') else {
         return expected == output;
     };
@@ -83,19 +102,11 @@ fn samples_are_found_and_a_wrong_output_does_not_match() {
 #[test]
 fn every_sample_prints_what_the_manual_says() {
     for page in PAGES {
-        let samples = samples(
-            &fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(page))
-                .unwrap(),
-        );
+        let samples = samples(&read_page(page));
         assert!(!samples.is_empty(), "{page} has no samples");
         let dev = Dev::start();
-        let localise = |text: &str| {
-            (1..=3).fold(text.to_owned(), |text, id| {
-                text.replace(&format!("127.0.0.1:{}", 17009 + id), &dev.ports.address(id))
-            })
-        };
         for Sample { command, expected } in samples {
-            let local = localise(&command);
+            let local = localise(&command, &dev.ports);
             let is_aimed = local != command || command.starts_with("master ");
             assert!(is_aimed, "{page}: {command} is not aimed at the dev cluster");
             let mut shell = Command::new("sh");
@@ -114,7 +125,7 @@ fn every_sample_prints_what_the_manual_says() {
             );
             let printed = String::from_utf8_lossy(&output.stdout).split_whitespace().join(" ");
             assert!(
-                matches(&localise(&expected), &printed),
+                matches(&localise(&expected, &dev.ports), &printed),
                 "{page}: {command}\nexpected: {expected}\n printed: {printed}"
             );
         }
