@@ -1,5 +1,5 @@
 # Three nodes on one host, with mutual TLS between them and a token for clients.
-# docs/deploy.md makes the image and the two files in secrets/.
+# docs/operating/deploy.md makes the image and the two files in secrets/.
 
 x-node: &node
   image: ${RAFTSTORE_IMAGE:-raftstore}

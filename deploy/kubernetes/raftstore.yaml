@@ -1,5 +1,5 @@
 # Three nodes, for Kubernetes 1.30 or later. They need the image, and a secret named raftstore with
-# the keys `secret` and `token`. See docs/deploy.md.
+# the keys `secret` and `token`. See docs/operating/deploy.md.
 
 # Gives each pod its name. Nodes use TCP and UDP 17010 between them, straight to the pod.
 apiVersion: v1

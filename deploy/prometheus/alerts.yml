@@ -1,4 +1,4 @@
-# Alerts for clusters that are each one job. docs/operations.md says what to do, by symptom.
+# Alerts for clusters that are each one job. docs/operating/operations.md says what to do, by symptom.
 
 groups:
   - name: raftstore
