@@ -102,3 +102,7 @@ pub use server::{EntryContent, LogEntry, RaftServer, StoppedNode, StoredReplica}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/embedding/library.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/getting-started/first-service.md")]
+struct Tutorial;

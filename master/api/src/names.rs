@@ -5,7 +5,8 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 use crate::Address;
@@ -93,10 +94,7 @@ impl SecretKey {
 }
 
 /// A node as its operator knows it, by its `--id`. The number outlives the node's disks.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema,
-)]
-#[serde(try_from = "u64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, ToSchema)]
 pub struct NodeNumber(u64);
 
 impl NodeNumber {
@@ -120,6 +118,15 @@ impl TryFrom<u64> for NodeNumber {
 
     fn try_from(number: u64) -> Result<Self, BadName> {
         if (1..=Self::MAX).contains(&number) { Ok(Self(number)) } else { Err(Self::RULE) }
+    }
+}
+
+impl<'de> Deserialize<'de> for NodeNumber {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        u64::deserialize(input)
+            .map_err(|_| Self::RULE)
+            .and_then(Self::try_from)
+            .map_err(D::Error::custom)
     }
 }
 

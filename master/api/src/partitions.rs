@@ -27,9 +27,9 @@ routes! {
     /// Make a node a partition's leader. It answers once that has happened
     CHANGE_LEADER: Change GetOrPost "/dataPartition/changeleader" as "adminDataPartitionChangeLeader", WhichReplica => String;
     /// Always refused: there are no meta partitions
-    GET_META: Read Get "/metaPartition/get" as "clientMetaPartition", MetaPartition => String;
+    GET_META: Read Get "/metaPartition/get" as "clientMetaPartition", WhichMetaPartition => String;
     /// Always refused: there are no meta partitions
-    CHANGE_META_LEADER: Change GetOrPost "/metaPartition/changeleader" as "adminChangeMetaPartitionLeader", MetaPartition => String;
+    CHANGE_META_LEADER: Change GetOrPost "/metaPartition/changeleader" as "adminChangeMetaPartitionLeader", WhichMetaReplica => String;
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
@@ -65,7 +65,12 @@ pub struct CreatePartitions {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
-pub struct MetaPartition {
+pub struct WhichMetaPartition {
+    pub id: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
+pub struct WhichMetaReplica {
     pub id: u64,
     pub addr: Option<Address>,
 }

@@ -156,3 +156,7 @@ impl Client {
 fn query(parameters: &impl Serialize) -> Result<String, Error> {
     serde_urlencoded::to_string(parameters).map_err(Error::invalid)
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/using-keys/client.md")]
+struct Guide;

@@ -175,12 +175,18 @@ impl Worker {
         }
     }
 
-    /// Decodes a frame of Raft messages, and gives each to the host.
+    /// Decodes a frame of Raft messages, and gives the host those for this worker's groups. A peer with
+    /// another number of workers mixes them with messages for other workers, and the host would answer
+    /// such a message as if the node ran no replica of its group.
     fn on_messages(&mut self, peer: NodeId, messages: &Messages) -> Result<(), FormatError> {
         for (at, message) in messages.decode()?.enumerate() {
             self.host.look_ahead(&messages.groups[at..], |group| *group);
-            self.host.receive(peer, Packet::Group(message?));
-            self.flush_if_full();
+            let message = message?;
+            if self.node.peers.mailboxes.position_of(message.header.group) == usize::from(self.id.0)
+            {
+                self.host.receive(peer, Packet::Group(message));
+                self.flush_if_full();
+            }
         }
         Ok(())
     }

@@ -135,6 +135,6 @@ async fn change_leader(app: Context, WhichReplica { id, addr }: WhichReplica) ->
     Ok(format!("partition {id} has its new leader"))
 }
 
-async fn refuse_meta(_: Context, _: MetaPartition) -> Answer<String> {
+async fn refuse_meta<Q>(_: Context, _: Q) -> Answer<String> {
     refuse(Code::NoMetaPartition, "meta partition not exists: there is no file system here")
 }
