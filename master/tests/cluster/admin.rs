@@ -1,11 +1,11 @@
-//! The admin routes.
+//! These tests create and delete volumes through the admin routes, and pin the replies and refusals.
 
 use std::thread;
 
 use itertools::Itertools;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::harness::{Cluster, OWNER_KEY, assert_says, wait_until};
+use crate::harness::{Cluster, OWNER_KEY, assert_says};
 
 #[test]
 fn a_thousand_partitions_have_evenly_spread_leaders_when_creation_answers() {
@@ -13,14 +13,13 @@ fn a_thousand_partitions_have_evenly_spread_leaders_when_creation_answers() {
     let cluster = Cluster::start_with(3, &["--election-timeout", "4s"]);
     cluster.node(2).create_volume("big", 1000);
     let partitions = cluster.node(2).partitions("big");
-    let leaders =
-        partitions.iter().counts_by(|partition| partition["LeaderAddr"].as_str().unwrap());
+    let leaders = partitions.iter().counts_by(|partition| &partition.leader_addr);
     assert_eq!(leaders.into_values().sorted().collect_vec(), [333, 333, 334]);
-    assert_eq!(cluster.node(3).admin("/admin/getVol?name=big")["RwDpCnt"], 1000);
+    assert_eq!(cluster.node(3).volume("big").rw_dp_cnt, 1000);
 
     cluster.node(1).delete_volume("big");
     for node in cluster.nodes() {
-        wait_until("the replicas to go", || node.metric("raftstore_partitions") == Some(1.0));
+        node.wait_for_metric("raftstore_partitions", 1.0);
     }
 }
 
@@ -51,6 +50,35 @@ fn racing_creations_make_one_volume_and_a_name_made_again_starts_empty() {
         maker.create_volume("vol", 3);
         assert_eq!(user.read("vol", "key"), None);
     }
+}
+
+/// The `cubefs` tests pin the keys of the routes that `cfs-cli` calls, which leaves these out.
+#[test]
+fn cluster_status_safe_to_stop_and_raft_status_keep_their_key_names() {
+    #[track_caller]
+    fn assert_keys(object: &Value, expected: &str) {
+        let keys = object.as_object().unwrap().keys().sorted().collect_vec();
+        assert_eq!(keys, expected.split(' ').sorted().collect_vec());
+    }
+    let cluster = Cluster::start(1);
+    let node = cluster.node(1);
+    cluster.wait_for_health();
+
+    let status = node.admin("/admin/clusterStatus");
+    assert_keys(
+        &status,
+        "Name Healthy Problems FailuresTolerated SurvivesZoneLoss Warnings Leader Frozen Volumes \
+         Partitions Moving UnderReplicated WithoutQuorum Nodes",
+    );
+    assert_keys(
+        &status["Nodes"][0],
+        "ID Addr Zone State Voter Replicas Moving Running Leaders TotalBytes UsedBytes",
+    );
+    assert_keys(&node.admin("/dataNode/safeToStop?id=1"), "ID Safe Reasons");
+    assert_keys(
+        &node.admin("/get/raftStatus"),
+        "ID NodeID Leader Term Index Commit Applied Vote Stopped RestoringSnapshot State Replicas",
+    );
 }
 
 #[test]

@@ -1,9 +1,10 @@
-//! Nodes whose wall clocks jump and differ. Debian's `faketime` sets those, and leaves the monotonic ones.
+//! These tests make the nodes' wall clocks jump and differ. Debian's `faketime` sets those clocks,
+//! and leaves the monotonic ones alone.
 
 use std::fs;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use raftstore_api::data::{Ids, LockRequest};
 use tempfile::TempDir;
 
 use crate::harness::{Cluster, Reply, wait_until};
@@ -43,8 +44,8 @@ impl Clocks {
 }
 
 fn lock(cluster: &Cluster, node: u16, name: &str, owner: &str, ttl_ms: u64) -> Reply {
-    let body = json!({"owner": owner, "ttl_ms": ttl_ms}).to_string();
-    cluster.node(node).send("POST", &format!("/v1/volumes/vol/locks/{name}"), &[], body.as_bytes())
+    let body = serde_json::to_vec(&LockRequest { owner: owner.into(), ttl_ms }).unwrap();
+    cluster.node(node).send("POST", &format!("/v1/volumes/vol/locks/{name}"), &[], &body)
 }
 
 #[test]
@@ -74,9 +75,11 @@ fn a_repeat_is_applied_once_though_its_first_leader_had_a_slow_clock() {
     let other = leader % 3 + 1;
     let next_id = |cluster: &Cluster| {
         let path = "/v1/volumes/vol/sequences/ids?timeout_ms=60000";
-        cluster.node(other).send("POST", path, &[("Idempotency-Key", "once")], b"").json()
+        let reply = cluster.node(other).send("POST", path, &[("Idempotency-Key", "once")], b"");
+        let Ids { first, count } = reply.parse();
+        (first, count)
     };
     let first = next_id(&cluster);
     cluster.kill([leader]);
-    assert_eq!((next_id(&cluster), &first["first"]), (first.clone(), &json!(1)));
+    assert_eq!([first, next_id(&cluster)], [(1, 1); 2]);
 }

@@ -1,11 +1,11 @@
-//! The client commands, against clusters of real processes.
+//! These tests run the client commands against clusters of real processes.
 
 use itertools::Itertools;
 use serde_json::Value;
 
 use crate::harness::{Cluster, assert_says, command, wait_for, wait_until};
 
-/// With single spaces, so that a column's width does not matter.
+/// Reduces white space to single spaces, so that a column's width does not matter.
 fn squeezed(text: &str) -> String {
     text.split_whitespace().join(" ")
 }

@@ -1,4 +1,4 @@
-//! How a client command treats each thing that a node may say or fail to say, against stand-in nodes.
+//! These tests use stand-in nodes to show how a client command treats each answer, or a missing one.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -15,7 +15,7 @@ use crate::harness::{Ports, assert_says, command};
 const CHANGE: &str = "user delete alice";
 const READ: &str = "volume list";
 
-/// Answers each request, and then hangs up.
+/// A stand-in node answers each request, and then hangs up.
 struct StandIn {
     address: String,
     heads: Receiver<String>,

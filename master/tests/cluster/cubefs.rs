@@ -11,7 +11,7 @@ use crate::harness::Cluster;
 
 const REQUESTS: &str = include_str!("cubefs/requests.txt");
 const TYPES: &str = include_str!("cubefs/types.json");
-/// It sends the last with `volume info -d` alone.
+/// `cfs-cli` sends these headers, though the last one only with `volume info -d`.
 const HEADERS: [(&str, &str); 5] = [
     ("User-Agent", "cubefs-sdk/ (commit )"),
     ("Connection", "close"),
@@ -44,7 +44,7 @@ fn misfits(shape: &Value, value: &Value, path: &str) -> Vec<String> {
 fn is_of_type(name: &str, value: &Value) -> bool {
     match name {
         "ignored" => true,
-        // Go leaves such a field at zero. It is on a null struct that the client panics.
+        // Go leaves a null field at zero. Only a null struct makes the client panic.
         _ if value.is_null() => true,
         "bool" => value.is_boolean(),
         "string" => value.is_string(),
@@ -60,7 +60,7 @@ fn is_of_type(name: &str, value: &Value) -> bool {
 }
 
 #[test]
-fn what_go_would_refuse_is_a_misfit() {
+fn the_type_check_names_each_value_that_go_would_not_decode() {
     let shape = json!({ "A": ["uint8"], "B": { "*": "string" }, "C": { "D": "bool" }, "E": "int" });
     let value = json!({ "A": [1, 256], "B": { "x": 1 }, "C": null, "F": 0 });
     let expected = [
@@ -95,7 +95,7 @@ fn every_request_of_cfs_cli_succeeds_with_a_reply_that_it_can_decode() {
 }
 
 #[test]
-fn the_requests_of_cfs_cli_that_move_replicas_are_judged_on_their_merits() {
+fn the_extra_parameters_that_cfs_cli_sends_to_move_replicas_are_accepted() {
     let cluster = Cluster::start(1);
     let (node, address) = (cluster.node(1), cluster.address(1));
     node.create_volume("vol", 1);

@@ -1,11 +1,12 @@
-//! Nodes that are killed, stay away, or lose their disks.
+//! In these tests nodes are killed, stay away, or lose their disks.
 
 use std::ops::Range;
-use std::process::Command;
 
 use itertools::Itertools;
+use raftstore_api::raft::{self, WhoseStatus};
+use raftstore_api::{NoParameters, cluster};
 
-use crate::harness::{Cluster, Load, OWNER_KEY, assert_says, wait_for, wait_until};
+use crate::harness::{Cluster, Load, assert_says, copy_folder, wait_for, wait_until};
 
 #[test]
 fn every_acknowledged_write_survives_killing_the_leader_and_then_all_nodes() {
@@ -30,17 +31,8 @@ fn every_acknowledged_write_survives_killing_the_leader_and_then_all_nodes() {
 fn store_holds_any(cluster: &Cluster, node: u16, partitions: Range<u64>) -> bool {
     // Sled's lock would leak into a process that another test is starting, so it gets a copy.
     let copy = tempfile::tempdir().unwrap();
-    let mut command = Command::new("cp");
-    assert!(
-        command
-            .arg("-R")
-            .arg(cluster.data_folder(node).join("store"))
-            .arg(copy.path())
-            .status()
-            .unwrap()
-            .success()
-    );
-    let store: sled::Db<64> = sled::Config::new().path(copy.path().join("store")).open().unwrap();
+    copy_folder(&cluster.data_folder(node).join("store"), copy.path());
+    let store: sled::Db<64> = sled::Config::new().path(copy.path()).open().unwrap();
     store.iter().any(|record| {
         partitions.contains(&u64::from_be_bytes(record.unwrap().0[1..9].try_into().unwrap()))
     })
@@ -55,12 +47,8 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
     node.create_volume("doomed", 5);
     node.write("doomed", "key", "value");
     node.write("vol", "removed", "old");
-    wait_until("node 3 to have the key", || {
-        cluster.node(3).read("vol", "removed?consistency=stale").is_some()
-    });
-    wait_until("node 3 to have the doomed key", || {
-        cluster.node(3).read("doomed", "key?consistency=stale").is_some()
-    });
+    cluster.node(3).wait_for_key("vol", "removed");
+    cluster.node(3).wait_for_key("doomed", "key");
     cluster.stop(3);
     assert!(store_holds_any(&cluster, 3, DOOMED));
 
@@ -72,23 +60,18 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
     wait_until("both machines to be restored", || {
         for number in 0..20 {
             node.write("vol", &format!("{rounds}-{number}"), &value);
-            let description = &value[..1000];
-            node.admin(&format!(
-                "/vol/update?name=vol&authKey={OWNER_KEY}&description={description}"
-            ));
+            node.describe_volume("vol", &value[..1000]);
         }
         node.create_volume(&format!("new{rounds}"), 1);
         rounds += 1;
         cluster.restart([3]);
         let returned = cluster.node(3);
-        wait_until("the last write", || {
-            returned.read("vol", &format!("{}-19?consistency=stale", rounds - 1)).is_some()
-        });
+        returned.wait_for_key("vol", &format!("{}-19", rounds - 1));
         let restored = |labels| {
             returned.metric(&format!("master_snapshots_restored_total{{{labels}}}")) > Some(0.0)
         };
         if rounds == 1 {
-            wait_until("the erasure", || cluster.process(3).output().contains("erased the data"));
+            cluster.wait_for_log(3, "erased the data");
         }
         let is_done =
             restored(r#"machine="keys",engine="sled""#) && restored(r#"machine="metadata""#);
@@ -97,10 +80,8 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
         }
         is_done
     });
-    // The metadata group, `vol`, and the new volumes.
-    wait_until("the right replicas", || {
-        cluster.node(3).metric("raftstore_partitions") == Some(f64::from(2 + rounds))
-    });
+    // The node runs replicas of the metadata group, of `vol`, and of each new volume.
+    cluster.node(3).wait_for_metric("raftstore_partitions", f64::from(2 + rounds));
 
     // Alone, the node has only what it has stored.
     cluster.kill(1..=3);
@@ -121,16 +102,12 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
 #[test]
 fn data_is_served_while_the_metadata_group_has_no_quorum_even_after_a_restart() {
     let mut cluster = Cluster::start(3);
-    cluster
-        .node(1)
-        .admin("/admin/createVol?name=single&owner=me&capacity=1&dpCount=1&replicaNum=1");
+    cluster.node(1).create_volume_with_replicas("single", 1, 1);
     cluster.node(1).create_volume("triple", 1);
     let survivor = cluster.leader_of("single");
-    cluster.node(survivor).admin("/admin/getVol?name=triple");
+    cluster.node(survivor).volume("triple");
     cluster.node(survivor).write("triple", "key", "before");
-    wait_until("the replica", || {
-        cluster.node(survivor).metric("raftstore_partitions") == Some(3.0)
-    });
+    cluster.node(survivor).wait_for_metric("raftstore_partitions", 3.0);
     cluster.kill(1..=3);
     cluster.launch(survivor);
 
@@ -148,12 +125,9 @@ fn data_is_served_while_the_metadata_group_has_no_quorum_even_after_a_restart() 
         "does not know the volume",
     );
     assert_says(&node.get("/readyz").text(), "the metadata group has no leader");
-    let view = node.admin("/admin/getCluster");
-    assert_eq!(view["LeaderAddr"], "");
-    assert_eq!(
-        view["DataNodes"].as_array().unwrap().iter().filter(|node| node["Status"] == true).count(),
-        1
-    );
+    let view = node.call(cluster::GET, NoParameters {});
+    assert_eq!(view.leader_addr, "");
+    assert_eq!(view.data_nodes.iter().filter(|node| node.is_active).count(), 1);
 
     cluster.restart((1..=3).filter(|&id| id != survivor));
     assert_eq!(node.read("triple", "key").unwrap(), "before");
@@ -174,8 +148,10 @@ fn a_wiped_node_stays_up_never_votes_and_says_why() {
     assert_eq!(unready.status, 503);
     assert_says(&unready.text(), "master node replace 3");
 
-    // With its vote, nodes 1 and 3 would be a quorum.
-    wait_until("node 1 to lose its leader", || first.admin("/get/raftStatus")["Leader"] == 0);
+    // If the wiped node voted, nodes 1 and 3 would be a quorum.
+    wait_until("node 1 to lose its leader", || {
+        first.call(raft::STATUS, WhoseStatus { local: None }).leader == 0
+    });
     assert_eq!(first.get("/v1/volumes/vol/keys/key?timeout_ms=3000").status, 503);
     wiped.get("/v1/volumes/vol/keys/key").assert_error(503, "no_leader", "another data folder");
 

@@ -1,14 +1,10 @@
-//! What the program says of itself: its version, its help and its completions.
+//! These tests check the program's version, its help and its shell completions.
 
-use std::process::Command;
-
-use crate::harness::assert_says;
+use crate::harness::{assert_says, shell};
 
 /// What a line of Bash prints, where `master` is the program.
 fn bash(line: &str) -> String {
-    let script = format!("master() {{ \"$0\" \"$@\"; }}; {line}");
-    let output = Command::new("bash").args(["-c", &script, env!("CARGO_BIN_EXE_master")]).output();
-    let output = output.unwrap();
+    let output = shell("bash", line).output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
     String::from_utf8(output.stdout).unwrap()
 }

@@ -1,4 +1,4 @@
-//! What HTTP clients must not be able to do to a node by accident.
+//! These tests show that a careless HTTP client cannot harm a node.
 
 mod input;
 
@@ -32,7 +32,7 @@ fn a_node_raises_its_file_limit_and_keeps_half_from_idle_clients() {
     let arguments = ["serve", "--id", "1", "--listen", &address, "--data-dir", folder];
     let mut process = Process::start_with_file_limits(64, 400, &arguments);
     let node = Client::new(address.clone());
-    wait_until("the node to be ready", || node.is_ready());
+    node.wait_until_ready();
     assert_says(&process.output(), "max_connections=200");
 
     let _idle = (0..300).map(|_| TcpStream::connect(&address).unwrap()).collect_vec();
@@ -75,10 +75,10 @@ fn requests_past_the_cap_are_refused_at_once_and_probes_are_not() {
 }
 
 #[test]
-fn unsealed_messages_have_a_cap_of_their_own_and_keep_no_client_out() {
+fn unsigned_messages_have_a_cap_of_their_own_and_keep_no_client_out() {
     let cluster = Cluster::start_with(1, &["--max-requests", "4"]);
     let (node, mut slow) = (cluster.node(1), Vec::new());
-    let greet = || node.send("POST", "/peer/greet", &[], b"unsealed");
+    let greet = || node.send("POST", "/peer/greet", &[], b"unsigned");
     let refusal = wait_for("the cap", || {
         slow.extend((0..16).map(|_| begin(&node, "POST /peer/join HTTP/1.1\r\nContent-Length: 9")));
         Some(greet()).filter(|reply| reply.status != 401)

@@ -1,4 +1,4 @@
-//! Values of several MiB, on a bad network and from a crowd of clients.
+//! These tests write values of several MiB, on a bad network and from a crowd of clients.
 //!
 //! The tests assert what comes first and what succeeds. They print their times, which
 //! `docs/internals/performance.md` quotes.
@@ -14,8 +14,8 @@ const LARGE_BYTES: usize = 4 << 20;
 /// No leader is replaced, however slowly a busy machine runs these tests.
 const STEADY: [&str; 2] = ["--election-timeout", "20s"];
 
-/// Three nodes with a round trip of 50 ms, 1% loss and 100 Mbit/s between them, and the volumes
-/// `large` and `small`. Returns the leader of `large` too.
+/// Starts three nodes with a round trip of 50 ms, 1% loss and 100 Mbit/s between them, and creates
+/// the volumes `large` and `small`. Returns the leader of `large` too.
 fn distant_cluster() -> (Cluster, Relays, Client) {
     let mut cluster = Cluster::unstarted(3, &STEADY);
     (1..=3).for_each(|id| cluster.give_port_of(id, id + 3));
@@ -25,7 +25,7 @@ fn distant_cluster() -> (Cluster, Relays, Client) {
     let relays = Relays::start(pairs, conditions);
     cluster.restart(1..=3);
     create_volumes(&cluster);
-    let advertised = cluster.node(1).partitions("large")[0]["LeaderAddr"].take();
+    let advertised = cluster.node(1).partitions("large").remove(0).leader_addr;
     let leader = cluster.node((1..=3).find(|&id| advertised == cluster.ports.address(id)).unwrap());
     (cluster, relays, leader)
 }
@@ -73,7 +73,7 @@ fn small_puts_pass_a_large_one_on_a_slow_lossy_network() {
         times[times.len() / 2],
         times[times.len() - 1]
     );
-    // If each had to wait for a large put, there would be one for each.
+    // If small puts had to wait for large ones, there would be only one for each large put.
     assert!(times.len() > 4, "{times:?}");
 }
 
@@ -99,7 +99,7 @@ fn a_crowd_with_large_values_is_refused_in_part_and_other_volumes_are_served() {
     let cluster = Cluster::start_with(3, &STEADY);
     create_volumes(&cluster);
     let (node, has_written) = (&cluster.node(1), &AtomicBool::new(false));
-    // Together these are more than the node may hold of all requests.
+    // Together these puts are more bytes than the node may hold for all its requests.
     small_puts_during(node, || {
         thread::scope(|scope| {
             for _ in 0..80 {

@@ -1,21 +1,14 @@
-//! The status page: its routes, and the page itself in a browser.
-
-use std::fs;
+//! These tests call the status page's routes, and drive the page itself in a browser.
 
 use itertools::Itertools;
+use raftstore_api::volumes::{self, CreateVolume, PartitionRow};
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
 
-use crate::harness::{Browser, Client, Cluster, Load, assert_says, wait_for, wait_until};
+use crate::harness::{
+    Browser, Client, Cluster, Load, TOKEN, assert_says, file_with, new_volume, wait_for, wait_until,
+};
 
-const TOKEN: &str = "the-operators-token";
 const HTML: &str = r#"<img src=x onerror="document.title='run'"><b>bold</b> &amp; </script>"#;
-
-fn token_file() -> NamedTempFile {
-    let file = NamedTempFile::new().unwrap();
-    fs::write(&file, TOKEN).unwrap();
-    file
-}
 
 /// Each partition's health and leader.
 fn map(node: &Client) -> Vec<Value> {
@@ -30,11 +23,11 @@ fn the_map_and_a_partitions_lag_come_from_the_nodes_that_have_them() {
     let node = cluster.node(1);
     node.create_volume("vol", 8);
     let partitions = node.partitions("vol");
-    let is_away = |it: &&Value| !it["Hosts"].as_array().unwrap().contains(&json!(node.address));
-    let away = &partitions.iter().find(is_away).unwrap()["PartitionID"];
-    let number = |address: &Value| (1..=4).find(|&id| *address == cluster.address(id));
+    let away = partitions.iter().find(|it| !it.hosts.contains(&node.address)).unwrap().id;
+    let number = |address: &str| (1..=4).find(|&id| address == cluster.address(id));
     wait_until("the map to agree with the admin routes", || {
-        let kind = |it: &Value| json!({ "health": "healthy", "leader": number(&it["LeaderAddr"]) });
+        let kind =
+            |it: &PartitionRow| json!({ "health": "healthy", "leader": number(&it.leader_addr) });
         map(&node) == node.partitions("vol").iter().map(kind).collect_vec()
     });
 
@@ -61,14 +54,14 @@ fn the_map_and_a_partitions_lag_come_from_the_nodes_that_have_them() {
 
 #[test]
 fn with_a_token_only_the_pages_files_are_open() {
-    let tokens = token_file();
+    let tokens = file_with(TOKEN);
     let mut cluster = Cluster::unstarted(2, &["--token-file", tokens.path().to_str().unwrap()]);
     cluster.launch(1);
     let closed = cluster.node(1);
-    // It has no cluster yet.
+    // The node serves the page even before its cluster is founded.
     assert_says(&closed.get("/").text(), "<title>Raftstore</title>");
     cluster.restart([2]);
-    wait_until("the first node to be ready", || closed.is_ready());
+    closed.wait_until_ready();
     for path in ["/", "/status/main.js", "/status/page.css"] {
         let reply = closed.get(path);
         assert_eq!(reply.status, 200, "{path}");
@@ -79,8 +72,8 @@ fn with_a_token_only_the_pages_files_are_open() {
         closed.get(path).assert_error(401, "unauthorized", "Bearer");
     }
     for path in ["/peer/tally", "/peer/replica"] {
-        let unsealed = closed.send("POST", path, &[], b"\x01\x00\x00\x01\x01");
-        unsealed.assert_error(401, "unauthorized", "token");
+        let unsigned = closed.send("POST", path, &[], b"\x01\x00\x00\x01\x01");
+        unsigned.assert_error(401, "unauthorized", "token");
     }
 
     cluster.launch_with(3, &["--join", &cluster.address(1), "--public-reads"]);
@@ -103,10 +96,8 @@ fn colours(browser: &mut Browser) -> Value {
 fn a_browser_follows_the_cluster_from_health_to_its_last_node() {
     let mut cluster = Cluster::start_in_zones(3, &["east", "west", "north"], &[]);
     let (node, origin) = (cluster.node(1), format!("http://{}/", cluster.address(1)));
-    let description = String::from_iter(form_urlencoded::byte_serialize(HTML.as_bytes()));
-    node.admin(&format!(
-        "/admin/createVol?name=vol&owner=me&capacity=1&dpCount=12&description={description}"
-    ));
+    let (dp_count, description) = (Some(12), Some(HTML.into()));
+    node.call(volumes::CREATE, CreateVolume { dp_count, description, ..new_volume("vol", "me") });
     let mut browser = Browser::open(&origin);
     browser.wait_for("#verdict", "Healthy");
     browser.wait_for("#legend", "healthy: 12");
@@ -162,7 +153,7 @@ fn a_browser_follows_the_cluster_from_health_to_its_last_node() {
 #[test]
 #[ignore = "needs chromium-headless-shell"]
 fn a_browser_is_asked_for_the_token_and_asks_nothing_while_hidden() {
-    let tokens = token_file();
+    let tokens = file_with(TOKEN);
     let cluster = Cluster::start_with(1, &["--token-file", tokens.path().to_str().unwrap()]);
     let mut browser = Browser::open(&format!("http://{}/", cluster.address(1)));
     browser.wait_for("#login", "This node needs a token");

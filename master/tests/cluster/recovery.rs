@@ -1,20 +1,13 @@
-//! The commands for a stopped node: `recover` after a lost quorum, and looking into the log.
+//! These tests run the commands for a stopped node: `recover` after a lost quorum, and `wal`.
 
-use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use raftstore_api::cluster::NodeState::{Expected, Up};
 
 use crate::data::Volume;
-use crate::harness::{Cluster, assert_says, column, command, offline, wait_until};
-
-fn contents(path: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    match fs::read_dir(path) {
-        Ok(entries) => entries.flat_map(|entry| contents(&entry.unwrap().path())).collect(),
-        Err(_) => [(path.to_owned(), fs::read(path).unwrap())].into(),
-    }
-}
+use crate::harness::{
+    Cluster, assert_says, column, command, file_hashes, offline, states, votes, wait_until,
+};
 
 #[test]
 fn one_survivor_of_three_serves_what_it_has_repeats_no_number_and_grows_back() {
@@ -22,26 +15,23 @@ fn one_survivor_of_three_serves_what_it_has_repeats_no_number_and_grows_back() {
     let volume = Volume::create(&cluster.node(1), "vol", "dpCount=3");
     let keys = ["a", "b", "c", "d", "e", "f"];
     keys.iter().for_each(|key| _ = cluster.node(1).write("vol", key, key));
-    for key in keys {
-        let stale = format!("{key}?consistency=stale");
-        wait_until("node 1 to have it", || cluster.node(1).read("vol", &stale).is_some());
-    }
+    keys.iter().for_each(|key| cluster.node(1).wait_for_key("vol", key));
     cluster.stop(1);
-    // The others go on without it, and it never hears of this.
+    // The others go on without node 1, which never hears of these changes.
     let other = volume.through(&cluster.node(2));
     let version = cluster.node(2).write("vol", "a", "lost");
     let (token, id) = (other.lock_for_a_day("lock", "ann"), other.next_id("ids"));
-    cluster.node(2).admin("/cluster/freeze?enable=true");
+    cluster.node(2).freeze_cluster(true);
     cluster.kill([2, 3]);
 
     let folder = cluster.data_folder(1);
-    let before = contents(&folder);
+    let before = file_hashes(&folder);
     offline(&folder, "recover --lost 2,3").assert_fails(2, "--accept-data-loss");
     offline(&folder, "recover --lost 1,2 --accept-data-loss").assert_fails(1, "folder of node 1");
     offline(&folder, "recover --lost 2,9 --accept-data-loss").assert_fails(1, "knows no node 9");
     assert_says(&offline(&folder, "recover --lost 2 --dry-run").text(), "Every partition");
     assert_says(&offline(&folder, "recover --lost 2,3 --dry-run").text(), "lost writes: 1-4\n");
-    assert!(contents(&folder) == before);
+    assert_eq!(file_hashes(&folder), before);
     for _ in 0..2 {
         let done = offline(&folder, "recover --lost 2,3 --accept-data-loss").text();
         assert_says(&done, "lost writes: 1-4\n");
@@ -52,20 +42,19 @@ fn one_survivor_of_three_serves_what_it_has_repeats_no_number_and_grows_back() {
     assert!(cluster.node(1).write("vol", "a", "a") > version);
     assert!(volume.lock_for_a_day("lock", "bob") > token);
     assert!(volume.next_id("ids") > id);
-    let states = json!(["up", "expected", "expected"]);
-    cluster.wait_for_status("the loss to be recorded", |status| column(status, "State") == states);
+    cluster.wait_for_status("the loss to be recorded", |status| {
+        states(status) == [Up, Expected, Expected]
+    });
 
     cluster.launch(2);
-    wait_until("the lost disk to be barred", || {
-        cluster.node(2).get("/readyz").text().contains("removed from its cluster, or replaced")
-    });
+    cluster.node(2).wait_for_reason("removed from its cluster, or replaced");
     cluster.kill([2]);
     [2, 3].into_iter().for_each(|node| cluster.wipe(node));
     cluster.restart([2, 3]);
     cluster.wait_for_status("three of everything", |status| {
-        status["Healthy"] == true
-            && column(status, "Voter") == json!([true, true, true])
-            && column(status, "Replicas") == json!([3, 3, 3])
+        status.healthy
+            && votes(status) == [true; 3]
+            && column(status, |node| node.replicas) == [3; 3]
     });
     cluster.kill([1]);
     keys.iter().for_each(|key| assert_eq!(cluster.node(2).read("vol", key).unwrap(), *key));
@@ -79,8 +68,7 @@ fn two_survivors_of_five_serve_every_partition_that_either_has() {
     let keys = (0..40).map(|key| key.to_string());
     keys.clone().for_each(|key| _ = cluster.node(1).write("wide", &key, &key));
     for (key, node) in itertools::iproduct!(keys.clone(), [1, 2]) {
-        let stale = format!("{key}?consistency=stale");
-        wait_until("it to spread", || cluster.node(node).read("wide", &stale).is_some());
+        cluster.node(node).wait_for_key("wide", &key);
     }
     cluster.kill(1..=5);
     for node in [1, 2] {
@@ -89,14 +77,12 @@ fn two_survivors_of_five_serve_every_partition_that_either_has() {
 
     cluster.restart([1, 2]);
     keys.for_each(|key| assert_eq!(cluster.node(2).read("wide", &key), Some(key)));
-    wait_until("the partitions with no survivor to be named", || {
-        cluster.process(1).output().contains("volume=thin partitions=3")
-    });
+    cluster.wait_for_log(1, "volume=thin partitions=3");
     let address = cluster.address(1);
     command(&address, "volume delete thin").text();
     command(&address, "volume update wide --replicas 2").text();
     (3..=5).for_each(|node| _ = command(&address, &format!("node remove {node}")).text());
-    cluster.wait_for_status("health", |status| status["Healthy"] == true);
+    cluster.wait_for_health();
 }
 
 #[test]
@@ -104,8 +90,8 @@ fn a_survivor_that_missed_a_move_does_not_revive_the_partition_as_it_was() {
     let mut cluster = Cluster::start(4);
     cluster.node(1).create_volume("vol", 1);
     cluster.node(1).write("vol", "key", "old");
-    let hosts = cluster.node(1).partitions("vol")[0]["Hosts"].take();
-    let is_host = |node: &u16| hosts.as_array().unwrap().contains(&cluster.address(*node).into());
+    let hosts = cluster.node(1).partitions("vol").remove(0).hosts;
+    let is_host = |node: &u16| hosts.contains(&cluster.address(*node));
     let (hosts, spare): (Vec<_>, Vec<_>) = (1..=4).partition(is_host);
     let (stale, lost, heir) = (hosts[0], [hosts[1], hosts[2]], spare[0]);
     cluster.stop(stale);
@@ -136,7 +122,7 @@ fn the_log_is_shown_and_checked_only_on_a_stopped_node_and_is_not_changed() {
     offline(&folder.join("nowhere"), "wal dump").assert_fails(1, "is not the data folder");
     cluster.kill([1]);
 
-    let before = contents(&folder);
+    let before = file_hashes(&folder);
     let replicas = offline(&folder, "wal dump").text();
     let first_column = replicas.lines().map(|line| line.split(' ').next().unwrap());
     assert_eq!(first_column.collect::<Vec<_>>(), ["PARTITION", "1", "2"]);
@@ -145,7 +131,7 @@ fn the_log_is_shown_and_checked_only_on_a_stopped_node_and_is_not_changed() {
     assert_says(&offline(&folder, "wal dump --partition 2 --data").text(), "red\\x1b[31m");
     offline(&folder, "wal dump --partition 3").assert_fails(1, "no replica of partition 3");
     assert_says(&offline(&folder, "wal verify").text(), "all 2 replicas are whole");
-    assert!(contents(&folder) == before);
+    assert_eq!(file_hashes(&folder), before);
 
     let control = folder.join("raft/wal/control");
     let mut bytes = fs::read(&control).unwrap();

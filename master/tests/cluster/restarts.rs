@@ -1,10 +1,11 @@
-//! `master node safe-to-stop`, and restarting one node after another.
+//! These tests ask `master node safe-to-stop`, and restart one node after another.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::thread;
 
 use itertools::Itertools;
+use raftstore_api::data::Ids;
 use serde_json::json;
 
 use crate::data::Volume;
@@ -23,7 +24,7 @@ fn a_node_is_safe_to_stop_only_while_every_group_has_a_quorum_without_it() {
     assert_eq!(verdict, json!({ "ID": 2, "Safe": true, "Reasons": [] }));
     ask("9 --wait").assert_fails(1, "there is no node 9");
 
-    // The leaders have not missed it yet.
+    // The question comes before the leaders have noticed that the node is gone.
     cluster.kill([(2..=3).find(|&id| id != cluster.metadata_leader()).unwrap()]);
     let (up, down) = (cluster.running()[1], 5 - cluster.running()[1]);
     let refusal = ask(&up.to_string());
@@ -41,7 +42,7 @@ fn a_node_is_safe_to_stop_only_while_every_group_has_a_quorum_without_it() {
     ask(&format!("{} --wait", holder % 3 + 1)).text();
 }
 
-/// What a client does that knows every node: the same request again, with the same key, to the next.
+/// Sends a request to one node after another, with the same idempotency key, until it succeeds.
 fn retry(nodes: &[Client], first: usize, method: &str, rest: &str, key: &str) -> Reply {
     let (path, mut nodes) = (format!("/v1/volumes/vol/{rest}"), nodes.iter().cycle().skip(first));
     let body = if method == "PUT" { key.as_bytes() } else { &[] };
@@ -61,10 +62,9 @@ fn work(nodes: &[Client], worker: usize, rounds: &AtomicUsize, stop: Receiver<()
         let (path, sequence) = (format!("keys/{key}"), format!("sequences/{worker}"));
         retry(nodes, worker, "PUT", &path, &key);
         assert_eq!(retry(nodes, worker + 1, "GET", &path, &key).text(), key);
-        let id =
-            retry(nodes, worker, "POST", &sequence, &format!("id-{key}")).json()["first"].take();
+        let id = retry(nodes, worker, "POST", &sequence, &format!("id-{key}")).parse::<Ids>().first;
         written.push(key);
-        assert_eq!(id, written.len(), "an id was lost, or taken twice");
+        assert_eq!(id, written.len() as u64, "an id was lost, or taken twice");
         rounds.fetch_add(1, Ordering::Relaxed);
     }
     written
@@ -91,14 +91,13 @@ fn a_rolling_restart_under_load_fails_no_request_that_is_retried_and_loses_nothi
             command(&addresses, &format!("node safe-to-stop {id} --wait")).text();
             cluster.stop(id);
             more_load();
-            // Only the next verdict waits for it to be back.
+            // Nothing but the next `safe-to-stop` waits for the node to be back.
             cluster.spawn(id);
         }
         more_load();
         drop(running);
         workers.into_iter().flat_map(|worker| worker.join().unwrap()).sorted().collect_vec()
     });
-    let found = Volume::named(&nodes[0], "vol").scan("values=false");
-    let found = found.as_array().unwrap().iter().map(|item| item["key"].as_str().unwrap());
-    assert_eq!(found.collect_vec(), written);
+    let found = Volume::named(&nodes[0], "vol").items("values=false");
+    assert_eq!(found.into_iter().map(|item| item.key).collect_vec(), written);
 }

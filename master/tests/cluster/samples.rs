@@ -6,11 +6,10 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use itertools::Itertools;
 
-use crate::harness::{Dev, Ports};
+use crate::harness::{Dev, Ports, shell};
 
 const PAGES: [&str; 6] = [
     "README.md",
@@ -109,10 +108,7 @@ fn every_sample_prints_what_the_manual_says() {
             let local = localise(&command, &dev.ports);
             let is_aimed = local != command || command.starts_with("master ");
             assert!(is_aimed, "{page}: {command} is not aimed at the dev cluster");
-            let mut shell = Command::new("sh");
-            let output = shell
-                .args(["-c", &format!("master() {{ \"$0\" \"$@\"; }}; {local}")])
-                .arg(env!("CARGO_BIN_EXE_master"))
+            let output = shell("sh", &local)
                 .env("MASTER_ADDR", dev.ports.address(1))
                 .env("no_proxy", "*")
                 .current_dir(dev.folder.path())

@@ -1,4 +1,4 @@
-//! Secrets and certificates between nodes, their rotation, and HTTPS.
+//! These tests secure nodes with secrets, certificates and HTTPS, and rotate those.
 
 mod clocks;
 mod reloading;
@@ -7,19 +7,21 @@ mod strangers;
 use std::fs;
 
 use itertools::Itertools;
+use raftstore_api::cluster::NodeState::Up;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair,
 };
-use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{Cluster, Load, Ports, Process, assert_says, column, command, wait_until};
+use crate::harness::{
+    Cluster, Load, Ports, Process, assert_says, command, ids, states, wait_until,
+};
 
 const OLD: &str = "the secret that it began with";
 const NEW: &str = "the secret that replaces it";
 
-/// Files as an operator saves them.
+/// A folder of files that are saved as some editors do, with a byte order mark and CRLF.
 struct Files(TempDir);
 
 impl Files {
@@ -33,7 +35,7 @@ impl Files {
         path.to_str().unwrap().to_owned()
     }
 
-    /// A certificate as `openssl req -x509` makes it, in the form that `issue` returns.
+    /// Makes a certificate as `openssl req -x509` does, in the form that `issue` returns.
     fn self_sign(&self, name: &str) -> [String; 3] {
         let mut own = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
         own.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -42,7 +44,8 @@ impl Files {
         [certificate.clone(), certificate, self.save(&format!("{name}.key"), &key.serialize_pem())]
     }
 
-    /// An authority's certificate, and a certificate for 127.0.0.1 that it has signed, with its key.
+    /// Makes an authority, and has it sign a certificate for 127.0.0.1. Returns the paths of the
+    /// authority's certificate, the signed certificate and its key.
     fn issue(&self, name: &str, adjust: impl FnOnce(&mut CertificateParams)) -> [String; 3] {
         let mut authority = CertificateParams::default();
         authority.distinguished_name.push(DnType::CommonName, name);
@@ -100,13 +103,9 @@ fn a_secret_is_rotated_and_then_given_up_for_certificates_with_no_downtime() {
         cluster.stop(3);
         cluster.set_flags(flags);
         cluster.launch(3);
-        wait_until("the refusal", || {
-            cluster.node(3).get("/readyz").text().contains("secret or certificate")
-        });
+        cluster.node(3).wait_for_reason("secret or certificate");
     }
-    wait_until("the other side to say why", || {
-        cluster.process(1).output().contains("secret or certificate")
-    });
+    cluster.wait_for_log(1, "secret or certificate");
 }
 
 #[test]
@@ -123,43 +122,39 @@ fn a_node_with_the_wrong_secret_or_token_cannot_join_and_both_sides_say_why() {
     {
         cluster.set_flags(&["--secret-file", secret, "--token-file", token]);
         cluster.launch(id);
-        wait_until("the newcomer to say why", || {
-            cluster.node(id).get("/readyz").text().contains(cause)
-        });
-        wait_until("the cluster to say why", || cluster.process(1).output().contains(cause));
+        cluster.node(id).wait_for_reason(cause);
+        cluster.wait_for_log(1, cause);
         cluster.stop(id);
     }
-    assert_eq!(column(&cluster.node(1).admin("/admin/clusterStatus"), "ID"), json!([1]));
-    let log = cluster.process(1).output();
+    assert_eq!(ids(&cluster.node(1).status()), [1]);
+    let log = cluster.log(1);
     assert!(!log.contains("own-token") && !log.contains(OLD), "{log}");
 }
 
 #[test]
-fn an_application_that_is_sent_again_does_not_bring_back_a_life_that_has_ended() {
+fn a_join_request_that_is_sent_again_does_not_bring_back_an_incarnation_that_has_ended() {
     let mut cluster = Cluster::unstarted(3, &[]);
     cluster.launch(4);
-    // With this file a node sends the very same application.
+    // With this file a node sends the very same join request.
     let file = cluster.data_folder(4).join("node");
-    let applying = fs::read(&file).unwrap();
+    let joining = fs::read(&file).unwrap();
     cluster.kill([4]);
     cluster.restart(1..=3);
-    // The second time it is the application of the life before last.
-    for route in ["replace", "decommission"] {
+    // In the second round, the request is that of the incarnation before last.
+    for is_replaced in [true, false] {
         cluster.restart([4]);
-        cluster.wait_for_status("all four to be up", |status| {
-            column(status, "State") == json!(vec!["up"; 4])
-        });
+        cluster.wait_for_status("all four to be up", |status| states(status) == [Up; 4]);
         cluster.kill([4]);
-        cluster.node(1).admin(&format!("/dataNode/{route}?id=4"));
-        cluster.wait_for_status("it to be gone", |status| {
-            route == "replace" || column(status, "ID") == json!([1, 2, 3])
-        });
+        if is_replaced {
+            cluster.node(1).replace_node(4)
+        } else {
+            cluster.node(1).remove_node(4)
+        }
+        cluster.wait_for_status("it to be gone", |status| is_replaced || ids(status) == [1, 2, 3]);
         cluster.wipe(4);
-        fs::create_dir(cluster.data_folder(4)).and_then(|()| fs::write(&file, &applying)).unwrap();
+        fs::create_dir(cluster.data_folder(4)).and_then(|()| fs::write(&file, &joining)).unwrap();
         cluster.launch(4);
-        wait_until("the refusal", || {
-            cluster.node(4).get("/readyz").text().contains("removed or replaced: empty it")
-        });
+        cluster.node(4).wait_for_reason("removed or replaced: empty it");
         cluster.kill([4]);
         cluster.wipe(4);
     }
@@ -220,7 +215,7 @@ fn https_is_turned_on_one_node_at_a_time_each_once_it_is_safe_to_stop() {
         command(&cluster.address(id), &format!("node safe-to-stop {id} --wait")).text();
         cluster.stop(id);
         cluster.spawn(id);
-        // It has to ask the nodes that still serve HTTP, as they have to ask it.
+        // The restarted node must ask the nodes that still serve HTTP, just as they must ask it.
         let next = id % 3 + 1;
         let words = format!("node safe-to-stop {next} --wait --tls-ca {authority}");
         command(&cluster.address(id), &words).text();
@@ -239,8 +234,8 @@ fn a_self_signed_certificate_links_nodes_and_for_https_its_flaw_is_named() {
     cluster.set_flags(&["--tls-cert", &own[1], "--tls-key", &own[2]]);
     cluster.kill([1, 2]);
     cluster.spawn(1);
-    wait_until("it to listen", || cluster.process(1).output().contains("listening"));
-    assert_says(&cluster.process(1).output(), "basicConstraints=critical,CA:FALSE");
+    cluster.wait_for_log(1, "listening");
+    assert_says(&cluster.log(1), "basicConstraints=critical,CA:FALSE");
     command(&cluster.address(1), &format!("volume list --tls-ca {}", own[0]))
         .assert_fails(1, "basicConstraints=critical,CA:FALSE");
 }
@@ -279,9 +274,7 @@ fn a_certificate_that_cannot_work_is_refused_at_the_start_with_the_cause() {
     ] {
         let own =
             ["serve", "--id", "1", "--listen", &address, "--data-dir", folder.to_str().unwrap()];
-        let mut process = Process::start(own.iter().chain(flags));
-        assert_eq!(process.exit_code(), Some(1));
-        assert_says(&process.output(), cause);
+        Process::start(own.iter().chain(flags)).assert_exits(1, cause);
     }
     assert!(!folder.exists());
 }

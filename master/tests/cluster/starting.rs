@@ -1,36 +1,24 @@
-//! What `master serve` refuses at its start, and what it remembers from its first one.
+//! These tests show what `master serve` refuses at a start, and what it remembers from its first.
 
 mod hosts;
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::net::{TcpListener, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
-use crate::harness::{Client, Cluster, Ports, Process, assert_says, wait_for, wait_until};
+use raftstore_api::{NoParameters, cluster};
+
+use crate::harness::{
+    Client, Cluster, Ports, Process, assert_says, file_hashes, file_with, wait_for, wait_until,
+};
 
 #[track_caller]
 fn assert_refused(id: &str, listen: &str, folder: &Path, flags: &[&str], cause: &str) {
     let arguments =
         ["serve", "--id", id, "--listen", listen, "--data-dir", folder.to_str().unwrap()];
-    let mut process = Process::start(arguments.iter().chain(flags));
-    assert_eq!(process.exit_code(), Some(1));
-    assert_says(&process.output(), cause);
-}
-
-/// A hash of every file under `folder`.
-fn contents(folder: &Path) -> BTreeMap<PathBuf, u64> {
-    let mut files = BTreeMap::new();
-    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
-        if path.is_dir() {
-            files.extend(contents(&path));
-        } else {
-            files.insert(path.clone(), xxhash_rust::xxh3::xxh3_64(&fs::read(path).unwrap()));
-        }
-    }
-    files
+    Process::start(arguments.iter().chain(flags)).assert_exits(1, cause);
 }
 
 #[test]
@@ -93,7 +81,7 @@ fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
     assert_refused("1", &spare, &folder, &[], "is locked by another process");
     cluster.stop(1);
 
-    let before = contents(&folder);
+    let before = file_hashes(&folder);
     assert_refused("2", &spare, &folder, &[], "belongs to node 1, not to node 2");
     assert_refused(
         "1",
@@ -102,7 +90,7 @@ fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
         &["--cluster-name", "other"],
         "belongs to cluster \"raftstore\"",
     );
-    assert_eq!(contents(&folder), before);
+    assert_eq!(file_hashes(&folder), before);
 
     let (store, elsewhere) = (folder.join("store"), cluster.data_folder(2));
     fs::rename(&store, &elsewhere).unwrap();
@@ -110,9 +98,9 @@ fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
     let mut other = Cluster::start(1);
     other.stop(1);
     fs::rename(other.data_folder(1).join("store"), &store).unwrap();
-    let before = contents(&store);
+    let before = file_hashes(&store);
     assert_refused("1", &spare, &folder, &[], "belongs to another data folder");
-    assert_eq!(contents(&store), before);
+    assert_eq!(file_hashes(&store), before);
     fs::remove_dir_all(&store).unwrap();
     fs::rename(&elsewhere, &store).unwrap();
     cluster.restart([1]);
@@ -121,26 +109,25 @@ fn a_folder_that_is_locked_or_another_nodes_is_named_and_left_alone() {
 
 #[test]
 fn a_node_restarted_without_peers_rejoins_its_cluster() {
-    let secrets = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&secrets, "the first of two secrets\nthe second of two secrets\n").unwrap();
+    let secrets = file_with("the first of two secrets\nthe second of two secrets\n");
     let mut cluster = Cluster::start_with(2, &["--secret-file", secrets.path().to_str().unwrap()]);
     cluster.kill([2]);
     cluster.launch_with(2, &[]);
-    wait_until("the node to be ready", || cluster.node(2).is_ready());
+    cluster.node(2).wait_until_ready();
     cluster.node(2).create_volume("vol", 1);
-    let volume = cluster.node(1).admin("/admin/getVol?name=vol");
-    assert_eq!([&volume["FewestReplicas"], &volume["DpReplicaNum"]], [1, 3]);
-    assert_eq!(cluster.node(1).partitions("vol")[0]["ReplicaNum"], 1);
+    let volume = cluster.node(1).volume("vol");
+    assert_eq!((volume.fewest_replicas, volume.dp_replica_num), (Some(1), 3));
+    assert_eq!(cluster.node(1).partitions("vol")[0].replica_num, 1);
 }
 
 #[test]
 fn a_node_says_that_a_longer_list_of_peers_adds_no_node() {
     let mut cluster = Cluster::start(1);
-    assert!(!cluster.process(1).output().contains("--peers"));
+    assert!(!cluster.log(1).contains("--peers"));
     cluster.kill([1]);
     let peers = format!("1:{},2:{}", cluster.address(1), cluster.address(2));
     cluster.launch_with(1, &["--peers", &peers]);
-    wait_until("the warning", || cluster.process(1).output().contains("adds or removes none"));
+    cluster.wait_for_log(1, "adds or removes none");
 }
 
 #[test]
@@ -149,7 +136,7 @@ fn founders_with_different_lists_refuse_each_other_and_say_so() {
     cluster.kill([1, 2]);
     let peers = [1, 2, 3].map(|id| format!("{id}:{}", cluster.ports.address(id)));
     for id in [1, 2] {
-        fs::remove_dir_all(cluster.data_folder(id)).unwrap();
+        cluster.wipe(id);
         cluster.launch_with(id, &["--peers", &peers[..=usize::from(id)].join(",")]);
     }
     for id in [1, 2] {
@@ -168,13 +155,10 @@ fn a_node_whose_replica_does_not_open_is_not_ready_and_says_why() {
         cluster.node(1).write("vol", "key", vec![0; 100_000]);
     }
     cluster.stop(1);
-    let store = cluster.data_folder(1).join("store");
-    fs::remove_dir_all(&store).and_then(|()| fs::create_dir(&store)).unwrap();
+    cluster.empty_store(1);
 
     cluster.launch(1);
-    wait_until("the node to name the replica", || {
-        cluster.node(1).get("/readyz").text().contains("such as that of partition 2")
-    });
+    cluster.node(1).wait_for_reason("such as that of partition 2");
     assert!(!cluster.node(1).is_ready());
 }
 
@@ -190,14 +174,13 @@ fn a_node_starts_from_a_cubefs_config_and_names_the_keys_that_it_does_not_use() 
     fs::write(&file, config.to_string()).unwrap();
     let process = Process::start(["serve", "--stop-with-stdin", "-c", file.to_str().unwrap()]);
     let node = Client::new(ports.address(1));
-    wait_until("the node to be ready", || node.is_ready());
-    assert_eq!(node.admin("/admin/getCluster")["Name"], "cubefs01");
+    node.wait_until_ready();
+    assert_eq!(node.call(cluster::GET, NoParameters {}).name, "cubefs01");
     assert_says(&process.output(), r#"keys that are not used: ["prof", "retainLogs"]"#);
 
     fs::write(&file, r#"{"data_dri": "typo"}"#).unwrap();
-    let mut refused = Process::start(["serve", "-c", file.to_str().unwrap()]);
-    assert_eq!(refused.exit_code(), Some(2));
-    assert_says(&refused.output(), "is not a setting (the nearest is --data-dir)");
+    Process::start(["serve", "-c", file.to_str().unwrap()])
+        .assert_exits(2, "is not a setting (the nearest is --data-dir)");
 }
 
 #[test]
@@ -209,6 +192,6 @@ fn a_node_does_not_sync_the_machines_other_disks() {
     let (mut master, address) = (Command::new(env!("CARGO_BIN_EXE_master")), ports.address(1));
     master.env("PATH", folder.path()).args(["serve", "--id", "1", "--listen", &address]);
     let _node = Process::spawn(master, [Path::new("--data-dir"), &data]);
-    wait_until("it to be ready", || Client::new(address.clone()).is_ready());
+    Client::new(address).wait_until_ready();
     assert!(!trace.exists());
 }

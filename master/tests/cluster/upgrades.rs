@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use serde_json::json;
+use raftstore_api::users::{self, NewUser};
+use raftstore_api::{NoParameters, rate_limits};
 
 use crate::data::{Volume, put};
-use crate::harness::{Client, Cluster, command, offline, wait_until};
+use crate::harness::{Client, Cluster, command, new_user, offline, wait_until};
 
 const FLAGS: [&str; 2] = ["--compact-after", "100000"];
 const VOLUMES: [(&str, &str); 2] =
@@ -22,15 +23,15 @@ fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
 }
 
-/// From empty to more than a chunk of the store.
+/// The values range from empty to more than a chunk of the store.
 fn value(key: usize) -> String {
     format!("{key}é").repeat(key * key * 2)
 }
 
 fn fill(node: &Client) {
     let (access, secret) = CREDENTIAL.split_once(':').unwrap();
-    let user = json!({ "id": "me", "type": 3, "ak": access, "sk": secret }).to_string();
-    assert_eq!(node.send("POST", "/user/create", &[], user.as_bytes()).json()["code"], 0);
+    let (ak, sk) = (Some(access.into()), Some(secret.into()));
+    node.call(users::CREATE, NewUser { ak, sk, ..new_user("me") });
     for (name, settings) in VOLUMES {
         let volume = Volume::create(node, name, settings);
         (0..KEYS).for_each(|key| volume.fill([put(&format!("k{key}"), value(key))]));
@@ -42,15 +43,15 @@ fn fill(node: &Client) {
     }
     node.create_volume("gone", 1);
     node.delete_volume("gone");
-    node.admin("/admin/setApiQpsLimit?name=admingetcluster&limit=100&timeout=2");
+    node.limit_rate("admingetcluster", 100, 2);
     command(&node.address, "partition transfer 2 --to 3").text();
 }
 
-/// What a backup holds too.
+/// Checks the part of what [`fill`] wrote that a backup holds too.
 fn check(node: &Client) {
     for (name, _) in VOLUMES {
         let volume = Volume::named(node, name);
-        assert_eq!(volume.scan("values=false").as_array().unwrap().len(), KEYS);
+        assert_eq!(volume.items("values=false").len(), KEYS);
         (0..KEYS).for_each(|key| assert!(node.read(name, &format!("k{key}")) == Some(value(key))));
         assert!(volume.next_id("ids") > 7);
         let bearer = format!("Bearer {CREDENTIAL}");
@@ -73,8 +74,9 @@ fn assert_opens(archive: &Path) {
     (1..=3).for_each(|node| _ = offline(&cluster.data_folder(node), "wal verify").text());
     cluster.restart(1..=3);
     cluster.nodes().iter().for_each(check);
-    assert!(cluster.node(1).admin("/admin/getApiQpsLimit").to_string().contains("admingetcluster"));
-    cluster.wait_for_status("health", |status| status["Healthy"] == true);
+    let limits = cluster.node(1).call(rate_limits::LIST, NoParameters {});
+    assert!(limits.values().any(|limit| limit.api_name == "admingetcluster"));
+    cluster.wait_for_health();
     for node in cluster.nodes() {
         let rebuilt = node.metric("master_replicas_rebuilt_total");
         assert_eq!(rebuilt.unwrap_or(0.0), 0.0, "a rebuild hides what did not open");

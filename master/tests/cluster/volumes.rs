@@ -1,15 +1,19 @@
-//! Volumes that change, fill up and are measured.
+//! These tests change volumes, fill them up and measure them.
 
-use serde_json::json;
+use raftstore_api::nodes;
+use raftstore_api::volumes::{self, Search, UpdateVolume};
 
-use crate::harness::{Client, Cluster, Load, OWNER_KEY, column, wait_until};
+use crate::harness::{
+    Client, Cluster, Load, OWNER_KEY, node_number, running_replicas, volume_update, wait_until,
+    which_volume,
+};
 
 fn change(route: &str, parameters: &str) -> String {
     format!("/vol/{route}?name=vol&authKey={OWNER_KEY}&{parameters}")
 }
 
 fn wait_for_use(node: &Client, bytes: u64) {
-    wait_until("the volume's size", || node.admin("/client/volStat?name=vol")["UsedSize"] == bytes);
+    wait_until("the volume's size", || node.used_bytes("vol") == Some(bytes));
 }
 
 #[test]
@@ -25,18 +29,19 @@ fn a_volume_is_updated_and_its_replica_count_changed_under_writes() {
     node.assert_refuses(&change("update", "replicaNum=4&capacity=7"), 26, "the cluster has 3");
     node.assert_refuses("/vol/update?name=vol&authKey=wrong&capacity=7", 34, "authKey");
     node.assert_refuses("/dataPartition/create?name=vol&count=1", 1, "their count is fixed");
-    let volume = node.admin("/admin/getVol?name=vol");
+    let volume = node.volume("vol");
     assert_eq!(
-        json!(["Capacity", "Description", "DpReplicaNum"].map(|key| &volume[key])),
-        json!([5, "new", 3])
+        (volume.capacity, volume.description.as_str(), volume.dp_replica_num),
+        (5, "new", 3)
     );
 
     let load = Load::start(cluster.nodes());
     for replicas in [1, 3] {
         load.wait_for_more();
-        node.admin(&change("update", &format!("replicaNum={replicas}")));
+        let update = UpdateVolume { replica_num: Some(replicas), ..volume_update("vol") };
+        node.call(volumes::UPDATE, update);
         cluster.wait_for_status("the new count", |status| {
-            status["Moving"] == 0 && column(status, "Running") == json!(vec![2 * replicas; 3])
+            status.moving == 0 && running_replicas(status) == [Some(2 * u32::from(replicas)); 3]
         });
     }
     load.finish().check(&cluster.nodes());
@@ -55,16 +60,17 @@ fn usage_counts_keys_and_values_once_and_is_right_after_a_leader_change_and_a_re
 
     cluster.kill([cluster.metadata_leader()]);
     let survivor = cluster.node(cluster.running()[0]);
-    wait_until("the new leader's figure", || survivor.admin("/vol/list")[0]["UsedSize"] == 850);
+    wait_until("the new leader's figure", || {
+        survivor.call(volumes::LIST, Search::default())[0].used_size == Some(850)
+    });
     cluster.running().into_iter().for_each(|id| cluster.stop(id));
     cluster.restart(1..=3);
     wait_for_use(&node, 850);
-    let size =
-        |id| node.admin(&format!("/dataPartition/get?id={id}"))["Replicas"][0]["UsedSize"].as_u64();
+    let size = |id| node.partition(id).replicas.first()?.used_size;
     wait_until("the partitions' sizes", || (2..6).map(size).sum::<Option<u64>>() == Some(850));
-    let disk = node.admin("/dataNode/get?id=2");
+    let disk = node.call(nodes::GET, node_number(2).into());
     let system = rustix::fs::statvfs(cluster.data_folder(2)).unwrap();
-    assert_eq!(disk["TotalWeight"], system.f_blocks * system.f_frsize);
+    assert_eq!(disk.total_weight, Some(system.f_blocks * system.f_frsize));
 }
 
 #[test]
@@ -88,7 +94,7 @@ fn a_full_volume_refuses_more_until_it_is_expanded_or_has_room_again() {
         wait_until("a small write", || node.key("PUT", "vol", "small", b"v").status == status)
     };
     wait_until("the volume to be full", || {
-        node.admin("/client/partitions?name=vol")["VolReadOnly"] == true
+        node.call(volumes::PARTITIONS, which_volume("vol")).vol_read_only
     });
     node.key("PUT", "vol", "more", b"v").assert_error(507, "volume_full", "capacity");
     assert_eq!(node.key("GET", "vol", "0", &[]).body, value);

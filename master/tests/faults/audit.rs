@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use raftstore_api::data::{ScanItem, ScanPage};
 
 use crate::clients::VOLUMES;
-use crate::harness::{Client, wait_for};
+use crate::harness::{Client, runs_its_replicas, wait_for};
 use crate::history::{Event, History, Item, Key, Step, Value};
 use crate::network::{HOSTS, Host, address};
 
@@ -45,12 +45,10 @@ fn eventually(check: impl Fn() -> Result<(), String>) {
 /// Each node must run just the replicas that are placed on it. A stale read of one that it lacked
 /// would go to the leader, and so agree.
 fn is_whole() -> Result<(), String> {
-    let status = Client::new(address(HOSTS[0])).admin("/admin/clusterStatus");
-    let runs_its_replicas = |node: &serde_json::Value| node["Running"] == node["Replicas"];
-    let is_whole = status["Healthy"] == true
-        && status["Moving"] == 0
-        && status["Nodes"].as_array().unwrap().iter().all(runs_its_replicas);
-    is_whole.then_some(()).ok_or_else(|| format!("the cluster has not recovered: {status:#}"))
+    let status = Client::new(address(HOSTS[0])).status();
+    let is_whole =
+        status.healthy && status.moving == 0 && status.nodes.iter().all(runs_its_replicas);
+    is_whole.then_some(()).ok_or_else(|| format!("the cluster has not recovered: {status:#?}"))
 }
 
 fn agrees(host: Host, contents: &Contents) -> Result<(), String> {
@@ -71,15 +69,12 @@ fn scan(host: Host, consistency: &str) -> Option<Contents> {
         let first = format!("/v1/volumes/{volume}/keys?consistency={consistency}");
         let mut next = Some(first.clone());
         while let Some(path) = next {
-            let page = Some(node.get(&path)).filter(|reply| reply.status != 503)?.json();
-            for item in page["items"].as_array().unwrap_or_else(|| panic!("{path}: {page}")) {
-                let name = item["key"].as_str().unwrap().to_owned();
-                let bytes = BASE64_STANDARD.decode(item["value"].as_str().unwrap()).unwrap();
-                let (value, version) =
-                    (Value::from_bytes(&bytes), item["version"].as_u64().unwrap());
+            let page: ScanPage = Some(node.get(&path)).filter(|reply| reply.status != 503)?.parse();
+            for ScanItem { key: name, value, version } in page.items {
+                let value = Value::from_bytes(&value.unwrap().0);
                 contents.insert(Key { volume, name }, Item { value, version });
             }
-            next = page["cursor"].as_str().map(|cursor| format!("{first}&cursor={cursor}"));
+            next = page.cursor.map(|cursor| format!("{first}&cursor={cursor}"));
         }
     }
     Some(contents)

@@ -18,12 +18,13 @@ use crate::history::{Condition, Event, History, Item, Key, Step, Value};
 use crate::network::{HOSTS, Host};
 use crate::requests::{Ask, Caller};
 
-/// Each is named for its engine.
+/// Each volume is named for its engine.
 pub(crate) const VOLUMES: [&str; 2] = ["sled", "memory"];
 const CLIENTS_PER_HOST: usize = 3;
 const BUSY_KEYS: usize = 6;
 const MAX_PAUSE_MS: u64 = 120;
-/// A busy key then gives way to a new one: each unknown outcome doubles the checker's search.
+/// At either limit a busy key gives way to a new one, since each unknown outcome doubles the
+/// checker's search.
 const MAX_EVENTS: usize = 300;
 const MAX_UNKNOWN: usize = 4;
 

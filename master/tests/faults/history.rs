@@ -20,7 +20,7 @@ pub(crate) struct Key {
     pub(crate) name: String,
 }
 
-/// No two writes of a run have the same.
+/// No two writes of a run have the same value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Value(pub(crate) u64);
 
@@ -50,7 +50,7 @@ pub(crate) enum Step {
 }
 
 impl Step {
-    /// It may take effect at any time after its call, or never.
+    /// A step whose outcome is unknown may take effect at any time after its call, or never.
     pub(crate) fn is_unknown(self) -> bool {
         matches!(self, Self::MayWrite(..) | Self::MayDelete)
     }
@@ -68,7 +68,7 @@ pub(crate) struct Event {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 struct Register {
     value: Option<Value>,
-    /// The highest that the key has shown.
+    /// The highest version that the key has shown.
     version: u64,
     /// The value's writer got no answer, so its version is known only to be higher.
     is_unversioned: bool,
@@ -130,7 +130,7 @@ fn is_linearizable(events: &[Event]) -> bool {
     let operation = |event: &Event| Operation::<Register> {
         client_id: None,
         call_time: event.called.as_nanos() as i64,
-        // To take effect after everything else is to take none.
+        // A step that takes effect after all others is the same as one that never does.
         return_time: match event.step.is_unknown() {
             true => i64::MAX,
             false => event.returned.as_nanos() as i64,
@@ -148,7 +148,7 @@ fn is_linearizable(events: &[Event]) -> bool {
 pub(crate) struct History(pub(crate) BTreeMap<Key, Vec<Event>>);
 
 impl History {
-    /// The part of it whose keys are not linearizable.
+    /// The part of the history whose keys are not linearizable.
     pub(crate) fn violations(mut self) -> Self {
         self.0.retain(|_, events| !is_linearizable(events));
         self

@@ -50,7 +50,7 @@ fn stale_reads_are_caught() {
         Run { seed: 0, duration: Duration::from_secs(5), faults, consistency: Consistency::Stale };
     let violations = run.violations();
     assert!(!violations.0.is_empty());
-    // These are read only by the audit, whose reads are not stale.
+    // The `once` keys are read only by the audit, whose reads are not stale.
     assert!(violations.0.keys().all(|key| !key.name.starts_with("once")), "{violations}");
 }
 
@@ -58,12 +58,12 @@ struct Run {
     seed: u64,
     duration: Duration,
     faults: &'static [Fault],
-    /// That of the clients' reads.
+    /// The consistency of the clients' reads.
     consistency: Consistency,
 }
 
 impl Run {
-    /// It keeps the nodes' logs, and the histories of the keys that are not linearizable.
+    /// This folder keeps the nodes' logs, and the histories of the keys that are not linearizable.
     fn folder(&self) -> PathBuf {
         let name = format!("faults-{}-{}", self.seed, self.consistency.as_str());
         Path::new(env!("CARGO_TARGET_TMPDIR")).join(name)
@@ -72,7 +72,7 @@ impl Run {
     fn violations(&self) -> History {
         _ = fs::remove_dir_all(self.folder());
         fs::create_dir_all(self.folder()).unwrap();
-        // On a thread of its own, since that leaves the machine's network for good.
+        // The run has a thread of its own, since that thread leaves the machine's network for good.
         let history = thread::scope(|scope| scope.spawn(|| self.record()).join());
         let history = history.unwrap_or_else(|failure| panic::resume_unwind(failure));
         let (keys, violations) = (history.0.len(), history.violations());

@@ -83,21 +83,21 @@ impl Nemesis<'_> {
         assert!(dropped > 0, "the network's faults did nothing");
     }
 
-    /// Gives those that took effect.
+    /// Deals one round of faults, ends them, and returns those that took effect.
     fn play(&mut self, hand: &[Fault]) -> Vec<Fault> {
         let mut dealt = Vec::new();
         for &fault in hand {
             dealt.extend(self.deal(fault).then_some(fault));
             self.pause(500);
         }
-        // Now and then, long enough for the cluster to give a node up and move its replicas.
+        // Now and then the faults last long enough for the cluster to give a node up and move its replicas.
         let longest_ms = if self.rng.u8(..8) == 0 { 12_000 } else { 4_000 };
         self.pause(longest_ms);
 
         self.note(format_args!("The end of"), hand);
         self.nodes.recover();
         self.clients.assert_running();
-        // Otherwise the next faults come while nodes are starting and catching up.
+        // A third of the time, the next faults come while nodes are starting and catching up.
         if self.rng.u8(..3) != 0 {
             self.clients.wait_for_a_write_through_every_node();
         }

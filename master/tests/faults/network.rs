@@ -38,7 +38,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    /// Makes it, and moves the calling thread, with those that it goes on to start, into the hub.
+    /// Makes the network, and moves the calling thread, and any that it starts later, into the hub.
     pub(crate) fn enter() -> Self {
         let (hub, hosts) = (Namespace::new(), HOSTS.map(|_| Namespace::new()));
         hub.run("ip link add name hub up type bridge");
@@ -66,7 +66,7 @@ impl Network {
         &self.hosts[usize::from(host - 1)]
     }
 
-    /// Runs its arguments on a host.
+    /// Returns a command that runs its arguments on a host.
     pub(crate) fn command_on(&self, host: Host) -> Command {
         self.namespace(host).command()
     }
@@ -108,7 +108,7 @@ impl Namespace {
         let mut unshare = Command::new("unshare");
         unshare.args(["--net", "sh", "-c", "echo; exec cat"]);
         let mut holder = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        // Until it speaks it may still be in the machine's own namespace.
+        // Until the holder prints its line, it may still be in the machine's own namespace.
         let spoke = holder.stdout.as_mut().unwrap().read_exact(&mut [0]);
         let namespace = Self { holder };
         spoke.expect("making a network namespace needs root");
@@ -125,7 +125,7 @@ impl Namespace {
         nsenter
     }
 
-    /// `words` are split at spaces. Gives what was printed.
+    /// Runs a command in the namespace, and returns its output. `words` are split at spaces.
     fn run(&self, words: &str) -> Vec<u8> {
         let output = self.command().args(words.split_whitespace()).output().unwrap();
         assert!(output.status.success(), "{words}: {}", String::from_utf8_lossy(&output.stderr));

@@ -6,24 +6,25 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use itertools::Itertools;
+use raftstore_api::volumes::{self, CreateVolume};
 use tempfile::TempDir;
 
 use crate::clients::VOLUMES;
-use crate::harness::{Client, Disk, Process, wait_until};
+use crate::harness::{Client, Disk, Process, new_volume};
 use crate::network::{HOSTS, Host, Network, address};
 
 const DISK_MEBIBYTES: u64 = 1024;
 const PARTITIONS_PER_VOLUME: u32 = 6;
-/// So that a run has many snapshots, and some repairs.
+/// These flags give a run many snapshots, and some repairs.
 const FLAGS: [&str; 4] = ["--compact-after", "16384", "--repair-after", "8s"];
 
 pub(crate) struct Nodes {
-    // First, so that the processes are gone before their disks.
+    // This field is first, so that the processes are gone before their disks.
     running: BTreeMap<Host, Process>,
     frozen: Vec<Host>,
     unpowered: Vec<Host>,
     disks: BTreeMap<Host, Disk>,
-    /// It holds the binary, so that a build during the run does not change the nodes.
+    /// This folder holds the binary, so that a build during the run does not change the nodes.
     release: TempDir,
     logs: PathBuf,
     pub(crate) network: Network,
@@ -32,7 +33,7 @@ pub(crate) struct Nodes {
 }
 
 impl Nodes {
-    /// Returns once the volumes are made.
+    /// Founds the cluster, and returns once its volumes are made.
     pub(crate) fn found(network: Network, logs: PathBuf) -> Self {
         let disks = HOSTS.map(|host| (host, Disk::new(DISK_MEBIBYTES))).into();
         let release = TempDir::new_in(&logs).unwrap();
@@ -43,18 +44,17 @@ impl Nodes {
             Self { running, frozen, unpowered, disks, release, logs, network, partitions };
         nodes.recover();
         for host in HOSTS {
-            wait_until("a node to be ready", || Client::new(address(host)).is_ready());
+            Client::new(address(host)).wait_until_ready();
         }
         let client = Client::new(address(HOSTS[0]));
         for volume in VOLUMES {
-            client.admin(&format!(
-                "/admin/createVol?name={volume}&engine={volume}&dpCount={PARTITIONS_PER_VOLUME}\
-                 &owner=me&capacity=1"
-            ));
-            let partitions = client.partitions(volume);
-            nodes
-                .partitions
-                .extend(partitions.iter().map(|it| it["PartitionID"].as_u64().unwrap()));
+            let engine = Some(volume.to_owned().try_into().unwrap());
+            let dp_count = Some(PARTITIONS_PER_VOLUME);
+            client.call(
+                volumes::CREATE,
+                CreateVolume { engine, dp_count, ..new_volume(volume, "me") },
+            );
+            nodes.partitions.extend(client.partitions(volume).iter().map(|it| it.id));
         }
         nodes
     }

@@ -12,13 +12,14 @@ use crate::harness::block_on;
 use crate::history::{Condition, Item, Key, Step, Value};
 use crate::network::{Host, address};
 
-/// Shorter than some elections and longer than others.
+/// This timeout is shorter than some elections and longer than others.
 const TIMEOUT_MS: u64 = 1500;
-/// For a node that is frozen.
+/// A client gives up on a frozen node after this long.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 impl Value {
-    /// Its number, and then bytes that follow from it. A few are long enough to be stored in chunks.
+    /// Encodes the value as its number, and then bytes that follow from the number. A few values are
+    /// long enough to be stored in chunks.
     fn to_bytes(self) -> Vec<u8> {
         let mut rng = Rng::with_seed(self.0);
         let length = if rng.u8(..) == 0 { rng.usize(..40_000) } else { rng.usize(..100) };
@@ -52,8 +53,8 @@ impl Caller {
         Self { host, client: Client::new([address(host).parse().unwrap()], options).unwrap() }
     }
 
-    /// `None` if it had no effect and showed nothing. The history takes the client at its word, so an
-    /// error that wrongly says "not applied" fails the run.
+    /// Sends an operation, and returns `None` if it had no effect and showed nothing. The history
+    /// takes the client at its word, so an error that wrongly says "not applied" fails the run.
     pub(crate) fn ask(&self, key: &Key, ask: Ask) -> Option<Step> {
         match (block_on(self.send(key, ask)), ask) {
             (Ok(step), _) => Some(step),

@@ -1,20 +1,17 @@
-//! Rotated keys, changed owners, and grants.
+//! These tests rotate users' keys, change volumes' owners, and give and take grants.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
-
+use raftstore_api::users::{self, WhichKey};
 use serde_json::{Value, json};
 
-use super::status;
+use super::{SlowWrite, status};
 use crate::data::{Volume, put};
-use crate::harness::{Client, Cluster, OWNER_KEY, assert_says, command, wait_for};
+use crate::harness::{Client, Cluster, OWNER_KEY, assert_says, command, credential, wait_for};
 
 const KEY: &str = "/v1/volumes/vol/keys/k";
 
 /// Runs a command that prints a user, and gives that user's credential.
 fn keys(node: &Client, words: &str) -> String {
-    let user = command(&node.address, &format!("{words} --json")).json();
-    ["access_key", "secret_key"].map(|key| user[key].as_str().unwrap()).join(":")
+    credential(&command(&node.address, &format!("{words} --json")).parse())
 }
 
 /// The statuses of a read and of a write.
@@ -49,8 +46,8 @@ fn rotated_keys_are_refused_by_every_node_that_the_command_does_not_name() {
         (format!("Bearer {}", keys(&node, "user info me")), Volume::named(&node, "vol"));
     assert_eq!(volume.send("GET", "keys/k", &[("Authorization", &new)], &[]).text(), "kept");
     node.assert_refuses(&format!("/user/akInfo?ak={}", &old[..16]), 40, "access key");
-    let by_key = node.admin(&format!("/user/akInfo?ak={}", user["access_key"].as_str().unwrap()));
-    assert_eq!(by_key["user_id"], "me");
+    let ak = user["access_key"].as_str().unwrap().parse().unwrap();
+    assert_eq!(node.call(users::GET_BY_KEY, WhichKey { ak }).user_id.as_str(), "me");
 
     let follower = (2..=3).find(|&id| id != cluster.metadata_leader()).unwrap();
     cluster.kill([follower]);
@@ -134,13 +131,13 @@ fn a_volume_changes_owner_and_the_old_owner_keeps_nothing() {
     node.assert_refuses(&update("owner=bob&replicaNum=2"), 26, "the cluster has 1");
     node.assert_refuses("/vol/update?name=vol&authKey=wrong&owner=bob", 34, "authKey");
     let owner_and_capacity = || {
-        let volume = node.admin("/admin/getVol?name=vol");
-        json!([volume["Owner"], volume["Capacity"]])
+        let volume = node.volume("vol");
+        (volume.owner.to_string(), volume.capacity)
     };
-    assert_eq!(owner_and_capacity(), json!(["me", 1]));
+    assert_eq!(owner_and_capacity(), ("me".into(), 1));
 
     node.admin(&update("owner=bob&capacity=5"));
-    assert_eq!(owner_and_capacity(), json!(["bob", 5]));
+    assert_eq!(owner_and_capacity(), ("bob".into(), 5));
     assert_eq!([rights(&node, &me), rights(&node, &bob)], [[401, 401], [200, 200]]);
     command(&node.address, "volume update vol --owner me").text();
     assert_eq!([rights(&node, &me), rights(&node, &bob)], [[200, 200], [401, 401]]);
@@ -187,18 +184,8 @@ fn a_change_of_access_that_cannot_be_obeyed_is_refused() {
 fn a_write_whose_body_comes_after_a_rotation_is_refused() {
     let cluster = with_a_key(1);
     let node = cluster.node(1);
-    let mut slow = BufReader::new(TcpStream::connect(&node.address).unwrap());
-    let head = format!(
-        "PUT {KEY}?timeout_ms=600000 HTTP/1.1\r\nContent-Length: 1\r\nExpect: 100-continue"
-    );
-    let keys = keys(&node, "user info me");
-    write!(slow.get_mut(), "{head}\r\nAuthorization: Bearer {keys}\r\n\r\n").unwrap();
-    let next_status = |slow: &mut BufReader<_>| {
-        slow.lines().map(Result::unwrap).find(|line| line.starts_with("HTTP")).unwrap()
-    };
-    assert_eq!(next_status(&mut slow), "HTTP/1.1 100 Continue");
+    let slow = SlowWrite::begin(&node, &keys(&node, "user info me"), KEY);
     command(&node.address, "user rotate-keys me").text();
-    slow.get_mut().write_all(b"v").unwrap();
-    assert_eq!(next_status(&mut slow), "HTTP/1.1 401 Unauthorized");
+    assert_eq!(slow.finish(), "HTTP/1.1 401 Unauthorized");
     assert_eq!(node.read("vol", "k").unwrap(), "kept");
 }

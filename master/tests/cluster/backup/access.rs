@@ -1,6 +1,6 @@
-//! Whom a restore lets in.
+//! This test shows which users and grants a restore brings back.
 
-use serde_json::json;
+use std::collections::BTreeMap;
 
 use super::scratch;
 use crate::harness::{Cluster, assert_says, command};
@@ -10,8 +10,7 @@ fn a_restore_names_the_users_that_it_brings_back_and_gives_grants_only_to_their_
     let (cluster, (_folder, file)) = (Cluster::start(1), scratch());
     let node = cluster.node(1);
     let run = |words: &str| command(&node.address, words).text();
-    let grants =
-        |user| node.admin(&format!("/user/info?user={user}"))["policy"]["authorized_vols"].take();
+    let grants = |user| node.user(user).policy.authorized_vols;
     node.create_volume("vol", 1);
     for user in ["deleted", "replaced", "rotated"] {
         run(&format!("user create {user}"));
@@ -37,6 +36,10 @@ fn a_restore_names_the_users_that_it_brings_back_and_gives_grants_only_to_their_
     let said = run(&format!("restore --from {file}"));
     assert_says(&said, "users brought back, with the keys in the backup: deleted\n");
     assert_says(&said, "grants on volume vol brought back: deleted (read), rotated (read)\n");
-    let reads = json!({ "vol": ["perm:builtin:ReadOnly"] });
-    assert_eq!(["deleted", "replaced", "rotated"].map(grants), [reads.clone(), json!({}), reads]);
+    let reads =
+        BTreeMap::from([("vol".parse().unwrap(), vec!["perm:builtin:ReadOnly".to_owned()])]);
+    assert_eq!(
+        ["deleted", "replaced", "rotated"].map(grants),
+        [reads.clone(), BTreeMap::new(), reads]
+    );
 }

@@ -1,4 +1,4 @@
-//! Backups and restores that take many requests, with something happening between them.
+//! These tests make something happen between the many requests of a backup or a restore.
 
 use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -26,7 +26,8 @@ fn assert_bulky(node: &Client, name: &str, values: u8) {
     }
 }
 
-/// Moves the keys on both sides of the bulk to a generation, at once. One is deleted, and one made.
+/// Writes a generation, in one atomic batch, to keys that sort before and after the large values.
+/// The batch also deletes one key and creates another.
 fn advance(volume: &Volume, generation: u64) {
     let (value, gone) = (generation.to_string(), format!("z{}", generation - 1));
     let delete = json!({ "op": "delete", "key": gone });
@@ -42,9 +43,8 @@ fn a_partition_is_taken_at_one_instant_through_writes_and_the_death_of_its_leade
     for engine in ["sled", "memory"] {
         let (mut cluster, (_folder, file)) = (Cluster::start(4), scratch());
         let volume = bulky(&cluster.node(1), "vol", &format!("engine={engine}"), 12);
-        let hosts = cluster.node(1).partitions("vol")[0]["Hosts"].take();
-        let is_host = |node: &Client| hosts.as_array().unwrap().contains(&json!(node.address));
-        let outsider = cluster.nodes().into_iter().find(|node| !is_host(node)).unwrap();
+        let hosts = cluster.node(1).partitions("vol").remove(0).hosts;
+        let outsider = cluster.nodes().into_iter().find(|it| !hosts.contains(&it.address)).unwrap();
         let (volume, generation) = (volume.through(&outsider), AtomicU64::new(0));
         let now = || generation.load(Ordering::SeqCst);
 
@@ -59,7 +59,7 @@ fn a_partition_is_taken_at_one_instant_through_writes_and_the_death_of_its_leade
                 }
             });
             relay::run(&outsider.address, &format!("backup --out {file}"), |request, _| {
-                // The catalog and the first pieces have been read.
+                // The catalog and the first chunks have been read.
                 if request == 2 {
                     at_death = now();
                     cluster.kill([cluster.leader_of("vol")]);
@@ -120,7 +120,8 @@ fn an_interrupted_restore_serves_nothing_until_the_same_command_finishes_it() {
     }
     names.into_iter().for_each(|name| node.delete_volume(name));
 
-    // The catalog, two creations, the users, all of the first volume, and some of the second.
+    // The seven requests that get through are for the catalog, two creations, the users, all of the
+    // first volume, and some of the second.
     let restore = format!("restore --from {file}");
     let (code, said) =
         relay::run(&node.address, &format!("{restore} --timeout 3s"), |at, _| at < 7);

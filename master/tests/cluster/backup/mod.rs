@@ -1,4 +1,4 @@
-//! `master backup` and `master restore`.
+//! These tests run `master backup` and `master restore`.
 
 mod access;
 mod interruptions;
@@ -9,11 +9,14 @@ mod relay;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use raftstore_api::data::Lock;
+use raftstore_api::users::{self, NewUser};
+use raftstore_api::volumes::{self, Search};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::data::{Volume, put};
-use crate::harness::{Client, Cluster, assert_says, command, offline};
+use crate::harness::{Client, Cluster, TOKEN, assert_says, command, credential, new_user, offline};
 
 const SHAPES: [(&str, &str); 4] = [
     ("hash-sled", "dpCount=40&description=a%20note"),
@@ -33,7 +36,7 @@ fn contents(node: &Client, volume: &str) -> Value {
     Volume::named(node, volume).scan("")
 }
 
-/// A new version, a new token and a new id.
+/// Takes a new version, a new lock token and a new sequence id from a volume.
 fn take_numbers(node: &Client, name: &str) -> [u64; 3] {
     let volume = Volume::named(node, name);
     let token = volume.lock_for_a_day("brief", "bob");
@@ -80,14 +83,15 @@ fn every_kind_of_volume_comes_back_in_a_smaller_cluster_and_its_numbers_jump() {
         assert_eq!(info(&to), info(&from));
     }
     for (((name, _), (token, keys)), before) in SHAPES.into_iter().zip(&originals).zip(given_out) {
-        let [old, new] = [&from, &to].map(|node| node.admin(&format!("/admin/getVol?name={name}")));
-        for key in ["Owner", "Description", "Capacity", "DpCnt", "Layout", "SplitKeys", "Engine"] {
-            assert_eq!(new[key], old[key], "{key} of {name}");
-        }
-        assert_eq!(new["DpReplicaNum"], old["DpReplicaNum"]);
+        let settings = |node: &Client| {
+            let it = node.volume(name);
+            let shape = (it.dp_cnt, it.dp_replica_num, it.layout, it.split_keys, it.engine);
+            (it.owner, it.description, it.capacity, shape)
+        };
+        assert_eq!(settings(&to), settings(&from), "{name}");
         assert!(contents(&to, name) == *keys, "{name}");
-        let lock = Volume::named(&to, name).send("GET", "locks/held", &[], &[]).json();
-        assert_eq!((&lock["owner"], &lock["token"]), (&json!("ann"), &json!(token)));
+        let lock: Lock = Volume::named(&to, name).send("GET", "locks/held", &[], &[]).parse();
+        assert_eq!((lock.owner.as_str(), lock.token), ("ann", *token));
         assert_jumped(before, take_numbers(&to, name));
     }
 
@@ -145,12 +149,12 @@ fn a_restore_that_cannot_be_finished_is_refused_before_anything_changes() {
     let run = |words: &str| command(&node.address, words);
     node.create_volume("vol", 3);
     node.write("vol", "key", "value");
-    let access_key = node.admin("/user/info?user=me")["access_key"].take();
+    let access_key = node.user("me").access_key;
     run(&format!("backup --out {file} --volume none")).assert_fails(1, "there is no volume none");
     run(&format!("backup --out {file}/in/nowhere")).assert_fails(1, "cannot write");
     run(&format!("backup --out {file}")).text();
     node.delete_volume("vol");
-    node.admin("/user/delete?user=me");
+    node.delete_user("me");
 
     let (whole, restore) = (fs::read(&file).unwrap(), format!("restore --from {file}"));
     let flipped = |at: usize| [&whole[..at], &[whole[at] ^ 2], &whole[at + 1..]].concat();
@@ -168,14 +172,14 @@ fn a_restore_that_cannot_be_finished_is_refused_before_anything_changes() {
     assert_says(&run(&format!("{restore} --check")).text(), "1 volumes, 1 keys");
     run(&format!("{restore} --volume none")).assert_fails(1, "it has no volume none");
     run(&format!("{restore} --past 9007199254740991")).assert_fails(1, "no numbers left");
-    node.admin("/cluster/freeze?enable=true");
+    node.freeze_cluster(true);
     run(&restore).assert_fails(1, "frozen");
-    node.admin("/cluster/freeze?enable=false");
-    let other = json!({ "id": "other", "type": 3, "ak": access_key }).to_string();
-    node.send("POST", "/user/create", &[], other.as_bytes());
+    node.freeze_cluster(false);
+    node.call(users::CREATE, NewUser { ak: Some(access_key.to_string()), ..new_user("other") });
     run(&restore).assert_fails(1, "user other has the access key that user me has");
-    node.admin("/user/delete?user=other");
-    assert_eq!([node.admin("/vol/list"), node.admin("/user/list")], [json!([]), json!([])]);
+    node.delete_user("other");
+    assert!(node.call(volumes::LIST, Search::default()).is_empty());
+    assert!(node.call(users::LIST, Search::default()).is_empty());
 
     run("user create me").text();
     assert_says(&run(&restore).text(), "user me exists, and keeps keys that are not the backup's");
@@ -186,12 +190,11 @@ fn a_restore_that_cannot_be_finished_is_refused_before_anything_changes() {
 fn only_an_operators_token_takes_a_backup() {
     let (folder, file) = scratch();
     let [tokens, keys] = ["tokens", "keys"].map(|it| folder.path().join(it).display().to_string());
-    fs::write(&tokens, "the-operators-token").unwrap();
+    fs::write(&tokens, TOKEN).unwrap();
     let cluster = Cluster::start_with(1, &["--token-file", &tokens, "--public-reads"]);
     let run = |words: String| command(&cluster.address(1), &words);
-    let user = run(format!("user create me --json --token-file {tokens}")).json();
-    let key = |name: &str| user[name].as_str().unwrap();
-    fs::write(&keys, format!("{}:{}", key("access_key"), key("secret_key"))).unwrap();
+    let user = run(format!("user create me --json --token-file {tokens}")).parse();
+    fs::write(&keys, credential(&user)).unwrap();
 
     run(format!("backup --out {file}")).assert_fails(1, "Bearer");
     run(format!("backup --out {file} --token-file {keys}")).assert_fails(1, "only the data routes");

@@ -1,6 +1,7 @@
-//! Versions, tokens and ids across the volumes that have had one name.
+//! These tests show that volumes which have had the same name never repeat a version, token or id.
 
 use itertools::Itertools;
+use raftstore_api::data::Ids;
 
 use super::{assert_jumped, scratch, take_numbers};
 use crate::data::Volume;
@@ -10,8 +11,10 @@ use crate::harness::{Client, Cluster, command, wait_for};
 fn take_a_million(node: &Client) -> Result<u64, String> {
     let path = "sequences/ids?count=1000000&timeout_ms=3000";
     let reply = Volume::named(node, "vol").send("POST", path, &[], &[]);
-    let first = reply.json()["first"].as_u64();
-    first.map(|first| first + 999_999).ok_or_else(|| format!("{} {}", reply.status, reply.text()))
+    match reply.status {
+        200 => Ok(reply.parse::<Ids>().first + 999_999),
+        status => Err(format!("{status} {}", reply.text())),
+    }
 }
 
 #[test]

@@ -1,26 +1,25 @@
-//! Backups through standard output and input.
+//! This test sends a backup through standard output and input.
 
 use std::fs;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use tempfile::TempDir;
 
-use crate::harness::{Cluster, assert_says};
+use crate::harness::{Cluster, assert_says, shell};
 
 #[test]
 fn a_dash_stands_for_standard_output_or_input_and_input_is_checked_whole_first() {
     let (cluster, folder) = (Cluster::start(1), TempDir::new().unwrap());
     let node = cluster.node(1);
-    let shell = |line: &str| {
-        let script = format!("master() {{ \"$0\" \"$@\"; }}; {line}");
-        let mut shell = Command::new("sh");
-        shell.args(["-c", &script, env!("CARGO_BIN_EXE_master")]).current_dir(&folder);
+    let run = |line: &str| {
+        let mut shell = shell("sh", line);
+        shell.current_dir(&folder);
         let Output { status, stdout, stderr } =
             shell.env("MASTER_ADDR", &node.address).env("TMPDIR", folder.path()).output().unwrap();
         (status.code().unwrap(), String::from_utf8([stdout, stderr].concat()).unwrap())
     };
     let assert_ends = |line: &str, code: i32, text: &str| {
-        let (ended, said) = shell(line);
+        let (ended, said) = run(line);
         assert_eq!(ended, code, "{line}: {said}");
         assert_says(&said, text);
     };

@@ -1,4 +1,4 @@
-//! Batches at their limits. What they do within those is in the model's test.
+//! These tests take batches to their limits. The `model` test covers what they do within those.
 
 use std::io::Write;
 use std::net::TcpStream;
@@ -117,7 +117,7 @@ fn reads_that_wait_for_one_partition_are_charged_for_what_the_others_have_sent()
     assert_eq!(volume.send("PUT", "keys/z", &[], &vec![0; 4 << 20]).status, 200);
     cluster.stop(lost);
 
-    // Each holds 4 MiB, so there is room for the scans or for the batches, and not for both.
+    // Each request holds 4 MiB, so there is room for the scans or for the batches, and not for both.
     let batch = json!({ "ops": [get("z"), get("a"), get("y")] }).to_string();
     let ask = |(method, rest, body): (&str, &str, &str)| {
         let (path, length) = (volume.path(rest), body.len());

@@ -1,4 +1,4 @@
-//! `master kv`.
+//! This test runs the `master kv` commands.
 
 use std::io::Write;
 use std::process::{Command, Stdio};

@@ -1,4 +1,5 @@
-//! Compare-and-swap, locks, sequences and retries, with many clients and leaders being killed.
+//! These tests use compare-and-swap, locks, sequences and retries from many clients, while leaders
+//! are killed.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -8,7 +9,7 @@ use itertools::Itertools;
 use serde_json::json;
 
 use super::{Volume, succeeded};
-use crate::harness::{Client, Cluster, Reply, command, wait_for, wait_until};
+use crate::harness::{Client, Cluster, Reply, StopOnDrop, command, wait_for, wait_until};
 
 /// A client that knows all nodes.
 struct Caller {
@@ -17,7 +18,7 @@ struct Caller {
 }
 
 impl Caller {
-    /// One attempt, through any node. `None` unless the outcome is known and final.
+    /// Makes one attempt through any node, and returns `None` unless the outcome is known and final.
     fn attempt(
         &self,
         method: &str,
@@ -45,7 +46,7 @@ impl Caller {
         (reply.text().parse().unwrap(), reply.version())
     }
 
-    /// Gives the value that it wrote.
+    /// Tries to increment the counter, and returns the value that it wrote.
     fn increment(&self) -> Option<u64> {
         let (value, version) = self.counter();
         let condition = [("If-Match", &format!("\"{version}\"")[..])];
@@ -54,7 +55,7 @@ impl Caller {
         (status == 200).then_some(value + 1)
     }
 
-    /// Gives the token. Half of the leases are left to run out.
+    /// Tries to take the lock, and returns the token. Half of the leases are left to run out.
     fn lock(&self) -> Option<u64> {
         let request = json!({ "owner": self.name, "ttl_ms": 100 }).to_string();
         let reply =
@@ -65,22 +66,13 @@ impl Caller {
         succeeded(reply)["token"].as_u64()
     }
 
-    /// Gives the first of ten ids. The request is not repeated, so some are lost.
+    /// Takes ten ids, and returns the first. The request is not repeated, so some are lost.
     fn take_ids(&self) -> Option<u64> {
         succeeded(self.attempt("POST", "sequences/lossy?count=10", &[], "")?)["first"].as_u64()
     }
 
     fn take_id_once(&self) -> Option<u64> {
         succeeded(self.once("POST", "sequences/exact", &[], ""))["first"].as_u64()
-    }
-}
-
-/// Stops the callers however the test ends.
-struct Stop<'a>(&'a AtomicBool);
-
-impl Drop for Stop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
     }
 }
 
@@ -99,9 +91,9 @@ fn swaps_locks_sequences_and_retries_hold_while_leaders_are_killed() {
         }
     };
 
-    // For each job, the numbers that its callers got, each with the caller's number.
+    // Each job yields the numbers that its callers got, each paired with the caller's number.
     let [written, tokens, blocks, ids] = thread::scope(|scope| {
-        let guard = Stop(&stop);
+        let guard = StopOnDrop(&stop);
         let start = |job: usize, number: usize| {
             let caller = Caller { name: format!("caller{number}"), nodes: cluster.nodes() };
             let (stop, count) = (&stop, &successes[job]);
@@ -187,7 +179,7 @@ fn no_request_fails_while_a_leader_is_handed_round_and_replicas_move() {
         .map(|engine| Volume::create(&first, engine, &format!("dpCount=1&engine={engine}")));
     let stop = AtomicBool::new(false);
     thread::scope(|scope| {
-        let _guard = Stop(&stop);
+        let _guard = StopOnDrop(&stop);
         for (volume, node) in volumes.iter().cartesian_product(cluster.nodes()) {
             let (path, stop) =
                 (volume.path(&format!("keys/{}?timeout_ms=50000", node.address)), &stop);
@@ -203,13 +195,13 @@ fn no_request_fails_while_a_leader_is_handed_round_and_replicas_move() {
         }
         for (_, volume) in (0..2).cartesian_product(&volumes) {
             let partition = first.partitions(&volume.name).remove(0);
-            let run = |verb: &str, flag: &str, host: &serde_json::Value| {
-                let (id, host) = (&partition["PartitionID"], host.as_str().unwrap());
+            let run = |verb: &str, flag: &str, host: &str| {
+                let id = partition.id;
                 command(&first.address, &format!("partition {verb} {id} {flag} {host}")).text();
             };
-            let hosts = partition["Hosts"].as_array().unwrap();
+            let hosts = &partition.hosts;
             hosts.iter().for_each(|host| run("transfer", "--to", host));
-            // That one leads now.
+            // The last host leads now, so this moves the leader.
             run("move", "--from", &hosts[2]);
         }
     });

@@ -1,10 +1,10 @@
-//! One key at a time.
+//! These tests read, write and delete one key at a time.
 
 use itertools::Itertools;
 use serde_json::json;
 
 use super::{Volume, base64, column, escape, get, put, succeeded};
-use crate::harness::{Cluster, assert_says};
+use crate::harness::Cluster;
 
 const MAX_VALUE_BYTES: usize = 4 << 20;
 
@@ -116,9 +116,8 @@ fn any_of_five_nodes_serves_any_key_of_three_replicas() {
     nodes[0].create_volume("vol", 10);
     for node in &nodes {
         let partitions = node.partitions("vol");
-        assert!(partitions.iter().all(|partition| partition["Status"] == 2));
-        let hosts =
-            partitions.iter().flat_map(|partition| partition["Hosts"].as_array().unwrap()).counts();
+        assert!(partitions.iter().all(|partition| partition.status == 2));
+        let hosts = partitions.iter().flat_map(|partition| &partition.hosts).counts();
         assert_eq!(hosts.into_values().collect_vec(), [6; 5]);
     }
     let keys = (0..15).map(|number| format!("key{number}")).collect_vec();
@@ -256,7 +255,7 @@ fn a_repeat_gets_the_first_answer_on_every_route_and_another_request_422() {
 }
 
 #[test]
-fn a_bad_shape_is_refused_and_a_good_one_is_shown() {
+fn bad_split_keys_are_refused_and_a_volume_shows_its_layout_and_engine() {
     let cluster = Cluster::start(1);
     let node = cluster.node(1);
     for (settings, cause) in [
@@ -266,10 +265,8 @@ fn a_bad_shape_is_refused_and_a_good_one_is_shown() {
         ("layout=range&splitKeys=,g", "1 to 4096 bytes"),
         ("layout=range&splitKeys=g,p&dpCount=4", "splitKeys make it 3"),
     ] {
-        let reply =
-            node.envelope(&format!("/admin/createVol?name=vol&owner=me&capacity=1&{settings}"));
-        assert_eq!(reply["code"], 2, "{settings}");
-        assert_says(reply["msg"].as_str().unwrap(), cause);
+        let path = format!("/admin/createVol?name=vol&owner=me&capacity=1&{settings}");
+        node.assert_refuses(&path, 2, cause);
     }
     Volume::create(&node, "vol", "layout=range&splitKeys=g,p&engine=memory");
     let shown = node.admin("/admin/getVol?name=vol");

@@ -1,4 +1,4 @@
-//! The data routes, and the calls that their tests share.
+//! The modules here test the data routes, and this file holds the calls that they share.
 
 mod batches;
 mod commands;
@@ -10,6 +10,8 @@ mod storage;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use raftstore_api::data::{Ids, Lock, ScanItem};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::harness::{Client, Reply, wait_for, wait_until};
@@ -35,7 +37,7 @@ fn column(list: &Value, field: &str) -> Value {
     list.as_array().unwrap().iter().map(|element| element[field].clone()).collect()
 }
 
-/// One volume, through one node.
+/// A client of one volume, which sends every request to one node.
 #[derive(Clone)]
 pub(crate) struct Volume {
     node: Client,
@@ -43,7 +45,7 @@ pub(crate) struct Volume {
 }
 
 impl Volume {
-    /// `settings` is a query of `createVol`.
+    /// Creates a volume. `settings` is a query of `createVol`, which refuses a misspelt parameter.
     pub(crate) fn create(node: &Client, name: &str, settings: &str) -> Self {
         node.admin(&format!("/admin/createVol?name={name}&owner=me&capacity=10&{settings}"));
         Self::named(node, name)
@@ -57,12 +59,12 @@ impl Volume {
     #[track_caller]
     pub(crate) fn lock_for_a_day(&self, name: &str, owner: &str) -> u64 {
         let request = json!({ "owner": owner, "ttl_ms": 86_400_000 });
-        self.insist(&format!("locks/{name}"), &request.to_string())["token"].as_u64().unwrap()
+        self.insist::<Lock>(&format!("locks/{name}"), &request.to_string()).token
     }
 
     #[track_caller]
     pub(crate) fn next_id(&self, sequence: &str) -> u64 {
-        self.insist(&format!("sequences/{sequence}"), "")["first"].as_u64().unwrap()
+        self.insist::<Ids>(&format!("sequences/{sequence}"), "").first
     }
 
     /// Repeats a batch until each of its operations has succeeded.
@@ -100,9 +102,10 @@ impl Volume {
 
     /// Repeats a request that does no harm twice, until its outcome is known.
     #[track_caller]
-    fn insist(&self, rest: &str, body: &str) -> Value {
+    fn insist<T: DeserializeOwned>(&self, rest: &str, body: &str) -> T {
         let send = || self.send("POST", rest, &[], body.as_bytes());
-        succeeded(wait_for(rest, || Some(send()).filter(|reply| reply.status != 504)))
+        let reply = wait_for(rest, || Some(send()).filter(|reply| reply.status != 504));
+        serde_json::from_value(succeeded(reply)).unwrap()
     }
 
     /// The results of a batch that is not atomic.
@@ -117,7 +120,13 @@ impl Volume {
         succeeded(self.send("GET", &format!("keys?timeout_ms=50000&{query}"), &[], &[]))
     }
 
-    /// The items of all pages.
+    /// The items of all pages of a scan.
+    #[track_caller]
+    pub(crate) fn items(&self, query: &str) -> Vec<ScanItem> {
+        serde_json::from_value(self.scan(query)).unwrap()
+    }
+
+    /// The items of all pages of a scan, as raw JSON.
     #[track_caller]
     pub(crate) fn scan(&self, query: &str) -> Value {
         let (mut items, mut cursor) = (Vec::new(), String::new());

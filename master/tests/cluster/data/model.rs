@@ -19,7 +19,7 @@ const SHAPES: [(&str, &str); 4] = [
     ("range-memory", "layout=range&splitKeys=b,c%2B,%7Bt%7D&engine=memory"),
 ];
 const LETTERS: [&str; 7] = ["a", "b", "c", "+", "/", " ", "é"];
-/// Keys that start so share a partition, in either layout.
+/// Keys that start with this tag share a partition, in either layout.
 const TAG: &str = "{t}";
 
 /// One volume, and what it should hold.

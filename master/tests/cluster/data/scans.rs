@@ -1,4 +1,4 @@
-//! Scans: their pages, their cursors and what they cost.
+//! These tests check the pages, the cursors and the cost of scans.
 
 use itertools::Itertools;
 use serde_json::json;
@@ -72,7 +72,7 @@ fn a_scan_or_a_batch_over_many_partitions_sends_far_fewer_frames_than_partitions
             request();
             (frames() - before) as usize
         };
-        // The first also finds the leaders, and heartbeats count too.
+        // The first request also finds the leaders, and heartbeats count too, so the fewest is taken.
         let fewest = (0..3).map(count).min().unwrap();
         println!("a {what} over {PARTITIONS} partitions sent {fewest} frames");
         assert!(fewest < PARTITIONS / 5, "a {what} sent {fewest} frames");

@@ -1,4 +1,4 @@
-//! What a volume costs its node in memory and on disk.
+//! These tests measure what a volume costs its node in memory and on disk.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -18,13 +18,6 @@ fn disk_bytes(path: &Path) -> u64 {
         Ok(entries) => entries.flatten().map(|entry| disk_bytes(&entry.path())).sum(),
         Err(_) => fs::metadata(path).map_or(0, |file| file.blocks() * 512),
     }
-}
-
-/// Leaves out the log's segments, which are mapped files that the kernel drops at will.
-fn heap_bytes(process: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
 }
 
 fn noise(bytes: u64) -> Vec<u8> {
@@ -70,12 +63,12 @@ fn a_volume_ten_times_the_cache_works_in_level_memory() {
         volume.batch(keys.zip(&values).map(put));
     };
     let peak = |cluster: &mut Cluster, what: &str, steps: &mut dyn Iterator<Item = ()>| {
-        let peak = steps.map(|()| heap_bytes(cluster.process(1).id())).max().unwrap();
+        let peak = steps.map(|()| cluster.process(1).heap_bytes()).max().unwrap();
         println!("{what}: at most {} MiB", peak / MIB);
         peak
     };
 
-    // By the first of these the log's journal, which has a bound of its own, has filled.
+    // The log's journal has a bound of its own, and has filled by the end of the first phase.
     let [early, late] = [0..KEYS * 6 / 10, KEYS * 6 / 10..KEYS].map(|keys| {
         peak(&mut cluster, "loading", &mut keys.step_by(64).map(|first| write(&mut (first..))))
     });
@@ -94,15 +87,12 @@ fn a_volume_ten_times_the_cache_works_in_level_memory() {
     let mut scatter = |_| write(&mut iter::repeat_with(|| random.u64(..KEYS)).take(16));
     let scattering = peak(&mut cluster, "scattered writes", &mut (0..200).map(&mut scatter));
     volume.batch((0..KEYS).step_by(32).map(|key| put(&format!("{key:06}"), "small")));
-    // The use falls when the store has made the changes.
+    // The volume's used size falls when the store has made the changes.
     let (node, full_bytes) = (cluster.node(1), KEYS * (6 + VALUE_BYTES));
-    let is_stored = || {
-        let used = node.admin("/client/volStat?name=vol")["UsedSize"].as_u64();
-        used.is_some_and(|used| used < full_bytes)
-    };
-    let (process, mut one_batch) = (cluster.process(1).id(), 0);
+    let is_stored = || node.used_bytes("vol").is_some_and(|used| used < full_bytes);
+    let (process, mut one_batch) = (cluster.process(1), 0);
     wait_until("the batch to reach the store", || {
-        one_batch = one_batch.max(heap_bytes(process));
+        one_batch = one_batch.max(process.heap_bytes());
         is_stored()
     });
     println!("one batch over every leaf: at most {} MiB", one_batch / MIB);

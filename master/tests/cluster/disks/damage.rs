@@ -1,13 +1,14 @@
-//! Fault 23: a bit flips, or a file goes. It is named, and never served.
+//! These tests flip a bit or delete a file. The node must name the damage, and never serve it.
 
 use std::fs;
 use std::path::Path;
 
-use serde_json::json;
+use raftstore_api::users::{self, NewUser};
+use raftstore_api::{NoParameters, partitions};
 
 use super::*;
 use crate::data::Volume;
-use crate::harness::{assert_says, column, offline};
+use crate::harness::{assert_says, new_user, offline};
 
 const VALUE_BYTES: usize = 8 * KIB;
 const REBUILT: &str = "master_replicas_rebuilt_total";
@@ -22,12 +23,7 @@ fn name(path: &Path) -> &str {
     path.file_name().unwrap().to_str().unwrap()
 }
 
-fn empty_the_store(cluster: &Cluster, node: u16) {
-    let store = cluster.data_folder(node).join("store");
-    fs::remove_dir_all(&store).and_then(|()| fs::create_dir(&store)).unwrap();
-}
-
-/// A cluster whose volume is partition 2, with the keys that every node holds.
+/// Starts a cluster whose volume is partition 2, and returns it with keys that every node holds.
 fn filled(size: u16, flags: &[&str], engine: &str) -> (Cluster, Vec<String>) {
     let (cluster, keys) = (Cluster::start_with(size, flags), keys("key", 20));
     Volume::create(&cluster.node(1), "vol", &format!("dpCount=1&engine={engine}"));
@@ -41,7 +37,7 @@ fn filled(size: u16, flags: &[&str], engine: &str) -> (Cluster, Vec<String>) {
     (cluster, keys)
 }
 
-/// Stops node 3 with a key in a segment, and says where.
+/// Stops node 3 once a key is in a segment, and returns that file and the offset in it.
 fn stop_with_a_segment(cluster: &mut Cluster, keys: &[String]) -> (PathBuf, usize) {
     let segments = cluster.data_folder(3).join("raft/wal/segments");
     locate(&segments, "2-", &keys[10]);
@@ -52,26 +48,24 @@ fn stop_with_a_segment(cluster: &mut Cluster, keys: &[String]) -> (PathBuf, usiz
 /// Starts node 3, which must name the file and mend its replica by itself.
 fn assert_is_rebuilt(mut cluster: Cluster, keys: &[String], damaged: &Path) {
     cluster.launch(3);
-    wait_for_log(&mut cluster, 3, name(damaged));
+    cluster.wait_for_log(3, name(damaged));
     assert_holds(&cluster.node(3), "vol", keys, VALUE_BYTES);
-    wait_until("a rebuild", || cluster.node(3).metric(REBUILT) == Some(1.0));
+    cluster.node(3).wait_for_metric(REBUILT, 1.0);
     wait_until("the damaged file to go", || !damaged.exists());
     assert_is_whole_again(cluster, keys);
 }
 
-/// Node 3 makes a quorum with either other node, and has the keys when it is alone.
+/// Checks that node 3 makes a quorum with another node, and has the keys when it is alone.
 fn assert_is_whole_again(mut cluster: Cluster, keys: &[String]) {
     let node = cluster.node(3);
-    wait_until("it to be ready", || node.is_ready());
-    let to_lead = format!("/dataPartition/changeleader?id=2&addr={}", node.address);
-    wait_until("it to vote", || node.envelope(&to_lead)["code"] == 0);
-    cluster.wait_for_status("three voters", |status| {
-        column(status, "Voter") == json!([true, true, true])
-    });
-    wait_for_health(&cluster);
+    node.wait_until_ready();
+    let lead = || node.try_call(partitions::CHANGE_LEADER, cluster.replica(2, 3));
+    wait_until("it to vote", || lead().is_ok());
+    cluster.wait_for_three_voters();
+    cluster.wait_for_health();
     cluster.kill([1]);
     node.write("vol", "after", "");
-    node.admin("/cluster/freeze?enable=true");
+    node.freeze_cluster(true);
     cluster.kill([2]);
     assert_holds(&node, "vol", keys, VALUE_BYTES);
 }
@@ -117,14 +111,14 @@ fn a_damaged_replica_is_kept_until_a_quorum_stands_without_it() {
     cluster.kill([2]);
     cluster.restart([3]);
     let node = cluster.node(3);
-    let damaged = || node.admin("/dataPartition/diagnose")["BadReplicaDataPartitionIDs"].take();
-    wait_until("it to be reported", || damaged() == json!([2]));
-    // This takes longer than an attempt at rebuilding.
+    let damaged = || node.call(partitions::DIAGNOSE, NoParameters {}).with_stopped_replica;
+    wait_until("it to be reported", || damaged() == [2]);
+    // This read takes longer than an attempt at rebuilding.
     node.get(&format!("/v1/volumes/vol/keys/{}", keys[10])).assert_error(503, "no_leader", "");
     assert!(segment.exists() && node.metric(REBUILT) == Some(0.0));
 
     cluster.restart([2]);
-    wait_until("a rebuild", || node.metric(REBUILT) == Some(1.0));
+    node.wait_for_metric(REBUILT, 1.0);
     assert_is_whole_again(cluster, &keys);
 }
 
@@ -133,9 +127,9 @@ fn a_damaged_replica_of_the_metadata_is_rebuilt() {
     let (mut cluster, keys) = filled(3, &[], "sled");
     let description = "enough-to-need-a-segment".repeat(10);
     for user in super::keys("user", 20) {
-        let body = json!({ "id": user.replace('-', "_"), "type": 3, "description": description });
-        let reply = cluster.node(1).send("POST", "/user/create", &[], body.to_string().as_bytes());
-        assert_eq!(reply.json()["code"], 0, "{}", reply.text());
+        let user =
+            NewUser { description: Some(description.clone()), ..new_user(&user.replace('-', "_")) };
+        cluster.node(1).call(users::CREATE, user);
     }
     let segments = cluster.data_folder(3).join("raft/wal/segments");
     let entry = || find(&segments, "1-", description.as_bytes());
@@ -143,12 +137,12 @@ fn a_damaged_replica_of_the_metadata_is_rebuilt() {
     cluster.stop(3);
     let (segment, offset) = entry().unwrap();
     flip(&segment, offset);
-    // So the whole log is read again.
-    empty_the_store(&cluster, 3);
+    // With an empty store, the node reads the whole log again.
+    cluster.empty_store(3);
 
     cluster.launch(3);
-    wait_for_log(&mut cluster, 3, name(&segment));
-    wait_for_log(&mut cluster, 3, "the node is restarting");
+    cluster.wait_for_log(3, name(&segment));
+    cluster.wait_for_log(3, "the node is restarting");
     assert_is_whole_again(cluster, &keys);
 }
 
@@ -181,9 +175,9 @@ fn a_flipped_bit_in_sled_stops_the_node_and_an_emptied_store_is_refilled() {
     assert_says(&last_words, store.to_str().unwrap());
     assert_says(&last_words, "corruption detected");
 
-    empty_the_store(&cluster, 3);
+    cluster.empty_store(3);
     cluster.launch(3);
-    wait_for_log(&mut cluster, 3, "dropped a failed replica");
+    cluster.wait_for_log(3, "dropped a failed replica");
     assert_is_whole_again(cluster, &keys);
 }
 
@@ -192,18 +186,9 @@ fn a_flipped_bit_in_the_journal_or_the_checkpoint_is_named_and_nothing_starts() 
     let (mut cluster, keys) = filled(1, &[], "memory");
     let (node, wal) = (cluster.node(1), cluster.data_folder(1).join("raft/wal"));
     locate(&wal.join("segments"), "2-", &keys[19]);
-    let mut attempts = super::keys("middle", 100).into_iter();
-    let middle = wait_for("writes that no checkpoint has followed", || {
-        let control = || fs::read(wal.join("control")).unwrap();
-        let (key, before) = (attempts.next().unwrap(), control());
-        node.write("vol", &key, noise(&key, 16));
+    let middle = kill_before_a_checkpoint(&mut cluster, "middle", |key| {
+        node.write("vol", key, noise(key, 16));
         node.write("vol", "last", "");
-        cluster.kill([1]);
-        if control() != before {
-            cluster.restart([1]);
-            return None;
-        }
-        Some(key)
     });
 
     let checkpoint = files(&wal, "checkpoint-").remove(0);

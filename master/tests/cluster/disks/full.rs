@@ -1,4 +1,4 @@
-//! Fault 25: the disk fills up.
+//! These tests fill the nodes' disks up, and then make room again.
 
 use std::thread;
 use std::time::Duration;
@@ -27,7 +27,7 @@ fn delete_all(node: &Client, keys: &[String]) {
 fn when_something_else_fills_all_disks_reads_and_deletes_go_on() {
     const VALUE_BYTES: usize = 64 * KIB;
     let disks = [(); 3].map(|()| Disk::new(1024));
-    let mut cluster = Cluster::start_on(&disks, &[]);
+    let mut cluster = Cluster::start_on(3, (1..).zip(&disks), &[]);
     let (node, kept, deleted) = (cluster.node(1), keys("kept", 20), keys("deleted", 100));
     node.create_volume("vol", 3);
     write_all(&node, "vol", &[&kept[..], &deleted].concat(), VALUE_BYTES);
@@ -35,7 +35,7 @@ fn when_something_else_fills_all_disks_reads_and_deletes_go_on() {
     let load = Load::start(cluster.nodes());
     load.wait_for_more();
     disks.iter().for_each(Disk::fill);
-    (1..=3).for_each(|id| wait_for_log(&mut cluster, id, "the disk is full"));
+    (1..=3).for_each(|id| cluster.wait_for_log(id, "the disk is full"));
     let written = load.finish();
     for (node, key) in cluster.nodes().iter().cycle().zip(keys("refused", 9)) {
         let reply = wait_for("a refusal", || Some(try_write(node, &key, 1)).filter(is_refused));
@@ -50,31 +50,29 @@ fn when_something_else_fills_all_disks_reads_and_deletes_go_on() {
     cluster.kill([3]);
     disks[2].fill();
     cluster.launch(3);
-    wait_until("its reason", || cluster.node(3).get("/readyz").text().contains("is full"));
+    cluster.node(3).wait_for_reason("is full");
 
     disks.iter().for_each(Disk::unfill);
     let later = keys("later", 9);
     write_all(&node, "vol", &later, VALUE_BYTES);
     assert_holds(&cluster.node(3), "vol", &[kept, later].concat(), VALUE_BYTES);
-    wait_for_health(&cluster);
+    cluster.wait_for_health();
 }
 
 #[test]
 #[ignore = "it needs root"]
 fn with_two_of_three_disks_full_writes_are_refused_and_deletes_go_on() {
     let disks = [(); 2].map(|()| Disk::new(1024));
-    let mut cluster = Cluster::unstarted(3, &[]);
-    (2..).zip(&disks).for_each(|(id, disk)| cluster.put_on(id, disk));
-    cluster.restart(1..=3);
+    let mut cluster = Cluster::start_on(3, (2..).zip(&disks), &[]);
     let (node, deleted) = (cluster.node(1), keys("deleted", 10));
     node.create_volume("vol", 3);
     write_all(&node, "vol", &deleted, KIB);
 
     disks.iter().for_each(Disk::fill);
-    (2..=3).for_each(|id| wait_for_log(&mut cluster, id, "the disk is full"));
-    let leads = |partition: &serde_json::Value| partition["LeaderAddr"] == node.address;
-    wait_until("the node with room to lead", || node.partitions("vol").iter().all(leads));
-    // Together they are more than the followers' reserves.
+    (2..=3).for_each(|id| cluster.wait_for_log(id, "the disk is full"));
+    let leads_all = || node.partitions("vol").iter().all(|it| it.leader_addr == node.address);
+    wait_until("the node with room to lead", leads_all);
+    // Together these values are more than the followers' disk reserves.
     for key in keys("refused", 40) {
         assert!(is_refused(&try_write(&node, &key, 2 * MIB)), "{key}");
     }
@@ -88,8 +86,8 @@ fn with_two_of_three_disks_full_writes_are_refused_and_deletes_go_on() {
 #[test]
 #[ignore = "it needs root"]
 fn writes_that_have_filled_the_disk_resume_after_deletes() {
-    let disks = [Disk::new(512)];
-    let mut cluster = Cluster::start_on(&disks, &[]);
+    let disk = Disk::new(512);
+    let mut cluster = Cluster::start_on(1, [(1, &disk)], &[]);
     let node = cluster.node(1);
     node.create_volume("vol", 3);
     let is_written = |key: &String| {
@@ -107,7 +105,7 @@ fn writes_that_have_filled_the_disk_resume_after_deletes() {
         })
     };
     let written: Vec<_> = keys("key", 1000).into_iter().take_while(is_written).collect();
-    assert_says(&cluster.process(1).output(), "the disk is full");
+    assert_says(&cluster.log(1), "the disk is full");
 
     let (kept, deleted) = written.split_at(4);
     assert_holds(&node, "vol", kept, 2 * MIB);
@@ -121,20 +119,18 @@ fn writes_that_have_filled_the_disk_resume_after_deletes() {
 #[ignore = "it needs root"]
 fn one_node_with_a_full_disk_hands_its_partitions_over_and_catches_up_later() {
     let disk = Disk::new(1024);
-    let mut cluster = Cluster::unstarted(3, &[]);
-    cluster.put_on(3, &disk);
-    cluster.restart(1..=3);
+    let mut cluster = Cluster::start_on(3, [(3, &disk)], &[]);
     cluster.node(1).create_volume("vol", 3);
     let leading = |cluster: &Cluster| cluster.node(3).metric("raftstore_partitions_leading");
     wait_until("it to lead", || leading(&cluster) >= Some(1.0));
 
     disk.fill();
-    wait_for_log(&mut cluster, 3, "the disk is full");
-    // More than its reserve, so that it has to stop following.
+    cluster.wait_for_log(3, "the disk is full");
+    // These values are more than the node's disk reserve, so it has to stop following.
     let keys = keys("key", 40);
     write_all(&cluster.node(3), "vol", &keys, 2 * MIB);
     disk.unfill();
     assert_holds(&cluster.node(3), "vol", &keys, 2 * MIB);
     assert_nothing_failed(&mut cluster);
-    wait_for_health(&cluster);
+    cluster.wait_for_health();
 }

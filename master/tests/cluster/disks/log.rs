@@ -1,11 +1,12 @@
-//! The log under a real node: torn writes, truncated suffixes, and more segments than descriptors.
+//! These tests give a real node's log torn writes, truncated suffixes, and more segments than the
+//! node may have open files.
 
 use std::fs;
-use std::process::Command;
 use std::thread;
 
 use super::*;
 use crate::data::{Volume, put};
+use crate::harness::copy_folder;
 
 const SECTOR_BYTES: usize = 512;
 const BLOCK_BYTES: usize = 4096;
@@ -15,20 +16,11 @@ fn a_last_write_torn_in_any_combination_of_sectors_is_whole_or_absent() {
     const VALUE_BYTES: usize = 2 * SECTOR_BYTES;
     let (mut cluster, earlier) = (Cluster::start(1), keys("earlier", 3));
     let (node, folder) = (cluster.node(1), cluster.data_folder(1));
-    // In memory, so that nothing but the journal has the last write.
+    // The volume is in memory, so that nothing but the journal has the last write.
     Volume::create(&node, "vol", "dpCount=1&engine=memory");
     write_all(&node, "vol", &earlier, 20);
-    let mut attempts = keys("last", 100).into_iter();
-    let last = wait_for("a write that no checkpoint has followed", || {
-        let control = || fs::read(folder.join("raft/wal/control")).unwrap();
-        let (key, before) = (attempts.next().unwrap(), control());
-        node.write("vol", &key, noise(&key, VALUE_BYTES));
-        cluster.kill([1]);
-        if control() != before {
-            cluster.restart([1]);
-            return None;
-        }
-        Some(key)
+    let last = kill_before_a_checkpoint(&mut cluster, "last", |key| {
+        node.write("vol", key, noise(key, VALUE_BYTES));
     });
 
     let (path, offset) = locate(&folder.join("raft/wal"), "journal-", &last);
@@ -39,7 +31,7 @@ fn a_last_write_torn_in_any_combination_of_sectors_is_whole_or_absent() {
     let crashed = cluster.data_folder(2);
     fs::rename(&folder, &crashed).unwrap();
     for landed in 0..1 << sectors.len() {
-        assert!(Command::new("cp").arg("-a").args([&crashed, &folder]).status().unwrap().success());
+        copy_folder(&crashed, &folder);
         let mut torn = whole.clone();
         torn[frame..].fill(0);
         for (at, sector) in sectors.iter().enumerate().filter(|(at, _)| landed >> at & 1 == 1) {
@@ -62,7 +54,7 @@ fn a_suffix_that_was_replaced_by_a_shorter_one_stays_gone() {
     const VALUE_BYTES: usize = 8 * KIB;
     let mut cluster = Cluster::start_with(3, &["--election-timeout", "2s"]);
     let (kept, doomed, later) = (keys("kept", 2), keys("doomed", 8), keys("later", 2));
-    // In memory, so that each start reads the whole log back.
+    // The volume is in memory, so that each start reads the whole log back.
     Volume::create(&cluster.node(1), "vol", "dpCount=1&engine=memory");
     write_all(&cluster.node(1), "vol", &kept, VALUE_BYTES);
     let leader = cluster.leader_of("vol");
@@ -125,7 +117,7 @@ fn more_segments_than_open_files_are_read_while_they_are_compacted() {
         wait_until("many segments", || files(&segments, "").len() > OPEN_FILES as usize);
     }
 
-    // They replay from their segments, and feed the third from them, while writes compact a few.
+    // Nodes 1 and 2 replay their segments, and feed node 3 from them, while writes compact a few.
     cluster.kill([1, 2]);
     cluster.restart(1..=3);
     let crowded: Vec<_> = (0..10).flat_map(|tag| keys(&format!("{{{tag}}}"), 60)).collect();

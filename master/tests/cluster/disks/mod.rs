@@ -1,4 +1,5 @@
-//! Disks that tear writes, rot, fill up, hang, fail and lose power. The ignored tests need root.
+//! These tests give nodes disks that tear writes, rot, fill up, hang, fail and lose power. The
+//! ignored ones need root.
 
 mod damage;
 mod failing;
@@ -29,7 +30,7 @@ fn write_all(node: &Client, volume: &str, keys: &[String], bytes: usize) {
     keys.iter().for_each(|key| _ = node.write(volume, key, noise(key, bytes)));
 }
 
-/// Waits until the node has them in its own replicas, or reaches them. It may never give others.
+/// Waits until a stale read through the node finds each key. No read may give another value.
 #[track_caller]
 fn assert_holds(node: &Client, volume: &str, keys: &[String], bytes: usize) {
     for key in keys {
@@ -52,7 +53,7 @@ fn files(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// The first of those files that holds `bytes`, and where.
+/// The first of those [`files`] that holds `bytes`, and their offset in it.
 fn find(folder: &Path, prefix: &str, bytes: &[u8]) -> Option<(PathBuf, usize)> {
     files(folder, prefix).into_iter().find_map(|path| {
         let offset = fs::read(&path).ok()?.windows(bytes.len()).position(|it| it == bytes)?;
@@ -65,12 +66,21 @@ fn locate(folder: &Path, prefix: &str, key: &str) -> (PathBuf, usize) {
     wait_for(&format!("{key} in {}", folder.display()), || find(folder, prefix, &noise(key, 16)))
 }
 
-fn wait_for_health(cluster: &Cluster) {
-    cluster.wait_for_status("health", |status| status["Healthy"] == true);
-}
-
-fn wait_for_log(cluster: &mut Cluster, node: u16, words: &str) {
-    wait_until(words, || cluster.process(node).output().contains(words));
+/// Runs `write` on a new key and kills node 1, until no checkpoint has come between the two. Returns
+/// that key, which is then only in the journal, and leaves the node down.
+fn kill_before_a_checkpoint(cluster: &mut Cluster, prefix: &str, write: impl Fn(&str)) -> String {
+    let control = cluster.data_folder(1).join("raft/wal/control");
+    let mut attempts = keys(prefix, 100).into_iter();
+    wait_for("a write that no checkpoint has followed", || {
+        let (key, before) = (attempts.next().unwrap(), fs::read(&control).unwrap());
+        write(&key);
+        cluster.kill([1]);
+        if fs::read(&control).unwrap() != before {
+            cluster.restart([1]);
+            return None;
+        }
+        Some(key)
+    })
 }
 
 #[track_caller]

@@ -1,4 +1,4 @@
-//! Fault 27: all nodes lose power at once, in the middle of each kind of work that they do on disk.
+//! This test cuts the power of all nodes at once, in the middle of each kind of work on their disks.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -7,14 +7,14 @@ use std::{env, fs, thread};
 use super::witness::{Size, Witness};
 use super::*;
 use crate::data::Volume;
-use crate::harness::Disk;
+use crate::harness::{Disk, StopOnDrop};
 
-/// Small enough that the store flushes and reopens, and logs are compacted, all the time.
+/// The limits are so small that the store flushes and reopens, and logs are compacted, all the time.
 const FLAGS: [&str; 4] = ["--compact-after", "1048576", "--cache-bytes", "33554432"];
 /// How long a moment is watched for, before it is brought about again.
 const WATCH_TIME: Duration = Duration::from_secs(10);
 const ATTEMPTS: usize = 20;
-/// Between a writer's small and large values. They leave the nodes time for their other work.
+/// The pauses after a small and a large value leave the nodes time for their other work.
 const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(300)];
 
 /// What some node is seen doing, just before the cut.
@@ -40,9 +40,9 @@ const MOMENTS: [Moment; 5] = [
 fn all_nodes_lose_power_at_once_and_nothing_acknowledged_is_lost() {
     let cuts = env::var("POWER_CUTS").map_or(MOMENTS.len(), |cuts| cuts.parse().unwrap());
     let disks = [(); 3].map(|()| Disk::new(2048));
-    let mut cluster = Cluster::start_on(&disks, &FLAGS);
+    let mut cluster = Cluster::start_on(3, (1..).zip(&disks), &FLAGS);
     let (nodes, started) = (cluster.nodes(), Instant::now());
-    // The first has partitions 2 to 4.
+    // The sled volume has partitions 2 to 4.
     let witnesses = [("sled", "dpCount=3"), ("memory", "dpCount=2&engine=memory")]
         .map(|(name, settings)| Witness::new(Volume::create(&nodes[0], name, settings)));
 
@@ -51,9 +51,9 @@ fn all_nodes_lose_power_at_once_and_nothing_acknowledged_is_lost() {
         thread::scope(|scope| {
             let _running = traffic.start(scope, &nodes[..2]);
             assert!((0..ATTEMPTS).any(|_| moment.await_once(&mut cluster, &traffic)), "{moment:?}");
-            // From no delay to 64 ms, so that cuts fall in every step of the work and just after.
+            // The delay is up to 64 ms, so that cuts fall in every step of the work and just after.
             thread::sleep(Duration::from_micros(fastrand::u64(..1 << fastrand::u8(..=16))));
-            // The processes first, so that none answers from beyond the cut.
+            // The processes are killed first, so that none answers a request after the cut.
             (1..=3).for_each(|id| cluster.process(id).kill());
             disks.iter().for_each(Disk::cut_power);
         });
@@ -81,7 +81,7 @@ impl Moment {
         traffic.wait_for_more();
         assert_nothing_failed(cluster);
         match self {
-            // Under load it would take 128 MiB of writes, and in a lull it takes two seconds.
+            // A checkpoint comes after 128 MiB of writes under load, but after two seconds in a lull.
             Self::Checkpointing => traffic.paused.store(true, SeqCst),
             Self::InstallingASnapshot => cluster.launch(3),
             _ => {}
@@ -129,17 +129,12 @@ struct Traffic<'a> {
     over: AtomicBool,
 }
 
-/// Ends the writers when it is dropped, as it is if the test fails.
-struct Running<'a>(&'a AtomicBool);
-
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, SeqCst);
-    }
-}
-
 impl Traffic<'_> {
-    fn start<'s>(&'s self, scope: &'s thread::Scope<'s, '_>, nodes: &'s [Client]) -> Running<'s> {
+    fn start<'s>(
+        &'s self,
+        scope: &'s thread::Scope<'s, '_>,
+        nodes: &'s [Client],
+    ) -> StopOnDrop<'s> {
         for witness in self.witnesses {
             let sizes = [Size::Small, Size::Small, Size::Small, Size::Large];
             for (size, node) in sizes.into_iter().zip(nodes.iter().cycle()) {
@@ -153,7 +148,7 @@ impl Traffic<'_> {
                 });
             }
         }
-        Running(&self.over)
+        StopOnDrop(&self.over)
     }
 
     fn acknowledged(&self, size: Size) -> u64 {

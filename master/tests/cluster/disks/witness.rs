@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 
 use super::*;
@@ -11,7 +10,7 @@ use crate::data::Volume;
 
 const SMALL_BYTES: usize = 24;
 const LARGE_BYTES: usize = 4 * MIB;
-/// Large values go to these few keys in turn. Each small one has a key of its own.
+/// Large values go to this many keys in turn. Each small value has a key of its own.
 const LARGE_KEYS: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,7 +23,7 @@ pub(super) enum Size {
 #[derive(Clone, Copy, Debug, Default)]
 struct Expected {
     acknowledged: Option<u64>,
-    /// It is under way, or its outcome is unknown. The key gets no other until that is settled.
+    /// A write that is under way, or whose outcome is unknown. The key gets no other until it is settled.
     in_doubt: Option<u64>,
 }
 
@@ -50,7 +49,7 @@ impl Witness {
         self.acknowledged[size as usize].load(SeqCst)
     }
 
-    /// Makes one attempt. Only one thread may write large values.
+    /// Makes one attempt at a write. Only one thread may write large values.
     pub(super) fn write(&self, node: &Client, size: Size) {
         let number = self.numbers.fetch_add(1, SeqCst);
         let key = match size {
@@ -97,11 +96,8 @@ impl Witness {
 
     fn read(&self, node: &Client, consistency: &str) -> BTreeMap<String, Vec<u8>> {
         let query = format!("prefix=small&limit=10000&consistency={consistency}");
-        let items = self.volume.through(node).scan(&query);
-        let small = items.as_array().unwrap().iter().map(|item| {
-            let [key, value] = ["key", "value"].map(|field| item[field].as_str().unwrap());
-            (key.to_owned(), BASE64_STANDARD.decode(value).unwrap())
-        });
+        let items = self.volume.through(node).items(&query);
+        let small = items.into_iter().map(|item| (item.key, item.value.unwrap().0));
         let large = keys("large", LARGE_KEYS as usize).into_iter().filter_map(|key| {
             let path = format!("keys/{key}?consistency={consistency}");
             let reply = self.volume.through(node).send("GET", &path, &[], &[]);

@@ -1,4 +1,4 @@
-//! Headless Chromium, driven through its DevTools protocol: JSON over a pair of pipes.
+//! Drives headless Chromium through its DevTools protocol, which is JSON over a pair of pipes.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
@@ -20,7 +20,7 @@ const LAUNCH: &str = "exec chromium-headless-shell --remote-debugging-pipe --no-
     3<&0 4>&1 </dev/null >log 2>&1";
 const RELOAD_ERRORS: [&str; 2] = ["target navigated", "context was destroyed"];
 
-/// One tab.
+/// A browser with one tab.
 pub(crate) struct Browser {
     process: Child,
     messages: Receiver<Value>,
@@ -60,7 +60,7 @@ impl Browser {
         if let Some(session) = &self.session {
             call["sessionId"] = session.clone();
         }
-        // If it has gone, the missing answer says so.
+        // If the browser has exited, the wait for its answer reports that.
         _ = self.process.stdin.as_mut().unwrap().write_all(format!("{call}\0").as_bytes());
         loop {
             let mut message = self.messages.recv_timeout(PATIENCE).unwrap_or_else(|_| {

@@ -5,16 +5,12 @@
 
 use axum::http::{HeaderMap, Request};
 use raftstore_api::AdminRoute;
-use raftstore_api::volumes::{self, CreateVolume, OwnedVolume};
 use raftstore_client::{Error, Options};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{PATIENCE, block_on, wait_for};
-
-/// The MD5 of `me`, who owns the tests' volumes.
-pub(crate) const OWNER_KEY: &str = "ab86a1e1ef70dff97959067b723c5c24";
+use super::{PATIENCE, block_on, wait_for, wait_until};
 
 #[derive(Clone)]
 pub(crate) struct Client {
@@ -35,7 +31,13 @@ impl Reply {
 
     #[track_caller]
     pub(crate) fn json(&self) -> Value {
-        serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {}", self.text()))
+        self.parse()
+    }
+
+    /// Decodes the body as one of the API's types.
+    #[track_caller]
+    pub(crate) fn parse<T: DeserializeOwned>(&self) -> T {
+        serde_json::from_slice(&self.body).unwrap_or_else(|why| panic!("{why}: {}", self.text()))
     }
 
     pub(crate) fn version(&self) -> u64 {
@@ -79,12 +81,22 @@ impl Client {
         route: AdminRoute<Q, R>,
         request: Q,
     ) -> R {
-        let call = || Some(block_on(self.inner.call(route, &request)));
-        wait_for(route.path, || call().filter(|it| !matches!(it, Err(Error::Unavailable(_)))))
-            .unwrap()
+        self.try_call(route, request).unwrap()
     }
 
-    /// `None` if the connection failed. Only a PUT or a POST sends its `body`.
+    /// Calls an admin route that may refuse, once the metadata group has a leader.
+    #[track_caller]
+    pub(crate) fn try_call<Q: Serialize, R: DeserializeOwned>(
+        &self,
+        route: AdminRoute<Q, R>,
+        request: Q,
+    ) -> Result<R, Error> {
+        let call = || Some(block_on(self.inner.call(route, &request)));
+        wait_for(route.path, || call().filter(|it| !matches!(it, Err(Error::Unavailable(_)))))
+    }
+
+    /// Sends a raw request, and returns `None` if the connection fails. Only a PUT or a POST sends
+    /// its `body`.
     pub(crate) fn try_send(
         &self,
         method: &str,
@@ -118,7 +130,7 @@ impl Client {
         self.send("GET", path, &[], &[])
     }
 
-    /// A request for a key, repeated through elections. `key` may end in a query.
+    /// Sends a request for a key, and repeats it through elections. `key` may end in a query.
     #[track_caller]
     pub(crate) fn key(&self, method: &str, volume: &str, key: &str, body: &[u8]) -> Reply {
         let path = format!("/v1/volumes/{volume}/keys/{key}");
@@ -128,7 +140,7 @@ impl Client {
         })
     }
 
-    /// Returns the new version.
+    /// Writes a key, and returns its new version.
     #[track_caller]
     pub(crate) fn write(&self, volume: &str, key: &str, value: impl AsRef<[u8]>) -> u64 {
         let reply = self.key("PUT", volume, key, value.as_ref());
@@ -145,40 +157,25 @@ impl Client {
         (reply.status == 200).then(|| reply.text())
     }
 
-    /// The envelope of an admin route, once the metadata group has a leader.
+    /// Waits until a stale read through this node finds the key.
+    #[track_caller]
+    pub(crate) fn wait_for_key(&self, volume: &str, key: &str) {
+        let stale = format!("{key}?consistency=stale");
+        wait_until(&format!("{key} of {volume}"), || self.read(volume, &stale).is_some());
+    }
+
+    /// The raw envelope of an admin route, once the metadata group has a leader.
     #[track_caller]
     pub(crate) fn envelope(&self, path: &str) -> Value {
         wait_for(path, || Some(self.get(path).json()).filter(|envelope| envelope["code"] != 33))
     }
 
-    /// The data of an admin route that must succeed.
+    /// The raw data of an admin route that must succeed.
     #[track_caller]
     pub(crate) fn admin(&self, path: &str) -> Value {
         let mut envelope = self.envelope(path);
         assert_eq!(envelope["code"], 0, "{path}: {envelope}");
         envelope["data"].take()
-    }
-
-    #[track_caller]
-    pub(crate) fn create_volume(&self, name: &str, partitions: u32) {
-        let volume = CreateVolume::new(name.parse().unwrap(), "me".parse().unwrap(), 1);
-        self.call(volumes::CREATE, CreateVolume { dp_count: Some(partitions), ..volume });
-    }
-
-    #[track_caller]
-    pub(crate) fn delete_volume(&self, name: &str) {
-        self.call(
-            volumes::DELETE,
-            OwnedVolume { name: name.parse().unwrap(), auth_key: OWNER_KEY.into() },
-        );
-    }
-
-    #[track_caller]
-    pub(crate) fn partitions(&self, volume: &str) -> Vec<Value> {
-        self.admin(&format!("/client/partitions?name={volume}"))["DataPartitions"]
-            .as_array()
-            .unwrap()
-            .clone()
     }
 
     /// Checks that an admin route refuses with this code, and names the cause.
@@ -195,6 +192,22 @@ impl Client {
 
     pub(crate) fn is_ready(&self) -> bool {
         self.try_send("GET", "/readyz", &[], &[]).is_some_and(|reply| reply.status == 200)
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_until_ready(&self) {
+        wait_until(&format!("the node at {} to be ready", self.address), || self.is_ready());
+    }
+
+    /// Waits until `/readyz` gives this reason.
+    #[track_caller]
+    pub(crate) fn wait_for_reason(&self, reason: &str) {
+        wait_until(reason, || self.get("/readyz").text().contains(reason));
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_metric(&self, series: &str, value: f64) {
+        wait_until(&format!("{series} to be {value}"), || self.metric(series) == Some(value));
     }
 
     /// The value of one series, if the node has it.

@@ -1,23 +1,25 @@
-//! Clusters on ports and in folders of their own: of `master serve` nodes, or under `master dev`.
+//! Runs a cluster on ports and in folders of its own, as `master serve` nodes or under `master dev`.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::net::{TcpListener, UdpSocket};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
-use serde_json::Value;
+use raftstore_api::cluster::ClusterStatus;
+use raftstore_api::partitions::{MoveReplica, WhichReplica};
 use tempfile::TempDir;
 
-use super::{Client, Disk, PATIENCE, Ports, Process, wait_for, wait_until};
+use super::{Client, Disk, PATIENCE, Ports, Process, votes, wait_for, wait_until};
 
 /// Nodes are numbered from 1. Those past the founders join through the founders.
 pub(crate) struct Cluster {
-    // First, so that the processes are gone before their folders and ports are given up.
+    // This field is first, so that the processes are gone before their folders and ports are given up.
     running: BTreeMap<u16, Process>,
     size: u16,
     flags: Vec<String>,
-    /// Nodes take these in turn.
+    /// The nodes are put in these zones in turn.
     zones: &'static [&'static str],
     /// The nodes that listen on another's port.
     moved: BTreeMap<u16, u16>,
@@ -33,7 +35,7 @@ impl Cluster {
         Self::start_with(size, &[])
     }
 
-    /// Returns once every node is ready.
+    /// Starts the founders with these flags, and returns once all are ready.
     pub(crate) fn start_with(size: u16, flags: &[&str]) -> Self {
         Self::start_in_zones(size, &["default"], flags)
     }
@@ -48,11 +50,17 @@ impl Cluster {
         cluster
     }
 
-    /// A node on each disk.
-    pub(crate) fn start_on(disks: &[Disk], flags: &[&str]) -> Self {
-        let mut cluster = Self::unstarted(disks.len() as u16, flags);
-        (1..).zip(disks).for_each(|(id, disk)| cluster.put_on(id, disk));
-        cluster.restart(1..=cluster.size);
+    /// Starts a cluster in which some nodes, given by their ids, keep their data on these disks.
+    pub(crate) fn start_on<'a>(
+        size: u16,
+        disks: impl IntoIterator<Item = (u16, &'a Disk)>,
+        flags: &[&str],
+    ) -> Self {
+        let mut cluster = Self::unstarted(size, flags);
+        for (id, disk) in disks {
+            std::os::unix::fs::symlink(disk.path(), cluster.data_folder(id)).unwrap();
+        }
+        cluster.restart(1..=size);
         cluster
     }
 
@@ -70,12 +78,7 @@ impl Cluster {
         }
     }
 
-    /// Makes the disk the data folder of a node that has never started.
-    pub(crate) fn put_on(&self, id: u16, disk: &Disk) {
-        std::os::unix::fs::symlink(disk.path(), self.data_folder(id)).unwrap();
-    }
-
-    /// It holds for each node from its next start.
+    /// Limits the open files of each node, from its next start.
     pub(crate) fn limit_open_files(&mut self, limit: u32) {
         self.open_files = Some(limit);
     }
@@ -93,7 +96,7 @@ impl Cluster {
         Client::new(self.address(id))
     }
 
-    /// The founders.
+    /// A client of each founder.
     pub(crate) fn nodes(&self) -> Vec<Client> {
         (1..=self.size).map(|id| self.node(id)).collect()
     }
@@ -102,18 +105,39 @@ impl Cluster {
         self.running.keys().copied().collect()
     }
 
+    pub(crate) fn running_nodes(&self) -> Vec<Client> {
+        self.running.keys().map(|&id| self.node(id)).collect()
+    }
+
+    /// Names a node's replica of a partition, for a request.
+    pub(crate) fn replica(&self, partition: u64, node: u16) -> WhichReplica {
+        WhichReplica { id: partition, addr: self.address(node).parse().unwrap() }
+    }
+
+    /// A request to move a partition's replica. With no `to`, the cluster chooses the node.
+    pub(crate) fn replica_move(&self, partition: u64, from: u16, to: Option<u16>) -> MoveReplica {
+        let address = |node| self.address(node).parse().unwrap();
+        MoveReplica { id: partition, addr: address(from), to_addr: to.map(address) }
+    }
+
     /// From its next start the node listens on the port of `other`. Its other flags stay.
     pub(crate) fn give_port_of(&mut self, id: u16, other: u16) {
         self.moved.insert(id, other);
     }
 
-    /// For each node from its next start.
+    /// Replaces the flags of each node, from its next start.
     pub(crate) fn set_flags(&mut self, flags: &[&str]) {
         self.flags = flags.iter().map(ToString::to_string).collect();
     }
 
     pub(crate) fn wipe(&self, id: u16) {
-        std::fs::remove_dir_all(self.data_folder(id)).unwrap();
+        fs::remove_dir_all(self.data_folder(id)).unwrap();
+    }
+
+    /// Empties a stopped node's store, and leaves its log.
+    pub(crate) fn empty_store(&self, id: u16) {
+        let store = self.data_folder(id).join("store");
+        fs::remove_dir_all(&store).and_then(|()| fs::create_dir(&store)).unwrap();
     }
 
     pub(crate) fn data_folder(&self, id: u16) -> PathBuf {
@@ -122,6 +146,16 @@ impl Cluster {
 
     pub(crate) fn process(&mut self, id: u16) -> &mut Process {
         self.running.get_mut(&id).unwrap()
+    }
+
+    /// All that a running node has logged since its last start.
+    pub(crate) fn log(&self, id: u16) -> String {
+        self.running[&id].output()
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_log(&self, id: u16, words: &str) {
+        wait_until(words, || self.log(id).contains(words));
     }
 
     /// Starts a node, and waits only until it answers.
@@ -175,7 +209,7 @@ impl Cluster {
         process.output()
     }
 
-    /// The same for a node that is started now.
+    /// Starts a node that must exit 1, and returns all that it has said.
     pub(crate) fn refusal(&mut self, id: u16) -> String {
         self.spawn(id);
         self.failure(id)
@@ -184,11 +218,10 @@ impl Cluster {
     /// Starts nodes that are down, and waits until they are ready.
     pub(crate) fn restart(&mut self, ids: impl IntoIterator<Item = u16> + Clone) {
         ids.clone().into_iter().for_each(|id| self.launch(id));
-        ids.into_iter()
-            .for_each(|id| wait_until("the node to be ready", || self.node(id).is_ready()));
+        ids.into_iter().for_each(|id| self.node(id).wait_until_ready());
     }
 
-    /// Sends SIGKILL to all of them, and then waits.
+    /// Sends SIGKILL to all of these nodes, and then waits for them to end.
     pub(crate) fn kill(&mut self, ids: impl IntoIterator<Item = u16>) {
         let mut doomed = ids.into_iter().map(|id| self.running.remove(&id).unwrap()).collect_vec();
         doomed.iter_mut().for_each(Process::kill);
@@ -206,28 +239,59 @@ impl Cluster {
     /// The node that leads a volume's first partition.
     pub(crate) fn leader_of(&self, volume: &str) -> u16 {
         wait_for("a leader", || {
-            let leader = self.any_node().partitions(volume)[0]["LeaderAddr"].take();
+            let leader = self.any_node().partitions(volume).remove(0).leader_addr;
             self.running().into_iter().find(|&id| leader == self.address(id))
         })
     }
 
     pub(crate) fn metadata_leader(&self) -> u16 {
-        let leader = |status: &Value| self.running().into_iter().find(|&id| status["Leader"] == id);
+        let leader = |status: &ClusterStatus| {
+            self.running().into_iter().find(|&id| status.leader == u64::from(id))
+        };
         leader(&self.wait_for_status("a leader", |status| leader(status).is_some())).unwrap()
     }
 
-    /// Polls `/admin/clusterStatus`, and shows the last one if it never passes.
+    /// Polls the cluster's status until it passes `test`, and shows the last one if it never does.
     #[track_caller]
-    pub(crate) fn wait_for_status(&self, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+    pub(crate) fn wait_for_status(
+        &self,
+        what: &str,
+        test: impl Fn(&ClusterStatus) -> bool,
+    ) -> ClusterStatus {
         let (node, started) = (self.any_node(), Instant::now());
         loop {
-            let status = node.admin("/admin/clusterStatus");
+            let status = node.status();
             if test(&status) {
                 return status;
             }
-            assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}: {status:#}");
+            assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}: {status:#?}");
             std::thread::sleep(Duration::from_millis(100));
         }
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_health(&self) -> ClusterStatus {
+        self.wait_for_status("health", |status| status.healthy)
+    }
+
+    /// Waits until the cluster is healthy, and no partition is moving.
+    #[track_caller]
+    pub(crate) fn wait_for_rest(&self) {
+        self.wait_for_status("health and no moves", |status| status.healthy && status.moving == 0);
+    }
+
+    /// Waits until the cluster is healthy, and can bear one failure.
+    #[track_caller]
+    pub(crate) fn wait_for_redundancy(&self) {
+        self.wait_for_status("redundancy", |status| {
+            status.healthy && status.failures_tolerated == 1
+        });
+    }
+
+    /// Waits until the cluster has three nodes, and all vote in the metadata group.
+    #[track_caller]
+    pub(crate) fn wait_for_three_voters(&self) {
+        self.wait_for_status("three voters", |status| votes(status) == [true; 3]);
     }
 }
 

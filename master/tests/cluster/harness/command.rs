@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::assert_says;
@@ -14,14 +15,22 @@ pub(crate) struct Outcome {
     pub(crate) stderr: String,
 }
 
-/// `words` are split at spaces.
+/// Runs a client command against these nodes. `words` are split at spaces.
 pub(crate) fn command(addresses: &str, words: &str) -> Outcome {
     run(words.split(' ').chain(["--addr", addresses]))
 }
 
-/// The same for a command on a data folder.
+/// Runs a command on a stopped node's data folder. `words` are split at spaces.
 pub(crate) fn offline(folder: &Path, words: &str) -> Outcome {
     run(words.split(' ').chain(["--data-dir", folder.to_str().unwrap()]))
+}
+
+/// A command that has a shell run `line`, in which `master` stands for the program under test.
+pub(crate) fn shell(program: &str, line: &str) -> Command {
+    let script = format!(r#"master() {{ "$0" "$@"; }}; {line}"#);
+    let mut shell = Command::new(program);
+    shell.args(["-c", &script, env!("CARGO_BIN_EXE_master")]);
+    shell
 }
 
 fn run<'a>(arguments: impl Iterator<Item = &'a str>) -> Outcome {
@@ -36,7 +45,7 @@ fn run<'a>(arguments: impl Iterator<Item = &'a str>) -> Outcome {
 }
 
 impl Outcome {
-    /// What it printed. It must have succeeded.
+    /// Checks that the command has succeeded, and returns what it printed.
     #[track_caller]
     pub(crate) fn text(self) -> String {
         assert_eq!((self.code, self.stderr.as_str()), (Some(0), ""), "{self:?}");
@@ -45,6 +54,12 @@ impl Outcome {
 
     #[track_caller]
     pub(crate) fn json(self) -> Value {
+        self.parse()
+    }
+
+    /// Decodes what a command with `--json` printed as one of the API's types.
+    #[track_caller]
+    pub(crate) fn parse<T: DeserializeOwned>(self) -> T {
         serde_json::from_str(&self.text()).unwrap()
     }
 

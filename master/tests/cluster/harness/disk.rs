@@ -1,6 +1,6 @@
 //! A real disk that can lose power, fill up or hang. It needs root, `mkfs.ext4` and `fsfreeze`.
 //!
-//! It is ext4 on a loop device, whose image lies on a second ext4. The page cache of that one plays
+//! The disk is ext4 on a loop device, whose image lies on a second ext4. That one's page cache plays
 //! the drive's write cache, so a cut loses even a direct write that no flush has followed.
 
 use std::fs::{self, File};
@@ -19,9 +19,9 @@ const EXT4_GOING_FLAGS_NOLOGFLUSH: u32 = 2;
 const OUTER_OVERHEAD_MIB: u64 = 128;
 const UNMOUNT_PATIENCE: Duration = Duration::from_secs(30);
 
-/// It is unmounted when dropped, so declare it before the processes that use it.
+/// A disk is unmounted when dropped, so declare it before the processes that use it.
 pub(crate) struct Disk {
-    // The inner first, since it keeps the outer busy.
+    // The inner image is dropped first, since it keeps the outer one busy.
     inner: Image,
     outer: Image,
     _folder: TempDir,
@@ -47,7 +47,7 @@ impl Disk {
         self.inner.shut_down();
     }
 
-    /// Mounts it again after a cut. The processes that used it must have ended.
+    /// Mounts the disk again after a cut. The processes that used it must have ended.
     pub(crate) fn restore_power(&self) {
         assert!(self.inner.unmount() && self.outer.unmount(), "the disk is still in use");
         self.outer.mount();
@@ -139,7 +139,7 @@ impl Image {
 impl Drop for Image {
     fn drop(&mut self) {
         if !self.unmount() {
-            // It then goes with its last user.
+            // A lazy unmount removes the file system once its last user has gone.
             succeeds(Command::new("umount").arg("--lazy").arg(&self.mount_point));
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{Client, wait_until};
 
-/// It leaves the nodes time for what is being tested.
+/// The pause between writes leaves the nodes time for what is being tested.
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Writers through every node, which give each key its own name as its value.
@@ -60,7 +60,7 @@ impl Load {
 
 pub(crate) struct Written {
     acknowledged: Vec<String>,
-    /// They were said not to be applied.
+    /// The keys whose writes were said not to be applied.
     refused: Vec<String>,
 }
 

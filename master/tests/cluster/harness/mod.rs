@@ -1,31 +1,44 @@
 //! Runs clusters of real processes, and talks to them over HTTP.
 
+mod admin;
 mod browser;
 mod client;
 mod cluster;
 mod command;
 mod disk;
+mod files;
 mod load;
 mod ports;
 mod process;
 mod relay;
+mod status;
+mod strace;
 
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
 use tokio::runtime::Runtime;
 
+pub(crate) use admin::{
+    OWNER_KEY, credential, new_user, new_volume, node_number, volume_update, which_volume,
+};
 pub(crate) use browser::Browser;
-pub(crate) use client::{Client, OWNER_KEY, Reply};
+pub(crate) use client::{Client, Reply};
 pub(crate) use cluster::{Cluster, Dev};
-pub(crate) use command::{command, offline};
+pub(crate) use command::{command, offline, shell};
 pub(crate) use disk::Disk;
+pub(crate) use files::{copy_folder, file_hashes, file_with};
 pub(crate) use load::Load;
 pub(crate) use ports::Ports;
 pub(crate) use process::Process;
 pub(crate) use relay::{Conditions, Relays};
+pub(crate) use status::{column, ids, running_replicas, runs_its_replicas, states, votes};
+pub(crate) use strace::Strace;
+
+/// The token of the clusters that have one.
+pub(crate) const TOKEN: &str = "the-operators-token";
 
 /// Only a test that fails waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -54,9 +67,13 @@ pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
 }
 
-/// One key of each node in a cluster's status.
-pub(crate) fn column(status: &Value, key: &str) -> Value {
-    status["Nodes"].as_array().unwrap().iter().map(|node| node[key].clone()).collect()
+/// Sets a flag when it is dropped, so that a test's threads stop even if the test fails.
+pub(crate) struct StopOnDrop<'a>(pub(crate) &'a AtomicBool);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
 }
 
 #[track_caller]

@@ -1,8 +1,9 @@
-//! Runs of consecutive ports that no other test, in this process or another, will take.
+//! Reserves consecutive ports that no other test, in this process or another, will take.
 
 use std::net::{TcpListener, UdpSocket};
 
-/// Below the ephemeral range, so that no outgoing connection lands on a port while its node is down.
+/// The blocks lie below the ephemeral range, so that no outgoing connection lands on a port while
+/// its node is down.
 const BLOCKS: std::ops::Range<u16> = 2800..4000;
 const BLOCK_SIZE: u16 = 8;
 

@@ -1,4 +1,4 @@
-//! One run of the binary. It is killed and reaped when dropped, and shows its log if a test fails.
+//! Runs the binary as a process that is killed when dropped, and shows its log if a test fails.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -17,7 +17,7 @@ impl Process {
         Self::spawn(Command::new(env!("CARGO_BIN_EXE_master")), arguments)
     }
 
-    /// Starts it under these soft and hard limits on open files.
+    /// Starts the binary under these soft and hard limits on open files.
     pub(crate) fn start_with_file_limits(soft: u32, hard: u32, arguments: &[&str]) -> Self {
         let script = format!(r#"ulimit -Sn {soft} && ulimit -Hn {hard} && exec "$0" "$@""#);
         let mut shell = Command::new("sh");
@@ -25,7 +25,7 @@ impl Process {
         Self::spawn(shell, arguments)
     }
 
-    /// Has `wrapper`, a program and its arguments, run it.
+    /// Starts the binary under `wrapper`, which is a program and its arguments.
     pub(crate) fn start_under(wrapper: &[String], arguments: &[&str]) -> Self {
         let mut command = Command::new(&wrapper[0]);
         command.args(&wrapper[1..]).arg(env!("CARGO_BIN_EXE_master"));
@@ -47,7 +47,7 @@ impl Process {
         Self { child: command.spawn().unwrap(), output }
     }
 
-    /// All that it has printed so far.
+    /// All that the process has printed so far.
     pub(crate) fn output(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.output.path()).unwrap()).into_owned()
     }
@@ -57,8 +57,17 @@ impl Process {
     }
 
     pub(crate) fn peak_resident_bytes(&self) -> u64 {
+        self.memory_bytes("VmHWM:")
+    }
+
+    /// The heap leaves out the log's segments, which are mapped files that the kernel drops at will.
+    pub(crate) fn heap_bytes(&self) -> u64 {
+        self.memory_bytes("RssAnon:")
+    }
+
+    fn memory_bytes(&self, label: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(label)).unwrap();
         line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
     }
 
@@ -66,7 +75,8 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
-    /// A node mends a failed replica by itself, which would hide a fault in recovery.
+    /// Checks that the node runs and has logged no failure. A node mends a failed replica by itself,
+    /// which would otherwise hide a fault in recovery.
     #[track_caller]
     pub(crate) fn assert_nothing_failed(&mut self, node: u16) {
         const SIGNS: [&str; 8] = [
@@ -85,9 +95,16 @@ impl Process {
         }
     }
 
-    /// Waits for it to end by itself.
+    /// Waits for the process to end by itself.
     pub(crate) fn exit_code(&mut self) -> Option<i32> {
         super::wait_for("the process to exit", || self.child.try_wait().unwrap()).code()
+    }
+
+    /// Checks that the process ends by itself with this code, and names the cause.
+    #[track_caller]
+    pub(crate) fn assert_exits(mut self, code: i32, cause: &str) {
+        assert_eq!(self.exit_code(), Some(code));
+        super::assert_says(&self.output(), cause);
     }
 
     /// Sends SIGTERM, and returns the exit code.
@@ -97,7 +114,7 @@ impl Process {
         self.exit_code()
     }
 
-    /// Stops it where it is, or lets it go on.
+    /// Suspends the process with SIGSTOP, or resumes it.
     pub(crate) fn set_frozen(&self, is_frozen: bool) {
         let signal = if is_frozen { Signal::STOP } else { Signal::CONT };
         kill_process(Pid::from_child(&self.child), signal).unwrap();

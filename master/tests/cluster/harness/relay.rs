@@ -1,4 +1,4 @@
-//! A slow, lossy network between nodes, as a relay on loopback in front of each.
+//! Simulates a slow, lossy network between nodes, with a relay on loopback in front of each.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -19,7 +19,7 @@ const LONGEST_QUEUE: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy)]
 pub(crate) struct Conditions {
     pub(crate) delay: Duration,
-    /// The share that is dropped at random.
+    /// The share of datagrams that is dropped at random.
     pub(crate) loss: f64,
     pub(crate) bytes_per_second: u32,
 }
@@ -78,7 +78,7 @@ async fn relay_datagrams(front: Arc<UdpSocket>, node: SocketAddr, conditions: Co
 struct Wire {
     conditions: Conditions,
     random: fastrand::Rng,
-    /// When all that is queued will have left.
+    /// The time by which all queued datagrams will have left.
     free_at: Instant,
     under_way: UnboundedSender<(Instant, Vec<u8>)>,
 }

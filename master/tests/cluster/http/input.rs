@@ -7,7 +7,7 @@ use crate::harness::{Client, Cluster, OWNER_KEY, Reply, assert_says};
 const FORM: (&str, &str) = ("Content-Type", "application/x-www-form-urlencoded");
 const KEY: &str = "/v1/volumes/vol/keys/k";
 
-/// Checks for a refusal in either dialect.
+/// Checks for a refusal, in an admin route's envelope or as a data route's error.
 #[track_caller]
 fn assert_refused(reply: &Reply, cause: &str) {
     match reply.json() {
@@ -16,7 +16,7 @@ fn assert_refused(reply: &Reply, cause: &str) {
     }
 }
 
-/// The method and a path of each route, those that the API's description leaves out too.
+/// The method and a path of each route, including those that the API's description leaves out.
 fn routes(node: &Client) -> Vec<(String, String)> {
     let paths = node.get("/openapi.json").json()["paths"].take();
     let described = paths.as_object().unwrap().iter().flat_map(|(path, methods)| {

@@ -1,27 +1,26 @@
-//! Replicas whose nodes are up, and that have not caught up.
+//! These tests show that a replica does not count until it has caught up, even if its node is up.
 
-use serde_json::Value;
+use raftstore_api::cluster::NodeState::Up;
+use raftstore_api::partitions;
 
-use super::strace::Delay;
-use crate::harness::{Cluster, Disk, assert_says, column, command, wait_for, wait_until};
+use crate::harness::{
+    Cluster, Disk, Strace, assert_says, command, running_replicas, states, wait_for, wait_until,
+};
 
 #[track_caller]
 fn wait_until_node_3_is_behind(cluster: &Cluster) {
     let status = cluster.wait_for_status("node 3 to be behind", |status| {
-        let mut problems = status["Problems"].as_array().unwrap().iter().filter_map(Value::as_str);
-        problems.any(|it| it.starts_with("node 3 has") && it.contains("stay behind"))
-            && column(status, "State")[2] == "up"
+        status.problems.iter().any(|it| it.starts_with("node 3 has") && it.contains("stay behind"))
+            && states(status)[2] == Up
     });
-    assert!(status["Healthy"] == false && status["FailuresTolerated"] == 0, "{status:#}");
+    assert!(!status.healthy && status.failures_tolerated == 0, "{status:#?}");
 }
 
 #[test]
 #[ignore = "it needs root"]
 fn a_follower_that_stays_behind_does_not_count_though_its_node_is_up() {
     let disk = Disk::new(1024);
-    let mut cluster = Cluster::unstarted(3, &[]);
-    cluster.put_on(3, &disk);
-    cluster.restart(1..=3);
+    let cluster = Cluster::start_on(3, [(3, &disk)], &[]);
     let node = cluster.node(1);
     node.create_volume("vol", 1);
     let leader = cluster.node(cluster.leader_of("vol"));
@@ -35,9 +34,7 @@ fn a_follower_that_stays_behind_does_not_count_though_its_node_is_up() {
             && leader.metric("master_failures_tolerated") == Some(0.0)
     });
     drop(hang);
-    cluster.wait_for_status("it to catch up", |status| {
-        status["Healthy"] == true && status["FailuresTolerated"] == 1
-    });
+    cluster.wait_for_redundancy();
 }
 
 #[test]
@@ -50,14 +47,14 @@ fn a_replica_that_is_restoring_a_snapshot_does_not_count_and_is_not_made_leader(
     node.create_volume("vol", 1);
     node.create_volume("idle", 1);
     for id in [2, 3] {
-        node.admin(&format!("/dataPartition/changeleader?id={id}&addr={}", slow.address));
+        node.call(partitions::CHANGE_LEADER, cluster.replica(id, 3));
     }
     cluster.process(3).set_frozen(true);
     wait_until("other leaders", || ["vol", "idle"].iter().all(|it| cluster.leader_of(it) != 3));
     (0..300).for_each(|key| _ = node.write("vol", &key.to_string(), [b'v'; 100_000]));
 
     // Only a snapshot is read with this call, so the restore crawls while the log is kept up with.
-    let delay = Delay::of_process(cluster.process(3).id(), "read", "200ms");
+    let delay = Strace::delay_process(cluster.process(3).id(), "read", "200ms");
     cluster.process(3).set_frozen(false);
     wait_until("node 3 to hold the log", || {
         let member = node.get("/status/partition?id=2").json()["members"][2].take();
@@ -85,7 +82,7 @@ fn replicas_that_are_moving_to_a_new_node_are_not_said_to_stay_without_a_leader(
     cluster.node(1).create_volume("vol", 1200);
     cluster.restart([4]);
     cluster.wait_for_status("an even cluster", |status| {
-        assert!(!status["Problems"].to_string().contains("without a leader"), "{status:#}");
-        column(status, "Running")[3] == 900 && status["Moving"] == 0
+        assert!(!status.problems.join("\n").contains("without a leader"), "{status:#?}");
+        running_replicas(status).get(3) == Some(&Some(900)) && status.moving == 0
     });
 }

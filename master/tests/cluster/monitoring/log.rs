@@ -1,4 +1,4 @@
-//! What the log tells an operator, and what happens when nobody reads it.
+//! These tests check what the log tells an operator, and what happens when nobody reads it.
 
 use std::fs::File;
 use std::io::Write;
@@ -24,7 +24,7 @@ fn a_json_log_sums_up_changes_of_leader_and_ends_in_json_too() {
     cluster.kill([3]);
     let mut lines = Vec::new();
     wait_until("the log to count the changes", || {
-        lines = json_lines(&cluster.process(1).output());
+        lines = json_lines(&cluster.log(1));
         let summaries = lines.iter().filter(|line| line["message"] == "leaders have changed");
         summaries.map(|line| line["changes"].as_u64().unwrap()).sum::<u64>()
             > u64::from(PARTITIONS + PARTITIONS / 4)
@@ -46,7 +46,7 @@ fn full_pipe(path: &Path) -> File {
     pipe
 }
 
-/// Starts node 2 with all its output going to `pipe`, and with as much to say as it can have.
+/// Starts node 2 with all its output going to `pipe`, and with the most verbose log.
 fn start_chatty(cluster: &Cluster, pipe: &Path, flags: &[&str]) -> Process {
     let mut shell = Command::new("sh");
     shell.args(["-c", r#"RUST_LOG=trace exec "$0" "$@" >"$PIPE" 2>&1"#]).env("PIPE", pipe);
@@ -62,7 +62,7 @@ fn a_node_whose_log_is_not_read_drops_lines_serves_and_stops_when_told() {
     let path = folder.path().join("log");
     let _pipe = full_pipe(&path);
     let (mut process, node) = (start_chatty(&cluster, &path, &[]), cluster.node(2));
-    wait_until("the node to be ready", || node.is_ready());
+    node.wait_until_ready();
     node.create_volume("vol", 1);
     wait_until("lines to be dropped", || {
         node.write("vol", "key", "before");

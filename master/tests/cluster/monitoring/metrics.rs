@@ -1,11 +1,11 @@
-//! What the metrics tell an operator.
+//! These tests check what the metrics tell an operator.
 
 use itertools::Itertools;
 
 use crate::harness::{Client, Cluster, wait_until};
 
 #[track_caller]
-fn wait_for_metric(node: &Client, series: &str, test: impl Fn(f64) -> bool) {
+fn wait_until_metric(node: &Client, series: &str, test: impl Fn(f64) -> bool) {
     wait_until(series, || node.metric(series).is_some_and(&test));
 }
 
@@ -38,9 +38,9 @@ fn the_metrics_follow_a_cluster_as_it_loses_nodes_and_gets_them_back() {
         "master_disk_free_bytes{disk=\"data\"}",
         ROUND_TRIP,
     ] {
-        wait_for_metric(&node, series, |value| value > 0.0);
+        wait_until_metric(&node, series, |value| value > 0.0);
     }
-    wait_for_metric(&node, "raftstore_budget_used_bytes{budget=\"apply\"}", |bytes| bytes == 0.0);
+    node.wait_for_metric("raftstore_budget_used_bytes{budget=\"apply\"}", 0.0);
 
     let leader = cluster.leader_of("vol");
     let survivors = (1..=3).filter(|&id| id != leader).map(|id| cluster.node(id)).collect_vec();
@@ -58,8 +58,8 @@ fn the_metrics_follow_a_cluster_as_it_loses_nodes_and_gets_them_back() {
 
     cluster.kill([2, 3]);
     wait_for_health(&node, [6, 6, 0, 0]);
-    wait_for_metric(&node, "raftstore_partitions_leaderless", |count| count == 7.0);
-    wait_for_metric(&node, ROUND_TRIP, f64::is_nan);
+    node.wait_for_metric("raftstore_partitions_leaderless", 7.0);
+    wait_until_metric(&node, ROUND_TRIP, f64::is_nan);
     cluster.restart([2, 3]);
     wait_for_health(&node, [0, 0, 1, 1]);
 }
@@ -68,7 +68,7 @@ fn the_metrics_follow_a_cluster_as_it_loses_nodes_and_gets_them_back() {
 fn every_series_has_help_text_and_the_process_is_measured() {
     let cluster = Cluster::start(3);
     let node = cluster.node(1);
-    node.admin("/admin/createVol?name=vol&owner=me&capacity=1&dpCount=1&replicaNum=2");
+    node.create_volume_with_replicas("vol", 1, 2);
     node.write("vol", "key", "value");
     let text = node.get("/metrics").text();
     let names = |kind: &str| {

@@ -1,7 +1,6 @@
-//! What the probes, the status, the metrics and the log tell an operator.
+//! These tests check what the probes, the status, the metrics and the log tell an operator.
 
 mod lagging;
 mod log;
 mod metrics;
 mod probes;
-mod strace;

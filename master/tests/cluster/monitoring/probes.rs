@@ -1,9 +1,8 @@
-//! `/readyz`, `/healthz`, and the exit code of `cluster status`.
+//! These tests check `/readyz`, `/healthz`, and the exit code of `cluster status`.
 
 use serde_json::Value;
 
-use super::strace::Delay;
-use crate::harness::{Client, Cluster, assert_says, command, wait_for, wait_until};
+use crate::harness::{Client, Cluster, Strace, assert_says, command, wait_for, wait_until};
 
 #[track_caller]
 fn wait_for_failure(node: &Client, probe: &str) -> String {
@@ -22,13 +21,13 @@ fn a_node_that_is_cut_off_is_not_ready_until_it_hears_a_quorum_again() {
     assert_eq!((node.get("/healthz").status, node.metric("master_ready")), (200, Some(0.0)));
 
     cluster.process(2).set_frozen(false);
-    wait_until("the node to be ready again", || node.is_ready());
+    node.wait_until_ready();
 }
 
 #[test]
 fn a_node_that_can_serve_its_volumes_is_ready_without_the_metadata_group() {
     let mut cluster = Cluster::start(3);
-    cluster.node(1).admin("/admin/createVol?name=vol&owner=me&capacity=1&dpCount=1&replicaNum=1");
+    cluster.node(1).create_volume_with_replicas("vol", 1, 1);
     let survivor = cluster.leader_of("vol");
     let node = cluster.node(survivor);
     node.write("vol", "key", "kept");
@@ -44,7 +43,7 @@ fn a_node_that_can_serve_its_volumes_is_ready_without_the_metadata_group() {
 fn a_node_whose_workers_are_stuck_fails_both_probes_until_they_move() {
     let mut cluster = Cluster::start(1);
     let node = cluster.node(1);
-    let delay = Delay::of_threads(cluster.process(1).id(), "raft-worker", "futex", "600s");
+    let delay = Strace::delay_threads(cluster.process(1).id(), "raft-worker", "futex", "600s");
     assert_says(&wait_for_failure(&node, "/healthz"), "a worker is stuck");
     assert_says(&wait_for_failure(&node, "/readyz"), "a worker is stuck");
 
@@ -59,7 +58,7 @@ fn cluster_status_exits_0_only_if_the_cluster_is_healthy() {
     wait_until("a healthy verdict", || command(&address, "cluster status").code == Some(0));
 
     cluster.kill([3]);
-    cluster.wait_for_status("the loss", |status| status["Healthy"] == false);
+    cluster.wait_for_status("the loss", |status| !status.healthy);
     let (text, json) =
         (command(&address, "cluster status"), command(&address, "cluster status --json"));
     assert_eq!((text.code, json.code), (Some(1), Some(1)));

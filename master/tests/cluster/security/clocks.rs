@@ -1,4 +1,4 @@
-//! Nodes whose clocks are decades off.
+//! These tests link nodes whose clocks are decades off.
 
 use std::process::Command;
 
@@ -26,7 +26,7 @@ fn nodes_that_share_a_secret_serve_with_clocks_in_1970_and_2200() {
     for (id, year) in [(1, "1970-"), (2, "2200-")] {
         cluster.node(id).write("vol", "key", year);
         assert_eq!(cluster.node(3 - id).read("vol", "key").unwrap(), year);
-        assert_says(&cluster.process(id).output(), year);
+        assert_says(&cluster.log(id), year);
     }
 }
 
@@ -54,8 +54,6 @@ fn a_peer_whose_certificate_is_out_of_date_by_this_nodes_clock_is_refused_for_th
     cluster.set_flags(&[&trusting[..2], &peer_flags(&issued)].concat());
     cluster.launch(2);
     for id in [1, 2] {
-        wait_until("the cause", || {
-            cluster.node(id).get("/readyz").text().contains("set the clock")
-        });
+        cluster.node(id).wait_for_reason("set the clock");
     }
 }

@@ -1,4 +1,4 @@
-//! Secrets, tokens and certificates that are replaced while the nodes run.
+//! These tests replace secrets, tokens and certificates while the nodes run.
 
 use std::os::unix::fs::symlink;
 use std::process::Command;
@@ -31,16 +31,15 @@ impl Mount {
 }
 
 /// Makes a change, and waits until each of `nodes` has logged that it uses it.
-fn reload(cluster: &mut Cluster, nodes: &[u16], change: impl FnOnce()) {
-    let mut count = |id| cluster.process(id).output().matches("and is in use").count();
+fn reload(cluster: &Cluster, nodes: &[u16], change: impl FnOnce()) {
+    let count = |id| cluster.log(id).matches("and is in use").count();
     let before = nodes.iter().map(|&id| (id, count(id))).collect_vec();
     change();
     wait_until("the change to be used", || before.iter().all(|&(id, seen)| count(id) > seen));
 }
 
 fn wait_for_gauge(node: &Client, name: &str, file: &str, value: f64) {
-    let series = format!("{name}{{file={file:?}}}");
-    wait_until(&format!("{series} {value}"), || node.metric(&series) == Some(value));
+    node.wait_for_metric(&format!("{name}{{file={file:?}}}"), value);
 }
 
 const BROKEN: &str = "master_credential_file_broken";
@@ -56,12 +55,10 @@ fn a_secret_is_rotated_with_no_restart_and_a_node_that_keeps_the_old_one_is_shut
     wait_until("the cluster", || cluster.nodes().iter().all(Client::is_ready));
     cluster.node(1).create_volume("vol", 3);
     for round in [format!("{OLD}\n{NEW}"), format!("{NEW}\n{OLD}"), NEW.to_owned()] {
-        reload(&mut cluster, &[1, 2], || mounts[..2].iter().for_each(|it| it.update(&round)));
+        reload(&cluster, &[1, 2], || mounts[..2].iter().for_each(|it| it.update(&round)));
         cluster.node(1).write("vol", "key", round);
     }
-    wait_until("node 3 to be refused", || {
-        cluster.process(3).output().contains("secret or certificate")
-    });
+    cluster.wait_for_log(3, "secret or certificate");
 
     mounts[2].update(NEW);
     cluster.kill([2]);
@@ -74,7 +71,7 @@ fn a_secret_is_rotated_with_no_restart_and_a_node_that_keeps_the_old_one_is_shut
 fn a_new_token_opens_the_routes_and_a_withdrawn_one_does_not_with_no_restart() {
     let [old, new] = ["the-token-that-has-leaked", "the-token-that-replaces-it"];
     let mount = Mount::new(old);
-    let mut cluster = Cluster::start_with(1, &["--token-file", &mount.file()]);
+    let cluster = Cluster::start_with(1, &["--token-file", &mount.file()]);
     let node = cluster.node(1);
     let status = |token| node.get(&format!("/vol/list?clientIDKey={token}")).status;
     assert_eq!([old, new].map(status), [200, 401]);
@@ -83,7 +80,7 @@ fn a_new_token_opens_the_routes_and_a_withdrawn_one_does_not_with_no_restart() {
     assert_eq!(status(old), 401);
 
     mount.update("");
-    wait_until("the report", || cluster.process(1).output().contains("it holds no token"));
+    cluster.wait_for_log(1, "it holds no token");
     assert_eq!([old, new, ""].map(status), [401, 200, 401]);
 }
 
@@ -101,7 +98,7 @@ fn an_empty_or_missing_file_keeps_the_old_secret_and_is_reported_until_it_is_men
 
     fs::remove_file(&secret).unwrap();
     for cause in ["it holds no secret", "No such file"] {
-        wait_until(cause, || cluster.process(1).output().contains(cause));
+        cluster.wait_for_log(1, cause);
     }
     files.save("secret", OLD);
     wait_for_gauge(&node, BROKEN, "secret-file", 0.0);
@@ -120,7 +117,7 @@ fn a_secret_from_a_pipe_is_read_once_and_never_counts_as_broken() {
     wait_for_gauge(&cluster.node(1), BROKEN, "secret-file", 0.0);
 }
 
-/// A certificate of a new authority that expires when `year` begins, and that instant.
+/// Issues a certificate that expires when `year` begins, and returns that instant with it.
 fn issue_until(files: &Files, name: &str, year: i32) -> ([String; 3], f64) {
     let end = rcgen::date_time_ymd(year, 1, 1);
     (files.issue(name, |own| own.not_after = end), end.unix_timestamp() as f64)
@@ -139,7 +136,7 @@ fn a_peer_certificate_and_then_its_key_are_replaced_and_new_links_use_them() {
     wait_for_gauge(&node, BROKEN, "peer-cert", 1.0);
     // The certificate that waits for its key does not hold the authorities back.
     let both = [&old[0], &new[0]].map(|file| fs::read_to_string(file).unwrap()).concat();
-    reload(&mut cluster, &[1, 2], || fs::write(&old[0], both).unwrap());
+    reload(&cluster, &[1, 2], || fs::write(&old[0], both).unwrap());
     wait_for_gauge(&node, EXPIRY, "peer-cert", old_end);
     fs::copy(&new[2], &old[2]).unwrap();
     wait_for_gauge(&node, EXPIRY, "peer-cert", new_end);
@@ -170,7 +167,7 @@ fn an_https_key_and_then_its_certificate_are_replaced_but_not_by_an_expired_one(
     fs::copy(&expired[1], &old[1]).and_then(|_| fs::copy(&expired[2], &old[2])).unwrap();
     wait_for_line(&old[0], &format!("{BROKEN}{{file=\"tls-key\"}} 1"));
     fs::copy(&new[2], &old[2]).unwrap();
-    wait_until("the mismatch", || cluster.process(1).output().contains("does not suit"));
+    cluster.wait_for_log(1, "does not suit");
     fs::copy(&new[1], &old[1]).unwrap();
     wait_for_line(&new[0], &format!("{EXPIRY}{{file=\"tls-cert\"}} {new_end}"));
 }

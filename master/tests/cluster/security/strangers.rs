@@ -1,4 +1,4 @@
-//! What must not let a stranger in: a comment, a shared authority, or a message that is sent again.
+//! These tests show that no stranger gets in through a comment, a shared authority or a replay.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -19,9 +19,7 @@ fn a_comment_is_neither_a_secret_nor_a_token() {
 
     cluster.set_flags(&["--secret-file", &theirs, "--token-file", &tokens]);
     cluster.launch(2);
-    wait_until("the refusal", || {
-        cluster.node(2).get("/readyz").text().contains("each other's secret")
-    });
+    cluster.node(2).wait_for_reason("each other's secret");
 }
 
 #[test]
@@ -36,9 +34,7 @@ fn a_certificate_of_the_right_authority_gives_no_link_without_the_token() {
         cluster.kill([2]);
         cluster.set_flags(&[&peer_flags(&issued), token].concat());
         cluster.launch(2);
-        wait_until("the refusal", || {
-            cluster.node(2).get("/readyz").text().contains("cluster key or token")
-        });
+        cluster.node(2).wait_for_reason("cluster key or token");
     }
 }
 
@@ -62,17 +58,17 @@ fn overhear_a_post(relay: &TcpListener, node: &str) -> Vec<u8> {
 }
 
 #[test]
-fn an_application_that_was_overheard_cannot_be_sent_again() {
+fn a_join_request_that_was_overheard_cannot_be_sent_again() {
     let files = Files::new();
     let mut cluster = Cluster::start_with(1, &["--secret-file", &files.save("secret", OLD)]);
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     cluster.launch_with(2, &["--join", &relay.local_addr().unwrap().to_string()]);
-    let application = overhear_a_post(&relay, &cluster.address(1));
+    let request = overhear_a_post(&relay, &cluster.address(1));
 
     let mut replay = TcpStream::connect(cluster.address(1)).unwrap();
-    replay.write_all(&application).unwrap();
+    replay.write_all(&request).unwrap();
     let mut status = [0; 12];
     replay.read_exact(&mut status).unwrap();
     assert_eq!(&status, b"HTTP/1.1 401");
-    wait_until("the reason", || cluster.process(1).output().contains("has been sent before"));
+    cluster.wait_for_log(1, "has been sent before");
 }

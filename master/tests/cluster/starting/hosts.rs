@@ -1,5 +1,5 @@
-//! What a node makes of its host: other users, a home folder, the network and the file system. And
-//! how Kubernetes restarts it.
+//! These tests show how a node treats its host's other users, home folder, network and file system,
+//! and how Kubernetes restarts it.
 
 use super::*;
 use crate::harness::command;
@@ -41,7 +41,7 @@ fn a_tilde_is_the_home_folder_unless_a_folder_of_that_name_holds_the_path() {
         Process::spawn(master, words.split(' '))
     };
     let mut node = start("serve");
-    wait_until("it to be ready", || Client::new(address.clone()).is_ready());
+    Client::new(address).wait_until_ready();
     assert_eq!(node.terminate(), Some(0));
     assert!(home.path().join("raft/node").exists());
     assert_eq!(start("wal verify --data-dir=~/raft").exit_code(), Some(0));
@@ -50,9 +50,7 @@ fn a_tilde_is_the_home_folder_unless_a_folder_of_that_name_holds_the_path() {
     for (words, cause) in
         [("serve", "there is also ./~/raft"), ("serve --data-dir=~me/raft", "only ~/ stands for")]
     {
-        let mut refused = start(words);
-        assert_eq!(refused.exit_code(), Some(2));
-        assert_says(&refused.output(), cause);
+        start(words).assert_exits(2, cause);
     }
 }
 
