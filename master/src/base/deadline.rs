@@ -1,20 +1,24 @@
-//! The moment by which a request must be answered, shared by all its attempts.
+//! The time by which a request must be answered. All attempts at one request share one deadline.
 
 use std::time::Duration;
 
 use tokio::time::{self, Instant};
 
-/// How long a call may take when no client has said.
+/// How long a call may take when no client has given a timeout.
 const STANDARD_TIME: Duration = Duration::from_secs(5);
+/// How long to wait between two attempts.
 const PAUSE: Duration = Duration::from_millis(20);
-/// The library times requests by its tick, so its answer can come a little after their timeout.
+/// How long before the deadline attempts stop. The library checks timeouts only at each tick, so its
+/// answer can come a little after a request's timeout.
 const MARGIN: Duration = Duration::from_millis(250);
 
+/// The time by which a request must be answered, and the slightly earlier time when attempts stop.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadline {
     end: Instant,
-    /// From here on no attempt starts or waits for a leader. An attempt that is still out at `end`
-    /// has an unknown outcome, so the margin lets "no leader" arrive in time to be said.
+    /// After this instant no attempt starts or waits for a leader. An attempt that is still in flight
+    /// at `end` has an unknown outcome. Stopping early lets a definite "no leader" reach the client
+    /// instead.
     last_attempt: Instant,
 }
 
@@ -34,7 +38,7 @@ impl Deadline {
         self.last_attempt.saturating_duration_since(Instant::now())
     }
 
-    /// The result of `work`, unless the deadline comes first.
+    /// Runs `work` and returns its result, or `None` if the deadline comes first.
     pub(crate) async fn limit<T>(self, work: impl Future<Output = T>) -> Option<T> {
         time::timeout_at(self.end, work).await.ok()
     }
@@ -53,7 +57,7 @@ impl Deadline {
         }
     }
 
-    /// Waits a moment before another attempt, or says that there is no time for one.
+    /// Waits briefly before another attempt. Returns `false` at once if there is no time for one.
     pub(crate) async fn pause(self) -> bool {
         let has_time = self.leader_wait() > PAUSE;
         if has_time {

@@ -1,4 +1,4 @@
-//! The size of a file system, the thresholds that follow from it, and claims on what is free.
+//! Measures a file system, derives thresholds from its size, and lets a writer claim free space.
 
 use std::io;
 use std::path::Path;
@@ -7,8 +7,10 @@ use std::sync::atomic::Ordering::SeqCst;
 
 const MAX_RESERVE_BYTES: u64 = 64 << 20;
 
+/// The sum of all live [`Claim`]s in this process.
 static CLAIMED_BYTES: AtomicU64 = AtomicU64::new(0);
 
+/// The size and the free space of a file system, when it was measured.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DiskSpace {
     pub(crate) total_bytes: u64,
@@ -23,13 +25,13 @@ impl DiskSpace {
         Ok(Self { total_bytes: bytes(found.f_blocks), free_bytes: bytes(found.f_bavail) })
     }
 
-    /// How much a node keeps back for when the disk is full.
+    /// The size of the disk reserve: the space that a node holds back, to release when the disk fills.
     pub(crate) fn reserve_bytes(self) -> u64 {
         (self.total_bytes / 8).min(MAX_RESERVE_BYTES)
     }
 
-    /// Whether about so much can be written, with a margin for the bookkeeping that goes with it.
-    /// A file system that does not know its size is taken to have room.
+    /// Whether about `bytes` can be written, with a margin for the bookkeeping that goes with them. A
+    /// file system that does not report its size is assumed to have room.
     pub(crate) fn fits(self, bytes: u64) -> bool {
         self.total_bytes == 0 || self.free_bytes >= bytes + self.margin_bytes()
     }
@@ -39,18 +41,21 @@ impl DiskSpace {
     }
 }
 
-/// Room that is about to be written to, and that the log leaves free until this is dropped.
+/// A claim on disk space that is about to be written. The Raft log leaves that much free until the
+/// claim is dropped.
 pub(crate) struct Claim(u64);
 
 impl Claim {
-    /// `None` if the disk of `folder` does not have it. It blocks.
+    /// Claims `bytes` and a margin, or returns `None` if the disk of `folder` has no room. It blocks.
     pub(crate) fn stake(folder: &Path, bytes: u64) -> io::Result<Option<Self>> {
         let claim = Self(bytes + DiskSpace::of(folder)?.margin_bytes());
         CLAIMED_BYTES.fetch_add(claim.0, SeqCst);
-        // Measured after the claim, so that the log cannot take the room in between.
+        // Measure after registering the claim. In the other order, the log could use the room in
+        // between.
         Ok(DiskSpace::of(folder)?.fits(bytes).then_some(claim))
     }
 
+    /// The bytes that are claimed at present, which the log must leave free.
     pub(crate) fn total_bytes() -> u64 {
         CLAIMED_BYTES.load(SeqCst)
     }

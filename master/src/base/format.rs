@@ -9,9 +9,9 @@ use std::io;
 use postcard::ser_flavors::Size;
 use serde::{Deserialize, Serialize};
 
-/// A type that is stored or sent.
+/// A type that is stored or sent, and so has a versioned encoding.
 pub(crate) trait Format {
-    /// What errors call it.
+    /// The name that error messages use for the type.
     const NAME: &'static str;
     const VERSION: u8;
 }
@@ -50,18 +50,21 @@ impl From<FormatError> for io::Error {
 
 const INFALLIBLE: &str = "our formats serialize into memory";
 
+/// Encodes a value as its version byte followed by its postcard bytes.
 pub(crate) fn encode<T: Format + Serialize>(value: &T) -> Vec<u8> {
-    // With no spare capacity it becomes `Bytes` for free, and wastes nothing where it is kept.
+    // Allocate the exact size. A vector with no spare capacity converts to `Bytes` at no cost, and
+    // wastes no memory while it is kept.
     let length = postcard::serialize_with_flavor(value, Size::default()).expect(INFALLIBLE);
     encode_into(value, Vec::with_capacity(1 + length))
 }
 
-/// Adds the value to the end of `bytes`.
+/// Appends the encoded value to `bytes`.
 pub(crate) fn encode_into<T: Format + Serialize>(value: &T, mut bytes: Vec<u8>) -> Vec<u8> {
     bytes.push(T::VERSION);
     postcard::to_io(value, bytes).expect(INFALLIBLE)
 }
 
+/// Decodes a value. It fails on another version, on damaged bytes, and on bytes after the value's end.
 pub(crate) fn decode<'a, T: Format + Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, FormatError> {
     let (&version, body) =
         bytes.split_first().ok_or_else(|| FormatError::malformed::<T>("it is empty"))?;

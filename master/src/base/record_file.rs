@@ -1,4 +1,5 @@
-//! A small file that holds one value and its checksum, and is whole or absent after any crash.
+//! Reads and writes a small file that holds one versioned value and its checksum. After any crash the
+//! file is either whole or absent.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::format::{self, Format, FormatError};
 
-/// The value in `file`, if there is such a file.
+/// Returns the value in `file`, or `None` if the file does not exist.
 pub(crate) fn load<T: Format + DeserializeOwned>(file: &Path) -> io::Result<Option<T>> {
     let bytes = match fs::read(file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -22,13 +23,14 @@ pub(crate) fn load<T: Format + DeserializeOwned>(file: &Path) -> io::Result<Opti
     }
 }
 
-/// Replaces `file`, durably.
+/// Creates or replaces `file`, atomically and durably.
 pub(crate) fn store(file: &Path, value: &(impl Format + Serialize)) -> io::Result<()> {
     let file = AtomicFile::new(file, OverwriteBehavior::AllowOverwrite);
     Ok(file.write(|file| file.write_all(&encode(value)))?)
 }
 
-/// Replaces it more cheaply, by a value of the same length as the last, within one sector.
+/// Overwrites an existing `file` in place, which is cheaper than [`store`]. That is safe from a crash
+/// only if the new value has the length of the old one, and fits in one disk sector.
 pub(crate) fn overwrite(file: &Path, value: &(impl Format + Serialize)) -> io::Result<()> {
     let mut file = File::options().write(true).open(file)?;
     file.write_all(&encode(value))?;

@@ -1,4 +1,4 @@
-//! Small text files that an operator writes: settings, secrets and tokens.
+//! Reads the small text files that an operator writes: settings, secrets and tokens.
 
 use std::fs::File;
 use std::io::Read;
@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 const MAX_BYTES: u64 = 64 << 10;
 
-/// Without the byte-order mark that some editors put first. Files that were joined with `cat` have
-/// more of them, and each would hide the start of a certificate or a comment.
+/// Reads a UTF-8 file and removes every byte-order mark. Some editors put one first, so files that were
+/// joined with `cat` can have several. Each would hide the start of a certificate or a comment.
 pub(crate) fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
@@ -18,8 +18,8 @@ pub(crate) fn read(path: &Path) -> Result<String> {
     Ok(text.replace('\u{feff}', ""))
 }
 
-/// The secrets or tokens of a file, each with its line's number. Blank lines are skipped, and so are
-/// comments, which start with `#`.
+/// Returns the secrets or tokens in a file's text, each with its line number. Blank lines are skipped,
+/// and so are comments, which start with `#`.
 pub(crate) fn entries(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let lines = (1..).zip(text.lines().map(str::trim));
     lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))

@@ -4,7 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-/// Milliseconds since 1970. In replicated state it is by the clock of the leader that logged it.
+/// Milliseconds since 1970. In replicated state, the time comes from the clock of the leader that
+/// logged the command.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub(crate) struct Timestamp(pub(crate) u64);
 
@@ -25,6 +26,7 @@ impl Timestamp {
         Self(self.0.saturating_sub(span.as_millis() as u64))
     }
 
+    /// The time from `earlier` to `self`, or zero if `earlier` is the later of the two.
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
@@ -33,7 +35,8 @@ impl Timestamp {
         self.0 / 1000
     }
 
-    /// As `2026-12-26T09:30:00Z`. A time after the year 9999 is shown as that year's end.
+    /// Formats the time like `2026-12-26T09:30:00Z`. A time after the year 9999 is shown as that year's
+    /// end.
     pub(crate) fn rfc3339(self) -> String {
         const LAST: u64 = 253_402_300_799_000;
         let time = SystemTime::UNIX_EPOCH + Duration::from_millis(self.0.min(LAST));

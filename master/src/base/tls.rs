@@ -24,7 +24,7 @@ fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
     Ok(found)
 }
 
-/// When every certificate of a chain is valid, in seconds since 1970.
+/// The period in which every certificate of a chain is valid, in seconds since 1970.
 #[derive(Clone, Copy)]
 pub(crate) struct Validity {
     pub(crate) not_before: i64,
@@ -42,7 +42,7 @@ impl Validity {
         Ok(shared)
     }
 
-    /// By this machine's clock.
+    /// Whether the chain is valid at present, by this machine's clock.
     pub(crate) fn includes_now(self) -> bool {
         (self.not_before..=self.not_after).contains(&ASN1Time::now().timestamp())
     }
@@ -57,8 +57,9 @@ fn parse<'a>(der: &'a CertificateDer) -> Result<X509Certificate<'a>> {
     Ok(x509_parser::parse_x509_certificate(der).context("a certificate is malformed")?.1)
 }
 
+/// Builds a TLS acceptor from a certificate chain and its private key, both in PEM.
 pub(crate) fn acceptor(chain: &str, key: &str) -> Result<TlsAcceptor> {
-    // The parser's own error could quote the key.
+    // The parser's own error is discarded, because it could quote the private key.
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
         .ok()
         .context("there is no private key in PEM")?;

@@ -13,17 +13,19 @@ pub(crate) struct Usage {
     pub(crate) bytes: u64,
 }
 
-/// The readings that have not been collected yet. A partition that is idle costs nothing here.
+/// The latest size of each partition, until it is collected. An idle partition has no entry, and so
+/// costs nothing here. Clones share the readings.
 #[derive(Clone, Default)]
 pub(crate) struct Meters(Arc<DashMap<PartitionId, Usage>>);
 
 impl Meters {
-    /// A state machine calls this when it opens with data, is restored, or has changed in size. On
-    /// disk, a change counts once the store has flushed it.
+    /// Records a partition's size. A state machine calls this when it opens with data, is restored, or
+    /// has changed in size. With the on-disk engine, a change counts once the store has flushed it.
     pub(crate) fn record(&self, partition: PartitionId, usage: Usage) {
         self.0.insert(partition, usage);
     }
 
+    /// Removes and returns the readings that were recorded since the last call.
     pub(crate) fn collect(&self) -> Vec<(PartitionId, Usage)> {
         let mut readings = Vec::new();
         self.0.retain(|&partition, &mut usage| {

@@ -1,6 +1,6 @@
-//! Where a partition's records stand, and how much its keys take.
+//! The log index that a partition's stored records reflect, and how much space they take.
 //!
-//! The count is made as changes reach the disk, where the records that they replace are read
+//! The bytes are counted as changes reach the disk, where the records that they replace are read
 //! anyway. So a write need not look at what it overwrites.
 
 use std::io;
@@ -18,7 +18,7 @@ use crate::base::format::{self, versioned};
 /// a key's record, which is taken off every record to tell a volume's use.
 const SURCHARGE_BYTES: usize = 16;
 
-/// It is stored with each batch of a partition's changes.
+/// A partition's applied index and its size at that index. It is stored with each batch of changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Applied {
     pub(crate) index: Index,
@@ -34,10 +34,11 @@ impl Applied {
     }
 }
 
-/// Is told when the extent has changed.
+/// A callback that is called when a partition's extent has changed.
 pub(crate) type Meter = Box<dyn Fn(Applied) + Send + Sync>;
 
-/// The records of keys, locks and sequences, and the bytes of their own keys and their values.
+/// A partition's size: how many records of keys, locks and sequences it has, and the bytes of their
+/// keys and values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Extent {
     pub(crate) records: u64,

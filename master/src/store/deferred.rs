@@ -16,7 +16,8 @@ use super::keys::{self, PARTITION_BYTES, Table};
 use super::overlay::Layer;
 use crate::base::format::{self, versioned};
 
-/// It is stored under the number of its own table and its key. `None` is a removal.
+/// One deferred change, where `None` is a removal. Its key in the deferred table is the number of the
+/// table that it belongs in, followed by its own key.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Change<'a>(#[serde(borrow, with = "serde_bytes")] Option<&'a [u8]>);
 

@@ -25,11 +25,12 @@ const LINGER_PER_ROUND_TIME: u32 = 20;
 const BATCH_BYTES: usize = 256 << 10;
 
 pub(super) struct Flusher {
-    /// This much starts a round at once. With half as much again waiting for the next, staging waits too.
+    /// This much starts a round at once. With half as much again waiting for the next round, staging
+    /// waits too.
     round_bytes: usize,
     queue: Mutex<Queue>,
     work: Condvar,
-    /// Signalled when a round starts, gets on or ends.
+    /// Signalled when a round starts, makes progress or ends.
     progress: Condvar,
     failure: watch::Sender<Option<String>>,
 }
@@ -63,7 +64,8 @@ impl Flusher {
         Self { round_bytes, queue, work, progress, failure }
     }
 
-    /// Counts `bytes` more, of an overlay that is given unless it is queued already.
+    /// Counts `bytes` more of staged changes. `overlay` is their overlay, or `None` if it is queued
+    /// already.
     pub(super) fn add(&self, overlay: Option<Arc<Overlay>>, bytes: usize) {
         let mut queue = self.queue.lock();
         let was_idle = queue.overlays.is_empty();
@@ -76,7 +78,7 @@ impl Flusher {
     }
 
     /// Blocks while the disk is too far behind. The last third of the room is given out as a round
-    /// gets on, so that nobody waits for the whole of a long one.
+    /// progresses, so that nobody waits for the whole of a long round.
     pub(super) fn wait_for_room(&self) -> io::Result<()> {
         self.wait(|queue| {
             (queue.bytes as f64) < self.round_bytes as f64 * (1.5 - queue.unwritten / 2.0)

@@ -13,7 +13,7 @@ pub(super) type Key = SmallVec<[u8; 32]>;
 /// A kind of record. The numbers are stored: add to them, and never reuse one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Table {
-    /// The index that the rest stands at. It sorts first, so an erasure removes it first.
+    /// The log index that the other tables reflect. It sorts first, so an erasure removes it first.
     Applied = 0,
     Receipts = 1,
     /// Changes that count as made, and have yet to reach their own tables.
@@ -39,7 +39,7 @@ pub(crate) enum Table {
 pub(super) const FIRST_STATE_TABLE: u8 = Table::Ledger as u8;
 pub(super) const PARTITION_BYTES: usize = size_of::<u64>();
 
-/// `rest` is a table's number and a key.
+/// Builds a full key from `rest`, which is a table's number followed by a key.
 pub(super) fn within(partition: PartitionId, rest: &[u8]) -> Vec<u8> {
     [&partition.0.to_be_bytes(), rest].concat()
 }

@@ -1,8 +1,20 @@
-//! The node's one sled database, shared by all its state machines.
+//! Keeps the state machines' data on disk, in one sled database that all partitions on a node share.
 //!
-//! Sled is far slower than the log, so no command waits for it. A machine writes into its
-//! [`Space`], whose changes sit in a bounded overlay until the flusher moves them to the disk along
-//! with everyone else's. Until then the log is their durable copy.
+//! Sled is far slower than the Raft log, so a command does not wait for it. A change reaches the disk
+//! in these steps, and until the last one the log is its durable copy:
+//!
+//! 1. A state machine writes into its partition's [`Space`], where it can read the change back at once.
+//! 2. The machine *stages* its changes with the log index that they bring it to. They move to the
+//!    partition's [`overlay`] in memory.
+//! 3. The [`flusher`] thread writes all overlays to the [`disk`] in one round, and flushes once. A
+//!    partition's changes are stored atomically with their index.
+//!
+//! A read merges those layers, newest first ([`view`]). [`keys`] says where a record lies, and
+//! [`snapshot`] is the format in which a partition's records are copied to another node.
+//!
+//! The store imports only `base`, and of a record it knows only the table, the key and the bytes. Its
+//! calls can block: a read may go to the disk, and staging waits while the flusher is too far behind,
+//! which bounds the overlays ([`budget`]). The flusher reads the clock to time its rounds.
 
 mod applied;
 mod budget;
@@ -38,7 +50,8 @@ pub(crate) use owner::Owner;
 pub(crate) use space::Space;
 pub(crate) use view::Direction;
 
-/// Clones share the database, which closes with the last of them. Its methods block on the disk.
+/// A handle to the node's database. Clones share the database, which closes when the last is dropped.
+/// The methods block on the disk.
 #[derive(Clone)]
 pub(crate) struct Store(Arc<Open>);
 
@@ -66,7 +79,7 @@ impl Store {
         Ok(Self(Arc::new(Open { disk, flusher, thread: Some(thread) })))
     }
 
-    /// Makes durable all that has been staged, except where a snapshot holds it back.
+    /// Makes all staged changes durable, except those of a partition whose snapshot is being written.
     pub(crate) fn sync(&self) -> io::Result<()> {
         self.flusher().sync()
     }
@@ -86,7 +99,7 @@ impl Store {
         Ok(erased)
     }
 
-    /// Resolves, to the cause, if the store ever stops making changes durable.
+    /// Waits until the store can no longer make changes durable, and returns the cause.
     pub(crate) async fn failure(&self) -> io::Error {
         tokio::select! {
             biased;

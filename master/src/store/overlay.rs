@@ -21,12 +21,14 @@ use super::keys::Key;
 
 /// How much a partition may stage while a snapshot holds its overlay back, before it is paced.
 const FREE_HELD_BYTES: usize = 32 << 20;
-/// From then on it may stage one byte for so many that the snapshot writes.
+/// Once it is paced, a partition may stage one byte for every so many bytes that the snapshot writes.
 const SNAPSHOT_BYTES_PER_HELD: usize = 16;
-/// While the snapshot moves, a stage waits no longer, or its replica would be taken for stuck.
+/// The longest that a stage waits for a snapshot that is making progress. If it waited longer, its
+/// replica would be taken for stuck.
 const PACING_WAIT: Duration = Duration::from_millis(250);
-/// This much in one partition starts a round. At `--compact-after`, by default 16 MiB of log, the
-/// library would have the partition wait for a round, where this one runs beside its commands.
+/// This much staged in one partition starts a round of the flusher, which runs while commands go on.
+/// Otherwise the log would reach `--compact-after`, by default 16 MiB, and the library would make the
+/// partition wait for a round.
 const HURRYING_BYTES: usize = 10 << 20;
 /// The memory that a change takes beyond its key and value.
 const CHANGE_OVERHEAD_BYTES: usize = 128;
@@ -55,7 +57,8 @@ pub(super) struct Overlay {
 
 #[derive(Default)]
 struct State {
-    /// A view shares it, and only a snapshot's lasts until the next stage has to copy it.
+    /// The staged changes. Views share the layer, but only a snapshot's view lives until the next
+    /// stage, which then has to copy it.
     staged: Arc<Layer>,
     staged_bytes: usize,
     /// `None` if the flusher has taken up every stage.
@@ -80,7 +83,8 @@ impl State {
     }
 }
 
-/// Changes on their way to the disk. However that ends, those who wait for it are woken.
+/// Changes that the flusher is writing to the disk. Dropping it wakes those who wait for the write,
+/// whether that succeeded or not.
 pub(super) struct Move {
     overlay: Arc<Overlay>,
     layer: Arc<Layer>,
@@ -116,7 +120,7 @@ impl Overlay {
         [Arc::clone(&state.staged)].into_iter().chain(state.moving.clone())
     }
 
-    /// Returns how many keys are now staged.
+    /// Adds the changes up to `index`, and returns how many keys are staged in all.
     pub(super) fn stage(
         self: &Arc<Self>,
         changes: Layer,
@@ -165,7 +169,8 @@ impl Overlay {
         }
     }
 
-    /// It runs under the lock, so whoever sees `queued` can count on the flusher's next round.
+    /// Puts the overlay in the flusher's queue. The caller holds the state's lock, so whoever sees
+    /// `queued` can count on the flusher's next round.
     fn queue(self: &Arc<Self>, state: &mut State, bytes: usize, flusher: &Flusher) {
         let was_queued = mem::replace(&mut state.queued, true);
         flusher.add((!was_queued).then(|| Arc::clone(self)), bytes);

@@ -1,4 +1,5 @@
-//! The file that says whose a store is. Another log's store would pass for this one's state.
+//! The file that records which data folder a store belongs to. Without it, a store that was built from
+//! another node's log would pass for this node's state.
 
 use std::io;
 use std::path::Path;
@@ -12,14 +13,14 @@ use crate::base::record_file;
 
 const FILE_NAME: &str = "owner";
 
-/// The ticket of a data folder.
+/// The ticket of the data folder that owns a store. A ticket is a folder's random id.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Owner(pub(crate) Uuid);
 
 versioned!(Owner, "store's owner", 1);
 
 impl Owner {
-    /// Fails if another has.
+    /// Whether this owner has already claimed the store. It fails if another owner has.
     pub(crate) fn has_claimed(&self, store: &Path) -> Result<bool> {
         let file = store.join(FILE_NAME);
         let found: Option<Self> =

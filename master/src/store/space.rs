@@ -22,7 +22,7 @@ use crate::base::format;
 /// A restore holds about this much of the snapshot in memory.
 const RESTORE_BATCH_BYTES: usize = 1 << 20;
 
-/// There may be one for a partition at a time.
+/// One partition's tables in the store. At most one space may be open for a partition at a time.
 pub(crate) struct Space {
     store: Store,
     partition: PartitionId,
@@ -54,12 +54,14 @@ impl Space {
         })
     }
 
-    /// Never waits for other partitions' changes to drain. It is for a space that changes little.
+    /// Exempts the space from waiting for other partitions' changes to drain. Use it only for a space
+    /// that changes little.
     pub(crate) fn reserved(self) -> Self {
         Self { reserved: true, ..self }
     }
 
-    /// Has the meter told of what is stored now, and then whenever a new extent is durable.
+    /// Attaches a meter. It is called at once with what is stored, if anything, and then whenever a new
+    /// extent is durable.
     pub(crate) fn metered(self, meter: Meter) -> Self {
         let meter = self.overlay.meter.get_or_init(|| meter);
         if self.durable_index() > Index(0) {
@@ -97,18 +99,18 @@ impl Space {
         view.records(disk, range, Direction::Forward).map(|record| record?.value(disk)).collect()
     }
 
-    /// Shows `connection` each key in `range` with its [`head`](Self::head), until that breaks off.
+    /// Calls `visit` with each key in `range` and its [`head`](Self::head), until `visit` breaks.
     pub(crate) fn walk(
         &self,
         table: Table,
         range: Range<&[u8]>,
         direction: Direction,
-        mut connection: impl FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>,
+        mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>,
     ) -> io::Result<()> {
         let range = keys::records(self.partition, table, range);
         for record in self.view(&range).records(self.store.disk(), range, direction) {
             let record = record?;
-            if connection(&record.key()[PARTITION_BYTES + 1..], record.head()?)?.is_break() {
+            if visit(&record.key()[PARTITION_BYTES + 1..], record.head()?)?.is_break() {
                 break;
             }
         }
@@ -157,8 +159,8 @@ impl Space {
         if self.clear()? { self.store.sync() } else { Ok(()) }
     }
 
-    /// Leaves to the log all that is not durable, so that the disk does not change under the
-    /// partition's next space.
+    /// Discards the changes that are not durable, which the log still has. Otherwise the flusher could
+    /// write them after the partition's next space has opened.
     pub(crate) fn abandon(&mut self) {
         self.unstaged.clear();
         self.overlay.discard();
@@ -187,7 +189,8 @@ impl Space {
         Ok(bytes.into())
     }
 
-    /// Replaces everything with a snapshot. That counts only once the next stage is durable.
+    /// Replaces everything with a snapshot. The result survives a crash only once the next stage is
+    /// durable.
     pub(crate) fn restore(&mut self, input: &mut dyn Read) -> io::Result<()> {
         let mut reader = snapshot::Reader::new(input)?;
         self.clear()?;

@@ -259,7 +259,7 @@ fn one_busy_partition_starts_a_round_before_its_log_would_force_one() {
 }
 
 #[test]
-fn a_round_gives_out_room_as_it_gets_on() {
+fn a_round_gives_out_room_as_it_progresses() {
     let flusher = Flusher::new(500);
     // With the flusher failed, a wait is an error.
     flusher.fail("it would wait".into());

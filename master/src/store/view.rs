@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::disk::{Disk, Found};
 use super::overlay::{Layer, changes_in};
 
-/// Which way keys are gone through.
+/// The order in which a scan visits keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Direction {
     Forward,
@@ -23,7 +23,7 @@ pub(crate) enum Direction {
 }
 
 impl Direction {
-    /// Takes things that are in ascending order in this direction.
+    /// Iterates over `ascending` in this direction.
     pub(crate) fn order<I: DoubleEndedIterator>(
         self,
         ascending: I,
@@ -43,7 +43,7 @@ impl Direction {
 }
 
 pub(super) struct View {
-    /// The newest first.
+    /// The layers of changes, newest first.
     pub(super) layers: Vec<Arc<Layer>>,
 }
 

@@ -1,4 +1,8 @@
-//! The process's recorders of metrics: one for Prometheus, and one for the status page.
+//! Records the process's metrics, for Prometheus and for the status page.
+//!
+//! [`Telemetry::install`] sends every metric to two recorders: the Prometheus exporter, which keeps
+//! them all, and the one in [`traffic`], which keeps the few that the status page plots. [`series`] has
+//! the help text. A background task tidies the histograms on a timer, and a scrape reads `/proc`.
 
 mod series;
 mod traffic;
@@ -13,12 +17,14 @@ use metrics_util::layers::FanoutBuilder;
 pub(crate) use traffic::Traffic;
 use traffic::TrafficRecorder;
 
+/// The upper bounds of the buckets of every histogram.
 const BUCKET_SECONDS: [f64; 14] =
     [0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0];
-/// Histograms keep every sample until an upkeep or a scrape.
+/// How often the exporter's upkeep runs. Its histograms keep every sample in memory until an upkeep or
+/// a scrape.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Reads what the process has recorded.
+/// A handle for reading the metrics that the process has recorded.
 #[derive(Clone)]
 pub(crate) struct Telemetry {
     prometheus: PrometheusHandle,
@@ -27,7 +33,8 @@ pub(crate) struct Telemetry {
 }
 
 impl Telemetry {
-    /// Installs the recorders. Call it before the server starts, since the library takes its handles then.
+    /// Installs the recorders for the whole process. Call it before the Raft server starts, because the
+    /// library obtains its metric handles at that point.
     pub(crate) fn install(dropped_log_lines: fn() -> u64) -> Result<Self> {
         let exporter = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.build_recorder();
         let (prometheus, traffic) = (exporter.handle(), TrafficRecorder::default());

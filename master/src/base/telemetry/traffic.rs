@@ -13,10 +13,11 @@ use serde::{Deserialize, Serialize};
 use super::BUCKET_SECONDS;
 use crate::base::timestamp::Timestamp;
 
-/// How many samples took at most so many seconds. The last bound is `+Inf`.
+/// A cumulative histogram. It maps each bound, in seconds, to the number of samples that took at most
+/// that long. The highest bound is `+Inf`.
 type Buckets = BTreeMap<String, u64>;
 
-/// Counts since the node started. The page takes their differences.
+/// A node's counts since it started. The status page plots the differences between readings.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Traffic {
     /// When the counts were read, by the node's own clock.
@@ -26,7 +27,8 @@ pub(crate) struct Traffic {
     syncs: Buckets,
 }
 
-/// Series that differ only in their labels share one count. Clones share all counts.
+/// The recorder behind [`Traffic`]. Series that differ only in their labels share one count, and clones
+/// of the recorder share all counts.
 #[derive(Clone, Default)]
 pub(super) struct TrafficRecorder {
     proposals: Arc<AtomicU64>,
@@ -34,7 +36,7 @@ pub(super) struct TrafficRecorder {
     syncs: Arc<Latencies>,
 }
 
-/// The number of samples in each bucket, and then of those above the last.
+/// The number of samples in each bucket. One extra counter holds the samples above the last bound.
 #[derive(Default)]
 struct Latencies([AtomicU64; BUCKET_SECONDS.len() + 1]);
 

@@ -1,4 +1,5 @@
-//! A partition's contents as a backup holds them, apart from how either engine stores them.
+//! A partition's contents in the form that a backup holds, which is independent of the engines, and the
+//! loading of them in a restore.
 
 use std::io;
 use std::time::Duration;
@@ -17,10 +18,11 @@ use crate::store::Table;
 
 /// About the memory that a record takes beyond its name and its value.
 pub(super) const RECORD_OVERHEAD_BYTES: usize = 64;
-/// Where the ledger's table has the number of the parcel that is to be loaded next.
+/// The key, in the ledger's table, of the number of the chunk to load next. The text is stored, so it
+/// must not change.
 const NEXT_CHUNK: &str = "next parcel";
 
-/// Counts a partition's parcels from 0.
+/// A chunk's position among those of its partition, counted from 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub(crate) struct ChunkNumber(pub(crate) u64);
 
@@ -34,22 +36,25 @@ impl ChunkNumber {
     }
 }
 
-/// Some of a partition's records, in no order. Its parcels together hold each record once.
+/// Some of a partition's records, in no order. The partition's chunks together hold each record once.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct BackupChunk {
     pub(crate) number: ChunkNumber,
     pub(crate) is_last: bool,
-    /// No version or token that the partition had given out is above this, nor one that was deleted.
+    /// The highest version or token that the partition had given out, even if it has since been
+    /// deleted.
     pub(crate) last_version: Version,
     pub(crate) records: Vec<Record>,
 }
 
+/// One key, lock or sequence in a backup.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) name: String,
     pub(crate) content: Content,
 }
 
+/// The kind of a [`Record`], and its data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Content {
     Key(Version, #[serde(with = "serde_bytes")] Vec<u8>),
@@ -62,6 +67,7 @@ pub(crate) enum Content {
     Sequence {
         last: u64,
     },
+    /// A lock whose lease had this much time left when the backup was taken.
     Lock {
         owner: String,
         token: Version,
@@ -70,6 +76,7 @@ pub(crate) enum Content {
 }
 
 impl Record {
+    /// About how many bytes the record takes in memory.
     pub(super) fn weight(&self) -> usize {
         let content = match &self.content {
             Content::Key(_, value) => value.len(),
@@ -79,7 +86,8 @@ impl Record {
         RECORD_OVERHEAD_BYTES + self.name.len() + content
     }
 
-    /// Whether the data routes could have stored it.
+    /// Whether the record is within the size limits of the data routes, so that a client could have
+    /// stored it.
     pub(crate) fn is_within_limits(&self) -> bool {
         (1..=MAX_KEY_BYTES).contains(&self.name.len())
             && match &self.content {
@@ -106,12 +114,14 @@ impl BackupChunk {
         RECORD_OVERHEAD_BYTES + self.records.iter().map(Record::weight).sum::<usize>()
     }
 
+    /// An upper bound on the chunk's versions, tokens and ids.
     pub(crate) fn highest_number(&self) -> Watermark {
         Watermark(self.records.iter().map(Record::number).fold(self.last_version.0, u64::max))
     }
 
-    /// Stores the records, if it is this parcel's turn. A repeat changes nothing, however late it
-    /// comes: by then the volume may be serving.
+    /// Stores the records, if this is the partition's next chunk. A repeat of an earlier chunk changes
+    /// nothing, however late it comes: by then the volume may be serving, and it would undo newer
+    /// writes.
     pub(super) fn load(
         self,
         storage: &mut dyn Storage,
@@ -128,7 +138,8 @@ impl BackupChunk {
         for Record { name, content } in self.records {
             match content {
                 Content::Key(version, value) => {
-                    // An export counts on no key being above the ledger.
+                    // An export skips any key whose version is above the ledger's, as one that was
+                    // written after it began. So the ledger must cover every loaded key.
                     ledger.versions.0 = ledger.versions.0.max(version.0);
                     let record = records::record(version, &value);
                     storage.set(Table::Keys, name.as_bytes(), Some(record));

@@ -1,8 +1,12 @@
-//! Reads a partition out as it stood at one instant, a parcel at a time, while writes go on.
+//! Reads a partition out as it stood at one instant, a chunk at a time, while writes go on. The instant
+//! is that of the first read.
 //!
-//! A cursor walks the live tables. Before a command changes a record that the cursor has yet to
-//! reach, the old record is set aside for the next parcel, and the cursor later passes over the new
-//! one. A key's version shows that it is new, so only the names of locks and sequences are noted.
+//! A cursor walks the live tables. Before a command changes a record that the cursor has yet to reach,
+//! the old record is set aside for the next chunk, and the cursor later skips the new one. A key's
+//! version shows whether it is newer than the instant. Locks and sequences have no such version, so the
+//! names of those that change are noted.
+//!
+//! Clearing an expired lease sets nothing aside, so a lease that runs out meanwhile may be left out.
 //!
 //! None of this is replicated state. An export lives on one replica, and is dropped rather than ever
 //! hold a write up; its reader then starts again.
@@ -24,23 +28,25 @@ use crate::base::format;
 use crate::base::timestamp::Timestamp;
 use crate::store::{Direction, Table};
 
-/// A parcel ends with the record that takes it to this weight.
+/// A chunk ends with the record that takes it to this weight.
 const PARCEL_BYTES: usize = 1 << 20;
-/// The most that an export sets aside.
+/// An export that has set aside more than this is dropped.
 const MAX_HELD_BYTES: usize = 64 << 20;
+/// The most exports of one partition at a time. Another one displaces the least recently read.
 const MAX_EXPORTS: usize = 4;
-/// An export that is not read for this long has lost its reader.
+/// An export that is not read for this long has lost its reader, and is dropped at the next write.
 const IDLE_TIME: Duration = Duration::from_secs(60);
 
-/// Where an export goes on. Its id is the replica's choice, so however a query is repeated, parcels
-/// of two instants never pass for those of one.
+/// Names an export and its next chunk. The replica chooses the export's id, not the reader. So however
+/// a query is repeated, chunks of two instants never pass for those of one.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Bookmark {
     pub(crate) export: Uuid,
     pub(crate) chunk: ChunkNumber,
 }
 
-/// The tables, in the order of the walk. Keys come last, so that names are noted only briefly.
+/// The tables, in the order of the walk. Keys come last, so that the names of changed locks and
+/// sequences need to be noted only briefly.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Section {
     Sequences,
@@ -66,19 +72,21 @@ impl Section {
     }
 }
 
-/// The exports that are under way, the one that was read longest ago first.
+/// The exports that are under way, the least recently read first.
 #[derive(Default)]
 pub(super) struct Exports(Vec<Export>);
 
+/// The progress of one export.
 struct Export {
     bookmark: Bookmark,
     read_at: Instant,
-    /// The partition's at the instant.
+    /// The partition's last version at the export's instant. A key with a higher one was written later.
     last_version: Version,
-    /// The time by which its leases end, at the instant.
+    /// The lease clock at the export's instant, from which each lease's remaining time is counted.
     lease_time: Timestamp,
     /// The first place that the walk has not passed, or `None` at its end.
     cursor: Option<(Section, Vec<u8>)>,
+    /// The old records that were saved before a change, and have yet to be sent.
     set_aside: VecDeque<Record>,
     /// The locks and sequences that have changed ahead of the cursor.
     changed: BTreeSet<(Section, Vec<u8>)>,
@@ -86,7 +94,8 @@ struct Export {
 }
 
 impl Exports {
-    /// With no bookmark an export begins, at this instant, when the partition has `last_version`.
+    /// Returns the chunk that `bookmark` names. With no bookmark it begins an export at this instant,
+    /// which `last_version` and `lease_time` describe.
     pub(super) fn read(
         &mut self,
         storage: &dyn Storage,
@@ -99,7 +108,7 @@ impl Exports {
             None if bookmark.is_none() => Export::new(last_version, lease_time),
             None => return Ok(Reply::OutOfTurn),
         };
-        let (chunk, bookmark) = (export.next_parcel(storage)?, export.bookmark);
+        let (chunk, bookmark) = (export.next_chunk(storage)?, export.bookmark);
         if !chunk.is_last {
             if self.0.len() == MAX_EXPORTS {
                 self.0.remove(0);
@@ -109,7 +118,8 @@ impl Exports {
         Ok(Reply::Exported(chunk, bookmark))
     }
 
-    /// To be called before a record is written or removed.
+    /// Lets each export save a record, and must be called before the record is written or removed. It
+    /// drops any export that is idle, holds too much, or cannot read the record.
     pub(super) fn before_change(&mut self, storage: &dyn Storage, section: Section, name: &[u8]) {
         self.0.retain_mut(|export| {
             export.read_at.elapsed() < IDLE_TIME
@@ -133,6 +143,7 @@ impl Export {
         }
     }
 
+    /// Sets aside the record that is about to change, unless the cursor has passed it.
     fn preserve(&mut self, storage: &dyn Storage, section: Section, name: &[u8]) -> io::Result<()> {
         if self.cursor.as_ref().is_none_or(|(at, start)| (section, name) < (*at, &start[..])) {
             return Ok(());
@@ -149,7 +160,8 @@ impl Export {
         Ok(())
     }
 
-    /// The record with this head, unless it was written after the instant.
+    /// Converts the stored record with this head for the backup, unless it was written after the
+    /// instant.
     fn original(
         &self,
         storage: &dyn Storage,
@@ -175,7 +187,8 @@ impl Export {
         Ok(Some(Record { name: records::text(name)?, content }))
     }
 
-    fn next_parcel(&mut self, storage: &dyn Storage) -> io::Result<BackupChunk> {
+    /// Builds the next chunk, first from the records that were set aside and then from the walk.
+    fn next_chunk(&mut self, storage: &dyn Storage) -> io::Result<BackupChunk> {
         let (mut records, mut weight) = (Vec::new(), 0);
         while weight < PARCEL_BYTES
             && let Some(record) = self.set_aside.pop_front()
@@ -195,7 +208,7 @@ impl Export {
                     return Ok(ControlFlow::Break(()));
                 }
                 let record = self.original(storage, section, name, head)?;
-                // What is passed over counts too, or one call could take any time.
+                // A skipped record counts too, or one call could walk for an unbounded time.
                 weight += record.as_ref().map_or(RECORD_OVERHEAD_BYTES, Record::weight);
                 records.extend(record);
                 Ok(ControlFlow::Continue(()))

@@ -1,9 +1,9 @@
-//! The time by which a partition's leases end.
+//! The clock by which a partition's leases end.
 //!
-//! It is the partition clock plus a fixed origin, so no wall clock can shorten or lengthen a lease.
-//! The origin is the wall clock at one logged entry, the first timed one that concerns a lock. That
-//! gives the leases of format version 1, whose ends are wall-clock times, the time that they had
-//! left, with no record rewritten.
+//! *Lease time* is the partition clock plus a fixed origin, so no wall clock can shorten or lengthen a
+//! lease. The origin is chosen so that lease time equals the wall clock at one logged entry: the first
+//! that concerns a lock and carries a partition clock. The leases of format version 1, whose ends are
+//! wall-clock times, thereby keep the time that they had left, with no record rewritten.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -17,9 +17,10 @@ use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
 use crate::store::Table;
 
-/// Where the ledger's table has the record.
+/// The key of the clock's record in the ledger's table.
 const KEY: &str = "lease clock";
 
+/// The replicated state of the clock.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Record {
     /// The lease time at which the partition clock read zero.
@@ -34,18 +35,21 @@ versioned!(Record, "clock of a partition's leases", 1);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Moment {
     pub(super) at: Timestamp,
-    /// The entry has a partition clock, as all have but those of format version 1.
+    /// The entry carries a partition clock, as all do but those of format version 1.
     pub(super) is_timed: bool,
 }
 
 impl Moment {
-    /// The partition clock is rounded down, so a lease lasts through its last millisecond.
+    /// Whether a lease with this end has run out. The partition clock is rounded down, so a lease lasts
+    /// through its last millisecond.
     pub(super) fn is_past(self, end: Timestamp) -> bool {
         if self.is_timed { end < self.at } else { end <= self.at }
     }
 }
 
+/// A partition's lease clock.
 pub(super) struct LeaseClock {
+    /// `None` until the origin has been chosen.
     record: Option<Record>,
     /// When this replica applied or loaded that record. Only estimates depend on it.
     seen: Instant,
@@ -69,18 +73,19 @@ impl LeaseClock {
         Moment { at: record.last, is_timed: true }
     }
 
-    /// The moment of the last entry that was applied. A read may take only the leases that had ended
-    /// by then for ended.
+    /// The moment of the last applied entry that concerned a lock. A read may treat a lease as over
+    /// only if it had ended by this moment, since nothing expires except by the log.
     pub(super) fn applied(&self) -> Moment {
         Moment { at: self.record.map(|record| record.last).unwrap_or_default(), is_timed: true }
     }
 
-    /// About what the next entry would read, for telling how long a lease has left.
+    /// Estimates the present lease time from this node's own clock, to tell how long a lease has left.
     pub(super) fn estimate(&self) -> Timestamp {
         self.record.map_or_else(Timestamp::now, |record| record.last.after(self.seen.elapsed()))
     }
 
-    /// The partition clock at which a lease with this end is over. With no origin yet, any tick is due.
+    /// The reading of the partition clock at which a lease with this end is over. With no origin yet it
+    /// is zero, so that a tick is due at once.
     pub(super) fn wake_for(&self, end: Timestamp) -> Duration {
         let past_the_end = end.after(Duration::from_millis(1));
         self.record.map(|record| past_the_end.since(record.origin)).unwrap_or_default()

@@ -1,7 +1,8 @@
-//! Locks with leases, timed by the log so that every replica sees one end at the same entry.
+//! Locks with leases. Time comes from the log, so every replica sees a lease end at the same entry.
 //!
-//! A lease that has run out counts as none. Its record is found again through a table in order of
-//! expiry. The machine asks to be woken at the first end in that table, and the tick clears it.
+//! A lease that has run out counts as absent, even while its record exists. A second table orders the
+//! leases by their ends. The machine asks to be woken at the first end in that table, and the tick that
+//! the leader then logs clears the expired records.
 
 use std::io;
 use std::ops::ControlFlow;
@@ -16,9 +17,11 @@ use super::{Holder, Reply, Span, Version};
 use crate::base::timestamp::Timestamp;
 use crate::store::{Direction, Table};
 
-/// Replicas must agree on these two. A new lock clears more than one, so that they go faster than
-/// they come even where no tick is logged, as in format version 1.
+/// How many expired leases are cleared when a new lock is taken. It is more than one, so that they go
+/// faster than they come even where no tick is logged, as in format version 1. All replicas must agree
+/// on it.
 const CLEARED_PER_NEW_LOCK: usize = 4;
+/// How many expired leases one tick clears. All replicas must agree on it.
 const CLEARED_PER_TICK: usize = 1000;
 
 /// What a partition keeps in memory of its locks.
@@ -37,11 +40,13 @@ impl Locks {
         &self.clock
     }
 
+    /// The reading of the partition clock at which the first lease is over.
     pub(super) fn next_wake(&self) -> Option<Duration> {
         self.first_end.map(|end| self.clock.wake_for(end))
     }
 
-    /// Makes a change to the locks, at the moment of `entry`.
+    /// Advances the lease clock to `entry`, runs `change` at that moment, and finds the earliest end
+    /// again.
     pub(super) fn change<T>(
         &mut self,
         storage: &mut dyn Storage,
@@ -54,13 +59,17 @@ impl Locks {
         Ok(result)
     }
 
+    /// Answers a query for a lock's holder.
     pub(super) fn show(&self, storage: &dyn Storage, name: &str) -> io::Result<Reply> {
         let lease = load(storage, name)?.filter(|lease| !self.clock.applied().is_past(lease.end));
         Ok(lease.map_or(Reply::NotHeld, |lease| held(lease, self.clock.estimate())))
     }
 }
 
-/// `token` is given the token that a renewal has, and none for any other holder: the last owner too.
+/// Takes or renews a lock, unless another owner holds it.
+///
+/// `token` chooses the lease's token. For a renewal it is passed the current one. It is passed `None`
+/// when the lock is free, even if the same owner held it last.
 pub(super) fn acquire(
     storage: &mut dyn Storage,
     (name, owner): (&str, &str),
@@ -86,12 +95,14 @@ pub(super) fn acquire(
     Ok(held(lease, now.at))
 }
 
-/// The lock must have no record.
+/// Writes a lease to both tables. The lock must have no record, or its old entry in the table of ends
+/// would remain.
 pub(super) fn store(storage: &mut dyn Storage, name: &str, lease: &Lease) {
     records::save(storage, Table::Locks, name, lease);
     storage.set(Table::LocksByExpiry, &by_expiry(lease.end, name.as_bytes()), Some(Bytes::new()));
 }
 
+/// Frees a lock, if `owner` holds it.
 pub(super) fn release(
     storage: &mut dyn Storage,
     (name, owner): (&str, &str),
@@ -119,6 +130,7 @@ fn held(lease: Lease, now: Timestamp) -> Reply {
     Reply::Held(Holder { left: lease.end.since(now), owner: lease.owner, token: lease.token })
 }
 
+/// A lease's key in the table of ends. The end comes first and is big-endian, so keys sort by time.
 fn by_expiry(end: Timestamp, name: &[u8]) -> Vec<u8> {
     [&end.0.to_be_bytes(), name].concat()
 }
@@ -137,6 +149,7 @@ fn first_end(storage: &dyn Storage) -> io::Result<Option<Timestamp>> {
     Ok(first)
 }
 
+/// Removes up to `most` of the leases that ended before `now`, earliest first.
 fn clear_expired(storage: &mut dyn Storage, now: Moment, most: usize) -> io::Result<()> {
     let (past, mut expired) = (by_expiry(now.at, &[]), Vec::new());
     storage.walk(Table::LocksByExpiry, &[][..]..&past, Direction::Forward, &mut |key, _| {

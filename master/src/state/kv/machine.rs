@@ -26,25 +26,27 @@ use crate::base::format;
 use crate::base::timestamp::Timestamp;
 use crate::store::{Space, Table};
 
-/// From this many bytes of replies on, the library lets a batch of commands end early.
+/// Once its replies add up to this many bytes, a batch of commands ends early, as the library allows.
 const BATCH_REPLY_BYTES: usize = 1 << 20;
 
-/// Which replica a machine is.
+/// Identifies the replica that a machine serves. Commands depend on `share` and `version_epoch`, so
+/// every replica must be given the values that the partition was created with.
 pub(super) struct Place {
     pub(super) node: NodeId,
-    /// Commands depend on these two, so every replica must be given what the partition was born with.
     pub(super) share: Share,
     pub(super) version_epoch: VersionEpoch,
 }
 
+/// One replica of a volume's partition, as the library drives it.
 pub(super) struct KeyValueFsm {
     storage: Box<dyn Storage>,
     place: Place,
-    /// It is stored at the end of each batch of commands.
+    /// The current ledger. A batch of commands that changes it stores it once, at the end.
     ledger: Ledger,
     locks: Locks,
     members: Vec<NodeId>,
-    /// Queries move them on.
+    /// The exports under way. They are in a `RefCell` because queries, which take `&self`, advance
+    /// them.
     exports: RefCell<Exports>,
 }
 
@@ -55,6 +57,8 @@ impl KeyValueFsm {
         Ok(Self { ledger, locks, storage, place, members: Vec::new(), exports })
     }
 
+    /// Whether a request was routed by the current route epoch, and all its keys belong to this
+    /// partition.
     fn owns<'a>(&self, epoch: RouteEpoch, keys: impl IntoIterator<Item = &'a str>) -> bool {
         epoch == RouteEpoch::FIRST && keys.into_iter().all(|key| self.place.share.owns(key))
     }
@@ -67,6 +71,7 @@ impl KeyValueFsm {
         WriteSet::new(&*self.storage, self.ledger.versions, version_epoch)
     }
 
+    /// Applies one command.
     fn write(&mut self, Write { epoch, action }: Write, command: &Command) -> io::Result<Reply> {
         let Some(version_epoch) = self.place.version_epoch.after(command.recoveries()) else {
             return Ok(Reply::Exhausted);
@@ -77,7 +82,9 @@ impl KeyValueFsm {
             }
             Action::Acquire { name, owner, lease } if self.owns(epoch, [name]) => {
                 self.before_change(Section::Locks, name.as_bytes());
-                // A token from before a recovery may since have been outranked by one that was lost.
+                // A renewal keeps its token, unless that is from before a recovery. The recovery may
+                // have lost a later holder with a higher token, so the renewal needs one from the
+                // current epoch.
                 let token = |held: Option<Version>| {
                     let kept = held.filter(|&token| version_epoch.has_given(token));
                     kept.or_else(|| self.ledger.versions.take(version_epoch, 1).map(Version))
@@ -109,6 +116,7 @@ impl KeyValueFsm {
         reply
     }
 
+    /// Lets the exports under way save a record that is about to change.
     fn before_change(&mut self, section: Section, name: &[u8]) {
         self.exports.get_mut().before_change(&*self.storage, section, name);
     }
@@ -118,13 +126,15 @@ impl KeyValueFsm {
         self.storage.set(Table::Keys, key, record);
     }
 
+    /// Runs a batch of operations on keys, and stores its changes unless it was aborted.
     fn change_keys(
         &mut self,
         batch: Batch,
         index: Index,
         epoch: VersionEpoch,
     ) -> io::Result<Reply> {
-        // The commonest command cannot fail half way, and so needs no draft.
+        // A single unconditional put, the commonest command, cannot fail half way and needs no write
+        // set.
         if let [Operation::Put(key, Condition::Always, value)] = batch.operations[..]
             && let Some(version) = self.ledger.versions.take(epoch, 1).map(Version)
         {
@@ -142,6 +152,7 @@ impl KeyValueFsm {
         Ok(reply)
     }
 
+    /// Takes `count` ids from a sequence.
     fn advance(&mut self, name: &str, count: u32, epoch: VersionEpoch) -> io::Result<Reply> {
         let mut counter: Counter =
             records::load(&*self.storage, Table::Sequences, name)?.unwrap_or_default();
@@ -156,7 +167,7 @@ impl KeyValueFsm {
         match query {
             Query::Describe => {
                 let members = self.members.clone();
-                // Only a leader is asked.
+                // This query is sent only to a leader, so the replica names its own node.
                 Ok(Reply::Described(Description { leader: self.place.node, members }))
             }
             Query::Batch(epoch, batch) if self.owns_batch(epoch, &batch) => {
@@ -179,6 +190,7 @@ impl KeyValueFsm {
         }
     }
 
+    /// Reads one page of a scan, up to its limits on items and on weight.
     fn scan(&self, scan: &Scan) -> io::Result<Page> {
         let (mut page, mut room) = (Page::default(), scan.max_weight);
         self.storage.walk(Table::Keys, scan.span.range(), scan.direction, &mut |key, head| {

@@ -1,4 +1,19 @@
-//! A volume's partition: which keys it owns, what it can be asked, and its state machine.
+//! The state machine of a volume's partition, which holds keys, locks and sequences.
+//!
+//! [`open()`] builds a machine for one replica. A request then passes through these files:
+//!
+//! 1. The caller finds the partition that owns the key ([`shape`], [`routing`]), and encodes a
+//!    [`Write`] or a [`Query`] ([`protocol`]).
+//! 2. [`machine`] decodes the request, and checks that the partition owns its keys.
+//! 3. [`write_set`] runs a batch of operations on keys, and [`locks`] changes leases by the time of
+//!    [`lease_clock`]. Versions, lock tokens and sequence ids come from [`version`].
+//! 4. [`records`] encodes the result, and [`storage`] keeps it, in the node's store or in memory.
+//!
+//! For a backup, [`export`] reads a partition out in chunks, and [`backup_chunk`] loads them again.
+//!
+//! The folder imports `store`, `base`, `usage` and the metadata's record of a volume. A machine on the
+//! store may block on the disk. Replicated state depends only on the log. Only exports, and the
+//! estimate of a lease's remaining time, read the node's own clocks.
 
 mod backup_chunk;
 mod export;

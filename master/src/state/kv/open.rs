@@ -1,4 +1,4 @@
-//! Gives a replica of a volume's partition its state machine.
+//! Builds the state machine for a replica of a volume's partition.
 
 use std::io;
 
@@ -26,6 +26,7 @@ pub(crate) fn open(
     KeyValueFsm::open(storage, Place { node, share, version_epoch: VersionEpoch(volume.floor().0) })
 }
 
+/// Opens a partition's storage on the given engine, and has it report its size to `meters`.
 pub(super) fn storage(
     engine: Engine,
     store: &Store,

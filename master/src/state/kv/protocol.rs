@@ -1,4 +1,5 @@
-//! What a volume's partition is asked, and what it answers. New operations are new variants.
+//! The commands and queries of a volume's partition, and its replies. To add an operation, add a
+//! variant at the end.
 
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ pub(crate) struct Write<'a> {
 versioned!(Write<'_>, "key-value command", 1);
 
 impl Write<'_> {
-    /// Whether an encoded command stores nothing new, and so is taken on a full disk too.
+    /// Whether an encoded command stores nothing new, and so is accepted even on a full disk.
     pub(crate) fn frees_space(command: &[u8]) -> bool {
         format::decode(command).is_ok_and(|write: Write| match write.action {
             Action::Batch(batch) => {
@@ -32,6 +33,7 @@ impl Write<'_> {
     }
 }
 
+/// What a command does.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Action<'a> {
     Batch(#[serde(borrow)] Batch<'a>),
@@ -50,47 +52,53 @@ pub(crate) enum Action<'a> {
         name: &'a str,
         count: u32,
     },
-    /// Does nothing. Its request id ties an idempotency key to the request with this hash.
+    /// Changes nothing in the machine. The library remembers the command's request id, and that ties an
+    /// idempotency key to the request with this hash.
     Claim([u8; 16]),
-    /// Stores a part of a backup.
+    /// Stores one chunk of a backup.
     Load(BackupChunk),
 }
 
+/// A read of the partition, which does not enter the log.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Query<'a> {
     /// Lets a node with no replica learn who leads.
     Describe,
-    /// A batch of nothing but gets.
+    /// Runs a batch that has only gets.
     Batch(RouteEpoch, #[serde(borrow)] Batch<'a>),
     Scan(RouteEpoch, Scan),
+    /// Asks who holds a lock.
     Lock(RouteEpoch, &'a str),
-    /// The next parcel of an export, or the first of a new one.
+    /// Reads the next chunk of an export. With no bookmark, it begins an export and reads the first
+    /// chunk.
     Export(RouteEpoch, Option<Bookmark>),
 }
 
 versioned!(Query<'_>, "key-value query", 1);
 
-/// Operations on keys, each of which sees those before it.
+/// Operations on keys that run in order, so that each sees the effects of those before it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Batch<'a> {
     pub(crate) mode: Mode,
-    /// The most bytes of values that its gets may return.
+    /// The most bytes of values that the batch's gets may return together.
     pub(crate) allowance: u32,
     #[serde(borrow)]
     pub(crate) operations: Vec<Operation<'a>>,
 }
 
-/// What a batch does at an operation that cannot be carried out.
+/// What a batch does when one of its operations cannot be carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Mode {
-    /// It changes nothing.
+    /// The whole batch is aborted, and changes nothing.
     Atomic,
-    /// It goes on to the next.
+    /// The batch records that operation's outcome, and goes on to the next.
     Separate,
-    /// The same, but it ends before a get that is over the allowance, of which there may be more.
+    /// Like `Separate`, but the batch ends before a get that is over the allowance. The caller may have
+    /// more allowance to give, and can then send the rest again.
     Tentative,
 }
 
+/// One operation of a [`Batch`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Operation<'a> {
     Get(&'a str, Condition),
@@ -100,7 +108,7 @@ pub(crate) enum Operation<'a> {
 }
 
 impl Operation<'_> {
-    /// `None` for a range.
+    /// The key that the operation acts on, or `None` for a range.
     pub(crate) fn key(&self) -> Option<&str> {
         match self {
             Self::Get(key, _) | Self::Put(key, ..) | Self::Delete(key, _) => Some(key),
@@ -133,6 +141,7 @@ impl Condition {
     }
 }
 
+/// A request for one page of the keys in a span.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Scan {
     pub(crate) span: Span,
@@ -143,6 +152,7 @@ pub(crate) struct Scan {
     pub(crate) max_weight: u32,
 }
 
+/// The reply to a [`Write`] or a [`Query`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Reply {
     Described(Description),
@@ -150,7 +160,8 @@ pub(crate) enum Reply {
     WrongRoute,
     /// Nothing was done: the partition or the sequence has no numbers left to give.
     Exhausted,
-    /// Those of the batch's first operations. The rest were not started.
+    /// The outcomes of the batch's operations, in order. If there are fewer outcomes than operations,
+    /// the rest were not started.
     Outcomes(Vec<Outcome>),
     /// Nothing was done: the operation at this place in an atomic batch had this outcome.
     Aborted(u32, Outcome),
@@ -161,32 +172,37 @@ pub(crate) enum Reply {
     /// The first of the ids that were taken.
     Advanced(u64),
     Done,
+    /// A chunk of an export, and the bookmark that asks for the next.
     Exported(BackupChunk, Bookmark),
-    /// Nothing was done: the parcel is not the next of its export, or of its restore.
+    /// Nothing was done: the chunk is not the next of its export or its restore, or the export has been
+    /// dropped.
     OutOfTurn,
 }
 
 versioned!(Reply, "key-value reply", 1);
 
-/// What came of one operation.
+/// The result of one [`Operation`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Outcome {
     Found(Version, Bytes),
     Written(Version),
     Deleted,
     NoKey,
-    /// The condition does not hold of the key, which has this version.
+    /// The condition does not hold. The key has this version, or with `None` is absent.
     Unmet(Option<Version>),
-    /// This many keys went. With `rest`, the batch has ended and the range goes on from that key.
+    /// This many keys were deleted. With `rest`, the command reached its limit on deleted keys: the
+    /// batch has ended, and the range has yet to be deleted from that key on.
     RangeDeleted {
         keys: u64,
         rest: Option<String>,
     },
+    /// The value is larger than what is left of the batch's allowance.
     OverAllowance,
     /// The partition has no version left to give.
     Exhausted,
 }
 
+/// One page of a scan's results.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Page {
     pub(crate) items: Vec<Item>,
@@ -194,6 +210,7 @@ pub(crate) struct Page {
     pub(crate) next: Option<(String, u32)>,
 }
 
+/// One key that a scan has found.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Item {
     pub(crate) key: String,
@@ -204,13 +221,14 @@ pub(crate) struct Item {
 }
 
 impl Item {
-    /// At least the bytes that an item takes as JSON, with its key escaped and its value in base64.
+    /// An upper bound on the bytes of an item as JSON, with its key escaped and its value in base64.
     pub(crate) fn weight(key: &[u8], value_bytes: usize) -> u32 {
         let escaped = key.iter().filter(|byte| matches!(byte, ..b' ' | b'"' | b'\\')).count();
         (64 + key.len() + 5 * escaped + value_bytes.div_ceil(3) * 4) as u32
     }
 }
 
+/// The owner that holds a lock, with its fencing token.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Holder {
     pub(crate) owner: String,
@@ -219,7 +237,7 @@ pub(crate) struct Holder {
     pub(crate) left: Duration,
 }
 
-/// Where a partition that has a leader is.
+/// A partition's leader and members, as the leader reports them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Description {
     pub(crate) leader: NodeId,

@@ -1,4 +1,4 @@
-//! What a partition stores, whatever its engine.
+//! The formats of the records that a partition stores, which are the same on both engines.
 
 use std::io;
 
@@ -14,18 +14,19 @@ use crate::base::timestamp::Timestamp;
 use crate::state::usage::Usage;
 use crate::store::{Applied, Table};
 
-/// The partition's own accounts.
+/// The partition's bookkeeping, which is stored as one record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Ledger {
+    /// The source of the versions of keys and the tokens of locks.
     pub(super) versions: Counter,
-    /// The last command that changed a key, or may have changed a lock or a sequence.
+    /// The index of the last command that changed a key, or may have changed a lock or a sequence.
     pub(super) changed_at: Index,
 }
 
 versioned!(Ledger, "ledger of a partition", 1);
 
-/// What is stored under a key is this, and then the value. Its size is fixed, so the bytes of keys
-/// and values follow from those of their records.
+/// The start of a key's record, which the value follows. Its size is fixed, so the bytes of keys and
+/// values can be worked out from the bytes and the number of records.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Header {
     #[serde(with = "postcard::fixint::le")]
@@ -38,6 +39,7 @@ versioned!(Header, "record of a key", 1);
 
 const HEADER_BYTES: usize = 13;
 
+/// Encodes a key's record: the header, and then the value.
 pub(super) fn record(Version(version): Version, value: &[u8]) -> Bytes {
     let header = Header { version, value_bytes: value.len() as u32 };
     let mut record = format::encode_into(&header, Vec::with_capacity(HEADER_BYTES + value.len()));
@@ -45,11 +47,12 @@ pub(super) fn record(Version(version): Version, value: &[u8]) -> Bytes {
     record.into()
 }
 
+/// Converts the size of a partition's records to its usage, which leaves their headers out.
 pub(super) fn usage(Applied { index, extent }: Applied) -> Usage {
     Usage { index, bytes: extent.bytes.saturating_sub(extent.records * HEADER_BYTES as u64) }
 }
 
-/// What the [head](Storage::head) of a key's record tells.
+/// What the [head](Storage::head) of a key's record tells, with no need to read the whole value.
 #[derive(Debug, PartialEq)]
 pub(super) struct Summary<'a> {
     pub(super) version: Version,
@@ -65,7 +68,7 @@ impl<'a> Summary<'a> {
         Ok(Self { version: Version(version), value_bytes: value_bytes as usize, start })
     }
 
-    /// The whole value, which is read only if the head lacks some of it.
+    /// Returns the whole value. It reads the storage only if the head lacks some of the value.
     pub(super) fn value(&self, storage: &dyn Storage, key: &[u8]) -> io::Result<Vec<u8>> {
         if self.start.len() == self.value_bytes {
             return Ok(self.start.to_vec());
@@ -73,7 +76,8 @@ impl<'a> Summary<'a> {
         self.read_value(storage, key).map(Vec::from)
     }
 
-    /// The same with no copy. `head` is what this is the summary of.
+    /// Like [`value`](Self::value), but with no copy. `head` must be the head that this summary came
+    /// from.
     pub(super) fn shared_value(
         &self,
         head: &Bytes,
@@ -95,11 +99,12 @@ impl<'a> Summary<'a> {
     }
 }
 
-/// What is stored under a lock's name.
+/// The record of a lock, which is stored under the lock's name.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Lease {
     pub(super) owner: String,
     pub(super) token: Version,
+    /// When the lease runs out, in [lease time](super::lease_clock).
     pub(super) end: Timestamp,
 }
 
@@ -124,7 +129,7 @@ pub(super) fn save(
     storage.set(table, key.as_bytes(), Some(format::encode(it).into()));
 }
 
-/// A key or a name that was stored.
+/// Converts a stored key or name to a string. Bytes that are not UTF-8 mean that the record is damaged.
 pub(super) fn text(key: &[u8]) -> io::Result<String> {
     Ok(String::from_utf8(key.to_vec()).map_err(FormatError::malformed::<Header>)?)
 }

@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Span;
 
-/// Counts the changes to how a volume's keys are shared out. A request names the one it was routed by.
+/// The version of the mapping from a volume's keys to its partitions. A request names the epoch that it
+/// was routed by, and a partition refuses any but its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RouteEpoch(pub(crate) u64);
 
@@ -34,25 +35,27 @@ impl Share {
     }
 }
 
-/// Which of `slots` equal runs of hashes holds `key`.
+/// Divides the hashes into `slots` equal ranges, and returns the one that holds the hash of `key`.
 pub(super) fn hash_slot(key: &[u8], slots: u32) -> u32 {
     ((u128::from(hash(key)) * u128::from(slots)) >> u64::BITS) as u32
 }
 
-/// The slot of all the span's keys, if they start alike up to the end of a tag.
+/// Returns the one slot that holds all of a span's keys, if they share a prefix that includes a whole
+/// tag.
 pub(super) fn common_hash_slot(span: &Span, slots: u32) -> Option<u32> {
     let Range { start, end } = span.range();
     let close = tag(start)?.end;
-    // It is the first key after all those that start so.
+    // This is the first key after all those that have the prefix.
     let beyond = [&start[..close], &[b'}' + 1]].concat();
     (end <= &beyond[..]).then(|| hash_slot(start, slots))
 }
 
+/// Hashes a key's tag, or the whole key if it has none. So keys with the same tag share a partition.
 fn hash(key: &[u8]) -> u64 {
     xxh3_64(tag(key).map_or(key, |tag| &key[tag]))
 }
 
-/// The tag is what lies between the first `{` and the next `}`, unless that is nothing.
+/// Finds a key's *tag*: the bytes between its first `{` and the next `}`, if there are any.
 fn tag(key: &[u8]) -> Option<Range<usize>> {
     let start = key.iter().position(|&byte| byte == b'{')? + 1;
     let length = key[start..].iter().position(|&byte| byte == b'}')?;

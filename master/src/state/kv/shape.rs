@@ -1,4 +1,4 @@
-//! How a volume keeps its keys. It is chosen when the volume is made, and never changes.
+//! How a volume divides its keys among partitions, and which engine stores them.
 
 use std::ops::Range;
 
@@ -10,22 +10,26 @@ use super::{EpochNumber, Share, Span};
 
 const MAX_SPLIT_KEYS: usize = 10_000;
 
+/// A volume's layout and engine. They are chosen when the volume is created, and never change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Shape {
     pub(crate) layout: Layout,
     pub(crate) engine: Engine,
-    /// The epoch that its partitions are born with, unless the volume has a floor of its own.
+    /// The epoch that the partitions start counting in, unless the volume has a floor of its own.
     pub(crate) version_epoch: EpochNumber,
 }
 
+/// How keys are assigned to partitions: by their hashes, or by ranges of keys.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Layout {
     #[default]
     Hash,
-    /// The first key of each partition but the first, in order.
+    /// Holds the split keys in order. Each is the first key of a partition, from the second partition
+    /// on.
     Range(Vec<String>),
 }
 
+/// Where a partition keeps its data: in the node's store on disk, or in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Engine {
     #[default]
@@ -34,7 +38,7 @@ pub(crate) enum Engine {
 }
 
 impl Layout {
-    /// Says what is wrong with these as the splits of a range volume.
+    /// Checks that `keys` can be the split keys of a range volume, and says what is wrong if not.
     pub(crate) fn check_splits(keys: &[String]) -> Result<(), String> {
         Err(if keys.len() > MAX_SPLIT_KEYS {
             format!("there may be {MAX_SPLIT_KEYS} at most")
@@ -69,7 +73,7 @@ impl Layout {
         }
     }
 
-    /// The keys that a partition is born owning.
+    /// The keys that partition number `slot` owns when it is created.
     pub(super) fn share(&self, slot: u32, slots: u32) -> Share {
         match self {
             Self::Hash => Share::Hash { slot, slots },

@@ -1,4 +1,4 @@
-//! A run of keys in byte order.
+//! A range of keys in byte order, as scans, range deletions and range partitions use it.
 
 use std::ops::Range;
 
@@ -15,10 +15,11 @@ pub(crate) struct Span {
     end: Vec<u8>,
 }
 
-/// No UTF-8 has this byte, so it is past every key.
+/// This byte never occurs in UTF-8, so it sorts after every key.
 const BEYOND: u8 = u8::MAX;
 
 impl Span {
+    /// Builds a span, where `None` leaves that side unbounded.
     pub(crate) fn new(start: Option<&str>, end: Option<&str>) -> Self {
         Self::between(start.unwrap_or_default().as_bytes(), end.map_or(&[BEYOND], str::as_bytes))
     }
@@ -32,7 +33,7 @@ impl Span {
     }
 
     pub(crate) fn range(&self) -> Range<&[u8]> {
-        // A span that was decoded has not been checked.
+        // A span that was decoded has not been checked, and its start could be past its end.
         &self.start[..]..self.start.as_slice().max(&self.end)
     }
 
@@ -48,7 +49,8 @@ impl Span {
         Self::between((&self.start).max(&other.start), (&self.end).min(&other.end))
     }
 
-    /// The part that one who goes in this direction has left on coming to `key`.
+    /// The part of the span that a scan in `direction` has yet to cover when it reaches `key`,
+    /// including `key`.
     pub(crate) fn onward(&self, key: &str, direction: Direction) -> Self {
         match direction {
             Direction::Forward => self.intersection(&Self::new(Some(key), None)),
@@ -56,7 +58,7 @@ impl Span {
         }
     }
 
-    /// The part that they have passed by then.
+    /// The part of the span that a scan in `direction` has covered before it reaches `key`.
     pub(crate) fn short_of(&self, key: &str, direction: Direction) -> Self {
         match direction {
             Direction::Forward => self.intersection(&Self::new(None, Some(key))),
@@ -65,6 +67,7 @@ impl Span {
     }
 }
 
+/// The first key after `key`.
 fn successor(key: &str) -> String {
     format!("{key}\0")
 }

@@ -8,37 +8,41 @@ use raftstore::{Bytes, Index, Snapshot};
 
 use crate::store::{Applied, Direction, Extent, Meter, Space, Table, snapshot};
 
-/// Is shown a key and its [head](Storage::head), and says whether to go on.
+/// The callback of a [walk](Storage::walk). It is given a key and its [head](Storage::head), and says
+/// whether to go on.
 pub(super) type Connection<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>;
 
-/// Ordered tables of bytes. Both engines write the same snapshots.
+/// A partition's ordered tables of bytes. Both engines write snapshots in the same format.
 pub(super) trait Storage: Send {
     fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>>;
 
-    /// The value, or only the start of a long one.
+    /// Returns a record's *head*: its whole value, or only the start of a long one, which is cheaper to
+    /// read.
     fn head(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
         self.get(table, key)
     }
 
+    /// Calls `visit` for each key of a table in `range`, until `visit` breaks.
     fn walk(
         &self,
         table: Table,
         range: Range<&[u8]>,
         way: Direction,
-        connection: Connection,
+        visit: Connection,
     ) -> io::Result<()>;
 
-    /// `None` removes the key.
+    /// Stores a value, or with `None` removes the key.
     fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>);
 
-    /// The keys stand at `index`, after a change or a restore.
+    /// Tells the engine that its contents reflect the log up to `index`, after a change or a restore.
+    /// The memory engine then reports its size.
     fn changed(&mut self, _index: Index) {}
 
     fn snapshot(&mut self) -> Snapshot;
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()>;
 
-    /// The engine's share of the store, if it is durable by itself.
+    /// The partition's part of the node's store, if the engine keeps its data there.
     fn space(&self) -> Option<&Space> {
         None
     }
@@ -62,9 +66,9 @@ impl Storage for Space {
         table: Table,
         range: Range<&[u8]>,
         way: Direction,
-        connection: Connection,
+        visit: Connection,
     ) -> io::Result<()> {
-        self.walk(table, range, way, connection)
+        self.walk(table, range, way, visit)
     }
 
     fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
@@ -91,13 +95,14 @@ impl Storage for Space {
     }
 }
 
-/// All in memory, and durable through the library's snapshots and log. A snapshot shares the map.
+/// The engine that keeps everything in memory, and relies on the library's snapshots and log for
+/// durability. Its map is persistent, so a snapshot shares it and copies nothing.
 pub(super) struct Memory {
-    /// Each key is led by its table's number.
+    /// The records of all tables. Each key is prefixed with its table's number.
     records: OrdMap<Vec<u8>, Bytes>,
     extent: Extent,
     meter: Meter,
-    /// What the meter was last told.
+    /// The extent that was last reported to the meter.
     metered: Option<Extent>,
 }
 
@@ -130,12 +135,12 @@ impl Storage for Memory {
         table: Table,
         range: Range<&[u8]>,
         way: Direction,
-        connection: Connection,
+        visit: Connection,
     ) -> io::Result<()> {
         let [start, end] = [range.start, range.end].map(|key| in_table(table, key));
         let bounds = (Bound::Included(start), Bound::Excluded(end));
         for (key, value) in way.order(self.records.range::<_, Vec<u8>>(bounds)) {
-            if connection(&key[1..], value)?.is_break() {
+            if visit(&key[1..], value)?.is_break() {
                 break;
             }
         }

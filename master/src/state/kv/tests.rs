@@ -1,4 +1,4 @@
-//! The state machine by itself, on both engines, with the log's time in the test's hands.
+//! Tests the state machine without Raft, on both engines. Each test sets the time of the log's entries.
 
 mod export;
 mod leases;
@@ -32,7 +32,7 @@ struct Replica {
     folder: TempDir,
 }
 
-/// It owns the keys before `x`.
+/// Opens a machine whose partition owns the keys before `x`.
 fn open(engine: Engine, folder: &TempDir, meters: &Meters) -> KeyValueFsm {
     let store = Store::open(folder.path()).unwrap();
     let storage = open::storage(engine, &store, PartitionId(2), meters.clone()).unwrap();
@@ -244,7 +244,7 @@ fn abandoned_locks_do_not_pile_up() {
 }
 
 #[test]
-fn a_command_deletes_only_so_much_of_a_range_and_an_atomic_one_then_nothing() {
+fn a_range_deletion_stops_at_the_key_limit_and_an_atomic_one_then_deletes_nothing() {
     let mut replica = Replica::new(Engine::Sled);
     let keys = (0..=MAX_RANGE_KEYS).map(|number| format!("{number:05}")).collect_vec();
     let puts = keys.iter().map(|key| Operation::Put(key, Condition::Always, b""));
@@ -273,7 +273,7 @@ fn a_batch_of_commands_ends_once_its_replies_are_large() {
 }
 
 #[test]
-fn locks_and_sequences_count_as_use() {
+fn locks_and_sequences_count_toward_usage() {
     for engine in ENGINES {
         let mut replica = Replica::new(engine);
         let mut use_after = |action| {

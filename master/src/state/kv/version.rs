@@ -1,7 +1,8 @@
 //! Numbers that only grow: the versions of keys, the tokens of locks, and the ids of sequences.
 //!
-//! A partition counts them within an epoch. Whatever starts a partition afresh or rolls it back must
-//! give it an epoch above all its earlier numbers. All stay below 2^53, so JSON keeps them exact.
+//! A partition counts them within an *epoch*, which is a range of 2^45 numbers. Whatever starts a
+//! partition afresh or rolls it back must give it an epoch above all its earlier numbers, or one could
+//! be given out twice. All numbers stay below 2^53, so JSON keeps them exact.
 
 use std::fmt;
 
@@ -10,7 +11,8 @@ use serde::{Deserialize, Serialize};
 /// How many numbers an epoch spans.
 const EPOCH_LENGTH: u64 = 1 << 45;
 
-/// A bound on versions, tokens and ids alike.
+/// A lower or upper bound on versions, tokens and ids alike. It is unrelated to the watermark of a
+/// lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Watermark(pub(crate) u64);
 
@@ -41,23 +43,26 @@ impl EpochNumber {
     }
 }
 
-/// The 2^45 numbers that follow this floor.
+/// An epoch, given by its floor: the 2^45 numbers that follow it. The floor can be any number.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct VersionEpoch(pub(crate) u64);
 
 impl VersionEpoch {
-    /// This epoch raised by so many recoveries, if there is room.
+    /// The epoch to count in after so many recoveries, or `None` if it would start past the limit. A
+    /// recovery can lose acknowledged commands, so each one moves the partition up by a whole epoch.
     pub(crate) fn after(self, recoveries: u8) -> Option<Self> {
         let floor = Watermark(self.0).plus_epochs(recoveries.into());
         (floor < Watermark::LIMIT).then_some(Self(floor.0))
     }
 
+    /// Whether `version` lies within this epoch.
     pub(super) fn has_given(self, version: Version) -> bool {
         (self.0 + 1..self.0 + EPOCH_LENGTH).contains(&version.0)
     }
 }
 
-/// Each write of a key and each new holder of a lock gets its partition's next one.
+/// The version of a key, or the token of a lock. Each write of a key and each new holder of a lock gets
+/// the partition's next number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Version(pub(crate) u64);
 
@@ -67,7 +72,7 @@ impl fmt::Display for Version {
     }
 }
 
-/// The last number that was given out.
+/// A source of growing numbers. It holds the last number that it gave out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Counter(pub(super) u64);
 

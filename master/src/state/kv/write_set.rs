@@ -1,4 +1,5 @@
-//! Carries out a batch on a draft of the keys, so that an atomic one that fails has changed nothing.
+//! Runs a batch of operations against a set of pending changes, which lies over the stored keys. The
+//! caller stores the changes afterwards, so an atomic batch that fails has changed nothing.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,13 +15,15 @@ use super::version::Counter;
 use super::{Batch, Condition, Mode, Operation, Outcome, Reply, Span, Version, VersionEpoch};
 use crate::store::{Direction, Table};
 
-/// The most keys that the ranges of one command delete, so that no command holds its partition up.
-/// Replicas must agree on it.
+/// The most keys that the range deletions of one command remove, so that no command holds its partition
+/// up. It affects the result of a command, so all replicas must agree on it.
 pub(crate) const MAX_RANGE_KEYS: usize = 10_000;
 
+/// One batch while it runs. Reads see the pending changes first, and then the storage.
 pub(super) struct WriteSet<'a, 's> {
     storage: &'s dyn Storage,
     epoch: VersionEpoch,
+    /// A copy of the partition's counter, advanced by the batch's puts.
     pub(super) versions: Counter,
     pub(super) changes: Changes<'a>,
     emptied: Emptied,
@@ -29,7 +32,8 @@ pub(super) struct WriteSet<'a, 's> {
     range_keys_left: usize,
 }
 
-/// They are kept apart so that a range need not step over deletions to find the puts, which win.
+/// The pending puts and deletions. A key that is in both was put last, so its put wins. The two are
+/// kept apart so that a range deletion can find the puts without stepping over the deletions.
 #[derive(Default)]
 pub(super) struct Changes<'a> {
     puts: BTreeMap<&'a [u8], Bytes>,
@@ -41,21 +45,24 @@ impl<'a> Changes<'a> {
         self.puts.is_empty() && self.deletions.is_empty()
     }
 
-    /// Records by key, to be set in this order. `None` is a deletion.
+    /// Returns each key with its record, in the order in which they must be stored. `None` is a
+    /// deletion.
     pub(super) fn into_records(self) -> impl Iterator<Item = (Cow<'a, [u8]>, Option<Bytes>)> {
         let puts = self.puts.into_iter().map(|(key, record)| (key.into(), Some(record)));
         self.deletions.into_iter().map(|key| (key, None)).chain(puts)
     }
 }
 
-/// The ranges whose stored keys the draft has deleted: the start of each, by its end. None is walked
-/// again, so a batch steps over a stored key once at most, and likewise over the engine's own marks
-/// of deleted keys, which differ between replicas and so cannot be charged to a limit.
+/// The ranges whose stored keys the batch has deleted, as a map from each range's end to its start.
+///
+/// No range is walked twice, so a batch steps over each stored key at most once. The same holds for the
+/// engine's own marks of deleted keys. Those differ between replicas, so they cannot be charged to a
+/// limit instead.
 #[derive(Default)]
 struct Emptied(BTreeMap<Vec<u8>, Vec<u8>>);
 
 impl Emptied {
-    /// Adds a range, and gives the parts of it that are new, in order.
+    /// Adds a range, and returns the parts of it that were not covered before, in order.
     fn add(&mut self, range: Range<&[u8]>) -> Vec<Range<Vec<u8>>> {
         let (mut first, mut rest) = (range.start.to_vec(), range.start.to_vec());
         let mut parts = Vec::new();
@@ -79,7 +86,8 @@ impl<'a, 's> WriteSet<'a, 's> {
         Self { storage, epoch, versions, changes, emptied, value_bytes_left: 0, range_keys_left: 0 }
     }
 
-    /// The draft is to be kept, unless the reply is [`Reply::Aborted`].
+    /// Runs a batch. The caller must store the resulting changes, unless the reply is
+    /// [`Reply::Aborted`].
     pub(super) fn run(&mut self, batch: Batch<'a>) -> io::Result<Reply> {
         (self.value_bytes_left, self.range_keys_left) = (batch.allowance as usize, MAX_RANGE_KEYS);
         let mut outcomes = Vec::with_capacity(batch.operations.len());
@@ -109,6 +117,7 @@ impl<'a, 's> WriteSet<'a, 's> {
         Ok(Reply::Outcomes(outcomes))
     }
 
+    /// The [head](Storage::head) of a key's record, as the batch's earlier operations have left it.
     fn head(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
         match self.changes.puts.get(key) {
             Some(record) => Ok(Some(record.clone())),
@@ -171,8 +180,9 @@ impl<'a, 's> WriteSet<'a, 's> {
         self.changes.deletions.insert(key);
     }
 
-    /// Keys of the span, of which the first `count` have none missing. Unless they are all deleted,
-    /// the batch must end.
+    /// Returns keys of the span. The first `count` of them are the span's first keys, and after those
+    /// there may be gaps. The span is marked as emptied, so the batch must end unless the caller
+    /// deletes every key that is returned.
     fn first_keys(&mut self, span: &Span, count: usize) -> io::Result<BTreeSet<Vec<u8>>> {
         let (range, mut found) = (span.range(), BTreeSet::new());
         for part in self.emptied.add(range.clone()) {
@@ -191,7 +201,8 @@ impl<'a, 's> WriteSet<'a, 's> {
     }
 }
 
-/// The record with this head, if the condition holds of it.
+/// Returns the summary of the record with this head, if the condition holds. Otherwise it returns the
+/// outcome to report.
 fn check(
     head: Option<&[u8]>,
     condition: Condition,
@@ -211,7 +222,7 @@ mod tests {
     use super::super::storage::{Connection, Memory};
     use super::*;
 
-    /// Counts the keys that walks come to.
+    /// A storage that counts the keys which its walks visit.
     struct Counted(Memory, Cell<usize>);
 
     impl Storage for Counted {

@@ -1,5 +1,7 @@
-//! What each command does to the records. Every check comes before the first change, so a command
-//! that is refused leaves no trace.
+//! Applies each [`Change`] to the records.
+//!
+//! There is no rollback. Every check comes before a command's first write, so that a command which is
+//! refused leaves no trace.
 
 mod access;
 
@@ -19,14 +21,16 @@ use super::{
 use crate::base::timestamp::Timestamp;
 use crate::state::kv::{RouteEpoch, Watermark};
 
-/// One command being applied.
+/// The context of one command while it is being applied.
 struct Edit<'a> {
     records: &'a mut Records,
-    /// Stored last. Its revision is the command's already.
+    /// A working copy of the cluster's record, which is stored last, if the command succeeds. Its
+    /// revision is already that of the command.
     cluster: Cluster,
     now: Timestamp,
 }
 
+/// Applies one command. `revision` and `now` come from its log entry, so all replicas agree on them.
 pub(super) fn apply(
     records: &mut Records,
     change: Change,
@@ -55,6 +59,7 @@ pub(super) fn apply(
     Ok(())
 }
 
+/// Refuses a command that a concurrent change has superseded: its proposer saw another value.
 fn expect<T: PartialEq>(expected: T, found: T) -> Outcome {
     if expected == found { Ok(()) } else { Err(Refusal::Overtaken) }
 }
@@ -65,6 +70,8 @@ fn check_nodes(nodes: &[NodeId]) -> Outcome {
 
 impl Edit<'_> {
     fn make(&mut self, change: Change) -> Outcome {
+        // These commands were decided on the nodes' records, so they are stale once any of those
+        // changes.
         if let Change::SetNodes { nodes_revision, .. }
         | Change::CreateVolume(Creation { nodes_revision, .. })
         | Change::CreateVolumeV1(Creation { nodes_revision, .. })
@@ -126,6 +133,7 @@ impl Edit<'_> {
     fn set_nodes(&mut self, nodes: Vec<NodeRecord>) {
         nodes.into_iter().for_each(|node| self.records.put(node));
         self.cluster.nodes_revision = self.cluster.revision;
+        // An incarnation that has ended no longer counts as a holder of any deleted volume.
         let view = self.records.view.clone();
         self.release(&view.retired.keys().copied().collect_vec(), |node| view.has_ended(node));
     }
@@ -134,6 +142,7 @@ impl Edit<'_> {
         self.records.view.floor_for(&creation.settings.name, &self.cluster, self.now)
     }
 
+    /// Creates a volume whose numbers start above `floor`, with the first `reserved` of them reserved.
     /// With no floor, the volume counts within the epoch that its settings name.
     fn create_volume(
         &mut self,
@@ -142,7 +151,8 @@ impl Edit<'_> {
         reserved: u64,
     ) -> Outcome {
         let Creation { mut settings, limits, initial, owner, .. } = creation;
-        // It may stand in for a volume that a recovery has lost.
+        // The volume may replace one whose record a recovery has lost, so each recovery raises its
+        // epoch.
         let epoch = &mut settings.shape.version_epoch;
         epoch.0 = epoch.0.saturating_add(self.cluster.revision.recoveries());
         let view = &self.records.view;
@@ -194,7 +204,8 @@ impl Edit<'_> {
         Ok(())
     }
 
-    /// Gives a volume that is about to be deleted a record of its numbers, if it has none.
+    /// Gives a volume that is about to be deleted a [`Numbering`], if it has none, so that the next
+    /// volume of its name can start above it.
     fn write_off_numbers(&mut self, id: VolumeId) -> Outcome {
         let view = self.records.view.clone();
         let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
@@ -250,6 +261,8 @@ impl Edit<'_> {
         Ok(())
     }
 
+    /// Removes a volume with its placements and grants. A [`RetiredVolume`] holds its name for as long
+    /// as its replicas could still serve.
     fn delete_volume(&mut self, id: VolumeId) -> Outcome {
         let view = self.records.view.clone();
         let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
@@ -272,6 +285,7 @@ impl Edit<'_> {
         Ok(())
     }
 
+    /// Removes the nodes that `is_released` accepts from the holders of these deleted volumes.
     fn release(&mut self, volumes: &[VolumeId], is_released: impl Fn(NodeId) -> bool) {
         for id in volumes {
             if let Some(mut retired) = self.records.view.retired.get(id).cloned() {
@@ -281,7 +295,8 @@ impl Edit<'_> {
         }
     }
 
-    /// Keeps the record for as long as the volume can serve.
+    /// Stores a deleted volume's record while its holders could still form a quorum. After that it
+    /// removes the record, which frees the name.
     fn retire(&mut self, retired: RetiredVolume) {
         if retired.can_serve() { self.records.put(retired) } else { self.records.remove(&retired) }
     }
@@ -298,6 +313,7 @@ impl Edit<'_> {
         Ok(())
     }
 
+    /// Ends a partition's pending move, unless the partition has been placed again meanwhile.
     fn arrive(&mut self, arrival: Arrival) {
         let placement = self.records.view.placements.get(&arrival.partition);
         if let Some(reached) = placement.filter(|found| found.revision == arrival.revision) {

@@ -10,46 +10,49 @@ use super::{NodeList, VolumeId};
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
 
-/// The log index of the command that last changed something, below a count of recoveries. A command
-/// that was decided on an earlier revision is refused.
+/// Identifies the command that last changed a record. A command that was decided on an earlier revision
+/// is refused. The low bits are the log index, and the high bits count the metadata group's recoveries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Revision(pub(super) Index);
 
 impl Revision {
     const INDEX_BITS: u32 = 45;
 
-    /// After a recovery it outranks all that the lost nodes may have gone on to.
+    /// The revision that a command gives to what it changes. A recovery can take the log back, so the
+    /// count of recoveries makes the revision higher than any that the lost nodes may have reached.
     pub(super) fn of(command: &Command) -> Self {
         Self(command.index() + (u64::from(command.recoveries()) << Self::INDEX_BITS))
     }
 
+    /// How many times the metadata group had been recovered at this revision.
     pub(crate) fn recoveries(self) -> u8 {
         (self.0.0 >> Self::INDEX_BITS) as u8
     }
 }
 
+/// The one record of the cluster's identity, settings and id allocators.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Cluster {
     pub(crate) name: String,
-    /// Tells it from another cluster that was founded with the same name and nodes.
+    /// Distinguishes the cluster from another that was founded with the same name and nodes.
     pub(crate) uuid: Uuid,
     pub(crate) created: Timestamp,
-    /// Of any record.
+    /// The revision of the latest change to any record.
     pub(crate) revision: Revision,
     /// The revision of the nodes' records.
     pub(crate) nodes_revision: Revision,
-    /// No volume is created, and nothing is moved for the sake of balance.
+    /// While this is set, no volume is created, and nothing is moved for the sake of balance.
     pub(crate) is_frozen: bool,
     pub(crate) next_volume: VolumeId,
     /// Every id below this has been given out, and none is given out twice.
     pub(crate) next_partition: PartitionId,
-    /// The lives that recoveries have given up.
+    /// The incarnations of nodes that recoveries have given up.
     pub(crate) lost: NodeList,
 }
 
 versioned!(Cluster, "cluster record", 1);
 
-/// How often each node serves a route.
+/// A limit on how many requests to one route each node serves in a second.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RateLimit {
     /// The route's operation id in the API's description, in lower case.

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{View, Volume};
 use crate::base::format::versioned;
 
-/// A grant is removed with its user or its volume, so it never passes to a later one of that name.
+/// One user's permission on one volume. A grant is removed with its user or its volume, so it never
+/// passes to a later one of the same name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Grant {
     pub(crate) user: UserId,

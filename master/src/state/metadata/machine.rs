@@ -1,6 +1,7 @@
-//! The state machine of the metadata group.
+//! The state machine of the metadata group. It applies commands to the records, and publishes the
+//! resulting [`View`].
 //!
-//! A view is published only whole: never in the middle of a command or of a restore.
+//! A view is published only when it is complete: never in the middle of a command or of a restore.
 
 use std::io::{self, Read};
 use std::sync::Arc;
@@ -18,13 +19,15 @@ use crate::base::format;
 use crate::base::timestamp::Timestamp;
 use crate::store::{Space, Store, Table};
 
+/// This node's replica of the metadata, as the library drives it.
 pub(crate) struct MetadataFsm {
     records: Records,
-    /// It is not part of the replicated state.
+    /// The nodes' latest reports. They arrive as queries, and are not part of the replicated state.
     reports: Mutex<NodeReports>,
-    /// The latest view, to route by.
+    /// Publishes the view after each command. Requests are routed by this view.
     pub(crate) applied: watch::Sender<Arc<View>>,
-    /// The latest view that syncing the store makes durable, to create and delete replicas by.
+    /// Publishes the view once its changes are staged, so that syncing the store makes it durable.
+    /// Replicas are created and deleted by this view.
     pub(crate) staged: watch::Sender<Arc<View>>,
 }
 
@@ -39,6 +42,7 @@ impl MetadataFsm {
         &self.records.view
     }
 
+    /// Sends the current view to a channel, unless the channel has it already.
     fn publish(&self, to: &watch::Sender<Arc<View>>) {
         if !Arc::ptr_eq(&to.borrow(), &self.records.view) {
             to.send_replace(Arc::clone(&self.records.view));
@@ -60,7 +64,8 @@ impl StateMachine for MetadataFsm {
         Ok(format::encode(&answer).into())
     }
 
-    /// It is copied, not frozen: nothing may keep a staged view from becoming durable.
+    /// Copies the records into memory. A frozen snapshot would hold later changes back from the disk,
+    /// and nothing may keep a staged view from becoming durable.
     fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
         Ok(self.records.space.copy()?)
     }

@@ -1,8 +1,9 @@
-//! The record of a node.
+//! The record of a node, and the mapping between node numbers and Raft ids.
 //!
-//! An operator knows a node by its number, which outlives its disks. Raft knows it by an id that
-//! names one *life* of that number. A node that comes back empty begins a new life, so to every
-//! partition it is a stranger, and nothing that the lost disk promised is taken to be its own.
+//! An operator knows a node by its number, which outlives its disks. Raft knows it by an id that names
+//! one *incarnation* of that number. A node that comes back with an empty disk begins a new
+//! incarnation. Every partition then treats it as a different node, and so does not count on it for the
+//! votes and acknowledgements that the lost disk gave.
 
 use raftstore::NodeId;
 use raftstore_api::{Address, NodeNumber, Zone};
@@ -13,9 +14,9 @@ use super::View;
 use crate::base::format::versioned;
 use crate::state::planner::{ClusterSize, Health, NodeInfo, Vote};
 
-/// An id is this times the count of earlier lives, plus the number.
+/// A Raft id is the node's number, plus this constant times the count of earlier incarnations.
 const IDS_PER_INCARNATION: u64 = NodeNumber::MAX + 1;
-/// How many lives a node skips when a recovery gives it up.
+/// How many incarnations a node skips when a recovery gives it up.
 const INCARNATIONS_PER_RECOVERY: u64 = 100;
 
 /// The number by which operators know the node with this Raft id.
@@ -28,18 +29,20 @@ pub(crate) fn first_incarnation(number: NodeNumber) -> NodeId {
     NodeId(number.get())
 }
 
-/// How far one life of a node has come.
+/// Where one incarnation of a node is, between joining the cluster and leaving it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Stage {
     /// An empty folder may join with this number.
     Expected,
+    /// The node has joined.
     Member,
-    /// Its replicas and its vote are being moved to others.
+    /// The node's replicas and its metadata vote are being moved to other nodes.
     Leaving,
-    /// The record stays, so that the id is never given out again.
+    /// The node has left. Its record stays, so that its id is never given out again.
     Removed,
 }
 
+/// What the metadata records of a node number's latest incarnation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NodeRecord {
     pub(crate) id: NodeId,
@@ -47,13 +50,15 @@ pub(crate) struct NodeRecord {
     pub(crate) zone: Zone,
     pub(crate) stage: Stage,
     pub(crate) health: Health,
-    /// Its disk has no room for more replicas.
+    /// The node's disk has no room for more replicas.
     pub(crate) is_full: bool,
-    /// It may not have met every other member: they have not all been up at once since it joined.
+    /// The node may not have met every other member, because they have not all been up at once since it
+    /// joined.
     pub(crate) is_new: bool,
     pub(crate) vote: Vote,
-    /// Each names a folder that has joined with this number, the latest last. That one may ask again
-    /// if the answer is lost, and none may begin another life. A founder's folder has none.
+    /// The tickets (random ids) of the data folders that have joined with this number, the latest last.
+    /// The latest folder may repeat its join request if the answer is lost, and none of them may begin
+    /// another incarnation. A founder's folder is not listed.
     pub(crate) tickets: Vec<Uuid>,
 }
 
@@ -83,18 +88,19 @@ impl NodeRecord {
         }
     }
 
-    /// Ends this life, and waits for the next. What the operator has said of the node stays.
+    /// The record that ends this incarnation and expects the next. The operator's settings carry over.
     pub(crate) fn next_incarnation(&self) -> Self {
         let next = Self::expected(NodeId(self.id.0 + IDS_PER_INCARNATION), self.address.clone());
         Self { zone: self.zone.clone(), vote: self.vote, tickets: self.tickets.clone(), ..next }
     }
 
-    /// The id just below this life's, which is no less than that of any life before it.
+    /// The id one incarnation below this one. No earlier incarnation has a higher id.
     pub(crate) fn previous_incarnation(&self) -> Option<NodeId> {
         self.id.0.checked_sub(IDS_PER_INCARNATION).map(NodeId)
     }
 
-    /// The same after a recovery, which may have lost the record of some later lives.
+    /// Like [`next_incarnation`](Self::next_incarnation), but skips many ids. A recovery may have lost
+    /// the records of some later incarnations, and their ids must not be used again.
     pub(crate) fn incarnation_after_recovery(&self) -> Self {
         Self {
             id: NodeId(self.id.0 + INCARNATIONS_PER_RECOVERY * IDS_PER_INCARNATION),
@@ -106,11 +112,12 @@ impl NodeRecord {
         number_of(self.id)
     }
 
-    /// Whether it has joined, and has not left.
+    /// Whether the node has joined, and has not left.
     pub(crate) fn takes_part(&self) -> bool {
         matches!(self.stage, Stage::Member | Stage::Leaving)
     }
 
+    /// Describes the node to the planner.
     pub(crate) fn info(&self) -> NodeInfo<'_> {
         let is_leaving = self.stage == Stage::Leaving;
         NodeInfo {
@@ -130,6 +137,7 @@ impl NodeRecord {
 }
 
 impl View {
+    /// How many nodes the cluster is meant to have: all but those that are leaving or removed.
     pub(crate) fn size(&self) -> ClusterSize {
         ClusterSize(self.listed().filter(|node| node.stage != Stage::Leaving).count())
     }

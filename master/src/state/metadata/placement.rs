@@ -1,8 +1,9 @@
-//! Where partitions should be.
+//! The records of which nodes each partition should be on.
 //!
-//! A volume's birth places all its partitions by one short pattern, and never changes: founders that
-//! disagreed would be separate groups with one id. Only a partition that has been placed again since
-//! has a record of its own.
+//! A volume's [`InitialPlacement`] places all its partitions by one short pattern. It never changes,
+//! because it names each partition's founders: founders that disagreed on the membership would form
+//! separate Raft groups with one id. Only a partition that has been placed again has a [`Placement`]
+//! record of its own. [`Placed`] combines the two.
 
 use std::ops::{Deref, Range};
 
@@ -14,7 +15,7 @@ use super::{Revision, Volume};
 use crate::base::format::versioned;
 use crate::state::planner::PartitionState;
 
-/// Distinct nodes. Where they are a partition's, the first is to lead.
+/// A list of distinct nodes. In a partition's list, the first is the preferred leader.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NodeList(pub(crate) Vec<NodeId>);
 
@@ -32,20 +33,24 @@ impl FromIterator<NodeId> for NodeList {
     }
 }
 
-/// How many of these voters are a quorum.
+/// The size of a quorum among this many voters.
 pub(crate) fn majority(voters: usize) -> usize {
     voters / 2 + 1
 }
 
+/// Whether two lists of distinct nodes are equal but for their order.
 pub(crate) fn are_same_nodes(these: &[NodeId], those: &[NodeId]) -> bool {
     these.len() == those.len() && these.iter().all(|node| those.contains(node))
 }
 
+/// The ids of a volume's partitions, and the nodes that each was created on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct InitialPlacement {
+    /// The id of the first partition. The others follow consecutively, and a partition's position among
+    /// them is its *slot*.
     pub(crate) first: PartitionId,
     pub(crate) partitions: u32,
-    /// The founders of the first partitions, which repeat for the rest. It is not empty.
+    /// The founders of the first partitions. The pattern repeats for the rest, and is never empty.
     pub(crate) pattern: Vec<NodeList>,
 }
 
@@ -67,15 +72,15 @@ impl InitialPlacement {
     }
 }
 
-/// Where a partition should be, in place of where it was born.
+/// Where a partition should be. The record overrides the volume's initial placement.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Placement {
     pub(crate) partition: PartitionId,
     pub(crate) revision: Revision,
     pub(crate) nodes: NodeList,
-    /// Present until the partition's members are `nodes`.
+    /// The move towards `nodes`, until the partition reports that they are its members.
     pub(crate) pending_move: Option<PendingMove>,
-    /// An operator chose it. Balancing leaves it alone, and it keeps its number of replicas.
+    /// An operator chose the placement. Balancing leaves it alone, and it keeps its number of replicas.
     pub(crate) is_pinned: bool,
 }
 
@@ -84,9 +89,10 @@ versioned!(Placement, "placement record", 1);
 /// A move that is under way.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PendingMove {
-    /// The members before it.
+    /// The partition's members before the move.
     pub(crate) from: NodeList,
-    /// Those, and every node that it has been aimed at: any of them may be a member by now.
+    /// The nodes in `from`, and every node that has been a target of the move, which can be redirected.
+    /// Any of them may be a member at present.
     pub(crate) involved: NodeList,
 }
 
@@ -103,17 +109,18 @@ impl<'a> Placed<'a> {
         self.volume.partition(self.slot)
     }
 
-    /// The first is to lead.
+    /// The nodes that the partition should be on, the preferred leader first.
     pub(crate) fn nodes(self) -> &'a [NodeId] {
         self.placement
             .map_or_else(|| self.volume.initial.founders(self.slot), |placed| &placed.nodes)
     }
 
+    /// The revision of the partition's placement, which is zero for an initial placement.
     pub(crate) fn revision(self) -> Revision {
         self.placement.map_or_else(Revision::default, |placement| placement.revision)
     }
 
-    /// Whether it has ever been placed again.
+    /// Whether the partition has a [`Placement`] record of its own.
     pub(crate) fn has_been_placed_again(self) -> bool {
         self.placement.is_some()
     }
@@ -126,21 +133,23 @@ impl<'a> Placed<'a> {
         self.placement?.pending_move.as_ref()
     }
 
-    /// The nodes that it was last known to have reached.
+    /// The last members that the partition is known to have had: during a move, those from before it.
     pub(crate) fn settled_nodes(self) -> &'a [NodeId] {
         self.pending_move().map_or_else(|| self.nodes(), |pending_move| &pending_move.from)
     }
 
-    /// Every node that may have a member of it.
+    /// Every node that may be a member of the partition.
     pub(crate) fn involved(self) -> &'a [NodeId] {
         self.pending_move().map_or_else(|| self.nodes(), |pending_move| &pending_move.involved)
     }
 
-    /// The sets of voters that it may need a majority of.
+    /// The voters before and after the pending move. The partition may need a majority of each set.
+    /// With no move, the two sets are the same.
     pub(crate) fn voter_sets(self) -> [&'a [NodeId]; 2] {
         [self.settled_nodes(), self.nodes()]
     }
 
+    /// Describes the partition to the planner.
     pub(crate) fn planner_state(self) -> PartitionState<'a> {
         let (nodes, is_pinned) = (self.nodes(), self.is_pinned());
         PartitionState {
@@ -153,7 +162,8 @@ impl<'a> Placed<'a> {
         }
     }
 
-    /// The record that sends it to `nodes`.
+    /// Builds the record that places the partition on `nodes`. Merely reordering the nodes starts no
+    /// move, and a move that is already pending keeps its origin.
     pub(super) fn aimed_at(
         self,
         nodes: NodeList,

@@ -1,7 +1,9 @@
-//! The commands of the metadata group, and their outcomes. New operations are new variants.
+//! The commands of the metadata group, and their outcomes. To add an operation, add a variant at the
+//! end.
 //!
-//! Policy is not here, since every release must apply a command alike. Whoever proposes one has
-//! decided it on a view, and it carries the revisions that the decision rests on.
+//! Commands carry decisions, not policy, because every release must apply a command in the same way.
+//! The proposer decides on a view, and puts in the command the revisions that the decision rests on. If
+//! one of them has changed by the time the command is applied, it gets [`Refusal::Overtaken`].
 
 use raftstore::{NodeId, PartitionId};
 use raftstore_api::users::Permission;
@@ -16,21 +18,27 @@ use super::{
 use crate::base::format::versioned;
 use crate::state::kv::Watermark;
 
+/// A command in the metadata group's log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Change {
-    /// Any founder may propose it. The first one counts, and the rest change nothing.
+    /// Creates the cluster's record and those of its founders. Any founder may propose it. The first
+    /// such command counts, and the rest change nothing.
     Found {
         name: String,
         uuid: Uuid,
         nodes: Vec<NodeRecord>,
     },
+    /// Adds or replaces the records of these nodes, and leaves the others as they are.
     SetNodes {
         nodes_revision: Revision,
         nodes: Vec<NodeRecord>,
     },
+    /// Freezes or thaws the cluster. See [`Cluster::is_frozen`](super::Cluster::is_frozen).
     SetFrozen(bool),
-    /// Only in the logs of release 0.1. The volume takes no notice of earlier ones of its name.
+    /// Creates a volume whose numbers ignore those of earlier volumes of its name. Only release 0.1
+    /// logged this.
     CreateVolumeV1(Creation),
+    /// Replaces a volume's limits.
     UpdateVolume {
         nodes_revision: Revision,
         name: VolumeName,
@@ -39,19 +47,20 @@ pub(crate) enum Change {
         /// Hands the partitions that an operator placed back to the planner.
         unpin: bool,
     },
-    /// Only in the logs of release 0.1. It leaves no record of the volume's numbers.
+    /// Deletes a volume, and leaves no record of its numbers. Only release 0.1 logged this.
     DeleteVolumeV1(VolumeId),
     /// The node has stopped its replicas of these deleted volumes, and will never start them again.
     Released {
         node: NodeId,
         volumes: Vec<VolumeId>,
     },
-    /// It takes effect whole, or not at all.
+    /// Gives partitions new placements. Either all the orders take effect, or none does.
     Place {
         nodes_revision: Revision,
         orders: Vec<Order>,
     },
-    /// Those whose placement has changed again are passed over.
+    /// Ends the pending moves of these partitions. An arrival is ignored if its partition's placement
+    /// has changed again.
     Arrived(Vec<Arrival>),
     CreateUser(Profile),
     DeleteUser(UserId),
@@ -59,23 +68,25 @@ pub(crate) enum Change {
     RemoveRateLimit {
         route: String,
     },
-    /// Only in the logs of release 0.1. The volume's epoch is in its settings.
+    /// Begins a restore, with the volume's epoch given in its settings. Only release 0.1 logged this.
     BeginRestoreV1(Creation, BackupId),
-    /// These volumes are filled. It takes effect whole, or not at all.
+    /// Marks these volumes as fully restored, so that they start to serve: all of them, or none.
     FinishRestore(Vec<VolumeId>),
-    /// A recovery has given these lives up, and the other records now say so.
+    /// Records that a recovery has given up these incarnations of nodes. It is proposed last, once the
+    /// node records and the placements reflect the loss.
     WriteOff(NodeList),
     /// Creates a volume whose numbers are above those of all earlier volumes of its name.
     CreateVolume(Creation),
+    /// Deletes a volume, and keeps a record of its numbers for the next volume of its name.
     DeleteVolume(VolumeId),
-    /// Creates a volume that serves nothing until it has been filled from the backup. Its numbers
-    /// are above `floor` too.
+    /// Creates a volume that serves nothing until it has been filled from the backup. Its numbers are
+    /// above those of earlier volumes of its name, and above `floor`.
     BeginRestore {
         creation: Creation,
         backup: BackupId,
         floor: Watermark,
     },
-    /// Lets clients be shown a live volume's numbers up to `ceiling`.
+    /// Raises a live volume's reservation, so that clients may be shown its numbers up to `ceiling`.
     ReserveNumbers {
         volume: VolumeId,
         ceiling: Watermark,
@@ -86,22 +97,24 @@ pub(crate) enum Change {
         revision: Revision,
         owner: UserId,
     },
-    /// Replaces these users' grants on a volume, and `None` revokes one. It takes effect whole, or
-    /// not at all.
+    /// Replaces these users' grants on a volume, where `None` revokes a grant. Either all the grants
+    /// change, or none does.
     SetGrants {
         volume: VolumeId,
         grants: Vec<(UserId, Option<Permission>)>,
     },
 }
 
+/// Everything that is needed to create a volume.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Creation {
     pub(crate) nodes_revision: Revision,
     pub(crate) settings: VolumeSettings,
     pub(crate) limits: VolumeLimits,
-    /// Its first id must be the next one, so no other volume has been placed meanwhile.
+    /// Where the partitions start. Its first id must be the cluster's next partition id, which proves
+    /// that no other volume has been created since the proposer's view.
     pub(crate) initial: InitialPlacement,
-    /// Made a user too, unless there is one of that id.
+    /// The volume's owner, which is created as a user unless a user of that id exists.
     pub(crate) owner: Profile,
 }
 
@@ -111,19 +124,20 @@ versioned!(Change, "metadata command", 1);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Order {
     pub(crate) partition: PartitionId,
-    /// Of the placement that it replaces.
+    /// The revision of the placement that this order replaces.
     pub(crate) revision: Revision,
     pub(crate) nodes: NodeList,
     pub(crate) is_pinned: bool,
 }
 
-/// A partition has committed the members that this revision of its placement asks for.
+/// A report that a partition has committed the members which this revision of its placement asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Arrival {
     pub(crate) partition: PartitionId,
     pub(crate) revision: Revision,
 }
 
+/// The reply to a [`Change`].
 pub(crate) type Outcome = Result<(), Refusal>;
 
 versioned!(Outcome, "metadata reply", 1);
@@ -133,6 +147,7 @@ versioned!(Outcome, "metadata reply", 1);
 pub(crate) enum Refusal {
     #[error("no leader: the cluster has not been founded yet")]
     NotFounded,
+    /// A concurrent change superseded the view that the command was decided on.
     #[error("other changes kept overtaking this one, and it was not made: try again")]
     Overtaken,
     #[error("a partition needs one node or more, each named once")]

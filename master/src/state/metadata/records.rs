@@ -1,7 +1,8 @@
-//! Keeps the metadata's records in the store and their view in memory the same.
+//! Keeps the metadata's records in the store and their [`View`] in memory in step.
 //!
-//! A record enters a view in one way only, whether it is new or is being loaded, so a node that has
-//! restarted or been restored has the view of one that has not.
+//! A record enters a view only through [`Record::enter`], whether a command has just written it or it
+//! is being loaded. So a node that has restarted or restored a snapshot has the same view as one that
+//! has not.
 
 use std::io;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use super::{
 use crate::base::format::{self, Format};
 use crate::store::{Space, Table};
 
+/// The metadata's tables in the store, and the view that mirrors them.
 pub(super) struct Records {
     pub(super) space: Space,
     pub(super) view: Arc<View>,
@@ -28,6 +30,7 @@ impl Records {
         Ok(records)
     }
 
+    /// Rebuilds the view from the store.
     pub(super) fn reload(&mut self) -> io::Result<()> {
         self.view = Arc::default();
         self.load::<Cluster>()?;
@@ -50,6 +53,8 @@ impl Records {
         Ok(())
     }
 
+    /// Adds or replaces a record, in the store and in the view. A view that is shared, as a published
+    /// one is, is copied first and so never changes.
     pub(super) fn put<R: Record>(&mut self, record: R) {
         self.space.put(R::TABLE, &record.key(), format::encode(&record));
         record.enter(Arc::make_mut(&mut self.view));
@@ -61,13 +66,18 @@ impl Records {
     }
 }
 
+/// A kind of metadata record: where it is stored, and how it appears in a view.
 pub(super) trait Record: Format + Serialize + DeserializeOwned {
     const TABLE: Table;
+    /// The record's key within its table.
     fn key(&self) -> Vec<u8>;
+    /// Adds the record to the view and its indexes, in place of any record with the same key.
     fn enter(self, view: &mut View);
 }
 
+/// A kind of record that can be deleted.
 pub(super) trait Removable: Record {
+    /// Removes the record from the view and its indexes.
     fn leave(&self, view: &mut View);
 }
 

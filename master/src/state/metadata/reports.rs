@@ -1,7 +1,8 @@
 //! What the nodes report of their load and disks, kept in memory by the metadata group's leader.
 //!
-//! A report travels as a query, so it never touches the log. A node sends only the sizes that have
-//! changed, and numbers its reports: a leader that has missed one, as a new leader has, asks for all.
+//! A report travels as a query, so it never touches the log. A node sends only the partition sizes that
+//! have changed, and numbers its reports. A leader that has missed a report, as a new leader has, asks
+//! the node to start again with all its sizes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -16,19 +17,21 @@ use crate::state::planner::Health;
 use crate::state::usage::Usage;
 
 pub(crate) const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-/// A node whose last report is older than this has missed some.
+/// A report is fresh for this long. A node whose last report is older has missed several.
 const FRESH: Duration = Duration::from_secs(4);
 
+/// The figures that a node reports about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Gauges {
-    /// Of the file system that holds the store.
+    /// The size of the file system that holds the store.
     pub(crate) total_bytes: u64,
     pub(crate) free_bytes: u64,
     pub(crate) is_disk_full: bool,
-    /// Of volumes' partitions: how many replicas run, and how many of them lead.
+    /// How many replicas of volumes' partitions run on the node.
     pub(crate) running: u32,
+    /// How many of those replicas are leaders.
     pub(crate) leading: u32,
-    /// The first of the replicas that have failed, did not open, or are being rebuilt.
+    /// The replicas that have failed, did not open, or are being rebuilt. A long list is cut short.
     pub(crate) stopped: Vec<PartitionId>,
 }
 
@@ -38,6 +41,7 @@ impl Gauges {
     }
 }
 
+/// One node's periodic report to the metadata group's leader.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Report {
     pub(crate) node: NodeId,
@@ -47,19 +51,24 @@ pub(crate) struct Report {
     pub(crate) sizes: Vec<(PartitionId, Usage)>,
 }
 
+/// A query to the metadata group.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Question {
     Report(Report),
+    /// Asks for a [`Summary`] of all the reports.
     Summary,
-    /// The size of each replica of one partition.
+    /// Asks for the size of each replica of one partition.
     Sizes(PartitionId),
 }
 
 versioned!(Question, "metadata query", 1);
 
+/// The reply to a [`Question`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Answer {
+    /// The report was accepted.
     Noted,
+    /// The leader lacks the report before this one, so the node must start again from report 0.
     StartAgain,
     Summary(Summary),
     Sizes(BTreeMap<NodeNumber, u64>),
@@ -67,14 +76,15 @@ pub(crate) enum Answer {
 
 versioned!(Answer, "answer to a metadata query", 1);
 
+/// The latest reports of all nodes, with the partitions' sizes added up by volume.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Summary {
     /// Each member's last report, and its age.
     pub(crate) nodes: BTreeMap<NodeNumber, (Gauges, Duration)>,
-    /// The bytes of keys and values, counted once however many replicas hold them. A volume is left out
-    /// if it has a partition none of whose nodes has reported.
+    /// Each volume's bytes of keys and values, counted once however many replicas hold them. A volume
+    /// is left out if it has a partition none of whose nodes has reported.
     pub(super) volumes: BTreeMap<VolumeId, u64>,
-    /// Every node that is up has reported lately, or has had the time to.
+    /// Every node that is up has reported lately, or has had enough time to do so.
     pub(crate) is_complete: bool,
 }
 
@@ -100,6 +110,7 @@ impl Summary {
     }
 }
 
+/// A node's latest report, with the sizes accumulated from all its reports since report 0.
 struct LastReport {
     number: u64,
     heard: Instant,
@@ -107,12 +118,15 @@ struct LastReport {
     sizes: HashMap<PartitionId, Usage>,
 }
 
+/// The reports that this replica has received.
 #[derive(Default)]
 pub(super) struct NodeReports {
     latest: BTreeMap<NodeId, LastReport>,
-    /// From when until when reports have been arriving without a long gap.
+    /// The start and the end of the latest period in which reports arrived with no gap as long as
+    /// [`FRESH`]. Once that period is longer than `FRESH`, a silent node has had time to report.
     listened: Option<(Instant, Instant)>,
-    /// The volumes' sizes, as of a revision. A report that changes one keeps it right.
+    /// A cache of the volumes' sizes, which is valid for one revision of the view. A report that
+    /// changes a size adjusts the total.
     totals: Option<(Revision, BTreeMap<VolumeId, u64>)>,
 }
 
@@ -130,6 +144,7 @@ impl NodeReports {
         }
     }
 
+    /// Takes in a report, unless the one before it was missed.
     fn post(&mut self, report: Report, view: &View, now: Instant) -> Answer {
         let Report { node, number, gauges, sizes: changes } = report;
         let sizes = match self.latest.get_mut(&node) {
@@ -180,6 +195,7 @@ impl NodeReports {
         Summary { is_complete, ..summary }
     }
 
+    /// Drops what was reported of deleted partitions, and by incarnations that have ended.
     fn forget(&mut self, view: &View) {
         let deleted = view.deleted_partitions();
         self.latest.retain(|&node, last| {
@@ -188,7 +204,8 @@ impl NodeReports {
         });
     }
 
-    /// As the replica that has applied most of its log says. An empty replica says nothing.
+    /// A partition's size, according to the replica that has applied the most of its log. Returns
+    /// `None` if none of its nodes has reported. An empty replica reports no size, so no size means 0.
     fn size(&self, placed: Placed) -> Option<u64> {
         let last = |node| self.latest.get(node);
         placed.settled_nodes().iter().find_map(last)?;

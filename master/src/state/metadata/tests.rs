@@ -1,4 +1,5 @@
-//! The metadata's formats, its state machine and its board, with no Raft.
+//! Tests the metadata's formats, its state machine and the node reports, with no Raft. This file has
+//! the helpers that those tests share.
 
 mod formats;
 mod machine;
@@ -58,7 +59,7 @@ impl Replica {
         Self { index: machine.durable_index().unwrap(), machine, folder }
     }
 
-    /// With a node in each of the zones, numbered from 1.
+    /// Founds a cluster with one node for each entry of `zones`, numbered from 1.
     pub(crate) fn founded(zones: &[&str]) -> Self {
         let mut replica = Self::open(TempDir::new().unwrap());
         let in_zone =
@@ -81,6 +82,7 @@ impl Replica {
         self.machine.staged.borrow().clone()
     }
 
+    /// Builds the command that creates a volume, from the current view, without applying it.
     fn creation(&self, name: &str, pattern: &[&[u64]], partitions: u32) -> Change {
         let (view, replicas) = (self.view(), pattern[0].len() as u8);
         let pattern = pattern.iter().map(|nodes| list(nodes)).collect();
@@ -97,6 +99,7 @@ impl Replica {
         self.apply(self.creation(name, pattern, partitions))
     }
 
+    /// Builds the command that pins a partition to `nodes`, from the current view, without applying it.
     fn placing(&self, partition: u64, nodes: &[u64]) -> Change {
         let (view, partition) = (self.view(), PartitionId(partition));
         let revision = view.partition(partition).unwrap().revision();

@@ -1,4 +1,4 @@
-//! The record of a user.
+//! The record of a user, with the keys that it authenticates by.
 
 use raftstore_api::{AccessKey, SecretKey, UserId};
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ pub(crate) enum UserKind {
     Normal,
 }
 
-/// What a user's creator chooses.
+/// The parts of a user's record that its creator chooses.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Profile {
     pub(crate) id: UserId,
@@ -35,7 +35,7 @@ impl Profile {
     }
 }
 
-/// A change to a profile. What is `None` stays as it is.
+/// A change to a profile. A field that is `None` stays as it is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ProfileUpdate {
     pub(crate) kind: Option<UserKind>,
@@ -56,6 +56,7 @@ impl ProfileUpdate {
     }
 }
 
+/// A user's stored record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct User {
     pub(crate) profile: Profile,

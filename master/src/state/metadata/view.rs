@@ -1,8 +1,8 @@
 //! The metadata in memory, as of one point in the group's log.
 //!
-//! A view may be behind, but it is always whole. Ids are never reused, so what it says is deleted
-//! stays deleted, and of later ids it says nothing. Views share structure, so a new one costs only
-//! what has changed.
+//! A view may be out of date, but it is always consistent. Ids are never reused, so what a view shows
+//! as deleted stays deleted; about ids that were given out later it says nothing. Views share
+//! structure, so a new one costs only what has changed.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,17 +18,19 @@ use super::{
 };
 use crate::state::planner::{Health, NodeInfo};
 
+/// All the metadata's records, with indexes over them. A view never changes once it is published.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct View {
     /// `None` until the cluster is founded.
     pub(crate) cluster: Option<Cluster>,
-    /// The latest life of every number that has ever been used.
+    /// The latest incarnation of every node number that has ever been used.
     pub(crate) nodes: OrdMap<NodeNumber, NodeRecord>,
     pub(crate) volumes: OrdMap<VolumeName, Arc<Volume>>,
     pub(super) volumes_by_first_partition: OrdMap<PartitionId, Arc<Volume>>,
     pub(crate) retired: OrdMap<VolumeId, RetiredVolume>,
+    /// The placements that have replaced an initial placement.
     pub(super) placements: OrdMap<PartitionId, Placement>,
-    /// The partitions whose placement has a journey.
+    /// The partitions that have a pending move.
     pub(crate) moving: OrdSet<PartitionId>,
     pub(crate) users: OrdMap<UserId, User>,
     pub(super) users_by_key: OrdMap<AccessKey, UserId>,
@@ -39,7 +41,7 @@ pub(crate) struct View {
 }
 
 impl View {
-    /// Orders views: a later one has a higher revision.
+    /// The revision of the last command that changed the view. A later view has a higher revision.
     pub(crate) fn revision(&self) -> Revision {
         self.cluster.as_ref().map_or_else(Revision::default, |cluster| cluster.revision)
     }
@@ -53,7 +55,7 @@ impl View {
         self.cluster.as_ref().is_some_and(|cluster| cluster.is_frozen)
     }
 
-    /// The lives that recoveries have given up.
+    /// The incarnations that recoveries have given up.
     pub(crate) fn lost_nodes(&self) -> &[NodeId] {
         self.cluster.as_ref().map_or(&[], |cluster| &cluster.lost)
     }
@@ -80,7 +82,8 @@ impl View {
         self.member(id).is_some_and(|node| node.health == Health::Up)
     }
 
-    /// Whether this life of a node is over. That is never undone, so an old view can be trusted.
+    /// Whether this incarnation of a node has been removed or replaced. That is never undone, so a
+    /// `true` from an old view can be trusted.
     pub(crate) fn has_ended(&self, id: NodeId) -> bool {
         let latest = self.nodes.get(&number_of(id));
         latest.is_some_and(|node| node.id > id || (node.id == id && node.stage == Stage::Removed))
@@ -90,7 +93,7 @@ impl View {
         self.members().map(NodeRecord::info).collect()
     }
 
-    /// A node's `host:port`, or CubeFS's empty string for none.
+    /// A node's `host:port`. For no node it is the empty string, as in CubeFS's API.
     pub(crate) fn address(&self, node: Option<NodeId>) -> &str {
         let record = node.and_then(|node| self.nodes.get(&number_of(node)));
         record.map_or("", |record| record.address.as_str())
@@ -108,6 +111,7 @@ impl View {
         self.volumes.values().filter(move |volume| volume.settings.owner == *owner)
     }
 
+    /// The volume's partition number `slot`, with its placement.
     pub(crate) fn placed<'a>(&'a self, volume: &'a Volume, slot: u32) -> Placed<'a> {
         Placed { volume, slot, placement: self.placements.get(&volume.partition(slot)) }
     }
@@ -131,7 +135,7 @@ impl View {
         volumes.into_iter().flat_map(|volume| self.partitions_of(volume))
     }
 
-    /// The ids that were given to volumes since deleted.
+    /// The partition ids of the volumes that have been deleted: the gaps between those of live volumes.
     pub(crate) fn deleted_partitions(&self) -> Deleted {
         let live =
             || self.volumes_by_first_partition.values().map(|found| found.initial.id_range());
@@ -143,7 +147,7 @@ impl View {
     }
 }
 
-/// Runs of partition ids, in order.
+/// The ids of deleted partitions, as ranges in ascending order.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Deleted(pub(crate) Vec<Range<PartitionId>>);
 

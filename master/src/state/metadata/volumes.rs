@@ -11,11 +11,11 @@ use crate::base::timestamp::Timestamp;
 use crate::state::kv::{RouteEpoch, Shape, Watermark};
 use crate::state::planner::FEWEST_TOLERANT;
 
-/// Tells a volume from an earlier one of the same name.
+/// A volume's id, which is never reused. It distinguishes the volume from an earlier one of its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct VolumeId(pub(crate) u64);
 
-/// What a volume's creator chooses. Only the owner can change later.
+/// The settings that are chosen when a volume is created. Of these, only `owner` can change later.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct VolumeSettings {
     pub(crate) name: VolumeName,
@@ -23,14 +23,14 @@ pub(crate) struct VolumeSettings {
     pub(crate) shape: Shape,
 }
 
-/// What can change in a volume's life.
+/// The properties of a volume that an update can change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct VolumeLimits {
     pub(crate) description: String,
     pub(crate) capacity_gib: u32,
     /// How many replicas each partition is to have.
     pub(crate) replicas: u8,
-    /// It was last seen to have reached its capacity.
+    /// The volume had reached its capacity when it was last measured.
     pub(crate) is_full: bool,
 }
 
@@ -40,6 +40,7 @@ impl VolumeLimits {
     }
 }
 
+/// The record of a live volume.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Volume {
     pub(crate) id: VolumeId,
@@ -49,7 +50,8 @@ pub(crate) struct Volume {
     pub(crate) limits: VolumeLimits,
     pub(crate) route_epoch: RouteEpoch,
     pub(crate) initial: InitialPlacement,
-    /// The floor of its [`Numbering`](super::Numbering), if it has one. The view fills it in.
+    /// The floor of the volume's [`Numbering`](super::Numbering), if it has one. It is not stored with
+    /// the volume, but filled in when the record enters a view.
     #[serde(skip)]
     pub(crate) own_floor: Option<Watermark>,
 }
@@ -66,19 +68,20 @@ impl Volume {
         self.initial.id(slot)
     }
 
-    /// The versions, tokens and ids that it gives out are above this.
+    /// The bound above which the volume's versions, lock tokens and sequence ids start.
     pub(crate) fn floor(&self) -> Watermark {
         self.own_floor.unwrap_or_else(|| self.settings.shape.version_epoch.floor())
     }
 
-    /// Whether it has reached its capacity, so that writes which add data are refused.
+    /// Whether the volume has reached its capacity, so that writes which add data are refused.
     pub(crate) fn is_full(&self) -> bool {
         self.limits.is_full
     }
 }
 
 /// A deleted volume that could still take writes, on nodes that have not heard of its deletion. Its
-/// name is not free: they would acknowledge writes that were meant for the new volume.
+/// name cannot be reused yet, or those nodes would acknowledge writes that were meant for the new
+/// volume.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RetiredVolume {
     pub(crate) id: VolumeId,
@@ -92,6 +95,7 @@ pub(crate) struct RetiredVolume {
 versioned!(RetiredVolume, "retired volume record", 1);
 
 impl RetiredVolume {
+    /// Whether enough holders remain that one of the partitions might still have a quorum.
     pub(super) fn can_serve(&self) -> bool {
         self.holders.len() >= usize::from(self.quorum)
     }
@@ -104,7 +108,8 @@ impl View {
         nodes.filter_map(|&node| Some(&self.member(node)?.zone)).sorted().dedup().collect()
     }
 
-    /// The volumes that cannot bear a failure, only because they ask for too few replicas.
+    /// The volumes that cannot survive a node's failure because they ask for too few replicas, although
+    /// the cluster has enough nodes.
     pub(crate) fn fragile_volumes(&self) -> impl Iterator<Item = &Volume> {
         let has_nodes = self.size().can_bear_a_failure();
         let volumes = self.volumes.values().map(|volume| &**volume);

@@ -1,8 +1,9 @@
-//! The moves that a sound partition can do without: to spread it over zones, and to even out the nodes.
+//! Plans the optional moves, which spread a healthy partition over zones and even out the nodes'
+//! replica counts.
 //!
-//! They touch only partitions whose members are all up, so a move never leaves one less able to bear
-//! a failure. Evening out never makes a partition's spread worse, and moves a replica only to a node
-//! with at least two fewer, so it cannot be undone by another move of its kind.
+//! They touch only partitions whose members are all up, so a move never leaves a partition less able to
+//! survive a failure. Evening out never makes a partition's spread worse. It moves a replica only to a
+//! node with at least two fewer, so another move of its kind cannot undo it.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -12,6 +13,7 @@ use itertools::Itertools;
 use super::builder::PlanBuilder;
 use super::cluster::{Cluster, Node, NodeIndex, Partition, Vacancy, swapped};
 
+/// Moves a replica of each partition out of its most crowded zone, where a less crowded zone has room.
 pub(super) fn spread_over_zones(plan: &mut PlanBuilder) {
     for index in 0..plan.partitions.len() {
         let (cluster, partition) = (&plan.cluster, &plan.partitions[index]);
@@ -26,6 +28,7 @@ pub(super) fn spread_over_zones(plan: &mut PlanBuilder) {
     }
 }
 
+/// Returns `members` with one replica moved to a less crowded zone, if there is such a move.
 fn better_spread(cluster: &Cluster, members: &[NodeIndex]) -> Option<Vec<NodeIndex>> {
     let vacancy = |leaver| Vacancy { members, leaver: Some(leaver) };
     let crowded = members.iter().filter_map(|&index| {
@@ -37,6 +40,7 @@ fn better_spread(cluster: &Cluster, members: &[NodeIndex]) -> Option<Vec<NodeInd
     Some(swapped(members, leaver, cluster.successor(vacancy(leaver))?))
 }
 
+/// Whether balancing may move the partition.
 fn is_movable(cluster: &Cluster, partition: &Partition) -> bool {
     partition.is_at_rest()
         && !partition.is_pinned
@@ -44,8 +48,11 @@ fn is_movable(cluster: &Cluster, partition: &Partition) -> bool {
         && partition.members.iter().all(|&index| cluster[index].is_steady())
 }
 
-/// A replica that goes from above the cluster's mean to below it is very likely there to stay. Others
-/// may have to move again, so they wait until nothing surer is left to do.
+/// Moves replicas from the nodes that have many to those that have few.
+///
+/// A replica that goes from a node above the cluster's mean to one below it is very likely there to
+/// stay, so those moves come first. Moves across a zone's mean come next, and then any others. These
+/// may have to be followed by another move, so they wait until no data is moving.
 pub(super) fn even_out_replicas(plan: &mut PlanBuilder) {
     let nodes = plan.cluster.nodes();
     let mean = mean_of(nodes, |node| node.replicas);
@@ -62,7 +69,7 @@ pub(super) fn even_out_replicas(plan: &mut PlanBuilder) {
     }
 }
 
-/// Over the steady ones among `nodes`.
+/// The mean of `figure` over the steady nodes among `nodes`.
 pub(super) fn mean_of<'a>(
     nodes: impl IntoIterator<Item = &'a Node>,
     figure: impl Fn(&Node) -> u32,
@@ -72,9 +79,11 @@ pub(super) fn mean_of<'a>(
     figures.iter().sum::<f64>() / figures.len().max(1) as f64
 }
 
-/// With `means`, one for each seat, a replica goes only from above its node's to below the other's.
+/// Evens out replica counts. If `means` gives a mean for each node, a replica moves only from a node
+/// that is above its mean to one that is below its own.
 ///
-/// Moves that also spread their volume come first, then those that leave it as even as it was.
+/// Up to three sweeps are made. The first takes moves that also spread their volume more evenly, the
+/// second those that leave the volume as even as it was, and the third any others.
 fn even_out_across(plan: &mut PlanBuilder, means: Option<&[f64]>) {
     for least_volume_gap in [2, 1, i64::MIN] {
         let mut sweep = Sweep { means, least_volume_gap, has_passed_over: false };
@@ -91,6 +100,7 @@ fn even_out_across(plan: &mut PlanBuilder, means: Option<&[f64]>) {
     }
 }
 
+/// Whether a move may start, and some steady node has at least two replicas more than a candidate.
 fn may_gain(plan: &PlanBuilder) -> bool {
     let least = plan.cluster.candidates().least_replicas().filter(|_| plan.may_start_move());
     let steady = || plan.cluster.nodes().iter().filter(|node| node.is_steady());
@@ -100,17 +110,18 @@ fn may_gain(plan: &PlanBuilder) -> bool {
 /// One pass over the partitions.
 struct Sweep<'a> {
     means: Option<&'a [f64]>,
-    /// How many more replicas of the volume the giver must have than the taker.
+    /// How many more replicas of the volume the giving node must have than the candidate.
     least_volume_gap: i64,
-    /// A move was left out for its volume's sake alone.
+    /// A move was rejected only because of `least_volume_gap`, so another sweep is worthwhile.
     has_passed_over: bool,
 }
 
 impl Sweep<'_> {
+    /// Sweeps the partitions of one volume. `shares` counts that volume's replicas on each node.
     fn volume(&mut self, plan: &mut PlanBuilder, indexes: Range<usize>) {
         let mut shares = plan.cluster.tally();
         for partition in &plan.partitions[indexes.clone()] {
-            partition.members.iter().for_each(|index| shares[index.index()] += 1);
+            partition.members.iter().for_each(|member| shares[member.index()] += 1);
         }
         for index in indexes {
             if !plan.may_start_move() {
@@ -125,6 +136,7 @@ impl Sweep<'_> {
         }
     }
 
+    /// Chooses the member that gives up its replica of the partition, and the candidate that gets it.
     fn choose(
         &mut self,
         cluster: &Cluster,
@@ -149,6 +161,8 @@ impl Sweep<'_> {
         suits_volume.then_some((giver, candidate))
     }
 
+    /// Finds the lightest node that could take the replica of `giver`: one with at least two replicas
+    /// fewer, in a zone that is no more crowded.
     fn candidate(
         &self,
         cluster: &Cluster,

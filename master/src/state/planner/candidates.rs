@@ -1,21 +1,23 @@
-//! The nodes that can be given a replica now, kept so that finding the lightest one that a partition
-//! may use takes a few steps, however many nodes and zones there are.
+//! An index of the nodes that can be given a replica in this plan. It finds the lightest node that a
+//! partition may use in a few steps, however many nodes and zones there are. The *lightest* node is the
+//! one with the fewest replicas.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::cluster::{NodeIndex, Zone};
 
-/// Lightest first.
+/// A node that has room for a replica. Candidates sort lightest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Candidate {
     pub(super) replicas: u32,
     pub(super) index: NodeIndex,
 }
 
+/// The candidates, sorted within each zone.
 #[derive(Default)]
 pub(super) struct Candidates {
     zones: BTreeMap<Zone, BTreeSet<Candidate>>,
-    /// The lightest of each zone.
+    /// The lightest candidate of each zone.
     heads: BTreeSet<(Candidate, Zone)>,
 }
 
@@ -37,12 +39,13 @@ impl Candidates {
         self.heads.extend(candidates.first().map(|&head| (head, zone)));
     }
 
-    /// How many replicas the lightest of all has.
+    /// How many replicas the lightest candidate has, or `None` if there is no candidate.
     pub(super) fn least_replicas(&self) -> Option<u32> {
         self.heads.first().map(|(head, _)| head.replicas)
     }
 
-    /// The lightest that is not among `members`, is in a zone that suits, and has fewer replicas than `limit`.
+    /// Finds the lightest candidate that is not among `members`, is in a zone that `suits` accepts, and
+    /// has fewer replicas than `limit`.
     pub(super) fn lightest(
         &self,
         members: &[NodeIndex],

@@ -1,4 +1,5 @@
-//! The planner's picture of the nodes: what each holds, and which of them suits a partition best.
+//! The planner's model of the nodes: how many replicas and leaders each has, and which node suits a
+//! partition best.
 //!
 //! A move counts as done from the moment that it is planned, so the next choice allows for it.
 
@@ -11,7 +12,8 @@ use raftstore::{NodeId, PartitionId};
 use super::candidates::{Candidate, Candidates};
 use super::{Health, NodeInfo, Pace, PartitionState};
 
-/// A node's position among the sites. Of two equally good nodes, the earlier is chosen.
+/// A node's position in the list that the planner was given. Of two equally good nodes, the earlier is
+/// chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct NodeIndex(u32);
 
@@ -23,10 +25,11 @@ impl NodeIndex {
     }
 }
 
-/// Named by the position of its first site.
+/// A zone, identified by the position of its first node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Zone(usize);
 
+/// A node and its load, as they will be once all pending and planned moves have ended.
 pub(super) struct Node {
     pub(super) id: NodeId,
     pub(super) zone: Zone,
@@ -34,9 +37,9 @@ pub(super) struct Node {
     pub(super) is_leaving: bool,
     pub(super) replicas: u32,
     pub(super) leaders: u32,
-    /// It may be given replicas, if not now then once its moves have ended.
+    /// The node may be given replicas: in this plan, or else once its pending moves have ended.
     is_open: bool,
-    /// How many more it may be given in this plan.
+    /// How many more replicas the node may be given in this plan.
     room: usize,
 }
 
@@ -45,18 +48,18 @@ impl Node {
         Self { id, zone, health, is_leaving, replicas: 0, leaders: 0, is_open: false, room: 0 }
     }
 
-    /// Up, and here to stay.
+    /// Whether the node is up and is not leaving.
     pub(super) fn is_steady(&self) -> bool {
         self.health == Health::Up && !self.is_leaving
     }
 
-    /// Its replicas belong elsewhere.
+    /// Whether the node is lost or leaving, so that its replicas must move to others.
     pub(super) fn is_going(&self) -> bool {
         self.health == Health::Lost || self.is_leaving
     }
 }
 
-/// A [`PartitionState`], in seats.
+/// A [`PartitionState`] whose nodes are given as indexes.
 pub(super) struct Partition {
     pub(super) id: PartitionId,
     pub(super) volume: u64,
@@ -64,22 +67,26 @@ pub(super) struct Partition {
     pub(super) members: Box<[NodeIndex]>,
     pub(super) from: Option<Box<[NodeIndex]>>,
     pub(super) is_pinned: bool,
+    /// The plan already has a move for this partition.
     pub(super) is_planned: bool,
 }
 
 impl Partition {
+    /// Whether the partition has no move, either pending or planned.
     pub(super) fn is_at_rest(&self) -> bool {
         self.from.is_none() && !self.is_planned
     }
 }
 
-/// A place to fill in a partition: that of `leaver`, who is among `members`, or else a new one.
+/// A place to fill in a partition. It is the place of `leaver`, which is one of `members`, or with no
+/// leaver an additional place.
 #[derive(Clone, Copy)]
 pub(super) struct Vacancy<'a> {
     pub(super) members: &'a [NodeIndex],
     pub(super) leaver: Option<NodeIndex>,
 }
 
+/// All the nodes, with the indexes that make choosing among them fast.
 #[derive(Default)]
 pub(super) struct Cluster {
     nodes: Vec<Node>,
@@ -98,6 +105,8 @@ impl Index<NodeIndex> for Cluster {
 }
 
 impl Cluster {
+    /// Builds the model: counts the load on each node, and works out how many more replicas `pace` lets
+    /// it take.
     pub(super) fn survey<'a>(
         node_infos: &[NodeInfo],
         states: impl Iterator<Item = PartitionState<'a>>,
@@ -138,6 +147,7 @@ impl Cluster {
         index
     }
 
+    /// Adds a partition to the load of its nodes.
     fn count(&mut self, state: PartitionState) -> Partition {
         let members = self.indexes(state.nodes);
         for index in &members {
@@ -157,7 +167,8 @@ impl Cluster {
         }
     }
 
-    /// An id that is no site is given a seat as a lost node, in a zone of its own.
+    /// Converts ids to indexes. An unknown id is added to the model as a lost node, in a zone of its
+    /// own.
     pub(super) fn indexes(&mut self, ids: &[NodeId]) -> Box<[NodeIndex]> {
         let index = |&id| match self.indexes.get(&id) {
             Some(&index) => index,
@@ -170,12 +181,12 @@ impl Cluster {
         indexes.iter().map(|&index| self[index].id).collect()
     }
 
-    /// In order of seat.
+    /// All the nodes, in order of index.
     pub(super) fn nodes(&self) -> &[Node] {
         &self.nodes
     }
 
-    /// A zero for each seat.
+    /// Returns a counter for each node, set to zero.
     pub(super) fn tally(&self) -> Vec<u32> {
         vec![0; self.nodes.len()]
     }
@@ -184,6 +195,7 @@ impl Cluster {
         &self.candidates
     }
 
+    /// How many of `members` are up.
     pub(super) fn live(&self, members: &[NodeIndex]) -> usize {
         members.iter().filter(|&&index| self[index].health == Health::Up).count()
     }
@@ -192,7 +204,8 @@ impl Cluster {
         self.live(members) > members.len() / 2
     }
 
-    /// How many of the replicas that will stay are in `zone`.
+    /// The *crowding* of a zone: how many of the partition's replicas will stay in it. Those on the
+    /// leaver and on lost or leaving nodes do not count.
     pub(super) fn crowding(&self, vacancy: Vacancy, zone: Zone) -> usize {
         let stays_there = |&&index: &&NodeIndex| {
             self[index].zone == zone && Some(index) != vacancy.leaver && !self[index].is_going()
@@ -200,27 +213,29 @@ impl Cluster {
         vacancy.members.iter().filter(stays_there).count()
     }
 
-    /// The crowding of the best zone that has an open node to spare.
+    /// The lowest crowding among the zones that have an open node which is not a member already.
     pub(super) fn least_crowding(&self, vacancy: Vacancy) -> Option<usize> {
         let has_spare = |&(&zone, &open): &(&Zone, &usize)| {
             let is_open_there =
                 |&&index: &&NodeIndex| self[index].is_open && self[index].zone == zone;
             open > vacancy.members.iter().filter(is_open_there).count()
         };
-        // Of more zones than there are members, one holds none, and no zone is better than that.
+        // One zone more than there are members is enough to look at: one of those zones holds no
+        // member, and no zone can be better than that.
         let zones = self.open_nodes.iter().take(vacancy.members.len() + 1);
         zones.filter(has_spare).map(|(&zone, _)| self.crowding(vacancy, zone)).min()
     }
 
-    /// The lightest node of the best zones. If those are busy there is none: waiting for them costs
-    /// less than moving twice.
+    /// Chooses the node to fill a vacancy: the one with the fewest replicas in the least crowded zones.
+    /// Returns `None` if the nodes there have no room in this plan, because waiting for them costs less
+    /// than moving the replica twice.
     pub(super) fn successor(&self, vacancy: Vacancy) -> Option<NodeIndex> {
         let least = self.least_crowding(vacancy)?;
         let is_best = |zone| self.crowding(vacancy, zone) == least;
         self.candidates.lightest(vacancy.members, is_best, u32::MAX)
     }
 
-    /// Counts a partition on `new` instead of on `old`.
+    /// Moves a partition's load from the nodes `old` to the nodes `new`.
     pub(super) fn shift(&mut self, old: &[NodeIndex], new: &[NodeIndex]) {
         for index in outside(old, new) {
             self.update(index, |node| node.replicas -= 1);
@@ -237,6 +252,7 @@ impl Cluster {
         self.nodes[new[0].index()].leaders += 1;
     }
 
+    /// Changes a node, and keeps its entry among the candidates in step.
     fn update(&mut self, index: NodeIndex, change: impl FnOnce(&mut Node)) {
         let node = &mut self.nodes[index.index()];
         self.candidates.remove(node.zone, Candidate { replicas: node.replicas, index });
@@ -255,7 +271,7 @@ pub(super) fn outside(
     indexes.iter().copied().filter(|index| !others.contains(index))
 }
 
-/// `members`, with `candidate` last instead of `leaver`.
+/// Returns `members` without `leaver`, and with `candidate` at the end.
 pub(super) fn swapped(
     members: &[NodeIndex],
     leaver: NodeIndex,

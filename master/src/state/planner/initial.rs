@@ -1,7 +1,9 @@
-//! Where a new volume's partitions are born: a short pattern of replica sets, which they take in turn.
+//! Chooses a new volume's initial placement: a short pattern of replica sets, which its partitions take
+//! in rotation.
 //!
-//! The volume is spread evenly whatever the nodes already hold, which decides only who gets the odd
-//! replicas. Filling an empty node with it instead would put all of its load in one place.
+//! The volume is spread evenly whatever the nodes already hold. Their load decides only which nodes get
+//! the replicas that are left over from an even split. Filling an empty node with the new volume
+//! instead would put all of that volume's load in one place.
 
 use std::iter;
 
@@ -11,14 +13,17 @@ use raftstore::NodeId;
 use super::cluster::{Cluster, Node, NodeIndex, Vacancy};
 use super::{Health, NodeInfo, Pace, PartitionState};
 
+/// The most replica sets in a pattern.
 const MAX_PATTERN: usize = 4096;
-/// The nodes may need a few turns to fall into step. A volume that must repeat its pattern leaves those out.
+/// How many sets are skipped when a volume is so large that it must repeat its pattern. The choice of
+/// nodes may need a few rotations before it falls into a cycle.
 const RUN_UP: usize = 256;
 
-/// Partition number `i` is born on set `i % len`, whose first node leads. `None` if the nodes are too few.
+/// Returns the pattern for a new volume, or `None` if there are too few nodes. Partition number `i`
+/// starts on set `i % len`, whose first node is its preferred leader.
 ///
-/// Where the even turn of the nodes is longer than the limit, as with large zones of unequal size, a
-/// volume that repeats the pattern is born a little uneven, and balancing finishes the job.
+/// An even rotation of the nodes can be longer than [`MAX_PATTERN`], as with large zones of unequal
+/// size. A volume that repeats the pattern then starts a little uneven, and balancing finishes the job.
 pub(crate) fn initial_placement<'a>(
     node_infos: &[NodeInfo],
     existing: impl Iterator<Item = PartitionState<'a>>,
@@ -31,9 +36,10 @@ pub(crate) fn initial_placement<'a>(
     let as_if_up = hosts.iter().map(|&(info, _)| NodeInfo { health: Health::Up, ..info.clone() });
     let (mut volume, _) = Cluster::survey(&as_if_up.collect_vec(), iter::empty(), Pace::UNLIMITED);
 
-    // Too small a volume cannot give every node a partition to lead, so it favours those with fewest.
+    // A volume this small cannot give every node a partition to lead, so it favours the nodes that lead
+    // the fewest.
     let is_small = partitions < hosts.len();
-    // Twice the limit, so that a pattern within it is seen to repeat.
+    // Generate up to twice the limit, so that a cycle within the limit can be seen to repeat.
     let sets = (0..partitions.min(2 * MAX_PATTERN)).map(|_| {
         let mut members = Vec::<NodeIndex>::new();
         for _ in 0..replicas {
@@ -51,7 +57,8 @@ pub(crate) fn initial_placement<'a>(
     Some(cycle(&sets, if partitions > MAX_PATTERN { RUN_UP } else { 0 }).to_vec())
 }
 
-/// The shortest stretch that `sets` repeat from `run_up` on, or else the longest allowed.
+/// Returns the shortest stretch that `sets` repeat from `run_up` on. If they do not repeat, it returns
+/// as many of the first sets as a pattern may have.
 fn cycle<T: PartialEq>(sets: &[T], run_up: usize) -> &[T] {
     let (steady, longest) = (&sets[run_up..], sets.len().min(MAX_PATTERN));
     let repeats_after = |&length: &usize| {
@@ -64,9 +71,11 @@ fn cycle<T: PartialEq>(sets: &[T], run_up: usize) -> &[T] {
     }
 }
 
+/// A node that may get replicas of the new volume, with its present load.
 type Host<'a> = (&'a NodeInfo<'a>, &'a Node);
 
-/// The nodes to use, in the order in which they get an odd replica.
+/// Chooses the nodes to use, in the order in which they get a leftover replica. A node that is down is
+/// used only if there are otherwise fewer than `replicas`.
 fn hosts(mut all: Vec<Host<'_>>, replicas: usize) -> Vec<Host<'_>> {
     all.retain(|(info, node)| !info.is_full && !node.is_going());
     all.sort_by_key(|(_, node)| (node.replicas, node.leaders));
@@ -79,8 +88,9 @@ fn hosts(mut all: Vec<Host<'_>>, replicas: usize) -> Vec<Host<'_>> {
         hosts.push(down.remove(best));
     }
 
-    // Among equally loaded nodes, each zone's are spaced evenly. A zone whose nodes all came last
-    // could not be given its share, since a partition takes only so many from it.
+    // Among equally loaded nodes, those of each zone are spaced evenly through the order. A zone whose
+    // nodes all came last could not be given its share, since a partition takes only so many from a
+    // zone.
     let peers = hosts.iter().into_group_map_by(|(_, node)| (node.replicas, node.zone));
     let place = |(_, node): &Host| {
         let peers = &peers[&(node.replicas, node.zone)];

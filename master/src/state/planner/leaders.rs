@@ -1,6 +1,7 @@
-//! Which member of each partition should lead it.
+//! Chooses each partition's preferred leader, so that the nodes lead about equally many partitions.
 //!
-//! A node that is only down keeps its claim, so that it gets the same partitions back when it returns.
+//! A node that is only down stays the preferred leader, so that it gets the same partitions back when
+//! it returns.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -12,7 +13,8 @@ use super::balance::mean_of;
 use super::builder::PlanBuilder;
 use super::cluster::{Cluster, NodeIndex, Partition};
 
-/// Changes that cross the mean come first. The others would be wasted while replicas are moving.
+/// Plans up to `changes_left` changes of leader. Those from a node above the mean to one below it come
+/// first. The others would be wasted while replicas are moving, so they wait until none is.
 pub(super) fn even_out(plan: &mut PlanBuilder, mut changes_left: usize) {
     let mean = mean_of(plan.cluster.nodes(), |node| node.leaders);
     sweep(plan, &mut changes_left, Some(mean));
@@ -24,6 +26,7 @@ pub(super) fn even_out(plan: &mut PlanBuilder, mut changes_left: usize) {
     }
 }
 
+/// Makes one pass over the partitions, and changes each leader for which there is a better one.
 fn sweep(plan: &mut PlanBuilder, changes_left: &mut usize, mean: Option<f64>) {
     for index in 0..plan.partitions.len() {
         if *changes_left == 0 {
@@ -36,7 +39,9 @@ fn sweep(plan: &mut PlanBuilder, changes_left: &mut usize, mean: Option<f64>) {
     }
 }
 
-/// Its position among the members.
+/// Returns the position among the members of a better leader, if there is one. That is the steady
+/// member that leads the fewest partitions, provided that the present leader is lost or leaving, or
+/// leads at least two more. With `mean`, a change for the sake of balance must also cross that mean.
 fn better_leader(cluster: &Cluster, partition: &Partition, mean: Option<f64>) -> Option<usize> {
     let members = &partition.members;
     if !may_change_leader(cluster, partition) {
@@ -60,17 +65,22 @@ fn may_change_leader(cluster: &Cluster, partition: &Partition) -> bool {
 #[derive(Clone, Copy)]
 struct Handover {
     from: NodeIndex,
+    /// The partition's index in the plan.
     index: usize,
+    /// The new leader's position among the partition's members.
     position: usize,
 }
 
-/// A node may lead nothing that a node with two fewer could take. Then it hands a partition to a
-/// third, which hands another on, and so forth: only the first and the last end with other counts.
+/// Evens out leaders through chains of handovers.
+///
+/// A busy node may lead no partition that has a member which leads two fewer. It can still hand one
+/// partition to a third node, which hands another on, and so forth. Only the first and the last node of
+/// the chain end with different counts.
 fn relay(plan: &mut PlanBuilder, mut changes_left: usize) {
     let led = (0..plan.partitions.len()).into_group_map_by(|&it| plan.partitions[it].members[0]);
     let mut search = Search { led: led.into_iter().collect(), dead_ends: BTreeSet::new() };
-    let givers = search.led.keys().copied().filter(|&index| plan.cluster[index].is_steady());
-    for giver in givers.sorted_by_key(|&index| Reverse(plan.cluster[index].leaders)) {
+    let givers = search.led.keys().copied().filter(|&node| plan.cluster[node].is_steady());
+    for giver in givers.sorted_by_key(|&node| Reverse(plan.cluster[node].leaders)) {
         let chain = search.shortest_chain(plan, giver);
         let Some(left) = changes_left.checked_sub(chain.len()) else { return };
         changes_left = left;
@@ -78,15 +88,18 @@ fn relay(plan: &mut PlanBuilder, mut changes_left: usize) {
     }
 }
 
+/// A breadth-first search for chains of handovers.
 struct Search {
     /// The indexes of the partitions that each node leads.
     led: BTreeMap<NodeIndex, Vec<usize>>,
-    /// They were of no use to one giver, so they are of none to the lighter ones that follow.
+    /// The nodes that a failed search has reached. They led to no node that was light enough for that
+    /// giver, so they are of no use to the givers that follow, which lead no more than it does.
     dead_ends: BTreeSet<NodeIndex>,
 }
 
 impl Search {
-    /// The handovers from `giver` to a node that leads at least two fewer; none if it reaches none.
+    /// Returns the fewest handovers from `giver` to a node that leads at least two partitions fewer.
+    /// The chain is empty if no such node can be reached.
     fn shortest_chain(&mut self, plan: &PlanBuilder, giver: NodeIndex) -> Vec<Handover> {
         let cluster = &plan.cluster;
         let mut reached = BTreeMap::from([(giver, None)]);

@@ -1,8 +1,21 @@
-//! Where replicas, leaders and metadata votes should be: pure functions of what the metadata says.
+//! Decides where replicas, leaders and metadata votes should be.
 //!
-//! A plan takes its steps in order of urgency, and no step undoes an earlier one: [`repair`], then
-//! [`balance`] over zones and over nodes, then [`leaders`]. Each move strictly lowers what its own
-//! step measures, so on a cluster that stays as it is the plans run out.
+//! The planner is pure functions of what the metadata says. It does no I/O, reads no clock, and imports
+//! no other part of the master. Its callers commit what it returns.
+//!
+//! [`plan`] takes the nodes ([`NodeInfo`]) and the partitions ([`PartitionState`]), and builds a model
+//! of the load on each node ([`cluster`], [`candidates`]). Its steps then add [`Move`]s to a
+//! [`builder`], in order of urgency:
+//!
+//! 1. [`repair`] replaces lost and leaving replicas, and follows a changed replica count.
+//! 2. [`balance`] spreads each partition over zones, and then evens out the nodes' replica counts.
+//! 3. [`leaders`] evens out the preferred leaders.
+//!
+//! No step undoes an earlier one, and each move strictly lowers what its own step measures. So on a
+//! cluster that does not change, repeated planning ends with an empty plan.
+//!
+//! [`initial_placement`] places a new volume, [`voters()`] chooses the metadata group's voters, and
+//! [`size`] says how many replicas a small cluster gives a partition.
 
 mod balance;
 mod builder;
@@ -25,7 +38,7 @@ pub(crate) use initial::initial_placement;
 pub(crate) use size::{ClusterSize, FEWEST_TOLERANT};
 pub(crate) use voters::{MAX_VOTERS, voters};
 
-/// A node, as a place for replicas.
+/// What the planner is told about a node.
 #[derive(Clone, Debug)]
 pub(crate) struct NodeInfo<'a> {
     pub(crate) id: NodeId,
@@ -36,16 +49,17 @@ pub(crate) struct NodeInfo<'a> {
     pub(crate) vote: Vote,
 }
 
+/// Whether a node is reachable, as the controller last recorded it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Health {
     Up,
-    /// Silent, but not yet for `--repair-after`.
+    /// The node is silent, but has not yet been so for `--repair-after`. It keeps its replicas.
     Down,
-    /// Silent for longer, or its disk is gone.
+    /// The node has been silent for longer, or its disk is gone. Its replicas are moved to others.
     Lost,
 }
 
-/// Whether a node votes in the metadata group.
+/// An operator's choice of whether a node votes in the metadata group. `Auto` leaves it to the planner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Vote {
     Auto,
@@ -53,39 +67,43 @@ pub(crate) enum Vote {
     Never,
 }
 
-/// Where one partition stands. Those of one volume must come consecutively.
+/// What the planner is told about a partition. The partitions of one volume must be given
+/// consecutively.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PartitionState<'a> {
     pub(crate) id: PartitionId,
     pub(crate) volume: u64,
-    /// How many replicas it should have, once there are the nodes for them.
+    /// How many replicas the partition should have, once there are enough nodes.
     pub(crate) wanted: u8,
-    /// Where they should be, the preferred leader first. A node that is no site counts as lost.
+    /// Where the replicas should be, the preferred leader first. A node that has no [`NodeInfo`] counts
+    /// as lost.
     pub(crate) nodes: &'a [NodeId],
     /// While a move is under way, the members before it.
     pub(crate) from: Option<&'a [NodeId]>,
-    /// An operator placed it, so balancing leaves it alone.
+    /// An operator placed the partition, so balancing leaves it alone.
     pub(crate) is_pinned: bool,
 }
 
-/// A new value for [`PartitionState::nodes`]. The same set in another order moves no data.
+/// A new value for [`PartitionState::nodes`]. The same nodes in another order change only the preferred
+/// leader, and move no data.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Move {
     pub(crate) partition: PartitionId,
     pub(crate) nodes: Vec<NodeId>,
 }
 
-/// How much may go on at once.
+/// The limits on how much a plan may start.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pace {
-    /// Moves under way that add a replica to one node.
+    /// The most moves under way that add a replica to any one node.
     pub(crate) moves_per_node: usize,
-    /// Moves under way in all.
+    /// The most moves under way in the whole cluster.
     pub(crate) moves: usize,
-    /// Changes of preferred leader in one plan.
+    /// The most changes of preferred leader in one plan.
     pub(crate) leader_changes: usize,
+    /// The most replicas that one node may hold.
     pub(crate) replicas_per_node: u32,
-    /// Without it there is only repair, draining and following a changed replica count.
+    /// Whether to balance. If not, the plan only repairs, drains and follows a changed replica count.
     pub(crate) balance: bool,
 }
 
@@ -99,7 +117,7 @@ impl Pace {
     };
 }
 
-/// What to start now, most urgent first, with at most one move for each partition.
+/// Returns the moves to start now, most urgent first, with at most one for each partition.
 ///
 /// A move needs a live majority of the members before it and of those after it, and none is planned
 /// without both.
@@ -119,7 +137,7 @@ pub(crate) fn plan<'a>(
     plan.into_moves()
 }
 
-/// The best node to take over the replica that `leaving` holds.
+/// Chooses the best node to take over the replica of the partition `of` that `leaving` holds.
 pub(crate) fn replacement<'a>(
     node_infos: &[NodeInfo],
     partitions: impl Iterator<Item = PartitionState<'a>>,

@@ -1,4 +1,4 @@
-//! The moves that a partition needs: off lost and leaving nodes, and to its wanted replica count.
+//! Plans the moves that a partition needs: off lost and leaving nodes, and to its wanted replica count.
 
 use itertools::Itertools;
 
@@ -7,7 +7,8 @@ use super::builder::PlanBuilder;
 use super::cluster::{Cluster, NodeIndex, Partition, Vacancy, outside, swapped};
 use super::size::stops_at_two;
 
-/// Most urgent first.
+/// Why a partition must move. Needs sort most urgent first, so among repairs the partition with the
+/// fewest live replicas leads.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Need {
     Repair { live: usize },
@@ -15,22 +16,26 @@ enum Need {
     Resize,
 }
 
-/// A move cannot end while a new member is away or too many that it keeps are, and should not onto a
-/// node that is leaving. Its old members take such places back, and those that must go are replaced afresh.
+/// Redirects the pending moves that cannot end, or should not.
+///
+/// A move cannot end while one of its new members is away, or too many of the members that it keeps
+/// are. It should not end on a node that is leaving. The partition's old members take such places back,
+/// and any of them that is lost or leaving is replaced afresh. If the result would have no quorum, or
+/// would stop at two replicas, the partition goes back to its old members.
 pub(super) fn redirect_stranded_moves(plan: &mut PlanBuilder) {
     for index in 0..plan.partitions.len() {
         let (cluster, partition) = (&plan.cluster, &plan.partitions[index]);
         let Partition { members, from: Some(from), .. } = partition else { continue };
         let is_stuck = !cluster.has_quorum(members);
-        let failed = members.iter().copied().filter(|index| match from.contains(index) {
-            true => is_stuck && cluster[*index].health != Health::Up,
-            false => !cluster[*index].is_steady(),
+        let failed = members.iter().copied().filter(|member| match from.contains(member) {
+            true => is_stuck && cluster[*member].health != Health::Up,
+            false => !cluster[*member].is_steady(),
         });
         let failed = failed.collect_vec();
         if failed.is_empty() || !cluster.has_quorum(from) {
             continue;
         }
-        let returning = outside(from, members).sorted_by_key(|&index| frailty(cluster, index));
+        let returning = outside(from, members).sorted_by_key(|&member| frailty(cluster, member));
         let kept = outside(members, &failed).chain(returning.take(failed.len())).collect();
         let members = mended(cluster, kept, partition.wanted);
         let is_sound = cluster.has_quorum(&members)
@@ -40,6 +45,7 @@ pub(super) fn redirect_stranded_moves(plan: &mut PlanBuilder) {
     }
 }
 
+/// Plans a move for each partition that has a [`Need`], most urgent first, as far as the pace allows.
 pub(super) fn mend_partitions(plan: &mut PlanBuilder) {
     let partitions = plan.partitions.iter().enumerate();
     let needs = partitions.filter_map(|(index, it)| Some((need(&plan.cluster, it)?, index)));
@@ -54,6 +60,7 @@ pub(super) fn mend_partitions(plan: &mut PlanBuilder) {
     }
 }
 
+/// Says why a partition must move, unless it is already moving or has no quorum to move with.
 fn need(cluster: &Cluster, partition: &Partition) -> Option<Need> {
     let members = &partition.members;
     let need = if members.iter().any(|&index| cluster[index].health == Health::Lost) {
@@ -68,8 +75,11 @@ fn need(cluster: &Cluster, partition: &Partition) -> Option<Need> {
     (partition.is_at_rest() && cluster.has_quorum(members)).then_some(need)
 }
 
-/// As near to `wanted` sound members as there are nodes for. Only live nodes come in, and the silent
-/// are the first to be dropped, so members that had a quorum still have one.
+/// Returns members that are as near to `wanted` sound replicas as the nodes allow. It drops surplus
+/// members, replaces lost and leaving ones, and then adds any that are missing.
+///
+/// Only live nodes are added, and silent ones are the first to be dropped, so members that had a quorum
+/// still have one.
 fn mended(cluster: &Cluster, mut members: Vec<NodeIndex>, wanted: usize) -> Vec<NodeIndex> {
     while members.len() > wanted {
         let everyone = Vacancy { members: &members, leaver: None };
@@ -99,7 +109,7 @@ fn mended(cluster: &Cluster, mut members: Vec<NodeIndex>, wanted: usize) -> Vec<
     members
 }
 
-/// Orders members from the soundest to the one that is least use.
+/// A sort key that orders members from the soundest to the least useful: steady, leaving, down, lost.
 fn frailty(cluster: &Cluster, index: NodeIndex) -> impl Ord + use<> {
     let node = &cluster[index];
     (node.health == Health::Lost, node.health == Health::Down, node.is_leaving)

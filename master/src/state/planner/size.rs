@@ -26,7 +26,8 @@ impl ClusterSize {
         }
     }
 
-    /// The same for a partition that has `placed` replicas. It loses none as the cluster shrinks.
+    /// How many replicas an existing partition should have, if it has `placed` of them. It loses none
+    /// as the cluster shrinks.
     pub(crate) fn replicas_keeping(self, wanted: u8, placed: usize) -> usize {
         placed.clamp(self.replicas(wanted).into(), wanted.into())
     }

@@ -1,17 +1,19 @@
-//! Which nodes vote in the metadata group.
+//! Chooses which nodes vote in the metadata group. The other nodes are passive members of it.
 
 use itertools::Itertools;
 use raftstore::NodeId;
 
 use super::{FEWEST_TOLERANT, Health, NodeInfo, Vote};
 
+/// The most voters that the planner chooses by itself.
 pub(crate) const MAX_VOTERS: usize = 5;
 
-/// One, three or five nodes, spread over zones, and fewer if only that outlives the loss of any one
-/// zone. An even number would bear no more failures than one voter fewer, with one more to fail. Nodes
-/// that must vote, and voters that are merely down, are kept whatever their number.
+/// Chooses one, three or five voters, spread over zones. It takes the most that it can, unless only a
+/// smaller set would survive the loss of any one zone. An even number would tolerate no more failures
+/// than one voter fewer, and would have one more voter to fail.
 ///
-/// It is `current` if no better set has a live majority.
+/// Nodes that must vote, and voters that are merely down, are kept whatever their number. The result is
+/// `current` if no better set has a live majority.
 pub(crate) fn voters(node_infos: &[NodeInfo], current: &[NodeId]) -> Vec<NodeId> {
     let votes_now = |info: &NodeInfo| current.contains(&info.id);
     let (lost, usable): (Vec<_>, Vec<_>) = node_infos
@@ -24,6 +26,8 @@ pub(crate) fn voters(node_infos: &[NodeInfo], current: &[NodeId]) -> Vec<NodeId>
         .partition(|info| info.vote == Vote::Always || info.health == Health::Down);
     let fixed = ranked.len();
 
+    // Rank the others: first a node of the zone with the fewest voters, and then one that votes
+    // already.
     while ranked.len() < MAX_VOTERS
         && let Some(best) = spare
             .iter()
@@ -53,6 +57,7 @@ fn in_zone(voters: &[&NodeInfo], zone: &str) -> usize {
     voters.iter().filter(|info| info.zone == zone).count()
 }
 
+/// Whether a majority of the voters remains after the loss of any one zone.
 fn outlives_any_zone(voters: &[&NodeInfo]) -> bool {
     voters.iter().all(|info| 2 * in_zone(voters, info.zone) < voters.len())
 }

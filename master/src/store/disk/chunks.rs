@@ -22,7 +22,8 @@ pub(crate) const HEAD_BYTES: usize = 16;
 pub(super) enum Area {
     Records = 1,
     Chunks = 2,
-    /// Under a record's key, what it was when it last had more chunks than now.
+    /// Notes of chunks to sweep. Each holds, under a record's key, an earlier form of the record that
+    /// had more chunks.
     Notes = 3,
 }
 

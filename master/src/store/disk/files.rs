@@ -75,13 +75,14 @@ pub(super) fn before_opening(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Sled leaves the syncs to the program `sync`, which a node keeps it from finding.
+/// Syncs the files that sled has created. Sled leaves that to the program `sync`, which a node keeps it
+/// from finding.
 pub(super) fn after_opening(folder: &Path) -> io::Result<()> {
     let unsynced = [SETTINGS_FILE, METADATA_FOLDER, ".", ".."];
     unsynced.into_iter().try_for_each(|name| File::open(folder.join(name))?.sync_all())
 }
 
-/// No other flush may run meanwhile.
+/// Records in the [`Mark`] how far the logs are durable. No other flush may run meanwhile.
 pub(super) fn after_flush(folder: &Path) -> io::Result<()> {
     let mark_at_end = |log| match fs::metadata(log_path(folder, log)) {
         // It has been folded into a snapshot.

@@ -28,7 +28,7 @@ pub(super) struct Footprint {
 }
 
 impl Footprint {
-    /// Of replacing a record of `old` bytes by one of `new`. Either may be 0, for none.
+    /// The footprint of replacing a record of `old` bytes by one of `new`. Either may be 0, for none.
     pub(super) fn of_change(old: usize, new: usize) -> Self {
         let (own, leaf) = (ENTRY_OVERHEAD_BYTES + old.max(new), leaf_bytes(old.max(new)));
         let growth = if old == 0 { own } else { new.saturating_sub(old) };
@@ -36,7 +36,7 @@ impl Footprint {
         Self { own, growth, shrinkage, scattered: own + leaf, largest_leaf: leaf }
     }
 
-    /// Of removing whole leaves, which hold nothing but these `bytes`.
+    /// The footprint of removing whole leaves, which hold nothing but these `bytes`.
     pub(super) fn of_erasure(bytes: usize) -> Self {
         Self { own: bytes, shrinkage: bytes, ..Self::default() }
     }

@@ -21,7 +21,7 @@ const LOCK_TRIES: usize = 50;
 pub(super) struct Handles {
     folder: PathBuf,
     cache_bytes: usize,
-    /// Those that nobody has borrowed. The last one stays, to be cloned, unless a reopening has
+    /// The handles that nobody has borrowed. The last one stays, to be cloned, unless a reopening has
     /// failed. A borrower holds the outer lock shared.
     idle: RwLock<Mutex<Vec<Tree>>>,
     is_waiting_for_room: AtomicBool,

@@ -63,7 +63,7 @@ struct Written {
     /// What sled holds in memory until it is reopened.
     pinned_bytes: usize,
     pinned_leaves: u64,
-    /// Final, because a sync that is tried again may report success for bytes that it lost.
+    /// A failed flush is final, because a sync that is tried again may report success for lost bytes.
     flush_failed: bool,
     #[cfg(test)]
     most_leaves_loaded: u64,
@@ -266,7 +266,8 @@ impl Disk {
             let _room = self.handles.claim_room(0)?;
             self.handles
                 .with(|tree| {
-                    // This flush has nothing to write, and takes back what the dropped handles had freed.
+                    // This flush has nothing to write, and takes back what the dropped handles had
+                    // freed.
                     tree.flush()?;
                     // Only one that writes cuts files. This marks the first leaf, and changes no key.
                     tree.compare_and_swap([], None::<&[u8]>, None::<&[u8]>).map(drop)

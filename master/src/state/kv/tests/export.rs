@@ -1,4 +1,4 @@
-//! Exports, and the loading of their parcels.
+//! Tests exports, and the loading of their chunks.
 
 use raftstore_api::limits::MAX_VALUE_BYTES;
 
@@ -12,24 +12,25 @@ fn export(replica: &Replica, bookmark: Option<Bookmark>) -> Option<(BackupChunk,
     }
 }
 
-fn parcels(replica: &mut Replica, mut between: impl FnMut(&mut Replica)) -> Vec<BackupChunk> {
-    let (mut parcels, mut bookmark) = (Vec::<BackupChunk>::new(), None);
-    while !parcels.last().is_some_and(|chunk| chunk.is_last) {
+/// Reads a whole export, and calls `between` after each chunk.
+fn chunks(replica: &mut Replica, mut between: impl FnMut(&mut Replica)) -> Vec<BackupChunk> {
+    let (mut chunks, mut bookmark) = (Vec::<BackupChunk>::new(), None);
+    while !chunks.last().is_some_and(|chunk| chunk.is_last) {
         let (chunk, next) = export(replica, bookmark).unwrap();
-        parcels.push(chunk);
+        chunks.push(chunk);
         bookmark = Some(next);
         between(replica);
     }
-    parcels
+    chunks
 }
 
-fn records(parcels: &[BackupChunk]) -> Vec<&Record> {
+fn records(chunks: &[BackupChunk]) -> Vec<&Record> {
     let kind = |record: &Record| match record.content {
         Content::Key(..) => 0,
         Content::Lock { .. } | Content::DatedLock { .. } => 1,
         Content::Sequence { .. } => 2,
     };
-    let records = parcels.iter().flat_map(|chunk| &chunk.records);
+    let records = chunks.iter().flat_map(|chunk| &chunk.records);
     records.sorted_by_key(|&record| (kind(record), &record.name)).collect()
 }
 
@@ -38,7 +39,7 @@ fn put(replica: &mut Replica, key: &str, value: &[u8]) {
     replica.act(Action::Batch(batch(Mode::Atomic, vec![put])));
 }
 
-/// The names are long, so that each table takes more than one parcel.
+/// Applies random commands. The names are long, so that each table takes more than one chunk.
 fn churn(replica: &mut Replica, random: &mut fastrand::Rng, actions: usize) {
     for _ in 0..actions {
         let number = random.u32(..600);
@@ -59,25 +60,25 @@ fn churn(replica: &mut Replica, random: &mut fastrand::Rng, actions: usize) {
 }
 
 #[test]
-fn an_export_is_of_its_first_instant_whatever_is_written_meanwhile_and_loads_whole() {
+fn an_export_ignores_writes_made_after_it_began_and_loads_whole() {
     for (engine, seed) in ENGINES.into_iter().zip(0..) {
         let (mut replica, mut random) = (Replica::new(engine), fastrand::Rng::with_seed(seed));
         churn(&mut replica, &mut random, 2000);
         let mut replica = replica.restarted();
-        let at_rest = parcels(&mut replica, |_| {});
+        let at_rest = chunks(&mut replica, |_| {});
         assert!(at_rest.len() > 3, "{}", at_rest.len());
         let keys = replica.scan(Span::new(None, None), Direction::Forward, u32::MAX).items;
 
-        let under_load = parcels(&mut replica, |replica| churn(replica, &mut random, 200));
+        let under_load = chunks(&mut replica, |replica| churn(replica, &mut random, 200));
         assert!(records(&under_load) == records(&at_rest), "{engine:?}");
-        assert!(records(&parcels(&mut replica, |_| {})) != records(&at_rest));
+        assert!(records(&chunks(&mut replica, |_| {})) != records(&at_rest));
 
         let mut copy = Replica::new(engine);
         for chunk in under_load {
             assert_eq!(copy.act(Action::Load(chunk)), Reply::Done);
         }
         assert!(copy.scan(Span::new(None, None), Direction::Forward, u32::MAX).items == keys);
-        assert!(records(&parcels(&mut copy, |_| {})) == records(&at_rest), "{engine:?}");
+        assert!(records(&chunks(&mut copy, |_| {})) == records(&at_rest), "{engine:?}");
     }
 }
 
@@ -102,7 +103,7 @@ fn an_export_ends_at_a_snapshot_or_when_too_much_is_set_aside() {
 }
 
 #[test]
-fn a_parcel_loads_only_in_its_turn_so_a_late_repeat_undoes_no_write() {
+fn chunks_load_only_in_order_so_a_late_repeat_undoes_no_write() {
     let load = |number| {
         let record = Record { name: "k".into(), content: Content::Key(Version(5), b"old".into()) };
         let (number, last_version) = (ChunkNumber(number), Version(5));

@@ -1,4 +1,5 @@
-//! Leases under the partition clock, and the step to it from the wall clock of format version 1.
+//! Tests leases under the partition clock, and the change to that clock from the wall clock of format
+//! version 1.
 
 use super::*;
 use crate::base::timestamp::Timestamp;

@@ -1,4 +1,4 @@
-//! What the commands about users, owners and grants do to the records.
+//! Applies the commands that change users, volume owners and grants.
 
 use raftstore_api::users::Permission;
 use raftstore_api::{UserId, VolumeName};
@@ -50,7 +50,8 @@ impl Edit<'_> {
         if !self.records.view.users.contains_key(&owner) {
             return Err(Refusal::NoUser);
         }
-        // A grant that stayed would come back to life when the volume changes hands again.
+        // The new owner needs no grant. One that stayed would take effect again when the volume next
+        // changes hands.
         self.revoke(&owner, &volume.settings.name);
         (volume.revision, volume.settings.owner) = (self.cluster.revision, owner);
         self.records.put(volume);

@@ -1,3 +1,6 @@
+//! Pins the bytes of the metadata's records, commands and queries, so that no format changes by
+//! accident.
+
 use std::collections::BTreeMap;
 
 use raftstore_api::users::Permission;

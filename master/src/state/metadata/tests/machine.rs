@@ -1,3 +1,5 @@
+//! Tests what commands do to the view, and that the view survives a snapshot and a restart.
+
 use raftstore_api::users::Permission;
 
 use super::*;
@@ -30,7 +32,7 @@ fn only_the_first_founding_counts_and_nothing_comes_before_it() {
 }
 
 #[test]
-fn a_command_that_was_overtaken_or_is_refused_leaves_no_trace() {
+fn a_command_that_is_superseded_or_refused_leaves_no_trace() {
     let mut replica = three_nodes();
     let before_another_creation = replica.creation("late", &[&[1]], 1);
     replica.create("vol", &[&[1, 2]], 2).unwrap();
@@ -71,7 +73,7 @@ fn a_command_that_was_overtaken_or_is_refused_leaves_no_trace() {
 }
 
 #[test]
-fn a_move_involves_every_node_that_it_was_aimed_at_until_its_last_aim_is_reached() {
+fn a_redirected_move_involves_all_its_targets_until_it_reaches_the_last() {
     let mut replica = Replica::founded(&["a"; 5]);
     replica.create("vol", &[&[1, 2, 3]], 1).unwrap();
     let involved =

@@ -1,3 +1,5 @@
+//! Tests that a volume's numbers start above those of every earlier volume of its name.
+
 use super::*;
 use crate::state::kv::{EpochNumber, Watermark};
 
@@ -19,6 +21,7 @@ fn delete(replica: &mut Replica, command: fn(VolumeId) -> Change) {
     replica.apply(Change::Released { node: NodeId(1), volumes: vec![id] }).unwrap();
 }
 
+/// Deletes the volume, creates another of its name, and returns that one's floor.
 fn make_again(replica: &mut Replica) -> Watermark {
     delete(replica, Change::DeleteVolume);
     replica.create("vol", &[&[1]], 1).unwrap();
@@ -81,7 +84,7 @@ fn a_recovery_costs_a_name_some_epochs_once() {
 }
 
 #[test]
-fn the_commands_of_the_first_release_give_the_epochs_that_they_did() {
+fn the_commands_of_the_first_release_still_give_the_same_epochs() {
     let mut replica = with_a_volume();
     delete(&mut replica, Change::DeleteVolumeV1);
     let mut restored = creation(&replica);
@@ -93,7 +96,7 @@ fn the_commands_of_the_first_release_give_the_epochs_that_they_did() {
     assert_eq!(volume(&replica).floor(), Watermark(0));
     assert!(replica.view().numberings.is_empty());
 
-    // The record of that restore is all that tells of the name's past.
+    // The record of the restore above is the only trace of the name's earlier numbers.
     delete(&mut replica, Change::DeleteVolumeV1);
     replica.create("vol", &[&[1]], 1).unwrap();
     assert_eq!(volume(&replica).floor(), Watermark(4 << 45));

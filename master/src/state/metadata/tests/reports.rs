@@ -1,9 +1,12 @@
+//! Tests how the leader takes in the nodes' reports and adds up their sizes.
+
 use std::time::Instant;
 
 use super::super::reports::{Answer, NodeReports, Question};
 use super::*;
 use crate::state::usage::Usage;
 
+/// The metadata and the reports as a leader holds them, with a clock that the test sets.
 struct Leader {
     replica: Replica,
     reports: NodeReports,
@@ -11,14 +14,14 @@ struct Leader {
 }
 
 impl Leader {
-    /// Partitions 2 and 3 are on nodes 1 and 2.
+    /// Starts with three nodes and one volume, whose partitions 2 and 3 are on nodes 1 and 2.
     fn new() -> Self {
         let mut replica = Replica::founded(&["a"; 3]);
         replica.create("vol", &[&[1, 2]], 2).unwrap();
         Self { replica, reports: NodeReports::default(), now: Instant::now() }
     }
 
-    /// Each size is a partition, an index and bytes.
+    /// Sends a node's report. Each size is a partition id, an applied index and a count of bytes.
     fn report(&mut self, node: u64, number: u64, sizes: &[(u64, u64, u64)]) -> Answer {
         let size = |&(id, index, bytes)| (PartitionId(id), Usage { index: Index(index), bytes });
         let sizes = sizes.iter().map(size).collect();

@@ -1,4 +1,4 @@
-//! Where new volumes are put.
+//! Tests the initial placement of new volumes.
 
 use itertools::Itertools;
 
@@ -7,7 +7,7 @@ use super::world::{PACE, World, ids, range};
 use crate::state::planner::Health;
 
 #[test]
-fn a_pattern_is_one_turn_of_the_nodes() {
+fn a_pattern_is_one_rotation_of_the_nodes() {
     for (zones, length) in [("a", 1), ("aaa", 3), ("aaaaa", 5), ("aabbcc", 6), ("aabbccdd", 8)] {
         let mut world = World::new(zones);
         let pattern = world.create(10_000, zones.len().min(3) as u8).unwrap();
@@ -17,7 +17,7 @@ fn a_pattern_is_one_turn_of_the_nodes() {
 }
 
 #[test]
-fn a_large_volume_has_a_short_pattern_though_its_first_turns_differ() {
+fn a_large_volume_has_a_short_pattern_though_its_first_rotations_differ() {
     let mut world = World::new("abcda");
     assert!(world.create(10_000, 3).unwrap().len() <= 30);
     world.settle(PACE);
@@ -50,7 +50,7 @@ fn new_volumes_on_an_even_cluster_need_no_move() {
 }
 
 #[test]
-fn on_any_nodes_a_volume_is_born_spread_over_the_zones() {
+fn on_any_nodes_a_new_volume_is_spread_over_the_zones() {
     for_many_seeds(|rng| {
         let mut world = World::new(&random_zones(rng, 9));
         let (zones, replicas) =

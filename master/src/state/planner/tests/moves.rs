@@ -1,4 +1,4 @@
-//! What is planned in particular cases.
+//! Tests which moves are planned in particular cases.
 
 use itertools::Itertools;
 use raftstore::NodeId;
@@ -50,7 +50,7 @@ fn a_lost_replica_stays_listed_until_a_node_can_take_it() {
 }
 
 #[test]
-fn a_node_that_is_no_site_counts_as_lost() {
+fn an_unknown_node_counts_as_lost() {
     let mut world = World::new("aaa");
     world.place(&[1, 2, 99]);
     world.place(&[1, 98, 99]);

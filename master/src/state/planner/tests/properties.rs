@@ -1,4 +1,5 @@
-//! What holds of any cluster. [`World::step`] checks every plan for quorums and pace on the way.
+//! Tests properties that must hold of any cluster, on seeded random ones. [`World::step`] also checks
+//! every plan for quorums and pace.
 
 use std::collections::HashSet;
 use std::time::Instant;
@@ -22,7 +23,7 @@ pub(super) fn random_zones(rng: &mut Rng, nodes: usize) -> String {
     (0..nodes).map(|_| rng.char('a'..=last)).collect()
 }
 
-/// Volumes that are placed anyhow.
+/// Builds a cluster whose volumes are placed at random, with no regard for zones or balance.
 fn random_world(rng: &mut Rng) -> World {
     let nodes = rng.usize(1..=12);
     let mut world = World::new(&random_zones(rng, nodes));
@@ -43,6 +44,7 @@ fn random_pace(rng: &mut Rng) -> Pace {
     Pace { moves_per_node, moves, leader_changes: rng.usize(1..=16), ..Pace::UNLIMITED }
 }
 
+/// Makes one random change to a node or a partition.
 fn disturb(world: &mut World, rng: &mut Rng) {
     let (node, record) = (rng.usize(1..=world.node_infos.len()), rng.usize(..world.records.len()));
     match rng.u8(..9) {
@@ -58,7 +60,7 @@ fn disturb(world: &mut World, rng: &mut Rng) {
 }
 
 #[test]
-fn whatever_happens_meanwhile_it_settles_with_all_mended_that_can_be() {
+fn after_random_disturbances_planning_ends_with_every_possible_repair_made() {
     for_many_seeds(|rng| {
         let mut world = random_world(rng);
         let replicas_per_node = if rng.bool() { u32::MAX } else { rng.u32(5..40) };
@@ -68,7 +70,7 @@ fn whatever_happens_meanwhile_it_settles_with_all_mended_that_can_be() {
             world.step(pace);
             world.finish(|| rng.bool());
         }
-        // Moves that are stuck without a quorum must not use the pace up.
+        // Lift the limits, so that moves which are stuck without a quorum do not use them up.
         world.settle(Pace { moves: usize::MAX, moves_per_node: usize::MAX, ..pace });
 
         let open = world.node_infos.iter().zip(world.replicas()).filter(|(info, replicas)| {

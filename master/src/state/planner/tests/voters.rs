@@ -1,4 +1,4 @@
-//! Who votes in the metadata group.
+//! Tests the choice of the metadata group's voters.
 
 use itertools::Itertools;
 
@@ -11,7 +11,7 @@ fn chosen(world: &World, current: &[u64]) -> Vec<u64> {
 }
 
 #[test]
-fn there_are_up_to_five_unless_only_fewer_outlive_a_zone() {
+fn there_are_up_to_five_voters_unless_only_fewer_survive_the_loss_of_a_zone() {
     assert_eq!(chosen(&World::new("aaaaaaa"), &[5, 6, 7]), [1, 2, 5, 6, 7]);
     assert_eq!(chosen(&World::new("aaaaabbc"), &[1, 2, 3, 4, 5]), [1, 2, 6, 7, 8]);
     assert_eq!(chosen(&World::new("abcaa"), &[1, 2, 3]), [1, 2, 3]);
@@ -59,7 +59,7 @@ fn an_operators_choice_is_honoured_unless_it_leaves_no_voter() {
 }
 
 #[test]
-fn a_new_set_has_a_live_majority_and_is_final() {
+fn new_voters_have_a_live_majority_and_are_chosen_again_next_time() {
     for_many_seeds(|rng| {
         let mut world = World::new(&random_zones(rng, 8));
         for _ in 0..10 {

@@ -1,4 +1,4 @@
-//! A cluster on paper: it carries plans out, and checks each against the rules.
+//! A model cluster for the planner's tests. It carries plans out, and checks each against the rules.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -15,6 +15,7 @@ const MAX_ROUNDS: usize = 2000;
 pub(super) const PACE: Pace =
     Pace { moves_per_node: 2, moves: 8, leader_changes: 8, ..Pace::UNLIMITED };
 
+/// One partition's placement, as the metadata would record it.
 #[derive(Clone, Debug)]
 pub(super) struct Record {
     pub(super) volume: u64,
@@ -24,7 +25,7 @@ pub(super) struct Record {
     pub(super) is_pinned: bool,
 }
 
-/// Nodes are numbered from 1, and partitions from 0.
+/// The nodes and partitions of the model cluster. Nodes are numbered from 1, and partitions from 0.
 #[derive(Clone, Debug, Default)]
 pub(super) struct World {
     pub(super) node_infos: Vec<NodeInfo<'static>>,
@@ -37,13 +38,13 @@ pub(super) fn ids(numbers: &[u64]) -> Vec<NodeId> {
     numbers.iter().copied().map(NodeId).collect()
 }
 
-/// The greatest less the least.
+/// The difference between the greatest and the least of the figures.
 pub(super) fn range(figures: impl IntoIterator<Item = usize>) -> usize {
     figures.into_iter().minmax().into_option().map_or(0, |(least, most)| most - least)
 }
 
 impl World {
-    /// One node for each letter, in the zone of that name.
+    /// Creates one node for each letter of `zones`, in the zone of that name.
     pub(super) fn new(zones: &str) -> Self {
         let mut world = Self::default();
         world.join(zones);
@@ -136,6 +137,7 @@ impl World {
         moves.len()
     }
 
+    /// Asserts that moving a partition to `nodes` is safe, and is not needless.
     fn check(&self, record: &Record, nodes: &[NodeId]) {
         let present = record.from.as_ref().unwrap_or(&record.nodes);
         let is_steady = |id| self.info(id).health == Health::Up && !self.info(id).is_leaving;
@@ -172,7 +174,8 @@ impl World {
         nodes.iter().filter(|&&id| self.info(id).health == Health::Up).count() > nodes.len() / 2
     }
 
-    /// Ends those of the moves that can end, and for which `is_done` says so. Returns how many could.
+    /// Ends each move that can end, if `is_done` returns `true` for it. Returns how many could have
+    /// ended.
     pub(super) fn finish(&mut self, mut is_done: impl FnMut() -> bool) -> usize {
         let can_end = |record: &Record| {
             record.from.as_ref().is_some_and(|from| {
@@ -197,7 +200,7 @@ impl World {
         rounds.expect("the planner never settled")
     }
 
-    /// For each node.
+    /// How many replicas each node has.
     pub(super) fn replicas(&self) -> Vec<usize> {
         self.tally(self.records.iter().flat_map(|record| &record.nodes))
     }
