@@ -1,4 +1,6 @@
-//! Finds a way to a partition from this node, wherever its replicas are.
+//! Gives out handles that reach a partition from this node, wherever its replicas are.
+//!
+//! A volume's partition is named by its *slot*, which is its position in the volume, counted from 0.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,13 +16,13 @@ use crate::base::format;
 use crate::state::kv::{Description, Query, Reply};
 use crate::state::metadata::{Deleted, Placed, Revision, View, Volume};
 
-/// How many partitions are asked at once.
+/// How many partitions a [survey](Locator::survey) asks at once.
 const CONCURRENT_QUERIES: usize = 8192;
 /// How long a survey waits for partitions that have no leader.
 pub(crate) const SURVEY_TIME: Duration = Duration::from_secs(1);
 const TIME_PER_PARTITION: Duration = Duration::from_micros(150);
 
-/// A deadline that also allows for something to be done to each of a volume's partitions.
+/// A deadline of `time` from now, plus an allowance for work on each of the volume's partitions.
 pub(crate) fn deadline_for(volume: &Volume, time: Duration) -> Deadline {
     Deadline::after(time + TIME_PER_PARTITION * volume.partitions())
 }
@@ -30,10 +32,11 @@ pub(crate) fn deadline_for(volume: &Volume, time: Duration) -> Deadline {
 pub(crate) struct Locator {
     server: RaftServer,
     metadata: Metadata,
-    /// Handles to partitions that are served elsewhere, each for one revision of its placement.
+    /// Cached handles to partitions that are served on other nodes.
     remotes: Arc<DashMap<PartitionId, Remote>>,
 }
 
+/// A cached handle, with the revision of the placement that it was made for.
 type Remote = (Revision, Arc<dyn Partition>);
 
 impl Locator {
@@ -46,7 +49,8 @@ impl Locator {
         self.remotes.retain(|&id, _| !deleted.contains(id));
     }
 
-    /// A handle that reaches the partition's leader. Take a new one for each attempt: replicas move.
+    /// Returns a handle that reaches the partition's leader. Replicas move, so take a fresh handle for
+    /// each attempt.
     pub(crate) fn handle(&self, volume: &Volume, slot: u32) -> Arc<dyn Partition> {
         let local = match self.server.partition(volume.partition(slot)) {
             Some(local) if local.has_quorum() => return local,
@@ -54,7 +58,8 @@ impl Locator {
         };
         let view = self.metadata.view();
         let placed = view.placed(volume, slot);
-        // A replica that is arriving or leaving might wait for a leader that never calls.
+        // The local replica has no leader, and is used only if it is a resident. A replica that is
+        // arriving or leaving might wait for a leader that never contacts it.
         local
             .filter(|local| self.is_resident(&**local, placed))
             .unwrap_or_else(|| self.remote(placed))
@@ -66,16 +71,19 @@ impl Locator {
         self.is_resident(&*local, self.metadata.view().placed(volume, slot)).then_some(local)
     }
 
-    /// Whether its replica here is being rebuilt: it runs where it is placed, and is no voter yet.
+    /// Whether this node's replica of the partition is being rebuilt: it runs where it is placed, but
+    /// is not yet a voter.
     pub(crate) fn is_unfilled(&self, view: &View, id: PartitionId) -> bool {
         view.partition(id).is_some_and(|placed| self.is_settled_here(placed))
             && self.server.partition(id).is_some_and(|local| !self.votes_in(&*local))
     }
 
+    /// Whether the local replica is a voter, and is neither arriving nor leaving.
     fn is_resident(&self, local: &dyn Partition, placed: Placed) -> bool {
         self.is_settled_here(placed) && self.votes_in(local)
     }
 
+    /// Whether the partition is placed on this node, both before and after any pending move.
     pub(crate) fn is_settled_here(&self, placed: Placed) -> bool {
         placed.voter_sets().iter().all(|nodes| nodes.contains(&self.server.node_id()))
     }
@@ -86,6 +94,7 @@ impl Locator {
             .any(|one| one.node == self.server.node_id() && one.member_type == MemberType::Active)
     }
 
+    /// Returns a handle that goes through other nodes. It is reused until the placement changes.
     fn remote(&self, placed: Placed) -> Arc<dyn Partition> {
         let (id, revision) = (placed.id(), placed.revision());
         let known = self.remotes.get(&id).filter(|known| known.0 == revision);
@@ -96,7 +105,8 @@ impl Locator {
         })
     }
 
-    /// Each partition's leader and members, in order, or `None` where no leader is found in `time`.
+    /// Finds the leader and members of each of a volume's partitions, in slot order. An entry is `None`
+    /// if no leader was found in `time`, which [`deadline_for`] extends for a large volume.
     pub(crate) async fn survey(
         &self,
         view: &View,
@@ -106,7 +116,8 @@ impl Locator {
         let deadline = deadline_for(volume, time);
         let describe =
             |slot| async move { (slot, self.describe(view.placed(volume, slot), deadline).await) };
-        // In any order, so that a partition with no leader does not use up the others' time.
+        // Answers are taken in any order, so that a partition with no leader does not use up the
+        // others' time.
         let answers =
             stream::iter(volume.initial.slots()).map(describe).buffer_unordered(CONCURRENT_QUERIES);
         let mut answers: Vec<_> = answers.collect().await;
@@ -114,7 +125,8 @@ impl Locator {
         answers.into_iter().map(|(_, found)| found).collect()
     }
 
-    /// As this node's replica knows it if that is a settled member, and otherwise from the leader.
+    /// Finds one partition's leader and members. The local replica answers if it is a voter that knows
+    /// its leader and no move is pending. Otherwise the leader is asked.
     async fn describe(&self, placed: Placed<'_>, deadline: Deadline) -> Option<Description> {
         if placed.pending_move().is_none()
             && let Some(replica) = self.local_copy(placed.volume, placed.slot)
@@ -126,7 +138,8 @@ impl Locator {
         self.ask_leader(placed, deadline).await
     }
 
-    /// The answer is linearizable.
+    /// Asks the partition's leader for its members, and retries until the deadline. The answer is
+    /// linearizable.
     pub(crate) async fn ask_leader(
         &self,
         placed: Placed<'_>,

@@ -18,10 +18,14 @@ use crate::state::metadata::{
     View,
 };
 
+/// A handle to the metadata group. The metadata is read as a [`View`], which is an immutable copy, and
+/// is changed by committing a [`Change`].
 #[derive(Clone)]
 pub(crate) struct Metadata {
     partition: Arc<dyn Partition>,
+    /// The latest view that the local replica has applied.
     applied: watch::Receiver<Arc<View>>,
+    /// The latest view that a sync of the store would make durable.
     staged: watch::Receiver<Arc<View>>,
 }
 
@@ -30,6 +34,8 @@ fn is_worth_repeating(error: &Error) -> bool {
 }
 
 impl Metadata {
+    /// Starts this node's replica of the metadata group. A founder starts with the founders as members,
+    /// and any other node starts blank and waits to be added.
     pub(crate) async fn start(
         server: &RaftServer,
         machine: MetadataFsm,
@@ -58,12 +64,12 @@ impl Metadata {
         members.filter(|one| one.member_type == MemberType::Active).map(|one| one.node).collect()
     }
 
-    /// What this node knows now. It needs no quorum, and may be behind.
+    /// Returns the local replica's latest view. This needs no quorum, and the view may be behind.
     pub(crate) fn view(&self) -> Arc<View> {
         Arc::clone(&self.applied.borrow())
     }
 
-    /// Resolves once this node's view passes `test`: never, if its replica stops first.
+    /// Resolves once the local view satisfies `test`. If the replica stops first, it never resolves.
     pub(crate) async fn wait_for(&self, test: impl Fn(&View) -> bool) -> Arc<View> {
         let passed =
             self.applied.clone().wait_for(|view| test(view)).await.map(|view| view.clone());
@@ -73,12 +79,14 @@ impl Metadata {
         }
     }
 
-    /// The views that [`Store::sync`](crate::store::Store::sync) makes durable, as they come.
+    /// Subscribes to the latest view that [`Store::sync`](crate::store::Store::sync) would make
+    /// durable.
     pub(crate) fn staged_views(&self) -> watch::Receiver<Arc<View>> {
         self.staged.clone()
     }
 
-    /// A view with every change that had been acknowledged when the call was made.
+    /// Returns a view with every change that had been acknowledged when the call was made. This is a
+    /// linearizable read, so it needs a quorum.
     pub(crate) async fn current_view(&self, deadline: Deadline) -> Result<Arc<View>, Error> {
         loop {
             match deadline.limit(self.partition.read_barrier()).await.ok_or(Error::NoLeader)? {
@@ -90,7 +98,8 @@ impl Metadata {
         }
     }
 
-    /// Makes a change at most once, trying again across leader changes until the deadline.
+    /// Submits a change, and retries across leader changes until the deadline. All attempts share one
+    /// request id, so the change is applied at most once.
     pub(crate) async fn change(
         &self,
         change: &Change,
@@ -98,7 +107,7 @@ impl Metadata {
     ) -> Result<Outcome, Error> {
         let command = raftstore::Bytes::from(format::encode(change));
         let request_id = Uuid::new_v4().into_bytes();
-        // After one attempt in doubt, a later refusal does not show that nothing was applied.
+        // Once an attempt's outcome is unknown, a later failure does not show that nothing was applied.
         let mut in_doubt = false;
         loop {
             let options =
@@ -115,8 +124,11 @@ impl Metadata {
         }
     }
 
-    /// Decides on the current view and makes the change, if any; and again whenever another change
-    /// has overtaken it. Gives what was decided with the change that was made.
+    /// Runs a read-modify-write cycle on the metadata. The closure gets the current view, and returns
+    /// the change to make, if any, and a value for the caller.
+    ///
+    /// If a concurrent change supersedes this one, or the cluster is not founded yet, the cycle repeats
+    /// until the deadline. The value that is returned is that of the last cycle.
     pub(crate) async fn decide<T, E: From<Error> + From<Refusal>>(
         &self,
         deadline: Deadline,
@@ -138,12 +150,14 @@ impl Metadata {
         }
     }
 
-    /// Whether the leader has taken the report. If not, the next must start from number 0.
+    /// Sends this node's report to the group's leader, and returns whether the leader took it. If it
+    /// did not, the next report must be a full one, with number 0.
     pub(crate) async fn report(&self, report: Report, deadline: Deadline) -> bool {
         self.ask(&Question::Report(report), deadline).await == Ok(Answer::Noted)
     }
 
-    /// What the nodes have reported. A new leader is given until the deadline to hear from all.
+    /// Returns the leader's summary of the node reports. A leader that was just elected is given until
+    /// the deadline to hear from all nodes, and then an incomplete summary is returned.
     pub(crate) async fn summary(&self, deadline: Deadline) -> Result<Summary, Error> {
         let mut partial = None;
         loop {
@@ -159,7 +173,8 @@ impl Metadata {
         }
     }
 
-    /// The bytes in each replica of a partition that holds any, by its node's last report.
+    /// Returns the bytes in each replica of a partition, by its node's last report. Empty replicas are
+    /// left out.
     pub(crate) async fn sizes(
         &self,
         partition: PartitionId,
@@ -171,6 +186,7 @@ impl Metadata {
         }
     }
 
+    /// Sends one query to the group's leader, with no retry.
     async fn ask(&self, question: &Question, deadline: Deadline) -> Result<Answer, Error> {
         let options = RequestOptions::new().timeout(deadline.leader_wait());
         let pending = self.partition.query_with(format::encode(question).into(), options);

@@ -5,16 +5,16 @@ use tokio::sync::watch;
 
 use crate::state::metadata::Revision;
 
-/// How the last pass over this node's replicas went.
+/// The result of one pass of the reconciler over this node's replicas.
 #[derive(Clone, Debug)]
 pub(crate) struct Reconciled {
-    /// Of the metadata that they agree with.
+    /// The revision of the metadata that the pass worked from.
     pub(crate) revision: Revision,
-    /// Which should be here and did not open, and why.
+    /// A message about the replicas that should be here and did not open, if there are any.
     pub(crate) unopened: Option<String>,
-    /// Those, and the ones that have failed since they opened.
+    /// The replicas that did not open, and those that have failed since they opened.
     pub(crate) stopped: Vec<PartitionId>,
-    /// Those that had replaced a failed one, and had no vote yet.
+    /// The replicas that are being rebuilt: each has replaced a failed one, and is not yet a voter.
     pub(crate) unfilled: Vec<PartitionId>,
 }
 
@@ -28,11 +28,12 @@ impl ReconcileStatus {
         self.0.borrow()
     }
 
-    /// Returns the pass before this one.
+    /// Publishes a pass, and returns the one before it.
     pub(crate) fn publish(&self, pass: Reconciled) -> Option<Reconciled> {
         self.0.send_replace(Some(pass))
     }
 
+    /// Resolves once the latest pass satisfies `test`.
     pub(crate) async fn wait_for(&self, test: impl Fn(&Reconciled) -> bool) {
         let mut passes = self.0.subscribe();
         let passed = passes.wait_for(|last| last.as_ref().is_some_and(&test)).await;

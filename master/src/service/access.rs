@@ -8,7 +8,7 @@ use crate::base::deadline::Deadline;
 use crate::node::Metadata;
 use crate::state::metadata::{View, VolumeId};
 
-/// Why a user's request is not let in.
+/// Why a user's request is refused.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub(crate) enum Denial {
     #[error("no user has these keys")]
@@ -19,12 +19,12 @@ pub(crate) enum Denial {
     NoGrant,
 }
 
-/// The keys that a request shows, and the volume that it names.
+/// The user's keys that came with a request, and the volume that the request names.
 #[derive(Clone)]
 pub(crate) struct Credentials {
     access_key: AccessKey,
     secret_key: SecretKey,
-    /// `None` if the path holds no valid name.
+    /// The volume's name, or `None` if the request's path holds no valid name.
     volume: Option<VolumeName>,
 }
 
@@ -41,7 +41,8 @@ impl Credentials {
         Ok(Self { access_key, secret_key, volume: volume.parse().ok() })
     }
 
-    /// Returns the id of the volume, if the user may do what is `needed` with it.
+    /// Returns the id of the volume, if the user has the `needed` permission on it. The local view is
+    /// enough to allow a request. A denial is checked again on the current view, if that can be had.
     pub(crate) async fn check(
         &self,
         metadata: &Metadata,
@@ -52,7 +53,8 @@ impl Credentials {
             Err(denial) => denial,
             allowed => return allowed,
         };
-        // The user, the volume or the grant may have been made a moment ago, through another node.
+        // The user, the volume or the grant may have been made a moment ago through another node, and
+        // not have reached the local view.
         let view = Box::pin(metadata.current_view(deadline)).await;
         view.map_or(Err(denial), |view| self.judge(&view, needed))
     }

@@ -1,4 +1,7 @@
-//! A cluster's side of giving an empty folder a seat. Admission is one entry in the metadata group.
+//! The cluster's side of a join: decides whether to admit a node, and gives it its identity.
+//!
+//! Any member can answer. An admission is one entry in the metadata group, which records the folder's
+//! ticket so that a repeated request gets the same answer. `control::join` is the joining node's side.
 
 use std::time::Duration;
 
@@ -11,7 +14,7 @@ use crate::node::{Metadata, Node};
 use crate::state::metadata::{Change, NodeRecord, Stage, Summary, View, first_incarnation};
 use crate::state::planner::Vote;
 
-/// Within the time that an applicant waits for its answer.
+/// How long an admission may take. This is less than the joining node waits for its answer.
 const DECISION_TIME: Duration = Duration::from_secs(2);
 
 /// Answers the requests of empty data folders to join the cluster.
@@ -33,6 +36,7 @@ impl Admission {
         }
     }
 
+    /// Answers a join request. A founder that has not seen its cluster founded says so instead.
     pub(crate) async fn admit(&self, request: &JoinRequest) -> JoinReply {
         let known = self.metadata.view();
         if known.cluster.is_none() && self.identity.founders.contains(&self.identity.id) {
@@ -40,13 +44,15 @@ impl Admission {
         }
         match self.identity_for(request).await {
             Ok(identity) => JoinReply::Admitted(identity),
-            // With no quorum, what this node knows may still say more than that there is none.
+            // If the local view gives a reason to refuse, that reason is preferred. It may tell the
+            // operator more than that there is no quorum.
             Err(failure) => JoinReply::Refused(
                 self.judge(&known, request, None).err().unwrap_or(failure).message,
             ),
         }
     }
 
+    /// Commits the node's admission, unless it is a member already, and returns its identity.
     async fn identity_for(&self, request: &JoinRequest) -> Result<NodeIdentity, Failure> {
         let deadline = Deadline::after(DECISION_TIME);
         let summary = match request.replaces {
@@ -65,7 +71,8 @@ impl Admission {
         Ok(NodeIdentity { id, directory, ..self.identity.clone() })
     }
 
-    /// The applicant's record, once it is admitted. A replacement needs the nodes' `summary`.
+    /// Returns the record that the joining node has once it is admitted, or the reason to refuse it. A
+    /// request for a replacement is refused without the `summary` of the node reports.
     fn judge(
         &self,
         view: &View,
@@ -80,10 +87,12 @@ impl Admission {
         }
         let vacancy = match view.nodes.get(number) {
             None => NodeRecord::expected(first_incarnation(*number), address.clone()),
+            // This folder has been admitted already, and is asking again.
             Some(known) if known.takes_part() && known.tickets.last() == Some(ticket) => {
                 return Ok(known.clone());
             }
-            // Anyone who has seen an application can send it again.
+            // A ticket is good for one incarnation only. Otherwise an old request that was sent again
+            // could begin another.
             Some(known) if known.tickets.contains(ticket) => {
                 return refuse(format!(
                     "this data folder of node {number} has been removed or replaced: empty it"

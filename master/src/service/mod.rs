@@ -1,4 +1,20 @@
 //! Carries out requests, apart from how they are encoded.
+//!
+//! `http` decodes a request, checks it with [`rate_limits`] and [`access`] where those apply, and calls
+//! one of the [`Services`]:
+//!
+//! | module | requests |
+//! |---|---|
+//! | [`keys`] | Reads and writes of keys, locks and sequences, which go to a volume's partitions |
+//! | [`admin`] | An operator's changes to volumes, partitions, nodes and users |
+//! | [`admission`] | The requests of other nodes to join the cluster |
+//! | [`backup`] | The steps of `master backup` and `master restore` |
+//! | [`status`] | Readiness, cluster health, the status page's data, and metrics |
+//!
+//! Each service is built from a [`Node`], and keeps only the handles that it needs. It reaches the
+//! metadata, the partitions and the other nodes through those, asynchronously and with deadlines. This
+//! layer imports `node`, `state`, `store` and `base`. Its only file is the backup file, which the
+//! commands open.
 
 pub(crate) mod access;
 pub(crate) mod admin;

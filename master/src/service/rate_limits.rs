@@ -13,6 +13,7 @@ use crate::base::deadline::Deadline;
 use crate::node::Metadata;
 use crate::state::metadata::RateLimit;
 
+/// This node's rate limiters. The limits themselves are in the metadata.
 pub(crate) struct RateLimits {
     metadata: Metadata,
     /// The limiter of each route, by the route's name and the rate that it was made for.
@@ -29,7 +30,8 @@ impl RateLimits {
         !self.metadata.view().rate_limits.is_empty()
     }
 
-    /// Waits for a request's turn. If that would take too long, it returns the reason to refuse it.
+    /// Waits until the route's limit lets a request through. If the wait would outlast the limit's
+    /// patience or the deadline, it returns the reason to refuse the request. A limit of 0 refuses all.
     pub(crate) async fn admit(
         &self,
         route: &'static str,
@@ -54,6 +56,8 @@ impl RateLimits {
         Err(format!("too many requests: the limit on {route} is {per_second} a second"))
     }
 
+    /// Returns the route's limiter for this rate. When the rate has changed, it replaces the old
+    /// limiter.
     fn limiter(&self, route: &'static str, rate: NonZeroU32) -> Arc<DefaultDirectRateLimiter> {
         self.limiters.get(&(route, rate)).map(|known| Arc::clone(&known)).unwrap_or_else(|| {
             self.limiters.retain(|&(name, other), _| name != route || other == rate);

@@ -1,4 +1,15 @@
-//! A node's data folder: its lock, its layout, and the file that says whose it is.
+//! A node's data folder: its lock, its layout, and the file that says which node owns it.
+//!
+//! | entry | content |
+//! |---|---|
+//! | `node` | The node's number, the folder's ticket, and whether the node has joined a cluster |
+//! | `raft/` | The library's files |
+//! | `store/` | The state machines' data, unless the store is kept elsewhere |
+//! | `forked` | Why the node must not serve, if it has found a second copy of its cluster |
+//!
+//! [`DataFolder::open`] locks the folder, reads or creates the node file, and has `privacy` close the
+//! folder to other users. `set_aside` preserves the old data when the node is rebuilt. All of this
+//! blocks on the disk, and none of it uses the network.
 
 mod privacy;
 mod set_aside;
@@ -19,33 +30,36 @@ use crate::base::{record_file, text_file};
 pub(crate) use set_aside::Refills;
 
 const NODE_FILE: &str = "node";
-/// A text file. While it exists the node serves nothing, and gives its text as the reason.
+/// While this text file exists the node serves nothing, and gives the file's text as the reason.
 const FORK_FILE: &str = "forked";
 const LOG_FOLDER: &str = "raft";
 const STORE_FOLDER: &str = "store";
 
+/// The content of the node file.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct NodeFile {
     number: NodeNumber,
+    /// A random id of this folder, by which the cluster recognises a repeated join request.
     ticket: Uuid,
     state: JoinState,
 }
 
 versioned!(NodeFile, "node's enrolment", 1);
 
+/// Whether the folder's node belongs to a cluster.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 enum JoinState {
     Joining,
     Joined {
         identity: NodeIdentity,
-        /// What `--listen` gave then.
+        /// The value of `--listen` when the node joined.
         listener: Address,
     },
     /// The node has been removed or replaced.
     Retired,
 }
 
-/// It is locked while this lives. Its methods block on the disk.
+/// An open data folder, which stays locked until this value is dropped. Its methods block on the disk.
 pub(crate) struct DataFolder {
     path: PathBuf,
     store: PathBuf,
@@ -54,7 +68,8 @@ pub(crate) struct DataFolder {
 }
 
 impl DataFolder {
-    /// Claims the folder if it is new. The store is in `store_parent`, which may be the same.
+    /// Opens and locks the folder. A folder that is unused is claimed for node `number`, and one that
+    /// belongs to another node is refused. The store is in `store_parent`, which may be `path` itself.
     pub(crate) fn open(path: &Path, store_parent: &Path, number: NodeNumber) -> Result<Self> {
         let name = path.display();
         let lock = create(path).with_context(|| format!("cannot use the data folder {name}"))?;
@@ -116,7 +131,7 @@ impl DataFolder {
         }
     }
 
-    /// The address that the node took its seat under, if it still listens where it did then.
+    /// The address under which the node joined, provided that `--listen` has not changed since then.
     pub(crate) fn first_address(&self, listener_now: &Address) -> Option<&Address> {
         match &self.node_file.state {
             JoinState::Joined { identity, listener } if listener == listener_now => {
@@ -130,6 +145,7 @@ impl DataFolder {
         self.node_file.state == JoinState::Retired
     }
 
+    /// Durably records that the node has joined or founded a cluster.
     pub(crate) fn record_identity(
         &mut self,
         identity: NodeIdentity,
@@ -139,19 +155,21 @@ impl DataFolder {
         self.save()
     }
 
+    /// Durably records that the node has been removed or replaced.
     pub(crate) fn retire(&mut self) -> Result<()> {
         self.node_file.state = JoinState::Retired;
         self.save()
     }
 
-    /// Why the node has stopped serving a second copy of its cluster, if it has.
+    /// The reason that [`mark_forked`](Self::mark_forked) has stored, if there is one.
     pub(crate) fn fork(&self) -> Result<Option<String>> {
         let file = self.path.join(FORK_FILE);
         let read = |file| text_file::read(file).context("cannot read why the node stopped serving");
         file.exists().then(|| read(&file)).transpose()
     }
 
-    /// Keeps the node from serving, after a restart too. Returns the whole reason.
+    /// Records that the node serves a second copy of its cluster, which keeps it from serving even
+    /// after a restart. Returns the stored reason: `cause`, with advice for the operator.
     pub(crate) fn mark_forked(&self, cause: &str) -> Result<String> {
         let file = self.path.join(FORK_FILE);
         let name = file.display();
@@ -172,7 +190,8 @@ impl DataFolder {
     }
 }
 
-/// Makes the folder, and any that lead to it, so that they survive a power cut. Returns it open.
+/// Creates the folder and any missing parents, and syncs them so that they survive a power cut. Returns
+/// the open folder.
 fn create(path: &Path) -> io::Result<File> {
     let path = std::path::absolute(path)?;
     let new_folders = path.ancestors().take_while(|folder| !folder.exists()).count();
@@ -190,7 +209,7 @@ mod tests {
     use crate::node::peers::protocol::tests::{IDENTITY, identity};
 
     #[test]
-    fn any_flipped_bit_or_lost_end_of_the_file_is_named() {
+    fn a_node_file_with_a_flipped_bit_or_cut_short_is_reported_as_damaged() {
         let folder = tempfile::tempdir().unwrap();
         let open = || DataFolder::open(folder.path(), folder.path(), 2.try_into().unwrap());
         open().unwrap().record_identity(identity(), "h:2".parse().unwrap()).unwrap();
@@ -213,10 +232,10 @@ mod tests {
     fn the_bytes_are_pinned() {
         const HEAD: &[u8] = b"\x01\x02\x100123456789abcdef";
         let (number, ticket) = (2.try_into().unwrap(), Uuid::from_bytes(*b"0123456789abcdef"));
-        let seated = JoinState::Joined { identity: identity(), listener: "h:2".parse().unwrap() };
+        let joined = JoinState::Joined { identity: identity(), listener: "h:2".parse().unwrap() };
         for (state, tail) in [
             (JoinState::Joining, b"\x00".to_vec()),
-            (seated, [b"\x01", IDENTITY, b"\x03h:2"].concat()),
+            (joined, [b"\x01", IDENTITY, b"\x03h:2"].concat()),
             (JoinState::Retired, b"\x02".to_vec()),
         ] {
             assert_pinned(NodeFile { number, ticket, state }, &[HEAD, &tail].concat());

@@ -1,8 +1,12 @@
-//! Keeps data that may be the only copy of acknowledged writes, before the node is rebuilt.
+//! Preserves a node's data before a rebuild, since it may be the only copy of acknowledged writes.
+//!
+//! A node that runs on an older copy of its folder is replaced by its next incarnation, and its data is
+//! *moved* aside. A node with contradicted replicas keeps its incarnation, so its data is *copied*
+//! aside, and then only those replicas are emptied and refilled.
 //!
 //! What is set aside becomes a data folder of its own under `set-aside/`, which `master wal dump` can
-//! read and `master recover` can make into a cluster. A store that is kept elsewhere is set aside
-//! beside itself, under the same name. Nothing here is ever deleted but by an operator.
+//! read and `master recover` can make into a cluster. A store that is kept elsewhere goes into a
+//! `set-aside/` next to it, under the same name. Only an operator ever deletes what has been set aside.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -30,17 +34,18 @@ const SUCCESSOR_FILE: &str = "successor";
 /// An empty file that asks the next start to copy the data folder.
 const COPY_REQUEST_FILE: &str = "copy-wanted";
 
-/// The ticket of the life that takes over from a folder that is an older copy.
+/// The ticket of the incarnation that takes over when this folder turns out to be an older copy.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Successor(Uuid);
 
 versioned!(Successor, "ticket of the node's successor", 1);
 
-/// The contradicted replicas whose data has been copied, and may now be dropped.
+/// The contradicted replicas whose data has been copied aside, and which may therefore be emptied and
+/// refilled by their leaders.
 #[derive(Clone, Default)]
 pub(crate) struct Refills {
     copied: Arc<Mutex<BTreeSet<PartitionId>>>,
-    /// The copy could not be made, so another restart would be of no use.
+    /// Whether the copy could not be made, in which case another restart would be of no use.
     pub(crate) has_failed: bool,
 }
 
@@ -49,14 +54,16 @@ impl Refills {
         Self { has_failed: true, ..Self::default() }
     }
 
-    /// Lets the replica be refilled once, if it is one of these. A second time needs a new copy.
+    /// Adds permission for a refill to `config`, if the replica's data has been copied. The permission
+    /// is given only once, since a second refill would drop data that is not in the copy.
     pub(crate) fn permit(&self, id: PartitionId, config: PartitionConfig) -> PartitionConfig {
         if self.copied.lock().remove(&id) { config.refill_if_contradicted() } else { config }
     }
 }
 
 impl DataFolder {
-    /// The ticket with which the node asks to be replaced. It is the same however often this is asked.
+    /// Returns the ticket with which the node asks to be replaced. The first call stores it, so it
+    /// stays the same across retries and restarts.
     pub(crate) fn successor(&self) -> Result<Uuid> {
         if let Some(ticket) = self.pending_successor()? {
             return Ok(ticket);
@@ -67,12 +74,13 @@ impl DataFolder {
         Ok(ticket)
     }
 
-    /// Whether a crash came in the middle of [`begin_next_incarnation`](Self::begin_next_incarnation).
+    /// Whether a crash interrupted [`begin_next_incarnation`](Self::begin_next_incarnation).
     pub(crate) fn is_half_replaced(&self) -> Result<bool> {
         Ok(self.pending_successor()?.is_some() && !Self::log_folder(&self.path).exists())
     }
 
-    /// Moves the old life's data aside, and takes the successor's seat. Returns where the data is.
+    /// Moves the old incarnation's data aside, and records the successor's identity and ticket. Returns
+    /// where the data is. After a crash, calling it again finishes the job.
     pub(crate) fn begin_next_incarnation(
         &mut self,
         identity: NodeIdentity,
@@ -85,7 +93,8 @@ impl DataFolder {
             create(&aside)?;
             create(&store_aside)?;
             record_file::store(&aside.join(NODE_FILE), &self.node_file)?;
-            // The log goes first: its absence is what tells the next start to finish this.
+            // The log must move first, since a missing log is what tells the next start to finish an
+            // interrupted move.
             move_durably(&Self::log_folder(&self.path), &aside.join(LOG_FOLDER))?;
             move_durably(&self.store, &store_aside.join(STORE_FOLDER))
         };
@@ -96,13 +105,14 @@ impl DataFolder {
         Ok(aside)
     }
 
-    /// Has the next start copy the folder, which cannot be done while the node writes to it.
+    /// Asks the next start to copy the folder. A copy cannot be made while the node writes to it.
     pub(crate) fn request_copy(&self) -> Result<()> {
         let file = self.path.join(COPY_REQUEST_FILE);
         fs::write(&file, "").with_context(|| format!("cannot write {}", file.display()))
     }
 
-    /// Makes the copy that was requested, if any. Returns where it is, and the replicas that it is for.
+    /// Makes the copy that was requested, if any replica is contradicted. Returns where the copy is,
+    /// and the replicas that may be refilled.
     pub(crate) fn copy_if_requested(&self) -> Result<Option<(PathBuf, Refills)>> {
         // A crash after this loses only the request: the replicas are still contradicted, and ask again.
         match fs::remove_file(self.path.join(COPY_REQUEST_FILE)) {
@@ -120,7 +130,7 @@ impl DataFolder {
         let (aside, store_aside) =
             self.places(&format!("contradicted-{}", Uuid::new_v4().simple()));
         let drafts = [self.path.join(DRAFT_FOLDER), self.store.with_file_name(DRAFT_FOLDER)];
-        // The original is whole, and half a copy would only keep the disk full.
+        // An unfinished copy can go: the original is whole, and the copy would only keep the disk full.
         let discard_drafts = || drafts.iter().for_each(|draft| _ = fs::remove_dir_all(draft));
         let copy_all = || {
             copy_durably(&log, &drafts[0].join(LOG_FOLDER))?;
@@ -145,7 +155,8 @@ impl DataFolder {
         fs::read_dir(self.path.join(FOLDER)).map_or(0, Iterator::count)
     }
 
-    /// The file outlives a replacement that has ended, and then holds the folder's own ticket.
+    /// The successor's ticket, if a replacement is under way. The file stays after a replacement has
+    /// ended, but it then holds the folder's own ticket and is ignored.
     fn pending_successor(&self) -> Result<Option<Uuid>> {
         let file = self.path.join(SUCCESSOR_FILE);
         let stored: Option<Successor> =
@@ -153,13 +164,14 @@ impl DataFolder {
         Ok(stored.map(|successor| successor.0).filter(|ticket| *ticket != self.ticket()))
     }
 
-    /// Where the data folder's part and the store's part of something go.
+    /// The two folders that are set aside under `name`: one in the data folder, and one next to the
+    /// store. They are the same folder if the store is in the data folder.
     fn places(&self, name: &str) -> (PathBuf, PathBuf) {
         (self.path.join(FOLDER).join(name), self.store.with_file_name(FOLDER).join(name))
     }
 }
 
-/// Does nothing if an earlier try has moved it already.
+/// Renames a folder and syncs both parents. The rename is skipped if an earlier try has done it.
 fn move_durably(from: &Path, to: &Path) -> io::Result<()> {
     if from.exists() {
         fs::rename(from, to)?;
@@ -167,6 +179,7 @@ fn move_durably(from: &Path, to: &Path) -> io::Result<()> {
     [to, from].into_iter().filter_map(Path::parent).try_for_each(|it| File::open(it)?.sync_all())
 }
 
+/// Copies a folder recursively, and syncs every file and folder of the copy.
 fn copy_durably(from: &Path, to: &Path) -> io::Result<()> {
     let folder = create(to)?;
     for entry in fs::read_dir(from)? {

@@ -1,7 +1,8 @@
 //! Keeps the library's address book equal to the latest directory that this node has seen.
 //!
-//! A node that has moved cannot commit its new address until it has links again. So what a member
-//! says of its own address is believed until the directory next changes it.
+//! Directories come from the local metadata and from other nodes' greetings. A node that has moved
+//! cannot commit its new address until it has links again. So the address that a member gives in its
+//! own greeting is believed until a directory next changes that member's address.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,22 +19,27 @@ use super::{Contact, Greeting, MemberList, NodeIdentity};
 use crate::node::{Forked, Retired};
 use crate::state::metadata::{NodeList, number_of};
 
+/// The latest member list and the members' addresses. It also notices when this node must leave its
+/// cluster, which [`ending`](Self::ending) reports.
 pub(crate) struct AddressBook {
     server: RaftServer,
     own: Contact,
     cluster_id: String,
     known: Mutex<Known>,
-    /// Turns true if a directory leaves this node out.
+    /// Whether the latest directory leaves this node out.
     is_retired: watch::Sender<bool>,
     /// Set if this node turns out to serve a second copy of its cluster.
     fork: watch::Sender<Option<Forked>>,
+    /// Whether a node of a second copy of the cluster has been logged, which is done only once.
     has_met_a_stranger: AtomicBool,
 }
 
+/// The part of the address book that changes, under one lock.
 #[derive(Default)]
 struct Known {
     list: MemberList,
-    /// What the library has been given.
+    /// The addresses that the library has been given. They differ from the list's where a member has
+    /// greeted from another address.
     addresses: BTreeMap<NodeId, Address>,
 }
 
@@ -67,7 +73,7 @@ impl AddressBook {
         }
     }
 
-    /// Takes a roll of this cluster, if it is later than the last.
+    /// Takes a member list of this cluster, if it supersedes the one that is known.
     pub(crate) fn adopt(&self, list: MemberList) {
         let mut known = self.known.lock();
         if list.directory.cluster.is_some() && list.supersedes(&known.list, self.own.id) {
@@ -75,7 +81,9 @@ impl AddressBook {
         }
     }
 
-    /// Learns what it can from a greeting, unless that is from another cluster.
+    /// Learns the sender's address and member list from a greeting, or finds that the cluster has
+    /// forked. A greeting from another cluster, or from a node that a recovery has given up, is
+    /// ignored.
     pub(crate) fn hear(&self, Greeting { from, cluster_id, list, lost }: Greeting) {
         let given_up = self.server.lost_nodes();
         if cluster_id != self.cluster_id || given_up.contains(&from.id) {
@@ -108,6 +116,8 @@ impl AddressBook {
         self.fork.send_replace(Some(Forked(reason)));
     }
 
+    /// Takes in a greeting that agrees with this node's list. The sender's address is taken only if the
+    /// sender is a member, and its list only once this node knows its own cluster's random id.
     fn believe(&self, from: Contact, list: MemberList) {
         if self.known.lock().list.directory.cluster.is_some() {
             self.adopt(list);
@@ -127,6 +137,7 @@ impl AddressBook {
         }
     }
 
+    /// Makes `list` the known list, and tells the library of each member that has come, moved or gone.
     fn replace(&self, known: &mut Known, list: MemberList) {
         let directory = &list.directory;
         for contact in &directory.contacts {
@@ -142,6 +153,7 @@ impl AddressBook {
         known.list = list;
     }
 
+    /// Gives the library one node's address, unless it has that address already.
     fn enter(&self, known: &mut Known, Contact { id, address }: Contact) {
         if known.addresses.get(&id) != Some(&address) {
             // The address is well formed, so this fails only for a lost node or a stopped server.

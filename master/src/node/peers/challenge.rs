@@ -1,8 +1,8 @@
-//! One-time values that keep a sealed request from being replayed.
+//! One-time values that keep a signed request from being replayed.
 //!
-//! Anyone may ask for a challenge, so issuing one stores nothing: it carries its own age and an HMAC
-//! under a key that lasts as long as the process. Only redeemed challenges are remembered, until they
-//! are too old to be accepted anyway. Ages come from the monotonic clock.
+//! Anyone may ask for a challenge, so issuing one stores nothing. A challenge carries its time of
+//! issue, and an HMAC under a key that lasts as long as the process. Only redeemed challenges are
+//! remembered, until they are too old to be accepted anyway. Times come from the monotonic clock.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -13,21 +13,23 @@ use parking_lot::Mutex;
 use ring::hmac::{self, HMAC_SHA256, Key};
 use ring::rand::SystemRandom;
 
-/// Longer than a caller waits for its answer.
+/// How long a challenge is valid. This is longer than a caller waits for its answer.
 const LIFETIME: Duration = Duration::from_secs(10);
-/// Past this many within one lifetime, requests are refused.
+/// The most redeemed challenges that are remembered. Past this many within one lifetime, requests are
+/// refused.
 const MAX_REDEEMED: usize = 1 << 16;
 const SERIAL_BYTES: usize = size_of::<Serial>();
 
-/// Nanoseconds from the challenger's creation to the issue, raised if need be to be unique.
+/// A challenge's time of issue, in nanoseconds since the [`Challenger`] was created. It is raised if
+/// need be to make it unique.
 type Serial = u64;
 
-/// A serial and its HMAC. As text it is in base64.
+/// A serial followed by its HMAC. Its text form is base64.
 #[derive(Clone, Copy)]
 pub(crate) struct Challenge([u8; SERIAL_BYTES + 32]);
 
 impl Challenge {
-    /// The request header in which it goes back to its issuer.
+    /// The request header in which a challenge goes back to its issuer.
     pub(crate) const HEADER: &str = "peer-challenge";
 
     pub(crate) fn parse(text: &[u8]) -> Option<Self> {
@@ -45,6 +47,7 @@ impl fmt::Display for Challenge {
     }
 }
 
+/// Issues this node's challenges, and accepts each of them at most once.
 pub(super) struct Challenger {
     key: Key,
     created: Instant,
@@ -71,13 +74,14 @@ impl Challenger {
         Challenge(bytes.try_into().expect("an HMAC-SHA256 has 32 bytes"))
     }
 
-    /// Whether the challenge was issued here, lately, and has not been redeemed before.
+    /// Uses a challenge up. Returns whether it was issued here, has not expired, and had not been used.
     pub(super) fn redeem(&self, challenge: &Challenge) -> bool {
         let (serial, tag) = challenge.0.split_first_chunk().expect("it starts with a serial");
         if hmac::verify(&self.key, serial, tag).is_err() {
             return false;
         }
-        // The clock is read under the lock, so that no caller accepts what another has forgotten.
+        // The clock must be read under the lock. Otherwise a caller with an earlier reading could
+        // accept a used challenge that another caller has just forgotten as expired.
         let mut redeemed = self.redeemed.lock();
         let oldest = self.created.elapsed().saturating_sub(LIFETIME).as_nanos() as Serial;
         *redeemed = redeemed.split_off(&oldest);

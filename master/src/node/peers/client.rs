@@ -1,4 +1,7 @@
 //! Calls another node over HTTP, with [signed](Signer) messages.
+//!
+//! A call is two requests to one route. A GET fetches a [`Challenge`], and a POST carries the message,
+//! whose signature covers that challenge.
 
 use std::time::Duration;
 
@@ -15,8 +18,11 @@ use crate::base::format::{self, Format};
 
 const CONNECT_TIME: Duration = Duration::from_secs(1);
 const CALL_TIME: Duration = Duration::from_secs(4);
+/// How much of another node's reason for a refusal is quoted in an error.
 const MAX_QUOTED_CHARS: usize = 200;
 
+/// The HTTP client for calls between nodes. It accepts any TLS certificate, since the signatures are
+/// what authenticates the other node.
 #[derive(Clone)]
 pub(crate) struct PeerClient {
     /// One client for HTTP and one for HTTPS, in the order in which they are tried.
@@ -25,7 +31,8 @@ pub(crate) struct PeerClient {
 }
 
 impl PeerClient {
-    /// `is_https` says what this node serves, and so what the others most likely do.
+    /// `is_https` says whether this node serves HTTPS. The others most likely do the same, so that
+    /// scheme is tried first.
     pub(crate) fn new(signer: Signer, is_https: bool) -> Self {
         let client = |is_https: bool| {
             let options = Options {
@@ -58,8 +65,11 @@ impl PeerClient {
         Ok(format::decode(self.signer.verify(&request, &answer)?)?)
     }
 
-    /// Also returns the client that got the reply. While HTTPS is being turned on or off, some nodes
-    /// serve the other scheme. A signed message holds no secret and proves its sender, so either will do.
+    /// Requests a challenge, and returns the reply together with the client that got it.
+    ///
+    /// While HTTPS is being turned on or off, some nodes serve the other scheme, so that is tried after
+    /// any failure but a timeout. A signed message holds no secret and proves its sender, so either
+    /// scheme will do.
     async fn ask_for_challenge(
         &self,
         to: &Address,
@@ -74,7 +84,8 @@ impl PeerClient {
     }
 }
 
-/// The body of a success. Any other reply is an error that quotes the node's reason.
+/// Returns the body of a successful reply. Any other reply becomes an error that quotes the node's
+/// reason.
 fn body(reply: Reply) -> Result<Bytes> {
     let reason = || Refusal::of(&reply).message.replace(char::is_control, " ");
     ensure!(

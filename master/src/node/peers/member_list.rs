@@ -1,13 +1,15 @@
-//! What a node knows of its cluster's members, and what it concludes when another node knows otherwise.
+//! What a node knows of its cluster's members, and what it concludes when another node's list differs.
 //!
-//! Usually one of the two is just behind, and takes the other's list. But two slips leave a cluster
-//! with two lists that both go on changing, each beside its own copy of the data:
+//! Usually one of the two nodes is just behind, and takes the other's list. But two operator errors
+//! fork a cluster, so that two lists go on changing, each with its own copy of the data:
 //!
 //! - A cluster grew from one node. That node starts on an empty folder while the others are stopped,
 //!   and founds a second cluster.
-//! - A survivor was away while nodes joined. It is recovered and started before them, and goes on alone.
+//! - A survivor was away while nodes joined. It is recovered and started before them, and goes on
+//!   alone.
 //!
-//! In both, the node that slipped is listed by the others and has never heard of them. It stops.
+//! In both cases the node that was started wrongly is listed by the others, and has never heard of
+//! them. That node is the one that stops.
 
 use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
@@ -15,20 +17,20 @@ use serde::{Deserialize, Serialize};
 use super::{Contact, Directory};
 use crate::state::metadata::{NodeList, NodeRecord, Stage, View, number_of};
 
-/// A directory, and the lives that are known to be over.
+/// A cluster's members, and the incarnations that are known to have ended.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MemberList {
     pub(crate) directory: Directory,
-    /// For each node that has been removed or replaced, its last life that has ended.
+    /// For each node that has been removed or replaced, the last of its incarnations that has ended.
     pub(crate) ended: NodeList,
 }
 
-/// What a node does about another's roll.
+/// What a node concludes from comparing another node's member list with its own.
 #[derive(Debug, PartialEq)]
 pub(super) enum Conclusion {
-    /// Both are of one cluster. The later of the two counts.
+    /// Both lists are of one cluster, and the later of the two counts.
     Agreement,
-    /// The other node serves something else, and this one goes on.
+    /// The other node serves another copy of the cluster. This node ignores it and goes on.
     Stranger,
     /// This node has founded a second cluster.
     FoundedAgain,
@@ -46,7 +48,8 @@ impl MemberList {
         Self { directory: Directory::of(view), ended }
     }
 
-    /// Compares the roll of node `own` with that of node `other`. Neither counts the `lost`.
+    /// Compares this list, which node `own` holds, with that of node `other`. The `lost` are nodes that
+    /// a recovery has given up, and they count in neither list.
     pub(super) fn compare(
         &self,
         own: NodeId,
@@ -59,7 +62,8 @@ impl MemberList {
             return Conclusion::Agreement;
         };
         let recoveries = |list: &Self| list.directory.nodes_revision.recoveries();
-        // A second founder has the first life's id, and the first cluster may list a later one.
+        // Nodes are matched by number, not by id. A second founder has the id of the first incarnation,
+        // while the first cluster may list a later one.
         let has_own_number = |contact: &Contact| number_of(contact.id) == number_of(own);
         let is_unknown_here =
             theirs.directory.contacts.iter().any(has_own_number) && !self.knows(other);
@@ -77,10 +81,11 @@ impl MemberList {
         }
     }
 
-    /// Whether node `own` should take this roll in place of `old`, which is of the same cluster.
+    /// Whether node `own` should take this list in place of `old`, which is of the same cluster.
     ///
-    /// The revision usually says. But after an older copy of a folder has outvoted some entries, the
-    /// history that lost may have the higher one. So what each roll knows of the nodes' lives comes first.
+    /// The revision usually decides. But after an older copy of a folder has outvoted some entries, the
+    /// history that lost may have the higher revision. So, between lists with the same count of
+    /// recoveries, one that alone knows of an incarnation's start or end wins whatever its revision.
     pub(super) fn supersedes(&self, old: &Self, own: NodeId) -> bool {
         let (revision, old_revision) =
             (self.directory.nodes_revision, old.directory.nodes_revision);
@@ -90,31 +95,37 @@ impl MemberList {
         match (self.has_news_for(old), old.has_news_for(self)) {
             (true, false) => true,
             (false, true) => false,
+            // A list that has never heard of this node would make it retire, and may be from before its
+            // admission.
             _ => revision >= old_revision && self.knows(own),
         }
     }
 
-    /// Whether this roll knows of a life's beginning or end that `other` does not.
+    /// Whether this list knows of an incarnation's start or end that `other` does not.
     fn has_news_for(&self, other: &Self) -> bool {
         self.survivors(&[]).any(|id| !other.knows(id))
             || other.survivors(&[]).any(|id| self.knows(id) && !self.lists(id))
     }
 
-    /// The members of `earlier` that this recovered roll has never heard of, if they are at least as
-    /// many as its own. Fewer are nodes whose admission was lost with the recovery, and they retire.
+    /// The members of `earlier` that this recovered list has never heard of, if they are at least as
+    /// many as its own members. If they are fewer, they count as nodes whose admission was lost with
+    /// the recovery, and they retire.
     fn outnumbered_by(&self, earlier: &Self, lost: &[NodeId]) -> Option<Vec<NodeId>> {
         let missed: Vec<_> = earlier.survivors(lost).filter(|&id| !self.knows(id)).collect();
         (missed.len() >= self.survivors(lost).count().max(1)).then_some(missed)
     }
 
+    /// The members, without the `lost`.
     fn survivors(&self, lost: &[NodeId]) -> impl Iterator<Item = NodeId> {
         self.directory.contacts.iter().map(|contact| contact.id).filter(|id| !lost.contains(id))
     }
 
+    /// Whether this incarnation is a member.
     fn lists(&self, id: NodeId) -> bool {
         self.directory.address_of(id).is_some()
     }
 
+    /// Whether this incarnation is a member, or is known to have ended.
     fn knows(&self, id: NodeId) -> bool {
         let has_ended = |last: &NodeId| number_of(*last) == number_of(id) && *last >= id;
         self.lists(id) || self.ended.iter().any(has_ended)
@@ -150,9 +161,9 @@ mod tests {
 
     #[test]
     fn a_newcomer_is_not_retired_by_a_view_from_before_its_admission() {
-        let (identity, early) = (list(7, 16, &[1, 4], &[]), list(7, 5, &[1, 2], &[]));
-        assert!(!early.supersedes(&identity, NodeId(4)));
-        assert!(list(7, 17, &[1], &[2, 4]).supersedes(&identity, NodeId(4)));
+        let (admitted, early) = (list(7, 16, &[1, 4], &[]), list(7, 5, &[1, 2], &[]));
+        assert!(!early.supersedes(&admitted, NodeId(4)));
+        assert!(list(7, 17, &[1], &[2, 4]).supersedes(&admitted, NodeId(4)));
     }
 
     #[test]

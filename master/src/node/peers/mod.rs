@@ -1,4 +1,13 @@
 //! The other nodes: where they are, which of them this node hears, and how it calls them over HTTP.
+//!
+//! Raft's traffic uses the library's links. HTTP is for what must work without a link or a quorum:
+//! joining a cluster, finding a node that has moved, and asking a node for its status.
+//!
+//! [`PeerClient`] fetches a [`Challenge`] from the other node, has the [`Signer`] sign a message of the
+//! [`protocol`], and posts it. `http` holds the receiving side. A [`Greeting`] carries its sender's
+//! [`MemberList`], and the [`AddressBook`] passes the latest such list on to the library.
+//!
+//! This folder uses the network and the monotonic clock, and stores nothing on disk itself.
 
 mod address_book;
 mod challenge;
@@ -30,10 +39,11 @@ pub(crate) use signer::Signer;
 pub(crate) const JOIN_ROUTE: &str = "/peer/join";
 pub(crate) const GREET_ROUTE: &str = "/peer/greet";
 pub(crate) const STATUS_ROUTE: &str = "/peer/status";
-/// Room for a directory of the most nodes with the longest addresses.
+/// The largest message between nodes. It has room for the [`Directory`] of the largest cluster, with
+/// the longest addresses.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 512 << 10;
 
-/// This node's view of the other nodes.
+/// This node's handle to the other nodes.
 #[derive(Clone)]
 pub(crate) struct Peers {
     pub(crate) server: RaftServer,
@@ -48,7 +58,7 @@ impl Peers {
         self.server.node_id()
     }
 
-    /// This node and those that it has heard within an election timeout.
+    /// This node, and the peers that it has heard from within an election timeout.
     pub(crate) fn heard(&self) -> Vec<NodeId> {
         let is_recent = |silence| silence < self.election_timeout;
         let peers = self.server.status().peers.into_iter();
@@ -56,6 +66,7 @@ impl Peers {
         heard.map(|peer| peer.node).chain([self.own_id()]).collect()
     }
 
+    /// The nodes that are [heard](Self::heard) and are members in `view`.
     pub(crate) fn live(&self, view: &View) -> Live {
         Live(self.heard().into_iter().filter(|&node| view.member(node).is_some()).collect())
     }
@@ -71,7 +82,8 @@ impl Peers {
     }
 }
 
-/// The members that this node hears. That is more recent than their committed health.
+/// The members that this node hears, itself included. This is more up to date than the health that the
+/// metadata records for them.
 #[derive(PartialEq)]
 pub(crate) struct Live(pub(crate) HashSet<NodeId>);
 
@@ -88,10 +100,13 @@ impl Live {
         nodes.iter().filter(|&&node| self.has(node)).count()
     }
 
+    /// Whether a majority of `voters` is live.
     pub(crate) fn is_quorum_of(&self, voters: &[NodeId]) -> bool {
         self.count(voters) >= majority(voters.len())
     }
 
+    /// Describes the members for the planner, with their recorded health corrected by what this node
+    /// hears. A member that is heard is up, and one that is recorded as up but not heard is down.
     pub(crate) fn node_infos<'a>(&self, view: &'a View) -> Vec<NodeInfo<'a>> {
         let as_heard = |info: NodeInfo<'a>| match (self.has(info.id), info.health) {
             (true, _) => NodeInfo { health: Health::Up, ..info },

@@ -1,4 +1,4 @@
-//! What nodes say to each other over HTTP, while they have no link.
+//! The messages that nodes exchange over HTTP, which works even while they have no link.
 
 use itertools::Itertools;
 use raftstore::NodeId;
@@ -11,6 +11,7 @@ use super::MemberList;
 use crate::base::format::versioned;
 use crate::state::metadata::{NodeList, NodeRecord, Revision, View};
 
+/// A node's Raft id and its address.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Contact {
     pub(crate) id: NodeId,
@@ -20,7 +21,7 @@ pub(crate) struct Contact {
 /// The members of a cluster, as of one revision.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Directory {
-    /// `None` in the founders' first one.
+    /// The cluster's random id. It is `None` in the directory that the founders start with.
     pub(crate) cluster: Option<Uuid>,
     pub(crate) nodes_revision: Revision,
     pub(crate) contacts: Vec<Contact>,
@@ -51,29 +52,36 @@ pub(crate) struct NodeIdentity {
 }
 
 impl NodeIdentity {
-    /// What the library records and checks as the cluster's name. Founders that were given different
-    /// lists would found different groups, and this keeps them apart. It is stored, so it never changes.
+    /// The name that the library records and checks as the cluster's.
+    ///
+    /// It includes the founders. Nodes that were given different lists of founders would found
+    /// different groups, and this keeps them from linking. The text is stored, so its form must never
+    /// change.
     pub(crate) fn cluster_id(&self) -> String {
         let founders = self.founders.iter().sorted().join(", ");
         format!("{}, founded by nodes {founders}", self.cluster_name)
     }
 }
 
-/// An empty folder asks for a seat.
+/// The request of a node with an empty folder to be admitted to a cluster. A node also sends one to
+/// have itself replaced.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct JoinRequest {
-    /// The folder has stored it, so it gets the same seat however often it asks.
+    /// The folder's random id. The folder has stored it, so the node gets the same identity however
+    /// often it asks.
     pub(crate) ticket: Uuid,
     pub(crate) number: NodeNumber,
     pub(crate) address: Address,
     pub(crate) zone: Zone,
     pub(crate) cluster_name: String,
-    /// The applicant's own life, if it has been caught on an older copy of its folder and ends that life.
+    /// The sender's own incarnation, if the sender has been caught on an older copy of its folder and
+    /// asks to end that incarnation.
     pub(crate) replaces: Option<NodeId>,
 }
 
 versioned!(JoinRequest, "application to join", 2);
 
+/// The answer to a [`JoinRequest`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum JoinReply {
     /// The node that was asked is a founder of this cluster, and has not seen it founded.
@@ -81,25 +89,27 @@ pub(crate) enum JoinReply {
         cluster_id: String,
     },
     Admitted(NodeIdentity),
-    /// The applicant shows the reason, and asks again.
+    /// The node is not admitted, for this reason. It shows the reason, and asks again.
     Refused(String),
 }
 
 versioned!(JoinReply, "answer to an application", 1);
 
-/// It is answered with another.
+/// A node's address and member list, which it sends to nodes that it may have lost touch with. The
+/// answer is the receiver's own greeting.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Greeting {
     pub(crate) from: Contact,
     pub(crate) cluster_id: String,
     pub(crate) list: MemberList,
-    /// The lives that `recover` has given up on the sender.
+    /// The incarnations that `master recover` has given up on the sender's node.
     pub(crate) lost: NodeList,
 }
 
 versioned!(Greeting, "greeting", 2);
 
-/// The metadata group as one node sees it, as the JSON of a [`RaftStatus`]. A request is an empty one.
+/// The metadata group as one node sees it, as the JSON of a [`RaftStatus`]. To ask a node for its
+/// status, send an empty one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct GroupStatus(pub(crate) String);
 

@@ -1,8 +1,9 @@
 //! Proves that a message over HTTP comes from a holder of the cluster's secret and token.
 //!
-//! Neither is ever sent, since an address may have passed to another host. A reply's seal covers its
-//! request too, so it answers no other. A request's seal covers a [challenge] from its receiver, so
-//! it cannot be sent again.
+//! Neither of the two is ever sent, since a node's address may have passed to another host. A message
+//! carries an HMAC under each instead. A request's signature covers a [challenge](Challenge) from its
+//! receiver, so the request cannot be replayed. A reply's signature covers its request, so the reply
+//! cannot pass for the answer to another.
 
 use std::sync::Arc;
 
@@ -13,11 +14,14 @@ use serde::{Deserialize, Serialize};
 use super::challenge::{Challenge, Challenger};
 use crate::base::format::{self, versioned};
 
+/// A message with its two signatures, as it is sent. A signature is empty if the sender has no key of
+/// that kind.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Signed<'a> {
-    /// Each is empty if the sender has none.
+    /// The HMAC under the cluster's secret.
     #[serde(with = "serde_bytes")]
     by_secret: &'a [u8],
+    /// The HMAC under the token.
     #[serde(with = "serde_bytes")]
     by_token: &'a [u8],
     #[serde(with = "serde_bytes")]
@@ -26,6 +30,7 @@ struct Signed<'a> {
 
 versioned!(Signed<'_>, "sealed message", 1);
 
+/// Why a signed message is refused.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(crate) enum BadSignature {
     #[error("the message is not from a node that this release can talk to")]
@@ -38,16 +43,18 @@ pub(crate) enum BadSignature {
     Stale,
 }
 
-/// Clones share their keys and challenges.
+/// Signs and verifies messages between nodes. Clones share their keys and challenges.
 #[derive(Clone)]
 pub(crate) struct Signer {
     keys: Arc<RwLock<Keys>>,
-    /// A peer may have a certificate and no secret. Only its Raft link can judge that.
+    /// Whether this node accepts peers by certificate. Such a peer may have no secret, and only its
+    /// Raft link can check its certificate, so the signature by the secret is then not checked.
     takes_certificates: bool,
     challenger: Arc<Challenger>,
 }
 
-/// Of each kind of key, the first is used and all are accepted.
+/// The HMAC keys that are derived from the secrets and the tokens. Of each kind, the first key signs
+/// and all are accepted.
 struct Keys {
     secrets: Vec<Key>,
     tokens: Vec<Key>,
@@ -75,12 +82,13 @@ impl Signer {
         *self.keys.write() = Keys::derive(secrets, tokens);
     }
 
-    /// What the next request to this node must answer.
+    /// Issues a challenge, which the signature of one request to this node must cover.
     pub(crate) fn challenge(&self) -> Challenge {
         self.challenger.issue()
     }
 
-    /// Opens a request, and uses up its challenge. Only a holder of the keys can use one up.
+    /// Verifies a request, uses up its challenge, and returns its message. The signature is checked
+    /// first, so only a holder of the keys can use a challenge up.
     pub(crate) fn verify_request<'a>(
         &self,
         challenge: Option<Challenge>,
@@ -91,7 +99,8 @@ impl Signer {
         is_fresh.then_some(message).ok_or(BadSignature::Stale)
     }
 
-    /// `request` is what the message answers: a sealed request, or a challenge.
+    /// Signs and encodes `message`. The signature also covers `request`, which is what the message
+    /// answers: a signed request, or a challenge.
     pub(crate) fn sign(&self, request: &[u8], message: &[u8]) -> Vec<u8> {
         let Keys { secrets, tokens } = &*self.keys.read();
         let covered = covered(request, message);
@@ -101,6 +110,9 @@ impl Signer {
         format::encode(&Signed { by_secret: &tag(secrets), by_token: &tag(tokens), message })
     }
 
+    /// Checks that `signed` was signed as an answer to `request`, and returns its message. A node with
+    /// no token accepts any token, but a node with no secret refuses a sender that has one, unless it
+    /// takes certificates.
     pub(crate) fn verify<'a>(
         &self,
         request: &[u8],
@@ -123,6 +135,8 @@ impl Signer {
     }
 }
 
+/// The bytes that a signature covers. The length comes first, so that no byte can be moved from one
+/// part to the other.
 fn covered(request: &[u8], message: &[u8]) -> Vec<u8> {
     [&(request.len() as u64).to_le_bytes(), request, message].concat()
 }
@@ -137,7 +151,7 @@ mod tests {
     }
 
     #[test]
-    fn a_seal_opens_only_with_its_keys_unaltered_and_for_its_own_request() {
+    fn a_signature_verifies_only_with_its_keys_unaltered_and_for_its_own_request() {
         let (ours, signed) = (
             signer(&["new", "old"], &["token"]),
             signer(&["old"], &["token"]).sign(b"ask", b"answer"),
@@ -162,7 +176,7 @@ mod tests {
     }
 
     #[test]
-    fn a_request_opens_once_and_only_at_the_node_whose_challenge_it_answers() {
+    fn a_request_is_accepted_once_and_only_by_the_node_that_issued_its_challenge() {
         let [ours, other] = [(); 2].map(|()| signer(&["secret"], &["token"]));
         let challenge = ours.challenge();
         let [signed, forged] =
@@ -176,8 +190,8 @@ mod tests {
     }
 
     #[test]
-    fn fuzz_a_seal_which_opens_to_no_other_message() {
-        // It ignores the secret's tag, so that some mutants are accepted.
+    fn fuzz_a_signed_message_which_verifies_as_no_other_message() {
+        // This signer ignores the signature by the secret, so that some mutated messages are accepted.
         let ours = Signer { takes_certificates: true, ..signer(&["secret"], &["token"]) };
         fuzz::Fuzzer::new("a sealed message", [ours.sign(b"ask", b"answer")])
             .run(|bytes| ours.verify(b"ask", bytes).map(|message| assert_eq!(message, b"answer")));

@@ -1,10 +1,12 @@
-//! Why an operator's request was not met, by CubeFS's codes.
+//! The error of an operator's request, and how the library's errors and the metadata's refusals map to
+//! CubeFS's error codes.
 
 use raftstore::Error;
 use raftstore_api::Code;
 
 use crate::state::metadata::Refusal;
 
+/// Why a request was not met: a code for programs, and a message for the operator.
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) code: Code,

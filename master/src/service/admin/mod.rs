@@ -1,7 +1,13 @@
 //! What an operator can ask of the cluster, apart from how it is asked.
 //!
-//! A request is judged on the current view, and is then one entry in the metadata group, which the
-//! nodes finish by themselves. One that cannot be met is refused before that, and changes nothing.
+//! [`Volumes`], [`Partitions`], [`Nodes`] and [`Users`] all work in the same way:
+//!
+//! 1. The request is checked against the current view, in [`Metadata::decide`]. One that cannot be met
+//!    is refused with a [`Failure`], and changes nothing.
+//! 2. The request is committed as a [`Change`], which is one entry in the metadata group.
+//! 3. The nodes carry the change out by themselves. Some requests wait a limited time for that.
+//!
+//! So every change needs a quorum of the metadata group. Nothing here touches the disk.
 
 mod failure;
 mod nodes;
@@ -24,23 +30,24 @@ pub(crate) use partitions::{Partitions, Relocation, find_partition};
 pub(crate) use users::{Users, check_room_for_grants, check_room_for_user};
 pub(crate) use volumes::{CapacityChange, NewVolume, VolumeUpdate, Volumes, authorize};
 
-/// How long a request waits for what its change has set in motion.
+/// How long a request waits for the nodes to carry out its change.
 const SETTLING_TIME: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Makes a change that rests on no view.
+/// Commits a change that does not depend on what the current view holds.
 pub(crate) async fn commit(metadata: &Metadata, change: Change) -> Result<(), Failure> {
     metadata.decide(Deadline::standard(), |_| Ok((Some(change.clone()), ()))).await
 }
 
-/// A view with a change that has just been made. Failing to get one is no refusal of that change.
+/// Returns a view that includes a change which has just been made. A failure is reported as an unknown
+/// outcome, so that the caller does not take it for a refusal of the change.
 async fn view_after_change(metadata: &Metadata) -> Result<Arc<View>, Failure> {
     let unanswered = "the change was made, and then the metadata group did not answer";
     let view = metadata.current_view(Deadline::standard()).await;
     view.map_err(|_| Failure::new(Code::OutcomeUnknown, unanswered))
 }
 
-/// Whether it came to hold within `time`.
+/// Polls `holds` for up to `time`, and returns whether it became true.
 async fn wait_until(time: Duration, holds: impl Fn() -> bool) -> bool {
     let poll = async {
         while !holds() {

@@ -14,6 +14,8 @@ use crate::state::planner::{MAX_VOTERS, Vote};
 
 const MAX_NODES: usize = 1000;
 
+/// Finds a node that has not been removed, by number or by address. An address that two nodes share is
+/// refused.
 pub(crate) fn find_node<'a>(view: &'a View, name: &NodeName) -> Result<&'a NodeRecord, Failure> {
     let mut named = view.listed().filter(|node| match name {
         NodeName::Number(number) => node.number() == *number,
@@ -42,6 +44,7 @@ pub(crate) fn find_node<'a>(view: &'a View, name: &NodeName) -> Result<&'a NodeR
     })
 }
 
+/// Refuses if another node has this address, or the cluster has no room for another node.
 pub(crate) fn check_room_for_node(
     view: &View,
     number: NodeNumber,
@@ -63,8 +66,10 @@ pub(crate) fn check_room_for_node(
     Ok(())
 }
 
-/// Whether these voters would have no quorum without `node`. A live node that they need only because
-/// they are so few does not count: it can hand its part over.
+/// Whether `node` is one of the voters, and the others that work are no quorum without it.
+///
+/// This is false while all voters work. The node is then needed only because the voters are so few, and
+/// it can hand its place over before it goes.
 fn is_needed(node: NodeId, voters: &[NodeId], works: impl Fn(NodeId) -> bool) -> bool {
     let working = || voters.iter().filter(|&&voter| works(voter));
     let others = working().filter(|&&voter| voter != node).count();
@@ -100,7 +105,7 @@ impl Nodes {
         self.metadata.decide(Deadline::standard(), decide).await
     }
 
-    /// The group whose quorum needs the node, if any.
+    /// Names a group whose quorum needs the node, if there is one, for use in a message.
     fn dependant(&self, view: &View, summary: &Summary, node: NodeId) -> Option<String> {
         let (live, stopped) = (self.peers.live(view), summary.stopped_replicas(view));
         if is_needed(node, &self.metadata.voters(), |voter| live.has(voter)) {
@@ -109,7 +114,8 @@ impl Nodes {
         let needy = view.partitions().find(|placed| {
             let works = |voter| live.has(voter) && !stopped.contains(&(placed.id(), voter));
             let voter_sets = placed.voter_sets();
-            // A move that was aimed at it may have got there before it was aimed elsewhere.
+            // A move to this node may have arrived before it was redirected, so the node may be a voter
+            // though neither set lists it.
             let is_in_doubt =
                 placed.involved().contains(&node) && !voter_sets.concat().contains(&node);
             voter_sets.iter().any(|voters| is_needed(node, voters, works))
@@ -118,7 +124,8 @@ impl Nodes {
         Some(format!("partition {} of volume {}", needy.id(), needy.volume.settings.name))
     }
 
-    /// Gives the node at `address` a number, which it is then to join with. It may have one already.
+    /// Reserves a number for the node at `address`, which must then join with it. If a node with that
+    /// address is listed already, this returns its number.
     pub(crate) async fn expect(&self, address: Address, zone: Zone) -> Result<NodeNumber, Failure> {
         let decide = |view: &View| {
             if let Ok(known) = find_node(view, &NodeName::Address(address.clone())) {
@@ -143,7 +150,8 @@ impl Nodes {
         self.metadata.decide(Deadline::standard(), decide).await
     }
 
-    /// Gives a node's disk up for good, so that an empty folder may join with its number.
+    /// Gives a node's disk up for good, so that an empty folder may join with its number. With `force`,
+    /// it does so even if a group has no quorum without that disk.
     pub(crate) async fn replace(
         &self,
         name: &NodeName,
@@ -163,7 +171,8 @@ impl Nodes {
         Ok(self.edit_node(name, replace).await?.number())
     }
 
-    /// The record that ends a node's life and waits for its next, if the cluster can do without that life.
+    /// Returns the record that ends a node's incarnation and expects the next. It refuses if the node
+    /// is running, or, without `force`, if a group's quorum needs the node.
     pub(crate) fn replacement_record(
         &self,
         view: &View,
@@ -191,11 +200,13 @@ impl Nodes {
         }
     }
 
+    /// Whether the node is recorded as up, or this node hears it.
     fn is_running(&self, view: &View, id: NodeId) -> bool {
         view.is_up(id) || self.peers.live(view).has(id)
     }
 
-    /// Starts to drain a node. It is removed once nothing is left on it.
+    /// Starts to drain a node, which is removed once nothing is left on it. A node that is expected and
+    /// has not joined is removed at once.
     pub(crate) async fn remove(&self, name: &NodeName) -> Result<NodeNumber, Failure> {
         let summary = self.metadata.summary(Deadline::standard()).await?;
         let remove = |view: &View, known: &NodeRecord| {
@@ -211,6 +222,8 @@ impl Nodes {
         Ok(self.edit_node(name, remove).await?.number())
     }
 
+    /// Refuses unless the cluster can do without the node. No quorum may need it, another live node
+    /// must be able to vote in the metadata group, and its partitions must have enough other nodes.
     fn check_dispensable(
         &self,
         view: &View,
@@ -239,6 +252,7 @@ impl Nodes {
             );
         }
         let (full, roomy): (Vec<_>, Vec<_>) = successors().partition(|successor| successor.is_full);
+        // A full node takes no more replicas, but it still counts for those that it has.
         let homes = |placed: Placed| {
             roomy.len()
                 + full.iter().filter(|successor| placed.nodes().contains(&successor.id)).count()
@@ -262,7 +276,7 @@ impl Nodes {
         }
     }
 
-    /// Stops draining a node, if it is still there.
+    /// Stops draining a node, if it has not been removed yet.
     pub(crate) async fn keep(&self, name: &NodeName) -> Result<NodeNumber, Failure> {
         let keep = |_: &View, known: &NodeRecord| {
             let stage = if known.stage == Stage::Leaving { Stage::Member } else { known.stage };
@@ -271,7 +285,8 @@ impl Nodes {
         Ok(self.edit_node(name, keep).await?.number())
     }
 
-    /// Says that a node always or never votes in the metadata group, and resolves once that is so.
+    /// Records that a node always or never votes in the metadata group, and waits for the voters to
+    /// change. `address` must be the node's.
     pub(crate) async fn set_vote(
         &self,
         number: NodeNumber,
@@ -295,6 +310,8 @@ impl Nodes {
         refuse(Code::Other, "the choice is recorded, but the voters have not changed yet")
     }
 
+    /// Refuses to make a voter of a node that is down or leaving, or to pass [`MAX_VOTERS`]. It also
+    /// refuses to take away a vote that the metadata group needs.
     fn check_vote(&self, view: &View, node: &NodeRecord, votes: bool) -> Result<(), Failure> {
         let (number, live) = (node.number(), self.peers.live(view));
         let others =
@@ -320,7 +337,8 @@ impl Nodes {
     }
 }
 
-/// The nodes that an operator has made voters. One that is being replaced will vote again.
+/// The nodes that an operator has made voters. One that is being replaced counts, since its next
+/// incarnation will vote again.
 fn chosen_voters(view: &View) -> impl Iterator<Item = NodeId> {
     view.listed().filter(|node| node.vote == Vote::Always).map(|node| node.id)
 }

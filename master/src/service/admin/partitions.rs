@@ -1,4 +1,6 @@
-//! Places one partition by hand. It is then pinned, so that balancing does not undo it.
+//! Lets an operator place one partition's replicas or its leader by hand.
+//!
+//! The partition is then *pinned*, so that balancing does not undo the operator's choice.
 
 use raftstore::{NodeId, PartitionId};
 use raftstore_api::limits::MAX_REPLICAS;
@@ -13,10 +15,11 @@ use crate::state::metadata::{
 };
 use crate::state::planner;
 
+/// A change to the nodes that hold a partition's replicas.
 pub(crate) enum Relocation {
     Add(NodeName),
     Remove(NodeName),
-    /// With no `to`, the planner chooses.
+    /// Moves a replica to another node. With no `to`, the planner chooses the node.
     Move {
         from: NodeName,
         to: Option<NodeName>,
@@ -33,6 +36,7 @@ pub(crate) fn find_partition(view: &View, id: PartitionId) -> Result<Placed<'_>,
     view.partition(id).ok_or_else(missing)
 }
 
+/// Finds a partition, and refuses if it has a pending move.
 fn find_settled(view: &View, id: PartitionId) -> Result<Placed<'_>, Failure> {
     let placed = find_partition(view, id)?;
     match placed.pending_move() {
@@ -43,10 +47,10 @@ fn find_settled(view: &View, id: PartitionId) -> Result<Placed<'_>, Failure> {
     }
 }
 
-/// The position of a node among a partition's.
+/// The position of the named node in the partition's list of nodes.
 fn position(view: &View, placed: Placed, name: &NodeName) -> Result<usize, Failure> {
     let number = find_node(view, name)?.number();
-    // By number, so that the replica on a replaced disk can be named too.
+    // Nodes are matched by number and not by id, so that a replica on a replaced disk can be named too.
     let found = placed.nodes().iter().position(|&node| number_of(node) == number);
     found.ok_or_else(|| {
         Failure::new(
@@ -56,6 +60,7 @@ fn position(view: &View, placed: Placed, name: &NodeName) -> Result<usize, Failu
     })
 }
 
+/// Builds the change that places the partition on `nodes` and pins it. The first node is to lead.
 fn pin(view: &View, placed: Placed, nodes: Vec<NodeId>) -> Change {
     let (partition, revision) = (placed.id(), placed.revision());
     let order = Order { partition, revision, nodes: NodeList(nodes), is_pinned: true };
@@ -78,14 +83,14 @@ impl Partitions {
         }
     }
 
-    /// Starts the move, or aims one that is under way elsewhere, and does not wait for it.
+    /// Starts a move, or redirects one that is pending. It does not wait for the move to finish.
     pub(crate) async fn relocate(
         &self,
         id: PartitionId,
         relocation: Relocation,
     ) -> Result<(), Failure> {
-        // The planner calls off a move to a node that is not recorded as up, and one that has just
-        // come is heard a moment before that.
+        // The planner cancels a move to a node that is not recorded as up. A node that has just started
+        // is heard a moment before it is recorded, so wait for the records to catch up.
         let is_recorded = || {
             let view = self.metadata.view();
             let live = self.peers.live(&view);
@@ -113,6 +118,7 @@ impl Partitions {
         self.metadata.decide(Deadline::standard(), decide).await
     }
 
+    /// Returns the partition's nodes as they are to be after the relocation.
     fn relocated(
         &self,
         view: &View,
@@ -163,6 +169,7 @@ impl Partitions {
         Ok(nodes)
     }
 
+    /// Returns the node's id, if the node can take a replica of the partition.
     fn newcomer(&self, view: &View, placed: Placed, node: &NodeRecord) -> Result<NodeId, Failure> {
         let number = node.number();
         if placed.nodes().contains(&node.id) {
@@ -181,7 +188,8 @@ impl Partitions {
         }
     }
 
-    /// Resolves once the node leads the partition, and is recorded as the one that should.
+    /// Transfers a partition's leadership to a node, and then records that node as the one that should
+    /// lead. Without the record, the leadership could be handed back.
     pub(crate) async fn change_leader(
         &self,
         id: PartitionId,

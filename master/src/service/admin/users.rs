@@ -1,7 +1,7 @@
 //! Creates users, and changes who may use a volume: users' keys, owners and grants.
 //!
-//! Each node checks keys against its own copy of the metadata, which may be a moment behind. So each
-//! of these changes then waits until the nodes have applied it, and reports those that have not.
+//! Each node checks keys against its own copy of the metadata, which may be a moment behind. So a
+//! change of access waits until the other nodes have applied it, and reports those that have not.
 
 use std::time::Duration;
 
@@ -22,6 +22,7 @@ const MAX_GRANTS: usize = 100_000;
 /// How long the nodes are given to apply a change of access.
 const CONFIRMATION_TIME: Duration = Duration::from_secs(3);
 
+/// Refuses if user `id` does not exist and the cluster has as many users as it may.
 pub(crate) fn check_room_for_user(view: &View, id: &UserId) -> Result<(), Failure> {
     if view.users.len() >= MAX_USERS && !view.users.contains_key(id) {
         return refuse(
@@ -32,6 +33,7 @@ pub(crate) fn check_room_for_user(view: &View, id: &UserId) -> Result<(), Failur
     Ok(())
 }
 
+/// Refuses if `more` grants would take the cluster past its limit.
 pub(crate) fn check_room_for_grants(view: &View, more: usize) -> Result<(), Failure> {
     if more > 0 && view.grants().count() + more > MAX_GRANTS {
         return refuse(Code::Other, format!("a cluster may have {MAX_GRANTS} grants at most"));
@@ -66,7 +68,8 @@ impl Users {
         self.change_access(|_| Ok(change.clone())).await
     }
 
-    /// `check` may refuse the volume as it stands, which is how it then is when the owner changes.
+    /// Gives a volume another owner, unless `check` refuses. The change carries the volume's revision,
+    /// so it applies only to the volume as `check` saw it.
     pub(crate) async fn set_owner(
         &self,
         name: &VolumeName,
@@ -101,6 +104,8 @@ impl Users {
         .await
     }
 
+    /// Commits the change that `decide` returns, and waits for the other members to apply it. Returns
+    /// those that are down or did not confirm within [`CONFIRMATION_TIME`].
     async fn change_access(
         &self,
         decide: impl Fn(&View) -> Result<Change, Failure>,
@@ -120,7 +125,8 @@ impl Users {
         Ok(Unconfirmed(join_all(asked.collect_vec()).await.into_iter().flatten().collect()))
     }
 
-    /// Whether another node has applied the metadata's log up to `index` by the deadline.
+    /// Polls another node until it has applied the metadata's log up to `index`. Returns whether it did
+    /// so by the deadline.
     async fn await_applied(&self, other: NodeId, index: Index, deadline: Deadline) -> bool {
         let has_applied = || async {
             let answer: Option<GroupStatus> =

@@ -23,10 +23,12 @@ use crate::state::metadata::{
 };
 use crate::state::planner::{self, ClusterSize, Health, NodeInfo};
 
-/// It is recorded even in a smaller cluster, so that the volume grows to it as nodes come.
+/// The replica count of a volume whose creator gives none. It is recorded even in a smaller cluster, so
+/// that the volume grows to it as nodes join.
 const DEFAULT_REPLICAS: u8 = 3;
 const MAX_VOLUMES: usize = 10_000;
 
+/// A request to create a volume.
 pub(crate) struct NewVolume {
     pub(crate) settings: VolumeSettings,
     pub(crate) description: String,
@@ -35,15 +37,18 @@ pub(crate) struct NewVolume {
     pub(crate) replicas: Option<u8>,
 }
 
-/// What is `None` stays as it is.
+/// A request to change a volume. A field that is `None` leaves its setting as it is.
 #[derive(Default)]
 pub(crate) struct VolumeUpdate {
     pub(crate) description: Option<String>,
+    /// The direction in which the capacity may change, and the capacity in GiB.
     pub(crate) capacity: Option<(CapacityChange, u32)>,
     pub(crate) replicas: Option<u8>,
+    /// Whether to hand the partitions that an operator has placed back to the planner.
     pub(crate) unpin: bool,
 }
 
+/// The direction in which a request may change a volume's capacity.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum CapacityChange {
     Any,
@@ -51,7 +56,8 @@ pub(crate) enum CapacityChange {
     Shrink,
 }
 
-/// Finds a volume for a caller who shows CubeFS's key to it. That guards against slips, not attacks.
+/// Finds a volume, and checks CubeFS's `authKey` for it, which is the MD5 of the owner's id. The key
+/// guards against operator errors, not against attacks.
 pub(crate) fn authorize<'a>(
     view: &'a View,
     name: &VolumeName,
@@ -64,6 +70,7 @@ pub(crate) fn authorize<'a>(
     Ok(volume)
 }
 
+/// How many members are not being drained.
 fn staying_nodes(view: &View) -> usize {
     view.members().filter(|node| node.stage == Stage::Member).count()
 }
@@ -78,6 +85,7 @@ fn check_replicas(view: &View, replicas: u8) -> Result<(), Failure> {
     }
 }
 
+/// Refuses an initial placement that would take a node past [`MAX_REPLICAS_PER_NODE`].
 fn check_room(view: &View, initial: &InitialPlacement) -> Result<(), Failure> {
     let created = initial.slots().flat_map(|slot| initial.founders(slot));
     let counts: HashMap<&NodeId, _> =
@@ -129,8 +137,10 @@ impl Volumes {
         self.creating.lock().await
     }
 
-    /// Checks CubeFS's `zoneName`. A volume cannot be confined to some zones, so the list is taken only
-    /// if it confines nothing. With each update `cfs-cli` also sends back the zones that it was shown.
+    /// Checks CubeFS's `zoneName` parameter, which is a list of zones.
+    ///
+    /// A volume cannot be confined to some zones, so the list must name all of the cluster's. The zones
+    /// that the volume is in are accepted too, since `cfs-cli` sends those back with each update.
     pub(crate) async fn check_zones(
         &self,
         name: &VolumeName,
@@ -154,7 +164,7 @@ impl Volumes {
         )
     }
 
-    /// Resolves once every partition has a leader.
+    /// Creates a volume, and waits until each of its partitions has a leader.
     pub(crate) async fn create(&self, new: NewVolume) -> Result<(), Failure> {
         let turn = self.lock_creation().await;
         let create = |view: &View| {
@@ -167,7 +177,8 @@ impl Volumes {
         self.await_leaders(&new.settings.name).await
     }
 
-    /// For a volume that has just been created.
+    /// Waits until this node has opened its replicas of a volume that was just created, and until each
+    /// partition has a leader. It fails if some partition has none in time.
     pub(crate) async fn await_leaders(&self, name: &VolumeName) -> Result<(), Failure> {
         let view = view_after_change(&self.metadata).await?;
         let volume = view.volumes.get(name).ok_or(Refusal::NoVolume)?;
@@ -190,7 +201,8 @@ impl Volumes {
         )
     }
 
-    /// A replica count that the cluster lacks the nodes for is recorded, and reached as they come.
+    /// Checks a request against `view`, and plans the volume's initial placement. A replica count that
+    /// the cluster lacks the nodes for is still recorded, and is reached as nodes join.
     pub(crate) fn creation(&self, view: &View, new: &NewVolume) -> Result<Creation, Failure> {
         let NewVolume { settings, partitions, .. } = new;
         if view.volumes.contains_key(&settings.name) {
@@ -224,8 +236,11 @@ impl Volumes {
         })
     }
 
-    /// A partition starts only once its founders have all met. So where a node that is down may not have
-    /// met the others, or there are too few anyway, it is born with fewer replicas, and grows later.
+    /// Chooses the founders of a volume's partitions, as a pattern that repeats over them.
+    ///
+    /// A partition starts only once its founders have all met. So nodes that are down are left out
+    /// whenever some member may not have met all the others. If too few nodes are left, or the cluster
+    /// is too small anyway, the partitions start with fewer replicas than `wanted` and grow later.
     fn founders(&self, view: &View, partitions: u32, wanted: u8) -> Result<Vec<NodeList>, Failure> {
         let mut node_infos = self.peers.live(view).node_infos(view);
         if view.members().any(|node| node.is_new) {
@@ -239,8 +254,8 @@ impl Volumes {
                 replicas,
             )
         };
-        // A lone replica that waits for more nodes goes where the metadata's vote is. The cluster
-        // then depends on one node, as it did before the second came.
+        // A lone replica that waits for more nodes goes to a voter of the metadata group. A cluster of
+        // two then depends on one node only, as it did before the second joined.
         let voters = planner::voters(&view.node_infos(), &self.metadata.voters());
         let voting =
             node_infos.iter().filter(|info| voters.contains(&info.id)).cloned().collect_vec();
@@ -261,7 +276,8 @@ impl Volumes {
         }
     }
 
-    /// A changed replica count is reached afterwards, by moves.
+    /// Changes a volume's description, capacity or replica count. Another replica count unpins the
+    /// volume's partitions, and is reached afterwards by moves.
     pub(crate) async fn update(
         &self,
         name: &VolumeName,
@@ -289,8 +305,11 @@ impl Volumes {
         self.metadata.decide(Deadline::standard(), decide).await
     }
 
-    /// Updates a volume, and then gives it another owner. The owner changes last, since `auth_key` is
-    /// the old one's. It is checked first, so only a concurrent change can leave the request half done.
+    /// Updates a volume, and then gives it another owner.
+    ///
+    /// The owner changes last, since `auth_key` is the old owner's. That the next owner exists is
+    /// checked first, so only a concurrent change or a failure of the metadata group leaves the request
+    /// half done.
     pub(crate) async fn update_with_owner(
         &self,
         name: &VolumeName,
@@ -311,7 +330,8 @@ impl Volumes {
         })
     }
 
-    /// Resolves once the volume is deleted and none of its partitions can have a quorum again.
+    /// Deletes a volume, and waits until so many nodes have stopped its replicas that none of its
+    /// partitions can have a quorum again.
     pub(crate) async fn delete(&self, name: &VolumeName, auth_key: &str) -> Result<(), Failure> {
         let delete = |view: &View| {
             authorize(view, name, auth_key)
@@ -337,6 +357,8 @@ impl Volumes {
     }
 }
 
+/// Sets a volume's capacity, and works out again whether the volume is full. The capacity can be
+/// lowered only if `used_bytes` is known, and only to 1% above it. After an error, discard `limits`.
 fn resize(
     limits: &mut VolumeLimits,
     change: CapacityChange,

@@ -1,4 +1,6 @@
-//! A volume as a backup holds it, and the checks that it passes in a file and again on a node.
+//! A volume as a backup holds it: its settings, its grants and its chunks.
+//!
+//! The checks here run when a backup file is read, and again on the node that is asked to restore it.
 
 use anyhow::{Result, ensure};
 use raftstore_api::limits::{MAX_DESCRIPTION_BYTES, MAX_PARTITIONS, MAX_REPLICAS};
@@ -10,10 +12,11 @@ use crate::base::timestamp::Timestamp;
 use crate::state::kv::{BackupChunk, Layout, Watermark};
 use crate::state::metadata::{Profile, User, Volume, VolumeSettings};
 
-/// What it takes to make a volume again.
+/// The settings that it takes to create a volume again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct VolumeSpec {
-    /// In a file of version 1, the epoch in it is the highest that the volume may have reached.
+    /// In a file of version 1, the epoch in these settings is the highest that the volume may have
+    /// reached.
     pub(crate) settings: VolumeSettings,
     pub(crate) description: String,
     pub(crate) capacity_gib: u32,
@@ -32,6 +35,8 @@ impl VolumeSpec {
         }
     }
 
+    /// Fails if the settings are outside the limits for a volume, or the layout does not fit the
+    /// partitions.
     pub(super) fn check(&self) -> Result<()> {
         let is_laid_out = match &self.settings.shape.layout {
             Layout::Hash => true,
@@ -71,14 +76,15 @@ pub(crate) struct SavedGrant {
 }
 
 impl SavedGrant {
-    /// A user keeps its access key through a restore, and its creation time through a rotation.
+    /// Whether `user` is the one that the grant was made to. Either the access key or the creation time
+    /// must match: a user keeps the first through a restore, and the second through a key rotation.
     pub(crate) fn is_for(&self, user: &User) -> bool {
         user.profile.id == self.user
             && (user.profile.access_key == self.access_key || user.created == self.user_created)
     }
 }
 
-/// A parcel of the volume's partition number `slot`.
+/// A backup chunk, with the position in its volume of the partition that it belongs to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PartitionChunk {
     pub(crate) slot: u32,
@@ -86,6 +92,8 @@ pub(crate) struct PartitionChunk {
 }
 
 impl PartitionChunk {
+    /// Fails unless the chunk's numbers and records are within their limits, and each record belongs in
+    /// this partition.
     pub(super) fn check(&self, layout: &Layout, partitions: u32) -> Result<()> {
         ensure!(self.slot < partitions, "the volume has no partition number {}", self.slot);
         ensure!(

@@ -1,8 +1,9 @@
 //! The backup file, written and read one frame at a time.
 //!
-//! After the magic and the version come the frames: a length (`u32`), a body, and a checksum
-//! (`u64`), little-endian. The checksum is the body's XXH3-64 seeded with the one before, so a frame
-//! that is moved or left out shows as surely as one that is damaged.
+//! After the magic and the version come the frames. Each is a length (`u32`), a body and a checksum
+//! (`u64`), with both numbers little-endian. The checksum is the body's XXH3-64, seeded with the
+//! previous frame's checksum, so a frame that is moved or left out shows as surely as one that is
+//! damaged.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -23,11 +24,14 @@ use crate::state::metadata::{BackupId, Profile};
 pub(super) const MAGIC: &[u8; 16] = b"raftstore backup";
 /// The version of the file that is written. Every earlier one is read too.
 const VERSION: u8 = 2;
-/// Room for a parcel that ends with the largest value.
+/// The largest frame that is read. It has room for a backup chunk that ends with the largest value.
 const MAX_FRAME_BYTES: u32 = 8 << 20;
 
-/// The header comes first, and then the users. Each volume is followed by its ceiling, its grants,
-/// and its pieces, partition by partition. A file of version 1 has no ceilings or grants.
+/// One record of a backup file.
+///
+/// The header comes first, then the users, then the volumes, and last `End`. Each volume is followed by
+/// its ceiling, its grants, and its chunks, partition by partition. A file of version 1 has no ceilings
+/// or grants.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Frame {
     Header(Header),
@@ -42,6 +46,7 @@ pub(crate) enum Frame {
 
 versioned!(Frame, "backup", 1);
 
+/// The first frame of a file, which says which backup it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Header {
     pub(crate) id: BackupId,
@@ -50,7 +55,7 @@ pub(crate) struct Header {
     pub(crate) begun: Timestamp,
 }
 
-/// A place between two frames.
+/// A position between two frames, with the checksum that seeds the next frame's.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Mark {
     pub(crate) offset: u64,
@@ -66,6 +71,7 @@ impl Mark {
     }
 }
 
+/// Writes a backup file. The caller must give it the frames in the order that [`Frame`] describes.
 pub(crate) struct Writer<W> {
     out: W,
     mark: Mark,
@@ -93,7 +99,7 @@ impl<W: Write> Writer<W> {
 }
 
 impl Writer<&File> {
-    /// Takes back the frames since `mark`.
+    /// Truncates the file to `mark`, which takes back the frames that were written since.
     pub(crate) fn cut(&mut self, mark: Mark) -> io::Result<()> {
         self.mark = mark;
         self.out.set_len(mark.offset)?;
@@ -101,18 +107,19 @@ impl Writer<&File> {
     }
 }
 
-/// It gives only frames that are intact, in their place, and within the limits of a cluster.
+/// Reads a backup file. It returns only frames that are intact, in their proper place, and within the
+/// limits of a cluster.
 pub(crate) struct Reader<R> {
     input: R,
-    /// False for a file of version 1.
+    /// Whether the file has ceilings and grants, which one of version 1 does not.
     has_ceilings: bool,
-    /// The last frame was a volume, whose ceiling must come next.
+    /// Whether the last frame was a volume whose ceiling must come next.
     lacks_ceiling: bool,
     mark: Mark,
     users: HashSet<UserId>,
     access_keys: HashSet<AccessKey>,
     volumes: HashSet<VolumeName>,
-    /// The last volume, and the piece of it that is due.
+    /// The last volume, with the slot and the number of the chunk that must come next.
     due: Option<(VolumeSpec, u32, ChunkNumber)>,
 }
 
@@ -147,7 +154,7 @@ impl<R: Read> Reader<R> {
         self.mark.offset
     }
 
-    /// `None` at the end of a whole backup.
+    /// Returns the next frame, or `None` at the end of a complete backup.
     pub(crate) fn next_frame(&mut self) -> Result<Option<Frame>> {
         let offset = self.offset();
         let frame = self.read_frame().and_then(|frame| self.admit(&frame).map(|()| frame));
@@ -176,6 +183,7 @@ impl<R: Read> Reader<R> {
         }
     }
 
+    /// Checks that a frame is valid and may come next, and notes what must follow it.
     fn admit(&mut self, frame: &Frame) -> Result<()> {
         let unfinished = self.due.as_mut().filter(|(volume, slot, _)| *slot < volume.partitions);
         match (frame, unfinished) {

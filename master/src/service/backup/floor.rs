@@ -1,14 +1,15 @@
-//! Chooses the floor of a restored volume's numbers from what a backup and the clock can tell.
+//! Chooses a restored volume's *floor*: the number above which its versions, tokens and ids go on.
 //!
-//! The cluster that was backed up may have gone on, and the backup may have been restored into
-//! another cluster already. Only the wall clock is shared with those, so the floor rises with the
-//! time of the restore. The metadata group raises it further, past all that it has seen itself.
+//! The cluster that was backed up may have given out more numbers since, and the backup may have been
+//! restored into another cluster already. This cluster shares only the wall clock with those, so the
+//! floor rises with the time of the restore. The metadata group raises it further, past all numbers
+//! that it has recorded itself.
 
 use crate::base::timestamp::Timestamp;
 use crate::state::kv::Watermark;
 use crate::state::metadata::ClockLine;
 
-/// How many numbers are skipped whatever the clock says, for those given out after the backup.
+/// How many numbers are skipped whatever the clock says, to clear those given out after the backup.
 const MARGIN: u64 = 1 << 32;
 
 /// What is known of a volume's numbers when it is restored.
@@ -21,14 +22,17 @@ pub(crate) struct Past {
 }
 
 impl Past {
+    /// Returns the floor for a restore at `now`. It is always at least [`MARGIN`] above `highest`.
     pub(super) fn floor(self, now: Timestamp) -> Watermark {
         self.floor_by_clock(now).unwrap_or(self.highest.plus(MARGIN))
     }
 
-    /// `None` if the clock is too far behind or ahead to order this restore after earlier ones.
+    /// Returns the floor that the clock gives, or `None` if the clock is too far behind or ahead to
+    /// order this restore after earlier ones.
     pub(crate) fn floor_by_clock(self, now: Timestamp) -> Option<Watermark> {
         let least = self.highest.plus(MARGIN);
-        // A volume that is above the line stays as far above it, so its floor rises with time too.
+        // A volume whose numbers were above the clock line stays as far above it, so that its floor
+        // rises with time too.
         let lead = least.0.saturating_sub(ClockLine::at(self.time).0);
         Some(ClockLine::at(now).plus(lead)).filter(|floor| (least..=ClockLine::END).contains(floor))
     }

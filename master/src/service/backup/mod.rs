@@ -1,7 +1,18 @@
-//! Backups: what one holds, its [file](mod@file), and a node's part in [taking](take) and [restoring](restore) one.
+//! Backups: what one holds, its file format, and a node's part in taking and restoring one.
 //!
-//! The command drives both, by [requests](protocol) that are each small and safe to repeat through
-//! any node. So no node keeps anything for it, but for a partition's leader while that is being read.
+//! The backup client, which is in `master backup` and `master restore`, drives both with the requests
+//! in [`protocol`]. [`Backups`] answers them:
+//!
+//! - [`take`] lists the cluster's users and volumes, and reads backup chunks from each partition's
+//!   leader. The client puts them in the [file](mod@file) with a [`Writer`].
+//! - [`restore`] creates a volume with a [`floor`] above its old numbers, and loads the chunks that the
+//!   client gets from a [`Reader`]. The volume serves nothing until the restore is finished.
+//!
+//! [`contents`] has the types that the file and the requests share. Each request is small, and safe to
+//! repeat through any node. So no node keeps anything in memory for the client, except a partition's
+//! leader while that partition is being read.
+//!
+//! Only the client does file I/O. A node reads the wall clock to date a backup and to choose a floor.
 
 mod contents;
 mod file;
@@ -29,13 +40,16 @@ pub(crate) use floor::Past;
 pub(crate) use protocol::{Answer, Catalog, Cursor, Listing, Request};
 
 pub(crate) const ROUTE: &str = "/admin/backup";
-/// A request or an answer ends with the piece that takes it to this weight.
+/// The size of a batch of chunks. A request or an answer ends with the chunk that takes it to this
+/// weight.
 pub(crate) const BATCH_BYTES: usize = 4 << 20;
+/// The most chunks, users or grants in one batch.
 pub(crate) const MAX_BATCH_ITEMS: usize = 1000;
 pub(crate) const MAX_REQUEST_BYTES: usize = 16 << 20;
 /// How long a request waits for a partition.
 const PARTITION_TIME: Duration = Duration::from_secs(10);
-/// How long one handle is given to find a leader. The replicas may have moved since it was taken.
+/// How long one attempt waits for a leader. The replicas may have moved meanwhile, so the next attempt
+/// takes a fresh handle.
 const ATTEMPT_TIME: Duration = Duration::from_millis(500);
 
 /// Answers the requests of `master backup` and `master restore`.
@@ -56,7 +70,8 @@ impl Backups {
         }
     }
 
-    /// A failure with [`Code::NoLeader`] or [`Code::OutcomeUnknown`] may pass.
+    /// Answers one request. A failure with [`Code::NoLeader`] or [`Code::OutcomeUnknown`] may be
+    /// transient, so the request is worth retrying.
     pub(crate) async fn serve(&self, request: Request) -> Result<Answer, Failure> {
         let done = |()| Answer::Done;
         match request {
@@ -81,7 +96,7 @@ impl Backups {
     }
 }
 
-/// Repeats a call on a partition until it is answered.
+/// Repeats a call on a partition until it is answered, for up to [`PARTITION_TIME`].
 async fn retry(
     volume: &Volume,
     slot: u32,

@@ -1,4 +1,5 @@
-//! What `master backup` and `master restore` ask of a node. New operations are new variants.
+//! What `master backup` and `master restore` ask of a node, and what it answers. To add an operation,
+//! add a variant at the end.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,29 +9,31 @@ use crate::base::timestamp::Timestamp;
 use crate::state::kv::{Bookmark, Watermark};
 use crate::state::metadata::{BackupId, Profile, User, VolumeId};
 
+/// A request of the backup client. A backup sends `Catalog` and `Read`, and a restore sends the others.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
     Catalog,
-    /// The pieces from here on, as many as make a batch.
+    /// Reads one batch of chunks, from the cursor on.
     Read(Cursor),
-    /// Makes a volume that serves nothing yet, or finds the one that this backup has begun.
+    /// Creates a volume that serves nothing yet, or finds the one that a restore of this backup has
+    /// begun.
     Begin {
         backup: BackupId,
         spec: Box<VolumeSpec>,
         owner: Profile,
         past: Past,
     },
-    /// At most one piece for each partition.
+    /// Loads chunks into a volume that is being restored, at most one for each partition.
     Load {
         backup: BackupId,
         volume: VolumeId,
         chunks: Vec<PartitionChunk>,
     },
-    /// Those whose id is taken are passed over.
+    /// Creates users. One whose id is taken is skipped.
     AddUsers(Vec<Profile>),
-    /// Lets the volumes serve, all at once.
+    /// Puts the restored volumes into service, all at once.
     Finish(Vec<VolumeId>),
-    /// Those whose user the cluster does not have are passed over.
+    /// Adds grants on a volume that is being restored. One whose user the cluster lacks is skipped.
     AddGrants {
         backup: BackupId,
         volume: VolumeId,
@@ -40,14 +43,16 @@ pub(crate) enum Request {
 
 versioned!(Request, "backup request", 2);
 
+/// A node's answer to a [`Request`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Answer {
     Catalog(Catalog),
-    /// With the place after them.
+    /// A batch of chunks, and the cursor from which to read on.
     Chunks(Vec<PartitionChunk>, Cursor),
     /// The partition no longer has the export, and must be read again from its start.
     ExportLost,
     VolumeDeleted,
+    /// The volume is ready to be loaded. `replicas` is the count that the cluster's size allows it.
     Begun {
         volume: VolumeId,
         replicas: u8,
@@ -61,28 +66,29 @@ versioned!(Answer, "answer to a backup request", 2);
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Catalog {
     pub(crate) cluster_name: String,
-    /// By the clock of the node that answers.
+    /// When the catalog was made, by the clock of the node that answers.
     pub(crate) time: Timestamp,
     pub(crate) users: Vec<User>,
     pub(crate) volumes: Vec<Listing>,
 }
 
+/// One volume in the [`Catalog`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Listing {
     pub(crate) id: VolumeId,
     pub(crate) spec: VolumeSpec,
-    /// The backup that it is being restored from.
+    /// The backup that the volume is being restored from, if its restore is unfinished.
     pub(crate) awaits: Option<BackupId>,
-    /// No number that clients have seen of it is above this.
+    /// No version, token or id that clients have seen of the volume is above this.
     pub(crate) ceiling: Watermark,
     pub(crate) grants: Vec<SavedGrant>,
 }
 
-/// A place in the reading of a volume.
+/// How far the reading of a volume has come.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Cursor {
     pub(crate) volume: VolumeId,
     pub(crate) slot: u32,
-    /// `None` at the partition's start.
+    /// The position in the partition's export, or `None` at the partition's start.
     pub(crate) bookmark: Option<Bookmark>,
 }

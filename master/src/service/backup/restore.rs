@@ -1,7 +1,8 @@
 //! A node's part in restoring a backup.
 //!
-//! A volume is born with a [floor](super::floor) above every number in the backup. It serves nothing
-//! until it is finished, and each step can be repeated.
+//! A volume is created with a [floor](super::floor) above every number in the backup, and is then
+//! loaded chunk by chunk. It serves nothing until the restore is finished, and each step can be
+//! repeated.
 
 use std::sync::Arc;
 
@@ -35,7 +36,7 @@ fn check_batch(items: usize) -> Result<(), Failure> {
     }
 }
 
-/// The volume, for as long as it is being filled from this backup.
+/// Finds the volume, provided that it is still being restored from this backup.
 fn unfinished(view: &View, volume: VolumeId, backup: BackupId) -> Result<&Volume, Failure> {
     match view.volume(volume).filter(|it| view.awaited_backup(it) == Some(backup)) {
         Some(volume) => Ok(volume),
@@ -47,7 +48,8 @@ fn unfinished(view: &View, volume: VolumeId, backup: BackupId) -> Result<&Volume
 }
 
 impl Backups {
-    /// Resolves once every partition has a leader.
+    /// Creates the volume, unless a restore of this backup has done so already, and waits until each of
+    /// its partitions has a leader.
     pub(super) async fn begin_restore(
         &self,
         backup: BackupId,
@@ -80,6 +82,7 @@ impl Backups {
         Ok(begun(&self.metadata.view()).ok_or(Refusal::NoVolume)?)
     }
 
+    /// Builds the change that creates the volume, with its floor and its initial placement.
     fn restore_command(
         &self,
         view: &View,
@@ -94,8 +97,9 @@ impl Backups {
         if let Some(cluster) = view.cluster.as_ref().filter(|cluster| cluster.recoveries() > 0)
             && !view.numberings.contains_key(&settings.name)
         {
-            // Release 0.1 kept no record of a volume that it deleted. Each recovery raised the epoch
-            // that such a volume was born in, or else the one that it went on in.
+            // Release 0.1 kept no record of a volume that it deleted, so the floor must clear every
+            // epoch that such a volume may have used. Each recovery raised the epoch that the volume
+            // was created in, or else the one that it went on in.
             floor = floor.max(Watermark::default().plus_epochs(cluster.recoveries() + 1));
         }
         settings.shape.version_epoch = EpochNumber::default();
@@ -105,6 +109,7 @@ impl Backups {
         Ok(Change::BeginRestore { creation, backup, floor })
     }
 
+    /// Checks all the chunks, and then submits them to their partitions at once.
     pub(super) async fn load_chunks(
         &self,
         backup: BackupId,
@@ -146,6 +151,8 @@ impl Backups {
         }
     }
 
+    /// Adds the grants whose user the cluster has, unless that user has a permission on the volume
+    /// already.
     pub(super) async fn add_grants(
         &self,
         backup: BackupId,
@@ -168,6 +175,7 @@ impl Backups {
         self.metadata.decide(Deadline::standard(), add).await
     }
 
+    /// Creates the users whose ids are free, and leaves existing users as they are.
     pub(super) async fn add_users(&self, users: Vec<Profile>) -> Result<(), Failure> {
         check_batch(users.len())?;
         users.iter().try_for_each(check_user).map_err(invalid)?;

@@ -35,6 +35,7 @@ fn saved_grants(view: &View) -> HashMap<&VolumeName, Vec<SavedGrant>> {
 }
 
 impl Backups {
+    /// Lists the users and volumes of the current view.
     pub(super) async fn catalog(&self) -> Result<Catalog, Failure> {
         let view = self.metadata.current_view(Deadline::standard()).await?;
         let cluster = view.cluster.as_ref().ok_or(Refusal::NotFounded)?;
@@ -54,6 +55,8 @@ impl Backups {
         })
     }
 
+    /// Reads chunks from `cursor` on, one partition after another, until the batch is full, the volume
+    /// ends, or [`BATCHING_TIME`] has passed.
     pub(super) async fn read_chunks(&self, mut cursor: Cursor) -> Result<Answer, Failure> {
         let view = self.metadata.current_view(Deadline::standard()).await?;
         let Some(volume) = view.volume(cursor.volume) else { return Ok(Answer::VolumeDeleted) };
@@ -74,7 +77,8 @@ impl Backups {
                     weight += chunk.weight();
                     chunks.push(PartitionChunk { slot, chunk });
                 }
-                // The next request meets it again.
+                // Send the chunks that have been read. If the failure lasts, the next request reports
+                // it.
                 _ if !chunks.is_empty() => break,
                 Ok(Reply::OutOfTurn) => return Ok(Answer::ExportLost),
                 Ok(_) => return refuse(Code::Other, "the volume's routes have changed"),

@@ -1,4 +1,4 @@
-//! The file and the protocol, with no cluster.
+//! Tests of the backup file and of the protocol's encoding, which need no cluster.
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -52,7 +52,7 @@ fn part(slot: u32, records: impl IntoIterator<Item = (&'static str, Content)>) -
     PartitionChunk { slot, chunk }
 }
 
-fn full_piece() -> PartitionChunk {
+fn full_chunk() -> PartitionChunk {
     let lock = Content::DatedLock { owner: "me".into(), token: Version(8), end: Timestamp(300) };
     let key = Content::Key(Version(7), b"vv".into());
     part(0, [("a", key), ("b", lock), ("c", Content::Sequence { last: 5 })])
@@ -64,7 +64,7 @@ fn frames() -> Vec<Frame> {
         Frame::User(profile()),
         Frame::Volume(spec()),
         Frame::Ceiling(Watermark(6)),
-        Frame::PartitionChunk(full_piece()),
+        Frame::PartitionChunk(full_chunk()),
         Frame::PartitionChunk(part(1, [])),
         Frame::End,
     ]
@@ -91,7 +91,8 @@ fn refusal(bytes: &[u8]) -> String {
     format!("{:#}", read(bytes).unwrap_err())
 }
 
-/// A file of this version, with `added` between the volume and its pieces.
+/// Builds the bytes of a file of this version, with the `added` frames between the volume and its
+/// chunks.
 fn golden_file(version: u8, added: &[&[&[u8]]]) -> Vec<u8> {
     let before: [&[&[u8]]; 3] =
         [&[b"\x01\x00", UUID, b"\x01c\x07"], &[b"\x01\x01", PROFILE], &[b"\x01\x02", BLUEPRINT]];
@@ -138,7 +139,7 @@ fn the_protocol_is_pinned() {
             Request::Begin { backup, spec: Box::new(spec()), owner: profile(), past },
             &[UUID, BLUEPRINT, PROFILE, b"\x06\x07"],
         ),
-        (Request::Load { backup, volume, chunks: vec![full_piece()] }, &[UUID, b"\x04\x01", PIECE]),
+        (Request::Load { backup, volume, chunks: vec![full_chunk()] }, &[UUID, b"\x04\x01", PIECE]),
         (Request::AddUsers(vec![profile()]), &[b"\x01", PROFILE]),
         (Request::Finish(vec![volume]), &[b"\x01\x04"]),
         (Request::AddGrants { backup, volume, grants: vec![grant()] }, &[UUID, b"\x04\x01", GRANT]),
@@ -164,7 +165,7 @@ fn the_protocol_is_pinned() {
             Answer::Catalog(catalog),
             &[b"\x01c\x08\x01", PROFILE, b"\x07\x01\x04", BLUEPRINT, b"\x00\x06\x01", GRANT],
         ),
-        (Answer::Chunks(vec![full_piece()], cursor), &[b"\x01", PIECE, CURSOR]),
+        (Answer::Chunks(vec![full_chunk()], cursor), &[b"\x01", PIECE, CURSOR]),
         (Answer::ExportLost, &[]),
         (Answer::VolumeDeleted, &[]),
         (Answer::Begun { volume, replicas: 3 }, &[b"\x04\x03"]),
@@ -211,7 +212,7 @@ fn intact_frames_that_make_no_whole_backup_are_refused() {
     }
 }
 
-/// Makes true the checksums of as many frames as the lengths mark out.
+/// Corrects the checksums of as many frames as the lengths mark out, so that fuzzed bodies get decoded.
 fn with_true_checksums(input: &[u8]) -> Vec<u8> {
     let (start, mut rest) = input.split_at(input.len().min(MAGIC.len() + 1));
     let mut mended = Vec::new();

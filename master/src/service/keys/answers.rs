@@ -1,8 +1,8 @@
-//! The memory that answers take, from their first part until their client has read them.
+//! Bounds the memory that answers take, from their first part until their client has read them.
 //!
-//! A read is charged as its parts come, and is refused when there is no room. So one that waits for a
-//! leader takes only what it holds. A batch that both writes and gets cannot be refused once it has
-//! run, so it first waits for room for the most that it could get.
+//! A read is charged as its parts arrive, and is refused when there is no room. So a read that waits
+//! for a leader is charged only for what it holds. A batch that both writes and gets cannot be refused
+//! once it has run, so it first waits for room for the most that it could get.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -13,17 +13,19 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::RouteError;
 use crate::base::deadline::Deadline;
 
-/// So little is never refused. A socket's buffer takes an answer of this size at once.
+/// An answer of up to this size is never refused, since a socket's buffer takes it at once.
 pub(crate) const SMALL_ANSWER_BYTES: usize = 16 << 10;
 
+/// The node's budget of memory for answers.
 pub(crate) struct Answers {
     limit: usize,
+    /// The sum of all charges, in bytes. It can exceed the limit.
     held: AtomicUsize,
-    /// A permit for each byte that batches which are writing may come to hold.
+    /// One permit for each byte that the answers of batches with writes may come to hold.
     reservable: Semaphore,
 }
 
-/// One answer's part of what is held.
+/// The bytes that one answer holds. Dropping the charge gives them back.
 pub(crate) struct Charge {
     answers: Arc<Answers>,
     bytes: usize,
@@ -34,11 +36,13 @@ impl Answers {
         Arc::new(Self { limit, held: AtomicUsize::new(0), reservable: Semaphore::new(limit) })
     }
 
+    /// Starts an empty charge for one answer.
     pub(crate) fn charge(self: &Arc<Self>) -> Charge {
         Charge { answers: Arc::clone(self), bytes: 0 }
     }
 
-    /// Lets a batch write whose answer may have `bytes`.
+    /// Waits until a batch with writes can reserve `bytes` for its answer. It fails at the deadline, or
+    /// if answers already hold three quarters of the limit.
     pub(super) async fn reserve(
         &self,
         bytes: u32,
@@ -50,7 +54,8 @@ impl Answers {
 }
 
 impl Charge {
-    /// Makes it `bytes` in any case, and fails if that is more than before and past the limit.
+    /// Sets the charge to `bytes`. It fails if the answer has grown, is not small, and takes the total
+    /// past the limit. The bytes are counted even then, since the caller holds them.
     pub(crate) fn set(&mut self, bytes: usize) -> Result<(), RouteError> {
         let before = std::mem::replace(&mut self.bytes, bytes);
         let others = self.answers.held.fetch_add(bytes.wrapping_sub(before), Relaxed) - before;

@@ -1,9 +1,11 @@
-//! Shares a batch out among partitions, and gathers what came of it.
+//! Splits a batch among the partitions that own its keys, and gathers the outcomes.
 //!
-//! Each partition gets its operations in their order, and all get them at once. One may stop early:
-//! within a long range, or at a get that is over its part of the allowance. Those go on afterwards,
-//! one at a time and only while nothing has failed, so that a repeat of the request is made of the
-//! very same commands.
+//! Each partition gets its *share* of the operations, in their order, and all shares are sent at once.
+//! The *allowance*, which is the most bytes that the batch's gets may return, is divided among them.
+//!
+//! A partition may stop early: within a long range, or at a get that is over its part of the allowance.
+//! Such shares go on afterwards, one at a time and only while nothing has failed. A repeat of the
+//! request is then made of the very same commands, as their request ids require.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -15,7 +17,7 @@ use super::{Call, MAX_FAN_OUT, RouteError, Step};
 use crate::state::kv::{Action, Batch, Mode, Operation, Outcome, Query, Reply};
 use crate::store::Direction;
 
-/// The most partitions that a batch's ranges reach, each counted for every range.
+/// The most partitions that a batch's ranges may reach. A partition counts once for each range.
 const MAX_RANGE_REACH: usize = 100_000;
 
 /// Why a batch as a whole was refused or is in doubt.
@@ -34,20 +36,22 @@ pub(crate) enum BatchError {
     Route(#[from] RouteError),
 }
 
-/// One partition's operations that have not been carried out.
+/// The operations of a batch that one partition has yet to carry out.
 struct Share {
     slot: u32,
-    /// Their places in the batch.
+    /// The operations' indexes in the batch.
     places: VecDeque<usize>,
-    /// The key that the first of them, a range, goes on from.
+    /// If the first operation is a range that is partly deleted, the key from which it goes on.
     resume: Option<String>,
 }
 
-/// What has come of the operations so far.
+/// The results of a batch so far, by each operation's index. A range can have both an outcome and a
+/// failure, since it may reach several partitions.
 struct Progress<'a> {
     operations: &'a [Operation<'a>],
     outcomes: Vec<Option<Outcome>>,
     failures: BTreeMap<usize, RouteError>,
+    /// How many more bytes the batch's gets may return.
     allowance: u32,
 }
 
@@ -69,7 +73,8 @@ impl Call<'_> {
         }
     }
 
-    /// Gives each operation's outcome, or why it has none.
+    /// Carries out a batch, and returns each operation's outcome or error. An atomic batch must stay
+    /// within one partition.
     pub(crate) async fn batch(
         &self,
         operations: &[Operation<'_>],
@@ -99,6 +104,8 @@ impl Call<'_> {
         }
     }
 
+    /// Sends all shares at once, and then finishes those that stopped early, in slot order. `gets` is
+    /// how many of the operations are gets.
     async fn fan_out(
         &self,
         operations: &[Operation<'_>],
@@ -138,6 +145,8 @@ impl Call<'_> {
         Ok(progress.into_results()?)
     }
 
+    /// Sends the rest of one share, in as many steps as it takes. Once anything in the batch has
+    /// failed, the rest is not tried.
     async fn finish(&self, mut share: Share, is_read: bool, progress: &mut Progress<'_>) {
         let mut step = 0;
         while !share.places.is_empty() {
@@ -166,6 +175,7 @@ impl Call<'_> {
         }
     }
 
+    /// Whether the volume is full and one of the operations is a put.
     fn lacks_room<'o>(&self, operations: impl IntoIterator<Item = &'o Operation<'o>>) -> bool {
         self.volume.is_full() && operations.into_iter().any(|it| matches!(it, Operation::Put(..)))
     }
@@ -182,6 +192,8 @@ impl Call<'_> {
         }
     }
 
+    /// Groups the operations by partition. A range goes into the share of every partition that it
+    /// reaches.
     fn share_out(&self, operations: &[Operation]) -> Result<Vec<Share>, BatchError> {
         let ranges = operations.iter().filter(|operation| operation.key().is_none());
         if ranges.map(|range| self.slots_of(range).len()).sum::<usize>() > MAX_RANGE_REACH {
@@ -196,11 +208,13 @@ impl Call<'_> {
     }
 }
 
+/// Makes a batch that has the whole allowance.
 fn whole(operations: Vec<Operation>, mode: Mode) -> Batch {
     Batch { mode, allowance: MAX_GOTTEN_BYTES, operations }
 }
 
 impl Share {
+    /// Builds the batch of this share's remaining operations, out of `all` those of the request.
     fn batch<'a>(&self, all: &[Operation<'a>], mode: Mode, allowance: u32) -> Batch<'a> {
         let mut operations: Vec<_> = self.places.iter().map(|&place| all[place].clone()).collect();
         if let (Some(Operation::DeleteRange(span)), Some(key)) =
@@ -222,7 +236,7 @@ impl<'a> Progress<'a> {
         (MAX_GOTTEN_BYTES - self.allowance) as usize
     }
 
-    /// Takes out of the share the operations that the reply settles.
+    /// Records a partition's reply, and takes the operations that it finishes out of the share.
     fn record(&mut self, share: &mut Share, reply: Result<Reply, RouteError>) {
         match reply {
             Ok(Reply::Outcomes(outcomes)) if outcomes.len() <= share.places.len() => {
@@ -233,6 +247,8 @@ impl<'a> Progress<'a> {
         }
     }
 
+    /// Records the outcome of the share's first operation. A range adds up its deleted keys over all
+    /// its replies, and stays in the share while it has more to delete.
     fn settle(&mut self, share: &mut Share, mut outcome: Outcome) {
         let so_far = &mut self.outcomes[share.places[0]];
         share.resume = None;
@@ -254,18 +270,21 @@ impl<'a> Progress<'a> {
         }
     }
 
+    /// Fails all operations that are left in the share.
     fn fail(&mut self, share: &mut Share, error: RouteError) {
         for place in share.places.drain(..) {
             let error = error.clone();
             let error = if self.operations[place].is_get() { error.of_read() } else { error };
-            // Of a range's failures, the one that is in doubt must show.
+            // A range can fail on several partitions. A failure that is in doubt must not be
+            // overwritten, or the client would take it that nothing was deleted.
             if !self.failures.get(&place).is_some_and(RouteError::is_in_doubt) {
                 self.failures.insert(place, error);
             }
         }
     }
 
-    /// If no operation has an outcome, the batch has failed as a whole.
+    /// Returns each operation's result. If there are failures and no operation has an outcome, the
+    /// batch fails as a whole, with an error that is in doubt if there is one.
     fn into_results(mut self) -> Result<Vec<Result<Outcome, RouteError>>, RouteError> {
         let worst = self.failures.values().max_by_key(|error| error.is_in_doubt());
         if let Some(error) = worst.filter(|_| self.outcomes.iter().all(Option::is_none)) {
@@ -275,6 +294,7 @@ impl<'a> Progress<'a> {
             (None, Some(outcome)) => Ok(outcome),
             // An empty range reaches no partition.
             (None, None) => Ok(Outcome::RangeDeleted { keys: 0, rest: None }),
+            // The range is partly deleted, so its error must not say that nothing was applied.
             (Some(_), Some(Outcome::RangeDeleted { keys: 1.., .. })) => {
                 Err(RouteError::OutcomeUnknown)
             }

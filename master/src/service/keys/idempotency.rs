@@ -1,12 +1,14 @@
-//! Makes a write apply once, however often it is sent.
+//! Makes a write with an `Idempotency-Key` apply once, however often it is sent.
 //!
 //! Each command of the request gets a request id that is derived from the client's key. A partition
-//! remembers only its own ids, so the request is first *claimed* on the one partition that the key
-//! hashes to. That catches a key which is used again for other partitions.
+//! remembers only its own ids, so it would not notice a key that is reused for other partitions. The
+//! request is therefore first *claimed*: its hash is submitted to the one partition that the key hashes
+//! to.
 //!
-//! On a full volume only the partition can tell a repeat, which must get its first answer, from a new
-//! write. So a *refusal* is submitted under the request's first id. If the id is taken by other bytes,
-//! the request goes on. If not, the refusal is now the first answer.
+//! On a full volume a repeat must get its first answer, and any other write must be refused. Only the
+//! partition can tell the two apart. So a *refusal*, which is a claim with another hash, is submitted
+//! under the request's first id. If a different command has that id already, the request may be a
+//! repeat, and goes on. If not, the refusal becomes the request's first answer.
 //!
 //! The hashes are a stored format: a change would let a repeat apply again across an upgrade.
 
@@ -19,10 +21,11 @@ use crate::state::kv::Action;
 /// Makes the hash of a request's refusal differ from that of its claim.
 const REFUSAL_SEED: u64 = 1;
 
+/// The hash of a client's `Idempotency-Key`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IdempotencyKey(u128);
 
-/// Which of a request's commands to one partition this is.
+/// Which of a request's commands to one partition this is. Each step has its own request id.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Step {
     Claim,
@@ -42,14 +45,15 @@ impl IdempotencyKey {
         RequestId(self.0.wrapping_add(offset).to_be_bytes())
     }
 
+    /// The partition on which requests with this key are claimed.
     fn slot(self, slots: u32) -> u32 {
         (self.0 % u128::from(slots)) as u32
     }
 }
 
 impl Call<'_> {
-    /// Fails if the key, if there is one, has been used with a request of other bytes, or if the
-    /// request lacks room and is no repeat.
+    /// Decides whether a write may go ahead, and claims its idempotency key if it has one. It fails if
+    /// the key was used with a different request, or if the write `lacks_room` and is not a repeat.
     pub(super) async fn admit(
         &self,
         request: impl Fn() -> Bytes,
@@ -64,21 +68,24 @@ impl Call<'_> {
                 refused => return refused.and(Err(RouteError::VolumeFull)),
             }
         }
-        // A lone partition sees the whole of every request.
+        // A volume's only partition sees the whole of every request, so it needs no claim to notice
+        // reuse.
         if self.volume.partitions() == 1 {
             return Ok(());
         }
         self.claim(key, xxh3_128(&request())).await
     }
 
-    /// The error of a request whose key is taken, which may be by its own refusal.
+    /// Finds the error for a request whose key is taken. The key may belong to another request, or to
+    /// the refusal that this request got when the volume was full.
     pub(super) async fn explain_reuse(&self, request: Bytes) -> RouteError {
         let Some(key) = self.options.idempotency else { return RouteError::KeyReused };
         let refused = self.claim(key, xxh3_128_with_seed(&request, REFUSAL_SEED)).await;
         refused.err().unwrap_or(RouteError::VolumeWasFull)
     }
 
-    /// Ties the request's first id to `hash`.
+    /// Ties the request's first id to `hash`. It fails with `KeyReused` if a different command has that
+    /// id.
     async fn claim(&self, key: IdempotencyKey, hash: u128) -> Result<(), RouteError> {
         let partitions = self.volume.partitions();
         let step = if partitions > 1 { Step::Claim } else { Step::Write(0) };

@@ -1,11 +1,16 @@
 //! Takes a request to the partitions that own its keys, on whichever nodes those are.
 //!
-//! A command is tried again only while it is known not to have been applied, or if it has a request
-//! id. The metadata group is asked only about a volume that this node does not know, and now and then
-//! for [numbers](reservation), so data keeps flowing while that group has no quorum.
+//! [`KeyRouter::call`] finds the volume and returns a [`Call`]. The call maps each key to a partition,
+//! gets a handle from the [`Locator`], and sends a command or a query. [`batch`] and [`scan`] spread
+//! one request over many partitions. A write first passes the checks in [`idempotency`], every reply
+//! passes [`reservation`], and [`answers`] bounds the memory that replies hold.
 //!
-//! Calls on many partitions are all made before any is awaited. The library then carries those for
-//! one node together, in the frames that it sends to that node.
+//! A command is retried only while it is known not to have been applied, or if it has a request id. The
+//! metadata group is asked only about a volume that this node does not know, and now and then to
+//! reserve numbers, so data keeps flowing while that group has no quorum.
+//!
+//! Calls on many partitions are all made before any is awaited, so that the library can carry those for
+//! one node together in its frames. All I/O goes through the library, and nothing here blocks.
 
 mod answers;
 mod batch;
@@ -31,9 +36,10 @@ pub(crate) use batch::BatchError;
 pub(crate) use idempotency::IdempotencyKey;
 use idempotency::Step;
 
-/// How long one handle is given to find a leader. The replicas may have moved since it was taken.
+/// How long one attempt waits for a leader. The replicas may have moved meanwhile, so the next attempt
+/// takes a fresh handle.
 const ATTEMPT_TIME: Duration = Duration::from_millis(500);
-/// The most partitions that one request has calls out to.
+/// The most partitions that one request waits for at a time.
 const MAX_FAN_OUT: usize = 4096;
 /// The most memory that all answers together may hold.
 const ANSWER_BYTES: usize = 256 << 20;
@@ -43,10 +49,12 @@ const ANSWER_BYTES: usize = 256 << 20;
 pub(crate) struct CallOptions {
     pub(crate) deadline: Deadline,
     pub(crate) consistency: Consistency,
+    /// The client's `Idempotency-Key`, which makes a write safe to repeat.
     pub(crate) idempotency: Option<IdempotencyKey>,
 }
 
-/// Every case that is not [in doubt](Self::is_in_doubt) means that nothing was applied.
+/// Why a request on a volume failed. Every case that is not [in doubt](Self::is_in_doubt) means that
+/// nothing was applied.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum RouteError {
     #[error("there is no volume of that name")]
@@ -82,7 +90,8 @@ pub(crate) enum RouteError {
 }
 
 impl RouteError {
-    /// The error of a call that changes nothing that a client could see.
+    /// Converts the error for a call that changes nothing that a client could see. Such a call is never
+    /// in doubt.
     fn of_read(self) -> Self {
         match self {
             Self::OutcomeUnknown => Self::Partition(Error::NoLeader),
@@ -91,6 +100,7 @@ impl RouteError {
         }
     }
 
+    /// Whether the write may have been applied in spite of this error.
     fn is_in_doubt(&self) -> bool {
         matches!(self, Self::OutcomeUnknown | Self::Withheld)
     }
@@ -101,7 +111,8 @@ pub(crate) struct KeyRouter {
     metadata: Metadata,
     locator: Locator,
     pub(crate) answers: Arc<Answers>,
-    /// A node has at most one reservation of numbers under way in the background.
+    /// A single permit, so that the node has at most one reservation of numbers under way in the
+    /// background.
     reserving: Arc<Semaphore>,
 }
 
@@ -124,6 +135,8 @@ impl KeyRouter {
         Ok(Call { router: self, volume: self.find_volume(name, options.deadline).await?, options })
     }
 
+    /// Finds a volume that is in service. The metadata group is asked only if the local view has none
+    /// of that name, or shows it as being restored.
     async fn find_volume(
         &self,
         name: &VolumeName,
@@ -137,7 +150,7 @@ impl KeyRouter {
         if let Ok(volume) = find(&self.metadata.view()) {
             return Ok(volume);
         }
-        // Rare steps are boxed, since every request carries the room for its largest.
+        // Rare steps are boxed, since the future of every request is as large as its largest step.
         let view = Box::pin(self.metadata.current_view(deadline)).await;
         find(&*view.map_err(|_| RouteError::Unconfirmed)?)
     }
@@ -159,20 +172,22 @@ impl Call<'_> {
     pub(crate) async fn act(&self, name: &str, action: Action<'_>) -> Result<Reply, RouteError> {
         let lacks_room = self.volume.is_full()
             && match action {
-                // A lease that is running can still be renewed.
+                // On a full volume, a lease that is running can still be renewed.
                 Action::Acquire { .. } => Box::pin(self.show_lock(name)).await? == Reply::NotHeld,
                 Action::Advance { .. } => true,
                 _ => false,
             };
         let ids = if let Action::Advance { count, .. } = action { count } else { 0 };
         let reply = self.write(self.slot_of(name), action, lacks_room).await?;
+        // The reply names only the first id, so the rest of the range has yet to be reserved.
         if let Reply::Advanced(first) = reply {
             self.reserve_numbers(&Reply::Advanced(first + u64::from(ids) - 1)).await?;
         }
         Ok(reply)
     }
 
-    /// Carries out a request that is one command.
+    /// Carries out a request that is one command. `lacks_room` says that the command would add data to
+    /// a full volume, in which case only the repeat of an earlier request goes through.
     async fn write(
         &self,
         slot: u32,
@@ -199,6 +214,7 @@ impl Call<'_> {
         self.volume.route_epoch
     }
 
+    /// The position in the volume of the partition that owns `key`.
     fn slot_of(&self, key: &str) -> u32 {
         self.volume.settings.shape.layout.slot_of(key, self.volume.partitions())
     }
@@ -207,6 +223,8 @@ impl Call<'_> {
         format::encode(&Write { epoch: self.epoch(), action }).into()
     }
 
+    /// Submits a command to one partition, and returns its reply once the numbers in it are reserved.
+    /// If the request has an idempotency key, `step` selects the command's request id.
     async fn submit(&self, slot: u32, command: Bytes, step: Step) -> Result<Reply, RouteError> {
         let id: Option<RequestId> = self.options.idempotency.map(|key| key.request_id(step));
         let attempt = |options: RequestOptions| {
@@ -214,11 +232,13 @@ impl Call<'_> {
             self.router.locator.handle(&self.volume, slot).submit_with(command.clone(), options)
         };
         let reply = self.retry(id.is_some(), attempt).await?;
-        // It has been applied, whatever it says.
+        // The command has been applied, so an unreadable reply must not be reported as a refusal.
         let reply = decode(&reply).unwrap_or(Err(RouteError::OutcomeUnknown))?;
         self.reserve_numbers(&reply).await.map(|()| reply)
     }
 
+    /// Sends a query to one partition, and returns its reply once the numbers in it are reserved. A
+    /// stale read uses this node's replica, if it has a fit one.
     async fn ask(&self, slot: u32, query: &Query<'_>) -> Result<Reply, RouteError> {
         let query = Bytes::from(format::encode(query));
         let is_stale = self.options.consistency == Consistency::Stale;
@@ -233,14 +253,15 @@ impl Call<'_> {
         self.reserve_numbers(&reply).await.map(|()| reply).map_err(RouteError::of_read)
     }
 
-    /// Makes attempts until one is answered, or no more is safe or in time.
+    /// Repeats `attempt` until it is answered, fails for good, or runs out of time. An attempt whose
+    /// outcome is unknown is repeated only if `is_repeatable`.
     async fn retry(
         &self,
         is_repeatable: bool,
         attempt: impl Fn(RequestOptions) -> Pending<Bytes>,
     ) -> Result<Bytes, RouteError> {
         let deadline = self.options.deadline;
-        // After one attempt in doubt, a later refusal does not show that nothing was applied.
+        // Once an attempt's outcome is unknown, a later failure does not show that nothing was applied.
         let mut in_doubt = false;
         let error = loop {
             let wait = deadline.leader_wait();
@@ -258,7 +279,8 @@ impl Call<'_> {
             if !may_repeat || !deadline.pause().await || deadline.leader_wait().is_zero() {
                 break RouteError::Partition(error);
             }
-            // The attempt may have failed on a volume that is being deleted.
+            // The attempt may have failed because the volume is being deleted, and then no retry would
+            // help.
             match self.router.find_volume(&self.volume.settings.name, deadline).await {
                 Ok(volume) if volume.id == self.volume.id => {}
                 Ok(_) => break RouteError::Rerouted,
@@ -269,13 +291,15 @@ impl Call<'_> {
     }
 }
 
+/// Decodes a partition's reply, and turns `WrongRoute` into an error. Returns `None` if it is
+/// unreadable.
 fn decode(reply: &[u8]) -> Option<Result<Reply, RouteError>> {
     let reply = format::decode(reply).ok()?;
     Some(if reply == Reply::WrongRoute { Err(RouteError::Rerouted) } else { Ok(reply) })
 }
 
 /// Whether the request was not applied, and failed on a replica that is starting, electing or going
-/// away. An overloaded one is not tried again: that is for the client to pace.
+/// away. An overloaded request is not retried, since it is for the client to slow down.
 fn is_transient(error: &Error) -> bool {
     matches!(
         error,

@@ -1,7 +1,10 @@
 //! Holds a reply back until the metadata has reserved the numbers in it.
 //!
+//! The numbers are versions, lock tokens and sequence ids. No client may see one above its volume's
+//! recorded *ceiling*, because the next volume of the same name starts just above that.
+//!
 //! Only a volume that has a [`Numbering`] reserves numbers. Its ceiling is raised in the background
-//! long before it is reached, so a request rarely waits, and an outage of the metadata group is borne.
+//! long before it is reached, so a request rarely waits, even while the metadata group is down.
 
 use std::sync::Arc;
 
@@ -14,12 +17,14 @@ use crate::base::timestamp::Timestamp;
 use crate::state::kv::{Outcome, Reply, Watermark};
 use crate::state::metadata::{Change, ClockLine, FIRST_RESERVATION, Numbering};
 
+/// The most numbers that are reserved ahead.
 const MAX_RESERVATION: u64 = 1 << 32;
-/// The ceiling is raised once less than this part of a reservation is left.
+/// The ceiling is raised once less than `1 / LOW_SHARE` of a reservation is left.
 const LOW_SHARE: u64 = 8;
 
 impl Call<'_> {
-    /// Resolves once no later volume of this name can give out a number that is in the reply.
+    /// Resolves once no later volume of this name can give out a number that is in the reply. It waits
+    /// for the metadata group only if the reply is above the ceiling.
     pub(super) async fn reserve_numbers(&self, reply: &Reply) -> Result<(), RouteError> {
         let Some(highest) = self.volume.own_floor.and_then(|_| highest_number(reply)) else {
             return Ok(());

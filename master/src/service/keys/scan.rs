@@ -1,9 +1,9 @@
 //! Reads one page of keys, in order across partitions.
 //!
-//! Each partition is asked for about its share of the page, and also names the first key that it
-//! left out. Such a key holds a place in the page, so it is plain which partitions must be asked for
-//! more, and the page is cut to size after every round. So the work and the memory follow the page's
-//! size, and not that size times the number of partitions.
+//! The page is filled in rounds. Each partition is asked for about its share of the page, and also
+//! names the first key that it left out. That key holds a place in the page, which is cut to size after
+//! every round. A partition is asked for more only if its placeholder survives the cut. So the work and
+//! the memory follow the page's size, and not that size times the number of partitions.
 
 use std::collections::BTreeMap;
 
@@ -12,13 +12,14 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::{Call, MAX_FAN_OUT, RouteError};
 use crate::state::kv::{Item, Layout, Page, Query, Reply, Scan, Span};
 
-/// How much each round widens over a range volume, whose first partitions usually fill the page.
+/// The factor by which each round asks more partitions of a range volume. The scan starts with one,
+/// since the first partitions usually fill the page.
 const WIDENING: usize = 16;
 
-/// A place in the page.
+/// What the page holds under one key.
 enum Entry {
     Read(Item),
-    /// The first key that this partition has not sent, which weighs this much.
+    /// A placeholder for the first key that a partition has not sent, with the weight of its item.
     Unread {
         slot: u32,
         weight: u32,
@@ -34,7 +35,7 @@ impl Entry {
     }
 }
 
-/// An item's key is held twice.
+/// The memory that an item takes in the page. Its key is held twice: in the item, and as the map's key.
 fn held_bytes(item: &Item) -> usize {
     size_of::<(String, Entry)>() + 2 * item.key.len() + item.value.len()
 }
@@ -43,7 +44,7 @@ fn held_bytes(item: &Item) -> usize {
 struct PartRequest {
     slot: u32,
     span: Span,
-    /// Enough for its first item.
+    /// The weight of the partition's next item, if it is known. The request must allow at least this.
     least_weight: u32,
 }
 
@@ -51,12 +52,13 @@ struct PartRequest {
 struct PageBuilder<'a> {
     scan: &'a Scan,
     entries: BTreeMap<String, Entry>,
-    /// The nearest key that is known not to fit.
+    /// The first key in the scan's direction that is known not to fit. The next page starts there.
     overflow: Option<String>,
 }
 
 impl Call<'_> {
-    /// Gives the page's items, and the key that the next page starts with unless they are the last.
+    /// Returns one page of items, and the key that the next page starts with unless this page is the
+    /// last.
     pub(crate) async fn scan(
         &self,
         scan: &Scan,
@@ -96,13 +98,15 @@ impl Call<'_> {
         }
     }
 
+    /// Asks one partition for its part of the page, which `sharers` partitions fill in this round.
     async fn read_part(
         &self,
         whole: &Scan,
         PartRequest { slot, span, least_weight }: PartRequest,
         sharers: u32,
     ) -> Result<(u32, Page), RouteError> {
-        // Hashing spreads keys at random, and three standard deviations make a second round rare.
+        // Hashing spreads keys at random, so asking for three standard deviations more than the average
+        // makes a second round rare.
         let average = whole.max_items.div_ceil(sharers);
         let max_items = whole.max_items.min(average + 3 * average.isqrt());
         let max_weight = least_weight.max(whole.max_weight / sharers);
@@ -115,7 +119,7 @@ impl Call<'_> {
 }
 
 impl PageBuilder<'_> {
-    /// Where keys that fit may be.
+    /// The part of the scan's span that comes before the overflow, and so may hold keys that fit.
     fn span(&self) -> Span {
         let Scan { span, direction, .. } = self.scan;
         self.overflow.as_ref().map_or_else(|| span.clone(), |key| span.short_of(key, *direction))
@@ -134,6 +138,8 @@ impl PageBuilder<'_> {
         self.entries.values().map(bytes).sum()
     }
 
+    /// Cuts the page to the scan's limits on items and weight, and notes the first key that did not
+    /// fit.
     fn trim(&mut self) {
         let (mut items, mut weight) = (0, 0);
         let overflow = self.scan.direction.order(self.entries.iter()).find(|(_, entry)| {
@@ -147,6 +153,7 @@ impl PageBuilder<'_> {
         }
     }
 
+    /// Removes the placeholders, and returns a request to go on from each.
     fn take_unread(&mut self) -> Vec<PartRequest> {
         let span = self.span();
         let requests = self.entries.iter().filter_map(|(key, entry)| match *entry {

@@ -1,26 +1,27 @@
 //! What a node knows to be wrong with itself, its links and its replicas.
 //!
-//! Being heard shows only that a node runs. Whether its replicas work is put together, in
-//! [`ReplicaHealth`], from the conditions that the nodes give.
+//! That a node is heard shows only that it runs. [`ReplicaHealth`](super::ReplicaHealth) works out
+//! whether its replicas work, from the conditions that all the nodes give.
 
 use raftstore::NodeId;
 use serde::{Deserialize, Serialize};
 
 use super::IdSet;
 
-/// The default is the condition of a node with nothing wrong.
+/// A node's own account of its troubles. The default is the condition of a node with nothing wrong.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Condition {
-    /// Why the node is not ready.
+    /// Why the node is not ready, or `None` if it is.
     pub(crate) obstacle: Option<String>,
-    /// A worker is stuck, or the node has yet to reopen its replicas.
+    /// Whether a worker is stuck, or the node has yet to reopen its replicas.
     pub(crate) is_halted: bool,
     pub(crate) is_disk_full: bool,
-    /// Its replicas that have failed, did not open, or are being rebuilt.
+    /// The node's replicas that have failed, did not open, or are being rebuilt.
     pub(crate) stopped: IdSet,
-    /// Its replicas that stay without a leader.
+    /// The node's replicas that stay without a leader.
     pub(crate) leaderless: IdSet,
-    /// Its replicas, and the followers of its leaders, that stay behind.
+    /// The replicas that stay behind: the node's own, and the followers of the partitions that it
+    /// leads.
     pub(crate) behind: Vec<Behind>,
     pub(crate) missing_links: Vec<MissingLink>,
 }

@@ -1,5 +1,6 @@
-//! The gauges that are set when the metrics are read. They ask no other node, so a scrape answers at
-//! once on the worst of days.
+//! The gauges that are set when the metrics are scraped.
+//!
+//! They ask no other node, so a scrape answers at once even when the rest of the cluster is down.
 
 use std::sync::Arc;
 
@@ -13,20 +14,21 @@ use crate::node::peers::{Live, Peers};
 use crate::node::{Metadata, Node, ReconcileStatus};
 use crate::state::metadata::{Revision, View};
 
-/// Each volume that is named is a series of its own, so a scrape names only so many.
+/// The most volumes that a scrape names. Each one is a series of its own.
 const MAX_NAMED_VOLUMES: usize = 20;
 
-/// What a checkup rests on.
+/// The inputs from which the gauges of cluster health were last computed.
 #[derive(PartialEq)]
 struct Basis {
     revision: Revision,
     voters: Vec<NodeId>,
     live: Live,
-    /// This node's own.
+    /// This node's own condition. The other nodes are not asked for theirs.
     condition: Condition,
 }
 
-/// Makes the series of what has not happened yet, or a rate would miss the first time.
+/// Sets the build's version, and creates the counters of rare events at 0. Otherwise a rate over such a
+/// counter would miss its first event.
 pub(crate) fn register_metrics() {
     gauge!("master_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
     for name in [
@@ -53,7 +55,7 @@ pub(crate) struct ScrapeGauges {
     reconciled: ReconcileStatus,
     telemetry: Telemetry,
     local: Arc<LocalStatus>,
-    /// A check of the cluster visits every partition, so it is repeated only when its basis has changed.
+    /// Computing cluster health visits every partition, so it is repeated only when this has changed.
     examined: Mutex<Option<Basis>>,
 }
 
@@ -88,6 +90,7 @@ impl ScrapeGauges {
         self.telemetry.render(|| name_fragile_volumes(&view))
     }
 
+    /// Sets the gauges of cluster health, unless their inputs are the same as last time.
     fn examine(&self, view: &View, condition: Condition) {
         let mut examined = self.examined.lock();
         let (revision, voters, live) =
@@ -106,6 +109,7 @@ impl ScrapeGauges {
     }
 }
 
+/// Sets a gauge for each of the first volumes that ask for too few replicas to bear a failure.
 fn name_fragile_volumes(view: &View) {
     for volume in view.fragile_volumes().take(MAX_NAMED_VOLUMES) {
         let name = volume.settings.name.to_string();

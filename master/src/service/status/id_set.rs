@@ -4,7 +4,7 @@ use itertools::Itertools;
 use raftstore::PartitionId;
 use serde::{Deserialize, Serialize};
 
-/// Rising ids, each as its distance from the last.
+/// Partition ids in rising order, each stored as its distance from the one before.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct IdSet(Vec<u64>);
 

@@ -1,8 +1,9 @@
 //! Tells replicas that stay behind, or stay without a leader, from those that are so for a moment.
 //!
 //! Under load a follower is always a little short of the commit index, and every election leaves
-//! replicas without a leader. So each replica is followed from one look to the next, and is held to
-//! the commit index as it was when the replica was first found short.
+//! replicas without a leader. So the node looks at its replicas again and again. A replica that is
+//! short gets the commit index of that moment as its *goal*, and is in trouble only if it takes long to
+//! reach that.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -27,18 +28,20 @@ pub(crate) type ReplicaName = (PartitionId, NodeId);
 /// The replicas that have been in trouble for longer than [`PATIENCE`].
 #[derive(Debug, Default)]
 pub(crate) struct Laggards {
-    /// Replicas on this node, and followers of the partitions that it leads. One that needs a
-    /// snapshot is here at once.
+    /// The replicas that stay behind: this node's own, and the followers of the partitions that it
+    /// leads. One that needs a snapshot is listed at once.
     pub(crate) behind: Vec<ReplicaName>,
-    /// Replicas on this node.
+    /// This node's replicas that stay without a leader.
     pub(crate) leaderless: Vec<PartitionId>,
 }
 
-/// What one look at a replica that is in trouble has found.
+/// What one look has found of a replica that is behind. The default stands for a replica with no
+/// leader, which never reaches its goal.
 #[derive(Clone, Copy, Default)]
 struct Sighting {
-    /// `None` if the replica is not following a log.
+    /// The index that the replica has reached, or `None` if it is not following a log.
     reached: Option<Index>,
+    /// The commit index at the time of the look.
     goal: Index,
 }
 
@@ -49,7 +52,7 @@ impl Sighting {
     }
 }
 
-/// The index that each replica in trouble has yet to reach, and since when.
+/// The goal that each watched replica has yet to reach, and when that goal was set.
 struct Watchlist<K>(HashMap<K, (Index, Instant)>);
 
 impl<K> Default for Watchlist<K> {
@@ -59,7 +62,8 @@ impl<K> Default for Watchlist<K> {
 }
 
 impl<K: Copy + Eq + Hash> Watchlist<K> {
-    /// Takes in one look. A replica that the look did not find has recovered, and is forgotten.
+    /// Takes in one look. A replica keeps its goal until it reaches it, and then gets the next. A
+    /// replica that the look did not find has recovered, and is forgotten.
     fn observe(&mut self, found: impl IntoIterator<Item = (K, Sighting)>, now: Instant) {
         let follow = |(key, sighting): (K, Sighting)| {
             let unmet = self.0.get(&key).filter(|(goal, _)| sighting.reached < Some(*goal));
@@ -68,17 +72,18 @@ impl<K: Copy + Eq + Hash> Watchlist<K> {
         self.0 = found.into_iter().map(follow).collect();
     }
 
-    /// The replicas that have been short of one index at every look since `then`, or longer.
+    /// The replicas whose goal was set at `then` or earlier, and is still unmet.
     fn short_since(&self, then: Instant) -> impl Iterator<Item = K> {
         self.0.iter().filter(move |(_, (_, since))| *since <= then).map(|(key, _)| *key)
     }
 
+    /// The replicas that have been short of one goal for [`PATIENCE`] or longer.
     fn overdue(&self, now: Instant) -> impl Iterator<Item = K> {
         now.checked_sub(PATIENCE).into_iter().flat_map(|then| self.short_since(then))
     }
 }
 
-/// A node's memory between its regular looks at its replicas.
+/// What a node remembers between its regular looks at its replicas.
 #[derive(Default)]
 pub(crate) struct LagWatch {
     behind: Watchlist<ReplicaName>,
@@ -86,8 +91,8 @@ pub(crate) struct LagWatch {
 }
 
 impl LagWatch {
-    /// Takes another look, and tells `local` what it has found. A node whose workers do not answer
-    /// keeps its last findings.
+    /// Takes another look, and stores the findings in `local`. If the node's workers do not answer, the
+    /// last findings stay.
     pub(crate) async fn look(&mut self, local: &LocalStatus) {
         let Some(Ok(lags)) = Deadline::standard().limit(local.server.lags()).await else { return };
         let now = Instant::now();
@@ -102,8 +107,8 @@ impl LagWatch {
     }
 }
 
-/// The voters that pass `matters` and do not reach, within [`CATCH_UP_TIME`], what is committed
-/// now. It gives `None` if the node's workers do not answer.
+/// Waits up to [`CATCH_UP_TIME`] for the voters that pass `matters` to reach what is committed at the
+/// time of the call. Returns those that do not, or `None` if the node's workers do not answer.
 pub(crate) async fn stragglers(
     server: &RaftServer,
     matters: impl Fn(&Lag) -> bool,

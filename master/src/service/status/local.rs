@@ -25,8 +25,9 @@ pub(crate) struct LocalStatus {
     locator: Locator,
     pub(super) peers: Peers,
     reconciled: ReconcileStatus,
+    /// Whether the node has been ready at any time since it started.
     has_been_ready: AtomicBool,
-    /// The findings of the last look, which is about a second old.
+    /// The findings of the last [look](super::LagWatch::look) at the replicas, about a second ago.
     pub(super) laggards: Mutex<Arc<Laggards>>,
     pub(super) verdict: LastVerdict,
 }
@@ -55,18 +56,20 @@ impl LocalStatus {
         !reach.has_metadata() && reach.has_most_partitions()
     }
 
+    /// Records that the node has finished starting, and logs that the first time.
     pub(crate) fn mark_ready(&self) {
         if !self.has_been_ready.swap(true, Ordering::Relaxed) {
             info!(replicas = self.server.status().partitions, "ready");
         }
     }
 
-    /// Why the process needs a restart, if it does. A lost quorum is no such reason.
+    /// Why the process needs a restart, if it does. A lost quorum is not such a reason.
     pub(crate) fn hang(&self) -> Option<&'static str> {
         self.server.status().stuck.then_some(STUCK)
     }
 
-    /// Why the node is not ready, or `None` if it is.
+    /// Why the node is not ready, or `None` if it is. Once it has started, a node stays ready unless a
+    /// worker is stuck, or it is cut off from both the metadata group and most partitions.
     pub(crate) fn obstacle(&self) -> Option<String> {
         let status = self.server.status();
         if status.stuck {
@@ -84,6 +87,7 @@ impl LocalStatus {
         })
     }
 
+    /// Explains why a node that has not been ready yet is still waiting.
     fn obstacle_to_starting(&self, peers: Vec<PeerStatus>) -> String {
         let number = number_of(self.server.node_id());
         let has_new_log = |refusal: &Option<_>| *refusal == Some(Refusal::ThisNodeHasAnotherDisk);
@@ -117,7 +121,8 @@ impl LocalStatus {
         stopped.copied().collect()
     }
 
-    /// Its cost grows with the number of replicas in trouble, and not with the rest.
+    /// Sums up what is wrong with this node. The cost grows with the number of replicas in trouble, and
+    /// not with the number of healthy ones.
     pub(super) fn condition(&self) -> Condition {
         let (status, heard) = (self.server.status(), self.peers.heard());
         let laggards = Arc::clone(&self.laggards.lock());
@@ -141,7 +146,8 @@ impl LocalStatus {
         }
     }
 
-    /// A replica that is arriving or leaving has no leader as a matter of course, and is left out.
+    /// This node's replicas that have no leader at this moment. One that is arriving or leaving is left
+    /// out, since it has no leader as a matter of course.
     pub(super) fn leaderless_replicas(&self) -> Vec<PartitionId> {
         if self.server.status().leaderless == 0 {
             return Vec::new();

@@ -1,4 +1,7 @@
-//! Every partition's health and leader, from the nodes' tallies, in one character each.
+//! Builds the status page's map from the nodes' summaries.
+//!
+//! The map gives every partition's health and leader in one character. Each distinct pair of the two is
+//! a *kind*, and a partition's character is an index into the list of kinds.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -14,9 +17,11 @@ use crate::base::telemetry::Traffic;
 use crate::state::metadata::{Placed, View, majority, number_of};
 use crate::state::planner::ClusterSize;
 
-/// The character of the first kind. With 1,000 nodes the last is still far below the surrogates.
+/// The character of the first kind. Even with 1,000 nodes, the last kind's is far below the surrogates,
+/// which are not valid characters.
 const FIRST_KIND: u32 = '0' as u32;
 
+/// A partition's health, as the map shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Health {
@@ -25,16 +30,18 @@ enum Health {
     UnderReplicated,
     Leaderless,
     NoQuorum,
-    /// No leader has spoken, but a node that is up and might be it has not answered.
+    /// No node has said that it leads, but one that is up and might be the leader has not answered.
     Unknown,
 }
 
+/// What one character of the map stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 struct Kind {
     health: Health,
     leader: Option<NodeNumber>,
 }
 
+/// A volume's partitions, which have consecutive ids from `first` on.
 #[derive(Debug, Serialize)]
 struct Run<'a> {
     name: &'a VolumeName,
@@ -42,12 +49,13 @@ struct Run<'a> {
     partitions: u32,
 }
 
+/// The health and the leader of every volume's partitions.
 #[derive(Debug, Default, Serialize)]
 struct Map<'a> {
-    /// In the order of `cells`.
+    /// The volumes, in the order in which `cells` has their partitions.
     volumes: Vec<Run<'a>>,
     kinds: Vec<Kind>,
-    /// For each partition in order of id, its place in `kinds`, counted from the character `0`.
+    /// One character for each partition, in order of id: its index in `kinds`, counted from `0`.
     cells: String,
 }
 
@@ -76,7 +84,7 @@ pub(crate) async fn map<'a>(status: &Status, view: &'a View) -> Overview<'a> {
     }
 }
 
-/// The tallies, by partition.
+/// The nodes' summaries, arranged so that each partition can be looked up.
 struct Findings<'a> {
     heard: &'a [NodeId],
     summaries: &'a BTreeMap<NodeId, NodeSummary>,
@@ -86,7 +94,8 @@ struct Findings<'a> {
 }
 
 impl<'a> Map<'a> {
-    /// `heard` are the nodes that are up, in order, whether or not they have given a tally.
+    /// Builds the map. `heard` is the sorted list of nodes that are up, whether or not they have
+    /// answered.
     fn of(view: &'a View, heard: &[NodeId], summaries: &BTreeMap<NodeId, NodeSummary>) -> Self {
         let (mut leaders, mut replicas) =
             (HashMap::new(), ReplicaHealth::of(heard.iter().copied()));

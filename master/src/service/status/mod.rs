@@ -1,7 +1,20 @@
-//! Asks the nodes what ails them, what they lead, how busy they are and how far a replica has come.
+//! Finds out how this node and its cluster are doing.
 //!
-//! The questions go over HTTP, straight to each node that is heard, so they need no quorum of anything.
-//! Nothing here runs, or is kept, unless somebody asks.
+//! [`LocalStatus`] knows whether this node is ready, and sums up its troubles as a [`Condition`].
+//! [`Status`] puts a [`Question`] to the nodes, and these modules put the answers together:
+//!
+//! | module | result |
+//! |---|---|
+//! | [`health`] | The cluster's problems and warnings, by which replicas work ([`ReplicaHealth`]) |
+//! | [`stopping`] | Whether a node is safe to stop |
+//! | [`map`](mod@map), [`partition`] | The status page's map of all partitions, and its details of one |
+//!
+//! The questions go over HTTP, straight to each node, so they need no quorum of any group. [`gauges`]
+//! sets the metrics from what this node knows, and asks nobody.
+//!
+//! Nothing here runs unless somebody asks, except that `control` has a [`LagWatch`] look at the
+//! replicas each second. Nothing is stored on disk. Some calls visit every partition, and block while
+//! they do.
 
 mod condition;
 mod gauges;
@@ -54,11 +67,12 @@ pub(crate) use summary::SummaryQuestion;
 const ANSWER_TIME: Duration = Duration::from_secs(3);
 const CONCURRENT_CALLS: usize = 32;
 
-/// What any node can answer about itself.
+/// A question that any node can answer about itself. Other nodes send it to `ROUTE`.
 pub(crate) trait Question: Format + Serialize + Send + Sync {
     type Answer: Format + DeserializeOwned + Send;
     const ROUTE: &'static str;
 
+    /// Works out the answer, on the node that is asked.
     fn answer(&self, status: &Status) -> impl Future<Output = Self::Answer> + Send;
 }
 
@@ -83,8 +97,8 @@ impl Status {
         }
     }
 
-    /// Asks every live node for its condition, and judges the cluster by the answers. `has_leader` is
-    /// about the metadata group.
+    /// Asks every live node for its condition, and judges the cluster by the answers. `has_leader` says
+    /// whether the metadata group has a leader.
     pub(crate) async fn cluster_health(
         &self,
         view: &View,
@@ -97,7 +111,7 @@ impl Status {
         })
     }
 
-    /// The answers of those of `nodes` that give one in time.
+    /// Puts a question to `nodes`, and returns the answers that come within [`ANSWER_TIME`].
     pub(crate) async fn ask_all<Q: Question>(
         &self,
         nodes: Vec<NodeId>,
@@ -105,7 +119,8 @@ impl Status {
     ) -> BTreeMap<NodeId, Q::Answer> {
         let (deadline, question) = (Deadline::after(ANSWER_TIME), &question);
         let ask = |node| async move {
-            // Past the deadline, a call would still be made, for nobody.
+            // Without this check a call would still be started after the deadline, with nobody to wait
+            // for it.
             Some(deadline.leader_wait()).filter(|left| !left.is_zero())?;
             Some((node, deadline.limit(self.ask(question, node)).await??))
         };

@@ -9,6 +9,7 @@ use super::Status;
 use super::replica::{ReplicaQuestion, Role};
 use crate::state::metadata::{Placed, View, number_of};
 
+/// One partition, as it is sent to the status page.
 #[derive(Serialize)]
 pub(crate) struct PartitionDetails<'a> {
     id: u64,
@@ -23,6 +24,7 @@ pub(crate) struct PartitionDetails<'a> {
     members: Vec<MemberDetails<'a>>,
 }
 
+/// One row of the partition's table of members. A figure is `None` if no node could give it.
 #[derive(Serialize)]
 struct MemberDetails<'a> {
     node: NodeNumber,
@@ -32,7 +34,9 @@ struct MemberDetails<'a> {
     state: &'static str,
     last: Option<u64>,
     applied: Option<u64>,
+    /// How many entries the member's log is short of the leader's, or of the foremost replica's.
     log_lag: Option<u64>,
+    /// How many committed entries the member has yet to apply.
     apply_lag: Option<u64>,
 }
 
@@ -46,7 +50,7 @@ pub(crate) async fn partition_details<'a>(
     let asked = placed.involved().iter().copied().filter(|&member| live.has(member)).collect();
     let answers = status.ask_all(asked, ReplicaQuestion(id)).await;
 
-    // The leader, or with none the replica that has come furthest, is what the others lag behind.
+    // Lags are measured from the leader, or with no leader from the replica that has come furthest.
     let foremost = answers
         .iter()
         .filter_map(|(&member, state)| Some((member, state.as_ref()?)))

@@ -11,28 +11,30 @@ use super::{Condition, IdSet, Question, Status, stragglers};
 use crate::base::format::versioned;
 use crate::state::metadata::NodeList;
 
+/// A question about the health of a node and its replicas.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum HealthQuestion {
     Condition,
-    /// Which of these nodes hold the log of each partition that the node leads.
+    /// Asks which of these nodes hold the log of each partition that the asked node leads.
     Holdings(NodeList),
-    /// Which of the node's voting replicas do not apply, within a moment, all that is committed.
+    /// Asks which of the node's voting replicas fail to apply, within a moment, all that is committed.
     Unapplied,
 }
 
 versioned!(HealthQuestion, "inquiry about a node's health", 2);
 
+/// The answer to the [`HealthQuestion`] of the same name.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum HealthAnswer {
     Condition(Condition),
     Holdings(Vec<Holding>),
-    /// `None` if the node cannot tell, as when a worker is stuck.
+    /// The partitions, or `None` if the node cannot tell, as when a worker is stuck.
     Unapplied(Option<IdSet>),
 }
 
 versioned!(HealthAnswer, "answer about a node's health", 2);
 
-/// Partitions whose logs are held by the same voters.
+/// A set of partitions whose logs are held by the same voters, according to their leader.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Holding {
     pub(crate) partitions: IdSet,
@@ -72,7 +74,7 @@ impl Status {
         nodes.into_iter().map(condition).collect()
     }
 
-    /// What the leaders on `leaders` know of the logs that `holders` have.
+    /// Asks the nodes in `leaders` which of `holders` hold the log of each partition that they lead.
     pub(crate) async fn holdings_of(
         &self,
         leaders: Vec<NodeId>,

@@ -1,9 +1,9 @@
-//! Whether a node hears enough of the others to be worth sending requests to.
+//! Decides whether a node hears enough of the others to be worth sending requests to.
 //!
-//! A node that reaches the metadata group is on the side of any split that can repair the cluster,
-//! so it is as good as any other. Keys are served without that group, so a node that does not reach
-//! it is still of use if it reaches most partitions. Asking for all of them would take every node
-//! out of service when the cluster loses a few.
+//! In a network split, a node that reaches the metadata group is on the side that can repair the
+//! cluster, so it is as good as any other. Keys are served without that group, so a node that does not
+//! reach it is still of use if it reaches most partitions. To require all partitions would take every
+//! node out of service when the cluster loses a few.
 
 use itertools::Itertools;
 use parking_lot::Mutex;
@@ -16,16 +16,16 @@ use crate::state::metadata::{Revision, View, majority, number_of};
 /// For how many election timeouts a silent peer still counts, so that a reconnect changes nothing.
 pub(crate) const GRACE_TIMEOUTS: u32 = 4;
 
-/// The last verdict on the partitions, with the revision and the nodes that it rested on. A verdict
-/// visits every partition, and anyone may ask a probe for one.
+/// Caches the result of [`Reach::has_most_partitions`], with the revision and the heard nodes that it
+/// came from. Working it out visits every partition, and anyone may call the readiness probe.
 #[derive(Default)]
 pub(super) struct LastVerdict(Mutex<Option<(Revision, Vec<NodeId>, bool)>>);
 
-/// The nodes that one node has heard lately.
+/// The nodes that this node has heard within [`GRACE_TIMEOUTS`] election timeouts.
 pub(super) struct Reach<'a> {
     local: &'a LocalStatus,
     peers: Vec<PeerStatus>,
-    /// In order, and with the node itself.
+    /// The heard nodes and this one, sorted for binary search.
     heard: Vec<NodeId>,
 }
 
@@ -37,12 +37,14 @@ impl<'a> Reach<'a> {
         Self { local, peers, heard }
     }
 
+    /// Whether this node hears the metadata group's leader, or a quorum of its voters.
     pub(super) fn has_metadata(&self) -> bool {
         let metadata = &self.local.metadata;
         metadata.leader().is_some_and(|leader| self.hears(leader))
             || self.has_quorum_of(&metadata.voters())
     }
 
+    /// Whether this node hears a quorum in more than half of the volumes' partitions.
     pub(super) fn has_most_partitions(&self) -> bool {
         let (view, mut last) = (self.local.metadata.view(), self.local.verdict.0.lock());
         match &*last {

@@ -1,4 +1,4 @@
-//! One node's account of its replica of one partition.
+//! The question behind the status page's details of a partition: how far one node's replica has come.
 
 use raftstore::{Index, MemberStatus, MemberType, NodeId, PartitionId, ReplicationMode};
 use serde::{Deserialize, Serialize};
@@ -7,11 +7,13 @@ use super::{Question, Status};
 use crate::base::deadline::Deadline;
 use crate::base::format::versioned;
 
+/// Asks a node for the state of its replica of this partition.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ReplicaQuestion(pub(crate) PartitionId);
 
 versioned!(ReplicaQuestion, "request for a replica's state", 1);
 
+/// A replica's Raft state, with the members that it knows of.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ReplicaState {
     pub(crate) leads: bool,
@@ -23,18 +25,20 @@ pub(crate) struct ReplicaState {
     pub(crate) members: Vec<Member>,
 }
 
-// `None` if the node runs no replica of the partition.
+// The answer is `None` if the node runs no replica of the partition.
 versioned!(Option<ReplicaState>, "replica's state", 1);
 
+/// A member of the partition, as the replica that answers sees it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub(crate) node: NodeId,
     pub(crate) role: Role,
-    /// How much of the log it is known to hold. Only a leader knows, and 0 says nothing.
+    /// How much of the log the member is known to hold. Only a leader knows, and 0 means unknown.
     pub(crate) matched: Index,
     pub(crate) needs_snapshot: bool,
 }
 
+/// Whether a member votes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Role {
     Voter,

@@ -1,4 +1,5 @@
-//! Which replicas can be counted on, by the conditions of their nodes and of their leaders' nodes.
+//! Works out which replicas can be counted on, from the conditions of their own nodes and of their
+//! leaders' nodes.
 
 use std::collections::HashSet;
 
@@ -7,34 +8,39 @@ use raftstore::{NodeId, PartitionId};
 
 use super::{Condition, ReplicaName};
 
-/// A replica *runs* if its node is heard and it has not stopped. It *works* if it could also stand in
-/// for another at once: it has a leader, has caught up, has disk space, and has links to the rest.
+/// Tells which replicas run, and which of those work.
+///
+/// A replica *runs* if its node is heard and not halted, and the replica has not stopped. It *works* if
+/// it could also stand in for another at once: it has a leader, has caught up, has disk space, and has
+/// links to the rest.
 #[derive(Default)]
 pub(crate) struct ReplicaHealth {
     running_nodes: HashSet<NodeId>,
-    /// Nodes that run, and none of whose replicas counts as working.
+    /// The nodes that are out of disk or did not answer. Their replicas may run, but none counts as
+    /// working.
     unfit_nodes: HashSet<NodeId>,
     stopped: HashSet<ReplicaName>,
     leaderless: HashSet<ReplicaName>,
     behind: HashSet<ReplicaName>,
-    /// Each pair is here in both orders.
+    /// The pairs of nodes that have no link. Each pair is here in both orders.
     unlinked: HashSet<(NodeId, NodeId)>,
 }
 
 impl ReplicaHealth {
-    /// Starts from every replica on the `heard` nodes working.
+    /// Starts with the assumption that every replica on the `heard` nodes works.
     pub(crate) fn of(heard: impl IntoIterator<Item = NodeId>) -> Self {
         Self { running_nodes: heard.into_iter().collect(), ..Self::default() }
     }
 
-    /// Takes in what `node` has said, or with `None` that it has not answered.
+    /// Takes in the condition that `node` has given. `None` means that the node did not answer.
     pub(crate) fn learn(&mut self, node: NodeId, condition: Option<&Condition>) {
         if condition.is_none_or(|it| it.is_disk_full) {
             self.unfit_nodes.insert(node);
         }
         let Some(condition) = condition else { return };
         if condition.is_halted {
-            // What it last saw of its followers is out of date.
+            // The rest of the condition is ignored, since what a halted node last saw of its followers
+            // is out of date.
             self.running_nodes.remove(&node);
             return;
         }
@@ -66,7 +72,8 @@ impl ReplicaHealth {
         nodes.iter().filter(|&&node| self.runs(id, node)).count()
     }
 
-    /// Those of `nodes` whose replica of the partition works.
+    /// Those of `nodes` whose replica of the partition works. Where links are missing, the nodes that
+    /// lack the most are left out until the rest all have links to each other.
     pub(crate) fn working(&self, id: PartitionId, nodes: &[NodeId]) -> Vec<NodeId> {
         let works = |&node: &NodeId| {
             self.runs(id, node)

@@ -1,9 +1,14 @@
 //! Finds out whether every group would keep a caught-up quorum without one node.
 //!
-//! A voter has caught up if it has applied the log, and no one node knows that. So every node is
-//! asked which voters hold the logs of the groups that it leads, and then which of its own replicas
-//! have yet to apply theirs. A group that nobody vouches for counts against the stop. The nodes are
-//! first asked whether they are fit, since a leader takes a moment to miss one that has just gone.
+//! A voter has caught up if it has applied the log, and no one node knows that of all voters. So the
+//! nodes are asked three questions in turn:
+//!
+//! 1. Is the node fit? This comes first, since a leader takes a moment to miss a node that has just
+//!    gone.
+//! 2. Which voters hold the log of each group that the node leads?
+//! 3. Which of the node's own replicas have yet to apply their log?
+//!
+//! A group that no leader vouches for counts against the stop.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -18,9 +23,10 @@ use super::{CATCH_UP_TIME, Condition, Holding, IdSet, Status};
 use crate::base::deadline::Deadline;
 use crate::state::metadata::{METADATA_PARTITION, NodeList, Placed, View, majority, number_of};
 
+/// The most partitions, and the most problems of nodes, that the reasons name.
 const EXAMPLES: usize = 5;
 
-/// There are none if it is safe to stop `candidate`.
+/// Returns the reasons why `candidate` should not be stopped. There are none if it is safe to stop.
 pub(crate) async fn reasons_not_to_stop(
     status: &Status,
     view: &View,
@@ -36,7 +42,8 @@ pub(crate) async fn reasons_not_to_stop(
         }
     }
     let holdings = status.holdings_of(answering.collect(), NodeList(staying.clone())).await;
-    // This is asked last, so that a snapshot which a leader has just counted is seen unrestored.
+    // This must be asked last. A leader counts a follower that has received a snapshot, and only a
+    // later question to the follower shows that it has yet to restore it.
     let unapplied = status.unapplied_on(staying).await;
     let vouched = with_caught_up_quorum(&holdings, &unapplied);
     problems.extend(unapplied.iter().filter(|(_, ids)| ids.len() > 0).map(|(&node, ids)| {
@@ -61,8 +68,10 @@ pub(crate) async fn reasons_not_to_stop(
     reasons
 }
 
-/// The groups that this node leads and whose log a quorum of `nodes` holds. Under load a follower
-/// is always a little behind, so it is held to the log's end as that first was.
+/// Returns the groups that this node leads and whose log a quorum holds among `nodes`.
+///
+/// Under load a follower is always a little behind. So it gets [`CATCH_UP_TIME`] to reach the index at
+/// which the log ended when the group was first looked at.
 pub(super) async fn holdings(server: &RaftServer, nodes: &[NodeId]) -> Vec<Holding> {
     let ids = server.stored_partitions().into_iter();
     let led = ids.filter_map(|id| server.partition(id)).filter(|it| it.is_leader());
@@ -93,7 +102,7 @@ pub(super) async fn holdings(server: &RaftServer, nodes: &[NodeId]) -> Vec<Holdi
     held.into_iter().map(holding).collect()
 }
 
-/// Why none of a node's replicas counts, if so.
+/// Why none of a node's replicas counts towards a quorum, or `None` if the node is fit.
 fn problem(condition: Option<&Condition>) -> Option<&'static str> {
     match condition {
         None => Some("does not answer"),
@@ -128,7 +137,7 @@ fn holders(leader: &PartitionStatus, nodes: &[NodeId], end: Index) -> Vec<NodeId
 }
 
 /// The groups in which a quorum both holds the log and has applied it. A node that is missing from
-/// `unapplied` has not said, and counts for nothing.
+/// `unapplied` has not answered, and does not count.
 fn with_caught_up_quorum(
     holdings: &[Holding],
     unapplied: &BTreeMap<NodeId, IdSet>,

@@ -1,4 +1,5 @@
-//! One node's account of all its replicas, in about a byte for each that it leads.
+//! The question behind the status page's map: what a node leads, what is wrong with it, and how busy it
+//! is. The answer takes about a byte for each partition that the node leads.
 
 use raftstore::PartitionId;
 use serde::{Deserialize, Serialize};
@@ -9,11 +10,13 @@ use crate::base::format::versioned;
 use crate::base::telemetry::Traffic;
 use crate::state::metadata::Placed;
 
+/// Asks a node for its [`NodeSummary`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SummaryQuestion;
 
 versioned!(SummaryQuestion, "request for a tally", 1);
 
+/// The partitions that a node leads, its condition, and its traffic.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NodeSummary {
     pub(super) leading: IdSet,
@@ -57,7 +60,7 @@ mod tests {
     }
 
     #[test]
-    fn the_tally_of_a_full_node_fits_a_message_though_its_ids_are_far_apart() {
+    fn the_summary_of_a_full_node_fits_a_message_though_its_ids_are_far_apart() {
         let ids = (1..=u64::from(MAX_REPLICAS_PER_NODE)).map(|n| PartitionId(n * 100_000_000));
         let summary = NodeSummary { leading: ids.collect(), ..NodeSummary::default() };
         assert!(encode(&summary).len() + 4096 < MAX_MESSAGE_BYTES);

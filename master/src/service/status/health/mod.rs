@@ -1,4 +1,8 @@
-//! What is wrong with a cluster, and how much more it can bear.
+//! Judges what is wrong with a cluster, and how many more failures it can bear.
+//!
+//! [`ClusterHealth::of`] feeds the nodes' conditions into a [`ReplicaHealth`], and counts the working
+//! replicas of the metadata group and of every partition. [`problems`] and [`warnings`] then put the
+//! findings into words. All of this is computed from its arguments, with no I/O and no clock.
 
 mod problems;
 #[cfg(test)]
@@ -21,36 +25,42 @@ const EXAMPLES: usize = 5;
 /// The nodes that were asked for their condition, with `None` for one that did not answer.
 type Conditions = BTreeMap<NodeId, Option<Condition>>;
 
+/// How much is placed on one node.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Load {
-    /// The replicas that are placed on the node.
+    /// How many replicas are placed on the node.
     pub(crate) replicas: usize,
-    /// The moves that involve it.
+    /// How many pending moves involve the node.
     pub(crate) moving: usize,
 }
 
+/// The verdict on a cluster at one moment.
 #[derive(Debug, Default)]
 pub(crate) struct ClusterHealth {
-    /// What is out of order. The cluster is healthy if there is nothing.
+    /// What is out of order. The cluster is healthy if this is empty.
     pub(crate) problems: Vec<String>,
     /// What works as it was set up, and still needs an operator's attention.
     pub(crate) warnings: Vec<String>,
     /// How many more nodes may fail, whichever they are, and leave every group a working quorum.
     pub(crate) failures_tolerated: usize,
+    /// Whether every group would keep a working quorum if any one zone were lost.
     pub(crate) survives_zone_loss: bool,
     pub(crate) partitions: usize,
+    /// The partitions in which no majority of the replicas runs.
     pub(crate) without_quorum: Vec<PartitionId>,
-    /// They have fewer working replicas than their volume asks for and the cluster has nodes for.
+    /// The partitions with fewer working replicas than their volume asks for and the cluster has nodes
+    /// for.
     pub(crate) lacking: Vec<PartitionId>,
+    /// The partitions with more replicas than their volume asks for.
     pub(crate) in_excess: Vec<PartitionId>,
-    /// They have a replica that has failed on a live node.
+    /// The partitions with a replica that has failed, or is being rebuilt, on a live node.
     pub(crate) damaged: Vec<PartitionId>,
     loads: HashMap<NodeNumber, Load>,
 }
 
 impl ClusterHealth {
-    /// A live node that is missing from `conditions` is taken to be sound. `has_leader` is about the
-    /// metadata group, and `voters` are that group's.
+    /// Judges a cluster. `voters` and `has_leader` describe the metadata group. A live node that is
+    /// missing from `conditions` was not asked, and is taken to be sound.
     pub(crate) fn of(
         view: &View,
         voters: &[NodeId],
@@ -91,7 +101,8 @@ impl ClusterHealth {
         self.loads.get(&node).copied().unwrap_or_default()
     }
 
-    /// Takes in one set of voters, given the zone of each that works.
+    /// Lowers `failures_tolerated` and `survives_zone_loss` to what one set of voters can bear.
+    /// `working` has the zone of each voter that works.
     fn weigh(&mut self, voters: usize, working: &[&str]) {
         let spare = working.len().checked_sub(majority(voters));
         let in_one_zone =
@@ -100,6 +111,7 @@ impl ClusterHealth {
         self.survives_zone_loss &= spare.is_some() && in_one_zone.max() <= spare;
     }
 
+    /// Adds a partition to the lists that it belongs in, and to its nodes' loads.
     fn count(&mut self, placed: Placed, is_lacking: bool, replicas: &ReplicaHealth) {
         let (id, members) = (placed.id(), placed.settled_nodes());
         let is_damaged = placed.involved().iter().any(|&node| replicas.has_stopped(id, node));

@@ -12,6 +12,7 @@ use crate::state::planner::Health;
 
 const NO_LEADER: &str = "the metadata group has no leader: nothing can be changed or repaired until most of its voters are back";
 
+/// What is known of the cluster, for describing its problems.
 pub(super) struct Findings<'a> {
     pub(super) view: &'a View,
     pub(super) live: &'a Live,
@@ -52,6 +53,7 @@ impl Findings<'_> {
         problems
     }
 
+    /// What is wrong with a node, if anything, as the end of a sentence that starts with its name.
     fn problem(&self, node: &NodeRecord) -> Option<String> {
         let is_live = self.live.has(node.id);
         let problem = match (node.stage, self.conditions.get(&node.id)) {
@@ -77,8 +79,8 @@ impl Findings<'_> {
         Some(problem.to_owned())
     }
 
-    /// The links that are refused, and those that are missing between two live nodes. Each is named
-    /// once, though both its ends report it.
+    /// Describes the links that are refused, and those that are missing between two live nodes. Each
+    /// link is named once, though both its ends may report it.
     fn missing_links(&self) -> impl Iterator<Item = String> {
         let answers = self.conditions.iter().filter_map(|(&node, it)| Some((node, it.as_ref()?)));
         let links =
@@ -101,7 +103,7 @@ fn examples(ids: &[PartitionId]) -> String {
     ids.iter().take(EXAMPLES).join(", ")
 }
 
-/// One problem for each node that has any of `replicas`.
+/// Describes `replicas` in one message for each node that has any of them.
 fn by_node(replicas: impl Iterator<Item = ReplicaName>, problem: &str) -> Vec<String> {
     let by_node = replicas.map(|(id, node)| (number_of(node), id)).sorted().into_group_map();
     let describe = |(node, ids): (NodeNumber, Vec<_>)| {

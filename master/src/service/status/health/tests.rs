@@ -1,4 +1,4 @@
-//! The verdict on clusters that exist only as metadata.
+//! Tests of cluster health, on clusters that exist only as metadata.
 
 use std::sync::Arc;
 
@@ -19,13 +19,15 @@ fn only(id: u64) -> IdSet {
     IdSet::from_iter([PartitionId(id)])
 }
 
-/// Nodes 1 to 5 vote, in zones a, b, c, a, b. Partition 2 is on 1 2 3, and partition 3 on `second`.
+/// A cluster of nodes 1 to 5, in zones a, b, c, a and b. Partition 2 is on nodes 1, 2 and 3, and
+/// partition 3 is on `second`.
 fn five_nodes(second: &[u64]) -> Arc<View> {
     let mut replica = Replica::founded(&["a", "b", "c", "a", "b"]);
     replica.create("vol", &[&[1, 2, 3], second], 2).unwrap();
     replica.view()
 }
 
+/// Judges a cluster whose members all vote in the metadata group.
 fn examine(view: &View, live: &[u64], conditions: Conditions) -> ClusterHealth {
     let voters = view.members().map(|node| node.id).collect_vec();
     ClusterHealth::of(view, &voters, true, &Live(nodes(live).into_iter().collect()), &conditions)
@@ -37,7 +39,7 @@ fn when_node_1_says(condition: Option<Condition>) -> ClusterHealth {
 }
 
 #[test]
-fn the_weakest_group_says_how_much_can_be_borne() {
+fn the_weakest_group_decides_how_many_failures_are_tolerated() {
     let health = |second: [u64; 3], live| examine(&five_nodes(&second), live, Conditions::new());
     let healthy = health([3, 4, 5], &[1, 2, 3, 4, 5]);
     assert_eq!((healthy.failures_tolerated, healthy.survives_zone_loss), (1, true));

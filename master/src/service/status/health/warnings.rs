@@ -7,7 +7,7 @@ use super::EXAMPLES;
 use crate::state::metadata::{View, Volume, numbers};
 use crate::state::planner::FEWEST_TOLERANT;
 
-/// `voters` are the metadata group's.
+/// Lists the cluster's warnings. `voters` are those of the metadata group.
 pub(super) fn list(view: &View, voters: &[NodeId]) -> Vec<String> {
     let mut warnings = Vec::new();
     if !view.size().can_bear_a_failure() {
