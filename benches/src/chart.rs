@@ -1,4 +1,4 @@
-//! Proposals a second against partitions, as SVG.
+//! Draws proposals a second against the number of partitions, as an SVG chart.
 
 use std::path::Path;
 

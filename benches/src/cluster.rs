@@ -1,4 +1,4 @@
-//! The node processes, and the orders that drive them.
+//! Starts and kills the node processes of a run, and sends them orders over their standard input.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
@@ -46,7 +46,7 @@ impl Contender {
     }
 }
 
-/// One node. It is killed when this is dropped, and exits by itself if `bench` dies.
+/// One node's process. It is killed when this is dropped, and exits by itself if `bench` dies.
 pub(crate) struct Process {
     child: Child,
     input: ChildStdin,
@@ -91,7 +91,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Either fails only if the process has gone already.
+        // `kill` and `wait` fail only if the process has gone already.
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }
@@ -154,7 +154,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Kills the first node, which leads its share of the partitions. Returns what would start it again.
+    /// Kills the first node, which leads its share of the partitions. Returns the setup that revives it.
     pub(crate) fn kill_first(&mut self) -> Setup {
         self.nodes.remove(0).setup.clone()
     }
@@ -179,7 +179,7 @@ impl Cluster {
         self.receive_all()
     }
 
-    /// The sum over the running nodes.
+    /// Adds up the statuses of the running nodes.
     pub(crate) fn status(&mut self) -> Result<NodeStatus> {
         Ok(self.ask_all::<NodeStatus>(&Order::NodeStatus)?.iter().fold(
             NodeStatus::default(),
@@ -200,15 +200,17 @@ impl Cluster {
             }
             let is_done = !written.contains(&false);
             if !is_done {
-                // Each round has the nodes look at all their partitions, which must not crowd them out.
+                // Each round makes the nodes go over all their partitions. The pause grows with the
+                // number of partitions, so that polling does not crowd out the nodes' own work.
                 std::thread::sleep(Duration::from_micros(written.len() as u64 / 4));
             }
             Ok(is_done)
         })
     }
 
-    /// Waits until every replica of each partition has applied the same number of commands: `before`,
-    /// all that were acknowledged since, and no more besides than had an unknown outcome.
+    /// Waits until all replicas of each partition have applied the same number of commands. That
+    /// number must be `before` plus the commands acknowledged since, plus at most those whose
+    /// outcome is unknown.
     pub(crate) fn check_counts(&mut self, before: &[u64], reports: &[LoadReport]) -> Result<()> {
         let sum = |partition, field: fn(&LoadReport) -> &Vec<u64>| -> u64 {
             reports.iter().filter_map(|report| field(report).get(partition)).sum::<u64>()

@@ -1,4 +1,11 @@
-//! `bench`: node processes on loopback, loaded and measured. docs/internals/performance.md has the method.
+//! `bench` starts node processes on loopback, loads them, and measures them.
+//! docs/internals/performance.md has the method.
+//!
+//! `options.rs` parses the command line. `throughput.rs`, `resources.rs` and `recovery.rs` each run
+//! their benchmarks on a `Cluster` (`cluster.rs`), whose nodes are child processes that take orders
+//! through `bench_harness`. A node runs Raftstore (`node.rs`), the *floor* (`bench_floor`, the same
+//! I/O with no Raft), or the *peer* (TiKV's raft with raft-engine, in benches/peers). `http/`
+//! measures the master and etcd instead. `report.rs` and `chart.rs` show the results.
 
 #![forbid(unsafe_code)]
 

@@ -15,11 +15,12 @@ use raftstore::{
     RaftServer, Snapshot, StateMachine, Term,
 };
 
-/// How many calls are made at once when every partition gets one.
+/// How many calls are in flight at once, when a call is made on every partition.
 const CALLS_AT_ONCE: usize = 2048;
 
-/// What the state machines have been told. Both counts come from the one hook, so a status that
-/// finds every replica led has also counted every first leader.
+/// How many replicas know a leader, and how many times one has learnt of a leader. Both counts come
+/// from `on_leader_change`, so a status in which every replica has a leader has also counted each
+/// replica's first leader.
 static WITH_LEADER: AtomicU64 = AtomicU64::new(0);
 static LEADER_CHANGES: AtomicU64 = AtomicU64::new(0);
 

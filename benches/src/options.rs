@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line of `bench`, and the building of the other binaries that it runs.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,7 +12,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use crate::cluster::Contender;
 use crate::http::HttpOptions;
 
-/// Long enough for a journal to have grown to its full size.
+/// The warm-up is long enough for a journal to have grown to its full size.
 const WARM_UP_SECONDS: u64 = 10;
 
 /// Benchmarks a cluster whose nodes are each a process on loopback with its own synced log.
@@ -148,7 +148,7 @@ impl Rivals {
     }
 }
 
-/// Builds a binary of the workspace at this path from benches/, and says where it is.
+/// Builds a release binary, and returns its path. `workspace` is a folder relative to benches/.
 pub(crate) fn build(workspace: &str, binary: &str) -> Result<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(workspace);
     let mut cargo = Command::new(env!("CARGO"));

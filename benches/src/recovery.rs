@@ -1,4 +1,4 @@
-//! `bench failover` and `bench catch-up`: a node dies, and a node returns.
+//! `bench failover` times the recovery from a node's death, and `bench catch-up` times a node's return.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ const SETTLING: Duration = Duration::from_secs(1);
 #[derive(Debug, Serialize)]
 struct Failover {
     partitions: u64,
-    /// How many of them the killed node led.
+    /// How many partitions the killed node led.
     lost_leaders: u64,
     /// From SIGKILL until every partition has acknowledged a write.
     writable_sec: f64,
@@ -29,9 +29,9 @@ struct CatchUp {
     ops_per_sec: u64,
     /// How long the node was away under that load.
     away_sec: u64,
-    /// From its start until each of its replicas has passed a read barrier.
+    /// The time from the node's restart until each of its replicas has passed a read barrier.
     caught_up_sec: f64,
-    /// On the nodes that stayed.
+    /// The leader changes that the other nodes saw.
     leader_changes: u64,
 }
 

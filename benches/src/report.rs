@@ -8,14 +8,14 @@ use serde_json::{Map, Value};
 
 pub(crate) const MIB: f64 = 1_048_576.0;
 
-/// To the two decimals that a run can stand behind.
+/// Rounds to two decimals, since a run is no more precise than that.
 pub(crate) fn rounded(value: f64) -> f64 {
     (value * 100.0).round() / 100.0
 }
 
 pub(crate) struct Report {
     json: bool,
-    /// Each with its column names. Rows of one shape share a table.
+    /// The tables so far, each with its column names. Rows with the same columns share a table.
     tables: Vec<(Vec<String>, Table)>,
 }
 
@@ -43,7 +43,7 @@ impl Report {
         Ok(())
     }
 
-    /// A list within a row gets a table of its own.
+    /// Adds a row to the table for its columns. A list within the row gets a table of its own.
     fn tabulate(&mut self, row: Map<String, Value>) {
         let (lists, cells): (Map<_, _>, Map<_, _>) =
             row.into_iter().partition(|(_, value)| value.is_array());

@@ -1,4 +1,4 @@
-//! What nodes hold of the machine, and `bench idle`.
+//! Measures the memory, disk, threads and descriptors that nodes use, and runs `bench idle`.
 
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use crate::cluster::{Cluster, Contender};
 use crate::options::Options;
 use crate::report::{MIB, Report, rounded};
 
-/// How long after the last election the nodes are left to checkpoint it.
+/// How long the nodes are left alone after the last election, so that they can checkpoint its writes.
 const SETTLING: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,7 +26,7 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
-    /// Of each resource, the most that any node has.
+    /// Measures every node, and returns the highest use of each resource.
     pub(crate) fn largest(cluster: &Cluster) -> Result<Self> {
         cluster.nodes.iter().try_fold(Self::default(), |most, node| {
             let process = procfs::process::Process::new(node.id().try_into()?)?;
@@ -53,9 +53,9 @@ struct Idle {
     create_sec: f64,
     /// From SIGKILL of all nodes until every replica has a leader again.
     restart_sec: f64,
-    /// Of one core, on the busiest node.
+    /// The CPU use of the busiest node, in percent of one core.
     cpu_percent: f64,
-    /// All that crosses loopback, with its IP and UDP headers, for each node.
+    /// The traffic on loopback, with its IP and UDP headers, divided by the number of nodes.
     sent_kib_per_sec: f64,
     rss_mib: f64,
     /// What opening the partitions added to the resident memory.

@@ -20,7 +20,7 @@ struct Run {
     mib_per_sec: f64,
     p50_ms: f64,
     p99_ms: f64,
-    /// Of all processes together.
+    /// The CPU time of all nodes together, for each operation.
     cpu_us_per_op: f64,
     refused: u64,
     unknown: u64,
@@ -55,7 +55,7 @@ pub(crate) fn run(
     let load = load_options.load(options.seconds);
     let mut runs = Vec::new();
     for &partitions in &options.partitions {
-        // Taking turns spreads whatever else the machine is doing over all the contenders.
+        // The contenders alternate, so that whatever else the machine is doing affects them all alike.
         for contender in (0..load_options.rounds).flat_map(|_| contenders) {
             let run = measure(options, contender, partitions, &load, report)?;
             report.row(&run)?;

@@ -19,14 +19,15 @@ use crate::record::Counter;
 use crate::{WINDOW_BYTES, or_exit};
 
 const BLOCK_BYTES: usize = 4096;
-/// No more than a window of each node's stream can be queued, so any batch fits.
+/// The size of the file and of its buffer. At most a window of each node's stream can be queued, so
+/// any batch fits.
 const RING_BYTES: usize = (REPLICAS + 1) * WINDOW_BYTES;
 
-/// Pieces of the stream with this number.
+/// The number of a stream, and its next bytes.
 type Delivery = (usize, Vec<Bytes>);
 
 pub(crate) struct Journal {
-    /// One for each node's stream.
+    /// An input for each node's stream.
     pub(crate) inputs: [JournalInput; REPLICAS],
     counts: Arc<Mutex<Vec<u64>>>,
 }
@@ -77,7 +78,8 @@ fn run(
 ) -> Result<()> {
     let mut counters = <[Counter; REPLICAS]>::default();
     while let Ok(first) = deliveries.recv() {
-        // Counting while the bytes are in the cache is cheapest. The lock hides it until the sync.
+        // Records are counted while their bytes are in the cache, which is cheapest. The lock is
+        // held until the sync, so nobody sees a count that is not durable.
         let mut counts = counts.lock();
         let mut added = [0; REPLICAS];
         for (stream, pieces) in [first].into_iter().chain(deliveries.try_iter()) {
@@ -98,7 +100,7 @@ fn run(
 struct Ring {
     file: File,
     offset: usize,
-    /// A mapping, because direct writes need aligned memory.
+    /// The bytes to write next. This is a memory mapping, because direct writes need aligned memory.
     buffer: MmapMut,
     staged_bytes: usize,
 }
@@ -107,7 +109,7 @@ impl Ring {
     fn create(folder: &Path) -> Result<Self> {
         std::fs::create_dir_all(folder)?;
         let file = File::create(folder.join("journal"))?;
-        // As in the real log, a file system that refuses this leaves the file buffered.
+        // As in the real log, the file stays buffered if the file system refuses direct I/O.
         let _ = fcntl_setfl(&file, OFlags::DIRECT);
         let buffer = MmapMut::map_anon(RING_BYTES)?;
         file.write_all_at(&buffer, 0)?;

@@ -1,9 +1,11 @@
-//! What the machine alone allows: the same commands through three synced journals and QUIC links.
+//! The *floor* measures what the machine alone allows: it sends the same commands through three
+//! synced journals and QUIC links, with no Raft.
 //!
-//! Each node turns its proposals into one stream of bytes, which goes to its own journal and to
-//! both other nodes'. They answer with how much of it they have synced. A proposal resolves once
-//! it is synced here and on one other node. There is no Raft, no checksum and no recovery, and
-//! nothing is kept for a partition but its count.
+//! Each node turns its proposals into one stream of records (`outbox.rs`, `record.rs`). The stream
+//! goes to the node's own journal (`journal.rs`), and over the links (`links.rs`) to both other
+//! nodes' journals. Those answer with how much of it they have synced. A proposal resolves once it
+//! is synced here and on one other node. There is no checksum and no recovery, and nothing is kept
+//! for a partition but its count.
 
 mod journal;
 mod links;
@@ -50,8 +52,8 @@ impl System for Floor {
         let [own, others @ ..] = self.journal.inputs.clone();
         let followers = self.links.connect(earlier, others).await?;
         let outbox = Arc::clone(&self.outbox);
-        // On the load generator's own thread this runs only when that has nothing more to propose,
-        // so proposals gather without a timer.
+        // The outbox shares the load generator's thread, so it runs only when the generator has
+        // nothing more to propose. Proposals thus gather into batches without a timer.
         tokio::spawn(async move { or_exit(outbox.run(own, followers).await) });
         Ok(())
     }
@@ -82,7 +84,8 @@ impl System for Floor {
     }
 }
 
-/// Nothing here recovers from a fault, and a node that lived on would leave the benchmark waiting.
+/// Exits the process on an error. Nothing here recovers from a fault, and a node that lived on
+/// would leave the benchmark waiting.
 fn or_exit(result: Result<()>) {
     if let Err(error) = result {
         eprintln!("the floor has failed: {error:#}");

@@ -45,7 +45,7 @@ pub(crate) struct Links {
 /// Another node's journal, as this node's stream sees it.
 pub(crate) struct Follower {
     pub(crate) pieces: mpsc::UnboundedSender<Vec<Bytes>>,
-    /// How many bytes of the stream it has synced.
+    /// How many bytes of this node's stream the other node has synced.
     pub(crate) synced: watch::Receiver<u64>,
 }
 

@@ -13,7 +13,8 @@ use crate::journal::JournalInput;
 use crate::links::Follower;
 use crate::record::{HEADER_BYTES, put_header};
 
-/// Shorter commands are copied together, since quinn searches its pieces for every packet.
+/// A command of this size or more is sent without a copy. Shorter ones are copied into one buffer,
+/// since quinn searches its list of buffers for every packet.
 const SHARED_FROM_BYTES: usize = 32 << 10;
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -35,7 +36,7 @@ struct Stream {
 }
 
 impl Outbox {
-    /// The answer comes when all of `commands` are durable.
+    /// Appends commands to the stream. The receiver resolves when all of them are durable.
     pub(crate) fn push(
         &self,
         commands: impl IntoIterator<Item = (u64, Bytes)>,
@@ -70,7 +71,7 @@ impl Outbox {
             }
             let durable = here.min(one.max(other));
             while let Some((_, answer)) = stream.waiting.pop_front_if(|(end, _)| *end <= durable) {
-                // Its proposer is free to stop waiting.
+                // The proposer may have stopped waiting.
                 let _ = answer.send(());
             }
         }

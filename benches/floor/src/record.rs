@@ -29,7 +29,8 @@ impl Counter {
                 let present = missing.len().min(piece.len());
                 missing[..present].copy_from_slice(&piece[..present]);
             }
-            // Until the header is whole its length is stale, but then the piece ends within it.
+            // Until the header is whole, the length in it is stale. That is harmless, since the
+            // piece then ends within the header, and nothing is counted.
             let mut header = &self.header[..];
             let (partition, length) = (header.get_u32_le(), header.get_u32_le());
             let missing_bytes = HEADER_BYTES + length as usize - self.seen_bytes;

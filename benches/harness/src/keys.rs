@@ -15,7 +15,7 @@ use crate::load::{cpu_time, latency_histogram};
 
 /// The length of every key.
 pub const KEY_BYTES: usize = 12;
-/// A request that takes this long ends the run.
+/// The run fails if no request succeeds for this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// One client of a service. An `Err` ends the run.
@@ -43,7 +43,7 @@ pub enum Work {
 /// One run.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct KeyLoad {
-    /// What is asked.
+    /// Which requests the clients make.
     pub work: Work,
     /// How many clients ask at once.
     pub clients: usize,
@@ -68,7 +68,7 @@ pub struct KeyReport {
     pub p50: Duration,
     /// The 99th percentile.
     pub p99: Duration,
-    /// The longest.
+    /// The longest latency.
     pub max: Duration,
     /// The CPU time of the clients' process.
     pub cpu: Duration,
@@ -83,7 +83,7 @@ struct Run {
 }
 
 impl KeyLoad {
-    /// Runs on this thread, with the clients that `connect` makes.
+    /// Runs the load on this thread, with the clients that `connect` makes.
     pub fn run<C: KeyClient>(
         self,
         connect: impl Future<Output = Result<Vec<C>>>,

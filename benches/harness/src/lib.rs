@@ -1,8 +1,11 @@
-//! One node of a benchmark, whatever system it runs.
+//! Runs one node of a benchmark, whichever system is being measured.
 //!
-//! `bench` starts the processes and drives each through its standard input and output, one JSON
-//! value to a line. Raftstore, the floor and the peer all implement [`System`] and call [`serve`],
-//! so the same code loads, times and counts all three.
+//! `bench` starts the processes, and drives each through its standard input and output, with one
+//! JSON value to a line (`protocol.rs`). Raftstore, the floor and the peer all implement [`System`]
+//! and call [`serve`], so the same code (`load.rs`) loads, times and counts all three.
+//!
+//! [`KeyLoad`] is separate from that. It is the client load that `bench http` puts on the master
+//! and etcd.
 
 mod keys;
 mod load;
@@ -28,10 +31,10 @@ pub enum Refusal {
     Unknown,
 }
 
-/// A replicated system, as one of its nodes. Partitions are numbered from 0.
+/// One node of a replicated system that can be measured. Partitions are numbered from 0.
 ///
-/// All of it runs on one single-threaded tokio runtime, which is blocked between orders: the system
-/// does its own work on threads of its own.
+/// All methods run on one single-threaded tokio runtime, which is blocked between orders. So the
+/// system must do its background work on threads of its own.
 #[expect(async_fn_in_trait, reason = "the futures never leave their thread")]
 pub trait System: Sized {
     /// Opens the data folder and listens. Returns the address that the other nodes should dial.

@@ -15,13 +15,13 @@ use tokio::time::{sleep, sleep_until};
 
 use crate::{Load, LoadReport, Refusal, System};
 
-/// How long a proposal that was refused keeps its place, as a client's back-off would.
+/// How long a call with a failed proposal still counts as outstanding, as a client's back-off would.
 const BACK_OFF: Duration = Duration::from_millis(5);
 
-/// Batches are made smaller until a node has room for this many.
+/// Batches are made smaller until a node can have this many calls outstanding.
 const LEAST_CALLS: usize = 4;
 
-/// A histogram of microseconds, to three figures.
+/// Makes a histogram for latencies in microseconds, precise to three significant figures.
 pub fn latency_histogram() -> Histogram<u64> {
     Histogram::new(3).expect("three figures is a valid precision")
 }
@@ -29,7 +29,7 @@ pub fn latency_histogram() -> Histogram<u64> {
 /// Picks partitions and commands for one node.
 struct Chooser {
     partitions: Vec<u64>,
-    /// The running sum of their weights; empty if all are equal.
+    /// The running sum of the partitions' weights. It is empty if all weights are equal.
     cumulative: Vec<f64>,
     /// This node's part of the whole cluster's load.
     share: f64,
@@ -89,7 +89,8 @@ impl Answers {
 
 pub(crate) async fn run(system: &impl System, partitions: u64, load: &Load) -> LoadReport {
     let mut chooser = Chooser::new(system.led(), partitions, load);
-    // Rounding up gives every leader some load; the slack keeps an exact third from being rounded.
+    // Rounding up gives every leader some load. The small subtraction keeps a floating-point error
+    // from rounding an exact share up too.
     let places = (load.outstanding as f64 * chooser.share - 1e-6).ceil() as usize;
     let gap = load
         .rate

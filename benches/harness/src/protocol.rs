@@ -36,7 +36,7 @@ pub struct Setup {
     pub snapshot_bytes: usize,
 }
 
-/// Each later line. Each gets one line in answer.
+/// An order from `bench`. Each line after the [`Setup`] is one, and gets one line in answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Open every partition, with the nodes at these addresses. Answers `null`.
@@ -47,8 +47,8 @@ pub enum Order {
     Load(Load),
     /// Answers how many commands each partition has applied, with 0 for those that are not here.
     Counts,
-    /// Write to each partition that is led here and that no such order has written to yet. Answers
-    /// those that acknowledged.
+    /// Write to each partition that is led here, unless an earlier `WriteNew` has. Answers the
+    /// partitions that acknowledged.
     WriteNew,
     /// Wait until every replica has caught up. Answers `null`.
     CatchUp,
@@ -57,11 +57,11 @@ pub enum Order {
 /// The state of one node's replicas.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct NodeStatus {
-    /// How many lead.
+    /// How many replicas lead.
     pub leading: u64,
-    /// How many have no leader.
+    /// How many replicas know no leader.
     pub leaderless: u64,
-    /// How many times any has learned of a new leader since the node started.
+    /// How many times a replica has learned of a new leader since the node started.
     pub leader_changes: u64,
 }
 
@@ -89,7 +89,7 @@ pub struct Load {
 pub struct LoadReport {
     /// Acknowledgements in each measured second.
     pub per_second: Vec<u64>,
-    /// The latencies of those, as pairs of microseconds and how many took that long.
+    /// The latencies of those acknowledgements, as pairs of microseconds and how many took that long.
     pub latencies: Vec<(u64, u64)>,
     /// The CPU time of the whole process while it was measured.
     pub cpu: Duration,

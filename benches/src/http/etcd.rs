@@ -1,4 +1,5 @@
-//! Three etcd nodes with their default settings, fsync included. Its gRPC client is in benches/peers.
+//! Runs three etcd nodes with their default settings, fsync included. The gRPC client that loads
+//! them is in benches/peers.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -11,7 +12,7 @@ use super::{HttpOptions, Service};
 use crate::options::{Options, build};
 use raftstore_api::Address;
 
-/// Etcd keeps every revision, and by default refuses writes at 2 GiB.
+/// The storage quota is raised, since etcd keeps every revision and by default refuses writes at 2 GiB.
 const QUOTA_BYTES: u64 = 8 << 30;
 
 pub(super) struct Etcd {

@@ -1,4 +1,5 @@
-//! A volume to load: on three `master` nodes with their default settings, or on the user's cluster.
+//! Creates a volume and loads it, on three `master` nodes with default settings or on the user's
+//! cluster.
 
 use std::fs;
 use std::path::Path;
@@ -51,7 +52,7 @@ impl Master {
 }
 
 impl Service for Master {
-    /// The clients take the nodes in turn, and know nothing of who leads.
+    /// Runs the load. The clients are spread evenly over the nodes, whichever of them lead.
     fn load(&self, load: KeyLoad) -> Result<KeyReport> {
         let options = raftstore_client::Options { token: self.token.clone(), ..Default::default() };
         let connect = |address: &Address| {
@@ -103,7 +104,7 @@ impl KeyClient for Keys {
     }
 }
 
-/// `None` if the node could not serve the request: it was too busy, had no leader, or did not answer.
+/// Turns a transient failure into `None`: the node was too busy, had no leader, or did not answer.
 fn unless_busy<T>(result: Result<T, Error>) -> Result<Option<T>> {
     match result {
         Err(Error::Unavailable(_) | Error::OutcomeUnknown(_)) => Ok(None),

@@ -1,4 +1,7 @@
 //! `bench http`: puts and linearizable gets against the master, and the same against etcd.
+//!
+//! `master.rs` and `etcd.rs` each start a cluster (`servers.rs`), and implement [`Service`] for it.
+//! [`measure`] writes every key once, and then runs puts and gets for each number of clients.
 
 mod etcd;
 mod master;
@@ -62,10 +65,10 @@ pub(crate) struct HttpOptions {
 trait Service {
     fn load(&self, load: KeyLoad) -> Result<KeyReport>;
 
-    /// Its processes, if they were started here.
+    /// Returns the cluster's processes, if they were started here.
     fn servers(&self) -> Option<&Servers>;
 
-    /// How often its nodes have flushed their stores, added up.
+    /// Returns how many times the nodes have flushed their stores, added up.
     fn flushes(&self) -> Result<u64>;
 }
 
@@ -80,11 +83,11 @@ struct Row {
     p99_ms: f64,
     max_ms: f64,
     refused: u64,
-    /// This and the next are of the three nodes together.
+    /// The flushes of all three nodes together. `cpu_us_per_op` covers all three too.
     flushes: u64,
     cpu_us_per_op: Option<f64>,
     client_cpu_us_per_op: f64,
-    /// Of the largest node, at the end.
+    /// The resident memory of the largest node, at the end of the run.
     rss_mib: Option<f64>,
 }
 

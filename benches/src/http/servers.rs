@@ -1,4 +1,5 @@
-//! The three server processes of a run, on loopback and in a folder that goes with them.
+//! The three server processes of a run. They listen on loopback, and keep their data in a temporary
+//! folder.
 
 use std::net::TcpListener;
 use std::path::Path;
@@ -22,7 +23,7 @@ pub(super) struct Servers {
 }
 
 impl Servers {
-    /// `command` is given a node's number, from 0, and its data folder.
+    /// Starts the processes. `command` builds each from the node's number, from 0, and its data folder.
     pub(super) fn start(parent: &Path, command: impl Fn(usize, &Path) -> Command) -> Result<Self> {
         let folder = TempDir::with_prefix_in("bench-data-", parent)?;
         let mut servers = Self { children: Vec::new(), folder };
@@ -70,7 +71,7 @@ impl Servers {
 impl Drop for Servers {
     fn drop(&mut self) {
         for child in &mut self.children {
-            // Either fails only if the process has gone already.
+            // `kill` and `wait` fail only if the process has gone already.
             let _ = child.kill().and_then(|()| child.wait());
         }
     }
@@ -99,14 +100,15 @@ pub(super) fn ask<T>(
         .block_on(call(client))?)
 }
 
-/// The text of a page that answers with a success.
+/// Gets the text at `path`, and fails unless the status is a success.
 pub(super) fn fetch(address: &Address, path: &str, token: Option<&str>) -> Result<String> {
     let request = http::Request::get(path).body(Default::default())?;
     let reply = ask(address, token, async |client| client.send(Effect::Read, &request).await)?;
     Ok(String::from_utf8(reply.into_body().into())?)
 }
 
-/// A counter of these nodes, added up. One that has not counted yet may not show it.
+/// Adds up a Prometheus counter over these nodes. A node may not show a counter until it first
+/// counts, so a missing one is 0.
 pub(super) fn total(addresses: &[Address], series: &str, token: Option<&str>) -> Result<u64> {
     let count = |address: &Address| {
         let metrics = fetch(address, "/metrics", token)?;

@@ -1,4 +1,5 @@
-//! The command line.
+//! Declares the top-level commands, and the flags of `dev` and `serve`. The doc comments on these
+//! types are the text of `--help`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -151,7 +152,8 @@ pub(crate) struct ServeOptions {
     pub(crate) stop_with_stdin: bool,
 }
 
-/// Reads a number of bytes, or a size with a unit such as `256MiB` or `1.5 GB`.
+/// Makes a parser for a size from `least` to [`MAX_SIZE`]. It takes a number of bytes, or a size
+/// with a unit such as `256MiB` or `1.5 GB`.
 fn size_from(least: ByteSize) -> impl Fn(&str) -> Result<ByteSize> + Clone {
     move |text| {
         let size: ByteSize = text.parse().ok().context("it is not a size, such as 256MiB")?;
@@ -169,7 +171,8 @@ fn parse_id(text: &str) -> Result<u64> {
     Ok(id)
 }
 
-/// Kubernetes numbers a StatefulSet's hosts from 0, and ids start at 1.
+/// Derives a node id from the number that ends the first label of a host's name. It adds one,
+/// because Kubernetes numbers a StatefulSet's hosts from 0, and ids start at 1.
 fn id_of_host(host: &str) -> Result<u64> {
     let label = host.split('.').next().unwrap_or(host);
     let digits = label.rsplit(|c: char| !c.is_ascii_digit()).next().unwrap_or(label);

@@ -27,10 +27,12 @@ use super::{configuration, signals};
 use crate::base::format::versioned;
 use crate::base::record_file;
 
+/// The file in the data folder that holds the [`Shape`].
 const SHAPE_FILE: &str = "dev";
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// What the folder was first run with. The nodes have stored each other's addresses, so it must stay.
+/// The node count and first port that the folder was first run with. They must not change, since
+/// the nodes have stored each other's addresses.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Shape {
     nodes: u8,
@@ -76,6 +78,7 @@ pub(crate) async fn run(options: DevOptions) -> Result<()> {
     result
 }
 
+/// Records the shape in a new data folder, or checks it against the one that is recorded.
 fn claim_folder(options: &DevOptions) -> Result<()> {
     let (file, shape) =
         (options.data_dir.join(SHAPE_FILE), Shape { nodes: options.nodes, port: options.port });
@@ -91,7 +94,7 @@ fn claim_folder(options: &DevOptions) -> Result<()> {
     Ok(record_file::store(&file, &shape)?)
 }
 
-/// Returns the node's standard input: dropping it stops the node.
+/// Starts one node as a child process. Returns the node's standard input: dropping it stops the node.
 fn start_node(
     options: &DevOptions,
     addresses: &[SocketAddr],
@@ -106,7 +109,8 @@ fn start_node(
         .env_clear()
         .envs(std::env::vars_os().filter(|(name, _)| !configuration::is_setting(name)))
         .env("RUST_LOG", std::env::var_os("RUST_LOG").unwrap_or_else(|| "warn".into()))
-        // Ctrl-C reaches this process alone, which then knows that the exits were asked for.
+        // In a process group of its own, the node does not get Ctrl-C. Only this process does, and
+        // so it knows that the nodes' exits were asked for.
         .process_group(0)
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
@@ -118,6 +122,7 @@ fn start_node(
     Ok(lifeline)
 }
 
+/// Copies a node's log to standard error, with its id before each line, until the node exits.
 async fn relay_log(id: usize, mut child: Child) -> io::Result<ExitStatus> {
     let mut lines = BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n');
     while let Some(line) = lines.next_segment().await? {
@@ -127,7 +132,9 @@ async fn relay_log(id: usize, mut child: Child) -> io::Result<ExitStatus> {
     child.wait().await
 }
 
-/// Ends only on a failure. Once the cluster is up, losing some nodes is not one: that is worth trying.
+/// Waits for the cluster to come up, prints how to use it, and then watches the nodes. It returns
+/// only on a failure. Once the cluster is up, losing some of the nodes is no failure, since a user
+/// may kill one to see what happens.
 async fn supervise(
     options: &DevOptions,
     addresses: &[SocketAddr],
@@ -148,6 +155,7 @@ async fn supervise(
     bail!("every node has stopped")
 }
 
+/// Waits until every node is ready, and creates the volume `demo` unless it exists.
 async fn prepare(addresses: &[SocketAddr]) -> Result<()> {
     let nodes = addresses.iter().map(|address| address.to_string().parse());
     let client = Client::new(nodes.collect::<Result<Vec<_>, _>>()?, Options::default())?;

@@ -3,10 +3,10 @@
 use clap::Command;
 use itertools::Itertools;
 
-/// What it does, and how it is typed.
+/// An example's purpose, and its command line.
 type Example = (&'static str, &'static str);
 
-/// Those of the program as a whole.
+/// The examples in `master --help`.
 const FIRST_STEPS: [Example; 5] = [
     ("Run three nodes, with the status page at http://127.0.0.1:17010/", "master dev"),
     ("From another terminal, see how they are", "master cluster status"),
@@ -15,7 +15,7 @@ const FIRST_STEPS: [Example; 5] = [
     ("See a command's flags and examples", "master help volume create"),
 ];
 
-/// A command shows those that begin with it.
+/// The examples of all commands. A command's help shows those whose line begins with that command.
 #[rustfmt::skip]
 const EXAMPLES: &[Example] = &[
     ("Three nodes, on ports 17010 to 17012", "master dev"),
@@ -75,7 +75,7 @@ pub(crate) fn first_steps() -> String {
     section(FIRST_STEPS.iter())
 }
 
-/// Adds its examples to the help of a command, and of those beneath it.
+/// Adds examples to the help of a command, and of each subcommand beneath it.
 pub(crate) fn attach(command: Command) -> Command {
     attach_beneath(&["master"], command)
 }
@@ -94,7 +94,7 @@ fn section<'a>(examples: impl Iterator<Item = &'a Example>) -> String {
     format!("Examples:\n{examples}")
 }
 
-/// The program and its arguments, without the shell's part of the line.
+/// Splits an example into the program and its arguments, and leaves out pipes and other shell syntax.
 fn words(line: &str) -> Vec<&str> {
     let call = line.trim_start_matches("source <(").split(['|', '>', ')']).next().unwrap_or(line);
     call.split_whitespace().filter(|&word| word != "\\").collect()

@@ -7,7 +7,7 @@ use raftstore_api::{Address, NodeNumber};
 
 pub(crate) const MAX_FOUNDERS: u8 = 7;
 
-/// In order of number.
+/// The founders' numbers and addresses, sorted by number. No number or address appears twice.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Founders(Vec<(NodeNumber, Address)>);
 

@@ -1,4 +1,19 @@
-//! The command line: parses the arguments and the configuration, and runs the command.
+//! The command line: parses the arguments and the configuration, runs the command, and picks the
+//! exit code.
+//!
+//! [`main`] calls `configuration/`, which merges flags, variables and a file into a `Command`
+//! (`arguments.rs`). It then starts the log (`logging/`), and runs one of these:
+//!
+//! | where | commands |
+//! |---|---|
+//! | `serve/` | `serve`, which runs one node |
+//! | `dev.rs` | `dev`, which runs a whole cluster as child processes |
+//! | `offline/` | `recover` and `wal`, which work on a stopped node's folder |
+//! | `commands/` | All the clients of a running cluster, such as `volume`, `kv` and `backup` |
+//!
+//! The last two print their results through `output.rs`. This is the top layer, so it may import
+//! any other. It owns what belongs to the process: the arguments, the environment, signals, the
+//! standard streams and the tokio runtime.
 
 mod arguments;
 mod commands;
@@ -20,10 +35,11 @@ use std::{env, io};
 use crate::node::Restart;
 use arguments::Command;
 
-/// Beside 0 for success, 1 for a failure or a refusal, and clap's 2 for bad usage.
+/// The exit code of a command whose change may or may not have been made. The others are 0 for
+/// success, 1 for a failure or a refusal, and clap's 2 for bad usage.
 const OUTCOME_UNKNOWN: u8 = 3;
-/// A node's `PATH`. Sled runs `sync` at each opening if it finds it, and would then wait for every
-/// disk of the machine, even one that hangs.
+/// The `PATH` that a node runs with, in which no program can be found. Sled runs `sync` at each opening
+/// if it finds that program, and would then wait for every disk of the machine, even one that hangs.
 const NO_PROGRAMS: &str = "/dev/null";
 
 /// Runs the program, and returns its exit code.
@@ -53,7 +69,8 @@ pub fn main() -> ExitCode {
 
 fn run() -> anyhow::Result<()> {
     let mut warnings = Vec::new();
-    // Before the configuration is read, which may come from a pipe.
+    // A node executes itself again to change its `PATH`. That must come before the configuration is
+    // read, since the file may be a pipe, which can be read only once.
     if env::args_os().nth(1).is_some_and(|command| command == "serve")
         && env::var_os("PATH").is_none_or(|path| path != NO_PROGRAMS)
     {
@@ -77,7 +94,8 @@ fn run() -> anyhow::Result<()> {
     }
 }
 
-/// Starts over in the same process. To the data folder it is as if the node had been killed.
+/// Executes the program again in this process, with the same arguments, and returns only if that
+/// fails. For the data folder, it is as if the node had been killed.
 fn run_again() -> io::Result<Infallible> {
     let mut program = process::Command::new(env::current_exe()?);
     let mut arguments = env::args_os();
@@ -88,7 +106,8 @@ fn run_again() -> io::Result<Infallible> {
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(work);
-    // What is still blocked, on standard input or on a long erasure, is safe to cut short.
+    // The runtime does not wait for its blocked threads. They are reading standard input or doing a
+    // long erasure, and both are safe to cut short.
     runtime.shutdown_background();
     result
 }

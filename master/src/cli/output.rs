@@ -1,4 +1,5 @@
-//! What a command prints. Text from a server is escaped here, so that it cannot drive the terminal.
+//! Prints a command's results. Text from a server is escaped here, so that it cannot control the
+//! terminal.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
@@ -10,6 +11,7 @@ use itertools::Itertools;
 use serde::Serialize;
 use serde_json::json;
 
+/// The form in which a command prints its result. `--json` chooses it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Output {
     Text,
@@ -17,7 +19,8 @@ pub(super) enum Output {
 }
 
 impl Output {
-    /// `describe` must pass the server's text through [`plain`], as the tables do.
+    /// Prints a reply as JSON, or as the text that `describe` makes of it. `describe` must pass the
+    /// server's text through [`plain`], as the tables do.
     pub(super) fn show<T: Serialize>(
         self,
         reply: &T,
@@ -29,6 +32,7 @@ impl Output {
         }
     }
 
+    /// Prints a result that is only a message.
     pub(super) fn say(self, message: &str) -> Result<()> {
         match self {
             Self::Text => print_line(&plain(message)),
@@ -37,7 +41,8 @@ impl Output {
     }
 }
 
-/// A reader that has seen enough, such as `head`, is no failure.
+/// Writes to standard output. A closed pipe is no failure, since a reader such as `head` may have
+/// seen enough.
 pub(super) fn print(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
@@ -60,7 +65,7 @@ pub(super) fn json_line(value: &impl Serialize) -> String {
     })
 }
 
-/// On one line, with control characters spelt out.
+/// Makes text safe to print on one line. It escapes control characters, and those that reorder text.
 pub(super) fn plain(text: &str) -> String {
     escaped(text, |c| c.escape_default().to_string())
 }
@@ -78,7 +83,7 @@ fn escaped(text: &str, spell: impl Fn(char) -> String) -> String {
     escaped
 }
 
-/// Aligned columns under a header.
+/// Formats rows as aligned columns under a header.
 pub(super) fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -86,7 +91,7 @@ pub(super) fn table<const N: usize>(
     columns([header.map(str::to_owned)].into_iter().chain(rows))
 }
 
-/// Labels, each with its value beside it.
+/// Formats labels and their values as two aligned columns.
 pub(super) fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> String {
     columns(facts.into_iter().map(|(label, value)| [label.to_owned(), value]))
 }
@@ -106,7 +111,7 @@ pub(super) fn yes_or_no(is_so: bool) -> String {
     if is_so { "yes" } else { "no" }.to_owned()
 }
 
-/// A dash for what is not known.
+/// Formats a value, or a dash if it is not known.
 pub(super) fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }

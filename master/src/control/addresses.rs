@@ -1,4 +1,5 @@
-//! The two ways in which a node's address book is kept right.
+//! The two tasks that keep a node's address book up to date. One follows the metadata. The other
+//! greets nodes over HTTP, for when stale addresses keep the metadata from arriving.
 
 use std::convert::Infallible;
 
@@ -16,7 +17,8 @@ use crate::state::metadata::Stage;
 
 const GREETINGS_PER_ROUND: usize = 8;
 
-/// Follows the metadata, which is enough for as long as this node hears of its changes.
+/// Copies the member list from the metadata into the address book whenever it changes. That is
+/// enough for as long as this node receives the metadata's changes.
 pub(super) async fn follow_members(metadata: Metadata, peers: Peers) -> Result<Infallible> {
     loop {
         let view = metadata.view();
@@ -25,9 +27,10 @@ pub(super) async fn follow_members(metadata: Metadata, peers: Peers) -> Result<I
     }
 }
 
-/// Swaps directories with silent nodes. The metadata's leader does, so that a node that missed a
-/// change hears of it; and so does any node without that leader, in case it is the one that missed
-/// it or has moved.
+/// Exchanges greetings, which carry each side's member list, with nodes that may be out of touch.
+///
+/// The metadata's leader greets silent nodes, so that a node that missed a change hears of it. A
+/// node that knows no leader greets too, in case it is the one that missed a change or has moved.
 pub(super) async fn greet_silent_nodes(
     metadata: Metadata,
     peers: Peers,
@@ -35,7 +38,7 @@ pub(super) async fn greet_silent_nodes(
 ) -> Result<Infallible> {
     let mut random = fastrand::Rng::with_seed(Uuid::new_v4().as_u64_pair().0);
     loop {
-        let mut chosen = strangers(&metadata, &peers, &seeds);
+        let mut chosen = addresses_to_greet(&metadata, &peers, &seeds);
         random.shuffle(&mut chosen);
         let greet = async |address| {
             if let Ok(answer) =
@@ -49,7 +52,9 @@ pub(super) async fn greet_silent_nodes(
     }
 }
 
-fn strangers(metadata: &Metadata, peers: &Peers, seeds: &[Address]) -> Vec<Address> {
+/// Lists the addresses to greet. With no metadata leader, those are all peers and seeds. The leader
+/// greets the unavailable nodes and those that are expected to join. A follower greets nobody.
+fn addresses_to_greet(metadata: &Metadata, peers: &Peers, seeds: &[Address]) -> Vec<Address> {
     let address = |peer: PeerStatus| peers.book.address_of(peer.node);
     let linked = peers.server.status().peers.into_iter();
     match metadata.leader() {

@@ -1,13 +1,13 @@
 //! Stops writes before the disk is full, so that deletes still have room to be carried out.
 //!
-//! Something else may fill the disk at a stroke. So the node holds a reserve, as a file with no
-//! name, and lets go of it when little else is left. With a reserve of R:
+//! Another program may fill the disk at a stroke. So the node holds a *disk reserve*, which is space
+//! allocated to a file with no name, and releases it when little else is left. With a reserve of R:
 //!
-//! | free | |
+//! | free space | what happens |
 //! |---|---|
-//! | under R | the reserve is released, and as a leader the node takes only deletes |
-//! | under R / 2 even so | as a follower too |
-//! | 3 R | the reserve is taken again, and all writes resume |
+//! | under R | The reserve is released, and as a leader the node takes only deletes |
+//! | under R / 2 after that | As a follower, too, the node takes only deletes |
+//! | 3 R or more | The reserve is allocated again, and all writes resume |
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -33,13 +33,16 @@ use crate::store::Store;
 const INTERVAL: Duration = Duration::from_millis(100);
 const RESERVE_FILE: &str = "reserve";
 
-/// Says why a node could not start now: opening the log and the store writes a little.
+/// Returns the reason why the node cannot start yet, if one of its disks is full. Opening the log
+/// and the store writes a little.
 pub(crate) fn obstacle(settings: &Settings) -> Option<String> {
     let is_full = |folder: &&PathBuf| DiskSpace::of(folder).is_ok_and(|space| !space.fits(0));
     let full = [&settings.data_folder, &settings.store_folder].into_iter().find(is_full)?;
     Some(format!("the disk of {} is full: the node starts once it has room", full.display()))
 }
 
+/// Watches the disks of the data folder and the store, holds a reserve on each, and tells the
+/// library how much room the fuller one has.
 pub(super) async fn keep(
     server: RaftServer,
     store: Store,
@@ -69,7 +72,7 @@ pub(super) async fn keep(
     }
 }
 
-/// One file system.
+/// One file system that the node writes to, with its reserve and its metrics.
 struct Watched<'a> {
     folder: &'a Path,
     state: State,
@@ -78,12 +81,12 @@ struct Watched<'a> {
 }
 
 enum State {
-    /// The node has started with too little room to spare a reserve.
+    /// No reserve has been allocated yet. A node stays so if it starts with too little room to
+    /// spare one.
     Unreserved,
-    /// `None` if the file system would not allocate it.
-    Reserved {
-        _file: Option<File>,
-    },
+    /// The disk has room. The file holds the reserve, and is `None` if it could not be allocated.
+    Reserved { _file: Option<File> },
+    /// The reserve has been released, and writes are restricted.
     Full,
 }
 
@@ -97,6 +100,8 @@ impl<'a> Watched<'a> {
         }
     }
 
+    /// Measures the disk, releases or allocates the reserve, and says how much room there is.
+    /// `is_needed` releases the reserve whatever is free, for a store that is waiting for room.
     fn look(&mut self, is_needed: bool) -> io::Result<Room> {
         let mut space = DiskSpace::of(self.folder)?;
         let reserve_bytes = space.reserve_bytes();
@@ -120,7 +125,8 @@ impl<'a> Watched<'a> {
     }
 }
 
-/// The space comes back when the file is closed, however the process ends.
+/// Allocates `bytes` to a file and unlinks it. The space comes back when the file is closed,
+/// however the process ends.
 fn allocate(path: &Path, bytes: u64) -> io::Result<File> {
     let mut file = File::create(path)?;
     fs::remove_file(path)?;

@@ -1,9 +1,10 @@
-//! An empty folder's side of getting a seat.
+//! How a node with an empty data folder gets its identity: it founds a cluster, or asks to be
+//! admitted to one. `service/admission.rs` is the cluster's side of this.
 //!
 //! A founder whose folder is empty cannot tell a first start from a lost disk. So it founds only
 //! once every other founder has said that there is no cluster yet. No cluster can be founded until
-//! all its founders have done so, and once there is one, any node of it says so and is asked for
-//! admission like any other.
+//! all its founders have done so. Once there is a cluster, its nodes answer as members, and the
+//! founder has to be admitted like any other node.
 
 use std::time::Duration;
 
@@ -19,14 +20,16 @@ use crate::node::peers::{Greeting, JOIN_ROUTE, JoinReply, JoinRequest, NodeIdent
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// What a node that is in no cluster says of itself.
+/// The state of a node that is in no cluster, which it shares with its HTTP routes.
 #[derive(Clone, Debug)]
 pub(crate) struct JoinStatus {
+    /// Why the node is not serving. `/readyz` and each refusal show this text.
     pub(crate) reason: String,
-    /// The cluster that it is waiting to found, or to be replaced in.
+    /// The cluster that the node is waiting to found, or to be replaced in.
     cluster_id: Option<String>,
     is_founding: bool,
-    /// A node of that cluster which has come looking. The other founders may all be gone.
+    /// A node of that cluster which has greeted this one. The joiner asks it too, since the other
+    /// founders may all be gone.
     visitor: Option<Address>,
 }
 
@@ -35,12 +38,14 @@ impl JoinStatus {
         Self { reason: reason.to_string(), cluster_id: None, is_founding: false, visitor: None }
     }
 
+    /// Remembers the sender of a greeting, if it belongs to the cluster that this node is waiting for.
     pub(crate) fn hear(&mut self, greeting: Greeting) {
         if self.cluster_id == Some(greeting.cluster_id) {
             self.visitor = Some(greeting.from.address);
         }
     }
 
+    /// Answers another node's join request. This node can admit nobody, but says if it is founding too.
     pub(crate) fn reply(&self) -> JoinReply {
         match self.cluster_id.clone().filter(|_| self.is_founding) {
             Some(cluster_id) => JoinReply::Founding { cluster_id },
@@ -49,13 +54,15 @@ impl JoinStatus {
     }
 }
 
+/// Asks other nodes for this node's identity.
 pub(crate) struct Joiner<'a> {
     pub(crate) request: JoinRequest,
     /// The other founders, or the nodes to join through.
     pub(crate) contacts: &'a [Address],
-    /// A founder's seat, should there be no cluster yet.
+    /// The identity that the node takes as a founder, if there is no cluster yet. `None` forbids
+    /// founding.
     pub(crate) founder: Option<NodeIdentity>,
-    /// The seat that it gives up, if its folder is an older copy.
+    /// The identity that the node gives up, if its folder is an older copy.
     pub(crate) former: Option<&'a NodeIdentity>,
     pub(crate) peer_client: &'a PeerClient,
     /// How often a cluster greets its silent nodes.
@@ -63,7 +70,8 @@ pub(crate) struct Joiner<'a> {
 }
 
 impl Joiner<'_> {
-    /// Asks until it has a seat, and says in the lobby why it has none.
+    /// Asks the contacts again and again, until one admits the node or all agree to found the
+    /// cluster. Meanwhile it keeps the reason for the wait in `join_status`.
     pub(crate) async fn apply(self, join_status: &watch::Sender<JoinStatus>) -> NodeIdentity {
         let founding = self.founder.as_ref().map(NodeIdentity::cluster_id);
         join_status.send_modify(|join_status| {
@@ -75,7 +83,8 @@ impl Joiner<'_> {
             None => "the node is not in a cluster yet",
         };
         if self.contacts.is_empty() {
-            // It has nobody to ask, but nodes that had joined it would come looking.
+            // A lone founder has nobody to ask. But if it has lost its disk, the nodes that had
+            // joined it will greet it, so it waits for them before it founds a second cluster.
             let mut news = join_status.subscribe();
             _ = timeout(
                 self.greeting_interval * 3 / 2,

@@ -1,4 +1,7 @@
-//! Whether a node can serve: what it does before it is first ready, and why it is not ready now.
+//! Takes a node from its start until it is first ready, and then logs when its readiness changes.
+//!
+//! A node normally becomes ready by catching up with the metadata group and opening its replicas.
+//! If it cannot reach that group, it may still become ready to serve keys.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -20,13 +23,16 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a node looks for replicas that stay behind, and for a change in its readiness.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Makes the node ready, and then keeps what it knows of its own health up to date.
+/// Makes the node ready by whichever way succeeds first, and keeps its knowledge of its own health
+/// up to date.
 pub(super) async fn become_ready(node: Arc<Node>, local: Arc<LocalStatus>) -> Result<Infallible> {
     let (with, without) =
         (start_with_metadata(&node, &local), start_without_metadata(&node, &local));
     tokio::join!(with, without, watch_over(&local)).2
 }
 
+/// Marks the node ready once it has caught up with the metadata, and has opened every replica that
+/// this gives it.
 async fn start_with_metadata(node: &Node, local: &LocalStatus) {
     let revision = loop {
         match catch_up(node, Deadline::standard()).await {
@@ -39,8 +45,9 @@ async fn start_with_metadata(node: &Node, local: &LocalStatus) {
     local.mark_ready();
 }
 
-/// A node serves keys from its own copy of the metadata, so it need not wait for a group that it
-/// cannot reach. It first gives its peers the time to be heard.
+/// Marks the node ready without the metadata group, if it can serve keys. It serves them from its
+/// own copy of the metadata, so it need not wait for a group that it cannot reach. It first gives
+/// its peers time to be heard.
 async fn start_without_metadata(node: &Node, local: &LocalStatus) {
     sleep(GRACE_TIMEOUTS * node.settings.election_timeout).await;
     while !local.has_been_ready() {
@@ -52,6 +59,7 @@ async fn start_without_metadata(node: &Node, local: &LocalStatus) {
     }
 }
 
+/// Looks for lagging replicas, and logs each change in the node's readiness.
 async fn watch_over(local: &LocalStatus) -> Result<Infallible> {
     let (mut watch, mut was_ready) = (LagWatch::default(), true);
     loop {

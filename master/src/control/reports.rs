@@ -1,4 +1,8 @@
-//! Tells the metadata's leader of this node's disk, replicas and their sizes, once a second.
+//! Sends the metadata's leader a report once a second: this node's disk space, its replicas and
+//! their sizes.
+//!
+//! Reports are numbered. Report 0 has the size of every replica, and each later one has only the
+//! changes. If the leader does not take a report, the numbers start again from 0.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -17,7 +21,7 @@ use crate::service::status::LocalStatus;
 use crate::state::metadata::{Gauges, REPORT_INTERVAL, Report};
 use crate::state::usage::{Meters, Usage};
 
-/// How many stopped replicas a report names.
+/// The most stopped replicas that a report names.
 const MAX_STOPPED: usize = 1000;
 
 /// Sends this node's reports.
@@ -43,7 +47,8 @@ impl Reporter {
     }
 
     pub(super) async fn run(self) -> Result<Infallible> {
-        // The first report is what says that the node is up, so it waits for the replicas.
+        // The first report is what marks the node as up, so it waits until the first pass has
+        // reopened the replicas.
         self.reconciled.wait_for(|_| true).await;
         let mut sizes: HashMap<PartitionId, Usage> = HashMap::new();
         let (mut number, mut tidied_at) = (0, self.metadata.view().revision());
@@ -66,7 +71,8 @@ impl Reporter {
                 sizes: changed,
             };
             let is_noted = self.metadata.report(report, Deadline::after(2 * REPORT_INTERVAL)).await;
-            // A new leader is told everything at once.
+            // If a report of changes was not taken, as by a new leader, the full report follows
+            // with no pause.
             if is_noted || number == 0 {
                 sleep(REPORT_INTERVAL).await;
             }

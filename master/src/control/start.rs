@@ -1,4 +1,5 @@
-//! A running node: its parts, and the work that it does in the background.
+//! Assembles a running node from its parts, spawns its background tasks, and watches for the
+//! failures that end it.
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
@@ -26,7 +27,8 @@ pub(crate) struct RunningNode {
 }
 
 impl RunningNode {
-    /// Opens the store and the metadata group.
+    /// Opens the store and the metadata group, and builds the services. The replicas of volumes are
+    /// opened later, by the tasks that [`run`](Self::run) spawns.
     pub(crate) async fn open(
         server: RaftServer,
         settings: Settings,
@@ -40,7 +42,8 @@ impl RunningNode {
         let mut started =
             Metadata::start(&server, machine, &identity.founders, &settings.refills).await;
         if let Err(Error::Removed) = started {
-            // It was a founder once, and comes back as a newcomer.
+            // The node was a founder of the metadata group, and its replica was later removed. It
+            // must not found the group again, so it starts blank and joins.
             let blank = block_in_place(|| MetadataFsm::open(&store))?;
             started = Metadata::start(&server, blank, &[], &settings.refills).await;
         }
@@ -74,7 +77,7 @@ impl RunningNode {
         Ok(Self { services: Services::new(node.into()).into(), store })
     }
 
-    /// Does the node's background work. It ends only if the node cannot go on, and says why.
+    /// Runs the node's background tasks. It returns only if the node cannot go on, with the reason.
     pub(crate) async fn run(&self) -> anyhow::Error {
         let (Services { node, status, .. }, store) = (&*self.services, &self.store);
         let (mut tasks, meters) = (Tasks::new(), Meters::default());
@@ -100,10 +103,12 @@ impl RunningNode {
     }
 }
 
+/// Returns an error once the library has stopped, or this node's replica of the metadata has ended.
 async fn watch_for_failure(node: &Node) -> Result<Infallible> {
     let mut events = node.server.events();
     loop {
-        // State is read, not events, since those before the subscription or in a lag are missed.
+        // The state is checked as well as the events, since an event is missed if it comes before
+        // the subscription or while the subscription lags.
         if let Some(error) = node.server.status().stopped {
             bail!("the node has failed: {error}");
         }
@@ -124,12 +129,12 @@ async fn watch_for_failure(node: &Node) -> Result<Infallible> {
     }
 }
 
-/// How the node ends, now that its replica of the metadata group has.
+/// Returns the error that the node ends with, after its replica of the metadata group has ended.
 async fn lose_metadata(node: &Node) -> anyhow::Error {
     match node.metadata.partition().status().await.err().unwrap_or(Error::Stopped) {
         Error::Removed => {
-            // Most likely the node is retired, which it hears of meanwhile. If not, a crash cut
-            // a rebuild short.
+            // Most likely the node has been removed from the cluster. It hears so during this wait,
+            // and then ends as retired. If it hears nothing, a crash cut a rebuild short.
             sleep(5 * node.settings.election_timeout).await;
             Restart("its replica of the metadata was removed").into()
         }
@@ -137,6 +142,7 @@ async fn lose_metadata(node: &Node) -> anyhow::Error {
     }
 }
 
+/// Opens the store, which must belong to this data folder, and the metadata's state machine in it.
 fn open_store(server: &RaftServer, settings: &Settings) -> Result<(Store, MetadataFsm)> {
     let folder = &settings.store_folder;
     if !server.stored_partitions().is_empty() && !folder.exists() {
@@ -146,7 +152,8 @@ fn open_store(server: &RaftServer, settings: &Settings) -> Result<(Store, Metada
         let owner = Owner(settings.ticket);
         let is_claimed = owner.has_claimed(folder)?;
         let store = Store::with_cache(folder, settings.cache_bytes)?;
-        // Closing sled flushes it, and aborts the process if that fails. The log makes it needless.
+        // The store is leaked so that it is never closed. Closing sled flushes it, and aborts the
+        // process if that fails. The flush is needless, since the log has every write.
         std::mem::forget(store.clone());
         if !is_claimed {
             owner.claim(folder)?;
@@ -156,6 +163,7 @@ fn open_store(server: &RaftServer, settings: &Settings) -> Result<(Store, Metada
     open().with_context(|| format!("cannot open the store in {}", folder.display()))
 }
 
+/// Returns the error that the node ends with after its store has failed. A full disk asks for a restart.
 fn store_failure(settings: &Settings, cause: io::Error) -> anyhow::Error {
     if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
         // Sled takes no more calls after a failed write, and cannot be closed either.

@@ -1,7 +1,8 @@
-//! Who may use which route.
+//! Decides who may use which route, from the credentials in a request.
 //!
-//! An operator's token opens everything. A user's keys open the data routes of the volumes that the
-//! user owns or has a grant on. With no token set, a request that shows nothing is taken to be an operator's.
+//! An operator's token opens every route. A user's keys open the data routes of the volumes that
+//! the user owns or has a grant on. If the node has no token, a request without a user's keys
+//! counts as an operator's.
 
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
@@ -37,16 +38,20 @@ pub(super) const PUBLIC_VIEWS: &[&str] = &[
 /// The query parameter in which CubeFS's clients send a token.
 pub(super) const TOKEN_PARAMETER: &str = "clientIDKey";
 
+/// The node's settings for authenticating requests.
 #[derive(Clone)]
 pub(crate) struct Access {
+    /// The operator tokens from `--token-file`, which change when the file does.
     pub(crate) tokens: watch::Receiver<Vec<String>>,
+    /// Whether [`PUBLIC_VIEWS`] and the status page's data need no token.
     pub(crate) public_reads: bool,
 }
 
-/// A user's request that has been let in, for one volume and not for a later one of the same name.
+/// A user whose keys the gate has accepted, and the volume that they were accepted for.
 #[derive(Clone)]
 pub(super) struct Admitted {
     credentials: Credentials,
+    /// The volume is held by id, so the request cannot reach a later volume of the same name.
     pub(super) volume: VolumeId,
 }
 
@@ -54,12 +59,14 @@ fn refuse<T>(reason: &str) -> Result<T, ApiError> {
     Err(ApiError::new(ErrorKind::Unauthorized, reason))
 }
 
+/// Returns the credential in the `Authorization` header, if the header uses this scheme.
 fn credential<'a>(request: &'a Parts, scheme: &str) -> Option<&'a str> {
     let (given, credential) = request.headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     given.eq_ignore_ascii_case(scheme).then(|| credential.trim())
 }
 
-/// `cfs-cli` sends its key with only some requests, but a password in its address with all of them.
+/// Returns the password of HTTP basic authentication, which may be a token. `cfs-cli` needs this:
+/// it sends its key with only some requests, but a password in its address with all of them.
 fn basic_password(request: &Parts) -> Option<String> {
     let pair =
         String::from_utf8(BASE64_STANDARD.decode(credential(request, "basic")?).ok()?).ok()?;
@@ -67,7 +74,10 @@ fn basic_password(request: &Parts) -> Option<String> {
 }
 
 impl Access {
-    /// Returns the user, or `None` for an operator. `pattern` is the path as the router matched it.
+    /// Authenticates a request. Returns the user, or `None` if the request is let in without one,
+    /// as an operator's is. `pattern` is the path as the router matched it.
+    ///
+    /// A user is checked here only for the right to read. See [`Admitted::require`].
     pub(super) async fn check(
         &self,
         request: &Parts,
@@ -86,7 +96,8 @@ impl Access {
             let Some(volume) = path.and_then(|rest| rest.split('/').next()) else {
                 return refuse("a user's keys open only the data routes of that user's volumes");
             };
-            // A node that is in no cluster serves no data route, and its answer says why.
+            // A node that is in no cluster cannot check the keys. It is safe to let the request by,
+            // since such a node serves no data route, and its refusal says why.
             let Some(metadata) = metadata else { return Ok(None) };
             let credentials = Credentials::parse(access_key, secret_key, volume)?;
             let deadline = deadline.unwrap_or_else(Deadline::standard);
@@ -110,7 +121,8 @@ impl Access {
 }
 
 impl Admitted {
-    /// Checks the keys again, once the request has come whole and it is known what it needs.
+    /// Checks the keys again, for the permission that the request has turned out to need once its
+    /// body has arrived. It also fails if the volume's name has passed to another volume meanwhile.
     pub(super) async fn require(
         &self,
         metadata: &Metadata,

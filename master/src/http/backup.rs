@@ -1,5 +1,5 @@
-//! The route through which `master backup` and `master restore` work. Only they speak its
-//! [protocol](crate::service::backup), so it is not in the API's description.
+//! The route that `master backup` and `master restore` call. Only they speak its
+//! [protocol](crate::service::backup), so it is not in the OpenAPI description.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,12 +18,14 @@ use crate::base::format;
 use crate::service::Services;
 use crate::service::backup::{MAX_REQUEST_BYTES, ROUTE};
 
+/// How long a request's body may take to arrive.
 const UPLOAD_TIME: Duration = Duration::from_secs(600);
 
 pub(super) fn routes() -> Router<Arc<Services>> {
     Router::new().route(ROUTE, post(exchange))
 }
 
+/// The route's contract, which is written by hand since there is no description to derive it from.
 pub(super) fn contract() -> (Method, &'static str, Contract) {
     (Method::POST, ROUTE, Contract::with_body())
 }

@@ -1,12 +1,13 @@
-//! Reads a request's body, up to a limit, and within a budget that all requests share.
+//! Reads a request's body, up to a limit, and within a memory budget that all requests share.
 //!
-//! A client that is still sending when the connection closes sees a reset, not the refusal. So a
-//! refused body of moderate size is read to its end and thrown away. The budget is charged as bytes
-//! arrive, so a client cannot spend it merely by announcing a length.
+//! The budget is charged as bytes arrive, so a client cannot spend it merely by announcing a length. A
+//! refused body of moderate size is still read to its end and thrown away. Otherwise the connection
+//! would close while its client was sending, and the client would see a reset in place of the refusal.
 //!
-//! Large bodies also take turns. One that waits for its turn stays in its client and in the socket,
-//! where it costs this node nothing. So a crowd of them neither fills the budget, which small requests
-//! need too, nor takes the processor from those that are being written.
+//! Large bodies also take turns: only so many bytes of them are admitted at once. A body that waits
+//! for its turn stays in its client and in the socket, where it costs this node nothing. So a crowd
+//! of large bodies neither fills the budget, which small requests need too, nor takes the processor
+//! from the bodies that are being written.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,15 +22,17 @@ use tokio::time::timeout;
 use super::ApiError;
 use crate::base::deadline::Deadline;
 
+/// The most bytes of a refused body that are read and thrown away.
 const MAX_DRAINED_BYTES: usize = 64 << 20;
+/// How long [`Budget::discard`] reads before it gives up.
 const DISCARD_TIME: Duration = Duration::from_secs(2);
 
-/// A body is large from this size on.
+/// A body of this size or more is large, and needs a turn.
 const LARGE_BYTES: usize = 128 << 10;
 /// The longest wait for a turn. It is short, so that a request which gets one can still end in time.
 const TURN_WAIT: Duration = Duration::from_secs(2);
-/// A turn ends after this long even if its request has not. So a slow client, or a partition with no
-/// leader, holds up no others for long.
+/// A turn ends after this long even if its request has not. So a slow client, or a partition with
+/// no leader, cannot hold up other large bodies for long.
 const TURN_TIME: Duration = Duration::from_secs(1);
 
 /// The memory that request bodies may take. Clones share it.
@@ -39,10 +42,11 @@ pub(super) struct Budget {
     bytes: Arc<Semaphore>,
     /// A permit for each byte of the large bodies that may have their turn at once.
     turns: Arc<Semaphore>,
+    /// How many permits `turns` has in all. A larger body takes all of them.
     turn_bytes: usize,
 }
 
-/// A large body's turn, which lasts until this is dropped or its time is up.
+/// A large body's turn. It lasts until this value is dropped, or until [`TURN_TIME`] has passed.
 #[derive(Debug)]
 struct Turn {
     _held: oneshot::Sender<()>,
@@ -57,11 +61,12 @@ impl Budget {
         }
     }
 
-    /// Reads the body of a request that has been refused, so that its client sees why.
+    /// Reads and drops the body of a refused request, so that its client gets to see the refusal.
     pub(super) async fn discard(&self, headers: &HeaderMap, body: Body) {
         _ = read(headers, body, "body", 0, self, Deadline::after(DISCARD_TIME)).await;
     }
 
+    /// Waits for a turn for a body of `bytes`. Returns `None` if none comes in time.
     async fn turn(&self, bytes: usize, deadline: Deadline) -> Option<Turn> {
         let permit = Arc::clone(&self.turns).acquire_many_owned(bytes.min(self.turn_bytes) as u32);
         let permit = timeout(TURN_WAIT.min(deadline.leader_wait() / 2), permit).await.ok()?.ok()?;
@@ -74,7 +79,7 @@ impl Budget {
     }
 }
 
-/// A body, which holds its share of the budget until it is dropped.
+/// A body in memory. It holds its share of the budget until it is dropped.
 #[derive(Debug)]
 pub(super) struct Buffered {
     bytes: Vec<u8>,
@@ -91,7 +96,8 @@ impl Buffered {
         })
     }
 
-    /// `None` if the budget has no room, and then the share is given back at once.
+    /// Appends a chunk and charges the budget for it. If the budget has no room, this returns
+    /// `None`, and the body's whole share is given back at once.
     fn extended(mut self, chunk: &[u8], budget: &Budget) -> Option<Self> {
         self.share.merge(
             Arc::clone(&budget.bytes).try_acquire_many_owned(chunk.len().try_into().ok()?).ok()?,
@@ -105,7 +111,10 @@ impl Buffered {
     }
 }
 
-/// `what` names the body in the error.
+/// Reads a whole body of at most `limit` bytes into memory. `what` names the body in an error.
+///
+/// It fails as `too_large` over the limit, as `overloaded` if the body gets no turn or no room in
+/// the budget, and as `bad_request` if the body is late or cut short.
 pub(super) async fn read(
     headers: &HeaderMap,
     body: Body,
@@ -117,7 +126,7 @@ pub(super) async fn read(
     let too_large = || ApiError::too_large(what, limit);
     let overloaded =
         || ApiError::new(ErrorKind::Overloaded, "the node holds too many request bodies");
-    // A client that expects a go-ahead has sent nothing yet, so there is nothing to drain.
+    // A client that sent `Expect` waits for a go-ahead before its body, so there is nothing to drain.
     let worth_reading =
         if headers.contains_key(header::EXPECT) { limit } else { MAX_DRAINED_BYTES };
     if body.size_hint().lower() > worth_reading as u64 {
@@ -128,7 +137,8 @@ pub(super) async fn read(
     let mut kept = Buffered::empty(budget).filter(|_| announced <= limit);
     let (mut chunks, mut length) = (body.into_data_stream(), 0);
     let problem = loop {
-        // A body whose length is announced waits before any of it is read.
+        // A large body whose length is announced waits for its turn before any of it is read. One
+        // of unknown length waits once it has grown large.
         let is_large = length.max(announced) >= LARGE_BYTES;
         if let Some(waiting) = kept.take_if(|kept| is_large && kept.turn.is_none()) {
             let turn = Box::pin(budget.turn(expected, deadline)).await;
@@ -161,7 +171,7 @@ mod tests {
 
     use super::*;
 
-    /// Sends chunks of 10 bytes, and checks that all were read. A refusal gives its status.
+    /// Sends chunks of 10 bytes, and checks that all were read. The error is a refusal's HTTP status.
     async fn upload(budget: &Budget, chunks: usize) -> Result<Buffered, u16> {
         let sent = Arc::new(AtomicUsize::new(0));
         let counter = Arc::clone(&sent);

@@ -1,4 +1,4 @@
-//! The API's description, which the handlers generate, and what is looked up in it.
+//! The OpenAPI description that is generated from the handlers, and the table of routes derived from it.
 
 use std::mem;
 use std::sync::LazyLock;
@@ -9,14 +9,16 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, Secur
 use utoipa::openapi::{Content, Info, OpenApi, RefOr, ResponseBuilder, Schema};
 use utoipa::{PartialSchema, ToSchema};
 
+/// The description of the admin, data and probe routes. [`document`] completes it for serving.
 static DESCRIPTION: LazyLock<OpenApi> = LazyLock::new(|| {
     let mut description = super::described().into_openapi();
-    // OpenAPI has no mark for a parameter that may hold slashes.
+    // Axum writes a parameter that may hold slashes as `{*key}`. OpenAPI has no such mark.
     let paths = &mut description.paths.paths;
     *paths = mem::take(paths).into_iter().map(|(path, it)| (path.replace("{*", "{"), it)).collect();
     description
 });
 
+/// Every described route. The methods that share an operation id make one route.
 pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
     let mut routes: Vec<Route> = Vec::new();
     for (path, item) in &DESCRIPTION.paths.paths {
@@ -31,9 +33,10 @@ pub(super) static ROUTES: LazyLock<Vec<Route>> = LazyLock::new(|| {
     routes
 });
 
-/// What one handler serves.
+/// The path and the methods that one handler serves.
 pub(super) struct Route {
-    /// As a rate limit names it. CubeFS's routes have CubeFS's names.
+    /// The operation id in lower case, by which a rate limit names the route. CubeFS's routes have
+    /// CubeFS's names.
     pub(super) name: String,
     pub(super) path: String,
     pub(super) methods: Vec<Method>,
@@ -44,14 +47,14 @@ impl Route {
         ROUTES.iter().find(|route| route.name.eq_ignore_ascii_case(name))
     }
 
-    /// `pattern` is the path as the router matched it.
+    /// Finds the route that serves a request. `pattern` is the path as the router matched it.
     pub(super) fn serving(method: &Method, pattern: &str) -> Option<&'static Self> {
         let method = if method == Method::HEAD { &Method::GET } else { method };
         let is_at = |route: &Self| route.path.chars().eq(pattern.chars().filter(|&c| c != '*'));
         ROUTES.iter().find(|route| route.methods.contains(method) && is_at(route))
     }
 
-    /// Its path, with its method if other routes have the same path.
+    /// Names the route for people: its path, with its method in front if other routes share the path.
     pub(super) fn label(&self) -> String {
         match ROUTES.iter().filter(|other| other.path == self.path).count() {
             1 => self.path.clone(),
@@ -60,6 +63,7 @@ impl Route {
     }
 }
 
+/// Lists the methods of a path, each with its operation.
 pub(super) fn operations(item: &PathItem) -> impl Iterator<Item = (Method, &Operation)> {
     let by_method = [
         (Method::GET, &item.get),
@@ -70,7 +74,7 @@ pub(super) fn operations(item: &PathItem) -> impl Iterator<Item = (Method, &Oper
     by_method.into_iter().filter_map(|(method, operation)| Some((method, operation.as_ref()?)))
 }
 
-/// The schema of `T`, and those that it refers to, each with its name.
+/// Returns the schema of `T` and the schemas that it refers to, each with its name.
 pub(super) fn named_schemas<T: ToSchema>() -> Vec<(String, RefOr<Schema>)> {
     let mut schemas = vec![(T::name().into_owned(), T::schema())];
     T::schemas(&mut schemas);
@@ -88,7 +92,7 @@ pub(super) fn json_response(meaning: &str, schema: RefOr<Schema>) -> ResponseBui
         .content("application/json", Content::new(Some(schema)))
 }
 
-/// The description as it is served.
+/// Builds the document that `/openapi.json` serves.
 pub(super) fn document() -> OpenApi {
     let mut document = DESCRIPTION.clone();
     document.info = Info::new("Raftstore", env!("CARGO_PKG_VERSION"));
@@ -96,7 +100,7 @@ pub(super) fn document() -> OpenApi {
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
     let token = SecurityRequirement::new("token", [""; 0]);
     document.security = Some(vec![SecurityRequirement::default(), token]);
-    // OpenAPI wants an id for each method, where one handler takes two.
+    // OpenAPI wants a unique id for each method, but one handler may serve both GET and POST.
     for item in document.paths.paths.values_mut() {
         if let (Some(get), Some(post)) = (&item.get, &mut item.post)
             && get.operation_id == post.operation_id

@@ -1,7 +1,9 @@
-//! What each route takes. Whatever else a request holds is refused before its handler runs.
+//! A route's *contract* lists the parameters, headers and body that it takes. A request that holds
+//! anything else is refused before its handler runs, so no part of a request is silently ignored.
 //!
-//! The contracts come from the API's description, which the handlers generate. So a parameter or a
-//! meaningful header reaches a handler only if that handler declares it.
+//! The contracts are derived from the OpenAPI description, which is generated from the handlers. So a
+//! parameter, or a header that changes a request's meaning, reaches a handler only if that handler
+//! declares it. The status page and the backup route have no description, and supply their own.
 
 use std::collections::HashMap;
 use std::mem;
@@ -28,7 +30,7 @@ use crate::service::admin::Failure;
 const MAX_FORM_BYTES: usize = 64 << 10;
 const MAX_PARAMETERS: usize = 256;
 
-/// By the path as the router matches it.
+/// The contract for each method of each path. The key is the path as the router matches it.
 static CONTRACTS: LazyLock<HashMap<String, Vec<(Method, Contract)>>> = LazyLock::new(|| {
     let described = [
         (admin::routes(), Dialect::CubeFs),
@@ -47,6 +49,7 @@ static CONTRACTS: LazyLock<HashMap<String, Vec<(Method, Contract)>>> = LazyLock:
     contracts.into_iter().into_group_map()
 });
 
+/// The conventions that a route follows: our own, or those of CubeFS's admin API.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Dialect {
     /// Parameters go in the query, and a refusal has an HTTP status.
@@ -56,26 +59,31 @@ enum Dialect {
     CubeFs,
 }
 
-/// The default takes nothing but credentials.
+/// What one method of one path takes. The default contract takes nothing but credentials.
 #[derive(Default)]
 pub(super) struct Contract {
     dialect: Dialect,
+    /// All the parameters that the handler declares.
     parameters: Vec<String>,
     /// The parameters that must be given.
     required: Vec<String>,
+    /// CubeFS's parameters that are accepted though the handler does not read them.
     unused: Vec<Unused>,
+    /// The headers that the handler declares.
     headers: Vec<String>,
-    /// The handler reads the body, whatever its `Content-Type`.
+    /// Whether the handler reads the body itself, whatever its `Content-Type`.
     has_body: bool,
 }
 
 impl Contract {
-    /// `None` if the router will refuse the path or the method, or if the route is for other nodes.
+    /// Finds the contract for a request. There is none if the router is going to refuse the path or
+    /// the method, or if the route is for other nodes.
     pub(super) fn of(method: &Method, pattern: &str) -> Option<&'static Self> {
         let method = if method == Method::HEAD { &Method::GET } else { method };
         CONTRACTS.get(pattern)?.iter().find(|(own, _)| own == method).map(|(_, contract)| contract)
     }
 
+    /// A contract that takes one parameter, and requires it.
     pub(super) fn with_parameter(name: &str) -> Self {
         Self {
             parameters: vec![name.to_owned()],
@@ -88,6 +96,7 @@ impl Contract {
         Self { has_body: true, ..Self::default() }
     }
 
+    /// Derives a contract from a route's OpenAPI operation.
     fn described(path: &str, operation: &Operation, dialect: Dialect) -> Self {
         let names = |place: ParameterIn, only_required: bool| {
             let declared =
@@ -108,8 +117,8 @@ impl Contract {
         }
     }
 
-    /// Checks the whole request. Unless the handler reads the body, that is taken, and a form in it
-    /// joins the parameters.
+    /// Checks the whole request against the contract. Unless the handler reads the body, this
+    /// consumes it, and adds the fields of a form in it to the parameters.
     pub(super) async fn accept(
         &self,
         head: &Parts,
@@ -136,14 +145,14 @@ impl Contract {
         missing.map_or(Ok(()), |name| Err(self.refuse(BadParameter::missing(name))))
     }
 
-    /// The form in a body that no handler reads.
+    /// Returns the form in a body that no handler reads, or the reason why the body is refused.
     fn form<'a>(&self, headers: &HeaderMap, body: &'a [u8]) -> Result<&'a [u8], &'static str> {
         let is_form = headers.get(CONTENT_TYPE).is_none_or(|kind| {
             let kind = kind.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
             kind.trim_ascii().eq_ignore_ascii_case(b"application/x-www-form-urlencoded")
         });
         match (body.trim_ascii(), self.dialect) {
-            // JSON clients post these when they have nothing to say.
+            // JSON clients post these when they have no parameters to send.
             (b"" | b"{}" | b"null", _) => Ok(b""),
             (form, Dialect::CubeFs) if is_form => Ok(form),
             (_, Dialect::CubeFs) => Err(
@@ -153,6 +162,7 @@ impl Contract {
         }
     }
 
+    /// Checks that one parameter is known and well formed, and that its repeats in `all` agree with it.
     fn check(&self, parameter: &Parameter, all: &Parameters) -> Result<(), BadParameter> {
         let Parameter { name, value, flaw } = parameter;
         let unused = self.unused.iter().find(|unused| unused.name == name);
@@ -175,6 +185,7 @@ impl Contract {
         Err(BadParameter::new(name, problem))
     }
 
+    /// Builds a refusal in the route's dialect.
     fn refuse(&self, problem: impl ToString) -> Response {
         match self.dialect {
             Dialect::Native => ApiError::bad_request(problem).into_response(),

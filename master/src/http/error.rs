@@ -1,4 +1,6 @@
-//! The errors of the data routes. Every one but `outcome_unknown` means that nothing was applied.
+//! The error response of the data routes and the gate, and how the services' errors map to it.
+//!
+//! Every kind of error but `outcome_unknown` means that nothing was applied.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -13,7 +15,7 @@ use super::parameters::BadParameter;
 use crate::service::access::Denial;
 use crate::service::keys::RouteError;
 
-/// Makes a series for each error that is no fault of the request's.
+/// Registers a counter at zero for each kind of error that is not the request's fault.
 pub(super) fn register_counters() {
     use ErrorKind::{DiskFull, NoLeader, OutcomeUnknown, Overloaded, VolumeFull};
     for kind in [NoLeader, Overloaded, DiskFull, OutcomeUnknown, VolumeFull] {
@@ -25,6 +27,7 @@ fn counter(kind: ErrorKind) -> metrics::Counter {
     metrics::counter!("master_http_errors_total", "error" => kind.as_str())
 }
 
+/// An error that is sent as a JSON body, with the HTTP status of its kind.
 #[derive(Debug)]
 pub(super) struct ApiError(pub(super) ErrorBody);
 
@@ -49,7 +52,7 @@ impl ApiError {
         Self(ErrorBody { error: ErrorKind::LockHeld, message, owner: Some(owner) })
     }
 
-    /// Says which part of the request is at fault.
+    /// Prefixes the message with the part of the request that is at fault.
     pub(super) fn about(self, part: impl Display) -> Self {
         Self(ErrorBody { message: format!("{part}: {}", self.0.message), ..self.0 })
     }

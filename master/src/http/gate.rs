@@ -1,5 +1,9 @@
-//! What every request passes before its handler: the browser guard, access, the route's contract,
-//! and limits.
+//! The middleware that every request passes before its handler.
+//!
+//! In order, it applies the browser guard, the cap on requests in flight, the access check, the
+//! route's contract and the route's rate limit. The probes and the status page's files get only the
+//! guard and their contracts. A message from another node gets the guard and a cap of its own, and
+//! its handler checks its signature.
 
 use std::sync::Arc;
 
@@ -23,17 +27,19 @@ use crate::service::Services;
 use crate::service::keys::{Answers, Charge, SMALL_ANSWER_BYTES};
 
 const PROBES: [&str; 2] = ["/healthz", "/readyz"];
-/// A message under `/peer/` is held whole before its signature can be checked, so anyone can make the
-/// node hold one. They have places of their own, and take none of the clients'.
+/// How many messages under `/peer/` may be in flight. A message is held whole before its signature
+/// can be checked, so anyone can make the node hold one. This cap is separate from
+/// `--max-requests`, so such messages cannot crowd out clients.
 const MAX_PEER_MESSAGES: usize = 64;
 /// The most bytes of request bodies that the node holds.
 const BODY_BYTES: usize = 256 << 20;
 /// The most bytes of large bodies that are read at once.
 const LARGE_BODY_BYTES: usize = 32 << 20;
 
+/// The state that all requests through one router share.
 pub(super) struct Gate {
     policy: HttpPolicy,
-    /// `None` while the node is in no cluster.
+    /// The node's services, or `None` while the node is in no cluster.
     services: Option<Arc<Services>>,
     /// A permit for each request that may be in flight.
     requests: Semaphore,
@@ -41,15 +47,15 @@ pub(super) struct Gate {
     bodies: Budget,
 }
 
-/// What the gate has learnt of a request. It reaches the handler as an extension.
+/// What the gate has learnt about a request. The handler gets it as a request extension.
 #[derive(Clone)]
 pub(super) struct Accepted {
     pub(super) parameters: Parameters,
-    /// `None` for an operator.
+    /// The user who sent the request, or `None` if it was let in without a user's keys.
     pub(super) user: Option<Admitted>,
-    /// Only a data route has a deadline of its client's choosing.
+    /// The deadline that the client chose with `timeout_ms`. Only data routes have one.
     pub(super) deadline: Option<Deadline>,
-    /// What the handler reads the body within.
+    /// The budget within which the handler must read the body.
     pub(super) bodies: Budget,
 }
 
@@ -59,6 +65,7 @@ impl Accepted {
     }
 }
 
+/// The middleware itself. It admits or refuses the request, runs the handler, and charges the response.
 pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
     let (mut head, mut body) = request.into_parts();
     let mut response = match gate.admit(&mut head, &mut body).await {
@@ -67,7 +74,8 @@ pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: 
             refusal
         }
         Ok(_place) => {
-            // The admin routes that change something on GET have small answers.
+            // A large answer to a GET may be refused as if nothing had changed. Some admin routes
+            // do change state on GET, but their answers are small, and so are never refused.
             let is_read = head.method == Method::GET;
             let response = next.run(Request::from_parts(head, body)).await;
             match &gate.services {
@@ -76,7 +84,7 @@ pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: 
             }
         }
     };
-    // A stored value must never be taken for a page of this origin.
+    // A browser must never take a stored value for a page of this origin.
     response
         .headers_mut()
         .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
@@ -94,7 +102,8 @@ impl Gate {
         }
     }
 
-    /// Gives the request's place among those in flight. A probe or a static file needs none.
+    /// Runs the checks, and attaches an [`Accepted`] to a client's request that passes them. Returns the
+    /// permit that counts the request as in flight. A probe or a static file needs none.
     async fn admit(
         &self,
         head: &mut Parts,
@@ -127,14 +136,14 @@ impl Gate {
             contract.accept(head, body, &mut accepted).await?;
         }
         if !is_open {
-            self.wait_for_turn(&head.method, pattern, deadline).await?;
+            self.apply_rate_limit(&head.method, pattern, deadline).await?;
         }
         head.extensions.insert(accepted);
         Ok(place)
     }
 
-    /// Holds the request to its route's rate limit, if there is one.
-    async fn wait_for_turn(
+    /// Waits until the route's rate limit, if it has one, lets the request through, or else refuses it.
+    async fn apply_rate_limit(
         &self,
         method: &Method,
         pattern: &str,
@@ -167,7 +176,8 @@ impl AsRef<[u8]> for Charged {
     }
 }
 
-/// Charges a large answer. If there is no room for it and its request changed nothing, it is refused.
+/// Charges a large answer to the budget for answers. If the budget has no room, the answer is
+/// replaced by a refusal, but only if its request changed nothing.
 async fn charge(answers: &Arc<Answers>, response: Response, changed_nothing: bool) -> Response {
     let length = response.body().size_hint().lower() as usize;
     if length <= SMALL_ANSWER_BYTES {

@@ -1,7 +1,8 @@
 //! Keeps web pages from using a visitor's browser against the node.
 //!
 //! CubeFS's routes change state on GET, so a link or an image on any site could delete a volume.
-//! And a site can point its own name at 127.0.0.1 to become same-origin, which only `Host` reveals.
+//! Cross-site requests are therefore refused. A site can also point its own name at 127.0.0.1 to
+//! become same-origin (DNS rebinding), and only the `Host` header reveals that.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -11,18 +12,20 @@ use raftstore_api::ErrorKind;
 
 use super::ApiError;
 
-/// Which hosts a request may name.
+/// Which hosts a request's `Host` header may name.
 #[derive(Clone)]
 pub(crate) enum HostPolicy {
-    /// Loopback addresses, and these names.
+    /// Only loopback addresses, and these names.
     Loopback(Vec<String>),
-    /// The node cannot know all the names that lead to it.
+    /// Any host. The node either has a token, or listens off loopback and so cannot know all the
+    /// names that lead to it.
     Any,
 }
 
 impl HostPolicy {
-    /// `own` are the addresses that the operator gave the node. A page has no token to show, so a
-    /// node that asks for one needs no such guard.
+    /// Chooses the policy for a node that is bound to `bound`. `own` are the addresses that the
+    /// operator gave the node. A node that asks for a token need not check hosts, since a page has
+    /// no token to show.
     pub(crate) fn new(bound: SocketAddr, own: [&str; 2], has_token: bool) -> Self {
         if has_token || !bound.ip().is_loopback() {
             return Self::Any;
@@ -54,6 +57,7 @@ impl HostPolicy {
     }
 }
 
+/// Whether the headers that a browser adds show that the request comes from another site.
 fn is_cross_site(headers: &HeaderMap) -> bool {
     let is_own = |origin: &HeaderValue| {
         let authority = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
@@ -61,6 +65,6 @@ fn is_cross_site(headers: &HeaderMap) -> bool {
             .zip(headers.get(header::HOST))
             .is_some_and(|((_, authority), host)| host == authority)
     };
-    headers.get("sec-fetch-site").is_some_and(|info| info != "same-origin" && info != "none")
+    headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none")
         || headers.get(header::ORIGIN).is_some_and(|origin| !is_own(origin))
 }

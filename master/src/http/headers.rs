@@ -1,7 +1,7 @@
-//! The request headers that change what a request means, and so must never be passed over.
+//! Checks the request headers that change what a request means, and so must never be ignored.
 //!
-//! Clients and proxies add many others, such as `User-Agent`, `Accept` and `X-Forwarded-For`. No
-//! sender relies on those, so any route takes them.
+//! Clients and proxies add many other headers, such as `User-Agent`, `Accept` and
+//! `X-Forwarded-For`. No sender relies on those being obeyed, so any route takes them.
 
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
@@ -10,7 +10,7 @@ use raftstore_api::ErrorKind;
 
 use super::ApiError;
 
-/// A route takes one of these only if it declares it.
+/// The headers that change a request's meaning. A route takes one only if it declares it.
 const MEANINGFUL: [&str; 16] = [
     "If-Match",
     "If-None-Match",
@@ -37,6 +37,7 @@ const ENCODINGS: [(&str, &str); 3] = [
     ("Transfer-Encoding", "chunked"),
 ];
 
+/// Refuses a body that is compressed, or has any other encoding that the node does not read.
 pub(super) fn check_encoding(headers: &HeaderMap) -> Result<(), ApiError> {
     for (given, value) in headers {
         if let Some((name, plain)) =
@@ -52,7 +53,8 @@ pub(super) fn check_encoding(headers: &HeaderMap) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// `declared` are the headers that the route obeys.
+/// Refuses a meaningful header that is not among `declared`, the headers that the route obeys. It
+/// also refuses a meaningful header or `Authorization` that is repeated with different values.
 pub(super) fn check(headers: &HeaderMap, declared: &[String]) -> Result<(), String> {
     for given in headers.keys() {
         let meaningful = MEANINGFUL.into_iter().find(|it| it.eq_ignore_ascii_case(given.as_str()));

@@ -1,8 +1,8 @@
 //! Accepts HTTP connections and serves them, within limits.
 //!
 //! Connections and storage draw on the same file descriptors, and a store that cannot open a file
-//! stops the node. So connections get at most half, further ones are turned away at once, and one
-//! that asks for nothing or reads nothing is closed.
+//! stops the node. So connections get at most half of the descriptors, and further ones are turned
+//! away at once. A connection whose client sends no request, or reads no answer, is closed.
 
 use std::io::{self, Write};
 use std::net::{Shutdown, SocketAddr};
@@ -26,14 +26,17 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+/// The soft limit on open files is raised to at least this, if the hard limit allows.
 const WANTED_FILES: u64 = 65_536;
 const PATIENCE: Duration = Duration::from_secs(30);
-/// Room for the longest URL that hyper takes, and some headers.
+/// The most bytes of a request's head: room for the longest URL that hyper takes, and some headers.
 const MAX_HEAD_BYTES: usize = 80 << 10;
+/// The whole response to a connection that is over the cap.
 const TOO_MANY: &str = "HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nRetry-After: 1\r\n\
     Content-Type: application/json\r\nContent-Length: 79\r\n\r\n\
     {\"error\":\"overloaded\",\"message\":\"the node has all the connections that it may\"}";
 
+/// How many connections may be open, and how slow their clients may be.
 #[derive(Clone, Copy)]
 pub(crate) struct ConnectionLimits {
     pub(crate) connections: usize,
@@ -42,7 +45,8 @@ pub(crate) struct ConnectionLimits {
 }
 
 impl ConnectionLimits {
-    /// Raises the process's soft limit on open files, and takes the connections' share of it.
+    /// Raises the process's soft limit on open files. The cap on connections is then
+    /// `max_connections`, or half of that limit if this is less.
     pub(crate) fn claim_files(max_connections: u32) -> io::Result<Self> {
         let (Rlimit { current, maximum }, wanted) =
             (getrlimit(Resource::Nofile), u64::from(max_connections));
@@ -56,8 +60,10 @@ impl ConnectionLimits {
     }
 }
 
-/// Serves until `stop`, and then until the requests in flight are answered. Each request goes to the
-/// routes of that moment, and each connection gets the certificate of that moment.
+/// Serves until `stop` resolves, and then until the requests in flight are answered.
+///
+/// `routes` is read for each request and `tls` for each connection, so both can be replaced while
+/// the node runs.
 pub(crate) async fn serve(
     mut listener: TcpListener,
     tls: Option<watch::Receiver<TlsAcceptor>>,
@@ -78,7 +84,7 @@ pub(crate) async fn serve(
             _ = turn_away(stream, tls.is_none());
             continue;
         };
-        // They fail only on a connection that has ended already.
+        // These calls fail only on a connection that has ended already.
         _ = stream.set_nodelay(true);
         _ = set_tcp_user_timeout(&stream, limits.patience.as_millis() as u32);
         let (tls, patience) = (tls.as_ref().map(|tls| tls.borrow().clone()), limits.patience);
@@ -101,7 +107,8 @@ pub(crate) async fn serve(
     open.shutdown().await;
 }
 
-/// It never waits. A TLS handshake is not spent on the answer.
+/// Closes a connection that is over the cap, without ever waiting. A plain HTTP client gets a 503
+/// first. An HTTPS client gets no answer, since that would cost a TLS handshake.
 fn turn_away(stream: TcpStream, is_plain: bool) -> io::Result<()> {
     let mut stream = stream.into_std()?;
     if is_plain {
@@ -147,7 +154,7 @@ mod tests {
 
     async fn send(address: SocketAddr, bytes: &[u8]) -> TcpStream {
         let mut client = TcpStream::connect(address).await.unwrap();
-        // One that is turned away may be reset.
+        // A connection that is turned away may be reset.
         _ = client.write_all(bytes).await;
         client
     }
@@ -212,7 +219,7 @@ mod tests {
         let limits = ConnectionLimits { connections: 1, patience: 2 * LONG };
         timeout(LONG, serve(listener, None, routes, limits, stop.notified())).await.unwrap();
         let mut reply = String::new();
-        // It does not block, so the answer must have been sent already.
+        // This read does not block, so it succeeds only if the answer was sent before `serve` returned.
         client.into_std().unwrap().read_to_string(&mut reply).unwrap();
         assert!(reply.ends_with("finished"), "{reply}");
     }

@@ -6,10 +6,11 @@ use itertools::Itertools;
 use percent_encoding::percent_decode;
 use serde::de::DeserializeOwned;
 
-/// The most of an unknown name that an error repeats.
+/// The most characters of a parameter's name that an error repeats, since an unknown name can be long.
 const MAX_SHOWN_CHARS: usize = 64;
 
-/// It names the parameter and the rule, and never repeats the value.
+/// The error for a parameter that is refused. It names the parameter and the rule that was broken,
+/// and never repeats the value.
 #[derive(Debug, thiserror::Error)]
 #[error("parameter {name}: {problem}")]
 pub(super) struct BadParameter {
@@ -27,6 +28,7 @@ impl BadParameter {
     }
 }
 
+/// A request's decoded parameters in the order given, with any repeats.
 #[derive(Clone, Default)]
 pub(super) struct Parameters(Vec<Parameter>);
 
@@ -34,12 +36,13 @@ pub(super) struct Parameters(Vec<Parameter>);
 pub(super) struct Parameter {
     pub(super) name: String,
     pub(super) value: String,
-    /// Why it cannot be taken as it was decoded, whichever route it is for.
+    /// Why the parameter is malformed, whichever route it is for. The contract refuses it with this
+    /// text.
     pub(super) flaw: Option<&'static str>,
 }
 
 impl Parameters {
-    /// Adds those of a query or a form.
+    /// Decodes a query or a form, and adds its parameters.
     pub(super) fn extend(&mut self, encoded: &[u8]) {
         for pair in encoded.split(|&byte| byte == b'&') {
             let Some((name, value)) = form_urlencoded::parse(pair).next() else { continue };
@@ -52,18 +55,19 @@ impl Parameters {
         }
     }
 
-    /// All that were given, the empty ones too.
+    /// Returns every parameter that was given, the empty ones too.
     pub(super) fn all(&self) -> &[Parameter] {
         &self.0
     }
 
+    /// Returns the first value of this parameter that is not empty.
     pub(super) fn text(&self, name: &str) -> Option<&str> {
         let given = self.0.iter().find(|it| it.name == name && !it.value.is_empty());
         given.map(|parameter| parameter.value.as_str())
     }
 
-    /// Parses those that `T` has fields for. The contract has made sure that its required ones are
-    /// there, and that a repeated one has the same value each time.
+    /// Parses the parameters that `T` has fields for. The contract has already checked that the
+    /// required ones are there, and that a repeated one has the same value each time.
     pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, BadParameter> {
         let given = self.0.iter().filter(|it| !it.value.is_empty()).unique_by(|it| &it.name);
         let mut query = form_urlencoded::Serializer::new(String::new());

@@ -1,7 +1,7 @@
-//! The routes through which nodes [enrol](crate::node::peers) and take a [census](crate::service::status), and
-//! what a node serves until it has enrolled.
+//! The routes that other nodes call: to [join and greet](crate::node::peers), and to ask about this
+//! node's [status](crate::service::status). It also has the routes of a node that is in no cluster.
 //!
-//! They take no bearer token: each message is [sealed](Signer).
+//! The routes for other nodes take no bearer token. Each message is [signed](Signer) instead.
 
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
@@ -33,13 +33,13 @@ use crate::service::status::{HealthQuestion, Question, ReplicaQuestion, SummaryQ
 
 type Client = ConnectInfo<SocketAddr>;
 
-/// A refused node keeps asking, and anyone can ask.
+/// Limits the warnings about refused messages, since a refused node keeps asking and anyone can ask.
 static WARNINGS: LazyLock<DefaultDirectRateLimiter> = LazyLock::new(|| {
     RateLimiter::direct(Quota::per_minute(NonZeroU32::new(6).expect("it is not 0")))
 });
 
-/// A route whose GET gives a challenge. Its POST opens a message that answers the challenge, and seals
-/// what `answer` makes of it.
+/// Makes a route for one kind of signed message. Its GET gives a challenge. Its POST verifies a
+/// message that was signed for that challenge, passes it to `answer`, and signs the result.
 fn exchange<S, Q, A, F>(signer: &Signer, answer: fn(S, Q) -> F) -> MethodRouter<S>
 where
     S: Clone + Send + Sync + 'static,
@@ -70,7 +70,7 @@ where
     })
 }
 
-/// The route at which other nodes ask this one a question about itself.
+/// Makes the route at which other nodes ask this node the status question `Q`.
 fn question<Q>(signer: &Signer) -> Router<Arc<Services>>
 where
     Q: Question<Answer: Serialize> + DeserializeOwned + 'static,
@@ -80,6 +80,7 @@ where
     Router::new().route(Q::ROUTE, exchange(signer, answer))
 }
 
+/// The routes that a running node serves to other nodes.
 pub(super) fn routes(signer: &Signer) -> Router<Arc<Services>> {
     let join = |app: Arc<Services>, request| async move { Ok(app.admission.admit(&request).await) };
     let greet = |app: Arc<Services>, greeting| async move {
@@ -101,6 +102,8 @@ pub(super) fn routes(signer: &Signer) -> Router<Arc<Services>> {
         .merge(question::<ReplicaQuestion>(signer))
 }
 
+/// The routes of a node that is in no cluster. It is alive but not ready, tells other founders whether
+/// it is founding too, notes who greets it, and refuses all else with the reason in `join_status`.
 pub(super) fn join_status(signer: &Signer, join_status: watch::Sender<JoinStatus>) -> Router {
     type Shared = watch::Sender<JoinStatus>;
     let unready = async |State(join_status): State<Shared>| {

@@ -1,4 +1,4 @@
-//! The probes, the metrics and the API's description. They answer without a quorum.
+//! The routes for health probes, metrics and the OpenAPI description. They answer without a quorum.
 
 use axum::Json;
 use axum::extract::State;

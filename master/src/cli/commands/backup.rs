@@ -1,4 +1,4 @@
-//! `master backup`.
+//! `master backup`: copies a cluster's users and volumes to a file, one partition after another.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, IsTerminal, Seek, Write};
@@ -23,7 +23,8 @@ use crate::service::backup::{
 use crate::state::kv::Content;
 use crate::state::metadata::BackupId;
 
-/// How often the reading of one partition may be started.
+/// How many times the reading of one partition may start, before the backup gives up. It starts
+/// over whenever the cluster loses the partition's export.
 const MAX_STARTS: u32 = 10;
 
 #[derive(Debug, Args)]
@@ -60,12 +61,12 @@ impl Totals {
     }
 }
 
-/// What either command prints.
+/// The summary that a backup or a restore prints when it ends.
 #[derive(Default, Serialize)]
 pub(super) struct Report {
     #[serde(flatten)]
     pub(super) totals: Totals,
-    /// Of the file.
+    /// The size of the backup file.
     pub(super) bytes: u64,
     pub(super) notes: Vec<String>,
 }
@@ -117,6 +118,7 @@ fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
+/// Has `fill` write a temporary file that only its owner can read, and then renames that to `path`.
 fn to_file(path: &Path, fill: impl FnOnce(&File) -> Result<Report>) -> Result<Report> {
     let mut options = OpenOptions::new();
     options.write(true).create_new(true).mode(0o600);
@@ -129,7 +131,8 @@ fn to_file(path: &Path, fill: impl FnOnce(&File) -> Result<Report>) -> Result<Re
     })
 }
 
-/// Nothing is written until the backup is whole.
+/// Has `fill` write a temporary file, and then copies that to standard output. So nothing is
+/// written there until the backup is whole.
 fn to_standard_output(fill: impl FnOnce(&File) -> Result<Report>) -> Result<Report> {
     let (mut file, mut out) = (spool::empty()?, io::stdout().lock());
     let report = fill(&file)?;
@@ -138,6 +141,7 @@ fn to_standard_output(fill: impl FnOnce(&File) -> Result<Report>) -> Result<Repo
     copied.map(|()| report).context("cannot write the backup to standard output")
 }
 
+/// Cuts the catalog down to the named volumes and their owners.
 fn narrow(catalog: &mut Catalog, names: &[VolumeName]) -> Result<()> {
     let Catalog { users, volumes, .. } = catalog;
     volumes.retain(|volume| names.contains(&volume.spec.settings.name));
@@ -150,6 +154,7 @@ fn narrow(catalog: &mut Catalog, names: &[VolumeName]) -> Result<()> {
     Ok(())
 }
 
+/// Writes the whole backup: the header, the users, each volume, and the end frame.
 fn write(client: &BackupClient, catalog: Catalog, file: &File) -> Result<Report> {
     let Catalog { cluster_name, time, users, volumes } = catalog;
     let partitions = volumes.iter().map(|volume| u64::from(volume.spec.partitions)).sum();
@@ -173,6 +178,7 @@ fn write(client: &BackupClient, catalog: Catalog, file: &File) -> Result<Report>
     Ok(Report { totals: copier.totals, bytes: copier.writer.mark().offset, notes })
 }
 
+/// Reads volumes from the cluster, and appends them to the backup file.
 struct Copier<'a> {
     client: &'a BackupClient,
     writer: Writer<&'a File>,
@@ -181,7 +187,8 @@ struct Copier<'a> {
 }
 
 impl Copier<'_> {
-    /// Says whether the volume was still there. If not, nothing of it is left in the file.
+    /// Copies one volume. Returns `false` if it was deleted meanwhile, and then nothing of it is
+    /// left in the file.
     fn copy(&mut self, Listing { id, spec, ceiling, grants, .. }: &Listing) -> Result<bool> {
         let (name, before_volume) = (&spec.settings.name, (self.writer.mark(), self.totals));
         self.writer.write(&Frame::Volume(spec.clone()))?;

@@ -1,5 +1,5 @@
-//! Carries the requests of a backup or a restore. Each is safe to repeat, so once the cluster has
-//! been reached, elections and restarts are waited out.
+//! Sends the requests of a backup or a restore. Each request is safe to repeat, so once the cluster
+//! has been reached, the client retries through elections and restarts.
 
 use std::thread;
 use std::time::Instant;
@@ -17,7 +17,8 @@ use crate::service::backup::{Answer, Catalog, ROUTE, Request};
 pub(super) struct BackupClient(Connection);
 
 impl BackupClient {
-    /// It fails at once if no node answers.
+    /// Fetches the cluster's catalog of users and volumes. It does not retry, so it fails at once
+    /// if no node answers.
     pub(super) fn connect(connection: Connection) -> Result<(Self, Catalog)> {
         let client = Self(connection);
         match client.attempt(&Request::Catalog)? {
@@ -26,14 +27,14 @@ impl BackupClient {
         }
     }
 
-    /// Tries for up to `--timeout`.
+    /// Sends a request, and retries for up to `--timeout` while the cluster is unavailable.
     pub(super) fn send(&self, request: &Request) -> Result<Answer> {
         let started = Instant::now();
-        let may_pass =
+        let is_transient =
             |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Error::Unavailable(_)));
         loop {
             match self.attempt(request) {
-                Err(error) if may_pass(&error) && started.elapsed() < self.0.timeout => {
+                Err(error) if is_transient(&error) && started.elapsed() < self.0.timeout => {
                     thread::sleep(POLL_INTERVAL)
                 }
                 answer => return answer,
@@ -48,13 +49,14 @@ impl BackupClient {
             .with_context(|| format!("the answer to {ROUTE} is not a master's"))
     }
 
-    /// For a request whose answer says nothing more.
+    /// Sends a request whose only good answer is `Done`.
     pub(super) fn carry_out(&self, request: &Request) -> Result<()> {
         ensure!(self.send(request)? == Answer::Done, unexpected());
         Ok(())
     }
 }
 
+/// The error for an answer of the wrong kind.
 pub(super) fn unexpected() -> anyhow::Error {
     anyhow!("the node's answer does not fit the request")
 }

@@ -1,4 +1,4 @@
-//! `master cluster`, and the status that the other commands find nodes in.
+//! `master cluster status`. Other commands use its helpers to fetch the status and find a node in it.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Subcommand;

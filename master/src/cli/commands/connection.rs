@@ -36,7 +36,7 @@ pub(super) struct Connection {
     pub(super) client: Client,
     /// How long each answer may take.
     pub(super) timeout: Duration,
-    /// It is never dropped, so a name lookup that hangs cannot hold up the exit.
+    /// The runtime is leaked. Dropping it would wait for a name lookup that hangs, and hold up the exit.
     runtime: &'static Runtime,
 }
 
@@ -56,7 +56,8 @@ impl Connection {
             }
             None => targets.iter().any(|target| target.is_https).then_some(Trust::System),
         };
-        // On a kept connection that the node has closed, an unsent change would look like a lost one.
+        // Connections are not reused. If the node had closed a kept one, a change that was never
+        // sent would look like one whose outcome is unknown.
         let options = Options {
             token: token.transpose()?,
             https,
@@ -73,7 +74,7 @@ impl Connection {
         })
     }
 
-    /// The same connection, to other nodes.
+    /// Returns a connection with the same settings that asks other nodes.
     pub(super) fn to(&self, nodes: Vec<Address>) -> Self {
         Self { client: self.client.with_nodes(nodes), ..*self }
     }
@@ -93,6 +94,7 @@ impl Connection {
     }
 }
 
+/// Reads the first token in a file, skipping blank lines and comments.
 fn first_token(file: &Path) -> Result<String> {
     let text = text_file::read(file)?;
     let token = text_file::entries(&text).next();

@@ -1,4 +1,4 @@
-//! `master kv`.
+//! `master kv`: puts, gets, deletes and scans the keys of a volume.
 
 use std::ffi::OsString;
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Read, Write};
@@ -122,7 +122,8 @@ fn open(connection: &Connection, name: VolumeName, is_stale: bool) -> Volume {
     connection.client.volume(name).with(CommonParameters { consistency, timeout_ms: None })
 }
 
-/// With an idempotency key, the node itself tries again across a change of leader.
+/// Builds a write's options. Each write gets an idempotency key, which lets the node itself retry
+/// across a change of leader.
 fn write_options(if_version: Option<u64>, if_absent: bool) -> WriteOptions {
     let otherwise = if if_absent { Condition::Absent } else { Condition::Always };
     let condition = if_version.map_or(otherwise, Condition::Version);
@@ -130,7 +131,7 @@ fn write_options(if_version: Option<u64>, if_absent: bool) -> WriteOptions {
 }
 
 impl Scan {
-    /// Prints each page as it comes. As JSON, they make one array.
+    /// Runs the scan, and prints each page as it comes. With `--json`, all pages make one array.
     fn run(self, connection: &Connection, output: Output) -> Result<()> {
         let Self { volume, prefix, start, end, limit, reverse, keys_only, stale } = self;
         let (volume, mut out) =
@@ -176,7 +177,7 @@ fn read_value() -> Result<Vec<u8>> {
     Ok(value)
 }
 
-/// On one line, with control characters and bytes that are no text spelt out.
+/// Renders a value on one line, with escapes for control characters and for bytes that are not UTF-8.
 fn readable(value: &[u8]) -> String {
     let chunks = value.utf8_chunks();
     chunks

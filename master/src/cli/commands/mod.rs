@@ -1,7 +1,13 @@
 //! The commands that are clients of a running cluster, over its HTTP API.
 //!
-//! Results go to standard output; progress and errors go to standard error. An error is a refusal,
-//! and nothing has changed, unless it is an [`raftstore_client::Error::OutcomeUnknown`].
+//! [`Command::run`] turns the common flags into a [`Connection`], which wraps `raftstore-client` in
+//! blocking calls, and an [`Output`]. It passes both to the file for the command's topic, such as
+//! `volumes.rs`. That file calls routes and prints their replies, and `progress.rs` follows any
+//! work that goes on in the cluster afterwards. `backup.rs` and `restore/` also read or write a
+//! file, and speak their own protocol through `backup_client.rs`.
+//!
+//! Results go to standard output, and progress and errors go to standard error. An error is a
+//! refusal, and nothing has changed, unless it is a [`raftstore_client::Error::OutcomeUnknown`].
 
 mod backup;
 mod backup_client;

@@ -1,4 +1,4 @@
-//! `master node`.
+//! `master node`: lists, removes, keeps and replaces nodes. `safe-to-stop` is in `stopping.rs`.
 
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::{Duration, Instant};
@@ -14,7 +14,8 @@ use super::connection::Connection;
 use super::{progress, stopping};
 use crate::cli::output::Output;
 
-/// A node that is already running with an empty folder rejoins well within this.
+/// How long `replace` waits for the node to rejoin, before it tells the operator to start it. A
+/// node that is already running with an empty folder rejoins well within this time.
 const REJOIN_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Subcommand)]
@@ -80,7 +81,8 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
     output.say(&message)
 }
 
-/// The nodes to ask about `node`, which cannot tell of its own end: those given, and then the rest.
+/// Returns a connection for following the removal or replacement of `node`. It asks the nodes in
+/// `--addr` first, then the other live ones, and `node` last, since a node cannot report its own end.
 fn others(connection: &Connection, status: &ClusterStatus, node: &NodeStatus) -> Connection {
     let live = status.nodes.iter().filter(|other| other.state == NodeState::Up);
     let mut addresses = connection.client.nodes().to_vec();
@@ -89,6 +91,7 @@ fn others(connection: &Connection, status: &ClusterStatus, node: &NodeStatus) ->
     connection.to(addresses)
 }
 
+/// Shows progress until the node has left the cluster, or its removal is called off.
 fn await_removal(
     connection: &Connection,
     &NodeStatus { id, replicas, .. }: &NodeStatus,
@@ -107,6 +110,7 @@ fn await_removal(
     })
 }
 
+/// Shows progress until a replaced node has been refilled, or it is clear that the operator must act.
 fn await_refill(
     connection: &Connection,
     &NodeStatus { id, replicas, .. }: &NodeStatus,

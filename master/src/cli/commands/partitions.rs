@@ -1,4 +1,4 @@
-//! `master partition`.
+//! `master partition`: shows a partition, transfers its leadership, or moves one of its replicas.
 
 use std::ops::ControlFlow::{Break, Continue};
 

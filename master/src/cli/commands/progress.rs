@@ -1,4 +1,4 @@
-//! Following work that the cluster does by itself. The bar is drawn only on a terminal.
+//! Shows progress, and polls work that the cluster does by itself. Bars are drawn only on a terminal.
 
 use std::ops::ControlFlow;
 use std::thread;
@@ -11,15 +11,16 @@ use raftstore_client::Error;
 use crate::cli::output::plain;
 
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// Long enough for an election, or a node's restart.
+/// How long polls may fail before [`follow`] gives up. It is long enough for an election, or a
+/// node's restart.
 const MAX_SILENCE: Duration = Duration::from_secs(15);
 
-/// For work that has no measure. It clears itself when dropped.
+/// Starts a spinner, for work whose size is not known. It clears itself when dropped.
 pub(super) fn spinner(message: String) -> ProgressBar {
     start(message, "{spinner} {msg} {elapsed}")
 }
 
-/// For work on `length` things, which `unit` names.
+/// Starts a bar for work on `length` things, which `unit` names.
 pub(super) fn bar(message: String, length: u64, unit: &str) -> ProgressBar {
     let count = match unit {
         "bytes" => "{bytes}/{total_bytes}".to_owned(),
@@ -38,7 +39,8 @@ fn start(message: String, template: &str) -> ProgressBar {
     bar
 }
 
-/// Fetches until `judge` sees the end. The work has begun, so losing sight of it is no refusal.
+/// Polls with `fetch` until `judge` says that the work has ended. If the polls keep failing, the
+/// error is an unknown outcome and not a refusal, since the work has begun.
 pub(super) fn follow<T>(
     fetch: impl Fn() -> Result<T>,
     judge: impl Fn(T) -> ControlFlow<Result<String>>,

@@ -1,7 +1,7 @@
-//! Holds a backup that comes from a pipe, or goes to one.
+//! Holds a backup in a temporary file, when it comes from a pipe or goes to one.
 //!
-//! A backup takes frames back when it must read a partition again, and a restore checks its whole
-//! input before it loads any. So both need a file that they can seek in.
+//! A backup cuts frames off its file when it must read a partition again, and a restore checks its
+//! whole input before it loads any. So both need a file that they can seek in.
 
 use std::env;
 use std::fs::File;
@@ -15,12 +15,12 @@ pub(super) fn is_standard_stream(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
-/// An empty private file with no name, which therefore ends with the process.
+/// Creates an empty private file. It has no name, so it goes when the process ends.
 pub(super) fn empty() -> Result<File> {
     tempfile::tempfile().with_context(cannot_hold)
 }
 
-/// Such a file with all of `input` in it.
+/// Creates a temporary file as [`empty`] does, and copies all of `input` into it.
 pub(super) fn filled_from(mut input: impl Read) -> Result<File> {
     let mut file = empty()?;
     io::copy(&mut input, &mut file).with_context(cannot_hold)?;

@@ -1,4 +1,4 @@
-//! `master node safe-to-stop`.
+//! `master node safe-to-stop`: asks whether every partition would keep a quorum without a node.
 
 use std::thread;
 use std::time::Instant;
@@ -21,7 +21,7 @@ pub(super) fn run(
     let (spinner, started) = (progress::spinner("asking the nodes".to_owned()), Instant::now());
     let may_wait = || wait && started.elapsed() < connection.timeout;
     let verdict = loop {
-        // A node that the cluster does not have is no reason to wait.
+        // An unknown node fails the command at once. Any other failure is retried under `--wait`.
         let found = match fetch_status(connection) {
             Ok(status) => ask(find_node(&status, node)?.id, connection),
             Err(error) => Err(error),

@@ -1,4 +1,4 @@
-//! `master user`.
+//! `master user`: manages users, their keys and their grants on volumes.
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -135,7 +135,7 @@ fn describe(user: &UserInfo) -> String {
     facts(known.into_iter().chain(unconfirmed.map(|nodes| ("Warning", nodes.to_string()))))
 }
 
-/// The sentence that reports a changed grant. It leaves the user's keys out.
+/// Builds the sentence that reports a changed grant. It leaves the user's keys out.
 fn confirm(user: &UserInfo, fact: &str) -> String {
     plain(&user.unconfirmed_nodes.after(format!("user {} {fact}", user.user_id)))
 }

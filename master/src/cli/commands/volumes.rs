@@ -1,4 +1,5 @@
-//! `master volume`. The server checks the values, so that its limits are stated in one place.
+//! `master volume`: creates, shows, changes and deletes volumes. The server checks the values, so
+//! that its limits are stated in one place.
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
@@ -104,7 +105,7 @@ pub(crate) struct Resizing {
 
 pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Result<()> {
     let fetch = |name: &str| connection.call(GET, WhichVolume { name: name.parse()? });
-    // The routes that change a volume want the MD5 of its owner.
+    // The routes that change a volume want the MD5 of its owner's id, so the volume is fetched first.
     let as_owner = |name: &str| fetch(name).map(|volume| (volume.name, auth_key(&volume.owner)));
     let resizing = |Resizing { name, capacity }| {
         as_owner(&name).map(|(name, auth_key)| ResizeVolume { name, auth_key, capacity })
@@ -146,6 +147,7 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
     output.say(&message?)
 }
 
+/// Calls a route that changes a volume, and shows a spinner meanwhile.
 fn change<Q: Serialize>(
     connection: &Connection,
     work: &str,

@@ -1,8 +1,9 @@
-//! The config of a CubeFS master, in our terms.
+//! Translates the config file of a CubeFS master into our settings.
 //!
-//! Our own keys may be mixed in, also in CubeFS's spelling, such as `tokenFile`. CubeFS has many keys
-//! for features that we lack, so an unknown key is only a warning. One that seems to be about security
-//! or membership is refused, because without it the node would start open, or alone.
+//! Our own keys may be mixed in, also in CubeFS's spelling, such as `tokenFile`. CubeFS has many
+//! keys for features that we lack, so an unknown key is only a warning. But one that seems to be
+//! about security or membership is refused, because without it the node might start open to anyone,
+//! or as a cluster of its own.
 
 use anyhow::{Context, Result, bail, ensure};
 use config::{Value, ValueKind};
@@ -11,9 +12,9 @@ use itertools::Itertools;
 use super::file::{File, Keys};
 use super::{CRITICAL, Setting};
 
-/// CubeFS needs both, and we have neither.
+/// The keys that mark a file as CubeFS's. CubeFS needs both, and we have neither.
 const TELLTALES: [&str; 2] = ["role", "walDir"];
-/// A key that holds one of these is taken to be about security or membership.
+/// A key that contains one of these words is taken to be about security or membership.
 const CRITICAL_WORDS: [&str; 14] = [
     "auth",
     "cert",
@@ -30,11 +31,12 @@ const CRITICAL_WORDS: [&str; 14] = [
     "tls",
     "token",
 ];
-/// These say how to reach CubeFS's authnode. Its stock configs have them, and they protect nothing
-/// unless `authenticate` is on.
+/// Keys with this prefix say how to reach CubeFS's authnode, and are not refused. CubeFS's stock
+/// configs have them, and they protect nothing unless `authenticate` is on.
 const AUTHNODE_PREFIX: &str = "authnode";
 
-/// If the file is CubeFS's, takes all its keys.
+/// If the file is CubeFS's, takes all its keys out of `keys` and returns their settings. For any
+/// other file it takes nothing.
 pub(super) fn translate(keys: &mut Keys, warnings: &mut Vec<String>) -> Result<File> {
     if !TELLTALES.iter().any(|&key| keys.values.contains_key(key)) {
         return Ok(File::default());
@@ -78,34 +80,36 @@ pub(super) fn translate(keys: &mut Keys, warnings: &mut Vec<String>) -> Result<F
     Ok(file)
 }
 
-/// Makes `tokenFile`, `token_file` and `Token-File` alike.
+/// Reduces a key to lower-case letters and digits, so `tokenFile`, `token_file` and `Token-File` match.
 fn fold(key: &str) -> String {
     key.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_lowercase()).collect()
 }
 
-/// How many typing mistakes lie between a folded key and a flag.
+/// Counts the typing mistakes between a folded key and a flag.
 fn distance(folded: &str, flag: &str) -> usize {
     strsim::osa_distance(folded, &fold(flag))
 }
 
+/// Whether an unknown key seems to be about security or membership, by its words or as a misspelt flag.
 fn seems_critical(folded: &str) -> bool {
     let has_word = CRITICAL_WORDS.iter().any(|word| folded.contains(word));
     let is_misspelt = CRITICAL.iter().any(|flag| distance(folded, flag) <= flag.len() / 4);
     (has_word || is_misspelt) && !folded.starts_with(AUTHNODE_PREFIX)
 }
 
-/// Whether the value asks for nothing, so that to skip it is to obey it.
+/// Whether the value turns its feature off, so that ignoring the key is the same as obeying it.
 fn is_off(value: &Value) -> bool {
     matches!(value.kind, ValueKind::Nil)
         || ["", "false", "0"].contains(&value.to_string().to_ascii_lowercase().as_str())
 }
 
-/// CubeFS takes an empty value for an absent one.
+/// Takes a key's value. As in CubeFS, an empty value counts as absent.
 fn take_given(keys: &mut Keys, key: &str) -> Result<Option<String>> {
     Ok(keys.take(key)?.filter(|value| !value.is_empty()))
 }
 
-/// CubeFS's `listen` is only a port. The host is `ip`, or else this node's among the peers.
+/// Works out `--listen`. CubeFS's `listen` is only a port, so the host comes from `ip`, or else
+/// from this node's entry in `peers`.
 fn address(keys: &mut Keys) -> Result<Option<Setting>> {
     let Some(listen) = take_given(keys, "listen")? else { return Ok(None) };
     if listen.contains(':') {
@@ -127,7 +131,8 @@ fn own_host(keys: &Keys) -> Option<String> {
     Some(address.rsplit_once(':')?.0.to_owned())
 }
 
-/// If either key is given, the timing is what CubeFS would make of it.
+/// Works out the heartbeat and the election timeout from `tickInterval` and `electionTick`. If either
+/// key is given, both settings are what CubeFS would use, with its defaults for values that are too low.
 fn timing(keys: &mut Keys) -> Result<Vec<Setting>> {
     let mut number = |key| {
         let parse =

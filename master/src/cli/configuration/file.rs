@@ -1,4 +1,4 @@
-//! Settings from a file: TOML if its name ends so, and otherwise JSON.
+//! Reads settings from a file, which is TOML if its name ends in `.toml`, and otherwise JSON.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,7 +17,7 @@ use crate::base::text_file;
 #[derive(Default)]
 pub(super) struct File {
     pub(super) settings: Vec<Setting>,
-    /// Where it says that clients must prove themselves, if it does.
+    /// The origin of CubeFS's `authenticate` key, if that is on. The node must then have `--token-file`.
     pub(super) demand_for_token: Option<String>,
 }
 
@@ -25,7 +25,7 @@ pub(super) struct File {
 pub(super) struct Keys<'a> {
     pub(super) path: &'a Path,
     pub(super) values: BTreeMap<String, Value>,
-    /// Those that it has more than once. The JSON parser keeps only the last value of each.
+    /// The keys that the file has more than once. The JSON parser would silently keep the last value.
     repeated: Vec<String>,
 }
 
@@ -54,7 +54,8 @@ pub(super) fn read(path: &Path, warnings: &mut Vec<String>) -> Result<File> {
 }
 
 impl Keys<'_> {
-    /// A value as it would be typed, with commas between a list's items. Null counts as unset.
+    /// Removes a key, and returns its value as it would be typed in a flag, with commas between a
+    /// list's items. Null counts as unset.
     pub(super) fn take(&mut self, key: &str) -> Result<Option<String>> {
         ensure!(!self.repeated.iter().any(|it| it == key), "the key {key:?} is there twice");
         let items = match self.values.remove(key) {
@@ -77,6 +78,7 @@ impl Keys<'_> {
     }
 }
 
+/// A serde visitor that lists the keys which a JSON object has more than once.
 struct RepeatedKeys;
 
 impl<'de> Visitor<'de> for RepeatedKeys {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Command;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
+/// Makes every path argument of `command` and its subcommands go through [`expand`].
 pub(super) fn expand_in_paths(command: Command) -> Command {
     command.mut_subcommands(expand_in_paths).mut_args(|arg| {
         if arg.get_value_parser().type_id() == TypeId::of::<PathBuf>() {
@@ -18,6 +19,8 @@ pub(super) fn expand_in_paths(command: Command) -> Command {
     })
 }
 
+/// Replaces a leading `~` with the home folder. It refuses `~name`, and a path that also exists
+/// under a folder that is really called `~`.
 pub(super) fn expand(path: PathBuf) -> Result<PathBuf> {
     if !path.as_os_str().as_encoded_bytes().starts_with(b"~") {
         return Ok(path);

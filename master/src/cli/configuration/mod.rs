@@ -1,7 +1,11 @@
-//! The settings of `master serve`: flags beat `MASTER_*` variables, which beat the file.
+//! Parses the command line, and merges the three sources of settings for `master serve`: flags beat
+//! `MASTER_*` variables, which beat the file.
 //!
-//! A variable or a key is turned into the flag of the same name, and added to the command line unless
-//! a stronger source has settled the matter. So [`ServeOptions`] alone says what settings there are.
+//! `variables.rs` and `file.rs` each give a list of [`Setting`]s, and `cubefs.rs` translates a file
+//! that was written for a CubeFS master. [`load`] turns each setting into the flag of the same
+//! name, and adds it to the command line unless a stronger source has set that flag or one that
+//! conflicts with it. Clap then parses the whole line, so [`ServeOptions`] alone says what settings
+//! there are. `home.rs` expands `~` in paths.
 
 mod cubefs;
 mod file;
@@ -44,14 +48,14 @@ const CRITICAL: [&str; 10] = [
 struct Setting {
     /// The flag's name, without its dashes in front.
     name: String,
-    /// It may be empty.
+    /// The value as it would be typed. It may be empty.
     value: String,
-    /// Where the operator wrote it.
+    /// Where the operator wrote the setting, for error messages.
     origin: String,
 }
 
-/// Reads the command line, and for `serve` the other two sources as well. The log has no format
-/// until then, so what should be logged is added to `warnings`.
+/// Parses the command line, and for `serve` the variables and the file as well. Warnings are added
+/// to `warnings` and not logged, because the log's format is itself a setting.
 pub(crate) fn load(
     mut arguments: Vec<OsString>,
     variables: impl IntoIterator<Item = (OsString, OsString)>,
@@ -68,6 +72,7 @@ pub(crate) fn load(
     Command::from_arg_matches(&matches).map_err(|error| error.format(&mut command))
 }
 
+/// Returns the flags that the variables and the file add to the `flags` of the command line.
 fn further_flags(
     flags: &ArgMatches,
     variables: impl IntoIterator<Item = (OsString, OsString)>,
@@ -126,6 +131,7 @@ fn further_flags(
     Ok(further)
 }
 
+/// Builds a parser for the flags of `serve` alone.
 fn serve_command() -> clap::Command {
     let command = ServeOptions::augment_args(clap::Command::new("serve").no_binary_name(true));
     home::expand_in_paths(command)
@@ -140,6 +146,7 @@ impl Setting {
         serve.get_arguments().find(|arg| arg.get_long() == Some(&self.name))
     }
 
+    /// Finds the flag of this setting, or fails with the nearest flag's name as a hint.
     fn find<'a>(&self, serve: &'a clap::Command) -> Result<&'a Arg> {
         self.arg(serve).ok_or_else(|| {
             let refusal = serve_command().try_get_matches_from([format!("--{}", self.name)]).err();
@@ -149,7 +156,8 @@ impl Setting {
         })
     }
 
-    /// `None` for a switch that is off. The value is checked here, where its origin is known.
+    /// Writes the setting as a flag, or returns `None` for a switch that is off. The value is
+    /// checked here, so that the error can name the variable or key that it came from.
     fn flag(&self, arg: &Arg) -> Result<Option<String>> {
         let Self { name, value, .. } = self;
         if !arg.get_action().takes_values() {

@@ -1,3 +1,5 @@
+//! Tests how flags, variables and files combine, and that the manual agrees with the flags.
+
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
@@ -6,7 +8,8 @@ use super::*;
 
 const REQUIRED: &str = "--id 1 --listen h:1 --data-dir d";
 
-/// `variables` are `NAME=value` words, and `file` is a name and its text.
+/// Loads the options of `master serve`. `variables` are `NAME=value` words, and `file` is a name
+/// and its text.
 fn serve(flags: &str, variables: &str, file: Option<(&str, &str)>) -> Result<ServeOptions, String> {
     let folder = tempfile::tempdir().unwrap();
     let words = ["master", "serve"].into_iter().chain(flags.split_whitespace());
@@ -112,7 +115,7 @@ fn a_cubefs_config_is_translated() {
     assert_eq!(serve("", "", json(file)).unwrap().listen, "[::1]:17010");
 }
 
-/// A CubeFS master's config with these further keys.
+/// Loads a CubeFS master's config that has these further keys.
 fn cubefs(flags: &str, keys: &str) -> Result<ServeOptions, String> {
     let stock = r#""role": "master", "id": "1", "ip": "h", "listen": "1", "walDir": "d""#;
     serve(flags, "", json(&format!("{{{stock}, {keys}}}")))

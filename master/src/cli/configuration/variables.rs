@@ -1,4 +1,4 @@
-//! Settings from `MASTER_*` variables.
+//! Reads settings from `MASTER_*` environment variables.
 
 use std::ffi::{OsStr, OsString};
 
@@ -8,7 +8,8 @@ use super::Setting;
 
 const PREFIX: &str = "MASTER_";
 
-/// The client commands read these, and may share an environment with a node.
+/// The variables that the client commands read. A node may share their environment, so it does not
+/// refuse these as unknown.
 const FOR_CLIENTS: [&str; 3] = ["MASTER_ADDR", "MASTER_TLS_CA", "MASTER_TOKEN_FILE"];
 
 /// Whether a node would read the variable of this name.
@@ -16,7 +17,7 @@ pub(crate) fn is_setting(variable: &OsStr) -> bool {
     variable.to_string_lossy().starts_with(PREFIX)
 }
 
-/// The names of those among `variables` that only `serve` reads.
+/// Returns the names of the `variables` that only `serve` reads.
 pub(crate) fn node_variables(
     variables: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> Vec<String> {
@@ -25,6 +26,8 @@ pub(crate) fn node_variables(
     names.filter(|name| !FOR_CLIENTS.contains(&name.as_str())).collect()
 }
 
+/// Turns each `MASTER_*` variable into a setting. It skips those that belong to the client commands
+/// or to Kubernetes, unless they are also flags of `serve`.
 pub(super) fn settings(
     variables: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> Result<Vec<Setting>> {
@@ -42,7 +45,7 @@ pub(super) fn settings(
     Ok(settings)
 }
 
-/// Whether Kubernetes set it, as it does for a service named `master` or `master-…`.
+/// Whether Kubernetes set this variable, as it does for a service named `master` or `master-…`.
 fn is_service_link(variable: &str, value: &str) -> bool {
     let is_numbered = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit());
     variable.ends_with("_SERVICE_HOST")

@@ -1,4 +1,9 @@
-//! The log on standard error: its level and its format, and how it ends.
+//! Sets up the log on standard error, and writes the program's last error.
+//!
+//! A `tracing` event passes the filter in `RUST_LOG`, then the limit on repeated lines
+//! (`repeats.rs`), and is formatted as text or JSON. The limit is off at the debug level and
+//! beyond. A command writes the line straight to standard error. A node queues it for a thread of
+//! its own (`sink.rs`), so that a blocked standard error cannot stall the node.
 
 mod repeats;
 mod sink;
@@ -24,10 +29,10 @@ use super::output;
 use repeats::Repeats;
 use sink::Sink;
 
-/// How often the lines that were left out or dropped are counted in the log.
+/// How often the log says how many lines were left out as repeats, or dropped.
 const INTERVAL: Duration = Duration::from_secs(10);
 
-/// Like the subscriber that they belong to, these are the process's. Only a node has a sink.
+/// These statics are global to the process, as the subscriber is. Only a node has a sink.
 static REPEATS: LazyLock<Repeats> = LazyLock::new(Repeats::default);
 static SINK: OnceLock<Sink> = OnceLock::new();
 static IS_JSON: AtomicBool = AtomicBool::new(false);
@@ -38,12 +43,13 @@ pub(crate) enum LogFormat {
     Json,
 }
 
-/// A command waits for standard error, since its warnings are part of its result.
+/// Starts the log of any command but `serve`. Its writes block, since a command's warnings are part
+/// of its result.
 pub(crate) fn start_for_command() -> Result<()> {
     subscribe(LogFormat::Text, io::stderr)
 }
 
-/// A node drops lines when standard error is blocked, and goes on serving.
+/// Starts the log of a node. When standard error is blocked, the node drops lines and goes on serving.
 pub(crate) fn start_for_node(format: LogFormat) -> Result<()> {
     let (sink, writer) = Sink::start();
     SINK.get_or_init(|| sink);
@@ -76,7 +82,7 @@ pub(crate) fn dropped_lines() -> u64 {
     SINK.get().map_or(0, Sink::dropped_lines)
 }
 
-/// Counts the lines that were left out or dropped, now and then, for as long as the runtime lives.
+/// Logs, once in each interval, how many lines were left out or dropped. It never returns.
 pub(crate) async fn summarise_repeats() {
     let mut announced = 0;
     loop {
@@ -98,7 +104,7 @@ pub(crate) fn finish() {
     }
 }
 
-/// Says why the program ends, whatever the log's level.
+/// Writes the error that the program ends with, whatever the log's level.
 pub(crate) fn last_words(failure: &anyhow::Error) {
     let message = format!("{failure:#}");
     write_error(&message, &format!("error: {}", output::plain(&message)));

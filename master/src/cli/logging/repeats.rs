@@ -1,7 +1,7 @@
 //! A limit on how often one statement may write to the log.
 //!
-//! What befalls one partition tends to befall thousands at once. So each statement in the code may
-//! write only so many lines in an interval, and one more line then counts the rest.
+//! What happens to one partition tends to happen to thousands at once. So each logging statement in
+//! the code may write only so many lines in an interval, and one more line then counts the rest.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -15,7 +15,8 @@ use tracing_subscriber::layer::Context;
 
 const LINES_PER_INTERVAL: u64 = 20;
 
-/// What each statement has had to say in this interval.
+/// A `tracing` layer that counts each statement's lines in this interval, and drops those over the
+/// limit.
 #[derive(Default)]
 pub(super) struct Repeats(Mutex<HashMap<Identifier, Repeat>>);
 
@@ -27,7 +28,7 @@ struct Repeat {
 }
 
 impl Repeats {
-    /// Ends an interval.
+    /// Ends an interval: logs how many lines each statement had left out, and resets the counts.
     pub(super) fn summarise(&self) {
         let repeats = std::mem::take(&mut *self.0.lock());
         for Repeat { level, lines, example } in repeats.into_values() {

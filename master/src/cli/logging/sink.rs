@@ -1,7 +1,7 @@
-//! A node's standard error, which nobody may be reading.
+//! Writes a node's log to standard error, which may have no reader.
 //!
-//! A write to a full pipe blocks, and a node must not stop with it. So lines wait in a bounded queue
-//! for a thread of their own, and are dropped and counted once it is full.
+//! A write to a full pipe blocks, and a node must not stall on that. So lines wait in a bounded
+//! queue for a thread of their own, and are dropped and counted once the queue is full.
 
 use std::io::{self, Write};
 use std::sync::atomic::AtomicBool;
@@ -19,11 +19,13 @@ const DRAIN_TIME: Duration = Duration::from_secs(1);
 /// How long a line that skips the queue may take.
 const URGENT_TIME: Duration = Duration::from_secs(3);
 
+/// The handle of the log's queue and its writer thread.
 pub(super) struct Sink {
     dropped: ErrorCounter,
-    /// Dropping it drains the queue.
+    /// The guard of the writer thread. Dropping it drains the queue.
     writer_thread: Mutex<Option<WorkerGuard>>,
-    /// An urgent line has timed out and is still being written, so another would only wait too.
+    /// Set while an urgent line has timed out and is still being written. Further urgent lines are
+    /// then skipped, since they would only wait too.
     is_blocked: AtomicBool,
 }
 
@@ -44,9 +46,10 @@ impl Sink {
         self.dropped.dropped_lines() as u64
     }
 
-    /// Writes what is queued, and takes no more.
+    /// Writes what is queued, waiting at most [`DRAIN_TIME`], and takes no more lines.
     pub(super) fn close(&self) {
-        // The guard complains on standard output if the queue is full, and that may block as well.
+        // The guard is dropped on another thread. If the queue is full it complains on standard
+        // output, and that may block as well.
         let guard = self.writer_thread.lock().take();
         ends_within(DRAIN_TIME, move || drop(guard));
     }
@@ -63,7 +66,7 @@ impl Sink {
     }
 }
 
-/// Runs `work` on a thread of its own, and stops waiting for it after `time`.
+/// Runs `work` on a thread of its own, and waits for at most `time`. Returns whether it ended by then.
 fn ends_within(time: Duration, work: impl FnOnce() + Send + 'static) -> bool {
     let (done, ended) = mpsc::channel();
     let spawned = thread::Builder::new().spawn(move || {

@@ -1,4 +1,7 @@
-//! The commands that work on the data folder of a stopped node.
+//! The commands that work on the data folder of a stopped node: `recover` and `wal`.
+//!
+//! Both open the node's log as the library's [`StoppedNode`], and use neither the store nor the
+//! network. Only `recover` changes the log.
 
 mod recover;
 mod wal;

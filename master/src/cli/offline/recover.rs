@@ -1,4 +1,8 @@
-//! `master recover`. The node finishes the work when it [starts](crate::control::reconcile).
+//! `master recover`: gives up lost nodes, so that partitions which have no quorum without them can
+//! go on.
+//!
+//! It changes only this node's log. The node updates the metadata when it next starts, in
+//! `control/reconcile/losses.rs`.
 
 use std::collections::BTreeSet;
 
@@ -30,7 +34,7 @@ pub(crate) struct Recover {
 impl Recover {
     pub(crate) fn run(self) -> Result<()> {
         let node = self.folder.open()?;
-        let (lost, survivors) = self.sort_nodes(&node)?;
+        let (lost, survivors) = self.lost_and_survivors(&node)?;
         let stranded = if self.dry_run { node.stranded_by(&lost) } else { node.recover(&lost) };
         let (own, lost) = (number_of(node.node_id()), self.lost.iter().unique().join(", "));
         let stranded = stranded.with_context(|| format!("node {own} cannot be recovered"))?;
@@ -59,8 +63,12 @@ impl Recover {
         })
     }
 
-    /// The Raft ids that the lost nodes have had in the partitions here, and the other nodes there.
-    fn sort_nodes(&self, node: &StoppedNode) -> Result<(Vec<NodeId>, BTreeSet<NodeNumber>)> {
+    /// Splits the nodes that this folder knows into the lost and the survivors. The lost are given
+    /// by Raft id, since one node number may have had several incarnations in the partitions here.
+    fn lost_and_survivors(
+        &self,
+        node: &StoppedNode,
+    ) -> Result<(Vec<NodeId>, BTreeSet<NodeNumber>)> {
         let own = number_of(node.node_id());
         ensure!(
             !self.lost.contains(&own),
@@ -85,7 +93,7 @@ impl Recover {
     }
 }
 
-/// Such as `1-4, 7`.
+/// Formats sorted ids with consecutive ones joined, such as `1-4, 7`.
 fn runs(ids: &[PartitionId]) -> String {
     let runs = ids.chunk_by(|one, next| one.0 + 1 == next.0).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),

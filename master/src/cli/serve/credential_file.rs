@@ -1,7 +1,7 @@
-//! One file of secrets, tokens or PEM: what is in use from it, and what it holds now.
+//! Tracks one file of secrets, tokens or PEM: the text that is in use, and the text that the file holds.
 //!
-//! The file is read whole at each look, by its path. That notices every way of changing it, a swap of
-//! symbolic links as Kubernetes makes included, and depends on no timestamp.
+//! Each *look* reads the whole file again by its path. That notices every way of changing the file,
+//! including the swap of symbolic links that Kubernetes makes, and depends on no timestamp.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -17,16 +17,18 @@ use crate::base::tls::Validity;
 /// A file's text, or why it cannot be read.
 type Contents = Result<String, String>;
 
-/// It has no `Debug`, so that its text cannot reach a log. Its methods block on the disk.
+/// A credential file that may be replaced while the node runs. The type has no `Debug`, so that its
+/// text cannot reach a log. Its methods block on the disk.
 pub(super) struct CredentialFile {
-    /// Without its dashes in front.
+    /// The flag that names the file, without its dashes in front.
     flag: &'static str,
     path: PathBuf,
-    /// A pipe can be read only once.
+    /// Whether the file is worth reading again. A pipe is not, since it can be read only once.
     can_change: bool,
     in_use: String,
     last_read: Contents,
-    /// The last contents that two looks in a row have found. A half-written file never gets here.
+    /// The last contents that two looks in a row have found. This keeps out a file that one look
+    /// caught half written.
     settled: Contents,
     /// Whether the log has said why `settled` is not in use.
     is_reported: bool,
@@ -71,16 +73,18 @@ impl CredentialFile {
         }
     }
 
-    /// The text that waits to be [accepted](Self::accept) or [rejected](Self::reject), if any.
+    /// Returns the changed text that waits to be [accepted](Self::accept) or
+    /// [rejected](Self::reject), if any.
     pub(super) fn change(&self) -> Option<&str> {
         self.settled.as_deref().ok().filter(|text| *text != self.in_use)
     }
 
-    /// What would be in use if the change were accepted.
+    /// Returns the text that would be in use if any change were accepted.
     pub(super) fn newest(&self) -> &str {
         self.change().unwrap_or(&self.in_use)
     }
 
+    /// Puts the changed text, if any, in use.
     pub(super) fn accept(&mut self) {
         if let Some(text) = self.change() {
             self.in_use = text.to_owned();
@@ -89,7 +93,8 @@ impl CredentialFile {
         }
     }
 
-    /// Keeps what is in use. It does nothing if the file holds just that.
+    /// Keeps the text that is in use, marks the file as broken, and logs `cause` once for each
+    /// change. It does nothing if the file holds the text in use.
     pub(super) fn reject(&mut self, cause: &str) {
         if self.settled.as_ref() == Ok(&self.in_use) {
             return;
@@ -101,7 +106,7 @@ impl CredentialFile {
         self.set_broken(true);
     }
 
-    /// For a file whose text in use is a certificate chain.
+    /// Sets the metric for the certificate's expiry. The text in use must be a certificate chain.
     pub(super) fn publish_expiry(&self) {
         if let Ok(Validity { not_after, .. }) = Validity::of(&self.in_use) {
             gauge!("master_certificate_expiry_timestamp_seconds", "file" => self.flag)
@@ -114,6 +119,7 @@ impl CredentialFile {
     }
 }
 
+/// Fails unless reading `path` again would show a new version of the file.
 fn check_replaceable(path: &Path) -> Result<()> {
     let metadata = fs::metadata(path)?;
     ensure!(metadata.is_file(), "it is not a regular file");

@@ -1,8 +1,8 @@
 //! Reads a node's [`Keys`] from their files, at its start and whenever a file changes.
 //!
-//! At the start a file that cannot work is an error. Later it is reported, what it held before stays
-//! in use, and it is tried again at each look. So a certificate and its key may be replaced in either
-//! order, and take effect together.
+//! At the start, a file that cannot be used is an error. Later such a file is only reported: what
+//! it held before stays in use, and it is tried again at each look. So a certificate and its key
+//! may be replaced in either order, and take effect together.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -20,12 +20,13 @@ use crate::base::tls::{self, Validity};
 use crate::cli::arguments::ServeOptions;
 use crate::node::peers::Signer;
 
-/// A change is in use within two of these.
+/// How often the files are read. A change is in use within two intervals.
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// A certificate chain and its key.
 type Pair = [CredentialFile; 2];
 
+/// All of a node's credential files, and the [`Keys`] that they feed.
 pub(super) struct KeyFiles {
     secrets: Option<CredentialFile>,
     tokens: Option<CredentialFile>,
@@ -104,8 +105,8 @@ impl KeyFiles {
         self.reload_https();
     }
 
-    /// The authorities and the certificate are tried together, and then each without the other, so
-    /// that a mistake in one does not hold the other back.
+    /// Applies changes to the peers' authorities and to this node's peer certificate. They are tried
+    /// together, and then each without the other, so that a mistake in one does not hold the other back.
     fn reload_peer_certificates(&mut self, keys: &mut PeerKeys) {
         let (Some(authorities), pair) = (&mut self.peer_authorities, &mut self.peer_certificate)
         else {
@@ -139,6 +140,8 @@ impl KeyFiles {
         }
     }
 
+    /// Applies a change to the HTTPS certificate, unless it would replace a valid one by one that
+    /// is not.
     fn reload_https(&mut self) {
         let (Some(pair), Some(in_use)) = (&mut self.https, &self.keys.https) else { return };
         let [chain, key] = &*pair;
@@ -166,7 +169,8 @@ fn is_valid_now(chain: &str) -> bool {
     Validity::of(chain).is_ok_and(Validity::includes_now)
 }
 
-/// Neither is an error: the clients' clocks may be the right ones, and most clients take such a mark.
+/// Warns of an HTTPS certificate that is out of date, or is marked as an authority's. Neither is an
+/// error: the clients' clocks may be the right ones, and most clients accept that mark.
 fn warn_about_https(chain: &str) {
     if !is_valid_now(chain) {
         warn!("clients may refuse --tls-cert: {OUT_OF_DATE}");

@@ -8,8 +8,9 @@ use tracing::error;
 
 use crate::node::peers::{PeerClient, Signer};
 
-/// Each part follows the [files](super::key_files::KeyFiles) by itself, so whoever holds one need not
-/// be rebuilt. It has no `Debug`, so that it cannot reach a log.
+/// A node's credentials. Each field is updated in place when the
+/// [files](super::key_files::KeyFiles) change, so whoever holds one need not be rebuilt. The type
+/// has no `Debug`, so that it cannot reach a log.
 #[derive(Clone)]
 pub(super) struct Keys {
     pub(super) peer: watch::Sender<PeerKeys>,
@@ -18,14 +19,15 @@ pub(super) struct Keys {
     pub(super) signer: Signer,
 }
 
-/// What the links between nodes are secured with.
+/// The credentials that secure the links between nodes.
 #[derive(Clone, PartialEq)]
 pub(super) struct PeerKeys {
     pub(super) secrets: Vec<String>,
-    /// A peer with a certificate must hold one too, since its authority may serve others.
+    /// The operator tokens. A peer with a certificate must hold a token too, since its authority
+    /// may also issue certificates outside the cluster.
     pub(super) tokens: Vec<String>,
     pub(super) authorities: Option<String>,
-    /// A chain and its key.
+    /// This node's certificate chain and its key, in PEM.
     pub(super) certificate: Option<[String; 2]>,
 }
 
@@ -38,7 +40,8 @@ impl PeerKeys {
         certificate.into_iter().fold(config, |config, [chain, key]| config.certificate(chain, key))
     }
 
-    /// A configuration that holds these keys and nothing else of the node's.
+    /// Builds a library configuration that holds these keys and none of the node's other settings,
+    /// for checking or reloading them.
     pub(super) fn alone(&self) -> Config {
         self.add_to(Config::new(1, ([127, 0, 0, 1], 0), ""))
     }
@@ -59,10 +62,10 @@ impl Keys {
         PeerClient::new(self.signer.clone(), self.https.is_some())
     }
 
-    /// Passes each change on to `server`, until the result is dropped.
+    /// Passes each change of the peer keys on to `server`, until the returned task is dropped.
     pub(super) fn supply(&self, server: RaftServer) -> JoinSet<()> {
         let mut keys = self.peer.subscribe();
-        // They may have changed while the server was starting.
+        // The keys may have changed while the server was starting, so they are passed on once at first.
         keys.mark_changed();
         JoinSet::from_iter([async move {
             while keys.changed().await.is_ok() {

@@ -1,7 +1,17 @@
-//! `master serve`: one node, from its flags to its exit code.
+//! `master serve`: runs one node, from its flags to its exit code.
 //!
-//! It answers HTTP from the start. While it is in no cluster, before it has a seat or after it has
-//! been removed, it stays up in a lobby that says why.
+//! [`run`] takes these steps:
+//!
+//! 1. [`Setup`] checks the flags, reads the credentials (`key_files.rs`, `keys.rs`) and binds the
+//!    port (`socket.rs`).
+//! 2. [`Lifecycle`] opens the data folder, and the HTTP server starts.
+//! 3. If the folder is empty, a [`Joiner`] gets the node its identity.
+//! 4. The library starts, then the [`RunningNode`], and the HTTP server gets the full routes.
+//! 5. On a signal, requests in flight get a moment to finish, and the library hands over the node's
+//!    leaderships. If the node's data turns out not to be trustworthy, `rebuilding.rs` restarts it.
+//!
+//! The node answers HTTP from step 2 on. While it is in no cluster, before it has joined or after
+//! it has been removed, it stays up and answers with a [`JoinStatus`] that says why.
 
 mod credential_file;
 mod key_files;
@@ -36,8 +46,10 @@ use setup::Setup;
 
 /// How long requests in flight get to finish. With `HANDOVER_TIME` it keeps a stop within 10 s.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
+/// How long the library gets to hand over its leaderships and shut down.
 const HANDOVER_TIME: Duration = Duration::from_secs(7);
 
+/// Runs a node until it is asked to stop, or fails.
 pub(crate) async fn run(options: ServeOptions) -> Result<()> {
     let (signal, stop_with_stdin) = (signals::stop_signal()?, options.stop_with_stdin);
     let stop = async {
@@ -77,7 +89,7 @@ pub(crate) async fn run(options: ServeOptions) -> Result<()> {
     lifecycle.shut_down().await
 }
 
-/// A node through its stages: applying, serving and retired.
+/// Takes a node through its stages: joining, serving and retired.
 struct Lifecycle {
     setup: Setup,
     folder: DataFolder,
@@ -85,11 +97,14 @@ struct Lifecycle {
     http_policy: HttpPolicy,
     telemetry: Telemetry,
     join_status: watch::Sender<JoinStatus>,
+    /// The router that the HTTP server uses. It is replaced as the node changes stage.
     routes: watch::Sender<Router>,
+    /// The library's server, from its start until it is shut down.
     server: Option<RaftServer>,
 }
 
 impl Lifecycle {
+    /// Opens the data folder, checks that it is this cluster's, and sets the routes of a joining node.
     fn begin(setup: Setup, telemetry: Telemetry) -> Result<Self> {
         let ServeOptions { data_dir, store_dir, cluster_name, .. } = &setup.options;
         let folder =
@@ -117,6 +132,8 @@ impl Lifecycle {
         })
     }
 
+    /// Serves for as long as the node has a place in its cluster. After that the node shuts the library
+    /// down, and stays up only to say why. It returns only with an error, which may ask for a restart.
     async fn run(&mut self) -> Result<Infallible> {
         let reason = match block_in_place(|| self.folder.fork())? {
             Some(reason) => reason,
@@ -131,7 +148,7 @@ impl Lifecycle {
         std::future::pending().await
     }
 
-    /// Serves until the node has no place in its cluster any more, and says why it has none.
+    /// Serves until the node has no place in its cluster any more, and returns the reason.
     async fn serve_until_out(&mut self) -> Result<String> {
         if !self.folder.is_retired() {
             let Err(failure) = self.serve().await;
@@ -151,6 +168,7 @@ impl Lifecycle {
         ))
     }
 
+    /// Joins if need be, starts the library and the node, and runs them until something ends the node.
     async fn serve(&mut self) -> Result<Infallible> {
         while let Some(obstacle) = block_in_place(|| disk_reserve::obstacle(&self.settings)) {
             self.join_status.send_replace(JoinStatus::waiting(obstacle));
@@ -162,7 +180,7 @@ impl Lifecycle {
             return self.replace_itself(&identity).await;
         }
         self.settings.refills = self.copy_contradicted();
-        // A rebuild restarts the node, so this is counted from the disk.
+        // The count comes from the disk, since a rebuild restarts the node and would reset a counter.
         metrics::counter!("master_set_aside_total").absolute(self.folder.set_aside_count() as u64);
         let server = match RaftServer::start(config).await {
             Err(cause @ StartError::RolledBack(_)) => {
@@ -181,6 +199,8 @@ impl Lifecycle {
         Err(node.run().await)
     }
 
+    /// Returns the identity in the data folder. An empty folder first joins or founds a cluster,
+    /// and records the identity that it gets.
     async fn identity(&mut self) -> Result<NodeIdentity> {
         if let Some(identity) = self.folder.identity() {
             return Ok(identity.clone());

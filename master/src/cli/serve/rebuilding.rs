@@ -1,8 +1,8 @@
 //! How a node rebuilds itself once the library has found that its history cannot be trusted.
 //!
-//! A node on an older copy of its folder is replaced whole, like one that has lost its disk. A
-//! replica that a leader has contradicted is emptied and filled again. Either way the old data is
-//! set aside first, and that needs the folder at rest, so the node starts over to do it.
+//! A node that runs on an older copy of its folder is replaced whole, like one that has lost its disk. A
+//! replica that a leader has contradicted is emptied and filled again. Either way the old data is set
+//! aside first. Nothing may write to the folder meanwhile, so the node restarts to do it.
 
 use std::convert::Infallible;
 
@@ -20,7 +20,8 @@ use crate::node::peers::{JoinRequest, NodeIdentity};
 use crate::state::metadata::METADATA_PARTITION;
 
 impl Lifecycle {
-    /// The restart that begins a rebuild, if the node has ended because it needs one.
+    /// If the node has ended because it needs a rebuild, shuts it down and returns the [`Restart`]
+    /// that begins the rebuild.
     pub(super) async fn restart_to_rebuild(&mut self) -> Option<anyhow::Error> {
         let server = self.server.as_ref()?;
         let restart = if let Some(Error::RolledBack(_)) = server.status().stopped {
@@ -34,15 +35,16 @@ impl Lifecycle {
         } else {
             return None;
         };
-        // The next start goes by what the library has stored, so that gets the time to be synced.
+        // The next start acts on what the library has stored, so the library gets time to sync it.
         if let Err(error) = self.shut_down().await {
             warn!("{error:#}");
         }
         Some(restart.into())
     }
 
-    /// Why the node must wait for its operator. To exit would only have a supervisor start it again,
-    /// and each start would fill the disk with another try at the copy.
+    /// Returns the reason why the node must wait for its operator, if it must. The node does not
+    /// exit, since a supervisor would start it again, and each start would fill the disk with
+    /// another try at the copy.
     pub(super) fn cannot_rebuild(&self) -> Option<String> {
         let contradicted = self.server.as_ref()?.contradicted_partitions();
         (self.settings.refills.has_failed && contradicted.contains(&METADATA_PARTITION)).then(|| {
@@ -52,7 +54,8 @@ impl Lifecycle {
         })
     }
 
-    /// Asks the cluster for a new life in place of `former`, sets the old data aside, and restarts.
+    /// Asks the cluster for a new incarnation in place of `former`, sets the old data aside, and
+    /// restarts.
     pub(super) async fn replace_itself(&mut self, former: &NodeIdentity) -> Result<Infallible> {
         let ticket = block_in_place(|| self.folder.successor())?;
         let replaces = Some(former.id);
@@ -77,7 +80,8 @@ impl Lifecycle {
         Err(Restart("it begins a new life, which its peers will fill").into())
     }
 
-    /// Copies the data folder if the last run asked for that, and returns what may then be refilled.
+    /// Copies the data folder if the last run asked for that. Returns the replicas that may then be
+    /// refilled.
     pub(super) fn copy_contradicted(&self) -> Refills {
         match block_in_place(|| self.folder.copy_if_requested()) {
             Ok(None) => Refills::default(),

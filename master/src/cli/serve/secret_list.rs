@@ -1,7 +1,7 @@
-//! The contents of `--secret-file` and `--token-file`: one entry a line.
+//! Parses `--secret-file` and `--token-file`, which have one entry a line.
 //!
-//! Every entry is accepted from peers or clients, so a line that anyone could guess must not pass for
-//! one. No message quotes a line, since it may be a secret all the same.
+//! Every entry is accepted from peers or clients, so a line that anyone could guess must not pass
+//! for an entry. No message quotes a line, since even a refused line may be a secret.
 
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
@@ -9,7 +9,7 @@ use tracing::warn;
 use crate::base::text_file;
 
 const MIN_BYTES: usize = 16;
-/// How other formats start a comment.
+/// How other formats start a comment. Such a line is refused, or it would become a guessable entry.
 const FOREIGN_COMMENTS: [&str; 4] = ["// ", "/* ", "; ", "-- "];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,7 +18,7 @@ pub(super) enum Kind {
     Token,
 }
 
-/// At least one entry, in the file's order.
+/// Returns the entries in the file's order. It fails if there is none, or if any line is unfit.
 pub(super) fn parse(kind: Kind, text: &str) -> Result<Vec<String>> {
     let name = match kind {
         Kind::Secret => "secret",

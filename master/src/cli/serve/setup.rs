@@ -1,5 +1,6 @@
-//! Checks a node's flags and binds its port. It comes before the data folder is touched, so a start
-//! that is refused here changes nothing.
+//! Checks a node's flags, binds its port, and derives the configuration of each layer from the flags.
+//!
+//! The checks come before the data folder is touched, so a start that they refuse changes nothing.
 
 use std::net::{SocketAddr, UdpSocket};
 
@@ -25,6 +26,7 @@ use crate::state::metadata::first_incarnation;
 
 const MAX_CLUSTER_NAME_BYTES: usize = 64;
 
+/// A node's checked flags, with its credentials and the address that it is bound to.
 pub(super) struct Setup {
     pub(super) options: ServeOptions,
     pub(super) number: NodeNumber,
@@ -35,6 +37,7 @@ pub(super) struct Setup {
 }
 
 impl Setup {
+    /// Checks the flags, reads the credentials and starts to follow their files, and binds the TCP port.
     pub(super) async fn prepare(options: ServeOptions) -> Result<(Self, TcpListener)> {
         let (number, listen) = (NodeNumber::try_from(options.id)?, options.listen.clone());
         ensure!(
@@ -63,7 +66,8 @@ impl Setup {
         let tcp =
             socket::listen(address).with_context(|| format!("cannot listen on TCP {address}"))?;
         let bound = tcp.local_addr()?;
-        // The library binds it for good, but only once the node has a seat.
+        // This only tests that the UDP port is free. The library binds it for good, but not until
+        // the node has an identity.
         UdpSocket::bind(bound).with_context(|| format!("cannot listen on UDP {bound}"))?;
         let listener = socket::address_of_listener(&listen, bound)
             .context("--listen gives no address for other nodes")?;
@@ -76,6 +80,7 @@ impl Setup {
         Ok((setup, tcp))
     }
 
+    /// Builds the library's configuration.
     pub(super) fn config(&self, id: NodeId) -> Config {
         let options = &self.options;
         let config = Config::new(id, self.bound, DataFolder::log_folder(&options.data_dir))
@@ -88,6 +93,7 @@ impl Setup {
         if options.insecure { config.insecure() } else { config }
     }
 
+    /// Builds the settings that the layers below work from, the advertised address among them.
     pub(super) fn settings(&self, folder: &DataFolder) -> Settings {
         let options = &self.options;
         let founders = options.peers.iter().flat_map(|peers| peers.nodes());
@@ -103,7 +109,8 @@ impl Setup {
         }
         let others =
             founders.filter(|(number, _)| *number != self.number).map(|(_, address)| address);
-        // A node that listens somewhere new has moved, whatever its first flags still say.
+        // The node keeps its first address, which may have come from `--peers`, only while `--listen` is
+        // unchanged. A node that listens somewhere new has moved, whatever `--peers` still says.
         let as_before = match folder.identity() {
             Some(_) => folder.first_address(&self.listener),
             None => options.peers.as_ref().and_then(|peers| peers.address_of(self.number)),
@@ -122,7 +129,8 @@ impl Setup {
         }
     }
 
-    /// The seat that the node takes if it founds a cluster. With `--join` it never does.
+    /// Returns the identity that the node takes if it founds a cluster. With `--join` it never
+    /// founds one.
     pub(super) fn founder_identity(&self, own: &Address) -> Option<NodeIdentity> {
         let alone = [(self.number, own.clone())];
         let founders = self.options.peers.as_ref().map_or(&alone[..], |peers| peers.nodes());

@@ -10,7 +10,8 @@ use tokio::net::{TcpListener, TcpSocket};
 
 const BACKLOG: u32 = 1024;
 
-/// `[::]` means every address of the machine: IPv4 too, and IPv4 alone where the kernel has no IPv6.
+/// Binds a TCP listener. `[::]` means every address of the machine: IPv4 too, and IPv4 alone where
+/// the kernel has no IPv6.
 pub(super) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4()?,
@@ -33,7 +34,8 @@ pub(super) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-/// Where others reach a node that was told to listen on `given`, and is bound to `bound`.
+/// Returns the address at which others reach a node that was told to listen on `given`, and is
+/// bound to `bound`. A wildcard is replaced by the host's name.
 pub(super) fn address_of_listener(given: &str, bound: SocketAddr) -> Result<Address, BadAddress> {
     let system = rustix::system::uname();
     let host = match given.rsplit_once(':') {

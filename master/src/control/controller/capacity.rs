@@ -7,6 +7,8 @@ use crate::node::Metadata;
 use crate::service::admin::Failure;
 use crate::state::metadata::{Change, View, VolumeLimits};
 
+/// The task that compares each volume's reported size with its capacity. It acts only on a complete
+/// summary of the nodes' reports.
 pub(super) struct Quotas;
 
 impl Task for Quotas {

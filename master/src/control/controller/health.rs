@@ -12,14 +12,16 @@ use crate::service::admin::Failure;
 use crate::state::metadata::{Change, Gauges, NodeRecord, REPORT_INTERVAL, View};
 use crate::state::planner::Health;
 
-/// A disk with less free than this gets no more replicas, until it has twice as much.
+/// A node with less free disk space than this gets no more replicas, until it has twice as much.
 const MIN_FREE_BYTES: u64 = 256 << 20;
 
+/// The task that judges each node's health, by how long it has been silent and by its reports.
 pub(super) struct Watch {
     server: RaftServer,
     election_timeout: Duration,
     repair_after: Duration,
-    /// When each node that has never been heard here was first missed.
+    /// For each node that this node has never heard, when the task first noticed that. Its silence
+    /// is counted from then.
     missed_since: HashMap<NodeId, Instant>,
 }
 
@@ -34,7 +36,8 @@ impl Watch {
         }
     }
 
-    /// A node is up again only once it reports, by when it has reopened its replicas.
+    /// Returns a node's record with its health and its disk's state brought up to date. A node
+    /// counts as up again only once it reports, because by then it has reopened its replicas.
     fn assess(&self, known: &NodeRecord, silence: Duration, report: Option<&Gauges>) -> NodeRecord {
         let health = match known.health {
             _ if silence >= self.repair_after.max(self.election_timeout) => Health::Lost,
@@ -64,7 +67,8 @@ impl Task for Watch {
             let silence = silences.get(&known.id).copied().unwrap_or_else(|| {
                 self.missed_since.entry(known.id).or_insert_with(Instant::now).elapsed()
             });
-            // A report from before the silence says nothing of the node that has come back.
+            // Only a recent report counts. One from before a node fell silent says nothing about
+            // the node that has come back.
             let report =
                 summary.nodes.get(&known.number()).filter(|(_, age)| *age < REPORT_INTERVAL);
             let report =
@@ -90,6 +94,7 @@ impl Task for Watch {
     }
 }
 
+/// Logs a node's changed state.
 fn announce(record: &NodeRecord) {
     let node = record.number().get();
     match record.health {

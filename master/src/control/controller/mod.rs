@@ -1,8 +1,18 @@
-//! What the leader of the metadata group does to keep the cluster right.
+//! The controller: the tasks by which the metadata group's leader decides what the cluster should be.
 //!
-//! It only writes the metadata, and the nodes [reconcile](crate::control::reconcile) themselves with that. It
-//! keeps nothing that the next leader would miss. Its view may be behind, or it may no longer lead:
-//! then its commands are refused for their revisions.
+//! Every node runs these tasks, but they act only while it leads. In each round a task looks at the
+//! metadata, and commits a change if one is due:
+//!
+//! - `health.rs` marks nodes as up, down, lost or full, from their silence and their reports.
+//! - `placement.rs` runs the planner on those marks, and commits its moves.
+//! - `voters.rs` adjusts the metadata group's own members and voters.
+//! - `capacity.rs` marks volumes as full.
+//!
+//! The controller changes only the metadata group. Each node then
+//! [reconciles](crate::control::reconcile) its own replicas with the metadata. The controller keeps
+//! no state that the next leader would miss. Its view may be behind, or it may have lost the
+//! leadership. That is safe because a change names the revisions that it was decided on, and is
+//! refused if they are out of date.
 
 mod capacity;
 mod health;
@@ -22,8 +32,10 @@ use crate::node::{Metadata, Node};
 use crate::service::admin::Failure;
 use crate::state::metadata::{Change, View};
 
+/// The pause between two rounds of a task.
 const INTERVAL: Duration = Duration::from_millis(250);
 
+/// One of the controller's duties. A round that fails is simply followed by the next.
 trait Task: Send + 'static {
     fn run_once(
         &mut self,
@@ -32,7 +44,7 @@ trait Task: Send + 'static {
     ) -> impl Future<Output = Result<(), Failure>> + Send;
 }
 
-/// Each duty runs by itself, so that one which waits delays no other.
+/// Spawns the controller's tasks. Each runs by itself, so that one which waits delays no other.
 pub(super) fn start(node: &Node, tasks: &mut Tasks) {
     let metadata = || node.metadata.clone();
     tasks.spawn(while_leading(metadata(), health::Watch::new(node)));
@@ -41,6 +53,7 @@ pub(super) fn start(node: &Node, tasks: &mut Tasks) {
     tasks.spawn(while_leading(metadata(), capacity::Quotas));
 }
 
+/// Runs `task` in rounds, whenever this node leads the metadata group of a founded cluster.
 async fn while_leading(metadata: Metadata, mut task: impl Task) -> Result<Infallible> {
     loop {
         sleep(INTERVAL).await;
@@ -54,11 +67,12 @@ async fn while_leading(metadata: Metadata, mut task: impl Task) -> Result<Infall
     }
 }
 
+/// Submits a change once. A refusal is not retried, since the next round decides on a fresh view.
 async fn commit(metadata: &Metadata, change: &Change) -> Result<(), Failure> {
     Ok(metadata.change(change, Deadline::standard()).await??)
 }
 
-/// For a look at the nodes' reports, which does not wait for those that are missing.
+/// A short deadline for reading the nodes' reports, so that a round does not wait long for missing ones.
 fn brief() -> Deadline {
     Deadline::after(INTERVAL)
 }

@@ -12,6 +12,7 @@ use crate::state::metadata::{
 };
 use crate::state::planner::{self, Health, Move, Pace};
 
+/// The limits within which the planner works.
 const PACE: Pace = Pace {
     moves_per_node: 64,
     moves: 1024,
@@ -20,9 +21,11 @@ const PACE: Pace = Pace {
     balance: true,
 };
 
+/// The task that runs the planner and commits its moves.
 #[derive(Default)]
 pub(super) struct Planning {
-    /// The last view that called for no move. A plan depends on nothing else.
+    /// The revision of the last view that called for no move. A plan depends on nothing but the
+    /// view, so the planner need not run again until the revision changes.
     settled_at: Revision,
 }
 
@@ -43,8 +46,10 @@ impl Task for Planning {
     }
 }
 
+/// Runs the planner, and turns each of its moves into an order for the partition's current revision.
 fn orders(view: &View) -> Vec<Order> {
-    // While a node is down, as in a rolling restart, there is no telling what balance will be.
+    // Balancing pauses while a node is down, as in a rolling restart, since there is no telling
+    // which nodes the replicas should be balanced over.
     let is_calm = view.members().all(|node| node.info().health != Health::Down);
     let pace = Pace { balance: is_calm && !view.is_frozen(), ..PACE };
     let moves =
@@ -57,6 +62,7 @@ fn orders(view: &View) -> Vec<Order> {
     moves.into_iter().filter_map(order).collect()
 }
 
+/// Marks each leaving node as removed once it holds no replica and no vote in the metadata group.
 async fn remove_drained(metadata: &Metadata, view: &View) -> Result<(), Failure> {
     let voters = metadata.voters();
     let is_drained = |record: &&NodeRecord| {

@@ -1,4 +1,5 @@
-//! Keeps every node a member of the metadata group, and the right ones its voters.
+//! Keeps every node a member of the metadata group, and makes the nodes that the planner chooses
+//! its voters. The other nodes are passive members.
 
 use itertools::Itertools;
 use raftstore::{MemberChange, MemberType, NodeId};
@@ -11,6 +12,7 @@ use crate::service::admin::Failure;
 use crate::state::metadata::{NodeRecord, Stage, View, are_same_nodes, numbers};
 use crate::state::planner::{self, Vote};
 
+/// The task that changes the metadata group's membership.
 pub(super) struct Voters;
 
 impl Task for Voters {
@@ -18,7 +20,8 @@ impl Task for Voters {
         if changes(metadata, view).is_empty() {
             return Ok(());
         }
-        // A membership carries no revision, so it is decided on the current view.
+        // A membership change carries no revision, so nothing would refuse one that was decided on
+        // a stale view. It is therefore decided again, on the current view.
         let view = metadata.current_view(Deadline::standard()).await?;
         let before = metadata.voters();
         metadata.partition().change_member(&changes(metadata, &view)).await?;
@@ -30,7 +33,8 @@ impl Task for Voters {
     }
 }
 
-/// The next step. Members come and go apart from the voters, whose change may have to wait.
+/// Returns the next membership change, which is empty if none is due. Passive members are added and
+/// removed first and by themselves, because a change of voters may have to wait.
 fn changes(metadata: &Metadata, view: &View) -> Vec<MemberChange> {
     let members = metadata.partition().members().into_iter().map(|one| one.node).collect_vec();
     let voters = metadata.voters();
@@ -49,15 +53,16 @@ fn changes(metadata: &Metadata, view: &View) -> Vec<MemberChange> {
     wanted.iter().map(|&id| MemberChange::Promote(id)).chain(demoted).collect()
 }
 
-/// While one of three voters is being replaced, its seat is left vacant and the other two go on
-/// voting. Shrinking to one voter would leave each change on a single disk until the third is back.
+/// Returns the voters that the planner chooses, with one exception. While one of three voters is
+/// being replaced, its place is left vacant and the other two go on voting. Shrinking to one voter
+/// would leave each change on a single disk until the third is back.
 fn wanted_voters(view: &View, voters: &[NodeId]) -> Vec<NodeId> {
     let planned = planner::voters(&view.node_infos(), voters);
     let stays = |&id: &NodeId| {
         view.member(id).is_some_and(|it| it.stage == Stage::Member && it.vote != Vote::Never)
     };
     let staying = voters.iter().copied().filter(stays).collect_vec();
-    // The successor is expected, or has joined and is still being filled.
+    // A replacement is on its way if it is expected to join, or has joined and is still being filled.
     let is_on_its_way = |record: &NodeRecord| {
         record.stage == Stage::Expected
             || (stays(&record.id) && !view.is_up(record.id) && !voters.contains(&record.id))

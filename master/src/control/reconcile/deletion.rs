@@ -1,4 +1,5 @@
-//! Carries out the deletion of volumes on this node: their replicas, and then their data.
+//! Finishes the deletion of volumes on this node, after a pass has deleted their replicas. One task
+//! erases their data, and another reports to the metadata group.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -17,8 +18,9 @@ use crate::store::Store;
 
 const REPORT_TIME: Duration = Duration::from_secs(5);
 
-/// Runs apart from the passes, so that erasing a large volume delays no creation. It goes over all
-/// deleted ids, and so also finishes an erasure that a crash cut short.
+/// Erases the data of deleted volumes from the store. It runs apart from the passes, so that
+/// erasing a large volume delays no creation. It goes over all deleted ids each time, and so also
+/// finishes an erasure that a crash cut short.
 pub(super) async fn erase_deleted(
     store: Store,
     mut deleted: watch::Receiver<Deleted>,
@@ -33,7 +35,8 @@ pub(super) async fn erase_deleted(
     }
 }
 
-/// Tells the metadata group of the deletions that this node has carried out, which frees their names.
+/// Tells the metadata group which deleted volumes this node has stopped serving. A volume's name is
+/// not free while a node may still run its replicas.
 pub(super) async fn report_retired(
     node: NodeId,
     metadata: Metadata,

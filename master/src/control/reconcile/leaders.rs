@@ -1,9 +1,9 @@
-//! Hands each partition that this node leads to the node that should, once that one is up and has
-//! applied the partition's log. It also mends a membership that is not as placed though no move is
-//! under way.
+//! Hands each partition that this node leads to its preferred leader, once that node is up and has
+//! applied the partition's log. It also mends a membership that differs from the placement though
+//! no move is pending.
 //!
-//! It acts only on what two looks in a row have found. A node that is stopping hands its leaderships
-//! over while it still seems to be up, and must not be given them back.
+//! The task acts only on what two rounds in a row have found. A node that is stopping hands its
+//! leaderships over while it still seems to be up, and must not be given them back.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -24,9 +24,12 @@ use crate::state::metadata::{Placed, View, are_same_nodes};
 
 const CONCURRENT_FIXES: usize = 256;
 
+/// What a partition that this node leads needs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Fix {
+    /// Its members must be changed to match the placement.
     Members,
+    /// Its leadership must go to this node.
     Leader(NodeId),
 }
 
@@ -59,6 +62,8 @@ pub(super) async fn return_to_preferred(
     }
 }
 
+/// Returns the fix that a partition needs, if this node leads it and no move is pending. The preferred
+/// leader is the first node of the placement whose disk has room, or else the first of all.
 fn diagnose(server: &RaftServer, view: &View, placed: Placed) -> Option<Fix> {
     let replica = server.partition(placed.id())?;
     if !replica.is_leader() || placed.pending_move().is_some() {
@@ -76,8 +81,8 @@ fn diagnose(server: &RaftServer, view: &View, placed: Placed) -> Option<Fix> {
     (preferred != server.node_id() && view.is_up(preferred)).then_some(Fix::Leader(preferred))
 }
 
-/// Leaves out each handover to a replica that has not stored and applied the log. As leader it would
-/// answer nothing until it had. The next look finds the handover again.
+/// Removes from `fixes` each handover to a replica that has not stored and applied the log. As
+/// leader, that replica would answer nothing until it had. The next round finds the handover again.
 async fn without_early_handovers(
     server: &RaftServer,
     status: &Status,

@@ -1,4 +1,7 @@
-//! Opens, deletes and erases this node's replicas of volumes' partitions. It decides nothing.
+//! Opens, deletes and erases this node's replicas of volumes' partitions. The other files decide which.
+//!
+//! To *delete* a replica removes its log from the library. To *erase* it removes its data from the
+//! store.
 
 use std::io;
 use std::ops::Range;
@@ -22,6 +25,7 @@ use crate::store::Store;
 /// How many replicas are opened at once: enough to share their syncs, and a bound on memory.
 const BULK: usize = 4096;
 
+/// How long the opening of a replica waits for an earlier replica of the same partition to close.
 const CLOSING_TIME: Duration = Duration::from_secs(30);
 
 /// This node's replicas, apart from that of the metadata group.
@@ -34,7 +38,7 @@ pub(super) struct LocalReplicas {
 }
 
 impl LocalReplicas {
-    /// The replicas that have a log on this node, in order of id.
+    /// Lists the replicas that have a log on this node, in order of id.
     pub(super) fn stored(&self) -> impl Iterator<Item = PartitionId> + use<> {
         self.server.stored_partitions().into_iter().filter(|&id| id != METADATA_PARTITION)
     }
@@ -58,7 +62,8 @@ impl LocalReplicas {
                 .into_iter()
                 .partition(|(_, cause)| *cause == Error::Removed);
             failures.extend(failed);
-            // These were founders once, and come back as newcomers.
+            // This node founded these partitions, and was later removed from them. It must not
+            // found them again, so its replicas start blank and join.
             let removed = removed.into_iter().map(|(id, _)| id).collect();
             failures.extend(
                 self.open_bulk(view, removed, |_, placed| PartitionConfig::join(placed.id()))
@@ -73,7 +78,8 @@ impl LocalReplicas {
         Ok(failures)
     }
 
-    /// A partition that comes back as soon as it has left must wait for its last replica to close.
+    /// Opens replicas, and retries those that are busy. A partition that returns to this node just
+    /// after it has left must wait for its previous replica to close.
     async fn open_bulk(
         &self,
         view: &Arc<View>,
@@ -129,8 +135,9 @@ impl LocalReplicas {
         if doomed.is_empty() {
             return Ok(());
         }
-        // A running machine would be destroyed with a flush of its own. Stopped ones are erased together.
-        // One that fails to stop is destroyed by its deletion, which is only slower.
+        // The replicas are stopped first. Deleting a running one would destroy its state machine
+        // with a flush of its own, while stopped ones are erased together. A replica that fails to
+        // stop is destroyed by its deletion, which is only slower.
         join_all(
             doomed.iter().filter_map(|&id| self.server.partition(id)).map(|replica| replica.stop()),
         )
@@ -142,11 +149,12 @@ impl LocalReplicas {
             }
             None => info!(replicas = doomed.len(), "deleted replicas"),
         }
-        // What they had staged must reach the disk before the erasure, not after it.
+        // The writes that these replicas had staged must reach the disk before the erasure.
+        // Otherwise they would land after it, and be left behind.
         self.sync_store().await
     }
 
-    /// Drops replicas that are not running, with their data. Returns those that are gone.
+    /// Deletes replicas that are not running, and erases their data. Returns those that are gone.
     pub(super) async fn delete_and_erase(
         &self,
         doomed: Vec<PartitionId>,
@@ -155,7 +163,7 @@ impl LocalReplicas {
         let deleted =
             doomed.into_iter().zip(deletions).filter_map(|(id, done)| done.ok().map(|()| id));
         let deleted = deleted.collect_vec();
-        // What they had staged must reach the disk before the erasure, not after it.
+        // As in `delete_all`, staged writes must reach the disk before the erasure, not after it.
         self.sync_store().await?;
         let (store, ranges) = (self.store.clone(), deleted.iter().copied().map(only).collect_vec());
         spawn_blocking(move || store.erase(ranges)).await?.context("cannot erase a replica")?;
@@ -175,7 +183,8 @@ impl LocalReplicas {
     }
 }
 
-/// Only a founder starts with a membership. Any other replica starts blank, or as it was stored.
+/// Chooses how a replica starts. Only a founder of the partition starts with a membership. Any
+/// other replica starts blank, or as it was stored.
 fn initial_config(node: NodeId, placed: Placed) -> PartitionConfig {
     let founders = placed.volume.initial.founders(placed.slot);
     if !founders.contains(&node) {
@@ -184,7 +193,7 @@ fn initial_config(node: NodeId, placed: Placed) -> PartitionConfig {
     PartitionConfig::bootstrap(placed.id(), founders.iter().copied()).first_leader(founders[0])
 }
 
-/// The range that holds one partition.
+/// Returns the range of ids that holds just this partition.
 pub(super) fn only(id: PartitionId) -> Range<PartitionId> {
     id..PartitionId(id.0 + 1)
 }

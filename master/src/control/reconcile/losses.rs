@@ -1,7 +1,8 @@
-//! Tells the metadata of the nodes that `master recover` gave up while this one was stopped.
+//! Records in the metadata the nodes that `master recover` gave up while this node was stopped.
 //!
-//! The library has already dropped them from the partitions that they stranded. The planner moves
-//! only what has a quorum, so those are placed on their survivors, and grow back from there.
+//! The library has already dropped the lost nodes from the *stranded* partitions, which are those that
+//! had no quorum without them. The planner moves only partitions that have a quorum by their placement.
+//! So each stranded partition is placed on its survivors here, and the planner grows it back from there.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use crate::state::metadata::{Change, NodeList, NodeRecord, Order, Placed, View, 
 /// The most partitions that are placed in one entry.
 const BULK: usize = 4096;
 
+/// Commits changes until the metadata reflects the loss of the `lost` nodes, and then stays idle.
 pub(super) async fn write_off(
     lost: Vec<NodeId>,
     metadata: Metadata,
@@ -43,8 +45,8 @@ pub(super) async fn write_off(
     std::future::pending().await
 }
 
-/// Resolves once this node's view is one from after its last recovery. Until then it cannot tell
-/// which nodes are left, and a stranded replica must ask them all before it leads.
+/// Resolves once this node's view records its last recovery. Until then the node cannot tell which
+/// nodes are left, and a stranded replica must ask them all before it leads.
 pub(super) async fn written_off(lost: &[NodeId], metadata: &Metadata) {
     _ = metadata.staged_views().wait_for(|view| is_written_off(view, lost)).await;
 }
@@ -53,6 +55,8 @@ fn is_written_off(view: &View, lost: &[NodeId]) -> bool {
     lost.iter().all(|id| view.lost_nodes().contains(id))
 }
 
+/// Returns the next step of the write-off, or `None` when it is complete. Stranded partitions are placed
+/// first, then the lost nodes' records get a new incarnation, and last the loss itself is recorded.
 fn next_change(view: &View, lost: &[NodeId]) -> Option<Change> {
     let nodes_revision = view.nodes_revision();
     let orders = view.partitions().filter_map(|placed| salvage(placed, lost));
@@ -75,6 +79,8 @@ fn survivors(nodes: &[NodeId], lost: &[NodeId]) -> NodeList {
     nodes.iter().copied().filter(|node| !lost.contains(node)).collect()
 }
 
+/// Returns the order that places a stranded partition on its survivors. There is none if the
+/// partition still has a quorum, or has no survivor.
 fn salvage(placed: Placed, lost: &[NodeId]) -> Option<Order> {
     let lacks_quorum = |voters: &&[NodeId]| survivors(voters, lost).len() < majority(voters.len());
     if !placed.nodes().iter().any(|node| lost.contains(node))
@@ -87,6 +93,7 @@ fn salvage(placed: Placed, lost: &[NodeId]) -> Option<Order> {
     Some(Order { partition: placed.id(), revision: placed.revision(), nodes, is_pinned: false })
 }
 
+/// Logs each volume that has lost every replica of some partition.
 fn report_extinct(view: &View, lost: &[NodeId]) {
     for volume in view.volumes.values() {
         let is_extinct = |placed: &Placed| survivors(placed.involved(), lost).is_empty();

@@ -1,7 +1,19 @@
-//! Makes this node's replicas, and the partitions that it leads, agree with the metadata.
+//! The reconciler: makes this node's replicas, and the partitions that it leads, agree with the
+//! metadata.
+//!
+//! The core is the *pass* in `replicas.rs`, which runs whenever the metadata changes or a replica ends.
+//! It opens the replicas that are missing, and leaves three kinds of slower work to other tasks:
+//!
+//! - `strays.rs` drops the replicas that are placed elsewhere.
+//! - `rebuild.rs` replaces the replicas that have failed.
+//! - `deletion.rs` erases the data of deleted volumes.
+//!
+//! For the partitions that this node leads, `moves.rs` changes the members to match the placement, and
+//! `leaders.rs` hands over to the preferred leader. `losses.rs` finishes the work of `master recover`.
+//! `local.rs` has the operations that open and delete replicas in the library and the store.
 //!
 //! Every step compares what should be with what is, so a crash at any point needs no recovery of
-//! its own. Whoever leads a partition next carries its move on.
+//! its own. Whichever node leads a partition next carries its move on.
 
 mod deletion;
 mod leaders;
@@ -30,11 +42,13 @@ struct Reconciler {
     replicas: LocalReplicas,
     metadata: Metadata,
     locator: Locator,
+    /// Where each pass publishes its result.
     status: ReconcileStatus,
-    /// Held while replicas are opened or dropped, so that none is both at once.
+    /// Held while replicas are opened or dropped, so that no replica is opened and dropped at once.
     turn: Mutex<()>,
 }
 
+/// Spawns the reconciler's tasks.
 pub(super) fn start(node: &Node, status: &Status, store: Store, meters: Meters, tasks: &mut Tasks) {
     let (server, metadata) = (|| node.server.clone(), || node.metadata.clone());
     let Settings { election_timeout, ref refills, .. } = node.settings;
@@ -68,7 +82,8 @@ pub(super) fn start(node: &Node, status: &Status, store: Store, meters: Meters, 
     ));
 }
 
-/// Resolves when such an event comes, or may have been missed.
+/// Resolves when an event passes `is_awaited`, or when the subscription has lagged and may have
+/// missed one.
 async fn next_event(mut events: Events, is_awaited: fn(&Event) -> bool) {
     while let Some(event) = events.next().await {
         if is_awaited(&event) || matches!(event, Event::Lagged(_)) {

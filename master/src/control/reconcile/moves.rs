@@ -1,7 +1,8 @@
-//! Brings the members of the partitions that this node leads to where they are placed.
+//! Carries out pending moves: it changes the members of each partition that this node leads to
+//! match the placement, and then reports the *arrival* to the metadata group, which ends the move.
 //!
-//! The library does the hard part: newcomers catch up as passive members, and are swapped in jointly
-//! only when a quorum of the old and of the new has the log.
+//! The library does the hard part. Newcomers catch up as passive members, and are swapped in
+//! through a joint membership only when a quorum of the old voters and of the new has the log.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -19,9 +20,11 @@ use crate::base::deadline::Deadline;
 use crate::node::Metadata;
 use crate::state::metadata::{Arrival, Change};
 
-/// Arrivals within this time share an entry of the metadata's log.
+/// How often finished attempts are collected. The arrivals of one round share an entry of the
+/// metadata's log.
 const ROUND: Duration = Duration::from_millis(50);
 
+/// Keeps one attempt running for each moving partition that this node leads.
 pub(super) async fn carry_out(
     server: RaftServer,
     metadata: Metadata,
@@ -44,7 +47,8 @@ pub(super) async fn carry_out(
             arrivals.extend(arrival);
         }
         if !arrivals.is_empty() {
-            // If it is lost, the next attempt finds nothing left to change, and says so again.
+            // If this report is lost, the next attempt finds nothing left to change, and reports
+            // the arrival again.
             _ = metadata.change(&Change::Arrived(arrivals), Deadline::standard()).await;
         }
     }
@@ -65,12 +69,13 @@ async fn attempt(
     }
 }
 
-/// Changes the members to the current placement. Gives the arrival, if that ends a move.
+/// Changes a partition's members to match its current placement. Returns the arrival to report, if
+/// a move was pending.
 pub(super) async fn settle_members(
     metadata: &Metadata,
     replica: &dyn Partition,
 ) -> Result<Option<Arrival>, Error> {
-    // An old view could undo a later move.
+    // The view must be current, since a change decided on an old one could undo a later move.
     let view = metadata.current_view(Deadline::standard()).await?;
     let Some(placed) = view.partition(replica.id()) else {
         return Ok(None);
@@ -91,7 +96,8 @@ pub(super) async fn settle_members(
                 .iter()
                 .any(|one| one.node == stuck && one.member_type == MemberType::Passive)
         {
-            // Its replica may have been dropped under it. The next attempt gives it a new one.
+            // The newcomer may be stuck because its node has dropped the replica. Once it is
+            // removed, the next attempt adds it afresh.
             replica.change_member(&[MemberChange::Remove(stuck)]).await?;
         }
         return Err(error);

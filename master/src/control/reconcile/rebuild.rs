@@ -1,8 +1,9 @@
 //! Replaces this node's replicas that have failed, or will not open, by new ones.
 //!
-//! A failed replica may hold a vote or an entry that others count on, so it is not just emptied. Its
-//! partition first commits its removal, which takes a quorum without it; until then it stays as it
-//! is. It is then deleted, a blank one is opened in its place, and the leader adds that and fills it.
+//! A failed replica may hold a vote or an entry that others count on, so it is not just emptied.
+//! Its partition first commits its removal, which takes a quorum without it. Until then the replica
+//! stays as it is. It is then deleted, the next pass opens a blank one in its place, and the leader
+//! adds and fills that.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -23,14 +24,18 @@ use crate::node::folder::Refills;
 use crate::state::metadata::{METADATA_PARTITION, Placed};
 
 const BULK: usize = 1024;
-/// A command that no replica can apply stops them all within this time, and then none is removed.
+/// How long a failed replica is left alone. A command that no replica can apply stops them all
+/// within this time. The partition then has no quorum to remove any of them, so none is deleted.
 const GRACE: Duration = Duration::from_secs(1);
 const ASKING_TIME: Duration = Duration::from_secs(2);
-/// A replica that fails again at once is not refilled over and over.
+/// How long after a rebuild the same replica is not rebuilt again, so that one which fails at once
+/// is not refilled over and over.
 const RESPITE: Duration = Duration::from_secs(30);
-/// A node is of little use without the metadata, so it does not wait longer for a quorum.
+/// How long the removal of a failed metadata replica may take. A node is of little use without the
+/// metadata, so it then exits rather than wait for a quorum.
 const METADATA_TIME: Duration = Duration::from_secs(30);
 
+/// Rebuilds the replicas that the last pass found stopped.
 pub(super) async fn rebuild_failed(shared: Arc<Reconciler>) -> Result<Infallible> {
     let mut rebuilt: HashMap<PartitionId, Instant> = HashMap::new();
     loop {
@@ -50,8 +55,9 @@ pub(super) async fn rebuild_failed(shared: Arc<Reconciler>) -> Result<Infallible
     }
 }
 
-/// Ends the node once a leader has contradicted one of its replicas. Such a replica is not removed and
-/// deleted like other failed ones: the node restarts, sets its data aside, and has it refilled.
+/// Ends the node once a leader has contradicted one of its replicas, by disagreeing with what the
+/// replica knows to be committed. Such a replica is not removed and deleted like other failed ones.
+/// The node restarts, sets its data aside, and has the replica refilled.
 pub(super) async fn watch_for_contradictions(
     server: RaftServer,
     refills: Refills,
@@ -60,12 +66,14 @@ pub(super) async fn watch_for_contradictions(
     while server.contradicted_partitions().is_empty() || refills.has_failed {
         sleep(timeout).await;
     }
-    // One slip contradicts many replicas, each as its leader reaches it. One restart serves them all.
+    // One operator error contradicts many replicas, each when its leader reaches it. Waiting lets
+    // one restart serve them all.
     sleep(3 * timeout).await;
     Err(anyhow!("a leader has contradicted replicas on this node"))
 }
 
-/// Returns those that it has removed and deleted.
+/// Removes these failed replicas from their partitions, where a leader answers, and deletes them.
+/// Returns those that are gone.
 async fn rebuild(shared: &Reconciler, ids: &[PartitionId]) -> Result<Vec<PartitionId>> {
     let Reconciler { replicas, metadata, locator, turn, .. } = shared;
     let (view, deadline) = (metadata.view(), Deadline::after(ASKING_TIME));
@@ -79,7 +87,8 @@ async fn rebuild(shared: &Reconciler, ids: &[PartitionId]) -> Result<Vec<Partiti
         return Ok(Vec::new());
     }
 
-    // No replica starts during the turn, so the one that is removed is the one that is deleted.
+    // No replica starts while this lock is held, so the replica that is removed from its partition
+    // is the same one that is deleted.
     let _turn = turn.lock().await;
     let (stored, deadline) = (replicas.server.stored_partitions(), Deadline::after(ASKING_TIME));
     let contradicted = replicas.server.contradicted_partitions();
@@ -96,8 +105,9 @@ async fn rebuild(shared: &Reconciler, ids: &[PartitionId]) -> Result<Vec<Partiti
     replicas.delete_and_erase(removed).await
 }
 
-/// Does the same for the node's replica of the metadata group, and says how the node is to end. All
-/// else hangs on that replica, so the new one is opened by a restart.
+/// Removes and deletes this node's failed replica of the metadata group, and returns the error that
+/// the node is to end with. Everything else depends on that replica, so the new one is opened by a
+/// restart: the error is a [`Restart`] if the replica is gone, and a plain failure if not.
 pub(crate) async fn rebuild_metadata(server: &RaftServer, cause: Error) -> anyhow::Error {
     let failure = anyhow!("the metadata group has stopped on this node: {cause}");
     let others = server.status().peers.into_iter().map(|peer| peer.node).collect_vec();
@@ -115,7 +125,7 @@ pub(crate) async fn rebuild_metadata(server: &RaftServer, cause: Error) -> anyho
     failure
 }
 
-/// Whether the partition has committed a membership without `node` by the deadline.
+/// Asks the partition to remove `node`. Returns whether that was committed by the deadline.
 async fn resign(partition: &dyn Partition, node: NodeId, deadline: Deadline) -> bool {
     deadline.retry(|| partition.change_member(&[MemberChange::Remove(node)])).await.is_ok()
 }

@@ -1,7 +1,8 @@
-//! Opens the replicas that this node should have, and finds those that it should not.
+//! The reconciler's pass: it opens the replicas that this node should have, deletes those of
+//! deleted volumes, and finds those that have failed or are placed elsewhere.
 //!
-//! A pass acts only on a view that is durable here: after a restart the node knows every replica
-//! that it has, with or without a quorum, and reopens none that it has begun to erase.
+//! A pass acts only on a view that is durable on this node. So after a restart the node knows every
+//! replica that it has, with or without a quorum, and reopens none that it has begun to erase.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -22,8 +23,11 @@ use crate::node::{ReconcileStatus, Reconciled};
 use crate::state::metadata::{Deleted, Placed, View};
 use crate::store::Store;
 
+/// How soon a pass is repeated if some replica did not open.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
+/// Runs a pass whenever the metadata changes or a replica ends. It sends the ids of deleted
+/// partitions to the task that erases them, and the strays to the task that drops them.
 pub(super) async fn follow_metadata(
     shared: Arc<Reconciler>,
     deleted: watch::Sender<Deleted>,
@@ -32,7 +36,8 @@ pub(super) async fn follow_metadata(
     let Reconciler { replicas, metadata, locator, status, turn } = &*shared;
     losses::written_off(&replicas.server.lost_nodes(), metadata).await;
     let mut views = metadata.staged_views();
-    // Any other stored replica that is not running has failed, and waits to be rebuilt.
+    // These are the stored replicas that still have to be opened. Any other stored replica that is
+    // not running has failed, and waits to be rebuilt.
     let mut to_reopen: HashSet<_> = replicas.stored().collect();
     let mut unfilled = Vec::new();
     block_in_place(|| erase_leftovers(&replicas.store, &metadata.view(), &to_reopen))?;
@@ -65,7 +70,7 @@ pub(super) async fn follow_metadata(
     }
 }
 
-/// Erases what a crash has left in the store of replicas that had moved away.
+/// Erases any data that a crash has left in the store for replicas that had moved away.
 fn erase_leftovers(store: &Store, view: &View, stored: &HashSet<PartitionId>) -> Result<()> {
     let once_placed_again = view.partitions().filter(|placed| placed.has_been_placed_again());
     let elsewhere = once_placed_again.map(Placed::id).filter(|id| !stored.contains(id)).map(only);
@@ -77,12 +82,13 @@ fn erase_leftovers(store: &Store, view: &View, stored: &HashSet<PartitionId>) ->
     Ok(())
 }
 
-/// Where this node's replicas differ from a view.
+/// The differences between this node's replicas and a view.
 #[derive(Default)]
 struct Survey {
     to_open: Vec<PartitionId>,
-    /// Stored here, and placed elsewhere.
+    /// The replicas that are stored here, but placed elsewhere.
     strays: Vec<PartitionId>,
+    /// The replicas that belong here and have been opened, but are not running.
     failed: Vec<PartitionId>,
 }
 
@@ -107,6 +113,7 @@ impl Survey {
     }
 }
 
+/// Publishes the result of a pass, and logs a failure to open replicas unless it was just logged.
 fn publish(
     status: &ReconcileStatus,
     view: &View,
@@ -114,7 +121,8 @@ fn publish(
     stopped: Vec<PartitionId>,
     unfilled: Vec<PartitionId>,
 ) {
-    // The other replicas serve these partitions, and this node forwards to them.
+    // These failures do not stop the node. The other replicas serve the partitions, and this node
+    // forwards to them.
     let unopened = failures.first().map(|(id, cause)| {
         format!("{} replicas did not open, such as that of partition {id}: {cause}", failures.len())
     });

@@ -1,7 +1,8 @@
-//! Drops replicas that are placed elsewhere, and that the library has not been told to drop: those
-//! that were removed while this node was away, and blank ones whose move was aimed elsewhere.
+//! Drops *strays*: replicas that are stored here but placed elsewhere, and that the library has not
+//! been told to drop. A stray was either removed while this node was away, or is a blank replica
+//! whose move was redirected to another node.
 //!
-//! A placement is no proof that a replica is not needed. Its partition's leader has to say that this
+//! A placement is no proof that a replica is not needed. So the partition's leader has to say that this
 //! node is not a member, and say it again once the replica is stopped and can promise nothing more.
 
 use std::convert::Infallible;
@@ -21,7 +22,7 @@ use crate::base::deadline::Deadline;
 use crate::state::metadata::View;
 
 const BULK: usize = 4096;
-/// In this time most strays hear of their removal, and go by themselves.
+/// How long a stray is left alone. In this time most hear of their removal, and go by themselves.
 const GRACE: Duration = Duration::from_secs(2);
 const ASKING_TIME: Duration = Duration::from_secs(2);
 
@@ -42,7 +43,8 @@ pub(super) async fn drop_strays(
     }
 }
 
-/// Those whose leaders say that this node is no member, and that it is not about to become one of.
+/// Returns the partitions among `ids` that this node is out of: the view does not involve it, so it
+/// is not about to become a member, and the leader says that it is not one.
 async fn dismissed(shared: &Reconciler, view: &View, ids: &[PartitionId]) -> Vec<PartitionId> {
     let (node, deadline) = (shared.replicas.server.node_id(), Deadline::after(ASKING_TIME));
     let ask = async |&id: &PartitionId| {
@@ -53,10 +55,13 @@ async fn dismissed(shared: &Reconciler, view: &View, ids: &[PartitionId]) -> Vec
     join_all(ids.iter().map(ask)).await.into_iter().flatten().collect()
 }
 
+/// Stops these replicas, asks their leaders again, and deletes those that are still dismissed. It
+/// reopens the others that it has stopped. The caller holds the reconciler's lock.
 async fn drop_replicas(shared: &Reconciler, mut ids: Vec<PartitionId>) -> Result<()> {
     let Reconciler { replicas, metadata, .. } = shared;
     let stored = replicas.server.stored_partitions();
-    // A contradicted replica may hold the only copy of some writes, and is set aside first.
+    // A contradicted replica may hold the only copy of some writes, so it is not dropped here. Its
+    // data has to be set aside first.
     let contradicted = replicas.server.contradicted_partitions();
     ids.retain(|id| stored.binary_search(id).is_ok() && contradicted.binary_search(id).is_err());
     let running = ids.iter().filter_map(|&id| replicas.server.partition(id)).collect_vec();

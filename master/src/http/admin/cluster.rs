@@ -102,7 +102,7 @@ async fn get(app: Context, _: NoParameters) -> Answer<ClusterInfo> {
     })
 }
 
-/// For each node, the partitions that are moving off it.
+/// Lists, for each node, the partitions that are moving off it.
 fn leaving_replicas(view: &View) -> Vec<LeavingReplicas> {
     let mut by_node: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for placed in view.moving.iter().filter_map(|&id| view.partition(id)) {
@@ -123,6 +123,7 @@ async fn caller(app: Context, _: NoParameters) -> Answer<CallerInfo> {
     Ok(CallerInfo { cluster, ip: client.ip(), ebs_addr: String::new() })
 }
 
+/// Groups the nodes by zone, in order of the zones' names.
 fn zones(view: &View) -> impl Iterator<Item = (Zone, Vec<&NodeRecord>)> {
     BTreeMap::from_iter(view.listed().into_group_map_by(|node| node.zone.clone())).into_iter()
 }

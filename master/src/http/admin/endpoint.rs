@@ -34,7 +34,9 @@ use crate::service::admin::{Failure, refuse};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 
+/// What a handler returns: the route's reply, or a refusal with one of CubeFS's codes.
 pub(super) type Answer<R> = Result<R, Failure>;
+/// One route as `utoipa_axum` takes it: its schemas, its OpenAPI paths, and its method router.
 type Endpoint = UtoipaMethodRouter<Arc<Services>>;
 
 /// What a handler gets besides its request: the services, and the head of the HTTP request.
@@ -51,7 +53,7 @@ impl Deref for Context {
     }
 }
 
-/// Serves a route whose request is in its parameters.
+/// Makes the endpoint of a route whose request comes as parameters, in the query or in a form.
 pub(super) fn parameters<Q, R, F>(route: AdminRoute<Q, R>, handler: fn(Context, Q) -> F) -> Endpoint
 where
     Q: DeserializeOwned + IntoParams + Send + 'static,
@@ -66,8 +68,8 @@ where
     })
 }
 
-/// Serves a route whose request is its body. That is read as JSON whatever its `Content-Type`, so
-/// that `curl -d` will do.
+/// Makes the endpoint of a route whose request is its body. The body is read as JSON whatever its
+/// `Content-Type`, so that `curl -d` will do.
 pub(super) fn json<Q, R, F>(route: AdminRoute<Q, R>, handler: fn(Context, Q) -> F) -> Endpoint
 where
     Q: DeserializeOwned + ToSchema + Send + 'static,
@@ -98,6 +100,8 @@ where
     endpoint
 }
 
+/// Does what both kinds of route share: it wraps the result of `answer` in the envelope, and
+/// completes `operation`, which so far describes only the request.
 fn endpoint<Q, R, F>(
     AdminRoute { path, name, input, summary, .. }: AdminRoute<Q, R>,
     operation: OperationBuilder,
@@ -142,7 +146,8 @@ where
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        // As in CubeFS, the status sends its SDK on to the next node, which may have a leader.
+        // As in CubeFS, a refusal has status 200, unless there is no leader. Status 400 then makes
+        // CubeFS's SDK try the next node, which may have one.
         let status =
             if self.code == Code::NoLeader { StatusCode::BAD_REQUEST } else { StatusCode::OK };
         (status, Json(Envelope::<()> { code: self.code as u8, msg: self.message, data: None }))

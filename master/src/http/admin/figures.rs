@@ -1,4 +1,4 @@
-//! The pieces that several of CubeFS's replies share.
+//! Computes the values that several admin replies share, in the forms that CubeFS uses.
 
 use std::time::{Duration, SystemTime};
 
@@ -13,16 +13,17 @@ use crate::state::kv::Description;
 use crate::state::metadata::{NodeRecord, Placed, Stage, Summary, View, Volume, number_of};
 use crate::state::planner::Health;
 
-/// CubeFS's status of a volume that is not marked as deleted. Ours are gone at once.
+/// CubeFS's status for a volume that is not marked as deleted. Every volume here has it, since a
+/// deleted volume is gone at once.
 pub(super) const NORMAL: u8 = 0;
 /// CubeFS's states of a partition.
 const READ_WRITE: i8 = 2;
 const READ_ONLY: i8 = 1;
 pub(super) const UNAVAILABLE: i8 = -1;
-/// CubeFS groups a zone's nodes into sets. Here a zone has one.
+/// The id of every node set. CubeFS groups a zone's nodes into sets, and here a zone has just one.
 pub(super) const NODE_SET: u64 = 1;
 
-/// CubeFS's `YYYY-MM-DD hh:mm:ss`, in UTC.
+/// Formats a time as CubeFS does: `YYYY-MM-DD hh:mm:ss`, in UTC.
 pub(super) fn date_and_time(time: Timestamp) -> String {
     time.rfc3339().trim_end_matches('Z').replace('T', " ")
 }
@@ -31,7 +32,7 @@ pub(super) fn unix_seconds_ago(age: Duration) -> u64 {
     (SystemTime::now() - age).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
-/// A node's id as an operator knows it, or CubeFS's 0 for none.
+/// Converts a Raft id to the node number that an operator knows, or to CubeFS's 0 for no node.
 pub(super) fn number(node: Option<NodeId>) -> u64 {
     node.map_or(0, |node| number_of(node).get())
 }
@@ -40,7 +41,10 @@ pub(super) fn ratio(part: u64, whole: u64) -> f64 {
     part as f64 / whole.max(1) as f64
 }
 
-/// Says which nodes are active: by their committed health, or with no leader by what this node hears.
+/// Decides which nodes are shown as active.
+///
+/// While the metadata group has a leader, this holds `None`, and each node's committed health decides.
+/// With no leader nothing updates that health, so this holds the nodes that this node hears.
 pub(super) struct Activity(Option<Vec<NodeId>>);
 
 impl Activity {
@@ -53,6 +57,7 @@ impl Activity {
             && self.0.as_ref().map_or(node.health == Health::Up, |heard| heard.contains(&node.id))
     }
 
+    /// Whether the node is an active member that is not leaving, and whose disk is not full.
     pub(super) fn is_writable(&self, node: &NodeRecord) -> bool {
         self.is_active(node) && node.stage == Stage::Member && !node.is_full
     }
@@ -69,7 +74,7 @@ impl Activity {
     }
 }
 
-/// The disks of some nodes, added up. Nodes that share a disk count it once each.
+/// The disk space of some nodes, added up. A disk that several nodes share is counted for each of them.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Disks {
     pub(super) total_bytes: u64,
@@ -88,7 +93,7 @@ impl Disks {
         })
     }
 
-    /// In whole GiB, as CubeFS gives a cluster's.
+    /// Gives the totals in whole GiB, as CubeFS does for a cluster.
     pub(super) fn statistics(self) -> DiskStatistics {
         let Self { total_bytes, used_bytes } = self;
         DiskStatistics {
@@ -113,10 +118,11 @@ pub(super) fn volume_statistics(volume: &Volume, summary: Option<&Summary>) -> V
     }
 }
 
-/// A partition as it was found: by its leader's account, or with no leader as it is placed.
+/// A partition's leader, members and CubeFS status. They come from the leader's own description, or
+/// from the placement in the metadata if no leader answered.
 pub(super) struct Found {
     pub(super) leader: Option<NodeId>,
-    /// In order of number.
+    /// The members, sorted by node number.
     pub(super) members: Vec<NodeId>,
     pub(super) status: i8,
 }

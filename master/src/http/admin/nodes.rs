@@ -73,6 +73,7 @@ async fn get(app: Context, which: WhichNode) -> Answer<NodeInfo> {
     })
 }
 
+/// Shows CubeFS's node settings. Only the limit on replicas has a meaning here, and the rest are 0.
 async fn settings(_: Context, _: NoParameters) -> Answer<BTreeMap<String, String>> {
     const UNSET: [&str; 7] = [
         "maxMpCntLimit",
@@ -98,7 +99,7 @@ async fn safe_to_stop(app: Context, which: WhichNode) -> Answer<SafeToStop> {
 
 async fn add(app: Context, AddNode { addr, zone_name }: AddNode) -> Answer<NodeNumber> {
     let number = app.nodes.expect(addr, zone_name.clone().unwrap_or_default()).await?;
-    // A node that was known already has been left as it is.
+    // `expect` leaves a known node as it is, so a request for another zone has had no effect.
     if let (Some(zone), Some(known)) = (zone_name, app.node.metadata.view().nodes.get(&number))
         && zone != known.zone
     {

@@ -103,6 +103,7 @@ async fn discarded(_: Context, _: NoParameters) -> Answer<Discarded> {
     Ok(Discarded::default())
 }
 
+/// Always refuses, since a volume's partition count is fixed. The refusal says what to do instead.
 async fn create(app: Context, request: CreatePartitions) -> Answer<String> {
     let partitions = named_volume(&app.node, &request.name).await?.1.partitions();
     let reason = format!(
@@ -135,6 +136,7 @@ async fn change_leader(app: Context, WhichReplica { id, addr }: WhichReplica) ->
     Ok(format!("partition {id} has its new leader"))
 }
 
+/// Answers the routes for CubeFS's meta partitions, which do not exist here.
 async fn refuse_meta(_: Context, _: MetaPartition) -> Answer<String> {
     refuse(Code::NoMetaPartition, "meta partition not exists: there is no file system here")
 }

@@ -36,7 +36,8 @@ async fn lead(app: Context, _: NoParameters) -> Answer<String> {
     let number = number_of(app.node.identity.id);
     match Deadline::standard().limit(app.node.metadata.partition().try_to_leader()).await {
         Some(Ok(())) => Ok(format!("node {number} leads the metadata group")),
-        // With the code for no leader, CubeFS's SDK would go on to make the next node lead.
+        // This must not be the code for no leader. CubeFS's SDK would then repeat the request on
+        // the next node, and make that one lead.
         Some(Err(error)) if !error.is_outcome_unknown() => {
             refuse(Code::Other, format!("node {number} cannot lead the metadata group: {error}"))
         }
@@ -44,6 +45,8 @@ async fn lead(app: Context, _: NoParameters) -> Answer<String> {
     }
 }
 
+/// Shows the metadata group as its leader sees it, since only the leader knows each member's
+/// progress. It shows this node's own replica if `local` is set, or if the leader does not answer.
 async fn status(app: Context, WhoseStatus { local }: WhoseStatus) -> Answer<RaftStatus> {
     let (node, question) = (&*app.node, GroupStatus::default());
     if let Some(leader) =
@@ -57,6 +60,7 @@ async fn status(app: Context, WhoseStatus { local }: WhoseStatus) -> Answer<Raft
     Ok(group_status(node).await?)
 }
 
+/// Describes this node's replica of the metadata group, in CubeFS's form.
 pub(in crate::http) async fn group_status(node: &Node) -> Result<RaftStatus, Error> {
     let status = node.metadata.partition().status().await?;
     let peers = node.server.status().peers;
@@ -78,7 +82,7 @@ pub(in crate::http) async fn group_status(node: &Node) -> Result<RaftStatus, Err
     })
 }
 
-/// A member as its leader sees it.
+/// Describes a member's replication progress, as its leader sees it.
 fn progress(
     leader: &PartitionStatus,
     member: &MemberStatus,

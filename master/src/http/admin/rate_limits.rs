@@ -13,7 +13,8 @@ use crate::http::parameters::BadParameter;
 use crate::service::admin::commit;
 use crate::state::metadata::{Change, RateLimit};
 
-/// Limiting these could lock an operator out, or have a healthy node restarted.
+/// The routes that cannot be limited. A limit on them could lock an operator out, or get a healthy
+/// node restarted.
 const UNLIMITED: [&str; 4] = [SET.path, REMOVE.path, "/healthz", "/readyz"];
 
 pub(super) fn routes() -> Routes {

@@ -1,14 +1,16 @@
 //! The parameters that CubeFS's clients send for features that this master lacks.
 //!
-//! They are accepted, so that those clients work, and no handler reads them. One that could narrow
-//! or reverse a request, or that promises a protection, is accepted only with a value that does not.
+//! The routes' contracts accept them, so that those clients work, but no handler reads them. Some
+//! could narrow or reverse a request, or promise a protection. To ignore such a parameter would
+//! mislead the caller, so it is accepted only with a value that asks for nothing.
 
 use crate::http::parameters::BadParameter;
 
 const VOLUME_SETTINGS: &[&str] = &["/admin/createVol", "/vol/update"];
 const DRAINS: &[&str] = &["/dataNode/decommission", "/dataPartition/decommission"];
 
-/// Routes, and the parameters that they take with any value.
+/// The parameters that may have any value. Each row has some routes, and the parameters that they
+/// accept.
 #[rustfmt::skip]
 const HARMLESS: &[(&[&str], &[&str])] = &[
     (VOLUME_SETTINGS, &[
@@ -37,7 +39,8 @@ const HARMLESS: &[(&[&str], &[&str])] = &[
     (&["/user/akInfo"], &["ip"]),
 ];
 
-/// Routes, a parameter, the values that they take for it, and why they take no other.
+/// The parameters that may have only certain values. Each row has some routes, a parameter, the
+/// values that are accepted, and the reason why no other is.
 #[rustfmt::skip]
 const RESTRICTED: &[(&[&str], &str, &[&str], &str)] = &[
     (&["/vol/delete"], "delete", &["true"], "a deletion cannot be undone"),
@@ -51,14 +54,15 @@ const RESTRICTED: &[(&[&str], &str, &[&str], &str)] = &[
     (VOLUME_SETTINGS, "authenticate", &["false"], "only the nodes' --token-file makes clients authenticate"),
 ];
 
-/// One such parameter of a route.
+/// A parameter that a route accepts and does not read.
 pub(in crate::http) struct Unused {
     pub(in crate::http) name: &'static str,
-    /// The only values that it may have, and the reason.
+    /// The only values that the parameter may have, and the reason. `None` allows any value.
     restriction: Option<(&'static [&'static str], &'static str)>,
 }
 
 impl Unused {
+    /// Lists the unused parameters of the route at `path`.
     pub(in crate::http) fn of(path: &str) -> Vec<Self> {
         let harmless = HARMLESS.iter().filter(|(paths, _)| paths.contains(&path));
         let harmless =
@@ -88,7 +92,7 @@ mod tests {
     use crate::http::catalogue::ROUTES;
 
     #[test]
-    fn the_manual_lists_each_one_beside_its_route() {
+    fn the_manual_lists_each_unused_parameter_beside_its_route() {
         let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/operating/http-api.md");
         let page = fs::read_to_string(page).unwrap();
         let harmless = HARMLESS.iter().map(|&(paths, names)| (paths, names.to_vec()));

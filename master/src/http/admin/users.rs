@@ -32,12 +32,13 @@ fn required<T: FromStr<Err: Display>>(text: &str, code: Code) -> Answer<T> {
     text.parse().map_err(|error| Failure::new(code, error))
 }
 
-/// The same for a field that may be left out. CubeFS's clients send an empty one for none.
+/// Parses a field of a body that may be left out. CubeFS's clients send an empty string for no value.
 fn optional<T: FromStr<Err: Display>>(text: Option<String>, code: Code) -> Answer<Option<T>> {
     text.filter(|text| !text.is_empty()).map(|text| required(&text, code)).transpose()
 }
 
-/// A type may be given as a number or as its text. CubeFS's 1 is its root user, which cannot be made.
+/// Parses a user's type, given as a number or as its text. Type 1 is CubeFS's root user, which
+/// cannot be created.
 fn kind(given: &Value) -> Answer<UserKind> {
     match given.as_u64().or_else(|| given.as_str()?.parse().ok()).map(u8::try_from) {
         Some(Ok(ADMIN)) => Ok(UserKind::Admin),
@@ -63,7 +64,8 @@ fn show(User { profile, created }: &User, view: &View) -> UserInfo {
     }
 }
 
-/// Answers a change of access with the user as it now is.
+/// Builds the reply to a change of access: the user after the change, and the nodes that have not
+/// confirmed it.
 fn show_changed(app: &Context, id: &UserId, unconfirmed_nodes: Unconfirmed) -> Answer<UserInfo> {
     let view = app.node.metadata.view();
     match view.users.get(id) {
@@ -117,7 +119,8 @@ async fn delete(app: Context, WhichUser { user }: WhichUser) -> Answer<String> {
     Ok(app.users.change(Change::DeleteUser(user)).await?.after(done))
 }
 
-/// A policy for a folder or for single actions is refused, since a grant would allow more.
+/// Grants a user a whole volume. A CubeFS policy for one folder or for single actions is refused,
+/// since the grant would allow more than was asked.
 async fn grant(
     app: Context,
     NewGrant { user_id, volume, policy, subdir }: NewGrant,

@@ -30,6 +30,7 @@ pub(super) fn routes() -> Routes {
         .routes(parameters(META_PARTITIONS, meta_partitions))
 }
 
+/// Lists a volume's partitions, after asking their leaders who the members are.
 async fn rows(node: &Node, view: &View, volume: &Volume) -> Vec<PartitionRow> {
     let size = view.size();
     let row = |(description, placed): (_, Placed)| {
@@ -85,6 +86,7 @@ async fn statistics(app: Context, WhichVolume { name }: WhichVolume) -> Answer<V
     Ok(volume_statistics(&volume, Some(&app.node.metadata.summary(Deadline::standard()).await?)))
 }
 
+/// Lists CubeFS's meta partitions of a volume, of which there are none here.
 async fn meta_partitions(app: Context, WhichVolume { name }: WhichVolume) -> Answer<Vec<u64>> {
     named_volume(&app.node, &name).await.map(|_| Vec::new())
 }

@@ -25,7 +25,7 @@ pub(super) fn routes() -> Routes {
         .routes(parameters(DELETE, delete))
 }
 
-/// How a new volume keeps its keys, and how many partitions it has.
+/// Works out a new volume's shape (its layout and engine) and its partition count from the request.
 fn shape(request: &CreateVolume) -> Result<(Shape, u32), BadParameter> {
     let (layout, partitions) = match (request.layout, &request.split_keys) {
         (None | Some(Layout::Hash), None) => {

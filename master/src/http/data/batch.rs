@@ -41,10 +41,12 @@ pub(super) async fn batch(
     Ok(Json(BatchResults { results: results.into_iter().map(result).collect() }))
 }
 
+/// Prefixes an error with the index of the operation that caused it.
 fn blame(place: usize, error: ApiError) -> ApiError {
     error.about(format_args!("ops[{place}]"))
 }
 
+/// Decodes one operation, and refuses any field that its verb does not take.
 fn operation(op: &BatchOperation) -> Result<Operation<'_>, ApiError> {
     let is_range = op.op == Verb::DeleteRange;
     let fields = [
@@ -85,7 +87,8 @@ fn condition(op: &BatchOperation) -> Result<Condition, ApiError> {
     }
 }
 
-/// A forgotten field must not delete the whole volume.
+/// Decodes the range of a `DeleteRange`. It must name a start or an end, so that a forgotten field
+/// cannot delete the whole volume.
 fn span(op: &BatchOperation) -> Result<Span, ApiError> {
     let (start, end) = (op.start.as_deref(), op.end.as_deref());
     if start.or(end).is_none() {
@@ -115,7 +118,7 @@ impl From<BatchError> for ApiError {
             BatchError::Scattered(_) => Self::bad_request(error),
             BatchError::TooWide => Self::new(ErrorKind::TooLarge, error),
             BatchError::Route(error) => error.into(),
-            // The one success that aborts a batch is a range that was cut short.
+            // If the outcome that aborted the batch is no error, it is a range that was cut short.
             BatchError::Aborted(place, outcome) => {
                 let too_long = format!("an atomic batch's ranges may hold {MAX_RANGE_KEYS} keys");
                 blame(

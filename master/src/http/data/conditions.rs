@@ -1,4 +1,4 @@
-//! The conditional headers of a request for one key.
+//! Decodes `If-Match` and `If-None-Match` on a request for one key. A key's `ETag` is its version.
 
 use axum::http::header::{IF_MATCH, IF_NONE_MATCH};
 use axum::http::{HeaderMap, HeaderValue};
@@ -6,7 +6,8 @@ use axum::http::{HeaderMap, HeaderValue};
 use crate::http::ApiError;
 use crate::state::kv::{Condition, Version};
 
-/// The versions whose value a reader already has.
+/// The versions that a read's `If-None-Match` names. The reader has their values already, so it
+/// gets a 304 if the key is at one of them.
 pub(super) enum Unwanted {
     All,
     These(Vec<Version>),
@@ -14,7 +15,7 @@ pub(super) enum Unwanted {
 
 impl Unwanted {
     pub(super) fn of(headers: &HeaderMap) -> Result<Self, ApiError> {
-        // A proxy that compresses an answer marks its tag as weak.
+        // A proxy that compresses an answer marks its tag as weak, with `W/`.
         let parse = |tag: &str| version(tag.trim().trim_start_matches("W/"));
         let unwanted = match headers.get(IF_NONE_MATCH).map(HeaderValue::to_str) {
             None => Some(Self::These(Vec::new())),
@@ -35,6 +36,7 @@ impl Unwanted {
     }
 }
 
+/// Decodes the condition of a read, which comes from `If-Match` alone.
 pub(super) fn of_read(headers: &HeaderMap) -> Result<Condition, ApiError> {
     let condition = match headers.get(IF_MATCH).map(HeaderValue::to_str) {
         None => Some(Condition::Always),
@@ -45,6 +47,7 @@ pub(super) fn of_read(headers: &HeaderMap) -> Result<Condition, ApiError> {
         .ok_or_else(|| ApiError::bad_request("If-Match must be * or one version, such as \"7\""))
 }
 
+/// Decodes the condition of a write: `If-Match`, or `If-None-Match: *` for a key that must not exist.
 pub(super) fn of_write(headers: &HeaderMap) -> Result<Condition, ApiError> {
     match (of_read(headers)?, headers.get(IF_NONE_MATCH)) {
         (condition, None) => Ok(condition),

@@ -1,8 +1,8 @@
-//! Where a scan goes on, as text that any node can take up.
+//! A scan's cursor: text that says where the next page starts, and that any node can continue from.
 //!
-//! It is the [format](mod@format)'s bytes and then their XXH3-64, seeded by the volume's id and
-//! little-endian, in URL-safe base64. The hash catches accidents. It keeps no secret: whoever may scan
-//! the volume may name any span.
+//! The text is URL-safe base64. It holds the cursor's bytes in the usual [format](mod@format), and
+//! then their XXH3-64, seeded by the volume's id and little-endian. The hash only catches
+//! accidents. It need not stop forgery, since whoever may scan the volume may name any span.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,7 @@ impl Cursor {
         BASE64_URL_SAFE_NO_PAD.encode(bytes)
     }
 
+    /// Decodes a cursor. Returns `None` if the text is damaged, or was made for another volume.
     pub(super) fn from_text(text: &str, volume: VolumeId) -> Option<Self> {
         let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).ok()?;
         let (bytes, sum) = bytes.split_last_chunk()?;

@@ -90,6 +90,7 @@ async fn carry_out(
     judge(request.call().await?.operate(operation).await?)
 }
 
+/// Builds a response with the value, if any, as its body and the version as its `ETag`.
 fn answer(Success { version, value, .. }: Success) -> Response {
     let mut response = value.map_or_else(Response::default, IntoResponse::into_response);
     if let Some(version) = version {

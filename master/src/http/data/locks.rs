@@ -1,4 +1,4 @@
-//! Locks with leases and fencing tokens.
+//! The routes that show, take, renew and release locks. A lock has a lease and a fencing token.
 
 use std::time::Duration;
 

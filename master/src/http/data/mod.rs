@@ -1,4 +1,12 @@
-//! The data routes: keys, scans, batches, locks and sequences.
+//! The data routes under `/v1/volumes/`: keys, scans, batches, locks and sequences.
+//!
+//! Every handler takes the same steps. It makes a `DataRequest` (`request.rs`), which reads the body and
+//! the parameters that all routes share. It decodes what is its own, such as the conditional headers
+//! (`conditions.rs`) or a scan's cursor (`cursor.rs`). It then gets a `Call` from `service::keys`, which
+//! carries the operation to the right partitions, and encodes the result (`outcome.rs`).
+//!
+//! The handlers build the operations of `state::kv`, but reach partitions only through that
+//! service. A handler's doc comment is its summary in the OpenAPI document.
 
 mod batch;
 mod conditions;
@@ -39,7 +47,8 @@ pub(super) fn routes() -> Routes {
         .route("/v1/volumes/{vol}/sequences/", refuse("name"))
 }
 
-/// Adds the volume, the common parameters, `Idempotency-Key` and the error to each route's description.
+/// Adds what all data routes share to the description of each: the volume, the common parameters,
+/// `Idempotency-Key` and the error response.
 fn describe_what_all_take(api: &mut OpenApi) {
     const ONCE: &str =
         "A write that is repeated with this key gets the first answer, and is not applied again";

@@ -1,4 +1,4 @@
-//! What an operation's outcome is to a client, alone or in a batch.
+//! Turns an operation's outcome into a success or an error, in the same way for one key and for a batch.
 
 use raftstore_api::ErrorKind;
 use raftstore_api::limits::MAX_GOTTEN_BYTES;
@@ -6,11 +6,12 @@ use raftstore_api::limits::MAX_GOTTEN_BYTES;
 use crate::http::ApiError;
 use crate::state::kv::{Outcome, Version};
 
+/// What a client is told of an operation that succeeded.
 #[derive(Default)]
 pub(super) struct Success {
     pub(super) version: Option<Version>,
     pub(super) value: Option<Vec<u8>>,
-    /// How many keys a range had.
+    /// How many keys a range deletion removed.
     pub(super) deleted: Option<u64>,
 }
 
@@ -36,6 +37,7 @@ pub(super) fn judge(outcome: Outcome) -> Result<Success, ApiError> {
     }
 }
 
+/// The error for a partition or a sequence that has no numbers left to give out.
 pub(super) fn exhausted() -> ApiError {
     ApiError::new(ErrorKind::VolumeFull, "the partition or the sequence has used up its numbers")
 }

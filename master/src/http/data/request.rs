@@ -1,4 +1,5 @@
-//! What all data routes take from a request: its volume, its terms, its name and its body.
+//! Decodes what all data routes take from a request: the volume, the key or name, the body, and the
+//! call's options (deadline, consistency and idempotency key).
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -24,11 +25,11 @@ use crate::service::Services;
 use crate::service::keys::{Call, CallOptions, IdempotencyKey, RouteError};
 
 const DEFAULT_TIMEOUT_MS: u64 = 5_000;
-/// The parser's complaint about a body can quote it, so it is cut to this length.
+/// The JSON parser's error message can quote the body, so it is cut to this length.
 const MAX_COMPLAINT_BYTES: usize = 300;
 const MAX_SMALL_BODY_BYTES: usize = 64 << 10;
 
-/// Which route a request is for.
+/// Which route a request is for. It chooses the limit on the body, and the latency histogram.
 #[derive(Clone, Copy)]
 pub(super) enum Route {
     Get,
@@ -40,6 +41,7 @@ pub(super) enum Route {
     Sequence,
 }
 
+/// A latency histogram for each [`Route`], in the order of its variants.
 static LATENCY: LazyLock<[Histogram; 7]> = LazyLock::new(|| {
     ["get", "put", "delete", "scan", "batch", "lock", "sequence"]
         .map(|route| metrics::histogram!("master_key_request_seconds", "operation" => route))
@@ -50,7 +52,7 @@ pub(in crate::http) fn register_latencies() {
 }
 
 impl Route {
-    /// What its body is called, and the most that it may hold.
+    /// Returns what an error calls the route's body, and the most bytes that the body may have.
     fn body_limit(self) -> (&'static str, usize) {
         match self {
             Self::Put => ("value", MAX_VALUE_BYTES),
@@ -60,7 +62,7 @@ impl Route {
     }
 }
 
-/// Its time is recorded when it is dropped.
+/// A request to a data route, with its body read. Dropping it records the request's latency.
 pub(super) struct DataRequest<'a> {
     app: &'a Services,
     pub(super) headers: HeaderMap,
@@ -68,9 +70,10 @@ pub(super) struct DataRequest<'a> {
     pub(super) body: Buffered,
     path: RawPathParams,
     volume: VolumeName,
-    /// `None` for an operator.
+    /// The user who sent the request, or `None` for an operator.
     user: Option<Admitted>,
-    /// What a user must be allowed. It follows from the method, unless the handler lowers it.
+    /// The permission that a user needs. It follows from the method, but a handler may lower it, as
+    /// for a batch that only reads.
     pub(super) needs: Permission,
     options: CallOptions,
     route: Route,
@@ -78,6 +81,7 @@ pub(super) struct DataRequest<'a> {
 }
 
 impl<'a> DataRequest<'a> {
+    /// Reads the body, and decodes the parts that all data routes share.
     pub(super) async fn read(
         app: &'a Services,
         request: Request,
@@ -87,7 +91,8 @@ impl<'a> DataRequest<'a> {
         let (mut head, body) = request.into_parts();
         let Accepted { parameters, user, deadline, bodies } = Accepted::take(&mut head);
         let deadline = deadline.expect("the gate gives one to every data route");
-        // The body comes first, so that no refusal cuts off a client that is still sending.
+        // The body is read before the other checks, so that no refusal cuts off a client that is
+        // still sending.
         let (what, limit) = route.body_limit();
         let body = body::read(&head.headers, body, what, limit, &bodies, deadline).await?;
         let CommonParameters { consistency, .. } = parameters.parse()?;
@@ -115,7 +120,7 @@ impl<'a> DataRequest<'a> {
         })
     }
 
-    /// The key or the name that the path ends in.
+    /// Returns the key, or the name of the lock or sequence, that ends the path.
     pub(super) fn name(&self) -> Result<&str, ApiError> {
         let (what, name) = self.path.iter().nth(1).unwrap_or_default();
         check_name(what, name).map(|()| name)
@@ -130,7 +135,8 @@ impl<'a> DataRequest<'a> {
         })
     }
 
-    /// Finds the volume, and checks that a user may do what the request needs.
+    /// Finds the volume, checks that a user has the permission in `needs`, and returns the handle
+    /// through which the operation is carried out.
     pub(super) async fn call(&self) -> Result<Call<'a>, ApiError> {
         let call = self.app.keys.call(&self.volume, self.options).await?;
         if let Some(user) = &self.user {
@@ -149,7 +155,8 @@ impl Drop for DataRequest<'_> {
     }
 }
 
-/// The deadline of a request whose head has just come. A bad `timeout_ms` is refused later.
+/// Starts the deadline of a request whose head has just arrived. A bad `timeout_ms` gets the
+/// default here, and is refused later.
 pub(in crate::http) fn deadline(parameters: &Parameters) -> Deadline {
     let timeout_ms = parameters.parse().ok().and_then(|it: CommonParameters| it.timeout_ms);
     Deadline::after(Duration::from_millis(timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS)))

@@ -14,7 +14,8 @@ use crate::state::metadata::VolumeId;
 use crate::store::Direction;
 
 const DEFAULT_ITEMS: u32 = 1000;
-/// What is left of a page beside its cursor, which holds three keys in base64.
+/// How much of a page the items may take. The rest is kept for the cursor, which holds three keys
+/// in base64.
 const MAX_WEIGHT: u32 = (MAX_JSON_BYTES - 5 * MAX_KEY_BYTES) as u32;
 
 /// List keys in byte order, a page at a time
@@ -48,8 +49,8 @@ pub(super) async fn scan(State(app): App, request: Request) -> Result<Json<ScanP
     }))
 }
 
-/// The scan's whole span, its direction, and the key that it goes on from. A cursor holds all three,
-/// so parameters that come with one must agree with it.
+/// Returns the scan's whole span, its direction, and the key that it continues from. A cursor holds
+/// all three, so any parameters that come with a cursor must agree with it.
 fn position(
     asked: &ScanRequest,
     volume: VolumeId,
@@ -77,6 +78,7 @@ fn position(
     Ok((cursor.whole, cursor.direction, Some(cursor.next)))
 }
 
+/// Returns the span that `prefix`, `start` and `end` select together, or `None` if none is given.
 fn named_span(asked: &ScanRequest) -> Result<Option<Span>, ApiError> {
     let [prefix, start, end] =
         [("prefix", &asked.prefix), ("start", &asked.start), ("end", &asked.end)].map(

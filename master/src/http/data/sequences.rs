@@ -1,4 +1,4 @@
-//! Sequences: ids that are never given out twice.
+//! The route that takes ids from a sequence, which never gives out an id twice.
 
 use axum::Json;
 use axum::extract::{Request, State};

@@ -17,13 +17,15 @@ use crate::http::gate::Accepted;
 use crate::http::{ApiError, App};
 use crate::service::status;
 
-/// However many pages are open on a node, it asks the other nodes no more often than this.
+/// How long a map is reused. However many pages are open on a node, it asks the other nodes no more
+/// often than this.
 const FRESH: Duration = Duration::from_secs(1);
 
-/// The last map, and when it was ready. Requests that come while one is made wait for it.
+/// The latest map as JSON, and when it was finished. Requests that arrive while a map is being made
+/// wait on the mutex, and then share that map.
 pub(super) type LatestMap = Arc<Mutex<Option<(Instant, Bytes)>>>;
 
-/// The map of all partitions, and each node's traffic.
+/// Serves the map of all partitions, and each node's traffic.
 pub(super) async fn map(
     State(app): App,
     Extension(latest): Extension<LatestMap>,
@@ -41,7 +43,7 @@ pub(super) async fn map(
     ([(CONTENT_TYPE, "application/json")], body)
 }
 
-/// One partition's members, and how far behind each is.
+/// Serves one partition's members, and how far behind each is.
 pub(super) async fn partition(
     State(app): App,
     Extension(accepted): Extension<Accepted>,

@@ -1,6 +1,8 @@
-//! The status page: its files, which are built in and open to all, and the two routes that feed it.
+//! The status page: its static files, and the two routes that feed it.
 //!
-//! Those routes are the page's own. They change with it, and so are not in the API's description.
+//! The files in `files/` are compiled into the binary, and are open to all. The page's scripts call
+//! the routes in `data.rs`, which get their figures from `service::status`. Those routes belong to
+//! the page and change with it, so they are not in the OpenAPI description.
 
 mod data;
 
@@ -17,14 +19,15 @@ use crate::service::Services;
 const MAP_ROUTE: &str = "/status/map";
 const PARTITION_ROUTE: &str = "/status/partition";
 
-/// Nothing inline, nothing from elsewhere, and no way to turn a string into markup.
+/// The page's content security policy. It allows nothing inline, nothing from another origin, and
+/// no way to turn a string into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-/// The path, the type and the text of each.
+/// The page's files, each as its path, its content type and its text.
 static FILES: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("files/index.html")),
     ("/status/icon.svg", "image/svg+xml", include_str!("files/icon.svg")),
@@ -42,19 +45,20 @@ pub(super) fn is_file(pattern: &str) -> bool {
     FILES.iter().any(|&(path, ..)| path == pattern)
 }
 
-/// Whether it is one of the page's routes, which `--public-reads` opens.
+/// Whether `pattern` is one of the page's two data routes, which `--public-reads` opens.
 pub(super) fn is_view(pattern: &str) -> bool {
     [MAP_ROUTE, PARTITION_ROUTE].contains(&pattern)
 }
 
-/// What each of the page's paths takes.
+/// The contract of each of the page's paths.
 pub(super) fn contracts() -> impl Iterator<Item = (Method, &'static str, Contract)> {
     let plain = FILES.iter().map(|&(path, ..)| path).chain([MAP_ROUTE]);
     let plain = plain.map(|path| (Method::GET, path, Contract::default()));
     plain.chain([(Method::GET, PARTITION_ROUTE, Contract::with_parameter("id"))])
 }
 
-/// A node that is in no cluster serves these too, and the page then shows why.
+/// The routes of the static files. A node that is in no cluster serves them too, and the page then
+/// shows why the node is not serving.
 pub(super) fn files() -> Router {
     FILES.iter().fold(Router::new(), |router, &(path, kind, text)| {
         let headers =

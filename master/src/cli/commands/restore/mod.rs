@@ -1,4 +1,9 @@
-//! `master restore`. It reads the file twice: to check all of it, and then to load it.
+//! `master restore`: creates the users and volumes of a backup file in a running cluster.
+//!
+//! It reads the file twice. The first reading checks all of it and makes a [`Plan`], which is compared
+//! with the cluster before anything changes. The command then creates the volumes, users and grants,
+//! loads the chunks in a second reading, and tells the cluster that the volumes are finished. A volume
+//! serves nothing until then, and running the command again finishes a restore that was cut short.
 
 mod plan;
 
@@ -80,7 +85,7 @@ pub(super) fn run(Options { from, volume, past, check, common }: Options) -> Res
     }
 }
 
-/// A file with the backup in it. What can be read only once is copied first.
+/// Opens the backup as a file that can be read twice. A pipe is first copied to a temporary file.
 fn open(path: &Path) -> Result<File> {
     if spool::is_standard_stream(path) {
         ensure!(!io::stdin().is_terminal(), "it is a terminal");
@@ -90,13 +95,15 @@ fn open(path: &Path) -> Result<File> {
     if file.rewind().is_ok() { Ok(file) } else { spool::filled_from(file) }
 }
 
+/// Starts a reading of the file from its beginning.
 fn read(mut file: &File) -> Result<(Reader<BufReader<&File>>, Header)> {
     file.rewind()?;
     Reader::new(BufReader::new(file))
 }
 
 impl Plan {
-    /// `begun` gets each volume as it is made.
+    /// Restores what the plan holds. Each volume is added to `begun` as it is created, so that
+    /// after a failure the caller can tell whether anything has changed.
     fn carry_out(
         &mut self,
         client: &BackupClient,
@@ -109,7 +116,7 @@ impl Plan {
         for planned in &self.volumes {
             let (name, spec) = (planned.name(), &planned.spec);
             bar.set_message(format!("creating {name}"));
-            // The reader has checked that there is one.
+            // The reader has checked that each volume's owner is in the file.
             let owner = users[&spec.settings.owner].clone();
             let past = planned.past(&self.header);
             let request = Request::Begin { backup, spec: Box::new(spec.clone()), owner, past };
@@ -154,17 +161,21 @@ impl Plan {
     }
 }
 
-/// Pieces of one volume, each for another partition, on their way to the cluster.
+/// The backup chunks that go to the cluster in one request. All are of one volume, and no two are
+/// of the same partition.
 struct Batch<'a> {
     client: &'a BackupClient,
     backup: BackupId,
-    /// `None` while the file is at a volume that is not wanted.
+    /// The volume that the chunks are for, or `None` while the file is at one that is not being
+    /// restored.
     volume: Option<VolumeId>,
     chunks: Vec<PartitionChunk>,
     weight: usize,
 }
 
 impl Batch<'_> {
+    /// Adds a chunk, and sends the batch if it is full or if more chunks of this partition follow.
+    /// The only chunk of an empty partition is skipped.
     fn add(&mut self, part: PartitionChunk) -> Result<()> {
         let PartitionChunk { chunk, .. } = &part;
         let is_last = chunk.is_last;

@@ -1,4 +1,5 @@
-//! What a restore will do: read from a backup, and compared with a cluster before anything changes.
+//! Works out what a restore will do. The plan is read from a backup, and is compared with the
+//! cluster before anything changes.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -22,13 +23,17 @@ pub(super) struct Plan {
     pub(super) report: Report,
 }
 
+/// One volume to restore, and what the file says about the numbers (versions, tokens and ids) that
+/// it has used.
 pub(super) struct PlannedVolume {
     pub(super) spec: VolumeSpec,
     pub(super) grants: Vec<SavedGrant>,
-    /// A file of version 1 has none.
+    /// The highest number that the volume had reserved. A file of version 1 has no ceilings.
     ceiling: Option<Watermark>,
+    /// The highest number in the volume's chunks.
     highest_stored: Watermark,
-    /// The end of the epoch that `--past` names.
+    /// The number given with `--past` plus one epoch, which covers all that its volume can have
+    /// given out.
     highest_elsewhere: Watermark,
 }
 
@@ -37,6 +42,8 @@ impl PlannedVolume {
         &self.spec.settings.name
     }
 
+    /// Returns what the restored volume's numbers must start above. With no ceiling in the file,
+    /// the end of the latest epoch that the file shows stands in for it.
     pub(super) fn past(&self, header: &Header) -> Past {
         let ceiling = self.ceiling.unwrap_or_else(|| {
             let named = self.spec.settings.shape.version_epoch;
@@ -48,6 +55,8 @@ impl PlannedVolume {
 }
 
 impl Plan {
+    /// Reads and checks the whole file, and plans to restore the volumes in `names`, or all if it
+    /// is empty.
     pub(super) fn of(file: &File, names: &[VolumeName], past: Option<Watermark>) -> Result<Self> {
         let bar = progress::bar("checking the file".to_owned(), file.metadata()?.len(), "bytes");
         let (mut reader, header) = read(file)?;
@@ -87,8 +96,9 @@ impl Plan {
         Ok(Self { header, users, volumes, report })
     }
 
-    /// Refuses, before anything has changed, what the cluster would refuse halfway. It also notes
-    /// whom the restore lets in, and where the result will differ from the backup.
+    /// Compares the plan with the cluster, and refuses now what the cluster would refuse halfway.
+    /// It also adds notes to the report: whom the restore gives access, and where the result will
+    /// differ from the backup.
     pub(super) fn compare(&mut self, cluster: &Catalog) -> Result<()> {
         let is_resumed = self.compare_volumes(cluster)?;
         self.compare_users(cluster, is_resumed)?;
@@ -106,7 +116,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Says whether an earlier run has begun some of the volumes.
+    /// Refuses a volume whose name is taken. Returns whether an earlier run of this restore has
+    /// begun some of the volumes.
     fn compare_volumes(&self, cluster: &Catalog) -> Result<bool> {
         let awaited: HashMap<_, _> =
             cluster.volumes.iter().map(|it| (&it.spec.settings.name, it.awaits)).collect();
@@ -124,6 +135,8 @@ impl Plan {
         Ok(self.volumes.iter().any(|volume| awaited.contains_key(volume.name())))
     }
 
+    /// Refuses a user whose access key another user has. It notes the users who are brought back,
+    /// those who keep other keys, and the volumes that go to existing users.
     fn compare_users(&mut self, cluster: &Catalog, is_resumed: bool) -> Result<()> {
         let profiles = || cluster.users.iter().map(|user| &user.profile);
         let by_id: HashMap<_, _> = profiles().map(|it| (&it.id, it)).collect();
@@ -141,12 +154,14 @@ impl Plan {
                 (None, Some(other)) => {
                     bail!("user {} has the access key that user {id} has in the backup", other.id)
                 }
-                // A run that was killed may have brought the user back without a word.
+                // The user exists with the backup's keys, which needs no note. But in a resumed restore
+                // it gets one, since a run that was killed may have brought it back without saying so.
                 (Some(_), _) if !is_resumed => {}
                 _ => returning.push(id),
             }
         }
-        // A volume may have been given to another owner since, to shut this one out.
+        // Since the backup, a volume may have been given to another owner to shut this one out. The
+        // restore gives it back, so the operator is told.
         let owners = self.volumes.iter().map(|it| (it.name(), &it.spec.settings.owner));
         let present = owners.filter(|(_, owner)| by_id.contains_key(owner));
         let list = present.map(|(volume, owner)| format!("{volume} ({owner})")).join(", ");
