@@ -1,4 +1,4 @@
-//! What can go wrong, and which of it is final.
+//! The crate's errors, and the methods that tell a transient error from one that stops the log.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -97,7 +97,7 @@ impl Error {
     }
 
     /// Whether the system was out of descriptors or memory, which says nothing about the data.
-    pub fn is_shortage(&self) -> bool {
+    pub fn is_out_of_resources(&self) -> bool {
         use rustix::io::Errno;
         let Self::Io { cause, .. } = self else {
             return false;
@@ -105,8 +105,9 @@ impl Error {
         matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
     }
 
-    /// The kernel may drop the pages of a failed sync, so a second try would prove nothing.
-    pub(crate) fn is_final(&self) -> bool {
+    /// Whether the error must stop the log. The kernel may drop the pages of a failed sync, so a retry
+    /// could succeed without having written them.
+    pub(crate) fn is_fatal(&self) -> bool {
         matches!(self, Self::NotDurable { .. })
     }
 

@@ -60,7 +60,7 @@ pub fn main() -> ExitCode {
         let Err(failure) = run_again();
         error = error.context(format!("cannot run the program again: {failure}"));
     }
-    logging::last_words(&error);
+    logging::log_exit_error(&error);
     match error.downcast_ref() {
         Some(raftstore_client::Error::OutcomeUnknown(_)) => OUTCOME_UNKNOWN.into(),
         _ => ExitCode::FAILURE,

@@ -30,18 +30,18 @@ pub(crate) struct JoinStatus {
     is_founding: bool,
     /// A node of that cluster which has greeted this one. The joiner asks it too, since the other
     /// founders may all be gone.
-    visitor: Option<Address>,
+    greeted_by: Option<Address>,
 }
 
 impl JoinStatus {
     pub(crate) fn waiting(reason: impl ToString) -> Self {
-        Self { reason: reason.to_string(), cluster_id: None, is_founding: false, visitor: None }
+        Self { reason: reason.to_string(), cluster_id: None, is_founding: false, greeted_by: None }
     }
 
     /// Remembers the sender of a greeting, if it belongs to the cluster that this node is waiting for.
     pub(crate) fn hear(&mut self, greeting: Greeting) {
         if self.cluster_id == Some(greeting.cluster_id) {
-            self.visitor = Some(greeting.from.address);
+            self.greeted_by = Some(greeting.from.address);
         }
     }
 
@@ -88,14 +88,14 @@ impl Joiner<'_> {
             let mut news = join_status.subscribe();
             _ = timeout(
                 self.greeting_interval * 3 / 2,
-                news.wait_for(|join_status| join_status.visitor.is_some()),
+                news.wait_for(|join_status| join_status.greeted_by.is_some()),
             )
             .await;
         }
         let mut pause = FIRST_PAUSE;
         loop {
-            let visitor = join_status.borrow().visitor.clone();
-            let contacts = self.contacts.iter().chain(&visitor).unique().collect_vec();
+            let greeted_by = join_status.borrow().greeted_by.clone();
+            let contacts = self.contacts.iter().chain(&greeted_by).unique().collect_vec();
             let ask = |&contact| self.peer_client.exchange(contact, JOIN_ROUTE, &self.request);
             let replies = join_all(contacts.iter().map(ask)).await;
             let is_refused = replies.iter().any(|reply| match reply {

@@ -12,7 +12,7 @@ use raftstore_api::{ErrorKind, cluster, nodes, partitions, raft, rate_limits, vo
 use tokio::sync::watch;
 
 use super::catalogue::Route;
-use super::gate::Accepted;
+use super::gate::RequestContext;
 use super::{ApiError, page};
 use crate::base::deadline::Deadline;
 use crate::node::Metadata;
@@ -49,7 +49,7 @@ pub(crate) struct Access {
 
 /// A user whose keys the gate has accepted, and the volume that they were accepted for.
 #[derive(Clone)]
-pub(super) struct Admitted {
+pub(super) struct AuthenticatedUser {
     credentials: Credentials,
     /// The volume is held by id, so the request cannot reach a later volume of the same name.
     pub(super) volume: VolumeId,
@@ -77,14 +77,14 @@ impl Access {
     /// Authenticates a request. Returns the user, or `None` if the request is let in without one,
     /// as an operator's is. `pattern` is the path as the router matched it.
     ///
-    /// A user is checked here only for the right to read. See [`Admitted::require`].
+    /// A user is checked here only for the right to read. See [`AuthenticatedUser::require`].
     pub(super) async fn check(
         &self,
         request: &Parts,
         pattern: &str,
-        Accepted { parameters, deadline, .. }: &Accepted,
+        RequestContext { parameters, deadline, .. }: &RequestContext,
         metadata: Option<&Metadata>,
-    ) -> Result<Option<Admitted>, ApiError> {
+    ) -> Result<Option<AuthenticatedUser>, ApiError> {
         let is_token =
             |given: &str| self.tokens.borrow().iter().any(|token| is_same_secret(given, token));
         let bearer = credential(request, "bearer");
@@ -102,7 +102,7 @@ impl Access {
             let credentials = Credentials::parse(access_key, secret_key, volume)?;
             let deadline = deadline.unwrap_or_else(Deadline::standard);
             let volume = credentials.check(metadata, Permission::Read, deadline).await?;
-            return Ok(Some(Admitted { credentials, volume }));
+            return Ok(Some(AuthenticatedUser { credentials, volume }));
         }
         let is_public = || {
             page::is_view(pattern)
@@ -120,7 +120,7 @@ impl Access {
     }
 }
 
-impl Admitted {
+impl AuthenticatedUser {
     /// Checks the keys again, for the permission that the request has turned out to need once its
     /// body has arrived. It also fails if the volume's name has passed to another volume meanwhile.
     pub(super) async fn require(

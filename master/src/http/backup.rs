@@ -11,7 +11,7 @@ use axum::routing::post;
 use raftstore_api::{Code, ErrorKind};
 
 use super::contract::Contract;
-use super::gate::Accepted;
+use super::gate::RequestContext;
 use super::{ApiError, App, body};
 use crate::base::deadline::Deadline;
 use crate::base::format;
@@ -32,7 +32,7 @@ pub(super) fn contract() -> (Method, &'static str, Contract) {
 
 async fn exchange(State(app): App, request: Request) -> Result<Vec<u8>, ApiError> {
     let (mut head, body) = request.into_parts();
-    let (bodies, deadline) = (Accepted::take(&mut head).bodies, Deadline::after(UPLOAD_TIME));
+    let (bodies, deadline) = (RequestContext::take(&mut head).bodies, Deadline::after(UPLOAD_TIME));
     let body =
         body::read(&head.headers, body, "request", MAX_REQUEST_BYTES, &bodies, deadline).await?;
     let request = format::decode(body.bytes()).map_err(ApiError::bad_request)?;

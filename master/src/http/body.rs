@@ -48,7 +48,7 @@ pub(super) struct Budget {
 
 /// A large body's turn. It lasts until this value is dropped, or until [`TURN_TIME`] has passed.
 #[derive(Debug)]
-struct Turn {
+struct LargeBodyPermit {
     _held: oneshot::Sender<()>,
 }
 
@@ -67,7 +67,7 @@ impl Budget {
     }
 
     /// Waits for a turn for a body of `bytes`. Returns `None` if none comes in time.
-    async fn turn(&self, bytes: usize, deadline: Deadline) -> Option<Turn> {
+    async fn turn(&self, bytes: usize, deadline: Deadline) -> Option<LargeBodyPermit> {
         let permit = Arc::clone(&self.turns).acquire_many_owned(bytes.min(self.turn_bytes) as u32);
         let permit = timeout(TURN_WAIT.min(deadline.leader_wait() / 2), permit).await.ok()?.ok()?;
         let (_held, dropped) = oneshot::channel();
@@ -75,7 +75,7 @@ impl Budget {
             _ = timeout(TURN_TIME, dropped).await;
             drop(permit);
         });
-        Some(Turn { _held })
+        Some(LargeBodyPermit { _held })
     }
 }
 
@@ -84,7 +84,7 @@ impl Budget {
 pub(super) struct Buffered {
     bytes: Vec<u8>,
     share: OwnedSemaphorePermit,
-    turn: Option<Turn>,
+    turn: Option<LargeBodyPermit>,
 }
 
 impl Buffered {

@@ -21,7 +21,7 @@ use utoipa::openapi::{RefOr, Required};
 
 use super::admin::{self, Unused};
 use super::catalogue::operations;
-use super::gate::Accepted;
+use super::gate::RequestContext;
 use super::parameters::{BadParameter, Parameter, Parameters};
 use super::{ApiError, access, backup, body, data, headers, page, probes};
 use crate::base::deadline::Deadline;
@@ -123,7 +123,7 @@ impl Contract {
         &self,
         head: &Parts,
         body: &mut Body,
-        Accepted { parameters, deadline, bodies, .. }: &mut Accepted,
+        RequestContext { parameters, deadline, bodies, .. }: &mut RequestContext,
     ) -> Result<(), Response> {
         headers::check_encoding(&head.headers).map_err(ApiError::into_response)?;
         headers::check(&head.headers, &self.headers).map_err(|problem| self.refuse(problem))?;

@@ -79,7 +79,7 @@ impl From<RouteError> for ApiError {
             RouteError::KeyReused => ErrorKind::KeyReused,
             RouteError::OutcomeUnknown | RouteError::Withheld => ErrorKind::OutcomeUnknown,
             RouteError::NotTried
-            | RouteError::PiledUp
+            | RouteError::AnswerMemoryFull
             | RouteError::Partition(Error::Overloaded | Error::TooManyRequestIds) => {
                 ErrorKind::Overloaded
             }

@@ -16,7 +16,7 @@ use axum::response::{IntoResponse, Response};
 use raftstore_api::ErrorKind;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::access::Admitted;
+use super::access::AuthenticatedUser;
 use super::body::Budget;
 use super::catalogue::Route;
 use super::contract::Contract;
@@ -49,17 +49,17 @@ pub(super) struct Gate {
 
 /// What the gate has learnt about a request. The handler gets it as a request extension.
 #[derive(Clone)]
-pub(super) struct Accepted {
+pub(super) struct RequestContext {
     pub(super) parameters: Parameters,
     /// The user who sent the request, or `None` if it was let in without a user's keys.
-    pub(super) user: Option<Admitted>,
+    pub(super) user: Option<AuthenticatedUser>,
     /// The deadline that the client chose with `timeout_ms`. Only data routes have one.
     pub(super) deadline: Option<Deadline>,
     /// The budget within which the handler must read the body.
     pub(super) bodies: Budget,
 }
 
-impl Accepted {
+impl RequestContext {
     pub(super) fn take(head: &mut Parts) -> Self {
         head.extensions.remove().expect("the gate comes before every handler")
     }
@@ -102,7 +102,7 @@ impl Gate {
         }
     }
 
-    /// Runs the checks, and attaches an [`Accepted`] to a client's request that passes them. Returns the
+    /// Runs the checks, and attaches an [`RequestContext`] to a client's request that passes them. Returns the
     /// permit that counts the request as in flight. A probe or a static file needs none.
     async fn admit(
         &self,
@@ -126,7 +126,7 @@ impl Gate {
         parameters.extend(head.uri.query().unwrap_or_default().as_bytes());
         let deadline = pattern.starts_with("/v1/volumes/").then(|| data::deadline(&parameters));
         let mut accepted =
-            Accepted { parameters, user: None, deadline, bodies: self.bodies.clone() };
+            RequestContext { parameters, user: None, deadline, bodies: self.bodies.clone() };
         if !is_open {
             let metadata = self.services.as_ref().map(|services| &services.node.metadata);
             let user = self.policy.access.check(head, pattern, &accepted, metadata).await;

@@ -12,7 +12,7 @@
 //! 3. `gate.rs` is the middleware around every route. It refuses cross-site requests (`guard.rs`), caps
 //!    the requests in flight, decodes the query (`parameters.rs`), checks the credentials (`access.rs`),
 //!    refuses what the route does not declare (`contract.rs`, `headers.rs`), and applies the route's
-//!    rate limit. It attaches its findings to the request as a [`gate::Accepted`].
+//!    rate limit. It attaches its findings to the request as a [`gate::RequestContext`].
 //! 4. The handler, here `put` in `data/keys.rs`, makes a `DataRequest` (`data/request.rs`), which
 //!    reads the body within the node's memory budget (`body.rs`), finds the volume, and checks that
 //!    a user may write to it.

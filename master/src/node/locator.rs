@@ -73,18 +73,18 @@ impl Locator {
 
     /// Whether this node's replica of the partition is being rebuilt: it runs where it is placed, but
     /// is not yet a voter.
-    pub(crate) fn is_unfilled(&self, view: &View, id: PartitionId) -> bool {
-        view.partition(id).is_some_and(|placed| self.is_settled_here(placed))
+    pub(crate) fn is_rebuilding(&self, view: &View, id: PartitionId) -> bool {
+        view.partition(id).is_some_and(|placed| self.is_placed_here(placed))
             && self.server.partition(id).is_some_and(|local| !self.votes_in(&*local))
     }
 
     /// Whether the local replica is a voter, and is neither arriving nor leaving.
     fn is_resident(&self, local: &dyn Partition, placed: Placed) -> bool {
-        self.is_settled_here(placed) && self.votes_in(local)
+        self.is_placed_here(placed) && self.votes_in(local)
     }
 
     /// Whether the partition is placed on this node, both before and after any pending move.
-    pub(crate) fn is_settled_here(&self, placed: Placed) -> bool {
+    pub(crate) fn is_placed_here(&self, placed: Placed) -> bool {
         placed.voter_sets().iter().all(|nodes| nodes.contains(&self.server.node_id()))
     }
 

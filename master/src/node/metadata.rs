@@ -144,7 +144,7 @@ impl Metadata {
                 },
             };
             match outcome {
-                Err(Refusal::Overtaken | Refusal::NotFounded) if deadline.pause().await => {}
+                Err(Refusal::Superseded | Refusal::NotFounded) if deadline.pause().await => {}
                 outcome => return Ok(outcome?),
             }
         }

@@ -15,7 +15,7 @@ pub(crate) struct Reconciled {
     /// The replicas that did not open, and those that have failed since they opened.
     pub(crate) stopped: Vec<PartitionId>,
     /// The replicas that are being rebuilt: each has replaced a failed one, and is not yet a voter.
-    pub(crate) unfilled: Vec<PartitionId>,
+    pub(crate) rebuilding: Vec<PartitionId>,
 }
 
 /// The reconciler publishes each pass here, and services read it or wait for it.

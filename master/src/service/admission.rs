@@ -44,11 +44,13 @@ impl Admission {
         }
         match self.identity_for(request).await {
             Ok(identity) => JoinReply::Admitted(identity),
-            // If the local view gives a reason to refuse, that reason is preferred. It may tell the
-            // operator more than that there is no quorum.
-            Err(failure) => JoinReply::Refused(
-                self.judge(&known, request, None).err().unwrap_or(failure).message,
-            ),
+            // With no quorum, the local view may still give a reason that tells the operator more.
+            Err(failure) if matches!(failure.code, Code::NoLeader | Code::OutcomeUnknown) => {
+                JoinReply::Refused(
+                    self.judge(&known, request, None).err().unwrap_or(failure).message,
+                )
+            }
+            Err(failure) => JoinReply::Refused(failure.message),
         }
     }
 

@@ -23,7 +23,7 @@ async fn commands_apply_in_the_order_of_their_calls_through_any_handle() {
 }
 
 #[tokio::test]
-async fn a_call_that_is_dropped_is_made_anyway() {
+async fn a_command_is_applied_even_if_its_future_is_dropped() {
     let world = steady(1).start().await;
     drop(world.main(1).submit(command(5)));
     world.main(1).submit(command(6)).await.unwrap();
@@ -74,7 +74,7 @@ async fn a_barrier_on_a_follower_waits_for_its_state_machine() {
     let world = steady(3).start().await;
     world.probe(3).trap(Step::Apply, Fault::Block);
     world.fill(1, 1, 8).await;
-    world.probe(3).sprung().await;
+    world.probe(3).wait_for_trap().await;
     let follower = world.main(3);
     wait_until("the commit shows", async || follower.applied_index() < follower.committed_index())
         .await;
@@ -152,6 +152,7 @@ async fn a_remote_handle_follows_the_leader_and_manages_the_partition() {
     assert!(world.agree(MAIN).await.starts_with(&list));
 }
 
+/// Submits `number` with itself as the request id, retries until it is answered, and returns the reply.
 async fn once(handle: &dyn Partition, number: u64) -> Vec<u64> {
     let options = RequestOptions::new().request_id(u128::from(number));
     numbers(&retry(|| handle.submit_with(command(number), options)).await)
@@ -173,7 +174,8 @@ async fn a_request_id_is_remembered_across_leaders_snapshots_and_restarts() {
         assert!(world.probe(4).record().restores > 0);
         assert_eq!(once(&*world.main(4), 70).await, [1]);
 
-        // This one is only in the log, and the others are only in snapshots or the machine.
+        // This request is only in the log. The earlier two are only in snapshots or in the machine's
+        // store.
         assert_eq!(once(&*world.main(4), 72).await, [3]);
         for node in 1..=4 {
             world.crash(node).await;
@@ -211,7 +213,7 @@ async fn a_command_whose_reply_is_lost_with_its_leader_applies_once() {
         world.probe(1).trap(Step::Apply, Fault::Block);
         let options = RequestOptions::new().request_id(70u128);
         let lost = client.submit_with(command(70), options);
-        world.probe(1).sprung().await;
+        world.probe(1).wait_for_trap().await;
         world.cut_off(1);
         assert_eq!(lost.await, Err(Error::OutcomeUnknown));
 

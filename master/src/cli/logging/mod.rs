@@ -96,7 +96,7 @@ pub(crate) async fn summarise_repeats() {
     }
 }
 
-/// Ends the log. After this, only [`last_words`] are written.
+/// Ends the log. After this, only [`log_exit_error`] are written.
 pub(crate) fn finish() {
     REPEATS.summarise();
     if let Some(sink) = SINK.get() {
@@ -105,7 +105,7 @@ pub(crate) fn finish() {
 }
 
 /// Writes the error that the program ends with, whatever the log's level.
-pub(crate) fn last_words(failure: &anyhow::Error) {
+pub(crate) fn log_exit_error(failure: &anyhow::Error) {
     let message = format!("{failure:#}");
     write_error(&message, &format!("error: {}", output::plain(&message)));
 }

@@ -53,7 +53,7 @@ impl Keys {
     }
 
     /// Whether both peers and clients have to prove themselves.
-    pub(super) fn keep_strangers_out(&self) -> bool {
+    pub(super) fn authenticate_everyone(&self) -> bool {
         let peer = self.peer.borrow();
         self.has_token() && (!peer.secrets.is_empty() || peer.certificate.is_some())
     }

@@ -77,7 +77,7 @@ impl Lifecycle {
         let listener = self.setup.listener.clone();
         let aside = block_in_place(|| self.folder.begin_next_incarnation(identity, listener))?;
         warn!(folder = %aside.display(), "the node has been replaced, and its old data is set aside");
-        Err(Restart("it begins a new life, which its peers will fill").into())
+        Err(Restart("it begins a new incarnation, which its peers will fill").into())
     }
 
     /// Copies the data folder if the last run asked for that. Returns the replicas that may then be

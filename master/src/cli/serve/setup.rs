@@ -56,7 +56,7 @@ impl Setup {
         let address =
             addresses.next().ok_or_else(|| anyhow!("--listen {listen:?} has no address"))?;
         ensure!(
-            address.ip().is_loopback() || options.insecure || keys.keep_strangers_out(),
+            address.ip().is_loopback() || options.insecure || keys.authenticate_everyone(),
             "{address} is not a loopback address, so anyone who can reach it could read and change everything: \
              pass --secret-file and --token-file, with --peer-cert in place of the first if you like, or --insecure on a network that you trust"
         );

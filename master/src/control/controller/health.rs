@@ -16,7 +16,7 @@ use crate::state::planner::Health;
 const MIN_FREE_BYTES: u64 = 256 << 20;
 
 /// The task that judges each node's health, by how long it has been silent and by its reports.
-pub(super) struct Watch {
+pub(super) struct HealthTask {
     server: RaftServer,
     election_timeout: Duration,
     repair_after: Duration,
@@ -25,7 +25,7 @@ pub(super) struct Watch {
     missed_since: HashMap<NodeId, Instant>,
 }
 
-impl Watch {
+impl HealthTask {
     pub(super) fn new(node: &Node) -> Self {
         let Settings { election_timeout, repair_after, .. } = node.settings;
         Self {
@@ -52,7 +52,7 @@ impl Watch {
     }
 }
 
-impl Task for Watch {
+impl Task for HealthTask {
     async fn run_once(&mut self, metadata: &Metadata, view: &View) -> Result<(), Failure> {
         let summary = metadata.summary(brief()).await?;
         let peers = self.server.status().peers.into_iter();

@@ -47,10 +47,10 @@ trait Task: Send + 'static {
 /// Spawns the controller's tasks. Each runs by itself, so that one which waits delays no other.
 pub(super) fn start(node: &Node, tasks: &mut Tasks) {
     let metadata = || node.metadata.clone();
-    tasks.spawn(while_leading(metadata(), health::Watch::new(node)));
+    tasks.spawn(while_leading(metadata(), health::HealthTask::new(node)));
     tasks.spawn(while_leading(metadata(), voters::Voters));
-    tasks.spawn(while_leading(metadata(), placement::Planning::default()));
-    tasks.spawn(while_leading(metadata(), capacity::Quotas));
+    tasks.spawn(while_leading(metadata(), placement::PlacementTask::default()));
+    tasks.spawn(while_leading(metadata(), capacity::CapacityTask));
 }
 
 /// Runs `task` in rounds, whenever this node leads the metadata group of a founded cluster.
@@ -62,7 +62,7 @@ async fn while_leading(metadata: Metadata, mut task: impl Task) -> Result<Infall
             && view.cluster.is_some()
             && let Err(failure) = task.run_once(&metadata, &view).await
         {
-            debug!("the steward will try again: {}", failure.message);
+            debug!("the controller will try again: {}", failure.message);
         }
     }
 }

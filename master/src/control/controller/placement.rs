@@ -8,7 +8,8 @@ use super::{Task, commit};
 use crate::node::Metadata;
 use crate::service::admin::Failure;
 use crate::state::metadata::{
-    Change, MAX_REPLICAS_PER_NODE, NodeList, NodeRecord, Order, Placed, Revision, Stage, View,
+    Change, MAX_REPLICAS_PER_NODE, NodeList, NodeRecord, Placed, PlacementChange, Revision, Stage,
+    View,
 };
 use crate::state::planner::{self, Health, Move, Pace};
 
@@ -23,13 +24,13 @@ const PACE: Pace = Pace {
 
 /// The task that runs the planner and commits its moves.
 #[derive(Default)]
-pub(super) struct Planning {
+pub(super) struct PlacementTask {
     /// The revision of the last view that called for no move. A plan depends on nothing but the
     /// view, so the planner need not run again until the revision changes.
     settled_at: Revision,
 }
 
-impl Task for Planning {
+impl Task for PlacementTask {
     async fn run_once(&mut self, metadata: &Metadata, view: &View) -> Result<(), Failure> {
         if self.settled_at != view.revision() {
             let orders = block_in_place(|| orders(view));
@@ -47,7 +48,7 @@ impl Task for Planning {
 }
 
 /// Runs the planner, and turns each of its moves into an order for the partition's current revision.
-fn orders(view: &View) -> Vec<Order> {
+fn orders(view: &View) -> Vec<PlacementChange> {
     // Balancing pauses while a node is down, as in a rolling restart, since there is no telling
     // which nodes the replicas should be balanced over.
     let is_calm = view.members().all(|node| node.info().health != Health::Down);
@@ -57,7 +58,7 @@ fn orders(view: &View) -> Vec<Order> {
     let order = |Move { partition, nodes }| {
         let placed = view.partition(partition)?;
         let (revision, is_pinned) = (placed.revision(), placed.is_pinned());
-        Some(Order { partition, revision, nodes: NodeList(nodes), is_pinned })
+        Some(PlacementChange { partition, revision, nodes: NodeList(nodes), is_pinned })
     };
     moves.into_iter().filter_map(order).collect()
 }

@@ -165,7 +165,8 @@ impl LocalReplicas {
         let deleted = deleted.collect_vec();
         // As in `delete_all`, staged writes must reach the disk before the erasure, not after it.
         self.sync_store().await?;
-        let (store, ranges) = (self.store.clone(), deleted.iter().copied().map(only).collect_vec());
+        let (store, ranges) =
+            (self.store.clone(), deleted.iter().copied().map(range_of).collect_vec());
         spawn_blocking(move || store.erase(ranges)).await?.context("cannot erase a replica")?;
         Ok(deleted)
     }
@@ -194,6 +195,6 @@ fn initial_config(node: NodeId, placed: Placed) -> PartitionConfig {
 }
 
 /// Returns the range of ids that holds just this partition.
-pub(super) fn only(id: PartitionId) -> Range<PartitionId> {
+pub(super) fn range_of(id: PartitionId) -> Range<PartitionId> {
     id..PartitionId(id.0 + 1)
 }

@@ -16,7 +16,9 @@ use tracing::error;
 use crate::base::deadline::Deadline;
 use crate::node::Metadata;
 use crate::service::admin::Failure;
-use crate::state::metadata::{Change, NodeList, NodeRecord, Order, Placed, View, majority};
+use crate::state::metadata::{
+    Change, NodeList, NodeRecord, Placed, PlacementChange, View, majority,
+};
 
 /// The most partitions that are placed in one entry.
 const BULK: usize = 4096;
@@ -59,7 +61,7 @@ fn is_written_off(view: &View, lost: &[NodeId]) -> bool {
 /// first, then the lost nodes' records get a new incarnation, and last the loss itself is recorded.
 fn next_change(view: &View, lost: &[NodeId]) -> Option<Change> {
     let nodes_revision = view.nodes_revision();
-    let orders = view.partitions().filter_map(|placed| salvage(placed, lost));
+    let orders = view.partitions().filter_map(|placed| place_on_survivors(placed, lost));
     let orders = orders.take(BULK).collect_vec();
     if !orders.is_empty() {
         return Some(Change::Place { nodes_revision, orders });
@@ -81,7 +83,7 @@ fn survivors(nodes: &[NodeId], lost: &[NodeId]) -> NodeList {
 
 /// Returns the order that places a stranded partition on its survivors. There is none if the
 /// partition still has a quorum, or has no survivor.
-fn salvage(placed: Placed, lost: &[NodeId]) -> Option<Order> {
+fn place_on_survivors(placed: Placed, lost: &[NodeId]) -> Option<PlacementChange> {
     let lacks_quorum = |voters: &&[NodeId]| survivors(voters, lost).len() < majority(voters.len());
     if !placed.nodes().iter().any(|node| lost.contains(node))
         || !placed.voter_sets().iter().any(lacks_quorum)
@@ -90,7 +92,12 @@ fn salvage(placed: Placed, lost: &[NodeId]) -> Option<Order> {
     }
     let choices = [placed.nodes(), placed.involved()].map(|nodes| survivors(nodes, lost));
     let nodes = choices.into_iter().find(|nodes| !nodes.is_empty())?;
-    Some(Order { partition: placed.id(), revision: placed.revision(), nodes, is_pinned: false })
+    Some(PlacementChange {
+        partition: placed.id(),
+        revision: placed.revision(),
+        nodes,
+        is_pinned: false,
+    })
 }
 
 /// Logs each volume that has lost every replica of some partition.

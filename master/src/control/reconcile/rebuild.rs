@@ -99,7 +99,7 @@ async fn rebuild(shared: &Reconciler, ids: &[PartitionId]) -> Result<Vec<Partiti
     });
     let remove = async |placed: &Placed<'_>| {
         let peers = locator.handle(placed.volume, placed.slot);
-        resign(&*peers, replicas.server.node_id(), deadline).await.then_some(placed.id())
+        remove_self(&*peers, replicas.server.node_id(), deadline).await.then_some(placed.id())
     };
     let removed = join_all(able.iter().map(remove)).await.into_iter().flatten().collect();
     replicas.delete_and_erase(removed).await
@@ -117,7 +117,7 @@ pub(crate) async fn rebuild_metadata(server: &RaftServer, cause: Error) -> anyho
     error!("{failure}");
     sleep(GRACE).await;
     let peers = server.remote(METADATA_PARTITION, others);
-    if resign(&*peers, server.node_id(), Deadline::after(METADATA_TIME)).await
+    if remove_self(&*peers, server.node_id(), Deadline::after(METADATA_TIME)).await
         && server.delete_partition(METADATA_PARTITION).await.is_ok()
     {
         return Restart("its replica of the metadata is to be filled again").into();
@@ -126,6 +126,6 @@ pub(crate) async fn rebuild_metadata(server: &RaftServer, cause: Error) -> anyho
 }
 
 /// Asks the partition to remove `node`. Returns whether that was committed by the deadline.
-async fn resign(partition: &dyn Partition, node: NodeId, deadline: Deadline) -> bool {
+async fn remove_self(partition: &dyn Partition, node: NodeId, deadline: Deadline) -> bool {
     deadline.retry(|| partition.change_member(&[MemberChange::Remove(node)])).await.is_ok()
 }

@@ -17,7 +17,7 @@ use tokio::task::block_in_place;
 use tokio::time::sleep;
 use tracing::error;
 
-use super::local::{LocalReplicas, only};
+use super::local::{LocalReplicas, range_of};
 use super::{Reconciler, losses};
 use crate::node::{ReconcileStatus, Reconciled};
 use crate::state::metadata::{Deleted, Placed, View};
@@ -39,7 +39,7 @@ pub(super) async fn follow_metadata(
     // These are the stored replicas that still have to be opened. Any other stored replica that is
     // not running has failed, and waits to be rebuilt.
     let mut to_reopen: HashSet<_> = replicas.stored().collect();
-    let mut unfilled = Vec::new();
+    let mut rebuilding = Vec::new();
     block_in_place(|| erase_leftovers(&replicas.store, &metadata.view(), &to_reopen))?;
     loop {
         let (view, events) = (Arc::clone(&views.borrow_and_update()), replicas.server.events());
@@ -59,9 +59,9 @@ pub(super) async fn follow_metadata(
         to_reopen.extend(failures.iter().map(|&(id, _)| id));
         survey.failed.extend(&to_reopen);
         strays.send_replace(survey.strays);
-        unfilled.extend(survey.to_open);
-        block_in_place(|| unfilled.retain(|&id| locator.is_unfilled(&view, id)));
-        publish(status, &view, &failures, survey.failed, unfilled.clone());
+        rebuilding.extend(survey.to_open);
+        block_in_place(|| rebuilding.retain(|&id| locator.is_rebuilding(&view, id)));
+        publish(status, &view, &failures, survey.failed, rebuilding.clone());
         tokio::select! {
             () = sleep(RETRY_INTERVAL), if !failures.is_empty() => {}
             Ok(()) = views.changed() => {}
@@ -73,7 +73,8 @@ pub(super) async fn follow_metadata(
 /// Erases any data that a crash has left in the store for replicas that had moved away.
 fn erase_leftovers(store: &Store, view: &View, stored: &HashSet<PartitionId>) -> Result<()> {
     let once_placed_again = view.partitions().filter(|placed| placed.has_been_placed_again());
-    let elsewhere = once_placed_again.map(Placed::id).filter(|id| !stored.contains(id)).map(only);
+    let elsewhere =
+        once_placed_again.map(Placed::id).filter(|id| !stored.contains(id)).map(range_of);
     let runs = elsewhere.coalesce(|this, next| match this.end == next.start {
         true => Ok(this.start..next.end),
         false => Err((this, next)),
@@ -119,7 +120,7 @@ fn publish(
     view: &View,
     failures: &[(PartitionId, Error)],
     stopped: Vec<PartitionId>,
-    unfilled: Vec<PartitionId>,
+    rebuilding: Vec<PartitionId>,
 ) {
     // These failures do not stop the node. The other replicas serve the partitions, and this node
     // forwards to them.
@@ -127,7 +128,7 @@ fn publish(
         format!("{} replicas did not open, such as that of partition {id}: {cause}", failures.len())
     });
     let pass =
-        Reconciled { revision: view.revision(), unopened: unopened.clone(), stopped, unfilled };
+        Reconciled { revision: view.revision(), unopened: unopened.clone(), stopped, rebuilding };
     let before = status.publish(pass).and_then(|last| last.unopened);
     if let Some(unopened) = unopened.filter(|unopened| before.as_ref() != Some(unopened)) {
         error!("{unopened}");

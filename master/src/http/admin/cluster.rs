@@ -9,7 +9,7 @@ use raftstore_api::cluster::*;
 use raftstore_api::{NoParameters, Zone};
 
 use super::figures::{Activity, Disks, NODE_SET, date_and_time, number, ratio, volume_statistics};
-use super::{Answer, Context, Routes, best_knowledge, best_view, parameters};
+use super::{Answer, Context, Routes, best_view, best_view_and_summary, parameters};
 use crate::base::deadline::Deadline;
 use crate::service::admin::commit;
 use crate::state::metadata::{
@@ -30,7 +30,7 @@ pub(super) fn routes() -> Routes {
 
 async fn status(app: Context, _: NoParameters) -> Answer<ClusterStatus> {
     let ((view, summary), activity) =
-        (best_knowledge(&app.node).await, Activity::seen_by(&app.node));
+        (best_view_and_summary(&app.node).await, Activity::seen_by(&app.node));
     let (voters, live) = (app.node.metadata.voters(), app.node.peers.live(&view));
     let health = app.status.cluster_health(&view, &live, summary.is_some()).await;
     let row = |record: &NodeRecord| {
@@ -78,7 +78,7 @@ async fn status(app: Context, _: NoParameters) -> Answer<ClusterStatus> {
 
 async fn get(app: Context, _: NoParameters) -> Answer<ClusterInfo> {
     let ((view, summary), activity) =
-        (best_knowledge(&app.node).await, Activity::seen_by(&app.node));
+        (best_view_and_summary(&app.node).await, Activity::seen_by(&app.node));
     let (cluster, summary) = (view.cluster.as_ref().ok_or(Refusal::NotFounded)?, summary.as_ref());
     let (metadata, voters) = (&app.node.metadata, app.node.metadata.voters());
     let last_partition = Some(cluster.next_partition).filter(|&next| next > FIRST_DATA_PARTITION);
@@ -106,7 +106,9 @@ async fn get(app: Context, _: NoParameters) -> Answer<ClusterInfo> {
 fn leaving_replicas(view: &View) -> Vec<LeavingReplicas> {
     let mut by_node: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for placed in view.moving.iter().filter_map(|&id| view.partition(id)) {
-        for &node in placed.settled_nodes().iter().filter(|node| !placed.nodes().contains(node)) {
+        for &node in
+            placed.last_known_members().iter().filter(|node| !placed.nodes().contains(node))
+        {
             by_node.entry(view.address(Some(node)).to_owned()).or_default().push(placed.id().0);
         }
     }

@@ -27,7 +27,7 @@ use crate::base::deadline::Deadline;
 use crate::http::App;
 use crate::http::access::PUBLIC_VIEWS;
 use crate::http::catalogue::{json_response, named_schemas};
-use crate::http::gate::Accepted;
+use crate::http::gate::RequestContext;
 use crate::http::parameters::BadParameter;
 use crate::service::Services;
 use crate::service::admin::{Failure, refuse};
@@ -63,7 +63,7 @@ where
     let operation =
         OperationBuilder::new().parameters(Some(Q::into_params(|| Some(ParameterIn::Query))));
     endpoint(route, operation, move |mut context, _| async move {
-        let request = Accepted::take(&mut context.head).parameters.parse()?;
+        let request = RequestContext::take(&mut context.head).parameters.parse()?;
         handler(context, request).await
     })
 }

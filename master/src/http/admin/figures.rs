@@ -120,18 +120,18 @@ pub(super) fn volume_statistics(volume: &Volume, summary: Option<&Summary>) -> V
 
 /// A partition's leader, members and CubeFS status. They come from the leader's own description, or
 /// from the placement in the metadata if no leader answered.
-pub(super) struct Found {
+pub(super) struct FoundPartition {
     pub(super) leader: Option<NodeId>,
     /// The members, sorted by node number.
     pub(super) members: Vec<NodeId>,
     pub(super) status: i8,
 }
 
-impl Found {
+impl FoundPartition {
     pub(super) fn new(placed: Placed, description: Option<Description>) -> Self {
         let leader = description.as_ref().map(|found| found.leader);
         let mut members =
-            description.map_or_else(|| placed.settled_nodes().to_vec(), |found| found.members);
+            description.map_or_else(|| placed.last_known_members().to_vec(), |found| found.members);
         members.sort_unstable_by_key(|&member| number_of(member));
         let status = leader
             .map_or(UNAVAILABLE, |_| if placed.volume.is_full() { READ_ONLY } else { READ_WRITE });

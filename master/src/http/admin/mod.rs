@@ -112,7 +112,7 @@ async fn best_view(node: &Node) -> Arc<View> {
 }
 
 /// Returns a view as [`best_view`] does, and the nodes' reports if there is a leader to ask for them.
-async fn best_knowledge(node: &Node) -> (Arc<View>, Option<Summary>) {
+async fn best_view_and_summary(node: &Node) -> (Arc<View>, Option<Summary>) {
     match node.metadata.current_view(brief()).await {
         Ok(view) => (view, node.metadata.summary(Deadline::after(2 * REPORT_INTERVAL)).await.ok()),
         Err(_) => (node.metadata.view(), None),

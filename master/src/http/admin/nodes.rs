@@ -8,7 +8,7 @@ use raftstore_api::nodes::*;
 use raftstore_api::{NoParameters, NodeName, NodeNumber};
 
 use super::figures::{Activity, NODE_SET, ratio};
-use super::{Answer, Context, Routes, best_knowledge, best_view, parameters};
+use super::{Answer, Context, Routes, best_view, best_view_and_summary, parameters};
 use crate::base::deadline::Deadline;
 use crate::http::parameters::BadParameter;
 use crate::service::admin::find_node;
@@ -43,7 +43,7 @@ async fn list(app: Context, _: NoParameters) -> Answer<Vec<NodeRow>> {
 async fn get(app: Context, which: WhichNode) -> Answer<NodeInfo> {
     let name = node_name(which)?;
     let ((view, summary), activity) =
-        (best_knowledge(&app.node).await, Activity::seen_by(&app.node));
+        (best_view_and_summary(&app.node).await, Activity::seen_by(&app.node));
     let record = find_node(&view, &name)?;
     let (disk, age) =
         summary.and_then(|mut summary| summary.nodes.remove(&record.number())).unzip();

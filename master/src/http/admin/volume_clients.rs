@@ -4,7 +4,7 @@ use raftstore_api::volumes::*;
 use utoipa::openapi::RefOr;
 use utoipa::openapi::path::ParameterIn;
 
-use super::figures::{Found, NORMAL, volume_statistics};
+use super::figures::{FoundPartition, NORMAL, volume_statistics};
 use super::{Answer, Context, Routes, best_view, named_volume, parameters};
 use crate::base::deadline::Deadline;
 use crate::http::catalogue::text_parameter;
@@ -34,7 +34,7 @@ pub(super) fn routes() -> Routes {
 async fn rows(node: &Node, view: &View, volume: &Volume) -> Vec<PartitionRow> {
     let size = view.size();
     let row = |(description, placed): (_, Placed)| {
-        let found = Found::new(placed, description);
+        let found = FoundPartition::new(placed, description);
         PartitionRow {
             id: placed.id().0,
             status: found.status,

@@ -89,7 +89,7 @@ async fn get(app: Context, WhichVolume { name }: WhichVolume) -> Answer<VolumeIn
         dp_replica_num: limits.replicas,
         dp_cnt: volume.partitions(),
         rw_dp_cnt: if volume.is_full() { 0 } else { with_leader },
-        fewest_replicas: view.partitions_of(&volume).map(|it| it.settled_nodes().len()).min(),
+        fewest_replicas: view.partitions_of(&volume).map(|it| it.last_known_members().len()).min(),
         max_data_partition_id: volume.initial.id_range().end.0 - 1,
         zone_name: zones.iter().join(","),
         cross_zone: zones.len() > 1,

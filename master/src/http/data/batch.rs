@@ -7,8 +7,8 @@ use raftstore_api::limits::{MAX_ITEMS, MAX_KEY_BYTES, MAX_VALUE_BYTES};
 use raftstore_api::users::Permission;
 use raftstore_api::{ErrorBody, ErrorKind};
 
-use super::outcome::{Success, judge};
-use super::request::{DataRequest, Route, check_length, check_name};
+use super::outcome::{Success, into_success};
+use super::request::{DataRequest, DataRoute, check_length, check_name};
 use crate::http::{ApiError, App};
 use crate::service::keys::{BatchError, RouteError};
 use crate::state::kv::{Condition, MAX_RANGE_KEYS, Operation, Outcome, Span, Version};
@@ -25,14 +25,14 @@ pub(super) async fn batch(
     State(app): App,
     request: Request,
 ) -> Result<Json<BatchResults>, ApiError> {
-    let mut request = DataRequest::read(&app, request, Route::Batch).await?;
+    let mut request = DataRequest::read(&app, request, DataRoute::Batch).await?;
     let BatchRequest { atomic, ops } = request.json()?;
     if ops.len() > MAX_ITEMS as usize {
         let message = format!("the batch is over the limit of {MAX_ITEMS} operations");
         return Err(ApiError::new(ErrorKind::TooLarge, message));
     }
     let operations =
-        ops.iter().enumerate().map(|(at, op)| operation(op).map_err(|it| blame(at, it)));
+        ops.iter().enumerate().map(|(at, op)| operation(op).map_err(|it| at_operation(at, it)));
     let operations: Vec<_> = operations.collect::<Result<_, _>>()?;
     if operations.iter().all(Operation::is_get) {
         request.needs = Permission::Read;
@@ -42,7 +42,7 @@ pub(super) async fn batch(
 }
 
 /// Prefixes an error with the index of the operation that caused it.
-fn blame(place: usize, error: ApiError) -> ApiError {
+fn at_operation(place: usize, error: ApiError) -> ApiError {
     error.about(format_args!("ops[{place}]"))
 }
 
@@ -100,7 +100,7 @@ fn span(op: &BatchOperation) -> Result<Span, ApiError> {
 }
 
 fn result(outcome: Result<Outcome, RouteError>) -> BatchResult {
-    match outcome.map_err(ApiError::from).and_then(judge) {
+    match outcome.map_err(ApiError::from).and_then(into_success) {
         Ok(Success { version, value, deleted }) => {
             let (value, version) = (value.map(Base64), version.map(|version| version.0));
             BatchResult { status: 200, value, version, deleted, ..Default::default() }
@@ -117,13 +117,13 @@ impl From<BatchError> for ApiError {
         match error {
             BatchError::Scattered(_) => Self::bad_request(error),
             BatchError::TooWide => Self::new(ErrorKind::TooLarge, error),
-            BatchError::Route(error) => error.into(),
+            BatchError::DataRoute(error) => error.into(),
             // If the outcome that aborted the batch is no error, it is a range that was cut short.
             BatchError::Aborted(place, outcome) => {
                 let too_long = format!("an atomic batch's ranges may hold {MAX_RANGE_KEYS} keys");
-                blame(
+                at_operation(
                     place,
-                    judge(outcome).err().unwrap_or(Self::new(ErrorKind::TooLarge, too_long)),
+                    into_success(outcome).err().unwrap_or(Self::new(ErrorKind::TooLarge, too_long)),
                 )
             }
         }

@@ -8,12 +8,12 @@ use crate::state::kv::{Condition, Version};
 
 /// The versions that a read's `If-None-Match` names. The reader has their values already, so it
 /// gets a 304 if the key is at one of them.
-pub(super) enum Unwanted {
+pub(super) enum IfNoneMatch {
     All,
     These(Vec<Version>),
 }
 
-impl Unwanted {
+impl IfNoneMatch {
     pub(super) fn of(headers: &HeaderMap) -> Result<Self, ApiError> {
         // A proxy that compresses an answer marks its tag as weak, with `W/`.
         let parse = |tag: &str| version(tag.trim().trim_start_matches("W/"));

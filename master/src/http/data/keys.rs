@@ -4,9 +4,9 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 
-use super::conditions::{self, Unwanted};
-use super::outcome::{Success, judge};
-use super::request::{DataRequest, Route};
+use super::conditions::{self, IfNoneMatch};
+use super::outcome::{Success, into_success};
+use super::request::{DataRequest, DataRoute};
 use crate::http::{ApiError, App};
 use crate::state::kv::Operation;
 
@@ -27,9 +27,9 @@ use crate::state::kv::Operation;
     ),
 )]
 pub(super) async fn get(State(app): App, request: Request) -> Result<Response, ApiError> {
-    let request = DataRequest::read(&app, request, Route::Get).await?;
+    let request = DataRequest::read(&app, request, DataRoute::Get).await?;
     let (condition, unwanted) =
-        (conditions::of_read(&request.headers)?, Unwanted::of(&request.headers)?);
+        (conditions::of_read(&request.headers)?, IfNoneMatch::of(&request.headers)?);
     let found = carry_out(&request, Operation::Get(request.name()?, condition)).await?;
     if found.version.is_some_and(|version| unwanted.includes(version)) {
         return Ok(
@@ -56,7 +56,7 @@ pub(super) async fn get(State(app): App, request: Request) -> Result<Response, A
     ),
 )]
 pub(super) async fn put(State(app): App, request: Request) -> Result<Response, ApiError> {
-    let request = DataRequest::read(&app, request, Route::Put).await?;
+    let request = DataRequest::read(&app, request, DataRoute::Put).await?;
     let put = Operation::Put(
         request.name()?,
         conditions::of_write(&request.headers)?,
@@ -78,7 +78,7 @@ pub(super) async fn put(State(app): App, request: Request) -> Result<Response, A
     responses((status = 200, description = "The key existed, and is deleted")),
 )]
 pub(super) async fn delete(State(app): App, request: Request) -> Result<Response, ApiError> {
-    let request = DataRequest::read(&app, request, Route::Delete).await?;
+    let request = DataRequest::read(&app, request, DataRoute::Delete).await?;
     let delete = Operation::Delete(request.name()?, conditions::of_write(&request.headers)?);
     carry_out(&request, delete).await.map(answer)
 }
@@ -87,7 +87,7 @@ async fn carry_out(
     request: &DataRequest<'_>,
     operation: Operation<'_>,
 ) -> Result<Success, ApiError> {
-    judge(request.call().await?.operate(operation).await?)
+    into_success(request.call().await?.operate(operation).await?)
 }
 
 /// Builds a response with the value, if any, as its body and the version as its `ETag`.

@@ -9,7 +9,7 @@ use raftstore_api::data::{Lock, LockRequest, ReleaseRequest};
 use raftstore_api::limits::{LEASE_MS, MAX_OWNER_BYTES};
 
 use super::outcome::exhausted;
-use super::request::{DataRequest, Route};
+use super::request::{DataRequest, DataRoute};
 use crate::http::{ApiError, App};
 use crate::service::keys::RouteError;
 use crate::state::kv::{Action, Holder, Reply};
@@ -27,7 +27,7 @@ fn show_holder(Holder { owner, token, left }: Holder) -> Json<Lock> {
     responses((status = 200, description = "The lock is held", body = Lock)),
 )]
 pub(super) async fn show(State(app): App, request: Request) -> Result<Json<Lock>, ApiError> {
-    let request = DataRequest::read(&app, request, Route::Lock).await?;
+    let request = DataRequest::read(&app, request, DataRoute::Lock).await?;
     let name = request.name()?;
     match request.call().await?.show_lock(name).await? {
         Reply::Held(holder) => Ok(show_holder(holder)),
@@ -46,7 +46,7 @@ pub(super) async fn show(State(app): App, request: Request) -> Result<Json<Lock>
     responses((status = 200, description = "The owner holds the lock", body = Lock)),
 )]
 pub(super) async fn acquire(State(app): App, request: Request) -> Result<Json<Lock>, ApiError> {
-    let request = DataRequest::read(&app, request, Route::Lock).await?;
+    let request = DataRequest::read(&app, request, DataRoute::Lock).await?;
     let LockRequest { owner, ttl_ms } = request.json()?;
     if !LEASE_MS.contains(&ttl_ms) {
         let (least, most) = LEASE_MS.into_inner();
@@ -69,7 +69,7 @@ pub(super) async fn acquire(State(app): App, request: Request) -> Result<Json<Lo
     responses((status = 200, description = "The owner held the lock, and it is free")),
 )]
 pub(super) async fn release(State(app): App, request: Request) -> Result<(), ApiError> {
-    let request = DataRequest::read(&app, request, Route::Lock).await?;
+    let request = DataRequest::read(&app, request, DataRoute::Lock).await?;
     let ReleaseRequest { owner } = request.parameters.parse()?;
     let (name, owner) = (request.name()?, check_owner(&owner)?);
     match request.call().await?.act(name, Action::Release { name, owner }).await? {

@@ -15,7 +15,7 @@ pub(super) struct Success {
     pub(super) deleted: Option<u64>,
 }
 
-pub(super) fn judge(outcome: Outcome) -> Result<Success, ApiError> {
+pub(super) fn into_success(outcome: Outcome) -> Result<Success, ApiError> {
     let unmet = |state| ApiError::new(ErrorKind::PreconditionFailed, format!("the key {state}"));
     match outcome {
         Outcome::Found(version, value) => {

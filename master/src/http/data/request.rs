@@ -17,9 +17,9 @@ use serde::de::DeserializeOwned;
 
 use crate::base::deadline::Deadline;
 use crate::http::ApiError;
-use crate::http::access::Admitted;
+use crate::http::access::AuthenticatedUser;
 use crate::http::body::{self, Buffered};
-use crate::http::gate::Accepted;
+use crate::http::gate::RequestContext;
 use crate::http::parameters::Parameters;
 use crate::service::Services;
 use crate::service::keys::{Call, CallOptions, IdempotencyKey, RouteError};
@@ -31,7 +31,7 @@ const MAX_SMALL_BODY_BYTES: usize = 64 << 10;
 
 /// Which route a request is for. It chooses the limit on the body, and the latency histogram.
 #[derive(Clone, Copy)]
-pub(super) enum Route {
+pub(super) enum DataRoute {
     Get,
     Put,
     Delete,
@@ -41,7 +41,7 @@ pub(super) enum Route {
     Sequence,
 }
 
-/// A latency histogram for each [`Route`], in the order of its variants.
+/// A latency histogram for each [`DataRoute`], in the order of its variants.
 static LATENCY: LazyLock<[Histogram; 7]> = LazyLock::new(|| {
     ["get", "put", "delete", "scan", "batch", "lock", "sequence"]
         .map(|route| metrics::histogram!("master_key_request_seconds", "operation" => route))
@@ -51,7 +51,7 @@ pub(in crate::http) fn register_latencies() {
     LazyLock::force(&LATENCY);
 }
 
-impl Route {
+impl DataRoute {
     /// Returns what an error calls the route's body, and the most bytes that the body may have.
     fn body_limit(self) -> (&'static str, usize) {
         match self {
@@ -71,12 +71,12 @@ pub(super) struct DataRequest<'a> {
     path: RawPathParams,
     volume: VolumeName,
     /// The user who sent the request, or `None` for an operator.
-    user: Option<Admitted>,
+    user: Option<AuthenticatedUser>,
     /// The permission that a user needs. It follows from the method, but a handler may lower it, as
     /// for a batch that only reads.
     pub(super) needs: Permission,
     options: CallOptions,
-    route: Route,
+    route: DataRoute,
     started: Instant,
 }
 
@@ -85,11 +85,11 @@ impl<'a> DataRequest<'a> {
     pub(super) async fn read(
         app: &'a Services,
         request: Request,
-        route: Route,
+        route: DataRoute,
     ) -> Result<Self, ApiError> {
         let started = Instant::now();
         let (mut head, body) = request.into_parts();
-        let Accepted { parameters, user, deadline, bodies } = Accepted::take(&mut head);
+        let RequestContext { parameters, user, deadline, bodies } = RequestContext::take(&mut head);
         let deadline = deadline.expect("the gate gives one to every data route");
         // The body is read before the other checks, so that no refusal cuts off a client that is
         // still sending.

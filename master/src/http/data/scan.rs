@@ -6,7 +6,7 @@ use raftstore_api::data::{Base64, ScanItem, ScanPage, ScanRequest};
 use raftstore_api::limits::{MAX_JSON_BYTES, MAX_KEY_BYTES};
 
 use super::cursor::Cursor;
-use super::request::{DataRequest, Route, check_length};
+use super::request::{DataRequest, DataRoute, check_length};
 use crate::http::parameters::BadParameter;
 use crate::http::{ApiError, App};
 use crate::state::kv::{Item, Scan, Span};
@@ -27,7 +27,7 @@ const MAX_WEIGHT: u32 = (MAX_JSON_BYTES - 5 * MAX_KEY_BYTES) as u32;
     responses((status = 200, description = "A page", body = ScanPage)),
 )]
 pub(super) async fn scan(State(app): App, request: Request) -> Result<Json<ScanPage>, ApiError> {
-    let request = DataRequest::read(&app, request, Route::Scan).await?;
+    let request = DataRequest::read(&app, request, DataRoute::Scan).await?;
     let asked: ScanRequest = request.parameters.parse()?;
     let (max_items, with_values) =
         (asked.limit.unwrap_or(DEFAULT_ITEMS), asked.values.unwrap_or(true));

@@ -13,7 +13,7 @@ use raftstore_api::ErrorKind;
 use raftstore_api::partitions::WhichPartition;
 use tokio::sync::Mutex;
 
-use crate::http::gate::Accepted;
+use crate::http::gate::RequestContext;
 use crate::http::{ApiError, App};
 use crate::service::status;
 
@@ -46,7 +46,7 @@ pub(super) async fn map(
 /// Serves one partition's members, and how far behind each is.
 pub(super) async fn partition(
     State(app): App,
-    Extension(accepted): Extension<Accepted>,
+    Extension(accepted): Extension<RequestContext>,
 ) -> Result<Response, ApiError> {
     let (WhichPartition { id, .. }, view) =
         (accepted.parameters.parse()?, app.node.metadata.view());

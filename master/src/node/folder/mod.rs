@@ -44,7 +44,7 @@ struct NodeFile {
     state: JoinState,
 }
 
-versioned!(NodeFile, "node's enrolment", 1);
+versioned!(NodeFile, "node's identity file", 1);
 
 /// Whether the folder's node belongs to a cluster.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -221,7 +221,7 @@ mod tests {
             for damaged in [&flipped, &whole[..at]] {
                 fs::write(&file, damaged).unwrap();
                 let error = format!("{:#}", open().err().unwrap());
-                assert!(error.contains("/node: the node's enrolment is damaged"), "{error}");
+                assert!(error.contains("/node: the node's identity file is damaged"), "{error}");
             }
         }
         fs::write(&file, whole).unwrap();

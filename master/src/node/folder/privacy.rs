@@ -9,7 +9,7 @@ use std::path::Path;
 
 use tracing::warn;
 
-use super::{LOG_FOLDER, STORE_FOLDER};
+use super::{LOG_FOLDER, STORE_FOLDER, set_aside};
 
 const GROUP_AND_OTHERS: u32 = 0o077;
 /// The sticky bit, which marks a folder that all users share, such as `/tmp`.
@@ -35,12 +35,14 @@ pub(super) fn restrict(data_folder: &Path, store_parent: &Path) {
 }
 
 /// Whether others may need to pass through the folder, as they do through `/tmp` or `/mnt`. The signs
-/// are a subfolder that is not the log's, the store's or `lost+found`, and the sticky bit.
+/// are a subfolder that is not the node's own or `lost+found`, and the sticky bit.
 fn is_shared(folder: &Path) -> io::Result<bool> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let is_ours = |name: &&str| entry.file_name() == **name;
-        if entry.path().is_dir() && ![LOG_FOLDER, STORE_FOLDER, "lost+found"].iter().any(is_ours) {
+        if entry.path().is_dir()
+            && ![LOG_FOLDER, STORE_FOLDER, set_aside::FOLDER, "lost+found"].iter().any(is_ours)
+        {
             return Ok(true);
         }
     }

@@ -26,7 +26,7 @@ use crate::base::format::versioned;
 use crate::base::record_file;
 use crate::node::peers::NodeIdentity;
 
-const FOLDER: &str = "set-aside";
+pub(super) const FOLDER: &str = "set-aside";
 /// A copy is made here, and moved into [`FOLDER`] once it is whole.
 const DRAFT_FOLDER: &str = "set-aside.new";
 /// Holds the [`Successor`] while the node is being replaced.

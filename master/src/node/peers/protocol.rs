@@ -79,7 +79,7 @@ pub(crate) struct JoinRequest {
     pub(crate) replaces: Option<NodeId>,
 }
 
-versioned!(JoinRequest, "application to join", 2);
+versioned!(JoinRequest, "request to join", 2);
 
 /// The answer to a [`JoinRequest`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,7 +93,7 @@ pub(crate) enum JoinReply {
     Refused(String),
 }
 
-versioned!(JoinReply, "answer to an application", 1);
+versioned!(JoinReply, "answer to a request to join", 1);
 
 /// A node's address and member list, which it sends to nodes that it may have lost touch with. The
 /// answer is the receiver's own greeting.

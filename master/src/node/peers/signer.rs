@@ -28,7 +28,7 @@ struct Signed<'a> {
     message: &'a [u8],
 }
 
-versioned!(Signed<'_>, "sealed message", 1);
+versioned!(Signed<'_>, "signed message", 1);
 
 /// Why a signed message is refused.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -193,7 +193,7 @@ mod tests {
     fn fuzz_a_signed_message_which_verifies_as_no_other_message() {
         // This signer ignores the signature by the secret, so that some mutated messages are accepted.
         let ours = Signer { takes_certificates: true, ..signer(&["secret"], &["token"]) };
-        fuzz::Fuzzer::new("a sealed message", [ours.sign(b"ask", b"answer")])
+        fuzz::Fuzzer::new("a signed message", [ours.sign(b"ask", b"answer")])
             .run(|bytes| ours.verify(b"ask", bytes).map(|message| assert_eq!(message, b"answer")));
     }
 

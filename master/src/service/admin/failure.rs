@@ -50,7 +50,7 @@ impl From<Refusal> for Failure {
             Refusal::NoUser => Code::NoUser,
             Refusal::UserOwnsVolume(_) => Code::UserOwnsVolumes,
             Refusal::IsOwner => Code::IsOwner,
-            Refusal::Overtaken | Refusal::BadPlacement | Refusal::NoNumbersLeft(_) => Code::Other,
+            Refusal::Superseded | Refusal::BadPlacement | Refusal::NoNumbersLeft(_) => Code::Other,
         };
         Self::new(code, refusal)
     }

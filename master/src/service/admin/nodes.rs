@@ -106,7 +106,7 @@ impl Nodes {
     }
 
     /// Names a group whose quorum needs the node, if there is one, for use in a message.
-    fn dependant(&self, view: &View, summary: &Summary, node: NodeId) -> Option<String> {
+    fn group_that_needs(&self, view: &View, summary: &Summary, node: NodeId) -> Option<String> {
         let (live, stopped) = (self.peers.live(view), summary.stopped_replicas(view));
         if is_needed(node, &self.metadata.voters(), |voter| live.has(voter)) {
             return Some("the metadata group".to_owned());
@@ -189,7 +189,7 @@ impl Nodes {
                 ),
             );
         }
-        match self.dependant(view, summary, known.id).filter(|_| !force) {
+        match self.group_that_needs(view, summary, known.id).filter(|_| !force) {
             Some(group) => refuse(
                 Code::CannotGoOffline,
                 format!(
@@ -231,7 +231,7 @@ impl Nodes {
         node: &NodeRecord,
     ) -> Result<(), Failure> {
         let (number, live) = (node.number(), self.peers.live(view));
-        if let Some(group) = self.dependant(view, summary, node.id) {
+        if let Some(group) = self.group_that_needs(view, summary, node.id) {
             return refuse(
                 Code::CannotGoOffline,
                 format!(

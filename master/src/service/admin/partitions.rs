@@ -11,7 +11,8 @@ use crate::base::deadline::Deadline;
 use crate::node::peers::Peers;
 use crate::node::{Locator, Metadata, Node};
 use crate::state::metadata::{
-    Change, NodeList, NodeRecord, Order, Placed, REPORT_INTERVAL, Stage, View, majority, number_of,
+    Change, NodeList, NodeRecord, Placed, PlacementChange, REPORT_INTERVAL, Stage, View, majority,
+    number_of,
 };
 use crate::state::planner;
 
@@ -37,7 +38,7 @@ pub(crate) fn find_partition(view: &View, id: PartitionId) -> Result<Placed<'_>,
 }
 
 /// Finds a partition, and refuses if it has a pending move.
-fn find_settled(view: &View, id: PartitionId) -> Result<Placed<'_>, Failure> {
+fn find_unmoving(view: &View, id: PartitionId) -> Result<Placed<'_>, Failure> {
     let placed = find_partition(view, id)?;
     match placed.pending_move() {
         Some(_) => {
@@ -63,7 +64,7 @@ fn position(view: &View, placed: Placed, name: &NodeName) -> Result<usize, Failu
 /// Builds the change that places the partition on `nodes` and pins it. The first node is to lead.
 fn pin(view: &View, placed: Placed, nodes: Vec<NodeId>) -> Change {
     let (partition, revision) = (placed.id(), placed.revision());
-    let order = Order { partition, revision, nodes: NodeList(nodes), is_pinned: true };
+    let order = PlacementChange { partition, revision, nodes: NodeList(nodes), is_pinned: true };
     Change::Place { nodes_revision: view.nodes_revision(), orders: vec![order] }
 }
 
@@ -100,7 +101,7 @@ impl Partitions {
         let decide = |view: &View| {
             let placed = find_partition(view, id)?;
             let (nodes, live) = (self.relocated(view, placed, &relocation)?, self.peers.live(view));
-            if !live.is_quorum_of(placed.settled_nodes()) || !live.is_quorum_of(&nodes) {
+            if !live.is_quorum_of(placed.last_known_members()) || !live.is_quorum_of(&nodes) {
                 return refuse(
                     Code::CannotGoOffline,
                     format!(
@@ -196,7 +197,7 @@ impl Partitions {
         to: &NodeName,
     ) -> Result<(), Failure> {
         let view = self.metadata.current_view(Deadline::standard()).await?;
-        let placed = find_settled(&view, id)?;
+        let placed = find_unmoving(&view, id)?;
         let successor = placed.nodes()[position(&view, placed, to)?];
         if !self.peers.live(&view).has(successor) {
             return refuse(Code::Other, format!("node {} is down", find_node(&view, to)?.number()));
@@ -212,7 +213,7 @@ impl Partitions {
             }
         }
         let prefer = |view: &View| {
-            let placed = find_settled(view, id)?;
+            let placed = find_unmoving(view, id)?;
             let mut nodes = placed.nodes().to_vec();
             nodes.swap(0, position(view, placed, to)?);
             Ok((Some(pin(view, placed, nodes)), ()))

@@ -9,7 +9,7 @@ use raftstore_api::{AccessKey, UserId};
 use serde::{Deserialize, Serialize};
 
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{BackupChunk, Layout, Watermark};
+use crate::state::kv::{BackupChunk, Layout, NumberBound};
 use crate::state::metadata::{Profile, User, Volume, VolumeSettings};
 
 /// The settings that it takes to create a volume again.
@@ -97,7 +97,7 @@ impl PartitionChunk {
     pub(super) fn check(&self, layout: &Layout, partitions: u32) -> Result<()> {
         ensure!(self.slot < partitions, "the volume has no partition number {}", self.slot);
         ensure!(
-            self.chunk.highest_number() < Watermark::LIMIT,
+            self.chunk.highest_number() < NumberBound::LIMIT,
             "a version, token or id is 2^53 or more"
         );
         for record in &self.chunk.records {

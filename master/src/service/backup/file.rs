@@ -18,7 +18,7 @@ use super::contents::check_user;
 use super::{PartitionChunk, SavedGrant, VolumeSpec};
 use crate::base::format::{self, versioned};
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{ChunkNumber, Watermark};
+use crate::state::kv::{ChunkNumber, NumberBound};
 use crate::state::metadata::{BackupId, Profile};
 
 pub(super) const MAGIC: &[u8; 16] = b"raftstore backup";
@@ -40,7 +40,7 @@ pub(crate) enum Frame {
     PartitionChunk(PartitionChunk),
     End,
     /// No number that clients had seen of the volume when the backup began is above this.
-    Ceiling(Watermark),
+    Ceiling(NumberBound),
     Grant(SavedGrant),
 }
 

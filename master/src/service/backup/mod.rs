@@ -36,7 +36,7 @@ use crate::state::kv::Reply;
 use crate::state::metadata::{Change, Volume};
 pub(crate) use contents::{PartitionChunk, SavedGrant, VolumeSpec};
 pub(crate) use file::{Frame, Header, Reader, Writer};
-pub(crate) use floor::Past;
+pub(crate) use floor::UsedNumbers;
 pub(crate) use protocol::{Answer, Catalog, Cursor, Listing, Request};
 
 pub(crate) const ROUTE: &str = "/admin/backup";

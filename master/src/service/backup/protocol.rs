@@ -3,10 +3,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{PartitionChunk, Past, SavedGrant, VolumeSpec};
+use super::{PartitionChunk, SavedGrant, UsedNumbers, VolumeSpec};
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{Bookmark, Watermark};
+use crate::state::kv::{Bookmark, NumberBound};
 use crate::state::metadata::{BackupId, Profile, User, VolumeId};
 
 /// A request of the backup client. A backup sends `Catalog` and `Read`, and a restore sends the others.
@@ -21,7 +21,7 @@ pub(crate) enum Request {
         backup: BackupId,
         spec: Box<VolumeSpec>,
         owner: Profile,
-        past: Past,
+        past: UsedNumbers,
     },
     /// Loads chunks into a volume that is being restored, at most one for each partition.
     Load {
@@ -80,7 +80,7 @@ pub(crate) struct Listing {
     /// The backup that the volume is being restored from, if its restore is unfinished.
     pub(crate) awaits: Option<BackupId>,
     /// No version, token or id that clients have seen of the volume is above this.
-    pub(crate) ceiling: Watermark,
+    pub(crate) ceiling: NumberBound,
     pub(crate) grants: Vec<SavedGrant>,
 }
 

@@ -13,14 +13,14 @@ use raftstore_api::Code;
 use tokio::task::block_in_place;
 
 use super::contents::check_user;
-use super::{Backups, MAX_BATCH_ITEMS, PartitionChunk, Past, SavedGrant, VolumeSpec, retry};
+use super::{Backups, MAX_BATCH_ITEMS, PartitionChunk, SavedGrant, UsedNumbers, VolumeSpec, retry};
 use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
 use crate::service::admin::{
     Failure, NewVolume, check_room_for_grants, check_room_for_user, refuse,
 };
-use crate::state::kv::{Action, EpochNumber, Reply, Watermark, Write};
+use crate::state::kv::{Action, EpochNumber, NumberBound, Reply, Write};
 use crate::state::metadata::{
     BackupId, Change, Creation, Profile, Refusal, View, Volume, VolumeId,
 };
@@ -55,7 +55,7 @@ impl Backups {
         backup: BackupId,
         spec: VolumeSpec,
         owner: Profile,
-        past: Past,
+        past: UsedNumbers,
     ) -> Result<Arc<Volume>, Failure> {
         spec.check().and(check_user(&owner)).map_err(invalid)?;
         let name = &spec.settings.name;
@@ -89,7 +89,7 @@ impl Backups {
         backup: BackupId,
         spec: &VolumeSpec,
         owner: &Profile,
-        past: Past,
+        past: UsedNumbers,
     ) -> Result<Change, Failure> {
         let VolumeSpec { mut settings, description, capacity_gib, replicas, partitions } =
             spec.clone();
@@ -100,7 +100,7 @@ impl Backups {
             // Release 0.1 kept no record of a volume that it deleted, so the floor must clear every
             // epoch that such a volume may have used. Each recovery raised the epoch that the volume
             // was created in, or else the one that it went on in.
-            floor = floor.max(Watermark::default().plus_epochs(cluster.recoveries() + 1));
+            floor = floor.max(NumberBound::default().plus_epochs(cluster.recoveries() + 1));
         }
         settings.shape.version_epoch = EpochNumber::default();
         let replicas = Some(replicas);
@@ -127,7 +127,7 @@ impl Backups {
             }
         }
         if !chunks.iter().map(|part| part.slot).all_unique() {
-            return refuse(Code::BadParameter, "two pieces are of one partition");
+            return refuse(Code::BadParameter, "two chunks belong to one partition");
         }
         try_join_all(chunks.into_iter().map(|part| self.load(volume, part))).await.map(drop)
     }

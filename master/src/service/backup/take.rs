@@ -80,7 +80,7 @@ impl Backups {
                 // Send the chunks that have been read. If the failure lasts, the next request reports
                 // it.
                 _ if !chunks.is_empty() => break,
-                Ok(Reply::OutOfTurn) => return Ok(Answer::ExportLost),
+                Ok(Reply::OutOfOrder) => return Ok(Answer::ExportLost),
                 Ok(_) => return refuse(Code::Other, "the volume's routes have changed"),
                 Err(failure) => return Err(failure),
             }

@@ -10,16 +10,16 @@ use super::*;
 use crate::base::format::assert_pinned;
 use crate::base::timestamp::Timestamp;
 use crate::state::kv::{
-    BackupChunk, Bookmark, ChunkNumber, Content, Layout, Record, Shape, Version, Watermark,
+    BackupChunk, Bookmark, ChunkNumber, Content, Layout, NumberBound, Record, Shape, Version,
 };
 use crate::state::metadata::{BackupId, Profile, User, VolumeId, VolumeSettings};
 
 const ID: BackupId = BackupId(Uuid::from_bytes(*b"0123456789abcdef"));
 const UUID: &[u8] = b"\x100123456789abcdef";
 const PROFILE: &[u8] = b"\x01o\x01\x10AAAAAAAAAAAAAAAA\x20SSSSSSSSSSSSSSSSSSSSSSSSSSSSSSSS\x00";
-const BLUEPRINT: &[u8] = b"\x03vol\x01o\x01\x01\x01m\x00\x00\x01d\x0a\x03\x02";
+const SPEC: &[u8] = b"\x03vol\x01o\x01\x01\x01m\x00\x00\x01d\x0a\x03\x02";
 const GRANT: &[u8] = b"\x01g\x10GGGGGGGGGGGGGGGG\x07\x01";
-const PIECE: &[u8] =
+const CHUNK: &[u8] =
     b"\x00\x00\x01\x09\x03\x01a\x00\x07\x02vv\x01b\x01\x02me\x08\xac\x02\x01c\x02\x05";
 
 fn profile() -> Profile {
@@ -63,7 +63,7 @@ fn frames() -> Vec<Frame> {
         Frame::Header(Header { id: ID, cluster_name: "c".into(), begun: Timestamp(7) }),
         Frame::User(profile()),
         Frame::Volume(spec()),
-        Frame::Ceiling(Watermark(6)),
+        Frame::Ceiling(NumberBound(6)),
         Frame::PartitionChunk(full_chunk()),
         Frame::PartitionChunk(part(1, [])),
         Frame::End,
@@ -95,9 +95,9 @@ fn refusal(bytes: &[u8]) -> String {
 /// chunks.
 fn golden_file(version: u8, added: &[&[&[u8]]]) -> Vec<u8> {
     let before: [&[&[u8]]; 3] =
-        [&[b"\x01\x00", UUID, b"\x01c\x07"], &[b"\x01\x01", PROFILE], &[b"\x01\x02", BLUEPRINT]];
+        [&[b"\x01\x00", UUID, b"\x01c\x07"], &[b"\x01\x01", PROFILE], &[b"\x01\x02", SPEC]];
     let after: [&[&[u8]]; 3] =
-        [&[b"\x01\x03", PIECE], &[b"\x01\x03\x01\x00\x01\x09\x00"], &[b"\x01\x04"]];
+        [&[b"\x01\x03", CHUNK], &[b"\x01\x03\x01\x00\x01\x09\x00"], &[b"\x01\x04"]];
     let (mut golden, mut checksum) = ([&b"raftstore backup"[..], &[version]].concat(), 0);
     for body in before.iter().chain(added).chain(&after).map(|parts| parts.concat()) {
         checksum = xxhash_rust::xxh3::xxh3_64_with_seed(&body, checksum);
@@ -131,15 +131,15 @@ fn the_protocol_is_pinned() {
     let (backup, volume) = (ID, VolumeId(4));
     let bookmark = Some(Bookmark { export: ID.0, chunk: ChunkNumber(2) });
     let cursor = Cursor { volume, slot: 1, bookmark };
-    let past = Past { highest: Watermark(6), time: Timestamp(7) };
+    let past = UsedNumbers { highest: NumberBound(6), time: Timestamp(7) };
     let requests: [(Request, &[&[u8]]); 7] = [
         (Request::Catalog, &[]),
         (Request::Read(cursor), &[CURSOR]),
         (
             Request::Begin { backup, spec: Box::new(spec()), owner: profile(), past },
-            &[UUID, BLUEPRINT, PROFILE, b"\x06\x07"],
+            &[UUID, SPEC, PROFILE, b"\x06\x07"],
         ),
-        (Request::Load { backup, volume, chunks: vec![full_chunk()] }, &[UUID, b"\x04\x01", PIECE]),
+        (Request::Load { backup, volume, chunks: vec![full_chunk()] }, &[UUID, b"\x04\x01", CHUNK]),
         (Request::AddUsers(vec![profile()]), &[b"\x01", PROFILE]),
         (Request::Finish(vec![volume]), &[b"\x01\x04"]),
         (Request::AddGrants { backup, volume, grants: vec![grant()] }, &[UUID, b"\x04\x01", GRANT]),
@@ -151,7 +151,7 @@ fn the_protocol_is_pinned() {
         id: volume,
         spec: spec(),
         awaits: None,
-        ceiling: Watermark(6),
+        ceiling: NumberBound(6),
         grants: vec![grant()],
     };
     let catalog = Catalog {
@@ -163,9 +163,9 @@ fn the_protocol_is_pinned() {
     let answers: [(Answer, &[&[u8]]); 6] = [
         (
             Answer::Catalog(catalog),
-            &[b"\x01c\x08\x01", PROFILE, b"\x07\x01\x04", BLUEPRINT, b"\x00\x06\x01", GRANT],
+            &[b"\x01c\x08\x01", PROFILE, b"\x07\x01\x04", SPEC, b"\x00\x06\x01", GRANT],
         ),
-        (Answer::Chunks(vec![full_chunk()], cursor), &[b"\x01", PIECE, CURSOR]),
+        (Answer::Chunks(vec![full_chunk()], cursor), &[b"\x01", CHUNK, CURSOR]),
         (Answer::ExportLost, &[]),
         (Answer::VolumeDeleted, &[]),
         (Answer::Begun { volume, replicas: 3 }, &[b"\x04\x03"]),

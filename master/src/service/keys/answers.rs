@@ -49,7 +49,8 @@ impl Answers {
         deadline: Deadline,
     ) -> Result<SemaphorePermit<'_>, RouteError> {
         let room = deadline.limit(self.reservable.acquire_many(bytes)).await.and_then(Result::ok);
-        room.filter(|_| self.held.load(Relaxed) < self.limit / 4 * 3).ok_or(RouteError::PiledUp)
+        room.filter(|_| self.held.load(Relaxed) < self.limit / 4 * 3)
+            .ok_or(RouteError::AnswerMemoryFull)
     }
 }
 
@@ -60,7 +61,7 @@ impl Charge {
         let before = std::mem::replace(&mut self.bytes, bytes);
         let others = self.answers.held.fetch_add(bytes.wrapping_sub(before), Relaxed) - before;
         let fits = bytes <= before.max(SMALL_ANSWER_BYTES) || others + bytes <= self.answers.limit;
-        if fits { Ok(()) } else { Err(RouteError::PiledUp) }
+        if fits { Ok(()) } else { Err(RouteError::AnswerMemoryFull) }
     }
 
     pub(super) fn add(&mut self, bytes: usize) -> Result<(), RouteError> {
@@ -92,7 +93,7 @@ mod tests {
 
         let (mut first, mut second) = (answers.charge(), answers.charge());
         first.set(3 * MIB).unwrap();
-        assert_eq!(second.set(4 * MIB), Err(RouteError::PiledUp));
+        assert_eq!(second.set(4 * MIB), Err(RouteError::AnswerMemoryFull));
         first.set(MIB).unwrap();
         drop(first);
         assert!(answers.charge().set(MIB).is_err() && reserve(0).await.is_err());

@@ -84,7 +84,7 @@ impl Call<'_> {
         if is_atomic && shares.len() > 1 {
             return Err(BatchError::Scattered(shares.len()));
         }
-        let mode = if is_atomic { Mode::Atomic } else { Mode::Tentative };
+        let mode = if is_atomic { Mode::Atomic } else { Mode::StopAtAllowance };
         let gets = operations.iter().filter(|operation| operation.is_get()).count();
         if gets == operations.len() {
             return self.fan_out(operations, shares, mode, gets).await;

@@ -72,7 +72,7 @@ pub(crate) enum RouteError {
     #[error("this Idempotency-Key was first used with another request")]
     KeyReused,
     #[error("the node holds too many answers that are unfinished, or that clients have not read")]
-    PiledUp,
+    AnswerMemoryFull,
     #[error("it was not tried, since timeout_ms ran out or another part of the request failed")]
     NotTried,
     #[error("the leader's reply cannot be read: it may run a later release")]

@@ -14,7 +14,7 @@ use super::{Call, RouteError};
 use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{Outcome, Reply, Watermark};
+use crate::state::kv::{NumberBound, Outcome, Reply};
 use crate::state::metadata::{Change, ClockLine, FIRST_RESERVATION, Numbering};
 
 /// The most numbers that are reserved ahead.
@@ -54,7 +54,7 @@ impl Call<'_> {
 
     /// How many numbers to reserve ahead. It grows with the volume's use and age, but more slowly
     /// than the [`ClockLine`], so that the next restore of the name still starts on that line.
-    fn reservation(&self, numbering: &Numbering, highest: Watermark) -> u64 {
+    fn reservation(&self, numbering: &Numbering, highest: NumberBound) -> u64 {
         let used = highest.0.saturating_sub(numbering.floor.0);
         let age_ms = Timestamp::now().since(self.volume.created).as_millis() as u64;
         used.max(age_ms.saturating_mul(ClockLine::SLOPE / 2))
@@ -63,7 +63,7 @@ impl Call<'_> {
 }
 
 /// The highest version, token or id that the reply would show a client.
-fn highest_number(reply: &Reply) -> Option<Watermark> {
+fn highest_number(reply: &Reply) -> Option<NumberBound> {
     let of_outcome = |outcome: &Outcome| match outcome {
         Outcome::Found(version, _) | Outcome::Written(version) => Some(version.0),
         Outcome::Unmet(version) => version.map(|version| version.0),
@@ -86,7 +86,7 @@ fn highest_number(reply: &Reply) -> Option<Watermark> {
         | Reply::NotHeld
         | Reply::Done
         | Reply::Exported(..)
-        | Reply::OutOfTurn => None,
+        | Reply::OutOfOrder => None,
     };
-    number.map(Watermark)
+    number.map(NumberBound)
 }

@@ -19,7 +19,7 @@ const MAX_NAMED_VOLUMES: usize = 20;
 
 /// The inputs from which the gauges of cluster health were last computed.
 #[derive(PartialEq)]
-struct Basis {
+struct HealthInputs {
     revision: Revision,
     voters: Vec<NodeId>,
     live: Live,
@@ -56,7 +56,7 @@ pub(crate) struct ScrapeGauges {
     telemetry: Telemetry,
     local: Arc<LocalStatus>,
     /// Computing cluster health visits every partition, so it is repeated only when this has changed.
-    examined: Mutex<Option<Basis>>,
+    examined: Mutex<Option<HealthInputs>>,
 }
 
 impl ScrapeGauges {
@@ -95,9 +95,9 @@ impl ScrapeGauges {
         let mut examined = self.examined.lock();
         let (revision, voters, live) =
             (view.revision(), self.metadata.voters(), self.peers.live(view));
-        let basis = Basis { revision, voters, live, condition };
+        let basis = HealthInputs { revision, voters, live, condition };
         if examined.as_ref() != Some(&basis) {
-            let Basis { voters, live, condition, .. } = examined.insert(basis);
+            let HealthInputs { voters, live, condition, .. } = examined.insert(basis);
             let own = [(self.peers.own_id(), Some(condition.clone()))].into();
             let health =
                 ClusterHealth::of(view, voters, self.metadata.leader().is_some(), live, &own);

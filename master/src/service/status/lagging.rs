@@ -38,14 +38,14 @@ pub(crate) struct Laggards {
 /// What one look has found of a replica that is behind. The default stands for a replica with no
 /// leader, which never reaches its goal.
 #[derive(Clone, Copy, Default)]
-struct Sighting {
+struct LagSample {
     /// The index that the replica has reached, or `None` if it is not following a log.
     reached: Option<Index>,
     /// The commit index at the time of the look.
     goal: Index,
 }
 
-impl Sighting {
+impl LagSample {
     fn of(lag: &Lag) -> (ReplicaName, Self) {
         let reached = (lag.following && !lag.restoring).then_some(lag.reached_index);
         ((lag.partition, lag.node), Self { reached, goal: lag.committed_index })
@@ -64,10 +64,10 @@ impl<K> Default for Watchlist<K> {
 impl<K: Copy + Eq + Hash> Watchlist<K> {
     /// Takes in one look. A replica keeps its goal until it reaches it, and then gets the next. A
     /// replica that the look did not find has recovered, and is forgotten.
-    fn observe(&mut self, found: impl IntoIterator<Item = (K, Sighting)>, now: Instant) {
-        let follow = |(key, sighting): (K, Sighting)| {
-            let unmet = self.0.get(&key).filter(|(goal, _)| sighting.reached < Some(*goal));
-            (key, unmet.copied().unwrap_or((sighting.goal, now)))
+    fn observe(&mut self, found: impl IntoIterator<Item = (K, LagSample)>, now: Instant) {
+        let follow = |(key, sample): (K, LagSample)| {
+            let unmet = self.0.get(&key).filter(|(goal, _)| sample.reached < Some(*goal));
+            (key, unmet.copied().unwrap_or((sample.goal, now)))
         };
         self.0 = found.into_iter().map(follow).collect();
     }
@@ -96,9 +96,9 @@ impl LagWatch {
     pub(crate) async fn look(&mut self, local: &LocalStatus) {
         let Some(Ok(lags)) = Deadline::standard().limit(local.server.lags()).await else { return };
         let now = Instant::now();
-        self.behind.observe(lags.iter().map(Sighting::of), now);
+        self.behind.observe(lags.iter().map(LagSample::of), now);
         let leaderless = local.leaderless_replicas().into_iter();
-        self.leaderless.observe(leaderless.map(|id| (id, Sighting::default())), now);
+        self.leaderless.observe(leaderless.map(|id| (id, LagSample::default())), now);
         let restoring = lags.iter().filter(|lag| lag.restoring).map(|it| (it.partition, it.node));
         *local.laggards.lock() = Arc::new(Laggards {
             behind: self.behind.overdue(now).chain(restoring).collect(),
@@ -117,7 +117,7 @@ pub(crate) async fn stragglers(
     let (mut watchlist, mut now) = (Watchlist::default(), started);
     loop {
         let lags = Deadline::standard().limit(server.lags()).await?.ok()?;
-        watchlist.observe(lags.iter().filter(|lag| matters(lag)).map(Sighting::of), now);
+        watchlist.observe(lags.iter().filter(|lag| matters(lag)).map(LagSample::of), now);
         let left: Vec<_> = watchlist.short_since(started).collect();
         if left.is_empty() || patience.limit(sleep(CATCH_UP_POLL)).await.is_none() {
             return Some(left);
@@ -131,7 +131,7 @@ mod tests {
     use super::*;
 
     /// Takes a look each second for a minute, and gives the seconds at which a replica was overdue.
-    fn overdue_at(look: impl Fn(u64) -> Option<(u64, Sighting)>) -> Vec<u64> {
+    fn overdue_at(look: impl Fn(u64) -> Option<(u64, LagSample)>) -> Vec<u64> {
         let (start, mut watchlist) = (Instant::now(), Watchlist::default());
         let is_overdue = |&second: &u64| {
             let now = start + Duration::from_secs(second);
@@ -141,8 +141,8 @@ mod tests {
         (0..60).filter(is_overdue).collect()
     }
 
-    fn short(reached: u64, goal: u64) -> Option<(u64, Sighting)> {
-        Some((1, Sighting { reached: Some(Index(reached)), goal: Index(goal) }))
+    fn short(reached: u64, goal: u64) -> Option<(u64, LagSample)> {
+        Some((1, LagSample { reached: Some(Index(reached)), goal: Index(goal) }))
     }
 
     #[test]
@@ -159,7 +159,7 @@ mod tests {
 
     #[test]
     fn replicas_that_take_turns_to_have_no_leader_do_not_stay_without_one() {
-        assert_eq!(overdue_at(|second| Some((second / 3, Sighting::default()))), [0; 0]);
-        assert_eq!(overdue_at(|_| Some((1, Sighting::default()))).len(), 55);
+        assert_eq!(overdue_at(|second| Some((second / 3, LagSample::default()))), [0; 0]);
+        assert_eq!(overdue_at(|_| Some((1, LagSample::default()))).len(), 55);
     }
 }

@@ -64,7 +64,7 @@ impl LocalStatus {
     }
 
     /// Why the process needs a restart, if it does. A lost quorum is not such a reason.
-    pub(crate) fn hang(&self) -> Option<&'static str> {
+    pub(crate) fn restart_reason(&self) -> Option<&'static str> {
         self.server.status().stuck.then_some(STUCK)
     }
 
@@ -115,8 +115,9 @@ impl LocalStatus {
     pub(crate) fn stopped_replicas(&self) -> Vec<PartitionId> {
         let (view, last_pass) = (self.metadata.view(), self.reconciled.last());
         let stopped = last_pass.iter().flat_map(|pass| {
-            let unfilled = pass.unfilled.iter().filter(|&&id| self.locator.is_unfilled(&view, id));
-            pass.stopped.iter().chain(unfilled)
+            let rebuilding =
+                pass.rebuilding.iter().filter(|&&id| self.locator.is_rebuilding(&view, id));
+            pass.stopped.iter().chain(rebuilding)
         });
         stopped.copied().collect()
     }
@@ -153,7 +154,7 @@ impl LocalStatus {
             return Vec::new();
         }
         let view = self.metadata.view();
-        let resident = view.partitions().filter(|&placed| self.locator.is_settled_here(placed));
+        let resident = view.partitions().filter(|&placed| self.locator.is_placed_here(placed));
         let has_no_leader =
             |&id: &PartitionId| self.server.partition(id).is_some_and(|it| !it.has_quorum());
         block_in_place(|| resident.map(Placed::id).filter(has_no_leader).collect())

@@ -43,7 +43,7 @@ struct Kind {
 
 /// A volume's partitions, which have consecutive ids from `first` on.
 #[derive(Debug, Serialize)]
-struct Run<'a> {
+struct VolumeRange<'a> {
     name: &'a VolumeName,
     first: u64,
     partitions: u32,
@@ -53,7 +53,7 @@ struct Run<'a> {
 #[derive(Debug, Default, Serialize)]
 struct Map<'a> {
     /// The volumes, in the order in which `cells` has their partitions.
-    volumes: Vec<Run<'a>>,
+    volumes: Vec<VolumeRange<'a>>,
     kinds: Vec<Kind>,
     /// One character for each partition, in order of id: its index in `kinds`, counted from `0`.
     cells: String,
@@ -108,7 +108,7 @@ impl<'a> Map<'a> {
         for placed in view.partitions() {
             if placed.slot == 0 {
                 let (name, partitions) = (&placed.volume.settings.name, placed.volume.partitions());
-                map.volumes.push(Run { name, first: placed.id().0, partitions });
+                map.volumes.push(VolumeRange { name, first: placed.id().0, partitions });
             }
             let kind = findings.judge(placed);
             map.cells.push(*characters.entry(kind).or_insert_with(|| {
@@ -122,7 +122,7 @@ impl<'a> Map<'a> {
 
 impl Findings<'_> {
     fn judge(&self, placed: Placed) -> Kind {
-        let (id, members) = (placed.id(), placed.settled_nodes());
+        let (id, members) = (placed.id(), placed.last_known_members());
         let is_heard = |node: &NodeId| self.heard.binary_search(node).is_ok();
         let is_mute = |node: &NodeId| is_heard(node) && !self.summaries.contains_key(node);
         let wanted = self.size.replicas_keeping(placed.volume.limits.replicas, members.len());

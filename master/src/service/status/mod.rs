@@ -56,7 +56,7 @@ pub(crate) use local::LocalStatus;
 pub(crate) use map::map;
 pub(crate) use partition::partition_details;
 pub(crate) use questions::HealthQuestion;
-use questions::Holding;
+use questions::LogHolders;
 pub(crate) use reach::GRACE_TIMEOUTS;
 pub(crate) use replica::ReplicaQuestion;
 use replica_health::ReplicaHealth;

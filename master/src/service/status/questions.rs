@@ -27,7 +27,7 @@ versioned!(HealthQuestion, "inquiry about a node's health", 2);
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum HealthAnswer {
     Condition(Condition),
-    Holdings(Vec<Holding>),
+    Holdings(Vec<LogHolders>),
     /// The partitions, or `None` if the node cannot tell, as when a worker is stuck.
     Unapplied(Option<IdSet>),
 }
@@ -36,7 +36,7 @@ versioned!(HealthAnswer, "answer about a node's health", 2);
 
 /// A set of partitions whose logs are held by the same voters, according to their leader.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Holding {
+pub(crate) struct LogHolders {
     pub(crate) partitions: IdSet,
     pub(crate) holders: NodeList,
     /// How many voters are a quorum of each of the partitions.
@@ -79,7 +79,7 @@ impl Status {
         &self,
         leaders: Vec<NodeId>,
         holders: NodeList,
-    ) -> Vec<Holding> {
+    ) -> Vec<LogHolders> {
         let answers = self.ask_all(leaders, HealthQuestion::Holdings(holders)).await.into_values();
         let holdings = answers.filter_map(|answer| match answer {
             HealthAnswer::Holdings(holdings) => Some(holdings),
@@ -115,7 +115,7 @@ mod tests {
         assert_pinned(HealthQuestion::Unapplied, b"\x02\x02");
         let condition = Condition { stopped: ids(), ..Condition::default() };
         assert_pinned(HealthAnswer::Condition(condition), b"\x02\x00\0\0\0\x02\x01\x04\0\0\0");
-        let holding = Holding { partitions: ids(), holders: nodes(), quorum: 2 };
+        let holding = LogHolders { partitions: ids(), holders: nodes(), quorum: 2 };
         assert_pinned(
             HealthAnswer::Holdings(vec![holding]),
             b"\x02\x01\x01\x02\x01\x04\x01\x03\x02",

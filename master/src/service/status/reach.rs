@@ -77,7 +77,7 @@ impl<'a> Reach<'a> {
 
     fn has_most_of(&self, view: &View) -> bool {
         let (reached, all) = view.partitions().fold((0, 0), |(reached, all), placed| {
-            (reached + usize::from(self.has_quorum_of(placed.settled_nodes())), all + 1)
+            (reached + usize::from(self.has_quorum_of(placed.last_known_members())), all + 1)
         });
         reached >= majority(all)
     }

@@ -19,7 +19,7 @@ use raftstore::{
     RaftServer, ReplicationMode,
 };
 
-use super::{CATCH_UP_TIME, Condition, Holding, IdSet, Status};
+use super::{CATCH_UP_TIME, Condition, IdSet, LogHolders, Status};
 use crate::base::deadline::Deadline;
 use crate::state::metadata::{METADATA_PARTITION, NodeList, Placed, View, majority, number_of};
 
@@ -72,7 +72,7 @@ pub(crate) async fn reasons_not_to_stop(
 ///
 /// Under load a follower is always a little behind. So it gets [`CATCH_UP_TIME`] to reach the index at
 /// which the log ended when the group was first looked at.
-pub(super) async fn holdings(server: &RaftServer, nodes: &[NodeId]) -> Vec<Holding> {
+pub(super) async fn holdings(server: &RaftServer, nodes: &[NodeId]) -> Vec<LogHolders> {
     let ids = server.stored_partitions().into_iter();
     let led = ids.filter_map(|id| server.partition(id)).filter(|it| it.is_leader());
     let mut doubtful = led.map(|replica| (replica, None)).collect_vec();
@@ -94,7 +94,7 @@ pub(super) async fn holdings(server: &RaftServer, nodes: &[NodeId]) -> Vec<Holdi
             break;
         }
     }
-    let holding = |((holders, quorum), ids)| Holding {
+    let holding = |((holders, quorum), ids)| LogHolders {
         partitions: IdSet::from_iter(ids),
         holders: NodeList(holders),
         quorum,
@@ -139,13 +139,13 @@ fn holders(leader: &PartitionStatus, nodes: &[NodeId], end: Index) -> Vec<NodeId
 /// The groups in which a quorum both holds the log and has applied it. A node that is missing from
 /// `unapplied` has not answered, and does not count.
 fn with_caught_up_quorum(
-    holdings: &[Holding],
+    holdings: &[LogHolders],
     unapplied: &BTreeMap<NodeId, IdSet>,
 ) -> HashSet<PartitionId> {
     let unapplied: HashMap<_, HashSet<_>> =
         unapplied.iter().map(|(node, ids)| (node, ids.ids().collect())).collect();
     let mut vouched = HashSet::new();
-    for Holding { partitions, holders, quorum } in holdings {
+    for LogHolders { partitions, holders, quorum } in holdings {
         let backlogs = holders.iter().filter_map(|node| unapplied.get(node)).collect_vec();
         let has_quorum =
             |id: &PartitionId| backlogs.iter().filter(|it| !it.contains(id)).count() >= *quorum;
@@ -161,7 +161,7 @@ mod tests {
     #[test]
     fn a_voter_that_holds_the_log_counts_only_once_it_says_that_it_has_applied_it() {
         let ids = |ids: &[u64]| ids.iter().copied().map(PartitionId).collect::<IdSet>();
-        let holding = |partitions, holders: &[u64]| Holding {
+        let holding = |partitions, holders: &[u64]| LogHolders {
             partitions: ids(partitions),
             holders: holders.iter().copied().map(NodeId).collect(),
             quorum: 2,

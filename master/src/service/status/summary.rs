@@ -14,7 +14,7 @@ use crate::state::metadata::Placed;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SummaryQuestion;
 
-versioned!(SummaryQuestion, "request for a tally", 1);
+versioned!(SummaryQuestion, "request for a summary", 1);
 
 /// The partitions that a node leads, its condition, and its traffic.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,11 +24,11 @@ pub(crate) struct NodeSummary {
     pub(crate) traffic: Traffic,
 }
 
-versioned!(NodeSummary, "tally", 2);
+versioned!(NodeSummary, "node's summary", 2);
 
 impl Question for SummaryQuestion {
     type Answer = NodeSummary;
-    const ROUTE: &'static str = "/peer/tally";
+    const ROUTE: &'static str = "/peer/summary";
 
     async fn answer(&self, status: &Status) -> NodeSummary {
         let Status { server, metadata, telemetry, local, .. } = status;

@@ -11,7 +11,7 @@ use super::lease_clock::Moment;
 use super::records::{self, Lease, Ledger};
 use super::storage::Storage;
 use super::version::Counter;
-use super::{Reply, Version, Watermark, locks};
+use super::{NumberBound, Reply, Version, locks};
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
 use crate::store::Table;
@@ -26,7 +26,7 @@ const NEXT_CHUNK: &str = "next parcel";
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub(crate) struct ChunkNumber(pub(crate) u64);
 
-versioned!(ChunkNumber, "number of a parcel", 1);
+versioned!(ChunkNumber, "number of a backup chunk", 1);
 
 impl ChunkNumber {
     pub(crate) const FIRST: Self = Self(0);
@@ -115,8 +115,8 @@ impl BackupChunk {
     }
 
     /// An upper bound on the chunk's versions, tokens and ids.
-    pub(crate) fn highest_number(&self) -> Watermark {
-        Watermark(self.records.iter().map(Record::number).fold(self.last_version.0, u64::max))
+    pub(crate) fn highest_number(&self) -> NumberBound {
+        NumberBound(self.records.iter().map(Record::number).fold(self.last_version.0, u64::max))
     }
 
     /// Stores the records, if this is the partition's next chunk. A repeat of an earlier chunk changes
@@ -132,7 +132,7 @@ impl BackupChunk {
         let turn: ChunkNumber =
             records::load(storage, Table::Ledger, NEXT_CHUNK)?.unwrap_or_default();
         if self.number != turn {
-            return Ok(if self.number < turn { Reply::Done } else { Reply::OutOfTurn });
+            return Ok(if self.number < turn { Reply::Done } else { Reply::OutOfOrder });
         }
         records::save(storage, Table::Ledger, NEXT_CHUNK, &turn.next());
         for Record { name, content } in self.records {

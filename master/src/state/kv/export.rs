@@ -29,7 +29,7 @@ use crate::base::timestamp::Timestamp;
 use crate::store::{Direction, Table};
 
 /// A chunk ends with the record that takes it to this weight.
-const PARCEL_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: usize = 1 << 20;
 /// An export that has set aside more than this is dropped.
 const MAX_HELD_BYTES: usize = 64 << 20;
 /// The most exports of one partition at a time. Another one displaces the least recently read.
@@ -106,7 +106,7 @@ impl Exports {
         let mut export = match self.0.iter().position(|open| Some(open.bookmark) == bookmark) {
             Some(at) => self.0.remove(at),
             None if bookmark.is_none() => Export::new(last_version, lease_time),
-            None => return Ok(Reply::OutOfTurn),
+            None => return Ok(Reply::OutOfOrder),
         };
         let (chunk, bookmark) = (export.next_chunk(storage)?, export.bookmark);
         if !chunk.is_last {
@@ -190,7 +190,7 @@ impl Export {
     /// Builds the next chunk, first from the records that were set aside and then from the walk.
     fn next_chunk(&mut self, storage: &dyn Storage) -> io::Result<BackupChunk> {
         let (mut records, mut weight) = (Vec::new(), 0);
-        while weight < PARCEL_BYTES
+        while weight < CHUNK_BYTES
             && let Some(record) = self.set_aside.pop_front()
         {
             weight += record.weight();
@@ -198,12 +198,12 @@ impl Export {
         }
         self.held_bytes -= weight;
         let all = Span::new(None, None);
-        while weight < PARCEL_BYTES
+        while weight < CHUNK_BYTES
             && let Some((section, start)) = self.cursor.take()
         {
             let (rest, mut stop) = (&start[..]..all.range().end, None);
             storage.walk(section.table(), rest, Direction::Forward, &mut |name, head| {
-                if weight >= PARCEL_BYTES {
+                if weight >= CHUNK_BYTES {
                     stop = Some((section, name.to_vec()));
                     return Ok(ControlFlow::Break(()));
                 }

@@ -19,8 +19,8 @@ use super::storage::Storage;
 use super::version::Counter;
 use super::write_set::WriteSet;
 use super::{
-    Action, Batch, Condition, Description, Item, Operation, Outcome, Page, Query, Reply,
-    RouteEpoch, Scan, Share, Version, VersionEpoch, Write,
+    Action, Batch, Condition, Description, Item, Operation, Outcome, OwnedKeys, Page, Query, Reply,
+    RouteEpoch, Scan, Version, VersionEpoch, Write,
 };
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
@@ -31,16 +31,16 @@ const BATCH_REPLY_BYTES: usize = 1 << 20;
 
 /// Identifies the replica that a machine serves. Commands depend on `share` and `version_epoch`, so
 /// every replica must be given the values that the partition was created with.
-pub(super) struct Place {
+pub(super) struct ReplicaSpec {
     pub(super) node: NodeId,
-    pub(super) share: Share,
+    pub(super) share: OwnedKeys,
     pub(super) version_epoch: VersionEpoch,
 }
 
 /// One replica of a volume's partition, as the library drives it.
 pub(super) struct KeyValueFsm {
     storage: Box<dyn Storage>,
-    place: Place,
+    place: ReplicaSpec,
     /// The current ledger. A batch of commands that changes it stores it once, at the end.
     ledger: Ledger,
     locks: Locks,
@@ -51,7 +51,7 @@ pub(super) struct KeyValueFsm {
 }
 
 impl KeyValueFsm {
-    pub(super) fn open(storage: Box<dyn Storage>, place: Place) -> io::Result<Self> {
+    pub(super) fn open(storage: Box<dyn Storage>, place: ReplicaSpec) -> io::Result<Self> {
         let (ledger, exports) = (load_ledger(&*storage)?, RefCell::default());
         let locks = Locks::load(&*storage)?;
         Ok(Self { ledger, locks, storage, place, members: Vec::new(), exports })

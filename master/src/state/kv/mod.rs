@@ -39,9 +39,9 @@ pub(crate) use protocol::{
     Action, Batch, Condition, Description, Holder, Item, Mode, Operation, Outcome, Page, Query,
     Reply, Scan, Write,
 };
+use routing::OwnedKeys;
 pub(crate) use routing::RouteEpoch;
-use routing::Share;
 pub(crate) use shape::{Engine, Layout, Shape};
 pub(crate) use span::Span;
-pub(crate) use version::{EpochNumber, Version, VersionEpoch, Watermark};
+pub(crate) use version::{EpochNumber, NumberBound, Version, VersionEpoch};
 pub(crate) use write_set::MAX_RANGE_KEYS;

@@ -4,7 +4,7 @@ use std::io;
 
 use raftstore::{NodeId, PartitionId, StateMachine};
 
-use super::machine::{KeyValueFsm, Place};
+use super::machine::{KeyValueFsm, ReplicaSpec};
 use super::storage::{Memory, Storage};
 use super::{Engine, VersionEpoch, records};
 use crate::state::metadata::Volume;
@@ -23,7 +23,10 @@ pub(crate) fn open(
     let shape = &volume.settings.shape;
     let storage = storage(shape.engine, store, volume.partition(slot), meters)?;
     let share = shape.layout.share(slot, volume.partitions());
-    KeyValueFsm::open(storage, Place { node, share, version_epoch: VersionEpoch(volume.floor().0) })
+    KeyValueFsm::open(
+        storage,
+        ReplicaSpec { node, share, version_epoch: VersionEpoch(volume.floor().0) },
+    )
 }
 
 /// Opens a partition's storage on the given engine, and has it report its size to `meters`.

@@ -95,7 +95,7 @@ pub(crate) enum Mode {
     Separate,
     /// Like `Separate`, but the batch ends before a get that is over the allowance. The caller may have
     /// more allowance to give, and can then send the rest again.
-    Tentative,
+    StopAtAllowance,
 }
 
 /// One operation of a [`Batch`].
@@ -176,7 +176,7 @@ pub(crate) enum Reply {
     Exported(BackupChunk, Bookmark),
     /// Nothing was done: the chunk is not the next of its export or its restore, or the export has been
     /// dropped.
-    OutOfTurn,
+    OutOfOrder,
 }
 
 versioned!(Reply, "key-value reply", 1);

@@ -21,12 +21,12 @@ impl RouteEpoch {
 
 /// The keys that one partition owns.
 #[derive(Clone, Debug)]
-pub(super) enum Share {
+pub(super) enum OwnedKeys {
     Hash { slot: u32, slots: u32 },
     Range(Box<Span>),
 }
 
-impl Share {
+impl OwnedKeys {
     pub(super) fn owns(&self, key: &str) -> bool {
         match self {
             Self::Hash { slot, slots } => hash_slot(key.as_bytes(), *slots) == *slot,

@@ -6,7 +6,7 @@ use raftstore_api::limits::MAX_KEY_BYTES;
 use serde::{Deserialize, Serialize};
 
 use super::routing::{common_hash_slot, hash_slot};
-use super::{EpochNumber, Share, Span};
+use super::{EpochNumber, OwnedKeys, Span};
 
 const MAX_SPLIT_KEYS: usize = 10_000;
 
@@ -74,12 +74,12 @@ impl Layout {
     }
 
     /// The keys that partition number `slot` owns when it is created.
-    pub(super) fn share(&self, slot: u32, slots: u32) -> Share {
+    pub(super) fn share(&self, slot: u32, slots: u32) -> OwnedKeys {
         match self {
-            Self::Hash => Share::Hash { slot, slots },
+            Self::Hash => OwnedKeys::Hash { slot, slots },
             Self::Range(splits) => {
                 let split = |slot: u32| splits.get(slot as usize).map(String::as_str);
-                Share::Range(Span::new(slot.checked_sub(1).and_then(split), split(slot)).into())
+                OwnedKeys::Range(Span::new(slot.checked_sub(1).and_then(split), split(slot)).into())
             }
         }
     }

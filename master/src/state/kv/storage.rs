@@ -10,7 +10,7 @@ use crate::store::{Applied, Direction, Extent, Meter, Space, Table, snapshot};
 
 /// The callback of a [walk](Storage::walk). It is given a key and its [head](Storage::head), and says
 /// whether to go on.
-pub(super) type Connection<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>;
+pub(super) type Visitor<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>;
 
 /// A partition's ordered tables of bytes. Both engines write snapshots in the same format.
 pub(super) trait Storage: Send {
@@ -28,7 +28,7 @@ pub(super) trait Storage: Send {
         table: Table,
         range: Range<&[u8]>,
         way: Direction,
-        visit: Connection,
+        visit: Visitor,
     ) -> io::Result<()>;
 
     /// Stores a value, or with `None` removes the key.
@@ -66,7 +66,7 @@ impl Storage for Space {
         table: Table,
         range: Range<&[u8]>,
         way: Direction,
-        visit: Connection,
+        visit: Visitor,
     ) -> io::Result<()> {
         self.walk(table, range, way, visit)
     }
@@ -135,7 +135,7 @@ impl Storage for Memory {
         table: Table,
         range: Range<&[u8]>,
         way: Direction,
-        visit: Connection,
+        visit: Visitor,
     ) -> io::Result<()> {
         let [start, end] = [range.start, range.end].map(|key| in_table(table, key));
         let bounds = (Bound::Included(start), Bound::Excluded(end));

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use raftstore::{Command, Index, NodeId, PartitionId, StateMachine};
 use tempfile::TempDir;
 
-use super::machine::{KeyValueFsm, Place};
+use super::machine::{KeyValueFsm, ReplicaSpec};
 use super::*;
 use crate::base::format::{self, assert_pinned};
 use crate::state::usage::Meters;
@@ -37,7 +37,7 @@ fn open(engine: Engine, folder: &TempDir, meters: &Meters) -> KeyValueFsm {
     let store = Store::open(folder.path()).unwrap();
     let storage = open::storage(engine, &store, PartitionId(2), meters.clone()).unwrap();
     let share = Layout::Range(vec!["x".into()]).share(0, 2);
-    let place = Place { node: NodeId(1), share, version_epoch: VersionEpoch(FIRST - 1) };
+    let place = ReplicaSpec { node: NodeId(1), share, version_epoch: VersionEpoch(FIRST - 1) };
     KeyValueFsm::open(storage, place).unwrap()
 }
 
@@ -138,7 +138,7 @@ fn the_protocol_is_pinned() {
     let scan = Scan { span, direction, with_values: true, max_items: 3, max_weight: 4 };
     assert_pinned(Query::Describe, b"\x01\x00");
     assert_pinned(empty(Mode::Atomic), b"\x01\x01\x01\x00\x07\x00");
-    assert_pinned(empty(Mode::Tentative), b"\x01\x01\x01\x02\x07\x00");
+    assert_pinned(empty(Mode::StopAtAllowance), b"\x01\x01\x01\x02\x07\x00");
     assert_pinned(Query::Scan(EPOCH, scan), b"\x01\x02\x01\x01a\x01b\x00\x01\x03\x04");
     assert_pinned(Query::Lock(EPOCH, name), b"\x01\x03\x01\x01n");
 

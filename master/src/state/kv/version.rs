@@ -14,9 +14,9 @@ const EPOCH_LENGTH: u64 = 1 << 45;
 /// A lower or upper bound on versions, tokens and ids alike. It is unrelated to the watermark of a
 /// lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Watermark(pub(crate) u64);
+pub(crate) struct NumberBound(pub(crate) u64);
 
-impl Watermark {
+impl NumberBound {
     /// Every number is below this.
     pub(crate) const LIMIT: Self = Self(1 << 53);
 
@@ -34,12 +34,12 @@ impl Watermark {
 pub(crate) struct EpochNumber(pub(crate) u8);
 
 impl EpochNumber {
-    pub(crate) fn containing(number: Watermark) -> Self {
+    pub(crate) fn containing(number: NumberBound) -> Self {
         Self(u8::try_from(number.0 / EPOCH_LENGTH).unwrap_or(u8::MAX))
     }
 
-    pub(crate) fn floor(self) -> Watermark {
-        Watermark::default().plus_epochs(self.0.into())
+    pub(crate) fn floor(self) -> NumberBound {
+        NumberBound::default().plus_epochs(self.0.into())
     }
 }
 
@@ -51,8 +51,8 @@ impl VersionEpoch {
     /// The epoch to count in after so many recoveries, or `None` if it would start past the limit. A
     /// recovery can lose acknowledged commands, so each one moves the partition up by a whole epoch.
     pub(crate) fn after(self, recoveries: u8) -> Option<Self> {
-        let floor = Watermark(self.0).plus_epochs(recoveries.into());
-        (floor < Watermark::LIMIT).then_some(Self(floor.0))
+        let floor = NumberBound(self.0).plus_epochs(recoveries.into());
+        (floor < NumberBound::LIMIT).then_some(Self(floor.0))
     }
 
     /// Whether `version` lies within this epoch.
@@ -81,7 +81,7 @@ impl Counter {
     pub(super) fn take(&mut self, epoch: VersionEpoch, count: u32) -> Option<u64> {
         let before = self.0.max(epoch.0);
         let last = before + u64::from(count);
-        (last - epoch.0 < EPOCH_LENGTH && last < Watermark::LIMIT.0).then(|| {
+        (last - epoch.0 < EPOCH_LENGTH && last < NumberBound::LIMIT.0).then(|| {
             self.0 = last;
             before + 1
         })

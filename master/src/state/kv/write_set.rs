@@ -107,7 +107,7 @@ impl<'a, 's> WriteSet<'a, 's> {
                 Mode::Atomic if is_cut_short || is_refusal => {
                     return Ok(Reply::Aborted(outcomes.len() as u32, outcome));
                 }
-                Mode::Tentative if outcome == Outcome::OverAllowance => break,
+                Mode::StopAtAllowance if outcome == Outcome::OverAllowance => break,
                 _ => outcomes.push(outcome),
             }
             if is_cut_short {
@@ -219,7 +219,7 @@ mod tests {
 
     use raftstore::Snapshot;
 
-    use super::super::storage::{Connection, Memory};
+    use super::super::storage::{Memory, Visitor};
     use super::*;
 
     /// A storage that counts the keys which its walks visit.
@@ -235,7 +235,7 @@ mod tests {
             of: Table,
             keys: Range<&[u8]>,
             way: Direction,
-            to: Connection,
+            to: Visitor,
         ) -> io::Result<()> {
             self.0.walk(of, keys, way, &mut |key, head| {
                 self.1.update(|visits| visits + 1);

@@ -15,11 +15,11 @@ use super::numbering::{CREATION_RESERVATION, HIGHEST_FLOOR};
 use super::records::Records;
 use super::{
     Arrival, BackupId, Change, Cluster, Creation, FIRST_DATA_PARTITION, FIRST_RESERVATION,
-    NodeList, NodeRecord, Numbering, Order, Outcome, Placed, Placement, Refusal, Restoration,
-    RetiredVolume, Revision, Volume, VolumeId, VolumeLimits, majority,
+    NodeList, NodeRecord, Numbering, Outcome, Placed, Placement, PlacementChange, Refusal,
+    Restoration, RetiredVolume, Revision, Volume, VolumeId, VolumeLimits, majority,
 };
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{RouteEpoch, Watermark};
+use crate::state::kv::{NumberBound, RouteEpoch};
 
 /// The context of one command while it is being applied.
 struct Edit<'a> {
@@ -61,7 +61,7 @@ pub(super) fn apply(
 
 /// Refuses a command that a concurrent change has superseded: its proposer saw another value.
 fn expect<T: PartialEq>(expected: T, found: T) -> Outcome {
-    if expected == found { Ok(()) } else { Err(Refusal::Overtaken) }
+    if expected == found { Ok(()) } else { Err(Refusal::Superseded) }
 }
 
 fn check_nodes(nodes: &[NodeId]) -> Outcome {
@@ -138,7 +138,7 @@ impl Edit<'_> {
         self.release(&view.retired.keys().copied().collect_vec(), |node| view.has_ended(node));
     }
 
-    fn floor_for(&self, creation: &Creation) -> Option<Watermark> {
+    fn floor_for(&self, creation: &Creation) -> Option<NumberBound> {
         self.records.view.floor_for(&creation.settings.name, &self.cluster, self.now)
     }
 
@@ -147,7 +147,7 @@ impl Edit<'_> {
     fn create_volume(
         &mut self,
         creation: Creation,
-        floor: Option<Watermark>,
+        floor: Option<NumberBound>,
         reserved: u64,
     ) -> Outcome {
         let Creation { mut settings, limits, initial, owner, .. } = creation;
@@ -195,7 +195,7 @@ impl Edit<'_> {
         Ok(())
     }
 
-    fn reserve_numbers(&mut self, id: VolumeId, ceiling: Watermark) -> Outcome {
+    fn reserve_numbers(&mut self, id: VolumeId, ceiling: NumberBound) -> Outcome {
         let view = self.records.view.clone();
         let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
         if let Some(numbering) = view.numbering(volume).filter(|it| it.ceiling < ceiling) {
@@ -219,7 +219,7 @@ impl Edit<'_> {
         &mut self,
         creation: Creation,
         backup: BackupId,
-        floor: Option<Watermark>,
+        floor: Option<NumberBound>,
     ) -> Outcome {
         let name = creation.settings.name.clone();
         self.create_volume(creation, floor, FIRST_RESERVATION)?;
@@ -301,12 +301,12 @@ impl Edit<'_> {
         if retired.can_serve() { self.records.put(retired) } else { self.records.remove(&retired) }
     }
 
-    fn place(&mut self, orders: Vec<Order>) -> Outcome {
+    fn place(&mut self, orders: Vec<PlacementChange>) -> Outcome {
         let placements = orders.into_iter().map(|order| {
-            let placed = self.records.view.partition(order.partition).ok_or(Refusal::Overtaken)?;
+            let placed = self.records.view.partition(order.partition).ok_or(Refusal::Superseded)?;
             expect(order.revision, placed.revision())?;
             check_nodes(&order.nodes)?;
-            Ok(placed.aimed_at(order.nodes, order.is_pinned, self.cluster.revision))
+            Ok(placed.moved_to(order.nodes, order.is_pinned, self.cluster.revision))
         });
         let placements: Vec<_> = placements.collect::<Result<_, Refusal>>()?;
         placements.into_iter().for_each(|placement| self.records.put(placement));

@@ -49,7 +49,7 @@ pub(crate) use numbering::{ClockLine, FIRST_RESERVATION, Numbering};
 pub(crate) use placement::{
     InitialPlacement, NodeList, Placed, Placement, are_same_nodes, majority,
 };
-pub(crate) use protocol::{Arrival, Change, Creation, Order, Outcome, Refusal};
+pub(crate) use protocol::{Arrival, Change, Creation, Outcome, PlacementChange, Refusal};
 
 pub(crate) use restoration::{BackupId, Restoration};
 pub(crate) use users::{Profile, ProfileUpdate, User, UserKind};

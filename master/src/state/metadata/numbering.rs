@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Cluster, View, Volume, VolumeId};
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::Watermark;
+use crate::state::kv::NumberBound;
 
 /// How many numbers a restored volume has reserved at first. They are few, so that the next restore
 /// still starts on the [`ClockLine`]. Applying a command uses this constant, so it must never change.
@@ -23,7 +23,7 @@ pub(crate) const FIRST_RESERVATION: u64 = 1 << 16;
 /// either.
 pub(super) const CREATION_RESERVATION: u64 = 1 << 29;
 /// No volume is created with a floor above this, since it would soon have no numbers left.
-pub(super) const HIGHEST_FLOOR: Watermark = Watermark(Watermark::LIMIT.0 - (1 << 32));
+pub(super) const HIGHEST_FLOOR: NumberBound = NumberBound(NumberBound::LIMIT.0 - (1 << 32));
 
 /// The range of numbers that the latest volume of a name has reserved. The record outlives the volume.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,9 +31,9 @@ pub(crate) struct Numbering {
     pub(crate) name: VolumeName,
     pub(crate) volume: VolumeId,
     /// The volume's own numbers are above this.
-    pub(crate) floor: Watermark,
+    pub(crate) floor: NumberBound,
     /// No client is shown a number above this.
-    pub(crate) ceiling: Watermark,
+    pub(crate) ceiling: NumberBound,
     /// The cluster's [count of recoveries](Cluster::recoveries) when the record was made.
     pub(crate) recoveries: u16,
 }
@@ -50,7 +50,7 @@ impl Numbering {
 
     /// An upper bound on the numbers that clients have seen. A recovery may have lost reservations, and
     /// moves partitions to later epochs, so after one the volume's whole epochs count as used.
-    fn highest(&self, cluster: &Cluster) -> Watermark {
+    fn highest(&self, cluster: &Cluster) -> NumberBound {
         match cluster.recoveries() {
             same if same == self.recoveries => self.ceiling,
             recoveries => self.ceiling.max(self.floor.plus_epochs(recoveries + 1)),
@@ -79,10 +79,10 @@ impl ClockLine {
     const ORIGIN: Timestamp = Timestamp(1_704_067_200_000);
     /// No floor above this is taken from a clock, so even a wrong clock leaves half of all numbers
     /// free.
-    pub(crate) const END: Watermark = Watermark(Watermark::LIMIT.0 / 2);
+    pub(crate) const END: NumberBound = NumberBound(NumberBound::LIMIT.0 / 2);
 
-    pub(crate) fn at(time: Timestamp) -> Watermark {
-        Watermark(time.0.saturating_sub(Self::ORIGIN.0).saturating_mul(Self::SLOPE))
+    pub(crate) fn at(time: Timestamp) -> NumberBound {
+        NumberBound(time.0.saturating_sub(Self::ORIGIN.0).saturating_mul(Self::SLOPE))
     }
 }
 
@@ -93,7 +93,7 @@ impl View {
     }
 
     /// An upper bound on the numbers that clients have seen of a live volume.
-    pub(crate) fn highest_number(&self, volume: &Volume, cluster: &Cluster) -> Watermark {
+    pub(crate) fn highest_number(&self, volume: &Volume, cluster: &Cluster) -> NumberBound {
         match self.numbering(volume) {
             Some(numbering) => numbering.highest(cluster),
             None => Numbering::of_whole_epochs(volume, cluster).ceiling,
@@ -107,7 +107,7 @@ impl View {
         name: &VolumeName,
         cluster: &Cluster,
         now: Timestamp,
-    ) -> Option<Watermark> {
+    ) -> Option<NumberBound> {
         let (last, epochs) = (self.numberings.get(name), cluster.recoveries() + 1);
         // In release 0.1, a restored volume could have higher numbers than a later volume of its name.
         // So the record of the last restore counts too.
@@ -118,7 +118,7 @@ impl View {
         let may_be_forgotten = cluster.revision.recoveries() > 0
             && last.is_none_or(|last| last.recoveries != cluster.recoveries());
         let by_clock = Some(ClockLine::at(now)).filter(|&floor| floor <= ClockLine::END);
-        let forgotten = by_clock.max(Some(Watermark::default().plus_epochs(epochs)));
+        let forgotten = by_clock.max(Some(NumberBound::default().plus_epochs(epochs)));
         recorded.max(forgotten.filter(|_| may_be_forgotten))
     }
 }

@@ -134,7 +134,7 @@ impl<'a> Placed<'a> {
     }
 
     /// The last members that the partition is known to have had: during a move, those from before it.
-    pub(crate) fn settled_nodes(self) -> &'a [NodeId] {
+    pub(crate) fn last_known_members(self) -> &'a [NodeId] {
         self.pending_move().map_or_else(|| self.nodes(), |pending_move| &pending_move.from)
     }
 
@@ -146,7 +146,7 @@ impl<'a> Placed<'a> {
     /// The voters before and after the pending move. The partition may need a majority of each set.
     /// With no move, the two sets are the same.
     pub(crate) fn voter_sets(self) -> [&'a [NodeId]; 2] {
-        [self.settled_nodes(), self.nodes()]
+        [self.last_known_members(), self.nodes()]
     }
 
     /// Describes the partition to the planner.
@@ -164,7 +164,7 @@ impl<'a> Placed<'a> {
 
     /// Builds the record that places the partition on `nodes`. Merely reordering the nodes starts no
     /// move, and a move that is already pending keeps its origin.
-    pub(super) fn aimed_at(
+    pub(super) fn moved_to(
         self,
         nodes: NodeList,
         is_pinned: bool,
@@ -172,7 +172,7 @@ impl<'a> Placed<'a> {
     ) -> Placement {
         let is_move = self.pending_move().is_some() || !are_same_nodes(self.nodes(), &nodes);
         let pending_move = is_move.then(|| PendingMove {
-            from: self.settled_nodes().iter().copied().collect(),
+            from: self.last_known_members().iter().copied().collect(),
             involved: self.involved().iter().chain(&*nodes).copied().collect(),
         });
         Placement { partition: self.id(), revision, nodes, pending_move, is_pinned }

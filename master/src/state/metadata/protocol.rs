@@ -3,7 +3,7 @@
 //!
 //! Commands carry decisions, not policy, because every release must apply a command in the same way.
 //! The proposer decides on a view, and puts in the command the revisions that the decision rests on. If
-//! one of them has changed by the time the command is applied, it gets [`Refusal::Overtaken`].
+//! one of them has changed by the time the command is applied, it gets [`Refusal::Superseded`].
 
 use raftstore::{NodeId, PartitionId};
 use raftstore_api::users::Permission;
@@ -16,7 +16,7 @@ use super::{
     VolumeId, VolumeLimits, VolumeSettings,
 };
 use crate::base::format::versioned;
-use crate::state::kv::Watermark;
+use crate::state::kv::NumberBound;
 
 /// A command in the metadata group's log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,7 +57,7 @@ pub(crate) enum Change {
     /// Gives partitions new placements. Either all the orders take effect, or none does.
     Place {
         nodes_revision: Revision,
-        orders: Vec<Order>,
+        orders: Vec<PlacementChange>,
     },
     /// Ends the pending moves of these partitions. An arrival is ignored if its partition's placement
     /// has changed again.
@@ -84,12 +84,12 @@ pub(crate) enum Change {
     BeginRestore {
         creation: Creation,
         backup: BackupId,
-        floor: Watermark,
+        floor: NumberBound,
     },
     /// Raises a live volume's reservation, so that clients may be shown its numbers up to `ceiling`.
     ReserveNumbers {
         volume: VolumeId,
-        ceiling: Watermark,
+        ceiling: NumberBound,
     },
     UpdateUser(UserId, ProfileUpdate),
     SetOwner {
@@ -122,7 +122,7 @@ versioned!(Change, "metadata command", 1);
 
 /// A new placement for a partition.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Order {
+pub(crate) struct PlacementChange {
     pub(crate) partition: PartitionId,
     /// The revision of the placement that this order replaces.
     pub(crate) revision: Revision,
@@ -149,7 +149,7 @@ pub(crate) enum Refusal {
     NotFounded,
     /// A concurrent change superseded the view that the command was decided on.
     #[error("other changes kept overtaking this one, and it was not made: try again")]
-    Overtaken,
+    Superseded,
     #[error("a partition needs one node or more, each named once")]
     BadPlacement,
     #[error("duplicate vol: a volume of that name exists")]

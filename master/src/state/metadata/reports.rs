@@ -208,7 +208,7 @@ impl NodeReports {
     /// `None` if none of its nodes has reported. An empty replica reports no size, so no size means 0.
     fn size(&self, placed: Placed) -> Option<u64> {
         let last = |node| self.latest.get(node);
-        placed.settled_nodes().iter().find_map(last)?;
+        placed.last_known_members().iter().find_map(last)?;
         let readings =
             placed.involved().iter().filter_map(|node| last(node)?.sizes.get(&placed.id()));
         Some(readings.max_by_key(|usage| usage.index).map_or(0, |usage| usage.bytes))

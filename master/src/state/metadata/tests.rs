@@ -103,7 +103,7 @@ impl Replica {
     fn placing(&self, partition: u64, nodes: &[u64]) -> Change {
         let (view, partition) = (self.view(), PartitionId(partition));
         let revision = view.partition(partition).unwrap().revision();
-        let order = Order { partition, revision, nodes: list(nodes), is_pinned: true };
+        let order = PlacementChange { partition, revision, nodes: list(nodes), is_pinned: true };
         Change::Place { nodes_revision: view.nodes_revision(), orders: vec![order] }
     }
 

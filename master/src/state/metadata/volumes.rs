@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{InitialPlacement, NodeList, Revision, View};
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{RouteEpoch, Shape, Watermark};
+use crate::state::kv::{NumberBound, RouteEpoch, Shape};
 use crate::state::planner::FEWEST_TOLERANT;
 
 /// A volume's id, which is never reused. It distinguishes the volume from an earlier one of its name.
@@ -53,7 +53,7 @@ pub(crate) struct Volume {
     /// The floor of the volume's [`Numbering`](super::Numbering), if it has one. It is not stored with
     /// the volume, but filled in when the record enters a view.
     #[serde(skip)]
-    pub(crate) own_floor: Option<Watermark>,
+    pub(crate) own_floor: Option<NumberBound>,
 }
 
 versioned!(Volume, "volume record", 1);
@@ -69,7 +69,7 @@ impl Volume {
     }
 
     /// The bound above which the volume's versions, lock tokens and sequence ids start.
-    pub(crate) fn floor(&self) -> Watermark {
+    pub(crate) fn floor(&self) -> NumberBound {
         self.own_floor.unwrap_or_else(|| self.settings.shape.version_epoch.floor())
     }
 

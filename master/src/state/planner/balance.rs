@@ -119,7 +119,7 @@ struct Sweep<'a> {
 impl Sweep<'_> {
     /// Sweeps the partitions of one volume. `shares` counts that volume's replicas on each node.
     fn volume(&mut self, plan: &mut PlanBuilder, indexes: Range<usize>) {
-        let mut shares = plan.cluster.tally();
+        let mut shares = plan.cluster.count_by_node();
         for partition in &plan.partitions[indexes.clone()] {
             partition.members.iter().for_each(|member| shares[member.index()] += 1);
         }

@@ -54,7 +54,7 @@ impl Node {
     }
 
     /// Whether the node is lost or leaving, so that its replicas must move to others.
-    pub(super) fn is_going(&self) -> bool {
+    pub(super) fn must_be_vacated(&self) -> bool {
         self.health == Health::Lost || self.is_leaving
     }
 }
@@ -119,7 +119,7 @@ impl Cluster {
         }
         let partitions = states.map(|state| cluster.count(state)).collect_vec();
 
-        let (mut arriving, mut departing) = (cluster.tally(), cluster.tally());
+        let (mut arriving, mut departing) = (cluster.count_by_node(), cluster.count_by_node());
         for Partition { members, from, .. } in &partitions {
             if let Some(from) = from {
                 outside(members, from).for_each(|index| arriving[index.index()] += 1);
@@ -187,7 +187,7 @@ impl Cluster {
     }
 
     /// Returns a counter for each node, set to zero.
-    pub(super) fn tally(&self) -> Vec<u32> {
+    pub(super) fn count_by_node(&self) -> Vec<u32> {
         vec![0; self.nodes.len()]
     }
 
@@ -208,7 +208,9 @@ impl Cluster {
     /// leaver and on lost or leaving nodes do not count.
     pub(super) fn crowding(&self, vacancy: Vacancy, zone: Zone) -> usize {
         let stays_there = |&&index: &&NodeIndex| {
-            self[index].zone == zone && Some(index) != vacancy.leaver && !self[index].is_going()
+            self[index].zone == zone
+                && Some(index) != vacancy.leaver
+                && !self[index].must_be_vacated()
         };
         vacancy.members.iter().filter(stays_there).count()
     }

@@ -72,16 +72,16 @@ fn cycle<T: PartialEq>(sets: &[T], run_up: usize) -> &[T] {
 }
 
 /// A node that may get replicas of the new volume, with its present load.
-type Host<'a> = (&'a NodeInfo<'a>, &'a Node);
+type Target<'a> = (&'a NodeInfo<'a>, &'a Node);
 
 /// Chooses the nodes to use, in the order in which they get a leftover replica. A node that is down is
 /// used only if there are otherwise fewer than `replicas`.
-fn hosts(mut all: Vec<Host<'_>>, replicas: usize) -> Vec<Host<'_>> {
-    all.retain(|(info, node)| !info.is_full && !node.is_going());
+fn hosts(mut all: Vec<Target<'_>>, replicas: usize) -> Vec<Target<'_>> {
+    all.retain(|(info, node)| !info.is_full && !node.must_be_vacated());
     all.sort_by_key(|(_, node)| (node.replicas, node.leaders));
     let (mut hosts, mut down): (Vec<_>, Vec<_>) =
         all.into_iter().partition(|(_, node)| node.is_steady());
-    let neighbours = |hosts: &[Host], zone| hosts.iter().filter(|it| it.1.zone == zone).count();
+    let neighbours = |hosts: &[Target], zone| hosts.iter().filter(|it| it.1.zone == zone).count();
     while hosts.len() < replicas
         && let Some(best) = down.iter().position_min_by_key(|it| neighbours(&hosts, it.1.zone))
     {
@@ -92,7 +92,7 @@ fn hosts(mut all: Vec<Host<'_>>, replicas: usize) -> Vec<Host<'_>> {
     // nodes all came last could not be given its share, since a partition takes only so many from a
     // zone.
     let peers = hosts.iter().into_group_map_by(|(_, node)| (node.replicas, node.zone));
-    let place = |(_, node): &Host| {
+    let place = |(_, node): &Target| {
         let peers = &peers[&(node.replicas, node.zone)];
         let rank = peers.iter().take_while(|(_, peer)| peer.id != node.id).count();
         (node.replicas, (2 * rank + 1) * hosts.len().pow(2) / peers.len())

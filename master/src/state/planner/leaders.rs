@@ -54,7 +54,7 @@ fn better_leader(cluster: &Cluster, partition: &Partition, mean: Option<f64>) ->
     let crosses = |mean| f64::from(leader.leaders) > mean && f64::from(successor.leaders) < mean;
     let is_fairer =
         leader.is_steady() && leader.leaders > successor.leaders + 1 && mean.is_none_or(crosses);
-    ((is_fairer || leader.is_going()) && successor.is_steady()).then_some(position)
+    ((is_fairer || leader.must_be_vacated()) && successor.is_steady()).then_some(position)
 }
 
 fn may_change_leader(cluster: &Cluster, partition: &Partition) -> bool {

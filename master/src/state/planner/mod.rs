@@ -127,7 +127,7 @@ pub(crate) fn plan<'a>(
     pace: Pace,
 ) -> Vec<Move> {
     let mut plan = PlanBuilder::new(node_infos, partitions, pace);
-    repair::redirect_stranded_moves(&mut plan);
+    repair::redirect_stuck_moves(&mut plan);
     repair::mend_partitions(&mut plan);
     if pace.balance {
         balance::spread_over_zones(&mut plan);

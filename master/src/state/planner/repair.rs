@@ -22,7 +22,7 @@ enum Need {
 /// are. It should not end on a node that is leaving. The partition's old members take such places back,
 /// and any of them that is lost or leaving is replaced afresh. If the result would have no quorum, or
 /// would stop at two replicas, the partition goes back to its old members.
-pub(super) fn redirect_stranded_moves(plan: &mut PlanBuilder) {
+pub(super) fn redirect_stuck_moves(plan: &mut PlanBuilder) {
     for index in 0..plan.partitions.len() {
         let (cluster, partition) = (&plan.cluster, &plan.partitions[index]);
         let Partition { members, from: Some(from), .. } = partition else { continue };
@@ -89,7 +89,7 @@ fn mended(cluster: &Cluster, mut members: Vec<NodeIndex>, wanted: usize) -> Vec<
         });
         members.remove(least_missed.expect("there are too many"));
     }
-    let going = members.iter().copied().filter(|&index| cluster[index].is_going());
+    let going = members.iter().copied().filter(|&index| cluster[index].must_be_vacated());
     for leaver in going.sorted_by_key(|&index| frailty(cluster, index)).rev() {
         if let Some(candidate) =
             cluster.successor(Vacancy { members: &members, leaver: Some(leaver) })

@@ -25,7 +25,7 @@ use crate::service::backup::{
     Answer, BATCH_BYTES, Frame, Header, MAX_BATCH_ITEMS, PartitionChunk, Reader, Request,
     VolumeSpec,
 };
-use crate::state::kv::{ChunkNumber, Watermark};
+use crate::state::kv::{ChunkNumber, NumberBound};
 use crate::state::metadata::{BackupId, VolumeId};
 use plan::Plan;
 
@@ -39,7 +39,7 @@ pub(crate) struct Options {
     volume: Vec<VolumeName>,
     /// Jump past this version, token or id too: one that another cluster gave out after the backup
     #[arg(long, value_name = "NUMBER", value_parser = parse_number)]
-    past: Option<Watermark>,
+    past: Option<NumberBound>,
     /// Only check the file, and say what it holds. It needs no cluster
     #[arg(long)]
     check: bool,
@@ -47,9 +47,9 @@ pub(crate) struct Options {
     common: Common,
 }
 
-fn parse_number(text: &str) -> Result<Watermark> {
-    let number = Watermark(text.parse()?);
-    ensure!(number < Watermark::LIMIT, "no version, token or id is 2^53 or more");
+fn parse_number(text: &str) -> Result<NumberBound> {
+    let number = NumberBound(text.parse()?);
+    ensure!(number < NumberBound::LIMIT, "no version, token or id is 2^53 or more");
     Ok(number)
 }
 

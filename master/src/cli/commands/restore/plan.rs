@@ -11,8 +11,8 @@ use raftstore_api::VolumeName;
 use super::read;
 use crate::cli::commands::backup::Report;
 use crate::cli::commands::progress;
-use crate::service::backup::{Catalog, Frame, Header, Past, SavedGrant, VolumeSpec};
-use crate::state::kv::{EpochNumber, Watermark};
+use crate::service::backup::{Catalog, Frame, Header, SavedGrant, UsedNumbers, VolumeSpec};
+use crate::state::kv::{EpochNumber, NumberBound};
 use crate::state::metadata::{Profile, User};
 
 /// What is to be restored from a file that has been checked.
@@ -29,12 +29,12 @@ pub(super) struct PlannedVolume {
     pub(super) spec: VolumeSpec,
     pub(super) grants: Vec<SavedGrant>,
     /// The highest number that the volume had reserved. A file of version 1 has no ceilings.
-    ceiling: Option<Watermark>,
+    ceiling: Option<NumberBound>,
     /// The highest number in the volume's chunks.
-    highest_stored: Watermark,
+    highest_stored: NumberBound,
     /// The number given with `--past` plus one epoch, which covers all that its volume can have
     /// given out.
-    highest_elsewhere: Watermark,
+    highest_elsewhere: NumberBound,
 }
 
 impl PlannedVolume {
@@ -44,20 +44,20 @@ impl PlannedVolume {
 
     /// Returns what the restored volume's numbers must start above. With no ceiling in the file,
     /// the end of the latest epoch that the file shows stands in for it.
-    pub(super) fn past(&self, header: &Header) -> Past {
+    pub(super) fn past(&self, header: &Header) -> UsedNumbers {
         let ceiling = self.ceiling.unwrap_or_else(|| {
             let named = self.spec.settings.shape.version_epoch;
             named.max(EpochNumber::containing(self.highest_stored)).floor().plus_epochs(1)
         });
         let highest = ceiling.max(self.highest_stored).max(self.highest_elsewhere);
-        Past { highest, time: header.begun }
+        UsedNumbers { highest, time: header.begun }
     }
 }
 
 impl Plan {
     /// Reads and checks the whole file, and plans to restore the volumes in `names`, or all if it
     /// is empty.
-    pub(super) fn of(file: &File, names: &[VolumeName], past: Option<Watermark>) -> Result<Self> {
+    pub(super) fn of(file: &File, names: &[VolumeName], past: Option<NumberBound>) -> Result<Self> {
         let bar = progress::bar("checking the file".to_owned(), file.metadata()?.len(), "bytes");
         let (mut reader, header) = read(file)?;
         let (mut users, mut volumes) = (Vec::new(), Vec::<PlannedVolume>::new());
@@ -71,7 +71,7 @@ impl Plan {
                         spec,
                         grants: Vec::new(),
                         ceiling: None,
-                        highest_stored: Watermark::default(),
+                        highest_stored: NumberBound::default(),
                         highest_elsewhere: past.map(|it| it.plus_epochs(1)).unwrap_or_default(),
                     }));
                 }

@@ -31,14 +31,14 @@ async function ask(path) {
 }
 
 async function refresh() {
-  const [status, census] = await Promise.all([ask("admin/clusterStatus"), ask("status/map")]);
+  const [status, overview] = await Promise.all([ask("admin/clusterStatus"), ask("status/map")]);
   [main.hidden, byId("trouble").hidden, byId("forget").hidden] = [false, true, !sessionStorage.getItem(TOKEN)];
   main.classList.remove("stale");
-  const [traffic, leading] = [measure(census.traffic), showMap(census.map)];
-  for (const id of Object.keys(census.traffic).map(Number)) leading.set(id, leading.get(id) ?? 0);
+  const [traffic, leading] = [measure(overview.traffic), showMap(overview.map)];
+  for (const id of Object.keys(overview.traffic).map(Number)) leading.set(id, leading.get(id) ?? 0);
   showCluster(status.data, leading, traffic.rates);
   plot(traffic);
-  fill(byId("source"), [`as node ${census.node} saw it at ${new Date().toLocaleTimeString()} · v${census.version}`]);
+  fill(byId("source"), [`as node ${overview.node} saw it at ${new Date().toLocaleTimeString()} · v${overview.version}`]);
   await refreshPartition();
 }
 

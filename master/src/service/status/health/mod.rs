@@ -82,7 +82,7 @@ impl ClusterHealth {
         health.weigh(voters.len(), &working_zones(METADATA_PARTITION, voters));
         let size = view.size();
         for placed in view.partitions() {
-            let (id, members) = (placed.id(), placed.settled_nodes());
+            let (id, members) = (placed.id(), placed.last_known_members());
             let working = working_zones(id, members);
             health.weigh(members.len(), &working);
             if placed.pending_move().is_some() {
@@ -113,7 +113,7 @@ impl ClusterHealth {
 
     /// Adds a partition to the lists that it belongs in, and to its nodes' loads.
     fn count(&mut self, placed: Placed, is_lacking: bool, replicas: &ReplicaHealth) {
-        let (id, members) = (placed.id(), placed.settled_nodes());
+        let (id, members) = (placed.id(), placed.last_known_members());
         let is_damaged = placed.involved().iter().any(|&node| replicas.has_stopped(id, node));
         self.partitions += 1;
         for (list, belongs) in [

@@ -7,7 +7,7 @@ use super::*;
 fn export(replica: &Replica, bookmark: Option<Bookmark>) -> Option<(BackupChunk, Bookmark)> {
     match replica.ask(&Query::Export(EPOCH, bookmark)) {
         Reply::Exported(chunk, bookmark) => Some((chunk, bookmark)),
-        Reply::OutOfTurn => None,
+        Reply::OutOfOrder => None,
         other => panic!("{other:?}"),
     }
 }
@@ -111,7 +111,7 @@ fn chunks_load_only_in_order_so_a_late_repeat_undoes_no_write() {
     };
     for engine in ENGINES {
         let mut replica = Replica::new(engine);
-        assert_eq!(replica.act(load(1)), Reply::OutOfTurn);
+        assert_eq!(replica.act(load(1)), Reply::OutOfOrder);
         assert_eq!(replica.act(load(0)), Reply::Done);
         put(&mut replica, "k", b"new");
         let mut replica = replica.restarted();
@@ -138,5 +138,5 @@ fn the_bytes_are_pinned() {
     );
     let exported = Reply::Exported(chunk(), bookmark);
     assert_pinned(exported, b"\x01\x0a\x02\x00\x09\x00\x100123456789abcdef\x02");
-    assert_pinned(Reply::OutOfTurn, b"\x01\x0b");
+    assert_pinned(Reply::OutOfOrder, b"\x01\x0b");
 }

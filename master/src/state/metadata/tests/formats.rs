@@ -10,7 +10,7 @@ use super::super::reports::{Answer, Question};
 use super::*;
 use crate::base::format::assert_pinned;
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{EpochNumber, RouteEpoch, Watermark};
+use crate::state::kv::{EpochNumber, NumberBound, RouteEpoch};
 use crate::state::usage::Usage;
 
 const REVISION: Revision = Revision(Index(9));
@@ -18,8 +18,8 @@ const PARTITION: PartitionId = PartitionId(2);
 const UUID: &[u8] = b"\x100123456789abcdef";
 const NODE: &[u8] = b"\x01\x03h:1\x07default\x01\x00\x00\x00\x00\x00";
 const SETTINGS: &[u8] = b"\x03vol\x01o\x00\x00\x00";
-const TERMS: &[u8] = b"\x01d\x0a\x02\x00";
-const BIRTH: &[u8] = b"\x02\x05\x01\x02\x01\x02";
+const LIMITS: &[u8] = b"\x01d\x0a\x02\x00";
+const INITIAL: &[u8] = b"\x02\x05\x01\x02\x01\x02";
 const PROFILE: &[u8] = b"\x01o\x01\x10oAAAAAAAAAAAAAAA\x20SSSSSSSSSSSSSSSSSSSSSSSSSSSSSSSS\x00";
 const LIMIT: &[u8] = b"\x01r\x05\x03\x00";
 
@@ -62,11 +62,11 @@ fn the_records_are_pinned() {
         initial: initial(),
         own_floor: None,
     };
-    assert_pinned(volume, &[b"\x01\x04\x07\x09", SETTINGS, TERMS, b"\x01", BIRTH].concat());
+    assert_pinned(volume, &[b"\x01\x04\x07\x09", SETTINGS, LIMITS, b"\x01", INITIAL].concat());
     let (epoch, awaits) = (EpochNumber(3), Some(BackupId(uuid())));
     let restoration = Restoration { name: name.clone(), volume: id, epoch, awaits };
     assert_pinned(restoration, &[b"\x01\x03vol\x04\x03\x01", UUID].concat());
-    let (floor, ceiling) = (Watermark(5), Watermark(6));
+    let (floor, ceiling) = (NumberBound(5), NumberBound(6));
     let numbering = Numbering { name: name.clone(), volume: id, floor, ceiling, recoveries: 2 };
     assert_pinned(numbering, b"\x01\x03vol\x04\x05\x06\x02");
     let grant =
@@ -100,7 +100,7 @@ fn the_variants_in_a_node_record_are_pinned() {
 fn the_commands_and_their_outcomes_are_pinned() {
     let (nodes_revision, revision, partition) = (Revision(Index(8)), REVISION, PARTITION);
     let (name, owner) = (settings("vol").name, profile("o"));
-    let order = Order { partition, revision, nodes: list(&[3]), is_pinned: true };
+    let order = PlacementChange { partition, revision, nodes: list(&[3]), is_pinned: true };
     let creation = Creation {
         nodes_revision,
         settings: settings("vol"),
@@ -122,7 +122,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
         ),
         (Change::SetNodes { nodes_revision, nodes: vec![node(1)] }, &[b"\x08\x01", NODE]),
         (Change::SetFrozen(true), &[b"\x01"]),
-        (Change::CreateVolumeV1(creation.clone()), &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE]),
+        (Change::CreateVolumeV1(creation.clone()), &[b"\x08", SETTINGS, LIMITS, INITIAL, PROFILE]),
         (
             Change::UpdateVolume {
                 nodes_revision,
@@ -131,7 +131,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
                 limits: limits(2),
                 unpin: true,
             },
-            &[b"\x08\x03vol\x09", TERMS, b"\x01"],
+            &[b"\x08\x03vol\x09", LIMITS, b"\x01"],
         ),
         (Change::DeleteVolumeV1(VolumeId(4)), &[b"\x04"]),
         (Change::Released { node: NodeId(3), volumes: vec![VolumeId(4)] }, &[b"\x03\x01\x04"]),
@@ -143,17 +143,17 @@ fn the_commands_and_their_outcomes_are_pinned() {
         (Change::RemoveRateLimit { route: "r".into() }, &[b"\x01r"]),
         (
             Change::BeginRestoreV1(creation.clone(), BackupId(uuid())),
-            &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE, UUID],
+            &[b"\x08", SETTINGS, LIMITS, INITIAL, PROFILE, UUID],
         ),
         (Change::FinishRestore(vec![VolumeId(4)]), &[b"\x01\x04"]),
         (Change::WriteOff(NodeList(vec![NodeId(3)])), &[b"\x01\x03"]),
-        (Change::CreateVolume(creation.clone()), &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE]),
+        (Change::CreateVolume(creation.clone()), &[b"\x08", SETTINGS, LIMITS, INITIAL, PROFILE]),
         (Change::DeleteVolume(volume), &[b"\x04"]),
         (
-            Change::BeginRestore { creation, backup: BackupId(uuid()), floor: Watermark(5) },
-            &[b"\x08", SETTINGS, TERMS, BIRTH, PROFILE, UUID, b"\x05"],
+            Change::BeginRestore { creation, backup: BackupId(uuid()), floor: NumberBound(5) },
+            &[b"\x08", SETTINGS, LIMITS, INITIAL, PROFILE, UUID, b"\x05"],
         ),
-        (Change::ReserveNumbers { volume, ceiling: Watermark(6) }, &[b"\x04\x06"]),
+        (Change::ReserveNumbers { volume, ceiling: NumberBound(6) }, &[b"\x04\x06"]),
         (
             Change::UpdateUser(profile("o").id, update),
             &[b"\x01o\x01\x00\x01\x10oAAAAAAAAAAAAAAA\x00\x01\x01d"],
@@ -171,7 +171,7 @@ fn the_commands_and_their_outcomes_are_pinned() {
     assert_pinned::<Outcome>(Ok(()), b"\x01\x00");
     let refusals: [(Refusal, &[u8]); 12] = [
         (Refusal::NotFounded, b""),
-        (Refusal::Overtaken, b""),
+        (Refusal::Superseded, b""),
         (Refusal::BadPlacement, b""),
         (Refusal::DuplicateVolume, b""),
         (Refusal::NoVolume, b""),

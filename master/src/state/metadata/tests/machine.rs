@@ -47,11 +47,11 @@ fn a_command_that_is_superseded_or_refused_leaves_no_trace() {
     let (name, revision) = ("vol".parse().unwrap(), Revision::default());
     let reused_key = Profile { access_key: profile("o").access_key, ..profile("p") };
     for (change, refusal) in [
-        (before_another_creation, Refusal::Overtaken),
-        (Change::Place { nodes_revision, orders: [good, stale].concat() }, Refusal::Overtaken),
+        (before_another_creation, Refusal::Superseded),
+        (Change::Place { nodes_revision, orders: [good, stale].concat() }, Refusal::Superseded),
         (
             Change::UpdateVolume { nodes_revision, name, revision, limits: limits(1), unpin: true },
-            Refusal::Overtaken,
+            Refusal::Superseded,
         ),
         (replica.placing(3, &[]), Refusal::BadPlacement),
         (replica.creation("vol", &[&[1]], 1), Refusal::DuplicateVolume),
@@ -68,7 +68,7 @@ fn a_command_that_is_superseded_or_refused_leaves_no_trace() {
     let creation = replica.creation("new", &[&[3]], 1);
     replica.set_node(NodeRecord { stage: Stage::Leaving, ..node(3) });
     for change in [placing, creation, Change::SetNodes { nodes_revision, nodes: vec![node(3)] }] {
-        assert_eq!(replica.apply(change), Err(Refusal::Overtaken));
+        assert_eq!(replica.apply(change), Err(Refusal::Superseded));
     }
 }
 
@@ -87,7 +87,7 @@ fn a_redirected_move_involves_all_its_targets_until_it_reaches_the_last() {
     replica.apply(at_the_first_aim).unwrap();
     assert_eq!(involved(&replica), list(&[2, 1, 3, 4, 5]).0);
     assert_eq!(
-        replica.view().partition(PartitionId(2)).unwrap().settled_nodes(),
+        replica.view().partition(PartitionId(2)).unwrap().last_known_members(),
         list(&[2, 1, 3]).0
     );
 

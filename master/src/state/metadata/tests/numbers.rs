@@ -1,7 +1,7 @@
 //! Tests that a volume's numbers start above those of every earlier volume of its name.
 
 use super::*;
-use crate::state::kv::{EpochNumber, Watermark};
+use crate::state::kv::{EpochNumber, NumberBound};
 
 fn volume(replica: &Replica) -> Arc<Volume> {
     Arc::clone(&replica.view().volumes[&settings("vol").name])
@@ -22,7 +22,7 @@ fn delete(replica: &mut Replica, command: fn(VolumeId) -> Change) {
 }
 
 /// Deletes the volume, creates another of its name, and returns that one's floor.
-fn make_again(replica: &mut Replica) -> Watermark {
+fn make_again(replica: &mut Replica) -> NumberBound {
     delete(replica, Change::DeleteVolume);
     replica.create("vol", &[&[1]], 1).unwrap();
     volume(replica).floor()
@@ -37,14 +37,14 @@ fn with_a_volume() -> Replica {
 #[test]
 fn a_name_that_is_created_or_restored_a_thousand_times_starts_above_all_that_it_reserved() {
     let mut replica = with_a_volume();
-    assert_eq!(volume(&replica).floor(), Watermark(0));
-    let mut highest = Watermark(1 << 45);
+    assert_eq!(volume(&replica).floor(), NumberBound(0));
+    let mut highest = NumberBound(1 << 45);
     for round in 0..1000 {
         delete(&mut replica, Change::DeleteVolume);
         let (creation, backup) = (creation(&replica), BackupId(Uuid::nil()));
         let change = match round % 2 {
             0 => Change::CreateVolume(creation),
-            _ => Change::BeginRestore { creation, backup, floor: Watermark(9) },
+            _ => Change::BeginRestore { creation, backup, floor: NumberBound(9) },
         };
         replica.apply(change).unwrap();
         let created = volume(&replica);
@@ -55,7 +55,7 @@ fn a_name_that_is_created_or_restored_a_thousand_times_starts_above_all_that_it_
         }
     }
     replica.create("other", &[&[1]], 1).unwrap();
-    assert_eq!(replica.view().volumes[&settings("other").name].floor(), Watermark(0));
+    assert_eq!(replica.view().volumes[&settings("other").name].floor(), NumberBound(0));
 }
 
 #[test]
@@ -90,14 +90,14 @@ fn the_commands_of_the_first_release_still_give_the_same_epochs() {
     let mut restored = creation(&replica);
     restored.settings.shape.version_epoch = EpochNumber(3);
     replica.apply(Change::BeginRestoreV1(restored, BackupId(Uuid::nil()))).unwrap();
-    assert_eq!(volume(&replica).floor(), Watermark(3 << 45));
+    assert_eq!(volume(&replica).floor(), NumberBound(3 << 45));
     delete(&mut replica, Change::DeleteVolumeV1);
     replica.apply(Change::CreateVolumeV1(creation(&replica))).unwrap();
-    assert_eq!(volume(&replica).floor(), Watermark(0));
+    assert_eq!(volume(&replica).floor(), NumberBound(0));
     assert!(replica.view().numberings.is_empty());
 
     // The record of the restore above is the only trace of the name's earlier numbers.
     delete(&mut replica, Change::DeleteVolumeV1);
     replica.create("vol", &[&[1]], 1).unwrap();
-    assert_eq!(volume(&replica).floor(), Watermark(4 << 45));
+    assert_eq!(volume(&replica).floor(), NumberBound(4 << 45));
 }

@@ -124,7 +124,7 @@ fn new_nodes_get_their_share_of_every_volume_and_no_replica_moves_twice() {
     assert_eq!((world.replicas(), world.leaders()), (vec![180; 5], vec![60; 5]));
     assert_eq!(world.moved, 2 * 180);
     for volume in world.records.chunks(100) {
-        let shares = world.tally(volume.iter().flat_map(|record| &record.nodes));
+        let shares = world.count_by_node(volume.iter().flat_map(|record| &record.nodes));
         assert!(range(shares.clone()) <= 2, "{shares:?}");
     }
 }

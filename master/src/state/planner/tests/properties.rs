@@ -78,10 +78,11 @@ fn after_random_disturbances_planning_ends_with_every_possible_repair_made() {
             info.health == Health::Up && !info.is_leaving && has_space
         });
         let open = open.map(|(info, _)| info.id).collect_vec();
-        let is_going = |&id| world.info(id).health == Health::Lost || world.info(id).is_leaving;
+        let must_be_vacated =
+            |&id| world.info(id).health == Health::Lost || world.info(id).is_leaving;
         for record in &world.records {
             if record.from.is_none() && world.has_quorum(&record.nodes) {
-                let staying = record.nodes.iter().filter(|id| !is_going(*id)).count();
+                let staying = record.nodes.iter().filter(|id| !must_be_vacated(*id)).count();
                 let spare = open.iter().filter(|id| !record.nodes.contains(id)).count();
                 let skips_two = (record.nodes.len(), staying) == (1, 1) && record.wanted > 2;
                 let has_spare = spare > usize::from(skips_two);

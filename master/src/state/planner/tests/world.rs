@@ -202,17 +202,17 @@ impl World {
 
     /// How many replicas each node has.
     pub(super) fn replicas(&self) -> Vec<usize> {
-        self.tally(self.records.iter().flat_map(|record| &record.nodes))
+        self.count_by_node(self.records.iter().flat_map(|record| &record.nodes))
     }
 
     pub(super) fn leaders(&self) -> Vec<usize> {
-        self.tally(self.records.iter().map(|record| &record.nodes[0]))
+        self.count_by_node(self.records.iter().map(|record| &record.nodes[0]))
     }
 
-    pub(super) fn tally<'a>(&self, nodes: impl Iterator<Item = &'a NodeId>) -> Vec<usize> {
-        let mut tally = vec![0; self.node_infos.len()];
-        nodes.for_each(|id| tally[id.0 as usize - 1] += 1);
-        tally
+    pub(super) fn count_by_node<'a>(&self, nodes: impl Iterator<Item = &'a NodeId>) -> Vec<usize> {
+        let mut counts = vec![0; self.node_infos.len()];
+        nodes.for_each(|id| counts[id.0 as usize - 1] += 1);
+        counts
     }
 
     pub(super) fn by_zone(&self, nodes: &[NodeId]) -> HashMap<&str, usize> {

@@ -28,25 +28,26 @@ pub(super) fn wrong_founders(seed: u64) -> Coverage {
     impostors.iter().for_each(|&node| cluster.give_wrong_founders(NodeId(node), group, &founders));
     plan.config.node_ids().for_each(|node| cluster.restart(node));
     let mut chaos = Chaos::new(cluster, &plan);
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     chaos.recover(&plan);
     chaos.cluster.world.coverage
 }
 
-/// A node is started on a copy of its disk from some earlier moment, and all goes on without it.
+/// A node is started on a copy of its disk from some earlier moment. It must be caught if it has
+/// forgotten anything, and the groups must go on without it.
 pub(super) fn older_disk(seed: u64) -> Coverage {
     // With the members fixed, each group keeps a quorum without that node.
     let plan = plan(seed, &[Step::Change]);
     let mut chaos = Chaos::new(Cluster::start(plan.config.clone()), &plan);
     let node = chaos.any_node();
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     let copy = chaos.cluster.copy_disk(node);
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     // Once the cluster has settled, every peer has heard how far the node has come.
     chaos.recover(&plan);
     let has_forgotten = chaos.cluster.roll_back(node, copy);
     chaos.cluster.run_for(plan.config.settings.election_timeout * 2);
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     chaos.cluster.heal();
     chaos.cluster.run_for(plan.config.settings.election_timeout * 2);
     chaos.recover(&plan);
@@ -56,7 +57,8 @@ pub(super) fn older_disk(seed: u64) -> Coverage {
     chaos.cluster.world.coverage
 }
 
-/// A node is away while groups change members. Then others are lost, and all the rest are recovered.
+/// A node is away while groups change members. Then other nodes are lost, and the survivors are
+/// recovered. No group may end up with two leaders, or lose what a surviving voter held.
 pub(super) fn recovery(seed: u64) -> Coverage {
     let mut plan = plan(seed, &[]);
     plan.steps.extend([Step::Change; 60]);
@@ -64,7 +66,7 @@ pub(super) fn recovery(seed: u64) -> Coverage {
     chaos.recover(&plan);
     let stale = NodeId(3);
     chaos.cluster.keep_away(stale, true);
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     let mut lost = vec![NodeId(1), NodeId(2)];
     lost.extend(Some(chaos.any_node()).filter(|node| *node > stale && seed.is_multiple_of(2)));
     let cluster = &mut chaos.cluster;
