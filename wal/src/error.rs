@@ -97,7 +97,7 @@ impl Error {
     }
 
     /// Whether the system was out of descriptors or memory, which says nothing about the data.
-    pub fn is_shortage(&self) -> bool {
+    pub fn is_out_of_resources(&self) -> bool {
         use rustix::io::Errno;
         let Self::Io { cause, .. } = self else {
             return false;
@@ -107,7 +107,7 @@ impl Error {
 
     /// Whether the error must stop the log. The kernel may drop the pages of a failed sync, so a retry
     /// could succeed without having written them.
-    pub(crate) fn is_final(&self) -> bool {
+    pub(crate) fn is_fatal(&self) -> bool {
         matches!(self, Self::NotDurable { .. })
     }
 

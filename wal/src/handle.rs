@@ -166,7 +166,7 @@ impl Wal {
             shared.folder.sync()
         });
         if let Err(error) = &outcome
-            && error.is_final()
+            && error.is_fatal()
         {
             shared.fail(error);
         }

@@ -1,4 +1,4 @@
-//! The probes, the metrics and the API's description. They answer without a quorum.
+//! The routes for health probes, metrics and the OpenAPI description. They answer without a quorum.
 
 use axum::Json;
 use axum::extract::State;
@@ -23,9 +23,9 @@ pub(super) fn routes() -> Routes {
     (status = 503, description = "Why the process needs a restart"),
 ))]
 async fn alive(State(app): App) -> (StatusCode, String) {
-    match app.status.local.hang() {
+    match app.status.local.restart_reason() {
         None => (StatusCode::OK, "ok\n".to_owned()),
-        Some(hang) => (StatusCode::SERVICE_UNAVAILABLE, format!("{hang}\n")),
+        Some(restart_reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{restart_reason}\n")),
     }
 }
 

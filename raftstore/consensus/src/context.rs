@@ -79,8 +79,8 @@ pub(crate) struct Context {
     pub(crate) conflicts: FxHashSet<(PartitionId, NodeId)>,
     pub(crate) campaigns: Campaigns,
     /// How long a leader waits for another append to carry its commit index, before it sends an
-    /// empty one. See [`Settings::lull`].
-    pub(crate) lull: Duration,
+    /// empty one. See [`Settings::commit_notice_delay`].
+    pub(crate) commit_notice_delay: Duration,
     /// What is added to a wait for a peer that may be very busy. See [`Settings::slack`].
     pub(crate) slack: Duration,
     /// The latest round of reads. All groups of the shard share the counter, so one number in a
@@ -113,7 +113,7 @@ impl Context {
             missed_survivors: FxHashSet::default(),
             conflicts: FxHashSet::default(),
             campaigns: Campaigns::new(&settings),
-            lull: settings.lull(0),
+            commit_notice_delay: settings.commit_notice_delay(0),
             slack: Duration::ZERO,
             // Rounds start at a random number, so that an answer from before a restart does not
             // pass for the answer to a later round.

@@ -132,11 +132,16 @@ impl Links {
     /// Whether `peer` is linked and its window is not full. One send may overfill a window that has
     /// room.
     pub(crate) fn has_room(&self, peer: NodeId, traffic: Traffic) -> bool {
-        self.owes_less_than(peer, traffic, self.window_bytes)
+        self.has_less_in_flight_than(peer, traffic, self.window_bytes)
     }
 
     /// Whether `peer` is linked and has left fewer than `bytes` unacknowledged on this channel.
-    pub(crate) fn owes_less_than(&self, peer: NodeId, traffic: Traffic, bytes: usize) -> bool {
+    pub(crate) fn has_less_in_flight_than(
+        &self,
+        peer: NodeId,
+        traffic: Traffic,
+        bytes: usize,
+    ) -> bool {
         let window = self.peers.get(&peer).map(|link| &link.windows[traffic as usize]);
         window.is_some_and(|window| window.unacknowledged_bytes < bytes)
     }

@@ -275,7 +275,7 @@ impl Log {
 
     /// Whether the next write does more than add entries: it changes the summary, truncates or
     /// installs.
-    pub(crate) fn is_reshaped(&self) -> bool {
+    pub(crate) fn has_structural_write(&self) -> bool {
         self.summary_changed || self.has_rewrite()
     }
 

@@ -91,7 +91,7 @@ impl Settings {
     /// How long a leader waits for another append to carry its commit index, when `busy` groups
     /// have timers. The more groups share a shard's work, the longer each goes between appends, and
     /// the more it would cost to send a notice after each commit.
-    pub(crate) fn lull(&self, busy: usize) -> Duration {
+    pub(crate) fn commit_notice_delay(&self, busy: usize) -> Duration {
         let share = self.heartbeat.mul_f64(busy as f64 / 500.0);
         share.max(self.heartbeat / 4).min(self.election_timeout / 2)
     }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::Runner;
-use super::runner::contain;
+use super::runner::catch_failure;
 use crate::api::{Error, Event, Promise};
 use crate::node::input::ShutdownMode;
 use crate::node::replica::Replica;
@@ -91,8 +91,8 @@ impl Closing {
             runner.fail(error);
             return Ok(());
         }
-        contain(move || {
-            runner.thaw();
+        catch_failure(move || {
+            runner.cancel_snapshot();
             match self.reason {
                 CloseReason::Delete(_) => runner.destroy(),
                 CloseReason::Stop | CloseReason::ShutDown(ShutdownMode::Graceful)

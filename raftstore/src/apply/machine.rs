@@ -8,7 +8,7 @@ use consensus::{Block, Index, prefetch, prefetch_start};
 
 use super::commands::Commands;
 use super::pool::PoolThread;
-use super::runner::{Runner, contain};
+use super::runner::{Runner, catch_failure};
 use super::schedule::HeldRun;
 use super::task::{Task, Waiters};
 use crate::api::{BoxError, Error, ReceiptChange};
@@ -111,7 +111,7 @@ impl Machine {
         let replica = &self.replica;
         if let Some(runner) = &mut self.runner
             && let Err(error) =
-                contain(|| call(runner, &mut Step { replica, thread, is_awaited, scratch }))
+                catch_failure(|| call(runner, &mut Step { replica, thread, is_awaited, scratch }))
         {
             // The buffers may hold part of the failed batch, which must not reach the next replica.
             *scratch = Scratch::default();

@@ -13,7 +13,7 @@ use consensus::{
 use wal::{Batch, GroupInfo};
 
 use super::pool::{Pool, PoolThread};
-use super::runner::contain;
+use super::runner::catch_failure;
 use super::{Job, Runner, Task};
 use crate::api::{BoxError, Error, Member, PartitionConfig, StateMachine};
 use crate::format::{entry, group, state, stored};
@@ -63,7 +63,7 @@ impl Opener {
         let recovered = replica
             .node
             .check_running()
-            .map(|()| contain(|| runner.recover(replica, thread, origin, &config)).flatten());
+            .map(|()| catch_failure(|| runner.recover(replica, thread, origin, &config)).flatten());
         let error = match recovered {
             Ok(Ok(opened)) => {
                 let ready = OpenedReplica { replica: Arc::clone(replica), opened, done };

@@ -58,7 +58,7 @@ pub(super) struct Runner {
     pub(super) frozen: Option<Arc<Frozen>>,
     /// How many entries go in one batch. It shrinks when a batch takes longer than [`BATCH_TIME`], and
     /// doubles when a full batch takes under a quarter of that.
-    stride: u16,
+    batch_size: u16,
     /// Whether the replica leads. Only a leader logs ticks, so only a leader reports its wakes.
     leads: bool,
     /// The wake that the worker holds: when, by the partition clock, it was last asked to log a tick.
@@ -66,7 +66,7 @@ pub(super) struct Runner {
 }
 
 /// Calls into a state machine, and turns its error or its panic into the replica's failure.
-pub(super) fn contain<T>(call: impl FnOnce() -> Result<T, BoxError>) -> Result<T, Error> {
+pub(super) fn catch_failure<T>(call: impl FnOnce() -> Result<T, BoxError>) -> Result<T, Error> {
     // Asserting unwind safety is sound, because a machine that has panicked gets no further call but
     // `on_fatal`.
     match catch_unwind(AssertUnwindSafe(call)) {
@@ -98,7 +98,7 @@ impl Runner {
             is_marked: false,
             requests: None,
             frozen: None,
-            stride: 4,
+            batch_size: 4,
             leads: false,
             wake: NO_WAKE,
         }
@@ -107,8 +107,8 @@ impl Runner {
     /// Tells the machine why it stops, through `on_fatal`, and drops it.
     pub(super) fn fail(mut self, error: &Error) {
         // The replica has failed already, so a panic in this last call changes nothing.
-        let _ = contain(move || {
-            self.thaw();
+        let _ = catch_failure(move || {
+            self.cancel_snapshot();
             self.machine.on_fatal(error);
             Ok(())
         });
@@ -203,8 +203,8 @@ impl Runner {
     ) -> Result<(), BoxError> {
         let mut index = first - 1;
         while count > 0 {
-            let batch = count.min(self.stride.into());
-            let started = (batch >= self.stride.min(LEAST_TIMED).into()).then(Instant::now);
+            let batch = count.min(self.batch_size.into());
+            let started = (batch >= self.batch_size.min(LEAST_TIMED).into()).then(Instant::now);
             for _ in 0..batch {
                 index = index + 1;
                 admit(self, step, index)?;
@@ -213,9 +213,9 @@ impl Runner {
             self.apply_commands(step)?;
             self.conclude(step, index, count > 0)?;
             match started.map(|started| started.elapsed()) {
-                Some(took) if took > BATCH_TIME => self.stride = (batch as u16 / 2).max(2),
-                Some(took) if took < BATCH_TIME / 4 && batch == self.stride.into() => {
-                    self.stride = (self.stride * 2).min(MAX_STRIDE)
+                Some(took) if took > BATCH_TIME => self.batch_size = (batch as u16 / 2).max(2),
+                Some(took) if took < BATCH_TIME / 4 && batch == self.batch_size.into() => {
+                    self.batch_size = (self.batch_size * 2).min(MAX_STRIDE)
                 }
                 _ => {}
             }

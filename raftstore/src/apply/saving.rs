@@ -11,7 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::Runner;
 use super::ownership::owner_mark;
 use super::pool::PoolThread;
-use super::runner::contain;
+use super::runner::catch_failure;
 use crate::api::{BoxError, ReceiptChange};
 use crate::format::stored;
 use crate::node::input::Report;
@@ -60,7 +60,7 @@ impl Runner {
         meta: SnapshotMeta,
         turn: Option<OwnedSemaphorePermit>,
     ) -> Result<(), BoxError> {
-        self.thaw();
+        self.cancel_snapshot();
         let snapshot = self.machine.snapshot()?;
         let receipts: Vec<_> =
             self.requests.iter().flat_map(|table| table.receipts().cloned()).collect();
@@ -87,7 +87,7 @@ impl Runner {
             let Some(_turn) = turn else {
                 return;
             };
-            let write = move || match contain(|| Ok(frozen.write(&owner.node.snapshots))) {
+            let write = move || match catch_failure(|| Ok(frozen.write(&owner.node.snapshots))) {
                 Ok(written) => report(&owner, saved(written)),
                 Err(error) => owner.report(Report::Failed(error)),
             };
@@ -99,7 +99,7 @@ impl Runner {
 
     /// Cancels the last snapshot if it is still being written, and returns once its frozen view has
     /// been dropped.
-    pub(super) fn thaw(&mut self) {
+    pub(super) fn cancel_snapshot(&mut self) {
         if let Some(frozen) = self.frozen.take() {
             frozen.cancel();
         }
@@ -107,7 +107,7 @@ impl Runner {
 
     /// Flushes an on-disk machine, and checks that its durable index has reached `staged`.
     pub(super) fn flush(&mut self, staged: Index) -> Result<(), BoxError> {
-        self.thaw();
+        self.cancel_snapshot();
         self.machine.flush()?;
         match self.machine.durable_index().unwrap_or_default() {
             durable if durable == staged => Ok(()),
@@ -131,8 +131,8 @@ impl Runner {
         let index = meta.position.index;
         replica.restoring.store(true, Relaxed);
 
-        self.thaw();
-        let mut reader = Watched { reader: content.reader(meta)?, thread, unreported: 0 };
+        self.cancel_snapshot();
+        let mut reader = ProgressReader { reader: content.reader(meta)?, thread, unreported: 0 };
         let receipts = read_receipts(&mut reader)?;
         self.machine.restore(&mut reader)?;
         if self.on_disk {
@@ -159,13 +159,13 @@ fn report(replica: &Arc<Replica>, saved: Saved<Content>) {
 
 /// A reader that reports to the pool as it is read, so that a long restore is not taken for a stuck
 /// one.
-struct Watched<'a> {
+struct ProgressReader<'a> {
     reader: Box<dyn Read>,
     thread: PoolThread<'a>,
     unreported: usize,
 }
 
-impl Read for Watched<'_> {
+impl Read for ProgressReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         self.unreported += count;

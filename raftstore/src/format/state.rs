@@ -19,9 +19,9 @@ use super::stored::{MetaTail, StoredMembership, StoredMeta, StoredPosition};
 const USUAL_BYTES: usize = 96;
 
 formats! {
-    FirstState = "replica state", version 1;
+    StateV1 = "replica state", version 1;
     State = "replica state", version 2;
-    FirstSnapshot = "snapshot record", version 1;
+    SnapshotRecordV1 = "snapshot record", version 1;
     SnapshotRecord = "snapshot record", version 2;
 }
 
@@ -34,7 +34,7 @@ struct MembershipAt {
 
 /// A replica's hard state in format version 1.
 #[derive(Debug, rkyv::Archive, rkyv::Deserialize)]
-struct FirstState {
+struct StateV1 {
     replica: u64,
     term: u64,
     vote: Option<u64>,
@@ -66,8 +66,8 @@ struct StoredContradiction {
     is_emptied: bool,
 }
 
-impl From<FirstState> for State {
-    fn from(FirstState { replica, term, vote, terms, memberships }: FirstState) -> Self {
+impl From<StateV1> for State {
+    fn from(StateV1 { replica, term, vote, terms, memberships }: StateV1) -> Self {
         let is_blank = ReplicaId(replica) == ReplicaId::NONE;
         let fingerprint = if is_blank { Fingerprint::NONE } else { Fingerprint::UNRECORDED };
         let fingerprint = fingerprint.0.to_le_bytes();
@@ -102,7 +102,7 @@ pub(crate) fn encode_state(state: &HardState) -> Vec<u8> {
 
 pub(crate) fn decode_state(bytes: &[u8]) -> Result<HardState, FormatError> {
     let state: State = match bytes.last() {
-        Some(&FirstState::VERSION) => archive::decode::<FirstState>(bytes)?.into(),
+        Some(&StateV1::VERSION) => archive::decode::<StateV1>(bytes)?.into(),
         _ => packed::decode(bytes)?,
     };
     let memberships = state.memberships.into_iter();
@@ -147,7 +147,7 @@ struct SnapshotRecord {
 
 /// A snapshot record in format version 1.
 #[derive(Debug, rkyv::Archive, rkyv::Deserialize)]
-struct FirstSnapshot {
+struct SnapshotRecordV1 {
     meta: StoredMeta,
     content: StoredContent,
 }
@@ -176,8 +176,8 @@ pub(crate) fn encode_snapshot(meta: &SnapshotMeta, content: StoredContent) -> Ve
 
 pub(crate) fn decode_snapshot(bytes: &[u8]) -> Result<(SnapshotMeta, StoredContent), FormatError> {
     let SnapshotRecord { meta, tail, content } = match bytes.last() {
-        Some(&FirstSnapshot::VERSION) => {
-            let FirstSnapshot { meta, content } = archive::decode(bytes)?;
+        Some(&SnapshotRecordV1::VERSION) => {
+            let SnapshotRecordV1 { meta, content } = archive::decode(bytes)?;
             SnapshotRecord { meta, tail: MetaTail::default(), content }
         }
         _ => packed::decode(bytes)?,

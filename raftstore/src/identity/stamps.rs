@@ -177,7 +177,7 @@ impl Stamps {
 
     /// Checks that the folder has reached the stamp that `peer` remembers of this node. Returns whether
     /// the folder has been found to be an older copy, by this check or an earlier one.
-    pub(crate) fn is_caught_by(&self, peer: NodeId, remembered: Option<Stamp>) -> bool {
+    pub(crate) fn check_rollback(&self, peer: NodeId, remembered: Option<Stamp>) -> bool {
         if remembered.is_some_and(|stamp| !self.start_history.has_reached(stamp, (self.synced)())) {
             self.caught_by.get_or_init(|| peer);
         }

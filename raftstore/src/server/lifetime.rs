@@ -97,7 +97,7 @@ struct NodeThreads {
 impl NodeThreads {
     /// Opens the data folder and the log, and starts the transport and the workers.
     fn start(config: Config) -> Result<Self, StartError> {
-        run_in_batches();
+        set_batch_scheduling();
         // Bind the port first, so that a node that cannot have it leaves no new folder behind.
         let socket = transport::bind(config.address)
             .map_err(|error| StartError::Listen(config.address, error))?;
@@ -254,7 +254,7 @@ fn folder(error: impl Into<BoxError>) -> StartError {
 /// the thread that feeds it, so on a busy machine each runs in many short bursts. Under the batch
 /// policy, a woken thread takes an idle core, or waits for one and then finds more work queued. Its
 /// share of the processor is the same.
-fn run_in_batches() {
+fn set_batch_scheduling() {
     use scheduler::{Policy, get_self_policy, set_self_policy};
     // Only the default policy is replaced, since any other is the operator's choice. If the system
     // refuses the change, the node is only slower. The `scheduler` crate panics on a policy that it

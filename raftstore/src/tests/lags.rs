@@ -39,7 +39,7 @@ async fn a_follower_reports_a_log_that_it_has_stored_and_not_applied() {
     world.agree(MAIN).await;
     world.probe(3).trap(Step::Apply, Fault::Block);
     world.fill(1, 4, 8).await;
-    world.probe(3).sprung().await;
+    world.probe(3).wait_for_trap().await;
     wait_for_no_lag(&world, 1).await;
     assert_eq!(only_lag(&world, 3, 3).await.reached_index, world.main(3).applied_index());
 

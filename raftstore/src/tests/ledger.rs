@@ -94,7 +94,7 @@ impl Probe {
     }
 
     /// Waits until a machine has reached the trapped step.
-    pub(super) async fn sprung(&self) {
+    pub(super) async fn wait_for_trap(&self) {
         wait_until("the trap is sprung", async || self.record().is_sprung).await;
     }
 

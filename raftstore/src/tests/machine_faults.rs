@@ -68,7 +68,7 @@ async fn a_machine_that_blocks_loses_its_leadership_and_holds_up_no_other() {
     world.probe(1).trap(Step::Apply, Fault::Block);
     let stuck = world.write(&*replica, 8);
     let load = world.load([world.main(2)], 8);
-    world.probe(1).sprung().await;
+    world.probe(1).wait_for_trap().await;
     let read = replica.query_local(Bytes::new());
     assert_eq!(world.submit(9, command(0)).await, command(1));
 
@@ -90,7 +90,7 @@ async fn a_machine_that_blocks_for_good_does_not_hold_up_a_shutdown() {
     let mut world = quick(1).start().await;
     world.probe(1).trap(Step::Apply, Fault::Block);
     let stuck = world.write(&*world.main(1), 8);
-    world.probe(1).sprung().await;
+    world.probe(1).wait_for_trap().await;
     answer(world.stop(1)).await;
     assert_eq!(answer(stuck).await, Err(Error::OutcomeUnknown));
     world.probe(1).kill();
@@ -106,7 +106,7 @@ async fn a_replica_that_is_stuck_replaying_its_log_does_not_lead() {
     world.crash(2).await;
     world.probe(2).trap(Step::Apply, Fault::Block);
     world.restart(2).await;
-    world.probe(2).sprung().await;
+    world.probe(2).wait_for_trap().await;
     let read = world.main(2).query_local(Bytes::new());
     assert_eq!(answer(read).await, Err(Error::Overloaded));
     world.fill(1, 1, 8).await;
@@ -138,7 +138,7 @@ async fn after_a_crash_in_mid_apply_a_machine_gets_exactly_what_it_lacks() {
         world.agree(MAIN).await;
         probe.trap(step, Fault::Block);
         world.fill(1, 10, 8).await;
-        probe.sprung().await;
+        probe.wait_for_trap().await;
         world.cut_power(&[3]).await;
 
         let stored = probe.record().stored.clone();

@@ -175,7 +175,7 @@ async fn a_partition_that_is_deleted_during_catch_up_stays_deleted() {
         world.probe(4).trap(step, Fault::Block);
         let newcomer = world.join(4, MAIN).await;
         world.main(1).change_member(&[add(4, Passive)]).await.unwrap();
-        world.probe(4).sprung().await;
+        world.probe(4).wait_for_trap().await;
 
         let deleted = newcomer.delete();
         wait_until("it has stopped", async || world.server(4).partition(MAIN).is_none()).await;

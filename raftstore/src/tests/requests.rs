@@ -74,7 +74,7 @@ async fn a_barrier_on_a_follower_waits_for_its_state_machine() {
     let world = steady(3).start().await;
     world.probe(3).trap(Step::Apply, Fault::Block);
     world.fill(1, 1, 8).await;
-    world.probe(3).sprung().await;
+    world.probe(3).wait_for_trap().await;
     let follower = world.main(3);
     wait_until("the commit shows", async || follower.applied_index() < follower.committed_index())
         .await;
@@ -213,7 +213,7 @@ async fn a_command_whose_reply_is_lost_with_its_leader_applies_once() {
         world.probe(1).trap(Step::Apply, Fault::Block);
         let options = RequestOptions::new().request_id(70u128);
         let lost = client.submit_with(command(70), options);
-        world.probe(1).sprung().await;
+        world.probe(1).wait_for_trap().await;
         world.cut_off(1);
         assert_eq!(lost.await, Err(Error::OutcomeUnknown));
 

@@ -71,7 +71,7 @@ async fn commands_are_applied_while_a_snapshot_is_written() {
     world.probe(1).trap(Step::WriteOut, Fault::Block);
     let taken = world.main(1).applied_index();
     let truncation = world.main(1).truncate(taken);
-    world.probe(1).sprung().await;
+    world.probe(1).wait_for_trap().await;
     world.fill(1, 3, 8).await;
     world.probe(1).release();
     assert_eq!(truncation.await, Ok(taken));
@@ -97,7 +97,7 @@ async fn a_crash_at_each_step_of_taking_a_snapshot_loses_nothing() {
             if let Some(&step) = steps.get(moment) {
                 world.probe(1).trap(step, Fault::Block);
                 drop(world.main(1).truncate(applied));
-                world.probe(1).sprung().await;
+                world.probe(1).wait_for_trap().await;
             } else if moment == steps.len() {
                 world.disk(1).hang_syncs(true);
                 drop(world.main(1).truncate(applied));
@@ -178,7 +178,7 @@ async fn a_restore_that_a_crash_cuts_short_is_redone_before_any_read() {
             let mut world = with_straggler(steady(3).kind(kind).breakable()).await;
             world.probe(3).trap(step, Fault::Block);
             world.heal(3);
-            world.probe(3).sprung().await;
+            world.probe(3).wait_for_trap().await;
             assert!(world.status(3).await.restoring);
             let read = world.main(3).query_local(Bytes::new());
 

@@ -44,8 +44,8 @@ const ROLLBACK_REPORT_TIME: Duration = Duration::from_millis(500);
 
 formats! {
     Hello = "handshake", version 1;
-    RememberedStamp = "memory of a peer", version 1;
-    CurrentStamp = "standing of a peer", version 1;
+    RememberedStamp = "remembered stamp of a peer", version 1;
+    CurrentStamp = "current stamp of a peer", version 1;
 }
 
 /// The last stamp that the sender has heard from the receiver's disk.
@@ -260,7 +260,7 @@ impl HandshakeStream {
         // peer's message has arrived. An older link may still be delivering higher counts to the peer,
         // so a count that was read earlier could make a sound node look rolled back.
         let RememberedStamp(remembered) = archive::decode(&self.hear().await?)?;
-        if stamps.is_caught_by(peer, remembered.map(Into::into)) {
+        if stamps.check_rollback(peer, remembered.map(Into::into)) {
             self.report_rollback(shared, connection, peer).await;
             return Err(HandshakeError::BrokenOff);
         }

@@ -28,7 +28,7 @@ const MAX_SNAPSHOT_STREAMS: u32 = 8;
 /// Lets a whole frame of usual size leave at once, on a link that has just come up.
 const INITIAL_CONGESTION_WINDOW_BYTES: u64 = 256 << 10;
 /// How long closing waits for peers to be told.
-const FAREWELL: Duration = Duration::from_millis(200);
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 const FIRST_CONNECTION_ID_BYTES: usize = 20;
 
 /// This node's QUIC endpoint, which both dials and accepts.
@@ -102,7 +102,7 @@ impl Quic {
     pub(super) async fn release_port(&self) {
         // The wait is bounded because a dial to a dead peer takes long to wind down, and has nobody to
         // tell.
-        let _ = tokio::time::timeout(FAREWELL, self.endpoint.wait_idle()).await;
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, self.endpoint.wait_idle()).await;
         self.socket.close();
     }
 

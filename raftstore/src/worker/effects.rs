@@ -68,7 +68,7 @@ impl Worker {
             }
             Effect::Discard(content) => content.discard(),
             Effect::View(slot, view) => *self.replicas[slot].view.lock() = view,
-            Effect::Closing(slot, reason) => self.replicas.close_itself(slot, reason),
+            Effect::Closing(slot, reason) => self.replicas.note_self_closing(slot, reason),
             Effect::Closed { slot, is_interrupted } => {
                 self.jobs.push(self.replicas.remove(slot, is_interrupted))
             }

@@ -88,7 +88,7 @@ impl Replicas {
 
     /// Notes that the host has begun to close a replica of its own accord, because the replica was
     /// removed or contradicted.
-    pub(super) fn close_itself(&mut self, slot: Slot, cause: SelfClosing) {
+    pub(super) fn note_self_closing(&mut self, slot: Slot, cause: SelfClosing) {
         let reason = match cause {
             SelfClosing::Removed => CloseReason::Delete(Deletion::Removed),
             SelfClosing::Contradicted(leader, index) => {

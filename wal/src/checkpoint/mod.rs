@@ -108,7 +108,7 @@ pub(crate) fn run(shared: &Shared, scope: Scope, wait: impl FnOnce()) -> Result<
     shared.health.set_shortage(Shortage::Checkpoint, is_short);
     match &outcome {
         Ok(()) => shared.pool.recycle(overlay.end()),
-        Err(error) if error.is_final() => shared.fail(error),
+        Err(error) if error.is_fatal() => shared.fail(error),
         Err(_) => shared.pool.failed_to_checkpoint(),
     }
     // Unlinking thousands of files takes a while. If that made the next checkpoint late, that
@@ -116,8 +116,9 @@ pub(crate) fn run(shared: &Shared, scope: Scope, wait: impl FnOnce()) -> Result<
     // unlinks at least as many files as it has just made, and stops there if the journal is filling up.
     let made = (checkpointer.next_segment - first_new_segment) as usize;
     let must_finish = scope != Scope::Quick || shared.health.is_full();
-    checkpointer
-        .unlink_while(shared, |count| must_finish || count < made || !shared.pool.is_pressed(4));
+    checkpointer.unlink_while(shared, |count| {
+        must_finish || count < made || !shared.pool.is_under_pressure(4)
+    });
     outcome
 }
 

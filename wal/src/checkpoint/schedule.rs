@@ -77,13 +77,13 @@ pub(crate) fn run(shared: &Shared) {
 /// the writer has no room.
 fn let_owner_compact(shared: &Shared) {
     let started = Instant::now();
-    while started.elapsed() < APPLYING_TIME && !shared.pool.is_pressed(6) {
+    while started.elapsed() < APPLYING_TIME && !shared.pool.is_under_pressure(6) {
         thread::sleep(PRESSURE_POLL);
     }
     let (_pending, prepared) = crossbeam_channel::bounded(0);
     (shared.before_checkpoint)(CheckpointGuard { _pending });
     while started.elapsed() < TICK
-        && !shared.pool.is_pressed(8)
+        && !shared.pool.is_under_pressure(8)
         && prepared.recv_timeout(PRESSURE_POLL) == Err(RecvTimeoutError::Timeout)
     {}
 }

@@ -30,7 +30,7 @@ pub(crate) fn run(shared: &Shared) {
         shared.health.set_shortage(Shortage::Journal, is_short);
         match outcome {
             Ok(()) => {}
-            Err(error) if error.is_final() => return shared.fail(&error),
+            Err(error) if error.is_fatal() => return shared.fail(&error),
             Err(error) => {
                 tracing::warn!(%error, "the journal cannot grow");
                 shared.pool.failed_to_grow(RETRY_PAUSE);

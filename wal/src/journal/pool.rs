@@ -112,8 +112,8 @@ impl State {
     /// Whether the filled files add up to `bytes`, or there are some and the writer can get no other
     /// file.
     fn has_filled(&self, bytes: u64) -> bool {
-        let is_cornered = self.cannot_grow || (self.unmet().is_some() && !self.may_grow());
-        !self.filled.is_empty() && (total_size(&self.filled) >= bytes || is_cornered)
+        let has_no_other_file = self.cannot_grow || (self.unmet().is_some() && !self.may_grow());
+        !self.filled.is_empty() && (total_size(&self.filled) >= bytes || has_no_other_file)
     }
 
     /// Whether the writer would have to wait until someone else frees disk space.
@@ -280,7 +280,7 @@ impl Pool {
 
     /// Whether a checkpoint should hurry. It should if filled files take `eighths` eighths of the
     /// bound, if the writer can get no other file, or if the log is closing.
-    pub(crate) fn is_pressed(&self, eighths: u64) -> bool {
+    pub(crate) fn is_under_pressure(&self, eighths: u64) -> bool {
         let state = self.state.lock();
         state.phase != Phase::Running || state.has_filled(state.bound / 8 * eighths)
     }

@@ -7,9 +7,11 @@ use crate::node::Metadata;
 use crate::service::admin::Failure;
 use crate::state::metadata::{Change, View, VolumeLimits};
 
-pub(super) struct Quotas;
+/// The task that compares each volume's reported size with its capacity. It acts only on a complete
+/// summary of the nodes' reports.
+pub(super) struct CapacityTask;
 
-impl Task for Quotas {
+impl Task for CapacityTask {
     async fn run_once(&mut self, metadata: &Metadata, view: &View) -> Result<(), Failure> {
         let summary = metadata.summary(brief()).await?;
         for volume in view.volumes.values().filter(|_| summary.is_complete) {

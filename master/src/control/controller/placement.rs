@@ -8,10 +8,12 @@ use super::{Task, commit};
 use crate::node::Metadata;
 use crate::service::admin::Failure;
 use crate::state::metadata::{
-    Change, MAX_REPLICAS_PER_NODE, NodeList, NodeRecord, Order, Placed, Revision, Stage, View,
+    Change, MAX_REPLICAS_PER_NODE, NodeList, NodeRecord, Placed, PlacementChange, Revision, Stage,
+    View,
 };
 use crate::state::planner::{self, Health, Move, Pace};
 
+/// The limits within which the planner works.
 const PACE: Pace = Pace {
     moves_per_node: 64,
     moves: 1024,
@@ -20,13 +22,15 @@ const PACE: Pace = Pace {
     balance: true,
 };
 
+/// The task that runs the planner and commits its moves.
 #[derive(Default)]
-pub(super) struct Planning {
-    /// The last view that called for no move. A plan depends on nothing else.
+pub(super) struct PlacementTask {
+    /// The revision of the last view that called for no move. A plan depends on nothing but the
+    /// view, so the planner need not run again until the revision changes.
     settled_at: Revision,
 }
 
-impl Task for Planning {
+impl Task for PlacementTask {
     async fn run_once(&mut self, metadata: &Metadata, view: &View) -> Result<(), Failure> {
         if self.settled_at != view.revision() {
             let orders = block_in_place(|| orders(view));
@@ -43,8 +47,10 @@ impl Task for Planning {
     }
 }
 
-fn orders(view: &View) -> Vec<Order> {
-    // While a node is down, as in a rolling restart, there is no telling what balance will be.
+/// Runs the planner, and turns each of its moves into an order for the partition's current revision.
+fn orders(view: &View) -> Vec<PlacementChange> {
+    // Balancing pauses while a node is down, as in a rolling restart, since there is no telling
+    // which nodes the replicas should be balanced over.
     let is_calm = view.members().all(|node| node.info().health != Health::Down);
     let pace = Pace { balance: is_calm && !view.is_frozen(), ..PACE };
     let moves =
@@ -52,11 +58,12 @@ fn orders(view: &View) -> Vec<Order> {
     let order = |Move { partition, nodes }| {
         let placed = view.partition(partition)?;
         let (revision, is_pinned) = (placed.revision(), placed.is_pinned());
-        Some(Order { partition, revision, nodes: NodeList(nodes), is_pinned })
+        Some(PlacementChange { partition, revision, nodes: NodeList(nodes), is_pinned })
     };
     moves.into_iter().filter_map(order).collect()
 }
 
+/// Marks each leaving node as removed once it holds no replica and no vote in the metadata group.
 async fn remove_drained(metadata: &Metadata, view: &View) -> Result<(), Failure> {
     let voters = metadata.voters();
     let is_drained = |record: &&NodeRecord| {

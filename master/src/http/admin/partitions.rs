@@ -4,8 +4,8 @@ use raftstore::{NodeId, PartitionId};
 use raftstore_api::partitions::*;
 use raftstore_api::{Code, NoParameters, NodeName};
 
-use super::figures::{Found, NODE_SET, UNAVAILABLE, unix_seconds_ago};
-use super::{Answer, Context, Routes, best_knowledge, brief, named_volume, parameters};
+use super::figures::{FoundPartition, NODE_SET, UNAVAILABLE, unix_seconds_ago};
+use super::{Answer, Context, Routes, best_view_and_summary, brief, named_volume, parameters};
 use crate::service::admin::{Relocation, find_partition, refuse};
 use crate::state::metadata::{NodeRecord, number_of};
 
@@ -25,7 +25,7 @@ pub(super) fn routes() -> Routes {
 
 async fn get(app: Context, WhichPartition { id, name }: WhichPartition) -> Answer<PartitionInfo> {
     let (id, node) = (PartitionId(id), &*app.node);
-    let (view, summary) = best_knowledge(node).await;
+    let (view, summary) = best_view_and_summary(node).await;
     let placed = find_partition(&view, id)?;
     let volume = placed.volume;
     if name.is_some_and(|name| name != volume.settings.name.as_str()) {
@@ -34,7 +34,7 @@ async fn get(app: Context, WhichPartition { id, name }: WhichPartition) -> Answe
             format!("data partition not exists: partition {id} is another volume's"),
         );
     }
-    let found = Found::new(placed, node.locator.ask_leader(placed, brief()).await);
+    let found = FoundPartition::new(placed, node.locator.ask_leader(placed, brief()).await);
     let live = node.peers.live(&view);
     let sizes = match summary {
         Some(_) => node.metadata.sizes(id, brief()).await.ok(),
@@ -84,7 +84,7 @@ async fn get(app: Context, WhichPartition { id, name }: WhichPartition) -> Answe
 }
 
 async fn diagnose(app: Context, _: NoParameters) -> Answer<Diagnosis> {
-    let (view, summary) = best_knowledge(&app.node).await;
+    let (view, summary) = best_view_and_summary(&app.node).await;
     let live = app.node.peers.live(&view);
     let health = app.status.cluster_health(&view, &live, summary.is_some()).await;
     let ids = |ids: &[PartitionId]| ids.iter().map(|id| id.0).collect();
@@ -103,6 +103,7 @@ async fn discarded(_: Context, _: NoParameters) -> Answer<Discarded> {
     Ok(Discarded::default())
 }
 
+/// Always refuses, since a volume's partition count is fixed. The refusal says what to do instead.
 async fn create(app: Context, request: CreatePartitions) -> Answer<String> {
     let partitions = named_volume(&app.node, &request.name).await?.1.partitions();
     let reason = format!(
@@ -135,6 +136,7 @@ async fn change_leader(app: Context, WhichReplica { id, addr }: WhichReplica) ->
     Ok(format!("partition {id} has its new leader"))
 }
 
+/// Answers the routes for CubeFS's meta partitions, which do not exist here.
 async fn refuse_meta<Q>(_: Context, _: Q) -> Answer<String> {
     refuse(Code::NoMetaPartition, "meta partition not exists: there is no file system here")
 }

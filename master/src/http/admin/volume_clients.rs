@@ -4,7 +4,7 @@ use raftstore_api::volumes::*;
 use utoipa::openapi::RefOr;
 use utoipa::openapi::path::ParameterIn;
 
-use super::figures::{Found, NORMAL, volume_statistics};
+use super::figures::{FoundPartition, NORMAL, volume_statistics};
 use super::{Answer, Context, Routes, best_view, named_volume, parameters};
 use crate::base::deadline::Deadline;
 use crate::http::catalogue::text_parameter;
@@ -30,10 +30,11 @@ pub(super) fn routes() -> Routes {
         .routes(parameters(META_PARTITIONS, meta_partitions))
 }
 
+/// Lists a volume's partitions, after asking their leaders who the members are.
 async fn rows(node: &Node, view: &View, volume: &Volume) -> Vec<PartitionRow> {
     let size = view.size();
     let row = |(description, placed): (_, Placed)| {
-        let found = Found::new(placed, description);
+        let found = FoundPartition::new(placed, description);
         PartitionRow {
             id: placed.id().0,
             status: found.status,
@@ -85,6 +86,7 @@ async fn statistics(app: Context, WhichVolume { name }: WhichVolume) -> Answer<V
     Ok(volume_statistics(&volume, Some(&app.node.metadata.summary(Deadline::standard()).await?)))
 }
 
+/// Lists CubeFS's meta partitions of a volume, of which there are none here.
 async fn meta_partitions(app: Context, WhichVolume { name }: WhichVolume) -> Answer<Vec<u64>> {
     named_volume(&app.node, &name).await.map(|_| Vec::new())
 }

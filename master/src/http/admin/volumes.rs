@@ -25,7 +25,7 @@ pub(super) fn routes() -> Routes {
         .routes(parameters(DELETE, delete))
 }
 
-/// How a new volume keeps its keys, and how many partitions it has.
+/// Works out a new volume's shape (its layout and engine) and its partition count from the request.
 fn shape(request: &CreateVolume) -> Result<(Shape, u32), BadParameter> {
     let (layout, partitions) = match (request.layout, &request.split_keys) {
         (None | Some(Layout::Hash), None) => {
@@ -89,7 +89,7 @@ async fn get(app: Context, WhichVolume { name }: WhichVolume) -> Answer<VolumeIn
         dp_replica_num: limits.replicas,
         dp_cnt: volume.partitions(),
         rw_dp_cnt: if volume.is_full() { 0 } else { with_leader },
-        fewest_replicas: view.partitions_of(&volume).map(|it| it.settled_nodes().len()).min(),
+        fewest_replicas: view.partitions_of(&volume).map(|it| it.last_known_members().len()).min(),
         max_data_partition_id: volume.initial.id_range().end.0 - 1,
         zone_name: zones.iter().join(","),
         cross_zone: zones.len() > 1,

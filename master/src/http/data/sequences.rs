@@ -1,11 +1,11 @@
-//! Sequences: ids that are never given out twice.
+//! The route that takes ids from a sequence, which never gives out an id twice.
 
 use axum::Json;
 use axum::extract::{Request, State};
 use raftstore_api::data::{Ids, SequenceRequest};
 
 use super::outcome::exhausted;
-use super::request::{DataRequest, Route};
+use super::request::{DataRequest, DataRoute};
 use crate::http::{ApiError, App};
 use crate::service::keys::RouteError;
 use crate::state::kv::{Action, Reply};
@@ -19,7 +19,7 @@ use crate::state::kv::{Action, Reply};
     responses((status = 200, description = "Ids that were never given out before", body = Ids)),
 )]
 pub(super) async fn advance(State(app): App, request: Request) -> Result<Json<Ids>, ApiError> {
-    let request = DataRequest::read(&app, request, Route::Sequence).await?;
+    let request = DataRequest::read(&app, request, DataRoute::Sequence).await?;
     let (name, SequenceRequest { count }) = (request.name()?, request.parameters.parse()?);
     let count = count.unwrap_or(1);
     match request.call().await?.act(name, Action::Advance { name, count }).await? {

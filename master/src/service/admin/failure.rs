@@ -1,10 +1,12 @@
-//! Why an operator's request was not met, by CubeFS's codes.
+//! The error of an operator's request, and how the library's errors and the metadata's refusals map to
+//! CubeFS's error codes.
 
 use raftstore::Error;
 use raftstore_api::Code;
 
 use crate::state::metadata::Refusal;
 
+/// Why a request was not met: a code for programs, and a message for the operator.
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) code: Code,
@@ -48,7 +50,7 @@ impl From<Refusal> for Failure {
             Refusal::NoUser => Code::NoUser,
             Refusal::UserOwnsVolume(_) => Code::UserOwnsVolumes,
             Refusal::IsOwner => Code::IsOwner,
-            Refusal::Overtaken | Refusal::BadPlacement | Refusal::NoNumbersLeft(_) => Code::Other,
+            Refusal::Superseded | Refusal::BadPlacement | Refusal::NoNumbersLeft(_) => Code::Other,
         };
         Self::new(code, refusal)
     }

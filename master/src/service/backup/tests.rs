@@ -1,4 +1,4 @@
-//! The file and the protocol, with no cluster.
+//! Tests of the backup file and of the protocol's encoding, which need no cluster.
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -10,16 +10,16 @@ use super::*;
 use crate::base::format::assert_pinned;
 use crate::base::timestamp::Timestamp;
 use crate::state::kv::{
-    BackupChunk, Bookmark, ChunkNumber, Content, Layout, Record, Shape, Version, Watermark,
+    BackupChunk, Bookmark, ChunkNumber, Content, Layout, NumberBound, Record, Shape, Version,
 };
 use crate::state::metadata::{BackupId, Profile, User, VolumeId, VolumeSettings};
 
 const ID: BackupId = BackupId(Uuid::from_bytes(*b"0123456789abcdef"));
 const UUID: &[u8] = b"\x100123456789abcdef";
 const PROFILE: &[u8] = b"\x01o\x01\x10AAAAAAAAAAAAAAAA\x20SSSSSSSSSSSSSSSSSSSSSSSSSSSSSSSS\x00";
-const BLUEPRINT: &[u8] = b"\x03vol\x01o\x01\x01\x01m\x00\x00\x01d\x0a\x03\x02";
+const SPEC: &[u8] = b"\x03vol\x01o\x01\x01\x01m\x00\x00\x01d\x0a\x03\x02";
 const GRANT: &[u8] = b"\x01g\x10GGGGGGGGGGGGGGGG\x07\x01";
-const PIECE: &[u8] =
+const CHUNK: &[u8] =
     b"\x00\x00\x01\x09\x03\x01a\x00\x07\x02vv\x01b\x01\x02me\x08\xac\x02\x01c\x02\x05";
 
 fn profile() -> Profile {
@@ -52,7 +52,7 @@ fn part(slot: u32, records: impl IntoIterator<Item = (&'static str, Content)>) -
     PartitionChunk { slot, chunk }
 }
 
-fn full_piece() -> PartitionChunk {
+fn full_chunk() -> PartitionChunk {
     let lock = Content::DatedLock { owner: "me".into(), token: Version(8), end: Timestamp(300) };
     let key = Content::Key(Version(7), b"vv".into());
     part(0, [("a", key), ("b", lock), ("c", Content::Sequence { last: 5 })])
@@ -63,8 +63,8 @@ fn frames() -> Vec<Frame> {
         Frame::Header(Header { id: ID, cluster_name: "c".into(), begun: Timestamp(7) }),
         Frame::User(profile()),
         Frame::Volume(spec()),
-        Frame::Ceiling(Watermark(6)),
-        Frame::PartitionChunk(full_piece()),
+        Frame::Ceiling(NumberBound(6)),
+        Frame::PartitionChunk(full_chunk()),
         Frame::PartitionChunk(part(1, [])),
         Frame::End,
     ]
@@ -91,12 +91,13 @@ fn refusal(bytes: &[u8]) -> String {
     format!("{:#}", read(bytes).unwrap_err())
 }
 
-/// A file of this version, with `added` between the volume and its pieces.
+/// Builds the bytes of a file of this version, with the `added` frames between the volume and its
+/// chunks.
 fn golden_file(version: u8, added: &[&[&[u8]]]) -> Vec<u8> {
     let before: [&[&[u8]]; 3] =
-        [&[b"\x01\x00", UUID, b"\x01c\x07"], &[b"\x01\x01", PROFILE], &[b"\x01\x02", BLUEPRINT]];
+        [&[b"\x01\x00", UUID, b"\x01c\x07"], &[b"\x01\x01", PROFILE], &[b"\x01\x02", SPEC]];
     let after: [&[&[u8]]; 3] =
-        [&[b"\x01\x03", PIECE], &[b"\x01\x03\x01\x00\x01\x09\x00"], &[b"\x01\x04"]];
+        [&[b"\x01\x03", CHUNK], &[b"\x01\x03\x01\x00\x01\x09\x00"], &[b"\x01\x04"]];
     let (mut golden, mut checksum) = ([&b"raftstore backup"[..], &[version]].concat(), 0);
     for body in before.iter().chain(added).chain(&after).map(|parts| parts.concat()) {
         checksum = xxhash_rust::xxh3::xxh3_64_with_seed(&body, checksum);
@@ -130,15 +131,15 @@ fn the_protocol_is_pinned() {
     let (backup, volume) = (ID, VolumeId(4));
     let bookmark = Some(Bookmark { export: ID.0, chunk: ChunkNumber(2) });
     let cursor = Cursor { volume, slot: 1, bookmark };
-    let past = Past { highest: Watermark(6), time: Timestamp(7) };
+    let past = UsedNumbers { highest: NumberBound(6), time: Timestamp(7) };
     let requests: [(Request, &[&[u8]]); 7] = [
         (Request::Catalog, &[]),
         (Request::Read(cursor), &[CURSOR]),
         (
             Request::Begin { backup, spec: Box::new(spec()), owner: profile(), past },
-            &[UUID, BLUEPRINT, PROFILE, b"\x06\x07"],
+            &[UUID, SPEC, PROFILE, b"\x06\x07"],
         ),
-        (Request::Load { backup, volume, chunks: vec![full_piece()] }, &[UUID, b"\x04\x01", PIECE]),
+        (Request::Load { backup, volume, chunks: vec![full_chunk()] }, &[UUID, b"\x04\x01", CHUNK]),
         (Request::AddUsers(vec![profile()]), &[b"\x01", PROFILE]),
         (Request::Finish(vec![volume]), &[b"\x01\x04"]),
         (Request::AddGrants { backup, volume, grants: vec![grant()] }, &[UUID, b"\x04\x01", GRANT]),
@@ -150,7 +151,7 @@ fn the_protocol_is_pinned() {
         id: volume,
         spec: spec(),
         awaits: None,
-        ceiling: Watermark(6),
+        ceiling: NumberBound(6),
         grants: vec![grant()],
     };
     let catalog = Catalog {
@@ -162,9 +163,9 @@ fn the_protocol_is_pinned() {
     let answers: [(Answer, &[&[u8]]); 6] = [
         (
             Answer::Catalog(catalog),
-            &[b"\x01c\x08\x01", PROFILE, b"\x07\x01\x04", BLUEPRINT, b"\x00\x06\x01", GRANT],
+            &[b"\x01c\x08\x01", PROFILE, b"\x07\x01\x04", SPEC, b"\x00\x06\x01", GRANT],
         ),
-        (Answer::Chunks(vec![full_piece()], cursor), &[b"\x01", PIECE, CURSOR]),
+        (Answer::Chunks(vec![full_chunk()], cursor), &[b"\x01", CHUNK, CURSOR]),
         (Answer::ExportLost, &[]),
         (Answer::VolumeDeleted, &[]),
         (Answer::Begun { volume, replicas: 3 }, &[b"\x04\x03"]),
@@ -211,7 +212,7 @@ fn intact_frames_that_make_no_whole_backup_are_refused() {
     }
 }
 
-/// Makes true the checksums of as many frames as the lengths mark out.
+/// Corrects the checksums of as many frames as the lengths mark out, so that fuzzed bodies get decoded.
 fn with_true_checksums(input: &[u8]) -> Vec<u8> {
     let (start, mut rest) = input.split_at(input.len().min(MAGIC.len() + 1));
     let mut mended = Vec::new();

@@ -1,7 +1,10 @@
 //! Holds a reply back until the metadata has reserved the numbers in it.
 //!
+//! The numbers are versions, lock tokens and sequence ids. No client may see one above its volume's
+//! recorded *ceiling*, because the next volume of the same name starts just above that.
+//!
 //! Only a volume that has a [`Numbering`] reserves numbers. Its ceiling is raised in the background
-//! long before it is reached, so a request rarely waits, and an outage of the metadata group is borne.
+//! long before it is reached, so a request rarely waits, even while the metadata group is down.
 
 use std::sync::Arc;
 
@@ -11,15 +14,17 @@ use super::{Call, RouteError};
 use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{Outcome, Reply, Watermark};
+use crate::state::kv::{NumberBound, Outcome, Reply};
 use crate::state::metadata::{Change, ClockLine, FIRST_RESERVATION, Numbering};
 
+/// The most numbers that are reserved ahead.
 const MAX_RESERVATION: u64 = 1 << 32;
-/// The ceiling is raised once less than this part of a reservation is left.
+/// The ceiling is raised once less than `1 / LOW_SHARE` of a reservation is left.
 const LOW_SHARE: u64 = 8;
 
 impl Call<'_> {
-    /// Resolves once no later volume of this name can give out a number that is in the reply.
+    /// Resolves once no later volume of this name can give out a number that is in the reply. It waits
+    /// for the metadata group only if the reply is above the ceiling.
     pub(super) async fn reserve_numbers(&self, reply: &Reply) -> Result<(), RouteError> {
         let Some(highest) = self.volume.own_floor.and_then(|_| highest_number(reply)) else {
             return Ok(());
@@ -49,7 +54,7 @@ impl Call<'_> {
 
     /// How many numbers to reserve ahead. It grows with the volume's use and age, but more slowly
     /// than the [`ClockLine`], so that the next restore of the name still starts on that line.
-    fn reservation(&self, numbering: &Numbering, highest: Watermark) -> u64 {
+    fn reservation(&self, numbering: &Numbering, highest: NumberBound) -> u64 {
         let used = highest.0.saturating_sub(numbering.floor.0);
         let age_ms = Timestamp::now().since(self.volume.created).as_millis() as u64;
         used.max(age_ms.saturating_mul(ClockLine::SLOPE / 2))
@@ -58,7 +63,7 @@ impl Call<'_> {
 }
 
 /// The highest version, token or id that the reply would show a client.
-fn highest_number(reply: &Reply) -> Option<Watermark> {
+fn highest_number(reply: &Reply) -> Option<NumberBound> {
     let of_outcome = |outcome: &Outcome| match outcome {
         Outcome::Found(version, _) | Outcome::Written(version) => Some(version.0),
         Outcome::Unmet(version) => version.map(|version| version.0),
@@ -81,7 +86,7 @@ fn highest_number(reply: &Reply) -> Option<Watermark> {
         | Reply::NotHeld
         | Reply::Done
         | Reply::Exported(..)
-        | Reply::OutOfTurn => None,
+        | Reply::OutOfOrder => None,
     };
-    number.map(Watermark)
+    number.map(NumberBound)
 }

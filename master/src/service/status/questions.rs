@@ -11,30 +11,32 @@ use super::{Condition, IdSet, Question, Status, stragglers};
 use crate::base::format::versioned;
 use crate::state::metadata::NodeList;
 
+/// A question about the health of a node and its replicas.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum HealthQuestion {
     Condition,
-    /// Which of these nodes hold the log of each partition that the node leads.
+    /// Asks which of these nodes hold the log of each partition that the asked node leads.
     Holdings(NodeList),
-    /// Which of the node's voting replicas do not apply, within a moment, all that is committed.
+    /// Asks which of the node's voting replicas fail to apply, within a moment, all that is committed.
     Unapplied,
 }
 
 versioned!(HealthQuestion, "inquiry about a node's health", 2);
 
+/// The answer to the [`HealthQuestion`] of the same name.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum HealthAnswer {
     Condition(Condition),
-    Holdings(Vec<Holding>),
-    /// `None` if the node cannot tell, as when a worker is stuck.
+    Holdings(Vec<LogHolders>),
+    /// The partitions, or `None` if the node cannot tell, as when a worker is stuck.
     Unapplied(Option<IdSet>),
 }
 
 versioned!(HealthAnswer, "answer about a node's health", 2);
 
-/// Partitions whose logs are held by the same voters.
+/// A set of partitions whose logs are held by the same voters, according to their leader.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Holding {
+pub(crate) struct LogHolders {
     pub(crate) partitions: IdSet,
     pub(crate) holders: NodeList,
     /// How many voters are a quorum of each of the partitions.
@@ -72,12 +74,12 @@ impl Status {
         nodes.into_iter().map(condition).collect()
     }
 
-    /// What the leaders on `leaders` know of the logs that `holders` have.
+    /// Asks the nodes in `leaders` which of `holders` hold the log of each partition that they lead.
     pub(crate) async fn holdings_of(
         &self,
         leaders: Vec<NodeId>,
         holders: NodeList,
-    ) -> Vec<Holding> {
+    ) -> Vec<LogHolders> {
         let answers = self.ask_all(leaders, HealthQuestion::Holdings(holders)).await.into_values();
         let holdings = answers.filter_map(|answer| match answer {
             HealthAnswer::Holdings(holdings) => Some(holdings),
@@ -113,7 +115,7 @@ mod tests {
         assert_pinned(HealthQuestion::Unapplied, b"\x02\x02");
         let condition = Condition { stopped: ids(), ..Condition::default() };
         assert_pinned(HealthAnswer::Condition(condition), b"\x02\x00\0\0\0\x02\x01\x04\0\0\0");
-        let holding = Holding { partitions: ids(), holders: nodes(), quorum: 2 };
+        let holding = LogHolders { partitions: ids(), holders: nodes(), quorum: 2 };
         assert_pinned(
             HealthAnswer::Holdings(vec![holding]),
             b"\x02\x01\x01\x02\x01\x04\x01\x03\x02",

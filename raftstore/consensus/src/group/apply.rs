@@ -130,7 +130,7 @@ impl Group {
             && self.committed < self.log.last()
             && self.log.cache_bytes() < GATHER_BYTES
             && self.log.first_cached() == self.apply.handed + 1
-            && context.now - self.apply.handed_at < context.lull
+            && context.now - self.apply.handed_at < context.commit_notice_delay
             && self.reads.is_none()
             && self.standby.is_none()
     }

@@ -100,7 +100,7 @@ impl Group {
         if self.is_favourite(context) {
             self.timer.deadline = context.now;
         } else {
-            self.greet(context, likely);
+            self.announce_leaderless(context, likely);
         }
     }
 
@@ -111,7 +111,7 @@ impl Group {
     /// They campaign in order of rank, so their votes do not split, and the groups of a lost node
     /// are shared out evenly. Even the first waits one heartbeat: the others may have heard one
     /// more from the leader, and would still refuse their votes.
-    pub(super) fn line_up(&mut self, context: &Context, leader: NodeId, from: Instant) {
+    pub(super) fn schedule_by_rank(&mut self, context: &Context, leader: NodeId, from: Instant) {
         let is_ahead = |voter: &Address| {
             voter.node != leader
                 && context.links.is_up(voter.node)
@@ -165,7 +165,7 @@ impl Group {
 
     /// Notes that the replica has come to the front of `queue`. Returns whether it still wants to
     /// campaign, since it may have found a leader while it waited.
-    pub(crate) fn take_turn(&mut self, queue: Priority) -> bool {
+    pub(crate) fn on_dequeued(&mut self, queue: Priority) -> bool {
         self.is_among_retries &= queue != Priority::Retry;
         self.awaits_campaign()
     }
@@ -196,7 +196,7 @@ impl Group {
         // A reserve member that was once a voter campaigns among the voters in its old log, who may
         // all have left. So it also greets the voters that it was last told of.
         if !campaigns || self.standby.is_some() {
-            self.greet(context, None);
+            self.announce_leaderless(context, None);
         }
         if campaigns {
             self.start_pre_vote(context, false);
@@ -475,7 +475,7 @@ impl Group {
 
     /// Tells the voters, or `only` one of them, that this replica has no leader. A leader answers
     /// with a probe, and any voter that knows this replica to be removed says so.
-    fn greet(&self, context: &mut Context, only: Option<NodeId>) {
+    fn announce_leaderless(&self, context: &mut Context, only: Option<NodeId>) {
         if self.can_act(context) {
             for voter in other_voters(self.known_membership(), context.node) {
                 if only.is_none_or(|node| node == voter.node) {

@@ -46,7 +46,7 @@ impl Group {
             following.heard = following.heard.max(heard);
             let (leader, loyal_until) =
                 (following.leader.node, following.heard + context.settings.election_timeout);
-            self.line_up(context, leader, loyal_until.max(context.now));
+            self.schedule_by_rank(context, leader, loyal_until.max(context.now));
         }
     }
 
@@ -75,7 +75,7 @@ impl Group {
         if header.to > self.replica {
             // A blank replica gets its id here. So does one that missed its removal and was added
             // again. That one has forgotten no vote and no entry, so it may keep its log.
-            self.take_name(header);
+            self.adopt_replica_id(header);
         }
         if matches!(self.role, Role::Leaderless | Role::Candidate(_)) {
             self.view_changed = true;

@@ -28,14 +28,15 @@ impl Group {
         header: Header,
         body: Option<&Body>,
     ) -> bool {
-        header.fingerprint == self.fingerprint || self.meet_stranger(context, from, header, body)
+        header.fingerprint == self.fingerprint
+            || self.on_other_fingerprint(context, from, header, body)
     }
 
     /// Handles a message with another fingerprint, and returns whether it is accepted all the same.
     /// Only a blank replica accepts one, or a founder whose group was founded across a change of
     /// format.
     #[cold]
-    fn meet_stranger(
+    fn on_other_fingerprint(
         &mut self,
         context: &mut Context,
         from: Address,
@@ -89,7 +90,7 @@ impl Group {
     }
 
     /// Adopts the replica id that `header` is addressed to, together with the sender's fingerprint.
-    pub(super) fn take_name(&mut self, header: Header) {
+    pub(super) fn adopt_replica_id(&mut self, header: Header) {
         self.replica = header.to;
         self.fingerprint = header.fingerprint;
         self.durability.state_changed = true;
@@ -123,7 +124,7 @@ impl Group {
     /// Sends `to` the terms of this replica's committed entries, ahead of a snapshot or a notice of
     /// removal. Either would make the receiver drop its log, so this is its chance to notice a
     /// contradiction.
-    pub(super) fn show_committed(&self, context: &mut Context, to: Address) {
+    pub(super) fn send_committed_terms(&self, context: &mut Context, to: Address) {
         for (first, last) in self.log.spans(self.committed) {
             self.sender().send(context, to, Body::Committed { first, last });
         }

@@ -6,7 +6,7 @@
 //! knows no other rule of Raft, so a group joins only while it has nothing to do but replicate.
 //!
 //! While a group is in a lane, its own log ends early: the lane holds the entries that it has not
-//! yet *released* to the state machine. [`Group::catch_up_with`] accounts for the released entries.
+//! yet *released* to the state machine. [`Group::absorb_released`] accounts for the released entries.
 //! When the group leaves, [`Group::take_over`] gives it the others, and
 //! [`Group::resume_after_lane`] restarts ordinary replication.
 
@@ -43,7 +43,7 @@ impl Group {
             if !context.links.is_up(node) {
                 continue;
             }
-            if !follower.bond.holds() || !follower.informed || follower.nudge {
+            if !follower.bond.holds() || !follower.has_answered || follower.must_send {
                 return None;
             }
             if follower.gets_log {
@@ -86,7 +86,7 @@ impl Group {
     /// machine.
     fn is_fit_for_lane(&self, context: &Context) -> bool {
         !self.log.membership().is_joint()
-            && !self.log.is_reshaped()
+            && !self.log.has_structural_write()
             && self.durability.state_is_durable(context)
             && self.apply.takes_entries()
     }
@@ -133,7 +133,7 @@ impl Group {
 
     /// Moves the log's end, the commit index and the apply cursor past the entries that the lane
     /// has released. The entries that it has not released stay unknown to the group.
-    pub(crate) fn catch_up_with(&mut self, context: &mut Context, tail: &TailState) {
+    pub(crate) fn absorb_released(&mut self, context: &mut Context, tail: &TailState) {
         self.clock = tail.clock;
         if tail.released > self.log.last() {
             self.log.skip_to(tail.released);
@@ -170,7 +170,7 @@ impl Group {
         if let Role::Leader(leadership) = &mut self.role {
             for (node, _) in &tail.matched {
                 let follower = leadership.follower(*node).expect("the members have not changed");
-                follower.nudge |= follower.committed < self.log.last();
+                follower.must_send |= follower.committed < self.log.last();
             }
         }
     }
@@ -183,7 +183,7 @@ impl Group {
             leadership.lane_after = context.now + context.settings.heartbeat;
             if let Some(follower) = leadership.follower(node) {
                 follower.committed = Index(0);
-                follower.nudge = true;
+                follower.must_send = true;
             }
         }
     }

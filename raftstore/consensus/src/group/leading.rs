@@ -124,7 +124,7 @@ impl Group {
             if std::mem::replace(&mut follower.gets_log, member.gets_log()) != member.gets_log()
                 || !follower.gets_log
             {
-                follower.informed = false;
+                follower.has_answered = false;
                 follower.probe(context, self.log.last());
             }
             true
@@ -245,7 +245,7 @@ impl Group {
             // A new leader with no commands has no append coming that would carry its commit index.
             if self.log.last() == leadership.first {
                 let followers = leadership.followers.iter_mut();
-                followers.for_each(|follower| follower.nudge |= follower.gets_log);
+                followers.for_each(|follower| follower.must_send |= follower.gets_log);
             }
             let before = std::mem::replace(&mut self.committed, agreed);
             self.dismiss_removed(context, before);
@@ -300,7 +300,7 @@ impl Group {
                     follower.reset(context);
                 }
                 follower.unanswered = unanswered;
-                follower.nudge = true;
+                follower.must_send = true;
             }
         }
     }

@@ -284,7 +284,7 @@ impl Group {
             && header.to > self.tombstone
             && !context.losses.nodes.is_empty()
         {
-            self.take_name(header);
+            self.adopt_replica_id(header);
         }
         match body {
             // The standby notice may have overtaken this append on a faster channel. Taking the

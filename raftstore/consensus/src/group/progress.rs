@@ -42,10 +42,10 @@ pub(super) struct Progress {
     /// How many retries have been sent since the follower last answered.
     pub(super) unanswered: u8,
     /// The follower is to be sent a message in the next flush, even if there are no entries for it.
-    pub(super) nudge: bool,
+    pub(super) must_send: bool,
     /// The follower has answered since it was added, or since `gets_log` changed. A reserve member
     /// must answer again after each change of membership.
-    pub(super) informed: bool,
+    pub(super) has_answered: bool,
     /// The group is in the link's queue, waiting for room.
     pub(super) queued: bool,
     /// Large entries were read from disk while the bulk channel could not be used. The next fetch
@@ -77,8 +77,8 @@ impl Progress {
             heard: now,
             sent: now,
             unanswered: 0,
-            nudge: true,
-            informed: false,
+            must_send: true,
+            has_answered: false,
             queued: false,
             awaits_channel: false,
             fetching: None,
@@ -95,7 +95,7 @@ impl Progress {
         self.in_flight = SmallVec::new();
         self.mode = ReplicationMode::Probe;
         self.next = next.max(self.matched + 1);
-        self.nudge = true;
+        self.must_send = true;
     }
 
     /// Cuts the bond and starts again with a probe, which gives back all of the follower's room in
@@ -176,7 +176,9 @@ impl Progress {
     pub(super) fn may_use(&self, traffic: Traffic) -> bool {
         match traffic {
             Traffic::Small => !self.has_bulk(),
-            Traffic::Bulk => self.has_bulk() || (self.informed && self.matched + 1 == self.next),
+            Traffic::Bulk => {
+                self.has_bulk() || (self.has_answered && self.matched + 1 == self.next)
+            }
         }
     }
 
@@ -185,7 +187,7 @@ impl Progress {
     pub(super) fn is_up_to_date(&self, last: Index) -> bool {
         self.mode == ReplicationMode::Replicate
             && self.next == last + 1
-            && !(self.nudge || self.fetching.is_some() || self.has_bulk())
+            && !(self.must_send || self.fetching.is_some() || self.has_bulk())
     }
 
     /// Whether this group may send the follower another append. One group gets a quarter of the
@@ -218,11 +220,11 @@ impl Progress {
         let knows_all = if self.gets_log {
             self.matched == last && self.committed >= committed
         } else {
-            self.informed
+            self.has_answered
         };
         let is_settled = self.bond.holds() && knows_all;
         let wait = match self.unanswered {
-            0 if self.bond.holds() => context.lull,
+            0 if self.bond.holds() => context.commit_notice_delay,
             failures => context.backoff(failures) + context.slack,
         };
         (!is_settled && context.links.is_up(self.address.node)).then(|| self.sent + wait)

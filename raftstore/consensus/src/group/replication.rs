@@ -36,7 +36,7 @@ impl Source<'_> {
     /// membership.
     fn serve(&self, context: &mut Context, follower: &mut Progress) {
         if !follower.gets_log {
-            if std::mem::take(&mut follower.nudge) {
+            if std::mem::take(&mut follower.must_send) {
                 follower.sent = context.now;
                 self.sender.send(
                     context,
@@ -57,7 +57,7 @@ impl Source<'_> {
         if follower.mode == ReplicationMode::Replicate {
             self.stream(context, follower);
         }
-        if follower.nudge {
+        if follower.must_send {
             // An empty append asks about the entries sent before it. It takes the same channel, or
             // it could overtake them and be rejected.
             let traffic = if follower.has_bulk() { Traffic::Bulk } else { Traffic::Small };
@@ -121,7 +121,7 @@ impl Source<'_> {
             follower.record_append(context, last, traffic, bytes);
         }
         follower.sent = context.now;
-        follower.nudge = false;
+        follower.must_send = false;
         self.sender.send(
             context,
             follower.address,
@@ -219,7 +219,7 @@ impl Group {
         };
         follower.heard = context.now;
         follower.unanswered = 0;
-        follower.informed = true;
+        follower.has_answered = true;
         follower.worker = worker;
         follower.committed = committed;
         if vouches {
@@ -243,8 +243,8 @@ impl Group {
                 } else {
                     follower.probe(context, self.log.compacted() + 1);
                     follower.mode = ReplicationMode::Snapshot;
-                    follower.nudge = false;
-                    self.show_committed(context, from);
+                    follower.must_send = false;
+                    self.send_committed_terms(context, from);
                     context.emit(self.id, Event::SendSnapshot(from.node, sender.header(from)));
                 }
             }

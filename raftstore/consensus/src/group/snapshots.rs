@@ -66,7 +66,7 @@ impl Group {
         if !delivered {
             // Pause before the next attempt. The failure also costs a round of catching up, so that
             // a change or a transfer does not wait on failing snapshots for ever.
-            follower.nudge = false;
+            follower.must_send = false;
             follower.sent = context.now + context.settings.election_timeout / 2;
             self.catch_ups_of(node).for_each(|catch_up| catch_up.lose_round());
         }

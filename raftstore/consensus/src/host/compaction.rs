@@ -118,7 +118,7 @@ impl Compaction {
         let is_over = core.totals.log_bytes > self.settings.total_bytes;
         if (is_over || is_disk_full) && now >= self.next_budget_sweep {
             self.next_budget_sweep = now + BUDGET_SWEEP_INTERVAL;
-            self.squeeze(core, is_over);
+            self.enforce_budget(core, is_over);
         }
         if now >= self.next_idle_sweep {
             self.next_idle_sweep = now + IDLE_SWEEP_INTERVAL;
@@ -171,8 +171,8 @@ impl Compaction {
                 return self.count_asked(core, was_asked);
             }
         }
-        let is_squeezed = std::mem::take(&mut compactor.is_squeezed);
-        let (through, retention) = compactor.plan(&self.settings, is_squeezed);
+        let is_for_budget = std::mem::take(&mut compactor.is_for_budget);
+        let (through, retention) = compactor.plan(&self.settings, is_for_budget);
         compactor.schedule(&self.settings);
         // The cut follows the snapshot's record in the journal, so no crash can keep the cut alone.
         // Likewise the old file is discarded only once the record that replaces it is durable.
@@ -210,7 +210,7 @@ impl Compaction {
     ///
     /// This also runs on a full disk, where no write may come to prompt a compaction. Unless the logs
     /// are over budget too, it then drops only what is saved already, since saving takes room.
-    fn squeeze<S: Snapshot>(&self, core: &mut Core<S>, is_over: bool) {
+    fn enforce_budget<S: Snapshot>(&self, core: &mut Core<S>, is_over: bool) {
         let share = core.totals.log_bytes / core.totals.partitions.max(1) as u64 / 2;
         let mut chosen = Vec::new();
         for (slot, replica) in core.replicas.iter() {
@@ -230,7 +230,7 @@ impl Compaction {
             }
         }
         for slot in chosen {
-            core.replicas[slot].compactor.is_squeezed = true;
+            core.replicas[slot].compactor.is_for_budget = true;
             match is_over {
                 true => make_durable(core, &self.settings, slot),
                 false => start_save(core, slot, Save::Poll),

@@ -74,7 +74,7 @@ pub(super) struct Compactor<S> {
     pub(super) on_disk: bool,
     /// The save under way is for the node's budget, so its cut keeps saved log only for followers that
     /// are catching up.
-    pub(super) is_squeezed: bool,
+    pub(super) is_for_budget: bool,
     /// A checkpoint has asked for the save under way.
     pub(super) is_asked: bool,
     /// The index before the log's first entry.
@@ -100,7 +100,7 @@ impl<S: Snapshot> Compactor<S> {
             is_listed: false,
             has_grown: false,
             on_disk: opened.opening.on_disk,
-            is_squeezed: false,
+            is_for_budget: false,
             is_asked: false,
             start,
             durable: applied,
@@ -205,10 +205,10 @@ impl<S: Snapshot> Compactor<S> {
     /// Returns how far to cut the log, and how many entries before that point a leader keeps for its
     /// followers. An inline snapshot is cheaper to send than a long log, so a replica that has one
     /// keeps nothing for absent followers.
-    pub(super) fn plan(&self, settings: &LogSettings, is_squeezed: bool) -> (Index, Retention) {
+    pub(super) fn plan(&self, settings: &LogSettings, is_for_budget: bool) -> (Index, Retention) {
         let entries = |bytes: u64| bytes / self.entry_bytes();
         let retained =
-            if self.is_inline(settings) || is_squeezed { 0 } else { settings.retained_bytes };
+            if self.is_inline(settings) || is_for_budget { 0 } else { settings.retained_bytes };
         let tail = entries((retained / TAIL_DIVISOR).min(settings.snapshot_after_bytes));
         let least = if self.is_inline(settings) { 0 } else { settings.catch_up_bytes };
         let catch_up = least.max(retained).max(self.snapshot_bytes * 2);

@@ -46,7 +46,7 @@ impl Route {
     pub(super) fn has_room(&self, Context { links, settings, .. }: &Context) -> bool {
         self.nodes().all(|node| match links.is_awaited(node, Traffic::Small) {
             true => links.has_room(node, Traffic::Small),
-            false => links.owes_less_than(node, Traffic::Small, settings.lane_bytes),
+            false => links.has_less_in_flight_than(node, Traffic::Small, settings.lane_bytes),
         })
     }
 

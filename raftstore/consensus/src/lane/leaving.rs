@@ -67,7 +67,7 @@ impl Lanes {
         self.tails.remove(&group);
         let open = groups.touch(group).expect("a group in a lane is open");
         open.is_in_lane = false;
-        open.group.catch_up_with(context, &state);
+        open.group.absorb_released(context, &state);
 
         let lane = self.lanes.get_mut(&id).expect("a tail's lane is open");
         lane.groups -= 1;

@@ -51,7 +51,7 @@ impl Lanes {
     /// Tells a group how far its lane has come, if it is in one.
     pub(crate) fn update(&self, context: &mut Context, id: PartitionId, open: &mut OpenGroup) {
         if open.is_in_lane {
-            open.group.catch_up_with(context, &self.state(id).expect("the group has a tail"));
+            open.group.absorb_released(context, &self.state(id).expect("the group has a tail"));
         }
     }
 

@@ -86,7 +86,7 @@ struct Lane {
     /// How many groups are in the lane.
     groups: usize,
     /// The lane is in [`Lanes::dirty`].
-    is_stirred: bool,
+    is_dirty: bool,
 }
 
 /// All lanes that a shard leads or follows.
@@ -131,7 +131,7 @@ impl Lanes {
         if leader.is_full(context) {
             leader.send(context, id, &mut lane.backlog);
         }
-        if !std::mem::replace(&mut lane.is_stirred, true) {
+        if !std::mem::replace(&mut lane.is_dirty, true) {
             self.dirty.push(id);
         }
         Ok(())
@@ -248,8 +248,8 @@ impl Lanes {
     /// Sends this turn's blocks and acknowledgements.
     pub(crate) fn send(&mut self, context: &mut Context) {
         for id in self.dirty.drain(..) {
-            if let Some(Lane { end, backlog, is_stirred, .. }) = self.lanes.get_mut(&id) {
-                *is_stirred = false;
+            if let Some(Lane { end, backlog, is_dirty, .. }) = self.lanes.get_mut(&id) {
+                *is_dirty = false;
                 match end {
                     End::Leader(leader) => leader.send(context, id, backlog),
                     End::Follower(follower) => follower.answer(context, backlog),
@@ -295,7 +295,7 @@ impl Lanes {
     }
 
     /// Whether any lane has work in this turn.
-    pub(crate) fn is_stirred(&self) -> bool {
+    pub(crate) fn is_dirty(&self) -> bool {
         !self.dirty.is_empty()
     }
 
@@ -316,7 +316,7 @@ impl Lanes {
 
     fn add_lane(&mut self, end: End) -> LaneId {
         self.last_id.0 = self.last_id.0.wrapping_add(1);
-        let lane = Lane { end, backlog: Backlog::default(), groups: 0, is_stirred: false };
+        let lane = Lane { end, backlog: Backlog::default(), groups: 0, is_dirty: false };
         self.lanes.insert(self.last_id, lane);
         self.last_id
     }
@@ -340,7 +340,7 @@ impl Lanes {
     /// Notes that a lane has work in this turn.
     fn mark_dirty(&mut self, id: LaneId) -> &mut Lane {
         let lane = self.lanes.get_mut(&id).expect("the lane is open");
-        if !std::mem::replace(&mut lane.is_stirred, true) {
+        if !std::mem::replace(&mut lane.is_dirty, true) {
             self.dirty.push(id);
         }
         lane

@@ -453,7 +453,7 @@ impl Shard {
     pub(crate) fn has_work(&self) -> bool {
         let Context { outbox, unsynced, questions, .. } = &self.context;
         self.touched() > 0
-            || self.lanes.is_stirred()
+            || self.lanes.is_dirty()
             || unsynced.is_awaited
             || !(outbox.packets.is_empty() && outbox.outputs.is_empty() && questions.is_empty())
     }

@@ -77,7 +77,8 @@ impl Shard {
         let now = self.context.now;
 
         // The more groups are busy, the longer each waits before it sends a commit notice or a retry.
-        self.context.lull = self.context.settings.lull(self.timers.len());
+        self.context.commit_notice_delay =
+            self.context.settings.commit_notice_delay(self.timers.len());
         self.context.slack = self.context.settings.slack(self.unsettled);
         while let Some((slot, due)) = self.timers.take_due(now) {
             for (at, &id) in due.iter().enumerate() {
@@ -108,7 +109,7 @@ impl Shard {
         context.campaigns.advance(context.now);
         while let Some((id, priority)) = context.campaigns.next() {
             self.groups.look_ahead(context.campaigns.following(priority), |id| *id);
-            if self.groups.get_mut(id).is_some_and(|open| open.group.take_turn(priority))
+            if self.groups.get_mut(id).is_some_and(|open| open.group.on_dequeued(priority))
                 && let Some(open) = self.groups.touch(id)
                 && open.group.campaign(context)
             {

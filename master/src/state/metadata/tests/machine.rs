@@ -1,3 +1,5 @@
+//! Tests what commands do to the view, and that the view survives a snapshot and a restart.
+
 use raftstore_api::users::Permission;
 
 use super::*;
@@ -30,7 +32,7 @@ fn only_the_first_founding_counts_and_nothing_comes_before_it() {
 }
 
 #[test]
-fn a_command_that_was_overtaken_or_is_refused_leaves_no_trace() {
+fn a_command_that_is_superseded_or_refused_leaves_no_trace() {
     let mut replica = three_nodes();
     let before_another_creation = replica.creation("late", &[&[1]], 1);
     replica.create("vol", &[&[1, 2]], 2).unwrap();
@@ -45,11 +47,11 @@ fn a_command_that_was_overtaken_or_is_refused_leaves_no_trace() {
     let (name, revision) = ("vol".parse().unwrap(), Revision::default());
     let reused_key = Profile { access_key: profile("o").access_key, ..profile("p") };
     for (change, refusal) in [
-        (before_another_creation, Refusal::Overtaken),
-        (Change::Place { nodes_revision, orders: [good, stale].concat() }, Refusal::Overtaken),
+        (before_another_creation, Refusal::Superseded),
+        (Change::Place { nodes_revision, orders: [good, stale].concat() }, Refusal::Superseded),
         (
             Change::UpdateVolume { nodes_revision, name, revision, limits: limits(1), unpin: true },
-            Refusal::Overtaken,
+            Refusal::Superseded,
         ),
         (replica.placing(3, &[]), Refusal::BadPlacement),
         (replica.creation("vol", &[&[1]], 1), Refusal::DuplicateVolume),
@@ -66,12 +68,12 @@ fn a_command_that_was_overtaken_or_is_refused_leaves_no_trace() {
     let creation = replica.creation("new", &[&[3]], 1);
     replica.set_node(NodeRecord { stage: Stage::Leaving, ..node(3) });
     for change in [placing, creation, Change::SetNodes { nodes_revision, nodes: vec![node(3)] }] {
-        assert_eq!(replica.apply(change), Err(Refusal::Overtaken));
+        assert_eq!(replica.apply(change), Err(Refusal::Superseded));
     }
 }
 
 #[test]
-fn a_move_involves_every_node_that_it_was_aimed_at_until_its_last_aim_is_reached() {
+fn a_redirected_move_involves_all_its_targets_until_it_reaches_the_last() {
     let mut replica = Replica::founded(&["a"; 5]);
     replica.create("vol", &[&[1, 2, 3]], 1).unwrap();
     let involved =
@@ -85,7 +87,7 @@ fn a_move_involves_every_node_that_it_was_aimed_at_until_its_last_aim_is_reached
     replica.apply(at_the_first_aim).unwrap();
     assert_eq!(involved(&replica), list(&[2, 1, 3, 4, 5]).0);
     assert_eq!(
-        replica.view().partition(PartitionId(2)).unwrap().settled_nodes(),
+        replica.view().partition(PartitionId(2)).unwrap().last_known_members(),
         list(&[2, 1, 3]).0
     );
 

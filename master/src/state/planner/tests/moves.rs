@@ -1,4 +1,4 @@
-//! What is planned in particular cases.
+//! Tests which moves are planned in particular cases.
 
 use itertools::Itertools;
 use raftstore::NodeId;
@@ -50,7 +50,7 @@ fn a_lost_replica_stays_listed_until_a_node_can_take_it() {
 }
 
 #[test]
-fn a_node_that_is_no_site_counts_as_lost() {
+fn an_unknown_node_counts_as_lost() {
     let mut world = World::new("aaa");
     world.place(&[1, 2, 99]);
     world.place(&[1, 98, 99]);
@@ -124,7 +124,7 @@ fn new_nodes_get_their_share_of_every_volume_and_no_replica_moves_twice() {
     assert_eq!((world.replicas(), world.leaders()), (vec![180; 5], vec![60; 5]));
     assert_eq!(world.moved, 2 * 180);
     for volume in world.records.chunks(100) {
-        let shares = world.tally(volume.iter().flat_map(|record| &record.nodes));
+        let shares = world.count_by_node(volume.iter().flat_map(|record| &record.nodes));
         assert!(range(shares.clone()) <= 2, "{shares:?}");
     }
 }

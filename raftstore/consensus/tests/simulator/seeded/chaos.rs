@@ -28,7 +28,7 @@ pub(super) struct Chaos {
 pub(super) fn run(seed: u64) -> Coverage {
     let plan = Plan::new(seed);
     let mut chaos = Chaos::new(Cluster::start(plan.config.clone()), &plan);
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     chaos.recover(&plan);
     chaos.cluster.world.coverage
 }
@@ -46,7 +46,7 @@ impl Chaos {
     }
 
     /// Takes the plan's random steps.
-    pub(super) fn wreak(&mut self, plan: &Plan) {
+    pub(super) fn run_steps(&mut self, plan: &Plan) {
         for _ in 0..plan.length {
             let step = pick(self.random(), &plan.steps);
             self.take(step);

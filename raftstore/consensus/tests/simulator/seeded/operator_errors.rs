@@ -28,7 +28,7 @@ pub(super) fn wrong_founders(seed: u64) -> Coverage {
     impostors.iter().for_each(|&node| cluster.give_wrong_founders(NodeId(node), group, &founders));
     plan.config.node_ids().for_each(|node| cluster.restart(node));
     let mut chaos = Chaos::new(cluster, &plan);
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     chaos.recover(&plan);
     chaos.cluster.world.coverage
 }
@@ -40,14 +40,14 @@ pub(super) fn older_disk(seed: u64) -> Coverage {
     let plan = plan(seed, &[Step::Change]);
     let mut chaos = Chaos::new(Cluster::start(plan.config.clone()), &plan);
     let node = chaos.any_node();
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     let copy = chaos.cluster.copy_disk(node);
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     // Once the cluster has settled, every peer has heard how far the node has come.
     chaos.recover(&plan);
     let has_forgotten = chaos.cluster.roll_back(node, copy);
     chaos.cluster.run_for(plan.config.settings.election_timeout * 2);
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     chaos.cluster.heal();
     chaos.cluster.run_for(plan.config.settings.election_timeout * 2);
     chaos.recover(&plan);
@@ -66,7 +66,7 @@ pub(super) fn recovery(seed: u64) -> Coverage {
     chaos.recover(&plan);
     let stale = NodeId(3);
     chaos.cluster.keep_away(stale, true);
-    chaos.wreak(&plan);
+    chaos.run_steps(&plan);
     let mut lost = vec![NodeId(1), NodeId(2)];
     lost.extend(Some(chaos.any_node()).filter(|node| *node > stale && seed.is_multiple_of(2)));
     let cluster = &mut chaos.cluster;
