@@ -71,7 +71,7 @@ fn with_a_token_only_the_pages_files_are_open() {
     for path in ["/status/map", "/status/partition?id=2", "/status/other.js"] {
         closed.get(path).assert_error(401, "unauthorized", "Bearer");
     }
-    for path in ["/peer/tally", "/peer/replica"] {
+    for path in ["/peer/summary", "/peer/replica"] {
         let unsigned = closed.send("POST", path, &[], b"\x01\x00\x00\x01\x01");
         unsigned.assert_error(401, "unauthorized", "token");
     }

@@ -1,7 +1,7 @@
 //! A message from one worker's shard to another's: a lane's block, acknowledgement or end, or a
 //! question or an answer that confirms reads.
 //!
-//! The message is [packed](super::packed), and the commands of its block follow it, if it has one. The
+//! The message is [packed], and the commands of its block follow it, if it has one. The
 //! commands stay in the frame's buffer all the way to the state machines.
 
 use std::sync::Arc;

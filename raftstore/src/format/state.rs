@@ -1,6 +1,6 @@
 //! The two records that the log keeps for each replica: its hard state and its snapshot.
 //!
-//! The log holds both in memory for every replica, so version 2 is [packed](super::packed). Version 1
+//! The log holds both in memory for every replica, so version 2 is [packed]. Version 1
 //! was an archive, and is only read.
 
 use std::sync::Arc;

@@ -123,7 +123,7 @@ fn read(wal: &Wal, id: PartitionId, fetch: Fetch, max_bytes: usize) -> Read {
             .map(Some)
             .map_err(Error::failed),
         Err(ReadError::Unavailable) => Ok(Some(Vec::new())),
-        Err(ReadError::Damaged(error)) if error.is_shortage() => Ok(None),
+        Err(ReadError::Damaged(error)) if error.is_out_of_resources() => Ok(None),
         Err(error) => Err(Error::failed(error)),
     }
 }

@@ -117,7 +117,7 @@ impl From<BatchError> for ApiError {
         match error {
             BatchError::Scattered(_) => Self::bad_request(error),
             BatchError::TooWide => Self::new(ErrorKind::TooLarge, error),
-            BatchError::DataRoute(error) => error.into(),
+            BatchError::Route(error) => error.into(),
             // If the outcome that aborted the batch is no error, it is a range that was cut short.
             BatchError::Aborted(place, outcome) => {
                 let too_long = format!("an atomic batch's ranges may hold {MAX_RANGE_KEYS} keys");
