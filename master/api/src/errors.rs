@@ -17,6 +17,9 @@ pub struct Envelope<T> {
     /// Null in a refusal
     #[schema(value_type = Value)]
     pub data: Option<T>,
+    /// Present and true if the change was made in spite of the code, but has not taken full effect yet
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub applied: bool,
 }
 
 /// Why an admin route refused a request, by CubeFS's numbers.

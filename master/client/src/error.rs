@@ -9,7 +9,8 @@ use crate::Reply;
 /// The most of an unexpected reply that an error quotes.
 const MAX_QUOTED_CHARS: usize = 1000;
 
-/// Why a call failed. Every case but [`Error::OutcomeUnknown`] means that nothing changed.
+/// Why a call failed. Every case but [`Error::OutcomeUnknown`] and [`Error::Unfinished`] means that
+/// nothing changed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -22,6 +23,9 @@ pub enum Error {
     /// The change may or may not have been made.
     #[error("the outcome is unknown: {0}")]
     OutcomeUnknown(String),
+    /// An admin change was made, but has not yet taken effect on every node. The cluster finishes it.
+    #[error("{0}")]
+    Unfinished(String),
     /// The options or the request cannot be used, so nothing was sent.
     #[error("{0}")]
     Invalid(String),

@@ -5,7 +5,8 @@
 //!
 //! A request goes to the first node that can take it. A change moves on to the next node only when
 //! it is certain not to have been made, so the client never applies one twice. If that cannot be
-//! known, the call fails with [`Error::OutcomeUnknown`]. Every other error means that nothing changed.
+//! known, the call fails with [`Error::OutcomeUnknown`]. [`Error::Unfinished`] means that it was made,
+//! and every other error means that nothing changed.
 //!
 //! The crate depends on no part of the server.
 
@@ -40,8 +41,8 @@ pub struct Options {
     pub https: Option<Trust>,
     /// How long one node may take to answer.
     pub timeout: Duration,
-    /// How long a connection may take. It is cut to half of `timeout`, so that a request which never
-    /// left is known as one.
+    /// How long a connection may take, with 7 s more for a name's lookup and the TLS handshake. It is
+    /// cut to half of `timeout`, so that a request which never left is known as one.
     pub connect_timeout: Duration,
     /// Whether connections are kept for later requests. That is faster, but a change that meets a
     /// connection which its node has just closed has an unknown outcome.
@@ -115,6 +116,7 @@ impl Client {
             Envelope { code, msg, .. } if code == Code::OutcomeUnknown as u8 => {
                 Err(Error::in_doubt(effect, msg))
             }
+            Envelope { applied: true, msg, .. } => Err(Error::Unfinished(msg)),
             _ => Err(Error::Refused(Refusal::of(&reply))),
         }
     }
@@ -131,7 +133,9 @@ impl Client {
                 Err(miss) => (miss.may_have_arrived(), miss.to_string()),
                 Ok(reply) if reply.status().is_success() => return Ok(reply),
                 Ok(reply) => match (reply.status(), Refusal::of(&reply)) {
-                    (StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT, it) => {
+                    (StatusCode::GATEWAY_TIMEOUT, it) => (true, it.message),
+                    // A proxy's error does not tell whether the proxy had passed the request on.
+                    (status, it) if status.is_server_error() && it.kind.is_none() => {
                         (true, it.message)
                     }
                     (StatusCode::SERVICE_UNAVAILABLE, it) => (false, it.message),

@@ -6,7 +6,7 @@ use std::{io, iter};
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH};
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response, Uri};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::HttpsConnector;
 use hyper_timeout::TimeoutConnector;
@@ -19,6 +19,9 @@ use crate::{Error, MARKED_AS_AUTHORITY, Options, tls};
 
 /// A node closes a connection that has been idle for 30 s, so the client lets go of it well before.
 const IDLE_TIME: Duration = Duration::from_secs(15);
+
+/// The time that a name's lookup may take. A resolver waits 5 s before it asks its second server.
+const LOOKUP_TIME: Duration = Duration::from_secs(7);
 
 /// A node's whole reply.
 pub type Reply = Response<Bytes>;
@@ -65,10 +68,15 @@ impl Transport {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        // The time limit covers the name's lookup and the TLS handshake too.
+        // Hyper shares this time among the addresses of a name, so a silent one does not hide the others.
+        tcp.set_connect_timeout(Some(connect_timeout.min(timeout / 2)));
+        // The outer limit covers the name's lookup and the TLS handshake too. It ends before the
+        // request's own, so that a request which never left is known as one.
         let mut connector =
             TimeoutConnector::new(HttpsConnector::from((tcp, tls::config(https.as_ref())?)));
-        connector.set_connect_timeout(Some(connect_timeout.min(timeout / 2)));
+        connector.set_connect_timeout(Some(
+            connect_timeout.saturating_add(LOOKUP_TIME).min(timeout / 4 * 3),
+        ));
         let http = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIME)
@@ -89,7 +97,13 @@ impl Transport {
         node: &Address,
         mut request: Request<Bytes>,
     ) -> Result<Reply, Miss> {
-        let uri = format!("{}://{node}{}", self.scheme, request.uri()).try_into();
+        // The URI is built from parts, so that nothing in the caller's can name another host.
+        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+        let uri = Uri::builder()
+            .scheme(self.scheme)
+            .authority(node.to_string())
+            .path_and_query(path)
+            .build();
         *request.uri_mut() = uri.map_err(|cause| Miss::NoConnection(describe(&cause)))?;
         request.headers_mut().extend(self.authorization.clone().map(|it| (AUTHORIZATION, it)));
         if !request.method().is_safe() {
@@ -99,7 +113,8 @@ impl Transport {
         }
         let exchange = async {
             let response = self.http.request(request.map(Full::new)).await.map_err(|error| {
-                match error.source().and_then(|cause| cause.downcast_ref()).map(io::Error::kind) {
+                let cause = causes(&error).find_map(|cause| cause.downcast_ref());
+                match cause.map(io::Error::kind) {
                     _ if !error.is_connect() => Miss::Broken(describe(&error)),
                     Some(io::ErrorKind::TimedOut) => Miss::ConnectTimeout,
                     _ => Miss::NoConnection(describe(&error)),
@@ -118,10 +133,16 @@ impl Transport {
     }
 }
 
+/// An error, followed by its causes.
+fn causes<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    iter::successors(Some(error), |&error| error.source())
+}
+
 /// Puts the root cause of an error into words.
 fn describe(error: &(dyn StdError + 'static)) -> String {
-    let root =
-        iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string();
+    let root = causes(error).last().unwrap_or(error).to_string();
     // Rustls passes this error of webpki's on untyped.
     if root.contains("CaUsedAsEndEntity") { MARKED_AS_AUTHORITY.into() } else { root }
 }

@@ -7,7 +7,11 @@ use std::net::TcpListener;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
+use axum::http::Request;
+use raftstore::Bytes;
 use itertools::Itertools;
+use raftstore_api::{Effect, cluster};
+use raftstore_client::{Client, Error, Options};
 use serde_json::json;
 
 use crate::harness::{Ports, assert_says, command};
@@ -97,6 +101,8 @@ fn a_change_whose_outcome_is_unknown_exits_3_and_is_not_sent_again() {
         (String::new(), "no whole answer"),
         ("HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{".to_owned(), "no whole answer"),
         (answer(504, json!({ "error": "outcome_unknown", "message": "too slow" })), "too slow"),
+        (answer(500, "a proxy failed"), "a proxy failed"),
+        (answer(503, "upstream reset"), "upstream reset"),
         (envelope(200, 4, "may or may not"), "may or may not"),
         (answer(200, "<html>"), "is not a master's"),
     ] {
@@ -187,4 +193,22 @@ fn a_servers_text_cannot_drive_the_terminal() {
     let json = command(&lister.address, "user list --json").text();
     assert!(json.trim_end().chars().all(|c| c.is_ascii_graphic()), "{json:?}");
     assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap(), users);
+}
+
+#[tokio::test]
+async fn a_uri_cannot_lead_the_client_to_another_host() {
+    let (node, other) = (StandIn::start(answer(200, "")), StandIn::start(answer(200, "")));
+    let client = Client::new([node.address.parse().unwrap()], Options::default()).unwrap();
+    let request = Request::get(format!("@{}", other.address)).body(Bytes::new()).unwrap();
+    client.send(Effect::Read, &request).await.unwrap();
+    assert_eq!((node.requests().len(), other.requests().len()), (1, 0));
+}
+
+#[tokio::test]
+async fn a_change_that_was_made_but_has_not_settled_is_no_refusal() {
+    let reply = json!({ "code": 1, "msg": "deleted, but", "data": null, "applied": true });
+    let node = StandIn::start(answer(200, reply));
+    let client = Client::new([node.address.parse().unwrap()], Options::default()).unwrap();
+    let error = client.call(cluster::FREEZE, &cluster::Freeze { enable: true }).await.unwrap_err();
+    assert!(matches!(error, Error::Unfinished(_)), "{error:?}");
 }

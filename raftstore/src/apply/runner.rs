@@ -32,8 +32,8 @@ use crate::snapshot::Frozen;
 /// batches.
 const BATCH_TIME: Duration = Duration::from_millis(20);
 /// The most entries in one batch.
-const MAX_STRIDE: u16 = 1024;
-/// A batch with fewer entries than both this and the stride is not timed, because it is not worth two
+const MAX_BATCH_SIZE: u16 = 1024;
+/// A batch with fewer entries than both this and the batch size is not timed, because it is not worth two
 /// readings of the clock.
 const LEAST_TIMED: u16 = 16;
 /// The most commands of a run that an in-memory machine gets in one call. It gains nothing from more,
@@ -191,7 +191,7 @@ impl Runner {
         })
     }
 
-    /// Applies `count` entries from index `first` on, in batches, and adapts the stride to how long
+    /// Applies `count` entries from index `first` on, in batches, and adapts the batch size to how long
     /// they take. `admit` adds the entry at an index to the batch.
     #[inline]
     fn apply(
@@ -215,7 +215,7 @@ impl Runner {
             match started.map(|started| started.elapsed()) {
                 Some(took) if took > BATCH_TIME => self.batch_size = (batch as u16 / 2).max(2),
                 Some(took) if took < BATCH_TIME / 4 && batch == self.batch_size.into() => {
-                    self.batch_size = (self.batch_size * 2).min(MAX_STRIDE)
+                    self.batch_size = (self.batch_size * 2).min(MAX_BATCH_SIZE)
                 }
                 _ => {}
             }

@@ -68,7 +68,7 @@ impl Connection {
         let client = Client::new(targets.into_iter().map(|target| target.address), options);
         let runtime = Builder::new_current_thread().enable_all().build()?;
         Ok(Self {
-            client: client.context("cannot use --tls-ca")?,
+            client: client.context("cannot set up HTTPS; check --tls-ca")?,
             timeout,
             runtime: Box::leak(runtime.into()),
         })

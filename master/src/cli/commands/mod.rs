@@ -7,7 +7,7 @@
 //! file, and speak their own protocol through `backup_client.rs`.
 //!
 //! Results go to standard output, and progress and errors go to standard error. An error is a
-//! refusal, and nothing has changed, unless it is a [`raftstore_client::Error::OutcomeUnknown`].
+//! refusal, and nothing has changed, unless it is the client's `OutcomeUnknown` or `Unfinished`.
 
 mod backup;
 mod backup_client;

@@ -121,7 +121,10 @@ where
     let serve = move |State(services): App, request: Request| async move {
         let (head, body) = request.into_parts();
         let data = Some(answer(Context { services, head }, body).await?);
-        Answer::Ok(Json(Envelope { code: 0, msg: "success".to_owned(), data }).into_response())
+        Answer::Ok(
+            Json(Envelope { code: 0, msg: "success".to_owned(), data, applied: false })
+                .into_response(),
+        )
     };
     let tag = match path {
         _ if PUBLIC_VIEWS.contains(&path) => "views",
@@ -150,7 +153,8 @@ impl IntoResponse for Failure {
         // CubeFS's SDK try the next node, which may have one.
         let status =
             if self.code == Code::NoLeader { StatusCode::BAD_REQUEST } else { StatusCode::OK };
-        (status, Json(Envelope::<()> { code: self.code as u8, msg: self.message, data: None }))
+        let Self { code, message: msg, applied } = self;
+        (status, Json(Envelope::<()> { code: code as u8, msg, data: None, applied }))
             .into_response()
     }
 }

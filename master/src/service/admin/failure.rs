@@ -11,16 +11,23 @@ use crate::state::metadata::Refusal;
 pub(crate) struct Failure {
     pub(crate) code: Code,
     pub(crate) message: String,
+    /// Whether the change was made all the same.
+    pub(crate) applied: bool,
 }
 
 impl Failure {
     pub(crate) fn new(code: Code, message: impl ToString) -> Self {
-        Self { code, message: message.to_string() }
+        Self { code, message: message.to_string(), applied: false }
     }
 }
 
 pub(crate) fn refuse<T>(code: Code, reason: impl ToString) -> Result<T, Failure> {
     Err(Failure::new(code, reason))
+}
+
+/// The answer to a change that is committed, but that did not take full effect in time.
+pub(super) fn unfinished<T>(reason: impl ToString) -> Result<T, Failure> {
+    Err(Failure { applied: true, ..Failure::new(Code::Other, reason) })
 }
 
 impl From<Error> for Failure {

@@ -24,6 +24,7 @@ use tokio::time::sleep;
 use crate::base::deadline::Deadline;
 use crate::node::Metadata;
 use crate::state::metadata::{Change, View};
+use failure::unfinished;
 pub(crate) use failure::{Failure, refuse};
 pub(crate) use nodes::{Nodes, check_room_for_node, find_node};
 pub(crate) use partitions::{Partitions, Relocation, find_partition};

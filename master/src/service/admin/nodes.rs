@@ -3,7 +3,7 @@
 use raftstore::NodeId;
 use raftstore_api::{Address, Code, NodeName, NodeNumber, Zone};
 
-use super::{Failure, SETTLING_TIME, refuse, wait_until};
+use super::{Failure, SETTLING_TIME, refuse, unfinished, wait_until};
 use crate::base::deadline::Deadline;
 use crate::node::peers::Peers;
 use crate::node::{Metadata, Node};
@@ -307,7 +307,7 @@ impl Nodes {
         if wait_until(SETTLING_TIME, || self.metadata.voters().contains(&id) == votes).await {
             return Ok(());
         }
-        refuse(Code::Other, "the choice is recorded, but the voters have not changed yet")
+        unfinished("the choice is recorded, but the voters have not changed yet")
     }
 
     /// Refuses to make a voter of a node that is down or leaving, or to pass [`MAX_VOTERS`]. It also

@@ -13,7 +13,7 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::block_in_place;
 
 use super::users::check_room_for_user;
-use super::{Failure, SETTLING_TIME, Users, refuse, view_after_change};
+use super::{Failure, SETTLING_TIME, Users, refuse, unfinished, view_after_change};
 use crate::base::deadline::Deadline;
 use crate::node::peers::Peers;
 use crate::node::{Locator, Metadata, Node, ReconcileStatus, deadline_for};
@@ -191,14 +191,11 @@ impl Volumes {
         }
         let live = self.peers.live(&view);
         let silent = view.members().map(|node| node.id).filter(|&node| !live.has(node));
-        refuse(
-            Code::Other,
-            format!(
-                "the volume was created, but {leaderless} of its {} partitions have no leader yet; silent nodes: [{}]",
-                volume.partitions(),
-                numbers(&silent.collect_vec())
-            ),
-        )
+        unfinished(format!(
+            "the volume was created, but {leaderless} of its {} partitions have no leader yet; silent nodes: [{}]",
+            volume.partitions(),
+            numbers(&silent.collect_vec())
+        ))
     }
 
     /// Checks a request against `view`, and plans the volume's initial placement. A replica count that
@@ -346,13 +343,10 @@ impl Volumes {
         deadline_for(&volume, SETTLING_TIME).limit(settled).await;
         match self.metadata.view().retired.get(&volume.id) {
             None => Ok(()),
-            Some(retired) => refuse(
-                Code::Other,
-                format!(
-                    "the volume was deleted, but nodes {} have not heard: they may still serve it, and its name stays taken until they have",
-                    numbers(&retired.holders)
-                ),
-            ),
+            Some(retired) => unfinished(format!(
+                "the volume was deleted, but nodes {} have not heard: they may still serve it, and its name stays taken until they have",
+                numbers(&retired.holders)
+            )),
         }
     }
 }
