@@ -52,7 +52,7 @@ choice! {
 choice! {
     /// Where a volume's replicas keep their keys. Both engines are durable
     Engine {
-        Sled = "sled",
+        Disk = "disk",
         Memory = "memory",
     }
 }

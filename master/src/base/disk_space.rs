@@ -36,6 +36,12 @@ impl DiskSpace {
         self.total_bytes == 0 || self.free_bytes >= bytes + self.margin_bytes()
     }
 
+    /// How much background work may write. It leaves the claims, and what deletes need of the reserve.
+    pub(crate) fn spare_bytes(self) -> u64 {
+        let kept = self.reserve_bytes() / 2 + self.margin_bytes() + Claim::total_bytes();
+        if self.total_bytes == 0 { u64::MAX / 2 } else { self.free_bytes.saturating_sub(kept) }
+    }
+
     fn margin_bytes(self) -> u64 {
         self.reserve_bytes() / 8
     }

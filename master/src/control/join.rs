@@ -62,8 +62,8 @@ pub(crate) struct Joiner<'a> {
     /// The identity that the node takes as a founder, if there is no cluster yet. `None` forbids
     /// founding.
     pub(crate) founder: Option<NodeIdentity>,
-    /// The identity that the node gives up, if its folder is an older copy.
-    pub(crate) former: Option<&'a NodeIdentity>,
+    /// The identity that the node gives up, if its data cannot be trusted, and why that is.
+    pub(crate) former: Option<(&'a NodeIdentity, &'a str)>,
     pub(crate) peer_client: &'a PeerClient,
     /// How often a cluster greets its silent nodes.
     pub(crate) greeting_interval: Duration,
@@ -75,12 +75,13 @@ impl Joiner<'_> {
     pub(crate) async fn apply(self, join_status: &watch::Sender<JoinStatus>) -> NodeIdentity {
         let founding = self.founder.as_ref().map(NodeIdentity::cluster_id);
         join_status.send_modify(|join_status| {
-            join_status.cluster_id = self.former.map(NodeIdentity::cluster_id).or(founding.clone());
+            let former = self.former.map(|(identity, _)| identity.cluster_id());
+            join_status.cluster_id = former.or(founding.clone());
             join_status.is_founding = founding.is_some();
         });
         let situation = match self.former {
-            Some(_) => "the node's data folder is an older copy, so the node waits to be replaced",
-            None => "the node is not in a cluster yet",
+            Some((_, cause)) => format!("the node waits to be replaced, since {cause}"),
+            None => "the node is not in a cluster yet".to_owned(),
         };
         if self.contacts.is_empty() {
             // A lone founder has nobody to ask. But if it has lost its disk, the nodes that had
@@ -120,6 +121,9 @@ impl Joiner<'_> {
             }
             if let Some(identity) = self.founder.as_ref().filter(|_| obstacles.is_empty()) {
                 return identity.clone();
+            }
+            if obstacles.is_empty() {
+                obstacles.push("it knows no other node that could fill it".to_owned());
             }
             let reason = format!("{situation}; {}", obstacles.iter().join("; "));
             if join_status.borrow().reason != reason {

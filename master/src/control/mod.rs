@@ -1,7 +1,8 @@
 //! Starts a node, and runs the background tasks that keep it and its cluster in the intended state.
 //!
-//! `master serve` first gets an empty data folder an identity (`join.rs`). [`RunningNode`] (`start.rs`)
-//! then opens the store and the metadata group, builds the services, and spawns these tasks:
+//! `master serve` first gets an empty data folder an identity (`join.rs`), and converts a store of an
+//! earlier release (`upgrade.rs`). [`RunningNode`] (`start.rs`) then opens the store and the metadata
+//! group, builds the services, and spawns these tasks:
 //!
 //! | where | job |
 //! |---|---|
@@ -26,6 +27,7 @@ mod readiness;
 mod reconcile;
 mod reports;
 mod start;
+pub(crate) mod upgrade;
 
 use std::convert::Infallible;
 

@@ -14,11 +14,14 @@ use super::reports::Reporter;
 use super::{Tasks, addresses, controller, disk_reserve, readiness, reconcile};
 use crate::base::telemetry::Telemetry;
 use crate::node::peers::{AddressBook, MemberList, NodeIdentity, PeerClient, Peers};
-use crate::node::{Locator, Metadata, Node, ReconcileStatus, Restart, Settings};
+use crate::node::{Damaged, Locator, Metadata, Node, ReconcileStatus, Restart, Settings};
 use crate::service::Services;
 use crate::state::metadata::{METADATA_PARTITION, MetadataFsm};
 use crate::state::usage::Meters;
-use crate::store::{Owner, Store};
+use crate::store::{self, Owner, Store};
+
+/// The store takes no more writes after one has failed, and only opening it again frees what that left.
+const FILLED_UP: Restart = Restart("the disk filled up while the store was writing");
 
 /// A node whose store and metadata group are open.
 pub(crate) struct RunningNode {
@@ -160,14 +163,24 @@ fn open_store(server: &RaftServer, settings: &Settings) -> Result<(Store, Metada
         }
         Ok((store.clone(), MetadataFsm::open(&store)?))
     };
-    open().with_context(|| format!("cannot open the store in {}", folder.display()))
+    open().map_err(|error| opening_failure(settings, error))
+}
+
+/// Returns the error that the node ends with when its store does not open.
+pub(super) fn opening_failure(settings: &Settings, error: anyhow::Error) -> anyhow::Error {
+    let error = match error.downcast_ref().map(io::Error::kind) {
+        Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => return FILLED_UP.into(),
+        _ => error.context(format!("cannot open the store in {}", settings.store_folder.display())),
+    };
+    let is_damage = error.downcast_ref().is_some_and(store::is_damage);
+    if is_damage { Damaged(format!("{error:#}")).into() } else { error }
 }
 
 /// Returns the error that the node ends with after its store has failed. A full disk asks for a restart.
 fn store_failure(settings: &Settings, cause: io::Error) -> anyhow::Error {
     if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
-        // Sled takes no more calls after a failed write, and cannot be closed either.
-        return Restart("the disk filled up while the store was writing").into();
+        return FILLED_UP.into();
     }
-    anyhow!("the store in {} has failed: {cause}", settings.store_folder.display())
+    let message = format!("the store in {} has failed: {cause}", settings.store_folder.display());
+    if store::is_damage(&cause) { Damaged(message).into() } else { anyhow!(message) }
 }

@@ -79,7 +79,7 @@ impl Metadata {
         }
     }
 
-    /// Subscribes to the latest view that [`Store::sync`](crate::store::Store::sync) would make
+    /// Subscribes to the latest view that [`Store::sync_metadata`](crate::store::Store::sync_metadata) would make
     /// durable.
     pub(crate) fn staged_views(&self) -> watch::Receiver<Arc<View>> {
         self.staged.clone()

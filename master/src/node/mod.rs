@@ -73,6 +73,11 @@ pub(crate) struct Retired;
 #[error("{0}")]
 pub(crate) struct Forked(pub(crate) String);
 
+/// The error with which a node ends when a file that all its replicas depend on is damaged.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Damaged(pub(crate) String);
+
 /// The error with which a node ends when only a restart can mend it. It holds the reason.
 #[derive(Debug, thiserror::Error)]
 #[error("the node is restarting, since {0}")]

@@ -1,64 +1,65 @@
-//! Keeps the state machines' data on disk, in one sled database that all partitions on a node share.
+//! Keeps the state machines' data on disk: the metadata in sled, and all volumes in one LSM tree.
 //!
-//! Sled is far slower than the Raft log, so a command does not wait for it. A change reaches the disk
-//! in these steps, and until the last one the log is its durable copy:
+//! A write is durable once it is in the Raft log, so no command waits for the store. A state machine
+//! changes its *space*, where it can read the changes back at once. It then *stages* them with the log
+//! index that they bring it to. The store makes stages durable later, many at a time, and always a
+//! whole stage together with its index. Until then the log is their durable copy.
 //!
-//! 1. A state machine writes into its partition's [`Space`], where it can read the change back at once.
-//! 2. The machine *stages* its changes with the log index that they bring it to. They move to the
-//!    partition's [`overlay`] in memory.
-//! 3. The [`flusher`] thread writes all overlays to the [`disk`] in one round, and flushes once. A
-//!    partition's changes are stored atomically with their index.
+//! | part | job |
+//! |---|---|
+//! | [`volumes`] | The tree, with a [`Space`] for each partition, and the threads that flush and compact it |
+//! | [`metadata`] | The metadata group's [`MetadataSpace`], in a [`sled_folder`] |
+//! | [`layout`], [`owner`] | The files that say which format the store has, and whose it is |
+//! | [`upgrade`] | Converts a store of format version 1 |
+//! | [`snapshot`] | The format in which a space's records are copied to another node |
+//! | [`health`] | Whether the store has failed, or waits for room on the disk |
 //!
-//! A read merges those layers, newest first ([`view`]). [`keys`] says where a record lies, and
-//! [`snapshot`] is the format in which a partition's records are copied to another node.
-//!
-//! The store imports only `base`, and of a record it knows only the table, the key and the bytes. Its
-//! calls can block: a read may go to the disk, and staging waits while the flusher is too far behind,
-//! which bounds the overlays ([`budget`]). The flusher reads the clock to time its rounds.
+//! The store imports only `base`, and of a record it knows only the [`Table`], the key and the bytes.
+//! Its calls can block: a read may go to the disk, and staging is slowed while the disk is behind.
 
 mod applied;
-mod budget;
-mod deferred;
-mod disk;
-mod flusher;
-mod keys;
-mod overlay;
+mod direction;
+mod health;
+mod layout;
+mod metadata;
 mod owner;
+mod sled_folder;
 pub(crate) mod snapshot;
-mod space;
-#[cfg(test)]
-mod tests;
-mod view;
+mod table;
+mod upgrade;
+mod volumes;
 
 use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 
 use raftstore::PartitionId;
 
 pub(crate) use applied::{Applied, Extent, Meter};
-use budget::Budget;
-pub(crate) use budget::DEFAULT_CACHE_BYTES;
-use disk::Disk;
-#[cfg(test)]
-pub(crate) use disk::HEAD_BYTES;
-use flusher::Flusher;
-pub(crate) use keys::Table;
+pub(crate) use direction::Direction;
+use health::Health;
+pub(crate) use health::is_damage;
+use layout::Layout;
+use metadata::MetadataDatabase;
+pub(crate) use metadata::MetadataSpace;
 pub(crate) use owner::Owner;
-pub(crate) use space::Space;
-pub(crate) use view::Direction;
+pub(crate) use table::Table;
+pub(crate) use upgrade::Upgrade;
+#[cfg(test)]
+pub(crate) use volumes::HEAD_BYTES;
+pub(crate) use volumes::Space;
+use volumes::Volumes;
 
-/// A handle to the node's database. Clones share the database, which closes when the last is dropped.
-/// The methods block on the disk.
+pub(crate) const DEFAULT_CACHE_BYTES: usize = 256 << 20;
+
+/// A handle to the node's store. Clones share the store, which closes when they and all spaces have
+/// been dropped. The methods block on the disk.
 #[derive(Clone)]
-pub(crate) struct Store(Arc<Open>);
-
-struct Open {
-    disk: Arc<Disk>,
-    flusher: Arc<Flusher>,
-    thread: Option<JoinHandle<()>>,
+pub(crate) struct Store {
+    metadata: Arc<MetadataDatabase>,
+    volumes: Arc<Volumes>,
+    health: Arc<Health>,
 }
 
 impl Store {
@@ -67,65 +68,60 @@ impl Store {
         Self::with_cache(folder, DEFAULT_CACHE_BYTES)
     }
 
-    /// Opens the store, which keeps about `cache_bytes` in memory however much it holds.
+    /// Opens the store, which keeps about `cache_bytes` in memory however much it holds. A store of
+    /// format version 1 needs an [`Upgrade`] first.
     pub(crate) fn with_cache(folder: &Path, cache_bytes: usize) -> io::Result<Self> {
-        let budget = Budget::of(cache_bytes);
-        let disk = Arc::new(Disk::open(folder, budget)?);
-        let flusher = Arc::new(Flusher::new(budget.round_bytes));
-        let thread = thread::Builder::new().name("store-flusher".into()).spawn({
-            let (disk, flusher) = (Arc::clone(&disk), Arc::clone(&flusher));
-            move || flusher.run(&disk)
-        })?;
-        Ok(Self(Arc::new(Open { disk, flusher, thread: Some(thread) })))
+        let layout = Layout::of(folder)?;
+        if layout == Layout::Version1 {
+            return Err(io::Error::other("it has format version 1, and has not been upgraded"));
+        }
+        let store = Self::open_parts(folder, cache_bytes, layout)?;
+        if layout == Layout::Unfinished {
+            layout::finish(folder)?;
+        }
+        Ok(store)
     }
 
-    /// Makes all staged changes durable, except those of a partition whose snapshot is being written.
-    pub(crate) fn sync(&self) -> io::Result<()> {
-        self.flusher().sync()
+    fn open_parts(folder: &Path, cache_bytes: usize, layout: Layout) -> io::Result<Self> {
+        let [metadata, volumes] = layout.parts(folder)?;
+        let health = Arc::new(Health::new(folder));
+        // Sled opens first, because its lock on its folder also keeps a second process from the tree.
+        let metadata = MetadataDatabase::open(&metadata, Arc::clone(&health))?.into();
+        let volumes = Volumes::open(&volumes, cache_bytes, Arc::clone(&health))?.into();
+        Ok(Self { metadata, volumes, health })
     }
 
-    /// Drops all records of partitions that will never be opened again, and says if there were any.
+    /// Opens the space of a volume's partition. At most one may be open for a partition at a time.
+    pub(crate) fn space(&self, partition: PartitionId) -> io::Result<Space> {
+        Space::open(Arc::clone(&self.volumes), partition)
+    }
+
+    /// Opens the space of the metadata group. At most one may be open at a time.
+    pub(crate) fn metadata_space(&self) -> io::Result<MetadataSpace> {
+        MetadataSpace::open(Arc::clone(&self.metadata))
+    }
+
+    /// Makes all that the metadata group has staged durable.
+    pub(crate) fn sync_metadata(&self) -> io::Result<()> {
+        self.metadata.sync()
+    }
+
+    /// Durably drops partitions whose spaces are not open, and says if any of them had data. Their disk
+    /// space comes back in the background.
     pub(crate) fn erase(
         &self,
         partitions: impl IntoIterator<Item = Range<PartitionId>>,
     ) -> io::Result<bool> {
-        let mut erased = false;
-        for ids in partitions {
-            erased |= self.disk().erase(keys::partitions(ids))?;
-        }
-        if erased {
-            self.sync()?;
-        }
-        Ok(erased)
+        self.volumes.erase(partitions)
     }
 
-    /// Waits until the store can no longer make changes durable, and returns the cause.
+    /// Waits until the store can no longer be relied on, and returns the cause.
     pub(crate) async fn failure(&self) -> io::Error {
-        tokio::select! {
-            biased;
-            cause = self.disk().failure() => cause,
-            cause = self.flusher().failure() => io::Error::other(cause),
-        }
+        self.health.failure().await
     }
 
     /// Whether a flush is held up by a full disk.
     pub(crate) fn is_waiting_for_room(&self) -> bool {
-        self.disk().is_waiting_for_room()
-    }
-
-    fn disk(&self) -> &Disk {
-        &self.0.disk
-    }
-
-    fn flusher(&self) -> &Flusher {
-        &self.0.flusher
-    }
-}
-
-impl Drop for Open {
-    fn drop(&mut self) {
-        self.flusher.close();
-        // The thread reports its own failure.
-        let _ = self.thread.take().map(JoinHandle::join);
+        self.health.is_waiting_for_room()
     }
 }

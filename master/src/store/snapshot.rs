@@ -8,7 +8,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 
 use raftstore::{Bytes, MAX_BYTES};
 
-use super::keys::FIRST_STATE_TABLE;
+use super::table::FIRST_STATE_TABLE;
 use crate::base::format::{self, Format, FormatError, versioned};
 
 struct Records;

@@ -84,7 +84,7 @@ fn users_and_limits_hold_on_every_node_even_one_that_joins_by_snapshot() {
     }
     wait_until("the log to be compacted", || {
         node.describe_volume("vol", &"d".repeat(1000));
-        cluster.nodes().iter().all(|node| node.metric("master_store_flushes_total") > Some(20.0))
+        cluster.nodes().iter().all(|node| node.metric("master_metadata_flushes_total") > Some(20.0))
     });
     cluster.restart([4]);
     assert!(

@@ -8,8 +8,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
 use axum::http::Request;
-use raftstore::Bytes;
 use itertools::Itertools;
+use raftstore::Bytes;
 use raftstore_api::{Effect, cluster};
 use raftstore_client::{Client, Error, Options};
 use serde_json::json;

@@ -1,12 +1,12 @@
 //! In these tests nodes are killed, stay away, or lose their disks.
 
-use std::ops::Range;
+use std::fs;
 
 use itertools::Itertools;
 use raftstore_api::raft::{self, WhoseStatus};
 use raftstore_api::{NoParameters, cluster};
 
-use crate::harness::{Cluster, Load, assert_says, copy_folder, wait_for, wait_until};
+use crate::harness::{Cluster, Load, assert_says, wait_for, wait_until};
 
 #[test]
 fn every_acknowledged_write_survives_killing_the_leader_and_then_all_nodes() {
@@ -27,30 +27,29 @@ fn every_acknowledged_write_survives_killing_the_leader_and_then_all_nodes() {
     written.check(&cluster.nodes());
 }
 
-/// Whether a stopped node's store has a record of any of these partitions.
-fn store_holds_any(cluster: &Cluster, node: u16, partitions: Range<u64>) -> bool {
-    // Sled's lock would leak into a process that another test is starting, so it gets a copy.
-    let copy = tempfile::tempdir().unwrap();
-    copy_folder(&cluster.data_folder(node).join("store"), copy.path());
-    let store: sled::Db<64> = sled::Config::new().path(copy.path()).open().unwrap();
-    store.iter().any(|record| {
-        partitions.contains(&u64::from_be_bytes(record.unwrap().0[1..9].try_into().unwrap()))
-    })
+/// Whether any table of a node's store holds these bytes.
+fn store_holds(cluster: &Cluster, node: u16, bytes: &[u8]) -> bool {
+    let tables = fs::read_dir(cluster.data_folder(node).join("store/volumes/tables")).unwrap();
+    let mut tables = tables.filter_map(|table| fs::read(table.ok()?.path()).ok());
+    tables.any(|table| table.windows(bytes.len()).any(|found| found == bytes))
 }
 
 #[test]
 fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume() {
-    const DOOMED: Range<u64> = 3..8;
+    let mut doomed = vec![0; 2 << 20];
+    fastrand::fill(&mut doomed);
     let mut cluster = Cluster::start_with(3, &["--compact-after", "1024"]);
     let node = cluster.node(1);
     node.create_volume("vol", 1);
     node.create_volume("doomed", 5);
+    node.write("doomed", "large", &doomed);
     node.write("doomed", "key", "value");
     node.write("vol", "removed", "old");
     cluster.node(3).wait_for_key("vol", "removed");
     cluster.node(3).wait_for_key("doomed", "key");
+    cluster.node(3).wait_for_key("doomed", "large");
     cluster.stop(3);
-    assert!(store_holds_any(&cluster, 3, DOOMED));
+    assert!(store_holds(&cluster, 3, &doomed[..32]));
 
     node.delete_volume("doomed");
     assert_eq!(node.key("DELETE", "vol", "removed", &[]).status, 200);
@@ -74,7 +73,7 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
             cluster.wait_for_log(3, "erased the data");
         }
         let is_done =
-            restored(r#"machine="keys",engine="sled""#) && restored(r#"machine="metadata""#);
+            restored(r#"machine="keys",engine="disk""#) && restored(r#"machine="metadata""#);
         if !is_done {
             cluster.stop(3);
         }
@@ -83,9 +82,11 @@ fn a_node_that_was_down_catches_up_through_snapshots_and_drops_a_deleted_volume(
     // The node runs replicas of the metadata group, of `vol`, and of each new volume.
     cluster.node(3).wait_for_metric("raftstore_partitions", f64::from(2 + rounds));
 
+    wait_until("the deleted volume to leave the disk", || !store_holds(&cluster, 3, &doomed[..32]));
+
     // Alone, the node has only what it has stored.
     cluster.kill(1..=3);
-    assert!(!store_holds_any(&cluster, 3, DOOMED));
+
     cluster.launch(3);
     let alone = cluster.node(3);
     for (round, number) in (0..rounds).cartesian_product(0..19) {

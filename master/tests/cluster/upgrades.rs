@@ -79,7 +79,14 @@ fn assert_opens(archive: &Path) {
     cluster.wait_for_health();
     for node in cluster.nodes() {
         let rebuilt = node.metric("master_replicas_rebuilt_total");
-        assert_eq!(rebuilt.unwrap_or(0.0), 0.0, "a rebuild hides what did not open");
+        let set_aside = node.metric("master_set_aside_total");
+        assert_eq!([rebuilt, set_aside], [Some(0.0); 2], "a rebuild hides what did not open");
+    }
+    for (name, _) in VOLUMES {
+        let (volume, request) =
+            (Volume::named(&cluster.node(2), name), [("Idempotency-Key", "once")]);
+        let repeat = volume.send("POST", "sequences/ids?count=7", &request, &[]);
+        assert_eq!(repeat.json()["first"], 1, "a repeat across the upgrade gets its first answer");
     }
 
     let fresh = Cluster::start(1);

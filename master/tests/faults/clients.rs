@@ -19,7 +19,7 @@ use crate::network::{HOSTS, Host};
 use crate::requests::{Ask, Caller};
 
 /// Each volume is named for its engine.
-pub(crate) const VOLUMES: [&str; 2] = ["sled", "memory"];
+pub(crate) const VOLUMES: [&str; 2] = ["disk", "memory"];
 const CLIENTS_PER_HOST: usize = 3;
 const BUSY_KEYS: usize = 6;
 const MAX_PAUSE_MS: u64 = 120;

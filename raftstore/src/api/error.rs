@@ -189,6 +189,15 @@ pub enum StartError {
     System(BoxError),
 }
 
+impl StartError {
+    /// Whether a file that all the node's replicas depend on does not hold what was written to it. Such
+    /// a node can only be replaced, like one that has lost its disk.
+    pub fn is_damage(&self) -> bool {
+        let Self::Folder(cause) = self else { return false };
+        matches!(cause.downcast_ref(), Some(wal::Error::Damaged { .. }))
+    }
+}
+
 /// Why a [`StoppedNode`](crate::StoppedNode) cannot be read or recovered. Nothing has been changed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

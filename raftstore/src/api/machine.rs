@@ -80,6 +80,15 @@ pub trait StateMachine: Send + 'static {
         Ok(())
     }
 
+    /// Whether the machine recognises repeated commands by itself, by their
+    /// [`request_id`](Command::request_id). The library then stores no receipts for it, so their
+    /// limit does not apply. Receipts that it stored earlier still answer repeats until they expire.
+    ///
+    /// The answer must be the same on every replica, and for every run over the same log.
+    fn keeps_replies(&self) -> bool {
+        false
+    }
+
     /// Returns when the machine next needs to run without a command, such as to expire a lease. The
     /// time is a reading of the [partition clock](Command::elapsed).
     ///
@@ -185,6 +194,7 @@ pub struct Command {
     time: WallTime,
     elapsed: Elapsed,
     recoveries: u8,
+    request_id: Option<RequestId>,
     /// A buffer that other commands may share. This command's data is at `span`.
     buffer: Bytes,
     span: Range<usize>,
@@ -214,6 +224,7 @@ impl Command {
             time: WallTime::Given(time),
             elapsed: Elapsed::UNTIMED,
             recoveries: 0,
+            request_id: None,
             span: 0..data.len(),
             buffer: data,
         }
@@ -225,6 +236,17 @@ impl Command {
         Self { elapsed: Elapsed(elapsed.as_millis() as u64), ..self }
     }
 
+    /// Sets the [request id](Self::request_id) of a command that is made for a test.
+    #[must_use]
+    pub fn with_request_id(mut self, id: RequestId) -> Self {
+        self.set_request_id(id);
+        self
+    }
+
+    pub(crate) fn set_request_id(&mut self, id: RequestId) {
+        self.request_id = Some(id);
+    }
+
     /// Makes the command of a log entry, whose data is at `span` of `buffer`.
     pub(crate) fn logged(
         Logged { position, clock, time }: Logged,
@@ -232,7 +254,15 @@ impl Command {
         span: Range<usize>,
     ) -> Self {
         let (time, recoveries) = (WallTime::Logged(time), Losses::recoveries_by(position.term));
-        Self { index: position.index, time, elapsed: clock, recoveries, buffer, span }
+        Self {
+            index: position.index,
+            time,
+            elapsed: clock,
+            recoveries,
+            request_id: None,
+            buffer,
+            span,
+        }
     }
 
     /// Overwrites this command with another. If both lie in the same buffer, the buffer's reference
@@ -249,7 +279,7 @@ impl Command {
         }
         (self.index, self.time, self.elapsed, self.span) =
             (position.index, WallTime::Logged(time), clock, span);
-        self.recoveries = Losses::recoveries_by(position.term);
+        (self.recoveries, self.request_id) = (Losses::recoveries_by(position.term), None);
     }
 
     /// The command's index in the log. Indexes grow, with gaps where the log holds other entries.
@@ -287,6 +317,13 @@ impl Command {
     /// number that must never be given out twice.
     pub fn recoveries(&self) -> u8 {
         self.recoveries
+    }
+
+    /// The id that the command was [submitted with](crate::RequestOptions::request_id), for a machine
+    /// that [keeps replies](StateMachine::keeps_replies). Any other machine gets `None`, and so do
+    /// commands that release 0.1 logged.
+    pub fn request_id(&self) -> Option<RequestId> {
+        self.request_id
     }
 
     /// The bytes that were submitted. They are a slice of a larger buffer, so copy what you keep.

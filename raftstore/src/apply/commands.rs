@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use consensus::RequestId;
 
 use crate::api::{Command, Logged};
 
@@ -27,6 +28,11 @@ impl Commands {
             None => self.places.push(Command::logged(logged, buffer.clone(), span)),
         }
         self.pending.end += 1;
+    }
+
+    /// Gives the command that was added last its request id.
+    pub(super) fn identify_last(&mut self, id: RequestId) {
+        self.places[self.pending.end - 1].set_request_id(id);
     }
 
     pub(super) fn pending(&self) -> &[Command] {

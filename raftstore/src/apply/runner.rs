@@ -321,9 +321,14 @@ impl Runner {
         let outcome = match admission.unwrap_or(Admission::Fresh) {
             Admission::Fresh => {
                 step.scratch.commands.push(logged, &command.data, 0..command.data.len());
-                return command
-                    .request
-                    .map_or(Ok(()), |_| self.apply_request(step, logged, command));
+                match command.request {
+                    None => {}
+                    Some(id) if clock != Elapsed::UNTIMED && self.machine.keeps_replies() => {
+                        step.scratch.commands.identify_last(id)
+                    }
+                    Some(_) => self.apply_request(step, logged, command)?,
+                }
+                return Ok(());
             }
             Admission::Repeat(reply) => Ok(reply),
             Admission::Reused => Err(Error::RequestIdReused),

@@ -6,12 +6,16 @@ const COUNTERS: &[(&str, &str)] = &[
     ("master_http_errors_total", "Requests answered with an error, by its code."),
     ("master_http_refused_connections_total", "Connections refused past --max-connections."),
     ("master_log_lines_dropped_total", "Log lines dropped because standard error was blocked."),
+    ("master_metadata_flushes_total", "Flushes of the metadata's database."),
     ("master_placements_total", "Partitions that this node placed again, as metadata leader."),
     ("master_replicas_rebuilt_total", "Failed replicas that were dropped to be rebuilt."),
     ("master_set_aside_total", "Times that data was set aside before a rebuild."),
     ("master_snapshots_restored_total", "Snapshots restored into state machines."),
-    ("master_store_flushes_total", "Flushes of the store."),
-    ("master_store_reopenings_total", "Times that the store was reopened to free memory."),
+    ("master_store_flushes_total", "Memtables of the volumes' tree that were written to disk."),
+    (
+        "master_store_throttled_milliseconds_total",
+        "Time that writers slept while the disk was behind.",
+    ),
 ];
 
 const GAUGES: &[(&str, &str)] = &[
@@ -34,6 +38,7 @@ const GAUGES: &[(&str, &str)] = &[
     ("master_stopped_replicas", "Replicas on this node that have failed or did not open."),
     ("master_under_replicated_partitions", "Partitions with too few working replicas."),
     ("master_volumes", "Volumes in the cluster."),
+    ("master_store_table_bytes", "The size of the tables of the volumes' tree."),
 ];
 
 const HISTOGRAMS: &[(&str, &str)] =

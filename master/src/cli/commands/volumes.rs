@@ -64,8 +64,8 @@ pub(crate) struct Creation {
     /// Where one partition of a range volume ends and the next begins
     #[arg(long, value_name = "KEY,...")]
     split_keys: Option<String>,
-    /// Where keys are kept; both are durable [default: sled]
-    #[arg(long, value_parser = ["sled", "memory"])]
+    /// Where keys are kept; both are durable [default: disk]
+    #[arg(long, value_parser = ["disk", "memory"])]
     engine: Option<String>,
     /// A note for people
     #[arg(long, value_name = "TEXT")]

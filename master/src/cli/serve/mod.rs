@@ -36,12 +36,13 @@ use super::arguments::ServeOptions;
 use super::{logging, signals};
 use crate::base::telemetry::Telemetry;
 use crate::control::join::{JoinStatus, Joiner};
-use crate::control::{RunningNode, disk_reserve};
+use crate::control::{RunningNode, disk_reserve, upgrade};
 use crate::http::{self, ConnectionLimits, HttpPolicy};
 use crate::node::folder::DataFolder;
 use crate::node::peers::{JoinRequest, NodeIdentity};
-use crate::node::{Forked, Retired, Settings};
+use crate::node::{Damaged, Forked, Retired, Settings};
 use crate::service::status;
+use rebuilding::OLDER_COPY;
 use setup::Setup;
 
 /// How long requests in flight get to finish. With `HANDOVER_TIME` it keeps a stop within 10 s.
@@ -155,6 +156,9 @@ impl Lifecycle {
             if let Some(Forked(cause)) = failure.downcast_ref() {
                 return block_in_place(|| self.folder.mark_forked(cause));
             }
+            if let Some(Damaged(cause)) = failure.downcast_ref() {
+                return Err(self.restart_after_damage(cause));
+            }
             if let Some(reason) = self.cannot_rebuild() {
                 return Ok(reason);
             }
@@ -176,17 +180,22 @@ impl Lifecycle {
         }
         let identity = self.identity().await?;
         let config = self.setup.config(identity.id).cluster_name(identity.cluster_id());
-        if block_in_place(|| self.folder.is_half_replaced())? {
-            return self.replace_itself(&identity).await;
+        if let Some(damage) = block_in_place(|| self.folder.damage())? {
+            return self.replace_itself(&identity, &damage).await;
         }
+        if block_in_place(|| self.folder.is_half_replaced())? {
+            return self.replace_itself(&identity, OLDER_COPY).await;
+        }
+        upgrade::upgrade_store(&self.settings, &self.join_status).await?;
         self.settings.refills = self.copy_contradicted();
         // The count comes from the disk, since a rebuild restarts the node and would reset a counter.
         metrics::counter!("master_set_aside_total").absolute(self.folder.set_aside_count() as u64);
         let server = match RaftServer::start(config).await {
             Err(cause @ StartError::RolledBack(_)) => {
                 error!("{cause}");
-                return self.replace_itself(&identity).await;
+                return self.replace_itself(&identity, OLDER_COPY).await;
             }
+            Err(cause) if cause.is_damage() => return Err(Damaged(cause.to_string()).into()),
             started => started.map_err(|error| anyhow!("{error}"))?,
         };
         self.server = Some(server.clone());

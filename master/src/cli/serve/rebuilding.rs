@@ -1,8 +1,9 @@
-//! How a node rebuilds itself once the library has found that its history cannot be trusted.
+//! How a node rebuilds itself once it has found that its data cannot be trusted.
 //!
-//! A node that runs on an older copy of its folder is replaced whole, like one that has lost its disk. A
-//! replica that a leader has contradicted is emptied and filled again. Either way the old data is set
-//! aside first. Nothing may write to the folder meanwhile, so the node restarts to do it.
+//! A node whose journal or store is damaged, or that runs on an older copy of its folder, is replaced
+//! whole, like one that has lost its disk. The cluster agrees to that only once every group has a quorum
+//! without the node. A replica that a leader has contradicted is emptied and filled again. Either way the
+//! old data is set aside first. Nothing may write to the folder meanwhile, so the node restarts to do it.
 
 use std::convert::Infallible;
 
@@ -19,13 +20,23 @@ use crate::node::folder::Refills;
 use crate::node::peers::{JoinRequest, NodeIdentity};
 use crate::state::metadata::METADATA_PARTITION;
 
+pub(super) const OLDER_COPY: &str = "its data folder is an older copy";
+
 impl Lifecycle {
+    /// Records damage, and returns the [`Restart`] after which the node asks to be replaced.
+    pub(super) fn restart_after_damage(&self, cause: &str) -> anyhow::Error {
+        match block_in_place(|| self.folder.mark_damaged(cause)) {
+            Ok(()) => Restart("its data is damaged").into(),
+            Err(error) => error.context(cause.to_owned()),
+        }
+    }
+
     /// If the node has ended because it needs a rebuild, shuts it down and returns the [`Restart`]
     /// that begins the rebuild.
     pub(super) async fn restart_to_rebuild(&mut self) -> Option<anyhow::Error> {
         let server = self.server.as_ref()?;
         let restart = if let Some(Error::RolledBack(_)) = server.status().stopped {
-            Restart("its data folder is an older copy")
+            Restart(OLDER_COPY)
         } else if !server.contradicted_partitions().is_empty() && !self.settings.refills.has_failed
         {
             if let Err(error) = block_in_place(|| self.folder.request_copy()) {
@@ -55,20 +66,25 @@ impl Lifecycle {
     }
 
     /// Asks the cluster for a new incarnation in place of `former`, sets the old data aside, and
-    /// restarts.
-    pub(super) async fn replace_itself(&mut self, former: &NodeIdentity) -> Result<Infallible> {
+    /// restarts. While the cluster refuses, the node says so, along with `cause`.
+    pub(super) async fn replace_itself(
+        &mut self,
+        former: &NodeIdentity,
+        cause: &str,
+    ) -> Result<Infallible> {
         let ticket = block_in_place(|| self.folder.successor())?;
         let replaces = Some(former.id);
         let known = former.directory.contacts.iter().filter(|contact| contact.id != former.id);
         let known = known.map(|contact| &contact.address);
         let contacts = self.settings.seeds.iter().chain(known).unique().cloned().collect_vec();
-        self.join_status
-            .send_replace(JoinStatus::waiting("the node's data folder is an older copy"));
+        let reason = format!("the node must be replaced, since {cause}");
+        error!("{reason}");
+        self.join_status.send_replace(JoinStatus::waiting(reason));
         let identity = Joiner {
             request: JoinRequest { ticket, replaces, ..self.request() },
             contacts: &contacts,
             founder: None,
-            former: Some(former),
+            former: Some((former, cause)),
             peer_client: &self.setup.keys.peer_client(),
             greeting_interval: self.settings.election_timeout,
         }

@@ -19,7 +19,7 @@ use crate::store::Store;
 const REPORT_TIME: Duration = Duration::from_secs(5);
 
 /// Erases the data of deleted volumes from the store. It runs apart from the passes, so that
-/// erasing a large volume delays no creation. It goes over all deleted ids each time, and so also
+/// its wait for the disk delays no creation. It goes over all deleted ids each time, and so also
 /// finishes an erasure that a crash cut short.
 pub(super) async fn erase_deleted(
     store: Store,

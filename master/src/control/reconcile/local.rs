@@ -43,9 +43,9 @@ impl LocalReplicas {
         self.server.stored_partitions().into_iter().filter(|&id| id != METADATA_PARTITION)
     }
 
-    pub(super) async fn sync_store(&self) -> Result<()> {
+    pub(super) async fn sync_metadata(&self) -> Result<()> {
         let store = self.store.clone();
-        Ok(spawn_blocking(move || store.sync()).await??)
+        Ok(spawn_blocking(move || store.sync_metadata()).await??)
     }
 
     /// Opens replicas that are not running. Returns those that did not open, with the cause.
@@ -149,9 +149,7 @@ impl LocalReplicas {
             }
             None => info!(replicas = doomed.len(), "deleted replicas"),
         }
-        // The writes that these replicas had staged must reach the disk before the erasure.
-        // Otherwise they would land after it, and be left behind.
-        self.sync_store().await
+        Ok(())
     }
 
     /// Deletes replicas that are not running, and erases their data. Returns those that are gone.
@@ -163,8 +161,7 @@ impl LocalReplicas {
         let deleted =
             doomed.into_iter().zip(deletions).filter_map(|(id, done)| done.ok().map(|()| id));
         let deleted = deleted.collect_vec();
-        // As in `delete_all`, staged writes must reach the disk before the erasure, not after it.
-        self.sync_store().await?;
+
         let (store, ranges) =
             (self.store.clone(), deleted.iter().copied().map(range_of).collect_vec());
         spawn_blocking(move || store.erase(ranges)).await?.context("cannot erase a replica")?;

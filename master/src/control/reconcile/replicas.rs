@@ -43,7 +43,7 @@ pub(super) async fn follow_metadata(
     block_in_place(|| erase_leftovers(&replicas.store, &metadata.view(), &to_reopen))?;
     loop {
         let (view, events) = (Arc::clone(&views.borrow_and_update()), replicas.server.events());
-        replicas.sync_store().await?;
+        replicas.sync_metadata().await?;
         let turn = turn.lock().await;
         let now_deleted = view.deleted_partitions();
         if now_deleted != *deleted.borrow() {

@@ -47,7 +47,7 @@ fn shape(request: &CreateVolume) -> Result<(Shape, u32), BadParameter> {
         }
     };
     let engine = match request.engine {
-        None | Some(Engine::Sled) => kv::Engine::Sled,
+        None | Some(Engine::Disk) => kv::Engine::Disk,
         Some(Engine::Memory) => kv::Engine::Memory,
     };
     Ok((Shape { layout, engine, ..Shape::default() }, partitions))
@@ -96,7 +96,7 @@ async fn get(app: Context, WhichVolume { name }: WhichVolume) -> Answer<VolumeIn
         layout,
         split_keys,
         engine: match settings.shape.engine {
-            kv::Engine::Sled => Engine::Sled,
+            kv::Engine::Disk => Engine::Disk,
             kv::Engine::Memory => Engine::Memory,
         },
         unused: UnusedVolumeFields::default(),

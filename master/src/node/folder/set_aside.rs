@@ -1,7 +1,7 @@
 //! Preserves a node's data before a rebuild, since it may be the only copy of acknowledged writes.
 //!
-//! A node that runs on an older copy of its folder is replaced by its next incarnation, and its data is
-//! *moved* aside. A node with contradicted replicas keeps its incarnation, so its data is *copied*
+//! A node that is damaged, or runs on an older copy of its folder, is replaced by its next incarnation,
+//! and its data is *moved* aside. A node with contradicted replicas keeps its incarnation, so its data is *copied*
 //! aside, and then only those replicas are emptied and refilled.
 //!
 //! What is set aside becomes a data folder of its own under `set-aside/`, which `master wal dump` can
@@ -31,6 +31,8 @@ pub(super) const FOLDER: &str = "set-aside";
 const DRAFT_FOLDER: &str = "set-aside.new";
 /// Holds the [`Successor`] while the node is being replaced.
 const SUCCESSOR_FILE: &str = "successor";
+/// Holds the [`Damage`] that the node has found.
+const DAMAGE_FILE: &str = "damaged";
 /// An empty file that asks the next start to copy the data folder.
 const COPY_REQUEST_FILE: &str = "copy-wanted";
 
@@ -39,6 +41,15 @@ const COPY_REQUEST_FILE: &str = "copy-wanted";
 struct Successor(Uuid);
 
 versioned!(Successor, "ticket of the node's successor", 1);
+
+/// What is damaged in the data of the incarnation with this ticket.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Damage {
+    ticket: Uuid,
+    cause: String,
+}
+
+versioned!(Damage, "record of damage", 1);
 
 /// The contradicted replicas whose data has been copied aside, and which may therefore be emptied and
 /// refilled by their leaders.
@@ -74,6 +85,25 @@ impl DataFolder {
         Ok(ticket)
     }
 
+    /// Durably records that the node's data is damaged. The record is what lets a replacement go on after
+    /// a crash, since the damage may not be met again soon.
+    pub(crate) fn mark_damaged(&self, cause: &str) -> Result<()> {
+        let file = self.path.join(DAMAGE_FILE);
+        record_file::store(&file, &Damage { ticket: self.ticket(), cause: cause.to_owned() })
+            .with_context(|| format!("cannot write {}", file.display()))
+    }
+
+    /// The damage that has been recorded for this incarnation, with advice for the operator.
+    pub(crate) fn damage(&self) -> Result<Option<String>> {
+        let file = self.path.join(DAMAGE_FILE);
+        let name = file.display();
+        let stored: Option<Damage> =
+            record_file::load(&file).with_context(|| format!("cannot read {name}"))?;
+        Ok(stored.filter(|damage| damage.ticket == self.ticket()).map(|Damage { cause, .. }| {
+            format!("its data is damaged: {cause} (to try the data again, delete {name} and restart the node)")
+        }))
+    }
+
     /// Whether a crash interrupted [`begin_next_incarnation`](Self::begin_next_incarnation).
     pub(crate) fn is_half_replaced(&self) -> Result<bool> {
         Ok(self.pending_successor()?.is_some() && !Self::log_folder(&self.path).exists())
@@ -102,6 +132,8 @@ impl DataFolder {
         let state = JoinState::Joined { identity, listener };
         self.node_file = NodeFile { number: self.node_file.number, ticket, state };
         self.save()?;
+        // A record that stays names the old ticket, and is ignored.
+        _ = fs::remove_file(self.path.join(DAMAGE_FILE));
         Ok(aside)
     }
 
@@ -203,6 +235,8 @@ mod tests {
 
     #[test]
     fn the_bytes_are_pinned() {
+        let damage = Damage { ticket: Uuid::from_bytes(*b"0123456789abcdef"), cause: "x".into() };
+        assert_pinned(damage, b"\x01\x100123456789abcdef\x01x");
         assert_pinned(
             Successor(Uuid::from_bytes(*b"0123456789abcdef")),
             b"\x01\x100123456789abcdef",

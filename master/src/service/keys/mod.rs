@@ -114,6 +114,8 @@ pub(crate) struct KeyRouter {
     /// A single permit, so that the node has at most one reservation of numbers under way in the
     /// background.
     reserving: Arc<Semaphore>,
+    /// A single permit, which a scan of very many partitions holds.
+    wide_scans: Semaphore,
 }
 
 impl KeyRouter {
@@ -123,6 +125,7 @@ impl KeyRouter {
             locator: node.locator.clone(),
             answers: Answers::new(ANSWER_BYTES),
             reserving: Semaphore::new(1).into(),
+            wide_scans: Semaphore::new(1),
         }
     }
 
@@ -270,10 +273,15 @@ impl Call<'_> {
             }
             let pending = attempt(RequestOptions::new().timeout(wait.min(ATTEMPT_TIME)));
             let error = match deadline.limit(pending).await.unwrap_or(Err(Error::OutcomeUnknown)) {
-                Ok(reply) => return Ok(reply),
-                Err(Error::RequestIdReused) => return Err(RouteError::KeyReused),
+                Ok(reply) => match refusal_of_id(&reply) {
+                    None => return Ok(reply),
+                    Some(error) => error,
+                },
                 Err(error) => error,
             };
+            if error == Error::RequestIdReused {
+                return Err(RouteError::KeyReused);
+            }
             in_doubt |= error.is_outcome_unknown();
             let may_repeat = is_transient(&error) || is_repeatable && error.is_outcome_unknown();
             if !may_repeat || !deadline.pause().await || deadline.leader_wait().is_zero() {
@@ -296,6 +304,16 @@ impl Call<'_> {
 fn decode(reply: &[u8]) -> Option<Result<Reply, RouteError>> {
     let reply = format::decode(reply).ok()?;
     Some(if reply == Reply::WrongRoute { Err(RouteError::Rerouted) } else { Ok(reply) })
+}
+
+/// The library's error for a reply in which a partition refuses a command's request id.
+fn refusal_of_id(reply: &[u8]) -> Option<Error> {
+    // Such a reply is a version and a variant, so no longer one needs to be decoded here.
+    match format::decode(reply.get(..2)?) {
+        Ok(Reply::IdReused) => Some(Error::RequestIdReused),
+        Ok(Reply::TooManyIds) => Some(Error::TooManyRequestIds),
+        _ => None,
+    }
 }
 
 /// Whether the request was not applied, and failed on a replica that is starting, electing or going

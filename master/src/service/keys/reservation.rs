@@ -86,7 +86,9 @@ fn highest_number(reply: &Reply) -> Option<NumberBound> {
         | Reply::NotHeld
         | Reply::Done
         | Reply::Exported(..)
-        | Reply::OutOfOrder => None,
+        | Reply::OutOfOrder
+        | Reply::IdReused
+        | Reply::TooManyIds => None,
     };
     number.map(NumberBound)
 }

@@ -6,15 +6,23 @@
 //! the memory follow the page's size, and not that size times the number of partitions.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::SemaphorePermit;
+use tokio::time::timeout;
 
-use super::{Call, MAX_FAN_OUT, RouteError};
+use super::{Call, RouteError};
 use crate::state::kv::{Item, Layout, Page, Query, Reply, Scan, Span};
 
 /// The factor by which each round asks more partitions of a range volume. The scan starts with one,
 /// since the first partitions usually fill the page.
 const WIDENING: usize = 16;
+/// The most partitions that one round asks. Other requests queue behind a round, so it is kept short.
+const ROUND_PARTITIONS: usize = 512;
+/// A scan that has heard nothing for this long lets the next one start, so that a volume without a
+/// quorum holds up no other.
+const STALL_TIME: Duration = Duration::from_millis(200);
 
 /// What the page holds under one key.
 enum Entry {
@@ -66,9 +74,10 @@ impl Call<'_> {
         let layout = &self.volume.settings.shape.layout;
         let slots_of = |span: &Span| layout.slots_of(span, self.volume.partitions());
         let mut unasked = scan.direction.order(slots_of(&scan.span));
-        let mut width = if *layout == Layout::Hash { MAX_FAN_OUT } else { 1 };
+        let mut width = if *layout == Layout::Hash { ROUND_PARTITIONS } else { 1 };
         let mut page = PageBuilder { scan, entries: BTreeMap::new(), overflow: None };
         let mut charge = self.router.answers.charge();
+        let (mut asked, mut turn) = (0, None);
         loop {
             let mut requests = page.take_unread();
             if requests.is_empty() {
@@ -80,22 +89,42 @@ impl Call<'_> {
                     span: span.clone(),
                     least_weight: 0,
                 }));
-                width = MAX_FAN_OUT.min(width * WIDENING);
+                width = ROUND_PARTITIONS.min(width * WIDENING);
             }
             if requests.is_empty() {
                 return Ok(page.finish());
             }
+            if (asked..asked + requests.len()).contains(&ROUND_PARTITIONS) {
+                turn = Some(self.wait_for_turn().await?);
+            }
+            asked += requests.len();
             let sharers = requests.len() as u32;
             let mut parts = stream::iter(requests)
                 .map(|request| self.read_part(scan, request, sharers))
-                .buffer_unordered(MAX_FAN_OUT);
-            while let Some((slot, part)) = parts.try_next().await? {
+                .buffer_unordered(ROUND_PARTITIONS);
+            loop {
+                let next = match turn {
+                    Some(_) => timeout(STALL_TIME, parts.try_next()).await,
+                    None => Ok(parts.try_next().await),
+                };
+                let Ok(next) = next else {
+                    turn = None;
+                    continue;
+                };
+                let Some((slot, part)) = next? else { break };
                 charge.add(part.items.iter().map(held_bytes).sum())?;
                 page.add(slot, part);
             }
             page.trim();
             charge.set(page.held_bytes())?;
         }
+    }
+
+    /// Waits until no other scan on this node is asking more partitions than fit in one round. Such scans
+    /// take turns, so that together they cost other requests no more than one does.
+    async fn wait_for_turn(&self) -> Result<SemaphorePermit<'_>, RouteError> {
+        let turn = self.options.deadline.limit(self.router.wide_scans.acquire()).await;
+        turn.and_then(Result::ok).ok_or(RouteError::Partition(raftstore::Error::Overloaded))
     }
 
     /// Asks one partition for its part of the page, which `sharers` partitions fill in this round.

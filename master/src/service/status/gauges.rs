@@ -33,16 +33,17 @@ pub(crate) fn register_metrics() {
     gauge!("master_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
     for name in [
         "master_http_refused_connections_total",
+        "master_metadata_flushes_total",
         "master_placements_total",
         "master_replicas_rebuilt_total",
         "master_set_aside_total",
         "master_store_flushes_total",
-        "master_store_reopenings_total",
+        "master_store_throttled_milliseconds_total",
     ] {
         counter!(name).increment(0);
     }
     counter!("master_snapshots_restored_total", "machine" => "metadata").increment(0);
-    for engine in ["sled", "memory"] {
+    for engine in ["disk", "memory"] {
         counter!("master_snapshots_restored_total", "machine" => "keys", "engine" => engine)
             .increment(0);
     }

@@ -13,7 +13,7 @@ use raftstore::{Bytes, Command};
 use super::lease_clock::{LeaseClock, Moment};
 use super::records::{self, Lease};
 use super::storage::Storage;
-use super::{Holder, Reply, Span, Version};
+use super::{Holder, Reply, Version};
 use crate::base::timestamp::Timestamp;
 use crate::store::{Direction, Table};
 
@@ -27,36 +27,125 @@ const CLEARED_PER_TICK: usize = 1000;
 /// What a partition keeps in memory of its locks.
 pub(super) struct Locks {
     clock: LeaseClock,
-    /// The earliest end among the stored leases.
+    /// A time before which no stored lease ends, or `None` if none is stored. Only a tick makes it exact.
+    /// Finding the first end after every change would step over the store's marks of removed leases.
     first_end: Option<Timestamp>,
 }
 
 impl Locks {
     pub(super) fn load(storage: &dyn Storage) -> io::Result<Self> {
-        Ok(Self { clock: LeaseClock::load(storage)?, first_end: first_end(storage)? })
+        Ok(Self {
+            clock: LeaseClock::load(storage)?,
+            first_end: first_end(storage, Some(Timestamp(0)))?,
+        })
     }
 
     pub(super) fn clock(&self) -> &LeaseClock {
         &self.clock
     }
 
-    /// The reading of the partition clock at which the first lease is over.
+    /// The reading of the partition clock at which the first lease may be over.
     pub(super) fn next_wake(&self) -> Option<Duration> {
         self.first_end.map(|end| self.clock.wake_for(end))
     }
 
-    /// Advances the lease clock to `entry`, runs `change` at that moment, and finds the earliest end
-    /// again.
-    pub(super) fn change<T>(
+    /// Takes or renews a lock, unless another owner holds it.
+    ///
+    /// `token` chooses the lease's token. For a renewal it is passed the current one. It is passed `None`
+    /// when the lock is free, even if the same owner held it last.
+    pub(super) fn acquire(
         &mut self,
         storage: &mut dyn Storage,
         entry: &Command,
-        change: impl FnOnce(&mut dyn Storage, Moment) -> io::Result<T>,
+        (name, owner): (&str, &str),
+        length: Duration,
+        token: impl FnOnce(Option<Version>) -> Option<Version>,
+    ) -> io::Result<Reply> {
+        let (now, old) = (self.clock.advance(storage, entry), load(storage, name)?);
+        let old_end = old.as_ref().map(|lease| lease.end);
+        let token = match old.filter(|lease| !now.is_past(lease.end)) {
+            Some(lease) if lease.owner != owner => return Ok(held(lease, now.at)),
+            renewed => token(renewed.map(|lease| lease.token)),
+        };
+        let Some(token) = token else {
+            return Ok(Reply::Exhausted);
+        };
+        match old_end {
+            Some(end) => remove(storage, name.as_bytes(), end),
+            None => self.clear_expired(storage, now, CLEARED_PER_NEW_LOCK)?,
+        }
+        let lease = Lease { owner: owner.to_owned(), token, end: now.at.after(length) };
+        store(storage, name, &lease);
+        self.first_end = self.first_end.filter(|first| *first < lease.end).or(Some(lease.end));
+        Ok(held(lease, now.at))
+    }
+
+    /// Frees a lock, if `owner` holds it.
+    pub(super) fn release(
+        &mut self,
+        storage: &mut dyn Storage,
+        entry: &Command,
+        (name, owner): (&str, &str),
+    ) -> io::Result<Reply> {
+        let now = self.clock.advance(storage, entry);
+        Ok(match load(storage, name)?.filter(|lease| !now.is_past(lease.end)) {
+            None => Reply::NotHeld,
+            Some(lease) if lease.owner != owner => held(lease, now.at),
+            Some(lease) => {
+                remove(storage, name.as_bytes(), lease.end);
+                Reply::Done
+            }
+        })
+    }
+
+    /// Runs `load`, which may [`store`] any leases, at the moment of `entry`.
+    pub(super) fn restore<T>(
+        &mut self,
+        storage: &mut dyn Storage,
+        entry: &Command,
+        load: impl FnOnce(&mut dyn Storage, Moment) -> io::Result<T>,
     ) -> io::Result<T> {
         let now = self.clock.advance(storage, entry);
-        let result = change(storage, now)?;
-        self.first_end = first_end(storage)?;
+        let result = load(storage, now)?;
+        self.first_end = first_end(storage, Some(Timestamp(0)))?;
         Ok(result)
+    }
+
+    /// Clears expired leases, and says whether any lease was stored.
+    pub(super) fn tick(&mut self, storage: &mut dyn Storage, tick: &Command) -> io::Result<bool> {
+        // Replicas may hold different bounds, so what a tick does must follow from the exact end.
+        self.first_end = first_end(storage, self.first_end)?;
+        if self.first_end.is_none() {
+            return Ok(false);
+        }
+        let now = self.clock.advance(storage, tick);
+        self.clear_expired(storage, now, CLEARED_PER_TICK)?;
+        self.first_end = first_end(storage, self.first_end)?;
+        Ok(true)
+    }
+
+    /// Removes up to `most` of the leases that ended before `now`, earliest first.
+    fn clear_expired(&self, storage: &mut dyn Storage, now: Moment, most: usize) -> io::Result<()> {
+        let Some(first) = self.first_end.filter(|first| *first < now.at) else { return Ok(()) };
+        let ([first, past], mut expired) =
+            ([first, now.at].map(|it| by_expiry(it, &[])), Vec::new());
+        storage.walk(
+            Table::LocksByExpiry,
+            &first[..]..&past,
+            Direction::Forward,
+            &mut |key, _| {
+                expired.push(key.to_vec());
+                Ok(if expired.len() < most {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                })
+            },
+        )?;
+        for (end, name) in expired.iter().filter_map(|key| key.split_first_chunk()) {
+            remove(storage, name, Timestamp(u64::from_be_bytes(*end)));
+        }
+        Ok(())
     }
 
     /// Answers a query for a lock's holder.
@@ -66,60 +155,11 @@ impl Locks {
     }
 }
 
-/// Takes or renews a lock, unless another owner holds it.
-///
-/// `token` chooses the lease's token. For a renewal it is passed the current one. It is passed `None`
-/// when the lock is free, even if the same owner held it last.
-pub(super) fn acquire(
-    storage: &mut dyn Storage,
-    (name, owner): (&str, &str),
-    length: Duration,
-    now: Moment,
-    token: impl FnOnce(Option<Version>) -> Option<Version>,
-) -> io::Result<Reply> {
-    let old = load(storage, name)?;
-    let old_end = old.as_ref().map(|lease| lease.end);
-    let token = match old.filter(|lease| !now.is_past(lease.end)) {
-        Some(lease) if lease.owner != owner => return Ok(held(lease, now.at)),
-        renewed => token(renewed.map(|lease| lease.token)),
-    };
-    let Some(token) = token else {
-        return Ok(Reply::Exhausted);
-    };
-    match old_end {
-        Some(end) => remove(storage, name.as_bytes(), end),
-        None => clear_expired(storage, now, CLEARED_PER_NEW_LOCK)?,
-    }
-    let lease = Lease { owner: owner.to_owned(), token, end: now.at.after(length) };
-    store(storage, name, &lease);
-    Ok(held(lease, now.at))
-}
-
 /// Writes a lease to both tables. The lock must have no record, or its old entry in the table of ends
 /// would remain.
 pub(super) fn store(storage: &mut dyn Storage, name: &str, lease: &Lease) {
     records::save(storage, Table::Locks, name, lease);
     storage.set(Table::LocksByExpiry, &by_expiry(lease.end, name.as_bytes()), Some(Bytes::new()));
-}
-
-/// Frees a lock, if `owner` holds it.
-pub(super) fn release(
-    storage: &mut dyn Storage,
-    (name, owner): (&str, &str),
-    now: Moment,
-) -> io::Result<Reply> {
-    Ok(match load(storage, name)?.filter(|lease| !now.is_past(lease.end)) {
-        None => Reply::NotHeld,
-        Some(lease) if lease.owner != owner => held(lease, now.at),
-        Some(lease) => {
-            remove(storage, name.as_bytes(), lease.end);
-            Reply::Done
-        }
-    })
-}
-
-pub(super) fn tick(storage: &mut dyn Storage, now: Moment) -> io::Result<()> {
-    clear_expired(storage, now, CLEARED_PER_TICK)
 }
 
 fn load(storage: &dyn Storage, name: &str) -> io::Result<Option<Lease>> {
@@ -140,24 +180,18 @@ fn remove(storage: &mut dyn Storage, name: &[u8], end: Timestamp) {
     storage.set(Table::LocksByExpiry, &by_expiry(end, name), None);
 }
 
-fn first_end(storage: &dyn Storage) -> io::Result<Option<Timestamp>> {
-    let (all, mut first) = (Span::new(None, None), None);
-    storage.walk(Table::LocksByExpiry, all.range(), Direction::Forward, &mut |key, _| {
-        first = key.first_chunk().map(|end| Timestamp(u64::from_be_bytes(*end)));
-        Ok(ControlFlow::Break(()))
-    })?;
+/// The earliest end of a stored lease, given a time before which none ends.
+fn first_end(storage: &dyn Storage, bound: Option<Timestamp>) -> io::Result<Option<Timestamp>> {
+    let Some(bound) = bound else { return Ok(None) };
+    let (start, mut first) = (by_expiry(bound, &[]), None);
+    storage.walk(
+        Table::LocksByExpiry,
+        &start[..]..&[u8::MAX],
+        Direction::Forward,
+        &mut |key, _| {
+            first = key.first_chunk().map(|end| Timestamp(u64::from_be_bytes(*end)));
+            Ok(ControlFlow::Break(()))
+        },
+    )?;
     Ok(first)
-}
-
-/// Removes up to `most` of the leases that ended before `now`, earliest first.
-fn clear_expired(storage: &mut dyn Storage, now: Moment, most: usize) -> io::Result<()> {
-    let (past, mut expired) = (by_expiry(now.at, &[]), Vec::new());
-    storage.walk(Table::LocksByExpiry, &[][..]..&past, Direction::Forward, &mut |key, _| {
-        expired.push(key.to_vec());
-        Ok(if expired.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
-    })?;
-    for (end, name) in expired.iter().filter_map(|key| key.split_first_chunk()) {
-        remove(storage, name, Timestamp(u64::from_be_bytes(*end)));
-    }
-    Ok(())
 }

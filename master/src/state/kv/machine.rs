@@ -13,7 +13,8 @@ use raftstore::{
 };
 
 use super::export::{Exports, Section};
-use super::locks::{self, Locks};
+use super::kept_replies::KeptReplies;
+use super::locks::Locks;
 use super::records::{self, Ledger, Summary};
 use super::storage::Storage;
 use super::version::Counter;
@@ -44,6 +45,7 @@ pub(super) struct KeyValueFsm {
     /// The current ledger. A batch of commands that changes it stores it once, at the end.
     ledger: Ledger,
     locks: Locks,
+    kept: KeptReplies,
     members: Vec<NodeId>,
     /// The exports under way. They are in a `RefCell` because queries, which take `&self`, advance
     /// them.
@@ -53,8 +55,8 @@ pub(super) struct KeyValueFsm {
 impl KeyValueFsm {
     pub(super) fn open(storage: Box<dyn Storage>, place: ReplicaSpec) -> io::Result<Self> {
         let (ledger, exports) = (load_ledger(&*storage)?, RefCell::default());
-        let locks = Locks::load(&*storage)?;
-        Ok(Self { ledger, locks, storage, place, members: Vec::new(), exports })
+        let (locks, kept) = (Locks::load(&*storage)?, KeptReplies::load(&*storage)?);
+        Ok(Self { ledger, locks, kept, storage, place, members: Vec::new(), exports })
     }
 
     /// Whether a request was routed by the current route epoch, and all its keys belong to this
@@ -69,6 +71,22 @@ impl KeyValueFsm {
 
     fn write_set<'a>(&self, version_epoch: VersionEpoch) -> WriteSet<'a, '_> {
         WriteSet::new(&*self.storage, self.ledger.versions, version_epoch)
+    }
+
+    /// Applies one command, unless it is a repeat, and returns the encoded reply.
+    fn write_once(&mut self, command: &Command) -> io::Result<Bytes> {
+        if let Some(id) = command.request_id()
+            && let Some(reply) = self.kept.answer(&*self.storage, id, command)?
+        {
+            return Ok(reply);
+        }
+        let reply = self.write(format::decode(command.data())?, command)?;
+        let encoded = format::encode(&reply);
+        // A request that was misrouted is sent again under the same id, and must then be applied.
+        if let Some(id) = command.request_id().filter(|_| reply != Reply::WrongRoute) {
+            self.kept.keep(&mut *self.storage, id, command, &encoded);
+        }
+        Ok(encoded.into())
     }
 
     /// Applies one command.
@@ -89,15 +107,11 @@ impl KeyValueFsm {
                     let kept = held.filter(|&token| version_epoch.has_given(token));
                     kept.or_else(|| self.ledger.versions.take(version_epoch, 1).map(Version))
                 };
-                self.locks.change(&mut *self.storage, command, |storage, now| {
-                    locks::acquire(storage, (name, owner), lease, now, token)
-                })
+                self.locks.acquire(&mut *self.storage, command, (name, owner), lease, token)
             }
             Action::Release { name, owner } if self.owns(epoch, [name]) => {
                 self.before_change(Section::Locks, name.as_bytes());
-                self.locks.change(&mut *self.storage, command, |storage, now| {
-                    locks::release(storage, (name, owner), now)
-                })
+                self.locks.release(&mut *self.storage, command, (name, owner))
             }
             Action::Advance { name, count } if self.owns(epoch, [name]) => {
                 self.before_change(Section::Sequences, name.as_bytes());
@@ -106,7 +120,7 @@ impl KeyValueFsm {
             Action::Claim(_) if self.owns(epoch, []) => return Ok(Reply::Done),
             Action::Load(chunk) if self.owns(epoch, chunk.records.iter().map(|it| &*it.name)) => {
                 let wall_clock = Timestamp::of(command.time());
-                self.locks.change(&mut *self.storage, command, |storage, now| {
+                self.locks.restore(&mut *self.storage, command, |storage, now| {
                     chunk.load(storage, &mut self.ledger, now, wall_clock)
                 })
             }
@@ -208,6 +222,14 @@ impl KeyValueFsm {
         Ok(page)
     }
 
+    /// Reads again what the machine holds in memory, after its storage has been replaced.
+    fn reload(&mut self) -> io::Result<()> {
+        self.ledger = load_ledger(&*self.storage)?;
+        self.locks = Locks::load(&*self.storage)?;
+        self.kept = KeptReplies::load(&*self.storage)?;
+        Ok(())
+    }
+
     fn save_ledger(&mut self) {
         records::save(&mut *self.storage, Table::Ledger, "", &self.ledger);
         self.storage.changed(self.ledger.changed_at);
@@ -236,9 +258,9 @@ impl StateMachine for KeyValueFsm {
     ) -> Result<(), BoxError> {
         let (before, mut reply_bytes) = (self.ledger, 0);
         for command in commands {
-            let reply = format::encode(&self.write(format::decode(command.data())?, command)?);
+            let reply = self.write_once(command)?;
             reply_bytes += reply.len();
-            replies.push(reply.into());
+            replies.push(reply);
             if reply_bytes >= BATCH_REPLY_BYTES {
                 break;
             }
@@ -249,13 +271,17 @@ impl StateMachine for KeyValueFsm {
         Ok(())
     }
 
+    fn keeps_replies(&self) -> bool {
+        true
+    }
+
     fn next_wake(&self) -> Option<Duration> {
-        self.locks.next_wake()
+        self.locks.next_wake().into_iter().chain(self.kept.next_wake()).min()
     }
 
     fn on_tick(&mut self, tick: &Command) -> Result<(), BoxError> {
-        if self.locks.next_wake().is_some() {
-            self.locks.change(&mut *self.storage, tick, locks::tick)?;
+        self.kept.tick(&mut *self.storage, tick)?;
+        if self.locks.tick(&mut *self.storage, tick)? {
             self.ledger.changed_at = tick.index();
             self.save_ledger();
         }
@@ -270,10 +296,6 @@ impl StateMachine for KeyValueFsm {
         self.members = members.iter().map(|member| member.node).collect();
     }
 
-    fn on_fatal(&mut self, _: &raftstore::Error) {
-        self.storage.space_mut().into_iter().for_each(Space::abandon);
-    }
-
     fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
         Ok(self.storage.snapshot())
     }
@@ -281,10 +303,9 @@ impl StateMachine for KeyValueFsm {
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
         self.exports.take();
         self.storage.restore(snapshot)?;
-        self.ledger = load_ledger(&*self.storage)?;
-        self.locks = Locks::load(&*self.storage)?;
+        self.reload()?;
         self.storage.changed(self.ledger.changed_at);
-        let engine = if self.storage.space().is_some() { "sled" } else { "memory" };
+        let engine = if self.storage.space().is_some() { "disk" } else { "memory" };
         metrics::counter!("master_snapshots_restored_total", "machine" => "keys", "engine" => engine)
             .increment(1);
         Ok(())
@@ -299,7 +320,7 @@ impl StateMachine for KeyValueFsm {
     }
 
     fn receipts(&mut self) -> Result<Vec<Bytes>, BoxError> {
-        Ok(self.space()?.values(Table::Receipts)?)
+        Ok(self.space()?.receipts()?)
     }
 
     fn flush(&mut self) -> Result<(), BoxError> {
@@ -308,9 +329,7 @@ impl StateMachine for KeyValueFsm {
 
     fn destroy(&mut self) -> Result<(), BoxError> {
         self.exports.take();
-        self.ledger = Ledger::default();
         self.space()?.destroy()?;
-        self.locks = Locks::load(&*self.storage)?;
-        Ok(())
+        Ok(self.reload()?)
     }
 }

@@ -4,7 +4,8 @@
 //!
 //! 1. The caller finds the partition that owns the key ([`shape`], [`routing`]), and encodes a
 //!    [`Write`] or a [`Query`] ([`protocol`]).
-//! 2. [`machine`] decodes the request, and checks that the partition owns its keys.
+//! 2. [`machine`] decodes the request, and checks that the partition owns its keys. A repeat of an
+//!    earlier command is answered from [`kept_replies`].
 //! 3. [`write_set`] runs a batch of operations on keys, and [`locks`] changes leases by the time of
 //!    [`lease_clock`]. Versions, lock tokens and sequence ids come from [`version`].
 //! 4. [`records`] encodes the result, and [`storage`] keeps it, in the node's store or in memory.
@@ -17,6 +18,7 @@
 
 mod backup_chunk;
 mod export;
+mod kept_replies;
 mod lease_clock;
 mod locks;
 mod machine;

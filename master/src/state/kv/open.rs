@@ -9,7 +9,7 @@ use super::storage::{Memory, Storage};
 use super::{Engine, VersionEpoch, records};
 use crate::state::metadata::Volume;
 use crate::state::usage::Meters;
-use crate::store::{Space, Store};
+use crate::store::Store;
 
 /// Opens the machine of this node's replica of a partition, which must not be running. It blocks on
 /// the store.
@@ -38,7 +38,7 @@ pub(super) fn storage(
 ) -> io::Result<Box<dyn Storage>> {
     let meter = Box::new(move |applied| meters.record(partition, records::usage(applied)));
     Ok(match engine {
-        Engine::Sled => Box::new(Space::open(store, partition)?.metered(meter)),
+        Engine::Disk => Box::new(store.space(partition)?.metered(meter)),
         Engine::Memory => Box::new(Memory::new(meter)),
     })
 }

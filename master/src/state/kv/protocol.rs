@@ -21,6 +21,11 @@ pub(crate) struct Write<'a> {
 versioned!(Write<'_>, "key-value command", 1);
 
 impl Write<'_> {
+    /// The part of an encoded command that holds its action.
+    pub(super) fn action_bytes(command: &[u8]) -> &[u8] {
+        postcard::take_from_bytes::<(u8, RouteEpoch)>(command).map_or(command, |(_, action)| action)
+    }
+
     /// Whether an encoded command stores nothing new, and so is accepted even on a full disk.
     pub(crate) fn frees_space(command: &[u8]) -> bool {
         format::decode(command).is_ok_and(|write: Write| match write.action {
@@ -52,7 +57,7 @@ pub(crate) enum Action<'a> {
         name: &'a str,
         count: u32,
     },
-    /// Changes nothing in the machine. The library remembers the command's request id, and that ties an
+    /// Changes no key. The machine keeps the reply under the command's request id, and that ties an
     /// idempotency key to the request with this hash.
     Claim([u8; 16]),
     /// Stores one chunk of a backup.
@@ -177,6 +182,10 @@ pub(crate) enum Reply {
     /// Nothing was done: the chunk is not the next of its export or its restore, or the export has been
     /// dropped.
     OutOfOrder,
+    /// Nothing was done: the command's request id has been used for another command.
+    IdReused,
+    /// Nothing was done: the partition has no room to keep the reply under the command's request id.
+    TooManyIds,
 }
 
 versioned!(Reply, "key-value reply", 1);

@@ -33,7 +33,7 @@ pub(crate) enum Layout {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Engine {
     #[default]
-    Sled,
+    Disk,
     Memory,
 }
 

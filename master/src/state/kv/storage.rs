@@ -72,14 +72,11 @@ impl Storage for Space {
     }
 
     fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
-        match value {
-            Some(value) => self.put(table, key, value),
-            None => self.remove(table, key),
-        }
+        self.set(table, key, value);
     }
 
     fn snapshot(&mut self) -> Snapshot {
-        self.freeze()
+        Self::snapshot(self)
     }
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()> {
@@ -113,7 +110,8 @@ impl Memory {
 
     fn replace(&mut self, key: Vec<u8>, value: Option<Bytes>) {
         let old = self.records.get(&key).map(Bytes::len);
-        self.extent.count(&key, old, value.as_ref().map(Bytes::len));
+        let new = value.as_ref().map(Bytes::len);
+        self.extent.count(&key, old, new);
         match value {
             Some(value) => self.records.insert(key, value),
             None => self.records.remove(&key),
@@ -121,13 +119,9 @@ impl Memory {
     }
 }
 
-fn in_table(table: Table, key: &[u8]) -> Vec<u8> {
-    [&[table as u8], key].concat()
-}
-
 impl Storage for Memory {
     fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
-        Ok(self.records.get(&in_table(table, key)).cloned())
+        Ok(self.records.get(&table.key(key)).cloned())
     }
 
     fn walk(
@@ -137,7 +131,7 @@ impl Storage for Memory {
         way: Direction,
         visit: Visitor,
     ) -> io::Result<()> {
-        let [start, end] = [range.start, range.end].map(|key| in_table(table, key));
+        let [start, end] = [range.start, range.end].map(|key| table.key(key));
         let bounds = (Bound::Included(start), Bound::Excluded(end));
         for (key, value) in way.order(self.records.range::<_, Vec<u8>>(bounds)) {
             if visit(&key[1..], value)?.is_break() {
@@ -148,7 +142,7 @@ impl Storage for Memory {
     }
 
     fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
-        self.replace(in_table(table, key), value);
+        self.replace(table.key(key), value);
     }
 
     fn changed(&mut self, index: Index) {

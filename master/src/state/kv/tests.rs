@@ -2,6 +2,7 @@
 
 mod export;
 mod leases;
+mod repeats;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -16,7 +17,7 @@ use crate::base::format::{self, assert_pinned};
 use crate::state::usage::Meters;
 use crate::store::{Direction, Store};
 
-const ENGINES: [Engine; 2] = [Engine::Sled, Engine::Memory];
+const ENGINES: [Engine; 2] = [Engine::Disk, Engine::Memory];
 const EPOCH: RouteEpoch = RouteEpoch::FIRST;
 /// The first number of the version epoch that the replicas are given.
 const FIRST: u64 = (1 << 45) + 1;
@@ -65,7 +66,7 @@ impl Replica {
     }
 
     fn stage(&mut self, index: Index) {
-        if self.engine == Engine::Sled {
+        if self.engine == Engine::Disk {
             self.machine.stage(index, &[]).unwrap();
         }
     }
@@ -245,7 +246,7 @@ fn abandoned_locks_do_not_pile_up() {
 
 #[test]
 fn a_range_deletion_stops_at_the_key_limit_and_an_atomic_one_then_deletes_nothing() {
-    let mut replica = Replica::new(Engine::Sled);
+    let mut replica = Replica::new(Engine::Disk);
     let keys = (0..=MAX_RANGE_KEYS).map(|number| format!("{number:05}")).collect_vec();
     let puts = keys.iter().map(|key| Operation::Put(key, Condition::Always, b""));
     replica.act(Action::Batch(batch(Mode::Separate, puts.collect())));
@@ -278,7 +279,7 @@ fn locks_and_sequences_count_toward_usage() {
         let mut replica = Replica::new(engine);
         let mut use_after = |action| {
             replica.act(action);
-            if engine == Engine::Sled {
+            if engine == Engine::Disk {
                 replica.machine.flush().unwrap();
             }
             replica.meters.collect()[0].1.bytes
@@ -377,7 +378,7 @@ fn both_engines_agree_with_a_plain_map_and_count_its_bytes_through_snapshots_and
             if (2..5).contains(&event) {
                 replica.snapshot = Some((replica.index(), replica.snapshot_bytes()));
             }
-            let is_flushed = engine == Engine::Sled && !(2..95).contains(&event);
+            let is_flushed = engine == Engine::Disk && !(2..95).contains(&event);
             if is_flushed {
                 replica.machine.flush().unwrap();
             }

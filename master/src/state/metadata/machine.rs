@@ -14,10 +14,10 @@ use tokio::sync::watch;
 use super::apply::apply;
 use super::records::Records;
 use super::reports::NodeReports;
-use super::{METADATA_PARTITION, Revision, View};
+use super::{Revision, View};
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
-use crate::store::{Space, Store, Table};
+use crate::store::{Store, Table};
 
 /// This node's replica of the metadata, as the library drives it.
 pub(crate) struct MetadataFsm {
@@ -33,7 +33,7 @@ pub(crate) struct MetadataFsm {
 
 impl MetadataFsm {
     pub(crate) fn open(store: &Store) -> io::Result<Self> {
-        let records = Records::open(Space::open(store, METADATA_PARTITION)?.reserved())?;
+        let records = Records::open(store.metadata_space()?)?;
         let [applied, staged] = [(); 2].map(|()| watch::Sender::new(Arc::clone(&records.view)));
         Ok(Self { records, reports: Mutex::default(), applied, staged })
     }
@@ -64,10 +64,8 @@ impl StateMachine for MetadataFsm {
         Ok(format::encode(&answer).into())
     }
 
-    /// Copies the records into memory. A frozen snapshot would hold later changes back from the disk,
-    /// and nothing may keep a staged view from becoming durable.
     fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
-        Ok(self.records.space.copy()?)
+        Ok(self.records.space.snapshot()?)
     }
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {

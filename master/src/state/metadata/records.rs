@@ -15,16 +15,16 @@ use super::{
     View, Volume,
 };
 use crate::base::format::{self, Format};
-use crate::store::{Space, Table};
+use crate::store::{MetadataSpace, Table};
 
 /// The metadata's tables in the store, and the view that mirrors them.
 pub(super) struct Records {
-    pub(super) space: Space,
+    pub(super) space: MetadataSpace,
     pub(super) view: Arc<View>,
 }
 
 impl Records {
-    pub(super) fn open(space: Space) -> io::Result<Self> {
+    pub(super) fn open(space: MetadataSpace) -> io::Result<Self> {
         let mut records = Self { space, view: Arc::default() };
         records.reload()?;
         Ok(records)

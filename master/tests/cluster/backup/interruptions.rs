@@ -40,7 +40,7 @@ fn advance(volume: &Volume, generation: u64) {
 
 #[test]
 fn a_partition_is_taken_at_one_instant_through_writes_and_the_death_of_its_leader() {
-    for engine in ["sled", "memory"] {
+    for engine in ["disk", "memory"] {
         let (mut cluster, (_folder, file)) = (Cluster::start(4), scratch());
         let volume = bulky(&cluster.node(1), "vol", &format!("engine={engine}"), 12);
         let hosts = cluster.node(1).partitions("vol").remove(0).hosts;

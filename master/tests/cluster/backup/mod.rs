@@ -19,9 +19,9 @@ use crate::data::{Volume, put};
 use crate::harness::{Client, Cluster, TOKEN, assert_says, command, credential, new_user, offline};
 
 const SHAPES: [(&str, &str); 4] = [
-    ("hash-sled", "dpCount=40&description=a%20note"),
+    ("hash-disk", "dpCount=40&description=a%20note"),
     ("hash-memory", "dpCount=5&engine=memory&replicaNum=1"),
-    ("range-sled", "layout=range&splitKeys=k3,k6,zz"),
+    ("range-disk", "layout=range&splitKeys=k3,k6,zz"),
     ("range-memory", "layout=range&splitKeys=k5&engine=memory&replicaNum=2"),
 ];
 
@@ -74,7 +74,7 @@ fn every_kind_of_volume_comes_back_in_a_smaller_cluster_and_its_numbers_jump() {
     let restore = format!("restore --from {file}");
     let said = command(&target.address(1), &restore).text();
     assert_says(&said, "2 users, 4 volumes, 396 keys, 4 locks, 4 sequences");
-    assert_says(&said, "volume hash-sled has 1 replicas and had 3");
+    assert_says(&said, "volume hash-disk has 1 replicas and had 3");
     target.kill(1..=2);
     target.restart(1..=2);
     let to = target.node(2);
@@ -95,11 +95,11 @@ fn every_kind_of_volume_comes_back_in_a_smaller_cluster_and_its_numbers_jump() {
         assert_jumped(before, take_numbers(&to, name));
     }
 
-    let (name, only) = ("hash-sled", format!("{restore} --volume hash-sled"));
+    let (name, only) = ("hash-disk", format!("{restore} --volume hash-disk"));
     let first = take_numbers(&to, name);
     to.delete_volume(name);
     command(&to.address, &restore).assert_fails(1, "volume hash-memory exists");
-    to.assert_refuses("/admin/getVol?name=hash-sled", 7, "");
+    to.assert_refuses("/admin/getVol?name=hash-disk", 7, "");
     command(&to.address, &only).text();
     assert!(contents(&to, name) == originals[0].1);
     let second = take_numbers(&to, name);

@@ -175,7 +175,7 @@ fn no_request_fails_while_a_leader_is_handed_round_and_replicas_move() {
     // Nodes that are slow on a busy machine must not be taken for lost.
     let cluster = Cluster::start_with(4, &["--compact-after", "4096", "--election-timeout", "3s"]);
     let first = cluster.node(1);
-    let volumes = ["sled", "memory"]
+    let volumes = ["disk", "memory"]
         .map(|engine| Volume::create(&first, engine, &format!("dpCount=1&engine={engine}")));
     let stop = AtomicBool::new(false);
     thread::scope(|scope| {

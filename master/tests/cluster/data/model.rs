@@ -13,9 +13,9 @@ use crate::harness::{Client, Cluster, Reply, wait_for, wait_until};
 
 const SEED: u64 = 1;
 const SHAPES: [(&str, &str); 4] = [
-    ("hash-sled", "dpCount=4"),
+    ("hash-disk", "dpCount=4"),
     ("hash-memory", "dpCount=4&engine=memory"),
-    ("range-sled", "layout=range&splitKeys=b,c%2B,%7Bt%7D"),
+    ("range-disk", "layout=range&splitKeys=b,c%2B,%7Bt%7D"),
     ("range-memory", "layout=range&splitKeys=b,c%2B,%7Bt%7D&engine=memory"),
 ];
 const LETTERS: [&str; 7] = ["a", "b", "c", "+", "/", " ", "é"];
@@ -244,8 +244,8 @@ fn random_requests_agree_with_an_ordered_map_on_every_layout_and_engine() {
             let (own_copy, expected) = (trial.volume.through(&node), json!(trial.items(|_| true)));
             wait_until("a replica to agree", || own_copy.scan("consistency=stale") == expected);
         }
-        // A memory replica also restores its own snapshot as it starts. On sled only a peer's counts.
-        let series = "master_snapshots_restored_total{machine=\"keys\",engine=\"sled\"}";
+        // A memory replica also restores its own snapshot as it starts. On disk only a peer's counts.
+        let series = "master_snapshots_restored_total{machine=\"keys\",engine=\"disk\"}";
         restores += cluster.node(absent).metric(series).unwrap_or_default();
     }
     assert!(restores > 0.0);

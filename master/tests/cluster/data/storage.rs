@@ -31,7 +31,7 @@ fn overwritten_and_deleted_data_gives_its_disk_back() {
     let cluster = Cluster::start_with(1, &["--cache-bytes", &(32 * MIB).to_string()]);
     let volume = Volume::create(&cluster.node(1), "vol", "");
     let store = || disk_bytes(&cluster.data_folder(1).join("store"));
-    // Long values lie in chunks, and short ones in the leaves.
+    // Long values lie apart from their keys, and short ones beside them.
     for (count, value_bytes) in [(24, MIB), (3000, 8 << 10)] {
         let fill = |value_bytes| {
             for keys in &(0..count).chunks(count / 24) {
@@ -87,7 +87,7 @@ fn a_volume_ten_times_the_cache_works_in_level_memory() {
     let mut scatter = |_| write(&mut iter::repeat_with(|| random.u64(..KEYS)).take(16));
     let scattering = peak(&mut cluster, "scattered writes", &mut (0..200).map(&mut scatter));
     volume.batch((0..KEYS).step_by(32).map(|key| put(&format!("{key:06}"), "small")));
-    // The volume's used size falls when the store has made the changes.
+    // The volume's used size falls when the node has reported the changes.
     let (node, full_bytes) = (cluster.node(1), KEYS * (6 + VALUE_BYTES));
     let is_stored = || node.used_bytes("vol").is_some_and(|used| used < full_bytes);
     let (process, mut one_batch) = (cluster.process(1), 0);
@@ -95,6 +95,6 @@ fn a_volume_ten_times_the_cache_works_in_level_memory() {
         one_batch = one_batch.max(process.heap_bytes());
         is_stored()
     });
-    println!("one batch over every leaf: at most {} MiB", one_batch / MIB);
+    println!("one batch over the whole volume: at most {} MiB", one_batch / MIB);
     assert!(scanning.max(scattering).max(one_batch) < idle + 4 * CACHE_BYTES);
 }

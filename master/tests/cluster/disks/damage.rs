@@ -124,7 +124,7 @@ fn a_damaged_replica_is_kept_until_a_quorum_stands_without_it() {
 
 #[test]
 fn a_damaged_replica_of_the_metadata_is_rebuilt() {
-    let (mut cluster, keys) = filled(3, &[], "sled");
+    let (mut cluster, keys) = filled(3, &[], "disk");
     let description = "enough-to-need-a-segment".repeat(10);
     for user in super::keys("user", 20) {
         let user =
@@ -147,34 +147,64 @@ fn a_damaged_replica_of_the_metadata_is_rebuilt() {
 }
 
 #[test]
-fn a_flipped_bit_in_sled_stops_the_node_and_an_emptied_store_is_refilled() {
-    let (mut cluster, keys) = filled(3, &["--compact-after", "1024"], "sled");
-    let store = cluster.data_folder(3).join("store");
+fn a_node_with_a_flipped_bit_in_a_table_sets_its_data_aside_and_is_rebuilt() {
+    let (mut cluster, keys) = filled(3, &["--compact-after", "1024"], "disk");
+    let tables = cluster.data_folder(3).join("store/volumes/tables");
     cluster.stop(3);
-
-    let log = files(&store.join("metadata"), "log_").pop().unwrap();
-    flip(&log, 20);
-    assert_says(&cluster.refusal(3), &format!("{} is damaged at offset 0", name(&log)));
-    flip(&log, 20);
-
-    // Sled overwrites nothing, so there may be old copies of the value.
     let start = noise(&keys[10], 16);
-    assert!(find(&store.join("slabs"), "", &start).is_some());
-    while let Some((slab, offset)) = find(&store.join("slabs"), "", &start) {
-        flip(&slab, offset);
+    assert!(find(&tables, "", &start).is_some());
+    while let Some((table, offset)) = find(&tables, "", &start) {
+        flip(&table, offset);
     }
+
     cluster.spawn(3);
     let (node, path) = (cluster.node(3), format!("/v1/volumes/vol/keys/{}", keys[10]));
     wait_until("the node to find the damage", || {
         let reply = node.try_send("GET", &format!("{path}?consistency=stale"), &[], &[]);
         let value = reply.filter(|reply| reply.status == 200).map(|reply| reply.body);
         assert!(value.is_none_or(|value| value == noise(&keys[10], VALUE_BYTES)));
-        !cluster.process(3).is_running()
+        cluster.log(3).contains("a table is damaged")
     });
-    let last_words = cluster.failure(3);
-    assert_says(&last_words, store.to_str().unwrap());
-    assert_says(&last_words, "corruption detected");
+    assert_is_replaced(cluster, &keys);
+}
 
+#[test]
+fn a_damaged_node_is_not_replaced_while_a_quorum_needs_it_and_says_why() {
+    let (mut cluster, keys) = filled(3, &[], "disk");
+    cluster.stop(3);
+    cluster.kill([2]);
+    let log = files(&cluster.data_folder(3).join("store/cluster/metadata"), "log_").pop().unwrap();
+    flip(&log, 20);
+
+    cluster.launch(3);
+    cluster.node(3).wait_for_reason(&format!("{} is damaged at offset 0", name(&log)));
+    cluster.node(3).wait_for_reason("has no quorum without");
+    assert!(log.exists());
+    cluster.launch(2);
+    assert_is_replaced(cluster, &keys);
+}
+
+#[test]
+fn a_node_with_a_flipped_bit_in_its_checkpoint_is_rebuilt() {
+    let (mut cluster, keys) = filled(3, &[], "disk");
+    stop_with_a_segment(&mut cluster, &keys);
+    flip(&files(&cluster.data_folder(3).join("raft/wal"), "checkpoint-")[0], 30);
+    cluster.launch(3);
+    assert_is_replaced(cluster, &keys);
+}
+
+/// Checks that node 3 sets its data aside by itself, and is filled again.
+fn assert_is_replaced(cluster: Cluster, keys: &[String]) {
+    cluster.wait_for_log(3, "its old data is set aside");
+    let aside = files(&cluster.data_folder(3).join("set-aside"), "replaced-");
+    assert!(aside.len() == 1 && aside[0].join("store/volumes").exists());
+    assert_is_whole_again(cluster, keys);
+}
+
+#[test]
+fn an_emptied_store_is_refilled() {
+    let (mut cluster, keys) = filled(3, &["--compact-after", "1024"], "disk");
+    cluster.stop(3);
     cluster.empty_store(3);
     cluster.launch(3);
     cluster.wait_for_log(3, "dropped a failed replica");
@@ -182,7 +212,7 @@ fn a_flipped_bit_in_sled_stops_the_node_and_an_emptied_store_is_refilled() {
 }
 
 #[test]
-fn a_flipped_bit_in_the_journal_or_the_checkpoint_is_named_and_nothing_starts() {
+fn a_lone_node_with_a_damaged_journal_or_checkpoint_names_it_and_keeps_its_data() {
     let (mut cluster, keys) = filled(1, &[], "memory");
     let (node, wal) = (cluster.node(1), cluster.data_folder(1).join("raft/wal"));
     locate(&wal.join("segments"), "2-", &keys[19]);
@@ -194,8 +224,12 @@ fn a_flipped_bit_in_the_journal_or_the_checkpoint_is_named_and_nothing_starts() 
     let checkpoint = files(&wal, "checkpoint-").remove(0);
     for (file, offset) in [locate(&wal, "journal-", &middle), (checkpoint, 30)] {
         flip(&file, offset);
-        assert_says(&cluster.refusal(1), &format!("{} is damaged at offset", name(&file)));
+        cluster.launch(1);
+        node.wait_for_reason(&format!("{} is damaged at offset", name(&file)));
+        node.wait_for_reason("it knows no other node");
+        cluster.kill([1]);
         flip(&file, offset);
+        fs::remove_file(cluster.data_folder(1).join("damaged")).unwrap();
     }
     cluster.restart([1]);
     assert_holds(&node, "vol", &keys, VALUE_BYTES);

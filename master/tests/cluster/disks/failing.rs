@@ -3,19 +3,27 @@
 use super::*;
 use crate::harness::{Disk, Load, Strace, assert_says, command};
 
+const FLUSHING_OFTEN: [&str; 2] = ["--compact-after", "4096"];
+
 #[test]
 #[ignore = "it needs root and strace"]
 fn a_failed_sync_of_the_log_or_the_store_ends_the_node_though_the_next_would_succeed() {
-    let mut cluster = Cluster::start(1);
+    let mut cluster = Cluster::start_with(1, &FLUSHING_OFTEN);
     cluster.node(1).create_volume("vol", 3);
-    let load = Load::start(cluster.nodes());
-    for (folder, prefix, call, last_words) in [
-        ("raft/wal", "journal-", "fdatasync", "cannot make"),
-        ("store/slabs", "", "fsync", "the store in"),
-    ] {
+    let (load, folder) = (Load::start(cluster.nodes()), cluster.data_folder(1));
+    let journals = || files(&folder.join("raft/wal"), "journal-");
+    let slabs = || files(&folder.join("store/cluster/slabs"), "");
+    let tables = || vec![folder.join("store/volumes/tables")];
+    let cases: [(&dyn Fn() -> _, _, _); 3] = [
+        (&journals, "fdatasync", "cannot make"),
+        (&slabs, "fsync", "the store in"),
+        (&tables, "fsync", "the store in"),
+    ];
+    for (paths, call, last_words) in cases {
         load.wait_for_more();
-        let paths = files(&cluster.data_folder(1).join(folder), prefix);
-        let _sabotage = Strace::fail_once(cluster.process(1).id(), call, "EIO", &paths);
+        let _sabotage = Strace::fail_once(cluster.process(1).id(), call, "EIO", &paths());
+        // This makes the metadata flush. The node may end before it answers.
+        cluster.node(1).try_send("POST", "/cluster/freeze?enable=false", &[], &[]);
         let log = cluster.failure(1);
         assert_says(&log, last_words);
         assert_says(&log, "Input/output error");
@@ -27,11 +35,11 @@ fn a_failed_sync_of_the_log_or_the_store_ends_the_node_though_the_next_would_suc
 #[test]
 #[ignore = "it needs root and strace"]
 fn a_disk_that_fills_in_the_middle_of_a_flush_is_no_crash() {
-    let mut cluster = Cluster::start(1);
+    let mut cluster = Cluster::start_with(1, &FLUSHING_OFTEN);
     cluster.node(1).create_volume("vol", 3);
-    let (load, slabs) = (Load::start(cluster.nodes()), cluster.data_folder(1).join("store/slabs"));
-    let sabotage =
-        Strace::fail_once(cluster.process(1).id(), "pwrite64", "ENOSPC", &files(&slabs, ""));
+    let (load, tables) =
+        (Load::start(cluster.nodes()), cluster.data_folder(1).join("store/volumes/tables"));
+    let sabotage = Strace::fail_once(cluster.process(1).id(), "fsync", "ENOSPC", &[tables]);
     cluster.wait_for_log(1, "the disk filled up while the store was writing");
     drop(sabotage);
     load.wait_for_more();

@@ -9,7 +9,7 @@ use super::*;
 use crate::data::Volume;
 use crate::harness::{Disk, StopOnDrop};
 
-/// The limits are so small that the store flushes and reopens, and logs are compacted, all the time.
+/// The limits are so small that the store flushes and merges, and logs are compacted, all the time.
 const FLAGS: [&str; 4] = ["--compact-after", "1048576", "--cache-bytes", "33554432"];
 /// How long a moment is watched for, before it is brought about again.
 const WATCH_TIME: Duration = Duration::from_secs(10);
@@ -21,15 +21,17 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(
 #[derive(Clone, Copy, Debug)]
 enum Moment {
     WritingTheJournal,
-    FlushingSled,
+    FlushingTheMetadata,
+    WritingATable,
     Checkpointing,
     WritingASnapshot,
     InstallingASnapshot,
 }
 
-const MOMENTS: [Moment; 5] = [
+const MOMENTS: [Moment; 6] = [
     Moment::WritingTheJournal,
-    Moment::FlushingSled,
+    Moment::FlushingTheMetadata,
+    Moment::WritingATable,
     Moment::Checkpointing,
     Moment::WritingASnapshot,
     Moment::InstallingASnapshot,
@@ -42,8 +44,8 @@ fn all_nodes_lose_power_at_once_and_nothing_acknowledged_is_lost() {
     let disks = [(); 3].map(|()| Disk::new(2048));
     let mut cluster = Cluster::start_on(3, (1..).zip(&disks), &FLAGS);
     let (nodes, started) = (cluster.nodes(), Instant::now());
-    // The sled volume has partitions 2 to 4.
-    let witnesses = [("sled", "dpCount=3"), ("memory", "dpCount=2&engine=memory")]
+    // The disk volume has partitions 2 to 4.
+    let witnesses = [("disk", "dpCount=3"), ("memory", "dpCount=2&engine=memory")]
         .map(|(name, settings)| Witness::new(Volume::create(&nodes[0], name, settings)));
 
     for (cut, moment) in (1..=cuts).zip(MOMENTS.into_iter().cycle()) {
@@ -91,10 +93,11 @@ impl Moment {
         let snapshots = cluster.data_folder(3).join("raft/snapshots");
         let has_come = || match self {
             Self::WritingTheJournal => is_busy_with("/journal-"),
-            Self::FlushingSled => is_busy_with("/store/"),
+            Self::FlushingTheMetadata => is_busy_with("/store/cluster"),
+            Self::WritingATable => is_busy_with("/store/volumes"),
             Self::Checkpointing => is_busy_with("/segments") || is_busy_with("/checkpoint-"),
             Self::WritingASnapshot => is_busy_with("/snapshots"),
-            // A follower has a snapshot of a partition in sled only while it is installing that.
+            // A follower has a snapshot of a partition on disk only while it is installing that.
             Self::InstallingASnapshot => {
                 ["2-", "3-", "4-"].iter().any(|prefix| !files(&snapshots, prefix).is_empty())
             }
@@ -148,6 +151,15 @@ impl Traffic<'_> {
                 });
             }
         }
+        // The metadata is flushed only when it changes.
+        scope.spawn(|| {
+            while !self.over.load(SeqCst) {
+                if !self.paused.load(SeqCst) {
+                    nodes[0].try_send("POST", "/cluster/freeze?enable=false", &[], &[]);
+                }
+                thread::sleep(PAUSES[1]);
+            }
+        });
         StopOnDrop(&self.over)
     }
 

@@ -202,7 +202,9 @@ impl Client {
     /// Waits until `/readyz` gives this reason.
     #[track_caller]
     pub(crate) fn wait_for_reason(&self, reason: &str) {
-        wait_until(reason, || self.get("/readyz").text().contains(reason));
+        // The node may restart meanwhile, and drop the connection.
+        let answer = || self.try_send("GET", "/readyz", &[], &[]);
+        wait_until(reason, || answer().is_some_and(|reply| reply.text().contains(reason)));
     }
 
     #[track_caller]

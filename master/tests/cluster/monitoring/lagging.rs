@@ -41,7 +41,7 @@ fn a_follower_that_stays_behind_does_not_count_though_its_node_is_up() {
 #[ignore = "it needs root and strace"]
 fn a_replica_that_is_restoring_a_snapshot_does_not_count_and_is_not_made_leader() {
     const INSTALLED: &str = "raftstore_snapshots_installed_total";
-    const RESTORED: &str = r#"master_snapshots_restored_total{machine="keys",engine="sled"}"#;
+    const RESTORED: &str = r#"master_snapshots_restored_total{machine="keys",engine="disk"}"#;
     let mut cluster = Cluster::start_with(3, &["--compact-after", "65536"]);
     let (node, slow) = (cluster.node(1), cluster.node(3));
     node.create_volume("vol", 1);

@@ -17,7 +17,9 @@ impl Replica {
 
     fn act_at(&mut self, clocks: (u64, u64), action: Action) -> Reply {
         let command = self.entry(clocks, format::encode(&Write { epoch: EPOCH, action }));
-        format::decode(&self.machine.apply(&command).unwrap()).unwrap()
+        let reply = self.machine.apply(&command).unwrap();
+        self.stage(command.index());
+        format::decode(&reply).unwrap()
     }
 
     fn tick(&mut self, clocks: (u64, u64)) {

@@ -14,10 +14,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::format::versioned;
 use crate::base::record_file;
+use crate::store::health::{damaged, unreadable};
 
 const SETTINGS_FILE: &str = "durability_cookie";
 const METADATA_FOLDER: &str = "metadata";
-const MARK_FILE: &str = "flushed";
+pub(in crate::store) const MARK_FILE: &str = "flushed";
+/// Sled's other files and folders.
+const DATA_FILES: [&str; 3] = ["slabs", SETTINGS_FILE, "DO_NOT_PUT_YOUR_FILES_HERE"];
 /// A frame is six bytes of length and two of their checksum, a payload, and a checksum of it all.
 const HEAD_BYTES: usize = 8;
 const TAIL_BYTES: usize = 4;
@@ -34,6 +37,24 @@ struct Mark {
 
 versioned!(Mark, "mark of the last flush", 1);
 
+/// Whether `folder` has the mark of a sled database.
+pub(in crate::store) fn has_mark(folder: &Path) -> bool {
+    matches!(record_file::load::<Mark>(&folder.join(MARK_FILE)), Ok(Some(_)))
+}
+
+/// Whether sled has ever been opened in `folder`.
+pub(in crate::store) fn has_data(folder: &Path) -> bool {
+    folder.join(METADATA_FOLDER).exists()
+}
+
+/// Deletes what there is of a closed database in `folder`, and nothing else that the folder holds.
+pub(in crate::store) fn remove_all_but_mark(folder: &Path) -> io::Result<()> {
+    let paths = DATA_FILES.into_iter().chain([METADATA_FOLDER]).map(|name| folder.join(name));
+    paths.filter(|path| path.exists()).try_for_each(|path| {
+        if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+    })
+}
+
 pub(super) fn before_opening(folder: &Path) -> io::Result<()> {
     let settings = folder.join(SETTINGS_FILE);
     // The power went during the very first opening, and sled would refuse the file for ever.
@@ -42,9 +63,9 @@ pub(super) fn before_opening(folder: &Path) -> io::Result<()> {
     }
     let (file, metadata) = (folder.join(MARK_FILE), folder.join(METADATA_FOLDER));
     let (snapshot, last_log) = (latest(folder, "snapshot_")?, latest(folder, "log_")?);
-    let mark = match record_file::load::<Mark>(&file).map_err(|error| named(&file, error))? {
+    let mark = match record_file::load::<Mark>(&file).map_err(|error| unreadable(&file, error))? {
         Some(mark) => mark,
-        None if metadata.exists() => return Err(named(&file, "it is missing")),
+        None if metadata.exists() => return Err(damaged(&file, "it is missing")),
         None => {
             fs::create_dir_all(folder)?;
             return record_file::store(&file, &Mark::default());
@@ -52,7 +73,7 @@ pub(super) fn before_opening(folder: &Path) -> io::Result<()> {
     };
     let Some(snapshot) = snapshot else {
         let is_new = last_log.is_none() && mark == Mark::default();
-        return if is_new { Ok(()) } else { Err(named(&metadata, "its snapshot is missing")) };
+        return if is_new { Ok(()) } else { Err(damaged(&metadata, "its snapshot is missing")) };
     };
     let last_log = last_log.unwrap_or_default().max(mark.log);
     if last_log <= snapshot {
@@ -62,14 +83,15 @@ pub(super) fn before_opening(folder: &Path) -> io::Result<()> {
     }
     for number in snapshot + 1..=last_log {
         let path = log_path(folder, number);
-        let log = fs::read(&path).map_err(|error| named(&path, error))?;
+        let log = fs::read(&path).map_err(|error| unreadable(&path, error))?;
         // A log is followed by another only once it holds something, and that is synced.
         let whole = if number < last_log { log.len().max(1) as u64 } else { 0 };
         let marked = if number == mark.log { mark.bytes } else { 0 };
         let intact = intact_bytes(&log) as u64;
         if intact < whole.max(marked) {
             let name = path.display();
-            return Err(io::Error::other(format!("{name} is damaged at offset {intact}")));
+            let problem = format!("{name} is damaged at offset {intact}");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
         }
     }
     Ok(())
@@ -111,10 +133,6 @@ fn log_path(folder: &Path, number: u64) -> PathBuf {
     folder.join(METADATA_FOLDER).join(format!("log_{number:016x}"))
 }
 
-fn named(path: &Path, cause: impl std::fmt::Display) -> io::Error {
-    io::Error::other(format!("{}: {cause}", path.display()))
-}
-
 /// Where sled will stop reading.
 fn intact_bytes(log: &[u8]) -> usize {
     let mut rest = log;
@@ -138,22 +156,20 @@ fn skip_frame(bytes: &[u8]) -> Option<&[u8]> {
 mod tests {
     use tempfile::TempDir;
 
-    use super::super::handles::Handles;
+    use super::super::{Tree, flush};
     use super::*;
 
-    fn open(folder: &TempDir) -> Handles {
-        Handles::open(folder.path(), 1 << 20).unwrap()
-    }
-
-    fn write(handles: &Handles, key: &[u8]) {
-        handles.with(|tree| tree.insert(key, "value")).unwrap();
-        handles.flush().unwrap();
+    fn open(folder: &TempDir) -> Tree {
+        super::super::open(folder.path()).unwrap()
     }
 
     /// Flushes three keys one by one, and returns the log of that.
     fn write_three(folder: &TempDir) -> PathBuf {
-        let handles = open(folder);
-        [b"a", b"b", b"c"].into_iter().for_each(|key| write(&handles, key));
+        let tree = open(folder);
+        for key in [b"a", b"b", b"c"] {
+            tree.insert(key, "value").unwrap();
+            flush(&tree, folder.path()).unwrap();
+        }
         log_path(folder.path(), 1)
     }
 
@@ -192,7 +208,7 @@ mod tests {
                 before_opening(folder.path()).unwrap();
             }
         }
-        assert_eq!(open(&folder).with(|tree| Ok(tree.iter().count())).unwrap(), 3);
+        assert_eq!(open(&folder).iter().count(), 3);
     }
 
     #[test]
@@ -216,20 +232,20 @@ mod tests {
     #[test]
     fn a_power_cut_that_takes_a_log_which_was_just_begun_loses_nothing() {
         let folder = TempDir::new().unwrap();
-        let (handles, next, mut keys) = (open(&folder), log_path(folder.path(), 2), 0);
+        let (tree, next, mut keys) = (open(&folder), log_path(folder.path(), 2), 0);
         while !next.exists() {
             // A log holds the first key of each leaf, so long ones soon fill it.
             let mut key = [0; 8 << 10];
             for _ in 0..64 {
                 fastrand::fill(&mut key);
-                handles.with(|tree| tree.insert(key, "")).unwrap();
+                tree.insert(key, "").unwrap();
                 keys += 1;
             }
-            handles.flush().unwrap();
+            flush(&tree, folder.path()).unwrap();
         }
-        drop(handles);
+        drop(tree);
         fs::remove_file(next).unwrap();
-        assert_eq!(open(&folder).with(|tree| Ok(tree.iter().count())).unwrap(), keys);
+        assert_eq!(open(&folder).iter().count(), keys);
     }
 
     #[test]
@@ -253,7 +269,7 @@ mod tests {
         drop(open(&folder));
         fs::remove_file(folder.path().join("metadata/log_0000000000000002")).unwrap();
         for _ in 0..2 {
-            assert_eq!(open(&folder).with(|tree| Ok(tree.iter().count())).unwrap(), 3);
+            assert_eq!(open(&folder).iter().count(), 3);
         }
     }
 
@@ -264,10 +280,10 @@ mod tests {
         let lingering = File::open(folder.path()).unwrap();
         lingering.lock().unwrap();
         std::thread::scope(|scope| {
-            let opening = scope.spawn(|| open(&folder).with(|tree| Ok(tree.iter().count())));
+            let opening = scope.spawn(|| open(&folder).iter().count());
             std::thread::sleep(std::time::Duration::from_millis(200));
             lingering.unlock().unwrap();
-            assert_eq!(opening.join().unwrap().unwrap(), 3);
+            assert_eq!(opening.join().unwrap(), 3);
         });
     }
 

@@ -1,0 +1,200 @@
+//! Keeps the reply to each command that has a request id, so that a repeat is answered and not applied.
+//!
+//! The replies are ordinary records, so on disk their number costs no memory. The partition clock is
+//! divided into *periods* of ten minutes, and a reply's key is its period followed by the request id. A
+//! repeat is looked for in the present period and the one before, so it is recognised for 10 to 20
+//! minutes. Earlier periods are one range of keys, which ticks remove bit by bit.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use raftstore::{Bytes, Command, RequestId};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::storage::{Storage, Visitor};
+use super::{Reply, Write, records};
+use crate::base::format::{self, versioned};
+use crate::store::{Direction, Table};
+
+// These constants decide what commands and ticks do, so all replicas must agree on them.
+const PERIOD_SECONDS: u64 = 10 * 60;
+/// The most that one tick removes.
+const TICK: Amount = Amount { records: 10_000, bytes: 16 << 20 };
+/// The most that a partition keeps on disk, and in memory. No volume's capacity bounds its replies.
+const MAX_ON_DISK: Amount = Amount { records: 100_000_000, bytes: 1 << 30 };
+const MAX_IN_MEMORY: Amount = Amount { records: 2_000_000, bytes: 128 << 20 };
+
+/// The key of the partition's [`Amount`] in the ledger's table.
+const AMOUNT_KEY: &str = "kept replies";
+
+/// A number of kept replies, and the bytes of their records.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Amount {
+    records: u64,
+    bytes: u64,
+}
+
+versioned!(Amount, "amount of kept replies", 1);
+
+impl Amount {
+    fn add(&mut self, record: &[u8]) {
+        *self = Self { records: self.records + 1, bytes: self.bytes + record.len() as u64 };
+    }
+
+    fn is_below(self, limit: Self) -> bool {
+        self.records < limit.records && self.bytes < limit.bytes
+    }
+}
+
+/// The number of a period of the partition clock.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+struct Period(u32);
+
+impl Period {
+    fn of(entry: &Command) -> Self {
+        Self((entry.elapsed().as_secs() / PERIOD_SECONDS) as u32)
+    }
+
+    /// The earliest period whose replies still count during this one.
+    fn first_valid(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
+
+    fn key(self, id: RequestId) -> Vec<u8> {
+        [&self.0.to_be_bytes()[..], &id.0].concat()
+    }
+}
+
+/// The record of one applied command.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Kept<'a> {
+    /// A hash of the command's action, which tells a repeat from another request with the same id. It
+    /// leaves the route epoch out, since a repeat may be routed by a later one.
+    #[serde(with = "postcard::fixint::le")]
+    fingerprint: u64,
+    #[serde(with = "serde_bytes")]
+    reply: &'a [u8],
+}
+
+versioned!(Kept<'_>, "kept reply", 1);
+
+/// What a partition holds in memory of its kept replies.
+pub(super) struct KeptReplies {
+    /// A key below which the table has nothing, or `None` if the table is empty. Starting from there
+    /// spares a walk the store's marks of the replies that have been removed.
+    floor: Option<Vec<u8>>,
+    amount: Amount,
+}
+
+impl KeptReplies {
+    pub(super) fn load(storage: &dyn Storage) -> io::Result<Self> {
+        let amount = records::load(storage, Table::Ledger, AMOUNT_KEY)?.unwrap_or_default();
+        let mut floor = None;
+        walk_from(storage, &[], &mut |key, _| {
+            floor = Some(key.to_vec());
+            Ok(ControlFlow::Break(()))
+        })?;
+        Ok(Self { floor, amount })
+    }
+
+    /// Returns the reply for a command that must not be applied: a repeat, a reuse of its id, or one
+    /// whose reply could not be kept.
+    pub(super) fn answer(
+        &self,
+        storage: &dyn Storage,
+        id: RequestId,
+        command: &Command,
+    ) -> io::Result<Option<Bytes>> {
+        let (now, refusal) = (Period::of(command), |reply| Some(format::encode(&reply).into()));
+        for period in (now.first_valid().0..=now.0).map(Period) {
+            if let Some(record) = storage.get(Table::KeptReplies, &period.key(id))? {
+                let kept: Kept = format::decode(&record)?;
+                return Ok(match kept.fingerprint == fingerprint(command) {
+                    true => Some(record.slice_ref(kept.reply)),
+                    false => refusal(Reply::IdReused),
+                });
+            }
+        }
+        let limit = if storage.space().is_some() { MAX_ON_DISK } else { MAX_IN_MEMORY };
+        Ok(if self.amount.is_below(limit) { None } else { refusal(Reply::TooManyIds) })
+    }
+
+    pub(super) fn keep(
+        &mut self,
+        storage: &mut dyn Storage,
+        id: RequestId,
+        command: &Command,
+        reply: &[u8],
+    ) {
+        let (period, kept) =
+            (Period::of(command), Kept { fingerprint: fingerprint(command), reply });
+        let record = format::encode(&kept);
+        self.amount.add(&record);
+        self.save_amount(storage);
+        storage.set(Table::KeptReplies, &period.key(id), Some(record.into()));
+        if self.first_period().is_none_or(|first| first == period) {
+            self.floor = Some(period.0.to_be_bytes().into());
+        }
+    }
+
+    /// The reading of the partition clock from which the first replies no longer count.
+    pub(super) fn next_wake(&self) -> Option<Duration> {
+        let first = self.first_period()?;
+        Some(Duration::from_secs((u64::from(first.0) + 2) * PERIOD_SECONDS))
+    }
+
+    /// Removes some of the replies that no longer count.
+    pub(super) fn tick(&mut self, storage: &mut dyn Storage, tick: &Command) -> io::Result<()> {
+        let valid = Period::of(tick).first_valid().0.to_be_bytes();
+        let Some(floor) = self.floor.take_if(|floor| floor[..] < valid[..]) else { return Ok(()) };
+        let (mut keys, mut removed) = (Vec::new(), Amount::default());
+        walk_from(storage, &floor, &mut |key, record| {
+            if key >= &valid[..] || !removed.is_below(TICK) {
+                self.floor = Some(key.to_vec());
+                return Ok(ControlFlow::Break(()));
+            }
+            removed.add(record);
+            keys.push(key.to_vec());
+            Ok(ControlFlow::Continue(()))
+        })?;
+        keys.iter().for_each(|key| storage.set(Table::KeptReplies, key, None));
+        self.amount.records -= removed.records;
+        self.amount.bytes -= removed.bytes;
+        self.save_amount(storage);
+        Ok(())
+    }
+
+    fn save_amount(&self, storage: &mut dyn Storage) {
+        let record = (self.amount.records > 0).then(|| format::encode(&self.amount).into());
+        storage.set(Table::Ledger, AMOUNT_KEY.as_bytes(), record);
+    }
+
+    fn first_period(&self) -> Option<Period> {
+        self.floor.as_ref()?.first_chunk().map(|period| Period(u32::from_be_bytes(*period)))
+    }
+}
+
+fn fingerprint(command: &Command) -> u64 {
+    xxh3_64(Write::action_bytes(command.data()))
+}
+
+fn walk_from(storage: &dyn Storage, start: &[u8], visit: Visitor) -> io::Result<()> {
+    storage.walk(Table::KeptReplies, start..&[u8::MAX], Direction::Forward, visit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        format::assert_pinned(Amount { records: 2, bytes: 3 }, b"\x01\x02\x03");
+        format::assert_pinned(
+            Kept { fingerprint: 7, reply: b"ab" },
+            b"\x01\x07\0\0\0\0\0\0\0\x02ab",
+        );
+        assert_eq!(Period(2).key(RequestId([9; 16])), [&[0, 0, 0, 2][..], &[9; 16]].concat());
+    }
+}

@@ -1,0 +1,169 @@
+//! The thread that merges tables, so that reads stay quick and deleted data gives its disk space back.
+//!
+//! After each flush it runs leveled compaction until no level is over its size. That by itself removes
+//! deleted data only as more is written. So once a tenth of the tables' bytes are garbage and writes
+//! pause, the thread *reclaims* them, by merging everything.
+//!
+//! A merge writes its result before it deletes its input. The watcher interrupts one that would fill the
+//! disk, and the thread then *stalls* until there is more room or more garbage.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Engine;
+use super::tree::{FLUSHED_TABLES, Merge};
+use super::watcher::Interruption;
+
+/// Flushed tables that are smaller than this together are merged with each other. Merging them into
+/// the next level would rewrite far more than they hold.
+const SMALL_BYTES: u64 = 8 << 20;
+/// Less garbage than this is not worth a merge.
+const LEAST_GARBAGE_BYTES: u64 = 1 << 20;
+/// Reclaiming waits for a pause in the flushes. The pause starts at the shorter time, and grows each
+/// time that writers interrupt the work.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(50);
+/// A stall ends when room and garbage together have grown by this much.
+const UNSTALLING_BYTES: u64 = 8 << 20;
+
+type Merged<T> = io::Result<Result<T, Interruption>>;
+
+struct Compactor<'a> {
+    engine: &'a Engine,
+    pause: Duration,
+    /// The [prospects](Self::prospects) at which leveling, and reclaiming, last ran out of room.
+    leveling_stall: Option<u64>,
+    reclaiming_stall: Option<u64>,
+}
+
+/// Runs the thread until the store closes or fails.
+pub(super) fn run(engine: &Engine) -> io::Result<()> {
+    let mut compactor =
+        Compactor { engine, pause: SHORTEST_PAUSE, leveling_stall: None, reclaiming_stall: None };
+    loop {
+        let rounds = engine.flusher.rounds();
+        compactor.level()?;
+        let has_work = compactor.has_garbage() || compactor.leveling_stall.is_some();
+        if !engine.flusher.wait_for_round(rounds, has_work.then_some(compactor.pause)) {
+            return Ok(());
+        }
+        if engine.flusher.rounds() == rounds && compactor.has_garbage() {
+            compactor.reclaim()?;
+        }
+    }
+}
+
+impl Compactor<'_> {
+    /// Deletes the tables of dead spaces, and merges until no level is over its size.
+    fn level(&mut self) -> io::Result<()> {
+        let Engine { tree, directory, watcher, .. } = self.engine;
+        loop {
+            self.counting_garbage(|| {
+                tree.drop_tables(|first, last| directory.lock().are_dead(first, last))
+            })?;
+            let flushed = tree.flushed();
+            let is_stalled = self.is_stalled(self.leveling_stall)?;
+            // During a stall, merging the flushed tables with each other at least keeps them few.
+            let is_small = flushed.bytes < if is_stalled { watcher.room()? } else { SMALL_BYTES };
+            let merged = if is_small && flushed.tables >= FLUSHED_TABLES.into() {
+                self.merge(Merge::Flushed)?
+            } else if is_stalled {
+                return Ok(());
+            } else {
+                self.merge(Merge::Leveled)?
+            };
+            if !is_stalled {
+                self.leveling_stall = self.stall_after(&merged)?;
+                watcher.is_stalled.store(self.leveling_stall.is_some(), Relaxed);
+            }
+            if merged != Ok(true) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn has_garbage(&self) -> bool {
+        self.garbage_bytes() >= LEAST_GARBAGE_BYTES.max(self.engine.tree.disk_bytes() / 10)
+    }
+
+    fn reclaim(&mut self) -> io::Result<()> {
+        if self.is_stalled(self.reclaiming_stall)? {
+            return Ok(());
+        }
+        let is_optional = &self.engine.watcher.is_optional;
+        is_optional.store(true, Relaxed);
+        let merged = self.merge_everything()?;
+        is_optional.store(false, Relaxed);
+        self.reclaiming_stall = self.stall_after(&merged)?;
+        self.pause = match merged {
+            Err(Interruption::Writers) => LONGEST_PAUSE.min(self.pause * 4),
+            _ => SHORTEST_PAUSE,
+        };
+        Ok(())
+    }
+
+    /// Merges all tables. If the disk cannot hold a second copy of the live data, it takes small steps
+    /// first, which carry deletions down to the records that they delete.
+    fn merge_everything(&self) -> Merged<bool> {
+        let mut merged = self.merge_everything_if_it_fits()?;
+        if merged == Err(Interruption::NoRoom) {
+            let before = self.engine.tree.disk_bytes();
+            while self.counting_garbage(|| self.merge(Merge::Downward))? == Ok(true) {}
+            if self.engine.tree.disk_bytes() < before {
+                merged = self.merge_everything_if_it_fits()?;
+            }
+        }
+        Ok(merged)
+    }
+
+    fn merge_everything_if_it_fits(&self) -> Merged<bool> {
+        let (Engine { tree, directory, watcher, .. }, garbage_bytes) =
+            (self.engine, self.garbage_bytes());
+        // Garbage is counted before compression, so a merge that passes this may still be interrupted.
+        if watcher.room()? < tree.disk_bytes().saturating_sub(garbage_bytes) {
+            return Ok(Err(Interruption::NoRoom));
+        }
+        let merged = self.merge(Merge::Everything)?;
+        Ok(merged.inspect(|_| directory.lock().garbage_bytes -= garbage_bytes))
+    }
+
+    fn merge(&self, merge: Merge) -> Merged<bool> {
+        let Engine { tree, watcher, .. } = self.engine;
+        // The watcher never sees the marks of removed keys, which only a merge of everything leaves out.
+        if merge != Merge::Everything && watcher.room()? < tree.tombstone_bytes() {
+            return Ok(Err(Interruption::NoRoom));
+        }
+        let merged = tree.merge(merge)?;
+        watcher.note_flushed(tree.flushed().tables);
+        metrics::gauge!("master_store_table_bytes").set(tree.disk_bytes() as f64);
+        Ok(merged)
+    }
+
+    /// Runs `work`, and takes the disk space that it frees off the garbage. That space includes overwritten
+    /// records, which were never counted. So a quarter of the garbage is always assumed to remain.
+    fn counting_garbage<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let (before, result) = (self.engine.tree.disk_bytes(), work()?);
+        let freed = before.saturating_sub(self.engine.tree.disk_bytes());
+        let garbage_bytes = &mut self.engine.directory.lock().garbage_bytes;
+        *garbage_bytes -= freed.min(*garbage_bytes / 4 * 3);
+        Ok(result)
+    }
+
+    fn garbage_bytes(&self) -> u64 {
+        self.engine.directory.lock().garbage_bytes
+    }
+
+    /// A measure of whether a merge can fit. Garbage counts, because a merge does not write it.
+    fn prospects(&self) -> io::Result<u64> {
+        Ok(self.engine.watcher.room()?.saturating_add(self.garbage_bytes()))
+    }
+
+    fn stall_after(&self, merged: &Result<bool, Interruption>) -> io::Result<Option<u64>> {
+        (*merged == Err(Interruption::NoRoom)).then(|| self.prospects()).transpose()
+    }
+
+    fn is_stalled(&self, stall: Option<u64>) -> io::Result<bool> {
+        stall.map_or(Ok(false), |then| Ok(self.prospects()? < then + UNSTALLING_BYTES))
+    }
+}

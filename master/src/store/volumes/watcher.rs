@@ -1,0 +1,143 @@
+//! Sees each record that a merge is about to write. It drops those of dead spaces, and interrupts a
+//! merge that would fill the disk or hold the writers up.
+
+use std::io;
+use std::panic::AssertUnwindSafe;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use lsm_tree::compaction::filter::Context;
+use lsm_tree::compaction::{CompactionFilter, Factory, ItemAccessor, Verdict};
+use parking_lot::Mutex;
+
+use super::Directory;
+use super::records::SpaceId;
+use super::throttle::LAGGING_TABLES;
+use crate::base::disk_space::DiskSpace;
+
+/// A merge is checked each time that it has kept this many bytes.
+const CHECK_BYTES: usize = 1 << 20;
+
+/// Why a merge was called off.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub(super) enum Interruption {
+    #[error("the disk has no room for the merge")]
+    NoRoom,
+    #[error("flushed tables are waiting for a more urgent merge")]
+    Writers,
+    #[error("the store is closing")]
+    Closing,
+}
+
+impl Interruption {
+    pub(super) fn of(error: &lsm_tree::Error) -> Option<Self> {
+        let lsm_tree::Error::Io(error) = error else { return None };
+        match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Some(Self::NoRoom),
+            _ => error.get_ref()?.downcast_ref().copied(),
+        }
+    }
+}
+
+/// What a merge needs to know of the rest of the store.
+pub(super) struct Watcher {
+    folder: PathBuf,
+    directory: Arc<Mutex<Directory>>,
+    /// The tables in level 0.
+    flushed_tables: AtomicUsize,
+    /// The merge under way only reclaims space, and so gives way to writers.
+    pub(super) is_optional: AtomicBool,
+    /// Compaction is waiting for disk space. Slowing the writers would not help it, and would slow the
+    /// deletes that may.
+    pub(super) is_stalled: AtomicBool,
+    is_closed: AtomicBool,
+}
+
+impl Watcher {
+    pub(super) fn new(folder: &Path, directory: Arc<Mutex<Directory>>) -> Self {
+        let (flushed_tables, is_optional, is_stalled, is_closed) = Default::default();
+        Self {
+            folder: folder.to_owned(),
+            directory,
+            flushed_tables,
+            is_optional,
+            is_stalled,
+            is_closed,
+        }
+    }
+
+    pub(super) fn note_flushed(&self, tables: usize) {
+        self.flushed_tables.store(tables, Relaxed);
+    }
+
+    /// How many flushed tables compaction has yet to merge, while it is able to.
+    pub(super) fn unmerged_tables(&self) -> usize {
+        if self.is_stalled.load(Relaxed) { 0 } else { self.flushed_tables.load(Relaxed) }
+    }
+
+    pub(super) fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+    }
+
+    /// How many bytes a merge may write to the disk.
+    pub(super) fn room(&self) -> io::Result<u64> {
+        Ok(DiskSpace::of(&self.folder)?.spare_bytes())
+    }
+
+    fn check(&self) -> io::Result<()> {
+        let interruption = if self.is_closed.load(Relaxed) {
+            Interruption::Closing
+        } else if self.room()? < CHECK_BYTES as u64 {
+            Interruption::NoRoom
+        } else if self.is_optional.load(Relaxed) && self.unmerged_tables() >= LAGGING_TABLES {
+            Interruption::Writers
+        } else {
+            return Ok(());
+        };
+        Err(io::Error::other(interruption))
+    }
+}
+
+/// The watcher in the form that the tree takes. A panic in a merge fails the whole store, so nothing
+/// goes on to use a state that it has broken.
+pub(super) struct Watching(pub(super) AssertUnwindSafe<Arc<Watcher>>);
+
+impl Factory for Watching {
+    fn name(&self) -> &str {
+        "watcher"
+    }
+
+    fn make_filter(&self, _: &Context) -> Box<dyn CompactionFilter> {
+        let last = (SpaceId::DIRECTORY, false);
+        Box::new(Filter { watcher: Arc::clone(&self.0), last, unchecked_bytes: 0 })
+    }
+}
+
+/// Watches one merge.
+struct Filter {
+    watcher: Arc<Watcher>,
+    /// The space of the last record, and whether it is dead. Records come in order of key.
+    last: (SpaceId, bool),
+    unchecked_bytes: usize,
+}
+
+impl CompactionFilter for Filter {
+    fn filter_item(&mut self, item: ItemAccessor<'_>, _: &Context) -> lsm_tree::Result<Verdict> {
+        let space = SpaceId::of(item.key());
+        if space != self.last.0 {
+            self.last = (space, self.watcher.directory.lock().are_dead(space, space));
+        }
+        if self.last.1 {
+            // This needs no tombstone. It may uncover an older record, but that one is dead too.
+            return Ok(Verdict::Destroy);
+        }
+        self.unchecked_bytes += item.key().len() + item.value()?.len();
+        if self.unchecked_bytes >= CHECK_BYTES {
+            self.unchecked_bytes = 0;
+            self.watcher.check()?;
+        }
+        Ok(Verdict::Keep)
+    }
+}
