@@ -1,5 +1,7 @@
 //! Commits the [planner]'s moves, and removes a leaving node once nothing is left on it.
 
+use std::time::{Duration, Instant};
+
 use itertools::Itertools;
 use tokio::task::block_in_place;
 use tracing::{debug, info};
@@ -13,7 +15,7 @@ use crate::state::metadata::{
 };
 use crate::state::planner::{self, Health, Move, Pace};
 
-/// The limits within which the planner works.
+/// The limits within which the planner works, unless moves are finishing quickly.
 const PACE: Pace = Pace {
     moves_per_node: 64,
     moves: 1024,
@@ -22,18 +24,44 @@ const PACE: Pace = Pace {
     balance: true,
 };
 
+/// A node may have as many moves under way as the cluster has lately finished in this time. So small
+/// replicas move thousands at a time, and large ones no more than [`PACE`] allows.
+const WINDOW_TIME: Duration = Duration::from_secs(2);
+const MAX_MOVES_PER_NODE: usize = 4096;
+
 /// The task that runs the planner and commits its moves.
 #[derive(Default)]
 pub(super) struct PlacementTask {
     /// The revision of the last view that called for no move. A plan depends on nothing but the
     /// view, so the planner need not run again until the revision changes.
     settled_at: Revision,
+    /// When the planner last ran, and how many moves were under way after that.
+    last_plan: Option<(Instant, usize)>,
+}
+
+impl PlacementTask {
+    /// The pace for a plan at `now`, with so many moves under way.
+    fn pace(&self, now: Instant, under_way: usize) -> Pace {
+        let Some((then, before)) = self.last_plan else { return PACE };
+        let finished = before.saturating_sub(under_way) as f64;
+        let window = (finished * WINDOW_TIME.div_duration_f64(now - then)) as usize;
+        let moves_per_node = window.clamp(PACE.moves_per_node, MAX_MOVES_PER_NODE);
+        Pace { moves_per_node, moves: PACE.moves.max(moves_per_node), ..PACE }
+    }
 }
 
 impl Task for PlacementTask {
     async fn run_once(&mut self, metadata: &Metadata, view: &View) -> Result<(), Failure> {
         if self.settled_at != view.revision() {
-            let orders = block_in_place(|| orders(view));
+            let now = Instant::now();
+            let orders = block_in_place(|| orders(view, self.pace(now, view.moving.len())));
+            let adds_replica = |order: &&PlacementChange| {
+                let before =
+                    view.partition(order.partition).filter(|it| it.pending_move().is_none());
+                before.is_some_and(|it| order.nodes.0.iter().any(|node| !it.nodes().contains(node)))
+            };
+            self.last_plan =
+                Some((now, view.moving.len() + orders.iter().filter(adds_replica).count()));
             if orders.is_empty() {
                 self.settled_at = view.revision();
             } else {
@@ -48,11 +76,11 @@ impl Task for PlacementTask {
 }
 
 /// Runs the planner, and turns each of its moves into an order for the partition's current revision.
-fn orders(view: &View) -> Vec<PlacementChange> {
+fn orders(view: &View, pace: Pace) -> Vec<PlacementChange> {
     // Balancing pauses while a node is down, as in a rolling restart, since there is no telling
     // which nodes the replicas should be balanced over.
     let is_calm = view.members().all(|node| node.info().health != Health::Down);
-    let pace = Pace { balance: is_calm && !view.is_frozen(), ..PACE };
+    let pace = Pace { balance: is_calm && !view.is_frozen(), ..pace };
     let moves =
         planner::plan(&view.node_infos(), view.partitions().map(Placed::planner_state), pace);
     let order = |Move { partition, nodes }| {
@@ -80,4 +108,17 @@ async fn remove_drained(metadata: &Metadata, view: &View) -> Result<(), Failure>
         info!(nodes = numbers, "drained and removed");
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_moves_that_finish_quickly_raise_the_pace() {
+        let then = Instant::now();
+        let task = PlacementTask { last_plan: Some((then, 3000)), ..PlacementTask::default() };
+        let pace = |left| task.pace(then + Duration::from_secs(1), left).moves_per_node;
+        assert_eq!([3000, 2990, 2500, 0].map(pace), [64, 64, 1000, 4096]);
+    }
 }
