@@ -1,4 +1,4 @@
-//! Draws proposals a second against the number of partitions, as an SVG chart.
+//! Draws results as SVG charts.
 
 use std::path::Path;
 
@@ -14,6 +14,7 @@ pub(crate) struct Series {
     pub(crate) points: Vec<(u64, u64)>,
 }
 
+/// Draws proposals a second against the number of partitions.
 pub(crate) fn draw(path: &Path, series: &[Series]) -> Result<()> {
     let points = || series.iter().flat_map(|series| &series.points);
     let counts = || points().map(|(partitions, _)| *partitions as f64);
@@ -53,5 +54,41 @@ pub(crate) fn draw(path: &Path, series: &[Series]) -> Result<()> {
         .draw()?;
     area.present()?;
     drop((chart, area));
+    std::fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// One measure of a growing volume, against its millions of keys.
+pub(crate) struct Panel {
+    pub(crate) title: &'static str,
+    pub(crate) points: Vec<(f64, f64)>,
+}
+
+/// Draws the panels in two columns.
+pub(crate) fn draw_growth(path: &Path, panels: &[Panel]) -> Result<()> {
+    let (rows, mut svg) = (panels.len().div_ceil(2), String::new());
+    let area = SVGBackend::with_string(&mut svg, (760, 220 * rows as u32)).into_drawing_area();
+    area.fill(&WHITE)?;
+    for (Panel { title, points }, cell) in panels.iter().zip(area.split_evenly((rows, 2))) {
+        let (right, top) = points.iter().fold((1e-3, 1.0), |(x, y), it| (it.0.max(x), it.1.max(y)));
+        let mut chart = ChartBuilder::on(&cell)
+            .caption(title, ("sans-serif", 17))
+            .margin(12)
+            .x_label_area_size(40)
+            .y_label_area_size(52)
+            .build_cartesian_2d(0.0..right, 0.0..top * 1.1)?;
+        chart
+            .configure_mesh()
+            .max_light_lines(0)
+            .x_labels(6)
+            .y_labels(5)
+            .label_style(("sans-serif", 14))
+            .x_desc("millions of keys")
+            .x_label_formatter(&|keys| format!("{}", *keys as f32))
+            .y_label_formatter(&|value| format!("{value:.0}"))
+            .draw()?;
+        chart.draw_series(LineSeries::new(points.iter().copied(), COLOURS[0].stroke_width(2)))?;
+    }
+    area.present()?;
+    drop(area);
     std::fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -11,6 +11,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::cluster::Contender;
 use crate::http::HttpOptions;
+use crate::http::grow::GrowOptions;
 
 /// The warm-up is long enough for a journal to have grown to its full size.
 const WARM_UP_SECONDS: u64 = 10;
@@ -57,6 +58,8 @@ pub(crate) enum Benchmark {
     },
     /// Puts and linearizable gets a second over the master's HTTP API, and those of etcd
     Http(HttpOptions),
+    /// Loads one volume with random keys, and shows how rate, latency, memory and disk change
+    Grow(GrowOptions),
     /// What idle partitions cost, and how long they take to create and to restart
     Idle,
     /// The time from killing a node until every partition has taken a write

@@ -74,3 +74,15 @@ fn http_fills_a_volume_and_then_puts_and_gets_with_each_number_of_clients() {
     assert_eq!(runs, [r#""fill" 256"#, r#""put" 4"#, r#""get" 4"#, r#""put" 1"#, r#""get" 1"#]);
     assert!(rows.iter().all(|row| row["max_ms"].as_f64() > Some(0.0)), "{rows:?}");
 }
+
+#[test]
+#[ignore = "it needs the master's binary"]
+fn grow_measures_each_step_and_charts_them() {
+    let master = Path::new(env!("CARGO_BIN_EXE_bench")).with_file_name("master");
+    let chart = tempfile::NamedTempFile::new().unwrap();
+    let (master, path) = (master.display(), chart.path().display());
+    let rows = rows(&format!("grow --master {master} --keys 5000 --step 2000 --chart {path}"));
+    assert_eq!(rows.iter().map(|row| &row["keys"]).collect::<Vec<_>>(), [2000, 4000, 5000]);
+    assert!(rows.iter().all(|row| row["peak_rss_mib"].as_f64() > Some(1.0)), "{rows:?}");
+    assert!(std::fs::read_to_string(chart.path()).unwrap().contains("Peak memory"));
+}

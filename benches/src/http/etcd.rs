@@ -30,7 +30,7 @@ impl Etcd {
         let (for_clients, for_peers) = addresses.split_at(REPLICAS);
         let members = for_peers.iter().enumerate().map(|(node, it)| format!("{node}=http://{it}"));
         let members = members.collect::<Vec<_>>().join(",");
-        let mut servers = Servers::start(&options.data_dir, |node, folder| {
+        let mut servers = Servers::start(&options.data_dir, REPLICAS, |node, folder| {
             let mut command = Command::new(program);
             command.arg("--data-dir").arg(folder).args([
                 format!("--name={node}"),

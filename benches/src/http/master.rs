@@ -24,6 +24,7 @@ pub(super) struct Master {
     token: Option<String>,
     volume: VolumeName,
     servers: Option<Servers>,
+    is_idempotent: bool,
 }
 
 impl Master {
@@ -37,17 +38,8 @@ impl Master {
         } else {
             (http.addr.clone(), None)
         };
-        let volume: VolumeName = format!("bench-{}-{partitions}", process::id()).parse()?;
-        let create = CreateVolume {
-            dp_count: Some(partitions.try_into()?),
-            engine: Some(http.engine.clone().try_into()?),
-            ..CreateVolume::new(volume.clone(), OWNER.parse()?, CAPACITY_GIB)
-        };
-        ask(&addresses[0], token.as_deref(), async |client| {
-            client.call(volumes::CREATE, &create).await
-        })
-        .context("cannot create a volume")?;
-        Ok(Self { addresses, token, volume, servers })
+        let volume = create_volume(&addresses[0], token.as_deref(), partitions, &http.engine)?;
+        Ok(Self { addresses, token, volume, servers, is_idempotent: http.idempotent })
     }
 }
 
@@ -58,7 +50,7 @@ impl Service for Master {
         let connect = |address: &Address| {
             let volume =
                 Client::new([address.clone()], options.clone())?.volume(self.volume.clone());
-            Ok(Keys { volume, last_read: Bytes::new() })
+            Ok(Keys { volume, last_read: Bytes::new(), is_idempotent: self.is_idempotent })
         };
         load.run(async { self.addresses.iter().cycle().take(load.clients).map(connect).collect() })
     }
@@ -89,11 +81,14 @@ impl Drop for Master {
 struct Keys {
     volume: Volume,
     last_read: Bytes,
+    is_idempotent: bool,
 }
 
 impl KeyClient for Keys {
     async fn put(&mut self, key: &str, value: &[u8]) -> Result<bool> {
-        let put = self.volume.put(key, value.to_vec(), WriteOptions::default());
+        let idempotency_key = self.is_idempotent.then(|| format!("{:x}", fastrand::u128(..)));
+        let options = WriteOptions { idempotency_key, ..WriteOptions::default() };
+        let put = self.volume.put(key, value.to_vec(), options);
         Ok(unless_busy(put.await)?.is_some())
     }
 
@@ -113,9 +108,9 @@ fn unless_busy<T>(result: Result<T, Error>) -> Result<Option<T>> {
     }
 }
 
-fn start_nodes(program: &Path, folder: &Path, addresses: &[Address]) -> Result<Servers> {
+pub(super) fn start_nodes(program: &Path, folder: &Path, addresses: &[Address]) -> Result<Servers> {
     let peers: Vec<_> = addresses.iter().zip(1..).map(|(it, id)| format!("{id}:{it}")).collect();
-    let mut servers = Servers::start(folder, |node, folder| {
+    let mut servers = Servers::start(folder, addresses.len(), |node, folder| {
         let mut command = Command::new(program);
         command.args(["serve", "--stop-with-stdin", "--id", &(node + 1).to_string()]);
         command.args(["--listen", addresses[node].as_str(), "--peers", &peers.join(",")]);
@@ -127,6 +122,24 @@ fn start_nodes(program: &Path, folder: &Path, addresses: &[Address]) -> Result<S
         servers.wait_for("the nodes to be ready", || fetch(address, "/readyz", None).ok())?;
     }
     Ok(servers)
+}
+
+/// Creates a volume that never fills up, and returns its name.
+pub(super) fn create_volume(
+    node: &Address,
+    token: Option<&str>,
+    partitions: u64,
+    engine: &str,
+) -> Result<VolumeName> {
+    let volume: VolumeName = format!("bench-{}-{partitions}", process::id()).parse()?;
+    let create = CreateVolume {
+        dp_count: Some(partitions.try_into()?),
+        engine: Some(engine.to_owned().try_into()?),
+        ..CreateVolume::new(volume.clone(), OWNER.parse()?, CAPACITY_GIB)
+    };
+    ask(node, token, async |client| client.call(volumes::CREATE, &create).await)
+        .context("cannot create a volume")?;
+    Ok(volume)
 }
 
 fn read_token(file: &Path) -> Result<String> {

@@ -2,8 +2,10 @@
 //!
 //! `master.rs` and `etcd.rs` each start a cluster (`servers.rs`), and implement [`Service`] for it.
 //! [`measure`] writes every key once, and then runs puts and gets for each number of clients.
+//! `grow.rs` is a benchmark of its own on the same servers.
 
 mod etcd;
+pub(crate) mod grow;
 mod master;
 mod servers;
 
@@ -42,8 +44,11 @@ pub(crate) struct HttpOptions {
     #[arg(long, default_value_t = 128, value_parser = between(KEY_BYTES as u64, 4 << 20))]
     value_bytes: usize,
     /// The volume's engine
-    #[arg(long, default_value = "sled", value_parser = ["sled", "memory"])]
+    #[arg(long, default_value = "disk", value_parser = ["disk", "memory"])]
     engine: String,
+    /// Send each put to the master with an Idempotency-Key of its own
+    #[arg(long)]
+    idempotent: bool,
     /// How many times to repeat it all, each on a new cluster
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
     rounds: u32,

@@ -1,18 +1,20 @@
-//! The three server processes of a run. They listen on loopback, and keep their data in a temporary
+//! The server processes of a run. They listen on loopback, and keep their data in a temporary
 //! folder.
 
 use std::net::TcpListener;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bench_harness::REPLICAS;
-use procfs::WithCurrentSystemInfo;
+
 use procfs::process::{Process, Stat};
+use procfs::{ProcResult, WithCurrentSystemInfo};
 use raftstore_api::{Address, Effect};
 use raftstore_client::{Client, Options};
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -24,10 +26,14 @@ pub(super) struct Servers {
 
 impl Servers {
     /// Starts the processes. `command` builds each from the node's number, from 0, and its data folder.
-    pub(super) fn start(parent: &Path, command: impl Fn(usize, &Path) -> Command) -> Result<Self> {
+    pub(super) fn start(
+        parent: &Path,
+        count: usize,
+        command: impl Fn(usize, &Path) -> Command,
+    ) -> Result<Self> {
         let folder = TempDir::with_prefix_in("bench-data-", parent)?;
         let mut servers = Self { children: Vec::new(), folder };
-        for node in 0..REPLICAS {
+        for node in 0..count {
             let mut command = command(node, &servers.folder.path().join(node.to_string()));
             let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn();
             let program = command.get_program().display();
@@ -60,11 +66,30 @@ impl Servers {
         Ok(self.stats()?.iter().map(|stat| stat.rss_bytes().get()).max().unwrap_or_default())
     }
 
+    /// The most memory that any one process has had resident.
+    pub(super) fn peak_resident_bytes(&self) -> Result<u64> {
+        let peak = |process: Process| Ok(process.status()?.vmhwm.unwrap_or_default() << 10);
+        Ok(self.read(peak)?.into_iter().max().unwrap_or_default())
+    }
+
+    /// How many bytes the processes have sent to the disk.
+    pub(super) fn written_bytes(&self) -> Result<u64> {
+        Ok(self.read(|process| process.io().map(|io| io.write_bytes))?.iter().sum())
+    }
+
+    /// The size of the files in the processes' folders.
+    pub(super) fn disk_bytes(&self) -> u64 {
+        // A file may be deleted while the folder is read.
+        let files = WalkDir::new(&self.folder).into_iter().flatten();
+        files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
+    }
+
+    fn read<T>(&self, read: impl Fn(Process) -> ProcResult<T>) -> Result<Vec<T>> {
+        self.children.iter().map(|child| Ok(read(Process::new(child.id().try_into()?)?)?)).collect()
+    }
+
     fn stats(&self) -> Result<Vec<Stat>> {
-        self.children
-            .iter()
-            .map(|child| Ok(Process::new(child.id().try_into()?)?.stat()?))
-            .collect()
+        self.read(|process| process.stat())
     }
 }
 
