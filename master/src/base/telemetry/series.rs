@@ -12,10 +12,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("master_set_aside_total", "Times that data was set aside before a rebuild."),
     ("master_snapshots_restored_total", "Snapshots restored into state machines."),
     ("master_store_flushes_total", "Memtables of the volumes' tree that were written to disk."),
-    (
-        "master_store_throttled_milliseconds_total",
-        "Time that writers slept while the disk was behind.",
-    ),
+    ("master_store_throttled_writes_total", "Batches that were slowed while the disk was behind."),
 ];
 
 const GAUGES: &[(&str, &str)] = &[

@@ -38,7 +38,7 @@ pub(crate) fn register_metrics() {
         "master_replicas_rebuilt_total",
         "master_set_aside_total",
         "master_store_flushes_total",
-        "master_store_throttled_milliseconds_total",
+        "master_store_throttled_writes_total",
     ] {
         counter!(name).increment(0);
     }

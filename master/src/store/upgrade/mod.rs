@@ -9,7 +9,7 @@ mod tests;
 mod version_1;
 
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::{fs, io, mem};
 
 use raftstore::PartitionId;
 
@@ -56,29 +56,37 @@ impl Upgrade {
     }
 
     /// Copies the metadata group, whose id is `metadata`, and all other partitions. It tells `progress`
-    /// of each record how many bytes it has. If the disk fills up, it waits for room.
+    /// of each record how many bytes it has. If the disk fills up, it waits for room or fails. After a
+    /// failure the process must end, since the store stays locked.
     pub(crate) fn run(
         self,
         metadata: PartitionId,
         cache_bytes: usize,
         progress: impl FnMut(u64),
     ) -> io::Result<()> {
-        let folder = self.folder.clone();
-        // A copy that has failed on a full disk would keep the disk full, and the node from starting.
-        self.copy(metadata, cache_bytes, progress).inspect_err(|_| _ = remove_drafts(&folder))?;
+        let (folder, store) =
+            (self.folder.clone(), Store::open_parts(&self.folder, cache_bytes, Layout::Version1));
+        let copied = store.as_ref().map_or(Ok(()), |store| self.copy(store, metadata, progress));
+        if store.is_err() || copied.is_err() {
+            // Closing sled writes, and aborts the process if that fails. So both databases stay open.
+            mem::forget(self);
+            // The drafts would keep a full disk full, and the node from starting again.
+            _ = remove_drafts(&folder);
+            return store.map(mem::forget).and(copied);
+        }
+        drop((store, self));
         layout::finish(&folder)?;
         sled_folder::remove_all_but_mark(&folder)
     }
 
     fn copy(
-        self,
+        &self,
+        store: &Store,
         metadata: PartitionId,
-        cache_bytes: usize,
         mut progress: impl FnMut(u64),
     ) -> io::Result<()> {
-        let Self { folder, old, partitions } = self;
-        let store = Store::open_parts(&folder, cache_bytes, Layout::Version1)?;
-        for (partition, Applied { index, .. }) in partitions {
+        let Self { old, partitions, .. } = self;
+        for &(partition, Applied { index, .. }) in partitions {
             if partition == metadata {
                 let mut space = store.metadata_space()?;
                 old.replay(partition, |key, value| {

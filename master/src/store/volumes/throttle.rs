@@ -51,8 +51,8 @@ impl Throttle {
     pub(super) fn pace(&self, bytes: u64, lag: Lag) {
         if let Some(rate) = lag.rate() {
             let sleep = self.charge(bytes as f64 / rate, Instant::now());
-            metrics::counter!("master_store_throttled_milliseconds_total")
-                .increment(sleep.as_millis() as u64);
+            metrics::counter!("master_store_throttled_writes_total")
+                .increment((!sleep.is_zero()).into());
             thread::sleep(sleep);
         }
     }
