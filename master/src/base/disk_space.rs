@@ -47,6 +47,11 @@ impl DiskSpace {
     }
 }
 
+/// Whether a write has failed because the disk, or the user's quota on it, is full.
+pub(crate) fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
 /// A claim on disk space that is about to be written. The Raft log leaves that much free until the
 /// claim is dropped.
 pub(crate) struct Claim(u64);

@@ -2,7 +2,7 @@
 //! failures that end it.
 
 use std::convert::Infallible;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -12,6 +12,7 @@ use tokio::time::sleep;
 
 use super::reports::Reporter;
 use super::{Tasks, addresses, controller, disk_reserve, readiness, reconcile};
+use crate::base::disk_space;
 use crate::base::telemetry::Telemetry;
 use crate::node::peers::{AddressBook, MemberList, NodeIdentity, PeerClient, Peers};
 use crate::node::{Damaged, Locator, Metadata, Node, ReconcileStatus, Restart, Settings};
@@ -168,17 +169,18 @@ fn open_store(server: &RaftServer, settings: &Settings) -> Result<(Store, Metada
 
 /// Returns the error that the node ends with when its store does not open.
 pub(super) fn opening_failure(settings: &Settings, error: anyhow::Error) -> anyhow::Error {
-    let error = match error.downcast_ref().map(io::Error::kind) {
-        Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => return FILLED_UP.into(),
-        _ => error.context(format!("cannot open the store in {}", settings.store_folder.display())),
-    };
+    if error.downcast_ref().is_some_and(disk_space::is_full) {
+        return FILLED_UP.into();
+    }
+    let error =
+        error.context(format!("cannot open the store in {}", settings.store_folder.display()));
     let is_damage = error.downcast_ref().is_some_and(store::is_damage);
     if is_damage { Damaged(format!("{error:#}")).into() } else { error }
 }
 
 /// Returns the error that the node ends with after its store has failed. A full disk asks for a restart.
 fn store_failure(settings: &Settings, cause: io::Error) -> anyhow::Error {
-    if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+    if disk_space::is_full(&cause) {
         return FILLED_UP.into();
     }
     let message = format!("the store in {} has failed: {cause}", settings.store_folder.display());

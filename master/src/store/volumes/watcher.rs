@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::Directory;
 use super::records::SpaceId;
 use super::throttle::LAGGING_TABLES;
-use crate::base::disk_space::DiskSpace;
+use crate::base::disk_space::{self, DiskSpace};
 
 /// A merge is checked each time that it has kept this many bytes.
 const CHECK_BYTES: usize = 1 << 20;
@@ -34,10 +34,10 @@ pub(super) enum Interruption {
 impl Interruption {
     pub(super) fn of(error: &lsm_tree::Error) -> Option<Self> {
         let lsm_tree::Error::Io(error) = error else { return None };
-        match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Some(Self::NoRoom),
-            _ => error.get_ref()?.downcast_ref().copied(),
+        if disk_space::is_full(error) {
+            return Some(Self::NoRoom);
         }
+        error.get_ref()?.downcast_ref().copied()
     }
 }
 
