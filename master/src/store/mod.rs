@@ -48,8 +48,8 @@ pub(crate) use table::Table;
 pub(crate) use upgrade::Upgrade;
 #[cfg(test)]
 pub(crate) use volumes::HEAD_BYTES;
-pub(crate) use volumes::Space;
 use volumes::Volumes;
+pub(crate) use volumes::{Loan, Space};
 
 pub(crate) const DEFAULT_CACHE_BYTES: usize = 256 << 20;
 

@@ -3,7 +3,8 @@
 //! The replies are ordinary records, so on disk their number costs no memory. The partition clock is
 //! divided into *periods* of ten minutes, and a reply's key is its period followed by the request id. A
 //! repeat is looked for in the present period and the one before, so it is recognised for 10 to 20
-//! minutes. Earlier periods are one range of keys, which ticks remove bit by bit.
+//! minutes. Earlier periods are one range of keys, which ticks remove bit by bit. Nearly every id is new,
+//! so each period has an [`IdFilter`], which says so without a lookup.
 
 use std::io;
 use std::ops::ControlFlow;
@@ -13,7 +14,8 @@ use raftstore::{Bytes, Command, RequestId};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::storage::{Storage, Visitor};
+use super::id_filter::IdFilter;
+use super::storage::Storage;
 use super::{Reply, Write, records};
 use crate::base::format::{self, versioned};
 use crate::store::{Direction, Table};
@@ -57,6 +59,10 @@ impl Period {
         Self((entry.elapsed().as_secs() / PERIOD_SECONDS) as u32)
     }
 
+    fn of_key(key: &[u8]) -> Option<Self> {
+        key.first_chunk().map(|period| Self(u32::from_be_bytes(*period)))
+    }
+
     /// The earliest period whose replies still count during this one.
     fn first_valid(self) -> Self {
         Self(self.0.saturating_sub(1))
@@ -86,17 +92,30 @@ pub(super) struct KeptReplies {
     /// spares a walk the store's marks of the replies that have been removed.
     floor: Option<Vec<u8>>,
     amount: Amount,
+    /// The last period that had replies when the table was loaded. No filter has the ids of those.
+    last_unfiltered: Option<Period>,
+    /// The filters of the later periods that have replies, in order.
+    filters: Vec<(Period, IdFilter)>,
 }
 
 impl KeptReplies {
     pub(super) fn load(storage: &dyn Storage) -> io::Result<Self> {
         let amount = records::load(storage, Table::Ledger, AMOUNT_KEY)?.unwrap_or_default();
-        let mut floor = None;
-        walk_from(storage, &[], &mut |key, _| {
-            floor = Some(key.to_vec());
-            Ok(ControlFlow::Break(()))
-        })?;
-        Ok(Self { floor, amount })
+        let end = |direction| {
+            let mut found = None;
+            storage.walk(Table::KeptReplies, &[]..&[u8::MAX], direction, &mut |key, _| {
+                found = Some(key.to_vec());
+                Ok(ControlFlow::Break(()))
+            })?;
+            io::Result::Ok(found)
+        };
+        let last_unfiltered = end(Direction::Reverse)?.as_deref().and_then(Period::of_key);
+        Ok(Self { floor: end(Direction::Forward)?, amount, last_unfiltered, filters: Vec::new() })
+    }
+
+    fn may_hold(&self, period: Period, id: RequestId) -> bool {
+        Some(period) <= self.last_unfiltered
+            || self.filters.iter().any(|(own, filter)| *own == period && filter.may_hold(id))
     }
 
     /// Returns the reply for a command that must not be applied: a repeat, a reuse of its id, or one
@@ -108,7 +127,8 @@ impl KeptReplies {
         command: &Command,
     ) -> io::Result<Option<Bytes>> {
         let (now, refusal) = (Period::of(command), |reply| Some(format::encode(&reply).into()));
-        for period in (now.first_valid().0..=now.0).map(Period) {
+        let periods = (now.first_valid().0..=now.0).map(Period);
+        for period in periods.filter(|&period| self.may_hold(period, id)) {
             if let Some(record) = storage.get(Table::KeptReplies, &period.key(id))? {
                 let kept: Kept = format::decode(&record)?;
                 return Ok(match kept.fingerprint == fingerprint(command) {
@@ -134,6 +154,13 @@ impl KeptReplies {
         self.amount.add(&record);
         self.save_amount(storage);
         storage.set(Table::KeptReplies, &period.key(id), Some(record.into()));
+        if Some(period) > self.last_unfiltered {
+            if self.filters.last().is_none_or(|(last, _)| *last != period) {
+                self.drop_filters_before(period.first_valid());
+                self.filters.push((period, IdFilter::default()));
+            }
+            self.filters.last_mut().expect("it has been pushed").1.insert(id, storage.space());
+        }
         if self.first_period().is_none_or(|first| first == period) {
             self.floor = Some(period.0.to_be_bytes().into());
         }
@@ -147,23 +174,33 @@ impl KeptReplies {
 
     /// Removes some of the replies that no longer count.
     pub(super) fn tick(&mut self, storage: &mut dyn Storage, tick: &Command) -> io::Result<()> {
+        self.drop_filters_before(Period::of(tick).first_valid());
         let valid = Period::of(tick).first_valid().0.to_be_bytes();
         let Some(floor) = self.floor.take_if(|floor| floor[..] < valid[..]) else { return Ok(()) };
         let (mut keys, mut removed) = (Vec::new(), Amount::default());
-        walk_from(storage, &floor, &mut |key, record| {
-            if key >= &valid[..] || !removed.is_below(TICK) {
-                self.floor = Some(key.to_vec());
-                return Ok(ControlFlow::Break(()));
-            }
-            removed.add(record);
-            keys.push(key.to_vec());
-            Ok(ControlFlow::Continue(()))
-        })?;
+        storage.walk(
+            Table::KeptReplies,
+            &floor..&[u8::MAX],
+            Direction::Forward,
+            &mut |key, record| {
+                if key >= &valid[..] || !removed.is_below(TICK) {
+                    self.floor = Some(key.to_vec());
+                    return Ok(ControlFlow::Break(()));
+                }
+                removed.add(record);
+                keys.push(key.to_vec());
+                Ok(ControlFlow::Continue(()))
+            },
+        )?;
         keys.iter().for_each(|key| storage.set(Table::KeptReplies, key, None));
         self.amount.records -= removed.records;
         self.amount.bytes -= removed.bytes;
         self.save_amount(storage);
         Ok(())
+    }
+
+    fn drop_filters_before(&mut self, first: Period) {
+        self.filters.retain(|(period, _)| *period >= first);
     }
 
     fn save_amount(&self, storage: &mut dyn Storage) {
@@ -172,16 +209,12 @@ impl KeptReplies {
     }
 
     fn first_period(&self) -> Option<Period> {
-        self.floor.as_ref()?.first_chunk().map(|period| Period(u32::from_be_bytes(*period)))
+        Period::of_key(self.floor.as_ref()?)
     }
 }
 
 fn fingerprint(command: &Command) -> u64 {
     xxh3_64(Write::action_bytes(command.data()))
-}
-
-fn walk_from(storage: &dyn Storage, start: &[u8], visit: Visitor) -> io::Result<()> {
-    storage.walk(Table::KeptReplies, start..&[u8::MAX], Direction::Forward, visit)
 }
 
 #[cfg(test)]

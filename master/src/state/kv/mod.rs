@@ -18,6 +18,7 @@
 
 mod backup_chunk;
 mod export;
+mod id_filter;
 mod kept_replies;
 mod lease_clock;
 mod locks;

@@ -36,6 +36,7 @@ use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
 use raftstore::PartitionId;
+use tokio::sync::Semaphore;
 
 use super::Health;
 use crate::base::disk_space::DiskSpace;
@@ -44,7 +45,7 @@ pub(super) use files::ROOT_FILE;
 use flusher::Flusher;
 #[cfg(test)]
 pub(crate) use records::HEAD_BYTES;
-pub(crate) use space::Space;
+pub(crate) use space::{Loan, Space};
 use throttle::Throttle;
 use tree::Tree;
 use watcher::Watcher;
@@ -68,6 +69,8 @@ struct Engine {
     throttle: Throttle,
     watcher: Arc<Watcher>,
     health: Arc<Health>,
+    /// A permit for each byte that state machines may still [borrow](Space::borrow).
+    lendable: Arc<Semaphore>,
 }
 
 impl Volumes {
@@ -84,7 +87,9 @@ impl Volumes {
         let tree = Tree::open(folder, block_bytes, &watcher, Arc::clone(&health))?;
         *directory.lock() = Directory::load(&tree)?;
         let (flusher, throttle) = (Flusher::new(memtable_bytes), Throttle::new());
-        let engine = Arc::new(Engine { tree, directory, flusher, throttle, watcher, health });
+        let lendable = Semaphore::new(cache_bytes / 4).into();
+        let engine =
+            Arc::new(Engine { tree, directory, flusher, throttle, watcher, health, lendable });
         let mut volumes = Self { engine, threads: Vec::new() };
         volumes.spawn("store-flusher", flusher::run)?;
         volumes.spawn("store-compactor", compactor::run)?;

@@ -14,8 +14,9 @@ use std::sync::Arc;
 use itertools::{EitherOrBoth, Itertools};
 use raftstore::{Bytes, Index, PartitionId, ReceiptChange, Snapshot};
 
-use super::directory::Entry;
+use tokio::sync::OwnedSemaphorePermit;
 
+use super::directory::Entry;
 use super::records::{Key, SPACE_BYTES, Stored, long_value_key};
 use super::throttle::Lag;
 use super::tree::Batch;
@@ -32,6 +33,18 @@ const CHANGE_OVERHEAD_BYTES: usize = 96;
 /// log would reach `--compact-after`, by default 16 MiB, and the partition would have to wait for one.
 const HURRYING_BYTES: u64 = 12 << 20;
 
+/// Memory that the store has lent to a state machine, until this is dropped.
+pub(crate) struct Loan {
+    _bytes: OwnedSemaphorePermit,
+}
+
+/// How many bytes of keys and values have been staged since a durable index was reached.
+#[derive(Clone, Copy, Default)]
+struct Unflushed {
+    since: Index,
+    bytes: u64,
+}
+
 /// One partition's tables in the store.
 pub(crate) struct Space {
     volumes: Arc<Volumes>,
@@ -42,8 +55,7 @@ pub(crate) struct Space {
     unstaged: BTreeMap<Key, Option<Bytes>>,
     /// How much [`load`](Self::load) has added to those.
     loaded_bytes: usize,
-    /// A durable index, and the bytes of keys and values that have been staged since it was reached.
-    unflushed: (Index, u64),
+    unflushed: Unflushed,
     /// Whether this space has taken the partition off the directory, which may not be durable yet.
     has_unlisted: bool,
     meter: Option<Arc<Meter>>,
@@ -167,6 +179,12 @@ impl Space {
         self.unstaged.insert(self.entry.space.record(table, key), value);
     }
 
+    /// Asks for memory for a cache. All loans together are at most a quarter of the store's own cache.
+    pub(crate) fn borrow(&self, bytes: usize) -> Option<Loan> {
+        let lendable = Arc::clone(&self.engine().lendable);
+        lendable.try_acquire_many_owned(bytes.try_into().ok()?).ok().map(|_bytes| Loan { _bytes })
+    }
+
     pub(crate) fn durable_index(&self) -> Index {
         self.engine().directory.lock().durable_index(self.entry.space)
     }
@@ -184,12 +202,12 @@ impl Space {
             directory.list(self.partition, self.entry);
             directory.durable_index(self.entry.space)
         });
-        let earlier_bytes = if durable == self.unflushed.0 { self.unflushed.1 } else { 0 };
-        self.unflushed = (durable, earlier_bytes + written_bytes);
+        let earlier_bytes = if durable == self.unflushed.since { self.unflushed.bytes } else { 0 };
+        self.unflushed = Unflushed { since: durable, bytes: earlier_bytes + written_bytes };
         self.pace(
             written_bytes,
             changes,
-            (earlier_bytes..self.unflushed.1).contains(&HURRYING_BYTES),
+            (earlier_bytes..self.unflushed.bytes).contains(&HURRYING_BYTES),
         )
     }
 

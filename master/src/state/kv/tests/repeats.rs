@@ -93,3 +93,17 @@ fn new_ids_are_refused_while_the_replies_are_over_their_limit() {
         assert!(matches!(replica.keyed(99, 20 * MINUTE, &get), Reply::Outcomes(_)));
     }
 }
+
+#[test]
+fn a_repeat_is_recognised_in_the_periods_before_and_after_a_restart() {
+    let mut replica = Replica::new(Engine::Disk);
+    assert_eq!(replica.keyed(1, MINUTE, &advance("a")), Reply::Advanced(FIRST));
+    replica.machine.flush().unwrap();
+    let mut replica = replica.restarted();
+    assert_eq!(replica.keyed(2, 2 * MINUTE, &advance("a")), Reply::Advanced(FIRST + 1));
+    assert_eq!(replica.keyed(3, 11 * MINUTE, &advance("a")), Reply::Advanced(FIRST + 2));
+    for id in 1..=3 {
+        let first = Reply::Advanced(FIRST + id - 1);
+        assert_eq!(replica.keyed(id.into(), 12 * MINUTE, &advance("a")), first);
+    }
+}

@@ -1,0 +1,101 @@
+//! A Bloom filter of request ids, which spares most new ids a lookup on the disk.
+//!
+//! The filter is only a cache, so replicas may differ in it. It grows by segments, each twice as large
+//! as the last, in memory that the store lends. Without a loan the last segment goes on filling, and
+//! lets more and more absent ids pass.
+
+use raftstore::RequestId;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::store::{Loan, Space};
+
+const FIRST_WORDS: usize = 128;
+/// With this many ids in a word on average, a segment passes about one absent id in a hundred.
+const IDS_PER_WORD: usize = 5;
+const BITS_PER_ID: usize = 5;
+
+/// A set of ids that may pass others too. All the bits of one id lie in one word of a segment.
+#[derive(Default)]
+pub(super) struct IdFilter {
+    segments: Vec<Segment>,
+    /// How many more ids the last segment is meant to take.
+    room: usize,
+    /// An id came while there was no segment, so every id must pass.
+    is_incomplete: bool,
+}
+
+struct Segment {
+    words: Box<[u64]>,
+    _memory: Loan,
+}
+
+/// Which word an id belongs in, and its bits there.
+struct Probe {
+    word: usize,
+    bits: u64,
+}
+
+impl Probe {
+    fn of(id: RequestId) -> Self {
+        let hash = xxh3_128(&id.0);
+        let bits = (0..BITS_PER_ID).fold(0, |bits, at| bits | 1 << ((hash >> (6 * at)) % 64));
+        Self { word: (hash >> 64) as usize, bits }
+    }
+
+    /// The number of words is a power of two.
+    fn position(&self, segment: &Segment) -> usize {
+        self.word & (segment.words.len() - 1)
+    }
+}
+
+impl IdFilter {
+    /// Adds an id. `lender` is `None` for the memory engine, whose lookups need no filter.
+    pub(super) fn insert(&mut self, id: RequestId, lender: Option<&Space>) {
+        if self.room == 0 && !self.is_incomplete {
+            let words = self.segments.last().map_or(FIRST_WORDS, |last| 2 * last.words.len());
+            if let Some(_memory) = lender.and_then(|it| it.borrow(words * size_of::<u64>())) {
+                self.segments.push(Segment { words: vec![0; words].into(), _memory });
+                self.room = words * IDS_PER_WORD;
+            }
+        }
+        self.room = self.room.saturating_sub(1);
+        let probe = Probe::of(id);
+        match self.segments.last_mut() {
+            Some(last) => last.words[probe.position(last)] |= probe.bits,
+            None => self.is_incomplete = true,
+        }
+    }
+
+    pub(super) fn may_hold(&self, id: RequestId) -> bool {
+        let probe = Probe::of(id);
+        let holds = |it: &Segment| it.words[probe.position(it)] & probe.bits == probe.bits;
+        self.is_incomplete || self.segments.iter().any(holds)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use raftstore::PartitionId;
+
+    use super::*;
+    use crate::store::Store;
+
+    /// Inserts 100,000 ids, checks that all pass, and returns how many of as many others pass.
+    fn false_positives(cache_bytes: usize) -> usize {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::with_cache(folder.path(), cache_bytes).unwrap();
+        let (space, mut filter) = (store.space(PartitionId(2)).unwrap(), IdFilter::default());
+        (0..100_000u128).for_each(|id| filter.insert(id.into(), Some(&space)));
+        assert!((0..100_000u128).all(|id| filter.may_hold(id.into())));
+        let bytes: usize = filter.segments.iter().map(|it| size_of_val(&*it.words)).sum();
+        assert!(bytes <= cache_bytes / 4);
+        (100_000..200_000u128).filter(|&id| filter.may_hold(id.into())).count()
+    }
+
+    #[test]
+    fn every_inserted_id_passes_whatever_memory_there_is_and_few_others_do_with_enough() {
+        assert!(false_positives(8 << 20) < 12_000);
+        assert!(false_positives(64 << 10) > 50_000);
+        assert_eq!(false_positives(0), 100_000);
+    }
+}
