@@ -169,20 +169,22 @@ fn open_store(server: &RaftServer, settings: &Settings) -> Result<(Store, Metada
 
 /// Returns the error that the node ends with when its store does not open.
 pub(super) fn opening_failure(settings: &Settings, error: anyhow::Error) -> anyhow::Error {
-    if error.downcast_ref().is_some_and(disk_space::is_full) {
-        return FILLED_UP.into();
-    }
-    let error =
-        error.context(format!("cannot open the store in {}", settings.store_folder.display()));
-    let is_damage = error.downcast_ref().is_some_and(store::is_damage);
-    if is_damage { Damaged(format!("{error:#}")).into() } else { error }
+    sort_failure(
+        error.context(format!("cannot open the store in {}", settings.store_folder.display())),
+    )
 }
 
-/// Returns the error that the node ends with after its store has failed. A full disk asks for a restart.
+/// Returns the error that the node ends with after its store has failed.
 fn store_failure(settings: &Settings, cause: io::Error) -> anyhow::Error {
-    if disk_space::is_full(&cause) {
-        return FILLED_UP.into();
+    let what = format!("the store in {} has failed", settings.store_folder.display());
+    sort_failure(anyhow!(cause).context(what))
+}
+
+/// Marks the store's errors that the node can get over: a full disk by a restart, and damage by a rebuild.
+fn sort_failure(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(cause) if disk_space::is_full(cause) => FILLED_UP.into(),
+        Some(cause) if store::is_damage(cause) => Damaged(format!("{error:#}")).into(),
+        _ => error,
     }
-    let message = format!("the store in {} has failed: {cause}", settings.store_folder.display());
-    if store::is_damage(&cause) { Damaged(message).into() } else { anyhow!(message) }
 }
