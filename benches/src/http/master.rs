@@ -25,6 +25,7 @@ pub(super) struct Master {
     volume: VolumeName,
     servers: Option<Servers>,
     is_idempotent: bool,
+    http2: bool,
 }
 
 impl Master {
@@ -39,17 +40,29 @@ impl Master {
             (http.addr.clone(), None)
         };
         let volume = create_volume(&addresses[0], token.as_deref(), partitions, &http.engine)?;
-        Ok(Self { addresses, token, volume, servers, is_idempotent: http.idempotent })
+        Ok(Self {
+            addresses,
+            token,
+            volume,
+            servers,
+            is_idempotent: http.idempotent,
+            http2: http.http2,
+        })
     }
 }
 
 impl Service for Master {
     /// Runs the load. The clients are spread evenly over the nodes, whichever of them lead.
     fn load(&self, load: KeyLoad) -> Result<KeyReport> {
-        let options = raftstore_client::Options { token: self.token.clone(), ..Default::default() };
+        let (token, http2) = (self.token.clone(), self.http2);
+        let options = raftstore_client::Options { token, http2, ..Default::default() };
+        let shared = Client::new([], options.clone())?;
         let connect = |address: &Address| {
-            let volume =
-                Client::new([address.clone()], options.clone())?.volume(self.volume.clone());
+            let client = match http2 {
+                true => shared.with_nodes([address.clone()]),
+                false => Client::new([address.clone()], options.clone())?,
+            };
+            let volume = client.volume(self.volume.clone());
             Ok(Keys { volume, last_read: Bytes::new(), is_idempotent: self.is_idempotent })
         };
         load.run(async { self.addresses.iter().cycle().take(load.clients).map(connect).collect() })
@@ -77,7 +90,7 @@ impl Drop for Master {
     }
 }
 
-/// One client of the load, with a connection of its own.
+/// One client of the load.
 struct Keys {
     volume: Volume,
     last_read: Bytes,

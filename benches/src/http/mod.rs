@@ -49,6 +49,13 @@ pub(crate) struct HttpOptions {
     /// Send each put to the master with an Idempotency-Key of its own
     #[arg(long)]
     idempotent: bool,
+    /// Have the master's clients share one HTTP/2 connection to each node. Without it, each client has
+    /// an HTTP/1.1 connection of its own
+    #[arg(long)]
+    http2: bool,
+    /// Leave the gets out
+    #[arg(long)]
+    puts_only: bool,
     /// How many times to repeat it all, each on a new cluster
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=100))]
     rounds: u32,
@@ -118,6 +125,7 @@ fn measure(
 ) -> Result<()> {
     let runs =
         http.clients.iter().flat_map(|&clients| [(Work::Put, clients), (Work::Get, clients)]);
+    let runs = runs.filter(|&(work, _)| work == Work::Put || !http.puts_only);
     let runs: Vec<_> = [(Work::Fill, FILLING_CLIENTS)].into_iter().chain(runs).collect();
     let progress = report.progress(format!("{system}, {partitions} partitions"), runs.len() as u64);
     let (HttpOptions { keys, value_bytes, .. }, duration) =

@@ -47,6 +47,9 @@ pub struct Options {
     /// Whether connections are kept for later requests. That is faster, but a change that meets a
     /// connection which its node has just closed has an unknown outcome.
     pub keep_connections: bool,
+    /// Whether to speak HTTP/2, so that all calls to a node share one connection. That is faster for
+    /// many small calls at once. A proxy in between must speak it too.
+    pub http2: bool,
     /// The most bytes in a reply.
     pub max_reply_bytes: usize,
 }
@@ -59,6 +62,7 @@ impl Default for Options {
             timeout: Duration::from_secs(60),
             connect_timeout: Duration::from_secs(3),
             keep_connections: true,
+            http2: false,
             max_reply_bytes: 256 << 20,
         }
     }

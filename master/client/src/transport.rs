@@ -20,6 +20,10 @@ use crate::{Error, MARKED_AS_AUTHORITY, Options, tls};
 /// A node closes a connection that has been idle for 30 s, so the client lets go of it well before.
 const IDLE_TIME: Duration = Duration::from_secs(15);
 
+/// An HTTP/2 connection outlives a call that times out. So one that is silent for this long is pinged,
+/// and is given up if its node does not answer.
+const PING_TIME: Duration = Duration::from_secs(5);
+
 /// The time that a name's lookup may take. A resolver waits 5 s before it asks its second server.
 const LOOKUP_TIME: Duration = Duration::from_secs(7);
 
@@ -62,8 +66,17 @@ pub(crate) struct Transport {
 
 impl Transport {
     pub(crate) fn new(options: Options) -> Result<Self, Error> {
-        let Options { token, https, timeout, connect_timeout, keep_connections, max_reply_bytes } =
-            options;
+        let Options {
+            token,
+            https,
+            timeout,
+            connect_timeout,
+            keep_connections,
+            http2,
+            max_reply_bytes,
+        } = options;
+        let mut tls = tls::config(https.as_ref())?;
+        tls.alpn_protocols.extend(http2.then(|| b"h2".into()));
         let authorization = token.map(|token| format!("Bearer {token}").parse()).transpose();
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
@@ -72,12 +85,15 @@ impl Transport {
         tcp.set_connect_timeout(Some(connect_timeout.min(timeout / 2)));
         // The outer limit covers the name's lookup and the TLS handshake too. It ends before the
         // request's own, so that a request which never left is known as one.
-        let mut connector =
-            TimeoutConnector::new(HttpsConnector::from((tcp, tls::config(https.as_ref())?)));
+        let mut connector = TimeoutConnector::new(HttpsConnector::from((tcp, tls)));
         connector.set_connect_timeout(Some(
             connect_timeout.saturating_add(LOOKUP_TIME).min(timeout / 4 * 3),
         ));
         let http = Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .http2_only(http2)
+            .http2_keep_alive_interval(PING_TIME)
+            .http2_keep_alive_timeout(timeout)
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIME)
             .pool_max_idle_per_host(if keep_connections { usize::MAX } else { 0 })

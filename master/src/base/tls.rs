@@ -63,10 +63,12 @@ pub(crate) fn acceptor(chain: &str, key: &str) -> Result<TlsAcceptor> {
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
         .ok()
         .context("there is no private key in PEM")?;
-    let config = ServerConfig::builder_with_provider(provider())
+    let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(certificates(chain)?, key)
         .context("the key does not suit the certificate")?;
+    // The first of these that a client offers is chosen. HTTP/1.1 carries large values faster.
+    config.alpn_protocols = ["http/1.1", "h2", "http/1.0"].map(Into::into).into();
     Ok(Arc::new(config).into())
 }

@@ -104,7 +104,11 @@ fn run_again() -> io::Result<Infallible> {
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    // Raft, QUIC and the store have threads of their own, and do most of a request's work. With a thread
+    // for every core, these would mostly wake each other, and would write replies in smaller batches.
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let result = runtime.block_on(work);
     // The runtime does not wait for its blocked threads. They are reading standard input or doing a
     // long erasure, and both are safe to cut short.

@@ -11,26 +11,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::ConnectInfo;
 use axum::serve::Listener;
-use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::{GracefulShutdown, Watcher};
-use hyper_util::service::TowerToHyperService;
+use hyper_util::server::graceful::GracefulShutdown;
 use rustix::net::sockopt::set_tcp_user_timeout;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use super::connection::Connection;
+
 /// The soft limit on open files is raised to at least this, if the hard limit allows.
 const WANTED_FILES: u64 = 65_536;
 const PATIENCE: Duration = Duration::from_secs(30);
-/// The most bytes of a request's head: room for the longest URL that hyper takes, and some headers.
-const MAX_HEAD_BYTES: usize = 80 << 10;
 /// The whole response to a connection that is over the cap.
 const TOO_MANY: &str = "HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nRetry-After: 1\r\n\
     Content-Type: application/json\r\nContent-Length: 79\r\n\r\n\
@@ -117,27 +111,6 @@ fn turn_away(stream: TcpStream, is_plain: bool) -> io::Result<()> {
     stream.shutdown(Shutdown::Write)
 }
 
-struct Connection {
-    client: SocketAddr,
-    routes: watch::Receiver<Router>,
-    watcher: Watcher,
-    patience: Duration,
-}
-
-impl Connection {
-    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let Self { client, routes, watcher, patience } = self;
-        let service = service_fn(move |mut request| {
-            request.extensions_mut().insert(ConnectInfo(client));
-            TowerToHyperService::new(routes.borrow().clone()).call(request)
-        });
-        let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MAX_HEAD_BYTES);
-        // A connection's failure concerns only its client.
-        _ = watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await;
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::future::pending;
@@ -150,6 +123,10 @@ mod tests {
     use super::*;
 
     const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
+    /// The preface of HTTP/2, and an empty frame of settings.
+    const HTTP2_START: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    /// A frame of headers that is the whole of stream 1: `GET`, `http`, the host `a` and the path `/big`.
+    const HTTP2_GET_BIG: &[u8] = b"\0\0\x0b\x01\x05\0\0\0\x01\x82\x86\x01\x01a\x04\x04/big";
     const LONG: Duration = Duration::from_secs(20);
 
     async fn send(address: SocketAddr, bytes: &[u8]) -> TcpStream {
@@ -191,7 +168,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_client_that_sends_or_reads_nothing_loses_its_place() {
-        for sent in [&REQUEST[..0], &REQUEST[..20], b"GET /big HTTP/1.1\r\n\r\n"] {
+        let (idle_http2, unread_http2) = (HTTP2_START, [HTTP2_START, HTTP2_GET_BIG].concat());
+        let unread = b"GET /big HTTP/1.1\r\n\r\n";
+        for sent in [&REQUEST[..0], &REQUEST[..20], unread, idle_http2, &unread_http2] {
             let address = serve_one(Duration::from_millis(200)).await;
             let _slow = send(address, sent).await;
             let served = async {
@@ -201,6 +180,25 @@ mod tests {
             };
             timeout(LONG, served).await.unwrap();
         }
+    }
+
+    #[tokio::test]
+    async fn an_http2_client_that_leaves_an_answer_unread_is_closed_though_it_goes_on_asking() {
+        let address = serve_one(Duration::from_millis(200)).await;
+        let mut client = send(address, &[HTTP2_START, HTTP2_GET_BIG].concat()).await;
+        let ask_until_closed = async {
+            for stream in (3u32..).step_by(2) {
+                // This is `GET /` on a new stream.
+                let head =
+                    [&b"\0\0\x06\x01\x05"[..], &stream.to_be_bytes(), b"\x82\x86\x01\x01a\x84"];
+                if client.write_all(&head.concat()).await.is_err() {
+                    return stream;
+                }
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+            unreachable!("the streams do not run out")
+        };
+        assert!(timeout(LONG, ask_until_closed).await.unwrap() > 3);
     }
 
     #[tokio::test]

@@ -6,7 +6,7 @@
 //! Take `PUT /v1/volumes/demo/keys/greeting`:
 //!
 //! 1. `listener.rs` accepts the connection if the node is under its cap, does the TLS handshake if
-//!    HTTPS is on, and gives each request to the node's current router.
+//!    HTTPS is on. `connection.rs` then gives each request to the node's current router.
 //! 2. The router matches the path. [`HttpPolicy`] builds two routers: a small one for a node that
 //!    is in no cluster, and the full one, which `master serve` swaps in once the node has started.
 //! 3. `gate.rs` is the middleware around every route. It refuses cross-site requests (`guard.rs`), caps
@@ -44,18 +44,17 @@ mod admin;
 mod backup;
 mod body;
 mod catalogue;
+mod connection;
 mod contract;
 mod data;
 mod error;
 mod gate;
-
 mod guard;
 mod headers;
 mod listener;
 mod page;
 mod parameters;
 mod peers;
-
 mod probes;
 
 use std::sync::Arc;

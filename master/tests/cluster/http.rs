@@ -6,9 +6,10 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use itertools::Itertools;
+use raftstore_api::data::CommonParameters;
 
 use crate::harness::{
-    Client, Cluster, OWNER_KEY, Ports, Process, assert_says, wait_for, wait_until,
+    Client, Cluster, OWNER_KEY, Ports, Process, assert_says, block_on, wait_for, wait_until,
 };
 
 #[test]
@@ -115,4 +116,31 @@ fn answers_that_are_never_read_take_no_more_than_their_budget() {
     assert!(peak < 700 << 20, "{peak}");
     drop(hoarders);
     wait_until("room again", || big().status == 200);
+}
+
+#[test]
+fn http2_carries_many_calls_and_large_values_at_once_and_is_guarded_alike() {
+    let cluster = Cluster::start(1);
+    cluster.node(1).create_volume("vol", 2);
+    let options = raftstore_client::Options { http2: true, ..Default::default() };
+    let client = raftstore_client::Client::new([cluster.address(1).parse().unwrap()], options);
+    let client = client.unwrap();
+    let common = CommonParameters { timeout_ms: Some(60_000), consistency: None };
+    let volume = client.volume("vol".parse().unwrap()).with(common);
+    let round_trip = async |number: usize| {
+        let (key, bytes) = (number.to_string(), if number < 3 { 1 << 20 } else { number });
+        volume.put(&key, vec![7; bytes], Default::default()).await.unwrap();
+        assert_eq!(volume.get(&key).await.unwrap().unwrap().value, vec![7; bytes]);
+    };
+    block_on(futures_util::future::join_all((0..400).map(round_trip)));
+
+    let status = |origin: &str| {
+        let request = axum::http::Request::get("/vol/list").header("origin", origin);
+        let reply = client.exchange(&client.nodes()[0], request.body(Default::default()).unwrap());
+        let reply = block_on(reply).unwrap();
+        assert_eq!(reply.version(), axum::http::Version::HTTP_2);
+        reply.status().as_u16()
+    };
+    assert_eq!(status(&format!("http://{}", cluster.address(1))), 200);
+    assert_eq!(status("http://elsewhere.test"), 400);
 }

@@ -15,7 +15,7 @@ use rcgen::{
 use tempfile::TempDir;
 
 use crate::harness::{
-    Cluster, Load, Ports, Process, assert_says, command, ids, states, wait_until,
+    Cluster, Load, Ports, Process, assert_says, block_on, command, ids, states, wait_until,
 };
 
 const OLD: &str = "the secret that it began with";
@@ -197,6 +197,13 @@ fn a_cluster_is_founded_and_driven_over_https_and_only_by_a_client_that_trusts_i
     trusting(1, "volume create vol").text();
     trusting(1, "kv put vol key value").text();
     assert_says(&trusting(2, "kv get vol key").text(), "value");
+
+    let https = Some(raftstore_client::Trust::Anyone);
+    let options = raftstore_client::Options { https, http2: true, ..Default::default() };
+    let (client, node) = (raftstore_client::Client::new([], options).unwrap(), ports.address(1));
+    let probe = axum::http::Request::get("/healthz").body(Default::default()).unwrap();
+    let reply = block_on(client.exchange(&node.parse().unwrap(), probe)).unwrap();
+    assert_eq!((reply.version(), reply.status().as_u16()), (axum::http::Version::HTTP_2, 200));
 
     let delete = format!("kv delete vol key --token-file {token}");
     command(&format!("https://{}", ports.address(1)), &delete).assert_fails(1, "certificate");
