@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::HttpsConnector;
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::{HttpConnector, capture_connection};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use raftstore_api::Address;
 
@@ -61,6 +61,7 @@ pub(crate) struct Transport {
     scheme: &'static str,
     authorization: Option<HeaderValue>,
     timeout: Duration,
+    http2: bool,
     max_reply_bytes: usize,
 }
 
@@ -104,6 +105,7 @@ impl Transport {
             authorization: authorization
                 .map_err(|_| Error::invalid("the token has a control character"))?,
             timeout,
+            http2,
             max_reply_bytes,
         })
     }
@@ -127,6 +129,8 @@ impl Transport {
             let length = request.body().len().into();
             request.headers_mut().entry(CONTENT_LENGTH).or_insert(length);
         }
+        // In HTTP/2, calls wait in turn for one connection, so the connector's limit does not cover them.
+        let connection = self.http2.then(|| capture_connection(&mut request));
         let exchange = async {
             let response = self.http.request(request.map(Full::new)).await.map_err(|error| {
                 let cause = causes(&error).find_map(|cause| cause.downcast_ref());
@@ -143,9 +147,10 @@ impl Transport {
                 body.map_err(|cause| Miss::Broken(describe(&*cause)))?.to_bytes(),
             ))
         };
-        tokio::time::timeout(self.timeout, exchange)
-            .await
-            .unwrap_or(Err(Miss::Timeout(self.timeout)))
+        tokio::time::timeout(self.timeout, exchange).await.unwrap_or_else(|_| {
+            let never_left = connection.is_some_and(|it| it.connection_metadata().is_none());
+            Err(if never_left { Miss::ConnectTimeout } else { Miss::Timeout(self.timeout) })
+        })
     }
 }
 

@@ -127,7 +127,8 @@ async fn relay_log(id: usize, mut child: Child) -> io::Result<ExitStatus> {
     let mut lines = BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n');
     while let Some(line) = lines.next_segment().await? {
         // The cluster runs on even if nobody reads its log.
-        let _ = writeln!(io::stderr(), "node {id} | {}", String::from_utf8_lossy(&line));
+        let line = String::from_utf8_lossy(&line);
+        let _ = tokio::task::block_in_place(|| writeln!(io::stderr(), "node {id} | {line}"));
     }
     child.wait().await
 }

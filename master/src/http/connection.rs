@@ -5,9 +5,11 @@
 //! socket. There, [`Activity`] ends a connection that is idle or holds on to an answer.
 
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
@@ -16,8 +18,7 @@ use axum::extract::ConnectInfo;
 use axum::http::{HeaderValue, Request, Version, header};
 use axum::response::Response;
 use futures_util::TryFutureExt;
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::body::{Frame, Incoming, SizeHint};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
@@ -34,6 +35,9 @@ const MAX_HEAD_BYTES: u32 = 80 << 10;
 const MAX_STREAMS: u32 = 256;
 /// How much of a request's body an HTTP/2 client may send before the handler reads it.
 const STREAM_WINDOW_BYTES: u32 = 64 << 10;
+
+/// An HTTP/2 client must read at least this much of an answer in each period of its patience.
+const SLICE_BYTES: usize = 64 << 10;
 
 pub(super) struct Connection {
     pub(super) client: SocketAddr,
@@ -71,6 +75,7 @@ impl Connection {
         http.http2()
             .max_header_list_size(MAX_HEAD_BYTES)
             .max_concurrent_streams(MAX_STREAMS)
+            .max_pending_accept_reset_streams(MAX_STREAMS as usize)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW_BYTES);
         tokio::select! {
@@ -92,12 +97,53 @@ fn name_host(request: &mut Request<Incoming>) {
 #[derive(Default)]
 struct Activity {
     is_http1: AtomicBool,
-    /// The present period, if it has had an answer. An answer holds a reference until it has been sent.
+    /// The present period, if an answer has made progress in it. That answer holds a reference until it
+    /// makes progress again, or has been sent.
     period: Mutex<Option<Arc<Period>>>,
 }
 
 #[derive(Default)]
 struct Period;
+
+/// An answer that is handed to hyper a slice at a time, so that its progress shows.
+struct Tracked {
+    body: Body,
+    /// What is left of the body's last frame.
+    rest: Bytes,
+    activity: Arc<Activity>,
+    period: Arc<Period>,
+}
+
+impl HttpBody for Tracked {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        if self.rest.is_empty() {
+            match ready!(Pin::new(&mut self.body).poll_frame(context)?).map(Frame::into_data) {
+                Some(Ok(bytes)) => self.rest = bytes,
+                Some(Err(trailers)) => return Poll::Ready(Some(Ok(trailers))),
+                None => return Poll::Ready(None),
+            }
+        }
+        self.period = self.activity.present_period();
+        let length = self.rest.len().min(SLICE_BYTES);
+        let slice = Unsent { bytes: self.rest.split_to(length), _period: Arc::clone(&self.period) };
+        Poll::Ready(Some(Ok(Frame::data(Bytes::from_owner(slice)))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.rest.is_empty() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let unread = self.body.size_hint().exact();
+        unread.map(|bytes| SizeHint::with_exact(bytes + self.rest.len() as u64)).unwrap_or_default()
+    }
+}
 
 /// Part of an answer, which counts as unsent until it is dropped.
 struct Unsent {
@@ -115,17 +161,20 @@ impl Activity {
     /// The references that the connection itself and its service hold.
     const OWN_REFERENCES: usize = 2;
 
-    fn track(&self, response: Response) -> Response {
-        let period = Arc::clone(self.period.lock().get_or_insert_default());
+    fn present_period(&self) -> Arc<Period> {
+        Arc::clone(self.period.lock().get_or_insert_default())
+    }
+
+    fn track(self: Arc<Self>, response: Response) -> Response {
+        let period = self.present_period();
         if response.body().is_end_stream() {
             return response;
         }
-        let mark = move |bytes| Bytes::from_owner(Unsent { bytes, _period: Arc::clone(&period) });
-        response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&mark))))
+        response.map(|body| Body::new(Tracked { body, rest: Bytes::new(), activity: self, period }))
     }
 
-    /// Resolves once a whole `period` has had no request, or has passed since an answer that is still
-    /// unsent. It never resolves for a connection that has made a request in HTTP/1.1.
+    /// Resolves once a whole `period` has had no request, or has passed since an unsent answer last made
+    /// progress. It never resolves for a connection that has made a request in HTTP/1.1.
     async fn lapse(self: &Arc<Self>, period: Duration) {
         let mut previous = None;
         loop {

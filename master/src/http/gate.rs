@@ -10,11 +10,11 @@ use std::sync::Arc;
 use axum::body::{Body, Bytes, HttpBody, to_bytes};
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderValue, Method, StatusCode, Version, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use raftstore_api::ErrorKind;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::access::AuthenticatedUser;
 use super::body::Budget;
@@ -24,7 +24,7 @@ use super::parameters::Parameters;
 use super::{ApiError, HttpPolicy, data, page};
 use crate::base::deadline::Deadline;
 use crate::service::Services;
-use crate::service::keys::{Answers, Charge, SMALL_ANSWER_BYTES};
+use crate::service::keys::{Answers, SMALL_ANSWER_BYTES};
 
 const PROBES: [&str; 2] = ["/healthz", "/readyz"];
 /// How many messages under `/peer/` may be in flight. A message is held whole before its signature
@@ -36,14 +36,18 @@ const BODY_BYTES: usize = 256 << 20;
 /// The most bytes of large bodies that are read at once.
 const LARGE_BODY_BYTES: usize = 32 << 20;
 
+/// An HTTP/2 connection can leave hundreds of answers unread. So an answer longer than this keeps its
+/// request in flight until it has been sent.
+const SHORT_HTTP2_ANSWER_BYTES: usize = 512;
+
 /// The state that all requests through one router share.
 pub(super) struct Gate {
     policy: HttpPolicy,
     /// The node's services, or `None` while the node is in no cluster.
     services: Option<Arc<Services>>,
     /// A permit for each request that may be in flight.
-    requests: Semaphore,
-    peer_messages: Semaphore,
+    requests: Arc<Semaphore>,
+    peer_messages: Arc<Semaphore>,
     bodies: Budget,
 }
 
@@ -73,14 +77,19 @@ pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: 
             gate.bodies.discard(&head.headers, body).await;
             refusal
         }
-        Ok(_place) => {
+        Ok(place) => {
             // A large answer to a GET may be refused as if nothing had changed. Some admin routes
             // do change state on GET, but their answers are small, and so are never refused.
-            let is_read = head.method == Method::GET;
+            let (is_read, version) = (head.method == Method::GET, head.version);
             let response = next.run(Request::from_parts(head, body)).await;
-            match &gate.services {
+            let response = match &gate.services {
                 Some(services) => charge(&services.keys.answers, response, is_read).await,
                 None => response,
+            };
+            if version == Version::HTTP_2 && length(&response) > SHORT_HTTP2_ANSWER_BYTES {
+                hold_until_sent(response, place).await
+            } else {
+                response
             }
         }
     };
@@ -94,8 +103,8 @@ pub(super) async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: 
 impl Gate {
     pub(super) fn new(policy: HttpPolicy, services: Option<Arc<Services>>) -> Self {
         Self {
-            requests: Semaphore::new(policy.max_requests),
-            peer_messages: Semaphore::new(MAX_PEER_MESSAGES),
+            requests: Semaphore::new(policy.max_requests).into(),
+            peer_messages: Semaphore::new(MAX_PEER_MESSAGES).into(),
             bodies: Budget::new(BODY_BYTES, LARGE_BODY_BYTES),
             policy,
             services,
@@ -108,16 +117,17 @@ impl Gate {
         &self,
         head: &mut Parts,
         body: &mut Body,
-    ) -> Result<Option<SemaphorePermit<'_>>, Response> {
+    ) -> Result<Option<OwnedSemaphorePermit>, Response> {
         let pattern = head.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
         self.policy.hosts.check(&head.headers).map_err(ApiError::into_response)?;
         if pattern.starts_with("/peer/") {
             let reason = "the node has too many messages of other nodes in flight";
             let refuse = |_| ApiError::new(ErrorKind::Overloaded, reason).into_response();
-            return self.peer_messages.try_acquire().map(Some).map_err(refuse);
+            return Arc::clone(&self.peer_messages).try_acquire_owned().map(Some).map_err(refuse);
         }
         let is_open = PROBES.contains(&pattern) || page::is_file(pattern);
-        let place = (!is_open).then(|| self.requests.try_acquire()).transpose().map_err(|_| {
+        let place = (!is_open).then(|| Arc::clone(&self.requests).try_acquire_owned());
+        let place = place.transpose().map_err(|_| {
             let most = self.policy.max_requests;
             let reason = format!("the node has {most} requests in flight, which is --max-requests");
             ApiError::new(ErrorKind::Overloaded, reason).into_response()
@@ -164,22 +174,32 @@ impl Gate {
     }
 }
 
-/// A large answer, which holds its share of the budget until its last byte has been sent.
-struct Charged {
+/// An answer that holds a share of some budget until its last byte has been sent.
+struct Charged<S> {
     bytes: Bytes,
-    _charge: Charge,
+    _share: S,
 }
 
-impl AsRef<[u8]> for Charged {
+impl<S> AsRef<[u8]> for Charged<S> {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
+fn length(response: &Response) -> usize {
+    response.body().size_hint().lower() as usize
+}
+
+async fn hold_until_sent(response: Response, share: impl Send + 'static) -> Response {
+    let (head, body) = response.into_parts();
+    let bytes = to_bytes(body, usize::MAX).await.expect("an answer is whole, in memory");
+    Response::from_parts(head, Body::from(Bytes::from_owner(Charged { bytes, _share: share })))
+}
+
 /// Charges a large answer to the budget for answers. If the budget has no room, the answer is
 /// replaced by a refusal, but only if its request changed nothing.
 async fn charge(answers: &Arc<Answers>, response: Response, changed_nothing: bool) -> Response {
-    let length = response.body().size_hint().lower() as usize;
+    let length = length(&response);
     if length <= SMALL_ANSWER_BYTES {
         return response;
     }
@@ -189,7 +209,5 @@ async fn charge(answers: &Arc<Answers>, response: Response, changed_nothing: boo
     {
         return ApiError::from(refusal).into_response();
     }
-    let (head, body) = response.into_parts();
-    let bytes = to_bytes(body, usize::MAX).await.expect("an answer is whole, in memory");
-    Response::from_parts(head, Body::from(Bytes::from_owner(Charged { bytes, _charge: charge })))
+    hold_until_sent(response, charge).await
 }

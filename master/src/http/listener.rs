@@ -202,6 +202,20 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn an_http2_client_that_reads_slowly_but_steadily_is_kept() {
+        let patience = Duration::from_millis(500);
+        let address = serve_one(patience).await;
+        let mut client = send(address, &[HTTP2_START, HTTP2_GET_BIG].concat()).await;
+        // These frames widen the windows of the connection and of stream 1 by 64 KiB.
+        let more = b"\0\0\x04\x08\0\0\0\0\0\0\x01\0\0\0\0\x04\x08\0\0\0\0\x01\0\x01\0\0";
+        for _ in 0..80 {
+            client.write_all(more).await.unwrap();
+            client.read_exact(&mut vec![0; 64 << 10]).await.unwrap();
+            tokio::time::sleep(patience / 20).await;
+        }
+    }
+
+    #[tokio::test]
     async fn a_stop_lets_a_request_in_flight_finish() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();

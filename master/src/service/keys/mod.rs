@@ -31,7 +31,7 @@ use crate::base::format;
 use crate::node::{Locator, Metadata, Node};
 use crate::state::kv::{Action, Query, Reply, RouteEpoch, Write};
 use crate::state::metadata::{View, Volume};
-pub(crate) use answers::{Answers, Charge, SMALL_ANSWER_BYTES};
+pub(crate) use answers::{Answers, SMALL_ANSWER_BYTES};
 pub(crate) use batch::BatchError;
 pub(crate) use idempotency::IdempotencyKey;
 use idempotency::Step;

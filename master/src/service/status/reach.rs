@@ -46,19 +46,19 @@ impl<'a> Reach<'a> {
 
     /// Whether this node hears a quorum in more than half of the volumes' partitions.
     pub(super) fn has_most_partitions(&self) -> bool {
-        let (view, mut last) = (self.local.metadata.view(), self.local.verdict.0.lock());
-        match &*last {
-            Some((revision, heard, verdict))
-                if *revision == view.revision() && *heard == self.heard =>
+        let view = self.local.metadata.view();
+        // The lock is held while the verdict is worked out, so waiting for it blocks too.
+        block_in_place(|| {
+            let mut last = self.local.verdict.0.lock();
+            if let Some((revision, heard, verdict)) = &*last
+                && (*revision, heard) == (view.revision(), &self.heard)
             {
-                *verdict
+                return *verdict;
             }
-            _ => {
-                let verdict = block_in_place(|| self.has_most_of(&view));
-                *last = Some((view.revision(), self.heard.clone(), verdict));
-                verdict
-            }
-        }
+            let verdict = self.has_most_of(&view);
+            *last = Some((view.revision(), self.heard.clone(), verdict));
+            verdict
+        })
     }
 
     /// Says what is known of each peer that is not heard, as clauses to end a sentence with.

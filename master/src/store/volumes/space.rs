@@ -294,11 +294,11 @@ impl Space {
         })
     }
 
-    /// Replaces everything with a snapshot. The result survives a crash only once the next stage is
-    /// durable.
+    /// Replaces everything with a snapshot. What was there is durably gone first, and the result survives
+    /// a crash only once the next stage is durable.
     pub(crate) fn restore(&mut self, input: &mut dyn Read) -> io::Result<()> {
         let mut reader = snapshot::Reader::new(input)?;
-        self.clear();
+        self.destroy()?;
         while let Some((key, value)) = reader.next_record()? {
             self.load(&key, Some(value))?;
         }

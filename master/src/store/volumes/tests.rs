@@ -176,20 +176,24 @@ fn a_snapshot_ignores_later_stages_and_holds_none_of_them_back() {
 
 #[test]
 fn a_restore_that_is_cut_short_reopens_as_an_empty_space() {
-    let folder = TempDir::new().unwrap();
-    let store = Store::open(folder.path()).unwrap();
-    let mut space = store.space(PARTITION).unwrap();
-    fill(&mut space, 4);
-    let snapshot = bytes_of(space.snapshot());
-    assert!(space.restore(&mut &snapshot[..3 * MIB]).is_err());
-    store.volumes.sync().unwrap();
-    drop((space, store));
+    for is_synced in [false, true] {
+        let folder = TempDir::new().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let mut space = store.space(PARTITION).unwrap();
+        fill(&mut space, 4);
+        let snapshot = bytes_of(space.snapshot());
+        assert!(space.restore(&mut &snapshot[..3 * MIB]).is_err());
+        if is_synced {
+            store.volumes.sync().unwrap();
+        }
+        drop((space, store));
 
-    let mut space = open(&folder);
-    assert_eq!(space.durable_index(), Index(0));
-    put(&mut space, b"new", "");
-    store_changes(&mut space);
-    assert_eq!(keys(&space, Direction::Forward), [b"new"]);
+        let mut space = open(&folder);
+        assert_eq!(space.durable_index(), Index(0));
+        put(&mut space, b"new", "");
+        store_changes(&mut space);
+        assert_eq!(keys(&space, Direction::Forward), [b"new"]);
+    }
 }
 
 #[test]
