@@ -121,6 +121,7 @@ impl Cluster {
             folder: folder.path().join(node.to_string()),
             partitions,
             snapshot_bytes: options.snapshot_bytes,
+            sessions: options.sessions,
         };
         let nodes = (0..options.nodes)
             .map(|node| Process::start(contender, setup(node)))

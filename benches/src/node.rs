@@ -12,8 +12,9 @@ use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use raftstore::{
     BoxError, Bytes, Command, Config, Error, NodeId, Partition, PartitionConfig, Pending,
-    RaftServer, Snapshot, StateMachine, Term,
+    RaftServer, Session, Snapshot, StateMachine, Term,
 };
+use tokio::sync::OnceCell;
 
 /// How many calls are in flight at once, when a call is made on every partition.
 const CALLS_AT_ONCE: usize = 2048;
@@ -69,6 +70,8 @@ pub(crate) struct Node {
     replicas: u64,
     /// By partition id; `None` where this node has no replica.
     partitions: Vec<Option<Arc<dyn Partition>>>,
+    /// With `--sessions`, each partition's session, which its first proposal opens. Otherwise empty.
+    sessions: Vec<OnceCell<Session>>,
 }
 
 impl Node {
@@ -103,7 +106,12 @@ impl System for Node {
         let server =
             RaftServer::start(Config::new(setup.node as u64, setup.listen, &setup.folder)).await?;
         let address = server.local_addr();
-        Ok((Self { setup: setup.clone(), server, replicas: 0, partitions: Vec::new() }, address))
+        let sessions =
+            (0..setup.partitions).filter(|_| setup.sessions).map(|_| OnceCell::new()).collect();
+        Ok((
+            Self { setup: setup.clone(), server, replicas: 0, partitions: Vec::new(), sessions },
+            address,
+        ))
     }
 
     async fn open(&mut self, addresses: &[SocketAddr]) -> Result<()> {
@@ -143,7 +151,17 @@ impl System for Node {
     }
 
     fn propose(&self, partition: u64, command: Bytes) -> impl Future<Output = Result<(), Refusal>> {
-        self.replica(partition).expect("the partition was led here").submit(command).map(outcome)
+        let replica = self.replica(partition).expect("the partition was led here");
+        let pending = match self.sessions.get(partition as usize) {
+            None => replica.submit(command),
+            Some(cell) if let Some(session) = cell.get() => session.submit(command),
+            Some(cell) => {
+                let opening = cell.get_or_try_init(|| replica.session());
+                let first = async move { opening.await?.submit(command).await };
+                return Box::pin(first).map(outcome).left_future();
+            }
+        };
+        pending.map(outcome).right_future()
     }
 
     fn propose_batch(

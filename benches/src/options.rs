@@ -40,6 +40,9 @@ pub(crate) struct Options {
     /// The size of the counting state machine's snapshots. Over 16 KiB they are files, and rare
     #[arg(long, global = true, default_value_t = 8, value_parser = between(8, 1 << 30))]
     pub(crate) snapshot_bytes: usize,
+    /// Make Raftstore's single proposals, those of `--batch 1`, in one session for each partition
+    #[arg(long, global = true)]
+    pub(crate) sessions: bool,
 }
 
 #[derive(Debug, Subcommand)]

@@ -8,7 +8,7 @@ use std::path::Path;
 
 #[test]
 fn the_library_imports_only_downward() {
-    let layers = "testkit server worker apply node transport snapshot identity format api";
+    let layers = "testkit typed server worker apply node transport snapshot identity format api";
     assert_layered("../raftstore/src", layers);
 }
 

@@ -3,13 +3,14 @@
 //! A *partition* is one Raft group, and a *replica* is its copy on one *node*. You write the state
 //! machine that each replica runs. The library owns the log, the network and the timers.
 //!
-//! 1. Implement [`StateMachine`].
-//! 2. Start a [`RaftServer`] on each node from a [`Config`], and name its peers with
-//!    [`add_node`](RaftServer::add_node).
-//! 3. Call [`create_partition`](RaftServer::create_partition) on each node that is to hold a replica.
-//!    Make the same calls again after a restart.
-//! 4. Send commands and queries through the [`Partition`] handle of any node. The library forwards them
-//!    to the leader. If a call fails, its [`Error`] says whether it is safe to retry.
+//! 1. Implement [`StateMachine`]. With the feature `serde`, `TypedMachine` does that for you.
+//! 2. Start a [`RaftServer`] on each node from a [`Config`], which names any other node as its
+//!    [seed](Config::seeds).
+//! 3. Give each server a factory of state machines with [`host`](RaftServer::host), after each start.
+//! 4. [Found](RaftServer::found) partitions from any one node.
+//! 5. Send commands and queries through the [`Partition`] handle that any node can
+//!    [locate](RaftServer::locate). The library forwards them to the leader. If a call fails, its
+//!    [`Error`] says whether it is safe to retry. A [`Session`] retries by itself.
 //!
 //! [`StoppedNode`] inspects the data folder of a node that is not running, and recovers partitions that
 //! have lost their quorum. The feature `testkit` adds tools for testing a state machine.
@@ -18,7 +19,7 @@
 //!
 //! ```
 //! use std::io::Read;
-//! use raftstore::{BoxError, Bytes, Command, Config, PartitionConfig, RaftServer};
+//! use raftstore::{BoxError, Bytes, Command, Config, RaftServer};
 //! use raftstore::{Snapshot, StateMachine};
 //!
 //! /// Remembers the last command, and replies with the one before.
@@ -43,8 +44,8 @@
 //! # async fn main() -> Result<(), BoxError> {
 //! let folder = tempfile::tempdir()?;
 //! let server = RaftServer::start(Config::new(1, ([127, 0, 0, 1], 0), folder.path())).await?;
-//! let config = PartitionConfig::bootstrap(7, [1]);
-//! let partition = server.create_partition(config, Register::default()).await?;
+//! server.host(|_| Ok(Register::default())).await?;
+//! let partition = server.found(7, [1]).await?;
 //!
 //! partition.submit("first".into()).await?;
 //! assert_eq!(partition.submit("second".into()).await?, "first");
@@ -57,8 +58,9 @@
 
 // A map for contributors. The folders are layers, listed here from the top:
 //
-//   testkit    a test cluster and a state machine checker, for users' tests
-//   server     the handles that users hold; starting, ticking and stopping a node
+//   testkit    a test cluster, a simulation and a state machine checker, for users' tests
+//   typed      state machines and handles that use serde types in place of bytes
+//   server     the handles that users hold; starting and stopping a node; hosting, founding and verifying
 //   worker     the threads that run Raft, each around one `consensus::host::Host`
 //   apply      the thread pools that run state machines
 //   node       the state that those threads share, and the inputs that they send to workers
@@ -82,22 +84,26 @@ pub mod testkit;
 #[cfg(test)]
 mod tests;
 mod transport;
+#[cfg(feature = "serde")]
+mod typed;
 mod worker;
 
 pub use bytes::Bytes;
 pub use consensus::{
     Index, MemberChange, MemberType, MembershipError, NodeId, PartitionId, ReplicationMode,
-    RequestId, Term,
+    RequestId, SessionId, Term,
 };
 
 pub use api::{
-    Availability, BoxError, Command, Error, Event, Events, FolderError, Lag, MAX_BATCH_COMMANDS,
-    MAX_BYTES, Member, MemberStatus, Partition, PartitionConfig, PartitionStatus, PeerStatus,
-    Pending, Progress, ReceiptChange, Refusal, RequestOptions, Room, ServerStatus, Snapshot,
-    StartError, StateMachine,
+    Availability, BoxError, Command, Consistency, Error, Event, Events, FolderError, IntoMachine,
+    Lag, MAX_BATCH_COMMANDS, MAX_BYTES, Member, MemberStatus, Partition, PartitionConfig,
+    PartitionStatus, PeerStatus, Pending, Progress, ReceiptChange, Refusal, RequestOptions, Room,
+    ServerStatus, Session, Snapshot, StartError, StateMachine, Verification,
 };
 pub use node::Config;
 pub use server::{EntryContent, LogEntry, RaftServer, StoppedNode, StoredReplica};
+#[cfg(feature = "serde")]
+pub use typed::{Typed, TypedMachine, TypedSession};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/embedding/library.md")]

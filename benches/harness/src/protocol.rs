@@ -34,6 +34,8 @@ pub struct Setup {
     pub partitions: u64,
     /// How large the counting state machine's snapshot is made.
     pub snapshot_bytes: usize,
+    /// Whether single proposals are made in sessions. Only Raftstore has those.
+    pub sessions: bool,
 }
 
 /// An order from `bench`. Each line after the [`Setup`] is one, and gets one line in answer.

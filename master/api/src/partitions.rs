@@ -14,6 +14,8 @@ routes! {
     GET: Read Get "/dataPartition/get" as "adminGetDataPartition", WhichPartition => PartitionInfo;
     /// The partitions that have no quorum, too few or too many replicas, or one that has stopped
     DIAGNOSE: Read GetOrPost "/dataPartition/diagnose" as "adminDiagnoseDataPartition", NoParameters => Diagnosis;
+    /// Compare a partition's replicas. One that differs from most voters is then set aside and rebuilt
+    VERIFY: Read GetOrPost "/dataPartition/verify" as "adminVerifyDataPartition", WhichPartition => Comparison;
     /// The discarded partitions: none, since a partition is given up only with its volume
     DISCARDED: Read Get "/admin/getDiscardDp" as "adminGetDiscardDp", NoParameters => Discarded;
     /// Always refused: a volume's partition count is fixed
@@ -136,6 +138,23 @@ pub struct Diagnosis {
     #[serde(rename = "ExcessReplicaDpIDs")]
     pub over_replicated: Vec<u64>,
     pub bad_data_partition_infos: Vec<u64>,
+}
+
+/// What a comparison of a partition's replicas has found. Each replica is named by its node's address.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "PascalCase")]
+pub struct Comparison {
+    #[serde(rename = "PartitionID")]
+    pub id: u64,
+    /// The index of the log at which the replicas were compared
+    pub index: u64,
+    /// The replicas that have the state which the most voters share
+    pub agreeing: Vec<String>,
+    pub differing: Vec<String>,
+    /// The replicas that could not be compared, each with the reason
+    pub unchecked: BTreeMap<String, String>,
+    /// Whether the agreeing replicas are a majority of the voters. Only then are the others rebuilt
+    pub has_majority: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]

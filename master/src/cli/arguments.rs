@@ -93,6 +93,9 @@ pub(crate) struct ServeOptions {
     /// How long a node may be silent before its replicas and its vote are moved to others
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = humantime::parse_duration)]
     pub(crate) repair_after: Duration,
+    /// How often the replicas of each partition that this node leads are compared. 0s turns that off
+    #[arg(long, value_name = "TIME", default_value = "1day", value_parser = humantime::parse_duration)]
+    pub(crate) verify_every: Duration,
     /// The folder that holds the store, if that is to be apart from the log [default: --data-dir]
     #[arg(long, value_name = "DIR")]
     pub(crate) store_dir: Option<PathBuf>,

@@ -45,6 +45,7 @@ const EXAMPLES: &[Example] = &[
     ("Hand it to another user", "master volume update orders --owner alice"),
     ("Allow 200 GiB", "master volume expand orders 200"),
     ("Allow only 50 GiB", "master volume shrink orders 50"),
+    ("Check that its replicas are alike", "master volume verify orders"),
     ("Delete it, with no question asked", "master volume delete orders"),
     ("Its replicas and its leader", "master partition info 2"),
     ("Have node 3 lead it", "master partition transfer 2 --to 3"),

@@ -5,7 +5,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dashmap::DashMap;
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use raftstore::{MemberType, Partition, PartitionId, RaftServer, RequestOptions};
@@ -14,7 +13,7 @@ use super::Metadata;
 use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::state::kv::{Description, Query, Reply};
-use crate::state::metadata::{Deleted, Placed, Revision, View, Volume};
+use crate::state::metadata::{Placed, View, Volume};
 
 /// How many partitions a [survey](Locator::survey) asks at once.
 const CONCURRENT_QUERIES: usize = 8192;
@@ -32,37 +31,19 @@ pub(crate) fn deadline_for(volume: &Volume, time: Duration) -> Deadline {
 pub(crate) struct Locator {
     server: RaftServer,
     metadata: Metadata,
-    /// Cached handles to partitions that are served on other nodes.
-    remotes: Arc<DashMap<PartitionId, Remote>>,
 }
-
-/// A cached handle, with the revision of the placement that it was made for.
-type Remote = (Revision, Arc<dyn Partition>);
 
 impl Locator {
     pub(crate) fn new(server: RaftServer, metadata: Metadata) -> Self {
-        Self { server, metadata, remotes: Arc::default() }
+        Self { server, metadata }
     }
 
-    /// Drops the handles to partitions that have been deleted.
-    pub(crate) fn forget(&self, deleted: &Deleted) {
-        self.remotes.retain(|&id, _| !deleted.contains(id));
-    }
-
-    /// Returns a handle that reaches the partition's leader. Replicas move, so take a fresh handle for
-    /// each attempt.
+    /// Returns a handle that reaches the partition's leader. A replica that has a leader is the cheapest way
+    /// there, but may leave, so take a fresh handle for each attempt.
     pub(crate) fn handle(&self, volume: &Volume, slot: u32) -> Arc<dyn Partition> {
-        let local = match self.server.partition(volume.partition(slot)) {
-            Some(local) if local.has_quorum() => return local,
-            local => local,
-        };
-        let view = self.metadata.view();
-        let placed = view.placed(volume, slot);
-        // The local replica has no leader, and is used only if it is a resident. A replica that is
-        // arriving or leaving might wait for a leader that never contacts it.
-        local
-            .filter(|local| self.is_resident(&**local, placed))
-            .unwrap_or_else(|| self.remote(placed))
+        let id = volume.partition(slot);
+        let local = self.server.partition(id).filter(|local| local.has_quorum());
+        local.unwrap_or_else(|| self.server.locate(id))
     }
 
     /// This node's replica, if it has one that is fit for stale reads.
@@ -71,11 +52,11 @@ impl Locator {
         self.is_resident(&*local, self.metadata.view().placed(volume, slot)).then_some(local)
     }
 
-    /// Whether this node's replica of the partition is being rebuilt: it runs where it is placed, but
-    /// is not yet a voter.
+    /// Whether this node's replica of the partition is being rebuilt: it is placed here, but has yet to
+    /// open or to become a voter.
     pub(crate) fn is_rebuilding(&self, view: &View, id: PartitionId) -> bool {
         view.partition(id).is_some_and(|placed| self.is_placed_here(placed))
-            && self.server.partition(id).is_some_and(|local| !self.votes_in(&*local))
+            && self.server.partition(id).is_none_or(|local| !self.votes_in(&*local))
     }
 
     /// Whether the local replica is a voter, and is neither arriving nor leaving.
@@ -92,17 +73,6 @@ impl Locator {
         let mut members = local.members().into_iter();
         members
             .any(|one| one.node == self.server.node_id() && one.member_type == MemberType::Active)
-    }
-
-    /// Returns a handle that goes through other nodes. It is reused until the placement changes.
-    fn remote(&self, placed: Placed) -> Arc<dyn Partition> {
-        let (id, revision) = (placed.id(), placed.revision());
-        let known = self.remotes.get(&id).filter(|known| known.0 == revision);
-        known.map(|known| Arc::clone(&known.1)).unwrap_or_else(|| {
-            let remote = self.server.remote(id, placed.involved().iter().copied());
-            self.remotes.insert(id, (revision, Arc::clone(&remote)));
-            remote
-        })
     }
 
     /// Finds the leader and members of each of a volume's partitions, in slot order. An entry is `None`

@@ -47,7 +47,7 @@ impl Metadata {
             true => PartitionConfig::bootstrap(METADATA_PARTITION, founders.iter().copied()),
             false => PartitionConfig::join(METADATA_PARTITION),
         };
-        let config = refills.permit(METADATA_PARTITION, config).reserved().starts_empty();
+        let config = refills.permit(config).reserved().starts_empty();
         Ok(Self { partition: server.create_partition(config, machine).await?, applied, staged })
     }
 

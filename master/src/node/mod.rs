@@ -61,6 +61,8 @@ pub(crate) struct Settings {
     pub(crate) election_timeout: Duration,
     /// How long a node may be silent before the controller counts it as lost.
     pub(crate) repair_after: Duration,
+    /// How often each partition's replicas are compared, or zero for never.
+    pub(crate) verify_every: Duration,
 }
 
 /// The error with which a node ends when its cluster has removed or replaced it.

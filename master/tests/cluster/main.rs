@@ -27,4 +27,5 @@ mod security;
 mod starting;
 mod tutorial;
 mod upgrades;
+mod verification;
 mod volumes;

@@ -25,6 +25,11 @@ impl Elapsed {
     /// The reading in entries that no leader has timed: a group's founding entry, and the entries
     /// of format version 1.
     pub const UNTIMED: Self = Self(0);
+
+    /// The first reading that is not before `time`.
+    pub fn at_least(time: std::time::Duration) -> Self {
+        Self(time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX))
+    }
 }
 
 /// One replica's copy of the partition clock. Followers keep it too, so that any of them can

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
+use crate::awaited::AwaitedCommits;
 use crate::campaigns::Campaigns;
 use crate::links::Links;
 use crate::output::{Event, Outbox, Output};
@@ -78,6 +79,7 @@ pub(crate) struct Context {
     /// is reported once.
     pub(crate) conflicts: FxHashSet<(PartitionId, NodeId)>,
     pub(crate) campaigns: Campaigns,
+    pub(crate) awaited: AwaitedCommits,
     /// How long a leader waits for another append to carry its commit index, before it sends an
     /// empty one. See [`Settings::commit_notice_delay`].
     pub(crate) commit_notice_delay: Duration,
@@ -113,6 +115,7 @@ impl Context {
             missed_survivors: FxHashSet::default(),
             conflicts: FxHashSet::default(),
             campaigns: Campaigns::new(&settings),
+            awaited: AwaitedCommits::default(),
             commit_notice_delay: settings.commit_notice_delay(0),
             slack: Duration::ZERO,
             // Rounds start at a random number, so that an answer from before a restart does not

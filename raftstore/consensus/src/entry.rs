@@ -39,8 +39,8 @@ pub struct Command {
     /// The leader's wall clock when it took the command. Wall clocks can jump, so nothing may
     /// expire by it.
     pub time: Timestamp,
-    /// The id by which a repeat of this command is recognised and skipped, if the user gave one.
-    pub request: Option<RequestId>,
+    /// What the command carries besides the user's bytes.
+    pub label: Option<Label>,
     /// The user's bytes.
     pub data: Bytes,
 }
@@ -48,10 +48,44 @@ pub struct Command {
 /// A command that no leader has taken yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Proposal {
-    /// The id by which a repeat of this command is recognised and skipped, if the user gave one.
-    pub request: Option<RequestId>,
+    /// What the command carries besides the user's bytes.
+    pub label: Option<Label>,
     /// The user's bytes.
     pub data: Bytes,
+}
+
+/// Sixteen bytes that travel with a command, and that the runtime reads when it applies the command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// What the bytes mean.
+    pub kind: LabelKind,
+    /// The bytes, which Raft never looks at.
+    pub bytes: [u8; Self::BYTES],
+}
+
+/// What a [`Label`] holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LabelKind {
+    /// A [`RequestId`], by which a repeat of the command is recognised and skipped.
+    Request,
+    /// An instruction of the runtime's own, such as the command's place in a session.
+    Directive,
+}
+
+impl Label {
+    /// The size of every label.
+    pub const BYTES: usize = 16;
+
+    /// The request id, if the label is one.
+    pub fn request(self) -> Option<RequestId> {
+        (self.kind == LabelKind::Request).then_some(RequestId(self.bytes))
+    }
+}
+
+impl From<RequestId> for Label {
+    fn from(RequestId(bytes): RequestId) -> Self {
+        Self { kind: LabelKind::Request, bytes }
+    }
 }
 
 /// A reading of a wall clock, in milliseconds since the Unix epoch.

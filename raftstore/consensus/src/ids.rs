@@ -82,6 +82,17 @@ number! {
     /// Names whoever waits for the answer to a request. The runtime picks it.
     CallerId
 }
+
+number! {
+    /// Names a session within its partition. An id is never used again.
+    SessionId
+}
+
+number! {
+    /// Numbers the commands of one session in order. The first is 1, and 0 means "before any command".
+    Sequence
+}
+
 number! {
     /// Numbers the runs of one lane in order. The first is 1, and 0 means "before any run".
     RunId
@@ -107,7 +118,7 @@ impl Slot {
     }
 }
 
-/// Names one founding of a group, by a hash of its founders. Replicas with different fingerprints
+/// Names one founding of a group, by a hash of its founders or at random. Replicas with different fingerprints
 /// have different histories even if their groups have the same id, so they ignore each other's
 /// messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -119,6 +130,11 @@ impl Fingerprint {
     /// The fingerprint of every replica from format version 1, which did not record the founders.
     pub const UNRECORDED: Self = Self(1);
 
+    /// A fingerprint made from any number, which is never one of the two above.
+    pub fn from_number(number: u64) -> Self {
+        Self(number.max(Self::UNRECORDED.0 + 1))
+    }
+
     /// The fingerprint of a group with these founders.
     ///
     /// Each founder computes it alone, so it can depend only on what they all know: the list of
@@ -127,7 +143,7 @@ impl Fingerprint {
     pub(crate) fn of_founding(founders: &Membership, salt: u64) -> Self {
         let seed = if founders.members().len() == 1 { salt } else { 0 };
         let add = |hash, member: &Member| xxh3_64_with_seed(&member.node.0.to_le_bytes(), hash);
-        Self(founders.members().iter().fold(seed, add).max(Self::UNRECORDED.0 + 1))
+        Self::from_number(founders.members().iter().fold(seed, add))
     }
 }
 

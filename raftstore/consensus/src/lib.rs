@@ -134,7 +134,7 @@
 //! 2. Basic Raft, in `group/`: `mod.rs`, `election.rs`, `leading.rs`, `replication.rs`, `progress.rs`,
 //!    `following.rs`, `storage.rs` and `apply.rs`.
 //! 3. Its extensions, in `group/`: `reads.rs`, `changes.rs`, `catch_up.rs`, `transfer.rs` and
-//!    `snapshots.rs`. Then `requests.rs` and `clock.rs`, for retries.
+//!    `snapshots.rs`. Then `requests.rs`, `sessions.rs` and `clock.rs`, for retries.
 //! 4. Many groups: `context.rs`, `output.rs`, `shard/`, `links.rs`, `heartbeats.rs`, `campaigns.rs`,
 //!    `lane/` and `group/lane.rs`.
 //! 5. Broken assumptions: `group/history.rs`, `start_history.rs`, `losses.rs` and `group/survivors.rs`.
@@ -143,6 +143,7 @@
 
 #![forbid(unsafe_code)]
 
+mod awaited;
 mod cache;
 mod campaigns;
 mod clock;
@@ -163,6 +164,7 @@ mod message;
 mod output;
 mod prefetch;
 mod requests;
+mod sessions;
 mod settings;
 mod shard;
 mod slots;
@@ -173,11 +175,12 @@ mod timers;
 mod wakes;
 
 pub use clock::Elapsed;
-pub use entry::{Command, Entry, Payload, Proposal, Timestamp};
+pub use entry::{Command, Entry, Label, LabelKind, Payload, Proposal, Timestamp};
 pub use heartbeats::{Heartbeat, HeartbeatEvent, LinkFault, NodeHeartbeats};
 pub use ids::{
     CallerId, Fingerprint, Index, LaneId, LinkId, NodeId, PartitionId, Position, ReplicaId,
-    RequestId, Round, RunId, Slot, TaggedPosition, Term, TermTag, Ticket, WorkerId, WriteId,
+    RequestId, Round, RunId, Sequence, SessionId, Slot, TaggedPosition, Term, TermTag, Ticket,
+    WorkerId, WriteId,
 };
 pub use lane::{Block, Run};
 pub use links::Digest;
@@ -191,6 +194,7 @@ use output::Event;
 pub use output::{Change, Failure, Fetch, Release, Write};
 pub use prefetch::{FAR_AHEAD, NEAR_AHEAD, prefetch, prefetch_start};
 pub use requests::{Admission, Receipt, RequestTable};
+pub use sessions::{SessionRecord, SessionTable, Turn};
 use settings::Retention;
 pub use settings::{Instant, Settings};
 pub use start_history::{Stamp, StartHistory};

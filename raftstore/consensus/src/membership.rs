@@ -36,15 +36,23 @@ pub enum MemberChange {
     Demote(NodeId),
     /// Takes the node out of the partition. Its replica then deletes itself.
     Remove(NodeId),
+    /// Replaces one voter by a new one. It is refused if it would change the number of voters.
+    Move {
+        /// The voter that is removed.
+        from: NodeId,
+        /// The node that takes over its vote.
+        to: NodeId,
+    },
 }
 
 impl MemberChange {
-    /// The node that the change is about.
+    /// The node that the change is about. For a move, that is the new voter.
     pub fn node(self) -> NodeId {
         match self {
             Self::Add(node, _) | Self::Promote(node) | Self::Demote(node) | Self::Remove(node) => {
                 node
             }
+            Self::Move { to, .. } => to,
         }
     }
 }
@@ -68,6 +76,12 @@ pub enum MembershipError {
     /// This node has to be a member, and is not.
     #[error("node {0} is not a member")]
     NotAMember(NodeId),
+    /// A replica is to move to this node, which is a voter already.
+    #[error("node {0} is a voter already: move the replica to another node")]
+    VotesAlready(NodeId),
+    /// A replica is to move from this node, which is no voter.
+    #[error("node {0} has no vote to move: name one of the partition's voters")]
+    NoVoteToMove(NodeId),
 }
 
 /// A replica, as a membership lists it.
@@ -90,11 +104,12 @@ impl Member {
     }
 
     /// Whether the member is a voter in either half.
-    pub(crate) fn votes(&self) -> bool {
+    pub fn votes(&self) -> bool {
         self.is_active() || self.outgoing_voter
     }
 
-    pub(crate) fn gets_log(&self) -> bool {
+    /// Whether the leader sends its log to the member.
+    pub fn gets_log(&self) -> bool {
         self.votes() || self.kind == MemberType::Passive
     }
 }
@@ -264,11 +279,15 @@ impl Membership {
             return Err(MembershipError::TooManyMembers);
         }
         let mut goals: Vec<(NodeId, MemberType)> = Vec::new();
+        let mut set = |node, kind| match goals.iter().any(|(named, _)| *named == node) {
+            true => Err(MembershipError::NamedTwice(node)),
+            false => {
+                goals.push((node, kind));
+                Ok(())
+            }
+        };
         for &change in changes {
             let node = change.node();
-            if goals.iter().any(|(named, _)| *named == node) {
-                return Err(MembershipError::NamedTwice(node));
-            }
             let member = self.member(node).ok_or(MembershipError::NotAMember(node));
             let kind = match change {
                 MemberChange::Add(_, kind) => kind,
@@ -278,10 +297,25 @@ impl Membership {
                     voteless => voteless,
                 },
                 MemberChange::Remove(_) => MemberType::Inactive,
+                MemberChange::Move { from, to } => {
+                    self.check_move(from, to)?;
+                    set(from, MemberType::Inactive)?;
+                    MemberType::Active
+                }
             };
-            goals.push((node, kind));
+            set(node, kind)?;
         }
         Ok(goals)
+    }
+
+    /// Accepts a move that is still to be made, or has been made.
+    fn check_move(&self, from: NodeId, to: NodeId) -> Result<(), MembershipError> {
+        let has_vote = self.member(to).is_some_and(Member::is_active);
+        match (self.member(from).map(Member::is_active), has_vote) {
+            (Some(true), false) | (None, true) => Ok(()),
+            (Some(true), true) => Err(MembershipError::VotesAlready(to)),
+            _ => Err(MembershipError::NoVoteToMove(from)),
+        }
     }
 
     /// This membership with the types in `goals`. Added members get fresh replica ids, and members

@@ -120,6 +120,8 @@ pub(crate) enum Event {
     /// A stranded replica on the named node asks about the group, which is not open here. Give what
     /// is stored of the group to [`Shard::answer_inquiry`](crate::shard::Shard::answer_inquiry).
     Inquiry(NodeId, Header, Position),
+    /// The replica on the named node counts on one here, and none is open.
+    Wanted(NodeId, Header),
     /// The replica is stranded, and will not lead because the named node holds a later membership.
     Superseded(NodeId),
     /// The replica is stranded, and cannot lead until the named node answers. This comes once for

@@ -6,8 +6,8 @@
 //! calls [`RequestTable::expire`]. For a command it then calls [`RequestTable::admit`], and
 //! [`RequestTable::record`] if it has applied one with an id.
 //!
-//! The thesis registers a session for each client, and refuses commands once that has expired. We
-//! have no sessions, so a repeat that comes after its receipt has expired is applied again.
+//! A request id needs no session, so a repeat that comes after its receipt has expired is applied
+//! again. `sessions.rs` has the thesis's own scheme, which refuses such a repeat.
 //!
 //! The table is replicated state. It depends on nothing but the entries applied, so its limits are
 //! constants, and changing one would make replicas of two releases disagree.
@@ -17,7 +17,7 @@ use std::collections::{HashMap, VecDeque};
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Command, Elapsed, Index, RequestId, Timestamp};
+use crate::{Command, Elapsed, Index, Label, RequestId, Timestamp};
 
 /// How long a reply is kept, by the partition clock.
 const LIFETIME_MILLISECONDS: u64 = 10 * 60 * 1000;
@@ -53,7 +53,7 @@ impl Receipt {
     /// The receipt for `command`, applied at `index`; `None` if it has no request id.
     pub fn of(command: &Command, index: Index, clock: Elapsed, reply: &Bytes) -> Option<Self> {
         Some(Self {
-            id: command.request?,
+            id: command.label?.request()?,
             index,
             clock,
             time: command.time,
@@ -117,7 +117,7 @@ impl RequestTable {
     /// entry first.
     pub fn admit(&self, clock: Elapsed, command: &Command) -> Admission {
         let max_bytes = if clock == Elapsed::UNTIMED { MAX_UNTIMED_BYTES } else { MAX_BYTES };
-        let Some(id) = command.request else {
+        let Some(id) = command.label.and_then(Label::request) else {
             return Admission::Fresh;
         };
         match self.receipt(id) {
@@ -167,7 +167,11 @@ mod tests {
     const YEAR: u64 = 365 * 86_400_000;
 
     fn command(id: u128, data: &'static str) -> Command {
-        Command { time: Timestamp(YEAR), request: Some(id.into()), data: data.into() }
+        Command {
+            time: Timestamp(YEAR),
+            label: Some(RequestId::from(id).into()),
+            data: data.into(),
+        }
     }
 
     fn table_with(clock: Elapsed, reply: Bytes) -> RequestTable {

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use crate::{
-    Elapsed, Entry, Fingerprint, Index, Membership, NodeId, Position, ReplicaId, TaggedPosition,
-    Term, TermTag,
+    Elapsed, Entry, Fingerprint, Header, Index, Membership, NodeId, Position, ReplicaId,
+    TaggedPosition, Term, TermTag,
 };
 
 /// All that a replica must remember across a restart, besides its entries and its snapshot.
@@ -162,7 +162,14 @@ pub enum Origin {
         /// [`Install`](crate::Write::Install) at [`SnapshotMeta::founding`]. The log then starts
         /// after the founding entry, so a later member can only be filled from a snapshot.
         has_first_state: bool,
+        /// The fingerprint, if this founder has chosen it and will invite the others. Otherwise every
+        /// founder works it out from the membership.
+        fingerprint: Option<Fingerprint>,
     },
+    /// The replica has been asked for by the replica on this node, with this header. It takes its id and
+    /// its fingerprint from the header, and has no log or membership yet. If the node's tombstone bars
+    /// that id, a blank replica opens instead.
+    Invited(NodeId, Header),
     /// The replica has no id, log or membership yet, and waits to get them from a leader.
     Blank,
     /// The replica is reopened from disk. Everything given here must be durable.
@@ -196,7 +203,7 @@ impl SharedMemberships {
             Origin::Stored { state, .. } => {
                 state.memberships.iter_mut().for_each(|(_, membership)| self.replace(membership))
             }
-            Origin::Blank => {}
+            Origin::Blank | Origin::Invited(..) => {}
         }
     }
 

@@ -12,7 +12,8 @@ use super::{MAX_BATCH_COMMANDS, MAX_BYTES};
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a call failed. **Every case but [`OutcomeUnknown`](Self::OutcomeUnknown) means that the
-/// command was not applied, and never will be.**
+/// command was not applied, and never will be.** Sessions and typed handles have one more
+/// exception, [`ReplyLost`](Self::ReplyLost).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -52,6 +53,41 @@ pub enum Error {
     /// The request id was first used for a command with other bytes.
     #[error("the request id was already used for a different command")]
     RequestIdReused,
+    /// The [session](crate::Session) has ended, for the reason given, and applies no more commands.
+    #[error("the session has ended, so open a new one: {0}")]
+    SessionEnded(String),
+    /// The command **was applied**, but there is no reply to give. Either a session's reply was lost on the
+    /// way and the leader no longer has it, or a typed reply does not decode. A session goes on.
+    #[error("the command was applied, but its reply is lost: read the state to learn the result")]
+    ReplyLost,
+    /// The partition has 65,536 sessions already.
+    #[error("the partition has all the sessions that it may: close some, or share one")]
+    TooManySessions,
+    /// The partition's state machine has no [`digest`](crate::StateMachine::digest).
+    #[error("the replicas cannot be compared: implement `digest` for their state machine")]
+    NoDigest,
+    /// The partition runs another state machine than the one that the call named, which is given here.
+    #[error("the partition's state machine is not a `{0}`: check the partition's id")]
+    WrongMachine(String),
+    /// A typed command cannot be encoded or does not decode again, or the answer to a typed query does not
+    /// decode. The text gives the cause.
+    #[error("the value does not survive serde: {0}")]
+    BadValue(String),
+    /// The named node was to open a replica, and has not called [`host`](crate::RaftServer::host), or has
+    /// declined the replica.
+    #[error("node {0} does not open this replica: call `host` on it, with a factory that takes it")]
+    NotHosting(NodeId),
+    /// [`host`](crate::RaftServer::host) has been called on this server before.
+    #[error(
+        "the server has its factory already: call `host` once, with one factory for all partitions"
+    )]
+    AlreadyHosting,
+    /// The named node was to found a partition, and does not answer.
+    #[error("node {0} does not answer: start it, and check that it has joined the cluster")]
+    Unreachable(NodeId),
+    /// The partition was to be founded, but a node has had a replica of it, and none that answers has one.
+    #[error("partition {0} has existed before: if it was deleted, choose another id")]
+    IdUsed(PartitionId),
     /// The membership that was asked for is not valid.
     #[error(transparent)]
     Membership(#[from] MembershipError),
@@ -59,7 +95,9 @@ pub enum Error {
     #[error("node {0} is not a voter of the partition")]
     NotAVoter(NodeId),
     /// The named node is not in the leader's [address book](crate::RaftServer::add_node).
-    #[error("node {0} is not in the address book: call `add_node` first")]
+    #[error(
+        "node {0} is not in the address book: call `add_node`, or start that node with `seeds`"
+    )]
     UnknownNode(NodeId),
     /// None of the nodes that were asked has a replica of the partition.
     #[error("partition {0} is not on the nodes that were asked")]
@@ -71,8 +109,7 @@ pub enum Error {
     /// The partition already has a replica running on this node.
     #[error("partition {0} is already open on this node")]
     AlreadyOpen(PartitionId),
-    /// The replica was removed or deleted. The node can come back only through
-    /// [`PartitionConfig::join`](crate::PartitionConfig::join).
+    /// The replica was removed or deleted. The node can come back only as a new member.
     #[error("this node's replica of the partition was removed or deleted")]
     Removed,
     /// A node cannot be [replaced](crate::RaftServer::replace_node) while the named partition lists it
@@ -124,6 +161,16 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         use Error::{Busy, DiskFull, NoLeader, Overloaded, TooManyRequestIds};
         matches!(self, NoLeader | Overloaded | DiskFull | TooManyRequestIds | Busy)
+    }
+
+    /// Whether a call that is safe to repeat should be repeated after this error.
+    pub(crate) fn invites_retry(&self) -> bool {
+        self.is_transient() || self.is_outcome_unknown()
+    }
+
+    /// The error of a command whose session the partition does not have.
+    pub(crate) fn session_expired() -> Self {
+        Self::SessionEnded("the partition did not hear from it within its timeout".to_owned())
     }
 
     pub(crate) fn failed(cause: impl ToString) -> Self {

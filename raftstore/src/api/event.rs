@@ -1,6 +1,6 @@
 //! The events that a server reports, and the broadcast channel that carries them to subscribers.
 
-use consensus::{NodeId, PartitionId, Term};
+use consensus::{Index, NodeId, PartitionId, Term};
 use parking_lot::RwLock;
 use tokio::sync::broadcast::{self, error::RecvError};
 
@@ -60,6 +60,15 @@ pub enum Event {
         partition: PartitionId,
         /// The peer.
         node: NodeId,
+    },
+    /// A [verification](crate::Partition::verify) has found that this node's replica differs from most of
+    /// the partition's voters. The replica runs on until you remove it.
+    #[non_exhaustive]
+    Diverged {
+        /// The replica's partition.
+        partition: PartitionId,
+        /// The index at which the replicas were compared.
+        index: Index,
     },
     /// A node has come back on an older copy of its data folder, and has forgotten what it acknowledged
     /// after the copy was made. That node has stopped itself. Both it and the peer that caught it

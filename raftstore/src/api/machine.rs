@@ -1,12 +1,13 @@
 //! The [`StateMachine`] trait that a user implements, and the types in its methods.
 
+use std::any::Any;
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use consensus::{Elapsed, Index, Losses, NodeId, Position, RequestId, Term, Timestamp};
+use consensus::{Elapsed, Index, Losses, NodeId, Position, RequestId, SessionId, Term, Timestamp};
 
 use super::{BoxError, Error, Member};
 
@@ -16,18 +17,18 @@ pub(crate) const BATCH_REPLY_BYTES: usize = 1 << 20;
 /// The state of one replica, changed only by the commands of its partition's log.
 ///
 /// Three methods are required: [`apply`](Self::apply), [`snapshot`](Self::snapshot) and
-/// [`restore`](Self::restore). A machine with just those lives *in memory*. At each start, give it to
-/// [`create_partition`](crate::RaftServer::create_partition) in its first state, which is usually
+/// [`restore`](Self::restore). A machine with just those lives *in memory*. At each start, the
+/// [factory](crate::RaftServer::host) makes it in its first state, which is usually
 /// empty. The library then rebuilds it from its last snapshot and the log.
 ///
 /// A machine that keeps its own data *on disk* also implements [`durable_index`](Self::durable_index),
 /// [`stage`](Self::stage), [`receipts`](Self::receipts), [`flush`](Self::flush) and
 /// [`destroy`](Self::destroy). Beside its data it stores *receipts*, the library's opaque records of
-/// the [request ids](crate::RequestOptions::request_id) that have been applied.
+/// the [request ids](crate::RequestOptions::request_id) and the [sessions](crate::Session) that it has seen.
 ///
 /// Calls on one machine never overlap, and may block. An `Err` or a panic stops this replica, and
 /// leaves the node's other replicas running. So to refuse a command, say so in its reply.
-pub trait StateMachine: Send + 'static {
+pub trait StateMachine: Any + Send {
     /// Applies a committed command, and returns the reply for whoever submitted it.
     ///
     /// Every replica must reach the same state and give the same reply. So the result must depend only
@@ -109,6 +110,26 @@ pub trait StateMachine: Send + 'static {
         Ok(())
     }
 
+    /// Tells the machine that a [session](crate::Session) has been closed, or has been silent for too
+    /// long. Every replica is told at the same place in the log, so the state may change here, for example
+    /// to free what the session held. The `entry` argument is a command with no data.
+    ///
+    /// The machine is also told of sessions that never sent a command.
+    fn on_session_end(&mut self, session: SessionId, entry: &Command) -> Result<(), BoxError> {
+        let _ = (session, entry);
+        Ok(())
+    }
+
+    /// Returns a frozen view that writes the same bytes on all replicas whose states are equal. The library
+    /// hashes those bytes on another thread, to [verify](crate::Partition::verify) the replicas.
+    ///
+    /// If equal states give equal snapshots, return `self.snapshot().map(Some)`. The view may also be a
+    /// hash that the machine keeps. It may live beside other views, and the library drops it before the
+    /// next call of `restore` or `destroy`. By default a machine has no digest.
+    fn digest(&mut self) -> Result<Option<Snapshot>, BoxError> {
+        Ok(None)
+    }
+
     /// Tells the machine that the partition's members have changed.
     ///
     /// The library also calls this when a founder or a stored replica opens, and after a restore. A
@@ -166,6 +187,24 @@ pub trait StateMachine: Send + 'static {
     }
 }
 
+/// What a [factory](crate::RaftServer::host) may return: any state machine, or a `Box<dyn StateMachine>`.
+pub trait IntoMachine: Send + 'static {
+    /// Boxes the machine, unless it is boxed.
+    fn into_machine(self) -> Box<dyn StateMachine>;
+}
+
+impl<M: StateMachine> IntoMachine for M {
+    fn into_machine(self) -> Box<dyn StateMachine> {
+        Box::new(self)
+    }
+}
+
+impl IntoMachine for Box<dyn StateMachine> {
+    fn into_machine(self) -> Box<dyn StateMachine> {
+        self
+    }
+}
+
 /// Calls `apply_batch`, and returns the total size of the replies. The machine may stop before the last
 /// command, but only once its replies reach [`BATCH_REPLY_BYTES`]. Any other wrong number of replies is
 /// an error.
@@ -194,10 +233,18 @@ pub struct Command {
     time: WallTime,
     elapsed: Elapsed,
     recoveries: u8,
-    request_id: Option<RequestId>,
+    sender: Sender,
     /// A buffer that other commands may share. This command's data is at `span`.
     buffer: Bytes,
     span: Range<usize>,
+}
+
+/// What a machine is told of where a command came from.
+#[derive(Clone, Copy)]
+enum Sender {
+    Unknown,
+    Request(RequestId),
+    Session(SessionId),
 }
 
 /// What the log says about a command, besides its bytes.
@@ -224,7 +271,7 @@ impl Command {
             time: WallTime::Given(time),
             elapsed: Elapsed::UNTIMED,
             recoveries: 0,
-            request_id: None,
+            sender: Sender::Unknown,
             span: 0..data.len(),
             buffer: data,
         }
@@ -244,7 +291,18 @@ impl Command {
     }
 
     pub(crate) fn set_request_id(&mut self, id: RequestId) {
-        self.request_id = Some(id);
+        self.sender = Sender::Request(id);
+    }
+
+    /// Sets the [session](Self::session) of a command that is made for a test.
+    #[must_use]
+    pub fn with_session(mut self, session: SessionId) -> Self {
+        self.set_session(session);
+        self
+    }
+
+    pub(crate) fn set_session(&mut self, session: SessionId) {
+        self.sender = Sender::Session(session);
     }
 
     /// Makes the command of a log entry, whose data is at `span` of `buffer`.
@@ -259,7 +317,7 @@ impl Command {
             time,
             elapsed: clock,
             recoveries,
-            request_id: None,
+            sender: Sender::Unknown,
             buffer,
             span,
         }
@@ -279,7 +337,7 @@ impl Command {
         }
         (self.index, self.time, self.elapsed, self.span) =
             (position.index, WallTime::Logged(time), clock, span);
-        (self.recoveries, self.request_id) = (Losses::recoveries_by(position.term), None);
+        (self.recoveries, self.sender) = (Losses::recoveries_by(position.term), Sender::Unknown);
     }
 
     /// The command's index in the log. Indexes grow, with gaps where the log holds other entries.
@@ -323,7 +381,12 @@ impl Command {
     /// that [keeps replies](StateMachine::keeps_replies). Any other machine gets `None`, and so do
     /// commands that release 0.1 logged.
     pub fn request_id(&self) -> Option<RequestId> {
-        self.request_id
+        if let Sender::Request(id) = self.sender { Some(id) } else { None }
+    }
+
+    /// The [session](crate::Session) that the command was submitted in, if any.
+    pub fn session(&self) -> Option<SessionId> {
+        if let Sender::Session(session) = self.sender { Some(session) } else { None }
     }
 
     /// The bytes that were submitted. They are a slice of a larger buffer, so copy what you keep.
@@ -362,6 +425,11 @@ impl Snapshot {
     pub fn stream(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static) -> Self {
         Self { write_out: Box::new(write), length: None }
     }
+    /// A snapshot whose writing fails with this cause. Unlike an error of the state machine, that does
+    /// not stop the replica.
+    pub(crate) fn failing(cause: BoxError) -> Self {
+        Self::stream(move |_| Err(io::Error::other(cause)))
+    }
 
     /// Writes the view out, as the library does.
     pub fn write_to(self, out: &mut dyn Write) -> io::Result<()> {
@@ -388,7 +456,7 @@ impl fmt::Debug for Snapshot {
 }
 
 /// A change to the receipts that an on-disk machine stores for the library. The library uses receipts
-/// to apply each request id only once. Make the changes in the order given.
+/// to apply each request id, and each command of a session, only once. Make the changes in the order given.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReceiptChange {
     /// Store these opaque bytes under this id.

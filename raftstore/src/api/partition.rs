@@ -7,9 +7,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use consensus::{Index, MemberChange, NodeId, PartitionId, RequestId, Term};
+use consensus::{Fingerprint, Header, Index, MemberChange, NodeId, PartitionId, RequestId, Term};
 
-use super::{Error, Member, PartitionStatus};
+use super::{Error, Member, PartitionStatus, Session, Verification};
 
 /// The most bytes in a command, a query or a reply: 32 MiB.
 pub const MAX_BYTES: usize = 32 << 20;
@@ -23,8 +23,9 @@ pub(crate) mod sealed {
 }
 
 /// A handle to a partition. A local handle belongs to the partition's replica on this node, and a
-/// [remote](crate::RaftServer::remote) handle needs no replica here. Only this crate implements the
-/// trait.
+/// [remote](crate::RaftServer::remote) handle needs no replica here. A
+/// [located](crate::RaftServer::locate) handle is local while this node has a replica, and remote while it
+/// has none. Only this crate implements the trait.
 ///
 /// A call is queued when it is made, not when it is awaited, and dropping its [`Pending`] does not
 /// cancel it. Calls that need the leader work on any handle: they wait for a leader to be elected, and
@@ -45,6 +46,13 @@ pub trait Partition: sealed::Sealed + Debug + Send + Sync {
     /// Works like [`submit`](Self::submit), with a request id or a timeout for this request.
     fn submit_with(&self, command: Bytes, options: RequestOptions) -> Pending<Bytes>;
 
+    /// Works like [`submit_with`](Self::submit_with), and also gives an index. Any replica that has
+    /// [applied](Self::wait_applied) that index has applied the command.
+    fn submit_indexed(&self, command: Bytes, options: RequestOptions) -> Pending<(Index, Bytes)>;
+
+    /// Opens a [`Session`], whose commands apply once, in order and without holes.
+    fn session(&self) -> Pending<Session>;
+
     /// Runs a query on the leader's state machine. The answer is linearizable: it reflects every
     /// command that had been acknowledged when the call was made.
     fn query(&self, query: Bytes) -> Pending<Bytes> {
@@ -62,11 +70,23 @@ pub trait Partition: sealed::Sealed + Debug + Send + Sync {
     /// the call was made. A local read after it is linearizable, on a follower too.
     fn read_barrier(&self) -> Pending<()>;
 
+    /// Resolves once this node's replica has applied `index`, to the index that it has then reached. The
+    /// call has no timeout, and needs no quorum if the replica is there already.
+    ///
+    /// A follower learns of each commit at once while someone waits. So to follow a partition without
+    /// polling, wait for the index after the last one that you have seen, and then read locally.
+    fn wait_applied(&self, index: Index) -> Pending<Index>;
+
+    /// Compares the replicas by their [digests](crate::StateMachine::digest) at one index of the log,
+    /// while commands go on. A replica that differs from most voters also reports
+    /// [`Event::Diverged`](crate::Event::Diverged) on its node.
+    fn verify(&self) -> Pending<Verification>;
+
     /// Changes the partition's members. All the changes are made together, and the call resolves once
     /// they have committed. Repeating the call does no harm.
     ///
-    /// A new voter first catches up as a passive member, so its node needs a replica made with
-    /// [`PartitionConfig::join`](crate::PartitionConfig::join).
+    /// A new voter first catches up as a passive member, so its node must [host](crate::RaftServer::host)
+    /// partitions, or have a replica made with [`PartitionConfig::join`](crate::PartitionConfig::join).
     fn change_member(&self, changes: &[MemberChange]) -> Pending<()>;
 
     /// Compacts this replica's log up to `index`, after a snapshot or a flush if one is needed. The
@@ -116,6 +136,18 @@ pub trait Partition: sealed::Sealed + Debug + Send + Sync {
 
     /// Deletes this node's replica: see [`delete_partition`](crate::RaftServer::delete_partition).
     fn delete(&self) -> Pending<()>;
+}
+
+/// How fresh the state must be that a [read](crate::RaftServer::read) of this node's replica sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Consistency {
+    /// The read sees every command that had been acknowledged when it was made. It needs a quorum.
+    Linearizable,
+    /// The read waits until the replica has applied this index, like [`Partition::wait_applied`].
+    After(Index),
+    /// The read sees whatever the replica has applied.
+    Stale,
 }
 
 /// The options for one request: its request id and its timeout.
@@ -184,6 +216,11 @@ impl<T> Pending<T> {
 }
 
 impl<T> Promise<T> {
+    /// Whether the caller has dropped its [`Pending`].
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.0.is_closed()
+    }
+
     /// Gives the caller its result.
     pub(crate) fn settle(self, result: Result<T, Error>) {
         // The send fails only if the caller has dropped its `Pending`, which it is free to do.
@@ -211,13 +248,25 @@ impl<T> Future for Pending<T> {
 #[derive(Clone, Debug)]
 pub struct PartitionConfig {
     pub(crate) id: PartitionId,
-    /// The founding members, or `None` for a replica that joins.
-    pub(crate) founders: Option<Vec<NodeId>>,
+    pub(crate) start: Start,
     pub(crate) first_leader: Option<NodeId>,
     pub(crate) reserved: bool,
     pub(crate) starts_empty: bool,
     pub(crate) refills: bool,
     pub(crate) frees_space: fn(&[u8]) -> bool,
+}
+
+/// How a replica starts if none is stored.
+#[derive(Clone, Debug)]
+pub(crate) enum Start {
+    /// The replica is blank, and waits for a leader.
+    Blank,
+    /// The replica is one of these founders, who all start by themselves.
+    Bootstrap(Vec<NodeId>),
+    /// The replica is the first of these founders. The others are invited once it is stored.
+    Found { founders: Vec<NodeId>, fingerprint: Fingerprint, first_state: Option<Bytes> },
+    /// The replica on this node has asked for one, with this header.
+    Invited(NodeId, Header),
 }
 
 impl PartitionConfig {
@@ -236,7 +285,10 @@ impl PartitionConfig {
         id: impl Into<PartitionId>,
         members: impl IntoIterator<Item = impl Into<NodeId>>,
     ) -> Self {
-        Self { founders: Some(members.into_iter().map(Into::into).collect()), ..Self::join(id) }
+        Self {
+            start: Start::Bootstrap(members.into_iter().map(Into::into).collect()),
+            ..Self::join(id)
+        }
     }
 
     /// Makes a blank replica, which waits until a leader adds it with
@@ -244,13 +296,18 @@ impl PartitionConfig {
     pub fn join(id: impl Into<PartitionId>) -> Self {
         Self {
             id: id.into(),
-            founders: None,
+            start: Start::Blank,
             first_leader: None,
             reserved: false,
             starts_empty: false,
             refills: false,
             frees_space: |_| false,
         }
+    }
+
+    /// The partition that the replica is of.
+    pub fn id(&self) -> PartitionId {
+        self.id
     }
 
     /// Names the founder that campaigns first. By default the partition id picks one of the founders in
@@ -286,7 +343,7 @@ impl PartitionConfig {
 
     /// Sets the test that picks out commands which free disk space, such as deletions. The node still
     /// takes those when it is short of [`Room`](crate::Room). The test runs on a thread that runs Raft,
-    /// so it must be quick, and must not panic.
+    /// so it must be quick, and must not panic. An empty command is always taken, and is not tested.
     pub fn frees_space(mut self, test: fn(command: &[u8]) -> bool) -> Self {
         self.frees_space = test;
         self

@@ -61,6 +61,10 @@ pub enum Refusal {
     ThisNodeHasAnotherDisk,
     /// The peer has come back on an older copy of its data folder. It has stopped itself.
     PeerWasRolledBack,
+    /// A seed does not share its address book with this node.
+    NotASeed,
+    /// A seed has this node's own id, and another data folder.
+    SameNodeId,
 }
 
 impl fmt::Display for Refusal {
@@ -110,6 +114,13 @@ impl fmt::Display for Refusal {
                  acknowledged since: start it on its latest folder, or replace it like a node that \
                  has lost its disk",
             ),
+            Self::NotASeed => formatter.write_str(
+                "the seed does not share its address book: start every node with `Config::seeds`, \
+                 and use no id that has been given up as lost",
+            ),
+            Self::SameNodeId => {
+                formatter.write_str("two nodes have this id: give each node an id of its own")
+            }
             Self::ThisNodeHasAnotherDisk => write!(
                 formatter,
                 "this node came back with an empty or different data folder under a known id: \

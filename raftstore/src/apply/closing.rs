@@ -88,11 +88,11 @@ impl Closing {
     /// Makes the last call on the state machine that the reason requires, and drops the machine.
     fn end_machine(&self, replica: &Replica, mut runner: Runner) -> Result<(), Error> {
         if let CloseReason::Fail(error) | CloseReason::NodeFailed(error) = &self.reason {
-            runner.fail(error);
+            runner.fail(replica, error);
             return Ok(());
         }
         catch_failure(move || {
-            runner.cancel_snapshot();
+            runner.wind_up(replica, &self.reason.error());
             match self.reason {
                 CloseReason::Delete(_) => runner.destroy(),
                 CloseReason::Stop | CloseReason::ShutDown(ShutdownMode::Graceful)

@@ -7,7 +7,6 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use consensus::RequestId;
 
 use crate::api::{Command, Logged};
 
@@ -30,9 +29,10 @@ impl Commands {
         self.pending.end += 1;
     }
 
-    /// Gives the command that was added last its request id.
-    pub(super) fn identify_last(&mut self, id: RequestId) {
-        self.places[self.pending.end - 1].set_request_id(id);
+    /// The command that was added last.
+    #[inline]
+    pub(super) fn last(&mut self) -> &mut Command {
+        &mut self.places[self.pending.end - 1]
     }
 
     pub(super) fn pending(&self) -> &[Command] {

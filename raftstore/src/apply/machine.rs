@@ -74,7 +74,7 @@ impl Machine {
                 closing.close(&self.replica, self.runner);
                 return None;
             }
-            Task::Read(_, responder) if self.runner.is_none() => {
+            Task::Read(_, responder) | Task::Await(_, responder) if self.runner.is_none() => {
                 responder.respond(Err(self.replica.check_running().err().unwrap_or(Error::Stopped)))
             }
             task => self.call(is_awaited, thread, scratch, |runner, step| runner.run(step, task)),
@@ -116,7 +116,7 @@ impl Machine {
             // The buffers may hold part of the failed batch, which must not reach the next replica.
             *scratch = Scratch::default();
             replica.mark_ended(error.clone());
-            self.runner.take().expect("it has just run").fail(&error);
+            self.runner.take().expect("it has just run").fail(replica, &error);
             replica.report(Report::Failed(error));
         }
     }

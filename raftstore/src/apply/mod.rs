@@ -8,7 +8,8 @@
 //! A job enters through `pool`. `schedule` picks each thread's next task, and lends the thread that
 //! replica's `machine` from the table in `entries`. The [`Runner`] inside it then calls the user's
 //! state machine: `runner` applies entries and answers queries, `opening` and `closing` are a replica's
-//! first and last tasks, and `saving` takes and restores snapshots.
+//! first and last tasks, and `saving` takes and restores snapshots. `directives` applies the entries of
+//! sessions and verifications, and `extras` holds what the library keeps beside a machine.
 //!
 //! A pool's threads answer callers directly, and report to the worker through its mailbox. They may
 //! block on a state machine, a snapshot or the log, and they never touch a worker's Raft state. This
@@ -16,7 +17,9 @@
 
 mod closing;
 mod commands;
+mod directives;
 mod entries;
+mod extras;
 mod machine;
 mod opening;
 mod ownership;
@@ -27,7 +30,7 @@ mod schedule;
 mod task;
 
 pub(crate) use closing::{CloseReason, Closing, Deletion};
-pub(crate) use opening::Opener;
+pub(crate) use opening::{MakeMachine, Opener};
 pub(crate) use pool::Pool;
 use runner::Runner;
 pub(crate) use schedule::POOL_BACKLOG_BYTES;

@@ -15,19 +15,24 @@ use wal::{Batch, GroupInfo};
 use super::pool::{Pool, PoolThread};
 use super::runner::catch_failure;
 use super::{Job, Runner, Task};
-use crate::api::{BoxError, Error, Member, PartitionConfig, StateMachine};
+use crate::api::{BoxError, Error, Member, PartitionConfig, Start, StateMachine};
+use crate::format::stored::Records;
 use crate::format::{entry, group, state, stored};
 use crate::node::Node;
 use crate::node::input::{Control, OnOpened, OpenedReplica};
 use crate::node::replica::Replica;
 use crate::snapshot::{Content, Frozen};
 
-/// A `create_partition` call on its way to an apply thread.
+/// Makes a replica's state machine. It runs only once the partition is claimed, so no two machines of one
+/// replica exist at once.
+pub(crate) type MakeMachine = Box<dyn FnOnce() -> Result<Box<dyn StateMachine>, BoxError> + Send>;
+
+/// The opening of a replica, on its way to an apply thread.
 pub(crate) struct Opener {
     /// How the replica starts, as a founder or blank, if none is stored.
     origin: Origin,
     config: PartitionConfig,
-    machine: Box<dyn StateMachine>,
+    machine: MakeMachine,
     done: OnOpened,
 }
 
@@ -38,7 +43,7 @@ impl Opener {
         node: &Arc<Node>,
         pool: &Pool,
         config: PartitionConfig,
-        machine: Box<dyn StateMachine>,
+        machine: MakeMachine,
         done: impl FnOnce(Result<Arc<Replica>, Error>) + Send + 'static,
     ) {
         let claimed = origin(node.id(), &config)
@@ -57,22 +62,29 @@ impl Opener {
     /// partition, answers the caller, and returns `None`.
     pub(super) fn open(self, replica: &Arc<Replica>, thread: PoolThread<'_>) -> Option<Runner> {
         let Self { origin, config, machine, done } = self;
-        let mut runner = Runner::new(machine);
         // Check again that the node is running. A shutdown that began before the claim might not wait
         // for this replica.
-        let recovered = replica
-            .node
-            .check_running()
-            .map(|()| catch_failure(|| runner.recover(replica, thread, origin, &config)).flatten());
-        let error = match recovered {
-            Ok(Ok(opened)) => {
-                let ready = OpenedReplica { replica: Arc::clone(replica), opened, done };
-                replica.mailbox().tell(Control::Open(Box::new(ready)));
-                return Some(runner);
+        let made = replica.node.check_running().and_then(|()| {
+            // What a peer asks for is a new replica. One that is stored may have been stopped on purpose.
+            let is_asked = matches!(config.start, Start::Found { .. } | Start::Invited(..));
+            match is_asked && replica.node.wal.group(group(replica.id)).is_some() {
+                true => Err(Error::AlreadyOpen(replica.id)),
+                false => catch_failure(machine).map(Runner::new),
             }
-            Ok(Err(error)) => {
-                runner.fail(&error);
-                error
+        });
+        let error = match made {
+            Ok(mut runner) => {
+                match catch_failure(|| runner.recover(replica, thread, origin, &config)).flatten() {
+                    Ok(opened) => {
+                        let ready = OpenedReplica { replica: Arc::clone(replica), opened, done };
+                        replica.mailbox().tell(Control::Open(Box::new(ready)));
+                        return Some(runner);
+                    }
+                    Err(error) => {
+                        runner.fail(replica, &error);
+                        error
+                    }
+                }
             }
             Err(error) => error,
         };
@@ -85,18 +97,25 @@ impl Opener {
 /// Works out how a new replica starts. For a founder, this checks that both this node and the first
 /// leader are among the founders.
 fn origin(node: NodeId, config: &PartitionConfig) -> Result<Origin, MembershipError> {
-    let Some(founders) = &config.founders else {
-        return Ok(Origin::Blank);
+    let (founders, fingerprint, has_first_state) = match &config.start {
+        Start::Blank => return Ok(Origin::Blank),
+        Start::Invited(by, header) => return Ok(Origin::Invited(*by, *header)),
+        Start::Bootstrap(founders) => (founders, None, !config.starts_empty),
+        Start::Found { founders, fingerprint, first_state } => {
+            (founders, Some(*fingerprint), first_state.is_some())
+        }
     };
     let membership = Membership::founding(founders)?;
     let by_turn = membership.members()[(config.id.0 % founders.len() as u64) as usize].node;
-    let first_leader = config.first_leader.unwrap_or(by_turn);
+    // The other founders of a `found` start with no log, so only its origin can lead first.
+    let first_leader = fingerprint.map_or(config.first_leader.unwrap_or(by_turn), |_| node);
     match [node, first_leader].into_iter().find(|&node| membership.member(node).is_none()) {
         Some(stranger) => Err(MembershipError::NotAMember(stranger)),
         None => Ok(Origin::Founder {
             membership: Arc::new(membership),
             first_leader,
-            has_first_state: !config.starts_empty,
+            has_first_state,
+            fingerprint,
         }),
     }
 }
@@ -128,7 +147,7 @@ impl Runner {
             log_bytes: 0,
         };
         let Some(mut info) = node.wal.group(group(replica.id)) else {
-            return Ok(self.begin(replica, &mut opened)?.map(|()| opened));
+            return Ok(self.begin(replica, config, &mut opened)?.map(|()| opened));
         };
         let mut state = state::decode_state(&info.state)?;
         // If the operator has given up the contradicting leader as lost, whatever only its log held is
@@ -155,6 +174,7 @@ impl Runner {
     fn begin(
         &mut self,
         replica: &Arc<Replica>,
+        config: &PartitionConfig,
         opened: &mut Opened<Content>,
     ) -> Result<Result<(), Error>, BoxError> {
         let was_removed = opened.opening.tombstone != ReplicaId::NONE;
@@ -177,7 +197,19 @@ impl Runner {
         self.machine.on_member_change(&Member::all(membership));
         if *has_first_state {
             let meta = SnapshotMeta::founding(Arc::clone(membership));
-            let frozen = Frozen::new(replica.id, meta, Vec::new(), self.machine.snapshot()?);
+            let state = match &config.start {
+                Start::Found { first_state: Some(bytes), .. } => {
+                    // A state that no machine can restore would stop the partition for good. So it is tried
+                    // here, before anything is stored.
+                    let tried = self.machine.restore(&mut &bytes[..]);
+                    self.destroy()?;
+                    tried
+                        .map_err(|cause| format!("the first state cannot be restored: {cause}"))?;
+                    bytes.clone().into()
+                }
+                _ => self.machine.snapshot()?,
+            };
+            let frozen = Frozen::new(replica.id, meta, Records::default(), state);
             opened.first_state = Some(frozen.write(&replica.node.snapshots)?);
         }
         Ok(Ok(()))

@@ -5,11 +5,11 @@
 //! receipts, which names the partition and the node's disk. It checks the mark before it uses or
 //! destroys the store.
 
-use consensus::{RequestId, RequestTable};
+use consensus::RequestId;
 
 use super::Runner;
 use crate::api::{BoxError, ReceiptChange};
-use crate::format::stored::{self, MachineRecord, Owner};
+use crate::format::stored::{self, Owner, Records};
 use crate::node::replica::Replica;
 
 /// The request id that the mark is stored under. Users' request ids are counters or random, so in
@@ -26,15 +26,15 @@ pub(super) fn owner_mark(replica: &Replica) -> ReceiptChange {
 }
 
 impl Runner {
-    /// Loads the request table from a store that holds data, and refuses a store that belongs to
+    /// Loads the library's records from a store that holds data, and refuses a store that belongs to
     /// another replica. A store of format version 1 has no mark, and gets one with its next stage.
     pub(super) fn load_receipts(&mut self, replica: &Replica) -> Result<(), BoxError> {
-        let mut receipts = Vec::new();
+        let mut records = Records::default();
         for bytes in self.machine.receipts()? {
-            match stored::decode_machine_record(&bytes)? {
-                MachineRecord::Receipt(receipt) => receipts.push(receipt),
-                MachineRecord::Owner(found) if found == owner(replica) => self.is_marked = true,
-                MachineRecord::Owner(Owner { partition, .. }) => {
+            match records.add(&bytes)? {
+                None => {}
+                Some(found) if found == owner(replica) => self.is_marked = true,
+                Some(Owner { partition, .. }) => {
                     let whose =
                         if partition == replica.id { "another data folder's" } else { "the" };
                     let holds = format!("{whose} replica of partition {partition}");
@@ -42,13 +42,13 @@ impl Runner {
                 }
             }
         }
-        self.requests = (!receipts.is_empty()).then(|| Box::new(RequestTable::from_iter(receipts)));
+        self.load_records(records);
         Ok(())
     }
 
-    /// Drops the request table and, for an on-disk machine, all that it has stored.
+    /// Drops the library's records and, for an on-disk machine, all that it has stored.
     pub(super) fn destroy(&mut self) -> Result<(), BoxError> {
-        (self.requests, self.is_marked) = (None, false);
+        (self.extras, self.is_marked) = (None, false);
         if self.on_disk { self.machine.destroy() } else { Ok(()) }
     }
 }

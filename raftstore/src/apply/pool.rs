@@ -114,7 +114,7 @@ impl Pool {
     }
 
     /// Queues a local query, which does not go through the worker.
-    pub(crate) fn query(&self, replica: &Arc<Replica>, query: Bytes, responder: Responder) {
+    pub(crate) fn query(&self, replica: &Arc<Replica>, query: Option<Bytes>, responder: Responder) {
         self.submit(vec![Job::Query(Arc::clone(replica), query, responder)]);
     }
 

@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use consensus::host::Update;
 use consensus::{
-    Admission, Block, Elapsed, Entry, Index, Membership, Payload, Position, Receipt, RequestTable,
-    Timestamp,
+    Admission, Block, Elapsed, Entry, Index, Label, LabelKind, Membership, Payload, Position,
+    Receipt, Timestamp,
 };
 
+use super::extras::Extras;
 use super::machine::{Scratch, Step};
 use super::ownership::owner_mark;
 use super::task::Task;
@@ -23,6 +24,7 @@ use crate::api::{
     BATCH_REPLY_BYTES, BoxError, Command, Error, Event, Logged, MAX_BYTES, Member, ReceiptChange,
     StateMachine, apply_some,
 };
+use crate::format::directive::Directive;
 use crate::format::stored;
 use crate::node::input::Report;
 use crate::node::replica::Replica;
@@ -45,15 +47,13 @@ const NO_WAKE: Elapsed = Elapsed(u64::MAX);
 /// A state machine's error message is cut to this length.
 const MAX_MESSAGE_BYTES: usize = 4096;
 
-/// A user's state machine, with the library's part of the replicated state, which is the table of
-/// request ids.
+/// A user's state machine, with the library's part of the replicated state.
 pub(super) struct Runner {
     pub(super) machine: Box<dyn StateMachine>,
     pub(super) on_disk: bool,
     /// Whether an on-disk machine has been given the mark that says which replica owns its store.
     pub(super) is_marked: bool,
-    /// The receipts of the commands that had request ids. The table is made when the first one comes.
-    pub(super) requests: Option<Box<RequestTable>>,
+    pub(super) extras: Option<Box<Extras>>,
     /// The last snapshot taken, which another thread may still be writing.
     pub(super) frozen: Option<Arc<Frozen>>,
     /// How many entries go in one batch. It shrinks when a batch takes longer than [`BATCH_TIME`], and
@@ -68,7 +68,7 @@ pub(super) struct Runner {
 /// Calls into a state machine, and turns its error or its panic into the replica's failure.
 pub(super) fn catch_failure<T>(call: impl FnOnce() -> Result<T, BoxError>) -> Result<T, Error> {
     // Asserting unwind safety is sound, because a machine that has panicked gets no further call but
-    // `on_fatal`.
+    // `on_fatal`. The exception is a panic in `digest`, which must not change the state.
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => result.map_err(|error| Error::Failed(message(&error))),
         Err(panic) => {
@@ -96,7 +96,7 @@ impl Runner {
             machine,
             on_disk: false,
             is_marked: false,
-            requests: None,
+            extras: None,
             frozen: None,
             batch_size: 4,
             leads: false,
@@ -104,11 +104,22 @@ impl Runner {
         }
     }
 
+    #[inline]
+    pub(super) fn extras(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+
+    /// Lets go of all that depends on the machine, which is about to end for this reason.
+    pub(super) fn wind_up(&mut self, replica: &Replica, reason: &Error) {
+        self.extras.iter_mut().for_each(|extras| extras.waiters.dismiss(reason));
+        self.cancel_views(replica);
+    }
+
     /// Tells the machine why it stops, through `on_fatal`, and drops it.
-    pub(super) fn fail(mut self, error: &Error) {
+    pub(super) fn fail(mut self, replica: &Replica, error: &Error) {
         // The replica has failed already, so a panic in this last call changes nothing.
         let _ = catch_failure(move || {
-            self.cancel_snapshot();
+            self.wind_up(replica, error);
             self.machine.on_fatal(error);
             Ok(())
         });
@@ -125,7 +136,12 @@ impl Runner {
             Task::Run { block, position, queued, .. } => {
                 (applied, timed) = (self.apply_run(step, &block, position), queued)
             }
-            Task::Read(None, responder) => responder.respond(Ok(Bytes::new())),
+            Task::Read(None, responder) => responder.show(replica.applied.get(), &*self.machine),
+            Task::Await(index, responder) if index <= replica.applied.get() => {
+                responder.show(replica.applied.get(), &*self.machine)
+            }
+            Task::Await(index, responder) => self.extras().waiters.insert(index, responder),
+            Task::DismissWaiters => self.extras().waiters.dismiss(&Error::NotLocal),
             Task::Read(Some(query), responder) => {
                 responder.respond(match self.machine.query(&query) {
                     Ok(reply) if reply.len() > MAX_BYTES => Err(Error::TooLarge(reply.len())),
@@ -160,7 +176,7 @@ impl Runner {
         position: usize,
     ) -> Result<(), BoxError> {
         let run = &block.runs()[position];
-        if run.has_requests {
+        if run.labels == Some(LabelKind::Request) {
             return self.apply_entries(step, run.first, block.entries(run));
         }
         self.expire_receipts(run.clock, block.time(), step.scratch);
@@ -170,8 +186,13 @@ impl Runner {
                 clock: run.clock,
                 time: block.time(),
             };
-            let span = block.span(run.positions().start + (index - run.first) as usize);
-            step.scratch.commands.push(logged, block.data(), span);
+            match block.command(run, run.positions().start + (index - run.first) as usize) {
+                (None, span) => step.scratch.commands.push(logged, block.data(), span),
+                (Some(label), span) => {
+                    let directive = Directive::decode(label.bytes)?;
+                    runner.admit_directive(step, logged, directive, (block.data(), span))?
+                }
+            }
             if !runner.on_disk && step.scratch.commands.pending().len() == MEMORY_BATCH {
                 runner.apply_commands(step)?;
             }
@@ -240,11 +261,13 @@ impl Runner {
             Payload::Tick(time) => {
                 self.apply_commands(step)?;
                 self.expire_receipts(clock, time, step.scratch);
-                self.machine.on_tick(&Command::logged(
-                    Logged { position, clock, time },
-                    Bytes::new(),
-                    0..0,
-                ))?;
+                let tick = Command::logged(Logged { position, clock, time }, Bytes::new(), 0..0);
+                for session in
+                    self.extras.iter_mut().flat_map(|it| it.sessions.tick((entry.term, clock)))
+                {
+                    self.machine.on_session_end(session, &tick)?;
+                }
+                self.machine.on_tick(&tick)?;
                 // The worker forgot its wake when it logged this tick, so any wake must be reported
                 // again.
                 self.wake = NO_WAKE;
@@ -260,13 +283,10 @@ impl Runner {
         Ok(())
     }
 
-    /// Tells the worker when the machine or the request table next needs a tick, if that has changed.
+    /// Tells the worker when the machine or the library next needs a tick, if that has changed.
     fn report_wake(&mut self, replica: &Arc<Replica>) {
-        let whole = |wake: Duration| wake.as_nanos().div_ceil(1_000_000);
-        let own =
-            self.machine.next_wake().map(|it| Elapsed(whole(it).try_into().unwrap_or(u64::MAX)));
-        let wake =
-            own.into_iter().chain(self.requests.as_ref().and_then(|it| it.next_wake())).min();
+        let own = self.machine.next_wake().map(Elapsed::at_least);
+        let wake = own.into_iter().chain(self.extras.as_ref().and_then(|it| it.next_wake())).min();
         if std::mem::replace(&mut self.wake, wake.unwrap_or(NO_WAKE)) != self.wake {
             replica.report(Report::Update(Update::Wake(wake)));
         }
@@ -274,8 +294,8 @@ impl Runner {
 
     /// Drops the receipts that have expired by `clock`. An on-disk machine is told with its next stage.
     fn expire_receipts(&mut self, clock: Elapsed, time: Timestamp, scratch: &mut Scratch) {
-        if let Some(table) = &mut self.requests {
-            table.expire(clock, time, |receipt| {
+        if let Some(extras) = &mut self.extras {
+            extras.requests.expire(clock, time, |receipt| {
                 scratch.receipts.extend(self.on_disk.then_some(ReceiptChange::Delete(receipt.id)))
             });
         }
@@ -285,13 +305,16 @@ impl Runner {
     /// index, and answers their callers. `goes_on` says that the task has more entries, so the pool
     /// must be told that it is making progress.
     #[inline]
-    fn conclude(
+    pub(super) fn conclude(
         &mut self,
         step: &mut Step<'_>,
         index: Index,
         goes_on: bool,
     ) -> Result<(), BoxError> {
         let Step { replica, scratch, .. } = step;
+        if let Some(extras) = &mut self.extras {
+            extras.take_session_changes(self.on_disk.then_some(&mut scratch.receipts));
+        }
         if self.on_disk {
             if !std::mem::replace(&mut self.is_marked, true) {
                 scratch.receipts.push(owner_mark(replica));
@@ -304,6 +327,9 @@ impl Runner {
             step.thread.progress(index, &mut scratch.waiters);
         }
         answer(replica, scratch);
+        if let Some(extras) = &mut self.extras {
+            extras.waiters.release(index, &*self.machine);
+        }
         Ok(())
     }
 
@@ -317,14 +343,18 @@ impl Runner {
     ) -> Result<(), BoxError> {
         let Logged { position, clock, time } = logged;
         self.expire_receipts(clock, time, step.scratch);
-        let admission = self.requests.as_ref().map(|table| table.admit(clock, command));
+        if let Some(Label { kind: LabelKind::Directive, bytes }) = command.label {
+            let data = (&command.data, 0..command.data.len());
+            return self.admit_directive(step, logged, Directive::decode(bytes)?, data);
+        }
+        let admission = self.extras.as_ref().map(|extras| extras.requests.admit(clock, command));
         let outcome = match admission.unwrap_or(Admission::Fresh) {
             Admission::Fresh => {
                 step.scratch.commands.push(logged, &command.data, 0..command.data.len());
-                match command.request {
+                match command.label.and_then(Label::request) {
                     None => {}
                     Some(id) if clock != Elapsed::UNTIMED && self.machine.keeps_replies() => {
-                        step.scratch.commands.identify_last(id)
+                        step.scratch.commands.last().set_request_id(id)
                     }
                     Some(_) => self.apply_request(step, logged, command)?,
                 }
@@ -357,7 +387,7 @@ impl Runner {
                     .receipts
                     .push(ReceiptChange::Put(receipt.id, stored::encode_receipt(&receipt).into()));
             }
-            self.requests.get_or_insert_default().record(receipt);
+            self.extras().requests.record(receipt);
         }
         Ok(())
     }
@@ -368,7 +398,7 @@ impl Runner {
     /// that a batch never holds many large replies. That may stage the expiry of a receipt a little
     /// early, but only ahead of commands that have no request id.
     #[inline]
-    fn apply_commands(&mut self, step: &mut Step<'_>) -> Result<(), BoxError> {
+    pub(super) fn apply_commands(&mut self, step: &mut Step<'_>) -> Result<(), BoxError> {
         while let Some(next) = step.scratch.commands.pending().first().map(Command::index) {
             if step.scratch.reply_bytes >= BATCH_REPLY_BYTES {
                 self.conclude(step, next - 1, true)?;
@@ -376,6 +406,11 @@ impl Runner {
             let Scratch { commands, replies, outcomes, reply_bytes, .. } = &mut *step.scratch;
             *reply_bytes += apply_some(&mut *self.machine, commands.pending(), replies)?;
             let count = replies.len();
+            if let Some(extras) = &mut self.extras {
+                for (command, reply) in commands.pending().iter().zip(&*replies) {
+                    command.session().into_iter().for_each(|it| extras.sessions.record(it, reply));
+                }
+            }
             outcomes.extend(
                 replies
                     .drain(..)
@@ -404,7 +439,7 @@ fn answer(replica: &Replica, scratch: &mut Scratch) {
     scratch.reply_bytes = 0;
     let mut outcomes = scratch.outcomes.drain(..);
     for (index, responder) in scratch.waiters.drain(..) {
-        responder.respond(match outcomes.find(|(at, _)| *at == index) {
+        responder.respond_at(index, match outcomes.find(|(at, _)| *at == index) {
             Some((_, Ok(reply))) if reply.len() > MAX_BYTES => {
                 tracing::error!(partition = %replica.id, "a reply of {} bytes is over the limit, and is dropped", reply.len());
                 Err(Error::OutcomeUnknown)

@@ -13,11 +13,11 @@ use super::ownership::owner_mark;
 use super::pool::PoolThread;
 use super::runner::catch_failure;
 use crate::api::{BoxError, ReceiptChange};
-use crate::format::stored;
+use crate::format::stored::Records;
 use crate::node::input::Report;
 use crate::node::replica::Replica;
 use crate::node::series::SNAPSHOT_FAILURES;
-use crate::snapshot::{Content, Frozen, INLINE_BYTES, read_receipts};
+use crate::snapshot::{Content, Frozen, INLINE_BYTES, read_records};
 
 impl Runner {
     /// Carries out a save that the host has asked for. The result goes to the worker as a report.
@@ -52,8 +52,8 @@ impl Runner {
         Ok(())
     }
 
-    /// Takes a snapshot, with the receipts. One that is known to fit inline and has no receipts is
-    /// written at once. Any other is written on a blocking thread, once it has a permit.
+    /// Takes a snapshot, with the library's records. One that is known to fit inline is written at
+    /// once. Any other is written on a blocking thread, once it has a permit.
     fn snapshot(
         &mut self,
         replica: &Arc<Replica>,
@@ -62,11 +62,9 @@ impl Runner {
     ) -> Result<(), BoxError> {
         self.cancel_snapshot();
         let snapshot = self.machine.snapshot()?;
-        let receipts: Vec<_> =
-            self.requests.iter().flat_map(|table| table.receipts().cloned()).collect();
-        let is_tiny = receipts.is_empty()
-            && snapshot.length.is_some_and(|length| length < INLINE_BYTES - size_of::<u32>());
-        let frozen = Frozen::new(replica.id, meta.clone(), receipts, snapshot);
+        let records = self.extras.as_ref().map(|extras| extras.records()).unwrap_or_default();
+        let is_tiny = snapshot.length.is_some_and(|length| fits_inline(&records, length));
+        let frozen = Frozen::new(replica.id, meta.clone(), records, snapshot);
         let partition = replica.id;
         let saved = move |written: io::Result<Content>| match written {
             Ok(content) => Saved::Snapshot(meta, content),
@@ -105,6 +103,19 @@ impl Runner {
         }
     }
 
+    /// Cancels the snapshot and the digests, because the state that they show is about to be dropped.
+    pub(super) fn cancel_views(&mut self, replica: &Replica) {
+        self.cancel_snapshot();
+        replica.node.digests.cancel(replica.id);
+    }
+
+    /// Replaces the library's part of the replicated state.
+    pub(super) fn load_records(&mut self, records: Records) {
+        if self.extras.is_some() || records.count() > 0 {
+            self.extras().load(records);
+        }
+    }
+
     /// Flushes an on-disk machine, and checks that its durable index has reached `staged`.
     pub(super) fn flush(&mut self, staged: Index) -> Result<(), BoxError> {
         self.cancel_snapshot();
@@ -118,7 +129,7 @@ impl Runner {
         }
     }
 
-    /// Replaces the machine's state and the request table with a snapshot's. This need not be atomic:
+    /// Replaces the machine's state and the library's records with a snapshot's. This need not be atomic:
     /// the log has recorded the snapshot before it starts, so after a crash the next open restores
     /// again.
     pub(super) fn restore(
@@ -131,26 +142,36 @@ impl Runner {
         let index = meta.position.index;
         replica.restoring.store(true, Relaxed);
 
-        self.cancel_snapshot();
+        self.cancel_views(replica);
         let mut reader = ProgressReader { reader: content.reader(meta)?, thread, unreported: 0 };
-        let receipts = read_receipts(&mut reader)?;
+        let records = read_records(&mut reader)?;
         self.machine.restore(&mut reader)?;
         if self.on_disk {
-            let put = |receipt: &consensus::Receipt| {
-                ReceiptChange::Put(receipt.id, stored::encode_receipt(receipt).into())
-            };
-            let changes: Vec<_> = receipts.iter().map(put).chain([owner_mark(replica)]).collect();
+            let puts = records.encode().map(|(id, bytes)| ReceiptChange::Put(id, bytes.into()));
+            let changes: Vec<_> = puts.chain([owner_mark(replica)]).collect();
             self.machine.stage(index, &changes)?;
             self.is_marked = true;
             self.flush(index)?;
             content.clone().discard();
         }
-        self.requests = (!receipts.is_empty()).then(|| Box::new(receipts.into_iter().collect()));
+        self.load_records(records);
         replica.applied.set(index);
         replica.restoring.store(false, Relaxed);
         self.announce_members(replica, &meta.membership);
+        self.extras.iter_mut().for_each(|extras| extras.waiters.release(index, &*self.machine));
         Ok(())
     }
+}
+
+/// Whether these records and `length` bytes of a machine's state make an inline snapshot.
+fn fits_inline(records: &Records, length: usize) -> bool {
+    // The estimate comes first, so that no large reply is encoded only to be measured.
+    let replies = records.sessions.iter().flat_map(|session| &session.replies);
+    let least =
+        length + replies.map(|reply| reply.len() + 1).sum::<usize>() + records.sessions.len();
+    let field = size_of::<u32>();
+    let encoded = || records.encode().map(|(_, bytes)| field + bytes.len()).sum::<usize>();
+    records.receipts.is_empty() && least < INLINE_BYTES && field + encoded() + length < INLINE_BYTES
 }
 
 fn report(replica: &Arc<Replica>, saved: Saved<Content>) {

@@ -380,7 +380,7 @@ impl Schedule {
                         .replica(replica.key)
                         .is_some_and(|it| Arc::ptr_eq(it, &replica)) =>
                 {
-                    return Some((replica.key, Task::Read(Some(query), responder)));
+                    return Some((replica.key, Task::Read(query, responder)));
                 }
                 Job::Query(replica, _, responder) => {
                     self.abandoned.get_or_insert_default().reads.push((replica, responder))
@@ -465,7 +465,7 @@ impl Abandoned {
     /// Takes over the callers that wait for `task`, and returns the task without them. Nothing is left
     /// of a read.
     fn strip(&mut self, replica: &Arc<Replica>, mut task: Task) -> Option<Task> {
-        if let Task::Read(_, responder) = task {
+        if let Task::Read(_, responder) | Task::Await(_, responder) = task {
             self.reads.push((Arc::clone(replica), responder));
             return None;
         }

@@ -42,6 +42,10 @@ pub(crate) enum Task {
     },
     /// Answer a query or, with `None`, a read barrier.
     Read(Option<Bytes>, Responder),
+    /// Answer once this index has been applied.
+    Await(Index, Responder),
+    /// Refuse all who wait for an index, since this node has become a reserve member and gets no more.
+    DismissWaiters,
     /// Replace the state with this snapshot.
     Restore(Box<(SnapshotMeta, Content)>),
     /// Take a snapshot, flush, or report what is durable. A large snapshot comes with its permit to be
@@ -97,9 +101,9 @@ impl Task {
 pub(crate) enum Job {
     /// A task for the replica with this key.
     Task(PoolKey, Task),
-    /// A local query, straight from a handle. It names the replica itself, because the replica may have
+    /// A local [read](Task::Read), straight from a handle. It names the replica itself, because the replica may have
     /// closed and its key been used again by the time that the query runs.
-    Query(Arc<Replica>, Bytes, Responder),
+    Query(Arc<Replica>, Option<Bytes>, Responder),
     /// A lane's committed block, whose runs are for many replicas.
     Block {
         block: Arc<Block>,

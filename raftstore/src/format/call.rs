@@ -1,14 +1,16 @@
-//! What nodes say to each other outside Raft: forwarded requests, their answers, and snapshot offers.
+//! What nodes say to each other outside Raft: forwarded requests, their answers, snapshot offers and
+//! [errands](super::errand).
 
 use bytes::Bytes;
 use consensus::host::{self, Operation};
 use consensus::{
-    Header, MemberChange, MembershipError, NodeId, PartitionId, Proposal, RequestId, SnapshotMeta,
-    Term,
+    Header, Label, LabelKind, MemberChange, MembershipError, NodeId, PartitionId, Proposal,
+    SnapshotMeta, Term,
 };
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::archive::{FormatError, formats};
+use super::errand::{Errand, ErrandReply};
 use super::frame::WireHeader;
 use super::stored::{MetaTail, StoredMeta, StoredType};
 use crate::api::Error;
@@ -44,6 +46,16 @@ pub(crate) enum CallBody {
     Located(LeaderHint),
     /// A snapshot that is too small to be worth a stream.
     Snapshot(Box<Offer>, Bytes),
+    /// Says that a caller waits for this index, so that the leader announces its commits at once.
+    AwaitCommit(u64),
+    Errand {
+        ticket: u64,
+        errand: Box<Errand>,
+    },
+    ErrandReply {
+        ticket: u64,
+        reply: Box<ErrandReply>,
+    },
 }
 
 /// The result of a forwarded request.
@@ -53,6 +65,8 @@ pub(crate) enum Outcome {
     Failed(WireError),
     /// The node asked does not lead in that term, and has done nothing.
     Redirected(LeaderHint),
+    /// The command has been applied at this index, with this reply.
+    Applied(u64, Bytes),
 }
 
 /// What a node knows of a partition's leader.
@@ -105,10 +119,18 @@ impl Offer {
 /// The wire form of an [`Operation`] that is forwarded to a leader.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub(crate) enum WireOperation {
-    Submit { request: Option<[u8; 16]>, data: Bytes },
+    Submit { label: WireLabel, data: Bytes },
     Query(Bytes),
     ChangeMembers(Vec<WireChange>),
     Transfer(u64),
+}
+
+/// The wire form of a command's [`Label`].
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub(crate) enum WireLabel {
+    None,
+    Request([u8; 16]),
+    Directive([u8; 16]),
 }
 
 /// The wire form of a [`MemberChange`].
@@ -118,6 +140,7 @@ pub(crate) enum WireChange {
     Promote(u64),
     Demote(u64),
     Remove(u64),
+    Move { from: u64, to: u64 },
 }
 
 impl WireOperation {
@@ -129,11 +152,16 @@ impl WireOperation {
             MemberChange::Promote(node) => WireChange::Promote(node.0),
             MemberChange::Demote(node) => WireChange::Demote(node.0),
             MemberChange::Remove(node) => WireChange::Remove(node.0),
+            MemberChange::Move { from, to } => WireChange::Move { from: from.0, to: to.0 },
             _ => unreachable!("{change:?} has no wire form"),
         };
         Some(match operation {
-            Operation::Submit(Proposal { request, data }) => {
-                Self::Submit { request: request.map(|id| id.0), data: data.clone() }
+            Operation::Submit(Proposal { label, data }) => {
+                let label = label.map_or(WireLabel::None, |Label { kind, bytes }| match kind {
+                    LabelKind::Request => WireLabel::Request(bytes),
+                    LabelKind::Directive => WireLabel::Directive(bytes),
+                });
+                Self::Submit { label, data: data.clone() }
             }
             Operation::Query(query) => Self::Query(query.clone()),
             Operation::ChangeMembers(changes) => {
@@ -152,10 +180,20 @@ impl From<WireOperation> for Operation {
             WireChange::Promote(node) => MemberChange::Promote(NodeId(node)),
             WireChange::Demote(node) => MemberChange::Demote(NodeId(node)),
             WireChange::Remove(node) => MemberChange::Remove(NodeId(node)),
+            WireChange::Move { from, to } => {
+                MemberChange::Move { from: NodeId(from), to: NodeId(to) }
+            }
         };
         match wire {
-            WireOperation::Submit { request, data } => {
-                Self::Submit(Proposal { request: request.map(RequestId), data })
+            WireOperation::Submit { label, data } => {
+                let label = match label {
+                    WireLabel::None => None,
+                    WireLabel::Request(bytes) => Some(Label { kind: LabelKind::Request, bytes }),
+                    WireLabel::Directive(bytes) => {
+                        Some(Label { kind: LabelKind::Directive, bytes })
+                    }
+                };
+                Self::Submit(Proposal { label, data })
             }
             WireOperation::Query(query) => Self::Query(query),
             WireOperation::ChangeMembers(changes) => {
@@ -186,6 +224,12 @@ pub(crate) enum WireError {
     TooManyMembers,
     NamedTwice(u64),
     NotAMember(u64),
+    SessionEnded,
+    ReplyLost,
+    TooManySessions,
+    NoDigest,
+    VotesAlready(u64),
+    NoVoteToMove(u64),
 }
 
 impl From<Error> for WireError {
@@ -202,11 +246,17 @@ impl From<Error> for WireError {
             Error::NotAVoter(node) => Self::NotAVoter(node.0),
             Error::UnknownNode(node) => Self::UnknownNode(node.0),
             Error::QueryFailed(cause) => Self::QueryFailed(cause),
+            Error::SessionEnded(_) => Self::SessionEnded,
+            Error::ReplyLost => Self::ReplyLost,
+            Error::TooManySessions => Self::TooManySessions,
+            Error::NoDigest => Self::NoDigest,
             Error::Membership(MembershipError::NoVoter) => Self::NoVoter,
             Error::Membership(MembershipError::TooManyVoters) => Self::TooManyVoters,
             Error::Membership(MembershipError::TooManyMembers) => Self::TooManyMembers,
             Error::Membership(MembershipError::NamedTwice(node)) => Self::NamedTwice(node.0),
             Error::Membership(MembershipError::NotAMember(node)) => Self::NotAMember(node.0),
+            Error::Membership(MembershipError::VotesAlready(node)) => Self::VotesAlready(node.0),
+            Error::Membership(MembershipError::NoVoteToMove(node)) => Self::NoVoteToMove(node.0),
             // The other errors mean that the replica which was asked has stopped. To a caller on
             // another node, that only means that it has not found a leader.
             _ => Self::NoLeader,
@@ -229,11 +279,17 @@ impl From<WireError> for Error {
             WireError::NotAVoter(node) => Self::NotAVoter(NodeId(node)),
             WireError::UnknownNode(node) => Self::UnknownNode(NodeId(node)),
             WireError::QueryFailed(cause) => Self::QueryFailed(cause),
+            WireError::SessionEnded => Self::session_expired(),
+            WireError::ReplyLost => Self::ReplyLost,
+            WireError::TooManySessions => Self::TooManySessions,
+            WireError::NoDigest => Self::NoDigest,
             WireError::NoVoter => MembershipError::NoVoter.into(),
             WireError::TooManyVoters => MembershipError::TooManyVoters.into(),
             WireError::TooManyMembers => MembershipError::TooManyMembers.into(),
             WireError::NamedTwice(node) => MembershipError::NamedTwice(NodeId(node)).into(),
             WireError::NotAMember(node) => MembershipError::NotAMember(NodeId(node)).into(),
+            WireError::VotesAlready(node) => MembershipError::VotesAlready(NodeId(node)).into(),
+            WireError::NoVoteToMove(node) => MembershipError::NoVoteToMove(NodeId(node)).into(),
         }
     }
 }
@@ -251,7 +307,10 @@ impl Call {
                     operation: WireOperation::Submit { data, .. } | WireOperation::Query(data),
                     ..
                 }
-                | CallBody::Answer { outcome: Outcome::Done(data), .. }
+                | CallBody::Answer {
+                    outcome: Outcome::Done(data) | Outcome::Applied(_, data),
+                    ..
+                }
                 | CallBody::Snapshot(_, data) => data.len(),
                 CallBody::Ask { operation: WireOperation::ChangeMembers(changes), .. } => {
                     size_of_val(&changes[..])

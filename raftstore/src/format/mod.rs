@@ -2,11 +2,12 @@
 //!
 //! The layers above pass values in and get bytes back, or the reverse:
 //!
-//! - [`entry`] encodes a log entry, in the same way for the log and for the wire.
+//! - [`entry`] encodes a log entry, in the same way for the log and for the wire, and
+//!   [`directive`] what the library itself puts in one.
 //! - [`state`] encodes the two records that the log keeps for each replica, and [`stored`] the smaller
 //!   values, such as memberships, tombstones and receipts.
 //! - [`frame`] encodes what goes over a link: a heartbeat, Raft messages, a [`shard`] message or
-//!   [`call`]s.
+//!   [`call`]s, some of which are [`errand`]s.
 //!
 //! Most of these use one of two versioned encodings: [`archive`] (rkyv), which can be read in place, or
 //! `packed` (postcard), which is smaller.
@@ -19,7 +20,9 @@
 
 pub(crate) mod archive;
 pub(crate) mod call;
+pub(crate) mod directive;
 pub(crate) mod entry;
+pub(crate) mod errand;
 pub(crate) mod frame;
 mod packed;
 pub(crate) mod shard;

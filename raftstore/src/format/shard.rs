@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use consensus::{
-    Block, BondedFollower, Elapsed, Index, LaneId, PartitionId, ReplicaId, Round, Run, RunId,
-    ShardBody, ShardMessage, Term, TermTag, Timestamp, WorkerId,
+    Block, BondedFollower, Elapsed, Index, LabelKind, LaneId, PartitionId, ReplicaId, Round, Run,
+    RunId, ShardBody, ShardMessage, Term, TermTag, Timestamp, WorkerId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -76,8 +76,15 @@ struct WireRun {
     tag: [u8; 3],
     first: u64,
     clock: u64,
-    has_requests: bool,
+    labels: WireLabels,
     count: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum WireLabels {
+    None,
+    Requests,
+    Directives,
 }
 
 /// The wire form of a [`BondedFollower`].
@@ -170,7 +177,11 @@ impl WireBlock {
             tag: run.tag.0,
             first: run.first.0,
             clock: run.clock.0,
-            has_requests: run.has_requests,
+            labels: match run.labels {
+                None => WireLabels::None,
+                Some(LabelKind::Request) => WireLabels::Requests,
+                Some(LabelKind::Directive) => WireLabels::Directives,
+            },
             count: run.commands.len() as u32,
         };
         Self {
@@ -192,7 +203,11 @@ impl WireBlock {
                 tag: TermTag(run.tag),
                 first: Index(run.first),
                 clock: Elapsed(run.clock),
-                has_requests: run.has_requests,
+                labels: match run.labels {
+                    WireLabels::None => None,
+                    WireLabels::Requests => Some(LabelKind::Request),
+                    WireLabels::Directives => Some(LabelKind::Directive),
+                },
                 commands: start..next,
             }
         };

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use consensus::{
     Elapsed, Index, Member, MemberType, Membership, NodeId, PartitionId, Position, Receipt,
-    ReplicaId, RequestId, SnapshotMeta, Term, TermTag, Timestamp,
+    ReplicaId, RequestId, Sequence, SessionId, SessionRecord, SnapshotMeta, Term, TermTag,
+    Timestamp,
 };
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -179,12 +180,42 @@ pub(crate) fn decode_tombstone(bytes: &[u8]) -> Result<ReplicaId, FormatError> {
     archive::decode(bytes).map(|tombstone: Tombstone| ReplicaId(tombstone.replica))
 }
 
-/// A value that the library gives an on-disk state machine to store among its receipts. It is either a
-/// real receipt, or the mark that says which replica owns the store.
+/// A value that the library gives an on-disk state machine to store among its receipts. It is a
+/// real receipt, a session's record, or the mark that says which replica owns the store.
 #[derive(Debug, PartialEq)]
 pub(crate) enum MachineRecord {
     Receipt(Receipt),
     Owner(Owner),
+    Session(SessionRecord),
+}
+
+/// The library's own part of a replica's state, which a snapshot holds ahead of the state machine's.
+#[derive(Debug, Default)]
+pub(crate) struct Records {
+    pub(crate) receipts: Vec<Receipt>,
+    pub(crate) sessions: Vec<SessionRecord>,
+}
+
+impl Records {
+    pub(crate) fn count(&self) -> usize {
+        self.receipts.len() + self.sessions.len()
+    }
+
+    /// The bytes of each record, with the id that an on-disk state machine stores them under.
+    pub(crate) fn encode(&self) -> impl Iterator<Item = (RequestId, Vec<u8>)> {
+        let receipts = self.receipts.iter().map(|it| (it.id, encode_receipt(it)));
+        receipts.chain(self.sessions.iter().map(|it| (session_key(it.id), encode_session(it))))
+    }
+
+    /// Decodes a record and adds it. An owner's mark is returned instead.
+    pub(crate) fn add(&mut self, bytes: &[u8]) -> Result<Option<Owner>, FormatError> {
+        match decode_machine_record(bytes)? {
+            MachineRecord::Receipt(receipt) => self.receipts.push(receipt),
+            MachineRecord::Session(session) => self.sessions.push(session),
+            MachineRecord::Owner(owner) => return Ok(Some(owner)),
+        }
+        Ok(None)
+    }
 }
 
 /// A random id for one incarnation of a data folder. A folder that is wiped gets another.
@@ -203,6 +234,7 @@ pub(crate) struct Owner {
 enum StoredReceipt {
     Request { receipt: UntimedReceipt, clock: u64 },
     Owner { partition: u64, disk: DiskId },
+    Session { id: u64, timeout_ms: u64, term: u64, clock: u64, applied: u64, replies: Vec<Bytes> },
 }
 
 /// A receipt in format version 1, which had no partition clock.
@@ -236,10 +268,36 @@ pub(crate) fn encode_receipt(receipt: &Receipt) -> Vec<u8> {
     archive::encode(&StoredReceipt::Request { receipt: untimed, clock: receipt.clock.0 })
 }
 
+/// The id that a session's record is stored under. Users' request ids are counters or random, so in
+/// practice they never start like this one.
+pub(crate) fn session_key(session: SessionId) -> RequestId {
+    (u128::from(u64::from_be_bytes(*b"\xffsession")) << 64 | u128::from(session.0)).into()
+}
+
+pub(crate) fn encode_session(record: &SessionRecord) -> Vec<u8> {
+    archive::encode(&StoredReceipt::Session {
+        id: record.id.0,
+        timeout_ms: record.timeout_ms,
+        term: record.heard.0.0,
+        clock: record.heard.1.0,
+        applied: record.applied.0,
+        replies: record.replies.iter().cloned().collect(),
+    })
+}
+
 pub(crate) fn decode_machine_record(bytes: &[u8]) -> Result<MachineRecord, FormatError> {
     Ok(match archive::decode_since::<UntimedReceipt, _>(bytes)? {
         StoredReceipt::Owner { partition, disk } => {
             MachineRecord::Owner(Owner { partition: PartitionId(partition), disk })
+        }
+        StoredReceipt::Session { id, timeout_ms, term, clock, applied, replies } => {
+            MachineRecord::Session(SessionRecord {
+                id: SessionId(id),
+                timeout_ms,
+                heard: (Term(term), Elapsed(clock)),
+                applied: Sequence(applied),
+                replies: replies.into(),
+            })
         }
         StoredReceipt::Request { receipt, clock } => MachineRecord::Receipt(Receipt {
             id: RequestId(receipt.id),
@@ -250,13 +308,4 @@ pub(crate) fn decode_machine_record(bytes: &[u8]) -> Result<MachineRecord, Forma
             reply: receipt.reply,
         }),
     })
-}
-
-pub(crate) fn decode_receipt(bytes: &[u8]) -> Result<Receipt, FormatError> {
-    match decode_machine_record(bytes)? {
-        MachineRecord::Receipt(receipt) => Ok(receipt),
-        MachineRecord::Owner(_) => {
-            Err(FormatError::malformed::<StoredReceipt>("it is of no request"))
-        }
-    }
 }

@@ -95,7 +95,9 @@ fn offer() -> Offer {
 
 fn entries() -> [(&'static str, Entry); 8] {
     let (term, time) = (Term(0x32), Timestamp(0x31));
-    let command = |request| Payload::Command(Command { time, request, data: DATA });
+    let command = |request: Option<RequestId>| {
+        Payload::Command(Command { time, label: request.map(Into::into), data: DATA })
+    };
     [
         ("no-op", Elapsed::UNTIMED, Payload::Tick(Timestamp(0))),
         ("membership", Elapsed::UNTIMED, Payload::Membership(membership())),
@@ -244,13 +246,13 @@ fn bodies() -> Vec<(&'static str, Body)> {
 
 /// A block with a plain run of two commands, and a run of one that has a request id.
 fn block() -> Block {
-    let run = |has_requests, commands| Run {
+    let run = |has_requests: bool, commands| Run {
         group: HEADER.group,
         term: POSITION.term,
         tag: TAGGED_POSITION.tag,
         first: POSITION.index,
         clock: CLOCK,
-        has_requests,
+        labels: has_requests.then_some(consensus::LabelKind::Request),
         commands,
     };
     let (runs, data) =
@@ -279,8 +281,8 @@ fn shard_bodies() -> [(&'static str, ShardBody); 6] {
 fn operations() -> [Operation; 5] {
     let node = NodeId(0x91);
     [
-        Operation::Submit(Proposal { request: None, data: DATA }),
-        Operation::Submit(Proposal { request: Some(REQUEST), data: DATA }),
+        Operation::Submit(Proposal { label: None, data: DATA }),
+        Operation::Submit(Proposal { label: Some(REQUEST.into()), data: DATA }),
         Operation::Query(DATA),
         Operation::ChangeMembers(vec![
             MemberChange::Add(node, MemberType::Reserve),
@@ -429,7 +431,8 @@ fn version_1_records_decode_with_no_partition_clock_and_no_recorded_fingerprint(
         let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
         (0..digits.len()).step_by(2).map(byte).collect()
     };
-    assert_eq!(stored::decode_receipt(&released("receipt")), Ok(receipt(Elapsed::UNTIMED)));
+    let untimed = stored::MachineRecord::Receipt(receipt(Elapsed::UNTIMED));
+    assert_eq!(stored::decode_machine_record(&released("receipt")), Ok(untimed));
     assert_eq!(state::decode_state(&released("replica state blank")), Ok(HardState::default()));
     assert_eq!(state::decode_state(&released("replica state full")), Ok(first_state()));
     for (name, content) in contents() {

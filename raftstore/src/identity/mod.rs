@@ -11,9 +11,10 @@
 //! both, and `checked_file` stores them. A change to the identity is visible only once it is durable,
 //! and is made only while the folder is locked.
 //!
-//! The code here blocks on the disk, writes only the files `identity` and `stamps`, and reads no clock.
-//! It imports only `format`.
+//! The code here blocks on the disk, writes only the files `identity`, `stamps` and `addresses`, which is
+//! the [`Book`] of a node with seeds. It reads no clock, and imports only `format`.
 
+mod book;
 mod checked_file;
 mod stamps;
 
@@ -30,6 +31,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::format::archive::{self, FormatError, formats};
 use crate::format::stored::DiskId;
+pub(crate) use book::{Book, Listing, MAX_LISTINGS};
 pub(crate) use stamps::{HeardCount, Stamps, StoredStamp, clear_rollback, rollback_witness};
 
 const FILE_NAME: &str = "identity";

@@ -9,7 +9,8 @@ use std::time::Duration;
 use consensus::NodeId;
 
 use crate::api::StartError;
-use crate::transport::Trust;
+use crate::identity::MAX_LISTINGS;
+use crate::transport::{Trust, check_address};
 
 /// The most workers that a node may have. The transport sets the limit, because each worker has its own
 /// streams on every link.
@@ -26,15 +27,20 @@ pub struct Config {
     pub(crate) cluster_name: String,
     pub(crate) trust: Trust,
     pub(crate) insecure: bool,
+    /// The addresses to join by, or `None` if the address book is neither stored nor shared.
+    pub(crate) seeds: Option<Vec<String>>,
+    pub(crate) advertised: Option<String>,
     pub(crate) heartbeat: Duration,
     pub(crate) election_timeout: Duration,
     pub(crate) request_timeout: Duration,
+    pub(crate) session_timeout: Duration,
     pub(crate) workers: usize,
     pub(crate) request_bytes: u64,
     pub(crate) log_bytes: u64,
     pub(crate) snapshot_after_bytes: u64,
     pub(crate) retained_log_bytes: u64,
     pub(crate) snapshot_bytes_per_second: u64,
+    pub(crate) digest_bytes_per_second: u64,
     pub(crate) leave_free: fn() -> u64,
     /// Lets tests put the log on a disk that they can break.
     pub(crate) file_system: Option<Arc<dyn wal::FileSystem>>,
@@ -60,15 +66,19 @@ impl Config {
             cluster_name: "raftstore".to_owned(),
             trust: Trust::default(),
             insecure: false,
+            seeds: None,
+            advertised: None,
             heartbeat: Duration::from_millis(100),
             election_timeout: Duration::from_secs(1),
             request_timeout: Duration::from_secs(10),
+            session_timeout: Duration::from_secs(30),
             workers: (cores / 3).clamp(1, MAX_WORKERS),
             request_bytes: 256 * MIB,
             log_bytes: 1024 * MIB,
             snapshot_after_bytes: 16 * MIB,
             retained_log_bytes: 4 * MIB,
             snapshot_bytes_per_second: 128 * MIB,
+            digest_bytes_per_second: 64 * MIB,
             leave_free: || 0,
             file_system: None,
         }
@@ -78,6 +88,24 @@ impl Config {
     /// cluster are refused. The default is `raftstore`.
     pub fn cluster_name(mut self, name: impl Into<String>) -> Self {
         self.cluster_name = name.into();
+        self
+    }
+
+    /// Makes the node join its cluster through any of these addresses, each `host:port`. The node then
+    /// stores its address book and shares it, so that all nodes learn of each other with no call of
+    /// [`add_node`](crate::RaftServer::add_node).
+    ///
+    /// Every node of the cluster needs this setting. The list may be empty, as for the first node, and
+    /// may include the node itself. The node joins in the background, and keeps trying a seed that is down.
+    pub fn seeds(mut self, addresses: impl IntoIterator<Item = impl ToString>) -> Self {
+        self.seeds.get_or_insert_default().extend(addresses.into_iter().map(|it| it.to_string()));
+        self
+    }
+
+    /// Sets the `host:port` that a node with [`seeds`](Self::seeds) tells the others. The default is the
+    /// address that it listens on, which is of no use if that is `0.0.0.0` or `[::]`.
+    pub fn advertise(mut self, address: impl ToString) -> Self {
+        self.advertised = Some(address.to_string());
         self
     }
 
@@ -148,6 +176,13 @@ impl Config {
         self
     }
 
+    /// Sets how long a [session](crate::Session) of this node outlives its last contact with its
+    /// partition. The range is four heartbeats or 4 s, whichever is less, to a day, and the default is 30 s.
+    pub fn session_timeout(mut self, timeout: Duration) -> Self {
+        self.session_timeout = timeout;
+        self
+    }
+
     /// Sets the number of *workers*, the threads that run Raft. Each partition belongs to one of them.
     /// The range is 1 to 16, and the default is one for every three cores.
     pub fn workers(mut self, workers: usize) -> Self {
@@ -202,10 +237,18 @@ impl Config {
         self
     }
 
+    /// Sets how fast this node reads its replicas to [verify](crate::Partition::verify) them, one at a
+    /// time. The default is 64 MiB/s, and less than 64 KiB/s counts as that.
+    pub fn digest_bytes_per_second(mut self, rate: u64) -> Self {
+        self.digest_bytes_per_second = rate;
+        self
+    }
+
     /// Returns an error for settings that cannot work. [`RaftServer::start`](crate::RaftServer::start)
     /// runs the same check before it touches anything.
     pub fn check(&self) -> Result<(), StartError> {
         self.check_exposure(&self.trust)?;
+        self.check_seeds().map_err(StartError::Config)?;
         let problem = if let Err(error) = self.trust.check() {
             error.to_string()
         } else if !(Duration::from_millis(4)..=Duration::from_secs(60)).contains(&self.heartbeat) {
@@ -218,12 +261,37 @@ impl Config {
             )
         } else if !(1..=MAX_WORKERS).contains(&self.workers) {
             format!("there are {} workers, and there must be from 1 to {MAX_WORKERS}", self.workers)
+        } else if !(self.heartbeat.min(Duration::from_secs(1)) * 4..=Duration::from_secs(86_400))
+            .contains(&self.session_timeout)
+        {
+            format!(
+                "the session timeout is {:?}, and must be from four heartbeats or 4 s to a day",
+                self.session_timeout
+            )
         } else if self.request_bytes == 0 {
             "request_bytes is 0, so every request would be refused".to_owned()
         } else {
             return Ok(());
         };
         Err(StartError::Config(problem))
+    }
+
+    fn check_seeds(&self) -> Result<(), String> {
+        for address in self.seeds.iter().flatten().chain(&self.advertised) {
+            check_address(address).map_err(|error| error.to_string())?;
+        }
+        match (&self.seeds, &self.advertised) {
+            (None, Some(_)) => {
+                Err("an address is advertised only to seeds: add `seeds`".to_owned())
+            }
+            (Some(_), None) if self.address.ip().is_unspecified() => {
+                Err(format!("other nodes cannot dial {}: add `advertise`", self.address))
+            }
+            (Some(seeds), _) if seeds.len() > MAX_LISTINGS => {
+                Err(format!("there are {} seeds, and the limit is {MAX_LISTINGS}", seeds.len()))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Refuses a `trust` that would leave this node open to anyone who can reach it.

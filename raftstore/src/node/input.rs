@@ -17,7 +17,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::batch::Batch;
 use super::replica::Replica;
-use super::request::{Answer, Request};
+use super::request::{Answer, Request, Responder};
 use crate::api::{Error, Lag, PartitionStatus, Promise};
 use crate::format::call::Call;
 use crate::format::frame::Messages;
@@ -70,6 +70,8 @@ pub(crate) enum Report {
 /// What a replica's handle asks of its worker.
 pub(crate) enum ReplicaControl {
     Truncate(Index, Promise<Index>),
+    /// Answer once the replica has applied this index.
+    Await(Index, Box<Responder>),
     Status(Promise<PartitionStatus>),
     Stop(Promise<()>),
     Delete(Promise<()>),

@@ -7,6 +7,9 @@
 //! `budget` until then. Frames come through `peers`, which sorts them by worker and runs the
 //! heartbeats.
 //!
+//! Some work outlasts one request, and runs as tasks: `calls` that are repeated, the client's end of a
+//! `session`, `errands` to other nodes, and the hashing of `digests`.
+//!
 //! This folder makes no Raft decision and calls no state machine. It uses `transport` and the folders
 //! below that, and knows nothing of the code in `apply`, `worker` and `server` that runs on this state.
 //! It reads the node's monotonic clock, and touches the disk only to receive a snapshot file and in
@@ -14,7 +17,10 @@
 
 pub(crate) mod batch;
 pub(crate) mod budget;
+pub(crate) mod calls;
 mod config;
+pub(crate) mod digests;
+pub(crate) mod errands;
 pub(crate) mod input;
 pub(crate) mod mailbox;
 pub(crate) mod peers;
@@ -22,6 +28,7 @@ pub(crate) mod registry;
 pub(crate) mod replica;
 pub(crate) mod request;
 pub(crate) mod series;
+pub(crate) mod session;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
@@ -31,6 +38,8 @@ use parking_lot::Mutex;
 use wal::Wal;
 
 pub use self::config::Config;
+use self::digests::Digests;
+use self::errands::Errands;
 use self::input::Control;
 use self::mailbox::Mailbox;
 use self::peers::Peers;
@@ -60,6 +69,8 @@ pub(crate) struct Node {
     /// The node's own runtime, which runs the transport and blocking disk work.
     pub(crate) runtime: tokio::runtime::Handle,
     pub(crate) registry: Registry,
+    pub(crate) errands: Errands,
+    pub(crate) digests: Digests,
     /// The stored replicas that have been found to be contradicted since the node started.
     pub(crate) contradicted: Mutex<BTreeSet<PartitionId>>,
     /// Set when the node fails or begins to shut down. Later calls are refused with this error.
@@ -101,6 +112,11 @@ impl Node {
 
     pub(crate) fn publish(&self, event: Event) {
         self.peers.events.publish(event);
+    }
+
+    /// Whether the partition has a replica here, be it stored, opening, running or closing.
+    pub(crate) fn holds(&self, id: PartitionId) -> bool {
+        self.replica(id).is_some() || self.wal.group(group(id)).is_some()
     }
 
     /// The replica id in the partition's tombstone, or [`ReplicaId::NONE`] if it has no tombstone.

@@ -103,6 +103,17 @@ impl Peers {
         self.state.lock().links.clone()
     }
 
+    pub(crate) fn link(&self, peer: NodeId) -> Option<Link> {
+        self.state.lock().links.get(&peer).cloned()
+    }
+
+    /// The peers that knew this node with another disk, and refuse it.
+    pub(crate) fn knowing_another_disk(&self) -> Vec<NodeId> {
+        let state = self.state.lock();
+        let refusals = state.refusals.iter();
+        refusals.filter(|(_, it)| **it == Refusal::ThisNodeHasAnotherDisk).map(|it| *it.0).collect()
+    }
+
     pub(crate) fn is_available(&self, node: NodeId) -> bool {
         self.state.lock().heartbeats.is_available(node)
     }
@@ -196,6 +207,10 @@ impl Inbound for Peers {
             self.events.publish(Event::RolledBack { node });
         }
         self.events.publish(Event::Refused { node, refusal });
+    }
+
+    fn book_changed(&self) {
+        self.mailboxes.tell_all(|| Control::AddressBook);
     }
 
     fn rolled_back(&self, witness: NodeId) {

@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 
 use super::Node;
 use super::budget::Account;
-use super::input::{Input, Report};
+use super::input::{Input, ReplicaControl, Report};
 use super::mailbox::Mailbox;
+use super::request::{Caller, Responder};
 use crate::api::Error;
 
 /// A replica's index in its apply pool. The key is valid from the replica's claim until its last task,
@@ -115,6 +116,21 @@ impl Replica {
         view.membership
             .member(self.node.id())
             .is_some_and(|member| member.kind == MemberType::Reserve)
+    }
+
+    /// Charges a call that reads this replica's state, which a reserve member does not have.
+    pub(crate) fn admit_read(&self, bytes: usize, caller: Caller) -> Result<Responder, Error> {
+        if self.is_reserve() {
+            return Err(Error::NotLocal);
+        }
+        Ok(Responder::new(caller, self.account().charge(bytes)?))
+    }
+
+    /// Has `caller` answered once the replica has applied `index`.
+    pub(crate) fn await_index(self: &Arc<Self>, index: Index, caller: Caller) -> Result<(), Error> {
+        let control = ReplicaControl::Await(index, Box::new(self.admit_read(0, caller)?));
+        self.mailbox().send(Input::ReplicaControl(Arc::clone(self), control));
+        Ok(())
     }
 
     /// Sends a report to the replica's worker, which ignores it if the replica has closed by then.

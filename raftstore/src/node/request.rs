@@ -1,17 +1,19 @@
 //! A request on its way from a handle or a peer to a worker, and the responder that carries its answer
 //! back.
 
+use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
 use consensus::host::{Operation, Source};
-use consensus::{LinkId, NodeId, PartitionId, Ticket};
+use consensus::{Index, LinkId, NodeId, PartitionId, Ticket};
 use crossbeam_channel::Sender;
 
 use super::batch::ResultSlot;
 use super::budget::Charge;
 use super::input::Input;
-use crate::api::{Error, Promise};
+use super::session::SessionCaller;
+use crate::api::{Error, Promise, StateMachine};
 use crate::format::call::Outcome;
 
 /// A call that needs the partition's leader.
@@ -30,7 +32,7 @@ pub(crate) struct Request {
 #[derive(Debug)]
 pub(crate) struct Responder {
     pub(crate) caller: Caller,
-    /// This is `None` for a command that is still charged to its batch.
+    /// This is `None` for a command that is charged to its batch or its session.
     pub(crate) charge: Option<Charge>,
 }
 
@@ -41,25 +43,78 @@ pub(crate) enum Caller {
     WantsBytes(Promise<Bytes>),
     /// A local call that resolves to `()`.
     WantsNothing(Promise<()>),
+    /// A local call that resolves to an index and the state machine's reply.
+    WantsIndexed(Promise<(Index, Bytes)>),
+    /// A local call that resolves to the applied index.
+    WantsIndex(Promise<Index>),
+    /// A local call that looks at the state machine itself.
+    Reads(Box<dyn Reader>),
+    /// One command of a local session.
+    InSession(SessionCaller),
     /// One command of a local batch.
     InBatch(ResultSlot),
     /// A peer that has forwarded the request.
     Peer(Box<PeerCaller>),
 }
 
+/// A user's function that reads a state machine, with the promise of its result.
+pub(crate) trait Reader: Send {
+    fn read(self: Box<Self>, machine: Result<&dyn StateMachine, Error>);
+
+    fn is_abandoned(&self) -> bool;
+}
+
+impl fmt::Debug for dyn Reader {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a reader")
+    }
+}
+
 impl Responder {
     pub(crate) fn new(caller: Caller, charge: Charge) -> Self {
         Self { caller, charge: Some(charge) }
     }
+
+    /// Answers with a result that is not that of a log entry.
     pub(crate) fn respond(self, result: Result<Bytes, Error>) {
+        self.respond_at(Index(0), result);
+    }
+
+    /// Answers with the result of the entry at `index`.
+    #[inline]
+    pub(crate) fn respond_at(self, index: Index, result: Result<Bytes, Error>) {
         // Free the budget before answering, so that the caller's next request finds the room.
         drop(self.charge);
         match self.caller {
             Caller::WantsBytes(promise) => promise.settle(result),
             Caller::WantsNothing(promise) => promise.settle(result.map(drop)),
+            Caller::WantsIndexed(promise) => promise.settle(result.map(|reply| (index, reply))),
+            Caller::WantsIndex(promise) => promise.settle(result.map(|_| index)),
+            Caller::Reads(reader) => reader.read(Err(result.err().unwrap_or(Error::NotLocal))),
+            Caller::InSession(caller) => caller.answer(index, result),
             Caller::InBatch(slot) => slot.settle(result),
-            Caller::Peer(peer) => peer
-                .answer(result.map_or_else(|error| Outcome::Failed(error.into()), Outcome::Done)),
+            Caller::Peer(peer) => peer.answer(match result {
+                Ok(reply) if index == Index(0) => Outcome::Done(reply),
+                Ok(reply) => Outcome::Applied(index.0, reply),
+                Err(error) => Outcome::Failed(error.into()),
+            }),
+        }
+    }
+
+    /// Answers a caller who has waited for `machine` to get far enough. It has applied `index`.
+    pub(crate) fn show(self, index: Index, machine: &dyn StateMachine) {
+        match self.caller {
+            Caller::Reads(reader) => reader.read(Ok(machine)),
+            _ => self.respond_at(index, Ok(Bytes::new())),
+        }
+    }
+
+    /// Whether a caller who waits for an index has given up.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        match &self.caller {
+            Caller::WantsIndex(promise) => promise.is_abandoned(),
+            Caller::Reads(reader) => reader.is_abandoned(),
+            _ => false,
         }
     }
 }

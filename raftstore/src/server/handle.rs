@@ -1,5 +1,6 @@
 //! The one implementation of [`Partition`]: it checks a call, and queues it for a worker.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -10,14 +11,17 @@ use consensus::{
 };
 
 use super::lifetime::Running;
+use super::verifying;
 use crate::api::{
-    Error, Member, Partition, PartitionStatus, Pending, Promise, RequestOptions, Sealed,
+    Consistency, Error, Member, Partition, PartitionStatus, Pending, Promise, RequestOptions,
+    Sealed, Session, Verification,
 };
 use crate::node::Node;
 use crate::node::budget::Account;
 use crate::node::input::{Input, ReplicaControl};
 use crate::node::replica::Replica;
-use crate::node::request::{Caller, Request, Responder};
+use crate::node::request::{Caller, Reader, Request, Responder};
+use crate::node::session::Client;
 
 /// What a handle refers to: a replica on this node, or a partition that may be only on other nodes.
 pub(crate) enum Target {
@@ -25,21 +29,26 @@ pub(crate) enum Target {
     Remote(Box<Remote>),
 }
 
-/// What a remote handle knows of its partition.
+/// What a remote or located handle knows of its partition.
 pub(crate) struct Remote {
     id: PartitionId,
-    /// The nodes to ask who leads.
-    nodes: Arc<[NodeId]>,
+    /// Whom to ask who leads. A handle that asks anywhere also uses a replica on this node.
+    source: Source,
     account: Arc<Account>,
 }
 
 impl Target {
     pub(crate) fn remote(node: &Node, id: PartitionId, nodes: Arc<[NodeId]>) -> Self {
-        Self::Remote(Box::new(Remote {
-            id,
-            nodes,
-            account: node.mailbox(id).budget.remote_account(id),
-        }))
+        Self::through(node, id, Source::Remote(nodes))
+    }
+
+    pub(crate) fn located(node: &Node, id: PartitionId) -> Self {
+        Self::through(node, id, Source::Anywhere)
+    }
+
+    fn through(node: &Node, id: PartitionId, source: Source) -> Self {
+        let account = node.mailbox(id).budget.remote_account(id);
+        Self::Remote(Box::new(Remote { id, source, account }))
     }
 }
 
@@ -50,20 +59,27 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    pub(crate) fn shared(running: Arc<Running>, target: Target) -> Arc<dyn Partition> {
-        Arc::new(Self { running, target })
+    pub(crate) fn new(running: Arc<Running>, target: Target) -> Self {
+        Self { running, target }
     }
 
-    fn replica(&self) -> Option<&Arc<Replica>> {
+    pub(crate) fn shared(running: Arc<Running>, target: Target) -> Arc<dyn Partition> {
+        Arc::new(Self::new(running, target))
+    }
+
+    fn replica(&self) -> Option<Cow<'_, Arc<Replica>>> {
         match &self.target {
-            Target::Local(replica) => Some(replica),
+            Target::Local(replica) => Some(Cow::Borrowed(replica)),
+            Target::Remote(remote) if let Source::Anywhere = remote.source => {
+                self.running.node().replica(remote.id).filter(|it| it.is_running()).map(Cow::Owned)
+            }
             Target::Remote(_) => None,
         }
     }
 
     /// Returns the local replica. Fails if the node or the replica has stopped, or if the handle is
     /// remote.
-    fn running_replica(&self) -> Result<&Arc<Replica>, Error> {
+    fn running_replica(&self) -> Result<Cow<'_, Arc<Replica>>, Error> {
         self.running.node().check_running()?;
         let replica = self.replica().ok_or(Error::NotLocal)?;
         replica.check_running().map(|()| replica)
@@ -77,32 +93,59 @@ impl Handle {
         options: RequestOptions,
         caller: fn(Promise<T>) -> Caller,
     ) -> Pending<T> {
-        let node = self.running.node();
         Pending::begin(|promise| {
+            self.running.node().check_running()?;
             let (account, source) = match &self.target {
-                Target::Local(_) => (self.running_replica()?.account(), Source::Local),
-                Target::Remote(remote) => {
-                    node.check_running()?;
-                    (&remote.account, Source::Remote(Arc::clone(&remote.nodes)))
+                Target::Local(replica) => {
+                    (replica.check_running().map(|()| replica.account())?, Source::Local)
                 }
+                Target::Remote(remote) => (&remote.account, remote.source.clone()),
             };
-            let charge = account.charge(operation.bytes())?;
-            node.mailbox(self.id()).send(Input::Request(Request {
-                partition: self.id(),
-                operation,
-                source,
-                timeout: options.timeout.unwrap_or(node.config.request_timeout),
-                responder: Responder::new(caller(promise), charge),
-            }));
+            let responder = Responder::new(caller(promise), account.charge(operation.bytes())?);
+            self.queue(operation, source, options, responder);
             Ok(())
         })
     }
 
-    /// Queues a request that needs a replica on this node.
-    fn local_request(&self, operation: Operation) -> Pending<()> {
-        match self.running_replica() {
-            Ok(_) => self.request(operation, RequestOptions::new(), Caller::WantsNothing),
-            Err(error) => Pending::failed(error),
+    fn queue(
+        &self,
+        operation: Operation,
+        source: Source,
+        options: RequestOptions,
+        responder: Responder,
+    ) {
+        let (node, partition) = (self.running.node(), self.id());
+        let timeout = options.timeout.unwrap_or(node.config.request_timeout);
+        let request = Request { partition, operation, source, timeout, responder };
+        node.mailbox(partition).send(Input::Request(request));
+    }
+
+    /// Has `caller` answered once this node's replica has passed a read barrier.
+    fn barrier(&self, caller: Caller) -> Result<(), Error> {
+        let responder = self.running_replica()?.admit_read(0, caller)?;
+        self.queue(Operation::Barrier, Source::Local, RequestOptions::new(), responder);
+        Ok(())
+    }
+
+    /// Queues a query, or with `None` a reader, straight for this node's state machine.
+    fn read_now(&self, query: Option<Bytes>, caller: Caller) -> Result<(), Error> {
+        let replica = self.running_replica()?;
+        let responder = replica.admit_read(query.as_ref().map_or(0, Bytes::len), caller)?;
+        self.running.pool(replica.id).query(&replica, query, responder);
+        Ok(())
+    }
+
+    /// Shows `reader` this node's state machine, once that is fresh enough.
+    pub(super) fn read(
+        &self,
+        consistency: Consistency,
+        reader: Box<dyn Reader>,
+    ) -> Result<(), Error> {
+        let caller = Caller::Reads(reader);
+        match consistency {
+            Consistency::Linearizable => self.barrier(caller),
+            Consistency::After(index) => self.running_replica()?.await_index(index, caller),
+            Consistency::Stale => self.read_now(None, caller),
         }
     }
 
@@ -110,10 +153,14 @@ impl Handle {
     fn control<T>(&self, control: impl FnOnce(Promise<T>) -> ReplicaControl) -> Pending<T> {
         Pending::begin(|promise| {
             let replica = self.running_replica()?;
-            replica.mailbox().send(Input::ReplicaControl(Arc::clone(replica), control(promise)));
+            replica.mailbox().send(Input::ReplicaControl(Arc::clone(&replica), control(promise)));
             Ok(())
         })
     }
+}
+
+fn submission(command: Bytes, options: RequestOptions) -> Operation {
+    Operation::Submit(Proposal { label: options.request_id.map(Into::into), data: command })
 }
 
 impl Sealed for Handle {}
@@ -127,8 +174,19 @@ impl Partition for Handle {
     }
 
     fn submit_with(&self, command: Bytes, options: RequestOptions) -> Pending<Bytes> {
-        let proposal = Proposal { request: options.request_id, data: command };
-        self.request(Operation::Submit(proposal), options, Caller::WantsBytes)
+        self.request(submission(command, options), options, Caller::WantsBytes)
+    }
+
+    fn submit_indexed(&self, command: Bytes, options: RequestOptions) -> Pending<(Index, Bytes)> {
+        self.request(submission(command, options), options, Caller::WantsIndexed)
+    }
+
+    fn session(&self) -> Pending<Session> {
+        let (running, id) = (Arc::clone(&self.running), self.id());
+        self.running.node().spawn_call(async move {
+            let client = Client::open(Arc::clone(running.node()), id).await?;
+            Ok(Session::new(client.id, client, running))
+        })
     }
 
     fn query_with(&self, query: Bytes, options: RequestOptions) -> Pending<Bytes> {
@@ -136,26 +194,22 @@ impl Partition for Handle {
     }
 
     fn query_local(&self, query: Bytes) -> Pending<Bytes> {
-        Pending::begin(|promise| {
-            let replica = self.running_replica()?;
-            if replica.is_reserve() {
-                return Err(Error::NotLocal);
-            }
-            let charge = replica.account().charge(query.len())?;
-            self.running.pool(replica.id).query(
-                replica,
-                query,
-                Responder::new(Caller::WantsBytes(promise), charge),
-            );
-            Ok(())
-        })
+        Pending::begin(|promise| self.read_now(Some(query), Caller::WantsBytes(promise)))
     }
 
     fn read_barrier(&self) -> Pending<()> {
-        if self.replica().is_some_and(|replica| replica.is_reserve()) {
-            return Pending::failed(Error::NotLocal);
-        }
-        self.local_request(Operation::Barrier)
+        Pending::begin(|promise| self.barrier(Caller::WantsNothing(promise)))
+    }
+
+    fn wait_applied(&self, index: Index) -> Pending<Index> {
+        Pending::begin(|promise| {
+            self.running_replica()?.await_index(index, Caller::WantsIndex(promise))
+        })
+    }
+
+    fn verify(&self) -> Pending<Verification> {
+        let node = self.running.node();
+        node.spawn_call(verifying::verify(Arc::clone(node), self.id()))
     }
 
     fn change_member(&self, changes: &[MemberChange]) -> Pending<()> {
@@ -174,7 +228,10 @@ impl Partition for Handle {
     }
 
     fn try_to_leader(&self) -> Pending<()> {
-        self.local_request(Operation::Transfer(self.running.node().id()))
+        match self.running_replica() {
+            Ok(_) => self.transfer_leader(self.running.node().id()),
+            Err(error) => Pending::failed(error),
+        }
     }
 
     fn transfer_leader(&self, node: NodeId) -> Pending<()> {
@@ -186,9 +243,10 @@ impl Partition for Handle {
     }
 
     fn leader_term(&self) -> (Option<NodeId>, Term) {
-        self.replica()
-            .map(|replica| replica.view.lock())
-            .map_or((None, Term(0)), |view| (view.leader, view.term))
+        self.replica().map_or((None, Term(0)), |replica| {
+            let view = replica.view.lock();
+            (view.leader, view.term)
+        })
     }
 
     fn is_leader(&self) -> bool {
@@ -218,7 +276,7 @@ impl Partition for Handle {
             let replica = self.replica().ok_or(Error::NotLocal)?;
             replica
                 .mailbox()
-                .send(Input::ReplicaControl(Arc::clone(replica), ReplicaControl::Delete(promise)));
+                .send(Input::ReplicaControl(Arc::clone(&replica), ReplicaControl::Delete(promise)));
             Ok(())
         })
     }

@@ -1,5 +1,6 @@
 //! Starts a node's threads, and stops them in an order that loses nothing.
 
+use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -10,10 +11,14 @@ use tokio::runtime::Runtime;
 use tokio::sync::{oneshot, watch};
 use wal::Wal;
 
+use super::errands;
+use super::hosting::Hosting;
 use super::ticker::Ticker;
 use crate::api::{BoxError, Error, StartError};
 use crate::apply::Pool;
 use crate::identity::{Identity, LOG_FOLDER_NAME, Stamps, rollback_witness};
+use crate::node::digests::Digests;
+use crate::node::errands::Errands;
 use crate::node::input::{Control, ShutdownMode};
 use crate::node::mailbox::Mailboxes;
 use crate::node::peers::Peers;
@@ -21,7 +26,7 @@ use crate::node::registry::Registry;
 use crate::node::{Config, Node};
 use crate::snapshot::Store;
 use crate::transport::transfer::RateLimit;
-use crate::transport::{self, Transport};
+use crate::transport::{self, Seeds, Transport};
 use crate::worker::Worker;
 
 /// How many election timeouts a shutdown waits for other nodes to take over this node's leaderships.
@@ -33,13 +38,14 @@ const CLOSING_TIMEOUTS: u32 = 5;
 const LOG_CLOSING_TIME: Duration = Duration::from_secs(30);
 
 /// The apply pool of each worker, in the order of their mailboxes.
-type Pools = Vec<Arc<Pool>>;
+pub(super) type Pools = Vec<Arc<Pool>>;
 
 /// Keeps a node running. The server and all its handles share one, and dropping it stops the node
 /// abruptly, in the background.
 pub(crate) struct Running {
     node: Arc<Node>,
     pools: Pools,
+    pub(super) hosting: Arc<Hosting>,
     stop: Sender<ShutdownMode>,
     /// The result of the shutdown, once it has finished.
     stopped: watch::Receiver<Option<Result<(), Error>>>,
@@ -57,13 +63,14 @@ impl Running {
             Ok(threads) => {
                 // If the caller has given up waiting, it has dropped `stop` too, and that stops the
                 // node.
-                let _ = report_start.send(Ok((Arc::clone(&threads.node), threads.pools.clone())));
+                let _ =
+                    report_start.send(Ok((Arc::clone(&threads.hosting), threads.pools.clone())));
                 report_stop.send_replace(Some(threads.run(&stop_request)));
             }
             Err(error) => drop(report_start.send(Err(error))),
         })?;
-        let (node, pools) = started.await.map_err(system)??;
-        Ok(Self { node, pools, stop, stopped })
+        let (hosting, pools) = started.await.map_err(system)??;
+        Ok(Self { node: Arc::clone(&hosting.node), pools, hosting, stop, stopped })
     }
 
     pub(crate) fn node(&self) -> &Arc<Node> {
@@ -86,10 +93,17 @@ impl Running {
     }
 }
 
+impl fmt::Debug for Running {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "node {}", self.node.id())
+    }
+}
+
 /// The threads of a running node, as the tick thread owns them.
 struct NodeThreads {
     node: Arc<Node>,
     pools: Pools,
+    hosting: Arc<Hosting>,
     runtime: Runtime,
     workers: Vec<JoinHandle<()>>,
 }
@@ -107,12 +121,17 @@ impl NodeThreads {
         if let Some(witness) = rollback_witness(&config.folder).map_err(folder)? {
             return Err(StartError::RolledBack(witness));
         }
+        let seeds = config.seeds.clone().map(|addresses| {
+            let advertised = config.advertised.clone();
+            identity.load_book().map(|stored| Seeds { addresses, advertised, stored })
+        });
+        let seeds = seeds.transpose().map_err(folder)?;
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(config.workers).thread_name("raft-io").enable_all();
         let runtime = runtime.build().map_err(system)?;
 
         let (mailboxes, inboxes) = Mailboxes::new(&config);
-        let pools = mailboxes.iter().map(|_| Pool::new()).collect();
+        let pools: Pools = mailboxes.iter().map(|_| Pool::new()).collect();
         let wal = open_log(&config, Arc::clone(&mailboxes)).map_err(folder)?;
         let counted = wal.clone();
         let stamps = Stamps::begin(&config.folder, move || counted.synced_writes());
@@ -125,12 +144,14 @@ impl NodeThreads {
             identity: Arc::clone(&identity),
             stamps: Arc::clone(&stamps),
             trust: config.trust.clone(),
+            seeds,
             heartbeat: config.heartbeat,
             election_timeout: config.election_timeout,
         };
         let transport = runtime
             .block_on(async { Transport::start(settings, peers.clone()) })
             .map_err(system)?;
+        let (errands, inbox) = Errands::new();
         let node = Arc::new(Node {
             snapshot_rate: RateLimit::new(config.snapshot_bytes_per_second),
             config,
@@ -142,11 +163,16 @@ impl NodeThreads {
             peers,
             runtime: runtime.handle().clone(),
             registry: Registry::default(),
+            errands,
+            digests: Digests::new(),
             contradicted: Default::default(),
             stopped: OnceLock::new(),
         });
 
-        let mut threads = Self { node, pools, runtime, workers: Vec::new() };
+        let hosting = Arc::new(Hosting::new(Arc::clone(&node), pools.clone()));
+        runtime.spawn(errands::serve(Arc::clone(&hosting), inbox));
+
+        let mut threads = Self { node, pools, hosting, runtime, workers: Vec::new() };
         for (id, inbox) in (0..).zip(inboxes) {
             let (node, pool) =
                 (Arc::clone(&threads.node), Arc::clone(&threads.pools[usize::from(id)]));
@@ -188,7 +214,7 @@ impl NodeThreads {
     /// Ends the node's threads and closes its log. It does not wait for state machines that are still
     /// busy.
     fn finish(self) -> Result<(), Error> {
-        let Self { node, pools, runtime, workers } = self;
+        let Self { node, pools, hosting, runtime, workers } = self;
         runtime.block_on(node.transport.close());
         node.peers.mailboxes.tell_all(|| Control::Exit);
         let has_panicked =
@@ -200,6 +226,7 @@ impl NodeThreads {
         pools.iter().for_each(|pool| pool.close());
         node.snapshots.close();
         runtime.shutdown_timeout(node.config.election_timeout);
+        hosting.drop_factory();
         let closed = close_log(&node);
         node.peers.events.end();
         if has_panicked { Err(Error::failed("a worker panicked")) } else { closed }

@@ -6,15 +6,24 @@
 //! the answer comes back through a [`Pending`]. `privacy` sets the data folder's permissions, and
 //! [`StoppedNode`] reads the folder of a node that is not running.
 //!
-//! This folder may use every other but `testkit`, and decides nothing about Raft. A server's disk work
+//! `partitions` has the calls that involve other nodes. Behind them, `hosting` opens replicas with the user's
+//! factory, `founding` creates partitions, `verifying` compares replicas, and `errands` answers what other
+//! nodes ask for those.
+//!
+//! This folder may use every other but `testkit` and `typed`, and decides nothing about Raft. A server's disk work
 //! runs on the node's own threads, so only the methods of `StoppedNode` block their caller on the disk.
 
+mod errands;
+mod founding;
 mod handle;
+mod hosting;
 mod lifetime;
 mod monitor;
+mod partitions;
 mod privacy;
 mod stopped;
 mod ticker;
+mod verifying;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -27,17 +36,15 @@ use self::handle::{Handle, Target};
 use self::lifetime::Running;
 pub use self::stopped::{EntryContent, LogEntry, StoppedNode, StoredReplica};
 use crate::api::{
-    Error, Events, Lag, Partition, PartitionConfig, Pending, Promise, Room, ServerStatus,
-    StartError, StateMachine,
+    Error, Events, IntoMachine, Lag, Partition, PartitionConfig, Pending, Promise, Room,
+    ServerStatus, StartError,
 };
-use crate::apply::Opener;
+use crate::apply::{MakeMachine, Opener};
 use crate::node::batch::Batch;
 use crate::node::input::{Control, ShutdownMode};
 use crate::node::{Config, Node};
+use crate::transport::check_address;
 use crate::worker;
-
-/// The longest address: a host name of 253 bytes, a colon and a port.
-const MAX_ADDRESS_BYTES: usize = 259;
 
 /// One node, which hosts any number of partitions. Clones are cheap, and share the node.
 ///
@@ -52,7 +59,7 @@ pub struct RaftServer {
 
 impl RaftServer {
     /// Binds the address, opens the data folder, and recovers the log. No partition runs until it is
-    /// given its state machine with [`create_partition`](Self::create_partition).
+    /// given its state machine, by [`host`](Self::host) or [`create_partition`](Self::create_partition).
     pub async fn start(config: Config) -> Result<Self, StartError> {
         let server = Self { running: Arc::new(Running::start(config).await?) };
         // It is not too late to restrict the folder here. No partition has started, so a new folder
@@ -90,21 +97,13 @@ impl RaftServer {
     /// once each has the other in its book. The address is `host:port`, and a host name is resolved
     /// again at each reconnect.
     ///
-    /// The address book is not stored, so fill it after each start. It may include this node.
+    /// The book may include this node. Without [`seeds`](Config::seeds) it is not stored, so fill it after
+    /// each start. With them the change is stored and shared, but a running node has the last word on its
+    /// own address.
     pub fn add_node(&self, node: impl Into<NodeId>, address: impl ToString) -> Result<(), Error> {
         self.node().check_running()?;
-        let mut address = address.to_string();
-        let is_host = |host: &str| {
-            !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
-        };
-        let is_named = address
-            .split_once(':')
-            .is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok());
-        if address.len() > MAX_ADDRESS_BYTES || !(is_named || address.parse::<SocketAddr>().is_ok())
-        {
-            address.truncate(address.floor_char_boundary(MAX_ADDRESS_BYTES));
-            return Err(Error::BadAddress(address));
-        }
+        let address = address.to_string();
+        check_address(&address)?;
         let node = node.into();
         if self.node().identity.has_lost(node) {
             return Err(Error::LostNode(node));
@@ -120,7 +119,7 @@ impl RaftServer {
     }
 
     /// Takes a node out of the address book, and ends the link to it. This changes no partition's
-    /// members.
+    /// members. With [`seeds`](Config::seeds), all nodes drop it. Stop it first, or it joins again.
     pub fn remove_node(&self, node: impl Into<NodeId>) {
         self.node().transport.remove_node(node.into());
         self.node().share_address_book();
@@ -147,21 +146,15 @@ impl RaftServer {
     pub fn create_partition(
         &self,
         config: PartitionConfig,
-        machine: impl StateMachine,
+        machine: impl IntoMachine,
     ) -> Pending<Arc<dyn Partition>> {
         self.call(|node, promise| {
             let running = Arc::clone(&self.running);
-            Opener::start(
-                node,
-                self.running.pool(config.id),
-                config,
-                Box::new(machine),
-                move |opened| {
-                    promise.settle(
-                        opened.map(|replica| Handle::shared(running, Target::Local(replica))),
-                    );
-                },
-            );
+            let machine: MakeMachine = Box::new(move || Ok(machine.into_machine()));
+            Opener::start(node, self.running.pool(config.id), config, machine, move |opened| {
+                promise
+                    .settle(opened.map(|replica| Handle::shared(running, Target::Local(replica))));
+            });
         })
     }
 
@@ -206,7 +199,7 @@ impl RaftServer {
     }
 
     /// Deletes this node's replica of a partition, running or not, with its log and snapshots. A
-    /// running state machine is [destroyed](StateMachine::destroy). Repeating the call does no harm.
+    /// running state machine is [destroyed](crate::StateMachine::destroy). Repeating the call does no harm.
     ///
     /// No other node is told. To drop a whole partition, make the call on every node that has a
     /// replica. To take one node out, use [`change_member`](Partition::change_member) instead. A

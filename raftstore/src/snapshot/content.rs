@@ -1,15 +1,15 @@
-//! What a snapshot holds: the request table, and then the state machine's own bytes.
+//! What a snapshot holds: the library's records, and then the state machine's own bytes.
 //!
-//! The request table holds a *receipt* for each command with a request id that the partition remembers,
-//! so that a retry is not applied twice. It is stored as a count, and then each receipt after its
-//! length (both `u32`, little-endian).
+//! There is a *receipt* for each command with a request id that the partition remembers, and a record
+//! for each session, so that a retry is not applied twice. They are stored as a count, and then each
+//! after its length (both `u32`, little-endian).
 
 use std::io::{self, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use consensus::{PartitionId, Receipt, SnapshotMeta};
+use consensus::{PartitionId, SnapshotMeta};
 
 use super::file::SnapshotReader;
 use super::store::{FOLDER_NAME, file_name};
@@ -17,7 +17,7 @@ use super::{SnapshotFile, Store};
 use crate::api::BoxError;
 use crate::format::archive::{self, FormatError};
 use crate::format::state::{self, StoredContent};
-use crate::format::stored::{self, StoredMeta};
+use crate::format::stored::{Records, StoredMeta};
 
 /// A snapshot of up to this size lives in the log's record, and costs no file, sync or stream of its
 /// own.
@@ -74,7 +74,7 @@ impl Content {
         }
     }
 
-    /// Opens the snapshot at its request table. The reader fails rather than return a damaged byte.
+    /// Opens the snapshot at its records. The reader fails rather than return a damaged byte.
     pub(crate) fn reader(&self, meta: &SnapshotMeta) -> Result<Box<dyn Read>, BoxError> {
         match self {
             Self::Inline(bytes) => Ok(Box::new(bytes.clone().reader())),
@@ -117,23 +117,25 @@ pub(crate) fn verify(folder: &Path, partition: PartitionId, record: &[u8]) -> Re
             file_reader(&path(serial), &meta)?
         }
     };
-    read_receipts(&mut reader)?;
+    read_records(&mut reader)?;
     io::copy(&mut reader, &mut io::sink())?;
     Ok(())
 }
 
-/// Reads the request table, and leaves `reader` at the state machine's bytes.
-pub(crate) fn read_receipts(reader: &mut dyn Read) -> Result<Vec<Receipt>, BoxError> {
+/// Reads the library's records, and leaves `reader` at the state machine's bytes.
+pub(crate) fn read_records(reader: &mut dyn Read) -> Result<Records, BoxError> {
     fn number(reader: &mut dyn Read) -> io::Result<u32> {
         let mut bytes = [0; 4];
         reader.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes))
     }
-    let (mut receipts, mut bytes) = (Vec::new(), Vec::new());
+    let (mut records, mut bytes) = (Records::default(), Vec::new());
     for _ in 0..number(reader)? {
         bytes.clear();
         let length = number(reader)?;
         reader.take(length.into()).read_to_end(&mut bytes)?;
-        receipts.push(stored::decode_receipt(&bytes)?);
+        if records.add(&bytes)?.is_some() {
+            return Err("a snapshot holds the mark of a store's owner".into());
+        }
     }
-    Ok(receipts)
+    Ok(records)
 }

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use consensus::{PartitionId, Receipt, SnapshotMeta};
+use consensus::{PartitionId, SnapshotMeta};
 use parking_lot::Mutex;
 
 use super::file::SnapshotWriter;
 use super::{Content, INLINE_BYTES, SnapshotFile, Store};
 use crate::api::Snapshot;
 use crate::format::archive;
-use crate::format::stored::{self, StoredMeta};
+use crate::format::stored::{Records, StoredMeta};
 
 /// A replica's state, frozen and waiting to be written.
 pub(crate) struct Frozen {
     partition: PartitionId,
     meta: SnapshotMeta,
-    /// The request table and the state machine's view. The lock is held while they are written, so that
+    /// The library's records and the state machine's view. The lock is held while they are written, so that
     /// `cancel` can wait for the write to let go of them.
-    state: Mutex<Option<(Vec<Receipt>, Snapshot)>>,
+    state: Mutex<Option<(Records, Snapshot)>>,
     cancelled: AtomicBool,
 }
 
@@ -28,13 +28,13 @@ impl Frozen {
     pub(crate) fn new(
         partition: PartitionId,
         meta: SnapshotMeta,
-        receipts: Vec<Receipt>,
+        records: Records,
         snapshot: Snapshot,
     ) -> Self {
         Self {
             partition,
             meta,
-            state: Mutex::new(Some((receipts, snapshot))),
+            state: Mutex::new(Some((records, snapshot))),
             cancelled: AtomicBool::new(false),
         }
     }
@@ -49,11 +49,10 @@ impl Frozen {
     /// Writes the snapshot, and syncs it if it needs a file. It blocks.
     pub(crate) fn write(&self, store: &Arc<Store>) -> io::Result<Content> {
         let mut state = self.state.lock();
-        let (receipts, snapshot) = state.take().ok_or_else(cancelled)?;
+        let (records, snapshot) = state.take().ok_or_else(cancelled)?;
         let mut sink = Sink { frozen: self, store, start: Vec::new(), file: None };
-        sink.write_all(&(receipts.len() as u32).to_le_bytes())?;
-        for receipt in receipts {
-            let bytes = stored::encode_receipt(&receipt);
+        sink.write_all(&(records.count() as u32).to_le_bytes())?;
+        for (_, bytes) in records.encode() {
             sink.write_all(&(bytes.len() as u32).to_le_bytes())?;
             sink.write_all(&bytes)?;
         }

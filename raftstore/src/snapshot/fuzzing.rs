@@ -9,7 +9,7 @@ use fuzz::Fuzzer;
 
 use super::file::{SnapshotReader, SnapshotWriter};
 use super::layout::{Chain, Kind, MAX_PAYLOAD_BYTES};
-use super::read_receipts;
+use super::read_records;
 use crate::format::stored;
 
 /// Corrects the checksum of each chunk that can be found.
@@ -58,5 +58,5 @@ fn fuzz_the_request_table() {
     });
     let field = [&(receipt.len() as u32).to_le_bytes(), &receipt[..]].concat();
     let table = [&2u32.to_le_bytes(), &field[..], &field].concat();
-    Fuzzer::new("the request table", [table]).run(|mut table| read_receipts(&mut table).map(drop));
+    Fuzzer::new("the request table", [table]).run(|mut table| read_records(&mut table).map(drop));
 }

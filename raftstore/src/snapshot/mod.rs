@@ -18,7 +18,7 @@ mod layout;
 mod room;
 mod store;
 
-pub(crate) use content::{Content, INLINE_BYTES, read_receipts, verify};
+pub(crate) use content::{Content, INLINE_BYTES, read_records, verify};
 pub(crate) use frozen::Frozen;
 pub(crate) use layout::Checker;
 pub(crate) use store::{FOLDER_NAME, SnapshotFile, Store};

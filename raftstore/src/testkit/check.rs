@@ -308,7 +308,7 @@ impl<M: StateMachine> Check<'_, M> {
     }
 }
 
-fn compare(found: Option<&Bytes>, expected: Option<&Bytes>) -> Result<(), String> {
+pub(super) fn compare(found: Option<&Bytes>, expected: Option<&Bytes>) -> Result<(), String> {
     let show = |answer: Option<&Bytes>| match answer {
         None => "an error".to_owned(),
         Some(bytes) if bytes.len() <= SHOWN_BYTES => format!("{bytes:?}"),

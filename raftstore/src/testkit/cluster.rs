@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +16,8 @@ use tempfile::TempDir;
 
 use super::wait_for;
 use crate::api::{
-    BoxError, Error, Partition, PartitionConfig, Pending, RequestOptions, StateMachine,
+    BoxError, Error, IntoMachine, Partition, PartitionConfig, Pending, RequestOptions, Start,
+    StateMachine,
 };
 use crate::node::Config;
 use crate::node::input::ShutdownMode;
@@ -27,9 +28,8 @@ const ELECTION_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// Adjusts a node's configuration each time that it starts.
 type Configure = dyn Fn(NodeId, Config) -> Config + Send + Sync;
-/// Makes a state machine for a place, and opens the replica with it.
-type Open = dyn Fn(&RaftServer, PartitionConfig, &Place) -> Opening + Send + Sync;
-type Opening = Pending<Arc<dyn Partition>>;
+/// Makes the state machine for a place.
+type Make = dyn Fn(&Place) -> Result<Box<dyn StateMachine>, BoxError> + Send + Sync;
 
 /// Tells the function that makes a [`Cluster`]'s state machines which replica a machine is for.
 #[derive(Debug)]
@@ -41,6 +41,14 @@ pub struct Place {
     pub partition: PartitionId,
     /// A folder for this machine alone. It already exists, and is the same after a restart.
     pub folder: PathBuf,
+}
+
+impl Place {
+    fn new(node: NodeId, partition: PartitionId, node_folder: &Path) -> Self {
+        let folder = node_folder.join(format!("machines/{partition}"));
+        std::fs::create_dir_all(&folder).expect("a folder for the state machine");
+        Self { node, partition, folder }
+    }
 }
 
 /// One node of the cluster, which has a server while it is running.
@@ -63,14 +71,15 @@ pub struct Cluster {
     slots: BTreeMap<NodeId, Slot>,
     name: String,
     configure: Box<Configure>,
-    open: Box<Open>,
+    make: Arc<Make>,
+    is_hosting: bool,
     folder: TempDir,
 }
 
 impl Cluster {
     /// Starts a cluster with this many nodes, and no partitions. The cluster calls `machine` for a
     /// state machine whenever it opens a replica.
-    pub async fn start<M: StateMachine>(
+    pub async fn start<M: IntoMachine>(
         nodes: u64,
         machine: impl Fn(&Place) -> Result<M, BoxError> + Send + Sync + 'static,
     ) -> Self {
@@ -79,7 +88,7 @@ impl Cluster {
 
     /// Works like [`start`](Self::start), and lets `configure` adjust a node's configuration each time
     /// that the node starts.
-    pub async fn start_with<M: StateMachine>(
+    pub async fn start_with<M: IntoMachine>(
         nodes: u64,
         configure: impl Fn(NodeId, Config) -> Config + Send + Sync + 'static,
         machine: impl Fn(&Place) -> Result<M, BoxError> + Send + Sync + 'static,
@@ -88,11 +97,8 @@ impl Cluster {
             slots: BTreeMap::new(),
             name: format!("test-{:016x}", fastrand::u64(..)),
             configure: Box::new(configure),
-            open: Box::new(move |server, config, place| {
-                let machine = machine(place)
-                    .unwrap_or_else(|error| panic!("no state machine for {place:?}: {error}"));
-                server.create_partition(config, machine)
-            }),
+            make: Arc::new(move |place| machine(place).map(M::into_machine)),
+            is_hosting: false,
             folder: tempfile::tempdir().expect("a temporary folder"),
         };
         for _ in 0..nodes {
@@ -107,6 +113,21 @@ impl Cluster {
         self.slots.insert(node, Slot::default());
         self.restart(node).await;
         node
+    }
+
+    /// Makes every node [host](RaftServer::host) replicas, from now on and after each restart. You can then
+    /// found partitions and move replicas through any node's [`server`](Self::server).
+    pub async fn host(&mut self) {
+        self.is_hosting = true;
+        for (&node, _) in self.slots.iter().filter(|(_, slot)| slot.server.is_some()) {
+            self.host_on(node).await;
+        }
+    }
+
+    async fn host_on(&self, node: NodeId) {
+        let (make, folder) = (Arc::clone(&self.make), self.folder(node));
+        let hosting = self.server(node).host(move |id| make(&Place::new(node, id, &folder)));
+        hosting.await.unwrap_or_else(|error| panic!("node {node} cannot host: {error}"));
     }
 
     /// Founds a partition on these nodes. It does not wait for a leader.
@@ -131,13 +152,10 @@ impl Cluster {
     ) -> Pending<Arc<dyn Partition>> {
         let (node, partition) = (node.into(), config.id);
         self.slot(node).replicas.insert(partition, config.clone());
-        let place = Place {
-            node,
-            partition,
-            folder: self.folder(node).join(format!("machines/{partition}")),
-        };
-        std::fs::create_dir_all(&place.folder).expect("a folder for the state machine");
-        (self.open)(self.server(node), config, &place)
+        let place = Place::new(node, partition, &self.folder(node));
+        let machine = (self.make)(&place)
+            .unwrap_or_else(|error| panic!("no state machine for {place:?}: {error}"));
+        self.server(node).create_partition(config, machine)
     }
 
     /// Returns the server of a node, which must be running.
@@ -261,6 +279,9 @@ impl Cluster {
                 Err(error) => panic!("node {node} cannot reopen partition {id}: {error}"),
             }
         }
+        if self.is_hosting {
+            self.host_on(node).await;
+        }
     }
 
     /// Forgets the replicas that joined a partition and have since left it, which a restart would
@@ -269,7 +290,9 @@ impl Cluster {
     fn forget_departed(&mut self, node: NodeId) {
         let stored = self.server(node).stored_partitions();
         let replicas = &mut self.slot(node).replicas;
-        replicas.retain(|id, config| config.founders.is_some() || stored.contains(id));
+        replicas.retain(|id, config| {
+            matches!(config.start, Start::Bootstrap(_)) || stored.contains(id)
+        });
     }
 
     /// Gives each running node the current addresses of the others, and blocks the links to nodes that

@@ -1,17 +1,20 @@
 //! Tools for testing your own state machine, behind the feature `testkit`.
 //!
-//! [`check_machine`] tests a machine by itself, with no cluster. A [`Cluster`] runs it on real nodes
+//! [`check_machine`] tests a machine by itself, with no cluster. [`simulate`] runs it on a simulated
+//! cluster, with faults that come from a seed. A [`Cluster`] runs it on real nodes
 //! that can be cut off, crashed and restarted, and [`wait_until`] waits for what they do. These tools
 //! only wrap the library, which does not depend on them. They use nothing but loopback ports and
 //! temporary folders.
 
 mod check;
 mod cluster;
+mod simulation;
 
 use std::time::Duration;
 
 pub use check::{Flaw, check_machine};
 pub use cluster::{Cluster, Place};
+pub use simulation::{Coverage, Divergence, simulate};
 
 /// How long a wait may last before it panics. It is long so that an overloaded computer fails no test.
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -1,6 +1,6 @@
 // What the samples in docs/embedding/library.md stand on. Each of them includes this file.
 
-/// The guide's first machine, with a query.
+/// The guide's first machine, with a query and a digest.
 #[derive(Default)]
 struct Text(Vec<u8>);
 
@@ -19,6 +19,10 @@ impl raftstore::StateMachine for Text {
 
     fn snapshot(&mut self) -> Result<raftstore::Snapshot, raftstore::BoxError> {
         Ok(self.0.clone().into())
+    }
+
+    fn digest(&mut self) -> Result<Option<raftstore::Snapshot>, raftstore::BoxError> {
+        Ok(Some(self.0.clone().into()))
     }
 
     fn restore(&mut self, snapshot: &mut dyn std::io::Read) -> Result<(), raftstore::BoxError> {
@@ -43,4 +47,11 @@ async fn three_nodes() -> (
     }
     let partition = cluster.partition(2, 7);
     (cluster, partition)
+}
+
+/// Four nodes that host [`Text`] machines, and have no partitions.
+async fn four_hosts() -> raftstore::testkit::Cluster {
+    let mut cluster = raftstore::testkit::Cluster::start(4, |_| Ok(Text::default())).await;
+    cluster.host().await;
+    cluster
 }

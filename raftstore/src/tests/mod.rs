@@ -14,6 +14,7 @@ mod compaction;
 mod disk_faults;
 mod first_state;
 mod histories;
+mod hosting;
 mod identity;
 mod lags;
 mod large_replies;
@@ -26,12 +27,19 @@ mod misuse;
 mod node_budgets;
 mod recovery;
 mod requests;
+mod seeds;
 mod server;
+mod sessions;
+mod simulation;
 mod snapshots;
+mod tailing;
 mod testkit;
+mod typed;
+mod verifying;
 mod world;
 
 #[test]
-fn the_counter_example_has_at_most_100_lines() {
-    assert!(include_str!("../../examples/counter.rs").lines().count() <= 100);
+fn the_examples_stay_short() {
+    assert!(include_str!("../../examples/counter.rs").lines().count() <= 55);
+    assert!(include_str!("../../examples/sharded_log.rs").lines().count() <= 200);
 }

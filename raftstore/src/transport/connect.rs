@@ -59,19 +59,19 @@ async fn answer(
     let remote = incoming.remote_address();
     let meet = async {
         let connection = incoming.await?;
-        let (peer, heard) = handshake::answer(&shared, &connection).await?;
-        Ok((peer, connection, heard))
+        let met = handshake::answer(&shared, &connection).await?;
+        Ok(met.map(|(peer, heard)| (peer, connection, heard)))
     };
     let meet = within(shared.handshake_timeout, meet);
     let outcome = shared.closing.run_until_cancelled(meet).await;
     drop(slot);
     match outcome {
-        Some(Ok((peer, connection, heard))) => peer.serve(&shared, connection, heard).await,
+        Some(Ok(Some((peer, connection, heard)))) => peer.serve(&shared, connection, heard).await,
         Some(Err(error)) => match (error, claimed) {
             (HandshakeError::Refused(refusal), Some(peer)) => shared.report(peer, refusal),
             (error, _) => tracing::debug!(%remote, "an incoming handshake failed: {error}"),
         },
-        None => {}
+        Some(Ok(None)) | None => {}
     }
 }
 
@@ -145,7 +145,7 @@ async fn attempts(
 }
 
 /// Resolves `name` to the addresses that a socket bound to `local` can reach. Fails if there is none.
-async fn resolve(name: &str, local: SocketAddr) -> io::Result<Vec<SocketAddr>> {
+pub(super) async fn resolve(name: &str, local: SocketAddr) -> io::Result<Vec<SocketAddr>> {
     let dual_stack = local.is_ipv6() && local.ip().is_unspecified();
     let addresses: Vec<_> = tokio::net::lookup_host(name)
         .await
@@ -159,7 +159,7 @@ async fn resolve(name: &str, local: SocketAddr) -> io::Result<Vec<SocketAddr>> {
     Ok(addresses)
 }
 
-async fn within<T>(
+pub(super) async fn within<T>(
     limit: Duration,
     handshake: impl Future<Output = Result<T, HandshakeError>>,
 ) -> Result<T, HandshakeError> {

@@ -16,6 +16,10 @@
 //! changes neither side. Each message but the single byte `READY` follows its length (`u16`,
 //! little-endian). The format of a Hello must never change, because it is how releases find out whether
 //! they can talk.
+//!
+//! A dialer whose Hello expects no node is making a [greeting](super::seeds), and no link follows. Once the
+//! Hellos have passed, the answerer sends its address book, and then the dialer sends its own. Each book
+//! ends its direction of the stream.
 
 use std::io;
 use std::sync::Arc;
@@ -30,14 +34,17 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::peer::Peer;
+use super::seeds::SharedBook;
 use super::{Shared, tls};
 use crate::api::Refusal;
 use crate::format::archive::{self, FormatError, formats};
 use crate::format::stored::DiskId;
-use crate::identity::{HeardCount, Identity, StoredStamp};
+use crate::identity::{Book, HeardCount, Identity, StoredStamp};
 
 const OLDEST_WIRE_VERSION: u16 = 2;
 const NEWEST_WIRE_VERSION: u16 = 2;
+/// The most bytes in a greeting's address book, which is above what a full one takes.
+const MAX_BOOK_BYTES: usize = 2 << 20;
 const READY: u8 = b'R';
 /// How long a node that finds itself rolled back waits for its peer to read the news, before it stops.
 const ROLLBACK_REPORT_TIME: Duration = Duration::from_millis(500);
@@ -130,9 +137,8 @@ impl Hello {
         }
     }
 
-    /// Decides whether the two nodes may link. This refuses if and only if `theirs.judge(self)` does,
-    /// so neither side needs to send its verdict.
-    pub(super) fn judge(&self, theirs: &Self) -> Result<(), Refusal> {
+    /// Decides whether the two nodes are of one cluster, and can talk.
+    fn judge_cluster(&self, theirs: &Self) -> Result<(), Refusal> {
         if self.oldest_wire_version.max(theirs.oldest_wire_version)
             > self.newest_wire_version.min(theirs.newest_wire_version)
         {
@@ -147,6 +153,23 @@ impl Hello {
                 theirs: theirs.cluster.clone(),
             });
         }
+        Ok(())
+    }
+
+    /// Decides whether the two nodes may swap their address books. `pinned` is the disk that this node
+    /// knows for the other.
+    fn judge_greeting(&self, theirs: &Self, pinned: Option<DiskId>) -> Result<(), Refusal> {
+        self.judge_cluster(theirs)?;
+        if theirs.node == self.node && theirs.disk != self.disk {
+            return Err(Refusal::SameNodeId);
+        }
+        self.judge_disks(theirs, pinned)
+    }
+
+    /// Decides whether the two nodes may link. This refuses if and only if `theirs.judge(self)` does,
+    /// so neither side needs to send its verdict.
+    pub(super) fn judge(&self, theirs: &Self) -> Result<(), Refusal> {
+        self.judge_cluster(theirs)?;
         let directions = [(self, theirs), (theirs, self)];
         for (from, to) in directions {
             if let Some(expected) = from.expected_node.filter(|node| *node != to.node) {
@@ -165,10 +188,14 @@ impl Hello {
                 });
             }
         }
+        self.judge_disks(theirs, self.pinned_disk)
+    }
+
+    fn judge_disks(&self, theirs: &Self, pinned: Option<DiskId>) -> Result<(), Refusal> {
         if theirs.pinned_disk.is_some_and(|disk| disk != self.disk) {
             return Err(Refusal::ThisNodeHasAnotherDisk);
         }
-        if self.pinned_disk.is_some_and(|disk| disk != theirs.disk) {
+        if pinned.is_some_and(|disk| disk != theirs.disk) {
             return Err(Refusal::PeerHasAnotherDisk);
         }
         Ok(())
@@ -189,14 +216,68 @@ pub(super) async fn dial(
     stream.conclude(shared, connection, &theirs).await
 }
 
-/// Runs the answerer's side of the handshake, and returns the peer that has dialed with its counter. If
-/// the Hellos lead to a refusal, this function reports it, since it knows the dialer's id.
-pub(super) async fn answer(
-    shared: &Shared,
+/// Runs the dialer's side of a greeting, and reports a refusal.
+pub(super) async fn greet(
+    shared: &Arc<Shared>,
+    book: &SharedBook,
     connection: &Connection,
-) -> Result<(Arc<Peer>, HeardCount), HandshakeError> {
+) -> Result<(), HandshakeError> {
+    let mut stream = HandshakeStream::from(connection.open_bi().await?);
+    let ours = Hello::new(&shared.identity, None);
+    stream.say_hello(&ours).await?;
+    let theirs = stream.hear_hello().await?;
+    let node = NodeId(theirs.node);
+    let verdict = ours.judge_greeting(&theirs, shared.identity.pinned_disk(node));
+    if let Err(refusal) = verdict.and(theirs.expected_node.ok_or(Refusal::NotASeed)) {
+        shared.report(node, refusal.clone());
+        return Err(HandshakeError::Refused(refusal));
+    }
+    book.merge(shared, &stream.hear_book().await?);
+    stream.say_book(&book.book()).await?;
+    // The answerer closes the connection once it has the book.
+    match connection.closed().await {
+        ConnectionError::ApplicationClosed(close) if close.reason[..] == [READY] => Ok(()),
+        error => Err(error.into()),
+    }
+}
+
+/// Runs the answerer's side of a greeting.
+async fn answer_greeting(
+    shared: &Arc<Shared>,
+    connection: &Connection,
+    mut stream: HandshakeStream,
+    theirs: &Hello,
+) -> Result<(), HandshakeError> {
+    let node = NodeId(theirs.node);
+    let book = shared.book.as_ref().filter(|_| !shared.identity.has_lost(node));
+    let ours = Hello::new(&shared.identity, book.map(|_| node));
+    stream.say_hello(&ours).await?;
+    match ours.judge_greeting(theirs, ours.pinned_disk).and(book.ok_or(Refusal::NotASeed)) {
+        Ok(book) => {
+            stream.say_book(&book.book()).await?;
+            book.merge(shared, &stream.hear_book().await?);
+            connection.close(0_u32.into(), &[READY]);
+            Ok(())
+        }
+        Err(refusal) => {
+            shared.report(node, refusal);
+            Err(connection.closed().await.into())
+        }
+    }
+}
+
+/// Runs the answerer's side of the handshake, and returns the peer that has dialed with its counter, or
+/// `None` after a greeting. If the Hellos lead to a refusal, this function reports it, since it knows the
+/// dialer's id.
+pub(super) async fn answer(
+    shared: &Arc<Shared>,
+    connection: &Connection,
+) -> Result<Option<(Arc<Peer>, HeardCount)>, HandshakeError> {
     let mut stream = HandshakeStream::from(connection.accept_bi().await?);
     let theirs = stream.hear_hello().await?;
+    if theirs.expected_node.is_none() {
+        return answer_greeting(shared, connection, stream, &theirs).await.map(|()| None);
+    }
     let node = NodeId(theirs.node);
     let peer = shared.peer(node).filter(|peer| peer.address().is_some());
     let ours = Hello::new(&shared.identity, peer.as_ref().map(|peer| peer.node()));
@@ -207,7 +288,7 @@ pub(super) async fn answer(
         return Err(connection.closed().await.into());
     }
     let heard = stream.conclude(shared, connection, &theirs).await?;
-    Ok((peer.expect("a node that is not in the address book is refused"), heard))
+    Ok(Some((peer.expect("a node that is not in the address book is refused"), heard)))
 }
 
 /// The bidirectional stream that carries the handshake.
@@ -229,6 +310,16 @@ impl HandshakeStream {
 
     pub(super) async fn hear_hello(&mut self) -> Result<Hello, HandshakeError> {
         Ok(archive::decode(&self.hear().await?)?)
+    }
+
+    async fn say_book(&mut self, book: &Book) -> Result<(), HandshakeError> {
+        self.send.write_all(&archive::encode(book)).await?;
+        self.send.finish().map_err(|_| HandshakeError::BrokenOff)
+    }
+
+    async fn hear_book(&mut self) -> Result<Book, HandshakeError> {
+        let bytes = self.receive.read_to_end(MAX_BOOK_BYTES).await;
+        Ok(archive::decode(&bytes.map_err(|_| HandshakeError::BrokenOff)?)?)
     }
 
     async fn say(&mut self, bytes: &[u8]) -> Result<(), HandshakeError> {

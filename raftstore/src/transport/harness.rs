@@ -124,6 +124,7 @@ impl Node {
             socket: bind(address).unwrap(),
             identity: Arc::clone(&identity),
             stamps: Arc::clone(&stamps),
+            seeds: None,
             trust: super::Trust {
                 secrets: secrets.iter().map(|&secret| secret.into()).collect(),
                 ..Default::default()

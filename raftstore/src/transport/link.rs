@@ -111,6 +111,11 @@ impl Link {
         }
     }
 
+    /// Runs `work`, or returns `None` once the link has ended.
+    pub(crate) async fn unless_ended<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.0.ended.run_until_cancelled(work).await
+    }
+
     /// Queues `frame`, from any thread and without blocking. Does nothing once the link has ended.
     pub(crate) fn send(&self, channel: Channel, frame: Bytes) {
         self.send_parts(channel, frame.into());

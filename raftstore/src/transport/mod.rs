@@ -15,6 +15,8 @@
 //!    owner's [`Inbound`]. The transport does not look inside them. [`transfer`] sends each snapshot
 //!    file on a stream of its own.
 //!
+//! The owner fills the address book, or `seeds` does so from what other nodes know.
+//!
 //! This folder imports `snapshot`, `identity`, `format` and `api`, and knows nothing of workers or
 //! replicas. It runs as tokio tasks, uses timers, and reads the wall clock to check certificates. Its
 //! disk I/O runs on tokio's blocking pool.
@@ -29,6 +31,7 @@ mod peer;
 mod quic;
 mod receive;
 mod refusal;
+mod seeds;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -55,13 +58,32 @@ use self::peer::Peer;
 use self::quic::Quic;
 pub(crate) use self::receive::Permit;
 use self::refusal::Reported;
+pub(crate) use self::seeds::Seeds;
+use self::seeds::SharedBook;
 pub(crate) use self::socket::bind;
 use self::tls::Credentials;
 pub(crate) use self::tls::Trust;
 use self::transfer::IncomingSnapshot;
-use crate::api::Refusal;
+use crate::api::{Error, Refusal};
 use crate::format::archive::FormatError;
 use crate::identity::{Identity, Stamps};
+
+/// The longest address: a host name of 253 bytes, a colon and a port.
+const MAX_ADDRESS_BYTES: usize = 259;
+
+/// Refuses an address that is not of the form `host:port`.
+pub(crate) fn check_address(address: &str) -> Result<(), Error> {
+    let is_host = |host: &str| {
+        !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+    };
+    let is_named = address
+        .split_once(':')
+        .is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok());
+    if address.len() <= MAX_ADDRESS_BYTES && (is_named || address.parse::<SocketAddr>().is_ok()) {
+        return Ok(());
+    }
+    Err(Error::BadAddress(address[..address.floor_char_boundary(MAX_ADDRESS_BYTES)].to_owned()))
+}
 
 /// What a transport starts from.
 pub(crate) struct Settings {
@@ -70,6 +92,7 @@ pub(crate) struct Settings {
     pub(crate) identity: Arc<Identity>,
     pub(crate) stamps: Arc<Stamps>,
     pub(crate) trust: Trust,
+    pub(crate) seeds: Option<Seeds>,
     pub(crate) heartbeat: Duration,
     pub(crate) election_timeout: Duration,
 }
@@ -113,6 +136,9 @@ pub(crate) trait Inbound: Send + Sync + 'static {
     /// peer comes up.
     fn refused(&self, peer: NodeId, refusal: Refusal);
 
+    /// Reports that a greeting has changed the address book.
+    fn book_changed(&self) {}
+
     /// Reports that the peer `witness` has shown this node to run on an older copy of its data folder.
     /// No link comes up afterwards.
     fn rolled_back(&self, witness: NodeId);
@@ -129,6 +155,8 @@ struct Shared {
     /// The address book. A removed node keeps its entry, whose lock makes its last link end before any
     /// later one comes up.
     peers: DashMap<NodeId, Arc<Peer>>,
+    /// What a node with seeds stores and shares of its address book.
+    book: Option<SharedBook>,
     reported: Reported,
     /// The longest pause between dials, and the time that each quick attempt gets.
     redial_interval: Duration,
@@ -137,6 +165,7 @@ struct Shared {
     book_filled: CancellationToken,
     closing: CancellationToken,
     tasks: TaskTracker,
+    runtime: Handle,
 }
 
 impl Shared {
@@ -144,9 +173,38 @@ impl Shared {
         self.peers.get(&node).map(|peer| Arc::clone(&peer))
     }
 
+    /// Returns the entry for `node`, and makes it if need be. A new entry with a higher id than this
+    /// node's gets a task that dials it.
+    fn entry(self: &Arc<Self>, node: NodeId) -> Arc<Peer> {
+        let peer = match self.peers.entry(node) {
+            Entry::Occupied(entry) => return Arc::clone(entry.get()),
+            Entry::Vacant(entry) => Arc::clone(&entry.insert(Arc::new(Peer::new(node)))),
+        };
+        if self.identity.node() < node {
+            let dial = connect::keep_linked(Arc::clone(self), Arc::clone(&peer));
+            self.tasks.spawn_on(dial, &self.runtime);
+        }
+        peer
+    }
+
+    /// Sets the address at which `node` is dialed, or with `None` takes it out of the address book.
+    fn set_address(self: &Arc<Self>, node: NodeId, address: Option<String>) {
+        match address.filter(|_| !self.identity.has_lost(node)) {
+            None => self.peer(node).into_iter().for_each(|peer| peer.set_address(None)),
+            address => self.entry(node).set_address(address),
+        }
+    }
+
+    /// Runs `work` until it ends or the transport closes.
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn_on(self.closing.clone().run_until_cancelled_owned(work), &self.runtime);
+    }
+
     /// Logs a refusal and tells the owner, unless it has been reported already.
     fn report(&self, peer: NodeId, refusal: Refusal) {
-        if self.reported.is_news(peer, &refusal) {
+        // With seeds, one node of a pair learns of the other a moment sooner.
+        let is_early = self.book.is_some() && matches!(refusal, Refusal::NotInAddressBook { .. });
+        if !is_early && self.reported.is_news(peer, &refusal) {
             tracing::warn!(%peer, "no link with this peer: {refusal}");
             self.inbound.refused(peer, refusal);
         }
@@ -156,7 +214,6 @@ impl Shared {
 /// This node's end of all its links. Its methods may be called from any thread.
 pub(crate) struct Transport {
     shared: Arc<Shared>,
-    runtime: Handle,
 }
 
 impl Transport {
@@ -167,7 +224,11 @@ impl Transport {
     ) -> Result<Self, TransportError> {
         let credentials = Credentials::new(&settings.trust)?;
         let node = settings.identity.node();
+        let listening = settings.socket.local_addr()?;
+        let own_address = |seeds: &Seeds| seeds.advertised.clone().unwrap_or(listening.to_string());
         let shared = Arc::new(Shared {
+            book: settings.seeds.as_ref().map(own_address).map(SharedBook::new),
+            runtime: Handle::current(),
             quic: Quic::new(settings.socket, node, credentials, settings.election_timeout)?,
             identity: settings.identity,
             stamps: settings.stamps,
@@ -186,24 +247,26 @@ impl Transport {
         });
         shared.tasks.spawn(connect::listen(Arc::clone(&shared), settings.election_timeout));
         shared.tasks.spawn(connect::keep_stamps(Arc::clone(&shared)));
-        Ok(Self { shared, runtime: Handle::current() })
+        if let Some((book, seeds)) = shared.book.as_ref().zip(settings.seeds) {
+            book.start(&shared, seeds);
+            shared.book_filled.cancel();
+        }
+        Ok(Self { shared })
     }
 
     /// Adds a node to the address book, or changes its `host:port`. A live link stays up. This node's
     /// own id may be added, and is never dialed. A node that an operator has declared lost is not
     /// added.
     pub(crate) fn add_node(&self, node: NodeId, address: String) {
-        if !self.shared.identity.has_lost(node) {
-            self.peer(node).set_address(Some(address));
-        }
+        self.shared.book.iter().for_each(|book| book.set(&self.shared, node, Some(&address)));
+        self.shared.set_address(node, Some(address));
         self.shared.book_filled.cancel();
     }
 
     /// Takes a node out of the address book, and ends its link.
     pub(crate) fn remove_node(&self, node: NodeId) {
-        if let Some(peer) = self.shared.peer(node) {
-            peer.set_address(None);
-        }
+        self.shared.book.iter().for_each(|book| book.set(&self.shared, node, None));
+        self.shared.set_address(node, None);
     }
 
     /// Uses `trust` from now on, and ends each link whose peer it would not accept.
@@ -223,6 +286,11 @@ impl Transport {
         nodes
     }
 
+    /// Whether this node has learnt of its cluster. One that has no seeds has nothing to learn.
+    pub(crate) fn has_joined(&self) -> bool {
+        self.shared.book.as_ref().is_none_or(|book| book.has_joined())
+    }
+
     pub(crate) fn local_addr(&self) -> SocketAddr {
         self.shared.quic.local_addr()
     }
@@ -230,7 +298,7 @@ impl Transport {
     /// Cuts this node off from `peer`, or lets them link again.
     #[cfg(any(test, feature = "testkit"))]
     pub(crate) fn block(&self, peer: NodeId, blocked: bool) {
-        self.peer(peer).set_blocked(blocked);
+        self.shared.entry(peer).set_blocked(blocked);
     }
 
     /// Ends every link and tells the peers. Afterwards [`Inbound`] is not called again, and the
@@ -245,20 +313,6 @@ impl Transport {
         self.shared.closing.cancel();
         self.shared.quic.close();
         self.shared.tasks.close();
-    }
-
-    /// Returns the entry for `node`, and makes it if need be. A new entry with a higher id than this
-    /// node's gets a task that dials it.
-    fn peer(&self, node: NodeId) -> Arc<Peer> {
-        let peer = match self.shared.peers.entry(node) {
-            Entry::Occupied(entry) => return Arc::clone(entry.get()),
-            Entry::Vacant(entry) => Arc::clone(&entry.insert(Arc::new(Peer::new(node)))),
-        };
-        if self.shared.identity.node() < node {
-            let dial = connect::keep_linked(Arc::clone(&self.shared), Arc::clone(&peer));
-            self.shared.tasks.spawn_on(dial, &self.runtime);
-        }
-        peer
     }
 }
 

@@ -1,20 +1,21 @@
 //! Handles *calls*, which are what peers send outside Raft: forwarded requests and their answers,
-//! questions about who leads, and inline snapshots.
+//! questions about who leads, inline snapshots and errands.
 
 use std::time::Duration;
 
 use consensus::host::{LeaderHint, Operation, Source};
-use consensus::{Header, PartitionId, Term, Ticket};
+use consensus::{Header, Index, PartitionId, Term, Ticket};
 
 use super::Worker;
 use crate::format::call::{Call, CallBody, Outcome};
+use crate::node::errands::{Incoming, ReplyTo};
 use crate::node::input::Arrival;
 use crate::node::request::{Caller, PeerCaller, Request, Responder, ReturnAddress};
 use crate::snapshot::Content;
 
 impl Worker {
-    pub(super) fn on_call(&mut self, &Arrival { peer, link, .. }: &Arrival, call: Call) {
-        let partition = PartitionId(call.partition);
+    pub(super) fn on_call(&mut self, arrival: &Arrival, call: Call) {
+        let (&Arrival { peer, link, .. }, partition) = (arrival, PartitionId(call.partition));
         match call.body {
             CallBody::Ask { ticket, term, timeout_ms, operation } => {
                 let operation = Operation::from(operation);
@@ -24,15 +25,16 @@ impl Worker {
                 self.on_ask(address, Term(term), Duration::from_millis(timeout_ms), operation);
             }
             CallBody::Answer { ticket, outcome } => {
-                let result = match outcome {
+                let (index, result) = match outcome {
                     Outcome::Redirected(place) => {
                         return self.host.on_redirect(peer, Ticket(ticket), place.into());
                     }
-                    Outcome::Done(reply) => Ok(reply),
-                    Outcome::Failed(error) => Err(error.into()),
+                    Outcome::Done(reply) => (0, Ok(reply)),
+                    Outcome::Applied(index, reply) => (index, Ok(reply)),
+                    Outcome::Failed(error) => (0, Err(error.into())),
                 };
                 if let Some(caller) = self.host.on_answer(peer, Ticket(ticket)) {
-                    self.callers.take_request(caller).0.respond(result);
+                    self.callers.take_request(caller).0.respond_at(Index(index), result);
                 }
             }
             CallBody::Locate => {
@@ -40,6 +42,14 @@ impl Worker {
                 self.outbound.call(peer, Call::new(partition, located), false);
             }
             CallBody::Located(leader_hint) => self.host.on_located(partition, leader_hint.into()),
+            CallBody::AwaitCommit(index) => self.host.await_commit(partition, Index(index)),
+            CallBody::Errand { ticket, errand } => {
+                let link =
+                    self.outbound.link(peer).expect("the call came by the current link").clone();
+                let reply_to = ReplyTo::Peer { link, ticket, _arrival: arrival.clone() };
+                self.node.errands.deliver(Incoming::Errand(partition, *errand, reply_to));
+            }
+            CallBody::ErrandReply { ticket, reply } => self.node.errands.on_reply(ticket, *reply),
             CallBody::Snapshot(offer, data) => match offer.open() {
                 Ok((header, meta)) => {
                     let header = Header { group: partition, ..header };

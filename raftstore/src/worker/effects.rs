@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use consensus::host::{self, Effect, Effects, Forward, Notice};
 use consensus::{CallerId, Index, PartitionId, Release, Slot};
@@ -13,6 +14,7 @@ use crate::api::Event;
 use crate::apply::{Job, Task};
 use crate::format::call::{Call, CallBody, Outcome, WireOperation};
 use crate::format::{group, state};
+use crate::node::errands::Incoming;
 use crate::node::request::{Caller, Responder};
 use crate::node::series::CONFLICTS;
 use crate::snapshot::Content;
@@ -67,9 +69,13 @@ impl Worker {
                 snapshots::send(&self.outbound, &self.replicas[slot], *outgoing)
             }
             Effect::Discard(content) => content.discard(),
-            Effect::View(slot, view) => *self.replicas[slot].view.lock() = view,
+            Effect::View(slot, view) => {
+                *self.replicas[slot].view.lock() = view;
+                self.attend_to_waiters(slot);
+            }
             Effect::Closing(slot, reason) => self.replicas.note_self_closing(slot, reason),
             Effect::Closed { slot, is_interrupted } => {
+                self.awaited.forget(slot);
                 self.jobs.push(self.replicas.remove(slot, is_interrupted))
             }
             Effect::Notice(partition, notice) => self.on_notice(partition, notice),
@@ -81,7 +87,9 @@ impl Worker {
     fn on_task(&mut self, slot: Slot, task: host::Task<Content>) {
         let task = match task {
             host::Task::Apply { first, entries, committed, callers } => {
-                self.replicas.note_commit(slot, committed, first + entries.len() as u64 - 1);
+                let last = first + entries.len() as u64 - 1;
+                self.replicas.note_commit(slot, committed, last);
+                self.awaited.note_job(slot, last);
                 if entries.is_empty() {
                     return;
                 }
@@ -114,6 +122,11 @@ impl Worker {
     fn on_release(&mut self, Release { block, slots, callers }: Release) {
         let keys: Vec<_> =
             slots.iter().map(|slot| slot.map(|slot| self.replicas.key(slot))).collect();
+        if !self.awaited.is_empty() {
+            for (run, slot) in block.runs().iter().zip(&slots) {
+                slot.iter().for_each(|&slot| self.awaited.note_job(slot, run.last()));
+            }
+        }
         let mut responders = VecDeque::with_capacity(callers.len());
         if !callers.is_empty() {
             for (run, _) in block.runs().iter().zip(&keys).filter(|(_, key)| key.is_some()) {
@@ -154,6 +167,12 @@ impl Worker {
                     Err(error) => {
                         tracing::warn!(%partition, "cannot tell a survivor what this node holds: {error}")
                     }
+                }
+            }
+            Notice::Wanted(peer, header) => {
+                let errands = &self.node.errands;
+                if errands.is_hosting.load(Relaxed) && !self.node.holds(partition) {
+                    errands.deliver(Incoming::Wanted(peer, header));
                 }
             }
             Notice::Superseded(peer) => {

@@ -6,7 +6,7 @@
 //!
 //! 1. `turn` drains the mailbox, reads the clocks, and gives the host each input. `calls` handles the
 //!    requests that peers forward, and `replicas` opens and closes replicas. Whoever waits for an
-//!    answer is kept in `callers`.
+//!    answer is kept in `callers`, and `awaiting` hurries a replica that someone waits for.
 //! 2. `effects` sorts what the host asks for. Records go to `journal`, packets to `outbound`, reads of
 //!    the log to `fetching`, and snapshots for followers to `snapshots`.
 //! 3. The turn ends by sending a few frames to each peer, one batch to the journal, and one list of
@@ -16,6 +16,7 @@
 //! `node`. It may use `apply` and the folders below that. It never calls a state machine itself, and
 //! knows nothing of the handles in `server`.
 
+mod awaiting;
 mod callers;
 mod calls;
 mod effects;
@@ -41,6 +42,7 @@ use crate::node::Node;
 use crate::node::input::Input;
 use crate::node::mailbox::Mailbox;
 use crate::snapshot::Content;
+use awaiting::Awaited;
 use callers::Callers;
 use fetching::Fetches;
 use journal::Journal;
@@ -60,6 +62,7 @@ pub(crate) struct Worker {
     spare: Effects<Content>,
     replicas: Replicas,
     callers: Callers,
+    awaited: Awaited,
     outbound: Outbound,
     journal: Journal,
     fetches: Fetches,
@@ -91,6 +94,7 @@ impl Worker {
             spare: Effects::default(),
             replicas: Replicas::default(),
             callers: Callers::default(),
+            awaited: Awaited::default(),
             outbound: Outbound::new(id, settings.large_bytes),
             journal: Journal::new(node.wal.clone(), mailbox.sender.clone()),
             fetches: Fetches::default(),

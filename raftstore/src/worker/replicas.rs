@@ -185,6 +185,10 @@ impl Worker {
                 self.callers.insert(Waiter::Truncation(replica, promise)),
             ),
             (ReplicaControl::Truncate(_, promise), Err(error)) => promise.settle(Err(error)),
+            (ReplicaControl::Await(index, responder), Ok(slot)) => {
+                self.await_index(slot, index, *responder)
+            }
+            (ReplicaControl::Await(_, responder), Err(error)) => responder.respond(Err(error)),
             (ReplicaControl::Status(promise), slot) => {
                 promise.settle(slot.map(|_| self.status(&replica)))
             }

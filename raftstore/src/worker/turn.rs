@@ -5,7 +5,6 @@
 //! Outside the lanes, each group is prefetched a few inputs before it is needed. The host is also
 //! flushed whenever [`GROUPS_PER_FLUSH`] groups have had an input, while they are still in the cache.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
@@ -120,9 +119,11 @@ impl Worker {
             responder,
             is_command.then(|| self.metrics.proposed()).flatten(),
         ));
-        if let (Operation::Submit(proposal), Source::Local) = (&mut operation, &source) {
+        if let (Operation::Submit(proposal), Source::Local | Source::Anywhere) =
+            (&mut operation, &source)
+        {
             let taken =
-                Proposal { request: proposal.request, data: std::mem::take(&mut proposal.data) };
+                Proposal { label: proposal.label, data: std::mem::take(&mut proposal.data) };
             match self.host.submit_in_lane(partition, taken, caller) {
                 Ok(()) => return,
                 Err(refused) => *proposal = refused,
@@ -137,13 +138,12 @@ impl Worker {
     /// bounds it. Any other command is charged to its own partition, so that one partition cannot crowd
     /// out the others.
     fn submit_batch(&mut self, batch: Batch) {
-        let mut all_nodes = None;
         self.host.expect_commands(batch.partitions());
         for (partition, data, result) in batch.into_commands() {
             let responder = Responder { caller: Caller::InBatch(result), charge: None };
             let caller = self.callers.insert(Waiter::Request(responder, self.metrics.proposed()));
             let Err(proposal) =
-                self.host.submit_in_lane(partition, Proposal { request: None, data }, caller)
+                self.host.submit_in_lane(partition, Proposal { label: None, data }, caller)
             else {
                 continue;
             };
@@ -156,9 +156,8 @@ impl Worker {
                     (self.replicas[slot].account().take_over(proposal.data.len()), Source::Local)
                 }
                 None => {
-                    let nodes = all_nodes.get_or_insert_with(|| Arc::from(self.address_book()));
                     let account = self.mailbox().budget.remote_account(partition);
-                    (account.take_over(proposal.data.len()), Source::Remote(Arc::clone(nodes)))
+                    (account.take_over(proposal.data.len()), Source::Anywhere)
                 }
             };
             match charge {
@@ -277,6 +276,7 @@ impl Worker {
     }
 
     fn submit_jobs(&mut self) {
+        self.awaited.has_job = false;
         if !self.jobs.is_empty() {
             let jobs = std::mem::take(&mut self.jobs);
             self.pool.submit(jobs);
@@ -286,7 +286,9 @@ impl Worker {
     /// Whether the jobs so far are only a few small blocks that nobody waits for. Those are not worth
     /// waking an apply thread, so they go with the next job that is, or with the next tick.
     fn may_hold_jobs(&self) -> bool {
-        self.jobs.len() <= HELD_BLOCKS && self.jobs.iter().all(Job::is_minor)
+        !self.awaited.has_job
+            && self.jobs.len() <= HELD_BLOCKS
+            && self.jobs.iter().all(Job::is_minor)
     }
 
     /// Carries out the host's effects until it has no more. Then sends off the turn's frames, journal

@@ -7,6 +7,11 @@ const COUNTERS: &[(&str, &str)] = &[
     ("master_http_refused_connections_total", "Connections refused past --max-connections."),
     ("master_log_lines_dropped_total", "Log lines dropped because standard error was blocked."),
     ("master_metadata_flushes_total", "Flushes of the metadata's database."),
+    (
+        "master_partitions_differing_total",
+        "Comparisons by this node that found replicas to differ.",
+    ),
+    ("master_partitions_verified_total", "Comparisons of a partition's replicas by this node."),
     ("master_placements_total", "Partitions that this node placed again, as metadata leader."),
     ("master_replicas_rebuilt_total", "Failed replicas that were dropped to be rebuilt."),
     ("master_set_aside_total", "Times that data was set aside before a rebuild."),

@@ -22,6 +22,7 @@ mod restore;
 mod spool;
 mod stopping;
 mod users;
+mod verify;
 mod volumes;
 
 use std::path::PathBuf;
@@ -33,6 +34,9 @@ use clap::{Args, Subcommand};
 use super::output::Output;
 use connection::{Connection, Target};
 
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+/// A comparison answers only once every replica of its partition has been read.
+const VERIFY_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Debug, Subcommand)]
@@ -41,7 +45,7 @@ pub(crate) enum Command {
     Cluster(Group<cluster::Action>),
     /// List, remove or replace nodes, or ask if one is safe to stop
     Node(Group<nodes::Action>),
-    /// Create, inspect, change or delete volumes
+    /// Create, inspect, verify, change or delete volumes
     Volume(Group<volumes::Action>),
     /// Inspect a partition, or move its leader or a replica
     Partition(Group<partitions::Action>),
@@ -60,7 +64,12 @@ impl Command {
         match self {
             Self::Cluster(group) => group.run(cluster::run),
             Self::Node(group) => group.run(nodes::run),
-            Self::Volume(group) => group.run(volumes::run),
+            Self::Volume(mut group) => {
+                if let volumes::Action::Verify { .. } = group.action {
+                    group.common.timeout.get_or_insert(VERIFY_TIMEOUT);
+                }
+                group.run(volumes::run)
+            }
             Self::Partition(group) => group.run(partitions::run),
             Self::User(group) => group.run(users::run),
             Self::Kv(group) => group.run(kv::run),
@@ -93,10 +102,10 @@ struct Common {
     #[arg(long, global = true, help_heading = "Common options", env = "MASTER_TLS_CA")]
     #[arg(value_name = "FILE")]
     tls_ca: Option<PathBuf>,
-    /// How long to wait for each answer
+    /// How long to wait for each answer [default: 1m, and 1h for `volume verify`]
     #[arg(long, global = true, help_heading = "Common options")]
-    #[arg(value_name = "TIME", default_value = "1m", value_parser = parse_timeout)]
-    timeout: Duration,
+    #[arg(value_name = "TIME", value_parser = parse_timeout)]
+    timeout: Option<Duration>,
     /// Print JSON instead of text
     #[arg(long, global = true, help_heading = "Common options")]
     json: bool,
@@ -115,7 +124,7 @@ impl Common {
             self.addr,
             self.token_file.as_deref(),
             self.tls_ca.as_deref(),
-            self.timeout,
+            self.timeout.unwrap_or(DEFAULT_TIMEOUT),
         )?;
         Ok((connection, if self.json { Output::Json } else { Output::Text }))
     }

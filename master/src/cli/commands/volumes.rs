@@ -9,7 +9,7 @@ use raftstore_api::volumes::*;
 use serde::Serialize;
 
 use super::connection::Connection;
-use super::progress;
+use super::{progress, verify};
 use crate::cli::output::{Output, facts, or_dash, size, table, yes_or_no};
 
 #[derive(Debug, Subcommand)]
@@ -28,6 +28,11 @@ pub(crate) enum Action {
         /// List its partitions instead
         #[arg(long)]
         partitions: bool,
+    },
+    /// Compare the replicas of each partition, and fail if any differ
+    Verify {
+        /// The volume's name
+        name: String,
     },
     /// Change a volume's settings
     Update(Update),
@@ -120,6 +125,7 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
             let partitions = connection.call(PARTITIONS, WhichVolume { name: name.parse()? })?;
             return output.show(&partitions, partition_table);
         }
+        Action::Verify { name } => return verify::run(name.parse()?, connection, output),
         Action::Create(creation) => change(connection, "creating", CREATE, creation.request()?),
         Action::Update(Update { name, owner, capacity, replicas, description, unpin }) => {
             let ((name, auth_key), owner) =

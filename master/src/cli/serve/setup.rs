@@ -126,6 +126,7 @@ impl Setup {
             cache_bytes: options.cache_bytes.as_u64() as usize,
             election_timeout: options.election_timeout,
             repair_after: options.repair_after,
+            verify_every: options.verify_every,
         }
     }
 

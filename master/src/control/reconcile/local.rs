@@ -3,19 +3,17 @@
 //! To *delete* a replica removes its log from the library. To *erase* it removes its data from the
 //! store.
 
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use itertools::Itertools;
-use raftstore::{Error, NodeId, Partition, PartitionConfig, PartitionId, Pending, RaftServer};
+use parking_lot::RwLock;
+use raftstore::{Error, PartitionConfig, PartitionId, RaftServer};
 use tokio::task::spawn_blocking;
 use tracing::{debug, error, info};
 
-use crate::base::deadline::Deadline;
 use crate::node::folder::Refills;
 use crate::state::kv::{self, Write};
 use crate::state::metadata::{Deleted, METADATA_PARTITION, Placed, View};
@@ -25,19 +23,45 @@ use crate::store::Store;
 /// How many replicas are opened at once: enough to share their syncs, and a bound on memory.
 const BULK: usize = 4096;
 
-/// How long the opening of a replica waits for an earlier replica of the same partition to close.
-const CLOSING_TIME: Duration = Duration::from_secs(30);
-
 /// This node's replicas, apart from that of the metadata group.
-#[derive(Clone)]
 pub(super) struct LocalReplicas {
     pub(super) server: RaftServer,
     pub(super) store: Store,
-    pub(super) meters: Meters,
-    pub(super) refills: Refills,
+    meters: Meters,
+    refills: Refills,
+    /// The view by which replicas are opened, which is durable on this node. None is opened while this is
+    /// `None`: before the first pass, and while the data of deleted replicas is being erased.
+    view: Arc<RwLock<Option<Arc<View>>>>,
 }
 
 impl LocalReplicas {
+    pub(super) fn new(server: RaftServer, store: Store, meters: Meters, refills: Refills) -> Self {
+        Self { server, store, meters, refills, view: Arc::default() }
+    }
+
+    /// Has the library open replicas when it is asked to, by this node or by a leader that adds it. This
+    /// comes before the first view is set, so the stored replicas are left to the first pass.
+    pub(super) async fn host(&self) -> Result<()> {
+        let (store, meters, refills) =
+            (self.store.clone(), self.meters.clone(), self.refills.clone());
+        let (node, known, view) = (self.server.node_id(), self.view.clone(), self.view.clone());
+        let configure = move |config: PartitionConfig| {
+            known.read().as_ref()?.partition(config.id())?;
+            Some(refills.permit(config).frees_space(Write::frees_space))
+        };
+        let factory = move |id| {
+            let view = view.read().clone().ok_or("the node is erasing replicas")?;
+            let placed = view.partition(id).ok_or("its volume has been deleted")?;
+            Ok(kv::open(&store, meters.clone(), node, placed.volume, placed.slot)?)
+        };
+        Ok(self.server.host_with(configure, factory).await?)
+    }
+
+    /// Sets the view by which replicas are opened. The caller holds the reconciler's lock.
+    pub(super) fn set_view(&self, view: &Arc<View>) {
+        *self.view.write() = Some(Arc::clone(view));
+    }
+
     /// Lists the replicas that have a log on this node, in order of id.
     pub(super) fn stored(&self) -> impl Iterator<Item = PartitionId> + use<> {
         self.server.stored_partitions().into_iter().filter(|&id| id != METADATA_PARTITION)
@@ -48,84 +72,50 @@ impl LocalReplicas {
         Ok(spawn_blocking(move || store.sync_metadata()).await??)
     }
 
-    /// Opens replicas that are not running. Returns those that did not open, with the cause.
-    pub(super) async fn open(
-        &self,
-        view: &Arc<View>,
-        ids: &[PartitionId],
-    ) -> Result<Vec<(PartitionId, Error)>> {
-        let mut failures = Vec::new();
+    /// Reopens stored replicas, and starts those that this node is a founder of. Returns those that did not
+    /// open, with the cause.
+    pub(super) async fn open(&self, view: &View, ids: &[PartitionId]) -> Vec<(PartitionId, Error)> {
+        let (mut opened, mut failures) = (0, Vec::new());
         for bulk in ids.chunks(BULK) {
-            let (removed, failed): (Vec<_>, Vec<_>) = self
-                .open_bulk(view, bulk.to_vec(), initial_config)
-                .await?
-                .into_iter()
-                .partition(|(_, cause)| *cause == Error::Removed);
-            failures.extend(failed);
-            // This node founded these partitions, and was later removed from them. It must not
-            // found them again, so its replicas start blank and join.
-            let removed = removed.into_iter().map(|(id, _)| id).collect();
-            failures.extend(
-                self.open_bulk(view, removed, |_, placed| PartitionConfig::join(placed.id()))
-                    .await?,
-            );
+            let open =
+                |placed: Placed| (placed.id(), self.server.open_partition(self.config(placed)));
+            for (id, opening) in
+                bulk.iter().filter_map(|&id| view.partition(id)).map(open).collect_vec()
+            {
+                match opening.await {
+                    Ok(()) => opened += 1,
+                    // A founder that has left its partition returns only when a leader asks for it.
+                    Err(Error::Removed | Error::Busy | Error::AlreadyOpen(_)) => {}
+                    Err(cause) => failures.push((id, cause)),
+                }
+            }
         }
-        match ids.len() - failures.len() {
+        match opened {
             0 => {}
             replicas if view.moving.is_empty() => info!(replicas, "opened replicas"),
             replicas => debug!(replicas, "opened replicas"),
         }
-        Ok(failures)
+        failures
     }
 
-    /// Opens replicas, and retries those that are busy. A partition that returns to this node just
-    /// after it has left must wait for its previous replica to close.
-    async fn open_bulk(
-        &self,
-        view: &Arc<View>,
-        mut ids: Vec<PartitionId>,
-        config: fn(NodeId, Placed) -> PartitionConfig,
-    ) -> Result<Vec<(PartitionId, Error)>> {
-        let (mut failures, deadline) = (Vec::new(), Deadline::after(CLOSING_TIME));
-        loop {
-            let (busy, failed): (Vec<_>, Vec<_>) = self
-                .try_to_open(view, ids, config)
-                .await?
-                .into_iter()
-                .partition(|(_, cause)| *cause == Error::Busy);
-            failures.extend(failed);
-            if busy.is_empty() || !deadline.pause().await {
-                failures.extend(busy);
-                return Ok(failures);
-            }
-            ids = busy.into_iter().map(|(id, _)| id).collect();
+    /// Founders all know each other from the metadata, so each starts by itself, and a volume is created even
+    /// if one of them is down.
+    fn config(&self, placed: Placed) -> PartitionConfig {
+        let founders = placed.volume.initial.founders(placed.slot);
+        if !self.is_founder(placed) {
+            return PartitionConfig::join(placed.id());
         }
+        let config = PartitionConfig::bootstrap(placed.id(), founders.iter().copied());
+        config.first_leader(founders[0]).starts_empty()
     }
 
-    async fn try_to_open(
-        &self,
-        view: &Arc<View>,
-        ids: Vec<PartitionId>,
-        config: fn(NodeId, Placed) -> PartitionConfig,
-    ) -> Result<Vec<(PartitionId, Error)>> {
-        let (this, view) = (self.clone(), Arc::clone(view));
-        let start_all = move || {
-            let start = |placed: Placed| this.start(placed, config(this.server.node_id(), placed));
-            ids.into_iter().filter_map(|id| Some((id, start(view.partition(id)?)))).collect_vec()
-        };
-        let mut failures = Vec::new();
-        for (id, starting) in spawn_blocking(start_all).await? {
-            let failure = match starting {
-                Ok(pending) => pending.await.err(),
-                Err(error) => Some(Error::Failed(error.to_string())),
-            };
-            failures.extend(failure.map(|cause| (id, cause)));
-        }
-        Ok(failures)
+    pub(super) fn is_founder(&self, placed: Placed) -> bool {
+        placed.volume.initial.founders(placed.slot).contains(&self.server.node_id())
     }
 
-    /// Stops and deletes this node's replicas of deleted volumes. Their data is erased later.
-    pub(super) async fn delete_all(&self, deleted: &Deleted) -> Result<()> {
+    /// Stops and deletes this node's replicas of deleted volumes. Their data is erased later. Returns
+    /// whether there were any.
+    pub(super) async fn delete_all(&self, deleted: &Deleted) -> bool {
         let doomed = self
             .server
             .stored_partitions()
@@ -133,7 +123,7 @@ impl LocalReplicas {
             .filter(|&id| deleted.contains(id))
             .collect_vec();
         if doomed.is_empty() {
-            return Ok(());
+            return false;
         }
         // The replicas are stopped first. Deleting a running one would destroy its state machine
         // with a flush of its own, while stopped ones are erased together. A replica that fails to
@@ -145,18 +135,21 @@ impl LocalReplicas {
         let deletions = join_all(doomed.iter().map(|&id| self.server.delete_partition(id))).await;
         match deletions.into_iter().find_map(Result::err) {
             Some(cause) => {
-                error!(%cause, "some replicas of deleted volumes remain until the next start")
+                error!(%cause, "some replicas of deleted volumes remain until the next pass")
             }
             None => info!(replicas = doomed.len(), "deleted replicas"),
         }
-        Ok(())
+        true
     }
 
-    /// Deletes replicas that are not running, and erases their data. Returns those that are gone.
+    /// Deletes replicas that are not running, and erases their data. Returns those that are gone. The
+    /// caller holds the reconciler's lock.
     pub(super) async fn delete_and_erase(
         &self,
         doomed: Vec<PartitionId>,
     ) -> Result<Vec<PartitionId>> {
+        // A replica that opened between the two steps would lose its data to the second.
+        let view = self.view.write().take();
         let deletions = join_all(doomed.iter().map(|&id| self.server.delete_partition(id))).await;
         let deleted =
             doomed.into_iter().zip(deletions).filter_map(|(id, done)| done.ok().map(|()| id));
@@ -165,30 +158,9 @@ impl LocalReplicas {
         let (store, ranges) =
             (self.store.clone(), deleted.iter().copied().map(range_of).collect_vec());
         spawn_blocking(move || store.erase(ranges)).await?.context("cannot erase a replica")?;
+        *self.view.write() = view;
         Ok(deleted)
     }
-
-    /// Starts one replica, which must not be running. It blocks on the store.
-    fn start(
-        &self,
-        placed: Placed,
-        config: PartitionConfig,
-    ) -> io::Result<Pending<Arc<dyn Partition>>> {
-        let (node, meters) = (self.server.node_id(), self.meters.clone());
-        let machine = kv::open(&self.store, meters, node, placed.volume, placed.slot)?;
-        let config = self.refills.permit(placed.id(), config).frees_space(Write::frees_space);
-        Ok(self.server.create_partition(config.starts_empty(), machine))
-    }
-}
-
-/// Chooses how a replica starts. Only a founder of the partition starts with a membership. Any
-/// other replica starts blank, or as it was stored.
-fn initial_config(node: NodeId, placed: Placed) -> PartitionConfig {
-    let founders = placed.volume.initial.founders(placed.slot);
-    if !founders.contains(&node) {
-        return PartitionConfig::join(placed.id());
-    }
-    PartitionConfig::bootstrap(placed.id(), founders.iter().copied()).first_leader(founders[0])
 }
 
 /// Returns the range of ids that holds just this partition.

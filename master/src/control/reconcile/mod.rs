@@ -2,7 +2,8 @@
 //! metadata.
 //!
 //! The core is the *pass* in `replicas.rs`, which runs whenever the metadata changes or a replica ends.
-//! It opens the replicas that are missing, and leaves three kinds of slower work to other tasks:
+//! It reopens the stored replicas and founds new partitions. Later members are opened by the library, when
+//! their leader adds them. The pass leaves three kinds of slower work to other tasks:
 //!
 //! - `strays.rs` drops the replicas that are placed elsewhere.
 //! - `rebuild.rs` replaces the replicas that have failed.
@@ -10,6 +11,7 @@
 //!
 //! For the partitions that this node leads, `moves.rs` changes the members to match the placement, and
 //! `leaders.rs` hands over to the preferred leader. `losses.rs` finishes the work of `master recover`.
+//! `verification.rs` compares replicas in the background, and replaces one that differs.
 //! `local.rs` has the operations that open and delete replicas in the library and the store.
 //!
 //! Every step compares what should be with what is, so a crash at any point needs no recovery of
@@ -23,6 +25,7 @@ mod moves;
 mod rebuild;
 mod replicas;
 mod strays;
+mod verification;
 
 use std::sync::Arc;
 
@@ -51,14 +54,10 @@ struct Reconciler {
 /// Spawns the reconciler's tasks.
 pub(super) fn start(node: &Node, status: &Status, store: Store, meters: Meters, tasks: &mut Tasks) {
     let (server, metadata) = (|| node.server.clone(), || node.metadata.clone());
-    let Settings { election_timeout, ref refills, .. } = node.settings;
+    let Settings { election_timeout, verify_every, ref refills, ref data_folder, .. } =
+        node.settings;
     let shared = Arc::new(Reconciler {
-        replicas: LocalReplicas {
-            server: server(),
-            store: store.clone(),
-            meters,
-            refills: refills.clone(),
-        },
+        replicas: LocalReplicas::new(server(), store.clone(), meters, refills.clone()),
         metadata: metadata(),
         locator: node.locator.clone(),
         status: node.reconciled.clone(),
@@ -68,6 +67,8 @@ pub(super) fn start(node: &Node, status: &Status, store: Store, meters: Meters, 
     let (strays, to_drop) = watch::channel(Vec::new());
     tasks.spawn(replicas::follow_metadata(Arc::clone(&shared), deleted, strays));
     tasks.spawn(rebuild::rebuild_failed(Arc::clone(&shared)));
+    tasks.spawn(verification::replace_diverged(Arc::clone(&shared), data_folder.clone()));
+    tasks.spawn(verification::verify_in_turn(server(), verify_every));
     tasks.spawn(strays::drop_strays(shared, to_drop));
     tasks.spawn(rebuild::watch_for_contradictions(server(), refills.clone(), election_timeout));
     tasks.spawn(deletion::erase_deleted(store, to_erase));

@@ -2,8 +2,8 @@
 //!
 //! A failed replica may hold a vote or an entry that others count on, so it is not just emptied.
 //! Its partition first commits its removal, which takes a quorum without it. Until then the replica
-//! stays as it is. It is then deleted, the next pass opens a blank one in its place, and the leader
-//! adds and fills that.
+//! stays as it is. It is then deleted, the node reports it as missing, and the leader
+//! adds and fills a new one.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -46,11 +46,8 @@ pub(super) async fn rebuild_failed(shared: Arc<Reconciler>) -> Result<Infallible
         let stopped = pass.into_iter().flat_map(|pass| pass.stopped);
         let suspects = stopped.filter(|id| !rebuilt.contains_key(id)).collect_vec();
         for bulk in suspects.chunks(BULK) {
-            for id in rebuild(&shared, bulk).await? {
-                warn!(partition = %id, "dropped a failed replica: its peers will fill a new one");
-                metrics::counter!("master_replicas_rebuilt_total").increment(1);
-                rebuilt.insert(id, Instant::now());
-            }
+            rebuilt
+                .extend(rebuild(&shared, bulk).await?.into_iter().map(|id| (id, Instant::now())));
         }
     }
 }
@@ -74,7 +71,7 @@ pub(super) async fn watch_for_contradictions(
 
 /// Removes these failed replicas from their partitions, where a leader answers, and deletes them.
 /// Returns those that are gone.
-async fn rebuild(shared: &Reconciler, ids: &[PartitionId]) -> Result<Vec<PartitionId>> {
+pub(super) async fn rebuild(shared: &Reconciler, ids: &[PartitionId]) -> Result<Vec<PartitionId>> {
     let Reconciler { replicas, metadata, locator, turn, .. } = shared;
     let (view, deadline) = (metadata.view(), Deadline::after(ASKING_TIME));
     let with_quorum = async |&id: &PartitionId| {
@@ -102,7 +99,12 @@ async fn rebuild(shared: &Reconciler, ids: &[PartitionId]) -> Result<Vec<Partiti
         remove_self(&*peers, replicas.server.node_id(), deadline).await.then_some(placed.id())
     };
     let removed = join_all(able.iter().map(remove)).await.into_iter().flatten().collect();
-    replicas.delete_and_erase(removed).await
+    let dropped = replicas.delete_and_erase(removed).await?;
+    for id in &dropped {
+        warn!(partition = %id, "dropped a failed replica: its peers will fill a new one");
+        metrics::counter!("master_replicas_rebuilt_total").increment(1);
+    }
+    Ok(dropped)
 }
 
 /// Removes and deletes this node's failed replica of the metadata group, and returns the error that

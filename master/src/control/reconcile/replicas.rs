@@ -1,4 +1,4 @@
-//! The reconciler's pass: it opens the replicas that this node should have, deletes those of
+//! The reconciler's pass: it reopens and founds the replicas that this node should have, deletes those of
 //! deleted volumes, and finds those that have failed or are placed elsewhere.
 //!
 //! A pass acts only on a view that is durable on this node. So after a restart the node knows every
@@ -35,6 +35,7 @@ pub(super) async fn follow_metadata(
 ) -> Result<Infallible> {
     let Reconciler { replicas, metadata, locator, status, turn } = &*shared;
     losses::written_off(&replicas.server.lost_nodes(), metadata).await;
+    replicas.host().await?;
     let mut views = metadata.staged_views();
     // These are the stored replicas that still have to be opened. Any other stored replica that is
     // not running has failed, and waits to be rebuilt.
@@ -45,21 +46,22 @@ pub(super) async fn follow_metadata(
         let (view, events) = (Arc::clone(&views.borrow_and_update()), replicas.server.events());
         replicas.sync_metadata().await?;
         let turn = turn.lock().await;
+        replicas.set_view(&view);
+        // Each pass looks for these, since one may have been opening during the pass before.
         let now_deleted = view.deleted_partitions();
-        if now_deleted != *deleted.borrow() {
-            locator.forget(&now_deleted);
-            replicas.delete_all(&now_deleted).await?;
+        if replicas.delete_all(&now_deleted).await || now_deleted != *deleted.borrow() {
             deleted.send_replace(now_deleted);
         }
         let mut survey = block_in_place(|| Survey::take(replicas, &view, &to_reopen));
-        let failures = replicas.open(&view, &survey.to_open).await?;
+        let failures = replicas.open(&view, &survey.to_open).await;
         drop(turn);
 
         to_reopen.retain(|&id| id >= view.next_partition());
         to_reopen.extend(failures.iter().map(|&(id, _)| id));
         survey.failed.extend(&to_reopen);
         strays.send_replace(survey.strays);
-        rebuilding.extend(survey.to_open);
+        rebuilding =
+            rebuilding.into_iter().chain(survey.to_open).chain(survey.awaited).unique().collect();
         block_in_place(|| rebuilding.retain(|&id| locator.is_rebuilding(&view, id)));
         publish(status, &view, &failures, survey.failed, rebuilding.clone());
         tokio::select! {
@@ -87,6 +89,8 @@ fn erase_leftovers(store: &Store, view: &View, stored: &HashSet<PartitionId>) ->
 #[derive(Default)]
 struct Survey {
     to_open: Vec<PartitionId>,
+    /// The replicas that belong here, and that the library opens once their leader asks.
+    awaited: Vec<PartitionId>,
     /// The replicas that are stored here, but placed elsewhere.
     strays: Vec<PartitionId>,
     /// The replicas that belong here and have been opened, but are not running.
@@ -101,7 +105,9 @@ impl Survey {
             let (id, is_wanted) =
                 (placed.id(), placed.involved().contains(&replicas.server.node_id()));
             let is_stored = stored.binary_search(&id).is_ok();
-            if (is_wanted && !is_stored) || (is_stored && to_reopen.contains(&id)) {
+            if is_wanted && !is_stored && !replicas.is_founder(placed) {
+                survey.awaited.push(id);
+            } else if (is_wanted && !is_stored) || (is_stored && to_reopen.contains(&id)) {
                 survey.to_open.push(id);
             } else if is_wanted && !all_run && replicas.server.partition(id).is_none() {
                 survey.failed.push(id);

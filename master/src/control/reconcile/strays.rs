@@ -77,6 +77,6 @@ async fn drop_replicas(shared: &Reconciler, mut ids: Vec<PartitionId>) -> Result
     }
 
     let spared = stopped.into_iter().filter(|id| deleted.binary_search(id).is_err()).collect_vec();
-    replicas.open(&view, &spared).await?;
+    replicas.open(&view, &spared).await;
     Ok(())
 }

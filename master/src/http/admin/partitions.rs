@@ -1,18 +1,21 @@
-//! The routes that show partitions, and place one by hand.
+//! The routes that show partitions, compare their replicas, and place one by hand.
 
 use raftstore::{NodeId, PartitionId};
 use raftstore_api::partitions::*;
 use raftstore_api::{Code, NoParameters, NodeName};
 
 use super::figures::{FoundPartition, NODE_SET, UNAVAILABLE, unix_seconds_ago};
-use super::{Answer, Context, Routes, best_view_and_summary, brief, named_volume, parameters};
-use crate::service::admin::{Relocation, find_partition, refuse};
-use crate::state::metadata::{NodeRecord, number_of};
+use super::{
+    Answer, Context, Routes, best_view, best_view_and_summary, brief, named_volume, parameters,
+};
+use crate::service::admin::{Failure, Relocation, compare_replicas, find_partition, refuse};
+use crate::state::metadata::{NodeRecord, Placed, View, number_of};
 
 pub(super) fn routes() -> Routes {
     Routes::default()
         .routes(parameters(GET, get))
         .routes(parameters(DIAGNOSE, diagnose))
+        .routes(parameters(VERIFY, verify))
         .routes(parameters(DISCARDED, discarded))
         .routes(parameters(CREATE, create))
         .routes(parameters(MOVE, move_replica))
@@ -23,17 +26,22 @@ pub(super) fn routes() -> Routes {
         .routes(parameters(CHANGE_META_LEADER, refuse_meta))
 }
 
-async fn get(app: Context, WhichPartition { id, name }: WhichPartition) -> Answer<PartitionInfo> {
-    let (id, node) = (PartitionId(id), &*app.node);
-    let (view, summary) = best_view_and_summary(node).await;
-    let placed = find_partition(&view, id)?;
-    let volume = placed.volume;
-    if name.is_some_and(|name| name != volume.settings.name.as_str()) {
+fn named_partition(view: &View, WhichPartition { id, name }: WhichPartition) -> Answer<Placed<'_>> {
+    let placed = find_partition(view, PartitionId(id))?;
+    if name.is_some_and(|name| name != placed.volume.settings.name.as_str()) {
         return refuse(
             Code::NoPartition,
             format!("data partition not exists: partition {id} is another volume's"),
         );
     }
+    Ok(placed)
+}
+
+async fn get(app: Context, which: WhichPartition) -> Answer<PartitionInfo> {
+    let node = &*app.node;
+    let (view, summary) = best_view_and_summary(node).await;
+    let placed = named_partition(&view, which)?;
+    let (id, volume) = (placed.id(), placed.volume);
     let found = FoundPartition::new(placed, node.locator.ask_leader(placed, brief()).await);
     let live = node.peers.live(&view);
     let sizes = match summary {
@@ -96,6 +104,24 @@ async fn diagnose(app: Context, _: NoParameters) -> Answer<Diagnosis> {
         with_stopped_replica: ids(&health.damaged),
         over_replicated: ids(&health.in_excess),
         bad_data_partition_infos: Vec::new(),
+    })
+}
+
+async fn verify(app: Context, which: WhichPartition) -> Answer<Comparison> {
+    let view = best_view(&app.node).await;
+    let id = named_partition(&view, which)?.id();
+    let found = compare_replicas(&*app.node.server.locate(id)).await;
+    let found = found.map_err(|cause| {
+        Failure::new(Code::Other, format!("partition {id} was not compared: {cause}"))
+    })?;
+    let address = |node| view.address(Some(node)).to_owned();
+    Ok(Comparison {
+        id: id.0,
+        index: found.index.0,
+        agreeing: found.agreeing.into_iter().map(address).collect(),
+        differing: found.differing.into_iter().map(address).collect(),
+        unchecked: found.unchecked.into_iter().map(|(node, why)| (address(node), why)).collect(),
+        has_majority: found.has_majority,
     })
 }
 

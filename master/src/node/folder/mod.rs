@@ -27,7 +27,7 @@ use uuid::Uuid;
 use super::peers::NodeIdentity;
 use crate::base::format::versioned;
 use crate::base::{record_file, text_file};
-pub(crate) use set_aside::Refills;
+pub(crate) use set_aside::{Refills, keep_diverged};
 
 const NODE_FILE: &str = "node";
 /// While this text file exists the node serves nothing, and gives the file's text as the reason.

@@ -6,7 +6,8 @@
 //!
 //! What is set aside becomes a data folder of its own under `set-aside/`, which `master wal dump` can
 //! read and `master recover` can make into a cluster. A store that is kept elsewhere goes into a
-//! `set-aside/` next to it, under the same name. Only an operator ever deletes what has been set aside.
+//! `set-aside/` next to it, under the same name. A single replica that differs from the others is kept
+//! there as one file. Only an operator ever deletes what has been set aside.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -29,6 +30,8 @@ use crate::node::peers::NodeIdentity;
 pub(super) const FOLDER: &str = "set-aside";
 /// A copy is made here, and moved into [`FOLDER`] once it is whole.
 const DRAFT_FOLDER: &str = "set-aside.new";
+/// A diverged replica's state is written here, and moved into [`FOLDER`] once it is whole.
+const DIVERGED_DRAFT_FILE: &str = "diverged.new";
 /// Holds the [`Successor`] while the node is being replaced.
 const SUCCESSOR_FILE: &str = "successor";
 /// Holds the [`Damage`] that the node has found.
@@ -67,8 +70,12 @@ impl Refills {
 
     /// Adds permission for a refill to `config`, if the replica's data has been copied. The permission
     /// is given only once, since a second refill would drop data that is not in the copy.
-    pub(crate) fn permit(&self, id: PartitionId, config: PartitionConfig) -> PartitionConfig {
-        if self.copied.lock().remove(&id) { config.refill_if_contradicted() } else { config }
+    pub(crate) fn permit(&self, config: PartitionConfig) -> PartitionConfig {
+        if self.copied.lock().remove(&config.id()) {
+            config.refill_if_contradicted()
+        } else {
+            config
+        }
     }
 }
 
@@ -201,6 +208,25 @@ impl DataFolder {
     fn places(&self, name: &str) -> (PathBuf, PathBuf) {
         (self.path.join(FOLDER).join(name), self.store.with_file_name(FOLDER).join(name))
     }
+}
+
+/// Durably keeps the state of a replica that differs from the others, as `write` gives it, in a file of its
+/// own. Returns that file.
+pub(crate) fn keep_diverged(
+    data_folder: &Path,
+    id: PartitionId,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<PathBuf> {
+    let (draft, folder) = (data_folder.join(DIVERGED_DRAFT_FILE), data_folder.join(FOLDER));
+    let place = folder.join(format!("diverged-{id}-{}", Uuid::new_v4().simple()));
+    let keep = || {
+        let mut file = File::create(&draft)?;
+        write(&mut file)?;
+        file.sync_all()?;
+        create(&folder)?;
+        move_durably(&draft, &place)
+    };
+    keep().inspect_err(|_| _ = fs::remove_file(&draft)).map(|()| place)
 }
 
 /// Renames a folder and syncs both parents. The rename is skipped if an earlier try has done it.

@@ -27,7 +27,7 @@ use crate::state::metadata::{Change, View};
 use failure::unfinished;
 pub(crate) use failure::{Failure, refuse};
 pub(crate) use nodes::{Nodes, check_room_for_node, find_node};
-pub(crate) use partitions::{Partitions, Relocation, find_partition};
+pub(crate) use partitions::{Partitions, Relocation, compare_replicas, find_partition};
 pub(crate) use users::{Users, check_room_for_grants, check_room_for_user};
 pub(crate) use volumes::{CapacityChange, NewVolume, VolumeUpdate, Volumes, authorize};
 

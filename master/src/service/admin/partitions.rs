@@ -1,8 +1,8 @@
-//! Lets an operator place one partition's replicas or its leader by hand.
+//! Lets an operator compare one partition's replicas, or place them or its leader by hand.
 //!
-//! The partition is then *pinned*, so that balancing does not undo the operator's choice.
+//! A partition that is placed by hand is *pinned*, so that balancing does not undo the operator's choice.
 
-use raftstore::{NodeId, PartitionId};
+use raftstore::{Error, NodeId, Partition, PartitionId, Verification};
 use raftstore_api::limits::MAX_REPLICAS;
 use raftstore_api::{Code, NodeName};
 
@@ -35,6 +35,20 @@ pub(crate) fn find_partition(view: &View, id: PartitionId) -> Result<Placed<'_>,
         )
     };
     view.partition(id).ok_or_else(missing)
+}
+
+/// Compares a partition's replicas, and counts and logs what is found.
+pub(crate) async fn compare_replicas(partition: &dyn Partition) -> Result<Verification, Error> {
+    let found = partition.verify().await?;
+    metrics::counter!("master_partitions_verified_total").increment(1);
+    if !found.differing.is_empty() {
+        metrics::counter!("master_partitions_differing_total").increment(1);
+        let nodes: Vec<_> =
+            found.differing.iter().map(|&node| number_of(node).to_string()).collect();
+        let (partition, nodes) = (partition.id(), nodes.join(", "));
+        tracing::error!(%partition, nodes, has_majority = found.has_majority, "the replicas on these nodes differ from the others");
+    }
+    Ok(found)
 }
 
 /// Finds a partition, and refuses if it has a pending move.

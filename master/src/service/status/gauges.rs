@@ -34,6 +34,8 @@ pub(crate) fn register_metrics() {
     for name in [
         "master_http_refused_connections_total",
         "master_metadata_flushes_total",
+        "master_partitions_differing_total",
+        "master_partitions_verified_total",
         "master_placements_total",
         "master_replicas_rebuilt_total",
         "master_set_aside_total",

@@ -119,7 +119,7 @@ impl LocalStatus {
                 pass.rebuilding.iter().filter(|&&id| self.locator.is_rebuilding(&view, id));
             pass.stopped.iter().chain(rebuilding)
         });
-        stopped.copied().collect()
+        stopped.copied().unique().collect()
     }
 
     /// Sums up what is wrong with this node. The cost grows with the number of replicas in trouble, and

@@ -39,7 +39,7 @@ pub(super) struct ReplicaSpec {
 }
 
 /// One replica of a volume's partition, as the library drives it.
-pub(super) struct KeyValueFsm {
+pub(crate) struct KeyValueFsm {
     storage: Box<dyn Storage>,
     place: ReplicaSpec,
     /// The current ledger. A batch of commands that changes it stores it once, at the end.
@@ -57,6 +57,11 @@ impl KeyValueFsm {
         let (ledger, exports) = (load_ledger(&*storage)?, RefCell::default());
         let (locks, kept) = (Locks::load(&*storage)?, KeptReplies::load(&*storage)?);
         Ok(Self { ledger, locks, kept, storage, place, members: Vec::new(), exports })
+    }
+
+    /// A frozen view of all the records, in order of key, so that equal replicas give equal bytes.
+    pub(crate) fn frozen(&self) -> Snapshot {
+        self.storage.snapshot()
     }
 
     /// Whether a request was routed by the current route epoch, and all its keys belong to this
@@ -297,7 +302,11 @@ impl StateMachine for KeyValueFsm {
     }
 
     fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
-        Ok(self.storage.snapshot())
+        Ok(self.frozen())
+    }
+
+    fn digest(&mut self) -> Result<Option<Snapshot>, BoxError> {
+        Ok(Some(self.frozen()))
     }
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {

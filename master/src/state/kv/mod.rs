@@ -37,6 +37,7 @@ mod write_set;
 
 pub(crate) use backup_chunk::{BackupChunk, ChunkNumber, Content, Record};
 pub(crate) use export::Bookmark;
+pub(crate) use machine::KeyValueFsm;
 pub(crate) use open::open;
 pub(crate) use protocol::{
     Action, Batch, Condition, Description, Holder, Item, Mode, Operation, Outcome, Page, Query,

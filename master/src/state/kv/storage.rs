@@ -38,7 +38,7 @@ pub(super) trait Storage: Send {
     /// The memory engine then reports its size.
     fn changed(&mut self, _index: Index) {}
 
-    fn snapshot(&mut self) -> Snapshot;
+    fn snapshot(&self) -> Snapshot;
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()>;
 
@@ -75,7 +75,7 @@ impl Storage for Space {
         self.set(table, key, value);
     }
 
-    fn snapshot(&mut self) -> Snapshot {
+    fn snapshot(&self) -> Snapshot {
         Self::snapshot(self)
     }
 
@@ -151,7 +151,7 @@ impl Storage for Memory {
         }
     }
 
-    fn snapshot(&mut self) -> Snapshot {
+    fn snapshot(&self) -> Snapshot {
         let frozen = self.records.clone();
         Snapshot::stream(move |out| {
             let mut writer = snapshot::Writer::new(out)?;

@@ -247,7 +247,7 @@ mod tests {
             self.0.set(table, key, value);
         }
 
-        fn snapshot(&mut self) -> Snapshot {
+        fn snapshot(&self) -> Snapshot {
             self.0.snapshot()
         }
 

@@ -152,8 +152,8 @@ impl Group {
         if !self.takes_proposals(context) {
             return Err(proposal);
         }
-        let Proposal { request, data } = proposal;
-        let command = Command { time: context.wall_clock, request, data };
+        let Proposal { label, data } = proposal;
+        let command = Command { time: context.wall_clock, label, data };
         let index = self.append_own(context, Payload::Command(command));
         self.callers.push(index, caller);
         Ok(())
@@ -249,6 +249,16 @@ impl Group {
             }
             let before = std::mem::replace(&mut self.committed, agreed);
             self.dismiss_removed(context, before);
+        }
+    }
+
+    /// On a leader, sends the commit index at once to the followers that lack it.
+    pub(crate) fn announce_commit(&mut self, context: &mut Context) {
+        if let Role::Leader(leadership) = &mut self.role {
+            for follower in &mut leadership.followers {
+                follower.must_send |= follower.gets_log && follower.committed < self.committed;
+            }
+            self.replicate(context);
         }
     }
 

@@ -161,7 +161,7 @@ impl Group {
         let mut state =
             HardState { recoveries_at_creation: context.losses.recoveries, ..HardState::default() };
         let (mut compacted, mut last, mut applied, mut clock) = Default::default();
-        let (mut first_state, mut newest) = (None, Vec::new());
+        let (mut first_state, mut newest, mut inviter) = (None, Vec::new(), None);
         match origin {
             Origin::Stored {
                 state: stored,
@@ -174,14 +174,20 @@ impl Group {
                 (state, compacted, last, applied, clock) = (stored, start, end, at, now);
                 newest = entries;
             }
-            Origin::Blank => {}
+            // The node has never run a replica under this id, so it has no promise to forget.
+            Origin::Invited(node, header) if header.to > tombstone => {
+                (state.fingerprint, state.replica) = (header.fingerprint, header.to);
+                inviter = Some(Address { node, replica: header.from });
+            }
+            Origin::Blank | Origin::Invited(..) => {}
             // This node has already had a replica of the group, and has deleted its votes and
             // entries. A second founder could vote twice in one term, so the replica opens blank.
             Origin::Founder { .. } if tombstone >= ReplicaId::FOUNDER => {}
-            Origin::Founder { membership, first_leader, has_first_state } => {
+            Origin::Founder { membership, first_leader, has_first_state, fingerprint } => {
                 // Every founder starts as if `first_leader` had led term 1 and committed one entry,
                 // the founding membership. The vote makes `first_leader` the first to campaign.
-                state.fingerprint = Fingerprint::of_founding(&membership, context.salt());
+                state.fingerprint = fingerprint
+                    .unwrap_or_else(|| Fingerprint::of_founding(&membership, context.salt()));
                 (state.replica, state.term) = (ReplicaId::FOUNDER, Term(1));
                 state.vote = Some(first_leader);
                 if has_first_state {
@@ -238,7 +244,13 @@ impl Group {
             group.log.install(snapshot, Index(0));
         }
         group.rejoin(context);
+        // A leader answers this with a probe, and a founder with a campaign, so neither waits to retry.
+        inviter.into_iter().for_each(|to| group.sender().send(context, to, Body::Withdraw));
         group
+    }
+
+    pub(crate) fn committed(&self) -> Index {
+        self.committed
     }
 
     pub(crate) fn id(&self) -> PartitionId {

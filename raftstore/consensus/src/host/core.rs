@@ -29,7 +29,8 @@ impl<S> Replica<S> {
 
     /// Whether a command has to wait while the disk is full.
     pub(super) fn needs_room(&self, command: &[u8]) -> bool {
-        self.frees_space.is_some_and(|frees_space| !frees_space(command))
+        // The runtime's own entries have no data. Without them, a session could not send a deletion.
+        !command.is_empty() && self.frees_space.is_some_and(|frees_space| !frees_space(command))
     }
 }
 

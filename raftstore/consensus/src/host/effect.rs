@@ -218,6 +218,9 @@ pub enum Notice {
     /// A stranded replica on the given node asks about the partition, which is not open here. Give what
     /// is stored of it to [`Host::answer_inquiry`](super::Host::answer_inquiry).
     Inquiry(NodeId, Header, Position),
+    /// The replica on the given node counts on one here, and none is open. If none is stored either, the
+    /// runtime may open one as [`Origin::Invited`](crate::Origin::Invited).
+    Wanted(NodeId, Header),
     /// The replica is stranded, and will not lead because the given node holds a later membership.
     Superseded(NodeId),
     /// The replica is stranded, and cannot lead until the given node answers. This is reported once for

@@ -70,6 +70,7 @@ impl<S: Snapshot> Host<S> {
         match (event, core.shard.slot(id)) {
             (Event::Conflict(peer), _) => notify(Notice::Conflict(peer)),
             (Event::Inquiry(peer, header, last), _) => notify(Notice::Inquiry(peer, header, last)),
+            (Event::Wanted(peer, header), _) => notify(Notice::Wanted(peer, header)),
             (Event::Superseded(peer), _) => notify(Notice::Superseded(peer)),
             (Event::AwaitsSurvivor(peer), _) => notify(Notice::AwaitsSurvivor(peer)),
             (Event::Abandoned(callers), _) => {

@@ -301,6 +301,12 @@ impl<S: Snapshot> Host<S> {
         self.router.retry(&mut self.core, id);
     }
 
+    /// Reports that a caller on a follower waits for `index`, so that a leader here announces its commits
+    /// at once until then.
+    pub fn await_commit(&mut self, id: PartitionId, index: Index) {
+        self.core.shard.await_commit(id, index);
+    }
+
     /// What to tell a peer that asks who leads.
     pub fn leader_hint(&self, id: PartitionId) -> LeaderHint {
         self.core.leader_hint(id)

@@ -42,6 +42,8 @@ pub enum Source {
     Local,
     /// A caller that needs no replica here, with the nodes to ask.
     Remote(Arc<[NodeId]>),
+    /// A caller that needs no replica here, for whom every known node is asked.
+    Anywhere,
     /// A peer that takes this node for the leader of the given term. Its request is never forwarded
     /// again.
     Peer(Term),

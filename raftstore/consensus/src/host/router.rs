@@ -244,7 +244,7 @@ impl Router {
                 core.emit(Effect::Redirect(caller, leader_hint));
                 return None;
             }
-            Source::Remote(_) if local.is_none() && !core.has_stopped => {
+            Source::Remote(_) | Source::Anywhere if local.is_none() && !core.has_stopped => {
                 hint.and_then(|hint| hint.leader).filter(|leader| core.shard.is_linked(leader.node))
             }
             _ if leader_hint == LeaderHint::NoReplica => {
@@ -257,8 +257,10 @@ impl Router {
             leader.filter(|leader| hint.is_none_or(|hint| leader.term > hint.lapsed))
         else {
             queued.lacks_room = false;
-            if let Source::Remote(nodes) = &queued.request.source {
-                self.locate(core, id, nodes);
+            match &queued.request.source {
+                Source::Remote(nodes) => self.locate(core, id, Some(nodes)),
+                Source::Anywhere => self.locate(core, id, None),
+                Source::Local | Source::Peer(_) => {}
             }
             return Some(queued);
         };
@@ -275,11 +277,12 @@ impl Router {
         }
     }
 
-    /// Asks `nodes` who leads, at most once a heartbeat.
-    fn locate<S>(&mut self, core: &mut Core<S>, id: PartitionId, nodes: &[NodeId]) {
+    /// Asks `nodes` who leads, or with `None` every known node, at most once a heartbeat.
+    fn locate<S>(&mut self, core: &mut Core<S>, id: PartitionId, nodes: Option<&[NodeId]>) {
         let hint = self.hints.entry(id).or_default();
         if core.shard.now() >= hint.next_locate {
             hint.next_locate = core.shard.now() + core.shard.settings().heartbeat;
+            let nodes = nodes.unwrap_or(core.shard.nodes()).to_vec();
             if nodes.iter().all(|&node| node == core.shard.node()) {
                 hint.exists = Some(false);
             }

@@ -60,10 +60,8 @@ impl Serving {
                 if queued.lacks_room {
                     return Some(queued);
                 }
-                let taken = Proposal {
-                    request: proposal.request,
-                    data: std::mem::take(&mut proposal.data),
-                };
+                let taken =
+                    Proposal { label: proposal.label, data: std::mem::take(&mut proposal.data) };
                 let Err(refused) = core.shard.propose(id, taken, caller) else {
                     core.totals.proposals += 1;
                     return None;
@@ -163,9 +161,10 @@ impl Serving {
 
 /// A node that is to be added, and that this one would not know how to reach.
 fn stranger<S>(core: &Core<S>, changes: &[MemberChange]) -> Option<NodeId> {
-    let added = changes.iter().filter(
-        |change| matches!(change, MemberChange::Add(_, kind) if *kind != MemberType::Inactive),
-    );
+    let added = changes.iter().filter(|change| match change {
+        MemberChange::Add(_, kind) => *kind != MemberType::Inactive,
+        other => matches!(other, MemberChange::Move { .. }),
+    });
     added
         .map(|change| change.node())
         .find(|node| *node != core.shard.node() && !core.shard.nodes().contains(node))

@@ -8,11 +8,9 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use crate::{
-    CallerId, Command, Elapsed, Entry, Index, PartitionId, Payload, Proposal, RequestId, Term,
-    TermTag, Timestamp,
+    CallerId, Command, Elapsed, Entry, Index, Label, LabelKind, PartitionId, Payload, Proposal,
+    Term, TermTag, Timestamp,
 };
-
-const ID_BYTES: usize = size_of::<RequestId>();
 
 /// Consecutive commands of one group in a block. Their entries share a term and a clock reading, so
 /// those are stored once.
@@ -28,8 +26,8 @@ pub struct Run {
     pub first: Index,
     /// The partition clock when the leader took the last command.
     pub clock: Elapsed,
-    /// Whether each command starts with a request id. Either all of a run's commands have one, or none.
-    pub has_requests: bool,
+    /// The kind of label that each command starts with, if they have labels.
+    pub labels: Option<LabelKind>,
     /// Which of the block's commands these are. There is at least one.
     pub commands: Range<u32>,
 }
@@ -80,7 +78,7 @@ impl Block {
             let is_sound = run.commands.start == next
                 && (next + 1..block.bounds.len() as u32).contains(&run.commands.end)
                 && (1..u64::MAX / 2).contains(&run.first.0)
-                && (!run.has_requests || block.commands(run).all(|it| it.len() >= ID_BYTES));
+                && (run.labels.is_none() || block.commands(run).all(|it| it.len() >= Label::BYTES));
             next = is_sound.then_some(run.commands.end)?;
         }
         (next as usize + 1 == block.bounds.len()).then_some(block)
@@ -111,7 +109,7 @@ impl Block {
         &self.bounds[run.positions().start..=run.positions().end]
     }
 
-    /// The bytes of each command of `run`, with its request id in front if it has one.
+    /// The bytes of each command of `run`, with its label in front if it has one.
     pub fn commands(&self, run: &Run) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
         run.positions().map(|position| &self.data[self.span(position)])
     }
@@ -151,19 +149,27 @@ impl Block {
         self.bounds[position] as usize..self.bounds[position + 1] as usize
     }
 
+    /// The label of the command of `run` that is at `position`, and where its own bytes are in
+    /// [`data`](Self::data).
+    #[inline]
+    pub fn command(&self, run: &Run, position: usize) -> (Option<Label>, Range<usize>) {
+        let mut span = self.span(position);
+        let label = run.labels.map(|kind| {
+            let bytes = self.data[span.clone()].first_chunk().expect("the command has its label");
+            span.start += Label::BYTES;
+            Label { kind, bytes: *bytes }
+        });
+        (label, span)
+    }
+
     fn entries_from(
         &self,
         run: &Run,
         take: impl Fn(Range<usize>) -> Bytes,
     ) -> impl ExactSizeIterator<Item = Entry> {
         run.positions().map(move |position| {
-            let mut span = self.span(position);
-            let request = run.has_requests.then(|| {
-                let id = self.data[span.clone()].first_chunk().expect("the command has its id");
-                span.start += ID_BYTES;
-                RequestId(*id)
-            });
-            let command = Command { time: self.time, request, data: take(span) };
+            let (label, span) = self.command(run, position);
+            let command = Command { time: self.time, label, data: take(span) };
             Entry { term: run.term, clock: run.clock, payload: Payload::Command(command) }
         })
     }
@@ -188,7 +194,7 @@ impl OpenBlock {
     /// Adds a command to the run at `position`.
     pub(super) fn push(&mut self, position: usize, proposal: Proposal, caller: CallerId) {
         self.runs[position].commands.end += 1;
-        self.data_bytes += proposal.data.len() + proposal.request.map_or(0, |_| ID_BYTES);
+        self.data_bytes += proposal.data.len() + proposal.label.map_or(0, |_| Label::BYTES);
         self.commands.push((position as u32, proposal, caller));
     }
 
@@ -216,7 +222,7 @@ impl OpenBlock {
         bounds.push(0);
         for arrival in order {
             let (_, proposal, caller) = &self.commands[arrival as usize];
-            proposal.request.iter().for_each(|id| data.extend_from_slice(&id.0));
+            proposal.label.iter().for_each(|label| data.extend_from_slice(&label.bytes));
             data.extend_from_slice(&proposal.data);
             bounds.push(data.len() as u32);
             callers.push(*caller);

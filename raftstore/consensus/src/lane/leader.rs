@@ -104,12 +104,12 @@ impl Leader {
         proposal: Proposal,
         caller: CallerId,
     ) {
-        let has_requests = proposal.request.is_some();
+        let labels = proposal.label.map(|label| label.kind);
         let (first, clock) = (tail.last + 1, tail.clock.stamp(context.now));
         tail.last = first;
         // The command extends the group's run in the open block, if it has one of the same kind.
         let open = tail.newest.0.checked_sub(sealed.0 + 1).map(|position| position as usize);
-        let position = match open.filter(|&at| self.open.runs[at].has_requests == has_requests) {
+        let position = match open.filter(|&at| self.open.runs[at].labels == labels) {
             Some(position) => {
                 // A run has one clock reading, so it takes the latest. An earlier one would backdate
                 // this command, and a lease that it takes would end too soon.
@@ -119,15 +119,7 @@ impl Leader {
             None => {
                 let (term, tag, position) = (tail.term, tail.tag, self.open_marks.len());
                 self.open_marks.push(tail.link(RunId(sealed.0 + 1 + position as u64)));
-                self.open.runs.push(Run {
-                    group,
-                    term,
-                    tag,
-                    first,
-                    clock,
-                    has_requests,
-                    commands: 0..0,
-                });
+                self.open.runs.push(Run { group, term, tag, first, clock, labels, commands: 0..0 });
                 position
             }
         };

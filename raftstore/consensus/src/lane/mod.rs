@@ -232,6 +232,9 @@ impl Lanes {
                     break;
                 };
                 let held = &lane.backlog.blocks[position];
+                if let End::Leader(leader) = &mut lane.end {
+                    leader.must_announce |= context.awaited.has_news_in(&held.block);
+                }
                 let runs = held.marks.iter().zip(held.block.runs());
                 let watched = runs.filter(|(mark, _)| mark.state == RunState::Watched);
                 for group in watched.map(|(_, run)| run.group).collect::<Vec<_>>() {

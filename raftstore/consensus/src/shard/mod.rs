@@ -160,6 +160,7 @@ impl Shard {
     pub(crate) fn close(&mut self, id: PartitionId) -> Option<ReplicaId> {
         self.lanes.leave(&mut self.groups, &mut self.context, id);
         self.wakes.clear(id);
+        self.context.awaited.forget(id);
         let open = self.groups.remove(id)?;
         self.unsettled -= u32::from(open.is_unsettled);
         Some(open.group.close(&mut self.context))
@@ -209,6 +210,16 @@ impl Shard {
         self.groups.touch(id).ok_or(Failure::NotLeader)?.group.read(ticket)
     }
 
+    /// Has a leader announce each commit at once, until it has announced `index`. See [`crate::awaited`].
+    pub(crate) fn await_commit(&mut self, id: PartitionId, index: Index) {
+        if let Some(open) = self.groups.touch(id) {
+            self.context.awaited.insert(id, index);
+            if open.is_in_lane {
+                self.lanes.announce(id);
+            }
+        }
+    }
+
     /// Starts a membership change on a leader.
     pub(crate) fn change_members(
         &mut self,
@@ -237,8 +248,8 @@ impl Shard {
     }
 
     /// Takes a message for one group, which has come on the current link to `from`. If the group is not
-    /// open or the journal has stalled, the message is dropped, though a pre-vote is still refused and
-    /// an inquiry about a closed group goes to the host.
+    /// open or the journal has stalled, the message is dropped, though a pre-vote is still refused, and
+    /// the host is told of an inquiry or an append for a group that is not open.
     pub(crate) fn receive(&mut self, from: NodeId, message: Message) {
         let (header, id, is_stalled) =
             (message.header, message.header.group, self.context.journal_stalled);
@@ -247,8 +258,18 @@ impl Shard {
                 Body::Inquiry(last) if !is_stalled => {
                     self.context.emit(id, Event::Inquiry(from, header, last))
                 }
-                Body::RequestVote { phase: VotePhase::PreVote, .. } => {
-                    refuse_pre_vote(&mut self.context, from, header)
+                Body::RequestVote { phase: VotePhase::PreVote, last, .. } => {
+                    refuse_pre_vote(&mut self.context, from, header);
+                    // A stranded group needs the vote of every survivor, even one that no leader has
+                    // reached. Any other candidate must do without, as it would with a blank replica.
+                    let is_stranded = !self.context.losses.nodes.is_empty()
+                        && Losses::recoveries_by(header.term) > Losses::recoveries_by(last.term);
+                    if is_stranded && !is_stalled {
+                        self.context.emit(id, Event::Wanted(from, header));
+                    }
+                }
+                Body::Append { .. } | Body::Standby(_) if !is_stalled => {
+                    self.context.emit(id, Event::Wanted(from, header))
                 }
                 _ => {}
             }

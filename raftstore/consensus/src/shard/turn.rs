@@ -150,6 +150,9 @@ impl Shard {
                 self.lanes.announce(id);
             }
             open.group.flush(context);
+            if context.awaited.is_news(id, open.group.committed()) && !open.is_in_lane {
+                open.group.announce_commit(context);
+            }
             if let Some(began) = open.campaign.take_if(|_| !open.group.is_campaigning()) {
                 context.campaigns.end(began);
             }

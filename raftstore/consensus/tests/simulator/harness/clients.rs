@@ -52,7 +52,7 @@ impl Cluster {
         let (group, proposal) = (write.group, write.proposal.clone());
         // Only writes with no request id are checked for order. A repeat gets the number of the first
         // attempt, whenever that was applied.
-        let is_ordered = proposal.request.is_none() && !matches!(routing, Routing::Direct);
+        let is_ordered = proposal.label.is_none() && !matches!(routing, Routing::Direct);
         let incarnation =
             self.running(node).map(|(node, _)| node.incarnation).filter(|_| is_ordered);
         self.request(

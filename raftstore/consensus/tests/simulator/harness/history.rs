@@ -91,10 +91,10 @@ impl History {
         let serial = self.writes.len();
         let mut data = (serial as u64).to_le_bytes().to_vec();
         data.resize(data.len() + padding, 0);
-        let request = has_id.then(|| (serial as u128).into());
+        let request = has_id.then(|| consensus::RequestId::from(serial as u128));
         self.writes.push(Attempted {
             group,
-            proposal: Proposal { request, data: data.into() },
+            proposal: Proposal { label: request.map(Into::into), data: data.into() },
             floor: self.floor(group),
             number: None,
             attempts: 0,

@@ -28,7 +28,7 @@ impl Cluster {
         for (node, group) in self.world.impostors.keys().copied().collect::<Vec<_>>() {
             if let Some((node, world)) = self.running(node) {
                 let operation =
-                    Operation::Submit(Proposal { request: None, data: "the wrong one".into() });
+                    Operation::Submit(Proposal { label: None, data: "the wrong one".into() });
                 let (source, timeout, caller) =
                     (Source::Local, Duration::ZERO, node.wait(world, Waiter::Nobody));
                 node.host(world, group).request(Request {

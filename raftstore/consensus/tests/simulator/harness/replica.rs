@@ -107,7 +107,12 @@ impl Node {
                 let (meta, has_first_state) =
                     (SnapshotMeta::founding(membership.clone()), world.config.has_first_state);
                 first_state = has_first_state.then(|| Content::new(world, meta, Image::first()));
-                Origin::Founder { membership, first_leader: founders[0], has_first_state }
+                Origin::Founder {
+                    membership,
+                    first_leader: founders[0],
+                    has_first_state,
+                    fingerprint: None,
+                }
             }
             None => Origin::Blank,
         };

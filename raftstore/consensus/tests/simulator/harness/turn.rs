@@ -322,6 +322,7 @@ impl Node {
                     stored.state.as_ref().and_then(|it| it.replica_summary(stored.last()));
                 self.host(world, group).answer_inquiry(peer, header, last, summary);
             }
+            Effect::Notice(_, Notice::Wanted(..)) => {}
             Effect::Notice(_, Notice::Conflict(_)) => world.coverage.note(Path::Conflict),
             Effect::Notice(_, Notice::Superseded(_)) => world.coverage.note(Path::Superseded),
             Effect::Notice(_, Notice::AwaitsSurvivor(_)) => {

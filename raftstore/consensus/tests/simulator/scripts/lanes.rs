@@ -245,15 +245,8 @@ fn takes_run(cluster: &mut Cluster, spoil: impl Fn(&mut Run)) -> bool {
     let (last, tag) = (cluster.status(B, GROUP).last, cluster.tagged_position(B, GROUP).tag);
     let (term, clock) =
         (cluster.tagged_position(B, GROUP).position.term, consensus::Elapsed(1 << 20));
-    let mut run = Run {
-        group: GROUP,
-        term,
-        tag,
-        first: last + 1,
-        clock,
-        has_requests: false,
-        commands: 0..1,
-    };
+    let mut run =
+        Run { group: GROUP, term, tag, first: last + 1, clock, labels: None, commands: 0..1 };
     spoil(&mut run);
     let block = Block::new(Default::default(), vec![run], vec![8], vec![0; 8].into()).map(Arc::new);
     let body =
