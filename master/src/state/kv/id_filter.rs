@@ -1,7 +1,7 @@
 //! A Bloom filter of request ids, which spares most new ids a lookup on the disk.
 //!
-//! The filter is only a cache, so replicas may differ in it. It grows by segments, each twice as large
-//! as the last, in memory that the store lends. Without a loan the last segment goes on filling, and
+//! The filter is only a cache, so replicas may differ in it. It grows by segments, each larger than
+//! the last, in memory that the store lends. Without a loan the last segment goes on filling, and
 //! lets more and more absent ids pass.
 
 use raftstore::RequestId;
@@ -10,9 +10,29 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::store::{Loan, Space};
 
 const FIRST_WORDS: usize = 128;
+/// Each segment lets some absent ids pass, so they should be few. Up to this size a segment is four
+/// times the last. After that it is twice the last, which wastes less memory.
+const SMALL_WORDS: usize = 128 << 10;
 /// With this many ids in a word on average, a segment passes about one absent id in a hundred.
 const IDS_PER_WORD: usize = 5;
 const BITS_PER_ID: usize = 5;
+pub(super) const NAME_BYTES: usize = 9;
+
+/// The hash of a request id. Its bits are evenly spread, whatever the ids are like.
+#[derive(Clone, Copy)]
+pub(super) struct IdHash(pub(super) u128);
+
+impl IdHash {
+    pub(super) fn of(id: RequestId) -> Self {
+        Self(xxh3_128(&id.0))
+    }
+
+    /// The part that names a kept reply. A filter goes by this part alone, so that it passes every id
+    /// that a lookup would find, and replicas with different filters give the same answers.
+    pub(super) fn name(self) -> [u8; NAME_BYTES] {
+        *self.0.to_be_bytes().first_chunk().expect("a name is shorter than a hash")
+    }
+}
 
 /// A set of ids that may pass others too. All the bits of one id lie in one word of a segment.
 #[derive(Default)]
@@ -36,10 +56,11 @@ struct Probe {
 }
 
 impl Probe {
-    fn of(id: RequestId) -> Self {
-        let hash = xxh3_128(&id.0);
+    fn of(id: IdHash) -> Self {
+        let [_, name @ ..] = id.name();
+        let hash = u64::from_be_bytes(name);
         let bits = (0..BITS_PER_ID).fold(0, |bits, at| bits | 1 << ((hash >> (6 * at)) % 64));
-        Self { word: (hash >> 64) as usize, bits }
+        Self { word: (hash >> 32) as usize, bits }
     }
 
     /// The number of words is a power of two.
@@ -50,9 +71,11 @@ impl Probe {
 
 impl IdFilter {
     /// Adds an id. `lender` is `None` for the memory engine, whose lookups need no filter.
-    pub(super) fn insert(&mut self, id: RequestId, lender: Option<&Space>) {
+    pub(super) fn insert(&mut self, id: IdHash, lender: Option<&Space>) {
         if self.room == 0 && !self.is_incomplete {
-            let words = self.segments.last().map_or(FIRST_WORDS, |last| 2 * last.words.len());
+            let last = self.segments.last().map(|last| last.words.len());
+            let words =
+                last.map_or(FIRST_WORDS, |last| last * if last < SMALL_WORDS { 4 } else { 2 });
             if let Some(_memory) = lender.and_then(|it| it.borrow(words * size_of::<u64>())) {
                 self.segments.push(Segment { words: vec![0; words].into(), _memory });
                 self.room = words * IDS_PER_WORD;
@@ -66,7 +89,7 @@ impl IdFilter {
         }
     }
 
-    pub(super) fn may_hold(&self, id: RequestId) -> bool {
+    pub(super) fn may_hold(&self, id: IdHash) -> bool {
         let probe = Probe::of(id);
         let holds = |it: &Segment| it.words[probe.position(it)] & probe.bits == probe.bits;
         self.is_incomplete || self.segments.iter().any(holds)
@@ -85,17 +108,25 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::with_cache(folder.path(), cache_bytes).unwrap();
         let (space, mut filter) = (store.space(PartitionId(2)).unwrap(), IdFilter::default());
-        (0..100_000u128).for_each(|id| filter.insert(id.into(), Some(&space)));
-        assert!((0..100_000u128).all(|id| filter.may_hold(id.into())));
+        (0..100_000u128).for_each(|id| filter.insert(IdHash::of(id.into()), Some(&space)));
+        assert!((0..100_000u128).all(|id| filter.may_hold(IdHash::of(id.into()))));
         let bytes: usize = filter.segments.iter().map(|it| size_of_val(&*it.words)).sum();
         assert!(bytes <= cache_bytes / 4);
-        (100_000..200_000u128).filter(|&id| filter.may_hold(id.into())).count()
+        (100_000..200_000u128).filter(|&id| filter.may_hold(IdHash::of(id.into()))).count()
     }
 
     #[test]
     fn every_inserted_id_passes_whatever_memory_there_is_and_few_others_do_with_enough() {
-        assert!(false_positives(8 << 20) < 12_000);
+        assert!(false_positives(8 << 20) < 6_000);
         assert!(false_positives(64 << 10) > 50_000);
         assert_eq!(false_positives(0), 100_000);
+    }
+
+    #[test]
+    fn ids_whose_replies_have_one_name_pass_together() {
+        let (one, other) = (IdHash(u128::MAX / 7), IdHash((u128::MAX / 7) ^ ((1 << 56) - 1)));
+        assert_eq!(one.name(), other.name());
+        let (one, other) = (Probe::of(one), Probe::of(other));
+        assert_eq!((one.word, one.bits), (other.word, other.bits));
     }
 }

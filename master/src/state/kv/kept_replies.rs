@@ -1,20 +1,20 @@
 //! Keeps the reply to each command that has a request id, so that a repeat is answered and not applied.
 //!
 //! The replies are ordinary records, so on disk their number costs no memory. The partition clock is
-//! divided into *periods* of ten minutes, and a reply's key is its period followed by the request id. A
+//! divided into *periods* of ten minutes, and a reply's key is its period followed by an [`IdHash`]. A
 //! repeat is looked for in the present period and the one before, so it is recognised for 10 to 20
 //! minutes. Earlier periods are one range of keys, which ticks remove bit by bit. Nearly every id is new,
 //! so each period has an [`IdFilter`], which says so without a lookup.
 
-use std::io;
 use std::ops::ControlFlow;
 use std::time::Duration;
+use std::{io, mem};
 
 use raftstore::{Bytes, Command, RequestId};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::id_filter::IdFilter;
+use super::id_filter::{IdFilter, IdHash, NAME_BYTES};
 use super::storage::Storage;
 use super::{Reply, Write, records};
 use crate::base::format::{self, versioned};
@@ -27,6 +27,10 @@ const TICK: Amount = Amount { records: 10_000, bytes: 16 << 20 };
 /// The most that a partition keeps on disk, and in memory. No volume's capacity bounds its replies.
 const MAX_ON_DISK: Amount = Amount { records: 100_000_000, bytes: 1 << 30 };
 const MAX_IN_MEMORY: Amount = Amount { records: 2_000_000, bytes: 128 << 20 };
+
+/// The longest key that the store handles at full speed. It has room for 72 bits of an id's hash. Should
+/// two ids ever share those, their fingerprints differ, and the second request is refused.
+const KEY_BYTES: usize = size_of::<Period>() + NAME_BYTES;
 
 /// The key of the partition's [`Amount`] in the ledger's table.
 const AMOUNT_KEY: &str = "kept replies";
@@ -68,16 +72,20 @@ impl Period {
         Self(self.0.saturating_sub(1))
     }
 
-    fn key(self, id: RequestId) -> Vec<u8> {
-        [&self.0.to_be_bytes()[..], &id.0].concat()
+    fn key(self, id: IdHash) -> [u8; KEY_BYTES] {
+        let mut key = [0; KEY_BYTES];
+        let (period, rest) = key.split_at_mut(size_of::<u32>());
+        period.copy_from_slice(&self.0.to_be_bytes());
+        rest.copy_from_slice(&id.name());
+        key
     }
 }
 
 /// The record of one applied command.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Kept<'a> {
-    /// A hash of the command's action, which tells a repeat from another request with the same id. It
-    /// leaves the route epoch out, since a repeat may be routed by a later one.
+    /// A hash of the command's id and action, which tells a repeat from another request with the same
+    /// id. It leaves the route epoch out, since a repeat may be routed by a later one.
     #[serde(with = "postcard::fixint::le")]
     fingerprint: u64,
     #[serde(with = "serde_bytes")]
@@ -92,6 +100,8 @@ pub(super) struct KeptReplies {
     /// spares a walk the store's marks of the replies that have been removed.
     floor: Option<Vec<u8>>,
     amount: Amount,
+    /// The amount that the storage has.
+    saved: Amount,
     /// The last period that had replies when the table was loaded. No filter has the ids of those.
     last_unfiltered: Option<Period>,
     /// The filters of the later periods that have replies, in order.
@@ -110,10 +120,11 @@ impl KeptReplies {
             io::Result::Ok(found)
         };
         let last_unfiltered = end(Direction::Reverse)?.as_deref().and_then(Period::of_key);
-        Ok(Self { floor: end(Direction::Forward)?, amount, last_unfiltered, filters: Vec::new() })
+        let floor = end(Direction::Forward)?;
+        Ok(Self { floor, amount, saved: amount, last_unfiltered, filters: Vec::new() })
     }
 
-    fn may_hold(&self, period: Period, id: RequestId) -> bool {
+    fn may_hold(&self, period: Period, id: IdHash) -> bool {
         Some(period) <= self.last_unfiltered
             || self.filters.iter().any(|(own, filter)| *own == period && filter.may_hold(id))
     }
@@ -127,11 +138,11 @@ impl KeptReplies {
         command: &Command,
     ) -> io::Result<Option<Bytes>> {
         let (now, refusal) = (Period::of(command), |reply| Some(format::encode(&reply).into()));
-        let periods = (now.first_valid().0..=now.0).map(Period);
+        let (id, periods) = (IdHash::of(id), (now.first_valid().0..=now.0).map(Period));
         for period in periods.filter(|&period| self.may_hold(period, id)) {
             if let Some(record) = storage.get(Table::KeptReplies, &period.key(id))? {
                 let kept: Kept = format::decode(&record)?;
-                return Ok(match kept.fingerprint == fingerprint(command) {
+                return Ok(match kept.fingerprint == fingerprint(id, command) {
                     true => Some(record.slice_ref(kept.reply)),
                     false => refusal(Reply::IdReused),
                 });
@@ -148,11 +159,9 @@ impl KeptReplies {
         command: &Command,
         reply: &[u8],
     ) {
-        let (period, kept) =
-            (Period::of(command), Kept { fingerprint: fingerprint(command), reply });
-        let record = format::encode(&kept);
+        let (period, id) = (Period::of(command), IdHash::of(id));
+        let record = format::encode(&Kept { fingerprint: fingerprint(id, command), reply });
         self.amount.add(&record);
-        self.save_amount(storage);
         storage.set(Table::KeptReplies, &period.key(id), Some(record.into()));
         if Some(period) > self.last_unfiltered {
             if self.filters.last().is_none_or(|(last, _)| *last != period) {
@@ -195,7 +204,7 @@ impl KeptReplies {
         keys.iter().for_each(|key| storage.set(Table::KeptReplies, key, None));
         self.amount.records -= removed.records;
         self.amount.bytes -= removed.bytes;
-        self.save_amount(storage);
+        self.save(storage);
         Ok(())
     }
 
@@ -203,9 +212,12 @@ impl KeptReplies {
         self.filters.retain(|(period, _)| *period >= first);
     }
 
-    fn save_amount(&self, storage: &mut dyn Storage) {
-        let record = (self.amount.records > 0).then(|| format::encode(&self.amount).into());
-        storage.set(Table::Ledger, AMOUNT_KEY.as_bytes(), record);
+    /// Stores the amount if it has changed. This must follow the last [`keep`](Self::keep) of a batch.
+    pub(super) fn save(&mut self, storage: &mut dyn Storage) {
+        if mem::replace(&mut self.saved, self.amount) != self.amount {
+            let record = (self.amount.records > 0).then(|| format::encode(&self.amount).into());
+            storage.set(Table::Ledger, AMOUNT_KEY.as_bytes(), record);
+        }
     }
 
     fn first_period(&self) -> Option<Period> {
@@ -213,8 +225,8 @@ impl KeptReplies {
     }
 }
 
-fn fingerprint(command: &Command) -> u64 {
-    xxh3_64(Write::action_bytes(command.data()))
+fn fingerprint(id: IdHash, command: &Command) -> u64 {
+    xxh3_64_with_seed(Write::action_bytes(command.data()), id.0 as u64)
 }
 
 #[cfg(test)]
@@ -228,6 +240,9 @@ mod tests {
             Kept { fingerprint: 7, reply: b"ab" },
             b"\x01\x07\0\0\0\0\0\0\0\x02ab",
         );
-        assert_eq!(Period(2).key(RequestId([9; 16])), [&[0, 0, 0, 2][..], &[9; 16]].concat());
+        assert_eq!(
+            Period(2).key(IdHash(0x010203040506070809 << 56)),
+            *b"\0\0\0\x02\x01\x02\x03\x04\x05\x06\x07\x08\x09"
+        );
     }
 }

@@ -270,6 +270,7 @@ impl StateMachine for KeyValueFsm {
                 break;
             }
         }
+        self.kept.save(&mut *self.storage);
         if self.ledger != before {
             self.save_ledger();
         }

@@ -1,6 +1,6 @@
 //! How records are laid out in the tree.
 //!
-//! A key is the id of a space (8 bytes, big-endian), a table's number, and the record's own key. So a
+//! A key is the id of a space (6 bytes, big-endian), a table's number, and the record's own key. So a
 //! space is one range of keys. Space 0 holds the [directory](super::directory).
 
 use std::io;
@@ -17,7 +17,9 @@ pub(crate) const HEAD_BYTES: usize = 16;
 /// A key's value that is longer than this lies apart from its record, so that neither a scan of keys
 /// nor an overwrite has to read it.
 const LONG_BYTES: usize = 16 << 10;
-pub(super) const SPACE_BYTES: usize = size_of::<u64>();
+/// The tree holds a key of up to 20 bytes inline, and is markedly slower with longer ones. So the id of a
+/// space is short. Ids are the tree's sequence numbers, which last 89 years at 100,000 batches a second.
+pub(super) const SPACE_BYTES: usize = 6;
 
 /// A record's full key. A short one lies within the nodes of a map, where it is quick to compare.
 pub(super) type Key = SmallVec<[u8; 32]>;
@@ -32,12 +34,12 @@ impl SpaceId {
 
     /// The space that a full key lies in.
     pub(super) fn of(key: &[u8]) -> Self {
-        key.first_chunk().map_or(Self::DIRECTORY, |id| Self(u64::from_be_bytes(*id)))
+        Self(key.iter().take(SPACE_BYTES).fold(0, |id, &byte| id << 8 | u64::from(byte)))
     }
 
     /// Builds a full key from the parts that follow the id.
     pub(super) fn key(self, parts: &[&[u8]]) -> Key {
-        let mut key = Key::from_slice(&self.0.to_be_bytes());
+        let mut key = Key::from_slice(&self.0.to_be_bytes()[size_of::<u64>() - SPACE_BYTES..]);
         parts.iter().for_each(|part| key.extend_from_slice(part));
         key
     }
@@ -111,7 +113,7 @@ mod tests {
         format::assert_pinned(Stored::Whole(b"abc"), b"\x02\x00\x03abc");
         format::assert_pinned(Stored::Long(3, b"ab"), b"\x02\x01\x03\x02ab");
         let key = SpaceId(258).record(Table::Keys, b"key");
-        assert_eq!(*key, *b"\0\0\0\0\0\0\x01\x02\x11key");
-        assert_eq!(*long_value_key(&key), *b"\0\0\0\0\0\0\x01\x02\x03key");
+        assert_eq!(*key, *b"\0\0\0\0\x01\x02\x11key");
+        assert_eq!(*long_value_key(&key), *b"\0\0\0\0\x01\x02\x03key");
     }
 }
