@@ -82,7 +82,11 @@ pub enum Error {
         "the server has its factory already: call `host` once, with one factory for all partitions"
     )]
     AlreadyHosting,
-    /// The named node was to found a partition, and does not answer.
+    /// No node that answers has any partition, and the seed at this address may be part of a cluster
+    /// that has.
+    #[error("the seed {0} has not answered: start it, or take it out of `Config::seeds`")]
+    SilentSeed(String),
+    /// A partition was to be founded, and the named node does not answer.
     #[error("node {0} does not answer: start it, and check that it has joined the cluster")]
     Unreachable(NodeId),
     /// The partition was to be founded, but a node has had a replica of it, and none that answers has one.

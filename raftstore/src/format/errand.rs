@@ -32,6 +32,13 @@ pub(crate) struct Founding {
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub(crate) enum ErrandReply {
     Done,
+    /// The attempt has the claim, and the node knows nothing of the partition.
+    Granted {
+        is_hosting: bool,
+        /// Whether the node runs any replica, which shows that it has met its cluster.
+        has_replicas: bool,
+        silent_seed: Option<String>,
+    },
     /// Another attempt has the claim, or an earlier replica is still closing.
     Busy,
     /// The node has never linked with this founder.

@@ -57,6 +57,10 @@ impl Registry {
         left
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.replicas.is_empty()
+    }
+
     pub(crate) fn get(&self, id: PartitionId) -> Option<Arc<Replica>> {
         self.replicas.get(&id).map(|entry| Arc::clone(&entry))
     }

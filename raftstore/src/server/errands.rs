@@ -54,8 +54,11 @@ async fn carry_out(
         Errand::Claim(_) => match hosting.trace_of(id).await? {
             Some(trace) => trace,
             None if !is_granted => ErrandReply::Busy,
-            None if !node.errands.is_hosting.load(Relaxed) => ErrandReply::NotHosting,
-            None => ErrandReply::Done,
+            None => ErrandReply::Granted {
+                is_hosting: node.errands.is_hosting.load(Relaxed),
+                has_replicas: !node.registry.is_empty(),
+                silent_seed: node.transport.silent_seed(),
+            },
         },
         Errand::Release(_) => ErrandReply::Done,
         Errand::Found { founders, first_state } => {

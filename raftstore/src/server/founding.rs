@@ -46,13 +46,6 @@ impl Founder {
     /// Returns once the partition exists and has a leader.
     pub(super) async fn run(&self) -> Result<(), Error> {
         let mut attempts = Attempts::within(self.node.config.request_timeout);
-        while !self.node.transport.has_joined() {
-            if !attempts.pause().await {
-                return Err(Error::failed(
-                    "no seed has answered yet: start one, or check `Config::seeds`",
-                ));
-            }
-        }
         loop {
             let error = match self.attempt().await {
                 Ok(()) => return Ok(()),
@@ -62,7 +55,10 @@ impl Founder {
             let may_pass = error.invites_retry()
                 || matches!(
                     error,
-                    Error::Unreachable(_) | Error::NotHosting(_) | Error::UnknownPartition(_)
+                    Error::Unreachable(_)
+                        | Error::SilentSeed(_)
+                        | Error::NotHosting(_)
+                        | Error::UnknownPartition(_)
                 );
             if !(may_pass && attempts.pause().await) {
                 return Err(error);
@@ -128,10 +124,21 @@ impl Founder {
         if let Some((silent, _)) = claims.iter().find(|(_, reply)| reply.is_none()) {
             return Err(Error::Unreachable(*silent));
         }
+        let (mut is_established, mut seed) = (false, None);
         for (from, reply) in claims {
-            if self.founders.contains(from) || !matches!(reply, Some(ErrandReply::NotHosting)) {
+            let Some(ErrandReply::Granted { is_hosting, has_replicas, silent_seed }) = reply else {
                 self.check(*from, reply.clone())?;
+                continue;
+            };
+            if !is_hosting && self.founders.contains(from) {
+                return Err(Error::NotHosting(*from));
             }
+            (is_established, seed) =
+                (is_established || *has_replicas, seed.or(silent_seed.as_ref()));
+        }
+        // New nodes may know only each other, while their cluster is behind a seed that is down.
+        if let Some(seed) = seed.filter(|_| !is_established) {
+            return Err(Error::SilentSeed(seed.clone()));
         }
         let origin = self.founders[(self.id.0 % self.founders.len() as u64) as usize];
         let founders = self.founders.iter().map(|founder| founder.0).collect();
@@ -144,7 +151,10 @@ impl Founder {
     fn check(&self, from: NodeId, reply: Option<ErrandReply>) -> Result<Option<Founding>, Error> {
         match reply.ok_or(Error::Unreachable(from))? {
             ErrandReply::Founded(founding) => Ok(Some(founding)),
-            ErrandReply::Done | ErrandReply::Holds(_) | ErrandReply::Digest(_) => Ok(None),
+            ErrandReply::Done
+            | ErrandReply::Granted { .. }
+            | ErrandReply::Holds(_)
+            | ErrandReply::Digest(_) => Ok(None),
             ErrandReply::Busy => Err(Error::Busy),
             ErrandReply::Unmet(founder) => Err(Error::Unreachable(NodeId(founder))),
             ErrandReply::Dropped => Err(Error::IdUsed(self.id)),

@@ -3,6 +3,7 @@
 use std::any::{Any, type_name};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Instant;
 
 use consensus::{MemberChange, Membership, NodeId, PartitionId};
 
@@ -149,18 +150,21 @@ impl RaftServer {
         let changes = [MemberChange::Move { from: from.into(), to: to.into() }];
         let (partition, patience) = (self.locate(id), self.node().config.request_timeout);
         self.node().spawn_call(async move {
-            // A copy may take long, so the time for retries counts from the first failure.
-            let mut attempts = None;
+            let (mut attempts, mut is_in_doubt) = (Attempts::within(patience), false);
             loop {
+                let began = Instant::now();
                 let Err(error) = partition.change_member(&changes).await else {
                     return Ok(());
                 };
+                // The time for retries starts again after a long copy.
+                if began.elapsed() > 2 * patience {
+                    attempts = Attempts::within(patience);
+                }
+                is_in_doubt |= error.is_outcome_unknown();
                 // The leader may not have heard yet of a node that has just joined.
                 let may_pass = error.invites_retry() || matches!(error, Error::UnknownNode(_));
-                if !(may_pass
-                    && attempts.get_or_insert_with(|| Attempts::within(patience)).pause().await)
-                {
-                    return Err(error);
+                if !(may_pass && attempts.pause().await) {
+                    return Err(if is_in_doubt { Error::OutcomeUnknown } else { error });
                 }
             }
         })

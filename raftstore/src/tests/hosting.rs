@@ -143,15 +143,20 @@ async fn a_founding_that_was_cut_short_is_not_finished_beside_a_later_one() {
 }
 
 #[tokio::test]
-async fn a_node_whose_seeds_are_silent_founds_nothing() {
+async fn new_nodes_that_know_only_each_other_found_nothing_while_a_seed_is_silent() {
     let (folder, silent) = (tempfile::tempdir().unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
-    let config = Config::new(1, ([127, 0, 0, 1], 0), folder.path())
-        .seeds([silent.local_addr().unwrap()])
-        .request_timeout(Duration::from_secs(2));
-    let server = RaftServer::start(config).await.unwrap();
-    server.host(|_| Ok(Words::default())).await.unwrap();
-    let error = answer(server.found(NEW, [1])).await.unwrap_err().to_string();
-    assert!(error.contains("no seed has answered"), "{error}");
+    let (first_seed, mut servers) = (silent.local_addr().unwrap(), Vec::<RaftServer>::new());
+    for node in [1, 2] {
+        let config = Config::new(node, ([127, 0, 0, 1], 0), folder.path().join(node.to_string()))
+            .seeds([servers.last().map_or(first_seed, RaftServer::local_addr)])
+            .request_timeout(Duration::from_secs(2));
+        let server = RaftServer::start(config).await.unwrap();
+        server.host(|_| Ok(Words::default())).await.unwrap();
+        servers.push(server);
+    }
+    wait_until("the nodes have met", async || servers[1].node().has_met(NodeId(1))).await;
+    let founding = answer(servers[1].found(NEW, [1, 2])).await.map(drop);
+    assert_eq!(founding, Err(Error::SilentSeed(first_seed.to_string())));
 }
 
 #[tokio::test]

@@ -108,7 +108,7 @@ async fn no_misuse_of_a_typed_partition_stops_it() {
     cluster.bootstrap(7, [1]).await;
     let (words, other) =
         (cluster.server(1).typed::<Words>(7), cluster.server(1).typed::<NewKeeper>(7));
-    assert_eq!(other.submit(&New::Clear).await, Err(Error::WrongMachine("NewKeeper".into())));
+    assert_eq!(other.submit(&New::Clear).await, Err(Error::WrongMachine(NewKeeper::name().into())));
     assert!(matches!(other.session().await, Err(Error::WrongMachine(_))));
     assert!(matches!(other.read(Consistency::Stale, |_| ()).await, Err(Error::WrongMachine(_))));
     assert!(cluster.submit(7, "plain bytes").await.starts_with(b"refused"));
@@ -135,7 +135,7 @@ fn a_command_type_can_grow_and_one_that_does_not_fit_stops_the_machine() {
 
     let clear = entry(Typed::<NewKeeper>::encode(&New::Clear).unwrap());
     let error = StateMachine::apply(&mut OldKeeper::default(), &clear).unwrap_err().to_string();
-    assert!(error.contains("`OldKeeper` cannot decode a command"), "{error}");
+    assert!(error.contains("OldKeeper` cannot decode a command"), "{error}");
 }
 
 #[test]
@@ -171,4 +171,13 @@ async fn a_reply_that_would_be_read_as_another_is_reported_lost() {
     let vague = cluster.server(1).typed::<Vague>(7);
     assert_eq!(vague.submit(&true).await, Err(Error::ReplyLost));
     assert_eq!(vague.submit(&false).await, Ok(None));
+}
+
+#[tokio::test]
+async fn a_machine_of_the_same_name_in_another_module_is_refused() {
+    keeper!(Words, u8);
+    let mut cluster = Cluster::start(1, |_| Ok(self::Words::default())).await;
+    cluster.bootstrap(7, [1]).await;
+    let refused = cluster.server(1).typed::<Words>(7).submit(&1).await;
+    assert!(matches!(refused, Err(Error::WrongMachine(_))), "{refused:?}");
 }

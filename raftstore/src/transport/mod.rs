@@ -286,9 +286,9 @@ impl Transport {
         nodes
     }
 
-    /// Whether this node has learnt of its cluster. One that has no seeds has nothing to learn.
-    pub(crate) fn has_joined(&self) -> bool {
-        self.shared.book.as_ref().is_none_or(|book| book.has_joined())
+    /// One of this node's seeds that has not answered since the node started, if there is any.
+    pub(crate) fn silent_seed(&self) -> Option<String> {
+        self.shared.book.as_ref()?.silent_seed()
     }
 
     pub(crate) fn local_addr(&self) -> SocketAddr {

@@ -35,8 +35,8 @@ struct State {
     book: Book,
     /// How many times this node has changed a listing itself.
     edits: u64,
-    /// How many seeds have not been greeted yet.
-    silent_seeds: usize,
+    /// The seeds that have not been greeted yet.
+    silent_seeds: BTreeSet<String>,
     /// The nodes that have a task which greets them.
     greeted: BTreeSet<NodeId>,
 }
@@ -59,20 +59,18 @@ impl SharedBook {
     /// Enters the stored nodes in the transport's own book, and starts to greet them and the seeds.
     pub(super) fn start(&self, shared: &Arc<Shared>, Seeds { addresses, stored, .. }: Seeds) {
         self.merge(shared, &stored);
-        self.state.send_modify(|state| state.silent_seeds = addresses.len());
+        self.state.send_modify(|state| state.silent_seeds.extend(addresses.clone()));
         for seed in addresses {
             let greeter = Arc::clone(shared);
             shared.spawn(async move {
                 greet_until_done(&greeter, &seed).await;
-                book_of(&greeter).state.send_modify(|state| state.silent_seeds -= 1);
+                book_of(&greeter).state.send_modify(|state| _ = state.silent_seeds.remove(&seed));
             });
         }
     }
 
-    /// Whether the book has some other node, or all the seeds have shown that there is none.
-    pub(super) fn has_joined(&self) -> bool {
-        let state = self.state.borrow();
-        state.silent_seeds == 0 || state.book.listings().nth(1).is_some()
+    pub(super) fn silent_seed(&self) -> Option<String> {
+        self.state.borrow().silent_seeds.first().cloned()
     }
 
     /// Lists a node at this address, or as removed, and tells all nodes.

@@ -9,7 +9,7 @@ use consensus::{Index, PartitionId, SessionId};
 use tokio::sync::OnceCell;
 
 use super::codec;
-use super::machine::{TypedMachine, WHICH_MACHINE, name};
+use super::machine::{TypedMachine, WHICH_MACHINE};
 use crate::api::{Consistency, Error, Partition, Pending, RequestOptions, Session};
 use crate::server::RaftServer;
 
@@ -47,10 +47,10 @@ impl Shared {
 
     /// Fails unless the partition runs an `M`. Another typed machine could not decode `M`'s commands, and
     /// they would stop all its replicas.
-    async fn check<M>(&self) -> Result<(), Error> {
+    async fn check<M: TypedMachine>(&self) -> Result<(), Error> {
         let ask = async || match self.retry(|it| it.query(WHICH_MACHINE.into())).await {
-            Ok(found) if found == name::<M>() => Ok(()),
-            Ok(_) | Err(Error::QueryFailed(_)) => Err(Error::WrongMachine(name::<M>().to_owned())),
+            Ok(found) if found == M::name() => Ok(()),
+            Ok(_) | Err(Error::QueryFailed(_)) => Err(Error::WrongMachine(M::name().to_owned())),
             Err(error) => Err(error),
         };
         self.checked.get_or_try_init(ask).await.copied()
@@ -59,10 +59,10 @@ impl Shared {
 
 /// Decodes the reply to a command that has been applied.
 fn applied<M: TypedMachine>(reply: &[u8]) -> Result<M::Reply, Error> {
-    match codec::decode(reply).ok_or_else(|| Error::WrongMachine(name::<M>().to_owned()))? {
+    match codec::decode(reply).ok_or_else(|| Error::WrongMachine(M::name().to_owned()))? {
         Ok(reply) => Ok(reply),
         Err(cause) => {
-            tracing::error!("the reply of a `{}` does not decode: {cause}", name::<M>());
+            tracing::error!("the reply of a `{}` does not decode: {cause}", M::name());
             Err(Error::ReplyLost)
         }
     }
@@ -116,7 +116,7 @@ impl<M: TypedMachine> Typed<M> {
             let command = command?;
             let reply = shared.retry(|it| it.query(command.clone())).await?;
             let reply =
-                codec::decode(&reply).ok_or_else(|| Error::WrongMachine(name::<M>().to_owned()))?;
+                codec::decode(&reply).ok_or_else(|| Error::WrongMachine(M::name().to_owned()))?;
             reply.map_err(|cause| Error::BadValue(cause.to_string()))
         })
     }

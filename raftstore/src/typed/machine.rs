@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::codec;
 use crate::api::{BoxError, Command, Snapshot, StateMachine};
 
-/// The query to which a typed machine answers its [`name`].
+/// The query to which a typed machine answers its [name](TypedMachine::name).
 pub(super) const WHICH_MACHINE: &[u8] = b"which typed machine?";
 const NOT_TYPED: &str = "refused: this partition takes only the commands of `RaftServer::typed`";
 
@@ -60,17 +60,18 @@ pub trait TypedMachine: Serialize + DeserializeOwned + Send + 'static {
     fn compared(&self) -> impl Serialize {
         self
     }
+
+    /// The name by which a handle checks that a partition runs this machine. It is never stored. The default
+    /// is the type's whole path, so give a fixed name if nodes may differ in that, as they do during an
+    /// upgrade that moves the type.
+    fn name() -> &'static str {
+        type_name::<Self>()
+    }
 }
 
-/// The name of a machine's type, without its path and its parameters. It is never stored.
-pub(super) fn name<M>() -> &'static str {
-    let path = type_name::<M>().split('<').next().unwrap_or_default();
-    path.rsplit("::").next().unwrap_or_default()
-}
-
-fn undecodable<M>(what: &str, cause: impl std::fmt::Display) -> BoxError {
+fn undecodable<M: TypedMachine>(what: &str, cause: impl std::fmt::Display) -> BoxError {
     let advice = "run a program whose types can still decode it";
-    format!("a `{}` cannot decode {what}: {advice}. The cause: {cause}", name::<M>()).into()
+    format!("a `{}` cannot decode {what}: {advice}. The cause: {cause}", M::name()).into()
 }
 
 impl<M: TypedMachine> StateMachine for M {
@@ -82,14 +83,14 @@ impl<M: TypedMachine> StateMachine for M {
         let command = command.map_err(|cause| undecodable::<M>("a command of its log", cause))?;
         let reply = codec::encode_reply(&TypedMachine::apply(self, command, entry));
         Ok(reply.unwrap_or_else(|cause| {
-            tracing::error!("the reply of a `{}` cannot be sent: {cause}", name::<M>());
+            tracing::error!("the reply of a `{}` cannot be sent: {cause}", M::name());
             codec::no_reply()
         }))
     }
 
     fn query(&self, query: &[u8]) -> Result<Bytes, BoxError> {
         if query == WHICH_MACHINE {
-            return Ok(name::<M>().into());
+            return Ok(M::name().into());
         }
         let reply = TypedMachine::query(self, codec::decode(query).ok_or(NOT_TYPED)??);
         codec::encode_reply(
@@ -98,7 +99,7 @@ impl<M: TypedMachine> StateMachine for M {
     }
 
     fn snapshot(&mut self) -> Result<Snapshot, BoxError> {
-        let unfit = |cause| format!("a `{}` would not be restored: {cause}", name::<M>());
+        let unfit = |cause| format!("a `{}` would not be restored: {cause}", M::name());
         let state = codec::encode_state(self);
         Ok(state.map_or_else(|cause| Snapshot::failing(unfit(cause).into()), Snapshot::from))
     }
