@@ -15,6 +15,8 @@ const FIRST_WORDS: usize = 128;
 const SMALL_WORDS: usize = 128 << 10;
 /// With this many ids in a word on average, a segment passes about one absent id in a hundred.
 const IDS_PER_WORD: usize = 5;
+/// A small segment costs little memory, so it is filled less, and passes hardly any absent id.
+const IDS_PER_SMALL_WORD: usize = 2;
 const BITS_PER_ID: usize = 5;
 pub(super) const NAME_BYTES: usize = 9;
 
@@ -78,7 +80,8 @@ impl IdFilter {
                 last.map_or(FIRST_WORDS, |last| last * if last < SMALL_WORDS { 4 } else { 2 });
             if let Some(_memory) = lender.and_then(|it| it.borrow(words * size_of::<u64>())) {
                 self.segments.push(Segment { words: vec![0; words].into(), _memory });
-                self.room = words * IDS_PER_WORD;
+                self.room =
+                    words * if words < SMALL_WORDS { IDS_PER_SMALL_WORD } else { IDS_PER_WORD };
             }
         }
         self.room = self.room.saturating_sub(1);
@@ -117,7 +120,7 @@ mod tests {
 
     #[test]
     fn every_inserted_id_passes_whatever_memory_there_is_and_few_others_do_with_enough() {
-        assert!(false_positives(8 << 20) < 6_000);
+        assert!(false_positives(8 << 20) < 1_000);
         assert!(false_positives(64 << 10) > 50_000);
         assert_eq!(false_positives(0), 100_000);
     }

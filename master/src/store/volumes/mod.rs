@@ -5,7 +5,8 @@
 //! so the tree is used by itself. A change passes through these steps:
 //!
 //! 1. A state machine makes it in its partition's [`space`], and stages it. That puts it in the
-//!    [`tree`]'s *memtable*, a sorted map in memory, and notes the index in the [`directory`].
+//!    [`tree`]'s *memtable*, a sorted map in memory, and notes the index in the [`directory`]. Kept replies
+//!    are [`postponed`] on their way there.
 //! 2. The [`flusher`] writes the memtable out as a *table*, which is an immutable sorted file. It first
 //!    counts the spaces' new sizes ([`census`]). The directory's changes go into the same table, so data
 //!    and indexes become durable together.
@@ -19,6 +20,7 @@ mod compactor;
 mod directory;
 mod files;
 mod flusher;
+mod postponed;
 mod records;
 mod space;
 #[cfg(test)]

@@ -26,7 +26,7 @@ pub(super) type Key = SmallVec<[u8; 32]>;
 
 /// Names one life of a partition's data on this node. A partition that is restored, or that leaves and
 /// comes back, gets a new one, and so can never see what is left of its earlier records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) struct SpaceId(pub(super) u64);
 
 impl SpaceId {

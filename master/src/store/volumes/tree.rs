@@ -22,6 +22,7 @@ use lsm_tree::{
 use parking_lot::RwLock;
 
 use super::files;
+use super::postponed::Postponed;
 use super::records::{Key, SpaceId};
 use super::watcher::{Interruption, Watcher, Watching};
 use crate::store::Health;
@@ -87,6 +88,8 @@ pub(super) struct Tree {
     /// Held shared while a batch is inserted or a reader picks its version. Sealing the memtable holds
     /// it exclusively, so no batch is ever divided between two tables.
     gate: RwLock<()>,
+    /// These count as part of the memtable, and are sealed with it.
+    postponed: Postponed,
     health: Arc<Health>,
 }
 
@@ -120,7 +123,8 @@ impl Tree {
             .open()
             .map_err(|error| convert(folder, error))?;
         sequence.set(tree.get_highest_seqno().unwrap_or(0) + 1);
-        Ok(Self { tree, folder: folder.into(), sequence, gate: RwLock::new(()), health })
+        let (gate, postponed) = Default::default();
+        Ok(Self { tree, folder: folder.into(), sequence, gate, postponed, health })
     }
 
     /// An id that no record in the tree has. It is a sequence number, and the records of a space are
@@ -130,16 +134,24 @@ impl Tree {
     }
 
     pub(super) fn get(&self, key: &[u8]) -> io::Result<Option<Slice>> {
+        if Postponed::takes(key)
+            && let Some(change) = self.postponed.get(key)
+        {
+            return Ok(change);
+        }
         self.checked(self.tree.get(key, SeqNo::MAX))
     }
 
-    /// The records in `range` as they are now. Later writes do not change what it yields.
+    /// The records in a `range` of one space, as they are now. Later writes do not change what it yields.
     pub(super) fn range(
         &self,
         range: Range<Key>,
     ) -> impl DoubleEndedIterator<Item = io::Result<KvPair>> + Send + use<> {
         let (folder, health) = (Arc::clone(&self.folder), Arc::clone(&self.health));
         let _gate = self.gate.read();
+        if Postponed::reaches(&range) {
+            self.insert_postponed(SpaceId::of(&range.start));
+        }
         self.tree.range(range, self.sequence.get(), None).map(move |record| {
             health.watch(record.into_inner().map_err(|error| convert(&folder, error)))
         })
@@ -155,7 +167,14 @@ impl Tree {
     /// Ends the memtable with the batch that `alongside` gives, and starts a new one. No write runs
     /// meanwhile. An empty memtable is not sealed.
     pub(super) fn seal<T>(&self, alongside: impl FnOnce() -> (T, Batch)) -> (T, Option<Sealed>) {
+        // This is done twice, so that little is left to do while writes are stopped.
+        let insert_all =
+            || self.postponed.spaces().into_iter().for_each(|it| self.insert_postponed(it));
+        let shared = self.gate.read();
+        insert_all();
+        drop(shared);
         let _gate = self.gate.write();
+        insert_all();
         let (result, last) = alongside();
         self.insert(last);
         let number = self.sequence.next();
@@ -164,12 +183,27 @@ impl Tree {
 
     fn insert(&self, batch: Batch) {
         let number = self.sequence.next();
-        for (key, value) in batch {
-            match value {
-                Some(value) => self.tree.insert(&key[..], value, number),
-                None => self.tree.remove(&key[..], number),
-            };
+        for (key, change) in batch {
+            match Postponed::takes(&key) {
+                true => self.postponed.add(&key, change),
+                false => self.change(key[..].into(), change, number),
+            }
         }
+    }
+
+    /// Moves a space's postponed changes into the memtable. The caller holds the gate.
+    fn insert_postponed(&self, space: SpaceId) {
+        self.postponed.drain(space, |changes| {
+            let number = self.sequence.next();
+            changes.into_iter().for_each(|(key, change)| self.change(key, change, number));
+        });
+    }
+
+    fn change(&self, key: Slice, change: Option<Slice>, number: SeqNo) {
+        match change {
+            Some(value) => self.tree.insert(key, value, number),
+            None => self.tree.remove(key, number),
+        };
     }
 
     /// Returns a function that reads a key from the tables alone, as if there were no memtable.
