@@ -66,6 +66,7 @@ const EXAMPLES: &[Example] = &[
     ("Compress it on the way", "master backup --out - | gzip > today.backup.gz"),
     ("Load all of it into another cluster", "master restore --from today.backup --addr 127.0.0.1:18010"),
     ("Bring one deleted volume back", "master restore --from today.backup --volume orders"),
+    ("Restore it beside the live one", "master restore --from today.backup --volume orders --as orders-old"),
     ("Only check the file", "master restore --from today.backup --check"),
     ("For this Bash, or as a line of ~/.bashrc", "source <(master completions bash)"),
     ("For Zsh, in a folder of its fpath", "master completions zsh > ~/.zfunc/_master"),

@@ -173,3 +173,23 @@ fn neither_command_holds_a_partition_in_memory() {
     assert_is_lean(format!("restore --from {file}"));
     assert_bulky(&node, "vol", VALUES);
 }
+
+#[test]
+fn a_volume_is_restored_beside_its_original_and_no_other_can_finish_that() {
+    let (cluster, (_folder, file)) = (Cluster::start(1), scratch());
+    let node = cluster.node(1);
+    bulky(&node, "one", "", 6);
+    bulky(&node, "two", "", 1);
+    command(&node.address, &format!("backup --out {file}")).text();
+    node.write("one", "m0", "later");
+    let restore = |names: &str| format!("restore --from {file} --volume {names} --as copy");
+    command(&node.address, &restore("one,two")).assert_fails(1, "only one name");
+
+    let cut_short = format!("{} --timeout 3s", restore("one"));
+    let (code, said) = relay::run(&node.address, &cut_short, |at, _| at < 4);
+    assert_eq!(code, Some(3), "{said}");
+    command(&node.address, &restore("two")).assert_fails(1, "half restored");
+    command(&node.address, &restore("one")).text();
+    assert_bulky(&node, "copy", 6);
+    assert_eq!(node.read("one", "m0").unwrap(), "later");
+}

@@ -37,6 +37,9 @@ pub(crate) struct Options {
     /// Only these volumes, and their owners [default: all volumes and all users]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     volume: Vec<VolumeName>,
+    /// Restore the one volume of --volume under this name
+    #[arg(long = "as", value_name = "NAME", requires = "volume")]
+    new_name: Option<VolumeName>,
     /// Jump past this version, token or id too: one that another cluster gave out after the backup
     #[arg(long, value_name = "NUMBER", value_parser = parse_number)]
     past: Option<NumberBound>,
@@ -53,13 +56,15 @@ fn parse_number(text: &str) -> Result<NumberBound> {
     Ok(number)
 }
 
-pub(super) fn run(Options { from, volume, past, check, common }: Options) -> Result<()> {
+pub(super) fn run(Options { from, volume, new_name, past, check, common }: Options) -> Result<()> {
+    ensure!(new_name.is_none() || volume.len() == 1, "with --as, give --volume only one name");
     let cannot_use = || match spool::is_standard_stream(&from) {
         true => "cannot use standard input".to_owned(),
         false => format!("cannot use {}", from.display()),
     };
     let file = open(&from).with_context(cannot_use)?;
     let mut plan = Plan::of(&file, &volume, past).with_context(cannot_use)?;
+    new_name.into_iter().for_each(|name| plan.rename(name));
     let (cluster, time) = (&plan.header.cluster_name, plan.header.begun.rfc3339());
     let origin = format!("the backup of {cluster} from {time}");
     let (connection, output) = common.open()?;
@@ -110,8 +115,7 @@ impl Plan {
         file: &File,
         begun: &mut HashMap<VolumeName, VolumeId>,
     ) -> Result<()> {
-        let (backup, bar) =
-            (self.header.id, progress::bar(String::new(), self.report.bytes, "bytes"));
+        let (backup, bar) = (self.id, progress::bar(String::new(), self.report.bytes, "bytes"));
         let users: HashMap<_, _> = self.users.iter().map(|user| (&user.id, user)).collect();
         for planned in &self.volumes {
             let (name, spec) = (planned.name(), &planned.spec);
@@ -123,7 +127,7 @@ impl Plan {
             let Answer::Begun { volume, replicas } = client.send(&request)? else {
                 return Err(unexpected());
             };
-            begun.insert(name.clone(), volume);
+            begun.insert(planned.name_in_file.clone(), volume);
             let (has, had) = (replicas, spec.replicas);
             if has < had {
                 self.report.notes.push(format!(
@@ -136,7 +140,7 @@ impl Plan {
         }
         for planned in &self.volumes {
             for grants in planned.grants.chunks(MAX_BATCH_ITEMS) {
-                let (volume, grants) = (begun[planned.name()], grants.to_vec());
+                let (volume, grants) = (begun[&planned.name_in_file], grants.to_vec());
                 client.carry_out(&Request::AddGrants { backup, volume, grants })?;
             }
         }

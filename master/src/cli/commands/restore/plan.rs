@@ -7,17 +7,21 @@ use std::fs::File;
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use raftstore_api::VolumeName;
+use uuid::Uuid;
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::read;
 use crate::cli::commands::backup::Report;
 use crate::cli::commands::progress;
 use crate::service::backup::{Catalog, Frame, Header, SavedGrant, UsedNumbers, VolumeSpec};
 use crate::state::kv::{EpochNumber, NumberBound};
-use crate::state::metadata::{Profile, User};
+use crate::state::metadata::{BackupId, Profile, User};
 
 /// What is to be restored from a file that has been checked.
 pub(super) struct Plan {
     pub(super) header: Header,
+    /// What the cluster knows this restore by, so that only the same command can resume it.
+    pub(super) id: BackupId,
     pub(super) users: Vec<Profile>,
     pub(super) volumes: Vec<PlannedVolume>,
     pub(super) report: Report,
@@ -27,6 +31,7 @@ pub(super) struct Plan {
 /// it has used.
 pub(super) struct PlannedVolume {
     pub(super) spec: VolumeSpec,
+    pub(super) name_in_file: VolumeName,
     pub(super) grants: Vec<SavedGrant>,
     /// The highest number that the volume had reserved. A file of version 1 has no ceilings.
     ceiling: Option<NumberBound>,
@@ -68,6 +73,7 @@ impl Plan {
                 (Frame::Volume(spec), _) => {
                     is_wanted = names.is_empty() || names.contains(&spec.settings.name);
                     volumes.extend(is_wanted.then(|| PlannedVolume {
+                        name_in_file: spec.settings.name.clone(),
                         spec,
                         grants: Vec::new(),
                         ceiling: None,
@@ -93,7 +99,16 @@ impl Plan {
         }
         (report.totals.users, report.totals.volumes) = (users.len(), volumes.len());
         report.bytes = reader.offset();
-        Ok(Self { header, users, volumes, report })
+        Ok(Self { id: header.id, header, users, volumes, report })
+    }
+
+    /// Gives the plan's only volume another name. The id then depends on the old name, since another
+    /// volume of the same file must not finish what this one has begun.
+    pub(super) fn rename(&mut self, name: VolumeName) {
+        let volume = &mut self.volumes[0];
+        let old_name = xxh3_128(volume.name_in_file.as_str().as_bytes());
+        self.id = BackupId(Uuid::from_u128(self.header.id.0.as_u128() ^ old_name));
+        volume.spec.settings.name = name;
     }
 
     /// Compares the plan with the cluster, and refuses now what the cluster would refuse halfway.
@@ -124,9 +139,9 @@ impl Plan {
         for name in self.volumes.iter().map(PlannedVolume::name) {
             match awaited.get(name) {
                 Some(None) => {
-                    bail!("volume {name} exists: delete it, or name others with --volume")
+                    bail!("volume {name} exists: delete it, name others with --volume, or add --as")
                 }
-                Some(&Some(backup)) if backup != self.header.id => {
+                Some(&Some(backup)) if backup != self.id => {
                     bail!("volume {name} exists, half restored from another backup: delete it")
                 }
                 _ => {}
