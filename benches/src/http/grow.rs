@@ -139,15 +139,7 @@ fn random_put(value_bytes: usize) -> BatchOperation {
     let mut value = vec![0; value_bytes];
     fastrand::fill(&mut value);
     let (key, value) = (Some(format!("{:016x}", fastrand::u64(..))), Some(Base64(value)));
-    BatchOperation {
-        op: Verb::Put,
-        key,
-        value,
-        start: None,
-        end: None,
-        if_version: None,
-        if_absent: None,
-    }
+    BatchOperation { op: Verb::Put, key, value, ..BatchOperation::default() }
 }
 
 fn panels(rows: &[Row]) -> Vec<Panel> {

@@ -97,29 +97,51 @@ pub struct BatchRequest {
     pub ops: Vec<BatchOperation>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Verb {
+    #[default]
     Get,
     Put,
     Delete,
     DeleteRange,
+    Check,
+    CheckLock,
+    Increment,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BatchOperation {
     #[schema(inline)]
     pub op: Verb,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub value: Option<Base64>,
     /// The first key of a `delete_range`
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub start: Option<String>,
     /// The key that a `delete_range` ends before
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub end: Option<String>,
+    /// For a `check`: no key may start so
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefix: Option<String>,
+    /// The lock of a `check_lock`
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// The token that must hold that lock
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<u64>,
+    /// What an `increment` adds, 1 by default
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by: Option<i64>,
     /// The key must have this version
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub if_version: Option<u64>,
     /// The key must not exist
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub if_absent: Option<bool>,
 }
 

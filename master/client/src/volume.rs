@@ -4,7 +4,9 @@ use bytes::Bytes;
 use http::header::{ETAG, IF_MATCH, IF_NONE_MATCH};
 use http::{Method, Request, request};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use raftstore_api::data::{CommonParameters, ScanPage, ScanRequest};
+use raftstore_api::data::{
+    BatchRequest, BatchResult, BatchResults, CommonParameters, ScanPage, ScanRequest,
+};
 use raftstore_api::{Effect, ErrorKind, VolumeName};
 
 use crate::{Client, Error, Reply, query};
@@ -94,6 +96,24 @@ impl Volume {
         serde_json::from_slice(reply.body()).map_err(|cause| {
             Error::Unavailable(format!("the answer is not a page of keys: {cause}"))
         })
+    }
+
+    /// Runs a batch, and returns a result for each operation. Unless the batch is atomic, each can fail by
+    /// itself. A batch that is repeated with the same `idempotency_key` is applied once.
+    pub async fn batch(
+        &self,
+        batch: &BatchRequest,
+        idempotency_key: Option<String>,
+    ) -> Result<Vec<BatchResult>, Error> {
+        let uri = format!("/v1/volumes/{}/batch?{}", self.name, query(&self.common)?);
+        let head =
+            WriteOptions { idempotency_key, ..Default::default() }.add_to(Request::post(uri));
+        let body = serde_json::to_vec(batch).map_err(Error::invalid)?;
+        let reply = self.send(Effect::Change, head, body.into()).await?;
+        let BatchResults { results } = serde_json::from_slice(reply.body()).map_err(|cause| {
+            Error::in_doubt(Effect::Change, format!("the answer is not a batch's: {cause}"))
+        })?;
+        Ok(results)
     }
 
     fn request(&self, method: Method, key: &str) -> Result<request::Builder, Error> {

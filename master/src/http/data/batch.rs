@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::{Request, State};
 use raftstore_api::data::{Base64, BatchOperation, BatchRequest, BatchResult, BatchResults, Verb};
-use raftstore_api::limits::{MAX_ITEMS, MAX_KEY_BYTES, MAX_VALUE_BYTES};
+use raftstore_api::limits::{MAX_CHECKED_RANGES, MAX_ITEMS, MAX_KEY_BYTES, MAX_VALUE_BYTES};
 use raftstore_api::users::Permission;
 use raftstore_api::{ErrorBody, ErrorKind};
 
@@ -13,7 +13,7 @@ use crate::http::{ApiError, App};
 use crate::service::keys::{BatchError, RouteError};
 use crate::state::kv::{Condition, MAX_RANGE_KEYS, Operation, Outcome, Span, Version};
 
-/// Get, put and delete many keys
+/// Read, check and change many keys
 #[utoipa::path(
     post,
     path = "/v1/volumes/{vol}/batch",
@@ -31,10 +31,14 @@ pub(super) async fn batch(
         let message = format!("the batch is over the limit of {MAX_ITEMS} operations");
         return Err(ApiError::new(ErrorKind::TooLarge, message));
     }
+    if ops.iter().filter(|op| op.prefix.is_some()).count() > MAX_CHECKED_RANGES {
+        let message = format!("the batch is over the limit of {MAX_CHECKED_RANGES} prefixes");
+        return Err(ApiError::new(ErrorKind::TooLarge, message));
+    }
     let operations =
         ops.iter().enumerate().map(|(at, op)| operation(op).map_err(|it| at_operation(at, it)));
     let operations: Vec<_> = operations.collect::<Result<_, _>>()?;
-    if operations.iter().all(Operation::is_get) {
+    if operations.iter().all(Operation::is_read) {
         request.needs = Permission::Read;
     }
     let results = request.call().await?.batch(&operations, atomic).await?;
@@ -48,14 +52,20 @@ fn at_operation(place: usize, error: ApiError) -> ApiError {
 
 /// Decodes one operation, and refuses any field that its verb does not take.
 fn operation(op: &BatchOperation) -> Result<Operation<'_>, ApiError> {
-    let is_range = op.op == Verb::DeleteRange;
+    let (is_range, is_lock) = (op.op == Verb::DeleteRange, op.op == Verb::CheckLock);
+    let is_prefix = op.op == Verb::Check && op.prefix.is_some();
+    let has_key = !(is_range || is_lock || is_prefix);
     let fields = [
-        ("key", op.key.is_some(), !is_range),
+        ("key", op.key.is_some(), has_key),
         ("value", op.value.is_some(), op.op == Verb::Put),
         ("start", op.start.is_some(), is_range),
         ("end", op.end.is_some(), is_range),
-        ("if_version", op.if_version.is_some(), !is_range),
-        ("if_absent", op.if_absent == Some(true), !is_range),
+        ("prefix", op.prefix.is_some(), is_prefix),
+        ("name", op.name.is_some(), is_lock),
+        ("token", op.token.is_some(), is_lock),
+        ("by", op.by.is_some(), op.op == Verb::Increment),
+        ("if_version", op.if_version.is_some(), has_key),
+        ("if_absent", op.if_absent == Some(true), has_key || is_prefix),
     ];
     if let Some((name, ..)) = fields.iter().find(|(_, is_given, fits)| *is_given && !fits) {
         return Err(ApiError::bad_request(format!("this operation takes no {name}")));
@@ -65,7 +75,29 @@ fn operation(op: &BatchOperation) -> Result<Operation<'_>, ApiError> {
         Verb::Put => Operation::Put(key(op)?, condition(op)?, value(op)?),
         Verb::Delete => Operation::Delete(key(op)?, condition(op)?),
         Verb::DeleteRange => Operation::DeleteRange(span(op)?),
+        Verb::Check => check(op)?,
+        Verb::CheckLock => {
+            let missing = || ApiError::bad_request("it needs a name and a token");
+            let (name, token) = op.name.as_deref().zip(op.token).ok_or_else(missing)?;
+            check_name("name", name)?;
+            Operation::CheckLock(name, Version(token))
+        }
+        Verb::Increment => Operation::Increment(key(op)?, condition(op)?, op.by.unwrap_or(1)),
     })
+}
+
+/// Decodes a `Check`. One with no condition could never fail, so it is refused.
+fn check(op: &BatchOperation) -> Result<Operation<'_>, ApiError> {
+    if let Some(prefix) = &op.prefix {
+        check_length("prefix", prefix.len(), MAX_KEY_BYTES)?;
+        return Ok(Operation::CheckEmpty(Span::of_prefix(prefix)));
+    }
+    match condition(op)? {
+        Condition::Always => {
+            Err(ApiError::bad_request("it needs if_version, if_absent or a prefix"))
+        }
+        condition => Ok(Operation::Check(key(op)?, condition)),
+    }
 }
 
 fn key(op: &BatchOperation) -> Result<&str, ApiError> {

@@ -16,19 +16,27 @@ pub(super) struct Success {
 }
 
 pub(super) fn into_success(outcome: Outcome) -> Result<Success, ApiError> {
-    let unmet = |state| ApiError::new(ErrorKind::PreconditionFailed, format!("the key {state}"));
+    let unmet = |cause: &str| Err(ApiError::new(ErrorKind::PreconditionFailed, cause));
     match outcome {
         Outcome::Found(version, value) => {
             Ok(Success { version: Some(version), value: Some(value.into()), deleted: None })
         }
         Outcome::Written(version) => Ok(Success { version: Some(version), ..Success::default() }),
-        Outcome::Deleted => Ok(Success::default()),
+        Outcome::Incremented(version, number) => {
+            let value = Some(number.to_string().into());
+            Ok(Success { version: Some(version), value, deleted: None })
+        }
+        Outcome::Deleted | Outcome::Checked => Ok(Success::default()),
         Outcome::RangeDeleted { keys, .. } => {
             Ok(Success { deleted: Some(keys), ..Success::default() })
         }
         Outcome::NoKey => Err(ApiError::new(ErrorKind::NoKey, "there is no such key")),
-        Outcome::Unmet(None) => Err(unmet("does not exist".to_owned())),
-        Outcome::Unmet(Some(version)) => Err(unmet(format!("exists at version {version}"))),
+        Outcome::Unmet(None) => unmet("the key does not exist"),
+        Outcome::Unmet(Some(version)) => unmet(&format!("the key exists at version {version}")),
+        Outcome::NotEmpty => unmet("a key with this prefix exists"),
+        Outcome::LockLost => unmet("the lock is not held with this token"),
+        Outcome::NotANumber => unmet("the value is not a signed 64-bit number in decimal text"),
+        Outcome::Overflow => unmet("the sum would not fit a signed 64-bit number"),
         Outcome::OverAllowance => Err(ApiError::too_large(
             "sum of the values that the batch gets",
             MAX_GOTTEN_BYTES as usize,

@@ -14,7 +14,7 @@ use futures_util::{StreamExt, stream};
 use raftstore_api::limits::{MAX_GOTTEN_BYTES, MAX_VALUE_BYTES};
 
 use super::{Call, MAX_FAN_OUT, RouteError, Step};
-use crate::state::kv::{Action, Batch, Mode, Operation, Outcome, Query, Reply};
+use crate::state::kv::{Action, Batch, Mode, Operation, Outcome, Query, Reply, Target};
 use crate::store::Direction;
 
 /// The most partitions that a batch's ranges may reach. A partition counts once for each range.
@@ -60,7 +60,7 @@ impl Call<'_> {
     pub(crate) async fn operate(&self, operation: Operation<'_>) -> Result<Outcome, RouteError> {
         let lacks_room = self.lacks_room([&operation]);
         let slot = self.slot_of(operation.key().unwrap_or_default());
-        let is_read = operation.is_get();
+        let is_read = operation.is_read();
         let batch = whole(vec![operation], Mode::Separate);
         let (reply, unexpected) = if is_read {
             (self.ask(slot, &Query::Batch(self.epoch(), batch)).await?, RouteError::Unreadable)
@@ -86,7 +86,7 @@ impl Call<'_> {
         }
         let mode = if is_atomic { Mode::Atomic } else { Mode::StopAtAllowance };
         let gets = operations.iter().filter(|operation| operation.is_get()).count();
-        if gets == operations.len() {
+        if operations.iter().all(Operation::is_read) {
             return self.fan_out(operations, shares, mode, gets).await;
         }
         let most_gotten = (gets * MAX_VALUE_BYTES).min(MAX_GOTTEN_BYTES as usize);
@@ -113,7 +113,8 @@ impl Call<'_> {
         mode: Mode,
         gets: usize,
     ) -> Result<Vec<Result<Outcome, RouteError>>, BatchError> {
-        let (is_read, mut charge) = (gets == operations.len(), self.router.answers.charge());
+        let (is_read, mut charge) =
+            (operations.iter().all(Operation::is_read), self.router.answers.charge());
         let mut hold = |progress: &Progress| {
             if is_read { charge.set(progress.gotten_bytes()) } else { Ok(()) }
         };
@@ -175,17 +176,17 @@ impl Call<'_> {
         }
     }
 
-    /// Whether the volume is full and one of the operations is a put.
+    /// Whether the volume is full and one of the operations stores something.
     fn lacks_room<'o>(&self, operations: impl IntoIterator<Item = &'o Operation<'o>>) -> bool {
-        self.volume.is_full() && operations.into_iter().any(|it| matches!(it, Operation::Put(..)))
+        self.volume.is_full() && operations.into_iter().any(Operation::stores)
     }
 
     fn slots_of(&self, operation: &Operation) -> Range<u32> {
-        match operation {
-            Operation::DeleteRange(span) => {
+        match operation.target() {
+            Target::Span(span) => {
                 self.volume.settings.shape.layout.slots_of(span, self.volume.partitions())
             }
-            Operation::Get(key, _) | Operation::Put(key, ..) | Operation::Delete(key, _) => {
+            Target::Key(key) | Target::Lock(key) => {
                 let slot = self.slot_of(key);
                 slot..slot + 1
             }
@@ -262,6 +263,7 @@ impl<'a> Progress<'a> {
                     *keys += *earlier;
                 }
             }
+            Outcome::Checked if *so_far == Some(Outcome::NotEmpty) => outcome = Outcome::NotEmpty,
             _ => {}
         }
         *so_far = Some(outcome);
@@ -274,7 +276,7 @@ impl<'a> Progress<'a> {
     fn fail(&mut self, share: &mut Share, error: RouteError) {
         for place in share.places.drain(..) {
             let error = error.clone();
-            let error = if self.operations[place].is_get() { error.of_read() } else { error };
+            let error = if self.operations[place].is_read() { error.of_read() } else { error };
             // A range can fail on several partitions. A failure that is in doubt must not be
             // overwritten, or the client would take it that nothing was deleted.
             if !self.failures.get(&place).is_some_and(RouteError::is_in_doubt) {

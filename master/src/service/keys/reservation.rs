@@ -65,13 +65,20 @@ impl Call<'_> {
 /// The highest version, token or id that the reply would show a client.
 fn highest_number(reply: &Reply) -> Option<NumberBound> {
     let of_outcome = |outcome: &Outcome| match outcome {
-        Outcome::Found(version, _) | Outcome::Written(version) => Some(version.0),
+        Outcome::Found(version, _)
+        | Outcome::Written(version)
+        | Outcome::Incremented(version, _) => Some(version.0),
         Outcome::Unmet(version) => version.map(|version| version.0),
         Outcome::Deleted
         | Outcome::NoKey
         | Outcome::RangeDeleted { .. }
         | Outcome::OverAllowance
-        | Outcome::Exhausted => None,
+        | Outcome::Exhausted
+        | Outcome::Checked
+        | Outcome::NotEmpty
+        | Outcome::LockLost
+        | Outcome::NotANumber
+        | Outcome::Overflow => None,
     };
     let number = match reply {
         Reply::Outcomes(outcomes) => outcomes.iter().filter_map(of_outcome).max(),

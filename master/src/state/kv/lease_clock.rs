@@ -32,7 +32,7 @@ struct Record {
 versioned!(Record, "clock of a partition's leases", 1);
 
 /// The lease time of one entry.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Moment {
     pub(super) at: Timestamp,
     /// The entry carries a partition clock, as all do but those of format version 1.

@@ -162,6 +162,11 @@ pub(super) fn store(storage: &mut dyn Storage, name: &str, lease: &Lease) {
     storage.set(Table::LocksByExpiry, &by_expiry(lease.end, name.as_bytes()), Some(Bytes::new()));
 }
 
+/// The token with which a lock is held, unless it is free at this moment.
+pub(super) fn token(storage: &dyn Storage, name: &str, now: Moment) -> io::Result<Option<Version>> {
+    Ok(load(storage, name)?.filter(|lease| !now.is_past(lease.end)).map(|lease| lease.token))
+}
+
 fn load(storage: &dyn Storage, name: &str) -> io::Result<Option<Lease>> {
     records::load(storage, Table::Locks, name)
 }

@@ -75,7 +75,12 @@ impl KeyValueFsm {
     }
 
     fn write_set<'a>(&self, version_epoch: VersionEpoch) -> WriteSet<'a, '_> {
-        WriteSet::new(&*self.storage, self.ledger.versions, version_epoch)
+        WriteSet::new(
+            &*self.storage,
+            self.ledger.versions,
+            version_epoch,
+            self.locks.clock().applied(),
+        )
     }
 
     /// Applies one command, unless it is a repeat, and returns the encoded reply.

@@ -41,7 +41,7 @@ pub(crate) use machine::KeyValueFsm;
 pub(crate) use open::open;
 pub(crate) use protocol::{
     Action, Batch, Condition, Description, Holder, Item, Mode, Operation, Outcome, Page, Query,
-    Reply, Scan, Write,
+    Reply, Scan, Target, Write,
 };
 use routing::OwnedKeys;
 pub(crate) use routing::RouteEpoch;

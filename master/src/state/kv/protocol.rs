@@ -29,9 +29,7 @@ impl Write<'_> {
     /// Whether an encoded command stores nothing new, and so is accepted even on a full disk.
     pub(crate) fn frees_space(command: &[u8]) -> bool {
         format::decode(command).is_ok_and(|write: Write| match write.action {
-            Action::Batch(batch) => {
-                !batch.operations.iter().any(|it| matches!(it, Operation::Put(..)))
-            }
+            Action::Batch(batch) => !batch.operations.iter().any(Operation::stores),
             Action::Release { .. } | Action::Claim(_) => true,
             Action::Acquire { .. } | Action::Advance { .. } | Action::Load(_) => false,
         })
@@ -69,7 +67,7 @@ pub(crate) enum Action<'a> {
 pub(crate) enum Query<'a> {
     /// Lets a node with no replica learn who leads.
     Describe,
-    /// Runs a batch that has only gets.
+    /// Runs a batch that only reads.
     Batch(RouteEpoch, #[serde(borrow)] Batch<'a>),
     Scan(RouteEpoch, Scan),
     /// Asks who holds a lock.
@@ -110,19 +108,57 @@ pub(crate) enum Operation<'a> {
     Put(&'a str, Condition, #[serde(with = "serde_bytes")] &'a [u8]),
     Delete(&'a str, Condition),
     DeleteRange(Span),
+    /// Changes nothing, and fails unless the condition holds.
+    Check(&'a str, Condition),
+    /// Changes nothing, and fails if the span has any key.
+    CheckEmpty(Span),
+    /// Changes nothing, and fails unless the lock of this name is held with this token.
+    CheckLock(&'a str, Version),
+    /// Adds to a value that is a number in decimal text. An absent key counts as 0.
+    Increment(&'a str, Condition, i64),
+}
+
+/// What an [`Operation`] acts on.
+#[derive(Clone, Copy)]
+pub(crate) enum Target<'a> {
+    Key(&'a str),
+    Span(&'a Span),
+    Lock(&'a str),
 }
 
 impl Operation<'_> {
-    /// The key that the operation acts on, or `None` for a range.
-    pub(crate) fn key(&self) -> Option<&str> {
+    pub(crate) fn target(&self) -> Target<'_> {
         match self {
-            Self::Get(key, _) | Self::Put(key, ..) | Self::Delete(key, _) => Some(key),
-            Self::DeleteRange(_) => None,
+            Self::Get(key, _)
+            | Self::Put(key, ..)
+            | Self::Delete(key, _)
+            | Self::Check(key, _)
+            | Self::Increment(key, ..) => Target::Key(key),
+            Self::DeleteRange(span) | Self::CheckEmpty(span) => Target::Span(span),
+            Self::CheckLock(name, _) => Target::Lock(name),
+        }
+    }
+
+    /// The key or the lock's name by which the operation is routed, or `None` for a range.
+    pub(crate) fn key(&self) -> Option<&str> {
+        match self.target() {
+            Target::Key(name) | Target::Lock(name) => Some(name),
+            Target::Span(_) => None,
         }
     }
 
     pub(crate) fn is_get(&self) -> bool {
         matches!(self, Self::Get(..))
+    }
+
+    /// Whether the operation changes nothing.
+    pub(crate) fn is_read(&self) -> bool {
+        matches!(self, Self::Get(..) | Self::Check(..) | Self::CheckEmpty(_) | Self::CheckLock(..))
+    }
+
+    /// Whether the operation needs room, in its volume and on the disk.
+    pub(crate) fn stores(&self) -> bool {
+        matches!(self, Self::Put(..) | Self::Increment(..))
     }
 }
 
@@ -209,6 +245,37 @@ pub(crate) enum Outcome {
     OverAllowance,
     /// The partition has no version left to give.
     Exhausted,
+    Checked,
+    /// The key has been written with this version, and holds this number.
+    Incremented(Version, i64),
+    /// The span that was to be empty has a key.
+    NotEmpty,
+    /// The lock is free, or is held with another token.
+    LockLost,
+    NotANumber,
+    Overflow,
+}
+
+impl Outcome {
+    /// Whether the operation could not be carried out, which aborts an atomic batch.
+    pub(super) fn is_failure(&self) -> bool {
+        match self {
+            Self::Found(..)
+            | Self::Written(_)
+            | Self::Deleted
+            | Self::NoKey
+            | Self::Checked
+            | Self::Incremented(..) => false,
+            Self::RangeDeleted { rest, .. } => rest.is_some(),
+            Self::Unmet(_)
+            | Self::OverAllowance
+            | Self::Exhausted
+            | Self::NotEmpty
+            | Self::LockLost
+            | Self::NotANumber
+            | Self::Overflow => true,
+        }
+    }
 }
 
 /// One page of a scan's results.

@@ -1,6 +1,6 @@
 //! A range of keys in byte order, as scans, range deletions and range partitions use it.
 
-use std::ops::Range;
+use std::ops::{Bound, Range};
 
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +35,11 @@ impl Span {
     pub(crate) fn range(&self) -> Range<&[u8]> {
         // A span that was decoded has not been checked, and its start could be past its end.
         &self.start[..]..self.start.as_slice().max(&self.end)
+    }
+
+    /// The span as a map of byte strings takes it.
+    pub(super) fn bounds(&self) -> (Bound<&[u8]>, Bound<&[u8]>) {
+        (Bound::Included(self.range().start), Bound::Excluded(self.range().end))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -128,6 +128,16 @@ fn the_protocol_is_pinned() {
         write(Action::Batch(Batch { mode: Mode::Separate, allowance: 7, operations })),
         b"\x01\x05\x00\x01\x07\x05\x00\x01k\x00\x01\x01k\x01\x02vv\x02\x01k\x02\x02\x01k\x03\x09\x03\x01a\x01b",
     );
+    let operations = vec![
+        Operation::Check("k", Condition::Absent),
+        Operation::CheckEmpty(span.clone()),
+        Operation::CheckLock("n", Version(9)),
+        Operation::Increment("k", Condition::Always, -2),
+    ];
+    assert_pinned(
+        write(Action::Batch(Batch { mode: Mode::Atomic, allowance: 7, operations })),
+        b"\x01\x05\x00\x00\x07\x04\x04\x01k\x01\x05\x01a\x01b\x06\x01n\x09\x07\x01k\x00\x03",
+    );
     let lease = Duration::new(2, 3);
     assert_pinned(write(Action::Acquire { name, owner, lease }), b"\x01\x05\x01\x01n\x01o\x02\x03");
     assert_pinned(write(Action::Release { name, owner }), b"\x01\x05\x02\x01n\x01o");
@@ -154,6 +164,12 @@ fn the_protocol_is_pinned() {
         Outcome::RangeDeleted { keys: 8, rest: Some("k".into()) },
         Outcome::OverAllowance,
         Outcome::Exhausted,
+        Outcome::Checked,
+        Outcome::Incremented(version, -2),
+        Outcome::NotEmpty,
+        Outcome::LockLost,
+        Outcome::NotANumber,
+        Outcome::Overflow,
     ];
     let items = vec![Item { key: "k".into(), version, value: b"vv".into() }];
     let holder = Holder { owner: owner.into(), token: version, left: lease };
@@ -163,7 +179,7 @@ fn the_protocol_is_pinned() {
         (Reply::Exhausted, b"\x01\x02"),
         (
             Reply::Outcomes(outcomes),
-            b"\x01\x03\x08\x00\x09\x02vv\x01\x09\x02\x03\x04\x01\x09\x05\x08\x01\x01k\x06\x07",
+            b"\x01\x03\x0e\x00\x09\x02vv\x01\x09\x02\x03\x04\x01\x09\x05\x08\x01\x01k\x06\x07\x08\x09\x09\x03\x0a\x0b\x0c\x0d",
         ),
         (Reply::Aborted(3, Outcome::Unmet(None)), b"\x01\x04\x03\x04\x00"),
         (
@@ -305,6 +321,8 @@ impl Model {
             Operation::Get(_, condition)
             | Operation::Put(_, condition, _)
             | Operation::Delete(_, condition)
+            | Operation::Check(_, condition)
+            | Operation::Increment(_, condition, _)
                 if !condition.holds(version) =>
             {
                 Outcome::Unmet(version)
@@ -323,6 +341,24 @@ impl Model {
             Operation::DeleteRange(span) => {
                 let keys = self.0.extract_if(.., |key, _| span.contains(key)).count() as u64;
                 Outcome::RangeDeleted { keys, rest: None }
+            }
+            Operation::Check(..) => Outcome::Checked,
+            Operation::CheckEmpty(span) if self.0.keys().any(|key| span.contains(key)) => {
+                Outcome::NotEmpty
+            }
+            Operation::CheckEmpty(_) => Outcome::Checked,
+            Operation::CheckLock(..) => Outcome::LockLost,
+            Operation::Increment(key, _, by) => {
+                let text = current.map_or(b"0".into(), |(_, value)| value);
+                let Ok(old) = String::from_utf8_lossy(text.trim_ascii()).parse::<i64>() else {
+                    return Outcome::NotANumber;
+                };
+                self.run(&Operation::Put(
+                    key,
+                    Condition::Always,
+                    (old + by).to_string().as_bytes(),
+                ));
+                Outcome::Incremented(Version(self.1), old + by)
             }
         }
     }
@@ -353,6 +389,9 @@ fn both_engines_agree_with_a_plain_map_and_count_its_bytes_through_snapshots_and
                     1..3 => Operation::Put(key, condition, &noise[random.usize(..noise.len())..]),
                     3..60 => Operation::Put(key, condition, &noise[at..][..random.usize(..20)]),
                     60..80 => Operation::Delete(key, condition),
+                    80..83 => Operation::Check(key, condition),
+                    83 => Operation::CheckEmpty(Span::of_prefix(&key[..random.usize(2..=3)])),
+                    84..88 => Operation::Increment(key, condition, random.i64(-99..99)),
                     _ => Operation::Get(key, condition),
                 }
             };
@@ -360,7 +399,9 @@ fn both_engines_agree_with_a_plain_map_and_count_its_bytes_through_snapshots_and
             let mode = if random.bool() { Mode::Atomic } else { Mode::Separate };
             let before = model.clone();
             let outcomes = operations.iter().map(|operation| model.run(operation)).collect_vec();
-            let expected = match outcomes.iter().position(|it| matches!(it, Outcome::Unmet(_))) {
+            let expected = match outcomes.iter().position(|it| {
+                matches!(it, Outcome::Unmet(_) | Outcome::NotEmpty | Outcome::NotANumber)
+            }) {
                 Some(at) if mode == Mode::Atomic => {
                     model = before.clone();
                     Reply::Aborted(at as u32, outcomes[at].clone())

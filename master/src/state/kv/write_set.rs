@@ -9,20 +9,27 @@ use std::{io, mem};
 use itertools::Itertools;
 use raftstore::Bytes;
 
+use super::lease_clock::Moment;
 use super::records::{self, Summary};
 use super::storage::Storage;
 use super::version::Counter;
-use super::{Batch, Condition, Mode, Operation, Outcome, Reply, Span, Version, VersionEpoch};
+use super::{
+    Batch, Condition, Mode, Operation, Outcome, Reply, Span, Version, VersionEpoch, locks,
+};
 use crate::store::{Direction, Table};
 
 /// The most keys that the range deletions of one command remove, so that no command holds its partition
 /// up. It affects the result of a command, so all replicas must agree on it.
 pub(crate) const MAX_RANGE_KEYS: usize = 10_000;
+/// The longest value that is read as a number, with any white space around it.
+const MAX_NUMBER_BYTES: usize = 64;
 
 /// One batch while it runs. Reads see the pending changes first, and then the storage.
 pub(super) struct WriteSet<'a, 's> {
     storage: &'s dyn Storage,
     epoch: VersionEpoch,
+    /// The moment by which leases count as over.
+    now: Moment,
     /// A copy of the partition's counter, advanced by the batch's puts.
     pub(super) versions: Counter,
     pub(super) changes: Changes<'a>,
@@ -43,6 +50,10 @@ pub(super) struct Changes<'a> {
 impl<'a> Changes<'a> {
     pub(super) fn is_empty(&self) -> bool {
         self.puts.is_empty() && self.deletions.is_empty()
+    }
+
+    fn puts_in(&self, span: &Span) -> impl Iterator<Item = &[u8]> {
+        self.puts.range::<[u8], _>(span.bounds()).map(|(key, _)| *key)
     }
 
     /// Returns each key with its record, in the order in which they must be stored. `None` is a
@@ -81,9 +92,23 @@ impl Emptied {
 }
 
 impl<'a, 's> WriteSet<'a, 's> {
-    pub(super) fn new(storage: &'s dyn Storage, versions: Counter, epoch: VersionEpoch) -> Self {
+    pub(super) fn new(
+        storage: &'s dyn Storage,
+        versions: Counter,
+        epoch: VersionEpoch,
+        now: Moment,
+    ) -> Self {
         let (changes, emptied) = Default::default();
-        Self { storage, epoch, versions, changes, emptied, value_bytes_left: 0, range_keys_left: 0 }
+        Self {
+            storage,
+            epoch,
+            now,
+            versions,
+            changes,
+            emptied,
+            value_bytes_left: 0,
+            range_keys_left: 0,
+        }
     }
 
     /// Runs a batch. The caller must store the resulting changes, unless the reply is
@@ -99,12 +124,22 @@ impl<'a, 's> WriteSet<'a, 's> {
                 }
                 Operation::Delete(key, condition) => self.delete(key.as_bytes(), condition)?,
                 Operation::DeleteRange(span) => self.delete_range(&span)?,
+                Operation::Check(key, condition) => {
+                    let head = self.head(key.as_bytes())?;
+                    check(head.as_deref(), condition)?.err().unwrap_or(Outcome::Checked)
+                }
+                Operation::CheckEmpty(span) => self.check_empty(&span)?,
+                Operation::CheckLock(name, token) => {
+                    let is_held = locks::token(self.storage, name, self.now)? == Some(token);
+                    if is_held { Outcome::Checked } else { Outcome::LockLost }
+                }
+                Operation::Increment(key, condition, by) => {
+                    self.increment(key.as_bytes(), condition, by)?
+                }
             };
             let is_cut_short = matches!(outcome, Outcome::RangeDeleted { rest: Some(_), .. });
-            let is_refusal =
-                matches!(outcome, Outcome::Unmet(_) | Outcome::OverAllowance | Outcome::Exhausted);
             match batch.mode {
-                Mode::Atomic if is_cut_short || is_refusal => {
+                Mode::Atomic if outcome.is_failure() => {
                     return Ok(Reply::Aborted(outcomes.len() as u32, outcome));
                 }
                 Mode::StopAtAllowance if outcome == Outcome::OverAllowance => break,
@@ -154,6 +189,34 @@ impl<'a, 's> WriteSet<'a, 's> {
         Ok(Outcome::Written(version))
     }
 
+    fn increment(&mut self, key: &'a [u8], condition: Condition, by: i64) -> io::Result<Outcome> {
+        let head = self.head(key)?;
+        let old = match check(head.as_deref(), condition)? {
+            Err(unmet) => return Ok(unmet),
+            Ok(None) => Some(0),
+            Ok(Some(found)) if found.value_bytes > MAX_NUMBER_BYTES => None,
+            Ok(Some(found)) => {
+                let value = found.value(self.storage, key)?;
+                str::from_utf8(value.trim_ascii()).ok().and_then(|text| text.parse::<i64>().ok())
+            }
+        };
+        let Some(old) = old else { return Ok(Outcome::NotANumber) };
+        let Some(new) = old.checked_add(by) else { return Ok(Outcome::Overflow) };
+        Ok(match self.put(key, Condition::Always, new.to_string().as_bytes())? {
+            Outcome::Written(version) => Outcome::Incremented(version, new),
+            failure => failure,
+        })
+    }
+
+    fn check_empty(&self, span: &Span) -> io::Result<Outcome> {
+        let mut is_empty = self.changes.puts_in(span).next().is_none();
+        self.storage.walk(Table::Keys, span.range(), Direction::Forward, &mut |key, _| {
+            is_empty &= self.changes.deletions.contains(key);
+            Ok(if is_empty { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        })?;
+        Ok(if is_empty { Outcome::Checked } else { Outcome::NotEmpty })
+    }
+
     fn delete(&mut self, key: &'a [u8], condition: Condition) -> io::Result<Outcome> {
         let head = self.head(key)?;
         Ok(match check(head.as_deref(), condition)? {
@@ -184,8 +247,8 @@ impl<'a, 's> WriteSet<'a, 's> {
     /// there may be gaps. The span is marked as emptied, so the batch must end unless the caller
     /// deletes every key that is returned.
     fn first_keys(&mut self, span: &Span, count: usize) -> io::Result<BTreeSet<Vec<u8>>> {
-        let (range, mut found) = (span.range(), BTreeSet::new());
-        for part in self.emptied.add(range.clone()) {
+        let mut found = BTreeSet::new();
+        for part in self.emptied.add(span.range()) {
             let part = &part.start[..]..&part.end[..];
             self.storage.walk(Table::Keys, part, Direction::Forward, &mut |key, _| {
                 if !self.changes.deletions.contains(key) {
@@ -195,8 +258,7 @@ impl<'a, 's> WriteSet<'a, 's> {
                 Ok(if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
             })?;
         }
-        let bounds = (Bound::Included(range.start), Bound::Excluded(range.end));
-        found.extend(self.changes.puts.range::<[u8], _>(bounds).map(|(key, _)| key.to_vec()));
+        found.extend(self.changes.puts_in(span).map(<[u8]>::to_vec));
         Ok(found)
     }
 }
@@ -275,7 +337,8 @@ mod tests {
                 expected.push(Outcome::RangeDeleted { keys, rest: None });
                 operations.push(Operation::DeleteRange(span));
             }
-            let mut write_set = WriteSet::new(&storage, Counter(1), VersionEpoch(0));
+            let mut write_set =
+                WriteSet::new(&storage, Counter(1), VersionEpoch(0), Moment::default());
             let reply = write_set.run(Batch { mode: Mode::Atomic, allowance: 0, operations });
             assert_eq!(reply.unwrap(), Reply::Outcomes(expected), "seed {seed}");
             assert_eq!(storage.1.take(), keys.len() - left.len(), "seed {seed}");

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::{Volume, column, get, put, succeeded};
+use super::{Volume, base64, column, get, put, succeeded};
 use crate::harness::{Cluster, wait_until};
 
 fn delete_from(start: &str) -> Value {
@@ -27,6 +27,10 @@ fn a_bad_batch_is_refused_whole_and_the_operation_is_named() {
         (json!({ "op": "delete_range" }), "ops[1]: it needs a start or an end"),
         (json!({ "op": "delete_range", "key": "k" }), "ops[1]: this operation takes no key"),
         (json!({ "op": "get", "key": "k", "if_version": 1, "if_absent": true }), "not both"),
+        (json!({ "op": "check", "key": "k" }), "it needs if_version, if_absent or a prefix"),
+        (json!({ "op": "check", "key": "k", "prefix": "k" }), "takes no key"),
+        (json!({ "op": "check_lock", "name": "n" }), "it needs a name and a token"),
+        (json!({ "op": "get", "key": "k", "by": 1 }), "takes no by"),
         (get(""), "ops[1]: the key is empty"),
         (get(".."), "ops[1]: the key cannot be"),
     ] {
@@ -41,6 +45,7 @@ fn a_bad_batch_is_refused_whole_and_the_operation_is_named() {
     for (ops, cause) in [
         (vec![put("a", ""); 10_002], "limit of 10000 operations"),
         (vec![put("a", vec![0; 4 << 20]); 3], "limit of 16777216 bytes"),
+        (vec![json!({ "op": "check", "prefix": "a" }); 101], "limit of 100 prefixes"),
         (vec![delete_from("a"); 5001], "limit of 100000 partitions"),
     ] {
         volume.post("batch", json!({ "ops": ops })).assert_error(413, "too_large", cause);
@@ -54,6 +59,32 @@ fn a_bad_batch_is_refused_whole_and_the_operation_is_named() {
     );
     assert_eq!(volume.scan(""), json!([]));
     assert_eq!(volume.batch([]), json!([]));
+}
+
+#[test]
+fn checks_change_nothing_and_an_increment_takes_only_numbers_that_fit() {
+    let cluster = Cluster::start(1);
+    let volume = Volume::create(&cluster.node(1), "vol", "dpCount=20");
+    let token = volume.lock_for_a_day("lock", "ann");
+    volume.batch([put("line", "41\n"), put("text", "4x"), put("most", i64::MAX.to_string())]);
+    let increment = |key: &str, by: i64| json!({ "op": "increment", "key": key, "by": by });
+    let results = volume.batch([
+        json!({ "op": "increment", "key": "line" }),
+        increment("new", -5),
+        increment("text", 1),
+        increment("most", 1),
+        json!({ "op": "check", "key": "none", "if_absent": true }),
+        json!({ "op": "check", "key": "text", "if_absent": true }),
+        json!({ "op": "check", "prefix": "z" }),
+        json!({ "op": "check", "prefix": "te" }),
+        json!({ "op": "check_lock", "name": "lock", "token": token }),
+        json!({ "op": "check_lock", "name": "lock", "token": token + 1 }),
+    ]);
+    let statuses = json!([200, 200, 412, 412, 200, 412, 200, 412, 200, 412]);
+    assert_eq!(column(&results, "status"), statuses);
+    assert_eq!(results[0]["value"], base64("42"));
+    let values = ["42", &i64::MAX.to_string(), "-5", "4x"].map(base64);
+    assert_eq!(column(&volume.scan(""), "value"), json!(values));
 }
 
 #[test]
