@@ -6,8 +6,9 @@ use std::path::Path;
 use std::process::{self, Command};
 
 use anyhow::{Context, Result};
-use bench_harness::{KeyClient, KeyLoad, KeyReport, REPLICAS};
+use bench_harness::{KeyClient, KeyLoad, KeyReport, REPLICAS, Work};
 use raftstore::Bytes;
+use raftstore_api::data::{Base64, BatchOperation, BatchRequest, Verb};
 use raftstore_api::volumes::{self, CreateVolume, OwnedVolume};
 use raftstore_api::{Address, ErrorKind, VolumeName};
 use raftstore_client::{Client, Error, Volume, WriteOptions};
@@ -25,6 +26,7 @@ pub(super) struct Master {
     volume: VolumeName,
     servers: Option<Servers>,
     is_idempotent: bool,
+    puts_pairs: bool,
     http2: bool,
 }
 
@@ -46,6 +48,7 @@ impl Master {
             volume,
             servers,
             is_idempotent: http.idempotent,
+            puts_pairs: http.pairs,
             http2: http.http2,
         })
     }
@@ -63,7 +66,14 @@ impl Service for Master {
                 false => Client::new([address.clone()], options.clone())?,
             };
             let volume = client.volume(self.volume.clone());
-            Ok(Keys { volume, last_read: Bytes::new(), is_idempotent: self.is_idempotent })
+            let second_keys =
+                (self.puts_pairs && matches!(load.work, Work::Put)).then_some(load.keys);
+            Ok(Keys {
+                volume,
+                last_read: Bytes::new(),
+                is_idempotent: self.is_idempotent,
+                second_keys,
+            })
         };
         load.run(async { self.addresses.iter().cycle().take(load.clients).map(connect).collect() })
     }
@@ -95,11 +105,25 @@ struct Keys {
     volume: Volume,
     last_read: Bytes,
     is_idempotent: bool,
+    /// If a put is an atomic batch of two, how many keys the second is chosen among.
+    second_keys: Option<u32>,
 }
 
 impl KeyClient for Keys {
     async fn put(&mut self, key: &str, value: &[u8]) -> Result<bool> {
         let idempotency_key = self.is_idempotent.then(|| format!("{:x}", fastrand::u128(..)));
+        if let Some(keys) = self.second_keys {
+            let put = |key| BatchOperation {
+                op: Verb::Put,
+                key: Some(key),
+                value: Some(Base64(value.to_vec())),
+                ..Default::default()
+            };
+            let ops = vec![put(key.to_owned()), put(format!("pair{:08}", fastrand::u32(..keys)))];
+            let done =
+                self.volume.batch(&BatchRequest { atomic: true, ops }, idempotency_key).await;
+            return Ok(unless_busy(done)?.is_some());
+        }
         let options = WriteOptions { idempotency_key, ..WriteOptions::default() };
         let put = self.volume.put(key, value.to_vec(), options);
         Ok(unless_busy(put.await)?.is_some())

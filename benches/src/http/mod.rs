@@ -49,6 +49,9 @@ pub(crate) struct HttpOptions {
     /// Send each put to the master with an Idempotency-Key of its own
     #[arg(long)]
     idempotent: bool,
+    /// Make each measured put to the master an atomic batch, which also puts a second random key
+    #[arg(long)]
+    pairs: bool,
     /// Have the master's clients share one HTTP/2 connection to each node. Without it, each client has
     /// an HTTP/1.1 connection of its own
     #[arg(long)]

@@ -89,7 +89,7 @@ pub struct ScanItem {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BatchRequest {
-    /// All or nothing, within one partition
+    /// All or nothing, at one instant
     #[serde(default)]
     pub atomic: bool,
     #[serde(deserialize_with = "one_past_the_limit_at_most")]

@@ -6,7 +6,10 @@ pub const MAX_KEY_BYTES: usize = 4 << 10;
 pub const MAX_VALUE_BYTES: usize = 4 << 20;
 /// The most items in a page, and the most operations in a batch.
 pub const MAX_ITEMS: u32 = 10_000;
-/// The most prefixes that a batch checks.
+/// The most partitions that an atomic batch reaches.
+pub const MAX_ATOMIC_PARTITIONS: usize = 1024;
+/// The most prefixes that a batch checks, and the most ranges that an atomic batch deletes if it spans
+/// partitions.
 pub const MAX_CHECKED_RANGES: usize = 100;
 /// The most bytes in a page or a batch, as JSON.
 pub const MAX_JSON_BYTES: usize = 16 << 20;

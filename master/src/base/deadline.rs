@@ -57,6 +57,18 @@ impl Deadline {
         }
     }
 
+    /// Waits for another request to get out of the way, for longer in later rounds. The wait is random, so
+    /// that two which have met do not meet again. Returns `false` at once if there is no time for it.
+    pub(crate) async fn back_off(self, round: u32) -> bool {
+        let longest = PAUSE.min(Duration::from_millis(2 << round.min(8)));
+        let pause = longest.mul_f64(fastrand::f64());
+        let has_time = self.leader_wait() > pause;
+        if has_time {
+            time::sleep(pause).await;
+        }
+        has_time
+    }
+
     /// Waits briefly before another attempt. Returns `false` at once if there is no time for one.
     pub(crate) async fn pause(self) -> bool {
         let has_time = self.leader_wait() > PAUSE;

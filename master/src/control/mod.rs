@@ -9,6 +9,7 @@
 //! | `controller/` | On the metadata's leader only: decides what should be, and commits it |
 //! | `reconcile/` | Makes this node's replicas agree with the metadata |
 //! | `reports.rs` | Reports this node's disk and replicas to the metadata's leader |
+//! | `settling.rs` | Ends the transactions whose coordinator has gone |
 //! | `addresses.rs` | Keeps the address book up to date |
 //! | `readiness.rs` | Catches up with the metadata, and marks the node ready |
 //! | `disk_reserve.rs` | Stops writes before the disk is full |
@@ -26,6 +27,7 @@ pub(crate) mod join;
 mod readiness;
 mod reconcile;
 mod reports;
+mod settling;
 mod start;
 pub(crate) mod upgrade;
 

@@ -11,12 +11,13 @@ use tokio::task::block_in_place;
 use tokio::time::sleep;
 
 use super::reports::Reporter;
-use super::{Tasks, addresses, controller, disk_reserve, readiness, reconcile};
+use super::{Tasks, addresses, controller, disk_reserve, readiness, reconcile, settling};
 use crate::base::disk_space;
 use crate::base::telemetry::Telemetry;
 use crate::node::peers::{AddressBook, MemberList, NodeIdentity, PeerClient, Peers};
 use crate::node::{Damaged, Locator, Metadata, Node, ReconcileStatus, Restart, Settings};
 use crate::service::Services;
+use crate::state::kv::Dues;
 use crate::state::metadata::{METADATA_PARTITION, MetadataFsm};
 use crate::state::usage::Meters;
 use crate::store::{self, Owner, Store};
@@ -84,7 +85,7 @@ impl RunningNode {
     /// Runs the node's background tasks. It returns only if the node cannot go on, with the reason.
     pub(crate) async fn run(&self) -> anyhow::Error {
         let (Services { node, status, .. }, store) = (&*self.services, &self.store);
-        let (mut tasks, meters) = (Tasks::new(), Meters::default());
+        let (mut tasks, meters, dues) = (Tasks::new(), Meters::default(), Dues::default());
         tasks.spawn(addresses::follow_members(node.metadata.clone(), node.peers.clone()));
         tasks.spawn(addresses::greet_silent_nodes(
             node.metadata.clone(),
@@ -94,7 +95,12 @@ impl RunningNode {
         tasks.spawn(readiness::become_ready(Arc::clone(node), Arc::clone(&status.local)));
         tasks.spawn(disk_reserve::keep(node.server.clone(), store.clone(), node.settings.clone()));
         tasks.spawn(Reporter::new(node, Arc::clone(&status.local), meters.clone()).run());
-        reconcile::start(node, status, store.clone(), meters, &mut tasks);
+        tasks.spawn(settling::settle_overdue(
+            node.server.clone(),
+            node.locator.clone(),
+            dues.clone(),
+        ));
+        reconcile::start(node, status, store.clone(), (meters, dues), &mut tasks);
         controller::start(node, &mut tasks);
         let Err(failure) = tokio::select! {
             biased;

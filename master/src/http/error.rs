@@ -79,6 +79,7 @@ impl From<RouteError> for ApiError {
             RouteError::KeyReused => ErrorKind::KeyReused,
             RouteError::OutcomeUnknown | RouteError::Withheld => ErrorKind::OutcomeUnknown,
             RouteError::NotTried
+            | RouteError::Contended
             | RouteError::AnswerMemoryFull
             | RouteError::Partition(Error::Overloaded | Error::TooManyRequestIds) => {
                 ErrorKind::Overloaded

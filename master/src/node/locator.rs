@@ -41,7 +41,11 @@ impl Locator {
     /// Returns a handle that reaches the partition's leader. A replica that has a leader is the cheapest way
     /// there, but may leave, so take a fresh handle for each attempt.
     pub(crate) fn handle(&self, volume: &Volume, slot: u32) -> Arc<dyn Partition> {
-        let id = volume.partition(slot);
+        self.handle_of(volume.partition(slot))
+    }
+
+    /// Works like [`handle`](Self::handle), given the partition's id.
+    pub(crate) fn handle_of(&self, id: PartitionId) -> Arc<dyn Partition> {
         let local = self.server.partition(id).filter(|local| local.has_quorum());
         local.unwrap_or_else(|| self.server.locate(id))
     }

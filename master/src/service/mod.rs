@@ -11,6 +11,8 @@
 //! | [`backup`] | The steps of `master backup` and `master restore` |
 //! | [`status`] | Readiness, cluster health, the status page's data, and metrics |
 //!
+//! Keys and backups both run transactions, whose steps travel by the [`courier`].
+//!
 //! Each service is built from a [`Node`], and keeps only the handles that it needs. It reaches the
 //! metadata, the partitions and the other nodes through those, asynchronously and with deadlines. This
 //! layer imports `node`, `state`, `store` and `base`. Its only file is the backup file, which the
@@ -20,6 +22,7 @@ pub(crate) mod access;
 pub(crate) mod admin;
 mod admission;
 pub(crate) mod backup;
+pub(crate) mod courier;
 pub(crate) mod keys;
 mod rate_limits;
 pub(crate) mod status;

@@ -18,6 +18,7 @@ pub(crate) enum Table {
     LocksByExpiry = 19,
     Sequences = 20,
     KeptReplies = 21,
+    Transactions = 22,
     Cluster = 32,
     Nodes = 33,
     Volumes = 34,
@@ -53,8 +54,9 @@ mod tests {
 
     #[test]
     fn the_numbers_are_pinned() {
-        let tables = [Applied, Receipts, LongValues, KeptReplies, Cluster, Nodes, Volumes];
-        assert_eq!(tables.map(|table| table as u8), [0, 1, 3, 21, 32, 33, 34]);
+        let tables =
+            [Applied, Receipts, LongValues, KeptReplies, Transactions, Cluster, Nodes, Volumes];
+        assert_eq!(tables.map(|table| table as u8), [0, 1, 3, 21, 22, 32, 33, 34]);
         assert_eq!(RetiredVolumes.key(b"key"), b"\x23key");
     }
 }

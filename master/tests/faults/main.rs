@@ -1,9 +1,11 @@
-//! The fault runner: five real nodes under load and random faults, judged for linearizability.
+//! The fault runner: five real nodes under load and random faults, judged for linearizability and by a
+//! bank's total.
 //!
 //! `FAULTS_SEED` and `FAULTS_DURATION` choose the run, and `FAULTS_READS=stale` makes it fail. It
 //! needs root. See docs/internals/testing.md.
 
 mod audit;
+mod bank;
 mod clients;
 #[path = "../cluster/harness/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the cluster tests use the rest")]
@@ -21,6 +23,7 @@ use std::{env, fs, panic, thread};
 use fastrand::Rng;
 use raftstore_api::data::Consistency;
 
+use bank::Bank;
 use clients::Clients;
 use history::History;
 use nemesis::{Fault, Nemesis};
@@ -88,11 +91,13 @@ impl Run {
         println!("seed {} starts at {now}, with its logs in {:?}", self.seed, self.folder());
 
         let clients = Clients::start(&mut rng, started, self.consistency);
+        let bank = Bank::open(&mut rng, self.folder());
         clients.wait_for_a_write_through_every_node();
         Nemesis { rng, started, nodes: &mut nodes, clients: &clients }
             .run(self.faults, self.duration);
         let mut history = clients.finish();
         audit::read_everything(&mut history, started);
+        bank.close();
         nodes.assert_none_has_failed();
         history
     }

@@ -13,7 +13,7 @@ use crate::history::{Condition, Item, Key, Step, Value};
 use crate::network::{Host, address};
 
 /// This timeout is shorter than some elections and longer than others.
-const TIMEOUT_MS: u64 = 1500;
+pub(crate) const TIMEOUT_MS: u64 = 1500;
 /// A client gives up on a frozen node after this long.
 const PATIENCE: Duration = Duration::from_secs(3);
 

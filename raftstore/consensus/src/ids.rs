@@ -237,7 +237,9 @@ impl Sub for Index {
 
 /// Names a command within its partition, so that a repeat of it gets the first reply and is not
 /// applied again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct RequestId(pub [u8; 16]);
 
 impl From<[u8; 16]> for RequestId {

@@ -18,6 +18,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("master_snapshots_restored_total", "Snapshots restored into state machines."),
     ("master_store_flushes_total", "Memtables of the volumes' tree that were written to disk."),
     ("master_store_throttled_writes_total", "Batches that were slowed while the disk was behind."),
+    ("master_transactions_overdue_total", "Tries to settle a transaction that was overdue."),
 ];
 
 const GAUGES: &[(&str, &str)] = &[

@@ -1,9 +1,10 @@
-//! `master backup`: copies a cluster's users and volumes to a file, one partition after another.
+//! `master backup`: copies a cluster's users and volumes to a file, one volume after another.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, IsTerminal, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use atomicwrites::{AtomicFile, OverwriteBehavior};
@@ -20,12 +21,14 @@ use crate::cli::output::{Output, json_line, plain, print_line, size};
 use crate::service::backup::{
     Answer, Catalog, Cursor, Frame, Header, Listing, PartitionChunk, Request, Writer,
 };
-use crate::state::kv::Content;
+use crate::state::kv::{ChunkNumber, Content, EXPORT_TIME};
 use crate::state::metadata::BackupId;
 
-/// How many times the reading of one partition may start, before the backup gives up. It starts
-/// over whenever the cluster loses the partition's export.
+/// How many times the reading of one volume may start, before the backup gives up. It starts over whenever
+/// the cluster loses an export.
 const MAX_STARTS: u32 = 10;
+/// How often the exports of the volume that is being read are renewed.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(EXPORT_TIME.as_secs() / 5);
 
 #[derive(Debug, Args)]
 pub(crate) struct Options {
@@ -186,19 +189,59 @@ struct Copier<'a> {
     bar: ProgressBar,
 }
 
+/// How one reading of a volume has ended.
+#[derive(PartialEq)]
+enum Reading {
+    Whole,
+    ExportLost,
+    VolumeDeleted,
+}
+
 impl Copier<'_> {
     /// Copies one volume. Returns `false` if it was deleted meanwhile, and then nothing of it is
     /// left in the file.
-    fn copy(&mut self, Listing { id, spec, ceiling, grants, .. }: &Listing) -> Result<bool> {
-        let (name, before_volume) = (&spec.settings.name, (self.writer.mark(), self.totals));
+    fn copy(&mut self, volume: &Listing) -> Result<bool> {
+        let (mark, totals, position) = (self.writer.mark(), self.totals, self.bar.position());
+        for _ in 0..MAX_STARTS {
+            let cursor = match self.client.send(&Request::Capture(volume.id))? {
+                Answer::Captured(cursor) => cursor,
+                Answer::VolumeDeleted => return Ok(false),
+                _ => return Err(unexpected()),
+            };
+            let reading = self.read(volume, cursor)?;
+            self.client.carry_out(&Request::Release(volume.id, cursor.bookmark.export))?;
+            if reading == Reading::Whole {
+                return Ok(true);
+            }
+            self.writer.cut(mark)?;
+            self.totals = totals;
+            self.bar.set_position(position);
+            if reading == Reading::VolumeDeleted {
+                return Ok(false);
+            }
+        }
+        bail!(
+            "volume {} was started {MAX_STARTS} times: its nodes keep restarting, or its replicas keep moving",
+            volume.spec.settings.name
+        )
+    }
+
+    /// Reads a volume's exports from their start.
+    fn read(&mut self, volume: &Listing, mut cursor: Cursor) -> Result<Reading> {
+        let Listing { id, spec, ceiling, grants, .. } = volume;
         self.writer.write(&Frame::Volume(spec.clone()))?;
         self.writer.write(&Frame::Ceiling(*ceiling))?;
         grants.iter().try_for_each(|grant| self.writer.write(&Frame::Grant(grant.clone())))?;
         self.totals.volumes += 1;
-        let (mut before_partition, mut starts) = ((self.writer.mark(), self.totals), 1);
-        let mut cursor = Cursor { volume: *id, slot: 0, bookmark: None };
+        let (mut before_partition, mut renewed) =
+            ((self.writer.mark(), self.totals), Instant::now());
         while cursor.slot < spec.partitions {
-            self.bar.set_message(format!("backing up {name}: {}", size(self.writer.mark().offset)));
+            let (name, size) = (&spec.settings.name, size(self.writer.mark().offset));
+            self.bar.set_message(format!("backing up {name}: {size}"));
+            if renewed.elapsed() > RENEWAL_INTERVAL {
+                self.client.carry_out(&Request::Renew(*id, cursor.bookmark.export))?;
+                renewed = Instant::now();
+            }
             match self.client.send(&Request::Read(cursor))? {
                 Answer::Chunks(chunks, next) => {
                     cursor = next;
@@ -207,26 +250,21 @@ impl Copier<'_> {
                         self.totals.count(&part);
                         self.writer.write(&Frame::PartitionChunk(part))?;
                         if is_last {
-                            (before_partition, starts) = ((self.writer.mark(), self.totals), 1);
+                            before_partition = (self.writer.mark(), self.totals);
                             self.bar.inc(1);
                         }
                     }
                 }
-                Answer::ExportLost if starts == MAX_STARTS => bail!(
-                    "a partition of volume {name} was started {MAX_STARTS} times: its leader keeps changing, or it is overwritten faster than it is read"
-                ),
-                Answer::ExportLost => {
+                // A new leader has the partition's export too, but at its start.
+                Answer::ExportLost if cursor.bookmark.chunk != ChunkNumber::FIRST => {
                     self.writer.cut(before_partition.0)?;
-                    (self.totals, cursor.bookmark, starts) = (before_partition.1, None, starts + 1);
+                    (self.totals, cursor.bookmark.chunk) = (before_partition.1, ChunkNumber::FIRST);
                 }
-                Answer::VolumeDeleted => {
-                    self.writer.cut(before_volume.0)?;
-                    self.totals = before_volume.1;
-                    return Ok(false);
-                }
+                Answer::ExportLost => return Ok(Reading::ExportLost),
+                Answer::VolumeDeleted => return Ok(Reading::VolumeDeleted),
                 _ => return Err(unexpected()),
             }
         }
-        Ok(true)
+        Ok(Reading::Whole)
     }
 }

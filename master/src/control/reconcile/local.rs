@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 use tracing::{debug, error, info};
 
 use crate::node::folder::Refills;
-use crate::state::kv::{self, Write};
+use crate::state::kv::{self, Dues, Write};
 use crate::state::metadata::{Deleted, METADATA_PARTITION, Placed, View};
 use crate::state::usage::Meters;
 use crate::store::Store;
@@ -27,7 +27,8 @@ const BULK: usize = 4096;
 pub(super) struct LocalReplicas {
     pub(super) server: RaftServer,
     pub(super) store: Store,
-    meters: Meters,
+    /// Where the machines report their sizes, and their transactions.
+    reports: (Meters, Dues),
     refills: Refills,
     /// The view by which replicas are opened, which is durable on this node. None is opened while this is
     /// `None`: before the first pass, and while the data of deleted replicas is being erased.
@@ -35,15 +36,20 @@ pub(super) struct LocalReplicas {
 }
 
 impl LocalReplicas {
-    pub(super) fn new(server: RaftServer, store: Store, meters: Meters, refills: Refills) -> Self {
-        Self { server, store, meters, refills, view: Arc::default() }
+    pub(super) fn new(
+        server: RaftServer,
+        store: Store,
+        reports: (Meters, Dues),
+        refills: Refills,
+    ) -> Self {
+        Self { server, store, reports, refills, view: Arc::default() }
     }
 
     /// Has the library open replicas when it is asked to, by this node or by a leader that adds it. This
     /// comes before the first view is set, so the stored replicas are left to the first pass.
     pub(super) async fn host(&self) -> Result<()> {
-        let (store, meters, refills) =
-            (self.store.clone(), self.meters.clone(), self.refills.clone());
+        let (store, reports, refills) =
+            (self.store.clone(), self.reports.clone(), self.refills.clone());
         let (node, known, view) = (self.server.node_id(), self.view.clone(), self.view.clone());
         let configure = move |config: PartitionConfig| {
             known.read().as_ref()?.partition(config.id())?;
@@ -52,7 +58,7 @@ impl LocalReplicas {
         let factory = move |id| {
             let view = view.read().clone().ok_or("the node is erasing replicas")?;
             let placed = view.partition(id).ok_or("its volume has been deleted")?;
-            Ok(kv::open(&store, meters.clone(), node, placed.volume, placed.slot)?)
+            Ok(kv::open(&store, reports.clone(), node, placed.volume, placed.slot)?)
         };
         Ok(self.server.host_with(configure, factory).await?)
     }

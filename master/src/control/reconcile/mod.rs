@@ -35,6 +35,7 @@ use tokio::sync::{Mutex, watch};
 use super::Tasks;
 use crate::node::{Locator, Metadata, Node, ReconcileStatus, Settings};
 use crate::service::status::Status;
+use crate::state::kv::Dues;
 use crate::state::usage::Meters;
 use crate::store::Store;
 use local::LocalReplicas;
@@ -52,12 +53,18 @@ struct Reconciler {
 }
 
 /// Spawns the reconciler's tasks.
-pub(super) fn start(node: &Node, status: &Status, store: Store, meters: Meters, tasks: &mut Tasks) {
+pub(super) fn start(
+    node: &Node,
+    status: &Status,
+    store: Store,
+    reports: (Meters, Dues),
+    tasks: &mut Tasks,
+) {
     let (server, metadata) = (|| node.server.clone(), || node.metadata.clone());
     let Settings { election_timeout, verify_every, ref refills, ref data_folder, .. } =
         node.settings;
     let shared = Arc::new(Reconciler {
-        replicas: LocalReplicas::new(server(), store.clone(), meters, refills.clone()),
+        replicas: LocalReplicas::new(server(), store.clone(), reports, refills.clone()),
         metadata: metadata(),
         locator: node.locator.clone(),
         status: node.reconciled.clone(),

@@ -147,12 +147,15 @@ fn result(outcome: Result<Outcome, RouteError>) -> BatchResult {
 impl From<BatchError> for ApiError {
     fn from(error: BatchError) -> Self {
         match error {
-            BatchError::Scattered(_) => Self::bad_request(error),
-            BatchError::TooWide => Self::new(ErrorKind::TooLarge, error),
+            BatchError::Scattered(_) | BatchError::TooManyRanges | BatchError::TooWide => {
+                Self::new(ErrorKind::TooLarge, error)
+            }
             BatchError::Route(error) => error.into(),
             // If the outcome that aborted the batch is no error, it is a range that was cut short.
             BatchError::Aborted(place, outcome) => {
-                let too_long = format!("an atomic batch's ranges may hold {MAX_RANGE_KEYS} keys");
+                let too_long = format!(
+                    "an atomic batch's ranges may hold {MAX_RANGE_KEYS} keys of a partition"
+                );
                 at_operation(
                     place,
                     into_success(outcome).err().unwrap_or(Self::new(ErrorKind::TooLarge, too_long)),

@@ -35,7 +35,8 @@ pub(super) async fn scan(State(app): App, request: Request) -> Result<Json<ScanP
     let volume = call.volume().id;
     let (whole, direction, next) = position(&asked, volume)?;
     let span = next.map_or_else(|| whole.clone(), |key| whole.onward(&key, direction));
-    let scan = Scan { span, direction, with_values, max_items, max_weight: MAX_WEIGHT };
+    let scan =
+        Scan { span, direction, with_values, max_items, max_weight: MAX_WEIGHT, horizon: None };
 
     let (items, next) = call.scan(&scan).await?;
     let show = |Item { key, version, value }| ScanItem {

@@ -3,14 +3,14 @@
 //! The backup client, which is in `master backup` and `master restore`, drives both with the requests
 //! in [`protocol`]. [`Backups`] answers them:
 //!
-//! - [`take`] lists the cluster's users and volumes, and reads backup chunks from each partition's
-//!   leader. The client puts them in the [file](mod@file) with a [`Writer`].
+//! - [`take`] lists the cluster's users and volumes, captures a volume at one instant, and reads backup
+//!   chunks from each partition's leader. The client puts them in the [file](mod@file) with a [`Writer`].
 //! - [`restore`] creates a volume with a [`floor`] above its old numbers, and loads the chunks that the
 //!   client gets from a [`Reader`]. The volume serves nothing until the restore is finished.
 //!
 //! [`contents`] has the types that the file and the requests share. Each request is small, and safe to
-//! repeat through any node. So no node keeps anything in memory for the client, except a partition's
-//! leader while that partition is being read.
+//! repeat through any node. So no node keeps anything in memory for the client, except the exports
+//! of the volume that is being read.
 //!
 //! Only the client does file I/O. A node reads the wall clock to date a backup and to choose a floor.
 
@@ -29,10 +29,11 @@ use raftstore::{Bytes, Pending, RequestOptions};
 use raftstore_api::Code;
 
 use super::admin::{self, Failure, Volumes, refuse};
+use super::keys::ATTEMPT_TIME;
 use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::node::{Locator, Metadata, Node};
-use crate::state::kv::Reply;
+use crate::state::kv::{Chore, Reply};
 use crate::state::metadata::{Change, Volume};
 pub(crate) use contents::{PartitionChunk, SavedGrant, VolumeSpec};
 pub(crate) use file::{Frame, Header, Reader, Writer};
@@ -48,9 +49,6 @@ pub(crate) const MAX_BATCH_ITEMS: usize = 1000;
 pub(crate) const MAX_REQUEST_BYTES: usize = 16 << 20;
 /// How long a request waits for a partition.
 const PARTITION_TIME: Duration = Duration::from_secs(10);
-/// How long one attempt waits for a leader. The replicas may have moved meanwhile, so the next attempt
-/// takes a fresh handle.
-const ATTEMPT_TIME: Duration = Duration::from_millis(500);
 
 /// Answers the requests of `master backup` and `master restore`.
 pub(crate) struct Backups {
@@ -76,6 +74,13 @@ impl Backups {
         let done = |()| Answer::Done;
         match request {
             Request::Catalog => self.catalog().await.map(Answer::Catalog),
+            Request::Capture(volume) => self.capture(volume).await,
+            Request::Renew(volume, export) => {
+                self.tell_all(volume, |all| Chore::Renew(export, all)).await.map(done)
+            }
+            Request::Release(volume, export) => {
+                self.tell_all(volume, |all| Chore::Forget(export, all)).await.map(done)
+            }
             Request::Read(cursor) => self.read_chunks(cursor).await,
             Request::Begin { backup, spec, owner, past } => {
                 let volume = self.begin_restore(backup, *spec, owner, past).await?;

@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 use super::{PartitionChunk, SavedGrant, UsedNumbers, VolumeSpec};
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{Bookmark, NumberBound};
+use crate::state::kv::{Bookmark, NumberBound, TransactionId};
 use crate::state::metadata::{BackupId, Profile, User, VolumeId};
 
-/// A request of the backup client. A backup sends `Catalog` and `Read`, and a restore sends the others.
+/// A request of the backup client. Both commands send `Catalog`. A backup then sends `Capture`, `Read`,
+/// `Renew` and `Release`, and a restore sends the others.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
     Catalog,
@@ -39,6 +40,12 @@ pub(crate) enum Request {
         volume: VolumeId,
         grants: Vec<SavedGrant>,
     },
+    /// Begins an export on every partition of a volume, all at one instant.
+    Capture(VolumeId),
+    /// Keeps a volume's exports for another [`EXPORT_TIME`](crate::state::kv::EXPORT_TIME).
+    Renew(VolumeId, TransactionId),
+    /// Drops a volume's exports.
+    Release(VolumeId, TransactionId),
 }
 
 versioned!(Request, "backup request", 2);
@@ -49,7 +56,7 @@ pub(crate) enum Answer {
     Catalog(Catalog),
     /// A batch of chunks, and the cursor from which to read on.
     Chunks(Vec<PartitionChunk>, Cursor),
-    /// The partition no longer has the export, and must be read again from its start.
+    /// The partition's leader does not have the export at the cursor's chunk.
     ExportLost,
     VolumeDeleted,
     /// The volume is ready to be loaded. `replicas` is the count that the cluster's size allows it.
@@ -58,6 +65,8 @@ pub(crate) enum Answer {
         replicas: u8,
     },
     Done,
+    /// The volume's exports have begun, and can be read from this cursor on.
+    Captured(Cursor),
 }
 
 versioned!(Answer, "answer to a backup request", 2);
@@ -89,6 +98,5 @@ pub(crate) struct Listing {
 pub(crate) struct Cursor {
     pub(crate) volume: VolumeId,
     pub(crate) slot: u32,
-    /// The position in the partition's export, or `None` at the partition's start.
-    pub(crate) bookmark: Option<Bookmark>,
+    pub(crate) bookmark: Bookmark,
 }

@@ -10,7 +10,8 @@ use super::*;
 use crate::base::format::assert_pinned;
 use crate::base::timestamp::Timestamp;
 use crate::state::kv::{
-    BackupChunk, Bookmark, ChunkNumber, Content, Layout, NumberBound, Record, Shape, Version,
+    Age, BackupChunk, Bookmark, ChunkNumber, Content, Layout, NumberBound, Record, Shape,
+    TransactionId, Version,
 };
 use crate::state::metadata::{BackupId, Profile, User, VolumeId, VolumeSettings};
 
@@ -127,12 +128,13 @@ fn a_file_of_version_1_is_read_and_has_no_ceilings_or_grants() {
 
 #[test]
 fn the_protocol_is_pinned() {
-    const CURSOR: &[u8] = b"\x04\x01\x01\x100123456789abcdef\x02";
+    const CURSOR: &[u8] = b"\x04\x01\x07\x100123456789abcdef\x03\x02";
     let (backup, volume) = (ID, VolumeId(4));
-    let bookmark = Some(Bookmark { export: ID.0, chunk: ChunkNumber(2) });
+    let export = TransactionId { age: Age { began: Timestamp(7), random: ID.0 }, attempt: 3 };
+    let bookmark = Bookmark { export, chunk: ChunkNumber(2) };
     let cursor = Cursor { volume, slot: 1, bookmark };
     let past = UsedNumbers { highest: NumberBound(6), time: Timestamp(7) };
-    let requests: [(Request, &[&[u8]]); 7] = [
+    let requests: [(Request, &[&[u8]]); 10] = [
         (Request::Catalog, &[]),
         (Request::Read(cursor), &[CURSOR]),
         (
@@ -143,6 +145,9 @@ fn the_protocol_is_pinned() {
         (Request::AddUsers(vec![profile()]), &[b"\x01", PROFILE]),
         (Request::Finish(vec![volume]), &[b"\x01\x04"]),
         (Request::AddGrants { backup, volume, grants: vec![grant()] }, &[UUID, b"\x04\x01", GRANT]),
+        (Request::Capture(volume), &[b"\x04"]),
+        (Request::Renew(volume, export), &[b"\x04\x07", UUID, b"\x03"]),
+        (Request::Release(volume, export), &[b"\x04\x07", UUID, b"\x03"]),
     ];
     for ((request, fields), variant) in requests.into_iter().zip(0..) {
         assert_pinned(request, &[&[2, variant], &fields.concat()[..]].concat());
@@ -160,7 +165,7 @@ fn the_protocol_is_pinned() {
         users: vec![User { profile: profile(), created: Timestamp(7) }],
         volumes: vec![listing],
     };
-    let answers: [(Answer, &[&[u8]]); 6] = [
+    let answers: [(Answer, &[&[u8]]); 7] = [
         (
             Answer::Catalog(catalog),
             &[b"\x01c\x08\x01", PROFILE, b"\x07\x01\x04", SPEC, b"\x00\x06\x01", GRANT],
@@ -170,6 +175,7 @@ fn the_protocol_is_pinned() {
         (Answer::VolumeDeleted, &[]),
         (Answer::Begun { volume, replicas: 3 }, &[b"\x04\x03"]),
         (Answer::Done, &[]),
+        (Answer::Captured(cursor), &[CURSOR]),
     ];
     for ((answer, fields), variant) in answers.into_iter().zip(0..) {
         assert_pinned(answer, &[&[2, variant], &fields.concat()[..]].concat());

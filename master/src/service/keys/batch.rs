@@ -11,7 +11,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use futures_util::{StreamExt, stream};
-use raftstore_api::limits::{MAX_GOTTEN_BYTES, MAX_VALUE_BYTES};
+use raftstore_api::limits::{
+    MAX_ATOMIC_PARTITIONS, MAX_CHECKED_RANGES, MAX_GOTTEN_BYTES, MAX_VALUE_BYTES,
+};
 
 use super::{Call, MAX_FAN_OUT, RouteError, Step};
 use crate::state::kv::{Action, Batch, Mode, Operation, Outcome, Query, Reply, Target};
@@ -23,11 +25,10 @@ const MAX_RANGE_REACH: usize = 100_000;
 /// Why a batch as a whole was refused or is in doubt.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BatchError {
-    #[error(
-        "an atomic batch must stay within one partition, and this one reaches {0}: \
-         in a hash volume, give its keys the same {{tag}}"
-    )]
+    #[error("the atomic batch reaches {0} partitions, and the limit is {MAX_ATOMIC_PARTITIONS}")]
     Scattered(usize),
+    #[error("an atomic batch that spans partitions may delete {MAX_CHECKED_RANGES} ranges")]
+    TooManyRanges,
     #[error("the batch's ranges reach over the limit of {MAX_RANGE_REACH} partitions in all")]
     TooWide,
     #[error("the operation at {0} failed, so the batch was not applied")]
@@ -37,10 +38,10 @@ pub(crate) enum BatchError {
 }
 
 /// The operations of a batch that one partition has yet to carry out.
-struct Share {
-    slot: u32,
+pub(super) struct Share {
+    pub(super) slot: u32,
     /// The operations' indexes in the batch.
-    places: VecDeque<usize>,
+    pub(super) places: VecDeque<usize>,
     /// If the first operation is a range that is partly deleted, the key from which it goes on.
     resume: Option<String>,
 }
@@ -73,26 +74,33 @@ impl Call<'_> {
         }
     }
 
-    /// Carries out a batch, and returns each operation's outcome or error. An atomic batch must stay
-    /// within one partition.
+    /// Carries out a batch, and returns each operation's outcome or error.
     pub(crate) async fn batch(
         &self,
         operations: &[Operation<'_>],
         is_atomic: bool,
     ) -> Result<Vec<Result<Outcome, RouteError>>, BatchError> {
         let shares = self.share_out(operations)?;
-        if is_atomic && shares.len() > 1 {
+        let is_transaction = is_atomic && shares.len() > 1;
+        let ranges = operations.iter().filter(|it| matches!(it, Operation::DeleteRange(_)));
+        if is_transaction && shares.len() > MAX_ATOMIC_PARTITIONS {
             return Err(BatchError::Scattered(shares.len()));
+        } else if is_transaction && ranges.count() > MAX_CHECKED_RANGES {
+            return Err(BatchError::TooManyRanges);
         }
         let mode = if is_atomic { Mode::Atomic } else { Mode::StopAtAllowance };
         let gets = operations.iter().filter(|operation| operation.is_get()).count();
-        if operations.iter().all(Operation::is_read) {
+        let is_read = operations.iter().all(Operation::is_read);
+        if is_read && !is_transaction {
             return self.fan_out(operations, shares, mode, gets).await;
         }
         let most_gotten = (gets * MAX_VALUE_BYTES).min(MAX_GOTTEN_BYTES as usize);
         let _room = self.router.answers.reserve(most_gotten as u32, self.options.deadline).await?;
         let request = || self.command(Action::Batch(whole(operations.to_vec(), mode)));
-        let results = match self.admit(request, self.lacks_room(operations)).await {
+        let admitted =
+            if is_read { Ok(()) } else { self.admit(request, self.lacks_room(operations)).await };
+        let results = match admitted {
+            Ok(()) if is_transaction => Box::pin(self.transact(operations, shares)).await,
             Ok(()) => self.fan_out(operations, shares, mode, gets).await,
             Err(error) => Err(error.into()),
         };
@@ -216,7 +224,7 @@ fn whole(operations: Vec<Operation>, mode: Mode) -> Batch {
 
 impl Share {
     /// Builds the batch of this share's remaining operations, out of `all` those of the request.
-    fn batch<'a>(&self, all: &[Operation<'a>], mode: Mode, allowance: u32) -> Batch<'a> {
+    pub(super) fn batch<'a>(&self, all: &[Operation<'a>], mode: Mode, allowance: u32) -> Batch<'a> {
         let mut operations: Vec<_> = self.places.iter().map(|&place| all[place].clone()).collect();
         if let (Some(Operation::DeleteRange(span)), Some(key)) =
             (operations.first_mut(), &self.resume)

@@ -2,7 +2,7 @@
 //!
 //! [`KeyRouter::call`] finds the volume and returns a [`Call`]. The call maps each key to a partition,
 //! gets a handle from the [`Locator`], and sends a command or a query. [`batch`] and [`scan`] spread
-//! one request over many partitions. A write first passes the checks in [`idempotency`], every reply
+//! one request over many partitions, and [`atomic`] makes a transaction of it. A write first passes the checks in [`idempotency`], every reply
 //! passes [`reservation`], and [`answers`] bounds the memory that replies hold.
 //!
 //! A command is retried only while it is known not to have been applied, or if it has a request id. The
@@ -13,6 +13,7 @@
 //! one node together in its frames. All I/O goes through the library, and nothing here blocks.
 
 mod answers;
+mod atomic;
 mod batch;
 mod idempotency;
 mod reservation;
@@ -38,7 +39,7 @@ use idempotency::Step;
 
 /// How long one attempt waits for a leader. The replicas may have moved meanwhile, so the next attempt
 /// takes a fresh handle.
-const ATTEMPT_TIME: Duration = Duration::from_millis(500);
+pub(super) const ATTEMPT_TIME: Duration = Duration::from_millis(500);
 /// The most partitions that one request waits for at a time.
 const MAX_FAN_OUT: usize = 4096;
 /// The most memory that all answers together may hold.
@@ -85,6 +86,10 @@ pub(crate) enum RouteError {
     Withheld,
     #[error("the metadata group did not reserve more numbers for the volume")]
     Unreserved,
+    #[error(
+        "timeout_ms ran out while other atomic batches, or a backup, held what the request needs"
+    )]
+    Contended,
     #[error(transparent)]
     Partition(Error),
 }
@@ -265,17 +270,23 @@ impl Call<'_> {
     ) -> Result<Bytes, RouteError> {
         let deadline = self.options.deadline;
         // Once an attempt's outcome is unknown, a later failure does not show that nothing was applied.
-        let mut in_doubt = false;
+        let (mut in_doubt, mut blocked) = (false, 0);
         let error = loop {
             let wait = deadline.leader_wait();
             if wait.is_zero() {
-                break RouteError::NotTried;
+                break if blocked > 0 { RouteError::Contended } else { RouteError::NotTried };
             }
             let pending = attempt(RequestOptions::new().timeout(wait.min(ATTEMPT_TIME)));
             let error = match deadline.limit(pending).await.unwrap_or(Err(Error::OutcomeUnknown)) {
-                Ok(reply) => match refusal_of_id(&reply) {
-                    None => return Ok(reply),
-                    Some(error) => error,
+                Ok(reply) => match bare(&reply) {
+                    Some(Reply::Blocked) if deadline.back_off(blocked).await => {
+                        blocked += 1;
+                        continue;
+                    }
+                    Some(Reply::Blocked) => break RouteError::Contended,
+                    Some(Reply::IdReused) => Error::RequestIdReused,
+                    Some(Reply::TooManyIds) => Error::TooManyRequestIds,
+                    _ => return Ok(reply),
                 },
                 Err(error) => error,
             };
@@ -306,19 +317,14 @@ fn decode(reply: &[u8]) -> Option<Result<Reply, RouteError>> {
     Some(if reply == Reply::WrongRoute { Err(RouteError::Rerouted) } else { Ok(reply) })
 }
 
-/// The library's error for a reply in which a partition refuses a command's request id.
-fn refusal_of_id(reply: &[u8]) -> Option<Error> {
-    // Such a reply is a version and a variant, so no longer one needs to be decoded here.
-    match format::decode(reply.get(..2)?) {
-        Ok(Reply::IdReused) => Some(Error::RequestIdReused),
-        Ok(Reply::TooManyIds) => Some(Error::TooManyRequestIds),
-        _ => None,
-    }
+/// Decodes a reply that is only a version and a variant, as a refusal is. It spares all others the work.
+fn bare(reply: &[u8]) -> Option<Reply> {
+    format::decode(reply.get(..2)?).ok()
 }
 
 /// Whether the request was not applied, and failed on a replica that is starting, electing or going
 /// away. An overloaded request is not retried, since it is for the client to slow down.
-fn is_transient(error: &Error) -> bool {
+pub(super) fn is_transient(error: &Error) -> bool {
     matches!(
         error,
         Error::NoLeader

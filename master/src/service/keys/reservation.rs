@@ -95,7 +95,11 @@ fn highest_number(reply: &Reply) -> Option<NumberBound> {
         | Reply::Exported(..)
         | Reply::OutOfOrder
         | Reply::IdReused
-        | Reply::TooManyIds => None,
+        | Reply::TooManyIds
+        | Reply::Blocked
+        | Reply::ScanBlocked(_)
+        | Reply::Transaction(_)
+        | Reply::Chores(_) => None,
     };
     number.map(NumberBound)
 }

@@ -139,10 +139,17 @@ impl Call<'_> {
         let average = whole.max_items.div_ceil(sharers);
         let max_items = whole.max_items.min(average + 3 * average.isqrt());
         let max_weight = least_weight.max(whole.max_weight / sharers);
-        let scan = Scan { span, max_items, max_weight, ..*whole };
-        match self.ask(slot, &Query::Scan(self.epoch(), scan)).await? {
-            Reply::Page(page) => Ok((slot, page)),
-            _ => Err(RouteError::Unreadable),
+        let (mut scan, mut round) = (Scan { span, max_items, max_weight, ..*whole }, 0);
+        loop {
+            match self.ask(slot, &Query::Scan(self.epoch(), scan.clone())).await? {
+                Reply::Page(page) => return Ok((slot, page)),
+                Reply::ScanBlocked(horizon) => scan.horizon = Some(horizon),
+                _ => return Err(RouteError::Unreadable),
+            }
+            if !self.options.deadline.back_off(round).await {
+                return Err(RouteError::Contended);
+            }
+            round += 1;
         }
     }
 }

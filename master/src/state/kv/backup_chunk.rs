@@ -17,7 +17,7 @@ use crate::base::timestamp::Timestamp;
 use crate::store::Table;
 
 /// About the memory that a record takes beyond its name and its value.
-pub(super) const RECORD_OVERHEAD_BYTES: usize = 64;
+const RECORD_OVERHEAD_BYTES: usize = 64;
 /// The key, in the ledger's table, of the number of the chunk to load next. The text is stored, so it
 /// must not change.
 const NEXT_CHUNK: &str = "next parcel";
@@ -138,8 +138,7 @@ impl BackupChunk {
         for Record { name, content } in self.records {
             match content {
                 Content::Key(version, value) => {
-                    // An export skips any key whose version is above the ledger's, as one that was
-                    // written after it began. So the ledger must cover every loaded key.
+                    // The next backup takes its last version from the ledger.
                     ledger.versions.0 = ledger.versions.0.max(version.0);
                     let record = records::record(version, &value);
                     storage.set(Table::Keys, name.as_bytes(), Some(record));

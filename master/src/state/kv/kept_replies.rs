@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::id_filter::{IdFilter, IdHash, NAME_BYTES};
 use super::storage::Storage;
-use super::{Reply, Write, records};
+use super::{Reply, records};
 use crate::base::format::{self, versioned};
 use crate::store::{Direction, Table};
 
@@ -130,11 +130,11 @@ impl KeptReplies {
     }
 
     /// Returns the reply for a command that must not be applied: a repeat, a reuse of its id, or one
-    /// whose reply could not be kept.
+    /// whose reply could not be kept. A repeat has the same id and the same `action`.
     pub(super) fn answer(
         &self,
         storage: &dyn Storage,
-        id: RequestId,
+        (id, action): (RequestId, &[u8]),
         command: &Command,
     ) -> io::Result<Option<Bytes>> {
         let (now, refusal) = (Period::of(command), |reply| Some(format::encode(&reply).into()));
@@ -142,7 +142,7 @@ impl KeptReplies {
         for period in periods.filter(|&period| self.may_hold(period, id)) {
             if let Some(record) = storage.get(Table::KeptReplies, &period.key(id))? {
                 let kept: Kept = format::decode(&record)?;
-                return Ok(match kept.fingerprint == fingerprint(id, command) {
+                return Ok(match kept.fingerprint == fingerprint(id, action) {
                     true => Some(record.slice_ref(kept.reply)),
                     false => refusal(Reply::IdReused),
                 });
@@ -155,12 +155,12 @@ impl KeptReplies {
     pub(super) fn keep(
         &mut self,
         storage: &mut dyn Storage,
-        id: RequestId,
+        (id, action): (RequestId, &[u8]),
         command: &Command,
         reply: &[u8],
     ) {
         let (period, id) = (Period::of(command), IdHash::of(id));
-        let record = format::encode(&Kept { fingerprint: fingerprint(id, command), reply });
+        let record = format::encode(&Kept { fingerprint: fingerprint(id, action), reply });
         self.amount.add(&record);
         storage.set(Table::KeptReplies, &period.key(id), Some(record.into()));
         if Some(period) > self.last_unfiltered {
@@ -225,8 +225,8 @@ impl KeptReplies {
     }
 }
 
-fn fingerprint(id: IdHash, command: &Command) -> u64 {
-    xxh3_64_with_seed(Write::action_bytes(command.data()), id.0 as u64)
+fn fingerprint(id: IdHash, action: &[u8]) -> u64 {
+    xxh3_64_with_seed(action, id.0 as u64)
 }
 
 #[cfg(test)]

@@ -2,26 +2,28 @@
 //!
 //! It acts only on keys that it owns, so a request that was routed by an old map changes nothing.
 
-use std::cell::RefCell;
+mod participant;
+
 use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::slice;
 use std::time::Duration;
 
 use raftstore::{
-    BoxError, Bytes, Command, Index, Member, NodeId, ReceiptChange, Snapshot, StateMachine,
+    BoxError, Bytes, Command, Index, Member, NodeId, PartitionId, ReceiptChange, Snapshot,
+    StateMachine,
 };
 
-use super::export::{Exports, Section};
 use super::kept_replies::KeptReplies;
 use super::locks::Locks;
 use super::records::{self, Ledger, Summary};
 use super::storage::Storage;
+use super::transaction::{Access, Footprint, Transactions};
 use super::version::Counter;
 use super::write_set::WriteSet;
 use super::{
-    Action, Batch, Condition, Description, Item, Operation, Outcome, OwnedKeys, Page, Query, Reply,
-    RouteEpoch, Scan, Version, VersionEpoch, Write,
+    Action, Batch, Bookmark, Condition, Description, Dues, Item, Operation, Outcome, OwnedKeys,
+    Page, Query, Reply, RouteEpoch, Scan, Step, Target, Version, VersionEpoch, Write,
 };
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
@@ -34,6 +36,7 @@ const BATCH_REPLY_BYTES: usize = 1 << 20;
 /// every replica must be given the values that the partition was created with.
 pub(super) struct ReplicaSpec {
     pub(super) node: NodeId,
+    pub(super) partition: PartitionId,
     pub(super) share: OwnedKeys,
     pub(super) version_epoch: VersionEpoch,
 }
@@ -47,16 +50,20 @@ pub(crate) struct KeyValueFsm {
     locks: Locks,
     kept: KeptReplies,
     members: Vec<NodeId>,
-    /// The exports under way. They are in a `RefCell` because queries, which take `&self`, advance
-    /// them.
-    exports: RefCell<Exports>,
+    transactions: Transactions,
 }
 
 impl KeyValueFsm {
-    pub(super) fn open(storage: Box<dyn Storage>, place: ReplicaSpec) -> io::Result<Self> {
-        let (ledger, exports) = (load_ledger(&*storage)?, RefCell::default());
+    pub(super) fn open(
+        storage: Box<dyn Storage>,
+        place: ReplicaSpec,
+        dues: Dues,
+    ) -> io::Result<Self> {
+        let (ledger, mut transactions) =
+            (load_ledger(&*storage)?, Transactions::new(place.partition, dues));
         let (locks, kept) = (Locks::load(&*storage)?, KeptReplies::load(&*storage)?);
-        Ok(Self { ledger, locks, kept, storage, place, members: Vec::new(), exports })
+        transactions.load(&*storage)?;
+        Ok(Self { ledger, locks, kept, storage, place, members: Vec::new(), transactions })
     }
 
     /// A frozen view of all the records, in order of key, so that equal replicas give equal bytes.
@@ -70,8 +77,24 @@ impl KeyValueFsm {
         epoch == RouteEpoch::FIRST && keys.into_iter().all(|key| self.place.share.owns(key))
     }
 
-    fn owns_batch(&self, epoch: RouteEpoch, batch: &Batch) -> bool {
-        self.owns(epoch, batch.operations.iter().filter_map(Operation::key))
+    fn owns_all(&self, epoch: RouteEpoch, operations: &[Operation]) -> bool {
+        self.owns(epoch, operations.iter().filter_map(Operation::key))
+    }
+
+    /// Whether a prepared transaction holds something that an action needs.
+    fn is_blocked(&self, action: &Action) -> bool {
+        self.is_held(|held| match action {
+            Action::Batch(batch) => held.blocks_any(&batch.operations),
+            Action::Acquire { name, .. } | Action::Release { name, .. } => {
+                held.blocks(Target::Lock(name), Access::Write)
+            }
+            Action::Advance { .. } | Action::Load(_) => held.is_total(),
+            Action::Claim(_) | Action::Transaction(..) => false,
+        })
+    }
+
+    fn is_held(&self, blocks: impl Fn(&Footprint) -> bool) -> bool {
+        self.transactions.holds().any(|(_, held)| blocks(held))
     }
 
     fn write_set<'a>(&self, version_epoch: VersionEpoch) -> WriteSet<'a, '_> {
@@ -85,16 +108,18 @@ impl KeyValueFsm {
 
     /// Applies one command, unless it is a repeat, and returns the encoded reply.
     fn write_once(&mut self, command: &Command) -> io::Result<Bytes> {
-        if let Some(id) = command.request_id()
-            && let Some(reply) = self.kept.answer(&*self.storage, id, command)?
+        let request = command.request_id().map(|id| (id, Write::action_bytes(command.data())));
+        if let Some(request) = request
+            && let Some(reply) = self.kept.answer(&*self.storage, request, command)?
         {
             return Ok(reply);
         }
         let reply = self.write(format::decode(command.data())?, command)?;
         let encoded = format::encode(&reply);
-        // A request that was misrouted is sent again under the same id, and must then be applied.
-        if let Some(id) = command.request_id().filter(|_| reply != Reply::WrongRoute) {
-            self.kept.keep(&mut *self.storage, id, command, &encoded);
+        // A request that was misrouted or blocked is sent again under the same id, and must then be applied.
+        let is_final = !matches!(reply, Reply::WrongRoute | Reply::Blocked);
+        if let Some(request) = request.filter(|_| is_final) {
+            self.kept.keep(&mut *self.storage, request, command, &encoded);
         }
         Ok(encoded.into())
     }
@@ -105,11 +130,19 @@ impl KeyValueFsm {
             return Ok(Reply::Exhausted);
         };
         let reply = match action {
-            Action::Batch(batch) if self.owns_batch(epoch, &batch) => {
+            _ if self.is_blocked(&action) => return Ok(Reply::Blocked),
+            Action::Transaction(_, Step::Prepare(proposal))
+                if !self.owns_all(epoch, proposal.work.operations()) =>
+            {
+                return Ok(Reply::WrongRoute);
+            }
+            Action::Transaction(id, step) => {
+                return self.take_step(id, step, command, version_epoch);
+            }
+            Action::Batch(batch) if self.owns_all(epoch, &batch.operations) => {
                 return self.change_keys(batch, command.index(), version_epoch);
             }
             Action::Acquire { name, owner, lease } if self.owns(epoch, [name]) => {
-                self.before_change(Section::Locks, name.as_bytes());
                 // A renewal keeps its token, unless that is from before a recovery. The recovery may
                 // have lost a later holder with a higher token, so the renewal needs one from the
                 // current epoch.
@@ -120,11 +153,9 @@ impl KeyValueFsm {
                 self.locks.acquire(&mut *self.storage, command, (name, owner), lease, token)
             }
             Action::Release { name, owner } if self.owns(epoch, [name]) => {
-                self.before_change(Section::Locks, name.as_bytes());
                 self.locks.release(&mut *self.storage, command, (name, owner))
             }
             Action::Advance { name, count } if self.owns(epoch, [name]) => {
-                self.before_change(Section::Sequences, name.as_bytes());
                 self.advance(name, count, version_epoch)
             }
             Action::Claim(_) if self.owns(epoch, []) => return Ok(Reply::Done),
@@ -140,16 +171,6 @@ impl KeyValueFsm {
         reply
     }
 
-    /// Lets the exports under way save a record that is about to change.
-    fn before_change(&mut self, section: Section, name: &[u8]) {
-        self.exports.get_mut().before_change(&*self.storage, section, name);
-    }
-
-    fn set_key(&mut self, key: &[u8], record: Option<Bytes>) {
-        self.before_change(Section::Keys, key);
-        self.storage.set(Table::Keys, key, record);
-    }
-
     /// Runs a batch of operations on keys, and stores its changes unless it was aborted.
     fn change_keys(
         &mut self,
@@ -163,7 +184,7 @@ impl KeyValueFsm {
             && let Some(version) = self.ledger.versions.take(epoch, 1).map(Version)
         {
             self.ledger.changed_at = index;
-            self.set_key(key.as_bytes(), Some(records::record(version, value)));
+            self.storage.set(Table::Keys, key.as_bytes(), Some(records::record(version, value)));
             return Ok(Reply::Outcomes(vec![Outcome::Written(version)]));
         }
         let mut write_set = self.write_set(epoch);
@@ -171,7 +192,9 @@ impl KeyValueFsm {
         let WriteSet { versions, changes, .. } = write_set;
         if !changes.is_empty() && !matches!(reply, Reply::Aborted(..)) {
             self.ledger = Ledger { versions, changed_at: index };
-            changes.into_records().for_each(|(key, record)| self.set_key(&key, record));
+            changes
+                .into_records()
+                .for_each(|(key, record)| self.storage.set(Table::Keys, &key, record));
         }
         Ok(reply)
     }
@@ -194,28 +217,31 @@ impl KeyValueFsm {
                 // This query is sent only to a leader, so the replica names its own node.
                 Ok(Reply::Described(Description { leader: self.place.node, members }))
             }
-            Query::Batch(epoch, batch) if self.owns_batch(epoch, &batch) => {
+            Query::Batch(_, batch) if self.is_held(|held| held.blocks_any(&batch.operations)) => {
+                Ok(Reply::Blocked)
+            }
+            Query::Batch(epoch, batch) if self.owns_all(epoch, &batch.operations) => {
                 self.write_set(self.place.version_epoch).run(batch)
             }
-            Query::Scan(epoch, scan) if self.owns(epoch, []) => self.scan(&scan).map(Reply::Page),
+            Query::Scan(epoch, scan) if self.owns(epoch, []) => self.scan(&scan),
+            // A lease may run out while a transaction relies on it. Nobody sees that before the decision.
+            Query::Lock(_, name) if self.is_held(|held| held.checks_lock(name)) => {
+                Ok(Reply::Blocked)
+            }
             Query::Lock(epoch, name) if self.owns(epoch, [name]) => {
                 self.locks.show(&*self.storage, name)
             }
-            Query::Export(epoch, bookmark) if self.owns(epoch, []) => {
-                let last_version = Version(self.ledger.versions.0);
-                self.exports.borrow_mut().read(
-                    &*self.storage,
-                    bookmark,
-                    last_version,
-                    self.locks.clock().estimate(),
-                )
+            Query::Export(epoch, Bookmark { export, chunk }) if self.owns(epoch, []) => {
+                let chunk = self.transactions.export(export).map(|it| it.borrow_mut().read(chunk));
+                Ok(chunk.transpose()?.flatten().map_or(Reply::OutOfOrder, Reply::Exported))
             }
+            Query::Chores => self.transactions.chores().map(Reply::Chores),
             _ => Ok(Reply::WrongRoute),
         }
     }
 
     /// Reads one page of a scan, up to its limits on items and on weight.
-    fn scan(&self, scan: &Scan) -> io::Result<Page> {
+    fn scan(&self, scan: &Scan) -> io::Result<Reply> {
         let (mut page, mut room) = (Page::default(), scan.max_weight);
         self.storage.walk(Table::Keys, scan.span.range(), scan.direction, &mut |key, head| {
             let found = Summary::of(head)?;
@@ -229,7 +255,15 @@ impl KeyValueFsm {
             page.items.push(Item { key: records::text(key)?, version: found.version, value });
             Ok(ControlFlow::Continue(()))
         })?;
-        Ok(page)
+        let holds = || self.transactions.holds();
+        let Some(horizon) = scan.horizon.or_else(|| holds().map(|(since, _)| since).max()) else {
+            return Ok(Reply::Page(page));
+        };
+        let read = page.next.as_ref().map(|(next, _)| scan.span.short_of(next, scan.direction));
+        let read = Target::Span(read.as_ref().unwrap_or(&scan.span));
+        let is_blocked =
+            holds().any(|(since, it)| since <= horizon && it.blocks(read, Access::Read));
+        Ok(if is_blocked { Reply::ScanBlocked(horizon) } else { Reply::Page(page) })
     }
 
     /// Reads again what the machine holds in memory, after its storage has been replaced.
@@ -237,7 +271,7 @@ impl KeyValueFsm {
         self.ledger = load_ledger(&*self.storage)?;
         self.locks = Locks::load(&*self.storage)?;
         self.kept = KeptReplies::load(&*self.storage)?;
-        Ok(())
+        self.transactions.load(&*self.storage)
     }
 
     fn save_ledger(&mut self) {
@@ -316,7 +350,6 @@ impl StateMachine for KeyValueFsm {
     }
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> Result<(), BoxError> {
-        self.exports.take();
         self.storage.restore(snapshot)?;
         self.reload()?;
         self.storage.changed(self.ledger.changed_at);
@@ -343,7 +376,6 @@ impl StateMachine for KeyValueFsm {
     }
 
     fn destroy(&mut self) -> Result<(), BoxError> {
-        self.exports.take();
         self.space()?.destroy()?;
         Ok(self.reload()?)
     }

@@ -10,11 +10,11 @@
 //!    [`lease_clock`]. Versions, lock tokens and sequence ids come from [`version`].
 //! 4. [`records`] encodes the result, and [`storage`] keeps it, in the node's store or in memory.
 //!
-//! For a backup, [`export`] reads a partition out in chunks, and [`backup_chunk`] loads them again.
+//! Work that spans partitions is a [`transaction`]. For a backup, [`export`] reads a partition out in chunks, and [`backup_chunk`] loads them again.
 //!
 //! The folder imports `store`, `base`, `usage` and the metadata's record of a volume. A machine on the
-//! store may block on the disk. Replicated state depends only on the log. Only exports, and the
-//! estimate of a lease's remaining time, read the node's own clocks.
+//! store may block on the disk. Replicated state depends only on the log. The node's own clocks only say
+//! when a transaction is overdue, and estimate a lease's remaining time.
 
 mod backup_chunk;
 mod export;
@@ -32,11 +32,12 @@ mod span;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod transaction;
 mod version;
 mod write_set;
 
 pub(crate) use backup_chunk::{BackupChunk, ChunkNumber, Content, Record};
-pub(crate) use export::Bookmark;
+pub(crate) use export::{Bookmark, EXPORT_TIME};
 pub(crate) use machine::KeyValueFsm;
 pub(crate) use open::open;
 pub(crate) use protocol::{
@@ -47,5 +48,9 @@ use routing::OwnedKeys;
 pub(crate) use routing::RouteEpoch;
 pub(crate) use shape::{Engine, Layout, Shape};
 pub(crate) use span::Span;
+pub(crate) use transaction::{
+    Age, Answer, Chore, Courier, Dues, Failure, Part, Proposal, Refusal, Standing, Step,
+    Transaction, TransactionId, Verdict, Work,
+};
 pub(crate) use version::{EpochNumber, NumberBound, Version, VersionEpoch};
 pub(crate) use write_set::MAX_RANGE_KEYS;

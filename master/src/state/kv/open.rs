@@ -6,7 +6,7 @@ use raftstore::{NodeId, PartitionId, StateMachine};
 
 use super::machine::{KeyValueFsm, ReplicaSpec};
 use super::storage::{Memory, Storage};
-use super::{Engine, VersionEpoch, records};
+use super::{Dues, Engine, VersionEpoch, records};
 use crate::state::metadata::Volume;
 use crate::state::usage::Meters;
 use crate::store::Store;
@@ -15,18 +15,16 @@ use crate::store::Store;
 /// the store.
 pub(crate) fn open(
     store: &Store,
-    meters: Meters,
+    (meters, dues): (Meters, Dues),
     node: NodeId,
     volume: &Volume,
     slot: u32,
 ) -> io::Result<impl StateMachine + use<>> {
-    let shape = &volume.settings.shape;
-    let storage = storage(shape.engine, store, volume.partition(slot), meters)?;
+    let (shape, partition) = (&volume.settings.shape, volume.partition(slot));
+    let storage = storage(shape.engine, store, partition, meters)?;
     let share = shape.layout.share(slot, volume.partitions());
-    KeyValueFsm::open(
-        storage,
-        ReplicaSpec { node, share, version_epoch: VersionEpoch(volume.floor().0) },
-    )
+    let version_epoch = VersionEpoch(volume.floor().0);
+    KeyValueFsm::open(storage, ReplicaSpec { node, partition, share, version_epoch }, dues)
 }
 
 /// Opens a partition's storage on the given engine, and has it report its size to `meters`.

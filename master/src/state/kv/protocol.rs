@@ -3,10 +3,12 @@
 
 use std::time::Duration;
 
-use raftstore::{Bytes, NodeId};
+use raftstore::{Bytes, Index, NodeId};
 use serde::{Deserialize, Serialize};
 
-use super::{BackupChunk, Bookmark, RouteEpoch, Span, Version};
+use super::{
+    BackupChunk, Bookmark, Chore, RouteEpoch, Span, Standing, Step, TransactionId, Version,
+};
 use crate::base::format::{self, versioned};
 use crate::store::Direction;
 
@@ -30,7 +32,10 @@ impl Write<'_> {
     pub(crate) fn frees_space(command: &[u8]) -> bool {
         format::decode(command).is_ok_and(|write: Write| match write.action {
             Action::Batch(batch) => !batch.operations.iter().any(Operation::stores),
-            Action::Release { .. } | Action::Claim(_) => true,
+            Action::Transaction(_, Step::Prepare(proposal)) => {
+                !proposal.work.operations().iter().any(Operation::stores)
+            }
+            Action::Release { .. } | Action::Claim(_) | Action::Transaction(..) => true,
             Action::Acquire { .. } | Action::Advance { .. } | Action::Load(_) => false,
         })
     }
@@ -60,6 +65,7 @@ pub(crate) enum Action<'a> {
     Claim([u8; 16]),
     /// Stores one chunk of a backup.
     Load(BackupChunk),
+    Transaction(TransactionId, #[serde(borrow)] Step<'a>),
 }
 
 /// A read of the partition, which does not enter the log.
@@ -72,15 +78,16 @@ pub(crate) enum Query<'a> {
     Scan(RouteEpoch, Scan),
     /// Asks who holds a lock.
     Lock(RouteEpoch, &'a str),
-    /// Reads the next chunk of an export. With no bookmark, it begins an export and reads the first
-    /// chunk.
-    Export(RouteEpoch, Option<Bookmark>),
+    /// Reads the next chunk of an export.
+    Export(RouteEpoch, Bookmark),
+    /// Asks what is to be done about the transactions that are overdue.
+    Chores,
 }
 
 versioned!(Query<'_>, "key-value query", 1);
 
 /// Operations on keys that run in order, so that each sees the effects of those before it.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Batch<'a> {
     pub(crate) mode: Mode,
     /// The most bytes of values that the batch's gets may return together.
@@ -156,6 +163,20 @@ impl Operation<'_> {
         matches!(self, Self::Get(..) | Self::Check(..) | Self::CheckEmpty(_) | Self::CheckLock(..))
     }
 
+    /// The same operation with no condition that could fail, for when it is known to have held.
+    pub(super) fn unconditional(mut self) -> Self {
+        match &mut self {
+            Self::Get(_, condition)
+            | Self::Put(_, condition, _)
+            | Self::Delete(_, condition)
+            | Self::Check(_, condition)
+            | Self::Increment(_, condition, _) => *condition = Condition::Always,
+            Self::CheckLock(name, _) => return Self::Check(name, Condition::Always),
+            Self::DeleteRange(_) | Self::CheckEmpty(_) => {}
+        }
+        self
+    }
+
     /// Whether the operation needs room, in its volume and on the disk.
     pub(crate) fn stores(&self) -> bool {
         matches!(self, Self::Put(..) | Self::Increment(..))
@@ -191,6 +212,9 @@ pub(crate) struct Scan {
     pub(crate) max_items: u32,
     /// The most that the items may [weigh](Item::weight) together.
     pub(crate) max_weight: u32,
+    /// The scan does not wait for transactions that were prepared after this index. They were undecided
+    /// when it began, so it may count as earlier. Otherwise it could wait for ever on a busy range.
+    pub(crate) horizon: Option<Index>,
 }
 
 /// The reply to a [`Write`] or a [`Query`].
@@ -213,8 +237,7 @@ pub(crate) enum Reply {
     /// The first of the ids that were taken.
     Advanced(u64),
     Done,
-    /// A chunk of an export, and the bookmark that asks for the next.
-    Exported(BackupChunk, Bookmark),
+    Exported(BackupChunk),
     /// Nothing was done: the chunk is not the next of its export or its restore, or the export has been
     /// dropped.
     OutOfOrder,
@@ -222,6 +245,12 @@ pub(crate) enum Reply {
     IdReused,
     /// Nothing was done: the partition has no room to keep the reply under the command's request id.
     TooManyIds,
+    /// Nothing was done: a transaction holds something that the request needs.
+    Blocked,
+    /// A transaction holds a key of the page. The scan is to be repeated with this [horizon](Scan::horizon).
+    ScanBlocked(Index),
+    Transaction(Standing),
+    Chores(Vec<Chore>),
 }
 
 versioned!(Reply, "key-value reply", 1);

@@ -58,7 +58,7 @@ pub(super) struct Summary<'a> {
     pub(super) version: Version,
     pub(super) value_bytes: usize,
     /// As much of the value as the head has.
-    start: &'a [u8],
+    pub(super) start: &'a [u8],
 }
 
 impl<'a> Summary<'a> {

@@ -1,7 +1,7 @@
 //! Where a partition keeps its tables: the trait, and the two engines behind it.
 
 use std::io::{self, Read};
-use std::ops::{Bound, ControlFlow, Range};
+use std::ops::{Bound, ControlFlow, Range, RangeInclusive};
 
 use imbl::OrdMap;
 use raftstore::{Bytes, Index, Snapshot};
@@ -10,10 +10,14 @@ use crate::store::{Applied, Direction, Extent, Meter, Space, Table, snapshot};
 
 /// The callback of a [walk](Storage::walk). It is given a key and its [head](Storage::head), and says
 /// whether to go on.
-pub(super) type Visitor<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>;
+pub(crate) type Visitor<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>;
+
+/// Records as they were at one instant, in order. Each key starts with its table's number, and each value is
+/// whole.
+pub(crate) type View = Box<dyn Iterator<Item = io::Result<(Vec<u8>, Bytes)>> + Send>;
 
 /// A partition's ordered tables of bytes. Both engines write snapshots in the same format.
-pub(super) trait Storage: Send {
+pub(crate) trait Storage: Send {
     fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>>;
 
     /// Returns a record's *head*: its whole value, or only the start of a long one, which is cheaper to
@@ -37,6 +41,8 @@ pub(super) trait Storage: Send {
     /// Tells the engine that its contents reflect the log up to `index`, after a change or a restore.
     /// The memory engine then reports its size.
     fn changed(&mut self, _index: Index) {}
+
+    fn view(&self, tables: RangeInclusive<Table>) -> View;
 
     fn snapshot(&self) -> Snapshot;
 
@@ -73,6 +79,10 @@ impl Storage for Space {
 
     fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
         self.set(table, key, value);
+    }
+
+    fn view(&self, tables: RangeInclusive<Table>) -> View {
+        Box::new(self.view(tables))
     }
 
     fn snapshot(&self) -> Snapshot {
@@ -149,6 +159,17 @@ impl Storage for Memory {
         if self.metered.replace(self.extent) != Some(self.extent) {
             (self.meter)(Applied { index, extent: self.extent });
         }
+    }
+
+    fn view(&self, tables: RangeInclusive<Table>) -> View {
+        let (frozen, last_table) = (self.records.clone(), *tables.end() as u8);
+        let mut start = Bound::Included(tables.start().key(&[]));
+        Box::new(std::iter::from_fn(move || {
+            let mut rest = frozen.range::<_, Vec<u8>>((start.as_ref(), Bound::Unbounded));
+            let (key, value) = rest.next().filter(|(key, _)| key[0] <= last_table)?;
+            start = Bound::Excluded(key.clone());
+            Some(Ok((key.clone(), value.clone())))
+        }))
     }
 
     fn snapshot(&self) -> Snapshot {

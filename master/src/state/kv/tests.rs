@@ -1,8 +1,10 @@
 //! Tests the state machine without Raft, on both engines. Each test sets the time of the log's entries.
 
 mod export;
+mod holds;
 mod leases;
 mod repeats;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -14,10 +16,12 @@ use tempfile::TempDir;
 use super::machine::{KeyValueFsm, ReplicaSpec};
 use super::*;
 use crate::base::format::{self, assert_pinned};
+use crate::base::timestamp::Timestamp;
 use crate::state::usage::Meters;
 use crate::store::{Direction, Store};
 
 const ENGINES: [Engine; 2] = [Engine::Disk, Engine::Memory];
+const PARTITION: PartitionId = PartitionId(2);
 const EPOCH: RouteEpoch = RouteEpoch::FIRST;
 /// The first number of the version epoch that the replicas are given.
 const FIRST: u64 = (1 << 45) + 1;
@@ -36,10 +40,11 @@ struct Replica {
 /// Opens a machine whose partition owns the keys before `x`.
 fn open(engine: Engine, folder: &TempDir, meters: &Meters) -> KeyValueFsm {
     let store = Store::open(folder.path()).unwrap();
-    let storage = open::storage(engine, &store, PartitionId(2), meters.clone()).unwrap();
+    let storage = open::storage(engine, &store, PARTITION, meters.clone()).unwrap();
     let share = Layout::Range(vec!["x".into()]).share(0, 2);
-    let place = ReplicaSpec { node: NodeId(1), share, version_epoch: VersionEpoch(FIRST - 1) };
-    KeyValueFsm::open(storage, place).unwrap()
+    let (node, version_epoch) = (NodeId(1), VersionEpoch(FIRST - 1));
+    let place = ReplicaSpec { node, partition: PARTITION, share, version_epoch };
+    KeyValueFsm::open(storage, place, Dues::default()).unwrap()
 }
 
 impl Replica {
@@ -65,6 +70,19 @@ impl Replica {
         format::decode(&reply).unwrap()
     }
 
+    fn step(&mut self, id: TransactionId, step: Step) -> Standing {
+        match self.act(Action::Transaction(id, step)) {
+            Reply::Transaction(standing) => standing,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// Prepares a transaction that this partition decides.
+    fn prepare(&mut self, id: TransactionId, work: Work) -> Standing {
+        let (decider, others, patience) = (PARTITION, Vec::new(), Duration::ZERO);
+        self.step(id, Step::Prepare(Proposal { decider, others, patience, request: None, work }))
+    }
+
     fn stage(&mut self, index: Index) {
         if self.engine == Engine::Disk {
             self.machine.stage(index, &[]).unwrap();
@@ -76,7 +94,14 @@ impl Replica {
     }
 
     fn scan(&self, span: Span, direction: Direction, max_items: u32) -> Page {
-        let scan = Scan { span, direction, with_values: true, max_items, max_weight: u32::MAX };
+        let scan = Scan {
+            span,
+            direction,
+            with_values: true,
+            max_items,
+            max_weight: u32::MAX,
+            horizon: None,
+        };
         let Reply::Page(page) = self.ask(&Query::Scan(EPOCH, scan)) else { panic!("no page") };
         page
     }
@@ -107,6 +132,12 @@ impl Replica {
         replica.stage(replica.index());
         replica
     }
+}
+
+/// The id of a transaction, which is the older the lower `began` is.
+fn aged(began: u64) -> TransactionId {
+    let random = uuid::Uuid::from_bytes(*b"0123456789abcdef");
+    TransactionId { age: Age { began: Timestamp(began), random }, attempt: 0 }
 }
 
 fn batch(mode: Mode, operations: Vec<Operation>) -> Batch {
@@ -146,11 +177,12 @@ fn the_protocol_is_pinned() {
 
     let empty = |mode| Query::Batch(EPOCH, Batch { mode, allowance: 7, operations: vec![] });
     let direction = Direction::Forward;
-    let scan = Scan { span, direction, with_values: true, max_items: 3, max_weight: 4 };
+    let scan =
+        Scan { span, direction, with_values: true, max_items: 3, max_weight: 4, horizon: None };
     assert_pinned(Query::Describe, b"\x01\x00");
     assert_pinned(empty(Mode::Atomic), b"\x01\x01\x01\x00\x07\x00");
     assert_pinned(empty(Mode::StopAtAllowance), b"\x01\x01\x01\x02\x07\x00");
-    assert_pinned(Query::Scan(EPOCH, scan), b"\x01\x02\x01\x01a\x01b\x00\x01\x03\x04");
+    assert_pinned(Query::Scan(EPOCH, scan), b"\x01\x02\x01\x01a\x01b\x00\x01\x03\x04\x00");
     assert_pinned(Query::Lock(EPOCH, name), b"\x01\x03\x01\x01n");
 
     let version = Version(9);

@@ -278,10 +278,11 @@ fn check(
 mod tests {
     use std::cell::Cell;
     use std::io::Read;
+    use std::ops::RangeInclusive;
 
     use raftstore::Snapshot;
 
-    use super::super::storage::{Memory, Visitor};
+    use super::super::storage::{Memory, View, Visitor};
     use super::*;
 
     /// A storage that counts the keys which its walks visit.
@@ -307,6 +308,10 @@ mod tests {
 
         fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
             self.0.set(table, key, value);
+        }
+
+        fn view(&self, tables: RangeInclusive<Table>) -> View {
+            self.0.view(tables)
         }
 
         fn snapshot(&self) -> Snapshot {

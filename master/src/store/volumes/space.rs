@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::mem;
-use std::ops::{ControlFlow, Range};
+use std::ops::{ControlFlow, Range, RangeInclusive};
 use std::sync::Arc;
 
 use itertools::{EitherOrBoth, Itertools};
@@ -273,24 +273,62 @@ impl Space {
     /// A snapshot of what has been staged. It holds nothing back, but keeps the tables that it reads on
     /// the disk until it is dropped.
     pub(crate) fn snapshot(&self) -> Snapshot {
-        let (tree, space) = (&self.engine().tree, self.entry.space);
-        let records = tree.range(space.from(&[FIRST_STATE_TABLE]));
-        // Long values lie in the same order as their records.
-        let mut long_values = tree.range(space.table(Table::LongValues));
+        let records = self.staged(self.entry.space.from(&[FIRST_STATE_TABLE]));
         Snapshot::stream(move |out| {
             let mut writer = snapshot::Writer::new(out)?;
             for record in records {
-                let (key, bytes) = record?;
-                let stored = Stored::decode(&bytes)?;
-                if stored.is_long() {
-                    let found = long_values.next().transpose()?;
-                    let own = found.filter(|(found, _)| **found == *long_value_key(&key));
-                    writer.record(&key[SPACE_BYTES..], &own.ok_or_else(lost_value)?.1)?;
-                } else {
-                    writer.record(&key[SPACE_BYTES..], stored.head())?;
-                }
+                let (key, value) = record?;
+                writer.record(&key[SPACE_BYTES..], &value)?;
             }
             writer.finish()
+        })
+    }
+
+    /// The records of these tables as they are now, staged or not, each key with its table's number. Like a
+    /// snapshot, it keeps the tables that it reads on the disk.
+    pub(crate) fn view(
+        &self,
+        tables: RangeInclusive<Table>,
+    ) -> impl Iterator<Item = io::Result<(Vec<u8>, Bytes)>> + Send + use<> {
+        let (first, last) = tables.into_inner();
+        let range = self.entry.space.table(first).start..self.entry.space.table(last).end;
+        let changes = self.unstaged.range(range.clone());
+        let changes = changes.map(|(key, change)| (key.clone(), change.clone())).collect_vec();
+        let is_used = (first as u8..=last as u8).any(|table| self.entry.tables.has(table));
+        let stored = is_used.then(|| self.staged(range)).into_iter().flatten();
+        let merged = stored.merge_join_by(changes, |stored, (changed, _)| {
+            stored.as_ref().map_or(Ordering::Less, |(key, _)| key[..].cmp(changed))
+        });
+        merged.filter_map(|record| match record {
+            EitherOrBoth::Left(stored) => {
+                Some(stored.map(|(key, value)| (key[SPACE_BYTES..].to_vec(), value)))
+            }
+            EitherOrBoth::Right((key, change)) | EitherOrBoth::Both(_, (key, change)) => {
+                change.map(|value| Ok((key[SPACE_BYTES..].to_vec(), value)))
+            }
+        })
+    }
+
+    /// The staged records in a range of full keys, with whole values. The range must have all of
+    /// [`Table::Keys`].
+    fn staged(
+        &self,
+        range: Range<Key>,
+    ) -> impl Iterator<Item = io::Result<(lsm_tree::Slice, Bytes)>> + Send + use<> {
+        let (tree, Entry { space, tables, .. }) = (&self.engine().tree, self.entry);
+        // Long values lie in the same order as their records.
+        let long_values =
+            tables.has(Table::LongValues as u8).then(|| tree.range(space.table(Table::LongValues)));
+        let mut long_values = long_values.into_iter().flatten();
+        tree.range(range).map(move |record| {
+            let (key, bytes) = record?;
+            let stored = Stored::decode(&bytes)?;
+            if !stored.is_long() {
+                return Ok((key, Bytes::copy_from_slice(stored.head())));
+            }
+            let found = long_values.next().transpose()?;
+            let own = found.filter(|(found, _)| **found == *long_value_key(&key));
+            Ok((key, Bytes::from_owner(own.ok_or_else(lost_value)?.1)))
         })
     }
 

@@ -48,7 +48,7 @@ fn a_partition_is_taken_at_one_instant_through_writes_and_the_death_of_its_leade
         let (volume, generation) = (volume.through(&outsider), AtomicU64::new(0));
         let now = || generation.load(Ordering::SeqCst);
 
-        let (mut at_death, mut before_last_request) = (0, 0);
+        let mut at_requests = Vec::new();
         let (code, said) = std::thread::scope(|scope| {
             let (_running, stopped) = std::sync::mpsc::channel::<()>();
             let (volume, generation) = (&volume, &generation);
@@ -59,14 +59,13 @@ fn a_partition_is_taken_at_one_instant_through_writes_and_the_death_of_its_leade
                 }
             });
             relay::run(&outsider.address, &format!("backup --out {file}"), |request, _| {
-                // The catalog and the first chunks have been read.
-                if request == 2 {
-                    at_death = now();
+                // The volume has been captured, and its first chunks have been read.
+                if request == 3 {
                     cluster.kill([cluster.leader_of("vol")]);
                 }
                 let target = now() + 3;
                 wait_until("more writes", || now() >= target);
-                before_last_request = now();
+                at_requests.push(now());
                 true
             })
         });
@@ -79,9 +78,49 @@ fn a_partition_is_taken_at_one_instant_through_writes_and_the_death_of_its_leade
         let taken = node.read("vol", "a").unwrap();
         assert_eq!(node.read("vol", "y").unwrap(), taken);
         assert_eq!(node.read("vol", &format!("z{taken}")).unwrap(), "");
-        assert!((at_death + 1..before_last_request).contains(&taken.parse().unwrap()));
+        // The new leader has the export too, so the backup shows the instant of its second request.
+        assert!((at_requests[1]..at_requests[2]).contains(&taken.parse().unwrap()));
         assert_bulky(&node, "vol", 12);
     }
+}
+
+#[test]
+fn a_volume_is_taken_again_from_its_start_if_its_node_restarts() {
+    let (mut cluster, (_folder, file)) = (Cluster::start(1), scratch());
+    let node = cluster.node(1);
+    bulky(&node, "vol", "", 6);
+    let (code, said) = relay::run(&node.address, &format!("backup --out {file}"), |request, _| {
+        if request == 3 {
+            node.write("vol", "later", "");
+            cluster.stop(1);
+            cluster.restart([1]);
+        }
+        true
+    });
+    assert_eq!(code, Some(0), "{said}");
+    let checked = command(&node.address, &format!("restore --check --from {file}")).text();
+    assert_says(&checked, "1 volumes, 7 keys");
+}
+
+#[test]
+fn files_that_are_being_renamed_across_partitions_are_all_in_the_backup() {
+    const FILES: usize = 64;
+    let (cluster, (_folder, file)) = (Cluster::start(1), scratch());
+    let node = cluster.node(1);
+    let volume = Volume::create(&node, "vol", "dpCount=16");
+    let name = |file: usize, generation: usize| format!("{file}/{generation}");
+    // Each of these fills an answer, so that the partitions are read in several requests.
+    (0..8).for_each(|key| _ = node.write("vol", &format!("m{key}"), vec![0; 4 * MIB]));
+    volume.fill((0..FILES).map(|file| put(&name(file, 0), "")));
+    let (code, said) = relay::run(&node.address, &format!("backup --out {file}"), |request, _| {
+        volume.fill((0..FILES).map(|file| put(&name(file, request + 1), "")));
+        volume.fill((0..FILES).map(|file| json!({ "op": "delete", "key": name(file, request) })));
+        true
+    });
+    assert_eq!(code, Some(0), "{said}");
+    command(&node.address, &format!("restore --from {file} --volume vol --as copy")).text();
+    let keys = Volume::named(&node, "copy").items("end=m").into_iter().map(|item| item.key);
+    assert_eq!(keys.collect_vec(), (0..FILES).map(|file| name(file, 2)).sorted().collect_vec());
 }
 
 #[test]
@@ -98,7 +137,7 @@ fn a_failed_backup_leaves_the_old_file_and_a_volume_deleted_meanwhile_is_left_ou
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 
     let (code, said) = relay::run(&node.address, &backup, |request, _| {
-        if request == 2 {
+        if request == 3 {
             node.delete_volume("doomed");
         }
         true

@@ -50,8 +50,8 @@ fn a_bad_batch_is_refused_whole_and_the_operation_is_named() {
     ] {
         volume.post("batch", json!({ "ops": ops })).assert_error(413, "too_large", cause);
     }
-    let scattered = json!({ "atomic": true, "ops": [put("a", ""), put("greeting", "")] });
-    volume.post("batch", scattered).assert_error(400, "bad_request", "within one partition");
+    let ranges = json!({ "atomic": true, "ops": vec![delete_from("a"); 101] });
+    volume.post("batch", ranges).assert_error(413, "too_large", "may delete 100 ranges");
     volume.send("POST", "batch", &[], b"{").assert_error(
         400,
         "bad_request",

@@ -1,5 +1,6 @@
 //! The modules here test the data routes, and this file holds the calls that they share.
 
+mod atomic;
 mod batches;
 mod commands;
 mod coordination;

@@ -141,9 +141,10 @@ impl Trial {
     }
 
     fn batch(&mut self, nodes: &[Client], is_atomic: bool) {
+        let is_tagged = is_atomic && self.random.bool();
         let draw = |trial: &mut Self| {
             let [key, end] =
-                [(); 2].map(|()| if is_atomic { trial.key(TAG) } else { trial.any_key() });
+                [(); 2].map(|()| if is_tagged { trial.key(TAG) } else { trial.any_key() });
             trial.operation(key, end)
         };
         let ops = (0..self.random.usize(1..12)).map(|_| draw(self)).collect_vec();
@@ -153,8 +154,11 @@ impl Trial {
             let before = (self.map.clone(), self.highest.clone());
             let mut unused_versions = 1 << 60..;
             let mut fails = |op| self.expect(op, unused_versions.next().unwrap())["status"] == 412;
-            let culprit = ops.iter().position(&mut fails).expect("a condition fails");
-            reply.assert_error(412, "precondition_failed", &format!("ops[{culprit}]"));
+            // A batch that spans partitions names the first failure in any one of them.
+            let culprits =
+                ops.iter().positions(&mut fails).take(if is_tagged { 1 } else { ops.len() });
+            let is_named = |at| reply.text().contains(&format!("ops[{at}]"));
+            assert!(culprits.collect_vec().into_iter().any(is_named), "{}", reply.text());
             (self.map, self.highest) = before;
             return;
         }

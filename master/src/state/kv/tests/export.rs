@@ -4,22 +4,28 @@ use raftstore_api::limits::MAX_VALUE_BYTES;
 
 use super::*;
 
-fn export(replica: &Replica, bookmark: Option<Bookmark>) -> Option<(BackupChunk, Bookmark)> {
+fn begin(replica: &mut Replica) -> TransactionId {
+    let id = aged(replica.index().0);
+    assert_eq!(replica.prepare(id, Work::Export), Standing::Prepared(0));
+    assert_eq!(replica.step(id, Step::Commit), Standing::Committed(Some(vec![])));
+    id
+}
+
+fn read(replica: &Replica, export: TransactionId, chunk: usize) -> Option<BackupChunk> {
+    let bookmark = Bookmark { export, chunk: ChunkNumber(chunk as u64) };
     match replica.ask(&Query::Export(EPOCH, bookmark)) {
-        Reply::Exported(chunk, bookmark) => Some((chunk, bookmark)),
+        Reply::Exported(chunk) => Some(chunk),
         Reply::OutOfOrder => None,
         other => panic!("{other:?}"),
     }
 }
 
-/// Reads a whole export, and calls `between` after each chunk.
+/// Reads a whole export, and calls `between` before each chunk.
 fn chunks(replica: &mut Replica, mut between: impl FnMut(&mut Replica)) -> Vec<BackupChunk> {
-    let (mut chunks, mut bookmark) = (Vec::<BackupChunk>::new(), None);
+    let (mut chunks, export) = (Vec::<BackupChunk>::new(), begin(replica));
     while !chunks.last().is_some_and(|chunk| chunk.is_last) {
-        let (chunk, next) = export(replica, bookmark).unwrap();
-        chunks.push(chunk);
-        bookmark = Some(next);
         between(replica);
+        chunks.push(read(replica, export, chunks.len()).unwrap());
     }
     chunks
 }
@@ -83,23 +89,37 @@ fn an_export_ignores_writes_made_after_it_began_and_loads_whole() {
 }
 
 #[test]
-fn an_export_ends_at_a_snapshot_or_when_too_much_is_set_aside() {
+fn an_export_is_read_once_and_ends_when_it_is_forgotten_displaced_or_restored_over() {
     let (mut replica, large) = (Replica::new(Engine::Memory), vec![0; MAX_VALUE_BYTES]);
-    (0..18).for_each(|key| put(&mut replica, &key.to_string(), &large));
-    let begin = |replica: &Replica| export(replica, None).map(|(_, bookmark)| bookmark);
-
-    let bookmark = begin(&replica);
-    assert!(export(&replica, bookmark).is_some() && export(&replica, bookmark).is_none());
-
-    let bookmark = begin(&replica);
-    let all = Operation::DeleteRange(Span::new(None, None));
-    replica.act(Action::Batch(batch(Mode::Atomic, vec![all])));
-    assert!(export(&replica, bookmark).is_none());
-
     ["a", "b"].into_iter().for_each(|key| put(&mut replica, key, &large));
-    let (bookmark, snapshot) = (begin(&replica), replica.snapshot_bytes());
+    let exports = [(); 5].map(|()| begin(&mut replica));
+    assert!(read(&replica, exports[0], 0).is_none());
+    let reads = [1, 0, 0, 1].map(|chunk| read(&replica, exports[1], chunk).is_some());
+    assert_eq!(reads, [false, true, false, true]);
+
+    replica.step(exports[2], Step::Forget);
+    assert!(read(&replica, exports[2], 0).is_none() && read(&replica, exports[3], 0).is_some());
+    let snapshot = replica.snapshot_bytes();
     replica.machine.restore(&mut &snapshot[..]).unwrap();
-    assert!(export(&replica, bookmark).is_none());
+    assert!(read(&replica, exports[4], 0).is_none());
+}
+
+#[test]
+fn an_export_has_the_changes_that_were_applied_in_the_same_batch_of_commands() {
+    let (mut leader, long) = (Replica::new(Engine::Memory), vec![7; 100_000]);
+    ["a", "b", "c"].into_iter().for_each(|key| put(&mut leader, key, &long));
+    put(&mut leader, "a", b"short");
+    leader.act(Action::Batch(batch(Mode::Atomic, vec![Operation::Delete("b", Condition::Always)])));
+    let export = begin(&mut leader);
+    put(&mut leader, "c", b"too late");
+
+    let mut follower = Replica::new(Engine::Disk);
+    for commands in [&leader.log[..3], &leader.log[3..]] {
+        follower.machine.apply_batch(commands, &mut Vec::new()).unwrap();
+        follower.stage(commands.last().unwrap().index());
+    }
+    let chunk = read(&follower, export, 0).unwrap();
+    assert!(chunk.records.len() == 2 && Some(chunk) == read(&leader, export, 0));
 }
 
 #[test]
@@ -128,15 +148,11 @@ fn chunks_load_only_in_order_so_a_late_repeat_undoes_no_write() {
 fn the_bytes_are_pinned() {
     let (number, last_version) = (ChunkNumber(2), Version(9));
     let chunk = || BackupChunk { number, is_last: false, last_version, records: vec![] };
-    let bookmark = Bookmark { export: uuid::Uuid::from_bytes(*b"0123456789abcdef"), chunk: number };
+    let bookmark = Bookmark { export: aged(7), chunk: number };
     assert_pinned(number, b"\x01\x02");
     let write = Write { epoch: EPOCH, action: Action::Load(chunk()) };
     assert_pinned(write, b"\x01\x01\x05\x02\x00\x09\x00");
-    assert_pinned(
-        Query::Export(EPOCH, Some(bookmark)),
-        b"\x01\x04\x01\x01\x100123456789abcdef\x02",
-    );
-    let exported = Reply::Exported(chunk(), bookmark);
-    assert_pinned(exported, b"\x01\x0a\x02\x00\x09\x00\x100123456789abcdef\x02");
+    assert_pinned(Query::Export(EPOCH, bookmark), b"\x01\x04\x01\x07\x100123456789abcdef\x00\x02");
+    assert_pinned(Reply::Exported(chunk()), b"\x01\x0a\x02\x00\x09\x00");
     assert_pinned(Reply::OutOfOrder, b"\x01\x0b");
 }

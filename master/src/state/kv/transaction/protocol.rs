@@ -1,0 +1,117 @@
+//! The steps of a transaction, and a partition's answers. They are logged and stored, so add variants only
+//! at the end.
+
+use std::time::Duration;
+
+use raftstore::{PartitionId, RequestId};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::base::format::versioned;
+use crate::base::timestamp::Timestamp;
+use crate::state::kv::{Batch, Operation, Outcome};
+
+/// A transaction's priority, where less is older. It orders only who waits for whom, so a wrong clock does
+/// no harm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Age {
+    pub(crate) began: Timestamp,
+    pub(crate) random: Uuid,
+}
+
+/// Names one attempt at a transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct TransactionId {
+    pub(crate) age: Age,
+    pub(crate) attempt: u32,
+}
+
+versioned!(TransactionId, "id of a transaction", 1);
+
+/// What a partition is to do about a transaction. Any step but `Prepare` may be repeated.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Step<'a> {
+    Prepare(#[serde(borrow)] Proposal<'a>),
+    /// Tries again to prepare a transaction that is waiting.
+    Resume,
+    Commit,
+    /// Drops the transaction, unless it has committed.
+    Abort,
+    /// Drops the record of a transaction that has committed.
+    Forget,
+    /// Puts off the time when the record is overdue.
+    Renew,
+    /// Makes this the answer to a request, unless it has one.
+    Refuse(RequestId, Refusal),
+    /// Asks for this partition's answer to a request.
+    Recall(RequestId),
+}
+
+/// One partition's part of a transaction.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Proposal<'a> {
+    pub(crate) decider: PartitionId,
+    /// All the partitions but the decider. Only the decider is told them.
+    pub(crate) others: Vec<PartitionId>,
+    /// How long the coordinator may take, before the transaction is overdue.
+    pub(crate) patience: Duration,
+    /// The id under which the answer is kept, so that a repeat of the request gets it.
+    pub(crate) request: Option<RequestId>,
+    #[serde(borrow)]
+    pub(crate) work: Work<'a>,
+}
+
+/// What a partition does when it commits.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Work<'a> {
+    Batch(#[serde(borrow)] Batch<'a>),
+    /// Each replica begins an [export](crate::state::kv::export), and keeps it until the transaction is
+    /// forgotten. This holds the whole partition against writes.
+    Export,
+}
+
+impl Work<'_> {
+    pub(crate) fn operations(&self) -> &[Operation<'_>] {
+        match self {
+            Self::Batch(batch) => &batch.operations,
+            Self::Export => &[],
+        }
+    }
+}
+
+/// Where a transaction stands on a partition, after a [`Step`].
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Standing {
+    /// The partition has no record of it.
+    Absent,
+    /// It waits for younger transactions, and keeps new ones from getting ahead.
+    Waiting,
+    /// It has given way to an older one, or to too many, and has left no record.
+    Yielded,
+    /// The operation at this place of its part would have this outcome. It has left no record.
+    Failed(u32, Outcome),
+    /// It is prepared, and its gets will return this many bytes.
+    Prepared(u32),
+    /// It has committed. The outcomes are there only if this very step did it.
+    Committed(Option<Vec<Outcome>>),
+    /// Its request has this answer already, and it has left no record.
+    Answered(Answer),
+}
+
+/// What a partition keeps for the repeats of a request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    /// The outcomes of this partition's part.
+    Done(Vec<Outcome>),
+    Refused(Refusal),
+}
+
+/// The operation that has made a transaction fail.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Refusal {
+    /// The position of its part in the transaction.
+    pub(crate) part: u32,
+    /// Its position in that part.
+    pub(crate) at: u32,
+    pub(crate) outcome: Outcome,
+}
