@@ -8,6 +8,9 @@ use tokio::time::{self, Instant};
 const STANDARD_TIME: Duration = Duration::from_secs(5);
 /// How long to wait between two attempts.
 const PAUSE: Duration = Duration::from_millis(20);
+/// The most that a first back-off takes. It grows by half for so many rounds, to about a quarter of a second.
+const FIRST_BACK_OFF: Duration = Duration::from_millis(2);
+const BACK_OFF_ROUNDS: u32 = 12;
 /// How long before the deadline attempts stop. The library checks timeouts only at each tick, so its
 /// answer can come a little after a request's timeout.
 const MARGIN: Duration = Duration::from_millis(250);
@@ -60,7 +63,7 @@ impl Deadline {
     /// Waits for another request to get out of the way, for longer in later rounds. The wait is random, so
     /// that two which have met do not meet again. Returns `false` at once if there is no time for it.
     pub(crate) async fn back_off(self, round: u32) -> bool {
-        let longest = PAUSE.min(Duration::from_millis(2 << round.min(8)));
+        let longest = FIRST_BACK_OFF.mul_f64(1.5_f64.powi(round.min(BACK_OFF_ROUNDS) as i32));
         let pause = longest.mul_f64(fastrand::f64());
         let has_time = self.leader_wait() > pause;
         if has_time {

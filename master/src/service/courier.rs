@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use raftstore::{Bytes, Error, PartitionId, RequestId, RequestOptions};
+use raftstore::{Bytes, Error, PartitionId, RequestOptions};
 use uuid::Uuid;
 
 use super::keys::{ATTEMPT_TIME, is_transient};
@@ -11,8 +11,8 @@ use crate::base::format;
 use crate::base::timestamp::Timestamp;
 use crate::node::Locator;
 use crate::state::kv::{
-    Action, Age, Chore, Courier, Part, Reply, RouteEpoch, Standing, Step, Transaction,
-    TransactionId, Write,
+    Action, Age, Chore, Courier, KeyedRequest, Part, Place, Reply, RouteEpoch, Standing, Step,
+    Transaction, TransactionId, Write,
 };
 
 /// How long a transaction may take before any node may abort it. The keys of one whose coordinator has died
@@ -24,7 +24,7 @@ const TIME_PER_PARTITION: Duration = Duration::from_micros(300);
 pub(super) fn transaction(
     began: Timestamp,
     parts: Vec<Part>,
-    request: Option<RequestId>,
+    request: Option<KeyedRequest>,
 ) -> Transaction {
     let (age, patience) = (Age { began, random: Uuid::new_v4() }, patience(parts.len()));
     Transaction { age, parts, request, patience }
@@ -44,6 +44,17 @@ pub(crate) struct NodeCourier {
 }
 
 impl NodeCourier {
+    /// A place in a partition's queue, for a write that has been blocked.
+    pub(super) fn place(self, partition: PartitionId) -> Place<Self> {
+        let age = Age { began: Timestamp::now(), random: Uuid::new_v4() };
+        Place {
+            courier: self,
+            partition,
+            id: TransactionId { age, attempt: 0 },
+            patience: PATIENCE,
+        }
+    }
+
     /// Submits a command, and repeats it only while it is known not to have been applied.
     async fn submit(&self, to: PartitionId, command: Bytes) -> Result<Standing, Error> {
         let reply = loop {

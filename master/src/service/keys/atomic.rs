@@ -1,13 +1,19 @@
-//! Runs an atomic batch that spans partitions, as a [transaction](crate::state::kv::Transaction).
+//! Runs an atomic batch that spans partitions, as a [transaction](crate::state::kv::Transaction), and has
+//! other writes wait for the keys that such batches hold.
 
-use raftstore::Error;
+use raftstore::{Bytes, Error};
 use raftstore_api::limits::MAX_GOTTEN_BYTES;
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::batch::Share;
 use super::{BatchError, Call, RouteError, Step};
+use crate::base::format;
 use crate::base::timestamp::Timestamp;
 use crate::service::courier::{NodeCourier, transaction};
-use crate::state::kv::{Failure, Mode, Operation, Outcome, Part, Refusal, Reply, Verdict, Work};
+use crate::state::kv::{
+    Action, Failure, KeyedRequest, Mode, Operation, Outcome, Part, Place, Refusal, Reply, Verdict,
+    Work, Write,
+};
 
 impl Call<'_> {
     /// Carries out all the shares or none, and returns each operation's outcome.
@@ -15,6 +21,7 @@ impl Call<'_> {
         &self,
         operations: &[Operation<'_>],
         mut shares: Vec<Share>,
+        request: impl Fn() -> Bytes,
     ) -> Result<Vec<Result<Outcome, RouteError>>, BatchError> {
         // The first operation's partition decides, which spreads that work as evenly as the keys are.
         shares.sort_by_key(|share| share.places[0]);
@@ -24,11 +31,12 @@ impl Call<'_> {
         };
         let is_read = operations.iter().all(Operation::is_read);
         let key = self.options.idempotency.filter(|_| !is_read);
-        let request = key.map(|key| key.request_id(Step::Write(0)));
+        let request = key.map(|key| KeyedRequest {
+            id: key.request_id(Step::Write(0)),
+            hash: xxh3_128(&request()).to_be_bytes(),
+        });
         let transaction = transaction(Timestamp::now(), shares.iter().map(part).collect(), request);
-        let (locator, deadline) = (self.router.locator.clone(), self.options.deadline);
-        let courier = NodeCourier { locator, epoch: self.epoch(), deadline };
-        let reply = match transaction.run(&courier).await.map_err(RouteError::from)? {
+        let reply = match transaction.run(&self.courier()).await.map_err(RouteError::from)? {
             Verdict::Committed(_, parts) => Reply::Outcomes(gather(operations, &shares, parts)),
             Verdict::Refused(Refusal { part, at, outcome }) => {
                 let place = shares.get(part as usize).and_then(|it| it.places.get(at as usize));
@@ -43,6 +51,29 @@ impl Call<'_> {
             Reply::Outcomes(outcomes) => Ok(outcomes.into_iter().map(Ok).collect()),
             _ => unreachable!("the reply was made above"),
         }
+    }
+
+    /// Waits after a request has been blocked `round` times before, and says whether there is time for
+    /// another try. `write` has the slot and the command of a write, which takes a `place` if it is a batch.
+    pub(super) async fn wait_for_holds(
+        &self,
+        write: Option<(u32, &[u8])>,
+        place: &mut Option<Box<Place<NodeCourier>>>,
+        round: u32,
+    ) -> bool {
+        // Most holds end within the first pause.
+        if let Some((slot, command)) = write.filter(|_| round > 0)
+            && let Ok(Write { action: Action::Batch(batch), .. }) = format::decode(command)
+        {
+            let new = || self.courier().place(self.volume.partition(slot)).into();
+            return place.get_or_insert_with(new).wait(&batch.operations).await;
+        }
+        self.options.deadline.back_off(round).await
+    }
+
+    fn courier(&self) -> NodeCourier {
+        let (locator, deadline) = (self.router.locator.clone(), self.options.deadline);
+        NodeCourier { locator, epoch: self.epoch(), deadline }
     }
 }
 

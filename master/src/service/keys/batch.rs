@@ -100,7 +100,7 @@ impl Call<'_> {
         let admitted =
             if is_read { Ok(()) } else { self.admit(request, self.lacks_room(operations)).await };
         let results = match admitted {
-            Ok(()) if is_transaction => Box::pin(self.transact(operations, shares)).await,
+            Ok(()) if is_transaction => Box::pin(self.transact(operations, shares, request)).await,
             Ok(()) => self.fan_out(operations, shares, mode, gets).await,
             Err(error) => Err(error.into()),
         };

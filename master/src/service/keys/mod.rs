@@ -239,7 +239,7 @@ impl Call<'_> {
             let options = id.map_or(options, |id| options.request_id(id));
             self.router.locator.handle(&self.volume, slot).submit_with(command.clone(), options)
         };
-        let reply = self.retry(id.is_some(), attempt).await?;
+        let reply = self.retry(Some((slot, &command)), id.is_some(), attempt).await?;
         // The command has been applied, so an unreadable reply must not be reported as a refusal.
         let reply = decode(&reply).unwrap_or(Err(RouteError::OutcomeUnknown))?;
         self.reserve_numbers(&reply).await.map(|()| reply)
@@ -256,21 +256,24 @@ impl Call<'_> {
             Some(Some(local)) => local.query_local(query.clone()),
             _ => self.router.locator.handle(&self.volume, slot).query_with(query.clone(), options),
         };
-        let reply = self.retry(true, attempt).await.map_err(RouteError::of_read)?;
+        let reply = self.retry(None, true, attempt).await.map_err(RouteError::of_read)?;
         let reply = decode(&reply).unwrap_or(Err(RouteError::Unreadable))?;
         self.reserve_numbers(&reply).await.map(|()| reply).map_err(RouteError::of_read)
     }
 
     /// Repeats `attempt` until it is answered, fails for good, or runs out of time. An attempt whose
-    /// outcome is unknown is repeated only if `is_repeatable`.
+    /// outcome is unknown is repeated only if `is_repeatable`. `write` has the slot and the command of
+    /// a write.
     async fn retry(
         &self,
+        write: Option<(u32, &[u8])>,
         is_repeatable: bool,
         attempt: impl Fn(RequestOptions) -> Pending<Bytes>,
     ) -> Result<Bytes, RouteError> {
         let deadline = self.options.deadline;
         // Once an attempt's outcome is unknown, a later failure does not show that nothing was applied.
-        let (mut in_doubt, mut blocked) = (false, 0);
+        let mut in_doubt = false;
+        let (mut blocked, mut place) = (0, None);
         let error = loop {
             let wait = deadline.leader_wait();
             if wait.is_zero() {
@@ -279,11 +282,13 @@ impl Call<'_> {
             let pending = attempt(RequestOptions::new().timeout(wait.min(ATTEMPT_TIME)));
             let error = match deadline.limit(pending).await.unwrap_or(Err(Error::OutcomeUnknown)) {
                 Ok(reply) => match bare(&reply) {
-                    Some(Reply::Blocked) if deadline.back_off(blocked).await => {
+                    Some(Reply::Blocked) => {
+                        if !Box::pin(self.wait_for_holds(write, &mut place, blocked)).await {
+                            break RouteError::Contended;
+                        }
                         blocked += 1;
                         continue;
                     }
-                    Some(Reply::Blocked) => break RouteError::Contended,
                     Some(Reply::IdReused) => Error::RequestIdReused,
                     Some(Reply::TooManyIds) => Error::TooManyRequestIds,
                     _ => return Ok(reply),

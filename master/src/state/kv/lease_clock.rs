@@ -60,17 +60,29 @@ impl LeaseClock {
         Ok(Self { record: records::load(storage, Table::Ledger, KEY)?, seen: Instant::now() })
     }
 
+    /// The moment of an entry.
+    pub(super) fn at(&self, entry: &Command) -> Moment {
+        match entry.elapsed() {
+            Duration::ZERO => Moment { at: Timestamp::of(entry.time()), is_timed: false },
+            elapsed => Moment { at: self.origin(entry).after(elapsed), is_timed: true },
+        }
+    }
+
     /// Moves the clock on to an entry that concerns a lock.
     pub(super) fn advance(&mut self, storage: &mut dyn Storage, entry: &Command) -> Moment {
-        let (wall_clock, elapsed) = (Timestamp::of(entry.time()), entry.elapsed());
-        if elapsed.is_zero() {
-            return Moment { at: wall_clock, is_timed: false };
+        let now = self.at(entry);
+        if now.is_timed {
+            let record = Record { origin: self.origin(entry), last: now.at };
+            records::save(storage, Table::Ledger, KEY, &record);
+            *self = Self { record: Some(record), seen: Instant::now() };
         }
-        let origin = self.record.map_or_else(|| wall_clock.before(elapsed), |record| record.origin);
-        let record = Record { origin, last: origin.after(elapsed) };
-        records::save(storage, Table::Ledger, KEY, &record);
-        *self = Self { record: Some(record), seen: Instant::now() };
-        Moment { at: record.last, is_timed: true }
+        now
+    }
+
+    /// The clock's origin, or the one that this entry would give it.
+    fn origin(&self, entry: &Command) -> Timestamp {
+        let chosen = || Timestamp::of(entry.time()).before(entry.elapsed());
+        self.record.map_or_else(chosen, |record| record.origin)
     }
 
     /// The moment of the last applied entry that concerned a lock. A read may treat a lease as over

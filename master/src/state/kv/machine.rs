@@ -2,6 +2,7 @@
 //!
 //! It acts only on keys that it owns, so a request that was routed by an old map changes nothing.
 
+mod holds;
 mod participant;
 
 use std::io::{self, Read};
@@ -18,12 +19,12 @@ use super::kept_replies::KeptReplies;
 use super::locks::Locks;
 use super::records::{self, Ledger, Summary};
 use super::storage::Storage;
-use super::transaction::{Access, Footprint, Transactions};
+use super::transaction::Transactions;
 use super::version::Counter;
 use super::write_set::WriteSet;
 use super::{
     Action, Batch, Bookmark, Condition, Description, Dues, Item, Operation, Outcome, OwnedKeys,
-    Page, Query, Reply, RouteEpoch, Scan, Step, Target, Version, VersionEpoch, Write,
+    Page, Query, Reply, RouteEpoch, Scan, Step, Version, VersionEpoch, Write,
 };
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
@@ -81,22 +82,6 @@ impl KeyValueFsm {
         self.owns(epoch, operations.iter().filter_map(Operation::key))
     }
 
-    /// Whether a prepared transaction holds something that an action needs.
-    fn is_blocked(&self, action: &Action) -> bool {
-        self.is_held(|held| match action {
-            Action::Batch(batch) => held.blocks_any(&batch.operations),
-            Action::Acquire { name, .. } | Action::Release { name, .. } => {
-                held.blocks(Target::Lock(name), Access::Write)
-            }
-            Action::Advance { .. } | Action::Load(_) => held.is_total(),
-            Action::Claim(_) | Action::Transaction(..) => false,
-        })
-    }
-
-    fn is_held(&self, blocks: impl Fn(&Footprint) -> bool) -> bool {
-        self.transactions.holds().any(|(_, held)| blocks(held))
-    }
-
     fn write_set<'a>(&self, version_epoch: VersionEpoch) -> WriteSet<'a, '_> {
         WriteSet::new(
             &*self.storage,
@@ -130,7 +115,7 @@ impl KeyValueFsm {
             return Ok(Reply::Exhausted);
         };
         let reply = match action {
-            _ if self.is_blocked(&action) => return Ok(Reply::Blocked),
+            _ if self.blocks_action(&action, command, version_epoch)? => return Ok(Reply::Blocked),
             Action::Transaction(_, Step::Prepare(proposal))
                 if !self.owns_all(epoch, proposal.work.operations()) =>
             {
@@ -217,17 +202,11 @@ impl KeyValueFsm {
                 // This query is sent only to a leader, so the replica names its own node.
                 Ok(Reply::Described(Description { leader: self.place.node, members }))
             }
-            Query::Batch(_, batch) if self.is_held(|held| held.blocks_any(&batch.operations)) => {
-                Ok(Reply::Blocked)
-            }
+            _ if self.blocks_query(&query)? => Ok(Reply::Blocked),
             Query::Batch(epoch, batch) if self.owns_all(epoch, &batch.operations) => {
                 self.write_set(self.place.version_epoch).run(batch)
             }
             Query::Scan(epoch, scan) if self.owns(epoch, []) => self.scan(&scan),
-            // A lease may run out while a transaction relies on it. Nobody sees that before the decision.
-            Query::Lock(_, name) if self.is_held(|held| held.checks_lock(name)) => {
-                Ok(Reply::Blocked)
-            }
             Query::Lock(epoch, name) if self.owns(epoch, [name]) => {
                 self.locks.show(&*self.storage, name)
             }
@@ -255,15 +234,7 @@ impl KeyValueFsm {
             page.items.push(Item { key: records::text(key)?, version: found.version, value });
             Ok(ControlFlow::Continue(()))
         })?;
-        let holds = || self.transactions.holds();
-        let Some(horizon) = scan.horizon.or_else(|| holds().map(|(since, _)| since).max()) else {
-            return Ok(Reply::Page(page));
-        };
-        let read = page.next.as_ref().map(|(next, _)| scan.span.short_of(next, scan.direction));
-        let read = Target::Span(read.as_ref().unwrap_or(&scan.span));
-        let is_blocked =
-            holds().any(|(since, it)| since <= horizon && it.blocks(read, Access::Read));
-        Ok(if is_blocked { Reply::ScanBlocked(horizon) } else { Reply::Page(page) })
+        Ok(self.blocks_page(scan, &page).map_or(Reply::Page(page), Reply::ScanBlocked))
     }
 
     /// Reads again what the machine holds in memory, after its storage has been replaced.

@@ -49,8 +49,8 @@ pub(crate) use routing::RouteEpoch;
 pub(crate) use shape::{Engine, Layout, Shape};
 pub(crate) use span::Span;
 pub(crate) use transaction::{
-    Age, Answer, Chore, Courier, Dues, Failure, Part, Proposal, Refusal, Standing, Step,
-    Transaction, TransactionId, Verdict, Work,
+    Age, Answer, Chore, Courier, Dues, Failure, KeyedRequest, Part, Place, Proposal, Refusal,
+    Standing, Step, Transaction, TransactionId, Verdict, Work,
 };
 pub(crate) use version::{EpochNumber, NumberBound, Version, VersionEpoch};
 pub(crate) use write_set::MAX_RANGE_KEYS;

@@ -213,7 +213,7 @@ pub(crate) struct Scan {
     /// The most that the items may [weigh](Item::weight) together.
     pub(crate) max_weight: u32,
     /// The scan does not wait for transactions that were prepared after this index. They were undecided
-    /// when it began, so it may count as earlier. Otherwise it could wait for ever on a busy range.
+    /// when it began, so each of their keys had its old value then. Otherwise it could wait for ever.
     pub(crate) horizon: Option<Index>,
 }
 

@@ -1,5 +1,9 @@
 //! These tests run atomic batches that span partitions.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -62,4 +66,39 @@ fn a_batch_spans_up_to_1024_partitions_and_its_gets_share_one_allowance() {
     atomically(&volume, None, gets(3)).assert_error(413, "too_large", "ops[2]");
     assert_eq!(volume.node.read("vol", "x"), None);
     succeeded(atomically(&volume, None, gets(2)));
+}
+
+#[test]
+fn a_write_gets_its_turn_among_readers_that_each_hold_its_key_for_as_long_as_they_may() {
+    let mut cluster = Cluster::start(3);
+    let volume = Volume::create(&cluster.node(1), "vol", "layout=range&splitKeys=g&replicaNum=1");
+    let lost = cluster.leader_of("vol");
+    let volume = volume.through(&cluster.node(lost % 3 + 1));
+    cluster.stop(lost);
+    // Each reader prepares `z`, and then waits in vain for the partition of `a`.
+    let read = json!({ "atomic": true, "ops": [get("z"), get("a")] }).to_string();
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        for timeout_ms in [700, 900, 1100, 1300] {
+            let path = volume.path(&format!("batch?timeout_ms={timeout_ms}"));
+            let (volume, read, is_over) = (&volume, &read, &is_over);
+            scope.spawn(move || {
+                while !is_over.load(Relaxed) {
+                    assert_eq!(volume.node.send("POST", &path, &[], read.as_bytes()).status, 503);
+                }
+            });
+        }
+        let put = |timeout_ms: u32| {
+            volume.node.send(
+                "PUT",
+                &volume.path(&format!("keys/z?timeout_ms={timeout_ms}")),
+                &[],
+                b"",
+            )
+        };
+        let was_held = (0..1000).any(|_| put(100).text().contains("held what the request needs"));
+        let status = put(30_000).status;
+        is_over.store(true, Relaxed);
+        assert_eq!((was_held, status), (true, 200));
+    });
 }

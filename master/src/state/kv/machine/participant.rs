@@ -2,20 +2,17 @@
 
 use std::io;
 
-use raftstore::{Command, RequestId};
+use raftstore::Command;
 
 use super::KeyValueFsm;
 use crate::base::format;
 use crate::state::kv::export::{EXPORT_TIME, Export};
 use crate::state::kv::transaction::{Record, State, Turn};
 use crate::state::kv::{
-    Answer, Batch, Operation, Outcome, Proposal, Reply, Standing, Step, TransactionId, Version,
-    VersionEpoch, Work,
+    Answer, Batch, KeyedRequest, Operation, Outcome, Proposal, Reply, Standing, Step,
+    TransactionId, Version, VersionEpoch, Work,
 };
 
-/// What stands for a transaction's request among the kept replies. Its attempts differ in their commands,
-/// and it is the request's claim that tells it from other requests.
-const KEPT_AS: &[u8] = b"transaction";
 /// A commit must not run out of versions. So a transaction prepares only while more are left than other
 /// writes can take before it commits.
 const SPARE_VERSIONS: u32 = u32::MAX;
@@ -30,7 +27,9 @@ impl KeyValueFsm {
     ) -> io::Result<Reply> {
         let record = self.transactions.record(id).unwrap_or_default();
         let standing = match (step, self.transactions.state(id)) {
-            (Step::Prepare(proposal), None) => return self.prepare(id, proposal, entry, epoch),
+            (Step::Prepare(proposal), None | Some(State::Waiting)) => {
+                return self.prepare(id, proposal, entry, epoch);
+            }
             (Step::Resume, Some(State::Waiting)) => {
                 return self.prepare(id, format::decode::<Record>(&record)?.proposal, entry, epoch);
             }
@@ -80,11 +79,17 @@ impl KeyValueFsm {
         let standing = match (self.transactions.turn_of(id, &proposal.work), &proposal.work) {
             (Turn::Yield, _) => Standing::Yielded,
             (Turn::Wait, _) => Standing::Waiting,
-            (Turn::Go, Work::Export) => Standing::Prepared(0),
+            (Turn::Go, Work::Export | Work::Place(_)) => Standing::Prepared(0),
+            (Turn::Go, Work::Batch(batch)) if self.would_show_expiry(&batch.operations)? => {
+                Standing::Yielded
+            }
             (Turn::Go, Work::Batch(batch)) => self.try_out(batch.clone(), epoch)?,
         };
         let state = match standing {
             Standing::Waiting => Some(State::Waiting),
+            Standing::Prepared(_) if matches!(proposal.work, Work::Place(_)) => {
+                Some(State::Waiting)
+            }
             Standing::Prepared(_) => Some(State::Prepared),
             _ => None,
         };
@@ -135,6 +140,7 @@ impl KeyValueFsm {
         let (mut outcomes, is_export) = (Vec::new(), proposal.work == Work::Export);
         match &mut proposal.work {
             Work::Export => proposal.patience = EXPORT_TIME,
+            Work::Place(_) => {}
             Work::Batch(batch) => {
                 let operations = batch.operations.drain(..).map(Operation::unconditional).collect();
                 let batch = Batch { operations, ..*batch };
@@ -161,15 +167,24 @@ impl KeyValueFsm {
     }
 
     /// The reply for a request that must not be carried out, mostly because it has been.
-    fn kept_answer(&self, id: Option<RequestId>, entry: &Command) -> io::Result<Option<Reply>> {
-        let Some(id) = id else { return Ok(None) };
-        let kept = self.kept.answer(&*self.storage, (id, KEPT_AS), entry)?;
+    fn kept_answer(
+        &self,
+        request: Option<KeyedRequest>,
+        entry: &Command,
+    ) -> io::Result<Option<Reply>> {
+        let Some(KeyedRequest { id, hash }) = request else { return Ok(None) };
+        let kept = self.kept.answer(&*self.storage, (id, &hash), entry)?;
         Ok(kept.as_deref().map(format::decode).transpose()?)
     }
 
-    fn keep_answer(&mut self, id: RequestId, answer: Answer, entry: &Command) -> Reply {
+    fn keep_answer(
+        &mut self,
+        KeyedRequest { id, hash }: KeyedRequest,
+        answer: Answer,
+        entry: &Command,
+    ) -> Reply {
         let reply = Reply::Transaction(Standing::Answered(answer));
-        self.kept.keep(&mut *self.storage, (id, KEPT_AS), entry, &format::encode(&reply));
+        self.kept.keep(&mut *self.storage, (id, &hash), entry, &format::encode(&reply));
         reply
     }
 }

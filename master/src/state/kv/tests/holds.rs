@@ -59,10 +59,16 @@ fn a_checked_lock_is_not_seen_to_change_before_the_commit_though_its_lease_runs_
     replica.act(Action::Acquire { name, owner: "ann", lease });
     let fenced = [Operation::CheckLock(name, Version(FIRST)), put("k")];
     assert_eq!(replica.prepare(aged(1), work(fenced)), Standing::Prepared(0));
+    let check = || batch(Mode::Atomic, vec![Operation::CheckLock(name, Version(FIRST))]);
+    assert_eq!(replica.act(Action::Batch(check())), Reply::Outcomes(vec![Outcome::Checked]));
+    assert!(matches!(replica.act(Action::Acquire { name, owner: "ann", lease }), Reply::Held(_)));
     replica.now += 2 * lease;
+    assert_eq!(replica.act(Action::Acquire { name, owner: "ann", lease }), Reply::Blocked);
     // Taking another lock clears the lease that has run out.
     replica.act(Action::Acquire { name: "other", owner: "bob", lease });
     assert_eq!(replica.ask(&Query::Lock(EPOCH, name)), Reply::Blocked);
+    assert_eq!(replica.ask(&Query::Batch(EPOCH, check())), Reply::Blocked);
+    assert_eq!(replica.prepare(aged(0), Work::Batch(check())), Standing::Yielded);
     assert_eq!(replica.act(Action::Acquire { name, owner: "bob", lease }), Reply::Blocked);
     let outcomes = vec![Outcome::Checked, Outcome::Written(Version(FIRST + 2))];
     assert_eq!(replica.step(aged(1), Step::Commit), Standing::Committed(Some(outcomes)));
@@ -90,6 +96,34 @@ fn the_older_waits_and_keeps_its_place_and_an_export_then_stops_all_writes() {
 }
 
 #[test]
+fn a_place_keeps_new_readers_from_starving_a_write_and_holds_nothing_itself() {
+    let mut replica = Replica::new(Engine::Memory);
+    let read = || work([Operation::Get("a", ALWAYS)]);
+    let write = || Action::Batch(batch(Mode::Separate, vec![put("a")]));
+    replica.prepare(aged(1), read());
+    assert_eq!(replica.act(write()), Reply::Blocked);
+    assert_eq!(replica.prepare(aged(2), Work::Place(vec![put("a")])), Standing::Waiting);
+    assert_eq!(replica.prepare(aged(3), read()), Standing::Yielded);
+    replica.step(aged(1), Step::Commit);
+    assert_eq!(replica.step(aged(2), Step::Resume), Standing::Prepared(0));
+    assert_eq!(replica.prepare(aged(4), read()), Standing::Yielded);
+    assert!(matches!(replica.act(write()), Reply::Outcomes(_)));
+}
+
+#[test]
+fn another_request_under_the_same_id_does_not_get_a_transactions_answer() {
+    let mut replica = Replica::new(Engine::Memory);
+    let request = |hash| KeyedRequest { id: RequestId::from(1), hash: [hash; 16] };
+    let refusal = Refusal { part: 0, at: 0, outcome: Outcome::NotEmpty };
+    let kept = replica.step(aged(1), Step::Refuse(request(1), refusal));
+    assert_eq!(replica.step(aged(2), Step::Recall(request(1))), kept);
+    assert_eq!(
+        replica.act(Action::Transaction(aged(3), Step::Recall(request(2)))),
+        Reply::IdReused
+    );
+}
+
+#[test]
 fn a_scan_waits_only_for_keys_of_its_page_and_for_transactions_that_it_has_met_at_first() {
     let mut replica = Replica::new(Engine::Memory);
     replica.act(Action::Batch(batch(Mode::Separate, vec![put("a"), put("b")])));
@@ -109,7 +143,8 @@ fn a_scan_waits_only_for_keys_of_its_page_and_for_transactions_that_it_has_met_a
 fn the_bytes_are_pinned() {
     const ID: &[u8] = b"\x07\x100123456789abcdef\x00";
     const REQUEST: &[u8; 16] = b"0123456789ABCDEF";
-    let (request, patience) = (RequestId(*REQUEST), Duration::new(4, 5));
+    let (request, patience) =
+        (KeyedRequest { id: RequestId(*REQUEST), hash: *REQUEST }, Duration::new(4, 5));
     let proposal = |request, work| Proposal {
         decider: PartitionId(2),
         others: vec![PartitionId(3)],
@@ -122,15 +157,15 @@ fn the_bytes_are_pinned() {
     let steps: [(Step, &[&[u8]]); 8] = [
         (
             Step::Prepare(proposal(Some(request), empty)),
-            &[b"\x02\x01\x03\x04\x05\x01", REQUEST, b"\x00\x00\x07\x00"],
+            &[b"\x02\x01\x03\x04\x05\x01", REQUEST, REQUEST, b"\x00\x00\x07\x00"],
         ),
         (Step::Resume, &[]),
         (Step::Commit, &[]),
         (Step::Abort, &[]),
         (Step::Forget, &[]),
         (Step::Renew, &[]),
-        (Step::Refuse(request, refusal.clone()), &[REQUEST, b"\x01\x02\x0b"]),
-        (Step::Recall(request), &[REQUEST]),
+        (Step::Refuse(request, refusal.clone()), &[REQUEST, REQUEST, b"\x01\x02\x0b"]),
+        (Step::Recall(request), &[REQUEST, REQUEST]),
     ];
     for ((step, fields), variant) in steps.into_iter().zip(0..) {
         let golden = [b"\x01\x01\x06", ID, &[variant], &fields.concat()].concat();

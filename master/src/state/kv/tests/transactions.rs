@@ -89,7 +89,8 @@ enum Call {
     Export,
 }
 
-type Task<'a> = Pin<Box<dyn Future<Output = Option<(Call, Result<Verdict, Failure>)>> + 'a>>;
+type Ending = Result<Verdict, Failure>;
+type Task<'a> = Pin<Box<dyn Future<Output = Option<(Call, Ending)>> + 'a>>;
 
 struct World<'a> {
     post: &'a Post,
@@ -97,8 +98,8 @@ struct World<'a> {
     machines: Vec<KeyValueFsm>,
     index: Index,
     tasks: Vec<Task<'a>>,
-    /// Each transfer, with the results of its calls. A call that has not returned has none.
-    transfers: Vec<(Call, usize, Vec<Result<Verdict, Failure>>)>,
+    /// Each transfer, with the number of its calls, and the endings of those that have returned.
+    transfers: Vec<(Call, usize, Vec<Ending>)>,
     tally: BTreeMap<&'static str, usize>,
 }
 
@@ -151,7 +152,8 @@ impl World<'_> {
                     second.push(Operation::Check(key(to, &flag), Condition::Absent));
                 }
                 parts.extend([part(from, first), part(to, second)]);
-                request = is_keyed.then(|| RequestId::from(number as u128));
+                let id = RequestId::from(number as u128);
+                request = is_keyed.then_some(KeyedRequest { id, hash: id.0 });
                 self.transfers[number].1 += 1;
             }
             Call::Audit => parts.extend((0..3).map(|at| {
@@ -210,7 +212,7 @@ impl World<'_> {
         }
     }
 
-    fn judge(&mut self, call: Call, result: Result<Verdict, Failure>) {
+    fn judge(&mut self, call: Call, result: Ending) {
         let seen = match (call, result) {
             (Call::Transfer { number, .. }, result) => {
                 let seen = match result {

@@ -4,10 +4,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use raftstore::{Error, PartitionId, RequestId};
+use raftstore::{Error, PartitionId};
 use raftstore_api::limits::MAX_GOTTEN_BYTES;
 
-use super::{Age, Answer, Chore, Proposal, Refusal, Standing, Step, TransactionId, Work};
+use super::{
+    Age, Answer, Chore, KeyedRequest, Proposal, Refusal, Standing, Step, TransactionId, Work,
+};
 use crate::state::kv::{Operation, Outcome};
 
 /// The most steps that are under way at once.
@@ -43,7 +45,7 @@ pub(crate) struct Transaction<'a> {
     pub(crate) age: Age,
     /// The first is the decider's. A repeat of a request must have the same parts, in the same order.
     pub(crate) parts: Vec<Part<'a>>,
-    pub(crate) request: Option<RequestId>,
+    pub(crate) request: Option<KeyedRequest>,
     /// How long the first attempt may take before any node may abort it.
     pub(crate) patience: Duration,
 }

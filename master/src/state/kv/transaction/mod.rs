@@ -20,6 +20,7 @@
 //! | [`protocol`] | The steps, and the answers to them |
 //! | [`coordinator`] | Takes a transaction through its steps, by way of a [`Courier`] |
 //! | [`chore`] | Settles a transaction that is overdue or was given up |
+//! | [`place`] | Lets a plain write wait in turn |
 //! | [`table`], [`footprint`] | The transactions that a partition has records of, and what each holds |
 //!
 //! A partition's side of each step is in `machine/participant.rs`. Nothing here does I/O, so
@@ -28,12 +29,16 @@
 mod chore;
 mod coordinator;
 mod footprint;
+mod place;
 mod protocol;
 mod table;
 
 pub(crate) use chore::Chore;
 pub(crate) use coordinator::{Courier, Failure, Part, Transaction, Verdict};
 pub(super) use footprint::{Access, Footprint};
-pub(crate) use protocol::{Age, Answer, Proposal, Refusal, Standing, Step, TransactionId, Work};
+pub(crate) use place::Place;
+pub(crate) use protocol::{
+    Age, Answer, KeyedRequest, Proposal, Refusal, Standing, Step, TransactionId, Work,
+};
 pub(crate) use table::Dues;
 pub(super) use table::{Record, State, Transactions, Turn};

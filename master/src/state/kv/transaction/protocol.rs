@@ -42,9 +42,17 @@ pub(crate) enum Step<'a> {
     /// Puts off the time when the record is overdue.
     Renew,
     /// Makes this the answer to a request, unless it has one.
-    Refuse(RequestId, Refusal),
+    Refuse(KeyedRequest, Refusal),
     /// Asks for this partition's answer to a request.
-    Recall(RequestId),
+    Recall(KeyedRequest),
+}
+
+/// A request whose answer is kept under `id`, so that a repeat gets it. The attempts at one request differ
+/// in their commands, so it is `hash` that tells a repeat from another request.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct KeyedRequest {
+    pub(crate) id: RequestId,
+    pub(crate) hash: [u8; 16],
 }
 
 /// One partition's part of a transaction.
@@ -55,8 +63,7 @@ pub(crate) struct Proposal<'a> {
     pub(crate) others: Vec<PartitionId>,
     /// How long the coordinator may take, before the transaction is overdue.
     pub(crate) patience: Duration,
-    /// The id under which the answer is kept, so that a repeat of the request gets it.
-    pub(crate) request: Option<RequestId>,
+    pub(crate) request: Option<KeyedRequest>,
     #[serde(borrow)]
     pub(crate) work: Work<'a>,
 }
@@ -68,6 +75,8 @@ pub(crate) enum Work<'a> {
     /// Each replica begins an [export](crate::state::kv::export), and keeps it until the transaction is
     /// forgotten. This holds the whole partition against writes.
     Export,
+    /// Nothing, since this is never prepared. It keeps a [place](super::Place) for these operations.
+    Place(#[serde(borrow)] Vec<Operation<'a>>),
 }
 
 impl Work<'_> {
@@ -75,6 +84,7 @@ impl Work<'_> {
         match self {
             Self::Batch(batch) => &batch.operations,
             Self::Export => &[],
+            Self::Place(operations) => operations,
         }
     }
 }

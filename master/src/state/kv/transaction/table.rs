@@ -150,7 +150,8 @@ impl Transactions {
         }
         let mut turn = Turn::Go;
         for (other, open) in self.open.iter().filter(|(_, open)| open.state != State::Committed) {
-            let is_older = other.age < id.age;
+            // Nobody ever waits for a place, so it can wait for anyone.
+            let is_older = other.age < id.age && !matches!(work, Work::Place(_));
             if (is_older || open.state == State::Prepared) && open.footprint.blocks_work(work) {
                 if is_older {
                     return Turn::Yield;

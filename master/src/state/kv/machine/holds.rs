@@ -1,0 +1,82 @@
+//! Says which requests must wait, because a prepared transaction holds what they need.
+//!
+//! A lease can run out while a transaction that has checked it is undecided. So all that would show the
+//! lock as free waits for the decision, and the transaction then counts as earlier than the lease's end.
+
+use std::io;
+
+use raftstore::{Command, Index};
+
+use super::KeyValueFsm;
+use crate::state::kv::transaction::{Access, Footprint};
+use crate::state::kv::{Action, Operation, Page, Query, Scan, Target, VersionEpoch, locks};
+
+impl KeyValueFsm {
+    pub(super) fn blocks_action(
+        &self,
+        action: &Action,
+        entry: &Command,
+        epoch: VersionEpoch,
+    ) -> io::Result<bool> {
+        Ok(match action {
+            Action::Batch(batch) => self.blocks_batch(&batch.operations)?,
+            // While the lease runs, this renews it or is refused. The token stays, so no check is affected.
+            Action::Acquire { name, .. } if self.is_held(|held| held.checks_lock(name)) => {
+                let token = locks::token(&*self.storage, name, self.locks.clock().at(entry))?;
+                token.is_none_or(|token| !epoch.has_given(token))
+                    || self.is_held(Footprint::is_total)
+            }
+            Action::Release { name, .. } => {
+                self.is_held(|held| held.blocks(Target::Lock(name), Access::Write))
+            }
+            Action::Acquire { .. } | Action::Advance { .. } | Action::Load(_) => {
+                self.is_held(Footprint::is_total)
+            }
+            Action::Claim(_) | Action::Transaction(..) => false,
+        })
+    }
+
+    pub(super) fn blocks_query(&self, query: &Query) -> io::Result<bool> {
+        match query {
+            Query::Batch(_, batch) => self.blocks_batch(&batch.operations),
+            Query::Lock(_, name) => self.has_expired_under_a_check(name),
+            Query::Describe | Query::Scan(..) | Query::Export(..) | Query::Chores => Ok(false),
+        }
+    }
+
+    /// If the page covers a key that the scan must wait for, returns the horizon for its next try.
+    pub(super) fn blocks_page(&self, scan: &Scan, page: &Page) -> Option<Index> {
+        let holds = || self.transactions.holds();
+        let horizon = scan.horizon.or_else(|| holds().map(|(since, _)| since).max())?;
+        let read = page.next.as_ref().map(|(next, _)| scan.span.short_of(next, scan.direction));
+        let read = Target::Span(read.as_ref().unwrap_or(&scan.span));
+        holds()
+            .any(|(since, held)| since <= horizon && held.blocks(read, Access::Read))
+            .then_some(horizon)
+    }
+
+    fn blocks_batch(&self, operations: &[Operation]) -> io::Result<bool> {
+        Ok(self.is_held(|held| held.blocks_any(operations))
+            || self.would_show_expiry(operations)?)
+    }
+
+    pub(super) fn would_show_expiry(&self, operations: &[Operation]) -> io::Result<bool> {
+        for operation in operations {
+            if let Operation::CheckLock(name, _) = operation
+                && self.has_expired_under_a_check(name)?
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn has_expired_under_a_check(&self, name: &str) -> io::Result<bool> {
+        Ok(self.is_held(|held| held.checks_lock(name))
+            && locks::token(&*self.storage, name, self.locks.clock().applied())?.is_none())
+    }
+
+    fn is_held(&self, blocks: impl Fn(&Footprint) -> bool) -> bool {
+        self.transactions.holds().any(|(_, held)| blocks(held))
+    }
+}
