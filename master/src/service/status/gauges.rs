@@ -41,6 +41,7 @@ pub(crate) fn register_metrics() {
         "master_set_aside_total",
         "master_store_flushes_total",
         "master_store_throttled_writes_total",
+        "master_transactions_overdue_total",
     ] {
         counter!(name).increment(0);
     }
