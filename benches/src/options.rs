@@ -12,6 +12,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use crate::cluster::Contender;
 use crate::http::HttpOptions;
 use crate::http::grow::GrowOptions;
+use crate::http::split::SplitOptions;
 
 /// The warm-up is long enough for a journal to have grown to its full size.
 const WARM_UP_SECONDS: u64 = 10;
@@ -63,6 +64,8 @@ pub(crate) enum Benchmark {
     Http(HttpOptions),
     /// Loads one volume with random keys, and shows how rate, latency, memory and disk change
     Grow(GrowOptions),
+    /// Fill a volume of one partition, and time puts while the cluster splits it
+    Split(SplitOptions),
     /// What idle partitions cost, and how long they take to create and to restart
     Idle,
     /// The time from killing a node until every partition has taken a write

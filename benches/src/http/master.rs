@@ -161,22 +161,27 @@ pub(super) fn start_nodes(program: &Path, folder: &Path, addresses: &[Address]) 
     Ok(servers)
 }
 
-/// Creates a volume that never fills up, and returns its name.
+/// The request for a volume that never fills up.
+pub(super) fn new_volume(partitions: u64) -> Result<CreateVolume> {
+    let name = format!("bench-{}-{partitions}", process::id()).parse()?;
+    Ok(CreateVolume {
+        dp_count: Some(partitions.try_into()?),
+        ..CreateVolume::new(name, OWNER.parse()?, CAPACITY_GIB)
+    })
+}
+
+/// Creates such a volume with a fixed number of partitions, and returns its name.
 pub(super) fn create_volume(
     node: &Address,
     token: Option<&str>,
     partitions: u64,
     engine: &str,
 ) -> Result<VolumeName> {
-    let volume: VolumeName = format!("bench-{}-{partitions}", process::id()).parse()?;
-    let create = CreateVolume {
-        dp_count: Some(partitions.try_into()?),
-        engine: Some(engine.to_owned().try_into()?),
-        ..CreateVolume::new(volume.clone(), OWNER.parse()?, CAPACITY_GIB)
-    };
+    let engine = Some(engine.to_owned().try_into()?);
+    let create = CreateVolume { engine, split_bytes: Some(0), ..new_volume(partitions)? };
     ask(node, token, async |client| client.call(volumes::CREATE, &create).await)
         .context("cannot create a volume")?;
-    Ok(volume)
+    Ok(create.name)
 }
 
 fn read_token(file: &Path) -> Result<String> {

@@ -2,12 +2,13 @@
 //!
 //! `master.rs` and `etcd.rs` each start a cluster (`servers.rs`), and implement [`Service`] for it.
 //! [`measure`] writes every key once, and then runs puts and gets for each number of clients.
-//! `grow.rs` is a benchmark of its own on the same servers.
+//! `grow.rs` and `split.rs` are benchmarks of their own on the same servers.
 
 mod etcd;
 pub(crate) mod grow;
 mod master;
 mod servers;
+pub(crate) mod split;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -31,3 +31,13 @@ pub const MAX_PARTITIONS: u32 = 100_000;
 pub const MAX_REPLICAS: u8 = 7;
 /// The most bytes in the description of a volume or a user.
 pub const MAX_DESCRIPTION_BYTES: usize = 1024;
+/// The size at which a volume's partitions are split, unless the volume names another.
+pub const DEFAULT_SPLIT_BYTES: u64 = 256 << 20;
+/// The least size at which a volume may have its partitions split.
+pub const MIN_SPLIT_BYTES: u64 = 64 << 10;
+/// The greatest such size.
+pub const MAX_SPLIT_BYTES: u64 = 1 << 40;
+/// The most splits and merges that one volume has under way.
+pub const MAX_HAND_OVERS: u32 = 64;
+/// The most split keys that a volume is created with.
+pub const MAX_SPLIT_KEYS: usize = 10_000;

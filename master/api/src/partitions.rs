@@ -1,4 +1,4 @@
-//! The admin routes that show partitions, and place one by hand.
+//! The admin routes that show partitions, split or merge them, and place one by hand.
 #![allow(missing_docs, reason = "a field is documented where its name does not say what it holds")]
 
 use std::collections::BTreeMap;
@@ -6,7 +6,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use crate::limits::MAX_HAND_OVERS;
+use crate::parameters::optional;
 use crate::route::routes;
+use crate::volumes::{Layout, WhichVolume};
 use crate::{Address, NoParameters, NodeNumber, VolumeName, Zone};
 
 routes! {
@@ -16,9 +19,15 @@ routes! {
     DIAGNOSE: Read GetOrPost "/dataPartition/diagnose" as "adminDiagnoseDataPartition", NoParameters => Diagnosis;
     /// Compare a partition's replicas. One that differs from most voters is then set aside and rebuilt
     VERIFY: Read GetOrPost "/dataPartition/verify" as "adminVerifyDataPartition", WhichPartition => Comparison;
-    /// The discarded partitions: none, since a partition is given up only with its volume
+    /// The discarded partitions: none, since a partition is deleted as soon as it is given up
     DISCARDED: Read Get "/admin/getDiscardDp" as "adminGetDiscardDp", NoParameters => Discarded;
-    /// Always refused: a volume's partition count is fixed
+    /// A volume's partitions in order, with their ranges, sizes and load, and the splits and merges under way
+    RANGES: Read Get "/dataPartition/list" as "adminListDataPartitions", WhichVolume => VolumeRanges;
+    /// Start to split a partition in two
+    SPLIT: Change GetOrPost "/dataPartition/split" as "adminSplitDataPartition", SplitPartition => String;
+    /// Start to merge the next partition into this one
+    MERGE: Change GetOrPost "/dataPartition/merge" as "adminMergeDataPartition", WhichPartition => String;
+    /// Give a volume more partitions: start to split its largest
     CREATE: Change GetOrPost "/dataPartition/create" as "adminCreateDataPartition", CreatePartitions => String;
     /// Start to move a partition's replica off a node
     MOVE: Change GetOrPost "/dataPartition/decommission" as "adminDecommissionDataPartition", MoveReplica => String;
@@ -63,7 +72,16 @@ pub struct MoveReplica {
 #[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
 pub struct CreatePartitions {
     pub name: VolumeName,
+    /// How many partitions are split. The default is 1
+    #[serde(default, deserialize_with = "optional::<_, _, 1, { MAX_HAND_OVERS as u64 }>")]
     pub count: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
+pub struct SplitPartition {
+    pub id: u64,
+    /// The first key of the upper part, or in a hash volume a key with its first hash. The default halves the bytes
+    pub key: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
@@ -161,4 +179,51 @@ pub struct Comparison {
 #[serde(rename_all = "PascalCase")]
 pub struct Discarded {
     pub discard_dps: Vec<u64>,
+}
+
+/// How a volume is divided. In a hash volume, a start or an end is a hash as 16 hex digits.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "PascalCase")]
+pub struct VolumeRanges {
+    pub layout: Layout,
+    /// The size at which a partition is split, or 0
+    pub split_bytes: u64,
+    pub ranges: Vec<PartitionRange>,
+    pub hand_overs: Vec<HandOverInfo>,
+    /// The last split or merge that was called off
+    pub called_off: Option<CalledOff>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "PascalCase")]
+pub struct PartitionRange {
+    #[serde(rename = "PartitionID")]
+    pub id: u64,
+    /// Empty for the first partition
+    pub start: String,
+    /// The next partition's start
+    pub end: Option<String>,
+    pub used_size: Option<u64>,
+    /// Operations a second
+    pub load: Option<u64>,
+}
+
+/// A split or a merge that is under way. One partition gives all its keys from a start on to another.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "PascalCase")]
+pub struct HandOverInfo {
+    pub from: u64,
+    pub to: u64,
+    pub start: String,
+    pub is_merge: bool,
+    /// Whether the keys have arrived, and only tidying up is left
+    pub is_routed: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "PascalCase")]
+pub struct CalledOff {
+    pub from: u64,
+    pub to: u64,
+    pub reason: String,
 }

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::limits::{MAX_PARTITIONS, MAX_REPLICAS};
+use crate::limits::{MAX_PARTITIONS, MAX_REPLICAS, MAX_SPLIT_BYTES, MIN_SPLIT_BYTES};
 use crate::parameters::{choice, optional, within};
 use crate::route::routes;
 use crate::{AccessKey, SecretKey, UserId, VolumeName};
@@ -39,6 +39,17 @@ routes! {
 /// The `authKey` of a volume with this owner. It guards against mistakes, and is no secret.
 pub fn auth_key(owner: &UserId) -> String {
     format!("{:x}", md5::compute(owner.as_str()))
+}
+
+fn split_bytes<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    let is_valid = |bytes: &u64| *bytes == 0 || (MIN_SPLIT_BYTES..=MAX_SPLIT_BYTES).contains(bytes);
+    let rule =
+        || format!("it must be 0, or a whole number from {MIN_SPLIT_BYTES} to {MAX_SPLIT_BYTES}");
+    u64::deserialize(input)
+        .ok()
+        .filter(is_valid)
+        .map(Some)
+        .ok_or_else(|| serde::de::Error::custom(rule()))
 }
 
 choice! {
@@ -92,7 +103,7 @@ pub struct CreateVolume {
     /// GiB
     #[serde(deserialize_with = "within::<_, _, 1, MAX_CAPACITY_GIB>")]
     pub capacity: u32,
-    /// Partitions
+    /// The partitions that it starts with
     #[serde(default, deserialize_with = "optional::<_, _, 1, { MAX_PARTITIONS as u64 }>")]
     pub dp_count: Option<u32>,
     /// CubeFS's client sends 0 for no choice
@@ -103,6 +114,9 @@ pub struct CreateVolume {
     /// Where a range volume is split, with commas between
     pub split_keys: Option<String>,
     pub engine: Option<Engine>,
+    /// The size at which a partition is split. With 0, the cluster splits and merges nothing by itself
+    #[serde(default, deserialize_with = "split_bytes")]
+    pub split_bytes: Option<u64>,
     /// It must name every zone, with commas between
     pub zone_name: Option<String>,
 }
@@ -122,6 +136,7 @@ impl CreateVolume {
             layout,
             split_keys,
             engine,
+            split_bytes: None,
             zone_name,
         }
     }
@@ -146,6 +161,9 @@ pub struct UpdateVolume {
     pub replica_num: Option<u8>,
     /// Hand partitions that were placed by hand back to the planner
     pub unpin: Option<bool>,
+    /// The size at which a partition is split. With 0, the cluster splits and merges nothing by itself
+    #[serde(default, deserialize_with = "split_bytes")]
+    pub split_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
@@ -182,8 +200,10 @@ pub struct VolumeInfo {
     pub zone_name: String,
     pub cross_zone: bool,
     pub layout: Layout,
+    /// The split keys of a range volume. Under --public-reads, only while they are those that an operator gave it
     #[serde(skip_serializing_if = "Option::is_none")]
     pub split_keys: Option<Vec<String>>,
+    pub split_bytes: u64,
     pub engine: Engine,
     #[serde(flatten)]
     pub unused: UnusedVolumeFields,

@@ -10,6 +10,7 @@
 //! | `reconcile/` | Makes this node's replicas agree with the metadata |
 //! | `reports.rs` | Reports this node's disk and replicas to the metadata's leader |
 //! | `settling.rs` | Ends the transactions whose coordinator has gone |
+//! | `handing_over.rs` | Carries out the splits and merges of the partitions that this node leads |
 //! | `addresses.rs` | Keeps the address book up to date |
 //! | `readiness.rs` | Catches up with the metadata, and marks the node ready |
 //! | `disk_reserve.rs` | Stops writes before the disk is full |
@@ -23,6 +24,7 @@
 mod addresses;
 mod controller;
 pub(crate) mod disk_reserve;
+mod handing_over;
 pub(crate) mod join;
 mod readiness;
 mod reconcile;

@@ -1,5 +1,5 @@
-//! Sends the metadata's leader a report once a second: this node's disk space, its replicas and
-//! their sizes.
+//! Sends the metadata's leader a report once a second: this node's disk space, its replicas, and
+//! their sizes and load.
 //!
 //! Reports are numbered. Report 0 has the size of every replica, and each later one has only the
 //! changes. If the leader does not take a report, the numbers start again from 0.
@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use raftstore::{PartitionId, RaftServer};
@@ -23,6 +24,29 @@ use crate::state::usage::{Meters, Usage};
 
 /// The most stopped replicas that a report names.
 const MAX_STOPPED: usize = 1000;
+
+/// The replicas' operations a second, averaged over the last few seconds. An idle replica has no entry.
+struct Loads {
+    rates: HashMap<PartitionId, f64>,
+    updated: Instant,
+}
+
+impl Loads {
+    /// What was counted this many seconds ago weighs 1/e as much as what is new.
+    const MEMORY_SECONDS: f64 = 3.0;
+
+    fn update(&mut self, counts: Vec<(PartitionId, u64)>) -> Vec<(PartitionId, u64)> {
+        let seconds =
+            std::mem::replace(&mut self.updated, Instant::now()).elapsed().as_secs_f64().max(1e-3);
+        let kept = (-seconds / Self::MEMORY_SECONDS).exp();
+        self.rates.values_mut().for_each(|rate| *rate *= kept);
+        for (id, count) in counts {
+            *self.rates.entry(id).or_default() += (1.0 - kept) * count as f64 / seconds;
+        }
+        self.rates.retain(|_, rate| *rate >= 0.5);
+        self.rates.iter().map(|(&id, rate)| (id, rate.round() as u64)).collect()
+    }
+}
 
 /// Sends this node's reports.
 pub(super) struct Reporter {
@@ -52,6 +76,7 @@ impl Reporter {
         self.reconciled.wait_for(|_| true).await;
         let mut sizes: HashMap<PartitionId, Usage> = HashMap::new();
         let (mut number, mut tidied_at) = (0, self.metadata.view().revision());
+        let mut loads = Loads { rates: HashMap::new(), updated: Instant::now() };
         loop {
             let mut changed = self.meters.collect();
             sizes.extend(changed.iter().copied());
@@ -69,6 +94,7 @@ impl Reporter {
                 number,
                 gauges: self.gauges()?,
                 sizes: changed,
+                loads: loads.update(self.meters.collect_operations()),
             };
             let is_noted = self.metadata.report(report, Deadline::after(2 * REPORT_INTERVAL)).await;
             // If a report of changes was not taken, as by a new leader, the full report follows

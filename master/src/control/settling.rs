@@ -13,7 +13,7 @@ use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::node::Locator;
 use crate::service::courier::NodeCourier;
-use crate::state::kv::{Dues, Query, Reply, RouteEpoch};
+use crate::state::kv::{Dues, Query, Reply};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// How long one partition's chores may take. One that waits for a partition with no leader delays the next
@@ -40,7 +40,7 @@ async fn settle(server: &RaftServer, locator: &Locator, id: PartitionId) -> Opti
     let reply = deadline.limit(replica.query_local(format::encode(&Query::Chores).into())).await?;
     let Reply::Chores(chores) = format::decode(&reply.ok()?).ok()? else { return None };
     metrics::counter!("master_transactions_overdue_total").increment(chores.len() as u64);
-    let courier = NodeCourier { locator: locator.clone(), epoch: RouteEpoch::FIRST, deadline };
+    let courier = NodeCourier { locator: locator.clone(), deadline };
     stream::iter(chores).for_each_concurrent(None, |chore| chore.run(&courier)).await;
     Some(())
 }

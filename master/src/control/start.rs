@@ -11,7 +11,9 @@ use tokio::task::block_in_place;
 use tokio::time::sleep;
 
 use super::reports::Reporter;
-use super::{Tasks, addresses, controller, disk_reserve, readiness, reconcile, settling};
+use super::{
+    Tasks, addresses, controller, disk_reserve, handing_over, readiness, reconcile, settling,
+};
 use crate::base::disk_space;
 use crate::base::telemetry::Telemetry;
 use crate::node::peers::{AddressBook, MemberList, NodeIdentity, PeerClient, Peers};
@@ -101,7 +103,8 @@ impl RunningNode {
             dues.clone(),
         ));
         reconcile::start(node, status, store.clone(), (meters, dues), &mut tasks);
-        controller::start(node, &mut tasks);
+        tasks.spawn(handing_over::drive_all(Arc::clone(node)));
+        controller::start(&self.services, &mut tasks);
         let Err(failure) = tokio::select! {
             biased;
             ending = node.peers.book.ending() => Err(ending),

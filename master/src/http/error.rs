@@ -77,9 +77,13 @@ impl From<RouteError> for ApiError {
             RouteError::Restoring => ErrorKind::Restoring,
             RouteError::VolumeFull | RouteError::VolumeWasFull => ErrorKind::VolumeFull,
             RouteError::KeyReused => ErrorKind::KeyReused,
-            RouteError::OutcomeUnknown | RouteError::Withheld => ErrorKind::OutcomeUnknown,
+            RouteError::OutcomeUnknown
+            | RouteError::Withheld
+            | RouteError::Moved { is_in_doubt: true, .. } => ErrorKind::OutcomeUnknown,
             RouteError::NotTried
             | RouteError::Contended
+            | RouteError::Moving
+            | RouteError::Moved { .. }
             | RouteError::AnswerMemoryFull
             | RouteError::Partition(Error::Overloaded | Error::TooManyRequestIds) => {
                 ErrorKind::Overloaded
@@ -88,7 +92,8 @@ impl From<RouteError> for ApiError {
             RouteError::Partition(Error::TooLarge(_)) => ErrorKind::TooLarge,
             RouteError::Unconfirmed
             | RouteError::Unreserved
-            | RouteError::Rerouted
+            | RouteError::Replaced
+            | RouteError::Rebuilding
             | RouteError::Unreadable
             | RouteError::Partition(_) => ErrorKind::NoLeader,
         };

@@ -57,6 +57,8 @@ pub(super) struct RequestContext {
     pub(super) parameters: Parameters,
     /// The user who sent the request, or `None` if it was let in without a user's keys.
     pub(super) user: Option<AuthenticatedUser>,
+    /// Whether the node shows its read-only views to anyone.
+    pub(super) has_public_reads: bool,
     /// The deadline that the client chose with `timeout_ms`. Only data routes have one.
     pub(super) deadline: Option<Deadline>,
     /// The budget within which the handler must read the body.
@@ -135,8 +137,13 @@ impl Gate {
         let mut parameters = Parameters::default();
         parameters.extend(head.uri.query().unwrap_or_default().as_bytes());
         let deadline = pattern.starts_with("/v1/volumes/").then(|| data::deadline(&parameters));
-        let mut accepted =
-            RequestContext { parameters, user: None, deadline, bodies: self.bodies.clone() };
+        let mut accepted = RequestContext {
+            parameters,
+            user: None,
+            has_public_reads: self.policy.access.public_reads,
+            deadline,
+            bodies: self.bodies.clone(),
+        };
         if !is_open {
             let metadata = self.services.as_ref().map(|services| &services.node.metadata);
             let user = self.policy.access.check(head, pattern, &accepted, metadata).await;

@@ -1,6 +1,4 @@
 //! Gives out handles that reach a partition from this node, wherever its replicas are.
-//!
-//! A volume's partition is named by its *slot*, which is its position in the volume, counted from 0.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,20 +38,21 @@ impl Locator {
 
     /// Returns a handle that reaches the partition's leader. A replica that has a leader is the cheapest way
     /// there, but may leave, so take a fresh handle for each attempt.
-    pub(crate) fn handle(&self, volume: &Volume, slot: u32) -> Arc<dyn Partition> {
-        self.handle_of(volume.partition(slot))
-    }
-
-    /// Works like [`handle`](Self::handle), given the partition's id.
-    pub(crate) fn handle_of(&self, id: PartitionId) -> Arc<dyn Partition> {
+    pub(crate) fn handle(&self, id: PartitionId) -> Arc<dyn Partition> {
         let local = self.server.partition(id).filter(|local| local.has_quorum());
         local.unwrap_or_else(|| self.server.locate(id))
     }
 
     /// This node's replica, if it has one that is fit for stale reads.
-    pub(crate) fn local_copy(&self, volume: &Volume, slot: u32) -> Option<Arc<dyn Partition>> {
-        let local = self.server.partition(volume.partition(slot))?;
-        self.is_resident(&*local, self.metadata.view().placed(volume, slot)).then_some(local)
+    pub(crate) fn local_copy(&self, id: PartitionId) -> Option<Arc<dyn Partition>> {
+        let local = self.server.partition(id)?;
+        self.is_resident(&*local, self.metadata.view().partition(id)?).then_some(local)
+    }
+
+    /// Whether the partition is known to have been deleted, with its volume or by a merge.
+    pub(crate) fn is_deleted(&self, id: PartitionId) -> bool {
+        let view = self.metadata.view();
+        id < view.next_partition() && view.partition(id).is_none()
     }
 
     /// Whether this node's replica of the partition is being rebuilt: it is placed here, but has yet to
@@ -88,12 +87,13 @@ impl Locator {
         time: Duration,
     ) -> Vec<Option<Description>> {
         let deadline = deadline_for(volume, time);
-        let describe =
-            |slot| async move { (slot, self.describe(view.placed(volume, slot), deadline).await) };
+        let describe = |slot| async move {
+            (slot, self.describe(view.placed(volume, volume.partition(slot)), deadline).await)
+        };
         // Answers are taken in any order, so that a partition with no leader does not use up the
         // others' time.
         let answers =
-            stream::iter(volume.initial.slots()).map(describe).buffer_unordered(CONCURRENT_QUERIES);
+            stream::iter(0..volume.partitions()).map(describe).buffer_unordered(CONCURRENT_QUERIES);
         let mut answers: Vec<_> = answers.collect().await;
         answers.sort_unstable_by_key(|&(slot, _)| slot);
         answers.into_iter().map(|(_, found)| found).collect()
@@ -103,7 +103,7 @@ impl Locator {
     /// its leader and no move is pending. Otherwise the leader is asked.
     async fn describe(&self, placed: Placed<'_>, deadline: Deadline) -> Option<Description> {
         if placed.pending_move().is_none()
-            && let Some(replica) = self.local_copy(placed.volume, placed.slot)
+            && let Some(replica) = self.local_copy(placed.id())
             && let (Some(leader), _) = replica.leader_term()
         {
             let members = replica.members().iter().map(|member| member.node).collect_vec();
@@ -123,7 +123,7 @@ impl Locator {
             let wait = Some(deadline.leader_wait()).filter(|wait| !wait.is_zero())?;
             let (query, options) =
                 (format::encode(&Query::Describe), RequestOptions::new().timeout(wait));
-            let pending = self.handle(placed.volume, placed.slot).query_with(query.into(), options);
+            let pending = self.handle(placed.id()).query_with(query.into(), options);
             if let Ok(reply) = deadline.limit(pending).await?
                 && let Ok(Reply::Described(description)) = format::decode(&reply)
             {

@@ -15,8 +15,9 @@ use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::state::metadata::{
     Answer, Change, METADATA_PARTITION, MetadataFsm, Outcome, Question, Refusal, Report, Summary,
-    View,
+    View, VolumeId,
 };
+use crate::state::usage::Weight;
 
 /// A handle to the metadata group. The metadata is read as a [`View`], which is an immutable copy, and
 /// is changed by committing a [`Change`].
@@ -182,6 +183,19 @@ impl Metadata {
     ) -> Result<BTreeMap<NodeNumber, u64>, Error> {
         match self.ask(&Question::Sizes(partition), deadline).await {
             Ok(Answer::Sizes(sizes)) => Ok(sizes),
+            _ => Err(Error::NoLeader),
+        }
+    }
+
+    /// Returns the weights of the partitions of one volume or of all, by the nodes' last reports. Those that
+    /// are empty and idle are left out.
+    pub(crate) async fn weights(
+        &self,
+        volume: Option<VolumeId>,
+        deadline: Deadline,
+    ) -> Result<Vec<(PartitionId, Weight)>, Error> {
+        match self.ask(&Question::Weights(volume), deadline).await {
+            Ok(Answer::Weights(weights)) => Ok(weights),
             _ => Err(Error::NoLeader),
         }
     }

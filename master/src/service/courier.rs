@@ -11,8 +11,8 @@ use crate::base::format;
 use crate::base::timestamp::Timestamp;
 use crate::node::Locator;
 use crate::state::kv::{
-    Action, Age, Chore, Courier, KeyedRequest, Part, Place, Reply, RouteEpoch, Standing, Step,
-    Transaction, TransactionId, Write,
+    Action, Age, Chore, Courier, KeyedRequest, Part, Place, Reply, Standing, Step, Transaction,
+    TransactionId, Write,
 };
 
 /// How long a transaction may take before any node may abort it. The keys of one whose coordinator has died
@@ -38,8 +38,7 @@ pub(super) fn patience(partitions: usize) -> Duration {
 #[derive(Clone)]
 pub(crate) struct NodeCourier {
     pub(crate) locator: Locator,
-    /// The epoch that the parts were routed by. A partition checks it only when it prepares.
-    pub(crate) epoch: RouteEpoch,
+
     pub(crate) deadline: Deadline,
 }
 
@@ -56,13 +55,21 @@ impl NodeCourier {
     }
 
     /// Submits a command, and repeats it only while it is known not to have been applied.
-    async fn submit(&self, to: PartitionId, command: Bytes) -> Result<Standing, Error> {
+    async fn submit(
+        &self,
+        to: PartitionId,
+        command: Bytes,
+        if_deleted: Standing,
+    ) -> Result<Standing, Error> {
         let reply = loop {
             let wait = Some(self.deadline.leader_wait()).filter(|wait| !wait.is_zero());
             let options =
                 RequestOptions::new().timeout(wait.ok_or(Error::Overloaded)?.min(ATTEMPT_TIME));
-            let pending = self.locator.handle_of(to).submit_with(command.clone(), options);
+            let pending = self.locator.handle(to).submit_with(command.clone(), options);
             match self.deadline.limit(pending).await.ok_or(Error::OutcomeUnknown)? {
+                Err(error) if is_transient(&error) && self.locator.is_deleted(to) => {
+                    return Ok(if_deleted);
+                }
                 Err(error) if is_transient(&error) && self.deadline.pause().await => {}
                 reply => break reply?,
             }
@@ -71,7 +78,7 @@ impl NodeCourier {
             Ok(Reply::Transaction(standing)) => Ok(standing),
             Ok(Reply::IdReused) => Err(Error::RequestIdReused),
             Ok(Reply::TooManyIds) => Err(Error::TooManyRequestIds),
-            Ok(Reply::WrongRoute | Reply::Exhausted) => Err(Error::UnknownPartition(to)),
+            Ok(Reply::Exhausted) => Err(Error::UnknownPartition(to)),
             _ => Err(Error::OutcomeUnknown),
         }
     }
@@ -84,8 +91,8 @@ impl Courier for NodeCourier {
         id: TransactionId,
         step: Step,
     ) -> impl Future<Output = Result<Standing, Error>> + Send {
-        let write = Write { epoch: self.epoch, action: Action::Transaction(id, step) };
-        self.submit(to, format::encode(&write).into())
+        let if_deleted = step.answer_of_deleted();
+        self.submit(to, Write::encode(Action::Transaction(id, step)), if_deleted)
     }
 
     fn pause(&self, round: u32) -> impl Future<Output = bool> + Send {

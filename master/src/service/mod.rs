@@ -11,7 +11,8 @@
 //! | [`backup`] | The steps of `master backup` and `master restore` |
 //! | [`status`] | Readiness, cluster health, the status page's data, and metrics |
 //!
-//! Keys and backups both run transactions, whose steps travel by the [`courier`].
+//! Keys and backups both run transactions, whose steps travel by the [`courier`]. Those of splits and merges
+//! travel by the [`crew`].
 //!
 //! Each service is built from a [`Node`], and keeps only the handles that it needs. It reaches the
 //! metadata, the partitions and the other nodes through those, asynchronously and with deadlines. This
@@ -23,6 +24,7 @@ pub(crate) mod admin;
 mod admission;
 pub(crate) mod backup;
 pub(crate) mod courier;
+pub(crate) mod crew;
 pub(crate) mod keys;
 mod rate_limits;
 pub(crate) mod status;
@@ -30,7 +32,7 @@ pub(crate) mod status;
 use std::sync::Arc;
 
 use crate::node::Node;
-use admin::{Nodes, Partitions, Users, Volumes};
+use admin::{Nodes, Partitions, Reshaping, Users, Volumes};
 use admission::Admission;
 use backup::Backups;
 use keys::KeyRouter;
@@ -44,6 +46,7 @@ pub(crate) struct Services {
     pub(crate) keys: KeyRouter,
     pub(crate) volumes: Volumes,
     pub(crate) partitions: Partitions,
+    pub(crate) reshaping: Reshaping,
     pub(crate) nodes: Nodes,
     pub(crate) users: Users,
     pub(crate) backups: Backups,
@@ -59,6 +62,7 @@ impl Services {
         Self {
             keys: KeyRouter::new(&node),
             partitions: Partitions::new(&node),
+            reshaping: Reshaping::new(Arc::clone(&node), volumes.clone()),
             nodes: Nodes::new(&node),
             users: Users::new(&node),
             backups: Backups::new(&node, volumes.clone()),

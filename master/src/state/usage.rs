@@ -1,4 +1,4 @@
-//! How many bytes this node's replicas hold, as their state machines count them.
+//! How many bytes this node's replicas hold, and how many operations they serve, as their state machines count them.
 
 use std::sync::Arc;
 
@@ -13,25 +13,49 @@ pub(crate) struct Usage {
     pub(crate) bytes: u64,
 }
 
-/// The latest size of each partition, until it is collected. An idle partition has no entry, and so
-/// costs nothing here. Clones share the readings.
+/// How large and how busy a partition is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Weight {
+    pub(crate) bytes: u64,
+    /// Operations a second, on the replica that serves the most.
+    pub(crate) load: u64,
+}
+
+/// The latest size of each partition and its count of operations, until they are collected. An idle partition has
+/// no entry, and so costs nothing here. Clones share the readings.
 #[derive(Clone, Default)]
-pub(crate) struct Meters(Arc<DashMap<PartitionId, Usage>>);
+pub(crate) struct Meters {
+    sizes: Arc<DashMap<PartitionId, Usage>>,
+    operations: Arc<DashMap<PartitionId, u64>>,
+}
 
 impl Meters {
     /// Records a partition's size. A state machine calls this when it opens with data, is restored, or
     /// has changed in size. With the on-disk engine, a change counts once the store has flushed it.
     pub(crate) fn record(&self, partition: PartitionId, usage: Usage) {
-        self.0.insert(partition, usage);
+        self.sizes.insert(partition, usage);
     }
 
-    /// Removes and returns the readings that were recorded since the last call.
-    pub(crate) fn collect(&self) -> Vec<(PartitionId, Usage)> {
-        let mut readings = Vec::new();
-        self.0.retain(|&partition, &mut usage| {
-            readings.push((partition, usage));
-            false
-        });
-        readings
+    pub(crate) fn count(&self, partition: PartitionId, operations: u64) {
+        *self.operations.entry(partition).or_default() += operations;
     }
+
+    /// Removes and returns the sizes that were recorded since the last call.
+    pub(crate) fn collect(&self) -> Vec<(PartitionId, Usage)> {
+        drain(&self.sizes)
+    }
+
+    /// Removes and returns the counts of operations since the last call.
+    pub(crate) fn collect_operations(&self) -> Vec<(PartitionId, u64)> {
+        drain(&self.operations)
+    }
+}
+
+fn drain<T: Copy>(map: &DashMap<PartitionId, T>) -> Vec<(PartitionId, T)> {
+    let mut readings = Vec::new();
+    map.retain(|&partition, &mut reading| {
+        readings.push((partition, reading));
+        false
+    });
+    readings
 }

@@ -29,6 +29,7 @@ pub(crate) enum Table {
     Restorations = 39,
     Numberings = 40,
     Grants = 41,
+    Growths = 42,
 }
 
 pub(super) const FIRST_STATE_TABLE: u8 = Table::Ledger as u8;

@@ -28,7 +28,7 @@ fn bash_completes_commands_and_flags() {
         ))
     };
     assert_eq!(complete("vol"), "volume\n");
-    assert_eq!(complete("volume create --spl"), "--split-keys\n");
+    assert_eq!(complete("volume create --split-k"), "--split-keys\n");
     assert_says(&bash("master completions zsh"), "#compdef master");
     assert_says(&bash("master completions fish"), "complete -c master");
     assert_says(&bash("master completions dos 2>&1; echo exit $?"), "exit 2");

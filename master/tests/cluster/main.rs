@@ -21,6 +21,7 @@ mod nodes;
 mod page;
 mod placing;
 mod recovery;
+mod reshaping;
 mod restarts;
 mod samples;
 mod security;

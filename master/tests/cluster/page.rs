@@ -152,6 +152,38 @@ fn a_browser_follows_the_cluster_from_health_to_its_last_node() {
 
 #[test]
 #[ignore = "needs chromium-headless-shell"]
+fn a_browser_shows_a_volumes_ranges_by_size_and_load_and_follows_a_split() {
+    let cluster = Cluster::start(1);
+    let node = cluster.node(1);
+    crate::data::Volume::create(&node, "vol", "layout=range&splitKeys=a");
+    node.create_volume("other", 1);
+    node.write("vol", "z", vec![0; 1 << 20]);
+    let mut browser = Browser::open(&format!("http://{}/", cluster.address(1)));
+    browser.wait_for("#legend", "healthy: 3");
+    browser.evaluate("volume.value = 'vol'; volume.dispatchEvent(new Event('change'))");
+    browser.wait_for("#ranges", "3 a to the end 1 MiB");
+
+    // The load's keys all start with a digit, so the small partition is the hot one.
+    let load = Load::start(cluster.nodes());
+    let cells =
+        "[...heat.children].map(it => [it.offsetWidth > 500, it.style.getPropertyValue('--heat')])";
+    wait_until("the heat map", || {
+        browser.evaluate(cells) == json!([[false, "100%"], [true, "0%"]])
+    });
+    node.admin("/dataPartition/split?id=3&key=m%3Cb%3E");
+    browser.wait_for("#hand-overs", "Partition 3 is splitting at m<b>, into 5");
+    browser.wait_for("#ranges", "5 m<b> to the end 1 MiB");
+    load.finish().check(&cluster.nodes());
+
+    browser.wait_for("#legend", "healthy: 3");
+    browser.click("#map", 2 * 28 + 5);
+    browser.wait_for("#partition-name", "Partition 5 of vol");
+    assert_eq!(browser.evaluate("document.querySelectorAll('main b').length"), 0);
+    assert_eq!(browser.faults(), [&Value::Null; 0]);
+}
+
+#[test]
+#[ignore = "needs chromium-headless-shell"]
 fn a_browser_is_asked_for_the_token_and_asks_nothing_while_hidden() {
     let tokens = file_with(TOKEN);
     let cluster = Cluster::start_with(1, &["--token-file", tokens.path().to_str().unwrap()]);

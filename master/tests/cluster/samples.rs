@@ -11,13 +11,14 @@ use itertools::Itertools;
 
 use crate::harness::{Dev, Ports, shell};
 
-const PAGES: [&str; 6] = [
+const PAGES: [&str; 7] = [
     "README.md",
     "docs/operating/backup.md",
     "docs/using-keys/commands.md",
     "docs/operating/http-api.md",
     "docs/using-keys/keys.md",
     "docs/operating/security.md",
+    "docs/operating/splitting.md",
 ];
 
 #[derive(Debug, PartialEq)]

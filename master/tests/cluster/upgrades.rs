@@ -89,6 +89,20 @@ fn assert_opens(archive: &Path) {
         assert_eq!(repeat.json()["first"], 1, "a repeat across the upgrade gets its first answer");
     }
 
+    // In a folder of version 1, one partition may have to wait until its receipts have expired.
+    let split = |id| command(&cluster.address(1), &format!("partition split {id}"));
+    let ids = cluster.node(1).partitions("ranged").into_iter().map(|it| it.id);
+    let refusals = ids.map(split).filter(|it| it.code != Some(0)).collect::<Vec<_>>();
+    assert!(
+        refusals.iter().all(|it| it.stderr.contains("before the upgrade")),
+        "{}",
+        refusals[0].stderr
+    );
+    let (volume, request) =
+        (Volume::named(&cluster.node(2), "ranged"), [("Idempotency-Key", "once")]);
+    assert_eq!(volume.send("POST", "sequences/ids?count=7", &request, &[]).json()["first"], 1);
+    check(&cluster.node(3));
+
     let fresh = Cluster::start(1);
     command(&fresh.address(1), &format!("restore --from {}", folder.join("backup").display()))
         .text();

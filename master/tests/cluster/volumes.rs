@@ -28,7 +28,6 @@ fn a_volume_is_updated_and_its_replica_count_changed_under_writes() {
     node.assert_refuses(&change("shrink", "capacity=5"), 2, "less than the present 5 GiB");
     node.assert_refuses(&change("update", "replicaNum=4&capacity=7"), 26, "the cluster has 3");
     node.assert_refuses("/vol/update?name=vol&authKey=wrong&capacity=7", 34, "authKey");
-    node.assert_refuses("/dataPartition/create?name=vol&count=1", 1, "their count is fixed");
     let volume = node.volume("vol");
     assert_eq!(
         (volume.capacity, volume.description.as_str(), volume.dp_replica_num),

@@ -17,7 +17,7 @@ use crate::harness::{Client, block_on, command, wait_for};
 use crate::network::{HOSTS, Host, address};
 use crate::requests::{Caller, TIMEOUT_MS};
 
-const VOLUME: &str = "bank";
+pub(crate) const VOLUME: &str = "bank";
 const ACCOUNTS: usize = 12;
 const MAX_PAUSE_MS: u64 = 200;
 const BACKUP_INTERVAL: Duration = Duration::from_secs(5);

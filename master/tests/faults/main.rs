@@ -1,5 +1,5 @@
-//! The fault runner: five real nodes under load and random faults, judged for linearizability and by a
-//! bank's total.
+//! The fault runner: five real nodes under load, random faults, splits and merges, judged for
+//! linearizability and by a bank's total.
 //!
 //! `FAULTS_SEED` and `FAULTS_DURATION` choose the run, and `FAULTS_READS=stale` makes it fail. It
 //! needs root. See docs/internals/testing.md.
@@ -15,6 +15,7 @@ mod nemesis;
 mod network;
 mod nodes;
 mod requests;
+mod reshaper;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
@@ -29,6 +30,7 @@ use history::History;
 use nemesis::{Fault, Nemesis};
 use network::Network;
 use nodes::Nodes;
+use reshaper::Reshaper;
 
 #[test]
 #[ignore = "needs root"]
@@ -92,9 +94,12 @@ impl Run {
 
         let clients = Clients::start(&mut rng, started, self.consistency);
         let bank = Bank::open(&mut rng, self.folder());
+        let reshaper =
+            Reshaper::start(rng.fork(), [&clients::VOLUMES[..], &[bank::VOLUME]].concat());
         clients.wait_for_a_write_through_every_node();
         Nemesis { rng, started, nodes: &mut nodes, clients: &clients }
             .run(self.faults, self.duration);
+        reshaper.finish();
         let mut history = clients.finish();
         audit::read_everything(&mut history, started);
         bank.close();

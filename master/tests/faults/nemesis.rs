@@ -12,8 +12,8 @@ use itertools::{Itertools, iproduct};
 use raftstore_api::Address;
 use raftstore_api::partitions::{self, MoveReplica, WhichPartition, WhichReplica};
 
-use crate::clients::Clients;
-use crate::harness::block_on;
+use crate::clients::{Clients, VOLUMES};
+use crate::harness::{block_on, which_volume};
 use crate::network::{Cut, HOSTS, Host, address};
 use crate::nodes::Nodes;
 use crate::requests::Caller;
@@ -147,9 +147,13 @@ impl Nemesis<'_> {
 
     /// Asks for a change to one partition, with the first hosts that suit. It may well be refused.
     fn steer(&mut self, fault: Fault, hosts: &[Host]) -> bool {
-        let id = self.nodes.partitions[self.rng.usize(..self.nodes.partitions.len())];
+        let (volume, choice) = (VOLUMES[self.rng.usize(..VOLUMES.len())], self.rng.usize(..));
         let ask = || {
             let caller = Caller::new(*hosts.iter().find(|&&host| self.nodes.is_up(host))?);
+            let ranges = block_on(caller.client.call(partitions::RANGES, &which_volume(volume)))
+                .ok()?
+                .ranges;
+            let id = ranges[choice % ranges.len()].id;
             let partition =
                 block_on(caller.client.call(partitions::GET, &WhichPartition { id, name: None }))
                     .ok()?;

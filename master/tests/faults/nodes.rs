@@ -28,8 +28,6 @@ pub(crate) struct Nodes {
     release: TempDir,
     logs: PathBuf,
     pub(crate) network: Network,
-    /// The ids of the volumes' partitions.
-    pub(crate) partitions: Vec<u64>,
 }
 
 impl Nodes {
@@ -39,9 +37,8 @@ impl Nodes {
         let release = TempDir::new_in(&logs).unwrap();
         let built = env!("CARGO_BIN_EXE_master");
         fs::hard_link(built, release.path().join("master")).unwrap();
-        let (running, frozen, unpowered, partitions) = Default::default();
-        let mut nodes =
-            Self { running, frozen, unpowered, disks, release, logs, network, partitions };
+        let (running, frozen, unpowered) = Default::default();
+        let mut nodes = Self { running, frozen, unpowered, disks, release, logs, network };
         nodes.recover();
         for host in HOSTS {
             Client::new(address(host)).wait_until_ready();
@@ -54,7 +51,6 @@ impl Nodes {
                 volumes::CREATE,
                 CreateVolume { engine, dp_count, ..new_volume(volume, "me") },
             );
-            nodes.partitions.extend(client.partitions(volume).iter().map(|it| it.id));
         }
         nodes
     }

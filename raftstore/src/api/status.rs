@@ -63,6 +63,8 @@ pub struct PartitionStatus {
     pub last_index: Index,
     /// Whether the state machine is restoring a snapshot.
     pub restoring: bool,
+    /// Whether the library remembers any [request id](crate::RequestOptions::request_id) for the replica.
+    pub has_receipts: bool,
     /// Whether the voters are changing. Meanwhile a quorum needs a majority of the old voters and a
     /// majority of the new.
     pub joint: bool,

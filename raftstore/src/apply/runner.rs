@@ -314,6 +314,9 @@ impl Runner {
         let Step { replica, scratch, .. } = step;
         if let Some(extras) = &mut self.extras {
             extras.take_session_changes(self.on_disk.then_some(&mut scratch.receipts));
+            replica
+                .has_receipts
+                .store(extras.requests.receipts().len() > 0, std::sync::atomic::Ordering::Relaxed);
         }
         if self.on_disk {
             if !std::mem::replace(&mut self.is_marked, true) {

@@ -60,6 +60,7 @@ pub(crate) struct Replica {
     pub(crate) key: PoolKey,
     /// Whether the state machine is restoring a snapshot.
     pub(crate) restoring: AtomicBool,
+    pub(crate) has_receipts: AtomicBool,
     opened: AtomicBool,
 }
 
@@ -76,6 +77,7 @@ impl Replica {
             ended: OnceLock::new(),
             key,
             restoring: AtomicBool::new(false),
+            has_receipts: AtomicBool::new(false),
             opened: AtomicBool::new(false),
         }
     }

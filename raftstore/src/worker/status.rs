@@ -77,6 +77,7 @@ impl Worker {
             committed_index: raft.map(|raft| raft.committed).unwrap_or_default(),
             last_index: raft.map(|raft| raft.last).unwrap_or_default(),
             restoring: replica.restoring.load(Relaxed),
+            has_receipts: replica.has_receipts.load(Relaxed),
             joint: view.membership.is_joint(),
             settled: raft.is_some_and(|raft| raft.settled),
             members: view.membership.members().iter().map(member).collect(),

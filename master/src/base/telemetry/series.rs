@@ -3,6 +3,8 @@
 use metrics::{describe_counter, describe_gauge, describe_histogram};
 
 const COUNTERS: &[(&str, &str)] = &[
+    ("master_hand_overs_called_off_total", "Splits and merges that this node called off."),
+    ("master_hand_overs_total", "Splits and merges that this node carried out."),
     ("master_http_errors_total", "Requests answered with an error, by its code."),
     ("master_http_refused_connections_total", "Connections refused past --max-connections."),
     ("master_log_lines_dropped_total", "Log lines dropped because standard error was blocked."),

@@ -1,7 +1,8 @@
 //! `master backup`: copies a cluster's users and volumes to a file, one volume after another.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, IsTerminal, Seek, Write};
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ use atomicwrites::{AtomicFile, OverwriteBehavior};
 use clap::Args;
 use indicatif::ProgressBar;
 use itertools::Itertools;
+use raftstore::PartitionId;
 use raftstore_api::VolumeName;
 use serde::Serialize;
 use uuid::Uuid;
@@ -19,7 +21,8 @@ use super::backup_client::{BackupClient, unexpected};
 use super::{Common, progress, spool};
 use crate::cli::output::{Output, json_line, plain, print_line, size};
 use crate::service::backup::{
-    Answer, Catalog, Cursor, Frame, Header, Listing, PartitionChunk, Request, Writer,
+    Answer, Catalog, Cursor, Frame, Header, Listing, MAX_BATCH_ITEMS, Mark, PartitionChunk,
+    Request, VolumeSpec, Writer,
 };
 use crate::state::kv::{ChunkNumber, Content, EXPORT_TIME};
 use crate::state::metadata::BackupId;
@@ -107,13 +110,17 @@ pub(super) fn run(Options { out, volume, common }: Options) -> Result<()> {
     if !volume.is_empty() {
         narrow(&mut catalog, &volume)?;
     }
-    let fill = |file: &File| write(&client, catalog, file).context("no backup was written");
     if is_piped {
-        let report = to_standard_output(fill)?;
+        // Standard output by itself would look for the ends of lines.
+        let out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        let report = write(&client, catalog, &out, Writer::retract)
+            .context("cannot write the backup to standard output")?;
         // The backup is whole by now, so a report that nobody can read is no failure.
         _ = writeln!(io::stderr(), "{}", report.text(output, "wrote standard output"));
         return Ok(());
     }
+    let fill =
+        |file: &File| write(&client, catalog, file, Writer::cut).context("no backup was written");
     to_file(&out, fill)?.show(output, &format!("wrote {}", out.display()))
 }
 
@@ -134,16 +141,6 @@ fn to_file(path: &Path, fill: impl FnOnce(&File) -> Result<Report>) -> Result<Re
     })
 }
 
-/// Has `fill` write a temporary file, and then copies that to standard output. So nothing is
-/// written there until the backup is whole.
-fn to_standard_output(fill: impl FnOnce(&File) -> Result<Report>) -> Result<Report> {
-    let (mut file, mut out) = (spool::empty()?, io::stdout().lock());
-    let report = fill(&file)?;
-    let copied =
-        file.rewind().and_then(|()| io::copy(&mut file, &mut out)).and_then(|_| out.flush());
-    copied.map(|()| report).context("cannot write the backup to standard output")
-}
-
 /// Cuts the catalog down to the named volumes and their owners.
 fn narrow(catalog: &mut Catalog, names: &[VolumeName]) -> Result<()> {
     let Catalog { users, volumes, .. } = catalog;
@@ -157,13 +154,21 @@ fn narrow(catalog: &mut Catalog, names: &[VolumeName]) -> Result<()> {
     Ok(())
 }
 
+/// How the frames since a mark are taken back.
+type Undo<'a> = fn(&mut Writer<&'a File>, Mark) -> io::Result<()>;
+
 /// Writes the whole backup: the header, the users, each volume, and the end frame.
-fn write(client: &BackupClient, catalog: Catalog, file: &File) -> Result<Report> {
+fn write<'a>(
+    client: &'a BackupClient,
+    catalog: Catalog,
+    file: &'a File,
+    undo: Undo<'a>,
+) -> Result<Report> {
     let Catalog { cluster_name, time, users, volumes } = catalog;
     let partitions = volumes.iter().map(|volume| u64::from(volume.spec.partitions)).sum();
     let bar = progress::bar("backing up".to_owned(), partitions, "partitions");
     let totals = Totals { users: users.len(), ..Totals::default() };
-    let mut copier = Copier { client, writer: Writer::new(file)?, totals, bar };
+    let mut copier = Copier { client, writer: Writer::new(file)?, undo, totals, bar };
 
     let header = Header { id: BackupId(Uuid::new_v4()), cluster_name, begun: time };
     copier.writer.write(&Frame::Header(header))?;
@@ -185,6 +190,7 @@ fn write(client: &BackupClient, catalog: Catalog, file: &File) -> Result<Report>
 struct Copier<'a> {
     client: &'a BackupClient,
     writer: Writer<&'a File>,
+    undo: Undo<'a>,
     totals: Totals,
     bar: ProgressBar,
 }
@@ -198,22 +204,22 @@ enum Reading {
 }
 
 impl Copier<'_> {
-    /// Copies one volume. Returns `false` if it was deleted meanwhile, and then nothing of it is
-    /// left in the file.
+    /// Copies one volume. Returns `false` if it was deleted meanwhile, and then nothing of it
+    /// counts in the file.
     fn copy(&mut self, volume: &Listing) -> Result<bool> {
         let (mark, totals, position) = (self.writer.mark(), self.totals, self.bar.position());
         for _ in 0..MAX_STARTS {
-            let cursor = match self.client.send(&Request::Capture(volume.id))? {
-                Answer::Captured(cursor) => cursor,
+            let (cursor, spec, partitions) = match self.client.send(&Request::Capture(volume.id))? {
+                Answer::Captured(cursor, spec, partitions) => (cursor, spec, partitions),
                 Answer::VolumeDeleted => return Ok(false),
                 _ => return Err(unexpected()),
             };
-            let reading = self.read(volume, cursor)?;
+            let reading = self.read(volume, (&spec, &partitions), cursor)?;
             self.client.carry_out(&Request::Release(volume.id, cursor.bookmark.export))?;
             if reading == Reading::Whole {
                 return Ok(true);
             }
-            self.writer.cut(mark)?;
+            (self.undo)(&mut self.writer, mark)?;
             self.totals = totals;
             self.bar.set_position(position);
             if reading == Reading::VolumeDeleted {
@@ -226,11 +232,17 @@ impl Copier<'_> {
         )
     }
 
-    /// Reads a volume's exports from their start.
-    fn read(&mut self, volume: &Listing, mut cursor: Cursor) -> Result<Reading> {
-        let Listing { id, spec, ceiling, grants, .. } = volume;
+    /// Reads a volume's exports from their start. The settings and the partitions are those of the capture.
+    fn read(
+        &mut self,
+        volume: &Listing,
+        (spec, partitions): (&VolumeSpec, &[PartitionId]),
+        mut cursor: Cursor,
+    ) -> Result<Reading> {
+        let Listing { id, ceiling, grants, split_bytes, .. } = volume;
         self.writer.write(&Frame::Volume(spec.clone()))?;
         self.writer.write(&Frame::Ceiling(*ceiling))?;
+        self.writer.write(&Frame::SplitBytes(*split_bytes))?;
         grants.iter().try_for_each(|grant| self.writer.write(&Frame::Grant(grant.clone())))?;
         self.totals.volumes += 1;
         let (mut before_partition, mut renewed) =
@@ -242,7 +254,8 @@ impl Copier<'_> {
                 self.client.carry_out(&Request::Renew(*id, cursor.bookmark.export))?;
                 renewed = Instant::now();
             }
-            match self.client.send(&Request::Read(cursor))? {
+            let next = partitions.iter().skip(cursor.slot as usize).take(MAX_BATCH_ITEMS);
+            match self.client.send(&Request::Read(cursor, next.copied().collect()))? {
                 Answer::Chunks(chunks, next) => {
                     cursor = next;
                     for part in chunks {
@@ -257,7 +270,7 @@ impl Copier<'_> {
                 }
                 // A new leader has the partition's export too, but at its start.
                 Answer::ExportLost if cursor.bookmark.chunk != ChunkNumber::FIRST => {
-                    self.writer.cut(before_partition.0)?;
+                    (self.undo)(&mut self.writer, before_partition.0)?;
                     (self.totals, cursor.bookmark.chunk) = (before_partition.1, ChunkNumber::FIRST);
                 }
                 Answer::ExportLost => return Ok(Reading::ExportLost),

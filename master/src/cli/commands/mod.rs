@@ -18,6 +18,7 @@ mod nodes;
 
 mod partitions;
 mod progress;
+mod reshaping;
 mod restore;
 mod spool;
 mod stopping;

@@ -1,4 +1,4 @@
-//! `master partition`: shows a partition, transfers its leadership, or moves one of its replicas.
+//! `master partition`: lists, shows, splits and merges partitions, transfers a leadership, or moves a replica.
 
 use std::ops::ControlFlow::{Break, Continue};
 
@@ -9,7 +9,7 @@ use raftstore_api::{Address, NodeName};
 
 use super::cluster::{fetch_status, find_node};
 use super::connection::Connection;
-use super::progress;
+use super::{progress, reshaping};
 use crate::cli::output::{Output, facts, or_dash, table, yes_or_no};
 
 #[derive(Debug, Subcommand)]
@@ -18,6 +18,31 @@ pub(crate) enum Action {
     Info {
         /// The partition's id
         id: u64,
+    },
+    /// List a volume's partitions in order, with their ranges, sizes and load
+    List {
+        /// The volume's name
+        #[arg(long, value_name = "NAME")]
+        volume: String,
+    },
+    /// Give the upper part of a partition to a new one
+    Split {
+        /// The partition's id
+        id: u64,
+        /// The first key of the upper part. In a hash volume its hash counts [default: half of the bytes]
+        #[arg(long, value_name = "KEY", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        at: Option<String>,
+        /// Return once the work has begun
+        #[arg(long)]
+        no_wait: bool,
+    },
+    /// Have a partition take in the next one
+    Merge {
+        /// The partition's id
+        id: u64,
+        /// Return once the work has begun
+        #[arg(long)]
+        no_wait: bool,
     },
     /// Make another replica the leader
     Transfer {
@@ -46,6 +71,11 @@ pub(crate) enum Action {
 pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Result<()> {
     match action {
         Action::Info { id } => output.show(&fetch(connection, id)?, describe),
+        Action::List { volume } => reshaping::list(volume.parse()?, connection, output),
+        Action::Split { id, at, no_wait } => {
+            output.say(&reshaping::split(connection, id, at, no_wait)?)
+        }
+        Action::Merge { id, no_wait } => output.say(&reshaping::merge(connection, id, no_wait)?),
         Action::Transfer { id, to } => {
             let addr = find_node(&fetch_status(connection)?, &to)?.addr.clone();
             output.say(&connection.call(partitions::CHANGE_LEADER, WhichReplica { id, addr })?)

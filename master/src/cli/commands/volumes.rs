@@ -2,6 +2,7 @@
 //! that its limits are stated in one place.
 
 use anyhow::Result;
+use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args, Subcommand};
 use raftstore_api::AdminRoute;
@@ -57,7 +58,7 @@ pub(crate) struct Creation {
     /// How much it may hold
     #[arg(long, value_name = "GIB", default_value_t = 10)]
     capacity: u32,
-    /// How many partitions it has, for good [default: 3, or one more than the split keys]
+    /// How many partitions it starts with [default: 3, or one more than the split keys]
     #[arg(long, value_name = "COUNT")]
     partitions: Option<u32>,
     /// Copies of each partition [default: 3, and 1 until the cluster has three nodes]
@@ -72,6 +73,9 @@ pub(crate) struct Creation {
     /// Where keys are kept; both are durable [default: disk]
     #[arg(long, value_parser = ["disk", "memory"])]
     engine: Option<String>,
+    /// The size at which a partition is split. With 0, none is split or merged unasked [default: 256MiB]
+    #[arg(long, value_name = "SIZE")]
+    split_bytes: Option<ByteSize>,
     /// A note for people
     #[arg(long, value_name = "TEXT")]
     description: Option<String>,
@@ -94,6 +98,9 @@ pub(crate) struct Update {
     /// A note for people
     #[arg(long, value_name = "TEXT", group = "change", value_parser = NonEmptyStringValueParser::new())]
     description: Option<String>,
+    /// The size at which a partition is split. With 0, none is split or merged unasked
+    #[arg(long, value_name = "SIZE", group = "change")]
+    split_bytes: Option<ByteSize>,
     /// Let balancing have the partitions that were transferred or moved by hand
     #[arg(long, group = "change")]
     unpin: bool,
@@ -127,7 +134,15 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
         }
         Action::Verify { name } => return verify::run(name.parse()?, connection, output),
         Action::Create(creation) => change(connection, "creating", CREATE, creation.request()?),
-        Action::Update(Update { name, owner, capacity, replicas, description, unpin }) => {
+        Action::Update(Update {
+            name,
+            owner,
+            capacity,
+            replicas,
+            description,
+            split_bytes,
+            unpin,
+        }) => {
             let ((name, auth_key), owner) =
                 (as_owner(&name)?, owner.map(TryInto::try_into).transpose()?);
             let (replica_num, unpin, zone_name) = (replicas, Some(unpin), None);
@@ -140,6 +155,7 @@ pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Re
                 description,
                 replica_num,
                 unpin,
+                split_bytes: split_bytes.map(|size| size.0),
             };
             change(connection, "updating", UPDATE, update)
         }
@@ -173,6 +189,7 @@ impl Creation {
             split_keys: self.split_keys,
             engine: self.engine.map(Engine::try_from).transpose()?,
             description: self.description,
+            split_bytes: self.split_bytes.map(|size| size.0),
             ..CreateVolume::new(self.name.parse()?, self.owner.parse()?, self.capacity)
         })
     }
@@ -204,6 +221,7 @@ fn describe(it: &VolumeInfo) -> String {
         ("Engine", it.engine.as_str().to_owned()),
         ("Used", format!("{} of {} GiB", or_dash(it.used_size.map(size)), it.capacity)),
         ("Partitions", format!("{}, of which {} writable", it.dp_cnt, it.rw_dp_cnt)),
+        ("Split at", or_dash((it.split_bytes > 0).then(|| size(it.split_bytes)))),
         ("Replicas", replicas),
     ])
 }

@@ -17,7 +17,8 @@ impl Task for CapacityTask {
         for volume in view.volumes.values().filter(|_| summary.is_complete) {
             let Some(used) = summary.used_bytes(volume) else { continue };
             let is_full = used >= volume.limits.capacity_bytes();
-            if is_full == volume.is_full() {
+            // During a hand-over some keys are not counted, so the volume only seems to have room.
+            if is_full == volume.is_full() || (!is_full && !volume.hand_overs().is_empty()) {
                 continue;
             }
             let name = &volume.settings.name;

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use tokio::task::block_in_place;
 use tracing::{debug, info};
 
-use super::{Task, commit};
+use super::{Task, WeightsPoll, commit};
 use crate::node::Metadata;
 use crate::service::admin::Failure;
 use crate::state::metadata::{
@@ -28,6 +28,8 @@ const PACE: Pace = Pace {
 /// replicas move thousands at a time, and large ones no more than [`PACE`] allows.
 const WINDOW_TIME: Duration = Duration::from_secs(2);
 const MAX_MOVES_PER_NODE: usize = 4096;
+/// Bytes and load are evened out at most this often, so that the reports show what the last exchange has done.
+const WEIGHING_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The task that runs the planner and commits its moves.
 #[derive(Default)]
@@ -37,6 +39,9 @@ pub(super) struct PlacementTask {
     settled_at: Revision,
     /// When the planner last ran, and how many moves were under way after that.
     last_plan: Option<(Instant, usize)>,
+    poll: WeightsPoll,
+    /// When bytes and load may next be evened out.
+    next_weighing: Option<Instant>,
 }
 
 impl PlacementTask {
@@ -47,6 +52,33 @@ impl PlacementTask {
         let window = (finished * WINDOW_TIME.div_duration_f64(now - then)) as usize;
         let moves_per_node = window.clamp(PACE.moves_per_node, MAX_MOVES_PER_NODE);
         Pace { moves_per_node, moves: PACE.moves.max(moves_per_node), ..PACE }
+    }
+
+    /// Evens out bytes and load, in a cluster whose counts are even.
+    async fn weigh(&mut self, metadata: &Metadata, view: &View) -> Result<(), Failure> {
+        if !view.moving.is_empty()
+            || !may_balance(view)
+            || self.next_weighing > Some(Instant::now())
+        {
+            return Ok(());
+        }
+        let Some(weights) = self.poll.next(metadata).await?.filter(|it| !it.is_empty()) else {
+            return Ok(());
+        };
+        let started = Instant::now();
+        let weigh = |placed: Placed<'_>| weights.get(&placed.id()).copied().unwrap_or_default();
+        let moves = block_in_place(|| {
+            let weights = view.partitions().map(weigh).collect_vec();
+            planner::exchange(
+                &view.node_infos(),
+                view.partitions().map(Placed::planner_state),
+                &weights,
+                PACE,
+            )
+        });
+        // This takes at most a five-hundredth of a core, however many partitions there are.
+        self.next_weighing = Some(started + WEIGHING_INTERVAL.max(500 * started.elapsed()));
+        if moves.is_empty() { Ok(()) } else { place(metadata, view, to_orders(view, moves)).await }
     }
 }
 
@@ -65,24 +97,42 @@ impl Task for PlacementTask {
             if orders.is_empty() {
                 self.settled_at = view.revision();
             } else {
-                debug!(partitions = orders.len(), "placing partitions again");
-                metrics::counter!("master_placements_total").increment(orders.len() as u64);
-                commit(metadata, &Change::Place { nodes_revision: view.nodes_revision(), orders })
-                    .await?;
+                place(metadata, view, orders).await?;
             }
+        } else {
+            self.weigh(metadata, view).await?;
         }
         remove_drained(metadata, view).await
     }
 }
 
-/// Runs the planner, and turns each of its moves into an order for the partition's current revision.
+async fn place(
+    metadata: &Metadata,
+    view: &View,
+    orders: Vec<PlacementChange>,
+) -> Result<(), Failure> {
+    debug!(partitions = orders.len(), "placing partitions again");
+    metrics::counter!("master_placements_total").increment(orders.len() as u64);
+    commit(metadata, &Change::Place { nodes_revision: view.nodes_revision(), orders }).await
+}
+
+/// Balancing pauses while a node is down, as in a rolling restart, since there is no telling which nodes the
+/// replicas should be balanced over.
+fn may_balance(view: &View) -> bool {
+    !view.is_frozen() && view.members().all(|node| node.info().health != Health::Down)
+}
+
+/// Runs the planner.
 fn orders(view: &View, pace: Pace) -> Vec<PlacementChange> {
-    // Balancing pauses while a node is down, as in a rolling restart, since there is no telling
-    // which nodes the replicas should be balanced over.
-    let is_calm = view.members().all(|node| node.info().health != Health::Down);
-    let pace = Pace { balance: is_calm && !view.is_frozen(), ..pace };
-    let moves =
-        planner::plan(&view.node_infos(), view.partitions().map(Placed::planner_state), pace);
+    let pace = Pace { balance: may_balance(view), ..pace };
+    to_orders(
+        view,
+        planner::plan(&view.node_infos(), view.partitions().map(Placed::planner_state), pace),
+    )
+}
+
+/// Turns each move into an order for the partition's current revision.
+fn to_orders(view: &View, moves: Vec<Move>) -> Vec<PlacementChange> {
     let order = |Move { partition, nodes }| {
         let placed = view.partition(partition)?;
         let (revision, is_pinned) = (placed.revision(), placed.is_pinned());

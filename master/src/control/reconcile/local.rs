@@ -58,7 +58,7 @@ impl LocalReplicas {
         let factory = move |id| {
             let view = view.read().clone().ok_or("the node is erasing replicas")?;
             let placed = view.partition(id).ok_or("its volume has been deleted")?;
-            Ok(kv::open(&store, reports.clone(), node, placed.volume, placed.slot)?)
+            Ok(kv::open(&store, reports.clone(), node, placed)?)
         };
         Ok(self.server.host_with(configure, factory).await?)
     }
@@ -107,7 +107,7 @@ impl LocalReplicas {
     /// Founders all know each other from the metadata, so each starts by itself, and a volume is created even
     /// if one of them is down.
     fn config(&self, placed: Placed) -> PartitionConfig {
-        let founders = placed.volume.initial.founders(placed.slot);
+        let founders = placed.founders();
         if !self.is_founder(placed) {
             return PartitionConfig::join(placed.id());
         }
@@ -116,7 +116,7 @@ impl LocalReplicas {
     }
 
     pub(super) fn is_founder(&self, placed: Placed) -> bool {
-        placed.volume.initial.founders(placed.slot).contains(&self.server.node_id())
+        placed.founders().contains(&self.server.node_id())
     }
 
     /// Stops and deletes this node's replicas of deleted volumes. Their data is erased later. Returns

@@ -95,7 +95,7 @@ pub(super) async fn rebuild(shared: &Reconciler, ids: &[PartitionId]) -> Result<
             && replicas.server.partition(placed.id()).is_none()
     });
     let remove = async |placed: &Placed<'_>| {
-        let peers = locator.handle(placed.volume, placed.slot);
+        let peers = locator.handle(placed.id());
         remove_self(&*peers, replicas.server.node_id(), deadline).await.then_some(placed.id())
     };
     let removed = join_all(able.iter().map(remove)).await.into_iter().flatten().collect();

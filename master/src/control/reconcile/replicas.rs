@@ -116,6 +116,7 @@ impl Survey {
                 survey.strays.push(id);
             }
         }
+        survey.strays.sort_unstable();
         survey
     }
 }

@@ -43,6 +43,8 @@ type Endpoint = UtoipaMethodRouter<Arc<Services>>;
 pub(super) struct Context {
     services: Arc<Services>,
     pub(super) head: Parts,
+    /// Whether the reply may be going to someone who has no token.
+    pub(super) may_be_public: bool,
 }
 
 impl Deref for Context {
@@ -63,7 +65,9 @@ where
     let operation =
         OperationBuilder::new().parameters(Some(Q::into_params(|| Some(ParameterIn::Query))));
     endpoint(route, operation, move |mut context, _| async move {
-        let request = RequestContext::take(&mut context.head).parameters.parse()?;
+        let accepted = RequestContext::take(&mut context.head);
+        context.may_be_public = accepted.has_public_reads;
+        let request = accepted.parameters.parse()?;
         handler(context, request).await
     })
 }
@@ -120,7 +124,7 @@ where
     };
     let serve = move |State(services): App, request: Request| async move {
         let (head, body) = request.into_parts();
-        let data = Some(answer(Context { services, head }, body).await?);
+        let data = Some(answer(Context { services, head, may_be_public: true }, body).await?);
         Answer::Ok(
             Json(Envelope { code: 0, msg: "success".to_owned(), data, applied: false })
                 .into_response(),

@@ -49,6 +49,7 @@ mod nodes;
 mod partitions;
 mod raft;
 mod rate_limits;
+mod reshaping;
 
 mod unused;
 mod users;
@@ -85,6 +86,7 @@ pub(super) fn routes() -> Routes {
         .merge(volumes::routes())
         .merge(volume_clients::routes())
         .merge(partitions::routes())
+        .merge(reshaping::routes())
         .merge(users::routes())
         .merge(rate_limits::routes())
         .route_layer(middleware::from_fn(refuse_head))

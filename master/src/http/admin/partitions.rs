@@ -5,9 +5,7 @@ use raftstore_api::partitions::*;
 use raftstore_api::{Code, NoParameters, NodeName};
 
 use super::figures::{FoundPartition, NODE_SET, UNAVAILABLE, unix_seconds_ago};
-use super::{
-    Answer, Context, Routes, best_view, best_view_and_summary, brief, named_volume, parameters,
-};
+use super::{Answer, Context, Routes, best_view, best_view_and_summary, brief, parameters};
 use crate::service::admin::{Failure, Relocation, compare_replicas, find_partition, refuse};
 use crate::state::metadata::{NodeRecord, Placed, View, number_of};
 
@@ -17,7 +15,6 @@ pub(super) fn routes() -> Routes {
         .routes(parameters(DIAGNOSE, diagnose))
         .routes(parameters(VERIFY, verify))
         .routes(parameters(DISCARDED, discarded))
-        .routes(parameters(CREATE, create))
         .routes(parameters(MOVE, move_replica))
         .routes(parameters(ADD_REPLICA, add_replica))
         .routes(parameters(REMOVE_REPLICA, remove_replica))
@@ -26,7 +23,10 @@ pub(super) fn routes() -> Routes {
         .routes(parameters(CHANGE_META_LEADER, refuse_meta))
 }
 
-fn named_partition(view: &View, WhichPartition { id, name }: WhichPartition) -> Answer<Placed<'_>> {
+pub(super) fn named_partition(
+    view: &View,
+    WhichPartition { id, name }: WhichPartition,
+) -> Answer<Placed<'_>> {
     let placed = find_partition(view, PartitionId(id))?;
     if name.is_some_and(|name| name != placed.volume.settings.name.as_str()) {
         return refuse(
@@ -127,15 +127,6 @@ async fn verify(app: Context, which: WhichPartition) -> Answer<Comparison> {
 
 async fn discarded(_: Context, _: NoParameters) -> Answer<Discarded> {
     Ok(Discarded::default())
-}
-
-/// Always refuses, since a volume's partition count is fixed. The refusal says what to do instead.
-async fn create(app: Context, request: CreatePartitions) -> Answer<String> {
-    let partitions = named_volume(&app.node, &request.name).await?.1.partitions();
-    let reason = format!(
-        "the volume's keys are routed to its {partitions} partitions, so their count is fixed: choose it with dpCount when a volume is made"
-    );
-    refuse(Code::Other, reason)
 }
 
 async fn move_replica(

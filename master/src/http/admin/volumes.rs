@@ -1,6 +1,7 @@
 //! The routes that create, show, change and delete volumes.
 
 use itertools::Itertools;
+use raftstore_api::limits::MAX_SPLIT_KEYS;
 use raftstore_api::volumes::*;
 
 use super::figures::{NORMAL, date_and_time};
@@ -10,7 +11,7 @@ use crate::http::parameters::BadParameter;
 use crate::node::SURVEY_TIME;
 use crate::service::admin::{CapacityChange, NewVolume, VolumeUpdate};
 use crate::state::kv::{self, Shape};
-use crate::state::metadata::{Volume, VolumeSettings};
+use crate::state::metadata::{SplitBytes, Volume, VolumeSettings};
 
 const DEFAULT_PARTITIONS: u32 = 3;
 
@@ -37,13 +38,19 @@ fn shape(request: &CreateVolume) -> Result<(Shape, u32), BadParameter> {
         (Some(Layout::Range), list) => {
             let splits =
                 list.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect_vec();
-            kv::Layout::check_splits(&splits).map_err(|why| BadParameter::new("splitKeys", why))?;
-            let partitions = splits.len() as u32 + 1;
+            if splits.len() > MAX_SPLIT_KEYS {
+                return Err(BadParameter::new(
+                    "splitKeys",
+                    format!("there may be {MAX_SPLIT_KEYS} at most"),
+                ));
+            }
+            let (partitions, layout) = (splits.len() as u32 + 1, kv::Layout::Range(splits));
+            layout.check(partitions).map_err(|why| BadParameter::new("splitKeys", why))?;
             if request.dp_count.is_some_and(|asked| asked != partitions) {
                 let problem = format!("splitKeys make it {partitions}, so leave it out");
                 return Err(BadParameter::new("dpCount", problem));
             }
-            (kv::Layout::Range(splits), partitions)
+            (layout, partitions)
         }
     };
     let engine = match request.engine {
@@ -61,6 +68,7 @@ async fn create(app: Context, request: CreateVolume) -> Answer<String> {
         description: description(request.description)?.unwrap_or_default(),
         capacity_gib: request.capacity,
         partitions,
+        split_bytes: request.split_bytes.map(SplitBytes).unwrap_or_default(),
         replicas: request.replica_num.filter(|&replicas| replicas > 0),
     };
     app.volumes.check_zones(&volume.settings.name, request.zone_name.as_deref()).await?;
@@ -74,9 +82,12 @@ async fn get(app: Context, WhichVolume { name }: WhichVolume) -> Answer<VolumeIn
     let with_leader =
         app.node.locator.survey(&view, &volume, SURVEY_TIME).await.iter().flatten().count();
     let zones = view.zones_of(&volume);
-    let (layout, split_keys) = match &settings.shape.layout {
-        kv::Layout::Hash => (Layout::Hash, None),
-        kv::Layout::Range(splits) => (Layout::Range, Some(splits.clone())),
+    // The split keys that the cluster chooses are parts of users' keys, which no public view may show.
+    let is_restored = view.restorations.get(&name).is_some_and(|last| last.volume == volume.id);
+    let are_operators = *volume.layout() == settings.shape.layout && !is_restored;
+    let split_keys = match volume.layout() {
+        kv::Layout::Range(splits) if are_operators || !app.may_be_public => Some(splits.clone()),
+        _ => None,
     };
     Ok(VolumeInfo {
         used_size: app.node.metadata.summary(Deadline::standard()).await?.used_bytes(&volume),
@@ -90,17 +101,25 @@ async fn get(app: Context, WhichVolume { name }: WhichVolume) -> Answer<VolumeIn
         dp_cnt: volume.partitions(),
         rw_dp_cnt: if volume.is_full() { 0 } else { with_leader },
         fewest_replicas: view.partitions_of(&volume).map(|it| it.last_known_members().len()).min(),
-        max_data_partition_id: volume.initial.id_range().end.0 - 1,
+        max_data_partition_id: volume.routed().max().map_or(0, |id| id.0),
         zone_name: zones.iter().join(","),
         cross_zone: zones.len() > 1,
-        layout,
+        layout: layout(&volume),
         split_keys,
+        split_bytes: volume.split_bytes().0,
         engine: match settings.shape.engine {
             kv::Engine::Disk => Engine::Disk,
             kv::Engine::Memory => Engine::Memory,
         },
         unused: UnusedVolumeFields::default(),
     })
+}
+
+pub(super) fn layout(volume: &Volume) -> Layout {
+    match volume.layout().scheme() {
+        kv::Scheme::Hash => Layout::Hash,
+        kv::Scheme::Range => Layout::Range,
+    }
 }
 
 async fn list(app: Context, Search { keywords }: Search) -> Answer<Vec<VolumeRow>> {
@@ -126,6 +145,7 @@ async fn update(app: Context, request: UpdateVolume) -> Answer<String> {
         capacity: request.capacity.map(|capacity| (CapacityChange::Any, capacity)),
         replicas: request.replica_num.filter(|&replicas| replicas > 0),
         unpin: request.unpin == Some(true),
+        split_bytes: request.split_bytes.map(SplitBytes),
     };
     app.volumes.check_zones(&name, request.zone_name.as_deref()).await?;
     let done = format!("updated volume {name}");

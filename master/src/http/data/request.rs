@@ -89,7 +89,8 @@ impl<'a> DataRequest<'a> {
     ) -> Result<Self, ApiError> {
         let started = Instant::now();
         let (mut head, body) = request.into_parts();
-        let RequestContext { parameters, user, deadline, bodies } = RequestContext::take(&mut head);
+        let RequestContext { parameters, user, deadline, bodies, .. } =
+            RequestContext::take(&mut head);
         let deadline = deadline.expect("the gate gives one to every data route");
         // The body is read before the other checks, so that no refusal cuts off a client that is
         // still sending.

@@ -28,7 +28,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// The page's files, each as its path, its content type and its text.
-static FILES: [(&str, &str, &str); 10] = [
+static FILES: [(&str, &str, &str); 11] = [
     ("/", "text/html; charset=utf-8", include_str!("files/index.html")),
     ("/status/icon.svg", "image/svg+xml", include_str!("files/icon.svg")),
     ("/status/page.css", "text/css; charset=utf-8", include_str!("files/page.css")),
@@ -39,6 +39,7 @@ static FILES: [(&str, &str, &str); 10] = [
     ("/status/partition.js", SCRIPT, include_str!("files/partition.js")),
     ("/status/plots.js", SCRIPT, include_str!("files/plots.js")),
     ("/status/traffic.js", SCRIPT, include_str!("files/traffic.js")),
+    ("/status/volume.js", SCRIPT, include_str!("files/volume.js")),
 ];
 
 pub(super) fn is_file(pattern: &str) -> bool {

@@ -1,6 +1,6 @@
 //! What an operator can ask of the cluster, apart from how it is asked.
 //!
-//! [`Volumes`], [`Partitions`], [`Nodes`] and [`Users`] all work in the same way:
+//! [`Volumes`], [`Partitions`], [`Reshaping`], [`Nodes`] and [`Users`] all work in the same way:
 //!
 //! 1. The request is checked against the current view, in [`Metadata::decide`]. One that cannot be met
 //!    is refused with a [`Failure`], and changes nothing.
@@ -12,6 +12,7 @@
 mod failure;
 mod nodes;
 mod partitions;
+mod reshaping;
 mod users;
 mod volumes;
 
@@ -28,6 +29,7 @@ use failure::unfinished;
 pub(crate) use failure::{Failure, refuse};
 pub(crate) use nodes::{Nodes, check_room_for_node, find_node};
 pub(crate) use partitions::{Partitions, Relocation, compare_replicas, find_partition};
+pub(crate) use reshaping::{Cut, Reshaping};
 pub(crate) use users::{Users, check_room_for_grants, check_room_for_user};
 pub(crate) use volumes::{CapacityChange, NewVolume, VolumeUpdate, Volumes, authorize};
 

@@ -216,8 +216,7 @@ impl Partitions {
         if !self.peers.live(&view).has(successor) {
             return refuse(Code::Other, format!("node {} is down", find_node(&view, to)?.number()));
         }
-        let transfer =
-            || self.locator.handle(placed.volume, placed.slot).transfer_leader(successor);
+        let transfer = || self.locator.handle(placed.id()).transfer_leader(successor);
         match Deadline::after(SETTLING_TIME).retry(transfer).await {
             Ok(()) => {}
             Err(Some(error)) if !error.is_outcome_unknown() => return refuse(Code::Other, error),

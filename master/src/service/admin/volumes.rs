@@ -18,8 +18,9 @@ use crate::base::deadline::Deadline;
 use crate::node::peers::Peers;
 use crate::node::{Locator, Metadata, Node, ReconcileStatus, deadline_for};
 use crate::state::metadata::{
-    Change, Creation, InitialPlacement, MAX_REPLICAS_PER_NODE, NodeList, Placed, Profile, Refusal,
-    Stage, View, Volume, VolumeLimits, VolumeSettings, majority, number_of, numbers,
+    Change, Creation, GrowthChange, InitialPlacement, MAX_REPLICAS_PER_NODE, NodeList, Placed,
+    Profile, Refusal, SplitBytes, Stage, View, Volume, VolumeLimits, VolumeSettings, majority,
+    number_of, numbers,
 };
 use crate::state::planner::{self, ClusterSize, Health, NodeInfo};
 
@@ -35,6 +36,7 @@ pub(crate) struct NewVolume {
     pub(crate) capacity_gib: u32,
     pub(crate) partitions: u32,
     pub(crate) replicas: Option<u8>,
+    pub(crate) split_bytes: SplitBytes,
 }
 
 /// A request to change a volume. A field that is `None` leaves its setting as it is.
@@ -46,6 +48,7 @@ pub(crate) struct VolumeUpdate {
     pub(crate) replicas: Option<u8>,
     /// Whether to hand the partitions that an operator has placed back to the planner.
     pub(crate) unpin: bool,
+    pub(crate) split_bytes: Option<SplitBytes>,
 }
 
 /// The direction in which a request may change a volume's capacity.
@@ -86,7 +89,7 @@ fn check_replicas(view: &View, replicas: u8) -> Result<(), Failure> {
 }
 
 /// Refuses an initial placement that would take a node past [`MAX_REPLICAS_PER_NODE`].
-fn check_room(view: &View, initial: &InitialPlacement) -> Result<(), Failure> {
+pub(super) fn check_room(view: &View, initial: &InitialPlacement) -> Result<(), Failure> {
     let created = initial.slots().flat_map(|slot| initial.founders(slot));
     let counts: HashMap<&NodeId, _> =
         view.partitions().flat_map(Placed::nodes).chain(created).counts();
@@ -170,7 +173,7 @@ impl Volumes {
         let create = |view: &View| {
             let creation = block_in_place(|| self.creation(view, &new))?;
             new.replicas.map_or(Ok(()), |replicas| check_replicas(view, replicas))?;
-            Ok::<_, Failure>((Some(Change::CreateVolume(creation)), ()))
+            Ok::<_, Failure>((Some(Change::CreateVolume(creation, new.split_bytes)), ()))
         };
         self.metadata.decide(Deadline::standard(), create).await?;
         drop(turn);
@@ -238,7 +241,12 @@ impl Volumes {
     /// A partition starts only once its founders have all met. So nodes that are down are left out
     /// whenever some member may not have met all the others. If too few nodes are left, or the cluster
     /// is too small anyway, the partitions start with fewer replicas than `wanted` and grow later.
-    fn founders(&self, view: &View, partitions: u32, wanted: u8) -> Result<Vec<NodeList>, Failure> {
+    pub(super) fn founders(
+        &self,
+        view: &View,
+        partitions: u32,
+        wanted: u8,
+    ) -> Result<Vec<NodeList>, Failure> {
         let mut node_infos = self.peers.live(view).node_infos(view);
         if view.members().any(|node| node.is_new) {
             node_infos.retain(|info| info.health == Health::Up);
@@ -273,7 +281,7 @@ impl Volumes {
         }
     }
 
-    /// Changes a volume's description, capacity or replica count. Another replica count unpins the
+    /// Changes a volume's description, capacity, size of splits or replica count. Another replica count unpins the
     /// volume's partitions, and is reached afterwards by moves.
     pub(crate) async fn update(
         &self,
@@ -297,9 +305,22 @@ impl Volumes {
             let unpin = update.unpin || limits.replicas != volume.limits.replicas;
             let (nodes_revision, name, revision) =
                 (view.nodes_revision(), name.clone(), volume.revision);
-            Ok((Some(Change::UpdateVolume { nodes_revision, name, revision, limits, unpin }), ()))
+            Ok((
+                Some(Change::UpdateVolume { nodes_revision, name, revision, limits, unpin }),
+                volume.id,
+            ))
         };
-        self.metadata.decide(Deadline::standard(), decide).await
+        let id = self.metadata.decide::<_, Failure>(Deadline::standard(), decide).await?;
+        let Some(split_bytes) = update.split_bytes else { return Ok(()) };
+        super::commit(&self.metadata, Change::Grow(id, GrowthChange::SetSplitBytes(split_bytes)))
+            .await
+            .map_err(|failure| {
+                let message = format!(
+                    "the volume was updated, but perhaps not its splitBytes: {}",
+                    failure.message
+                );
+                Failure::new(Code::OutcomeUnknown, message)
+            })
     }
 
     /// Updates a volume, and then gives it another owner.

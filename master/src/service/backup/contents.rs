@@ -9,7 +9,7 @@ use raftstore_api::{AccessKey, UserId};
 use serde::{Deserialize, Serialize};
 
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{BackupChunk, Layout, NumberBound};
+use crate::state::kv::{BackupChunk, Layout, NumberBound, Shape};
 use crate::state::metadata::{Profile, User, Volume, VolumeSettings};
 
 /// The settings that it takes to create a volume again.
@@ -27,7 +27,10 @@ pub(crate) struct VolumeSpec {
 impl VolumeSpec {
     pub(super) fn of(volume: &Volume) -> Self {
         Self {
-            settings: volume.settings.clone(),
+            settings: VolumeSettings {
+                shape: Shape { layout: volume.layout().clone(), ..volume.settings.shape },
+                ..volume.settings.clone()
+            },
             description: volume.limits.description.clone(),
             capacity_gib: volume.limits.capacity_gib,
             replicas: volume.limits.replicas,
@@ -38,14 +41,8 @@ impl VolumeSpec {
     /// Fails if the settings are outside the limits for a volume, or the layout does not fit the
     /// partitions.
     pub(super) fn check(&self) -> Result<()> {
-        let is_laid_out = match &self.settings.shape.layout {
-            Layout::Hash => true,
-            Layout::Range(splits) => {
-                splits.len() + 1 == self.partitions as usize && Layout::check_splits(splits).is_ok()
-            }
-        };
         ensure!(
-            is_laid_out
+            self.settings.shape.layout.check(self.partitions).is_ok()
                 && (1..=MAX_PARTITIONS).contains(&self.partitions)
                 && (1..=MAX_REPLICAS).contains(&self.replicas)
                 && self.capacity_gib > 0

@@ -4,12 +4,17 @@
 //! (`u64`), with both numbers little-endian. The checksum is the body's XXH3-64, seeded with the
 //! previous frame's checksum, so a frame that is moved or left out shows as surely as one that is
 //! damaged.
+//!
+//! A backup sometimes has to read a partition again. In a file it then cuts the first reading off. In a pipe it
+//! cannot, and writes a frame that retracts the reading instead.
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
+use raftstore_api::limits::{MAX_SPLIT_BYTES, MIN_SPLIT_BYTES};
 use raftstore_api::{AccessKey, UserId, VolumeName};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -19,7 +24,7 @@ use super::{PartitionChunk, SavedGrant, VolumeSpec};
 use crate::base::format::{self, versioned};
 use crate::base::timestamp::Timestamp;
 use crate::state::kv::{ChunkNumber, NumberBound};
-use crate::state::metadata::{BackupId, Profile};
+use crate::state::metadata::{BackupId, Profile, SplitBytes};
 
 pub(super) const MAGIC: &[u8; 16] = b"raftstore backup";
 /// The version of the file that is written. Every earlier one is read too.
@@ -27,11 +32,14 @@ const VERSION: u8 = 2;
 /// The largest frame that is read. It has room for a backup chunk that ends with the largest value.
 const MAX_FRAME_BYTES: u32 = 8 << 20;
 
+/// No longer frame is a retraction.
+const MAX_RETRACTION_BYTES: u32 = 12;
+
 /// One record of a backup file.
 ///
 /// The header comes first, then the users, then the volumes, and last `End`. Each volume is followed by
-/// its ceiling, its grants, and its chunks, partition by partition. A file of version 1 has no ceilings
-/// or grants.
+/// its ceiling, its size of splits, its grants, and its chunks, partition by partition. A file of version 1
+/// has only the chunks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Frame {
     Header(Header),
@@ -42,6 +50,9 @@ pub(crate) enum Frame {
     /// No number that clients had seen of the volume when the backup began is above this.
     Ceiling(NumberBound),
     Grant(SavedGrant),
+    SplitBytes(SplitBytes),
+    /// The frames from this offset up to this one do not count.
+    Retraction(u64),
 }
 
 versioned!(Frame, "backup", 1);
@@ -96,6 +107,11 @@ impl<W: Write> Writer<W> {
     pub(crate) fn mark(&self) -> Mark {
         self.mark
     }
+
+    /// Takes back the frames that were written since `mark`, and leaves their bytes where they are.
+    pub(crate) fn retract(&mut self, mark: Mark) -> io::Result<()> {
+        self.write(&Frame::Retraction(mark.offset))
+    }
 }
 
 impl Writer<&File> {
@@ -116,6 +132,8 @@ pub(crate) struct Reader<R> {
     /// Whether the last frame was a volume whose ceiling must come next.
     lacks_ceiling: bool,
     mark: Mark,
+    /// The offsets that have been retracted and not yet passed, the nearest last.
+    retracted: Vec<Range<u64>>,
     users: HashSet<UserId>,
     access_keys: HashSet<AccessKey>,
     volumes: HashSet<VolumeName>,
@@ -123,7 +141,29 @@ pub(crate) struct Reader<R> {
     due: Option<(VolumeSpec, u32, ChunkNumber)>,
 }
 
-impl<R: Read> Reader<R> {
+/// Finds the offsets that have been retracted, last first. It reads little but the lengths, and stops at any
+/// damage, which the reader then meets and names.
+fn retracted(input: &mut (impl Read + Seek)) -> io::Result<Vec<Range<u64>>> {
+    let (mut all, mut offset, mut length) = (Vec::<Range<u64>>::new(), Mark::FIRST.offset, [0; 4]);
+    while input.read_exact(&mut length).is_ok() {
+        let length = u32::from_le_bytes(length);
+        let mut body = vec![0; if length <= MAX_RETRACTION_BYTES { length as usize } else { 0 }];
+        let rest = u64::from(length) + size_of::<u64>() as u64;
+        offset += size_of::<u32>() as u64 + rest;
+        if input.read_exact(&mut body).is_ok()
+            && let Ok(Frame::Retraction(start)) = format::decode(&body)
+        {
+            all.retain(|earlier| earlier.start < start);
+            all.push(start..offset);
+        }
+        input.seek_relative((rest - body.len() as u64) as i64)?;
+    }
+    input.seek(SeekFrom::Start(Mark::FIRST.offset))?;
+    all.reverse();
+    Ok(all)
+}
+
+impl<R: Read + Seek> Reader<R> {
     pub(crate) fn new(mut input: R) -> Result<(Self, Header)> {
         let mut start = Vec::new();
         input.by_ref().take(Mark::FIRST.offset).read_to_end(&mut start)?;
@@ -134,6 +174,7 @@ impl<R: Read> Reader<R> {
         );
         let (users, access_keys, volumes) = Default::default();
         let mut reader = Self {
+            retracted: retracted(&mut input)?,
             input,
             has_ceilings: version > 1,
             lacks_ceiling: false,
@@ -156,6 +197,12 @@ impl<R: Read> Reader<R> {
 
     /// Returns the next frame, or `None` at the end of a complete backup.
     pub(crate) fn next_frame(&mut self) -> Result<Option<Frame>> {
+        while let Some(retracted) = self.retracted.pop_if(|next| next.start <= self.mark.offset) {
+            while self.offset() < retracted.end {
+                let offset = self.offset();
+                self.read_frame().with_context(|| format!("the frame at byte {offset}"))?;
+            }
+        }
         let offset = self.offset();
         let frame = self.read_frame().and_then(|frame| self.admit(&frame).map(|()| frame));
         let frame = frame.with_context(|| format!("the frame at byte {offset}"))?;
@@ -191,6 +238,14 @@ impl<R: Read> Reader<R> {
             _ if self.lacks_ceiling => bail!("the volume before it has no ceiling"),
             (Frame::Grant(grant), Some((volume, 0, ChunkNumber::FIRST))) if self.has_ceilings => {
                 ensure!(grant.user != volume.settings.owner, "it is a grant to the volume's owner");
+            }
+            (Frame::SplitBytes(SplitBytes(bytes)), Some((_, 0, ChunkNumber::FIRST)))
+                if self.has_ceilings =>
+            {
+                ensure!(
+                    *bytes == 0 || (MIN_SPLIT_BYTES..=MAX_SPLIT_BYTES).contains(bytes),
+                    "no volume splits at {bytes} bytes"
+                );
             }
             (Frame::PartitionChunk(part), Some((volume, slot, number)))
                 if (part.slot, part.chunk.number) == (*slot, *number) =>

@@ -25,7 +25,7 @@ mod tests;
 
 use std::time::Duration;
 
-use raftstore::{Bytes, Pending, RequestOptions};
+use raftstore::{Bytes, PartitionId, Pending, RequestOptions};
 use raftstore_api::Code;
 
 use super::admin::{self, Failure, Volumes, refuse};
@@ -36,7 +36,7 @@ use crate::node::{Locator, Metadata, Node};
 use crate::state::kv::{Chore, Reply};
 use crate::state::metadata::{Change, Volume};
 pub(crate) use contents::{PartitionChunk, SavedGrant, VolumeSpec};
-pub(crate) use file::{Frame, Header, Reader, Writer};
+pub(crate) use file::{Frame, Header, Mark, Reader, Writer};
 pub(crate) use floor::UsedNumbers;
 pub(crate) use protocol::{Answer, Catalog, Cursor, Listing, Request};
 
@@ -81,9 +81,9 @@ impl Backups {
             Request::Release(volume, export) => {
                 self.tell_all(volume, |all| Chore::Forget(export, all)).await.map(done)
             }
-            Request::Read(cursor) => self.read_chunks(cursor).await,
-            Request::Begin { backup, spec, owner, past } => {
-                let volume = self.begin_restore(backup, *spec, owner, past).await?;
+            Request::Read(cursor, partitions) => self.read_chunks(cursor, partitions).await,
+            Request::Begin { backup, spec, owner, past, split_bytes } => {
+                let volume = self.begin_restore(backup, (*spec, split_bytes), owner, past).await?;
                 let replicas = self.metadata.view().size().replicas(volume.limits.replicas);
                 Ok(Answer::Begun { volume: volume.id, replicas })
             }
@@ -104,7 +104,7 @@ impl Backups {
 /// Repeats a call on a partition until it is answered, for up to [`PARTITION_TIME`].
 async fn retry(
     volume: &Volume,
-    slot: u32,
+    id: PartitionId,
     attempt: impl Fn(RequestOptions) -> Pending<Bytes>,
 ) -> Result<Reply, Failure> {
     let attempt = || attempt(RequestOptions::new().timeout(ATTEMPT_TIME));
@@ -112,7 +112,7 @@ async fn retry(
         Ok(reply) => format::decode(&reply).map_err(|error| Failure::new(Code::Other, error)),
         Err(error) => {
             let why = error.map_or("it does not answer".to_owned(), |error| error.to_string());
-            let (id, name) = (volume.partition(slot), &volume.settings.name);
+            let name = &volume.settings.name;
             refuse(Code::NoLeader, format!("partition {id} of volume {name}: {why}"))
         }
     }

@@ -1,21 +1,22 @@
 //! What `master backup` and `master restore` ask of a node, and what it answers. To add an operation,
 //! add a variant at the end.
 
+use raftstore::PartitionId;
 use serde::{Deserialize, Serialize};
 
 use super::{PartitionChunk, SavedGrant, UsedNumbers, VolumeSpec};
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
 use crate::state::kv::{Bookmark, NumberBound, TransactionId};
-use crate::state::metadata::{BackupId, Profile, User, VolumeId};
+use crate::state::metadata::{BackupId, Profile, SplitBytes, User, VolumeId};
 
 /// A request of the backup client. Both commands send `Catalog`. A backup then sends `Capture`, `Read`,
 /// `Renew` and `Release`, and a restore sends the others.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
     Catalog,
-    /// Reads one batch of chunks, from the cursor on.
-    Read(Cursor),
+    /// Reads one batch of chunks, from the cursor on. These are the partitions from its slot on, or the first of them.
+    Read(Cursor, Vec<PartitionId>),
     /// Creates a volume that serves nothing yet, or finds the one that a restore of this backup has
     /// begun.
     Begin {
@@ -23,6 +24,7 @@ pub(crate) enum Request {
         spec: Box<VolumeSpec>,
         owner: Profile,
         past: UsedNumbers,
+        split_bytes: SplitBytes,
     },
     /// Loads chunks into a volume that is being restored, at most one for each partition.
     Load {
@@ -65,8 +67,9 @@ pub(crate) enum Answer {
         replicas: u8,
     },
     Done,
-    /// The volume's exports have begun, and can be read from this cursor on.
-    Captured(Cursor),
+    /// The volume's exports have begun, and can be read from this cursor on. The settings and the partitions are
+    /// those of that instant.
+    Captured(Cursor, Box<VolumeSpec>, Vec<PartitionId>),
 }
 
 versioned!(Answer, "answer to a backup request", 2);
@@ -91,6 +94,7 @@ pub(crate) struct Listing {
     /// No version, token or id that clients have seen of the volume is above this.
     pub(crate) ceiling: NumberBound,
     pub(crate) grants: Vec<SavedGrant>,
+    pub(crate) split_bytes: SplitBytes,
 }
 
 /// How far the reading of a volume has come.

@@ -8,21 +8,21 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use itertools::Itertools;
-use raftstore::Bytes;
+
 use raftstore_api::Code;
 use tokio::task::block_in_place;
 
 use super::contents::check_user;
 use super::{Backups, MAX_BATCH_ITEMS, PartitionChunk, SavedGrant, UsedNumbers, VolumeSpec, retry};
 use crate::base::deadline::Deadline;
-use crate::base::format;
+
 use crate::base::timestamp::Timestamp;
 use crate::service::admin::{
     Failure, NewVolume, check_room_for_grants, check_room_for_user, refuse,
 };
 use crate::state::kv::{Action, EpochNumber, NumberBound, Reply, Write};
 use crate::state::metadata::{
-    BackupId, Change, Creation, Profile, Refusal, View, Volume, VolumeId,
+    BackupId, Change, Creation, Profile, Refusal, SplitBytes, View, Volume, VolumeId,
 };
 
 fn invalid(error: anyhow::Error) -> Failure {
@@ -53,7 +53,7 @@ impl Backups {
     pub(super) async fn begin_restore(
         &self,
         backup: BackupId,
-        spec: VolumeSpec,
+        (spec, split_bytes): (VolumeSpec, SplitBytes),
         owner: Profile,
         past: UsedNumbers,
     ) -> Result<Arc<Volume>, Failure> {
@@ -72,8 +72,10 @@ impl Backups {
         let begin = |view: &View| match begun(view) {
             Some(volume) if volume.floor() >= past.highest => Ok((None, ())),
             Some(_) => refuse(Code::Other, &lower_past),
-            None => block_in_place(|| self.restore_command(view, backup, &spec, &owner, past))
-                .map(|change| (Some(change), ())),
+            None => block_in_place(|| {
+                self.restore_command(view, backup, (&spec, split_bytes), &owner, past)
+            })
+            .map(|change| (Some(change), ())),
         };
         self.metadata.decide(Deadline::standard(), begin).await?;
         drop(turn);
@@ -87,7 +89,7 @@ impl Backups {
         &self,
         view: &View,
         backup: BackupId,
-        spec: &VolumeSpec,
+        (spec, split_bytes): (&VolumeSpec, SplitBytes),
         owner: &Profile,
         past: UsedNumbers,
     ) -> Result<Change, Failure> {
@@ -104,9 +106,10 @@ impl Backups {
         }
         settings.shape.version_epoch = EpochNumber::default();
         let replicas = Some(replicas);
-        let new = NewVolume { settings, description, capacity_gib, partitions, replicas };
+        let new =
+            NewVolume { settings, description, capacity_gib, partitions, replicas, split_bytes };
         let creation = Creation { owner: owner.clone(), ..self.volumes.creation(view, &new)? };
-        Ok(Change::BeginRestore { creation, backup, floor })
+        Ok(Change::BeginRestore { creation, backup, floor, split_bytes })
     }
 
     /// Checks all the chunks, and then submits them to their partitions at once.
@@ -137,17 +140,11 @@ impl Backups {
         volume: &Volume,
         PartitionChunk { slot, chunk }: PartitionChunk,
     ) -> Result<(), Failure> {
-        let write = Write { epoch: volume.route_epoch, action: Action::Load(chunk) };
-        let command = Bytes::from(format::encode(&write));
-        drop(write);
-        let submit =
-            |options| self.locator.handle(volume, slot).submit_with(command.clone(), options);
-        match retry(volume, slot, submit).await? {
+        let (id, command) = (volume.partition(slot), Write::encode(Action::Load(chunk)));
+        let submit = |options| self.locator.handle(id).submit_with(command.clone(), options);
+        match retry(volume, id, submit).await? {
             Reply::Done => Ok(()),
-            _ => refuse(
-                Code::Other,
-                format!("partition {} lacks what was loaded before this", volume.partition(slot)),
-            ),
+            _ => refuse(Code::Other, format!("partition {id} lacks what was loaded before this")),
         }
     }
 

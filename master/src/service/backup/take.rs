@@ -19,14 +19,10 @@ use crate::node::{SURVEY_TIME, deadline_for};
 use crate::service::admin::{Failure, refuse};
 use crate::service::courier::{NodeCourier, patience, transaction};
 use crate::state::kv::{Bookmark, Chore, ChunkNumber, Part, Query, Reply, Verdict, Work};
-use crate::state::metadata::{Refusal, User, View, Volume, VolumeId};
+use crate::state::metadata::{Refusal, User, View, VolumeId};
 
 /// An answer that is not yet a full batch is sent after this long, so that progress shows.
 const BATCHING_TIME: Duration = Duration::from_millis(500);
-
-fn partitions(volume: &Volume) -> impl Iterator<Item = PartitionId> {
-    volume.initial.slots().map(|slot| volume.partition(slot))
-}
 
 /// The grants on each volume.
 fn saved_grants(view: &View) -> HashMap<&VolumeName, Vec<SavedGrant>> {
@@ -53,6 +49,7 @@ impl Backups {
             awaits: view.awaited_backup(volume),
             ceiling: view.highest_number(volume, cluster),
             grants: grants.remove(&volume.settings.name).unwrap_or_default(),
+            split_bytes: volume.split_bytes(),
         });
         Ok(Catalog {
             cluster_name: self.cluster_name.clone(),
@@ -67,6 +64,12 @@ impl Backups {
         let view = self.metadata.current_view(Deadline::standard()).await?;
         let Some(volume) = view.volume(id) else { return Ok(Answer::VolumeDeleted) };
         let name = &volume.settings.name;
+        if view.doubts_routes(volume) {
+            return refuse(
+                Code::NoLeader,
+                format!("the routes of volume {name} are being rebuilt"),
+            );
+        }
         // Otherwise a partition with no leader would stop the writes of all the others, at each try.
         let leaders = self.locator.survey(&view, volume, SURVEY_TIME).await;
         if let Some(slot) = leaders.iter().position(Option::is_none) {
@@ -76,19 +79,23 @@ impl Backups {
                 format!("partition {id} of volume {name} has no leader"),
             );
         }
-        let parts = partitions(volume).map(|partition| Part { partition, work: Work::Export });
+        let parts = volume
+            .routed()
+            .zip(0..)
+            .map(|(partition, slot)| Part { partition, work: Work::Export(volume.region(slot)) });
         // As the oldest of all, it never gives way to a batch.
         let transaction = transaction(Timestamp(0), parts.collect(), None);
-        let courier = self.courier(volume, deadline_for(volume, 2 * transaction.patience));
+        let courier = self.courier(deadline_for(volume, 2 * transaction.patience));
         let Ok(Verdict::Committed(export, _)) = transaction.run(&courier).await else {
             let cause = format!("the partitions of volume {name} did not all stand still in time");
             return refuse(Code::NoLeader, cause);
         };
         let bookmark = Bookmark { export, chunk: ChunkNumber::FIRST };
-        Ok(Answer::Captured(Cursor { volume: id, slot: 0, bookmark }))
+        let cursor = Cursor { volume: id, slot: 0, bookmark };
+        Ok(Answer::Captured(cursor, VolumeSpec::of(volume).into(), volume.routed().collect()))
     }
 
-    /// Makes one try at a chore for all of a volume's partitions.
+    /// Makes one try at a chore for all of a volume's partitions. One that keeps an export is not merged away.
     pub(super) async fn tell_all(
         &self,
         id: VolumeId,
@@ -96,31 +103,38 @@ impl Backups {
     ) -> Result<(), Failure> {
         if let Some(volume) = self.metadata.current_view(Deadline::standard()).await?.volume(id) {
             let deadline = Deadline::after(patience(volume.partitions() as usize));
-            chore(partitions(volume).collect()).run(&self.courier(volume, deadline)).await;
+            chore(volume.routed().collect()).run(&self.courier(deadline)).await;
         }
         Ok(())
     }
 
-    fn courier(&self, volume: &Volume, deadline: Deadline) -> NodeCourier {
-        NodeCourier { locator: self.locator.clone(), epoch: volume.route_epoch, deadline }
+    fn courier(&self, deadline: Deadline) -> NodeCourier {
+        NodeCourier { locator: self.locator.clone(), deadline }
     }
 
-    /// Reads chunks from `cursor` on, one partition after another, until the batch is full, the volume
-    /// ends, or [`BATCHING_TIME`] has passed.
-    pub(super) async fn read_chunks(&self, mut cursor: Cursor) -> Result<Answer, Failure> {
+    /// Reads chunks from `cursor` on, one partition after another, until the batch is full, the partitions
+    /// end, or [`BATCHING_TIME`] has passed.
+    pub(super) async fn read_chunks(
+        &self,
+        mut cursor: Cursor,
+        partitions: Vec<PartitionId>,
+    ) -> Result<Answer, Failure> {
         let view = self.metadata.current_view(Deadline::standard()).await?;
         let Some(volume) = view.volume(cursor.volume) else { return Ok(Answer::VolumeDeleted) };
         let (mut chunks, mut weight, started) = (Vec::new(), 0, Instant::now());
-        while cursor.slot < volume.partitions()
+        let first_slot = cursor.slot;
+        while let Some(&id) = partitions.get((cursor.slot - first_slot) as usize)
             && weight < BATCH_BYTES
             && chunks.len() < MAX_BATCH_ITEMS
             && started.elapsed() < BATCHING_TIME
         {
             let Cursor { slot, bookmark, .. } = cursor;
-            let query = Bytes::from(format::encode(&Query::Export(volume.route_epoch, bookmark)));
-            let ask =
-                |options| self.locator.handle(volume, slot).query_with(query.clone(), options);
-            match retry(volume, slot, ask).await {
+            if view.partition(id).is_none_or(|placed| placed.volume.id != volume.id) {
+                return Ok(Answer::ExportLost);
+            }
+            let query = Bytes::from(format::encode(&Query::Export(bookmark)));
+            let ask = |options| self.locator.handle(id).query_with(query.clone(), options);
+            match retry(volume, id, ask).await {
                 Ok(Reply::Exported(chunk)) => {
                     cursor.slot += u32::from(chunk.is_last);
                     cursor.bookmark.chunk =
@@ -131,8 +145,7 @@ impl Backups {
                 // Send the chunks that have been read. If the failure lasts, the next request reports
                 // it.
                 _ if !chunks.is_empty() => break,
-                Ok(Reply::OutOfOrder) => return Ok(Answer::ExportLost),
-                Ok(_) => return refuse(Code::Other, "the volume's routes have changed"),
+                Ok(_) => return Ok(Answer::ExportLost),
                 Err(failure) => return Err(failure),
             }
         }

@@ -13,7 +13,7 @@ use crate::state::kv::{
     Age, BackupChunk, Bookmark, ChunkNumber, Content, Layout, NumberBound, Record, Shape,
     TransactionId, Version,
 };
-use crate::state::metadata::{BackupId, Profile, User, VolumeId, VolumeSettings};
+use crate::state::metadata::{BackupId, Profile, SplitBytes, User, VolumeId, VolumeSettings};
 
 const ID: BackupId = BackupId(Uuid::from_bytes(*b"0123456789abcdef"));
 const UUID: &[u8] = b"\x100123456789abcdef";
@@ -79,7 +79,7 @@ fn file_of(frames: &[Frame]) -> Vec<u8> {
 }
 
 fn read(bytes: &[u8]) -> Result<Vec<Frame>> {
-    let (mut reader, header) = Reader::new(bytes)?;
+    let (mut reader, header) = Reader::new(std::io::Cursor::new(bytes))?;
     let mut frames = vec![Frame::Header(header)];
     while let Some(frame) = reader.next_frame()? {
         frames.push(frame);
@@ -110,11 +110,34 @@ fn golden_file(version: u8, added: &[&[&[u8]]]) -> Vec<u8> {
 
 #[test]
 fn the_file_is_pinned() {
-    let golden = golden_file(2, &[&[b"\x01\x05\x06"], &[b"\x01\x06", GRANT]]);
+    let golden = golden_file(2, &[&[b"\x01\x05\x06"], &[b"\x01\x07\x00"], &[b"\x01\x06", GRANT]]);
     let mut frames = frames();
-    frames.insert(4, Frame::Grant(grant()));
+    frames.splice(4..4, [Frame::SplitBytes(SplitBytes(0)), Frame::Grant(grant())]);
     assert_eq!(file_of(&frames), golden);
     assert_eq!(read(&golden).unwrap(), frames);
+}
+
+#[test]
+fn retracted_frames_do_not_count_and_are_still_checked() {
+    let (mut bytes, frames) = (Vec::new(), frames());
+    let mut writer = Writer::new(&mut bytes).unwrap();
+    let mut write = |range: std::ops::Range<usize>, retracts: Option<Mark>| {
+        let mark = writer.mark();
+        frames[range].iter().for_each(|frame| writer.write(frame).unwrap());
+        retracts.into_iter().for_each(|mark| writer.retract(mark).unwrap());
+        (mark, writer.mark())
+    };
+    // A partition is read again twice, and then its whole volume, and then the partition once more.
+    let (_, volume) = write(0..2, None);
+    let (_, partition) = write(2..4, None);
+    (0..2).for_each(|_| _ = write(4..5, Some(partition)));
+    write(4..6, Some(volume));
+    let (_, partition) = write(2..4, None);
+    write(4..5, Some(partition));
+    write(4..7, None);
+    assert_eq!(read(&bytes).unwrap(), frames);
+    bytes[volume.offset as usize + 9] ^= 1;
+    assert!(refusal(&bytes).contains("checksum"));
 }
 
 #[test]
@@ -136,10 +159,16 @@ fn the_protocol_is_pinned() {
     let past = UsedNumbers { highest: NumberBound(6), time: Timestamp(7) };
     let requests: [(Request, &[&[u8]]); 10] = [
         (Request::Catalog, &[]),
-        (Request::Read(cursor), &[CURSOR]),
+        (Request::Read(cursor, vec![PartitionId(5)]), &[CURSOR, b"\x01\x05"]),
         (
-            Request::Begin { backup, spec: Box::new(spec()), owner: profile(), past },
-            &[UUID, SPEC, PROFILE, b"\x06\x07"],
+            Request::Begin {
+                backup,
+                spec: Box::new(spec()),
+                owner: profile(),
+                past,
+                split_bytes: SplitBytes(8),
+            },
+            &[UUID, SPEC, PROFILE, b"\x06\x07\x08"],
         ),
         (Request::Load { backup, volume, chunks: vec![full_chunk()] }, &[UUID, b"\x04\x01", CHUNK]),
         (Request::AddUsers(vec![profile()]), &[b"\x01", PROFILE]),
@@ -158,6 +187,7 @@ fn the_protocol_is_pinned() {
         awaits: None,
         ceiling: NumberBound(6),
         grants: vec![grant()],
+        split_bytes: SplitBytes(8),
     };
     let catalog = Catalog {
         cluster_name: "c".into(),
@@ -168,14 +198,17 @@ fn the_protocol_is_pinned() {
     let answers: [(Answer, &[&[u8]]); 7] = [
         (
             Answer::Catalog(catalog),
-            &[b"\x01c\x08\x01", PROFILE, b"\x07\x01\x04", SPEC, b"\x00\x06\x01", GRANT],
+            &[b"\x01c\x08\x01", PROFILE, b"\x07\x01\x04", SPEC, b"\x00\x06\x01", GRANT, b"\x08"],
         ),
         (Answer::Chunks(vec![full_chunk()], cursor), &[b"\x01", CHUNK, CURSOR]),
         (Answer::ExportLost, &[]),
         (Answer::VolumeDeleted, &[]),
         (Answer::Begun { volume, replicas: 3 }, &[b"\x04\x03"]),
         (Answer::Done, &[]),
-        (Answer::Captured(cursor), &[CURSOR]),
+        (
+            Answer::Captured(cursor, spec().into(), vec![PartitionId(5)]),
+            &[CURSOR, SPEC, b"\x01\x05"],
+        ),
     ];
     for ((answer, fields), variant) in answers.into_iter().zip(0..) {
         assert_pinned(answer, &[&[2, variant], &fields.concat()[..]].concat());

@@ -2,8 +2,8 @@
 //!
 //! Each command of the request gets a request id that is derived from the client's key. A partition
 //! remembers only its own ids, so it would not notice a key that is reused for other partitions. The
-//! request is therefore first *claimed*: its hash is submitted to the one partition that the key hashes
-//! to.
+//! request is therefore first *claimed*: its hash is submitted to the partition that owns a point which
+//! the key hashes to.
 //!
 //! On a full volume a repeat must get its first answer, and any other write must be refused. Only the
 //! partition can tell the two apart. So a *refusal*, which is a claim with another hash, is submitted
@@ -15,8 +15,10 @@
 use raftstore::{Bytes, RequestId};
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
+use super::routing::Destination;
 use super::{Call, RouteError};
-use crate::state::kv::Action;
+use crate::state::kv::{Action, KeyedRequest, Write};
+use crate::state::metadata::Volume;
 
 /// Makes the hash of a request's refusal differ from that of its claim.
 const REFUSAL_SEED: u64 = 1;
@@ -45,9 +47,14 @@ impl IdempotencyKey {
         RequestId(self.0.wrapping_add(offset).to_be_bytes())
     }
 
-    /// The partition on which requests with this key are claimed.
-    fn slot(self, slots: u32) -> u32 {
-        (self.0 % u128::from(slots)) as u32
+    /// Names the batch that has this key, and these bytes as one command.
+    pub(super) fn with(self, request: &[u8]) -> KeyedRequest {
+        KeyedRequest { id: self.request_id(Step::Write(0)), hash: xxh3_128(request).to_be_bytes() }
+    }
+
+    /// The point at which requests with this key are claimed. It depends only on how the volume was created.
+    fn point(self, volume: &Volume) -> String {
+        volume.settings.shape.layout.point_for(self.0, volume.initial.partitions)
     }
 }
 
@@ -68,11 +75,6 @@ impl Call<'_> {
                 refused => return refused.and(Err(RouteError::VolumeFull)),
             }
         }
-        // A volume's only partition sees the whole of every request, so it needs no claim to notice
-        // reuse.
-        if self.volume.partitions() == 1 {
-            return Ok(());
-        }
         self.claim(key, xxh3_128(&request())).await
     }
 
@@ -87,10 +89,15 @@ impl Call<'_> {
     /// Ties the request's first id to `hash`. It fails with `KeyReused` if a different command has that
     /// id.
     async fn claim(&self, key: IdempotencyKey, hash: u128) -> Result<(), RouteError> {
-        let partitions = self.volume.partitions();
-        let step = if partitions > 1 { Step::Claim } else { Step::Write(0) };
-        let claim = self.command(Action::Claim(hash.to_be_bytes()));
-        let reply = Box::pin(self.submit(key.slot(partitions), claim, step)).await;
+        let (point, hash) = (&key.point(&self.volume), hash.to_be_bytes());
+        let submit = |claim| {
+            Box::pin(self.submit(Destination::Point(point), Write::encode(claim), Step::Claim))
+        };
+        let reply = match submit(Action::Claim { point, hash }).await {
+            // The id may be that of a receipt from before the upgrade, which knows only the command of that time.
+            Err(RouteError::KeyReused) => submit(Action::ClaimV1(hash)).await,
+            reply => reply,
+        };
         reply.map(drop).map_err(RouteError::of_read)
     }
 }
@@ -106,6 +113,7 @@ mod tests {
         let key = IdempotencyKey::new(b"a");
         let ids = [Step::Claim, Step::Write(0), Step::Write(5)].map(|step| key.request_id(step).0);
         assert_eq!(ids, [HASH, HASH + 1, HASH + 6].map(u128::to_be_bytes));
-        assert_eq!(key.slot(256), 0x1f);
+        let layout = crate::state::kv::Layout::Hash;
+        assert_eq!(layout.slot_at(layout.point_for(key.0, 256).as_bytes(), 256), 0x1f);
     }
 }

@@ -1,7 +1,7 @@
 //! Takes a request to the partitions that own its keys, on whichever nodes those are.
 //!
-//! [`KeyRouter::call`] finds the volume and returns a [`Call`]. The call maps each key to a partition,
-//! gets a handle from the [`Locator`], and sends a command or a query. [`batch`] and [`scan`] spread
+//! [`KeyRouter::call`] finds the volume and returns a [`Call`]. The call maps each key to a partition
+//! ([`routing`]), gets a handle from the [`Locator`], and sends a command or a query. [`batch`] and [`scan`] spread
 //! one request over many partitions, and [`atomic`] makes a transaction of it. A write first passes the checks in [`idempotency`], every reply
 //! passes [`reservation`], and [`answers`] bounds the memory that replies hold.
 //!
@@ -17,12 +17,14 @@ mod atomic;
 mod batch;
 mod idempotency;
 mod reservation;
+mod routing;
 mod scan;
+mod shares;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use raftstore::{Bytes, Error, Pending, RequestId, RequestOptions};
+use raftstore::{Bytes, Error, NodeId, PartitionId, Pending, RequestId, RequestOptions};
 use raftstore_api::VolumeName;
 use raftstore_api::data::Consistency;
 use tokio::sync::Semaphore;
@@ -30,16 +32,19 @@ use tokio::sync::Semaphore;
 use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::node::{Locator, Metadata, Node};
-use crate::state::kv::{Action, Query, Reply, RouteEpoch, Write};
+use crate::state::kv::{Action, Query, Reply, Write};
 use crate::state::metadata::{View, Volume};
 pub(crate) use answers::{Answers, SMALL_ANSWER_BYTES};
 pub(crate) use batch::BatchError;
 pub(crate) use idempotency::IdempotencyKey;
 use idempotency::Step;
+use routing::Destination;
 
 /// How long one attempt waits for a leader. The replicas may have moved meanwhile, so the next attempt
 /// takes a fresh handle.
 pub(super) const ATTEMPT_TIME: Duration = Duration::from_millis(500);
+/// How long a write waits before it tries again a partition that is slowed.
+const SLOWED_PAUSE: Duration = Duration::from_millis(40);
 /// The most partitions that one request waits for at a time.
 const MAX_FAN_OUT: usize = 4096;
 /// The most memory that all answers together may hold.
@@ -62,8 +67,15 @@ pub(crate) enum RouteError {
     NoVolume,
     #[error("this node does not know the volume, and the metadata group has no leader to ask")]
     Unconfirmed,
-    #[error("the volume was replaced, or its routes changed, while the request was under way")]
-    Rerouted,
+    #[error("the volume was replaced while the request was under way")]
+    Replaced,
+    #[error("the volume's routes are being rebuilt after a recovery")]
+    Rebuilding,
+    /// Whoever has named this partition must divide its work again. No client gets this error.
+    #[error("partition {partition} does not own the keys")]
+    Moved { partition: PartitionId, is_in_doubt: bool },
+    #[error("timeout_ms ran out while a split or a merge was moving the keys")]
+    Moving,
     #[error("the volume is being restored from a backup, and serves nothing until that has ended")]
     Restoring,
     #[error("the volume has reached its capacity: delete keys, or expand it")]
@@ -101,8 +113,14 @@ impl RouteError {
         match self {
             Self::OutcomeUnknown => Self::Partition(Error::NoLeader),
             Self::Withheld => Self::Unreserved,
+            Self::Moved { partition, .. } => Self::Moved { partition, is_in_doubt: false },
             other => other,
         }
+    }
+
+    /// Converts the error for a write whose earlier attempt may have been applied.
+    fn doubted(self, is_in_doubt: bool) -> Self {
+        if is_in_doubt && !self.is_in_doubt() { Self::OutcomeUnknown } else { self }
     }
 
     /// Whether the write may have been applied in spite of this error.
@@ -115,6 +133,8 @@ impl RouteError {
 pub(crate) struct KeyRouter {
     metadata: Metadata,
     locator: Locator,
+    /// The nodes that recoveries have given up on this node's disk.
+    lost: Vec<NodeId>,
     pub(crate) answers: Arc<Answers>,
     /// A single permit, so that the node has at most one reservation of numbers under way in the
     /// background.
@@ -128,6 +148,7 @@ impl KeyRouter {
         Self {
             metadata: node.metadata.clone(),
             locator: node.locator.clone(),
+            lost: node.server.lost_nodes(),
             answers: Answers::new(ANSWER_BYTES),
             reserving: Semaphore::new(1).into(),
             wide_scans: Semaphore::new(1),
@@ -153,6 +174,7 @@ impl KeyRouter {
         let find = |view: &View| match view.volumes.get(name) {
             None => Err(RouteError::NoVolume),
             Some(volume) if view.awaited_backup(volume).is_some() => Err(RouteError::Restoring),
+            Some(volume) if self.doubts_routes(view, volume) => Err(RouteError::Rebuilding),
             Some(volume) => Ok(Arc::clone(volume)),
         };
         if let Ok(volume) = find(&self.metadata.view()) {
@@ -162,9 +184,15 @@ impl KeyRouter {
         let view = Box::pin(self.metadata.current_view(deadline)).await;
         find(&*view.map_err(|_| RouteError::Unconfirmed)?)
     }
+
+    /// Whether two partitions may own one key, because of a recovery that this view may not even show yet.
+    fn doubts_routes(&self, view: &View, volume: &Volume) -> bool {
+        view.doubts_routes(volume) || !self.lost.iter().all(|id| view.lost_nodes().contains(id))
+    }
 }
 
 /// One request on one volume.
+#[derive(Clone)]
 pub(crate) struct Call<'a> {
     router: &'a KeyRouter,
     volume: Arc<Volume>,
@@ -186,7 +214,7 @@ impl Call<'_> {
                 _ => false,
             };
         let ids = if let Action::Advance { count, .. } = action { count } else { 0 };
-        let reply = self.write(self.slot_of(name), action, lacks_room).await?;
+        let reply = self.write(name, action, lacks_room).await?;
         // The reply names only the first id, so the rest of the range has yet to be reserved.
         if let Reply::Advanced(first) = reply {
             self.reserve_numbers(&Reply::Advanced(first + u64::from(ids) - 1)).await?;
@@ -198,14 +226,14 @@ impl Call<'_> {
     /// a full volume, in which case only the repeat of an earlier request goes through.
     async fn write(
         &self,
-        slot: u32,
+        name: &str,
         action: Action<'_>,
         lacks_room: bool,
     ) -> Result<Reply, RouteError> {
-        let command = self.command(action);
+        let command = Write::encode(action);
         let request = || command.clone();
         let reply = match self.admit(request, lacks_room).await {
-            Ok(()) => self.submit(slot, request(), Step::Write(0)).await,
+            Ok(()) => self.submit(Destination::Name(name), request(), Step::Write(0)).await,
             Err(error) => Err(error),
         };
         match reply {
@@ -215,111 +243,111 @@ impl Call<'_> {
     }
 
     pub(crate) async fn show_lock(&self, name: &str) -> Result<Reply, RouteError> {
-        self.ask(self.slot_of(name), &Query::Lock(self.epoch(), name)).await
+        self.ask(Destination::Name(name), &Query::Lock(name)).await
     }
 
-    fn epoch(&self) -> RouteEpoch {
-        self.volume.route_epoch
-    }
-
-    /// The position in the volume of the partition that owns `key`.
-    fn slot_of(&self, key: &str) -> u32 {
-        self.volume.settings.shape.layout.slot_of(key, self.volume.partitions())
-    }
-
-    fn command(&self, action: Action) -> Bytes {
-        format::encode(&Write { epoch: self.epoch(), action }).into()
-    }
-
-    /// Submits a command to one partition, and returns its reply once the numbers in it are reserved.
-    /// If the request has an idempotency key, `step` selects the command's request id.
-    async fn submit(&self, slot: u32, command: Bytes, step: Step) -> Result<Reply, RouteError> {
+    /// Submits a command, and returns its reply once the numbers in it are reserved. If the request has an
+    /// idempotency key, `step` selects the command's request id.
+    async fn submit(
+        &self,
+        to: Destination<'_>,
+        command: Bytes,
+        step: Step,
+    ) -> Result<Reply, RouteError> {
         let id: Option<RequestId> = self.options.idempotency.map(|key| key.request_id(step));
-        let attempt = |options: RequestOptions| {
+        let attempt = |partition, options: RequestOptions| {
             let options = id.map_or(options, |id| options.request_id(id));
-            self.router.locator.handle(&self.volume, slot).submit_with(command.clone(), options)
+            self.router.locator.handle(partition).submit_with(command.clone(), options)
         };
-        let reply = self.retry(Some((slot, &command)), id.is_some(), attempt).await?;
+        let reply = self.retry(to, Some(&command), id.is_some(), attempt).await?;
         // The command has been applied, so an unreadable reply must not be reported as a refusal.
-        let reply = decode(&reply).unwrap_or(Err(RouteError::OutcomeUnknown))?;
+        let reply = format::decode(&reply).map_err(|_| RouteError::OutcomeUnknown)?;
         self.reserve_numbers(&reply).await.map(|()| reply)
     }
 
-    /// Sends a query to one partition, and returns its reply once the numbers in it are reserved. A
-    /// stale read uses this node's replica, if it has a fit one.
-    async fn ask(&self, slot: u32, query: &Query<'_>) -> Result<Reply, RouteError> {
-        let query = Bytes::from(format::encode(query));
+    /// Sends a query, and returns its reply once the numbers in it are reserved. A stale read uses this node's
+    /// replica, if it has a fit one.
+    async fn ask(&self, to: Destination<'_>, query: &Query<'_>) -> Result<Reply, RouteError> {
+        let (query, locator) = (Bytes::from(format::encode(query)), &self.router.locator);
         let is_stale = self.options.consistency == Consistency::Stale;
-        let attempt = |options| match is_stale
-            .then(|| self.router.locator.local_copy(&self.volume, slot))
-        {
+        let attempt = |partition, options| match is_stale.then(|| locator.local_copy(partition)) {
             Some(Some(local)) => local.query_local(query.clone()),
-            _ => self.router.locator.handle(&self.volume, slot).query_with(query.clone(), options),
+            _ => locator.handle(partition).query_with(query.clone(), options),
         };
-        let reply = self.retry(None, true, attempt).await.map_err(RouteError::of_read)?;
-        let reply = decode(&reply).unwrap_or(Err(RouteError::Unreadable))?;
+        let reply = self.retry(to, None, true, attempt).await.map_err(RouteError::of_read)?;
+        let reply = format::decode(&reply).map_err(|_| RouteError::Unreadable)?;
         self.reserve_numbers(&reply).await.map(|()| reply).map_err(RouteError::of_read)
     }
 
     /// Repeats `attempt` until it is answered, fails for good, or runs out of time. An attempt whose
-    /// outcome is unknown is repeated only if `is_repeatable`. `write` has the slot and the command of
-    /// a write.
+    /// outcome is unknown is repeated only if `is_repeatable`. `write` is the command of a write.
     async fn retry(
         &self,
-        write: Option<(u32, &[u8])>,
+        to: Destination<'_>,
+        write: Option<&[u8]>,
         is_repeatable: bool,
-        attempt: impl Fn(RequestOptions) -> Pending<Bytes>,
+        attempt: impl Fn(PartitionId, RequestOptions) -> Pending<Bytes>,
     ) -> Result<Bytes, RouteError> {
-        let deadline = self.options.deadline;
+        let (deadline, mut rerouted) = (self.options.deadline, None);
         // Once an attempt's outcome is unknown, a later failure does not show that nothing was applied.
-        let mut in_doubt = false;
-        let (mut blocked, mut place) = (0, None);
+        let mut is_in_doubt = false;
+        let (mut blocked, mut refused, mut place) = (0, 0, None);
         let error = loop {
-            let wait = deadline.leader_wait();
+            let (call, wait): (&Self, _) =
+                (rerouted.as_ref().unwrap_or(self), deadline.leader_wait());
             if wait.is_zero() {
                 break if blocked > 0 { RouteError::Contended } else { RouteError::NotTried };
             }
-            let pending = attempt(RequestOptions::new().timeout(wait.min(ATTEMPT_TIME)));
-            let error = match deadline.limit(pending).await.unwrap_or(Err(Error::OutcomeUnknown)) {
+            let partition = to.find(&call.volume);
+            let pending = attempt(partition, RequestOptions::new().timeout(wait.min(ATTEMPT_TIME)));
+            match deadline.limit(pending).await.unwrap_or(Err(Error::OutcomeUnknown)) {
                 Ok(reply) => match bare(&reply) {
                     Some(Reply::Blocked) => {
-                        if !Box::pin(self.wait_for_holds(write, &mut place, blocked)).await {
+                        if !Box::pin(self.wait_for_holds(partition, write, &mut place, blocked))
+                            .await
+                        {
                             break RouteError::Contended;
                         }
                         blocked += 1;
                         continue;
                     }
-                    Some(Reply::IdReused) => Error::RequestIdReused,
-                    Some(Reply::TooManyIds) => Error::TooManyRequestIds,
+                    Some(Reply::Slowed) => {
+                        tokio::time::sleep(SLOWED_PAUSE.min(deadline.leader_wait())).await;
+                        continue;
+                    }
+                    Some(Reply::WrongRoute) => {}
+                    Some(Reply::IdReused) => return Err(RouteError::KeyReused),
+                    Some(Reply::TooManyIds) => {
+                        break RouteError::Partition(Error::TooManyRequestIds);
+                    }
                     _ => return Ok(reply),
                 },
-                Err(error) => error,
-            };
-            if error == Error::RequestIdReused {
-                return Err(RouteError::KeyReused);
+                Err(Error::RequestIdReused) => return Err(RouteError::KeyReused),
+                Err(error) => {
+                    is_in_doubt |= error.is_outcome_unknown();
+                    let may_repeat =
+                        is_transient(&error) || is_repeatable && error.is_outcome_unknown();
+                    if !may_repeat || !deadline.pause().await || deadline.leader_wait().is_zero() {
+                        break RouteError::Partition(error);
+                    }
+                    // The partition may be gone, with its volume or by a merge, and then no retry there would help.
+                    if let Err(error) = Box::pin(self.latest_volume()).await {
+                        break error;
+                    } else if !self.router.locator.is_deleted(partition) {
+                        continue;
+                    }
+                }
             }
-            in_doubt |= error.is_outcome_unknown();
-            let may_repeat = is_transient(&error) || is_repeatable && error.is_outcome_unknown();
-            if !may_repeat || !deadline.pause().await || deadline.leader_wait().is_zero() {
-                break RouteError::Partition(error);
+            if let Destination::Partition(partition) = to {
+                return Err(RouteError::Moved { partition, is_in_doubt });
             }
-            // The attempt may have failed because the volume is being deleted, and then no retry would
-            // help.
-            match self.router.find_volume(&self.volume.settings.name, deadline).await {
-                Ok(volume) if volume.id == self.volume.id => {}
-                Ok(_) => break RouteError::Rerouted,
+            match Box::pin(call.reroute(&[partition], refused)).await {
+                Ok(call) => (rerouted, refused, place) = (Some(call), refused + 1, None),
                 Err(error) => break error,
             }
         };
-        Err(if in_doubt { RouteError::OutcomeUnknown } else { error })
+        Err(error.doubted(is_in_doubt))
     }
-}
-
-/// Decodes a partition's reply, and turns `WrongRoute` into an error. Returns `None` if it is
-/// unreadable.
-fn decode(reply: &[u8]) -> Option<Result<Reply, RouteError>> {
-    let reply = format::decode(reply).ok()?;
-    Some(if reply == Reply::WrongRoute { Err(RouteError::Rerouted) } else { Ok(reply) })
 }
 
 /// Decodes a reply that is only a version and a variant, as a refusal is. It spares all others the work.

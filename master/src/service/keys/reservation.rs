@@ -99,7 +99,13 @@ fn highest_number(reply: &Reply) -> Option<NumberBound> {
         | Reply::Blocked
         | Reply::ScanBlocked(_)
         | Reply::Transaction(_)
-        | Reply::Chores(_) => None,
+        | Reply::Chores(_)
+        | Reply::Slowed
+        | Reply::HandOver(_)
+        | Reply::LastTransfer(_)
+        | Reply::Parcel(_)
+        | Reply::Samples(..)
+        | Reply::IsMeasured(_) => None,
     };
     number.map(NumberBound)
 }

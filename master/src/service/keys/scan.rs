@@ -12,8 +12,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 
+use super::routing::Destination;
 use super::{Call, RouteError};
-use crate::state::kv::{Item, Layout, Page, Query, Reply, Scan, Span};
+use crate::state::kv::{Item, Page, Query, Reply, Scan, Scheme, Span};
 
 /// The factor by which each round asks more partitions of a range volume. The scan starts with one,
 /// since the first partitions usually fill the page.
@@ -71,10 +72,24 @@ impl Call<'_> {
         &self,
         scan: &Scan,
     ) -> Result<(Vec<Item>, Option<String>), RouteError> {
-        let layout = &self.volume.settings.shape.layout;
+        let (mut call, mut round) = (self.clone(), 0);
+        loop {
+            match call.read_page(scan).await {
+                Err(RouteError::Moved { partition, .. }) => {
+                    call = call.reroute(&[partition], round).await?
+                }
+                page => return page,
+            }
+            round += 1;
+        }
+    }
+
+    /// Reads a page by one set of routes, each partition for just the region that they give it.
+    async fn read_page(&self, scan: &Scan) -> Result<(Vec<Item>, Option<String>), RouteError> {
+        let layout = self.volume.layout();
         let slots_of = |span: &Span| layout.slots_of(span, self.volume.partitions());
         let mut unasked = scan.direction.order(slots_of(&scan.span));
-        let mut width = if *layout == Layout::Hash { ROUND_PARTITIONS } else { 1 };
+        let mut width = if layout.scheme() == Scheme::Hash { ROUND_PARTITIONS } else { 1 };
         let mut page = PageBuilder { scan, entries: BTreeMap::new(), overflow: None };
         let mut charge = self.router.answers.charge();
         let (mut asked, mut turn) = (0, None);
@@ -141,7 +156,8 @@ impl Call<'_> {
         let max_weight = least_weight.max(whole.max_weight / sharers);
         let (mut scan, mut round) = (Scan { span, max_items, max_weight, ..*whole }, 0);
         loop {
-            match self.ask(slot, &Query::Scan(self.epoch(), scan.clone())).await? {
+            let to = Destination::Partition(self.volume.partition(slot));
+            match self.ask(to, &Query::Scan(self.volume.region(slot), scan.clone())).await? {
                 Reply::Page(page) => return Ok((slot, page)),
                 Reply::ScanBlocked(horizon) => scan.horizon = Some(horizon),
                 _ => return Err(RouteError::Unreadable),

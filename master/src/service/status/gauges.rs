@@ -32,6 +32,7 @@ struct HealthInputs {
 pub(crate) fn register_metrics() {
     gauge!("master_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
     for name in [
+        "master_hand_overs_called_off_total",
         "master_http_refused_connections_total",
         "master_metadata_flushes_total",
         "master_partitions_differing_total",
@@ -46,6 +47,9 @@ pub(crate) fn register_metrics() {
         counter!(name).increment(0);
     }
     counter!("master_snapshots_restored_total", "machine" => "metadata").increment(0);
+    for kind in ["split", "merge"] {
+        counter!("master_hand_overs_total", "kind" => kind).increment(0);
+    }
     for engine in ["disk", "memory"] {
         counter!("master_snapshots_restored_total", "machine" => "keys", "engine" => engine)
             .increment(0);

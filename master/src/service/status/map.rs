@@ -41,12 +41,18 @@ struct Kind {
     leader: Option<NodeNumber>,
 }
 
-/// A volume's partitions, which have consecutive ids from `first` on.
+/// A volume, and how many cells it has.
 #[derive(Debug, Serialize)]
 struct VolumeRange<'a> {
     name: &'a VolumeName,
+    partitions: u64,
+}
+
+/// Cells whose partitions have consecutive ids, from `first` on.
+#[derive(Debug, Serialize)]
+struct Run {
     first: u64,
-    partitions: u32,
+    length: u64,
 }
 
 /// The health and the leader of every volume's partitions.
@@ -54,8 +60,9 @@ struct VolumeRange<'a> {
 struct Map<'a> {
     /// The volumes, in the order in which `cells` has their partitions.
     volumes: Vec<VolumeRange<'a>>,
+    runs: Vec<Run>,
     kinds: Vec<Kind>,
-    /// One character for each partition, in order of id: its index in `kinds`, counted from `0`.
+    /// One character for each partition, in the order of `runs`: its index in `kinds`, counted from `0`.
     cells: String,
 }
 
@@ -105,11 +112,16 @@ impl<'a> Map<'a> {
         }
         let findings = Findings { heard, summaries, leaders, replicas, size: view.size() };
         let (mut map, mut characters) = (Self::default(), BTreeMap::new());
+        for volume in view.volumes_by_age() {
+            let runs = volume
+                .id_runs()
+                .into_iter()
+                .map(|ids| Run { first: ids.start.0, length: ids.end.0 - ids.start.0 });
+            let partitions = runs.clone().map(|run| run.length).sum();
+            map.volumes.push(VolumeRange { name: &volume.settings.name, partitions });
+            map.runs.extend(runs);
+        }
         for placed in view.partitions() {
-            if placed.slot == 0 {
-                let (name, partitions) = (&placed.volume.settings.name, placed.volume.partitions());
-                map.volumes.push(VolumeRange { name, first: placed.id().0, partitions });
-            }
             let kind = findings.judge(placed);
             map.cells.push(*characters.entry(kind).or_insert_with(|| {
                 map.kinds.push(kind);

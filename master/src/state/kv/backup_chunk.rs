@@ -8,11 +8,11 @@ use raftstore_api::limits::{MAX_KEY_BYTES, MAX_OWNER_BYTES, MAX_VALUE_BYTES};
 use serde::{Deserialize, Serialize};
 
 use super::lease_clock::Moment;
-use super::records::{self, Lease, Ledger};
+use super::records::{self, Lease, Ledger, Summary};
 use super::storage::Storage;
 use super::version::Counter;
 use super::{NumberBound, Reply, Version, locks};
-use crate::base::format::versioned;
+use crate::base::format::{self, versioned};
 use crate::base::timestamp::Timestamp;
 use crate::store::Table;
 
@@ -76,6 +76,53 @@ pub(crate) enum Content {
 }
 
 impl Record {
+    /// Converts a stored record, whose key starts with its table's number, unless it can be worked out from
+    /// the others. A lease's remaining time is counted from `lease_time`.
+    pub(super) fn of(key: &[u8], value: &[u8], lease_time: Timestamp) -> io::Result<Option<Self>> {
+        const KEYS: u8 = Table::Keys as u8;
+        const LOCKS: u8 = Table::Locks as u8;
+        const SEQUENCES: u8 = Table::Sequences as u8;
+        let content = match key[0] {
+            KEYS => {
+                let found = Summary::of(value)?;
+                Content::Key(found.version, found.start.to_vec())
+            }
+            LOCKS => {
+                let Lease { owner, token, end } = format::decode(value)?;
+                Content::Lock { owner, token, left: end.since(lease_time) }
+            }
+            SEQUENCES => Content::Sequence { last: format::decode::<Counter>(value)?.0 },
+            _ => return Ok(None),
+        };
+        Ok(Some(Self { name: records::text(&key[1..])?, content }))
+    }
+
+    /// Stores the record, in place of any of its kind and name.
+    pub(super) fn store(
+        self,
+        storage: &mut dyn Storage,
+        now: Moment,
+        wall_clock: Timestamp,
+    ) -> io::Result<()> {
+        let Self { name, content } = self;
+        let lease = match content {
+            Content::Key(version, value) => {
+                storage.set(Table::Keys, name.as_bytes(), Some(records::record(version, &value)));
+                return Ok(());
+            }
+            Content::Sequence { last } => {
+                records::save(storage, Table::Sequences, &name, &Counter(last));
+                return Ok(());
+            }
+            Content::Lock { owner, token, left } => Lease { owner, token, end: now.at.after(left) },
+            Content::DatedLock { owner, token, end } => {
+                let end = if now.is_timed { now.at.after(end.since(wall_clock)) } else { end };
+                Lease { owner, token, end }
+            }
+        };
+        locks::discard(storage, &name).map(|()| locks::store(storage, &name, &lease))
+    }
+
     /// About how many bytes the record takes in memory.
     pub(super) fn weight(&self) -> usize {
         let content = match &self.content {
@@ -135,25 +182,12 @@ impl BackupChunk {
             return Ok(if self.number < turn { Reply::Done } else { Reply::OutOfOrder });
         }
         records::save(storage, Table::Ledger, NEXT_CHUNK, &turn.next());
-        for Record { name, content } in self.records {
-            match content {
-                Content::Key(version, value) => {
-                    // The next backup takes its last version from the ledger.
-                    ledger.versions.0 = ledger.versions.0.max(version.0);
-                    let record = records::record(version, &value);
-                    storage.set(Table::Keys, name.as_bytes(), Some(record));
-                }
-                Content::Lock { owner, token, left } => {
-                    locks::store(storage, &name, &Lease { owner, token, end: now.at.after(left) });
-                }
-                Content::DatedLock { owner, token, end } => {
-                    let end = if now.is_timed { now.at.after(end.since(wall_clock)) } else { end };
-                    locks::store(storage, &name, &Lease { owner, token, end });
-                }
-                Content::Sequence { last } => {
-                    records::save(storage, Table::Sequences, &name, &Counter(last));
-                }
+        for record in self.records {
+            if let Content::Key(version, _) = record.content {
+                // The next backup takes its last version from the ledger.
+                ledger.versions.0 = ledger.versions.0.max(version.0);
             }
+            record.store(storage, now, wall_clock)?;
         }
         Ok(Reply::Done)
     }

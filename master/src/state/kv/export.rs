@@ -9,11 +9,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::records::{self, Lease, Summary};
+use super::region::Scope;
 use super::storage::{Storage, View};
-use super::version::Counter;
-use super::{BackupChunk, ChunkNumber, Content, Record, TransactionId, Version};
-use crate::base::format;
+use super::{BackupChunk, ChunkNumber, Record, Region, Scheme, TransactionId, Version};
 use crate::base::timestamp::Timestamp;
 use crate::store::Table;
 
@@ -33,6 +31,9 @@ pub(crate) struct Bookmark {
 pub(crate) struct Export {
     /// The records that have yet to be read, or `None` once the export has ended or failed.
     view: Option<View>,
+    /// The names that the backup takes from this partition.
+    scheme: Scheme,
+    region: Region,
     next: ChunkNumber,
     /// The partition's last version at the export's instant.
     last_version: Version,
@@ -41,9 +42,21 @@ pub(crate) struct Export {
 }
 
 impl Export {
-    pub(super) fn begin(storage: &dyn Storage, last_version: Version, now: Timestamp) -> Self {
+    pub(super) fn begin(
+        storage: &dyn Storage,
+        Scope { scheme, region }: Scope,
+        last_version: Version,
+        now: Timestamp,
+    ) -> Self {
         let view = Some(storage.view(Table::Keys..=Table::Sequences));
-        Self { view, next: ChunkNumber::FIRST, last_version, lease_time: now }
+        Self {
+            view,
+            scheme,
+            region: region.clone(),
+            next: ChunkNumber::FIRST,
+            last_version,
+            lease_time: now,
+        }
     }
 
     /// Returns the chunk of this number, if that is the next.
@@ -53,33 +66,14 @@ impl Export {
         while weight < CHUNK_BYTES
             && let Some((key, value)) = view.next().transpose()?
         {
-            let record = self.convert(&key, &value)?;
+            let is_wanted = Scope { scheme: self.scheme, region: &self.region }.has(&key[1..]);
+            let record = if is_wanted { Record::of(&key, &value, self.lease_time)? } else { None };
             // A skipped record counts too, or one call could take an unbounded time.
-            weight += record.as_ref().map_or(key.len(), Record::weight);
+            weight += record.as_ref().map_or(key.len() + value.len(), Record::weight);
             records.extend(record);
         }
         let is_last = weight < CHUNK_BYTES;
         (self.view, self.next) = ((!is_last).then_some(view), number.next());
         Ok(Some(BackupChunk { number, is_last, last_version: self.last_version, records }))
-    }
-
-    /// Converts a stored record for the backup, unless it can be worked out from the others.
-    fn convert(&self, key: &[u8], value: &[u8]) -> io::Result<Option<Record>> {
-        const KEYS: u8 = Table::Keys as u8;
-        const LOCKS: u8 = Table::Locks as u8;
-        const SEQUENCES: u8 = Table::Sequences as u8;
-        let content = match key[0] {
-            KEYS => {
-                let found = Summary::of(value)?;
-                Content::Key(found.version, found.start.to_vec())
-            }
-            LOCKS => {
-                let Lease { owner, token, end } = format::decode(value)?;
-                Content::Lock { owner, token, left: end.since(self.lease_time) }
-            }
-            SEQUENCES => Content::Sequence { last: format::decode::<Counter>(value)?.0 },
-            _ => return Ok(None),
-        };
-        Ok(Some(Record { name: records::text(&key[1..])?, content }))
     }
 }

@@ -29,6 +29,11 @@ impl IdHash {
         Self(xxh3_128(&id.0))
     }
 
+    /// A hash that has this [name](Self::name).
+    pub(super) fn named(name: [u8; NAME_BYTES]) -> Self {
+        Self(u128::from_be_bytes(std::array::from_fn(|at| name.get(at).copied().unwrap_or(0))))
+    }
+
     /// The part that names a kept reply. A filter goes by this part alone, so that it passes every id
     /// that a lookup would find, and replicas with different filters give the same answers.
     pub(super) fn name(self) -> [u8; NAME_BYTES] {

@@ -5,6 +5,8 @@
 //! repeat is looked for in the present period and the one before, so it is recognised for 10 to 20
 //! minutes. Earlier periods are one range of keys, which ticks remove bit by bit. Nearly every id is new,
 //! so each period has an [`IdFilter`], which says so without a lookup.
+//!
+//! A reply names no key, so a hand-over gives the taker every reply that a repeat may still ask for.
 
 use std::ops::ControlFlow;
 use std::time::Duration;
@@ -15,8 +17,9 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::id_filter::{IdFilter, IdHash, NAME_BYTES};
+use super::kept_outcomes::KeptOutcomes;
 use super::storage::Storage;
-use super::{Reply, records};
+use super::{KeyedRequest, Reply, records};
 use crate::base::format::{self, versioned};
 use crate::store::{Direction, Table};
 
@@ -72,6 +75,11 @@ impl Period {
         Self(self.0.saturating_sub(1))
     }
 
+    /// The reading of the partition clock from which the period's replies no longer count.
+    fn expiry(self) -> Duration {
+        Duration::from_secs((u64::from(self.0) + 2) * PERIOD_SECONDS)
+    }
+
     fn key(self, id: IdHash) -> [u8; KEY_BYTES] {
         let mut key = [0; KEY_BYTES];
         let (period, rest) = key.split_at_mut(size_of::<u32>());
@@ -85,14 +93,41 @@ impl Period {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Kept<'a> {
     /// A hash of the command's id and action, which tells a repeat from another request with the same
-    /// id. It leaves the route epoch out, since a repeat may be routed by a later one.
+    /// id.
     #[serde(with = "postcard::fixint::le")]
     fingerprint: u64,
     #[serde(with = "serde_bytes")]
     reply: &'a [u8],
+    /// Whether `reply` holds [`KeptOutcomes`], and not a [`Reply`].
+    has_outcomes: bool,
+    /// For a reply from another partition, the second of this one's clock until which it was promised. Without
+    /// it, each hand-over would give the reply a new life.
+    promised_until: Option<u64>,
 }
 
 versioned!(Kept<'_>, "kept reply", 1);
+
+/// A kept reply on its way to another partition.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct HandedReply {
+    name: [u8; NAME_BYTES],
+    seconds_left: u64,
+    #[serde(with = "serde_bytes")]
+    record: Vec<u8>,
+}
+
+impl HandedReply {
+    /// Converts a stored record, unless its promise has run out by `elapsed`.
+    pub(super) fn of(key: &[u8], record: &[u8], elapsed: Duration) -> io::Result<Option<Self>> {
+        let (Some(period), Some(&name)) = (Period::of_key(key), key.last_chunk()) else {
+            return Ok(None);
+        };
+        let (kept, now) = (format::decode::<Kept>(record)?, elapsed.as_secs());
+        let until = kept.promised_until.unwrap_or(period.expiry().as_secs());
+        let seconds_left = until.checked_sub(now).map(|left| left.min(PERIOD_SECONDS));
+        Ok(seconds_left.map(|seconds_left| Self { name, seconds_left, record: record.to_vec() }))
+    }
+}
 
 /// What a partition holds in memory of its kept replies.
 pub(super) struct KeptReplies {
@@ -129,29 +164,41 @@ impl KeptReplies {
             || self.filters.iter().any(|(own, filter)| *own == period && filter.may_hold(id))
     }
 
-    /// Returns the reply for a command that must not be applied: a repeat, a reuse of its id, or one
-    /// whose reply could not be kept. A repeat has the same id and the same `action`.
+    /// The record of an id, with its period, if that still counts.
+    fn find(
+        &self,
+        storage: &dyn Storage,
+        id: IdHash,
+        now: Period,
+    ) -> io::Result<Option<(Period, Bytes)>> {
+        let periods = (now.first_valid().0..=now.0).map(Period);
+        for period in periods.filter(|&period| self.may_hold(period, id)) {
+            if let Some(record) = storage.get(Table::KeptReplies, &period.key(id))? {
+                return Ok(Some((period, record)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns what was kept for a command that is a repeat, which has the same id and the same `action`. The
+    /// error is the reply for a reuse of an id, or for a command whose reply could not be kept.
     pub(super) fn answer(
         &self,
         storage: &dyn Storage,
         (id, action): (RequestId, &[u8]),
         command: &Command,
-    ) -> io::Result<Option<Bytes>> {
-        let (now, refusal) = (Period::of(command), |reply| Some(format::encode(&reply).into()));
-        let (id, periods) = (IdHash::of(id), (now.first_valid().0..=now.0).map(Period));
-        for period in periods.filter(|&period| self.may_hold(period, id)) {
-            if let Some(record) = storage.get(Table::KeptReplies, &period.key(id))? {
-                let kept: Kept = format::decode(&record)?;
-                return Ok(match kept.fingerprint == fingerprint(id, action) {
-                    true => Some(record.slice_ref(kept.reply)),
-                    false => refusal(Reply::IdReused),
-                });
-            }
-        }
-        let limit = if storage.space().is_some() { MAX_ON_DISK } else { MAX_IN_MEMORY };
-        Ok(if self.amount.is_below(limit) { None } else { refusal(Reply::TooManyIds) })
+    ) -> io::Result<Result<Option<Bytes>, Reply>> {
+        let id = IdHash::of(id);
+        let Some((_, record)) = self.find(storage, id, Period::of(command))? else {
+            let limit = if storage.space().is_some() { MAX_ON_DISK } else { MAX_IN_MEMORY };
+            return Ok(if self.amount.is_below(limit) { Ok(None) } else { Err(Reply::TooManyIds) });
+        };
+        let kept: Kept = format::decode(&record)?;
+        let is_repeat = kept.fingerprint == fingerprint(id, action);
+        Ok(if is_repeat { Ok(Some(record.slice_ref(kept.reply))) } else { Err(Reply::IdReused) })
     }
 
+    /// Keeps the reply to a command whose id is new.
     pub(super) fn keep(
         &mut self,
         storage: &mut dyn Storage,
@@ -159,10 +206,82 @@ impl KeptReplies {
         command: &Command,
         reply: &[u8],
     ) {
-        let (period, id) = (Period::of(command), IdHash::of(id));
-        let record = format::encode(&Kept { fingerprint: fingerprint(id, action), reply });
+        let (id, has_outcomes, promised_until) = (IdHash::of(id), false, None);
+        let kept =
+            Kept { fingerprint: fingerprint(id, action), reply, has_outcomes, promised_until };
+        self.insert(storage, id, Period::of(command), &kept);
+    }
+
+    /// Keeps the outcomes of a request, in place of those that were kept before.
+    pub(super) fn keep_outcomes(
+        &mut self,
+        storage: &mut dyn Storage,
+        KeyedRequest { id, hash }: KeyedRequest,
+        command: &Command,
+        outcomes: &KeptOutcomes,
+    ) -> io::Result<()> {
+        let (id, now, reply) = (IdHash::of(id), Period::of(command), &format::encode(outcomes));
+        let (fingerprint, promised_until) = (fingerprint(id, &hash), None);
+        let kept = Kept { fingerprint, reply, has_outcomes: true, promised_until };
+        match self.take(storage, id, now)? {
+            // The record keeps its key, by which a copy that is under way may be about to read it.
+            Some((period, _)) => self.store(storage, id, period, &kept),
+            None => self.insert(storage, id, now, &kept),
+        }
+        Ok(())
+    }
+
+    /// Keeps another partition's reply, joined with what this one has under the same id.
+    pub(super) fn adopt(
+        &mut self,
+        storage: &mut dyn Storage,
+        handed: HandedReply,
+        command: &Command,
+    ) -> io::Result<()> {
+        let (id, now) = (IdHash::named(handed.name), Period::of(command));
+        let mut promised_until = command.elapsed().as_secs() + 1 + handed.seconds_left;
+        let (mut kept, found, joined): (Kept, _, _);
+        (kept, found) = (format::decode(&handed.record)?, self.take(storage, id, now)?);
+        if let Some((period, record)) = &found {
+            let own: Kept = format::decode(record)?;
+            promised_until =
+                promised_until.max(own.promised_until.unwrap_or(period.expiry().as_secs()));
+            if own.has_outcomes && own.fingerprint == kept.fingerprint {
+                let mut outcomes: KeptOutcomes = format::decode(own.reply)?;
+                outcomes.join(format::decode(kept.reply)?);
+                joined = format::encode(&outcomes);
+                kept.reply = &joined;
+            }
+        }
+        self.insert(storage, id, now, &Kept { promised_until: Some(promised_until), ..kept });
+        Ok(())
+    }
+
+    /// Removes and returns what [`find`](Self::find) finds.
+    fn take(
+        &mut self,
+        storage: &mut dyn Storage,
+        id: IdHash,
+        now: Period,
+    ) -> io::Result<Option<(Period, Bytes)>> {
+        let found = self.find(storage, id, now)?;
+        if let Some((period, record)) = &found {
+            storage.set(Table::KeptReplies, &period.key(id), None);
+            self.amount.records -= 1;
+            self.amount.bytes -= record.len() as u64;
+        }
+        Ok(found)
+    }
+
+    fn store(&mut self, storage: &mut dyn Storage, id: IdHash, period: Period, kept: &Kept) {
+        let record = format::encode(kept);
         self.amount.add(&record);
         storage.set(Table::KeptReplies, &period.key(id), Some(record.into()));
+    }
+
+    /// Stores a record in the present period, and notes it there.
+    fn insert(&mut self, storage: &mut dyn Storage, id: IdHash, period: Period, kept: &Kept) {
+        self.store(storage, id, period, kept);
         if Some(period) > self.last_unfiltered {
             if self.filters.last().is_none_or(|(last, _)| *last != period) {
                 self.drop_filters_before(period.first_valid());
@@ -177,8 +296,7 @@ impl KeptReplies {
 
     /// The reading of the partition clock from which the first replies no longer count.
     pub(super) fn next_wake(&self) -> Option<Duration> {
-        let first = self.first_period()?;
-        Some(Duration::from_secs((u64::from(first.0) + 2) * PERIOD_SECONDS))
+        self.first_period().map(Period::expiry)
     }
 
     /// Removes some of the replies that no longer count.
@@ -237,8 +355,8 @@ mod tests {
     fn the_bytes_are_pinned() {
         format::assert_pinned(Amount { records: 2, bytes: 3 }, b"\x01\x02\x03");
         format::assert_pinned(
-            Kept { fingerprint: 7, reply: b"ab" },
-            b"\x01\x07\0\0\0\0\0\0\0\x02ab",
+            Kept { fingerprint: 7, reply: b"ab", has_outcomes: true, promised_until: Some(9) },
+            b"\x01\x07\0\0\0\0\0\0\0\x02ab\x01\x01\x09",
         );
         assert_eq!(
             Period(2).key(IdHash(0x010203040506070809 << 56)),

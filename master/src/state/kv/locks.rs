@@ -124,6 +124,11 @@ impl Locks {
         Ok(true)
     }
 
+    /// Whether the last [`tick`](Self::tick) has left leases that have ended.
+    pub(super) fn has_ended_leases(&self) -> bool {
+        self.first_end.is_some_and(|end| self.clock.applied().is_past(end))
+    }
+
     /// Removes up to `most` of the leases that ended before `now`, earliest first.
     fn clear_expired(&self, storage: &mut dyn Storage, now: Moment, most: usize) -> io::Result<()> {
         let Some(first) = self.first_end.filter(|first| *first < now.at) else { return Ok(()) };
@@ -160,6 +165,12 @@ impl Locks {
 pub(super) fn store(storage: &mut dyn Storage, name: &str, lease: &Lease) {
     records::save(storage, Table::Locks, name, lease);
     storage.set(Table::LocksByExpiry, &by_expiry(lease.end, name.as_bytes()), Some(Bytes::new()));
+}
+
+/// Removes a lock's record, if it has one.
+pub(super) fn discard(storage: &mut dyn Storage, name: &str) -> io::Result<()> {
+    load(storage, name)?.into_iter().for_each(|lease| remove(storage, name.as_bytes(), lease.end));
+    Ok(())
 }
 
 /// The token with which a lock is held, unless it is free at this moment.

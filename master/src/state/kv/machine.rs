@@ -1,9 +1,11 @@
 //! The state machine of a volume's partition: its keys, locks and sequences, on either engine.
 //!
-//! It acts only on keys that it owns, so a request that was routed by an old map changes nothing.
+//! It acts only on keys that it owns, so a request that was sent by old routes changes nothing.
 
 mod holds;
 mod participant;
+mod party;
+mod shares;
 
 use std::io::{self, Read};
 use std::ops::ControlFlow;
@@ -15,56 +17,79 @@ use raftstore::{
     StateMachine,
 };
 
+use super::hand_over::{Ownership, Sample, Tracked, sample};
+use super::kept_outcomes::Pass;
 use super::kept_replies::KeptReplies;
+use super::load::LoadMeter;
 use super::locks::Locks;
 use super::records::{self, Ledger, Summary};
+use super::region::Scope;
 use super::storage::Storage;
 use super::transaction::Transactions;
 use super::version::Counter;
 use super::write_set::WriteSet;
 use super::{
-    Action, Batch, Bookmark, Condition, Description, Dues, Item, Operation, Outcome, OwnedKeys,
-    Page, Query, Reply, RouteEpoch, Scan, Step, Version, VersionEpoch, Write,
+    Action, Batch, Bookmark, Condition, Description, Dues, Item, Operation, Outcome, Page, Query,
+    Region, Reply, Scan, Scheme, Share, Target, Version, VersionEpoch, Write,
 };
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
+use crate::state::usage::Meters;
 use crate::store::{Space, Table};
 
 /// Once its replies add up to this many bytes, a batch of commands ends early, as the library allows.
 const BATCH_REPLY_BYTES: usize = 1 << 20;
 
-/// Identifies the replica that a machine serves. Commands depend on `share` and `version_epoch`, so
-/// every replica must be given the values that the partition was created with.
+/// The key of the partition's [`Ownership`] in the ledger's table.
+const OWNERSHIP_KEY: &str = "ownership";
+
+/// Identifies the replica that a machine serves. Commands depend on all but `node`, so every replica must be
+/// given the values that the partition was created with.
 pub(super) struct ReplicaSpec {
     pub(super) node: NodeId,
     pub(super) partition: PartitionId,
-    pub(super) share: OwnedKeys,
+    pub(super) scheme: Scheme,
+    /// The region that the partition starts with, unless it was made for a split.
+    pub(super) first_region: Option<Region>,
     pub(super) version_epoch: VersionEpoch,
 }
 
 /// One replica of a volume's partition, as the library drives it.
 pub(crate) struct KeyValueFsm {
-    storage: Box<dyn Storage>,
+    storage: Box<Tracked>,
     place: ReplicaSpec,
+    ownership: Ownership,
     /// The current ledger. A batch of commands that changes it stores it once, at the end.
     ledger: Ledger,
     locks: Locks,
     kept: KeptReplies,
     members: Vec<NodeId>,
     transactions: Transactions,
+    load: LoadMeter,
+    /// The partition clock in the last command that this replica has applied since it opened.
+    elapsed: Duration,
 }
 
 impl KeyValueFsm {
     pub(super) fn open(
         storage: Box<dyn Storage>,
         place: ReplicaSpec,
-        dues: Dues,
+        (meters, dues): (Meters, Dues),
     ) -> io::Result<Self> {
-        let (ledger, mut transactions) =
-            (load_ledger(&*storage)?, Transactions::new(place.partition, dues));
-        let (locks, kept) = (Locks::load(&*storage)?, KeptReplies::load(&*storage)?);
+        let mut transactions = Transactions::new(place.partition, dues);
         transactions.load(&*storage)?;
-        Ok(Self { ledger, locks, kept, storage, place, members: Vec::new(), transactions })
+        Ok(Self {
+            ownership: load_ownership(&*storage, &place)?,
+            ledger: load_ledger(&*storage)?,
+            locks: Locks::load(&*storage)?,
+            kept: KeptReplies::load(&*storage)?,
+            members: Vec::new(),
+            transactions,
+            load: LoadMeter::new(place.partition, meters),
+            elapsed: Duration::ZERO,
+            storage: Tracked::new(storage).into(),
+            place,
+        })
     }
 
     /// A frozen view of all the records, in order of key, so that equal replicas give equal bytes.
@@ -72,37 +97,64 @@ impl KeyValueFsm {
         self.storage.snapshot()
     }
 
-    /// Whether a request was routed by the current route epoch, and all its keys belong to this
-    /// partition.
-    fn owns<'a>(&self, epoch: RouteEpoch, keys: impl IntoIterator<Item = &'a str>) -> bool {
-        epoch == RouteEpoch::FIRST && keys.into_iter().all(|key| self.place.share.owns(key))
+    #[cfg(test)]
+    pub(super) fn region(&self) -> &Region {
+        &self.ownership.region
     }
 
-    fn owns_all(&self, epoch: RouteEpoch, operations: &[Operation]) -> bool {
-        self.owns(epoch, operations.iter().filter_map(Operation::key))
+    /// The names of a region, or with `None` those that the partition owns.
+    fn scope<'a>(&'a self, region: Option<&'a Region>) -> Scope<'a> {
+        Scope { scheme: self.place.scheme, region: region.unwrap_or(&self.ownership.region) }
     }
 
-    fn write_set<'a>(&self, version_epoch: VersionEpoch) -> WriteSet<'a, '_> {
-        WriteSet::new(
-            &*self.storage,
-            self.ledger.versions,
-            version_epoch,
-            self.locks.clock().applied(),
-        )
+    fn owns(&self, name: &str) -> bool {
+        self.scope(None).has(name.as_bytes())
+    }
+
+    /// Whether the partition owns all that these operations reach, where those on ranges keep to `region`.
+    fn owns_all(&self, operations: &[Operation], region: Option<&Region>) -> bool {
+        operations.iter().all(|operation| match operation.target() {
+            Target::Key(name) | Target::Lock(name) => self.owns(name),
+            Target::Span(span) => self.ownership.region.covers(&self.scope(region).points(span)),
+        })
+    }
+
+    fn owns_share(&self, share: &Share) -> bool {
+        self.owns_all(&share.batch.operations, Some(&share.region))
+    }
+
+    /// How many recoveries the partition's numbers must stay clear of.
+    fn recoveries(&self, entry: &Command) -> u8 {
+        entry.recoveries().max(self.ownership.recoveries)
+    }
+
+    fn write_set<'a, 's>(
+        &'s self,
+        region: Option<&'s Region>,
+        epoch: VersionEpoch,
+    ) -> WriteSet<'a, 's> {
+        let (scope, now) = (self.scope(region), self.locks.clock().applied());
+        WriteSet::new(&*self.storage, scope, self.ledger.versions, epoch, now)
     }
 
     /// Applies one command, unless it is a repeat, and returns the encoded reply.
     fn write_once(&mut self, command: &Command) -> io::Result<Bytes> {
-        let request = command.request_id().map(|id| (id, Write::action_bytes(command.data())));
-        if let Some(request) = request
-            && let Some(reply) = self.kept.answer(&*self.storage, request, command)?
-        {
-            return Ok(reply);
+        let Write { action, .. } = format::decode(command.data())?;
+        // A share keeps the outcome of each operation instead.
+        let id = command.request_id().filter(|_| !matches!(action, Action::Share(..)));
+        let request = id.map(|id| (id, Write::action_bytes(command.data())));
+        if let Some(request) = request {
+            match self.kept.answer(&*self.storage, request, command)? {
+                Ok(None) => {}
+                Ok(Some(reply)) => return Ok(reply),
+                Err(refusal) => return Ok(format::encode(&refusal).into()),
+            }
         }
-        let reply = self.write(format::decode(command.data())?, command)?;
+        let reply = self.write(action, command)?;
         let encoded = format::encode(&reply);
-        // A request that was misrouted or blocked is sent again under the same id, and must then be applied.
-        let is_final = !matches!(reply, Reply::WrongRoute | Reply::Blocked);
+        // Such a request may be sent again under the same id, and must then be applied.
+        let is_final =
+            !matches!(reply, Reply::WrongRoute | Reply::Blocked | Reply::Slowed | Reply::IdReused);
         if let Some(request) = request.filter(|_| is_final) {
             self.kept.keep(&mut *self.storage, request, command, &encoded);
         }
@@ -110,41 +162,57 @@ impl KeyValueFsm {
     }
 
     /// Applies one command.
-    fn write(&mut self, Write { epoch, action }: Write, command: &Command) -> io::Result<Reply> {
-        let Some(version_epoch) = self.place.version_epoch.after(command.recoveries()) else {
+    fn write(&mut self, action: Action, command: &Command) -> io::Result<Reply> {
+        let Some(epoch) = self.place.version_epoch.after(self.recoveries(command)) else {
             return Ok(Reply::Exhausted);
         };
+        match (action.name(), action.operations()) {
+            (Some(name), _) => self.load.count(1, || Some(name)),
+            (None, []) => {}
+            (None, operations) => self.load.count_all(operations),
+        }
         let reply = match action {
-            _ if self.blocks_action(&action, command, version_epoch)? => return Ok(Reply::Blocked),
-            Action::Transaction(_, Step::Prepare(proposal))
-                if !self.owns_all(epoch, proposal.work.operations()) =>
-            {
-                return Ok(Reply::WrongRoute);
+            _ if self.is_slowed(&action, command) => return Ok(Reply::Slowed),
+            _ if self.blocks_action(&action, command, epoch)? => return Ok(Reply::Blocked),
+            Action::Transaction(id, step) => return self.take_step(id, step, command, epoch),
+            Action::HandOver(id, step) => {
+                return self.take_part(id, step, command).map(Reply::HandOver);
             }
-            Action::Transaction(id, step) => {
-                return self.take_step(id, step, command, version_epoch);
+            Action::Batch(batch) if self.owns_all(&batch.operations, None) => {
+                return self.change_keys(batch, (None, &[]), command.index(), epoch);
             }
-            Action::Batch(batch) if self.owns_all(epoch, &batch.operations) => {
-                return self.change_keys(batch, command.index(), version_epoch);
+            Action::Share(share, request) if self.owns_share(&share) => {
+                return match request {
+                    Some(request) => self.run_once(share, request, command, epoch),
+                    None => self.change_keys(
+                        share.batch,
+                        (Some(&share.region), &[]),
+                        command.index(),
+                        epoch,
+                    ),
+                };
             }
-            Action::Acquire { name, owner, lease } if self.owns(epoch, [name]) => {
+            Action::Acquire { name, owner, lease } if self.owns(name) => {
                 // A renewal keeps its token, unless that is from before a recovery. The recovery may
                 // have lost a later holder with a higher token, so the renewal needs one from the
                 // current epoch.
                 let token = |held: Option<Version>| {
-                    let kept = held.filter(|&token| version_epoch.has_given(token));
-                    kept.or_else(|| self.ledger.versions.take(version_epoch, 1).map(Version))
+                    let kept = held.filter(|&token| epoch.has_given(token));
+                    kept.or_else(|| self.ledger.versions.take(epoch, 1).map(Version))
                 };
                 self.locks.acquire(&mut *self.storage, command, (name, owner), lease, token)
             }
-            Action::Release { name, owner } if self.owns(epoch, [name]) => {
+            Action::Release { name, owner } if self.owns(name) => {
                 self.locks.release(&mut *self.storage, command, (name, owner))
             }
-            Action::Advance { name, count } if self.owns(epoch, [name]) => {
-                self.advance(name, count, version_epoch)
+            Action::Advance { name, count } if self.owns(name) => self.advance(name, count, epoch),
+            // Today this is sent only for the library to answer from a receipt.
+            Action::ClaimV1(_) if command.request_id().is_some() => return Ok(Reply::IdReused),
+            Action::ClaimV1(_) => return Ok(Reply::Done),
+            Action::Claim { point, .. } if self.ownership.region.contains(point.as_bytes()) => {
+                return Ok(Reply::Done);
             }
-            Action::Claim(_) if self.owns(epoch, []) => return Ok(Reply::Done),
-            Action::Load(chunk) if self.owns(epoch, chunk.records.iter().map(|it| &*it.name)) => {
+            Action::Load(chunk) if chunk.records.iter().all(|record| self.owns(&record.name)) => {
                 let wall_clock = Timestamp::of(command.time());
                 self.locks.restore(&mut *self.storage, command, |storage, now| {
                     chunk.load(storage, &mut self.ledger, now, wall_clock)
@@ -156,10 +224,12 @@ impl KeyValueFsm {
         reply
     }
 
-    /// Runs a batch of operations on keys, and stores its changes unless it was aborted.
+    /// Runs a batch of operations on keys, and stores its changes unless it was aborted. Operations on ranges
+    /// keep to `region`, and leave out what their earlier `passes` have dealt with.
     fn change_keys(
         &mut self,
         batch: Batch,
+        (region, passes): (Option<&Region>, &[Vec<Pass>]),
         index: Index,
         epoch: VersionEpoch,
     ) -> io::Result<Reply> {
@@ -172,7 +242,8 @@ impl KeyValueFsm {
             self.storage.set(Table::Keys, key.as_bytes(), Some(records::record(version, value)));
             return Ok(Reply::Outcomes(vec![Outcome::Written(version)]));
         }
-        let mut write_set = self.write_set(epoch);
+        let mut write_set = self.write_set(region, epoch);
+        write_set.passes = passes;
         let reply = write_set.run(batch)?;
         let WriteSet { versions, changes, .. } = write_set;
         if !changes.is_empty() && !matches!(reply, Reply::Aborted(..)) {
@@ -196,6 +267,7 @@ impl KeyValueFsm {
     }
 
     fn read(&self, query: Query) -> io::Result<Reply> {
+        let owned = self.scope(None);
         match query {
             Query::Describe => {
                 let members = self.members.clone();
@@ -203,42 +275,78 @@ impl KeyValueFsm {
                 Ok(Reply::Described(Description { leader: self.place.node, members }))
             }
             _ if self.blocks_query(&query)? => Ok(Reply::Blocked),
-            Query::Batch(epoch, batch) if self.owns_all(epoch, &batch.operations) => {
-                self.write_set(self.place.version_epoch).run(batch)
+            Query::Batch(batch) if self.owns_all(&batch.operations, None) => {
+                self.read_keys(batch, None)
             }
-            Query::Scan(epoch, scan) if self.owns(epoch, []) => self.scan(&scan),
-            Query::Lock(epoch, name) if self.owns(epoch, [name]) => {
-                self.locks.show(&*self.storage, name)
+            Query::Share(share) if self.owns_share(&share) => {
+                self.read_keys(share.batch, Some(&share.region))
             }
-            Query::Export(epoch, Bookmark { export, chunk }) if self.owns(epoch, []) => {
+            Query::Scan(region, scan)
+                if owned.region.covers(&self.scope(Some(&region)).points(&scan.span)) =>
+            {
+                self.scan(&region, &scan)
+            }
+            Query::Lock(name) if self.owns(name) => self.locks.show(&*self.storage, name),
+            Query::Export(Bookmark { export, chunk }) => {
                 let chunk = self.transactions.export(export).map(|it| it.borrow_mut().read(chunk));
                 Ok(chunk.transpose()?.flatten().map_or(Reply::OutOfOrder, Reply::Exported))
             }
             Query::Chores => self.transactions.chores().map(Reply::Chores),
-            _ => Ok(Reply::WrongRoute),
+            Query::LastTransfer => Ok(Reply::LastTransfer(self.ownership.last_transfer().cloned())),
+            Query::Parcel { of, is_first } => self.read_parcel(of, is_first).map(Reply::Parcel),
+            Query::Samples(from) => sample(&*self.storage, owned, &from)
+                .map(|(samples, next)| Reply::Samples(samples, next)),
+            Query::Requests => {
+                let names = self.load.take_names().into_iter().filter(|name| self.owns(name));
+                let points = names.map(|name| owned.scheme.point(name.as_bytes()).text());
+                let samples = points.map(|point| Sample { point, weight: 1, version: 0 });
+                Ok(Reply::Samples(samples.collect(), None))
+            }
+            Query::IsMeasured(index) => {
+                let is_measured =
+                    self.storage.space().map_or(Ok(true), |space| space.hurry_to(index));
+                is_measured.map(Reply::IsMeasured)
+            }
+            Query::Batch(_) | Query::Share(_) | Query::Scan(..) | Query::Lock(_) => {
+                Ok(Reply::WrongRoute)
+            }
         }
     }
 
+    fn read_keys(&self, batch: Batch, region: Option<&Region>) -> io::Result<Reply> {
+        self.load.count_all(&batch.operations);
+        self.write_set(region, self.place.version_epoch).run(batch)
+    }
+
     /// Reads one page of a scan, up to its limits on items and on weight.
-    fn scan(&self, scan: &Scan) -> io::Result<Reply> {
+    fn scan(&self, region: &Region, scan: &Scan) -> io::Result<Reply> {
+        self.load.count(1, || None);
         let (mut page, mut room) = (Page::default(), scan.max_weight);
-        self.storage.walk(Table::Keys, scan.span.range(), scan.direction, &mut |key, head| {
-            let found = Summary::of(head)?;
-            let weight = Item::weight(key, if scan.with_values { found.value_bytes } else { 0 });
-            if page.items.len() == scan.max_items as usize || weight > room {
-                page.next = Some((records::text(key)?, weight));
-                return Ok(ControlFlow::Break(()));
-            }
-            room -= weight;
-            let value = if scan.with_values { found.value(&*self.storage, key)? } else { vec![] };
-            page.items.push(Item { key: records::text(key)?, version: found.version, value });
-            Ok(ControlFlow::Continue(()))
-        })?;
+        self.scope(Some(region)).walk(
+            &*self.storage,
+            &scan.span,
+            scan.direction,
+            &mut |key, head| {
+                let found = Summary::of(head)?;
+                let weight =
+                    Item::weight(key, if scan.with_values { found.value_bytes } else { 0 });
+                if page.items.len() == scan.max_items as usize || weight > room {
+                    page.next = Some((records::text(key)?, weight));
+                    return Ok(ControlFlow::Break(()));
+                }
+                room -= weight;
+                let value =
+                    if scan.with_values { found.value(&*self.storage, key)? } else { vec![] };
+                page.items.push(Item { key: records::text(key)?, version: found.version, value });
+                Ok(ControlFlow::Continue(()))
+            },
+        )?;
         Ok(self.blocks_page(scan, &page).map_or(Reply::Page(page), Reply::ScanBlocked))
     }
 
     /// Reads again what the machine holds in memory, after its storage has been replaced.
     fn reload(&mut self) -> io::Result<()> {
+        self.ownership = load_ownership(&*self.storage, &self.place)?;
         self.ledger = load_ledger(&*self.storage)?;
         self.locks = Locks::load(&*self.storage)?;
         self.kept = KeptReplies::load(&*self.storage)?;
@@ -259,6 +367,11 @@ fn load_ledger(storage: &dyn Storage) -> io::Result<Ledger> {
     Ok(records::load(storage, Table::Ledger, "")?.unwrap_or_default())
 }
 
+fn load_ownership(storage: &dyn Storage, place: &ReplicaSpec) -> io::Result<Ownership> {
+    let stored = records::load(storage, Table::Ledger, OWNERSHIP_KEY)?;
+    Ok(stored.unwrap_or_else(|| Ownership::new(place.first_region.clone())))
+}
+
 impl StateMachine for KeyValueFsm {
     fn apply(&mut self, command: &Command) -> Result<Bytes, BoxError> {
         let mut replies = Vec::new();
@@ -273,6 +386,7 @@ impl StateMachine for KeyValueFsm {
     ) -> Result<(), BoxError> {
         let (before, mut reply_bytes) = (self.ledger, 0);
         for command in commands {
+            self.elapsed = command.elapsed();
             let reply = self.write_once(command)?;
             reply_bytes += reply.len();
             replies.push(reply);

@@ -7,7 +7,7 @@ use raftstore::{NodeId, PartitionId, StateMachine};
 use super::machine::{KeyValueFsm, ReplicaSpec};
 use super::storage::{Memory, Storage};
 use super::{Dues, Engine, VersionEpoch, records};
-use crate::state::metadata::Volume;
+use crate::state::metadata::Placed;
 use crate::state::usage::Meters;
 use crate::store::Store;
 
@@ -17,14 +17,14 @@ pub(crate) fn open(
     store: &Store,
     (meters, dues): (Meters, Dues),
     node: NodeId,
-    volume: &Volume,
-    slot: u32,
+    placed: Placed,
 ) -> io::Result<impl StateMachine + use<>> {
-    let (shape, partition) = (&volume.settings.shape, volume.partition(slot));
-    let storage = storage(shape.engine, store, partition, meters)?;
-    let share = shape.layout.share(slot, volume.partitions());
-    let version_epoch = VersionEpoch(volume.floor().0);
-    KeyValueFsm::open(storage, ReplicaSpec { node, partition, share, version_epoch }, dues)
+    let (shape, partition) = (&placed.volume.settings.shape, placed.id());
+    let storage = storage(shape.engine, store, partition, meters.clone())?;
+    let (scheme, first_region) = (shape.layout.scheme(), placed.first_region());
+    let version_epoch = VersionEpoch(placed.volume.floor().0);
+    let place = ReplicaSpec { node, partition, scheme, first_region, version_epoch };
+    KeyValueFsm::open(storage, place, (meters, dues))
 }
 
 /// Opens a partition's storage on the given engine, and has it report its size to `meters`.

@@ -6,8 +6,10 @@ use std::time::Duration;
 use raftstore::{Bytes, Index, NodeId};
 use serde::{Deserialize, Serialize};
 
+use super::hand_over::{self, Cursor, Reading, Sample};
 use super::{
-    BackupChunk, Bookmark, Chore, RouteEpoch, Span, Standing, Step, TransactionId, Version,
+    BackupChunk, Bookmark, Chore, HandOverId, KeyedRequest, Region, RouteEpoch, Share, Span,
+    Standing, Step, TransactionId, Transfer, Version,
 };
 use crate::base::format::{self, versioned};
 use crate::store::Direction;
@@ -15,7 +17,8 @@ use crate::store::Direction;
 /// A command in the partition's log.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Write<'a> {
-    pub(crate) epoch: RouteEpoch,
+    /// This is always the first epoch, and nothing reads it. The logs of format version 1 have it.
+    pub(super) epoch: RouteEpoch,
     #[serde(borrow)]
     pub(crate) action: Action<'a>,
 }
@@ -23,6 +26,11 @@ pub(crate) struct Write<'a> {
 versioned!(Write<'_>, "key-value command", 1);
 
 impl Write<'_> {
+    /// Encodes the command that carries out an action.
+    pub(crate) fn encode(action: Action) -> Bytes {
+        format::encode(&Write { epoch: RouteEpoch::FIRST, action }).into()
+    }
+
     /// The part of an encoded command that holds its action.
     pub(super) fn action_bytes(command: &[u8]) -> &[u8] {
         postcard::take_from_bytes::<(u8, RouteEpoch)>(command).map_or(command, |(_, action)| action)
@@ -31,12 +39,9 @@ impl Write<'_> {
     /// Whether an encoded command stores nothing new, and so is accepted even on a full disk.
     pub(crate) fn frees_space(command: &[u8]) -> bool {
         format::decode(command).is_ok_and(|write: Write| match write.action {
-            Action::Batch(batch) => !batch.operations.iter().any(Operation::stores),
-            Action::Transaction(_, Step::Prepare(proposal)) => {
-                !proposal.work.operations().iter().any(Operation::stores)
-            }
-            Action::Release { .. } | Action::Claim(_) | Action::Transaction(..) => true,
+            Action::HandOver(_, step) => !matches!(step, hand_over::Step::Copy { .. }),
             Action::Acquire { .. } | Action::Advance { .. } | Action::Load(_) => false,
+            action => !action.operations().iter().any(Operation::stores),
         })
     }
 }
@@ -60,12 +65,41 @@ pub(crate) enum Action<'a> {
         name: &'a str,
         count: u32,
     },
-    /// Changes no key. The machine keeps the reply under the command's request id, and that ties an
-    /// idempotency key to the request with this hash.
-    Claim([u8; 16]),
+    /// A [`Claim`](Self::Claim) as format version 1 logged it, with no point.
+    ClaimV1([u8; 16]),
     /// Stores one chunk of a backup.
     Load(BackupChunk),
     Transaction(TransactionId, #[serde(borrow)] Step<'a>),
+    /// Runs a share of a batch. With a request, it runs each operation only once.
+    Share(#[serde(borrow)] Share<'a>, Option<KeyedRequest>),
+    /// Changes no key. The machine that owns the point keeps the reply under the command's request id, and that
+    /// ties an idempotency key to the request with this hash.
+    Claim {
+        point: &'a str,
+        hash: [u8; 16],
+    },
+    HandOver(HandOverId, hand_over::Step),
+}
+
+impl Action<'_> {
+    /// The operations on keys that the command runs or prepares.
+    pub(crate) fn operations(&self) -> &[Operation<'_>] {
+        match self {
+            Self::Batch(batch) | Self::Share(Share { batch, .. }, _) => &batch.operations,
+            Self::Transaction(_, Step::Prepare(proposal)) => proposal.work.operations(),
+            _ => &[],
+        }
+    }
+
+    /// The name of the lock or the sequence that the command changes.
+    pub(super) fn name(&self) -> Option<&str> {
+        match self {
+            Self::Acquire { name, .. }
+            | Self::Release { name, .. }
+            | Self::Advance { name, .. } => Some(name),
+            _ => None,
+        }
+    }
 }
 
 /// A read of the partition, which does not enter the log.
@@ -74,14 +108,27 @@ pub(crate) enum Query<'a> {
     /// Lets a node with no replica learn who leads.
     Describe,
     /// Runs a batch that only reads.
-    Batch(RouteEpoch, #[serde(borrow)] Batch<'a>),
-    Scan(RouteEpoch, Scan),
+    Batch(#[serde(borrow)] Batch<'a>),
+    /// Scans the keys that lie in a region.
+    Scan(Region, Scan),
     /// Asks who holds a lock.
-    Lock(RouteEpoch, &'a str),
+    Lock(&'a str),
     /// Reads the next chunk of an export.
-    Export(RouteEpoch, Bookmark),
+    Export(Bookmark),
     /// Asks what is to be done about the transactions that are overdue.
     Chores,
+    /// Runs a share that only reads.
+    Share(#[serde(borrow)] Share<'a>),
+    /// Asks where the keys have gone that the partition refuses.
+    LastTransfer,
+    /// Reads the next parcel of a hand-over's copy. The first reading begins the copy.
+    Parcel { of: Transfer, is_first: bool },
+    /// Samples some more of the partition's records.
+    Samples(Cursor),
+    /// Samples the requests that have come since this was last asked.
+    Requests,
+    /// Asks whether the replica has reported its size as of this index, and has it hurry if not.
+    IsMeasured(Index),
 }
 
 versioned!(Query<'_>, "key-value query", 1);
@@ -177,6 +224,14 @@ impl Operation<'_> {
         self
     }
 
+    /// The outcome of an operation on a range in a region that has none of its keys.
+    pub(crate) fn outcome_on_nothing(&self) -> Outcome {
+        match self {
+            Self::CheckEmpty(_) => Outcome::Checked,
+            _ => Outcome::RangeDeleted { keys: 0, rest: None },
+        }
+    }
+
     /// Whether the operation needs room, in its volume and on the disk.
     pub(crate) fn stores(&self) -> bool {
         matches!(self, Self::Put(..) | Self::Increment(..))
@@ -221,7 +276,7 @@ pub(crate) struct Scan {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Reply {
     Described(Description),
-    /// Nothing was done: a key is not this partition's, or was routed by another epoch.
+    /// Nothing was done: the partition does not own all that the request needs.
     WrongRoute,
     /// Nothing was done: the partition or the sequence has no numbers left to give.
     Exhausted,
@@ -251,6 +306,15 @@ pub(crate) enum Reply {
     ScanBlocked(Index),
     Transaction(Standing),
     Chores(Vec<Chore>),
+    /// Nothing was done: writes must wait for a moment, so that a hand-over can catch up.
+    Slowed,
+    HandOver(hand_over::Standing),
+    LastTransfer(Option<Transfer>),
+    /// `None` says that the replica has lost the copy.
+    Parcel(Option<Reading>),
+    /// The samples, and where to go on.
+    Samples(Vec<Sample>, Option<Cursor>),
+    IsMeasured(bool),
 }
 
 versioned!(Reply, "key-value reply", 1);
@@ -286,6 +350,16 @@ pub(crate) enum Outcome {
 }
 
 impl Outcome {
+    /// Adds up the outcomes of one operation on a range, in two regions or steps.
+    pub(crate) fn and(self, other: &Self) -> Self {
+        match (self, other) {
+            (Self::RangeDeleted { keys, .. }, Self::RangeDeleted { keys: more, .. }) => {
+                Self::RangeDeleted { keys: keys + more, rest: None }
+            }
+            (Self::NotEmpty, _) => Self::NotEmpty,
+            (_, other) => other.clone(),
+        }
+    }
     /// Whether the operation could not be carried out, which aborts an atomic batch.
     pub(super) fn is_failure(&self) -> bool {
         match self {

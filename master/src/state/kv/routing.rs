@@ -1,4 +1,4 @@
-//! Which partition of a volume owns a key.
+//! The hashes by which a hash volume finds the partition of a key.
 //!
 //! This is a stored format: any change would strand keys that are already written. Each partition
 //! owns one unbroken run of hashes or of keys, so that it can be split without touching the others.
@@ -10,8 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Span;
 
-/// The version of the mapping from a volume's keys to its partitions. A request names the epoch that it
-/// was routed by, and a partition refuses any but its own.
+/// Counts the changes of a volume's routes, for CubeFS's clients. Nothing else depends on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RouteEpoch(pub(crate) u64);
 
@@ -19,39 +18,27 @@ impl RouteEpoch {
     pub(crate) const FIRST: Self = Self(1);
 }
 
-/// The keys that one partition owns.
-#[derive(Clone, Debug)]
-pub(super) enum OwnedKeys {
-    Hash { slot: u32, slots: u32 },
-    Range(Box<Span>),
+/// Divides the hashes into `slots` equal ranges, and returns the one that holds `hash`.
+pub(super) fn slot_of_hash(hash: u64, slots: u32) -> u32 {
+    ((u128::from(hash) * u128::from(slots)) >> u64::BITS) as u32
 }
 
-impl OwnedKeys {
-    pub(super) fn owns(&self, key: &str) -> bool {
-        match self {
-            Self::Hash { slot, slots } => hash_slot(key.as_bytes(), *slots) == *slot,
-            Self::Range(span) => span.contains(key),
-        }
-    }
+/// The lowest hash of such a range.
+pub(super) fn first_hash(slot: u32, slots: u32) -> u64 {
+    (u128::from(slot) << u64::BITS).div_ceil(slots.into()) as u64
 }
 
-/// Divides the hashes into `slots` equal ranges, and returns the one that holds the hash of `key`.
-pub(super) fn hash_slot(key: &[u8], slots: u32) -> u32 {
-    ((u128::from(hash(key)) * u128::from(slots)) >> u64::BITS) as u32
-}
-
-/// Returns the one slot that holds all of a span's keys, if they share a prefix that includes a whole
-/// tag.
-pub(super) fn common_hash_slot(span: &Span, slots: u32) -> Option<u32> {
+/// Returns the one hash of all a span's keys, if they share a prefix that includes a whole tag.
+pub(super) fn common_hash(span: &Span) -> Option<u64> {
     let Range { start, end } = span.range();
     let close = tag(start)?.end;
     // This is the first key after all those that have the prefix.
     let beyond = [&start[..close], &[b'}' + 1]].concat();
-    (end <= &beyond[..]).then(|| hash_slot(start, slots))
+    (end <= &beyond[..]).then(|| hash(start))
 }
 
 /// Hashes a key's tag, or the whole key if it has none. So keys with the same tag share a partition.
-fn hash(key: &[u8]) -> u64 {
+pub(super) fn hash(key: &[u8]) -> u64 {
     xxh3_64(tag(key).map_or(key, |tag| &key[tag]))
 }
 
@@ -78,7 +65,7 @@ mod tests {
         ] {
             assert_eq!(hash(key.as_bytes()), expected, "{key}");
             assert_eq!(
-                [1, 3, 1000, 100_000].map(|count| hash_slot(key.as_bytes(), count)),
+                [1, 3, 1000, 100_000].map(|count| slot_of_hash(expected, count)),
                 slots,
                 "{key}"
             );
@@ -101,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_span_has_one_slot_only_if_all_its_keys_have_one_tag() {
-        let slot = Some(hash_slot(b"user", 1000));
+        let slot = Some(hash(b"user"));
         for (span, expected) in [
             (Span::of_prefix("a{user}"), slot),
             (Span::new(Some("{user}/1"), Some("{user}/9")), slot),
@@ -111,7 +98,7 @@ mod tests {
             (Span::of_prefix("{user"), None),
             (Span::of_prefix("{}"), None),
         ] {
-            assert_eq!(common_hash_slot(&span, 1000), expected, "{span:?}");
+            assert_eq!(common_hash(&span), expected, "{span:?}");
         }
     }
 }

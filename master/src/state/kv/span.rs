@@ -28,7 +28,7 @@ impl Span {
         Self::between(prefix.as_ref(), &[prefix.as_ref(), &[BEYOND]].concat())
     }
 
-    fn between(start: &[u8], end: &[u8]) -> Self {
+    pub(super) fn between(start: &[u8], end: &[u8]) -> Self {
         Self { start: start.to_vec(), end: start.max(end).to_vec() }
     }
 

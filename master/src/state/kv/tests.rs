@@ -1,6 +1,7 @@
 //! Tests the state machine without Raft, on both engines. Each test sets the time of the log's entries.
 
 mod export;
+mod hand_overs;
 mod holds;
 mod leases;
 mod repeats;
@@ -30,6 +31,7 @@ const FIRST: u64 = (1 << 45) + 1;
 struct Replica {
     machine: KeyValueFsm,
     engine: Engine,
+    first_region: Option<Region>,
     meters: Meters,
     log: Vec<Command>,
     snapshot: Option<(Index, Vec<u8>)>,
@@ -37,21 +39,43 @@ struct Replica {
     folder: TempDir,
 }
 
-/// Opens a machine whose partition owns the keys before `x`.
-fn open(engine: Engine, folder: &TempDir, meters: &Meters) -> KeyValueFsm {
+/// The region that most tests' partition has.
+fn owned() -> Region {
+    Region::new("", Some("x"))
+}
+
+fn export() -> Work<'static> {
+    Work::Export(owned())
+}
+
+/// A share that is all of its request.
+fn share(batch: Batch) -> Share {
+    Share { region: owned(), places: (0..batch.operations.len() as u32).collect(), batch }
+}
+
+fn open(
+    engine: Engine,
+    first_region: Option<Region>,
+    folder: &TempDir,
+    meters: &Meters,
+) -> KeyValueFsm {
     let store = Store::open(folder.path()).unwrap();
     let storage = open::storage(engine, &store, PARTITION, meters.clone()).unwrap();
-    let share = Layout::Range(vec!["x".into()]).share(0, 2);
-    let (node, version_epoch) = (NodeId(1), VersionEpoch(FIRST - 1));
-    let place = ReplicaSpec { node, partition: PARTITION, share, version_epoch };
-    KeyValueFsm::open(storage, place, Dues::default()).unwrap()
+    let (node, scheme, version_epoch) = (NodeId(1), Scheme::Range, VersionEpoch(FIRST - 1));
+    let place = ReplicaSpec { node, partition: PARTITION, scheme, first_region, version_epoch };
+    KeyValueFsm::open(storage, place, Default::default()).unwrap()
 }
 
 impl Replica {
     fn new(engine: Engine) -> Self {
+        Self::with_region(engine, Some(owned()))
+    }
+
+    fn with_region(engine: Engine, first_region: Option<Region>) -> Self {
         let (folder, meters) = (TempDir::new().unwrap(), Meters::default());
-        let (machine, now) = (open(engine, &folder, &meters), SystemTime::UNIX_EPOCH);
-        Self { machine, engine, meters, log: Vec::new(), snapshot: None, now, folder }
+        let (machine, now) =
+            (open(engine, first_region.clone(), &folder, &meters), SystemTime::UNIX_EPOCH);
+        Self { machine, engine, first_region, meters, log: Vec::new(), snapshot: None, now, folder }
     }
 
     fn index(&self) -> Index {
@@ -102,7 +126,8 @@ impl Replica {
             max_weight: u32::MAX,
             horizon: None,
         };
-        let Reply::Page(page) = self.ask(&Query::Scan(EPOCH, scan)) else { panic!("no page") };
+        let region = self.machine.region().clone();
+        let Reply::Page(page) = self.ask(&Query::Scan(region, scan)) else { panic!("no page") };
         page
     }
 
@@ -116,8 +141,11 @@ impl Replica {
     fn restarted(self) -> Self {
         drop(self.machine);
         let meters = Meters::default();
-        let mut replica =
-            Self { machine: open(self.engine, &self.folder, &meters), meters, ..self };
+        let mut replica = Self {
+            machine: open(self.engine, self.first_region.clone(), &self.folder, &meters),
+            meters,
+            ..self
+        };
         let mut applied = replica.machine.durable_index().unwrap_or_default();
         if let Some((index, bytes)) = replica.snapshot.clone().filter(|(at, _)| *at > applied) {
             replica.machine.restore(&mut &bytes[..]).unwrap();
@@ -173,17 +201,17 @@ fn the_protocol_is_pinned() {
     assert_pinned(write(Action::Acquire { name, owner, lease }), b"\x01\x05\x01\x01n\x01o\x02\x03");
     assert_pinned(write(Action::Release { name, owner }), b"\x01\x05\x02\x01n\x01o");
     assert_pinned(write(Action::Advance { name, count: 8 }), b"\x01\x05\x03\x01n\x08");
-    assert_pinned(write(Action::Claim(*b"0123456789abcdef")), b"\x01\x05\x040123456789abcdef");
+    assert_pinned(write(Action::ClaimV1(*b"0123456789abcdef")), b"\x01\x05\x040123456789abcdef");
 
-    let empty = |mode| Query::Batch(EPOCH, Batch { mode, allowance: 7, operations: vec![] });
+    let empty = |mode| Query::Batch(Batch { mode, allowance: 7, operations: vec![] });
     let direction = Direction::Forward;
     let scan =
         Scan { span, direction, with_values: true, max_items: 3, max_weight: 4, horizon: None };
     assert_pinned(Query::Describe, b"\x01\x00");
-    assert_pinned(empty(Mode::Atomic), b"\x01\x01\x01\x00\x07\x00");
-    assert_pinned(empty(Mode::StopAtAllowance), b"\x01\x01\x01\x02\x07\x00");
-    assert_pinned(Query::Scan(EPOCH, scan), b"\x01\x02\x01\x01a\x01b\x00\x01\x03\x04\x00");
-    assert_pinned(Query::Lock(EPOCH, name), b"\x01\x03\x01\x01n");
+    assert_pinned(empty(Mode::Atomic), b"\x01\x01\x00\x07\x00");
+    assert_pinned(empty(Mode::StopAtAllowance), b"\x01\x01\x02\x07\x00");
+    assert_pinned(Query::Scan(owned(), scan), b"\x01\x02\x00\x01x\x01a\x01b\x00\x01\x03\x04\x00");
+    assert_pinned(Query::Lock(name), b"\x01\x03\x01n");
 
     let version = Version(9);
     let description = Description { leader: NodeId(2), members: vec![NodeId(2), NodeId(3)] };
@@ -228,23 +256,31 @@ fn the_protocol_is_pinned() {
 }
 
 #[test]
-fn a_name_of_another_partition_or_route_epoch_is_refused() {
-    let mut replica = Replica::new(Engine::Memory);
+fn a_name_or_a_range_of_another_partition_is_refused() {
+    let (mut replica, name) = (Replica::new(Engine::Memory), "x");
     let empty = replica.snapshot_bytes();
-    for (epoch, name) in [(EPOCH, "x"), (RouteEpoch(2), "a")] {
-        let puts = ["a", name].map(|key| Operation::Put(key, Condition::Always, b""));
-        for action in [
-            Action::Batch(batch(Mode::Separate, puts.into())),
-            Action::Acquire { name, owner: "me", lease: Duration::from_secs(1) },
-            Action::Release { name, owner: "me" },
-            Action::Advance { name, count: 1 },
-        ] {
-            assert_eq!(replica.write(&Write { epoch, action }), Reply::WrongRoute);
-        }
-        let get = batch(Mode::Separate, vec![Operation::Get(name, Condition::Always)]);
-        for query in [Query::Batch(epoch, get), Query::Lock(epoch, name)] {
-            assert_eq!(replica.ask(&query), Reply::WrongRoute);
-        }
+    let puts = ["a", name].map(|key| Operation::Put(key, Condition::Always, b""));
+    let wider = |operation| Share {
+        region: Region::new("", None),
+        ..share(batch(Mode::Separate, vec![operation]))
+    };
+    for action in [
+        Action::Batch(batch(Mode::Separate, puts.into())),
+        Action::Acquire { name, owner: "me", lease: Duration::from_secs(1) },
+        Action::Release { name, owner: "me" },
+        Action::Advance { name, count: 1 },
+        Action::Claim { point: name, hash: [0; 16] },
+        Action::Share(wider(Operation::DeleteRange(Span::new(Some("w"), None))), None),
+    ] {
+        assert_eq!(replica.act(action), Reply::WrongRoute);
+    }
+    let get = batch(Mode::Separate, vec![Operation::Get(name, Condition::Always)]);
+    for query in [
+        Query::Batch(get),
+        Query::Lock(name),
+        Query::Share(wider(Operation::CheckEmpty(Span::of_prefix("")))),
+    ] {
+        assert_eq!(replica.ask(&query), Reply::WrongRoute);
     }
     assert_eq!(replica.snapshot_bytes(), empty);
 }

@@ -9,8 +9,10 @@ use std::{io, mem};
 use itertools::Itertools;
 use raftstore::Bytes;
 
+use super::kept_outcomes::Pass;
 use super::lease_clock::Moment;
 use super::records::{self, Summary};
+use super::region::Scope;
 use super::storage::Storage;
 use super::version::Counter;
 use super::{
@@ -27,6 +29,10 @@ const MAX_NUMBER_BYTES: usize = 64;
 /// One batch while it runs. Reads see the pending changes first, and then the storage.
 pub(super) struct WriteSet<'a, 's> {
     storage: &'s dyn Storage,
+    /// The keys that operations on ranges see.
+    scope: Scope<'s>,
+    /// For each operation, the passes that an earlier try at the request has made. Their keys are left alone.
+    pub(super) passes: &'s [Vec<Pass>],
     epoch: VersionEpoch,
     /// The moment by which leases count as over.
     now: Moment,
@@ -94,6 +100,7 @@ impl Emptied {
 impl<'a, 's> WriteSet<'a, 's> {
     pub(super) fn new(
         storage: &'s dyn Storage,
+        scope: Scope<'s>,
         versions: Counter,
         epoch: VersionEpoch,
         now: Moment,
@@ -101,6 +108,8 @@ impl<'a, 's> WriteSet<'a, 's> {
         let (changes, emptied) = Default::default();
         Self {
             storage,
+            scope,
+            passes: &[],
             epoch,
             now,
             versions,
@@ -116,19 +125,20 @@ impl<'a, 's> WriteSet<'a, 's> {
     pub(super) fn run(&mut self, batch: Batch<'a>) -> io::Result<Reply> {
         (self.value_bytes_left, self.range_keys_left) = (batch.allowance as usize, MAX_RANGE_KEYS);
         let mut outcomes = Vec::with_capacity(batch.operations.len());
-        for operation in batch.operations {
+        for (at, operation) in batch.operations.into_iter().enumerate() {
+            let passes = self.passes.get(at).map_or(&[][..], Vec::as_slice);
             let outcome = match operation {
                 Operation::Get(key, condition) => self.get(key.as_bytes(), condition)?,
                 Operation::Put(key, condition, value) => {
                     self.put(key.as_bytes(), condition, value)?
                 }
                 Operation::Delete(key, condition) => self.delete(key.as_bytes(), condition)?,
-                Operation::DeleteRange(span) => self.delete_range(&span)?,
+                Operation::DeleteRange(span) => self.delete_range(&span, passes)?,
                 Operation::Check(key, condition) => {
                     let head = self.head(key.as_bytes())?;
                     check(head.as_deref(), condition)?.err().unwrap_or(Outcome::Checked)
                 }
-                Operation::CheckEmpty(span) => self.check_empty(&span)?,
+                Operation::CheckEmpty(span) => self.check_empty(&span, passes)?,
                 Operation::CheckLock(name, token) => {
                     let is_held = locks::token(self.storage, name, self.now)? == Some(token);
                     if is_held { Outcome::Checked } else { Outcome::LockLost }
@@ -208,10 +218,10 @@ impl<'a, 's> WriteSet<'a, 's> {
         })
     }
 
-    fn check_empty(&self, span: &Span) -> io::Result<Outcome> {
+    fn check_empty(&self, span: &Span, passes: &[Pass]) -> io::Result<Outcome> {
         let mut is_empty = self.changes.puts_in(span).next().is_none();
-        self.storage.walk(Table::Keys, span.range(), Direction::Forward, &mut |key, _| {
-            is_empty &= self.changes.deletions.contains(key);
+        self.scope.walk(self.storage, span, Direction::Forward, &mut |key, _| {
+            is_empty &= self.is_dealt_with(key, passes);
             Ok(if is_empty { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;
         Ok(if is_empty { Outcome::Checked } else { Outcome::NotEmpty })
@@ -229,8 +239,14 @@ impl<'a, 's> WriteSet<'a, 's> {
         })
     }
 
-    fn delete_range(&mut self, span: &Span) -> io::Result<Outcome> {
-        let found = self.first_keys(span, self.range_keys_left + 1)?;
+    /// Whether an operation on a range passes over a stored key.
+    fn is_dealt_with(&self, key: &[u8], passes: &[Pass]) -> bool {
+        self.changes.deletions.contains(key)
+            || passes.iter().any(|it| it.has_passed(self.scope.scheme, key))
+    }
+
+    fn delete_range(&mut self, span: &Span, passes: &[Pass]) -> io::Result<Outcome> {
+        let found = self.first_keys(span, self.range_keys_left + 1, passes)?;
         let (keys, mut found) = (found.len().min(self.range_keys_left), found.into_iter());
         found.by_ref().take(keys).for_each(|key| self.remove(key.into()));
         self.range_keys_left -= keys;
@@ -246,12 +262,19 @@ impl<'a, 's> WriteSet<'a, 's> {
     /// Returns keys of the span. The first `count` of them are the span's first keys, and after those
     /// there may be gaps. The span is marked as emptied, so the batch must end unless the caller
     /// deletes every key that is returned.
-    fn first_keys(&mut self, span: &Span, count: usize) -> io::Result<BTreeSet<Vec<u8>>> {
+    fn first_keys(
+        &mut self,
+        span: &Span,
+        count: usize,
+        passes: &[Pass],
+    ) -> io::Result<BTreeSet<Vec<u8>>> {
         let mut found = BTreeSet::new();
-        for part in self.emptied.add(span.range()) {
-            let part = &part.start[..]..&part.end[..];
-            self.storage.walk(Table::Keys, part, Direction::Forward, &mut |key, _| {
-                if !self.changes.deletions.contains(key) {
+        // After earlier passes some keys are left alone, so the span does not count as emptied.
+        let emptied = if passes.is_empty() { &mut self.emptied } else { &mut Emptied::default() };
+        for part in emptied.add(span.range()) {
+            let part = Span::between(&part.start, &part.end);
+            self.scope.walk(self.storage, &part, Direction::Forward, &mut |key, _| {
+                if !self.is_dealt_with(key, passes) {
                     found.insert(key.to_vec());
                 }
                 let has_room = found.len() < count;
@@ -342,8 +365,12 @@ mod tests {
                 expected.push(Outcome::RangeDeleted { keys, rest: None });
                 operations.push(Operation::DeleteRange(span));
             }
+            let scope = Scope {
+                scheme: super::super::Scheme::Range,
+                region: &super::super::Region::new("", None),
+            };
             let mut write_set =
-                WriteSet::new(&storage, Counter(1), VersionEpoch(0), Moment::default());
+                WriteSet::new(&storage, scope, Counter(1), VersionEpoch(0), Moment::default());
             let reply = write_set.run(Batch { mode: Mode::Atomic, allowance: 0, operations });
             assert_eq!(reply.unwrap(), Reply::Outcomes(expected), "seed {seed}");
             assert_eq!(storage.1.take(), keys.len() - left.len(), "seed {seed}");

@@ -4,6 +4,7 @@
 //! refused leaves no trace.
 
 mod access;
+mod growth;
 
 use std::collections::BTreeSet;
 
@@ -14,9 +15,9 @@ use raftstore_api::VolumeName;
 use super::numbering::{CREATION_RESERVATION, HIGHEST_FLOOR};
 use super::records::Records;
 use super::{
-    Arrival, BackupId, Change, Cluster, Creation, FIRST_DATA_PARTITION, FIRST_RESERVATION,
+    Arrival, BackupId, Change, Cluster, Creation, FIRST_DATA_PARTITION, FIRST_RESERVATION, Growth,
     NodeList, NodeRecord, Numbering, Outcome, Placed, Placement, PlacementChange, Refusal,
-    Restoration, RetiredVolume, Revision, Volume, VolumeId, VolumeLimits, majority,
+    Restoration, RetiredVolume, Revision, SplitBytes, Volume, VolumeId, VolumeLimits, majority,
 };
 use crate::base::timestamp::Timestamp;
 use crate::state::kv::{NumberBound, RouteEpoch};
@@ -73,7 +74,7 @@ impl Edit<'_> {
         // These commands were decided on the nodes' records, so they are stale once any of those
         // changes.
         if let Change::SetNodes { nodes_revision, .. }
-        | Change::CreateVolume(Creation { nodes_revision, .. })
+        | Change::CreateVolume(Creation { nodes_revision, .. }, _)
         | Change::CreateVolumeV1(Creation { nodes_revision, .. })
         | Change::BeginRestore { creation: Creation { nodes_revision, .. }, .. }
         | Change::BeginRestoreV1(Creation { nodes_revision, .. }, _)
@@ -86,10 +87,12 @@ impl Edit<'_> {
             Change::Found { nodes, .. } | Change::SetNodes { nodes, .. } => self.set_nodes(nodes),
             Change::SetFrozen(is_frozen) => self.cluster.is_frozen = is_frozen,
             Change::CreateVolumeV1(creation) => self.create_volume(creation, None, 0)?,
-            Change::CreateVolume(creation) => {
-                let floor = self.floor_for(&creation);
+            Change::CreateVolume(creation, split_bytes) => {
+                let (name, floor) = (creation.settings.name.clone(), self.floor_for(&creation));
                 self.create_volume(creation, floor, CREATION_RESERVATION)?;
+                self.begin_growth(&name, split_bytes);
             }
+            Change::Grow(volume, change) => self.grow(volume, change)?,
             Change::UpdateVolume { name, revision, limits, unpin, .. } => {
                 self.update_volume(&name, revision, limits, unpin)?;
             }
@@ -118,9 +121,11 @@ impl Edit<'_> {
             Change::BeginRestoreV1(creation, backup) => {
                 self.begin_restore(creation, backup, None)?
             }
-            Change::BeginRestore { creation, backup, floor } => {
-                let floor = self.floor_for(&creation).max(Some(floor));
+            Change::BeginRestore { creation, backup, floor, split_bytes } => {
+                let (name, floor) =
+                    (creation.settings.name.clone(), self.floor_for(&creation).max(Some(floor)));
                 self.begin_restore(creation, backup, floor)?;
+                self.begin_growth(&name, split_bytes);
             }
             Change::WriteOff(lost) => {
                 self.cluster.lost = self.cluster.lost.iter().chain(&*lost).copied().collect();
@@ -191,8 +196,18 @@ impl Edit<'_> {
             route_epoch,
             initial,
             own_floor,
+            growth: None,
         });
         Ok(())
+    }
+
+    /// Gives a new volume a record of its growth, unless that would say nothing.
+    fn begin_growth(&mut self, name: &VolumeName, split_bytes: SplitBytes) {
+        let plain = Growth::of(&self.records.view.volumes[name]);
+        let growth = Growth { split_bytes, checked_at: self.cluster.recoveries(), ..plain.clone() };
+        if growth != plain {
+            self.records.put(growth);
+        }
     }
 
     fn reserve_numbers(&mut self, id: VolumeId, ceiling: NumberBound) -> Outcome {
@@ -252,8 +267,7 @@ impl Edit<'_> {
         let volume = view.volumes.get(name).ok_or(Refusal::NoVolume)?;
         expect(expected, volume.revision)?;
         if unpin {
-            let placements = view.placements.range(volume.initial.id_range());
-            for (_, pinned) in placements.filter(|(_, placement)| placement.is_pinned) {
+            for pinned in view.placements_of(volume).filter(|placement| placement.is_pinned) {
                 self.records.put(Placement { revision, is_pinned: false, ..pinned.clone() });
             }
         }
@@ -266,7 +280,7 @@ impl Edit<'_> {
     fn delete_volume(&mut self, id: VolumeId) -> Outcome {
         let view = self.records.view.clone();
         let volume = view.volume(id).ok_or(Refusal::NoVolume)?;
-        let partitions = view.partitions_of(volume);
+        let partitions = view.all_partitions_of(volume);
         let holders: NodeList = partitions.clone().flat_map(Placed::involved).copied().collect();
         let quorums = partitions.flat_map(Placed::voter_sets).map(|nodes| majority(nodes.len()));
         self.retire(RetiredVolume {
@@ -275,9 +289,10 @@ impl Edit<'_> {
             holders: holders.iter().copied().filter(|&node| !view.has_ended(node)).collect(),
             quorum: quorums.min().unwrap_or(1) as u8,
         });
-        for (_, placement) in view.placements.range(volume.initial.id_range()) {
+        for placement in view.placements_of(volume) {
             self.records.remove(placement);
         }
+        volume.growth.iter().for_each(|growth| self.records.remove(&**growth));
         for grant in view.grants().filter(|grant| grant.volume == volume.settings.name) {
             self.records.remove(grant);
         }

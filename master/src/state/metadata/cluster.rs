@@ -9,6 +9,7 @@ use uuid::Uuid;
 use super::{NodeList, VolumeId};
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
+use crate::state::kv::HandOverId;
 
 /// Identifies the command that last changed a record. A command that was decided on an earlier revision
 /// is refused. The low bits are the log index, and the high bits count the metadata group's recoveries.
@@ -22,6 +23,11 @@ impl Revision {
     /// count of recoveries makes the revision higher than any that the lost nodes may have reached.
     pub(super) fn of(command: &Command) -> Self {
         Self(command.index() + (u64::from(command.recoveries()) << Self::INDEX_BITS))
+    }
+
+    /// The id of a hand-over that begins at this revision.
+    pub(super) fn hand_over_id(self) -> HandOverId {
+        HandOverId(self.0.0)
     }
 
     /// How many times the metadata group had been recovered at this revision.

@@ -20,6 +20,7 @@
 mod apply;
 mod cluster;
 mod grants;
+mod growth;
 mod machine;
 mod reports;
 
@@ -41,6 +42,7 @@ use raftstore::{NodeId, PartitionId};
 
 pub(crate) use cluster::{Cluster, RateLimit, Revision};
 pub(crate) use grants::Grant;
+pub(crate) use growth::{Birth, Growth, HandOver, SplitBytes};
 pub(crate) use machine::MetadataFsm;
 pub(crate) use reports::{Answer, Gauges, Question, REPORT_INTERVAL, Report, Summary};
 
@@ -49,7 +51,9 @@ pub(crate) use numbering::{ClockLine, FIRST_RESERVATION, Numbering};
 pub(crate) use placement::{
     InitialPlacement, NodeList, Placed, Placement, are_same_nodes, majority,
 };
-pub(crate) use protocol::{Arrival, Change, Creation, Outcome, PlacementChange, Refusal};
+pub(crate) use protocol::{
+    Arrival, Change, Creation, GrowthChange, Outcome, PlacementChange, Refusal,
+};
 
 pub(crate) use restoration::{BackupId, Restoration};
 pub(crate) use users::{Profile, ProfileUpdate, User, UserKind};

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Revision, Volume};
 use crate::base::format::versioned;
+use crate::state::kv::Region;
 use crate::state::planner::PartitionState;
 
 /// A list of distinct nodes. In a partition's list, the first is the preferred leader.
@@ -43,11 +44,10 @@ pub(crate) fn are_same_nodes(these: &[NodeId], those: &[NodeId]) -> bool {
     these.len() == those.len() && these.iter().all(|node| those.contains(node))
 }
 
-/// The ids of a volume's partitions, and the nodes that each was created on.
+/// The ids of a volume's first partitions, and the nodes that each was created on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct InitialPlacement {
-    /// The id of the first partition. The others follow consecutively, and a partition's position among
-    /// them is its *slot*.
+    /// The id of the first partition. The others follow consecutively.
     pub(crate) first: PartitionId,
     pub(crate) partitions: u32,
     /// The founders of the first partitions. The pattern repeats for the rest, and is never empty.
@@ -100,19 +100,38 @@ pub(crate) struct PendingMove {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Placed<'a> {
     pub(crate) volume: &'a Volume,
-    pub(crate) slot: u32,
+    pub(super) id: PartitionId,
     pub(super) placement: Option<&'a Placement>,
 }
 
 impl<'a> Placed<'a> {
     pub(crate) fn id(self) -> PartitionId {
-        self.volume.partition(self.slot)
+        self.id
+    }
+
+    /// The partition's position among the volume's first ones, unless a split has made it.
+    fn first_slot(self) -> Option<u32> {
+        let initial = &self.volume.initial;
+        initial.id_range().contains(&self.id).then(|| (self.id.0 - initial.first.0) as u32)
+    }
+
+    /// The region that the partition was created with, unless a split has made it.
+    pub(crate) fn first_region(self) -> Option<Region> {
+        let Volume { settings, initial, .. } = self.volume;
+        self.first_slot().map(|slot| settings.shape.layout.region(slot, initial.partitions))
+    }
+
+    /// The nodes that the partition was created on.
+    pub(crate) fn founders(self) -> &'a [NodeId] {
+        match self.first_slot() {
+            Some(slot) => self.volume.initial.founders(slot),
+            None => self.volume.birth(self.id).map_or(&[], |birth| &birth.founders),
+        }
     }
 
     /// The nodes that the partition should be on, the preferred leader first.
     pub(crate) fn nodes(self) -> &'a [NodeId] {
-        self.placement
-            .map_or_else(|| self.volume.initial.founders(self.slot), |placed| &placed.nodes)
+        self.placement.map_or_else(|| self.founders(), |placed| &placed.nodes)
     }
 
     /// The revision of the partition's placement, which is zero for an initial placement.
@@ -158,7 +177,8 @@ impl<'a> Placed<'a> {
             wanted: if is_pinned { nodes.len() as u8 } else { self.volume.limits.replicas },
             nodes,
             from: self.pending_move().map(|pending_move| &*pending_move.from),
-            is_pinned,
+            // A change of leader would call a hand-over off.
+            is_pinned: is_pinned || self.volume.is_handing_over(self.id),
         }
     }
 

@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    BackupId, InitialPlacement, NodeList, NodeRecord, Profile, ProfileUpdate, RateLimit, Revision,
-    VolumeId, VolumeLimits, VolumeSettings,
+    BackupId, Birth, InitialPlacement, NodeList, NodeRecord, Profile, ProfileUpdate, RateLimit,
+    Revision, SplitBytes, VolumeId, VolumeLimits, VolumeSettings,
 };
 use crate::base::format::versioned;
-use crate::state::kv::NumberBound;
+use crate::state::kv::{HandOverId, NumberBound, Region, RouteTable};
 
 /// A command in the metadata group's log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,7 +76,7 @@ pub(crate) enum Change {
     /// node records and the placements reflect the loss.
     WriteOff(NodeList),
     /// Creates a volume whose numbers are above those of all earlier volumes of its name.
-    CreateVolume(Creation),
+    CreateVolume(Creation, SplitBytes),
     /// Deletes a volume, and keeps a record of its numbers for the next volume of its name.
     DeleteVolume(VolumeId),
     /// Creates a volume that serves nothing until it has been filled from the backup. Its numbers are
@@ -85,6 +85,7 @@ pub(crate) enum Change {
         creation: Creation,
         backup: BackupId,
         floor: NumberBound,
+        split_bytes: SplitBytes,
     },
     /// Raises a live volume's reservation, so that clients may be shown its numbers up to `ceiling`.
     ReserveNumbers {
@@ -103,6 +104,34 @@ pub(crate) enum Change {
         volume: VolumeId,
         grants: Vec<(UserId, Option<Permission>)>,
     },
+    Grow(VolumeId, GrowthChange),
+}
+
+/// A change to a volume's [`Growth`](super::Growth). One that does not fit the routes or the hand-overs under way
+/// is refused as superseded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum GrowthChange {
+    SetSplitBytes(SplitBytes),
+    /// Begins to hand the upper part of a partition over to a new one.
+    Split {
+        from: PartitionId,
+        region: Region,
+        birth: Birth,
+    },
+    /// Begins to hand all of a partition over to the one before it.
+    Merge {
+        from: PartitionId,
+        to: PartitionId,
+    },
+    /// Routes a hand-over's region to the taker, which has activated it.
+    Route(HandOverId),
+    /// Forgets a hand-over, and deletes the partition that it has left with no region. If it was not routed, it
+    /// has been called off for this reason.
+    End(HandOverId, String),
+    /// Gives a try at rebuilding the routes its id.
+    BeginRebuild,
+    /// Replaces the routes, unless another try has begun. It ends all hand-overs, and deletes the other partitions.
+    EndRebuild(HandOverId, RouteTable),
 }
 
 /// Everything that is needed to create a volume.

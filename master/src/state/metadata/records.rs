@@ -11,8 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{
-    Cluster, Grant, NodeRecord, Numbering, Placement, RateLimit, Restoration, RetiredVolume, User,
-    View, Volume,
+    Cluster, Grant, Growth, NodeRecord, Numbering, Placement, RateLimit, Restoration,
+    RetiredVolume, User, View, Volume,
 };
 use crate::base::format::{self, Format};
 use crate::store::{MetadataSpace, Table};
@@ -38,6 +38,7 @@ impl Records {
         // A volume takes its floor from its numbering, which must therefore enter first.
         self.load::<Numbering>()?;
         self.load::<Volume>()?;
+        self.load::<Growth>()?;
         self.load::<RetiredVolume>()?;
         self.load::<Placement>()?;
         self.load::<User>()?;
@@ -124,6 +125,27 @@ impl Removable for Volume {
     fn leave(&self, view: &mut View) {
         view.volumes_by_first_partition.remove(&self.initial.first);
         view.volumes.remove(&self.settings.name);
+    }
+}
+
+impl Record for Growth {
+    const TABLE: Table = Table::Growths;
+
+    fn key(&self) -> Vec<u8> {
+        self.name.as_str().into()
+    }
+
+    fn enter(self, view: &mut View) {
+        let Some(volume) = view.volumes.get(&self.name).cloned() else { return };
+        volume.growth.iter().for_each(|earlier| earlier.leave(view));
+        view.born.extend(self.born.keys().map(|&id| (id, self.name.clone())));
+        Volume { growth: Some(self.into()), ..Volume::clone(&volume) }.enter(view);
+    }
+}
+
+impl Removable for Growth {
+    fn leave(&self, view: &mut View) {
+        self.born.keys().for_each(|id| _ = view.born.remove(id));
     }
 }
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{Placed, Revision, View, Volume, VolumeId, number_of};
 use crate::base::format::versioned;
 use crate::state::planner::Health;
-use crate::state::usage::Usage;
+use crate::state::usage::{Usage, Weight};
 
 pub(crate) const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// A report is fresh for this long. A node whose last report is older has missed several.
@@ -49,6 +49,8 @@ pub(crate) struct Report {
     pub(crate) number: u64,
     pub(crate) gauges: Gauges,
     pub(crate) sizes: Vec<(PartitionId, Usage)>,
+    /// The operations a second of every replica that has any.
+    pub(crate) loads: Vec<(PartitionId, u64)>,
 }
 
 /// A query to the metadata group.
@@ -59,6 +61,8 @@ pub(crate) enum Question {
     Summary,
     /// Asks for the size of each replica of one partition.
     Sizes(PartitionId),
+    /// Asks for the weights of the partitions of one volume, or of all.
+    Weights(Option<VolumeId>),
 }
 
 versioned!(Question, "metadata query", 1);
@@ -72,6 +76,8 @@ pub(crate) enum Answer {
     StartAgain,
     Summary(Summary),
     Sizes(BTreeMap<NodeNumber, u64>),
+    /// A partition that is empty and idle is left out.
+    Weights(Vec<(PartitionId, Weight)>),
 }
 
 versioned!(Answer, "answer to a metadata query", 1);
@@ -116,6 +122,7 @@ struct LastReport {
     heard: Instant,
     gauges: Gauges,
     sizes: HashMap<PartitionId, Usage>,
+    loads: Vec<(PartitionId, u64)>,
 }
 
 /// The reports that this replica has received.
@@ -141,25 +148,47 @@ impl NodeReports {
                 });
                 Answer::Sizes(sizes.collect())
             }
+            Question::Weights(volume) => Answer::Weights(self.weights(volume, view, now)),
         }
+    }
+
+    fn weights(
+        &self,
+        volume: Option<VolumeId>,
+        view: &View,
+        now: Instant,
+    ) -> Vec<(PartitionId, Weight)> {
+        let mut loads = HashMap::<PartitionId, u64>::new();
+        for last in self.latest.values() {
+            let fresh = last.loads.iter().copied().filter(|_| now - last.heard < FRESH);
+            for (id, load) in fresh.chain(last.sizes.keys().map(|&id| (id, 0))) {
+                loads.entry(id).and_modify(|most| *most = load.max(*most)).or_insert(load);
+            }
+        }
+        let weigh = |(id, load)| {
+            let placed =
+                view.partition(id).filter(|it| volume.is_none_or(|id| id == it.volume.id))?;
+            Some((id, Weight { bytes: self.size(placed)?, load }))
+        };
+        loads.into_iter().filter_map(weigh).collect()
     }
 
     /// Takes in a report, unless the one before it was missed.
     fn post(&mut self, report: Report, view: &View, now: Instant) -> Answer {
-        let Report { node, number, gauges, sizes: changes } = report;
+        let Report { node, number, gauges, sizes: changes, loads } = report;
         let sizes = match self.latest.get_mut(&node) {
             _ if number == 0 => HashMap::new(),
             Some(last) if last.number == number - 1 => std::mem::take(&mut last.sizes),
             _ => return Answer::StartAgain,
         };
-        self.latest.insert(node, LastReport { number, heard: now, gauges, sizes });
+        self.latest.insert(node, LastReport { number, heard: now, gauges, sizes, loads });
         self.totals.take_if(|(revision, _)| number == 0 || *revision != view.revision());
         for (id, usage) in changes {
             let placed = view.partition(id).filter(|_| self.totals.is_some());
-            let before = placed.and_then(|placed| self.size(placed));
+            let before = placed.and_then(|placed| self.counted_size(placed));
             self.latest.entry(node).and_modify(|last| _ = last.sizes.insert(id, usage));
             if let Some((placed, before)) = placed.zip(before)
-                && let Some(after) = self.size(placed)
+                && let Some(after) = self.counted_size(placed)
                 && let Some(total) =
                     self.totals.as_mut().and_then(|(_, all)| all.get_mut(&placed.volume.id))
             {
@@ -175,7 +204,9 @@ impl NodeReports {
         if self.totals.as_ref().is_none_or(|(revision, _)| *revision != view.revision()) {
             self.forget(view);
             let total = |volume| {
-                view.partitions_of(volume).map(|placed| self.size(placed)).sum::<Option<u64>>()
+                view.partitions_of(volume)
+                    .map(|placed| self.counted_size(placed))
+                    .sum::<Option<u64>>()
             };
             let totals =
                 view.volumes.values().filter_map(|volume| Some((volume.id, total(volume)?)));
@@ -202,6 +233,13 @@ impl NodeReports {
             last.sizes.retain(|&id, _| !deleted.contains(id));
             !view.has_ended(node)
         });
+    }
+
+    /// What a partition adds to its volume's size. During a hand-over two partitions hold the same keys, and
+    /// only the one that exists both before and after counts.
+    fn counted_size(&self, placed: Placed) -> Option<u64> {
+        let is_spare = placed.volume.hand_overs().iter().any(|it| it.spare() == placed.id());
+        if is_spare { Some(0) } else { self.size(placed) }
     }
 
     /// A partition's size, according to the replica that has applied the most of its log. Returns

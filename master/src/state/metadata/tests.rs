@@ -2,6 +2,7 @@
 //! the helpers that those tests share.
 
 mod formats;
+mod growth;
 mod machine;
 mod numbers;
 mod reports;
@@ -86,13 +87,16 @@ impl Replica {
     fn creation(&self, name: &str, pattern: &[&[u64]], partitions: u32) -> Change {
         let (view, replicas) = (self.view(), pattern[0].len() as u8);
         let pattern = pattern.iter().map(|nodes| list(nodes)).collect();
-        Change::CreateVolume(Creation {
-            nodes_revision: view.nodes_revision(),
-            settings: settings(name),
-            limits: limits(replicas),
-            initial: InitialPlacement { first: view.next_partition(), partitions, pattern },
-            owner: profile("o"),
-        })
+        Change::CreateVolume(
+            Creation {
+                nodes_revision: view.nodes_revision(),
+                settings: settings(name),
+                limits: limits(replicas),
+                initial: InitialPlacement { first: view.next_partition(), partitions, pattern },
+                owner: profile("o"),
+            },
+            SplitBytes::default(),
+        )
     }
 
     pub(crate) fn create(&mut self, name: &str, pattern: &[&[u64]], partitions: u32) -> Outcome {

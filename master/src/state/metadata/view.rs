@@ -14,7 +14,7 @@ use raftstore_api::{AccessKey, NodeNumber, UserId, VolumeName};
 
 use super::{
     Cluster, FIRST_DATA_PARTITION, Grant, NodeRecord, Numbering, Placed, Placement, RateLimit,
-    Restoration, RetiredVolume, Revision, Stage, User, Volume, VolumeId, number_of,
+    Restoration, RetiredVolume, Revision, Stage, User, Volume, VolumeId, majority, number_of,
 };
 use crate::state::planner::{Health, NodeInfo};
 
@@ -27,6 +27,8 @@ pub(crate) struct View {
     pub(crate) nodes: OrdMap<NodeNumber, NodeRecord>,
     pub(crate) volumes: OrdMap<VolumeName, Arc<Volume>>,
     pub(super) volumes_by_first_partition: OrdMap<PartitionId, Arc<Volume>>,
+    /// The volume of each partition that a split has made.
+    pub(super) born: OrdMap<PartitionId, VolumeName>,
     pub(crate) retired: OrdMap<VolumeId, RetiredVolume>,
     /// The placements that have replaced an initial placement.
     pub(super) placements: OrdMap<PartitionId, Placement>,
@@ -82,6 +84,12 @@ impl View {
         self.member(id).is_some_and(|node| node.health == Health::Up)
     }
 
+    /// Whether most of a partition's nodes are up.
+    pub(crate) fn has_quorum_up(&self, placed: Placed) -> bool {
+        placed.nodes().iter().filter(|&&node| self.is_up(node)).count()
+            >= majority(placed.nodes().len())
+    }
+
     /// Whether this incarnation of a node has been removed or replaced. That is never undone, so a
     /// `true` from an old view can be trusted.
     pub(crate) fn has_ended(&self, id: NodeId) -> bool {
@@ -111,34 +119,56 @@ impl View {
         self.volumes.values().filter(move |volume| volume.settings.owner == *owner)
     }
 
-    /// The volume's partition number `slot`, with its placement.
-    pub(crate) fn placed<'a>(&'a self, volume: &'a Volume, slot: u32) -> Placed<'a> {
-        Placed { volume, slot, placement: self.placements.get(&volume.partition(slot)) }
+    /// One of the volume's partitions, with its placement.
+    pub(crate) fn placed<'a>(&'a self, volume: &'a Volume, id: PartitionId) -> Placed<'a> {
+        Placed { volume, id, placement: self.placements.get(&id) }
     }
 
     pub(crate) fn partition(&self, id: PartitionId) -> Option<Placed<'_>> {
-        let (first, volume) = self.volumes_by_first_partition.get_prev(&id)?;
-        let slot = u32::try_from(id.0 - first.0).ok().filter(|&slot| slot < volume.partitions())?;
-        Some(self.placed(volume, slot))
+        if let Some(name) = self.born.get(&id) {
+            return Some(self.placed(self.volumes.get(name)?, id));
+        }
+        let (_, volume) = self.volumes_by_first_partition.get_prev(&id)?;
+        let is_gone = volume.growth.as_ref().is_some_and(|growth| growth.gone.contains(&id));
+        (volume.initial.id_range().contains(&id) && !is_gone).then(|| self.placed(volume, id))
     }
 
+    /// The partitions that the volume's routes have, in the order of their regions.
     pub(crate) fn partitions_of<'a>(
         &'a self,
         volume: &'a Volume,
     ) -> impl Iterator<Item = Placed<'a>> + Clone {
-        volume.initial.slots().map(move |slot| self.placed(volume, slot))
+        volume.routed().map(move |id| self.placed(volume, id))
     }
 
-    /// Every partition of every volume, in order of id.
+    /// Those, and the ones that a hand-over has yet to route or to delete, in order of id.
+    pub(crate) fn all_partitions_of<'a>(
+        &'a self,
+        volume: &'a Volume,
+    ) -> impl Iterator<Item = Placed<'a>> + Clone {
+        let ids = volume.id_runs().into_iter().flat_map(|run| run.start.0..run.end.0);
+        ids.map(move |id| self.placed(volume, PartitionId(id)))
+    }
+
+    pub(super) fn placements_of(&self, volume: &Volume) -> impl Iterator<Item = &Placement> {
+        volume.id_runs().into_iter().flat_map(|run| self.placements.range(run).map(|(_, it)| it))
+    }
+
+    /// All the volumes, the oldest first.
+    pub(crate) fn volumes_by_age(&self) -> Vec<&Volume> {
+        self.volumes_by_first_partition.values().map(|volume| &**volume).collect()
+    }
+
+    /// Every partition that exists, volume by volume.
     pub(crate) fn partitions(&self) -> impl Iterator<Item = Placed<'_>> + Clone {
-        let volumes = self.volumes_by_first_partition.values().collect_vec();
-        volumes.into_iter().flat_map(|volume| self.partitions_of(volume))
+        self.volumes_by_age().into_iter().flat_map(|volume| self.all_partitions_of(volume))
     }
 
-    /// The partition ids of the volumes that have been deleted: the gaps between those of live volumes.
+    /// The ids of the partitions that have been deleted: the gaps between those that exist.
     pub(crate) fn deleted_partitions(&self) -> Deleted {
-        let live =
-            || self.volumes_by_first_partition.values().map(|found| found.initial.id_range());
+        let runs = self.volumes.values().flat_map(|volume| volume.id_runs());
+        let runs = runs.sorted_by_key(|ids| ids.start).collect_vec();
+        let live = || runs.iter();
         let starts = [FIRST_DATA_PARTITION].into_iter().chain(live().map(|ids| ids.end));
         let ends = live().map(|ids| ids.start).chain([self.next_partition()]);
         Deleted(

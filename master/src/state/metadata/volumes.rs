@@ -1,18 +1,19 @@
 //! The records of volumes, live and deleted.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
-use raftstore::PartitionId;
 use raftstore_api::{UserId, VolumeName, Zone};
 use serde::{Deserialize, Serialize};
 
-use super::{InitialPlacement, NodeList, Revision, View};
+use super::{Growth, InitialPlacement, NodeList, Revision, View};
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
 use crate::state::kv::{NumberBound, RouteEpoch, Shape};
 use crate::state::planner::FEWEST_TOLERANT;
 
 /// A volume's id, which is never reused. It distinguishes the volume from an earlier one of its name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct VolumeId(pub(crate) u64);
 
 /// The settings that are chosen when a volume is created. Of these, only `owner` can change later.
@@ -54,20 +55,14 @@ pub(crate) struct Volume {
     /// the volume, but filled in when the record enters a view.
     #[serde(skip)]
     pub(crate) own_floor: Option<NumberBound>,
+    /// This is a record of its own too, and is attached when it enters a view.
+    #[serde(skip)]
+    pub(crate) growth: Option<Arc<Growth>>,
 }
 
 versioned!(Volume, "volume record", 1);
 
 impl Volume {
-    pub(crate) fn partitions(&self) -> u32 {
-        self.initial.partitions
-    }
-
-    /// The id of the volume's partition number `slot`, counting from 0.
-    pub(crate) fn partition(&self, slot: u32) -> PartitionId {
-        self.initial.id(slot)
-    }
-
     /// The bound above which the volume's versions, lock tokens and sequence ids start.
     pub(crate) fn floor(&self) -> NumberBound {
         self.own_floor.unwrap_or_else(|| self.settings.shape.version_epoch.floor())

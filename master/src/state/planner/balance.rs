@@ -41,7 +41,7 @@ fn better_spread(cluster: &Cluster, members: &[NodeIndex]) -> Option<Vec<NodeInd
 }
 
 /// Whether balancing may move the partition.
-fn is_movable(cluster: &Cluster, partition: &Partition) -> bool {
+pub(super) fn is_movable(cluster: &Cluster, partition: &Partition) -> bool {
     partition.is_at_rest()
         && !partition.is_pinned
         && partition.members.len() == partition.wanted

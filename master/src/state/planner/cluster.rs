@@ -38,7 +38,7 @@ pub(super) struct Node {
     pub(super) replicas: u32,
     pub(super) leaders: u32,
     /// The node may be given replicas: in this plan, or else once its pending moves have ended.
-    is_open: bool,
+    pub(super) is_open: bool,
     /// How many more replicas the node may be given in this plan.
     room: usize,
 }
@@ -184,6 +184,10 @@ impl Cluster {
     /// All the nodes, in order of index.
     pub(super) fn nodes(&self) -> &[Node] {
         &self.nodes
+    }
+
+    pub(super) fn all_indexes(&self) -> impl Iterator<Item = NodeIndex> + use<> {
+        (0..self.nodes.len() as u32).map(NodeIndex)
     }
 
     /// Returns a counter for each node, set to zero.

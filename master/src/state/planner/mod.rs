@@ -1,7 +1,7 @@
 //! Decides where replicas, leaders and metadata votes should be.
 //!
 //! The planner is pure functions of what the metadata says. It does no I/O, reads no clock, and imports
-//! no other part of the master. Its callers commit what it returns.
+//! only `usage` from the rest of the master. Its callers commit what it returns.
 //!
 //! [`plan`] takes the nodes ([`NodeInfo`]) and the partitions ([`PartitionState`]), and builds a model
 //! of the load on each node ([`cluster`], [`candidates`]). Its steps then add [`Move`]s to a
@@ -12,7 +12,8 @@
 //! 3. [`leaders`] evens out the preferred leaders.
 //!
 //! No step undoes an earlier one, and each move strictly lowers what its own step measures. So on a
-//! cluster that does not change, repeated planning ends with an empty plan.
+//! cluster that does not change, repeated planning ends with an empty plan. Then [`exchange`] evens out the
+//! nodes' bytes and load ([`weights`]).
 //!
 //! [`initial_placement`] places a new volume, [`voters()`] chooses the metadata group's voters, and
 //! [`size`] says how many replicas a small cluster gives a partition.
@@ -28,10 +29,12 @@ mod size;
 #[cfg(test)]
 mod tests;
 mod voters;
+mod weights;
 
 use raftstore::{NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
+use crate::state::usage::Weight;
 use builder::PlanBuilder;
 use cluster::{Cluster, Vacancy};
 pub(crate) use initial::initial_placement;
@@ -134,6 +137,19 @@ pub(crate) fn plan<'a>(
         balance::even_out_replicas(&mut plan);
         leaders::even_out(&mut plan, pace.leader_changes);
     }
+    plan.into_moves()
+}
+
+/// Returns the few moves that best even out the nodes' bytes or load, given each partition's weight. It is
+/// for a cluster whose [`plan`] is empty.
+pub(crate) fn exchange<'a>(
+    node_infos: &[NodeInfo],
+    partitions: impl Iterator<Item = PartitionState<'a>>,
+    weights: &[Weight],
+    pace: Pace,
+) -> Vec<Move> {
+    let mut plan = PlanBuilder::new(node_infos, partitions, pace);
+    weights::even_out(&mut plan, weights);
     plan.into_moves()
 }
 

@@ -250,6 +250,16 @@ impl Space {
         if self.durable_index() == self.entry.index { Ok(()) } else { self.volumes.sync() }
     }
 
+    /// Returns whether `index` is durable. If not, it starts a flush, and does not wait for it.
+    pub(crate) fn hurry_to(&self, index: Index) -> io::Result<bool> {
+        let (is_durable, Engine { flusher, health, .. }) =
+            (self.durable_index() >= index, self.engine());
+        if !is_durable {
+            flusher.note_write(0, true, health)?;
+        }
+        Ok(is_durable)
+    }
+
     pub(crate) fn destroy(&mut self) -> io::Result<()> {
         self.clear();
         if self.has_unlisted { self.volumes.sync() } else { Ok(()) }

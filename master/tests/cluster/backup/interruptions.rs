@@ -124,6 +124,26 @@ fn files_that_are_being_renamed_across_partitions_are_all_in_the_backup() {
 }
 
 #[test]
+fn a_volume_that_splits_during_its_backup_is_taken_as_it_was_and_merges_only_afterwards() {
+    let (cluster, (_folder, file)) = (Cluster::start(1), scratch());
+    let node = cluster.node(1);
+    bulky(&node, "vol", "layout=range", 12);
+    command(&node.address, "partition split 2 --at m5").text();
+    let (code, said) = relay::run(&node.address, &format!("backup --out {file}"), |request, _| {
+        if request == 2 {
+            command(&node.address, "partition merge 2").assert_fails(1, "a backup was reading");
+            command(&node.address, "partition split 3 --at m7").text();
+            node.write("vol", "m8", "later");
+        }
+        true
+    });
+    assert_eq!(code, Some(0), "{said}");
+    command(&node.address, &format!("restore --from {file} --volume vol --as copy")).text();
+    assert_bulky(&node, "copy", 12);
+    assert_eq!(["copy", "vol"].map(|name| node.partitions(name).len()), [2, 3]);
+}
+
+#[test]
 fn a_failed_backup_leaves_the_old_file_and_a_volume_deleted_meanwhile_is_left_out() {
     let (cluster, (folder, file)) = (Cluster::start(1), scratch());
     let (node, backup) = (cluster.node(1), format!("backup --out {file}"));

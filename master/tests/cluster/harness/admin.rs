@@ -39,6 +39,7 @@ pub(crate) fn volume_update(name: &str) -> UpdateVolume {
         description: None,
         replica_num: None,
         unpin: None,
+        split_bytes: None,
     }
 }
 

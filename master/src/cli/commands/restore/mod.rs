@@ -123,7 +123,13 @@ impl Plan {
             // The reader has checked that each volume's owner is in the file.
             let owner = users[&spec.settings.owner].clone();
             let past = planned.past(&self.header);
-            let request = Request::Begin { backup, spec: Box::new(spec.clone()), owner, past };
+            let request = Request::Begin {
+                backup,
+                spec: Box::new(spec.clone()),
+                owner,
+                past,
+                split_bytes: planned.split_bytes,
+            };
             let Answer::Begun { volume, replicas } = client.send(&request)? else {
                 return Err(unexpected());
             };

@@ -15,7 +15,7 @@ use crate::cli::commands::backup::Report;
 use crate::cli::commands::progress;
 use crate::service::backup::{Catalog, Frame, Header, SavedGrant, UsedNumbers, VolumeSpec};
 use crate::state::kv::{EpochNumber, NumberBound};
-use crate::state::metadata::{BackupId, Profile, User};
+use crate::state::metadata::{BackupId, Profile, SplitBytes, User};
 
 /// What is to be restored from a file that has been checked.
 pub(super) struct Plan {
@@ -33,6 +33,7 @@ pub(super) struct PlannedVolume {
     pub(super) spec: VolumeSpec,
     pub(super) name_in_file: VolumeName,
     pub(super) grants: Vec<SavedGrant>,
+    pub(super) split_bytes: SplitBytes,
     /// The highest number that the volume had reserved. A file of version 1 has no ceilings.
     ceiling: Option<NumberBound>,
     /// The highest number in the volume's chunks.
@@ -76,12 +77,14 @@ impl Plan {
                         name_in_file: spec.settings.name.clone(),
                         spec,
                         grants: Vec::new(),
+                        split_bytes: SplitBytes::default(),
                         ceiling: None,
                         highest_stored: NumberBound::default(),
                         highest_elsewhere: past.map(|it| it.plus_epochs(1)).unwrap_or_default(),
                     }));
                 }
                 (Frame::Ceiling(ceiling), Some(volume)) => volume.ceiling = Some(ceiling),
+                (Frame::SplitBytes(bytes), Some(volume)) => volume.split_bytes = bytes,
                 (Frame::Grant(grant), Some(volume)) => volume.grants.push(grant),
                 (Frame::PartitionChunk(part), Some(volume)) => {
                     volume.highest_stored = volume.highest_stored.max(part.chunk.highest_number());

@@ -6,6 +6,7 @@ import { markPartition, showMap } from "./map.js";
 import { showNoPartition, showPartition } from "./partition.js";
 import { plot } from "./plots.js";
 import { measure } from "./traffic.js";
+import { showNoVolume, showVolume } from "./volume.js";
 
 const PAUSE_MS = 2000;
 const TIMEOUT_MS = 15000;
@@ -39,7 +40,18 @@ async function refresh() {
   showCluster(status.data, leading, traffic.rates);
   plot(traffic);
   fill(byId("source"), [`as node ${overview.node} saw it at ${new Date().toLocaleTimeString()} · v${overview.version}`]);
-  await refreshPartition();
+  await Promise.all([refreshPartition(), refreshVolume()]);
+}
+
+/** The ranges are made of keys, so they need a token even under --public-reads. */
+async function refreshVolume() {
+  const name = byId("volume").value;
+  const answer = name && (await ask(`dataPartition/list?name=${encodeURIComponent(name)}`).catch((error) => error));
+  if (name !== byId("volume").value) return;
+  byId("ranges-card").hidden = !name;
+  if (answer instanceof Error) showNoVolume(name, answer.message);
+  else if (answer?.code) showNoVolume(name, answer.msg);
+  else if (answer) showVolume(name, answer.data);
 }
 
 const chosenPartition = () => location.hash.match(/^#partition=(\d{1,15})$/)?.[1];
@@ -86,6 +98,7 @@ byId("forget").onclick = () => {
   sessionStorage.removeItem(TOKEN);
   location.reload();
 };
+byId("volume").addEventListener("change", refreshVolume);
 addEventListener("hashchange", async () => {
   await refreshPartition();
   byId("partition").scrollIntoView({ block: "nearest" });

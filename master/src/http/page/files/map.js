@@ -1,4 +1,4 @@
-// The map: a square for each partition, in order of id. The route gives each one's kind as a character.
+// The map: a square for each partition, volume by volume. The route gives each one's kind as a character.
 //
 // It is drawn as an image of one pixel a partition, scaled up, so its cost hardly grows with their number.
 
@@ -21,7 +21,7 @@ const HEALTH = {
 
 const [canvas, tip, marker] = ["map", "tip", "marker"].map(byId);
 
-let map = { volumes: [], kinds: [], cells: "" };
+let map = { volumes: [], runs: [], kinds: [], cells: "" };
 /** The cells that are shown, from `start` to before `end`, and their layout. */
 let grid = { start: 0, end: 0, size: LARGEST, columns: 1 };
 let selected = null;
@@ -30,13 +30,13 @@ const kindAt = (cell) => map.cells.charCodeAt(cell) - FIRST_KIND;
 const volumeAt = (cell) => map.volumes.findLast((volume) => volume.start <= cell);
 
 function idAt(cell) {
-  const volume = volumeAt(cell);
-  return volume.first + cell - volume.start;
+  const run = map.runs.findLast(({ start }) => start <= cell);
+  return run.first + cell - run.start;
 }
 
 function cellOf(id) {
-  const volume = map.volumes.find(({ first, partitions }) => first <= id && id < first + partitions);
-  return volume ? volume.start + id - volume.first : -1;
+  const run = map.runs.find(({ first, length }) => first <= id && id < first + length);
+  return run ? run.start + id - run.first : -1;
 }
 
 function countKinds(start, end) {
@@ -59,6 +59,7 @@ function entryOf({ health, leader }) {
 export function showMap(latest) {
   map = latest;
   map.volumes.reduce((start, volume) => (volume.start = start) + volume.partitions, 0);
+  map.runs.reduce((start, run) => (run.start = start) + run.length, 0);
   const menu = byId("volume");
   const [chosen, names] = [menu.value, map.volumes.map((volume) => volume.name).sort()];
   fill(menu, [new Option("all", ""), ...names.map((name) => new Option(name))]);

@@ -1,4 +1,5 @@
-//! Says which requests must wait, because a prepared transaction holds what they need.
+//! Says which requests must wait, because a prepared transaction holds what they need, or because a
+//! hand-over has to catch up.
 //!
 //! A lease can run out while a transaction that has checked it is undecided. So all that would show the
 //! lock as free waits for the decision, and the transaction then counts as earlier than the lease's end.
@@ -9,9 +10,17 @@ use raftstore::{Command, Index};
 
 use super::KeyValueFsm;
 use crate::state::kv::transaction::{Access, Footprint};
-use crate::state::kv::{Action, Operation, Page, Query, Scan, Target, VersionEpoch, locks};
+use crate::state::kv::{Action, Operation, Page, Query, Scan, Share, Target, VersionEpoch, locks};
 
 impl KeyValueFsm {
+    pub(super) fn is_slowed(&self, action: &Action, entry: &Command) -> bool {
+        let Some(region) = self.ownership.slowed_at(entry.elapsed()) else { return false };
+        let operations =
+            if let Action::Transaction(..) = action { &[] } else { action.operations() };
+        let mut names = operations.iter().filter_map(Operation::key).chain(action.name());
+        names.any(|name| self.scope(Some(region)).has(name.as_bytes()))
+    }
+
     pub(super) fn blocks_action(
         &self,
         action: &Action,
@@ -19,7 +28,9 @@ impl KeyValueFsm {
         epoch: VersionEpoch,
     ) -> io::Result<bool> {
         Ok(match action {
-            Action::Batch(batch) => self.blocks_batch(&batch.operations)?,
+            Action::Batch(batch) | Action::Share(Share { batch, .. }, _) => {
+                self.blocks_batch(&batch.operations)?
+            }
             // While the lease runs, this renews it or is refused. The token stays, so no check is affected.
             Action::Acquire { name, .. } if self.is_held(|held| held.checks_lock(name)) => {
                 let token = locks::token(&*self.storage, name, self.locks.clock().at(entry))?;
@@ -32,15 +43,20 @@ impl KeyValueFsm {
             Action::Acquire { .. } | Action::Advance { .. } | Action::Load(_) => {
                 self.is_held(Footprint::is_total)
             }
-            Action::Claim(_) | Action::Transaction(..) => false,
+            Action::ClaimV1(_)
+            | Action::Claim { .. }
+            | Action::Transaction(..)
+            | Action::HandOver(..) => false,
         })
     }
 
     pub(super) fn blocks_query(&self, query: &Query) -> io::Result<bool> {
         match query {
-            Query::Batch(_, batch) => self.blocks_batch(&batch.operations),
-            Query::Lock(_, name) => self.has_expired_under_a_check(name),
-            Query::Describe | Query::Scan(..) | Query::Export(..) | Query::Chores => Ok(false),
+            Query::Batch(batch) | Query::Share(Share { batch, .. }) => {
+                self.blocks_batch(&batch.operations)
+            }
+            Query::Lock(name) => self.has_expired_under_a_check(name),
+            _ => Ok(false),
         }
     }
 

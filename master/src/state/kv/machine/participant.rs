@@ -7,9 +7,10 @@ use raftstore::Command;
 use super::KeyValueFsm;
 use crate::base::format;
 use crate::state::kv::export::{EXPORT_TIME, Export};
+use crate::state::kv::kept_outcomes::KeptOutcomes;
 use crate::state::kv::transaction::{Record, State, Turn};
 use crate::state::kv::{
-    Answer, Batch, KeyedRequest, Operation, Outcome, Proposal, Reply, Standing, Step,
+    Answer, Batch, KeyedRequest, Operation, Outcome, Proposal, Reply, Share, Standing, Step,
     TransactionId, Version, VersionEpoch, Work,
 };
 
@@ -41,14 +42,20 @@ impl KeyValueFsm {
                 self.transactions.remove(&mut *self.storage, id);
                 Standing::Absent
             }
-            (Step::Refuse(request, refusal), _) => {
-                return Ok(match self.kept_answer(Some(request), entry)? {
-                    Some(earlier) => earlier,
-                    None => self.keep_answer(request, Answer::Refused(refusal), entry),
-                });
+            (Step::Refuse(_, work, _) | Step::Recall(_, work), _) if !self.owns_work(&work) => {
+                Standing::Moved
             }
-            (Step::Recall(request), _) => {
-                let kept = self.kept_answer(Some(request), entry)?;
+            (Step::Refuse(request, work, refusal), _) => {
+                if let Some(earlier) = self.kept_answer(Some(request), &work, entry)? {
+                    return Ok(earlier);
+                }
+                let mut kept = KeptOutcomes::default();
+                kept.refusal = Some(refusal.clone());
+                self.kept.keep_outcomes(&mut *self.storage, request, entry, &kept)?;
+                Standing::Answered(Answer::Refused(refusal))
+            }
+            (Step::Recall(request, work), _) => {
+                let kept = self.kept_answer(Some(request), &work, entry)?;
                 return Ok(kept.unwrap_or(Reply::Transaction(Standing::Absent)));
             }
             (step, Some(State::Committed)) => {
@@ -72,18 +79,27 @@ impl KeyValueFsm {
         entry: &Command,
         epoch: VersionEpoch,
     ) -> io::Result<Reply> {
-        if let Some(answer) = self.kept_answer(proposal.request, entry)? {
+        let refusal = match self.owns_work(&proposal.work) {
+            true => self.kept_answer(proposal.request, &proposal.work, entry)?,
+            false => Some(Reply::Transaction(Standing::Moved)),
+        };
+        if let Some(reply) = refusal {
             self.transactions.remove(&mut *self.storage, id);
-            return Ok(answer);
+            return Ok(reply);
         }
         let standing = match (self.transactions.turn_of(id, &proposal.work), &proposal.work) {
             (Turn::Yield, _) => Standing::Yielded,
-            (Turn::Wait, _) => Standing::Waiting,
-            (Turn::Go, Work::Export | Work::Place(_)) => Standing::Prepared(0),
-            (Turn::Go, Work::Batch(batch)) if self.would_show_expiry(&batch.operations)? => {
+            (_, Work::Batch(_) | Work::Export(_)) if self.ownership.is_draining() => {
                 Standing::Yielded
             }
-            (Turn::Go, Work::Batch(batch)) => self.try_out(batch.clone(), epoch)?,
+            (Turn::Wait, _) => Standing::Waiting,
+            (Turn::Go, Work::Export(_) | Work::Place(_)) => Standing::Prepared(0),
+            (Turn::Go, Work::Batch(share))
+                if self.would_show_expiry(&share.batch.operations)? =>
+            {
+                Standing::Yielded
+            }
+            (Turn::Go, Work::Batch(share)) => self.try_out(share, epoch)?,
         };
         let state = match standing {
             Standing::Waiting => Some(State::Waiting),
@@ -104,8 +120,20 @@ impl KeyValueFsm {
         Ok(Reply::Transaction(standing))
     }
 
+    fn owns_work(&self, work: &Work) -> bool {
+        match work {
+            Work::Batch(share) => self.owns_share(share),
+            Work::Export(region) => self.ownership.region.covers(region),
+            Work::Place(operations) => self.owns_all(operations, None),
+        }
+    }
+
     /// Runs a batch, and drops its changes.
-    fn try_out(&self, batch: Batch, epoch: VersionEpoch) -> io::Result<Standing> {
+    fn try_out(
+        &self,
+        Share { region, batch, .. }: &Share,
+        epoch: VersionEpoch,
+    ) -> io::Result<Standing> {
         let mut versions = self.ledger.versions;
         if let Some(at) = batch.operations.iter().position(Operation::stores)
             && versions.take(epoch, SPARE_VERSIONS).is_none()
@@ -116,7 +144,7 @@ impl KeyValueFsm {
             Outcome::Found(_, value) => value.len() as u32,
             _ => 0,
         };
-        Ok(match self.write_set(epoch).run(batch)? {
+        Ok(match self.write_set(Some(region), epoch).run(batch.clone())? {
             Reply::Outcomes(outcomes) => Standing::Prepared(outcomes.iter().map(gotten).sum()),
             Reply::Aborted(at, outcome) => Standing::Failed(at, outcome),
             other => unreachable!("a batch does not end with {other:?}"),
@@ -133,36 +161,44 @@ impl KeyValueFsm {
     ) -> io::Result<Reply> {
         let decides = proposal.decider == self.place.partition;
         // Another attempt at the request may have been refused, and its client has been told so.
-        if let Some(answer) = self.kept_answer(proposal.request.filter(|_| decides), entry)? {
+        let request = proposal.request.filter(|_| decides);
+        if let Some(answer) = self.kept_answer(request, &proposal.work, entry)? {
             self.transactions.remove(&mut *self.storage, id);
             return Ok(answer);
         }
-        let (mut outcomes, is_export) = (Vec::new(), proposal.work == Work::Export);
+        let (mut outcomes, mut export) = (Vec::new(), None);
         match &mut proposal.work {
-            Work::Export => proposal.patience = EXPORT_TIME,
+            Work::Export(region) => {
+                let (last, now) = (Version(self.ledger.versions.0), self.locks.clock().estimate());
+                export = Some(Export::begin(&*self.storage, self.scope(Some(region)), last, now));
+                proposal.patience = EXPORT_TIME;
+            }
             Work::Place(_) => {}
-            Work::Batch(batch) => {
-                let operations = batch.operations.drain(..).map(Operation::unconditional).collect();
-                let batch = Batch { operations, ..*batch };
-                match self.change_keys(batch, entry.index(), epoch)? {
+            Work::Batch(share) => {
+                let operations =
+                    share.batch.operations.iter().cloned().map(Operation::unconditional);
+                let batch = Batch { operations: operations.collect(), ..share.batch };
+                match self.change_keys(batch, (Some(&share.region), &[]), entry.index(), epoch)? {
                     Reply::Outcomes(done) => outcomes = done,
                     _ => return Ok(Reply::Exhausted),
                 }
+                if let Some(request) = proposal.request {
+                    // A merge may have brought the outcomes of another share.
+                    let mut kept =
+                        self.kept_outcomes(request, entry)?.ok().flatten().unwrap_or_default();
+                    kept.record(self.place.scheme, share, &outcomes);
+                    self.kept.keep_outcomes(&mut *self.storage, request, entry, &kept)?;
+                }
+                (share.places, share.batch.operations) = Default::default();
             }
         }
-        if let Some(request) = proposal.request {
-            self.keep_answer(request, Answer::Done(outcomes.clone()), entry);
-        }
-        if decides || is_export {
+        if decides || export.is_some() {
             let record = Record { state: State::Committed, since: entry.index(), proposal };
             self.transactions.store(&mut *self.storage, id, &record);
         } else {
             self.transactions.remove(&mut *self.storage, id);
         }
-        if is_export {
-            let (last, now) = (Version(self.ledger.versions.0), self.locks.clock().estimate());
-            self.transactions.attach(id, Export::begin(&*self.storage, last, now));
-        }
+        export.into_iter().for_each(|export| self.transactions.attach(id, export));
         Ok(Reply::Transaction(Standing::Committed(Some(outcomes))))
     }
 
@@ -170,21 +206,14 @@ impl KeyValueFsm {
     fn kept_answer(
         &self,
         request: Option<KeyedRequest>,
+        work: &Work,
         entry: &Command,
     ) -> io::Result<Option<Reply>> {
-        let Some(KeyedRequest { id, hash }) = request else { return Ok(None) };
-        let kept = self.kept.answer(&*self.storage, (id, &hash), entry)?;
-        Ok(kept.as_deref().map(format::decode).transpose()?)
-    }
-
-    fn keep_answer(
-        &mut self,
-        KeyedRequest { id, hash }: KeyedRequest,
-        answer: Answer,
-        entry: &Command,
-    ) -> Reply {
-        let reply = Reply::Transaction(Standing::Answered(answer));
-        self.kept.keep(&mut *self.storage, (id, &hash), entry, &format::encode(&reply));
-        reply
+        let (Some(request), Work::Batch(share)) = (request, work) else { return Ok(None) };
+        let answer = |kept: KeptOutcomes| {
+            let answer = kept.answer(self.place.scheme, share);
+            Reply::Transaction(answer.map_or(Standing::Yielded, Standing::Answered))
+        };
+        Ok(self.kept_outcomes(request, entry)?.map_or_else(Some, |kept| kept.map(answer)))
     }
 }

@@ -6,14 +6,14 @@ use super::*;
 
 fn begin(replica: &mut Replica) -> TransactionId {
     let id = aged(replica.index().0);
-    assert_eq!(replica.prepare(id, Work::Export), Standing::Prepared(0));
+    assert_eq!(replica.prepare(id, export()), Standing::Prepared(0));
     assert_eq!(replica.step(id, Step::Commit), Standing::Committed(Some(vec![])));
     id
 }
 
 fn read(replica: &Replica, export: TransactionId, chunk: usize) -> Option<BackupChunk> {
     let bookmark = Bookmark { export, chunk: ChunkNumber(chunk as u64) };
-    match replica.ask(&Query::Export(EPOCH, bookmark)) {
+    match replica.ask(&Query::Export(bookmark)) {
         Reply::Exported(chunk) => Some(chunk),
         Reply::OutOfOrder => None,
         other => panic!("{other:?}"),
@@ -152,7 +152,7 @@ fn the_bytes_are_pinned() {
     assert_pinned(number, b"\x01\x02");
     let write = Write { epoch: EPOCH, action: Action::Load(chunk()) };
     assert_pinned(write, b"\x01\x01\x05\x02\x00\x09\x00");
-    assert_pinned(Query::Export(EPOCH, bookmark), b"\x01\x04\x01\x07\x100123456789abcdef\x00\x02");
+    assert_pinned(Query::Export(bookmark), b"\x01\x04\x07\x100123456789abcdef\x00\x02");
     assert_pinned(Reply::Exported(chunk()), b"\x01\x0a\x02\x00\x09\x00");
     assert_pinned(Reply::OutOfOrder, b"\x01\x0b");
 }

@@ -8,7 +8,7 @@ use super::*;
 const ALWAYS: Condition = Condition::Always;
 
 fn work<'a>(operations: impl IntoIterator<Item = Operation<'a>>) -> Work<'a> {
-    Work::Batch(batch(Mode::Atomic, operations.into_iter().collect()))
+    Work::Batch(share(batch(Mode::Atomic, operations.into_iter().collect())))
 }
 
 fn put(key: &str) -> Operation<'_> {
@@ -43,7 +43,7 @@ fn a_prepared_transaction_blocks_just_what_conflicts_with_it_even_after_a_restar
         ] {
             let batch = batch(Mode::Separate, vec![operation.clone()]);
             if operation.is_read() {
-                let reply = replica.ask(&Query::Batch(EPOCH, batch.clone()));
+                let reply = replica.ask(&Query::Batch(batch.clone()));
                 assert_eq!(reply == Reply::Blocked, is_blocked, "{operation:?}");
             }
             let reply = replica.act(Action::Batch(batch));
@@ -66,13 +66,13 @@ fn a_checked_lock_is_not_seen_to_change_before_the_commit_though_its_lease_runs_
     assert_eq!(replica.act(Action::Acquire { name, owner: "ann", lease }), Reply::Blocked);
     // Taking another lock clears the lease that has run out.
     replica.act(Action::Acquire { name: "other", owner: "bob", lease });
-    assert_eq!(replica.ask(&Query::Lock(EPOCH, name)), Reply::Blocked);
-    assert_eq!(replica.ask(&Query::Batch(EPOCH, check())), Reply::Blocked);
-    assert_eq!(replica.prepare(aged(0), Work::Batch(check())), Standing::Yielded);
+    assert_eq!(replica.ask(&Query::Lock(name)), Reply::Blocked);
+    assert_eq!(replica.ask(&Query::Batch(check())), Reply::Blocked);
+    assert_eq!(replica.prepare(aged(0), Work::Batch(share(check()))), Standing::Yielded);
     assert_eq!(replica.act(Action::Acquire { name, owner: "bob", lease }), Reply::Blocked);
     let outcomes = vec![Outcome::Checked, Outcome::Written(Version(FIRST + 2))];
     assert_eq!(replica.step(aged(1), Step::Commit), Standing::Committed(Some(outcomes)));
-    assert_eq!(replica.ask(&Query::Lock(EPOCH, name)), Reply::NotHeld);
+    assert_eq!(replica.ask(&Query::Lock(name)), Reply::NotHeld);
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn the_older_waits_and_keeps_its_place_and_an_export_then_stops_all_writes() {
     let mut replica = Replica::new(Engine::Memory);
     assert_eq!(replica.prepare(aged(5), work([put("a")])), Standing::Prepared(0));
     assert_eq!(replica.prepare(aged(6), work([put("a")])), Standing::Yielded);
-    assert_eq!(replica.prepare(aged(1), Work::Export), Standing::Waiting);
+    assert_eq!(replica.prepare(aged(1), export()), Standing::Waiting);
     assert_eq!(replica.prepare(aged(7), work([put("b")])), Standing::Yielded);
     assert_eq!(replica.step(aged(1), Step::Commit), Standing::Waiting);
     replica.step(aged(5), Step::Abort);
@@ -114,11 +114,11 @@ fn a_place_keeps_new_readers_from_starving_a_write_and_holds_nothing_itself() {
 fn another_request_under_the_same_id_does_not_get_a_transactions_answer() {
     let mut replica = Replica::new(Engine::Memory);
     let request = |hash| KeyedRequest { id: RequestId::from(1), hash: [hash; 16] };
-    let refusal = Refusal { part: 0, at: 0, outcome: Outcome::NotEmpty };
-    let kept = replica.step(aged(1), Step::Refuse(request(1), refusal));
-    assert_eq!(replica.step(aged(2), Step::Recall(request(1))), kept);
+    let refusal = Refusal { place: 0, outcome: Outcome::NotEmpty };
+    let kept = replica.step(aged(1), Step::Refuse(request(1), work([]), refusal));
+    assert_eq!(replica.step(aged(2), Step::Recall(request(1), work([]))), kept);
     assert_eq!(
-        replica.act(Action::Transaction(aged(3), Step::Recall(request(2)))),
+        replica.act(Action::Transaction(aged(3), Step::Recall(request(2), work([])))),
         Reply::IdReused
     );
 }
@@ -132,10 +132,10 @@ fn a_scan_waits_only_for_keys_of_its_page_and_for_transactions_that_it_has_met_a
     assert_eq!(replica.scan(span.clone(), direction, 1).items.len(), 1);
     let all =
         Scan { span, direction, with_values: true, max_items: 9, max_weight: 999, horizon: None };
-    assert_eq!(replica.ask(&Query::Scan(EPOCH, all.clone())), Reply::ScanBlocked(first));
+    assert_eq!(replica.ask(&Query::Scan(owned(), all.clone())), Reply::ScanBlocked(first));
     replica.step(aged(1), Step::Commit);
     replica.prepare(aged(2), work([put("d")]));
-    let again = replica.ask(&Query::Scan(EPOCH, Scan { horizon: Some(first), ..all }));
+    let again = replica.ask(&Query::Scan(owned(), Scan { horizon: Some(first), ..all }));
     assert!(matches!(again, Reply::Page(page) if page.items.len() == 3));
 }
 
@@ -152,20 +152,24 @@ fn the_bytes_are_pinned() {
         request,
         work,
     };
-    let refusal = Refusal { part: 1, at: 2, outcome: Outcome::LockLost };
-    let empty = Work::Batch(Batch { mode: Mode::Atomic, allowance: 7, operations: vec![] });
+    let refusal = Refusal { place: 2, outcome: Outcome::LockLost };
+    const EMPTY: &[u8] = b"\x00\x00\x01x\x00\x00\x07\x00";
+    let empty = Work::Batch(share(Batch { mode: Mode::Atomic, allowance: 7, operations: vec![] }));
     let steps: [(Step, &[&[u8]]); 8] = [
         (
-            Step::Prepare(proposal(Some(request), empty)),
-            &[b"\x02\x01\x03\x04\x05\x01", REQUEST, REQUEST, b"\x00\x00\x07\x00"],
+            Step::Prepare(proposal(Some(request), empty.clone())),
+            &[b"\x02\x01\x03\x04\x05\x01", REQUEST, REQUEST, EMPTY],
         ),
         (Step::Resume, &[]),
         (Step::Commit, &[]),
         (Step::Abort, &[]),
         (Step::Forget, &[]),
         (Step::Renew, &[]),
-        (Step::Refuse(request, refusal.clone()), &[REQUEST, REQUEST, b"\x01\x02\x0b"]),
-        (Step::Recall(request), &[REQUEST, REQUEST]),
+        (
+            Step::Refuse(request, empty.clone(), refusal.clone()),
+            &[REQUEST, REQUEST, EMPTY, b"\x02\x0b"],
+        ),
+        (Step::Recall(request, empty), &[REQUEST, REQUEST, EMPTY]),
     ];
     for ((step, fields), variant) in steps.into_iter().zip(0..) {
         let golden = [b"\x01\x01\x06", ID, &[variant], &fields.concat()].concat();
@@ -173,10 +177,10 @@ fn the_bytes_are_pinned() {
         assert_pinned(write, golden.leak());
     }
     assert_pinned(aged(7), &[b"\x01", ID].concat());
-    let (state, proposal) = (State::Committed, proposal(None, Work::Export));
+    let (state, proposal) = (State::Committed, proposal(None, export()));
     let record = transaction::Record { state, since: Index(9), proposal };
-    assert_pinned(record, b"\x01\x02\x09\x02\x01\x03\x04\x05\x00\x01");
+    assert_pinned(record, b"\x01\x02\x09\x02\x01\x03\x04\x05\x00\x01\x00\x01x");
     let kept = |answer| Reply::Transaction(Standing::Answered(answer));
     assert_pinned(kept(Answer::Done(vec![Outcome::Deleted])), b"\x01\x10\x06\x00\x01\x02");
-    assert_pinned(kept(Answer::Refused(refusal)), b"\x01\x10\x06\x01\x01\x02\x0b");
+    assert_pinned(kept(Answer::Refused(refusal)), b"\x01\x10\x06\x01\x02\x0b");
 }

@@ -27,7 +27,7 @@ impl Replica {
     }
 
     fn holder(&self) -> Option<String> {
-        match self.ask(&Query::Lock(EPOCH, "lock")) {
+        match self.ask(&Query::Lock("lock")) {
             Reply::Held(holder) => Some(holder.owner),
             _ => None,
         }

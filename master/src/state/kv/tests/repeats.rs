@@ -11,7 +11,7 @@ impl Replica {
         Command::new(self.index() + 1, self.now, data.into()).with_elapsed(elapsed)
     }
 
-    fn keyed(&mut self, id: u128, elapsed: Duration, write: &Write) -> Reply {
+    pub(super) fn keyed(&mut self, id: u128, elapsed: Duration, write: &Write) -> Reply {
         let command = self.at(elapsed, format::encode(write)).with_request_id(RequestId::from(id));
         self.log.push(command.clone());
         let reply = self.machine.apply(&command).unwrap();
@@ -51,19 +51,17 @@ fn a_repeat_gets_the_first_reply_for_ten_minutes_at_least_even_through_a_snapsho
 }
 
 #[test]
-fn a_refusal_of_the_route_is_not_kept_and_a_repeat_may_come_by_another_route() {
+fn a_refusal_of_the_route_is_not_kept() {
     let mut replica = Replica::new(Engine::Disk);
-    let rerouted = Write { epoch: postcard::from_bytes(&[200, 1]).unwrap(), ..advance("a") };
-    assert_eq!(replica.keyed(1, MINUTE, &rerouted), Reply::WrongRoute);
+    assert_eq!(replica.keyed(1, MINUTE, &advance("x")), Reply::WrongRoute);
     assert_eq!(replica.keyed(1, MINUTE, &advance("a")), Reply::Advanced(FIRST));
-    assert_eq!(replica.keyed(1, MINUTE, &rerouted), Reply::Advanced(FIRST));
 }
 
 #[test]
 fn ticks_remove_old_replies_and_then_stop() {
     for engine in ENGINES {
         let mut replica = Replica::new(engine);
-        let claim = Write { epoch: EPOCH, action: Action::Claim([0; 16]) };
+        let claim = Write { epoch: EPOCH, action: Action::Claim { point: "", hash: [0; 16] } };
         let empty = replica.snapshot_bytes();
         (0..10_001).for_each(|id| _ = replica.keyed(id, MINUTE, &claim));
         replica.keyed(20_000, 11 * MINUTE, &claim);

@@ -28,11 +28,16 @@ fn key(partition: usize, name: impl std::fmt::Display) -> &'static str {
     format!("{}/{name}", LETTERS[partition]).leak()
 }
 
+fn region(partition: usize) -> Region {
+    Layout::Range(vec!["b".into(), "c".into()]).region(partition as u32, 3)
+}
+
 fn open(partition: usize) -> KeyValueFsm {
-    let share = Layout::Range(vec!["b".into(), "c".into()]).share(partition as u32, 3);
+    let (first_region, scheme) = (Some(region(partition)), Scheme::Range);
     let (node, partition) = (NodeId(1), PartitionId(partition as u64));
-    let place = ReplicaSpec { node, partition, share, version_epoch: VersionEpoch(0) };
-    KeyValueFsm::open(Box::new(Memory::new(Box::new(drop))), place, Dues::default()).unwrap()
+    let place =
+        ReplicaSpec { node, partition, scheme, first_region, version_epoch: VersionEpoch(0) };
+    KeyValueFsm::open(Box::new(Memory::new(Box::new(drop))), place, Default::default()).unwrap()
 }
 
 /// A step on its way to a partition.
@@ -120,7 +125,7 @@ impl World<'_> {
     fn read(&self, partition: usize, name: impl std::fmt::Display) -> Option<i64> {
         let get =
             batch(Mode::Atomic, vec![Operation::Get(key(partition, name), Condition::Always)]);
-        let Reply::Outcomes(got) = self.ask(partition, &Query::Batch(EPOCH, get)) else {
+        let Reply::Outcomes(got) = self.ask(partition, &Query::Batch(get)) else {
             return None;
         };
         Some(found(&got[0]))
@@ -139,7 +144,10 @@ impl World<'_> {
     fn begin(&mut self, call: Call) {
         let part = |partition: usize, operations| Part {
             partition: PartitionId(partition as u64),
-            work: Work::Batch(batch(Mode::Atomic, operations)),
+            work: Work::Batch(Share {
+                region: region(partition),
+                ..share(batch(Mode::Atomic, operations))
+            }),
         };
         let add = |key, by| Operation::Increment(key, Condition::Always, by);
         let (mut request, mut parts) = (None, Vec::new());
@@ -161,8 +169,10 @@ impl World<'_> {
                 let keys = [key(at, "account")].into_iter().chain(counts);
                 part(at, keys.map(|key| Operation::Get(key, Condition::Always)).collect())
             })),
-            Call::Export => parts
-                .extend((0..3).map(|at| Part { partition: PartitionId(at), work: Work::Export })),
+            Call::Export => parts.extend((0..3).map(|at| Part {
+                partition: PartitionId(at),
+                work: Work::Export(region(at as usize)),
+            })),
         }
         let (began, random) = (self.random.u64(..9), Uuid::from_u128(self.random.u128(..)));
         let age = Age { began: Timestamp(began), random };
@@ -230,7 +240,7 @@ impl World<'_> {
                 "audits"
             }
             (Call::Export, Ok(Verdict::Committed(export, _))) => {
-                let query = Query::Export(EPOCH, Bookmark { export, chunk: ChunkNumber::FIRST });
+                let query = Query::Export(Bookmark { export, chunk: ChunkNumber::FIRST });
                 let balance = |at| match self.ask(at, &query) {
                     Reply::Exported(chunk) => {
                         let account = chunk.records.iter().find(|it| it.name == key(at, "account"));

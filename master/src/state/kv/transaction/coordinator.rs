@@ -7,10 +7,8 @@ use futures_util::future::join_all;
 use raftstore::{Error, PartitionId};
 use raftstore_api::limits::MAX_GOTTEN_BYTES;
 
-use super::{
-    Age, Answer, Chore, KeyedRequest, Proposal, Refusal, Standing, Step, TransactionId, Work,
-};
-use crate::state::kv::{Operation, Outcome};
+use super::{Age, Chore, Proposal, Standing, Step, TransactionId, Work};
+use crate::state::kv::{Answer, KeyedRequest, Operation, Outcome, Refusal};
 
 /// The most steps that are under way at once.
 const MAX_FAN_OUT: usize = 4096;
@@ -43,7 +41,7 @@ pub(crate) struct Part<'a> {
 /// Work for several partitions, to be done at one instant.
 pub(crate) struct Transaction<'a> {
     pub(crate) age: Age,
-    /// The first is the decider's. A repeat of a request must have the same parts, in the same order.
+    /// The first is the decider's. In each repeat of a request it must have the same first point.
     pub(crate) parts: Vec<Part<'a>>,
     pub(crate) request: Option<KeyedRequest>,
     /// How long the first attempt may take before any node may abort it.
@@ -58,7 +56,7 @@ pub(crate) enum Verdict {
     Refused(Refusal),
 }
 
-/// Why there is no [`Verdict`]. Except with `InDoubt`, nothing has been written.
+/// Why there is no [`Verdict`]. Unless it is in doubt, nothing has been written.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Failure {
     /// Other transactions were in the way.
@@ -68,6 +66,11 @@ pub(crate) enum Failure {
     /// The answer to a step was lost.
     Unanswered,
     InDoubt,
+    /// This partition does not own its part, so the work must be divided again.
+    Moved {
+        partition: PartitionId,
+        is_in_doubt: bool,
+    },
     Partition(Error),
 }
 
@@ -101,6 +104,9 @@ impl Transaction<'_> {
                 }
                 Failure::InDoubt => self.request.is_some(),
                 Failure::Partition(_) => false,
+                Failure::Moved { partition, is_in_doubt: is_too } => {
+                    return Err(Failure::Moved { partition, is_in_doubt: is_in_doubt || is_too });
+                }
             };
             if !(may_repeat && courier.pause(id.attempt).await) {
                 return Err(if is_in_doubt { Failure::InDoubt } else { failure });
@@ -147,8 +153,9 @@ impl<C: Courier> Attempt<'_, C> {
             (Some(Objection::Failed(refusal)), None) => Ok(Verdict::Refused(refusal)),
             // A repeat of the request may have committed meanwhile. The decider's log puts the two in order.
             (Some(Objection::Failed(refusal)), Some(request)) => {
-                match self.send(0, Step::Refuse(request, refusal)).await? {
+                match self.send(0, Step::Refuse(request, self.work(0), refusal)).await? {
                     Standing::Answered(answer) => self.recall(answer).await,
+                    Standing::Moved => Err(self.moved(0, false)),
                     _ => Err(Failure::Unanswered),
                 }
             }
@@ -170,18 +177,17 @@ impl<C: Courier> Attempt<'_, C> {
             let send = |at: usize| self.send(waiting[at], step(waiting[at]));
             let standings = on_each(0..waiting.len(), send).await;
             for (part, standing) in std::mem::take(&mut waiting).into_iter().zip(standings) {
-                let fail = |at, outcome| {
-                    Ok(Some(Objection::Failed(Refusal { part: part as u32, at, outcome })))
-                };
+                let work = &self.transaction.parts[part].work;
+                let fail = |at, outcome| Ok(Some(Objection::Failed(work.refusal(at, outcome))));
                 match standing? {
                     Standing::Prepared(bytes) if *gotten + bytes > MAX_GOTTEN_BYTES => {
-                        let operations = self.transaction.parts[part].work.operations();
-                        let last_get = operations.iter().rposition(Operation::is_get);
-                        return fail(last_get.unwrap_or_default() as u32, Outcome::OverAllowance);
+                        let last_get = work.operations().iter().rposition(Operation::is_get);
+                        return fail(last_get.unwrap_or_default(), Outcome::OverAllowance);
                     }
                     Standing::Prepared(bytes) => *gotten += bytes,
                     Standing::Waiting => waiting.push(part),
-                    Standing::Failed(at, outcome) => return fail(at, outcome),
+                    Standing::Failed(at, outcome) => return fail(at as usize, outcome),
+                    Standing::Moved => return Err(self.moved(part, false)),
                     Standing::Answered(answer) if part == 0 => {
                         return Ok(Some(Objection::Answered(answer)));
                     }
@@ -215,7 +221,7 @@ impl<C: Courier> Attempt<'_, C> {
         let outcomes = outcomes.collect::<Result<_, _>>()?;
         // The records of an export stay until its reader is done.
         let forget = Chore::Forget(self.id, vec![self.partition(0)]);
-        self.left = (parts[0].work != Work::Export).then_some(forget);
+        self.left = (!parts[0].work.is_export()).then_some(forget);
         Ok(Verdict::Committed(self.id, outcomes))
     }
 
@@ -238,11 +244,12 @@ impl<C: Courier> Attempt<'_, C> {
             (Answer::Refused(refusal), _) => return Ok(Verdict::Refused(refusal)),
             (Answer::Done(outcomes), request) => (outcomes, request.ok_or(Failure::InDoubt)?),
         };
-        let recall = |part| self.send(part, Step::Recall(request));
+        let recall = |part| self.send(part, Step::Recall(request, self.work(part)));
         let others = on_each(1..self.transaction.parts.len(), recall).await;
         // A partition that has yet to commit has no answer. The next attempt asks it again.
-        let others = others.into_iter().map(|standing| match standing {
+        let others = others.into_iter().zip(1..).map(|(standing, part)| match standing {
             Ok(Standing::Answered(Answer::Done(outcomes))) => Ok(outcomes),
+            Ok(Standing::Moved) => Err(self.moved(part, true)),
             _ => Err(Failure::InDoubt),
         });
         let outcomes = [Ok(first)].into_iter().chain(others).collect::<Result<_, _>>()?;
@@ -255,8 +262,16 @@ impl<C: Courier> Attempt<'_, C> {
             others: if part == 0 { self.others() } else { Vec::new() },
             patience: self.patience,
             request: self.transaction.request,
-            work: self.transaction.parts[part].work.clone(),
+            work: self.work(part),
         })
+    }
+
+    fn work(&self, part: usize) -> Work<'_> {
+        self.transaction.parts[part].work.clone()
+    }
+
+    fn moved(&self, part: usize, is_in_doubt: bool) -> Failure {
+        Failure::Moved { partition: self.partition(part), is_in_doubt }
     }
 
     fn partition(&self, part: usize) -> PartitionId {
@@ -273,7 +288,7 @@ impl<C: Courier> Attempt<'_, C> {
 }
 
 /// Makes a call for each position, many at once, and returns the results in order.
-pub(super) async fn on_each<F: Future>(
+pub(in crate::state::kv) async fn on_each<F: Future>(
     positions: Range<usize>,
     call: impl Fn(usize) -> F,
 ) -> Vec<F::Output> {

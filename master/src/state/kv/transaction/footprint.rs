@@ -32,7 +32,7 @@ pub(crate) struct Footprint {
 
 impl Footprint {
     pub(super) fn of(work: &Work) -> Self {
-        let mut footprint = Self { is_total: *work == Work::Export, ..Self::default() };
+        let mut footprint = Self { is_total: work.is_export(), ..Self::default() };
         for operation in work.operations() {
             let access = Access::of(operation);
             footprint.writes |= access == Access::Write;
@@ -79,6 +79,6 @@ impl Footprint {
     }
 
     pub(super) fn blocks_work(&self, work: &Work) -> bool {
-        (self.writes && *work == Work::Export) || self.blocks_any(work.operations())
+        (self.writes && work.is_export()) || self.blocks_any(work.operations())
     }
 }

@@ -34,11 +34,10 @@ mod protocol;
 mod table;
 
 pub(crate) use chore::Chore;
+pub(super) use coordinator::on_each;
 pub(crate) use coordinator::{Courier, Failure, Part, Transaction, Verdict};
 pub(super) use footprint::{Access, Footprint};
 pub(crate) use place::Place;
-pub(crate) use protocol::{
-    Age, Answer, KeyedRequest, Proposal, Refusal, Standing, Step, TransactionId, Work,
-};
+pub(crate) use protocol::{Age, Proposal, Standing, Step, TransactionId, Work};
 pub(crate) use table::Dues;
 pub(super) use table::{Record, State, Transactions, Turn};

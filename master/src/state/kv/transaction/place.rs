@@ -25,7 +25,7 @@ impl<C: Courier> Place<C> {
         let (mut step, mut round) = (self.proposal(operations), 0);
         loop {
             step = match self.courier.send(self.partition, self.id, step).await {
-                Ok(Standing::Prepared(_)) => return true,
+                Ok(Standing::Prepared(_) | Standing::Moved) => return true,
                 Ok(Standing::Waiting) => Step::Resume,
                 // A place is never committed, so unlike a transaction it may be proposed again.
                 Ok(_) => self.proposal(operations),

@@ -3,13 +3,13 @@
 
 use std::time::Duration;
 
-use raftstore::{PartitionId, RequestId};
+use raftstore::PartitionId;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::base::format::versioned;
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{Batch, Operation, Outcome};
+use crate::state::kv::{Answer, KeyedRequest, Operation, Outcome, Refusal, Region, Share};
 
 /// A transaction's priority, where less is older. It orders only who waits for whom, so a wrong clock does
 /// no harm.
@@ -42,17 +42,22 @@ pub(crate) enum Step<'a> {
     /// Puts off the time when the record is overdue.
     Renew,
     /// Makes this the answer to a request, unless it has one.
-    Refuse(KeyedRequest, Refusal),
-    /// Asks for this partition's answer to a request.
-    Recall(KeyedRequest),
+    Refuse(KeyedRequest, #[serde(borrow)] Work<'a>, Refusal),
+    /// Asks for the answer that this part of a request has got.
+    Recall(KeyedRequest, #[serde(borrow)] Work<'a>),
 }
 
-/// A request whose answer is kept under `id`, so that a repeat gets it. The attempts at one request differ
-/// in their commands, so it is `hash` that tells a repeat from another request.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct KeyedRequest {
-    pub(crate) id: RequestId,
-    pub(crate) hash: [u8; 16],
+impl Step<'_> {
+    /// What stands for the answer of a partition that has been merged into another. It froze only once it had no
+    /// record of any transaction.
+    pub(crate) fn answer_of_deleted(&self) -> Standing {
+        match self {
+            Self::Prepare(_) | Self::Resume | Self::Refuse(..) | Self::Recall(..) => {
+                Standing::Moved
+            }
+            Self::Commit | Self::Abort | Self::Forget | Self::Renew => Standing::Absent,
+        }
+    }
 }
 
 /// One partition's part of a transaction.
@@ -71,19 +76,30 @@ pub(crate) struct Proposal<'a> {
 /// What a partition does when it commits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Work<'a> {
-    Batch(#[serde(borrow)] Batch<'a>),
-    /// Each replica begins an [export](crate::state::kv::export), and keeps it until the transaction is
-    /// forgotten. This holds the whole partition against writes.
-    Export,
+    Batch(#[serde(borrow)] Share<'a>),
+    /// Each replica begins an [export](crate::state::kv::export) of this region, and keeps it until the
+    /// transaction is forgotten. This holds the whole partition against writes.
+    Export(Region),
     /// Nothing, since this is never prepared. It keeps a [place](super::Place) for these operations.
     Place(#[serde(borrow)] Vec<Operation<'a>>),
 }
 
 impl Work<'_> {
+    pub(crate) fn is_export(&self) -> bool {
+        matches!(self, Self::Export(_))
+    }
+
+    /// The refusal of the request by the operation at this position in the work.
+    pub(super) fn refusal(&self, at: usize, outcome: Outcome) -> Refusal {
+        let place = if let Self::Batch(share) = self { share.places.get(at) } else { None };
+        Refusal { place: place.copied().unwrap_or_default(), outcome }
+    }
+
+    /// The operations on keys.
     pub(crate) fn operations(&self) -> &[Operation<'_>] {
         match self {
-            Self::Batch(batch) => &batch.operations,
-            Self::Export => &[],
+            Self::Batch(share) => &share.batch.operations,
+            Self::Export(_) => &[],
             Self::Place(operations) => operations,
         }
     }
@@ -106,22 +122,6 @@ pub(crate) enum Standing {
     Committed(Option<Vec<Outcome>>),
     /// Its request has this answer already, and it has left no record.
     Answered(Answer),
-}
-
-/// What a partition keeps for the repeats of a request.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Answer {
-    /// The outcomes of this partition's part.
-    Done(Vec<Outcome>),
-    Refused(Refusal),
-}
-
-/// The operation that has made a transaction fail.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Refusal {
-    /// The position of its part in the transaction.
-    pub(crate) part: u32,
-    /// Its position in that part.
-    pub(crate) at: u32,
-    pub(crate) outcome: Outcome,
+    /// The partition does not own all that the work needs, and has left no record.
+    Moved,
 }

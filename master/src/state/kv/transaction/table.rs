@@ -136,6 +136,23 @@ impl Transactions {
         self.open.get(&id).is_some_and(|open| open.footprint.is_total())
     }
 
+    /// Whether a backup may still read one of this partition's exports.
+    pub(crate) fn keeps_an_export(&self) -> bool {
+        self.open.values().any(|open| open.state == State::Committed && open.footprint.is_total())
+    }
+
+    /// Aborts the transactions that are waiting. Returns whether no other holds anything here, or depends on a
+    /// decision that is recorded here. An export that has been committed can do without.
+    pub(crate) fn drain(&mut self, storage: &mut dyn Storage) -> bool {
+        let waiting = self.open.iter().filter(|(_, open)| open.state == State::Waiting);
+        waiting
+            .map(|(&id, _)| id)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.remove(storage, id));
+        self.open.values().all(|open| open.state == State::Committed && open.footprint.is_total())
+    }
+
     /// What each prepared transaction holds, and the index since which it does.
     pub(crate) fn holds(&self) -> impl Iterator<Item = (Index, &Footprint)> {
         let prepared = self.open.values().filter(|open| open.state == State::Prepared);
@@ -203,7 +220,7 @@ impl Transactions {
             let Record { state, proposal, .. } = format::decode(&open.bytes)?;
             let Proposal { decider, others, work, .. } = proposal;
             chores.push(match (state, work) {
-                (State::Committed, Work::Export) => Chore::Forget(id, vec![here]),
+                (State::Committed, Work::Export(_)) => Chore::Forget(id, vec![here]),
                 _ if decider == here => Chore::Settle { id, decider, others, is_whole: true },
                 _ => Chore::Settle { id, decider, others: vec![here], is_whole: false },
             });

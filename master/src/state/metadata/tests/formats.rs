@@ -61,6 +61,7 @@ fn the_records_are_pinned() {
         route_epoch,
         initial: initial(),
         own_floor: None,
+        growth: None,
     };
     assert_pinned(volume, &[b"\x01\x04\x07\x09", SETTINGS, LIMITS, b"\x01", INITIAL].concat());
     let (epoch, awaits) = (EpochNumber(3), Some(BackupId(uuid())));
@@ -147,11 +148,19 @@ fn the_commands_and_their_outcomes_are_pinned() {
         ),
         (Change::FinishRestore(vec![VolumeId(4)]), &[b"\x01\x04"]),
         (Change::WriteOff(NodeList(vec![NodeId(3)])), &[b"\x01\x03"]),
-        (Change::CreateVolume(creation.clone()), &[b"\x08", SETTINGS, LIMITS, INITIAL, PROFILE]),
+        (
+            Change::CreateVolume(creation.clone(), SplitBytes(3)),
+            &[b"\x08", SETTINGS, LIMITS, INITIAL, PROFILE, b"\x03"],
+        ),
         (Change::DeleteVolume(volume), &[b"\x04"]),
         (
-            Change::BeginRestore { creation, backup: BackupId(uuid()), floor: NumberBound(5) },
-            &[b"\x08", SETTINGS, LIMITS, INITIAL, PROFILE, UUID, b"\x05"],
+            Change::BeginRestore {
+                creation,
+                backup: BackupId(uuid()),
+                floor: NumberBound(5),
+                split_bytes: SplitBytes(3),
+            },
+            &[b"\x08", SETTINGS, LIMITS, INITIAL, PROFILE, UUID, b"\x05\x03"],
         ),
         (Change::ReserveNumbers { volume, ceiling: NumberBound(6) }, &[b"\x04\x06"]),
         (
@@ -201,10 +210,11 @@ fn the_reports_are_pinned() {
         stopped: vec![id],
     };
     let sizes = vec![(id, Usage { index: Index(5), bytes: 4 })];
-    let report = Report { node: NodeId(3), number: 1, gauges: gauges.clone(), sizes };
+    let report =
+        Report { node: NodeId(3), number: 1, gauges: gauges.clone(), sizes, loads: vec![(id, 3)] };
     assert_pinned(
         Question::Report(report),
-        &[b"\x01\x00\x03\x01", GAUGES, b"\x01\x02\x05\x04"].concat(),
+        &[b"\x01\x00\x03\x01", GAUGES, b"\x01\x02\x05\x04\x01\x02\x03"].concat(),
     );
     assert_pinned(Question::Summary, b"\x01\x01");
     assert_pinned(Question::Sizes(id), b"\x01\x02\x02");

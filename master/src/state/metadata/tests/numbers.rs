@@ -8,7 +8,7 @@ fn volume(replica: &Replica) -> Arc<Volume> {
 }
 
 fn creation(replica: &Replica) -> Creation {
-    let Change::CreateVolume(creation) = replica.creation("vol", &[&[1]], 1) else {
+    let Change::CreateVolume(creation, _) = replica.creation("vol", &[&[1]], 1) else {
         unreachable!()
     };
     creation
@@ -43,8 +43,13 @@ fn a_name_that_is_created_or_restored_a_thousand_times_starts_above_all_that_it_
         delete(&mut replica, Change::DeleteVolume);
         let (creation, backup) = (creation(&replica), BackupId(Uuid::nil()));
         let change = match round % 2 {
-            0 => Change::CreateVolume(creation),
-            _ => Change::BeginRestore { creation, backup, floor: NumberBound(9) },
+            0 => Change::CreateVolume(creation, SplitBytes::default()),
+            _ => Change::BeginRestore {
+                creation,
+                backup,
+                floor: NumberBound(9),
+                split_bytes: SplitBytes::default(),
+            },
         };
         replica.apply(change).unwrap();
         let created = volume(&replica);

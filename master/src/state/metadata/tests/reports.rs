@@ -25,7 +25,8 @@ impl Leader {
     fn report(&mut self, node: u64, number: u64, sizes: &[(u64, u64, u64)]) -> Answer {
         let size = |&(id, index, bytes)| (PartitionId(id), Usage { index: Index(index), bytes });
         let sizes = sizes.iter().map(size).collect();
-        let report = Report { node: NodeId(node), number, gauges: Gauges::default(), sizes };
+        let report =
+            Report { node: NodeId(node), number, gauges: Gauges::default(), sizes, loads: vec![] };
         self.reports.answer(Question::Report(report), &self.replica.view(), self.now)
     }
 

@@ -4,7 +4,8 @@ use itertools::Itertools;
 use raftstore::NodeId;
 
 use super::world::{PACE, World, ids, range};
-use crate::state::planner::{Health, Pace, replacement};
+use crate::state::planner::{Health, Pace, exchange, replacement};
+use crate::state::usage::Weight;
 
 const NO_BALANCE: Pace = Pace { balance: false, ..PACE };
 
@@ -166,4 +167,48 @@ fn a_leadership_is_passed_along_when_the_busiest_node_shares_nothing_with_the_id
     assert_eq!(world.step(Pace { leader_changes: 1, ..PACE }), 0);
     assert_eq!(world.step(PACE), 2);
     assert_eq!(world.leaders(), [1, 1, 1]);
+}
+
+#[test]
+fn exchanges_even_out_bytes_and_load_and_leave_the_counts_even() {
+    for seed in 0..20 {
+        let (mut world, mut random) = (World::new("aaaaa"), fastrand::Rng::with_seed(seed));
+        world.create(25, 3);
+        // Those that the first node has are large, and those that the second leads are busy.
+        let mut weigh = |record: &super::world::Record| Weight {
+            bytes: random.u64(50..if record.nodes.contains(&NodeId(1)) { 256 } else { 60 }) << 20,
+            load: if record.nodes[0] == NodeId(2) { 5000 } else { 0 },
+        };
+        let weights = world.records.iter().map(&mut weigh).collect_vec();
+        for round in 0.. {
+            world.settle(PACE);
+            let moves = exchange(&world.node_infos, world.states(), &weights, PACE);
+            if moves.is_empty() {
+                break;
+            }
+            assert!(round < 40, "seed {seed} goes back and forth");
+            moves
+                .into_iter()
+                .for_each(|it| world.records[it.partition.0 as usize].nodes = it.nodes);
+        }
+        let borne = |node, of: fn(&[NodeId], Weight, NodeId) -> u64| {
+            world
+                .records
+                .iter()
+                .zip(&weights)
+                .map(|(it, &weight)| of(&it.nodes, weight, node))
+                .sum::<u64>()
+        };
+        let bytes = (1..=5)
+            .map(|id| borne(NodeId(id), |nodes, it, id| it.bytes * u64::from(nodes.contains(&id))));
+        let (least, most) = bytes.minmax().into_option().unwrap();
+        let load = (1..=5)
+            .map(|id| borne(NodeId(id), |nodes, it, id| it.load * u64::from(nodes[0] == id)))
+            .max();
+        assert!(
+            most - least <= most / 6 && load <= Some(10_000),
+            "seed {seed}: {least} to {most}, and {load:?}"
+        );
+        assert!(range(world.replicas()) <= 1 && range(world.leaders()) <= 1);
+    }
 }

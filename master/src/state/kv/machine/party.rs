@@ -1,0 +1,109 @@
+//! A partition's side of a [hand-over](crate::state::kv::hand_over), as its giver or its taker.
+
+use std::io;
+
+use raftstore::Command;
+
+use super::{KeyValueFsm, OWNERSHIP_KEY};
+use crate::state::kv::hand_over::{
+    Baton, Change, Clocks, HandOverId, Reading, Standing, Step, Transfer, sweep,
+};
+use crate::state::kv::region::Scope;
+use crate::state::kv::{Version, records};
+use crate::store::Table;
+
+/// An error is the answer to a step that does not apply any more.
+type Answer = Result<Standing, Standing>;
+
+impl KeyValueFsm {
+    pub(super) fn take_part(
+        &mut self,
+        id: HandOverId,
+        step: Step,
+        entry: &Command,
+    ) -> io::Result<Standing> {
+        let (baton, before) = (self.baton(entry), self.ownership.clone());
+        let ownership = &mut self.ownership;
+        let answer = match step {
+            Step::Open(transfer, driver) => ownership.open(transfer, driver),
+            Step::Copy { group, changes } => match ownership.accept(id, group) {
+                Ok(()) => Ok(self.store_parcel(changes, entry)?),
+                Err(standing) => Err(standing),
+            },
+            Step::Activate(theirs) => ownership.activate(id, theirs.recoveries).map(|()| {
+                self.ledger.versions.0 = self.ledger.versions.0.max(theirs.last_version.0);
+                Standing::Completed
+            }),
+            Step::Bar | Step::CallOff => ownership.call_off(id).map(|has_ended| match has_ended {
+                true => Standing::CalledOff,
+                false => Standing::Frozen(baton),
+            }),
+            Step::Slow(transfer) => ownership.slow(transfer).map(|()| Standing::Going),
+            Step::Freeze(transfer) => self.freeze(transfer, entry)?,
+            Step::Thaw => ownership.thaw(id).map(|()| Standing::CalledOff),
+            Step::Finish => ownership.finish(id).map(|()| Standing::Completed),
+            Step::Sweep => self.sweep(entry)?,
+            Step::Report => ownership.report(id).map(Standing::Reported),
+            Step::Reset(region, recoveries) => {
+                ownership.reset(id, region, recoveries).map(|()| Standing::Completed)
+            }
+        };
+        if self.ownership != before {
+            records::save(&mut *self.storage, Table::Ledger, OWNERSHIP_KEY, &self.ownership);
+        }
+        self.storage.update_copy(&self.ownership);
+        self.ledger.changed_at = entry.index();
+        Ok(answer.unwrap_or_else(|standing| standing))
+    }
+
+    fn baton(&self, entry: &Command) -> Baton {
+        Baton { last_version: Version(self.ledger.versions.0), recoveries: self.recoveries(entry) }
+    }
+
+    fn store_parcel(&mut self, changes: Vec<Change>, entry: &Command) -> io::Result<Standing> {
+        self.locks.restore(&mut *self.storage, entry, |storage, now| {
+            changes.into_iter().try_for_each(|it| it.store(storage, &mut self.kept, entry, now))
+        })?;
+        Ok(Standing::Going)
+    }
+
+    /// Freezes, unless a transaction still depends on this partition.
+    fn freeze(&mut self, transfer: Transfer, entry: &Command) -> io::Result<Answer> {
+        if transfer.region == self.ownership.region && self.transactions.keeps_an_export() {
+            return Ok(Err(Standing::Exporting));
+        } else if let Err(standing) = self.ownership.drain(transfer) {
+            return Ok(Err(standing));
+        }
+        if self.ownership.is_draining() {
+            // The taker's copy of a lease may end a little later, so one that has been seen to end must go.
+            self.locks.tick(&mut *self.storage, entry)?;
+            if self.locks.has_ended_leases() || !self.transactions.drain(&mut *self.storage) {
+                return Ok(Ok(Standing::Draining));
+            }
+            self.ownership.freeze();
+        }
+        Ok(Ok(Standing::Frozen(self.baton(entry))))
+    }
+
+    fn sweep(&mut self, entry: &Command) -> io::Result<Answer> {
+        // A partition that is frozen or taking needs records that it does not own.
+        if !self.ownership.is_idle() {
+            return Ok(Err(Standing::Stale));
+        }
+        if let Some(from) = self.ownership.litter.take() {
+            let owned = Scope { scheme: self.place.scheme, region: &self.ownership.region };
+            self.ownership.litter = sweep(&mut *self.storage, owned, &from)?;
+        }
+        let is_littered = self.ownership.litter.is_some();
+        Ok(Ok(if is_littered { Standing::Littered } else { Standing::Swept(entry.index()) }))
+    }
+
+    pub(super) fn read_parcel(&self, of: Transfer, is_first: bool) -> io::Result<Option<Reading>> {
+        let id = of.id;
+        if is_first && self.ownership.awaits(id) && self.ownership.region.covers(&of.region) {
+            self.storage.begin_copy(of, self.place.scheme);
+        }
+        let now = Clocks { lease_time: self.locks.clock().estimate(), elapsed: self.elapsed };
+        self.storage.read_copy(id, now)
+    }
+}
