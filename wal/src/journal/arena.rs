@@ -4,6 +4,7 @@
 //! kernel, which must then zero every page again, so the blocks are reused here instead.
 
 use std::collections::VecDeque;
+use std::iter;
 
 use bytes::{Bytes, BytesMut};
 
@@ -24,10 +25,10 @@ impl Arena {
             // Blocks do not shrink while the log is busy, so a free one soon fits any frame.
             self.block_bytes = self.block_bytes.max(bytes.next_power_of_two()).max(BLOCK_BYTES);
             let size = self.block_bytes;
-            // A free block that is too small is dropped. Otherwise it would stay at the front of the
-            // queue for ever, and no block behind it would be reused.
-            let free = self.blocks.pop_front_if(|oldest| oldest.try_reclaim(BLOCK_BYTES));
-            let fitting = free.and_then(|mut block| block.try_reclaim(size).then_some(block));
+            // All free blocks that are too small are dropped. If each were replaced by a larger one, their
+            // number would stay, and the memory would grow with their size.
+            let free = || self.blocks.pop_front_if(|oldest| oldest.try_reclaim(BLOCK_BYTES));
+            let fitting = iter::from_fn(free).find_map(|mut it| it.try_reclaim(size).then_some(it));
             self.blocks.push_back(fitting.unwrap_or_else(|| BytesMut::with_capacity(size)));
         }
         self.blocks.back_mut().expect("there is a block with room")
@@ -59,5 +60,16 @@ mod tests {
         drop(first);
         assert_eq!(frame(3).as_ptr(), start);
         assert!(second.iter().all(|byte| *byte == 2));
+    }
+
+    #[test]
+    fn one_large_frame_does_not_multiply_the_memory() {
+        let mut arena = Arena::default();
+        let mut frames =
+            |count, bytes| Vec::from_iter((0..count).map(|_| arena.keep(&vec![0; bytes])));
+        drop(frames(16, BLOCK_BYTES));
+        drop(frames(1, 8 * BLOCK_BYTES));
+        (0..10).for_each(|_| drop(frames(16, BLOCK_BYTES)));
+        assert!(arena.blocks.len() <= 3, "{} blocks of 8 MiB hold 16 MiB", arena.blocks.len());
     }
 }
