@@ -75,6 +75,9 @@ pub trait Partition: sealed::Sealed + Debug + Send + Sync {
     ///
     /// A follower learns of each commit at once while someone waits. So to follow a partition without
     /// polling, wait for the index after the last one that you have seen, and then read locally.
+    ///
+    /// A handle with no replica waits on the leader's. Such a wait takes a little of both nodes' budgets for
+    /// requests until its index is applied, even if it is dropped.
     fn wait_applied(&self, index: Index) -> Pending<Index>;
 
     /// Compares the replicas by their [digests](crate::StateMachine::digest) at one index of the log,

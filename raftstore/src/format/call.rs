@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use consensus::host::{self, Operation};
 use consensus::{
-    Header, Label, LabelKind, MemberChange, MembershipError, NodeId, PartitionId, Proposal,
+    Header, Index, Label, LabelKind, MemberChange, MembershipError, NodeId, PartitionId, Proposal,
     SnapshotMeta, Term,
 };
 use rkyv::{Archive, Deserialize, Serialize};
@@ -123,6 +123,7 @@ pub(crate) enum WireOperation {
     Query(Bytes),
     ChangeMembers(Vec<WireChange>),
     Transfer(u64),
+    Await(u64),
 }
 
 /// The wire form of a command's [`Label`].
@@ -168,6 +169,7 @@ impl WireOperation {
                 Self::ChangeMembers(changes.iter().map(change).collect())
             }
             Operation::Transfer(node) => Self::Transfer(node.0),
+            Operation::Await(index) => Self::Await(index.0),
             Operation::Barrier => return None,
         })
     }
@@ -199,6 +201,7 @@ impl From<WireOperation> for Operation {
             WireOperation::ChangeMembers(changes) => {
                 Self::ChangeMembers(changes.into_iter().map(change).collect())
             }
+            WireOperation::Await(index) => Self::Await(Index(index)),
             WireOperation::Transfer(node) => Self::Transfer(NodeId(node)),
         }
     }

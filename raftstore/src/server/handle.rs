@@ -202,6 +202,13 @@ impl Partition for Handle {
     }
 
     fn wait_applied(&self, index: Index) -> Pending<Index> {
+        if self.replica().is_none() {
+            return self.request(
+                Operation::Await(index),
+                RequestOptions::new(),
+                Caller::WantsIndex,
+            );
+        }
         Pending::begin(|promise| {
             self.running_replica()?.await_index(index, Caller::WantsIndex(promise))
         })

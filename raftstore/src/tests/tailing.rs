@@ -53,9 +53,8 @@ async fn a_wait_is_answered_by_a_snapshot_that_skips_its_index() {
 
 #[tokio::test]
 async fn a_wait_ends_with_its_replica_and_those_that_are_given_up_free_their_room() {
-    let world = quick(4).tune(|_, config| config.request_bytes(256 * KIB as u64)).start().await;
+    let world = quick(3).tune(|_, config| config.request_bytes(256 * KIB as u64)).start().await;
     let (replica, never) = (world.main(2), Index(u64::MAX));
-    assert_eq!(world.server(4).locate(MAIN).wait_applied(Index(1)).await, Err(Error::NotLocal));
     // A partition's share of the budget has room for 256 waits.
     for _ in 0..1000 {
         drop(replica.wait_applied(never));
@@ -73,4 +72,16 @@ async fn a_wait_ends_when_its_node_becomes_a_reserve_member() {
     let demotion = [MemberChange::Add(NodeId(3), MemberType::Reserve)];
     retry(|| world.main(1).change_member(&demotion)).await;
     assert_eq!(answer(waiting).await, Err(Error::NotLocal));
+}
+
+#[tokio::test]
+async fn a_node_with_no_replica_waits_on_the_leaders() {
+    let world = steady(4).start().await;
+    let handle = world.server(4).locate(MAIN);
+    let seen = answer(handle.wait_applied(Index(1))).await.unwrap();
+    let mut waiting = handle.wait_applied(seen + 5);
+    answer(handle.query(Bytes::new())).await.unwrap();
+    assert!(tokio::time::timeout(Duration::from_millis(50), &mut waiting).await.is_err());
+    world.fill(1, 5, 8).await;
+    assert!(answer(waiting).await.unwrap() >= seen + 5);
 }

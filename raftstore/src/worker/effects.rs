@@ -102,6 +102,10 @@ impl Worker {
             host::Task::Read(query, caller) => {
                 Task::Read(query, self.callers.take_request(caller).0)
             }
+            host::Task::Await(index, caller) => {
+                let (responder, _) = self.callers.take_request(caller);
+                return self.await_index(slot, index, responder);
+            }
             host::Task::Restore(snapshot) => Task::Restore(snapshot),
             host::Task::Save(save) => Task::Save(Box::new(save), self.replicas.take_turn(slot)),
             host::Task::Leader(leader, term) => {

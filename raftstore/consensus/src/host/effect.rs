@@ -173,6 +173,8 @@ pub enum Task<S> {
     },
     /// Answer a query; with `None`, a read barrier.
     Read(Option<Bytes>, CallerId),
+    /// Answer once this index has been applied.
+    Await(Index, CallerId),
     /// Replace the state with a snapshot.
     Restore(Box<(SnapshotMeta, S)>),
     /// Save the state, and answer with [`Update::Saved`](super::Update::Saved).

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::{CallerId, Failure, MemberChange, NodeId, PartitionId, Proposal, Term};
+use crate::{CallerId, Failure, Index, MemberChange, NodeId, PartitionId, Proposal, Term};
 
 /// What a request asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +22,8 @@ pub enum Operation {
     ChangeMembers(Vec<MemberChange>),
     /// Transfer the leadership to the given node.
     Transfer(NodeId),
+    /// Wait until the leader's replica has applied the given index.
+    Await(Index),
 }
 
 impl Operation {
@@ -30,7 +32,7 @@ impl Operation {
         match self {
             Self::Submit(Proposal { data, .. }) | Self::Query(data) => data.len(),
             Self::ChangeMembers(changes) => size_of_val(&changes[..]),
-            Self::Barrier | Self::Transfer(_) => 0,
+            Self::Barrier | Self::Transfer(_) | Self::Await(_) => 0,
         }
     }
 }

@@ -202,14 +202,14 @@ impl Router {
         }
     }
 
-    /// Ends the requests that were forwarded to `peer`, whose link has ended. A query changes nothing,
-    /// so it is asked again. Any other request may have taken effect, so its outcome is unknown.
+    /// Ends the requests that were forwarded to `peer`, whose link has ended. A query or a wait changes
+    /// nothing, so it is asked again. Any other request may have taken effect, so its outcome is unknown.
     pub(super) fn on_link_down<S>(&mut self, core: &mut Core<S>, peer: NodeId) {
         for ticket in self.forwarded.sent_to(peer) {
             let (_, queued) =
                 self.forwarded.take(peer, ticket).expect("the request was sent there");
             match queued.request.operation {
-                Operation::Query(_) => self.park(queued),
+                Operation::Query(_) | Operation::Await(_) => self.park(queued),
                 _ => core.refuse(queued.request.caller, Refusal::OutcomeUnknown),
             }
         }

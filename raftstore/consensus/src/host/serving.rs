@@ -70,6 +70,11 @@ impl Serving {
                 return Some(queued);
             }
             Operation::Query(_) | Operation::Barrier => core.shard.read(id, ticket),
+            Operation::Await(index) => {
+                let Some(slot) = core.shard.slot(id) else { return Some(queued) };
+                core.task(slot, Task::Await(*index, caller));
+                return None;
+            }
             Operation::Transfer(to) => core.shard.transfer(id, Some(*to), ticket),
             Operation::ChangeMembers(changes) => {
                 if let Some(stranger) = stranger(core, changes) {

@@ -330,7 +330,7 @@ impl Node {
             return Ok(());
         };
         let update = match tasks.pop_front() {
-            None | Some(Task::Read(..)) => None,
+            None | Some(Task::Read(..) | Task::Await(..)) => None,
             Some(Task::Apply { mut entries, .. }) => {
                 // Replicas batch differently, so the entries are split at random.
                 while !entries.is_empty() {

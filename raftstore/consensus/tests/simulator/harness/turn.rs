@@ -351,6 +351,7 @@ impl Node {
             Task::Save(save) => self.enqueue(world, group, Work::Save(save)),
             Task::Report(index) => self.enqueue(world, group, Work::Report(index)),
             Task::Leader(..) => {}
+            Task::Await(..) => unreachable!("no simulated client waits for an index"),
         }
     }
 
