@@ -6,6 +6,7 @@
 use std::io;
 
 use super::Engine;
+use super::known_sizes::KnownSizes;
 use super::records::{SPACE_BYTES, SpaceId, Stored};
 use super::tree::Sealed;
 use crate::store::{Extent, Table};
@@ -22,6 +23,7 @@ impl Census {
     pub(super) fn take(
         Engine { directory, tree, .. }: &Engine,
         sealed: &Sealed,
+        known: &mut KnownSizes,
     ) -> io::Result<Self> {
         let (mut census, flushed) = (Self::default(), tree.flushed_records());
         let size = |value: Option<&[u8]>| {
@@ -31,13 +33,15 @@ impl Census {
             let (space, in_space) = (SpaceId::of(&key), &key[SPACE_BYTES..]);
             // A long value counts with its record, and the other uncounted tables only as they shrink.
             let is_removal = value.is_none() && in_space[0] != Table::LongValues as u8;
-            if !is_removal && Extent::weight_of_key(in_space).is_none() {
+            let is_counted = Extent::weight_of_key(in_space).is_some();
+            if !is_removal && !is_counted {
                 continue;
             }
             if census.extents.last().is_none_or(|(last, _)| *last != space) {
                 census.extents.push((space, directory.lock().extent(space)));
             }
-            let (old, new) = (size(flushed(&key)?.as_deref())?, size(value.as_deref())?);
+            let (new, look_up) = (size(value.as_deref())?, || size(flushed(&key)?.as_deref()));
+            let old = if is_counted { known.replace(&key, new, look_up) } else { look_up() }?;
             census.extents.last_mut().expect("it has been pushed").1.count(in_space, old, new);
             let [before, after] =
                 [old, new].map(|bytes| bytes.map_or(0, |bytes| key.len() + bytes));

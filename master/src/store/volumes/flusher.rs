@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Engine;
 use super::census::Census;
+use super::known_sizes::KnownSizes;
 use crate::store::Health;
 
 /// How long changes may gather in the memtable. The log holds them meanwhile, so a longer time only
@@ -128,9 +129,10 @@ impl Flusher {
 /// Runs the thread until the store closes or fails.
 pub(super) fn run(engine: &Engine) -> io::Result<()> {
     let Engine { tree, directory, flusher, watcher, health, .. } = engine;
+    let mut known = KnownSizes::new(flusher.memtable_bytes / 2);
     while flusher.start_round() {
         if let (changes, Some(sealed)) = tree.seal(|| directory.lock().seal()) {
-            let census = Census::take(engine, &sealed)?;
+            let census = Census::take(engine, &sealed, &mut known)?;
             let records = directory.lock().count(&changes, &census);
             health.wait_for_room(|| {
                 let is_dropping = changes.has_unlisted() || directory.lock().has_unlisted();

@@ -5,7 +5,7 @@
 //! so the tree is used by itself. A change passes through these steps:
 //!
 //! 1. A state machine makes it in its partition's [`space`], and stages it. That puts it in the
-//!    [`tree`]'s *memtable*, a sorted map in memory, and notes the index in the [`directory`]. Kept replies
+//!    [`tree`]'s *memtable*, a sorted map in memory, and notes the index in the [`directory`]. Changes
 //!    are [`postponed`] on their way there.
 //! 2. The [`flusher`] writes the memtable out as a *table*, which is an immutable sorted file. It first
 //!    counts the spaces' new sizes ([`census`]). The directory's changes go into the same table, so data
@@ -20,6 +20,7 @@ mod compactor;
 mod directory;
 mod files;
 mod flusher;
+mod known_sizes;
 mod postponed;
 mod records;
 mod space;
@@ -54,7 +55,7 @@ use watcher::Watcher;
 
 const LEAST_MEMTABLE_BYTES: u64 = 1 << 20;
 /// How many memtables' worth of the cache is not for blocks. It covers the two that take writes, those
-/// that snapshots hold on to, and the indexes and filters of level 0.
+/// that snapshots hold on to, the [`known_sizes`], and the indexes and filters of level 0.
 const MEMTABLES_IN_CACHE: u64 = 6;
 
 /// The open tree with its two threads, which end when this is dropped.

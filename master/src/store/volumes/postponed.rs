@@ -1,35 +1,22 @@
-//! The changes to [`Table::KeptReplies`] that have been staged, and are not in the memtable yet.
+//! The changes that have been staged, and are not in the memtable yet.
 //!
-//! Kept replies are many, their keys are random, and nearly none is ever read. To insert each into the
-//! memtable as it comes would miss the processor's cache at most steps of the search. So they wait in hash
-//! maps, and are inserted in order of key: before the memtable is sealed, or when their table is walked.
+//! To insert each into the memtable as it comes would miss the processor's cache at most steps of the search, and
+//! would keep every value that a busy key has had. So they wait in hash maps, and are inserted in order of key: before
+//! the memtable is sealed, or when a range of their space is read.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use dashmap::DashMap;
 use itertools::Itertools;
 use lsm_tree::Slice;
 
-use super::records::{Key, SPACE_BYTES, SpaceId};
-use crate::store::Table;
+use super::records::SpaceId;
 
 /// The postponed changes of each space, by full key. `None` is a removal.
 #[derive(Default)]
 pub(super) struct Postponed(DashMap<SpaceId, HashMap<Slice, Option<Slice>>>);
 
 impl Postponed {
-    /// Whether changes to this full key are postponed.
-    pub(super) fn takes(key: &[u8]) -> bool {
-        key.get(SPACE_BYTES) == Some(&(Table::KeptReplies as u8))
-    }
-
-    /// Whether a range of one space's keys may have any that are postponed.
-    pub(super) fn reaches(range: &Range<Key>) -> bool {
-        let table = SpaceId::of(&range.start).table(Table::KeptReplies);
-        range.start < table.end && table.start < range.end
-    }
-
     pub(super) fn add(&self, key: &[u8], change: Option<Slice>) {
         self.0.entry(SpaceId::of(key)).or_default().insert(key.into(), change);
     }

@@ -134,12 +134,7 @@ impl Tree {
     }
 
     pub(super) fn get(&self, key: &[u8]) -> io::Result<Option<Slice>> {
-        if Postponed::takes(key)
-            && let Some(change) = self.postponed.get(key)
-        {
-            return Ok(change);
-        }
-        self.checked(self.tree.get(key, SeqNo::MAX))
+        self.postponed.get(key).map_or_else(|| self.checked(self.tree.get(key, SeqNo::MAX)), Ok)
     }
 
     /// The records in a `range` of one space, as they are now. Later writes do not change what it yields.
@@ -149,9 +144,7 @@ impl Tree {
     ) -> impl DoubleEndedIterator<Item = io::Result<KvPair>> + Send + use<> {
         let (folder, health) = (Arc::clone(&self.folder), Arc::clone(&self.health));
         let _gate = self.gate.read();
-        if Postponed::reaches(&range) {
-            self.insert_postponed(SpaceId::of(&range.start));
-        }
+        self.insert_postponed(SpaceId::of(&range.start));
         self.tree.range(range, self.sequence.get(), None).map(move |record| {
             health.watch(record.into_inner().map_err(|error| convert(&folder, error)))
         })
@@ -174,36 +167,28 @@ impl Tree {
         insert_all();
         drop(shared);
         let _gate = self.gate.write();
-        insert_all();
         let (result, last) = alongside();
         self.insert(last);
+        insert_all();
         let number = self.sequence.next();
         (result, self.tree.rotate_memtable().map(|memtable| Sealed { memtable, number }))
     }
 
     fn insert(&self, batch: Batch) {
-        let number = self.sequence.next();
-        for (key, change) in batch {
-            match Postponed::takes(&key) {
-                true => self.postponed.add(&key, change),
-                false => self.change(key[..].into(), change, number),
-            }
-        }
+        batch.into_iter().for_each(|(key, change)| self.postponed.add(&key, change));
     }
 
     /// Moves a space's postponed changes into the memtable. The caller holds the gate.
     fn insert_postponed(&self, space: SpaceId) {
         self.postponed.drain(space, |changes| {
             let number = self.sequence.next();
-            changes.into_iter().for_each(|(key, change)| self.change(key, change, number));
+            for (key, change) in changes {
+                match change {
+                    Some(value) => self.tree.insert(key, value, number),
+                    None => self.tree.remove(key, number),
+                };
+            }
         });
-    }
-
-    fn change(&self, key: Slice, change: Option<Slice>, number: SeqNo) {
-        match change {
-            Some(value) => self.tree.insert(key, value, number),
-            None => self.tree.remove(key, number),
-        };
     }
 
     /// Returns a function that reads a key from the tables alone, as if there were no memtable.
