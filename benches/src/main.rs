@@ -52,6 +52,7 @@ fn main() -> Result<()> {
         Benchmark::Http(load) => http::run(&options, load, &mut report)?,
         Benchmark::Grow(grow) => http::grow::run(&options, grow, &mut report)?,
         Benchmark::Split(split) => http::split::run(&options, split, &mut report)?,
+        Benchmark::Watch(watch) => http::watch::run(&options, watch, &mut report)?,
         Benchmark::Idle => resources::idle(&options, &mut report)?,
         Benchmark::Failover => recovery::failover(&options, &mut report)?,
         Benchmark::CatchUp { rate } => recovery::catch_up(&options, *rate, &mut report)?,

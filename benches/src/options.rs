@@ -13,6 +13,7 @@ use crate::cluster::Contender;
 use crate::http::HttpOptions;
 use crate::http::grow::GrowOptions;
 use crate::http::split::SplitOptions;
+use crate::http::watch::WatchOptions;
 
 /// The warm-up is long enough for a journal to have grown to its full size.
 const WARM_UP_SECONDS: u64 = 10;
@@ -66,6 +67,8 @@ pub(crate) enum Benchmark {
     Grow(GrowOptions),
     /// Fill a volume of one partition, and time puts while the cluster splits it
     Split(SplitOptions),
+    /// Time the events of many watchers on one node, and then many keys that expire at once
+    Watch(WatchOptions),
     /// What idle partitions cost, and how long they take to create and to restart
     Idle,
     /// The time from killing a node until every partition has taken a write

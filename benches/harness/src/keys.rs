@@ -7,6 +7,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use futures_util::TryStreamExt;
+use futures_util::future::try_join;
+use futures_util::stream::LocalBoxStream;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 use tokio::task::{JoinSet, LocalSet};
@@ -26,6 +29,9 @@ pub trait KeyClient: 'static {
 
     /// Reads linearizably a key that exists. It gives `None` if the service answered that it could not.
     async fn get(&mut self, key: &str) -> Result<Option<&[u8]>>;
+
+    /// Watches all keys, and returns once that has begun. The stream has the key of each later put.
+    async fn watch(&mut self) -> Result<LocalBoxStream<'static, Result<String>>>;
 }
 
 /// What the clients do.
@@ -38,6 +44,8 @@ pub enum Work {
     Put,
     /// Gets keys chosen uniformly at random.
     Get,
+    /// Like `Put`, but a latency ends when a watch reports the put. It takes one client.
+    Event,
 }
 
 /// One run.
@@ -99,7 +107,10 @@ impl KeyLoad {
             Rc::new(Run { load: self, end: started + self.duration, filled, refused, latencies });
         let mut tasks = JoinSet::new();
         for client in clients {
-            tasks.spawn_local(Rc::clone(&run).drive(client));
+            match self.work {
+                Work::Event => tasks.spawn_local(Rc::clone(&run).time_events(client)),
+                _ => tasks.spawn_local(Rc::clone(&run).drive(client)),
+            };
         }
         let mut answers = 0;
         while !tasks.is_empty() {
@@ -125,6 +136,20 @@ impl Run {
             _ => (Instant::now() < self.end).then(|| random.u32(..self.load.keys)),
         };
         number.filter(|&number| number < self.load.keys).map(|number| format!("key-{number:08}"))
+    }
+
+    async fn time_events(self: Rc<Self>, mut client: impl KeyClient) -> Result<()> {
+        let (mut random, mut value) = (fastrand::Rng::new(), vec![0; self.load.value_bytes]);
+        let mut events = client.watch().await?;
+        while let Some(key) = self.next_key(&mut random) {
+            value[..KEY_BYTES].copy_from_slice(key.as_bytes());
+            let started = Instant::now();
+            let event = async { Ok((events.try_next().await?, started.elapsed())) };
+            let (_, (seen, latency)) = try_join(client.put(&key, &value), event).await?;
+            ensure!(seen.as_ref() == Some(&key), "the put of {key} was reported as {seen:?}");
+            self.latencies.borrow_mut().record(latency.as_micros() as u64)?;
+        }
+        Ok(())
     }
 
     async fn drive(self: Rc<Self>, mut client: impl KeyClient) -> Result<()> {

@@ -2,16 +2,19 @@
 //! cluster.
 
 use std::fs;
+use std::future::ready;
 use std::path::Path;
 use std::process::{self, Command};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bench_harness::{KeyClient, KeyLoad, KeyReport, REPLICAS, Work};
+use futures_util::stream::LocalBoxStream;
+use futures_util::{StreamExt, TryStreamExt};
 use raftstore::Bytes;
-use raftstore_api::data::{Base64, BatchOperation, BatchRequest, Verb};
+use raftstore_api::data::{Base64, BatchOperation, BatchRequest, Verb, WatchRequest};
 use raftstore_api::volumes::{self, CreateVolume, OwnedVolume};
 use raftstore_api::{Address, ErrorKind, VolumeName};
-use raftstore_client::{Client, Error, Volume, WriteOptions};
+use raftstore_client::{Client, Error, Event, Stream, Volume, WriteOptions};
 
 use super::servers::{Servers, ask, fetch, free_addresses, total};
 use super::{HttpOptions, Service};
@@ -28,6 +31,7 @@ pub(super) struct Master {
     is_idempotent: bool,
     puts_pairs: bool,
     http2: bool,
+    is_routed: bool,
 }
 
 impl Master {
@@ -50,22 +54,26 @@ impl Master {
             is_idempotent: http.idempotent,
             puts_pairs: http.pairs,
             http2: http.http2,
+            is_routed: http.routed,
         })
     }
 }
 
 impl Service for Master {
-    /// Runs the load. The clients are spread evenly over the nodes, whichever of them lead.
+    /// Runs the load. Unless they are routed, the clients are spread evenly over the nodes, whichever of them lead.
     fn load(&self, load: KeyLoad) -> Result<KeyReport> {
         let (token, http2) = (self.token.clone(), self.http2);
         let options = raftstore_client::Options { token, http2, ..Default::default() };
-        let shared = Client::new([], options.clone())?;
+        let shared = Client::new(self.addresses.clone(), options.clone())?;
         let connect = |address: &Address| {
-            let client = match http2 {
-                true => shared.with_nodes([address.clone()]),
-                false => Client::new([address.clone()], options.clone())?,
+            let name = self.volume.clone();
+            let volume = match (self.is_routed, http2) {
+                (true, _) => shared.volume(name),
+                (false, true) => shared.with_nodes([address.clone()]).volume(name).direct(),
+                (false, false) => {
+                    Client::new([address.clone()], options.clone())?.volume(name).direct()
+                }
             };
-            let volume = client.volume(self.volume.clone());
             let second_keys =
                 (self.puts_pairs && matches!(load.work, Work::Put)).then_some(load.keys);
             Ok(Keys {
@@ -134,6 +142,20 @@ impl KeyClient for Keys {
         self.last_read = found.with_context(|| format!("{key} is missing"))?.value;
         Ok(Some(&self.last_read))
     }
+
+    async fn watch(&mut self) -> Result<LocalBoxStream<'static, Result<String>>> {
+        let events = synced(&self.volume, "").await?.err_into();
+        let key = |event| if let Event::Put { key, .. } = event { Some(key) } else { None };
+        Ok(events.try_filter_map(move |event| ready(Ok(key(event)))).boxed_local())
+    }
+}
+
+/// Watches a prefix, and returns once that has begun.
+pub(super) async fn synced(volume: &Volume, prefix: &str) -> Result<Stream<Event>> {
+    let mut events =
+        volume.watch(WatchRequest { prefix: Some(prefix.to_owned()), ..WatchRequest::default() });
+    ensure!(events.try_next().await? == Some(Event::Synced), "the watch has not begun");
+    Ok(events)
 }
 
 /// Turns a transient failure into `None`: the node was too busy, had no leader, or did not answer.

@@ -2,13 +2,14 @@
 //!
 //! `master.rs` and `etcd.rs` each start a cluster (`servers.rs`), and implement [`Service`] for it.
 //! [`measure`] writes every key once, and then runs puts and gets for each number of clients.
-//! `grow.rs` and `split.rs` are benchmarks of their own on the same servers.
+//! `grow.rs`, `split.rs` and `watch.rs` are benchmarks of their own on the same servers.
 
 mod etcd;
 pub(crate) mod grow;
 mod master;
 mod servers;
 pub(crate) mod split;
+pub(crate) mod watch;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -57,6 +58,13 @@ pub(crate) struct HttpOptions {
     /// an HTTP/1.1 connection of its own
     #[arg(long)]
     http2: bool,
+    /// Have the master's clients be tasks of one `raftstore-client`, which routes, batches and retries their calls.
+    /// Without it, each call is one request
+    #[arg(long, conflicts_with = "idempotent")]
+    routed: bool,
+    /// At the end, time one client's puts until a watch reports them
+    #[arg(long)]
+    events: bool,
     /// Leave the gets out
     #[arg(long)]
     puts_only: bool,
@@ -130,6 +138,7 @@ fn measure(
     let runs =
         http.clients.iter().flat_map(|&clients| [(Work::Put, clients), (Work::Get, clients)]);
     let runs = runs.filter(|&(work, _)| work == Work::Put || !http.puts_only);
+    let runs = runs.chain(http.events.then_some((Work::Event, 1)));
     let runs: Vec<_> = [(Work::Fill, FILLING_CLIENTS)].into_iter().chain(runs).collect();
     let progress = report.progress(format!("{system}, {partitions} partitions"), runs.len() as u64);
     let (HttpOptions { keys, value_bytes, .. }, duration) =

@@ -83,7 +83,7 @@ pub(crate) fn run(options: &Options, split: &SplitOptions, report: &mut Report) 
     let create =
         CreateVolume { layout: split.ordered.then_some(volumes::Layout::Range), ..new_volume(1)? };
     let (volume, which) =
-        (client.volume(create.name.clone()), WhichVolume { name: create.name.clone() });
+        (client.volume(create.name.clone()).direct(), WhichVolume { name: create.name.clone() });
     let (written, failed, latencies) = Default::default();
     let run = Run { options: split, client, which, volume, written, failed, latencies };
     runtime.block_on(async {

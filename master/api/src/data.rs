@@ -1,6 +1,8 @@
 //! The requests and replies of the data routes, which are under `/v1/volumes/{vol}`.
 #![allow(missing_docs, reason = "a field is documented where its name does not say what it holds")]
 
+mod coordination;
+
 use std::fmt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -8,9 +10,11 @@ use serde::de::{Error, IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::ErrorKind;
-use crate::limits::{MAX_ITEMS, MAX_SEQUENCE_COUNT, MAX_TIMEOUT_MS};
+use crate::limits::{MAX_ITEMS, MAX_TIMEOUT_MS};
 use crate::parameters::{choice, optional};
+use crate::volumes::Layout;
+use crate::{Address, ErrorKind, VolumeName};
+pub use coordination::*;
 
 /// The parameters that every data route takes.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, IntoParams)]
@@ -84,6 +88,71 @@ pub struct ScanItem {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub value: Option<Base64>,
     pub version: u64,
+    /// The time until the key expires, if it does
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct PutParameters {
+    /// The key is deleted after this time. Without it, the key never expires
+    #[param(minimum = 100)]
+    pub ttl_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct WatchRequest {
+    /// Only keys that start so
+    pub prefix: Option<String>,
+    /// Only this key and later ones
+    pub start: Option<String>,
+    /// Only keys before this one
+    pub end: Option<String>,
+    /// First send the keys that exist, as puts. It has no effect with a cursor
+    pub initial: Option<bool>,
+    /// The `id` of an event. The changes after it are sent
+    pub cursor: Option<String>,
+}
+
+/// The data of a watch's event `put` or `delete`
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct KeyEvent {
+    pub key: String,
+    /// Only a put has one
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<Base64>,
+    pub version: u64,
+}
+
+/// A volume, as its users may see it
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct VolumeSummary {
+    pub name: VolumeName,
+    /// The same on every node of the cluster, and different in any other cluster
+    pub cluster: String,
+    pub capacity_bytes: u64,
+    pub used_bytes: Option<u64>,
+    pub layout: Layout,
+    /// The partitions, in order
+    pub routes: Vec<Route>,
+    pub nodes: Vec<Address>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Route {
+    pub partition: u64,
+    /// The partition's first key, or in a hash volume its first hash as 16 hex digits. The first partition's is empty
+    pub start: String,
+    pub leader: Option<Address>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct BatchParameters {
+    /// The `Idempotency-Key` is random, and so need not be checked for reuse. That saves a write
+    pub unique_key: Option<bool>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -108,6 +177,7 @@ pub enum Verb {
     Check,
     CheckLock,
     Increment,
+    Touch,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -137,6 +207,9 @@ pub struct BatchOperation {
     /// What an `increment` adds, 1 by default
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by: Option<i64>,
+    /// For a `put` or a `touch`: the key is deleted after this time
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_ms: Option<u64>,
     /// The key must have this version
     #[serde(skip_serializing_if = "Option::is_none")]
     pub if_version: Option<u64>,
@@ -159,6 +232,9 @@ pub struct BatchResult {
     pub value: Option<Base64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<u64>,
+    /// The time until the key of a `get` expires, if it does
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_ms: Option<u64>,
     /// How many keys a `delete_range` deleted
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deleted: Option<u64>,
@@ -166,48 +242,6 @@ pub struct BatchResult {
     pub error: Option<ErrorKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct LockRequest {
-    /// Who asks. The same owner renews the lock
-    #[schema(min_length = 1, max_length = 256)]
-    pub owner: String,
-    /// How long the lease lasts from now
-    #[schema(minimum = 100, maximum = 86_400_000)]
-    pub ttl_ms: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub struct ReleaseRequest {
-    pub owner: String,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct Lock {
-    /// Grows with each new holder, and stays across a renewal
-    pub token: u64,
-    pub owner: String,
-    /// What is left of the lease
-    pub ttl_ms: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub struct SequenceRequest {
-    /// 1 by default
-    #[serde(default, deserialize_with = "optional::<_, _, 1, { MAX_SEQUENCE_COUNT as u64 }>")]
-    #[param(minimum = 1, maximum = 1_000_000)]
-    pub count: Option<u32>,
-}
-
-/// The ids from `first` up to, and not including, `first + count`
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct Ids {
-    pub first: u64,
-    pub count: u32,
 }
 
 /// A parsed operation is many times the size of its text, so the surplus is skipped.

@@ -6,7 +6,7 @@
 //!
 //! The API has two families of routes:
 //!
-//! - The **data routes** under `/v1/volumes/` serve keys, batches, locks and sequences. Their types
+//! - The **data routes** under `/v1/volumes/` serve keys, batches, watches, locks and sequences. Their types
 //!   are in [`data`]. They report an error with an HTTP status and an [`ErrorBody`].
 //! - The **admin routes** have the paths, parameters and field names of CubeFS's master, so that its
 //!   tools work. Each is an [`AdminRoute`] constant in the module for its topic, beside its request
@@ -28,6 +28,7 @@ pub mod nodes;
 pub mod partitions;
 pub mod raft;
 pub mod rate_limits;
+pub mod routing;
 pub mod users;
 pub mod volumes;
 

@@ -23,6 +23,20 @@ pub const MAX_TIMEOUT_MS: u64 = 600_000;
 pub const MAX_OWNER_BYTES: usize = 256;
 /// The shortest and the longest lease of a lock.
 pub const LEASE_MS: std::ops::RangeInclusive<u64> = 100..=86_400_000;
+/// The shortest and the longest time until a key expires.
+pub const TTL_MS: std::ops::RangeInclusive<u64> = 100..=366 * 86_400_000;
+/// The longest that a request waits for a lock.
+pub const MAX_WAIT_MS: u64 = 86_400_000;
+/// The most requests that wait for one lock.
+pub const MAX_WAITERS_PER_LOCK: usize = 1000;
+/// The most requests that wait for locks through one node.
+pub const MAX_WAITERS: usize = 2000;
+/// The most watches on one node.
+pub const MAX_WATCHERS: usize = 8000;
+/// The most partitions that a watch spans.
+pub const MAX_WATCHED_PARTITIONS: usize = 1024;
+/// The most bytes in a watch's cursor.
+pub const MAX_WATCH_CURSOR_BYTES: usize = 48 << 10;
 /// The most ids that one request takes from a sequence.
 pub const MAX_SEQUENCE_COUNT: u32 = 1_000_000;
 /// The most partitions in a volume.

@@ -1,17 +1,18 @@
 //! How a call fails.
 
 use http::StatusCode;
-use raftstore_api::{Effect, Envelope, ErrorBody, ErrorKind};
+use raftstore_api::data::BatchResult;
+use raftstore_api::{Address, Code, Effect, Envelope, ErrorBody, ErrorKind};
 use serde::de::IgnoredAny;
 
-use crate::Reply;
+use crate::{Miss, Reply};
 
 /// The most of an unexpected reply that an error quotes.
 const MAX_QUOTED_CHARS: usize = 1000;
 
 /// Why a call failed. Every case but [`Error::OutcomeUnknown`] and [`Error::Unfinished`] means that
 /// nothing changed.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A node refused the request itself, so no other node was tried.
@@ -39,7 +40,7 @@ pub struct Refusal {
     pub status: StatusCode,
     /// The error of a data route.
     pub kind: Option<ErrorKind>,
-    /// The [`Code`](raftstore_api::Code) of an admin route.
+    /// The [`Code`] of an admin route.
     pub code: Option<u8>,
     /// The node's reason.
     pub message: String,
@@ -74,5 +75,48 @@ impl Refusal {
             let message = format!("HTTP {status}: {:.MAX_QUOTED_CHARS$}", text.trim());
             Self { status, kind: None, code: None, message }
         }
+    }
+}
+
+/// Says what one node's reply means, or the lack of one. Another node may be tried after `Unavailable`.
+pub(crate) fn judge(
+    node: &Address,
+    effect: Effect,
+    reply: Result<Reply, Miss>,
+) -> Result<Reply, Error> {
+    let (may_be_applied, why) = match reply {
+        Err(miss) => (miss.may_have_arrived(), miss.to_string()),
+        Ok(reply) if reply.status().is_success() || reply.status() == StatusCode::NOT_MODIFIED => {
+            return Ok(reply);
+        }
+        Ok(reply) => match (reply.status(), Refusal::of(&reply)) {
+            (StatusCode::GATEWAY_TIMEOUT, it) => (true, it.message),
+            // A proxy's error does not tell whether the proxy had passed the request on.
+            (status, it) if status.is_server_error() && it.kind.is_none() => (true, it.message),
+            (StatusCode::SERVICE_UNAVAILABLE, it) => (false, it.message),
+            (_, it) if it.code == Some(Code::NoLeader as u8) => (false, it.message),
+            (_, it) => return Err(Error::Refused(it)),
+        },
+    };
+    let why = format!("{node}: {why}");
+    Err(if may_be_applied { Error::in_doubt(effect, why) } else { Error::Unavailable(why) })
+}
+
+/// Turns the failure of one operation of a batch into the error that it would have got alone.
+pub(crate) fn judge_result(result: BatchResult) -> Result<BatchResult, Error> {
+    let Some(kind) = result.error else { return Ok(result) };
+    let (status, message) = (kind.status(), result.message.unwrap_or_default());
+    Err(match status {
+        StatusCode::GATEWAY_TIMEOUT => Error::OutcomeUnknown(message),
+        StatusCode::SERVICE_UNAVAILABLE => Error::Unavailable(message),
+        _ => Error::Refused(Refusal { status, kind: Some(kind), code: None, message }),
+    })
+}
+
+/// Turns a refusal of one of these kinds into `None`.
+pub(crate) fn unless<T>(kinds: &[ErrorKind], result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.kind().is_some_and(|kind| kinds.contains(&kind)) => Ok(None),
+        result => result.map(Some),
     }
 }

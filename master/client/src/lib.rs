@@ -1,36 +1,59 @@
 //! An async client of a Raftstore cluster's HTTP API.
 //!
 //! A [`Client`] knows some of the cluster's nodes, any of which can answer any request. It sends the
-//! admin routes of [`api`] with [`Client::call`], and reads and writes keys through a [`Volume`].
+//! admin routes of [`api`] with [`Client::call`], and uses keys, watches, locks and sequences through a
+//! [`Volume`].
 //!
-//! A request goes to the first node that can take it. A change moves on to the next node only when
-//! it is certain not to have been made, so the client never applies one twice. If that cannot be
-//! known, the call fails with [`Error::OutcomeUnknown`]. [`Error::Unfinished`] means that it was made,
-//! and every other error means that nothing changed.
+//! A volume's calls go to their partitions' leaders, and those that are made at the same time travel together.
+//! They are retried on other nodes, and a write applies only once. An admin change moves on to the next node
+//! only when it is certain not to have been made.
+//!
+//! If the client cannot learn whether a change was made, the call fails with [`Error::OutcomeUnknown`].
+//! [`Error::Unfinished`] means that it was made, and every other error means that nothing changed.
 //!
 //! The crate depends on no part of the server.
 
+mod batching;
 mod error;
+mod lease;
+mod retry;
+mod router;
 mod tls;
 mod transport;
 mod volume;
+mod watch;
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::header::CONTENT_TYPE;
-use http::{Method, Request, StatusCode};
+use http::{Method, Request};
+use parking_lot::Mutex;
 use raftstore_api::{Address, AdminRoute, Code, Effect, Envelope, Input, VolumeName};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use bytes::Bytes;
 pub use error::{Error, Refusal};
+pub use futures_util::TryStreamExt;
+pub use lease::{Lease, LockOptions};
 pub use raftstore_api as api;
 pub use tls::{MARKED_AS_AUTHORITY, Trust};
 pub use transport::{Miss, Reply};
-pub use volume::{Condition, Versioned, Volume, WriteOptions};
+pub use volume::{Condition, Fetched, Versioned, Volume, WriteOptions};
+pub use watch::Event;
 
-use transport::Transport;
+use batching::Batcher;
+use router::Router;
+use transport::{Patience, Transport};
+
+/// The items of a scan, or the events of a watch. With [`TryStreamExt`] in scope, read it by `try_next`. It sends
+/// nothing until it is first read, and ends after an error.
+pub type Stream<T> = futures_util::stream::BoxStream<'static, Result<T, Error>>;
+
+/// The longest [`Options::retry_for`]. Nodes remember a write's idempotency key for twice as long.
+pub const MAX_RETRY_TIME: Duration = Duration::from_secs(300);
 
 /// How a [`Client`] connects. Start from the default, which is plain HTTP with no token.
 #[derive(Clone)]
@@ -52,6 +75,10 @@ pub struct Options {
     pub http2: bool,
     /// The most bytes in a reply.
     pub max_reply_bytes: usize,
+    /// How long a volume's call is retried, up to [`MAX_RETRY_TIME`].
+    pub retry_for: Duration,
+    /// Whether a volume's calls may go to the cluster's other nodes, at the addresses that those advertise.
+    pub discover: bool,
 }
 
 impl Default for Options {
@@ -64,6 +91,8 @@ impl Default for Options {
             keep_connections: true,
             http2: false,
             max_reply_bytes: 256 << 20,
+            retry_for: Duration::from_secs(30),
+            discover: true,
         }
     }
 }
@@ -73,12 +102,23 @@ impl Default for Options {
 pub struct Client {
     nodes: Vec<Address>,
     transport: Transport,
+    /// What the handles of each volume share.
+    volumes: Arc<Mutex<HashMap<VolumeName, Arc<Batcher>>>>,
 }
 
 impl Client {
     /// Makes a client that tries `nodes` in their order. It connects only when it is first used.
     pub fn new(nodes: impl IntoIterator<Item = Address>, options: Options) -> Result<Self, Error> {
-        Ok(Self { nodes: nodes.into_iter().collect(), transport: Transport::new(options)? })
+        if options.retry_for > MAX_RETRY_TIME {
+            return Err(Error::invalid(format!(
+                "retry_for is over the limit of {MAX_RETRY_TIME:?}"
+            )));
+        }
+        Ok(Self {
+            nodes: nodes.into_iter().collect(),
+            transport: Transport::new(options)?,
+            volumes: Arc::default(),
+        })
     }
 
     /// The nodes that the client tries.
@@ -88,12 +128,20 @@ impl Client {
 
     /// A client with the same options and connections, which tries other nodes.
     pub fn with_nodes(&self, nodes: impl IntoIterator<Item = Address>) -> Self {
-        Self { nodes: nodes.into_iter().collect(), transport: self.transport.clone() }
+        Self {
+            nodes: nodes.into_iter().collect(),
+            transport: self.transport.clone(),
+            volumes: Arc::default(),
+        }
     }
 
     /// A handle to the keys of a volume. It does not check that the volume exists.
     pub fn volume(&self, name: VolumeName) -> Volume {
-        Volume::new(self.clone(), name)
+        let router = || Router::new(self.with_nodes(self.nodes.clone()), name.clone());
+        let mut volumes = self.volumes.lock();
+        Volume::new(Arc::clone(
+            volumes.entry(name.clone()).or_insert_with(|| Batcher::new(router())),
+        ))
     }
 
     /// Calls an admin route, such as [`api::volumes::CREATE`].
@@ -133,31 +181,19 @@ impl Client {
         }
         let mut misses = Vec::new();
         for node in &self.nodes {
-            let (may_be_applied, why) = match self.exchange(node, request.clone()).await {
-                Err(miss) => (miss.may_have_arrived(), miss.to_string()),
-                Ok(reply) if reply.status().is_success() => return Ok(reply),
-                Ok(reply) => match (reply.status(), Refusal::of(&reply)) {
-                    (StatusCode::GATEWAY_TIMEOUT, it) => (true, it.message),
-                    // A proxy's error does not tell whether the proxy had passed the request on.
-                    (status, it) if status.is_server_error() && it.kind.is_none() => {
-                        (true, it.message)
-                    }
-                    (StatusCode::SERVICE_UNAVAILABLE, it) => (false, it.message),
-                    (_, it) if it.code == Some(Code::NoLeader as u8) => (false, it.message),
-                    (_, it) => return Err(Error::Refused(it)),
-                },
-            };
-            if may_be_applied && effect == Effect::Change {
-                return Err(Error::OutcomeUnknown(format!("{node}: {why}")));
+            match error::judge(node, effect, self.exchange(node, request.clone()).await) {
+                Err(Error::Unavailable(why)) => misses.push(why),
+                outcome => return outcome,
             }
-            misses.push(format!("{node}: {why}"));
         }
         Err(Error::Unavailable(misses.join("; ")))
     }
 
     /// Sends any request to one node, once, and returns the reply whatever its status.
     pub async fn exchange(&self, node: &Address, request: Request<Bytes>) -> Result<Reply, Miss> {
-        self.transport.exchange(node, request).await
+        self.transport
+            .exchange(node, request, Patience::Brief(self.transport.options.timeout))
+            .await
     }
 }
 

@@ -1,12 +1,14 @@
 //! Carries one request to one node, and tells a request that never left from one that may have arrived.
 
 use std::error::Error as StdError;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, iter};
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use http::{HeaderValue, Request, Response, Uri};
+use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::HttpsConnector;
 use hyper_timeout::TimeoutConnector;
@@ -14,14 +16,16 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{HttpConnector, capture_connection};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use raftstore_api::Address;
+use rustls::ClientConfig;
+use tokio::time::{Instant, timeout};
 
 use crate::{Error, MARKED_AS_AUTHORITY, Options, tls};
 
 /// A node closes a connection that has been idle for 30 s, so the client lets go of it well before.
 const IDLE_TIME: Duration = Duration::from_secs(15);
 
-/// An HTTP/2 connection outlives a call that times out. So one that is silent for this long is pinged,
-/// and is given up if its node does not answer.
+/// A connection that is silent for this long is probed, and is given up if its node does not answer. One in
+/// HTTP/2 outlives a call that times out, and a wait for a lock can be silent for hours.
 const PING_TIME: Duration = Duration::from_secs(5);
 
 /// The time that a name's lookup may take. A resolver waits 5 s before it asks its second server.
@@ -55,73 +59,70 @@ impl Miss {
     }
 }
 
+type Http = Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Full<Bytes>>;
+
+/// A reply's body, as it arrives.
+pub(crate) type Body = UnsyncBoxBody<Bytes, Miss>;
+
 #[derive(Clone)]
 pub(crate) struct Transport {
-    http: Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Full<Bytes>>,
-    scheme: &'static str,
+    http: Http,
+    /// For requests that last. Each has an HTTP/1.1 connection, so that they never use up the streams of one
+    /// in HTTP/2.
+    lasting: Http,
     authorization: Option<HeaderValue>,
-    timeout: Duration,
-    http2: bool,
-    max_reply_bytes: usize,
+    pub(crate) options: Arc<Options>,
+}
+
+/// How long the head of a reply may take.
+#[derive(Clone, Copy)]
+pub(crate) enum Patience {
+    Brief(Duration),
+    /// The request is meant to take long.
+    Lasting(Duration),
 }
 
 impl Transport {
     pub(crate) fn new(options: Options) -> Result<Self, Error> {
-        let Options {
-            token,
-            https,
-            timeout,
-            connect_timeout,
-            keep_connections,
-            http2,
-            max_reply_bytes,
-        } = options;
-        let mut tls = tls::config(https.as_ref())?;
-        tls.alpn_protocols.extend(http2.then(|| b"h2".into()));
-        let authorization = token.map(|token| format!("Bearer {token}").parse()).transpose();
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        // Hyper shares this time among the addresses of a name, so a silent one does not hide the others.
-        tcp.set_connect_timeout(Some(connect_timeout.min(timeout / 2)));
-        // The outer limit covers the name's lookup and the TLS handshake too. It ends before the
-        // request's own, so that a request which never left is known as one.
-        let mut connector = TimeoutConnector::new(HttpsConnector::from((tcp, tls)));
-        connector.set_connect_timeout(Some(
-            connect_timeout.saturating_add(LOOKUP_TIME).min(timeout / 4 * 3),
-        ));
-        let http = Client::builder(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .http2_only(http2)
-            .http2_keep_alive_interval(PING_TIME)
-            .http2_keep_alive_timeout(timeout)
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIME)
-            .pool_max_idle_per_host(if keep_connections { usize::MAX } else { 0 })
-            .build(connector);
+        let tls = tls::config(options.https.as_ref())?;
+        let authorization = options.token.as_ref().map(|token| format!("Bearer {token}").parse());
         Ok(Self {
-            http,
-            scheme: if https.is_some() { "https" } else { "http" },
+            http: connect(&options, tls.clone(), options.http2),
+            lasting: connect(&options, tls, false),
             authorization: authorization
+                .transpose()
                 .map_err(|_| Error::invalid("the token has a control character"))?,
-            timeout,
-            http2,
-            max_reply_bytes,
+            options: options.into(),
         })
     }
 
+    /// Sends a request, and reads the whole reply.
     pub(crate) async fn exchange(
         &self,
         node: &Address,
-        mut request: Request<Bytes>,
+        request: Request<Bytes>,
+        patience: Patience,
     ) -> Result<Reply, Miss> {
-        // The URI is built from parts, so that nothing in the caller's can name another host.
+        let (mut started, limit) = (Instant::now(), self.options.timeout);
+        let response = self.open(node, request, patience).await?;
+        if let Patience::Lasting(_) = patience {
+            started = Instant::now();
+        }
+        let reply = timeout(limit.saturating_sub(started.elapsed()), self.read(response)).await;
+        reply.unwrap_or(Err(Miss::Timeout(limit)))
+    }
+
+    /// Sends a request, and waits only for the head of its reply.
+    pub(crate) async fn open(
+        &self,
+        node: &Address,
+        mut request: Request<Bytes>,
+        patience: Patience,
+    ) -> Result<Response<Body>, Miss> {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
-        let uri = Uri::builder()
-            .scheme(self.scheme)
-            .authority(node.to_string())
-            .path_and_query(path)
-            .build();
+        let scheme = if self.options.https.is_some() { "https" } else { "http" };
+        let uri =
+            Uri::builder().scheme(scheme).authority(node.as_str()).path_and_query(path).build();
         *request.uri_mut() = uri.map_err(|cause| Miss::NoConnection(describe(&cause)))?;
         request.headers_mut().extend(self.authorization.clone().map(|it| (AUTHORIZATION, it)));
         if !request.method().is_safe() {
@@ -129,29 +130,63 @@ impl Transport {
             let length = request.body().len().into();
             request.headers_mut().entry(CONTENT_LENGTH).or_insert(length);
         }
-        // In HTTP/2, calls wait in turn for one connection, so the connector's limit does not cover them.
-        let connection = self.http2.then(|| capture_connection(&mut request));
-        let exchange = async {
-            let response = self.http.request(request.map(Full::new)).await.map_err(|error| {
-                let cause = causes(&error).find_map(|cause| cause.downcast_ref());
-                match cause.map(io::Error::kind) {
+        let (http, limit) = match patience {
+            Patience::Brief(limit) => (&self.http, limit),
+            Patience::Lasting(limit) => (&self.lasting, limit),
+        };
+        // The connector's own limit may be longer, and in HTTP/2 it does not cover calls that wait their turn.
+        let connection = capture_connection(&mut request);
+        match timeout(limit, http.request(request.map(Full::new))).await {
+            Ok(Ok(response)) => Ok(response
+                .map(|body| body.map_err(|cause| Miss::Broken(describe(&cause))).boxed_unsync())),
+            Ok(Err(error)) => {
+                Err(match causes(&error).find_map(|it| it.downcast_ref()).map(io::Error::kind) {
                     _ if !error.is_connect() => Miss::Broken(describe(&error)),
                     Some(io::ErrorKind::TimedOut) => Miss::ConnectTimeout,
                     _ => Miss::NoConnection(describe(&error)),
-                }
-            });
-            let (head, body) = response?.into_parts();
-            let body = Limited::new(body, self.max_reply_bytes).collect().await;
-            Ok(Reply::from_parts(
-                head,
-                body.map_err(|cause| Miss::Broken(describe(&*cause)))?.to_bytes(),
-            ))
-        };
-        tokio::time::timeout(self.timeout, exchange).await.unwrap_or_else(|_| {
-            let never_left = connection.is_some_and(|it| it.connection_metadata().is_none());
-            Err(if never_left { Miss::ConnectTimeout } else { Miss::Timeout(self.timeout) })
-        })
+                })
+            }
+            Err(_) if connection.connection_metadata().is_none() => Err(Miss::ConnectTimeout),
+            Err(_) => Err(Miss::Timeout(limit)),
+        }
     }
+
+    /// Reads the rest of a reply.
+    pub(crate) async fn read(&self, response: Response<Body>) -> Result<Reply, Miss> {
+        let (head, body) = response.into_parts();
+        let body = Limited::new(body, self.options.max_reply_bytes).collect().await;
+        let body = body.map_err(|cause| {
+            cause.downcast().map_or_else(|it| Miss::Broken(it.to_string()), |miss| *miss)
+        })?;
+        Ok(Reply::from_parts(head, body.to_bytes()))
+    }
+}
+
+/// Makes a pool of connections.
+fn connect(options: &Options, mut tls: ClientConfig, is_http2: bool) -> Http {
+    let &Options { timeout, connect_timeout, keep_connections, .. } = options;
+    tls.alpn_protocols.extend(is_http2.then(|| b"h2".into()));
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_keepalive(Some(PING_TIME));
+    tcp.set_keepalive_interval(Some(PING_TIME));
+    // Hyper shares this time among the addresses of a name, so a silent one does not hide the others.
+    tcp.set_connect_timeout(Some(connect_timeout.min(timeout / 2)));
+    // The outer limit covers the name's lookup and the TLS handshake too.
+    let mut connector = TimeoutConnector::new(HttpsConnector::from((tcp, tls)));
+    connector.set_connect_timeout(Some(
+        connect_timeout.saturating_add(LOOKUP_TIME).min(timeout / 4 * 3),
+    ));
+    Client::builder(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .http2_only(is_http2)
+        .http2_keep_alive_interval(PING_TIME)
+        .http2_keep_alive_timeout(timeout)
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE_TIME)
+        .pool_max_idle_per_host(if keep_connections { usize::MAX } else { 0 })
+        .build(connector)
 }
 
 /// An error, followed by its causes.

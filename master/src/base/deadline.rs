@@ -36,6 +36,11 @@ impl Deadline {
         Self::after(STANDARD_TIME)
     }
 
+    /// The time until the deadline.
+    pub(crate) fn left(self) -> Duration {
+        self.end.saturating_duration_since(Instant::now())
+    }
+
     /// How long an attempt that starts now may wait for a leader.
     pub(crate) fn leader_wait(self) -> Duration {
         self.last_attempt.saturating_duration_since(Instant::now())

@@ -38,6 +38,8 @@ use arguments::Command;
 /// The exit code of a command whose change may or may not have been made. The others are 0 for
 /// success, 1 for a failure or a refusal, and clap's 2 for bad usage.
 const OUTCOME_UNKNOWN: u8 = 3;
+/// The exit code of `lock run` when it has lost its lock. Otherwise that has its command's.
+const LOCK_LOST: u8 = 4;
 /// The `PATH` that a node runs with, in which no program can be found. Sled runs `sync` at each opening
 /// if it finds that program, and would then wait for every disk of the machine, even one that hangs.
 const NO_PROGRAMS: &str = "/dev/null";
@@ -60,9 +62,13 @@ pub fn main() -> ExitCode {
         let Err(failure) = run_again();
         error = error.context(format!("cannot run the program again: {failure}"));
     }
-    logging::log_exit_error(&error);
+    match error.downcast_ref() {
+        Some(&commands::Exit::Command(code)) => return code.into(),
+        _ => logging::log_exit_error(&error),
+    }
     match error.downcast_ref() {
         Some(raftstore_client::Error::OutcomeUnknown(_)) => OUTCOME_UNKNOWN.into(),
+        _ if error.is::<commands::Exit>() => LOCK_LOST.into(),
         _ => ExitCode::FAILURE,
     }
 }

@@ -116,6 +116,13 @@ impl RunningNode {
     }
 }
 
+impl Drop for RunningNode {
+    /// Watches never end by themselves, and would hold up a stop.
+    fn drop(&mut self) {
+        self.services.watches.close();
+    }
+}
+
 /// Returns an error once the library has stopped, or this node's replica of the metadata has ended.
 async fn watch_for_failure(node: &Node) -> Result<Infallible> {
     let mut events = node.server.events();

@@ -55,6 +55,29 @@ pub(super) struct AuthenticatedUser {
     pub(super) volume: VolumeId,
 }
 
+/// The credentials of a request that lasts, which may be withdrawn meanwhile.
+#[derive(Clone)]
+pub(super) enum Pass {
+    User(AuthenticatedUser),
+    /// The node's tokens, and the one that the request has shown.
+    Operator(watch::Receiver<Vec<String>>, Option<String>),
+}
+
+impl Pass {
+    /// Whether the credentials still give this permission, as far as this node knows.
+    pub(super) fn allows(&self, metadata: &Metadata, needed: Permission) -> bool {
+        match self {
+            Self::User(user) => {
+                user.credentials.judge(&metadata.view(), needed).is_ok_and(|id| id == user.volume)
+            }
+            Self::Operator(tokens, shown) => {
+                let tokens = tokens.borrow();
+                tokens.is_empty() || shown.as_ref().is_some_and(|shown| tokens.contains(shown))
+            }
+        }
+    }
+}
+
 fn refuse<T>(reason: &str) -> Result<T, ApiError> {
     Err(ApiError::new(ErrorKind::Unauthorized, reason))
 }
@@ -74,6 +97,27 @@ fn basic_password(request: &Parts) -> Option<String> {
 }
 
 impl Access {
+    /// The pass of a request that [`check`](Self::check) has let in.
+    pub(super) fn pass(
+        &self,
+        request: &Parts,
+        RequestContext { parameters, user, .. }: &RequestContext,
+    ) -> Pass {
+        user.clone().map_or_else(
+            || {
+                let shown = [credential(request, "bearer"), parameters.text(TOKEN_PARAMETER)];
+                let mut shown =
+                    shown.into_iter().flatten().map(str::to_owned).chain(basic_password(request));
+                Pass::Operator(self.tokens.clone(), shown.find(|it| self.is_token(it)))
+            },
+            Pass::User,
+        )
+    }
+
+    fn is_token(&self, given: &str) -> bool {
+        self.tokens.borrow().iter().any(|token| is_same_secret(given, token))
+    }
+
     /// Authenticates a request. Returns the user, or `None` if the request is let in without one,
     /// as an operator's is. `pattern` is the path as the router matched it.
     ///
@@ -85,8 +129,7 @@ impl Access {
         RequestContext { parameters, deadline, .. }: &RequestContext,
         metadata: Option<&Metadata>,
     ) -> Result<Option<AuthenticatedUser>, ApiError> {
-        let is_token =
-            |given: &str| self.tokens.borrow().iter().any(|token| is_same_secret(given, token));
+        let is_token = |given: &str| self.is_token(given);
         let bearer = credential(request, "bearer");
         if bearer.is_some_and(is_token) {
             return Ok(None);

@@ -13,7 +13,8 @@ use raftstore_api::{ErrorBody, ErrorKind};
 
 use super::parameters::BadParameter;
 use crate::service::access::Denial;
-use crate::service::keys::RouteError;
+use crate::service::keys::{RouteError, WaitError};
+use crate::service::watch::WatchError;
 
 /// Registers a counter at zero for each kind of error that is not the request's fault.
 pub(super) fn register_counters() {
@@ -67,6 +68,29 @@ impl From<BadParameter> for ApiError {
 impl From<Denial> for ApiError {
     fn from(denial: Denial) -> Self {
         Self::new(ErrorKind::Unauthorized, denial)
+    }
+}
+
+impl From<WatchError> for ApiError {
+    fn from(error: WatchError) -> Self {
+        let kind = match error {
+            WatchError::Expired => ErrorKind::CursorExpired,
+            WatchError::TooWide(_) => ErrorKind::BadRequest,
+            WatchError::TooMany | WatchError::Stopping => ErrorKind::Overloaded,
+            WatchError::Route(error) => return error.into(),
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<WaitError> for ApiError {
+    fn from(error: WaitError) -> Self {
+        let kind = match error {
+            WaitError::NodeFull | WaitError::QueueFull => ErrorKind::Overloaded,
+            WaitError::Revoked => ErrorKind::Unauthorized,
+            WaitError::Route(error) => return error.into(),
+        };
+        Self::new(kind, error)
     }
 }
 

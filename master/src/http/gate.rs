@@ -16,7 +16,7 @@ use axum::response::{IntoResponse, Response};
 use raftstore_api::ErrorKind;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::access::AuthenticatedUser;
+use super::access::{AuthenticatedUser, Pass};
 use super::body::Budget;
 use super::catalogue::Route;
 use super::contract::Contract;
@@ -57,6 +57,8 @@ pub(super) struct RequestContext {
     pub(super) parameters: Parameters,
     /// The user who sent the request, or `None` if it was let in without a user's keys.
     pub(super) user: Option<AuthenticatedUser>,
+    /// Only a request that may last has one.
+    pub(super) pass: Option<Box<Pass>>,
     /// Whether the node shows its read-only views to anyone.
     pub(super) has_public_reads: bool,
     /// The deadline that the client chose with `timeout_ms`. Only data routes have one.
@@ -140,6 +142,7 @@ impl Gate {
         let mut accepted = RequestContext {
             parameters,
             user: None,
+            pass: None,
             has_public_reads: self.policy.access.public_reads,
             deadline,
             bodies: self.bodies.clone(),
@@ -148,6 +151,8 @@ impl Gate {
             let metadata = self.services.as_ref().map(|services| &services.node.metadata);
             let user = self.policy.access.check(head, pattern, &accepted, metadata).await;
             accepted.user = user.map_err(ApiError::into_response)?;
+            accepted.pass =
+                data::may_last(pattern).then(|| self.policy.access.pass(head, &accepted).into());
         }
         if let Some(contract) = Contract::of(&head.method, pattern) {
             contract.accept(head, body, &mut accepted).await?;

@@ -11,7 +11,7 @@ use raftstore_api::ErrorKind;
 use super::ApiError;
 
 /// The headers that change a request's meaning. A route takes one only if it declares it.
-const MEANINGFUL: [&str; 16] = [
+const MEANINGFUL: [&str; 17] = [
     "If-Match",
     "If-None-Match",
     "If-Modified-Since",
@@ -24,6 +24,7 @@ const MEANINGFUL: [&str; 16] = [
     "Repr-Digest",
     "Digest",
     "Idempotency-Key",
+    "Last-Event-ID",
     "X-HTTP-Method-Override",
     "X-HTTP-Method",
     "X-Method-Override",

@@ -25,7 +25,7 @@
 //!
 //! | where | what it serves |
 //! |---|---|
-//! | `data/` | Keys, scans, batches, locks and sequences |
+//! | `data/` | Keys, scans, batches, watches, locks and sequences |
 //! | `admin/` | CubeFS's admin API. Its header says how to add a route |
 //! | `probes.rs` | `/healthz`, `/readyz`, `/metrics` and `/openapi.json` |
 //! | `page/` | The status page |

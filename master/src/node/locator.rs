@@ -49,6 +49,16 @@ impl Locator {
         self.is_resident(&*local, self.metadata.view().partition(id)?).then_some(local)
     }
 
+    /// A handle that waits and reads on the partition's leader, whatever replica this node has.
+    pub(crate) fn remote(&self, id: PartitionId) -> Arc<dyn Partition> {
+        match self.metadata.view().partition(id) {
+            Some(placed) => {
+                self.server.remote(id, placed.voter_sets().concat().into_iter().unique())
+            }
+            None => self.server.locate(id),
+        }
+    }
+
     /// Whether the partition is known to have been deleted, with its volume or by a merge.
     pub(crate) fn is_deleted(&self, id: PartitionId) -> bool {
         let view = self.metadata.view();

@@ -59,7 +59,8 @@ impl Credentials {
         view.map_or(Err(denial), |view| self.judge(&view, needed))
     }
 
-    fn judge(&self, view: &View, needed: Permission) -> Result<VolumeId, Denial> {
+    /// Checks by one view alone.
+    pub(crate) fn judge(&self, view: &View, needed: Permission) -> Result<VolumeId, Denial> {
         let user = view.user_with(&self.access_key).map(|user| &user.profile);
         let user =
             user.filter(|user| is_same_secret(self.secret_key.as_str(), user.secret_key.as_str()));

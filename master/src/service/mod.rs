@@ -6,6 +6,7 @@
 //! | module | requests |
 //! |---|---|
 //! | [`keys`] | Reads and writes of keys, locks and sequences, which go to a volume's partitions |
+//! | [`watch`] | Streams of the changes to keys |
 //! | [`admin`] | An operator's changes to volumes, partitions, nodes and users |
 //! | [`admission`] | The requests of other nodes to join the cluster |
 //! | [`backup`] | The steps of `master backup` and `master restore` |
@@ -28,6 +29,7 @@ pub(crate) mod crew;
 pub(crate) mod keys;
 mod rate_limits;
 pub(crate) mod status;
+pub(crate) mod watch;
 
 use std::sync::Arc;
 
@@ -38,12 +40,14 @@ use backup::Backups;
 use keys::KeyRouter;
 use rate_limits::RateLimits;
 use status::{ScrapeGauges, Status};
+use watch::Watches;
 
 /// Every service of a running node. The HTTP handlers share one of these.
 pub(crate) struct Services {
     /// The handles that the services were built from, for routes that only show the metadata.
     pub(crate) node: Arc<Node>,
-    pub(crate) keys: KeyRouter,
+    pub(crate) keys: Arc<KeyRouter>,
+    pub(crate) watches: Watches,
     pub(crate) volumes: Volumes,
     pub(crate) partitions: Partitions,
     pub(crate) reshaping: Reshaping,
@@ -59,8 +63,10 @@ pub(crate) struct Services {
 impl Services {
     pub(crate) fn new(node: Arc<Node>) -> Self {
         let (volumes, status) = (Volumes::new(&node), Status::new(&node));
+        let keys = Arc::new(KeyRouter::new(&node));
         Self {
-            keys: KeyRouter::new(&node),
+            watches: Watches::new(Arc::clone(&keys)),
+            keys,
             partitions: Partitions::new(&node),
             reshaping: Reshaping::new(Arc::clone(&node), volumes.clone()),
             nodes: Nodes::new(&node),

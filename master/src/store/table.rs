@@ -17,8 +17,12 @@ pub(crate) enum Table {
     Locks = 18,
     LocksByExpiry = 19,
     Sequences = 20,
-    KeptReplies = 21,
-    Transactions = 22,
+    Expiries = 21,
+    Queues = 22,
+    History = 23,
+    KeptReplies = 24,
+    KeysByExpiry = 25,
+    Transactions = 26,
     Cluster = 32,
     Nodes = 33,
     Volumes = 34,
@@ -57,7 +61,8 @@ mod tests {
     fn the_numbers_are_pinned() {
         let tables =
             [Applied, Receipts, LongValues, KeptReplies, Transactions, Cluster, Nodes, Volumes];
-        assert_eq!(tables.map(|table| table as u8), [0, 1, 3, 21, 22, 32, 33, 34]);
+        assert_eq!(tables.map(|table| table as u8), [0, 1, 3, 24, 26, 32, 33, 34]);
+        assert_eq!([Expiries, Queues, History, KeysByExpiry].map(|it| it as u8), [21, 22, 23, 25]);
         assert_eq!(RetiredVolumes.key(b"key"), b"\x23key");
     }
 }

@@ -44,7 +44,13 @@ impl Clocks {
 }
 
 fn lock(cluster: &Cluster, node: u16, name: &str, owner: &str, ttl_ms: u64) -> Reply {
-    let body = serde_json::to_vec(&LockRequest { owner: owner.into(), ttl_ms }).unwrap();
+    let body = serde_json::to_vec(&LockRequest {
+        owner: owner.into(),
+        ttl_ms,
+        wait_ms: None,
+        token: None,
+    })
+    .unwrap();
     cluster.node(node).send("POST", &format!("/v1/volumes/vol/locks/{name}"), &[], &body)
 }
 

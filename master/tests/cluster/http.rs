@@ -126,7 +126,7 @@ fn http2_carries_many_calls_and_large_values_at_once_and_is_guarded_alike() {
     let client = raftstore_client::Client::new([cluster.address(1).parse().unwrap()], options);
     let client = client.unwrap();
     let common = CommonParameters { timeout_ms: Some(60_000), consistency: None };
-    let volume = client.volume("vol".parse().unwrap()).with(common);
+    let volume = client.volume("vol".parse().unwrap()).direct().with(common);
     let round_trip = async |number: usize| {
         let (key, bytes) = (number.to_string(), if number < 3 { 1 << 20 } else { number });
         volume.put(&key, vec![7; bytes], Default::default()).await.unwrap();

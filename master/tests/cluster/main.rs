@@ -3,6 +3,7 @@
 mod access;
 mod admin;
 mod backup;
+mod client;
 mod clocks;
 mod commands;
 mod connecting;
@@ -20,6 +21,7 @@ mod monitoring;
 mod nodes;
 mod page;
 mod placing;
+mod recipes;
 mod recovery;
 mod reshaping;
 mod restarts;

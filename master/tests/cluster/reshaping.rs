@@ -14,13 +14,13 @@ fn ranges(node: &Client, name: &str) -> VolumeRanges {
     node.call(partitions::RANGES, which_volume(name))
 }
 
-fn ids(node: &Client, name: &str) -> Vec<u64> {
+pub(crate) fn ids(node: &Client, name: &str) -> Vec<u64> {
     ranges(node, name).ranges.iter().map(|it| it.id).collect()
 }
 
 /// Runs `partition split` or `merge` until it is not refused or called off, as it may be by a move or an election.
 #[track_caller]
-fn reshape(node: &Client, words: &str) -> String {
+pub(crate) fn reshape(node: &Client, words: &str) -> String {
     wait_for(words, || {
         let outcome = command(&node.address, &format!("partition {words}"));
         let is_passing = ["try again", "a leader changed", "that are up"]

@@ -70,7 +70,7 @@ fn scan(host: Host, consistency: &str) -> Option<Contents> {
         let mut next = Some(first.clone());
         while let Some(path) = next {
             let page: ScanPage = Some(node.get(&path)).filter(|reply| reply.status != 503)?.parse();
-            for ScanItem { key: name, value, version } in page.items {
+            for ScanItem { key: name, value, version, .. } in page.items {
                 let value = Value::from_bytes(&value.unwrap().0);
                 contents.insert(Key { volume, name }, Item { value, version });
             }

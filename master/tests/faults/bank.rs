@@ -146,7 +146,7 @@ fn atomically(
     key: Option<String>,
 ) -> Result<Vec<i64>, Error> {
     let common = CommonParameters { timeout_ms: Some(TIMEOUT_MS), consistency: None };
-    let volume = caller.client.volume(volume.parse().unwrap()).with(common);
+    let volume = caller.client.volume(volume.parse().unwrap()).direct().with(common);
     let results = block_on(volume.batch(&BatchRequest { atomic: true, ops }, key))?;
     let values = results.into_iter().map(|result| result.value.map_or(b"0".into(), |it| it.0));
     Ok(values.map(|text| String::from_utf8(text).unwrap().parse().unwrap()).collect())

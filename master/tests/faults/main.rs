@@ -1,5 +1,5 @@
 //! The fault runner: five real nodes under load, random faults, splits and merges, judged for
-//! linearizability and by a bank's total.
+//! linearizability, by a bank's total, and by what watchers are told.
 //!
 //! `FAULTS_SEED` and `FAULTS_DURATION` choose the run, and `FAULTS_READS=stale` makes it fail. It
 //! needs root. See docs/internals/testing.md.
@@ -16,6 +16,7 @@ mod network;
 mod nodes;
 mod requests;
 mod reshaper;
+mod watcher;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
@@ -31,6 +32,7 @@ use nemesis::{Fault, Nemesis};
 use network::Network;
 use nodes::Nodes;
 use reshaper::Reshaper;
+use watcher::Watchers;
 
 #[test]
 #[ignore = "needs root"]
@@ -92,6 +94,7 @@ impl Run {
         let now = humantime::format_rfc3339_millis(SystemTime::now());
         println!("seed {} starts at {now}, with its logs in {:?}", self.seed, self.folder());
 
+        let watchers = Watchers::start();
         let clients = Clients::start(&mut rng, started, self.consistency);
         let bank = Bank::open(&mut rng, self.folder());
         let reshaper =
@@ -102,6 +105,7 @@ impl Run {
         reshaper.finish();
         let mut history = clients.finish();
         audit::read_everything(&mut history, started);
+        watchers.check(&history);
         bank.close();
         nodes.assert_none_has_failed();
         history

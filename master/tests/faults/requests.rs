@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 impl Value {
     /// Encodes the value as its number, and then bytes that follow from the number. A few values are
     /// long enough to be stored in chunks.
-    fn to_bytes(self) -> Vec<u8> {
+    pub(crate) fn to_bytes(self) -> Vec<u8> {
         let mut rng = Rng::with_seed(self.0);
         let length = if rng.u8(..) == 0 { rng.usize(..40_000) } else { rng.usize(..100) };
         let filler = iter::repeat_with(|| rng.u8(..)).take(length);
@@ -75,11 +75,11 @@ impl Caller {
     async fn send(&self, key: &Key, ask: Ask) -> Result<Step, Error> {
         let consistency =
             if let Ask::Read { consistency } = ask { Some(consistency) } else { None };
-        let volume = self.client.volume(key.volume.parse().unwrap());
+        let volume = self.client.volume(key.volume.parse().unwrap()).direct();
         let volume = volume.with(CommonParameters { timeout_ms: Some(TIMEOUT_MS), consistency });
         Ok(match ask {
             Ask::Read { .. } => {
-                let item = |Versioned { value, version }| Item {
+                let item = |Versioned { value, version, .. }| Item {
                     value: Value::from_bytes(&value),
                     version,
                 };
@@ -94,6 +94,7 @@ impl Caller {
                             raftstore_client::Condition::Version(seen.version)
                         }
                     },
+                    ttl: None,
                     idempotency_key: is_idempotent.then(|| value.0.to_string()),
                 };
                 let version = volume.put(&key.name, value.to_bytes(), options).await?;

@@ -6,8 +6,10 @@
 
 use anyhow::{Context, Result, ensure};
 use bench_harness::{KeyClient, KeyLoad};
-use bytes::{BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use futures_util::stream::{self, LocalBoxStream, StreamExt, TryStreamExt};
 use h2::client::SendRequest;
+use h2::{RecvStream, SendStream};
 use http::{Request, Uri};
 use prost::Message;
 use tokio::net::TcpStream;
@@ -42,13 +44,67 @@ struct RangeResponse {
 
 #[derive(Message)]
 struct KeyValue {
+    #[prost(string, tag = "1")]
+    key: String,
     #[prost(bytes = "vec", tag = "5")]
     value: Vec<u8>,
+}
+
+#[derive(Message)]
+struct WatchRequest {
+    #[prost(message, required, tag = "1")]
+    create_request: WatchCreateRequest,
+}
+
+#[derive(Message)]
+struct WatchCreateRequest {
+    #[prost(bytes = "vec", tag = "1")]
+    key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    range_end: Vec<u8>,
+}
+
+#[derive(Message)]
+struct WatchResponse {
+    #[prost(bool, tag = "3")]
+    created: bool,
+    #[prost(message, repeated, tag = "11")]
+    events: Vec<Event>,
+}
+
+#[derive(Message)]
+struct Event {
+    #[prost(message, required, tag = "2")]
+    kv: KeyValue,
+}
+
+/// The replies of a call that streams them.
+struct Replies {
+    body: RecvStream,
+    buffer: BytesMut,
+    /// The call would be cancelled without it.
+    _requests: SendStream<Bytes>,
+}
+
+impl Replies {
+    async fn next(&mut self) -> Result<WatchResponse> {
+        loop {
+            let length =
+                self.buffer.get(1..PREFIX_BYTES).map(|mut it| PREFIX_BYTES + it.get_u32() as usize);
+            if let Some(length) = length.filter(|&length| length <= self.buffer.len()) {
+                return Ok(WatchResponse::decode(&self.buffer.split_to(length)[PREFIX_BYTES..])?);
+            }
+            let chunk = self.body.data().await.context("the watch has ended")??;
+            self.body.flow_control().release_capacity(chunk.len())?;
+            self.buffer.extend_from_slice(&chunk);
+        }
+    }
 }
 
 #[derive(Clone)]
 struct Client {
     connection: SendRequest<Bytes>,
+    watch: Uri,
     put: Uri,
     range: Uri,
     value: Vec<u8>,
@@ -62,12 +118,18 @@ impl Client {
         http.initial_window_size(WINDOW_BYTES).initial_connection_window_size(WINDOW_BYTES);
         let (connection, driver) = http.handshake(stream).await?;
         tokio::spawn(driver);
-        let method = |name| format!("http://{address}/etcdserverpb.KV/{name}").parse();
-        Ok(Self { connection, put: method("Put")?, range: method("Range")?, value: Vec::new() })
+        let method = |name| format!("http://{address}/etcdserverpb.{name}").parse();
+        let (put, range, watch) = (method("KV/Put")?, method("KV/Range")?, method("Watch/Watch")?);
+        Ok(Self { connection, watch, put, range, value: Vec::new() })
     }
 
-    /// The reply, or `None` if its status is an error.
-    async fn call<R: Message + Default>(&self, uri: &Uri, ask: impl Message) -> Result<Option<R>> {
+    /// Begins a call with one message, and returns its two directions.
+    async fn begin(
+        &self,
+        uri: &Uri,
+        ask: impl Message,
+        is_last: bool,
+    ) -> Result<(SendStream<Bytes>, RecvStream)> {
         let mut bytes = Vec::with_capacity(PREFIX_BYTES + ask.encoded_len());
         bytes.put_u8(0);
         bytes.put_u32(ask.encoded_len().try_into()?);
@@ -76,9 +138,13 @@ impl Client {
             Request::post(uri).header("content-type", "application/grpc").header("te", "trailers");
         let mut connection = self.connection.clone().ready().await?;
         let (response, mut body) = connection.send_request(request.body(())?, false)?;
-        body.send_data(bytes.into(), true)?;
+        body.send_data(bytes.into(), is_last)?;
+        Ok((body, response.await?.into_body()))
+    }
 
-        let (mut body, mut bytes) = (response.await?.into_body(), Vec::new());
+    /// The reply, or `None` if its status is an error.
+    async fn call<R: Message + Default>(&self, uri: &Uri, ask: impl Message) -> Result<Option<R>> {
+        let ((_, mut body), mut bytes) = (self.begin(uri, ask, true).await?, Vec::new());
         while let Some(chunk) = body.data().await.transpose()? {
             body.flow_control().release_capacity(chunk.len())?;
             bytes.extend_from_slice(&chunk);
@@ -104,6 +170,20 @@ impl KeyClient for Client {
         };
         self.value = kvs.pop().with_context(|| format!("{key} is missing"))?.value;
         Ok(Some(&self.value))
+    }
+
+    async fn watch(&mut self) -> Result<LocalBoxStream<'static, Result<String>>> {
+        // These two bounds stand for all keys.
+        let create_request = WatchCreateRequest { key: vec![0], range_end: vec![0] };
+        let (_requests, body) =
+            self.begin(&self.watch, WatchRequest { create_request }, false).await?;
+        let mut replies = Replies { body, buffer: BytesMut::new(), _requests };
+        ensure!(replies.next().await?.created, "the watch has not begun");
+        let bursts = stream::try_unfold(replies, async |mut replies| {
+            let keys = replies.next().await?.events.into_iter().map(|event| Ok(event.kv.key));
+            anyhow::Ok(Some((stream::iter(keys), replies)))
+        });
+        Ok(bursts.try_flatten().boxed_local())
     }
 }
 

@@ -34,6 +34,7 @@ const GAUGES: &[(&str, &str)] = &[
     ("master_full_volumes", "Volumes that have reached their capacity."),
     ("master_lagging_replicas", "Replicas here, and followers of leaders here, that stay behind."),
     ("master_live_nodes", "This node, and those that it heard within an election timeout."),
+    ("master_lock_waiters", "Requests to this node that are waiting for a lock."),
     ("master_metadata_has_leader", "1 while this node knows a leader of the metadata group."),
     ("master_moving_partitions", "Partitions that are being repaired, drained or balanced."),
     ("master_nodes", "Members of the cluster."),
@@ -43,6 +44,7 @@ const GAUGES: &[(&str, &str)] = &[
     ("master_stopped_replicas", "Replicas on this node that have failed or did not open."),
     ("master_under_replicated_partitions", "Partitions with too few working replicas."),
     ("master_volumes", "Volumes in the cluster."),
+    ("master_watchers", "Watches that this node is serving."),
     ("master_store_table_bytes", "The size of the tables of the volumes' tree."),
 ];
 

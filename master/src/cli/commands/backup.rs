@@ -62,6 +62,7 @@ impl Totals {
                 Content::Key(..) => self.keys += 1,
                 Content::Lock { .. } | Content::DatedLock { .. } => self.locks += 1,
                 Content::Sequence { .. } => self.sequences += 1,
+                Content::Expiry { .. } => {}
             }
         }
     }

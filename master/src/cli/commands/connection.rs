@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use raftstore_api::{Address, AdminRoute};
-use raftstore_client::{Client, Options, Trust};
+use raftstore_client::{Client, MAX_RETRY_TIME, Options, Trust};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Runtime};
@@ -63,6 +63,7 @@ impl Connection {
             https,
             timeout,
             keep_connections: false,
+            retry_for: timeout.min(MAX_RETRY_TIME),
             ..Options::default()
         };
         let client = Client::new(targets.into_iter().map(|target| target.address), options);

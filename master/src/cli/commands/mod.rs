@@ -14,8 +14,8 @@ mod backup_client;
 mod cluster;
 mod connection;
 mod kv;
+mod locks;
 mod nodes;
-
 mod partitions;
 mod progress;
 mod reshaping;
@@ -34,6 +34,7 @@ use clap::{Args, Subcommand};
 
 use super::output::Output;
 use connection::{Connection, Target};
+pub(super) use locks::Exit;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A comparison answers only once every replica of its partition has been read.
@@ -52,8 +53,10 @@ pub(crate) enum Command {
     Partition(Group<partitions::Action>),
     /// Create, list or delete users, and set what they may use
     User(Group<users::Action>),
-    /// Put, get, delete or scan the keys of a volume
+    /// Put, get, delete, scan, watch, import or export the keys of a volume
     Kv(Group<kv::Action>),
+    /// Run a command under a lock, or list the locks that are held
+    Lock(Group<locks::Action>),
     /// Copy the users and volumes of a running cluster to a file
     Backup(backup::Options),
     /// Make the users and volumes of a backup in a running cluster
@@ -74,6 +77,7 @@ impl Command {
             Self::Partition(group) => group.run(partitions::run),
             Self::User(group) => group.run(users::run),
             Self::Kv(group) => group.run(kv::run),
+            Self::Lock(group) => group.run(locks::run),
             Self::Backup(options) => backup::run(options),
             Self::Restore(options) => restore::run(options),
         }

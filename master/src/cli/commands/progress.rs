@@ -20,6 +20,11 @@ pub(super) fn spinner(message: String) -> ProgressBar {
     start(message, "{spinner} {msg} {elapsed}")
 }
 
+/// Starts a count of bytes, for work whose size is not known.
+pub(super) fn counter(message: String) -> ProgressBar {
+    start(message, "{spinner} {msg} {bytes} {elapsed}")
+}
+
 /// Starts a bar for work on `length` things, which `unit` names.
 pub(super) fn bar(message: String, length: u64, unit: &str) -> ProgressBar {
     let count = match unit {

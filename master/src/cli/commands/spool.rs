@@ -1,5 +1,5 @@
-//! Holds a backup that comes from a pipe in a temporary file, since a restore checks its whole input before it
-//! loads any.
+//! Holds what comes from a pipe in a temporary file, since a restore or an import checks its whole input before
+//! it loads any.
 
 use std::env;
 use std::fs::File;
@@ -21,5 +21,5 @@ pub(super) fn filled_from(mut input: impl Read) -> Result<File> {
 }
 
 fn cannot_hold() -> String {
-    format!("cannot hold the backup in {}, which TMPDIR chooses", env::temp_dir().display())
+    format!("cannot hold the input in {}, which TMPDIR chooses", env::temp_dir().display())
 }

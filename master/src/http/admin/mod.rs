@@ -55,6 +55,7 @@ mod unused;
 mod users;
 mod volumes;
 
+pub(super) use self::volumes::layout;
 use std::sync::Arc;
 use std::time::Duration;
 

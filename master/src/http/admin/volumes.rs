@@ -115,7 +115,7 @@ async fn get(app: Context, WhichVolume { name }: WhichVolume) -> Answer<VolumeIn
     })
 }
 
-pub(super) fn layout(volume: &Volume) -> Layout {
+pub(in crate::http) fn layout(volume: &Volume) -> Layout {
     match volume.layout().scheme() {
         kv::Scheme::Hash => Layout::Hash,
         kv::Scheme::Range => Layout::Range,

@@ -2,13 +2,15 @@
 
 use axum::Json;
 use axum::extract::{Request, State};
-use raftstore_api::data::{Base64, BatchOperation, BatchRequest, BatchResult, BatchResults, Verb};
+use raftstore_api::data::{
+    Base64, BatchOperation, BatchParameters, BatchRequest, BatchResult, BatchResults, Verb,
+};
 use raftstore_api::limits::{MAX_CHECKED_RANGES, MAX_ITEMS, MAX_KEY_BYTES, MAX_VALUE_BYTES};
 use raftstore_api::users::Permission;
 use raftstore_api::{ErrorBody, ErrorKind};
 
 use super::outcome::{Success, into_success};
-use super::request::{DataRequest, DataRoute, check_length, check_name};
+use super::request::{DataRequest, DataRoute, check_length, check_name, check_ttl};
 use crate::http::{ApiError, App};
 use crate::service::keys::{BatchError, RouteError};
 use crate::state::kv::{Condition, MAX_RANGE_KEYS, Operation, Outcome, Span, Version};
@@ -18,6 +20,7 @@ use crate::state::kv::{Condition, MAX_RANGE_KEYS, Operation, Outcome, Span, Vers
     post,
     path = "/v1/volumes/{vol}/batch",
     operation_id = "batch",
+    params(BatchParameters),
     request_body = BatchRequest,
     responses((status = 200, description = "What came of each operation", body = BatchResults)),
 )]
@@ -26,6 +29,8 @@ pub(super) async fn batch(
     request: Request,
 ) -> Result<Json<BatchResults>, ApiError> {
     let mut request = DataRequest::read(&app, request, DataRoute::Batch).await?;
+    let BatchParameters { unique_key } = request.parameters.parse()?;
+    request.options.idempotency.iter_mut().for_each(|key| key.is_unique = unique_key == Some(true));
     let BatchRequest { atomic, ops } = request.json()?;
     if ops.len() > MAX_ITEMS as usize {
         let message = format!("the batch is over the limit of {MAX_ITEMS} operations");
@@ -64,6 +69,7 @@ fn operation(op: &BatchOperation) -> Result<Operation<'_>, ApiError> {
         ("name", op.name.is_some(), is_lock),
         ("token", op.token.is_some(), is_lock),
         ("by", op.by.is_some(), op.op == Verb::Increment),
+        ("ttl_ms", op.ttl_ms.is_some(), matches!(op.op, Verb::Put | Verb::Touch)),
         ("if_version", op.if_version.is_some(), has_key),
         ("if_absent", op.if_absent == Some(true), has_key || is_prefix),
     ];
@@ -72,7 +78,12 @@ fn operation(op: &BatchOperation) -> Result<Operation<'_>, ApiError> {
     }
     Ok(match op.op {
         Verb::Get => Operation::Get(key(op)?, condition(op)?),
-        Verb::Put => Operation::Put(key(op)?, condition(op)?, value(op)?),
+        Verb::Put => Operation::put(key(op)?, condition(op)?, value(op)?, check_ttl(op.ttl_ms)?),
+        Verb::Touch => {
+            let ttl =
+                check_ttl(op.ttl_ms)?.ok_or_else(|| ApiError::bad_request("it needs ttl_ms"))?;
+            Operation::Touch(key(op)?, condition(op)?, ttl)
+        }
         Verb::Delete => Operation::Delete(key(op)?, condition(op)?),
         Verb::DeleteRange => Operation::DeleteRange(span(op)?),
         Verb::Check => check(op)?,
@@ -133,9 +144,9 @@ fn span(op: &BatchOperation) -> Result<Span, ApiError> {
 
 fn result(outcome: Result<Outcome, RouteError>) -> BatchResult {
     match outcome.map_err(ApiError::from).and_then(into_success) {
-        Ok(Success { version, value, deleted }) => {
+        Ok(Success { version, value, ttl_ms, deleted }) => {
             let (value, version) = (value.map(Base64), version.map(|version| version.0));
-            BatchResult { status: 200, value, version, deleted, ..Default::default() }
+            BatchResult { status: 200, value, version, ttl_ms, deleted, ..Default::default() }
         }
         Err(ApiError(ErrorBody { error, message, .. })) => {
             let (status, error, message) = (error.status().as_u16(), Some(error), Some(message));

@@ -3,10 +3,11 @@
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use raftstore_api::data::PutParameters;
 
 use super::conditions::{self, IfNoneMatch};
 use super::outcome::{Success, into_success};
-use super::request::{DataRequest, DataRoute};
+use super::request::{DataRequest, DataRoute, check_ttl};
 use crate::http::{ApiError, App};
 use crate::state::kv::Operation;
 
@@ -22,7 +23,8 @@ use crate::state::kv::Operation;
     ),
     responses(
         (status = 200, description = "The value", content_type = "application/octet-stream",
-            headers(("ETag" = String, description = "The key's version, in quotes"))),
+            headers(("ETag" = String, description = "The key's version, in quotes"),
+                ("Expires-In-Ms" = Option<u64>, description = "The time until the key expires, if it does"))),
         (status = 304, description = "The key has a version that If-None-Match names"),
     ),
 )]
@@ -48,6 +50,7 @@ pub(super) async fn get(State(app): App, request: Request) -> Result<Response, A
         ("key" = String, Path),
         ("If-Match" = Option<String>, Header, description = "The key must have this version, in quotes as its `ETag` was, or with `*` any"),
         ("If-None-Match" = Option<String>, Header, description = "With `*`, the key must not exist"),
+        PutParameters,
     ),
     request_body(description = "The value, of up to 4 MiB", content(("application/octet-stream"))),
     responses(
@@ -57,11 +60,9 @@ pub(super) async fn get(State(app): App, request: Request) -> Result<Response, A
 )]
 pub(super) async fn put(State(app): App, request: Request) -> Result<Response, ApiError> {
     let request = DataRequest::read(&app, request, DataRoute::Put).await?;
-    let put = Operation::Put(
-        request.name()?,
-        conditions::of_write(&request.headers)?,
-        request.body.bytes(),
-    );
+    let PutParameters { ttl_ms } = request.parameters.parse()?;
+    let (key, condition) = (request.name()?, conditions::of_write(&request.headers)?);
+    let put = Operation::put(key, condition, request.body.bytes(), check_ttl(ttl_ms)?);
     carry_out(&request, put).await.map(answer)
 }
 
@@ -91,11 +92,14 @@ async fn carry_out(
 }
 
 /// Builds a response with the value, if any, as its body and the version as its `ETag`.
-fn answer(Success { version, value, .. }: Success) -> Response {
+fn answer(Success { version, value, ttl_ms, .. }: Success) -> Response {
     let mut response = value.map_or_else(Response::default, IntoResponse::into_response);
     if let Some(version) = version {
         let tag = HeaderValue::try_from(format!("\"{version}\"")).expect("it is digits in quotes");
         response.headers_mut().insert(header::ETAG, tag);
+    }
+    if let Some(ttl_ms) = ttl_ms {
+        response.headers_mut().insert("expires-in-ms", ttl_ms.into());
     }
     response
 }

@@ -1,4 +1,4 @@
-//! The data routes under `/v1/volumes/`: keys, scans, batches, locks and sequences.
+//! The data routes under `/v1/volumes/`: keys, scans, batches, watches, locks and sequences.
 //!
 //! Every handler takes the same steps. It makes a `DataRequest` (`request.rs`), which reads the body and
 //! the parameters that all routes share. It decodes what is its own, such as the conditional headers
@@ -11,13 +11,15 @@
 mod batch;
 mod conditions;
 mod cursor;
-
+mod events;
 mod keys;
 mod locks;
 mod outcome;
 mod request;
 mod scan;
 mod sequences;
+mod summary;
+mod watch;
 
 use axum::routing::any;
 use raftstore_api::ErrorBody;
@@ -38,13 +40,22 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(scan::scan))
         .routes(routes!(batch::batch))
         .routes(routes!(locks::show, locks::acquire, locks::release))
-        .routes(routes!(sequences::advance));
+        .routes(routes!(locks::list))
+        .routes(routes!(sequences::show, sequences::advance))
+        .routes(routes!(watch::watch))
+        .routes(routes!(summary::show))
+        .routes(routes!(summary::show_with_slash));
     describe_what_all_take(routes.get_openapi_mut());
     let refuse = |what| any(async move || ApiError::bad_request(format!("the {what} is empty")));
     routes
         .route("/v1/volumes/{vol}/keys/", refuse("key"))
         .route("/v1/volumes/{vol}/locks/", refuse("name"))
         .route("/v1/volumes/{vol}/sequences/", refuse("name"))
+}
+
+/// Whether a request to the route with this pattern may go on for long after it has been let in.
+pub(super) fn may_last(pattern: &str) -> bool {
+    pattern.ends_with("/watch") || pattern.ends_with("/locks/{*name}")
 }
 
 /// Adds what all data routes share to the description of each: the volume, the common parameters,

@@ -11,6 +11,8 @@ use crate::state::kv::{Outcome, Version};
 pub(super) struct Success {
     pub(super) version: Option<Version>,
     pub(super) value: Option<Vec<u8>>,
+    /// The time until a key that has been read expires.
+    pub(super) ttl_ms: Option<u64>,
     /// How many keys a range deletion removed.
     pub(super) deleted: Option<u64>,
 }
@@ -19,12 +21,16 @@ pub(super) fn into_success(outcome: Outcome) -> Result<Success, ApiError> {
     let unmet = |cause: &str| Err(ApiError::new(ErrorKind::PreconditionFailed, cause));
     match outcome {
         Outcome::Found(version, value) => {
-            Ok(Success { version: Some(version), value: Some(value.into()), deleted: None })
+            Ok(Success { version: Some(version), value: Some(value.into()), ..Success::default() })
+        }
+        Outcome::FoundExpiring(version, value, left) => {
+            let (value, ttl_ms) = (Some(value.into()), Some(left.as_millis() as u64));
+            Ok(Success { version: Some(version), value, ttl_ms, deleted: None })
         }
         Outcome::Written(version) => Ok(Success { version: Some(version), ..Success::default() }),
         Outcome::Incremented(version, number) => {
             let value = Some(number.to_string().into());
-            Ok(Success { version: Some(version), value, deleted: None })
+            Ok(Success { version: Some(version), value, ..Success::default() })
         }
         Outcome::Deleted | Outcome::Checked => Ok(Success::default()),
         Outcome::RangeDeleted { keys, .. } => {

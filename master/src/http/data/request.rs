@@ -1,6 +1,7 @@
 //! Decodes what all data routes take from a request: the volume, the key or name, the body, and the
 //! call's options (deadline, consistency and idempotency key).
 
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -10,14 +11,14 @@ use metrics::Histogram;
 use raftstore_api::VolumeName;
 use raftstore_api::data::{CommonParameters, Consistency};
 use raftstore_api::limits::{
-    MAX_IDEMPOTENCY_KEY_BYTES, MAX_JSON_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES,
+    MAX_IDEMPOTENCY_KEY_BYTES, MAX_JSON_BYTES, MAX_KEY_BYTES, MAX_VALUE_BYTES, TTL_MS,
 };
 use raftstore_api::users::Permission;
 use serde::de::DeserializeOwned;
 
 use crate::base::deadline::Deadline;
 use crate::http::ApiError;
-use crate::http::access::AuthenticatedUser;
+use crate::http::access::{AuthenticatedUser, Pass};
 use crate::http::body::{self, Buffered};
 use crate::http::gate::RequestContext;
 use crate::http::parameters::Parameters;
@@ -75,9 +76,11 @@ pub(super) struct DataRequest<'a> {
     /// The permission that a user needs. It follows from the method, but a handler may lower it, as
     /// for a batch that only reads.
     pub(super) needs: Permission,
-    options: CallOptions,
+    pub(super) options: CallOptions,
+    pass: Option<Box<Pass>>,
     route: DataRoute,
-    started: Instant,
+    /// `None` for a request whose time says nothing of the node's speed.
+    started: Option<Instant>,
 }
 
 impl<'a> DataRequest<'a> {
@@ -87,9 +90,9 @@ impl<'a> DataRequest<'a> {
         request: Request,
         route: DataRoute,
     ) -> Result<Self, ApiError> {
-        let started = Instant::now();
+        let started = Some(Instant::now());
         let (mut head, body) = request.into_parts();
-        let RequestContext { parameters, user, deadline, bodies, .. } =
+        let RequestContext { parameters, user, pass, deadline, bodies, .. } =
             RequestContext::take(&mut head);
         let deadline = deadline.expect("the gate gives one to every data route");
         // The body is read before the other checks, so that no refusal cuts off a client that is
@@ -116,9 +119,20 @@ impl<'a> DataRequest<'a> {
             user,
             needs,
             options,
+            pass,
             route,
             started,
         })
+    }
+
+    pub(super) fn leave_untimed(&mut self) {
+        self.started = None;
+    }
+
+    /// Makes this a request that lasts, and returns its credentials to be checked again meanwhile.
+    pub(super) fn linger(&mut self) -> Pass {
+        self.leave_untimed();
+        *self.pass.take().expect("the gate gives one to every route that may last")
     }
 
     /// Returns the key, or the name of the lock or sequence, that ends the path.
@@ -152,7 +166,9 @@ impl<'a> DataRequest<'a> {
 
 impl Drop for DataRequest<'_> {
     fn drop(&mut self) {
-        LATENCY[self.route as usize].record(self.started.elapsed());
+        self.started
+            .iter()
+            .for_each(|started| LATENCY[self.route as usize].record(started.elapsed()));
     }
 }
 
@@ -177,6 +193,23 @@ pub(super) fn check_name(what: &str, name: &str) -> Result<(), ApiError> {
 
 pub(super) fn check_length(what: &str, bytes: usize, limit: usize) -> Result<(), ApiError> {
     if bytes <= limit { Ok(()) } else { Err(ApiError::too_large(what, limit)) }
+}
+
+/// Checks a time in milliseconds against its limits.
+pub(super) fn check_time(
+    name: &str,
+    time_ms: u64,
+    limits: RangeInclusive<u64>,
+) -> Result<Duration, ApiError> {
+    let refuse = || {
+        ApiError::bad_request(format!("{name} must be from {} to {}", limits.start(), limits.end()))
+    };
+    limits.contains(&time_ms).then(|| Duration::from_millis(time_ms)).ok_or_else(refuse)
+}
+
+/// Checks the time after which a key is to expire, if one is given.
+pub(super) fn check_ttl(ttl_ms: Option<u64>) -> Result<Option<Duration>, ApiError> {
+    ttl_ms.map(|ttl_ms| check_time("ttl_ms", ttl_ms, TTL_MS)).transpose()
 }
 
 fn idempotency(headers: &HeaderMap) -> Result<Option<IdempotencyKey>, ApiError> {

@@ -41,8 +41,8 @@ impl PeerClient {
                 timeout: CALL_TIME,
                 connect_timeout: CONNECT_TIME,
                 keep_connections: false,
-                http2: false,
                 max_reply_bytes: MAX_MESSAGE_BYTES,
+                ..Options::default()
             };
             Client::new([], options).expect("there is no token or certificate to be wrong")
         };

@@ -32,7 +32,7 @@ pub(crate) struct Charge {
 }
 
 impl Answers {
-    pub(super) fn new(limit: usize) -> Arc<Self> {
+    pub(in crate::service) fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit, held: AtomicUsize::new(0), reservable: Semaphore::new(limit) })
     }
 

@@ -23,9 +23,13 @@ use crate::state::metadata::Volume;
 /// Makes the hash of a request's refusal differ from that of its claim.
 const REFUSAL_SEED: u64 = 1;
 
-/// The hash of a client's `Idempotency-Key`.
+/// A client's `Idempotency-Key`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct IdempotencyKey(u128);
+pub(crate) struct IdempotencyKey {
+    hash: u128,
+    /// The client has promised not to use the key for another request, so it is not claimed.
+    pub(crate) is_unique: bool,
+}
 
 /// Which of a request's commands to one partition this is. Each step has its own request id.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +40,7 @@ pub(super) enum Step {
 
 impl IdempotencyKey {
     pub(crate) fn new(text: &[u8]) -> Self {
-        Self(xxh3_128(text))
+        Self { hash: xxh3_128(text), is_unique: false }
     }
 
     pub(super) fn request_id(self, step: Step) -> RequestId {
@@ -44,7 +48,7 @@ impl IdempotencyKey {
             Step::Claim => 0,
             Step::Write(number) => 1 + u128::from(number),
         };
-        RequestId(self.0.wrapping_add(offset).to_be_bytes())
+        RequestId(self.hash.wrapping_add(offset).to_be_bytes())
     }
 
     /// Names the batch that has this key, and these bytes as one command.
@@ -54,11 +58,14 @@ impl IdempotencyKey {
 
     /// The point at which requests with this key are claimed. It depends only on how the volume was created.
     fn point(self, volume: &Volume) -> String {
-        volume.settings.shape.layout.point_for(self.0, volume.initial.partitions)
+        volume.settings.shape.layout.point_for(self.hash, volume.initial.partitions)
     }
 }
 
 impl Call<'_> {
+    fn claimed_key(&self) -> Option<IdempotencyKey> {
+        self.options.idempotency.filter(|key| !key.is_unique)
+    }
     /// Decides whether a write may go ahead, and claims its idempotency key if it has one. It fails if
     /// the key was used with a different request, or if the write `lacks_room` and is not a repeat.
     pub(super) async fn admit(
@@ -66,7 +73,7 @@ impl Call<'_> {
         request: impl Fn() -> Bytes,
         lacks_room: bool,
     ) -> Result<(), RouteError> {
-        let Some(key) = self.options.idempotency else {
+        let Some(key) = self.claimed_key() else {
             return if lacks_room { Err(RouteError::VolumeFull) } else { Ok(()) };
         };
         if lacks_room {
@@ -81,7 +88,7 @@ impl Call<'_> {
     /// Finds the error for a request whose key is taken. The key may belong to another request, or to
     /// the refusal that this request got when the volume was full.
     pub(super) async fn explain_reuse(&self, request: Bytes) -> RouteError {
-        let Some(key) = self.options.idempotency else { return RouteError::KeyReused };
+        let Some(key) = self.claimed_key() else { return RouteError::KeyReused };
         let refused = self.claim(key, xxh3_128_with_seed(&request, REFUSAL_SEED)).await;
         refused.err().unwrap_or(RouteError::VolumeWasFull)
     }
@@ -114,6 +121,6 @@ mod tests {
         let ids = [Step::Claim, Step::Write(0), Step::Write(5)].map(|step| key.request_id(step).0);
         assert_eq!(ids, [HASH, HASH + 1, HASH + 6].map(u128::to_be_bytes));
         let layout = crate::state::kv::Layout::Hash;
-        assert_eq!(layout.slot_at(layout.point_for(key.0, 256).as_bytes(), 256), 0x1f);
+        assert_eq!(layout.slot_at(layout.point_for(key.hash, 256).as_bytes(), 256), 0x1f);
     }
 }

@@ -5,6 +5,9 @@
 //! one request over many partitions, and [`atomic`] makes a transaction of it. A write first passes the checks in [`idempotency`], every reply
 //! passes [`reservation`], and [`answers`] bounds the memory that replies hold.
 //!
+//! Some requests last. [`waiting`] queues for a lock, and [`history`] reads changes for a watch. Both learn of
+//! new entries from a [`tail`].
+//!
 //! A command is retried only while it is known not to have been applied, or if it has a request id. The
 //! metadata group is asked only about a volume that this node does not know, and now and then to
 //! reserve numbers, so data keeps flowing while that group has no quorum.
@@ -15,11 +18,14 @@
 mod answers;
 mod atomic;
 mod batch;
+mod history;
 mod idempotency;
 mod reservation;
 mod routing;
 mod scan;
 mod shares;
+mod tail;
+mod waiting;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,15 +40,21 @@ use crate::base::format;
 use crate::node::{Locator, Metadata, Node};
 use crate::state::kv::{Action, Query, Reply, Write};
 use crate::state::metadata::{View, Volume};
-pub(crate) use answers::{Answers, SMALL_ANSWER_BYTES};
+pub(crate) use answers::{Answers, Charge, SMALL_ANSWER_BYTES};
 pub(crate) use batch::BatchError;
+pub(super) use history::{HistoryRequest, Part};
 pub(crate) use idempotency::IdempotencyKey;
 use idempotency::Step;
 use routing::Destination;
+pub(super) use tail::Tail;
+use waiting::Lines;
+pub(crate) use waiting::{Wait, WaitError};
 
 /// How long one attempt waits for a leader. The replicas may have moved meanwhile, so the next attempt
 /// takes a fresh handle.
 pub(super) const ATTEMPT_TIME: Duration = Duration::from_millis(500);
+/// A request stops waiting for room when it has less time left than this, since it might not end in time.
+const ROOM_MARGIN: Duration = Duration::from_secs(2);
 /// How long a write waits before it tries again a partition that is slowed.
 const SLOWED_PAUSE: Duration = Duration::from_millis(40);
 /// The most partitions that one request waits for at a time.
@@ -57,6 +69,13 @@ pub(crate) struct CallOptions {
     pub(crate) consistency: Consistency,
     /// The client's `Idempotency-Key`, which makes a write safe to repeat.
     pub(crate) idempotency: Option<IdempotencyKey>,
+}
+
+impl CallOptions {
+    /// The options of a call that a node makes for itself.
+    pub(super) fn standard(consistency: Consistency) -> Self {
+        Self { deadline: Deadline::standard(), consistency, idempotency: None }
+    }
 }
 
 /// Why a request on a volume failed. Every case that is not [in doubt](Self::is_in_doubt) means that
@@ -141,6 +160,7 @@ pub(crate) struct KeyRouter {
     reserving: Arc<Semaphore>,
     /// A single permit, which a scan of very many partitions holds.
     wide_scans: Semaphore,
+    lines: Lines,
 }
 
 impl KeyRouter {
@@ -152,6 +172,7 @@ impl KeyRouter {
             answers: Answers::new(ANSWER_BYTES),
             reserving: Semaphore::new(1).into(),
             wide_scans: Semaphore::new(1),
+            lines: Lines::default(),
         }
     }
 
@@ -162,6 +183,16 @@ impl KeyRouter {
         options: CallOptions,
     ) -> Result<Call<'_>, RouteError> {
         Ok(Call { router: self, volume: self.find_volume(name, options.deadline).await?, options })
+    }
+
+    /// Begins another call for a request that lasts. It fails if the volume has been replaced.
+    pub(super) async fn resume(
+        &self,
+        volume: &Volume,
+        options: CallOptions,
+    ) -> Result<Call<'_>, RouteError> {
+        let call = self.call(&volume.settings.name, options).await?;
+        if call.volume.id == volume.id { Ok(call) } else { Err(RouteError::Replaced) }
     }
 
     /// Finds a volume that is in service. The metadata group is asked only if the local view has none
@@ -200,7 +231,7 @@ pub(crate) struct Call<'a> {
 }
 
 impl Call<'_> {
-    pub(crate) fn volume(&self) -> &Volume {
+    pub(crate) fn volume(&self) -> &Arc<Volume> {
         &self.volume
     }
 
@@ -209,7 +240,7 @@ impl Call<'_> {
         let lacks_room = self.volume.is_full()
             && match action {
                 // On a full volume, a lease that is running can still be renewed.
-                Action::Acquire { .. } => Box::pin(self.show_lock(name)).await? == Reply::NotHeld,
+                Action::Acquire { .. } => Box::pin(self.is_free(name)).await?,
                 Action::Advance { .. } => true,
                 _ => false,
             };
@@ -244,6 +275,14 @@ impl Call<'_> {
 
     pub(crate) async fn show_lock(&self, name: &str) -> Result<Reply, RouteError> {
         self.ask(Destination::Name(name), &Query::Lock(name)).await
+    }
+
+    async fn is_free(&self, lock: &str) -> Result<bool, RouteError> {
+        Ok(self.show_lock(lock).await? == Reply::NotHeld)
+    }
+
+    pub(crate) async fn show_sequence(&self, name: &str) -> Result<Reply, RouteError> {
+        self.ask(Destination::Name(name), &Query::Sequence(name)).await
     }
 
     /// Submits a command, and returns its reply once the numbers in it are reserved. If the request has an
@@ -323,6 +362,13 @@ impl Call<'_> {
                     _ => return Ok(reply),
                 },
                 Err(Error::RequestIdReused) => return Err(RouteError::KeyReused),
+                // The attempt has waited for room in vain, perhaps behind the copy of a split.
+                Err(Error::Overloaded)
+                    if (ROOM_MARGIN..wait.saturating_sub(ATTEMPT_TIME / 2))
+                        .contains(&deadline.leader_wait()) =>
+                {
+                    continue;
+                }
                 Err(error) => {
                     is_in_doubt |= error.is_outcome_unknown();
                     let may_repeat =

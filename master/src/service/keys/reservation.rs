@@ -14,7 +14,7 @@ use super::{Call, RouteError};
 use crate::base::deadline::Deadline;
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
-use crate::state::kv::{NumberBound, Outcome, Reply};
+use crate::state::kv::{ChangePage, NumberBound, Outcome, Reply};
 use crate::state::metadata::{Change, ClockLine, FIRST_RESERVATION, Numbering};
 
 /// The most numbers that are reserved ahead.
@@ -66,6 +66,7 @@ impl Call<'_> {
 fn highest_number(reply: &Reply) -> Option<NumberBound> {
     let of_outcome = |outcome: &Outcome| match outcome {
         Outcome::Found(version, _)
+        | Outcome::FoundExpiring(version, ..)
         | Outcome::Written(version)
         | Outcome::Incremented(version, _) => Some(version.0),
         Outcome::Unmet(version) => version.map(|version| version.0),
@@ -87,6 +88,10 @@ fn highest_number(reply: &Reply) -> Option<NumberBound> {
         Reply::Held(holder) => Some(holder.token.0),
         // The reply names only the first id, so `Call::act` reserves the rest.
         Reply::Advanced(first) => Some(*first),
+        Reply::LastId(last) => *last,
+        Reply::Position(version) | Reply::Changes(ChangePage { through: version, .. }) => {
+            Some(version.0)
+        }
         Reply::Described(_)
         | Reply::WrongRoute
         | Reply::Exhausted
@@ -105,7 +110,12 @@ fn highest_number(reply: &Reply) -> Option<NumberBound> {
         | Reply::LastTransfer(_)
         | Reply::Parcel(_)
         | Reply::Samples(..)
-        | Reply::IsMeasured(_) => None,
+        | Reply::IsMeasured(_)
+        | Reply::Queued(_)
+        | Reply::QueueFull
+        | Reply::WrongToken
+        | Reply::IsTurn(_)
+        | Reply::NoHistory => None,
     };
     number.map(NumberBound)
 }

@@ -151,15 +151,10 @@ impl<'a> Progress<'a> {
     /// replies, and stays in the assignment while it has more to delete.
     fn settle(&mut self, work: &mut Assignment, mut outcome: Outcome) {
         let (so_far, earlier) = (&mut self.outcomes[work.places[0]], work.resume.take());
-        match &mut outcome {
-            Outcome::Found(_, value) => {
-                self.allowance = self.allowance.saturating_sub(value.len() as u32)
-            }
-            Outcome::RangeDeleted { keys, rest } => {
-                let deleted = *keys + earlier.map_or(0, |earlier| earlier.deleted);
-                work.resume = rest.take().map(|key| Resume { key, deleted });
-            }
-            _ => {}
+        self.allowance = self.allowance.saturating_sub(outcome.gotten_bytes());
+        if let Outcome::RangeDeleted { keys, rest } = &mut outcome {
+            let deleted = *keys + earlier.map_or(0, |earlier| earlier.deleted);
+            work.resume = rest.take().map(|key| Resume { key, deleted });
         }
         *so_far = Some(match so_far.take() {
             Some(sum) => sum.and(&outcome),

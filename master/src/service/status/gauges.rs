@@ -46,6 +46,7 @@ pub(crate) fn register_metrics() {
     ] {
         counter!(name).increment(0);
     }
+    ["master_lock_waiters", "master_watchers"].into_iter().for_each(|name| gauge!(name).set(0));
     counter!("master_snapshots_restored_total", "machine" => "metadata").increment(0);
     for kind in ["split", "merge"] {
         counter!("master_hand_overs_total", "kind" => kind).increment(0);

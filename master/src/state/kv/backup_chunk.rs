@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::lease_clock::Moment;
 use super::records::{self, Lease, Ledger, Summary};
 use super::storage::Storage;
+use super::timers::Timers;
 use super::version::Counter;
-use super::{NumberBound, Reply, Version, locks};
+use super::{NumberBound, Reply, Version, expiries};
 use crate::base::format::{self, versioned};
 use crate::base::timestamp::Timestamp;
 use crate::store::Table;
@@ -47,7 +48,7 @@ pub(crate) struct BackupChunk {
     pub(crate) records: Vec<Record>,
 }
 
-/// One key, lock or sequence in a backup.
+/// One key, expiry, lock or sequence in a backup.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) name: String,
@@ -73,15 +74,20 @@ pub(crate) enum Content {
         token: Version,
         left: Duration,
     },
+    /// The key of this name, which is in this chunk or an earlier one, had this much time left.
+    Expiry {
+        left: Duration,
+    },
 }
 
 impl Record {
     /// Converts a stored record, whose key starts with its table's number, unless it can be worked out from
-    /// the others. A lease's remaining time is counted from `lease_time`.
+    /// the others. Remaining times are counted from `lease_time`.
     pub(super) fn of(key: &[u8], value: &[u8], lease_time: Timestamp) -> io::Result<Option<Self>> {
         const KEYS: u8 = Table::Keys as u8;
         const LOCKS: u8 = Table::Locks as u8;
         const SEQUENCES: u8 = Table::Sequences as u8;
+        const EXPIRIES: u8 = Table::Expiries as u8;
         let content = match key[0] {
             KEYS => {
                 let found = Summary::of(value)?;
@@ -92,6 +98,7 @@ impl Record {
                 Content::Lock { owner, token, left: end.since(lease_time) }
             }
             SEQUENCES => Content::Sequence { last: format::decode::<Counter>(value)?.0 },
+            EXPIRIES => Content::Expiry { left: expiries::decode(value)?.since(lease_time) },
             _ => return Ok(None),
         };
         Ok(Some(Self { name: records::text(&key[1..])?, content }))
@@ -100,7 +107,7 @@ impl Record {
     /// Stores the record, in place of any of its kind and name.
     pub(super) fn store(
         self,
-        storage: &mut dyn Storage,
+        (storage, timers): (&mut dyn Storage, &mut Timers),
         now: Moment,
         wall_clock: Timestamp,
     ) -> io::Result<()> {
@@ -114,13 +121,16 @@ impl Record {
                 records::save(storage, Table::Sequences, &name, &Counter(last));
                 return Ok(());
             }
+            Content::Expiry { left } => {
+                return timers.expiries.set(storage, &name, Some(now.at.after(left)));
+            }
             Content::Lock { owner, token, left } => Lease { owner, token, end: now.at.after(left) },
             Content::DatedLock { owner, token, end } => {
                 let end = if now.is_timed { now.at.after(end.since(wall_clock)) } else { end };
                 Lease { owner, token, end }
             }
         };
-        locks::discard(storage, &name).map(|()| locks::store(storage, &name, &lease))
+        timers.locks.set(storage, &name, Some(&lease))
     }
 
     /// About how many bytes the record takes in memory.
@@ -128,7 +138,7 @@ impl Record {
         let content = match &self.content {
             Content::Key(_, value) => value.len(),
             Content::Lock { owner, .. } | Content::DatedLock { owner, .. } => owner.len(),
-            Content::Sequence { .. } => 0,
+            Content::Sequence { .. } | Content::Expiry { .. } => 0,
         };
         RECORD_OVERHEAD_BYTES + self.name.len() + content
     }
@@ -142,7 +152,7 @@ impl Record {
                 Content::Lock { owner, .. } | Content::DatedLock { owner, .. } => {
                     (1..=MAX_OWNER_BYTES).contains(&owner.len())
                 }
-                Content::Sequence { .. } => true,
+                Content::Sequence { .. } | Content::Expiry { .. } => true,
             }
     }
 
@@ -152,6 +162,7 @@ impl Record {
             | Content::Lock { token: version, .. }
             | Content::DatedLock { token: version, .. } => version.0,
             Content::Sequence { last } => last,
+            Content::Expiry { .. } => 0,
         }
     }
 }
@@ -171,7 +182,7 @@ impl BackupChunk {
     /// writes.
     pub(super) fn load(
         self,
-        storage: &mut dyn Storage,
+        (storage, timers): (&mut dyn Storage, &mut Timers),
         ledger: &mut Ledger,
         now: Moment,
         wall_clock: Timestamp,
@@ -187,7 +198,7 @@ impl BackupChunk {
                 // The next backup takes its last version from the ledger.
                 ledger.versions.0 = ledger.versions.0.max(version.0);
             }
-            record.store(storage, now, wall_clock)?;
+            record.store((storage, timers), now, wall_clock)?;
         }
         Ok(Reply::Done)
     }

@@ -1,8 +1,8 @@
-//! The clock by which a partition's leases end.
+//! The clock by which a partition's leases end, and its keys expire.
 //!
 //! *Lease time* is the partition clock plus a fixed origin, so no wall clock can shorten or lengthen a
 //! lease. The origin is chosen so that lease time equals the wall clock at one logged entry: the first
-//! that concerns a lock and carries a partition clock. The leases of format version 1, whose ends are
+//! that concerns a lock or an expiry and carries a partition clock. The leases of format version 1, whose ends are
 //! wall-clock times, thereby keep the time that they had left, with no record rewritten.
 
 use std::io;
@@ -25,7 +25,7 @@ const KEY: &str = "lease clock";
 struct Record {
     /// The lease time at which the partition clock read zero.
     origin: Timestamp,
-    /// The lease time of the last entry that concerned a lock.
+    /// The lease time of the last entry that concerned a lock or an expiry.
     last: Timestamp,
 }
 
@@ -68,7 +68,7 @@ impl LeaseClock {
         }
     }
 
-    /// Moves the clock on to an entry that concerns a lock.
+    /// Moves the clock on to an entry that concerns a lock or an expiry.
     pub(super) fn advance(&mut self, storage: &mut dyn Storage, entry: &Command) -> Moment {
         let now = self.at(entry);
         if now.is_timed {
@@ -85,7 +85,7 @@ impl LeaseClock {
         self.record.map_or_else(chosen, |record| record.origin)
     }
 
-    /// The moment of the last applied entry that concerned a lock. A read may treat a lease as over
+    /// The moment of the last applied entry that concerned a lock or an expiry. A read may treat a lease as over
     /// only if it had ended by this moment, since nothing expires except by the log.
     pub(super) fn applied(&self) -> Moment {
         Moment { at: self.record.map(|record| record.last).unwrap_or_default(), is_timed: true }

@@ -1,213 +1,174 @@
 //! Locks with leases. Time comes from the log, so every replica sees a lease end at the same entry.
 //!
-//! A lease that has run out counts as absent, even while its record exists. A second table orders the
-//! leases by their ends. The machine asks to be woken at the first end in that table, and the tick that
-//! the leader then logs clears the expired records.
+//! A lease that has run out counts as absent, even while its record exists. The machine asks to be woken
+//! at the first end, and the tick that the leader then logs clears the expired records. Those who wait for
+//! a lock are in its [`queue`](super::queue).
 
 use std::io;
-use std::ops::ControlFlow;
 use std::time::Duration;
 
-use raftstore::{Bytes, Command};
-
-use super::lease_clock::{LeaseClock, Moment};
+use super::ends::Ends;
+use super::lease_clock::Moment;
+use super::queue::Queues;
 use super::records::{self, Lease};
 use super::storage::Storage;
-use super::{Holder, Reply, Version};
+use super::{Holder, Reply, Ticket, Version, Waiter};
 use crate::base::timestamp::Timestamp;
-use crate::store::{Direction, Table};
+use crate::store::Table;
 
 /// How many expired leases are cleared when a new lock is taken. It is more than one, so that they go
 /// faster than they come even where no tick is logged, as in format version 1. All replicas must agree
 /// on it.
 const CLEARED_PER_NEW_LOCK: usize = 4;
-/// How many expired leases one tick clears. All replicas must agree on it.
-const CLEARED_PER_TICK: usize = 1000;
 
 /// What a partition keeps in memory of its locks.
 pub(super) struct Locks {
-    clock: LeaseClock,
-    /// A time before which no stored lease ends, or `None` if none is stored. Only a tick makes it exact.
-    /// Finding the first end after every change would step over the store's marks of removed leases.
-    first_end: Option<Timestamp>,
+    pub(super) ends: Ends,
+    pub(super) queues: Queues,
+}
+
+/// A request to take or renew a lock.
+#[derive(Clone, Copy)]
+pub(super) struct Bid<'a> {
+    pub(super) name: &'a str,
+    pub(super) owner: &'a str,
+    pub(super) lease: Duration,
+    /// With this, the bid takes a place in the queue if it is refused.
+    pub(super) waiter: Option<Waiter>,
 }
 
 impl Locks {
     pub(super) fn load(storage: &dyn Storage) -> io::Result<Self> {
         Ok(Self {
-            clock: LeaseClock::load(storage)?,
-            first_end: first_end(storage, Some(Timestamp(0)))?,
+            ends: Ends::load(storage, Table::LocksByExpiry)?,
+            queues: Queues::load(storage)?,
         })
     }
 
-    pub(super) fn clock(&self) -> &LeaseClock {
-        &self.clock
-    }
-
-    /// The reading of the partition clock at which the first lease may be over.
-    pub(super) fn next_wake(&self) -> Option<Duration> {
-        self.first_end.map(|end| self.clock.wake_for(end))
-    }
-
-    /// Takes or renews a lock, unless another owner holds it.
+    /// Takes or renews a lock, unless another owner holds it or is next in its queue.
     ///
-    /// `token` chooses the lease's token. For a renewal it is passed the current one. It is passed `None`
-    /// when the lock is free, even if the same owner held it last.
+    /// `token` chooses the lease's token, or the reply that refuses it. For a renewal it is passed the current
+    /// one. It is passed `None` when the lock is free, even if the same owner held it last.
     pub(super) fn acquire(
         &mut self,
         storage: &mut dyn Storage,
-        entry: &Command,
-        (name, owner): (&str, &str),
-        length: Duration,
-        token: impl FnOnce(Option<Version>) -> Option<Version>,
+        Bid { name, owner, lease, waiter }: Bid,
+        now: Moment,
+        token: impl FnOnce(Option<Version>) -> Result<Version, Reply>,
     ) -> io::Result<Reply> {
-        let (now, old) = (self.clock.advance(storage, entry), load(storage, name)?);
+        let (old, mut queue) = (load(storage, name)?, self.queues.get(storage, name, now.at)?);
         let old_end = old.as_ref().map(|lease| lease.end);
-        let token = match old.filter(|lease| !now.is_past(lease.end)) {
-            Some(lease) if lease.owner != owner => return Ok(held(lease, now.at)),
-            renewed => token(renewed.map(|lease| lease.token)),
+        let running = old.filter(|lease| !now.is_past(lease.end));
+        waiter.into_iter().for_each(|waiter| queue.hear_from(waiter, now.at));
+        if !running.as_ref().map_or_else(|| queue.admits(waiter), |lease| lease.owner == owner) {
+            let holder = running.map(|lease| holder(lease, now.at));
+            let Some(Waiter { ticket, .. }) = waiter else {
+                return Ok(holder.map_or(Reply::Queued(None), Reply::Held));
+            };
+            let has_place = queue.join(ticket, now.at);
+            self.queues.set(storage, name, &queue);
+            return Ok(if has_place { Reply::Queued(holder) } else { Reply::QueueFull });
+        }
+        let token = match token(running.as_ref().map(|lease| lease.token)) {
+            Ok(token) => token,
+            Err(refusal) => return Ok(refusal),
         };
-        let Some(token) = token else {
-            return Ok(Reply::Exhausted);
-        };
+        queue.grant(waiter, running.is_some(), now.at);
+        self.queues.set(storage, name, &queue);
         match old_end {
-            Some(end) => remove(storage, name.as_bytes(), end),
+            Some(end) => self.remove(storage, name, end),
             None => self.clear_expired(storage, now, CLEARED_PER_NEW_LOCK)?,
         }
-        let lease = Lease { owner: owner.to_owned(), token, end: now.at.after(length) };
-        store(storage, name, &lease);
-        self.first_end = self.first_end.filter(|first| *first < lease.end).or(Some(lease.end));
-        Ok(held(lease, now.at))
+        let lease = Lease { owner: owner.to_owned(), token, end: now.at.after(lease) };
+        self.insert(storage, name, &lease);
+        Ok(Reply::Held(holder(lease, now.at)))
     }
 
-    /// Frees a lock, if `owner` holds it.
+    /// Frees a lock, if `owner` holds it, and with this `token` if there is one.
     pub(super) fn release(
         &mut self,
         storage: &mut dyn Storage,
-        entry: &Command,
         (name, owner): (&str, &str),
+        token: Option<Version>,
+        now: Moment,
     ) -> io::Result<Reply> {
-        let now = self.clock.advance(storage, entry);
-        Ok(match load(storage, name)?.filter(|lease| !now.is_past(lease.end)) {
+        Ok(match running(storage, name, now)? {
             None => Reply::NotHeld,
-            Some(lease) if lease.owner != owner => held(lease, now.at),
+            Some(lease) if lease.owner != owner => Reply::Held(holder(lease, now.at)),
+            Some(lease) if token.is_some_and(|token| token != lease.token) => Reply::WrongToken,
             Some(lease) => {
-                remove(storage, name.as_bytes(), lease.end);
+                self.remove(storage, name, lease.end);
                 Reply::Done
             }
         })
     }
 
-    /// Runs `load`, which may [`store`] any leases, at the moment of `entry`.
-    pub(super) fn restore<T>(
+    /// Takes a waiter out of the queue. If it had just taken the lock, nobody has heard so, and the lock is freed.
+    pub(super) fn leave(
         &mut self,
         storage: &mut dyn Storage,
-        entry: &Command,
-        load: impl FnOnce(&mut dyn Storage, Moment) -> io::Result<T>,
-    ) -> io::Result<T> {
-        let now = self.clock.advance(storage, entry);
-        let result = load(storage, now)?;
-        self.first_end = first_end(storage, Some(Timestamp(0)))?;
-        Ok(result)
-    }
-
-    /// Clears expired leases, and says whether any lease was stored.
-    pub(super) fn tick(&mut self, storage: &mut dyn Storage, tick: &Command) -> io::Result<bool> {
-        // Replicas may hold different bounds, so what a tick does must follow from the exact end.
-        self.first_end = first_end(storage, self.first_end)?;
-        if self.first_end.is_none() {
-            return Ok(false);
+        name: &str,
+        ticket: Ticket,
+        now: Moment,
+    ) -> io::Result<Reply> {
+        let mut queue = self.queues.get(storage, name, now.at)?;
+        if queue.leave(ticket) {
+            self.set(storage, name, None)?;
         }
-        let now = self.clock.advance(storage, tick);
-        self.clear_expired(storage, now, CLEARED_PER_TICK)?;
-        self.first_end = first_end(storage, self.first_end)?;
-        Ok(true)
+        self.queues.set(storage, name, &queue);
+        Ok(Reply::Done)
     }
 
-    /// Whether the last [`tick`](Self::tick) has left leases that have ended.
-    pub(super) fn has_ended_leases(&self) -> bool {
-        self.first_end.is_some_and(|end| self.clock.applied().is_past(end))
+    /// Replaces a lock's record, or with `None` removes it.
+    pub(super) fn set(
+        &mut self,
+        storage: &mut dyn Storage,
+        name: &str,
+        lease: Option<&Lease>,
+    ) -> io::Result<()> {
+        load(storage, name)?.into_iter().for_each(|old| self.remove(storage, name, old.end));
+        lease.into_iter().for_each(|lease| self.insert(storage, name, lease));
+        Ok(())
     }
 
     /// Removes up to `most` of the leases that ended before `now`, earliest first.
-    fn clear_expired(&self, storage: &mut dyn Storage, now: Moment, most: usize) -> io::Result<()> {
-        let Some(first) = self.first_end.filter(|first| *first < now.at) else { return Ok(()) };
-        let ([first, past], mut expired) =
-            ([first, now.at].map(|it| by_expiry(it, &[])), Vec::new());
-        storage.walk(
-            Table::LocksByExpiry,
-            &first[..]..&past,
-            Direction::Forward,
-            &mut |key, _| {
-                expired.push(key.to_vec());
-                Ok(if expired.len() < most {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                })
-            },
-        )?;
-        for (end, name) in expired.iter().filter_map(|key| key.split_first_chunk()) {
-            remove(storage, name, Timestamp(u64::from_be_bytes(*end)));
+    pub(super) fn clear_expired(
+        &self,
+        storage: &mut dyn Storage,
+        now: Moment,
+        most: usize,
+    ) -> io::Result<()> {
+        for (end, name) in self.ends.before(storage, now.at, most)? {
+            self.remove(storage, &name, end);
         }
         Ok(())
     }
 
-    /// Answers a query for a lock's holder.
-    pub(super) fn show(&self, storage: &dyn Storage, name: &str) -> io::Result<Reply> {
-        let lease = load(storage, name)?.filter(|lease| !self.clock.applied().is_past(lease.end));
-        Ok(lease.map_or(Reply::NotHeld, |lease| held(lease, self.clock.estimate())))
+    fn insert(&mut self, storage: &mut dyn Storage, name: &str, lease: &Lease) {
+        records::save(storage, Table::Locks, name, lease);
+        self.ends.add(storage, name, lease.end);
+    }
+
+    fn remove(&self, storage: &mut dyn Storage, name: &str, end: Timestamp) {
+        storage.set(Table::Locks, name.as_bytes(), None);
+        self.ends.remove(storage, name, end);
     }
 }
 
-/// Writes a lease to both tables. The lock must have no record, or its old entry in the table of ends
-/// would remain.
-pub(super) fn store(storage: &mut dyn Storage, name: &str, lease: &Lease) {
-    records::save(storage, Table::Locks, name, lease);
-    storage.set(Table::LocksByExpiry, &by_expiry(lease.end, name.as_bytes()), Some(Bytes::new()));
-}
-
-/// Removes a lock's record, if it has one.
-pub(super) fn discard(storage: &mut dyn Storage, name: &str) -> io::Result<()> {
-    load(storage, name)?.into_iter().for_each(|lease| remove(storage, name.as_bytes(), lease.end));
-    Ok(())
+/// A lock's lease, unless the lock is free at this moment.
+pub(super) fn running(storage: &dyn Storage, name: &str, now: Moment) -> io::Result<Option<Lease>> {
+    Ok(load(storage, name)?.filter(|lease| !now.is_past(lease.end)))
 }
 
 /// The token with which a lock is held, unless it is free at this moment.
 pub(super) fn token(storage: &dyn Storage, name: &str, now: Moment) -> io::Result<Option<Version>> {
-    Ok(load(storage, name)?.filter(|lease| !now.is_past(lease.end)).map(|lease| lease.token))
+    Ok(running(storage, name, now)?.map(|lease| lease.token))
+}
+
+pub(super) fn holder(lease: Lease, now: Timestamp) -> Holder {
+    Holder { left: lease.end.since(now), owner: lease.owner, token: lease.token }
 }
 
 fn load(storage: &dyn Storage, name: &str) -> io::Result<Option<Lease>> {
     records::load(storage, Table::Locks, name)
-}
-
-fn held(lease: Lease, now: Timestamp) -> Reply {
-    Reply::Held(Holder { left: lease.end.since(now), owner: lease.owner, token: lease.token })
-}
-
-/// A lease's key in the table of ends. The end comes first and is big-endian, so keys sort by time.
-fn by_expiry(end: Timestamp, name: &[u8]) -> Vec<u8> {
-    [&end.0.to_be_bytes(), name].concat()
-}
-
-fn remove(storage: &mut dyn Storage, name: &[u8], end: Timestamp) {
-    storage.set(Table::Locks, name, None);
-    storage.set(Table::LocksByExpiry, &by_expiry(end, name), None);
-}
-
-/// The earliest end of a stored lease, given a time before which none ends.
-fn first_end(storage: &dyn Storage, bound: Option<Timestamp>) -> io::Result<Option<Timestamp>> {
-    let Some(bound) = bound else { return Ok(None) };
-    let (start, mut first) = (by_expiry(bound, &[]), None);
-    storage.walk(
-        Table::LocksByExpiry,
-        &start[..]..&[u8::MAX],
-        Direction::Forward,
-        &mut |key, _| {
-            first = key.first_chunk().map(|end| Timestamp(u64::from_be_bytes(*end)));
-            Ok(ControlFlow::Break(()))
-        },
-    )?;
-    Ok(first)
 }

@@ -3,12 +3,15 @@
 //! It acts only on keys that it owns, so a request that was sent by old routes changes nothing.
 
 mod holds;
+mod keys;
 mod participant;
 mod party;
+mod queries;
 mod shares;
+mod ticks;
 
 use std::io::{self, Read};
-use std::ops::ControlFlow;
+
 use std::slice;
 use std::time::Duration;
 
@@ -17,20 +20,19 @@ use raftstore::{
     StateMachine,
 };
 
-use super::hand_over::{Ownership, Sample, Tracked, sample};
-use super::kept_outcomes::Pass;
+use super::hand_over::{Ownership, Tracked};
+use super::history::History;
 use super::kept_replies::KeptReplies;
 use super::load::LoadMeter;
-use super::locks::Locks;
-use super::records::{self, Ledger, Summary};
+use super::locks::Bid;
+use super::records::{self, Ledger};
 use super::region::Scope;
 use super::storage::Storage;
+use super::timers::Timers;
 use super::transaction::Transactions;
 use super::version::Counter;
-use super::write_set::WriteSet;
 use super::{
-    Action, Batch, Bookmark, Condition, Description, Dues, Item, Operation, Outcome, Page, Query,
-    Region, Reply, Scan, Scheme, Share, Target, Version, VersionEpoch, Write,
+    Action, Dues, Operation, Region, Reply, Scheme, Share, Target, Version, VersionEpoch, Write,
 };
 use crate::base::format;
 use crate::base::timestamp::Timestamp;
@@ -61,7 +63,8 @@ pub(crate) struct KeyValueFsm {
     ownership: Ownership,
     /// The current ledger. A batch of commands that changes it stores it once, at the end.
     ledger: Ledger,
-    locks: Locks,
+    timers: Timers,
+    history: History,
     kept: KeptReplies,
     members: Vec<NodeId>,
     transactions: Transactions,
@@ -81,7 +84,8 @@ impl KeyValueFsm {
         Ok(Self {
             ownership: load_ownership(&*storage, &place)?,
             ledger: load_ledger(&*storage)?,
-            locks: Locks::load(&*storage)?,
+            timers: Timers::load(&*storage)?,
+            history: History::load(&*storage)?,
             kept: KeptReplies::load(&*storage)?,
             members: Vec::new(),
             transactions,
@@ -128,21 +132,20 @@ impl KeyValueFsm {
         entry.recoveries().max(self.ownership.recoveries)
     }
 
-    fn write_set<'a, 's>(
-        &'s self,
-        region: Option<&'s Region>,
-        epoch: VersionEpoch,
-    ) -> WriteSet<'a, 's> {
-        let (scope, now) = (self.scope(region), self.locks.clock().applied());
-        WriteSet::new(&*self.storage, scope, self.ledger.versions, epoch, now)
-    }
-
     /// Applies one command, unless it is a repeat, and returns the encoded reply.
     fn write_once(&mut self, command: &Command) -> io::Result<Bytes> {
         let Write { action, .. } = format::decode(command.data())?;
         // A share keeps the outcome of each operation instead.
         let id = command.request_id().filter(|_| !matches!(action, Action::Share(..)));
-        let request = id.map(|id| (id, Write::action_bytes(command.data())));
+        // Each try of a waiter differs, and all are the same request.
+        let unqueued = match action {
+            Action::Await { name, owner, lease, .. } => {
+                Some(Write::encode(Action::Acquire { name, owner, lease }))
+            }
+            _ => None,
+        };
+        let request =
+            id.map(|id| (id, Write::action_bytes(unqueued.as_deref().unwrap_or(command.data()))));
         if let Some(request) = request {
             match self.kept.answer(&*self.storage, request, command)? {
                 Ok(None) => {}
@@ -153,8 +156,15 @@ impl KeyValueFsm {
         let reply = self.write(action, command)?;
         let encoded = format::encode(&reply);
         // Such a request may be sent again under the same id, and must then be applied.
-        let is_final =
-            !matches!(reply, Reply::WrongRoute | Reply::Blocked | Reply::Slowed | Reply::IdReused);
+        let is_final = !matches!(
+            reply,
+            Reply::WrongRoute
+                | Reply::Blocked
+                | Reply::Slowed
+                | Reply::IdReused
+                | Reply::Queued(_)
+                | Reply::QueueFull
+        );
         if let Some(request) = request.filter(|_| is_final) {
             self.kept.keep(&mut *self.storage, request, command, &encoded);
         }
@@ -163,9 +173,7 @@ impl KeyValueFsm {
 
     /// Applies one command.
     fn write(&mut self, action: Action, command: &Command) -> io::Result<Reply> {
-        let Some(epoch) = self.place.version_epoch.after(self.recoveries(command)) else {
-            return Ok(Reply::Exhausted);
-        };
+        let Some(epoch) = self.begin(command) else { return Ok(Reply::Exhausted) };
         match (action.name(), action.operations()) {
             (Some(name), _) => self.load.count(1, || Some(name)),
             (None, []) => {}
@@ -179,33 +187,41 @@ impl KeyValueFsm {
                 return self.take_part(id, step, command).map(Reply::HandOver);
             }
             Action::Batch(batch) if self.owns_all(&batch.operations, None) => {
-                return self.change_keys(batch, (None, &[]), command.index(), epoch);
+                return self.change_keys(batch, (None, &[]), command, epoch);
             }
             Action::Share(share, request) if self.owns_share(&share) => {
                 return match request {
                     Some(request) => self.run_once(share, request, command, epoch),
-                    None => self.change_keys(
-                        share.batch,
-                        (Some(&share.region), &[]),
-                        command.index(),
-                        epoch,
-                    ),
+                    None => {
+                        self.change_keys(share.batch, (Some(&share.region), &[]), command, epoch)
+                    }
                 };
             }
-            Action::Acquire { name, owner, lease } if self.owns(name) => {
-                // A renewal keeps its token, unless that is from before a recovery. The recovery may
-                // have lost a later holder with a higher token, so the renewal needs one from the
-                // current epoch.
-                let token = |held: Option<Version>| {
-                    let kept = held.filter(|&token| epoch.has_given(token));
-                    kept.or_else(|| self.ledger.versions.take(epoch, 1).map(Version))
-                };
-                self.locks.acquire(&mut *self.storage, command, (name, owner), lease, token)
+            _ if action.name().is_some_and(|name| !self.owns(name)) => {
+                return Ok(Reply::WrongRoute);
             }
-            Action::Release { name, owner } if self.owns(name) => {
-                self.locks.release(&mut *self.storage, command, (name, owner))
+            Action::Acquire { name, owner, lease } => {
+                self.acquire(Bid { name, owner, lease, waiter: None }, None, command, epoch)
             }
-            Action::Advance { name, count } if self.owns(name) => self.advance(name, count, epoch),
+            Action::Await { name, owner, lease, waiter } => {
+                self.acquire(Bid { name, owner, lease, waiter: Some(waiter) }, None, command, epoch)
+            }
+            Action::Renew { name, owner, lease, token } => {
+                self.acquire(Bid { name, owner, lease, waiter: None }, Some(token), command, epoch)
+            }
+            Action::Release { name, owner } => self.release((name, owner), None, command),
+            Action::ReleaseToken { name, owner, token } => {
+                self.release((name, owner), Some(token), command)
+            }
+            Action::Leave { name, ticket } => {
+                let now = self.timers.clock.advance(&mut *self.storage, command);
+                self.timers.locks.leave(&mut *self.storage, name, ticket, now)
+            }
+            Action::Advance { name, count } => self.advance(name, count, epoch),
+            Action::Watch(region) if self.ownership.region.covers(&region) => {
+                self.keep_history_on(command);
+                Ok(self.position(&region, None))
+            }
             // Today this is sent only for the library to answer from a receipt.
             Action::ClaimV1(_) if command.request_id().is_some() => return Ok(Reply::IdReused),
             Action::ClaimV1(_) => return Ok(Reply::Done),
@@ -213,10 +229,14 @@ impl KeyValueFsm {
                 return Ok(Reply::Done);
             }
             Action::Load(chunk) if chunk.records.iter().all(|record| self.owns(&record.name)) => {
+                let now = self.timers.clock.advance(&mut *self.storage, command);
                 let wall_clock = Timestamp::of(command.time());
-                self.locks.restore(&mut *self.storage, command, |storage, now| {
-                    chunk.load(storage, &mut self.ledger, now, wall_clock)
-                })
+                chunk.load(
+                    (&mut *self.storage, &mut self.timers),
+                    &mut self.ledger,
+                    now,
+                    wall_clock,
+                )
             }
             _ => return Ok(Reply::WrongRoute),
         };
@@ -224,35 +244,49 @@ impl KeyValueFsm {
         reply
     }
 
-    /// Runs a batch of operations on keys, and stores its changes unless it was aborted. Operations on ranges
-    /// keep to `region`, and leave out what their earlier `passes` have dealt with.
-    fn change_keys(
+    /// Gets ready to apply an entry, and returns the epoch to count in, unless none is left.
+    fn begin(&mut self, entry: &Command) -> Option<VersionEpoch> {
+        let recoveries = self.recoveries(entry);
+        self.history.heed(&mut *self.storage, recoveries);
+        self.place.version_epoch.after(recoveries)
+    }
+
+    fn keep_history_on(&mut self, entry: &Command) {
+        let recoveries = self.recoveries(entry);
+        let fresh = || self.ledger.versions.next(self.place.version_epoch.after(recoveries)?);
+        let owned = (&self.ownership.region, recoveries);
+        self.history.keep_on(&mut *self.storage, owned, entry.elapsed(), fresh);
+    }
+
+    /// Takes or renews a lock. With `required`, it must be held with that token.
+    fn acquire(
         &mut self,
-        batch: Batch,
-        (region, passes): (Option<&Region>, &[Vec<Pass>]),
-        index: Index,
+        bid: Bid,
+        required: Option<Version>,
+        entry: &Command,
         epoch: VersionEpoch,
     ) -> io::Result<Reply> {
-        // A single unconditional put, the commonest command, cannot fail half way and needs no write
-        // set.
-        if let [Operation::Put(key, Condition::Always, value)] = batch.operations[..]
-            && let Some(version) = self.ledger.versions.take(epoch, 1).map(Version)
-        {
-            self.ledger.changed_at = index;
-            self.storage.set(Table::Keys, key.as_bytes(), Some(records::record(version, value)));
-            return Ok(Reply::Outcomes(vec![Outcome::Written(version)]));
-        }
-        let mut write_set = self.write_set(region, epoch);
-        write_set.passes = passes;
-        let reply = write_set.run(batch)?;
-        let WriteSet { versions, changes, .. } = write_set;
-        if !changes.is_empty() && !matches!(reply, Reply::Aborted(..)) {
-            self.ledger = Ledger { versions, changed_at: index };
-            changes
-                .into_records()
-                .for_each(|(key, record)| self.storage.set(Table::Keys, &key, record));
-        }
-        Ok(reply)
+        // A renewal keeps its token, unless that is from before a recovery. The recovery may have lost a later
+        // holder with a higher token, so the renewal needs one from the current epoch.
+        let token = |held: Option<Version>| match held.filter(|&token| epoch.has_given(token)) {
+            kept if required.is_some() && kept != required => Err(Reply::WrongToken),
+            kept => kept.or_else(|| self.ledger.versions.next(epoch)).ok_or(Reply::Exhausted),
+        };
+        let now = self.timers.clock.advance(&mut *self.storage, entry);
+        Ok(match self.timers.locks.acquire(&mut *self.storage, bid, now, token)? {
+            Reply::Queued(None) if required.is_some() => Reply::WrongToken,
+            reply => reply,
+        })
+    }
+
+    fn release(
+        &mut self,
+        lock: (&str, &str),
+        token: Option<Version>,
+        entry: &Command,
+    ) -> io::Result<Reply> {
+        let now = self.timers.clock.advance(&mut *self.storage, entry);
+        self.timers.locks.release(&mut *self.storage, lock, token, now)
     }
 
     /// Takes `count` ids from a sequence.
@@ -266,89 +300,12 @@ impl KeyValueFsm {
         Ok(Reply::Advanced(first))
     }
 
-    fn read(&self, query: Query) -> io::Result<Reply> {
-        let owned = self.scope(None);
-        match query {
-            Query::Describe => {
-                let members = self.members.clone();
-                // This query is sent only to a leader, so the replica names its own node.
-                Ok(Reply::Described(Description { leader: self.place.node, members }))
-            }
-            _ if self.blocks_query(&query)? => Ok(Reply::Blocked),
-            Query::Batch(batch) if self.owns_all(&batch.operations, None) => {
-                self.read_keys(batch, None)
-            }
-            Query::Share(share) if self.owns_share(&share) => {
-                self.read_keys(share.batch, Some(&share.region))
-            }
-            Query::Scan(region, scan)
-                if owned.region.covers(&self.scope(Some(&region)).points(&scan.span)) =>
-            {
-                self.scan(&region, &scan)
-            }
-            Query::Lock(name) if self.owns(name) => self.locks.show(&*self.storage, name),
-            Query::Export(Bookmark { export, chunk }) => {
-                let chunk = self.transactions.export(export).map(|it| it.borrow_mut().read(chunk));
-                Ok(chunk.transpose()?.flatten().map_or(Reply::OutOfOrder, Reply::Exported))
-            }
-            Query::Chores => self.transactions.chores().map(Reply::Chores),
-            Query::LastTransfer => Ok(Reply::LastTransfer(self.ownership.last_transfer().cloned())),
-            Query::Parcel { of, is_first } => self.read_parcel(of, is_first).map(Reply::Parcel),
-            Query::Samples(from) => sample(&*self.storage, owned, &from)
-                .map(|(samples, next)| Reply::Samples(samples, next)),
-            Query::Requests => {
-                let names = self.load.take_names().into_iter().filter(|name| self.owns(name));
-                let points = names.map(|name| owned.scheme.point(name.as_bytes()).text());
-                let samples = points.map(|point| Sample { point, weight: 1, version: 0 });
-                Ok(Reply::Samples(samples.collect(), None))
-            }
-            Query::IsMeasured(index) => {
-                let is_measured =
-                    self.storage.space().map_or(Ok(true), |space| space.hurry_to(index));
-                is_measured.map(Reply::IsMeasured)
-            }
-            Query::Batch(_) | Query::Share(_) | Query::Scan(..) | Query::Lock(_) => {
-                Ok(Reply::WrongRoute)
-            }
-        }
-    }
-
-    fn read_keys(&self, batch: Batch, region: Option<&Region>) -> io::Result<Reply> {
-        self.load.count_all(&batch.operations);
-        self.write_set(region, self.place.version_epoch).run(batch)
-    }
-
-    /// Reads one page of a scan, up to its limits on items and on weight.
-    fn scan(&self, region: &Region, scan: &Scan) -> io::Result<Reply> {
-        self.load.count(1, || None);
-        let (mut page, mut room) = (Page::default(), scan.max_weight);
-        self.scope(Some(region)).walk(
-            &*self.storage,
-            &scan.span,
-            scan.direction,
-            &mut |key, head| {
-                let found = Summary::of(head)?;
-                let weight =
-                    Item::weight(key, if scan.with_values { found.value_bytes } else { 0 });
-                if page.items.len() == scan.max_items as usize || weight > room {
-                    page.next = Some((records::text(key)?, weight));
-                    return Ok(ControlFlow::Break(()));
-                }
-                room -= weight;
-                let value =
-                    if scan.with_values { found.value(&*self.storage, key)? } else { vec![] };
-                page.items.push(Item { key: records::text(key)?, version: found.version, value });
-                Ok(ControlFlow::Continue(()))
-            },
-        )?;
-        Ok(self.blocks_page(scan, &page).map_or(Reply::Page(page), Reply::ScanBlocked))
-    }
-
     /// Reads again what the machine holds in memory, after its storage has been replaced.
     fn reload(&mut self) -> io::Result<()> {
         self.ownership = load_ownership(&*self.storage, &self.place)?;
         self.ledger = load_ledger(&*self.storage)?;
-        self.locks = Locks::load(&*self.storage)?;
+        self.timers = Timers::load(&*self.storage)?;
+        self.history = History::load(&*self.storage)?;
         self.kept = KeptReplies::load(&*self.storage)?;
         self.transactions.load(&*self.storage)
     }
@@ -406,13 +363,16 @@ impl StateMachine for KeyValueFsm {
     }
 
     fn next_wake(&self) -> Option<Duration> {
-        self.locks.next_wake().into_iter().chain(self.kept.next_wake()).min()
+        [self.timers.next_wake(), self.history.next_wake(), self.kept.next_wake()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn on_tick(&mut self, tick: &Command) -> Result<(), BoxError> {
-        self.kept.tick(&mut *self.storage, tick)?;
-        if self.locks.tick(&mut *self.storage, tick)? {
-            self.ledger.changed_at = tick.index();
+        let before = self.ledger;
+        self.tick(tick)?;
+        if self.ledger != before {
             self.save_ledger();
         }
         Ok(())

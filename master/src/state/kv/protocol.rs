@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::hand_over::{self, Cursor, Reading, Sample};
 use super::{
-    BackupChunk, Bookmark, Chore, HandOverId, KeyedRequest, Region, RouteEpoch, Share, Span,
-    Standing, Step, TransactionId, Transfer, Version,
+    BackupChunk, Bookmark, ChangePage, ChangeScan, Chore, HandOverId, KeyedRequest, Operation,
+    Outcome, Page, Region, RouteEpoch, Scan, Share, Standing, Step, Ticket, TransactionId,
+    Transfer, Version, Waiter,
 };
 use crate::base::format::{self, versioned};
-use crate::store::Direction;
 
 /// A command in the partition's log.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -40,7 +40,11 @@ impl Write<'_> {
     pub(crate) fn frees_space(command: &[u8]) -> bool {
         format::decode(command).is_ok_and(|write: Write| match write.action {
             Action::HandOver(_, step) => !matches!(step, hand_over::Step::Copy { .. }),
-            Action::Acquire { .. } | Action::Advance { .. } | Action::Load(_) => false,
+            Action::Acquire { .. }
+            | Action::Await { .. }
+            | Action::Renew { .. }
+            | Action::Advance { .. }
+            | Action::Load(_) => false,
             action => !action.operations().iter().any(Operation::stores),
         })
     }
@@ -79,6 +83,33 @@ pub(crate) enum Action<'a> {
         hash: [u8; 16],
     },
     HandOver(HandOverId, hand_over::Step),
+    /// Like `Acquire`, but takes or keeps a place in the lock's queue if it is refused.
+    Await {
+        name: &'a str,
+        owner: &'a str,
+        lease: Duration,
+        waiter: Waiter,
+    },
+    /// Gives up a place in a lock's queue.
+    Leave {
+        name: &'a str,
+        ticket: Ticket,
+    },
+    /// Like `Acquire`, but only if the lock is held with this token.
+    Renew {
+        name: &'a str,
+        owner: &'a str,
+        lease: Duration,
+        token: Version,
+    },
+    /// Like `Release`, but only if the lock is held with this token.
+    ReleaseToken {
+        name: &'a str,
+        owner: &'a str,
+        token: Version,
+    },
+    /// Turns the partition's [history](super::history) on, or keeps it on, if the partition owns this region.
+    Watch(Region),
 }
 
 impl Action<'_> {
@@ -95,7 +126,11 @@ impl Action<'_> {
     pub(super) fn name(&self) -> Option<&str> {
         match self {
             Self::Acquire { name, .. }
+            | Self::Await { name, .. }
+            | Self::Leave { name, .. }
+            | Self::Renew { name, .. }
             | Self::Release { name, .. }
+            | Self::ReleaseToken { name, .. }
             | Self::Advance { name, .. } => Some(name),
             _ => None,
         }
@@ -129,6 +164,14 @@ pub(crate) enum Query<'a> {
     Requests,
     /// Asks whether the replica has reported its size as of this index, and has it hurry if not.
     IsMeasured(Index),
+    /// Asks for the last id that a sequence has given out.
+    Sequence(&'a str),
+    /// Asks whether a lock is free for this waiter.
+    IsTurnOf(&'a str, Waiter),
+    /// Asks for the partition's last version, if the region's history is whole from this one on, or else from now.
+    Position(Region, Option<Version>),
+    /// Reads a page of the changes in a region.
+    Changes(Region, ChangeScan),
 }
 
 versioned!(Query<'_>, "key-value query", 1);
@@ -153,123 +196,6 @@ pub(crate) enum Mode {
     /// Like `Separate`, but the batch ends before a get that is over the allowance. The caller may have
     /// more allowance to give, and can then send the rest again.
     StopAtAllowance,
-}
-
-/// One operation of a [`Batch`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Operation<'a> {
-    Get(&'a str, Condition),
-    Put(&'a str, Condition, #[serde(with = "serde_bytes")] &'a [u8]),
-    Delete(&'a str, Condition),
-    DeleteRange(Span),
-    /// Changes nothing, and fails unless the condition holds.
-    Check(&'a str, Condition),
-    /// Changes nothing, and fails if the span has any key.
-    CheckEmpty(Span),
-    /// Changes nothing, and fails unless the lock of this name is held with this token.
-    CheckLock(&'a str, Version),
-    /// Adds to a value that is a number in decimal text. An absent key counts as 0.
-    Increment(&'a str, Condition, i64),
-}
-
-/// What an [`Operation`] acts on.
-#[derive(Clone, Copy)]
-pub(crate) enum Target<'a> {
-    Key(&'a str),
-    Span(&'a Span),
-    Lock(&'a str),
-}
-
-impl Operation<'_> {
-    pub(crate) fn target(&self) -> Target<'_> {
-        match self {
-            Self::Get(key, _)
-            | Self::Put(key, ..)
-            | Self::Delete(key, _)
-            | Self::Check(key, _)
-            | Self::Increment(key, ..) => Target::Key(key),
-            Self::DeleteRange(span) | Self::CheckEmpty(span) => Target::Span(span),
-            Self::CheckLock(name, _) => Target::Lock(name),
-        }
-    }
-
-    /// The key or the lock's name by which the operation is routed, or `None` for a range.
-    pub(crate) fn key(&self) -> Option<&str> {
-        match self.target() {
-            Target::Key(name) | Target::Lock(name) => Some(name),
-            Target::Span(_) => None,
-        }
-    }
-
-    pub(crate) fn is_get(&self) -> bool {
-        matches!(self, Self::Get(..))
-    }
-
-    /// Whether the operation changes nothing.
-    pub(crate) fn is_read(&self) -> bool {
-        matches!(self, Self::Get(..) | Self::Check(..) | Self::CheckEmpty(_) | Self::CheckLock(..))
-    }
-
-    /// The same operation with no condition that could fail, for when it is known to have held.
-    pub(super) fn unconditional(mut self) -> Self {
-        match &mut self {
-            Self::Get(_, condition)
-            | Self::Put(_, condition, _)
-            | Self::Delete(_, condition)
-            | Self::Check(_, condition)
-            | Self::Increment(_, condition, _) => *condition = Condition::Always,
-            Self::CheckLock(name, _) => return Self::Check(name, Condition::Always),
-            Self::DeleteRange(_) | Self::CheckEmpty(_) => {}
-        }
-        self
-    }
-
-    /// The outcome of an operation on a range in a region that has none of its keys.
-    pub(crate) fn outcome_on_nothing(&self) -> Outcome {
-        match self {
-            Self::CheckEmpty(_) => Outcome::Checked,
-            _ => Outcome::RangeDeleted { keys: 0, rest: None },
-        }
-    }
-
-    /// Whether the operation needs room, in its volume and on the disk.
-    pub(crate) fn stores(&self) -> bool {
-        matches!(self, Self::Put(..) | Self::Increment(..))
-    }
-}
-
-/// What must be true of a key for an operation on it to be carried out.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Condition {
-    Always,
-    Absent,
-    Present,
-    At(Version),
-}
-
-impl Condition {
-    pub(super) fn holds(self, current: Option<Version>) -> bool {
-        match self {
-            Self::Always => true,
-            Self::Absent => current.is_none(),
-            Self::Present => current.is_some(),
-            Self::At(version) => current == Some(version),
-        }
-    }
-}
-
-/// A request for one page of the keys in a span.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Scan {
-    pub(crate) span: Span,
-    pub(crate) direction: Direction,
-    pub(crate) with_values: bool,
-    pub(crate) max_items: u32,
-    /// The most that the items may [weigh](Item::weight) together.
-    pub(crate) max_weight: u32,
-    /// The scan does not wait for transactions that were prepared after this index. They were undecided
-    /// when it began, so each of their keys had its old value then. Otherwise it could wait for ever.
-    pub(crate) horizon: Option<Index>,
 }
 
 /// The reply to a [`Write`] or a [`Query`].
@@ -315,97 +241,21 @@ pub(crate) enum Reply {
     /// The samples, and where to go on.
     Samples(Vec<Sample>, Option<Cursor>),
     IsMeasured(bool),
+    /// The lock was not taken: this owner holds it, or with `None` it is kept for the first in its queue. A waiter
+    /// has a place there.
+    Queued(Option<Holder>),
+    QueueFull,
+    /// Nothing was done: the lock is not held with that token.
+    WrongToken,
+    IsTurn(bool),
+    LastId(Option<u64>),
+    Position(Version),
+    Changes(ChangePage),
+    /// The partition does not have all the changes that were asked for.
+    NoHistory,
 }
 
 versioned!(Reply, "key-value reply", 1);
-
-/// The result of one [`Operation`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Outcome {
-    Found(Version, Bytes),
-    Written(Version),
-    Deleted,
-    NoKey,
-    /// The condition does not hold. The key has this version, or with `None` is absent.
-    Unmet(Option<Version>),
-    /// This many keys were deleted. With `rest`, the command reached its limit on deleted keys: the
-    /// batch has ended, and the range has yet to be deleted from that key on.
-    RangeDeleted {
-        keys: u64,
-        rest: Option<String>,
-    },
-    /// The value is larger than what is left of the batch's allowance.
-    OverAllowance,
-    /// The partition has no version left to give.
-    Exhausted,
-    Checked,
-    /// The key has been written with this version, and holds this number.
-    Incremented(Version, i64),
-    /// The span that was to be empty has a key.
-    NotEmpty,
-    /// The lock is free, or is held with another token.
-    LockLost,
-    NotANumber,
-    Overflow,
-}
-
-impl Outcome {
-    /// Adds up the outcomes of one operation on a range, in two regions or steps.
-    pub(crate) fn and(self, other: &Self) -> Self {
-        match (self, other) {
-            (Self::RangeDeleted { keys, .. }, Self::RangeDeleted { keys: more, .. }) => {
-                Self::RangeDeleted { keys: keys + more, rest: None }
-            }
-            (Self::NotEmpty, _) => Self::NotEmpty,
-            (_, other) => other.clone(),
-        }
-    }
-    /// Whether the operation could not be carried out, which aborts an atomic batch.
-    pub(super) fn is_failure(&self) -> bool {
-        match self {
-            Self::Found(..)
-            | Self::Written(_)
-            | Self::Deleted
-            | Self::NoKey
-            | Self::Checked
-            | Self::Incremented(..) => false,
-            Self::RangeDeleted { rest, .. } => rest.is_some(),
-            Self::Unmet(_)
-            | Self::OverAllowance
-            | Self::Exhausted
-            | Self::NotEmpty
-            | Self::LockLost
-            | Self::NotANumber
-            | Self::Overflow => true,
-        }
-    }
-}
-
-/// One page of a scan's results.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Page {
-    pub(crate) items: Vec<Item>,
-    /// The first key that there was no room for, and the weight of its item.
-    pub(crate) next: Option<(String, u32)>,
-}
-
-/// One key that a scan has found.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Item {
-    pub(crate) key: String,
-    pub(crate) version: Version,
-    /// Empty in a scan without values.
-    #[serde(with = "serde_bytes")]
-    pub(crate) value: Vec<u8>,
-}
-
-impl Item {
-    /// An upper bound on the bytes of an item as JSON, with its key escaped and its value in base64.
-    pub(crate) fn weight(key: &[u8], value_bytes: usize) -> u32 {
-        let escaped = key.iter().filter(|byte| matches!(byte, ..b' ' | b'"' | b'\\')).count();
-        (64 + key.len() + 5 * escaped + value_bytes.div_ceil(3) * 4) as u32
-    }
-}
 
 /// The owner that holds a lock, with its fencing token.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@
 //! its hash as 16 hex digits. So in both kinds a partition owns the points between two strings.
 
 use std::io;
-use std::ops::{ControlFlow, Deref};
+use std::ops::{ControlFlow, Deref, Range};
 
 use serde::{Deserialize, Serialize};
 
@@ -62,7 +62,7 @@ impl Scheme {
     }
 
     /// The points at which the keys of a span may lie.
-    pub(super) fn points(self, keys: &Span) -> Region {
+    pub(crate) fn points(self, keys: &Span) -> Region {
         match (self, common_hash(keys)) {
             (Self::Range, _) => Region(keys.clone()),
             (Self::Hash, Some(hash)) => Region(Span::of_prefix(&*Point::of_hash(hash))),
@@ -78,6 +78,25 @@ pub(crate) struct Region(Span);
 impl Region {
     pub(crate) fn new(start: &str, end: Option<&str>) -> Self {
         Self(Span::new(Some(start), end))
+    }
+
+    pub(crate) fn between(start: &[u8], end: &[u8]) -> Self {
+        Self(Span::between(start, end))
+    }
+
+    /// The first point and the end, which need not be text.
+    pub(crate) fn range(&self) -> Range<&[u8]> {
+        self.0.range()
+    }
+
+    /// What is left of this region from the end of `part` on.
+    pub(crate) fn after(&self, part: &Self) -> Self {
+        Self::between(part.range().end.max(self.range().start), self.range().end)
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let (own, other) = (self.range(), other.range());
+        own.start.max(other.start) < own.end.min(other.end)
     }
 
     pub(super) fn empty() -> Self {
@@ -171,16 +190,16 @@ impl Scope<'_> {
         }
     }
 
-    /// Walks those of a span's keys that are in the scope. A partition may store others during a hand-over.
+    /// Walks those of a span's names that are in the scope. A partition may store others during a hand-over.
     pub(super) fn walk(
         self,
-        storage: &dyn Storage,
+        (storage, table): (&dyn Storage, Table),
         keys: &Span,
         direction: Direction,
         visit: Visitor,
     ) -> io::Result<()> {
         let keys = keys.intersection(&self.span());
-        storage.walk(Table::Keys, keys.range(), direction, &mut |key, head| {
+        storage.walk(table, keys.range(), direction, &mut |key, head| {
             if self.has(key) { visit(key, head) } else { Ok(ControlFlow::Continue(())) }
         })
     }

@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
+pub(super) use raftstore_api::routing::hash;
+use raftstore_api::routing::tag;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::Span;
 
@@ -37,20 +38,10 @@ pub(super) fn common_hash(span: &Span) -> Option<u64> {
     (end <= &beyond[..]).then(|| hash(start))
 }
 
-/// Hashes a key's tag, or the whole key if it has none. So keys with the same tag share a partition.
-pub(super) fn hash(key: &[u8]) -> u64 {
-    xxh3_64(tag(key).map_or(key, |tag| &key[tag]))
-}
-
-/// Finds a key's *tag*: the bytes between its first `{` and the next `}`, if there are any.
-fn tag(key: &[u8]) -> Option<Range<usize>> {
-    let start = key.iter().position(|&byte| byte == b'{')? + 1;
-    let length = key[start..].iter().position(|&byte| byte == b'}')?;
-    (length > 0).then_some(start..start + length)
-}
-
 #[cfg(test)]
 mod tests {
+    use xxhash_rust::xxh3::xxh3_64;
+
     use super::*;
 
     /// The hashes are those of the reference implementation of XXH3-64, with seed 0.

@@ -28,7 +28,7 @@ impl Span {
         Self::between(prefix.as_ref(), &[prefix.as_ref(), &[BEYOND]].concat())
     }
 
-    pub(super) fn between(start: &[u8], end: &[u8]) -> Self {
+    pub(crate) fn between(start: &[u8], end: &[u8]) -> Self {
         Self { start: start.to_vec(), end: start.max(end).to_vec() }
     }
 
@@ -40,6 +40,11 @@ impl Span {
     /// The span as a map of byte strings takes it.
     pub(super) fn bounds(&self) -> (Bound<&[u8]>, Bound<&[u8]>) {
         (Bound::Included(self.range().start), Bound::Excluded(self.range().end))
+    }
+
+    /// The longest prefix that the start and the end share. All the span's keys have it.
+    pub(crate) fn common_prefix(&self) -> &[u8] {
+        &self.start[..shared_length(&self.start, &self.end)]
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -75,4 +80,9 @@ impl Span {
 /// The first key after `key`.
 fn successor(key: &str) -> String {
     format!("{key}\0")
+}
+
+/// How many bytes two keys have in common at their starts.
+pub(super) fn shared_length(one: &[u8], other: &[u8]) -> usize {
+    one.iter().zip(other).take_while(|(one, other)| one == other).count()
 }

@@ -1,9 +1,12 @@
 //! Tests the state machine without Raft, on both engines. Each test sets the time of the log's entries.
 
+mod expiry;
 mod export;
 mod hand_overs;
+mod history;
 mod holds;
 mod leases;
+mod queues;
 mod repeats;
 mod transactions;
 
@@ -94,6 +97,50 @@ impl Replica {
         format::decode(&reply).unwrap()
     }
 
+    /// The next entry, at these readings of the partition clock and of the wall clock.
+    fn entry(&self, (elapsed_ms, wall_ms): (u64, u64), data: Vec<u8>) -> Command {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_millis(wall_ms);
+        Command::new(Index(100 + elapsed_ms), time, data.into())
+            .with_elapsed(Duration::from_millis(elapsed_ms))
+    }
+
+    fn act_at(&mut self, clocks: (u64, u64), action: Action) -> Reply {
+        let command = self.entry(clocks, format::encode(&Write { epoch: EPOCH, action }));
+        let reply = self.machine.apply(&command).unwrap();
+        self.stage(command.index());
+        format::decode(&reply).unwrap()
+    }
+
+    /// Runs one operation at this reading of the partition clock.
+    fn operate_at(&mut self, elapsed_ms: u64, operation: Operation) -> Outcome {
+        match self.act_at((elapsed_ms, 0), Action::Batch(batch(Mode::Separate, vec![operation]))) {
+            Reply::Outcomes(mut outcomes) => outcomes.remove(0),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn tick(&mut self, clocks: (u64, u64)) {
+        let tick = self.entry(clocks, Vec::new());
+        self.machine.on_tick(&tick).unwrap();
+        self.stage(tick.index());
+    }
+
+    fn wake_ms(&self) -> Option<u128> {
+        self.machine.next_wake().map(|wake| wake.as_millis())
+    }
+
+    fn keys(&self) -> Vec<String> {
+        let page = self.scan(Span::new(None, None), Direction::Forward, u32::MAX);
+        page.items.into_iter().map(|it| it.key).collect()
+    }
+
+    /// Another replica, which has been sent this one's snapshot.
+    fn copied(&mut self) -> Self {
+        let mut copy = Self::new(self.engine);
+        copy.machine.restore(&mut &self.snapshot_bytes()[..]).unwrap();
+        copy
+    }
+
     fn step(&mut self, id: TransactionId, step: Step) -> Standing {
         match self.act(Action::Transaction(id, step)) {
             Reply::Transaction(standing) => standing,
@@ -121,7 +168,7 @@ impl Replica {
         let scan = Scan {
             span,
             direction,
-            with_values: true,
+            listing: Listing::KeysAndValues,
             max_items,
             max_weight: u32::MAX,
             horizon: None,
@@ -200,13 +247,41 @@ fn the_protocol_is_pinned() {
     let lease = Duration::new(2, 3);
     assert_pinned(write(Action::Acquire { name, owner, lease }), b"\x01\x05\x01\x01n\x01o\x02\x03");
     assert_pinned(write(Action::Release { name, owner }), b"\x01\x05\x02\x01n\x01o");
+    let operations = vec![
+        Operation::PutExpiring("k", Condition::Always, b"vv", lease),
+        Operation::Touch("k", Condition::Always, lease),
+    ];
+    let (ticket, token) = (Ticket { line: LineId(7), number: 8 }, Version(9));
+    let waiter = Waiter { ticket, leads_line: true, may_undo: false };
+    for (action, golden) in [
+        (
+            Action::Batch(Batch { mode: Mode::Atomic, allowance: 7, operations }),
+            &b"\x01\x05\x00\x00\x07\x02\x08\x01k\x00\x02vv\x02\x03\x09\x01k\x00\x02\x03"[..],
+        ),
+        (
+            Action::Await { name, owner, lease, waiter },
+            b"\x01\x05\x0a\x01n\x01o\x02\x03\x07\x08\x01\x00",
+        ),
+        (Action::Leave { name, ticket }, b"\x01\x05\x0b\x01n\x07\x08"),
+        (Action::Renew { name, owner, lease, token }, b"\x01\x05\x0c\x01n\x01o\x02\x03\x09"),
+        (Action::ReleaseToken { name, owner, token }, b"\x01\x05\x0d\x01n\x01o\x09"),
+        (Action::Watch(owned()), b"\x01\x05\x0e\x00\x01x"),
+    ] {
+        assert_pinned(write(action), golden);
+    }
     assert_pinned(write(Action::Advance { name, count: 8 }), b"\x01\x05\x03\x01n\x08");
     assert_pinned(write(Action::ClaimV1(*b"0123456789abcdef")), b"\x01\x05\x040123456789abcdef");
 
     let empty = |mode| Query::Batch(Batch { mode, allowance: 7, operations: vec![] });
     let direction = Direction::Forward;
-    let scan =
-        Scan { span, direction, with_values: true, max_items: 3, max_weight: 4, horizon: None };
+    let scan = Scan {
+        span,
+        direction,
+        listing: Listing::KeysAndValues,
+        max_items: 3,
+        max_weight: 4,
+        horizon: None,
+    };
     assert_pinned(Query::Describe, b"\x01\x00");
     assert_pinned(empty(Mode::Atomic), b"\x01\x01\x00\x07\x00");
     assert_pinned(empty(Mode::StopAtAllowance), b"\x01\x01\x02\x07\x00");
@@ -231,7 +306,7 @@ fn the_protocol_is_pinned() {
         Outcome::NotANumber,
         Outcome::Overflow,
     ];
-    let items = vec![Item { key: "k".into(), version, value: b"vv".into() }];
+    let items = vec![Item { key: "k".into(), version, value: b"vv".into(), left: None }];
     let holder = Holder { owner: owner.into(), token: version, left: lease };
     for (reply, golden) in [
         (Reply::Described(description), &b"\x01\x00\x02\x02\x02\x03"[..]),
@@ -244,7 +319,7 @@ fn the_protocol_is_pinned() {
         (Reply::Aborted(3, Outcome::Unmet(None)), b"\x01\x04\x03\x04\x00"),
         (
             Reply::Page(Page { items, next: Some(("l".into(), 70)) }),
-            b"\x01\x05\x01\x01k\x09\x02vv\x01\x01l\x46",
+            b"\x01\x05\x01\x01k\x09\x02vv\x00\x01\x01l\x46",
         ),
         (Reply::Held(holder), b"\x01\x06\x01o\x09\x02\x03"),
         (Reply::NotHeld, b"\x01\x07"),
@@ -416,6 +491,9 @@ impl Model {
             }
             Operation::CheckEmpty(_) => Outcome::Checked,
             Operation::CheckLock(..) => Outcome::LockLost,
+            Operation::PutExpiring(..) | Operation::Touch(..) => {
+                unreachable!("the model has no clock")
+            }
             Operation::Increment(key, _, by) => {
                 let text = current.map_or(b"0".into(), |(_, value)| value);
                 let Ok(old) = String::from_utf8_lossy(text.trim_ascii()).parse::<i64>() else {
@@ -507,6 +585,7 @@ fn both_engines_agree_with_a_plain_map_and_count_its_bytes_through_snapshots_and
                 key: key.clone(),
                 version: *version,
                 value: value.clone(),
+                left: None,
             });
             let page = replica.scan(span.clone(), direction, count as u32);
             assert!(

@@ -63,7 +63,7 @@ impl VersionEpoch {
 
 /// The version of a key, or the token of a lock. Each write of a key and each new holder of a lock gets
 /// the partition's next number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Version(pub(crate) u64);
 
 impl fmt::Display for Version {
@@ -77,6 +77,13 @@ impl fmt::Display for Version {
 pub(super) struct Counter(pub(super) u64);
 
 impl Counter {
+    pub(super) fn last(self) -> Version {
+        Version(self.0)
+    }
+
+    pub(super) fn next(&mut self, epoch: VersionEpoch) -> Option<Version> {
+        self.take(epoch, 1).map(Version)
+    }
     /// Gives out `count` numbers and returns the first, unless the epoch has too few left.
     pub(super) fn take(&mut self, epoch: VersionEpoch, count: u32) -> Option<u64> {
         let before = self.0.max(epoch.0);

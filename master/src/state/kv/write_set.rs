@@ -2,22 +2,24 @@
 //! caller stores the changes afterwards, so an atomic batch that fails has changed nothing.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Bound, ControlFlow, Range};
-use std::{io, mem};
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::ControlFlow;
+use std::time::Duration;
 
-use itertools::Itertools;
 use raftstore::Bytes;
 
 use super::kept_outcomes::Pass;
-use super::lease_clock::Moment;
+use super::pending::{Changes, Emptied};
 use super::records::{self, Summary};
 use super::region::Scope;
 use super::storage::Storage;
+use super::timers::Timers;
 use super::version::Counter;
 use super::{
     Batch, Condition, Mode, Operation, Outcome, Reply, Span, Version, VersionEpoch, locks,
 };
+use crate::base::timestamp::Timestamp;
 use crate::store::{Direction, Table};
 
 /// The most keys that the range deletions of one command remove, so that no command holds its partition
@@ -34,8 +36,9 @@ pub(super) struct WriteSet<'a, 's> {
     /// For each operation, the passes that an earlier try at the request has made. Their keys are left alone.
     pub(super) passes: &'s [Vec<Pass>],
     epoch: VersionEpoch,
-    /// The moment by which leases count as over.
-    now: Moment,
+    timers: &'s Timers,
+    /// The lease time from which expiries are counted.
+    now: Timestamp,
     /// A copy of the partition's counter, advanced by the batch's puts.
     pub(super) versions: Counter,
     pub(super) changes: Changes<'a>,
@@ -45,65 +48,12 @@ pub(super) struct WriteSet<'a, 's> {
     range_keys_left: usize,
 }
 
-/// The pending puts and deletions. A key that is in both was put last, so its put wins. The two are
-/// kept apart so that a range deletion can find the puts without stepping over the deletions.
-#[derive(Default)]
-pub(super) struct Changes<'a> {
-    puts: BTreeMap<&'a [u8], Bytes>,
-    deletions: BTreeSet<Cow<'a, [u8]>>,
-}
-
-impl<'a> Changes<'a> {
-    pub(super) fn is_empty(&self) -> bool {
-        self.puts.is_empty() && self.deletions.is_empty()
-    }
-
-    fn puts_in(&self, span: &Span) -> impl Iterator<Item = &[u8]> {
-        self.puts.range::<[u8], _>(span.bounds()).map(|(key, _)| *key)
-    }
-
-    /// Returns each key with its record, in the order in which they must be stored. `None` is a
-    /// deletion.
-    pub(super) fn into_records(self) -> impl Iterator<Item = (Cow<'a, [u8]>, Option<Bytes>)> {
-        let puts = self.puts.into_iter().map(|(key, record)| (key.into(), Some(record)));
-        self.deletions.into_iter().map(|key| (key, None)).chain(puts)
-    }
-}
-
-/// The ranges whose stored keys the batch has deleted, as a map from each range's end to its start.
-///
-/// No range is walked twice, so a batch steps over each stored key at most once. The same holds for the
-/// engine's own marks of deleted keys. Those differ between replicas, so they cannot be charged to a
-/// limit instead.
-#[derive(Default)]
-struct Emptied(BTreeMap<Vec<u8>, Vec<u8>>);
-
-impl Emptied {
-    /// Adds a range, and returns the parts of it that were not covered before, in order.
-    fn add(&mut self, range: Range<&[u8]>) -> Vec<Range<Vec<u8>>> {
-        let (mut first, mut rest) = (range.start.to_vec(), range.start.to_vec());
-        let mut parts = Vec::new();
-        let onward = (Bound::Included(range.start), Bound::Unbounded);
-        let met = self.0.range::<[u8], _>(onward).take_while(|(_, start)| start[..] <= *range.end);
-        for (end, start) in met.map(|(end, start)| (end.clone(), start.clone())).collect_vec() {
-            self.0.remove(&end);
-            first = first.min(start.clone());
-            parts.push(mem::replace(&mut rest, end)..start);
-        }
-        self.0.insert(range.end.max(&rest).to_vec(), first);
-        parts.push(rest..range.end.to_vec());
-        parts.retain(|part| !part.is_empty());
-        parts
-    }
-}
-
 impl<'a, 's> WriteSet<'a, 's> {
     pub(super) fn new(
         storage: &'s dyn Storage,
         scope: Scope<'s>,
-        versions: Counter,
-        epoch: VersionEpoch,
-        now: Moment,
+        (versions, epoch): (Counter, VersionEpoch),
+        (timers, now): (&'s Timers, Timestamp),
     ) -> Self {
         let (changes, emptied) = Default::default();
         Self {
@@ -111,6 +61,7 @@ impl<'a, 's> WriteSet<'a, 's> {
             scope,
             passes: &[],
             epoch,
+            timers,
             now,
             versions,
             changes,
@@ -128,10 +79,12 @@ impl<'a, 's> WriteSet<'a, 's> {
         for (at, operation) in batch.operations.into_iter().enumerate() {
             let passes = self.passes.get(at).map_or(&[][..], Vec::as_slice);
             let outcome = match operation {
-                Operation::Get(key, condition) => self.get(key.as_bytes(), condition)?,
-                Operation::Put(key, condition, value) => {
-                    self.put(key.as_bytes(), condition, value)?
+                Operation::Get(key, condition) => self.get(key, condition)?,
+                Operation::Put(key, condition, value) => self.put(key, condition, value, None)?,
+                Operation::PutExpiring(key, condition, value, ttl) => {
+                    self.put(key, condition, value, Some(ttl))?
                 }
+                Operation::Touch(key, condition, ttl) => self.touch(key, condition, ttl)?,
                 Operation::Delete(key, condition) => self.delete(key.as_bytes(), condition)?,
                 Operation::DeleteRange(span) => self.delete_range(&span, passes)?,
                 Operation::Check(key, condition) => {
@@ -140,7 +93,8 @@ impl<'a, 's> WriteSet<'a, 's> {
                 }
                 Operation::CheckEmpty(span) => self.check_empty(&span, passes)?,
                 Operation::CheckLock(name, token) => {
-                    let is_held = locks::token(self.storage, name, self.now)? == Some(token);
+                    let is_held = locks::token(self.storage, name, self.timers.clock.applied())?
+                        == Some(token);
                     if is_held { Outcome::Checked } else { Outcome::LockLost }
                 }
                 Operation::Increment(key, condition, by) => {
@@ -171,32 +125,80 @@ impl<'a, 's> WriteSet<'a, 's> {
         }
     }
 
-    fn get(&mut self, key: &[u8], condition: Condition) -> io::Result<Outcome> {
-        let head = self.head(key)?;
-        Ok(match check(head.as_deref(), condition)? {
-            Err(unmet) => unmet,
-            Ok(None) => Outcome::NoKey,
-            Ok(Some(found)) if found.value_bytes > self.value_bytes_left => Outcome::OverAllowance,
-            Ok(Some(found)) => {
-                self.value_bytes_left -= found.value_bytes;
-                let head = head.as_ref().expect("it has been found");
-                Outcome::Found(found.version, found.shared_value(head, self.storage, key)?)
+    fn get(&mut self, key: &str, condition: Condition) -> io::Result<Outcome> {
+        let head = self.head(key.as_bytes())?;
+        let found = match check(head.as_deref(), condition)? {
+            Err(unmet) => return Ok(unmet),
+            Ok(None) => return Ok(Outcome::NoKey),
+            Ok(Some(found)) if found.value_bytes > self.value_bytes_left => {
+                return Ok(Outcome::OverAllowance);
             }
+            Ok(Some(found)) => found,
+        };
+        self.value_bytes_left -= found.value_bytes;
+        let head = head.as_ref().expect("it has been found");
+        let value = found.shared_value(head, self.storage, key.as_bytes())?;
+        let end = match self.changes.expiries.get(key) {
+            Some(end) => *end,
+            None => self.timers.expiries.get(self.storage, key)?,
+        };
+        Ok(match end {
+            Some(end) => Outcome::FoundExpiring(found.version, value, end.since(self.now)),
+            None => Outcome::Found(found.version, value),
         })
     }
 
-    fn put(&mut self, key: &'a [u8], condition: Condition, value: &[u8]) -> io::Result<Outcome> {
+    fn put(
+        &mut self,
+        key: &'a str,
+        condition: Condition,
+        value: &[u8],
+        ttl: Option<Duration>,
+    ) -> io::Result<Outcome> {
         // A plain put reads nothing, so it never waits for the disk.
         if condition != Condition::Always
-            && let Err(unmet) = check(self.head(key)?.as_deref(), condition)?
+            && let Err(unmet) = check(self.head(key.as_bytes())?.as_deref(), condition)?
         {
             return Ok(unmet);
         }
-        let Some(version) = self.versions.take(self.epoch, 1).map(Version) else {
+        let Some(version) = self.store(key.as_bytes(), value) else {
             return Ok(Outcome::Exhausted);
         };
-        self.changes.puts.insert(key, records::record(version, value));
+        self.expire(key, ttl);
         Ok(Outcome::Written(version))
+    }
+
+    /// Writes a value under a new version, unless none is left.
+    fn store(&mut self, key: &'a [u8], value: &[u8]) -> Option<Version> {
+        let version = self.versions.next(self.epoch)?;
+        let record = records::record(version, value);
+        if let Some(events) = &mut self.changes.events {
+            events.push((version, key.into(), Some(record.clone())));
+        }
+        self.changes.puts.insert(key, record);
+        Some(version)
+    }
+
+    /// Has a key expire after `ttl`, or with `None` never.
+    fn expire(&mut self, key: &str, ttl: Option<Duration>) {
+        if ttl.is_some() || self.may_have_expiries() {
+            self.changes.expiries.insert(key.to_owned(), ttl.map(|ttl| self.now.after(ttl)));
+        }
+    }
+
+    fn may_have_expiries(&self) -> bool {
+        !(self.timers.expiries.are_unused() && self.changes.expiries.is_empty())
+    }
+
+    fn touch(&mut self, key: &str, condition: Condition, ttl: Duration) -> io::Result<Outcome> {
+        Ok(match check(self.head(key.as_bytes())?.as_deref(), condition)? {
+            Err(unmet) => unmet,
+            Ok(None) => Outcome::NoKey,
+            Ok(Some(found)) => {
+                self.expire(key, Some(ttl));
+                Outcome::Written(found.version)
+            }
+        })
     }
 
     fn increment(&mut self, key: &'a [u8], condition: Condition, by: i64) -> io::Result<Outcome> {
@@ -212,15 +214,13 @@ impl<'a, 's> WriteSet<'a, 's> {
         };
         let Some(old) = old else { return Ok(Outcome::NotANumber) };
         let Some(new) = old.checked_add(by) else { return Ok(Outcome::Overflow) };
-        Ok(match self.put(key, Condition::Always, new.to_string().as_bytes())? {
-            Outcome::Written(version) => Outcome::Incremented(version, new),
-            failure => failure,
-        })
+        let version = self.store(key, new.to_string().as_bytes());
+        Ok(version.map_or(Outcome::Exhausted, |version| Outcome::Incremented(version, new)))
     }
 
     fn check_empty(&self, span: &Span, passes: &[Pass]) -> io::Result<Outcome> {
         let mut is_empty = self.changes.puts_in(span).next().is_none();
-        self.scope.walk(self.storage, span, Direction::Forward, &mut |key, _| {
+        self.scope.walk((self.storage, Table::Keys), span, Direction::Forward, &mut |key, _| {
             is_empty &= self.is_dealt_with(key, passes);
             Ok(if is_empty { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;
@@ -254,7 +254,16 @@ impl<'a, 's> WriteSet<'a, 's> {
         Ok(Outcome::RangeDeleted { keys: keys as u64, rest })
     }
 
-    fn remove(&mut self, key: Cow<'a, [u8]>) {
+    /// Deletes a key that exists.
+    pub(super) fn remove(&mut self, key: Cow<'a, [u8]>) {
+        if self.may_have_expiries() {
+            self.expire(&String::from_utf8_lossy(&key), None);
+        }
+        // With no version left for the deletion, the history cannot be whole any more.
+        self.changes.events = self.changes.events.take().and_then(|mut events| {
+            events.push((self.versions.next(self.epoch)?, key.clone(), None));
+            Some(events)
+        });
         self.changes.puts.remove(&*key);
         self.changes.deletions.insert(key);
     }
@@ -273,13 +282,18 @@ impl<'a, 's> WriteSet<'a, 's> {
         let emptied = if passes.is_empty() { &mut self.emptied } else { &mut Emptied::default() };
         for part in emptied.add(span.range()) {
             let part = Span::between(&part.start, &part.end);
-            self.scope.walk(self.storage, &part, Direction::Forward, &mut |key, _| {
-                if !self.is_dealt_with(key, passes) {
-                    found.insert(key.to_vec());
-                }
-                let has_room = found.len() < count;
-                Ok(if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
-            })?;
+            self.scope.walk(
+                (self.storage, Table::Keys),
+                &part,
+                Direction::Forward,
+                &mut |key, _| {
+                    if !self.is_dealt_with(key, passes) {
+                        found.insert(key.to_vec());
+                    }
+                    let has_room = found.len() < count;
+                    Ok(if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+                },
+            )?;
         }
         found.extend(self.changes.puts_in(span).map(<[u8]>::to_vec));
         Ok(found)
@@ -301,8 +315,9 @@ fn check(
 mod tests {
     use std::cell::Cell;
     use std::io::Read;
-    use std::ops::RangeInclusive;
+    use std::ops::{Range, RangeInclusive};
 
+    use itertools::Itertools;
     use raftstore::Snapshot;
 
     use super::super::storage::{Memory, View, Visitor};
@@ -369,8 +384,13 @@ mod tests {
                 scheme: super::super::Scheme::Range,
                 region: &super::super::Region::new("", None),
             };
-            let mut write_set =
-                WriteSet::new(&storage, scope, Counter(1), VersionEpoch(0), Moment::default());
+            let timers = Timers::load(&storage).unwrap();
+            let mut write_set = WriteSet::new(
+                &storage,
+                scope,
+                (Counter(1), VersionEpoch(0)),
+                (&timers, Timestamp(0)),
+            );
             let reply = write_set.run(Batch { mode: Mode::Atomic, allowance: 0, operations });
             assert_eq!(reply.unwrap(), Reply::Outcomes(expected), "seed {seed}");
             assert_eq!(storage.1.take(), keys.len() - left.len(), "seed {seed}");

@@ -4,10 +4,13 @@ mod atomic;
 mod batches;
 mod commands;
 mod coordination;
+mod expiry;
 mod keys;
 mod model;
 mod scans;
 mod storage;
+mod waiting;
+mod watch;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};

@@ -96,6 +96,18 @@ impl Cluster {
         Client::new(self.address(id))
     }
 
+    /// A volume, through a `raftstore-client` that is told of these nodes.
+    pub(crate) fn client_of(
+        &self,
+        volume: &str,
+        ids: impl IntoIterator<Item = u16>,
+    ) -> raftstore_client::Volume {
+        let nodes = ids.into_iter().map(|id| self.address(id).parse().unwrap());
+        let options =
+            raftstore_client::Options { retry_for: super::PATIENCE, ..Default::default() };
+        raftstore_client::Client::new(nodes, options).unwrap().volume(volume.parse().unwrap())
+    }
+
     /// A client of each founder.
     pub(crate) fn nodes(&self) -> Vec<Client> {
         (1..=self.size).map(|id| self.node(id)).collect()

@@ -10,6 +10,7 @@ mod files;
 mod load;
 mod ports;
 mod process;
+mod raw;
 mod relay;
 mod status;
 mod strace;
@@ -33,6 +34,7 @@ pub(crate) use files::{copy_folder, file_hashes, file_with};
 pub(crate) use load::Load;
 pub(crate) use ports::Ports;
 pub(crate) use process::Process;
+pub(crate) use raw::OpenRequest;
 pub(crate) use relay::{Conditions, Relays};
 pub(crate) use status::{column, ids, running_replicas, runs_its_replicas, states, votes};
 pub(crate) use strace::Strace;
@@ -47,6 +49,12 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) fn block_on<T>(call: impl Future<Output = T>) -> T {
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
     RUNTIME.block_on(call)
+}
+
+/// Like [`block_on`], for a call that would wait for ever if the test failed.
+#[track_caller]
+pub(crate) fn finish<T>(call: impl Future<Output = T>) -> T {
+    block_on(async { tokio::time::timeout(PATIENCE, call).await }).expect("the call ends")
 }
 
 /// Polls until `probe` finds what it is looking for.

@@ -13,9 +13,9 @@ use raftstore::{Bytes, Index, Snapshot};
 
 use super::names::NAMED_TABLES;
 use super::{Change, Clocks, HandOverId, Reading, Transfer};
-use crate::state::kv::Scheme;
 use crate::state::kv::region::Scope;
 use crate::state::kv::storage::{Storage, View, Visitor};
+use crate::state::kv::{Scheme, history};
 use crate::store::{Direction, Space, Table};
 
 /// A parcel ends with the record that takes it to this weight. Records that are passed over count too.
@@ -48,7 +48,11 @@ impl Copy {
     /// Whether a record moves. Kept replies name no key, so the taker gets them all.
     fn concerns(&self, table: u8, key: &[u8]) -> bool {
         let scope = Scope { scheme: self.scheme, region: &self.transfer.region };
-        table == Table::KeptReplies as u8 || (named_table(table).is_some() && scope.has(key))
+        match moved_table(table) {
+            Some(Table::KeptReplies) => true,
+            Some(Table::History) => scope.has(history::name(key)),
+            table => table.is_some() && scope.has(key),
+        }
     }
 
     /// The next record of this round, where `None` is the value of one that has been removed.
@@ -57,13 +61,15 @@ impl Copy {
             return Ok(view.next().transpose()?.map(|(key, value)| (key, Some(value))));
         }
         let Some(key) = self.round.pop_first() else { return Ok(None) };
-        let value = storage.get(named_table(key[0]).unwrap_or(Table::KeptReplies), &key[1..])?;
+        let value = storage.get(moved_table(key[0]).expect("only those are noted"), &key[1..])?;
         Ok(Some((key, value)))
     }
 }
 
-fn named_table(number: u8) -> Option<Table> {
-    NAMED_TABLES.into_iter().find(|&table| table as u8 == number)
+/// The table of this number, if its records move.
+fn moved_table(number: u8) -> Option<Table> {
+    let mut all = NAMED_TABLES.into_iter().chain([Table::History, Table::KeptReplies]);
+    all.find(|&table| table as u8 == number)
 }
 
 impl Tracked {

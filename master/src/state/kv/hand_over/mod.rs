@@ -37,7 +37,7 @@ pub(crate) use driver::{Crew, Driver, Setback};
 pub(crate) use names::Cursor;
 pub(super) use names::sweep;
 pub(super) use ownership::Ownership;
-pub(super) use parcel::{Change, Clocks};
+pub(super) use parcel::{Change, Clocks, Taker};
 pub(crate) use protocol::{Baton, HandOverId, Reading, Standing, Step, Tenure, Transfer};
 pub(crate) use rebuild::{Candidate, Rebuild};
 pub(super) use split_point::sample;

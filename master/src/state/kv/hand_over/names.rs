@@ -7,11 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::state::kv::region::Scope;
 use crate::state::kv::storage::Storage;
-use crate::state::kv::{Span, locks, records};
+use crate::state::kv::timers::Timers;
+use crate::state::kv::{Span, records};
 use crate::store::{Direction, Table};
 
 /// The tables whose records lie at the points of their keys.
-pub(super) const NAMED_TABLES: [Table; 3] = [Table::Keys, Table::Locks, Table::Sequences];
+pub(super) const NAMED_TABLES: [Table; 5] =
+    [Table::Keys, Table::Locks, Table::Sequences, Table::Expiries, Table::Queues];
 /// How many records one step visits. It decides what a sweep does, so all replicas must agree on it.
 const STEP_RECORDS: usize = 4096;
 
@@ -53,7 +55,7 @@ pub(super) fn walk(
 
 /// Removes some of the records that lie outside `owned`. Returns where to go on.
 pub(in crate::state::kv) fn sweep(
-    storage: &mut dyn Storage,
+    (storage, timers): (&mut dyn Storage, &mut Timers),
     owned: Scope,
     from: &Cursor,
 ) -> io::Result<Option<Cursor>> {
@@ -65,7 +67,8 @@ pub(in crate::state::kv) fn sweep(
         })?;
     for (table, name) in litter {
         match table {
-            Table::Locks => locks::discard(storage, &name)?,
+            Table::Locks => timers.locks.set(storage, &name, None)?,
+            Table::Expiries => timers.expiries.set(storage, &name, None)?,
             _ => storage.set(table, name.as_bytes(), None),
         }
     }

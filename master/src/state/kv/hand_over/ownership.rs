@@ -231,7 +231,7 @@ impl Ownership {
         Ok(())
     }
 
-    fn tenure(&self) -> Tenure {
+    pub(crate) fn tenure(&self) -> Tenure {
         let region = match &self.role {
             Role::Frozen(transfer) => self.region.followed_by(&transfer.region),
             _ => self.region.clone(),

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Change;
+use crate::state::kv::history::Floor;
 use crate::state::kv::{Region, Version};
 
 /// Names a hand-over, or a rebuilding of routes. A later one has a higher id, even after a recovery.
@@ -54,11 +55,12 @@ pub(crate) enum Step {
     Reset(Region, u8),
 }
 
-/// What the taker needs so that its numbers stay above the giver's.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// What the taker needs so that its numbers stay above the giver's, and watches can go on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Baton {
     pub(crate) last_version: Version,
     pub(crate) recoveries: u8,
+    pub(crate) floors: Vec<Floor>,
 }
 
 /// Where a hand-over stands on a partition, after a [`Step`].

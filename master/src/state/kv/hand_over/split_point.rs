@@ -50,7 +50,8 @@ pub(in crate::state::kv) fn sample(
     let next = walk(storage, (&[owned.span()], Direction::Reverse), from, |table, name, head| {
         let (bytes, version) = match table {
             Table::Keys => Summary::of(head).map(|it| (it.value_bytes, it.version.0))?,
-            _ => (head.len(), 0),
+            Table::Locks | Table::Sequences => (head.len(), 0),
+            _ => return Ok(()),
         };
         let (point, weight) = (owned.scheme.point(name.as_bytes()), (name.len() + bytes) as u64);
         all.extend(owned.region.contains(&point).then(|| Sample {

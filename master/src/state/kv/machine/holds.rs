@@ -32,21 +32,33 @@ impl KeyValueFsm {
                 self.blocks_batch(&batch.operations)?
             }
             // While the lease runs, this renews it or is refused. The token stays, so no check is affected.
-            Action::Acquire { name, .. } if self.is_held(|held| held.checks_lock(name)) => {
-                let token = locks::token(&*self.storage, name, self.locks.clock().at(entry))?;
+            Action::Acquire { name, .. }
+            | Action::Await { name, .. }
+            | Action::Renew { name, .. }
+                if self.is_held(|held| held.checks_lock(name)) =>
+            {
+                let token = locks::token(&*self.storage, name, self.timers.clock.at(entry))?;
                 token.is_none_or(|token| !epoch.has_given(token))
                     || self.is_held(Footprint::is_total)
             }
-            Action::Release { name, .. } => {
+            Action::Release { name, .. } | Action::ReleaseToken { name, .. } => {
                 self.is_held(|held| held.blocks(Target::Lock(name), Access::Write))
             }
-            Action::Acquire { .. } | Action::Advance { .. } | Action::Load(_) => {
-                self.is_held(Footprint::is_total)
+            Action::Leave { name, ticket } => {
+                let now = self.timers.clock.at(entry).at;
+                self.is_held(|held| held.blocks(Target::Lock(name), Access::Write))
+                    && self.timers.locks.queues.get(&*self.storage, name, now)?.leave(*ticket)
             }
+            Action::Acquire { .. }
+            | Action::Await { .. }
+            | Action::Renew { .. }
+            | Action::Advance { .. }
+            | Action::Load(_) => self.is_held(Footprint::is_total),
             Action::ClaimV1(_)
             | Action::Claim { .. }
             | Action::Transaction(..)
-            | Action::HandOver(..) => false,
+            | Action::HandOver(..)
+            | Action::Watch(_) => false,
         })
     }
 
@@ -89,10 +101,10 @@ impl KeyValueFsm {
 
     fn has_expired_under_a_check(&self, name: &str) -> io::Result<bool> {
         Ok(self.is_held(|held| held.checks_lock(name))
-            && locks::token(&*self.storage, name, self.locks.clock().applied())?.is_none())
+            && locks::token(&*self.storage, name, self.timers.clock.applied())?.is_none())
     }
 
-    fn is_held(&self, blocks: impl Fn(&Footprint) -> bool) -> bool {
+    pub(super) fn is_held(&self, blocks: impl Fn(&Footprint) -> bool) -> bool {
         self.transactions.holds().any(|(_, held)| blocks(held))
     }
 }

@@ -6,12 +6,13 @@ use raftstore::Command;
 
 use super::KeyValueFsm;
 use crate::base::format;
+use crate::base::timestamp::Timestamp;
 use crate::state::kv::export::{EXPORT_TIME, Export};
 use crate::state::kv::kept_outcomes::KeptOutcomes;
 use crate::state::kv::transaction::{Record, State, Turn};
 use crate::state::kv::{
     Answer, Batch, KeyedRequest, Operation, Outcome, Proposal, Reply, Share, Standing, Step,
-    TransactionId, Version, VersionEpoch, Work,
+    TransactionId, VersionEpoch, Work,
 };
 
 /// A commit must not run out of versions. So a transaction prepares only while more are left than other
@@ -140,12 +141,12 @@ impl KeyValueFsm {
         {
             return Ok(Standing::Failed(at as u32, Outcome::Exhausted));
         }
-        let gotten = |outcome: &Outcome| match outcome {
-            Outcome::Found(_, value) => value.len() as u32,
-            _ => 0,
-        };
-        Ok(match self.write_set(Some(region), epoch).run(batch.clone())? {
-            Reply::Outcomes(outcomes) => Standing::Prepared(outcomes.iter().map(gotten).sum()),
+        // The outcomes are not used, so the time does not matter.
+        let mut write_set = self.write_set(Some(region), epoch, Timestamp::default());
+        Ok(match write_set.run(batch.clone())? {
+            Reply::Outcomes(outcomes) => {
+                Standing::Prepared(outcomes.iter().map(Outcome::gotten_bytes).sum())
+            }
             Reply::Aborted(at, outcome) => Standing::Failed(at, outcome),
             other => unreachable!("a batch does not end with {other:?}"),
         })
@@ -169,7 +170,7 @@ impl KeyValueFsm {
         let (mut outcomes, mut export) = (Vec::new(), None);
         match &mut proposal.work {
             Work::Export(region) => {
-                let (last, now) = (Version(self.ledger.versions.0), self.locks.clock().estimate());
+                let (last, now) = (self.ledger.versions.last(), self.timers.clock.estimate());
                 export = Some(Export::begin(&*self.storage, self.scope(Some(region)), last, now));
                 proposal.patience = EXPORT_TIME;
             }
@@ -178,7 +179,7 @@ impl KeyValueFsm {
                 let operations =
                     share.batch.operations.iter().cloned().map(Operation::unconditional);
                 let batch = Batch { operations: operations.collect(), ..share.batch };
-                match self.change_keys(batch, (Some(&share.region), &[]), entry.index(), epoch)? {
+                match self.change_keys(batch, (Some(&share.region), &[]), entry, epoch)? {
                     Reply::Outcomes(done) => outcomes = done,
                     _ => return Ok(Reply::Exhausted),
                 }

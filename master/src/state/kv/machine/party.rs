@@ -6,10 +6,11 @@ use raftstore::Command;
 
 use super::{KeyValueFsm, OWNERSHIP_KEY};
 use crate::state::kv::hand_over::{
-    Baton, Change, Clocks, HandOverId, Reading, Standing, Step, Transfer, sweep,
+    Baton, Change, Clocks, HandOverId, Reading, Standing, Step, Taker, Transfer, sweep,
 };
+use crate::state::kv::history::Floor;
 use crate::state::kv::region::Scope;
-use crate::state::kv::{Version, records};
+use crate::state::kv::{Region, records};
 use crate::store::Table;
 
 /// An error is the answer to a step that does not apply any more.
@@ -23,6 +24,7 @@ impl KeyValueFsm {
         entry: &Command,
     ) -> io::Result<Standing> {
         let (baton, before) = (self.baton(entry), self.ownership.clone());
+        let mut handed_floors = Vec::new();
         let ownership = &mut self.ownership;
         let answer = match step {
             Step::Open(transfer, driver) => ownership.open(transfer, driver),
@@ -32,6 +34,7 @@ impl KeyValueFsm {
             },
             Step::Activate(theirs) => ownership.activate(id, theirs.recoveries).map(|()| {
                 self.ledger.versions.0 = self.ledger.versions.0.max(theirs.last_version.0);
+                handed_floors = theirs.floors;
                 Standing::Completed
             }),
             Step::Bar | Step::CallOff => ownership.call_off(id).map(|has_ended| match has_ended {
@@ -44,26 +47,51 @@ impl KeyValueFsm {
             Step::Finish => ownership.finish(id).map(|()| Standing::Completed),
             Step::Sweep => self.sweep(entry)?,
             Step::Report => ownership.report(id).map(Standing::Reported),
-            Step::Reset(region, recoveries) => {
-                ownership.reset(id, region, recoveries).map(|()| Standing::Completed)
-            }
+            Step::Reset(region, recoveries) => ownership.reset(id, region, recoveries).map(|()| {
+                self.history.turn_off(&mut *self.storage);
+                Standing::Completed
+            }),
         };
         if self.ownership != before {
             records::save(&mut *self.storage, Table::Ledger, OWNERSHIP_KEY, &self.ownership);
+        }
+        if self.ownership.is_idle() && !before.is_idle() {
+            self.fit_history(&before.tenure().region, handed_floors, entry);
         }
         self.storage.update_copy(&self.ownership);
         self.ledger.changed_at = entry.index();
         Ok(answer.unwrap_or_else(|standing| standing))
     }
 
+    /// Gives the history floors for just what the partition owns after a hand-over. It `had` this region
+    /// before, and a taker has been `handed` the giver's floors.
+    fn fit_history(&mut self, had: &Region, handed: Vec<Floor>, entry: &Command) {
+        let owned = &self.ownership.region;
+        let mut floors = self.history.floors_of(&had.intersection(owned));
+        let gained = owned.after(&if had.is_empty() { Region::empty() } else { had.clone() });
+        let handed =
+            handed.into_iter().map(|(region, floor)| (region.intersection(&gained), floor));
+        floors.extend(handed.filter(|(region, _)| !region.is_empty()));
+        self.history.set_floors(&mut *self.storage, floors);
+        if self.history.is_on() {
+            self.keep_history_on(entry);
+        }
+    }
+
     fn baton(&self, entry: &Command) -> Baton {
-        Baton { last_version: Version(self.ledger.versions.0), recoveries: self.recoveries(entry) }
+        Baton {
+            last_version: self.ledger.versions.last(),
+            recoveries: self.recoveries(entry),
+            floors: self.history.floors_of(&self.ownership.tenure().region),
+        }
     }
 
     fn store_parcel(&mut self, changes: Vec<Change>, entry: &Command) -> io::Result<Standing> {
-        self.locks.restore(&mut *self.storage, entry, |storage, now| {
-            changes.into_iter().try_for_each(|it| it.store(storage, &mut self.kept, entry, now))
-        })?;
+        let Self { storage, timers, kept, history, .. } = self;
+        let now = timers.clock.advance(&mut **storage, entry);
+        for change in changes {
+            change.store(Taker { storage: &mut **storage, timers, kept, history }, entry, now)?;
+        }
         Ok(Standing::Going)
     }
 
@@ -76,8 +104,8 @@ impl KeyValueFsm {
         }
         if self.ownership.is_draining() {
             // The taker's copy of a lease may end a little later, so one that has been seen to end must go.
-            self.locks.tick(&mut *self.storage, entry)?;
-            if self.locks.has_ended_leases() || !self.transactions.drain(&mut *self.storage) {
+            self.clear_leases(entry)?;
+            if self.has_ended_leases() || !self.transactions.drain(&mut *self.storage) {
                 return Ok(Ok(Standing::Draining));
             }
             self.ownership.freeze();
@@ -92,7 +120,7 @@ impl KeyValueFsm {
         }
         if let Some(from) = self.ownership.litter.take() {
             let owned = Scope { scheme: self.place.scheme, region: &self.ownership.region };
-            self.ownership.litter = sweep(&mut *self.storage, owned, &from)?;
+            self.ownership.litter = sweep((&mut *self.storage, &mut self.timers), owned, &from)?;
         }
         let is_littered = self.ownership.litter.is_some();
         Ok(Ok(if is_littered { Standing::Littered } else { Standing::Swept(entry.index()) }))
@@ -103,7 +131,7 @@ impl KeyValueFsm {
         if is_first && self.ownership.awaits(id) && self.ownership.region.covers(&of.region) {
             self.storage.begin_copy(of, self.place.scheme);
         }
-        let now = Clocks { lease_time: self.locks.clock().estimate(), elapsed: self.elapsed };
+        let now = Clocks { lease_time: self.timers.clock.estimate(), elapsed: self.elapsed };
         self.storage.read_copy(id, now)
     }
 }

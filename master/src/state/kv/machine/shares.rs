@@ -29,7 +29,7 @@ impl KeyValueFsm {
         let (rest, passes) = kept.remainder(scheme, &share);
         if !rest.places.is_empty() {
             let region = Some(&share.region);
-            match self.change_keys(rest.batch.clone(), (region, &passes), entry.index(), epoch)? {
+            match self.change_keys(rest.batch.clone(), (region, &passes), entry, epoch)? {
                 Reply::Outcomes(outcomes) => kept.record(scheme, &rest, &outcomes),
                 Reply::Aborted(at, outcome) => {
                     let refusal = Refusal { place: rest.places[at as usize], outcome };

@@ -35,6 +35,7 @@ fn records(chunks: &[BackupChunk]) -> Vec<&Record> {
         Content::Key(..) => 0,
         Content::Lock { .. } | Content::DatedLock { .. } => 1,
         Content::Sequence { .. } => 2,
+        Content::Expiry { .. } => 3,
     };
     let records = chunks.iter().flat_map(|chunk| &chunk.records);
     records.sorted_by_key(|&record| (kind(record), &record.name)).collect()
@@ -139,7 +140,7 @@ fn chunks_load_only_in_order_so_a_late_repeat_undoes_no_write() {
         let found = replica.scan(Span::new(None, None), Direction::Forward, 2).items;
         assert_eq!(
             found,
-            [Item { key: "k".into(), version: Version(FIRST), value: b"new".into() }]
+            [Item { key: "k".into(), version: Version(FIRST), value: b"new".into(), left: None }]
         );
     }
 }
@@ -155,4 +156,21 @@ fn the_bytes_are_pinned() {
     assert_pinned(Query::Export(bookmark), b"\x01\x04\x07\x100123456789abcdef\x00\x02");
     assert_pinned(Reply::Exported(chunk()), b"\x01\x0a\x02\x00\x09\x00");
     assert_pinned(Reply::OutOfOrder, b"\x01\x0b");
+}
+
+#[test]
+fn a_key_that_is_exported_and_loaded_has_the_time_left_that_it_had() {
+    for engine in ENGINES {
+        let (mut replica, mut copy) = (Replica::new(engine), Replica::new(engine));
+        replica.operate_at(
+            10,
+            Operation::PutExpiring("k", Condition::Always, b"", Duration::from_secs(1000)),
+        );
+        replica.tick((400_010, 0));
+        for chunk in chunks(&mut replica, |_| {}) {
+            assert_eq!(copy.act_at((50, 0), Action::Load(chunk)), Reply::Done);
+        }
+        assert_eq!(copy.keys(), ["k"]);
+        assert!((540_000..=50 + 600_000 + 1).contains(&copy.wake_ms().unwrap()));
+    }
 }

@@ -130,8 +130,14 @@ fn a_scan_waits_only_for_keys_of_its_page_and_for_transactions_that_it_has_met_a
     replica.prepare(aged(1), work([put("c")]));
     let (span, direction, first) = (Span::new(None, None), Direction::Forward, replica.index());
     assert_eq!(replica.scan(span.clone(), direction, 1).items.len(), 1);
-    let all =
-        Scan { span, direction, with_values: true, max_items: 9, max_weight: 999, horizon: None };
+    let all = Scan {
+        span,
+        direction,
+        listing: Listing::KeysAndValues,
+        max_items: 9,
+        max_weight: 999,
+        horizon: None,
+    };
     assert_eq!(replica.ask(&Query::Scan(owned(), all.clone())), Reply::ScanBlocked(first));
     replica.step(aged(1), Step::Commit);
     replica.prepare(aged(2), work([put("d")]));

@@ -8,33 +8,11 @@ const YEAR_MS: u64 = 365 * 86_400_000;
 const LEASE: Duration = Duration::from_millis(1000);
 
 impl Replica {
-    /// The next entry, at these readings of the partition clock and of the wall clock.
-    fn entry(&self, (elapsed_ms, wall_ms): (u64, u64), data: Vec<u8>) -> Command {
-        let time = SystemTime::UNIX_EPOCH + Duration::from_millis(wall_ms);
-        Command::new(Index(100 + elapsed_ms), time, data.into())
-            .with_elapsed(Duration::from_millis(elapsed_ms))
-    }
-
-    fn act_at(&mut self, clocks: (u64, u64), action: Action) -> Reply {
-        let command = self.entry(clocks, format::encode(&Write { epoch: EPOCH, action }));
-        let reply = self.machine.apply(&command).unwrap();
-        self.stage(command.index());
-        format::decode(&reply).unwrap()
-    }
-
-    fn tick(&mut self, clocks: (u64, u64)) {
-        self.machine.on_tick(&self.entry(clocks, Vec::new())).unwrap();
-    }
-
     fn holder(&self) -> Option<String> {
         match self.ask(&Query::Lock("lock")) {
             Reply::Held(holder) => Some(holder.owner),
             _ => None,
         }
-    }
-
-    fn wake_ms(&self) -> Option<u128> {
-        self.machine.next_wake().map(|wake| wake.as_millis())
     }
 }
 
@@ -52,9 +30,7 @@ fn a_lease_ends_by_the_partition_clock_and_only_at_an_entry() {
         let refused = replica.act_at((1010, 99 * YEAR_MS), acquire("bob"));
         assert!(matches!(refused, Reply::Held(holder) if holder.owner == "ann"));
 
-        let snapshot = replica.snapshot_bytes();
-        let mut replica = Replica::new(engine);
-        replica.machine.restore(&mut &snapshot[..]).unwrap();
+        let mut replica = replica.copied();
         assert_eq!((replica.holder().as_deref(), replica.wake_ms()), (Some("ann"), Some(1011)));
         replica.tick((1011, 0));
         assert_eq!((replica.holder(), replica.wake_ms()), (None, None));

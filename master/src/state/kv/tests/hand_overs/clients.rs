@@ -10,6 +10,8 @@ use super::*;
 /// Each of these letters starts a key, a lock, a sequence, an account, and the marks of batches.
 pub(super) const LETTERS: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g", "h"];
 
+const HOUR: Duration = Duration::from_secs(3600);
+
 pub(super) fn owner(table: &RouteTable, name: &str) -> (PartitionId, Region) {
     let slot = table.layout.slot_of(name, table.partitions.len() as u32);
     (table.partitions[slot as usize], table.region(slot))
@@ -22,9 +24,10 @@ pub(super) fn plain(random: &mut Rng, table: &RouteTable) -> Content {
     let (value, one) =
         (random.u64(..).to_le_bytes(), |it| Action::Batch(batch(Mode::Separate, vec![it])));
     let action = match random.u8(..10) {
-        0..3 => one(Operation::Put(name, Condition::Always, &value)),
-        3..6 => one(Operation::Delete(name, Condition::Always)),
-        6 => Action::Acquire { name, owner: owner_name, lease: Duration::from_secs(3600) },
+        0..3 => one(Operation::put(name, Condition::Always, &value, random.bool().then_some(HOUR))),
+        3 => one(Operation::Touch(name, Condition::Always, HOUR)),
+        4..6 => one(Operation::Delete(name, Condition::Always)),
+        6 => Action::Acquire { name, owner: owner_name, lease: HOUR },
         7 => Action::Release { name, owner: owner_name },
         _ => Action::Advance { name, count: 1 },
     };

@@ -4,6 +4,7 @@
 mod clients;
 mod post;
 mod steps;
+mod watcher;
 mod world;
 
 use std::pin::Pin;
@@ -17,6 +18,7 @@ use crate::state::kv::hand_over::{Candidate, Driver, Rebuild};
 use crate::state::metadata::HandOver;
 use clients::{Kind, LETTERS, Marking};
 use post::{Letter, Post};
+use watcher::Watcher;
 use world::{Metadata, World};
 
 const STEPS: usize = 700;
@@ -35,6 +37,8 @@ struct Run<'a> {
     post: &'a Post,
     random: Rng,
     world: World,
+    /// In some runs, there is a watcher until a recovery.
+    watcher: Option<Watcher>,
     tasks: Vec<Task<'a>>,
     /// Each batch, with the outcomes that any try at it has got.
     markings: Vec<(Marking, [Option<Outcome>; 2])>,
@@ -113,6 +117,11 @@ impl Run<'_> {
             panic!("no chores")
         };
         self.post.chores.lock().extend(chores);
+    }
+
+    fn watch(&mut self, table: &RouteTable, max_weight: usize) {
+        let answers = self.watcher.as_mut().map(|it| it.read(&self.world, table, max_weight));
+        assert!(answers.into_iter().flatten().all(|is_whole| is_whole), "history has been lost");
     }
 
     /// Runs every task as far as it can go.
@@ -226,6 +235,10 @@ impl Run<'_> {
                     self.past.push((self.world.metadata.clone(), states.collect()));
                     self.world.check_scan();
                 }
+                (126..136, _) if self.watcher.is_some() => {
+                    let past = self.random.choice(&self.past).filter(|_| self.random.bool());
+                    self.watch(&past.map_or(&self.world.metadata, |it| &it.0).table.clone(), 300);
+                }
                 _ => {
                     let fault = self.random.u8(..100);
                     self.deliver(fault);
@@ -253,6 +266,11 @@ impl Run<'_> {
         assert!(self.world.metadata.hand_overs.is_empty(), "a hand-over does not end");
         assert!(self.world.model.iter().all(|(name, held)| self.world.routed(name) == *held));
         self.world.check_scan();
+        self.watch(&self.world.metadata.table.clone(), usize::MAX);
+        if let Some(watcher) = &self.watcher {
+            assert_eq!(watcher.seen, self.world.writes, "the watcher's events");
+            self.count("watchers");
+        }
         for number in 0..self.markings.len() {
             let Marking { marks, kind, .. } = self.markings[number].0.clone();
             let counts = marks.each_ref().map(|mark| self.world.count(mark));
@@ -299,6 +317,13 @@ impl Run<'_> {
             self.count(["no owner", "one owner", "two owners"][owners.min(2)]);
         }
         self.rebuild();
+        if let Some(mut watcher) = self.watcher.take() {
+            let answers = watcher.read(&self.world, &self.world.metadata.table, 1);
+            assert!(
+                answers.contains(&false) && !answers.contains(&true),
+                "a position from before a recovery is served"
+            );
+        }
         self.world.accept_losses();
         self.world.check_names();
         for (name, held) in intact {
@@ -347,14 +372,16 @@ fn simulate(seeds: u64, script: fn(&mut Run), expected: &[&str]) {
     let mut tally = BTreeMap::new();
     for seed in 0..seeds {
         println!("seed {seed}");
-        let (post, world) =
+        let (post, mut world) =
             (Post::default(), World::new([Scheme::Hash, Scheme::Range][seed as usize % 2]));
         let (random, (tasks, markings, past, rebuilding)) =
             (Rng::with_seed(seed), Default::default());
+        let watcher = (seed % 3 > 0).then(|| Watcher::start(&mut world));
         script(&mut Run {
             post: &post,
             random,
             world,
+            watcher,
             tasks,
             markings,
             past,
@@ -375,7 +402,7 @@ fn each_name_has_one_owner_and_each_request_applies_once_whatever_step_of_a_hand
         run.churn(true);
         run.finish();
     };
-    simulate(60, script, &["splits", "merges", "called off", "repeats"]);
+    simulate(60, script, &["splits", "merges", "called off", "repeats", "watchers"]);
 }
 
 #[test]

@@ -35,14 +35,6 @@ impl Replica {
         self.act(Action::Batch(batch(Mode::Separate, puts.collect())))
     }
 
-    fn keys(&self) -> Vec<String> {
-        self.scan(Span::new(None, None), Direction::Forward, u32::MAX)
-            .items
-            .into_iter()
-            .map(|it| it.key)
-            .collect()
-    }
-
     fn sweep(&mut self) {
         while self.take(Step::Sweep) == Standing::Littered {}
     }
@@ -209,7 +201,7 @@ fn a_parcel_that_comes_late_undoes_no_later_one() {
     taker.take(early.clone());
     taker.take(Step::Copy { group: 1, changes: later });
     assert_eq!(taker.take(early.clone()), Standing::Stale);
-    taker.take(Step::Activate(Baton { last_version: Version(1), recoveries: 2 }));
+    taker.take(Step::Activate(Baton { last_version: Version(1), recoveries: 2, floors: vec![] }));
     taker.take(early);
     assert_eq!(taker.keys(), [""; 0]);
     assert_eq!(
@@ -221,14 +213,27 @@ fn a_parcel_that_comes_late_undoes_no_later_one() {
 #[test]
 fn the_bytes_are_pinned() {
     const TRANSFER: &[u8] = b"\x09\x02\x03\x01m\x01x";
-    let changes = vec![Change::NoKey("k".into()), Change::NoLock("l".into())];
+    let changes = vec![
+        Change::NoKey("k".into()),
+        Change::NoLock("l".into()),
+        Change::NoExpiry("e".into()),
+        Change::Queue("q".into(), Default::default()),
+        Change::History("h".into(), "v".into()),
+    ];
+    let floors = vec![(transfer().region, Version(7))];
     let steps: [(Step, &[&[u8]]); 12] = [
         (
             Step::Open(transfer(), Uuid::from_bytes(*b"0123456789abcdef")),
             &[TRANSFER, b"\x100123456789abcdef"],
         ),
-        (Step::Copy { group: 4, changes }, &[b"\x04\x02\x01\x01k\x02\x01l"]),
-        (Step::Activate(Baton { last_version: Version(5), recoveries: 6 }), &[b"\x05\x06"]),
+        (
+            Step::Copy { group: 4, changes },
+            &[b"\x04\x05\x01\x01k\x02\x01l\x04\x01e\x05\x01q\x00\x00\x06\x01h\x01v"],
+        ),
+        (
+            Step::Activate(Baton { last_version: Version(5), recoveries: 6, floors }),
+            &[b"\x05\x06\x01\x01m\x01x\x07"],
+        ),
         (Step::Bar, &[]),
         (Step::Slow(transfer()), &[TRANSFER]),
         (Step::Freeze(transfer()), &[TRANSFER]),

@@ -7,6 +7,7 @@ use raftstore::{Bytes, Error, RequestId};
 use super::super::super::storage::Memory;
 use super::clients::{LETTERS, owner};
 use super::post::Content;
+use super::watcher::Writes;
 use super::*;
 use crate::state::metadata::HandOver;
 
@@ -32,6 +33,7 @@ impl Metadata {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Held {
     key: Option<(Version, Bytes)>,
+    expires: bool,
     lock: Option<(String, Version)>,
 }
 
@@ -44,6 +46,8 @@ pub(super) struct World {
     numbers: BTreeMap<String, (u64, u64)>,
     /// Counts entries, and gives ids that only grow.
     pub(super) clock: u64,
+    /// The values that each name's key has had, with `None` for a deletion.
+    pub(super) writes: Writes,
     has_recovered: bool,
 }
 
@@ -81,6 +85,7 @@ impl World {
             model,
             numbers: BTreeMap::new(),
             clock: 2,
+            writes: Writes::new(),
             has_recovered: false,
         }
     }
@@ -150,12 +155,27 @@ impl World {
             assert!(std::mem::replace(highest, number) < number, "{name} repeats a number")
         };
         match (action.operations(), reply) {
-            ([Operation::Put(_, _, value)], Reply::Outcomes(outcomes)) => {
+            (
+                [put @ (Operation::Put(_, _, value) | Operation::PutExpiring(_, _, value, _))],
+                Reply::Outcomes(outcomes),
+            ) => {
                 let Outcome::Written(version) = outcomes[0] else { panic!("{outcomes:?}") };
                 note(version);
                 held.key = Some((version, Bytes::copy_from_slice(value)));
+                held.expires = matches!(put, Operation::PutExpiring(..));
+                self.writes
+                    .entry(name.to_owned())
+                    .or_default()
+                    .push(Some(Bytes::copy_from_slice(value)));
             }
-            (_, Reply::Outcomes(_)) => held.key = None,
+            ([Operation::Touch(..)], Reply::Outcomes(_)) => held.expires = held.key.is_some(),
+            (_, Reply::Outcomes(_)) => {
+                held.expires = false;
+                held.key
+                    .take()
+                    .into_iter()
+                    .for_each(|_| self.writes.entry(name.to_owned()).or_default().push(None));
+            }
             (_, Reply::Held(Holder { owner, token, .. })) => {
                 let old = held.lock.replace((owner.clone(), *token));
                 old.is_none_or(|(_, old)| old != *token).then(|| note(*token));
@@ -176,17 +196,23 @@ impl World {
     pub(super) fn served(&self, partition: PartitionId, name: &str) -> Option<Held> {
         let get = batch(Mode::Atomic, vec![Operation::Get(name, Condition::Always)]);
         let Reply::Outcomes(mut got) = self.ask(partition, &Query::Batch(get)) else { return None };
-        let key = if let Some(Outcome::Found(version, value)) = got.pop() {
-            Some((version, value))
+        let check = |left: Duration| {
+            assert!((3500..=3600).contains(&left.as_secs()), "an hour has {left:?} left")
+        };
+        let (key, left) = match got.pop() {
+            Some(Outcome::Found(version, value)) => (Some((version, value)), None),
+            Some(Outcome::FoundExpiring(version, value, left)) => {
+                (Some((version, value)), Some(left))
+            }
+            _ => (None, None),
+        };
+        let holder = if let Reply::Held(it) = self.ask(partition, &Query::Lock(name)) {
+            Some(it)
         } else {
             None
         };
-        let Reply::Held(Holder { owner, token, left }) = self.ask(partition, &Query::Lock(name))
-        else {
-            return Some(Held { key, lock: None });
-        };
-        assert!((3500..=3600).contains(&left.as_secs()), "a lease of an hour has {left:?} left");
-        Some(Held { key, lock: Some((owner, token)) })
+        holder.iter().map(|it| it.left).chain(left).for_each(check);
+        Some(Held { key, expires: left.is_some(), lock: holder.map(|it| (it.owner, it.token)) })
     }
 
     /// Checks that no name is served twice, or with anything but its last write.
@@ -207,7 +233,7 @@ impl World {
         let scan = Scan {
             span,
             direction,
-            with_values: false,
+            listing: Listing::Keys,
             max_items: 999,
             max_weight: u32::MAX,
             horizon: None,

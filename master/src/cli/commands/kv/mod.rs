@@ -1,10 +1,16 @@
-//! `master kv`: puts, gets, deletes and scans the keys of a volume.
+//! `master kv`: puts, gets, deletes and scans the keys of a volume. Its other commands have files of their own.
+
+mod export;
+mod import;
+mod watch;
 
 use std::ffi::OsString;
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Read, Write};
 use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand, value_parser};
 use raftstore_api::VolumeName;
 use raftstore_api::data::{Base64, CommonParameters, Consistency, ScanItem, ScanRequest};
@@ -13,6 +19,7 @@ use raftstore_client::{Condition, Versioned, Volume, WriteOptions};
 use uuid::Uuid;
 
 use super::connection::Connection;
+use super::progress;
 use crate::cli::output::{Output, json_line, plain, print};
 
 const PAGE_KEYS: u64 = 1000;
@@ -32,6 +39,9 @@ pub(crate) enum Action {
         /// Only if the key does not exist
         #[arg(long, conflicts_with = "if_version")]
         if_absent: bool,
+        /// Delete the key after this time, such as 30s
+        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+        ttl: Option<Duration>,
     },
     /// Print a key's value: its very bytes, unless to a terminal
     Get {
@@ -41,16 +51,26 @@ pub(crate) enum Action {
         #[arg(long)]
         stale: bool,
     },
-    /// Delete a key
+    /// Delete a key, or all keys with a prefix
     Delete {
-        #[command(flatten)]
-        key: Key,
+        volume: VolumeName,
+        #[arg(required_unless_present = "prefix")]
+        key: Option<String>,
         /// Only if the key has this version
         #[arg(long, value_name = "VERSION")]
         if_version: Option<u64>,
+        /// Delete every key that starts so. It cannot be empty
+        #[arg(long, value_name = "TEXT", conflicts_with_all = ["key", "if_version"], value_parser = NonEmptyStringValueParser::new())]
+        prefix: Option<String>,
     },
     /// List keys in byte order, each with a tab and its value
     Scan(Scan),
+    /// Print the changes to keys as they happen
+    Watch(watch::Options),
+    /// Write keys as JSON Lines
+    Export(export::Options),
+    /// Check a file of JSON Lines, and then put its keys
+    Import(import::Options),
 }
 
 #[derive(Debug, Args)]
@@ -87,39 +107,68 @@ pub(crate) struct Scan {
 
 pub(super) fn run(action: Action, connection: &Connection, output: Output) -> Result<()> {
     match action {
-        Action::Put { key: Key { volume, key }, value, if_version, if_absent } => {
+        Action::Put { key: Key { volume, key }, value, if_version, if_absent, ttl } => {
             let value = value.map_or_else(read_value, |value| Ok(value.into_vec()))?;
-            let (volume, options) =
-                (open(connection, volume, false), write_options(if_version, if_absent));
+            let (volume, options) = (
+                open(connection, volume, false),
+                WriteOptions { ttl, ..write_options(if_version, if_absent) },
+            );
             let version = connection.wait(volume.put(&key, value, options))?;
-            output.show(&ScanItem { key, value: None, version }, |_| version.to_string())
+            output.show(&ScanItem { key, value: None, version, ttl_ms: None }, |_| {
+                version.to_string()
+            })
         }
         Action::Get { key: Key { volume, key }, stale } => {
             let found = connection.wait(open(connection, volume, stale).get(&key))?;
-            let Versioned { value, version } = found.context(NO_KEY)?;
+            let Versioned { value, version, ttl } = found.context(NO_KEY)?;
             if output == Output::Text && !io::stdout().is_terminal() {
                 return print(&value);
             }
-            let item = ScanItem { key, value: Some(Base64(value.to_vec())), version };
+            let ttl_ms = ttl.map(|ttl| ttl.as_millis() as u64);
+            let item = ScanItem { key, value: Some(Base64(value.to_vec())), version, ttl_ms };
             output.show(&item, |_| readable(&value))
         }
-        Action::Delete { key: Key { volume, key }, if_version } => {
+        Action::Delete { volume, prefix: Some(prefix), .. } => {
+            let spinner = progress::spinner(format!("deleting the keys under {prefix}"));
+            // A long range is deleted in steps, and the client repeats the request until the last.
+            let deleted =
+                connection.wait(connection.client.volume(volume).delete_prefix(&prefix))?;
+            drop(spinner);
+            output.say(&format!("deleted {}", count_keys(deleted)))
+        }
+        Action::Delete { volume, key, if_version, .. } => {
+            let key = key.unwrap_or_default();
             let (volume, options) =
                 (open(connection, volume, false), write_options(if_version, false));
             ensure!(connection.wait(volume.delete(&key, options))?, NO_KEY);
             output.say(&format!("deleted {key}"))
         }
-        // A reader that has seen enough, such as `head`, ends the scan.
-        Action::Scan(scan) => scan.run(connection, output).or_else(|error| {
-            let kind = error.downcast_ref().map(io::Error::kind);
-            if kind == Some(ErrorKind::BrokenPipe) { Ok(()) } else { Err(error) }
-        }),
+        Action::Scan(scan) => until_unread(scan.run(connection, output)),
+        Action::Watch(options) => {
+            until_unread(connection.wait(options.run(&connection.client, output)))
+        }
+        Action::Export(options) => {
+            until_unread(connection.wait(options.run(&connection.client, output)))
+        }
+        Action::Import(options) => connection.wait(options.run(&connection.client, output)),
     }
+}
+
+/// Takes it as a success if a reader that has seen enough, such as `head`, has ended the output.
+fn until_unread(result: Result<()>) -> Result<()> {
+    result.or_else(|error| {
+        let kind = error.downcast_ref().map(io::Error::kind);
+        if kind == Some(ErrorKind::BrokenPipe) { Ok(()) } else { Err(error) }
+    })
+}
+
+fn count_keys(count: u64) -> String {
+    format!("{count} key{}", if count == 1 { "" } else { "s" })
 }
 
 fn open(connection: &Connection, name: VolumeName, is_stale: bool) -> Volume {
     let consistency = is_stale.then_some(Consistency::Stale);
-    connection.client.volume(name).with(CommonParameters { consistency, timeout_ms: None })
+    connection.client.volume(name).direct().with(CommonParameters { consistency, timeout_ms: None })
 }
 
 /// Builds a write's options. Each write gets an idempotency key, which lets the node itself retry
@@ -127,7 +176,7 @@ fn open(connection: &Connection, name: VolumeName, is_stale: bool) -> Volume {
 fn write_options(if_version: Option<u64>, if_absent: bool) -> WriteOptions {
     let otherwise = if if_absent { Condition::Absent } else { Condition::Always };
     let condition = if_version.map_or(otherwise, Condition::Version);
-    WriteOptions { condition, idempotency_key: Some(Uuid::new_v4().to_string()) }
+    WriteOptions { condition, ttl: None, idempotency_key: Some(Uuid::new_v4().to_string()) }
 }
 
 impl Scan {
@@ -142,7 +191,7 @@ impl Scan {
         let (mut left, mut lead) = (limit.unwrap_or(u64::MAX), "[");
         loop {
             request.limit = Some(left.min(PAGE_KEYS) as u32);
-            let page = connection.wait(volume.scan(&request))?;
+            let page = connection.wait(volume.scan_page(&request))?;
             left = left.saturating_sub(page.items.len() as u64);
             for item in page.items {
                 match (output, &item.value) {
