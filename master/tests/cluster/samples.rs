@@ -11,7 +11,7 @@ use itertools::Itertools;
 
 use crate::harness::{Dev, Ports, shell};
 
-const PAGES: [&str; 7] = [
+const PAGES: [&str; 8] = [
     "README.md",
     "docs/operating/backup.md",
     "docs/using-keys/commands.md",
@@ -19,6 +19,7 @@ const PAGES: [&str; 7] = [
     "docs/using-keys/keys.md",
     "docs/operating/security.md",
     "docs/operating/splitting.md",
+    "docs/using-keys/watch.md",
 ];
 
 #[derive(Debug, PartialEq)]
