@@ -11,10 +11,11 @@ use parking_lot::Mutex;
 use raftstore_api::Effect;
 use raftstore_api::data::{BatchOperation, BatchRequest, BatchResult, Consistency, Verb};
 use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout};
 
 use crate::error::judge_result;
-use crate::retry::may_pass;
+use crate::retry::{Retry, may_pass, setback};
 use crate::router::{Router, Target};
 use crate::volume::results;
 use crate::{Error, Volume};
@@ -93,46 +94,70 @@ impl Volume {
         })
     }
 
-    /// Sends a batch until each of its operations has an answer. A repeat is the whole batch under the same
-    /// idempotency key, so what has been applied is not applied again.
-    async fn deliver(self, lane: LaneId, ops: Vec<BatchOperation>, answers: Vec<Answer>) {
-        let (mut answers, mut retry): (Vec<_>, _) =
-            (answers.into_iter().map(Some).collect(), self.retry());
-        let (effect, router) = (lane.kind.effect(), &self.batcher.router);
-        let request = self.batch_request(&BatchRequest { atomic: false, ops }, effect, None);
-        let send = async {
-            let request = request?;
-            loop {
-                let reply = router
-                    .attempt(&lane.target, (effect, &request), self.patience(Duration::ZERO))
-                    .await;
-                let (mut setback, outcomes) =
-                    (None, reply.and_then(|it| results(effect, &it, answers.len())));
-                for (answer, outcome) in answers.iter_mut().zip(outcomes.unwrap_or_else(|error| {
-                    setback = Some(error);
-                    Vec::new()
-                })) {
-                    match judge_result(outcome) {
-                        Err(error) if may_pass(&error) && answer.is_some() => {
-                            setback = setback
-                                .filter(|it| matches!(it, Error::OutcomeUnknown(_)))
-                                .or(Some(error));
-                        }
-                        outcome => {
-                            _ = answer
-                                .take()
-                                .map(|it| it.send(outcome.map_err(|it| retry.conclude(it))))
-                        }
+    /// Sends a batch until each of its operations has an answer, or nobody waits for one. A repeat is the whole
+    /// batch under the same idempotency key, so what has been applied is not applied again.
+    fn deliver(self, lane: LaneId, batch: Lane, mut retry: Retry) -> JoinHandle<()> {
+        let (ops, mut answers): (_, Vec<_>) =
+            batch.into_iter().map(|(op, answer)| (op, Some(answer))).unzip();
+        let (effect, batch) = (lane.kind.effect(), BatchRequest { atomic: false, ops });
+        let is_awaited =
+            |answer: &Option<Answer>| answer.as_ref().is_some_and(|it| !it.is_closed());
+        tokio::spawn(async move {
+            let send = async {
+                let request = self.batch_request(&batch, effect, None)?;
+                while answers.iter().any(is_awaited) {
+                    let (sent, reply) =
+                        (Instant::now(), self.attempt(&lane.target, effect, &request).await);
+                    let setback = match reply.and_then(|it| results(effect, &it, answers.len())) {
+                        Ok(results) => setback(hand_out(results, &mut answers, &retry).into_iter()),
+                        Err(error) => Some(error),
+                    };
+                    let (Some(setback), was_slow) = (setback, sent.elapsed() > self.limit() / 2)
+                    else {
+                        break;
+                    };
+                    retry.after(setback).await?;
+                    // One key that a transaction holds may have held up all the others.
+                    if was_slow && answers.len() > 1 && !retry.is_in_doubt() {
+                        break;
                     }
                 }
-                let Some(setback) = setback else { return Ok::<_, Error>(()) };
-                retry.after(setback).await?;
+                Ok::<_, Error>(())
+            };
+            let ending = send.await;
+            let left = batch.ops.into_iter().zip(answers).filter(|(_, answer)| is_awaited(answer));
+            for (operation, answer) in
+                left.filter_map(|(operation, answer)| Some((operation, answer?)))
+            {
+                match &ending {
+                    Ok(()) => drop(self.clone().deliver(
+                        lane.clone(),
+                        [(operation, answer)].into(),
+                        retry.clone(),
+                    )),
+                    Err(error) => _ = answer.send(Err(error.clone())),
+                }
             }
-        };
-        if let Err(error) = send.await {
-            answers.into_iter().flatten().for_each(|answer| _ = answer.send(Err(error.clone())));
+        })
+    }
+}
+
+/// Gives their callers the results that are final, and returns the errors of the others.
+fn hand_out(
+    results: Vec<BatchResult>,
+    answers: &mut [Option<Answer>],
+    retry: &Retry,
+) -> Vec<Error> {
+    let mut errors = Vec::new();
+    for (answer, result) in answers.iter_mut().zip(results).filter(|(answer, _)| answer.is_some()) {
+        match judge_result(result) {
+            Err(error) if may_pass(&error) => errors.push(error),
+            outcome => {
+                _ = answer.take().map(|it| it.send(outcome.map_err(|it| retry.conclude(it))))
+            }
         }
     }
+    errors
 }
 
 impl Kind {
@@ -144,9 +169,8 @@ impl Kind {
 impl Sender {
     async fn run(mut self) {
         while let Some((batch, is_all)) = self.take() {
-            let (operations, answers) = batch.into_iter().unzip();
             let delivery =
-                tokio::spawn(self.volume.clone().deliver(self.lane.clone(), operations, answers));
+                self.volume.clone().deliver(self.lane.clone(), batch, self.volume.retry());
             if is_all {
                 _ = timeout(SLOW_TIME, delivery).await;
                 // The callers that have just been answered get the chance to make their next calls.
@@ -171,7 +195,10 @@ impl Sender {
                 self.has_ended = true;
                 None
             }
-            count => Some((waiting.drain(..count).collect(), waiting.is_empty())),
+            count => {
+                let awaited = waiting.drain(..count).filter(|(_, answer)| !answer.is_closed());
+                Some((awaited.collect(), waiting.is_empty()))
+            }
         }
     }
 }

@@ -90,26 +90,20 @@ impl Volume {
             let request = with_json(self.head(Method::POST, &path("locks", name), &())?, &asked)?;
             let patience = Patience::Lasting(Duration::from_millis(wait_ms) + self.limit());
             // The owner is this call's alone, so a repeat that finds the lock taken by an earlier try renews it.
-            let reply = self
-                .batcher
-                .router
-                .attempt(&self.target(name), (Effect::Change, &request), patience)
-                .await;
+            let (router, node) =
+                (&self.batcher.router, self.batcher.router.pick(&self.target(name))?);
+            let reply = tokio::select! {
+                reply = router.attempt(&node, (Effect::Change, &request), patience) => reply,
+                error = router.notice_hang(&node) => Err(error),
+            };
             match reply.and_then(|reply| parse(Effect::Change, &reply)) {
-                Ok(Lock { token, .. })
-                    if sent.elapsed() < ttl.mul_f64(RENEWED_AFTER) || wait_ms == 0 =>
-                {
-                    let (volume, name, owner) = (self.clone(), name.to_owned(), Some(owner));
-                    return Ok(Lease::keep(Subject { volume, name, owner, token, ttl }, sent));
-                }
-                // It is not known when in its wait the request got the lock, so it is renewed first.
                 Ok(Lock { token, .. }) => {
                     let (volume, name, owner) =
                         (self.clone(), name.to_owned(), Some(owner.clone()));
-                    let (subject, sent) =
-                        (Subject { volume, name, owner, token, ttl }, Instant::now());
-                    if subject.renew().await? {
-                        return Ok(Lease::keep(subject, sent));
+                    if let Some(lease) =
+                        (Subject { volume, name, owner, token, ttl }).confirm(sent).await?
+                    {
+                        return Ok(lease);
                     }
                 }
                 Err(error) if error.kind() == Some(LockHeld) && wait_ms == MAX_WAIT_MS => {}
@@ -195,6 +189,27 @@ impl Lease {
 }
 
 impl Subject {
+    /// Makes a lease of a lock that a request has taken, unless that is lost already. It is not known when in its wait
+    /// the request got the lock, so after a long one the lock is renewed first.
+    async fn confirm(self, mut sent: Instant) -> Result<Option<Lease>, Error> {
+        let (mut share, give_up) =
+            (RENEWED_AFTER, Instant::now() + self.volume.options().retry_for);
+        while sent.elapsed() >= self.ttl.mul_f64(share) {
+            (sent, share) = (Instant::now(), LOST_AFTER);
+            match self.renew().await {
+                Ok(false) => return Ok(None),
+                Ok(true)
+                    if Instant::now() < give_up || sent.elapsed() < self.ttl.mul_f64(share) => {}
+                _ => {
+                    tokio::spawn(self.release());
+                    return Err(Error::OutcomeUnknown(
+                        "the lock was taken, but could not be renewed in time".to_owned(),
+                    ));
+                }
+            }
+        }
+        Ok(Some(Lease::keep(self, sent)))
+    }
     async fn renew_until_lost(&self, ends: &watch::Sender<Instant>, mut renewed: Instant) {
         loop {
             sleep_until(renewed + self.ttl.mul_f64(RENEWED_AFTER)).await;

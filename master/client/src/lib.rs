@@ -78,6 +78,7 @@ pub struct Options {
     /// How long a volume's call is retried, up to [`MAX_RETRY_TIME`].
     pub retry_for: Duration,
     /// Whether a volume's calls may go to the cluster's other nodes, at the addresses that those advertise.
+    /// A client with a token does that only over HTTPS, so that the token reaches no stranger.
     pub discover: bool,
 }
 

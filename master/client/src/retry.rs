@@ -12,6 +12,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(8);
 const LONGER_ROUNDS: u32 = 7;
 
 /// The tries at one call, each of which must be safe to repeat.
+#[derive(Clone)]
 pub(crate) struct Retry {
     end: Instant,
     round: u32,
@@ -39,6 +40,10 @@ impl Retry {
         Err(self.conclude(error))
     }
 
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
+    }
+
     /// The error for the call, given that of its last try.
     pub(crate) fn conclude(&self, error: Error) -> Error {
         use ErrorKind::{LockHeld, NoKey, PreconditionFailed};
@@ -58,4 +63,9 @@ impl Retry {
 pub(crate) fn may_pass(error: &Error) -> bool {
     matches!(error, Error::Unavailable(_) | Error::OutcomeUnknown(_))
         || error.kind() == Some(ErrorKind::RateLimited)
+}
+
+/// The error that stands for those of a batch's operations which another try may mend. A doubt comes first.
+pub(crate) fn setback(errors: impl Iterator<Item = Error>) -> Option<Error> {
+    errors.filter(may_pass).min_by_key(|error| !matches!(error, Error::OutcomeUnknown(_)))
 }

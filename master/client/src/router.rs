@@ -15,10 +15,10 @@ use parking_lot::Mutex;
 use raftstore_api::data::{Route, VolumeSummary};
 use raftstore_api::volumes::Layout;
 use raftstore_api::{Address, Effect, VolumeName, routing};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::transport::Patience;
-use crate::{Client, Error, Miss, Reply, error};
+use crate::{Client, Error, Miss, Options, Reply, Trust, error};
 
 /// How long routes are used, and how much longer for each partition.
 const ROUTES_TIME: Duration = Duration::from_secs(5);
@@ -26,6 +26,8 @@ const TIME_PER_PARTITION: Duration = Duration::from_millis(1);
 /// After a failure, routes are fetched this many times as often.
 const HURRY: u32 = 10;
 const FETCH_TIME: Duration = Duration::from_secs(3);
+/// How often a node that holds a waiting request is probed, and how long it has to answer.
+const PROBE_INTERVAL: Duration = Duration::from_secs(8);
 /// How long a node that has failed is tried only after all others.
 const DISGRACE: Duration = Duration::from_secs(5);
 
@@ -113,17 +115,33 @@ impl Router {
 
     /// Makes one try at a request.
     pub(crate) async fn attempt(
-        self: &Arc<Self>,
-        target: &Target,
+        &self,
+        node: &Address,
         (effect, request): (Effect, &Request<Bytes>),
         patience: Patience,
     ) -> Result<Reply, Error> {
-        let node = self.pick(target)?;
         self.judge(
-            &node,
+            node,
             effect,
-            self.client.transport.exchange(&node, request.clone(), patience).await,
+            self.client.transport.exchange(node, request.clone(), patience).await,
         )
+    }
+
+    /// Resolves once a node has failed to answer a probe.
+    pub(crate) async fn notice_hang(&self, node: &Address) -> Error {
+        let probe = Request::get("/healthz").body(Bytes::new()).expect("it is well formed");
+        loop {
+            sleep(PROBE_INTERVAL).await;
+            if let Err(miss) = self
+                .client
+                .transport
+                .exchange(node, probe.clone(), Patience::Brief(PROBE_INTERVAL))
+                .await
+            {
+                self.blame(node);
+                return Error::OutcomeUnknown(format!("{node} has hung: {miss}"));
+            }
+        }
     }
 
     async fn fetch(self: Arc<Self>) -> Option<()> {
@@ -135,7 +153,10 @@ impl Router {
             known.contains(node)
                 || self.summary(node).await.is_some_and(|theirs| theirs.cluster == cluster)
         };
-        let may_discover = self.client.transport.options.discover;
+        // Whatever is there would get the token, unless it must first prove who it is.
+        let Options { discover, token, https, .. } = &*self.client.transport.options;
+        let may_discover = *discover
+            && (token.is_none() || matches!(https, Some(Trust::System | Trust::Authorities(_))));
         let others =
             nodes.into_iter().filter(|node| may_discover && !self.client.nodes().contains(node));
         let checks: Vec<_> =

@@ -13,7 +13,9 @@ use std::time::Duration;
 use axum::Router;
 use axum::serve::Listener;
 use hyper_util::server::graceful::GracefulShutdown;
-use rustix::net::sockopt::set_tcp_user_timeout;
+use rustix::net::sockopt::{
+    set_socket_keepalive, set_tcp_keepidle, set_tcp_keepintvl, set_tcp_user_timeout,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
@@ -81,6 +83,10 @@ pub(crate) async fn serve(
         // These calls fail only on a connection that has ended already.
         _ = stream.set_nodelay(true);
         _ = set_tcp_user_timeout(&stream, limits.patience.as_millis() as u32);
+        // Nothing else is sent to a client that waits for a lock, so only this shows that its host has gone.
+        _ = set_socket_keepalive(&stream, true);
+        _ = set_tcp_keepidle(&stream, limits.patience / 3);
+        _ = set_tcp_keepintvl(&stream, limits.patience / 6);
         let (tls, patience) = (tls.as_ref().map(|tls| tls.borrow().clone()), limits.patience);
         // On `[::]`, an IPv4 client appears as `::ffff:a.b.c.d`.
         let client = SocketAddr::new(client.ip().to_canonical(), client.port());

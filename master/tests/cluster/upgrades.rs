@@ -11,7 +11,8 @@ use raftstore_api::users::{self, NewUser};
 use raftstore_api::{NoParameters, rate_limits};
 
 use crate::data::{Volume, put};
-use crate::harness::{Client, Cluster, command, new_user, offline, wait_until};
+use crate::harness::{Client, Cluster, assert_says, command, new_user, offline, wait_until};
+use crate::reshaping::{ids, reshape};
 
 const FLAGS: [&str; 2] = ["--compact-after", "100000"];
 const VOLUMES: [(&str, &str); 2] =
@@ -60,6 +61,24 @@ fn check(node: &Client) {
     node.assert_refuses("/admin/getVol?name=gone", 7, "");
 }
 
+/// Adds what format version 1 could not hold: a volume that has split, with an expiry, a history and a grant.
+fn fill_version_2(node: &Client) {
+    Volume::create(node, "grown", "dpCount=1&layout=range");
+    node.write("grown", "a", "first");
+    command(&node.address, "kv watch grown --initial --limit 1").text();
+    node.write("grown", "z?ttl_ms=86400000", "expiring");
+    reshape(node, &format!("split {} --at m", ids(node, "grown")[0]));
+    node.call(users::CREATE, new_user("reader"));
+    command(&node.address, "user grant reader grown read").text();
+}
+
+fn check_version_2(node: &Client) {
+    assert_eq!((ids(node, "grown").len(), node.read("grown", "a").unwrap()), (2, "first".into()));
+    let expiring = node.key("GET", "grown", "z", &[]);
+    assert!(expiring.text() == "expiring" && expiring.headers.contains_key("expires-in-ms"));
+    assert_says(&command(&node.address, "user info reader").text(), "grown:read");
+}
+
 fn tar(folder: &Path, arguments: &[&str], archive: &Path) {
     let (flags, names) = arguments.split_first().unwrap();
     let mut tar = Command::new("tar");
@@ -68,6 +87,12 @@ fn tar(folder: &Path, arguments: &[&str], archive: &Path) {
 }
 
 fn assert_opens(archive: &Path) {
+    let check = |node: &Client| {
+        check(node);
+        if !archive.ends_with("0.1.0.tar.gz") {
+            check_version_2(node);
+        }
+    };
     let mut cluster = Cluster::unstarted(3, &FLAGS);
     let folder = cluster.data_folder(1).parent().unwrap().to_owned();
     tar(&folder, &["-xzf"], archive);
@@ -122,6 +147,7 @@ fn the_folders_and_the_backup_of_this_code_open() {
     let mut cluster = Cluster::start_with(3, &FLAGS);
     let folder = cluster.data_folder(1).parent().unwrap().to_owned();
     fill(&cluster.node(1));
+    fill_version_2(&cluster.node(1));
     command(&cluster.address(1), &format!("backup --out {}", folder.join("backup").display()))
         .text();
     for (node, part) in itertools::iproduct!(1..=3, ["raft/snapshots", "raft/wal/segments"]) {

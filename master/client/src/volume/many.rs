@@ -11,8 +11,7 @@ use raftstore_api::data::{
 
 use super::{Volume, parse, with_json};
 use crate::error::judge_result;
-use crate::retry::may_pass;
-
+use crate::retry::{may_pass, setback};
 use crate::{Error, Reply, Stream};
 
 impl Volume {
@@ -46,36 +45,36 @@ impl Volume {
             self.target(batch.ops.iter().find_map(|it| it.key.as_deref()).unwrap_or_default());
         let (request, mut retry) =
             (self.batch_request(batch, effect, idempotency_key)?, self.retry());
-        let mut all =
-            results(effect, &self.send(&target, effect, &request).await?, batch.ops.len())?;
-        let setback = |result: &BatchResult| {
-            result.error.and_then(|_| judge_result(result.clone()).err()).filter(may_pass)
-        };
-        while let Some(error) = all.iter().find_map(setback)
-            && retry.after(error).await.is_ok()
-        {
-            let again = self
-                .batcher
-                .router
-                .attempt(&target, (effect, &request), self.patience(Default::default()))
-                .await;
-            match again.and_then(|reply| results(effect, &reply, all.len())) {
-                // A result that says "not applied" speaks only for its own try, so it never replaces a doubt.
-                Ok(again) => all.iter_mut().zip(again).for_each(|(old, new)| {
-                    if setback(old).is_some()
-                        && !matches!(setback(&new), Some(Error::Unavailable(_)))
-                    {
-                        *old = new;
+        let failure =
+            |result: &BatchResult| result.error.and_then(|_| judge_result(result.clone()).err());
+        let mut all: Option<Vec<BatchResult>> = None;
+        loop {
+            let reply = self.attempt(&target, effect, &request).await;
+            let error = match reply.and_then(|reply| results(effect, &reply, batch.ops.len())) {
+                Err(error) => error,
+                Ok(mut latest) => {
+                    let earlier = all.take().into_iter().flatten().zip(&mut latest);
+                    earlier
+                        .filter(|(old, _)| !failure(old).is_some_and(|it| may_pass(&it)))
+                        .for_each(|(old, new)| *new = old);
+                    match setback(all.insert(latest).iter().filter_map(failure)) {
+                        Some(error) if !self.is_direct => error,
+                        _ => break,
                     }
-                }),
-                Err(Error::OutcomeUnknown(why)) => {
-                    let doubt = || unknown(why.clone());
-                    all.iter_mut().filter(|it| setback(it).is_some()).for_each(|it| *it = doubt());
                 }
-                Err(_) => {}
+            };
+            match retry.after(error).await {
+                Err(error) if all.is_none() => return Err(error),
+                Err(_) => break,
+                Ok(()) => {}
             }
         }
-        Ok(all)
+        // A result that says "not applied" speaks only for its own try.
+        let conclude = |result| match failure(&result).map(|error| retry.conclude(error)) {
+            Some(Error::OutcomeUnknown(why)) => unknown(why),
+            _ => result,
+        };
+        Ok(all.into_iter().flatten().map(conclude).collect())
     }
 
     /// Deletes the keys from `start` up to, and not including, `end`. Returns how many there were.

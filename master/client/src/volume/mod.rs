@@ -71,15 +71,17 @@ impl Volume {
         Retry::new(if self.is_direct { Duration::ZERO } else { self.options().retry_for })
     }
 
-    /// How long one node may take before the next is tried.
-    pub(crate) fn limit(&self) -> Duration {
-        let time = self.common.timeout_ms.map_or(NODE_TIMEOUT, Duration::from_millis);
-        time + LATENESS.min(time / 2)
+    /// The time that a node is given. Unless the user has set it, it ends before the client's own patience.
+    fn timeout_ms(&self) -> Option<u64> {
+        let shorter =
+            Some(self.options().timeout * 2 / 3).filter(|it| *it < NODE_TIMEOUT && !self.is_direct);
+        self.common.timeout_ms.or(shorter.map(milliseconds))
     }
 
-    /// The same, with some `extra` time, and within the client's own timeout.
-    pub(crate) fn patience(&self, extra: Duration) -> Patience {
-        Patience::Brief((self.limit() + extra).min(self.options().timeout))
+    /// How long one node may take before the next is tried.
+    pub(crate) fn limit(&self) -> Duration {
+        let time = self.timeout_ms().map_or(NODE_TIMEOUT, Duration::from_millis);
+        time + LATENESS.min(time / 2)
     }
 
     /// Begins a request to a path under the volume's.
@@ -89,8 +91,9 @@ impl Volume {
         path: &str,
         parameters: &impl Serialize,
     ) -> Result<request::Builder, Error> {
+        let common = CommonParameters { timeout_ms: self.timeout_ms(), ..self.common };
         let (volume, [own, common]) =
-            (&self.batcher.router.volume, [query(parameters)?, query(&self.common)?]);
+            (&self.batcher.router.volume, [query(parameters)?, query(&common)?]);
         Ok(Request::builder()
             .method(method)
             .uri(format!("/v1/volumes/{volume}{path}?{own}&{common}")))
@@ -109,18 +112,29 @@ impl Volume {
         effect: Effect,
         request: &Request<Bytes>,
     ) -> Result<Reply, Error> {
-        let (router, mut retry) = (&self.batcher.router, self.retry());
-        if self.is_direct {
-            return router.client.send(effect, request).await;
-        }
-        let upload = Duration::from_secs((request.body().len() / SLOWEST_BYTES) as u64);
-        let patience = self.patience(upload);
+        let mut retry = self.retry();
         loop {
-            match router.attempt(target, (effect, request), patience).await {
+            match self.attempt(target, effect, request).await {
                 Err(error) => retry.after(error).await?,
                 reply => return reply,
             }
         }
+    }
+
+    /// Makes one try at a request.
+    pub(crate) async fn attempt(
+        &self,
+        target: &Target,
+        effect: Effect,
+        request: &Request<Bytes>,
+    ) -> Result<Reply, Error> {
+        let router = &self.batcher.router;
+        if self.is_direct {
+            return router.client.send(effect, request).await;
+        }
+        let upload = Duration::from_secs((request.body().len() / SLOWEST_BYTES) as u64);
+        let patience = Patience::Brief((self.limit() + upload).min(self.options().timeout));
+        router.attempt(&router.pick(target)?, (effect, request), patience).await
     }
 
     /// Reads some JSON.

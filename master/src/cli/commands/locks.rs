@@ -1,20 +1,22 @@
 //! `master lock`: runs a command while it holds a lock, and lists locks.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
 use std::os::unix::process::ExitStatusExt;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand};
+use futures_util::FutureExt;
 use raftstore_api::VolumeName;
 use raftstore_api::data::NamedLock;
 use raftstore_client::{Client, Lease, LockOptions, TryStreamExt};
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::Signal;
 use tokio::process::Command;
 use tokio::time::timeout;
 
 use super::connection::Connection;
+use super::job::Job;
 use super::progress;
 use crate::cli::output::{Output, table};
 use crate::cli::signals::stop_signal;
@@ -97,44 +99,27 @@ impl Run {
     async fn supervise(&self, lease: &Lease) -> Result<()> {
         let (stop, mut command) = (stop_signal()?, Command::new(&self.command[0]));
         command.args(&self.command[1..]).env("MASTER_LOCK_TOKEN", lease.token().to_string());
-        // In a group of its own, the command can be stopped with all that it starts. But it could not read a terminal.
-        let has_group = !io::stdin().is_terminal();
-        if has_group {
-            command.process_group(0);
-        }
-        let mut child =
-            command.spawn().with_context(|| format!("cannot run {}", self.command[0].display()))?;
-        let id = child
-            .id()
-            .and_then(|id| Pid::from_raw(id as i32))
-            .context("the command has no process")?;
-        // This fails only if the command has gone already.
-        let send = |signal| {
-            _ = if has_group { kill_process_group(id, signal) } else { kill_process(id, signal) }
-        };
-        let pass_stop_on = async {
-            stop.await;
-            send(Signal::TERM);
-            std::future::pending().await
-        };
-        tokio::select! {
-            biased;
-            status = child.wait() => {
-                let status = status?;
-                match status.code().unwrap_or(128 + status.signal().unwrap_or_default()) {
-                    0 => return Ok(()),
-                    code => bail!(Exit::Command(code as u8)),
-                }
+        let mut job = Job::start(&mut command)
+            .with_context(|| format!("cannot run {}", self.command[0].display()))?;
+        let mut stop = pin!(stop.fuse());
+        let status = loop {
+            tokio::select! {
+                biased;
+                () = lease.lost() => break None,
+                status = job.wait() => break Some(status?),
+                () = &mut stop => job.signal(Signal::TERM),
             }
-            () = lease.lost() => {}
-            () = pass_stop_on => {}
-        }
+        };
         // A lease counts as lost a fifth before its end. The command gets half of that to stop by itself.
-        send(Signal::TERM);
-        if timeout(self.ttl / 10, child.wait()).await.is_err() || has_group {
-            send(Signal::KILL);
+        if status.is_none() {
+            job.signal(Signal::TERM);
+            _ = timeout(self.ttl / 10, job.wait()).await;
         }
-        child.wait().await?;
-        bail!(Exit::LockLost)
+        job.finish().await?;
+        let status = status.ok_or(Exit::LockLost)?;
+        match status.code().unwrap_or(128 + status.signal().unwrap_or_default()) {
+            0 => Ok(()),
+            code => bail!(Exit::Command(code as u8)),
+        }
     }
 }

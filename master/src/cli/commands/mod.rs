@@ -13,6 +13,7 @@ mod backup;
 mod backup_client;
 mod cluster;
 mod connection;
+mod job;
 mod kv;
 mod locks;
 mod nodes;

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use dashmap::DashMap;
+use parking_lot::Mutex;
 use raftstore_api::data::Consistency;
 use raftstore_api::limits::{MAX_WAITERS, MAX_WAITERS_PER_LOCK};
 use tokio::sync::watch;
@@ -23,6 +24,8 @@ use crate::state::metadata::{Volume, VolumeId};
 
 /// How often the first of a line renews the places.
 const RENEWAL: Duration = PLACE_TIME.checked_div(4).unwrap();
+/// A waiter gives up when its partition has not answered for this long, since another node may reach it.
+const MAX_SILENCE: Duration = PLACE_TIME.saturating_mul(4);
 /// The pause after an entry that did not free the lock, for each line on the node. It bounds the queries that all
 /// lines together make of busy partitions.
 const PAUSE_PER_LINE: Duration = Duration::from_micros(200);
@@ -61,6 +64,8 @@ struct Line {
     last: Ticket,
     /// The numbers of those who are still waiting.
     present: watch::Sender<BTreeSet<u64>>,
+    /// When the places were last renewed.
+    renewed: Arc<Mutex<Instant>>,
 }
 
 /// A request's part in a line. Dropping it gives up the request's place.
@@ -70,6 +75,7 @@ struct Member {
     name: String,
     ticket: Ticket,
     present: watch::Receiver<BTreeSet<u64>>,
+    renewed: Arc<Mutex<Instant>>,
     has_the_lock: bool,
 }
 
@@ -92,6 +98,7 @@ impl KeyRouter {
         // A repeat of a request with an idempotency key is told that it has the lock, so that must stay true.
         let (ticket, may_undo, mut is_in_doubt) =
             (member.ticket, options.idempotency.is_none(), false);
+        let mut answered = Instant::now();
         loop {
             let waiter = Waiter { ticket, leads_line: member.leads(), may_undo };
             let options = CallOptions { deadline: Deadline::after(patience), ..options };
@@ -100,12 +107,21 @@ impl KeyRouter {
             let command = Write::encode(Action::Await { name, owner, lease, waiter });
             match call.submit(Destination::Name(name), command, Step::Write(0)).await {
                 Ok(Reply::QueueFull) => return Err(WaitError::QueueFull),
-                Ok(Reply::Queued(_)) if Instant::now() < end => is_in_doubt = false,
+                Ok(Reply::Queued(_)) if Instant::now() < end => {
+                    (is_in_doubt, answered) = (false, Instant::now());
+                    if waiter.leads_line {
+                        *member.renewed.lock() = answered;
+                    }
+                }
                 Ok(reply) => {
                     member.has_the_lock = matches!(reply, Reply::Held(_));
                     return Ok(reply);
                 }
-                Err(error) if may_pass(&error) && Instant::now() < end => {
+                Err(error)
+                    if may_pass(&error)
+                        && Instant::now()
+                            < end.min(answered.max(*member.renewed.lock()) + MAX_SILENCE) =>
+                {
                     is_in_doubt |= error.is_in_doubt()
                 }
                 Err(error) => return Err(error.doubted(is_in_doubt).into()),
@@ -116,7 +132,9 @@ impl KeyRouter {
                 if has_led {
                     _ = timeout_at(renewal, member.wait_for_turn(waiter, &mut tail)).await;
                     break;
-                } else if timeout_at(renewal, member.wait_to_lead()).await.is_ok() {
+                } else if timeout_at(renewal, member.wait_to_lead()).await.is_ok()
+                    || member.may_have_lapsed()
+                {
                     break;
                 }
             }
@@ -147,6 +165,7 @@ impl Member {
         let mut line = lines.entry((volume.id, name.to_owned())).or_insert_with(|| Line {
             last: Ticket { line: LineId(fastrand::u64(..)), number: 0 },
             present: watch::Sender::default(),
+            renewed: Arc::new(Instant::now().into()),
         });
         line.last.number += 1;
         line.present
@@ -157,12 +176,18 @@ impl Member {
             name: name.to_owned(),
             ticket: line.last,
             present: line.present.subscribe(),
+            renewed: Arc::clone(&line.renewed),
             has_the_lock: false,
         })
     }
 
     fn leads(&self) -> bool {
         self.present.borrow().first() == Some(&self.ticket.number)
+    }
+
+    /// Whether the line has been held up for so long that each member must take its place again.
+    fn may_have_lapsed(&self) -> bool {
+        self.renewed.lock().elapsed() > PLACE_TIME - RENEWAL
     }
 
     async fn wait_to_lead(&mut self) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit};
+use tokio::sync::{Notify, OwnedSemaphorePermit, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::feed::Feed;
@@ -225,6 +225,17 @@ impl Subscription {
             feed.wait_for_start().await?;
         }
         Ok(())
+    }
+
+    /// Waits for a turn at reading, unless the watch has ended. Returns `None` once `patience` is over.
+    pub(super) async fn turn<'h>(
+        &self,
+        hub: &'h Hub,
+        patience: Duration,
+    ) -> Result<Option<SemaphorePermit<'h>>, WatchError> {
+        let turn = timeout(patience, hub.common.readers.acquire()).await.ok().and_then(Result::ok);
+        let ending = hub.state.lock().inboxes.beside(&self.span)[&self.id].ending.clone();
+        ending.map_or(Ok(turn), Err)
     }
 
     /// Empties the inbox once it has news, or `patience` is over.

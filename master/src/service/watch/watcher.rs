@@ -119,7 +119,9 @@ impl Watcher {
     /// Sends a page of the keys that exist. One that has changed since the watch began is left to the history.
     async fn list(&mut self, span: Span) -> Result<Burst, WatchError> {
         let hub = Arc::clone(&self.subscription.hub);
-        let _turn = hub.common.readers.acquire().await;
+        let Some(_turn) = self.subscription.turn(&hub, SILENCE).await? else {
+            return Ok(Burst::default());
+        };
         let call = hub.common.call(&hub.volume, Consistency::Linearizable).await?;
         let (direction, listing) = (Direction::Forward, Listing::KeysAndValues);
         let scan = Scan {
@@ -148,7 +150,9 @@ impl Watcher {
 
     async fn read_history(&mut self, piece: Region, after: Version) -> Result<Burst, WatchError> {
         let Subscription { hub, span, .. } = &self.subscription;
-        let turn = hub.common.readers.acquire().await;
+        let Some(turn) = self.subscription.turn(hub, SILENCE).await? else {
+            return Ok(Burst::default());
+        };
         let call = hub.common.call(&hub.volume, Consistency::Linearizable).await?;
         let request = HistoryRequest::Changes(ChangeScan {
             span: span.clone(),

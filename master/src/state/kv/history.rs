@@ -15,6 +15,7 @@ use std::time::Duration;
 use raftstore::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::pending::Event;
 use super::records::{self, Summary};
 use super::region::Scope;
 use super::storage::Storage;
@@ -31,6 +32,10 @@ pub(crate) const HISTORY_INTERVAL: Duration = Duration::from_secs(60);
 /// The most entries, and the most bytes, that one tick removes or one query visits.
 const STEP_ENTRIES: usize = 10_000;
 const STEP_BYTES: usize = 16 << 20;
+
+/// The most bytes that a partition's history holds on disk, and in memory. No volume's capacity bounds it.
+const MAX_ON_DISK: u64 = 4 << 30;
+const MAX_IN_MEMORY: u64 = 256 << 20;
 
 /// The key of the [`State`] in the ledger's table.
 const STATE_KEY: &str = "history";
@@ -88,6 +93,8 @@ struct State {
     next_upkeep: Duration,
     /// No entry has a lower version. Starting from there spares a walk the store's marks of removed entries.
     first: Version,
+    /// The size of the entries. One that has been adopted twice counts twice, until the table is found empty.
+    bytes: u64,
 }
 
 versioned!(State, "state of a partition's history", 1);
@@ -108,23 +115,45 @@ impl History {
         !self.floors().is_empty()
     }
 
-    /// Notes a key's new record, or with `None` its deletion. History must be on.
+    /// Notes keys' new records and their deletions. History must be on, and `last` is the partition's last version.
+    ///
+    /// Over its limit, the history loses its oldest entries. During a hand-over it goes off instead, since entries and
+    /// floors are then on their way.
     pub(super) fn record(
-        &self,
+        &mut self,
         storage: &mut dyn Storage,
-        change: (Version, &[u8], Option<Bytes>),
-    ) {
-        let (Version(version), key, record) = change;
-        let entry_key = [&version.to_be_bytes(), key].concat();
-        storage.set(Table::History, &entry_key, Some(record.unwrap_or_default()));
+        events: Vec<Event>,
+        last: Version,
+        is_handing_over: bool,
+    ) -> io::Result<()> {
+        let (state, limit) = (
+            self.0.get_or_insert_default(),
+            if storage.space().is_some() { MAX_ON_DISK } else { MAX_IN_MEMORY },
+        );
+        for (Version(version), key, record) in events {
+            state.add(
+                storage,
+                &[&version.to_be_bytes(), &*key].concat(),
+                record.unwrap_or_default(),
+            );
+        }
+        if state.bytes > limit && is_handing_over {
+            state.floors.clear();
+        }
+        while state.bytes > limit && !is_handing_over {
+            if !state.remove(storage, last, last)? {
+                state.bytes = 0;
+            }
+            state.floors.iter_mut().for_each(|(_, floor)| *floor = state.first.max(*floor));
+        }
+        self.save(storage);
+        Ok(())
     }
 
     /// Stores an entry that a giver has read from its own table.
     pub(super) fn adopt(&mut self, storage: &mut dyn Storage, entry_key: &[u8], record: Bytes) {
-        storage.set(Table::History, entry_key, Some(record));
-        if self.0.as_ref().is_none_or(|state| state.first > Version(0)) {
-            self.update(storage, |state| state.first = Version(0));
-        }
+        self.0.get_or_insert_default().add(storage, entry_key, record);
+        self.update(storage, |state| state.first = Version(0));
     }
 
     /// Turns history on, or keeps it on, for all that the partition owns. `fresh` takes a version. That
@@ -148,7 +177,9 @@ impl History {
 
     pub(super) fn turn_off(&mut self, storage: &mut dyn Storage) {
         if self.is_on() {
-            self.update(storage, |state| *state = State { first: state.first, ..State::default() });
+            self.update(storage, |state| {
+                *state = State { first: state.first, bytes: state.bytes, ..State::default() }
+            });
         }
     }
 
@@ -222,6 +253,10 @@ impl History {
 }
 
 impl State {
+    fn add(&mut self, storage: &mut dyn Storage, entry_key: &[u8], record: Bytes) {
+        self.bytes += size(entry_key, &record);
+        storage.set(Table::History, entry_key, Some(record));
+    }
     /// Raises the floors as far as the time allows. Returns the version up to which entries may go.
     fn age(&mut self, now: Duration, last: Version) -> Version {
         if self.floors.is_empty() || now > self.watched_until {
@@ -253,8 +288,9 @@ impl State {
         last: Version,
     ) -> io::Result<bool> {
         let mut keys = Vec::new();
-        let reached = walk(storage, self.first, through, |key, _| {
+        let reached = walk(storage, self.first, through, |key, record| {
             keys.push(key.to_vec());
+            self.bytes = self.bytes.saturating_sub(size(key, record));
             Ok(true)
         })?;
         keys.iter().for_each(|key| storage.set(Table::History, key, None));
@@ -267,6 +303,10 @@ impl State {
 /// The key that an entry is about.
 pub(super) fn name(entry_key: &[u8]) -> &[u8] {
     entry_key.get(size_of::<u64>()..).unwrap_or_default()
+}
+
+fn size(entry_key: &[u8], record: &[u8]) -> u64 {
+    (entry_key.len() + record.len() + OVERHEAD_BYTES / 2) as u64
 }
 
 fn version(entry_key: &[u8]) -> Version {
@@ -331,8 +371,9 @@ mod tests {
             marks: [(Duration::from_secs(4), Version(5))].into(),
             next_upkeep: Duration::from_secs(6),
             first: Version(7),
+            bytes: 8,
         };
-        let golden = b"\x01\x01\x01a\x01b\x01\x02\x03\x00\x01\x04\x00\x05\x06\x00\x07";
+        let golden = b"\x01\x01\x01a\x01b\x01\x02\x03\x00\x01\x04\x00\x05\x06\x00\x07\x08";
         format::assert_pinned(state, golden);
     }
 }

@@ -142,15 +142,46 @@ fn lock_run_keeps_commands_apart_and_passes_on_their_exit_codes() {
 }
 
 #[test]
-fn lock_run_stops_its_command_and_all_that_it_started_when_the_lock_is_lost() {
+fn lock_run_stops_its_command_and_all_that_it_started_when_it_is_stopped_killed_or_loses_the_lock()
+{
     let mut cluster = Cluster::start(1);
     let node = cluster.node(1);
     Volume::create(&node, "vol", "");
-    let process = run_locked(&node, "--ttl 5s ", "trap '' TERM; sleep 100 & echo $!; wait");
-    let child: u32 = wait_for("the command to start", || process.output().trim().parse().ok());
+    let start = || {
+        let process =
+            run_locked(&node, "--ttl 5s ", "trap '' TERM; sleep 100 & trap - TERM; echo $!; wait");
+        let child = wait_for("the command to start", || process.output().trim().parse().ok());
+        (process, child)
+    };
+    let (mut stopped, child) = start();
+    assert_eq!(stopped.terminate(), Some(128 + 15));
+    wait_for_end(child);
+    let (mut killed, child) = start();
+    killed.kill();
+    wait_for_end(child);
+    let (bereft, child) = start();
     cluster.kill([1]);
-    process.assert_exits(4, "the lock was lost");
+    bereft.assert_exits(4, "the lock was lost");
+    wait_for_end(child);
+}
+
+fn wait_for_end(child: u32) {
     wait_until("the command's child to end", || {
         fs::read_to_string(format!("/proc/{child}/stat")).map_or(true, |it| it.contains(") Z"))
     });
+}
+
+#[test]
+fn a_waiter_whose_node_is_cut_off_is_told_so() {
+    let mut cluster = Cluster::start(3);
+    let volume = Volume::create(&cluster.node(1), "vol", "dpCount=1");
+    volume.lock_for_a_day("job", "first");
+    let waiters = ["ann", "bob"].map(|owner| volume.wait_as(owner, ""));
+    cluster.kill([2, 3]);
+    for error in waiters.map(|request| answer(request)["error"].take()) {
+        assert!(
+            error == "no_leader" || error == "outcome_unknown" || error == "overloaded",
+            "{error}"
+        );
+    }
 }

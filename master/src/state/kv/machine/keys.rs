@@ -78,9 +78,9 @@ impl KeyValueFsm {
             self.timers.expiries.set(storage, &key, end)?;
         }
         match changes.events.take() {
-            Some(events) => events.into_iter().for_each(|(version, key, record)| {
-                self.history.record(storage, (version, &key, record))
-            }),
+            Some(events) => {
+                self.history.record(storage, events, versions.last(), !self.ownership.is_idle())?
+            }
             None => self.history.turn_off(storage),
         }
         changes.into_records().for_each(|(key, record)| storage.set(Table::Keys, &key, record));

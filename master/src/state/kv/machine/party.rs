@@ -55,7 +55,10 @@ impl KeyValueFsm {
         if self.ownership != before {
             records::save(&mut *self.storage, Table::Ledger, OWNERSHIP_KEY, &self.ownership);
         }
-        if self.ownership.is_idle() && !before.is_idle() {
+        if self.ownership.is_idle()
+            && !before.is_idle()
+            && self.ownership.region != before.tenure().region
+        {
             self.fit_history(&before.tenure().region, handed_floors, entry);
         }
         self.storage.update_copy(&self.ownership);

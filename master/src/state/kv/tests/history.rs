@@ -116,3 +116,30 @@ fn a_position_that_the_partition_has_not_reached_is_refused() {
     let Version(last) = replica.watch(10);
     assert_eq!(replica.changes(Version(last + 1)), None);
 }
+
+#[test]
+fn a_history_over_its_limit_loses_its_oldest_changes_and_refuses_their_positions() {
+    let (mut replica, value) = (Replica::new(Engine::Memory), vec![0; 4 << 20]);
+    let Version(start) = replica.watch(10);
+    (0..70).for_each(|_| _ = replica.operate_at(20, Operation::Put("k", Always, &value)));
+    let is_kept = |puts| {
+        replica.ask(&Query::Position(owned(), Some(Version(start + puts)))) != Reply::NoHistory
+    };
+    assert_eq!([0, 7, 8, 70].map(is_kept), [false, false, true, true]);
+    assert_eq!(replica.changes(Version(start + 68)).unwrap(), "+k +k");
+}
+
+#[test]
+fn hand_overs_that_are_called_off_do_not_keep_history_on() {
+    let mut replica = Replica::new(Engine::Memory);
+    let start = replica.watch(10);
+    for minute in 1..10 {
+        let (id, region) = (HandOverId(minute), Region::new("m", Some("x")));
+        let transfer = Transfer { id, from: PARTITION, to: PartitionId(3), region };
+        for step in [hand_over::Step::Freeze(transfer), hand_over::Step::Thaw] {
+            replica.act_at((minute * MINUTE_MS, 0), Action::HandOver(id, step));
+        }
+        replica.tick((minute * MINUTE_MS, 0));
+        assert_eq!(replica.changes(start).is_some(), minute < 8, "after {minute} minutes");
+    }
+}
