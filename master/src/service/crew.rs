@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use raftstore::{Bytes, Error, Index, PartitionId, Pending, RaftServer, RequestOptions};
-use tracing::warn;
+use tracing::{debug, warn};
 
 use super::keys::{ATTEMPT_TIME, is_transient};
 use crate::base::deadline::Deadline;
@@ -38,11 +38,13 @@ impl NodeCrew {
         }
     }
 
-    /// Commits a change to the volume's growth. One that has been superseded is an error too.
+    /// Commits a change to the volume's growth. It is `Busy` if another change has overtaken or superseded it.
     pub(crate) async fn commit(&self, change: GrowthChange) -> Result<(), Error> {
         let outcome =
             self.metadata.change(&Change::Grow(self.volume, change), Deadline::standard()).await?;
-        outcome.map_err(|refusal| Error::Failed(refusal.to_string()))
+        outcome
+            .inspect_err(|refusal| debug!(%refusal, "a change to a volume's routes was refused"))
+            .map_err(|_| Error::Busy)
     }
 
     /// Asks a partition's leader.
