@@ -1,4 +1,4 @@
-//! `GET /watch`: the changes to a span of keys, as server-sent [`events`].
+//! `GET /watch`: the changes to a span of keys, as server-sent events.
 
 use std::sync::Arc;
 

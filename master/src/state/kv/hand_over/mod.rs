@@ -18,7 +18,7 @@
 //! | [`copy`], [`parcel`] | Read the region and its changes from the giver, and store them in the taker |
 //! | [`driver`] | Takes a hand-over through its steps, by way of a [`Crew`] |
 //! | [`rebuild`] | Makes the partitions agree again after a recovery has rolled some back |
-//! | [`names`], [`split_point`] | Walk a partition bit by bit, to sweep it or to find where to split it |
+//! | [`names`], [`split_point`](mod@split_point) | Walk a partition bit by bit, to sweep it or to find where to split it |
 //!
 //! A partition's side of each step is in `machine/party.rs`. Nothing here does I/O, so `tests/hand_overs`
 //! can run it all under seeded faults.
