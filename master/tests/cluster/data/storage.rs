@@ -56,7 +56,8 @@ fn a_volume_ten_times_the_cache_works_in_level_memory() {
     const VALUE_BYTES: u64 = 4 << 10;
     const KEYS: u64 = 10 * CACHE_BYTES / VALUE_BYTES;
     let mut cluster = Cluster::start_with(1, &["--cache-bytes", &CACHE_BYTES.to_string()]);
-    let volume = Volume::create(&cluster.node(1), "vol", "dpCount=1");
+    // A split would fill the log's journal further, halfway through.
+    let volume = Volume::create(&cluster.node(1), "vol", "dpCount=1&splitBytes=0");
     let values = (0..64).map(|_| base64(noise(VALUE_BYTES))).collect_vec();
     let write = |keys: &mut dyn Iterator<Item = u64>| {
         let put = |(key, value)| json!({ "op": "put", "key": format!("{key:06}"), "value": value });
