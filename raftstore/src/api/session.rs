@@ -24,16 +24,16 @@ use super::{Pending, Promise};
 #[derive(Debug)]
 pub struct Session {
     id: SessionId,
-    end: Arc<dyn SessionEnd>,
+    end: Box<dyn SessionEnd>,
     /// Keeps the server running.
     _server: Arc<dyn Debug + Send + Sync>,
 }
 
 /// The client's end of a session, as its handle sees it.
 pub(crate) trait SessionEnd: Debug + Send + Sync {
-    fn submit(self: Arc<Self>, command: Bytes) -> Pending<Bytes>;
+    fn submit(&self, command: Bytes) -> Pending<Bytes>;
 
-    fn submit_indexed(self: Arc<Self>, command: Bytes) -> Pending<(Index, Bytes)>;
+    fn submit_indexed(&self, command: Bytes) -> Pending<(Index, Bytes)>;
 
     /// Takes no more commands, and closes the session once those so far are answered.
     fn close(&self, promise: Option<Promise<()>>);
@@ -42,7 +42,7 @@ pub(crate) trait SessionEnd: Debug + Send + Sync {
 impl Session {
     pub(crate) fn new(
         id: SessionId,
-        end: Arc<dyn SessionEnd>,
+        end: Box<dyn SessionEnd>,
         _server: Arc<dyn Debug + Send + Sync>,
     ) -> Self {
         Self { id, end, _server }
@@ -55,13 +55,13 @@ impl Session {
 
     /// Queues a command behind those submitted before, and resolves to the state machine's reply.
     pub fn submit(&self, command: Bytes) -> Pending<Bytes> {
-        Arc::clone(&self.end).submit(command)
+        self.end.submit(command)
     }
 
     /// Works like [`submit`](Self::submit), and also gives an index for
     /// [`wait_applied`](crate::Partition::wait_applied).
     pub fn submit_indexed(&self, command: Bytes) -> Pending<(Index, Bytes)> {
-        Arc::clone(&self.end).submit_indexed(command)
+        self.end.submit_indexed(command)
     }
 
     /// Ends the session once its commands have been answered, and resolves when the state machine has

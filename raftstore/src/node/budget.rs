@@ -85,31 +85,22 @@ impl Account {
         Arc::new(Self { budget: Arc::clone(budget), used: AtomicUsize::new(0), reserved })
     }
 
-    /// Charges a request, or refuses it as `Overloaded`. A request is admitted while any room is left,
-    /// even if it overshoots the limit, so that one of the largest size can always get in. A request
-    /// over [`MAX_BYTES`] is refused as `TooLarge`.
+    /// A charge of no bytes yet.
+    pub(super) fn open_charge(self: &Arc<Self>) -> Charge {
+        Charge { account: Arc::clone(self), bytes: 0 }
+    }
+
+    /// Charges one request, as [`Charge::add`] does.
     pub(crate) fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge, Error> {
-        if bytes > MAX_BYTES {
-            return Err(Error::TooLarge(bytes));
-        }
-        self.admit(bytes, self.reserved)
+        let mut charge = self.open_charge();
+        charge.add(bytes).map(|()| charge)
     }
 
     /// Charges a command of a batch. The worker's budget has already admitted the batch, so only the
     /// partition's quarter is checked.
     pub(crate) fn take_over(self: &Arc<Self>, bytes: usize) -> Result<Charge, Error> {
-        self.admit(bytes, true)
-    }
-
-    fn admit(self: &Arc<Self>, bytes: usize, ignores_others: bool) -> Result<Charge, Error> {
-        let bytes = bytes + REQUEST_BYTES;
-        let used_here = self.used.fetch_add(bytes, Relaxed);
-        let used_by_all = self.budget.used.fetch_add(bytes, Relaxed);
-        // If the request is refused, dropping the charge undoes both additions.
-        let charge = Charge { account: Arc::clone(self), bytes };
-        let has_room = used_here <= self.budget.limit / 4
-            && (ignores_others || used_by_all <= self.budget.limit);
-        has_room.then_some(charge).ok_or(Error::Overloaded)
+        let mut charge = self.open_charge();
+        charge.admit(bytes, true).map(|()| charge)
     }
 }
 
@@ -120,10 +111,46 @@ pub(crate) struct Charge {
     bytes: usize,
 }
 
+impl Charge {
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Adds a request, or refuses it as `Overloaded`. A request is admitted while any room is left,
+    /// even if it overshoots the limit, so that one of the largest size can always get in. A request
+    /// over [`MAX_BYTES`] is refused as `TooLarge`.
+    pub(super) fn add(&mut self, bytes: usize) -> Result<(), Error> {
+        if bytes > MAX_BYTES {
+            return Err(Error::TooLarge(bytes));
+        }
+        self.admit(bytes, self.account.reserved)
+    }
+
+    fn admit(&mut self, bytes: usize, ignores_others: bool) -> Result<(), Error> {
+        let (Account { budget, used, .. }, bytes) = (&*self.account, bytes + REQUEST_BYTES);
+        let used_here = used.fetch_add(bytes, Relaxed);
+        let used_by_all = budget.used.fetch_add(bytes, Relaxed);
+        self.bytes += bytes;
+        if used_here <= budget.limit / 4 && (ignores_others || used_by_all <= budget.limit) {
+            return Ok(());
+        }
+        self.shrink_to(self.bytes - bytes);
+        Err(Error::Overloaded)
+    }
+
+    /// Gives back what is held beyond `bytes`.
+    pub(super) fn shrink_to(&mut self, bytes: usize) {
+        if self.bytes > bytes {
+            let spare = std::mem::replace(&mut self.bytes, bytes) - bytes;
+            self.account.used.fetch_sub(spare, Relaxed);
+            self.account.budget.give_back(spare);
+        }
+    }
+}
+
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.account.used.fetch_sub(self.bytes, Relaxed);
-        self.account.budget.used.fetch_sub(self.bytes, Relaxed);
+        self.shrink_to(0);
     }
 }
 

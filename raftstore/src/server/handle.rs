@@ -185,7 +185,7 @@ impl Partition for Handle {
         let (running, id) = (Arc::clone(&self.running), self.id());
         self.running.node().spawn_call(async move {
             let client = Client::open(Arc::clone(running.node()), id).await?;
-            Ok(Session::new(client.id, client, running))
+            Ok(Session::new(client.id, Box::new(client), running))
         })
     }
 

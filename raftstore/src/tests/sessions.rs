@@ -1,5 +1,7 @@
 //! Sessions: order and exactly-once under faults, refusals, and how a session ends.
 
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::ledger::{Kind, numbers, padded};
@@ -85,6 +87,35 @@ async fn a_refused_command_ends_the_session_so_that_no_later_one_leaves_a_hole()
         matches!(after.await, Err(Error::SessionEnded(cause)) if cause.contains("over the limit"))
     );
     assert_eq!(list(&world, 1).await, [8]);
+}
+
+#[tokio::test]
+async fn only_the_unanswered_commands_of_a_session_count_against_the_budget() {
+    // The partition's quarter holds fewer than 16 commands.
+    const BYTES: usize = 1 << 10;
+    let small = |_, config: Config| config.workers(1).request_bytes(64 * BYTES as u64);
+    let mut world = steady(4).tune(small).start().await;
+    let session = answer(world.server(4).locate(MAIN).session()).await.unwrap();
+    let mut previous = session.submit(padded(0, 8));
+    for number in 1..100 {
+        let next = session.submit(padded(number, BYTES));
+        answer(std::mem::replace(&mut previous, next)).await.unwrap();
+    }
+    world.cut_off(4);
+    let mut unanswered = (0..16).map(|number| session.submit(padded(number, BYTES)));
+    let mut context = Context::from_waker(Waker::noop());
+    let refusal = Poll::Ready(Err(Error::Overloaded));
+    assert!(unanswered.any(|reply| pin!(reply).poll(&mut context) == refusal));
+}
+
+#[tokio::test]
+async fn an_idle_session_does_not_keep_a_large_command_that_has_been_answered() {
+    let patient = |_, config: Config| config.session_timeout(Duration::from_secs(3600));
+    let world = steady(4).tune(patient).start().await;
+    let session = answer(world.server(4).locate(MAIN).session()).await.unwrap();
+    let command = padded(1, 64 << 10);
+    answer(session.submit(command.clone())).await.unwrap();
+    wait_until("the command is dropped", async || command.is_unique()).await;
 }
 
 #[tokio::test]
