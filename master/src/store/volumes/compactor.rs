@@ -1,7 +1,9 @@
 //! The thread that merges tables, so that reads stay quick and deleted data gives its disk space back.
 //!
-//! After each flush it runs leveled compaction until no level is over its size. That by itself removes
-//! deleted data only as more is written. So once a tenth of the tables' bytes are garbage and writes
+//! After each flush it runs leveled compaction until no level is over its size. While small tables keep
+//! coming, it lets more of them *gather* first.
+//!
+//! Leveling by itself removes deleted data only as more is written. So once a tenth of the tables' bytes are garbage and writes
 //! pause, the thread *reclaims* them, by merging everything.
 //!
 //! A merge writes its result before it deletes its input. The watcher interrupts one that would fill the
@@ -24,6 +26,8 @@ const LEAST_GARBAGE_BYTES: u64 = 1 << 20;
 /// time that writers interrupt the work.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(50);
+/// Tables that have gathered are merged once no flush has come for this long.
+const GATHERING_PAUSE: Duration = Duration::from_secs(5);
 /// A stall ends when room and garbage together have grown by this much.
 const UNSTALLING_BYTES: u64 = 8 << 20;
 
@@ -41,22 +45,27 @@ struct Compactor<'a> {
 pub(super) fn run(engine: &Engine) -> io::Result<()> {
     let mut compactor =
         Compactor { engine, pause: SHORTEST_PAUSE, leveling_stall: None, reclaiming_stall: None };
+    let mut is_busy = false;
     loop {
         let rounds = engine.flusher.rounds();
-        compactor.level()?;
+        compactor.level(is_busy)?;
         let has_work = compactor.has_garbage() || compactor.leveling_stall.is_some();
-        if !engine.flusher.wait_for_round(rounds, has_work.then_some(compactor.pause)) {
+        let has_gathered = is_busy && engine.tree.flushed().tables >= FLUSHED_TABLES.into();
+        let pause = has_gathered.then_some(GATHERING_PAUSE).or(has_work.then_some(compactor.pause));
+        if !engine.flusher.wait_for_round(rounds, pause) {
             return Ok(());
         }
-        if engine.flusher.rounds() == rounds && compactor.has_garbage() {
+        is_busy = engine.flusher.rounds() != rounds;
+        if !is_busy && compactor.has_garbage() {
             compactor.reclaim()?;
         }
     }
 }
 
 impl Compactor<'_> {
-    /// Deletes the tables of dead spaces, and merges until no level is over its size.
-    fn level(&mut self) -> io::Result<()> {
+    /// Deletes the tables of dead spaces, and merges until no level is over its size. If `may_gather`, small
+    /// flushed tables are left for a later call.
+    fn level(&mut self, may_gather: bool) -> io::Result<()> {
         let Engine { tree, directory, watcher, .. } = self.engine;
         loop {
             self.counting_garbage(|| {
@@ -66,9 +75,12 @@ impl Compactor<'_> {
             let is_stalled = self.is_stalled(self.leveling_stall)?;
             // During a stall, merging the flushed tables with each other at least keeps them few.
             let is_small = flushed.bytes < if is_stalled { watcher.room()? } else { SMALL_BYTES };
-            let merged = if is_small && flushed.tables >= FLUSHED_TABLES.into() {
+            let are_enough = |tables| tables >= usize::from(FLUSHED_TABLES);
+            let is_early =
+                may_gather && are_enough(flushed.tables) && !are_enough(flushed.backlog());
+            let merged = if is_small && are_enough(flushed.tables) {
                 self.merge(Merge::Flushed)?
-            } else if is_stalled {
+            } else if is_stalled || is_early {
                 return Ok(());
             } else {
                 self.merge(Merge::Leveled)?
@@ -135,7 +147,7 @@ impl Compactor<'_> {
             return Ok(Err(Interruption::NoRoom));
         }
         let merged = tree.merge(merge)?;
-        watcher.note_flushed(tree.flushed().tables);
+        watcher.note_flushed(tree.flushed().backlog());
         metrics::gauge!("master_store_table_bytes").set(tree.disk_bytes() as f64);
         Ok(merged)
     }

@@ -11,14 +11,18 @@ use itertools::Itertools;
 use lsm_tree::Slice;
 
 use super::records::SpaceId;
+use super::tree::Batch;
 
 /// The postponed changes of each space, by full key. `None` is a removal.
 #[derive(Default)]
 pub(super) struct Postponed(DashMap<SpaceId, HashMap<Slice, Option<Slice>>>);
 
 impl Postponed {
-    pub(super) fn add(&self, key: &[u8], change: Option<Slice>) {
-        self.0.entry(SpaceId::of(key)).or_default().insert(key.into(), change);
+    pub(super) fn add(&self, batch: Batch) {
+        for (space, changes) in &batch.into_iter().chunk_by(|(key, _)| SpaceId::of(key)) {
+            let changes = changes.map(|(key, change)| (key[..].into(), change));
+            self.0.entry(space).or_default().extend(changes);
+        }
     }
 
     pub(super) fn get(&self, key: &[u8]) -> Option<Option<Slice>> {

@@ -32,6 +32,11 @@ use crate::store::health::damaged;
 const TABLE_BYTES: u64 = 32 << 20;
 /// How many flushed tables gather in level 0 before they are merged.
 pub(super) const FLUSHED_TABLES: u8 = 8;
+/// A flushed table of this size counts in full towards a merge. A merge rewrites all of level 1, so to merge
+/// much less than that at a time would rewrite it too often.
+const FULL_TABLE_BYTES: u64 = 12 << 20;
+/// How many more tables may gather if they are smaller. Each is one more place for a read to look.
+const SPARE_TABLES: usize = 16;
 /// The most tables that are kept open. The others are opened when they are read.
 const OPEN_TABLES: usize = 512;
 
@@ -56,6 +61,14 @@ pub(super) enum Merge {
 pub(super) struct Flushed {
     pub(super) tables: usize,
     pub(super) bytes: u64,
+}
+
+impl Flushed {
+    /// How many tables these count as, for deciding whether a merge is due or late.
+    pub(super) fn backlog(self) -> usize {
+        let full_tables = (self.bytes / FULL_TABLE_BYTES) as usize;
+        full_tables.clamp(self.tables.saturating_sub(SPARE_TABLES), self.tables)
+    }
 }
 
 /// A memtable that takes no more writes, and has yet to be flushed.
@@ -153,7 +166,7 @@ impl Tree {
     /// Inserts a batch into the memtable. `alongside` runs before the memtable can be sealed.
     pub(super) fn write<T>(&self, batch: Batch, alongside: impl FnOnce() -> T) -> T {
         let _gate = self.gate.read();
-        self.insert(batch);
+        self.postponed.add(batch);
         alongside()
     }
 
@@ -168,14 +181,10 @@ impl Tree {
         drop(shared);
         let _gate = self.gate.write();
         let (result, last) = alongside();
-        self.insert(last);
+        self.postponed.add(last);
         insert_all();
         let number = self.sequence.next();
         (result, self.tree.rotate_memtable().map(|memtable| Sealed { memtable, number }))
-    }
-
-    fn insert(&self, batch: Batch) {
-        batch.into_iter().for_each(|(key, change)| self.postponed.add(&key, change));
     }
 
     /// Moves a space's postponed changes into the memtable. The caller holds the gate.
@@ -327,5 +336,19 @@ fn convert(folder: &Path, error: lsm_tree::Error) -> io::Error {
     match error {
         lsm_tree::Error::Io(error) if !matches!(error.kind(), NotFound | UnexpectedEof) => error,
         error => damaged(folder, format!("a table is damaged or missing: {error:?}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_tables_count_by_their_bytes_until_there_are_many() {
+        let backlog = |(tables, mib): (usize, u64)| Flushed { tables, bytes: mib << 20 }.backlog();
+        assert_eq!(
+            [(8, 200), (8, 48), (16, 96), (24, 24), (40, 24)].map(backlog),
+            [8, 4, 8, 8, 24]
+        );
     }
 }

@@ -45,7 +45,7 @@ impl Interruption {
 pub(super) struct Watcher {
     folder: PathBuf,
     directory: Arc<Mutex<Directory>>,
-    /// The tables in level 0.
+    /// The [backlog](super::tree::Flushed::backlog) of level 0.
     flushed_tables: AtomicUsize,
     /// The merge under way only reclaims space, and so gives way to writers.
     pub(super) is_optional: AtomicBool,
