@@ -77,7 +77,7 @@ impl Bank {
         let (transfers, audits) = (sum(|it| it.acknowledged), sum(|it| it.audits as i64));
         assert!(transfers > 0 && audits > 0);
         println!(
-            "bank: {transfers} transfers and {} unknown; the total held in {audits} audits, and in {} of {} backups that were checked",
+            "bank: {transfers} transfers and {} unknown; the total held in {audits} audits, and in the {} backups that were checked, of {}",
             sum(|it| it.unknown),
             checked.len(),
             backups.len()

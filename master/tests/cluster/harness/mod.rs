@@ -15,11 +15,14 @@ mod relay;
 mod status;
 mod strace;
 
-use std::sync::LazyLock;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
 pub(crate) use admin::{
@@ -47,8 +50,12 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Runs a call of `raftstore-client` to its end.
 pub(crate) fn block_on<T>(call: impl Future<Output = T>) -> T {
-    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
-    RUNTIME.block_on(call)
+    // The client's own tasks connect from the runtime's threads, so each network namespace needs its own.
+    static RUNTIMES: Mutex<BTreeMap<PathBuf, Arc<Runtime>>> = Mutex::new(BTreeMap::new());
+    let network = std::fs::read_link("/proc/thread-self/ns/net").unwrap();
+    let start = || Runtime::new().unwrap().into();
+    let runtime = Arc::clone(RUNTIMES.lock().entry(network).or_insert_with(start));
+    runtime.block_on(call)
 }
 
 /// Like [`block_on`], for a call that would wait for ever if the test failed.
