@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Engine;
-use super::tree::{FLUSHED_TABLES, Merge};
+use super::tree::{FLUSHED_TABLES, Flushed, Merge};
 use super::watcher::Interruption;
 
 /// Flushed tables that are smaller than this together are merged with each other. Merging them into
@@ -28,6 +28,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(50);
 /// Tables that have gathered are merged once no flush has come for this long.
 const GATHERING_PAUSE: Duration = Duration::from_secs(5);
+/// Tables gather only with this much room on the disk, so that they never take what their merge needs.
+const GATHERING_ROOM: u64 = 2 << 30;
 /// A stall ends when room and garbage together have grown by this much.
 const UNSTALLING_BYTES: u64 = 8 << 20;
 
@@ -48,24 +50,30 @@ pub(super) fn run(engine: &Engine) -> io::Result<()> {
     let mut is_busy = false;
     loop {
         let rounds = engine.flusher.rounds();
-        compactor.level(is_busy)?;
+        let is_gathering = compactor.level(is_busy)?;
         let has_work = compactor.has_garbage() || compactor.leveling_stall.is_some();
-        let has_gathered = is_busy && engine.tree.flushed().tables >= FLUSHED_TABLES.into();
-        let pause = has_gathered.then_some(GATHERING_PAUSE).or(has_work.then_some(compactor.pause));
+        let pause =
+            if is_gathering { Some(GATHERING_PAUSE) } else { has_work.then_some(compactor.pause) };
         if !engine.flusher.wait_for_round(rounds, pause) {
             return Ok(());
         }
         is_busy = engine.flusher.rounds() != rounds;
-        if !is_busy && compactor.has_garbage() {
+        if !is_busy && !is_gathering && compactor.has_garbage() {
             compactor.reclaim()?;
         }
     }
 }
 
+/// Whether there are enough flushed tables for a merge, but they are so small that more should gather first.
+fn should_gather(flushed: Flushed, room: u64) -> bool {
+    let enough = usize::from(FLUSHED_TABLES);
+    flushed.tables >= enough && flushed.backlog() < enough && room >= GATHERING_ROOM
+}
+
 impl Compactor<'_> {
-    /// Deletes the tables of dead spaces, and merges until no level is over its size. If `may_gather`, small
-    /// flushed tables are left for a later call.
-    fn level(&mut self, may_gather: bool) -> io::Result<()> {
+    /// Deletes the tables of dead spaces, and merges until no level is over its size. While the store `is_busy`, it
+    /// may leave flushed tables to gather, and then returns true.
+    fn level(&mut self, is_busy: bool) -> io::Result<bool> {
         let Engine { tree, directory, watcher, .. } = self.engine;
         loop {
             self.counting_garbage(|| {
@@ -75,13 +83,13 @@ impl Compactor<'_> {
             let is_stalled = self.is_stalled(self.leveling_stall)?;
             // During a stall, merging the flushed tables with each other at least keeps them few.
             let is_small = flushed.bytes < if is_stalled { watcher.room()? } else { SMALL_BYTES };
-            let are_enough = |tables| tables >= usize::from(FLUSHED_TABLES);
-            let is_early =
-                may_gather && are_enough(flushed.tables) && !are_enough(flushed.backlog());
-            let merged = if is_small && are_enough(flushed.tables) {
+            let may_gather = is_busy && self.leveling_stall.is_none();
+            let merged = if is_small && flushed.tables >= FLUSHED_TABLES.into() {
                 self.merge(Merge::Flushed)?
-            } else if is_stalled || is_early {
-                return Ok(());
+            } else if is_stalled {
+                return Ok(false);
+            } else if may_gather && should_gather(flushed, watcher.room()?) {
+                return Ok(true);
             } else {
                 self.merge(Merge::Leveled)?
             };
@@ -90,7 +98,7 @@ impl Compactor<'_> {
                 watcher.is_stalled.store(self.leveling_stall.is_some(), Relaxed);
             }
             if merged != Ok(true) {
-                return Ok(());
+                return Ok(false);
             }
         }
     }
@@ -177,5 +185,16 @@ impl Compactor<'_> {
 
     fn is_stalled(&self, stall: Option<u64>) -> io::Result<bool> {
         stall.map_or(Ok(false), |then| Ok(self.prospects()? < then + UNSTALLING_BYTES))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_tables_gather_only_on_a_disk_with_room_to_spare() {
+        let small = Flushed { tables: 8, bytes: 32 << 20 };
+        assert_eq!([70 << 20, 10 << 30].map(|room| should_gather(small, room)), [false, true]);
     }
 }

@@ -81,10 +81,8 @@ impl Client {
             return Pending::failed(refusal.clone());
         }
         let answered = progress.answered;
-        progress.charge.shrink_to(outbox.charged_after(answered));
         let has_room = sequence.0 - answered.0 <= Directive::MAX_UNANSWERED as u64;
-        let charged =
-            if has_room { progress.charge.add(command.len()) } else { Err(Error::Overloaded) };
+        let charged = if has_room { progress.admit(command.len()) } else { Err(Error::Overloaded) };
         if let Err(error) = charged {
             // A later command would leave a hole where this one belongs.
             progress.setbacks.refusal =
@@ -99,7 +97,7 @@ impl Client {
         }
         progress.in_flight += 1;
         drop(progress);
-        let caller = SessionCaller::new(self, sequence, waiter);
+        let caller = SessionCaller::new(self, sequence, &command, waiter);
 
         outbox.trim(answered);
         outbox.push(command.clone());
@@ -114,12 +112,13 @@ impl Client {
         let (answered, held) = (progress.answered, take(&mut progress.setbacks.held));
         progress.setbacks.failure = None;
         progress.setbacks.doubted.retain(|sequence| held.contains_key(sequence));
-        progress.in_flight += held.len();
+        progress.in_flight += held.len() as u32;
         drop(progress);
 
         for (sequence, waiter) in held {
-            let caller = SessionCaller::new(self, sequence, waiter);
-            self.send(caller, answered, outbox.get(sequence).clone());
+            let command = outbox.get(sequence);
+            let caller = SessionCaller::new(self, sequence, command, waiter);
+            self.send(caller, answered, command.clone());
         }
     }
 
@@ -139,9 +138,11 @@ impl Client {
     }
 
     /// Notes that a command has been applied, and that its caller is being told.
-    fn on_answer(&self, sequence: Sequence) {
+    fn on_answer(&self, sequence: Sequence, bytes: usize) {
         let mut progress = self.progress.lock();
-        progress.note_answer(sequence);
+        if progress.note_answer(sequence, bytes) {
+            self.wake.notify_one();
+        }
         self.end_attempt(&mut progress);
     }
 
@@ -226,9 +227,8 @@ impl Drop for Ending {
         };
         let mut progress = client.progress.lock();
         let is_quiet = progress.in_flight == 0;
-        progress.charge.shrink_to(0);
+        progress.end();
         let setbacks = &mut progress.setbacks;
-        setbacks.is_over = true;
         setbacks.refusal.get_or_insert_with(|| ended.clone());
         let (held, doubted) = (take(&mut setbacks.held), take(&mut setbacks.doubted));
         let closer = setbacks.closer.take();
@@ -277,20 +277,21 @@ impl fmt::Debug for Client {
 #[derive(Debug)]
 pub(crate) struct SessionCaller {
     sequence: Sequence,
+    bytes: usize,
     /// The answer takes these, so that the drop gives no second answer.
     unanswered: Option<(Arc<Client>, Waiter)>,
 }
 
 impl SessionCaller {
-    fn new(client: &Arc<Client>, sequence: Sequence, waiter: Waiter) -> Self {
-        Self { sequence, unanswered: Some((Arc::clone(client), waiter)) }
+    fn new(client: &Arc<Client>, sequence: Sequence, command: &Bytes, waiter: Waiter) -> Self {
+        Self { sequence, bytes: command.len(), unanswered: Some((Arc::clone(client), waiter)) }
     }
 
     pub(super) fn answer(mut self, index: Index, result: Result<Bytes, Error>) {
         let (client, waiter) = self.unanswered.take().expect("an attempt is answered once");
         match result {
             Ok(_) | Err(Error::ReplyLost) => {
-                client.on_answer(self.sequence);
+                client.on_answer(self.sequence, self.bytes);
                 drop(client);
                 waiter.settle(index, result);
             }

@@ -6,10 +6,10 @@ use bytes::Bytes;
 use consensus::{Index, Sequence};
 
 use crate::api::{Error, Promise};
-use crate::node::budget::Charge;
+use crate::node::budget::{Charge, REQUEST_BYTES};
 
-/// The most that a session's answered commands may hold while it waits for its next one.
-const LINGERING_BYTES: usize = 64 << 10;
+/// The most that a session's answered commands may hold, of memory and of the budget, until it submits again.
+const LINGERING_BYTES: u32 = 64 << 10;
 
 /// Whoever waits for a command's reply.
 #[derive(Debug)]
@@ -32,10 +32,11 @@ pub(super) struct Progress {
     /// This command and all before it have been answered.
     pub(super) answered: Sequence,
     /// How many attempts are under way. A command has at most one.
-    pub(super) in_flight: usize,
-    /// One charge for all unanswered commands. It shrinks when a command is submitted and when the last one
-    /// is answered, so that other answers need not touch the budget.
-    pub(super) charge: Charge,
+    pub(super) in_flight: u32,
+    /// One charge for all commands, so that most answers need not touch the budget.
+    charge: Charge,
+    /// How much of that is for commands that have been answered.
+    spare_bytes: u32,
     pub(super) setbacks: Box<Setbacks>,
 }
 
@@ -59,34 +60,60 @@ pub(super) struct Setbacks {
 
 impl Progress {
     pub(super) fn new(charge: Charge) -> Self {
-        Self { answered: Sequence(0), in_flight: 0, charge, setbacks: Box::default() }
+        Self {
+            answered: Sequence(0),
+            in_flight: 0,
+            charge,
+            spare_bytes: 0,
+            setbacks: Box::default(),
+        }
     }
 
-    /// Notes that a command has been answered.
-    pub(super) fn note_answer(&mut self, sequence: Sequence) {
+    /// Charges a new command, or refuses it.
+    pub(super) fn admit(&mut self, bytes: usize) -> Result<(), Error> {
+        self.give_back_spare();
+        self.charge.add(bytes)
+    }
+
+    /// Notes the answer to a command of `bytes`. Returns whether the answered commands should now be dropped.
+    pub(super) fn note_answer(&mut self, sequence: Sequence, bytes: usize) -> bool {
         let overtakers = &mut self.setbacks.overtakers;
         if sequence.0 > self.answered.0 + 1 {
             overtakers.insert(sequence);
-            return;
+        } else {
+            self.answered = sequence;
+            while overtakers.remove(&Sequence(self.answered.0 + 1)) {
+                self.answered.0 += 1;
+            }
         }
-        self.answered = sequence;
-        while overtakers.remove(&Sequence(self.answered.0 + 1)) {
-            self.answered.0 += 1;
+        self.spare_bytes += (bytes + REQUEST_BYTES) as u32;
+        let is_much = self.spare_bytes > LINGERING_BYTES;
+        if is_much {
+            self.give_back_spare();
         }
+        is_much
     }
 
-    /// Notes the end of an attempt. Returns whether the session's task now has something to send, or memory
-    /// to free.
+    /// Notes the end of an attempt. Returns whether the session's task now has something to send.
     pub(super) fn end_attempt(&mut self) -> bool {
         self.in_flight -= 1;
         if self.in_flight > 0 {
             return false;
         }
-        let (Setbacks { failure, refusal, .. }, bytes) = (&*self.setbacks, self.charge.bytes());
-        if failure.is_none() {
-            self.charge.shrink_to(0);
-        }
-        failure.is_some() || refusal.is_some() || bytes > LINGERING_BYTES
+        self.give_back_spare();
+        self.setbacks.failure.is_some() || self.setbacks.refusal.is_some()
+    }
+
+    /// Notes that the session has ended, and gives back its charge.
+    pub(super) fn end(&mut self) {
+        (self.setbacks.is_over, self.spare_bytes) = (true, 0);
+        self.charge.shrink_to(0);
+    }
+
+    fn give_back_spare(&mut self) {
+        // An answer may come after the session's end, when nothing is charged any more.
+        let spare = std::mem::take(&mut self.spare_bytes) as usize;
+        self.charge.shrink_to(self.charge.bytes().saturating_sub(spare));
     }
 }
 
@@ -99,9 +126,18 @@ mod tests {
     fn a_command_counts_as_answered_only_once_all_before_it_are() {
         let mut progress = Progress::new(Account::new(&Budget::new(0), false).open_charge());
         let answered = [1, 3, 4, 6, 2, 5].map(|sequence| {
-            progress.note_answer(Sequence(sequence));
+            progress.note_answer(Sequence(sequence), 0);
             progress.answered.0
         });
         assert_eq!(answered, [1, 1, 1, 1, 4, 6]);
+    }
+
+    #[test]
+    fn a_large_command_stops_counting_at_its_answer_while_a_later_one_still_waits() {
+        let budget = Budget::new(32 << 20);
+        let mut progress = Progress::new(Account::new(&budget, false).open_charge());
+        [4 << 20, 100].into_iter().for_each(|bytes| progress.admit(bytes).unwrap());
+        assert!(progress.note_answer(Sequence(1), 4 << 20));
+        assert_eq!(budget.used(), 100 + REQUEST_BYTES);
     }
 }
