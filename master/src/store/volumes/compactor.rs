@@ -155,7 +155,7 @@ impl Compactor<'_> {
             return Ok(Err(Interruption::NoRoom));
         }
         let merged = tree.merge(merge)?;
-        watcher.note_flushed(tree.flushed().backlog());
+        watcher.note_flushed(tree.flushed());
         metrics::gauge!("master_store_table_bytes").set(tree.disk_bytes() as f64);
         Ok(merged)
     }

@@ -144,7 +144,7 @@ pub(super) fn run(engine: &Engine) -> io::Result<()> {
             health.check()?;
             tree.flush(sealed, records)?;
             directory.lock().confirm(changes, &census);
-            watcher.note_flushed(tree.flushed().backlog());
+            watcher.note_flushed(tree.flushed());
             metrics::counter!("master_store_flushes_total").increment(1);
         }
 

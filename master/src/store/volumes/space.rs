@@ -241,7 +241,7 @@ impl Space {
         let Engine { flusher, throttle, watcher, health, .. } = self.engine();
         let bytes = written_bytes + (changes * CHANGE_OVERHEAD_BYTES) as u64;
         let is_memtable_full = flusher.note_write(bytes, is_urgent, health)?;
-        throttle.pace(bytes, Lag { unmerged_tables: watcher.unmerged_tables(), is_memtable_full });
+        throttle.pace(bytes, Lag { backlog: watcher.backlog(), is_memtable_full });
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::tree::FLUSHED_TABLES;
 
-/// Writers are slowed from this many unmerged tables on.
+/// Writers are slowed once the [backlog](super::tree::Flushed::backlog) is this many tables.
 pub(super) const LAGGING_TABLES: usize = 2 * FLUSHED_TABLES as usize;
 /// The bytes a second that are allowed at that point. Every two tables more halve the rate.
 const FIRST_RATE: f64 = 64.0 * 1024.0 * 1024.0;
@@ -23,14 +23,14 @@ const SHORTEST_SLEEP: Duration = Duration::from_millis(2);
 /// How far the tree's threads are behind.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Lag {
-    pub(super) unmerged_tables: usize,
+    pub(super) backlog: usize,
     pub(super) is_memtable_full: bool,
 }
 
 impl Lag {
     /// The bytes a second that all writers together may write, if that is limited.
     fn rate(self) -> Option<f64> {
-        let excess = self.unmerged_tables.checked_sub(LAGGING_TABLES);
+        let excess = self.backlog.checked_sub(LAGGING_TABLES);
         let for_compaction = excess.map(|excess| FIRST_RATE / (excess as f64 / 2.0).exp2());
         let for_flush = self.is_memtable_full.then_some(OVERFLOW_RATE);
         for_compaction.into_iter().chain(for_flush).reduce(f64::min)
@@ -72,7 +72,7 @@ mod tests {
 
     #[test]
     fn the_rate_is_free_until_compaction_lags_and_then_halves_with_every_two_tables() {
-        let rate = |unmerged_tables| Lag { unmerged_tables, is_memtable_full: false }.rate();
+        let rate = |backlog| Lag { backlog, is_memtable_full: false }.rate();
         assert_eq!([15, 16, 20].map(rate), [None, Some(FIRST_RATE), Some(FIRST_RATE / 4.0)]);
     }
 

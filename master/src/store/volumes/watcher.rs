@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use super::Directory;
 use super::records::SpaceId;
 use super::throttle::LAGGING_TABLES;
+use super::tree::Flushed;
 use crate::base::disk_space::{self, DiskSpace};
 
 /// A merge is checked each time that it has kept this many bytes.
@@ -45,8 +46,8 @@ impl Interruption {
 pub(super) struct Watcher {
     folder: PathBuf,
     directory: Arc<Mutex<Directory>>,
-    /// The [backlog](super::tree::Flushed::backlog) of level 0.
-    flushed_tables: AtomicUsize,
+    /// The [backlog](Flushed::backlog) of level 0.
+    backlog: AtomicUsize,
     /// The merge under way only reclaims space, and so gives way to writers.
     pub(super) is_optional: AtomicBool,
     /// Compaction is waiting for disk space. Slowing the writers would not help it, and would slow the
@@ -57,24 +58,17 @@ pub(super) struct Watcher {
 
 impl Watcher {
     pub(super) fn new(folder: &Path, directory: Arc<Mutex<Directory>>) -> Self {
-        let (flushed_tables, is_optional, is_stalled, is_closed) = Default::default();
-        Self {
-            folder: folder.to_owned(),
-            directory,
-            flushed_tables,
-            is_optional,
-            is_stalled,
-            is_closed,
-        }
+        let (backlog, is_optional, is_stalled, is_closed) = Default::default();
+        Self { folder: folder.to_owned(), directory, backlog, is_optional, is_stalled, is_closed }
     }
 
-    pub(super) fn note_flushed(&self, tables: usize) {
-        self.flushed_tables.store(tables, Relaxed);
+    pub(super) fn note_flushed(&self, flushed: Flushed) {
+        self.backlog.store(flushed.backlog(), Relaxed);
     }
 
-    /// How many flushed tables compaction has yet to merge, while it is able to.
-    pub(super) fn unmerged_tables(&self) -> usize {
-        if self.is_stalled.load(Relaxed) { 0 } else { self.flushed_tables.load(Relaxed) }
+    /// The backlog that writers must be slowed for. There is none while compaction is stalled.
+    pub(super) fn backlog(&self) -> usize {
+        if self.is_stalled.load(Relaxed) { 0 } else { self.backlog.load(Relaxed) }
     }
 
     pub(super) fn close(&self) {
@@ -91,7 +85,7 @@ impl Watcher {
             Interruption::Closing
         } else if self.room()? < CHECK_BYTES as u64 {
             Interruption::NoRoom
-        } else if self.is_optional.load(Relaxed) && self.unmerged_tables() >= LAGGING_TABLES {
+        } else if self.is_optional.load(Relaxed) && self.backlog() >= LAGGING_TABLES {
             Interruption::Writers
         } else {
             return Ok(());

@@ -80,8 +80,7 @@ pub(crate) struct Key {
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct Scan {
-    volume: VolumeName,
+struct KeyRange {
     /// Only keys that start so
     #[arg(long, value_name = "TEXT")]
     prefix: Option<String>,
@@ -91,6 +90,13 @@ pub(crate) struct Scan {
     /// Only keys before this one
     #[arg(long, value_name = "KEY")]
     end: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Scan {
+    volume: VolumeName,
+    #[command(flatten)]
+    range: KeyRange,
     /// Stop after this many
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u64).range(1..))]
     limit: Option<u64>,
@@ -182,7 +188,8 @@ fn write_options(if_version: Option<u64>, if_absent: bool) -> WriteOptions {
 impl Scan {
     /// Runs the scan, and prints each page as it comes. With `--json`, all pages make one array.
     fn run(self, connection: &Connection, output: Output) -> Result<()> {
-        let Self { volume, prefix, start, end, limit, reverse, keys_only, stale } = self;
+        let Self { volume, range, limit, reverse, keys_only, stale } = self;
+        let KeyRange { prefix, start, end } = range;
         let (volume, mut out) =
             (open(connection, volume, stale), BufWriter::new(io::stdout().lock()));
         let (reverse, values) = (Some(reverse), Some(!keys_only));

@@ -9,21 +9,14 @@ use raftstore_api::data::{Base64, WatchRequest};
 use raftstore_client::{Client, Event, TryStreamExt};
 use serde::Serialize;
 
-use super::readable;
+use super::{KeyRange, readable};
 use crate::cli::output::{Output, json_line, plain};
 
 #[derive(Debug, Args)]
 pub(crate) struct Options {
     volume: VolumeName,
-    /// Only keys that start so
-    #[arg(long, value_name = "TEXT")]
-    prefix: Option<String>,
-    /// Only this key and later ones
-    #[arg(long, value_name = "KEY")]
-    start: Option<String>,
-    /// Only keys before this one
-    #[arg(long, value_name = "KEY")]
-    end: Option<String>,
+    #[command(flatten)]
+    range: KeyRange,
     /// First print the keys that exist
     #[arg(long)]
     initial: bool,
@@ -47,7 +40,7 @@ enum Line {
 
 impl Options {
     pub(super) async fn run(self, client: &Client, output: Output) -> Result<()> {
-        let Self { volume, prefix, start, end, initial, cursor, limit } = self;
+        let Self { volume, range: KeyRange { prefix, start, end }, initial, cursor, limit } = self;
         let request = WatchRequest { prefix, start, end, initial: Some(initial), cursor };
         let (mut events, mut left) =
             (client.volume(volume).watch(request), limit.unwrap_or(u64::MAX));
