@@ -4,6 +4,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use crate::harness::{Cluster, assert_says, command, wait_for, wait_until};
+use crate::samples::procedure;
 
 /// Reduces white space to single spaces, so that a column's width does not matter.
 fn squeezed(text: &str) -> String {
@@ -96,7 +97,8 @@ fn a_node_is_removed_through_its_own_address() {
         nodes.map(|node| (node["ID"].as_u64().unwrap(), node["Replicas"].as_u64().unwrap()));
     assert_eq!(replicas.collect_vec(), [(1, 8), (2, 8), (3, 8)]);
     assert_eq!(cluster.node(1).read("vol", "key").unwrap(), "kept");
-    run(1, "node remove 3").assert_fails(1, "volume vol needs 3 nodes");
+    let [remove] = procedure("Removing a node");
+    run(1, &remove).assert_fails(1, "volume vol needs 3 nodes");
     assert_eq!(run(1, "node keep 3").text(), "node 3 stays\n");
 }
 
@@ -119,7 +121,8 @@ fn status_names_a_wiped_node_and_replacing_it_waits_for_the_refill() {
     assert_says(&status, "Further node failures it can bear 0");
 
     cluster.launch(3);
-    assert_says(&run("node replace 3").text(), "node 3 has rejoined and been refilled");
+    let [replace] = procedure("A node's disk is lost");
+    assert_says(&run(&replace).text(), "node 3 has rejoined and been refilled");
     // A quorum now needs the refilled node.
     cluster.kill([2]);
     assert_eq!(cluster.node(3).read("vol", "key").unwrap(), "kept");

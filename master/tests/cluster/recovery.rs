@@ -8,6 +8,7 @@ use crate::data::Volume;
 use crate::harness::{
     Cluster, assert_says, column, command, file_hashes, offline, states, votes, wait_until,
 };
+use crate::samples::procedure;
 
 #[test]
 fn one_survivor_of_three_serves_what_it_has_repeats_no_number_and_grows_back() {
@@ -30,10 +31,12 @@ fn one_survivor_of_three_serves_what_it_has_repeats_no_number_and_grows_back() {
     offline(&folder, "recover --lost 1,2 --accept-data-loss").assert_fails(1, "folder of node 1");
     offline(&folder, "recover --lost 2,9 --accept-data-loss").assert_fails(1, "knows no node 9");
     assert_says(&offline(&folder, "recover --lost 2 --dry-run").text(), "Every partition");
-    assert_says(&offline(&folder, "recover --lost 2,3 --dry-run").text(), "lost writes: 1-4\n");
+    let [dry_run, recover] =
+        procedure("Most nodes are lost for good").map(|it| it.replace(" --data-dir one", ""));
+    assert_says(&offline(&folder, &dry_run).text(), "lost writes: 1-4\n");
     assert_eq!(file_hashes(&folder), before);
     for _ in 0..2 {
-        let done = offline(&folder, "recover --lost 2,3 --accept-data-loss").text();
+        let done = offline(&folder, &recover).text();
         assert_says(&done, "lost writes: 1-4\n");
     }
 

@@ -41,6 +41,15 @@ pub(crate) fn read_page(path: &str) -> String {
     fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)).unwrap()
 }
 
+/// The commands that the page on operations shows first under a heading, without the word `master`.
+pub(crate) fn procedure<const N: usize>(heading: &str) -> [String; N] {
+    let page = read_page("docs/operating/operations.md");
+    let (_, section) = page.split_once(&format!("# {heading}\n")).unwrap();
+    let lines = section.split("```\n").nth(1).unwrap().lines();
+    let words = |line: &str| line.strip_prefix("master ").unwrap().to_owned();
+    Vec::from_iter(lines.map(words)).try_into().unwrap()
+}
+
 /// Replaces the addresses of the manual's three nodes with those that a test has reserved.
 pub(crate) fn localise(text: &str, ports: &Ports) -> String {
     (1..=3).fold(text.to_owned(), |text, id| {
