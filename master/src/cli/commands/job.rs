@@ -9,8 +9,18 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Kills its argument once its input ends, which happens however this process dies.
-const GUARD: &str = "trap '' HUP INT QUIT TERM; read -r _; kill -s KILL -- \"$1\"";
+/// Waits until its input ends, which happens however this process dies. It then kills the process that its argument
+/// names with all descendants, or with no argument its own process group.
+const GUARD: &str = r#"
+    trap '' HUP INT QUIT TERM
+    end() {
+        kill -s STOP "$1"
+        for child in $(cat /proc/"$1"/task/*/children); do end "$child"; done
+        kill -s KILL "$1"
+    }
+    read -r _
+    if [ "$1" ]; then end "$1"; else kill -s KILL 0; fi
+"#;
 
 /// A running command. It is in its guard's process group, unless it must be able to read the terminal.
 pub(super) struct Job {
@@ -23,16 +33,20 @@ pub(super) struct Job {
 
 impl Job {
     pub(super) fn start(command: &mut Command) -> io::Result<Self> {
+        Self::spawn(command, !io::stdin().is_terminal())
+    }
+
+    fn spawn(command: &mut Command, has_group: bool) -> io::Result<Self> {
         let guard = |target: &str| {
             let mut shell = Command::new("/bin/sh");
             shell.args(["-c", GUARD, "guard", target]).process_group(0);
             shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
         };
-        let has_group = !io::stdin().is_terminal();
+
         let (guard, command) = if has_group {
             // Ctrl-Z would suspend only this process, and the command would go on.
             drop(signal(SignalKind::from_raw(Signal::TSTP.as_raw()))?);
-            let guard = guard("0")?;
+            let guard = guard("")?;
             let command = command.process_group(Pid::as_raw(id(&guard))).spawn()?;
             (guard, command)
         } else {
@@ -76,4 +90,29 @@ fn family(process: Pid) -> Vec<Pid> {
         threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok()).collect();
     let children = lists.split_whitespace().filter_map(|id| Pid::from_raw(id.parse().ok()?));
     iter::once(process).chain(children.flat_map(family)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::io::AsyncReadExt;
+    use tokio::time::timeout;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn all_that_a_command_has_started_dies_with_this_process_on_a_terminal_too() {
+        for has_group in [true, false] {
+            let mut command = Command::new("/bin/sh");
+            command.args(["-c", "(sleep 100 & echo; wait) & wait"]).stdout(Stdio::piped());
+            let mut job = Job::spawn(&mut command, has_group).unwrap();
+            let mut output = job.command.stdout.take().unwrap();
+            output.read_u8().await.unwrap();
+            drop(job.guard.stdin.take());
+            // The pipe ends once no process has it open.
+            let rest = timeout(Duration::from_secs(30), output.read(&mut [0])).await;
+            assert_eq!(rest.unwrap().unwrap(), 0);
+        }
+    }
 }
