@@ -94,7 +94,7 @@ fn a_mistake_is_named_with_where_it_was_made() {
 #[test]
 fn variables_of_kubernetes_and_of_the_client_commands_do_not_stop_a_start() {
     let variables = "MASTER_SERVICE_HOST=10.0.0.1 MASTER_SERVICE_PORT=17010 MASTER_ADDR=h:1 \
-        MASTER_SERVICE_PORT_HTTP=17010 MASTER_PORT=tcp://10.0.0.1:17010 MASTER_PORT_17010_TCP=x \
+        MASTER_LOCK_TOKEN=7 MASTER_SERVICE_PORT_HTTP=17010 MASTER_PORT=tcp://10.0.0.1:17010 MASTER_PORT_17010_TCP=x \
         MASTER_PORT_17010_UDP_ADDR=10.0.0.1 MASTER_PEERS_SERVICE_HOST=10.0.0.2 MASTERY=1 MASTER_ZONE=a";
     assert_eq!(serve(REQUIRED, variables, None).unwrap().zone.to_string(), "a");
 }

@@ -8,9 +8,10 @@ use super::Setting;
 
 const PREFIX: &str = "MASTER_";
 
-/// The variables that the client commands read. A node may share their environment, so it does not
+/// The variables that the client commands read or set. A node may share their environment, so it does not
 /// refuse these as unknown.
-const FOR_CLIENTS: [&str; 3] = ["MASTER_ADDR", "MASTER_TLS_CA", "MASTER_TOKEN_FILE"];
+const FOR_CLIENTS: [&str; 4] =
+    ["MASTER_ADDR", "MASTER_LOCK_TOKEN", "MASTER_TLS_CA", "MASTER_TOKEN_FILE"];
 
 /// Whether a node would read the variable of this name.
 pub(crate) fn is_setting(variable: &OsStr) -> bool {
