@@ -107,6 +107,9 @@ impl Admission {
                 };
                 self.nodes.replacement_record(view, summary, known, false)?
             }
+            Some(known) if known.stage == Stage::Leaving && replaces.is_some() => {
+                return refuse(format!("node {number} is being removed, and is not filled again"));
+            }
             Some(_) if replaces.is_some() => {
                 return refuse(format!(
                     "node {number} has been removed or replaced since: stop it"
