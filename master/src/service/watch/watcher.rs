@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use raftstore_api::data::Consistency;
+use tokio::time::sleep;
 
 use super::hub::{Delivery, Subscription};
 use super::{Event, Start, WatchError};
@@ -19,6 +20,12 @@ const PAGE_WEIGHT: usize = 128 << 10;
 /// The limits on a page of existing keys. The largest key and value must fit.
 const LISTED_KEYS: u32 = 500;
 const LISTED_WEIGHT: u32 = 6 << 20;
+
+/// The limits on pages while slow watchers hold the node's memory for them. Most such pages are too small to be refused.
+const SMALL_PAGE_WEIGHT: usize = 4 << 10;
+const FEW_LISTED_KEYS: u32 = 8;
+/// A page that has found no room is read again after this time.
+const ROOM_PAUSE: Duration = Duration::from_secs(2);
 
 /// The next events of a watch. There may be none.
 #[derive(Default)]
@@ -119,7 +126,7 @@ impl Watcher {
     /// Sends a page of the keys that exist. One that has changed since the watch began is left to the history.
     async fn list(&mut self, span: Span) -> Result<Burst, WatchError> {
         let hub = Arc::clone(&self.subscription.hub);
-        let Some(_turn) = self.subscription.turn(&hub, SILENCE).await? else {
+        let Some(turn) = self.subscription.turn(&hub, SILENCE).await? else {
             return Ok(Burst::default());
         };
         let call = hub.common.call(&hub.volume, Consistency::Linearizable).await?;
@@ -128,11 +135,25 @@ impl Watcher {
             span,
             direction,
             listing,
-            max_items: LISTED_KEYS,
+            max_items: if self.has_room(LISTED_WEIGHT as usize) {
+                LISTED_KEYS
+            } else {
+                FEW_LISTED_KEYS
+            },
             max_weight: LISTED_WEIGHT,
             horizon: None,
         };
         let (items, next) = call.scan(&scan).await?;
+        drop(turn);
+        let put = |Item { key, version, value, .. }| KeyChange {
+            key,
+            version,
+            value: Some(value.into()),
+        };
+        let changes = items.into_iter().map(put).filter(|change| !self.is_new(change));
+        let Some(burst) = self.charged(changes.collect()).await else {
+            return Ok(Burst::default());
+        };
         match next {
             Some(next) => self.phase = Phase::Listing(scan.span.onward(&next, direction)),
             None => {
@@ -140,12 +161,7 @@ impl Watcher {
                 self.phase = Phase::CatchingUp;
             }
         }
-        let put = |Item { key, version, value, .. }| KeyChange {
-            key,
-            version,
-            value: Some(value.into()),
-        };
-        self.charged(items.into_iter().map(put).filter(|change| !self.is_new(change)).collect())
+        Ok(burst)
     }
 
     async fn read_history(&mut self, piece: Region, after: Version) -> Result<Burst, WatchError> {
@@ -157,25 +173,42 @@ impl Watcher {
         let request = HistoryRequest::Changes(ChangeScan {
             span: span.clone(),
             after,
-            max_weight: PAGE_WEIGHT,
+            max_weight: if self.has_room(PAGE_WEIGHT) { PAGE_WEIGHT } else { SMALL_PAGE_WEIGHT },
         });
         let Part { region, reply } = call.ask_first(&piece, &request).await?;
         drop(turn);
         match reply {
             Reply::Changes(page) if page.through > after => {
-                self.position.raise(&region, page.through);
-                self.charged(page.changes)
+                let burst = self.charged(page.changes).await;
+                Ok(burst
+                    .inspect(|_| self.position.raise(&region, page.through))
+                    .unwrap_or_default())
             }
             _ => Err(WatchError::Expired),
         }
     }
 
-    fn charged(&self, changes: Vec<KeyChange>) -> Result<Burst, WatchError> {
+    /// Takes the memory for a page of this weight, if there is room.
+    fn charge(&self, weight: usize) -> Option<Charge> {
         let mut charge = self.subscription.hub.common.pages.charge();
         // Each event is held both as it is and as text.
-        charge.set(changes.iter().map(KeyChange::weight).sum::<usize>() * 7 / 3)?;
+        charge.set(weight * 7 / 3).ok().map(|()| charge)
+    }
+
+    fn has_room(&self, weight: usize) -> bool {
+        self.charge(weight).is_some()
+    }
+
+    /// Makes a burst of a page. If there is no room for it, this drops the page and pauses.
+    async fn charged(&self, changes: Vec<KeyChange>) -> Option<Burst> {
+        let charge = self.charge(changes.iter().map(KeyChange::weight).sum());
+        if charge.is_none() {
+            drop(changes);
+            sleep(ROOM_PAUSE).await;
+            return None;
+        }
         let events = changes.into_iter().map(Event::shared).collect();
-        Ok(Burst { events, has_synced: false, charge: Some(charge) })
+        Some(Burst { events, has_synced: false, charge })
     }
 }
 

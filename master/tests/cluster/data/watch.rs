@@ -1,6 +1,7 @@
 //! These tests watch keys, on the wire and through the client.
 
 use std::collections::BTreeMap;
+use std::thread;
 
 use itertools::Itertools;
 use raftstore_api::data::WatchRequest;
@@ -222,4 +223,20 @@ fn a_watcher_that_does_not_read_holds_up_nobody_and_can_still_catch_up() {
     });
     let expected = rounds.collect_vec().join(", ");
     assert_eq!(slow.take(12 * 5), expected);
+}
+
+#[test]
+fn watchers_that_find_no_room_for_a_page_wait_for_it() {
+    let cluster = Cluster::start(1);
+    let volume = Volume::create(&cluster.node(1), "vol", "dpCount=1");
+    volume.fill([put("large", vec![0; 4 << 20])]);
+    volume.fill([put("small", "")]);
+    // The node has room for 27 such pages.
+    let slow = (0..32).map(|_| volume.watch("initial=true&prefix=large", "")).collect_vec();
+    assert_eq!(volume.watch("initial=true&prefix=small", "").take(2), "put small, synced");
+    thread::scope(|scope| {
+        for mut watch in slow {
+            scope.spawn(move || assert_eq!(watch.take(2), "put large, synced"));
+        }
+    });
 }
