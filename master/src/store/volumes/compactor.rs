@@ -11,7 +11,7 @@
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::tree::{FLUSHED_TABLES, Flushed, Merge};
@@ -22,10 +22,11 @@ use super::watcher::Interruption;
 const SMALL_BYTES: u64 = 8 << 20;
 /// Less garbage than this is not worth a merge.
 const LEAST_GARBAGE_BYTES: u64 = 1 << 20;
-/// Reclaiming waits for a pause in the flushes. The pause starts at the shorter time, and grows each
-/// time that writers interrupt the work.
+/// The bounds of a [`Pause`].
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(50);
+/// A longer pause is asked for during this many times the work that an interruption has wasted.
+const PATIENCE_PER_WASTE: u32 = 10;
 /// Tables that have gathered are merged once no flush has come for this long.
 const GATHERING_PAUSE: Duration = Duration::from_secs(5);
 /// Tables gather only with this much room on the disk, so that they never take what their merge needs.
@@ -37,23 +38,45 @@ type Merged<T> = io::Result<Result<T, Interruption>>;
 
 struct Compactor<'a> {
     engine: &'a Engine,
-    pause: Duration,
+    pause: Pause,
     /// The [prospects](Self::prospects) at which leveling, and reclaiming, last ran out of room.
     leveling_stall: Option<u64>,
     reclaiming_stall: Option<u64>,
 }
 
+/// The pause in the flushes that reclaiming waits for. It grows each time that writers interrupt the work, but only
+/// for a while, since a store that is written now and then may never have a long one.
+#[derive(Clone, Copy, Default)]
+struct Pause {
+    /// The longer time, and until when it applies.
+    longer: Option<(Duration, Instant)>,
+}
+
+impl Pause {
+    fn length(self, now: Instant) -> Duration {
+        self.longer.filter(|&(_, until)| now < until).map_or(SHORTEST_PAUSE, |(length, _)| length)
+    }
+
+    fn after_interruption(self, started: Instant, now: Instant) -> Self {
+        let length = LONGEST_PAUSE.min(self.longer.map_or(SHORTEST_PAUSE, |(it, _)| it) * 4);
+        Self { longer: Some((length, now + (now - started) * PATIENCE_PER_WASTE)) }
+    }
+}
+
 /// Runs the thread until the store closes or fails.
 pub(super) fn run(engine: &Engine) -> io::Result<()> {
     let mut compactor =
-        Compactor { engine, pause: SHORTEST_PAUSE, leveling_stall: None, reclaiming_stall: None };
+        Compactor { engine, pause: Pause::default(), leveling_stall: None, reclaiming_stall: None };
     let mut is_busy = false;
     loop {
         let rounds = engine.flusher.rounds();
         let is_gathering = compactor.level(is_busy)?;
         let has_work = compactor.has_garbage() || compactor.leveling_stall.is_some();
-        let pause =
-            if is_gathering { Some(GATHERING_PAUSE) } else { has_work.then_some(compactor.pause) };
+        let pause = if is_gathering {
+            Some(GATHERING_PAUSE)
+        } else {
+            has_work.then(|| compactor.pause.length(Instant::now()))
+        };
         if !engine.flusher.wait_for_round(rounds, pause) {
             return Ok(());
         }
@@ -83,13 +106,14 @@ impl Compactor<'_> {
             let is_stalled = self.is_stalled(self.leveling_stall)?;
             // During a stall, merging the flushed tables with each other at least keeps them few.
             let is_small = flushed.bytes < if is_stalled { watcher.room()? } else { SMALL_BYTES };
-            let may_gather = is_busy && self.leveling_stall.is_none();
+            let is_gathering =
+                is_busy && self.leveling_stall.is_none() && should_gather(flushed, watcher.room()?);
             let merged = if is_small && flushed.tables >= FLUSHED_TABLES.into() {
                 self.merge(Merge::Flushed)?
             } else if is_stalled {
                 return Ok(false);
-            } else if may_gather && should_gather(flushed, watcher.room()?) {
-                return Ok(true);
+            } else if is_gathering {
+                self.merge(Merge::Deeper)?
             } else {
                 self.merge(Merge::Leveled)?
             };
@@ -98,7 +122,7 @@ impl Compactor<'_> {
                 watcher.is_stalled.store(self.leveling_stall.is_some(), Relaxed);
             }
             if merged != Ok(true) {
-                return Ok(false);
+                return Ok(is_gathering);
             }
         }
     }
@@ -111,14 +135,16 @@ impl Compactor<'_> {
         if self.is_stalled(self.reclaiming_stall)? {
             return Ok(());
         }
-        let is_optional = &self.engine.watcher.is_optional;
-        is_optional.store(true, Relaxed);
+        let (Engine { watcher, flusher, .. }, started) = (self.engine, Instant::now());
+        watcher.is_optional.store(true, Relaxed);
+        flusher.note_reclaiming(Some(started));
         let merged = self.merge_everything()?;
-        is_optional.store(false, Relaxed);
+        flusher.note_reclaiming(None);
+        watcher.is_optional.store(false, Relaxed);
         self.reclaiming_stall = self.stall_after(&merged)?;
         self.pause = match merged {
-            Err(Interruption::Writers) => LONGEST_PAUSE.min(self.pause * 4),
-            _ => SHORTEST_PAUSE,
+            Err(Interruption::Writers) => self.pause.after_interruption(started, Instant::now()),
+            _ => Pause::default(),
         };
         Ok(())
     }
@@ -191,6 +217,16 @@ impl Compactor<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_interrupted_reclaim_waits_for_a_longer_pause_but_not_for_ever() {
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let once = Pause::default().after_interruption(at(0), at(60));
+        let twice = once.after_interruption(at(700), at(710));
+        let lengths = [(once, 659), (once, 660), (twice, 809), (twice, 810)];
+        assert_eq!(lengths.map(|(pause, now)| pause.length(at(now)).as_secs()), [4, 1, 16, 1]);
+    }
 
     #[test]
     fn small_tables_gather_only_on_a_disk_with_room_to_spare() {

@@ -46,8 +46,18 @@ struct State {
     /// The next round is to start at once.
     is_urgent: bool,
     is_closed: bool,
+    /// When the compactor began to reclaim space, while it is doing so.
+    reclaiming_since: Option<Instant>,
     rounds_started: u64,
     rounds_finished: u64,
+}
+
+impl State {
+    /// Whether a round that is not urgent should wait for the compactor. While that reclaims, it merges no flushed
+    /// tables, and too many of them make it give up. So each round waits as long as the work had taken before it.
+    fn gives_way(&self, first_write: Instant, now: Instant) -> bool {
+        self.reclaiming_since.is_some_and(|since| now - first_write < first_write - since)
+    }
 }
 
 impl Flusher {
@@ -93,6 +103,11 @@ impl Flusher {
         self.progress.notify_all();
     }
 
+    /// Notes when the compactor began to reclaim space, or with `None` that it has ended.
+    pub(super) fn note_reclaiming(&self, since: Option<Instant>) {
+        self.state.lock().reclaiming_since = since;
+    }
+
     /// How many rounds have finished.
     pub(super) fn rounds(&self) -> u64 {
         self.state.lock().rounds_finished
@@ -115,7 +130,10 @@ impl Flusher {
         let may_wait = |state: &mut State| !state.is_urgent && !state.is_closed;
         self.work.wait_while(&mut state, |state| state.writes == 0 && may_wait(state));
         let (first_write, mut writes) = (Instant::now(), 0);
-        while writes != state.writes && first_write.elapsed() < LINGER && may_wait(&mut state) {
+        while may_wait(&mut state)
+            && (writes != state.writes && first_write.elapsed() < LINGER
+                || state.gives_way(first_write, Instant::now()))
+        {
             writes = state.writes;
             self.work.wait_while_for(&mut state, may_wait, PAUSE);
         }
@@ -152,4 +170,26 @@ pub(super) fn run(engine: &Engine) -> io::Result<()> {
         flusher.progress.notify_all();
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::volumes::throttle::LAGGING_TABLES;
+
+    #[test]
+    fn a_lease_that_is_renewed_during_a_reclaim_of_hours_makes_too_few_tables_to_interrupt_it() {
+        let (start, renewal) = (Instant::now(), Duration::from_millis(2500));
+        let tables = |reclaiming_since| {
+            let (state, mut first_write) = (State { reclaiming_since, ..State::default() }, None);
+            let renewals = (1..10_000).map(|count| start + renewal * count);
+            let is_flushed = |&now: &Instant| {
+                first_write.get_or_insert(now);
+                first_write.take_if(|first| !state.gives_way(*first, now + PAUSE)).is_some()
+            };
+            renewals.filter(is_flushed).count()
+        };
+        assert_eq!(tables(None), 9999);
+        assert!((1..LAGGING_TABLES).contains(&tables(Some(start))));
+    }
 }

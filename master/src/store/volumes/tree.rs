@@ -34,7 +34,7 @@ const TABLE_BYTES: u64 = 32 << 20;
 pub(super) const FLUSHED_TABLES: u8 = 8;
 /// A flushed table of this size counts in full towards a merge. A merge rewrites all of level 1, so to merge
 /// much less than that at a time would rewrite it too often.
-const FULL_TABLE_BYTES: u64 = 12 << 20;
+const FULL_TABLE_BYTES: u64 = 24 << 20;
 /// How many more tables may gather if they are smaller. Each is one more place for a read to look.
 const SPARE_TABLES: usize = 16;
 /// The most tables that are kept open. The others are opened when they are read.
@@ -48,6 +48,8 @@ pub(super) type Batch = Vec<(Key, Option<Slice>)>;
 pub(super) enum Merge {
     /// One step of leveled compaction, if a level is over its size.
     Leveled,
+    /// The same, for the levels after level 0.
+    Deeper,
     /// Merges the flushed tables with each other.
     Flushed,
     /// One step that moves tables towards the last level, whatever the levels' sizes.
@@ -233,15 +235,19 @@ impl Tree {
     /// The inner error says that it was interrupted, which has changed nothing.
     pub(super) fn merge(&self, merge: Merge) -> io::Result<Result<bool, Interruption>> {
         let (version, first_table) = (self.tree.current_version().id(), self.tree.next_table_id());
-        let leveled = |tables| {
-            Arc::new(
-                Leveled::default().with_table_target_size(TABLE_BYTES).with_l0_threshold(tables),
-            )
+        let leveled = |tables, table_bytes| {
+            let strategy = Leveled::default().with_table_target_size(table_bytes);
+            self.tree.compact(Arc::new(strategy.with_l0_threshold(tables)), self.present())
         };
+        // The sizes of all levels are multiples of level 0's threshold times the size of a table.
         let merged = match merge {
-            Merge::Leveled => self.tree.compact(leveled(FLUSHED_TABLES), self.present()),
-            // The sizes of all levels are multiples of the threshold, so now every level is too large.
-            Merge::Downward => self.tree.compact(leveled(0), self.present()),
+            Merge::Leveled => leveled(FLUSHED_TABLES, TABLE_BYTES),
+            Merge::Deeper => {
+                let unreached = u8::try_from(self.flushed().tables + 1).unwrap_or(u8::MAX);
+                leveled(unreached, TABLE_BYTES * u64::from(FLUSHED_TABLES) / u64::from(unreached))
+            }
+            // Now every level is too large.
+            Merge::Downward => leveled(0, TABLE_BYTES),
             Merge::Everything => self.tree.major_compact(TABLE_BYTES, self.present()),
             Merge::Flushed => {
                 // The result counts as level 0's newest table, so no flush may come in between.
@@ -347,7 +353,7 @@ mod tests {
     fn small_tables_count_by_their_bytes_until_there_are_many() {
         let backlog = |(tables, mib): (usize, u64)| Flushed { tables, bytes: mib << 20 }.backlog();
         assert_eq!(
-            [(8, 200), (8, 48), (16, 96), (24, 24), (40, 24)].map(backlog),
+            [(8, 400), (8, 96), (16, 192), (24, 24), (40, 24)].map(backlog),
             [8, 4, 8, 8, 24]
         );
     }
