@@ -7,6 +7,7 @@ use std::io;
 
 use super::Engine;
 use super::known_sizes::KnownSizes;
+use super::recent_keys::RecentKeys;
 use super::records::{SPACE_BYTES, SpaceId, Stored};
 use super::tree::Sealed;
 use crate::store::{Extent, Table};
@@ -23,9 +24,11 @@ impl Census {
     pub(super) fn take(
         Engine { directory, tree, .. }: &Engine,
         sealed: &Sealed,
-        known: &mut KnownSizes,
+        (known, recent): (&mut KnownSizes, &mut RecentKeys),
     ) -> io::Result<Self> {
-        let (mut census, flushed) = (Self::default(), tree.flushed_records());
+        recent.forget_merged(&tree.unmerged_tables());
+        let (all, older) = (tree.flushed_records(&[]), tree.flushed_records(recent.tables()));
+        let mut census = Self::default();
         let size = |value: Option<&[u8]>| {
             value.map(|it| Stored::decode(it).map(|it| it.value_bytes())).transpose()
         };
@@ -40,6 +43,7 @@ impl Census {
             if census.extents.last().is_none_or(|(last, _)| *last != space) {
                 census.extents.push((space, directory.lock().extent(space)));
             }
+            let flushed = if is_counted && recent.insert(&key) { &older } else { &all };
             let (new, look_up) = (size(value.as_deref())?, || size(flushed(&key)?.as_deref()));
             let old = if is_counted { known.replace(&key, new, look_up) } else { look_up() }?;
             census.extents.last_mut().expect("it has been pushed").1.count(in_space, old, new);

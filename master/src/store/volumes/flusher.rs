@@ -12,6 +12,7 @@ use parking_lot::{Condvar, Mutex};
 use super::Engine;
 use super::census::Census;
 use super::known_sizes::KnownSizes;
+use super::recent_keys::RecentKeys;
 use crate::store::Health;
 
 /// How long changes may gather in the memtable. The log holds them meanwhile, so a longer time only
@@ -148,9 +149,10 @@ impl Flusher {
 pub(super) fn run(engine: &Engine) -> io::Result<()> {
     let Engine { tree, directory, flusher, watcher, health, .. } = engine;
     let mut known = KnownSizes::new(flusher.memtable_bytes / 2);
+    let mut recent = RecentKeys::new(flusher.memtable_bytes / 8);
     while flusher.start_round() {
         if let (changes, Some(sealed)) = tree.seal(|| directory.lock().seal()) {
-            let census = Census::take(engine, &sealed, &mut known)?;
+            let census = Census::take(engine, &sealed, (&mut known, &mut recent))?;
             let records = directory.lock().count(&changes, &census);
             health.wait_for_room(|| {
                 let is_dropping = changes.has_unlisted() || directory.lock().has_unlisted();
@@ -160,7 +162,7 @@ pub(super) fn run(engine: &Engine) -> io::Result<()> {
             let _room =
                 health.claim_room(sealed.bytes() + (records.len() * RECORD_BYTES) as u64)?;
             health.check()?;
-            tree.flush(sealed, records)?;
+            recent.cover(tree.flush(sealed, records)?);
             directory.lock().confirm(changes, &census);
             watcher.note_flushed(tree.flushed());
             metrics::counter!("master_store_flushes_total").increment(1);

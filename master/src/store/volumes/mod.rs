@@ -22,6 +22,7 @@ mod files;
 mod flusher;
 mod known_sizes;
 mod postponed;
+mod recent_keys;
 mod records;
 mod space;
 #[cfg(test)]
@@ -55,7 +56,7 @@ use watcher::Watcher;
 
 const LEAST_MEMTABLE_BYTES: u64 = 1 << 20;
 /// How many memtables' worth of the cache is not for blocks. It covers the two that take writes, those
-/// that snapshots hold on to, the [`known_sizes`], and the indexes and filters of level 0.
+/// that snapshots hold on to, the [`known_sizes`] and [`recent_keys`], and the indexes and filters of level 0.
 const MEMTABLES_IN_CACHE: u64 = 6;
 
 /// The open tree with its two threads, which end when this is dropped.

@@ -298,6 +298,19 @@ fn a_stray_file_among_the_tables_is_named_and_is_no_damage() {
 }
 
 #[test]
+fn overwritten_keys_count_once_when_there_are_too_many_to_remember_their_sizes() {
+    let (folder, (meter, readings)) = (TempDir::new().unwrap(), mpsc::channel());
+    let space = Store::with_cache(folder.path(), 8 * MIB).unwrap().space(PARTITION).unwrap();
+    let mut space = space.metered(Box::new(move |it| meter.send(it).unwrap()));
+    for (value, part) in itertools::iproduct!(["long", "s"], 0..10_u32) {
+        (0..5000).for_each(|key| put(&mut space, &(key * 10 + part).to_be_bytes(), value));
+        store_changes(&mut space);
+    }
+    let extent = readings.try_iter().last().unwrap().extent;
+    assert_eq!(extent, Extent { records: 50_000, bytes: 250_000 });
+}
+
+#[test]
 fn a_space_agrees_with_a_plain_map_through_flushes_merges_restores_and_crashes() {
     for seed in 0..4 {
         let mut random = fastrand::Rng::with_seed(seed);

@@ -17,7 +17,7 @@ use lsm_tree::config::{CompressionPolicy, PinningPolicy};
 use lsm_tree::table::filter::standard_bloom::Builder as Bloom;
 use lsm_tree::{
     AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, Guard, InternalValue,
-    KvPair, Memtable, SeqNo, SequenceNumberCounter, Slice, ValueType,
+    KvPair, Memtable, SeqNo, SequenceNumberCounter, Slice, TableId, ValueType,
 };
 use parking_lot::RwLock;
 
@@ -202,13 +202,19 @@ impl Tree {
         });
     }
 
-    /// Returns a function that reads a key from the tables alone, as if there were no memtable.
-    pub(super) fn flushed_records(&self) -> impl Fn(&[u8]) -> io::Result<Option<Slice>> {
+    /// Returns a function that reads a key from the tables alone, as if there were no memtable. The caller knows that
+    /// the tables in `without` lack its keys.
+    pub(super) fn flushed_records(
+        &self,
+        without: &[TableId],
+    ) -> impl Fn(&[u8]) -> io::Result<Option<Slice>> + use<'_> {
         let version = self.tree.current_version();
+        let runs = version.iter_levels().flat_map(|it| it.iter());
+        let runs = runs.filter(|run| run.iter().any(|table| !without.contains(&table.id())));
+        let runs = runs.cloned().collect_vec();
         move |key| {
-            let (runs, hash) =
-                (version.iter_levels().flat_map(|it| it.iter()), Bloom::get_hash(key));
-            for table in runs.filter_map(|run| run.get_for_key(key)) {
+            let hash = Bloom::get_hash(key);
+            for table in runs.iter().filter_map(|run| run.get_for_key(key)) {
                 if let Some(found) = self.checked(table.get(key, SeqNo::MAX, hash))? {
                     return Ok((!found.is_tombstone()).then_some(found.value));
                 }
@@ -217,8 +223,12 @@ impl Tree {
         }
     }
 
-    /// Adds `last` to the sealed memtable, and durably writes that out as a table.
-    pub(super) fn flush(&self, Sealed { memtable, number }: Sealed, last: Batch) -> io::Result<()> {
+    /// Adds `last` to the sealed memtable, and durably writes that out. Returns the new tables.
+    pub(super) fn flush(
+        &self,
+        Sealed { memtable, number }: Sealed,
+        last: Batch,
+    ) -> io::Result<Vec<TableId>> {
         for (key, value) in last {
             memtable.insert(match value {
                 Some(value) => {
@@ -227,8 +237,18 @@ impl Tree {
                 None => InternalValue::new_tombstone(&key[..], number),
             });
         }
-        self.checked(self.tree.flush(&self.tree.get_flush_lock(), self.present()))?;
-        self.forget_versions()
+        // While this lock is held, nothing else adds a table to level 0.
+        let lock = self.tree.get_flush_lock();
+        let before = self.unmerged_tables();
+        self.checked(self.tree.flush(&lock, self.present()))?;
+        let added = self.unmerged_tables().into_iter().filter(|it| !before.contains(it)).collect();
+        drop(lock);
+        self.forget_versions().map(|()| added)
+    }
+
+    /// The tables in level 0.
+    pub(super) fn unmerged_tables(&self) -> Vec<TableId> {
+        self.tree.current_version().l0().list_ids().into_iter().collect()
     }
 
     /// Merges tables, and says whether the tree has changed meanwhile. Only one merge may run at a time.
