@@ -234,8 +234,15 @@ impl Subscription {
         patience: Duration,
     ) -> Result<Option<SemaphorePermit<'h>>, WatchError> {
         let turn = timeout(patience, hub.common.readers.acquire()).await.ok().and_then(Result::ok);
-        let ending = hub.state.lock().inboxes.beside(&self.span)[&self.id].ending.clone();
-        ending.map_or(Ok(turn), Err)
+        self.check().map(|()| turn)
+    }
+
+    /// Fails if the watch has ended.
+    pub(super) fn check(&self) -> Result<(), WatchError> {
+        self.hub.state.lock().inboxes.beside(&self.span)[&self.id]
+            .ending
+            .clone()
+            .map_or(Ok(()), Err)
     }
 
     /// Empties the inbox once it has news, or `patience` is over.

@@ -21,11 +21,11 @@ const PAGE_WEIGHT: usize = 128 << 10;
 const LISTED_KEYS: u32 = 500;
 const LISTED_WEIGHT: u32 = 6 << 20;
 
-/// The limits on pages while slow watchers hold the node's memory for them. Most such pages are too small to be refused.
+/// While slow watchers hold the node's memory for pages, a page has this weight or one key. Unless it has a large
+/// value, it is then too small to be refused.
 const SMALL_PAGE_WEIGHT: usize = 4 << 10;
-const FEW_LISTED_KEYS: u32 = 8;
-/// A page that has found no room is read again after this time.
-const ROOM_PAUSE: Duration = Duration::from_secs(2);
+/// How often a watcher looks for room, once a page has found none.
+const ROOM_PAUSE: Duration = Duration::from_millis(500);
 
 /// The next events of a watch. There may be none.
 #[derive(Default)]
@@ -53,6 +53,8 @@ pub(crate) struct Watcher {
     /// The watcher reads history by itself until it has come this far.
     goal: Frontier,
     has_cursor: bool,
+    /// The weight of a page that has found no room. It is not read again until there is some.
+    refused_weight: Option<usize>,
 }
 
 impl Watcher {
@@ -83,6 +85,7 @@ impl Watcher {
             position,
             goal,
             has_cursor: matches!(start, Start::After(_)),
+            refused_weight: None,
         })
     }
 
@@ -97,7 +100,10 @@ impl Watcher {
 
     /// Returns the next burst within some seconds, or fails.
     pub(crate) async fn next(&mut self) -> Result<Burst, WatchError> {
-        if let Phase::Listing(rest) = &self.phase {
+        if self.refused_weight.is_some_and(|weight| !self.has_room(weight)) {
+            sleep(ROOM_PAUSE).await;
+            return self.subscription.check().map(|()| Burst::default());
+        } else if let Phase::Listing(rest) = &self.phase {
             return Box::pin(self.list(rest.clone())).await;
         } else if let Some((piece, after)) =
             self.position.first_behind(&self.goal, &self.subscription.region)
@@ -135,11 +141,7 @@ impl Watcher {
             span,
             direction,
             listing,
-            max_items: if self.has_room(LISTED_WEIGHT as usize) {
-                LISTED_KEYS
-            } else {
-                FEW_LISTED_KEYS
-            },
+            max_items: if self.has_room(LISTED_WEIGHT as usize) { LISTED_KEYS } else { 1 },
             max_weight: LISTED_WEIGHT,
             horizon: None,
         };
@@ -151,7 +153,7 @@ impl Watcher {
             value: Some(value.into()),
         };
         let changes = items.into_iter().map(put).filter(|change| !self.is_new(change));
-        let Some(burst) = self.charged(changes.collect()).await else {
+        let Some(burst) = self.charged(changes.collect()) else {
             return Ok(Burst::default());
         };
         match next {
@@ -165,7 +167,7 @@ impl Watcher {
     }
 
     async fn read_history(&mut self, piece: Region, after: Version) -> Result<Burst, WatchError> {
-        let Subscription { hub, span, .. } = &self.subscription;
+        let (hub, span) = (&Arc::clone(&self.subscription.hub), &self.subscription.span);
         let Some(turn) = self.subscription.turn(hub, SILENCE).await? else {
             return Ok(Burst::default());
         };
@@ -179,7 +181,7 @@ impl Watcher {
         drop(turn);
         match reply {
             Reply::Changes(page) if page.through > after => {
-                let burst = self.charged(page.changes).await;
+                let burst = self.charged(page.changes);
                 Ok(burst
                     .inspect(|_| self.position.raise(&region, page.through))
                     .unwrap_or_default())
@@ -199,14 +201,12 @@ impl Watcher {
         self.charge(weight).is_some()
     }
 
-    /// Makes a burst of a page. If there is no room for it, this drops the page and pauses.
-    async fn charged(&self, changes: Vec<KeyChange>) -> Option<Burst> {
-        let charge = self.charge(changes.iter().map(KeyChange::weight).sum());
-        if charge.is_none() {
-            drop(changes);
-            sleep(ROOM_PAUSE).await;
-            return None;
-        }
+    /// Makes a burst of a page, unless there is no room for it.
+    fn charged(&mut self, changes: Vec<KeyChange>) -> Option<Burst> {
+        let weight = changes.iter().map(KeyChange::weight).sum();
+        let charge = self.charge(weight);
+        self.refused_weight = charge.is_none().then_some(weight);
+        let charge = Some(charge?);
         let events = changes.into_iter().map(Event::shared).collect();
         Some(Burst { events, has_synced: false, charge })
     }
