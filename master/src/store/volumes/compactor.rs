@@ -25,8 +25,9 @@ const LEAST_GARBAGE_BYTES: u64 = 1 << 20;
 /// The bounds of a [`Pause`].
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(50);
-/// A longer pause is asked for during this many times the work that an interruption has wasted.
-const PATIENCE_PER_WASTE: u32 = 10;
+/// A longer pause is asked for during a multiple of the time that an interruption has wasted. The multiple is this
+/// much for each second of the pause, so steady writes are disturbed less and less often.
+const PATIENCE_PER_SECOND: u32 = 3;
 /// Tables that have gathered are merged once no flush has come for this long.
 const GATHERING_PAUSE: Duration = Duration::from_secs(5);
 /// Tables gather only with this much room on the disk, so that they never take what their merge needs.
@@ -59,7 +60,8 @@ impl Pause {
 
     fn after_interruption(self, started: Instant, now: Instant) -> Self {
         let length = LONGEST_PAUSE.min(self.longer.map_or(SHORTEST_PAUSE, |(it, _)| it) * 4);
-        Self { longer: Some((length, now + (now - started) * PATIENCE_PER_WASTE)) }
+        let patience = (now - started) * PATIENCE_PER_SECOND * length.as_secs() as u32;
+        Self { longer: Some((length, now + patience)) }
     }
 }
 
@@ -223,8 +225,8 @@ mod tests {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         let once = Pause::default().after_interruption(at(0), at(60));
-        let twice = once.after_interruption(at(700), at(710));
-        let lengths = [(once, 659), (once, 660), (twice, 809), (twice, 810)];
+        let twice = once.after_interruption(at(800), at(810));
+        let lengths = [(once, 779), (once, 780), (twice, 1289), (twice, 1290)];
         assert_eq!(lengths.map(|(pause, now)| pause.length(at(now)).as_secs()), [4, 1, 16, 1]);
     }
 
