@@ -80,11 +80,12 @@ fn keys_locks_sequences_and_first_answers_are_whole_after_splits_merges_and_a_re
 
         assert_says(&reshape(&node, &format!("split {first}")), "has the upper part");
         reshape(&node, &format!("split {first}"));
-        let parts = ranges(&node, name).ranges;
-        assert!(
-            parts.len() == 3 && parts.iter().all(|it| it.used_size > Some(300_000)),
-            "{parts:?}"
-        );
+        // A partition's bytes are counted only when its store next flushes.
+        let parts = wait_for("each part to report its bytes", || {
+            let parts = ranges(&node, name).ranges;
+            assert_eq!(parts.len(), 3);
+            parts.iter().all(|it| it.used_size > Some(300_000)).then_some(parts)
+        });
         assert_is_whole();
 
         let file = cluster.data_folder(1).with_file_name(name).display().to_string();
