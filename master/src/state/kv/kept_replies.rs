@@ -31,6 +31,10 @@ const TICK: Amount = Amount { records: 10_000, bytes: 16 << 20 };
 const MAX_ON_DISK: Amount = Amount { records: 100_000_000, bytes: 1 << 30 };
 const MAX_IN_MEMORY: Amount = Amount { records: 2_000_000, bytes: 128 << 20 };
 
+/// The removal of a period's replies is spread over this time. All partitions of a volume reach the end of a period
+/// together, and to remove its replies at once would leave the store no time for writes.
+const SWEEP: Duration = Duration::from_secs(PERIOD_SECONDS / 10 * 9);
+
 /// The longest key that the store handles at full speed. It has room for 72 bits of an id's hash. Should
 /// two ids ever share those, their fingerprints differ, and the second request is refused.
 const KEY_BYTES: usize = size_of::<Period>() + NAME_BYTES;
@@ -294,9 +298,12 @@ impl KeptReplies {
         }
     }
 
-    /// The reading of the partition clock from which the first replies no longer count.
+    /// The reading of the partition clock at which the first replies are to be removed. Hashes are evenly spread, so
+    /// the first that is left says how far the [`SWEEP`] has come.
     pub(super) fn next_wake(&self) -> Option<Duration> {
-        self.first_period().map(Period::expiry)
+        let hash = self.floor.as_ref()?.get(size_of::<Period>()..)?.first_chunk();
+        let swept = hash.map_or(0, |&hash| u16::from_be_bytes(hash));
+        Some(self.first_period()?.expiry() + SWEEP * swept.into() / (1 << u16::BITS))
     }
 
     /// Removes some of the replies that no longer count.

@@ -58,16 +58,17 @@ fn a_refusal_of_the_route_is_not_kept() {
 }
 
 #[test]
-fn ticks_remove_old_replies_and_then_stop() {
+fn ticks_remove_old_replies_over_some_minutes_and_then_stop() {
     for engine in ENGINES {
         let mut replica = Replica::new(engine);
         let claim = Write { epoch: EPOCH, action: Action::Claim { point: "", hash: [0; 16] } };
         let empty = replica.snapshot_bytes();
-        (0..10_001).for_each(|id| _ = replica.keyed(id, MINUTE, &claim));
-        replica.keyed(20_000, 11 * MINUTE, &claim);
-        assert_eq!(replica.tick_until(20 * MINUTE), 2);
-        assert_eq!(replica.keyed(20_000, 20 * MINUTE, &advance("a")), Reply::IdReused);
-        assert_eq!(replica.tick_until(30 * MINUTE), 1);
+        (0..20_001).for_each(|id| _ = replica.keyed(id, MINUTE, &claim));
+        replica.keyed(30_000, 11 * MINUTE, &claim);
+        let ticks = [20, 24, 25, 28, 29].map(|minutes| replica.tick_until(minutes * MINUTE));
+        assert_eq!(ticks, [1, 0, 1, 0, 1]);
+        assert_eq!(replica.keyed(30_000, 29 * MINUTE, &advance("a")), Reply::IdReused);
+        assert_eq!(replica.tick_until(39 * MINUTE), 1);
         replica.stage(replica.index() + 1);
         assert_eq!((replica.machine.next_wake(), replica.snapshot_bytes()), (None, empty));
     }
@@ -87,8 +88,9 @@ fn new_ids_are_refused_while_the_replies_are_over_their_limit() {
         let is_kept = |id: &u128| replica.keyed(*id, MINUTE, &get) != Reply::TooManyIds;
         assert_eq!((0..34).filter(is_kept).count(), kept);
         assert!(matches!(replica.keyed(0, MINUTE, &get), Reply::Outcomes(_)));
-        assert!(replica.tick_until(20 * MINUTE) >= 8);
+        assert_eq!(replica.tick_until(20 * MINUTE), 1);
         assert!(matches!(replica.keyed(99, 20 * MINUTE, &get), Reply::Outcomes(_)));
+        assert!(replica.tick_until(29 * MINUTE) >= 7);
     }
 }
 
