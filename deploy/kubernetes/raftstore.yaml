@@ -113,7 +113,7 @@ spec:
               sleep: {seconds: 5}
           resources:
             requests: {cpu: 500m, memory: 1Gi}
-            # The store's cache, the journal, requests and HTTP's buffers each have 256 MiB or more.
+            # The store's cache, requests and HTTP's buffers each have 256 MiB or more, and the journal 128 MiB.
             limits: {memory: 4Gi}
           securityContext:
             allowPrivilegeEscalation: false

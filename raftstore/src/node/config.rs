@@ -37,6 +37,7 @@ pub struct Config {
     pub(crate) workers: usize,
     pub(crate) request_bytes: u64,
     pub(crate) log_bytes: u64,
+    pub(crate) journal_bytes: u64,
     pub(crate) snapshot_after_bytes: u64,
     pub(crate) retained_log_bytes: u64,
     pub(crate) snapshot_bytes_per_second: u64,
@@ -75,6 +76,7 @@ impl Config {
             workers: (cores / 3).clamp(1, MAX_WORKERS),
             request_bytes: 256 * MIB,
             log_bytes: 1024 * MIB,
+            journal_bytes: 256 * MIB,
             snapshot_after_bytes: 16 * MIB,
             retained_log_bytes: 4 * MIB,
             snapshot_bytes_per_second: 128 * MIB,
@@ -216,6 +218,14 @@ impl Config {
         self
     }
 
+    /// Sets the size of the *journal*, which holds the latest entries of all partitions. Under sustained writes
+    /// the node holds as much in memory. With a smaller journal, more entries are copied to their partitions' own
+    /// files before they can be compacted. The range is 1 MiB to 8 GiB, and the default is 256 MiB.
+    pub fn journal_bytes(mut self, bytes: u64) -> Self {
+        self.journal_bytes = bytes;
+        self
+    }
+
     /// Makes the log treat the disk as full rather than leave less than `bytes()` free. The log calls
     /// the function before it allocates each file, so a state machine can claim the room that it is
     /// about to use.
@@ -268,6 +278,8 @@ impl Config {
                 "the session timeout is {:?}, and must be from four heartbeats or 4 s to a day",
                 self.session_timeout
             )
+        } else if !(MIB..=8192 * MIB).contains(&self.journal_bytes) {
+            format!("journal_bytes is {}, and must be from 1 MiB to 8 GiB", self.journal_bytes)
         } else if self.request_bytes == 0 {
             "request_bytes is 0, so every request would be refused".to_owned()
         } else {

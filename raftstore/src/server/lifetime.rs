@@ -238,6 +238,7 @@ fn open_log(config: &Config, mailboxes: Arc<Mailboxes>) -> Result<Wal, wal::Erro
     let workers = Arc::clone(&mailboxes);
     let mut options = wal::Options::default()
         .before_checkpoint(move |guard| workers.tell_all(|| Control::Checkpoint(guard.clone())))
+        .journal_bytes(config.journal_bytes)
         .leave_free(config.leave_free)
         .on_failure(move |error| mailboxes.fail_node(Error::failed(error)));
     if let Some(file_system) = &config.file_system {

@@ -199,6 +199,7 @@ async fn a_server_that_cannot_start_says_why_and_leaves_no_folder() {
         (config.clone().workers(0), "workers"),
         (config.clone().workers(17), "workers"),
         (config.clone().request_bytes(0), "request_bytes"),
+        (config.clone().journal_bytes(256), "journal_bytes"),
         (config.clone().cluster_name(""), "cluster name"),
         (Config::new(1, taken.local_addr().unwrap(), &folder), "cannot listen"),
     ];

@@ -25,6 +25,8 @@ use crate::node::peers::{Contact, Directory, NodeIdentity};
 use crate::state::metadata::first_incarnation;
 
 const MAX_CLUSTER_NAME_BYTES: usize = 64;
+/// Half of the library's default, since the journal is held in memory beside the store's cache.
+const JOURNAL_BYTES: u64 = 128 << 20;
 
 /// A node's checked flags, with its credentials and the address that it is bound to.
 pub(super) struct Setup {
@@ -86,6 +88,7 @@ impl Setup {
         let config = Config::new(id, self.bound, DataFolder::log_folder(&options.data_dir))
             .heartbeat(options.heartbeat)
             .election_timeout(options.election_timeout)
+            .journal_bytes(JOURNAL_BYTES)
             .leave_free(Claim::total_bytes)
             .snapshot_after_bytes(options.compact_after.as_u64())
             .retained_log_bytes(options.compact_after.as_u64() / 4);
