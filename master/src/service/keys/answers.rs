@@ -41,6 +41,15 @@ impl Answers {
         Charge { answers: Arc::clone(self), bytes: 0 }
     }
 
+    /// Whether a new charge of `bytes` would fit just now.
+    pub(crate) fn has_room(&self, bytes: usize) -> bool {
+        self.fits(bytes, self.held.load(Relaxed))
+    }
+
+    fn fits(&self, bytes: usize, others: usize) -> bool {
+        bytes <= SMALL_ANSWER_BYTES || others + bytes <= self.limit
+    }
+
     /// Waits until a batch with writes can reserve `bytes` for its answer. It fails at the deadline, or
     /// if answers already hold three quarters of the limit.
     pub(super) async fn reserve(
@@ -60,7 +69,7 @@ impl Charge {
     pub(crate) fn set(&mut self, bytes: usize) -> Result<(), RouteError> {
         let before = std::mem::replace(&mut self.bytes, bytes);
         let others = self.answers.held.fetch_add(bytes.wrapping_sub(before), Relaxed) - before;
-        let fits = bytes <= before.max(SMALL_ANSWER_BYTES) || others + bytes <= self.answers.limit;
+        let fits = bytes <= before || self.answers.fits(bytes, others);
         if fits { Ok(()) } else { Err(RouteError::AnswerMemoryFull) }
     }
 
@@ -97,6 +106,7 @@ mod tests {
         first.set(MIB).unwrap();
         drop(first);
         assert!(answers.charge().set(MIB).is_err() && reserve(0).await.is_err());
+        assert_eq!([SMALL_ANSWER_BYTES, MIB].map(|bytes| answers.has_room(bytes)), [true, false]);
         answers.charge().set(SMALL_ANSWER_BYTES).unwrap();
         drop(second);
         assert!(answers.charge().set(4 * MIB).is_ok() && reserve(4 << 20).await.is_ok());

@@ -190,26 +190,25 @@ impl Watcher {
         }
     }
 
-    /// Takes the memory for a page of this weight, if there is room.
-    fn charge(&self, weight: usize) -> Option<Charge> {
-        let mut charge = self.subscription.hub.common.pages.charge();
-        // Each event is held both as it is and as text.
-        charge.set(weight * 7 / 3).ok().map(|()| charge)
-    }
-
     fn has_room(&self, weight: usize) -> bool {
-        self.charge(weight).is_some()
+        self.subscription.hub.common.pages.has_room(page_bytes(weight))
     }
 
     /// Makes a burst of a page, unless there is no room for it.
     fn charged(&mut self, changes: Vec<KeyChange>) -> Option<Burst> {
         let weight = changes.iter().map(KeyChange::weight).sum();
-        let charge = self.charge(weight);
+        let mut charge = self.subscription.hub.common.pages.charge();
+        let charge = charge.set(page_bytes(weight)).ok().map(|()| charge);
         self.refused_weight = charge.is_none().then_some(weight);
         let charge = Some(charge?);
         let events = changes.into_iter().map(Event::shared).collect();
         Some(Burst { events, has_synced: false, charge })
     }
+}
+
+/// The memory that a page of this weight takes. Each event is held both as it is and as text.
+fn page_bytes(weight: usize) -> usize {
+    weight * 7 / 3
 }
 
 /// Raises `frontier` to the present in a region. It fails unless all changes since `after` are kept.
