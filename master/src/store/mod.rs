@@ -23,6 +23,7 @@ mod health;
 mod layout;
 mod metadata;
 mod owner;
+mod period;
 mod sled_folder;
 pub(crate) mod snapshot;
 mod table;
@@ -44,6 +45,7 @@ use layout::Layout;
 use metadata::MetadataDatabase;
 pub(crate) use metadata::MetadataSpace;
 pub(crate) use owner::Owner;
+pub(crate) use period::Period;
 pub(crate) use table::Table;
 pub(crate) use upgrade::Upgrade;
 #[cfg(test)]

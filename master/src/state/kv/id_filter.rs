@@ -1,24 +1,26 @@
 //! A Bloom filter of request ids, which spares most new ids a lookup on the disk.
 //!
-//! The filter is only a cache, so replicas may differ in it. It grows by segments, each larger than
-//! the last, in memory that the store lends. Without a loan the last segment goes on filling, and
-//! lets more and more absent ids pass.
+//! The filter is only a cache, so replicas may differ in it. It starts with one segment for the ids that are
+//! expected, and grows by more, in memory that the store lends. Without a loan the last segment goes on
+//! filling, and lets more and more absent ids pass.
 
-use std::iter::zip;
+use std::iter::{successors, zip};
 
 use raftstore::RequestId;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::store::{Loan, Space};
 
-const FIRST_BLOCKS: usize = 16;
-/// Each segment lets some absent ids pass, so they should be few. Up to this size a segment is four
-/// times the last. After that it is twice the last, which wastes less memory.
-const SMALL_BLOCKS: usize = 16 << 10;
+const FEWEST_BLOCKS: usize = 16;
+/// Each segment lets some absent ids pass, so they should be few. Up to this size a new segment makes the filter
+/// four times as large. After that it doubles the filter, which wastes less memory.
+const SMALL_BLOCKS: usize = 4 << 10;
 /// With this many ids in a block on average, a segment passes about one absent id in three hundred.
 const IDS_PER_BLOCK: usize = 40;
-/// A small segment costs little memory, so it is filled less, and passes hardly any absent id.
-const IDS_PER_SMALL_BLOCK: usize = 24;
+/// The first segment has room for a third more ids than are expected.
+const EXPECTED_IDS_PER_BLOCK: usize = 30;
+/// How many bits of an id's name are left to choose its block.
+const BLOCK_BITS: usize = 8 * NAME_BYTES - 48;
 pub(super) const NAME_BYTES: usize = 9;
 
 /// The hash of a request id. Its bits are evenly spread, whatever the ids are like.
@@ -43,9 +45,9 @@ impl IdHash {
 }
 
 /// A set of ids that may pass others too. All the bits of one id lie in one block of a segment.
-#[derive(Default)]
 pub(super) struct IdFilter {
     segments: Vec<Segment>,
+    expected_ids: usize,
     /// How many more ids the last segment is meant to take.
     room: usize,
     /// An id came while there was no segment, so every id must pass.
@@ -53,7 +55,6 @@ pub(super) struct IdFilter {
 }
 
 struct Segment {
-    /// Their number is a power of two.
     blocks: Box<[Block]>,
     _memory: Loan,
 }
@@ -78,7 +79,7 @@ impl Probe {
     }
 
     fn position(&self, segment: &Segment) -> usize {
-        self.block & (segment.blocks.len() - 1)
+        (self.block * segment.blocks.len()) >> BLOCK_BITS
     }
 
     fn is_in(&self, segment: &Segment) -> bool {
@@ -88,18 +89,14 @@ impl Probe {
 }
 
 impl IdFilter {
+    pub(super) fn expecting(expected_ids: usize) -> Self {
+        Self { segments: Vec::new(), expected_ids, room: 0, is_incomplete: false }
+    }
+
     /// Adds an id. `lender` is `None` for the memory engine, whose lookups need no filter.
     pub(super) fn insert(&mut self, id: IdHash, lender: Option<&Space>) {
-        if self.room == 0 && !self.is_incomplete {
-            let last = self.segments.last().map(|last| last.blocks.len());
-            let count =
-                last.map_or(FIRST_BLOCKS, |last| last * if last < SMALL_BLOCKS { 4 } else { 2 });
-            if let Some(_memory) = lender.and_then(|it| it.borrow(count * size_of::<Block>())) {
-                let blocks = vec![Block::default(); count].into();
-                self.segments.push(Segment { blocks, _memory });
-                self.room =
-                    count * if count < SMALL_BLOCKS { IDS_PER_SMALL_BLOCK } else { IDS_PER_BLOCK };
-            }
+        if let Some(lender) = lender.filter(|_| self.room == 0 && !self.is_incomplete) {
+            self.grow(lender);
         }
         self.room = self.room.saturating_sub(1);
         let probe = Probe::of(id);
@@ -109,6 +106,24 @@ impl IdFilter {
                 zip(words, probe.bits).for_each(|(word, bit)| *word |= bit);
             }
             None => self.is_incomplete = true,
+        }
+    }
+
+    fn grow(&mut self, lender: &Space) {
+        let borrow = |count: usize| Some((count, lender.borrow(count * size_of::<Block>())?));
+        let lent = match self.segments.iter().map(|segment| segment.blocks.len()).sum() {
+            // A first segment that is too small is better than none.
+            0 => {
+                let wanted = FEWEST_BLOCKS.max(self.expected_ids / EXPECTED_IDS_PER_BLOCK);
+                let halved = |&count: &usize| (count > FEWEST_BLOCKS).then_some(count / 2);
+                successors(Some(wanted), halved).find_map(borrow)
+            }
+            blocks @ ..SMALL_BLOCKS => borrow(3 * blocks),
+            blocks => borrow(blocks),
+        };
+        if let Some((count, _memory)) = lent {
+            self.segments.push(Segment { blocks: vec![Block::default(); count].into(), _memory });
+            self.room = count * IDS_PER_BLOCK;
         }
     }
 
@@ -126,10 +141,11 @@ mod tests {
     use crate::store::Store;
 
     /// Inserts 100,000 ids, checks that all pass, and returns how many of as many others pass.
-    fn false_positives(cache_bytes: usize) -> usize {
+    fn false_positives(cache_bytes: usize, expected_ids: usize) -> usize {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::with_cache(folder.path(), cache_bytes).unwrap();
-        let (space, mut filter) = (store.space(PartitionId(2)).unwrap(), IdFilter::default());
+        let (space, mut filter) =
+            (store.space(PartitionId(2)).unwrap(), IdFilter::expecting(expected_ids));
         (0..100_000u128).for_each(|id| filter.insert(IdHash::of(id.into()), Some(&space)));
         assert!((0..100_000u128).all(|id| filter.may_hold(IdHash::of(id.into()))));
         let bytes: usize = filter.segments.iter().map(|it| size_of_val(&*it.blocks)).sum();
@@ -139,9 +155,11 @@ mod tests {
 
     #[test]
     fn every_inserted_id_passes_whatever_memory_there_is_and_few_others_do_with_enough() {
-        assert!(false_positives(8 << 20) < 200);
-        assert!(false_positives(64 << 10) > 50_000);
-        assert_eq!(false_positives(0), 100_000);
+        assert!(false_positives(8 << 20, 100_000) < 200);
+        assert!(false_positives(8 << 20, 0) < 2000);
+        assert!(false_positives(512 << 10, 100_000) < 5000);
+        assert!(false_positives(64 << 10, 0) > 50_000);
+        assert_eq!(false_positives(0, 100_000), 100_000);
     }
 
     #[test]

@@ -1,14 +1,14 @@
 //! Keeps the reply to each command that has a request id, so that a repeat is answered and not applied.
 //!
-//! The replies are ordinary records, so on disk their number costs no memory. The partition clock is
-//! divided into *periods* of ten minutes, and a reply's key is its period followed by an [`IdHash`]. A
-//! repeat is looked for in the present period and the one before, so it is recognised for 10 to 20
-//! minutes. Earlier periods are one range of keys, which ticks remove bit by bit. Nearly every id is new,
-//! so each period has an [`IdFilter`], which says so without a lookup.
+//! The replies are stored records, so on disk their number costs no memory. The partition clock is
+//! divided into *periods* of two minutes, and a reply's key is its period followed by an [`IdHash`]. A
+//! repeat is looked for in the present period and the five before, so it is recognised for 10 to 12
+//! minutes. A tick removes each earlier period as a whole. Nearly every id is new, so each period has an
+//! [`IdFilter`], which says so without a lookup.
 //!
 //! A reply names no key, so a hand-over gives the taker every reply that a repeat may still ask for.
 
-use std::ops::ControlFlow;
+use std::collections::BTreeMap;
 use std::time::Duration;
 use std::{io, mem};
 
@@ -21,26 +21,22 @@ use super::kept_outcomes::KeptOutcomes;
 use super::storage::Storage;
 use super::{KeyedRequest, Reply, records};
 use crate::base::format::{self, versioned};
-use crate::store::{Direction, Table};
+use crate::store::{Period, Table};
 
 // These constants decide what commands and ticks do, so all replicas must agree on them.
-const PERIOD_SECONDS: u64 = 10 * 60;
-/// The most that one tick removes.
-const TICK: Amount = Amount { records: 10_000, bytes: 16 << 20 };
+const PROMISED_SECONDS: u64 = 10 * 60;
+/// The store rewrites a period's replies while it lasts, so it should be short. But each is one more place to look.
+const PERIOD_SECONDS: u64 = 2 * 60;
 /// The most that a partition keeps on disk, and in memory. No volume's capacity bounds its replies.
 const MAX_ON_DISK: Amount = Amount { records: 100_000_000, bytes: 1 << 30 };
 const MAX_IN_MEMORY: Amount = Amount { records: 2_000_000, bytes: 128 << 20 };
-
-/// The removal of a period's replies is spread over this time. All partitions of a volume reach the end of a period
-/// together, and to remove its replies at once would leave the store no time for writes.
-const SWEEP: Duration = Duration::from_secs(PERIOD_SECONDS / 10 * 9);
 
 /// The longest key that the store handles at full speed. It has room for 72 bits of an id's hash. Should
 /// two ids ever share those, their fingerprints differ, and the second request is refused.
 const KEY_BYTES: usize = size_of::<Period>() + NAME_BYTES;
 
-/// The key of the partition's [`Amount`] in the ledger's table.
-const AMOUNT_KEY: &str = "kept replies";
+/// The key of the partition's [`Amounts`] in the ledger's table.
+const AMOUNTS_KEY: &str = "kept replies";
 
 /// A number of kept replies, and the bytes of their records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,11 +45,9 @@ struct Amount {
     bytes: u64,
 }
 
-versioned!(Amount, "amount of kept replies", 1);
-
 impl Amount {
-    fn add(&mut self, record: &[u8]) {
-        *self = Self { records: self.records + 1, bytes: self.bytes + record.len() as u64 };
+    fn plus(self, other: Self) -> Self {
+        Self { records: self.records + other.records, bytes: self.bytes + other.bytes }
     }
 
     fn is_below(self, limit: Self) -> bool {
@@ -61,36 +55,32 @@ impl Amount {
     }
 }
 
-/// The number of a period of the partition clock.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-struct Period(u32);
+/// The periods that have not been removed, in order.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Amounts(Vec<(Period, Amount)>);
 
-impl Period {
-    fn of(entry: &Command) -> Self {
-        Self((entry.elapsed().as_secs() / PERIOD_SECONDS) as u32)
-    }
+versioned!(Amounts, "amounts of kept replies", 1);
 
-    fn of_key(key: &[u8]) -> Option<Self> {
-        key.first_chunk().map(|period| Self(u32::from_be_bytes(*period)))
-    }
+fn period_of(entry: &Command) -> Period {
+    Period((entry.elapsed().as_secs() / PERIOD_SECONDS) as u32)
+}
 
-    /// The earliest period whose replies still count during this one.
-    fn first_valid(self) -> Self {
-        Self(self.0.saturating_sub(1))
-    }
+/// The earliest period whose replies still count during this one.
+fn first_valid(now: Period) -> Period {
+    Period(now.0.saturating_sub((PROMISED_SECONDS / PERIOD_SECONDS) as u32))
+}
 
-    /// The reading of the partition clock from which the period's replies no longer count.
-    fn expiry(self) -> Duration {
-        Duration::from_secs((u64::from(self.0) + 2) * PERIOD_SECONDS)
-    }
+/// The second of the partition clock from which a period's replies no longer count.
+fn expiry(period: Period) -> u64 {
+    (u64::from(period.0) + 1) * PERIOD_SECONDS + PROMISED_SECONDS
+}
 
-    fn key(self, id: IdHash) -> [u8; KEY_BYTES] {
-        let mut key = [0; KEY_BYTES];
-        let (period, rest) = key.split_at_mut(size_of::<u32>());
-        period.copy_from_slice(&self.0.to_be_bytes());
-        rest.copy_from_slice(&id.name());
-        key
-    }
+fn key(period: Period, id: IdHash) -> [u8; KEY_BYTES] {
+    let mut key = [0; KEY_BYTES];
+    let (prefix, rest) = key.split_at_mut(size_of::<Period>());
+    prefix.copy_from_slice(&period.prefix());
+    rest.copy_from_slice(&id.name());
+    key
 }
 
 /// The record of one applied command.
@@ -121,51 +111,38 @@ pub(crate) struct HandedReply {
 }
 
 impl HandedReply {
-    /// Converts a stored record, unless its promise has run out by `elapsed`.
+    /// Converts a stored record, unless its promise has run out by `elapsed`. The key starts with its table's number.
     pub(super) fn of(key: &[u8], record: &[u8], elapsed: Duration) -> io::Result<Option<Self>> {
-        let (Some(period), Some(&name)) = (Period::of_key(key), key.last_chunk()) else {
+        let (Some(period), Some(&name)) = (Period::of_record(key), key.last_chunk()) else {
             return Ok(None);
         };
         let (kept, now) = (format::decode::<Kept>(record)?, elapsed.as_secs());
-        let until = kept.promised_until.unwrap_or(period.expiry().as_secs());
-        let seconds_left = until.checked_sub(now).map(|left| left.min(PERIOD_SECONDS));
+        let until = kept.promised_until.unwrap_or(expiry(period));
+        let seconds_left = until.checked_sub(now).map(|left| left.min(PROMISED_SECONDS));
         Ok(seconds_left.map(|seconds_left| Self { name, seconds_left, record: record.to_vec() }))
     }
 }
 
 /// What a partition holds in memory of its kept replies.
 pub(super) struct KeptReplies {
-    /// A key below which the table has nothing, or `None` if the table is empty. Starting from there
-    /// spares a walk the store's marks of the replies that have been removed.
-    floor: Option<Vec<u8>>,
+    periods: BTreeMap<Period, Summary>,
+    /// The amounts differ from those in the storage.
+    has_changed: bool,
+}
+
+/// What is known of a period's replies without a lookup.
+struct Summary {
     amount: Amount,
-    /// The amount that the storage has.
-    saved: Amount,
-    /// The last period that had replies when the table was loaded. No filter has the ids of those.
-    last_unfiltered: Option<Period>,
-    /// The filters of the later periods that have replies, in order.
-    filters: Vec<(Period, IdFilter)>,
+    /// A period that began before the machine was loaded has none.
+    filter: Option<IdFilter>,
 }
 
 impl KeptReplies {
     pub(super) fn load(storage: &dyn Storage) -> io::Result<Self> {
-        let amount = records::load(storage, Table::Ledger, AMOUNT_KEY)?.unwrap_or_default();
-        let end = |direction| {
-            let mut found = None;
-            storage.walk(Table::KeptReplies, &[]..&[u8::MAX], direction, &mut |key, _| {
-                found = Some(key.to_vec());
-                Ok(ControlFlow::Break(()))
-            })?;
-            io::Result::Ok(found)
-        };
-        let last_unfiltered = end(Direction::Reverse)?.as_deref().and_then(Period::of_key);
-        let floor = end(Direction::Forward)?;
-        Ok(Self { floor, amount, saved: amount, last_unfiltered, filters: Vec::new() })
-    }
-
-    fn may_hold(&self, period: Period, id: IdHash) -> bool {
-        Some(period) <= self.last_unfiltered
-            || self.filters.iter().any(|(own, filter)| *own == period && filter.may_hold(id))
+        let Amounts(stored) =
+            records::load(storage, Table::Ledger, AMOUNTS_KEY)?.unwrap_or_default();
+        let periods = stored.into_iter().map(|(it, amount)| (it, Summary { amount, filter: None }));
+        Ok(Self { periods: periods.collect(), has_changed: false })
     }
 
     /// The record of an id, with its period, if that still counts.
@@ -175,9 +152,10 @@ impl KeptReplies {
         id: IdHash,
         now: Period,
     ) -> io::Result<Option<(Period, Bytes)>> {
-        let periods = (now.first_valid().0..=now.0).map(Period);
-        for period in periods.filter(|&period| self.may_hold(period, id)) {
-            if let Some(record) = storage.get(Table::KeptReplies, &period.key(id))? {
+        for (&period, Summary { filter, .. }) in self.periods.range(first_valid(now)..) {
+            if filter.as_ref().is_none_or(|filter| filter.may_hold(id))
+                && let Some(record) = storage.get(Table::KeptReplies, &key(period, id))?
+            {
                 return Ok(Some((period, record)));
             }
         }
@@ -193,9 +171,11 @@ impl KeptReplies {
         command: &Command,
     ) -> io::Result<Result<Option<Bytes>, Reply>> {
         let id = IdHash::of(id);
-        let Some((_, record)) = self.find(storage, id, Period::of(command))? else {
+        let Some((_, record)) = self.find(storage, id, period_of(command))? else {
             let limit = if storage.space().is_some() { MAX_ON_DISK } else { MAX_IN_MEMORY };
-            return Ok(if self.amount.is_below(limit) { Ok(None) } else { Err(Reply::TooManyIds) });
+            let amount =
+                self.periods.values().fold(Amount::default(), |sum, it| sum.plus(it.amount));
+            return Ok(if amount.is_below(limit) { Ok(None) } else { Err(Reply::TooManyIds) });
         };
         let kept: Kept = format::decode(&record)?;
         let is_repeat = kept.fingerprint == fingerprint(id, action);
@@ -213,7 +193,7 @@ impl KeptReplies {
         let (id, has_outcomes, promised_until) = (IdHash::of(id), false, None);
         let kept =
             Kept { fingerprint: fingerprint(id, action), reply, has_outcomes, promised_until };
-        self.insert(storage, id, Period::of(command), &kept);
+        self.insert(storage, id, period_of(command), &kept);
     }
 
     /// Keeps the outcomes of a request, in place of those that were kept before.
@@ -224,14 +204,12 @@ impl KeptReplies {
         command: &Command,
         outcomes: &KeptOutcomes,
     ) -> io::Result<()> {
-        let (id, now, reply) = (IdHash::of(id), Period::of(command), &format::encode(outcomes));
+        let (id, now, reply) = (IdHash::of(id), period_of(command), &format::encode(outcomes));
         let (fingerprint, promised_until) = (fingerprint(id, &hash), None);
         let kept = Kept { fingerprint, reply, has_outcomes: true, promised_until };
-        match self.take(storage, id, now)? {
-            // The record keeps its key, by which a copy that is under way may be about to read it.
-            Some((period, _)) => self.store(storage, id, period, &kept),
-            None => self.insert(storage, id, now, &kept),
-        }
+        // A record keeps its key, by which a copy that is under way may be about to read it.
+        let period = self.take(storage, id, now)?.map_or(now, |(period, _)| period);
+        self.insert(storage, id, period, &kept);
         Ok(())
     }
 
@@ -242,14 +220,13 @@ impl KeptReplies {
         handed: HandedReply,
         command: &Command,
     ) -> io::Result<()> {
-        let (id, now) = (IdHash::named(handed.name), Period::of(command));
+        let (id, now) = (IdHash::named(handed.name), period_of(command));
         let mut promised_until = command.elapsed().as_secs() + 1 + handed.seconds_left;
         let (mut kept, found, joined): (Kept, _, _);
         (kept, found) = (format::decode(&handed.record)?, self.take(storage, id, now)?);
         if let Some((period, record)) = &found {
             let own: Kept = format::decode(record)?;
-            promised_until =
-                promised_until.max(own.promised_until.unwrap_or(period.expiry().as_secs()));
+            promised_until = promised_until.max(own.promised_until.unwrap_or(expiry(*period)));
             if own.has_outcomes && own.fingerprint == kept.fingerprint {
                 let mut outcomes: KeptOutcomes = format::decode(own.reply)?;
                 outcomes.join(format::decode(kept.reply)?);
@@ -270,83 +247,52 @@ impl KeptReplies {
     ) -> io::Result<Option<(Period, Bytes)>> {
         let found = self.find(storage, id, now)?;
         if let Some((period, record)) = &found {
-            storage.set(Table::KeptReplies, &period.key(id), None);
-            self.amount.records -= 1;
-            self.amount.bytes -= record.len() as u64;
+            storage.set(Table::KeptReplies, &key(*period, id), None);
+            let Summary { amount, .. } = self.summary(*period);
+            amount.records -= 1;
+            amount.bytes -= record.len() as u64;
         }
         Ok(found)
     }
 
-    fn store(&mut self, storage: &mut dyn Storage, id: IdHash, period: Period, kept: &Kept) {
-        let record = format::encode(kept);
-        self.amount.add(&record);
-        storage.set(Table::KeptReplies, &period.key(id), Some(record.into()));
-    }
-
-    /// Stores a record in the present period, and notes it there.
     fn insert(&mut self, storage: &mut dyn Storage, id: IdHash, period: Period, kept: &Kept) {
-        self.store(storage, id, period, kept);
-        if Some(period) > self.last_unfiltered {
-            if self.filters.last().is_none_or(|(last, _)| *last != period) {
-                self.drop_filters_before(period.first_valid());
-                self.filters.push((period, IdFilter::default()));
-            }
-            self.filters.last_mut().expect("it has been pushed").1.insert(id, storage.space());
-        }
-        if self.first_period().is_none_or(|first| first == period) {
-            self.floor = Some(period.0.to_be_bytes().into());
-        }
+        let (record, Summary { amount, filter }) = (format::encode(kept), self.summary(period));
+        *amount = amount.plus(Amount { records: 1, bytes: record.len() as u64 });
+        filter.iter_mut().for_each(|filter| filter.insert(id, storage.space()));
+        storage.set(Table::KeptReplies, &key(period, id), Some(record.into()));
     }
 
-    /// The reading of the partition clock at which the first replies are to be removed. Hashes are evenly spread, so
-    /// the first that is left says how far the [`SWEEP`] has come.
+    /// The summary of a period that is about to change. A new period is expected to be like the last.
+    fn summary(&mut self, period: Period) -> &mut Summary {
+        self.has_changed = true;
+        let expected = self.periods.last_key_value().map_or(0, |(_, last)| last.amount.records);
+        self.periods.entry(period).or_insert_with(|| Summary {
+            amount: Amount::default(),
+            filter: Some(IdFilter::expecting(expected as usize)),
+        })
+    }
+
+    /// The reading of the partition clock at which the first period is to be removed.
     pub(super) fn next_wake(&self) -> Option<Duration> {
-        let hash = self.floor.as_ref()?.get(size_of::<Period>()..)?.first_chunk();
-        let swept = hash.map_or(0, |&hash| u16::from_be_bytes(hash));
-        Some(self.first_period()?.expiry() + SWEEP * swept.into() / (1 << u16::BITS))
+        self.periods.first_key_value().map(|(&first, _)| Duration::from_secs(expiry(first)))
     }
 
-    /// Removes some of the replies that no longer count.
-    pub(super) fn tick(&mut self, storage: &mut dyn Storage, tick: &Command) -> io::Result<()> {
-        self.drop_filters_before(Period::of(tick).first_valid());
-        let valid = Period::of(tick).first_valid().0.to_be_bytes();
-        let Some(floor) = self.floor.take_if(|floor| floor[..] < valid[..]) else { return Ok(()) };
-        let (mut keys, mut removed) = (Vec::new(), Amount::default());
-        storage.walk(
-            Table::KeptReplies,
-            &floor..&[u8::MAX],
-            Direction::Forward,
-            &mut |key, record| {
-                if key >= &valid[..] || !removed.is_below(TICK) {
-                    self.floor = Some(key.to_vec());
-                    return Ok(ControlFlow::Break(()));
-                }
-                removed.add(record);
-                keys.push(key.to_vec());
-                Ok(ControlFlow::Continue(()))
-            },
-        )?;
-        keys.iter().for_each(|key| storage.set(Table::KeptReplies, key, None));
-        self.amount.records -= removed.records;
-        self.amount.bytes -= removed.bytes;
-        self.save(storage);
-        Ok(())
-    }
-
-    fn drop_filters_before(&mut self, first: Period) {
-        self.filters.retain(|(period, _)| *period >= first);
-    }
-
-    /// Stores the amount if it has changed. This must follow the last [`keep`](Self::keep) of a batch.
-    pub(super) fn save(&mut self, storage: &mut dyn Storage) {
-        if mem::replace(&mut self.saved, self.amount) != self.amount {
-            let record = (self.amount.records > 0).then(|| format::encode(&self.amount).into());
-            storage.set(Table::Ledger, AMOUNT_KEY.as_bytes(), record);
+    /// Removes the periods that no longer count.
+    pub(super) fn tick(&mut self, storage: &mut dyn Storage, tick: &Command) {
+        for (period, _) in self.periods.extract_if(..first_valid(period_of(tick)), |_, _| true) {
+            storage.remove_period(period);
+            self.has_changed = true;
         }
+        self.save(storage);
     }
 
-    fn first_period(&self) -> Option<Period> {
-        Period::of_key(self.floor.as_ref()?)
+    /// Stores the amounts if they have changed. This must follow the last [`keep`](Self::keep) of a batch.
+    pub(super) fn save(&mut self, storage: &mut dyn Storage) {
+        if mem::take(&mut self.has_changed) {
+            let amounts = Amounts(self.periods.iter().map(|(&it, own)| (it, own.amount)).collect());
+            let record = (!self.periods.is_empty()).then(|| format::encode(&amounts).into());
+            storage.set(Table::Ledger, AMOUNTS_KEY.as_bytes(), record);
+        }
     }
 }
 
@@ -360,13 +306,14 @@ mod tests {
 
     #[test]
     fn the_bytes_are_pinned() {
-        format::assert_pinned(Amount { records: 2, bytes: 3 }, b"\x01\x02\x03");
+        let amounts = Amounts(vec![(Period(7), Amount { records: 2, bytes: 3 })]);
+        format::assert_pinned(amounts, b"\x01\x01\x07\x02\x03");
         format::assert_pinned(
             Kept { fingerprint: 7, reply: b"ab", has_outcomes: true, promised_until: Some(9) },
             b"\x01\x07\0\0\0\0\0\0\0\x02ab\x01\x01\x09",
         );
         assert_eq!(
-            Period(2).key(IdHash(0x010203040506070809 << 56)),
+            key(Period(2), IdHash(0x010203040506070809 << 56)),
             *b"\0\0\0\x02\x01\x02\x03\x04\x05\x06\x07\x08\x09"
         );
     }

@@ -8,7 +8,7 @@
 //!    of an earlier request is answered from [`kept_replies`] and [`kept_outcomes`].
 //! 3. [`write_set`] runs a batch of operations on keys. [`locks`], their [`queue`]s and [`expiries`] go by the
 //!    time of [`lease_clock`]. Versions, lock tokens and sequence ids come from [`version`].
-//! 4. [`records`] encodes the result, and [`storage`] keeps it, in the node's store or in memory.
+//! 4. [`records`] encodes the result, and [`storage`] keeps it, in the node's store or in [`memory`].
 //!
 //! While a partition is watched, it keeps a [`history`] of its changes, and a [`frontier`] says how far a reader
 //! has come.
@@ -35,6 +35,7 @@ mod lease_clock;
 mod load;
 mod locks;
 mod machine;
+mod memory;
 mod open;
 mod operation;
 mod page;

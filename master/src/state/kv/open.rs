@@ -5,7 +5,8 @@ use std::io;
 use raftstore::{NodeId, PartitionId, StateMachine};
 
 use super::machine::{KeyValueFsm, ReplicaSpec};
-use super::storage::{Memory, Storage};
+use super::memory::Memory;
+use super::storage::Storage;
 use super::{Dues, Engine, VersionEpoch, records};
 use crate::state::metadata::Placed;
 use crate::state::usage::Meters;

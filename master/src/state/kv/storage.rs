@@ -1,12 +1,11 @@
-//! Where a partition keeps its tables: the trait, and the two engines behind it.
+//! Where a partition keeps its tables: the trait that both engines have, and the disk engine's side of it.
 
 use std::io::{self, Read};
-use std::ops::{Bound, ControlFlow, Range, RangeInclusive};
+use std::ops::{ControlFlow, Range, RangeInclusive};
 
-use imbl::OrdMap;
 use raftstore::{Bytes, Index, Snapshot};
 
-use crate::store::{Applied, Direction, Extent, Meter, Space, Table, snapshot};
+use crate::store::{Direction, Period, Space, Table};
 
 /// The callback of a [walk](Storage::walk). It is given a key and its [head](Storage::head), and says
 /// whether to go on.
@@ -26,7 +25,7 @@ pub(crate) trait Storage: Send {
         self.get(table, key)
     }
 
-    /// Calls `visit` for each key of a table in `range`, until `visit` breaks.
+    /// Calls `visit` for each key of a table in `range`, until `visit` breaks. Kept replies cannot be walked.
     fn walk(
         &self,
         table: Table,
@@ -37,6 +36,8 @@ pub(crate) trait Storage: Send {
 
     /// Stores a value, or with `None` removes the key.
     fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>);
+
+    fn remove_period(&mut self, period: Period);
 
     /// Tells the engine that its contents reflect the log up to `index`, after a change or a restore.
     /// The memory engine then reports its size.
@@ -81,6 +82,10 @@ impl Storage for Space {
         self.set(table, key, value);
     }
 
+    fn remove_period(&mut self, period: Period) {
+        self.remove_period(period);
+    }
+
     fn view(&self, tables: RangeInclusive<Table>) -> View {
         Box::new(self.view(tables))
     }
@@ -99,94 +104,5 @@ impl Storage for Space {
 
     fn space_mut(&mut self) -> Option<&mut Space> {
         Some(self)
-    }
-}
-
-/// The engine that keeps everything in memory, and relies on the library's snapshots and log for
-/// durability. Its map is persistent, so a snapshot shares it and copies nothing.
-pub(super) struct Memory {
-    /// The records of all tables. Each key is prefixed with its table's number.
-    records: OrdMap<Vec<u8>, Bytes>,
-    extent: Extent,
-    meter: Meter,
-    /// The extent that was last reported to the meter.
-    metered: Option<Extent>,
-}
-
-impl Memory {
-    pub(super) fn new(meter: Meter) -> Self {
-        Self { records: OrdMap::new(), extent: Extent::default(), meter, metered: None }
-    }
-
-    fn replace(&mut self, key: Vec<u8>, value: Option<Bytes>) {
-        let old = self.records.get(&key).map(Bytes::len);
-        let new = value.as_ref().map(Bytes::len);
-        self.extent.count(&key, old, new);
-        match value {
-            Some(value) => self.records.insert(key, value),
-            None => self.records.remove(&key),
-        };
-    }
-}
-
-impl Storage for Memory {
-    fn get(&self, table: Table, key: &[u8]) -> io::Result<Option<Bytes>> {
-        Ok(self.records.get(&table.key(key)).cloned())
-    }
-
-    fn walk(
-        &self,
-        table: Table,
-        range: Range<&[u8]>,
-        way: Direction,
-        visit: Visitor,
-    ) -> io::Result<()> {
-        let [start, end] = [range.start, range.end].map(|key| table.key(key));
-        let bounds = (Bound::Included(start), Bound::Excluded(end));
-        for (key, value) in way.order(self.records.range::<_, Vec<u8>>(bounds)) {
-            if visit(&key[1..], value)?.is_break() {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
-        self.replace(table.key(key), value);
-    }
-
-    fn changed(&mut self, index: Index) {
-        if self.metered.replace(self.extent) != Some(self.extent) {
-            (self.meter)(Applied { index, extent: self.extent });
-        }
-    }
-
-    fn view(&self, tables: RangeInclusive<Table>) -> View {
-        let (frozen, last_table) = (self.records.clone(), *tables.end() as u8);
-        let mut start = Bound::Included(tables.start().key(&[]));
-        Box::new(std::iter::from_fn(move || {
-            let mut rest = frozen.range::<_, Vec<u8>>((start.as_ref(), Bound::Unbounded));
-            let (key, value) = rest.next().filter(|(key, _)| key[0] <= last_table)?;
-            start = Bound::Excluded(key.clone());
-            Some(Ok((key.clone(), value.clone())))
-        }))
-    }
-
-    fn snapshot(&self) -> Snapshot {
-        let frozen = self.records.clone();
-        Snapshot::stream(move |out| {
-            let mut writer = snapshot::Writer::new(out)?;
-            frozen.iter().try_for_each(|(key, value)| writer.record(key, value))?;
-            writer.finish()
-        })
-    }
-
-    fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()> {
-        let mut reader = snapshot::Reader::new(snapshot)?;
-        (self.records, self.extent, self.metered) = Default::default();
-        while let Some((key, value)) = reader.next_record()? {
-            self.replace(key, Some(value));
-        }
-        Ok(())
     }
 }

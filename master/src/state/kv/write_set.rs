@@ -320,8 +320,10 @@ mod tests {
     use itertools::Itertools;
     use raftstore::Snapshot;
 
-    use super::super::storage::{Memory, View, Visitor};
+    use super::super::memory::Memory;
+    use super::super::storage::{View, Visitor};
     use super::*;
+    use crate::store::Period;
 
     /// A storage that counts the keys which its walks visit.
     struct Counted(Memory, Cell<usize>);
@@ -346,6 +348,10 @@ mod tests {
 
         fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
             self.0.set(table, key, value);
+        }
+
+        fn remove_period(&mut self, period: Period) {
+            self.0.remove_period(period);
         }
 
         fn view(&self, tables: RangeInclusive<Table>) -> View {

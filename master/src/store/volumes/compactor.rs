@@ -137,12 +137,10 @@ impl Compactor<'_> {
         if self.is_stalled(self.reclaiming_stall)? {
             return Ok(());
         }
-        let (Engine { watcher, flusher, .. }, started) = (self.engine, Instant::now());
-        watcher.is_optional.store(true, Relaxed);
-        flusher.note_reclaiming(Some(started));
+        let (since, started) = (&self.engine.watcher.reclaiming_since, Instant::now());
+        *since.lock() = Some(started);
         let merged = self.merge_everything()?;
-        flusher.note_reclaiming(None);
-        watcher.is_optional.store(false, Relaxed);
+        *since.lock() = None;
         self.reclaiming_stall = self.stall_after(&merged)?;
         self.pause = match merged {
             Err(Interruption::Writers) => self.pause.after_interruption(started, Instant::now()),

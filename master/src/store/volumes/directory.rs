@@ -1,4 +1,4 @@
-//! The list of the partitions that have data: the space that holds each, and its applied index.
+//! The list of the partitions that have data: the space that holds each, its annexes, and its applied index.
 //!
 //! The list lives in memory, and each flush stores its changes. A space that it does not name is *dead*.
 //! So dropping a partition changes one record, and compaction removes the rest.
@@ -15,6 +15,7 @@ use raftstore::{Index, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::Tree;
+use super::annexes::{Annex, Annexes};
 use super::census::Census;
 use super::records::{SPACE_BYTES, SpaceId};
 use super::tree::Batch;
@@ -22,11 +23,12 @@ use crate::base::format::{self, versioned};
 use crate::store::{Applied, Extent, Meter};
 
 /// What a partition has staged.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub(super) space: SpaceId,
     pub(super) index: Index,
     pub(super) tables: UsedTables,
+    pub(super) annexes: Annexes,
 }
 
 /// A partition's record in the directory, whose key is the partition's id.
@@ -65,6 +67,7 @@ pub(super) struct Changes {
     /// `None` stands for a partition that has been dropped.
     entries: Vec<(PartitionId, Option<Entry>)>,
     unlisted: Vec<SpaceId>,
+    dropped_annexes: Vec<Annex>,
 }
 
 impl Changes {
@@ -100,6 +103,7 @@ pub(super) struct Directory {
     /// The partitions whose entries have changed since the memtable was last sealed.
     changed: BTreeSet<PartitionId>,
     unlisted: Vec<SpaceId>,
+    dropped_annexes: Vec<Annex>,
     pub(super) garbage_bytes: u64,
 }
 
@@ -111,8 +115,9 @@ impl Directory {
             if let Some(id) = key[SPACE_BYTES..].first_chunk() {
                 let Record(entry, extent) = format::decode(&value)?;
                 let flushed = Applied { index: entry.index, extent };
-                directory.partitions.insert(PartitionId(u64::from_be_bytes(*id)), entry);
                 directory.live.insert(entry.space, Live { flushed, ..Live::default() });
+                entry.annexes.all().for_each(|annex| _ = directory.begin_annex(annex.space));
+                directory.partitions.insert(PartitionId(u64::from_be_bytes(*id)), entry);
             } else {
                 Garbage(directory.garbage_bytes) = format::decode(&value)?;
             }
@@ -121,7 +126,7 @@ impl Directory {
     }
 
     pub(super) fn entry(&self, partition: PartitionId) -> Option<Entry> {
-        self.partitions.get(&partition).copied()
+        self.partitions.get(&partition).cloned()
     }
 
     pub(super) fn durable_index(&self, space: SpaceId) -> Index {
@@ -144,17 +149,33 @@ impl Directory {
     /// unlisted.
     pub(super) fn begin(&mut self, space: SpaceId) -> Entry {
         self.live.insert(space, Live::default());
-        Entry { space, index: Index(0), tables: UsedTables::default() }
+        Entry { space, index: Index(0), tables: UsedTables::default(), annexes: Annexes::default() }
     }
 
-    /// Ends a space that no durable record lists.
-    pub(super) fn abandon(&mut self, space: SpaceId) {
+    /// Makes a space live, for as long as its partition's entry has it as an annex.
+    pub(super) fn begin_annex(&mut self, space: SpaceId) -> SpaceId {
+        self.begin(space).space
+    }
+
+    /// Ends the spaces of an entry that was never listed.
+    pub(super) fn abandon(&mut self, entry: &Entry) {
+        self.end(entry.space);
+        entry.annexes.all().for_each(|annex| self.end_annex(annex));
+    }
+
+    fn end(&mut self, space: SpaceId) {
         self.garbage_bytes += self.live.remove(&space).map_or(0, |live| live.flushed.extent.bytes);
     }
 
+    fn end_annex(&mut self, annex: Annex) {
+        self.garbage_bytes += self.live.remove(&annex.space).map_or(0, |_| annex.bytes);
+    }
+
     /// Notes a stage.
-    pub(super) fn list(&mut self, partition: PartitionId, entry: Entry) {
-        self.partitions.insert(partition, entry);
+    pub(super) fn list(&mut self, partition: PartitionId, entry: &Entry) {
+        if let Some(earlier) = self.partitions.insert(partition, entry.clone()) {
+            self.dropped_annexes.extend(earlier.annexes.dropped_by(&entry.annexes));
+        }
         self.changed.insert(partition);
     }
 
@@ -164,6 +185,7 @@ impl Directory {
         for (id, entry) in self.partitions.extract_if(ids, |_, _| true) {
             self.changed.insert(id);
             self.unlisted.push(entry.space);
+            self.dropped_annexes.extend(entry.annexes.all());
         }
         self.unlisted.len() > before
     }
@@ -177,8 +199,11 @@ impl Directory {
     /// [`count`](Self::count) will replace. It keeps the memtable from being empty.
     pub(super) fn seal(&mut self) -> (Changes, Batch) {
         let entries = mem::take(&mut self.changed).into_iter().map(|id| (id, self.entry(id)));
-        let changes =
-            Changes { entries: entries.collect(), unlisted: mem::take(&mut self.unlisted) };
+        let changes = Changes {
+            entries: entries.collect(),
+            unlisted: mem::take(&mut self.unlisted),
+            dropped_annexes: mem::take(&mut self.dropped_annexes),
+        };
         let placeholder = changes.entries.first().map(|_| (SpaceId::DIRECTORY.key(&[]), None));
         (changes, placeholder.into_iter().collect())
     }
@@ -188,11 +213,13 @@ impl Directory {
         for (space, extent) in &census.extents {
             self.live.get_mut(space).into_iter().for_each(|live| live.flushed.extent = *extent);
         }
-        let dropped_bytes: u64 = changes.unlisted.iter().map(|&it| self.extent(it).bytes).sum();
+        let unlisted_bytes = changes.unlisted.iter().map(|&it| self.extent(it).bytes);
+        let dropped_bytes: u64 =
+            unlisted_bytes.chain(changes.dropped_annexes.iter().map(|it| it.bytes)).sum();
         let garbage = Garbage(self.garbage_bytes + census.deleted_bytes + dropped_bytes);
-        let records = changes.entries.iter().map(|&(id, entry)| {
+        let records = changes.entries.iter().map(|(id, entry)| {
             let record =
-                entry.map(|entry| format::encode(&Record(entry, self.extent(entry.space))));
+                entry.as_ref().map(|it| format::encode(&Record(it.clone(), self.extent(it.space))));
             (SpaceId::DIRECTORY.key(&[&id.0.to_be_bytes()]), record.map(Into::into))
         });
         records
@@ -202,7 +229,8 @@ impl Directory {
 
     /// Notes that sealed changes are durable.
     pub(super) fn confirm(&mut self, changes: Changes, census: &Census) {
-        changes.unlisted.into_iter().for_each(|space| self.abandon(space));
+        changes.unlisted.into_iter().for_each(|space| self.end(space));
+        changes.dropped_annexes.into_iter().for_each(|annex| self.end_annex(annex));
         for entry in changes.entries.into_iter().filter_map(|(_, entry)| entry) {
             if let Some(live) = self.live.get_mut(&entry.space) {
                 live.flushed.index = entry.index;
@@ -221,13 +249,20 @@ impl Directory {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::Period;
 
     #[test]
     fn the_bytes_are_pinned() {
         let applied = Applied { index: Index(300), extent: Extent { records: 4, bytes: 5 } };
         format::assert_pinned(applied, b"\x01\xac\x02\x04\x05");
-        let entry = Entry { space: SpaceId(9), index: applied.index, tables: UsedTables(2) };
-        format::assert_pinned(Record(entry, applied.extent), b"\x01\x09\xac\x02\x02\x04\x05");
+        let mut annexes = Annexes::default();
+        annexes.admit(Period(6), 8, || SpaceId(7));
+        let entry =
+            Entry { space: SpaceId(9), index: applied.index, tables: UsedTables(2), annexes };
+        format::assert_pinned(
+            Record(entry, applied.extent),
+            b"\x01\x09\xac\x02\x02\x01\x06\x07\x08\x04\x05",
+        );
         format::assert_pinned(Garbage(7), b"\x01\x07");
     }
 
@@ -235,7 +270,7 @@ mod tests {
     fn a_space_is_dead_only_once_its_removal_is_durable() {
         let (mut directory, id, space) = (Directory::default(), PartitionId(2), SpaceId(9));
         let entry = directory.begin(space);
-        directory.list(id, entry);
+        directory.list(id, &entry);
         let (listing, _) = directory.seal();
         assert!(directory.unlist(id..PartitionId(3)));
         directory.confirm(listing, &Census::default());
@@ -243,5 +278,21 @@ mod tests {
         assert!(!directory.are_dead(space, space));
         directory.confirm(removal, &Census::default());
         assert!(directory.are_dead(space, space));
+    }
+
+    #[test]
+    fn an_annex_is_dead_only_once_an_entry_without_it_is_durable() {
+        let (mut directory, id, annex) = (Directory::default(), PartitionId(2), SpaceId(99));
+        let mut entry = directory.begin(SpaceId(9));
+        entry.annexes.admit(Period(0), 5, || directory.begin_annex(annex));
+        directory.list(id, &entry);
+        let (listing, _) = directory.seal();
+        entry.annexes.remove(Period(0));
+        directory.list(id, &entry);
+        directory.confirm(listing, &Census::default());
+        let (removal, _) = directory.seal();
+        assert!(!directory.are_dead(annex, annex));
+        directory.confirm(removal, &Census::default());
+        assert_eq!((directory.are_dead(annex, annex), directory.garbage_bytes), (true, 5));
     }
 }

@@ -13,6 +13,7 @@ use super::Engine;
 use super::census::Census;
 use super::known_sizes::KnownSizes;
 use super::recent_keys::RecentKeys;
+use super::watcher::Watcher;
 use crate::store::Health;
 
 /// How long changes may gather in the memtable. The log holds them meanwhile, so a longer time only
@@ -25,8 +26,8 @@ const PAUSE: Duration = Duration::from_secs(1);
 const MAX_FLUSHED_TABLES: usize = 250;
 /// So many of those are kept for flushes that drop partitions, since that is what frees the disk.
 const KEPT_FOR_DROPS: usize = 50;
-/// About what a record of the directory takes in a table.
-const RECORD_BYTES: usize = 40;
+/// About what a record of the directory takes in a table, besides its value.
+const RECORD_BYTES: usize = 24;
 
 /// The state that the thread shares with the spaces.
 pub(super) struct Flusher {
@@ -47,18 +48,14 @@ struct State {
     /// The next round is to start at once.
     is_urgent: bool,
     is_closed: bool,
-    /// When the compactor began to reclaim space, while it is doing so.
-    reclaiming_since: Option<Instant>,
     rounds_started: u64,
     rounds_finished: u64,
 }
 
-impl State {
-    /// Whether a round that is not urgent should wait for the compactor. While that reclaims, it merges no flushed
-    /// tables, and too many of them make it give up. So each round waits as long as the work had taken before it.
-    fn gives_way(&self, first_write: Instant, now: Instant) -> bool {
-        self.reclaiming_since.is_some_and(|since| now - first_write < first_write - since)
-    }
+/// Whether a round that is not urgent should wait for the compactor. While that reclaims, it merges no flushed
+/// tables, and too many of them make it give up. So each round waits as long as the work had taken before it.
+fn gives_way(reclaiming_since: Option<Instant>, first_write: Instant, now: Instant) -> bool {
+    reclaiming_since.is_some_and(|since| now - first_write < first_write - since)
 }
 
 impl Flusher {
@@ -104,11 +101,6 @@ impl Flusher {
         self.progress.notify_all();
     }
 
-    /// Notes when the compactor began to reclaim space, or with `None` that it has ended.
-    pub(super) fn note_reclaiming(&self, since: Option<Instant>) {
-        self.state.lock().reclaiming_since = since;
-    }
-
     /// How many rounds have finished.
     pub(super) fn rounds(&self) -> u64 {
         self.state.lock().rounds_finished
@@ -126,14 +118,14 @@ impl Flusher {
     }
 
     /// Waits until a round is due, and starts it. Returns false once closed.
-    fn start_round(&self) -> bool {
+    fn start_round(&self, watcher: &Watcher) -> bool {
         let mut state = self.state.lock();
         let may_wait = |state: &mut State| !state.is_urgent && !state.is_closed;
         self.work.wait_while(&mut state, |state| state.writes == 0 && may_wait(state));
         let (first_write, mut writes) = (Instant::now(), 0);
         while may_wait(&mut state)
             && (writes != state.writes && first_write.elapsed() < LINGER
-                || state.gives_way(first_write, Instant::now()))
+                || gives_way(*watcher.reclaiming_since.lock(), first_write, Instant::now()))
         {
             writes = state.writes;
             self.work.wait_while_for(&mut state, may_wait, PAUSE);
@@ -150,7 +142,7 @@ pub(super) fn run(engine: &Engine) -> io::Result<()> {
     let Engine { tree, directory, flusher, watcher, health, .. } = engine;
     let mut known = KnownSizes::new(flusher.memtable_bytes / 2);
     let mut recent = RecentKeys::new(flusher.memtable_bytes / 8);
-    while flusher.start_round() {
+    while flusher.start_round(watcher) {
         if let (changes, Some(sealed)) = tree.seal(|| directory.lock().seal()) {
             let census = Census::take(engine, &sealed, (&mut known, &mut recent))?;
             let records = directory.lock().count(&changes, &census);
@@ -159,8 +151,9 @@ pub(super) fn run(engine: &Engine) -> io::Result<()> {
                 let most = MAX_FLUSHED_TABLES - if is_dropping { 0 } else { KEPT_FOR_DROPS };
                 Ok((tree.flushed().tables < most).then_some(()))
             })?;
-            let _room =
-                health.claim_room(sealed.bytes() + (records.len() * RECORD_BYTES) as u64)?;
+            let sizes =
+                records.iter().map(|(_, it)| RECORD_BYTES + it.as_deref().map_or(0, <[u8]>::len));
+            let _room = health.claim_room(sealed.bytes() + sizes.sum::<usize>() as u64)?;
             health.check()?;
             recent.cover(tree.flush(sealed, records)?);
             directory.lock().confirm(changes, &census);
@@ -183,11 +176,13 @@ mod tests {
     fn a_lease_that_is_renewed_during_a_reclaim_of_hours_makes_too_few_tables_to_interrupt_it() {
         let (start, renewal) = (Instant::now(), Duration::from_millis(2500));
         let tables = |reclaiming_since| {
-            let (state, mut first_write) = (State { reclaiming_since, ..State::default() }, None);
+            let mut first_write = None;
             let renewals = (1..10_000).map(|count| start + renewal * count);
             let is_flushed = |&now: &Instant| {
                 first_write.get_or_insert(now);
-                first_write.take_if(|first| !state.gives_way(*first, now + PAUSE)).is_some()
+                first_write
+                    .take_if(|first| !gives_way(reclaiming_since, *first, now + PAUSE))
+                    .is_some()
             };
             renewals.filter(is_flushed).count()
         };

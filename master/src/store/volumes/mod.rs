@@ -14,7 +14,9 @@
 //!
 //! A read looks in the memtable, and then in the tables from the newest to the oldest. While flushing
 //! or compacting falls behind, the [`throttle`] slows the writers. [`records`] has the formats.
+//! Kept replies lie apart from a partition's other records, in its [`annexes`].
 
+mod annexes;
 mod census;
 mod compactor;
 mod directory;

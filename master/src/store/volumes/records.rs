@@ -18,7 +18,7 @@ pub(crate) const HEAD_BYTES: usize = 16;
 /// nor an overwrite has to read it.
 const LONG_BYTES: usize = 16 << 10;
 /// The tree holds a key of up to 20 bytes inline, and is markedly slower with longer ones. So the id of a
-/// space is short. Ids are the tree's sequence numbers, which last 89 years at 100,000 batches a second.
+/// space is short. Ids are the tree's sequence numbers, which last 44 years at 100,000 batches a second.
 pub(super) const SPACE_BYTES: usize = 6;
 
 /// A record's full key. A short one lies within the nodes of a map, where it is quick to compare.
@@ -35,6 +35,16 @@ impl SpaceId {
     /// The space that a full key lies in.
     pub(super) fn of(key: &[u8]) -> Self {
         Self(key.iter().take(SPACE_BYTES).fold(0, |id, &byte| id << 8 | u64::from(byte)))
+    }
+
+    /// The id as far from the last as this one is from the first. Annexes have such ids.
+    pub(super) fn mirrored(self) -> Self {
+        Self((1 << (8 * SPACE_BYTES)) - 1 - self.0)
+    }
+
+    /// The key that the record with this full key would have in this space.
+    pub(super) fn moved(self, key: &[u8]) -> Key {
+        self.key(&[&key[SPACE_BYTES..]])
     }
 
     /// Builds a full key from the parts that follow the id.
@@ -115,5 +125,6 @@ mod tests {
         let key = SpaceId(258).record(Table::Keys, b"key");
         assert_eq!(*key, *b"\0\0\0\0\x01\x02\x11key");
         assert_eq!(*long_value_key(&key), *b"\0\0\0\0\x01\x02\x03key");
+        assert_eq!(*SpaceId(258).mirrored().moved(&key), *b"\xff\xff\xff\xff\xfe\xfd\x11key");
     }
 }

@@ -16,6 +16,7 @@ use raftstore::{Bytes, Index, PartitionId, ReceiptChange, Snapshot};
 
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::annexes::period_of;
 use super::directory::Entry;
 use super::records::{Key, SPACE_BYTES, Stored, long_value_key};
 use super::throttle::Lag;
@@ -23,7 +24,7 @@ use super::tree::Batch;
 use super::{Engine, Volumes};
 use crate::base::format::{self, FormatError};
 use crate::store::table::{FIRST_STATE_TABLE, receipt_record};
-use crate::store::{Direction, Meter, Table, snapshot};
+use crate::store::{Direction, Meter, Period, Table, snapshot};
 
 /// A bulk load holds about this much in memory.
 const LOAD_BATCH_BYTES: usize = 1 << 20;
@@ -118,7 +119,12 @@ impl Space {
     }
 
     fn stored(&self, key: &[u8]) -> io::Result<Option<lsm_tree::Slice>> {
-        if self.entry.tables.has(key[SPACE_BYTES]) { self.engine().tree.get(key) } else { Ok(None) }
+        let (tree, Entry { tables, annexes, .. }) = (&self.engine().tree, &self.entry);
+        match period_of(key) {
+            Some(period) => annexes.space(period).map_or(Ok(None), |it| tree.get(&it.moved(key))),
+            None if tables.has(key[SPACE_BYTES]) => tree.get(key),
+            None => Ok(None),
+        }
     }
 
     /// The library's receipts.
@@ -139,6 +145,7 @@ impl Space {
         direction: Direction,
         visit: impl FnMut(&[u8], &[u8]) -> io::Result<ControlFlow<()>>,
     ) -> io::Result<()> {
+        assert!(!matches!(table, Table::KeptReplies), "annexes are read by key, or in a view");
         let [start, end] = [range.start, range.end].map(|key| self.entry.space.record(table, key));
         if start < end { self.walk_keys(start..end, direction, visit) } else { Ok(()) }
     }
@@ -179,6 +186,12 @@ impl Space {
         self.unstaged.insert(self.entry.space.record(table, key), value);
     }
 
+    /// Removes all records of a period. The cost does not depend on their number.
+    pub(crate) fn remove_period(&mut self, period: Period) {
+        self.unstaged.retain(|key, _| period_of(key) != Some(period));
+        self.entry.annexes.remove(period);
+    }
+
     /// Asks for memory for a cache. All loans together are at most a quarter of the store's own cache.
     pub(crate) fn borrow(&self, bytes: usize) -> Option<Loan> {
         let lendable = Arc::clone(&self.engine().lendable);
@@ -199,7 +212,7 @@ impl Space {
         let (Engine { tree, directory, .. }, changes) = (self.engine(), batch.len());
         let durable = tree.write(batch, || {
             let mut directory = directory.lock();
-            directory.list(self.partition, self.entry);
+            directory.list(self.partition, &self.entry);
             directory.durable_index(self.entry.space)
         });
         let earlier_bytes = if durable == self.unflushed.since { self.unflushed.bytes } else { 0 };
@@ -224,11 +237,20 @@ impl Space {
                 batch.push((long_value_key(&key), None));
             }
             self.entry.tables.add(key[SPACE_BYTES]);
-            bytes += key.len() + value.as_ref().map_or(0, Bytes::len);
-            batch.push((key, new.map(|new| format::encode(&new).into())));
+            let change_bytes = key.len() + value.as_ref().map_or(0, Bytes::len);
+            bytes += change_bytes;
+            batch.push((self.place(key, change_bytes), new.map(|new| format::encode(&new).into())));
         }
         self.loaded_bytes = 0;
         Ok((batch, bytes as u64))
+    }
+
+    /// The key under which a change of so many bytes enters the tree.
+    fn place(&mut self, key: Key, bytes: usize) -> Key {
+        let Some(period) = period_of(&key) else { return key };
+        let Engine { directory, tree, .. } = &*self.volumes.engine;
+        let begin = || directory.lock().begin_annex(tree.unused_space().mirrored());
+        self.entry.annexes.admit(period, bytes, begin).moved(&key)
     }
 
     fn has_long_value(&self, key: &[u8]) -> io::Result<bool> {
@@ -272,7 +294,7 @@ impl Space {
         directory.set_meter(self.entry.space, None);
         let was_listed = directory.unlist(self.partition..PartitionId(self.partition.0 + 1));
         if !was_listed {
-            directory.abandon(self.entry.space);
+            directory.abandon(&self.entry);
         }
         self.entry = directory.begin(tree.unused_space());
         (self.unstaged, self.loaded_bytes) = Default::default();
@@ -307,7 +329,9 @@ impl Space {
         let is_used = (first as u8..=last as u8).any(|table| self.entry.tables.has(table));
         let stored = is_used.then(|| self.staged(range)).into_iter().flatten();
         let merged = stored.merge_join_by(changes, |stored, (changed, _)| {
-            stored.as_ref().map_or(Ordering::Less, |(key, _)| key[..].cmp(changed))
+            stored
+                .as_ref()
+                .map_or(Ordering::Less, |(key, _)| key[SPACE_BYTES..].cmp(&changed[SPACE_BYTES..]))
         });
         merged.filter_map(|record| match record {
             EitherOrBoth::Left(stored) => {
@@ -319,18 +343,19 @@ impl Space {
         })
     }
 
-    /// The staged records in a range of full keys, with whole values. The range must have all of
-    /// [`Table::Keys`].
+    /// The staged records in a range of whole tables, with whole values. The range must have [`Table::Keys`].
     fn staged(
         &self,
         range: Range<Key>,
     ) -> impl Iterator<Item = io::Result<(lsm_tree::Slice, Bytes)>> + Send + use<> {
-        let (tree, Entry { space, tables, .. }) = (&self.engine().tree, self.entry);
+        let (tree, Entry { space, tables, annexes, .. }) = (&self.engine().tree, &self.entry);
         // Long values lie in the same order as their records.
         let long_values =
             tables.has(Table::LongValues as u8).then(|| tree.range(space.table(Table::LongValues)));
         let mut long_values = long_values.into_iter().flatten();
-        tree.range(range).map(move |record| {
+        // Each reader is made now, so that it shows this instant.
+        let readers = annexes.ranges(range).into_iter().map(|it| tree.range(it)).collect_vec();
+        readers.into_iter().flatten().map(move |record| {
             let (key, bytes) = record?;
             let stored = Stored::decode(&bytes)?;
             if !stored.is_long() {
@@ -378,7 +403,7 @@ impl Drop for Space {
         let mut directory = self.engine().directory.lock();
         directory.set_meter(self.entry.space, None);
         if self.entry.index == Index(0) && directory.entry(self.partition).is_none() {
-            directory.abandon(self.entry.space);
+            directory.abandon(&self.entry);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The tree as a state machine uses it. Dropping the store stands for a crash: the memtable is lost.
 
+mod annexes;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::ops::ControlFlow;
@@ -380,30 +382,4 @@ fn a_space_agrees_with_a_plain_map_through_flushes_merges_restores_and_crashes()
             }
         }
     }
-}
-
-#[test]
-fn kept_replies_are_read_walked_and_flushed_with_their_stage_like_any_other_record() {
-    let folder = TempDir::new().unwrap();
-    let mut space = open(&folder);
-    let stage = |space: &mut Space, index, changes: &[(&[u8], Option<&'static str>)]| {
-        changes
-            .iter()
-            .for_each(|(key, it)| space.set(Table::KeptReplies, key, it.map(Bytes::from)));
-        space.stage(Index(index), &[]).unwrap();
-    };
-    let read =
-        |space: &Space| [b"a", b"b", b"c"].map(|key| space.get(Table::KeptReplies, key).unwrap());
-    stage(&mut space, 1, &[(b"a", Some("first")), (b"b", Some("first"))]);
-    let early = bytes_of(space.snapshot());
-    stage(&mut space, 2, &[(b"a", None), (b"b", Some("later")), (b"c", Some("later"))]);
-    let expected = [None, Some("later".into()), Some("later".into())];
-    assert_eq!(read(&space), expected);
-    space.flush().unwrap();
-    drop(space);
-
-    let mut space = open(&folder);
-    assert_eq!((space.durable_index(), read(&space)), (Index(2), expected));
-    space.restore(&mut &early[..]).unwrap();
-    assert_eq!(read(&space), [Some("first".into()), Some("first".into()), None]);
 }

@@ -310,7 +310,10 @@ impl Tree {
             (SpaceId::of(keys.min()), SpaceId::of(keys.max()))
         };
         let spans = self.tree.current_version().iter_tables().map(spaces).collect_vec();
-        for (first, last) in spans.into_iter().unique_by(|(first, last)| (first.0, last.0)) {
+        let spans = spans.into_iter().unique_by(|(first, last)| (first.0, last.0));
+        for (first, last) in spans.filter(|&(first, last)| are_dead(first, last)) {
+            // A new space may have its id between the two, and must not be flushed after this look.
+            let _no_flush = self.tree.get_flush_lock();
             if are_dead(first, last) {
                 self.checked(self.tree.drop_range(first.key(&[])..last.from(&[]).end))?;
             }

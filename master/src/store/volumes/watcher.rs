@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Instant;
 
 use lsm_tree::compaction::filter::Context;
 use lsm_tree::compaction::{CompactionFilter, Factory, ItemAccessor, Verdict};
@@ -48,8 +49,8 @@ pub(super) struct Watcher {
     directory: Arc<Mutex<Directory>>,
     /// The [backlog](Flushed::backlog) of level 0.
     backlog: AtomicUsize,
-    /// The merge under way only reclaims space, and so gives way to writers.
-    pub(super) is_optional: AtomicBool,
+    /// When the compactor began to reclaim space, while it is doing so. Such merges give way to heavy writes.
+    pub(super) reclaiming_since: Mutex<Option<Instant>>,
     /// Compaction is waiting for disk space. Slowing the writers would not help it, and would slow the
     /// deletes that may.
     pub(super) is_stalled: AtomicBool,
@@ -58,8 +59,15 @@ pub(super) struct Watcher {
 
 impl Watcher {
     pub(super) fn new(folder: &Path, directory: Arc<Mutex<Directory>>) -> Self {
-        let (backlog, is_optional, is_stalled, is_closed) = Default::default();
-        Self { folder: folder.to_owned(), directory, backlog, is_optional, is_stalled, is_closed }
+        let (backlog, reclaiming_since, is_stalled, is_closed) = Default::default();
+        Self {
+            folder: folder.to_owned(),
+            directory,
+            backlog,
+            reclaiming_since,
+            is_stalled,
+            is_closed,
+        }
     }
 
     pub(super) fn note_flushed(&self, flushed: Flushed) {
@@ -85,7 +93,7 @@ impl Watcher {
             Interruption::Closing
         } else if self.room()? < CHECK_BYTES as u64 {
             Interruption::NoRoom
-        } else if self.is_optional.load(Relaxed) && self.backlog() >= LAGGING_TABLES {
+        } else if self.reclaiming_since.lock().is_some() && self.backlog() >= LAGGING_TABLES {
             Interruption::Writers
         } else {
             return Ok(());

@@ -16,7 +16,7 @@ use super::{Change, Clocks, HandOverId, Reading, Transfer};
 use crate::state::kv::region::Scope;
 use crate::state::kv::storage::{Storage, View, Visitor};
 use crate::state::kv::{Scheme, history};
-use crate::store::{Direction, Space, Table};
+use crate::store::{Direction, Period, Space, Table};
 
 /// A parcel ends with the record that takes it to this weight. Records that are passed over count too.
 const PARCEL_BYTES: usize = 1 << 20;
@@ -129,6 +129,11 @@ impl Storage for Tracked {
             copy.take_if(|copy| copy.backlog_bytes > MAX_BACKLOG_BYTES);
         }
         self.storage.set(table, key, value);
+    }
+
+    /// The copy is not told, since the taker keeps each reply for the time that it had left.
+    fn remove_period(&mut self, period: Period) {
+        self.storage.remove_period(period);
     }
 
     fn restore(&mut self, snapshot: &mut dyn Read) -> io::Result<()> {

@@ -57,9 +57,7 @@ impl Change {
         const HISTORY: u8 = Table::History as u8;
         const REPLIES: u8 = Table::KeptReplies as u8;
         Ok(match (key[0], value) {
-            (REPLIES, Some(record)) => {
-                HandedReply::of(&key[1..], record, now.elapsed)?.map(Self::Reply)
-            }
+            (REPLIES, Some(record)) => HandedReply::of(key, record, now.elapsed)?.map(Self::Reply),
             (HISTORY, Some(record)) => {
                 Some(Self::History(key[1..].to_vec().into(), record.to_vec().into()))
             }

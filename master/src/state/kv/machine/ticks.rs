@@ -19,7 +19,7 @@ const REPRIEVE: Duration = Duration::from_millis(500);
 impl KeyValueFsm {
     pub(super) fn tick(&mut self, tick: &Command) -> io::Result<()> {
         let epoch = self.begin(tick);
-        self.kept.tick(&mut *self.storage, tick)?;
+        self.kept.tick(&mut *self.storage, tick);
         self.clear_leases(tick)?;
         self.timers.locks.queues.clear_lapsed(&mut *self.storage, self.timers.clock.at(tick).at)?;
         self.expire_keys(tick, epoch.unwrap_or(self.place.version_epoch))?;

@@ -58,17 +58,16 @@ fn a_refusal_of_the_route_is_not_kept() {
 }
 
 #[test]
-fn ticks_remove_old_replies_over_some_minutes_and_then_stop() {
+fn one_tick_removes_all_replies_of_a_period_and_then_ticks_stop() {
     for engine in ENGINES {
         let mut replica = Replica::new(engine);
         let claim = Write { epoch: EPOCH, action: Action::Claim { point: "", hash: [0; 16] } };
         let empty = replica.snapshot_bytes();
         (0..20_001).for_each(|id| _ = replica.keyed(id, MINUTE, &claim));
         replica.keyed(30_000, 11 * MINUTE, &claim);
-        let ticks = [20, 24, 25, 28, 29].map(|minutes| replica.tick_until(minutes * MINUTE));
-        assert_eq!(ticks, [1, 0, 1, 0, 1]);
-        assert_eq!(replica.keyed(30_000, 29 * MINUTE, &advance("a")), Reply::IdReused);
-        assert_eq!(replica.tick_until(39 * MINUTE), 1);
+        assert_eq!([11, 12, 21].map(|minutes| replica.tick_until(minutes * MINUTE)), [0, 1, 0]);
+        assert_eq!(replica.keyed(30_000, 21 * MINUTE, &advance("a")), Reply::IdReused);
+        assert_eq!(replica.tick_until(22 * MINUTE), 1);
         replica.stage(replica.index() + 1);
         assert_eq!((replica.machine.next_wake(), replica.snapshot_bytes()), (None, empty));
     }
@@ -90,7 +89,6 @@ fn new_ids_are_refused_while_the_replies_are_over_their_limit() {
         assert!(matches!(replica.keyed(0, MINUTE, &get), Reply::Outcomes(_)));
         assert_eq!(replica.tick_until(20 * MINUTE), 1);
         assert!(matches!(replica.keyed(99, 20 * MINUTE, &get), Reply::Outcomes(_)));
-        assert!(replica.tick_until(29 * MINUTE) >= 7);
     }
 }
 
@@ -100,10 +98,10 @@ fn a_repeat_is_recognised_in_the_periods_before_and_after_a_restart() {
     assert_eq!(replica.keyed(1, MINUTE, &advance("a")), Reply::Advanced(FIRST));
     replica.machine.flush().unwrap();
     let mut replica = replica.restarted();
-    assert_eq!(replica.keyed(2, 2 * MINUTE, &advance("a")), Reply::Advanced(FIRST + 1));
+    assert_eq!(replica.keyed(2, MINUTE, &advance("a")), Reply::Advanced(FIRST + 1));
     assert_eq!(replica.keyed(3, 11 * MINUTE, &advance("a")), Reply::Advanced(FIRST + 2));
     for id in 1..=3 {
         let first = Reply::Advanced(FIRST + id - 1);
-        assert_eq!(replica.keyed(id.into(), 12 * MINUTE, &advance("a")), first);
+        assert_eq!(replica.keyed(id.into(), 11 * MINUTE, &advance("a")), first);
     }
 }

@@ -15,7 +15,7 @@ use raftstore::{Bytes, Error, RequestId};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use super::super::storage::Memory;
+use super::super::memory::Memory;
 use super::*;
 
 /// Each partition owns the keys that start with its letter.

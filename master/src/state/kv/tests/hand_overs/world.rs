@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use raftstore::{Bytes, Error, RequestId};
 
-use super::super::super::storage::Memory;
+use super::super::super::memory::Memory;
 use super::clients::{LETTERS, owner};
 use super::post::Content;
 use super::watcher::Writes;
