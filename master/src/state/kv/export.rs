@@ -48,7 +48,7 @@ impl Export {
         last_version: Version,
         now: Timestamp,
     ) -> Self {
-        let view = Some(storage.view(Table::Keys..=Table::Expiries));
+        let view = Some(storage.view(&Table::Keys.key(&[]), Table::Expiries));
         Self {
             view,
             scheme,

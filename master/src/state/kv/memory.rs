@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::iter;
-use std::ops::{Bound, Range, RangeInclusive};
+use std::ops::{Bound, Range};
 
 use imbl::OrdMap;
 use raftstore::{Bytes, Index, Snapshot};
@@ -94,13 +94,13 @@ impl Storage for Memory {
         }
     }
 
-    fn view(&self, tables: RangeInclusive<Table>) -> View {
-        let (first_table, last_table) = tables.into_inner();
+    fn view(&self, start: &[u8], last: Table) -> View {
+        let start = start.to_vec();
         let read = move |frozen: Records| {
-            let mut start = Bound::Included(first_table.key(&[]));
+            let mut start = Bound::Included(start.clone());
             iter::from_fn(move || {
                 let mut rest = frozen.range::<_, Vec<u8>>((start.as_ref(), Bound::Unbounded));
-                let (key, value) = rest.next().filter(|(key, _)| key[0] <= last_table as u8)?;
+                let (key, value) = rest.next().filter(|(key, _)| key[0] <= last as u8)?;
                 start = Bound::Excluded(key.clone());
                 Some(Ok((key.clone(), value.clone())))
             })

@@ -1,7 +1,7 @@
 //! Where a partition keeps its tables: the trait that both engines have, and the disk engine's side of it.
 
 use std::io::{self, Read};
-use std::ops::{ControlFlow, Range, RangeInclusive};
+use std::ops::{ControlFlow, Range};
 
 use raftstore::{Bytes, Index, Snapshot};
 
@@ -43,7 +43,8 @@ pub(crate) trait Storage: Send {
     /// The memory engine then reports its size.
     fn changed(&mut self, _index: Index) {}
 
-    fn view(&self, tables: RangeInclusive<Table>) -> View;
+    /// The records from `start`, which begins with its table's number, to the end of the table `last`.
+    fn view(&self, start: &[u8], last: Table) -> View;
 
     fn snapshot(&self) -> Snapshot;
 
@@ -86,8 +87,8 @@ impl Storage for Space {
         self.remove_period(period);
     }
 
-    fn view(&self, tables: RangeInclusive<Table>) -> View {
-        Box::new(self.view(tables))
+    fn view(&self, start: &[u8], last: Table) -> View {
+        Box::new(self.view(start, last))
     }
 
     fn snapshot(&self) -> Snapshot {

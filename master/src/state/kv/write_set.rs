@@ -315,7 +315,7 @@ fn check(
 mod tests {
     use std::cell::Cell;
     use std::io::Read;
-    use std::ops::{Range, RangeInclusive};
+    use std::ops::Range;
 
     use itertools::Itertools;
     use raftstore::Snapshot;
@@ -354,8 +354,8 @@ mod tests {
             self.0.remove_period(period);
         }
 
-        fn view(&self, tables: RangeInclusive<Table>) -> View {
-            self.0.view(tables)
+        fn view(&self, start: &[u8], last: Table) -> View {
+            self.0.view(start, last)
         }
 
         fn snapshot(&self) -> Snapshot {

@@ -58,15 +58,17 @@ impl Annexes {
         self.0.iter().filter(is_gone).map(|(_, annex)| *annex)
     }
 
-    /// Where the records lie that a range of whole tables of the partition's own space stands for, in order.
-    pub(super) fn ranges(&self, tables: Range<Key>) -> Vec<Range<Key>> {
-        let replies = SpaceId::of(&tables.start).table(Table::KeptReplies);
-        if self.0.is_empty() || !tables.contains(&replies.start) {
-            return vec![tables];
+    /// Where the records lie that a range of the partition's own space stands for, in order.
+    pub(super) fn ranges(&self, range: Range<Key>) -> Vec<Range<Key>> {
+        let table = SpaceId::of(&range.start).table(Table::KeptReplies);
+        let replies = table.start.max(range.start.clone())..table.end.min(range.end.clone());
+        if self.0.is_empty() || replies.is_empty() {
+            return vec![range];
         }
-        let annexes = self.all().map(|annex| annex.space.table(Table::KeptReplies));
+        let annexes =
+            self.all().map(|it| it.space.moved(&replies.start)..it.space.moved(&replies.end));
         let ranges =
-            chain!([tables.start..replies.end.clone()], annexes, [replies.end..tables.end]);
+            chain!([range.start..replies.end.clone()], annexes, [replies.end.clone()..range.end]);
         ranges.filter(|range| !range.is_empty()).collect()
     }
 }

@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::mem;
-use std::ops::{ControlFlow, Range, RangeInclusive};
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use itertools::{EitherOrBoth, Itertools};
@@ -316,17 +316,17 @@ impl Space {
         })
     }
 
-    /// The records of these tables as they are now, staged or not, each key with its table's number. Like a
-    /// snapshot, it keeps the tables that it reads on the disk.
+    /// The records from `start` to the end of the table `last` as they are now, staged or not. `start` and each key
+    /// begin with their table's number. Like a snapshot, it keeps the tables and the memtables that it reads.
     pub(crate) fn view(
         &self,
-        tables: RangeInclusive<Table>,
+        start: &[u8],
+        last: Table,
     ) -> impl Iterator<Item = io::Result<(Vec<u8>, Bytes)>> + Send + use<> {
-        let (first, last) = tables.into_inner();
-        let range = self.entry.space.table(first).start..self.entry.space.table(last).end;
+        let range = self.entry.space.key(&[start])..self.entry.space.table(last).end;
         let changes = self.unstaged.range(range.clone());
         let changes = changes.map(|(key, change)| (key.clone(), change.clone())).collect_vec();
-        let is_used = (first as u8..=last as u8).any(|table| self.entry.tables.has(table));
+        let is_used = (start[0]..=last as u8).any(|table| self.entry.tables.has(table));
         let stored = is_used.then(|| self.staged(range)).into_iter().flatten();
         let merged = stored.merge_join_by(changes, |stored, (changed, _)| {
             stored
@@ -343,15 +343,18 @@ impl Space {
         })
     }
 
-    /// The staged records in a range of whole tables, with whole values. The range must have [`Table::Keys`].
+    /// The staged records in a range of full keys, with whole values.
     fn staged(
         &self,
         range: Range<Key>,
     ) -> impl Iterator<Item = io::Result<(lsm_tree::Slice, Bytes)>> + Send + use<> {
         let (tree, Entry { space, tables, annexes, .. }) = (&self.engine().tree, &self.entry);
         // Long values lie in the same order as their records.
-        let long_values =
-            tables.has(Table::LongValues as u8).then(|| tree.range(space.table(Table::LongValues)));
+        let mut long_values = space.table(Table::LongValues);
+        if range.start[SPACE_BYTES] == Table::Keys as u8 {
+            long_values.start = long_value_key(&range.start);
+        }
+        let long_values = tables.has(Table::LongValues as u8).then(|| tree.range(long_values));
         let mut long_values = long_values.into_iter().flatten();
         // Each reader is made now, so that it shows this instant.
         let readers = annexes.ranges(range).into_iter().map(|it| tree.range(it)).collect_vec();

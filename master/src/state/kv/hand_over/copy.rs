@@ -1,4 +1,4 @@
-//! Reads a region out of the giver: first as it stood at one instant, and then what has changed, in rounds.
+//! Reads a region out of the giver: first all of it, and then what has changed since that began, in rounds.
 //!
 //! Only the replica that the driver reads from does this, and only in memory. Changes are noted where they
 //! enter the storage, so none is missed, whichever command or tick has made it.
@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::mem;
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 
 use raftstore::{Bytes, Index, Snapshot};
 
@@ -35,8 +35,8 @@ pub(crate) struct Tracked {
 struct Copy {
     transfer: Transfer,
     scheme: Scheme,
-    /// What is left of the first round.
-    view: Option<View>,
+    /// Where the first round goes on. Each parcel has a view of its own, since a view holds memtables in memory.
+    cursor: Option<Vec<u8>>,
     /// What is left of a later round. Each key starts with its table's number.
     round: BTreeSet<Vec<u8>>,
     backlog: BTreeSet<Vec<u8>>,
@@ -55,11 +55,11 @@ impl Copy {
         }
     }
 
-    /// The next record of this round, where `None` is the value of one that has been removed.
-    fn next(&mut self, storage: &dyn Storage) -> io::Result<Option<(Vec<u8>, Option<Bytes>)>> {
-        if let Some(view) = &mut self.view {
-            return Ok(view.next().transpose()?.map(|(key, value)| (key, Some(value))));
-        }
+    /// The next record of a later round, where `None` is the value of one that has been removed.
+    fn next_changed(
+        &mut self,
+        storage: &dyn Storage,
+    ) -> io::Result<Option<(Vec<u8>, Option<Bytes>)>> {
         let Some(key) = self.round.pop_first() else { return Ok(None) };
         let value = storage.get(moved_table(key[0]).expect("only those are noted"), &key[1..])?;
         Ok(Some((key, value)))
@@ -79,9 +79,9 @@ impl Tracked {
 
     /// Begins a copy, in place of any other.
     pub(crate) fn begin_copy(&self, transfer: Transfer, scheme: Scheme) {
-        let view = Some(self.storage.view(Table::Keys..=Table::KeptReplies));
+        let cursor = Some(Table::Keys.key(&[]));
         let (round, backlog, backlog_bytes, is_frozen) = Default::default();
-        let copy = Copy { transfer, scheme, view, round, backlog, backlog_bytes, is_frozen };
+        let copy = Copy { transfer, scheme, cursor, round, backlog, backlog_bytes, is_frozen };
         self.copy.replace(Some(copy.into()));
     }
 
@@ -89,21 +89,26 @@ impl Tracked {
     pub(crate) fn read_copy(&self, id: HandOverId, now: Clocks) -> io::Result<Option<Reading>> {
         let taken = self.copy.borrow_mut().take_if(|copy| copy.transfer.id == id);
         let Some(mut copy) = taken else { return Ok(None) };
-        if copy.view.is_none() && copy.round.is_empty() {
+        if copy.cursor.is_none() && copy.round.is_empty() {
             (copy.round, copy.backlog_bytes) = (mem::take(&mut copy.backlog), 0);
         }
+        let mut view = copy.cursor.take().map(|it| self.storage.view(&it, Table::KeptReplies));
         let (mut changes, mut weight) = (Vec::new(), 0);
         while weight < PARCEL_BYTES {
-            let Some((key, value)) = copy.next(&*self.storage)? else {
-                copy.view = None;
-                break;
+            let next = match &mut view {
+                Some(view) => view.next().transpose()?.map(|(key, value)| (key, Some(value))),
+                None => copy.next_changed(&*self.storage)?,
             };
+            let Some((key, value)) = next else { break };
             weight += OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len);
-            if copy.concerns(key[0], &key[1..]) {
+            // The first round leaves what has changed to the second.
+            let is_left = view.is_some() && copy.backlog.contains(&key);
+            if !is_left && copy.concerns(key[0], &key[1..]) {
                 changes.extend(Change::of(&key, value.as_deref(), now)?);
             }
         }
-        let ends_round = copy.view.is_none() && copy.round.is_empty();
+        copy.cursor = view.and_then(|mut rest| rest.next()).transpose()?.map(|(key, _)| key);
+        let ends_round = copy.cursor.is_none() && copy.round.is_empty();
         let Copy { backlog_bytes, is_frozen, .. } = *copy;
         self.copy.replace(Some(copy));
         Ok(Some(Reading { changes, ends_round, backlog_bytes, is_frozen }))
@@ -157,8 +162,8 @@ impl Storage for Tracked {
         self.storage.changed(index);
     }
 
-    fn view(&self, tables: RangeInclusive<Table>) -> View {
-        self.storage.view(tables)
+    fn view(&self, start: &[u8], last: Table) -> View {
+        self.storage.view(start, last)
     }
 
     fn snapshot(&self) -> Snapshot {

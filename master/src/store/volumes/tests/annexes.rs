@@ -13,8 +13,8 @@ fn keep(space: &mut Space, period: u32, id: u32, reply: impl Into<Bytes>) {
     space.set(Table::KeptReplies, &key(period, id), Some(reply.into()));
 }
 
-fn viewed(space: &Space) -> Vec<(Vec<u8>, Bytes)> {
-    space.view(Table::Keys..=Table::Transactions).try_collect().unwrap()
+fn viewed(space: &Space, start: &[u8]) -> Vec<(Vec<u8>, Bytes)> {
+    space.view(start, Table::Transactions).try_collect().unwrap()
 }
 
 /// Keeps so many MiB of replies that cannot be compressed.
@@ -62,13 +62,18 @@ fn replies_agree_with_a_map_through_stages_removed_periods_crashes_and_restores(
                     expected.remove(&table.key(&own));
                 }
                 _ => {
-                    let value = Bytes::from(step.to_string());
+                    let repeats = if random.u8(..10) == 0 { 20_000 } else { 1 };
+                    let value = Bytes::from(step.to_string().repeat(repeats));
                     space.set(table, &own, Some(value.clone()));
                     expected.insert(table.key(&own), value);
                 }
             }
             assert_eq!(space.get(table, &own).unwrap().as_ref(), expected.get(&table.key(&own)));
-            assert_eq!(viewed(&space), expected.clone().into_iter().collect_vec(), "seed {seed}");
+            for start in [Table::Keys.key(&[]), table.key(&own)] {
+                let rest =
+                    expected.range(start.clone()..).map(|(key, it)| (key.clone(), it.clone()));
+                assert!(viewed(&space, &start) == rest.collect_vec(), "seed {seed}, step {step}");
+            }
         }
     }
 }
@@ -87,7 +92,8 @@ fn a_snapshot_keeps_the_replies_of_its_instant_when_their_period_is_removed_and_
     space.flush().unwrap();
     assert_eq!(engine.tree.merge(Merge::Everything).unwrap(), Ok(true));
     assert_eq!(bytes_of(snapshot), expected);
-    assert_eq!(viewed(&space).into_iter().map(|(_, it)| it).collect_vec(), ["first", "later"]);
+    let replies = viewed(&space, &Table::Keys.key(&[])).into_iter().map(|(_, it)| it);
+    assert_eq!(replies.collect_vec(), ["first", "later"]);
 }
 
 #[test]

@@ -63,6 +63,27 @@ fn keyed_share<'a>(region: Region, placed: &[(u32, Operation<'a>)]) -> Action<'a
 }
 
 #[test]
+fn each_key_of_a_copy_of_many_parcels_is_read_once_whichever_side_of_the_reader_it_is_written_on() {
+    for engine in ENGINES {
+        let mut giver = Replica::new(engine);
+        let mut keys = (0..40_000).map(|number| format!("n{number:05}")).collect_vec();
+        for chunk in keys.chunks(5000) {
+            giver.put_all(&chunk.iter().map(String::as_str).collect_vec());
+        }
+        let mut changes = giver.parcel(&transfer(), true);
+        assert!(changes.len() < keys.len() / 2);
+        giver.put_all(&["m", "n39999", "w"]);
+        keys.extend(["m", "w"].map(String::from));
+        (0..10).for_each(|_| changes.extend(giver.parcel(&transfer(), false)));
+        let name = |change| match change {
+            Change::Stored(record) => record.name,
+            other => panic!("{other:?}"),
+        };
+        assert!(changes.into_iter().map(name).sorted().eq(keys.into_iter().sorted()));
+    }
+}
+
+#[test]
 fn a_region_that_is_given_away_is_swept_and_stops_counting() {
     for engine in ENGINES {
         let mut giver = Replica::new(engine);
