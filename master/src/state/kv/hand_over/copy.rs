@@ -35,13 +35,42 @@ pub(crate) struct Tracked {
 struct Copy {
     transfer: Transfer,
     scheme: Scheme,
-    /// Where the first round goes on. Each parcel has a view of its own, since a view holds memtables in memory.
-    cursor: Option<Vec<u8>>,
+    first_round: Option<FirstRound>,
     /// What is left of a later round. Each key starts with its table's number.
     round: BTreeSet<Vec<u8>>,
     backlog: BTreeSet<Vec<u8>>,
     backlog_bytes: usize,
     is_frozen: bool,
+}
+
+/// Reads through all the giver's records. A view holds memtables in memory, so each parcel has one of its own. But a new
+/// view shows new records too. So while those come quickly, one view is kept, or the round might never end.
+struct FirstRound {
+    /// The least key that has not been read, with its table's number.
+    cursor: Vec<u8>,
+    view: Option<View>,
+    /// The weights of the records that have been read, and of all that have been written meanwhile.
+    read: usize,
+    written: usize,
+}
+
+impl FirstRound {
+    fn next(&mut self, storage: &dyn Storage) -> io::Result<Option<(Vec<u8>, Bytes)>> {
+        let view = self.view.get_or_insert_with(|| storage.view(&self.cursor, Table::KeptReplies));
+        Ok(view.next().transpose()?.inspect(|(key, value)| {
+            self.cursor.clone_from(key);
+            self.cursor.push(0);
+            self.read += weight(key, Some(value));
+        }))
+    }
+
+    fn end_parcel(&mut self) {
+        self.view.take_if(|_| self.written <= self.read / 2);
+    }
+}
+
+fn weight(key: &[u8], value: Option<&Bytes>) -> usize {
+    OVERHEAD_BYTES + key.len() + value.map_or(0, Bytes::len)
 }
 
 impl Copy {
@@ -55,11 +84,11 @@ impl Copy {
         }
     }
 
-    /// The next record of a later round, where `None` is the value of one that has been removed.
-    fn next_changed(
-        &mut self,
-        storage: &dyn Storage,
-    ) -> io::Result<Option<(Vec<u8>, Option<Bytes>)>> {
+    /// The next record of this round, where `None` is the value of one that has been removed.
+    fn next(&mut self, storage: &dyn Storage) -> io::Result<Option<(Vec<u8>, Option<Bytes>)>> {
+        if let Some(first_round) = &mut self.first_round {
+            return Ok(first_round.next(storage)?.map(|(key, value)| (key, Some(value))));
+        }
         let Some(key) = self.round.pop_first() else { return Ok(None) };
         let value = storage.get(moved_table(key[0]).expect("only those are noted"), &key[1..])?;
         Ok(Some((key, value)))
@@ -79,9 +108,10 @@ impl Tracked {
 
     /// Begins a copy, in place of any other.
     pub(crate) fn begin_copy(&self, transfer: Transfer, scheme: Scheme) {
-        let cursor = Some(Table::Keys.key(&[]));
+        let first_round =
+            Some(FirstRound { cursor: Table::Keys.key(&[]), view: None, read: 0, written: 0 });
         let (round, backlog, backlog_bytes, is_frozen) = Default::default();
-        let copy = Copy { transfer, scheme, cursor, round, backlog, backlog_bytes, is_frozen };
+        let copy = Copy { transfer, scheme, first_round, round, backlog, backlog_bytes, is_frozen };
         self.copy.replace(Some(copy.into()));
     }
 
@@ -89,26 +119,24 @@ impl Tracked {
     pub(crate) fn read_copy(&self, id: HandOverId, now: Clocks) -> io::Result<Option<Reading>> {
         let taken = self.copy.borrow_mut().take_if(|copy| copy.transfer.id == id);
         let Some(mut copy) = taken else { return Ok(None) };
-        if copy.cursor.is_none() && copy.round.is_empty() {
+        if copy.first_round.is_none() && copy.round.is_empty() {
             (copy.round, copy.backlog_bytes) = (mem::take(&mut copy.backlog), 0);
         }
-        let mut view = copy.cursor.take().map(|it| self.storage.view(&it, Table::KeptReplies));
-        let (mut changes, mut weight) = (Vec::new(), 0);
-        while weight < PARCEL_BYTES {
-            let next = match &mut view {
-                Some(view) => view.next().transpose()?.map(|(key, value)| (key, Some(value))),
-                None => copy.next_changed(&*self.storage)?,
+        let (mut changes, mut parcel_weight) = (Vec::new(), 0);
+        while parcel_weight < PARCEL_BYTES {
+            let Some((key, value)) = copy.next(&*self.storage)? else {
+                copy.first_round = None;
+                break;
             };
-            let Some((key, value)) = next else { break };
-            weight += OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len);
+            parcel_weight += weight(&key, value.as_ref());
             // The first round leaves what has changed to the second.
-            let is_left = view.is_some() && copy.backlog.contains(&key);
+            let is_left = copy.first_round.is_some() && copy.backlog.contains(&key);
             if !is_left && copy.concerns(key[0], &key[1..]) {
                 changes.extend(Change::of(&key, value.as_deref(), now)?);
             }
         }
-        copy.cursor = view.and_then(|mut rest| rest.next()).transpose()?.map(|(key, _)| key);
-        let ends_round = copy.cursor.is_none() && copy.round.is_empty();
+        copy.first_round.iter_mut().for_each(FirstRound::end_parcel);
+        let ends_round = copy.first_round.is_none() && copy.round.is_empty();
         let Copy { backlog_bytes, is_frozen, .. } = *copy;
         self.copy.replace(Some(copy));
         Ok(Some(Reading { changes, ends_round, backlog_bytes, is_frozen }))
@@ -125,6 +153,9 @@ impl Tracked {
 impl Storage for Tracked {
     fn set(&mut self, table: Table, key: &[u8], value: Option<Bytes>) {
         let copy = self.copy.get_mut();
+        if let Some(first_round) = copy.as_mut().and_then(|it| it.first_round.as_mut()) {
+            first_round.written += weight(key, value.as_ref());
+        }
         // After the freeze, new replies are those of the keys that stay.
         if let Some(open) =
             copy.as_mut().filter(|it| !it.is_frozen && it.concerns(table as u8, key))

@@ -84,6 +84,22 @@ fn each_key_of_a_copy_of_many_parcels_is_read_once_whichever_side_of_the_reader_
 }
 
 #[test]
+fn the_first_round_of_a_copy_ends_though_keys_are_added_ahead_faster_than_it_reads() {
+    for engine in ENGINES {
+        let (mut giver, value) = (Replica::new(engine), vec![7; 1 << 20]);
+        let ends_round = |parcel: u32| {
+            let keys = [0, 1].map(|nth| format!("n{parcel:02}{nth}"));
+            let puts = keys.iter().map(|key| Operation::Put(key, Condition::Always, &value));
+            giver.act(Action::Batch(batch(Mode::Separate, puts.collect())));
+            let reply = giver.ask(&Query::Parcel { of: transfer(), is_first: parcel == 0 });
+            let Reply::Parcel(Some(reading)) = reply else { panic!("no parcel") };
+            reading.ends_round
+        };
+        assert_eq!((0..12).position(ends_round), Some(4));
+    }
+}
+
+#[test]
 fn a_region_that_is_given_away_is_swept_and_stops_counting() {
     for engine in ENGINES {
         let mut giver = Replica::new(engine);
