@@ -36,10 +36,15 @@ fn a_node_raises_its_file_limit_and_keeps_half_from_idle_clients() {
     node.wait_until_ready();
     assert_says(&process.output(), "max_connections=200");
 
+    // A client's pool may open a new connection at any time, which would be over the cap.
+    let mut own = TcpStream::connect(&address).unwrap();
     let _idle = (0..300).map(|_| TcpStream::connect(&address).unwrap()).collect_vec();
-    // The client keeps the connection that it has.
-    node.create_volume("busy", 1);
-    node.write("busy", "key", "value");
+    let create = "GET /admin/createVol?name=busy&owner=me&capacity=1&dpCount=1 HTTP/1.1";
+    let put = "PUT /v1/volumes/busy/keys/key?timeout_ms=60000 HTTP/1.1\r\nContent-Length: 0";
+    let host = "Host: localhost";
+    write!(own, "{create}\r\n{host}\r\n\r\n{put}\r\n{host}\r\nConnection: close\r\n\r\n").unwrap();
+    let replies = std::io::read_to_string(own).unwrap();
+    assert_eq!(replies.matches("HTTP/1.1 200").count(), 2, "{replies}");
     assert_eq!(process.terminate(), Some(0));
 }
 

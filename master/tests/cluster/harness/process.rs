@@ -89,7 +89,9 @@ impl Process {
             "contradict",
             "another founding",
         ];
-        assert!(self.is_running(), "node {node} has exited");
+        if let Some(status) = self.child.try_wait().unwrap() {
+            panic!("node {node} has exited, with {status}");
+        }
         for line in self.output().lines() {
             assert!(!SIGNS.iter().any(|sign| line.contains(sign)), "node {node} says: {line}");
         }
