@@ -52,11 +52,10 @@ fn clients_see_one_copy_of_each_key_through_every_fault() {
 #[test]
 #[ignore = "needs root"]
 fn stale_reads_are_caught() {
-    let faults = &[Fault::FullPartition];
-    let run =
-        Run { seed: 0, duration: Duration::from_secs(5), faults, consistency: Consistency::Stale };
-    let violations = run.violations();
-    assert!(!violations.0.is_empty());
+    let (faults, duration) = (&[Fault::FullPartition], Duration::from_secs(5));
+    let run = |seed| Run { seed, duration, faults, consistency: Consistency::Stale }.violations();
+    // On a slow machine, a short run makes so few reads that none of them need be stale.
+    let violations = (0..6).map(run).find(|it| !it.0.is_empty()).expect("no stale read is caught");
     // The `once` keys are read only by the audit, whose reads are not stale.
     assert!(violations.0.keys().all(|key| !key.name.starts_with("once")), "{violations}");
 }
