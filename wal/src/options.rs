@@ -32,7 +32,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            journal_bytes: 256 << 20,
+            journal_bytes: Self::DEFAULT_JOURNAL_BYTES,
             max_mappings: 10_240,
             file_system: Arc::new(OsFileSystem::leaving_free(|| 0)),
             on_failure: Arc::new(|_| {}),
@@ -42,6 +42,11 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The journal's size, unless [`journal_bytes`](Self::journal_bytes) sets another.
+    pub const DEFAULT_JOURNAL_BYTES: u64 = 256 << 20;
+    /// The largest size that [`journal_bytes`](Self::journal_bytes) accepts.
+    pub const MAX_JOURNAL_BYTES: u64 = 8 << 30;
+
     /// Bounds the journal, and so the memory held for entries that await a checkpoint. Only a
     /// single batch that is larger may exceed it. From 64 KiB to 8 GiB; 256 MiB by default.
     pub fn journal_bytes(mut self, bytes: u64) -> Self {
@@ -89,7 +94,7 @@ impl Options {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        if !(64 << 10..=8 << 30).contains(&self.journal_bytes) {
+        if !(64 << 10..=Self::MAX_JOURNAL_BYTES).contains(&self.journal_bytes) {
             return Err(Error::InvalidOption("journal_bytes must be from 64 KiB to 8 GiB"));
         }
         if self.max_mappings == 0 {

@@ -76,7 +76,7 @@ impl Config {
             workers: (cores / 3).clamp(1, MAX_WORKERS),
             request_bytes: 256 * MIB,
             log_bytes: 1024 * MIB,
-            journal_bytes: 256 * MIB,
+            journal_bytes: wal::Options::DEFAULT_JOURNAL_BYTES,
             snapshot_after_bytes: 16 * MIB,
             retained_log_bytes: 4 * MIB,
             snapshot_bytes_per_second: 128 * MIB,
@@ -278,7 +278,7 @@ impl Config {
                 "the session timeout is {:?}, and must be from four heartbeats or 4 s to a day",
                 self.session_timeout
             )
-        } else if !(MIB..=8192 * MIB).contains(&self.journal_bytes) {
+        } else if !(MIB..=wal::Options::MAX_JOURNAL_BYTES).contains(&self.journal_bytes) {
             format!("journal_bytes is {}, and must be from 1 MiB to 8 GiB", self.journal_bytes)
         } else if self.request_bytes == 0 {
             "request_bytes is 0, so every request would be refused".to_owned()
