@@ -1,16 +1,16 @@
 //! A user's command with all that it starts, which can be stopped together and does not outlive this process.
 
 use std::collections::HashSet;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, PipeWriter, Write};
 use std::process::{ExitStatus, Stdio};
 use std::{fs, iter};
 
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Waits until its input ends, which happens however this process dies. It then kills the process that its argument
-/// names with all descendants, or with no argument its own process group.
+/// Reads the command's process id, and waits until its input ends, which happens however this process dies. It then
+/// kills the command with all descendants, any process group that the command has made, and its own group.
 const GUARD: &str = r#"
     trap '' HUP INT QUIT TERM
     end() {
@@ -18,15 +18,21 @@ const GUARD: &str = r#"
         for child in $(cat /proc/"$1"/task/*/children); do end "$child"; done
         kill -s KILL "$1"
     }
-    read -r _
-    if [ "$1" ]; then end "$1"; else kill -s KILL 0; fi
+    if read -r command; then
+        read -r _
+        end "$command"
+        kill -s KILL -- "-$command"
+    fi
+    kill -s KILL 0
 "#;
 
-/// A running command. It is in its guard's process group, unless it must be able to read the terminal.
+/// A running command. It starts in its guard's process group, unless it must be able to read the terminal.
 pub(super) struct Job {
     command: Child,
     guard: Child,
-    has_group: bool,
+    _guard_input: PipeWriter,
+    /// The guard's process group, and the one that the command may make for itself, as `timeout` does.
+    groups: [Pid; 2],
     /// The processes that have been sent a signal. One may have lost its parent since.
     signalled: HashSet<Pid>,
 }
@@ -37,36 +43,34 @@ impl Job {
     }
 
     fn spawn(command: &mut Command, has_group: bool) -> io::Result<Self> {
-        let guard = |target: &str| {
-            let mut shell = Command::new("/bin/sh");
-            shell.args(["-c", GUARD, "guard", target]).process_group(0);
-            shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
-        };
-
-        let (guard, command) = if has_group {
+        let (input, mut guard_input) = io::pipe()?;
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", GUARD]).process_group(0);
+        let guard = shell.stdin(input).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        if has_group {
             // Ctrl-Z would suspend only this process, and the command would go on.
             drop(signal(SignalKind::from_raw(Signal::TSTP.as_raw()))?);
-            let guard = guard("")?;
-            let command = command.process_group(Pid::as_raw(id(&guard))).spawn()?;
-            (guard, command)
-        } else {
-            let command = command.kill_on_drop(true).spawn()?;
-            (guard(&Pid::as_raw(id(&command)).to_string())?, command)
-        };
-        Ok(Self { command, guard, has_group, signalled: HashSet::new() })
+            command.process_group(Pid::as_raw(id(&guard)));
+        }
+        let command = command.kill_on_drop(true).spawn()?;
+        let groups = [&guard, &command].map(|it| id(it).expect("it has not been waited for"));
+        writeln!(guard_input, "{}", groups[1])?;
+        Ok(Self { command, guard, _guard_input: guard_input, groups, signalled: HashSet::new() })
     }
 
     pub(super) async fn wait(&mut self) -> io::Result<ExitStatus> {
         self.command.wait().await
     }
 
-    /// Sends a signal to the command and all that it has started. That fails only for a process that has gone.
+    /// Sends a signal, once, to the command and all that it has started. That fails only for a process that has gone.
     pub(super) fn signal(&mut self, signal: Signal) {
         self.signalled.extend(id(&self.command).into_iter().flat_map(family));
-        match id(&self.guard).filter(|_| self.has_group) {
-            Some(group) => _ = kill_process_group(group, signal),
-            None => self.signalled.iter().for_each(|&process| _ = kill_process(process, signal)),
+        for &process in &self.signalled {
+            if getpgid(Some(process)).is_ok_and(|group| !self.groups.contains(&group)) {
+                _ = kill_process(process, signal);
+            }
         }
+        self.groups.iter().for_each(|&group| _ = kill_process_group(group, signal));
     }
 
     /// Kills what is left of a command that was told to stop. One that has ended by itself keeps what it has started.
@@ -96,23 +100,54 @@ fn family(process: Pid) -> Vec<Pid> {
 mod tests {
     use std::time::Duration;
 
+    use itertools::iproduct;
     use tokio::io::AsyncReadExt;
     use tokio::time::timeout;
 
     use super::*;
 
-    #[tokio::test]
-    async fn all_that_a_command_has_started_dies_with_this_process_on_a_terminal_too() {
-        for has_group in [true, false] {
+    /// Scripts that print a line once all their processes are there.
+    const SCRIPTS: [&str; 4] = [
+        "(sleep 100 & echo; wait) & wait",
+        "exec timeout 100 sh -c '(sleep 100 &); echo; sleep 100'",
+        "exec setsid sh -c '(sleep 100 &); echo; sleep 100'",
+        "setsid sh -c 'echo; exec sleep 100' & wait",
+    ];
+
+    /// Checks that `stop` ends every process of every script, both on a terminal and off it.
+    async fn assert_ends_all(stop: impl AsyncFn(Job)) {
+        for (script, has_group) in iproduct!(SCRIPTS, [true, false]) {
             let mut command = Command::new("/bin/sh");
-            command.args(["-c", "(sleep 100 & echo; wait) & wait"]).stdout(Stdio::piped());
+            command.args(["-c", script]).stdout(Stdio::piped());
             let mut job = Job::spawn(&mut command, has_group).unwrap();
             let mut output = job.command.stdout.take().unwrap();
             output.read_u8().await.unwrap();
-            drop(job.guard.stdin.take());
             // The pipe ends once no process has it open.
-            let rest = timeout(Duration::from_secs(30), output.read(&mut [0])).await;
-            assert_eq!(rest.unwrap().unwrap(), 0);
+            let rest = async {
+                stop(job).await;
+                output.read_u8().await
+            };
+            let rest = timeout(Duration::from_secs(30), rest).await;
+            assert!(matches!(rest, Ok(Err(_))), "{script}, has_group: {has_group}");
         }
+    }
+
+    #[tokio::test]
+    async fn all_that_a_command_has_started_dies_with_this_process_in_whatever_group() {
+        assert_ends_all(async |mut job| {
+            drop(job._guard_input);
+            job.command.wait().await.unwrap();
+        })
+        .await;
+    }
+
+    #[tokio::test]
+    async fn all_that_a_command_has_started_is_stopped_with_it_in_whatever_group() {
+        assert_ends_all(async |mut job| {
+            job.signal(Signal::TERM);
+            job.wait().await.unwrap();
+            job.finish().await.unwrap();
+        })
+        .await;
     }
 }
