@@ -147,6 +147,18 @@ impl KeyRouter {
             }
         }
     }
+
+    /// Gives up a waiter's place. The place would lapse anyway, but the waiter may have taken the lock without
+    /// hearing so. That would last for a whole lease, so this goes on through an election. A repeat does no harm.
+    async fn leave(&self, volume: &Volume, name: &str, ticket: Ticket) {
+        let attempt = || async {
+            let call =
+                self.resume(volume, CallOptions::standard(Consistency::Linearizable)).await?;
+            call.act(name, Action::Leave { name, ticket }).await
+        };
+        let deadline = Deadline::after(MAX_SILENCE);
+        while attempt().await.is_err_and(|error| may_pass(&error)) && deadline.pause().await {}
+    }
 }
 
 /// Whether an error comes of an election, a hand-over or the like, which a waiter sits out.
@@ -222,11 +234,6 @@ impl Drop for Member {
             return;
         }
         let router = Arc::clone(&self.router);
-        // If this fails, the place lapses.
-        tokio::spawn(async move {
-            let call =
-                router.resume(&volume, CallOptions::standard(Consistency::Linearizable)).await?;
-            call.act(&name, Action::Leave { name: &name, ticket }).await
-        });
+        tokio::spawn(async move { router.leave(&volume, &name, ticket).await });
     }
 }
