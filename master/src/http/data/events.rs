@@ -4,6 +4,7 @@
 //! just before the event whose `id` it is.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes};
@@ -13,7 +14,6 @@ use raftstore_api::limits::MAX_WATCH_CURSOR_BYTES;
 
 use super::cursor::{self, WatchCursor};
 use crate::http::ApiError;
-use crate::service::keys::Charge;
 use crate::service::watch::{Burst, Event, Watcher};
 use crate::state::kv::{KeyChange, Span};
 use crate::state::metadata::VolumeId;
@@ -32,8 +32,8 @@ pub(super) struct Events {
     is_allowed: Box<dyn Fn() -> bool + Send + Sync>,
     last_chunk: Instant,
     last_cursor: Instant,
-    /// The charge of the burst that is being sent.
-    _charge: Option<Charge>,
+    /// The events that are being sent. Their memory counts for as long as they are held.
+    sending: Vec<Arc<Event>>,
 }
 
 impl Events {
@@ -50,7 +50,7 @@ impl Events {
             is_allowed,
             last_chunk: now,
             last_cursor: now,
-            _charge: None,
+            sending: Vec::new(),
         };
         events.id_line().map_err(ApiError::bad_request).map(|_| events)
     }
@@ -72,8 +72,8 @@ impl Events {
 
     /// The chunks of the next burst, of which there may be none.
     async fn next(&mut self) -> Result<Vec<Bytes>, String> {
-        self._charge = None;
-        let Burst { events, has_synced, charge } =
+        self.sending = Vec::new();
+        let Burst { events, has_synced } =
             self.watcher.next().await.map_err(|it| it.to_string())?;
         if !(self.is_allowed)() {
             return Err(
@@ -93,7 +93,7 @@ impl Events {
             chunks.push(Bytes::from_static(b":\n\n"));
         }
         if !chunks.is_empty() {
-            (self.last_chunk, self._charge) = (now, charge);
+            (self.last_chunk, self.sending) = (now, events);
         }
         Ok(chunks)
     }
@@ -111,7 +111,7 @@ impl Events {
     }
 }
 
-fn text(Event { change: KeyChange { key, version, value }, text }: &Event) -> Bytes {
+fn text(Event { change: KeyChange { key, version, value }, text, .. }: &Event) -> Bytes {
     let render = || {
         let (name, value) = (if value.is_some() { "put" } else { "delete" }, value.as_ref());
         let data = KeyEvent {

@@ -1,6 +1,6 @@
 //! Hands a volume's changes from its feeds to the inboxes of its watchers on this node.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -9,13 +9,11 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::feed::Feed;
+use super::inboxes::{InboxId, Inboxes};
 use super::{Common, Event, WatchError};
 use crate::service::keys::Call;
 use crate::state::kv::{Frontier, KeyChange, Region, Span, Version};
 use crate::state::metadata::Volume;
-
-/// An inbox that weighs this much overflows at the next change.
-const INBOX_WEIGHT: usize = 128 << 10;
 
 /// The feeds and the inboxes of one volume.
 pub(super) struct Hub {
@@ -31,25 +29,6 @@ struct State {
     /// The feeds by the starts of their regions, which do not overlap. The subscriptions own them.
     feeds: BTreeMap<Vec<u8>, (Region, Weak<Feed>)>,
     inboxes: Inboxes,
-    last_id: InboxId,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct InboxId(u64);
-
-/// The inboxes, by the prefix that all the keys of each one's span have, and first by its length. So a change
-/// costs a lookup for each length, and not a visit to each inbox.
-#[derive(Default)]
-struct Inboxes(BTreeMap<usize, HashMap<Vec<u8>, HashMap<InboxId, Inbox>>>);
-
-struct Inbox {
-    span: Span,
-    region: Region,
-    /// All the span's changes since the last delivery, or `None` if some are missing.
-    events: Option<Vec<Arc<Event>>>,
-    weight: usize,
-    ending: Option<WatchError>,
-    news: Arc<Notify>,
 }
 
 /// What has reached an inbox since it was last emptied.
@@ -88,25 +67,7 @@ impl Hub {
         for slot in volume.layout().slots_of(&span, volume.partitions()) {
             state.cover(&self, volume.region(slot), &mut feeds);
         }
-        state.last_id.0 += 1;
-        let (id, prefix) = (state.last_id, span.common_prefix());
-        let (events, weight, ending) = Default::default();
-        let inbox = Inbox {
-            span: span.clone(),
-            region: region.clone(),
-            events,
-            weight,
-            ending,
-            news: Arc::clone(&news),
-        };
-        state
-            .inboxes
-            .0
-            .entry(prefix.len())
-            .or_default()
-            .entry(prefix.to_vec())
-            .or_default()
-            .insert(id, inbox);
+        let id = state.inboxes.add(span.clone(), region.clone(), Arc::clone(&news));
         drop(state);
         news.notify_one();
         metrics::gauge!("master_watchers").increment(1);
@@ -123,7 +84,7 @@ impl Hub {
         let (scheme, mut state) = (self.volume.layout().scheme(), self.state.lock());
         for change in changes {
             if change.version > state.reach.at(&scheme.point(change.key.as_bytes())) {
-                state.inboxes.deliver(&Event::shared(change));
+                state.inboxes.deliver(change, &self.common.budget);
             }
         }
         state.reach.raise(region, through);
@@ -133,7 +94,7 @@ impl Hub {
     pub(super) fn fail(&self, region: &Region, error: &WatchError) {
         let mut state = self.state.lock();
         state.feeds.remove(region.range().start);
-        state.inboxes.end(error, |inbox| inbox.region.overlaps(region));
+        state.inboxes.end(error, |own| own.overlaps(region));
     }
 
     pub(super) fn end_all(&self, error: &WatchError) {
@@ -178,45 +139,6 @@ impl State {
     }
 }
 
-impl Inboxes {
-    fn deliver(&mut self, event: &Arc<Event>) {
-        let key = &event.change.key;
-        let groups = self
-            .0
-            .range_mut(..=key.len())
-            .filter_map(|(&length, it)| it.get_mut(&key.as_bytes()[..length]));
-        for inbox in groups.flat_map(HashMap::values_mut).filter(|inbox| inbox.span.contains(key)) {
-            inbox.events.take_if(|_| inbox.weight >= INBOX_WEIGHT);
-            inbox.events.iter_mut().for_each(|events| events.push(Arc::clone(event)));
-            inbox.weight = inbox.weight.saturating_add(event.change.weight());
-            inbox.news.notify_one();
-        }
-    }
-
-    fn end(&mut self, error: &WatchError, is_affected: impl Fn(&Inbox) -> bool) {
-        let all = self.0.values_mut().flat_map(HashMap::values_mut).flat_map(HashMap::values_mut);
-        for inbox in all.filter(|inbox| is_affected(inbox)) {
-            inbox.ending = Some(error.clone());
-            inbox.news.notify_one();
-        }
-    }
-
-    /// The inboxes whose spans have the same common prefix as this one, which must be among them.
-    fn beside(&mut self, span: &Span) -> &mut HashMap<InboxId, Inbox> {
-        let prefix = span.common_prefix();
-        self.0.get_mut(&prefix.len()).and_then(|it| it.get_mut(prefix)).expect("the inbox is there")
-    }
-
-    fn remove(&mut self, span: &Span, id: InboxId) {
-        let (group, prefix) = (self.beside(span), span.common_prefix());
-        group.remove(&id);
-        if group.is_empty() {
-            self.0.entry(prefix.len()).or_default().remove(prefix);
-            self.0.retain(|_, groups| !groups.is_empty());
-        }
-    }
-}
-
 impl Subscription {
     /// Waits until history is on for all of the region. The first delivery must come after this, since a feed
     /// that starts moves the reach with no changes.
@@ -239,10 +161,12 @@ impl Subscription {
 
     /// Fails if the watch has ended.
     pub(super) fn check(&self) -> Result<(), WatchError> {
-        self.hub.state.lock().inboxes.beside(&self.span)[&self.id]
-            .ending
-            .clone()
-            .map_or(Ok(()), Err)
+        self.hub.state.lock().inboxes.get(&self.span, self.id).check()
+    }
+
+    /// Drops the inbox's events, as an overflow does.
+    pub(super) fn discard(&self) {
+        self.hub.state.lock().inboxes.get(&self.span, self.id).overflow();
     }
 
     /// Empties the inbox once it has news, or `patience` is over.
@@ -250,10 +174,8 @@ impl Subscription {
         _ = timeout(patience, self.news.notified()).await;
         let (mut state, mut reach) = (self.hub.state.lock(), Frontier::default());
         reach.join(&state.reach, &self.region);
-        let inbox = state.inboxes.beside(&self.span).get_mut(&self.id).expect("the inbox is there");
-        inbox.weight = 0;
-        let delivery = Delivery { events: inbox.events.replace(Vec::new()), reach };
-        inbox.ending.clone().map_or(Ok(delivery), Err)
+        let inbox = state.inboxes.get(&self.span, self.id);
+        inbox.check().map(|()| Delivery { events: inbox.take(), reach })
     }
 }
 

@@ -9,8 +9,10 @@
 //!
 //! Either way it passes on only what lies beyond its position, so no change comes twice or out of its key's order.
 
+mod budget;
 mod feed;
 mod hub;
+mod inboxes;
 mod watcher;
 
 use std::collections::HashMap;
@@ -22,14 +24,15 @@ use raftstore_api::data::Consistency;
 use raftstore_api::limits::{MAX_WATCHED_PARTITIONS, MAX_WATCHERS};
 use tokio::sync::Semaphore;
 
-use super::keys::{Answers, Call, CallOptions, KeyRouter, RouteError};
+use super::keys::{Call, CallOptions, Charge, KeyRouter, RouteError};
 use crate::state::kv::{Frontier, KeyChange, Span};
 use crate::state::metadata::{Volume, VolumeId};
+use budget::EventBudget;
 use hub::Hub;
 pub(crate) use watcher::{Burst, Watcher};
 
-/// The most memory that the pages which watchers have read by themselves may hold together.
-const PAGE_BYTES: usize = 256 << 20;
+/// The most memory that events may hold together, until they are sent.
+const EVENT_BYTES: usize = 256 << 20;
 /// How many watchers may read a page at once.
 const READERS: usize = 16;
 
@@ -61,11 +64,13 @@ pub(crate) struct Event {
     pub(crate) change: KeyChange,
     /// The event as it is sent. The first watcher to send it fills this in.
     pub(crate) text: OnceLock<Bytes>,
+    /// The event's memory, or that of its whole page.
+    _charge: Arc<Charge>,
 }
 
 impl Event {
-    fn shared(change: KeyChange) -> Arc<Self> {
-        Arc::new(Self { change, text: OnceLock::new() })
+    fn shared(change: KeyChange, charge: Arc<Charge>) -> Arc<Self> {
+        Arc::new(Self { change, text: OnceLock::new(), _charge: charge })
     }
 }
 
@@ -81,7 +86,7 @@ pub(crate) struct Watches {
 /// What all the node's hubs use.
 struct Common {
     router: Arc<KeyRouter>,
-    pages: Arc<Answers>,
+    budget: EventBudget,
     readers: Semaphore,
 }
 
@@ -97,8 +102,11 @@ impl Common {
 
 impl Watches {
     pub(super) fn new(router: Arc<KeyRouter>) -> Self {
-        let common =
-            Common { router, pages: Answers::new(PAGE_BYTES), readers: Semaphore::new(READERS) };
+        let common = Common {
+            router,
+            budget: EventBudget::new(EVENT_BYTES),
+            readers: Semaphore::new(READERS),
+        };
         Self {
             common: common.into(),
             hubs: Some(HashMap::new()).into(),

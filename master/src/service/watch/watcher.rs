@@ -6,9 +6,10 @@ use std::time::Duration;
 use raftstore_api::data::Consistency;
 use tokio::time::sleep;
 
+use super::budget::EventBudget;
 use super::hub::{Delivery, Subscription};
 use super::{Event, Start, WatchError};
-use crate::service::keys::{Call, Charge, HistoryRequest, Part};
+use crate::service::keys::{Call, HistoryRequest, Part};
 use crate::state::kv::{
     ChangeScan, Frontier, Item, KeyChange, Listing, Region, Reply, Scan, Span, Version,
 };
@@ -21,9 +22,6 @@ const PAGE_WEIGHT: usize = 128 << 10;
 const LISTED_KEYS: u32 = 500;
 const LISTED_WEIGHT: u32 = 6 << 20;
 
-/// While slow watchers hold the node's memory for pages, a page has this weight or one key. Unless it has a large
-/// value, it is then too small to be refused.
-const SMALL_PAGE_WEIGHT: usize = 4 << 10;
 /// How often a watcher looks for room, once a page has found none.
 const ROOM_PAUSE: Duration = Duration::from_millis(500);
 
@@ -33,8 +31,6 @@ pub(crate) struct Burst {
     pub(crate) events: Vec<Arc<Event>>,
     /// The watch has just caught up for the first time.
     pub(crate) has_synced: bool,
-    /// The memory of events that this watcher alone holds.
-    pub(crate) charge: Option<Charge>,
 }
 
 enum Phase {
@@ -100,7 +96,9 @@ impl Watcher {
 
     /// Returns the next burst within some seconds, or fails.
     pub(crate) async fn next(&mut self) -> Result<Burst, WatchError> {
-        if self.refused_weight.is_some_and(|weight| !self.has_room(weight)) {
+        if self.refused_weight.is_some_and(|weight| !self.budget().has_room(weight)) {
+            // Otherwise the inboxes of those who wait could hold all the room that they wait for.
+            self.subscription.discard();
             sleep(ROOM_PAUSE).await;
             return self.subscription.check().map(|()| Burst::default());
         } else if let Phase::Listing(rest) = &self.phase {
@@ -121,7 +119,7 @@ impl Watcher {
         events.retain(|event| self.is_new(&event.change));
         self.position.join(&reach, &self.subscription.region);
         self.goal = Frontier::default();
-        Ok(Burst { events, ..Burst::default() })
+        Ok(Burst { events, has_synced: false })
     }
 
     fn is_new(&self, change: &KeyChange) -> bool {
@@ -141,7 +139,7 @@ impl Watcher {
             span,
             direction,
             listing,
-            max_items: if self.has_room(LISTED_WEIGHT as usize) { LISTED_KEYS } else { 1 },
+            max_items: if self.budget().has_room(LISTED_WEIGHT as usize) { LISTED_KEYS } else { 1 },
             max_weight: LISTED_WEIGHT,
             horizon: None,
         };
@@ -175,7 +173,7 @@ impl Watcher {
         let request = HistoryRequest::Changes(ChangeScan {
             span: span.clone(),
             after,
-            max_weight: if self.has_room(PAGE_WEIGHT) { PAGE_WEIGHT } else { SMALL_PAGE_WEIGHT },
+            max_weight: self.budget().allowance(PAGE_WEIGHT),
         });
         let Part { region, reply } = call.ask_first(&piece, &request).await?;
         drop(turn);
@@ -190,25 +188,19 @@ impl Watcher {
         }
     }
 
-    fn has_room(&self, weight: usize) -> bool {
-        self.subscription.hub.common.pages.has_room(page_bytes(weight))
+    fn budget(&self) -> &EventBudget {
+        &self.subscription.hub.common.budget
     }
 
     /// Makes a burst of a page, unless there is no room for it.
     fn charged(&mut self, changes: Vec<KeyChange>) -> Option<Burst> {
         let weight = changes.iter().map(KeyChange::weight).sum();
-        let mut charge = self.subscription.hub.common.pages.charge();
-        let charge = charge.set(page_bytes(weight)).ok().map(|()| charge);
+        let charge = self.budget().charge(weight);
         self.refused_weight = charge.is_none().then_some(weight);
-        let charge = Some(charge?);
-        let events = changes.into_iter().map(Event::shared).collect();
-        Some(Burst { events, has_synced: false, charge })
+        let charge = charge?;
+        let events = changes.into_iter().map(|change| Event::shared(change, Arc::clone(&charge)));
+        Some(Burst { events: events.collect(), has_synced: false })
     }
-}
-
-/// The memory that a page of this weight takes. Each event is held both as it is and as text.
-fn page_bytes(weight: usize) -> usize {
-    weight * 7 / 3
 }
 
 /// Raises `frontier` to the present in a region. It fails unless all changes since `after` are kept.
