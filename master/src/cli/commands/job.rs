@@ -1,11 +1,13 @@
 //! A user's command with all that it starts, which can be stopped together and does not outlive this process.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, PipeWriter, Write};
+use std::mem;
 use std::process::{ExitStatus, Stdio};
-use std::{fs, iter};
 
-use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
+use procfs::ProcResult;
+use procfs::process::{Process, Stat};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -33,8 +35,8 @@ pub(super) struct Job {
     _guard_input: PipeWriter,
     /// The guard's process group, and the one that the command may make for itself, as `timeout` does.
     groups: [Pid; 2],
-    /// The processes that have been sent a signal. One may have lost its parent since.
-    signalled: HashSet<Pid>,
+    /// The processes that were sent the last signal, if there was one. One may have lost its parent since.
+    signalled: Option<Family>,
 }
 
 impl Job {
@@ -55,7 +57,7 @@ impl Job {
         let command = command.kill_on_drop(true).spawn()?;
         let groups = [&guard, &command].map(|it| id(it).expect("it has not been waited for"));
         writeln!(guard_input, "{}", groups[1])?;
-        Ok(Self { command, guard, _guard_input: guard_input, groups, signalled: HashSet::new() })
+        Ok(Self { command, guard, _guard_input: guard_input, groups, signalled: None })
     }
 
     pub(super) async fn wait(&mut self) -> io::Result<ExitStatus> {
@@ -64,18 +66,17 @@ impl Job {
 
     /// Sends a signal, once, to the command and all that it has started. That fails only for a process that has gone.
     pub(super) fn signal(&mut self, signal: Signal) {
-        self.signalled.extend(id(&self.command).into_iter().flat_map(family));
-        for &process in &self.signalled {
-            if getpgid(Some(process)).is_ok_and(|group| !self.groups.contains(&group)) {
-                _ = kill_process(process, signal);
-            }
+        let family = self.signalled.get_or_insert_default();
+        family.update(id(&self.command));
+        for process in family.outside(&self.groups) {
+            _ = kill_process(process, signal);
         }
         self.groups.iter().for_each(|&group| _ = kill_process_group(group, signal));
     }
 
     /// Kills what is left of a command that was told to stop. One that has ended by itself keeps what it has started.
     pub(super) async fn finish(mut self) -> io::Result<()> {
-        if !self.signalled.is_empty() {
+        if self.signalled.is_some() {
             self.signal(Signal::KILL);
         }
         self.guard.kill().await?;
@@ -87,13 +88,38 @@ fn id(child: &Child) -> Option<Pid> {
     Pid::from_raw(child.id()? as i32)
 }
 
-/// A process and its descendants.
-fn family(process: Pid) -> Vec<Pid> {
-    let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
-    let lists: String =
-        threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok()).collect();
-    let children = lists.split_whitespace().filter_map(|id| Pid::from_raw(id.parse().ok()?));
-    iter::once(process).chain(children.flat_map(family)).collect()
+/// Some processes and their descendants, by id.
+#[derive(Default)]
+struct Family(BTreeMap<i32, Stat>);
+
+impl Family {
+    /// Adds `root` and all new descendants, and forgets the processes that have gone, since their ids may be reused.
+    fn update(&mut self, root: Option<Pid>) {
+        for (id, known) in mem::take(&mut self.0) {
+            if Process::new(id)
+                .and_then(|it| it.stat())
+                .is_ok_and(|it| it.starttime == known.starttime)
+            {
+                _ = self.add(id);
+            }
+        }
+        root.into_iter().for_each(|root| _ = self.add(root.as_raw_pid()));
+    }
+
+    /// Adds a process with its descendants. That fails only for a process that has gone.
+    fn add(&mut self, id: i32) -> ProcResult<()> {
+        let process = Process::new(id)?;
+        if self.0.insert(id, process.stat()?).is_none() {
+            let lists = process.tasks()?.flatten().flat_map(|thread| thread.children());
+            lists.flatten().for_each(|child| _ = self.add(child as i32));
+        }
+        Ok(())
+    }
+
+    fn outside(&self, groups: &[Pid]) -> impl Iterator<Item = Pid> {
+        let is_outside = |it: &&Stat| groups.iter().all(|group| group.as_raw_pid() != it.pgrp);
+        self.0.values().filter(is_outside).filter_map(|it| Pid::from_raw(it.pid))
+    }
 }
 
 #[cfg(test)]
@@ -149,5 +175,20 @@ mod tests {
             job.finish().await.unwrap();
         })
         .await;
+    }
+
+    #[tokio::test]
+    async fn what_an_orphan_starts_after_the_first_signal_is_killed_too() {
+        let orphan = "trap 'sleep 100 & echo' TERM; echo; while :; do sleep 0.1; done";
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", r#"sh -c "$0" 2>/dev/null & wait"#, orphan]).stdout(Stdio::piped());
+        let mut job = Job::spawn(&mut command, false).unwrap();
+        let mut output = job.command.stdout.take().unwrap();
+        output.read_u8().await.unwrap();
+        job.signal(Signal::TERM);
+        job.wait().await.unwrap();
+        output.read_u8().await.unwrap();
+        job.finish().await.unwrap();
+        assert!(matches!(timeout(Duration::from_secs(30), output.read_u8()).await, Ok(Err(_))));
     }
 }
