@@ -19,7 +19,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::routing::Destination;
 use super::{Call, CallOptions, KeyRouter, RouteError, Step, Tail};
 use crate::base::deadline::Deadline;
-use crate::state::kv::{Action, LineId, PLACE_TIME, Query, Reply, Ticket, Waiter, Write};
+use crate::state::kv::{
+    Action, LineId, PLACE_TIME, Query, Reply, Ticket, UNDO_TIME, Waiter, Write,
+};
 use crate::state::metadata::{Volume, VolumeId};
 
 /// How often the first of a line renews the places.
@@ -156,7 +158,7 @@ impl KeyRouter {
                 self.resume(volume, CallOptions::standard(Consistency::Linearizable)).await?;
             call.act(name, Action::Leave { name, ticket }).await
         };
-        let deadline = Deadline::after(MAX_SILENCE);
+        let deadline = Deadline::after(UNDO_TIME);
         while attempt().await.is_err_and(|error| may_pass(&error)) && deadline.pause().await {}
     }
 }

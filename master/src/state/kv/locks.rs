@@ -98,6 +98,10 @@ impl Locks {
             Some(lease) if token.is_some_and(|token| token != lease.token) => Reply::WrongToken,
             Some(lease) => {
                 self.remove(storage, name, lease.end);
+                let mut queue = self.queues.get(storage, name, now.at)?;
+                if queue.forget_taker() {
+                    self.queues.set(storage, name, &queue);
+                }
                 Reply::Done
             }
         })

@@ -67,7 +67,7 @@ pub(crate) use open::open;
 pub(crate) use operation::{Condition, Operation, Outcome, Target};
 pub(crate) use page::{Item, Listing, Page, Scan};
 pub(crate) use protocol::{Action, Batch, Description, Holder, Mode, Query, Reply, Write};
-pub(crate) use queue::{LineId, PLACE_TIME, Ticket, Waiter};
+pub(crate) use queue::{LineId, PLACE_TIME, Ticket, UNDO_TIME, Waiter};
 pub(crate) use region::{Region, Scheme};
 pub(crate) use route_table::RouteTable;
 pub(crate) use routing::RouteEpoch;

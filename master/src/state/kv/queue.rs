@@ -18,8 +18,11 @@ use crate::base::format::{self, versioned};
 use crate::base::timestamp::Timestamp;
 use crate::store::{Direction, Table};
 
-/// How long a place lasts. It decides what commands do, so all replicas must agree on it.
+// These constants decide what commands do, so all replicas must agree on them.
+/// How long a place lasts.
 pub(crate) const PLACE_TIME: Duration = Duration::from_secs(4);
+/// A waiter that has taken the lock can give it back by leaving for at least this long, which spans an election.
+pub(crate) const UNDO_TIME: Duration = Duration::from_secs(30);
 
 /// Names a line, at random.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,7 +88,15 @@ impl Queue {
     pub(super) fn grant(&mut self, waiter: Option<Waiter>, was_held: bool, now: Timestamp) {
         let was_taker = waiter.is_some_and(|it| self.leave(it.ticket));
         let taker = waiter.filter(|it| it.may_undo && (was_taker || !was_held));
-        self.taker = taker.map(|it| (it.ticket, now.after(PLACE_TIME)));
+        // Takers lapse together at multiples of the time, so that one sweep removes many.
+        let periods = now.seconds() / UNDO_TIME.as_secs();
+        let end = Timestamp::default().after(UNDO_TIME * (periods as u32 + 2));
+        self.taker = taker.map(|it| (it.ticket, end));
+    }
+
+    /// Notes that the lock has been released, and returns whether that changes the queue.
+    pub(super) fn forget_taker(&mut self) -> bool {
+        self.taker.take().is_some()
     }
 
     /// Removes a waiter, and returns whether it had taken the lock.
@@ -147,7 +158,7 @@ impl Queues {
         }
     }
 
-    /// Removes the queues whose places have all lapsed. The nodes' limits on waiters keep queues few.
+    /// Removes the queues whose places have all lapsed. Only a lock that has waiters, or has just been taken by one, has a queue.
     pub(super) fn clear_lapsed(
         &mut self,
         storage: &mut dyn Storage,

@@ -70,6 +70,26 @@ fn a_waiter_that_leaves_or_falls_silent_does_not_keep_the_lock_from_the_next() {
 }
 
 #[test]
+fn a_leave_that_an_election_has_delayed_still_gives_the_lock_back() {
+    let mut replica = Replica::new(Engine::Memory);
+    assert!(replica.bid(29_000, "bob", Some(waiter(1))));
+    replica.tick((58_000, 0));
+    replica.act_at((59_000, 0), Action::Leave { name: NAME, ticket: waiter(1).ticket });
+    assert!(replica.bid(59_001, "cat", None));
+}
+
+#[test]
+fn a_lock_that_a_waiter_has_taken_and_released_leaves_no_record() {
+    let sizes = [None, Some(waiter(1))].map(|waiter| {
+        let mut replica = Replica::new(Engine::Memory);
+        assert!(replica.bid(10, "bob", waiter));
+        replica.release(20, "bob");
+        replica.snapshot_bytes().len()
+    });
+    assert_eq!(sizes[0], sizes[1]);
+}
+
+#[test]
 fn a_late_leave_does_not_free_a_lock_that_its_owner_has_since_been_told_it_holds() {
     let mut replica = Replica::new(Engine::Memory);
     assert!(replica.bid(10, "bob", Some(waiter(1))) && replica.bid(20, "bob", None));
