@@ -8,7 +8,7 @@ use crate::service::keys::{Answers, Charge};
 /// value, it is then too small to be refused.
 const SMALL_WEIGHT: usize = 4 << 10;
 
-/// The memory that all events share. It is asked for by the [weight](crate::state::kv::KeyChange::weight) of changes.
+/// Memory that events share. It is asked for by the [weight](crate::state::kv::KeyChange::weight) of changes.
 pub(super) struct EventBudget(Arc<Answers>);
 
 impl EventBudget {

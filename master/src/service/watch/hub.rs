@@ -84,7 +84,7 @@ impl Hub {
         let (scheme, mut state) = (self.volume.layout().scheme(), self.state.lock());
         for change in changes {
             if change.version > state.reach.at(&scheme.point(change.key.as_bytes())) {
-                state.inboxes.deliver(change, &self.common.budget);
+                state.inboxes.deliver(change, &self.common.live);
             }
         }
         state.reach.raise(region, through);
@@ -162,11 +162,6 @@ impl Subscription {
     /// Fails if the watch has ended.
     pub(super) fn check(&self) -> Result<(), WatchError> {
         self.hub.state.lock().inboxes.get(&self.span, self.id).check()
-    }
-
-    /// Drops the inbox's events, as an overflow does.
-    pub(super) fn discard(&self) {
-        self.hub.state.lock().inboxes.get(&self.span, self.id).overflow();
     }
 
     /// Empties the inbox once it has news, or `patience` is over.

@@ -63,7 +63,7 @@ impl Inboxes {
                     events.push(Arc::clone(event));
                     inbox.weight += weight;
                 }
-                _ => inbox.overflow(),
+                _ => inbox.events = None,
             }
             inbox.news.notify_one();
         }
@@ -110,11 +110,6 @@ impl Inbox {
     pub(super) fn take(&mut self) -> Option<Vec<Arc<Event>>> {
         self.weight = 0;
         self.events.replace(Vec::new())
-    }
-
-    /// Drops the events, so that the watcher must read them from the history.
-    pub(super) fn overflow(&mut self) {
-        self.events = None;
     }
 }
 

@@ -31,8 +31,10 @@ use budget::EventBudget;
 use hub::Hub;
 pub(crate) use watcher::{Burst, Watcher};
 
-/// The most memory that events may hold together, until they are sent.
-const EVENT_BYTES: usize = 256 << 20;
+/// The most memory for the events that watchers have read by themselves, and for those that have come through
+/// inboxes. The two are apart, so that watchers that are behind take no room from those that keep up.
+const PAGE_BYTES: usize = 256 << 20;
+const LIVE_BYTES: usize = 128 << 20;
 /// How many watchers may read a page at once.
 const READERS: usize = 16;
 
@@ -86,7 +88,8 @@ pub(crate) struct Watches {
 /// What all the node's hubs use.
 struct Common {
     router: Arc<KeyRouter>,
-    budget: EventBudget,
+    pages: EventBudget,
+    live: EventBudget,
     readers: Semaphore,
 }
 
@@ -104,7 +107,8 @@ impl Watches {
     pub(super) fn new(router: Arc<KeyRouter>) -> Self {
         let common = Common {
             router,
-            budget: EventBudget::new(EVENT_BYTES),
+            pages: EventBudget::new(PAGE_BYTES),
+            live: EventBudget::new(LIVE_BYTES),
             readers: Semaphore::new(READERS),
         };
         Self {

@@ -49,7 +49,7 @@ pub(crate) struct Watcher {
     /// The watcher reads history by itself until it has come this far.
     goal: Frontier,
     has_cursor: bool,
-    /// The weight of a page that has found no room. It is not read again until there is some.
+    /// The last page has found no room. The next one is as short as can be, and is read once there is room for this.
     refused_weight: Option<usize>,
 }
 
@@ -97,8 +97,6 @@ impl Watcher {
     /// Returns the next burst within some seconds, or fails.
     pub(crate) async fn next(&mut self) -> Result<Burst, WatchError> {
         if self.refused_weight.is_some_and(|weight| !self.budget().has_room(weight)) {
-            // Otherwise the inboxes of those who wait could hold all the room that they wait for.
-            self.subscription.discard();
             sleep(ROOM_PAUSE).await;
             return self.subscription.check().map(|()| Burst::default());
         } else if let Phase::Listing(rest) = &self.phase {
@@ -135,11 +133,13 @@ impl Watcher {
         };
         let call = hub.common.call(&hub.volume, Consistency::Linearizable).await?;
         let (direction, listing) = (Direction::Forward, Listing::KeysAndValues);
+        let is_short_of_room =
+            self.refused_weight.is_some() || !self.budget().has_room(LISTED_WEIGHT as usize);
         let scan = Scan {
             span,
             direction,
             listing,
-            max_items: if self.budget().has_room(LISTED_WEIGHT as usize) { LISTED_KEYS } else { 1 },
+            max_items: if is_short_of_room { 1 } else { LISTED_KEYS },
             max_weight: LISTED_WEIGHT,
             horizon: None,
         };
@@ -173,7 +173,7 @@ impl Watcher {
         let request = HistoryRequest::Changes(ChangeScan {
             span: span.clone(),
             after,
-            max_weight: self.budget().allowance(PAGE_WEIGHT),
+            max_weight: self.refused_weight.map_or(self.budget().allowance(PAGE_WEIGHT), |_| 1),
         });
         let Part { region, reply } = call.ask_first(&piece, &request).await?;
         drop(turn);
@@ -189,14 +189,15 @@ impl Watcher {
     }
 
     fn budget(&self) -> &EventBudget {
-        &self.subscription.hub.common.budget
+        &self.subscription.hub.common.pages
     }
 
     /// Makes a burst of a page, unless there is no room for it.
     fn charged(&mut self, changes: Vec<KeyChange>) -> Option<Burst> {
         let weight = changes.iter().map(KeyChange::weight).sum();
         let charge = self.budget().charge(weight);
-        self.refused_weight = charge.is_none().then_some(weight);
+        let least = changes.first().filter(|_| self.refused_weight.is_none());
+        self.refused_weight = charge.is_none().then(|| least.map_or(weight, KeyChange::weight));
         let charge = charge?;
         let events = changes.into_iter().map(|change| Event::shared(change, Arc::clone(&charge)));
         Some(Burst { events: events.collect(), has_synced: false })

@@ -226,7 +226,7 @@ fn a_watcher_that_does_not_read_holds_up_nobody_and_can_still_catch_up() {
 }
 
 #[test]
-fn watchers_that_find_no_room_for_a_page_or_an_event_wait_for_it() {
+fn watchers_that_find_no_room_for_a_page_wait_for_it_and_hold_up_no_others() {
     let cluster = Cluster::start(1);
     let volume = Volume::create(&cluster.node(1), "vol", "dpCount=1");
     volume.fill([put("large", vec![0; 4 << 20])]);
@@ -235,12 +235,9 @@ fn watchers_that_find_no_room_for_a_page_or_an_event_wait_for_it() {
     let slow = (0..32).map(|_| volume.watch("initial=true&prefix=large", "")).collect_vec();
     let mut quick = volume.watch("initial=true&prefix=small", "");
     assert_eq!(quick.take(2), "put small, synced");
-    volume.fill([put("small/1", "")]);
-    assert_eq!(quick.take(1), "put small/1");
     volume.fill([put("small/grown", vec![0; 4 << 20])]);
-    volume.fill([put("small/2", "")]);
+    assert_eq!(quick.take(1), "put small/grown");
     thread::scope(|scope| {
-        scope.spawn(move || assert_eq!(quick.take(2), "put small/grown, put small/2"));
         for mut watch in slow {
             scope.spawn(move || assert_eq!(watch.take(2), "put large, synced"));
         }
