@@ -13,11 +13,15 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// Reads the command's process id, and waits until its input ends, which happens however this process dies. It then
 /// kills the command with all descendants, any process group that the command has made, and its own group.
+///
+/// It lists a process's children before it stops the process too, because the kernel hangs up a stopped process
+/// whose group has just lost this parent.
 const GUARD: &str = r#"
     trap '' HUP INT QUIT TERM
     end() {
+        earlier=$(cat /proc/"$1"/task/*/children)
         kill -s STOP "$1"
-        for child in $(cat /proc/"$1"/task/*/children); do end "$child"; done
+        for child in $earlier $(cat /proc/"$1"/task/*/children); do end "$child"; done
         kill -s KILL "$1"
     }
     if read -r command; then

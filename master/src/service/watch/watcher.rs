@@ -49,8 +49,31 @@ pub(crate) struct Watcher {
     /// The watcher reads history by itself until it has come this far.
     goal: Frontier,
     has_cursor: bool,
-    /// The last page has found no room. The next one is as short as can be, and is read once there is room for this.
-    refused_weight: Option<usize>,
+    shortage: Option<Shortage>,
+}
+
+/// What a watcher does next, when its last page has found no room.
+#[derive(Debug, PartialEq)]
+enum Shortage {
+    /// It reads a page of this weight.
+    Shorten(usize),
+    /// The page cannot be shorter, so it waits until there is room for this weight.
+    WaitFor(usize),
+}
+
+impl Shortage {
+    /// The next page leaves out the last version, which may have a large value, and half of the rest.
+    fn after(page: &[KeyChange]) -> Self {
+        let last = page.last().map(|change| change.version);
+        match weight_of(page.iter().take_while(|change| Some(change.version) != last)) {
+            0 => Self::WaitFor(weight_of(page)),
+            earlier => Self::Shorten(earlier / 2),
+        }
+    }
+}
+
+fn weight_of<'a>(changes: impl IntoIterator<Item = &'a KeyChange>) -> usize {
+    changes.into_iter().map(KeyChange::weight).sum()
 }
 
 impl Watcher {
@@ -81,7 +104,7 @@ impl Watcher {
             position,
             goal,
             has_cursor: matches!(start, Start::After(_)),
-            refused_weight: None,
+            shortage: None,
         })
     }
 
@@ -96,7 +119,9 @@ impl Watcher {
 
     /// Returns the next burst within some seconds, or fails.
     pub(crate) async fn next(&mut self) -> Result<Burst, WatchError> {
-        if self.refused_weight.is_some_and(|weight| !self.budget().has_room(weight)) {
+        if let Some(Shortage::WaitFor(weight)) = self.shortage
+            && !self.budget().has_room(weight)
+        {
             sleep(ROOM_PAUSE).await;
             return self.subscription.check().map(|()| Burst::default());
         } else if let Phase::Listing(rest) = &self.phase {
@@ -133,13 +158,12 @@ impl Watcher {
         };
         let call = hub.common.call(&hub.volume, Consistency::Linearizable).await?;
         let (direction, listing) = (Direction::Forward, Listing::KeysAndValues);
-        let is_short_of_room =
-            self.refused_weight.is_some() || !self.budget().has_room(LISTED_WEIGHT as usize);
+        let has_room = self.shortage.is_none() && self.budget().has_room(LISTED_WEIGHT as usize);
         let scan = Scan {
             span,
             direction,
             listing,
-            max_items: if is_short_of_room { 1 } else { LISTED_KEYS },
+            max_items: if has_room { LISTED_KEYS } else { 1 },
             max_weight: LISTED_WEIGHT,
             horizon: None,
         };
@@ -173,7 +197,10 @@ impl Watcher {
         let request = HistoryRequest::Changes(ChangeScan {
             span: span.clone(),
             after,
-            max_weight: self.refused_weight.map_or(self.budget().allowance(PAGE_WEIGHT), |_| 1),
+            max_weight: match self.shortage {
+                Some(Shortage::Shorten(weight)) => weight,
+                _ => self.budget().allowance(PAGE_WEIGHT),
+            },
         });
         let Part { region, reply } = call.ask_first(&piece, &request).await?;
         drop(turn);
@@ -194,10 +221,8 @@ impl Watcher {
 
     /// Makes a burst of a page, unless there is no room for it.
     fn charged(&mut self, changes: Vec<KeyChange>) -> Option<Burst> {
-        let weight = changes.iter().map(KeyChange::weight).sum();
-        let charge = self.budget().charge(weight);
-        let least = changes.first().filter(|_| self.refused_weight.is_none());
-        self.refused_weight = charge.is_none().then(|| least.map_or(weight, KeyChange::weight));
+        let charge = self.budget().charge(weight_of(&changes));
+        self.shortage = charge.is_none().then(|| Shortage::after(&changes));
         let charge = charge?;
         let events = changes.into_iter().map(|change| Event::shared(change, Arc::clone(&charge)));
         Some(Burst { events: events.collect(), has_synced: false })
@@ -216,4 +241,22 @@ async fn find_present(
         frontier.raise(&region, last);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_without_room_is_shortened_until_it_has_one_version_and_only_then_waited_for() {
+        let change = |(version, weight): (u64, usize)| {
+            let empty = KeyChange { key: "k".into(), version: Version(version), value: None };
+            KeyChange { value: Some(vec![0; weight - empty.weight()].into()), ..empty }
+        };
+        let after = |page: &[_]| Shortage::after(&Vec::from_iter(page.iter().copied().map(change)));
+        assert_eq!(after(&[(1, 200), (2, 400), (3, 90_000)]), Shortage::Shorten(300));
+        assert_eq!(after(&[(1, 200), (2, 400), (2, 90_000)]), Shortage::Shorten(100));
+        assert_eq!(after(&[(2, 400), (2, 90_000)]), Shortage::WaitFor(90_400));
+        assert_eq!(after(&[(3, 90_000)]), Shortage::WaitFor(90_000));
+    }
 }
