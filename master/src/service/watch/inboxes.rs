@@ -50,14 +50,13 @@ impl Inboxes {
 
     /// Adds a change to the inboxes that watch its key. They overflow if the node has no room for it.
     pub(super) fn deliver(&mut self, change: KeyChange, budget: &EventBudget) {
-        let (key, weight) = (change.key.clone(), change.weight());
-        let limit = budget.allowance(INBOX_WEIGHT);
+        let inboxes = self.watching(&change.key);
+        if inboxes.is_empty() {
+            return;
+        }
+        let (weight, limit) = (change.weight(), budget.allowance(INBOX_WEIGHT));
         let event = budget.charge(weight).map(|charge| Event::shared(change, charge));
-        let groups = self
-            .groups
-            .range_mut(..=key.len())
-            .filter_map(|(&length, it)| it.get_mut(&key.as_bytes()[..length]));
-        for inbox in groups.flat_map(Group::values_mut).filter(|inbox| inbox.span.contains(&key)) {
+        for inbox in inboxes {
             match (&mut inbox.events, &event) {
                 (Some(events), Some(event)) if inbox.weight < limit => {
                     events.push(Arc::clone(event));
@@ -67,6 +66,14 @@ impl Inboxes {
             }
             inbox.news.notify_one();
         }
+    }
+
+    fn watching(&mut self, key: &str) -> Vec<&mut Inbox> {
+        let groups = self
+            .groups
+            .range_mut(..=key.len())
+            .filter_map(|(&length, it)| it.get_mut(&key.as_bytes()[..length]));
+        groups.flat_map(Group::values_mut).filter(|inbox| inbox.span.contains(key)).collect()
     }
 
     /// Ends the watches whose regions are affected by an error.
